@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: bench test lint generate asv
+
+bench: $(READY)
+	$(BIN)/smallops bench
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The type stubs and the op table, from the op records.
+generate: $(READY)
+	$(BIN)/python -m tools.generate
+
+# The asv suite on the working tree. For one pass without statistics: make asv ASV_FLAGS=--quick
+asv: $(READY)
+	$(BIN)/asv machine --yes > /dev/null
+	$(BIN)/asv run --python=same --show-stderr $(ASV_FLAGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@

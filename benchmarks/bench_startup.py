@@ -1,0 +1,64 @@
+"""What a new process waits for, beyond `import torch`, and what smallops itself holds in memory."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+STARTUP = """
+import json, time, torch
+a = torch.ones(5)
+start = time.perf_counter()
+import smallops
+smallops.mul(a, a)
+first = time.perf_counter()
+smallops.tanh(a)
+print(json.dumps({"first result": first - start, "further kernel": time.perf_counter() - first}))
+"""
+
+# Fills the plan cache several times over, and the pool with results of many sizes.
+MEMORY = """
+import resource, sys, torch, smallops
+source = torch.ones(400, 400)
+def churn(function, limit):
+    for rows in range(2, limit):
+        for columns in range(2, limit):
+            function(source[:rows, :columns], 2.0)
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+churn(smallops.mul, 12)
+churn(torch.mul, 180)
+before = peak()
+churn(smallops.mul, 180)
+churn(smallops.add, 180)
+print(peak() - before)
+"""
+
+
+def _run(program, **environment):
+    output = subprocess.check_output([sys.executable, "-c", program], env={**os.environ, **environment})
+    return json.loads(output)
+
+
+class Startup:
+    params = (["cold", "warm"], ["first result", "further kernel"])
+    param_names = ("cache", "until")
+
+    def setup_cache(self):
+        with tempfile.TemporaryDirectory() as cache:
+            return {state: _run(STARTUP, SMALLOPS_CACHE_DIR=cache) for state in ("cold", "warm")}
+
+    def track_seconds(self, seconds, cache, until):
+        return seconds[cache][until]
+
+    track_seconds.unit = "seconds"
+
+
+def track_cache_and_pool_memory():
+    _run(MEMORY)  # so that the measured run compiles nothing
+    return _run(MEMORY)
+
+
+track_cache_and_pool_memory.unit = "bytes"
+track_cache_and_pool_memory.timeout = 600

@@ -1,0 +1,16 @@
+"""torch's small operations without torch's overhead.
+
+>>> smallops.mul(torch.tensor([1.0, 2.0]), 2)
+tensor([2., 4.])
+
+Each op takes the arguments of its torch twin and returns the same tensor. Tiny work that needs no
+gradient runs as native code; everything else goes to torch. `explain` and `profile` tell which.
+"""
+
+from smallops.dispatch.diagnostics import explain, profile
+from smallops.ops.functions import FUNCTIONS as _FUNCTIONS
+
+__version__ = "0.1.0"
+__all__ = ["explain", "profile", *_FUNCTIONS]
+
+globals().update(_FUNCTIONS)

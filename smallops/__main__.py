@@ -1,0 +1,3 @@
+from smallops.cli import main
+
+raise SystemExit(main())

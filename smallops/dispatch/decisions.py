@@ -1,0 +1,56 @@
+"""Puts the entry's verdicts into words, and counts them while a profile is open."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from smallops.dispatch.builder import Plan
+from smallops.native import signature as verdicts
+from smallops.native.libtorch import MAX_RANK
+from smallops.native.plan import DECLINED
+
+_REASONS = {
+    verdicts.WATCHED: "a torch mode, a tracer, autocast or a function transform is active",
+    verdicts.UNKNOWN_TYPE: "an argument is of a type that smallops leaves alone, such as a tensor subclass",
+    verdicts.UNKNOWN_WORD: "a keyword or an option is not one that smallops knows",
+    verdicts.UNUSUAL_TENSOR: "a tensor is not a plain, dense CPU tensor",
+    verdicts.UNUSUAL_DTYPE: "a tensor has a dtype for which there are no kernels",
+    verdicts.UNUSUAL_STORAGE: "a tensor's storage is copy-on-write, misaligned, too short or missing",
+    verdicts.NEEDS_GRAD: "a tensor requires grad, and grad mode is on",
+    verdicts.FORWARD_AD: "forward-mode AD is active, and a tensor may have a tangent",
+    verdicts.TOO_LARGE: "a tensor is above the op's size threshold",
+    verdicts.TOO_MANY_DIMENSIONS: f"a tensor has more than {MAX_RANK} dimensions",
+    verdicts.TOO_MANY_ARGUMENTS: "the call has too many arguments",
+    verdicts.HUGE_INTEGER: "an integer does not fit in 64 bits",
+    verdicts.OVERLAP: "the tensor that is written overlaps another argument",
+    DECLINED: "a value is one for which torch may raise an error",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Where a call goes, and why."""
+
+    route: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.route}: {self.reason}"
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.calls: Counter[tuple[str, Decision]] = Counter()  # by op and decision
+
+
+tallies: list[Tally] = []  # one for each open profile; the entry reports while there are any
+
+
+def decide(plan: Plan | None, verdict: int) -> Decision:
+    if plan is None or verdict in _REASONS:
+        return Decision("torch", _REASONS[verdict])
+    return Decision(plan.route, plan.reason)
+
+
+def record(name: str, decision: Decision) -> None:
+    for tally in tuple(tallies):
+        tally.calls[name, decision] += 1

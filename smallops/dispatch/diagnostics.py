@@ -1,0 +1,63 @@
+"""`explain` and `profile`: where calls go, and why."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from smallops.dispatch import decisions
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import OpFunction
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decision:
+    """Return the `route` that `fn(*args, **kwargs)` would take now, and the `reason`.
+
+    >>> explain(smallops.mul, torch.ones(5), 2).route
+    'numba'
+
+    No argument is changed, and torch's function is not called on them.
+    """
+    if not isinstance(fn, OpFunction):
+        raise TypeError(f"explain(): fn must be a smallops function, not {fn!r}")
+    return fn._explain(args, kwargs)
+
+
+class Profile:
+    """The calls that were counted. `print` it for a table."""
+
+    def __init__(self) -> None:
+        self._tally = decisions.Tally()
+
+    @property
+    def routes(self) -> Counter[str]:
+        """The number of calls that took each route."""
+        routes: Counter[str] = Counter()
+        for (_, decision), calls in self._tally.calls.most_common():
+            routes[decision.route] += calls
+        return routes
+
+    def __str__(self) -> str:
+        rows = [("op", "route", "reason", "calls")]
+        rows += [(op, made.route, made.reason, f"{calls:,}") for (op, made), calls in self._tally.calls.most_common()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("{:{}}  {:{}}  {:{}}  {:>{}}".format(*sum(zip(row, widths, strict=True), ())) for row in rows)
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[Profile]:
+    """Count the smallops calls of every thread, by op, route and reason.
+
+    >>> with profile() as p:
+    ...     _ = smallops.mul(torch.ones(5), 2)
+    >>> p.routes["numba"]
+    1
+
+    Counting changes no route, but makes each call about two microseconds slower.
+    """
+    result = Profile()
+    decisions.tallies.append(result._tally)
+    try:
+        yield result
+    finally:
+        decisions.tallies.remove(result._tally)

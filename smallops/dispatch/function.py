@@ -1,0 +1,108 @@
+"""The public function of an op, and the Python that the entry calls back into."""
+
+import functools
+import itertools
+from typing import Any, Self
+
+import torch
+from torch._C._dynamo import eval_frame
+
+from smallops.dispatch import cache, decisions, thresholds
+from smallops.dispatch.builder import Plan
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.op import Op
+from smallops.dispatch.planner import plan_call
+from smallops.native import runtime
+from smallops.native.cpython import keep_forever
+from smallops.native.function import NativeCallable, enable
+from smallops.native.plan import Frame
+from smallops.native.state import STATE
+
+_identities = itertools.count(1)
+_set_frame_evaluator = eval_frame.set_eval_frame
+
+
+class OpFunction(NativeCallable):
+    """Looks like a function, and from its first call on is run by the native entry."""
+
+    def __init__(self, op: Op, dry_copy_of: "OpFunction | None" = None) -> None:
+        self._op, self._twin = op, op.twin
+        self._identity: int = dry_copy_of._identity if dry_copy_of else next(_identities)
+        self._dry = dry_copy_of is not None
+        self.__module__, _, self.__name__ = f"smallops.{op.name}".rpartition(".")
+        self.__qualname__ = self.__name__
+        self.__signature__ = op.signature
+        self.__doc__ = op.doc
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Python gets here at the first call, in portable and off modes, and under torch.compile.
+        if not torch.compiler.is_dynamo_compiling():
+            if _untraced(self._connect):
+                return self(*args, **kwargs)
+            if decisions.tallies:
+                decisions.record(self._op.name, _not_native())
+        return self._twin(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """Like torch's functions, never bind. Having this makes `help` and `inspect` see a routine."""
+        return self
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return f"<function smallops.{self._op.name}>"
+
+    def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
+        dry = OpFunction(self._op, dry_copy_of=self)
+        return dry(*args, **kwargs) if _untraced(dry._connect) else _not_native()
+
+    def _connect(self) -> bool:
+        entry = runtime.mode().entry
+        if entry:
+            _connect_callbacks()
+            op = self._op
+            enable(
+                self,
+                entry,
+                identity=self._identity,
+                twin=id(op.twin),
+                vocabulary=id(op.vocabulary),
+                number_parameters=op.number_parameters,
+                sizeless=op.sizeless,
+                max_numel=thresholds.ceiling(op),
+                dry=self._dry,
+            )
+        return bool(entry)
+
+
+def _not_native() -> Decision:
+    mode = runtime.mode()
+    return Decision("torch", f"smallops is in {mode.name} mode: {mode.reason}")
+
+
+def _untraced(function: Any, *args: Any) -> Any:
+    """Call a function out of sight of torch.compile, which may be watching this thread's frames."""
+    evaluator = _set_frame_evaluator(None)
+    try:
+        return function(*args)
+    finally:
+        _set_frame_evaluator(evaluator)
+
+
+def _on_miss(function: OpFunction, _: None, frame: int) -> None:
+    _untraced(plan_call, function._op, Frame(frame))
+
+
+def _on_verdict(function: OpFunction, plan: Plan | None, verdict: int) -> Decision:
+    decision = decisions.decide(plan, verdict)
+    if not function._dry:
+        decisions.record(function._op.name, decision)
+    return decision
+
+
+@functools.cache
+def _connect_callbacks() -> None:
+    cache.connect()
+    STATE.planner, STATE.reporter = keep_forever(_on_miss), keep_forever(_on_verdict)
+    STATE.tallies = keep_forever(decisions.tallies)

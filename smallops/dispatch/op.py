@@ -1,0 +1,93 @@
+"""The op record: the one definition from which functions, tests, benchmarks and docs derive."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+
+if TYPE_CHECKING:
+    from smallops.dispatch.builder import PlanBuilder
+    from smallops.dispatch.signature import Call
+
+
+class Accuracy(enum.Enum):
+    """How an op's floating-point values compare. Integer work is always exact."""
+
+    EXACT = "exact"  # the same bits as torch
+    ULP = "4 ulp"  # within 4 ulp of the true value
+    ROUNDING = "rounding"  # an error against float64 that is comparable to torch's own
+
+
+class Sample(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def sample(*args: Any, **kwargs: Any) -> Sample:
+    return Sample(args, kwargs)
+
+
+class TensorMaker(Protocol):
+    """Makes a tensor of values on which every op is defined: by default, of `size` elements."""
+
+    size: int
+    dtype: torch.dtype
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One operation.
+
+    Attributes:
+        name: Its public name, below `smallops`.
+        twin: The torch function that it stands for, and that gets every call not planned for.
+        twin_name: What torch's documentation calls the twin.
+        signature: Its parameters, annotated with text. Numbers given for one annotated `Number`
+            are read at run time; every other value is part of the call's signature.
+        summary: The first line of its documentation.
+        lower: Adds the steps for a call to a plan, and returns what the call returns. It raises
+            `UnsupportedError` to send calls of that signature to torch.
+        accuracy: What is promised of its values.
+        samples: Makes valid calls, of which the first is the typical one.
+        max_work: The most work, in elements, for which kernels beat torch, by dtype. The key None
+            stands for the dtypes not named.
+        dtypes: The input dtypes for which its samples are valid, the typical one first.
+        sizeless: Whether `lower` can plan at once for dense operands of any one shape.
+    """
+
+    name: str
+    twin: Callable[..., Any]
+    twin_name: str
+    signature: inspect.Signature
+    summary: str
+    lower: Callable[[PlanBuilder, Call], Any]
+    accuracy: Accuracy
+    samples: Callable[[TensorMaker], list[Sample]]
+    max_work: Mapping[torch.dtype | None, int]
+    dtypes: tuple[torch.dtype, ...]
+    sizeless: bool = False
+    vocabulary: tuple[object, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        annotations = " ".join(str(parameter.annotation) for parameter in self.signature.parameters.values())
+        options = map(sys.intern, re.findall(r"""["'](\w+)["']""", annotations))
+        object.__setattr__(self, "vocabulary", (*self.signature.parameters, None, *options))
+
+    @property
+    def doc(self) -> str:
+        return f"{self.summary}\n\nThe arguments, the result and the errors are those of `{self.twin_name}`."
+
+    @property
+    def number_parameters(self) -> int:
+        """A bit for each parameter whose numbers are read at run time."""
+        parameters = self.signature.parameters.values()
+        return sum(("Number" in str(parameter.annotation)) << place for place, parameter in enumerate(parameters))

@@ -1,0 +1,80 @@
+"""The arithmetic formulas that take more than an expression. Integers arrive as int64."""
+
+from typing import Any
+
+import numpy as np
+
+from smallops.kernels.floats import HALF, ONE, copysign, fabs, floor, libm_fmod, multiply_add, trunc
+from smallops.native.primitives import like
+
+
+def identity(x: Any) -> Any:
+    return x
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return a if (a > b) | (a != a) else b
+
+
+def minimum(a: Any, b: Any) -> Any:
+    return a if (a < b) | (a != a) else b
+
+
+def fmod_float32(a: Any, b: Any) -> Any:
+    wide_a, wide_b = np.float64(a), np.float64(b)
+    quotient = trunc(wide_a / wide_b)
+    if (fabs(quotient) < 2.0**28) & (fabs(b) < np.inf):  # then float64 holds every step exactly
+        return copysign(like(a, wide_a - quotient * wide_b), a)
+    return libm_fmod(a, b)
+
+
+def remainder_from(rest: Any, b: Any) -> Any:
+    """Return `a % b`, given `fmod(a, b)`."""
+    return rest + b if (rest != 0) & ((rest < 0) != (b < 0)) else rest
+
+
+def floor_divide_from(rest: Any, a: Any, b: Any) -> Any:
+    """Return `a // b`, given `fmod(a, b)`. `floor(a / b)` would make `1.0 // 0.1` ten."""
+    if b == 0:
+        return a / b
+    quotient = (a - rest) / b
+    if (rest != 0) & ((rest < 0) != (b < 0)):
+        quotient -= ONE
+    if quotient == 0:
+        return copysign(like(a, 0), a / b)
+    whole = floor(quotient)
+    return whole + ONE if quotient - whole > HALF else whole
+
+
+def floor_divide_integer(a: int, b: int) -> int:
+    return -a if b == -1 else a // b  # the CPU traps on the least integer divided by -1
+
+
+def remainder_integer(a: int, b: int) -> int:
+    return 0 if b == -1 else a % b
+
+
+def trunc_divide_integer(a: int, b: int) -> int:
+    return floor_divide_integer(a, b) + ((remainder_integer(a, b) != 0) & ((a < 0) != (b < 0)))
+
+
+def pow_integer(base: int, exponent: int) -> int:
+    if exponent < 0:
+        return 0 if abs(base) != 1 else base if exponent & 1 else 1
+    result, factor = np.uint64(1), np.uint64(base)  # unsigned, since these wrap around
+    while exponent:
+        if exponent & 1:
+            result *= factor
+        factor *= factor
+        exponent >>= 1
+    return int(np.int64(result))
+
+
+def lerp(start: Any, end: Any, weight: Any) -> Any:
+    """Go from the nearer end, so that the weights 0 and 1 give `start` and `end` exactly."""
+    near = fabs(weight) < HALF
+    return multiply_add(weight if near else weight - ONE, end - start, start if near else end)
+
+
+def nan_to_num(x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
+    return nan if x != x else posinf if x == np.inf else neginf if x == -np.inf else x

@@ -1,0 +1,86 @@
+"""Elementwise loops. Strides count elements."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from smallops.native.plan import DECLINED, DONE
+from smallops.native.primitives import advance_each, load_each
+from smallops.native.structs import Pointer
+
+Inputs = tuple[Pointer[Any], ...]
+
+
+@functools.cache
+def map_kernel(formula: Callable[..., Any], steps: tuple[int, ...]) -> Callable[..., None]:
+    """Return a loop that applies a formula along contiguous rows.
+
+    `steps` has a 1 for each input that moves along a row, and a 0 for each that is broadcast.
+    Knowing that when compiling is what lets the loop vectorise.
+    """
+
+    def map_rows(
+        out: Pointer[Any], out_stride: int, inputs: Inputs, strides: Pointer[int], rows: int, columns: int
+    ) -> None:
+        for _ in range(rows):
+            for column in range(columns):
+                out[column] = formula(*load_each(inputs, steps, column))
+            out += out_stride
+            inputs = advance_each(inputs, strides)
+
+    return map_rows
+
+
+@functools.cache
+def check_kernel(condition: Callable[..., Any], steps: tuple[int, ...]) -> Callable[..., int]:
+    """Return a loop like `map_kernel`'s that declines the call unless a condition always holds."""
+
+    def check_rows(inputs: Inputs, strides: Pointer[int], rows: int, columns: int) -> int:
+        holds = True
+        for _ in range(rows):
+            for column in range(columns):
+                holds &= condition(*load_each(inputs, steps, column))
+            inputs = advance_each(inputs, strides)
+        return DONE if holds else DECLINED
+
+    return check_rows
+
+
+def copy(
+    target: Pointer[Any],
+    source: Pointer[Any],
+    planes: Pointer[int],
+    rows: tuple[int, int, int],
+    columns: tuple[int, int, int],
+) -> None:
+    """Copy and cast between any two layouts. A dimension is its size and the two strides."""
+    row_count, target_row, source_row = rows
+    count, target_step, source_step = columns
+    for plane in range(planes[0]):
+        target_start, source_start = offsets(planes, plane)
+        to, of = target + target_start, source + source_start
+        for _ in range(row_count):
+            if target_step == 1 and source_step == 0:
+                value = of[0]
+                for column in range(count):
+                    to[column] = value
+            else:  # LLVM adds a vectorised version for when both steps are 1
+                for column in range(count):
+                    to[column * target_step] = of[column * source_step]
+            to += target_row
+            of += source_row
+
+
+def offsets(grid: Pointer[int], index: int) -> tuple[int, int]:
+    """Return where the point of a grid with the given flat index lies in two buffers.
+
+    A grid is its number of points, its number of dimensions, and then from the innermost
+    dimension outwards each one's size and two strides.
+    """
+    first = second = 0
+    for dim in range(grid[1]):
+        dimension = grid + (2 + 3 * dim)
+        index, position = divmod(index, dimension[0])
+        first += position * dimension[1]
+        second += position * dimension[2]
+    return first, second

@@ -1,0 +1,78 @@
+"""CPython's objects and functions, as native code sees them. `probe` places the fields."""
+
+import ctypes
+from typing import Annotated
+
+from smallops.native.primitives import external
+from smallops.native.structs import Inline, Int32, Object, Pointer, Struct, UInt32
+
+
+class PyObject(Struct):
+    references: UInt32
+    type: Object
+
+
+class PyFloat(Struct):
+    value: float
+
+
+class PyBytes(Struct):
+    content: Annotated[Pointer[int], Inline(1)]
+
+
+class PyTuple(Struct):
+    length: int
+    items: Annotated[Pointer[Object], Inline(1)]
+
+
+class PyList(Struct):
+    length: int
+    items: Pointer[Object]
+
+
+class PyType(Struct):
+    flags: UInt32
+
+
+HAVE_VECTORCALL = 1 << 11  # a type flag
+IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
+EQUAL = 2  # a comparison
+ARGUMENT_COUNT = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
+
+incref = external("Py_IncRef")  # these two accept null
+decref = external("Py_DecRef")
+vectorcall = external("PyObject_Vectorcall", Object)
+compare = external("PyObject_RichCompareBool", Int32)
+dict_get = external("PyDict_GetItem", Object)
+int_value = external("PyLong_AsLongLongAndOverflow", int)
+new_int = external("PyLong_FromLongLong", Object)
+new_tuple = external("PyTuple_New", Object)
+new_named_tuple = external("PyStructSequence_New", Object)
+raise_error = external("PyErr_SetObject")
+raise_no_memory = external("PyErr_NoMemory")
+malloc = external("PyMem_RawMalloc", int)
+free = external("PyMem_RawFree")
+pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
+resume_collector = external("PyGC_Enable")
+
+
+def hold(item: Object) -> None:
+    """`incref`, inline. Native code."""
+    if PyObject(item).references < IMMORTAL:
+        PyObject(item).references += 1
+    else:
+        incref(item)
+
+
+def release(item: Object) -> None:
+    """`decref`, inline unless the object dies. Native code."""
+    if 1 < PyObject(item).references < IMMORTAL:
+        PyObject(item).references -= 1
+    else:
+        decref(item)
+
+
+def keep_forever(item: object) -> int:
+    """Return an object's address and never free it: finalizers can call ops until the very end."""
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)((incref.name, ctypes.pythonapi))(item)
+    return id(item)

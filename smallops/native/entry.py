@@ -1,0 +1,177 @@
+"""The native routine behind every function: it finds the call's plan and runs it, and knows no op."""
+
+from typing import Annotated
+
+from smallops.native import cpython, pool
+from smallops.native.cpython import PyBytes, PyList, PyTuple, hold, release
+from smallops.native.function import Function
+from smallops.native.hashing import mix, top_bits
+from smallops.native.libtorch import PyTensor
+from smallops.native.plan import (
+    DONE,
+    FAILED,
+    FRAME_SLOT,
+    LENGTH_SLOT,
+    PLAN_SLOT,
+    SCRATCH_SLOT,
+    STACK_SCRATCH,
+    ZERO_SLOT,
+    Frame,
+    Plan,
+)
+from smallops.native.primitives import call_address, on_stack, out_of_line
+from smallops.native.signature import OVERLAP, PLANNED_FOR_TORCH, read_call
+from smallops.native.state import BUCKET_BITS, STATE
+from smallops.native.structs import Inline, Object, Pointer, Struct
+
+
+class Outcome(Struct):
+    """The references that an attempt hands back. Either may be null."""
+
+    plan: Object
+    result: Object
+
+
+class CallbackArguments(Struct):
+    items: Annotated[Pointer[Object], Inline(3)]
+
+
+def entry(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
+    """A CPython vectorcall function."""
+    outcome = on_stack(Outcome)
+    outcome.plan = outcome.result = 0
+    verdict = _attempt(function, arguments, count & cpython.ARGUMENT_COUNT, keywords, outcome)
+    if (PyList(STATE.tallies).length or function.dry) and verdict != FAILED:
+        verdict = _report(function, outcome, verdict)
+    if outcome.plan:
+        release(outcome.plan)
+    if verdict != DONE and verdict != FAILED:
+        return cpython.vectorcall(function.twin, arguments, count, keywords)
+    return outcome.result
+
+
+@out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
+def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
+    frame = on_stack(Frame)
+    while True:
+        refusal = read_call(function, arguments, count, keywords, frame)
+        if refusal:
+            return refusal
+        outcome.plan = _find_plan(frame)
+        if outcome.plan:
+            break
+        # The planner is Python, which lets other code change the arguments: read them again.
+        planned = _call_back(STATE.planner, function, STATE.none, frame.address)
+        if not planned:
+            return FAILED
+        cpython.decref(planned)
+
+    hold(outcome.plan)  # a step may run code that empties the cache
+    plan = _layout_of(outcome.plan)
+    if not plan.returned_slot:
+        return PLANNED_FOR_TORCH
+    if _overlaps(plan, frame):
+        return OVERLAP
+    return _run(plan, frame, function.dry, outcome)
+
+
+def _layout_of(plan: Object) -> Plan:
+    return Plan(PyBytes(plan).content.address)
+
+
+def _find_plan(frame: Frame) -> Object:
+    signature, length, mixed = frame.signature, frame.signature_length, 0
+    for index in range(length):
+        mixed = mix(mixed, signature[index])
+    frame.bucket = top_bits(mixed, BUCKET_BITS)
+    bucket = PyTuple(STATE.buckets[frame.bucket])
+    for place in range(bucket.length):
+        plan = _layout_of(bucket.items[place])
+        if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
+            index = 0
+            while index < length and plan.signature[index] == signature[index]:
+                index += 1
+            if index == length:
+                return bucket.items[place]
+    return 0
+
+
+def _overlaps(plan: Plan, frame: Frame) -> bool:
+    for index in range(plan.separation_count):
+        pair = plan.separations[index]
+        first, second = frame.slots[pair.first], frame.slots[pair.second]
+        coincide = pair.may_coincide and first.data == second.data
+        if first.data < second.end and second.data < first.end and not coincide:
+            return True
+    return False
+
+
+def _run(plan: Plan, frame: Frame, dry: int, outcome: Outcome) -> int:
+    slots, objects = frame.slots, frame.slots + frame.argument_end
+    scratch = cpython.malloc(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
+    if not scratch:
+        cpython.raise_no_memory()
+        return FAILED
+    slots[ZERO_SLOT].data = 0
+    slots[LENGTH_SLOT].data = frame.length
+    slots[PLAN_SLOT].data = plan.constants.address
+    slots[SCRATCH_SLOT].data = scratch
+    slots[FRAME_SLOT].data = frame.address
+
+    status = DONE
+    for index in range(plan.object_count):
+        objects[index].object = 0
+        if index < plan.result_count and status == DONE:
+            tensor = objects[index].object = pool.take(plan.results[index], frame)
+            if tensor:
+                objects[index].data = PyTensor(tensor).impl.storage.data
+            else:
+                status = FAILED
+
+    done, step_count = 0, plan.harmless_step_count if dry else plan.step_count
+    while status == DONE and done < step_count:
+        step = plan.steps[done]
+        status = call_address(step.kernel, plan.arguments + step.first_argument, slots)
+        done += 1
+
+    if not dry and (status == DONE or done > plan.harmless_step_count + 1):
+        _bump_versions(plan, frame)
+    if status == DONE and not dry:
+        outcome.result = slots[plan.returned_slot].object
+        hold(outcome.result)
+    for index in range(plan.object_count):
+        if objects[index].object:
+            release(objects[index].object)
+    if plan.scratch_size > STACK_SCRATCH:
+        cpython.free(scratch)
+    if status != FAILED and pool.needs_tidying():
+        pool.tidy()
+    return status
+
+
+def _bump_versions(plan: Plan, frame: Frame) -> None:
+    for index in range(plan.write_count):
+        impl = frame.slots[plan.writes[index].slot].impl
+        if impl and impl.counter:
+            impl.counter.version += plan.writes[index].version_bumps
+
+
+@out_of_line
+def _report(function: Function, outcome: Outcome, verdict: int) -> int:
+    """Tell Python how the call went. In a dry call, its answer becomes the result."""
+    report = _call_back(STATE.reporter, function, outcome.plan if outcome.plan else STATE.none, verdict)
+    if function.dry or not report:
+        cpython.decref(outcome.result)
+        outcome.result = report
+        return DONE if report else FAILED
+    cpython.decref(report)
+    return verdict
+
+
+@out_of_line
+def _call_back(callback: Object, function: Function, plan: Object, number: int) -> Object:
+    arguments = on_stack(CallbackArguments).items
+    arguments[0], arguments[1], arguments[2] = function.address, plan, cpython.new_int(number)
+    result = cpython.vectorcall(callback, arguments, 3, 0) if arguments[2] else 0
+    cpython.decref(arguments[2])
+    return result

@@ -1,0 +1,70 @@
+"""torch's objects and functions, as native code sees them. `probe` places the fields."""
+
+from typing import Annotated
+
+from smallops.native.primitives import external
+from smallops.native.structs import Inline, Int32, Object, Pointer, Struct, UInt8, UInt16, UInt32
+
+MAX_RANK = 5  # torch keeps the sizes and strides of up to this many dimensions in the tensor
+CPU = 0  # a device type
+
+
+class StorageImpl(Struct):
+    data: int
+    capacity: int  # in bytes
+    guarded: bool  # torch must be asked for the address: the memory is copy-on-write, for one
+    python_object: Object
+
+
+class VersionCounter(Struct):
+    references: int  # strong and weak counts together
+    version: UInt32
+
+
+class TensorImpl(Struct):
+    storage: StorageImpl
+    autograd: int
+    counter: VersionCounter  # null in an inference tensor
+    rank: int
+    sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
+    strides: Annotated[Pointer[int], Inline(MAX_RANK)]
+    offset: int
+    numel: int
+    dtype: UInt16
+    flags: UInt8
+    keys: int
+
+
+class PyTensor(Struct):
+    impl: TensorImpl
+    attributes: Object
+    weak_references: Object
+
+
+class ThreadState(Struct):
+    """libc10's thread-local data, at offsets from its `AutogradState`."""
+
+    modes: UInt8  # bits for grad mode and inference mode
+    included_keys: int
+    excluded_keys: int
+
+
+thread_state = external("thread_state", ThreadState)
+function_mode_enabled = external("function_mode_enabled", bool)
+default_dtype = external("default_dtype", UInt8)
+requires_grad = external("requires_grad", bool)
+empty_strided = external("empty_strided", Int32)  # returns non-zero on failure, and never throws
+delete_handle = external("delete_handle")
+wrap_handle = external("wrap_handle", Object)
+
+# Each function's library, and the symbols that it has gone by, best first.
+SYMBOLS = {
+    thread_state: ("c10", "_ZN3c1013AutogradState13get_tls_stateEv"),
+    function_mode_enabled: ("torch_cpu", "_ZN2at4impl27torch_function_mode_enabledEv"),
+    default_dtype: ("c10", "_ZN3c1031get_default_dtype_as_scalartypeEv"),
+    requires_grad: ("c10", "_ZNK3c1010TensorImpl13requires_gradEv"),
+    empty_strided: ("torch_cpu", "aoti_torch_empty_strided"),
+    delete_handle: ("torch_cpu", "aoti_torch_delete_tensor_object"),
+    wrap_handle: ("torch_python", "_Z16THPVariable_WrapON2at10TensorBaseE", "_Z16THPVariable_WrapRKN2at10TensorBaseE"),
+}
+LOCAL_KEYS = ("c10", "_ZN3c104impl26raw_local_dispatch_key_setE")  # a thread-local variable

@@ -1,0 +1,228 @@
+"""Makes results, and hands a dropped one out again: that is ten times cheaper than a new tensor.
+
+The pool keeps a reference to each result that it tracks, and a copy of its C++ structs as they
+were when new. A result is reused only if nothing else refers to it and the copies still match.
+
+Results of one layout form a ring on a *shelf*. Its cursor rests on the latest one handed out, so
+that it tries that one first (a temporary) and then the oldest (a rollout dropped all at once).
+
+Letting go of a tensor can run any Python code, so `take` only marks spares as doomed, and `tidy`
+releases them once the plan has run. All of this is native code, guarded by the GIL.
+"""
+
+from typing import Annotated
+
+from smallops.native import cpython, libtorch
+from smallops.native.cpython import PyObject
+from smallops.native.hashing import mix, top_bits
+from smallops.native.libtorch import PyTensor, TensorImpl
+from smallops.native.plan import Frame, Result
+from smallops.native.primitives import copy_bytes, out_of_line, same_bytes
+from smallops.native.state import STATE
+from smallops.native.structs import WORD, Inline, Object, Pointer, Struct
+
+CAPACITY = 4096  # results
+MAX_BYTES = 12 << 20
+MAX_RESULT_BYTES = 512 << 10
+TENSOR_OVERHEAD = 640  # the bytes that a tensor takes beside its elements
+MAX_IMPL_BYTES, MAX_STORAGE_BYTES = 208, 128
+
+SHELF_BITS = 12
+LOOKS = 3  # the spares tried before a new tensor is made
+WATCHED = 8
+PATIENCE = 2048  # misses in a row after which a shelf's results are taken to be kept for good
+SAMPLING = 64  # from then on, one in this many is tracked, to notice if that changes
+
+
+class Spare(Struct):
+    tensor: Object  # null while the record is vacant
+    shelf: int  # -1 once doomed
+    previous: "Spare"
+    next: "Spare"  # on its ring, or among the vacant or the doomed
+    size: int
+    watched: bool
+    impl: Annotated[Pointer[int], Inline(MAX_IMPL_BYTES // WORD)]
+    storage: Annotated[Pointer[int], Inline(MAX_STORAGE_BYTES // WORD)]
+
+
+class Shelf(Struct):
+    cursor: Spare
+    misses: int
+
+
+class Pool(Struct):
+    enabled: int
+    count: int
+    size: int  # in bytes
+    vacant: Spare
+    doomed: Spare
+    opened: int  # the records that have ever been used
+    eviction_hand: int
+    sweep_hand: int
+    watch_hand: int
+    watched: Annotated[Pointer[int], Inline(WATCHED)]
+    shelves: Annotated[Pointer[Shelf], Inline(1 << SHELF_BITS)]
+    spares: Annotated[Pointer[Spare], Inline(CAPACITY)]
+
+
+POOL = Pool.singleton()
+
+
+def take(result: Result, frame: Frame) -> Object:
+    """Return a new reference to a tensor with the result's layout, or null with an exception set."""
+    sizes, strides, numel = result.sizes, result.strides, result.numel
+    if result.sizeless:
+        sizes, strides, numel = frame.model.sizes, frame.model.strides, frame.length
+    layout = ((numel * 31 + (sizes[0] if result.rank else 0)) * 32 + result.dtype) * 16 + result.rank * 2
+    place = top_bits(mix(layout, frame.inference), SHELF_BITS)
+    shelf = POOL.shelves[place]
+
+    spare, looks = shelf.cursor, 0
+    if spare and _is_held(spare) and not _is_held(spare.previous):
+        spare = spare.previous  # in `x = f(x)`, two results take turns
+    while spare and looks < LOOKS:
+        following, impl = spare.next, PyTensor(spare.tensor).impl
+        dropped = not _is_held(spare)
+        if dropped and not _is_unchanged(spare):
+            _doom(spare)
+            spare = following if shelf.cursor else shelf.cursor
+        elif dropped and _has_layout(impl, result, sizes, strides, frame):
+            if impl.counter:
+                impl.counter.version = 0
+            if looks:
+                shelf.cursor = spare
+            shelf.misses = 0
+            PyObject(spare.tensor).references += 1
+            if not spare.watched:
+                _watch(spare)
+            return spare.tensor
+        else:
+            shelf.cursor, spare, looks = spare, following, looks + 1
+
+    shelf.misses += 1
+    tensor = _allocate(result, sizes, strides, frame)
+    if tensor and POOL.enabled and (shelf.misses < PATIENCE or shelf.misses % SAMPLING == 0):
+        _track(tensor, place)
+    return tensor
+
+
+def _is_held(spare: Spare) -> bool:
+    return PyObject(spare.tensor).references > 1
+
+
+def _is_unchanged(spare: Spare) -> bool:
+    """Return whether a result differs from a new one in its values and version at most."""
+    tensor = PyTensor(spare.tensor)
+    if PyObject(spare.tensor).type != STATE.tensor_type or tensor.attributes or tensor.weak_references:
+        return False
+    impl = tensor.impl
+    # The structs hold their own reference counts, so these also notice views and exports.
+    if not (same_bytes(impl, spare.impl) and same_bytes(impl.storage, spare.storage)):
+        return False
+    return not impl.counter or impl.counter.references == STATE.unshared_counter
+
+
+def _has_layout(impl: TensorImpl, result: Result, sizes: Pointer[int], strides: Pointer[int], frame: Frame) -> bool:
+    if impl.dtype != result.dtype or impl.rank != result.rank or impl.keys != STATE.keys[frame.inference].tensor:
+        return False
+    for dim in range(result.rank):
+        if impl.sizes[dim] != sizes[dim] or impl.strides[dim] != strides[dim]:
+            return False
+    return True
+
+
+@out_of_line
+def _allocate(result: Result, sizes: Pointer[int], strides: Pointer[int], frame: Frame) -> Object:
+    handle = frame.temporary
+    if libtorch.empty_strided(result.rank, sizes, strides, result.dtype, libtorch.CPU, 0, handle):
+        cpython.raise_no_memory()
+        return 0
+    # A collection would run finalizers, which could change the arguments that were just read.
+    collecting = cpython.pause_collector()
+    tensor = libtorch.wrap_handle(handle[0])
+    if collecting:
+        cpython.resume_collector()
+    libtorch.delete_handle(handle[0])
+    return tensor
+
+
+@out_of_line
+def _track(tensor: Object, place: int) -> None:
+    impl = PyTensor(tensor).impl
+    if impl.storage.capacity > MAX_RESULT_BYTES or POOL.count == CAPACITY:
+        return
+    spare = POOL.vacant
+    if spare:
+        POOL.vacant = spare.next
+    else:
+        spare = POOL.spares[POOL.opened]
+        POOL.opened += 1
+    PyObject(tensor).references += 1
+    spare.tensor, spare.shelf, spare.size = tensor, place, impl.storage.capacity + TENSOR_OVERHEAD
+    copy_bytes(impl, spare.impl)
+    copy_bytes(impl.storage, spare.storage)
+    POOL.count += 1
+    POOL.size += spare.size
+
+    shelf = POOL.shelves[place]
+    spare.previous = shelf.cursor if shelf.cursor else spare
+    spare.next = shelf.cursor.next if shelf.cursor else spare
+    spare.previous.next = spare.next.previous = shelf.cursor = spare
+    if not spare.watched:
+        _watch(spare)
+
+
+@out_of_line
+def _watch(spare: Spare) -> None:
+    """Queue a result for one more look soon, in case its shelf is never visited again."""
+    POOL.watch_hand = (POOL.watch_hand + 1) % WATCHED
+    oldest = Spare(POOL.watched[POOL.watch_hand])
+    POOL.watched[POOL.watch_hand], spare.watched = spare.address, True
+    if oldest:
+        oldest.watched = False
+        _doom_if_changed(oldest)
+
+
+def _doom_if_changed(spare: Spare) -> None:
+    # A changed result can pin much more than itself: a whole autograd graph, say.
+    if spare.tensor and spare.shelf >= 0 and not _is_unchanged(spare):
+        _doom(spare)
+
+
+@out_of_line
+def _doom(spare: Spare) -> None:
+    shelf = POOL.shelves[spare.shelf]
+    spare.previous.next, spare.next.previous = spare.next, spare.previous
+    if shelf.cursor.address == spare.address:
+        shelf.cursor = Spare(0) if spare.next.address == spare.address else spare.previous
+    spare.shelf, spare.next, POOL.doomed = -1, POOL.doomed, spare
+
+
+def needs_tidying() -> bool:
+    return bool(POOL.doomed) or POOL.count == CAPACITY or POOL.size > MAX_BYTES
+
+
+@out_of_line
+def tidy() -> None:
+    """Release the doomed, and others until there is room. Any Python code may run meanwhile."""
+    while needs_tidying():
+        spare = POOL.doomed
+        if spare:
+            tensor = spare.tensor
+            POOL.doomed, spare.tensor, spare.next, POOL.vacant = spare.next, 0, POOL.vacant, spare
+            POOL.count -= 1
+            POOL.size -= spare.size
+            cpython.decref(tensor)
+        else:
+            POOL.eviction_hand = (POOL.eviction_hand + 1) % POOL.opened
+            if POOL.spares[POOL.eviction_hand].tensor:
+                _doom(POOL.spares[POOL.eviction_hand])
+
+
+def sweep(count: int) -> int:
+    """Look at the next `count` records, and release the changed results."""
+    for _ in range(min(count, POOL.opened)):
+        POOL.sweep_hand = (POOL.sweep_hand + 1) % POOL.opened
+        _doom_if_changed(POOL.spares[POOL.sweep_hand])
+    tidy()
+    return 0

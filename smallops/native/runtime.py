@@ -1,0 +1,126 @@
+"""Chooses the mode at first use, and in native mode brings up the entry and the pool."""
+
+import ctypes
+import gc
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from smallops.native import code_cache, entry, pool, probe, verify
+from smallops.native.structs import native_type
+
+T = TypeVar("T")
+
+MODES = ("native", "portable", "off")
+_YOUNG_SWEEP = 64  # young collections are frequent, so each looks at only this many pooled results
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    reason: str = ""
+    entry: int = 0  # the entry's address, in native mode
+
+
+_lock = threading.RLock()
+_mode: Mode | None = None
+_starting = False
+
+
+def mode() -> Mode:
+    """Return the mode of this process, choosing it at the first call."""
+    global _mode, _starting
+    if _mode is not None:
+        return _mode
+    with _lock:
+        if _starting:  # a finalizer or a signal handler interrupted the start
+            return Mode("portable", "smallops is starting")
+        if _mode is None:
+            _starting = True
+            try:
+                _mode, failed = _choose()
+            finally:
+                _starting = False
+            if failed:
+                warnings.warn(
+                    f"smallops is in portable mode, where ops are torch's own: {_mode.reason}", RuntimeWarning, 2
+                )
+        return _mode
+
+
+def _choose() -> tuple[Mode, bool]:
+    wanted = _setting("SMALLOPS_MODE", MODES)
+    reuse = _setting("SMALLOPS_REUSE", ("1", "0")) == "1"
+    if wanted != "native":
+        return Mode(wanted, f"SMALLOPS_MODE is {wanted}"), False
+    try:
+        return Mode("native", entry=_start(reuse)), False
+    except Exception as error:  # whatever went wrong, torch still works
+        return Mode("portable", str(error) or repr(error)), True
+
+
+def _setting(variable: str, choices: tuple[str, ...]) -> str:
+    """Return the value of an environment variable. The first choice is its default."""
+    value = os.environ.get(variable, "").strip().lower() or choices[0]
+    if value not in choices:
+        raise ValueError(f"{variable} must be one of {', '.join(choices)}, not {os.environ[variable]!r}")
+    return value
+
+
+def _start(reuse: bool) -> int:
+    # The first call may come inside any torch mode. A new thread is inside none.
+    functions = _in_new_thread(probe.probe)
+    _in_new_thread(lambda: verify.verify(functions))
+    verify.verify_other_thread(functions)
+    for function, address in functions.items():
+        code_cache.provide(function.name, address)
+
+    address = _load(entry.entry)
+    if reuse:
+        sweep = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(_load(pool.sweep))
+        young, everything = _YOUNG_SWEEP, pool.CAPACITY
+
+        def release_changed_results(phase: str, info: dict[str, int]) -> None:
+            if phase == "start":  # so that this collection frees the cycles that they held
+                sweep(everything if info["generation"] == 2 else young)
+
+        gc.callbacks.append(release_changed_results)
+        pool.POOL.enabled = True
+    return address
+
+
+def _load(function: Callable[..., int]) -> int:
+    annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    parameters: tuple[Any, ...] = tuple(map(native_type, annotations))
+    return code_cache.load(function, parameters)
+
+
+def _in_new_thread(work: Callable[[], T]) -> T:
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.append(work())
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=run, name="smallops probe")
+    thread.start()
+    thread.join()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
+
+
+def _forget_other_threads() -> None:
+    """A forked child has one thread, whatever the others were doing in its parent."""
+    global _lock, _starting
+    _lock, _starting = threading.RLock(), False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

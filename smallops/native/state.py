@@ -1,0 +1,49 @@
+"""The values that native code needs and that differ from one process to the next."""
+
+from typing import Annotated
+
+from smallops.native.structs import Inline, Object, Pointer, Struct
+
+DTYPE_CODES = 256
+BUCKET_BITS = 13
+
+
+class KeySets(Struct):
+    """The dispatch keys that a plain CPU tensor has, and that an undisturbed thread adds and removes."""
+
+    tensor: int
+    included: int
+    excluded: int
+
+
+class State(Struct):
+    # Found by `probe`.
+    tensor_type: Object
+    parameter_type: Object
+    float_type: Object
+    numpy_float_type: Object
+    int_type: Object
+    bool_type: Object
+    str_type: Object
+    tuple_type: Object
+    list_type: Object
+    none: Object
+    forward_ad_globals: Object
+    forward_ad_level: Object  # a key of those globals
+    no_forward_ad: Object  # its usual value
+    grad_bit: int  # of `ThreadState.modes`
+    inference_bit: int
+    wrapped_number_bit: int  # of `TensorImpl.flags`
+    unshared_counter: int  # `VersionCounter.references`
+    keys: Annotated[Pointer[KeySets], Inline(2)]  # outside inference mode, and in it
+    itemsizes: Annotated[Pointer[int], Inline(DTYPE_CODES)]  # zero where there are no kernels
+
+    # Set by the dispatcher.
+    buckets: Pointer[Object]  # tuples of plans, by the hash of their signature
+    epoch: int  # part of every signature, so that a change of settings outdates even a plan being made
+    planner: Object  # called as (function, None, frame address) when a signature has no plan
+    reporter: Object  # called as (function, plan or None, verdict)
+    tallies: Object  # a list; calls are reported while it has items
+
+
+STATE = State.singleton()

@@ -1,0 +1,56 @@
+"""The steps that deal in Python objects rather than elements. Native code."""
+
+from smallops.native import cpython
+from smallops.native.cpython import PyObject, PyTuple
+from smallops.native.libtorch import PyTensor, TensorImpl
+from smallops.native.plan import DONE, FAILED, FIRST_ARGUMENT, Frame, Slot
+from smallops.native.signature import locate
+from smallops.native.state import STATE
+from smallops.native.structs import Object, Pointer
+
+
+def pack(frame: Frame, target: int, tuple_type: Object, count: int, slots: Pointer[int]) -> int:
+    """Put the objects of several slots into a tuple, or one of torch's named tuples."""
+    collecting = cpython.pause_collector()
+    packed = cpython.new_tuple(count) if tuple_type == STATE.tuple_type else cpython.new_named_tuple(tuple_type)
+    if collecting:
+        cpython.resume_collector()
+    if not packed:
+        return FAILED
+    for index in range(count):
+        item = PyTuple(packed).items[index] = frame.slots[slots[index]].object
+        cpython.incref(item)
+    frame.slots[target].object = packed
+    return DONE
+
+
+def call_python(frame: Frame, target: int, function: Object, count: int, slots: Pointer[int], errors: Object) -> int:
+    """Call a Python function with the objects of several slots.
+
+    Other threads may run meanwhile, so afterwards each tensor is found again. If one no longer
+    spans the memory that the plan was made for, this raises `errors[0](errors[1])`.
+    """
+    for index in range(count):
+        frame.temporary[index] = frame.slots[slots[index]].object
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        cpython.incref(frame.slots[index].object)  # a list may lose its items
+    result = frame.slots[target].object = cpython.vectorcall(function, frame.temporary, count, 0)
+
+    intact = True
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        slot = frame.slots[index]
+        intact = intact and (not slot.impl or _is_intact(slot))
+        cpython.decref(slot.object)
+    if not intact:
+        for index in range(FIRST_ARGUMENT, frame.argument_end):
+            frame.slots[index].impl = TensorImpl(0)
+        if result:
+            cpython.raise_error(PyTuple(errors).items[0], PyTuple(errors).items[1])
+    return DONE if result and intact else FAILED
+
+
+def _is_intact(slot: Slot) -> bool:
+    if PyObject(slot.object).references == 1 or PyTensor(slot.object).impl.address != slot.impl.address:
+        return False
+    span = slot.end - slot.data
+    return locate(slot) == 0 and slot.end - slot.data == span

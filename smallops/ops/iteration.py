@@ -1,0 +1,113 @@
+"""Turns buffers of one shape into loops, and adds the steps that run over them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from smallops.dispatch.builder import LENGTH, PlanBuilder
+from smallops.dispatch.values import Buffer
+from smallops.kernels import loops
+
+_SHORTEST_ROW = 8  # shorter rows do not vectorise, so it pays to gather them first
+
+
+class Dimension(NamedTuple):
+    size: Any  # an integer, or `LENGTH`
+    strides: tuple[int, ...]  # one for each buffer
+
+
+def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> list[Dimension]:
+    """Return the fewest dimensions that visit the same elements in the same order."""
+    merged: list[Dimension] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        if merged and merged[-1].strides == tuple(size * step for step in steps):
+            size *= merged.pop().size
+        merged.append(Dimension(size, tuple(steps)))
+    return merged
+
+
+def grid(dimensions: Sequence[Dimension]) -> list[int]:
+    """Return dimensions over two buffers in the form that `loops.offsets` reads."""
+    described = [word for size, strides in reversed(dimensions) for word in (size, *strides)]
+    return [math.prod(size for size, _ in dimensions), len(dimensions), *described]
+
+
+def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
+    """Add a step that broadcasts and casts `source` into `target`."""
+    *planes, rows, columns = _loops(plan, _in_memory_order(target, source))
+    if rows.size > 1 and columns.size < min(rows.size, _SHORTEST_ROW):
+        rows, columns = columns, rows
+    plan.run(loops.copy, target, source, grid(planes), (rows.size, *rows.strides), (columns.size, *columns.strides))
+
+
+def converted(plan: PlanBuilder, source: Buffer, dtype: torch.dtype) -> Buffer:
+    """Return a dense copy in scratch memory. A source that is one element broadcast stays so."""
+    shape = source.shape if any(source.strides) or source.numel == 0 else ()
+    staged = plan.scratch(dtype, shape)
+    copy(plan, staged, source if shape else source.view((), ()))
+    return staged.expand(source.shape)
+
+
+class RowLoop:
+    """An elementwise loop whose kernel needs contiguous rows, each of one dtype.
+
+    Operands that are otherwise go through scratch memory, so that one kernel serves every layout
+    and every mix of dtypes, and always gives the same bits.
+    """
+
+    def __init__(
+        self, plan: PlanBuilder, target: Buffer, dtype: torch.dtype, inputs: Sequence[tuple[Buffer, torch.dtype]]
+    ) -> None:
+        self._plan = plan
+        self._target, *sources = _in_memory_order(target, *(buffer for buffer, _ in inputs))
+        *planes, rows, columns = _loops(plan, [self._target, *sources])
+        by_rows = not planes and (rows.size == 1 or columns.size >= _SHORTEST_ROW)
+
+        def usable(buffer: Buffer, wanted: torch.dtype, step: int) -> bool:
+            if by_rows:
+                return buffer.dtype == wanted and step in (0, 1)
+            alone = coalesce(buffer.shape, buffer.strides)
+            return buffer.dtype == wanted and len(alone) == 1 and alone[0].strides[0] in (0, 1)
+
+        direct = usable(self._target, dtype, columns.strides[0])
+        self._out = self._target if direct else plan.scratch(dtype, self._target.shape)
+        self._inputs = tuple(
+            source if usable(source, wanted, step) else converted(plan, source, wanted)
+            for source, (_, wanted), step in zip(sources, inputs, columns.strides[1:], strict=True)
+        )
+        self._rows, self._columns = _loops(plan, [self._out, *self._inputs])
+
+    def check(self, condition: Callable[..., Any]) -> None:
+        """Decline the call unless the condition holds for all the elements."""
+        kernel = loops.check_kernel(condition, self._columns.strides[1:])
+        self._plan.check(kernel, self._inputs, list(self._rows.strides[1:]), self._rows.size, self._columns.size)
+
+    def map(self, formula: Callable[..., Any]) -> None:
+        """Fill the target with the formula's values."""
+        kernel = loops.map_kernel(formula, self._columns.strides[1:])
+        out_stride, *strides = self._rows.strides
+        self._plan.run(kernel, self._out, out_stride, self._inputs, strides, self._rows.size, self._columns.size)
+        if self._out is not self._target:
+            copy(self._plan, self._target, self._out)
+
+
+def _in_memory_order(target: Buffer, *sources: Buffer) -> list[Buffer]:
+    """Broadcast to the target's shape, and permute all so that the target is written in order."""
+    order = sorted(range(len(target.shape)), key=lambda dim: -target.strides[dim])
+    shape = tuple(target.shape[dim] for dim in order)
+    buffers = [buffer.expand(target.shape) for buffer in (target, *sources)]
+    return [buffer.view(shape, tuple(buffer.strides[dim] for dim in order)) for buffer in buffers]
+
+
+def _loops(plan: PlanBuilder, buffers: Sequence[Buffer]) -> list[Dimension]:
+    """Return at least two dimensions over buffers of one shape, the outermost first."""
+    dimensions = coalesce(buffers[0].shape, *(buffer.strides for buffer in buffers))
+    if plan.sizeless and dimensions:
+        [(_, strides)] = dimensions
+        dimensions = [Dimension(LENGTH, strides)]
+    single = Dimension(1, (1,) * len(buffers))
+    return [single] * (2 - len(dimensions)) + dimensions

@@ -1,0 +1,77 @@
+"""Elementwise ops that choose among their operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.values import Number, Tensor
+from smallops.kernels import arithmetic
+from smallops.kernels.arithmetic import maximum, minimum
+from smallops.ops.elementwise import As, Map, elementwise, of_two_tensors
+from smallops.ops.registry import NUMERIC
+
+of_two_tensors("maximum", "The greater of two elements, or NaN if either is.", maximum)
+of_two_tensors("minimum", "The lesser of two elements, or NaN if either is.", minimum)
+
+
+def _between(x: Any, low: Any, high: Any) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+def _one_bound(make: TensorMaker) -> list[Sample]:
+    return [sample(make(), 0.5 if make.dtype.is_floating_point else 2), sample(make(), make())]
+
+
+def _bounds(make: TensorMaker) -> list[Sample]:
+    low, high = (0.25, 0.75) if make.dtype.is_floating_point else (2, 4)
+    return [
+        sample(make(), low, high),
+        sample(make(), min=low),
+        sample(make(), max=make()),
+        sample(make(), make(), make()),
+    ]
+
+
+@elementwise("clip", dtypes=NUMERIC, samples=_bounds)
+def clamp(input: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Map:
+    """Raise elements to `min`, then lower them to `max`."""
+    if max is None:
+        return Map(maximum, input, min)
+    return Map(minimum, input, max) if min is None else Map(_between, input, min, max)
+
+
+@elementwise(dtypes=NUMERIC, samples=_one_bound)
+def clamp_min(input: Tensor, min: Tensor | Number) -> Map:
+    """Raise elements to `min`."""
+    return Map(maximum, input, min)
+
+
+@elementwise(dtypes=NUMERIC, samples=_one_bound)
+def clamp_max(input: Tensor, max: Tensor | Number) -> Map:
+    """Lower elements to `max`."""
+    return Map(minimum, input, max)
+
+
+def _choose(condition: bool, a: Any, b: Any) -> Any:
+    return a if condition else b
+
+
+@elementwise(samples=lambda make: [sample(make(dtype=torch.bool), make(), other) for other in (make(), 0)])
+def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Map:
+    """`input` where `condition` holds, and `other` elsewhere."""
+    return Map(_choose, As(condition, torch.bool), input, other)
+
+
+@elementwise(samples=lambda make: [sample(make()), sample(make(), 1.0, posinf=2.0)])
+def nan_to_num(
+    input: Tensor, nan: Number | None = 0.0, posinf: Number | None = None, neginf: Number | None = None
+) -> Map:
+    """Replace NaN and the infinities, by default with zero and the extreme finite values."""
+    if not input.dtype.is_floating_point:
+        return Map(arithmetic.identity, input)
+    limits = torch.finfo(input.dtype)
+    given = zip((nan, posinf, neginf), (0.0, limits.max, limits.min), strict=True)
+    return Map(arithmetic.nan_to_num, input, *(default if value is None else value for value, default in given))

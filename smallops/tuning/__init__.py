@@ -1,0 +1,1 @@
+"""Measurement, shared by the command line and the asv suite."""

@@ -1,0 +1,116 @@
+"""The cases by which smallops is judged, each with its rivals."""
+
+import random
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.ops.functions import FUNCTIONS
+from smallops.tuning import bookkeeping
+from smallops.tuning.timing import Runner, statement
+
+Rivals = dict[str, Runner]  # by library
+
+
+def _rivals(code: str, inputs: dict[str, Any], **own_code: str) -> Rivals:
+    """Return runners of one statement about `mul`. A library may have its own way to write it."""
+    functions = {"torch": torch.mul, "numpy": np.multiply, "smallops": FUNCTIONS["mul"]}
+    return {
+        library: statement(
+            own_code.get(library, code), mul=function, **{name: _copy(value, library) for name, value in inputs.items()}
+        )
+        for library, function in functions.items()
+        if own_code.get(library, code)
+    }
+
+
+def _copy(value: Any, library: str) -> Any:
+    if isinstance(value, list):
+        return [_copy(item, library) for item in value]
+    return value.clone().numpy() if library == "numpy" else value.clone()
+
+
+def _five(names: str) -> dict[str, Any]:
+    return {name: torch.linspace(1, 2, 5) for name in names}
+
+
+def every_result_kept(growing: bool) -> Rivals:
+    """Return runners that keep their results, so that none is reused.
+
+    In a `growing` process they are kept for good, and the time includes the page faults of ever new
+    memory. Otherwise they are dropped between turns, which lets `malloc` use the memory again.
+    """
+    kept: list[Any] = []
+    inputs = _five("ab")
+    arrays = {name: tensor.clone().numpy() for name, tensor in inputs.items()}
+    runners = {
+        "torch": statement("keep(mul(a, b))", keep=kept.append, mul=torch.mul, **inputs),
+        "numpy": statement("keep(a * b)", keep=kept.append, **arrays),
+        "smallops": statement("keep(mul(a, b))", keep=kept.append, mul=FUNCTIONS["mul"], **inputs),
+    }
+
+    def then_drop(runner: Runner) -> Runner:
+        def run(count: int) -> float:
+            seconds = runner(count)
+            for result in kept:
+                if isinstance(result, torch.Tensor):
+                    vars(result)["spoiled"] = True  # or the pool would hand it out in the next turn
+            kept.clear()
+            return seconds
+
+        return run
+
+    return runners if growing else {library: then_drop(runner) for library, runner in runners.items()}
+
+
+def changing_length() -> Rivals:
+    lengths = random.Random(0).sample(range(1, 2001), 2000)
+    loops = _rivals(
+        "for a in tensors: mul(a, a)", {"tensors": [torch.ones(n) for n in lengths]}, numpy="for a in tensors: a * a"
+    )
+    return {library: _per_item(runner, len(lengths)) for library, runner in loops.items()}
+
+
+def _per_item(runner: Runner, items: int) -> Runner:
+    """Make a runner of a loop count its items. It always runs whole loops."""
+
+    def run(count: int) -> float:
+        loops = -(-count // items)
+        return runner(loops) * count / (loops * items)
+
+    return run
+
+
+def rl_bookkeeping() -> Rivals:
+    """Return runners of one rollout's bookkeeping, having checked their results against torch's."""
+    setups = {
+        "torch": (torch, bookkeeping.rollout()),
+        "numpy": (bookkeeping.NUMPY, bookkeeping.rollout(torch.Tensor.numpy)),
+        "smallops": (SimpleNamespace(**FUNCTIONS), bookkeeping.rollout()),
+    }
+    expected = bookkeeping.keep_books(*setups["torch"])
+    for setup in setups.values():
+        for _ in range(2):  # the second time, plans are cached and results are reused
+            results = [torch.as_tensor(result) for result in bookkeeping.keep_books(*setup)]
+            torch.testing.assert_close(results, expected, check_dtype=False)
+    return {
+        library: statement("keep_books(xp, steps)", keep_books=bookkeeping.keep_books, xp=xp, steps=steps)
+        for library, (xp, steps) in setups.items()
+    }
+
+
+CASES: dict[str, Callable[[], Rivals]] = {
+    "mul(a, b)": lambda: _rivals("mul(a, b)", _five("ab"), numpy="a * b"),
+    "mul(a, 2), against 2 * a": lambda: _rivals("2 * a", _five("a"), smallops="mul(a, 2)"),
+    "mul(a, b, out=c)": lambda: _rivals("mul(a, b, out=c)", _five("abc")),
+    "every result kept": lambda: every_result_kept(growing=False),
+    "a new length, 1 to 2,000": changing_length,
+    "handed to torch (grad)": lambda: _rivals(
+        "mul(a, b)", {**_five("a"), "b": torch.ones(5, requires_grad=True)}, numpy=""
+    ),
+    "RL bookkeeping, 128 steps x 8": rl_bookkeeping,
+    "every result kept, heap growing": lambda: every_result_kept(growing=True),
+}

@@ -1,0 +1,27 @@
+"""The tensors on which ops are timed and tested."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from smallops.dispatch.op import Op, Sample
+
+
+@dataclass
+class Maker:
+    """A `TensorMaker` of repeatable values, which leaves torch's global generator alone."""
+
+    size: int
+    dtype: torch.dtype
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype, shape = dtype or self.dtype, shape or (self.size,)
+        if dtype.is_floating_point:
+            return torch.empty(shape, dtype=dtype).uniform_(0.1, 0.9, generator=self.generator)
+        low, high = (0, 2) if dtype == torch.bool else (1, 6)
+        return torch.randint(low, high, shape, dtype=dtype, generator=self.generator)
+
+
+def typical_sample(op: Op, size: int, dtype: torch.dtype | None = None) -> Sample:
+    return op.samples(Maker(size, dtype or op.dtypes[0]))[0]

@@ -1,0 +1,41 @@
+"""Times rivals against each other. They take turns, so that the machine's drift hits them alike."""
+
+import statistics
+import timeit
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from smallops.dispatch.op import Sample
+
+Runner = Callable[[int], float]  # does the work so many times, and returns the seconds that it took
+
+
+def statement(code: str, **names: Any) -> Runner:
+    """Return a runner for a line of Python. Its names are locals, so looking them up costs little."""
+    setup = "; ".join(f"{name} = _names[{name!r}]" for name in names) or "pass"
+    return timeit.Timer(code, setup, globals={"_names": names}).timeit
+
+
+def call(function: Callable[..., Any], sample: Sample) -> Runner:
+    """Return a runner that calls a function as a program would: without unpacking arguments."""
+    positional = {f"argument{place}": value for place, value in enumerate(sample.args)}
+    arguments = [*positional, *(f"{name}={name}" for name in sample.kwargs)]
+    return statement(f"function({', '.join(arguments)})", function=function, **positional, **sample.kwargs)
+
+
+def race(runners: Mapping[str, Runner], rounds: int = 15, turn: float = 0.01) -> dict[str, float]:
+    """Return each runner's median seconds a repetition, over rounds of about `turn` seconds each."""
+    counts = {name: _repetitions(runner, turn) for name, runner in runners.items()}
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, runner in runners.items():
+            times[name].append(runner(counts[name]) / counts[name])
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def _repetitions(runner: Runner, turn: float) -> int:
+    runner(1)  # plans, and perhaps compiles
+    count = 1
+    while (seconds := runner(count)) < turn / 8:
+        count *= 4
+    return max(1, round(count * turn / seconds))

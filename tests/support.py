@@ -1,0 +1,134 @@
+"""How tests compare smallops with torch."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+import smallops
+from smallops.dispatch.op import Accuracy
+
+# From what was asked for, not from what started: a silent fallback must fail the tests.
+NATIVE = os.environ.get("SMALLOPS_MODE", "native") == "native"
+FAST = "numba" if NATIVE else "torch"
+
+
+@contextlib.contextmanager
+def routed(route):
+    """Assert that smallops is called in the block, and that every call takes the route."""
+    with smallops.profile() as profile:
+        yield
+    assert set(profile.routes) == {route if NATIVE else "torch"}, f"\n{profile}"
+
+
+def duplicate(value):
+    """Return a copy of a tensor with the same layout and autograd state, in memory of its own."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    with torch.inference_mode(value.is_inference()), torch.no_grad():
+        copy = torch.empty(0, dtype=value.dtype)
+        copy.set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
+        if isinstance(value, torch.nn.Parameter):
+            return torch.nn.Parameter(copy, value.requires_grad)
+        return copy.requires_grad_(value.requires_grad)
+
+
+class Observation:
+    """A call on copies of the arguments, and all that it did."""
+
+    def __init__(self, function, args, kwargs):
+        args, kwargs = tree_map(duplicate, (args, kwargs))
+        self.tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        before = [_version(tensor) for tensor in self.tensors]
+        self.result = self.error = None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            try:
+                self.result = function(*args, **kwargs)
+            except Exception as error:
+                self.error = error
+        self.bumps = [_version(tensor) - version for tensor, version in zip(self.tensors, before, strict=True)]
+
+    def form(self, result):
+        """Return everything about a result but its values."""
+        if not isinstance(result, torch.Tensor):
+            return type(result)
+        storage = result.untyped_storage()
+        return {
+            "type": type(result),
+            "layout": (result.dtype, result.shape, result.stride(), result.storage_offset(), result.device),
+            "autograd": (result.requires_grad, result.is_inference(), result._is_view()),
+            "is argument": [result is tensor for tensor in self.tensors],
+            "aliases": [storage._cdata == tensor.untyped_storage()._cdata for tensor in self.tensors],
+            "resizable": storage.resizable(),
+        }
+
+
+def _version(tensor):
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _memory(tensor):
+    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+
+
+def assert_values(actual, expected, accuracy=Accuracy.EXACT, scale=0.0):
+    """Compare by accuracy class. `scale` is the size of the terms that rounding errors arise from."""
+    actual, expected = (torch.as_tensor(value).detach() for value in (actual, expected))
+    if accuracy is Accuracy.EXACT or not expected.dtype.is_floating_point:
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        return
+    # A float64 `out=` may hold a float32 result. torch's own error comes on top of the promise.
+    single = expected.dtype == torch.float32 or expected.float().double().nan_to_num().equal(expected.nan_to_num())
+    info = torch.finfo(torch.float32 if single else torch.float64)
+    slack = info.tiny + (8 * info.eps * scale if accuracy is Accuracy.ROUNDING else 0)
+    torch.testing.assert_close(actual, expected, rtol=8 * info.eps, atol=slack, equal_nan=True)
+
+
+def check(function, *args, route="numba", accuracy=None, **kwargs):
+    """Assert that a call does just what torch's does, by the given route, and return its result.
+
+    It is made three times, so that a cached plan runs and a result is reused. If torch raises an
+    error, so must smallops, and that is returned. With `route=None`, any route will do.
+    """
+    op = function._op
+    accuracy = accuracy or (Accuracy.ROUNDING if "alpha" in kwargs else op.accuracy)
+    torch.manual_seed(0)
+    expected = Observation(op.twin, args, kwargs)
+    scale = _scale(args, kwargs)
+    for _ in range(3):
+        actual = None  # drop the last result
+        torch.manual_seed(0)
+        with routed("torch" if expected.error else route) if route else contextlib.nullcontext():
+            actual = Observation(function, args, kwargs)
+        assert type(actual.error) is type(expected.error), actual.error or expected.error
+        assert actual.bumps == expected.bumps
+        assert type(actual.result) is type(expected.result)
+        for ours, theirs in zip(tree_leaves(actual.result), tree_leaves(expected.result), strict=True):
+            assert actual.form(ours) == expected.form(theirs)
+            if theirs is not None:
+                assert_values(ours, theirs, accuracy, scale)
+        for ours, theirs in zip(actual.tensors, expected.tensors, strict=True):
+            assert_values(_memory(ours), _memory(theirs), accuracy, scale)
+    return actual.error or actual.result
+
+
+def _scale(args, kwargs):
+    sizes = [0.0]
+    for leaf in tree_leaves((args, kwargs)):
+        if isinstance(leaf, torch.Tensor) and leaf.numel() and leaf.dtype.is_floating_point:
+            sizes.append(leaf.detach().double().nan_to_num(0, 0, 0).abs().max().item())
+    return min(max(sizes), 100.0)
+
+
+def run_python(program, **environment):
+    """Run a program in a new process, which must succeed. Return what it printed."""
+    command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done
