@@ -57,10 +57,10 @@ def values(count, dtype, seed, special):
 
 
 @st.composite
-def tensors(draw, shape, dtype, writable=False, special=st.booleans()):
+def tensors(draw, shape, dtype, writable=False):
     """A tensor of the shape: dense, or permuted, sliced and expanded, with other values around it."""
     shape, rank = list(shape), len(shape)
-    seed, special = draw(st.integers(0, 999)), draw(special)
+    seed, special = draw(st.integers(0, 999)), draw(st.booleans())
     if draw(st.booleans()):
         return values(math.prod(shape), dtype, seed, special).view(shape)
     strides, stride = [0] * rank, draw(st.sampled_from([1, 1, 2]))

@@ -112,5 +112,5 @@ CASES: dict[str, Callable[[], Rivals]] = {
         "mul(a, b)", {**_five("a"), "b": torch.ones(5, requires_grad=True)}, numpy=""
     ),
     "RL bookkeeping, 128 steps x 8": rl_bookkeeping,
-    "every result kept, heap growing": lambda: every_result_kept(growing=True),
+    "kept, in a growing heap": lambda: every_result_kept(growing=True),
 }

@@ -1,0 +1,185 @@
+"""Plans beyond a single elementwise step, and the cache that holds them."""
+
+import gc
+import inspect
+import sys
+
+import pytest
+import torch
+
+import smallops
+from smallops.dispatch import cache, planner
+from smallops.dispatch.function import OpFunction
+from smallops.dispatch.op import Accuracy, Op
+from smallops.dispatch.rehearsal import rehearse
+from smallops.ops.iteration import RowLoop, copy
+from smallops.ops.registry import bind
+from tests.support import check, routed
+
+pytestmark = pytest.mark.native
+
+
+def define(twin, lower):
+    signature = inspect.signature(twin)
+    return OpFunction(Op("test", twin, "", signature, "", lower, Accuracy.EXACT, list, {None: 99}, (torch.float32,)))
+
+
+def sum_and_scaled(tensors, *, scale: "Number" = 1.0, swap=False):  # noqa: F821
+    total = sum(tensors[1:], tensors[0].clone())
+    return (total * scale, total) if swap else (total, total * scale)
+
+
+def lower_sum_and_scaled(plan, call):
+    arguments = bind(call)
+    total, scaled = map(plan.result, rehearse(sum_and_scaled, call.args, call.kwargs))
+    first, *others = arguments["tensors"]
+    dtype = total.dtype
+    copy(plan, total, first)
+    for other in others:
+        RowLoop(plan, total, dtype, [(total, dtype), (other, dtype)]).map(add)
+    RowLoop(plan, scaled, dtype, [(total, dtype), (plan.number(arguments["scale"], dtype), dtype)]).map(multiply)
+    return (scaled, total) if arguments["swap"] else (total, scaled)
+
+
+def add(a, b):
+    return a + b
+
+
+def multiply(a, b):
+    return a * b
+
+
+def test_several_steps_and_results_from_a_list_and_keywords():
+    function = define(sum_and_scaled, lower_sum_and_scaled)
+    tensors = list(torch.rand(4, 3))
+    for count in (1, 4, 2):
+        for scale in (2.0, 3.0):
+            check(function, tensors[:count], scale=scale)
+            check(function, swap=True, tensors=tuple(tensors[:count]), scale=scale)
+
+
+def copy_after(callback):
+    """Return a function that calls Python on a list's first tensor, and then copies that tensor."""
+
+    def lower(plan, call):
+        [source] = call.args[0]
+        result = plan.result(rehearse(torch.clone, [source], {}))
+        plan.begin_effects()
+        plan.call_python(callback, source)
+        copy(plan, result, source)
+        return result
+
+    return define(lambda tensors: None, lower)
+
+
+def test_memory_is_found_again_after_a_python_step():
+    def move(tensor):
+        tensor.data = tensor + 1
+        cache.invalidate()  # the running plan must outlive this
+        gc.collect()
+
+    function, x = copy_after(move), torch.zeros(3)
+    with routed("numba"):
+        assert [function([x]).tolist() for _ in range(2)] == [[1, 1, 1], [2, 2, 2]]
+    assert smallops.explain(function, [x]).route == "numba"
+    assert x.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [lambda tensors: tensors[0].resize_(1), lambda tensors: tensors[0].untyped_storage().resize_(0), list.clear],
+)
+def test_a_tensor_lost_during_a_python_step_is_an_error(meddle):
+    tensors = [torch.zeros(3)]
+    with pytest.raises(RuntimeError, match="resized or replaced"):
+        copy_after(lambda _: meddle(tensors))(tensors)
+
+
+def test_an_exception_in_a_python_step_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        copy_after(lambda _: 1 / 0)([torch.zeros(3)])
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The calls for which plans are made, starting from an empty cache."""
+    calls, decode = [], planner.decode
+    monkeypatch.setattr(planner, "decode", lambda *args: calls.append(decode(*args)) or calls[-1])
+    cache.invalidate()
+    return calls
+
+
+def test_dense_operands_of_any_length_share_a_few_plans(planned):
+    with routed("numba"):
+        for length in range(1, 2001):
+            x = torch.arange(length)
+            assert smallops.mul(x, 0.5).equal(x * 0.5)
+    assert len(planned) == 3
+
+
+def test_the_values_of_numbers_are_not_planned_for(planned):
+    with routed("numba"):
+        assert [smallops.mul(torch.ones(1), n / 2).item() for n in range(99)] == [n / 2 for n in range(99)]
+    assert len(planned) == 1
+
+
+def test_calls_that_torch_must_take_are_not_planned_for(planned):
+    with routed("torch"):
+        for length in range(1, 9):
+            smallops.mul(torch.ones(length, 2, requires_grad=True), torch.ones(2))
+            smallops.mul(torch.ones(100_000 + length, 2), torch.ones(2))
+    assert not planned
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_threshold_is_exact_whichever_length_comes_first(order, planned):
+    limit = smallops.exp._op.max_work[torch.float64]
+    for length, route in [(limit, "numba"), (limit + 1, "torch")][::order]:
+        check(smallops.exp, torch.ones(length, dtype=torch.float64), route=route)
+
+
+def test_a_broadcast_that_is_large_goes_to_torch():
+    assert smallops.explain(smallops.mul, torch.ones(30_000, 1), torch.ones(30_000)).route == "torch"
+
+
+def test_the_cache_is_bounded(monkeypatch, planned):
+    monkeypatch.setattr(cache, "MAX_BYTES", 50_000)
+    for rows in range(2, 200):
+        check(smallops.mul, torch.ones(rows, 2), torch.ones(2))
+    assert sum(len(plan) for bucket in cache._buckets for plan in bucket) <= 50_000
+
+
+def test_an_interrupt_while_planning_is_raised_and_leaves_no_plan(monkeypatch, planned):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(planner, "decode", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            smallops.mul(torch.ones(3), 2)
+    check(smallops.mul, torch.ones(3), 2)
+
+
+def test_reference_counts_are_steady():
+    x, integers, number = torch.ones(3), torch.ones(3, dtype=torch.int64), 12345.5
+    pair = define(sum_and_scaled, lower_sum_and_scaled)
+
+    def calls():
+        smallops.mul(x, number), smallops.mul_(x, 1), smallops.mul(x, number, out=x), pair([x, x], scale=number)
+        smallops.mul(x.half(), number), smallops.explain(smallops.mul, x, number)
+        try:
+            smallops.floor_divide(integers, 0)
+        except RuntimeError:
+            return
+
+    def counts():
+        gc.collect()
+        return [sys.getrefcount(item) for item in (x, integers, number, smallops.mul)], sys.getallocatedblocks()
+
+    for _ in range(20):
+        calls()
+    references, blocks = counts()
+    for _ in range(2000):
+        calls()
+    assert counts()[0] == references
+    assert counts()[1] < blocks + 200

@@ -1,0 +1,96 @@
+"""The cache of compiled code never gives the wrong code, and never stops the program."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import run_python
+
+pytestmark = pytest.mark.native
+
+# Prints whether it had to compile, and what the function gives for 10.
+PROGRAM = """
+import ctypes, os, sys
+sys.dont_write_bytecode = True
+sys.path.insert(0, os.environ["MODULES"])
+from smallops.native import code_cache
+from smallops.native.structs import native_type
+import callee
+
+def scaled_by(factor):
+    return lambda x: callee.shift(x) * factor
+
+address = code_cache.load(scaled_by(int(os.environ["FACTOR"])), (native_type(int),))
+print("compiled" if "numba" in sys.modules else "cached", ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(10))
+"""
+
+
+@pytest.fixture
+def environment(tmp_path):
+    (tmp_path / "callee.py").write_text("STEP = 0\ndef shift(x):\n    return x + STEP\n")
+    return {"MODULES": str(tmp_path), "SMALLOPS_CACHE_DIR": str(tmp_path / "cache"), "FACTOR": "2"}
+
+
+def run(environment, **changes):
+    return run_python(PROGRAM, **{**environment, **changes}).stdout.strip()
+
+
+def test_closures_of_one_factory_are_told_apart(environment):
+    assert [run(environment, FACTOR=factor) for factor in "2323"] == [
+        "compiled 20",
+        "compiled 30",
+        "cached 20",
+        "cached 30",
+    ]
+
+
+def test_editing_a_callee_or_its_constant_outdates_the_caller(environment, tmp_path):
+    assert run(environment) == "compiled 20"
+    (tmp_path / "callee.py").write_text("STEP = 1\ndef shift(x):\n    return x + STEP\n")
+    assert run(environment) == "compiled 22"
+    (tmp_path / "callee.py").write_text("STEP = 1\ndef shift(x):\n    return x - STEP\n")
+    assert run(environment) == "compiled 18"
+
+
+def test_a_damaged_file_is_replaced(environment, tmp_path):
+    run(environment, FACTOR="3")
+    [other] = (tmp_path / "cache").iterdir()
+    run(environment)
+    [file] = set((tmp_path / "cache").iterdir()) - {other}
+    for damaged in (b"", file.read_bytes()[:-9], other.read_bytes()):
+        file.write_bytes(damaged)
+        assert run(environment) == "compiled 20"
+    assert run(environment) == "cached 20"
+
+
+def test_it_works_without_a_writable_folder(environment, tmp_path):
+    assert run(environment, SMALLOPS_CACHE_DIR=str(tmp_path / "callee.py" / "cache")) == "compiled 20"
+
+
+def test_processes_may_write_at_once(environment):
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", PROGRAM],
+            env={**os.environ, **environment, "FACTOR": factor},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for factor in "2323"
+    ]
+    assert [process.communicate()[0].split()[1] for process in processes] == ["20", "30", "20", "30"]
+    assert [run(environment, FACTOR=factor) for factor in "23"] == ["cached 20", "cached 30"]
+
+
+def test_cold_and_warm_give_the_same_bits_and_warm_needs_no_numba(tmp_path):
+    program = """
+        import sys, torch, smallops
+        x = torch.linspace(-3, 3, 37)
+        with smallops.profile() as profile:
+            print([smallops.tanh(x).tolist() for _ in range(2)])
+        print(dict(profile.routes), "numba" in sys.modules)
+    """
+    cold, warm = (run_python(program, SMALLOPS_CACHE_DIR=str(tmp_path)).stdout.splitlines() for _ in range(2))
+    assert cold[0] == warm[0]
+    assert (cold[1], warm[1]) == ("{'numba': 2} True", "{'numba': 2} False")

@@ -1,0 +1,259 @@
+"""A result is handed out again only when nothing can reach it and nothing has changed it."""
+
+import gc
+import itertools
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+from torch.utils import dlpack
+
+import smallops
+from smallops.native import pool
+from tests.support import routed, run_python
+
+pytestmark = pytest.mark.native
+
+_sizes = itertools.count(2)
+
+
+@pytest.fixture
+def ones():
+    """A tensor of a shape that no other test has, so that the pool has no spares for it."""
+    tensor = torch.ones(1, next(_sizes), 1, 3)
+    assert smallops.explain(smallops.mul, tensor, 1.0).route == "numba"
+    return tensor
+
+
+def assert_like_new(result, ones, value):
+    assert type(result) is torch.Tensor
+    assert result.equal(ones * value)
+    assert (result.stride(), result.storage_offset(), result._version) == (ones.stride(), 0, 0)
+    assert not (result.requires_grad or result.is_shared() or vars(result) or weakref.getweakrefs(result))
+    assert result.grad is None
+    assert result._use_count() == 1
+    assert not torch._C._is_cow_tensor(result)
+
+
+def later_results(ones):
+    """Return more results than there are spares, having checked that each is as good as new."""
+    results = [smallops.mul(ones, 9.0) for _ in range(5)]
+    for result in results:
+        assert_like_new(result, ones, 9.0)
+    return results
+
+
+def test_a_dropped_result_is_reused(ones):
+    first = id(smallops.mul(ones, 1.0))
+    _would_take_its_place = [torch.ones(1) for _ in range(9)]
+    assert id(later_results(ones)[0]) == first
+
+
+def test_a_result_changed_in_place_is_reused_at_version_zero(ones):
+    first = id(smallops.mul(ones, 1.0).add_(1))
+    _would_take_its_place = [torch.ones(1) for _ in range(9)]
+    assert id(later_results(ones)[0]) == first
+
+
+def saved_for_backward(result):
+    weight = torch.ones_like(result, requires_grad=True)
+    loss = (weight * result).sum()
+    return lambda: torch.autograd.grad(loss, weight)[0]
+
+
+def as_gradient(result):
+    leaf = torch.zeros_like(result, requires_grad=True)
+    leaf.grad = result
+    return lambda: leaf.grad
+
+
+def swapped(result):
+    other = torch.zeros_like(result)
+    torch.utils.swap_tensors(result, other)
+    return other
+
+
+def exported(result):
+    capsule = dlpack.to_dlpack(result)
+    return lambda: dlpack.from_dlpack(capsule)
+
+
+def through_storage(result):
+    storage = result.untyped_storage()
+    return lambda: torch.empty(0).set_(storage)
+
+
+HOLDERS = {
+    "itself": lambda result: result,
+    "view": lambda result: result[0],
+    "detach": lambda result: result.detach(),
+    "data": lambda result: result.data,
+    "numpy": lambda result: result.numpy(),
+    "dlpack": exported,
+    "storage": through_storage,
+    "saved for backward": saved_for_backward,
+    "gradient": as_gradient,
+    "lazy clone": torch._lazy_clone,
+    "parameter": torch.nn.Parameter,
+    "set_": lambda result: torch.empty(0).set_(result),
+    "swap_tensors": swapped,
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_a_result_that_can_be_reached_keeps_its_values(hold, ones):
+    held = hold(smallops.mul(ones, 2.0))
+    later_results(ones)
+    assert torch.as_tensor(held() if callable(held) else held).eq(2).all()
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+CHANGES = {
+    "share_memory_": lambda result: result.share_memory_(),
+    "requires_grad_": lambda result: result.requires_grad_(),
+    "grad": lambda result: setattr(result, "grad", torch.ones_like(result)),
+    "resize_": lambda result: result.resize_(1000),
+    "resize_ and back": lambda result: result.resize_(1000).resize_(1, 0, 1, 3),
+    "set_": lambda result: result.set_(torch.ones_like(result)),
+    "data": lambda result: setattr(result, "data", torch.ones(2)),
+    "transpose_": lambda result: result.transpose_(1, 3),
+    "storage resize_": lambda result: result.untyped_storage().resize_(0),
+    "numpy": lambda result: result.numpy(),
+    "attribute": lambda result: setattr(result, "note", 1),
+    "class": lambda result: setattr(result, "__class__", Subclass),
+    "graph": lambda result: result.add_(torch.ones(1, requires_grad=True)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_does_not_show_in_later_results(change, ones):
+    change(smallops.mul(ones, 2.0))
+    assert all(result.untyped_storage().resizable() for result in later_results(ones))
+
+
+def test_a_weak_reference_never_sees_a_later_result(ones):
+    reference = weakref.ref(smallops.mul(ones, 2.0))
+    _results = later_results(ones)
+    assert reference() is None
+
+
+def test_a_shared_version_counter_is_not_reused(ones):
+    alias = smallops.mul(ones, 2.0).detach()
+    alias.data = torch.ones(1)
+    results = later_results(ones)
+    alias.add_(1)
+    assert [result._version for result in results] == [0] * len(results)
+
+
+def test_inference_results_are_kept_apart(ones):
+    for inference in (False, True, False, True):
+        with torch.inference_mode(inference):
+            assert smallops.mul(ones, 2.0).is_inference() == inference
+
+
+def test_layouts_with_the_same_sizes_are_kept_apart():
+    square = torch.rand(4, 4)
+    with routed("numba"):
+        for source in (square, square.t()) * 2:
+            assert smallops.mul(source, 2.0).stride() == source.stride()
+
+
+def pin_something(source):
+    """Drop a result whose graph holds a tensor, and return a weak reference to that tensor."""
+    weight = torch.ones(1, requires_grad=True)
+    result = smallops.mul(source, 2.0)
+    result += weight
+    return weakref.ref(weight)
+
+
+@pytest.fixture
+def _no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collections")
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda ones: smallops.mul(ones, 2.0),
+        lambda ones: gc.collect(),
+        lambda ones: [smallops.mul(torch.ones(next(_sizes), 1, 1, 1), 2.0) for _ in range(pool.WATCHED + 1)],
+    ],
+    ids=["the next scan", "a collection", "results of other shapes"],
+)
+def test_a_changed_result_is_let_go(then, ones):
+    pinned = pin_something(ones)
+    then(ones)
+    assert pinned() is None
+
+
+def test_a_rollout_is_served_from_the_last_one(ones):
+    def rollout():
+        results = [smallops.mul(ones, float(step)) for step in range(300)]
+        assert [result.max().item() for result in results] == list(range(300))
+        return {id(result) for result in results}
+
+    first = rollout()
+    _would_take_their_places = [torch.ones(1) for _ in range(900)]
+    assert len(rollout() & first) > 280  # a full pool evicts a few
+
+
+def test_reuse_resumes_after_a_long_run_of_kept_results(ones):
+    kept = [smallops.mul(ones, 2.0) for _ in range(3 * pool.CAPACITY)]
+    del kept
+    for _ in range(pool.SAMPLING):
+        smallops.mul(ones, 2.0)
+    assert sys.getrefcount(smallops.mul(ones, 2.0)) > sys.getrefcount(torch.mul(ones, 2.0))
+
+
+def test_the_pool_is_bounded():
+    source = torch.ones(30_000)
+    for length in [*range(1, 2 * pool.CAPACITY), *range(29_000, 30_000)]:
+        smallops.mul(source[:length], 2.0)
+        assert pool.POOL.count < pool.CAPACITY
+        assert pool.POOL.size <= pool.MAX_BYTES
+
+
+def test_finalizers_may_call_ops_while_results_are_let_go(ones):
+    seen = []
+    for _ in range(50):
+        weakref.finalize(smallops.mul(ones, 2.0), lambda: seen.append(smallops.mul(ones, 3.0)))
+    gc.collect()
+    assert len({id(result) for result in seen}) == 50
+    assert all(result.eq(3).all() for result in seen)
+
+
+def test_threads_never_share_a_result(ones):
+    wrong = []
+
+    def work(value):
+        with torch.inference_mode(value % 2 == 0):
+            for _ in range(2000):
+                result = smallops.mul(ones, value)
+                if not result.eq(value).all() or result.is_inference() != (value % 2 == 0):
+                    wrong.append(value)
+
+    threads = [threading.Thread(target=work, args=(value,)) for value in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not wrong
+
+
+def test_reuse_can_be_turned_off():
+    program = """
+        import gc, weakref, torch, smallops
+        callbacks = list(gc.callbacks)
+        assert smallops.explain(smallops.mul, torch.ones(3), 2).route == "numba"
+        assert weakref.ref(smallops.mul(torch.ones(3), 2))() is None
+        assert gc.callbacks == callbacks
+    """
+    run_python(program, SMALLOPS_REUSE="0")

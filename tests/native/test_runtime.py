@@ -1,0 +1,130 @@
+"""Starting up: in any mode, from any context, and with anything missing."""
+
+import textwrap
+
+import pytest
+
+from tests.support import run_python
+
+pytestmark = pytest.mark.native
+
+# Prints the route, the warnings and the reason.
+CALLS = """
+import warnings, torch, smallops
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    with smallops.profile() as profile:
+        for _ in range(2):
+            assert smallops.mul(torch.ones(3), 2).tolist() == smallops.add_(torch.ones(3), 1).tolist() == [2, 2, 2]
+decision = smallops.explain(smallops.mul, torch.ones(3), 2)
+assert profile.routes == {decision.route: 4}
+print(decision.route, sum("smallops" in str(warning.message) for warning in caught), decision.reason)
+"""
+
+
+def outcome(setup="", **environment):
+    return run_python(textwrap.dedent(setup) + CALLS, **environment).stdout
+
+
+@pytest.mark.parametrize("mode", ["portable", "off", "OFF"])
+def test_a_mode_can_be_forced(mode):
+    assert outcome(SMALLOPS_MODE=mode).startswith(f"torch 0 smallops is in {mode.lower()} mode")
+
+
+@pytest.mark.parametrize("variable", ["SMALLOPS_MODE", "SMALLOPS_REUSE"])
+def test_a_misspelt_setting_is_named(variable):
+    program = """
+        import pytest, smallops
+        with pytest.raises(ValueError) as error:
+            smallops.mul(1, 2)
+        print(error.value)
+    """
+    assert run_python(program, **{variable: "of"}).stdout.startswith(f"{variable} must be one of")
+
+
+def test_numba_disabled():
+    assert outcome(NUMBA_DISABLE_JIT="1").startswith("torch 1 smallops is in portable mode: NUMBA_DISABLE_JIT")
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("import sys; sys.modules['numba'] = None", "Numba cannot be used"),
+        ("import sys; sys.modules['llvmlite'] = None", "llvmlite cannot be used"),
+        ("from smallops.native import libtorch as t; t.SYMBOLS[t.wrap_handle] = ('c10', 'gone')", "gone was not found"),
+        ("import torch; torch.Tensor.storage_offset = lambda self: 5", "a tensor's offset did not verify"),
+        ("import torch; del torch._lazy_clone", "_lazy_clone"),
+    ],
+)
+def test_a_failure_ends_in_portable_mode_with_one_warning(setup, cause):
+    printed = outcome(setup)
+    assert printed.startswith("torch 1 smallops is in portable mode")
+    assert cause in printed
+
+
+def test_a_numba_that_fails_to_import(tmp_path):
+    (tmp_path / "numba").mkdir()
+    (tmp_path / "numba" / "_version.py").write_text("")
+    (tmp_path / "numba" / "__init__.py").write_text("raise ImportError('needs an older NumPy')")
+    printed = outcome(f"import sys; sys.path.insert(0, {str(tmp_path)!r})")
+    assert printed.startswith("torch 1 smallops is in portable mode")
+    assert "needs an older NumPy" in printed
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        "torch.inference_mode()",
+        "torch.device('meta')",
+        "torch.autocast('cpu')",
+        "torch.autograd.forward_ad.dual_level()",
+    ],
+)
+def test_the_first_call_may_come_in_any_mode(context):
+    setup = f"""
+        import torch, smallops
+        torch.set_default_dtype(torch.float64)
+        with {context}:
+            smallops.mul(torch.ones(3), 2)
+    """
+    assert outcome(setup).startswith("numba 0")
+
+
+def test_threads_may_start_at_once():
+    run_python("""
+        import torch, smallops
+        from concurrent.futures import ThreadPoolExecutor
+        with smallops.profile() as profile, ThreadPoolExecutor(8) as threads:
+            results = list(threads.map(lambda n: smallops.mul(torch.ones(3), n).sum().item(), range(8)))
+        assert results == [3 * n for n in range(8)] and profile.routes == {"numba": 8}
+    """)
+
+
+def test_nothing_is_patched_or_set():
+    run_python("""
+        import gc, sys, torch
+        def state():
+            settings = torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(), gc.isenabled()
+            return dict(vars(torch.Tensor)), torch.mul, torch.get_rng_state().tolist(), settings
+        before, callbacks = state(), list(gc.callbacks)
+        import smallops
+        assert gc.callbacks == callbacks
+        assert not {"numba", "llvmlite", "rich", "matplotlib"} & set(sys.modules)
+        smallops.tanh(torch.ones(3))
+        assert state() == before and "torch._dynamo" not in sys.modules
+    """)
+
+
+def test_a_forked_child_and_a_dying_interpreter_can_call_ops():
+    program = """
+        import os, torch, smallops
+        class Last:
+            def __del__(self, mul=smallops.mul, x=torch.ones(1), write=os.write):
+                write(1, b"%d" % mul(x, 2).item())
+        smallops.mul(torch.ones(1), 2)
+        if os.fork() == 0:
+            os._exit(int(smallops.add(torch.ones(1), 2).item()))
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
+        smallops.last = Last()
+    """
+    assert run_python(program).stdout == "2"

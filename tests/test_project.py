@@ -1,0 +1,39 @@
+"""The generated files, the types and the documentation agree with the code."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tools.generate import ROOT, generated_files
+
+pytestmark = pytest.mark.native
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_generated_files_are_current():
+    for path, content in generated_files().items():
+        assert path.read_text() == content, "run `make generate`"
+
+
+def test_editors_see_the_types(tmp_path):
+    program = "import smallops, torch\nreveal_type(smallops.mul(torch.ones(1), 2))\nsmallops.neg('one')\n"
+    (tmp_path / "program.py").write_text(program)
+    command = [sys.executable, "-m", "mypy", str(tmp_path / "program.py")]
+    report = subprocess.run(command, capture_output=True, text=True, cwd=ROOT).stdout
+    assert 'Revealed type is "torch._tensor.Tensor"' in report
+    assert 'Argument 1 to "neg" has incompatible type' in report
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page):
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, {})
