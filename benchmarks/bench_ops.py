@@ -1,11 +1,7 @@
 """Every op's typical call. The cases come from the op records, so a new op is covered at once."""
 
 from smallops.ops import OPS
-from smallops.ops.functions import FUNCTIONS
-from smallops.tuning import timing
-from smallops.tuning.inputs import typical_sample
-
-SIZES = (5, 256, 4096)
+from smallops.tuning.grid import SIZES, race_op
 
 
 class Ops:
@@ -14,7 +10,7 @@ class Ops:
 
     def setup_cache(self):
         """Time everything in one process, each op taking turns with its twin."""
-        return {(name, size): _race(name, size) for name in OPS for size in SIZES}
+        return {(name, size): race_op(name, size) for name in OPS for size in SIZES}
 
     setup_cache.timeout = 1800
 
@@ -28,11 +24,3 @@ class Ops:
         return seconds[name, size]["smallops"] / seconds[name, size]["torch"]
 
     track_share_of_torch_time.unit = "of torch's time"
-
-
-def _race(name, size):
-    functions = {"smallops": FUNCTIONS[name], "torch": OPS[name].twin}
-    runners = {
-        library: timing.call(function, typical_sample(OPS[name], size)) for library, function in functions.items()
-    }
-    return timing.race(runners, rounds=9, turn=0.003)

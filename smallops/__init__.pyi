@@ -1,15 +1,19 @@
 # Written by `make generate` from the op records.
 
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
-from torch import Tensor
+import torch
+from torch import Generator, Tensor
 
+from smallops import functional as functional
+from smallops import linalg as linalg
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
 
-Number: TypeAlias = int | float
-
 __version__: str
+
+_Number: TypeAlias = int | float
 
 def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The absolute value.
@@ -20,43 +24,129 @@ def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def abs_(input: Tensor, /) -> Tensor:
     """`abs`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.abs_`.
+    The arguments, the result and the errors are those of `torch.Tensor.abs_`.
     """
 
-def add(input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
+def add(input: Tensor | _Number, other: Tensor | _Number, *, alpha: _Number = 1, out: Tensor | None = None) -> Tensor:
     """`input + alpha * other`.
 
     The arguments, the result and the errors are those of `torch.add`.
     """
 
-def add_(input: Tensor, /, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+def add_(input: Tensor, /, other: Tensor | _Number, *, alpha: _Number = 1) -> Tensor:
     """`add`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.add_`.
+    The arguments, the result and the errors are those of `torch.Tensor.add_`.
     """
 
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1, out: Tensor | None = None) -> Tensor:
+def addcdiv(
+    input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: _Number = 1, out: Tensor | None = None
+) -> Tensor:
     """`input + value * tensor1 / tensor2`.
 
     The arguments, the result and the errors are those of `torch.addcdiv`.
     """
 
-def addcdiv_(input: Tensor, /, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+def addcdiv_(input: Tensor, /, tensor1: Tensor, tensor2: Tensor, *, value: _Number = 1) -> Tensor:
     """`addcdiv`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.addcdiv_`.
+    The arguments, the result and the errors are those of `torch.Tensor.addcdiv_`.
     """
 
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1, out: Tensor | None = None) -> Tensor:
+def addcmul(
+    input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: _Number = 1, out: Tensor | None = None
+) -> Tensor:
     """`input + value * tensor1 * tensor2`.
 
     The arguments, the result and the errors are those of `torch.addcmul`.
     """
 
-def addcmul_(input: Tensor, /, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+def addcmul_(input: Tensor, /, tensor1: Tensor, tensor2: Tensor, *, value: _Number = 1) -> Tensor:
     """`addcmul`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.addcmul_`.
+    The arguments, the result and the errors are those of `torch.Tensor.addcmul_`.
+    """
+
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: _Number = 1, alpha: _Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`.
+
+    The arguments, the result and the errors are those of `torch.addmm`.
+    """
+
+def addmm_(input: Tensor, /, mat1: Tensor, mat2: Tensor, *, beta: _Number = 1, alpha: _Number = 1) -> Tensor:
+    """`addmm`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.addmm_`.
+    """
+
+def all(
+    input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """Whether every element is non-zero.
+
+    The arguments, the result and the errors are those of `torch.all`.
+    """
+
+def amax(input: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The greatest element, or NaN if there is one.
+
+    The arguments, the result and the errors are those of `torch.amax`.
+    """
+
+def amin(input: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The least element, or NaN if there is one.
+
+    The arguments, the result and the errors are those of `torch.amin`.
+    """
+
+def any(
+    input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """Whether any element is non-zero.
+
+    The arguments, the result and the errors are those of `torch.any`.
+    """
+
+def arange(
+    start: float = 0,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Evenly spaced values. Those that a float cannot hold exactly are left to torch.
+
+    The arguments, the result and the errors are those of `torch.arange`.
+    """
+
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The index of the first greatest element, or of the first NaN.
+
+    The arguments, the result and the errors are those of `torch.argmax`.
+    """
+
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The index of the first least element, or of the first NaN.
+
+    The arguments, the result and the errors are those of `torch.argmin`.
+    """
+
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    """The indices that `sort` gives.
+
+    The arguments, the result and the errors are those of `torch.argsort`.
+    """
+
+def as_tensor(data: Any, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
+    """Like `tensor`, but with no copy of a tensor or an array that has the dtype. Only torch can share an array.
+
+    The arguments, the result and the errors are those of `torch.as_tensor`.
     """
 
 def atan2(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -68,7 +158,7 @@ def atan2(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
 def atan2_(input: Tensor, /, other: Tensor) -> Tensor:
     """`atan2`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.atan2_`.
+    The arguments, the result and the errors are those of `torch.Tensor.atan2_`.
     """
 
 def atanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -80,31 +170,31 @@ def atanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def atanh_(input: Tensor, /) -> Tensor:
     """`atanh`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.atanh_`.
+    The arguments, the result and the errors are those of `torch.Tensor.atanh_`.
     """
 
-def bitwise_and(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def bitwise_and(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input & other`.
 
     The arguments, the result and the errors are those of `torch.bitwise_and`.
     """
 
-def bitwise_and_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def bitwise_and_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`bitwise_and`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.bitwise_and_`.
+    The arguments, the result and the errors are those of `torch.Tensor.bitwise_and_`.
     """
 
-def bitwise_left_shift(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def bitwise_left_shift(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input << other`.
 
     The arguments, the result and the errors are those of `torch.bitwise_left_shift`.
     """
 
-def bitwise_left_shift_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def bitwise_left_shift_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`bitwise_left_shift`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.bitwise_left_shift_`.
+    The arguments, the result and the errors are those of `torch.Tensor.bitwise_left_shift_`.
     """
 
 def bitwise_not(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -116,43 +206,55 @@ def bitwise_not(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def bitwise_not_(input: Tensor, /) -> Tensor:
     """`bitwise_not`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.bitwise_not_`.
+    The arguments, the result and the errors are those of `torch.Tensor.bitwise_not_`.
     """
 
-def bitwise_or(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def bitwise_or(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input | other`.
 
     The arguments, the result and the errors are those of `torch.bitwise_or`.
     """
 
-def bitwise_or_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def bitwise_or_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`bitwise_or`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.bitwise_or_`.
+    The arguments, the result and the errors are those of `torch.Tensor.bitwise_or_`.
     """
 
-def bitwise_right_shift(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def bitwise_right_shift(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input >> other`.
 
     The arguments, the result and the errors are those of `torch.bitwise_right_shift`.
     """
 
-def bitwise_right_shift_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def bitwise_right_shift_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`bitwise_right_shift`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.bitwise_right_shift_`.
+    The arguments, the result and the errors are those of `torch.Tensor.bitwise_right_shift_`.
     """
 
-def bitwise_xor(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def bitwise_xor(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input ^ other`.
 
     The arguments, the result and the errors are those of `torch.bitwise_xor`.
     """
 
-def bitwise_xor_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def bitwise_xor_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`bitwise_xor`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.bitwise_xor_`.
+    The arguments, the result and the errors are those of `torch.Tensor.bitwise_xor_`.
+    """
+
+def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The products of two batches of matrices.
+
+    The arguments, the result and the errors are those of `torch.bmm`.
+    """
+
+def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """Tensors joined along a dimension.
+
+    The arguments, the result and the errors are those of `torch.cat`.
     """
 
 def ceil(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -164,59 +266,79 @@ def ceil(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def ceil_(input: Tensor, /) -> Tensor:
     """`ceil`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.ceil_`.
+    The arguments, the result and the errors are those of `torch.Tensor.ceil_`.
     """
 
 def clamp(
-    input: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None, *, out: Tensor | None = None
+    input: Tensor,
+    min: Tensor | _Number | None = None,
+    max: Tensor | _Number | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Raise elements to `min`, then lower them to `max`.
 
     The arguments, the result and the errors are those of `torch.clamp`.
     """
 
-def clamp_(input: Tensor, /, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Tensor:
+def clamp_(input: Tensor, /, min: Tensor | _Number | None = None, max: Tensor | _Number | None = None) -> Tensor:
     """`clamp`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.clamp_`.
+    The arguments, the result and the errors are those of `torch.Tensor.clamp_`.
     """
 
-def clamp_max(input: Tensor, max: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def clamp_max(input: Tensor, max: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """Lower elements to `max`.
 
     The arguments, the result and the errors are those of `torch.clamp_max`.
     """
 
-def clamp_max_(input: Tensor, /, max: Tensor | Number) -> Tensor:
+def clamp_max_(input: Tensor, /, max: Tensor | _Number) -> Tensor:
     """`clamp_max`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.clamp_max_`.
+    The arguments, the result and the errors are those of `torch.Tensor.clamp_max_`.
     """
 
-def clamp_min(input: Tensor, min: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def clamp_min(input: Tensor, min: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """Raise elements to `min`.
 
     The arguments, the result and the errors are those of `torch.clamp_min`.
     """
 
-def clamp_min_(input: Tensor, /, min: Tensor | Number) -> Tensor:
+def clamp_min_(input: Tensor, /, min: Tensor | _Number) -> Tensor:
     """`clamp_min`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.clamp_min_`.
+    The arguments, the result and the errors are those of `torch.Tensor.clamp_min_`.
     """
 
 def clip(
-    input: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None, *, out: Tensor | None = None
+    input: Tensor,
+    min: Tensor | _Number | None = None,
+    max: Tensor | _Number | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Raise elements to `min`, then lower them to `max`.
 
     The arguments, the result and the errors are those of `torch.clip`.
     """
 
-def clip_(input: Tensor, /, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Tensor:
+def clip_(input: Tensor, /, min: Tensor | _Number | None = None, max: Tensor | _Number | None = None) -> Tensor:
     """`clip`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.clip_`.
+    The arguments, the result and the errors are those of `torch.Tensor.clip_`.
+    """
+
+def clone(input: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
+    """A copy.
+
+    The arguments, the result and the errors are those of `torch.clone`.
+    """
+
+def copy_(input: Tensor, /, other: Tensor, non_blocking: bool = False) -> Tensor:
+    """Overwrite with another tensor, broadcast and cast.
+
+    The arguments, the result and the errors are those of `torch.Tensor.copy_`.
     """
 
 def cos(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -228,12 +350,42 @@ def cos(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def cos_(input: Tensor, /) -> Tensor:
     """`cos`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.cos_`.
+    The arguments, the result and the errors are those of `torch.Tensor.cos_`.
+    """
+
+def count_nonzero(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    """The number of non-zero elements.
+
+    The arguments, the result and the errors are those of `torch.count_nonzero`.
+    """
+
+def cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
+    """Running products.
+
+    The arguments, the result and the errors are those of `torch.cumprod`.
+    """
+
+def cumprod_(input: Tensor, /, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """`cumprod`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.cumprod_`.
+    """
+
+def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
+    """Running sums.
+
+    The arguments, the result and the errors are those of `torch.cumsum`.
+    """
+
+def cumsum_(input: Tensor, /, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """`cumsum`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.cumsum_`.
     """
 
 def div(
-    input: Tensor | Number,
-    other: Tensor | Number,
+    input: Tensor | _Number,
+    other: Tensor | _Number,
     *,
     rounding_mode: Literal["trunc", "floor"] | None = None,
     out: Tensor | None = None,
@@ -243,22 +395,57 @@ def div(
     The arguments, the result and the errors are those of `torch.div`.
     """
 
-def div_(input: Tensor, /, other: Tensor | Number, *, rounding_mode: Literal["trunc", "floor"] | None = None) -> Tensor:
+def div_(
+    input: Tensor, /, other: Tensor | _Number, *, rounding_mode: Literal["trunc", "floor"] | None = None
+) -> Tensor:
     """`div`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.div_`.
+    The arguments, the result and the errors are those of `torch.Tensor.div_`.
     """
 
-def eq(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def dot(input: Tensor, tensor: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The inner product of two vectors.
+
+    The arguments, the result and the errors are those of `torch.dot`.
+    """
+
+def empty(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A tensor of unspecified values.
+
+    The arguments, the result and the errors are those of `torch.empty`.
+    """
+
+def empty_like(
+    input: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """A tensor of unspecified values, laid out like another.
+
+    The arguments, the result and the errors are those of `torch.empty_like`.
+    """
+
+def eq(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input == other`.
 
     The arguments, the result and the errors are those of `torch.eq`.
     """
 
-def eq_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def eq_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`eq`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.eq_`.
+    The arguments, the result and the errors are those of `torch.Tensor.eq_`.
     """
 
 def erf(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -270,7 +457,7 @@ def erf(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def erf_(input: Tensor, /) -> Tensor:
     """`erf`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.erf_`.
+    The arguments, the result and the errors are those of `torch.Tensor.erf_`.
     """
 
 def exp(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -282,7 +469,7 @@ def exp(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def exp_(input: Tensor, /) -> Tensor:
     """`exp`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.exp_`.
+    The arguments, the result and the errors are those of `torch.Tensor.exp_`.
     """
 
 def expm1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -294,7 +481,13 @@ def expm1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def expm1_(input: Tensor, /) -> Tensor:
     """`expm1`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.expm1_`.
+    The arguments, the result and the errors are those of `torch.Tensor.expm1_`.
+    """
+
+def fill_(input: Tensor, /, value: Tensor | _Number) -> Tensor:
+    """Overwrite with one value.
+
+    The arguments, the result and the errors are those of `torch.Tensor.fill_`.
     """
 
 def floor(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -306,43 +499,91 @@ def floor(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def floor_(input: Tensor, /) -> Tensor:
     """`floor`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.floor_`.
+    The arguments, the result and the errors are those of `torch.Tensor.floor_`.
     """
 
-def floor_divide(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def floor_divide(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input // other`.
 
     The arguments, the result and the errors are those of `torch.floor_divide`.
     """
 
-def floor_divide_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def floor_divide_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`floor_divide`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.floor_divide_`.
+    The arguments, the result and the errors are those of `torch.Tensor.floor_divide_`.
     """
 
-def ge(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def full(
+    size: Sequence[int],
+    fill_value: _Number,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A tensor of one value.
+
+    The arguments, the result and the errors are those of `torch.full`.
+    """
+
+def full_like(
+    input: Tensor,
+    fill_value: _Number,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """A tensor of one value, laid out like another.
+
+    The arguments, the result and the errors are those of `torch.full_like`.
+    """
+
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Tensor:
+    """For each index, the element at its position but for the coordinate along `dim`.
+
+    The arguments, the result and the errors are those of `torch.gather`.
+    """
+
+def ge(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input >= other`.
 
     The arguments, the result and the errors are those of `torch.ge`.
     """
 
-def ge_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def ge_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`ge`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.ge_`.
+    The arguments, the result and the errors are those of `torch.Tensor.ge_`.
     """
 
-def gt(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def getitem(input: Tensor, index: Any, /) -> Tensor:
+    """`input[index]`, by tensors or lists of indices, or by a mask. Views are left to torch.
+
+    The arguments, the result and the errors are those of `operator.getitem`.
+    """
+
+def gt(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input > other`.
 
     The arguments, the result and the errors are those of `torch.gt`.
     """
 
-def gt_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def gt_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`gt`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.gt_`.
+    The arguments, the result and the errors are those of `torch.Tensor.gt_`.
+    """
+
+def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The slices with the given indices along a dimension.
+
+    The arguments, the result and the errors are those of `torch.index_select`.
     """
 
 def isfinite(input: Tensor) -> Tensor:
@@ -363,28 +604,34 @@ def isnan(input: Tensor) -> Tensor:
     The arguments, the result and the errors are those of `torch.isnan`.
     """
 
-def le(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def item(input: Tensor, /) -> Any:
+    """The only element, as a Python number.
+
+    The arguments, the result and the errors are those of `torch.Tensor.item`.
+    """
+
+def le(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input <= other`.
 
     The arguments, the result and the errors are those of `torch.le`.
     """
 
-def le_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def le_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`le`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.le_`.
+    The arguments, the result and the errors are those of `torch.Tensor.le_`.
     """
 
-def lerp(input: Tensor, end: Tensor, weight: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def lerp(input: Tensor, end: Tensor, weight: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input + weight * (end - input)`.
 
     The arguments, the result and the errors are those of `torch.lerp`.
     """
 
-def lerp_(input: Tensor, /, end: Tensor, weight: Tensor | Number) -> Tensor:
+def lerp_(input: Tensor, /, end: Tensor, weight: Tensor | _Number) -> Tensor:
     """`lerp`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.lerp_`.
+    The arguments, the result and the errors are those of `torch.Tensor.lerp_`.
     """
 
 def log(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -402,13 +649,19 @@ def log1p(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def log1p_(input: Tensor, /) -> Tensor:
     """`log1p`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.log1p_`.
+    The arguments, the result and the errors are those of `torch.Tensor.log1p_`.
     """
 
 def log_(input: Tensor, /) -> Tensor:
     """`log`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.log_`.
+    The arguments, the result and the errors are those of `torch.Tensor.log_`.
+    """
+
+def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm of `softmax`.
+
+    The arguments, the result and the errors are those of `torch.log_softmax`.
     """
 
 def logical_and(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -420,7 +673,7 @@ def logical_and(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> T
 def logical_and_(input: Tensor, /, other: Tensor) -> Tensor:
     """`logical_and`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.logical_and_`.
+    The arguments, the result and the errors are those of `torch.Tensor.logical_and_`.
     """
 
 def logical_not(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -432,7 +685,7 @@ def logical_not(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def logical_not_(input: Tensor, /) -> Tensor:
     """`logical_not`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.logical_not_`.
+    The arguments, the result and the errors are those of `torch.Tensor.logical_not_`.
     """
 
 def logical_or(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -444,7 +697,7 @@ def logical_or(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Te
 def logical_or_(input: Tensor, /, other: Tensor) -> Tensor:
     """`logical_or`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.logical_or_`.
+    The arguments, the result and the errors are those of `torch.Tensor.logical_or_`.
     """
 
 def logical_xor(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -456,19 +709,49 @@ def logical_xor(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> T
 def logical_xor_(input: Tensor, /, other: Tensor) -> Tensor:
     """`logical_xor`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.logical_xor_`.
+    The arguments, the result and the errors are those of `torch.Tensor.logical_xor_`.
     """
 
-def lt(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm of the sum of exponentials.
+
+    The arguments, the result and the errors are those of `torch.logsumexp`.
+    """
+
+def lt(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input < other`.
 
     The arguments, the result and the errors are those of `torch.lt`.
     """
 
-def lt_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def lt_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`lt`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.lt_`.
+    The arguments, the result and the errors are those of `torch.Tensor.lt_`.
+    """
+
+def masked_fill(input: Tensor, mask: Tensor, value: Tensor | _Number) -> Tensor:
+    """`value` where `mask` holds, and `input` elsewhere.
+
+    The arguments, the result and the errors are those of `torch.masked_fill`.
+    """
+
+def masked_fill_(input: Tensor, /, mask: Tensor, value: Tensor | _Number) -> Tensor:
+    """`masked_fill`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.masked_fill_`.
+    """
+
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The matrix product, broadcast over leading dimensions.
+
+    The arguments, the result and the errors are those of `torch.matmul`.
+    """
+
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The greatest element; with `dim`, also its index; with a second tensor, `maximum`.
+
+    The arguments, the result and the errors are those of `torch.max`.
     """
 
 def maximum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -477,29 +760,79 @@ def maximum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tenso
     The arguments, the result and the errors are those of `torch.maximum`.
     """
 
+def mean(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The mean.
+
+    The arguments, the result and the errors are those of `torch.mean`.
+    """
+
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The lower median, or NaN if there is one; with `dim`, also its index.
+
+    The arguments, the result and the errors are those of `torch.median`.
+    """
+
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    """The least element; with `dim`, also its index; with a second tensor, `minimum`.
+
+    The arguments, the result and the errors are those of `torch.min`.
+    """
+
 def minimum(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The lesser of two elements, or NaN if either is.
 
     The arguments, the result and the errors are those of `torch.minimum`.
     """
 
-def mul(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The product of two matrices.
+
+    The arguments, the result and the errors are those of `torch.mm`.
+    """
+
+def mul(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input * other`.
 
     The arguments, the result and the errors are those of `torch.mul`.
     """
 
-def mul_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def mul_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`mul`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.mul_`.
+    The arguments, the result and the errors are those of `torch.Tensor.mul_`.
+    """
+
+def multinomial(
+    input: Tensor,
+    num_samples: int,
+    replacement: bool = False,
+    *,
+    generator: Generator | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Indices drawn from each row of weights. Several without replacement are left to torch.
+
+    The arguments, the result and the errors are those of `torch.multinomial`.
+    """
+
+def mv(input: Tensor, vec: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The product of a matrix and a vector.
+
+    The arguments, the result and the errors are those of `torch.mv`.
     """
 
 def nan_to_num(
     input: Tensor,
-    nan: Number | None = 0.0,
-    posinf: Number | None = None,
-    neginf: Number | None = None,
+    nan: _Number | None = 0.0,
+    posinf: _Number | None = None,
+    neginf: _Number | None = None,
     *,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -509,23 +842,23 @@ def nan_to_num(
     """
 
 def nan_to_num_(
-    input: Tensor, /, nan: Number | None = 0.0, posinf: Number | None = None, neginf: Number | None = None
+    input: Tensor, /, nan: _Number | None = 0.0, posinf: _Number | None = None, neginf: _Number | None = None
 ) -> Tensor:
     """`nan_to_num`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.nan_to_num_`.
+    The arguments, the result and the errors are those of `torch.Tensor.nan_to_num_`.
     """
 
-def ne(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def ne(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input != other`.
 
     The arguments, the result and the errors are those of `torch.ne`.
     """
 
-def ne_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def ne_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`ne`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.ne_`.
+    The arguments, the result and the errors are those of `torch.Tensor.ne_`.
     """
 
 def neg(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -537,19 +870,79 @@ def neg(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def neg_(input: Tensor, /) -> Tensor:
     """`neg`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.neg_`.
+    The arguments, the result and the errors are those of `torch.Tensor.neg_`.
     """
 
-def pow(input: Tensor | Number, exponent: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def norm(
+    input: Tensor,
+    p: float | Literal["fro"] | None = "fro",
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The vector norm of any order. The nuclear norm is left to torch.
+
+    The arguments, the result and the errors are those of `torch.norm`.
+    """
+
+def ones(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A tensor of ones.
+
+    The arguments, the result and the errors are those of `torch.ones`.
+    """
+
+def ones_like(
+    input: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """A tensor of ones, laid out like another.
+
+    The arguments, the result and the errors are those of `torch.ones_like`.
+    """
+
+def outer(input: Tensor, vec2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The outer product of two vectors.
+
+    The arguments, the result and the errors are those of `torch.outer`.
+    """
+
+def pow(input: Tensor | _Number, exponent: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input ** exponent`.
 
     The arguments, the result and the errors are those of `torch.pow`.
     """
 
-def pow_(input: Tensor, /, exponent: Tensor | Number) -> Tensor:
+def pow_(input: Tensor, /, exponent: Tensor | _Number) -> Tensor:
     """`pow`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.pow_`.
+    The arguments, the result and the errors are those of `torch.Tensor.pow_`.
+    """
+
+def prod(
+    input: Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The product.
+
+    The arguments, the result and the errors are those of `torch.prod`.
     """
 
 def reciprocal(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -561,19 +954,37 @@ def reciprocal(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def reciprocal_(input: Tensor, /) -> Tensor:
     """`reciprocal`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.reciprocal_`.
+    The arguments, the result and the errors are those of `torch.Tensor.reciprocal_`.
     """
 
-def remainder(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def relu(input: Tensor) -> Tensor:
+    """`max(input, 0)`.
+
+    The arguments, the result and the errors are those of `torch.relu`.
+    """
+
+def relu_(input: Tensor, /) -> Tensor:
+    """`relu`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.relu_`.
+    """
+
+def remainder(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input % other`, with the sign of `other`.
 
     The arguments, the result and the errors are those of `torch.remainder`.
     """
 
-def remainder_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def remainder_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`remainder`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.remainder_`.
+    The arguments, the result and the errors are those of `torch.Tensor.remainder_`.
+    """
+
+def roll(input: Tensor, shifts: _Number | Sequence[_Number], dims: int | Sequence[int] = ()) -> Tensor:
+    """Elements moved along dimensions, with those that fall off one end put at the other.
+
+    The arguments, the result and the errors are those of `torch.roll`.
     """
 
 def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor:
@@ -585,7 +996,7 @@ def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Ten
 def round_(input: Tensor, /, *, decimals: int = 0) -> Tensor:
     """`round`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.round_`.
+    The arguments, the result and the errors are those of `torch.Tensor.round_`.
     """
 
 def rsqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -597,13 +1008,68 @@ def rsqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def rsqrt_(input: Tensor, /) -> Tensor:
     """`rsqrt`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.rsqrt_`.
+    The arguments, the result and the errors are those of `torch.Tensor.rsqrt_`.
     """
 
-def rsub(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+def rsub(input: Tensor, other: Tensor | _Number, *, alpha: _Number = 1) -> Tensor:
     """`other - alpha * input`.
 
     The arguments, the result and the errors are those of `torch.rsub`.
+    """
+
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | _Number | None = None,
+    *,
+    value: _Number | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A copy with the elements that `gather` would read replaced. `reduce=` is left to torch.
+
+    The arguments, the result and the errors are those of `torch.scatter`.
+    """
+
+def scatter_(
+    input: Tensor, /, dim: int, index: Tensor, src: Tensor | _Number | None = None, *, value: _Number | None = None
+) -> Tensor:
+    """`scatter`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.scatter_`.
+    """
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """A copy with `src` added to the elements that `gather` would read.
+
+    The arguments, the result and the errors are those of `torch.scatter_add`.
+    """
+
+def scatter_add_(input: Tensor, /, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.scatter_add_`.
+    """
+
+def searchsorted(
+    sorted_sequence: Tensor,
+    input: Tensor | _Number,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Literal["left", "right"] | None = None,
+    sorter: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Where values would be inserted into a sorted sequence.
+
+    The arguments, the result and the errors are those of `torch.searchsorted`.
+    """
+
+def setitem(input: Tensor, index: Any, value: Tensor | _Number, /) -> None:
+    """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask.
+
+    The arguments, the result and the errors are those of `operator.setitem`.
     """
 
 def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -615,7 +1081,7 @@ def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def sigmoid_(input: Tensor, /) -> Tensor:
     """`sigmoid`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.sigmoid_`.
+    The arguments, the result and the errors are those of `torch.Tensor.sigmoid_`.
     """
 
 def sign(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -627,7 +1093,7 @@ def sign(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def sign_(input: Tensor, /) -> Tensor:
     """`sign`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.sign_`.
+    The arguments, the result and the errors are those of `torch.Tensor.sign_`.
     """
 
 def sin(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -639,7 +1105,21 @@ def sin(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def sin_(input: Tensor, /) -> Tensor:
     """`sin`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.sin_`.
+    The arguments, the result and the errors are those of `torch.Tensor.sin_`.
+    """
+
+def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+    """Exponentials, scaled to sum to one along a dimension.
+
+    The arguments, the result and the errors are those of `torch.softmax`.
+    """
+
+def sort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False, out: Any = None
+) -> torch.return_types.sort:
+    """The elements in order, NaN last, and their indices. Without `stable=True`, ties are left to torch.
+
+    The arguments, the result and the errors are those of `torch.sort`.
     """
 
 def sqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -651,7 +1131,7 @@ def sqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def sqrt_(input: Tensor, /) -> Tensor:
     """`sqrt`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.sqrt_`.
+    The arguments, the result and the errors are those of `torch.Tensor.sqrt_`.
     """
 
 def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -663,19 +1143,65 @@ def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def square_(input: Tensor, /) -> Tensor:
     """`square`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.square_`.
+    The arguments, the result and the errors are those of `torch.Tensor.square_`.
     """
 
-def sub(input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
+def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """Tensors joined along a new dimension.
+
+    The arguments, the result and the errors are those of `torch.stack`.
+    """
+
+def std(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The standard deviation.
+
+    The arguments, the result and the errors are those of `torch.std`.
+    """
+
+def std_mean(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The standard deviation and the mean.
+
+    The arguments, the result and the errors are those of `torch.std_mean`.
+    """
+
+def sub(input: Tensor | _Number, other: Tensor | _Number, *, alpha: _Number = 1, out: Tensor | None = None) -> Tensor:
     """`input - alpha * other`.
 
     The arguments, the result and the errors are those of `torch.sub`.
     """
 
-def sub_(input: Tensor, /, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+def sub_(input: Tensor, /, other: Tensor | _Number, *, alpha: _Number = 1) -> Tensor:
     """`sub`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.sub_`.
+    The arguments, the result and the errors are those of `torch.Tensor.sub_`.
+    """
+
+def sum(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The sum.
+
+    The arguments, the result and the errors are those of `torch.sum`.
     """
 
 def tanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -687,19 +1213,54 @@ def tanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def tanh_(input: Tensor, /) -> Tensor:
     """`tanh`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.tanh_`.
+    The arguments, the result and the errors are those of `torch.Tensor.tanh_`.
     """
 
-def true_divide(input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def tensor(
+    data: Any,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A copy of a NumPy array, a number or nested lists of numbers.
+
+    The arguments, the result and the errors are those of `torch.tensor`.
+    """
+
+def to(
+    input: Tensor,
+    /,
+    device: torch.device | str | torch.dtype | Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    *,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """The tensor in another dtype, or itself. Moves to other devices are left to torch.
+
+    The arguments, the result and the errors are those of `torch.Tensor.to`.
+    """
+
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: Literal[True] = True, *, out: Any = None
+) -> torch.return_types.topk:
+    """The `k` greatest or least elements and their indices. Ties and `sorted=False` are left to torch.
+
+    The arguments, the result and the errors are those of `torch.topk`.
+    """
+
+def true_divide(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input / other`, in floating point.
 
     The arguments, the result and the errors are those of `torch.true_divide`.
     """
 
-def true_divide_(input: Tensor, /, other: Tensor | Number) -> Tensor:
+def true_divide_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """`true_divide`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.true_divide_`.
+    The arguments, the result and the errors are those of `torch.Tensor.true_divide_`.
     """
 
 def trunc(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -711,11 +1272,71 @@ def trunc(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 def trunc_(input: Tensor, /) -> Tensor:
     """`trunc`, in place.
 
-    The arguments, the result and the errors are those of `Tensor.trunc_`.
+    The arguments, the result and the errors are those of `torch.Tensor.trunc_`.
     """
 
-def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number, *, out: Tensor | None = None) -> Tensor:
+def var(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The variance.
+
+    The arguments, the result and the errors are those of `torch.var`.
+    """
+
+def var_mean(
+    input: Tensor,
+    dim: int | Sequence[int] | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The variance and the mean.
+
+    The arguments, the result and the errors are those of `torch.var_mean`.
+    """
+
+def where(condition: Tensor, input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input` where `condition` holds, and `other` elsewhere.
 
     The arguments, the result and the errors are those of `torch.where`.
+    """
+
+def zero_(input: Tensor, /) -> Tensor:
+    """Overwrite with zeros.
+
+    The arguments, the result and the errors are those of `torch.Tensor.zero_`.
+    """
+
+def zeros(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A tensor of zeros.
+
+    The arguments, the result and the errors are those of `torch.zeros`.
+    """
+
+def zeros_like(
+    input: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """A tensor of zeros, laid out like another.
+
+    The arguments, the result and the errors are those of `torch.zeros_like`.
     """

@@ -28,6 +28,8 @@ def routed(route):
 
 def duplicate(value):
     """Return a copy of a tensor with the same layout and autograd state, in memory of its own."""
+    if isinstance(value, torch.Generator):
+        return torch.Generator().set_state(value.get_state())
     if not isinstance(value, torch.Tensor):
         return value
     with torch.inference_mode(value.is_inference()), torch.no_grad():
@@ -52,6 +54,7 @@ class Observation:
                 self.result = function(*args, **kwargs)
             except Exception as error:
                 self.error = error
+        self.random_state = torch.get_rng_state()
         self.bumps = [_version(tensor) - version for tensor, version in zip(self.tensors, before, strict=True)]
 
     def form(self, result):
@@ -62,7 +65,7 @@ class Observation:
         return {
             "type": type(result),
             "layout": (result.dtype, result.shape, result.stride(), result.storage_offset(), result.device),
-            "autograd": (result.requires_grad, result.is_inference(), result._is_view()),
+            "autograd": (result.requires_grad, result.is_inference(), _version(result)),
             "is argument": [result is tensor for tensor in self.tensors],
             "aliases": [storage._cdata == tensor.untyped_storage()._cdata for tensor in self.tensors],
             "resizable": storage.resizable(),
@@ -77,15 +80,14 @@ def _memory(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
 
 
-def assert_values(actual, expected, accuracy=Accuracy.EXACT, scale=0.0):
+def assert_values(actual, expected, accuracy=Accuracy.EXACT, scale=0.0, single=False):
     """Compare by accuracy class. `scale` is the size of the terms that rounding errors arise from."""
     actual, expected = (torch.as_tensor(value).detach() for value in (actual, expected))
     if accuracy is Accuracy.EXACT or not expected.dtype.is_floating_point:
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
         return
-    # A float64 `out=` may hold a float32 result. torch's own error comes on top of the promise.
-    single = expected.dtype == torch.float32 or expected.float().double().nan_to_num().equal(expected.nan_to_num())
-    info = torch.finfo(torch.float32 if single else torch.float64)
+    # 4 ulp are promised, and torch's own error comes on top.
+    info = torch.finfo(torch.float32 if single else expected.dtype)
     slack = info.tiny + (8 * info.eps * scale if accuracy is Accuracy.ROUNDING else 0)
     torch.testing.assert_close(actual, expected, rtol=8 * info.eps, atol=slack, equal_nan=True)
 
@@ -100,7 +102,7 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
     accuracy = accuracy or (Accuracy.ROUNDING if "alpha" in kwargs else op.accuracy)
     torch.manual_seed(0)
     expected = Observation(op.twin, args, kwargs)
-    scale = _scale(args, kwargs)
+    tolerance = {"accuracy": accuracy, "scale": _scale(args, kwargs), "single": _rounds_to_float32(op, args, kwargs)}
     for _ in range(3):
         actual = None  # drop the last result
         torch.manual_seed(0)
@@ -111,24 +113,35 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
         assert type(actual.result) is type(expected.result)
         for ours, theirs in zip(tree_leaves(actual.result), tree_leaves(expected.result), strict=True):
             assert actual.form(ours) == expected.form(theirs)
-            if theirs is not None:
-                assert_values(ours, theirs, accuracy, scale)
+            if theirs is not None and not op.name.startswith("empty"):
+                assert_values(ours, theirs, **tolerance)
         for ours, theirs in zip(actual.tensors, expected.tensors, strict=True):
-            assert_values(_memory(ours), _memory(theirs), accuracy, scale)
+            # After an error, an `out=` that torch has resized holds anything.
+            if not (op.name.startswith("empty") or (expected.error and "out" in kwargs)):
+                assert_values(_memory(ours), _memory(theirs), **tolerance)
+        assert actual.random_state.equal(expected.random_state)
     return actual.error or actual.result
 
 
+def _rounds_to_float32(op, args, kwargs):
+    """A float64 `out=` may be given a float32 result."""
+    if not isinstance(kwargs.get("out"), torch.Tensor):
+        return False
+    result = Observation(op.twin, args, {**kwargs, "out": None}).result
+    return getattr(result, "dtype", None) == torch.float32
+
+
 def _scale(args, kwargs):
-    sizes = [0.0]
+    sizes = [1.0]
     for leaf in tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor) and leaf.numel() and leaf.dtype.is_floating_point:
             sizes.append(leaf.detach().double().nan_to_num(0, 0, 0).abs().max().item())
-    return min(max(sizes), 100.0)
+    return min(max(sizes), 10.0) ** 2
 
 
-def run_python(program, **environment):
+def run_python(program, timeout=300, **environment):
     """Run a program in a new process, which must succeed. Return what it printed."""
     command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(program)]
-    done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done

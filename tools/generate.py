@@ -1,5 +1,7 @@
-"""Writes the type stub and the op table from the op records: `make generate`."""
+"""Writes the type stubs and the op table from the op records: `make generate`."""
 
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 from smallops.dispatch.op import Op
 from smallops.dispatch.values import dtype_name
 from smallops.ops import OPS
+from smallops.ops.functions import namespace
 from smallops.ops.registry import EVERY_DTYPE
 
 ROOT = Path(__file__).parent.parent
@@ -15,41 +18,51 @@ TABLE_MARK = "<!-- The rest is written by `make generate`. -->\n"
 STUB_HEADER = """\
 # Written by `make generate` from the op records.
 
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
-from torch import Tensor
+import torch
+from torch import Generator, Tensor
 
+{imports}
+
+_Number: TypeAlias = int | float
+"""
+TOP_LEVEL = """\
+from smallops import functional as functional
+from smallops import linalg as linalg
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
 
-Number: TypeAlias = int | float
-
-__version__: str
-"""
+__version__: str"""
+PUBLIC_TYPES = {"Number": "_Number", "AnyNumbers": "Any", "Device": "torch.device | str"}
 
 
 class _Text(str):
     """An annotation that prints without quotes."""
 
     def __repr__(self) -> str:
-        return str(self)
+        return re.sub(r"\w+", lambda word: PUBLIC_TYPES.get(word[0], word[0]), self)
 
 
-def stub() -> str:
+def stub(module: str) -> str:
     functions = []
-    for name, op in sorted(OPS.items()):
-        parameters = [each.replace(annotation=_Text(each.annotation)) for each in op.signature.parameters.values()]
-        signature = op.signature.replace(parameters=parameters, return_annotation=_Text(op.signature.return_annotation))
-        functions.append(f'def {name}{signature}:\n    """{op.doc}\n"""\n')
-    source = "\n".join([STUB_HEADER, *functions])
-    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", "smallops/__init__.pyi"]
-    return subprocess.run(command, input=source, capture_output=True, text=True, check=True, cwd=ROOT).stdout
+    for name, function in sorted(namespace(module).items()):
+        signature = inspect.signature(function)
+        parameters = [each.replace(annotation=_Text(each.annotation)) for each in signature.parameters.values()]
+        signature = signature.replace(parameters=parameters, return_annotation=_Text(signature.return_annotation))
+        functions.append(f'def {name}{signature}:\n    """{function.__doc__}\n"""\n')
+    source = "\n".join([STUB_HEADER.format(imports="" if module else TOP_LEVEL), *functions])
+    for step in (["check", "--fix-only", "--quiet"], ["format"]):
+        command = [sys.executable, "-m", "ruff", *step, "--stdin-filename", "smallops/stub.pyi"]
+        source = subprocess.run(command, input=source, capture_output=True, text=True, check=True, cwd=ROOT).stdout
+    return source
 
 
 def op_table() -> str:
     rows = ["| op | computes | also | dtypes | accuracy |", "| --- | --- | --- | --- | --- |"]
     for name, op in sorted(OPS.items()):
-        if name.endswith("_") and name[:-1] in OPS:
+        if op.functional:
             continue
         forms = ["`out=`"] * ("out" in op.signature.parameters) + [f"`{name}_`"] * (f"{name}_" in OPS)
         cells = [f"`{name}`", op.summary.replace("|", "\\|"), ", ".join(forms), _dtypes(op), op.accuracy.value]
@@ -67,7 +80,8 @@ def _dtypes(op: Op) -> str:
 def generated_files() -> dict[Path, str]:
     page = ROOT / "docs" / "ops.md"
     introduction, _ = page.read_text().split(TABLE_MARK)
-    return {ROOT / "smallops" / "__init__.pyi": stub(), page: f"{introduction}{TABLE_MARK}\n{op_table()}"}
+    stubs = {ROOT / "smallops" / f"{module or '__init__'}.pyi": stub(module) for module in ("", "functional", "linalg")}
+    return {**stubs, page: f"{introduction}{TABLE_MARK}\n{op_table()}"}
 
 
 if __name__ == "__main__":

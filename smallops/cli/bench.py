@@ -2,20 +2,24 @@
 
 import argparse
 import platform
+import statistics
 from typing import Any
 
 import numpy as np
 import torch
 from rich import box
 from rich.console import Console
+from rich.progress import track
 from rich.table import Table
 
 from smallops.native import runtime
-from smallops.tuning import headline, timing
+from smallops.ops import OPS
+from smallops.tuning import grid, headline, timing
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("bench", help="time smallops against torch and NumPy")
+    parser.add_argument("--all", action="store_true", help="time every op against torch, at several sizes")
     parser.add_argument("--quick", action="store_true", help="take a few rough measurements only")
     parser.set_defaults(run=run)
 
@@ -31,6 +35,9 @@ def run(options: argparse.Namespace) -> int:
         f"one thread, {mode.name} mode" + (f" ({mode.reason})" if mode.reason else ""),
         markup=False,
     )
+    if options.all:
+        _print_grid(console, min(rounds, 9), turn / 3)
+        return 0
     console.print(_headline_table(console, rounds, turn))
     console.print(f"a, b and c hold five float32 values. Medians of {rounds} interleaved rounds.")
     console.print("The RL loop's results were checked against torch's.")
@@ -50,6 +57,25 @@ def _headline_table(console: Console, rounds: int, turn: float) -> Table:
         ]
         table.add_row(name, *times, *ratios)
     return table
+
+
+def _print_grid(console: Console, rounds: int, turn: float) -> None:
+    table, typical = _table("op", *(header for size in grid.SIZES for header in (f"{size:,}", "vs torch"))), {}
+    for name, op in track(sorted(OPS.items()), "Timing", console=console, transient=True, auto_refresh=False):
+        races = {size: grid.race_op(name, size, rounds, turn) for size in grid.SIZES}
+        speedups = {size: seconds["torch"] / seconds["smallops"] for size, seconds in races.items()}
+        table.add_row(
+            name, *(cell for size in races for cell in (_duration(races[size]["smallops"]), _ratio(speedups[size])))
+        )
+        if not op.functional:
+            typical |= {f"{name} at {size}": speedups[size] for size in grid.TYPICAL_SIZES}
+    console.print(table)
+    console.print("The time of smallops for each op's typical call, by the elements of its largest operand.")
+    lowest = ", ".join(f"{case} {_ratio(typical[case])}" for case in sorted(typical, key=typical.__getitem__)[:8])
+    mean = _ratio(statistics.geometric_mean(typical.values()))
+    console.print(
+        f"Up to {max(grid.TYPICAL_SIZES)} elements, in-place forms aside: geometric mean {mean}. Lowest: {lowest}."
+    )
 
 
 def _table(first: str, *others: str) -> Table:

@@ -1,6 +1,7 @@
 """Assembles a plan from buffers and steps."""
 
 import array
+import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 
 from smallops.dispatch import thresholds
+from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.signature import Call
-from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, dense_strides, dtype_name
+from smallops.dispatch.values import Buffer, Generator, NumberArgument, UnsupportedError, dense_strides, dtype_name
 from smallops.native import plan as native
 from smallops.native import steps
 from smallops.native.libtorch import MAX_RANK
@@ -58,6 +60,8 @@ class PlanBuilder:
     sized for the longest.
     """
 
+    rehearsal: Rehearsal  # of a call that writes to an argument, once its family has made one
+
     def __init__(self, call: Call) -> None:
         self.call = call
         self.sizeless = call.length > 0
@@ -76,6 +80,8 @@ class PlanBuilder:
 
     def limit_work(self, work: int, dtype: torch.dtype | None = None) -> None:
         """Send the call to torch unless its work is small. A sizeless call's work is its length."""
+        if self.route == "numpy":
+            return
         op = self.call.op
         limit = thresholds.ceiling(op) if dtype is None else thresholds.max_work(op, dtype)
         threshold = f"the threshold of {limit}" + (f" for {dtype_name(dtype)}" if dtype else "")
@@ -86,29 +92,34 @@ class PlanBuilder:
         self.max_length = min(self.max_length, limit)
         self.reason = f"the work is within {threshold}"
 
+    def prefer_numpy(self, work: int) -> bool:
+        """Take the NumPy route if it is the fastest for this much work. Return whether it is."""
+        low, high = self.call.op.numpy_work
+        if low < work <= high:
+            self.route, self.reason = "numpy", f"NumPy is fastest for work above {low} and up to {high}"
+        return self.route == "numpy"
+
     # Buffers
 
     def result(self, expected: torch.Tensor) -> Buffer:
         """Add a new tensor that is laid out like the one that torch returned in rehearsal."""
         assert not self._made, "results come before the objects that steps make"
         buffer = Buffer(expected.dtype, tuple(expected.shape), expected.stride(), self._next_slot())
-        dense = expected.untyped_storage().nbytes() == expected.nbytes and not buffer.may_overlap_itself
+        dense = expected.storage_offset() == 0 and buffer.permute(buffer.memory_order).is_dense
         if expected.dtype not in DTYPES or expected.dim() > MAX_RANK or not (dense or buffer.numel == 0):
             raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
+        if expected.requires_grad or not expected.untyped_storage().resizable():
+            raise UnsupportedError("the result requires grad, or does not own its memory")
         sizeless = self.sizeless and expected.dim() > 0
         if sizeless and not expected.is_contiguous():
             raise UnsupportedError("the result is not laid out like the operands")
-        self._results.append(
-            native.Result.pack(
-                sizeless=sizeless,
-                dtype=DTYPE_CODES[expected.dtype],
-                rank=expected.dim(),
-                numel=buffer.numel,
-                sizes=buffer.shape,
-                strides=buffer.strides,
-            )
-        )
+        self._results.append(_result_layout(buffer, sizeless, 0 if expected.is_inference() else expected._version))
         return buffer
+
+    def result_with_rows(self, dtype: torch.dtype, row_shape: tuple[int, ...], rows: Buffer) -> Buffer:
+        """Add a new contiguous tensor, with as many rows as an earlier step has put in `rows`."""
+        one_row = Buffer(dtype, (1, *row_shape), dense_strides((1, *row_shape)), native.ZERO_SLOT)
+        return one_row.at(self.make(steps.result_with_rows, _result_layout(one_row), rows).slot)
 
     def scratch(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Buffer:
         """Add dense memory that lasts for one call."""
@@ -119,8 +130,10 @@ class PlanBuilder:
         self._scratch_size += round_up(numel * dtype.itemsize, 64)
         return buffer
 
-    def number(self, value: NumberArgument | float, dtype: torch.dtype) -> Buffer:
-        """Return a number as a 0-dim buffer. torch decides about one that is out of range."""
+    def operand(self, value: Buffer | NumberArgument | float, dtype: torch.dtype) -> Buffer:
+        """Return a buffer as it is, or a number as a 0-dim one. torch decides about one out of range."""
+        if isinstance(value, Buffer):
+            return value
         if isinstance(value, NumberArgument):
             if not value.fits(dtype):
                 raise UnsupportedError(f"a number is outside the range of {dtype_name(dtype)}")
@@ -175,10 +188,22 @@ class PlanBuilder:
         self.run(kernel, FRAME, made.slot, *arguments)
         return made
 
-    def call_python(self, function: Callable[..., Any], *values: Buffer | NumberArgument | Made) -> Made:
+    def call_python(self, function: Callable[..., Any], *values: Buffer | Generator | Made) -> Made:
         """Add a step that calls a Python function on arguments, results or objects made earlier."""
         slots = [value.slot for value in values]
         return self.make(steps.call_python, self.hold(function), len(slots), slots, self.hold(_CHANGED_DURING_CALL))
+
+    def call_numpy(self, function: Callable[..., Any], *buffers: Buffer) -> None:
+        """Add a step that calls a Python function on NumPy views of dense buffers, which it must not keep."""
+        views = [
+            (ctypes.c_char * (each.numel * each.dtype.itemsize), each.shape, DTYPES[each.dtype]) for each in buffers
+        ]
+
+        def on_addresses(*addresses: int) -> None:
+            pairs = zip(views, addresses, strict=True)
+            function(*[np.ndarray(shape, dtype, memory.from_address(at)) for (memory, shape, dtype), at in pairs])
+
+        self.call_python(on_addresses, *(self.make(steps.box_address, buffer) for buffer in buffers))
 
     def hold(self, item: object) -> int:
         """Return the address of an object, which the plan then keeps alive."""
@@ -188,7 +213,7 @@ class PlanBuilder:
     # The finished plan
 
     def finish(self, signature: list[int], returned: Any) -> Plan:
-        """Return the plan, given what the call returns: an object, or a tuple of them."""
+        """Return the plan, given what the call returns: an object, a tuple of them, or None."""
         returned_slot = self._slot_of(returned)
         return self._pack(
             signature,
@@ -221,6 +246,8 @@ class PlanBuilder:
         return plan
 
     def _slot_of(self, returned: Any) -> int:
+        if returned is None:
+            return self.make(steps.none).slot
         if not isinstance(returned, tuple):
             return returned.slot
         slots = [self._slot_of(item) for item in returned]
@@ -256,6 +283,11 @@ class PlanBuilder:
         base = slot * native.Slot.nbytes + native.Slot.fields["data"].offset
         self._arguments.append(native.Argument.pack(base=base, offset=offset))
         return kind
+
+
+def _result_layout(buffer: Buffer, sizeless: bool = False, version: int = 0) -> list[int]:
+    layout = {"rank": buffer.rank, "numel": buffer.numel, "sizes": buffer.shape, "strides": buffer.strides}
+    return native.Result.pack(sizeless=sizeless, version=version, dtype=DTYPE_CODES[buffer.dtype], **layout)
 
 
 def _length_class(length: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from smallops.dispatch.builder import Plan
-from smallops.native import signature as verdicts
+from smallops.native import tags as verdicts
 from smallops.native.libtorch import MAX_RANK
 from smallops.native.plan import DECLINED
 
@@ -15,14 +15,16 @@ _REASONS = {
     verdicts.UNUSUAL_TENSOR: "a tensor is not a plain, dense CPU tensor",
     verdicts.UNUSUAL_DTYPE: "a tensor has a dtype for which there are no kernels",
     verdicts.UNUSUAL_STORAGE: "a tensor's storage is copy-on-write, misaligned, too short or missing",
+    verdicts.UNUSUAL_ARRAY: "a NumPy array is read-only, misaligned, reversed or of a dtype without kernels",
     verdicts.NEEDS_GRAD: "a tensor requires grad, and grad mode is on",
     verdicts.FORWARD_AD: "forward-mode AD is active, and a tensor may have a tangent",
     verdicts.TOO_LARGE: "a tensor is above the op's size threshold",
     verdicts.TOO_MANY_DIMENSIONS: f"a tensor has more than {MAX_RANK} dimensions",
     verdicts.TOO_MANY_ARGUMENTS: "the call has too many arguments",
     verdicts.HUGE_INTEGER: "an integer does not fit in 64 bits",
+    verdicts.EVER_CHANGING: "the op has met so many signatures that planning for more would not pay",
     verdicts.OVERLAP: "the tensor that is written overlaps another argument",
-    DECLINED: "a value is one for which torch may raise an error",
+    DECLINED: "a value is one that torch must handle: it may be an error",
 }
 
 

@@ -10,13 +10,18 @@ from torch._C._dynamo import eval_frame
 from smallops.dispatch import cache, decisions, thresholds
 from smallops.dispatch.builder import Plan
 from smallops.dispatch.decisions import Decision
-from smallops.dispatch.op import Op
+from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.planner import plan_call
 from smallops.native import runtime
 from smallops.native.cpython import keep_forever
-from smallops.native.function import NativeCallable, enable
+from smallops.native.entry import PLAN_PRICE
+from smallops.native.function import Function, NativeCallable, enable
 from smallops.native.plan import Frame
 from smallops.native.state import STATE
+
+# Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
+_PLANS_ON_CREDIT = 4096
+_UNLIMITED = 1 << 62
 
 _identities = itertools.count(1)
 _set_frame_evaluator = eval_frame.set_eval_frame
@@ -28,7 +33,7 @@ class OpFunction(NativeCallable):
     def __init__(self, op: Op, dry_copy_of: "OpFunction | None" = None) -> None:
         self._op, self._twin = op, op.twin
         self._identity: int = dry_copy_of._identity if dry_copy_of else next(_identities)
-        self._dry = dry_copy_of is not None
+        self._original = dry_copy_of
         self.__module__, _, self.__name__ = f"smallops.{op.name}".rpartition(".")
         self.__qualname__ = self.__name__
         self.__signature__ = op.signature
@@ -70,10 +75,16 @@ class OpFunction(NativeCallable):
                 vocabulary=id(op.vocabulary),
                 number_parameters=op.number_parameters,
                 sizeless=op.sizeless,
-                max_numel=thresholds.ceiling(op),
-                dry=self._dry,
+                max_numel=_UNLIMITED if op.any_size else thresholds.ceiling(op),
+                credit=self._credit(),
+                dry=self._original is not None,
             )
         return bool(entry)
+
+    def _credit(self) -> int:
+        if self._original and (record := Function(id(self._original))).vectorcall:
+            return record.credit
+        return _PLANS_ON_CREDIT * PLAN_PRICE if self._op.accuracy is Accuracy.EXACT else _UNLIMITED
 
 
 def _not_native() -> Decision:
@@ -96,7 +107,7 @@ def _on_miss(function: OpFunction, _: None, frame: int) -> None:
 
 def _on_verdict(function: OpFunction, plan: Plan | None, verdict: int) -> Decision:
     decision = decisions.decide(plan, verdict)
-    if not function._dry:
+    if function._original is None:
         decisions.record(function._op.name, decision)
     return decision
 

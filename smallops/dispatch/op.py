@@ -12,9 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
+from smallops.native.probe import DTYPES
+
 if TYPE_CHECKING:
     from smallops.dispatch.builder import PlanBuilder
     from smallops.dispatch.signature import Call
+
+
+_CONSTANTS = (..., *DTYPES, "cpu", torch.device("cpu"), torch.strided, torch.contiguous_format, torch.preserve_format)
 
 
 class Accuracy(enum.Enum):
@@ -53,7 +58,7 @@ class Op:
         twin_name: What torch's documentation calls the twin.
         signature: Its parameters, annotated with text. Numbers given for one annotated `Number`
             are read at run time; every other value is part of the call's signature.
-        summary: The first line of its documentation.
+        summary: What it computes, and which calls it leaves to torch where that is not obvious.
         lower: Adds the steps for a call to a plan, and returns what the call returns. It raises
             `UnsupportedError` to send calls of that signature to torch.
         accuracy: What is promised of its values.
@@ -61,7 +66,11 @@ class Op:
         max_work: The most work, in elements, for which kernels beat torch, by dtype. The key None
             stands for the dtypes not named.
         dtypes: The input dtypes for which its samples are valid, the typical one first.
+        functional: The op of which this is the in-place form.
         sizeless: Whether `lower` can plan at once for dense operands of any one shape.
+        any_size: Whether the work can be small although an argument is large, as in indexing.
+        numpy: A NumPy function that does the heart of the op, for `lower` to use.
+        numpy_work: The range of work, above the first and up to the second, in which it wins.
     """
 
     name: str
@@ -74,13 +83,17 @@ class Op:
     samples: Callable[[TensorMaker], list[Sample]]
     max_work: Mapping[torch.dtype | None, int]
     dtypes: tuple[torch.dtype, ...]
+    functional: Op | None = None
     sizeless: bool = False
+    any_size: bool = False
+    numpy: Callable[..., Any] | None = None
+    numpy_work: tuple[int, int] = (0, 0)
     vocabulary: tuple[object, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         annotations = " ".join(str(parameter.annotation) for parameter in self.signature.parameters.values())
         options = map(sys.intern, re.findall(r"""["'](\w+)["']""", annotations))
-        object.__setattr__(self, "vocabulary", (*self.signature.parameters, None, *options))
+        object.__setattr__(self, "vocabulary", (*self.signature.parameters, None, *options, *_CONSTANTS))
 
     @property
     def doc(self) -> str:

@@ -1,7 +1,7 @@
 """Asks torch what a call returns, or whether it is an error, by making it on stand-ins.
 
 That keeps torch's rules for promotion, broadcasting and strides from being written a second time.
-The stand-ins hold ones, so errors that depend on values are left to the plan's own checks.
+The stand-ins hold one harmless value, so errors that depend on values are left to the plan's checks.
 """
 
 import contextlib
@@ -10,39 +10,63 @@ from typing import Any
 
 import torch
 
-from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError
+from smallops.dispatch.values import Buffer, Generator, NumberArgument, UnsupportedError, ndarray
 
 
-def rehearse(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Return what `function` returns for stand-ins, or raise `UnsupportedError` if it raises."""
-    try:
-        return function(*map(stand_in, args), **{name: stand_in(value) for name, value in kwargs.items()})
-    except Exception as error:
-        raise UnsupportedError(f"torch raises {type(error).__name__} for such arguments") from error
+class Rehearsal:
+    """One call on stand-ins. If it raises an error, this raises `UnsupportedError`.
 
+    Numbers are `fill`, as are the elements of tensors other than masks: 1 suits a divisor, 0 an index.
+    `smaller` gives layouts to use instead for large tensors that are only indexed.
+    """
 
-def count_version_bumps(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], written: Buffer
-) -> int:
-    """Rehearse a call that changes the argument `written`, and return how far its version moves."""
-    target = rehearse(lambda tensor: tensor, [written], {})
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        fill: int = 1,
+        smaller: Mapping[Buffer, Buffer] | None = None,
+    ) -> None:
+        self._fill, self._smaller = fill, smaller or {}
+        self._tensors: dict[Buffer, tuple[torch.Tensor, int]] = {}  # with their versions before the call
+        try:
+            self.result = function(
+                *map(self._stand_in, args), **{name: self._stand_in(value) for name, value in kwargs.items()}
+            )
+        except Exception as error:
+            raise UnsupportedError(f"torch raises {type(error).__name__} for such arguments") from error
 
-    def swap(value: Any) -> Any:
-        return target if value is written else value
+    def returned(self, argument: Buffer) -> bool:
+        return argument in self._tensors and self.result is self._tensors[argument][0]
 
-    before = 0 if written.inference else target._version
-    rehearse(function, [swap(value) for value in args], {name: swap(value) for name, value in kwargs.items()})
-    return 0 if written.inference else target._version - before
+    def version_bumps(self, argument: Buffer) -> int:
+        tensor, before = self._tensors[argument]
+        given = self._smaller.get(argument, argument)
+        if (tensor.shape, tensor.stride()) != (given.shape, given.strides):
+            raise UnsupportedError("torch changes the layout of the tensor that is written")
+        return 0 if argument.inference else tensor._version - before
 
-
-def stand_in(value: Any) -> Any:
-    if isinstance(value, NumberArgument):
-        return value.kind(1)
-    if type(value) in (tuple, list):
-        return type(value)(map(stand_in, value))
-    if not isinstance(value, Buffer):
+    def _stand_in(self, value: Any) -> Any:
+        if isinstance(value, NumberArgument):
+            return value.kind(self._fill)
+        if isinstance(value, tuple | list):
+            return type(value)(map(self._stand_in, value))
+        if isinstance(value, slice):
+            return slice(*self._stand_in([value.start, value.stop, value.step]))
+        if isinstance(value, Generator):
+            return torch.Generator()
+        if isinstance(value, ndarray):
+            return self._tensor(value).numpy()
+        if isinstance(value, Buffer):
+            tensor = self._tensor(self._smaller.get(value, value))
+            self._tensors[value] = tensor, 0 if value.inference else tensor._version
+            return tensor
         return value
-    same_mode = value.inference == torch.is_inference_mode_enabled()
-    with contextlib.nullcontext() if same_mode else torch.inference_mode(value.inference):
-        tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype).fill_(1)
-        return tensor.requires_grad_() if value.requires_grad else tensor
+
+    def _tensor(self, buffer: Buffer) -> torch.Tensor:
+        same_mode = buffer.inference == torch.is_inference_mode_enabled()
+        with contextlib.nullcontext() if same_mode else torch.inference_mode(buffer.inference):
+            tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
+            tensor.fill_(self._fill or buffer.dtype == torch.bool)
+            return tensor.requires_grad_() if buffer.requires_grad else tensor

@@ -2,18 +2,32 @@
 arguments themselves, so it cannot depend on anything that a later call might not share."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from smallops.dispatch.op import Op
-from smallops.dispatch.values import Buffer, NumberArgument, dense_strides
-from smallops.native import signature as tags
+from smallops.dispatch.values import Buffer, Generator, NumberArgument, dense_strides, ndarray
+from smallops.native import tags
 from smallops.native.plan import FIRST_ARGUMENT
 from smallops.native.probe import DTYPE_CODES
+from smallops.native.tags import Tag
 
-_NUMBER_KINDS: dict[int, type] = {tags.BOOL: bool, tags.INT: int, tags.FLOAT: float}
-_SEQUENCE_KINDS: dict[int, type] = {tags.TUPLE: tuple, tags.LIST: list}
+_NUMBERS: dict[int, type] = {
+    tags.BOOL: bool,
+    tags.INT: int,
+    tags.FLOAT: float,
+    tags.NUMPY_INT64: np.int64,
+    tags.NUMPY_FLOAT32: np.float32,
+    tags.NUMPY_FLOAT64: np.float64,
+}
+_SEQUENCES: dict[int, Callable[[list[Any]], Any]] = {
+    tags.TUPLE: tuple,
+    tags.LIST: list,
+    tags.SLICE: lambda items: slice(*items),
+}
 
 
 @dataclass(frozen=True)
@@ -30,39 +44,35 @@ class Call:
     argument_end: int  # the first slot after the arguments
     length: int  # the true number of elements in a sizeless call, else zero
 
+    @property
+    def inputs_by_keyword(self) -> dict[str, Any]:
+        """The keywords, less a tensor given as `out=`. Some of torch's overloads refuse even `out=None`."""
+        return {name: value for name, value in self.kwargs.items() if name != "out" or value is None}
+
+    @property
+    def written(self) -> Any:
+        """What takes the place of a new result: `out=`, or the first argument of an in-place form."""
+        return self.args[0] if self.op.functional else self.kwargs.get("out")
+
 
 def decode(op: Op, signature: list[int], length: int) -> Call:
     words = iter(signature[tags.HEADER_LENGTH :])
-    *_, thread_flags, count, _ = tags.split_tag(signature[tags.HEADER_LENGTH - 1])
-    dtypes = {code: dtype for dtype, code in DTYPE_CODES.items()}
-
-    entries: list[tuple[int, ...]] = []  # each tag's fields, then its value or its first item
-    total = count
+    count = total = Tag.unpack(signature[tags.HEADER_LENGTH - 1]).size
+    entries: list[tuple[Tag, list[int], int]] = []  # each tag, its payload, and where its items start
     while len(entries) < total:
-        kind, _, flags, size, _ = fields = tags.split_tag(next(words))
-        entries.append((*fields, next(words) if flags & tags.BY_VALUE else total))
-        total += size if kind in _SEQUENCE_KINDS else 0
+        tag = Tag.unpack(next(words))
+        entries.append((tag, _take(words, tag.payload), total))
+        total += tag.size if tag.kind in _SEQUENCES else 0
 
-    values: list[Any] = []
-    for slot, (kind, detail, flags, size, _, value) in enumerate(entries, FIRST_ARGUMENT):
-        if kind == tags.TENSOR:
-            shape, strides = _read_layout(words, size, sizeless=bool(thread_flags & tags.SIZELESS))
-            values.append(
-                Buffer(dtypes[detail], shape, strides, slot, 0, bool(flags & tags.INFERENCE), bool(flags & tags.GRAD))
-            )
-        elif flags & tags.BY_VALUE:
-            values.append(
-                struct.unpack("d", struct.pack("q", value))[0] if kind == tags.FLOAT else _NUMBER_KINDS[kind](value)
-            )
-        elif kind in _NUMBER_KINDS:
-            values.append(NumberArgument(_NUMBER_KINDS[kind], detail, slot))
-        else:
-            values.append(op.vocabulary[detail] if kind == tags.WORD else None)
-    for index, (kind, _, _, size, _, first) in reversed(list(enumerate(entries))):
-        if kind in _SEQUENCE_KINDS:
-            values[index] = _SEQUENCE_KINDS[kind](values[first : first + size])
+    values = [
+        _value(op, tag, _layout(tag, words, sizeless=length > 0) if tag.kind == tags.TENSOR else payload, slot)
+        for slot, (tag, payload, _) in enumerate(entries, FIRST_ARGUMENT)
+    ]
+    for index, (tag, _, first) in reversed(list(enumerate(entries))):
+        if tag.kind in _SEQUENCES:
+            values[index] = _SEQUENCES[tag.kind](values[first : first + tag.size])
 
-    keywords = [entry[4] for entry in entries[:count]]
+    keywords = [tag.keyword for tag, _, _ in entries[:count]]
     return Call(
         op=op,
         args=tuple(values[: keywords.count(0)]),
@@ -73,8 +83,27 @@ def decode(op: Op, signature: list[int], length: int) -> Call:
     )
 
 
-def _read_layout(words: Iterator[int], rank: int, sizeless: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _take(words: Iterator[int], count: int) -> list[int]:
+    return [next(words) for _ in range(count)]
+
+
+def _layout(tag: Tag, words: Iterator[int], sizeless: bool) -> list[int]:
     if sizeless:
-        return (2,) * rank, dense_strides((2,) * rank)
-    pairs = [next(words) for _ in range(2 * rank)]
-    return tuple(pairs[::2]), tuple(pairs[1::2])
+        return [word for stride in dense_strides((2,) * tag.size) for word in (2, stride)]
+    return _take(words, 2 * tag.size)
+
+
+def _value(op: Op, tag: Tag, payload: list[int], slot: int) -> Any:
+    if tag.kind in (tags.TENSOR, tags.ARRAY):
+        [dtype] = (dtype for dtype, code in DTYPE_CODES.items() if code == tag.detail)
+        state = {"inference": bool(tag.flags & tags.INFERENCE), "requires_grad": bool(tag.flags & tags.GRAD)}
+        make = Buffer if tag.kind == tags.TENSOR else ndarray
+        return make(dtype, tuple(payload[::2]), tuple(payload[1::2]), slot, 0, **state)
+    if tag.kind in _NUMBERS:
+        number = NumberArgument(_NUMBERS[tag.kind], tag.detail, slot)
+        if not payload:
+            return number
+        return number.kind(struct.unpack("d" if number.is_float else "q", struct.pack("q", *payload))[0])
+    if tag.kind == tags.GENERATOR:
+        return Generator(slot)
+    return op.vocabulary[tag.detail] if tag.kind == tags.WORD else None

@@ -11,4 +11,4 @@ def max_work(op: Op, dtype: torch.dtype) -> int:
 
 def ceiling(op: Op) -> int:
     """Return the work beyond which the op goes to torch whatever the dtype."""
-    return max(op.max_work.values())
+    return max(*op.max_work.values(), op.numpy_work[1])

@@ -1,12 +1,14 @@
 """What the planner knows of a call's tensors and numbers: their form, never their values."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 import torch
 
-from smallops.native.signature import FITS_32_BITS, FITS_64_BITS, FITS_ANY
+from smallops.native.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
 
 
 class UnsupportedError(Exception):
@@ -30,6 +32,21 @@ class Buffer:
         return math.prod(self.shape)
 
     @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements are consecutive, in row-major order."""
+        dense = dense_strides(self.shape)
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, dense, strict=True))
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The dimensions, from the outermost in memory to the innermost."""
+        return sorted(range(self.rank), key=lambda dim: -self.strides[dim])
+
+    @property
     def layout(self) -> tuple[object, ...]:
         return self.dtype, self.shape, self.strides
 
@@ -45,10 +62,43 @@ class Buffer:
     def view(self, shape: tuple[int, ...], strides: tuple[int, ...], start: int = 0) -> Self:
         return replace(self, shape=shape, strides=strides, offset=self.offset + start * self.dtype.itemsize)
 
+    def at(self, slot: int) -> Self:
+        """Return the same layout at an address that a step puts in a slot."""
+        return replace(self, slot=slot, offset=0)
+
+    def permute(self, order: Sequence[int]) -> Self:
+        return self.view(tuple(self.shape[dim] for dim in order), tuple(self.strides[dim] for dim in order))
+
+    def unsqueeze(self, dim: int) -> Self:
+        return self.view((*self.shape[:dim], 1, *self.shape[dim:]), (*self.strides[:dim], 0, *self.strides[dim:]))
+
+    def without(self, *dims: int) -> Self:
+        """Select the first element along some dimensions."""
+        return self.permute([dim for dim in range(self.rank) if dim not in dims])
+
+    def narrowed(self, sizes: Mapping[int, int]) -> Self:
+        """Keep at most so many elements along some dimensions."""
+        return self.view(tuple(min(size, sizes.get(dim, size)) for dim, size in enumerate(self.shape)), self.strides)
+
+    def reshape(self, *shape: int) -> Self:
+        assert self.is_dense
+        return self.view(shape, dense_strides(shape))
+
     def expand(self, shape: tuple[int, ...]) -> Self:
         """Broadcast to a shape, which the caller knows to be compatible."""
         strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, (0,) * (len(shape) - len(strides)) + tuple(strides))
+
+
+class ndarray(Buffer):  # named as the stubs name it
+    """An argument that is a NumPy array."""
+
+
+@dataclass(frozen=True)
+class Generator:
+    """An argument that is a `torch.Generator`."""
+
+    slot: int
 
 
 @dataclass(frozen=True)
@@ -59,11 +109,15 @@ class NumberArgument:
     magnitude: int
     slot: int
 
+    @property
+    def is_float(self) -> bool:
+        return issubclass(self.kind, float | np.floating)
+
     def fits(self, dtype: torch.dtype) -> bool:
         """Return whether every number of this kind and magnitude is within the dtype's range."""
         if dtype == torch.bool:
             return self.kind is bool
-        if self.kind is float:
+        if self.is_float:
             return dtype == torch.float64 or (dtype == torch.float32 and self.magnitude <= FITS_32_BITS)
         return self.magnitude <= {torch.uint8: FITS_ANY, torch.int32: FITS_32_BITS}.get(dtype, FITS_64_BITS)
 
@@ -72,6 +126,8 @@ class NumberArgument:
 # names mean torch's tensor and Python's numbers.
 Tensor: TypeAlias = Buffer
 Number: TypeAlias = NumberArgument | int | float
+Device: TypeAlias = torch.device | str
+AnyNumbers: TypeAlias = Any  # an index, or nested lists: the numbers in it are read at run time
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -80,6 +136,13 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
         strides.append(stride)
         stride *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def broadcast_shape(buffers: Iterable[Buffer]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*(buffer.shape for buffer in buffers))
+    except ValueError as error:
+        raise UnsupportedError("the shapes do not broadcast") from error
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -102,7 +102,9 @@ def _toolchain() -> str:
     except (ImportError, OSError, ValueError) as error:
         raise CompilerUnavailableError(f"Numba cannot be used ({error})") from error
     here = Path(__file__)
-    sources = [here.with_name(name).read_text() for name in (here.name, "compiler.py", "lowering.py", "structs.py")]
+    sources = [
+        here.with_name(name).read_text() for name in (here.name, "compiler.py", "lanes.py", "lowering.py", "structs.py")
+    ]
     settings = sorted(
         item
         for item in os.environ.items()

@@ -13,7 +13,7 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
-from smallops.native import lowering
+from smallops.native import lanes, lowering  # noqa: F401 - importing them teaches Numba
 
 # No reference counting and no exceptions: the code then needs nothing from Numba at run time.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}

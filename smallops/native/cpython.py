@@ -1,10 +1,10 @@
-"""CPython's objects and functions, as native code sees them. `probe` places the fields."""
+"""CPython's and NumPy's objects and functions, as native code sees them. `probe` places the fields."""
 
 import ctypes
 from typing import Annotated
 
 from smallops.native.primitives import external
-from smallops.native.structs import Inline, Int32, Object, Pointer, Struct, UInt32
+from smallops.native.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt32
 
 
 class PyObject(Struct):
@@ -30,12 +30,34 @@ class PyList(Struct):
     items: Pointer[Object]
 
 
+class PySlice(Struct):
+    items: Annotated[Pointer[Object], Inline(3)]  # start, stop and step
+
+
+class PyArray(Struct):
+    """A NumPy array."""
+
+    data: int
+    rank: Int32
+    sizes: Pointer[int]
+    strides: Pointer[int]  # in bytes
+    descriptor: Object
+    flags: Int32
+
+
+class NumpyScalar(Struct):
+    int64: int
+    float32: Float32
+    float64: float
+
+
 class PyType(Struct):
     flags: UInt32
 
 
 HAVE_VECTORCALL = 1 << 11  # a type flag
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
+ALIGNED_WRITEABLE = 0x500  # array flags
 EQUAL = 2  # a comparison
 ARGUMENT_COUNT = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
 
@@ -46,6 +68,8 @@ compare = external("PyObject_RichCompareBool", Int32)
 dict_get = external("PyDict_GetItem", Object)
 int_value = external("PyLong_AsLongLongAndOverflow", int)
 new_int = external("PyLong_FromLongLong", Object)
+new_float = external("PyFloat_FromDouble", Object)
+new_bool = external("PyBool_FromLong", Object)
 new_tuple = external("PyTuple_New", Object)
 new_named_tuple = external("PyStructSequence_New", Object)
 raise_error = external("PyErr_SetObject")

@@ -20,9 +20,12 @@ from smallops.native.plan import (
     Plan,
 )
 from smallops.native.primitives import call_address, on_stack, out_of_line
-from smallops.native.signature import OVERLAP, PLANNED_FOR_TORCH, read_call
+from smallops.native.signature import read_call
 from smallops.native.state import BUCKET_BITS, STATE
 from smallops.native.structs import Inline, Object, Pointer, Struct
+from smallops.native.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH
+
+PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
 
 
 class Outcome(Struct):
@@ -60,6 +63,8 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
         outcome.plan = _find_plan(frame)
         if outcome.plan:
             break
+        if not _may_plan(function):
+            return EVER_CHANGING
         # The planner is Python, which lets other code change the arguments: read them again.
         planned = _call_back(STATE.planner, function, STATE.none, frame.address)
         if not planned:
@@ -73,6 +78,15 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
     if _overlaps(plan, frame):
         return OVERLAP
     return _run(plan, frame, function.dry, outcome)
+
+
+def _may_plan(function: Function) -> bool:
+    """Once a function's credit is spent, plan only one in `PLAN_PRICE` of its new signatures."""
+    function.credit += 1
+    if function.credit < PLAN_PRICE:
+        return False
+    function.credit -= PLAN_PRICE
+    return True
 
 
 def _layout_of(plan: Object) -> Plan:

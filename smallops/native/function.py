@@ -17,6 +17,7 @@ class Function(Struct):
     number_parameters: int  # a bit for each parameter whose numbers are read at run time
     sizeless: int  # whether dense operands of one shape share a plan whatever that shape is
     max_numel: int  # a larger argument goes to torch without being planned for
+    credit: int  # what it may spend on planning; see `entry._may_plan`
     dry: int  # whether to report how the call would go, rather than make it
 
 

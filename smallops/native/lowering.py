@@ -1,4 +1,4 @@
-"""Teaches Numba the structs, pointers and primitives. All hand-built LLVM IR is here."""
+"""Teaches Numba the structs, pointers and primitives. All hand-built IR is here and in `lanes`."""
 
 import operator
 from collections.abc import Callable
@@ -275,14 +275,16 @@ def _like(emit: Emitter, _: Any, value: Any) -> Any:
     return emit.context.cast(emit.builder, value, emit.types[1], emit.returns)
 
 
-@lowers(primitives.to_bits, lambda _: types.int64, types.Float)
+@lowers(primitives.to_bits, lambda x: types.Integer.from_bitwidth(x.bitwidth), types.Float)
 def _to_bits(emit: Emitter, value: Any) -> Any:
-    return emit.builder.sext(emit.builder.bitcast(value, ir.IntType(emit.types[0].bitwidth)), INT64)
+    return emit.builder.bitcast(value, ir.IntType(emit.returns.bitwidth))
 
 
 @lowers(primitives.from_bits, lambda model, _: model, types.Float, types.Integer)
 def _from_bits(emit: Emitter, model: Any, bits: Any) -> Any:
-    return emit.builder.bitcast(emit.builder.trunc(bits, ir.IntType(emit.returns.bitwidth)), model.type)
+    return emit.builder.bitcast(
+        emit.builder.trunc(emit.word(bits, emit.types[1]), ir.IntType(emit.returns.bitwidth)), model.type
+    )
 
 
 @lowers(primitives.polynomial, lambda x, _: x, types.Float, types.UniTuple)
@@ -294,6 +296,14 @@ def _polynomial(emit: Emitter, x: Any, coefficients: Any) -> Any:
     for term in lower:
         total = _float_function("llvm.fmuladd")(emit, total, x, term)
     return total
+
+
+@lowers(primitives.add_in_any_order, lambda total, _: total)
+def _add_in_any_order(emit: Emitter, total: Any, term: Any) -> Any:
+    term = _like(emit, total, term)
+    if isinstance(emit.returns, types.Float):
+        return emit.builder.fadd(total, term, flags=["reassoc"])
+    return emit.builder.add(total, term)
 
 
 # Calls

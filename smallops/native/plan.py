@@ -75,6 +75,7 @@ class Result(Struct):
     dtype: int
     rank: int
     numel: int
+    version: int  # torch makes some results by steps in place
     sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]
 

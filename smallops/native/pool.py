@@ -70,6 +70,13 @@ POOL = Pool.singleton()
 
 def take(result: Result, frame: Frame) -> Object:
     """Return a new reference to a tensor with the result's layout, or null with an exception set."""
+    tensor = _reuse_or_allocate(result, frame)
+    if tensor and PyTensor(tensor).impl.counter:
+        PyTensor(tensor).impl.counter.version = result.version
+    return tensor
+
+
+def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     sizes, strides, numel = result.sizes, result.strides, result.numel
     if result.sizeless:
         sizes, strides, numel = frame.model.sizes, frame.model.strides, frame.length
@@ -87,8 +94,6 @@ def take(result: Result, frame: Frame) -> Object:
             _doom(spare)
             spare = following if shelf.cursor else shelf.cursor
         elif dropped and _has_layout(impl, result, sizes, strides, frame):
-            if impl.counter:
-                impl.counter.version = 0
             if looks:
                 shelf.cursor = spare
             shelf.misses = 0

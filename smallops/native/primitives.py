@@ -61,9 +61,21 @@ same_bytes = Primitive("same_bytes")  # (struct, pointer) -> whether the pointer
 copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to the pointer
 
 like = Primitive("like")  # (x, value) -> value in x's type; Numba reads a literal as 64 bits wide
-to_bits = Primitive("to_bits")  # (float) -> the integer with its bits
+to_bits = Primitive("to_bits")  # (float) -> the integer of its width with its bits
 from_bits = Primitive("from_bits")  # (x, integer) -> the float of x's type with those bits
 polynomial = Primitive("polynomial")  # (x, coefficients from the constant up) -> its value in x's type
+
+# (total, term) -> their sum, which the compiler may regroup and so vectorise. The grouping is fixed
+# when the code is compiled, so it is the same at every call.
+add_in_any_order = Primitive("add_in_any_order")
+
+# Lanes are as many elements as fill a vector register. Those beyond `count` are zero and untouched.
+lane_count = Primitive("lane_count")  # (pointer) -> how many of its elements that is
+load_lanes = Primitive("load_lanes")  # (pointer, count) -> lanes
+store_lanes = Primitive("store_lanes")  # (pointer, count, lanes)
+broadcast_lanes = Primitive("broadcast_lanes")  # (pointer) -> lanes that all hold its element
+add_product = Primitive("add_product")  # (total, a, b) -> total + a * b, lane by lane
+sum_lanes = Primitive("sum_lanes")  # (lanes) -> their sum
 
 advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, each moved on
 # (pointers, strides, index) -> their elements. The compiler may assume that a store changes none

@@ -9,6 +9,7 @@ import struct
 import sys
 import sysconfig
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import torch
 from torch.autograd import forward_ad
 
 from smallops.native import cpython, libtorch
-from smallops.native.cpython import PyBytes, PyFloat, PyList, PyObject, PyTuple, PyType
+from smallops.native.cpython import NumpyScalar, PyArray, PyBytes, PyFloat, PyList, PyObject, PySlice, PyTuple, PyType
 from smallops.native.libtorch import MAX_RANK, PyTensor, StorageImpl, TensorImpl, ThreadState, VersionCounter
 from smallops.native.pool import MAX_IMPL_BYTES, MAX_STORAGE_BYTES
 from smallops.native.primitives import External
@@ -50,6 +51,7 @@ def probe() -> dict[External, int]:
         raise ProbeError("it needs a 64-bit little-endian machine")
     functions = _find_functions()
     _probe_python()
+    _probe_numpy()
     _probe_tensor()
     _probe_storage()
     _probe_autograd()
@@ -90,18 +92,27 @@ def _probe_python() -> None:
     after_length = range(length + WORD, list.__basicsize__, WORD)
     items = first("a list's items", after_length, lambda offset: is_readable(word_at(id(in_list) + offset)))
     PyList.place(length=length, items=items)
+    in_slice = slice(marker, None, None)
+    PySlice.place(items=offset_of("a slice's items", id(marker), id(in_slice), slice.__basicsize__))
     PyType.place(flags=offset_of("a type's flags", dict.__flags__, id(dict), type.__basicsize__))
 
     objects = {
         "tensor_type": torch.Tensor,
         "parameter_type": torch.nn.Parameter,
         "float_type": float,
-        "numpy_float_type": np.float64,
         "int_type": int,
         "bool_type": bool,
         "str_type": str,
         "tuple_type": tuple,
         "list_type": list,
+        "slice_type": slice,
+        "size_type": torch.Size,
+        "device_type": torch.device,
+        "generator_type": torch.Generator,
+        "array_type": np.ndarray,
+        "numpy_int64_type": np.int64,
+        "numpy_float32_type": np.float32,
+        "numpy_float64_type": np.float64,
         "none": None,
         "forward_ad_globals": vars(forward_ad),
         "forward_ad_level": _FORWARD_AD_LEVEL,
@@ -110,6 +121,25 @@ def _probe_python() -> None:
     for name, value in objects.items():
         setattr(STATE, name, id(value))
     expect(isinstance(vars(forward_ad).get(_FORWARD_AD_LEVEL), int), "the forward AD level")
+
+
+def _probe_numpy() -> None:
+    scalar, array = np.int64(123456), np.zeros((2, 3, 5), np.float32)[:, :, 1:]
+    value = offset_of("a NumPy scalar's value", 123456, id(scalar), np.int64.__basicsize__)
+    NumpyScalar.place(int64=value, float32=value, float64=value)
+
+    def find(subject: str, matches: Callable[[int], object]) -> int:
+        offsets = range(object.__basicsize__, np.ndarray.__basicsize__, WORD)
+        return first(f"an array's {subject}", offsets, lambda offset: matches(word_at(id(array) + offset)))
+
+    PyArray.place(
+        data=find("data", lambda word: word == array.ctypes.data),
+        rank=find("rank", lambda word: word & 0xFFFFFFFF == array.ndim),
+        sizes=find("sizes", lambda word: is_readable(word) and word_at(word + WORD) == array.shape[1]),
+        strides=find("strides", lambda word: is_readable(word) and word_at(word) == array.strides[0]),
+        descriptor=find("dtype", lambda word: word == id(array.dtype)),
+        flags=find("flags", lambda word: word & 0xFFFFFFFF == array.flags.num),
+    )
 
 
 def _probe_tensor() -> None:
@@ -125,10 +155,11 @@ def _probe_tensor() -> None:
     found = {name: offset_of(f"a tensor's {name}", value, view._cdata, MAX_IMPL_BYTES) for name, value in known.items()}
     expect(found["strides"] - found["sizes"] == MAX_RANK * WORD, "the room for a tensor's sizes")
     TensorImpl.place(**found, rank=found["sizes"] - WORD, dtype=found["numel"] + WORD)
-    for dtype, native in DTYPES.items():
+    for index, (dtype, native) in enumerate(DTYPES.items()):
         sample = torch.zeros(1, dtype=dtype)
         DTYPE_CODES[dtype] = byte_at(sample._cdata + found["numel"] + WORD)
         STATE.itemsizes[DTYPE_CODES[dtype]] = native.itemsize
+        STATE.array_dtypes[index].descriptor, STATE.array_dtypes[index].code = id(native), DTYPE_CODES[dtype]
 
     # CPython keeps some of an object's fields in the four words before it.
     tensor = torch.zeros(1)

@@ -5,6 +5,7 @@ from typing import Annotated
 from smallops.native.structs import Inline, Object, Pointer, Struct
 
 DTYPE_CODES = 256
+ARRAY_DTYPES = 6
 BUCKET_BITS = 13
 
 
@@ -16,17 +17,29 @@ class KeySets(Struct):
     excluded: int
 
 
+class ArrayDtype(Struct):
+    descriptor: Object  # a NumPy dtype
+    code: int  # torch's number for it
+
+
 class State(Struct):
     # Found by `probe`.
     tensor_type: Object
     parameter_type: Object
     float_type: Object
-    numpy_float_type: Object
     int_type: Object
     bool_type: Object
     str_type: Object
     tuple_type: Object
     list_type: Object
+    slice_type: Object
+    size_type: Object
+    device_type: Object
+    generator_type: Object
+    array_type: Object
+    numpy_int64_type: Object
+    numpy_float32_type: Object
+    numpy_float64_type: Object
     none: Object
     forward_ad_globals: Object
     forward_ad_level: Object  # a key of those globals
@@ -37,6 +50,7 @@ class State(Struct):
     unshared_counter: int  # `VersionCounter.references`
     keys: Annotated[Pointer[KeySets], Inline(2)]  # outside inference mode, and in it
     itemsizes: Annotated[Pointer[int], Inline(DTYPE_CODES)]  # zero where there are no kernels
+    array_dtypes: Annotated[Pointer[ArrayDtype], Inline(ARRAY_DTYPES)]
 
     # Set by the dispatcher.
     buckets: Pointer[Object]  # tuples of plans, by the hash of their signature

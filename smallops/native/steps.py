@@ -1,12 +1,55 @@
 """The steps that deal in Python objects rather than elements. Native code."""
 
-from smallops.native import cpython
+from typing import Any
+
+import numpy as np
+
+from smallops.native import cpython, pool
+from smallops.native.arguments import locate
 from smallops.native.cpython import PyObject, PyTuple
 from smallops.native.libtorch import PyTensor, TensorImpl
-from smallops.native.plan import DONE, FAILED, FIRST_ARGUMENT, Frame, Slot
-from smallops.native.signature import locate
+from smallops.native.plan import DONE, FAILED, FIRST_ARGUMENT, Frame, Result, Slot
+from smallops.native.primitives import copy_bytes
 from smallops.native.state import STATE
-from smallops.native.structs import Object, Pointer
+from smallops.native.structs import WORD, Object, Pointer
+
+
+def box_float(frame: Frame, target: int, value: Pointer[Any]) -> int:
+    return _put(frame, target, cpython.new_float(np.float64(value[0])))
+
+
+def box_integer(frame: Frame, target: int, value: Pointer[Any]) -> int:
+    return _put(frame, target, cpython.new_int(value[0]))
+
+
+def box_bool(frame: Frame, target: int, value: Pointer[Any]) -> int:
+    return _put(frame, target, cpython.new_bool(value[0]))
+
+
+def box_address(frame: Frame, target: int, pointer: Pointer[Any]) -> int:
+    return _put(frame, target, cpython.new_int(pointer.address))
+
+
+def none(frame: Frame, target: int) -> int:
+    cpython.hold(STATE.none)
+    return _put(frame, target, STATE.none)
+
+
+def result_with_rows(frame: Frame, target: int, layout: Pointer[Any], rows: Pointer[int]) -> int:
+    """Make a tensor like a `Result` of one row, but with a number of rows that a step has counted."""
+    result = Result(frame.temporary.address + WORD)  # the first word is `pool.take`'s
+    copy_bytes(Result(layout.address), result)
+    result.sizes[0] = rows[0]
+    result.numel *= rows[0]
+    tensor = pool.take(result, frame)
+    if tensor:
+        frame.slots[target].data = PyTensor(tensor).impl.storage.data
+    return _put(frame, target, tensor)
+
+
+def _put(frame: Frame, target: int, item: Object) -> int:
+    frame.slots[target].object = item
+    return DONE if item else FAILED
 
 
 def pack(frame: Frame, target: int, tuple_type: Object, count: int, slots: Pointer[int]) -> int:

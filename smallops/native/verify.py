@@ -11,7 +11,18 @@ import numpy as np
 import torch
 
 from smallops.native import libtorch
-from smallops.native.cpython import PyBytes, PyFloat, PyList, PyObject, PyTuple, PyType
+from smallops.native.cpython import (
+    ALIGNED_WRITEABLE,
+    NumpyScalar,
+    PyArray,
+    PyBytes,
+    PyFloat,
+    PyList,
+    PyObject,
+    PySlice,
+    PyTuple,
+    PyType,
+)
 from smallops.native.libtorch import PyTensor, ThreadState
 from smallops.native.primitives import External
 from smallops.native.probe import DTYPE_CODES, symbol_address
@@ -22,6 +33,7 @@ from smallops.native.state import STATE
 def verify(functions: dict[External, int]) -> None:
     """Raise `ProbeError` unless every finding holds. The thread must be in torch's default state."""
     _verify_python()
+    _verify_numpy()
     for tensor in _varied_tensors():
         _verify_tensor(tensor, functions)
     _verify_signs_of_use()
@@ -45,12 +57,23 @@ def _verify_python() -> None:
     frozen, data = tuple(items), (12345).to_bytes(8, "little")
     for view in (PyList(id(items)), PyTuple(id(frozen))):
         expect(view.length == 7 and view.items[6] == id(items[6]), "a sequence's items")
-    for number in (-0.125, np.float64(2.5)):
-        expect(PyFloat(id(number)).value == number, "a float's value")
+    number, span = -0.125, slice(*items[:3])
+    expect(PyFloat(id(number)).value == number, "a float's value")
+    expect(PySlice(id(span)).items.read(3) == [id(item) for item in items[:3]], "a slice's items")
     expect(PyBytes(id(data)).content[0] == 12345, "the content of bytes")
     expect(PyType(id(torch.Tensor)).flags == torch.Tensor.__flags__, "a type's flags")
     expect(PyObject(id(items)).type == id(list), "an object's type")
     expect(PyObject(id(items)).references == 1 <= sys.getrefcount(items) <= 2, "an object's reference count")
+
+
+def _verify_numpy() -> None:
+    for scalar in (np.int64(-7), np.float32(2.5), np.float64(0.1)):
+        expect(getattr(NumpyScalar(id(scalar)), scalar.dtype.name) == scalar, "a NumPy scalar's value")
+    for array in (np.zeros((4, 6))[1:, ::2].T, np.broadcast_to(np.int32(1), (2, 3))):
+        view = PyArray(id(array))
+        expect((view.data, view.rank, view.descriptor) == (array.ctypes.data, 2, id(array.dtype)), "an array")
+        expect([*view.sizes.read(2), *view.strides.read(2)] == [*array.shape, *array.strides], "an array's layout")
+        expect((view.flags & ALIGNED_WRITEABLE == ALIGNED_WRITEABLE) == array.flags.behaved, "an array's flags")
 
 
 def _varied_tensors() -> Iterator[torch.Tensor]:

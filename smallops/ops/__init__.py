@@ -1,6 +1,23 @@
-"""The op records, by family. Importing this package fills `registry.OPS`."""
+"""The op records, by family. Importing this package fills `OPS`."""
 
-from smallops.ops import arithmetic, comparison, selection, transcendental
+from smallops.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    comparison,
+    construction,
+    extremes,
+    gathering,
+    losses,
+    movement,
+    normalization,
+    products,
+    reductions,
+    sampling,
+    selection,
+    sorting,
+    subscripts,
+    transcendental,
+)
 from smallops.ops.registry import OPS
 
-__all__ = ["OPS", "arithmetic", "comparison", "selection", "transcendental"]
+__all__ = ["OPS"]

@@ -112,7 +112,7 @@ def pow(input: Tensor | Number, exponent: Tensor | Number) -> Map:
     """`input ** exponent`."""
     if isinstance(input, Buffer) and isinstance(exponent, NumberArgument):
         # torch does not round the exponent to float32, which for a large result is many ulp.
-        real = input.dtype.is_floating_point or exponent.kind is float
+        real = input.dtype.is_floating_point or exponent.is_float
         return Map(POW_BY_NUMBER, input, As(exponent, torch.float64) if real else exponent)
     return Map(POW, input, exponent)
 

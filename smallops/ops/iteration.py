@@ -1,7 +1,8 @@
 """Turns buffers of one shape into loops, and adds the steps that run over them."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,10 +42,56 @@ def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
     *planes, rows, columns = _loops(plan, _in_memory_order(target, source))
     if rows.size > 1 and columns.size < min(rows.size, _SHORTEST_ROW):
         rows, columns = columns, rows
+    copy_along(plan, target, source, [*planes, rows, columns])
+
+
+def copy_along(plan: PlanBuilder, target: Buffer, source: Buffer, dimensions: Sequence[Dimension]) -> None:
+    """Add a copy over the given dimensions. The sizes of the last two may be known only at run time."""
+    *planes, rows, columns = dimensions
     plan.run(loops.copy, target, source, grid(planes), (rows.size, *rows.strides), (columns.size, *columns.strides))
 
 
-def converted(plan: PlanBuilder, source: Buffer, dtype: torch.dtype) -> Buffer:
+def check_cast(plan: PlanBuilder, source: Buffer, dtype: torch.dtype) -> None:
+    """Leave to torch the floats that an integer dtype cannot hold: what they become depends on the CPU."""
+    if source.dtype.is_floating_point and not dtype.is_floating_point and dtype != torch.bool:
+        limits = float(torch.iinfo(dtype).min - 1), float(torch.iinfo(dtype).max + 1)
+        require(plan, _inside, source, *(plan.operand(limit, torch.float64) for limit in limits))
+
+
+def _inside(x: Any, low: float, high: float) -> bool:
+    return (x > low) & (x < high)
+
+
+def apply(plan: PlanBuilder, target: Buffer, formula: Callable[..., Any], *inputs: Buffer) -> None:
+    """Add the steps that fill `target` with a formula's values. Each input keeps its dtype."""
+    RowLoop(plan, target, target.dtype, [(buffer, buffer.dtype) for buffer in inputs]).map(formula)
+
+
+def require(plan: PlanBuilder, condition: Callable[..., Any], *inputs: Buffer) -> None:
+    """Add a step that declines the call unless a condition holds for all elements. The first input has the shape."""
+    RowLoop(plan, inputs[0], inputs[0].dtype, [(buffer, buffer.dtype) for buffer in inputs]).check(condition)
+
+
+def dense(plan: PlanBuilder, source: Buffer, dtype: torch.dtype | None = None) -> Buffer:
+    """Return the source if it is dense and of the dtype, or else a copy in scratch memory that is."""
+    if source.is_dense and dtype in (None, source.dtype):
+        return source
+    staged = plan.scratch(dtype or source.dtype, source.shape)
+    check_cast(plan, source, staged.dtype)
+    copy(plan, staged, source)
+    return staged
+
+
+@contextlib.contextmanager
+def dense_target(plan: PlanBuilder, target: Buffer) -> Iterator[Buffer]:
+    """Give a dense buffer for the steps added in the block to fill, and have it end up in `target`."""
+    staged = target if target.is_dense else plan.scratch(target.dtype, target.shape)
+    yield staged
+    if staged is not target:
+        copy(plan, target, staged)
+
+
+def _converted(plan: PlanBuilder, source: Buffer, dtype: torch.dtype) -> Buffer:
     """Return a dense copy in scratch memory. A source that is one element broadcast stays so."""
     shape = source.shape if any(source.strides) or source.numel == 0 else ()
     staged = plan.scratch(dtype, shape)
@@ -76,7 +123,7 @@ class RowLoop:
         direct = usable(self._target, dtype, columns.strides[0])
         self._out = self._target if direct else plan.scratch(dtype, self._target.shape)
         self._inputs = tuple(
-            source if usable(source, wanted, step) else converted(plan, source, wanted)
+            source if usable(source, wanted, step) else _converted(plan, source, wanted)
             for source, (_, wanted), step in zip(sources, inputs, columns.strides[1:], strict=True)
         )
         self._rows, self._columns = _loops(plan, [self._out, *self._inputs])
@@ -97,10 +144,7 @@ class RowLoop:
 
 def _in_memory_order(target: Buffer, *sources: Buffer) -> list[Buffer]:
     """Broadcast to the target's shape, and permute all so that the target is written in order."""
-    order = sorted(range(len(target.shape)), key=lambda dim: -target.strides[dim])
-    shape = tuple(target.shape[dim] for dim in order)
-    buffers = [buffer.expand(target.shape) for buffer in (target, *sources)]
-    return [buffer.view(shape, tuple(buffer.strides[dim] for dim in order)) for buffer in buffers]
+    return [buffer.expand(target.shape).permute(target.memory_order) for buffer in (target, *sources)]
 
 
 def _loops(plan: PlanBuilder, buffers: Sequence[Buffer]) -> list[Dimension]:

@@ -1,11 +1,22 @@
-"""Every op, by its public name."""
+"""Every op, by its public name, and how a rule becomes one.
 
+A *rule* is a function whose parameters and docstring become an op's. It is called when planning,
+with descriptions of the arguments, and only if they are of the types that it is annotated with.
+"""
+
+import functools
 import inspect
-from typing import Any
+import operator
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 
-from smallops.dispatch.op import Op
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Accuracy, Op, Sample, TensorMaker
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import UnsupportedError
 
@@ -14,21 +25,117 @@ INTEGERS = (torch.int64, torch.int32, torch.uint8)
 NUMERIC = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMERIC, torch.bool)
 
-OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="Tensor | None")
+CHEAP = 32768  # the threshold of an op that costs little more than its memory traffic
 
 OPS: dict[str, Op] = {}
 
+_OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="Tensor | None")
+_NAMESPACES = {"": "torch", "functional": "torch.nn.functional", "linalg": "torch.linalg"}
 
-def register(op: Op) -> None:
+Rule = Callable[..., Any]
+Lowering = Callable[[PlanBuilder, Rule, inspect.BoundArguments], Any]  # a family's way to plan with a rule
+
+
+def register(
+    rule: Rule,
+    lowering: Lowering,
+    *,
+    samples: Callable[[TensorMaker], list[Sample]],
+    names: Sequence[str] = (),
+    summary: str = "",
+    twin: str = "",
+    returns: str = "Tensor",
+    out: bool = True,
+    accuracy: Accuracy = Accuracy.EXACT,
+    dtypes: tuple[torch.dtype, ...] = EVERY_DTYPE,
+    max_work: int = CHEAP,
+    max_work_float64: int | None = None,
+    **fields: Any,
+) -> None:
+    """Add an op under each name, by default the rule's, and its in-place form if torch has one.
+
+    `twin` is the dotted name of the torch function, where that does not follow from the op's.
+    `out` says whether the op takes `out=`. The rest are fields of `Op`.
+    """
+    parameters = [each for each in inspect.signature(rule).parameters.values() if each.name != "plan"]
+    out_parameter = _OUT if returns == "Tensor" else _OUT.replace(annotation="Any")
+
+    def lower(plan: PlanBuilder, call: Call) -> Any:
+        return lowering(plan, rule, _bind(call, rule))
+
+    for name in names or [rule.__name__]:
+        namespace, _, short_name = name.rpartition(".")
+        twin_name = twin or f"{_NAMESPACES[namespace]}.{short_name}"
+        op = Op(
+            name=name,
+            twin=_find(twin_name),
+            twin_name=twin_name,
+            signature=inspect.Signature(parameters + [out_parameter] * out, return_annotation=returns),
+            summary=summary or inspect.getdoc(rule) or "",
+            lower=lower,
+            accuracy=accuracy,
+            samples=samples,
+            max_work={None: max_work, torch.float64: max_work_float64 or max_work},
+            dtypes=dtypes,
+            **fields,
+        )
+        _add(op)
+        if twin_name == f"torch.{name}" and hasattr(torch.Tensor, f"{name}_"):
+            _add(_in_place(op, parameters))
+
+
+def _add(op: Op) -> None:
     assert op.name not in OPS, f"{op.name} is defined twice"
     OPS[op.name] = op
 
 
-def bind(call: Call) -> dict[str, Any]:
-    """Return a call's arguments by name, defaults included."""
+def _find(dotted_name: str) -> Callable[..., Any]:
+    module, _, path = dotted_name.partition(".")
+    return operator.attrgetter(path)({"torch": torch, "operator": operator}[module])
+
+
+def _in_place(op: Op, parameters: list[inspect.Parameter]) -> Op:
+    first, *others = parameters
+    twin_name = f"torch.Tensor.{op.name}_"
+    return replace(
+        op,
+        name=f"{op.name}_",
+        twin=_find(twin_name),
+        twin_name=twin_name,
+        signature=op.signature.replace(
+            parameters=[first.replace(kind=first.POSITIONAL_ONLY, annotation="Tensor"), *others]
+        ),
+        summary=f"`{op.name}`, in place.",
+        functional=op,
+    )
+
+
+def _bind(call: Call, rule: Rule) -> inspect.BoundArguments:
+    """Return the rule's arguments. `out=` is not one: the op's family looks after it."""
     try:
         bound = call.op.signature.bind(*call.args, **call.kwargs)
     except TypeError as error:
         raise UnsupportedError(f"the arguments are not of the form that smallops knows ({error})") from error
-    bound.apply_defaults()
-    return bound.arguments
+    bound.arguments.pop("out", None)
+    hints = _hints(rule)
+    for name, value in bound.arguments.items():
+        several = call.op.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        if not all(_matches(item, hints[name]) for item in (value if several else [value])):
+            raise UnsupportedError(f"`{name}` is of a kind that smallops leaves to torch")
+    return bound
+
+
+@functools.cache
+def _hints(rule: Rule) -> dict[str, Any]:
+    return typing.get_type_hints(rule)
+
+
+def _matches(value: Any, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_matches(value, choice) for choice in arguments)
+    if origin is Literal:
+        return any(type(value) is type(choice) and value == choice for choice in arguments)
+    if origin is Sequence:
+        return isinstance(value, tuple | list) and all(_matches(item, arguments[0]) for item in value)
+    return hint is Any or type(value) is hint or (hint is float and type(value) is int)

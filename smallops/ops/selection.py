@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Number, Tensor
+from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError
 from smallops.kernels import arithmetic
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.elementwise import As, Map, elementwise, of_two_tensors
@@ -35,7 +35,7 @@ def _bounds(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@elementwise("clip", dtypes=NUMERIC, samples=_bounds)
+@elementwise("clamp", "clip", dtypes=NUMERIC, samples=_bounds)
 def clamp(input: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Map:
     """Raise elements to `min`, then lower them to `max`."""
     if max is None:
@@ -62,7 +62,19 @@ def _choose(condition: bool, a: Any, b: Any) -> Any:
 @elementwise(samples=lambda make: [sample(make(dtype=torch.bool), make(), other) for other in (make(), 0)])
 def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Map:
     """`input` where `condition` holds, and `other` elsewhere."""
+    if condition.dtype != torch.bool:
+        raise UnsupportedError("the condition is not of bools")
     return Map(_choose, As(condition, torch.bool), input, other)
+
+
+@elementwise(
+    out=False, samples=lambda make: [sample(make(), make(dtype=torch.bool), value) for value in (False, make(1)[0])]
+)
+def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Map:
+    """`value` where `mask` holds, and `input` elsewhere."""
+    if isinstance(value, Buffer) and value.dtype != input.dtype:
+        raise UnsupportedError("a value of another dtype may be outside the range of the tensor's")
+    return Map(_choose, As(mask, torch.bool), value, input)
 
 
 @elementwise(samples=lambda make: [sample(make()), sample(make(), 1.0, posinf=2.0)])

@@ -11,9 +11,8 @@ import smallops
 from smallops.dispatch import cache, planner
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy, Op
-from smallops.dispatch.rehearsal import rehearse
+from smallops.dispatch.rehearsal import Rehearsal
 from smallops.ops.iteration import RowLoop, copy
-from smallops.ops.registry import bind
 from tests.support import check, routed
 
 pytestmark = pytest.mark.native
@@ -30,14 +29,14 @@ def sum_and_scaled(tensors, *, scale: "Number" = 1.0, swap=False):  # noqa: F821
 
 
 def lower_sum_and_scaled(plan, call):
-    arguments = bind(call)
-    total, scaled = map(plan.result, rehearse(sum_and_scaled, call.args, call.kwargs))
+    arguments = {"scale": 1.0, "swap": False, **call.op.signature.bind(*call.args, **call.kwargs).arguments}
+    total, scaled = map(plan.result, Rehearsal(sum_and_scaled, call.args, call.kwargs).result)
     first, *others = arguments["tensors"]
     dtype = total.dtype
     copy(plan, total, first)
     for other in others:
         RowLoop(plan, total, dtype, [(total, dtype), (other, dtype)]).map(add)
-    RowLoop(plan, scaled, dtype, [(total, dtype), (plan.number(arguments["scale"], dtype), dtype)]).map(multiply)
+    RowLoop(plan, scaled, dtype, [(total, dtype), (plan.operand(arguments["scale"], dtype), dtype)]).map(multiply)
     return (scaled, total) if arguments["swap"] else (total, scaled)
 
 
@@ -63,7 +62,7 @@ def copy_after(callback):
 
     def lower(plan, call):
         [source] = call.args[0]
-        result = plan.result(rehearse(torch.clone, [source], {}))
+        result = plan.result(Rehearsal(torch.clone, [source], {}).result)
         plan.begin_effects()
         plan.call_python(callback, source)
         copy(plan, result, source)

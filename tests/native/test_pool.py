@@ -31,7 +31,7 @@ def assert_like_new(result, ones, value):
     assert type(result) is torch.Tensor
     assert result.equal(ones * value)
     assert (result.stride(), result.storage_offset(), result._version) == (ones.stride(), 0, 0)
-    assert not (result.requires_grad or result.is_shared() or vars(result) or weakref.getweakrefs(result))
+    assert not any([result.requires_grad, result.is_shared(), vars(result), weakref.getweakrefs(result)])
     assert result.grad is None
     assert result._use_count() == 1
     assert not torch._C._is_cow_tensor(result)

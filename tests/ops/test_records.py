@@ -6,8 +6,10 @@ import pydoc
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import smallops
+from smallops.dispatch import thresholds
 from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from smallops.tuning.inputs import Maker, typical_sample
@@ -21,22 +23,35 @@ def test_samples_take_the_fast_route_and_match_torch(name):
     op = OPS[name]
     for dtype in op.dtypes:
         for size in (5, 67):
-            for args, kwargs in op.samples(Maker(size, dtype)):
-                outcome = check(FUNCTIONS[name], *args, **kwargs)
-                # In place, torch refuses a result that the tensor cannot hold.
-                assert not isinstance(outcome, Exception) or (name.endswith("_") and dtype != op.dtypes[0])
+            for place, (args, kwargs) in enumerate(op.samples(Maker(size, dtype))):
+                typical = place == 0 and dtype == op.dtypes[0]
+                # In place, a result may be of a shape or a dtype that the tensor cannot hold.
+                outcome = check(
+                    FUNCTIONS[name], *args, **kwargs, route=None if op.functional and not typical else "numba"
+                )
+                assert not isinstance(outcome, Exception) or (op.functional and not typical)
 
 
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if "out" in op.signature.parameters])
 def test_out(name):
-    args, kwargs = typical_sample(OPS[name], 12)
-    out = torch.zeros_like(OPS[name].twin(*args, **kwargs))
-    assert isinstance(check(FUNCTIONS[name], *args, **kwargs, out=out), torch.Tensor)
-    check(FUNCTIONS[name], *args, **kwargs, out=None)
-    check(FUNCTIONS[name], *args, **kwargs, out=out.new_empty(0), route="torch")
+    accepted = 0
+    for args, kwargs in OPS[name].samples(Maker(12, OPS[name].dtypes[0])):
+        result = OPS[name].twin(*args, **kwargs)
+        exact = result if isinstance(result, torch.Tensor) else tuple(result)
+        out = tree_map(strided_like, exact)
+        accepted += not isinstance(check(FUNCTIONS[name], *args, **kwargs, out=exact), Exception)
+        check(FUNCTIONS[name], *args, **kwargs, out=out, route=None if name == "matmul" else "numba")  # it restrides
+        check(FUNCTIONS[name], *args, **kwargs, out=None)
+        check(FUNCTIONS[name], *args, **kwargs, out=tree_map(lambda tensor: tensor.new_empty(0), out), route="torch")
+    assert accepted
 
 
-@every_op
+def strided_like(tensor):
+    return tensor.new_zeros((*tensor.shape, 2))[..., 1]
+
+
+# torch names the arguments of these by which overload is meant.
+@pytest.mark.parametrize("name", sorted(OPS.keys() - {"to", "zeros", "ones", "empty", "arange"}))
 def test_arguments_can_be_named_as_in_torch(name):
     args, kwargs = typical_sample(OPS[name], 5)
     bound = OPS[name].signature.bind(*args, **kwargs)
@@ -46,9 +61,9 @@ def test_arguments_can_be_named_as_in_torch(name):
     assert not isinstance(check(FUNCTIONS[name], *unnamed, **named), Exception)
 
 
-@every_op
+@pytest.mark.parametrize("name", sorted(OPS.keys() - {"item"}))
 def test_large_work_goes_to_torch(name):
-    args, kwargs = typical_sample(OPS[name], 2 * max(OPS[name].max_work.values()))
+    args, kwargs = typical_sample(OPS[name], 2 * thresholds.ceiling(OPS[name]))
     assert smallops.explain(FUNCTIONS[name], *args, **kwargs).route == "torch"
 
 

@@ -1,0 +1,143 @@
+"""Kernels that move elements by index.
+
+Indices are first checked and turned into offsets, and only then is anything read or written. A check
+that fails declines the call, so that torch raises its own error.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from smallops.kernels.loops import offsets
+from smallops.native.plan import DECLINED, DONE, Frame
+from smallops.native.structs import Pointer
+
+Offsets = Pointer[int]
+Run = tuple[int, int]  # a size and a stride
+
+
+def add_offsets(
+    out: Offsets, base: Offsets, base_step: int, indices: Pointer[Any], count: int, dim: Run, least: int
+) -> int:
+    """Add each index's offset along a dimension to `base`. Those from `least` to -1 count from the end."""
+    size, stride = dim
+    valid = True
+    for place in range(count):
+        index = indices[place]
+        valid &= (index >= least) & (index < size)
+        out[place] = base[place * base_step] + (index + size if index < 0 else index) * stride
+    return DONE if valid else DECLINED
+
+
+def grid_offsets(out: Offsets, rows: Pointer[int], columns: Run) -> None:
+    """Write the offset of every element of a strided buffer."""
+    count, stride = columns
+    for row in range(rows[0]):
+        start, _ = offsets(rows, row)
+        for column in range(count):
+            out[column] = start + column * stride
+        out += count
+
+
+def mask_offsets(out: Offsets, found: Pointer[int], mask: Pointer[bool], count: int, stride: int, expected: int) -> int:
+    """Write the offsets of a mask's true elements, and count them. Decline unless there are `expected`, if given."""
+    total = 0
+    for index in range(count):
+        out[total] = index * stride
+        total += mask[index]
+    found[0] = total
+    return DONE if expected < 0 or total == expected else DECLINED
+
+
+def take(
+    out: Pointer[Any], source: Pointer[Any], outer: Pointer[int], chosen: Offsets, count: Pointer[int], inner: Run
+) -> None:
+    """For each point of the `outer` grid and each offset, append a run of the source to `out`."""
+    (length, stride), chosen_count = inner, count[0]
+    for point in range(outer[0]):
+        start = source + offsets(outer, point)[0]
+        if length == 1:
+            for place in range(chosen_count):
+                out[place] = start[chosen[place]]
+        else:
+            for place in range(chosen_count):
+                run, into = start + chosen[place], out + place * length
+                for index in range(length):
+                    into[index] = run[index * stride]
+        out += chosen_count * length
+
+
+@functools.cache
+def put_kernel(combine: Callable[[Any, Any], Any]) -> Callable[..., None]:
+    """Return the reverse of `take`. `step` is 1 for dense values, or 0 for one value."""
+
+    def put(
+        target: Pointer[Any],
+        values: Pointer[Any],
+        step: int,
+        outer: Pointer[int],
+        chosen: Offsets,
+        count: Pointer[int],
+        inner: Run,
+    ) -> None:
+        (length, stride), chosen_count = inner, count[0]
+        for point in range(outer[0]):
+            start = target + offsets(outer, point)[0]
+            if length == 1:
+                for place in range(chosen_count):
+                    start[chosen[place]] = combine(start[chosen[place]], values[place * step])
+            else:
+                for place in range(chosen_count):
+                    run, given = start + chosen[place], values + place * length * step
+                    for index in range(length):
+                        run[index * stride] = combine(run[index * stride], given[index * step])
+            values += chosen_count * length * step
+
+    return put
+
+
+def select(frame: Frame, target: int, source: Pointer[Any], index: Pointer[int], dim: Run) -> int:
+    """Point a slot at the source's elements with one index along a dimension."""
+    size, stride = dim
+    if not -size <= index[0] < size:
+        return DECLINED
+    frame.slots[target].data = (source + (index[0] + size if index[0] < 0 else index[0]) * stride).address
+    return DONE
+
+
+def slice_length(
+    frame: Frame, target: int, bounds: tuple[Pointer[int], Pointer[int]], size: int, allowed: tuple[int, int]
+) -> int:
+    """Make a slot's `data` the length of a slice. Decline unless that is in the allowed range."""
+    length = frame.slots[target].data = max(_slice_bound(bounds[1][0], size) - _slice_bound(bounds[0][0], size), 0)
+    return DONE if allowed[0] <= length <= allowed[1] else DECLINED
+
+
+def slice_start(frame: Frame, target: int, source: Pointer[Any], start: Pointer[int], dim: Run) -> None:
+    """Point a slot at the first of the source's elements in a slice."""
+    frame.slots[target].data = (source + _slice_bound(start[0], dim[0]) * dim[1]).address
+
+
+def _slice_bound(bound: int, size: int) -> int:
+    return max(bound + size, 0) if bound < 0 else min(bound, size)
+
+
+def roll(out: Pointer[Any], source: Pointer[Any], outer: int, size: int, inner: int, shift: Pointer[int]) -> None:
+    length = size * inner
+    wrapped = shift[0] % size * inner
+    for _ in range(outer):
+        for index in range(wrapped):
+            out[index] = source[length - wrapped + index]
+        for index in range(length - wrapped):
+            out[wrapped + index] = source[index]
+        out, source = out + length, source + length
+
+
+def one_hot(out: Pointer[int], classes: Pointer[int], count: int, width: int) -> int:
+    for index in range(count * width):
+        out[index] = 0
+    for index in range(count):
+        if not 0 <= classes[index] < width:
+            return DECLINED
+        out[index * width + classes[index]] = 1
+    return DONE

@@ -1,0 +1,180 @@
+"""Kernels over the rows of a dense matrix: reductions, scans and normalisations.
+
+Floats are summed in float64, which makes the order of the sum matter little.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from smallops.kernels.floats import ONE, sqrt
+from smallops.kernels.order import ordered_bits
+from smallops.native.plan import DECLINED, DONE
+from smallops.native.primitives import add_in_any_order, from_bits, like, to_bits
+from smallops.native.structs import Pointer
+
+Row = Pointer[Any]
+BLOCK = 512  # a sum of sums of this many errs far less than one long sum
+
+
+@functools.cache
+def reduce_kernel(reduce: Callable[[Row, int], Any]) -> Callable[..., None]:
+    """Return a loop that reduces each row to one element."""
+
+    def reduce_rows(out: Pointer[Any], matrix: Row, rows: int, count: int) -> None:
+        for row in range(rows):
+            out[row] = reduce(matrix + row * count, count)
+
+    return reduce_rows
+
+
+def float_total(row: Row, count: int) -> float:
+    total = 0.0
+    while count > 0:
+        block = 0.0
+        for index in range(min(count, BLOCK)):
+            block = add_in_any_order(block, row[index])
+        total, row, count = total + block, row + BLOCK, count - BLOCK
+    return total
+
+
+def integer_total(row: Row, count: int) -> int:
+    total = 0
+    for index in range(count):
+        total = add_in_any_order(total, row[index])
+    return total
+
+
+def mean(row: Row, count: int) -> Any:
+    """Like torch, round the sum first, so that it overflows where torch's does."""
+    return like(row[0], float_total(row, count)) / like(row[0], count)
+
+
+def float_product(row: Row, count: int) -> float:
+    even = odd = 1.0  # two chains, since each multiplication waits for the last
+    for pair in range(count >> 1):
+        even, odd = even * row[2 * pair], odd * row[2 * pair + 1]
+    return even * odd * (row[count - 1] if count & 1 else 1.0)
+
+
+def integer_product(row: Row, count: int) -> Any:
+    product = np.uint64(1)  # unsigned, since it wraps around
+    for index in range(count):
+        product *= np.uint64(row[index])
+    return product
+
+
+def count_nonzero(row: Row, count: int) -> int:
+    found = np.int32(0)  # narrow, so that more fit in a vector
+    for index in range(count):
+        found = add_in_any_order(found, row[index] != 0)
+    return int(found)
+
+
+def any_nonzero(row: Row, count: int) -> bool:
+    found = False
+    for index in range(count):
+        found |= row[index] != 0
+    return found
+
+
+def all_nonzero(row: Row, count: int) -> bool:
+    found = True
+    for index in range(count):
+        found &= row[index] != 0
+    return found
+
+
+def moments(row: Row, count: int) -> tuple[float, float]:
+    """Return the mean, and the sum of the squares of the distances from it."""
+    centre, spread = float_total(row, count) / count, 0.0
+    for index in range(count):
+        distance = row[index] - centre
+        spread = add_in_any_order(spread, distance * distance)
+    return centre, spread
+
+
+def variances(
+    out: Pointer[Any], means: Pointer[Any], matrix: Row, rows: int, count: int, freedom: float, root: int
+) -> int:
+    """Decline if a mean is not finite: torch's running mean then depends on the order of the elements."""
+    for row in range(rows):
+        centre, spread = moments(matrix + row * count, count)
+        if centre - centre != 0:
+            return DECLINED
+        out[row], means[row] = sqrt(spread / freedom) if root else spread / freedom, centre
+    return DONE
+
+
+def standardise(out: Pointer[Any], matrix: Row, rows: int, count: int, epsilon: Pointer[float]) -> None:
+    for _ in range(rows):
+        centre, spread = moments(matrix, count)
+        scale = 1.0 / sqrt(like(matrix[0], spread / count) + epsilon[0])
+        for index in range(count):
+            out[index] = (matrix[index] - centre) * scale
+        out, matrix = out + count, matrix + count
+
+
+def _greatest(row: Row, count: int) -> Any:
+    """Return the greatest float, or a NaN. Their bits compare as integers, which vectorises."""
+    top = ordered_bits(row[0])
+    for index in range(count):
+        top = max(top, ordered_bits(row[index]))
+    return from_bits(row[0], top if top >= 0 else ~top | to_bits(-like(row[0], 0)))
+
+
+def subtract_maxima(
+    out: Pointer[Any], maxima: Pointer[Any], matrix: Row, rows: int, count: int, only_finite: int
+) -> None:
+    for row in range(rows):
+        top = _greatest(matrix, count)
+        if only_finite and top - top != 0:
+            top = like(top, 0)
+        maxima[row] = top
+        for index in range(count):
+            out[index] = matrix[index] - top
+        out, matrix = out + count, matrix + count
+
+
+def subtract_from_rows(matrix: Row, amounts: Pointer[Any], rows: int, count: int) -> None:
+    for row in range(rows):
+        amount = amounts[row]
+        for index in range(count):
+            matrix[index] -= amount
+        matrix += count
+
+
+def divide_by_total(matrix: Row, rows: int, count: int) -> None:
+    for _ in range(rows):
+        scale = ONE / like(matrix[0], float_total(matrix, count))
+        for index in range(count):
+            matrix[index] *= scale
+        matrix += count
+
+
+def cumulative_shares(out: Pointer[Any], matrix: Row, rows: int, count: int) -> None:
+    """Write each row's running sums over its total, rounded at each step as torch's sampler rounds them."""
+    for _ in range(rows):
+        total = like(matrix[0], 0)
+        for index in range(count):
+            total = out[index] = total + matrix[index]
+        for index in range(count):
+            out[index] /= total
+        out[count - 1] = 1
+        out, matrix = out + count, matrix + count
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def scan_kernel(combine: Callable[[Any, Any], Any], start: Any) -> Callable[..., None]:
+    """Return a loop that writes running totals, kept in the type of `start`."""
+
+    def scan_rows(out: Pointer[Any], matrix: Row, rows: int, count: int) -> None:
+        for _ in range(rows):
+            total = start
+            for index in range(count):
+                total = out[index] = combine(total, like(start, matrix[index]))
+            out, matrix = out + count, matrix + count
+
+    return scan_rows

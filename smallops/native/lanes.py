@@ -1,0 +1,89 @@
+"""Teaches Numba the primitives on lanes. LLVM maps them to whatever vectors the CPU has."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from smallops.native import primitives
+from smallops.native.lowering import INT64, Emitter, lowers, numba_type
+
+VECTOR_BYTES = 32
+INT32 = ir.IntType(32)
+
+
+class LanesType(types.Type):
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.element, self.count = dtype, VECTOR_BYTES // dtype.itemsize
+        self.is_float = dtype.kind == "f"
+        bits = 8 * dtype.itemsize
+        scalar = (ir.FloatType() if bits == 32 else ir.DoubleType()) if self.is_float else ir.IntType(bits)
+        self.vector = ir.VectorType(scalar, self.count)
+        self.suffix = f"v{self.count}{'f' if self.is_float else 'i'}{bits}"
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: LanesType) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+def _lanes_of(pointer: Any, *_: Any) -> LanesType:
+    return LanesType(pointer.native.element)
+
+
+def _splat(emit: Emitter, value: Any, count: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, count), None)
+    first = ir.Constant(ir.VectorType(INT32, count), None)
+    return emit.builder.shuffle_vector(emit.builder.insert_element(empty, value, INT32(0)), empty, first)
+
+
+def _mask(emit: Emitter, count: Any, lanes: LanesType) -> Any:
+    positions = ir.Constant(ir.VectorType(INT32, lanes.count), list(range(lanes.count)))
+    return emit.builder.icmp_signed("<", positions, _splat(emit, emit.builder.trunc(count, INT32), lanes.count))
+
+
+@lowers(primitives.lane_count, lambda _: types.int64)
+def _lane_count(emit: Emitter, _: Any) -> Any:
+    return INT64(_lanes_of(emit.types[0]).count)
+
+
+@lowers(primitives.load_lanes, _lanes_of)
+def _load_lanes(emit: Emitter, pointer: Any, count: Any) -> Any:
+    lanes = emit.returns
+    arguments = [pointer, INT32(1), _mask(emit, count, lanes), ir.Constant(lanes.vector, None)]
+    return emit.call(f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector, arguments)
+
+
+@lowers(primitives.store_lanes, lambda *_: types.none)
+def _store_lanes(emit: Emitter, pointer: Any, count: Any, values: Any) -> None:
+    lanes = emit.types[2]
+    emit.call(
+        f"llvm.masked.store.{lanes.suffix}.p0", ir.VoidType(), [values, pointer, INT32(1), _mask(emit, count, lanes)]
+    )
+
+
+@lowers(primitives.broadcast_lanes, _lanes_of)
+def _broadcast_lanes(emit: Emitter, pointer: Any) -> Any:
+    return _splat(emit, emit.builder.load(emit.as_pointer(pointer, emit.returns.vector.element)), emit.returns.count)
+
+
+@lowers(primitives.add_product, lambda total, *_: total)
+def _add_product(emit: Emitter, total: Any, a: Any, b: Any) -> Any:
+    if emit.returns.is_float:
+        return emit.call(f"llvm.fmuladd.{emit.returns.suffix}", total.type, [a, b, total])
+    return emit.builder.add(total, emit.builder.mul(a, b))
+
+
+@lowers(primitives.sum_lanes, lambda lanes: numba_type(lanes.element))
+def _sum_lanes(emit: Emitter, values: Any) -> Any:
+    lanes, builder = emit.types[0], emit.builder
+    add, half = builder.fadd if lanes.is_float else builder.add, lanes.count // 2
+    while half:
+        low, high = (ir.Constant(ir.VectorType(INT32, half), list(range(at, at + half))) for at in (0, half))
+        values = add(builder.shuffle_vector(values, values, low), builder.shuffle_vector(values, values, high))
+        half //= 2
+    return emit.widen(builder.extract_element(values, INT32(0)), lanes.element)

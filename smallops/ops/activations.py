@@ -1,0 +1,91 @@
+"""The activation functions of `smallops.functional`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+from smallops.dispatch.op import Accuracy, sample
+from smallops.dispatch.values import Number, Tensor
+from smallops.kernels.arithmetic import maximum
+from smallops.kernels.floats import HALF, ONE
+from smallops.native.primitives import like
+from smallops.ops.elementwise import Formula, Map, Scalar, elementwise, unary
+from smallops.ops.registry import FLOATS, NUMERIC
+from smallops.ops.transcendental import ERF, EXP, EXPM1, LOG1P, SIGMOID
+
+_SMOOTH: dict[str, Any] = {
+    "accuracy": Accuracy.ROUNDING,
+    "dtypes": FLOATS,
+    "out": False,
+    "max_work": 4096,
+    "max_work_float64": 128,
+}
+_SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _built_on(build: Callable[..., Scalar], *parts: Formula) -> Formula:
+    """Return the formula that `build` makes of others, in each precision."""
+    return Formula(build(*(part.general for part in parts)), build(*(part.float32 for part in parts)))
+
+
+def _relu(x: Any) -> Any:
+    return maximum(x, like(x, 0))
+
+
+LEAKY_RELU = Formula(lambda x, slope: x if x > 0 else x * slope)
+ELU = _built_on(lambda expm1: lambda x, alpha: x if x > 0 else expm1(x) * alpha, EXPM1)
+SILU = _built_on(lambda sigmoid: lambda x: x * sigmoid(x), SIGMOID)
+GELU = _built_on(lambda erf: lambda x: HALF * x * (ONE + erf(x * like(x, _SQRT_HALF))), ERF)
+GELU_BY_TANH = _built_on(  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+    lambda sigmoid: lambda x: x * sigmoid(like(x, _GELU_SCALE) * (x + like(x, _GELU_CUBIC) * x * x * x)), SIGMOID
+)
+SOFTPLUS = _built_on(
+    lambda exp, log1p: lambda x, beta, threshold: x if x * beta > threshold else log1p(exp(x * beta)) / beta, EXP, LOG1P
+)
+
+unary("relu", "`max(input, 0)`.", _relu, dtypes=NUMERIC, out=False)
+
+
+@elementwise(
+    "functional.relu", dtypes=NUMERIC, out=False, samples=lambda make: [sample(make() - 1), sample(make(), True)]
+)
+def relu(input: Tensor, inplace: bool = False) -> Map:
+    """`max(input, 0)`."""
+    return Map(_relu, input)
+
+
+@elementwise(
+    "functional.leaky_relu",
+    dtypes=FLOATS,
+    out=False,
+    samples=lambda make: [sample(make() - 0.5), sample(make() - 0.5, 0.2, inplace=True)],
+)
+def leaky_relu(input: Tensor, negative_slope: Number = 0.01, inplace: bool = False) -> Map:
+    """`input` where it is positive, and `negative_slope * input` elsewhere."""
+    return Map(LEAKY_RELU, input, negative_slope)
+
+
+@elementwise("functional.elu", **_SMOOTH, samples=lambda make: [sample(make() - 0.5), sample(make() - 0.5, 2.0, True)])
+def elu(input: Tensor, alpha: Number = 1.0, inplace: bool = False) -> Map:
+    """`input` where it is positive, and `alpha * expm1(input)` elsewhere."""
+    return Map(ELU, input, alpha)
+
+
+@elementwise("functional.silu", **_SMOOTH)
+def silu(input: Tensor, inplace: bool = False) -> Map:
+    """`input * sigmoid(input)`."""
+    return Map(SILU, input)
+
+
+@elementwise("functional.gelu", **_SMOOTH, samples=lambda make: [sample(make()), sample(make(), approximate="tanh")])
+def gelu(input: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Map:
+    """`input` times the normal distribution function of it."""
+    return Map(GELU if approximate == "none" else GELU_BY_TANH, input)
+
+
+@elementwise("functional.softplus", **_SMOOTH, samples=lambda make: [sample(make()), sample(make(), 2, threshold=1.0)])
+def softplus(input: Tensor, beta: Number = 1.0, threshold: Number = 20.0) -> Map:
+    """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` is above the threshold."""
+    return Map(SOFTPLUS, input, beta, threshold)

@@ -1,0 +1,203 @@
+"""New tensors, from data or from a pattern."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from smallops.dispatch.builder import FRAME, PlanBuilder
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.rehearsal import Rehearsal
+from smallops.dispatch.values import (
+    AnyNumbers,
+    Buffer,
+    Device,
+    Number,
+    NumberArgument,
+    Tensor,
+    UnsupportedError,
+    ndarray,
+)
+from smallops.kernels import construction
+from smallops.ops.general import op, results
+from smallops.ops.iteration import copy
+from smallops.ops.movement import copy_or_itself
+from smallops.ops.registry import NUMERIC
+
+_EXACT_RANGE, _EXACT_STEPS = 1 << 18, 1 << 4
+
+
+def put_numbers(plan: PlanBuilder, out: Buffer, numbers: Sequence[NumberArgument]) -> None:
+    """Add a step that stores arguments that are numbers in a dense buffer."""
+    if not all(number.fits(out.dtype) for number in numbers):
+        raise UnsupportedError("a number is outside the range of the dtype")
+    kernel = construction.floats_from_slots if out.dtype.is_floating_point else construction.integers_from_slots
+    plan.run(kernel, out, FRAME, [number.slot for number in numbers], len(numbers))
+
+
+def _flattened(data: Any) -> list[NumberArgument]:
+    if isinstance(data, list | tuple):
+        return [number for item in data for number in _flattened(item)]
+    if not isinstance(data, NumberArgument):
+        raise UnsupportedError("the data is not an array, a number or nested lists of numbers")
+    return [data]
+
+
+def _from_data(plan: PlanBuilder, data: Any) -> Buffer:
+    if isinstance(data, ndarray):
+        return copy_or_itself(plan, data)
+    numbers = _flattened(data)
+    out = results(plan, len(numbers))
+    if out.numel != len(numbers):
+        raise UnsupportedError("the lists are ragged")
+    put_numbers(plan, out, numbers)
+    return out
+
+
+def _data_samples(make: TensorMaker) -> list[Sample]:
+    other = torch.float32 if make.dtype == torch.float64 else torch.float64
+    return [sample(make().numpy(), dtype=other), sample(make(2, 3).tolist()), sample(make(1).item(), device="cpu")]
+
+
+@op(samples=lambda make: [sample(make().numpy()), *_data_samples(make)], out=False)
+def tensor(
+    plan: PlanBuilder,
+    data: AnyNumbers,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A copy of a NumPy array, a number or nested lists of numbers."""
+    return _from_data(plan, data)
+
+
+@op(samples=lambda make: [*_data_samples(make), sample(make())], out=False)
+def as_tensor(
+    plan: PlanBuilder, data: AnyNumbers, dtype: torch.dtype | None = None, device: Device | None = None
+) -> Any:
+    """Like `tensor`, but with no copy of a tensor or an array that has the dtype. Only torch can share an array."""
+    if isinstance(data, ndarray) and dtype in (None, data.dtype):
+        plan.limit_work(data.numel)
+        Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs)
+        plan.route, plan.reason = "torch", "the result shares the array's memory, so it comes from `torch.from_numpy`"
+        return plan.call_python(torch.from_numpy, data)
+    return copy_or_itself(plan, data) if isinstance(data, Buffer) else _from_data(plan, data)
+
+
+def _filled(plan: PlanBuilder, numel: int, value: Callable[[torch.dtype], Any]) -> Buffer:
+    out = results(plan, numel)
+    copy(plan, out, plan.operand(value(out.dtype), out.dtype))
+    return out
+
+
+def _unset(dtype: torch.dtype) -> float:
+    """What torch puts in an empty tensor when it is asked to be deterministic. It is right at any time."""
+    return math.nan if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+def _define_filled(name: str, contents: str, value: Callable[[torch.dtype], Any]) -> None:
+    @op(
+        name,
+        summary=f"A tensor of {contents}.",
+        samples=lambda make: [sample(make.size, dtype=make.dtype), sample((2, 3), device="cpu")],
+    )
+    def of_size(
+        plan: PlanBuilder,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        return _filled(plan, math.prod(math.prod(each) if isinstance(each, Sequence) else each for each in size), value)
+
+    @op(
+        f"{name}_like",
+        summary=f"A tensor of {contents}, laid out like another.",
+        samples=lambda make: [sample(make()), sample(make(), dtype=torch.bool)],
+        out=False,
+        sizeless=True,
+    )
+    def like(
+        plan: PlanBuilder,
+        input: Tensor,
+        *,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+        memory_format: torch.memory_format | None = None,
+    ) -> Tensor:
+        return _filled(plan, input.numel, value)
+
+
+_define_filled("zeros", "zeros", lambda _: 0)
+_define_filled("ones", "ones", lambda _: 1)
+_define_filled("empty", "unspecified values", _unset)
+
+
+@op(samples=lambda make: [sample((make.size,), make(1).item(), dtype=make.dtype), sample([2, 3], make(1).item())])
+def full(
+    plan: PlanBuilder,
+    size: Sequence[int],
+    fill_value: Number,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of one value."""
+    return _filled(plan, math.prod(size), lambda _: fill_value)
+
+
+@op(samples=lambda make: [sample(make(), make(1).item())], out=False, sizeless=True)
+def full_like(
+    plan: PlanBuilder,
+    input: Tensor,
+    fill_value: Number,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """A tensor of one value, laid out like another."""
+    return _filled(plan, input.numel, lambda _: fill_value)
+
+
+@op(
+    samples=lambda make: [sample(make.size), sample(9, 2, -3, dtype=make.dtype), sample(0, 1, 0.125)],
+    dtypes=NUMERIC,
+    max_work=4096,
+)
+def arange(
+    plan: PlanBuilder,
+    start: float = 0,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Evenly spaced values. Those that a float cannot hold exactly are left to torch."""
+    first, last = (0, start) if end is None else (start, end)
+    # Sums of small multiples of a power of two are exact, however torch groups them.
+    if (
+        not all(abs(bound) <= _EXACT_RANGE and bound * _EXACT_STEPS % 1 == 0 for bound in (first, last, step))
+        or step == 0
+    ):
+        raise UnsupportedError("the values would be rounded, or the step is zero")
+    out = results(plan, max(math.ceil((last - first) / step), 0))
+    integers = type(first) is type(step) is int
+    if not (integers or out.dtype.is_floating_point):
+        raise UnsupportedError("the bounds are not integers, but the dtype is")
+    plan.run(construction.arange, out, out.numel, *((first, step) if integers else (float(first), float(step))))
+    return out

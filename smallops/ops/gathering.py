@@ -1,0 +1,207 @@
+"""Gathering and scattering by tensors of indices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError, broadcast_shape
+from smallops.kernels import indexing
+from smallops.ops.arithmetic import ADD
+from smallops.ops.general import op, results
+from smallops.ops.iteration import Dimension, coalesce, copy, dense, dense_target, grid
+from smallops.ops.registry import FLOATS
+from smallops.ops.rows import sample_matrix
+
+BY_ELEMENT = 4096  # the threshold of an op that looks up an index for each element
+
+
+class Selection:
+    """Some of a tensor's elements: for each point of the outer dimensions and each offset, a run."""
+
+    def __init__(self, source: Buffer, outer: Sequence[int], offsets: Buffer, count: Any, inner: Sequence[int]) -> None:
+        self._source = source
+        runs = self._dimensions(inner) or [Dimension(1, (1, 1))]
+        if len(runs) > 1:
+            raise UnsupportedError("the dimensions that are not indexed are not one run of memory")
+        self._arguments = grid(self._dimensions(outer)), offsets, count, (runs[0].size, runs[0].strides[0])
+
+    def take(self, plan: PlanBuilder, out: Buffer) -> None:
+        with dense_target(plan, out) as target:
+            plan.run(indexing.take, target, self._source, *self._arguments)
+
+    def put(self, plan: PlanBuilder, values: Buffer, accumulate: bool = False) -> None:
+        """Store dense values, or one value everywhere."""
+        kernel = indexing.put_kernel(ADD.general if accumulate else _replacement)
+        plan.run(kernel, self._source, values, values.numel > 1, *self._arguments)
+
+    def _dimensions(self, dims: Sequence[int]) -> list[Dimension]:
+        part = self._source.permute(dims)
+        return coalesce(part.shape, part.strides, part.strides)
+
+
+def _replacement(_: Any, new: Any) -> Any:
+    return new
+
+
+def by_indices(plan: PlanBuilder, source: Buffer, indices: Mapping[int, Buffer], negative: bool = False) -> Selection:
+    """Select along some dimensions. As in NumPy, indices that are not adjacent go first."""
+    shape = broadcast_shape(indices.values())
+    offsets = plan.scratch(torch.int64, shape)
+    for place, (dim, index) in enumerate(indices.items()):
+        _add_offsets(plan, offsets, place > 0, index.expand(shape), source, dim, negative)
+    first = min(indices) if max(indices) - min(indices) < len(indices) else 0
+    inner = [dim for dim in range(first, source.rank) if dim not in indices]
+    return Selection(source, range(first), offsets, [offsets.numel], inner)
+
+
+def _by_element(plan: PlanBuilder, source: Buffer, dim: int, index: Buffer) -> Selection:
+    """Select as `gather` does: each index replaces one coordinate of its own position."""
+    source, index = (each if each.rank else each.unsqueeze(0) for each in (source, index))
+    dim %= source.rank
+    offsets = plan.scratch(torch.int64, index.shape)
+    strides = [0 if each == dim else stride for each, stride in enumerate(source.strides)]
+    *rows, columns = coalesce(index.shape, strides, strides) or [Dimension(1, (0, 0))]
+    if source.rank > 1:
+        plan.run(indexing.grid_offsets, offsets, grid(rows), (columns.size, columns.strides[0]))
+    _add_offsets(plan, offsets, source.rank > 1, index, source, dim, negative=False)
+    return Selection(source, (), offsets, [offsets.numel], ())
+
+
+def _add_offsets(
+    plan: PlanBuilder, offsets: Buffer, add: bool, index: Buffer, source: Buffer, dim: int, negative: bool
+) -> None:
+    size = source.shape[dim]
+    base = (offsets, 1) if add else ([0], 0)
+    plan.check(
+        indexing.add_offsets,
+        offsets,
+        *base,
+        dense(plan, index),
+        offsets.numel,
+        (size, source.strides[dim]),
+        -size * negative,
+    )
+
+
+def gather_into(plan: PlanBuilder, out: Buffer, source: Buffer, dim: int, index: Buffer) -> None:
+    _by_element(plan, source, dim, index).take(plan, out)
+
+
+def sample_indices(make: TensorMaker, limit: int, *shape: int) -> torch.Tensor:
+    return (make(*shape, dtype=torch.float64) * limit).long()
+
+
+def _gather_samples(make: TensorMaker) -> list[Sample]:
+    matrix = sample_matrix(make)
+    rows, columns = matrix.shape
+    return [
+        sample(matrix, 1, sample_indices(make, columns, rows, columns)),
+        sample(matrix, 0, sample_indices(make, rows, 3, 1)),
+    ]
+
+
+@op(samples=_gather_samples, max_work=BY_ELEMENT, any_size=True)
+def gather(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """For each index, the element at its position but for the coordinate along `dim`."""
+    smaller = input.narrowed(dict.fromkeys(range(input.rank), 1) | dict(enumerate(index.shape)))
+    out = results(plan, index.numel, fill=0, smaller={input: smaller})
+    gather_into(plan, out, input, dim, index)
+    return out
+
+
+def _scatter(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, source: Any, accumulate: bool) -> Buffer:
+    out = results(plan, max(input.numel // 8, index.numel), fill=0)  # copying is the cheaper part
+    values = plan.operand(source, out.dtype).narrowed(dict(enumerate(index.shape or (1,))))
+    copy(plan, out, input)
+    _by_element(plan, out, dim, index).put(plan, dense(plan, values), accumulate)
+    return out
+
+
+def _scatter_samples(make: TensorMaker) -> list[Sample]:
+    return [sample(matrix, dim, index, make(*index.shape)) for (matrix, dim, index), _ in _gather_samples(make)]
+
+
+@op(
+    samples=lambda make: [*_scatter_samples(make), sample(*_gather_samples(make)[1].args, value=True)],
+    max_work=BY_ELEMENT,
+    any_size=True,
+)
+def scatter(
+    plan: PlanBuilder,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | Number | None = None,
+    *,
+    value: Number | None = None,
+) -> Tensor:
+    """A copy with the elements that `gather` would read replaced. `reduce=` is left to torch."""
+    return _scatter(plan, input, dim, index, value if src is None else src, accumulate=False)
+
+
+@op(samples=_scatter_samples, max_work=BY_ELEMENT, any_size=True, accuracy=Accuracy.ROUNDING)
+def scatter_add(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """A copy with `src` added to the elements that `gather` would read."""
+    return _scatter(plan, input, dim, index, src, accumulate=True)
+
+
+def _look_up(plan: PlanBuilder, table: Buffer, dim: int, index: Buffer, rows_needed: int = 1) -> Buffer:
+    smaller = table.narrowed({dim % max(table.rank, 1): rows_needed})
+    out = results(plan, index.numel * smaller.numel // rows_needed, fill=0, smaller={table: smaller})
+    table = table if table.rank else table.unsqueeze(0)
+    by_indices(plan, table, {dim % table.rank: index}).take(plan, out)
+    return out
+
+
+def _index_select_samples(make: TensorMaker) -> list[Sample]:
+    matrix = sample_matrix(make)
+    return [sample(matrix, dim, sample_indices(make, size, size)) for dim, size in enumerate(matrix.shape)]
+
+
+@op(samples=_index_select_samples, max_work=BY_ELEMENT, any_size=True)
+def index_select(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices with the given indices along a dimension."""
+    return _look_up(plan, input, dim, index)
+
+
+def _embedding_samples(make: TensorMaker) -> list[Sample]:
+    return [
+        sample(sample_indices(make, 50, max(1, make.size // 16)), make(50, 16)),
+        sample(sample_indices(make, 5, 2, 2), make(5, 3), 4),
+    ]
+
+
+@op("functional.embedding", samples=_embedding_samples, dtypes=FLOATS, out=False, any_size=True)
+def embedding(
+    plan: PlanBuilder,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of a table. `max_norm` is left to torch."""
+    return _look_up(plan, weight, 0, input, rows_needed=abs(padding_idx or 0) + 1)
+
+
+@op(
+    "functional.one_hot",
+    samples=lambda make: [sample(make(max(1, make.size // 8)), 8)],
+    dtypes=(torch.int64,),
+    out=False,
+)
+def one_hot(plan: PlanBuilder, input: Tensor, /, num_classes: int = -1) -> Tensor:
+    """A row for each index, with a one there and zeros elsewhere. It needs `num_classes` to be fast."""
+    if num_classes < 1:
+        raise UnsupportedError("the result's shape depends on the values")
+    out = results(plan, input.numel * num_classes, fill=0)
+    with dense_target(plan, out) as target:
+        plan.check(indexing.one_hot, target, dense(plan, input), input.numel, num_classes)
+    return out

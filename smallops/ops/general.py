@@ -1,0 +1,73 @@
+"""The family of ops whose rules add their own steps. It supplies `out=` and the in-place form.
+
+A rule takes the plan as its first argument, gets its buffers from `results` and returns them.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.rehearsal import Rehearsal
+from smallops.dispatch.values import Buffer, UnsupportedError
+from smallops.ops.iteration import copy
+from smallops.ops.registry import Rule, register
+
+
+def op(*names: str, **options: Any) -> Callable[[Rule], Rule]:
+    """Register a rule. The options are those of `registry.register`."""
+
+    def define(rule: Rule) -> Rule:
+        register(rule, _lower, names=names, **options)
+        return rule
+
+    return define
+
+
+def results(
+    plan: PlanBuilder,
+    work: int,
+    dtype: torch.dtype | None = None,
+    *,
+    fill: int = 1,
+    smaller: Mapping[Buffer, Buffer] | None = None,
+    **overrides: Any,
+) -> Any:
+    """Check the work against the threshold, rehearse the call and return buffers for what it returns.
+
+    `fill` and `smaller` are those of `Rehearsal`, and `overrides` replace keywords in it.
+    """
+    call = plan.call
+    if work == 0 or any(tensor.numel == 0 for tensor in call.tensors):
+        raise UnsupportedError("there are no elements")
+    plan.limit_work(work, dtype)
+    twin = (call.op.functional or call.op).twin
+    expected = Rehearsal(twin, call.args, {**call.inputs_by_keyword, **overrides}, fill, smaller).result
+    tensors = _listed(expected)
+    if call.written is None:
+        buffers = [plan.result(tensor) for tensor in tensors]
+    else:
+        # The rule works in scratch memory, so that it can still decline, and `_lower` copies that out.
+        buffers = [plan.scratch(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]
+        forms = [(each.dtype, each.shape) if type(each) is Buffer else None for each in _listed(call.written)]
+        if forms != [(buffer.dtype, buffer.shape) for buffer in buffers]:
+            raise UnsupportedError("the tensor that is written does not have the result's shape and dtype")
+        plan.rehearsal = Rehearsal(call.op.twin, call.args, {**call.kwargs, **overrides}, fill, smaller)
+    return buffers[0] if isinstance(expected, torch.Tensor) else type(expected)(buffers)
+
+
+def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Any:
+    returned = rule(plan, *bound.args, **bound.kwargs)
+    if plan.call.written is None:
+        return returned
+    targets = _listed(plan.call.written)
+    for target, source in zip(targets, _listed(returned), strict=True):
+        plan.write(target, plan.rehearsal.version_bumps(target))
+        copy(plan, target, source)
+    return type(plan.rehearsal.result)(targets) if isinstance(returned, tuple) else targets[0]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]

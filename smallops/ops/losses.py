@@ -1,0 +1,100 @@
+"""The regression losses of `smallops.functional`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError
+from smallops.kernels import rows
+from smallops.kernels.floats import HALF, fabs
+from smallops.ops.elementwise import Scalar
+from smallops.ops.general import op, results
+from smallops.ops.iteration import apply, require
+from smallops.ops.registry import FLOATS
+from smallops.ops.rows import reduce_rows
+
+
+def _samples(make: TensorMaker) -> list[Sample]:
+    return [sample(make(), 3 * make()), *(sample(make(), 3 * make(), reduction=how) for how in ("sum", "none"))]
+
+
+_SHARED: dict[str, Any] = {
+    "samples": _samples,
+    "accuracy": Accuracy.ROUNDING,
+    "dtypes": FLOATS,
+    "out": False,
+    "max_work": 16384,
+}
+
+
+def _loss(plan: PlanBuilder, formula: Scalar, input: Buffer, target: Buffer, reduction: str, *width: Number) -> Buffer:
+    if (input.shape, input.dtype) != (target.shape, target.dtype) or not input.dtype.is_floating_point:
+        raise UnsupportedError("the input and the target are not floats of one shape and dtype")
+    out = results(plan, input.numel, input.dtype)
+    widths = [plan.operand(number, out.dtype) for number in width]
+    for number in widths:
+        require(plan, _is_positive, number)
+    terms = out if reduction == "none" else plan.scratch(out.dtype, input.shape)
+    apply(plan, terms, formula, input, target, *widths)
+    if reduction != "none":
+        reduce_rows(plan, out, rows.mean if reduction == "mean" else rows.float_total, terms.reshape(1, terms.numel))
+    return out
+
+
+def _is_positive(x: Any) -> bool:
+    return x > 0
+
+
+def _squared(a: Any, b: Any) -> Any:
+    return (a - b) * (a - b)
+
+
+def _smooth_l1(a: Any, b: Any, beta: Any) -> Any:
+    distance = fabs(a - b)
+    return HALF * distance * distance / beta if distance < beta else distance - HALF * beta
+
+
+def _huber(a: Any, b: Any, delta: Any) -> Any:
+    distance = fabs(a - b)
+    return HALF * distance * distance if distance < delta else delta * (distance - HALF * delta)
+
+
+@op("functional.mse_loss", **_SHARED)
+def mse_loss(
+    plan: PlanBuilder,
+    input: Tensor,
+    target: Tensor,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: Literal["none", "mean", "sum"] = "mean",
+) -> Tensor:
+    """The squared error."""
+    return _loss(plan, _squared, input, target, reduction)
+
+
+@op("functional.smooth_l1_loss", **_SHARED)
+def smooth_l1_loss(
+    plan: PlanBuilder,
+    input: Tensor,
+    target: Tensor,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: Literal["none", "mean", "sum"] = "mean",
+    beta: Number = 1.0,
+) -> Tensor:
+    """The absolute error, rounded off within `beta` of zero."""
+    return _loss(plan, _smooth_l1, input, target, reduction, beta)
+
+
+@op("functional.huber_loss", **_SHARED)
+def huber_loss(
+    plan: PlanBuilder,
+    input: Tensor,
+    target: Tensor,
+    reduction: Literal["none", "mean", "sum"] = "mean",
+    delta: Number = 1.0,
+) -> Tensor:
+    """Half the squared error, growing only linearly beyond `delta`."""
+    return _loss(plan, _huber, input, target, reduction, delta)

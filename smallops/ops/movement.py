@@ -1,0 +1,163 @@
+"""Copying, casting, joining and reading out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.rehearsal import Rehearsal
+from smallops.dispatch.values import Buffer, Device, Number, Tensor, UnsupportedError
+from smallops.kernels import indexing
+from smallops.native import steps
+from smallops.ops.general import op, results
+from smallops.ops.iteration import check_cast, copy, dense, dense_target
+from smallops.ops.rows import sample_matrix
+
+
+def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
+    """Plan a call for which torch returns the source itself, or a copy of it in some dtype."""
+    plan.limit_work(source.numel, source.dtype)
+    rehearsal = Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs)
+    if rehearsal.returned(source):
+        return source
+    out = plan.result(rehearsal.result)
+    if out.numel:
+        check_cast(plan, source, out.dtype)
+        copy(plan, out, source)
+    return out
+
+
+@op(samples=lambda make: [sample(make()), sample(sample_matrix(make).t())], out=False, sizeless=True)
+def clone(plan: PlanBuilder, input: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
+    """A copy."""
+    return copy_or_itself(plan, input)
+
+
+def _to_samples(make: TensorMaker) -> list[Sample]:
+    return [
+        sample(make(), torch.float64),
+        sample(make(), "cpu"),
+        sample(make(), dtype=torch.int32, copy=True),
+        sample(make(), torch.device("cpu"), torch.bool),
+    ]
+
+
+@op(twin="torch.Tensor.to", samples=_to_samples, out=False, sizeless=True)
+def to(
+    plan: PlanBuilder,
+    input: Tensor,
+    /,
+    device: Device | torch.dtype | Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    *,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """The tensor in another dtype, or itself. Moves to other devices are left to torch."""
+    return copy_or_itself(plan, input)
+
+
+def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
+    plan.limit_work(target.numel, target.dtype)
+    bumps = Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs).version_bumps(target)
+    if not target.numel or source.rank > target.rank:
+        raise UnsupportedError("there are no elements, or the source has more dimensions")
+    check_cast(plan, source, target.dtype)
+    plan.write(target, bumps, elementwise=True)
+    copy(plan, target, source)
+    return target
+
+
+@op(
+    twin="torch.Tensor.copy_",
+    samples=lambda make: [sample(make(), make()), sample(make(), make(1, dtype=torch.float64))],
+    out=False,
+    sizeless=True,
+)
+def copy_(plan: PlanBuilder, input: Tensor, /, other: Tensor, non_blocking: bool = False) -> Tensor:
+    """Overwrite with another tensor, broadcast and cast."""
+    return _overwrite(plan, input, other)
+
+
+@op(
+    twin="torch.Tensor.fill_",
+    samples=lambda make: [sample(make(), True), sample(make(), make(1)[0])],
+    out=False,
+    sizeless=True,
+)
+def fill_(plan: PlanBuilder, input: Tensor, /, value: Tensor | Number) -> Tensor:
+    """Overwrite with one value."""
+    source = plan.operand(value, input.dtype)
+    if source.dtype != input.dtype:
+        raise UnsupportedError("a value of another dtype may be outside the range of the tensor's")
+    return _overwrite(plan, input, source)
+
+
+@op(twin="torch.Tensor.zero_", samples=lambda make: [sample(make())], out=False, sizeless=True)
+def zero_(plan: PlanBuilder, input: Tensor, /) -> Tensor:
+    """Overwrite with zeros."""
+    return _overwrite(plan, input, plan.operand(0, input.dtype))
+
+
+@op(
+    twin="torch.Tensor.item",
+    samples=lambda make: [sample(make(1)), sample(make(2)[1])],
+    returns="Any",
+    out=False,
+    max_work=1,
+)
+def item(plan: PlanBuilder, input: Tensor, /) -> Any:
+    """The only element, as a Python number."""
+    if input.numel != 1:
+        raise UnsupportedError("there is not just one element")
+    integral = steps.box_bool if input.dtype == torch.bool else steps.box_integer
+    return plan.make(steps.box_float if input.dtype.is_floating_point else integral, input)
+
+
+def _join(plan: PlanBuilder, pieces: Sequence[Buffer], dim: int, new_dim: bool) -> Buffer:
+    out = results(plan, sum(piece.numel for piece in pieces))
+    dim, start = dim % out.rank, 0
+    for piece in pieces:
+        piece = piece.unsqueeze(dim) if new_dim else piece
+        copy(plan, out.view(piece.shape, out.strides, start * out.strides[dim]), piece)
+        start += piece.shape[dim]
+    return out
+
+
+def _join_samples(make: TensorMaker) -> list[Sample]:
+    halves = [make(-(-make.size // 2)) for _ in range(2)]
+    return [sample(halves), sample((sample_matrix(make), sample_matrix(make, torch.uint8)), dim=-1)]
+
+
+@op(samples=_join_samples)
+def cat(plan: PlanBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Tensors joined along a dimension."""
+    return _join(plan, tensors, dim, new_dim=False)
+
+
+@op(samples=_join_samples)
+def stack(plan: PlanBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Tensors joined along a new dimension."""
+    return _join(plan, tensors, dim, new_dim=True)
+
+
+@op(samples=lambda make: [sample(make(), 1), sample(sample_matrix(make), (1, -3), (0, 1))], out=False, max_work=8192)
+def roll(plan: PlanBuilder, input: Tensor, shifts: Number | Sequence[Number], dims: int | Sequence[int] = ()) -> Tensor:
+    """Elements moved along dimensions, with those that fall off one end put at the other."""
+    out = results(plan, input.numel)
+    shifts, dims = (each if isinstance(each, Sequence) else [each] for each in (shifts, dims))  # type: ignore[assignment]
+    source, shape = dense(plan, input), input.shape if dims and input.rank else (input.numel,)
+    with dense_target(plan, out) as target:
+        for remaining, (shift, dim) in reversed(list(enumerate(zip(shifts, dims or [0], strict=True)))):
+            dim %= len(shape)
+            rolled = plan.scratch(out.dtype, out.shape) if remaining else target
+            sizes = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+            plan.run(indexing.roll, rolled, source, *sizes, plan.operand(shift, torch.int64))
+            source = rolled
+    return out

@@ -1,0 +1,125 @@
+"""Softmax and its kin, and layer normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, Tensor
+from smallops.kernels import rows
+from smallops.kernels.floats import multiply_add
+from smallops.ops.arithmetic import ADD
+from smallops.ops.general import op, results
+from smallops.ops.iteration import apply, dense_target
+from smallops.ops.registry import FLOATS
+from smallops.ops.rows import Rows, reduce_rows, sample_matrix
+from smallops.ops.transcendental import EXP, LOG
+
+_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "max_work": 4096, "max_work_float64": 128}
+_GATHERED = 2  # the work of rows that must be gathered and scattered, relative to that of dense ones
+
+
+def _along_a_dim(make: TensorMaker) -> list[Sample]:
+    return [sample(make(), 0), sample(sample_matrix(make), dim=-1), sample(sample_matrix(make), 0)]
+
+
+def _results(plan: PlanBuilder, view: Rows) -> Buffer:
+    return results(plan, view.source.numel * (1 if view.source.is_dense else _GATHERED), view.source.dtype)
+
+
+def _shifted(plan: PlanBuilder, view: Rows, out: Buffer, by_finite: bool = False) -> tuple[Buffer, Buffer]:
+    """Fill `out` with each row less its maximum, whose exponentials cannot overflow. Return both."""
+    matrix, maxima = view.matrix(plan, out.dtype), plan.scratch(out.dtype, (view.count,))
+    plan.run(rows.subtract_maxima, out, maxima, matrix, *matrix.shape, by_finite)
+    return out.reshape(*matrix.shape), maxima
+
+
+def _log_totals(plan: PlanBuilder, shifted: Buffer) -> Buffer:
+    """Return the logarithm of the sum of the exponentials of each row."""
+    terms, totals = plan.scratch(shifted.dtype, shifted.shape), plan.scratch(shifted.dtype, shifted.shape[:1])
+    apply(plan, terms, EXP.for_dtype(terms.dtype), shifted)
+    reduce_rows(plan, totals, rows.float_total, terms)
+    apply(plan, totals, LOG.for_dtype(totals.dtype), totals)
+    return totals
+
+
+def _softmax(plan: PlanBuilder, input: Buffer, dim: int, log: bool) -> Buffer:
+    view = Rows(input, dim)
+    out = _results(plan, view)
+    with dense_target(plan, view.moved(out)) as target:
+        shifted, _ = _shifted(plan, view, target)
+        if log:
+            plan.run(rows.subtract_from_rows, shifted, _log_totals(plan, shifted), *shifted.shape)
+        else:
+            apply(plan, shifted, EXP.for_dtype(out.dtype), shifted)
+            plan.run(rows.divide_by_total, shifted, *shifted.shape)
+    return out
+
+
+def _define_softmax(name: str, summary: str, log: bool) -> None:
+    @op(name, summary=summary, samples=_along_a_dim, **_SHARED)
+    def of_torch(plan: PlanBuilder, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+        return _softmax(plan, input, dim, log)
+
+    @op(f"functional.{name}", summary=summary, samples=_along_a_dim, out=False, **_SHARED)
+    def of_functional(
+        plan: PlanBuilder, input: Tensor, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return _softmax(plan, input, dim, log)
+
+
+_define_softmax("softmax", "Exponentials, scaled to sum to one along a dimension.", log=False)
+_define_softmax("log_softmax", "The logarithm of `softmax`.", log=True)
+
+
+@op(samples=lambda make: [*_along_a_dim(make), sample(sample_matrix(make), (0, 1), True)], **_SHARED)
+def logsumexp(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """The logarithm of the sum of exponentials."""
+    view = Rows(input, dim)
+    out = _results(plan, view)
+    shifted, maxima = _shifted(plan, view, plan.scratch(out.dtype, view.source.shape), by_finite=True)
+    with dense_target(plan, out) as target:
+        apply(plan, target.reshape(view.count), ADD.general, _log_totals(plan, shifted), maxima)
+    return out
+
+
+def _layer_norm_samples(make: TensorMaker) -> list[Sample]:
+    matrix = sample_matrix(make)
+    return [sample(make(1, make.size), (make.size,), make(), make()), sample(matrix, matrix.shape[1:], eps=0.1)]
+
+
+@op(
+    "functional.layer_norm",
+    samples=_layer_norm_samples,
+    accuracy=Accuracy.ROUNDING,
+    dtypes=FLOATS,
+    out=False,
+    max_work=4096,
+)
+def layer_norm(
+    plan: PlanBuilder,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: Number = 1e-5,
+) -> Tensor:
+    """Standardise over the last dimensions, then scale and shift."""
+    view = Rows(input, range(-len(normalized_shape), 0))
+    out = _results(plan, view)
+    with dense_target(plan, out) as target:
+        plan.run(rows.standardise, target, view.matrix(plan), view.count, view.length, plan.operand(eps, torch.float64))
+        if weight or bias:
+            apply(
+                plan,
+                target,
+                multiply_add,
+                target,
+                plan.operand(weight or 1, out.dtype),
+                plan.operand(bias or 0, out.dtype),
+            )
+    return out

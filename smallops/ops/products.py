@@ -1,0 +1,171 @@
+"""Products of vectors and matrices. Their work is the number of multiply-adds."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError, broadcast_shape
+from smallops.kernels import products
+from smallops.ops.arithmetic import ADD
+from smallops.ops.general import op, results
+from smallops.ops.iteration import RowLoop, apply, coalesce, dense, dense_target, grid, require
+from smallops.ops.registry import NUMERIC
+
+_SHARED: dict[str, Any] = {
+    "accuracy": Accuracy.ROUNDING,
+    "dtypes": NUMERIC,
+    "max_work": 1 << 17,
+    "max_work_float64": 1 << 16,
+}
+
+
+def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer) -> Buffer:
+    """Plan the call's result as the product of two operands, by the rules of `torch.matmul`."""
+    if not (left.rank and right.rank) or len({tensor.dtype for tensor in plan.call.tensors}) > 1:
+        raise UnsupportedError("the operands are not vectors or matrices of one dtype")
+    left = left.unsqueeze(0) if left.rank == 1 else left
+    right = right.unsqueeze(1) if right.rank == 1 else right
+    batch = broadcast_shape(each.without(each.rank - 2, each.rank - 1) for each in (left, right))
+    (rows, terms), columns = left.shape[-2:], right.shape[-1]
+    out = results(plan, math.prod(batch) * rows * columns * terms, left.dtype)
+
+    if right.rank == 2 and left.is_dense:  # one tall product rather than many
+        batch, left = (), left.reshape(left.numel // terms, terms)
+    if columns == 1:  # the transposed product has the same elements, and blocks run along its columns
+        left, right = _transposed(right), _transposed(left)
+    if right.strides[-2] == 1 or right.shape[-1] == 1:
+        kernel, left, right = (
+            products.by_dots,
+            _with_dense_rows(plan, left),
+            _transposed(_with_dense_rows(plan, _transposed(right))),
+        )
+    else:
+        kernel, right = products.by_rows, _with_dense_rows(plan, right)
+    outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
+    with dense_target(plan, out) as target:
+        matrices = [(each, *each.strides[-2:]) for each in (left, right)]
+        plan.run(kernel, target, *matrices, grid(outer), (left.shape[-2], right.shape[-1], terms))
+    return out
+
+
+def _transposed(matrix: Buffer) -> Buffer:
+    return matrix.permute([*range(matrix.rank - 2), matrix.rank - 1, matrix.rank - 2])
+
+
+def _with_dense_rows(plan: PlanBuilder, matrix: Buffer) -> Buffer:
+    return matrix if matrix.strides[-1] == 1 else dense(plan, matrix)
+
+
+def _side(make: TensorMaker) -> int:
+    """Return the side of a square matrix of the maker's size."""
+    return max(2, math.isqrt(make.size))
+
+
+def _square(make: TensorMaker, *batch: int) -> Any:
+    return make(*batch, _side(make), _side(make))
+
+
+@op(samples=lambda make: [sample(make(), make())], **{**_SHARED, "max_work": 4096, "max_work_float64": 2048})
+def dot(plan: PlanBuilder, input: Tensor, tensor: Tensor) -> Tensor:
+    """The inner product of two vectors."""
+    return _matmul(plan, input, tensor)
+
+
+@op(
+    samples=lambda make: [sample(matrix, make(_side(make))) for matrix in (_square(make), _square(make).t())], **_SHARED
+)
+def mv(plan: PlanBuilder, input: Tensor, vec: Tensor) -> Tensor:
+    """The product of a matrix and a vector."""
+    return _matmul(plan, input, vec)
+
+
+@op(samples=lambda make: [sample(_square(make), right) for right in (_square(make), _square(make).t())], **_SHARED)
+def mm(plan: PlanBuilder, input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two matrices."""
+    return _matmul(plan, input, mat2)
+
+
+@op(samples=lambda make: [sample(_square(make, 2), _square(make, 2))], **_SHARED)
+def bmm(plan: PlanBuilder, input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of two batches of matrices."""
+    return _matmul(plan, input, mat2)
+
+
+def _matmul_samples(make: TensorMaker) -> list[Sample]:
+    vector = make(_side(make))
+    pairs = [
+        (_square(make), _square(make)),
+        (vector, _square(make)),
+        (_square(make, 2), vector),
+        (_square(make, 2, 1), _square(make, 2)),
+    ]
+    return [sample(*pair) for pair in pairs]
+
+
+@op(samples=_matmul_samples, **_SHARED)
+def matmul(plan: PlanBuilder, input: Tensor, other: Tensor) -> Tensor:
+    """The matrix product, broadcast over leading dimensions."""
+    return _matmul(plan, input, other)
+
+
+def _is_nonzero(x: Any) -> bool:
+    return x != 0
+
+
+def _combination(product: Any, alpha: Any, input: Any, beta: Any) -> Any:
+    return alpha * product if beta == 0 else alpha * product + beta * input  # a zero beta hides NaN
+
+
+def _addmm_samples(make: TensorMaker) -> list[Sample]:
+    return [
+        sample(_square(make), _square(make), _square(make)),
+        sample(make(_side(make)), _square(make), _square(make), beta=2, alpha=3),
+    ]
+
+
+@op(samples=_addmm_samples, **_SHARED)
+def addmm(
+    plan: PlanBuilder, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`."""
+    out = _matmul(plan, mat1, mat2)
+    scale = plan.operand(alpha, out.dtype)
+    if isinstance(alpha, NumberArgument):
+        require(plan, _is_nonzero, scale)  # whether a zero alpha hides NaN is up to the BLAS
+    apply(plan, out, _combination, out, scale, input, plan.operand(beta, out.dtype))
+    return out
+
+
+def _product(a: Any, b: Any) -> Any:
+    return a * b
+
+
+@op(samples=lambda make: [sample(make(_side(make)), make(_side(make)))])
+def outer(plan: PlanBuilder, input: Tensor, vec2: Tensor) -> Tensor:
+    """The outer product of two vectors."""
+    out = results(plan, input.numel * vec2.numel)
+    RowLoop(plan, out, out.dtype, [(input.unsqueeze(1), out.dtype), (vec2, out.dtype)]).map(_product)
+    return out
+
+
+def _linear_samples(make: TensorMaker) -> list[Sample]:
+    side = _side(make)
+    return [
+        sample(make(1, side), _square(make), make(side)),
+        sample(make(3, side), make(5, side)),
+        sample(make(side), _square(make)),
+    ]
+
+
+@op("functional.linear", samples=_linear_samples, out=False, **_SHARED)
+def linear(plan: PlanBuilder, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):
+        raise UnsupportedError("the weight is not a matrix, or the bias is not a vector that matches it")
+    out = _matmul(plan, input, _transposed(weight))
+    if bias:
+        apply(plan, out, ADD.general, out, bias)
+    return out

@@ -1,0 +1,54 @@
+"""Sees a tensor as a dense matrix whose rows run along the dimensions that an op works on."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer
+from smallops.kernels.rows import reduce_kernel
+from smallops.ops.iteration import dense
+
+_GATHERING_COST = 8  # gathering strided elements takes this many times as long as reading dense ones
+
+
+class Rows:
+    """A tensor with some dimensions moved last. `None`, or none at all, means every dimension."""
+
+    def __init__(self, source: Buffer, dim: int | Sequence[int] | None) -> None:
+        # torch has yet to check these, so any values must do.
+        named = {each % max(source.rank, 1) for each in ([dim] if isinstance(dim, int) else dim or range(source.rank))}
+        self.order = sorted(range(source.rank), key=named.__contains__)
+        self.source = source.permute(self.order)
+        self.length = math.prod(size for each, size in enumerate(source.shape) if each in named)
+        self.count = source.numel // max(self.length, 1)
+        self.work = source.numel * (1 if self.source.is_dense else _GATHERING_COST)
+
+    def matrix(self, plan: PlanBuilder, dtype: torch.dtype | None = None) -> Buffer:
+        return dense(plan, self.source, dtype).reshape(self.count, self.length)
+
+    def moved(self, result: Buffer) -> Buffer:
+        """Move the dimensions of a result that keeps them all in the same way."""
+        return result.permute(self.order) if result.rank == self.source.rank else result
+
+
+def reduce_rows(plan: PlanBuilder, out: Buffer, reduce: Callable[..., Any], matrix: Buffer) -> None:
+    """Add a step that puts into `out`, which is dense, what `reduce` gives for each row."""
+    plan.run(reduce_kernel(reduce), out, matrix, *matrix.shape)
+
+
+def sample_matrix(make: TensorMaker, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Return a matrix of about the maker's size, for an op's samples."""
+    columns = max(2, min(16, make.size // 2))
+    return make(max(2, make.size // columns), columns, dtype=dtype)
+
+
+def over_one_dim(make: TensorMaker) -> list[Sample]:
+    return [sample(make()), sample(sample_matrix(make), 1), sample(sample_matrix(make), dim=0, keepdim=True)]
+
+
+def over_dims(make: TensorMaker) -> list[Sample]:
+    return [*over_one_dim(make), sample(sample_matrix(make), (0, -1))]

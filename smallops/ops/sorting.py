@@ -1,0 +1,158 @@
+"""Sorting, selecting by rank and searching."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.rehearsal import Rehearsal
+from smallops.dispatch.values import Buffer, Number, Tensor
+from smallops.kernels import order
+from smallops.ops.extremes import key_of, put_values
+from smallops.ops.gathering import gather_into
+from smallops.ops.general import op, results
+from smallops.ops.iteration import apply, dense, dense_target, require
+from smallops.ops.registry import NUMERIC
+from smallops.ops.rows import Rows, over_one_dim, sample_matrix
+
+_RARELY_TIED = 1024  # in longer rows even random float32 values often tie, and sorting them would be wasted
+_SORT: dict[str, Any] = {"max_work": 256, "numpy": np.ndarray.sort, "numpy_work": (256, 1 << 20)}
+
+
+def _keys(plan: PlanBuilder, matrix: Buffer, falling: bool = False) -> Buffer:
+    keys = plan.scratch(torch.int64 if matrix.dtype.itemsize == 8 else torch.int32, matrix.shape)
+    key = key_of(matrix.dtype)
+    apply(plan, keys, order.falling(key, nan_greatest=False) if falling else key, matrix)
+    return keys
+
+
+def _sort(plan: PlanBuilder, input: Buffer, dim: int, descending: bool, stable: bool) -> Any:
+    """Unless it is stable, torch's sort orders ties in a way of its own, so those calls are declined."""
+    view = Rows(input, dim)
+    if input.dtype.itemsize <= 4 and view.length > 1 and (stable or view.length <= _RARELY_TIED):
+        plan.prefer_numpy(input.numel)
+    returned = results(plan, input.numel, input.dtype)
+    values, indices = returned if isinstance(returned, tuple) else (None, returned)
+    matrix = view.matrix(plan)
+    keys = _keys(plan, matrix, descending)
+    with dense_target(plan, view.moved(indices)) as found:
+        if plan.route == "numpy":
+            plan.run(order.tag_with_indices, found, keys, *keys.shape)
+            plan.call_numpy(plan.call.op.numpy, found.reshape(*keys.shape))  # type: ignore[arg-type]
+            if not stable:
+                tags = found.reshape(*keys.shape)
+                lower, upper = (tags.view((view.count, view.length - 1), tags.strides, start) for start in (0, 1))
+                require(plan, order.tags_differ, lower, upper)
+            apply(plan, found, order.index_of_tag, found)
+        else:
+            plan.check(order.sort_indices, found, keys, plan.scratch(torch.int64, (view.length,)), *keys.shape, stable)
+        if values:
+            put_values(plan, view.moved(values), matrix, found)
+    return returned
+
+
+def _distinct(make: TensorMaker) -> torch.Tensor:
+    return make(dtype=torch.float64).argsort().to(make.dtype)
+
+
+def _sort_samples(make: TensorMaker) -> list[Sample]:
+    stable = [sample(make(), stable=True), sample(sample_matrix(make), dim=0, descending=True, stable=True)]
+    return stable if make.dtype == torch.bool else [sample(_distinct(make)), *stable]
+
+
+@op(samples=_sort_samples, returns="torch.return_types.sort", **_SORT)
+def sort(plan: PlanBuilder, input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+    """The elements in order, NaN last, and their indices. Without `stable=True`, ties are left to torch."""
+    return _sort(plan, input, dim, descending, stable)
+
+
+@op(samples=_sort_samples, out=False, **_SORT)
+def argsort(
+    plan: PlanBuilder, input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Tensor:
+    """The indices that `sort` gives."""
+    return _sort(plan, input, dim, descending, stable)
+
+
+@op(samples=over_one_dim, returns="Any", dtypes=NUMERIC, max_work_float64=4096)
+def median(plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower median, or NaN if there is one; with `dim`, also its index."""
+    view = Rows(input, dim)
+    returned = results(plan, view.count * max(view.length, 128), input.dtype)  # a short row costs as much
+    values, indices = (returned, plan.scratch(torch.int64, ())) if dim is None else returned
+    matrix = view.matrix(plan)
+    keys = _keys(plan, matrix)
+    nan_key = torch.iinfo(keys.dtype).max if input.dtype.is_floating_point else 0
+    with dense_target(plan, indices) as found:
+        plan.run(
+            order.median_kernel(0 if keys.dtype == torch.int64 else np.int32(0)), found, keys, *keys.shape, nan_key
+        )
+        put_values(plan, values, matrix, found)
+    return returned
+
+
+def _topk_samples(make: TensorMaker) -> list[Sample]:
+    return [sample(_distinct(make), min(3, make.size)), sample(_distinct(make), k=1, dim=0, largest=False)]
+
+
+@op(samples=_topk_samples, returns="torch.return_types.topk", dtypes=NUMERIC, max_work=8192)
+def topk(
+    plan: PlanBuilder, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: Literal[True] = True
+) -> Any:
+    """The `k` greatest or least elements and their indices. Ties and `sorted=False` are left to torch."""
+    view = Rows(input, dim)
+    values, indices = returned = results(plan, input.numel * max(k, 0), input.dtype)
+    matrix = view.matrix(plan)
+    keys = _keys(plan, matrix, falling=not largest)
+    with dense_target(plan, view.moved(indices)) as found:
+        plan.check(order.top_indices, found, keys, plan.scratch(torch.int64, (k + 1,)), *keys.shape, k)
+        put_values(plan, view.moved(values), matrix, found)
+    return returned
+
+
+def _search_samples(make: TensorMaker) -> list[Sample]:
+    bounds, rows = make(16), sample_matrix(make)
+    return [
+        sample(bounds.sort().values, make()),
+        sample(bounds, 1, side="right", sorter=bounds.argsort()),
+        sample(rows.sort().values, sample_matrix(make), right=True, out_int32=True),
+    ]
+
+
+@op(samples=_search_samples, dtypes=NUMERIC, max_work=4096, any_size=True)
+def searchsorted(
+    plan: PlanBuilder,
+    sorted_sequence: Tensor,
+    input: Tensor | Number,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Literal["left", "right"] | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """Where values would be inserted into a sorted sequence."""
+    values = input.numel if isinstance(input, Buffer) else 1
+    as_it_is = (
+        sorter is None and sorted_sequence.is_dense and getattr(input, "dtype", None) in (None, sorted_sequence.dtype)
+    )
+    smaller = {sorted_sequence: sorted_sequence.narrowed({sorted_sequence.rank - 1: 2})} if as_it_is else None
+    out = results(plan, values + (0 if as_it_is else sorted_sequence.numel), fill=0, smaller=smaller)
+    dtype = Rehearsal(torch.result_type, [sorted_sequence, input], {}, smaller=smaller).result
+    if dtype != sorted_sequence.dtype:
+        plan.limit_work(sorted_sequence.numel)
+
+    bounds = sorted_sequence
+    if sorter:
+        bounds = plan.scratch(bounds.dtype, bounds.shape)
+        gather_into(plan, bounds, sorted_sequence, bounds.rank - 1, sorter)
+    rows = bounds.numel // bounds.shape[-1]
+    operands = dense(plan, bounds, dtype), dense(plan, plan.operand(input, dtype), dtype)
+    with dense_target(plan, out) as target:
+        plan.run(
+            order.search_sorted, target, *operands, rows, bounds.shape[-1], values // rows, right or side == "right"
+        )
+    return out

@@ -1,0 +1,263 @@
+"""`tensor[index]` and `tensor[index] = value`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.dispatch import thresholds
+from smallops.dispatch.builder import PlanBuilder, RunTime
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.rehearsal import Rehearsal
+from smallops.dispatch.values import (
+    AnyNumbers,
+    Buffer,
+    Number,
+    NumberArgument,
+    Tensor,
+    UnsupportedError,
+    broadcast_shape,
+)
+from smallops.kernels import indexing
+from smallops.native.structs import native_type
+from smallops.ops.construction import put_numbers
+from smallops.ops.gathering import Selection, by_indices, sample_indices
+from smallops.ops.general import op, results
+from smallops.ops.iteration import Dimension, check_cast, coalesce, copy, copy_along, dense
+from smallops.ops.rows import sample_matrix
+
+_WHOLE = slice(None)
+_INDEX_COST = 4  # looking up an index takes as long as copying this many elements
+
+
+class Subscript:
+    """An index, sorted by what it does to each of the tensor's dimensions."""
+
+    def __init__(self, source: Buffer, index: Any) -> None:
+        entries = list(index) if isinstance(index, tuple) else [index]
+        if entries.count(...) == 1:
+            at = entries.index(...)
+            entries[at : at + 1] = [_WHOLE] * (source.rank - len(entries) + 1)
+        if len(entries) > source.rank:
+            raise UnsupportedError("there are too many indices")
+        self.source = source
+        self.integers: dict[int, NumberArgument] = {}
+        self.slices: dict[int, slice] = {}  # these two count the dimensions that the integers leave
+        self.arrays: dict[int, Any] = {}
+        for dim, entry in enumerate(entries):
+            if _is_integer(entry):
+                self.integers[dim] = entry
+            elif (
+                isinstance(entry, slice)
+                and entry.step is None
+                and all(end is None or _is_integer(end) for end in (entry.start, entry.stop))
+            ):
+                if entry != _WHOLE:
+                    self.slices[dim - len(self.integers)] = entry
+            elif _is_index_tensor(entry) or (
+                isinstance(entry, list | tuple) and entry and all(map(_is_integer, entry))
+            ):
+                self.arrays[dim - len(self.integers)] = entry
+            else:
+                raise UnsupportedError("the index is of a kind that smallops leaves to torch")
+        if len(self.slices) + bool(self.arrays) > 1:
+            raise UnsupportedError("a slice with bounds comes with another, or with a tensor of indices")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that is selected, taking each slice to be whole."""
+        sizes = self.source.without(*self.integers).shape
+        if not self.arrays:
+            return sizes
+        first = min(self.arrays) if max(self.arrays) - min(self.arrays) < len(self.arrays) else 0
+        rest = [size for dim, size in enumerate(sizes) if dim >= first and dim not in self.arrays]
+        return (*sizes[:first], *self.index_shape, *rest)
+
+    @property
+    def index_shape(self) -> tuple[int, ...]:
+        return broadcast_shape(
+            each if isinstance(each, Buffer) else self.source.view((len(each),), (1,)) for each in self.arrays.values()
+        )
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.shape) + _INDEX_COST * len(self.arrays) * math.prod(self.index_shape)
+
+    def view(self, plan: PlanBuilder) -> Buffer:
+        """Add the steps that apply the integers, and return what they leave."""
+        view = self.source
+        for dim, integer in reversed(self.integers.items()):
+            made = plan.make(
+                indexing.select, view, plan.operand(integer, torch.int64), (view.shape[dim], view.strides[dim])
+            )
+            view = view.without(dim).at(made.slot)
+        return view
+
+    def selection(self, plan: PlanBuilder) -> Selection:
+        indices = {dim: _as_buffer(plan, entry) for dim, entry in self.arrays.items()}
+        return by_indices(plan, self.view(plan), indices, negative=True)
+
+
+def _is_integer(entry: Any) -> bool:
+    return isinstance(entry, NumberArgument) and entry.kind in (int, np.int64)
+
+
+def _is_index_tensor(entry: Any) -> bool:
+    # torch takes a 0-dim tensor for an integer, and so gives a view.
+    return type(entry) is Buffer and entry.rank > 0 and entry.dtype in (torch.int64, torch.int32)
+
+
+def _as_buffer(plan: PlanBuilder, entry: Any) -> Buffer:
+    if isinstance(entry, Buffer):
+        return entry
+    staged = plan.scratch(torch.int64, (len(entry),))
+    put_numbers(plan, staged, entry)
+    return staged
+
+
+def _is_mask(index: Any) -> bool:
+    return type(index) is Buffer and index.dtype == torch.bool and index.rank > 0
+
+
+def _by_mask(plan: PlanBuilder, source: Buffer, mask: Buffer, expected: int = -1) -> tuple[Selection, Buffer]:
+    """Return what a mask over the leading dimensions selects, and a buffer with how many rows that is."""
+    masked = coalesce(mask.shape, source.strides[: mask.rank]) if mask.shape == source.shape[: mask.rank] else None
+    if masked is None or len(masked) > 1 or source.numel == 0:
+        raise UnsupportedError("the mask does not cover leading dimensions that are one run of memory")
+    plan.limit_work(source.numel + _INDEX_COST * mask.numel)
+    offsets, found = plan.scratch(torch.int64, (mask.numel,)), plan.scratch(torch.int64, ())
+    plan.check(
+        indexing.mask_offsets,
+        offsets,
+        found,
+        dense(plan, mask),
+        mask.numel,
+        masked[0].strides[0] if masked else 0,
+        expected,
+    )
+    return Selection(source, (), offsets, found, range(mask.rank, source.rank)), found
+
+
+def _getitem_samples(make: TensorMaker) -> list[Sample]:
+    matrix = sample_matrix(make)
+    rows, columns = matrix.shape
+    chosen = sample_indices(make, rows, rows)
+    indices = [
+        chosen,
+        (chosen, sample_indices(make, columns, rows)),
+        (_WHOLE, [1, -1]),
+        (-1, chosen % 2),
+        make(rows, dtype=torch.bool),
+    ]
+    return [sample(matrix, index) for index in indices]
+
+
+@op(twin="operator.getitem", samples=_getitem_samples, out=False, any_size=True, max_work=16384)
+def getitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, /) -> Tensor:
+    """`input[index]`, by tensors or lists of indices, or by a mask. Views are left to torch."""
+    if _is_mask(index):
+        selection, found = _by_mask(plan, input, index)
+        if not input.is_dense:
+            raise UnsupportedError("the tensor is not contiguous")
+        out = plan.result_with_rows(input.dtype, input.shape[index.rank :], found)
+    else:
+        subscript = Subscript(input, index)
+        if not subscript.arrays:
+            raise UnsupportedError("the result is a view, which only torch can tie to its base")
+        kept = [dim for dim in range(input.rank) if dim not in subscript.integers]
+        indexed = [*subscript.integers, *(kept[dim] for dim in subscript.arrays)]
+        out = results(plan, subscript.work, fill=0, smaller={input: input.narrowed(dict.fromkeys(indexed, 1))})
+        selection = subscript.selection(plan)
+    selection.take(plan, out)
+    return out
+
+
+def _setitem_samples(make: TensorMaker) -> list[Sample]:
+    matrix = sample_matrix(make)
+    rows, columns = matrix.shape
+    return [
+        sample(make(4, make.size), 2, make()),
+        sample(matrix, (-1, 1), True),
+        sample(matrix, slice(1, None), make(columns, dtype=torch.uint8)),
+        sample(matrix, (..., slice(0, 2)), make(rows, 2)),
+        sample(matrix, [1, 0], make(2, columns)),
+        sample(matrix, make(rows, dtype=torch.bool), False),
+    ]
+
+
+@op(twin="operator.setitem", samples=_setitem_samples, returns="None", out=False, any_size=True, max_work=16384)
+def setitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, value: Tensor | Number, /) -> None:
+    """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask."""
+    corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
+    bumps = Rehearsal(torch.Tensor.zero_, [input], {}, smaller={input: corner}).version_bumps(input)
+    source = plan.operand(value, input.dtype)
+    if any(tensor.numel == 0 for tensor in plan.call.tensors):
+        raise UnsupportedError("there are no elements")
+
+    if _is_mask(index):
+        rows = source.shape[0] if source.numel > 1 else -1
+        if source.dtype != input.dtype or source.shape not in ((), (rows, *input.shape[index.rank :])):
+            raise UnsupportedError("the value is neither one element nor a row for each, of the tensor's dtype")
+        selection, values = _by_mask(plan, input, index, rows)[0], dense(plan, source)
+        plan.write(input, bumps)
+        return selection.put(plan, values)
+
+    subscript = Subscript(input, index)
+    if subscript.slices:
+        return _assign_to_slice(plan, subscript, source, bumps)
+    plan.limit_work(subscript.work)
+    source = _broadcast(source, subscript.shape)
+    if subscript.arrays:
+        if source.dtype != input.dtype:
+            raise UnsupportedError("the value is not of the tensor's dtype")
+        selection, values = (
+            subscript.selection(plan),
+            dense(plan, source if any(source.strides) else source.view((), ())),
+        )
+        plan.write(input, bumps)
+        return selection.put(plan, values)
+    view = subscript.view(plan)
+    check_cast(plan, source, input.dtype)
+    plan.write(input, bumps)
+    return copy(plan, view, source)
+
+
+def _broadcast(value: Buffer, shape: tuple[int, ...]) -> Buffer:
+    while value.rank > len(shape) and value.shape[0] == 1:
+        value = value.without(0)
+    if value.rank > len(shape) or any(
+        size not in (1, wanted) for size, wanted in zip(value.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise UnsupportedError("the value does not broadcast to the elements that are selected")
+    return value.expand(shape)
+
+
+def _assign_to_slice(plan: PlanBuilder, subscript: Subscript, value: Buffer, bumps: int) -> None:
+    """The bounds are read at run time, so that filling a buffer piece by piece takes one plan."""
+    [(dim, bounds)], whole = subscript.slices.items(), subscript.shape
+    place = dim - len(whole)
+    given = value.shape[place] if value.rank >= -place else 1
+    source = _broadcast(value, (*whole[:dim], given, *whole[dim + 1 :]))
+    plan.limit_work(source.numel)
+    check_cast(plan, source, subscript.source.dtype)
+
+    view = subscript.view(plan)
+    start, stop = (
+        plan.operand(default if end is None else end, torch.int64)
+        for end, default in ((bounds.start, 0), (bounds.stop, whole[dim]))
+    )
+    allowed = (given, given) if given > 1 else (1, thresholds.ceiling(plan.call.op) // source.numel)
+    length = plan.make(indexing.slice_length, (start, stop), whole[dim], allowed)
+    target = view.at(plan.make(indexing.slice_start, view, start, (whole[dim], view.strides[dim])).slot)
+
+    before, after = (
+        coalesce(whole[part], target.strides[part], source.strides[part]) for part in (slice(dim), slice(dim + 1, None))
+    )
+    if len(after) > 1:
+        raise UnsupportedError("the dimensions after the slice are not one run of memory")
+    sliced = Dimension(RunTime(length.slot, native_type(int)), (target.strides[dim], source.strides[dim]))
+    plan.write(subscript.source, bumps)
+    copy_along(plan, target, source, [Dimension(1, (0, 0)), *before, sliced, *after])

@@ -1,0 +1,23 @@
+import json
+
+import pytest
+
+from tests.support import run_python
+from tools.generate import ROOT
+
+pytestmark = pytest.mark.native
+
+
+@pytest.fixture(scope="module")
+def report():
+    program = "from tests.ops import opinfo; opinfo.main([])"
+    return json.loads(run_python(program, timeout=1800, PYTHONPATH=str(ROOT)).stdout.splitlines()[-1])
+
+
+def test_torchs_conformance_inputs_give_torchs_answers(report):
+    assert report["checked"] > 5000
+    assert not report["failures"], "\n".join(report["failures"])
+
+
+def test_three_quarters_of_the_samples_take_a_fast_route(report):
+    assert sum(report["fast"].values()) >= 0.75 * sum(report["samples"].values())
