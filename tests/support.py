@@ -123,6 +123,18 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
     return actual.error or actual.result
 
 
+# The only reasons for which a small call that torch accepts may miss the fast path.
+EXCUSES = ("outside the range", "no elements", "fit in 64 bits", "result's shape", "threshold of", "torch must handle")
+
+
+def check_any_route(function, *args, excuses=(), **kwargs):
+    """Like `check`, for a call that may have a good reason to go to torch."""
+    decision = smallops.explain(function, *args, **kwargs)
+    outcome = check(function, *args, **kwargs, route=decision.route)
+    if NATIVE and decision.route == "torch" and not isinstance(outcome, Exception):
+        assert any(excuse in decision.reason for excuse in (*EXCUSES, *excuses)), decision.reason
+
+
 def _rounds_to_float32(op, args, kwargs):
     """A float64 `out=` may be given a float32 result."""
     if not isinstance(kwargs.get("out"), torch.Tensor):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from smallops.kernels.floats import HALF, ONE, copysign, fabs, floor, libm_fmod, multiply_add, trunc
+from smallops.kernels.floats import HALF, ONE, copysign, fabs, floor, multiply_add, trunc
 from smallops.native.primitives import like
 
 
@@ -20,12 +20,14 @@ def minimum(a: Any, b: Any) -> Any:
     return a if (a < b) | (a != a) else b
 
 
+def has_small_quotient(a: Any, b: Any) -> bool:
+    return (fabs(a) * np.float32(2.0**-28) < fabs(b)) & (fabs(b) < np.inf)
+
+
 def fmod_float32(a: Any, b: Any) -> Any:
+    """C's `fmod`, if `has_small_quotient`: float64 then holds every step exactly."""
     wide_a, wide_b = np.float64(a), np.float64(b)
-    quotient = trunc(wide_a / wide_b)
-    if (fabs(quotient) < 2.0**28) & (fabs(b) < np.inf):  # then float64 holds every step exactly
-        return copysign(like(a, wide_a - quotient * wide_b), a)
-    return libm_fmod(a, b)
+    return copysign(like(a, wide_a - trunc(wide_a / wide_b) * wide_b), a)
 
 
 def remainder_from(rest: Any, b: Any) -> Any:

@@ -16,17 +16,12 @@ Offsets = Pointer[int]
 Run = tuple[int, int]  # a size and a stride
 
 
-def add_offsets(
-    out: Offsets, base: Offsets, base_step: int, indices: Pointer[Any], count: int, dim: Run, least: int
-) -> int:
-    """Add each index's offset along a dimension to `base`. Those from `least` to -1 count from the end."""
-    size, stride = dim
-    valid = True
-    for place in range(count):
-        index = indices[place]
-        valid &= (index >= least) & (index < size)
-        out[place] = base[place * base_step] + (index + size if index < 0 else index) * stride
-    return DONE if valid else DECLINED
+def in_range(index: int, least: int, size: int) -> bool:
+    return (index >= least) & (index < size)
+
+
+def offset_from(base: int, index: int, size: int, stride: int) -> int:
+    return base + (index + size if index < 0 else index) * stride
 
 
 def grid_offsets(out: Offsets, rows: Pointer[int], columns: Run) -> None:

@@ -23,8 +23,9 @@ def map_kernel(formula: Callable[..., Any], steps: tuple[int, ...]) -> Callable[
         out: Pointer[Any], out_stride: int, inputs: Inputs, strides: Pointer[int], rows: int, columns: int
     ) -> None:
         for _ in range(rows):
+            firsts = load_each(inputs, steps, 0, None)
             for column in range(columns):
-                out[column] = formula(*load_each(inputs, steps, column))
+                out[column] = formula(*load_each(inputs, steps, column, firsts))
             out += out_stride
             inputs = advance_each(inputs, strides)
 
@@ -39,11 +40,36 @@ def check_kernel(condition: Callable[..., Any], steps: tuple[int, ...]) -> Calla
         holds = True
         for _ in range(rows):
             for column in range(columns):
-                holds &= condition(*load_each(inputs, steps, column))
+                holds &= condition(*load_each(inputs, steps, column, None))
             inputs = advance_each(inputs, strides)
         return DONE if holds else DECLINED
 
     return check_rows
+
+
+@functools.cache
+def guarded_map_kernel(
+    formula: Callable[..., Any], steps: tuple[int, ...], condition: Callable[..., Any], shortcut: Callable[..., Any]
+) -> Callable[..., None]:
+    """Return a `map_kernel` for a formula that does not vectorise, with a shortcut that does.
+
+    An element that meets the condition gets the shortcut's value, whatever its neighbours are.
+    """
+
+    def either(*elements: Any) -> Any:
+        return shortcut(*elements) if condition(*elements) else formula(*elements)
+
+    always, general, quick = check_kernel(condition, steps), map_kernel(either, steps), map_kernel(shortcut, steps)
+
+    def map_rows(
+        out: Pointer[Any], out_stride: int, inputs: Inputs, strides: Pointer[int], rows: int, columns: int
+    ) -> None:
+        if always(inputs, strides, rows, columns) == DONE:
+            quick(out, out_stride, inputs, strides, rows, columns)
+        else:
+            general(out, out_stride, inputs, strides, rows, columns)
+
+    return map_rows
 
 
 def copy(
@@ -60,11 +86,14 @@ def copy(
         target_start, source_start = offsets(planes, plane)
         to, of = target + target_start, source + source_start
         for _ in range(row_count):
-            if target_step == 1 and source_step == 0:
+            if target_step == 1 and source_step == 1:
+                for column in range(count):
+                    to[column] = of[column]
+            elif target_step == 1 and source_step == 0:
                 value = of[0]
                 for column in range(count):
                     to[column] = value
-            else:  # LLVM adds a vectorised version for when both steps are 1
+            else:
                 for column in range(count):
                     to[column * target_step] = of[column * source_step]
             to += target_row
@@ -80,7 +109,11 @@ def offsets(grid: Pointer[int], index: int) -> tuple[int, int]:
     first = second = 0
     for dim in range(grid[1]):
         dimension = grid + (2 + 3 * dim)
-        index, position = divmod(index, dimension[0])
+        position = index
+        if index >= dimension[0]:  # division is slow, and the outermost dimension never needs it
+            index, position = divmod(index, dimension[0])
+        else:
+            index = 0
         first += position * dimension[1]
         second += position * dimension[2]
     return first, second

@@ -12,11 +12,22 @@ import numpy as np
 
 from smallops.kernels.floats import ZERO, fabs
 from smallops.native.plan import DECLINED, DONE
-from smallops.native.primitives import add_in_any_order, like, to_bits
+from smallops.native.primitives import (
+    add_in_any_order,
+    broadcast_lanes,
+    count_if_less,
+    lane_count,
+    like,
+    load_lanes,
+    store_lanes,
+    to_bits,
+)
 from smallops.native.structs import Pointer
 
 Row = Pointer[Any]
 Key = Callable[[Any], Any]
+
+FEW_BOUNDS = 32  # up to so many, comparing with every bound vectorises and beats bisecting
 
 
 def ordered_bits(x: Any) -> Any:
@@ -80,19 +91,43 @@ def _count_below(keys: Row, count: int, bound: int) -> int:
     return int(below)
 
 
-def sort_indices(indices: Pointer[int], keys: Row, placed: Pointer[int], rows: int, count: int, stable: int) -> int:
+def sort_indices(
+    indices: Pointer[int], keys: Row, ranks: Row, ties: Pointer[int], sizes: tuple[int, int], stable: int
+) -> int:
     """Sort by counting the keys below each: quadratic, but vectorised. Decline on a tie, unless stable."""
+    (rows, count), width = sizes, lane_count(keys)
     for _ in range(rows):
         for index in range(count):
-            placed[index] = 0
-        for index in range(count):
-            rank = _count_below(keys, count, keys[index])
-            if placed[rank] and not stable:
-                return DECLINED
-            indices[rank + placed[rank]] = index
-            placed[rank] += 1
+            ties[index] = 0
+        start = 0
+        while start < count:
+            block = min(count - start, 4 * width)
+            _rank_block(ranks, keys + start, block, keys, count)
+            for index in range(block):
+                rank = ranks[index]
+                if ties[rank] and not stable:
+                    return DECLINED
+                indices[rank + ties[rank]] = start + index
+                ties[rank] += 1
+            start += block
         indices, keys = indices + count, keys + count
     return DONE
+
+
+def _rank_block(ranks: Row, block: Row, size: int, keys: Row, count: int) -> None:
+    """Count the keys below each of up to four vectors of keys. `ranks` has room for four whole ones."""
+    width = lane_count(keys)
+    a, b = load_lanes(block, size), load_lanes(block + width, size - width)
+    c, d = load_lanes(block + 2 * width, size - 2 * width), load_lanes(block + 3 * width, size - 3 * width)
+    below_a = below_b = below_c = below_d = load_lanes(block, 0)
+    for index in range(count):
+        key = broadcast_lanes(keys + index)
+        below_a, below_b = count_if_less(below_a, key, a), count_if_less(below_b, key, b)
+        below_c, below_d = count_if_less(below_c, key, c), count_if_less(below_d, key, d)
+    store_lanes(ranks, width, below_a)
+    store_lanes(ranks + width, width, below_b)
+    store_lanes(ranks + 2 * width, width, below_c)
+    store_lanes(ranks + 3 * width, width, below_d)
 
 
 def tag_with_indices(out: Pointer[int], keys: Row, rows: int, count: int) -> None:
@@ -165,15 +200,37 @@ def top_indices(out: Pointer[int], keys: Row, best: Pointer[int], rows: int, cou
 
 
 def search_sorted(out: Pointer[Any], bounds: Row, values: Row, rows: int, length: int, count: int, right: int) -> None:
-    """Bisect exactly as torch does, so that NaN and unsorted bounds give its answers too."""
     for _ in range(rows):
-        for index in range(count):
-            value, start, remaining = values[index], 0, length
-            while remaining:
-                half = remaining >> 1
-                bound = bounds[start + half]
-                beyond = not (bound > value if right else bound >= value)
-                start += (half + 1) * beyond
-                remaining = (remaining - beyond) >> 1
-            out[index] = start
+        if length <= FEW_BOUNDS and count >= length and _is_sorted(bounds, length):
+            for index in range(count):
+                out[index] = 0
+            for place in range(length):
+                bound = bounds[place]
+                for index in range(count):
+                    out[index] += _is_beyond(values[index], bound, right)
+        else:
+            for index in range(count):
+                out[index] = _bisect(bounds, length, values[index], right)
         out, bounds, values = out + count, bounds + length, values + count
+
+
+def _is_beyond(value: Any, bound: Any, right: int) -> bool:
+    return not (bound > value if right else bound >= value)
+
+
+def _is_sorted(row: Row, count: int) -> bool:
+    for index in range(1, count):
+        if not row[index - 1] <= row[index]:
+            return False
+    return True
+
+
+def _bisect(bounds: Row, length: int, value: Any, right: int) -> int:
+    """Probe exactly where torch does, so that NaN and unsorted bounds give its answers too."""
+    start = 0
+    while length:
+        half = length >> 1
+        beyond = _is_beyond(value, bounds[start + half], right)
+        start += (half + 1) & -beyond
+        length = (length - beyond) >> 1
+    return start

@@ -18,11 +18,13 @@ LOG2_E = F32(1 / math.log(2))
 LN2_HIGH = F32(0.693359375)  # few bits, so that its product with an exponent is exact
 LN2_LOW = F32(math.log(2) - 0.693359375)
 ROUNDER = F32(1.5 * 2**23)  # adding this rounds to an integer, and leaves it in the low bits
+LOG_MAX = F32(88.72283)
 SMALLEST_NORMAL = F32(2.0**-126)
 SQRT_HALF_BITS = int(F32(math.sqrt(0.5)).view(np.int32))
 
 EXP_SERIES = tuple(1 / math.factorial(k) for k in range(2, 8))  # of (exp(r) - 1 - r) / r**2
 LOG_SERIES = tuple(2 / k for k in range(3, 11, 2))  # of (2 * atanh(s) - 2 * s) / s**3, in s**2
+LOG1P_SERIES = tuple(2 / k for k in range(1, 17, 2))  # of 2 * atanh(s) / s, in s**2
 ERF_SMALL = (0.12837917, -0.37612626, 0.112836, -0.026854444, 0.005189535, -0.0008020841, 7.889119e-05)
 LOG_ERFC = (-1.8496056, -2.6389668, -0.8431183, -0.04150069, 0.009890896, -0.0018261664, 0.0001855749)
 
@@ -72,6 +74,14 @@ def log1p(x: Any) -> Any:
     rounded = ONE + x
     lost = (x - (rounded - ONE)) / rounded
     return copysign(log(rounded) + (lost if lost == lost else ZERO), x)
+
+
+def softplus(x: Any) -> Any:
+    """`log1p(exp(x))`, overflowing where that does."""
+    small = exp(-fabs(x))
+    s = small / (TWO + small)
+    result = multiply_add(s, polynomial(s * s, LOG1P_SERIES), x if x > 0 else ZERO)
+    return INF if x > LOG_MAX else result
 
 
 def atanh(x: Any) -> Any:

@@ -10,27 +10,15 @@ from smallops.native.primitives import polynomial, to_bits
 
 F32 = np.float32
 
-INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28B1D5  # times 2**224
+# 1 / pi in two parts. The first has 29 bits, so its product with a float32 is exact in float64.
+INVERSE_PI = float.fromhex("0x1.45f306dp-2"), float.fromhex("0x1.9391054a7f09dp-31")
 SIN_SERIES = tuple((-1) ** (k // 2) * math.pi**k / math.factorial(k) for k in range(1, 15, 2))  # of sin(pi t) / t
 ATAN = (-0.33333167, 0.19994137, -0.14214206, 0.10678929, -0.07580553, 0.04355324, -0.016580997, 0.0029745433)
 
 
-def _inverse_pi_windows() -> tuple[Any, Any]:
-    """Return, for each float32 exponent, the bits of 1 / pi that affect x / pi modulo 2.
-
-    The first 29 are kept apart, because their product with any float32 is exact in float64.
-    """
-    high, low = [], []
-    for exponent in range(256):
-        width = min(224 + 151 - exponent, 223)  # the bits above these give even multiples
-        window = INVERSE_PI % (1 << width)
-        rest = window % (1 << (width - 29))
-        high.append(math.ldexp(window - rest, -224))
-        low.append(math.ldexp(rest, -224))
-    return np.array(high), np.array(low)
-
-
-WINDOW_HIGH, WINDOW_LOW = _inverse_pi_windows()
+def is_moderate(x: Any) -> bool:
+    """Return whether `sin` and `cos` can reduce an angle accurately."""
+    return fabs(x) < F32(2**17)
 
 
 def sin(x: Any) -> Any:
@@ -38,13 +26,12 @@ def sin(x: Any) -> Any:
 
 
 def cos(x: Any) -> Any:
-    return _shifted_sine(x, 0.5) if fabs(x) > F32(2.0**-13) or x != x else ONE
+    return _shifted_sine(x, 0.5) if fabs(x) > F32(2.0**-13) else ONE
 
 
 def _shifted_sine(x: Any, shift: float) -> Any:
     """Return sin(x + pi * shift)."""
-    exponent, wide = to_bits(x) >> 23 & 0xFF, np.float64(x)
-    high, low = wide * WINDOW_HIGH[exponent], wide * WINDOW_LOW[exponent]
+    high, low = x * INVERSE_PI[0], x * INVERSE_PI[1]
     half_turns = rint(high + low + shift)
     rest = (high - (half_turns - shift)) + low
     sine = rest * polynomial(rest * rest, SIN_SERIES)

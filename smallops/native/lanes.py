@@ -78,6 +78,11 @@ def _add_product(emit: Emitter, total: Any, a: Any, b: Any) -> Any:
     return emit.builder.add(total, emit.builder.mul(a, b))
 
 
+@lowers(primitives.count_if_less, lambda counts, *_: counts)
+def _count_if_less(emit: Emitter, counts: Any, a: Any, b: Any) -> Any:
+    return emit.builder.add(counts, emit.builder.zext(emit.builder.icmp_signed("<", a, b), counts.type))
+
+
 @lowers(primitives.sum_lanes, lambda lanes: numba_type(lanes.element))
 def _sum_lanes(emit: Emitter, values: Any) -> Any:
     lanes, builder = emit.types[0], emit.builder

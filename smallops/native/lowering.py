@@ -259,11 +259,15 @@ def _advance_each(emit: Emitter, pointers: Any, counts: Any) -> Any:
 
 
 @lowers(primitives.load_each, lambda pointers, *_: numba_type(tuple(kind.native.element for kind in pointers)))
-def _load_each(emit: Emitter, pointers: Any, strides: Any, index: Any) -> Any:
+def _load_each(emit: Emitter, pointers: Any, steps: Any, index: Any, firsts: Any) -> Any:
     values = []
-    for pointer, kind, stride in zip(emit.items(pointers), emit.types[0], emit.items(strides), strict=True):
-        address = emit.offset(pointer, emit.builder.mul(index, stride), size_of(kind.native.element))
-        values.append(emit.load(address, kind.native.element, "streamed"))
+    for position, (pointer, step) in enumerate(zip(emit.items(pointers), emit.items(steps), strict=True)):
+        element = emit.types[0][position].native.element
+        value = emit.load(emit.offset(pointer, emit.builder.mul(index, step), size_of(element)), element, "streamed")
+        if emit.types[3] != types.none:
+            moves = emit.builder.icmp_signed("!=", step, INT64(0))
+            value = emit.builder.select(moves, value, emit.builder.extract_value(firsts, position))
+        values.append(value)
     return emit.tuple(values)
 
 

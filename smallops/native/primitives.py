@@ -75,11 +75,13 @@ load_lanes = Primitive("load_lanes")  # (pointer, count) -> lanes
 store_lanes = Primitive("store_lanes")  # (pointer, count, lanes)
 broadcast_lanes = Primitive("broadcast_lanes")  # (pointer) -> lanes that all hold its element
 add_product = Primitive("add_product")  # (total, a, b) -> total + a * b, lane by lane
+count_if_less = Primitive("count_if_less")  # (counts, a, b) -> counts + (a < b), for signed integers
 sum_lanes = Primitive("sum_lanes")  # (lanes) -> their sum
 
 advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, each moved on
-# (pointers, strides, index) -> their elements. The compiler may assume that a store changes none
-# that is still to be read, which lets a loop vectorise even when it works in place.
+# (pointers, steps, index, firsts or None) -> their elements, or for a step of 0 the one in `firsts`.
+# The compiler may assume that a store changes none that is still to be read, which lets a loop
+# vectorise even when it works in place.
 load_each = Primitive("load_each")
 
 as_status = Primitive("as_status")  # (an integer or None) -> the integer or 0

@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Number, Tensor
+from smallops.kernels import floats, transcendental
 from smallops.kernels.arithmetic import maximum
 from smallops.kernels.floats import HALF, ONE
 from smallops.native.primitives import like
 from smallops.ops.elementwise import Formula, Map, Scalar, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
-from smallops.ops.transcendental import ERF, EXP, EXPM1, LOG1P, SIGMOID
+from smallops.ops.transcendental import ERF, EXPM1, SIGMOID
 
 _SMOOTH: dict[str, Any] = {
     "accuracy": Accuracy.ROUNDING,
@@ -42,7 +43,8 @@ GELU_BY_TANH = _built_on(  # (1 + tanh(y)) / 2 is sigmoid(2 y)
     lambda sigmoid: lambda x: x * sigmoid(like(x, _GELU_SCALE) * (x + like(x, _GELU_CUBIC) * x * x * x)), SIGMOID
 )
 SOFTPLUS = _built_on(
-    lambda exp, log1p: lambda x, beta, threshold: x if x * beta > threshold else log1p(exp(x * beta)) / beta, EXP, LOG1P
+    lambda softplus: lambda x, beta, threshold: x if x * beta > threshold else softplus(x * beta) / beta,
+    Formula(lambda x: floats.libm_log1p(floats.libm_exp(x)), transcendental.softplus),
 )
 
 unary("relu", "`max(input, 0)`.", _relu, dtypes=NUMERIC, out=False)

@@ -30,12 +30,14 @@ TRUNC_DIVIDE = Formula(
 FLOOR_DIVIDE = Formula(
     lambda a, b: arithmetic.floor_divide_from(floats.libm_fmod(a, b), a, b),
     float32=lambda a, b: arithmetic.floor_divide_from(arithmetic.fmod_float32(a, b), a, b),
+    float32_domain=arithmetic.has_small_quotient,
     integer=arithmetic.floor_divide_integer,
     integer_domain=_nonzero_divisor,
 )
 REMAINDER = Formula(
     lambda a, b: arithmetic.remainder_from(floats.libm_fmod(a, b), b),
     float32=lambda a, b: arithmetic.remainder_from(arithmetic.fmod_float32(a, b), b),
+    float32_domain=arithmetic.has_small_quotient,
     integer=arithmetic.remainder_integer,
     integer_domain=_nonzero_divisor,
 )

@@ -29,6 +29,7 @@ class Formula:
     integer: Scalar | None = None  # also for bool, unless that has one
     boolean: Scalar | None = None
     integer_domain: Scalar | None = None  # torch raises an error for integers that fail this test
+    float32_domain: Scalar | None = None  # `float32` is right only for elements that pass this test
 
     def for_dtype(self, dtype: torch.dtype) -> Scalar:
         if dtype.is_floating_point:
@@ -113,7 +114,11 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
         loop.check(mapped.formula.integer_domain)
     if written is not None:
         plan.write(target, plan.rehearsal.version_bumps(target), elementwise=True)
-    loop.map(mapped.formula.for_dtype(dtype))
+    formula = mapped.formula
+    if dtype == torch.float32 and formula.float32_domain:
+        loop.map(formula.general, shortcut=(formula.float32_domain, formula.for_dtype(dtype)))
+    else:
+        loop.map(formula.for_dtype(dtype))
     return target
 
 

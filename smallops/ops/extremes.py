@@ -46,25 +46,22 @@ def put_extremes(
             put_values(plan, values, matrix, found)
 
 
-def _matrix_and_results(plan: PlanBuilder, input: Buffer, dim: Any) -> tuple[Buffer, Any]:
+def _matrix_and_results(plan: PlanBuilder, input: Buffer, dim: Any, with_indices: bool) -> tuple[Buffer, Any]:
     view = Rows(input, dim)
-    if view.source.is_dense and view.length >= _SHORTEST_NUMPY_ROW:
+    # For the values alone, torch's own loop is vectorised and beats NumPy's.
+    if with_indices and view.source.is_dense and view.length >= _SHORTEST_NUMPY_ROW:
         plan.prefer_numpy(view.work)
     returned = results(plan, view.work, input.dtype)
     return view.matrix(plan), returned
 
 
 def _define(name: str, word: str, least: bool) -> None:
-    shared: dict[str, Any] = {
-        "numpy": np.ndarray.argmin if least else np.ndarray.argmax,
-        "max_work": 8192,
-        "numpy_work": (8192, 1 << 20),
-    }
-    values_only = {**shared, "numpy_work": (8192, 1 << 16)}  # for these, torch's own loop is vectorised
+    find = np.ndarray.argmin if least else np.ndarray.argmax
+    shared: dict[str, Any] = {"max_work": 8192, "numpy": find, "numpy_work": (8192, 1 << 22)}
 
-    @op(f"a{name}", summary=f"The {word} element, or NaN if there is one.", samples=over_dims, **values_only)
+    @op(f"a{name}", summary=f"The {word} element, or NaN if there is one.", samples=over_dims, max_work=8192)
     def value(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False) -> Tensor:
-        matrix, out = _matrix_and_results(plan, input, dim)
+        matrix, out = _matrix_and_results(plan, input, dim, with_indices=False)
         put_extremes(plan, matrix, least, values=out)
         return out
 
@@ -76,7 +73,7 @@ def _define(name: str, word: str, least: bool) -> None:
         **shared,
     )
     def index(plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        matrix, out = _matrix_and_results(plan, input, dim)
+        matrix, out = _matrix_and_results(plan, input, dim, with_indices=True)
         put_extremes(plan, matrix, least, indices=out)
         return out
 
@@ -85,7 +82,7 @@ def _define(name: str, word: str, least: bool) -> None:
         summary=f"The {word} element; with `dim`, also its index; with a second tensor, `{name}imum`.",
         samples=lambda make: [*over_one_dim(make), sample(make(), make())],
         returns="Any",
-        **values_only,
+        **shared,
     )
     def either(plan: PlanBuilder, input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
         if isinstance(dim, Buffer):
@@ -93,7 +90,7 @@ def _define(name: str, word: str, least: bool) -> None:
             loop = RowLoop(plan, out, out.dtype, [(input, out.dtype), (dim, out.dtype)])
             loop.map(arithmetic.minimum if least else arithmetic.maximum)
             return out
-        matrix, returned = _matrix_and_results(plan, input, dim)
+        matrix, returned = _matrix_and_results(plan, input, dim, with_indices=dim is not None)
         put_extremes(plan, matrix, least, *([returned] if dim is None else returned))
         return returned
 

@@ -13,7 +13,7 @@ from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError, b
 from smallops.kernels import indexing
 from smallops.ops.arithmetic import ADD
 from smallops.ops.general import op, results
-from smallops.ops.iteration import Dimension, coalesce, copy, dense, dense_target, grid
+from smallops.ops.iteration import Dimension, apply, coalesce, copy, dense, dense_target, grid, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import sample_matrix
 
@@ -76,16 +76,11 @@ def _add_offsets(
     plan: PlanBuilder, offsets: Buffer, add: bool, index: Buffer, source: Buffer, dim: int, negative: bool
 ) -> None:
     size = source.shape[dim]
-    base = (offsets, 1) if add else ([0], 0)
-    plan.check(
-        indexing.add_offsets,
-        offsets,
-        *base,
-        dense(plan, index),
-        offsets.numel,
-        (size, source.strides[dim]),
-        -size * negative,
+    zero, least, bound, stride = (
+        plan.operand(each, torch.int64) for each in (0, -size * negative, size, source.strides[dim])
     )
+    require(plan, indexing.in_range, index, least, bound)
+    apply(plan, offsets, indexing.offset_from, offsets if add else zero, index, bound, stride)
 
 
 def gather_into(plan: PlanBuilder, out: Buffer, source: Buffer, dim: int, index: Buffer) -> None:

@@ -133,9 +133,10 @@ class RowLoop:
         kernel = loops.check_kernel(condition, self._columns.strides[1:])
         self._plan.check(kernel, self._inputs, list(self._rows.strides[1:]), self._rows.size, self._columns.size)
 
-    def map(self, formula: Callable[..., Any]) -> None:
-        """Fill the target with the formula's values."""
-        kernel = loops.map_kernel(formula, self._columns.strides[1:])
+    def map(self, formula: Callable[..., Any], shortcut: tuple[Any, Any] | None = None) -> None:
+        """Fill the target with the formula's values. A shortcut is a condition, and a quicker formula for it."""
+        steps = self._columns.strides[1:]
+        kernel = loops.guarded_map_kernel(formula, steps, *shortcut) if shortcut else loops.map_kernel(formula, steps)
         out_stride, *strides = self._rows.strides
         self._plan.run(kernel, self._out, out_stride, self._inputs, strides, self._rows.size, self._columns.size)
         if self._out is not self._target:

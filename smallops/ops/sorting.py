@@ -20,7 +20,7 @@ from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import Rows, over_one_dim, sample_matrix
 
 _RARELY_TIED = 1024  # in longer rows even random float32 values often tie, and sorting them would be wasted
-_SORT: dict[str, Any] = {"max_work": 256, "numpy": np.ndarray.sort, "numpy_work": (256, 1 << 20)}
+_SORT: dict[str, Any] = {"max_work": 512, "numpy": np.ndarray.sort, "numpy_work": (512, 1 << 20)}
 
 
 def _keys(plan: PlanBuilder, matrix: Buffer, falling: bool = False) -> Buffer:
@@ -49,7 +49,8 @@ def _sort(plan: PlanBuilder, input: Buffer, dim: int, descending: bool, stable: 
                 require(plan, order.tags_differ, lower, upper)
             apply(plan, found, order.index_of_tag, found)
         else:
-            plan.check(order.sort_indices, found, keys, plan.scratch(torch.int64, (view.length,)), *keys.shape, stable)
+            ranks, ties = plan.scratch(keys.dtype, (32,)), plan.scratch(torch.int64, (view.length,))
+            plan.check(order.sort_indices, found, keys, ranks, ties, keys.shape, stable)
         if values:
             put_values(plan, view.moved(values), matrix, found)
     return returned
@@ -78,7 +79,7 @@ def argsort(
     return _sort(plan, input, dim, descending, stable)
 
 
-@op(samples=over_one_dim, returns="Any", dtypes=NUMERIC, max_work_float64=4096)
+@op(samples=over_one_dim, returns="Any", dtypes=NUMERIC, max_work=1 << 17, max_work_float64=4096)
 def median(plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower median, or NaN if there is one; with `dim`, also its index."""
     view = Rows(input, dim)

@@ -6,10 +6,10 @@ from smallops.kernels.floats import ONE
 from smallops.ops.elementwise import Formula, Scalar, of_two_tensors, unary
 
 
-def _define(name: str, summary: str, float64: Scalar, float32: Scalar, max_work: int = 4096) -> Formula:
-    formula = Formula(float64, float32)
+def _define(name: str, summary: str, float64: Scalar, float32: Scalar, domain: Scalar | None = None) -> Formula:
+    formula = Formula(float64, float32, float32_domain=domain)
     # float64 goes through libm an element at a time, so torch's vectorised code soon catches up.
-    unary(name, summary, formula, accuracy=Accuracy.ULP, max_work=max_work, max_work_float64=128)
+    unary(name, summary, formula, accuracy=Accuracy.ULP, max_work=4096, max_work_float64=128)
     return formula
 
 
@@ -19,9 +19,9 @@ unary("rsqrt", "`1 / sqrt(input)`.", lambda x: ONE / floats.sqrt(x), accuracy=Ac
 EXP = _define("exp", "The exponential.", floats.libm_exp, transcendental.exp)
 EXPM1 = _define("expm1", "`exp(input) - 1`, accurate near zero.", floats.libm_expm1, transcendental.expm1)
 LOG = _define("log", "The natural logarithm.", floats.libm_log, transcendental.log)
-LOG1P = _define("log1p", "`log(1 + input)`, accurate near zero.", floats.libm_log1p, transcendental.log1p)
-_define("sin", "The sine.", floats.libm_sin, trigonometric.sin, max_work=1024)
-_define("cos", "The cosine.", floats.libm_cos, trigonometric.cos, max_work=1024)
+_define("log1p", "`log(1 + input)`, accurate near zero.", floats.libm_log1p, transcendental.log1p)
+_define("sin", "The sine.", floats.libm_sin, trigonometric.sin, trigonometric.is_moderate)
+_define("cos", "The cosine.", floats.libm_cos, trigonometric.cos, trigonometric.is_moderate)
 _define("tanh", "The hyperbolic tangent.", floats.libm_tanh, transcendental.tanh)
 _define("atanh", "The inverse hyperbolic tangent.", floats.libm_atanh, transcendental.atanh)
 ERF = _define("erf", "The error function.", floats.libm_erf, transcendental.erf)

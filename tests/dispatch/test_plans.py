@@ -9,6 +9,7 @@ import torch
 
 import smallops
 from smallops.dispatch import cache, planner
+from smallops.dispatch import function as function_module
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.rehearsal import Rehearsal
@@ -182,3 +183,16 @@ def test_reference_counts_are_steady():
         calls()
     assert counts()[0] == references
     assert counts()[1] < blocks + 200
+
+
+def test_ever_changing_signatures_stop_being_planned_for(monkeypatch, planned):
+    monkeypatch.setattr(function_module, "_PLANS_ON_CREDIT", 5)
+    exact, close = OpFunction(smallops.mul._op), OpFunction(smallops.exp._op)
+    columns = [torch.ones(rows, 2)[:, :1] for rows in range(2, 40)]
+    assert all(exact(x, 2.0).equal(x * 2) for x in columns)
+    assert len(planned) == 5
+    assert "so many signatures" in smallops.explain(exact, columns[-1], 2.0).reason
+    assert smallops.explain(exact, columns[0], 2.0).route == "numba"
+    with routed("numba"):  # torch's bits would differ, so history must not decide this op's route
+        for x in columns:
+            close(x)

@@ -136,8 +136,9 @@ class Level(enum.IntEnum):
     ("number", "route"),
     [
         (np.float64(0.1), "numba"),
-        (np.float32(0.1), "torch"),
-        (np.int64(2), "torch"),
+        (np.float32(0.1), "numba"),
+        (np.int64(-2), "numba"),
+        (np.int32(2), "torch"),
         (Level.TWO, "torch"),
         (1j, "torch"),
     ],
