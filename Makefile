@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: bench test lint generate asv
+.PHONY: bench test lint generate asv asv-history
 
 bench: $(READY)
 	$(BIN)/smallops bench
@@ -24,6 +24,13 @@ generate: $(READY)
 asv: $(READY)
 	$(BIN)/asv machine --yes > /dev/null
 	$(BIN)/asv run --python=same --show-stderr $(ASV_FLAGS)
+
+# The suite on a range of commits, each built in asv's own environment, and the site in .asv/html.
+RANGE ?= HEAD^!
+asv-history: $(READY)
+	$(BIN)/asv machine --yes > /dev/null
+	$(BIN)/asv run --show-stderr $(ASV_FLAGS) '$(RANGE)'
+	$(BIN)/asv publish
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

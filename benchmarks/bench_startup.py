@@ -20,6 +20,7 @@ print(json.dumps({"first result": first - start, "further kernel": time.perf_cou
 # Fills the plan cache several times over, and the pool with results of many sizes.
 MEMORY = """
 import resource, sys, torch, smallops
+smallops.thresholds.set(numba=1 << 15)
 source = torch.ones(400, 400)
 def churn(function, limit):
     for rows in range(2, limit):
@@ -28,10 +29,11 @@ def churn(function, limit):
 def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 churn(smallops.mul, 12)
+churn(smallops.pow, 12)
 churn(torch.mul, 180)
 before = peak()
 churn(smallops.mul, 180)
-churn(smallops.add, 180)
+churn(smallops.pow, 180)
 print(peak() - before)
 """
 

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("SMALLOPS_CACHE_DIR", str(Path(__file__).parent.parent / ".cache"))
+# Neither the developer's own file nor a new measurement of the defaults may change what is tested.
+os.environ["SMALLOPS_THRESHOLDS"] = str(Path(__file__).with_name("no_thresholds.toml"))
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_common)
@@ -12,6 +14,17 @@ settings.register_profile("thorough", max_examples=600, **_common)
 settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _fixed_thresholds():
+    from smallops import thresholds
+
+    thresholds.set(numba=1 << 15, numpy=1 << 17)
+    thresholds.set("sort", numba=512)
+    thresholds.set("argsort", numba=512)
+    thresholds.set("functional.linear", numba=1 << 17)
+    thresholds.set("mm", numba=1 << 17)
 
 
 def pytest_runtest_setup(item):

@@ -3,16 +3,18 @@
 With the default stride of 1 it tries every float32, which takes about a minute for each op.
 """
 
+import functools
 import sys
 from collections.abc import Iterator
 
 import torch
 
-import smallops
+from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy
 from smallops.ops import OPS
+from smallops.tuning.crossover import pinned
 
-BLOCK = 1 << 20
+BLOCK = 1 << 16
 UNARY = [
     name
     for name, op in OPS.items()
@@ -33,11 +35,14 @@ def ulp_error(actual: torch.Tensor, true: torch.Tensor) -> float:
     return ((actual.double() - true).abs() / ulp).nan_to_num(torch.inf, torch.inf).masked_fill(same, 0).max().item()
 
 
+@functools.cache
+def _kernel(name: str) -> OpFunction:
+    return pinned(OPS[name], "numba")
+
+
 def worst_error(name: str, *inputs: torch.Tensor) -> float:
-    """Return an op's worst error, giving it pieces that are small enough for its kernel."""
-    size = OPS[name].max_work[None]
-    pieces = zip(*(tensor.split(size) for tensor in inputs), strict=True)
-    actual = torch.cat([getattr(smallops, name)(*piece) for piece in pieces])
+    """Return an op's worst error."""
+    actual = _kernel(name)(*inputs)
     return ulp_error(actual, OPS[name].twin(*(tensor.double() for tensor in inputs)))
 
 

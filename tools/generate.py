@@ -31,6 +31,7 @@ _Number: TypeAlias = int | float
 TOP_LEVEL = """\
 from smallops import functional as functional
 from smallops import linalg as linalg
+from smallops import thresholds as thresholds
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
 

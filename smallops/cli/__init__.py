@@ -1,17 +1,23 @@
 """The `smallops` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
-from smallops.cli import bench
+from smallops.cli import bench, doctor, tune, warmup
+from smallops.cli.common import CommandError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="smallops", description="torch's small operations without its overhead")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    bench.add_parser(commands)
+    for command in (bench, tune, doctor, warmup):
+        command.add_parser(commands)
     options = parser.parse_args(argv)
     try:
         return options.run(options)
+    except (CommandError, OSError) as error:
+        print(f"smallops: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich import box
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
-from smallops.native import runtime
+from smallops.cli import common
 from smallops.ops import OPS
 from smallops.tuning import grid, headline, timing
+from smallops.tuning.crossover import torch_threads
 
 
 def add_parser(commands: Any) -> None:
@@ -24,12 +23,11 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+@torch_threads(1)
 def run(options: argparse.Namespace) -> int:
-    console = Console(highlight=False)
-    torch.set_num_threads(1)
+    console = common.new_console()
     rounds, turn = (3, 0.001) if options.quick else (21, 0.01)
-    with console.status("Starting (the first run compiles for some seconds)"):
-        mode = runtime.mode()
+    mode = common.start(console)
     console.print(
         f"torch {torch.__version__}, NumPy {np.__version__}, Python {platform.python_version()}, "
         f"one thread, {mode.name} mode" + (f" ({mode.reason})" if mode.reason else ""),
@@ -45,10 +43,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _headline_table(console: Console, rounds: int, turn: float) -> Table:
-    table = _table("case", "torch", "NumPy", "smallops", "vs torch", "vs NumPy")
-    for name, rivals in headline.CASES.items():
-        with console.status(f"Timing {name}"):
-            seconds = timing.race(rivals(), rounds, turn)
+    table = common.new_table("case", "torch", "NumPy", "smallops", "vs torch", "vs NumPy")
+    for name, rivals in common.with_progress(console, "Timing", list(headline.CASES.items())):
+        seconds = timing.race(rivals(), rounds, turn)
         times = [
             _duration(seconds[library]) if library in seconds else "" for library in ("torch", "numpy", "smallops")
         ]
@@ -60,8 +57,9 @@ def _headline_table(console: Console, rounds: int, turn: float) -> Table:
 
 
 def _print_grid(console: Console, rounds: int, turn: float) -> None:
-    table, typical = _table("op", *(header for size in grid.SIZES for header in (f"{size:,}", "vs torch"))), {}
-    for name, op in track(sorted(OPS.items()), "Timing", console=console, transient=True, auto_refresh=False):
+    typical: dict[str, float] = {}
+    table = common.new_table("op", *(header for size in grid.SIZES for header in (f"{size:,}", "")))
+    for name, op in common.with_progress(console, "Timing", sorted(OPS.items())):
         races = {size: grid.race_op(name, size, rounds, turn) for size in grid.SIZES}
         speedups = {size: seconds["torch"] / seconds["smallops"] for size, seconds in races.items()}
         table.add_row(
@@ -70,19 +68,12 @@ def _print_grid(console: Console, rounds: int, turn: float) -> None:
         if not op.functional:
             typical |= {f"{name} at {size}": speedups[size] for size in grid.TYPICAL_SIZES}
     console.print(table)
-    console.print("The time of smallops for each op's typical call, by the elements of its largest operand.")
+    console.print("Each op's typical call, by the elements of its largest operand: its time, and speed-up over torch.")
     lowest = ", ".join(f"{case} {_ratio(typical[case])}" for case in sorted(typical, key=typical.__getitem__)[:8])
     mean = _ratio(statistics.geometric_mean(typical.values()))
     console.print(
         f"Up to {max(grid.TYPICAL_SIZES)} elements, in-place forms aside: geometric mean {mean}. Lowest: {lowest}."
     )
-
-
-def _table(first: str, *others: str) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for header in others:
-        table.add_column(header, justify="right", no_wrap=True)
-    return table
 
 
 def _duration(seconds: float) -> str:

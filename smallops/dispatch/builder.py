@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -11,10 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.dispatch import thresholds
+from smallops.dispatch import offload, thresholds
 from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.signature import Call
-from smallops.dispatch.values import Buffer, Generator, NumberArgument, UnsupportedError, dense_strides, dtype_name
+from smallops.dispatch.values import (
+    Buffer,
+    Generator,
+    NumberArgument,
+    OffloadedError,
+    UnsupportedError,
+    dense_strides,
+    dtype_name,
+)
 from smallops.native import plan as native
 from smallops.native import steps
 from smallops.native.libtorch import MAX_RANK
@@ -31,6 +40,8 @@ class Plan(bytes):
 
     route: str
     reason: str
+    work: int  # zero in a sizeless plan
+    dtype: torch.dtype | None  # by which its threshold was looked up
     objects: list[object]  # those whose addresses it holds
 
 
@@ -67,6 +78,10 @@ class PlanBuilder:
         self.sizeless = call.length > 0
         self.min_length, self.max_length = _length_class(call.length)
         self.route, self.reason = "numba", "the work is small"
+        self.threads = torch.get_num_threads()
+        self._depends_on_threads = False
+        self._work = 0
+        self._dtype: torch.dtype | None = None
         self._results: list[list[int]] = []
         self._made = 0
         self._scratch_size = 0
@@ -78,26 +93,32 @@ class PlanBuilder:
         self._constants: list[int] = []
         self._objects: list[object] = []
 
-    def limit_work(self, work: int, dtype: torch.dtype | None = None) -> None:
-        """Send the call to torch unless its work is small. A sizeless call's work is its length."""
-        if self.route == "numpy":
-            return
-        op = self.call.op
-        limit = thresholds.ceiling(op) if dtype is None else thresholds.max_work(op, dtype)
-        threshold = f"the threshold of {limit}" + (f" for {dtype_name(dtype)}" if dtype else "")
-        if (self.call.length or work) > limit:
-            if self.sizeless:
-                self.min_length = max(self.min_length, limit + 1)
-            raise UnsupportedError(f"the work is above {threshold}")
-        self.max_length = min(self.max_length, limit)
-        self.reason = f"the work is within {threshold}"
+    def limit_work(self, work: int, dtype: torch.dtype | None = None, numpy: bool = False) -> None:
+        """Choose the route for this much work, or raise. A sizeless call's work is its length.
 
-    def prefer_numpy(self, work: int) -> bool:
-        """Take the NumPy route if it is the fastest for this much work. Return whether it is."""
-        low, high = self.call.op.numpy_work
-        if low < work <= high:
-            self.route, self.reason = "numpy", f"NumPy is fastest for work above {low} and up to {high}"
-        return self.route == "numpy"
+        Without a dtype, it rules out only what is too large for every dtype. `numpy` says whether
+        the op could take that route for this call.
+        """
+        if dtype is not None and dtype not in DTYPES:
+            raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
+        op, work = self.call.op, self.call.length or work
+        dtype_limits = {each: thresholds.crossovers(op, each, self.threads) for each in ([dtype] if dtype else DTYPES)}
+        loosest, limit = max(dtype_limits.items(), key=lambda item: item[1].numba)
+        for_any_threads = thresholds.floor(op, loosest)
+        self._depends_on_threads |= work > for_any_threads
+        self._work, self._dtype = 0 if self.sizeless else work, dtype
+        case = f"for {dtype_name(dtype)}" if dtype else "for every dtype"
+        if work <= limit.numba:
+            self.max_length = min(self.max_length, for_any_threads if work <= for_any_threads else limit.numba)
+            self.reason = f"the work is within the threshold {case}"
+        elif numpy and work <= limit.numpy:
+            self.route, self.reason = "numpy", f"the work is within NumPy's threshold of {limit.numpy} {case}"
+        elif dtype and dtype.is_floating_point and limit.cuda is not None and work > limit.cuda:
+            raise OffloadedError(f"the work is above the GPU's threshold of {limit.cuda} {case}")
+        else:
+            if self.sizeless:
+                self.min_length = max(self.min_length, limit.numba + 1)
+            raise UnsupportedError(f"the work is above the threshold of {limit.numba} {case}")
 
     # Buffers
 
@@ -195,7 +216,7 @@ class PlanBuilder:
 
     def call_numpy(self, function: Callable[..., Any], *buffers: Buffer) -> None:
         """Add a step that calls a Python function on NumPy views of dense buffers, which it must not keep."""
-        views = [
+        views: list[Any] = [
             (ctypes.c_char * (each.numel * each.dtype.itemsize), each.shape, DTYPES[each.dtype]) for each in buffers
         ]
 
@@ -238,11 +259,24 @@ class PlanBuilder:
         self.route, self.reason, self._objects = "torch", reason, []
         return self._pack(signature)
 
+    def offload(self, signature: list[int], reason: str) -> Plan:
+        """Return a plan that makes the whole call on the GPU."""
+        call = self.call
+        if not offload.available() or call.written is not None:
+            return self.give_up(signature, f"{reason}, but there is no GPU or the call has `out=`")
+        self.route, self.reason = "cuda", reason
+        self.begin_effects()  # so that explaining does not run it
+        arguments = (Made(native.FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
+        on_gpu = functools.partial(offload.on_gpu, call.op.twin, tuple(call.kwargs))
+        return self.finish(signature, self.call_python(on_gpu, *arguments))
+
     def _pack(self, signature: list[int], **fields: Any) -> Plan:
-        lengths = {"min_length": self.min_length, "max_length": self.max_length}
-        words = native.Plan.pack(signature_length=len(signature), signature=signature, **lengths, **fields)
+        fields |= {"min_length": self.min_length, "max_length": self.max_length}
+        fields["threads"] = self.threads if self._depends_on_threads else 0
+        words = native.Plan.pack(signature_length=len(signature), signature=signature, **fields)
         plan = Plan(array.array("q", words))
         plan.route, plan.reason, plan.objects = self.route, self.reason, self._objects
+        plan.work, plan.dtype = self._work, self._dtype
         return plan
 
     def _slot_of(self, returned: Any) -> int:

@@ -1,7 +1,8 @@
 """Puts the entry's verdicts into words, and counts them while a profile is open."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from smallops.dispatch.builder import Plan
 from smallops.native import tags as verdicts
@@ -34,6 +35,8 @@ class Decision:
 
     route: str
     reason: str
+    _work: int = field(default=0, compare=False, repr=False)  # these two are for the tuner
+    _dtype: Any = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.route}: {self.reason}"
@@ -48,9 +51,11 @@ tallies: list[Tally] = []  # one for each open profile; the entry reports while 
 
 
 def decide(plan: Plan | None, verdict: int) -> Decision:
-    if plan is None or verdict in _REASONS:
+    if plan is None:
         return Decision("torch", _REASONS[verdict])
-    return Decision(plan.route, plan.reason)
+    if verdict in _REASONS:
+        return Decision("torch", _REASONS[verdict], plan.work, plan.dtype)
+    return Decision(plan.route, plan.reason, plan.work, plan.dtype)
 
 
 def record(name: str, decision: Decision) -> None:

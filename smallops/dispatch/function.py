@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from typing import Any, Self
 
 import torch
@@ -24,6 +25,7 @@ _PLANS_ON_CREDIT = 4096
 _UNLIMITED = 1 << 62
 
 _identities = itertools.count(1)
+_connected: "weakref.WeakSet[OpFunction]" = weakref.WeakSet()
 _set_frame_evaluator = eval_frame.set_eval_frame
 
 
@@ -66,7 +68,8 @@ class OpFunction(NativeCallable):
         entry = runtime.mode().entry
         if entry:
             _connect_callbacks()
-            op = self._op
+            op, ceiling = self._op, thresholds.ceiling(self._op)
+            _connected.add(self)
             enable(
                 self,
                 entry,
@@ -75,7 +78,7 @@ class OpFunction(NativeCallable):
                 vocabulary=id(op.vocabulary),
                 number_parameters=op.number_parameters,
                 sizeless=op.sizeless,
-                max_numel=_UNLIMITED if op.any_size else thresholds.ceiling(op),
+                max_numel=_UNLIMITED if op.any_size or ceiling is None else ceiling,
                 credit=self._credit(),
                 dry=self._original is not None,
             )
@@ -112,8 +115,15 @@ def _on_verdict(function: OpFunction, plan: Plan | None, verdict: int) -> Decisi
     return decision
 
 
+def _on_new_thresholds() -> None:
+    cache.invalidate()
+    for function in list(_connected):
+        Function(id(function)).vectorcall = 0  # its next call connects it afresh
+
+
 @functools.cache
 def _connect_callbacks() -> None:
+    thresholds.listeners.append(_on_new_thresholds)
     cache.connect()
     STATE.planner, STATE.reporter = keep_forever(_on_miss), keep_forever(_on_verdict)
     STATE.tallies = keep_forever(decisions.tallies)

@@ -6,7 +6,7 @@ import enum
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -28,6 +28,21 @@ class Accuracy(enum.Enum):
     EXACT = "exact"  # the same bits as torch
     ULP = "4 ulp"  # within 4 ulp of the true value
     ROUNDING = "rounding"  # an error against float64 that is comparable to torch's own
+
+
+@dataclass(frozen=True)
+class Crossovers:
+    """Where an op changes route. Work that none of these covers goes to torch.
+
+    Attributes:
+        numba: Work up to this runs in native kernels.
+        numpy: Work above `numba` and up to this runs in NumPy.
+        cuda: Work above both `numpy` and this runs on the GPU, unless it is None.
+    """
+
+    numba: int
+    numpy: int
+    cuda: int | None = None
 
 
 class Sample(NamedTuple):
@@ -63,14 +78,13 @@ class Op:
             `UnsupportedError` to send calls of that signature to torch.
         accuracy: What is promised of its values.
         samples: Makes valid calls, of which the first is the typical one.
-        max_work: The most work, in elements, for which kernels beat torch, by dtype. The key None
-            stands for the dtypes not named.
         dtypes: The input dtypes for which its samples are valid, the typical one first.
         functional: The op of which this is the in-place form.
         sizeless: Whether `lower` can plan at once for dense operands of any one shape.
         any_size: Whether the work can be small although an argument is large, as in indexing.
         numpy: A NumPy function that does the heart of the op, for `lower` to use.
-        numpy_work: The range of work, above the first and up to the second, in which it wins.
+        offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
+        pinned: Crossovers to use instead of the thresholds, in a copy made for measuring.
     """
 
     name: str
@@ -81,19 +95,24 @@ class Op:
     lower: Callable[[PlanBuilder, Call], Any]
     accuracy: Accuracy
     samples: Callable[[TensorMaker], list[Sample]]
-    max_work: Mapping[torch.dtype | None, int]
     dtypes: tuple[torch.dtype, ...]
     functional: Op | None = None
     sizeless: bool = False
     any_size: bool = False
     numpy: Callable[..., Any] | None = None
-    numpy_work: tuple[int, int] = (0, 0)
+    offloads: bool = False
+    pinned: Crossovers | None = None
     vocabulary: tuple[object, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         annotations = " ".join(str(parameter.annotation) for parameter in self.signature.parameters.values())
         options = map(sys.intern, re.findall(r"""["'](\w+)["']""", annotations))
         object.__setattr__(self, "vocabulary", (*self.signature.parameters, None, *options, *_CONSTANTS))
+
+    @property
+    def routes(self) -> tuple[str, ...]:
+        """Those that it has besides torch."""
+        return ("numba", *["numpy"] * bool(self.numpy), *["cuda"] * self.offloads)
 
     @property
     def doc(self) -> str:
@@ -104,3 +123,6 @@ class Op:
         """A bit for each parameter whose numbers are read at run time."""
         parameters = self.signature.parameters.values()
         return sum(("Number" in str(parameter.annotation)) << place for place, parameter in enumerate(parameters))
+
+
+OPS: dict[str, Op] = {}  # by name; importing `smallops.ops` fills it

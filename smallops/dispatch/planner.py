@@ -7,7 +7,7 @@ from smallops.dispatch import cache
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import decode
-from smallops.dispatch.values import UnsupportedError
+from smallops.dispatch.values import OffloadedError, UnsupportedError
 from smallops.native.code_cache import CompilerUnavailableError
 from smallops.native.plan import Frame
 
@@ -18,11 +18,14 @@ def plan_call(op: Op, frame: Frame) -> None:
     call = decode(op, signature, frame.length)
     builder = PlanBuilder(call)
     try:
-        plan = builder.finish(signature, op.lower(builder, call))
+        try:
+            plan = builder.finish(signature, op.lower(builder, call))
+        except OffloadedError as reason:
+            plan = builder.offload(signature, str(reason))
     except UnsupportedError as error:
         plan = builder.give_up(signature, str(error))
     except CompilerUnavailableError as error:
-        _warn_once(f"smallops leaves to torch the calls whose kernels are not cached: {error}")
+        _warn_once(f"smallops leaves to torch the calls for which it cannot get a kernel: {error}")
         plan = builder.give_up(signature, str(error))
     cache.add(frame.bucket, plan)
 

@@ -1,14 +1,129 @@
-"""Where small ends: the most work for which an op's kernels beat torch."""
+"""Where small ends. The shipped defaults lie beneath those chosen by the user's file or program."""
+
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from smallops.dispatch.op import Op
+from smallops.dispatch import machine, threshold_file
+from smallops.dispatch.op import OPS, Crossovers, Op
+from smallops.dispatch.threshold_file import Key
+from smallops.native.probe import DTYPES
+
+DEFAULTS_FILE = Path(__file__).with_name("default_thresholds.toml")
+_UNMEASURED = 256  # for an op or a dtype that the defaults lack
+_MEASURED_THREADS = 2
+_SERIAL_WORK = 2048  # torch does this much work on one thread, however many it has
+
+listeners: list[Callable[[], None]] = []  # called after every change
+_chosen: dict[Key, int] | None = None
 
 
-def max_work(op: Op, dtype: torch.dtype) -> int:
-    return op.max_work.get(dtype, op.max_work[None])
+@dataclass(frozen=True)
+class UserFile:
+    """The user's threshold file, as it was found."""
+
+    path: Path
+    contents: threshold_file.Contents | None  # None if it is absent or not used
+    problem: str = ""
 
 
-def ceiling(op: Op) -> int:
-    """Return the work beyond which the op goes to torch whatever the dtype."""
-    return max(*op.max_work.values(), op.numpy_work[1])
+def user_path() -> Path:
+    if named := os.environ.get("SMALLOPS_THRESHOLDS"):
+        return Path(named).expanduser()
+    import platformdirs
+
+    return platformdirs.user_config_path("smallops", appauthor=False) / "thresholds.toml"
+
+
+def read_user_file() -> UserFile:
+    path, named = user_path(), bool(os.environ.get("SMALLOPS_THRESHOLDS"))
+    if not named and not os.path.lexists(path):
+        return UserFile(path, None)
+    try:
+        contents = threshold_file.read(path, OPS)
+    except ValueError as error:
+        return UserFile(path, None, str(error))
+    if not named and (other := other_hardware(contents)):
+        advice = "run `smallops tune`, or name the file in SMALLOPS_THRESHOLDS to use it anyway"
+        return UserFile(path, None, f"it was measured on another machine ({other}); {advice}")
+    return UserFile(path, contents)
+
+
+def other_hardware(contents: threshold_file.Contents) -> str:
+    """Say how the machine that a file records differs from this one, if it does."""
+    recorded = contents.machine
+    differing = {
+        name: ours for name, ours in machine.hardware().items() if recorded.get(name, ours).lower() != ours.lower()
+    }
+    return ", ".join(f"{recorded[name]}, not {ours}" for name, ours in differing.items())
+
+
+def chosen() -> dict[Key, int]:
+    """Return the entries that replace defaults. The user's file is read the first time."""
+    global _chosen
+    if _chosen is None:
+        found = read_user_file()
+        _chosen = found.contents.entries if found.contents else {}
+        if found.problem:
+            warnings.warn(
+                f"smallops ignores {found.path} and runs on its default thresholds: {found.problem}", RuntimeWarning, 2
+            )
+    return _chosen
+
+
+def choose(entries: dict[Key, int]) -> None:
+    """Replace the chosen entries. Every later call follows them."""
+    global _chosen
+    _chosen = entries
+    _telling_counts.cache_clear()
+    for listener in listeners:
+        listener()
+
+
+def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
+    if op.pinned:
+        return op.pinned
+    numba, numpy, cuda = (_work(Key(threads, dtype, route, op.name)) for route in threshold_file.ROUTES)
+    numba = _UNMEASURED if numba is None else numba
+    return Crossovers(numba, max(numpy or 0, numba) if op.numpy else numba, cuda if op.offloads else None)
+
+
+def floor(op: Op, dtype: torch.dtype) -> int:
+    """Return the work up to which the op runs in its kernels, whatever the thread count."""
+    return min(crossovers(op, dtype, threads).numba for threads in _telling_counts())
+
+
+def ceiling(op: Op) -> int | None:
+    """Return the work beyond which the op goes to torch, whatever the dtype and the thread count."""
+    found = [crossovers(op, dtype, threads) for dtype in DTYPES for threads in _telling_counts()]
+    return None if any(each.cuda is not None for each in found) else max(each.numpy for each in found)
+
+
+@functools.cache
+def _telling_counts() -> set[int]:
+    """Return thread counts among which every threshold has its extremes."""
+    named = {1, _MEASURED_THREADS, *(key.threads for key in chosen() if key.threads)}
+    return {*named, *(count + 1 for count in named), sys.maxsize}
+
+
+def _work(key: Key) -> int | None:
+    entries = chosen()
+    work = entries.get(key, entries.get(key._replace(threads=None)))
+    if work is not None:
+        return work
+    assert key.threads
+    work = _defaults().get(key._replace(threads=min(key.threads, _MEASURED_THREADS)))
+    if work is None or key.threads <= _MEASURED_THREADS:
+        return work
+    return max(min(work, _SERIAL_WORK), work * _MEASURED_THREADS // key.threads)  # as if torch scaled perfectly
+
+
+@functools.cache
+def _defaults() -> dict[Key, int]:
+    return threshold_file.read(DEFAULTS_FILE, None).entries

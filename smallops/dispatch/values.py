@@ -15,6 +15,10 @@ class UnsupportedError(Exception):
     """Calls of this signature go to torch. The message is the reason."""
 
 
+class OffloadedError(Exception):
+    """Calls of this signature go to the GPU. The message is the reason."""
+
+
 @dataclass(frozen=True)
 class Buffer:
     """Strided elements that a plan can address: an argument, a result, scratch or a constant."""

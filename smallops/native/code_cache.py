@@ -12,6 +12,7 @@ from typing import Any
 
 from smallops.native.cpython import keep_forever
 from smallops.native.dependencies import Dependencies
+from smallops.native.files import replace_file
 from smallops.native.primitives import link_name
 from smallops.native.structs import Struct
 
@@ -28,6 +29,20 @@ def cache_directory() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("smallops", appauthor=False)
+
+
+def cached_files() -> list[Path]:
+    return list(cache_directory().glob("*.bin"))
+
+
+def is_writable() -> bool:
+    trial = cache_directory() / f"trial-{os.getpid()}"
+    try:
+        replace_file(trial, b"")
+        trial.unlink()
+    except OSError:
+        return False
+    return True
 
 
 def provide(name: str, address: int) -> None:
@@ -55,9 +70,10 @@ def load(function: Callable[..., int], parameters: tuple[Any, ...]) -> int:
             from smallops.native.compiler import compile_object
 
             code = compile_object(function, parameters, dependencies.items, symbol, _host_machine())
-        except (ImportError, OSError) as error:
+        except Exception as error:  # a new Numba may fail in any way, and torch still works
             raise CompilerUnavailableError(f"Numba cannot be used ({error})") from error
         _write(path, code)
+    # Two threads may both get here, and link the same code twice. Either copy will do.
     engine.add_object_file(_llvm().ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(symbol)
@@ -78,15 +94,8 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    """Add a whole file or none. Where the cache cannot be written, smallops works without it."""
-    draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(_checksum(path, code) + code)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # where the cache cannot be written, smallops works without it
+        replace_file(path, _checksum(path, code) + code)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from smallops.native import cpython, pool
+from smallops.native import cpython, libtorch, pool
 from smallops.native.cpython import PyBytes, PyList, PyTuple, hold, release
 from smallops.native.function import Function
 from smallops.native.hashing import mix, top_bits
@@ -105,7 +105,7 @@ def _find_plan(frame: Frame) -> Object:
             index = 0
             while index < length and plan.signature[index] == signature[index]:
                 index += 1
-            if index == length:
+            if index == length and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
                 return bucket.items[place]
     return 0
 

@@ -102,6 +102,7 @@ class Plan(Struct):
     signature: Annotated[Pointer[int], Trailing]
     min_length: int  # the values of `Frame.length` that it serves
     max_length: int
+    threads: int  # torch's thread count, if the route depends on it: asking would slow a tiny call by a tenth
     returned_slot: int  # zero if the calls go to torch
     object_count: int  # new tensors come first, then objects that steps make
     result_count: int

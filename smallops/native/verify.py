@@ -154,6 +154,7 @@ def _verify_thread(functions: dict[External, int]) -> None:
     with torch.overrides.BaseTorchFunctionMode():
         inside = _call(mode_enabled, ctypes.c_bool)
     expect(inside and not _call(mode_enabled, ctypes.c_bool), "function modes")
+    expect(_call(functions[libtorch.thread_count], ctypes.c_int32) == torch.get_num_threads(), "the thread count")
     default = torch.empty(())
     expect(
         _call(functions[libtorch.default_dtype], ctypes.c_uint8) == PyTensor(id(default)).impl.dtype,

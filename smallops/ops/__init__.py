@@ -1,5 +1,6 @@
 """The op records, by family. Importing this package fills `OPS`."""
 
+from smallops.dispatch.op import OPS
 from smallops.ops import (  # noqa: F401
     activations,
     arithmetic,
@@ -18,6 +19,5 @@ from smallops.ops import (  # noqa: F401
     subscripts,
     transcendental,
 )
-from smallops.ops.registry import OPS
 
 __all__ = ["OPS"]

@@ -20,8 +20,6 @@ _SMOOTH: dict[str, Any] = {
     "accuracy": Accuracy.ROUNDING,
     "dtypes": FLOATS,
     "out": False,
-    "max_work": 4096,
-    "max_work_float64": 128,
 }
 _SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), 2 * math.sqrt(2 / math.pi), 0.044715
 

@@ -84,14 +84,12 @@ def div(
 
 binary("mul", "`input * other`.", lambda a, b: a * b)
 binary("true_divide", "`input / other`, in floating point.", TRUE_DIVIDE)
-binary("floor_divide", "`input // other`.", FLOOR_DIVIDE, dtypes=NUMERIC, max_work=4096, max_work_float64=256)
+binary("floor_divide", "`input // other`.", FLOOR_DIVIDE, dtypes=NUMERIC)
 binary(
     "remainder",
     "`input % other`, with the sign of `other`.",
     REMAINDER,
     dtypes=NUMERIC,
-    max_work=4096,
-    max_work_float64=256,
 )
 
 POW = Formula(lambda a, b: floats.libm_pow(a, b), float32=power.pow_float32, integer=arithmetic.pow_integer)
@@ -107,8 +105,6 @@ POW_BY_NUMBER = Formula(
     accuracy=Accuracy.ULP,
     dtypes=NUMERIC,
     samples=lambda make: [sample(make(), 2), sample(make(), make()), sample(make(), 5)],
-    max_work=4096,
-    max_work_float64=1024,
 )
 def pow(input: Tensor | Number, exponent: Tensor | Number) -> Map:
     """`input ** exponent`."""

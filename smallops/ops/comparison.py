@@ -29,13 +29,10 @@ binary("bitwise_and", "`input & other`.", lambda a, b: a & b, dtypes=BITS)
 binary("bitwise_or", "`input | other`.", lambda a, b: a | b, dtypes=BITS)
 binary("bitwise_xor", "`input ^ other`.", lambda a, b: a ^ b, dtypes=BITS)
 unary("bitwise_not", "`~input`.", Formula(lambda x: ~x, boolean=lambda x: not x), dtypes=BITS)
-binary(
-    "bitwise_left_shift", "`input << other`.", lambda a, b: a << b if 0 <= b < 64 else 0, dtypes=INTEGERS, max_work=4096
-)
+binary("bitwise_left_shift", "`input << other`.", lambda a, b: a << b if 0 <= b < 64 else 0, dtypes=INTEGERS)
 binary(
     "bitwise_right_shift",
     "`input >> other`.",
     lambda a, b: a >> (b if 0 <= b < 64 else 63),
     dtypes=INTEGERS,
-    max_work=4096,
 )

@@ -81,7 +81,7 @@ def as_tensor(
 ) -> Any:
     """Like `tensor`, but with no copy of a tensor or an array that has the dtype. Only torch can share an array."""
     if isinstance(data, ndarray) and dtype in (None, data.dtype):
-        plan.limit_work(data.numel)
+        plan.limit_work(data.numel, data.dtype)
         Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs)
         plan.route, plan.reason = "torch", "the result shares the array's memory, so it comes from `torch.from_numpy`"
         return plan.call_python(torch.from_numpy, data)
@@ -172,9 +172,8 @@ def full_like(
 
 
 @op(
-    samples=lambda make: [sample(make.size), sample(9, 2, -3, dtype=make.dtype), sample(0, 1, 0.125)],
+    samples=lambda make: [sample(make.size), sample(make.size, 0, -1, dtype=make.dtype), sample(0, 1, 0.125)],
     dtypes=NUMERIC,
-    max_work=4096,
 )
 def arange(
     plan: PlanBuilder,

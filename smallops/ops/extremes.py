@@ -49,17 +49,16 @@ def put_extremes(
 def _matrix_and_results(plan: PlanBuilder, input: Buffer, dim: Any, with_indices: bool) -> tuple[Buffer, Any]:
     view = Rows(input, dim)
     # For the values alone, torch's own loop is vectorised and beats NumPy's.
-    if with_indices and view.source.is_dense and view.length >= _SHORTEST_NUMPY_ROW:
-        plan.prefer_numpy(view.work)
-    returned = results(plan, view.work, input.dtype)
+    numpy = with_indices and view.source.is_dense and view.length >= _SHORTEST_NUMPY_ROW
+    returned = results(plan, view.work, input.dtype, numpy=numpy)
     return view.matrix(plan), returned
 
 
 def _define(name: str, word: str, least: bool) -> None:
     find = np.ndarray.argmin if least else np.ndarray.argmax
-    shared: dict[str, Any] = {"max_work": 8192, "numpy": find, "numpy_work": (8192, 1 << 22)}
+    shared: dict[str, Any] = {"numpy": find}
 
-    @op(f"a{name}", summary=f"The {word} element, or NaN if there is one.", samples=over_dims, max_work=8192)
+    @op(f"a{name}", summary=f"The {word} element, or NaN if there is one.", samples=over_dims)
     def value(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False) -> Tensor:
         matrix, out = _matrix_and_results(plan, input, dim, with_indices=False)
         put_extremes(plan, matrix, least, values=out)

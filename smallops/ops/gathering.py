@@ -17,8 +17,6 @@ from smallops.ops.iteration import Dimension, apply, coalesce, copy, dense, dens
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import sample_matrix
 
-BY_ELEMENT = 4096  # the threshold of an op that looks up an index for each element
-
 
 class Selection:
     """Some of a tensor's elements: for each point of the outer dimensions and each offset, a run."""
@@ -100,7 +98,7 @@ def _gather_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(samples=_gather_samples, max_work=BY_ELEMENT, any_size=True)
+@op(samples=_gather_samples, any_size=True)
 def gather(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """For each index, the element at its position but for the coordinate along `dim`."""
     smaller = input.narrowed(dict.fromkeys(range(input.rank), 1) | dict(enumerate(index.shape)))
@@ -123,7 +121,6 @@ def _scatter_samples(make: TensorMaker) -> list[Sample]:
 
 @op(
     samples=lambda make: [*_scatter_samples(make), sample(*_gather_samples(make)[1].args, value=True)],
-    max_work=BY_ELEMENT,
     any_size=True,
 )
 def scatter(
@@ -139,7 +136,7 @@ def scatter(
     return _scatter(plan, input, dim, index, value if src is None else src, accumulate=False)
 
 
-@op(samples=_scatter_samples, max_work=BY_ELEMENT, any_size=True, accuracy=Accuracy.ROUNDING)
+@op(samples=_scatter_samples, any_size=True, accuracy=Accuracy.ROUNDING)
 def scatter_add(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """A copy with `src` added to the elements that `gather` would read."""
     return _scatter(plan, input, dim, index, src, accumulate=True)
@@ -158,7 +155,7 @@ def _index_select_samples(make: TensorMaker) -> list[Sample]:
     return [sample(matrix, dim, sample_indices(make, size, size)) for dim, size in enumerate(matrix.shape)]
 
 
-@op(samples=_index_select_samples, max_work=BY_ELEMENT, any_size=True)
+@op(samples=_index_select_samples, any_size=True)
 def index_select(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices with the given indices along a dimension."""
     return _look_up(plan, input, dim, index)

@@ -31,21 +31,25 @@ def results(
     work: int,
     dtype: torch.dtype | None = None,
     *,
+    numpy: bool = False,
     fill: int = 1,
     smaller: Mapping[Buffer, Buffer] | None = None,
     **overrides: Any,
 ) -> Any:
     """Check the work against the threshold, rehearse the call and return buffers for what it returns.
 
+    The threshold is that of `dtype`, by default the result's. `numpy` says whether that route is open.
     `fill` and `smaller` are those of `Rehearsal`, and `overrides` replace keywords in it.
     """
     call = plan.call
     if work == 0 or any(tensor.numel == 0 for tensor in call.tensors):
         raise UnsupportedError("there are no elements")
-    plan.limit_work(work, dtype)
+    plan.limit_work(work, dtype, numpy)  # before the rehearsal, which would do that work
     twin = (call.op.functional or call.op).twin
     expected = Rehearsal(twin, call.args, {**call.inputs_by_keyword, **overrides}, fill, smaller).result
     tensors = _listed(expected)
+    if dtype is None:
+        plan.limit_work(work, tensors[0].dtype)
     if call.written is None:
         buffers = [plan.result(tensor) for tensor in tensors]
     else:

@@ -25,7 +25,6 @@ _SHARED: dict[str, Any] = {
     "accuracy": Accuracy.ROUNDING,
     "dtypes": FLOATS,
     "out": False,
-    "max_work": 16384,
 }
 
 

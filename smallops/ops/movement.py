@@ -110,12 +110,12 @@ def zero_(plan: PlanBuilder, input: Tensor, /) -> Tensor:
     samples=lambda make: [sample(make(1)), sample(make(2)[1])],
     returns="Any",
     out=False,
-    max_work=1,
 )
 def item(plan: PlanBuilder, input: Tensor, /) -> Any:
     """The only element, as a Python number."""
     if input.numel != 1:
         raise UnsupportedError("there is not just one element")
+    plan.limit_work(1, input.dtype)
     integral = steps.box_bool if input.dtype == torch.bool else steps.box_integer
     return plan.make(steps.box_float if input.dtype.is_floating_point else integral, input)
 
@@ -147,11 +147,12 @@ def stack(plan: PlanBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _join(plan, tensors, dim, new_dim=True)
 
 
-@op(samples=lambda make: [sample(make(), 1), sample(sample_matrix(make), (1, -3), (0, 1))], out=False, max_work=8192)
+@op(samples=lambda make: [sample(make(), 1), sample(sample_matrix(make), (1, -3), (0, 1))], out=False)
 def roll(plan: PlanBuilder, input: Tensor, shifts: Number | Sequence[Number], dims: int | Sequence[int] = ()) -> Tensor:
     """Elements moved along dimensions, with those that fall off one end put at the other."""
     out = results(plan, input.numel)
-    shifts, dims = (each if isinstance(each, Sequence) else [each] for each in (shifts, dims))  # type: ignore[assignment]
+    shifts = shifts if isinstance(shifts, Sequence) else [shifts]
+    dims = dims if isinstance(dims, Sequence) else [dims]
     source, shape = dense(plan, input), input.shape if dims and input.rank else (input.numel,)
     with dense_target(plan, out) as target:
         for remaining, (shift, dim) in reversed(list(enumerate(zip(shifts, dims or [0], strict=True)))):

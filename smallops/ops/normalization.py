@@ -19,7 +19,7 @@ from smallops.ops.registry import FLOATS
 from smallops.ops.rows import Rows, reduce_rows, sample_matrix
 from smallops.ops.transcendental import EXP, LOG
 
-_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "max_work": 4096, "max_work_float64": 128}
+_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 _GATHERED = 2  # the work of rows that must be gathered and scattered, relative to that of dense ones
 
 
@@ -98,7 +98,6 @@ def _layer_norm_samples(make: TensorMaker) -> list[Sample]:
     accuracy=Accuracy.ROUNDING,
     dtypes=FLOATS,
     out=False,
-    max_work=4096,
 )
 def layer_norm(
     plan: PlanBuilder,

@@ -17,8 +17,6 @@ from smallops.ops.registry import NUMERIC
 _SHARED: dict[str, Any] = {
     "accuracy": Accuracy.ROUNDING,
     "dtypes": NUMERIC,
-    "max_work": 1 << 17,
-    "max_work_float64": 1 << 16,
 }
 
 
@@ -68,7 +66,7 @@ def _square(make: TensorMaker, *batch: int) -> Any:
     return make(*batch, _side(make), _side(make))
 
 
-@op(samples=lambda make: [sample(make(), make())], **{**_SHARED, "max_work": 4096, "max_work_float64": 2048})
+@op(samples=lambda make: [sample(make(), make())], **_SHARED)
 def dot(plan: PlanBuilder, input: Tensor, tensor: Tensor) -> Tensor:
     """The inner product of two vectors."""
     return _matmul(plan, input, tensor)
@@ -82,13 +80,17 @@ def mv(plan: PlanBuilder, input: Tensor, vec: Tensor) -> Tensor:
     return _matmul(plan, input, vec)
 
 
-@op(samples=lambda make: [sample(_square(make), right) for right in (_square(make), _square(make).t())], **_SHARED)
+@op(
+    samples=lambda make: [sample(_square(make), right) for right in (_square(make), _square(make).t())],
+    offloads=True,
+    **_SHARED,
+)
 def mm(plan: PlanBuilder, input: Tensor, mat2: Tensor) -> Tensor:
     """The product of two matrices."""
     return _matmul(plan, input, mat2)
 
 
-@op(samples=lambda make: [sample(_square(make, 2), _square(make, 2))], **_SHARED)
+@op(samples=lambda make: [sample(_square(make, 2), _square(make, 2))], offloads=True, **_SHARED)
 def bmm(plan: PlanBuilder, input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two batches of matrices."""
     return _matmul(plan, input, mat2)
@@ -105,7 +107,7 @@ def _matmul_samples(make: TensorMaker) -> list[Sample]:
     return [sample(*pair) for pair in pairs]
 
 
-@op(samples=_matmul_samples, **_SHARED)
+@op(samples=_matmul_samples, offloads=True, **_SHARED)
 def matmul(plan: PlanBuilder, input: Tensor, other: Tensor) -> Tensor:
     """The matrix product, broadcast over leading dimensions."""
     return _matmul(plan, input, other)
@@ -126,7 +128,7 @@ def _addmm_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(samples=_addmm_samples, **_SHARED)
+@op(samples=_addmm_samples, offloads=True, **_SHARED)
 def addmm(
     plan: PlanBuilder, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
@@ -160,7 +162,7 @@ def _linear_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op("functional.linear", samples=_linear_samples, out=False, **_SHARED)
+@op("functional.linear", samples=_linear_samples, out=False, offloads=True, **_SHARED)
 def linear(plan: PlanBuilder, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
     if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):

@@ -67,7 +67,7 @@ def mean(
     return _reduce(plan, input, dim, rows.mean, dtype=dtype)
 
 
-@op(samples=over_one_dim, accuracy=ROUNDING, max_work=2048)
+@op(samples=over_one_dim, accuracy=ROUNDING)
 def prod(
     plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -136,7 +136,6 @@ def _define_scan(name: str, summary: str, combine: Callable[[Any, Any], Any], st
         summary=summary,
         samples=lambda make: [sample(make(), 0), sample(sample_matrix(make), dim=0)],
         accuracy=ROUNDING,
-        max_work=8192,
     )
     def scan(plan: PlanBuilder, input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
         view = Rows(input, dim)
@@ -186,7 +185,7 @@ def _norm_samples(make: TensorMaker) -> list[Sample]:
     return [sample(make()), *(sample(sample_matrix(make), order, 1) for order in (0, 1, 3, math.inf))]
 
 
-@op("linalg.vector_norm", samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS, max_work=8192)
+@op("linalg.vector_norm", samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS)
 def vector_norm(
     plan: PlanBuilder,
     x: Tensor,
@@ -200,7 +199,7 @@ def vector_norm(
     return _norm(plan, x, ord, dim, dtype)
 
 
-@op(samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS, max_work=8192)
+@op(samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS)
 def norm(
     plan: PlanBuilder,
     input: Tensor,

@@ -1,4 +1,4 @@
-"""Every op, by its public name, and how a rule becomes one.
+"""How a rule becomes an op.
 
 A *rule* is a function whose parameters and docstring become an op's. It is called when planning,
 with descriptions of the arguments, and only if they are of the types that it is annotated with.
@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.op import Accuracy, Op, Sample, TensorMaker
+from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import UnsupportedError
 
@@ -24,10 +24,6 @@ FLOATS = (torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.uint8)
 NUMERIC = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMERIC, torch.bool)
-
-CHEAP = 32768  # the threshold of an op that costs little more than its memory traffic
-
-OPS: dict[str, Op] = {}
 
 _OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="Tensor | None")
 _NAMESPACES = {"": "torch", "functional": "torch.nn.functional", "linalg": "torch.linalg"}
@@ -48,8 +44,6 @@ def register(
     out: bool = True,
     accuracy: Accuracy = Accuracy.EXACT,
     dtypes: tuple[torch.dtype, ...] = EVERY_DTYPE,
-    max_work: int = CHEAP,
-    max_work_float64: int | None = None,
     **fields: Any,
 ) -> None:
     """Add an op under each name, by default the rule's, and its in-place form if torch has one.
@@ -75,7 +69,6 @@ def register(
             lower=lower,
             accuracy=accuracy,
             samples=samples,
-            max_work={None: max_work, torch.float64: max_work_float64 or max_work},
             dtypes=dtypes,
             **fields,
         )
@@ -107,6 +100,7 @@ def _in_place(op: Op, parameters: list[inspect.Parameter]) -> Op:
         ),
         summary=f"`{op.name}`, in place.",
         functional=op,
+        offloads=False,
     )
 
 

@@ -40,7 +40,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [sample(make(), 1), sample(sample_matrix(make), 1, True), sample(sample_matrix(make), 5, replacement=True)]
 
 
-@op(samples=_samples, dtypes=FLOATS, max_work=4096)
+@op(samples=_samples, dtypes=FLOATS)
 def multinomial(
     plan: PlanBuilder, input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:

@@ -19,8 +19,8 @@ from smallops.ops.iteration import apply, dense, dense_target, require
 from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import Rows, over_one_dim, sample_matrix
 
+_LARGE_PRIME = 2_654_435_761
 _RARELY_TIED = 1024  # in longer rows even random float32 values often tie, and sorting them would be wasted
-_SORT: dict[str, Any] = {"max_work": 512, "numpy": np.ndarray.sort, "numpy_work": (512, 1 << 20)}
 
 
 def _keys(plan: PlanBuilder, matrix: Buffer, falling: bool = False) -> Buffer:
@@ -33,9 +33,8 @@ def _keys(plan: PlanBuilder, matrix: Buffer, falling: bool = False) -> Buffer:
 def _sort(plan: PlanBuilder, input: Buffer, dim: int, descending: bool, stable: bool) -> Any:
     """Unless it is stable, torch's sort orders ties in a way of its own, so those calls are declined."""
     view = Rows(input, dim)
-    if input.dtype.itemsize <= 4 and view.length > 1 and (stable or view.length <= _RARELY_TIED):
-        plan.prefer_numpy(input.numel)
-    returned = results(plan, input.numel, input.dtype)
+    numpy = input.dtype.itemsize <= 4 and view.length > 1 and (stable or view.length <= _RARELY_TIED)
+    returned = results(plan, input.numel, input.dtype, numpy=numpy)
     values, indices = returned if isinstance(returned, tuple) else (None, returned)
     matrix = view.matrix(plan)
     keys = _keys(plan, matrix, descending)
@@ -57,7 +56,7 @@ def _sort(plan: PlanBuilder, input: Buffer, dim: int, descending: bool, stable: 
 
 
 def _distinct(make: TensorMaker) -> torch.Tensor:
-    return make(dtype=torch.float64).argsort().to(make.dtype)
+    return (torch.arange(make.size) * _LARGE_PRIME % make.size).to(make.dtype)
 
 
 def _sort_samples(make: TensorMaker) -> list[Sample]:
@@ -65,13 +64,13 @@ def _sort_samples(make: TensorMaker) -> list[Sample]:
     return stable if make.dtype == torch.bool else [sample(_distinct(make)), *stable]
 
 
-@op(samples=_sort_samples, returns="torch.return_types.sort", **_SORT)
+@op(samples=_sort_samples, returns="torch.return_types.sort", numpy=np.ndarray.sort)
 def sort(plan: PlanBuilder, input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
     """The elements in order, NaN last, and their indices. Without `stable=True`, ties are left to torch."""
     return _sort(plan, input, dim, descending, stable)
 
 
-@op(samples=_sort_samples, out=False, **_SORT)
+@op(samples=_sort_samples, out=False, numpy=np.ndarray.sort)
 def argsort(
     plan: PlanBuilder, input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:
@@ -79,7 +78,7 @@ def argsort(
     return _sort(plan, input, dim, descending, stable)
 
 
-@op(samples=over_one_dim, returns="Any", dtypes=NUMERIC, max_work=1 << 17, max_work_float64=4096)
+@op(samples=over_one_dim, returns="Any", dtypes=NUMERIC)
 def median(plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower median, or NaN if there is one; with `dim`, also its index."""
     view = Rows(input, dim)
@@ -100,7 +99,7 @@ def _topk_samples(make: TensorMaker) -> list[Sample]:
     return [sample(_distinct(make), min(3, make.size)), sample(_distinct(make), k=1, dim=0, largest=False)]
 
 
-@op(samples=_topk_samples, returns="torch.return_types.topk", dtypes=NUMERIC, max_work=8192)
+@op(samples=_topk_samples, returns="torch.return_types.topk", dtypes=NUMERIC)
 def topk(
     plan: PlanBuilder, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: Literal[True] = True
 ) -> Any:
@@ -124,7 +123,7 @@ def _search_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(samples=_search_samples, dtypes=NUMERIC, max_work=4096, any_size=True)
+@op(samples=_search_samples, dtypes=NUMERIC, any_size=True)
 def searchsorted(
     plan: PlanBuilder,
     sorted_sequence: Tensor,
@@ -141,10 +140,12 @@ def searchsorted(
         sorter is None and sorted_sequence.is_dense and getattr(input, "dtype", None) in (None, sorted_sequence.dtype)
     )
     smaller = {sorted_sequence: sorted_sequence.narrowed({sorted_sequence.rank - 1: 2})} if as_it_is else None
-    out = results(plan, values + (0 if as_it_is else sorted_sequence.numel), fill=0, smaller=smaller)
+    out = results(
+        plan, values + (0 if as_it_is else sorted_sequence.numel), sorted_sequence.dtype, fill=0, smaller=smaller
+    )
     dtype = Rehearsal(torch.result_type, [sorted_sequence, input], {}, smaller=smaller).result
     if dtype != sorted_sequence.dtype:
-        plan.limit_work(sorted_sequence.numel)
+        plan.limit_work(sorted_sequence.numel, sorted_sequence.dtype)
 
     bounds = sorted_sequence
     if sorter:

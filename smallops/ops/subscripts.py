@@ -20,6 +20,7 @@ from smallops.dispatch.values import (
     Tensor,
     UnsupportedError,
     broadcast_shape,
+    dense_strides,
 )
 from smallops.kernels import indexing
 from smallops.native.structs import native_type
@@ -127,7 +128,7 @@ def _by_mask(plan: PlanBuilder, source: Buffer, mask: Buffer, expected: int = -1
     masked = coalesce(mask.shape, source.strides[: mask.rank]) if mask.shape == source.shape[: mask.rank] else None
     if masked is None or len(masked) > 1 or source.numel == 0:
         raise UnsupportedError("the mask does not cover leading dimensions that are one run of memory")
-    plan.limit_work(source.numel + _INDEX_COST * mask.numel)
+    plan.limit_work(source.numel + _INDEX_COST * mask.numel, source.dtype)
     offsets, found = plan.scratch(torch.int64, (mask.numel,)), plan.scratch(torch.int64, ())
     plan.check(
         indexing.mask_offsets,
@@ -155,12 +156,12 @@ def _getitem_samples(make: TensorMaker) -> list[Sample]:
     return [sample(matrix, index) for index in indices]
 
 
-@op(twin="operator.getitem", samples=_getitem_samples, out=False, any_size=True, max_work=16384)
+@op(twin="operator.getitem", samples=_getitem_samples, out=False, any_size=True)
 def getitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, /) -> Tensor:
     """`input[index]`, by tensors or lists of indices, or by a mask. Views are left to torch."""
     if _is_mask(index):
         selection, found = _by_mask(plan, input, index)
-        if not input.is_dense:
+        if input.strides != dense_strides(input.shape):
             raise UnsupportedError("the tensor is not contiguous")
         out = plan.result_with_rows(input.dtype, input.shape[index.rank :], found)
     else:
@@ -188,7 +189,7 @@ def _setitem_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(twin="operator.setitem", samples=_setitem_samples, returns="None", out=False, any_size=True, max_work=16384)
+@op(twin="operator.setitem", samples=_setitem_samples, returns="None", out=False, any_size=True)
 def setitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, value: Tensor | Number, /) -> None:
     """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask."""
     corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
@@ -208,7 +209,7 @@ def setitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, value: Tensor |
     subscript = Subscript(input, index)
     if subscript.slices:
         return _assign_to_slice(plan, subscript, source, bumps)
-    plan.limit_work(subscript.work)
+    plan.limit_work(subscript.work, input.dtype)
     source = _broadcast(source, subscript.shape)
     if subscript.arrays:
         if source.dtype != input.dtype:
@@ -241,7 +242,7 @@ def _assign_to_slice(plan: PlanBuilder, subscript: Subscript, value: Buffer, bum
     place = dim - len(whole)
     given = value.shape[place] if value.rank >= -place else 1
     source = _broadcast(value, (*whole[:dim], given, *whole[dim + 1 :]))
-    plan.limit_work(source.numel)
+    plan.limit_work(source.numel, subscript.source.dtype)
     check_cast(plan, source, subscript.source.dtype)
 
     view = subscript.view(plan)
@@ -249,7 +250,8 @@ def _assign_to_slice(plan: PlanBuilder, subscript: Subscript, value: Buffer, bum
         plan.operand(default if end is None else end, torch.int64)
         for end, default in ((bounds.start, 0), (bounds.stop, whole[dim]))
     )
-    allowed = (given, given) if given > 1 else (1, thresholds.ceiling(plan.call.op) // source.numel)
+    longest = thresholds.floor(plan.call.op, view.dtype) // source.numel
+    allowed = (given, given) if given > 1 else (1, longest)
     length = plan.make(indexing.slice_length, (start, stop), whole[dim], allowed)
     target = view.at(plan.make(indexing.slice_start, view, start, (whole[dim], view.strides[dim])).slot)
 

@@ -8,13 +8,12 @@ from smallops.ops.elementwise import Formula, Scalar, of_two_tensors, unary
 
 def _define(name: str, summary: str, float64: Scalar, float32: Scalar, domain: Scalar | None = None) -> Formula:
     formula = Formula(float64, float32, float32_domain=domain)
-    # float64 goes through libm an element at a time, so torch's vectorised code soon catches up.
-    unary(name, summary, formula, accuracy=Accuracy.ULP, max_work=4096, max_work_float64=128)
+    unary(name, summary, formula, accuracy=Accuracy.ULP)
     return formula
 
 
-unary("sqrt", "The square root.", floats.sqrt, accuracy=Accuracy.ULP, max_work=4096, max_work_float64=2048)
-unary("rsqrt", "`1 / sqrt(input)`.", lambda x: ONE / floats.sqrt(x), accuracy=Accuracy.ULP, max_work=4096)
+unary("sqrt", "The square root.", floats.sqrt, accuracy=Accuracy.ULP)
+unary("rsqrt", "`1 / sqrt(input)`.", lambda x: ONE / floats.sqrt(x), accuracy=Accuracy.ULP)
 
 EXP = _define("exp", "The exponential.", floats.libm_exp, transcendental.exp)
 EXPM1 = _define("expm1", "`exp(input) - 1`, accurate near zero.", floats.libm_expm1, transcendental.expm1)
@@ -32,6 +31,4 @@ of_two_tensors(
     "The angle of the point (`other`, `input`).",
     Formula(floats.libm_atan2, trigonometric.atan2),
     accuracy=Accuracy.ULP,
-    max_work=4096,
-    max_work_float64=128,
 )

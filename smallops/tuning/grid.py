@@ -1,5 +1,7 @@
 """Every op's typical call against its torch twin."""
 
+from typing import Any
+
 from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from smallops.tuning import timing
@@ -10,8 +12,7 @@ SIZES = (*TYPICAL_SIZES, 4096, 65536)
 
 
 def race_op(name: str, size: int, rounds: int = 9, turn: float = 0.003) -> dict[str, float]:
-    """Return the seconds that a call takes in each library. Each has its own copy of the arguments."""
+    """Return the seconds that a call takes in each library."""
     op = OPS[name]
-    functions = {"smallops": FUNCTIONS[name], "torch": op.twin}
-    runners = {library: timing.call(function, typical_sample(op, size)) for library, function in functions.items()}
-    return timing.race(runners, rounds, turn)
+    functions: dict[str, Any] = {"smallops": FUNCTIONS[name], "torch": op.twin}
+    return timing.race_calls(functions, typical_sample(op, size), bool(op.functional), rounds, turn)

@@ -16,11 +16,28 @@ def statement(code: str, **names: Any) -> Runner:
     return timeit.Timer(code, setup, globals={"_names": names}).timeit
 
 
-def call(function: Callable[..., Any], sample: Sample) -> Runner:
+def call(function: Callable[..., Any], sample: Sample, before: str = "pass", **names: Any) -> Runner:
     """Return a runner that calls a function as a program would: without unpacking arguments."""
     positional = {f"argument{place}": value for place, value in enumerate(sample.args)}
-    arguments = [*positional, *(f"{name}={name}" for name in sample.kwargs)]
-    return statement(f"function({', '.join(arguments)})", function=function, **positional, **sample.kwargs)
+    arguments = ", ".join([*positional, *(f"{name}={name}" for name in sample.kwargs)])
+    return statement(f"{before}; function({arguments})", function=function, **positional, **sample.kwargs, **names)
+
+
+def race_calls(
+    functions: Mapping[str, Callable[..., Any]], sample: Sample, in_place: bool, rounds: int, turn: float
+) -> dict[str, float]:
+    """Race functions on one sample.
+
+    Repeated in place, an op would drive its values to zero or NaN, whose speed is not typical. So
+    they are restored before each call, and the time of that alone is taken off.
+    """
+    if not in_place:
+        return race({name: call(function, sample) for name, function in functions.items()}, rounds, turn)
+    values = sample.args[0].numpy()
+    restore, names = "values[...] = original", {"values": values, "original": values.copy()}
+    runners = {name: call(function, sample, restore, **names) for name, function in functions.items()}
+    seconds = race({**runners, "": statement(restore, **names)}, rounds, turn)  # last, so the sample ends as it began
+    return {name: max(seconds[name] - seconds[""], seconds[name] / 10) for name in functions}
 
 
 def race(runners: Mapping[str, Runner], rounds: int = 15, turn: float = 0.01) -> dict[str, float]:

@@ -62,7 +62,7 @@ def test_profiles_count_and_nest():
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("module", [smallops, diagnostics])
+@pytest.mark.parametrize("module", [smallops, diagnostics, smallops.thresholds])
 def test_docstring_examples(module):
     results = doctest.testmod(module, extraglobs={"smallops": smallops, "torch": torch})
     assert results.attempted

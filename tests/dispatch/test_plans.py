@@ -21,7 +21,7 @@ pytestmark = pytest.mark.native
 
 def define(twin, lower):
     signature = inspect.signature(twin)
-    return OpFunction(Op("test", twin, "", signature, "", lower, Accuracy.EXACT, list, {None: 99}, (torch.float32,)))
+    return OpFunction(Op("test", twin, "", signature, "", lower, Accuracy.EXACT, list, (torch.float32,)))
 
 
 def sum_and_scaled(tensors, *, scale: "Number" = 1.0, swap=False):  # noqa: F821
@@ -133,9 +133,10 @@ def test_calls_that_torch_must_take_are_not_planned_for(planned):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_threshold_is_exact_whichever_length_comes_first(order, planned):
-    limit = smallops.exp._op.max_work[torch.float64]
-    for length, route in [(limit, "numba"), (limit + 1, "torch")][::order]:
-        check(smallops.exp, torch.ones(length, dtype=torch.float64), route=route)
+    with smallops.thresholds.override("exp", numba=100, dtype=torch.float64):
+        for length, route in [(100, "numba"), (101, "torch")][::order]:
+            check(smallops.exp, torch.ones(length, dtype=torch.float64), route=route)
+            check(smallops.exp, torch.ones(length), route="numba")
 
 
 def test_a_broadcast_that_is_large_goes_to_torch():

@@ -45,7 +45,7 @@ def test_float32_pairs(name):
 
 @pytest.mark.parametrize("exponent", [2, 3, 5, -1, 0.5, -0.5, 1.1, -2.7, 0])
 def test_a_number_exponent_is_not_rounded_to_float32(exponent):
-    x = random_floats(1000, 0)
+    x = random_floats(20_000, 0)
     with routed("numba"):
         assert ulp_error(smallops.pow(x, exponent), x.double() ** exponent) <= 4
 

@@ -109,7 +109,7 @@ def test_nothing_is_patched_or_set():
         before, callbacks = state(), list(gc.callbacks)
         import smallops
         assert gc.callbacks == callbacks
-        assert not {"numba", "llvmlite", "rich", "matplotlib"} & set(sys.modules)
+        assert not {"numba", "llvmlite", "rich", "matplotlib", "tomli_w"} & set(sys.modules)
         smallops.tanh(torch.ones(3))
         assert state() == before and "torch._dynamo" not in sys.modules
     """)

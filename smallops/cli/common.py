@@ -1,0 +1,73 @@
+"""What the commands share."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from smallops.dispatch.op import Op
+from smallops.dispatch.threshold_file import DTYPES_BY_NAME, check_name
+from smallops.native import runtime
+from smallops.ops import OPS
+
+T = TypeVar("T")
+
+
+class CommandError(Exception):
+    """The command cannot go on. The message is for the user."""
+
+
+def new_console() -> Console:
+    return Console(highlight=False, soft_wrap=True)
+
+
+def start(console: Console, must_be_native: bool = False) -> runtime.Mode:
+    with console.status("Starting (the first run compiles for some seconds)"):
+        try:
+            mode = runtime.mode()
+        except ValueError as error:
+            raise CommandError(str(error)) from error
+    if must_be_native and mode.name != "native":
+        raise CommandError(f"this needs native mode, but smallops is in {mode.name} mode: {mode.reason}")
+    return mode
+
+
+def with_progress(console: Console, description: str, items: Sequence[T]) -> Iterable[T]:
+    # Refreshed by hand, since a thread that drew it would disturb the timings.
+    with Progress(console=console, transient=True, auto_refresh=False) as progress:
+        task = progress.add_task(description, total=len(items))
+        for item in items:
+            progress.refresh()
+            yield item
+            progress.advance(task)
+
+
+def new_table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for header in others:
+        table.add_column(header, justify="right", no_wrap=True)
+    return table
+
+
+def add_selection(parser: argparse.ArgumentParser, usual_dtypes: str) -> None:
+    parser.add_argument("--ops", nargs="+", metavar="OP", help="such as mul or functional.linear (default: all)")
+    parser.add_argument(
+        "--dtypes", nargs="+", metavar="DTYPE", choices=DTYPES_BY_NAME, help=f"(default: {usual_dtypes})"
+    )
+
+
+def selected_ops(options: argparse.Namespace) -> list[Op]:
+    names = [name for text in options.ops or OPS for name in text.lower().split(",") if name]
+    try:
+        return [OPS[check_name("op", name, OPS)] for name in dict.fromkeys(names)]
+    except ValueError as error:
+        raise CommandError(f"--ops: {error}") from error
+
+
+def selected_dtypes(options: argparse.Namespace, op: Op) -> list[torch.dtype]:
+    return [dtype for dtype in op.dtypes if not options.dtypes or dtype in map(DTYPES_BY_NAME.get, options.dtypes)]

@@ -1,0 +1,54 @@
+"""`smallops warmup`: compile the kernels ahead of time, for an image or a cluster."""
+
+import argparse
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from smallops.cli import common
+from smallops.dispatch.op import Op, Sample, sample
+from smallops.native import code_cache
+from smallops.ops import OPS
+from smallops.tuning.crossover import pinned
+from smallops.tuning.inputs import Maker, strided
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("warmup", help="fill the cache of compiled kernels")
+    common.add_selection(parser, "all")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    warnings.filterwarnings("ignore", "torch.searchsorted")  # about the strided calls
+    console, folder = common.new_console(), code_cache.cache_directory()
+    cases = [(op, dtype) for op in common.selected_ops(options) for dtype in common.selected_dtypes(options, op)]
+    if not code_cache.is_writable():
+        raise common.CommandError(f"cannot write to {folder}: set SMALLOPS_CACHE_DIR to a folder that can be")
+    before = len(code_cache.cached_files())
+    common.start(console, must_be_native=True)
+    for op, dtype in common.with_progress(console, "Compiling", cases):
+        for route in set(op.routes) - {"cuda"}:
+            function = pinned(op, route)
+            for call in _calls(op, dtype, size=1024 if route == "numpy" else 16):
+                function._explain(*call)  # planning is what compiles
+    if not options.ops:
+        copy = pinned(OPS["copy_"], "numba")
+        for pair in itertools.product(common.selected_dtypes(options, OPS["copy_"]), repeat=2):
+            copy._explain(tuple(torch.ones(2, dtype=dtype) for dtype in pair), {})
+    total = len(code_cache.cached_files())
+    console.print(f"Added {total - before} files to {folder}, which now has {total}.", markup=False)
+    return 0
+
+
+def _calls(op: Op, dtype: torch.dtype, size: int) -> Iterator[Sample]:
+    """Yield the op's samples, and the variations on them that need kernels of their own."""
+    for args, kwargs in op.samples(Maker(size, dtype)):
+        yield Sample(args, kwargs)
+        yield strided(Sample(args, kwargs))
+        if op.sizeless:
+            yield sample(*(arg[:1] if isinstance(arg, torch.Tensor) and arg.dim() else arg for arg in args), **kwargs)
+            yield sample(*reversed(args), **kwargs)

@@ -1,0 +1,35 @@
+"""The `cuda` route: a large op on CPU tensors runs on the GPU, and its result comes back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+
+def available() -> bool:
+    return torch.cuda.is_available()
+
+
+def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cuda()
+
+
+def on_gpu(twin: Callable[..., torch.Tensor], keywords: Sequence[str], *values: Any) -> torch.Tensor:
+    """Call `twin`. The last values are those of the keywords."""
+
+    def call(values: Sequence[Any]) -> torch.Tensor:
+        positional = len(values) - len(keywords)
+        return twin(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+
+    if not _rounds_to_tf32():
+        try:
+            return call([to_gpu(value) if isinstance(value, torch.Tensor) else value for value in values]).cpu()
+        except RuntimeError:
+            pass  # out of memory, say; if the call itself is at fault, the CPU raises its own error below
+    return call(values)
+
+
+def _rounds_to_tf32() -> bool:
+    """A program may allow that for its GPU work, but has not for tensors that it keeps on the CPU."""
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32

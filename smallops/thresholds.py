@@ -1,0 +1,121 @@
+"""Read, set, override, save and load the crossovers between routes.
+
+>>> with thresholds.override("mul", numba=0):
+...     smallops.explain(smallops.mul, torch.ones(5), 2).route
+'torch'
+
+Work is counted in elements, or in multiply-adds for products. A change holds for every thread,
+from the next call on.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from smallops.dispatch import machine as _machine
+from smallops.dispatch import threshold_file as _file
+from smallops.dispatch import thresholds as _store
+from smallops.dispatch.op import Crossovers, Op
+from smallops.ops import OPS as _OPS
+
+__all__ = ["Crossovers", "get", "load", "override", "reset", "save", "set"]
+
+_OpName = str | Callable[..., object]
+
+
+def get(op: _OpName, dtype: torch.dtype = torch.float32, threads: int | None = None) -> Crossovers:
+    """Return an op's crossovers, by default for torch's current number of threads."""
+    return _store.crossovers(_find(op), _checked_dtype(dtype), _checked_threads(threads) or torch.get_num_threads())
+
+
+def set(
+    op: _OpName | None = None,
+    *,
+    numba: int | None = None,
+    numpy: int | None = None,
+    cuda: int | None = None,
+    dtype: torch.dtype | None = None,
+    threads: int | None = None,
+) -> None:
+    """Change the crossovers that are given. Leaving out `op`, `dtype` or `threads` means all of them."""
+    given = {"numba": numba, "numpy": numpy, "cuda": cuda}
+    works = {route: _file.check_work(work, route) for route, work in given.items() if work is not None}
+    if not works:
+        raise TypeError("give at least one of numba, numpy and cuda")
+    ops = list(_OPS.values()) if op is None else [_find(op)]
+    for route, work in works.items():
+        if op is not None and work and route not in ops[0].routes:
+            raise ValueError(f"{ops[0].name} has no {route} route")
+    dtypes = list(_file.DTYPES_BY_NAME.values()) if dtype is None else [_checked_dtype(dtype)]
+    changes = {
+        _file.Key(_checked_threads(threads), each_dtype, route, each.name): work
+        for each in ops
+        for each_dtype in dtypes
+        for route, work in works.items()
+        if route in each.routes
+    }
+    # An entry for any thread count also replaces those for particular counts.
+    kept = {key: work for key, work in _store.chosen().items() if key._replace(threads=None) not in changes}
+    _store.choose(kept | changes)
+
+
+@contextlib.contextmanager
+def override(
+    op: _OpName | None = None,
+    *,
+    numba: int | None = None,
+    numpy: int | None = None,
+    cuda: int | None = None,
+    dtype: torch.dtype | None = None,
+    threads: int | None = None,
+) -> Iterator[None]:
+    """Like `set`, until the end of the block. All thresholds then return to what they were."""
+    before = _store.chosen()
+    set(op, numba=numba, numpy=numpy, cuda=cuda, dtype=dtype, threads=threads)
+    try:
+        yield
+    finally:
+        _store.choose(before)
+
+
+def reset() -> None:
+    """Go back to the shipped defaults. No file is changed."""
+    _store.choose({})
+
+
+def save(path: str | os.PathLike[str] | None = None) -> Path:
+    """Write all that differs from the defaults, by default to the file that is read at start-up."""
+    target = _store.user_path() if path is None else Path(path)
+    _file.write(target, _file.Contents(_store.chosen(), _machine.hardware() | _machine.versions()))
+    return target
+
+
+def load(path: str | os.PathLike[str]) -> None:
+    """Use a file's thresholds in place of the current ones. A bad file raises `ValueError` and changes nothing."""
+    try:
+        contents = _file.read(Path(path), _OPS)
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    _store.choose(contents.entries)
+
+
+def _find(op: _OpName) -> Op:
+    record = _OPS[_file.check_name("op", op, _OPS)] if isinstance(op, str) else getattr(op, "_op", None)
+    if not isinstance(record, Op):
+        raise TypeError(f"op must be a smallops function or its name, not {op!r}")
+    return record
+
+
+def _checked_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in _file.DTYPES_BY_NAME.values():
+        raise ValueError(f"dtype must be one of torch.{', torch.'.join(_file.DTYPES_BY_NAME)}, not {dtype!r}")
+    return dtype
+
+
+def _checked_threads(threads: int | None) -> int | None:
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise ValueError(f"threads must be a positive integer, not {threads!r}")
+    return threads

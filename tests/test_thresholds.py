@@ -1,0 +1,215 @@
+"""`smallops.thresholds`, and the files that it reads."""
+
+import threading
+
+import pytest
+import torch
+
+import smallops
+from smallops import thresholds
+from smallops.dispatch import machine, threshold_file
+from smallops.dispatch import thresholds as store
+from smallops.ops import OPS
+from smallops.thresholds import Crossovers
+from smallops.tuning.crossover import torch_threads
+from tests.support import check, routed
+
+FILE = """\
+version = 1
+
+[threads.any.float32.numba]
+mul = 4096
+"functional.linear" = 7
+"""
+
+
+@pytest.fixture(autouse=True)
+def _restored():
+    before = store.chosen()
+    yield
+    store.choose(before)
+
+
+def test_a_change_takes_effect_on_the_next_call():
+    x, large = torch.ones(100), torch.ones(200_000, 1).expand(-1, 2)
+    check(smallops.mul, x, 2)
+    check(smallops.mul, large, 2, route="torch")
+    thresholds.set(smallops.mul, numba=99)
+    check(smallops.mul, x, 2, route="torch")
+    check(smallops.add, x, 2)
+    thresholds.set("mul", numba=400_000)
+    check(smallops.mul, x, 2)
+    check(smallops.mul, large, 2)
+
+
+@pytest.mark.parametrize("x", [torch.ones(100), torch.ones(200)[::2]], ids=["sizeless", "strided"])
+def test_a_new_thread_count_takes_effect_on_the_next_call(x):
+    thresholds.set("mul", numba=50, threads=2)
+    for threads, route in ((1, "numba"), (2, "torch"), (1, "numba"), (3, "numba")):
+        with torch_threads(threads):
+            check(smallops.mul, x[:50], 2)
+            check(smallops.mul, x, 2, route=route)
+
+
+def test_the_ranges_of_the_routes():
+    thresholds.set("argmax", numba=600, numpy=700)
+    assert thresholds.get("argmax") == Crossovers(600, 700)
+    for length, route in ((600, "numba"), (601, "numpy"), (700, "numpy"), (701, "torch")):
+        check(smallops.argmax, torch.rand(length), route=route)
+
+
+def test_the_latest_setting_wins():
+    thresholds.set("mul", numba=1, dtype=torch.int64, threads=2)
+    assert [thresholds.get("mul", torch.int64, threads).numba for threads in (1, 2)] == [1 << 15, 1]
+    thresholds.set("mul", numba=2)
+    assert thresholds.get("mul", torch.int64, 2).numba == 2
+
+
+def test_overrides_nest_and_end_after_an_error():
+    before = thresholds.get("mul")
+    with thresholds.override(numba=10):
+        with pytest.raises(ZeroDivisionError), thresholds.override("mul", numba=0):
+            check(smallops.mul, torch.ones(5), 1 / thresholds.get("mul").numba)
+        assert thresholds.get("mul").numba == 10
+    assert thresholds.get("mul") == before
+
+
+def test_calls_stay_right_while_another_thread_changes_thresholds():
+    done, x = threading.Event(), torch.arange(9.0)
+
+    def flip():
+        while not done.is_set():
+            with thresholds.override("mul", numba=0):
+                pass
+
+    flipper = threading.Thread(target=flip)
+    flipper.start()
+    try:
+        assert all(smallops.mul(x, 2).equal(x * 2) for _ in range(300))
+    finally:
+        done.set()
+        flipper.join()
+    with routed("numba"):
+        smallops.mul(x, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"op": "mull", "numba": 1}, "did you mean 'mul'"),
+        ({"op": torch.mul, "numba": 1}, "op must be"),
+        ({"op": "mul"}, "at least one"),
+        ({"numba": -1}, "numba must be"),
+        ({"numba": 1, "numpy": 1.5}, "numpy must be"),
+        ({"numba": True}, "numba must be"),
+        ({"numba": 2**40}, "numba must be"),
+        ({"op": "mul", "cuda": 5}, "no cuda route"),
+        ({"numba": 1, "dtype": torch.half}, "dtype must be"),
+        ({"numba": 1, "threads": 0}, "threads must be"),
+    ],
+)
+def test_a_bad_argument_is_named_and_changes_nothing(arguments, message):
+    before = dict(store.chosen())
+    with pytest.raises((TypeError, ValueError), match=message):
+        thresholds.set(**arguments)
+    assert store.chosen() == before
+
+
+def test_the_defaults_are_small_where_they_are_not_measured():
+    thresholds.reset()
+    defaults = threshold_file.read(store.DEFAULTS_FILE, OPS)
+    assert defaults.machine["cpu"]
+    assert all(key.route != "cuda" for key in defaults.entries)
+    two, many = (thresholds.get("eq", threads=threads).numba for threads in (2, 64))
+    assert 5 < many < two
+
+
+def test_what_is_saved_loads_again(tmp_path):
+    thresholds.set("mm", cuda=10**9, threads=4)
+    saved = dict(store.chosen())
+    path = thresholds.save(tmp_path / "new" / "mine.toml")
+    thresholds.reset()
+    thresholds.load(path)
+    assert store.chosen() == saved
+    assert threshold_file.read(path, OPS).machine["torch"] == torch.__version__
+
+
+@pytest.fixture
+def start_with(tmp_path, monkeypatch):
+    """Read a user's file as a new process would, and return its threshold for `mul`."""
+
+    def start(content, named=True):
+        path = tmp_path / "thresholds.toml"
+        if content is not None:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        monkeypatch.setattr(store, "user_path", lambda: path)
+        monkeypatch.setenv("SMALLOPS_THRESHOLDS", str(path) if named else "")
+        monkeypatch.setattr(store, "_chosen", None)
+        return thresholds.get("mul").numba
+
+    return start
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FILE,
+        "\ufeff" + FILE,
+        FILE.replace("\n", "\r\n"),
+        FILE.replace("\n", "\r"),
+        FILE.upper(),
+        FILE.replace("4096", "4_096"),
+        FILE.replace("4096", "4096.0"),
+        FILE.replace('"', ""),
+        FILE.encode("utf-16"),
+        "# caf\xe9\n".encode("latin-1") + FILE.encode(),
+    ],
+)
+def test_an_edited_file_reads_the_same(content, start_with):
+    assert start_with(content) == 4096
+    assert thresholds.get("functional.linear").numba == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (FILE[:-9], "not valid TOML"),
+        (b"\x00\xff" * 9, "not valid TOML"),
+        ("", "version = 1"),
+        (None, "cannot be read"),
+        (FILE + "#" * 2**20, "larger than"),
+        (FILE + "a = " + "[" * 9999, "not valid TOML"),
+        (FILE.replace("version = 1", "version = 2"), "newer smallops"),
+        (FILE + "mull = 1", "unknown op 'mull'"),
+        (FILE + "MUL = 1", "twice"),
+        (FILE + "add = -1", "numba.add: numba must be a whole number"),
+        (FILE + "add = '4,096'", "whole number"),
+        (FILE.replace("float32", "half"), "unknown dtype"),
+        (FILE.replace("numba", "gpu"), "unknown route"),
+        (FILE.replace("any", "0"), "thread count"),
+        (FILE.replace(".numba", ""), "expected"),
+        (FILE.replace("threads", "thread"), "unknown section"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
+)
+def test_a_bad_file_gives_one_warning_and_the_defaults(content, cause, start_with, tmp_path):
+    thresholds.reset()
+    default = thresholds.get("mul").numba
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        assert (start_with(content), thresholds.get("mul").numba) == (default, default)
+    [warning] = caught
+    assert str(tmp_path / "thresholds.toml") in str(warning.message)
+    with pytest.raises(ValueError, match=cause):
+        thresholds.load(tmp_path / "thresholds.toml")
+
+
+def test_a_file_from_another_machine_is_used_only_when_named(start_with):
+    foreign = FILE + '[machine]\ncpu = "Z80"\n'
+    with pytest.warns(RuntimeWarning, match=r"another machine \(Z80"):
+        assert start_with(foreign, named=False) != 4096
+    assert start_with(foreign, named=True) == 4096
+    assert start_with(foreign.replace("Z80", machine.hardware()["cpu"].upper()), named=False) == 4096
+
+
+def test_no_file_gives_no_warning(start_with):
+    assert start_with(None, named=False) > 5
