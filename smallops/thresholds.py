@@ -1,6 +1,6 @@
 """Read, set, override, save and load the crossovers between routes.
 
->>> with thresholds.override("mul", numba=0):
+>>> with smallops.thresholds.override("mul", numba=0):
 ...     smallops.explain(smallops.mul, torch.ones(5), 2).route
 'torch'
 

@@ -76,9 +76,12 @@ def test_a_wrong_call_gets_torchs_error():
         smallops.mm(LARGE, LARGE[1:])
 
 
-def test_tf32_is_not_applied_to_cpu_tensors(moved, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    assert smallops.mm(LARGE, LARGE).equal(LARGE @ LARGE)
+def test_tf32_is_not_applied_to_cpu_tensors(moved):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert smallops.mm(LARGE, LARGE).equal(LARGE @ LARGE)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
     assert not moved
 
 
