@@ -5,6 +5,7 @@ behind the fastest route. The machine is noisy, so a miss is measured again and 
 """
 
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -55,6 +56,7 @@ def audit(name: str, with_routes: bool) -> Iterator[Case]:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", UserWarning)  # torch's, about the variance of one element
     tuned = bool(thresholds.chosen())  # the defaults promise only to keep up with torch
     cases = []
     for threads in (1, 2):

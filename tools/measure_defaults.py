@@ -17,8 +17,17 @@ from smallops.tuning import crossover
 from smallops.tuning.inputs import Maker, strided
 
 MARGIN = 0.75
-EFFORT = crossover.QUICK._replace(largest=1 << 16)
-NUMPY_EFFORT = crossover.QUICK._replace(largest=1 << 20, slowest=0.01)
+
+
+def effort_for(op: Op) -> crossover.Effort:
+    """Stop where torch starts to use threads in earnest, except for ops that threads do not help."""
+    if op.name.startswith("empty"):
+        return crossover.QUICK._replace(largest=1 << 24)
+    return (
+        crossover.QUICK._replace(largest=1 << 20, slowest=0.01)
+        if op.numpy
+        else crossover.QUICK._replace(largest=1 << 16)
+    )
 
 
 def forms(op: Op, dtype: torch.dtype) -> list[Callable[[int], Sample]]:
@@ -32,7 +41,7 @@ def measure(op: Op) -> dict[Key, int]:
     overtaken: dict[Key, list[float]] = {}
     still_ahead: dict[Key, list[float]] = {}  # at the largest size tried, which only bounds the crossover
     for form in (form for dtype in op.dtypes for form in forms(op, dtype)):
-        if curve := crossover.measure(op, form, NUMPY_EFFORT if op.numpy else EFFORT):
+        if curve := crossover.measure(op, form, effort_for(op)):
             for key, work in curve.entries().items():
                 last = curve.last_timed(key.route)
                 by_torch = key.route == "numpy" or curve.crossovers().numpy == work
@@ -44,6 +53,18 @@ def measure(op: Op) -> dict[Key, int]:
     works = {key: bounds[0] if key.route == "numba" else max(bounds) for key, bounds in still_ahead.items()}
     works |= {key: min(crossovers) for key, crossovers in overtaken.items()}
     return {key: round_down(work) for key, work in works.items()}
+
+
+def with_bounds(entries: dict[Key, int]) -> dict[Key, int]:
+    """Hold in-place forms to their ops' thresholds, whose timings are steadier, and two threads to one's."""
+
+    def bounds(key: Key) -> list[Key]:
+        functional = OPS[key.op].functional or OPS[key.op]
+        return [
+            key._replace(op=op, threads=threads) for op in (key.op, functional.name) for threads in (key.threads, 1)
+        ]
+
+    return {key: min(entries[bound] for bound in bounds(key) if bound in entries) for key in entries}
 
 
 def round_down(work: float) -> int:
@@ -61,5 +82,6 @@ if __name__ == "__main__":
         for threads in (1, 2):
             with crossover.torch_threads(threads):
                 contents.entries |= measure(OPS[name])
+        contents.entries = with_bounds(contents.entries)
         threshold_file.write(thresholds.DEFAULTS_FILE, contents)
         print(name, flush=True)

@@ -129,8 +129,8 @@ class PlanBuilder:
         dense = expected.storage_offset() == 0 and buffer.permute(buffer.memory_order).is_dense
         if expected.dtype not in DTYPES or expected.dim() > MAX_RANK or not (dense or buffer.numel == 0):
             raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
-        if expected.requires_grad or not expected.untyped_storage().resizable():
-            raise UnsupportedError("the result requires grad, or does not own its memory")
+        if expected.requires_grad or not (expected.is_cpu and expected.untyped_storage().resizable()):
+            raise UnsupportedError("the result requires grad, or does not own memory on the CPU")
         sizeless = self.sizeless and expected.dim() > 0
         if sizeless and not expected.is_contiguous():
             raise UnsupportedError("the result is not laid out like the operands")

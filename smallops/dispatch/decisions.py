@@ -10,7 +10,7 @@ from smallops.native.libtorch import MAX_RANK
 from smallops.native.plan import DECLINED
 
 _REASONS = {
-    verdicts.WATCHED: "a torch mode, a tracer, autocast or a function transform is active",
+    verdicts.WATCHED: "a torch mode, a tracer, autocast, a function transform or another default device is active",
     verdicts.UNKNOWN_TYPE: "an argument is of a type that smallops leaves alone, such as a tensor subclass",
     verdicts.UNKNOWN_WORD: "a keyword or an option is not one that smallops knows",
     verdicts.UNUSUAL_TENSOR: "a tensor is not a plain, dense CPU tensor",

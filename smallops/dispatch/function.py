@@ -68,7 +68,7 @@ class OpFunction(NativeCallable):
         entry = runtime.mode().entry
         if entry:
             _connect_callbacks()
-            op, ceiling = self._op, thresholds.ceiling(self._op)
+            epoch, op, ceiling = STATE.epoch, self._op, thresholds.ceiling(self._op)
             _connected.add(self)
             enable(
                 self,
@@ -82,6 +82,8 @@ class OpFunction(NativeCallable):
                 credit=self._credit(),
                 dry=self._original is not None,
             )
+            if STATE.epoch != epoch:  # another thread has just changed the thresholds
+                return self._connect()
         return bool(entry)
 
     def _credit(self) -> int:

@@ -124,7 +124,7 @@ def _run(plan: Plan, frame: Frame, dry: int, outcome: Outcome) -> int:
     slots, objects = frame.slots, frame.slots + frame.argument_end
     scratch = cpython.malloc(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
     if not scratch:
-        cpython.raise_no_memory()
+        cpython.raise_error(STATE.runtime_error, STATE.out_of_memory)
         return FAILED
     slots[ZERO_SLOT].data = 0
     slots[LENGTH_SLOT].data = frame.length

@@ -52,6 +52,7 @@ class ThreadState(Struct):
 thread_state = external("thread_state", ThreadState)
 function_mode_enabled = external("function_mode_enabled", bool)
 default_dtype = external("default_dtype", UInt8)
+default_key = external("default_key", UInt16)  # `set_default_tensor_type` can make it CUDA's
 thread_count = external("thread_count", Int32)
 requires_grad = external("requires_grad", bool)
 empty_strided = external("empty_strided", Int32)  # returns non-zero on failure, and never throws
@@ -63,6 +64,7 @@ SYMBOLS = {
     thread_state: ("c10", "_ZN3c1013AutogradState13get_tls_stateEv"),
     function_mode_enabled: ("torch_cpu", "_ZN2at4impl27torch_function_mode_enabledEv"),
     default_dtype: ("c10", "_ZN3c1031get_default_dtype_as_scalartypeEv"),
+    default_key: ("torch_python", "_ZN5torch7tensors24get_default_dispatch_keyEv"),
     thread_count: ("torch_cpu", "_ZN2at15get_num_threadsEv"),
     requires_grad: ("c10", "_ZNK3c1010TensorImpl13requires_gradEv"),
     empty_strided: ("torch_cpu", "aoti_torch_empty_strided"),

@@ -140,7 +140,7 @@ def _has_layout(impl: TensorImpl, result: Result, sizes: Pointer[int], strides: 
 def _allocate(result: Result, sizes: Pointer[int], strides: Pointer[int], frame: Frame) -> Object:
     handle = frame.temporary
     if libtorch.empty_strided(result.rank, sizes, strides, result.dtype, libtorch.CPU, 0, handle):
-        cpython.raise_no_memory()
+        cpython.raise_error(STATE.runtime_error, STATE.out_of_memory)
         return 0
     # A collection would run finalizers, which could change the arguments that were just read.
     collecting = cpython.pause_collector()

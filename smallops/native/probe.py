@@ -38,6 +38,7 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
 
 _FORWARD_AD_LEVEL = "_current_level"
+_OUT_OF_MEMORY = "not enough memory for the result or for scratch space"
 
 
 def probe() -> dict[External, int]:
@@ -114,12 +115,15 @@ def _probe_python() -> None:
         "numpy_float32_type": np.float32,
         "numpy_float64_type": np.float64,
         "none": None,
+        "runtime_error": RuntimeError,
+        "out_of_memory": _OUT_OF_MEMORY,
         "forward_ad_globals": vars(forward_ad),
         "forward_ad_level": _FORWARD_AD_LEVEL,
         "no_forward_ad": -1,  # CPython has only one of each small integer
     }
     for name, value in objects.items():
         setattr(STATE, name, id(value))
+    STATE.cpu_key = torch._C.DispatchKey.CPU.value
     expect(isinstance(vars(forward_ad).get(_FORWARD_AD_LEVEL), int), "the forward AD level")
 
 

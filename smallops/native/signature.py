@@ -25,7 +25,7 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     frame.inference = thread & tags.INFERENCE != 0
     frame.model = TensorImpl(0)
 
-    length, index, one_shape = tags.HEADER_LENGTH, 0, function.sizeless != 0
+    length, index, one_shape, any_tensor = tags.HEADER_LENGTH, 0, function.sizeless != 0, False
     while FIRST_ARGUMENT + index < frame.argument_end:  # the items of a sequence are added at the end
         slot, keyword = frame.slots[FIRST_ARGUMENT + index], 0
         if index < count:
@@ -37,7 +37,7 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
                 keyword = slot.parameter + 1
         python_type = PyObject(slot.object).type
         if python_type == STATE.tensor_type or python_type == STATE.parameter_type:
-            word = read_tensor(function, slot, thread & tags.GRAD)
+            word, any_tensor = read_tensor(function, slot, thread & tags.GRAD), True
             one_shape = one_shape and word >= 0 and _fits_model(frame, slot.impl)
         else:
             word = read_other(function, frame, slot, index >= count, frame.signature + (length + 1))
@@ -53,6 +53,8 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     else:
         frame.length = 0
         length = _write_layouts(frame, length)
+        if not any_tensor and libtorch.default_key() != STATE.cpu_key:
+            return tags.WATCHED
     frame.signature[0] = function.identity
     frame.signature[1] = STATE.epoch
     frame.signature[2] = tags.tag(tags.THREAD, libtorch.default_dtype(), thread, count)

@@ -44,6 +44,9 @@ class State(Struct):
     forward_ad_globals: Object
     forward_ad_level: Object  # a key of those globals
     no_forward_ad: Object  # its usual value
+    runtime_error: Object
+    out_of_memory: Object  # a message
+    cpu_key: int
     grad_bit: int  # of `ThreadState.modes`
     inference_bit: int
     wrapped_number_bit: int  # of `TensorImpl.flags`

@@ -8,7 +8,7 @@ from smallops.native import cpython, pool
 from smallops.native.arguments import locate
 from smallops.native.cpython import PyObject, PyTuple
 from smallops.native.libtorch import PyTensor, TensorImpl
-from smallops.native.plan import DONE, FAILED, FIRST_ARGUMENT, Frame, Result, Slot
+from smallops.native.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, Result, Slot
 from smallops.native.primitives import copy_bytes
 from smallops.native.state import STATE
 from smallops.native.structs import WORD, Object, Pointer
@@ -45,6 +45,16 @@ def result_with_rows(frame: Frame, target: int, layout: Pointer[Any], rows: Poin
     if tensor:
         frame.slots[target].data = PyTensor(tensor).impl.storage.data
     return _put(frame, target, tensor)
+
+
+def decline_if(question: Object) -> int:
+    """Decline the call if a C function of no arguments, which must run no Python code, returns True."""
+    answer = cpython.vectorcall(question, 0, 0, 0)
+    if not answer:
+        return FAILED
+    status = DECLINED if cpython.is_true(answer) else DONE
+    cpython.decref(answer)
+    return status
 
 
 def _put(frame: Frame, target: int, item: Object) -> int:

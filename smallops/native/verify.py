@@ -155,6 +155,7 @@ def _verify_thread(functions: dict[External, int]) -> None:
         inside = _call(mode_enabled, ctypes.c_bool)
     expect(inside and not _call(mode_enabled, ctypes.c_bool), "function modes")
     expect(_call(functions[libtorch.thread_count], ctypes.c_int32) == torch.get_num_threads(), "the thread count")
+    expect(_call(functions[libtorch.default_key], ctypes.c_uint16) == STATE.cpu_key, "the default tensor type")
     default = torch.empty(())
     expect(
         _call(functions[libtorch.default_dtype], ctypes.c_uint8) == PyTensor(id(default)).impl.dtype,

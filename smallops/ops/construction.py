@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from smallops.dispatch.values import (
     ndarray,
 )
 from smallops.kernels import construction
+from smallops.native import steps
 from smallops.ops.general import op, results
 from smallops.ops.iteration import copy
 from smallops.ops.movement import copy_or_itself
@@ -88,18 +89,16 @@ def as_tensor(
     return copy_or_itself(plan, data) if isinstance(data, Buffer) else _from_data(plan, data)
 
 
-def _filled(plan: PlanBuilder, numel: int, value: Callable[[torch.dtype], Any]) -> Buffer:
+def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:
     out = results(plan, numel)
-    copy(plan, out, plan.operand(value(out.dtype), out.dtype))
+    if value is None:  # when it is to be deterministic, torch fills even an empty tensor
+        plan.check(steps.decline_if, plan.hold(torch._C._get_deterministic_algorithms))
+    else:
+        copy(plan, out, plan.operand(value, out.dtype))
     return out
 
 
-def _unset(dtype: torch.dtype) -> float:
-    """What torch puts in an empty tensor when it is asked to be deterministic. It is right at any time."""
-    return math.nan if dtype.is_floating_point else True if dtype == torch.bool else torch.iinfo(dtype).max
-
-
-def _define_filled(name: str, contents: str, value: Callable[[torch.dtype], Any]) -> None:
+def _define_filled(name: str, contents: str, value: int | None) -> None:
     @op(
         name,
         summary=f"A tensor of {contents}.",
@@ -135,9 +134,9 @@ def _define_filled(name: str, contents: str, value: Callable[[torch.dtype], Any]
         return _filled(plan, input.numel, value)
 
 
-_define_filled("zeros", "zeros", lambda _: 0)
-_define_filled("ones", "ones", lambda _: 1)
-_define_filled("empty", "unspecified values", _unset)
+_define_filled("zeros", "zeros", 0)
+_define_filled("ones", "ones", 1)
+_define_filled("empty", "unspecified values", None)
 
 
 @op(samples=lambda make: [sample((make.size,), make(1).item(), dtype=make.dtype), sample([2, 3], make(1).item())])
@@ -152,7 +151,7 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of one value."""
-    return _filled(plan, math.prod(size), lambda _: fill_value)
+    return _filled(plan, math.prod(size), fill_value)
 
 
 @op(samples=lambda make: [sample(make(), make(1).item())], out=False, sizeless=True)
@@ -168,7 +167,7 @@ def full_like(
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
     """A tensor of one value, laid out like another."""
-    return _filled(plan, input.numel, lambda _: fill_value)
+    return _filled(plan, input.numel, fill_value)
 
 
 @op(

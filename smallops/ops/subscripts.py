@@ -193,7 +193,9 @@ def _setitem_samples(make: TensorMaker) -> list[Sample]:
 def setitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, value: Tensor | Number, /) -> None:
     """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask."""
     corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
-    bumps = Rehearsal(torch.Tensor.zero_, [input], {}, smaller={input: corner}).version_bumps(input)
+    # torch has its say on the tensor and on the kind of number. The shapes are checked below.
+    whole = [input, ..., 0 if isinstance(value, Buffer) else value]
+    bumps = Rehearsal(plan.call.op.twin, whole, {}, smaller={input: corner}).version_bumps(input)
     source = plan.operand(value, input.dtype)
     if any(tensor.numel == 0 for tensor in plan.call.tensors):
         raise UnsupportedError("there are no elements")

@@ -122,7 +122,7 @@ def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: 
         sample = make_sample(size)
         seconds = time_routes({route: functions[route] for route in routes}, sample, effort)
         # Explaining runs the kernels, so it is not asked of a route that has been left behind.
-        curve.points.append(Point(size, _work(functions[routes[-1]], sample), seconds))
+        curve.points.append(Point(size, _work(functions[routes[-1]], sample, size), seconds))
         return curve.points[-1]
 
     losses, size = dict.fromkeys(functions, 0), 16
@@ -154,7 +154,7 @@ def measure_typical(op: Op, dtype: torch.dtype, effort: Effort, cuda: bool = Fal
     return measure(op, lambda size: op.samples(Maker(size, dtype))[0], effort, cuda)
 
 
-def _work(function: OpFunction, sample: Sample) -> int:
+def _work(function: OpFunction, sample: Sample, size: int) -> int:
     """Return a call's work as its op counts it. A sizeless plan does not know, but there it is the length."""
     tensors = (leaf for leaf in tree_leaves(tuple(sample)) if isinstance(leaf, torch.Tensor))
-    return function._explain(*sample)._work or max(tensor.numel() for tensor in tensors)
+    return function._explain(*sample)._work or max((tensor.numel() for tensor in tensors), default=size)

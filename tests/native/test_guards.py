@@ -1,6 +1,7 @@
 """Being on the CPU and not requiring grad is not enough. Each test first caches a fast plan."""
 
 import enum
+import sys
 import warnings
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
+from smallops.native.state import STATE
 from tests.support import check, routed, run_python
 
 
@@ -284,4 +286,31 @@ def test_finalizers_cannot_change_an_argument_under_a_running_plan():
             kept.append(smallops.mul(x, 2))
         gc.callbacks.remove(meddle)
         assert all(result.eq(2).all() for result in kept)
+    """)
+
+
+@pytest.mark.native
+def test_a_default_tensor_type_on_another_device_goes_to_torch():
+    cpu_key = STATE.cpu_key
+    check(smallops.zeros, 3)
+    STATE.cpu_key = torch._C.DispatchKey.CUDA.value  # as if the default, which stays the CPU, had moved
+    try:
+        check(smallops.zeros, 3, route="torch")
+        check(smallops.zeros_like, torch.ones(3))
+    finally:
+        STATE.cpu_key = cpu_key
+
+
+@pytest.mark.native
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_running_out_of_memory_is_an_error_not_a_crash():
+    run_python("""
+        import resource, pytest, torch, smallops
+        smallops.thresholds.set(numba=1 << 26)
+        x = torch.ones(1 << 26)
+        smallops.neg(x)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 26), resource.RLIM_INFINITY))
+        with pytest.raises(RuntimeError, match="not enough memory for the result"):
+            smallops.neg(x)
     """)

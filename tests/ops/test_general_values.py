@@ -188,10 +188,11 @@ def test_requires_grad_goes_to_torch():
 
 
 def test_empty_is_filled_as_deterministic_mode_wants():
+    check(smallops.empty, 3, dtype=torch.int32)
     torch.use_deterministic_algorithms(True)
     try:
         for dtype in (torch.float32, torch.int32, torch.bool):
-            assert_values(check(smallops.empty, 3, dtype=dtype), torch.empty(3, dtype=dtype))
+            assert_values(check(smallops.empty, 3, dtype=dtype, route="torch"), torch.empty(3, dtype=dtype))
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -266,3 +267,11 @@ def test_torchs_warnings_are_given_every_time(call):
     for _ in range(2):
         with pytest.warns(UserWarning, match="degrees of freedom|target size|Implicit dimension"):
             call()
+
+
+@pytest.mark.parametrize("number", [np.float32(2), np.float64(2), np.int64(2)])
+def test_numpy_scalars_are_taken_only_where_torch_takes_them(number):
+    check(smallops.setitem, TABLE, np.int64(1), number)
+    check(smallops.fill_, TABLE, number)
+    check(smallops.full, (2,), number)
+    check(smallops.roll, TABLE, number)

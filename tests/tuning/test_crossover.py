@@ -59,3 +59,9 @@ def test_the_checks_say_plainly_what_is_slow():
     hurt, harmless = (checks.judge_threads(8, 3e-4, seconds) for seconds in (6e-4, 2e-4))
     assert (hurt.ok, harmless.ok) == (False, True)
     assert "set_num_threads(1)" in hurt.message
+
+
+@pytest.mark.native
+def test_a_call_may_stop_having_a_kernel_as_it_grows():
+    found = crossover.measure_typical(OPS["arange"], torch.int64, crossover.QUICK._replace(largest=1 << 20, slowest=1))
+    assert found.crossovers().numba <= 1 << 18
