@@ -8,7 +8,7 @@ bench: $(READY)
 	$(BIN)/smallops bench
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

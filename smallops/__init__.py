@@ -7,11 +7,11 @@ Each op takes the arguments of its torch twin and returns the same tensor. Tiny 
 gradient runs as native code; everything else goes to torch. `explain` and `profile` tell which.
 """
 
-from smallops import functional, linalg, thresholds
+from smallops import functional, linalg, optim, rl, thresholds
 from smallops.dispatch.diagnostics import explain, profile
 from smallops.ops.functions import namespace as _namespace
 
 __version__ = "0.1.0"
-__all__ = ["explain", "functional", "linalg", "profile", "thresholds", *_namespace("")]
+__all__ = ["explain", "functional", "linalg", "optim", "profile", "rl", "thresholds", *_namespace("")]
 
 globals().update(_namespace(""))

@@ -8,6 +8,8 @@ from torch import Generator, Tensor
 
 from smallops import functional as functional
 from smallops import linalg as linalg
+from smallops import optim as optim
+from smallops import rl as rl
 from smallops import thresholds as thresholds
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile

@@ -11,19 +11,23 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import smallops
-from smallops.dispatch.op import Accuracy
+from smallops.dispatch.op import OPS, Accuracy
 
 # From what was asked for, not from what started: a silent fallback must fail the tests.
-NATIVE = os.environ.get("SMALLOPS_MODE", "native") == "native"
+MODE = os.environ.get("SMALLOPS_MODE", "native")
+NATIVE = MODE == "native"
 FAST = "numba" if NATIVE else "torch"
 
 
 @contextlib.contextmanager
 def routed(route):
-    """Assert that smallops is called in the block, and that every call takes the route."""
+    """Assert that smallops is called in the block, and that every call takes the route, where the mode has it."""
     with smallops.profile() as profile:
         yield
-    assert set(profile.routes) == {route if NATIVE else "torch"}, f"\n{profile}"
+    assert profile.routes
+    for name, decision in profile._tally.calls:
+        has_routes = NATIVE or (MODE == "portable" and name in OPS and OPS[name].portable)
+        assert decision.route == (route if has_routes else "torch"), f"\n{profile}"
 
 
 def duplicate(value):

@@ -11,6 +11,7 @@ from smallops.dispatch.values import dtype_name
 from smallops.ops import OPS
 from smallops.ops.functions import namespace
 from smallops.ops.registry import EVERY_DTYPE
+from smallops.ops.routine import Routine
 
 ROOT = Path(__file__).parent.parent
 TABLE_MARK = "<!-- The rest is written by `make generate`. -->\n"
@@ -31,6 +32,8 @@ _Number: TypeAlias = int | float
 TOP_LEVEL = """\
 from smallops import functional as functional
 from smallops import linalg as linalg
+from smallops import optim as optim
+from smallops import rl as rl
 from smallops import thresholds as thresholds
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
@@ -63,7 +66,7 @@ def stub(module: str) -> str:
 def op_table() -> str:
     rows = ["| op | computes | also | dtypes | accuracy |", "| --- | --- | --- | --- | --- |"]
     for name, op in sorted(OPS.items()):
-        if op.functional:
+        if op.functional or isinstance(op, Routine):
             continue
         forms = ["`out=`"] * ("out" in op.signature.parameters) + [f"`{name}_`"] * (f"{name}_" in OPS)
         cells = [f"`{name}`", op.summary.replace("|", "\\|"), ", ".join(forms), _dtypes(op), op.accuracy.value]

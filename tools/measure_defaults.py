@@ -13,6 +13,7 @@ from smallops.dispatch import machine, threshold_file, thresholds
 from smallops.dispatch.op import Op, Sample
 from smallops.dispatch.threshold_file import Key
 from smallops.ops import OPS
+from smallops.ops.routine import Routine
 from smallops.tuning import crossover
 from smallops.tuning.inputs import Maker, strided
 
@@ -23,11 +24,9 @@ def effort_for(op: Op) -> crossover.Effort:
     """Stop where torch starts to use threads in earnest, except for ops that threads do not help."""
     if op.name.startswith("empty"):
         return crossover.QUICK._replace(largest=1 << 24)
-    return (
-        crossover.QUICK._replace(largest=1 << 20, slowest=0.01)
-        if op.numpy
-        else crossover.QUICK._replace(largest=1 << 16)
-    )
+    if op.numpy or isinstance(op, Routine):
+        return crossover.QUICK._replace(largest=1 << 20, slowest=0.01)
+    return crossover.QUICK._replace(largest=1 << 16)
 
 
 def forms(op: Op, dtype: torch.dtype) -> list[Callable[[int], Sample]]:

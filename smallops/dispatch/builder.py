@@ -42,6 +42,7 @@ class Plan(bytes):
     reason: str
     work: int  # zero in a sizeless plan
     dtype: torch.dtype | None  # by which its threshold was looked up
+    returned_slot: int
     objects: list[object]  # those whose addresses it holds
 
 
@@ -137,6 +138,18 @@ class PlanBuilder:
         self._results.append(_result_layout(buffer, sizeless, 0 if expected.is_inference() else expected._version))
         return buffer
 
+    def new(self, dtype: torch.dtype, shape: tuple[int, ...], array: bool = False) -> Buffer:
+        """Add a step that makes a contiguous tensor, or a NumPy array."""
+        if dtype not in DTYPES or len(shape) > MAX_RANK:
+            raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
+        layout = Buffer(dtype, shape, dense_strides(shape), native.ZERO_SLOT)
+        return layout.at(self._allocate(layout, array).slot)
+
+    def _allocate(self, layout: Buffer, array: bool) -> Made:
+        if array:
+            return self.make(steps.new_array, self.hold(np.empty), self.hold((layout.shape, DTYPES[layout.dtype])))
+        return self.make(steps.new_tensor, _result_layout(layout))
+
     def result_with_rows(self, dtype: torch.dtype, row_shape: tuple[int, ...], rows: Buffer) -> Buffer:
         """Add a new contiguous tensor, with as many rows as an earlier step has put in `rows`."""
         one_row = Buffer(dtype, (1, *row_shape), dense_strides((1, *row_shape)), native.ZERO_SLOT)
@@ -160,20 +173,29 @@ class PlanBuilder:
                 raise UnsupportedError(f"a number is outside the range of {dtype_name(dtype)}")
             form = native.NumberForms.fields[_NUMBER_FORMS.get(dtype, "integer")]
             return Buffer(dtype, (), (), value.slot, form.offset)
-        content = np.array(value, DTYPES[dtype]).tobytes().ljust(WORD, b"\0")
-        return Buffer(dtype, (), (), native.PLAN_SLOT, self._add_constants(struct.unpack("q", content)))
+        return self.constant(value, dtype)
 
-    def write(self, target: Buffer, version_bumps: int, elementwise: bool = False) -> None:
+    def constant(self, values: Any, dtype: torch.dtype) -> Buffer:
+        """Keep a number, or nested lists of them, in the plan itself."""
+        elements = np.array(values, DTYPES[dtype])
+        words = array.array("q", elements.tobytes().ljust(round_up(elements.nbytes, WORD), b"\0"))
+        return Buffer(
+            dtype, elements.shape, dense_strides(elements.shape), native.PLAN_SLOT, self._add_constants(words)
+        )
+
+    def write(
+        self, target: Buffer, version_bumps: int, elementwise: bool = False, beside: Sequence[Buffer] | None = None
+    ) -> None:
         """Declare that the steps from here on change an argument.
 
-        It must not overlap the other arguments, except that an `elementwise` step may read each
-        element from the place to which it writes it.
+        It must not overlap the arguments that are used `beside` it, by default all the others. But an
+        `elementwise` step may read each element from the place to which it writes it.
         """
-        if target.may_overlap_itself:
-            raise UnsupportedError("the tensor that is written may overlap itself")
+        if target.may_overlap_itself or target.read_only:
+            raise UnsupportedError("the tensor that is written may overlap itself, or is a read-only array")
         self.begin_effects()
         self._writes.append(native.Write.pack(slot=target.slot, version_bumps=version_bumps))
-        for other in self.call.tensors:
+        for other in self.call.tensors if beside is None else beside:
             if other.slot != target.slot:
                 may_coincide = elementwise and other.layout == target.layout
                 self._separations.append(
@@ -208,6 +230,11 @@ class PlanBuilder:
         self._made += 1
         self.run(kernel, FRAME, made.slot, *arguments)
         return made
+
+    def boxed(self, element: Buffer) -> Made:
+        """Add a step that makes a Python number of a buffer's first element."""
+        integral = steps.box_bool if element.dtype == torch.bool else steps.box_integer
+        return self.make(steps.box_float if element.dtype.is_floating_point else integral, element)
 
     def call_python(self, function: Callable[..., Any], *values: Buffer | Generator | Made) -> Made:
         """Add a step that calls a Python function on arguments, results or objects made earlier."""
@@ -276,7 +303,7 @@ class PlanBuilder:
         words = native.Plan.pack(signature_length=len(signature), signature=signature, **fields)
         plan = Plan(array.array("q", words))
         plan.route, plan.reason, plan.objects = self.route, self.reason, self._objects
-        plan.work, plan.dtype = self._work, self._dtype
+        plan.work, plan.dtype, plan.returned_slot = self._work, self._dtype, fields.get("returned_slot", 0)
         return plan
 
     def _slot_of(self, returned: Any) -> int:

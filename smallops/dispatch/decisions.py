@@ -9,14 +9,14 @@ from smallops.native import tags as verdicts
 from smallops.native.libtorch import MAX_RANK
 from smallops.native.plan import DECLINED
 
-_REASONS = {
+REASONS = {
     verdicts.WATCHED: "a torch mode, a tracer, autocast, a function transform or another default device is active",
     verdicts.UNKNOWN_TYPE: "an argument is of a type that smallops leaves alone, such as a tensor subclass",
     verdicts.UNKNOWN_WORD: "a keyword or an option is not one that smallops knows",
     verdicts.UNUSUAL_TENSOR: "a tensor is not a plain, dense CPU tensor",
     verdicts.UNUSUAL_DTYPE: "a tensor has a dtype for which there are no kernels",
     verdicts.UNUSUAL_STORAGE: "a tensor's storage is copy-on-write, misaligned, too short or missing",
-    verdicts.UNUSUAL_ARRAY: "a NumPy array is read-only, misaligned, reversed or of a dtype without kernels",
+    verdicts.UNUSUAL_ARRAY: "a NumPy array is misaligned, reversed or of a dtype without kernels",
     verdicts.NEEDS_GRAD: "a tensor requires grad, and grad mode is on",
     verdicts.FORWARD_AD: "forward-mode AD is active, and a tensor may have a tangent",
     verdicts.TOO_LARGE: "a tensor is above the op's size threshold",
@@ -52,9 +52,9 @@ tallies: list[Tally] = []  # one for each open profile; the entry reports while 
 
 def decide(plan: Plan | None, verdict: int) -> Decision:
     if plan is None:
-        return Decision("torch", _REASONS[verdict])
-    if verdict in _REASONS:
-        return Decision("torch", _REASONS[verdict], plan.work, plan.dtype)
+        return Decision("torch", REASONS[verdict])
+    if verdict in REASONS:
+        return Decision("torch", REASONS[verdict], plan.work, plan.dtype)
     return Decision(plan.route, plan.reason, plan.work, plan.dtype)
 
 

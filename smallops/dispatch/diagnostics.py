@@ -1,13 +1,13 @@
 """`explain` and `profile`: where calls go, and why."""
 
 import contextlib
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from smallops.dispatch import decisions
 from smallops.dispatch.decisions import Decision
-from smallops.dispatch.function import OpFunction
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decision:
@@ -18,9 +18,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decision:
 
     No argument is changed, and torch's function is not called on them.
     """
-    if not isinstance(fn, OpFunction):
+    if not hasattr(fn, "_explain"):
         raise TypeError(f"explain(): fn must be a smallops function, not {fn!r}")
-    return fn._explain(args, kwargs)
+    return fn._explain((fn.__self__, *args) if inspect.ismethod(fn) else args, kwargs)
 
 
 class Profile:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch._C._dynamo import eval_frame
 
-from smallops.dispatch import cache, decisions, thresholds
+from smallops.dispatch import cache, decisions, portable, thresholds
 from smallops.dispatch.builder import Plan
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.op import Accuracy, Op
@@ -35,7 +35,7 @@ class OpFunction(NativeCallable):
     def __init__(self, op: Op, dry_copy_of: "OpFunction | None" = None) -> None:
         self._op, self._twin = op, op.twin
         self._identity: int = dry_copy_of._identity if dry_copy_of else next(_identities)
-        self._original = dry_copy_of
+        self._original, self._stays_in_python = dry_copy_of, False
         self.__module__, _, self.__name__ = f"smallops.{op.name}".rpartition(".")
         self.__qualname__ = self.__name__
         self.__signature__ = op.signature
@@ -44,10 +44,13 @@ class OpFunction(NativeCallable):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Python gets here at the first call, in portable and off modes, and under torch.compile.
         if not torch.compiler.is_dynamo_compiling():
-            if _untraced(self._connect):
+            if not self._stays_in_python and _untraced(self._connect):
                 return self(*args, **kwargs)
-            if decisions.tallies:
-                decisions.record(self._op.name, _not_native())
+            if decisions.tallies or self._op.portable:
+                decision, result = _untraced(_without_entry, self._op, args, kwargs, False)
+                decisions.record(self._op.name, decision)
+                if decision.route != "torch":
+                    return result
         return self._twin(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
@@ -62,13 +65,15 @@ class OpFunction(NativeCallable):
 
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
         dry = OpFunction(self._op, dry_copy_of=self)
-        return dry(*args, **kwargs) if _untraced(dry._connect) else _not_native()
+        return dry(*args, **kwargs) if _untraced(dry._connect) else _without_entry(self._op, args, kwargs, True)[0]
 
     def _connect(self) -> bool:
-        entry = runtime.mode().entry
+        mode = runtime.mode()
+        entry, self._stays_in_python = mode.entry, not mode.entry and mode is not runtime.STARTING
         if entry:
             _connect_callbacks()
             epoch, op, ceiling = STATE.epoch, self._op, thresholds.ceiling(self._op)
+            names = op.signature.parameters
             _connected.add(self)
             enable(
                 self,
@@ -76,8 +81,9 @@ class OpFunction(NativeCallable):
                 identity=self._identity,
                 twin=id(op.twin),
                 vocabulary=id(op.vocabulary),
-                number_parameters=op.number_parameters,
+                number_parameters=sum((name in op.run_time_names) << at for at, name in enumerate(names)),
                 sizeless=op.sizeless,
+                ignores_grad=op.ignores_grad,
                 max_numel=_UNLIMITED if op.any_size or ceiling is None else ceiling,
                 credit=self._credit(),
                 dry=self._original is not None,
@@ -92,9 +98,11 @@ class OpFunction(NativeCallable):
         return _PLANS_ON_CREDIT * PLAN_PRICE if self._op.accuracy is Accuracy.EXACT else _UNLIMITED
 
 
-def _not_native() -> Decision:
+def _without_entry(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
     mode = runtime.mode()
-    return Decision("torch", f"smallops is in {mode.name} mode: {mode.reason}")
+    if op.portable and mode.name == "portable" and mode is not runtime.STARTING:
+        return portable.attempt(op, args, kwargs, dry)
+    return Decision("torch", f"smallops is in {mode.name} mode: {mode.reason}"), None
 
 
 def _untraced(function: Any, *args: Any) -> Any:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -84,6 +85,8 @@ class Op:
         any_size: Whether the work can be small although an argument is large, as in indexing.
         numpy: A NumPy function that does the heart of the op, for `lower` to use.
         offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
+        ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
+        portable: Whether its plans are worth running from Python, in portable mode.
         pinned: Crossovers to use instead of the thresholds, in a copy made for measuring.
     """
 
@@ -101,13 +104,18 @@ class Op:
     any_size: bool = False
     numpy: Callable[..., Any] | None = None
     offloads: bool = False
+    ignores_grad: bool = False
+    portable: bool = False
     pinned: Crossovers | None = None
     vocabulary: tuple[object, ...] = field(init=False)
+
+    constants: ClassVar[tuple[object, ...]] = _CONSTANTS  # the objects that an option may be
+    run_time_types: ClassVar[str] = "Number"  # a pattern for the annotations whose numbers are read at run time
 
     def __post_init__(self) -> None:
         annotations = " ".join(str(parameter.annotation) for parameter in self.signature.parameters.values())
         options = map(sys.intern, re.findall(r"""["'](\w+)["']""", annotations))
-        object.__setattr__(self, "vocabulary", (*self.signature.parameters, None, *options, *_CONSTANTS))
+        object.__setattr__(self, "vocabulary", (*self.signature.parameters, None, *options, *self.constants))
 
     @property
     def routes(self) -> tuple[str, ...]:
@@ -118,11 +126,11 @@ class Op:
     def doc(self) -> str:
         return f"{self.summary}\n\nThe arguments, the result and the errors are those of `{self.twin_name}`."
 
-    @property
-    def number_parameters(self) -> int:
-        """A bit for each parameter whose numbers are read at run time."""
+    @functools.cached_property
+    def run_time_names(self) -> set[str]:
+        """The parameters whose numbers are read at run time."""
         parameters = self.signature.parameters.values()
-        return sum(("Number" in str(parameter.annotation)) << place for place, parameter in enumerate(parameters))
+        return {each.name for each in parameters if re.search(self.run_time_types, str(each.annotation))}
 
 
-OPS: dict[str, Op] = {}  # by name; importing `smallops.ops` fills it
+OPS: dict[str, Op] = {}  # by name; importing `smallops` fills it

@@ -5,7 +5,7 @@ The stand-ins hold one harmless value, so errors that depend on values are left 
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from smallops.dispatch.values import Buffer, Generator, NumberArgument, Unsuppor
 class Rehearsal:
     """One call on stand-ins. If it raises an error, this raises `UnsupportedError`.
 
-    Numbers are `fill`, as are the elements of tensors other than masks: 1 suits a divisor, 0 an index.
+    Numbers are `fill`, as are the elements of tensors other than masks: 1 suits a divisor, and 0 an index.
+    Those in the slots of `zeros` are 0 in any case.
     `smaller` gives layouts to use instead for large tensors that are only indexed.
     """
 
@@ -27,8 +28,9 @@ class Rehearsal:
         kwargs: Mapping[str, Any],
         fill: int = 1,
         smaller: Mapping[Buffer, Buffer] | None = None,
+        zeros: Collection[int] = (),
     ) -> None:
-        self._fill, self._smaller = fill, smaller or {}
+        self._fill, self._smaller, self._zeros = fill, smaller or {}, zeros
         self._tensors: dict[Buffer, tuple[torch.Tensor, int]] = {}  # with their versions before the call
         try:
             self.result = function(
@@ -41,6 +43,8 @@ class Rehearsal:
         return argument in self._tensors and self.result is self._tensors[argument][0]
 
     def version_bumps(self, argument: Buffer) -> int:
+        if isinstance(argument, ndarray):
+            return 0
         tensor, before = self._tensors[argument]
         given = self._smaller.get(argument, argument)
         if (tensor.shape, tensor.stride()) != (given.shape, given.strides):
@@ -49,7 +53,7 @@ class Rehearsal:
 
     def _stand_in(self, value: Any) -> Any:
         if isinstance(value, NumberArgument):
-            return value.kind(self._fill)
+            return value.kind(self._fill and value.slot not in self._zeros)
         if isinstance(value, tuple | list):
             return type(value)(map(self._stand_in, value))
         if isinstance(value, slice):
@@ -57,7 +61,7 @@ class Rehearsal:
         if isinstance(value, Generator):
             return torch.Generator()
         if isinstance(value, ndarray):
-            return self._tensor(value).numpy()
+            return self._tensor(self._smaller.get(value, value)).numpy()
         if isinstance(value, Buffer):
             tensor = self._tensor(self._smaller.get(value, value))
             self._tensors[value] = tensor, 0 if value.inference else tensor._version
@@ -68,5 +72,5 @@ class Rehearsal:
         same_mode = buffer.inference == torch.is_inference_mode_enabled()
         with contextlib.nullcontext() if same_mode else torch.inference_mode(buffer.inference):
             tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
-            tensor.fill_(self._fill or buffer.dtype == torch.bool)
+            tensor.fill_((self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros)
             return tensor.requires_grad_() if buffer.requires_grad else tensor

@@ -96,9 +96,9 @@ def _layout(tag: Tag, words: Iterator[int], sizeless: bool) -> list[int]:
 def _value(op: Op, tag: Tag, payload: list[int], slot: int) -> Any:
     if tag.kind in (tags.TENSOR, tags.ARRAY):
         [dtype] = (dtype for dtype, code in DTYPE_CODES.items() if code == tag.detail)
-        state = {"inference": bool(tag.flags & tags.INFERENCE), "requires_grad": bool(tag.flags & tags.GRAD)}
+        state = (bool(tag.flags & flag) for flag in (tags.INFERENCE, tags.GRAD, tags.READ_ONLY))
         make = Buffer if tag.kind == tags.TENSOR else ndarray
-        return make(dtype, tuple(payload[::2]), tuple(payload[1::2]), slot, 0, **state)
+        return make(dtype, tuple(payload[::2]), tuple(payload[1::2]), slot, 0, *state)
     if tag.kind in _NUMBERS:
         number = NumberArgument(_NUMBERS[tag.kind], tag.detail, slot)
         if not payload:

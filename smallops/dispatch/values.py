@@ -30,6 +30,7 @@ class Buffer:
     offset: int = 0  # in bytes, from the slot's data
     inference: bool = False
     requires_grad: bool = False
+    read_only: bool = False
 
     @property
     def numel(self) -> int:

@@ -130,7 +130,7 @@ def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
     for index in range(ARRAY_DTYPES):
         if STATE.array_dtypes[index].descriptor == array.descriptor:
             code = STATE.array_dtypes[index].code
-    if code < 0 or array.rank > MAX_RANK or array.flags & cpython.ALIGNED_WRITEABLE != cpython.ALIGNED_WRITEABLE:
+    if code < 0 or array.rank > MAX_RANK or not array.flags & cpython.ALIGNED:
         return tags.UNUSUAL_ARRAY
     itemsize, extent, numel = STATE.itemsizes[code], STATE.itemsizes[code], 1
     for dim in range(array.rank):
@@ -143,7 +143,8 @@ def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
     if numel > function.max_numel:
         return tags.TOO_LARGE
     slot.data, slot.end = array.data, array.data + (extent if numel else 0)
-    return tag(tags.ARRAY, code, 0, array.rank) | 2 * array.rank << tags.PAYLOAD_SHIFT
+    flags = 0 if array.flags & cpython.WRITEABLE else tags.READ_ONLY
+    return tag(tags.ARRAY, code, flags, array.rank) | 2 * array.rank << tags.PAYLOAD_SHIFT
 
 
 def find_word(function: Function, item: Object) -> int:

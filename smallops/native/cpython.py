@@ -57,7 +57,7 @@ class PyType(Struct):
 
 HAVE_VECTORCALL = 1 << 11  # a type flag
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
-ALIGNED_WRITEABLE = 0x500  # array flags
+ALIGNED, WRITEABLE = 0x100, 0x400  # array flags
 EQUAL = 2  # a comparison
 ARGUMENT_COUNT = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
 

@@ -16,6 +16,7 @@ class Function(Struct):
     vocabulary: Object  # a tuple: the parameters' names, then the constants that options may be
     number_parameters: int  # a bit for each parameter whose numbers are read at run time
     sizeless: int  # whether dense operands of one shape share a plan whatever that shape is
+    ignores_grad: int  # whether it works as if grad mode were off
     max_numel: int  # a larger argument goes to torch without being planned for
     credit: int  # what it may spend on planning; see `entry._may_plan`
     dry: int  # whether to report how the call would go, rather than make it

@@ -26,6 +26,8 @@ class Mode:
     entry: int = 0  # the entry's address, in native mode
 
 
+STARTING = Mode("portable", "smallops is starting")
+
 _lock = threading.RLock()
 _mode: Mode | None = None
 _starting = False
@@ -38,7 +40,7 @@ def mode() -> Mode:
         return _mode
     with _lock:
         if _starting:  # a finalizer or a signal handler interrupted the start
-            return Mode("portable", "smallops is starting")
+            return STARTING
         if _mode is None:
             _starting = True
             try:
@@ -47,7 +49,7 @@ def mode() -> Mode:
                 _starting = False
             if failed:
                 warnings.warn(
-                    f"smallops is in portable mode, where ops are torch's own: {_mode.reason}", RuntimeWarning, 2
+                    f"smallops is in portable mode, where single ops are torch's own: {_mode.reason}", RuntimeWarning, 2
                 )
         return _mode
 

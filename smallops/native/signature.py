@@ -18,6 +18,8 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     thread = _read_thread()
     if thread < 0:
         return thread
+    if function.ignores_grad:
+        thread &= ~tags.GRAD
     count = positional + (PyTuple(keywords).length if keywords else 0)
     if FIRST_ARGUMENT + count > MAX_SLOTS:
         return tags.TOO_MANY_ARGUMENTS

@@ -6,7 +6,7 @@ import numpy as np
 
 from smallops.native import cpython, pool
 from smallops.native.arguments import locate
-from smallops.native.cpython import PyObject, PyTuple
+from smallops.native.cpython import PyArray, PyObject, PyTuple
 from smallops.native.libtorch import PyTensor, TensorImpl
 from smallops.native.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, Result, Slot
 from smallops.native.primitives import copy_bytes
@@ -35,16 +35,32 @@ def none(frame: Frame, target: int) -> int:
     return _put(frame, target, STATE.none)
 
 
+def new_tensor(frame: Frame, target: int, layout: Pointer[Any]) -> int:
+    """Make the tensor that a `Result` describes."""
+    tensor = pool.take(Result(layout.address), frame)
+    if tensor:
+        frame.slots[target].data = PyTensor(tensor).impl.storage.data
+    return _put(frame, target, tensor)
+
+
+def new_array(frame: Frame, target: int, empty: Object, arguments: Object) -> int:
+    """Make a NumPy array by calling `numpy.empty`, which runs no Python code."""
+    collecting = cpython.pause_collector()
+    array = cpython.vectorcall(empty, PyTuple(arguments).items, PyTuple(arguments).length, 0)
+    if collecting:
+        cpython.resume_collector()
+    if array:
+        frame.slots[target].data = PyArray(array).data
+    return _put(frame, target, array)
+
+
 def result_with_rows(frame: Frame, target: int, layout: Pointer[Any], rows: Pointer[int]) -> int:
     """Make a tensor like a `Result` of one row, but with a number of rows that a step has counted."""
     result = Result(frame.temporary.address + WORD)  # the first word is `pool.take`'s
     copy_bytes(Result(layout.address), result)
     result.sizes[0] = rows[0]
     result.numel *= rows[0]
-    tensor = pool.take(result, frame)
-    if tensor:
-        frame.slots[target].data = PyTensor(tensor).impl.storage.data
-    return _put(frame, target, tensor)
+    return new_tensor(frame, target, frame.temporary + 1)
 
 
 def decline_if(question: Object) -> int:

@@ -11,13 +11,13 @@ HEADER_LENGTH = 3  # the function's identity, the epoch, and the thread's tag
 # The kinds of tag, with their detail; flags; count.
 THREAD = 0  # the default dtype; GRAD, INFERENCE, SIZELESS; the number of arguments
 TENSOR = 1  # its dtype; GRAD, INFERENCE; its rank
-ARRAY = 2  # its dtype; none; its rank. The payload is its sizes and strides.
+ARRAY = 2  # its dtype; READ_ONLY; its rank. The payload is its sizes and strides.
 WORD = 3  # its place in the function's vocabulary
 GENERATOR = 4
 TUPLE, LIST, SLICE = range(5, 8)  # none; none; its length
 BOOL, INT, FLOAT, NUMPY_INT64, NUMPY_FLOAT32, NUMPY_FLOAT64 = range(8, 14)  # its magnitude, or its value as payload
 
-GRAD, INFERENCE, SIZELESS = 1, 2, 4
+GRAD, INFERENCE, SIZELESS, READ_ONLY = 1, 2, 4, 8
 FITS_ANY, FITS_32_BITS, FITS_64_BITS = range(3)  # a number's magnitude
 
 # Why a call goes to torch. `dispatch.decisions` puts these into words.

@@ -12,7 +12,8 @@ import torch
 
 from smallops.native import libtorch
 from smallops.native.cpython import (
-    ALIGNED_WRITEABLE,
+    ALIGNED,
+    WRITEABLE,
     NumpyScalar,
     PyArray,
     PyBytes,
@@ -73,7 +74,7 @@ def _verify_numpy() -> None:
         view = PyArray(id(array))
         expect((view.data, view.rank, view.descriptor) == (array.ctypes.data, 2, id(array.dtype)), "an array")
         expect([*view.sizes.read(2), *view.strides.read(2)] == [*array.shape, *array.strides], "an array's layout")
-        expect((view.flags & ALIGNED_WRITEABLE == ALIGNED_WRITEABLE) == array.flags.behaved, "an array's flags")
+        expect(view.flags & ALIGNED and bool(view.flags & WRITEABLE) == array.flags.writeable, "an array's flags")
 
 
 def _varied_tensors() -> Iterator[torch.Tensor]:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Number, Tensor
-from smallops.kernels import floats, transcendental
 from smallops.kernels.arithmetic import maximum
 from smallops.kernels.floats import HALF, ONE
 from smallops.native.primitives import like
-from smallops.ops.elementwise import Formula, Map, Scalar, elementwise, unary
+from smallops.ops.elementwise import Formula, Map, built_on, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
-from smallops.ops.transcendental import ERF, EXPM1, SIGMOID
+from smallops.ops.transcendental import ERF, EXPM1, LOG1P_EXP, SIGMOID
 
 _SMOOTH: dict[str, Any] = {
     "accuracy": Accuracy.ROUNDING,
@@ -24,25 +22,19 @@ _SMOOTH: dict[str, Any] = {
 _SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-def _built_on(build: Callable[..., Scalar], *parts: Formula) -> Formula:
-    """Return the formula that `build` makes of others, in each precision."""
-    return Formula(build(*(part.general for part in parts)), build(*(part.float32 for part in parts)))
-
-
 def _relu(x: Any) -> Any:
     return maximum(x, like(x, 0))
 
 
 LEAKY_RELU = Formula(lambda x, slope: x if x > 0 else x * slope)
-ELU = _built_on(lambda expm1: lambda x, alpha: x if x > 0 else expm1(x) * alpha, EXPM1)
-SILU = _built_on(lambda sigmoid: lambda x: x * sigmoid(x), SIGMOID)
-GELU = _built_on(lambda erf: lambda x: HALF * x * (ONE + erf(x * like(x, _SQRT_HALF))), ERF)
-GELU_BY_TANH = _built_on(  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+ELU = built_on(lambda expm1: lambda x, alpha: x if x > 0 else expm1(x) * alpha, EXPM1)
+SILU = built_on(lambda sigmoid: lambda x: x * sigmoid(x), SIGMOID)
+GELU = built_on(lambda erf: lambda x: HALF * x * (ONE + erf(x * like(x, _SQRT_HALF))), ERF)
+GELU_BY_TANH = built_on(  # (1 + tanh(y)) / 2 is sigmoid(2 y)
     lambda sigmoid: lambda x: x * sigmoid(like(x, _GELU_SCALE) * (x + like(x, _GELU_CUBIC) * x * x * x)), SIGMOID
 )
-SOFTPLUS = _built_on(
-    lambda softplus: lambda x, beta, threshold: x if x * beta > threshold else softplus(x * beta) / beta,
-    Formula(lambda x: floats.libm_log1p(floats.libm_exp(x)), transcendental.softplus),
+SOFTPLUS = built_on(
+    lambda softplus: lambda x, beta, threshold: x if x * beta > threshold else softplus(x * beta) / beta, LOG1P_EXP
 )
 
 unary("relu", "`max(input, 0)`.", _relu, dtypes=NUMERIC, out=False)

@@ -23,6 +23,7 @@ ADD = Formula(lambda a, b: a + b)
 ADD_SCALED = Formula(lambda a, b, alpha: multiply_add(b, alpha, a), integer=lambda a, b, alpha: a + b * alpha)
 SUB = Formula(lambda a, b: a - b)
 SUB_SCALED = Formula(lambda a, b, alpha: multiply_add(b, -alpha, a), integer=lambda a, b, alpha: a - b * alpha)
+MUL = Formula(lambda a, b: a * b)
 TRUE_DIVIDE = Formula(lambda a, b: a / b)
 TRUNC_DIVIDE = Formula(
     lambda a, b: floats.trunc(a / b), integer=arithmetic.trunc_divide_integer, integer_domain=_nonzero_divisor
@@ -82,7 +83,7 @@ def div(
     return Map({None: TRUE_DIVIDE, "trunc": TRUNC_DIVIDE, "floor": FLOOR_DIVIDE}[rounding_mode], input, other)
 
 
-binary("mul", "`input * other`.", lambda a, b: a * b)
+binary("mul", "`input * other`.", MUL)
 binary("true_divide", "`input / other`, in floating point.", TRUE_DIVIDE)
 binary("floor_divide", "`input // other`.", FLOOR_DIVIDE, dtypes=NUMERIC)
 binary(

@@ -37,6 +37,11 @@ class Formula:
         return (self.boolean if dtype == torch.bool else None) or self.integer or self.general
 
 
+def built_on(build: Callable[..., Scalar], *parts: Formula) -> Formula:
+    """Return the formula that `build` makes of others, in each precision."""
+    return Formula(build(*(part.general for part in parts)), build(*(part.float32 for part in parts)))
+
+
 class As(NamedTuple):
     """An operand that the formula takes in a dtype of its own, rather than the promoted one."""
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from smallops.dispatch.builder import LENGTH, PlanBuilder
-from smallops.dispatch.values import Buffer
+from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import loops
 
 _SHORTEST_ROW = 8  # shorter rows do not vectorise, so it pays to gather them first
@@ -65,6 +65,13 @@ def _inside(x: Any, low: float, high: float) -> bool:
 def apply(plan: PlanBuilder, target: Buffer, formula: Callable[..., Any], *inputs: Buffer) -> None:
     """Add the steps that fill `target` with a formula's values. Each input keeps its dtype."""
     RowLoop(plan, target, target.dtype, [(buffer, buffer.dtype) for buffer in inputs]).map(formula)
+
+
+def computed(plan: PlanBuilder, dtype: torch.dtype, formula: Callable[..., Any], *inputs: Buffer) -> Buffer:
+    """Return a formula's values in scratch memory."""
+    out = plan.scratch(dtype, broadcast_shape(inputs))
+    apply(plan, out, formula, *inputs)
+    return out
 
 
 def require(plan: PlanBuilder, condition: Callable[..., Any], *inputs: Buffer) -> None:

@@ -13,7 +13,6 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import Buffer, Device, Number, Tensor, UnsupportedError
 from smallops.kernels import indexing
-from smallops.native import steps
 from smallops.ops.general import op, results
 from smallops.ops.iteration import check_cast, copy, dense, dense_target
 from smallops.ops.rows import sample_matrix
@@ -116,8 +115,7 @@ def item(plan: PlanBuilder, input: Tensor, /) -> Any:
     if input.numel != 1:
         raise UnsupportedError("there is not just one element")
     plan.limit_work(1, input.dtype)
-    integral = steps.box_bool if input.dtype == torch.bool else steps.box_integer
-    return plan.make(steps.box_float if input.dtype.is_floating_point else integral, input)
+    return plan.boxed(input)
 
 
 def _join(plan: PlanBuilder, pieces: Sequence[Buffer], dim: int, new_dim: bool) -> Buffer:

@@ -31,11 +31,11 @@ def _results(plan: PlanBuilder, view: Rows) -> Buffer:
     return results(plan, view.source.numel * (1 if view.source.is_dense else _GATHERED), view.source.dtype)
 
 
-def _shifted(plan: PlanBuilder, view: Rows, out: Buffer, by_finite: bool = False) -> tuple[Buffer, Buffer]:
-    """Fill `out` with each row less its maximum, whose exponentials cannot overflow. Return both."""
-    matrix, maxima = view.matrix(plan, out.dtype), plan.scratch(out.dtype, (view.count,))
+def _shift(plan: PlanBuilder, out: Buffer, matrix: Buffer, by_finite: bool = False) -> Buffer:
+    """Fill `out` with each row less its maximum, whose exponentials cannot overflow. Return the maxima."""
+    maxima = plan.scratch(out.dtype, matrix.shape[:1])
     plan.run(rows.subtract_maxima, out, maxima, matrix, *matrix.shape, by_finite)
-    return out.reshape(*matrix.shape), maxima
+    return maxima
 
 
 def _log_totals(plan: PlanBuilder, shifted: Buffer) -> Buffer:
@@ -47,16 +47,21 @@ def _log_totals(plan: PlanBuilder, shifted: Buffer) -> Buffer:
     return totals
 
 
+def put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer, log: bool) -> None:
+    """Add the steps that fill one dense matrix with the softmax of each row of another."""
+    _shift(plan, out, matrix)
+    if log:
+        plan.run(rows.subtract_from_rows, out, _log_totals(plan, out), *out.shape)
+    else:
+        apply(plan, out, EXP.for_dtype(out.dtype), out)
+        plan.run(rows.divide_by_total, out, *out.shape)
+
+
 def _softmax(plan: PlanBuilder, input: Buffer, dim: int, log: bool) -> Buffer:
     view = Rows(input, dim)
     out = _results(plan, view)
     with dense_target(plan, view.moved(out)) as target:
-        shifted, _ = _shifted(plan, view, target)
-        if log:
-            plan.run(rows.subtract_from_rows, shifted, _log_totals(plan, shifted), *shifted.shape)
-        else:
-            apply(plan, shifted, EXP.for_dtype(out.dtype), shifted)
-            plan.run(rows.divide_by_total, shifted, *shifted.shape)
+        put_softmax(plan, target.reshape(view.count, view.length), view.matrix(plan, out.dtype), log)
     return out
 
 
@@ -81,7 +86,8 @@ def logsumexp(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int], keepdi
     """The logarithm of the sum of exponentials."""
     view = Rows(input, dim)
     out = _results(plan, view)
-    shifted, maxima = _shifted(plan, view, plan.scratch(out.dtype, view.source.shape), by_finite=True)
+    shifted = plan.scratch(out.dtype, (view.count, view.length))
+    maxima = _shift(plan, shifted, view.matrix(plan, out.dtype), by_finite=True)
     with dense_target(plan, out) as target:
         apply(plan, target.reshape(view.count), ADD.general, _log_totals(plan, shifted), maxima)
     return out

@@ -9,7 +9,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError, broadcast_shape
 from smallops.kernels import products
-from smallops.ops.arithmetic import ADD
+from smallops.ops.arithmetic import ADD, MUL
 from smallops.ops.general import op, results
 from smallops.ops.iteration import RowLoop, apply, coalesce, dense, dense_target, grid, require
 from smallops.ops.registry import NUMERIC
@@ -141,15 +141,11 @@ def addmm(
     return out
 
 
-def _product(a: Any, b: Any) -> Any:
-    return a * b
-
-
 @op(samples=lambda make: [sample(make(_side(make)), make(_side(make)))])
 def outer(plan: PlanBuilder, input: Tensor, vec2: Tensor) -> Tensor:
     """The outer product of two vectors."""
     out = results(plan, input.numel * vec2.numel)
-    RowLoop(plan, out, out.dtype, [(input.unsqueeze(1), out.dtype), (vec2, out.dtype)]).map(_product)
+    RowLoop(plan, out, out.dtype, [(input.unsqueeze(1), out.dtype), (vec2, out.dtype)]).map(MUL.general)
     return out
 
 

@@ -55,7 +55,12 @@ def register(
     out_parameter = _OUT if returns == "Tensor" else _OUT.replace(annotation="Any")
 
     def lower(plan: PlanBuilder, call: Call) -> Any:
-        return lowering(plan, rule, _bind(call, rule))
+        if any(each.read_only for each in call.tensors):
+            raise UnsupportedError("an array is read-only, which torch warns of")
+        bound = bind(call)
+        bound.arguments.pop("out", None)  # the op's family looks after it
+        check_kinds(rule, bound)
+        return lowering(plan, rule, bound)
 
     for name in names or [rule.__name__]:
         namespace, _, short_name = name.rpartition(".")
@@ -104,19 +109,20 @@ def _in_place(op: Op, parameters: list[inspect.Parameter]) -> Op:
     )
 
 
-def _bind(call: Call, rule: Rule) -> inspect.BoundArguments:
-    """Return the rule's arguments. `out=` is not one: the op's family looks after it."""
+def bind(call: Call) -> inspect.BoundArguments:
     try:
-        bound = call.op.signature.bind(*call.args, **call.kwargs)
+        return call.op.signature.bind(*call.args, **call.kwargs)
     except TypeError as error:
         raise UnsupportedError(f"the arguments are not of the form that smallops knows ({error})") from error
-    bound.arguments.pop("out", None)
+
+
+def check_kinds(rule: Rule, bound: inspect.BoundArguments) -> None:
+    """Leave the call to torch unless its arguments are what the rule's annotations say."""
     hints = _hints(rule)
     for name, value in bound.arguments.items():
-        several = call.op.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        several = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
         if not all(_matches(item, hints[name]) for item in (value if several else [value])):
             raise UnsupportedError(f"`{name}` is of a kind that smallops leaves to torch")
-    return bound
 
 
 @functools.cache

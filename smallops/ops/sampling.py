@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.builder import Made, PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Generator, Tensor, UnsupportedError
 from smallops.kernels import order, rows
-from smallops.ops.arithmetic import TRUE_DIVIDE
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, require
@@ -28,12 +27,28 @@ def _is_total(x: Any) -> bool:
     return (x > 0) & (x < 1e38)
 
 
-def _draw(plan: PlanBuilder, fill: Callable[..., Any], noise: Buffer, generator: Generator | None) -> None:
+def draw(
+    plan: PlanBuilder, fill: Callable[..., Any], noise: Buffer, generator: Generator | None, *bounds: Made
+) -> None:
+    """Add a step that fills a new tensor by one of torch's random methods, such as `Tensor.normal_`."""
     plan.begin_effects()
     if generator:
-        plan.call_python(lambda tensor, source: fill(tensor, generator=source), noise, generator)
+        plan.call_python(lambda source, *arguments: fill(*arguments, generator=source), generator, noise, *bounds)
     else:
-        plan.call_python(fill, noise)
+        plan.call_python(fill, noise, *bounds)
+
+
+def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: Generator | None) -> None:
+    """Add the steps that draw an index from each row of weights, as `torch.multinomial` draws one."""
+    noise = plan.new(weights.dtype, weights.shape)
+    draw(plan, torch.Tensor.exponential_, noise, generator)
+    apply(plan, noise, _score, weights, noise)
+    put_extremes(plan, noise, least=False, indices=out)
+
+
+def _score(weight: Any, noise: Any) -> Any:
+    """With exponential noise, the greatest of these is a draw from the weights."""
+    return weight / noise if weight > 0 else weight
 
 
 def _samples(make: TensorMaker) -> list[Sample]:
@@ -50,24 +65,17 @@ def multinomial(
     count = math.prod(input.shape[:-1])
     out = results(plan, max(input.numel, count * num_samples), input.dtype, generator=torch.Generator())
     weights = input.reshape(count, input.shape[-1])
-    noise = plan.result(
-        torch.empty(weights.shape, dtype=input.dtype)
-        if num_samples == 1
-        else torch.empty(out.shape, dtype=torch.float64)
-    )
 
     totals = plan.scratch(input.dtype, (count,))
     require(plan, _is_weight, weights)
     reduce_rows(plan, totals, rows.float_total, weights)
     require(plan, _is_total, totals)
 
-    if num_samples == 1:  # the greatest of weight / exponential noise is a draw from the weights
-        _draw(plan, torch.Tensor.exponential_, noise, generator)
-        apply(plan, noise, TRUE_DIVIDE.general, weights, noise)
-        put_extremes(plan, noise, least=False, indices=out)
+    if num_samples == 1:
+        put_choices(plan, out, weights, generator)
     else:
-        shares = plan.scratch(input.dtype, weights.shape)
+        shares, noise = plan.scratch(input.dtype, weights.shape), plan.new(torch.float64, out.shape)
         plan.run(rows.cumulative_shares, shares, weights, *weights.shape)
-        _draw(plan, torch.Tensor.uniform_, noise, generator)
+        draw(plan, torch.Tensor.uniform_, noise, generator)
         plan.run(order.search_sorted, out, shares, noise, *weights.shape, num_samples, False)
     return out

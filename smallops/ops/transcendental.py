@@ -21,10 +21,11 @@ LOG = _define("log", "The natural logarithm.", floats.libm_log, transcendental.l
 _define("log1p", "`log(1 + input)`, accurate near zero.", floats.libm_log1p, transcendental.log1p)
 _define("sin", "The sine.", floats.libm_sin, trigonometric.sin, trigonometric.is_moderate)
 _define("cos", "The cosine.", floats.libm_cos, trigonometric.cos, trigonometric.is_moderate)
-_define("tanh", "The hyperbolic tangent.", floats.libm_tanh, transcendental.tanh)
-_define("atanh", "The inverse hyperbolic tangent.", floats.libm_atanh, transcendental.atanh)
+TANH = _define("tanh", "The hyperbolic tangent.", floats.libm_tanh, transcendental.tanh)
+ATANH = _define("atanh", "The inverse hyperbolic tangent.", floats.libm_atanh, transcendental.atanh)
 ERF = _define("erf", "The error function.", floats.libm_erf, transcendental.erf)
 SIGMOID = _define("sigmoid", "`1 / (1 + exp(-input))`.", transcendental.sigmoid_float64, transcendental.sigmoid)
+LOG1P_EXP = Formula(lambda x: floats.libm_log1p(floats.libm_exp(x)), transcendental.softplus)
 
 of_two_tensors(
     "atan2",

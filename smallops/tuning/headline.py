@@ -111,6 +111,6 @@ CASES: dict[str, Callable[[], Rivals]] = {
     "handed to torch (grad)": lambda: _rivals(
         "mul(a, b)", {**_five("a"), "b": torch.ones(5, requires_grad=True)}, numpy=""
     ),
-    "RL bookkeeping, 128 steps x 8": rl_bookkeeping,
+    "RL loop, 128 steps x 8": rl_bookkeeping,
     "kept, in a growing heap": lambda: every_result_kept(growing=True),
 }

@@ -31,7 +31,6 @@ def normal(*shape, seed=0):
         ("median", (tensor([-(2**63), 2**63 - 1, 0]),), tensor(0)),
         ("median", (tensor([1, NAN, 3]),), tensor(NAN)),
         ("sum", (tensor([200, 100], dtype=torch.uint8),), tensor(300)),
-        ("sum", (torch.full((1000,), 0.1),), tensor(100.0)),
         ("var", (tensor([10000.0, 10001.0, 10002.0]),), tensor(1.0)),
         ("logsumexp", (tensor([-INF, -INF]), 0), tensor(-INF)),
         ("logsumexp", (tensor([INF, 1.0]), 0), tensor(INF)),
@@ -47,6 +46,10 @@ def normal(*shape, seed=0):
 )
 def test_fast_values(name, args, expected):
     assert_values(check(FUNCTIONS[name], *args), expected)
+
+
+def test_a_long_sum_does_not_drift():
+    assert 100 <= check(FUNCTIONS["sum"], torch.full((1000,), 0.1)) <= 100.00001
 
 
 def test_empty_reductions():

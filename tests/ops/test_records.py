@@ -12,6 +12,7 @@ import smallops
 from smallops.dispatch import thresholds
 from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
+from smallops.ops.routine import Routine
 from smallops.tuning.inputs import Maker, typical_sample
 from tests.support import check
 
@@ -69,8 +70,8 @@ def test_large_work_goes_to_torch(name):
 
 @every_op
 def test_acts_like_a_function(name):
-    function = pydoc.locate(f"smallops.{name}")
-    assert function is FUNCTIONS[name]
+    function = FUNCTIONS[name]
+    assert pydoc.locate(f"smallops.{name}") is function or isinstance(OPS[name], Routine)  # some are behind a class
     assert pickle.loads(pickle.dumps(function)) is function
     assert inspect.isroutine(function)
     assert inspect.signature(function) == OPS[name].signature

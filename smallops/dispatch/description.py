@@ -1,0 +1,130 @@
+"""Describes a call as the entry would, but in Python and through torch's own accessors.
+
+These are the guards of portable mode, and like the entry's they are allow-lists.
+"""
+
+import ctypes
+import math
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from smallops.dispatch.decisions import REASONS
+from smallops.dispatch.op import Op
+from smallops.dispatch.signature import Call
+from smallops.dispatch.values import Buffer, Generator, NumberArgument, UnsupportedError, ndarray
+from smallops.native import tags
+from smallops.native.libtorch import MAX_RANK
+from smallops.native.plan import FIRST_ARGUMENT
+from smallops.native.probe import DTYPES
+
+TORCH_DTYPES = {native: dtype for dtype, native in DTYPES.items()}
+_NUMBERS = (bool, int, float, np.int64, np.float32, np.float64)
+_NUMBER_FORMS = struct.Struct("qdf?")  # `native.plan.NumberForms`
+
+
+def is_watched() -> bool:
+    """Return whether something expects to see this thread's calls reach torch."""
+    return bool(
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.is_autocast_enabled("cpu")
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's elements are what its strides point to on the CPU."""
+    unusual = tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or torch._is_functional_tensor(tensor))
+
+
+class Description:
+    """A call's signature as `key`, and by slot its `objects` and the `spans` of their memory."""
+
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_watched():
+            raise UnsupportedError(REASONS[tags.WATCHED])
+        self._op, self._grad = op, torch.is_grad_enabled() and not op.ignores_grad
+        self.objects: dict[int, Any] = {}
+        self.spans: dict[int, tuple[int, int]] = {}
+        self._numbers: list[Any] = []
+        names = dict(zip(op.signature.parameters, args, strict=False))
+        if len(names) < len(args) or names.keys() & kwargs.keys():
+            raise UnsupportedError(REASONS[tags.TOO_MANY_ARGUMENTS])
+        self._forms = {name: self._form(value, name in op.run_time_names) for name, value in (names | kwargs).items()}
+        modes = torch.is_inference_mode_enabled(), torch.get_default_dtype(), torch.get_num_threads()
+        self.key = (op, *modes, *self._forms.items())
+
+    def call(self) -> Call:
+        tensors: list[Buffer] = []
+
+        def build(form: tuple[Any, ...]) -> Any:
+            kind, *fields = form
+            if kind is tuple:
+                return tuple(map(build, fields))
+            value = kind(*fields) if kind in (Buffer, ndarray, NumberArgument, Generator) else fields[0]
+            tensors.extend([value] * isinstance(value, Buffer))
+            return value
+
+        kwargs = {name: build(form) for name, form in self._forms.items()}
+        return Call(self._op, (), kwargs, tuple(tensors), FIRST_ARGUMENT + len(self.objects), 0)
+
+    def _form(self, value: Any, at_run_time: bool) -> tuple[Any, ...]:
+        """Return a class of `dispatch.values` and its fields, or a constant after its type."""
+        kind, slot = type(value), FIRST_ARGUMENT + len(self.objects)
+        self.objects[slot] = value
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            return self._tensor(value, slot)
+        if kind is np.ndarray:
+            return self._array(value, slot)
+        if kind is list or kind is tuple:
+            return tuple, *(self._form(item, at_run_time) for item in value)
+        if kind is torch.Generator:
+            return Generator, slot
+        if kind in _NUMBERS and at_run_time:
+            if 2**31 <= abs(value) < math.inf:
+                raise UnsupportedError("a number is too large for portable mode")
+            forms = _NUMBER_FORMS.pack(int(value) if math.isfinite(value) else 0, value, value, value != 0)
+            self._numbers.append(memory := ctypes.create_string_buffer(forms))
+            self.spans[slot] = (ctypes.addressof(memory),) * 2
+            return NumberArgument, kind, tags.FITS_32_BITS, slot
+        if kind in _NUMBERS or kind is np.bool_ or value is None:
+            return kind, value
+        raise UnsupportedError(REASONS[tags.UNKNOWN_TYPE])
+
+    def _tensor(self, tensor: torch.Tensor, slot: int) -> tuple[Any, ...]:
+        if not is_plain(tensor) or tensor.dtype not in DTYPES or tensor.dim() > MAX_RANK:
+            raise UnsupportedError(REASONS[tags.UNUSUAL_TENSOR])
+        if tensor.requires_grad and self._grad:
+            raise UnsupportedError(REASONS[tags.NEEDS_GRAD])
+        layout = tensor.dtype, tuple(tensor.shape), tensor.stride()
+        storage, (start, end) = tensor.untyped_storage(), self._span(slot, tensor.data_ptr(), *layout)
+        if start % tensor.itemsize or end > storage.data_ptr() + storage.nbytes():
+            raise UnsupportedError(REASONS[tags.UNUSUAL_STORAGE])
+        return Buffer, *layout, slot, 0, tensor.is_inference(), tensor.requires_grad
+
+    def _array(self, array: np.ndarray[Any, Any], slot: int) -> tuple[Any, ...]:
+        dtype, size = TORCH_DTYPES.get(array.dtype), array.itemsize
+        if (
+            not dtype
+            or array.ndim > MAX_RANK
+            or not array.flags.aligned
+            or any(s < 0 or s % size for s in array.strides)
+        ):
+            raise UnsupportedError(REASONS[tags.UNUSUAL_ARRAY])
+        layout = dtype, array.shape, tuple(stride // size for stride in array.strides)
+        self._span(slot, array.__array_interface__["data"][0], *layout)
+        return ndarray, *layout, slot, 0, False, False, not array.flags.writeable
+
+    def _span(
+        self, slot: int, start: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> tuple[int, int]:
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        span = self.spans[slot] = start, start + (0 if 0 in shape else extent * dtype.itemsize)
+        return span

@@ -1,0 +1,48 @@
+"""Recurrences over time, on dense rollouts whose consecutive steps lie `width` elements apart.
+
+`goes_on` says whether a step's episode goes on in the next row. It is false at the last step.
+"""
+
+from typing import Any
+
+from smallops.native.primitives import like
+from smallops.native.structs import Pointer
+
+
+def accumulate(
+    totals: Pointer[Any], decays: Pointer[Any], decay_step: int, goes_on: Pointer[bool], count: int, width: int
+) -> None:
+    """Add to each step its decay times the next step's total. `decay_step` is 0 for one decay, else 1."""
+    zero = like(totals[0], 0)
+    if width == 1:  # the total can then stay in a register
+        total = zero
+        for at in range(count - 1, -1, -1):
+            total = totals[at] = totals[at] + decays[at * decay_step] * (total if goes_on[at] else zero)
+    elif width < 8:
+        for at in range(count - width - 1, -1, -1):
+            later = totals[at + width]
+            totals[at] += decays[at * decay_step] * (later if goes_on[at] else zero)
+    else:
+        for start in range(count - 2 * width, -1, -width):
+            row, next_row, flags = totals + start, totals + (start + width), goes_on + start
+            row_decays, decay = decays + start * decay_step, decays[0]
+            for at in range(width):
+                later = next_row[at]
+                row[at] += (row_decays[at] if decay_step else decay) * (later if flags[at] else zero)
+
+
+def lengthen(
+    returns: Pointer[Any],
+    rewards: Pointer[Any],
+    gamma: Pointer[Any],
+    goes_on: Pointer[bool],
+    count: int,
+    width: int,
+    times: int,
+) -> None:
+    """Turn k-step returns into (k + `times`)-step returns."""
+    discount, later = gamma[0], returns + width
+    for _ in range(times):
+        for at in range(count - width):
+            longer, same = rewards[at] + discount * later[at], returns[at]
+            returns[at] = longer if goes_on[at] else same

@@ -1,0 +1,96 @@
+"""Running statistics. `kept` flags the rows that count."""
+
+from typing import Any
+
+import numpy as np
+
+from smallops.kernels.floats import sqrt
+from smallops.native.plan import DECLINED, DONE
+from smallops.native.primitives import add_in_any_order
+from smallops.native.structs import Pointer
+
+Moments = tuple[Pointer[float], Pointer[float], Pointer[int]]  # means, variances, and the count behind them
+Episodes = tuple[Pointer[float], Pointer[int]]  # returns and lengths
+
+
+def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], rows: int, width: int) -> int:
+    """Find the moments of each column. Decline unless they are finite."""
+    means, variances, count = moments
+    for column in range(width):
+        means[column] = variances[column] = 0.0
+    found = 0
+    for row in range(rows):
+        if kept[row]:
+            found += 1
+            for column in range(width):
+                means[column] += matrix[row * width + column]
+    for column in range(width):
+        means[column] /= max(found, 1)
+    for row in range(rows):
+        if kept[row]:
+            for column in range(width):
+                distance = matrix[row * width + column] - means[column]
+                variances[column] += distance * distance
+    finite = True
+    for column in range(width):
+        variances[column] /= max(found, 1)
+        finite &= variances[column] - variances[column] == 0
+    count[0] = found
+    return DONE if finite else DECLINED
+
+
+def merge_moments(moments: Moments, added: Moments, width: int) -> None:
+    (means, variances, count), (added_means, added_variances, added_count) = moments, added
+    total = count[0] + added_count[0]
+    share = added_count[0] / max(total, 1)
+    rest = count[0] / total if total else 1.0
+    for column in range(width):
+        shift = added_means[column] - means[column]
+        means[column] += shift * share
+        variances[column] = variances[column] * rest + added_variances[column] * share + shift * share * (shift * rest)
+    count[0] = total
+
+
+def standardise_kept(
+    out: Pointer[Any], values: Pointer[Any], kept: Pointer[bool], count: int, epsilon: Pointer[float]
+) -> None:
+    """Subtract the mean, and divide by the unbiased deviation plus epsilon. What is not kept becomes zero."""
+    found, total, spread = 0, 0.0, 0.0
+    for at in range(count):
+        value = np.float64(values[at])
+        found += kept[at]
+        total = add_in_any_order(total, value if kept[at] else 0.0)
+    mean = total / max(found, 1)
+    for at in range(count):
+        distance = values[at] - mean
+        spread = add_in_any_order(spread, distance * distance if kept[at] else 0.0)
+    scale = 1.0 / (sqrt(spread / max(found - 1, 1)) + epsilon[0])
+    for at in range(count):
+        standard = (values[at] - mean) * scale
+        out[at] = standard if kept[at] else 0.0
+
+
+def track_episodes(
+    ended_now: Pointer[int],
+    running: Episodes,
+    finished: Episodes,
+    episodes: Pointer[int],
+    rewards: Pointer[Any],
+    ended: Pointer[bool],
+    kept: Pointer[bool],
+    count: int,
+    window: int,
+) -> None:
+    """Add a step to the running episodes, and move those that end to the ring of finished ones."""
+    (returns, lengths), (finished_returns, finished_lengths) = running, finished
+    before = episodes[0]
+    for at in range(count):
+        if kept[at]:
+            returns[at] += rewards[at]
+            lengths[at] += 1
+            if ended[at]:
+                place = episodes[0] % window
+                finished_returns[place], finished_lengths[place] = returns[at], lengths[at]
+                returns[at], lengths[at] = 0.0, 0
+                episodes[0] += 1
+    ended_now[0] = episodes[0] - before

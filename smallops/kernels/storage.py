@@ -1,0 +1,110 @@
+"""Rings of rows, and the sum tree over them.
+
+In a tree with `leaves` leaves, node 1 is the root, node n has the children 2n and 2n + 1, and row r
+is node `leaves` + r. A parent is always summed afresh from its children, so no error builds up.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from smallops.kernels.floats import libm_pow
+from smallops.native.plan import DECLINED, DONE
+from smallops.native.structs import Pointer
+
+SKIPPED = -1  # in place of a row
+
+
+def assign_rows(rows: Pointer[int], added: Pointer[int], kept: Pointer[bool], count: int, capacity: int) -> None:
+    """Give each kept transition the ring's next row, and count it as added."""
+    total = added[0]
+    row = total % capacity
+    for at in range(count):
+        rows[at] = row if kept[at] else SKIPPED
+        if kept[at]:
+            total, row = total + 1, row + 1 if row + 1 < capacity else 0
+    added[0] = total
+
+
+def put_rows(storage: Pointer[Any], values: Pointer[Any], rows: Pointer[int], count: int, width: int) -> None:
+    for at in range(count):
+        if rows[at] != SKIPPED:
+            target, source = storage + rows[at] * width, values + at * width
+            for column in range(width):
+                target[column] = source[column]
+
+
+def take_kernel(width: int) -> Callable[..., None]:
+    """Return a loop that copies chosen rows. Short rows get one of their own, whose cache misses overlap."""
+    return _take_kernel(width if width <= 8 else 0)
+
+
+@functools.cache
+def _take_kernel(known_width: int) -> Callable[..., None]:
+    def take_rows(out: Pointer[Any], storage: Pointer[Any], rows: Pointer[int], count: int, width: int) -> None:
+        width = known_width if known_width else width
+        for at in range(count):
+            target, source = out + at * width, storage + rows[at] * width
+            for column in range(width):
+                target[column] = source[column]
+
+    return take_rows
+
+
+def set_leaves(
+    tree: Pointer[float], leaves: int, rows: Pointer[int], values: Pointer[float], value_step: int, count: int
+) -> None:
+    for at in range(count):
+        if rows[at] != SKIPPED:
+            tree[leaves + rows[at]] = values[at * value_step]
+    level = 1
+    while leaves >> level:  # a level at a time, so that the rows' cache misses overlap
+        for at in range(count):
+            if rows[at] != SKIPPED:
+                node = (leaves + rows[at]) >> level
+                tree[node] = tree[2 * node] + tree[2 * node + 1]
+        level += 1
+
+
+def raise_priorities(
+    out: Pointer[float], priorities: Pointer[Any], alpha: Pointer[float], count: int, limit: float
+) -> int:
+    """Write the leaves for some priorities. Decline unless they are all from zero to the limit."""
+    for at in range(count):
+        priority = priorities[at] + 0.0
+        if not 0 <= priority <= limit:
+            return DECLINED
+        out[at] = libm_pow(priority, alpha[0]) if priority > 0 else 0.0
+    return DONE
+
+
+def raise_ceiling(ceiling: Pointer[float], values: Pointer[float], count: int) -> None:
+    for at in range(count):
+        ceiling[0] = max(ceiling[0], values[at])
+
+
+def find_rows(
+    rows: Pointer[int], shares: Pointer[float], tree: Pointer[float], leaves: int, count: int, capacity: int
+) -> None:
+    """Find the row at each share of the total. However sums were rounded, an empty branch is never entered."""
+    for at in range(count):
+        rows[at], shares[at] = 1, shares[at] * tree[1]
+    level = 1
+    while leaves >> level:
+        for at in range(count):
+            left, right = tree[2 * rows[at]], tree[2 * rows[at] + 1]
+            turn = (shares[at] >= left) & (right > 0)
+            rows[at], shares[at] = 2 * rows[at] + turn, shares[at] - left * turn
+        level += 1
+    for at in range(count):
+        rows[at] = min(rows[at] - leaves, capacity - 1)
+
+
+def importance_weights(
+    out: Pointer[Any], leaves: Pointer[float], rows: Pointer[int], beta: Pointer[float], count: int
+) -> None:
+    least = leaves[rows[0]]
+    for at in range(count):
+        least = min(least, leaves[rows[at]])
+    for at in range(count):
+        out[at] = libm_pow(least / leaves[rows[at]], beta[0])

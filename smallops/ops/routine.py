@@ -1,0 +1,206 @@
+"""Routines: ops that torch has no function for, and whose twin is therefore written here, in torch.
+
+That *torch version* gives a routine its parameters, its docstring and its errors, and gets every call
+that is not planned for. A *rule* adds the steps that compute the same.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numpy as np
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.description import TORCH_DTYPES
+from smallops.dispatch.function import OpFunction
+from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker
+from smallops.dispatch.rehearsal import Rehearsal
+from smallops.dispatch.signature import Call
+from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
+from smallops.ops.functions import FUNCTIONS
+from smallops.ops.registry import FLOATS, Rule, bind, check_kinds
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A tensor, a NumPy array or a number. The torch version is given a tensor, and the rule `Data`.
+Array: TypeAlias = Any
+Data: TypeAlias = Buffer | ndarray
+
+
+class Routine(Op):
+    constants = (np.True_, np.False_)  # what indexing an array of flags gives
+    run_time_types = "float|Array"
+
+    @property
+    def doc(self) -> str:
+        return self.summary
+
+
+def routine(
+    rule: Rule, samples: Callable[[TensorMaker], list[Sample]], accuracy: Accuracy = Accuracy.ROUNDING, **fields: Any
+) -> Callable[[F], F]:
+    """Make an op of a torch version. The rule takes the plan, then all the same arguments by name."""
+
+    def define(version: F) -> F:
+        signature = inspect.signature(version)
+        arrays = [name for name, parameter in signature.parameters.items() if "Array" in parameter.annotation]
+
+        def lower(plan: PlanBuilder, call: Call) -> Any:
+            bound = bind(call)
+            bound.apply_defaults()
+            bound.arguments.update({name: _as_data(plan, bound.arguments[name]) for name in arrays})
+            check_kinds(rule, bound)
+            return rule(plan, **bound.arguments)
+
+        twin = _for_any_kind(version, arrays)
+        op = Routine(
+            name=f"{version.__module__.split('.')[1]}.{version.__name__}",
+            twin=torch.no_grad()(twin) if fields.get("ignores_grad") else twin,
+            twin_name="",
+            signature=signature,
+            summary=inspect.getdoc(version) or "",
+            lower=lower,
+            accuracy=accuracy,
+            samples=samples,
+            **{"dtypes": FLOATS, "any_size": True, "portable": True, **fields},
+        )
+        OPS[op.name] = op
+        function = FUNCTIONS[op.name] = OpFunction(op)
+        function.__module__ = version.__module__
+        return cast(F, function)
+
+    return define
+
+
+def calls(function: Any, listed: Callable[[Any], Any], lists: int = 1) -> Callable[[F], F]:
+    """Let `explain` see through a Python function that only makes lists of its first arguments for a routine."""
+
+    def mark(wrapper: F) -> F:
+        def explain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            bound = inspect.signature(wrapper).bind(*args, **kwargs)
+            bound.apply_defaults()
+            return function._explain((*map(listed, bound.args[:lists]), *bound.args[lists:]), {})
+
+        vars(wrapper)["_explain"] = explain
+        return wrapper
+
+    return mark
+
+
+# The torch version's side
+
+
+def as_tensor(name: str, value: Any, device: torch.device | None = None) -> torch.Tensor:
+    """Return an `Array` as a tensor. On the CPU, it shares an array's memory wherever torch can."""
+    if isinstance(value, torch.Tensor):
+        return value
+    try:
+        array = np.asarray(value)
+        if not (array.flags.behaved and array.dtype.isnative) or any(
+            s < 0 or s % array.itemsize for s in array.strides
+        ):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        return torch.from_numpy(array).to(device)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a tensor, a NumPy array or a number, not {type(value).__name__}") from error
+
+
+def _for_any_kind(version: Callable[..., Any], arrays: Sequence[str]) -> Callable[..., Any]:
+    """Let a torch version take arrays and numbers. Unless it is given a tensor, it returns arrays."""
+    if not arrays:
+        return version
+    parameters = inspect.signature(version).parameters
+    lists = [name for name in arrays if "Sequence" in parameters[name].annotation]
+    optional = [name for name in arrays if "None" in parameters[name].annotation]
+    places: dict[str | int, str] = {name: name for name in arrays}
+    places |= {place: name for place, name in enumerate(parameters) if name in arrays}
+
+    @functools.wraps(version)
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        tensors = [given[key] for key in given if key in places and isinstance(given[key], torch.Tensor)]
+        device = tensors[0].device if tensors else None
+        for key, name in places.items():
+            if key in given and name in lists:
+                given[key] = [as_tensor(f"{name}[{place}]", item) for place, item in enumerate(given[key])]
+            elif key in given and not (given[key] is None and name in optional):
+                given[key] = as_tensor(name, given[key], device)
+        result = version(*[given[place] for place in range(len(args))], **{name: given[name] for name in kwargs})
+        several = isinstance(result, tuple)
+        finished = tuple(_finished(each, numpy=not tensors) for each in (result if several else [result]))
+        return finished if several else finished[0]
+
+    return twin
+
+
+def _finished(result: Any, numpy: bool) -> Any:
+    if not isinstance(result, torch.Tensor):
+        return result
+    return result.contiguous().numpy(force=True) if numpy else result.contiguous()
+
+
+# The rule's side
+
+
+def _as_data(plan: PlanBuilder, value: Any) -> Any:
+    """Return a number as a buffer of the dtype that NumPy would give it."""
+    if isinstance(value, list | tuple):
+        return [_as_data(plan, item) for item in value]
+    if isinstance(value, NumberArgument | np.bool_):
+        dtype = TORCH_DTYPES[np.dtype(value.kind if isinstance(value, NumberArgument) else bool)]
+        return plan.operand(cast(Any, value), dtype)
+    return value
+
+
+def rehearse(
+    plan: PlanBuilder,
+    work: int,
+    dtype: torch.dtype,
+    smaller: Mapping[Buffer, Buffer] | None = None,
+    zeros: Sequence[Any] = (),
+) -> list[Any]:
+    """Check the work against the threshold, and return what the torch version gives for stand-ins.
+
+    They hold 1, except those of the arguments in `zeros`. `smaller` is that of `Rehearsal`.
+    """
+    if work == 0 or any(tensor.numel == 0 for tensor in plan.call.tensors):
+        raise UnsupportedError("there are no elements")
+    plan.limit_work(work, dtype)
+    arguments = bind(plan.call).arguments
+    if "generator" in plan.call.op.signature.parameters:
+        arguments["generator"] = torch.Generator()
+    plan.rehearsal = Rehearsal(plan.call.op.twin, (), arguments, 1, smaller, [each.slot for each in zeros])
+    result = plan.rehearsal.result
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def rehearse_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros: Sequence[Any] = ()) -> list[Any]:
+    """Rehearse a call on lists of tensors with one element each. The rule must compare their shapes itself."""
+    if not worked_on:
+        raise UnsupportedError("there are no elements")
+    smaller = {each: each.narrowed(dict.fromkeys(range(each.rank), 1)) for each in plan.call.tensors}
+    dtype = worked_on[0].dtype if worked_on[0].dtype.is_floating_point else torch.float32
+    return rehearse(plan, sum(each.numel for each in worked_on), dtype, smaller, zeros)
+
+
+def new_like(plan: PlanBuilder, expected: Any, shape: tuple[int, ...] | None = None) -> Buffer:
+    """Add a result of the kind and dtype of one from the rehearsal, and by default of its shape."""
+    array = isinstance(expected, np.ndarray)
+    dtype = torch.from_numpy(expected).dtype if array else expected.dtype
+    return plan.new(dtype, tuple(expected.shape) if shape is None else shape, array)
+
+
+def write(plan: PlanBuilder, *targets: Buffer, beside: Sequence[Buffer] | None = None) -> None:
+    """Declare that the steps from here on change some arguments, as the torch version did in rehearsal."""
+    for target in targets:
+        if not target.permute(target.memory_order).is_dense:
+            raise UnsupportedError("a tensor that is written has gaps between its elements")
+        plan.write(target, plan.rehearsal.version_bumps(target), beside=beside)
+
+
+def alike(*buffers: Buffer) -> None:
+    """Leave the call to the torch version unless some buffers have one shape."""
+    if len({buffer.shape for buffer in buffers}) > 1:
+        raise UnsupportedError("the shapes differ")

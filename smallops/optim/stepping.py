@@ -1,0 +1,99 @@
+"""`step` and `zero_grad`, without the profiler records and mode changes that torch's pay for at each call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from smallops.dispatch.decisions import Decision
+from smallops.ops.functions import FUNCTIONS
+from smallops.optim.updates import Update
+
+_ROWS_A_CALL = 32  # more would not fit in a call's frame
+
+_zero_ = FUNCTIONS["zero_"]
+_torch_zero_grad = Optimizer.zero_grad
+
+Updater = Callable[[Any, dict[str, Any]], Update]  # of an optimizer and one of its groups
+
+
+def step_method(torch_class: Any, updater: Updater) -> Any:
+    """Return a `step` that does what `torch_class`'s does."""
+    torch_step = torch_class.step.__wrapped__ if getattr(torch_class.step, "hooked", False) else torch_class.step
+
+    def bare_step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
+        if is_compiling() or _is_for_torch(self):
+            return torch_step(self, closure)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        try:
+            calls = [updater(self, group) for group in self.param_groups]
+        except KeyError:  # a parameter has no state yet, which torch makes as it takes this step
+            calls = None
+        if calls is None:
+            torch_step(self)
+        for routine, rows, settings in calls or ():
+            for start in range(0, len(rows), _ROWS_A_CALL):
+                routine(rows[start : start + _ROWS_A_CALL], *settings)
+        return loss
+
+    hooked_step = Optimizer.profile_hook_step(bare_step)
+
+    @functools.wraps(torch_step)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or profiler._is_profiler_enabled
+        )
+        # torch runs the hooks around a subclass's own `step`, which may call this one.
+        return (hooked_step if watched and type(self).step is step else bare_step)(self, *args, **kwargs)
+
+    def explain(args: tuple[Any, ...], _: dict[str, Any]) -> Decision:
+        optimizer = args[0]
+        if _is_for_torch(optimizer):
+            return Decision("torch", "the optimizer is not on the CPU, or is capturable, differentiable or scaled")
+        state, optimizer.state = optimizer.state, dict(optimizer.state)  # so that looking adds no entries
+        try:
+            calls = [updater(optimizer, group) for group in optimizer.param_groups]
+        except KeyError:
+            return Decision("torch", "a parameter has no state yet")
+        finally:
+            optimizer.state = state
+        decisions = [routine._explain((rows[:_ROWS_A_CALL], *rest), {}) for routine, rows, rest in calls if rows]
+        return max(decisions, key=lambda each: each.route == "torch", default=Decision("torch", "there is no gradient"))
+
+    vars(step).update(hooked=True, _explain=explain)  # the first keeps torch from wrapping it
+    return step
+
+
+def _is_for_torch(optimizer: Any) -> bool:
+    for group in optimizer.param_groups:
+        params = group["params"]
+        if group.get("capturable") or group["differentiable"] or (params and not params[0].is_cpu):
+            return True
+    return optimizer.defaults["differentiable"] or "found_inf" in vars(optimizer) or "grad_scale" in vars(optimizer)
+
+
+@functools.wraps(_torch_zero_grad, assigned=("__name__", "__doc__"), updated=())
+def zero_grad(self: Any, set_to_none: bool = True) -> None:
+    if set_to_none:
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+        return
+    grads = [grad for group in self.param_groups for param in group["params"] if (grad := param.grad) is not None]
+    if any(grad.requires_grad or not grad.is_cpu for grad in grads):
+        _torch_zero_grad(self, set_to_none)
+    else:
+        for grad in grads:
+            _zero_(grad)

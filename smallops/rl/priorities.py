@@ -1,0 +1,133 @@
+"""Prioritised replay, on the sum tree that `kernels.storage` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from smallops.ops.routine import Array, routine
+from smallops.rl import checks, rings
+from smallops.rl.buffers import Ring
+from smallops.rl.plans import priorities as plans
+from smallops.rl.plans.priorities import MAX_PRIORITY
+from smallops.rl.state import zeros
+
+
+class PrioritizedReplayBuffer(Ring):
+    """A `ReplayBuffer` that draws a transition in proportion to `priority ** alpha` (Schaul et al., 2016).
+
+    A new transition gets the highest priority so far. One whose priority is zero is never drawn.
+    """
+
+    _never_negative = ("added", "weights", "greatest_weight")
+
+    def __init__(
+        self,
+        capacity: int,
+        fields: Mapping[str, Any],
+        *,
+        alpha: float = 0.6,
+        numpy: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self._alpha = checks.fraction(alpha=alpha)
+        super().__init__((checks.count(capacity=capacity),), fields, numpy, device)
+        self._tree = zeros((2 << (self.capacity - 1).bit_length(),), torch.float64, device)
+        self._greatest = zeros((), torch.float64, device).fill_(1)
+
+    def add(self, /, *values: Array, mask: Array | None = None, **named: Array) -> None:
+        """As `ReplayBuffer.add`."""
+        try:
+            values = self._ordered(values, named) if named else values
+            append_ranked_(self._fields, self._added, self._tree, self._greatest, values, mask)
+        except (TypeError, ValueError) as error:
+            self._name_field(error)
+            raise
+
+    def sample(
+        self, size: int, *, beta: float = 0.4, generator: Generator | None = None
+    ) -> tuple[dict[str, Array], Array, Array]:
+        """Draw `size` transitions with replacement. Return their fields, indices and importance weights.
+
+        A weight is `probability ** -beta`, scaled so that the greatest in the batch is 1.
+        """
+        *fields, indices, weights = draw_ranked(self._fields, self._tree, size, beta, self._numpy, generator)
+        return dict(zip(self._names, fields, strict=True)), indices, weights
+
+    def update_priorities(self, indices: Array, priorities: Array) -> None:
+        """Give sampled transitions new priorities, such as their absolute TD errors. Of repeats, the last counts."""
+        rank_(self._tree, self._greatest, indices, priorities, self._alpha, len(self))
+
+    def clear(self) -> None:
+        super().clear()
+        self._tree.zero_()
+        self._greatest.fill_(1)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        width = len(self._tree) // 2
+        self._tree[width + len(self) :] = 0
+        while width := width // 2:
+            self._tree[width : 2 * width] = self._tree[2 * width : 4 * width].view(-1, 2).sum(1)
+
+    def _state(self, saved: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+        leaves = self._tree[len(self._tree) // 2 :][: self._filled(saved)]
+        return {**super()._state(saved), "weights": leaves, "greatest_weight": self._greatest}
+
+
+def _set_leaves_(tree: Tensor, rows: Tensor, weights: Tensor) -> None:
+    """The rows are distinct."""
+    nodes = rows + len(tree) // 2
+    unversioned = tree.data  # so that the changes count as one, whatever the depth
+    unversioned[nodes] = weights
+    for _ in range(len(tree).bit_length() - 2):
+        nodes = nodes // 2
+        unversioned[nodes] = unversioned[2 * nodes] + unversioned[2 * nodes + 1]
+    torch.autograd.graph.increment_version(tree)
+
+
+@routine(plans.append_ranked_, plans.append_samples, ignores_grad=True)
+def append_ranked_(
+    fields: Sequence[Tensor], added: Tensor, tree: Tensor, greatest: Tensor, values: Sequence[Array], mask: Array | None
+) -> None:
+    """`PrioritizedReplayBuffer.add`."""
+    _set_leaves_(tree, rings.put_rows(fields, added, values, mask), greatest)
+
+
+@routine(plans.draw_ranked, plans.draw_samples)
+def draw_ranked(
+    fields: Sequence[Tensor], tree: Tensor, size: int, beta: float, numpy: bool, generator: Generator | None
+) -> tuple[Array, ...]:
+    """`PrioritizedReplayBuffer.sample`."""
+    size, beta = checks.count(size=size), checks.fraction(beta=beta)
+    if not tree[1] > 0:
+        raise ValueError("the buffer is empty, or every priority is zero")
+    shares = torch.rand(size, dtype=tree.dtype, device=tree.device, generator=generator) * tree[1]
+    nodes = torch.ones(size, dtype=torch.int64, device=tree.device)
+    for _ in range(len(tree).bit_length() - 2):
+        left, right = tree[2 * nodes], tree[2 * nodes + 1]
+        turn = (shares >= left) & (right > 0)
+        nodes, shares = 2 * nodes + turn, shares - left * turn
+    rows = (nodes - len(tree) // 2).clamp(max=len(fields[0]) - 1)
+    weights = (tree[nodes].min() / tree[nodes]).pow(beta).to(torch.get_default_dtype())
+    extras = [each.numpy(force=True) if numpy else each for each in (rows, weights)]
+    return *rings.rows_of(fields, rows, numpy), *extras
+
+
+@routine(plans.rank_, plans.rank_samples, ignores_grad=True)
+def rank_(tree: Tensor, greatest: Tensor, indices: Array, priorities: Array, alpha: float, filled: float) -> None:
+    """`PrioritizedReplayBuffer.update_priorities`."""
+    checks.same_shape(indices=indices, priorities=priorities)
+    if indices.is_floating_point() or indices.dtype == torch.bool or not ((indices >= 0) & (indices < filled)).all():
+        raise ValueError(f"indices must be integers below {filled}, the length of the buffer, and not negative")
+    priorities = priorities.to(tree).flatten()
+    if not ((priorities >= 0) & (priorities <= MAX_PRIORITY)).all():
+        raise ValueError(f"priorities must be from 0 to {MAX_PRIORITY}, and not NaN")
+    weights = priorities.pow(alpha).where(priorities > 0, 0)
+    rows, places = indices.to(tree.device, torch.int64).flatten().unique(return_inverse=True)
+    last = torch.zeros_like(rows).scatter_reduce(0, places, torch.arange(len(places), device=tree.device), "amax")
+    _set_leaves_(tree, rows, weights[last])
+    greatest.copy_(torch.cat([weights, greatest[None]]).max())

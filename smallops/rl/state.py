@@ -1,0 +1,56 @@
+"""Saving and loading the state of running statistics and buffers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smallops.rl import checks
+
+FORMAT_VERSION = 1
+
+
+class Stateful:
+    """An object whose state is a few tensors, which its routines change in place."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state. It does not hold the arguments that the object was made with."""
+        return {"version": FORMAT_VERSION, **{name: tensor.clone() for name, tensor in self._state(None).items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on a saved state. If it does not fit, raise `ValueError` and change nothing."""
+        if state.get("version") != FORMAT_VERSION:
+            raise ValueError(f"state has the format version {state.get('version')!r}, not {FORMAT_VERSION}")
+        saved = {name: value for name, value in state.items() if name != "version"}
+        for name, value in saved.items():
+            if not isinstance(value, Tensor) or value.is_meta:
+                raise ValueError(f"state[{name!r}] must be a tensor that holds values")
+        targets = self._state(saved)
+        if saved.keys() != targets.keys():
+            raise ValueError(f"state must have the entries {sorted(targets)}, not {sorted(saved)}")
+        for name, target in targets.items():
+            checks.has_shape(target.shape, f"of this {type(self).__name__}", **{f"state[{name!r}]": saved[name]})
+            if saved[name].dtype != target.dtype:
+                raise ValueError(f"state[{name!r}] must have the dtype {target.dtype}, not {saved[name].dtype}")
+            if name in self._never_negative and not ((saved[name] >= 0) & saved[name].isfinite()).all():
+                raise ValueError(f"state[{name!r}] must be finite and not negative")
+        with torch.no_grad():
+            for name, target in targets.items():
+                target.copy_(saved[name])
+
+    _never_negative: tuple[str, ...] = ()  # the entries that are counts, variances or priorities
+
+    def _state(self, saved: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+        """Return the live tensors by name: all that is in use, or the parts that `saved` would fill."""
+        raise NotImplementedError
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+    with torch.inference_mode(False):  # or it could be changed only in inference mode
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def environments(envs: int | None) -> tuple[int, ...]:
+    """Return the shape of a value for each environment."""
+    return () if envs is None else (checks.count(envs=envs),)

@@ -1,0 +1,147 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, tensor
+from torch.testing import assert_close
+
+import smallops
+from smallops import rl
+from tests.support import NATIVE, check, routed
+
+
+def test_variance_far_from_zero():
+    statistics = rl.RunningMeanStd()
+    with routed("numba"):
+        for value in (10000, 10001, 10002):
+            statistics.update(tensor(float(value)))
+    assert (statistics.mean, statistics.count) == (10001, 3)
+    assert statistics.var == pytest.approx(2 / 3, rel=1e-12)
+
+
+def test_the_count_goes_past_float32():
+    statistics = rl.RunningMeanStd()
+    statistics.count += 2**24
+    statistics.update(1.0)
+    assert int(statistics.count) == 2**24 + 1
+
+
+def test_batches_masks_and_merging_agree_with_numpy():
+    random = np.random.default_rng(0)
+    samples, kept = random.normal(5, 3, (6, 4, 5, 2, 3)).astype(np.float32), random.random((6, 4, 5)) < 0.7
+    kept[0], samples[~kept] = False, math.nan
+    samples[0] = math.nan
+    first, second = rl.RunningMeanStd((2, 3)), rl.RunningMeanStd((2, 3))
+    with routed("numba"):
+        for place, (batch, mask) in enumerate(zip(samples, kept, strict=True)):
+            (first if place < 2 else second).update(batch, mask=mask)
+    first.merge(second)
+    first.merge(rl.RunningMeanStd((2, 3)))
+    used = samples[kept].astype(np.float64)
+    np.testing.assert_allclose((first.mean, first.var), (used.mean(0), used.var(0)), rtol=1e-12)
+    with routed("numba"):
+        array, clipped = first.normalize(samples[kept]), first.normalize(tensor(samples[kept]), clip=1)
+    np.testing.assert_allclose(array, (used - used.mean(0)) / used.std(0), atol=1e-6)
+    assert array.dtype == np.float32
+    assert clipped.equal(tensor(array).clamp(-1, 1))
+
+
+def test_reward_scaling_and_episodes_agree_with_a_plain_loop():
+    random, scaler, tracker = np.random.default_rng(0), rl.RewardScaler(3, gamma=0.9), rl.EpisodeTracker(3, window=7)
+    discounted, seen, running, finished = np.zeros(3), [], [[], [], []], []
+    for _ in range(40):
+        rewards, (terminated, truncated, dropped) = random.normal(size=3), random.random((3, 3)) < 0.15
+        with routed("numba"):
+            scaled = scaler.scale(rewards, terminated, truncated, mask=~dropped)
+            ended = tracker.update(rewards, terminated, truncated, mask=~dropped)
+        before = len(finished)
+        for env in np.flatnonzero(~dropped):
+            discounted[env] = 0.9 * discounted[env] + rewards[env]
+            seen.append(discounted[env])
+            running[env].append(rewards[env])
+            if terminated[env] or truncated[env]:
+                finished.append(running[env])
+                discounted[env], running[env] = 0, []
+        np.testing.assert_allclose(scaled, np.clip(rewards / np.sqrt(np.var(seen) + 1e-8), -10, 10))
+        assert (ended, tracker.episodes) == (len(finished) - before, len(finished))
+        assert tracker.lengths.tolist() == [len(episode) for episode in finished[-7:]]
+        np.testing.assert_allclose(tracker.returns, [sum(episode) for episode in finished[-7:]])
+
+
+def test_one_environment_gives_plain_numbers():
+    tracker = rl.EpisodeTracker()
+    with routed("numba"):
+        assert [tracker.update(1.5, False, step == 2) for step in range(4)] == [0, 0, 1, 0]
+    assert tracker.returns.tolist() == [4.5]
+
+
+def test_normalising_advantages():
+    values = tensor([[1.0, 2], [4, 9]])
+    assert_close(check(rl.normalize_advantages, values), (values - values.mean()) / values.std())
+    assert check(rl.normalize_advantages, tensor([3.0])) == 0
+    masked = check(rl.normalize_advantages, tensor([1, math.nan, 3]), mask=tensor([1, 0, 1]))
+    assert_close(masked, tensor([-1, 0, 1]) * 0.5**0.5)
+    assert torch.autograd.gradcheck(rl.normalize_advantages, values.double().requires_grad_())
+
+
+@pytest.mark.parametrize(
+    ("holder", "call", "message"),
+    [
+        (rl.RunningMeanStd(2), lambda it: it.update(torch.ones(2, 3)), "must end in"),
+        (rl.RunningMeanStd(2), lambda it: it.update(tensor([1, math.nan])), "finite"),
+        (rl.RunningMeanStd(2), lambda it: it.update(torch.ones(3, 2), mask=torch.ones(2)), "mask"),
+        (rl.RunningMeanStd(2), lambda it: it.merge(rl.RunningMeanStd()), "other"),
+        (rl.RewardScaler(gamma=1), lambda it: it.scale(math.inf, False), "finite"),
+        (rl.RewardScaler(2, gamma=1), lambda it: it.scale(np.ones(2), True), "terminated"),
+        (rl.EpisodeTracker(2), lambda it: it.update(np.ones((2, 1)), np.ones(2)), "rewards"),
+    ],
+)
+def test_bad_input_leaves_the_state_as_it_was(holder, call, message):
+    before = holder.state_dict()
+    with pytest.raises(ValueError, match=message):
+        call(holder)
+    assert_close(holder.state_dict(), before, rtol=0, atol=0)
+
+
+def networks():
+    torch.manual_seed(0)
+    target, source = (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)) for _ in range(2))
+    for network in (target, source):
+        network[2].weight = network[0].weight
+    source(torch.randn(5, 3))
+    return target, source
+
+
+def test_polyak_covers_buffers_and_moves_tied_weights_once():
+    target, source = networks()
+    for _ in range(2):
+        before = copy.deepcopy(target.state_dict())
+        with routed("numba"):
+            rl.polyak_update_(target, source, 0.25)
+        for name, new in source.state_dict().items():
+            assert_close(
+                target.state_dict()[name], 0.75 * before[name] + 0.25 * new if new.is_floating_point() else new
+            )
+    assert target[1].num_batches_tracked == 1
+    assert target[0].weight.grad_fn is None
+
+
+@pytest.mark.parametrize("old", [1e8, math.inf, math.nan])
+def test_polyak_with_tau_one_copies(old):
+    target = tensor([old])
+    rl.polyak_update_(iter([target]), [tensor([1.0])], 1.0)
+    assert target == 1
+
+
+@pytest.mark.parametrize(("source", "tau"), [([2, 4], 0.5), ([2], 0.5), ([2, 3], 1.5)])
+def test_polyak_checks_everything_first(source, tau):
+    target = [torch.zeros(2), torch.zeros(3)]
+    with pytest.raises(ValueError, match=r"target|tau"):
+        rl.polyak_update_(target, [torch.ones(size) for size in source], tau)
+    assert not target[0].any()
+
+
+def test_explain_sees_through_polyak():
+    assert smallops.explain(rl.polyak_update_, *networks(), tau=0.1).route == ("numba" if NATIVE else "torch")
