@@ -6,6 +6,8 @@ so each tracks a value that falls as things get better.
 """
 
 import os
+import sys
+from pathlib import Path
 
 import torch
 
@@ -15,5 +17,6 @@ from smallops.ops import OPS
 # For a short run, name the ops to cover: SMALLOPS_BENCH_OPS=mul,argmax
 NAMES = sorted(os.environ["SMALLOPS_BENCH_OPS"].split(",") if os.environ.get("SMALLOPS_BENCH_OPS") else OPS)
 
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
 torch.set_num_threads(1)
 smallops.thresholds.reset()

@@ -4,9 +4,9 @@ import copy
 
 import gymnasium
 import torch
-from ppo import main
 from torch import nn
 
+from ppo import main
 from smallops import optim, rl
 
 BATCH, WARM_UP, EXPLORING = 64, 1000, 10_000

@@ -9,9 +9,11 @@ gradient runs as native code; everything else goes to torch. `explain` and `prof
 
 from smallops import functional, linalg, optim, rl, thresholds
 from smallops.dispatch.diagnostics import explain, profile
+from smallops.fusion.fused import fuse
+from smallops.fusion.kernel import kernel
 from smallops.ops.functions import namespace as _namespace
 
 __version__ = "0.1.0"
-__all__ = ["explain", "functional", "linalg", "optim", "profile", "rl", "thresholds", *_namespace("")]
+__all__ = ["explain", "functional", "fuse", "kernel", "linalg", "optim", "profile", "rl", "thresholds", *_namespace("")]
 
 globals().update(_namespace(""))

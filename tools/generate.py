@@ -37,6 +37,8 @@ from smallops import rl as rl
 from smallops import thresholds as thresholds
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
+from smallops.fusion.fused import fuse as fuse
+from smallops.fusion.kernel import kernel as kernel
 
 __version__: str"""
 PUBLIC_TYPES = {"Number": "_Number", "AnyNumbers": "Any", "Device": "torch.device | str"}
@@ -66,7 +68,7 @@ def stub(module: str) -> str:
 def op_table() -> str:
     rows = ["| op | computes | also | dtypes | accuracy |", "| --- | --- | --- | --- | --- |"]
     for name, op in sorted(OPS.items()):
-        if op.functional or isinstance(op, Routine):
+        if op.functional or isinstance(op, Routine) or name.startswith("aten."):
             continue
         forms = ["`out=`"] * ("out" in op.signature.parameters) + [f"`{name}_`"] * (f"{name}_" in OPS)
         cells = [f"`{name}`", op.summary.replace("|", "\\|"), ", ".join(forms), _dtypes(op), op.accuracy.value]

@@ -66,14 +66,14 @@ def _print_grid(console: Console, rounds: int, turn: float) -> None:
         table.add_row(
             name, *(cell for size in races for cell in (_duration(races[size]["smallops"]), _ratio(speedups[size])))
         )
-        if not (op.functional or isinstance(op, Routine)):
+        if not (op.functional or isinstance(op, Routine) or name.startswith("aten.")):
             typical |= {f"{name} at {size}": speedups[size] for size in grid.TYPICAL_SIZES}
     console.print(table)
     console.print("Each op's typical call, by the elements of its largest operand: its time, and speed-up over torch.")
     lowest = ", ".join(f"{case} {_ratio(typical[case])}" for case in sorted(typical, key=typical.__getitem__)[:8])
     mean = _ratio(statistics.geometric_mean(typical.values()))
     console.print(
-        f"Up to {max(grid.TYPICAL_SIZES)} elements, in-place forms, `rl` and `optim` aside: "
+        f"Up to {max(grid.TYPICAL_SIZES)} elements, without in-place forms, aten, rl and optim: "
         f"geometric mean {mean}. Lowest: {lowest}."
     )
 

@@ -1,23 +1,20 @@
-"""Assembles a plan from buffers and steps."""
+"""Builds the plan for one call of an op."""
 
-import array
 import ctypes
 import functools
 import math
-import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from smallops.dispatch import offload, thresholds
+from smallops.dispatch.assembler import Assembler, Made, Plan, result_layout
 from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import (
     Buffer,
-    Generator,
     NumberArgument,
     OffloadedError,
     UnsupportedError,
@@ -27,45 +24,13 @@ from smallops.dispatch.values import (
 from smallops.native import plan as native
 from smallops.native import steps
 from smallops.native.libtorch import MAX_RANK
-from smallops.native.probe import DTYPE_CODES, DTYPES
-from smallops.native.structs import WORD, NativeType, PointerTo, joined, native_type, round_up
+from smallops.native.probe import DTYPES
+from smallops.native.structs import round_up
 
-_INT, _FLOAT = native_type(int), native_type(float)
 _NUMBER_FORMS = {torch.float32: "single", torch.float64: "double", torch.bool: "truth"}
-_CHANGED_DURING_CALL = (RuntimeError, "a tensor was resized or replaced while smallops was using it")
 
 
-class Plan(bytes):
-    """A `native.plan.Plan`, with what Python needs to know of it."""
-
-    route: str
-    reason: str
-    work: int  # zero in a sizeless plan
-    dtype: torch.dtype | None  # by which its threshold was looked up
-    returned_slot: int
-    objects: list[object]  # those whose addresses it holds
-
-
-@dataclass(frozen=True)
-class RunTime:
-    """A kernel argument that the entry supplies."""
-
-    slot: int
-    type: NativeType
-
-
-LENGTH = RunTime(native.LENGTH_SLOT, _INT)  # the number of elements in a sizeless call
-FRAME = RunTime(native.FRAME_SLOT, native.Frame)
-
-
-@dataclass(frozen=True)
-class Made:
-    """A Python object that a step makes."""
-
-    slot: int
-
-
-class PlanBuilder:
+class PlanBuilder(Assembler):
     """The plan for one signature, as an op's `lower` builds it.
 
     A sizeless plan serves the lengths from `min_length` to `max_length`, and its scratch memory is
@@ -75,24 +40,10 @@ class PlanBuilder:
     rehearsal: Rehearsal  # of a call that writes to an argument, once its family has made one
 
     def __init__(self, call: Call) -> None:
+        super().__init__(call.argument_end)
         self.call = call
         self.sizeless = call.length > 0
         self.min_length, self.max_length = _length_class(call.length)
-        self.route, self.reason = "numba", "the work is small"
-        self.threads = torch.get_num_threads()
-        self._depends_on_threads = False
-        self._work = 0
-        self._dtype: torch.dtype | None = None
-        self._results: list[list[int]] = []
-        self._made = 0
-        self._scratch_size = 0
-        self._steps: list[list[int]] = []
-        self._harmless_steps: int | None = None
-        self._arguments: list[list[int]] = []
-        self._separations: list[list[int]] = []
-        self._writes: list[list[int]] = []
-        self._constants: list[int] = []
-        self._objects: list[object] = []
 
     def limit_work(self, work: int, dtype: torch.dtype | None = None, numpy: bool = False) -> None:
         """Choose the route for this much work, or raise. A sizeless call's work is its length.
@@ -135,7 +86,7 @@ class PlanBuilder:
         sizeless = self.sizeless and expected.dim() > 0
         if sizeless and not expected.is_contiguous():
             raise UnsupportedError("the result is not laid out like the operands")
-        self._results.append(_result_layout(buffer, sizeless, 0 if expected.is_inference() else expected._version))
+        self._results.append(result_layout(buffer, sizeless, 0 if expected.is_inference() else expected._version))
         return buffer
 
     def new(self, dtype: torch.dtype, shape: tuple[int, ...], array: bool = False) -> Buffer:
@@ -148,12 +99,12 @@ class PlanBuilder:
     def _allocate(self, layout: Buffer, array: bool) -> Made:
         if array:
             return self.make(steps.new_array, self.hold(np.empty), self.hold((layout.shape, DTYPES[layout.dtype])))
-        return self.make(steps.new_tensor, _result_layout(layout))
+        return self.make(steps.new_tensor, result_layout(layout))
 
     def result_with_rows(self, dtype: torch.dtype, row_shape: tuple[int, ...], rows: Buffer) -> Buffer:
         """Add a new contiguous tensor, with as many rows as an earlier step has put in `rows`."""
         one_row = Buffer(dtype, (1, *row_shape), dense_strides((1, *row_shape)), native.ZERO_SLOT)
-        return one_row.at(self.make(steps.result_with_rows, _result_layout(one_row), rows).slot)
+        return one_row.at(self.make(steps.result_with_rows, result_layout(one_row), rows).slot)
 
     def scratch(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Buffer:
         """Add dense memory that lasts for one call."""
@@ -174,14 +125,6 @@ class PlanBuilder:
             form = native.NumberForms.fields[_NUMBER_FORMS.get(dtype, "integer")]
             return Buffer(dtype, (), (), value.slot, form.offset)
         return self.constant(value, dtype)
-
-    def constant(self, values: Any, dtype: torch.dtype) -> Buffer:
-        """Keep a number, or nested lists of them, in the plan itself."""
-        elements = np.array(values, DTYPES[dtype])
-        words = array.array("q", elements.tobytes().ljust(round_up(elements.nbytes, WORD), b"\0"))
-        return Buffer(
-            dtype, elements.shape, dense_strides(elements.shape), native.PLAN_SLOT, self._add_constants(words)
-        )
 
     def write(
         self, target: Buffer, version_bumps: int, elementwise: bool = False, beside: Sequence[Buffer] | None = None
@@ -204,43 +147,6 @@ class PlanBuilder:
 
     # Steps
 
-    def run(self, kernel: Callable[..., Any], *arguments: Any) -> None:
-        """Add a step that calls a kernel.
-
-        A `Buffer` arrives as a pointer to its first element, a list of integers as a pointer to
-        them, and a tuple or a number as itself.
-        """
-        first = len(self._arguments)
-        parameters = tuple(map(self._add_argument, arguments))
-        self._steps.append(native.Step.pack(kernel=native.load_step(kernel, parameters), first_argument=first))
-
-    def check(self, kernel: Callable[..., Any], *arguments: Any) -> None:
-        """Add a step that can decline the call, so that torch raises an error that depends on values."""
-        assert self._harmless_steps is None, "torch could not take over a call that has had effects"
-        self.run(kernel, *arguments)
-
-    def begin_effects(self) -> None:
-        """Declare that the steps from here on can be noticed outside the call."""
-        if self._harmless_steps is None:
-            self._harmless_steps = len(self._steps)
-
-    def make(self, kernel: Callable[..., Any], *arguments: Any) -> Made:
-        """Add a step whose kernel takes the frame and a slot first, and puts a new object there."""
-        made = Made(self._next_slot())
-        self._made += 1
-        self.run(kernel, FRAME, made.slot, *arguments)
-        return made
-
-    def boxed(self, element: Buffer) -> Made:
-        """Add a step that makes a Python number of a buffer's first element."""
-        integral = steps.box_bool if element.dtype == torch.bool else steps.box_integer
-        return self.make(steps.box_float if element.dtype.is_floating_point else integral, element)
-
-    def call_python(self, function: Callable[..., Any], *values: Buffer | Generator | Made) -> Made:
-        """Add a step that calls a Python function on arguments, results or objects made earlier."""
-        slots = [value.slot for value in values]
-        return self.make(steps.call_python, self.hold(function), len(slots), slots, self.hold(_CHANGED_DURING_CALL))
-
     def call_numpy(self, function: Callable[..., Any], *buffers: Buffer) -> None:
         """Add a step that calls a Python function on NumPy views of dense buffers, which it must not keep."""
         views: list[Any] = [
@@ -253,39 +159,6 @@ class PlanBuilder:
 
         self.call_python(on_addresses, *(self.make(steps.box_address, buffer) for buffer in buffers))
 
-    def hold(self, item: object) -> int:
-        """Return the address of an object, which the plan then keeps alive."""
-        self._objects.append(item)
-        return id(item)
-
-    # The finished plan
-
-    def finish(self, signature: list[int], returned: Any) -> Plan:
-        """Return the plan, given what the call returns: an object, a tuple of them, or None."""
-        returned_slot = self._slot_of(returned)
-        return self._pack(
-            signature,
-            returned_slot=returned_slot,
-            object_count=len(self._results) + self._made,
-            result_count=len(self._results),
-            results=joined(self._results),
-            scratch_size=self._scratch_size,
-            step_count=len(self._steps),
-            harmless_step_count=len(self._steps) if self._harmless_steps is None else self._harmless_steps,
-            steps=joined(self._steps),
-            arguments=joined(self._arguments),
-            separation_count=len(self._separations),
-            separations=joined(self._separations),
-            write_count=len(self._writes),
-            writes=joined(self._writes),
-            constants=self._constants,
-        )
-
-    def give_up(self, signature: list[int], reason: str) -> Plan:
-        """Return a plan that sends the calls to torch."""
-        self.route, self.reason, self._objects = "torch", reason, []
-        return self._pack(signature)
-
     def offload(self, signature: list[int], reason: str) -> Plan:
         """Return a plan that makes the whole call on the GPU."""
         call = self.call
@@ -296,59 +169,6 @@ class PlanBuilder:
         arguments = (Made(native.FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
         on_gpu = functools.partial(offload.on_gpu, call.op.twin, tuple(call.kwargs))
         return self.finish(signature, self.call_python(on_gpu, *arguments))
-
-    def _pack(self, signature: list[int], **fields: Any) -> Plan:
-        fields |= {"min_length": self.min_length, "max_length": self.max_length}
-        fields["threads"] = self.threads if self._depends_on_threads else 0
-        words = native.Plan.pack(signature_length=len(signature), signature=signature, **fields)
-        plan = Plan(array.array("q", words))
-        plan.route, plan.reason, plan.objects = self.route, self.reason, self._objects
-        plan.work, plan.dtype, plan.returned_slot = self._work, self._dtype, fields.get("returned_slot", 0)
-        return plan
-
-    def _slot_of(self, returned: Any) -> int:
-        if returned is None:
-            return self.make(steps.none).slot
-        if not isinstance(returned, tuple):
-            return returned.slot
-        slots = [self._slot_of(item) for item in returned]
-        return self.make(steps.pack, self.hold(type(returned)), len(slots), slots).slot
-
-    def _next_slot(self) -> int:
-        slot = self.call.argument_end + len(self._results) + self._made
-        if slot >= native.MAX_SLOTS:
-            raise UnsupportedError("the call has too many arguments and results")
-        return slot
-
-    def _add_constants(self, words: Sequence[int]) -> int:
-        offset = len(self._constants) * WORD
-        self._constants += words
-        return offset
-
-    def _add_argument(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(self._add_argument, value))
-        kind: NativeType
-        if isinstance(value, Buffer):
-            if value.dtype not in DTYPES:
-                raise UnsupportedError(f"there are no kernels for {dtype_name(value.dtype)}")
-            kind, slot, offset = PointerTo(DTYPES[value.dtype]), value.slot, value.offset
-        elif isinstance(value, RunTime):
-            kind, slot, offset = value.type, value.slot, 0
-        elif isinstance(value, list):
-            kind, slot, offset = PointerTo(_INT), native.PLAN_SLOT, self._add_constants(value)
-        elif isinstance(value, float):
-            kind, slot, [offset] = _FLOAT, native.ZERO_SLOT, struct.unpack("q", struct.pack("d", value))
-        else:
-            kind, slot, offset = _INT, native.ZERO_SLOT, value
-        base = slot * native.Slot.nbytes + native.Slot.fields["data"].offset
-        self._arguments.append(native.Argument.pack(base=base, offset=offset))
-        return kind
-
-
-def _result_layout(buffer: Buffer, sizeless: bool = False, version: int = 0) -> list[int]:
-    layout = {"rank": buffer.rank, "numel": buffer.numel, "sizes": buffer.shape, "strides": buffer.strides}
-    return native.Result.pack(sizeless=sizeless, version=version, dtype=DTYPE_CODES[buffer.dtype], **layout)
 
 
 def _length_class(length: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """The plan cache. The entry reads it directly, so each change is one atomic store."""
 
-from smallops.dispatch.builder import Plan
+from smallops.dispatch.assembler import Plan
 from smallops.native.cpython import PyList, keep_forever
 from smallops.native.state import BUCKET_BITS, STATE
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from smallops.dispatch.builder import Plan
+from smallops.dispatch.assembler import Plan
 from smallops.native import tags as verdicts
 from smallops.native.libtorch import MAX_RANK
 from smallops.native.plan import DECLINED
@@ -25,6 +25,7 @@ REASONS = {
     verdicts.HUGE_INTEGER: "an integer does not fit in 64 bits",
     verdicts.EVER_CHANGING: "the op has met so many signatures that planning for more would not pay",
     verdicts.OVERLAP: "the tensor that is written overlaps another argument",
+    verdicts.UNRECORDED: "no recording fits the call",
     DECLINED: "a value is one that torch must handle: it may be an error",
 }
 
@@ -35,11 +36,22 @@ class Decision:
 
     route: str
     reason: str
-    _work: int = field(default=0, compare=False, repr=False)  # these two are for the tuner
-    _dtype: Any = field(default=None, compare=False, repr=False)
+    _plan: Any = field(default=None, compare=False, repr=False)
+
+    @property
+    def steps(self) -> "tuple[Step, ...]":
+        """For a fused function, each op that it makes and where that runs."""
+        return self._plan.recording.steps if self._plan and self._plan.recording else ()
 
     def __str__(self) -> str:
-        return f"{self.route}: {self.reason}"
+        lines = (f"  {step.route:5}  {step.op}" + f": {step.reason}" * bool(step.reason) for step in self.steps)
+        return "\n".join([f"{self.route}: {self.reason}", *lines])
+
+
+class Step(NamedTuple):
+    op: str
+    route: str
+    reason: str  # for going to torch
 
 
 class Tally:
@@ -53,9 +65,9 @@ tallies: list[Tally] = []  # one for each open profile; the entry reports while 
 def decide(plan: Plan | None, verdict: int) -> Decision:
     if plan is None:
         return Decision("torch", REASONS[verdict])
-    if verdict in REASONS:
-        return Decision("torch", REASONS[verdict], plan.work, plan.dtype)
-    return Decision(plan.route, plan.reason, plan.work, plan.dtype)
+    if verdict in REASONS and plan.route != "torch":
+        return Decision("torch", REASONS[verdict], plan)
+    return Decision(plan.route, plan.reason, plan)
 
 
 def record(name: str, decision: Decision) -> None:

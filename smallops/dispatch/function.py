@@ -1,15 +1,16 @@
-"""The public function of an op, and the Python that the entry calls back into."""
+"""The functions that the entry runs, and the Python that it calls back into."""
 
 import functools
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch._C._dynamo import eval_frame
 
-from smallops.dispatch import cache, decisions, portable, thresholds
-from smallops.dispatch.builder import Plan
+from smallops.dispatch import cache, checking, decisions, portable, thresholds
+from smallops.dispatch.assembler import Plan
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.planner import plan_call
@@ -22,36 +23,95 @@ from smallops.native.state import STATE
 
 # Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
 _PLANS_ON_CREDIT = 4096
-_UNLIMITED = 1 << 62
+UNLIMITED = 1 << 62
 
 _identities = itertools.count(1)
-_connected: "weakref.WeakSet[OpFunction]" = weakref.WeakSet()
+_connected: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _set_frame_evaluator = eval_frame.set_eval_frame
 
 
-class OpFunction(NativeCallable):
+class Handle(NativeCallable):
+    """A second way into a function's plans, which no profile counts. A dry one reports instead of running them."""
+
+    def __init__(self, function: "NativeFunction", dry: bool) -> None:
+        self._function, self._dry = function, dry
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        untraced(self._connect)
+        return self(*args, **kwargs)
+
+    def _connect(self) -> None:
+        _connect_callbacks()
+        _connected.add(self)
+        epoch = None
+        while epoch != STATE.epoch:  # another thread may be changing the thresholds
+            epoch, function = STATE.epoch, self._function
+            settings = {"identity": function._identity, "twin": id(function._twin), "dry": self._dry}
+            enable(self, runtime.mode().entry, **settings, **function._settings())
+
+
+class NativeFunction(Handle):
     """Looks like a function, and from its first call on is run by the native entry."""
 
-    def __init__(self, op: Op, dry_copy_of: "OpFunction | None" = None) -> None:
-        self._op, self._twin = op, op.twin
-        self._identity: int = dry_copy_of._identity if dry_copy_of else next(_identities)
-        self._original, self._stays_in_python = dry_copy_of, False
+    def __init__(self, name: str, twin: Callable[..., Any]) -> None:
+        self._name, self._twin, self._identity = name, twin, next(_identities)
+        self._dry = self._stays_in_python = False
+
+    @property
+    def _function(self) -> Self:  # type: ignore[override]
+        return self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Python gets here at the first call, under torch.compile, when checking, and outside native mode.
+        if torch.compiler.is_dynamo_compiling() or (self._stays_in_python and not decisions.tallies):
+            return self._twin(*args, **kwargs)
+        mode = untraced(runtime.mode)
+        if mode.entry and not mode.checks:
+            return super().__call__(*args, **kwargs)
+        decision, result = untraced(self._in_python, args, kwargs, False)
+        decisions.record(self._name, decision)
+        return self._twin(*args, **kwargs) if result is checking.NOT_RUN else result
+
+    def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
+        if untraced(runtime.mode).entry:
+            return self._dry_handle(*args, **kwargs)
+        return self._in_python(args, kwargs, True)[0]
+
+    @functools.cached_property
+    def _dry_handle(self) -> Handle:
+        return Handle(self, dry=True)
+
+    @functools.cached_property
+    def _quiet_handle(self) -> Handle:
+        return Handle(self, dry=False)
+
+    def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
+        """Return where a call goes, and its result if this has made it."""
+        mode = runtime.mode()
+        if mode.entry:
+            return self._checked(args, kwargs)
+        self._stays_in_python = mode is not runtime.STARTING
+        return Decision("torch", f"smallops is in {mode.name} mode: {mode.reason}"), checking.NOT_RUN
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Decision, Any]:
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, int]:
+        """Return the fields of its `native.function.Function`."""
+        raise NotImplementedError
+
+    def _on_miss(self, frame: Frame, caller: Handle) -> Any:
+        raise NotImplementedError
+
+
+class OpFunction(NativeFunction):
+    def __init__(self, op: Op) -> None:
+        super().__init__(op.name, op.twin)
+        self._op = op
         self.__module__, _, self.__name__ = f"smallops.{op.name}".rpartition(".")
         self.__qualname__ = self.__name__
         self.__signature__ = op.signature
         self.__doc__ = op.doc
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Python gets here at the first call, in portable and off modes, and under torch.compile.
-        if not torch.compiler.is_dynamo_compiling():
-            if not self._stays_in_python and _untraced(self._connect):
-                return self(*args, **kwargs)
-            if decisions.tallies or self._op.portable:
-                decision, result = _untraced(_without_entry, self._op, args, kwargs, False)
-                decisions.record(self._op.name, decision)
-                if decision.route != "torch":
-                    return result
-        return self._twin(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         """Like torch's functions, never bind. Having this makes `help` and `inspect` see a routine."""
@@ -64,48 +124,45 @@ class OpFunction(NativeCallable):
         return f"<function smallops.{self._op.name}>"
 
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
-        dry = OpFunction(self._op, dry_copy_of=self)
-        return dry(*args, **kwargs) if _untraced(dry._connect) else _without_entry(self._op, args, kwargs, True)[0]
+        if (record := Function(id(self))).vectorcall:
+            self._dry_handle._connect()
+            Function(id(self._dry_handle)).credit = record.credit
+        return super()._explain(args, kwargs)
 
-    def _connect(self) -> bool:
+    def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
         mode = runtime.mode()
-        entry, self._stays_in_python = mode.entry, not mode.entry and mode is not runtime.STARTING
-        if entry:
-            _connect_callbacks()
-            epoch, op, ceiling = STATE.epoch, self._op, thresholds.ceiling(self._op)
-            names = op.signature.parameters
-            _connected.add(self)
-            enable(
-                self,
-                entry,
-                identity=self._identity,
-                twin=id(op.twin),
-                vocabulary=id(op.vocabulary),
-                number_parameters=sum((name in op.run_time_names) << at for at, name in enumerate(names)),
-                sizeless=op.sizeless,
-                ignores_grad=op.ignores_grad,
-                max_numel=_UNLIMITED if op.any_size or ceiling is None else ceiling,
-                credit=self._credit(),
-                dry=self._original is not None,
-            )
-            if STATE.epoch != epoch:  # another thread has just changed the thresholds
-                return self._connect()
-        return bool(entry)
+        if self._op.portable and mode.name == "portable" and mode is not runtime.STARTING:
+            decision, result = portable.attempt(self._op, args, kwargs, dry)
+            return decision, checking.NOT_RUN if decision.route == "torch" else result
+        return super()._in_python(args, kwargs, dry)
 
-    def _credit(self) -> int:
-        if self._original and (record := Function(id(self._original))).vectorcall:
-            return record.credit
-        return _PLANS_ON_CREDIT * PLAN_PRICE if self._op.accuracy is Accuracy.EXACT else _UNLIMITED
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Decision, Any]:
+        decision = self._dry_handle(*args, **kwargs)
+        if decision.route == "torch" or self._name.startswith("empty"):
+            return decision, checking.NOT_RUN
+        exact = self._op.accuracy is Accuracy.EXACT and "alpha" not in kwargs
+        return decision, checking.beside_torch(
+            self._name, self._quiet_handle, self._twin, args, kwargs, decision, exact
+        )
 
+    def _settings(self) -> dict[str, int]:
+        op, ceiling = self._op, thresholds.ceiling(self._op)
+        return {
+            "vocabulary": id(op.vocabulary),
+            "number_parameters": sum(
+                (name in op.run_time_names) << at for at, name in enumerate(op.signature.parameters)
+            ),
+            "sizeless": op.sizeless,
+            "ignores_grad": op.ignores_grad,
+            "max_numel": UNLIMITED if op.any_size or ceiling is None else ceiling,
+            "credit": _PLANS_ON_CREDIT * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED,
+        }
 
-def _without_entry(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
-    mode = runtime.mode()
-    if op.portable and mode.name == "portable" and mode is not runtime.STARTING:
-        return portable.attempt(op, args, kwargs, dry)
-    return Decision("torch", f"smallops is in {mode.name} mode: {mode.reason}"), None
+    def _on_miss(self, frame: Frame, caller: Handle) -> None:
+        plan_call(self._op, frame)
 
 
-def _untraced(function: Any, *args: Any) -> Any:
+def untraced(function: Any, *args: Any) -> Any:
     """Call a function out of sight of torch.compile, which may be watching this thread's frames."""
     evaluator = _set_frame_evaluator(None)
     try:
@@ -114,21 +171,21 @@ def _untraced(function: Any, *args: Any) -> Any:
         _set_frame_evaluator(evaluator)
 
 
-def _on_miss(function: OpFunction, _: None, frame: int) -> None:
-    _untraced(plan_call, function._op, Frame(frame))
+def _on_miss(caller: Handle, _: None, frame: int) -> Any:
+    return untraced(caller._function._on_miss, Frame(frame), caller)
 
 
-def _on_verdict(function: OpFunction, plan: Plan | None, verdict: int) -> Decision:
+def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
     decision = decisions.decide(plan, verdict)
-    if function._original is None:
-        decisions.record(function._op.name, decision)
+    if isinstance(caller, NativeFunction):
+        decisions.record(caller._name, decision)
     return decision
 
 
 def _on_new_thresholds() -> None:
     cache.invalidate()
-    for function in list(_connected):
-        Function(id(function)).vectorcall = 0  # its next call connects it afresh
+    for handle in list(_connected):
+        Function(id(handle)).vectorcall = 0  # its next call connects it afresh
 
 
 @functools.cache

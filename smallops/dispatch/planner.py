@@ -4,7 +4,8 @@ import functools
 import warnings
 
 from smallops.dispatch import cache
-from smallops.dispatch.builder import Plan, PlanBuilder
+from smallops.dispatch.assembler import Plan
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import decode
 from smallops.dispatch.values import OffloadedError, UnsupportedError

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from smallops.dispatch import decisions, thresholds
-from smallops.dispatch.builder import Made, Plan, PlanBuilder
+from smallops.dispatch.assembler import Made, Plan
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.description import Description
 from smallops.dispatch.op import Op

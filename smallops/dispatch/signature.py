@@ -2,7 +2,7 @@
 arguments themselves, so it cannot depend on anything that a later call might not share."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,15 +55,20 @@ class Call:
         return self.args[0] if self.op.functional else self.kwargs.get("out")
 
 
-def decode(op: Op, signature: list[int], length: int) -> Call:
-    words = iter(signature[tags.HEADER_LENGTH :])
-    count = total = Tag.unpack(signature[tags.HEADER_LENGTH - 1]).size
-    entries: list[tuple[Tag, list[int], int]] = []  # each tag, its payload, and where its items start
+def read_tags(words: Iterator[int]) -> list[tuple[Tag, list[int], int]]:
+    """Return for each argument slot its tag, its payload, and the place in this list of its first item."""
+    total = Tag.unpack(_take(words, tags.HEADER_LENGTH)[-1]).size
+    entries: list[tuple[Tag, list[int], int]] = []
     while len(entries) < total:
         tag = Tag.unpack(next(words))
         entries.append((tag, _take(words, tag.payload), total))
-        total += tag.size if tag.kind in _SEQUENCES else 0
+        total += tag.size if tag.kind in tags.CONTAINERS else 0
+    return entries
 
+
+def decode(op: Op, signature: list[int], length: int) -> Call:
+    words, count = iter(signature), Tag.unpack(signature[tags.HEADER_LENGTH - 1]).size
+    entries = read_tags(words)
     values = [
         _value(op, tag, _layout(tag, words, sizeless=length > 0) if tag.kind == tags.TENSOR else payload, slot)
         for slot, (tag, payload, _) in enumerate(entries, FIRST_ARGUMENT)
@@ -78,9 +83,18 @@ def decode(op: Op, signature: list[int], length: int) -> Call:
         args=tuple(values[: keywords.count(0)]),
         kwargs={str(op.vocabulary[place - 1]): value for place, value in zip(keywords, values, strict=False) if place},
         tensors=tuple(value for value in values if isinstance(value, Buffer)),
-        argument_end=FIRST_ARGUMENT + total,
+        argument_end=FIRST_ARGUMENT + len(entries),
         length=length,
     )
+
+
+def by_slot(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, Any]:
+    """Return the object that the entry puts in each slot, for a call of an op."""
+    objects = [*args, *kwargs.values()]
+    for item in objects:  # it grows meanwhile
+        if isinstance(item, tuple | list | slice):
+            objects += (item.start, item.stop, item.step) if isinstance(item, slice) else item
+    return dict(enumerate(objects, FIRST_ARGUMENT))
 
 
 def _take(words: Iterator[int], count: int) -> list[int]:

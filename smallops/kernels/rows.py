@@ -108,10 +108,13 @@ def variances(
     return DONE
 
 
-def standardise(out: Pointer[Any], matrix: Row, rows: int, count: int, epsilon: Pointer[float]) -> None:
-    for _ in range(rows):
+def standardise(
+    out: Pointer[Any], means: Row, scales: Row, matrix: Row, rows: int, count: int, epsilon: Pointer[float]
+) -> None:
+    for row in range(rows):
         centre, spread = moments(matrix, count)
         scale = 1.0 / sqrt(like(matrix[0], spread / count) + epsilon[0])
+        means[row], scales[row] = centre, scale
         for index in range(count):
             out[index] = (matrix[index] - centre) * scale
         out, matrix = out + count, matrix + count

@@ -6,10 +6,10 @@ These are the guards, and they are allow-lists. Native code.
 import numpy as np
 
 from smallops.native import cpython, libtorch, tags
-from smallops.native.cpython import NumpyScalar, PyArray, PyFloat, PyList, PyObject, PySlice, PyTuple
+from smallops.native.cpython import NumpyScalar, PyArray, PyDict, PyFloat, PyList, PyObject, PySlice, PyTuple, PyType
 from smallops.native.function import Function
 from smallops.native.libtorch import MAX_RANK, PyTensor, TensorImpl
-from smallops.native.plan import MAX_SLOTS, Frame, Slot
+from smallops.native.plan import MAX_ARGUMENT_SLOTS, Frame, Slot
 from smallops.native.primitives import out_of_line, to_bits
 from smallops.native.state import ARRAY_DTYPES, STATE
 from smallops.native.structs import Object, Pointer
@@ -100,8 +100,16 @@ def read_other(function: Function, frame: Frame, slot: Slot, nested: bool, paylo
 @out_of_line
 def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[int]) -> int:
     item = slot.object
-    python_type = PyObject(item).type
-    if python_type == STATE.tuple_type or python_type == STATE.size_type:
+    python_type, payload_length = PyObject(item).type, 0
+    if function.recordings and PyType(python_type).flags & cpython.TUPLE_SUBCLASS:
+        kind, count, items = tags.TUPLE, PyTuple(item).length, PyTuple(item).items
+        payload[0], payload_length = python_type, 1
+    elif function.recordings and python_type == STATE.dict_type:
+        kind, count, items = tags.DICT, 2 * PyDict(item).length, frame.temporary + 1
+        frame.temporary[0] = 0
+        for index in range(0, min(count, MAX_ARGUMENT_SLOTS), 2):
+            cpython.dict_next(item, frame.temporary, items + index, items + (index + 1))
+    elif python_type == STATE.tuple_type or python_type == STATE.size_type:
         kind, count, items = tags.TUPLE, PyTuple(item).length, PyTuple(item).items
     elif python_type == STATE.list_type:
         kind, count, items = tags.LIST, PyList(item).length, PyList(item).items
@@ -116,13 +124,13 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
         if place >= 0:
             return tag(tags.WORD, place, 0, 0)
         return tags.UNKNOWN_WORD if python_type == STATE.str_type else tags.UNKNOWN_TYPE
-    if frame.argument_end + count > MAX_SLOTS:
+    if frame.argument_end + count > MAX_ARGUMENT_SLOTS:
         return tags.TOO_MANY_ARGUMENTS
     for index in range(count):
         added = frame.slots[frame.argument_end + index]
         added.object, added.parameter = items[index], slot.parameter
     frame.argument_end += count
-    return tag(kind, 0, 0, count)
+    return tag(kind, 0, 0, count) | payload_length << tags.PAYLOAD_SHIFT
 
 
 def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:

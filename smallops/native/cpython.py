@@ -30,6 +30,10 @@ class PyList(Struct):
     items: Pointer[Object]
 
 
+class PyDict(Struct):
+    length: int
+
+
 class PySlice(Struct):
     items: Annotated[Pointer[Object], Inline(3)]  # start, stop and step
 
@@ -56,6 +60,7 @@ class PyType(Struct):
 
 
 HAVE_VECTORCALL = 1 << 11  # a type flag
+TUPLE_SUBCLASS = 1 << 26
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
 ALIGNED, WRITEABLE = 0x100, 0x400  # array flags
 EQUAL = 2  # a comparison
@@ -67,6 +72,10 @@ vectorcall = external("PyObject_Vectorcall", Object)
 compare = external("PyObject_RichCompareBool", Int32)
 is_true = external("PyObject_IsTrue", Int32)
 dict_get = external("PyDict_GetItem", Object)
+dict_next = external("PyDict_Next", Int32)
+get_attribute = external("PyObject_GenericGetAttr", Object)
+set_attribute = external("PyObject_GenericSetAttr", Int32)  # returns non-zero on failure
+clear_error = external("PyErr_Clear")
 int_value = external("PyLong_AsLongLongAndOverflow", int)
 new_int = external("PyLong_FromLongLong", Object)
 new_float = external("PyFloat_FromDouble", Object)

@@ -8,6 +8,7 @@ from smallops.native.function import Function
 from smallops.native.hashing import mix, top_bits
 from smallops.native.libtorch import PyTensor
 from smallops.native.plan import (
+    DECLINED,
     DONE,
     FAILED,
     FRAME_SLOT,
@@ -15,6 +16,7 @@ from smallops.native.plan import (
     PLAN_SLOT,
     SCRATCH_SLOT,
     STACK_SCRATCH,
+    STALE,
     ZERO_SLOT,
     Frame,
     Plan,
@@ -23,7 +25,7 @@ from smallops.native.primitives import call_address, on_stack, out_of_line
 from smallops.native.signature import read_call
 from smallops.native.state import BUCKET_BITS, STATE
 from smallops.native.structs import Inline, Object, Pointer, Struct
-from smallops.native.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH
+from smallops.native.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
 
@@ -44,7 +46,7 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
     outcome = on_stack(Outcome)
     outcome.plan = outcome.result = 0
     verdict = _attempt(function, arguments, count & cpython.ARGUMENT_COUNT, keywords, outcome)
-    if (PyList(STATE.tallies).length or function.dry) and verdict != FAILED:
+    if (PyList(STATE.tallies).length or function.dry) and verdict != FAILED and (outcome.plan or verdict != DONE):
         verdict = _report(function, outcome, verdict)
     if outcome.plan:
         release(outcome.plan)
@@ -55,29 +57,47 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
 
 @out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
 def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
-    frame = on_stack(Frame)
+    frame, stale = on_stack(Frame), 0
     while True:
+        # The planner and some steps are Python, which lets other code change the arguments: read them each time.
         refusal = read_call(function, arguments, count, keywords, frame)
         if refusal:
             return refusal
-        outcome.plan = _find_plan(frame)
+        outcome.plan = _find_plan(function, frame, stale)
         if outcome.plan:
-            break
-        if not _may_plan(function):
+            hold(outcome.plan)  # a step may run code that empties the cache
+            verdict = _follow(_layout_of(outcome.plan), function, frame, outcome)
+            if verdict != STALE:
+                function.credit += function.recordings != 0
+                return verdict
+            release(outcome.plan)
+            outcome.plan, stale = 0, stale + 1
+        elif function.recordings:
+            return _record(function, frame, outcome)
+        elif _may_plan(function):
+            planned = _call_back(STATE.planner, function, STATE.none, frame.address)
+            if not planned:
+                return FAILED
+            cpython.decref(planned)
+        else:
             return EVER_CHANGING
-        # The planner is Python, which lets other code change the arguments: read them again.
-        planned = _call_back(STATE.planner, function, STATE.none, frame.address)
-        if not planned:
-            return FAILED
-        cpython.decref(planned)
 
-    hold(outcome.plan)  # a step may run code that empties the cache
-    plan = _layout_of(outcome.plan)
+
+def _follow(plan: Plan, function: Function, frame: Frame, outcome: Outcome) -> int:
     if not plan.returned_slot:
         return PLANNED_FOR_TORCH
     if _overlaps(plan, frame):
         return OVERLAP
     return _run(plan, frame, function.dry, outcome)
+
+
+def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
+    """Recording makes the call, so for a fused function the planner gives the result. It also spends the credit."""
+    function.credit += 1
+    if function.credit < 0:
+        return UNRECORDED
+    outcome.result = _call_back(STATE.planner, function, STATE.none, frame.address)
+    return DONE if outcome.result else FAILED
 
 
 def _may_plan(function: Function) -> bool:
@@ -93,20 +113,25 @@ def _layout_of(plan: Object) -> Plan:
     return Plan(PyBytes(plan).content.address)
 
 
-def _find_plan(frame: Frame) -> Object:
+def _find_plan(function: Function, frame: Frame, skipped: int) -> Object:
     signature, length, mixed = frame.signature, frame.signature_length, 0
     for index in range(length):
         mixed = mix(mixed, signature[index])
     frame.bucket = top_bits(mixed, BUCKET_BITS)
-    bucket = PyTuple(STATE.buckets[frame.bucket])
-    for place in range(bucket.length):
-        plan = _layout_of(bucket.items[place])
+    if function.recordings:
+        count, plans = PyList(function.recordings).length, PyList(function.recordings).items
+    else:
+        count, plans = PyTuple(STATE.buckets[frame.bucket]).length, PyTuple(STATE.buckets[frame.bucket]).items
+    for place in range(count):
+        plan = _layout_of(plans[place])
         if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
             index = 0
             while index < length and plan.signature[index] == signature[index]:
                 index += 1
             if index == length and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
-                return bucket.items[place]
+                if skipped == 0:
+                    return plans[place]
+                skipped -= 1
     return 0
 
 
@@ -144,9 +169,12 @@ def _run(plan: Plan, frame: Frame, dry: int, outcome: Outcome) -> int:
 
     done, step_count = 0, plan.harmless_step_count if dry else plan.step_count
     while status == DONE and done < step_count:
-        step = plan.steps[done]
-        status = call_address(step.kernel, plan.arguments + step.first_argument, slots)
+        status = _take_step(plan, done, frame)
         done += 1
+        if status == DECLINED and plan.has_rescue:
+            frame.next_step = done
+            status = _take_step(plan, plan.step_count, frame)
+            done = frame.next_step
 
     if not dry and (status == DONE or done > plan.harmless_step_count + 1):
         _bump_versions(plan, frame)
@@ -161,6 +189,11 @@ def _run(plan: Plan, frame: Frame, dry: int, outcome: Outcome) -> int:
     if status != FAILED and pool.needs_tidying():
         pool.tidy()
     return status
+
+
+def _take_step(plan: Plan, place: int, frame: Frame) -> int:
+    step = plan.steps[place]
+    return call_address(step.kernel, plan.arguments + step.first_argument, frame.slots)
 
 
 def _bump_versions(plan: Plan, frame: Frame) -> None:

@@ -14,6 +14,7 @@ class Function(Struct):
     identity: int  # functions with one identity share their plans
     twin: Object  # gets the calls that go to torch
     vocabulary: Object  # a tuple: the parameters' names, then the constants that options may be
+    recordings: Object  # of a fused function only: the list of its plans
     number_parameters: int  # a bit for each parameter whose numbers are read at run time
     sizeless: int  # whether dense operands of one shape share a plan whatever that shape is
     ignores_grad: int  # whether it works as if grad mode were off

@@ -9,16 +9,18 @@ from smallops.native.libtorch import MAX_RANK, TensorImpl
 from smallops.native.primitives import ArgumentReader, as_status
 from smallops.native.structs import Float32, Inline, Object, Pointer, PointerTo, Struct, Trailing
 
-MAX_SLOTS = 256
+MAX_SLOTS = 1024
+MAX_ARGUMENT_SLOTS = 256
 STACK_SCRATCH = 8192  # bytes; a plan that needs more gets it from the heap
 
 # The first slots of every frame. The call's arguments follow, then the objects that the plan makes.
 ZERO_SLOT, LENGTH_SLOT, PLAN_SLOT, SCRATCH_SLOT, FRAME_SLOT, FIRST_ARGUMENT = range(6)
 
-# What a step returns. A step may decline only before the plan's first effect.
+# What a step returns. The call can be given up only before the plan's first effect.
 FAILED = -1  # a Python exception is set
 DONE = 0
-DECLINED = 1  # torch gets the call
+DECLINED = 1  # torch gets the call, unless the plan has a rescue
+STALE = 2  # the plan was recorded in other circumstances, so the next one is tried
 
 
 class NumberForms(Struct):
@@ -50,8 +52,9 @@ class Frame(Struct):
     model: TensorImpl  # in a sizeless call, an argument that has the common shape
     length: int  # the model's number of elements, or zero
     bucket: int  # of the plan cache
+    next_step: int  # during a rescue, which sets it
     signature_length: int
-    signature: Annotated[Pointer[int], Inline(MAX_SLOTS * (1 + 2 * MAX_RANK))]
+    signature: Annotated[Pointer[int], Inline(MAX_ARGUMENT_SLOTS * (1 + 2 * MAX_RANK))]
     scratch: Annotated[Pointer[int], Inline(STACK_SCRATCH // 8)]
     temporary: Annotated[Pointer[int], Inline(MAX_SLOTS)]  # for C functions that take pointers
 
@@ -110,6 +113,7 @@ class Plan(Struct):
     scratch_size: int
     step_count: int
     harmless_step_count: int  # the steps before the first effect
+    has_rescue: int  # whether one more step follows them, to run in place of any that decline
     steps: Annotated[Pointer[Step], Trailing]
     arguments: Annotated[Pointer[Argument], Trailing]
     separation_count: int

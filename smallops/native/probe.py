@@ -18,7 +18,18 @@ import torch
 from torch.autograd import forward_ad
 
 from smallops.native import cpython, libtorch
-from smallops.native.cpython import NumpyScalar, PyArray, PyBytes, PyFloat, PyList, PyObject, PySlice, PyTuple, PyType
+from smallops.native.cpython import (
+    NumpyScalar,
+    PyArray,
+    PyBytes,
+    PyDict,
+    PyFloat,
+    PyList,
+    PyObject,
+    PySlice,
+    PyTuple,
+    PyType,
+)
 from smallops.native.libtorch import MAX_RANK, PyTensor, StorageImpl, TensorImpl, ThreadState, VersionCounter
 from smallops.native.pool import MAX_IMPL_BYTES, MAX_STORAGE_BYTES
 from smallops.native.primitives import External
@@ -93,6 +104,8 @@ def _probe_python() -> None:
     after_length = range(length + WORD, list.__basicsize__, WORD)
     items = first("a list's items", after_length, lambda offset: is_readable(word_at(id(in_list) + offset)))
     PyList.place(length=length, items=items)
+    in_dict = dict.fromkeys(range(7))
+    PyDict.place(length=offset_of("a dict's length", len(in_dict), id(in_dict), dict.__basicsize__))
     in_slice = slice(marker, None, None)
     PySlice.place(items=offset_of("a slice's items", id(marker), id(in_slice), slice.__basicsize__))
     PyType.place(flags=offset_of("a type's flags", dict.__flags__, id(dict), type.__basicsize__))
@@ -106,6 +119,7 @@ def _probe_python() -> None:
         "str_type": str,
         "tuple_type": tuple,
         "list_type": list,
+        "dict_type": dict,
         "slice_type": slice,
         "size_type": torch.Size,
         "device_type": torch.device,

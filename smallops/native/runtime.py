@@ -24,6 +24,7 @@ class Mode:
     name: str
     reason: str = ""
     entry: int = 0  # the entry's address, in native mode
+    checks: bool = False  # whether torch is to run beside each fast call
 
 
 STARTING = Mode("portable", "smallops is starting")
@@ -57,10 +58,11 @@ def mode() -> Mode:
 def _choose() -> tuple[Mode, bool]:
     wanted = _setting("SMALLOPS_MODE", MODES)
     reuse = _setting("SMALLOPS_REUSE", ("1", "0")) == "1"
+    checks = _setting("SMALLOPS_CHECK", ("0", "1")) == "1"
     if wanted != "native":
         return Mode(wanted, f"SMALLOPS_MODE is {wanted}"), False
     try:
-        return Mode("native", entry=_start(reuse)), False
+        return Mode("native", entry=_start(reuse), checks=checks), False
     except Exception as error:  # whatever went wrong, torch still works
         return Mode("portable", str(error) or repr(error)), True
 

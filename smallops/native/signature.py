@@ -8,7 +8,7 @@ from smallops.native.arguments import find_word, read_other, read_tensor
 from smallops.native.cpython import PyObject, PyTuple
 from smallops.native.function import Function
 from smallops.native.libtorch import TensorImpl
-from smallops.native.plan import FIRST_ARGUMENT, MAX_SLOTS, Frame
+from smallops.native.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS, Frame
 from smallops.native.state import STATE
 from smallops.native.structs import Object, Pointer
 
@@ -21,9 +21,17 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     if function.ignores_grad:
         thread &= ~tags.GRAD
     count = positional + (PyTuple(keywords).length if keywords else 0)
-    if FIRST_ARGUMENT + count > MAX_SLOTS:
+    if FIRST_ARGUMENT + count >= MAX_ARGUMENT_SLOTS:
         return tags.TOO_MANY_ARGUMENTS
     frame.argument_end = FIRST_ARGUMENT + count
+    fused, grad_mode = function.recordings != 0, thread & tags.GRAD
+    if fused:
+        grad_mode = 0  # only recording can tell whether a graph is needed
+        if count > positional:  # any keyword may come, so their names are one more argument
+            names = frame.slots[frame.argument_end]
+            names.object, names.parameter = keywords, 0
+            frame.argument_end += 1
+    outermost = frame.argument_end - FIRST_ARGUMENT
     frame.inference = thread & tags.INFERENCE != 0
     frame.model = TensorImpl(0)
 
@@ -32,19 +40,23 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
         slot, keyword = frame.slots[FIRST_ARGUMENT + index], 0
         if index < count:
             slot.object, slot.parameter = arguments[index], index
-            if index >= positional:
+            if index >= positional and fused:
+                keyword = 1
+            elif index >= positional:
                 slot.parameter = find_word(function, PyTuple(keywords).items[index - positional])
                 if slot.parameter < 0:
                     return tags.UNKNOWN_WORD
                 keyword = slot.parameter + 1
         python_type = PyObject(slot.object).type
         if python_type == STATE.tensor_type or python_type == STATE.parameter_type:
-            word, any_tensor = read_tensor(function, slot, thread & tags.GRAD), True
+            word, any_tensor = read_tensor(function, slot, grad_mode), True
             one_shape = one_shape and word >= 0 and _fits_model(frame, slot.impl)
         else:
             word = read_other(function, frame, slot, index >= count, frame.signature + (length + 1))
         if word < 0:
-            return word
+            if not fused:
+                return word
+            word, slot.impl = tags.tag(tags.OBJECT, -word, 0, 0), TensorImpl(0)
         frame.signature[length] = word | keyword << tags.KEYWORD_SHIFT
         length += 1 + (word >> tags.PAYLOAD_SHIFT)
         index += 1
@@ -59,7 +71,7 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
             return tags.WATCHED
     frame.signature[0] = function.identity
     frame.signature[1] = STATE.epoch
-    frame.signature[2] = tags.tag(tags.THREAD, libtorch.default_dtype(), thread, count)
+    frame.signature[2] = tags.tag(tags.THREAD, libtorch.default_dtype(), thread, outermost)
     frame.signature_length = length
     return 0
 

@@ -32,6 +32,7 @@ class State(Struct):
     str_type: Object
     tuple_type: Object
     list_type: Object
+    dict_type: Object
     slice_type: Object
     size_type: Object
     device_type: Object
@@ -58,7 +59,7 @@ class State(Struct):
     # Set by the dispatcher.
     buckets: Pointer[Object]  # tuples of plans, by the hash of their signature
     epoch: int  # part of every signature, so that a change of settings outdates even a plan being made
-    planner: Object  # called as (function, None, frame address) when a signature has no plan
+    planner: Object  # called as (function, None, frame address) when a call has no plan
     reporter: Object  # called as (function, plan or None, verdict)
     tallies: Object  # a list; calls are reported while it has items
 

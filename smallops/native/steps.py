@@ -26,7 +26,7 @@ def box_bool(frame: Frame, target: int, value: Pointer[Any]) -> int:
     return _put(frame, target, cpython.new_bool(value[0]))
 
 
-def box_address(frame: Frame, target: int, pointer: Pointer[Any]) -> int:
+def box_address(frame: Frame, target: int, pointer: Any) -> int:
     return _put(frame, target, cpython.new_int(pointer.address))
 
 

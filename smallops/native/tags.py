@@ -14,8 +14,9 @@ TENSOR = 1  # its dtype; GRAD, INFERENCE; its rank
 ARRAY = 2  # its dtype; READ_ONLY; its rank. The payload is its sizes and strides.
 WORD = 3  # its place in the function's vocabulary
 GENERATOR = 4
-TUPLE, LIST, SLICE = range(5, 8)  # none; none; its length
-BOOL, INT, FLOAT, NUMPY_INT64, NUMPY_FLOAT32, NUMPY_FLOAT64 = range(8, 14)  # its magnitude, or its value as payload
+OBJECT = 5  # minus the reason to refuse it. Only a fused function takes these, and dicts.
+TUPLE, LIST, SLICE, DICT = CONTAINERS = range(6, 10)  # none; none; its length, counting both keys and values
+BOOL, INT, FLOAT, NUMPY_INT64, NUMPY_FLOAT32, NUMPY_FLOAT64 = range(10, 16)  # its magnitude, or its value as payload
 
 GRAD, INFERENCE, SIZELESS, READ_ONLY = 1, 2, 4, 8
 FITS_ANY, FITS_32_BITS, FITS_64_BITS = range(3)  # a number's magnitude
@@ -37,8 +38,9 @@ FITS_ANY, FITS_32_BITS, FITS_64_BITS = range(3)  # a number's magnitude
     HUGE_INTEGER,
     EVER_CHANGING,
     OVERLAP,
+    UNRECORDED,
     PLANNED_FOR_TORCH,
-) = range(-2, -18, -1)
+) = range(-2, -19, -1)
 
 
 class Tag(NamedTuple):

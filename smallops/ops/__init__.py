@@ -4,8 +4,10 @@ from smallops.dispatch.op import OPS
 from smallops.ops import (  # noqa: F401
     activations,
     arithmetic,
+    backward,
     comparison,
     construction,
+    convolution,
     extremes,
     gathering,
     losses,

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from smallops.dispatch.builder import FRAME, PlanBuilder
+from smallops.dispatch.assembler import FRAME
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import (

@@ -116,15 +116,39 @@ def layer_norm(
     """Standardise over the last dimensions, then scale and shift."""
     view = Rows(input, range(-len(normalized_shape), 0))
     out = _results(plan, view)
-    with dense_target(plan, out) as target:
-        plan.run(rows.standardise, target, view.matrix(plan), view.count, view.length, plan.operand(eps, torch.float64))
-        if weight or bias:
-            apply(
-                plan,
-                target,
-                multiply_add,
-                target,
-                plan.operand(weight or 1, out.dtype),
-                plan.operand(bias or 0, out.dtype),
-            )
+    _put_layer_norm(plan, (out, *(plan.scratch(out.dtype, (view.count,)) for _ in range(2))), view, weight, bias, eps)
     return out
+
+
+@op(
+    "aten.native_layer_norm",
+    samples=lambda make: [sample(*_layer_norm_samples(make)[0].args, 1e-5)],
+    returns="Any",
+    out=False,
+    **_SHARED,
+)
+def native_layer_norm(
+    plan: PlanBuilder,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
+) -> Any:
+    """`layer_norm`, with the means and the reciprocal deviations for the backward pass."""
+    view = Rows(input, range(-len(normalized_shape), 0))
+    outs: Any = _results(plan, view)
+    _put_layer_norm(plan, outs, view, weight, bias, eps)
+    return outs
+
+
+def _put_layer_norm(
+    plan: PlanBuilder, outs: Sequence[Buffer], view: Rows, weight: Buffer | None, bias: Buffer | None, eps: Number
+) -> None:
+    out, means, scales = outs
+    with dense_target(plan, out) as target:
+        sizes, epsilon = (view.count, view.length), plan.operand(eps, torch.float64)
+        plan.run(rows.standardise, target, means, scales, view.matrix(plan), *sizes, epsilon)
+        if weight or bias:
+            factors = plan.operand(weight or 1, out.dtype), plan.operand(bias or 0, out.dtype)
+            apply(plan, target, multiply_add, target, *factors)

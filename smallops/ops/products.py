@@ -26,10 +26,14 @@ def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer) -> Buffer:
         raise UnsupportedError("the operands are not vectors or matrices of one dtype")
     left = left.unsqueeze(0) if left.rank == 1 else left
     right = right.unsqueeze(1) if right.rank == 1 else right
-    batch = broadcast_shape(each.without(each.rank - 2, each.rank - 1) for each in (left, right))
-    (rows, terms), columns = left.shape[-2:], right.shape[-1]
-    out = results(plan, math.prod(batch) * rows * columns * terms, left.dtype)
+    out = results(plan, math.prod((*_batch(left, right), *left.shape[-2:], right.shape[-1])), left.dtype)
+    put_product(plan, out, left, right)
+    return out
 
+
+def put_product(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer) -> None:
+    """Add the steps that fill `out` with the product of two matrices, or of two batches of them."""
+    batch, terms, columns = _batch(left, right), left.shape[-1], right.shape[-1]
     if right.rank == 2 and left.is_dense:  # one tall product rather than many
         batch, left = (), left.reshape(left.numel // terms, terms)
     if columns == 1:  # the transposed product has the same elements, and blocks run along its columns
@@ -46,7 +50,10 @@ def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer) -> Buffer:
     with dense_target(plan, out) as target:
         matrices = [(each, *each.strides[-2:]) for each in (left, right)]
         plan.run(kernel, target, *matrices, grid(outer), (left.shape[-2], right.shape[-1], terms))
-    return out
+
+
+def _batch(*matrices: Buffer) -> tuple[int, ...]:
+    return broadcast_shape(each.without(each.rank - 2, each.rank - 1) for each in matrices)
 
 
 def _transposed(matrix: Buffer) -> Buffer:

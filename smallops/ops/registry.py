@@ -26,7 +26,7 @@ NUMERIC = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMERIC, torch.bool)
 
 _OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="Tensor | None")
-_NAMESPACES = {"": "torch", "functional": "torch.nn.functional", "linalg": "torch.linalg"}
+_NAMESPACES = {"": "torch", "functional": "torch.nn.functional", "linalg": "torch.linalg", "aten": "torch.ops.aten"}
 
 Rule = Callable[..., Any]
 Lowering = Callable[[PlanBuilder, Rule, inspect.BoundArguments], Any]  # a family's way to plan with a rule

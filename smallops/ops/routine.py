@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 import torch
 
+from smallops.dispatch import recording
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.description import TORCH_DTYPES
 from smallops.dispatch.function import OpFunction
@@ -55,9 +56,16 @@ def routine(
             return rule(plan, **bound.arguments)
 
         twin = _for_any_kind(version, arrays)
+        twin = torch.no_grad()(twin) if fields.get("ignores_grad") else twin
+
+        @functools.wraps(version)
+        def unless_recording(*args: Any, **kwargs: Any) -> Any:
+            recorder = recording.current()
+            return recorder.splice(function, twin, args, kwargs) if recorder else twin(*args, **kwargs)
+
         op = Routine(
             name=f"{version.__module__.split('.')[1]}.{version.__name__}",
-            twin=torch.no_grad()(twin) if fields.get("ignores_grad") else twin,
+            twin=unless_recording,
             twin_name="",
             signature=signature,
             summary=inspect.getdoc(version) or "",

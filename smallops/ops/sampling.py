@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from smallops.dispatch.builder import Made, PlanBuilder
+from smallops.dispatch.assembler import Made
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Generator, Tensor, UnsupportedError
 from smallops.kernels import order, rows

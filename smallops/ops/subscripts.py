@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from smallops.dispatch import thresholds
-from smallops.dispatch.builder import PlanBuilder, RunTime
+from smallops.dispatch.assembler import RunTime
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import (

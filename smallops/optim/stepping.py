@@ -10,11 +10,13 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from smallops.dispatch import recording
 from smallops.dispatch.decisions import Decision
 from smallops.ops.functions import FUNCTIONS
 from smallops.optim.updates import Update
 
 _ROWS_A_CALL = 32  # more would not fit in a call's frame
+_FOR_TORCH = "the optimizer is not on the CPU, or is capturable, differentiable or scaled"
 
 _zero_ = FUNCTIONS["zero_"]
 _torch_zero_grad = Optimizer.zero_grad
@@ -27,17 +29,24 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
     torch_step = torch_class.step.__wrapped__ if getattr(torch_class.step, "hooked", False) else torch_class.step
 
     def bare_step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
-        if is_compiling() or _is_for_torch(self):
+        if is_compiling():
+            return torch_step(self, closure)
+        recorder = recording.THREAD.recorder
+        if _is_for_torch(self):
+            if recorder:
+                recorder.give_up(_FOR_TORCH)
             return torch_step(self, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         try:
-            calls = [updater(self, group) for group in self.param_groups]
+            calls = [updater(self, group) for group in (recorder.live_groups(self) if recorder else self.param_groups)]
         except KeyError:  # a parameter has no state yet, which torch makes as it takes this step
             calls = None
         if calls is None:
+            if recorder:
+                recorder.give_up("a parameter has no optimizer state yet", for_now=True)
             torch_step(self)
         for routine, rows, settings in calls or ():
             for start in range(0, len(rows), _ROWS_A_CALL):
@@ -48,20 +57,13 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
 
     @functools.wraps(torch_step)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or profiler._is_profiler_enabled
-        )
         # torch runs the hooks around a subclass's own `step`, which may call this one.
-        return (hooked_step if watched and type(self).step is step else bare_step)(self, *args, **kwargs)
+        return (hooked_step if is_watched(self) and type(self).step is step else bare_step)(self, *args, **kwargs)
 
     def explain(args: tuple[Any, ...], _: dict[str, Any]) -> Decision:
         optimizer = args[0]
         if _is_for_torch(optimizer):
-            return Decision("torch", "the optimizer is not on the CPU, or is capturable, differentiable or scaled")
+            return Decision("torch", _FOR_TORCH)
         state, optimizer.state = optimizer.state, dict(optimizer.state)  # so that looking adds no entries
         try:
             calls = [updater(optimizer, group) for group in optimizer.param_groups]
@@ -74,6 +76,17 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
 
     vars(step).update(hooked=True, _explain=explain)  # the first keeps torch from wrapping it
     return step
+
+
+def is_watched(optimizer: Any) -> bool:
+    """Return whether a hook or the profiler expects to hear of a step."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or profiler._is_profiler_enabled
+    )
 
 
 def _is_for_torch(optimizer: Any) -> bool:

@@ -24,8 +24,7 @@ def _allowed(mask: Tensor | None, **scores: Tensor) -> tuple[Tensor, Tensor]:
 
 def _log_probs(logits: Tensor, mask: Tensor | None) -> Tensor:
     log_probs = _allowed(mask, logits=logits)[0].log_softmax(-1)
-    if log_probs.isnan().any():
-        raise ValueError("each row of logits must allow an action, and hold no NaN or +inf")
+    checks.holds(~log_probs.isnan(), "each row of logits must allow an action, and hold no NaN or +inf")
     return log_probs
 
 
@@ -58,8 +57,8 @@ def categorical_log_prob(logits: Array, actions: Array, *, mask: Array | None = 
     log_probs = _log_probs(logits, mask)
     checks.has_shape(logits.shape[:-1], "of the rows of logits", actions=actions)
     indices = actions.long()
-    if not ((indices == actions) & (indices >= 0) & (indices < logits.shape[-1])).all():
-        raise ValueError(f"actions must be whole numbers from 0 to {logits.shape[-1] - 1}")
+    valid = (indices == actions) & (indices >= 0) & (indices < logits.shape[-1])
+    checks.holds(valid, f"actions must be whole numbers from 0 to {logits.shape[-1] - 1}")
     return log_probs.gather(-1, indices.unsqueeze(-1)).squeeze(-1)
 
 
@@ -81,7 +80,6 @@ def epsilon_greedy(
     epsilon = checks.fraction(epsilon=epsilon)
     values, allowed = _allowed(mask, values=values)
     best, greedy = values.max(-1, keepdim=True)
-    if not (best > -math.inf).all():
-        raise ValueError("each row of values must allow an action, and hold no NaN")
+    checks.holds(best > -math.inf, "each row of values must allow an action, and hold no NaN")
     exploring = allowed.to(values.dtype) * epsilon / allowed.sum(-1, keepdim=True)
     return _draw(exploring + torch.zeros_like(exploring).scatter(-1, greedy, 1 - epsilon), generator)

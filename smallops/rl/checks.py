@@ -32,6 +32,12 @@ def count(**named: Any) -> int:
     return operator.index(value)
 
 
+def holds(condition: Tensor, message: str) -> None:
+    """Check values the way that `torch.distributions` does, which `fuse` can record."""
+    if not torch._is_all_true(condition):
+        raise ValueError(message)
+
+
 def has_shape(shape: tuple[int, ...], because: str, /, **named: Tensor | None) -> None:
     for name, value in named.items():
         if value is not None and value.shape != shape:

@@ -19,8 +19,7 @@ class _Normal:
         self.std = checks.broadcast(std=std.to(self.mean.dtype), mean=mean)
         if not 0 <= event_dims <= mean.dim():
             raise ValueError(f"event_dims must be from 0 to {mean.dim()}, the dimensions of mean, not {event_dims}")
-        if mean.isnan().any() or not (self.std > 0).all():
-            raise ValueError("mean must hold no NaN, and std must be positive")
+        checks.holds(~mean.isnan() & (self.std > 0), "mean must hold no NaN, and std must be positive")
         self._event = tuple(range(-event_dims, 0))
 
     def draw(self, rsample: bool, generator: Generator | None) -> Tensor:
@@ -29,8 +28,7 @@ class _Normal:
 
     def checked(self, actions: Tensor) -> Tensor:
         checks.same_shape(mean=self.mean, actions=actions)
-        if actions.isnan().any():
-            raise ValueError("actions must hold no NaN")
+        checks.holds(~actions.isnan(), "actions must hold no NaN")
         return actions.to(self.mean.dtype)
 
     def log_density(self, points: Tensor) -> Tensor:
@@ -97,8 +95,7 @@ def tanh_normal_log_prob(mean: Array, std: Array, actions: Array, *, event_dims:
     """Return the log-probabilities of squashed actions. One that has rounded to 1 counts as `1 - eps`."""
     normal = _Normal(mean, std, event_dims)
     actions, edge = normal.checked(actions), 1 - torch.finfo(normal.mean.dtype).eps
-    if (actions.abs() > 1).any():
-        raise ValueError("actions must be from -1 to 1")
+    checks.holds(actions.abs() <= 1, "actions must be from -1 to 1")
     points = actions.clamp(-edge, edge).atanh()
     return normal.total(normal.log_density(points) - _log_slope(points))
 

@@ -116,7 +116,7 @@ def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: 
     decision = functions["numba"]._explain(*make_sample(16))
     if decision.route != "numba":
         return None
-    curve = Curve(op, decision._dtype, torch.get_num_threads())
+    curve = Curve(op, decision._plan.dtype, torch.get_num_threads())
 
     def add_point(size: int, routes: Sequence[str]) -> Point:
         sample = make_sample(size)
@@ -157,4 +157,5 @@ def measure_typical(op: Op, dtype: torch.dtype, effort: Effort, cuda: bool = Fal
 def _work(function: OpFunction, sample: Sample, size: int) -> int:
     """Return a call's work as its op counts it. A sizeless plan does not know, but there it is the length."""
     tensors = (leaf for leaf in tree_leaves(tuple(sample)) if isinstance(leaf, torch.Tensor))
-    return function._explain(*sample)._work or max((tensor.numel() for tensor in tensors), default=size)
+    plan = function._explain(*sample)._plan
+    return (plan and plan.work) or max((tensor.numel() for tensor in tensors), default=size)

@@ -36,7 +36,8 @@ def race_calls(
     values = sample.args[0].numpy()
     restore, names = "values[...] = original", {"values": values, "original": values.copy()}
     runners = {name: call(function, sample, restore, **names) for name, function in functions.items()}
-    seconds = race({**runners, "": statement(restore, **names)}, rounds, turn)  # last, so the sample ends as it began
+    seconds = race({**runners, "": statement(restore, **names)}, rounds, turn)
+    values[...] = names["original"]
     return {name: max(seconds[name] - seconds[""], seconds[name] / 10) for name in functions}
 
 
@@ -44,9 +45,9 @@ def race(runners: Mapping[str, Runner], rounds: int = 15, turn: float = 0.01) ->
     """Return each runner's median seconds a repetition, over rounds of about `turn` seconds each."""
     counts = {name: _repetitions(runner, turn) for name, runner in runners.items()}
     times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(rounds):
-        for name, runner in runners.items():
-            times[name].append(runner(counts[name]) / counts[name])
+    for count in range(rounds):
+        for name in list(runners)[:: -1 if count % 2 else 1]:  # a runner inherits the caches of the one before it
+            times[name].append(runners[name](counts[name]) / counts[name])
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 

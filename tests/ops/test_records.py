@@ -68,7 +68,7 @@ def test_large_work_goes_to_torch(name):
     assert smallops.explain(FUNCTIONS[name], *args, **kwargs).route == "torch"
 
 
-@every_op
+@pytest.mark.parametrize("name", [name for name in OPS if not name.startswith("aten.")])
 def test_acts_like_a_function(name):
     function = FUNCTIONS[name]
     assert pydoc.locate(f"smallops.{name}") is function or isinstance(OPS[name], Routine)  # some are behind a class

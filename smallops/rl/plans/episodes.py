@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from smallops.dispatch.builder import Made, PlanBuilder
+from smallops.dispatch.assembler import Made
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Tensor
 from smallops.kernels import statistics

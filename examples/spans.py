@@ -1,0 +1,70 @@
+"""Span selection: a loop that depends on values at every step, which no tensor op expresses."""
+
+import numpy as np
+import torch
+
+import smallops
+
+
+@smallops.kernel
+def crosses_any(start, end, starts, ends, taken):
+    for other in taken:
+        if start < starts[other] <= end < ends[other] or starts[other] < start <= ends[other] < end:
+            return True
+    return False
+
+
+@smallops.kernel
+def select_spans(scores, starts, ends, counts, suppress_crossing=True, sort_spans=True):
+    """Take each row's best `counts[row]` candidates. Pad with the row's last index, or 0 if it has none."""
+    chosen = np.zeros((len(counts), counts.max() if len(counts) else 0), np.int64)
+    for row in range(len(counts)):
+        taken, found = chosen[row], 0
+        for index in np.argsort(-scores[row], kind="mergesort"):
+            if found >= counts[row]:
+                break
+            if not (
+                suppress_crossing
+                and crosses_any(starts[row, index], ends[row, index], starts[row], ends[row], taken[:found])
+            ):
+                taken[found] = index
+                found += 1
+        if sort_spans:
+            for place, span in enumerate(sorted([(starts[row, at], ends[row, at], at) for at in taken[:found]])):
+                taken[place] = span[2]
+        if found:
+            taken[found:] = taken[found - 1]
+    return chosen
+
+
+def select_spans_by_item(scores, starts, ends, counts, suppress_crossing=True, sort_spans=True):
+    """The same, as it would be written on tensors."""
+    rows = []
+    for row in range(len(counts)):
+        taken = []
+        for index in scores[row].argsort(descending=True, stable=True).tolist():
+            if len(taken) >= counts[row].item():
+                break
+            start, end = starts[row][index].item(), ends[row][index].item()
+            others = ((starts[row][other].item(), ends[row][other].item()) for other in taken)
+            if not (suppress_crossing and any(start < s <= end < e or s < start <= e < end for s, e in others)):
+                taken.append(index)
+        if sort_spans:
+            taken.sort(key=lambda at, row=row: (starts[row][at].item(), ends[row][at].item(), at))
+        rows.append(taken + (taken[-1:] or [0]) * (counts.max().item() - len(taken)))
+    return torch.tensor(rows)
+
+
+def candidates(rows=32, count=1000, wanted=100):
+    starts = torch.randint(count, (rows, count))
+    ends, counts = (
+        starts + torch.randint(10, (rows, count)),
+        torch.randint(wanted * 9 // 10, wanted * 11 // 10 + 1, (rows,)),
+    )
+    return torch.rand(rows, count), starts, ends, counts
+
+
+if __name__ == "__main__":
+    args = candidates(rows=4)
+    assert select_spans(*args).equal(select_spans_by_item(*args))
+    print(select_spans(*args)[:, :8])

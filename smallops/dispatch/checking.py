@@ -1,0 +1,95 @@
+"""`SMALLOPS_CHECK=1`: makes each fast call in torch first, takes that back, and compares."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.signature import by_slot
+from smallops.native.libtorch import TensorImpl
+
+NOT_RUN = object()  # in place of a result
+
+_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # of the greatest magnitude, since terms may cancel
+
+
+class Snapshot:
+    """The values of some tensors, the gradients of others and the state of some generators, to go back to."""
+
+    def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
+        self.values: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        self.grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self.generators = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
+
+    def add_values(self, tensor: torch.Tensor) -> None:
+        self.values.append((tensor, tensor.detach().clone(), 0 if tensor.is_inference() else tensor._version))
+
+    def restore(self) -> None:
+        for tensor, values, version in reversed(self.values):
+            with torch.inference_mode(tensor.is_inference()):
+                spread = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+                tensor.detach()[spread].copy_(values[spread])
+            set_version(tensor, version)
+        for holder, grad in self.grads:
+            holder.grad = grad
+        for generator, state in self.generators:
+            generator.set_state(state)
+
+    def outcome(self, result: Any) -> dict[str, list[Any]]:
+        """Return a copy of all that a call has given and changed since."""
+        found = {
+            "result": tree_leaves(result),
+            "tensor that it writes": [tensor for tensor, _, _ in self.values],
+            "gradient": [holder.grad for holder, _ in self.grads],
+            "random state": [generator.get_state() for generator, _ in self.generators],
+        }
+        return {part: list(map(_copy, values)) for part, values in found.items()}
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if counter := TensorImpl(tensor._cdata).counter:
+        counter.version = version
+
+
+def beside_torch(
+    name: str, fast: Any, twin: Callable[..., Any], args: Any, kwargs: Any, decision: Decision, exact: bool
+) -> Any:
+    """Return the fast call's result, or raise `AssertionError`."""
+    if decision._plan.recording:
+        snapshot = decision._plan.recording.snapshot(args, kwargs)
+    else:
+        given = by_slot(args, kwargs)
+        snapshot = Snapshot(each for each in given.values() if isinstance(each, torch.Generator))
+        for place in range(decision._plan.layout.write_count):
+            snapshot.add_values(given[decision._plan.layout.writes[place].slot])
+    expected = snapshot.outcome(twin(*args, **kwargs))
+    snapshot.restore()
+    result = fast(*args, **kwargs)
+    for part, values in snapshot.outcome(result).items():
+        try:
+            if len(values) != len(expected[part]):
+                raise AssertionError(f"It has {len(values)} items, not {len(expected[part])}.")
+            for ours, theirs in zip(values, expected[part], strict=True):
+                _compare(ours, theirs, exact)
+        except AssertionError as difference:
+            raise AssertionError(f"smallops' {name} disagrees with torch about a {part}. {difference}") from None
+    return result
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return torch.tensor(value) if isinstance(value, float | np.ndarray) else value
+
+
+def _compare(ours: Any, theirs: Any, exact: bool) -> None:
+    if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
+        if type(ours) is not type(theirs) or ours != theirs:
+            raise AssertionError(f"It is {ours!r}, not {theirs!r}.")
+        return
+    tolerance = 0 if exact else _TOLERANCE.get(theirs.dtype, 0)
+    scale = max(float(theirs.nan_to_num(0, 0, 0).abs().max()), 1e-2) if tolerance and theirs.numel() else 0
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)

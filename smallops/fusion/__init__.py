@@ -1,0 +1,1 @@
+"""`fuse`, which records torch code into one plan, and `kernel`, which compiles a function of scalar loops."""

@@ -1,0 +1,250 @@
+"""`fuse`: when to record a function, and which recordings to keep."""
+
+import functools
+import inspect
+import pydoc
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from smallops.dispatch import checking, decisions, recording
+from smallops.dispatch.assembler import Assembler, Plan
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import UNLIMITED, Handle, NativeFunction
+from smallops.dispatch.values import UnsupportedError
+from smallops.fusion import planning, training
+from smallops.fusion.arguments import Arguments
+from smallops.fusion.graph import UnrecordableError
+from smallops.fusion.guards import same
+from smallops.fusion.modes import Above, Below
+from smallops.fusion.numbers import plain
+from smallops.fusion.recorder import Place, Recorder, as_written
+from smallops.fusion.surroundings import Surroundings
+from smallops.native import runtime, tags
+from smallops.native.code_cache import CompilerUnavailableError
+from smallops.native.function import Function
+from smallops.native.plan import Frame
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_RECORDINGS, MAX_ALIKE = 64, 8  # in all, and of one signature
+# Each call earns one unit of credit. A recording costs more if the one before it was never used.
+_PRICE, _PRICE_IN_VAIN = 250, 2000
+_MAX_CREDIT = MAX_RECORDINGS * _PRICE
+_VOCABULARY = (None,)
+
+
+@overload
+def fuse(function: F, /, *, strict: bool = False) -> F: ...
+@overload
+def fuse(*, strict: bool = False) -> Callable[[F], F]: ...
+def fuse(function: Any = None, /, *, strict: bool = False) -> Any:
+    """Record a function or a module of small torch ops, and from then on run it as one native call.
+
+    >>> policy = fuse(torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2)))
+    >>> with torch.no_grad():
+    ...     logits = policy(torch.ones(1, 4))
+
+    Weights are read at each call, and it records again when anything that it relies on has changed. It may
+    also be a whole training step. What it cannot record runs as written, with one warning, or with
+    `strict` raises `RuntimeError`.
+    """
+    if function is None:
+        return functools.partial(fuse, strict=strict)
+    if not callable(function):
+        raise TypeError(f"fuse(): function must be callable, not {type(function).__name__}")
+    return Fused(function, strict)
+
+
+class Fused(NativeFunction):
+    def __init__(self, function: Callable[..., Any], strict: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        super().__init__(f"fuse({getattr(function, '__name__', type(function).__name__)})", function)
+        self._strict, self._plans = strict, list[Plan]()
+        self._last_numbers: dict[Any, Any] = {}
+        self._changing: set[Any] = set()  # the number arguments that have had two values
+        self._warned: set[object] = set()
+        self._changed_state = False  # whether the latest recording was spoiled by that
+        self._credit_left = _MAX_CREDIT  # after the latest recording
+        self._why_unrecorded = decisions.REASONS[tags.UNRECORDED]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self._twin, types.FunctionType)
+        return types.MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        """A fused module's attributes are the module's."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._twin, name)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        return (
+            name if name and pydoc.locate(f"{self.__module__}.{name}") is self else (Fused, (self._twin, self._strict))
+        )
+
+    def __repr__(self) -> str:
+        return f"<fused {self._twin!r}>"
+
+    def _settings(self) -> dict[str, int]:
+        return {
+            "vocabulary": id(_VOCABULARY),
+            "recordings": id(self._plans),
+            "number_parameters": -1,
+            "max_numel": UNLIMITED,
+            "credit": _MAX_CREDIT,
+        }
+
+    def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
+        decision = super()._explain(args, kwargs)
+        if runtime.mode().entry and decision._plan is None and decision.reason == self._why_unrecorded:
+            return decision if Function(id(self)).credit < 0 else self._trial_handle(*args, **kwargs)
+        return decision
+
+    @functools.cached_property
+    def _trial_handle(self) -> Handle:
+        """For `explain`: a call through this one is recorded if need be, and then taken back."""
+        return Handle(self, dry=True)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Decision, Any]:
+        decision = self._dry_handle(*args, **kwargs)
+        if decision.route == "torch":
+            return decision, self._quiet_handle(*args, **kwargs)
+        return decision, checking.beside_torch(
+            self._name, self._quiet_handle, self._twin, args, kwargs, decision, False
+        )
+
+    def _on_miss(self, frame: Frame, caller: Handle) -> Any:
+        """Record a call that no recording fits. Return its result, or to a dry handle a decision."""
+        if caller._dry and caller is not self._trial_handle:
+            return Decision("torch", self._why_unrecorded)
+        arguments = Arguments(frame)
+        undo = checking.Snapshot() if caller._dry else None
+        recorder = Recorder(Surroundings(self._twin, *arguments.others.values()), arguments.tensors, self._strict, undo)
+        try:
+            result = self._record(recorder, arguments, undo)
+            plan = self._plan(recorder, arguments, result, id(self._quiet_handle))
+            result = plain(result)
+        finally:
+            recorder.tape.withdraw()
+            if undo:
+                undo.restore()
+
+        decision = Decision(plan.route, plan.reason, plan) if plan else Decision("torch", recorder.failure)
+        if plan and not (undo and recorder.failure):  # a real call must come by to give the warning
+            self._keep(plan)
+        if undo:
+            return decision
+        if caller is self:
+            decisions.record(self._name, decision)
+        if plan and recorder.failure:
+            self._complain(f"runs as written, since {recorder.failure}", recorder.place)
+        self._pay(caller, recorder, arguments)
+        return result
+
+    def _record(self, recorder: Recorder, arguments: Arguments, undo: checking.Snapshot | None) -> Any:
+        surroundings, modes = recorder.surroundings, _modes()
+        if undo:
+            undo.generators += [(each, each.get_state()) for each in recorder.generators.values()]
+        for slot, value in arguments.numbers.items():
+            if not same(self._last_numbers.setdefault(arguments.names[slot], value), value):
+                self._changing.add(arguments.names[slot])
+        changing = {slot: value for slot, value in arguments.numbers.items() if arguments.names[slot] in self._changing}
+        try:
+            if obstacle := arguments.obstacle or surroundings.obstacle:
+                recorder.place = surroundings.places.get(surroundings.obstacle_name)
+                recorder.give_up(obstacle)
+                return as_written(self._twin, *arguments.call({}))
+            call = arguments.call({slot: recorder.tape.input(slot, value) for slot, value in changing.items()})
+            outer, recording.THREAD.recorder, below = recording.THREAD.recorder, recorder, Below(recorder)
+            try:
+                with training.intercepted(surroundings.instances(torch.optim.Optimizer)), below, Above(recorder, below):
+                    result = as_written(self._twin, *call)
+            finally:
+                recording.THREAD.recorder = outer
+            if _modes() != modes:
+                recorder.give_up("it leaves grad mode or another of torch's settings changed")
+            return result
+        except UnrecordableError:
+            if not undo:
+                self._complain(f"runs as written, since {recorder.failure}", recorder.place)
+            return None
+
+    def _plan(self, recorder: Recorder, arguments: Arguments, result: Any, function: int) -> Plan | None:
+        """Return the plan for calls like this one, or None if the next should be recorded afresh."""
+        changed = "an argument" if arguments.were_changed() else recorder.surroundings.change()
+        if not recorder.is_final:
+            return None
+        # Once may be lazy initialisation. Twice, it is what the function does.
+        again, self._changed_state = self._changed_state, changed is not None
+        if changed is not None:
+            if not recorder.failure:
+                recorder.failure = f"it changes Python state ({changed}), which a replay would not"
+                recorder.place = recorder.surroundings.places.get(changed)
+            return Assembler(arguments.end).give_up(arguments.signature, recorder.failure) if again else None
+        self._quiet_handle._connect()
+        try:
+            if not recorder.failure:
+                recorder.tracker.check_externals()
+                return planning.fused_plan(recorder, arguments, result, function)
+        except (UnrecordableError, UnsupportedError, CompilerUnavailableError) as error:
+            recorder.failure = str(error)
+        try:
+            if not arguments.obstacle:
+                return planning.refusing_plan(recorder, arguments, function)
+        except (UnsupportedError, CompilerUnavailableError):
+            pass
+        return Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
+
+    def _keep(self, plan: Plan) -> None:
+        signature = plan.signature
+        current = [each for each in self._plans if each.signature[:2] == signature[:2]]  # the thresholds' epoch
+        spare = [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]
+        self._plans[:] = [plan, *(each for each in current if not any(each is old for old in spare))][:MAX_RECORDINGS]
+
+    def _pay(self, caller: Handle, recorder: Recorder, arguments: Arguments) -> None:
+        account = Function(id(caller))
+        alike = [each for each in self._plans if each.signature == arguments.signature]
+        in_vain = account.credit <= self._credit_left + 1 and (len(alike) != 1 or bool(recorder.failure))
+        account.credit = self._credit_left = min(account.credit, _MAX_CREDIT) - (_PRICE_IN_VAIN if in_vain else _PRICE)
+        if account.credit >= 0:
+            return
+        earlier = alike[1].recording if len(alike) > 1 else None
+        name = earlier.surroundings.change() if earlier else None
+        if recorder.pinned_at:
+            cause, place = "a number that keeps changing is used as a plain Python value", recorder.pinned_at
+        elif name:
+            cause, place = f"`{name}` keeps changing: make it an argument", recorder.surroundings.places.get(name)
+        else:
+            cause, place = recorder.failure or "its arguments keep changing in shape or identity", recorder.place
+        self._why_unrecorded = f"it has had to be recorded too often, since {cause}"
+        if self._strict:
+            account.credit = 0  # so that the next such call raises too
+        self._complain(f"runs as written where no recording fits, since {cause}", place)
+
+    def _complain(self, what: str, place: Place | None) -> None:
+        if place is None:
+            code = getattr(inspect.unwrap(getattr(self._twin, "forward", self._twin)), "__code__", None)
+            place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
+        if self._strict:
+            reason = what.partition(", since ")[2]
+            raise RuntimeError(
+                f"smallops.{self._name} cannot be recorded, since {reason} ({place[0]}, line {place[1]})"
+            )
+        if (what, place) not in self._warned:
+            self._warned.add((what, place))
+            message = f"smallops.{self._name} {what} ({place[0]}, line {place[1]})"
+            warnings.warn_explicit(message, RuntimeWarning, *place)
+
+
+def _modes() -> tuple[object, ...]:
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+    )

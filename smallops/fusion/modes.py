@@ -1,0 +1,301 @@
+"""The two torch modes through which a recording sees a function.
+
+Below autograd it sees every op that computes, the backward pass included. Above, it sees what never
+gets that far: reading values, gradients being assigned, and which number went where.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from smallops.fusion import training
+from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, leaves
+from smallops.fusion.numbers import is_stand_in, pinned, plain
+from smallops.fusion.recorder import Recorder, user_place
+from smallops.fusion.tracking import is_addressable
+from smallops.fusion.translation import BREAKDOWNS, translate
+from smallops.ops.functions import FUNCTIONS
+
+_ESCAPES = {
+    *("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
+    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
+    *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
+}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
+_FILLS = {
+    "full",
+    "full_like",
+    "new_full",
+    "scalar_tensor",
+    "fill_",
+    "masked_fill",
+    "masked_fill_",
+    "normal_",
+    "uniform_",
+}
+# The functions that pass a number on unchanged, whatever its value is.
+_TAKE_NUMBERS = {
+    *(name.rpartition(".")[2].strip("_") for name, function in FUNCTIONS.items() if function._op.sizeless),
+    *("truediv", "floordiv", "mod", "and", "or", "xor", "full", "new_full", "normal", "uniform"),
+}
+_BROKEN_DOWN = 1 << 15  # for more elements, an op is quicker whole
+
+
+class Below(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self._validities = recorder, set[Root]()
+        self.within_function = False
+        self.numbers: list[Any] = []  # the stand-ins that the current torch function was given
+        self.matches: list[Any] = []  # those that its ops were
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        with torch._C.DisableTorchFunction():
+            run: Callable[[], Any] | None = None
+            if not recorder.failure:
+                with recorder.attempt():
+                    run = self._prepare(func, args, kwargs)
+            with recorder.noting_errors():
+                return func(*args, **kwargs) if run is None else run()
+
+    def _prepare(self, func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""
+        name = func.overloadpacket.__name__
+        if func.namespace == "profiler" and not str(args[0]).startswith("Optimizer.step"):
+            return None
+        if func.namespace != "aten":
+            what = (
+                "steps an optimizer that has hooks or is of another kind"
+                if func.namespace == "profiler"
+                else f"calls {func}"
+            )
+            raise UnrecordableError(f"it {what}")
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            return lambda: self._again(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if name in _ONLY_FORM:
+            return None
+        if name == "lift_fresh":
+            return self._constant(args[0])
+        if torch.Tag.data_dependent_output in func.tags:
+            return self._read(name, args[0])
+        if torch.Tag.dynamic_output_shape in func.tags and (name != "index" or _has_mask(args[1])):
+            raise UnrecordableError(f"the shape that `{name}` gives depends on values")
+        if name.startswith("_foreach_") and (single := _single_op(name)):
+            return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
+        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if name in BREAKDOWNS and all(each.numel() <= _BROKEN_DOWN for each in tensors) and not _trains(name, args):
+            return lambda: self._broken_down(func, name, args, kwargs, tensors)
+        return self._whole(func, name, args, kwargs, tensors)
+
+    def _again(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
+    def _broken_down(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        expected, count = func(*args, **kwargs), len(self._recorder.nodes)
+        result = self._again(BREAKDOWNS[name], *args, **kwargs)
+        if self._recorder.failure or _layouts(result) == _layouts(expected):
+            return expected if self._recorder.failure else result
+        del self._recorder.nodes[count:]
+        return self._whole(func, name, args, kwargs, tensors)()
+
+    def _whole(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Callable[[], Any]:
+        recorder, written = self._recorder, _written(func, name, args, kwargs)
+        only_views = (func.is_view or torch.Tag.inplace_view in func.tags) and name not in ("resize_", "set_")
+        marked = (args, kwargs) if only_views else self._with_stand_ins(func, name, args, kwargs)
+        node = Node(name, func, *recorder.describe(marked), note="there is no kernel for it")
+        call = None if only_views or name in _UNINITIALISED else translate(name, *marked)
+        if call:
+            with recorder.unwatched():
+                recorder.plan(node, *call)
+        lasting = [] if only_views else [recorder.tracker.write(each) for each in written]
+        node.has_effects = any(lasting) or torch.Tag.nondeterministic_seeded in func.tags
+        layouts = _layouts(written)
+
+        def run() -> Any:
+            if call and node.fragment:
+                with recorder.unwatched():  # the layers above this mode count the write
+                    result = recorder.run_natively(*call, keeps_versions=written)
+                result = written[0] if len(written) == 1 else result
+            else:
+                result = func(*args, **kwargs)
+            with recorder.attempt():
+                if not only_views and (_layouts(written) != layouts or name == "set_"):
+                    raise UnrecordableError(f"`{name}` resizes a tensor")
+                recorder.add(node, result, tensors)
+                if only_views or (node.results and not (node.makes or written)):
+                    recorder.nodes.pop()
+                elif name in _UNINITIALISED and all(
+                    is_addressable(each.layout) and each.layout.is_compact for each in node.makes
+                ):
+                    node.function = None
+                elif name == "_is_all_true":
+                    self._validities.update(node.makes)
+            return result
+
+        return run
+
+    def _with_stand_ins(self, func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Put the stand-ins back where their values arrived as operands."""
+        if not self.numbers or not (torch.Tag.pointwise in func.tags or name in _FILLS):
+            return args, kwargs
+        parameters = func._schema.arguments
+        kinds = {key: str(each.type) for place, each in enumerate(parameters) for key in (place, each.name)}
+
+        def restored(key: int | str, value: Any) -> Any:
+            if type(value) in (int, float) and any(word in kinds[key] for word in ("Tensor", "number", "float")):
+                for number in self.numbers:
+                    if number.value == value and isinstance(number.value, int | np.integer) == isinstance(value, int):
+                        self.matches.append(number)
+                        return number if type(number.value) is type(value) else number.tape.compute(type(value), number)
+            return value
+
+        return tuple(restored(*each) for each in enumerate(args)), {key: restored(key, kwargs[key]) for key in kwargs}
+
+    def _constant(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if not self.within_function:
+            raise UnrecordableError("it makes a tensor of a NumPy array, or with a legacy constructor")
+        self._recorder.tracker.add_external(kept := tensor.clone())
+        return lambda: self._again(kept.clone)
+
+    def _read(self, name: str, tensor: Tensor) -> Callable[[], Any]:
+        """A read that validates becomes an assertion. Any other could steer the function."""
+        view = self._recorder.tracker.view(tensor)
+        if name != "_local_scalar_dense" or view.root not in self._validities:
+            raise UnrecordableError("it reads the value of a tensor, by `if`, `.item()` or the like")
+        if not tensor.item():
+            self._recorder.give_up("a value is not valid", for_now=True)
+        self._recorder.nodes.append(Node("assert", None, (view,), note="{}, line {}".format(*user_place() or "??")))
+        return tensor.item
+
+
+class Above(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, below: Below) -> None:
+        super().__init__()
+        self._recorder, self._below = recorder, below
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, below, kwargs = self._recorder, self._below, kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            name = getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
+        if not recorder.failure:
+            with recorder.attempt():
+                self._inspect(name, args, kwargs)
+        if (
+            name in ("tensor", "as_tensor")
+            and len(args) == 1
+            and is_stand_in(args[0])
+            and type(args[0].value) in (int, float)
+        ):
+            func, name, args = torch.full, "full", ((), *args)
+        bare = name.strip("_")
+        if not (bare in _TAKE_NUMBERS or (name.startswith(("__r", "__i")) and bare[1:] in _TAKE_NUMBERS)):
+            args, kwargs = pinned(args), pinned(kwargs)
+        numbers = [each for each in leaves((args, kwargs)) if is_stand_in(each)]
+        outer = below.within_function, below.numbers, below.matches
+        below.within_function, below.numbers, below.matches = True, numbers, []
+        try:
+            if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
+                return recorder.splice(FUNCTIONS["functional.one_hot"], func, args, kwargs)  # torch's reads values
+            return func(*plain(args), **plain(kwargs))
+        finally:
+            if sorted(map(id, below.matches)) != sorted(map(id, numbers)):  # so it is not certain which went where
+                pinned(numbers)
+            below.within_function, below.numbers, below.matches = outer
+
+    def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
+        recorder, given = self._recorder, list(leaves((args, kwargs)))
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
+            raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
+        if any(isinstance(each, np.ndarray) for each in given):
+            raise UnrecordableError("it uses a NumPy array")
+        data = [*args[name == "new_tensor" :], *kwargs.values()][:1]
+        if (
+            name in _FROM_DATA
+            and data
+            and not isinstance(data[0], Tensor)
+            and any(isinstance(each, Tensor) for each in leaves(data))
+        ):
+            raise UnrecordableError(
+                "it makes a tensor of a list of tensors, by reading their values: use `torch.stack`"
+            )
+        if (
+            torch._C._len_torch_dispatch_stack() != 1
+            or torch._C._are_functorch_transforms_active()
+            or torch.is_autocast_enabled("cpu")
+        ):
+            raise UnrecordableError("it enters a torch mode, a function transform or autocast")
+        for tensor in tensors:
+            recorder.tracker.meet(tensor)
+        if name == "data=" and recorder.tracker.view(args[0]) != recorder.tracker.view(
+            args[1]
+        ):  # `p.data -= x` is fine
+            raise UnrecordableError("it assigns to `.data`")
+        if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
+            recorder.tracker.touch_gradient(args[0])
+        elif name in ("backward", "grad"):
+            training.check_graph(recorder.tracker, list(leaves(args[0])), kwargs, accumulates=name == "backward")
+
+
+def _layouts(value: Any) -> list[Any]:
+    """Return the forms of tensors, less the strides that mean nothing."""
+
+    def form(tensor: Tensor) -> Layout:
+        strides = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return Layout(tensor.dtype, tuple(tensor.shape), tuple(strides))
+
+    return [form(each) if isinstance(each, Tensor) else each for each in leaves(value)]
+
+
+def _has_mask(indices: list[Tensor | None]) -> bool:
+    return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
+
+
+def _trains(name: str, args: Any) -> bool:
+    return name == "native_batch_norm" and args[5]
+
+
+def _written(func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
+    values = [
+        args[place] if place < len(args) else kwargs.get(parameter.name)
+        for place, parameter in enumerate(func._schema.arguments)
+        if parameter.alias_info and parameter.alias_info.is_write
+    ]
+    values += args[3:5] if _trains(name, args) else ()  # its schema does not own up to the running statistics
+    return [each for each in leaves(values) if isinstance(each, Tensor)]
+
+
+def _single_op(name: str) -> Any:
+    name = name.removeprefix("_foreach_")
+    return (
+        torch.linalg.vector_norm
+        if name == "norm"
+        else getattr(Tensor, name, None)
+        if name in FUNCTIONS and name not in ("max", "pow")
+        else None
+    )
+
+
+def _one_by_one(single: Callable[..., Tensor], in_place: bool, args: Any, kwargs: Any) -> Any:
+    """Do a `_foreach_` op as torch does on the CPU."""
+    results = []
+    for place in range(len(args[0])):
+        operands = [each[place] if isinstance(each, list | tuple) else each for each in args]
+        scaled = len(operands) == 4  # addcmul and addcdiv take their number by keyword
+        results.append(single(*operands[:3], **kwargs, **({"value": operands[3]} if scaled else {})))
+    return None if in_place else results

@@ -1,0 +1,201 @@
+"""Numbers that change between calls. While recording, a stand-in takes the place of each."""
+
+import gc
+import math
+import operator
+import struct
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.fusion.graph import Symbol, mapped
+
+KINDS = (int, float, np.int64, np.float32, np.float64)
+_FORMS = struct.Struct("qdf?xxx")  # `native.plan.NumberForms`
+FORMS_BYTES = _FORMS.size
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Tape:
+    """The arithmetic that a function does on changing numbers, and the outcomes that it relies on."""
+
+    def __init__(self, on_pin: Callable[[], None]) -> None:
+        self.values: list[Any] = []
+        self.inputs: dict[int, int] = {}  # argument slots, by place
+        self.used: list[int] = []  # the places that native steps read, in the order of their forms
+        self._operations: list[tuple[int, Callable[..., Any], list[int]]] = []
+        self._outcomes: list[int] = []
+        self._on_pin = on_pin
+        self._stand_ins: list[weakref.ref[StandIn]] = []
+
+    def input(self, slot: int, value: Any) -> Any:
+        self.inputs[len(self.values)] = slot
+        return self._stand_in(self._add(value))
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return a stand-in if the result is a number. Any other must be the same at each call."""
+        place = self._apply(function, [each.place if is_stand_in(each) else self._add(each) for each in operands])
+        if type(self.values[place]) in KINDS:
+            return self._stand_in(place)
+        self._outcomes.append(place)
+        return self.values[place]
+
+    def pin(self, place: int) -> Any:
+        """Return a plain value, to which the recording is then tied."""
+        self._on_pin()
+        self._outcomes.append(place)
+        return self.values[place]
+
+    def use(self, symbol: Symbol) -> int:
+        """Return where among the forms a number lies. A plan serves one kind and magnitude of it."""
+        if symbol.place not in self.used:
+            self.used.append(symbol.place)
+        return self.used.index(symbol.place) * FORMS_BYTES
+
+    def evaluator(self, conditions: list[Callable[[], bool]]) -> Callable[..., Any] | None:
+        """Return a function from the inputs to the forms and all the values, or to None if the recording is stale."""
+        if not (self.values or conditions):
+            return None
+        start, inputs, operations = list(self.values), list(self.inputs), self._operations
+        outcomes = [(place, start[place]) for place in dict.fromkeys(self._outcomes)]
+        classes = [(place, _class_of(start[place])) for place in self.used]
+
+        def evaluate(*arguments: Any) -> Any:
+            values, forms = start.copy(), b""
+            for place, argument in zip(inputs, arguments, strict=True):
+                values[place] = argument
+            try:
+                for place, function, operands in operations:
+                    values[place] = function(*map(values.__getitem__, operands))
+                for place, outcome in outcomes:
+                    if values[place] != outcome or type(values[place]) is not type(outcome):
+                        return None
+            except Exception:  # recording again will raise it where it belongs
+                return None
+            for place, (kind, magnitude) in classes:
+                value = values[place]
+                if type(value) is not kind or _class_of(value)[1] != magnitude:
+                    return None
+                forms += _FORMS.pack(0, value, value, value != 0) if magnitude is None else forms_of(value)
+            return (forms, values) if all(map(operator.call, conditions)) else None
+
+        return evaluate
+
+    def withdraw(self) -> None:
+        """Put plain numbers in place of any stand-ins that the function has stored."""
+        for stand_in in [each for each in map(operator.call, self._stand_ins) if each is not None]:
+            for holder in gc.get_referrers(stand_in):
+                if isinstance(holder, types.CellType):
+                    holder.cell_contents = stand_in.value
+                elif isinstance(holder := getattr(holder, "__dict__", holder), dict | list):
+                    for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+                        if item is stand_in:
+                            holder[key] = item.value
+
+    def _add(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def _apply(self, function: Callable[..., Any], operands: list[int]) -> int:
+        place = self._add(function(*(self.values[each] for each in operands)))
+        self._operations.append((place, function, operands))
+        return place
+
+    def _stand_in(self, place: int) -> "StandIn":
+        kind = _Float if isinstance(self.values[place], float | np.floating) else _Int
+        stand_in = kind(self, place)
+        self._stand_ins.append(weakref.ref(stand_in))
+        return stand_in
+
+
+def _class_of(value: Any) -> tuple[type, Any]:
+    """Return what the entry's signature would tell apart. An ordinary float has no magnitude."""
+    if isinstance(value, float | np.floating):
+        return type(value), True if _FLOAT32_MAX < abs(value) < math.inf else None
+    return type(value), (0 <= value < 256, -(2**31) <= value < 2**31, -(2**63) <= value < 2**63)
+
+
+def forms_of(value: Any) -> bytes:
+    if isinstance(value, float | np.floating):
+        return _FORMS.pack(0, value, value if abs(value) <= _FLOAT32_MAX else value * math.inf, value != 0)
+    return _FORMS.pack(value, value, np.float32(np.int64(value)), value != 0)
+
+
+class StandIn:
+    """Acts as a number, and notes how it is used. It is no subclass of one, or C code could read it unseen."""
+
+    def __init__(self, tape: Tape, place: int) -> None:
+        self.tape, self.place, self.value = tape, place, tape.values[place]
+
+    @property
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self.value)
+
+    def __bool__(self) -> bool:
+        return self.tape.compute(bool, self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.value, name):
+            raise AttributeError(name)
+        return getattr(self.tape.pin(self.place), name)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and all(isinstance(each, KINDS) for each in inputs):
+            return self.tape.compute(ufunc, *inputs)
+        return getattr(ufunc, method)(*pinned(inputs), **kwargs)
+
+
+def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: StandIn, *others: Any) -> Any:
+        if all(isinstance(other, (*KINDS, bool)) for other in others):
+            return self.tape.compute(function, *((*others, self) if reflected else (self, *others)))
+        return NotImplemented if isinstance(others[0], torch.Tensor) else _plainly(function, reflected)(self, *others)
+
+    return method
+
+
+def _plainly(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*pinned(args[::-1] if reflected else args), **kwargs)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(StandIn, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    setattr(StandIn, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
+    setattr(StandIn, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+for _function in (round, math.floor, math.ceil, math.trunc):
+    setattr(StandIn, f"__{_function.__name__}__", _operator(_function))
+for _plain in (float, int, complex, hash, repr, str, format, divmod, operator.index, np.array):
+    setattr(StandIn, f"__{_plain.__name__}__", _plainly(_plain))
+StandIn.__rdivmod__ = _plainly(divmod, reflected=True)  # type: ignore[attr-defined]
+
+
+# torch's argument parser accepts its symbolic numbers wherever it does plain ones.
+class _Float(StandIn, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+class _Int(StandIn, torch.SymInt):  # type: ignore[misc]
+    pass
+
+
+def is_stand_in(value: Any) -> bool:
+    return type(value) in (_Float, _Int)
+
+
+def plain(value: Any) -> Any:
+    """Replace the stand-ins in nested containers by their values. The caller must account for them."""
+    return mapped(lambda leaf: leaf.value if is_stand_in(leaf) else leaf, value)
+
+
+def pinned(value: Any) -> Any:
+    def pin(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return slice(*pinned((leaf.start, leaf.stop, leaf.step)))
+        return leaf.tape.pin(leaf.place) if is_stand_in(leaf) else leaf
+
+    return mapped(pin, value)

@@ -1,0 +1,132 @@
+"""The steps that make what a fused call returns, and the gradients that it leaves."""
+
+import collections
+from typing import Any, NamedTuple
+
+import torch
+
+from smallops.dispatch.assembler import FRAME, Made
+from smallops.dispatch.values import Buffer
+from smallops.fusion import torch_steps
+from smallops.fusion.arguments import Arguments
+from smallops.fusion.graph import External, Layout, Root, Symbol, UnrecordableError, View, rebuilt
+from smallops.fusion.linker import Linker
+from smallops.fusion.numbers import is_stand_in
+from smallops.fusion.recorder import Recorder
+from smallops.fusion.surroundings import ATOMS
+from smallops.fusion.tracking import is_addressable
+from smallops.native import replay, steps
+from smallops.ops.iteration import copy
+
+_CONTAINERS = (list, dict, collections.OrderedDict)
+
+
+class Output(NamedTuple):
+    """A tensor that outlasts the call."""
+
+    view: View
+    is_root: bool  # the very object, of an external
+    inference: bool
+    tracked: bool  # whether autograd knows it as a view of an external
+    version: int
+
+
+class Container(NamedTuple):
+    blank: Any
+    items: list[Any]
+
+
+class Outputs:
+    def __init__(self, recorder: Recorder, arguments: Arguments, result: Any) -> None:
+        self._recorder, self._arguments = recorder, arguments
+        self._by_root: dict[Root, dict[Output, None]] = collections.defaultdict(dict)
+        self._slots: dict[Output, int] = {}
+        self._result = self._describe(result)
+        changed = [holder for holder, before in recorder.tracker.gradients.items() if holder.grad is not before]
+        self._gradients = [(holder, self._describe(holder.grad)) for holder in changed]
+        self._from_torch = {root for node in recorder.nodes if node.is_for_torch for root in node.makes}
+
+    def kept(self) -> dict[Root, tuple[Layout, int] | None]:
+        """Return for `Linker.link` the roots that are needed at the end."""
+        kept: dict[Root, tuple[Layout, int] | None] = {}
+        for root, outputs in self._by_root.items():
+            [first, *_] = outputs
+            if not self._is_alone(root):
+                kept[root] = root.layout, first.version
+            else:
+                kept[root] = (
+                    (first.view.layout, first.version) if first.view.layout.extent == root.layout.extent else None
+                )
+        return kept
+
+    def add_steps(self, linker: Linker) -> Made:
+        returned = self._make(linker, self._result)
+        for holder, slot in [(holder, self._make(linker, grad)) for holder, grad in self._gradients]:
+            linker.run(replay.set_attribute, FRAME, linker.hold(holder), linker.hold("grad"), slot)
+        return Made(returned)
+
+    def _is_alone(self, root: Root) -> bool:
+        """Return whether only one view of a root is seen, so that it can have memory of its own."""
+        [first, *others] = self._by_root[root]
+        native = not isinstance(root, External) and root not in self._from_torch
+        return native and not others and first.view.layout.is_compact and is_addressable(first.view.layout)
+
+    def _describe(self, value: Any) -> Any:
+        if is_stand_in(value):
+            return Symbol(value.place)
+        if isinstance(value, torch.Tensor):
+            return self._describe_tensor(value)
+        if isinstance(value, ATOMS) or id(value) in self._recorder.surroundings.found:
+            return value
+        if isinstance(value, torch.Size):
+            return value
+        if isinstance(value, tuple) or (type(value) in _CONTAINERS and not self._arguments.is_container(value)):
+            items = [self._describe(item) for item in (value.values() if isinstance(value, dict) else value)]
+            return Container(rebuilt(value, [None] * len(items)), items)
+        raise UnrecordableError(f"it returns a {type(value).__name__} that it cannot make again")
+
+    def _describe_tensor(self, tensor: torch.Tensor) -> Output:
+        view = self._recorder.tracker.view(tensor)
+        external = isinstance(view.root, External)
+        is_root = isinstance(view.root, External) and tensor is view.root.tensor
+        if tensor.requires_grad and not is_root and (torch.is_grad_enabled() or not external):
+            raise UnrecordableError(
+                "it returns a tensor that requires grad: call it under `torch.no_grad()`, or detach"
+            )
+        if not is_root and type(tensor) is not torch.Tensor:
+            raise UnrecordableError(f"it returns a new {type(tensor).__name__}")
+        inference = tensor.is_inference()
+        output = Output(view, is_root, inference, external and tensor._is_view(), 0 if inference else tensor._version)
+        self._by_root[view.root][output] = None
+        return output
+
+    def _make(self, linker: Linker, value: Any) -> int:
+        if type(value) is Output:
+            if value not in self._slots:
+                self._slots[value] = self._make_tensor(linker, value)
+            return self._slots[value]
+        if type(value) is Symbol:
+            return linker.call_python(torch_steps.number(value), Made(linker.numbers)).slot
+        if type(value) is not Container:
+            return linker.make(replay.put_object, linker.hold(value)).slot
+        blank, slots = value.blank, [self._make(linker, item) for item in value.items]
+        if type(blank) is tuple or hasattr(blank, "n_sequence_fields"):
+            return linker.make(steps.pack, linker.hold(type(blank)), len(slots), slots).slot
+        return linker.call_python(lambda *items: rebuilt(blank, list(items)), *map(Made, slots)).slot
+
+    def _make_tensor(self, linker: Linker, output: Output) -> int:
+        view, slot = output.view, linker.homes[output.view.root].slot
+        if output.is_root:
+            return slot
+        if self._is_alone(view.root) and not view.is_whole:
+            slot = linker.new_tensor(view.layout, output.version)
+            copy(linker, Buffer(*view.layout, slot), linker.address(view))  # type: ignore[arg-type]
+            view = View(Root(view.layout, 0), view.layout, 0)
+        # A new tensor is made in the caller's mode, which may not be the one that the function was in.
+        if (
+            view.is_whole
+            and not isinstance(view.root, External)
+            and output.inference == torch.is_inference_mode_enabled()
+        ):
+            return slot
+        return linker.call_python(torch_steps.output_view(view, output.inference, output.tracked), Made(slot)).slot

@@ -1,0 +1,136 @@
+"""Turns a finished recording into a plan: its guards, its steps, and what is known of it afterwards."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from smallops.dispatch.assembler import CHANGED_DURING_CALL, FRAME, Plan
+from smallops.dispatch.checking import Snapshot
+from smallops.dispatch.decisions import Step
+from smallops.fusion.arguments import Arguments
+from smallops.fusion.graph import External, leaves
+from smallops.fusion.guards import Guard
+from smallops.fusion.linker import Linker, binding
+from smallops.fusion.outputs import Outputs
+from smallops.fusion.recorder import Recorder
+from smallops.fusion.surroundings import Surroundings
+from smallops.fusion.torch_steps import Home
+from smallops.fusion.training import HOOKS
+from smallops.native import plan as native
+from smallops.native import replay, steps, tags
+from smallops.native.libtorch import TensorImpl
+from smallops.native.probe import DTYPE_CODES
+from smallops.native.structs import joined
+
+
+@dataclass
+class Recording:
+    """What outlasts the recorder. It holds none of the arguments."""
+
+    surroundings: Surroundings
+    steps: tuple[Step, ...]
+    written: list[torch.Tensor]
+    holders: list[torch.Tensor]  # of the gradients that the function touches
+
+    def snapshot(self, args: Any, kwargs: Any) -> Snapshot:
+        snapshot = Snapshot(self.surroundings.instances(torch.Generator))
+        snapshot.grads = [(holder, holder.grad) for holder in self.holders]
+        for tensor in (*leaves((args, kwargs)), *self.written, *(grad for _, grad in snapshot.grads)):
+            if isinstance(tensor, torch.Tensor):
+                snapshot.add_values(tensor)
+        return snapshot
+
+
+def fused_plan(recorder: Recorder, arguments: Arguments, result: Any, function: int) -> Plan:
+    """`function` is the address of a handle on the fused function."""
+    outputs, linker = Outputs(recorder, arguments, result), _linker(recorder, arguments)
+    linker.link(recorder.nodes, outputs.kept())
+    returned = outputs.add_steps(linker)
+    _count_writes(linker, recorder.tracker.externals)
+    with linker.prologue():
+        _add_guards(linker, recorder, arguments, set(recorder.tape.inputs.values()), function)
+    linker.add_rescue()
+
+    listing = tuple(
+        Step(node.name, "torch", node.note) if node.is_for_torch else Step(node.name, "numba", "")
+        for node in recorder.nodes
+    )
+    in_torch = sum(step.route == "torch" for step in listing)
+    linker.reason = f"it is one plan of {len(listing)} ops" + f", {in_torch} of them torch's" * bool(in_torch)
+    plan = linker.finish(arguments.signature, returned)
+    written = [
+        root.tensor
+        for root in recorder.tracker.externals
+        if root.written and not (root.argument or root.holder is not None)
+    ]
+    plan.recording = Recording(recorder.surroundings, listing, written, list(recorder.tracker.gradients))
+    return plan
+
+
+def refusing_plan(recorder: Recorder, arguments: Arguments, function: int) -> Plan:
+    """Return a plan that has the function run as written, for as long as what prevented recording may be so."""
+    linker = _linker(recorder, arguments)
+    _add_guards(linker, recorder, arguments, set(arguments.numbers), function, evaluates=False)
+    linker.run(replay.decline)
+    linker.route, linker.reason = "torch", recorder.failure
+    return linker.finish(arguments.signature, None)
+
+
+def _linker(recorder: Recorder, arguments: Arguments) -> Linker:
+    linker = Linker(arguments.end, recorder.tape)
+    for root in recorder.tracker.externals:  # `replay.bind` fills the slots that follow the arguments, in order
+        linker.homes[root] = Home(root.argument or linker.new_slot())
+    if recorder.tape.values or recorder.surroundings.conditions:
+        linker.numbers = linker.new_slot()
+    linker.hold((recorder.surroundings, arguments.types))
+    return linker
+
+
+def _add_guards(
+    linker: Linker, recorder: Recorder, arguments: Arguments, changing: set[int], function: int, evaluates: bool = True
+) -> None:
+    tracker, surroundings = recorder.tracker, recorder.surroundings
+    by_holder = {id(root.holder) for root in tracker.externals}
+    guards = [*arguments.guards(changing, surroundings.found), *surroundings.guards]
+    guards += [
+        Guard(replay.ATTRIBUTE, each, "grad", expected=grad)
+        for each, grad in tracker.gradients.items()
+        if id(each) not in by_holder
+    ]
+    for leaf in tracker.leaves:
+        for name in HOOKS:
+            hooks = getattr(leaf, name)
+            guards.append(Guard(replay.ATTRIBUTE, leaf, name, expected=hooks))
+            guards += [Guard(replay.DICT_LENGTH, hooks, position=len(hooks))] if hooks is not None else []
+    linker.hold(guards)
+    linker.run(replay.check_guards, FRAME, joined(guard.words() for guard in guards), len(guards))
+
+    if linker.numbers and evaluates:
+        evaluate = recorder.tape.evaluator([holds for _, holds in surroundings.conditions])
+        slots, errors = list(recorder.tape.inputs.values()), linker.hold(CHANGED_DURING_CALL)
+        linker.run(steps.call_python, FRAME, linker.numbers, linker.hold(evaluate), len(slots), slots, errors)
+        linker.run(replay.use_numbers, FRAME, linker.numbers)
+    if found := [root for root in tracker.externals if not root.argument]:
+        linker.run(replay.bind, FRAME, function, joined(_binding(linker, root) for root in found), len(found))
+    if linker.overlaps:
+        linker.run(replay.check_apart, FRAME, [slot for pair in linker.overlaps for slot in pair], len(linker.overlaps))
+
+
+def _binding(linker: Linker, root: External) -> list[int]:
+    flags = tags.INFERENCE * root.tensor.is_inference() | tags.GRAD * root.autograd[0]
+    tag = tags.tag(tags.TENSOR, DTYPE_CODES[root.layout.dtype], flags, len(root.layout.shape))
+    if root.holder is None:
+        return binding(root.layout, holder=linker.hold(root.tensor), tag=tag)
+    return binding(root.layout, holder=linker.hold(root.holder), attribute=linker.hold("grad"), tag=tag)
+
+
+def _count_writes(linker: Linker, externals: list[External]) -> None:
+    """Have the plan move each version counter as far as the recorded call did."""
+    counted = set()
+    for root in sorted(externals, key=lambda each: not each.written):
+        counter = TensorImpl(root.tensor._cdata).counter
+        if counter and counter.address not in counted and counter.version != root.version:
+            counted.add(counter.address)
+            bumps = counter.version - root.version
+            linker._writes.append(native.Write.pack(slot=linker.homes[root].slot, version_bumps=bumps))

@@ -1,0 +1,221 @@
+"""Makes each op of a call that is being recorded, by the steps that will replay it, and notes it down."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from smallops.dispatch import recording
+from smallops.dispatch.checking import Snapshot, set_version
+from smallops.dispatch.function import OpFunction
+from smallops.dispatch.signature import by_slot
+from smallops.dispatch.values import NumberArgument, UnsupportedError
+from smallops.fusion import training
+from smallops.fusion.fragment import Fragment
+from smallops.fusion.graph import Node, Symbol, UnrecordableError, leaves, mapped
+from smallops.fusion.numbers import Tape, is_stand_in, pinned, plain
+from smallops.fusion.surroundings import Surroundings
+from smallops.fusion.tracking import Tracker
+
+MAX_NODES = 50_000
+_OURS = ("torch", "smallops", "contextlib", "numpy")
+
+Place = tuple[str, int]
+
+
+class Recorder:
+    """One call's recording.
+
+    Attributes:
+        failure: Why the call cannot be recorded, once that is known. From then on it runs as written.
+        is_final: Whether that will also be so at the next call.
+        place: The line of the user's code that is to blame.
+    """
+
+    def __init__(
+        self, surroundings: Surroundings, tensors: dict[int, torch.Tensor], stops: bool, undo: Snapshot | None
+    ) -> None:
+        self.surroundings, self._stops, self._undo = surroundings, stops, undo
+        self.nodes: list[Node] = []
+        self.tape = Tape(self._on_pin)
+        self.failure, self.is_final = "", True
+        self.place: Place | None = None
+        self.pinned_at: Place | None = None
+        self.generators = {each._cdata: each for each in surroundings.instances(torch.Generator)}
+        self.tracker = Tracker(tensors, surroundings.found, undo)
+        self._fragments: dict[bytes, Fragment | str] = {}
+        self._keys: dict[bool, Any] = {}
+        for inference in (False, True):
+            with torch.inference_mode(inference):
+                self._keys[inference] = (
+                    torch._C._dispatch_tls_local_include_set(),
+                    torch._C._dispatch_tls_local_exclude_set(),
+                )
+
+    def give_up(self, reason: str, for_now: bool = False) -> None:
+        if not self.failure:
+            self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
+        if self._undo or (self._stops and not for_now):
+            raise UnrecordableError(reason)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Give up if the block finds something that cannot be recorded."""
+        try:
+            yield
+        except UnrecordableError as error:
+            self.give_up(str(error))
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Put the thread in the state that a plan runs in."""
+        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+        recorder, recording.THREAD.recorder = recording.THREAD.recorder, None
+        try:
+            keys = torch._C._ForceDispatchKeyGuard(*self._keys[torch.is_inference_mode_enabled()])
+            with torch._C.DisableTorchFunction(), keys, torch.no_grad():
+                yield
+        finally:
+            recording.THREAD.recorder = recorder
+            for mode in reversed(modes):
+                torch._C._push_on_torch_dispatch_stack(mode)
+
+    # Nodes
+
+    def describe(self, value: Any) -> Any:
+        """Replace tensors by views, and stand-ins by symbols."""
+
+        def one(leaf: Any) -> Any:
+            if is_stand_in(leaf):
+                return Symbol(leaf.place)
+            if isinstance(leaf, np.ndarray):
+                raise UnrecordableError("it uses a NumPy array")
+            if isinstance(leaf, torch.Generator):
+                if leaf._cdata not in self.generators and leaf._cdata != torch.default_generator._cdata:
+                    raise UnrecordableError("it uses a generator from a place that smallops cannot watch")
+                return self.generators.get(leaf._cdata, torch.default_generator)
+            return self.tracker.view(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+        return mapped(one, value)
+
+    def add(self, node: Node, result: Any, inputs: Any) -> None:
+        """Add a node, given what its call took and returned."""
+        tensors = [each for each in leaves(inputs) if isinstance(each, torch.Tensor)]
+        returned = list(leaves(result))
+        if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
+            raise UnrecordableError(f"{node.name} gives a value of a tensor to Python")
+        node.results = [None if each is None else self.tracker.add_result(each, tensors) for each in returned]
+        self.nodes.append(node)
+        if len(self.nodes) > MAX_NODES:
+            raise UnrecordableError(f"it makes more than {MAX_NODES:,} ops")
+
+    def plan(self, node: Node, function: OpFunction, args: Any, kwargs: Any) -> None:
+        """Give a node the native steps of a call, or else a note on why it has none."""
+        given = by_slot(args, kwargs)
+        values = plain(args), plain(kwargs)
+        decision = function._dry_handle(*values[0], **values[1])
+        if decision.route == "torch":
+            node.note = decision.reason
+            return
+        plan, sizes = decision._plan, (each.numel() for each in given.values() if isinstance(each, torch.Tensor))
+        length = max(sizes) if plan.layout.min_length else 0
+        if (key := plan + length.to_bytes(8)) not in self._fragments:
+            try:
+                self._fragments[key] = Fragment(function._op, plan, length)
+            except UnsupportedError as reason:
+                self._fragments[key] = str(reason)
+        if isinstance(fragment := self._fragments[key], str):
+            node.note = fragment
+            return
+        forms = by_slot(fragment.call.args, fragment.call.kwargs)
+        for slot, value in given.items():
+            if is_stand_in(value) and not isinstance(forms[slot], NumberArgument):
+                value = pinned(value)
+            if not isinstance(value, tuple | list | slice):
+                node.operands[slot] = self.describe(value)
+        node.fragment = fragment
+
+    def run_natively(self, function: OpFunction, args: Any, kwargs: Any, keeps_versions: list[torch.Tensor]) -> Any:
+        versions = [0 if each.is_inference() else each._version for each in keeps_versions]
+        result = function._quiet_handle(*plain(args), **plain(kwargs))
+        for tensor, version in zip(keeps_versions, versions, strict=True):
+            set_version(tensor, version)
+        return result
+
+    # What smallops' own functions ask for
+
+    def splice(self, function: OpFunction, twin: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+            needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if self.failure:
+            return twin(*plain(args), **plain(kwargs))
+        if needs_grad and not function._op.ignores_grad:
+            return twin(*args, **kwargs)  # which is then recorded op by op
+        written = tensors if function._name.endswith("_") else []
+        return self._call_whole(Node(function._name, function._quiet_handle, args, kwargs), function, written)
+
+    def call_out(self, name: str, function: Callable[..., Any], args: Any, written: list[torch.Tensor]) -> Any:
+        result = self._call_whole(Node(name, function, args, note="it is a kernel"), None, written)
+        if result is not None and any(node.has_effects for node in self.nodes):
+            self.give_up("a kernel, whose result may change shape, writes or comes after a write or a random draw")
+        return result
+
+    def live_groups(self, optimizer: Any) -> list[dict[str, Any]]:
+        if id(optimizer) not in self.surroundings.found:
+            self.give_up("it uses an optimizer from a place that smallops cannot watch")
+        return (
+            optimizer.param_groups
+            if self.failure
+            else [training.live(self.tape, each) for each in optimizer.param_groups]
+        )
+
+    def _call_whole(self, node: Node, op: OpFunction | None, written: list[torch.Tensor]) -> Any:
+        call, args, kwargs = cast(Callable[..., Any], node.function), node.args, node.kwargs
+        with self.unwatched():
+            if not self.failure:
+                with self.attempt():
+                    node.args, node.kwargs = self.describe(args), self.describe(kwargs)
+                    if op:
+                        self.plan(node, op, args, kwargs)
+                    if node.fragment:
+                        given = by_slot(args, kwargs)
+                        written = [given[slot] for slot, _ in node.fragment._writes]
+                    lasting = [self.tracker.write(each) for each in written]
+                    node.has_effects = any(lasting) or bool(op and "generator" in op._op.signature.parameters)
+            with self.noting_errors():
+                result = call(*plain(args), **plain(kwargs))
+            if not self.failure:
+                with self.attempt():
+                    self.add(node, result, (args, kwargs))
+            return result
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """The function may catch an op's error, and would then have branched on values."""
+        try:
+            yield
+        except Exception:
+            if not self.failure:
+                self.failure, self.place = "it catches an error of an op", user_place()
+            raise
+
+    def _on_pin(self) -> None:
+        self.pinned_at = self.pinned_at or user_place()
+
+
+def user_place() -> Place | None:
+    """Return the innermost line of the recorded function that is not library code."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not as_written.__code__:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _OURS:
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def as_written(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)

@@ -1,0 +1,290 @@
+"""Finds all that a function could read besides its arguments' values, and guards it.
+
+From the function it follows variables and, of each object, the attributes that any code found so far
+names. Library code is trusted to depend only on what it is given.
+"""
+
+import collections
+import dis
+import functools
+import gc
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributions, nn
+
+from smallops.dispatch.function import NativeFunction
+from smallops.fusion.guards import ABSENT, Guard, attribute, entries, same
+from smallops.native import replay
+from smallops.rl.state import Stateful
+
+MAX_GUARDS = 20_000
+_MAX_ARRAY_BYTES = 1 << 16
+_LIBRARIES = {"torch", "numpy", "numba", "smallops", *sys.stdlib_module_names} - {"__main__", "test"}
+ATOMS = (
+    type(None),
+    type(...),
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    frozenset,
+    np.generic,
+    torch.dtype,
+    torch.device,
+)
+_READ_WHOLE = (nn.Module, distributions.Distribution, distributions.Transform, distributions.constraints.Constraint)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MODULE_PARTS = {"training", "_parameters", "_buffers", "_modules", *_HOOKS}
+_BOOKKEEPING = vars(nn.Module()).keys() - _MODULE_PARTS
+_SEEDING = {"manual_seed", "set_rng_state", "set_state", "fork_rng"}
+_INTROSPECTION = {"getattr", "vars", "__dict__"}
+_CONSTRUCTION = {"__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__"}
+
+
+def is_library(definition: Any) -> bool:
+    """Return whether a function, class or module is part of torch, NumPy, smallops or Python itself."""
+    if isinstance(definition, types.FunctionType):
+        name = definition.__globals__.get("__name__")  # `functools.wraps` disguises `__module__`
+    else:
+        name = definition.__name__ if isinstance(definition, types.ModuleType) else definition.__module__
+    return str(name).partition(".")[0] in _LIBRARIES
+
+
+class Surroundings:
+    """The state that some objects lead to, as it is now.
+
+    Attributes:
+        guards: What native code can check.
+        conditions: What only Python can, with the name of each.
+        obstacle: Why the function cannot be recorded in this state, if that is already plain.
+        places: The file and line at which the code stores each name, or else first mentions it.
+    """
+
+    def __init__(self, *roots: object) -> None:
+        self.guards: list[Guard] = []
+        self.conditions: list[tuple[str, Callable[[], bool]]] = []
+        self.obstacle = self.obstacle_name = ""
+        self.places: dict[str, tuple[str, int]] = {}
+        self.found: dict[int, Any] = {}
+        self._queue: list[tuple[Any, str]] = [(root, "") for root in roots]
+        self._unnamed: list[tuple[dict[Any, Any], list[tuple[int, Any, Any]]]] = []  # entries that no code names yet
+        self._random = [(each, _random_state(each)) for each in (random, np.random)]
+        self._lookup(_class_dict(distributions.Distribution), "_validate_args")
+        while self._queue and len(self.guards) <= MAX_GUARDS:
+            item, name = self._queue.pop()
+            if not isinstance(item, ATOMS) and id(item) not in self.found:
+                self.found[id(item)] = item
+                self._visit(item, name)
+            if not self._queue:
+                self._follow_names()
+        if len(self.guards) > MAX_GUARDS:
+            self.guards, self.obstacle = [], f"it can reach more than {MAX_GUARDS:,} Python values"
+        if seeding := _SEEDING & self.places.keys():
+            self._obstruct(f"it calls `{min(seeding)}`", min(seeding))
+
+    def instances(self, kind: type) -> list[Any]:
+        return [each for each in self.found.values() if isinstance(each, kind)]
+
+    def change(self) -> str | None:
+        """Return the name of something that has changed since, if anything has."""
+        changed = [guard.name for guard in self.guards if not guard.holds()]
+        changed += [name for name, holds in self.conditions if not holds()]
+        changed += ["random" for source, state in self._random if _random_state(source) != state]
+        return changed[0] if changed else None
+
+    def _obstruct(self, reason: str, name: str) -> None:
+        if not self.obstacle:
+            self.obstacle, self.obstacle_name = reason, name
+
+    def _visit(self, item: Any, name: str) -> None:
+        if isinstance(item, torch.Tensor | torch.Generator):
+            return
+        if isinstance(item, types.FunctionType):
+            self._function(item)
+        elif isinstance(item, NativeFunction) or hasattr(type(item), "_numba_type_"):
+            self._queue.append((vars(item).get("__wrapped__"), name))
+        elif isinstance(item, types.ModuleType):
+            if not is_library(item):
+                self._by_name(vars(item))
+        elif isinstance(item, type):
+            self._class(item, constructed=True)
+        elif parts := _parts(item):
+            self._queue += [(part, name) for part in parts]
+        elif isinstance(item, Iterator):
+            self._obstruct(f"it uses the iterator `{name}`", name)
+        elif isinstance(item, random.Random | np.random.Generator | np.random.RandomState):
+            self._random.append((item, _random_state(item)))
+        else:
+            self._contents(item, name)
+            self._instance(item, name)
+
+    def _contents(self, item: Any, name: str) -> None:
+        if isinstance(item, dict):
+            self._whole(item, name)
+        elif isinstance(item, list):
+            self.guards.append(Guard(replay.LIST_LENGTH, item, position=len(item), name=name))
+            self.guards += [Guard(replay.ITEM, item, None, at, each, name) for at, each in enumerate(item)]
+        elif isinstance(item, set | collections.deque | bytearray):
+            items = list(item)
+            self.conditions.append((name, lambda: len(item) == len(items) and all(map(same, item, items))))
+        elif isinstance(item, np.ndarray):
+            if item.nbytes > _MAX_ARRAY_BYTES:
+                return self._obstruct(f"it uses the NumPy array `{name}`, which is too large to watch", name)
+            content = item.tobytes()
+            self.conditions.append((name, lambda: item.tobytes() == content))
+        if isinstance(item, list | tuple | set | collections.deque):
+            self._queue += [(each, name) for each in item]
+        return None
+
+    def _instance(self, item: Any, name: str) -> None:
+        kind, state = type(item), attribute(item, "__dict__")
+        self._class(kind, constructed=False)
+        for base in kind.__mro__ if not is_library(kind) else ():
+            for slot in (key for key, value in vars(base).items() if isinstance(value, types.MemberDescriptorType)):
+                self._attribute(item, slot, slot)
+        if not isinstance(state, dict) or isinstance(item, collections.OrderedDict):
+            return None
+        self.guards.append(Guard(replay.TYPE, item, expected=kind, name=name))
+        self.guards.append(Guard(replay.DICT_LENGTH, state, position=len(state), name=name))
+        if isinstance(item, torch.optim.Optimizer):
+            return self._optimizer(item, state)
+        bases = [base for base in kind.__mro__ if is_library(base) and base is not nn.Module]
+        whole = any(issubclass(base, (*_READ_WHOLE, Stateful)) for base in bases)
+        self._by_name(state, (state.keys() - _BOOKKEEPING) if whole else _MODULE_PARTS | {"forward"})
+        if isinstance(item, nn.Module):
+            shared = [vars(nn.modules.module)[f"_global{hooks}"] for hooks in _HOOKS]
+            self._queue += [(hooks, "hooks") for hooks in shared]
+            if any(state.get(hooks) for hooks in _HOOKS) or any(shared):
+                self._obstruct(f"the module {kind.__name__} has a hook", name)
+        return None
+
+    def _optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
+        """Its steps read the groups' numbers live, so those are guarded only if the code looks at the groups."""
+        groups, module = optimizer.param_groups, sys.modules[torch.optim.Optimizer.__module__]
+        self._by_name(state, {"state", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"})
+        self._queue += [(vars(module)[f"_global_optimizer_{when}_hooks"], "hooks") for when in ("pre", "post")]
+        self._lookup(state, "param_groups", follow=False)
+        self.guards.append(Guard(replay.LIST_LENGTH, groups, position=len(groups), name="param_groups"))
+        for at, group in enumerate(groups):
+            self.guards.append(Guard(replay.ITEM, groups, None, at, group, "param_groups"))
+            for entry in entries(group):
+                if not is_setting(entry[2]):
+                    self._entry(group, *entry)
+
+    def _class(self, kind: type, constructed: bool) -> None:
+        for base in kind.__mro__:
+            if not is_library(base) and (constructed or id(_class_dict(base)) not in self.found):
+                members = self.found[id(_class_dict(base))] = _class_dict(base)
+                functions = {key for key, value in members.items() if isinstance(value, types.FunctionType)}
+                implicit = {key for key in functions if key.startswith("__") or key in ("forward", "step")}
+                self._by_name(members, implicit - (set() if constructed else _CONSTRUCTION))
+
+    def _function(self, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._attribute(cell, "cell_contents", name)
+        if is_library(function):
+            return
+        self._queue += [(function.__defaults__, ""), (function.__kwdefaults__, "")]
+        self._by_name(vars(function))
+        variables, places, stores = _mentions(function.__code__)
+        self.places = places | self.places | stores
+        for entry in entries(function.__globals__):
+            if entry[1] in variables:
+                self._entry(function.__globals__, *entry)
+        for name in (variables & stores.keys()) - function.__globals__.keys():
+            self._lookup(function.__globals__, name)
+
+    def _by_name(self, mapping: dict[Any, Any], always: Any = ()) -> None:
+        pending = []
+        for entry in entries(mapping):
+            if entry[1] in always:
+                self._entry(mapping, *entry)
+            else:
+                pending.append(entry)
+        self._unnamed.append((mapping, pending))
+
+    def _follow_names(self) -> None:
+        anything = bool(_INTROSPECTION & self.places.keys())
+        for mapping, pending in self._unnamed:
+            for place, entry in reversed(list(enumerate(pending))):
+                if entry[1] in self.places or (anything and not str(entry[1]).startswith("__")):
+                    self._entry(mapping, *pending.pop(place))
+
+    def _whole(self, mapping: dict[Any, Any], name: str) -> None:
+        self.guards.append(Guard(replay.DICT_LENGTH, mapping, position=len(mapping), name=name))
+        for entry in entries(mapping):
+            self._entry(mapping, *entry, name="" if name.startswith("_") else name)
+            self._queue.append((entry[1], name))
+
+    def _entry(self, mapping: dict[Any, Any], position: int, key: Any, value: Any, name: str = "") -> None:
+        name = name or (key if isinstance(key, str) else "")
+        self.guards.append(Guard(replay.ENTRY, mapping, key, position, value, name))
+        self._queue.append((value, name))
+
+    def _lookup(self, mapping: dict[str, Any], key: str, follow: bool = True) -> None:
+        self.guards.append(Guard(replay.LOOKUP, mapping, key, expected=mapping.get(key, ABSENT), name=key))
+        self._queue += [(mapping.get(key), key)] * follow
+
+    def _attribute(self, holder: object, key: str, name: str) -> None:
+        self.guards.append(Guard(replay.ATTRIBUTE, holder, key, expected=attribute(holder, key), name=name))
+        self._queue.append((attribute(holder, key), name))
+
+
+def is_setting(value: Any) -> bool:
+    """Return whether an optimizer reads this entry of a group live."""
+    numbers = value if type(value) in (tuple, list) and value else [value]
+    return all(isinstance(each, int | float | np.floating) and not isinstance(each, bool) for each in numbers)
+
+
+def _parts(item: Any) -> list[Any]:
+    """Return what a wrapper that cannot be changed holds."""
+    if isinstance(item, types.MethodType):
+        return [item.__func__, item.__self__]
+    if isinstance(item, types.BuiltinMethodType):
+        return [item.__self__]
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
+    if isinstance(item, property):
+        return [item.fget, item.fset]
+    return [item.__func__] if isinstance(item, staticmethod | classmethod) else []
+
+
+def _class_dict(kind: type) -> dict[str, Any]:
+    [members] = gc.get_referents(vars(kind))
+    return members
+
+
+def _random_state(source: Any) -> object:
+    if isinstance(source, np.random.Generator):
+        return repr(source.bit_generator.state)
+    if hasattr(source, "get_state"):
+        _, keys, *rest = source.get_state()
+        return keys.tobytes(), rest
+    return None if isinstance(source, random.SystemRandom) else source.getstate()
+
+
+@functools.lru_cache(maxsize=1024)
+def _mentions(code: types.CodeType) -> tuple[set[str], dict[str, Any], dict[str, Any]]:
+    """Return the globals that code uses, and the places of the names that it mentions and of those that it stores."""
+    variables: set[str] = set()
+    places: dict[str, Any] = {}
+    stores: dict[str, Any] = {}
+    for instruction in dis.get_instructions(code):
+        name, operation = instruction.argval, instruction.opname
+        if isinstance(name, types.CodeType):
+            inner = _mentions(name)
+            variables, places, stores = variables | inner[0], inner[1] | places, inner[2] | stores
+        elif isinstance(name, str) and "FAST" not in operation:
+            place = code.co_filename, (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
+            places.setdefault(name, place)
+            variables |= {name} if operation.endswith(("_GLOBAL", "_NAME")) else set()
+            stores |= {name: place} if operation.startswith(("STORE", "DELETE")) else {}
+    return variables, places, stores

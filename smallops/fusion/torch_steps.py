@@ -1,0 +1,132 @@
+"""The Python that a fused plan calls: for ops that are torch's, for results, and when a native step declines."""
+
+import bisect
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from smallops.fusion.graph import Layout, Node, Symbol, View, leaves, rebuilt
+from smallops.native.plan import SCRATCH_SLOT, Frame
+
+Builder = Callable[[Sequence[Any]], Any]  # from the objects that a step is given
+
+_below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # the plan itself counts the writes
+
+
+def builder(value: Any, places: dict[Any, int]) -> Builder:
+    """Return how to make a value again. `places` tells where each root's tensor is given, and `Symbol` the numbers."""
+    if isinstance(value, View):
+        at, (_, shape, strides), start = places[value.root], value.layout, value.start
+        if value.is_whole:
+            return lambda objects: objects[at]
+        return lambda objects: objects[at].as_strided(shape, strides, objects[at].storage_offset() + start)
+    if isinstance(value, Symbol):
+        return lambda objects: objects[places[Symbol]][1][value.place]
+    if isinstance(value, tuple | list | dict) and any(isinstance(each, View | Symbol) for each in leaves(value)):
+        parts = [builder(item, places) for item in (value.values() if isinstance(value, dict) else value)]
+        return lambda objects: rebuilt(value, [part(objects) for part in parts])
+    return lambda _: value
+
+
+def torch_call(node: Node, places: dict[Any, int]) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """Return a function that makes a node's call, and returns the new tensors."""
+    function: Any = node.function
+    args, kwargs = [builder(each, places) for each in node.args], builder(node.kwargs, places)
+    new = [place for place, root in enumerate(node.results) if root]
+    is_op = isinstance(function, torch._ops.OpOverload)
+    function = function._op if is_op else function
+
+    def call(*objects: Any) -> tuple[torch.Tensor, ...]:
+        with _below_autograd():
+            result = function(*[each(objects) for each in args], **kwargs(objects))
+        if isinstance(result, torch.Tensor) and len(node.results) == 1:
+            return (result,)
+        returned = list(leaves(result))
+        return tuple(returned[place] if len(returned) == len(node.results) else None for place in new)
+
+    return call
+
+
+class Home(NamedTuple):
+    """Where a root is while a plan runs. In the scratch slot it is only memory, and in any other a tensor."""
+
+    slot: int
+    offset: int = 0
+
+
+class Span(NamedTuple):
+    """The steps of one node."""
+
+    first: int
+    end: int
+    node: Node
+    homes: dict[Any, Home]
+    after_effects: bool
+
+
+def rescuer(spans: list[Span]) -> Callable[[int], bool]:
+    """Return the function that takes over when a step declines.
+
+    torch makes that one op, so it raises its own error or gives its own answer, and the plan goes on.
+    Only a call that has had no effects yet can be handed back whole.
+    """
+    firsts = [span.first for span in spans]
+
+    def rescue(address: int) -> bool:
+        frame = Frame(address)
+        span = spans[bisect.bisect_right(firsts, frame.next_step - 1) - 1]
+        node = span.node
+        if not node.fragment:
+            if not span.after_effects:
+                return False
+            if node.function is None:
+                raise ValueError(f"a value is outside what a distribution or a function allows, at {node.note}")
+            raise RuntimeError(f"{node.name} gave a result of another shape than when smallops.fuse recorded it")
+        objects, copies = [], {}
+        for root, home in span.homes.items():
+            if home.slot == SCRATCH_SLOT:  # a copy, since a traceback could keep it beyond the call
+                copies[root] = _copy_of(frame.slots[home.slot].data + home.offset, root.layout)
+            objects.append(
+                copies[root] if root in copies else ctypes.cast(frame.slots[home.slot].object, ctypes.py_object).value
+            )
+        places = {root: place for place, root in enumerate(span.homes)}
+        with _below_autograd():
+            for root, result in zip(node.makes, torch_call(node, places)(*objects), strict=True):
+                objects[places[root]].as_strided(result.shape, node.made_as[root].strides).copy_(result)
+        for root, copy in copies.items():
+            ctypes.memmove(
+                frame.slots[SCRATCH_SLOT].data + span.homes[root].offset, copy.data_ptr(), _size(root.layout)
+            )
+        frame.next_step = span.end
+        return True
+
+    return rescue
+
+
+def _size(layout: Layout) -> int:
+    return layout.extent * layout.dtype.itemsize
+
+
+def _copy_of(address: int, layout: Layout) -> torch.Tensor:
+    tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
+    ctypes.memmove(tensor.data_ptr(), address, _size(layout))
+    return tensor
+
+
+def output_view(view: View, inference: bool, tracked: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return how to make a returned tensor of its root's, where that is not the root's itself."""
+    build = builder(view, {view.root: 0})
+
+    def make(root: torch.Tensor) -> torch.Tensor:
+        if root.is_inference() == inference:
+            return build([root if tracked else root.detach()])
+        with torch.inference_mode(inference):
+            return build([root]).clone()
+
+    return make
+
+
+def number(symbol: Symbol) -> Callable[[Any], Any]:
+    return lambda numbers: numbers[1][symbol.place]

@@ -1,0 +1,86 @@
+"""What a recording needs in order to hold a backward pass and an optimizer's step."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch.autograd.function import BackwardCFunction
+
+from smallops import optim
+from smallops.dispatch import recording
+from smallops.fusion.graph import External, UnrecordableError
+from smallops.fusion.numbers import Tape
+from smallops.fusion.surroundings import is_setting
+from smallops.fusion.tracking import Tracker
+from smallops.optim.stepping import is_watched
+
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_STEPS = {kind.__base__: kind.step for kind in (optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop)}
+
+
+def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], accumulates: bool) -> None:
+    """Before a backward pass, make sure that all of it is torch's own ops, on a graph made in this call."""
+    if options.get("create_graph"):
+        raise UnrecordableError("it differentiates twice")
+    outside = {root.autograd[1] for root in tracker.externals}
+    pending = [getattr(each, "grad_fn", None) for each in outputs]
+    if None in pending:
+        raise UnrecordableError("it differentiates something that no op has made")
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            raise UnrecordableError(
+                f"it differentiates the Python function {type(node).__name__.removesuffix('Backward')}"
+            )
+        if node in outside:
+            raise UnrecordableError("it differentiates a graph that was made before the call")
+        if (leaf := getattr(node, "variable", None)) is not None:
+            if isinstance(tracker.root(leaf), External):
+                tracker.leaves.add(leaf)
+            if accumulates:
+                tracker.touch_gradient(leaf)
+            if any(getattr(leaf, name) for name in HOOKS):
+                raise UnrecordableError("a parameter has a gradient hook")
+        following = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= following
+        pending += following
+
+
+def live(tape: Tape, group: dict[str, Any]) -> dict[str, Any]:
+    """Return a group whose numbers are read from the real one at each call."""
+
+    def read(key: str, value: Any) -> Any:
+        if not isinstance(value, tuple | list):
+            return tape.compute(functools.partial(operator.getitem, group, key))
+        return [tape.compute(lambda place=place: group[key][place]) for place in range(len(value))]
+
+    return {key: read(key, value) if is_setting(value) else value for key, value in group.items()}
+
+
+@contextlib.contextmanager
+def intercepted(optimizers: list[Any]) -> Iterator[None]:
+    """Have torch's optimizers take smallops' step meanwhile: a trace of theirs would freeze the step count."""
+    originals = [(each, vars(each).get("step")) for each in optimizers if type(each) in _STEPS]
+    originals = [(each, step) for each, step in originals if step is None or hasattr(step, "_wrapped_by_lr_sched")]
+    for optimizer, _ in originals:
+        optimizer.step = functools.partial(_step, optimizer, optimizer.step, recording.current())
+    try:
+        yield
+    finally:
+        for optimizer, step in originals:
+            if step is None:
+                vars(optimizer).pop("step", None)
+            else:
+                optimizer.step = step
+
+
+def _step(optimizer: Any, original: Any, recorder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if recording.current() is not recorder or recorder.failure or is_watched(optimizer):
+        return original(*args, **kwargs)
+    if hasattr(original, "_wrapped_by_lr_sched") and not vars(optimizer).get("_opt_called"):
+        recorder.give_up("the scheduler has yet to see a step", for_now=True)
+        return original(*args, **kwargs)
+    return _STEPS[type(optimizer)](optimizer, *args, **kwargs)

@@ -1,0 +1,137 @@
+"""How torch's ops below autograd map to smallops' ops, or break down into others that do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smallops.dispatch.function import OpFunction
+from smallops.ops.functions import FUNCTIONS
+
+Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def _call(name: str, /, *args: Any, **kwargs: Any) -> Call:
+    return name, args, kwargs
+
+
+def _filled(name: str) -> Callable[..., Call]:
+    return lambda model, *args, dtype=None, **options: _call(name, *args, dtype=dtype or model.dtype, **options)
+
+
+def _index(indices: list[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if each is None else each for each in indices)
+
+
+def _loss(name: str) -> Callable[..., Call]:
+    return lambda a, b, reduction=1, *width: (
+        _call(name, a, b, _REDUCTIONS[reduction], *width)
+        if name.endswith("huber_loss")
+        else _call(name, a, b, None, None, _REDUCTIONS[reduction], *width)
+    )
+
+
+# Any other op goes by its own name, with the same arguments. Those that do not fit a function here go to torch.
+_RENAMED: dict[str, Callable[..., Call | None]] = {
+    "_is_all_true": lambda x: _call("all", x),
+    "_softmax": lambda x, dim, widen: None if widen else _call("softmax", x, dim),
+    "_log_softmax": lambda x, dim, widen: None if widen else _call("log_softmax", x, dim),
+    "_to_copy": lambda x, layout=None, **options: _call("to", x, copy=True, **options),
+    "linalg_vector_norm": lambda *args, **kwargs: _call("linalg.vector_norm", *args, **kwargs),
+    "sgn": lambda x: _call("sign", x),
+    "hardtanh": lambda x, low=-1, high=1: _call("clamp", x, low, high) if x.is_floating_point() else None,
+    "embedding": lambda table, indices, *_: _call("functional.embedding", indices, table),
+    "index": lambda x, indices: _call("getitem", x, _index(indices)),
+    "index_put_": lambda x, indices, value, add=False: None if add else _call("setitem", x, _index(indices), value),
+    "scalar_tensor": lambda value, dtype=None, **options: _call(
+        "full", (), value, dtype=dtype or torch.get_default_dtype(), **options
+    ),
+    "leaky_relu": lambda *args: _call("functional.leaky_relu", *args),
+    "leaky_relu_": lambda *args: _call("functional.leaky_relu", *args, inplace=True),
+    "elu": lambda x, alpha=1.0: _call("functional.elu", x, alpha),
+    "gelu": lambda x, **options: _call("functional.gelu", x, **options),
+    "silu": lambda x: _call("functional.silu", x),
+    "softplus": lambda *args: _call("functional.softplus", *args),
+    **{name: _loss(f"functional.{name}") for name in ("mse_loss", "smooth_l1_loss", "huber_loss")},
+    **{f"new_{name}": _filled(name) for name in ("zeros", "ones", "full")},
+}
+
+
+def translate(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[OpFunction, Any, dict[str, Any]] | None:
+    """Return the call of a smallops function that does what an ATen op would, if there is one."""
+    kwargs = (
+        {key: value for key, value in kwargs.items() if value or key != "pin_memory"}
+        if "pin_memory" in kwargs
+        else kwargs
+    )
+    try:
+        call = _RENAMED[name](*args, **kwargs) if name in _RENAMED else (name, args, kwargs)
+    except (TypeError, IndexError):
+        return None
+    function = call and (FUNCTIONS.get(call[0]) or FUNCTIONS.get(f"aten.{call[0]}"))
+    return (function, *call[1:]) if call and function else None
+
+
+# Breakdowns. Each gets arguments that torch has accepted, and may return None to leave the op whole.
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float) -> Any:
+    if training or mean is None:
+        return None
+    scale = (var + eps).rsqrt() if weight is None else weight * (var + eps).rsqrt()
+    shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
+    by_channel = (-1, *[1] * (x.dim() - 2))
+    return torch.addcmul(shift.view(by_channel), x, scale.view(by_channel)), x.new_empty(0), x.new_empty(0)
+
+
+def _mean_of(grad: Tensor, input: Tensor, reduction: int) -> Tensor:
+    return grad / input.numel() if reduction == 1 else grad
+
+
+def _placed(select: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def backward(grad: Tensor, shape: list[int], *place: Any) -> Tensor:
+        out = grad.new_zeros(shape)
+        select(out, *place).copy_(grad)
+        return out
+
+    return backward
+
+
+def _layer_norm_backward(
+    grad: Tensor, x: Tensor, shape: Any, mean: Tensor, scale: Tensor, weight: Any, _: Any, wanted: list[bool]
+) -> Any:
+    inner, standard = tuple(range(-len(shape), 0)), (x - mean) * scale
+    scaled = grad if weight is None else grad * weight
+    centred = scaled - scaled.mean(inner, True) - standard * (scaled * standard).mean(inner, True)
+    sums = (
+        lambda: centred * scale,
+        lambda: (grad * standard).reshape(-1, *shape).sum(0),
+        lambda: grad.reshape(-1, *shape).sum(0),
+    )
+    return tuple(each() if needed else None for each, needed in zip(sums, wanted, strict=True))
+
+
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = x.sigmoid()
+    return grad * gate * (1 + x * (1 - gate))
+
+
+BREAKDOWNS: dict[str, Callable[..., Any]] = {
+    "native_batch_norm": _batch_norm,
+    "_softmax_backward_data": lambda grad, y, dim, _: y * (grad - (grad * y).sum(dim, True)),
+    "_log_softmax_backward_data": lambda grad, y, dim, _: torch.addcmul(grad, y.exp(), grad.sum(dim, True), value=-1),
+    "mse_loss_backward": lambda grad, x, y, reduction: (x - y) * _mean_of(2 * grad, x, reduction),
+    "huber_loss_backward": lambda grad, x, y, how, delta: (x - y).clamp(-delta, delta) * _mean_of(grad, x, how),
+    "smooth_l1_loss_backward": lambda grad, x, y, how, beta: (
+        ((x - y) / beta).clamp(-1, 1) * _mean_of(grad, x, how) if beta > 0 else None
+    ),
+    "leaky_relu_backward": lambda grad, x, slope, _: torch.where(x > 0, grad, grad * slope),
+    "hardtanh_backward": lambda grad, x, low, high: grad.masked_fill((x <= low) | (x >= high), 0),
+    "softplus_backward": lambda grad, x, beta, limit: torch.where(x * beta > limit, grad, grad * (x * beta).sigmoid()),
+    "silu_backward": _silu_backward,
+    "select_backward": _placed(torch.ops.aten.select.int),
+    "slice_backward": _placed(torch.ops.aten.slice.Tensor),
+    "native_layer_norm_backward": _layer_norm_backward,
+}

@@ -1,0 +1,44 @@
+"""The elementwise ops of the backward pass. Only recordings reach them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from smallops.dispatch.op import Accuracy, sample
+from smallops.dispatch.values import Number, Tensor
+from smallops.kernels.floats import ONE, multiply_add
+from smallops.native.primitives import like
+from smallops.ops.elementwise import Map, elementwise
+from smallops.ops.registry import FLOATS
+
+_SHARED: dict[str, Any] = {"dtypes": FLOATS, "out": False}
+
+
+def _through_tanh(grad: Any, y: Any) -> Any:
+    return grad * multiply_add(-y, y, like(y, 1))
+
+
+def _through_sigmoid(grad: Any, y: Any) -> Any:
+    return grad * (ONE - y) * y
+
+
+def _through_threshold(grad: Any, x: Any, threshold: Any) -> Any:
+    return like(grad, 0) if x <= threshold else grad
+
+
+@elementwise("aten.tanh_backward", accuracy=Accuracy.ROUNDING, **_SHARED)
+def tanh_backward(grad_output: Tensor, output: Tensor) -> Map:
+    """The gradient through `tanh`."""
+    return Map(_through_tanh, grad_output, output)
+
+
+@elementwise("aten.sigmoid_backward", accuracy=Accuracy.ROUNDING, **_SHARED)
+def sigmoid_backward(grad_output: Tensor, output: Tensor) -> Map:
+    """The gradient through `sigmoid`."""
+    return Map(_through_sigmoid, grad_output, output)
+
+
+@elementwise("aten.threshold_backward", samples=lambda make: [sample(make(), make(), 0.5)], **_SHARED)
+def threshold_backward(grad_output: Tensor, input: Tensor, threshold: Number, /) -> Map:
+    """The gradient through `relu`."""
+    return Map(_through_threshold, grad_output, input, threshold)

@@ -1,0 +1,95 @@
+"""How the tests compare a fused function with the same function as written."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+
+import smallops
+from tests.support import NATIVE, duplicate
+
+CLOSE = {"rtol": 2e-5, "atol": 2e-5, "equal_nan": True}
+
+
+def observe(function, args, kwargs, seed):
+    args, kwargs = tree_map(duplicate, (args, kwargs))
+    torch.manual_seed(seed)
+    result = function(*args, **kwargs)
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    return result, tensors, torch.get_rng_state()
+
+
+def form(result, tensors):
+    leaves, structure = tree_flatten(result)
+    found = [each for each in leaves if isinstance(each, torch.Tensor)]
+    memory = [each.untyped_storage()._cdata for each in (*found, *tensors)]
+    layouts = [
+        (each.shape, [stride for size, stride in zip(each.shape, each.stride(), strict=True) if size > 1])
+        for each in found
+    ]
+    return {
+        "structure": (structure, list(map(type, leaves))),
+        "layouts": layouts,
+        "autograd": [(each.requires_grad, each.is_inference()) for each in found],
+        "aliases": [memory.index(each) for each in memory],
+        "is argument": [[each is tensor for tensor in tensors] for each in found],
+        "versions": [each.is_inference() or each._version for each in tensors],
+    }
+
+
+def values(result):
+    return [each for each in tree_leaves(result) if not isinstance(each, str)]
+
+
+def check(function, *args, in_torch=(), **kwargs):
+    """Assert that fusing changes nothing, that only the ops `in_torch` are torch's, and that it records once."""
+    fused, seen = smallops.fuse(function, strict=True), []
+    for seed in (0, 0, 1):
+        expected = observe(function, args, kwargs, seed)
+        with replayed() if seen else contextlib.nullcontext():
+            actual = observe(fused, args, kwargs, seed)
+        assert_close(values(actual), values(expected), **CLOSE)
+        assert form(*actual[:2]) == form(*expected[:2])
+        seen.append(actual)
+    assert_close(values(seen[0]), values(seen[1]), rtol=0, atol=0, equal_nan=True)
+    if NATIVE:
+        steps = smallops.explain(fused, *args, **kwargs).steps
+        assert {step.op for step in steps if step.route == "torch"} == set(in_torch), steps
+    return fused
+
+
+@contextlib.contextmanager
+def recordings():
+    """Give a list that gains an item for each call in the block that is recorded."""
+    made, original = [], smallops.fusion.fused.Fused._record
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(smallops.fusion.fused.Fused, "_record", lambda *args: made.append(1) or original(*args))
+        yield made
+
+
+@contextlib.contextmanager
+def replayed():
+    """Assert that each call in the block is a replay."""
+    with smallops.profile() as profile, recordings() as made:
+        yield
+    assert not made
+    routes = {decision.route for (name, decision) in profile._tally.calls if name.startswith("fuse")}
+    assert routes == {"numba" if NATIVE else "torch"}, f"\n{profile}"
+
+
+@contextlib.contextmanager
+def warns_once(reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+    caught[:] = [each for each in caught if "smallops" in str(each.message)]
+    assert len(caught) == NATIVE, [str(each.message) for each in caught]
+    assert not caught or reason in str(caught[0].message)
+
+
+def twins(value):
+    return value, copy.deepcopy(value)

@@ -1,0 +1,147 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import tensor
+
+import smallops
+import spans
+from smallops.fusion import kernel as kernel_module
+from tests.fusion.support import check, warns_once
+
+SHIFT = 1
+
+
+@smallops.kernel
+def running_total(x, out, scale=1.0):
+    total = 0.0
+    for row in range(x.shape[0]):
+        line = out[row]
+        for column in range(x.shape[1]):
+            total += scale * x[row, column]
+            line[column] = total
+    return total, out[0], np.arange(2)
+
+
+@smallops.kernel
+def pick(x, index):
+    return x[index:] + x[index] + SHIFT
+
+
+def test_it_works_on_the_tensors_own_memory():
+    x, out = torch.arange(6.0).view(3, 2).T, torch.zeros(2, 6)[:, ::2]
+    for calls in (1, 2):
+        total, first, numbers = running_total(x, out=out, scale=2.0)
+        assert (total, out.tolist(), numbers.tolist()) == (30, [[0, 4, 12], [14, 20, 30]], [0, 1])
+        assert (x._version, out._version) == (0, calls)
+    assert first.equal(out[0])
+    assert first.data_ptr() != out.data_ptr()
+    assert all(each.untyped_storage().resizable() for each in (x, out, first))
+
+
+def test_writes_of_every_kind_are_counted():
+    @smallops.kernel
+    def fill(x):
+        x[:] = 1
+
+    @smallops.kernel
+    def indirect(a, b, c, d):
+        fill(b)
+        c += a
+        d.sort()
+
+    tensors = [torch.zeros(2) for _ in range(4)]
+    indirect(*tensors)
+    assert [each._version for each in tensors[1:]] == [1, 1, 1]
+    loss = (torch.ones(2, requires_grad=True) * tensors[0]).sum()
+    fill(tensors[0])
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_bounds_are_checked():
+    with pytest.raises(IndexError):
+        pick(torch.ones(3), 3)
+    with pytest.raises(IndexError):
+        running_total(torch.ones(2, 2), out := torch.zeros(1, 2))
+    assert out._version == 1
+    assert smallops.kernel(check_bounds=False)(pick.__wrapped__)(torch.ones(2), 1).tolist() == [3]
+
+
+def test_what_it_refuses():
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"pick\(\): x requires grad"):
+        pick(x, 0)
+    with torch.no_grad():
+        assert pick(x, 2).tolist() == [3]
+    with pytest.raises(TypeError, match="x must be a plain"):
+        pick(torch.ones(3).half(), 0)
+    with pytest.raises(RuntimeError, match="traced"):
+        torch.vmap(lambda row: pick(row, 0))(torch.ones(2, 2))
+    with torch.inference_mode():
+        frozen = torch.ones(1, 1)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        running_total(torch.ones(1, 1), frozen)
+    short = torch.ones(100)
+    short.untyped_storage().resize_(4)
+    with pytest.raises(RuntimeError, match="x reaches beyond"):
+        pick(short, 0)
+
+
+def test_awkward_tensors_and_a_changed_global(monkeypatch):
+    assert pick(tensor([1 + 2j]).conj().imag, 0).tolist() == [-3]
+    original = torch.zeros(1, 1)
+    running_total(torch.ones(1, 1), torch._lazy_clone(original))
+    assert original == 0
+    monkeypatch.setitem(globals(), "SHIFT", 10)
+    assert pick(tensor([1]), 0).tolist() == [12]
+    assert pickle.loads(pickle.dumps(pick)) is pick
+    assert torch.compile(lambda x: pick(x + 1, 0) * 2, backend="eager")(tensor([0])).tolist() == [24]
+
+
+def test_a_tensor_elsewhere_crosses_once_each_way(monkeypatch):
+    x, crossings = torch.ones(2, 2), []
+    running_total(x.clone(), x.clone())
+    monkeypatch.setattr(kernel_module, "is_plain", lambda _: False)
+    monkeypatch.setattr(kernel_module, "to_host", lambda each: crossings.append(each) or each.clone())
+    running_total(x, x)
+    assert (len(crossings), x._version, x.tolist()) == (1, 1, [[1, 2], [3, 4]])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu():
+    out = torch.zeros(1, 2, device="cuda")
+    _, first, _ = running_total(torch.ones(1, 2, device="cuda"), out)
+    assert first.is_cuda
+    assert out.tolist() == [[1, 2]]
+
+
+def test_inside_a_fused_function():
+    @smallops.kernel
+    def clear_negatives(x):
+        for at in range(len(x)):
+            x[at] = max(x[at], 0)
+
+    @smallops.kernel
+    def positives(x):
+        return x[x > 0]
+
+    check(
+        lambda x: (clear_negatives(y := x * 2), clear_negatives(x), y + 1)[2],
+        tensor([1.0, -1]),
+        in_torch=["clear_negatives"],
+    )
+    fused = check(lambda x: positives(x - 1) * 2, tensor([3.0, 0]), in_torch=["positives"])
+    assert fused(tensor([3.0, 4])).tolist() == [4, 6]
+    with warns_once("may change shape"):
+        smallops.fuse(lambda x: positives(x.add_(1)))(torch.ones(2))
+
+
+@pytest.mark.parametrize("suppress", [False, True])
+@pytest.mark.parametrize("sort", [False, True])
+def test_span_selection(suppress, sort):
+    torch.manual_seed(0)
+    scores, starts, ends, _ = spans.candidates(4, 30)
+    args = scores.round(decimals=1), starts, ends, tensor([0, 5, 30, 12]), suppress, sort
+    assert spans.select_spans(*args).equal(spans.select_spans_by_item(*args))

@@ -1,0 +1,208 @@
+"""What a recording cannot follow, and what it cannot even see. docs/fuse.md lists the same."""
+
+import itertools
+import os
+import queue
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import smallops
+from tests.fusion.support import warns_once
+from tests.support import NATIVE, run_python
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def branches(x):
+    if x.sum() > 0:
+        return x + 1
+    return x - 1
+
+
+def catches(x):
+    try:
+        return torch.ones(3)[x.long()]
+    except IndexError:
+        return x
+
+
+def reseeds(x):
+    torch.manual_seed(3)
+    return x + torch.rand(2)
+
+
+def assigns_data(x):
+    x.data = x + 1
+    return x
+
+
+def under_autocast(x):
+    with torch.autocast("cpu"):
+        return x[None] @ x[:, None]
+
+
+def stateful():
+    state = torch.zeros(2)
+
+    def step(x):
+        nonlocal state
+        state = state + x
+        return state
+
+    return step
+
+
+def from_a_queue():
+    waiting = queue.SimpleQueue()
+    for n in range(9):
+        waiting.put(torch.full((2,), n))
+    return lambda x: x + waiting.get()
+
+
+def counting():
+    counter = itertools.count()
+    return lambda x: x + next(counter)
+
+
+# Each maker gives a fresh function, since some have state.
+NOTICED = {
+    "reads the value": lambda: branches,
+    "reads the value of": lambda: lambda x: x * x.max().item(),
+    "`.tolist`": lambda: lambda x: x * sum(x.tolist()),
+    "`.numpy`": lambda: lambda x: x * float(x.numpy().sum()),
+    "list of tensors": lambda: lambda x: torch.tensor([x[0], x[1]]),
+    "depends on values": lambda: lambda x: x[x > 0],
+    "of a NumPy array": lambda: lambda x: x + torch.from_numpy(np.ones(2)),
+    "uses a NumPy array": lambda: lambda x: x + torch.as_tensor(np.ones(2)),
+    "(random)": lambda: lambda x: x + random.random() + np.random.rand(),
+    "catches an error": lambda: catches,
+    "manual_seed": lambda: reseeds,
+    "assigns to `.data`": lambda: assigns_data,
+    "changes the shape": lambda: lambda x: x.unsqueeze_(0) + 1,
+    "autocast": lambda: under_autocast,
+    "function transform": lambda: torch.vmap(torch.neg),
+    "requires grad": lambda: nn.Linear(2, 2),
+    "(state)": stateful,
+    "cannot watch": from_a_queue,
+    "iterator": counting,
+    "cannot make again": lambda: lambda x: torch.distributions.Normal(x, 1.0),
+    "another dtype": lambda: lambda x: (x + 1).view(torch.int32) + 1,
+}
+
+
+def outcomes(function):
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    results = [function(torch.tensor([value, 1.0])) for value in (7.0, -2.0, 1.0, -3.0)]
+    return [each.mean if isinstance(each, torch.distributions.Normal) else each for each in results]
+
+
+@pytest.mark.parametrize("reason", NOTICED)
+def test_what_cannot_be_recorded_runs_as_written(reason):
+    def make():
+        torch.manual_seed(0)
+        return NOTICED[reason]()
+
+    with warns_once(reason):
+        assert_close(outcomes(smallops.fuse(make())), outcomes(make()))
+    if NATIVE:
+        with pytest.raises(RuntimeError, match="cannot be recorded"):
+            outcomes(smallops.fuse(make(), strict=True))
+
+
+@pytest.mark.native
+def test_the_warning_names_the_line():
+    with warns_once("test_limits.py") as caught:
+        outcomes(smallops.fuse(branches))
+    assert (caught[0].filename, caught[0].lineno) == (__file__, branches.__code__.co_firstlineno + 1)
+
+
+@pytest.mark.parametrize(
+    ("argument", "reason"),
+    [
+        (np.ones(2), "NumPy array"),
+        (torch.ones(2).half(), "dtype"),
+        (torch.ones(2).to_sparse(), "not a plain, dense CPU tensor"),
+        (torch.ones(2).as_subclass(Subclass), "subclass"),
+        ([torch.ones(1)] * 300, "too many arguments"),
+    ],
+)
+def test_arguments_that_cannot_be_recorded(argument, reason):
+    fused = smallops.fuse(lambda x: x * 2)
+    with warns_once(reason):
+        for _ in range(3):
+            assert type(fused(argument)) is type(argument)
+            assert_close(fused(argument), argument * 2)
+
+
+def test_a_change_to_an_argument_container_happens_at_every_call():
+    fused = smallops.fuse(lambda batch: batch.update(y=batch["x"] + 1))
+    with warns_once("an argument"):
+        for _ in range(3):
+            fused(batch := {"x": torch.ones(1)})
+            assert batch["y"] == 2
+
+
+@pytest.mark.native
+class TestWhatItCannotSee:
+    """Each of these gives a stale answer without a warning. `SMALLOPS_CHECK=1` finds those that change a result."""
+
+    def test_output_happens_only_while_recording(self, capsys):
+        fused = smallops.fuse(lambda x: print("called") or x + 1)
+        fused(torch.ones(1)), fused(torch.ones(1))
+        assert capsys.readouterr().out == "called\n"
+
+    def test_the_world_outside_python_is_read_once(self, monkeypatch):
+        fused = smallops.fuse(lambda x: x * len(os.environ["SMALLOPS_TEST_TEXT"]))
+        for text in ("a", "abc"):
+            monkeypatch.setenv("SMALLOPS_TEST_TEXT", text)
+            assert fused(torch.ones(1)) == 1
+
+    def test_patches_to_libraries_are_missed(self, monkeypatch):
+        fused = smallops.fuse(lambda x: torch.relu(x))
+        fused(torch.ones(1))
+        monkeypatch.setattr(torch, "relu", torch.neg)
+        assert fused(torch.ones(1)) == 1
+
+    def test_the_check_finds_a_stale_result_and_passes_the_rest(self):
+        program = """
+            import os, torch, smallops
+            x, net = torch.ones(3), torch.nn.Linear(3, 3)
+            optimizer = smallops.optim.Adam(net.parameters())
+
+            @smallops.fuse(strict=True)
+            def learn(x):
+                optimizer.zero_grad()
+                net(x.add_(torch.rand(3))).sum().backward()
+                optimizer.step()
+
+            with smallops.profile() as profile:
+                for _ in range(5):
+                    learn(x), smallops.mul_(x, 0.5), smallops.rl.sample_categorical(x)
+            assert optimizer.state[net.bias]["step"] == 5 and x._version == 10
+            assert profile.routes["numba"] >= 12, profile
+
+            def fails(call):
+                try:
+                    call()
+                except AssertionError as error:
+                    print(str(error).splitlines()[0])
+
+            stale = smallops.fuse(lambda x: x * len(os.environ["TEXT"]))
+            stale(x)
+            os.environ["TEXT"] = "abc"
+            fails(lambda: stale(x))
+            smallops.neg._twin = torch.abs
+            fails(lambda: smallops.neg(x))
+        """
+        lines = run_python(program, SMALLOPS_CHECK="1", TEXT="a").stdout.splitlines()
+        assert [line.partition(".")[0] for line in lines] == [
+            "smallops' fuse(<lambda>) disagrees with torch about a result",
+            "smallops' neg disagrees with torch about a result",
+        ]

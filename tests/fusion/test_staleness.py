@@ -1,0 +1,260 @@
+"""A recording is never used once something that it relies on has changed."""
+
+import dataclasses
+import functools
+import gc
+import math
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import smallops
+from smallops.fusion.fused import MAX_RECORDINGS
+from tests.fusion.support import CLOSE, recordings, replayed, warns_once
+from tests.support import NATIVE
+
+GAIN = 2.0
+SETTINGS = {"shifts": [1.0, 2.0]}
+X = torch.linspace(-1, 1, 6).view(2, 3)
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+def helper(x):
+    return x * GAIN + SETTINGS["shifts"][1]
+
+
+@dataclasses.dataclass(slots=True)
+class Options:
+    power: int = 2
+
+
+class Network(nn.Module):
+    floor = -5.0
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU(0.1), nn.BatchNorm1d(3), nn.Linear(3, 2))
+        self.temperature, self.options, self.config = 1.0, Options(), types.SimpleNamespace(offset=0.0)
+        self.mask, self.table, self.tags = torch.ones(2), np.array([1.0]), set()
+        self.activation, self.unrelated = functools.partial(torch.clamp, max=9.0), 0
+
+    @property
+    def bias(self):
+        return self.config.offset + float(self.table[0]) + len(self.tags)
+
+    def forward(self, x):
+        y = helper(self.layers(x) / self.temperature) ** self.options.power * self.mask + self.bias
+        return self.activation(y).clamp(min=self.floor)
+
+
+CHANGES = {
+    "weights": lambda net, _: net.layers[0].weight.mul_(2),
+    "data": lambda net, _: setattr(net.layers[0].weight, "data", torch.ones(3, 3)),
+    "data of another layout": lambda net, _: setattr(net.layers[0].weight, "data", net.layers[0].weight.data.T),
+    "shared memory": lambda net, _: net.share_memory().layers[3].bias.add_(1),
+    "parameter": lambda net, _: setattr(net.layers[0], "weight", nn.Parameter(torch.ones(3, 3))),
+    "no bias": lambda net, _: setattr(net.layers[3], "bias", None),
+    "buffer": lambda net, _: setattr(net.layers[2], "running_mean", torch.ones(3)),
+    "submodule": lambda net, _: net.layers.__setitem__(1, nn.Tanh()),
+    "added module": lambda net, _: net.layers.append(nn.Sigmoid()),
+    "deleted module": lambda net, _: net.layers.__delitem__(1),
+    "training": lambda net, _: net.train(),
+    "number on a module": lambda net, _: setattr(net, "temperature", 2.0),
+    "number on a stock module": lambda net, _: setattr(net.layers[2], "eps", 0.5),
+    "tensor attribute": lambda net, _: setattr(net, "mask", torch.zeros(2)),
+    "slot": lambda net, _: setattr(net.options, "power", 3),
+    "through a property": lambda net, _: setattr(net.config, "offset", 1.0),
+    "array": lambda net, _: net.table.fill(2),
+    "set": lambda net, _: net.tags.add(1),
+    "partial": lambda net, _: net.activation.keywords.update(max=0.0),
+    "shadowed class attribute": lambda net, _: setattr(net, "floor", 20.0),
+    "class attribute": lambda _, patch: patch.setattr(Network, "floor", 20.0),
+    "forward": lambda net, _: setattr(net.layers[1], "forward", torch.sin),
+    "class": lambda net, _: setattr(net.layers[1], "__class__", nn.Tanh),
+    "global": lambda _, patch: patch.setitem(globals(), "GAIN", 3.0),
+    "inside a global": lambda _, patch: patch.setitem(SETTINGS, "shifts", [0.0, 0.0]),
+    "helper": lambda _, patch: patch.setitem(globals(), "helper", torch.neg),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_changes_are_noticed(name, monkeypatch):
+    torch.manual_seed(0)
+    net = Network().eval()
+    fused = smallops.fuse(net, strict=True)
+    before = fused(X)
+    net.unrelated += 1
+    with replayed():
+        fused(X)
+    CHANGES[name](net, monkeypatch)
+    assert_close(fused(X), net(X), **CLOSE)
+    with replayed():
+        assert_close(fused(X), net(X), **CLOSE)
+    assert not before.allclose(net(X))
+
+
+def test_closures_and_alternating_states():
+    scale, net = 1.0, nn.Dropout(1.0)
+    fused = smallops.fuse(lambda x: net(x) * scale + scale, strict=True)
+    with recordings() as made:
+        for scale, training in [(1.0, True), (2.0, True), (2.0, False)] * 30:
+            net.train(training)
+            assert_close(fused(X), net(X) * scale + scale)
+    assert len(made) == 3 * NATIVE
+
+
+@pytest.mark.parametrize("kind", ["register_forward_hook", "register_forward_pre_hook", "global"])
+def test_hooks_run_at_every_call(kind, capsys):
+    net = nn.Sequential(nn.Linear(3, 2))
+    fused = smallops.fuse(net)
+    fused(X)
+    register = nn.modules.module.register_module_forward_hook if kind == "global" else getattr(net[0], kind)
+    with register(lambda module, *_: print(end="x" * (module is not net))), warns_once("has a hook"):
+        for _ in range(3):
+            fused(X)
+    assert capsys.readouterr().out == "xxx"
+    with replayed():
+        fused(X)
+
+
+def test_arguments_that_alias_differently():
+    weight = torch.ones(4)
+
+    def program(a, b):
+        a.add_(b)
+        weight.mul_(2)
+        return a + b + weight + (a is b)
+
+    def run(function, choose):
+        weight.fill_(1)
+        memory = torch.arange(8.0)
+        try:
+            return function(*choose(memory)), memory, weight.clone()
+        except RuntimeError as error:
+            return torch.tensor(len(str(error)))
+
+    choices = [
+        lambda m: (m[:4], m[4:]),
+        lambda m: (same := m[:4], same),
+        lambda m: (m[:4], m[:4]),
+        lambda m: (m[:4], m[1:5]),
+        lambda m: (weight, m[:4]),
+        lambda m: (m[:4], weight),
+    ]
+    for first in choices:
+        fused = smallops.fuse(program, strict=True)
+        for choose in (first, *choices):
+            assert_close(run(fused, choose), run(program, choose))
+
+
+def with_epsilon(x, epsilon, steps=0):
+    chance = max(0.05, 1 - epsilon * 2)
+    noisy = (
+        torch.lerp(x, x.clamp(-epsilon, 0.9), epsilon) * (1 - epsilon) + torch.full((3,), chance) + epsilon / (x + 2)
+    )
+    return noisy.cosh().sub_(steps % 7, alpha=epsilon) + torch.tensor(epsilon), steps + 1, x.add(epsilon).lgamma()
+
+
+@pytest.mark.parametrize("kind", [float, np.float64, np.float32])
+def test_a_number_that_changes_is_neither_frozen_nor_recorded_again(kind):
+    program = (
+        with_epsilon if kind is float else lambda x, epsilon, steps: (x * (1 - epsilon)).clamp(max=epsilon) + steps
+    )
+    fused = smallops.fuse(program, strict=True)
+    with recordings() as made:
+        for step in range(200):
+            epsilon = kind(0.99**step * 0.8)
+            assert_close(fused(X, epsilon, steps=step), program(X, epsilon, steps=step), **CLOSE)
+    assert len(made) <= 3  # frozen, with stand-ins, and once more when `max` chooses the other way
+
+
+def test_numbers_that_happen_to_be_equal_are_told_apart():
+    def program(x, low):
+        return x.clamp(low, 0.5) + nn.functional.dropout(x, low, training=False)
+
+    fused = smallops.fuse(program)
+    for low in (0.1, 0.5, 0.2, 0.3):
+        assert_close(fused(X, low), program(X, low))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [lambda x, n: x * math.exp(n / 100), lambda x, n: x.repeat(9, 1)[n % 18], lambda x, n: x + len(range(n))],
+)
+def test_a_changing_number_that_is_used_as_a_plain_value(program):
+    fused = smallops.fuse(program)
+    with warns_once("plain Python value") as caught, recordings() as made:
+        for n in range(100):
+            assert_close(fused(X, n), program(X, n))
+    assert len(made) < 12
+    assert all(each.lineno == program.__code__.co_firstlineno for each in caught)
+
+
+def test_no_stand_in_is_left_behind():
+    holder, history = types.SimpleNamespace(last=None), []
+
+    def program(x, rate):
+        holder.last = rate * 2
+        history.append(rate)
+        return x * rate
+
+    fused = smallops.fuse(program)
+    with warns_once("changes Python state"):
+        for rate in (1.0, 2.0, 3.0):
+            fused(X, rate)
+            assert {type(each) for each in (holder.last, *history)} == {float}
+
+
+def test_a_variable_that_keeps_changing():
+    step = 0
+    fused = smallops.fuse(lambda x: x + step)
+    with warns_once("`step` keeps changing"), recordings() as made:
+        for step in range(100):
+            assert fused(X).equal(X + step)
+    assert len(made) < 12
+
+
+def test_the_cache_of_shapes_is_bounded():
+    fused = smallops.fuse(lambda x: x.sum())
+    with warns_once("keep changing in shape"), recordings() as made:
+        assert [fused(torch.ones(n)).item() for n in range(1, 300)] == list(range(1, 300))
+    assert len(fused._plans) <= MAX_RECORDINGS
+    assert len(made) < 80
+
+
+def test_thresholds_and_grad_mode_are_followed():
+    net = nn.Linear(3, 2)
+    fused = smallops.fuse(net)
+    fused(X)
+    with smallops.thresholds.override(numba=0):
+        assert [step.route for step in smallops.explain(fused, X).steps] == ["torch"] * NATIVE
+    with torch.enable_grad(), warns_once("requires grad"):
+        assert all(fused(X).grad_fn for _ in range(3))
+    net.requires_grad_(False)
+    with torch.enable_grad():
+        fused(X)
+        with replayed():
+            assert not fused(X).requires_grad
+
+
+def test_a_fused_function_can_be_collected():
+    net = nn.Linear(3, 2)
+    fused, weight, x = smallops.fuse(net), weakref.ref(net.weight), torch.ones(3)
+    argument = weakref.ref(x)
+    fused(x), fused(x)
+    del x
+    gc.collect()
+    assert argument() is None
+    del net, fused
+    gc.collect()
+    assert weight() is None

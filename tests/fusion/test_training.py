@@ -1,0 +1,283 @@
+"""Fused training steps leave all that eager ones would."""
+
+import copy
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import smallops
+from smallops import rl
+from tests.fusion.support import recordings, replayed, warns_once
+from tests.support import NATIVE
+
+
+def setup(make_optimizer=torch.optim.Adam, layers=None):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 8), *copy.deepcopy(layers or [nn.Tanh()]), nn.Linear(8, 3))
+    return types.SimpleNamespace(net=net, optimizer=make_optimizer(net.parameters()))
+
+
+def batch(seed):
+    torch.manual_seed(seed)
+    return torch.randn(6, 4), torch.randn(6, 3)
+
+
+def state(model):
+    params = list(model.net.parameters())
+    tensors = [*params, *model.net.buffers(), *(t for each in model.optimizer.state.values() for t in each.values())]
+    grads = [each.grad for each in params]
+    return {
+        "values": [*tensors, *grads, torch.get_rng_state()],
+        "versions": [each._version for each in tensors],
+        "strides": [each is not None and each.stride() for each in grads],
+    }
+
+
+def compare(make_step, make_model=setup, calls=7, between=None, strict=True, most_recordings=3, in_torch=()):
+    ours, theirs = make_model(), make_model()
+    fused, plain = smallops.fuse(make_step(ours), strict=strict), make_step(theirs)
+    with recordings() as made:
+        for call in range(calls):
+            outcomes = []
+            for model, step in ((ours, fused), (theirs, plain)):
+                outcomes.append((step(*batch(call)), state(model)))
+                if between:
+                    outcomes[-1] = copy.deepcopy(outcomes[-1])
+                    between(model, call)
+            assert_close(*outcomes, rtol=1e-4, atol=2e-5)
+    assert len(made) <= most_recordings
+    if strict and NATIVE:
+        steps = smallops.explain(fused, *batch(0)).steps
+        assert {step.op for step in steps if step.route == "torch"} == set(in_torch)
+        assert steps
+    return fused, ours
+
+
+def trainer(loss=functional.mse_loss, clip=None, set_to_none=True):
+    def make(model):
+        def step(x, y):
+            model.optimizer.zero_grad(set_to_none)
+            value = loss(model.net(x), y)
+            value.backward()
+            norm = clip(model.net.parameters(), 0.1) if clip else None
+            model.optimizer.step()
+            return value.detach(), norm
+
+        return step
+
+    return make
+
+
+@pytest.mark.parametrize("library", [torch.optim, smallops.optim])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {}),
+        ("AdamW", {"amsgrad": True}),
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9}),
+        ("RMSprop", {"centered": True}),
+    ],
+)
+def test_optimizers_with_a_schedule(library, name, options):
+    def make_model():
+        model = setup(lambda params: getattr(library, name)(params, lr=0.01, **options))
+        model.schedule = torch.optim.lr_scheduler.ExponentialLR(model.optimizer, 0.7)
+        return model
+
+    compare(trainer(), make_model, between=lambda model, _: model.schedule.step())
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    "clip",
+    [
+        nn.utils.clip_grad_norm_,
+        nn.utils.clip_grad_value_,
+        smallops.optim.clip_grad_norm_,
+        smallops.optim.clip_grad_value_,
+    ],
+)
+def test_clipping(clip, set_to_none):
+    compare(trainer(clip=clip, set_to_none=set_to_none))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.ReLU(), nn.Sigmoid(), nn.LeakyReLU(), nn.SiLU(), nn.Softplus(), nn.Hardtanh(), nn.LayerNorm(8), nn.Softmax(1)],
+    ids=str,
+)
+def test_backward_kernels_of_layers(layer):
+    compare(trainer(), lambda: setup(lambda params: torch.optim.SGD(params, 0.5), [layer]))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        functional.smooth_l1_loss,
+        functional.huber_loss,
+        lambda x, y: (x[:, 0] * x[1:3].sum() - y[:, 1]).abs().clamp(max=1).sum(),
+        lambda x, y: -torch.distributions.Categorical(logits=x).log_prob(y.argmax(1)).mean(),
+        lambda x, y: (rl.categorical_log_prob(x, y.argmax(1)) + rl.categorical_entropy(x)).mean(),
+        lambda x, y: rl.sample_tanh_normal(x, x.exp(), rsample=True, event_dims=1)[1].mean(),
+        lambda x, y: torch.minimum(x, y).max(1).values.sum(),
+    ],
+)
+def test_backward_kernels_of_losses(loss):
+    ours, theirs = (setup(lambda params: torch.optim.SGD(params, 0.1)) for _ in range(2))
+    fused, plain = smallops.fuse(trainer(loss)(ours), strict=True), trainer(loss)(theirs)
+    for call in range(4):
+        assert_close((fused(*batch(call)), state(ours)), (plain(*batch(call)), state(theirs)), rtol=1e-4, atol=2e-5)
+    with replayed():
+        fused(*batch(0))
+
+
+def test_buffers_and_random_draws():
+    layers = [nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.2)]
+    in_torch = {"native_batch_norm", "native_batch_norm_backward", "bernoulli_"}
+    compare(trainer(), lambda: setup(lambda params: torch.optim.SGD(params, 0.1), layers), in_torch=in_torch)
+
+
+def test_accumulating_gradients():
+    def make(model):
+        return lambda x, y: functional.mse_loss(model.net(x), y).backward()
+
+    def between(model, call):
+        if call % 3 == 2:
+            model.optimizer.step()
+            model.optimizer.zero_grad()
+
+    compare(make, calls=10, between=between)
+
+
+def test_updating_by_hand():
+    def make(model):
+        def step(x, y):
+            grads = torch.autograd.grad(functional.mse_loss(model.net(x), y), list(model.net.parameters()))
+            for param, grad in zip(model.net.parameters(), grads, strict=True):
+                param.data -= 0.1 * grad
+
+        return step
+
+    compare(make)
+
+
+def test_mixing_with_eager_steps_and_checkpoints():
+    def between(model, call):
+        if call == 3:
+            trainer()(model)(*batch(99))
+        if call == 5:
+            model.optimizer.load_state_dict(copy.deepcopy(model.optimizer.state_dict()))
+        if call == 7:
+            model.optimizer.param_groups[0].update(weight_decay=0.5, betas=(0.5, 0.6))
+        if call == 9:
+            model.net[0].requires_grad_(False)
+
+    compare(trainer(), calls=13, between=between, most_recordings=7)
+
+
+def test_several_optimizers():
+    def make_model():
+        model = setup()
+        model.critic = nn.Linear(3, 1)
+        model.target, model.other = copy.deepcopy(model.critic), smallops.optim.Adam(model.critic.parameters())
+        return model
+
+    def make(model):
+        def step(x, y):
+            model.other.zero_grad()
+            with torch.no_grad():
+                goal = model.target(y) + 1
+            functional.mse_loss(model.critic(y), goal).backward()
+            model.other.step()
+            model.critic.requires_grad_(False)
+            model.optimizer.zero_grad()
+            model.critic(model.net(x)).mean().backward()
+            model.optimizer.step()
+            model.critic.requires_grad_(True)
+            rl.polyak_update_(model.target, model.critic, 0.1)
+            return model.target.weight.detach().clone(), model.critic.weight.grad.clone()
+
+        return step
+
+    compare(make, make_model)
+
+
+def test_a_step_with_a_closure():
+    def make(model):
+        def step(x, y):
+            def closure():
+                model.optimizer.zero_grad()
+                (loss := functional.mse_loss(model.net(x), y)).backward()
+                return loss
+
+            return model.optimizer.step(closure).detach()
+
+        return step
+
+    compare(make)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x * 2
+
+    @staticmethod
+    def backward(_, grad):
+        return grad * 2
+
+
+def with_hook(x, y):
+    x.register_hook(lambda grad: grad * 2)
+    return functional.mse_loss(x, y)
+
+
+def twice(x, y):
+    [grad] = torch.autograd.grad(functional.mse_loss(x, y), x, create_graph=True)
+    return grad.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("make", "make_model", "reason"),
+    [
+        (trainer(lambda x, y: Doubling.apply(x).sum()), setup, "Python function Doubling"),
+        (trainer(with_hook), setup, "register_hook"),
+        (trainer(twice), setup, "differentiates twice"),
+        (lambda model: lambda x, y: model.net(x).sum(), setup, "requires grad"),
+        (trainer(), lambda: setup(torch.optim.Adagrad), "of another kind"),
+    ],
+)
+def test_what_runs_as_written(make, make_model, reason):
+    with warns_once(reason):
+        compare(make, make_model, strict=False, most_recordings=4)
+
+
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook", "step"])
+def test_a_hook_that_comes_later_is_noticed(kind, capsys):
+    fused, model = compare(trainer())
+    register = model.optimizer.register_step_post_hook if kind == "step" else getattr(model.net[0].bias, kind)
+    with register(lambda *_: print(end="x")), warns_once("hook"):
+        for call in range(3):
+            fused(*batch(call))
+    assert capsys.readouterr().out == "xxx"
+
+
+def test_a_graph_from_before_the_call():
+    leaf = torch.ones(3, requires_grad=True)
+    fused = smallops.fuse(lambda x: x.sum().backward())
+    with warns_once("before the call"):
+        for _ in range(3):
+            fused(leaf * 2)
+    assert leaf.grad.tolist() == [6, 6, 6]
+
+
+def test_explaining_takes_no_step():
+    model = setup(lambda params: torch.optim.SGD(params, 0.1))
+    args, before = batch(0), copy.deepcopy(state(model))
+    assert smallops.explain(smallops.fuse(trainer()(model)), *args).route == ("numba" if NATIVE else "torch")
+    assert_close(state(model), before, rtol=0, atol=0)
