@@ -16,13 +16,12 @@ def peer(module):
         return importlib.import_module(module)
     except ImportError:
         return None
-    finally:
-        torch.distributions.Distribution.set_default_validate_args(True)  # importing TorchRL turns it off
 
 
 def race(case):
-    rounds = getattr(case, "rounds", 15)
-    return timing.race(case(), *((1, 1e-4) if QUICK else (rounds, 0.02)))
+    runners, rounds = case(), getattr(case, "rounds", 15)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile and TorchRL turn it off
+    return timing.race(runners, *((1, 1e-4) if QUICK else (rounds, 0.02)))
 
 
 class _Races:

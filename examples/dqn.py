@@ -1,4 +1,4 @@
-"""Double DQN on CartPole: `python examples/dqn.py`. It needs the `examples` extra."""
+"""Double DQN on CartPole: `python examples/dqn.py [--plain]`. It needs the `examples` extra."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ppo import main
-from smallops import optim, rl
+from smallops import fuse, optim, rl
 
 BATCH, WARM_UP, EXPLORING = 64, 1000, 10_000
 GAMMA, TAU, RATE = 0.99, 0.01, 1e-3
@@ -23,10 +23,12 @@ def train(seed=0, limit=200_000):
     replay = rl.ReplayBuffer(limit, fields | {"reward": torch.float32, "terminated": bool})
     episodes, (obs, _) = rl.EpisodeTracker(window=20), env.reset(seed=seed)
 
+    @fuse
     def act(obs, epsilon):
         with torch.no_grad():
             return rl.epsilon_greedy(online(obs), epsilon)
 
+    @fuse
     def learn(batch):
         with torch.no_grad():
             best = online(batch["next_obs"]).argmax(1, keepdim=True)

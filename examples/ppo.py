@@ -1,6 +1,7 @@
-"""PPO on CartPole: `python examples/ppo.py`. It needs the `examples` extra."""
+"""PPO on CartPole: `python examples/ppo.py [--plain]`. It needs the `examples` extra."""
 
 import argparse
+import os
 
 import gymnasium
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from rich.progress import Progress
 from torch import nn
 
-from smallops import optim, rl
+from smallops import fuse, optim, rl
 
 ENVS, STEPS, EPOCHS, BATCH = 8, 32, 10, 64
 GAMMA, LAMBDA, CLIP, RATE = 0.98, 0.8, 0.2, 1e-3
@@ -29,9 +30,11 @@ def train(seed=0, limit=200_000):
     rollout = rl.RolloutBuffer(STEPS, ENVS, fields | outcomes)
     obs, valid = torch.from_numpy(envs.reset(seed=seed)[0]), np.ones(ENVS, bool)
 
+    @fuse
     def act(obs):
         return rl.sample_categorical(actor(obs))
 
+    @fuse
     def learn(batch):
         ratio = (rl.categorical_log_prob(actor(batch["obs"]), batch["action"]) - batch["log_prob"]).exp()
         advantage = rl.normalize_advantages(batch["advantage"])
@@ -60,7 +63,7 @@ def train(seed=0, limit=200_000):
         )
         optimizer.param_groups[0]["lr"] = RATE * (1 - steps / limit)
         for _ in range(EPOCHS):
-            for batch in rollout.minibatches(BATCH, mask=mask, advantage=advantage, target=target):
+            for batch in rollout.minibatches(BATCH, mask=mask, drop_last=True, advantage=advantage, target=target):
                 learn(batch)
         yield steps, episodes.returns.mean().item()
 
@@ -68,10 +71,14 @@ def train(seed=0, limit=200_000):
 def main(train, limit):
     parser = argparse.ArgumentParser()
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plain", action="store_true", help="run the same program on plain torch")
+    options = parser.parse_args()
+    if options.plain:
+        os.environ["SMALLOPS_MODE"] = "off"  # it is read at the first call
     torch.set_num_threads(1)
     with Progress() as progress:
         task = progress.add_task("starting", total=limit)
-        for steps, score in train(parser.parse_args().seed, limit):
+        for steps, score in train(options.seed, limit):
             progress.update(task, completed=steps, description=f"return {score:3.0f}")
             if score >= 475:
                 break

@@ -1,5 +1,7 @@
 """Span selection: a loop that depends on values at every step, which no tensor op expresses."""
 
+import heapq
+
 import numpy as np
 import torch
 
@@ -9,7 +11,10 @@ import smallops
 @smallops.kernel
 def crosses_any(start, end, starts, ends, taken):
     for other in taken:
-        if start < starts[other] <= end < ends[other] or starts[other] < start <= ends[other] < end:
+        s, e = starts[other], ends[other]
+        if ((start < s) & (s <= end) & (end < e)) | (
+            (s < start) & (start <= e) & (e < end)
+        ):  # no branches to mispredict
             return True
     return False
 
@@ -19,18 +24,16 @@ def select_spans(scores, starts, ends, counts, suppress_crossing=True, sort_span
     """Take each row's best `counts[row]` candidates. Pad with the row's last index, or 0 if it has none."""
     chosen = np.zeros((len(counts), counts.max() if len(counts) else 0), np.int64)
     for row in range(len(counts)):
-        taken, found = chosen[row], 0
-        for index in np.argsort(-scores[row], kind="mergesort"):
-            if found >= counts[row]:
-                break
-            if not (
-                suppress_crossing
-                and crosses_any(starts[row, index], ends[row, index], starts[row], ends[row], taken[:found])
-            ):
+        taken, found, firsts, lasts = chosen[row], 0, starts[row], ends[row]
+        queue = [(-score, index) for index, score in enumerate(scores[row])]
+        heapq.heapify(queue)
+        while queue and found < counts[row]:
+            index = heapq.heappop(queue)[1]
+            if not (suppress_crossing and crosses_any(firsts[index], lasts[index], firsts, lasts, taken[:found])):
                 taken[found] = index
                 found += 1
         if sort_spans:
-            for place, span in enumerate(sorted([(starts[row, at], ends[row, at], at) for at in taken[:found]])):
+            for place, span in enumerate(sorted([(firsts[at], lasts[at], at) for at in taken[:found]])):
                 taken[place] = span[2]
         if found:
             taken[found:] = taken[found - 1]
@@ -57,11 +60,8 @@ def select_spans_by_item(scores, starts, ends, counts, suppress_crossing=True, s
 
 def candidates(rows=32, count=1000, wanted=100):
     starts = torch.randint(count, (rows, count))
-    ends, counts = (
-        starts + torch.randint(10, (rows, count)),
-        torch.randint(wanted * 9 // 10, wanted * 11 // 10 + 1, (rows,)),
-    )
-    return torch.rand(rows, count), starts, ends, counts
+    counts = torch.randint(wanted * 9 // 10, wanted * 11 // 10 + 1, (rows,))
+    return torch.rand(rows, count), starts, starts + torch.randint(10, (rows, count)), counts
 
 
 if __name__ == "__main__":

@@ -27,6 +27,13 @@ def _fixed_thresholds():
     thresholds.set("mm", numba=1 << 17)
 
 
+@pytest.fixture(autouse=True)
+def _validating_distributions():
+    import torch
+
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile and TorchRL turn it off
+
+
 def pytest_runtest_setup(item):
     from tests.support import NATIVE
 

@@ -18,6 +18,7 @@ from smallops.tuning import crossover
 from smallops.tuning.inputs import Maker, strided
 
 MARGIN = 0.75
+MOST_FOR_BLAS = 1 << 18  # on a CPU that torch's BLAS is tuned for, it wins sooner than on others
 
 
 def effort_for(op: Op) -> crossover.Effort:
@@ -51,6 +52,8 @@ def measure(op: Op) -> dict[Key, int]:
     # With nothing overtaken, the typical form's bound holds; for NumPy, that of the form that can use it most.
     works = {key: bounds[0] if key.route == "numba" else max(bounds) for key, bounds in still_ahead.items()}
     works |= {key: min(crossovers) for key, crossovers in overtaken.items()}
+    if op.offloads:
+        works |= {key: min(work, MOST_FOR_BLAS) for key, work in works.items() if key.dtype.is_floating_point}
     return {key: round_down(work) for key, work in works.items()}
 
 

@@ -88,6 +88,7 @@ class Op:
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
         pinned: Crossovers to use instead of the thresholds, in a copy made for measuring.
+        allowance: How many times its `numba` threshold it takes on, in a copy made for recordings.
     """
 
     name: str
@@ -107,6 +108,7 @@ class Op:
     ignores_grad: bool = False
     portable: bool = False
     pinned: Crossovers | None = None
+    allowance: int = 1
     vocabulary: tuple[object, ...] = field(init=False)
 
     constants: ClassVar[tuple[object, ...]] = _CONSTANTS  # the objects that an option may be

@@ -90,7 +90,7 @@ def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
     if op.pinned:
         return op.pinned
     numba, numpy, cuda = (_work(Key(threads, dtype, route, op.name)) for route in threshold_file.ROUTES)
-    numba = _UNMEASURED if numba is None else numba
+    numba = min(op.allowance * (_UNMEASURED if numba is None else numba), threshold_file.MAX_KERNEL_WORK)
     return Crossovers(numba, max(numpy or 0, numba) if op.numpy else numba, cuda if op.offloads else None)
 
 

@@ -215,6 +215,7 @@ class Fused(NativeFunction):
             return
         earlier = alike[1].recording if len(alike) > 1 else None
         name = earlier.surroundings.change() if earlier else None
+        place: Place | None
         if recorder.pinned_at:
             cause, place = "a number that keeps changing is used as a plain Python value", recorder.pinned_at
         elif name:

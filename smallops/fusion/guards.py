@@ -28,7 +28,7 @@ class Guard(NamedTuple):
         if self.kind in (replay.DICT_LENGTH, replay.LIST_LENGTH):
             return len(self.holder) == self.position
         if self.kind == replay.TYPE:
-            found = type(self.holder)
+            found: Any = type(self.holder)
         elif self.kind == replay.ATTRIBUTE:
             found = attribute(self.holder, self.key)
         elif self.kind == replay.ITEM:

@@ -154,7 +154,7 @@ class Kernel:
                     hosted = mapped(lambda each: to_host(each) if isinstance(each, torch.Tensor) else each, args)
                     dispatcher.compile(tuple(map(numba.typeof, self._arrays(hosted, written))))
                     break
-                except numba.core.errors.NumbaError:
+                except Exception:  # Numba refuses some writes to a read-only array by accident
                     if written == set(self._names):
                         raise
             self._written[form] = written
@@ -223,7 +223,7 @@ def _assigned(function: types.FunctionType) -> set[str]:
 
     code = compiler.run_frontend(function)
     statements = [each for block in code.blocks.values() for each in block.body]
-    sources = collections.defaultdict(list)
+    sources = collections.defaultdict[str, list[str]](list)
     for each in statements:
         if isinstance(each, ir.Assign):
             is_part = isinstance(each.value, ir.Expr) and each.value.op in ("getitem", "static_getitem")

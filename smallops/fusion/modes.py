@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from smallops.dispatch.description import is_plain
 from smallops.fusion import training
 from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, leaves
 from smallops.fusion.numbers import is_stand_in, pinned, plain
@@ -69,7 +70,10 @@ class Below(TorchDispatchMode):
                 with recorder.attempt():
                     run = self._prepare(func, args, kwargs)
             with recorder.noting_errors():
-                return func(*args, **kwargs) if run is None else run()
+                result = func(*args, **kwargs) if run is None else run()
+            if _leaves_counting_to_its_parts(func):
+                torch.autograd.graph.increment_version(args[0])
+            return result
 
     def _prepare(self, func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
         """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""
@@ -96,6 +100,8 @@ class Below(TorchDispatchMode):
         if name.startswith("_foreach_") and (single := _single_op(name)):
             return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
+            return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
         if name in BREAKDOWNS and all(each.numel() <= _BROKEN_DOWN for each in tensors) and not _trains(name, args):
             return lambda: self._broken_down(func, name, args, kwargs, tensors)
         return self._whole(func, name, args, kwargs, tensors)
@@ -116,7 +122,9 @@ class Below(TorchDispatchMode):
         recorder, written = self._recorder, _written(func, name, args, kwargs)
         only_views = (func.is_view or torch.Tag.inplace_view in func.tags) and name not in ("resize_", "set_")
         marked = (args, kwargs) if only_views else self._with_stand_ins(func, name, args, kwargs)
-        node = Node(name, func, *recorder.describe(marked), note="there is no kernel for it")
+        node = Node(
+            name, func, recorder.describe(marked[0]), recorder.describe(marked[1]), note="there is no kernel for it"
+        )
         call = None if only_views or name in _UNINITIALISED else translate(name, *marked)
         if call:
             with recorder.unwatched():
@@ -138,9 +146,7 @@ class Below(TorchDispatchMode):
                 recorder.add(node, result, tensors)
                 if only_views or (node.results and not (node.makes or written)):
                     recorder.nodes.pop()
-                elif name in _UNINITIALISED and all(
-                    is_addressable(each.layout) and each.layout.is_compact for each in node.makes
-                ):
+                elif name in _UNINITIALISED and all(_needs_only_memory(each.layout) for each in node.makes):
                     node.function = None
                 elif name == "_is_all_true":
                     self._validities.update(node.makes)
@@ -242,9 +248,7 @@ class Above(TorchFunctionMode):
             raise UnrecordableError("it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
             recorder.tracker.meet(tensor)
-        if name == "data=" and recorder.tracker.view(args[0]) != recorder.tracker.view(
-            args[1]
-        ):  # `p.data -= x` is fine
+        if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
             raise UnrecordableError("it assigns to `.data`")
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
             recorder.tracker.touch_gradient(args[0])
@@ -260,6 +264,25 @@ def _layouts(value: Any) -> list[Any]:
         return Layout(tensor.dtype, tuple(tensor.shape), tuple(strides))
 
     return [form(each) if isinstance(each, Tensor) else each for each in leaves(value)]
+
+
+def _needs_only_memory(layout: Layout) -> bool:
+    return is_addressable(layout) and (layout.is_compact or not layout.extent)
+
+
+def _leaves_counting_to_its_parts(func: Any) -> bool:
+    """Return whether an op's writes are counted by the ops that it calls, which within a mode do not count."""
+    name = func.overloadpacket.__name__
+    counts = torch._C._dispatch_has_kernel_for_dispatch_key
+    return name.startswith("_foreach_") and name.endswith("_") and not counts(func.name(), "ADInplaceOrView")
+
+
+def _interleave(a: Tensor, b: Tensor) -> bool:
+    """Return whether two matrices are separate columns of one. The entry would take them to overlap."""
+    if not (is_plain(a) and is_plain(b) and a.dim() == 2 and Layout.of(a) == Layout.of(b) and a.stride(1) == 1):
+        return False
+    gap = abs(a.data_ptr() - b.data_ptr()) // a.itemsize
+    return len(a) > 1 and a.shape[1] <= gap <= a.stride(0) - a.shape[1]
 
 
 def _has_mask(indices: list[Tensor | None]) -> bool:
@@ -282,13 +305,9 @@ def _written(func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
 
 def _single_op(name: str) -> Any:
     name = name.removeprefix("_foreach_")
-    return (
-        torch.linalg.vector_norm
-        if name == "norm"
-        else getattr(Tensor, name, None)
-        if name in FUNCTIONS and name not in ("max", "pow")
-        else None
-    )
+    if name == "norm":
+        return torch.linalg.vector_norm
+    return getattr(Tensor, name, None) if name in FUNCTIONS and name not in ("max", "pow") else None
 
 
 def _one_by_one(single: Callable[..., Tensor], in_place: bool, args: Any, kwargs: Any) -> Any:

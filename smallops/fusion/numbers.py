@@ -15,6 +15,7 @@ import torch
 from smallops.fusion.graph import Symbol, mapped
 
 KINDS = (int, float, np.int64, np.float32, np.float64)
+_FLOATS: Any = (float, np.floating)
 _FORMS = struct.Struct("qdf?xxx")  # `native.plan.NumberForms`
 FORMS_BYTES = _FORMS.size
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -106,7 +107,7 @@ class Tape:
         return place
 
     def _stand_in(self, place: int) -> "StandIn":
-        kind = _Float if isinstance(self.values[place], float | np.floating) else _Int
+        kind = _Float if isinstance(self.values[place], _FLOATS) else _Int
         stand_in = kind(self, place)
         self._stand_ins.append(weakref.ref(stand_in))
         return stand_in
@@ -114,13 +115,13 @@ class Tape:
 
 def _class_of(value: Any) -> tuple[type, Any]:
     """Return what the entry's signature would tell apart. An ordinary float has no magnitude."""
-    if isinstance(value, float | np.floating):
+    if isinstance(value, _FLOATS):
         return type(value), True if _FLOAT32_MAX < abs(value) < math.inf else None
     return type(value), (0 <= value < 256, -(2**31) <= value < 2**31, -(2**63) <= value < 2**63)
 
 
 def forms_of(value: Any) -> bytes:
-    if isinstance(value, float | np.floating):
+    if isinstance(value, _FLOATS):
         return _FORMS.pack(0, value, value if abs(value) <= _FLOAT32_MAX else value * math.inf, value != 0)
     return _FORMS.pack(value, value, np.float32(np.int64(value)), value != 0)
 
@@ -131,8 +132,8 @@ class StandIn:
     def __init__(self, tape: Tape, place: int) -> None:
         self.tape, self.place, self.value = tape, place, tape.values[place]
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return type(self.value)
 
     def __bool__(self) -> bool:
@@ -175,11 +176,11 @@ StandIn.__rdivmod__ = _plainly(divmod, reflected=True)  # type: ignore[attr-defi
 
 
 # torch's argument parser accepts its symbolic numbers wherever it does plain ones.
-class _Float(StandIn, torch.SymFloat):  # type: ignore[misc]
+class _Float(StandIn, torch.SymFloat):
     pass
 
 
-class _Int(StandIn, torch.SymInt):  # type: ignore[misc]
+class _Int(StandIn, torch.SymInt):
     pass
 
 

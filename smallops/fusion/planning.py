@@ -65,6 +65,8 @@ def fused_plan(recorder: Recorder, arguments: Arguments, result: Any, function: 
         if root.written and not (root.argument or root.holder is not None)
     ]
     plan.recording = Recording(recorder.surroundings, listing, written, list(recorder.tracker.gradients))
+    for root in recorder.tracker.externals:  # the plan's Python steps keep the roots, but must not keep arguments
+        del root.tensor, root.autograd
     return plan
 
 

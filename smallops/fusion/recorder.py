@@ -44,7 +44,9 @@ class Recorder:
         self.failure, self.is_final = "", True
         self.place: Place | None = None
         self.pinned_at: Place | None = None
-        self.generators = {each._cdata: each for each in surroundings.instances(torch.Generator)}
+        self.generators = {
+            each._cdata: each for each in [torch.default_generator, *surroundings.instances(torch.Generator)]
+        }
         self.tracker = Tracker(tensors, surroundings.found, undo)
         self._fragments: dict[bytes, Fragment | str] = {}
         self._keys: dict[bool, Any] = {}
@@ -94,9 +96,9 @@ class Recorder:
             if isinstance(leaf, np.ndarray):
                 raise UnrecordableError("it uses a NumPy array")
             if isinstance(leaf, torch.Generator):
-                if leaf._cdata not in self.generators and leaf._cdata != torch.default_generator._cdata:
+                if (address := cast(Any, leaf)._cdata) not in self.generators:
                     raise UnrecordableError("it uses a generator from a place that smallops cannot watch")
-                return self.generators.get(leaf._cdata, torch.default_generator)
+                return self.generators[address]
             return self.tracker.view(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
         return mapped(one, value)

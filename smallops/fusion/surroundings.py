@@ -76,7 +76,7 @@ class Surroundings:
         self.found: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = [(root, "") for root in roots]
         self._unnamed: list[tuple[dict[Any, Any], list[tuple[int, Any, Any]]]] = []  # entries that no code names yet
-        self._random = [(each, _random_state(each)) for each in (random, np.random)]
+        self._random: list[tuple[Any, object]] = [(each, _random_state(each)) for each in (random, np.random)]
         self._lookup(_class_dict(distributions.Distribution), "_validate_args")
         while self._queue and len(self.guards) <= MAX_GUARDS:
             item, name = self._queue.pop()

@@ -30,7 +30,7 @@ def builder(value: Any, places: dict[Any, int]) -> Builder:
     return lambda _: value
 
 
-def torch_call(node: Node, places: dict[Any, int]) -> Callable[..., tuple[torch.Tensor, ...]]:
+def torch_call(node: Node, places: dict[Any, int]) -> Callable[..., tuple[Any, ...]]:
     """Return a function that makes a node's call, and returns the new tensors."""
     function: Any = node.function
     args, kwargs = [builder(each, places) for each in node.args], builder(node.kwargs, places)
@@ -38,7 +38,7 @@ def torch_call(node: Node, places: dict[Any, int]) -> Callable[..., tuple[torch.
     is_op = isinstance(function, torch._ops.OpOverload)
     function = function._op if is_op else function
 
-    def call(*objects: Any) -> tuple[torch.Tensor, ...]:
+    def call(*objects: Any) -> tuple[Any, ...]:
         with _below_autograd():
             result = function(*[each(objects) for each in args], **kwargs(objects))
         if isinstance(result, torch.Tensor) and len(node.results) == 1:

@@ -32,9 +32,8 @@ class Tracker:
         self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         self.leaves: set[torch.Tensor] = set()
         self.undo, self._reachable = undo, reachable
-        self._known: dict[
-            int, tuple[torch.Tensor, Root]
-        ] = {}  # externals and their views, kept so that ids stay unique
+        # Externals and their views, kept so that ids stay unique.
+        self._known: dict[int, tuple[torch.Tensor, Root]] = {}
         self._storages: dict[int, tuple[StorageWeakRef, Root | None]] = {}
         for slot, tensor in arguments.items():
             if id(tensor) not in self._known:

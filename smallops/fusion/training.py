@@ -25,7 +25,7 @@ def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], a
     if options.get("create_graph"):
         raise UnrecordableError("it differentiates twice")
     outside = {root.autograd[1] for root in tracker.externals}
-    pending = [getattr(each, "grad_fn", None) for each in outputs]
+    pending: list[Any] = [getattr(each, "grad_fn", None) for each in outputs]
     if None in pending:
         raise UnrecordableError("it differentiates something that no op has made")
     seen = set(pending)
@@ -78,7 +78,7 @@ def intercepted(optimizers: list[Any]) -> Iterator[None]:
 
 
 def _step(optimizer: Any, original: Any, recorder: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if recording.current() is not recorder or recorder.failure or is_watched(optimizer):
+    if recorder.failure or id(recorder) != id(recording.current()) or is_watched(optimizer):
         return original(*args, **kwargs)
     if hasattr(original, "_wrapped_by_lr_sched") and not vars(optimizer).get("_opt_called"):
         recorder.give_up("the scheduler has yet to see a step", for_now=True)

@@ -1,6 +1,8 @@
 """How torch's ops below autograd map to smallops' ops, or break down into others that do."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from smallops.ops.functions import FUNCTIONS
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 _REDUCTIONS = ("none", "mean", "sum")
+# Calling torch from within a plan costs several microseconds more than a program pays, so kernels win for longer.
+_ALLOWANCE = 4
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Call:
@@ -71,7 +75,12 @@ def translate(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[OpFunction,
     except (TypeError, IndexError):
         return None
     function = call and (FUNCTIONS.get(call[0]) or FUNCTIONS.get(f"aten.{call[0]}"))
-    return (function, *call[1:]) if call and function else None
+    return (_within_a_plan(function), call[1], call[2]) if call and function else None
+
+
+@functools.cache
+def _within_a_plan(function: OpFunction) -> OpFunction:
+    return OpFunction(replace(function._op, allowance=_ALLOWANCE))
 
 
 # Breakdowns. Each gets arguments that torch has accepted, and may return None to leave the op whole.

@@ -43,19 +43,25 @@ def max_pool(
 def max_pool_halving(
     out: Pointer[Any], indices: Pointer[int], source: Pointer[Any], planes: int, rows: Axis, columns: Axis
 ) -> None:
-    """`max_pool` for the usual windows of two by two that do not overlap, in a form that vectorises."""
-    width = columns[0]
+    """`max_pool` for the usual windows of two by two that do not overlap, with no branch to mispredict."""
+    width, size = columns[0], rows[1] * columns[1]
     for _ in range(planes):
+        to, has_nan = 0, False
         for row in range(rows[1]):
-            start = 2 * row * width
-            upper, lower = source + start, source + (start + width)
-            for column in range(columns[1]):
-                best, found = _better(upper[2 * column], 0, upper[2 * column + 1], 1)
-                best, found = _better(best, found, lower[2 * column], width)
-                best, found = _better(best, found, lower[2 * column + 1], width + 1)
-                out[column], indices[column] = best, start + 2 * column + found
-            out, indices = out + columns[1], indices + columns[1]
-        source += rows[0] * width
+            at = 2 * row * width
+            for _ in range(columns[1]):
+                a, b, c, d = source[at], source[at + 1], source[at + width], source[at + width + 1]
+                best = out[to] = _greater(_greater(a, b), _greater(c, d))
+                indices[to] = at + (a < best) * (1 + (b < best) * (width - 1 + (c < best)))
+                has_nan |= (a != a) | (b != b) | (c != c) | (d != d)
+                at, to = at + 2, to + 1
+        if has_nan:
+            max_pool(out, indices, source, 1, rows, columns)
+        out, indices, source = out + size, indices + size, source + rows[0] * width
+
+
+def _greater(a: Any, b: Any) -> Any:
+    return b if b > a else a
 
 
 def _better(best: Any, found: int, value: Any, at: int) -> tuple[Any, int]:

@@ -1,47 +1,81 @@
 """Matrix products, blocked so that their sums stay in vector registers.
 
 Each fills a dense `out` with a product for each point of the `batch` grid. At an edge, a block
-repeats the last row instead of needing code of its own. A matrix is a pointer and its strides.
+repeats the last row or column instead of needing code of its own. A matrix is a pointer and its strides.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from smallops.kernels.loops import offsets
-from smallops.native.primitives import add_product, broadcast_lanes, lane_count, load_lanes, store_lanes, sum_lanes
+from smallops.native.primitives import add_product, broadcast_lanes, lane_count, load_lanes, store_lanes, store_sums
 from smallops.native.structs import Pointer
 
 Matrix = tuple[Pointer[Any], int, int]
 Sizes = tuple[int, int, int]  # the rows, the columns, and the terms in each sum
 
 
-def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, batch: Pointer[int], sizes: Sizes) -> None:
-    """For rows of `left` and columns of `right` that are contiguous, as in a linear layer."""
+@functools.cache
+def batched(product: Callable[..., None]) -> Callable[..., None]:
+    def products(out: Pointer[Any], left: Matrix, right: Matrix, batch: Pointer[int], sizes: Sizes) -> None:
+        for point in range(batch[0]):
+            a, b = offsets(batch, point)
+            product(out, (left[0] + a, left[1], left[2]), (right[0] + b, right[1], right[2]), sizes)
+            out += sizes[0] * sizes[1]
+
+    return products
+
+
+# For rows of `left` and columns of `right` that are contiguous, as in a linear layer.
+
+
+def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+    """A block is three rows by four columns."""
     rows, columns, terms = sizes
-    for point in range(batch[0]):
-        left_start, right_start = offsets(batch, point)
-        for row in range(rows):
-            a, b = left[0] + (left_start + row * left[1]), right[0] + right_start
-            column = 0
-            while column < columns:
-                j1, j2, j3 = min(column + 1, columns - 1), min(column + 2, columns - 1), min(column + 3, columns - 1)
-                sums = _four_dots(
-                    a, (b + column * right[2], b + j1 * right[2], b + j2 * right[2], b + j3 * right[2]), terms
-                )
-                out[column], out[j1], out[j2], out[j3] = sums
-                column += 4
-            out += columns
+    width, zero = lane_count(out), load_lanes(out, 0)
+    for row in range(0, rows, 3):
+        a, to = _four(left[0], left[1], row, rows), _four(out, columns, row, rows)
+        for column in range(0, columns, 4):
+            b, none = _four(right[0], right[2], column, columns), (zero, zero, zero, zero)
+            sums, done = (none, none, none), 0
+            while done + width <= terms:
+                sums, done = _add_dots(sums, a, b, done, width), done + width
+            if done < terms:
+                sums = _add_dots(sums, a, b, done, terms - done)
+            store_sums(to[0] + column, columns - column, sums[0])
+            store_sums(to[1] + column, columns - column, sums[1])
+            store_sums(to[2] + column, columns - column, sums[2])
 
 
-def _four_dots(a: Pointer[Any], b: tuple[Any, Any, Any, Any], terms: int) -> tuple[Any, ...]:
-    width, zero = lane_count(a), load_lanes(a, 0)
-    sums, done = (zero, zero, zero, zero), 0
-    while done + width <= terms:
-        sums = _add_products(sums, load_lanes(a + done, width), b, done, width)
-        done += width
-    if done < terms:
-        rest = terms - done
-        sums = _add_products(sums, load_lanes(a + done, rest), b, done, rest)
-    return sum_lanes(sums[0]), sum_lanes(sums[1]), sum_lanes(sums[2]), sum_lanes(sums[3])
+def by_dots_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+    rows, columns, terms = sizes
+    width, zero = lane_count(out), load_lanes(out, 0)
+    for row in range(rows):
+        a, column = left[0] + row * left[1], 0
+        while column < columns:
+            b, sums, done = _four(right[0], right[2], column, columns), (zero, zero, zero, zero), 0
+            while done + width <= terms:
+                sums, done = _add_products(sums, load_lanes(a + done, width), b, done, width), done + width
+            if done < terms:
+                sums = _add_products(sums, load_lanes(a + done, terms - done), b, done, terms - done)
+            store_sums(out + (row * columns + column), columns - column, sums)
+            column += 4
+
+
+def _four(start: Pointer[Any], stride: int, first: int, count: int) -> tuple[Any, Any, Any, Any]:
+    """Return the lines of a matrix from `first` on, going no further than its last."""
+    last = count - 1
+    second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
+    return start + min(first, last) * stride, start + second * stride, start + third * stride, start + fourth * stride
+
+
+def _add_dots(sums: Any, a: Any, b: Any, at: int, count: int) -> tuple[Any, Any, Any]:
+    return (
+        _add_products(sums[0], load_lanes(a[0] + at, count), b, at, count),
+        _add_products(sums[1], load_lanes(a[1] + at, count), b, at, count),
+        _add_products(sums[2], load_lanes(a[2] + at, count), b, at, count),
+    )
 
 
 def _add_products(sums: Any, factor: Any, b: Any, at: int, count: int) -> tuple[Any, Any, Any, Any]:
@@ -53,41 +87,68 @@ def _add_products(sums: Any, factor: Any, b: Any, at: int, count: int) -> tuple[
     )
 
 
-def by_rows(out: Pointer[Any], left: Matrix, right: Matrix, batch: Pointer[int], sizes: Sizes) -> None:
-    """For rows of `right` that are contiguous. A block is four rows by two vectors."""
+# For rows of `right` that are contiguous.
+
+
+def by_rows(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+    """A block is six rows by two vectors."""
     rows, columns, terms = sizes
     width = lane_count(out)
-    for point in range(batch[0]):
-        left_start, right_start = offsets(batch, point)
-        row = 0
-        while row < rows:
-            block = (row, min(row + 1, rows - 1), min(row + 2, rows - 1), min(row + 3, rows - 1))
-            a, b = (left[0] + left_start, left[1], left[2]), right[0] + right_start
-            column = 0
-            while column + 2 * width <= columns:
-                _block(out + column, columns, a, block, (b + column, right[1]), terms, (width, width))
-                column += 2 * width
-            if column < columns:
-                counts = (columns - column, columns - column - width)
-                _block(out + column, columns, a, block, (b + column, right[1]), terms, counts)
-            row += 4
-        out += rows * columns
+    for row in range(0, rows, 6):
+        a = _four(left[0], left[1], row, rows) + _four(left[0], left[1], row + 4, rows)
+        to, column = _four(out, columns, row, rows) + _four(out, columns, row + 4, rows), 0
+        while column + 2 * width <= columns:
+            _block(to, column, (a, left[2]), right, terms, (width, width))
+            column += 2 * width
+        if column < columns:
+            _block(to, column, (a, left[2]), right, terms, (columns - column, columns - column - width))
 
 
-def _block(out: Pointer[Any], columns: int, a: Matrix, rows: Any, b: Any, terms: int, counts: tuple[int, int]) -> None:
+def by_rows_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+    """Four rows of `right` at a time are scaled and added to the result, which reads them in order."""
+    rows, columns, terms = sizes
     width, zero = lane_count(out), load_lanes(out, 0)
-    first = second = third = fourth = (zero, zero)
-    for term in range(terms):
-        factors, b_row = a[0] + term * a[2], b[0] + term * b[1]
-        lanes = load_lanes(b_row, counts[0]), load_lanes(b_row + width, counts[1])
-        first = _add_scaled(first, factors + rows[0] * a[1], lanes)
-        second = _add_scaled(second, factors + rows[1] * a[1], lanes)
-        third = _add_scaled(third, factors + rows[2] * a[1], lanes)
-        fourth = _add_scaled(fourth, factors + rows[3] * a[1], lanes)
-    _store(out + rows[0] * columns, counts, first)
-    _store(out + rows[1] * columns, counts, second)
-    _store(out + rows[2] * columns, counts, third)
-    _store(out + rows[3] * columns, counts, fourth)
+    for row in range(rows):
+        for term in range(0, terms, 4):
+            a, b = _four(left[0] + row * left[1], left[2], term, terms), _four(right[0], right[1], term, terms)
+            factors, column = (
+                (broadcast_lanes(a[0]), broadcast_lanes(a[1]), broadcast_lanes(a[2]), broadcast_lanes(a[3])),
+                0,
+            )
+            while column + width <= columns:
+                before = load_lanes(out + column, width) if term else zero
+                store_lanes(out + column, width, _add_terms(before, factors, b, column, width, terms - term))
+                column += width
+            if column < columns:
+                rest = columns - column
+                before = load_lanes(out + column, rest) if term else zero
+                store_lanes(out + column, rest, _add_terms(before, factors, b, column, rest, terms - term))
+        out += columns
+
+
+def _add_terms(total: Any, factors: Any, b: Any, at: int, count: int, terms: int) -> Any:
+    total = add_product(total, factors[0], load_lanes(b[0] + at, count))
+    total = add_product(total, factors[1], load_lanes(b[1] + at, count)) if terms > 1 else total
+    total = add_product(total, factors[2], load_lanes(b[2] + at, count)) if terms > 2 else total
+    return add_product(total, factors[3], load_lanes(b[3] + at, count)) if terms > 3 else total
+
+
+def _block(out: Any, column: int, left: Any, right: Matrix, terms: int, counts: tuple[int, int]) -> None:
+    (a, step), b = left, right[0] + column
+    width, zero, at = lane_count(b), load_lanes(b, 0), 0
+    first = second = third = fourth = fifth = sixth = (zero, zero)
+    for _ in range(terms):
+        lanes = load_lanes(b, counts[0]), load_lanes(b + width, counts[1])
+        first, second = _add_scaled(first, a[0] + at, lanes), _add_scaled(second, a[1] + at, lanes)
+        third, fourth = _add_scaled(third, a[2] + at, lanes), _add_scaled(fourth, a[3] + at, lanes)
+        fifth, sixth = _add_scaled(fifth, a[4] + at, lanes), _add_scaled(sixth, a[5] + at, lanes)
+        at, b = at + step, b + right[1]
+    _store(out[0] + column, counts, first)
+    _store(out[1] + column, counts, second)
+    _store(out[2] + column, counts, third)
+    _store(out[3] + column, counts, fourth)
+    _store(out[4] + column, counts, fifth)
+    _store(out[5] + column, counts, sixth)
 
 
 def _add_scaled(sums: Any, factor: Pointer[Any], lanes: Any) -> tuple[Any, Any]:

@@ -85,10 +85,37 @@ def _count_if_less(emit: Emitter, counts: Any, a: Any, b: Any) -> Any:
 
 @lowers(primitives.sum_lanes, lambda lanes: numba_type(lanes.element))
 def _sum_lanes(emit: Emitter, values: Any) -> Any:
-    lanes, builder = emit.types[0], emit.builder
-    add, half = builder.fadd if lanes.is_float else builder.add, lanes.count // 2
-    while half:
-        low, high = (ir.Constant(ir.VectorType(INT32, half), list(range(at, at + half))) for at in (0, half))
-        values = add(builder.shuffle_vector(values, values, low), builder.shuffle_vector(values, values, high))
-        half //= 2
-    return emit.widen(builder.extract_element(values, INT32(0)), lanes.element)
+    lanes = emit.types[0]
+    return emit.widen(emit.builder.extract_element(_sums(emit, [values], lanes), INT32(0)), lanes.element)
+
+
+@lowers(primitives.store_sums, lambda *_: types.none)
+def _store_sums(emit: Emitter, pointer: Any, count: Any, several: Any) -> None:
+    builder, length = emit.builder, len(emit.types[2])
+    sums = _sums(emit, [builder.extract_value(several, at) for at in range(length)], emit.types[2][0])
+    with builder.if_else(builder.icmp_signed(">=", count, INT64(length)), likely=True) as (whole, part):
+        with whole:
+            builder.store(sums, emit.as_pointer(pointer, sums.type), align=1)
+        with part:  # masked stores are slow on some CPUs
+            first = emit.as_pointer(pointer, sums.type.element)
+            for at in range(length - 1):
+                with builder.if_then(builder.icmp_signed(">", count, INT64(at))):
+                    builder.store(builder.extract_element(sums, INT32(at)), builder.gep(first, [INT64(at)]))
+
+
+def _sums(emit: Emitter, vectors: list[Any], lanes: LanesType) -> Any:
+    """Return a vector of the sums of 1, 2 or 4 others. They share each step, in which groups of lanes halve."""
+    builder, group = emit.builder, lanes.count
+    add = builder.fadd if lanes.is_float else builder.add
+
+    def halves(a: Any, b: Any, length: int) -> Any:
+        low = [at for at in range(length) if at % group < group // 2]
+        picks = (ir.Constant(ir.VectorType(INT32, len(low)), [at + by for at in low]) for by in (0, group // 2))
+        return add(*(builder.shuffle_vector(a, b, pick) for pick in picks))
+
+    while group > 1:
+        count = vectors[0].type.count
+        pairs = zip(vectors[::2], vectors[1::2], strict=False)
+        vectors = [halves(a, b, 2 * count) for a, b in pairs] or [halves(vectors[0], vectors[0], count)]
+        group //= 2
+    return vectors[0]

@@ -77,6 +77,7 @@ broadcast_lanes = Primitive("broadcast_lanes")  # (pointer) -> lanes that all ho
 add_product = Primitive("add_product")  # (total, a, b) -> total + a * b, lane by lane
 count_if_less = Primitive("count_if_less")  # (counts, a, b) -> counts + (a < b), for signed integers
 sum_lanes = Primitive("sum_lanes")  # (lanes) -> their sum
+store_sums = Primitive("store_sums")  # (pointer, count, tuple of lanes) stores the sum of each of the first `count`
 
 advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, each moved on
 # (pointers, steps, index, firsts or None) -> their elements, or for a step of 0 the one in `firsts`.

@@ -17,7 +17,7 @@ from smallops.ops.products import put_product
 from smallops.ops.registry import FLOATS
 
 _SHARED: dict[str, Any] = {"dtypes": FLOATS, "out": False}
-_GATHERING_COST = 8  # laying an element out in a window takes as long as this many multiply-adds
+_GATHERING_COST = 8  # laying an element out in a window takes as long as this many multiply-adds, if it is dense
 
 
 def _each(values: Sequence[int], count: int) -> list[int]:
@@ -69,8 +69,12 @@ def convolution(
         raise UnsupportedError("the convolution is transposed, or not of a batch of floats")
     stride, padding, dilation = (_each(each, input.rank - 2) for each in (stride, padding, dilation))
     (batch, channels), (filters, _, *window) = input.shape[:2], weight.shape
-    per_window = weight.numel + _GATHERING_COST * channels * math.prod(window)
-    out = results(plan, input.numel // max(channels * math.prod(stride), 1) * per_window, input.dtype)
+    axes = zip(input.shape[2:], window, padding, dilation, stride, strict=False)  # torch has yet to check them
+    count = math.prod(
+        max(size + 2 * pad - gap * (w - 1) - 1, 0) // max(step, 1) + 1 for size, w, pad, gap, step in axes
+    )
+    gathering = _GATHERING_COST * (1 if input.strides[-1] == 1 else 4) * channels * math.prod(window)
+    out = results(plan, batch * count * (weight.numel + gathering), input.dtype)
 
     source, places = _padded(plan, input, padding), out.shape[2:]
     inner, outer = ([a * b for a, b in zip(each, source.strides[2:], strict=True)] for each in (dilation, stride))

@@ -14,10 +14,9 @@ from smallops.ops.general import op, results
 from smallops.ops.iteration import RowLoop, apply, coalesce, dense, dense_target, grid, require
 from smallops.ops.registry import NUMERIC
 
-_SHARED: dict[str, Any] = {
-    "accuracy": Accuracy.ROUNDING,
-    "dtypes": NUMERIC,
-}
+_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC}
+# Finishing a dot product costs as much as a short one. For enough rows, it pays to transpose and go by rows.
+_SHORT_DOT, _WIDE = 128, 8
 
 
 def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer) -> Buffer:
@@ -38,18 +37,18 @@ def put_product(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer) -> 
         batch, left = (), left.reshape(left.numel // terms, terms)
     if columns == 1:  # the transposed product has the same elements, and blocks run along its columns
         left, right = _transposed(right), _transposed(left)
-    if right.strides[-2] == 1 or right.shape[-1] == 1:
-        kernel, left, right = (
-            products.by_dots,
-            _with_dense_rows(plan, left),
-            _transposed(_with_dense_rows(plan, _transposed(right))),
-        )
+    rows, columns = left.shape[-2], right.shape[-1]
+    short = terms <= min(_SHORT_DOT, 2 * rows) and columns >= _WIDE
+    if columns == 1 or (right.strides[-2] == 1 and terms > 1 and not short):
+        kernel = products.by_dots if rows > 2 else products.by_dots_row_by_row
+        left, right = _with_dense_rows(plan, left), _transposed(_with_dense_rows(plan, _transposed(right)))
     else:
-        kernel, right = products.by_rows, _with_dense_rows(plan, right)
+        kernel = products.by_rows if rows > 2 and terms > 2 else products.by_rows_row_by_row
+        right = _with_dense_rows(plan, right)
     outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
     with dense_target(plan, out) as target:
         matrices = [(each, *each.strides[-2:]) for each in (left, right)]
-        plan.run(kernel, target, *matrices, grid(outer), (left.shape[-2], right.shape[-1], terms))
+        plan.run(products.batched(kernel), target, *matrices, grid(outer), (rows, columns, terms))
 
 
 def _batch(*matrices: Buffer) -> tuple[int, ...]:

@@ -139,10 +139,18 @@ class RolloutBuffer(Ring):
             raise
 
     def minibatches(
-        self, size: int, /, *, mask: Array | None = None, generator: Generator | None = None, **extra: Array
+        self,
+        size: int,
+        /,
+        *,
+        mask: Array | None = None,
+        drop_last: bool = False,
+        generator: Generator | None = None,
+        **extra: Array,
     ) -> Iterator[dict[str, Array]]:
-        """Yield every transition once, shuffled, in batches of `size`. The last may be smaller.
+        """Yield every transition once, shuffled, in batches of `size`.
 
+        The last may be smaller, unless `drop_last` leaves such a one out, which spares `fuse` a recording.
         `extra` adds or replaces fields, such as advantages, and `mask` is zero for transitions to leave
         out. Both start with the dimensions [steps so far, envs].
         """
@@ -159,6 +167,7 @@ class RolloutBuffer(Ring):
             order = order[mask.flatten() != 0]
         order = order[torch.randperm(len(order), generator=generator, device=device)]
         flat = [column.flatten(0, len(rows) - 1) for column in columns.values()]
+        order = order[: len(order) - len(order) % size] if drop_last else order
         parts = order.split(size) if len(order) else ()
         return (dict(zip(columns, rings.take_rows(flat, part, self._numpy), strict=True)) for part in parts)
 

@@ -98,8 +98,8 @@ def test_unknown_and_large_ops_are_torch_steps():
         y[0] += 1
         return y.tanh(), (large * 2 + x[0, 0])[5:9] + 1, (x.half() * 2).float().neg(), x.cummax(0)
 
-    ops = {"eye", "_linalg_solve_ex", "_linalg_check_errors", "cosh", "mul", "add", "_to_copy", "cummax"}
-    check(program, random(3, 4), random(100_000), in_torch=ops)
+    ops = {"eye", "_linalg_solve_ex", "cosh", "mul", "add", "_to_copy", "cummax"}
+    check(program, random(3, 4), random(200_000), in_torch=ops)
 
 
 def with_statistics(module):

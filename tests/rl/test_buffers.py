@@ -180,6 +180,7 @@ def test_a_rollout_is_ordered_and_its_minibatches_cover_it_once():
     assert [len(batch["obs"]) for batch in batches] == [2, 2, 1]
     assert sorted(torch.cat([batch["step"] for batch in batches]).tolist()) == [0, 1, 2, 3, 5]
     assert all(batch["square"].equal(batch["step"] ** 2) for batch in batches)
+    assert [len(batch["obs"]) for batch in buffer.minibatches(4, drop_last=True)] == [4]
     with pytest.raises(ValueError, match="square must have the shape"):
         buffer.minibatches(2, square=steps.T)
     buffer.clear()

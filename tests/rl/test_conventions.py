@@ -22,7 +22,6 @@ def documented(library, **names):
 @pytest.fixture
 def random():
     yield np.random.default_rng(0)
-    torch.distributions.Distribution.set_default_validate_args(True)  # importing TorchRL turns it off
 
 
 def test_stable_baselines(random):
