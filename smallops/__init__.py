@@ -12,8 +12,21 @@ from smallops.dispatch.diagnostics import explain, profile
 from smallops.fusion.fused import fuse
 from smallops.fusion.kernel import kernel
 from smallops.ops.functions import namespace as _namespace
+from smallops.patching.switch import accelerate
 
 __version__ = "0.1.0"
-__all__ = ["explain", "functional", "fuse", "kernel", "linalg", "optim", "profile", "rl", "thresholds", *_namespace("")]
+__all__ = [
+    "accelerate",
+    "explain",
+    "functional",
+    "fuse",
+    "kernel",
+    "linalg",
+    "optim",
+    "profile",
+    "rl",
+    "thresholds",
+    *_namespace(""),
+]
 
 globals().update(_namespace(""))

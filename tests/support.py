@@ -7,6 +7,7 @@ import sys
 import textwrap
 import warnings
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -47,12 +48,14 @@ def duplicate(value):
 class Observation:
     """A call on copies of the arguments, and all that it did."""
 
-    def __init__(self, function, args, kwargs):
+    def __init__(self, function, args, kwargs, context=None):
         args, kwargs = tree_map(duplicate, (args, kwargs))
         self.tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         before = [_version(tensor) for tensor in self.tensors]
         self.result = self.error = None
-        with warnings.catch_warnings():
+        self.has_out = "out" in kwargs
+        torch.default_generator.manual_seed(0)
+        with warnings.catch_warnings(), context or contextlib.nullcontext():
             warnings.simplefilter("ignore", UserWarning)
             try:
                 self.result = function(*args, **kwargs)
@@ -60,6 +63,20 @@ class Observation:
                 self.error = error
         self.random_state = torch.get_rng_state()
         self.bumps = [_version(tensor) - version for tensor, version in zip(self.tensors, before, strict=True)]
+
+    def assert_same(self, expected, tolerance):
+        """Without a tolerance, values are not compared."""
+        assert type(self.error) is type(expected.error), self.error or expected.error
+        assert self.bumps == expected.bumps
+        assert type(self.result) is type(expected.result)
+        for ours, theirs in zip(tree_leaves(self.result), tree_leaves(expected.result), strict=True):
+            assert self.form(ours) == expected.form(theirs)
+            if tolerance and isinstance(theirs, torch.Tensor | np.ndarray | int | float):
+                assert_values(ours, theirs, **tolerance)
+        if tolerance and not (expected.error and self.has_out):  # an `out=` that torch has resized holds anything
+            for ours, theirs in zip(self.tensors, expected.tensors, strict=True):
+                assert_values(_memory(ours), _memory(theirs), **tolerance)
+        assert self.random_state.equal(expected.random_state)
 
     def form(self, result):
         """Return everything about a result but its values."""
@@ -104,26 +121,23 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
     """
     op = function._op
     accuracy = accuracy or (Accuracy.ROUNDING if "alpha" in kwargs else op.accuracy)
-    torch.manual_seed(0)
-    expected = Observation(op.twin, args, kwargs)
     tolerance = {"accuracy": accuracy, "scale": _scale(args, kwargs), "single": _rounds_to_float32(op, args, kwargs)}
+    expected = Observation(op.twin, args, kwargs)
     for _ in range(3):
         actual = None  # drop the last result
-        torch.manual_seed(0)
         with routed("torch" if expected.error else route) if route else contextlib.nullcontext():
             actual = Observation(function, args, kwargs)
-        assert type(actual.error) is type(expected.error), actual.error or expected.error
-        assert actual.bumps == expected.bumps
-        assert type(actual.result) is type(expected.result)
-        for ours, theirs in zip(tree_leaves(actual.result), tree_leaves(expected.result), strict=True):
-            assert actual.form(ours) == expected.form(theirs)
-            if theirs is not None and not op.name.startswith("empty"):
-                assert_values(ours, theirs, **tolerance)
-        for ours, theirs in zip(actual.tensors, expected.tensors, strict=True):
-            # After an error, an `out=` that torch has resized holds anything.
-            if not (op.name.startswith("empty") or (expected.error and "out" in kwargs)):
-                assert_values(_memory(ours), _memory(theirs), **tolerance)
-        assert actual.random_state.equal(expected.random_state)
+        actual.assert_same(expected, None if op.name.startswith("empty") else tolerance)
+    return actual.error or actual.result
+
+
+def check_accelerated(program, *args, route=None, **kwargs):
+    """Like `check`, for torch code with and without `accelerate`."""
+    expected = Observation(program, args, kwargs)
+    with smallops.accelerate():
+        runs = [Observation(program, args, kwargs, routed(route) if route and NATIVE else None) for _ in range(2)]
+    for actual in runs:
+        actual.assert_same(expected, {"accuracy": Accuracy.ROUNDING, "scale": _scale(args, kwargs)})
     return actual.error or actual.result
 
 

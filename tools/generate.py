@@ -39,6 +39,7 @@ from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
 from smallops.fusion.fused import fuse as fuse
 from smallops.fusion.kernel import kernel as kernel
+from smallops.patching.switch import accelerate as accelerate
 
 __version__: str"""
 PUBLIC_TYPES = {"Number": "_Number", "AnyNumbers": "Any", "Device": "torch.device | str"}

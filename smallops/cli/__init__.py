@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from smallops.cli import bench, doctor, tune, warmup
+from smallops.cli import bench, doctor, run, tune, warmup
 from smallops.cli.common import CommandError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="smallops", description="torch's small operations without its overhead")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (bench, tune, doctor, warmup):
+    for command in (bench, tune, doctor, warmup, run):
         command.add_parser(commands)
     options = parser.parse_args(argv)
     try:

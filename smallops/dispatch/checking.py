@@ -1,5 +1,6 @@
 """`SMALLOPS_CHECK=1`: makes each fast call in torch first, takes that back, and compares."""
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,13 @@ from smallops.native.libtorch import TensorImpl
 NOT_RUN = object()  # in place of a result
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # of the greatest magnitude, since terms may cancel
+
+
+class _Thread(threading.local):
+    is_checking = False  # meanwhile, the calls of the check itself and of the twin are torch's
+
+
+THREAD = _Thread()
 
 
 class Snapshot:
@@ -58,6 +66,14 @@ def beside_torch(
     name: str, fast: Any, twin: Callable[..., Any], args: Any, kwargs: Any, decision: Decision, exact: bool
 ) -> Any:
     """Return the fast call's result, or raise `AssertionError`."""
+    THREAD.is_checking = True
+    try:
+        return _beside_torch(name, fast, twin, args, kwargs, decision, exact)
+    finally:
+        THREAD.is_checking = False
+
+
+def _beside_torch(name: str, fast: Any, twin: Any, args: Any, kwargs: Any, decision: Decision, exact: bool) -> Any:
     if decision._plan.recording:
         snapshot = decision._plan.recording.snapshot(args, kwargs)
     else:

@@ -20,6 +20,7 @@ from smallops.native.entry import PLAN_PRICE
 from smallops.native.function import Function, NativeCallable, enable
 from smallops.native.plan import Frame
 from smallops.native.state import STATE
+from smallops.native.tags import WATCHED
 
 # Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
 _PLANS_ON_CREDIT = 4096
@@ -66,6 +67,9 @@ class NativeFunction(Handle):
         if torch.compiler.is_dynamo_compiling() or (self._stays_in_python and not decisions.tallies):
             return self._twin(*args, **kwargs)
         mode = untraced(runtime.mode)
+        if mode.entry and torch._C._is_tracing():  # a trace notes the calling line, and is checked against a second
+            decisions.record(self._name, decisions.decide(None, WATCHED))
+            return self._twin(*args, **kwargs)
         if mode.entry and not mode.checks:
             return super().__call__(*args, **kwargs)
         decision, result = untraced(self._in_python, args, kwargs, False)
@@ -88,6 +92,8 @@ class NativeFunction(Handle):
     def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
         """Return where a call goes, and its result if this has made it."""
         mode = runtime.mode()
+        if mode.entry and checking.THREAD.is_checking:
+            return Decision("torch", "it is part of the check of another call"), checking.NOT_RUN
         if mode.entry:
             return self._checked(args, kwargs)
         self._stays_in_python = mode is not runtime.STARTING

@@ -38,6 +38,8 @@ class Rehearsal:
             )
         except Exception as error:
             raise UnsupportedError(f"torch raises {type(error).__name__} for such arguments") from error
+        if self.result is NotImplemented:
+            raise UnsupportedError("torch has no such operator for such arguments")
 
     def returned(self, argument: Buffer) -> bool:
         return argument in self._tensors and self.result is self._tensors[argument][0]
@@ -72,5 +74,6 @@ class Rehearsal:
         same_mode = buffer.inference == torch.is_inference_mode_enabled()
         with contextlib.nullcontext() if same_mode else torch.inference_mode(buffer.inference):
             tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
-            tensor.fill_((self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros)
+            value = (self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros
+            torch.Tensor.fill_(tensor, value)  # under `accelerate`, `tensor.fill_` would have to be planned first
             return tensor.requires_grad_() if buffer.requires_grad else tensor

@@ -8,16 +8,15 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
-from smallops import optim
 from smallops.dispatch import recording
 from smallops.fusion.graph import External, UnrecordableError
 from smallops.fusion.numbers import Tape
 from smallops.fusion.surroundings import is_setting
 from smallops.fusion.tracking import Tracker
+from smallops.optim.optimizers import STEPS
 from smallops.optim.stepping import is_watched
 
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_STEPS = {kind.__base__: kind.step for kind in (optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop)}
 
 
 def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], accumulates: bool) -> None:
@@ -63,7 +62,7 @@ def live(tape: Tape, group: dict[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def intercepted(optimizers: list[Any]) -> Iterator[None]:
     """Have torch's optimizers take smallops' step meanwhile: a trace of theirs would freeze the step count."""
-    originals = [(each, vars(each).get("step")) for each in optimizers if type(each) in _STEPS]
+    originals = [(each, vars(each).get("step")) for each in optimizers if type(each) in STEPS]
     originals = [(each, step) for each, step in originals if step is None or hasattr(step, "_wrapped_by_lr_sched")]
     for optimizer, _ in originals:
         optimizer.step = functools.partial(_step, optimizer, optimizer.step, recording.current())
@@ -83,4 +82,4 @@ def _step(optimizer: Any, original: Any, recorder: Any, /, *args: Any, **kwargs:
     if hasattr(original, "_wrapped_by_lr_sched") and not vars(optimizer).get("_opt_called"):
         recorder.give_up("the scheduler has yet to see a step", for_now=True)
         return original(*args, **kwargs)
-    return _STEPS[type(optimizer)](optimizer, *args, **kwargs)
+    return STEPS[type(optimizer)](optimizer, *args, **kwargs)

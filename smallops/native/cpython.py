@@ -60,6 +60,7 @@ class PyType(Struct):
 
 
 HAVE_VECTORCALL = 1 << 11  # a type flag
+METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rather than bound to it
 TUPLE_SUBCLASS = 1 << 26
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
 ALIGNED, WRITEABLE = 0x100, 0x400  # array flags

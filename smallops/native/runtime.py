@@ -83,9 +83,9 @@ def _start(reuse: bool) -> int:
     for function, address in functions.items():
         code_cache.provide(function.name, address)
 
-    address = _load(entry.entry)
+    address = load(entry.entry)
     if reuse:
-        sweep = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(_load(pool.sweep))
+        sweep = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(load(pool.sweep))
         young, everything = _YOUNG_SWEEP, pool.CAPACITY
 
         def release_changed_results(phase: str, info: dict[str, int]) -> None:
@@ -97,7 +97,8 @@ def _start(reuse: bool) -> int:
     return address
 
 
-def _load(function: Callable[..., int]) -> int:
+def load(function: Callable[..., int]) -> int:
+    """Return the address of a native function whose annotations give its C signature."""
     annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
     parameters: tuple[Any, ...] = tuple(map(native_type, annotations))
     return code_cache.load(function, parameters)

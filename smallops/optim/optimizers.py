@@ -1,5 +1,7 @@
 """Subclasses of torch's optimizers. Only `step` and `zero_grad` differ, so the state is torch's own."""
 
+from typing import Any
+
 import torch
 
 from smallops.optim import updates
@@ -32,3 +34,6 @@ class RMSprop(torch.optim.RMSprop):
 
     step = step_method(torch.optim.RMSprop, updates.rmsprop_update)
     zero_grad = zero_grad
+
+
+STEPS: dict[Any, Any] = {kind.__base__: kind.step for kind in (Adam, AdamW, SGD, RMSprop)}  # by torch's class

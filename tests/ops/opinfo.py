@@ -4,6 +4,7 @@ It needs a process of its own, since importing them freezes the flags of `torch.
 """
 
 import collections
+import functools
 import json
 import sys
 import traceback
@@ -13,7 +14,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import smallops
 from smallops.ops.functions import FUNCTIONS
-from tests.support import check
+from smallops.patching import methods
+from tests.support import check, check_accelerated
 
 RENAMED = {"__getitem__": "getitem", "__rsub__": "rsub", "fill": "fill_"}
 SWAPPED = {"where", "functional.embedding"}  # their OpInfos exchange the first two arguments
@@ -37,8 +39,37 @@ def inputs_of(info):
         yield from (("error", each.sample_input) for each in info.error_inputs("cpu"))
 
 
+def variants_of(info):
+    """Yield an OpInfo's method and operator forms. A method must be called by its name, as a program would."""
+    for method in (info.method_variant, info.inplace_variant):
+        if (name := getattr(method, "__name__", "")) in methods.NAMES:
+            yield functools.partial(call_method, name)
+    yield from (each for each in (info.operator_variant, info.inplace_operator_variant) if each)
+
+
+@functools.cache
+def method_call(name, count, keywords):
+    listed = [*(f"args[{place}]" for place in range(1, count)), *(f"{key}=kwargs[{key!r}]" for key in keywords)]
+    return eval(f"lambda args, kwargs: args[0].{name}({', '.join(listed)})")
+
+
+def call_method(name, /, *args, **kwargs):
+    return method_call(name, len(args), tuple(kwargs))(args, kwargs)
+
+
+def check_variants(info, report):
+    for variant in variants_of(info) if names_of(info) else ():
+        for kind, each in ((kind, each) for kind, each in inputs_of(info) if kind != "reference"):
+            try:
+                with smallops.profile() as profile:
+                    check_accelerated(variant, each.input, *each.args, **each.kwargs)
+                report["variants"]["fast" if profile.routes["numba"] else "torch"] += 1
+            except Exception:
+                report["failures"].append(f"{variant} {kind} {each.summary()}\n{traceback.format_exc(limit=-1)}")
+
+
 def main(wanted):
-    report = {"failures": [], "samples": collections.Counter(), "fast": collections.Counter(), "checked": 0}
+    report = {"failures": [], "checked": 0} | {name: collections.Counter() for name in ("samples", "fast", "variants")}
     for info in op_db:
         for name in (name for name in names_of(info) if not wanted or name in wanted):
             for kind, each in inputs_of(info):
@@ -55,6 +86,8 @@ def main(wanted):
                     check(FUNCTIONS[name], *args, **each.kwargs, route=None)
                 except Exception:
                     report["failures"].append(f"{name} {kind} {each.summary()}\n{traceback.format_exc(limit=-1)}")
+        if not wanted or info.name in wanted:
+            check_variants(info, report)
     print(json.dumps(report))
 
 

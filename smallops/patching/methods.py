@@ -1,0 +1,106 @@
+"""Puts the entry behind `Tensor`'s methods and operators."""
+
+import ctypes
+import functools
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.function import OpFunction
+from smallops.dispatch.op import Op
+from smallops.dispatch.signature import Call
+from smallops.dispatch.values import Buffer, UnsupportedError
+from smallops.native import cpython, runtime, subscripts
+from smallops.native.structs import WORD
+from smallops.ops import OPS
+from smallops.ops.iteration import dense
+from smallops.patching.patches import Patches
+
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "pow": "pow"}
+_ARITHMETIC |= {"mod": "remainder", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_OTHER_PARAMETERS = {"where", "norm"}  # than the op's
+NAMES = {  # the op behind each method
+    **{name: name for name in OPS if hasattr(Tensor, name) and name not in _OTHER_PARAMETERS},
+    **{f"__{name}__": op for name, op in _ARITHMETIC.items()},
+    **{f"__i{name}__": f"{op}_" for name, op in _ARITHMETIC.items()},
+    **{f"__r{name}__": _ARITHMETIC[name] for name in ("add", "mul")},
+    **{f"__{name}__": name for name in (*_COMPARISONS, "neg", "abs", "matmul")},
+    **dict.fromkeys(("float", "double", "long", "int", "bool"), "to"),
+    "__rsub__": "rsub", "__invert__": "bitwise_not", "__bool__": "item",
+}
+_WITHOUT_GRADIENT = {*_COMPARISONS, "item", "argmax", "argmin", "isnan", "isinf", "isfinite"}
+
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+_SET_ITEM, _GET_ITEM = 3, 5  # the numbers of the slots in CPython's stable ABI
+
+
+class Method(OpFunction):
+    """Python calls it for `a * b` and `a.mul(b)`. Whoever asks for the attribute instead gets torch's own.
+
+    So modes, subclasses and compilers, which tell methods apart by identity, notice nothing.
+    """
+
+    def __init__(self, name: str, op: Op, twin: Any) -> None:
+        lower = _truth if name == "__bool__" else op.lower
+        super().__init__(replace(op, twin=twin, lower=lower, ignores_grad=op.name in _WITHOUT_GRADIENT))
+        self._name, self.__name__ = f"Tensor.{name}", name
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._op.twin.__get__(instance, owner)
+
+
+def _truth(plan: PlanBuilder, call: Call) -> Any:
+    if len(call.args) != 1 or call.kwargs or type(call.args[0]) is not Buffer or call.args[0].numel != 1:
+        raise UnsupportedError("there is not just one element")
+    return plan.boxed(dense(plan, call.args[0], torch.bool))
+
+
+def install(patches: Patches) -> None:
+    cpython.PyType(id(Method)).flags |= cpython.METHOD_DESCRIPTOR
+    for name in NAMES:
+        if _is_torchs(original := inspect.getattr_static(Tensor, name, None)):  # or the program has patched it
+            patches.set(Tensor, name, _method(name, original))
+    for kind in (Tensor, torch.nn.Parameter):
+        for slot, (theirs, ours) in _subscripts().items():
+            _fill_slot(patches, kind, slot, theirs, ours)
+
+
+@functools.cache
+def _method(name: str, original: Any) -> Method:
+    """The same one serves each time, and so keeps its plans."""
+    return Method(name, OPS[NAMES[name]], original)
+
+
+def _is_torchs(method: Any) -> bool:
+    if inspect.isfunction(method):
+        return method.__globals__.get("__name__") == "torch._tensor"
+    return getattr(method, "__objclass__", None) is torch._C.TensorBase
+
+
+@functools.cache
+def _subscripts() -> dict[int, tuple[int, int]]:
+    """Return torch's function and ours for each slot of indexing.
+
+    Setting `__getitem__` instead would make tensors sequences, which breaks `torch.tensor([t, t])`.
+    """
+    state, base = subscripts.SUBSCRIPTS, torch._C.TensorBase
+    state.get = cpython.keep_forever(Method("__getitem__", OPS["getitem"], base.__getitem__))
+    state.set = cpython.keep_forever(Method("__setitem__", OPS["setitem"], base.__setitem__))
+    state.torch_get, state.torch_set = _get_slot(base, _GET_ITEM), _get_slot(base, _SET_ITEM)
+    return {
+        _GET_ITEM: (state.torch_get, runtime.load(subscripts.get_item)),
+        _SET_ITEM: (state.torch_set, runtime.load(subscripts.set_item)),
+    }
+
+
+def _fill_slot(patches: Patches, kind: type, slot: int, theirs: int, ours: int) -> None:
+    words = (ctypes.c_int64 * (type.__basicsize__ // WORD)).from_address(id(kind))
+    if _get_slot(kind, slot) == theirs and list(words).count(theirs) == 1:
+        place = list(words).index(theirs)
+        patches.afterwards(lambda: words.__setitem__(place, theirs) if words[place] == ours else None)
+        words[place] = ours

@@ -1,0 +1,42 @@
+"""Gives torch's optimizers and clipping functions the workings of `smallops.optim`'s."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from smallops import optim
+from smallops.optim.optimizers import STEPS
+from smallops.optim.stepping import is_watched, zero_grad
+from smallops.patching.patches import Patches
+
+
+def _unless_watched(quick: Any) -> Any:
+    return lambda self, *args, **kwargs: NotImplemented if is_watched(self) else quick(self, *args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    # torch wraps a class's `step` in its hooks when it first makes an instance. That must wait until ours is gone.
+    made: set[type] = set()
+    add_hooks = Optimizer._patch_step_function
+    patches.afterwards(lambda: [add_hooks(object.__new__(kind)) for kind in made])
+
+    @functools.wraps(add_hooks)
+    def note_instance(self: Any) -> None:
+        made.add(type(self))
+        add_hooks(self)
+
+    patches.set(Optimizer, "_patch_step_function", note_instance)
+    for kind, original in [(kind, kind.step) for kind in STEPS]:
+        if not original.__module__.startswith("torch.optim"):  # the program has patched it
+            continue
+        hooked = original if getattr(original, "hooked", False) else Optimizer.profile_hook_step(original)
+        step = patches.shortcut(_unless_watched(STEPS[kind]), hooked, kind)
+        step.hooked = True
+        patches.set(kind, "step", step)
+        patches.method(kind, "zero_grad", _unless_watched(zero_grad))
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        clip = patches.shortcut(getattr(optim, name), getattr(torch.nn.utils, name))
+        for module in (torch.nn.utils, torch.nn.utils.clip_grad):
+            patches.set(module, name, clip)

@@ -1,0 +1,83 @@
+"""Changes to other code's classes and modules, which can be taken back exactly."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
+
+_ABSENT = object()
+_frames: Any = eval_frame
+_dynamo_is_on = getattr(_frames, "get_eval_frame_callback", bool)
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undoing = contextlib.ExitStack()
+        self._in_force = [True]  # a list, which torch.compile can make sense of in a closure
+
+    def undo(self) -> None:
+        self._in_force[0], self._in_force = False, [True]
+        self._undoing.close()
+
+    def afterwards(self, function: Callable[..., Any], *args: Any) -> None:
+        """Call a function once the later patches have been taken back."""
+        self._undoing.callback(function, *args)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self.afterwards(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
+
+    def shortcut(self, quick: Callable[..., Any], original: Callable[..., Any], kind: type | None = None) -> Any:
+        """Return a function that calls `quick`, and the original if that returns `NotImplemented`.
+
+        It goes straight to the original for a subclass of `kind`, while something watches torch's calls, and
+        once the patches are undone, since a program may have kept it.
+        """
+        in_force = self._in_force
+
+        @functools.wraps(original)
+        @unseen_by_dynamo
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if is_watched() or not in_force[0] or (kind and not (args and type(args[0]) is kind)):
+                return original(*args, **kwargs)
+            result = quick(*args, **kwargs)
+            return original(*args, **kwargs) if result is NotImplemented else result
+
+        return patched
+
+    def method(self, kind: type, name: str, quick: Callable[..., Any]) -> None:
+        self.set(kind, name, self.shortcut(quick, getattr(kind, name), kind))
+
+
+def unseen_by_dynamo(function: Any) -> Any:
+    """Have torch.compile skip a function's own frames, as it skips those of the torch code that this replaces."""
+    if hasattr(_frames, "skip_code"):
+        _frames.skip_code(function.__code__)
+    else:
+        actions = _frames._FrameAction
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
+
+
+def is_watched() -> bool:
+    """Return whether a compiler, a tracer or a mode expects to see torch's own code make its calls."""
+    return bool(
+        is_dynamo_compiling()
+        or _dynamo_is_on()
+        or _is_torch_function_mode_enabled()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+    )
+
+
+def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
+    if vars(owner).get(name) is not ours:
+        return  # the program has since put in something of its own
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)

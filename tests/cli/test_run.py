@@ -1,0 +1,50 @@
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.native
+
+PROGRAM = """
+import atexit, pickle, sys, torch, neighbour
+class Own: pass
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))).__module__))
+print(sys.argv[1:], __file__.endswith("program.py"), (2 * torch.ones(1)).item())
+torch.ones(1, requires_grad=True) * 2
+exec(sys.argv[1])
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "neighbour.py").write_text("")
+    command = [sys.executable, "-m", "smallops", "run"]
+    return lambda *args: subprocess.run([*command, *args], cwd=tmp_path, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("target", [["program.py"], ["-m", "program"]])
+def test_the_arguments_and_the_exit_status_are_the_programs(run, target):
+    arguments = ["sys.exit(7)", "--profile", "-m", "x", "--", "-h"]
+    done = run(*target, *arguments)
+    assert (done.returncode, done.stdout, done.stderr) == (7, f"{arguments} True 2.0\n__main__\n", "")
+
+
+def test_an_error_is_shown_as_python_would_and_the_profile_follows(run):
+    done = run("--profile", "program.py", "open('absent')")
+    traceback, table = done.stderr.split("\nsmallops: ")
+    assert done.returncode == 1
+    assert "FileNotFoundError" in traceback
+    assert "smallops" not in traceback.replace("test_an_error", "")
+    assert table.startswith("2 of the 3 calls")
+    assert "a tensor requires grad" in table
+
+
+@pytest.mark.parametrize(
+    ("args", "message"), [([], "name a program"), (["absent.py"], "absent.py"), (["-m", "absent"], "absent")]
+)
+def test_a_missing_program(run, args, message):
+    done = run(*args)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
