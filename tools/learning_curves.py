@@ -1,4 +1,4 @@
-"""Trains the PPO example with smallops and on plain torch, and draws docs/learning.png: `python -m tools.learning_curves`."""
+"""Draws docs/learning.png, the PPO example with smallops and on plain torch: `python -m tools.learning_curves`."""
 
 import json
 import os

@@ -48,6 +48,7 @@ _TAKE_NUMBERS = {
     *("truediv", "floordiv", "mod", "and", "or", "xor", "full", "new_full", "normal", "uniform"),
 }
 _BROKEN_DOWN = 1 << 15  # for more elements, an op is quicker whole
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 class Below(TorchDispatchMode):
@@ -71,8 +72,11 @@ class Below(TorchDispatchMode):
                     run = self._prepare(func, args, kwargs)
             with recorder.noting_errors():
                 result = func(*args, **kwargs) if run is None else run()
-            if _leaves_counting_to_its_parts(func):
-                torch.autograd.graph.increment_version(args[0])
+            if func._schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView"):
+                # Such an op leaves it to those that it calls to count its writes, and within a mode they do not.
+                torch.autograd.graph.increment_version(
+                    [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
+                )
             return result
 
     def _prepare(self, func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
@@ -87,7 +91,7 @@ class Below(TorchDispatchMode):
                 else f"calls {func}"
             )
             raise UnrecordableError(f"it {what}")
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        if _has_kernel(func.name(), "CompositeImplicitAutograd"):
             return lambda: self._again(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if name in _ONLY_FORM:
             return None
@@ -268,13 +272,6 @@ def _layouts(value: Any) -> list[Any]:
 
 def _needs_only_memory(layout: Layout) -> bool:
     return is_addressable(layout) and (layout.is_compact or not layout.extent)
-
-
-def _leaves_counting_to_its_parts(func: Any) -> bool:
-    """Return whether an op's writes are counted by the ops that it calls, which within a mode do not count."""
-    name = func.overloadpacket.__name__
-    counts = torch._C._dispatch_has_kernel_for_dispatch_key
-    return name.startswith("_foreach_") and name.endswith("_") and not counts(func.name(), "ADInplaceOrView")
 
 
 def _interleave(a: Tensor, b: Tensor) -> bool:

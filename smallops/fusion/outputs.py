@@ -41,6 +41,7 @@ class Outputs:
         self._recorder, self._arguments = recorder, arguments
         self._by_root: dict[Root, dict[Output, None]] = collections.defaultdict(dict)
         self._slots: dict[Output, int] = {}
+        self._remade: dict[int, int] = {}  # the slots of copies in the other mode, by those of their originals
         self._result = self._describe(result)
         changed = [holder for holder, before in recorder.tracker.gradients.items() if holder.grad is not before]
         self._gradients = [(holder, self._describe(holder.grad)) for holder in changed]
@@ -122,11 +123,11 @@ class Outputs:
             slot = linker.new_tensor(view.layout, output.version)
             copy(linker, Buffer(*view.layout, slot), linker.address(view))  # type: ignore[arg-type]
             view = View(Root(view.layout, 0), view.layout, 0)
+        if isinstance(view.root, External):
+            return linker.call_python(torch_steps.output_view(view, output.tracked), Made(slot)).slot
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
-        if (
-            view.is_whole
-            and not isinstance(view.root, External)
-            and output.inference == torch.is_inference_mode_enabled()
-        ):
-            return slot
-        return linker.call_python(torch_steps.output_view(view, output.inference, output.tracked), Made(slot)).slot
+        if output.inference != torch.is_inference_mode_enabled():
+            if slot not in self._remade:
+                self._remade[slot] = linker.call_python(torch_steps.remade(output.inference), Made(slot)).slot
+            slot = self._remade[slot]
+        return slot if view.is_whole else linker.call_python(torch_steps.output_view(view, False), Made(slot)).slot

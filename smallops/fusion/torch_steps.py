@@ -41,7 +41,7 @@ def torch_call(node: Node, places: dict[Any, int]) -> Callable[..., tuple[Any, .
     def call(*objects: Any) -> tuple[Any, ...]:
         with _below_autograd():
             result = function(*[each(objects) for each in args], **kwargs(objects))
-        if isinstance(result, torch.Tensor) and len(node.results) == 1:
+        if isinstance(result, torch.Tensor) and new:
             return (result,)
         returned = list(leaves(result))
         return tuple(returned[place] if len(returned) == len(node.results) else None for place in new)
@@ -115,17 +115,14 @@ def _copy_of(address: int, layout: Layout) -> torch.Tensor:
     return tensor
 
 
-def output_view(view: View, inference: bool, tracked: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+def output_view(view: View, tracked: bool) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return how to make a returned tensor of its root's, where that is not the root's itself."""
     build = builder(view, {view.root: 0})
+    return lambda root: build([root if tracked else root.detach()])
 
-    def make(root: torch.Tensor) -> torch.Tensor:
-        if root.is_inference() == inference:
-            return build([root if tracked else root.detach()])
-        with torch.inference_mode(inference):
-            return build([root]).clone()
 
-    return make
+def remade(inference: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    return torch.inference_mode(inference)(lambda root: root.clone())
 
 
 def number(symbol: Symbol) -> Callable[[Any], Any]:

@@ -59,7 +59,8 @@ class PyType(Struct):
     flags: UInt32
 
 
-HAVE_VECTORCALL = 1 << 11  # a type flag
+INLINE_VALUES = 1 << 2  # a type flag, like the next three
+HAVE_VECTORCALL = 1 << 11
 METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rather than bound to it
 TUPLE_SUBCLASS = 1 << 26
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own

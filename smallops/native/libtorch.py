@@ -37,7 +37,8 @@ class TensorImpl(Struct):
 
 class PyTensor(Struct):
     impl: TensorImpl
-    attributes: Object
+    attributes: Object  # its `__dict__`, once it has one
+    inline_attributes: UInt8  # how many it keeps in itself until then, as from Python 3.14
     weak_references: Object
 
 

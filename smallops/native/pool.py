@@ -118,7 +118,9 @@ def _is_held(spare: Spare) -> bool:
 def _is_unchanged(spare: Spare) -> bool:
     """Return whether a result differs from a new one in its values and version at most."""
     tensor = PyTensor(spare.tensor)
-    if PyObject(spare.tensor).type != STATE.tensor_type or tensor.attributes or tensor.weak_references:
+    if PyObject(spare.tensor).type != STATE.tensor_type or tensor.weak_references:
+        return False
+    if tensor.attributes or tensor.inline_attributes:
         return False
     impl = tensor.impl
     # The structs hold their own reference counts, so these also notice views and exports.

@@ -65,6 +65,7 @@ def probe() -> dict[External, int]:
     _probe_python()
     _probe_numpy()
     _probe_tensor()
+    _probe_tensor_object()
     _probe_storage()
     _probe_autograd()
     _probe_thread(functions[libtorch.thread_state])
@@ -179,14 +180,21 @@ def _probe_tensor() -> None:
         STATE.itemsizes[DTYPE_CODES[dtype]] = native.itemsize
         STATE.array_dtypes[index].descriptor, STATE.array_dtypes[index].code = id(native), DTYPE_CODES[dtype]
 
-    # CPython keeps some of an object's fields in the four words before it.
-    tensor = torch.zeros(1)
-    around = [-4 * WORD, -3 * WORD] * (torch.Tensor.__dictoffset__ < 0) + list(
-        range(0, torch.Tensor.__basicsize__, WORD)
-    )
+
+def _probe_tensor_object() -> None:
+    tensor, size = torch.zeros(1), torch.Tensor.__basicsize__
+    before = [-4 * WORD, -3 * WORD] if torch.Tensor.__dictoffset__ < 0 else []  # CPython keeps some fields there
+    around = [*before, *range(0, size, WORD)]
+    attributes = inline = offset_set_by("a tensor's attributes", lambda: vars(tensor), id(tensor), around)
+    if torch.Tensor.__flags__ & cpython.INLINE_VALUES:
+        marked = torch.zeros(1)
+        clear = [offset for offset in range(size, size + WORD) if byte_at(id(marked) + offset) == 0]
+        marked.mark = 1  # type: ignore[attr-defined]
+        inline = first("a tensor's inline attributes", clear, lambda offset: byte_at(id(marked) + offset) == 1)
     PyTensor.place(
-        impl=offset_of("a tensor's TensorImpl", tensor._cdata, id(tensor), torch.Tensor.__basicsize__),
-        attributes=offset_set_by("a tensor's attributes", lambda: setattr(tensor, "mark", 1), id(tensor), around),
+        impl=offset_of("a tensor's TensorImpl", tensor._cdata, id(tensor), size),
+        attributes=attributes,
+        inline_attributes=inline,
         weak_references=offset_set_by("a tensor's weak references", lambda: weakref.ref(tensor), id(tensor), around),
     )
 

@@ -17,6 +17,7 @@ from smallops.native.cpython import (
     NumpyScalar,
     PyArray,
     PyBytes,
+    PyDict,
     PyFloat,
     PyList,
     PyObject,
@@ -58,6 +59,8 @@ def _verify_python() -> None:
     frozen, data = tuple(items), (12345).to_bytes(8, "little")
     for view in (PyList(id(items)), PyTuple(id(frozen))):
         expect(view.length == 7 and view.items[6] == id(items[6]), "a sequence's items")
+    mapping = dict.fromkeys(items[:5])
+    expect(PyDict(id(mapping)).length == 5, "a dict's length")
     number, span = -0.125, slice(*items[:3])
     expect(PyFloat(id(number)).value == number, "a float's value")
     expect(PySlice(id(span)).items.read(3) == [id(item) for item in items[:3]], "a slice's items")
@@ -126,13 +129,14 @@ def _verify_signs_of_use() -> None:
 
     def signs() -> list[object]:
         structs = [ctypes.string_at(struct.address, struct.nbytes) for struct in (impl, impl.storage)]
-        return [view.attributes, view.weak_references, impl.counter.references, *structs]
+        return [view.attributes or view.inline_attributes, view.weak_references, impl.counter.references, *structs]
 
     fresh = signs()
     expect(fresh[:3] == [0, 0, STATE.unshared_counter], "a new tensor's state")
     tensor.mark = 1  # type: ignore[attr-defined]
     _holders = weakref.ref(tensor), tensor[1:]
     expect(all(now != then for now, then in zip(signs(), fresh, strict=True)), "the signs of a tensor in use")
+    expect(vars(tensor) == {"mark": 1} and view.attributes, "a tensor's attributes")
     _copy_on_write = torch._lazy_clone(tensor)
     expect(impl.storage.guarded, "a storage's copy-on-write flag")
 

@@ -31,7 +31,9 @@ NAMES = {  # the op behind each method
     **{f"__r{name}__": _ARITHMETIC[name] for name in ("add", "mul")},
     **{f"__{name}__": name for name in (*_COMPARISONS, "neg", "abs", "matmul")},
     **dict.fromkeys(("float", "double", "long", "int", "bool"), "to"),
-    "__rsub__": "rsub", "__invert__": "bitwise_not", "__bool__": "item",
+    "__rsub__": "rsub",
+    "__invert__": "bitwise_not",
+    "__bool__": "item",
 }
 _WITHOUT_GRADIENT = {*_COMPARISONS, "item", "argmax", "argmin", "isnan", "isinf", "isfinite"}
 

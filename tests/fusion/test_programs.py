@@ -193,6 +193,23 @@ def test_an_op_that_declines_is_left_to_torch_in_mid_plan():
         assert ours.tolist() == [3, 3, 3]
 
 
+def test_an_op_that_writes_and_declines_is_left_to_torch_in_mid_plan():
+    fused, out = smallops.fuse(lambda x: torch.var(x.add_(1), 0, out=out), strict=True), torch.zeros(2)
+    fused(random(3, 2))
+    assert fused(tensor([[math.inf, 1], [0, 1], [0, 1]])) is out
+    assert_close(out, tensor([math.nan, 0]), equal_nan=True)
+
+
+def test_results_of_an_inner_inference_mode():
+    def program(x, out):
+        with torch.inference_mode():
+            torch.var(x, 0, out=out)  # a write that torch counts only in the ops that this one calls
+            y = x + 1
+        return y, y[0]
+
+    check(program, random(3, 4), random(4))
+
+
 def test_smallops_own_functions_take_part():
     def make():
         statistics, buffer = rl.RunningMeanStd(4), rl.ReplayBuffer(8, {"x": ((4,), torch.float32)})

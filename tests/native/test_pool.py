@@ -136,6 +136,11 @@ def test_a_change_does_not_show_in_later_results(change, ones):
     assert all(result.untyped_storage().resizable() for result in later_results(ones))
 
 
+def test_an_attribute_is_noticed_wherever_python_keeps_it(ones):
+    smallops.mul(ones, 1.0).note = 1  # unlike `vars`, this makes no dict from Python 3.14 on
+    assert not hasattr(smallops.mul(ones, 1.0), "note")
+
+
 def test_a_weak_reference_never_sees_a_later_result(ones):
     reference = weakref.ref(smallops.mul(ones, 2.0))
     _results = later_results(ones)

@@ -21,7 +21,7 @@ def documented(library, **names):
 
 @pytest.fixture
 def random():
-    yield np.random.default_rng(0)
+    return np.random.default_rng(0)
 
 
 def test_stable_baselines(random):

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+import smallops
+from smallops.kernels import loops
+from tests.fuzz import fuzzer
+
+pytestmark = pytest.mark.native
+
+
+def test_random_programs_agree_with_torch():
+    *_, counts = fuzzer.fuzz(range(1000), fuse_one_in=4)
+    assert counts["sampled calls", "numba"] > 2 * counts["sampled calls", "torch"]
+    assert counts["fused", "numba"] > 200
+
+
+def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):
+    copy = loops.copy
+
+    def overrunning(target, source, planes, rows, columns):
+        copy(target, source, planes, rows, columns)
+        target[rows[0] * columns[0]] = 0
+
+    monkeypatch.setattr(loops, "copy", overrunning)
+    monkeypatch.setattr(fuzzer, "_damage", type(fuzzer._damage)())
+    with fuzzer.scratch_between_canaries():
+        smallops.sum(torch.ones(3, 3), 0)
+    with pytest.raises(AssertionError, match="outside its scratch"):
+        fuzzer.compare([], [], "sum")
