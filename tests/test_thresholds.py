@@ -145,6 +145,7 @@ def start_with(tmp_path, monkeypatch):
         monkeypatch.setattr(store, "user_path", lambda: path)
         monkeypatch.setenv("SMALLOPS_THRESHOLDS", str(path) if named else "")
         monkeypatch.setattr(store, "_chosen", None)
+        monkeypatch.setattr(store, "_looked_up", {})
         return thresholds.get("mul").numba
 
     return start

@@ -22,6 +22,7 @@ _SERIAL_WORK = 2048  # torch does this much work on one thread, however many it 
 
 listeners: list[Callable[[], None]] = []  # called after every change
 _chosen: dict[Key, int] | None = None
+_looked_up: dict[tuple[str, torch.dtype, int], list[int | None]] = {}  # replaced, not cleared: threads may be adding
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,9 @@ def chosen() -> dict[Key, int]:
 
 def choose(entries: dict[Key, int]) -> None:
     """Replace the chosen entries. Every later call follows them."""
-    global _chosen
+    global _chosen, _looked_up
     _chosen = entries
+    _looked_up = {}
     _telling_counts.cache_clear()
     for listener in listeners:
         listener()
@@ -89,7 +91,10 @@ def choose(entries: dict[Key, int]) -> None:
 def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
     if op.pinned:
         return op.pinned
-    numba, numpy, cuda = (_work(Key(threads, dtype, route, op.name)) for route in threshold_file.ROUTES)
+    known, case = _looked_up, (op.name, dtype, threads)
+    if case not in known:
+        known[case] = [_work(Key(threads, dtype, route, op.name)) for route in threshold_file.ROUTES]
+    numba, numpy, cuda = known[case]
     numba = min(op.allowance * (_UNMEASURED if numba is None else numba), threshold_file.MAX_KERNEL_WORK)
     return Crossovers(numba, max(numpy or 0, numba) if op.numpy else numba, cuda if op.offloads else None)
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import pydoc
+import traceback
 import types
 import warnings
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from smallops.fusion.recorder import Place, Recorder, as_written
 from smallops.fusion.surroundings import Surroundings
 from smallops.native import runtime, tags
 from smallops.native.code_cache import CompilerUnavailableError
+from smallops.native.cpython import collector_paused
 from smallops.native.function import Function
 from smallops.native.plan import Frame
 
@@ -123,12 +125,16 @@ class Fused(NativeFunction):
         if caller._dry and caller is not self._trial_handle:
             return Decision("torch", self._why_unrecorded)
         arguments = Arguments(frame)
-        undo = checking.Snapshot() if caller._dry else None
+        undo, grad_mode = checking.Snapshot() if caller._dry else None, torch.is_grad_enabled()
         recorder = Recorder(Surroundings(self._twin, *arguments.others.values()), arguments.tensors, self._strict, undo)
         try:
-            result = self._record(recorder, arguments, undo)
+            with collector_paused():  # or what a finalizer does would be recorded too
+                result = self._record(recorder, arguments, undo)
             plan = self._plan(recorder, arguments, result, id(self._quiet_handle))
             result = plain(result)
+        except KeyboardInterrupt as interrupt:
+            _clean_up(interrupt, grad_mode)
+            raise
         finally:
             recorder.tape.withdraw()
             if undo:
@@ -240,6 +246,17 @@ class Fused(NativeFunction):
             self._warned.add((what, place))
             message = f"smallops.{self._name} {what} ({place[0]}, line {place[1]})"
             warnings.warn_explicit(message, RuntimeWarning, *place)
+
+
+def _clean_up(interrupt: KeyboardInterrupt, grad_mode: bool) -> None:
+    """An interrupt may strike between a change to the thread's state and the `try` that would undo it."""
+    traceback.clear_frames(interrupt.__traceback__)  # which finishes the context managers that it left half way
+    while torch._C._len_torch_dispatch_stack():
+        torch._C._pop_torch_dispatch_stack(None)
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    torch.set_grad_enabled(grad_mode)
+    recording.THREAD.recorder = None
 
 
 def _modes() -> tuple[object, ...]:

@@ -64,9 +64,9 @@ def intercepted(optimizers: list[Any]) -> Iterator[None]:
     """Have torch's optimizers take smallops' step meanwhile: a trace of theirs would freeze the step count."""
     originals = [(each, vars(each).get("step")) for each in optimizers if type(each) in STEPS]
     originals = [(each, step) for each, step in originals if step is None or hasattr(step, "_wrapped_by_lr_sched")]
-    for optimizer, _ in originals:
-        optimizer.step = functools.partial(_step, optimizer, optimizer.step, recording.current())
     try:
+        for optimizer, _ in originals:
+            optimizer.step = functools.partial(_step, optimizer, optimizer.step, recording.current())
         yield
     finally:
         for optimizer, step in originals:

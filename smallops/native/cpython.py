@@ -1,6 +1,9 @@
 """CPython's and NumPy's objects and functions, as native code sees them. `probe` places the fields."""
 
+import contextlib
 import ctypes
+import gc
+from collections.abc import Iterator
 from typing import Annotated
 
 from smallops.native.primitives import external
@@ -105,6 +108,18 @@ def release(item: Object) -> None:
         PyObject(item).references -= 1
     else:
         decref(item)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the finalizers of unrelated garbage from running in the middle of a block."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def keep_forever(item: object) -> int:

@@ -60,16 +60,33 @@ empty_strided = external("empty_strided", Int32)  # returns non-zero on failure,
 delete_handle = external("delete_handle")
 wrap_handle = external("wrap_handle", Object)
 
-# Each function's library, and the symbols that it has gone by, best first.
+# Each function's library, and its symbols, best first. Those that start with `?` are for Windows.
 SYMBOLS = {
-    thread_state: ("c10", "_ZN3c1013AutogradState13get_tls_stateEv"),
-    function_mode_enabled: ("torch_cpu", "_ZN2at4impl27torch_function_mode_enabledEv"),
-    default_dtype: ("c10", "_ZN3c1031get_default_dtype_as_scalartypeEv"),
-    default_key: ("torch_python", "_ZN5torch7tensors24get_default_dispatch_keyEv"),
-    thread_count: ("torch_cpu", "_ZN2at15get_num_threadsEv"),
-    requires_grad: ("c10", "_ZNK3c1010TensorImpl13requires_gradEv"),
+    thread_state: ("c10", "_ZN3c1013AutogradState13get_tls_stateEv", "?get_tls_state@AutogradState@c10@@SAAEAU12@XZ"),
+    function_mode_enabled: (
+        "torch_cpu",
+        "_ZN2at4impl27torch_function_mode_enabledEv",
+        "?torch_function_mode_enabled@impl@at@@YA_NXZ",
+    ),
+    default_dtype: (
+        "c10",
+        "_ZN3c1031get_default_dtype_as_scalartypeEv",
+        "?get_default_dtype_as_scalartype@c10@@YA?AW4ScalarType@1@XZ",
+    ),
+    default_key: (
+        "torch_python",
+        "_ZN5torch7tensors24get_default_dispatch_keyEv",
+        "?get_default_dispatch_key@tensors@torch@@YA?AW4DispatchKey@c10@@XZ",
+    ),
+    thread_count: ("torch_cpu", "_ZN2at15get_num_threadsEv", "?get_num_threads@at@@YAHXZ"),
+    requires_grad: ("c10", "_ZNK3c1010TensorImpl13requires_gradEv", "?requires_grad@TensorImpl@c10@@QEBA_NXZ"),
     empty_strided: ("torch_cpu", "aoti_torch_empty_strided"),
     delete_handle: ("torch_cpu", "aoti_torch_delete_tensor_object"),
-    wrap_handle: ("torch_python", "_Z16THPVariable_WrapON2at10TensorBaseE", "_Z16THPVariable_WrapRKN2at10TensorBaseE"),
+    wrap_handle: (
+        "torch_python",
+        "_Z16THPVariable_WrapON2at10TensorBaseE",
+        "_Z16THPVariable_WrapRKN2at10TensorBaseE",
+        "?THPVariable_Wrap@@YAPEAU_object@@$$QEAVTensorBase@at@@@Z",
+        "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z",
+    ),
 }
-LOCAL_KEYS = ("c10", "_ZN3c104impl26raw_local_dispatch_key_setE")  # a thread-local variable

@@ -49,6 +49,7 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
 
 _FORWARD_AD_LEVEL = "_current_level"
+_THREAD_DATA = 1 << 14  # bytes that are searched to either side
 _OUT_OF_MEMORY = "not enough memory for the result or for scratch space"
 
 
@@ -80,7 +81,7 @@ def symbol_address(library: str, *symbols: str) -> int:
         for symbol in symbols:
             if hasattr(loaded, symbol):
                 return ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
-    raise ProbeError(f"{symbols[-1]} was not found in {library}")
+    raise ProbeError(f"{symbols[0]} was not found in {library}")
 
 
 def _find_functions() -> dict[External, int]:
@@ -248,11 +249,22 @@ def _probe_autograd() -> None:
     TensorImpl.place(autograd=autograd, counter=counter, flags=flags)
 
 
+def holds_included_keys(address: int) -> bool:
+    """Return whether a word follows the dispatch keys that this thread includes."""
+    if not is_readable(address):
+        return False
+    key, before = torch._C.DispatchKey.Conjugate, word_at(address)
+    with torch._C._IncludeDispatchKeyGuard(key):
+        during = word_at(address)
+    return before ^ during == torch._C.DispatchKeySet(key).raw_repr() and word_at(address) == before
+
+
 def _probe_thread(get_state: int) -> None:
     # One library's thread-local variables lie at the same distances from each other in every thread.
     address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(get_state)()
-    keys = symbol_address(*libtorch.LOCAL_KEYS) - address
-    expect(abs(keys) < 1 << 16, "the thread's dispatch keys")
+    nearby = sorted(range(-_THREAD_DATA, _THREAD_DATA, WORD), key=abs)
+    aligned = (offset - address % WORD for offset in nearby)
+    keys = first("the thread's dispatch keys", aligned, lambda offset: holds_included_keys(address + offset))
 
     def with_grad_off(offset: int) -> int:
         with torch.no_grad():

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from smallops.native import code_cache, entry, pool, probe, verify
+from smallops.native.cpython import collector_paused
 from smallops.native.structs import native_type
 
 T = TypeVar("T")
@@ -114,8 +115,9 @@ def _in_new_thread(work: Callable[[], T]) -> T:
             outcome.append(error)
 
     thread = threading.Thread(target=run, name="smallops probe")
-    thread.start()
-    thread.join()
+    with collector_paused():  # a finalizer that called an op there would wait for this thread's lock
+        thread.start()
+        thread.join()
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]

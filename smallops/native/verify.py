@@ -13,6 +13,7 @@ import torch
 from smallops.native import libtorch
 from smallops.native.cpython import (
     ALIGNED,
+    INLINE_VALUES,
     WRITEABLE,
     NumpyScalar,
     PyArray,
@@ -25,10 +26,10 @@ from smallops.native.cpython import (
     PyTuple,
     PyType,
 )
-from smallops.native.libtorch import PyTensor, ThreadState
+from smallops.native.libtorch import PyTensor, StorageImpl, ThreadState
 from smallops.native.primitives import External
-from smallops.native.probe import DTYPE_CODES, symbol_address
-from smallops.native.search import expect
+from smallops.native.probe import DTYPE_CODES, holds_included_keys
+from smallops.native.search import byte_at, expect, is_readable
 from smallops.native.state import STATE
 
 
@@ -38,6 +39,8 @@ def verify(functions: dict[External, int]) -> None:
     _verify_numpy()
     for tensor in _varied_tensors():
         _verify_tensor(tensor, functions)
+    number = (torch.zeros(1, requires_grad=True) * 2.0).grad_fn._saved_other  # type: ignore[union-attr]
+    expect(PyTensor(id(number)).impl.flags & STATE.wrapped_number_bit, "a tensor's wrapped-number flag")
     _verify_signs_of_use()
     _verify_thread(functions)
     _verify_allocation(functions)
@@ -47,7 +50,7 @@ def verify_other_thread(functions: dict[External, int]) -> None:
     """Check that the thread-local offsets also hold in a thread other than the probe's."""
     address = _call(functions[libtorch.thread_state], ctypes.c_void_p)
     keys = address + ThreadState.fields["included_keys"].offset
-    expect(keys == symbol_address(*libtorch.LOCAL_KEYS), "a second thread's dispatch keys")
+    expect(holds_included_keys(keys), "a second thread's dispatch keys")
 
 
 def _call(function: int, returns: Any, *words: int) -> Any:
@@ -58,7 +61,8 @@ def _verify_python() -> None:
     items = [object() for _ in range(7)]
     frozen, data = tuple(items), (12345).to_bytes(8, "little")
     for view in (PyList(id(items)), PyTuple(id(frozen))):
-        expect(view.length == 7 and view.items[6] == id(items[6]), "a sequence's items")
+        expect(view.length == 7 and is_readable(view.items.address), "a sequence")
+        expect(view.items[6] == id(items[6]), "a sequence's items")
     mapping = dict.fromkeys(items[:5])
     expect(PyDict(id(mapping)).length == 5, "a dict's length")
     number, span = -0.125, slice(*items[:3])
@@ -134,11 +138,13 @@ def _verify_signs_of_use() -> None:
     fresh = signs()
     expect(fresh[:3] == [0, 0, STATE.unshared_counter], "a new tensor's state")
     tensor.mark = 1  # type: ignore[attr-defined]
+    inline = 1 if torch.Tensor.__flags__ & INLINE_VALUES else view.attributes & 0xFF
+    expect(view.inline_attributes == inline, "a tensor's inline attributes")
     _holders = weakref.ref(tensor), tensor[1:]
     expect(all(now != then for now, then in zip(signs(), fresh, strict=True)), "the signs of a tensor in use")
     expect(vars(tensor) == {"mark": 1} and view.attributes, "a tensor's attributes")
     _copy_on_write = torch._lazy_clone(tensor)
-    expect(impl.storage.guarded, "a storage's copy-on-write flag")
+    expect(byte_at(impl.storage.address + StorageImpl.fields["guarded"].offset) == 1, "a storage's copy-on-write flag")
 
 
 def _verify_thread(functions: dict[External, int]) -> None:

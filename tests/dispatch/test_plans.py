@@ -58,6 +58,9 @@ def test_several_steps_and_results_from_a_list_and_keywords():
             check(function, swap=True, tensors=tuple(tensors[:count]), scale=scale)
 
 
+SPARE = torch.zeros(3)
+
+
 def copy_after(callback):
     """Return a function that calls Python on a list's first tensor, and then copies that tensor."""
 
@@ -87,7 +90,12 @@ def test_memory_is_found_again_after_a_python_step():
 
 @pytest.mark.parametrize(
     "meddle",
-    [lambda tensors: tensors[0].resize_(1), lambda tensors: tensors[0].untyped_storage().resize_(0), list.clear],
+    [
+        lambda tensors: tensors[0].resize_(1),
+        lambda tensors: tensors[0].untyped_storage().resize_(0),
+        list.clear,
+        lambda tensors: torch.utils.swap_tensors(tensors[0], SPARE),
+    ],
 )
 def test_a_tensor_lost_during_a_python_step_is_an_error(meddle):
     tensors = [torch.zeros(3)]

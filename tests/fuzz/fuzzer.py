@@ -8,6 +8,7 @@ Every input lies between canary elements, and so does every piece of a single op
 import collections
 import contextlib
 import ctypes
+import gc
 import sys
 import textwrap
 import warnings
@@ -162,6 +163,7 @@ def fuzz(seeds, fuse_one_in=1):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # or collections would keep walking the plans
     first, count, *fuse_one_in = map(int, sys.argv[1:])
     for counts in fuzz(range(first, first + count), *fuse_one_in):
         if counts["programs"] % (40 * BATCH) == 0 or counts["programs"] == count:

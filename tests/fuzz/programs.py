@@ -173,6 +173,8 @@ class Program:
     def _call(self, table, target):
         name, x = self._random.choice(list(table)), self._x
         rest = table[name].format_map(self)
+        if name == "argmin" and not self._run.names[x].dim():
+            rest = ""  # given a dimension, torch reads a size that the tensor does not have
         first = f"[{x}, {self['y']}]" if name in ("cat", "stack") else self["m"] if name == "where" else x
         function, end = f"f.{name}({first}, {rest}", ")[0]" if name in ("max", "sort") else ")"
         slack = self._slack() if table is CLOSE else None

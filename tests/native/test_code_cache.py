@@ -69,6 +69,32 @@ def test_it_works_without_a_writable_folder(environment, tmp_path):
     assert run(environment, SMALLOPS_CACHE_DIR=str(tmp_path / "callee.py" / "cache")) == "compiled 20"
 
 
+TROUBLES = {
+    "read-only": """
+def refuse(event, args):
+    if event == "open" and str(args[0]).startswith(os.environ["SMALLOPS_CACHE_DIR"]) and args[2] & os.O_CREAT:
+        raise OSError(errno.EROFS, "Read-only file system")
+sys.addaudithook(refuse)  # permissions would not stop root
+""",
+    "full": "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))",
+}
+
+
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_a_cache_that_cannot_be_written_is_still_read_and_left_clean(trouble, environment, tmp_path):
+    run(environment)
+    program = f"import errno, os, sys; sys.dont_write_bytecode = True\n{TROUBLES[trouble]}\n{PROGRAM}"
+    outcomes = [run_python(program, **environment | {"FACTOR": factor}).stdout.strip() for factor in "23"]
+    assert outcomes == ["cached 20", "compiled 30"]
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_a_killed_writer_leaves_nothing_in_the_way(environment):
+    program = f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9)\n{PROGRAM}"
+    assert subprocess.run([sys.executable, "-c", program], env=os.environ | environment).returncode == -9
+    assert [run(environment), run(environment)] == ["compiled 20", "cached 20"]
+
+
 def test_processes_may_write_at_once(environment):
     processes = [
         subprocess.Popen(

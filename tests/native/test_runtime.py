@@ -1,10 +1,14 @@
 """Starting up: in any mode, from any context, and with anything missing."""
 
 import textwrap
+from pathlib import Path
 
 import pytest
+import torch
 
+from smallops.native import libtorch, probe
 from tests.support import run_python
+from tools.generate import ROOT
 
 pytestmark = pytest.mark.native
 
@@ -128,3 +132,20 @@ def test_a_forked_child_and_a_dying_interpreter_can_call_ops():
         smallops.last = Last()
     """
     assert run_python(program).stdout == "2"
+
+
+def test_every_field_and_symbol_may_fail():
+    printed = run_python("from tests.native import failing_probe; failing_probe.main()", PYTHONPATH=str(ROOT)).stdout
+    *failures, count = printed.splitlines()
+    assert not failures
+    assert int(count) > 100
+
+
+@pytest.mark.parametrize("name", ["libc10.dylib", "c10.dll"])
+def test_libraries_are_found_by_other_platforms_names(name, tmp_path, monkeypatch):
+    address = probe.symbol_address(*libtorch.SYMBOLS[libtorch.thread_state])
+    [library] = (Path(torch.__file__).parent / "lib").glob("*c10.[sd][oyl]*")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / name).symlink_to(library)
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
+    assert probe.symbol_address(*libtorch.SYMBOLS[libtorch.thread_state]) == address

@@ -1,0 +1,93 @@
+"""Each native check of a replay, in a case where it is the only one that can notice."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import smallops
+from tests.fusion.support import warns_once
+
+pytestmark = pytest.mark.native
+
+X = torch.arange(3)
+
+
+def recorded(function, *args):
+    fused = smallops.fuse(function)
+    for _ in range(2):
+        fused(*args)
+    assert smallops.explain(fused, *args).route == "numba"
+    return fused
+
+
+def test_an_equal_number_of_another_type():
+    factor = 2
+    fused = recorded(lambda x: x * factor, X)
+    factor = 2.0
+    assert fused(X).dtype == torch.float32
+
+
+def test_a_value_that_comes_or_goes():
+    @dataclasses.dataclass(slots=True, init=False)
+    class Options:
+        factor: int
+
+    absent, present = Options(), Options()
+    present.factor = 2
+    functions = [recorded(lambda x, each=each: x * getattr(each, "factor", 1), X) for each in (absent, present)]
+    absent.factor = 3
+    del present.factor
+    assert [fused(X)[1] for fused in functions] == [3, 1]
+
+
+def test_the_same_value_under_another_key():
+    settings = {"factor": 2}
+    fused = recorded(lambda x: x * settings.get("factor", 1), X)
+    settings.clear()
+    settings["other"] = 2
+    assert fused(X)[1] == 1
+
+
+def test_a_variable_that_is_deleted():
+    inner = eval("lambda x: x * factor", {"factor": 2})
+    fused = recorded(eval("lambda x: inner(x) * factor", {"inner": inner, "factor": 2}), X)
+    inner.__globals__.clear()
+    with pytest.raises(NameError):
+        fused(X)
+
+
+def test_a_changing_number_that_takes_another_branch():
+    fused = smallops.fuse(lambda x, n: x + n if n > 0 else x * n)
+    assert [fused(X, n)[2] for n in (1, 2, 3, -1)] == [3, 4, 5, -2]
+
+
+def test_a_found_tensor_of_another_form():
+    weight = torch.ones(3)
+    fused = recorded(lambda: weight * 2)
+    weight.data = torch.ones(1)
+    assert fused().tolist() == [2]
+    weight.requires_grad_()
+    with warns_once("requires grad"):
+        assert fused().requires_grad
+
+
+def test_a_gradient_that_is_gone():
+    weight = torch.ones(3, requires_grad=True)
+    fused = recorded(lambda: (weight * 2).sum().backward())
+    weight.grad = None
+    fused()
+    assert weight.grad.tolist() == [2, 2, 2]
+
+
+def test_arguments_that_come_to_overlap():
+    fused, memory = recorded(lambda a, b: a.add_(b), torch.ones(3), torch.ones(3)), torch.ones(4)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        fused(memory[1:], memory[:-1])
+
+
+def test_a_step_that_no_longer_gives_a_tensor():
+    maybe = smallops.kernel(lambda x: x.copy() if x[0] == 0 else None)
+    fused = recorded(lambda x: x if (y := maybe(x)) is None else y * 2, X)
+    assert_close(fused(X + 1), X + 1)
