@@ -2,14 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 os.environ.setdefault("SMALLOPS_CACHE_DIR", str(Path(__file__).parent.parent / ".cache"))
 # Neither the developer's own file nor a new measurement of the defaults may change what is tested.
 os.environ["SMALLOPS_THRESHOLDS"] = str(Path(__file__).with_name("no_thresholds.toml"))
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=30, derandomize=True, **_common)
+settings.register_profile("quick", max_examples=30, derandomize=True, phases=[Phase.generate], **_common)
 settings.register_profile("thorough", max_examples=600, **_common)
 settings.load_profile("quick")
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -57,6 +58,7 @@ class NativeFunction(Handle):
     def __init__(self, name: str, twin: Callable[..., Any]) -> None:
         self._name, self._twin, self._identity = name, twin, next(_identities)
         self._dry = self._stays_in_python = False
+        self._method_name = twin.__name__ if isinstance(twin, types.MethodDescriptorType) else ""
 
     @property
     def _function(self) -> Self:  # type: ignore[override]
@@ -64,7 +66,11 @@ class NativeFunction(Handle):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Python gets here at the first call, under torch.compile, when checking, and outside native mode.
-        if torch.compiler.is_dynamo_compiling() or (self._stays_in_python and not decisions.tallies):
+        if torch.compiler.is_dynamo_compiling():
+            if self._method_name:  # older releases can follow a method only by its name
+                return getattr(args[0], self._method_name)(*args[1:], **kwargs)
+            return self._twin(*args, **kwargs)
+        if self._stays_in_python and not decisions.tallies:
             return self._twin(*args, **kwargs)
         mode = untraced(runtime.mode)
         if mode.entry and torch._C._is_tracing():  # a trace notes the calling line, and is checked against a second

@@ -4,6 +4,7 @@ Below autograd it sees every op that computes, the backward pass included. Above
 gets that far: reading values, gradients being assigned, and which number went where.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -152,7 +153,7 @@ class Below(TorchDispatchMode):
                     recorder.nodes.pop()
                 elif name in _UNINITIALISED and all(_needs_only_memory(each.layout) for each in node.makes):
                     node.function = None
-                elif name == "_is_all_true":
+                elif name == "_is_all_true" or (name == "all" and _is_validating()):
                     self._validities.update(node.makes)
             return result
 
@@ -268,6 +269,14 @@ def _layouts(value: Any) -> list[Any]:
         return Layout(tensor.dtype, tuple(tensor.shape), tuple(strides))
 
     return [form(each) if isinstance(each, Tensor) else each for each in leaves(value)]
+
+
+def _is_validating() -> bool:
+    """Older releases of torch check a distribution's arguments with a plain `all`."""
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__name__", "").startswith("smallops."):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "torch.distributions.distribution"
 
 
 def _needs_only_memory(layout: Layout) -> bool:

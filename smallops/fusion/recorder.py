@@ -10,6 +10,7 @@ import torch
 
 from smallops.dispatch import recording
 from smallops.dispatch.checking import Snapshot, set_version
+from smallops.dispatch.decisions import REASONS
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.values import NumberArgument, UnsupportedError
@@ -19,6 +20,7 @@ from smallops.fusion.graph import Node, Symbol, UnrecordableError, leaves, mappe
 from smallops.fusion.numbers import Tape, is_stand_in, pinned, plain
 from smallops.fusion.surroundings import Surroundings
 from smallops.fusion.tracking import Tracker
+from smallops.native.tags import WATCHED
 
 MAX_NODES = 50_000
 _OURS = ("torch", "smallops", "contextlib", "numpy")
@@ -119,6 +121,9 @@ class Recorder:
         given = by_slot(args, kwargs)
         values = plain(args), plain(kwargs)
         decision = function._dry_handle(*values[0], **values[1])
+        if decision.reason == REASONS[WATCHED]:  # with named tensors in torch, a rehearsal can leave a key excluded
+            with self.unwatched():
+                decision = function._dry_handle(*values[0], **values[1])
         if decision.route == "torch":
             node.note = decision.reason
             return

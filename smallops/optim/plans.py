@@ -13,7 +13,7 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
-from smallops.ops.iteration import apply, copy, dense
+from smallops.ops.iteration import apply, copy, dense, require
 from smallops.ops.routine import new_like, rehearse_in_miniature, write
 
 Rows: TypeAlias = Sequence[Sequence[Tensor]]
@@ -39,6 +39,10 @@ def _each_row(plan: PlanBuilder, rows: Rows, counts_steps: bool) -> Iterator[lis
         yield [param, dense(plan, grad.permute(order)), *state]
 
 
+def _is_count(step: Any) -> bool:
+    return step >= 0
+
+
 def adam_(
     plan: PlanBuilder,
     rows: Rows,
@@ -54,6 +58,8 @@ def adam_(
 ) -> None:
     rehearse_in_miniature(plan, [row[0] for row in rows], zeros=[beta1, beta2])
     numbers, decays = _numbers(plan, lr, beta1, beta2, eps, decay), decay is not None
+    for row in rows:
+        require(plan, _is_count, row[2])
     for param, grad, step, means, squares, *peaks in _each_row(plan, rows, counts_steps=True):
         kernel = updates.adam_kernel(bool(peaks), maximize, decays and not decoupled, decays and decoupled)
         plan.run(kernel, param, grad, (means, squares, *(peaks or [squares])), step, numbers, param.numel)

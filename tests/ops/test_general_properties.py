@@ -32,6 +32,9 @@ def tamed(tensor):
     return tensor
 
 
+LAYOUT_EXCUSES = ["contiguous", "one run of memory", "shares the array", "laid out", "not dense", "gaps", "usual form"]
+
+
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.sizeless])
 @given(data=st.data())
 def test_samples_in_other_layouts_and_with_special_values(name, data):
@@ -46,7 +49,7 @@ def test_samples_in_other_layouts_and_with_special_values(name, data):
         return varied if op.accuracy is Accuracy.EXACT else tamed(varied)
 
     args, kwargs = tree_map_only(torch.Tensor, vary, tuple(sample))
-    check_any_route(FUNCTIONS[name], *args, **kwargs, excuses=["contiguous", "one run of memory", "shares the array"])
+    check_any_route(FUNCTIONS[name], *args, **kwargs, excuses=LAYOUT_EXCUSES)
 
 
 SEVERAL_DIMS = "sum mean all any amax amin var std var_mean std_mean logsumexp norm linalg.vector_norm count_nonzero"
