@@ -21,6 +21,7 @@ from smallops.tuning.inputs import typical_sample
 # Not the sizes at which the tuner measures.
 SIZES = (1, 10, 100, 300, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 3_000_000, 10_000_000)
 SLACK = 100e-9
+_SLOWEST = 0.03  # seconds; the torch versions of some routines would take minutes and gigabytes at the larger sizes
 
 
 class Case(NamedTuple):
@@ -53,6 +54,8 @@ def audit(name: str, with_routes: bool) -> Iterator[Case]:
         routes = {key: each for key, each in routes.items() if seconds.get(key, 0) < 2 * seconds["ours"] + 50e-6}
         if route == "torch" and seconds["ours"] > 1e-4 and not (rivals.keys() & routes.keys()):
             return  # from here on the call is torch's, and every other route is far behind
+        if seconds["twin"] > _SLOWEST:
+            return
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Recorder:
         self.place: Place | None = None
         self.pinned_at: Place | None = None
         self.generators = {
-            each._cdata: each for each in [torch.default_generator, *surroundings.instances(torch.Generator)]
+            cast(Any, each)._cdata: each for each in [torch.default_generator, *surroundings.instances(torch.Generator)]
         }
         self.tracker = Tracker(tensors, surroundings.found, undo)
         self._fragments: dict[bytes, Fragment | str] = {}

@@ -15,7 +15,8 @@ from smallops.patching.patches import Patches, is_watched, unseen_by_dynamo
 
 State = dict[str, Any]  # a module's `__dict__`
 
-_module_call, _set_attribute, _children = Module.__call__, Module.__setattr__, Module.children
+_STOCK_WALK = Module.__setattr__, Module.children, Module.named_children
+_module_call = Module.__call__
 _linear = FUNCTIONS["functional.linear"]
 
 
@@ -114,12 +115,11 @@ _CALLS = {
 
 def _train(self: Any, mode: bool = True) -> Any:
     kind = type(self)
-    if type(mode) is not bool or kind.__setattr__ is not _set_attribute or kind.children is not _children:
+    if type(mode) is not bool or (kind.__setattr__, kind.children, kind.named_children) != _STOCK_WALK:
         return NotImplemented
-    state = self.__dict__
-    state["training"] = mode
-    for module in dict.fromkeys(state["_modules"].values()):
-        is_stock = type(module) in _CALLS and "train" not in module.__dict__
+    object.__setattr__(self, "training", mode)
+    for module in dict.fromkeys(self._modules.values()):
+        is_stock = type(module) in _CALLS and type(module).train is Module.train and "train" not in module.__dict__
         if module is not None and (not is_stock or _train(module, mode) is NotImplemented):
             module.train(mode)
     return self

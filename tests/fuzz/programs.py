@@ -28,19 +28,33 @@ EXACT = {
     **dict.fromkeys(["maximum", "minimum", "logical_and"], "{y}"),
     **dict.fromkeys(["div", "floor_divide", "remainder"], "abs({v})"),
     **dict.fromkeys(["amax", "argmin", "any", "count_nonzero", "max"], "{d}"),
-    "clamp": "{n}, {n}", "masked_fill": "{m}, {n}", "roll": "1, {d}", "sort": "dim={d}, stable=True",
-    "to": "{t}", "index_select": "{d}, {i}", "gather": "{d}, {j}", "scatter": "{d}, {j}, {n}", "getitem": "{i}",
-    "cat": "{d}", "stack": "{d}", "where": "{x}, {v}", "multinomial": "1",
+    "clamp": "{n}, {n}",
+    "masked_fill": "{m}, {n}",
+    "roll": "1, {d}",
+    "sort": "dim={d}, stable=True",
+    "to": "{t}",
+    "index_select": "{d}, {i}",
+    "gather": "{d}, {j}",
+    "scatter": "{d}, {j}, {n}",
+    "getitem": "{i}",
+    "cat": "{d}",
+    "stack": "{d}",
+    "where": "{x}, {v}",
+    "multinomial": "1",
 }
 WRITES = {
     **{f"{name}_": rest for name, rest in EXACT.items() if f"{name}_" in OPS},
-    "copy_": "{y}", "fill_": "{n}", "zero_": "", "setitem": "{k}, {n}",
+    "copy_": "{y}",
+    "fill_": "{n}",
+    "zero_": "",
+    "setitem": "{k}, {n}",
 }
 # Nothing is computed from these, since a last bit could then decide a comparison.
 CLOSE = {
     **dict.fromkeys(["exp", "tanh", "sigmoid", "sqrt", "log", "sum", "mean"], ""),
     **dict.fromkeys(["sum", "var", "softmax", "log_softmax", "logsumexp", "cumsum"], "{d}"),
-    "matmul": "{w}", "addcmul": "{y}, {y}",
+    "matmul": "{w}",
+    "addcmul": "{y}, {y}",
 }
 VIEWS = ["{x}.transpose(0, -1)", "{x}[..., 1:]", "{x}[::2]", "{x}[0]", "{x}[None]", "{x}.detach()", "{x}.expand(3, -1)"]
 
