@@ -82,6 +82,7 @@ def decoding(hidden):
 def span_selection():
     args = spans.candidates(rows=2 if QUICK else 32)
     forms = {"smallops": spans.select_spans, "torch": spans.select_spans_by_item}
+    torch.testing.assert_close(*(form(*args) for form in forms.values()))
     return {rival: statement("f(*args)", f=form, args=args) for rival, form in forms.items()}
 
 

@@ -9,14 +9,21 @@ import smallops
 
 
 @smallops.kernel
-def crosses_any(start, end, starts, ends, taken):
-    for other in taken:
-        s, e = starts[other], ends[other]
-        if ((start < s) & (s <= end) & (end < e)) | (
-            (s < start) & (start <= e) & (e < end)
-        ):  # no branches to mispredict
-            return True
-    return False
+def take_best(taken, scores, starts, ends, suppress_crossing):
+    """Fill `taken` with a row's best candidates as far as they go, and return how many there are."""
+    queue = [(-score, index) for index, score in enumerate(scores)]
+    heapq.heapify(queue)
+    found = 0
+    while queue and found < len(taken):
+        index = heapq.heappop(queue)[1]
+        start, end, crosses = starts[index], ends[index], False
+        for other in taken[: found if suppress_crossing else 0]:
+            s, e = starts[other], ends[other]
+            crosses |= ((start < s) & (s <= end) & (end < e)) | ((s < start) & (start <= e) & (e < end))
+        if not crosses:
+            taken[found] = index
+            found += 1
+    return found
 
 
 @smallops.kernel
@@ -24,16 +31,10 @@ def select_spans(scores, starts, ends, counts, suppress_crossing=True, sort_span
     """Take each row's best `counts[row]` candidates. Pad with the row's last index, or 0 if it has none."""
     chosen = np.zeros((len(counts), counts.max() if len(counts) else 0), np.int64)
     for row in range(len(counts)):
-        taken, found, firsts, lasts = chosen[row], 0, starts[row], ends[row]
-        queue = [(-score, index) for index, score in enumerate(scores[row])]
-        heapq.heapify(queue)
-        while queue and found < counts[row]:
-            index = heapq.heappop(queue)[1]
-            if not (suppress_crossing and crosses_any(firsts[index], lasts[index], firsts, lasts, taken[:found])):
-                taken[found] = index
-                found += 1
+        taken = chosen[row]
+        found = take_best(taken[: counts[row]], scores[row], starts[row], ends[row], suppress_crossing)
         if sort_spans:
-            for place, span in enumerate(sorted([(firsts[at], lasts[at], at) for at in taken[:found]])):
+            for place, span in enumerate(sorted([(starts[row, at], ends[row, at], at) for at in taken[:found]])):
                 taken[place] = span[2]
         if found:
             taken[found:] = taken[found - 1]

@@ -1,8 +1,17 @@
+import runpy
+
 import pytest
 
 import smallops
+from tools.generate import ROOT
 
 pytest.importorskip("gymnasium")
+
+
+@pytest.mark.parametrize("name", ["arithmetic", "conv_net", "mlp", "recurrent_cell", "seq2seq", "spans"])
+def test_the_short_examples_run_and_check_themselves(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out
 
 
 @pytest.mark.native

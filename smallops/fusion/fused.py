@@ -70,7 +70,7 @@ class Fused(NativeFunction):
         self._changing: set[Any] = set()  # the number arguments that have had two values
         self._warned: set[object] = set()
         self._changed_state = False  # whether the latest recording was spoiled by that
-        self._credit_left = _MAX_CREDIT  # after the latest recording
+        self._credit_left, self._payments = _MAX_CREDIT, 0  # after the latest recording
         self._why_unrecorded = decisions.REASONS[tags.UNRECORDED]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -124,7 +124,7 @@ class Fused(NativeFunction):
         """Record a call that no recording fits. Return its result, or to a dry handle a decision."""
         if caller._dry and caller is not self._trial_handle:
             return Decision("torch", self._why_unrecorded)
-        arguments = Arguments(frame)
+        arguments, payments = Arguments(frame), self._payments
         undo, grad_mode = checking.Snapshot() if caller._dry else None, torch.is_grad_enabled()
         recorder = Recorder(Surroundings(self._twin, *arguments.others.values()), arguments.tensors, self._strict, undo)
         try:
@@ -149,7 +149,8 @@ class Fused(NativeFunction):
             decisions.record(self._name, decision)
         if plan and recorder.failure:
             self._complain(f"runs as written, since {recorder.failure}", recorder.place)
-        self._pay(caller, recorder, arguments)
+        if payments == self._payments:  # threads that record side by side pay once
+            self._pay(caller, recorder, arguments)
         return result
 
     def _record(self, recorder: Recorder, arguments: Arguments, undo: checking.Snapshot | None) -> Any:
@@ -213,7 +214,7 @@ class Fused(NativeFunction):
         self._plans[:] = [plan, *(each for each in current if not any(each is old for old in spare))][:MAX_RECORDINGS]
 
     def _pay(self, caller: Handle, recorder: Recorder, arguments: Arguments) -> None:
-        account = Function(id(caller))
+        account, self._payments = Function(id(caller)), self._payments + 1
         alike = [each for each in self._plans if each.signature == arguments.signature]
         in_vain = account.credit <= self._credit_left + 1 and (len(alike) != 1 or bool(recorder.failure))
         account.credit = self._credit_left = min(account.credit, _MAX_CREDIT) - (_PRICE_IN_VAIN if in_vain else _PRICE)
