@@ -125,6 +125,8 @@ CASES = {
     "training a conv net, batch 64": functools.partial(training, _convolutional, (64, 3, 32, 32)),
     "tiny operators, all with grad": operators_with_grad,
 }
+for _case in CASES.values():
+    _case.rounds = 61  # a step takes a whole turn, and the differences are small
 if peer("stable_baselines3"):
     CASES["Stable-Baselines3 predict"] = predicting
     for _name, _steps in (("PPO", 4096), ("DQN", 5000)):

@@ -4,7 +4,7 @@ from smallops.dispatch.assembler import Plan
 from smallops.native.cpython import PyList, keep_forever
 from smallops.native.state import BUCKET_BITS, STATE
 
-MAX_BYTES = 12 << 20
+MAX_BYTES = 8 << 20
 _PLAN_OVERHEAD = 640  # the bytes of Python objects around a plan's words
 
 _buckets: list[tuple[Plan, ...]] = [()] * (1 << BUCKET_BITS)  # never resized, so its items never move

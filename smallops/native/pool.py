@@ -22,7 +22,7 @@ from smallops.native.state import STATE
 from smallops.native.structs import WORD, Inline, Object, Pointer, Struct
 
 CAPACITY = 4096  # results
-MAX_BYTES = 12 << 20
+MAX_BYTES = 5 << 20  # results of ever new sizes fragment the heap to several times this
 MAX_RESULT_BYTES = 512 << 10
 TENSOR_OVERHEAD = 640  # the bytes that a tensor takes beside its elements
 MAX_IMPL_BYTES, MAX_STORAGE_BYTES = 208, 128

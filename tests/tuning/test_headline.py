@@ -28,4 +28,4 @@ def test_a_race_interleaves_and_gives_the_time_of_one_repetition():
 
     times = timing.race({"a": runner("a", 1e-6), "b": runner("b", 3e-6)}, rounds=3)
     assert times == pytest.approx({"a": 1e-6, "b": 3e-6})
-    assert order[-6:] == ["a", "b"] * 3
+    assert order[-6:] == list("abbaab")
