@@ -8,6 +8,7 @@ import textwrap
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -167,6 +168,12 @@ def _scale(args, kwargs):
         if isinstance(leaf, torch.Tensor) and leaf.numel() and leaf.dtype.is_floating_point:
             sizes.append(leaf.detach().double().nan_to_num(0, 0, 0).abs().max().item())
     return min(max(sizes), 10.0) ** 2
+
+
+def jit():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript on this Python")
+    return torch.jit
 
 
 def run_python(program, timeout=300, **environment):

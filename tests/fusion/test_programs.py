@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import smallops
 from smallops import rl
 from tests.fusion.support import CLOSE, check, recordings, replayed, twins
-from tests.support import NATIVE
+from tests.support import NATIVE, jit
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -279,7 +279,7 @@ def test_methods_pickling_and_attributes():
         assert other(torch.ones(2)).equal(expected)
         assert other.weight is not fused.weight
     assert torch.compile(fused, backend="eager", fullgraph=True)(torch.ones(2)).allclose(expected)
-    assert torch.jit.trace(lambda x: Scaler(2)(x), torch.ones(2))(torch.zeros(2)).tolist() == [0, 0]
+    assert jit().trace(lambda x: Scaler(2)(x), torch.ones(2))(torch.zeros(2)).tolist() == [0, 0]
     with pytest.raises(TypeError, match="function must be callable"):
         smallops.fuse(3)
 

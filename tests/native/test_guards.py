@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
 from smallops.native.state import STATE
-from tests.support import check, routed, run_python
+from tests.support import check, jit, routed, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +165,8 @@ def test_too_many_arguments():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "trace", [torch.jit.trace, lambda f, args: make_fx(f)(*args), lambda f, _: torch.fx.symbolic_trace(f)]
+    "trace",
+    [lambda *args: jit().trace(*args), lambda f, args: make_fx(f)(*args), lambda f, _: torch.fx.symbolic_trace(f)],
 )
 def test_tracers_see_the_op(trace):
     traced = trace(lambda a, b: smallops.mul(a, b), (torch.tensor([2.0]), torch.tensor([3.0])))

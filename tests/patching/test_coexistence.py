@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
 from tests.fusion.support import check as check_fused
-from tests.support import run_python
+from tests.support import jit, run_python
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -98,8 +98,8 @@ def test_copies_of_modules_and_optimizers(duplicate):
 
 
 TOOLS = {
-    "script": torch.jit.script,
-    "trace": lambda net: torch.jit.trace(net, X + 1),
+    "script": lambda net: jit().script(net),
+    "trace": lambda net: jit().trace(net, X + 1),
     "fx": torch.fx.symbolic_trace,
     "make_fx": lambda net: torch.fx.experimental.proxy_tensor.make_fx(net)(X + 1),
     "export": lambda net: torch.export.export(net, (X + 1,)).module(),

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import smallops
-from tests.support import NATIVE, check_accelerated
+from tests.support import NATIVE, check_accelerated, jit
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
 LAYERS = [
@@ -82,7 +82,7 @@ def test_train_and_eval():
         def train(self, mode=True):
             return super().train(False)
 
-    net = nn.Sequential(nn.Dropout(), Frozen(nn.Tanh()), torch.jit.script(nn.Dropout()), nn.Sequential(nn.ReLU()))
+    net = nn.Sequential(nn.Dropout(), Frozen(nn.Tanh()), jit().script(nn.Dropout()), nn.Sequential(nn.ReLU()))
     for mode in (False, True):
         expected = [each.training for each in copy.deepcopy(net).train(mode).modules()]
         with smallops.accelerate():
