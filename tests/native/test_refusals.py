@@ -41,7 +41,7 @@ ARGUMENTS = {
     "shrunken": (shrunken, tags.UNUSUAL_STORAGE),
     "huge integer": (lambda: 2**63, tags.HUGE_INTEGER),
     "long list": (lambda: [1] * 260, tags.TOO_MANY_ARGUMENTS),
-    "half array": (lambda: np.ones(3, np.float16), tags.UNUSUAL_ARRAY),
+    "half array": (lambda: np.ones((), np.float16), tags.UNUSUAL_ARRAY),
     "array of six dimensions": (lambda: np.ones([1] * 6), tags.UNUSUAL_ARRAY),
     "misaligned array": (lambda: np.frombuffer(bytearray(13), np.float32, offset=1), tags.UNUSUAL_ARRAY),
     "reversed array": (lambda: np.ones(3)[::-1], tags.UNUSUAL_ARRAY),
