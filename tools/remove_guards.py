@@ -1,7 +1,7 @@
 """Removes each native guard in turn, and checks that a test then fails: `python -m tools.remove_guards [FILE ...]`.
 
-A guard is a condition on which native code refuses a call, a recording or a pooled result. One of the pool's
-matters only from Python 3.14 on, and before that hides another.
+A guard is a condition on which native code refuses a call, a recording or a pooled result. The pool's checks
+of attributes and of the class overlap, differently before Python 3.14 and after, so try those on both.
 """
 
 import ast
@@ -36,7 +36,8 @@ def without_each_guard(source: str) -> Iterator[tuple[str, str]]:
             test = node.test
             parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or) else [test]
             for part in parts:
-                node.test = ast.BoolOp(ast.Or(), [ast.Constant(False) if each is part else each for each in parts])
+                never = ast.BoolOp(ast.And(), [part, ast.Constant(False)])  # it may have effects that others need
+                node.test = ast.BoolOp(ast.Or(), [never if each is part else each for each in parts])
                 yield f"line {part.lineno}: {ast.unparse(part)}", ast.unparse(tree)
             node.test = test
 

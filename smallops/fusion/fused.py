@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import pydoc
 import traceback
 import types
 import warnings
@@ -22,6 +21,7 @@ from smallops.fusion.graph import UnrecordableError
 from smallops.fusion.guards import same
 from smallops.fusion.modes import Above, Below
 from smallops.fusion.numbers import plain
+from smallops.fusion.pickling import reduced
 from smallops.fusion.recorder import Place, Recorder, as_written
 from smallops.fusion.surroundings import Surroundings
 from smallops.native import runtime, tags
@@ -84,10 +84,7 @@ class Fused(NativeFunction):
         return getattr(self._twin, name)
 
     def __reduce__(self) -> Any:
-        name = getattr(self, "__qualname__", "")
-        return (
-            name if name and pydoc.locate(f"{self.__module__}.{name}") is self else (Fused, (self._twin, self._strict))
-        )
+        return reduced(self, self._twin, self._strict)
 
     def __repr__(self) -> str:
         return f"<fused {self._twin!r}>"

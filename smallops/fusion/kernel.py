@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import inspect
-import pydoc
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -18,6 +17,7 @@ from smallops.dispatch.description import is_plain
 from smallops.fusion.graph import Layout, leaves, mapped, rebuilt
 from smallops.fusion.guards import attribute, same
 from smallops.fusion.numbers import plain
+from smallops.fusion.pickling import reduced
 from smallops.fusion.tracking import TENSOR_TYPES
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -81,12 +81,7 @@ class Kernel:
         )
 
     def __reduce__(self) -> Any:
-        name = self._function.__qualname__
-        return (
-            name
-            if pydoc.locate(f"{self.__module__}.{name}") is self
-            else (Kernel, (self._function, self._check_bounds))
-        )
+        return reduced(self, self._function, self._check_bounds)
 
     @property
     def _numba_type_(self) -> Any:

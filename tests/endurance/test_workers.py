@@ -75,6 +75,23 @@ def test_eight_threads_in_different_grad_modes():
     assert profile.routes["numba"] > 4000
 
 
+def test_decorated_functions_of_a_script_pickle_by_name_or_by_value():
+    pytest.importorskip("cloudpickle")
+    run_python("""
+        import pickle, cloudpickle, torch, smallops
+        @smallops.fuse
+        def doubled(x):
+            return x * 2
+        @smallops.kernel
+        def first(x):
+            return x[0]
+        copies, by_value = [pickle.loads(pickle.dumps((doubled, first)))], cloudpickle.dumps((doubled, first))
+        del doubled, first
+        for doubled, first in [*copies, pickle.loads(by_value)]:
+            assert first(doubled(torch.ones(1))) == 2
+    """)
+
+
 @pytest.mark.slow
 def test_sixteen_processes_on_one_cold_cache(tmp_path):
     program = "import sys, torch; from tests.endurance import workers; assert workers.work(torch.ones(3))"

@@ -124,6 +124,7 @@ CHANGES = {
     "transpose_": lambda result: result.transpose_(1, 3),
     "storage resize_": lambda result: result.untyped_storage().resize_(0),
     "numpy": lambda result: result.numpy(),
+    "dict": lambda result: setattr(result, "__dict__", {"note": 1}),
     "attribute": lambda result: setattr(result, "note", 1),
     "class": lambda result: setattr(result, "__class__", Subclass),
     "graph": lambda result: result.add_(torch.ones(1, requires_grad=True)),

@@ -79,7 +79,6 @@ def test_errors(name, args, error):
         ("floor_divide", tensor([4, 6]), tensor([1, 2]), tensor([1, 0])),
         ("remainder", tensor([4, 6]), 2, 0),
         ("pow", tensor([4, 6]), 300, -1),
-        ("clamp_max", uint8(4, 6), 5, 300),
         ("clamp_max", tensor([4.0]), 1.0, 1e300),
     ],
 )
@@ -88,6 +87,11 @@ def test_a_cached_plan_raises_the_errors_that_depend_on_values(name, first, good
     check(function, first, good)
     assert isinstance(check(function, first, bad), RuntimeError)
     check(function, first, good)
+
+
+def test_a_bound_outside_the_dtype_is_left_to_torch():
+    check(smallops.clamp_max, uint8(4, 6), 5)
+    check(smallops.clamp_max, uint8(4, 6), 300, route="torch")  # whether it is an error depends on the release
 
 
 def test_an_error_met_first_does_not_decide_the_route():
