@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import traceback
 import types
 import warnings
@@ -122,15 +123,18 @@ class Fused(NativeFunction):
         if caller._dry and caller is not self._trial_handle:
             return Decision("torch", self._why_unrecorded)
         arguments, payments = Arguments(frame), self._payments
-        undo, grad_mode = checking.Snapshot() if caller._dry else None, torch.is_grad_enabled()
+        undo = checking.Snapshot() if caller._dry else None
+        grad_mode, earlier = torch.is_grad_enabled(), sys.exception()
         recorder = Recorder(Surroundings(self._twin, *arguments.others.values()), arguments.tensors, self._strict, undo)
         try:
             with collector_paused():  # or what a finalizer does would be recorded too
                 result = self._record(recorder, arguments, undo)
             plan = self._plan(recorder, arguments, result, id(self._quiet_handle))
             result = plain(result)
-        except KeyboardInterrupt as interrupt:
-            _clean_up(interrupt, grad_mode)
+        except BaseException as error:
+            if interrupt := _interrupt_behind(error, earlier):
+                _clean_up(interrupt, recorder, grad_mode)
+                raise interrupt from None
             raise
         finally:
             recorder.tape.withdraw()
@@ -246,7 +250,16 @@ class Fused(NativeFunction):
             warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
-def _clean_up(interrupt: KeyboardInterrupt, grad_mode: bool) -> None:
+def _interrupt_behind(error: BaseException | None, earlier: BaseException | None) -> KeyboardInterrupt | None:
+    """An interrupt can make leaving a mode fail in turn. The `earlier` exception is one that the caller is handling."""
+    while error is not None and error is not earlier:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        error = error.__context__
+    return None
+
+
+def _clean_up(interrupt: KeyboardInterrupt, recorder: Recorder, grad_mode: bool) -> None:
     """An interrupt may strike between a change to the thread's state and the `try` that would undo it."""
     traceback.clear_frames(interrupt.__traceback__)  # which finishes the context managers that it left half way
     while torch._C._len_torch_dispatch_stack():
@@ -255,6 +268,7 @@ def _clean_up(interrupt: KeyboardInterrupt, grad_mode: bool) -> None:
         torch._C._pop_torch_function_stack()
     torch.set_grad_enabled(grad_mode)
     recording.THREAD.recorder = None
+    training.stop_intercepting(recorder.surroundings.instances(torch.optim.Optimizer))
 
 
 def _modes() -> tuple[object, ...]:

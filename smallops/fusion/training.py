@@ -62,18 +62,26 @@ def live(tape: Tape, group: dict[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def intercepted(optimizers: list[Any]) -> Iterator[None]:
     """Have torch's optimizers take smallops' step meanwhile: a trace of theirs would freeze the step count."""
-    originals = [(each, vars(each).get("step")) for each in optimizers if type(each) in STEPS]
-    originals = [(each, step) for each, step in originals if step is None or hasattr(step, "_wrapped_by_lr_sched")]
     try:
-        for optimizer, _ in originals:
-            optimizer.step = functools.partial(_step, optimizer, optimizer.step, recording.current())
+        for optimizer in (each for each in optimizers if type(each) in STEPS):
+            own = vars(optimizer).get("step")
+            if own is None or hasattr(own, "_wrapped_by_lr_sched"):
+                step = functools.partial(_step, optimizer, optimizer.step, recording.current())
+                vars(step)["replaces"] = own
+                optimizer.step = step
         yield
     finally:
-        for optimizer, step in originals:
-            if step is None:
-                vars(optimizer).pop("step", None)
+        stop_intercepting(optimizers)
+
+
+def stop_intercepting(optimizers: list[Any]) -> None:
+    for optimizer in optimizers:
+        step = vars(optimizer).get("step")
+        if isinstance(step, functools.partial) and step.func is _step:
+            if (own := vars(step)["replaces"]) is None:
+                del optimizer.step
             else:
-                optimizer.step = step
+                optimizer.step = own
 
 
 def _step(optimizer: Any, original: Any, recorder: Any, /, *args: Any, **kwargs: Any) -> Any:
