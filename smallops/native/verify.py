@@ -140,6 +140,7 @@ def _verify_signs_of_use() -> None:
     tensor.mark = 1  # type: ignore[attr-defined]
     inline = 1 if torch.Tensor.__flags__ & INLINE_VALUES else view.attributes & 0xFF
     expect(view.inline_attributes == inline, "a tensor's inline attributes")
+    expect(not view.weak_references, "a tensor's weak references")  # in Python 3.12 its attributes lie next to them
     _holders = weakref.ref(tensor), tensor[1:]
     expect(all(now != then for now, then in zip(signs(), fresh, strict=True)), "the signs of a tensor in use")
     expect(vars(tensor) == {"mark": 1} and view.attributes, "a tensor's attributes")
