@@ -35,7 +35,7 @@ def _onnx(model, args):
 
 
 @torch.no_grad()
-def _models(model, args, compiles=True, exports=True):
+def _models(model, args, compiles=True):
     """Return runners of one model in each form, having checked the fused one's answer."""
     warnings.simplefilter("ignore")  # TorchScript and its exporter are deprecated
     fused = smallops.fuse(model, strict=True)
@@ -48,7 +48,7 @@ def _models(model, args, compiles=True, exports=True):
     runners = {
         rival: _without_grad(statement(f"f({', '.join(names)})", f=form, **names)) for rival, form in forms.items()
     }
-    if onnx := exports and _onnx(model, args):
+    if onnx := _onnx(model, args):
         feed = {name: each.numpy() for name, each in zip(onnx[1], args, strict=True)}
         runners["ONNX Runtime"] = statement("run(None, feed)", run=onnx[0].run, feed=feed)
     return runners

@@ -113,10 +113,15 @@ class Assembler:
 
     def make(self, kernel: Callable[..., Any], *arguments: Any) -> Made:
         """Add a step whose kernel takes the frame and a slot first, and puts a new object there."""
-        made = Made(self._next_slot())
-        self._made += 1
+        made = Made(self.new_slot())
         self.run(kernel, FRAME, made.slot, *arguments)
         return made
+
+    def new_slot(self) -> int:
+        """Reserve a slot for an object that a step makes."""
+        slot = self._next_slot()
+        self._made += 1
+        return slot
 
     def boxed(self, element: Buffer) -> Made:
         """Add a step that makes a Python number of a buffer's first element."""

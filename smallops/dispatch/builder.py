@@ -20,6 +20,7 @@ from smallops.dispatch.values import (
     UnsupportedError,
     dense_strides,
     dtype_name,
+    version_of,
 )
 from smallops.native import plan as native
 from smallops.native import steps
@@ -86,7 +87,7 @@ class PlanBuilder(Assembler):
         sizeless = self.sizeless and expected.dim() > 0
         if sizeless and not expected.is_contiguous():
             raise UnsupportedError("the result is not laid out like the operands")
-        self._results.append(result_layout(buffer, sizeless, 0 if expected.is_inference() else expected._version))
+        self._results.append(result_layout(buffer, sizeless, version_of(expected)))
         return buffer
 
     def new(self, dtype: torch.dtype, shape: tuple[int, ...], array: bool = False) -> Buffer:

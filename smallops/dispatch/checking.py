@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.signature import by_slot
+from smallops.dispatch.values import version_of
 from smallops.native.libtorch import TensorImpl
 
 NOT_RUN = object()  # in place of a result
@@ -33,7 +34,7 @@ class Snapshot:
         self.generators = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
 
     def add_values(self, tensor: torch.Tensor) -> None:
-        self.values.append((tensor, tensor.detach().clone(), 0 if tensor.is_inference() else tensor._version))
+        self.values.append((tensor, tensor.detach().clone(), version_of(tensor)))
 
     def restore(self) -> None:
         for tensor, values, version in reversed(self.values):

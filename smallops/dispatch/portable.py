@@ -56,8 +56,7 @@ class _Program(PlanBuilder):
         self._makers: dict[int, tuple[int, Callable[[_Frame], Any]]] = {}  # by step
 
     def _made_by(self, maker: Callable[[_Frame], Any]) -> Made:
-        made = Made(self._next_slot())
-        self._made += 1
+        made = Made(self.new_slot())
         self._makers[len(self._steps)] = made.slot, maker
         self._steps.append(native.Step.pack())
         return made

@@ -150,5 +150,9 @@ def broadcast_shape(buffers: Iterable[Buffer]) -> tuple[int, ...]:
         raise UnsupportedError("the shapes do not broadcast") from error
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version  # an inference tensor has no counter
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from smallops.dispatch.values import version_of
 from smallops.fusion.fragment import Fragment
 
 
@@ -58,7 +59,7 @@ class External(Root):
     written: bool = False
 
     def __post_init__(self) -> None:
-        self.version = 0 if self.tensor.is_inference() else self.tensor._version
+        self.version = version_of(self.tensor)
         self.autograd = self.tensor.requires_grad, self.tensor.grad_fn
 
 

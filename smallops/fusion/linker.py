@@ -64,11 +64,7 @@ class Linker(Assembler):
         self._after_effects = False
 
     def new_slot(self) -> int:
-        if self._vacant:
-            return self._vacant.pop()
-        slot = self._next_slot()
-        self._made += 1
-        return slot
+        return self._vacant.pop() if self._vacant else super().new_slot()
 
     def address(self, view: View) -> Buffer:
         home = self.homes[view.root]
@@ -121,11 +117,6 @@ class Linker(Assembler):
         slot = self.new_slot()
         self.run(steps.new_tensor, FRAME, slot, result_layout(Buffer(*layout, native.ZERO_SLOT), version=version))
         return slot
-
-    def make(self, kernel: Any, *arguments: Any) -> Made:
-        made = Made(self.new_slot())
-        self.run(kernel, FRAME, made.slot, *arguments)
-        return made
 
     def _place(self, root: Root, as_tensor: bool, version: int) -> None:
         if as_tensor:

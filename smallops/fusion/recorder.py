@@ -13,7 +13,7 @@ from smallops.dispatch.checking import Snapshot, set_version
 from smallops.dispatch.decisions import REASONS
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.signature import by_slot
-from smallops.dispatch.values import NumberArgument, UnsupportedError
+from smallops.dispatch.values import NumberArgument, UnsupportedError, version_of
 from smallops.fusion import training
 from smallops.fusion.fragment import Fragment
 from smallops.fusion.graph import Node, Symbol, UnrecordableError, leaves, mapped
@@ -146,7 +146,7 @@ class Recorder:
         node.fragment = fragment
 
     def run_natively(self, function: OpFunction, args: Any, kwargs: Any, keeps_versions: list[torch.Tensor]) -> Any:
-        versions = [0 if each.is_inference() else each._version for each in keeps_versions]
+        versions = [version_of(each) for each in keeps_versions]
         result = function._quiet_handle(*plain(args), **plain(kwargs))
         for tensor, version in zip(keeps_versions, versions, strict=True):
             set_version(tensor, version)
