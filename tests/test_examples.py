@@ -1,8 +1,10 @@
+import collections
 import runpy
 
 import pytest
 
 import smallops
+from tests.support import NATIVE
 from tools.generate import ROOT
 
 pytest.importorskip("gymnasium")
@@ -14,6 +16,15 @@ def test_the_short_examples_run_and_check_themselves(name, capsys):
     assert capsys.readouterr().out
 
 
+def replays(profile):
+    """Return how many calls each fused function replayed."""
+    counts = collections.Counter()
+    for (name, decision), calls in profile._tally.calls.items():
+        if name.startswith("fuse"):
+            counts[name] += calls * (decision.route == "numba")
+    return list(counts.values())
+
+
 @pytest.mark.native
 def test_ppo_learns():
     import ppo
@@ -21,11 +32,14 @@ def test_ppo_learns():
     with smallops.profile() as profile:
         assert any(score > 150 for _, score in ppo.train(seed=0, limit=20_000))  # at random it is about 22
     assert profile.routes["numba"] > profile.routes["torch"]
+    assert [count > 20 for count in replays(profile)] == [True, True]
 
 
 def test_dqn_trains():
     import dqn
 
-    *_, (steps, score) = dqn.train(seed=0, limit=dqn.WARM_UP + 200)
+    with smallops.profile() as profile:
+        *_, (steps, score) = dqn.train(seed=0, limit=dqn.WARM_UP + 200)
+    assert [count > 20 for count in replays(profile)] == [NATIVE, NATIVE]
     assert steps > dqn.WARM_UP
     assert score > 8
