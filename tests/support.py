@@ -27,9 +27,9 @@ def routed(route):
     with smallops.profile() as profile:
         yield
     assert profile.routes
-    for name, decision in profile._tally.calls:
+    for name, taken, _ in profile._tally.calls:
         has_routes = NATIVE or (MODE == "portable" and name in OPS and OPS[name].portable)
-        assert decision.route == (route if has_routes else "torch"), f"\n{profile}"
+        assert taken == (route if has_routes else "torch"), f"\n{profile}"
 
 
 def duplicate(value):

@@ -1,7 +1,8 @@
 """`SMALLOPS_CHECK=1`: makes each fast call in torch first, takes that back, and compares."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -63,18 +64,20 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
         counter.version = version
 
 
-def beside_torch(
-    name: str, fast: Any, twin: Callable[..., Any], args: Any, kwargs: Any, decision: Decision, exact: bool
-) -> Any:
-    """Return the fast call's result, or raise `AssertionError`."""
+@contextlib.contextmanager
+def _checking() -> Iterator[None]:
     THREAD.is_checking = True
     try:
-        return _beside_torch(name, fast, twin, args, kwargs, decision, exact)
+        yield
     finally:
         THREAD.is_checking = False
 
 
-def _beside_torch(name: str, fast: Any, twin: Any, args: Any, kwargs: Any, decision: Decision, exact: bool) -> Any:
+@_checking()
+def beside_torch(
+    name: str, fast: Any, twin: Callable[..., Any], args: Any, kwargs: Any, decision: Decision, exact: bool
+) -> Any:
+    """Return the fast call's result, or raise `AssertionError`."""
     if decision._plan.recording:
         snapshot = decision._plan.recording.snapshot(args, kwargs)
     else:

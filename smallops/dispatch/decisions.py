@@ -56,7 +56,7 @@ class Step(NamedTuple):
 
 class Tally:
     def __init__(self) -> None:
-        self.calls: Counter[tuple[str, Decision]] = Counter()  # by op and decision
+        self.calls: Counter[tuple[str, str, str]] = Counter()  # by op, route and reason
 
 
 tallies: list[Tally] = []  # one for each open profile; the entry reports while there are any
@@ -72,4 +72,4 @@ def decide(plan: Plan | None, verdict: int) -> Decision:
 
 def record(name: str, decision: Decision) -> None:
     for tally in tuple(tallies):
-        tally.calls[name, decision] += 1
+        tally.calls[name, decision.route, decision.reason] += 1

@@ -5,7 +5,6 @@ These are the guards of portable mode, and like the entry's they are allow-lists
 
 import ctypes
 import math
-import struct
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,16 @@ from torch.autograd import forward_ad
 from smallops.dispatch.decisions import REASONS
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import Call
-from smallops.dispatch.values import Buffer, Generator, NumberArgument, UnsupportedError, ndarray
+from smallops.dispatch.values import (
+    TENSOR_TYPES,
+    Buffer,
+    Generator,
+    NumberArgument,
+    UnsupportedError,
+    extent,
+    ndarray,
+    number_forms,
+)
 from smallops.native import tags
 from smallops.native.libtorch import MAX_RANK
 from smallops.native.plan import FIRST_ARGUMENT
@@ -23,7 +31,6 @@ from smallops.native.probe import DTYPES
 
 TORCH_DTYPES = {native: dtype for dtype, native in DTYPES.items()}
 _NUMBERS = (bool, int, float, np.int64, np.float32, np.float64)
-_NUMBER_FORMS = struct.Struct("qdf?")  # `native.plan.NumberForms`
 
 
 def is_watched() -> bool:
@@ -79,7 +86,7 @@ class Description:
         """Return a class of `dispatch.values` and its fields, or a constant after its type."""
         kind, slot = type(value), FIRST_ARGUMENT + len(self.objects)
         self.objects[slot] = value
-        if kind is torch.Tensor or kind is torch.nn.Parameter:
+        if kind in TENSOR_TYPES:
             return self._tensor(value, slot)
         if kind is np.ndarray:
             return self._array(value, slot)
@@ -90,8 +97,7 @@ class Description:
         if kind in _NUMBERS and at_run_time:
             if 2**31 <= abs(value) < math.inf:
                 raise UnsupportedError("a number is too large for portable mode")
-            forms = _NUMBER_FORMS.pack(int(value) if math.isfinite(value) else 0, value, value, value != 0)
-            self._numbers.append(memory := ctypes.create_string_buffer(forms))
+            self._numbers.append(memory := ctypes.create_string_buffer(number_forms(value)))
             self.spans[slot] = (ctypes.addressof(memory),) * 2
             return NumberArgument, kind, tags.FITS_32_BITS, slot
         if kind in _NUMBERS or kind is np.bool_ or value is None:
@@ -111,12 +117,8 @@ class Description:
 
     def _array(self, array: np.ndarray[Any, Any], slot: int) -> tuple[Any, ...]:
         dtype, size = TORCH_DTYPES.get(array.dtype), array.itemsize
-        if (
-            not dtype
-            or array.ndim > MAX_RANK
-            or not array.flags.aligned
-            or any(s < 0 or s % size for s in array.strides)
-        ):
+        odd_strides = any(stride < 0 or stride % size for stride in array.strides)
+        if not dtype or array.ndim > MAX_RANK or not array.flags.aligned or odd_strides:
             raise UnsupportedError(REASONS[tags.UNUSUAL_ARRAY])
         layout = dtype, array.shape, tuple(stride // size for stride in array.strides)
         self._span(slot, array.__array_interface__["data"][0], *layout)
@@ -125,6 +127,5 @@ class Description:
     def _span(
         self, slot: int, start: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> tuple[int, int]:
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        span = self.spans[slot] = start, start + (0 if 0 in shape else extent * dtype.itemsize)
+        span = self.spans[slot] = start, start + extent(shape, strides) * dtype.itemsize
         return span

@@ -33,13 +33,13 @@ class Profile:
     def routes(self) -> Counter[str]:
         """The number of calls that took each route."""
         routes: Counter[str] = Counter()
-        for (_, decision), calls in self._tally.calls.most_common():
-            routes[decision.route] += calls
+        for (_, route, _), calls in self._tally.calls.most_common():
+            routes[route] += calls
         return routes
 
     def __str__(self) -> str:
         rows = [("op", "route", "reason", "calls")]
-        rows += [(op, made.route, made.reason, f"{calls:,}") for (op, made), calls in self._tally.calls.most_common()]
+        rows += [(*kind, f"{calls:,}") for kind, calls in self._tally.calls.most_common()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("{:{}}  {:{}}  {:{}}  {:>{}}".format(*sum(zip(row, widths, strict=True), ())) for row in rows)
 

@@ -1,6 +1,7 @@
 """What the planner knows of a call's tensors and numbers: their form, never their values."""
 
 import math
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -8,7 +9,12 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 
+from smallops.native.arguments import FLOAT32_MAX
 from smallops.native.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
+
+TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may have ways of its own
+_FLOATS: Any = (float, np.floating)
+_NUMBER_FORMS = struct.Struct("qdf?xxx")
 
 
 class UnsupportedError(Exception):
@@ -57,11 +63,11 @@ class Buffer:
 
     @property
     def may_overlap_itself(self) -> bool:
-        extent = 1
+        reach = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1 and stride < extent:
+            if size > 1 and stride < reach:
                 return True
-            extent += (size - 1) * stride
+            reach += (size - 1) * stride
         return False
 
     def view(self, shape: tuple[int, ...], strides: tuple[int, ...], start: int = 0) -> Self:
@@ -141,6 +147,19 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
         strides.append(stride)
         stride *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return the number of elements from the first to the last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def number_forms(value: Any) -> bytes:
+    """Return the `native.plan.NumberForms` that the entry would make of a number."""
+    if isinstance(value, _FLOATS):
+        return _NUMBER_FORMS.pack(0, value, value if abs(value) <= FLOAT32_MAX else value * math.inf, value != 0)
+    single = value if abs(value) < 2**53 else np.float32(np.int64(value))  # by way of a double, it would round twice
+    return _NUMBER_FORMS.pack(value, value, single, value != 0)
 
 
 def broadcast_shape(buffers: Iterable[Buffer]) -> tuple[int, ...]:

@@ -1,16 +1,18 @@
 """The arguments of a call of a fused function, read back from the entry's frame."""
 
-import ctypes
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from smallops.dispatch.decisions import REASONS
 from smallops.dispatch.signature import read_tags
+from smallops.fusion.graph import UnrecordableError
 from smallops.fusion.guards import Guard
 from smallops.fusion.numbers import KINDS
 from smallops.native import replay, tags
+from smallops.native.cpython import object_at
 from smallops.native.plan import FIRST_ARGUMENT, Frame
 
 _OPAQUE = (tags.UNKNOWN_TYPE, tags.UNKNOWN_WORD, tags.HUGE_INTEGER)
@@ -28,7 +30,7 @@ class Arguments:
     def __init__(self, frame: Frame) -> None:
         self.signature = frame.signature.read(frame.signature_length)
         found = {slot: tag for slot, (tag, _, _) in enumerate(read_tags(iter(self.signature)), FIRST_ARGUMENT)}
-        self.objects = {slot: ctypes.cast(frame.slots[slot].object, ctypes.py_object).value for slot in found}
+        self.objects = {slot: object_at(frame.slots[slot].object) for slot in found}
         self.end = FIRST_ARGUMENT + len(found)
 
         outermost = range(FIRST_ARGUMENT, FIRST_ARGUMENT + tags.Tag.unpack(self.signature[tags.HEADER_LENGTH - 1]).size)
@@ -57,9 +59,8 @@ class Arguments:
 
     def call(self, replacements: dict[int, Any]) -> tuple[list[Any], dict[str, Any]]:
         objects = self.objects | replacements
-        return [objects[slot] for slot in self._positional], {
-            name: objects[slot] for name, slot in self._keywords.items()
-        }
+        args = [objects[slot] for slot in self._positional]
+        return args, {name: objects[slot] for name, slot in self._keywords.items()}
 
     def guards(self, changing: set[int], reachable: dict[int, Any]) -> list[Guard]:
         """Pin the other objects, and which tensors are one another or among those that the function finds itself."""
@@ -70,6 +71,11 @@ class Arguments:
             if (a.dtype, a.shape) == (b.dtype, b.shape):
                 guards.append(Guard(replay.SAME_ARGUMENTS, key=first, position=second, expected=int(a is b)))
         return guards
+
+    def check_attributes(self, names: Collection[str]) -> None:
+        """Other tensors will come in the place of these, so the code must not name their Python attributes."""
+        for name in (name for tensor in self.tensors.values() for name in vars(tensor) if name in names):
+            raise UnrecordableError(f"it uses the Python attribute `{name}` of an argument")
 
     def is_container(self, item: object) -> bool:
         return any(item is each for each in self._containers)

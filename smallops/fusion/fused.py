@@ -17,13 +17,15 @@ from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import UNLIMITED, Handle, NativeFunction
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion import planning, training
+from smallops.fusion.above import Above
 from smallops.fusion.arguments import Arguments
+from smallops.fusion.below import Below
 from smallops.fusion.graph import UnrecordableError
 from smallops.fusion.guards import same
-from smallops.fusion.modes import Above, Below
+from smallops.fusion.mentions import Place
 from smallops.fusion.numbers import plain
 from smallops.fusion.pickling import reduced
-from smallops.fusion.recorder import Place, Recorder, as_written
+from smallops.fusion.recorder import Recorder, as_written
 from smallops.fusion.surroundings import Surroundings
 from smallops.native import runtime, tags
 from smallops.native.code_cache import CompilerUnavailableError
@@ -123,9 +125,10 @@ class Fused(NativeFunction):
         if caller._dry and caller is not self._trial_handle:
             return Decision("torch", self._why_unrecorded)
         arguments, payments = Arguments(frame), self._payments
-        undo = checking.Snapshot() if caller._dry else None
+        surroundings = Surroundings(self._twin, *arguments.others.values())
+        undo = checking.Snapshot(surroundings.instances(torch.Generator)) if caller._dry else None
         grad_mode, earlier = torch.is_grad_enabled(), sys.exception()
-        recorder = Recorder(Surroundings(self._twin, *arguments.others.values()), arguments.tensors, self._strict, undo)
+        recorder = Recorder(surroundings, arguments.tensors, self._strict, undo)
         try:
             with collector_paused():  # or what a finalizer does would be recorded too
                 result = self._record(recorder, arguments, undo)
@@ -156,15 +159,13 @@ class Fused(NativeFunction):
 
     def _record(self, recorder: Recorder, arguments: Arguments, undo: checking.Snapshot | None) -> Any:
         surroundings, modes = recorder.surroundings, _modes()
-        if undo:
-            undo.generators += [(each, each.get_state()) for each in recorder.generators.values()]
         for slot, value in arguments.numbers.items():
             if not same(self._last_numbers.setdefault(arguments.names[slot], value), value):
                 self._changing.add(arguments.names[slot])
         changing = {slot: value for slot, value in arguments.numbers.items() if arguments.names[slot] in self._changing}
         try:
             if obstacle := arguments.obstacle or surroundings.obstacle:
-                recorder.place = surroundings.places.get(surroundings.obstacle_name)
+                recorder.place = surroundings.places.get(surroundings.obstacle_name) or self._first_line()
                 recorder.give_up(obstacle)
                 return as_written(self._twin, *arguments.call({}))
             call = arguments.call({slot: recorder.tape.input(slot, value) for slot, value in changing.items()})
@@ -198,6 +199,7 @@ class Fused(NativeFunction):
         try:
             if not recorder.failure:
                 recorder.tracker.check_externals()
+                arguments.check_attributes(recorder.surroundings.places)
                 return planning.fused_plan(recorder, arguments, result, function)
         except (UnrecordableError, UnsupportedError, CompilerUnavailableError) as error:
             recorder.failure = str(error)
@@ -235,10 +237,12 @@ class Fused(NativeFunction):
             account.credit = 0  # so that the next such call raises too
         self._complain(f"runs as written where no recording fits, since {cause}", place)
 
+    def _first_line(self) -> Place:
+        code = getattr(inspect.unwrap(getattr(self._twin, "forward", self._twin)), "__code__", None)
+        return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
+
     def _complain(self, what: str, place: Place | None) -> None:
-        if place is None:
-            code = getattr(inspect.unwrap(getattr(self._twin, "forward", self._twin)), "__code__", None)
-            place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
+        place = place or self._first_line()
         if self._strict:
             reason = what.partition(", since ")[2]
             raise RuntimeError(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from smallops.dispatch.values import version_of
+from smallops.dispatch.values import extent, version_of
 from smallops.fusion.fragment import Fragment
 
 
@@ -25,10 +25,11 @@ class Layout(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """The number of elements from the first to the last."""
-        return (
-            0 if 0 in self.shape else 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-        )
+        return extent(self.shape, self.strides)
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent * self.dtype.itemsize
 
     @property
     def is_compact(self) -> bool:

@@ -1,6 +1,7 @@
 """One thing that a recording relies on, as Python checks it and as `native.replay` does."""
 
 import ctypes
+import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from smallops.native import replay
 
 ABSENT = object()
-_BY_VALUE = (int, float, str, np.int64, np.float32, np.float64)
+_FLOATS, _BY_VALUE = (float, np.float32, np.float64), (int, str, np.int64)
 _next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)(
     ("PyDict_Next", ctypes.pythonapi)
 )
@@ -46,7 +47,12 @@ class Guard(NamedTuple):
 
 
 def same(found: Any, expected: Any) -> bool:
-    return found is expected or (type(found) is type(expected) and type(found) in _BY_VALUE and found == expected)
+    """Return whether one value can stand for another. Zeros of two signs are equal, but cannot."""
+    if found is expected or type(found) is not type(expected):
+        return found is expected
+    if type(found) in _FLOATS:
+        return struct.pack("d", found) == struct.pack("d", expected)
+    return type(found) in _BY_VALUE and found == expected
 
 
 def attribute(holder: object, name: str) -> Any:

@@ -14,11 +14,11 @@ from torch.autograd import forward_ad
 
 from smallops.dispatch import recording
 from smallops.dispatch.description import is_plain
+from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.graph import Layout, leaves, mapped, rebuilt
 from smallops.fusion.guards import attribute, same
 from smallops.fusion.numbers import plain
 from smallops.fusion.pickling import reduced
-from smallops.fusion.tracking import TENSOR_TYPES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,10 +75,9 @@ class Kernel:
         if not recorder:
             return self._run(*args)
         with recorder.unwatched():
-            written = self._compile(plain(args))
-        return recorder.call_out(
-            self._function.__name__, self._run, args, [each for name, each in self._tensors(args) if name in written]
-        )
+            names = self._compile(plain(args))
+        written = [tensor for name, tensor in self._tensors(args) if name in names]
+        return recorder.call_out(self._function.__name__, self._run, args, written)
 
     def __reduce__(self) -> Any:
         return reduced(self, self._function, self._check_bounds)
@@ -142,11 +141,11 @@ class Kernel:
         if form not in self._written:
             import numba
 
+            hosted = mapped(lambda each: to_host(each) if isinstance(each, torch.Tensor) else each, args)
             likely = _assigned(self._function)
             others = dict.fromkeys(name for name, _ in self._tensors(args) if name not in likely)
             for written in (likely, *(likely | {name} for name in others), set(self._names)):
                 try:
-                    hosted = mapped(lambda each: to_host(each) if isinstance(each, torch.Tensor) else each, args)
                     dispatcher.compile(tuple(map(numba.typeof, self._arrays(hosted, written))))
                     break
                 except Exception:  # Numba refuses some writes to a read-only array by accident

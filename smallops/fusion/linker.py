@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from smallops.dispatch.assembler import CHANGED_DURING_CALL, FRAME, Assembler, Made, argument, result_layout
-from smallops.dispatch.values import Buffer
+from smallops.dispatch.values import Buffer, number_forms
 from smallops.fusion import torch_steps
 from smallops.fusion.graph import External, Layout, Node, Root, Symbol, View, leaves
-from smallops.fusion.numbers import KINDS, Tape, forms_of
+from smallops.fusion.numbers import KINDS, Tape
 from smallops.fusion.torch_steps import Home, Span
 from smallops.fusion.tracking import is_addressable
 from smallops.native import plan as native
@@ -122,9 +122,7 @@ class Linker(Assembler):
         if as_tensor:
             self.homes[root] = Home(self.new_tensor(root.layout, version))
         else:
-            self.homes[root] = Home(
-                native.SCRATCH_SLOT, self._arena.take(root.layout.extent * root.layout.dtype.itemsize)
-            )
+            self.homes[root] = Home(native.SCRATCH_SLOT, self._arena.take(root.layout.nbytes))
 
     def _release(self, roots: Iterable[Root]) -> None:
         for home in (self.homes[root] for root in roots if not isinstance(root, External)):
@@ -203,7 +201,7 @@ class Linker(Assembler):
         if isinstance(value, Symbol):
             return Home(self.numbers, self._tape.use(value))
         if type(value) in (*KINDS, bool):
-            return Home(native.PLAN_SLOT, self._add_constants(array.array("q", forms_of(value))))
+            return Home(native.PLAN_SLOT, self._add_constants(array.array("q", number_forms(value))))
         return Home(native.ZERO_SLOT)
 
 

@@ -3,7 +3,6 @@
 import gc
 import math
 import operator
-import struct
 import types
 import weakref
 from collections.abc import Callable
@@ -12,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.dispatch.values import number_forms
 from smallops.fusion.graph import Symbol, mapped
+from smallops.fusion.guards import same
+from smallops.native.arguments import FLOAT32_MAX
+from smallops.native.plan import NumberForms
 
 KINDS = (int, float, np.int64, np.float32, np.float64)
 _FLOATS: Any = (float, np.floating)
-_FORMS = struct.Struct("qdf?xxx")  # `native.plan.NumberForms`
-FORMS_BYTES = _FORMS.size
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Tape:
@@ -55,12 +55,10 @@ class Tape:
         """Return where among the forms a number lies. A plan serves one kind and magnitude of it."""
         if symbol.place not in self.used:
             self.used.append(symbol.place)
-        return self.used.index(symbol.place) * FORMS_BYTES
+        return self.used.index(symbol.place) * NumberForms.nbytes
 
-    def evaluator(self, conditions: list[Callable[[], bool]]) -> Callable[..., Any] | None:
+    def evaluator(self, conditions: list[Callable[[], bool]]) -> Callable[..., Any]:
         """Return a function from the inputs to the forms and all the values, or to None if the recording is stale."""
-        if not (self.values or conditions):
-            return None
         start, inputs, operations = list(self.values), list(self.inputs), self._operations
         outcomes = [(place, start[place]) for place in dict.fromkeys(self._outcomes)]
         classes = [(place, _class_of(start[place])) for place in self.used]
@@ -73,15 +71,14 @@ class Tape:
                 for place, function, operands in operations:
                     values[place] = function(*map(values.__getitem__, operands))
                 for place, outcome in outcomes:
-                    if values[place] != outcome or type(values[place]) is not type(outcome):
+                    if values[place] is not outcome and not _is_equal(values[place], outcome):
                         return None
             except Exception:  # recording again will raise it where it belongs
                 return None
-            for place, (kind, magnitude) in classes:
-                value = values[place]
-                if type(value) is not kind or _class_of(value)[1] != magnitude:
+            for place, recorded in classes:
+                if _class_of(values[place]) != recorded:
                     return None
-                forms += _FORMS.pack(0, value, value, value != 0) if magnitude is None else forms_of(value)
+                forms += number_forms(values[place])
             return (forms, values) if all(map(operator.call, conditions)) else None
 
         return evaluate
@@ -113,17 +110,15 @@ class Tape:
         return stand_in
 
 
+def _is_equal(value: Any, outcome: Any) -> bool:
+    return same(value, outcome) if type(value) in KINDS else type(value) is type(outcome) and value == outcome
+
+
 def _class_of(value: Any) -> tuple[type, Any]:
-    """Return what the entry's signature would tell apart. An ordinary float has no magnitude."""
+    """Return what the entry's signature would tell apart."""
     if isinstance(value, _FLOATS):
-        return type(value), True if _FLOAT32_MAX < abs(value) < math.inf else None
+        return type(value), FLOAT32_MAX < abs(value) < math.inf
     return type(value), (0 <= value < 256, -(2**31) <= value < 2**31, -(2**63) <= value < 2**63)
-
-
-def forms_of(value: Any) -> bytes:
-    if isinstance(value, _FLOATS):
-        return _FORMS.pack(0, value, value if abs(value) <= _FLOAT32_MAX else value * math.inf, value != 0)
-    return _FORMS.pack(value, value, np.float32(np.int64(value)), value != 0)
 
 
 class StandIn:

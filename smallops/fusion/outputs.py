@@ -12,8 +12,8 @@ from smallops.fusion.arguments import Arguments
 from smallops.fusion.graph import External, Layout, Root, Symbol, UnrecordableError, View, rebuilt
 from smallops.fusion.linker import Linker
 from smallops.fusion.numbers import is_stand_in
+from smallops.fusion.objects import ATOMS
 from smallops.fusion.recorder import Recorder
-from smallops.fusion.surroundings import ATOMS
 from smallops.fusion.tracking import is_addressable
 from smallops.native import replay, steps
 from smallops.ops.iteration import copy
@@ -54,10 +54,10 @@ class Outputs:
             [first, *_] = outputs
             if not self._is_alone(root):
                 kept[root] = root.layout, first.version
+            elif first.view.layout.extent == root.layout.extent:
+                kept[root] = first.view.layout, first.version
             else:
-                kept[root] = (
-                    (first.view.layout, first.version) if first.view.layout.extent == root.layout.extent else None
-                )
+                kept[root] = None  # the part that is seen is copied out of scratch memory
         return kept
 
     def add_steps(self, linker: Linker) -> Made:
@@ -77,9 +77,7 @@ class Outputs:
             return Symbol(value.place)
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(value)
-        if isinstance(value, ATOMS) or id(value) in self._recorder.surroundings.found:
-            return value
-        if isinstance(value, torch.Size):
+        if isinstance(value, (*ATOMS, torch.Size)) or id(value) in self._recorder.surroundings.found:
             return value
         if isinstance(value, tuple) or (type(value) in _CONTAINERS and not self._arguments.is_container(value)):
             items = [self._describe(item) for item in (value.values() if isinstance(value, dict) else value)]
@@ -96,6 +94,8 @@ class Outputs:
             )
         if not is_root and type(tensor) is not torch.Tensor:
             raise UnrecordableError(f"it returns a new {type(tensor).__name__}")
+        if not is_root and vars(tensor):
+            raise UnrecordableError("it returns a new tensor that has Python attributes")
         inference = tensor.is_inference()
         output = Output(view, is_root, inference, external and tensor._is_view(), 0 if inference else tensor._version)
         self._by_root[view.root][output] = None

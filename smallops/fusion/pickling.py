@@ -1,6 +1,7 @@
 """How a decorated function is pickled."""
 
-import pydoc
+import functools
+import sys
 import types
 from typing import Any
 
@@ -8,9 +9,13 @@ from typing import Any
 def reduced(wrapper: Any, function: Any, option: bool) -> Any:
     """Return the `__reduce__` of what a decorator made of a function, by calling its class with one option."""
     name = getattr(wrapper, "__qualname__", "")
-    if name and pydoc.locate(f"{wrapper.__module__}.{name}") is wrapper:
+    if name and _look_up(wrapper.__module__, name) is wrapper:
         if wrapper.__module__ != "__main__" or not isinstance(function, types.FunctionType):
             return name
         # Ray's workers have another `__main__`, so cloudpickle must get to copy the function. pickle finds it by this.
         function.__qualname__ = f"{name}.__wrapped__"
     return type(wrapper), (function, option)
+
+
+def _look_up(module: str, name: str) -> Any:
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))

@@ -17,6 +17,7 @@ from smallops.dispatch.values import NumberArgument, UnsupportedError, version_o
 from smallops.fusion import training
 from smallops.fusion.fragment import Fragment
 from smallops.fusion.graph import Node, Symbol, UnrecordableError, leaves, mapped
+from smallops.fusion.mentions import Place
 from smallops.fusion.numbers import Tape, is_stand_in, pinned, plain
 from smallops.fusion.surroundings import Surroundings
 from smallops.fusion.tracking import Tracker
@@ -24,8 +25,6 @@ from smallops.native.tags import WATCHED
 
 MAX_NODES = 50_000
 _OURS = ("torch", "smallops", "contextlib", "numpy")
-
-Place = tuple[str, int]
 
 
 class Recorder:

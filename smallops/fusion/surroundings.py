@@ -1,13 +1,12 @@
 """Finds all that a function could read besides its arguments' values, and guards it.
 
 From the function it follows variables and, of each object, the attributes that any code found so far
-names. Library code is trusted to depend only on what it is given.
+names. Library code is trusted to depend only on what it is given. An object of a kind that is not known
+to show all its state is an obstacle.
 """
 
 import collections
-import dis
-import functools
-import gc
+import logging
 import random
 import sys
 import types
@@ -17,45 +16,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import distributions, nn
+from torch.utils._contextlib import _DecoratorContextManager
 
 from smallops.dispatch.function import NativeFunction
 from smallops.fusion.guards import ABSENT, Guard, attribute, entries, same
+from smallops.fusion.mentions import Place, mentioned_by_methods, mentions, modules_named
+from smallops.fusion.objects import ATOMS, class_dict, hides_state, is_library, memory_of, parts
 from smallops.native import replay
 from smallops.rl.state import Stateful
 
 MAX_GUARDS = 20_000
 _MAX_ARRAY_BYTES = 1 << 16
-_LIBRARIES = {"torch", "numpy", "numba", "smallops", *sys.stdlib_module_names} - {"__main__", "test"}
-ATOMS = (
-    type(None),
-    type(...),
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    frozenset,
-    np.generic,
-    torch.dtype,
-    torch.device,
-)
 _READ_WHOLE = (nn.Module, distributions.Distribution, distributions.Transform, distributions.constraints.Constraint)
+# Their own state bears on no result, or else the recording follows it.
+_LEFT_ALONE = (torch.Generator, torch._ops.OpOverload, torch._ops.OpOverloadPacket, logging.Logger)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULE_PARTS = {"training", "_parameters", "_buffers", "_modules", *_HOOKS}
 _BOOKKEEPING = vars(nn.Module()).keys() - _MODULE_PARTS
 _SEEDING = {"manual_seed", "set_rng_state", "set_state", "fork_rng"}
-_INTROSPECTION = {"getattr", "vars", "__dict__"}
+_INTROSPECTION = {"getattr", "vars", "__dict__", "asdict", "astuple"}
+_BY_TEXT = {"eval", "exec", "globals", "__import__"}
 _CONSTRUCTION = {"__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__"}
-
-
-def is_library(definition: Any) -> bool:
-    """Return whether a function, class or module is part of torch, NumPy, smallops or Python itself."""
-    if isinstance(definition, types.FunctionType):
-        name = definition.__globals__.get("__name__")  # `functools.wraps` disguises `__module__`
-    else:
-        name = definition.__name__ if isinstance(definition, types.ModuleType) else definition.__module__
-    return str(name).partition(".")[0] in _LIBRARIES
 
 
 class Surroundings:
@@ -72,12 +53,12 @@ class Surroundings:
         self.guards: list[Guard] = []
         self.conditions: list[tuple[str, Callable[[], bool]]] = []
         self.obstacle = self.obstacle_name = ""
-        self.places: dict[str, tuple[str, int]] = {}
+        self.places: dict[str, Place] = {}
         self.found: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = [(root, "") for root in roots]
         self._unnamed: list[tuple[dict[Any, Any], list[tuple[int, Any, Any]]]] = []  # entries that no code names yet
         self._random: list[tuple[Any, object]] = [(each, _random_state(each)) for each in (random, np.random)]
-        self._lookup(_class_dict(distributions.Distribution), "_validate_args")
+        self._lookup(class_dict(distributions.Distribution), "_validate_args")
         while self._queue and len(self.guards) <= MAX_GUARDS:
             item, name = self._queue.pop()
             if not isinstance(item, ATOMS) and id(item) not in self.found:
@@ -105,9 +86,11 @@ class Surroundings:
             self.obstacle, self.obstacle_name = reason, name
 
     def _visit(self, item: Any, name: str) -> None:
-        if isinstance(item, torch.Tensor | torch.Generator):
+        if isinstance(item, _LEFT_ALONE):
             return
-        if isinstance(item, types.FunctionType):
+        if isinstance(item, torch.Tensor):
+            self._attributes(item, name)
+        elif isinstance(item, types.FunctionType):
             self._function(item)
         elif isinstance(item, NativeFunction) or hasattr(type(item), "_numba_type_"):
             self._queue.append((vars(item).get("__wrapped__"), name))
@@ -116,12 +99,16 @@ class Surroundings:
                 self._by_name(vars(item))
         elif isinstance(item, type):
             self._class(item, constructed=True)
-        elif parts := _parts(item):
-            self._queue += [(part, name) for part in parts]
+        elif held := parts(item):
+            self._queue += [(part, name) for part in held]
         elif isinstance(item, Iterator):
             self._obstruct(f"it uses the iterator `{name}`", name)
         elif isinstance(item, random.Random | np.random.Generator | np.random.RandomState):
             self._random.append((item, _random_state(item)))
+        elif memory_of(item) is not None:
+            self._memory(item, name)
+        elif hides_state(type(item)):
+            self._obstruct(f"it uses `{name}`, a {type(item).__name__} whose state it cannot watch", name)
         else:
             self._contents(item, name)
             self._instance(item, name)
@@ -132,17 +119,20 @@ class Surroundings:
         elif isinstance(item, list):
             self.guards.append(Guard(replay.LIST_LENGTH, item, position=len(item), name=name))
             self.guards += [Guard(replay.ITEM, item, None, at, each, name) for at, each in enumerate(item)]
-        elif isinstance(item, set | collections.deque | bytearray):
+        if isinstance(item, set | collections.deque) or (isinstance(item, collections.OrderedDict) and len(item) > 1):
             items = list(item)
             self.conditions.append((name, lambda: len(item) == len(items) and all(map(same, item, items))))
-        elif isinstance(item, np.ndarray):
-            if item.nbytes > _MAX_ARRAY_BYTES:
-                return self._obstruct(f"it uses the NumPy array `{name}`, which is too large to watch", name)
-            content = item.tobytes()
-            self.conditions.append((name, lambda: item.tobytes() == content))
-        if isinstance(item, list | tuple | set | collections.deque):
+        if isinstance(item, list | tuple | set | frozenset | collections.deque):
             self._queue += [(each, name) for each in item]
-        return None
+
+    def _memory(self, item: Any, name: str) -> None:
+        if memory_of(item).nbytes > _MAX_ARRAY_BYTES:
+            self._obstruct(f"it uses the array `{name}`, which is too large to watch", name)
+            return
+        content, shape = memory_of(item).tobytes(), memory_of(item).shape
+        self.conditions.append((name, lambda: (now := memory_of(item)).tobytes() == content and now.shape == shape))
+        if isinstance(item, np.ndarray) and item.dtype.hasobject:
+            self._queue += [(each, name) for each in item.flat]
 
     def _instance(self, item: Any, name: str) -> None:
         kind, state = type(item), attribute(item, "__dict__")
@@ -150,26 +140,28 @@ class Surroundings:
         for base in kind.__mro__ if not is_library(kind) else ():
             for slot in (key for key, value in vars(base).items() if isinstance(value, types.MemberDescriptorType)):
                 self._attribute(item, slot, slot)
-        if not isinstance(state, dict) or isinstance(item, collections.OrderedDict):
-            return None
+        if not isinstance(state, dict) or kind is collections.OrderedDict:
+            return
         self.guards.append(Guard(replay.TYPE, item, expected=kind, name=name))
-        self.guards.append(Guard(replay.DICT_LENGTH, state, position=len(state), name=name))
+        if not is_library(kind) or kind is types.SimpleNamespace:
+            self.guards.append(Guard(replay.ATTRIBUTE, item, "__dict__", expected=state, name=name))
+        self._attributes(item, name, _read_by_libraries(kind, state))
         if isinstance(item, torch.optim.Optimizer):
-            return self._optimizer(item, state)
-        bases = [base for base in kind.__mro__ if is_library(base) and base is not nn.Module]
-        whole = any(issubclass(base, (*_READ_WHOLE, Stateful)) for base in bases)
-        self._by_name(state, (state.keys() - _BOOKKEEPING) if whole else _MODULE_PARTS | {"forward"})
-        if isinstance(item, nn.Module):
+            self._optimizer(item, state)
+        elif isinstance(item, nn.Module):
             shared = [vars(nn.modules.module)[f"_global{hooks}"] for hooks in _HOOKS]
             self._queue += [(hooks, "hooks") for hooks in shared]
             if any(state.get(hooks) for hooks in _HOOKS) or any(shared):
                 self._obstruct(f"the module {kind.__name__} has a hook", name)
-        return None
+
+    def _attributes(self, item: Any, name: str, always: Any = ()) -> None:
+        state = attribute(item, "__dict__")
+        self.guards.append(Guard(replay.DICT_LENGTH, state, position=len(state), name=name))
+        self._by_name(state, always)
 
     def _optimizer(self, optimizer: Any, state: dict[str, Any]) -> None:
         """Its steps read the groups' numbers live, so those are guarded only if the code looks at the groups."""
         groups, module = optimizer.param_groups, sys.modules[torch.optim.Optimizer.__module__]
-        self._by_name(state, {"state", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"})
         self._queue += [(vars(module)[f"_global_optimizer_{when}_hooks"], "hooks") for when in ("pre", "post")]
         self._lookup(state, "param_groups", follow=False)
         self.guards.append(Guard(replay.LIST_LENGTH, groups, position=len(groups), name="param_groups"))
@@ -181,8 +173,9 @@ class Surroundings:
 
     def _class(self, kind: type, constructed: bool) -> None:
         for base in kind.__mro__:
-            if not is_library(base) and (constructed or id(_class_dict(base)) not in self.found):
-                members = self.found[id(_class_dict(base))] = _class_dict(base)
+            if not is_library(base) and (constructed or id(class_dict(base)) not in self.found):
+                members = self.found[id(class_dict(base))] = class_dict(base)
+                self.guards.append(Guard(replay.DICT_LENGTH, members, position=len(members), name=base.__name__))
                 functions = {key for key, value in members.items() if isinstance(value, types.FunctionType)}
                 implicit = {key for key in functions if key.startswith("__") or key in ("forward", "step")}
                 self._by_name(members, implicit - (set() if constructed else _CONSTRUCTION))
@@ -192,10 +185,19 @@ class Surroundings:
             self._attribute(cell, "cell_contents", name)
         if is_library(function):
             return
-        self._queue += [(function.__defaults__, ""), (function.__kwdefaults__, "")]
+        name = function.__name__
+        self.guards.append(Guard(replay.ATTRIBUTE, function, "__code__", expected=function.__code__, name=name))
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if attribute(function, defaults):
+                self._attribute(function, defaults, name)
         self._by_name(vars(function))
-        variables, places, stores = _mentions(function.__code__)
+        variables, imports, places, stores = mentions(function.__code__)
         self.places = places | self.places | stores
+        for name in (variables & _BY_TEXT) - function.__globals__.keys():
+            self._obstruct(f"it calls `{name}`", name)
+        for name in imports:
+            for module in modules_named(name, function.__globals__.get("__package__") or ""):
+                self._lookup(sys.modules, module)
         for entry in entries(function.__globals__):
             if entry[1] in variables:
                 self._entry(function.__globals__, *entry)
@@ -238,28 +240,22 @@ class Surroundings:
         self._queue.append((attribute(holder, key), name))
 
 
+def _read_by_libraries(kind: type, state: dict[str, Any]) -> set[str]:
+    """Return the attributes on which the methods that an object inherits from a library may depend."""
+    if issubclass(kind, torch.optim.Optimizer):
+        return {"state", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
+    bases = [base for base in kind.__mro__ if is_library(base) and base is not nn.Module]
+    if any(issubclass(base, (*_READ_WHOLE, Stateful)) for base in bases):
+        return state.keys() - _BOOKKEEPING
+    if issubclass(kind, _DecoratorContextManager):  # such as `no_grad()`, which notes in itself the mode to go back to
+        return set()
+    return _MODULE_PARTS.union({"forward"}, *map(mentioned_by_methods, bases))
+
+
 def is_setting(value: Any) -> bool:
     """Return whether an optimizer reads this entry of a group live."""
     numbers = value if type(value) in (tuple, list) and value else [value]
     return all(isinstance(each, int | float | np.floating) and not isinstance(each, bool) for each in numbers)
-
-
-def _parts(item: Any) -> list[Any]:
-    """Return what a wrapper that cannot be changed holds."""
-    if isinstance(item, types.MethodType):
-        return [item.__func__, item.__self__]
-    if isinstance(item, types.BuiltinMethodType):
-        return [item.__self__]
-    if isinstance(item, functools.partial):
-        return [item.func, item.args, item.keywords]
-    if isinstance(item, property):
-        return [item.fget, item.fset]
-    return [item.__func__] if isinstance(item, staticmethod | classmethod) else []
-
-
-def _class_dict(kind: type) -> dict[str, Any]:
-    [members] = gc.get_referents(vars(kind))
-    return members
 
 
 def _random_state(source: Any) -> object:
@@ -269,22 +265,3 @@ def _random_state(source: Any) -> object:
         _, keys, *rest = source.get_state()
         return keys.tobytes(), rest
     return None if isinstance(source, random.SystemRandom) else source.getstate()
-
-
-@functools.lru_cache(maxsize=1024)
-def _mentions(code: types.CodeType) -> tuple[set[str], dict[str, Any], dict[str, Any]]:
-    """Return the globals that code uses, and the places of the names that it mentions and of those that it stores."""
-    variables: set[str] = set()
-    places: dict[str, Any] = {}
-    stores: dict[str, Any] = {}
-    for instruction in dis.get_instructions(code):
-        name, operation = instruction.argval, instruction.opname
-        if isinstance(name, types.CodeType):
-            inner = _mentions(name)
-            variables, places, stores = variables | inner[0], inner[1] | places, inner[2] | stores
-        elif isinstance(name, str) and "FAST" not in operation:
-            place = code.co_filename, (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
-            places.setdefault(name, place)
-            variables |= {name} if operation.endswith(("_GLOBAL", "_NAME")) else set()
-            stores |= {name: place} if operation.startswith(("STORE", "DELETE")) else {}
-    return variables, places, stores

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from smallops.fusion.graph import Layout, Node, Symbol, View, leaves, rebuilt
+from smallops.native.cpython import object_at
 from smallops.native.plan import SCRATCH_SLOT, Frame
 
 Builder = Callable[[Sequence[Any]], Any]  # from the objects that a step is given
@@ -84,34 +85,26 @@ def rescuer(spans: list[Span]) -> Callable[[int], bool]:
             if node.function is None:
                 raise ValueError(f"a value is outside what a distribution or a function allows, at {node.note}")
             raise RuntimeError(f"{node.name} gave a result of another shape than when smallops.fuse recorded it")
-        objects, copies = [], {}
+        objects, copies, scratch = [], {}, frame.slots[SCRATCH_SLOT].data
         for root, home in span.homes.items():
             if home.slot == SCRATCH_SLOT:  # a copy, since a traceback could keep it beyond the call
-                copies[root] = _copy_of(frame.slots[home.slot].data + home.offset, root.layout)
-            objects.append(
-                copies[root] if root in copies else ctypes.cast(frame.slots[home.slot].object, ctypes.py_object).value
-            )
+                copies[root] = _copy_of(scratch + home.offset, root.layout)
+            objects.append(copies[root] if root in copies else object_at(frame.slots[home.slot].object))
         places = {root: place for place, root in enumerate(span.homes)}
         with _below_autograd():
             for root, result in zip(node.makes, torch_call(node, places)(*objects), strict=True):
                 objects[places[root]].as_strided(result.shape, node.made_as[root].strides).copy_(result)
         for root, copy in copies.items():
-            ctypes.memmove(
-                frame.slots[SCRATCH_SLOT].data + span.homes[root].offset, copy.data_ptr(), _size(root.layout)
-            )
+            ctypes.memmove(scratch + span.homes[root].offset, copy.data_ptr(), root.layout.nbytes)
         frame.next_step = span.end
         return True
 
     return rescue
 
 
-def _size(layout: Layout) -> int:
-    return layout.extent * layout.dtype.itemsize
-
-
 def _copy_of(address: int, layout: Layout) -> torch.Tensor:
     tensor = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
-    ctypes.memmove(tensor.data_ptr(), address, _size(layout))
+    ctypes.memmove(tensor.data_ptr(), address, layout.nbytes)
     return tensor
 
 

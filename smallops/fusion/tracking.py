@@ -7,11 +7,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.description import is_plain
+from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.graph import External, Layout, Root, UnrecordableError, View
 from smallops.native.libtorch import MAX_RANK
 from smallops.native.probe import DTYPES
-
-TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_addressable(layout: Layout) -> bool:

@@ -14,7 +14,7 @@ from smallops.fusion.numbers import Tape
 from smallops.fusion.surroundings import is_setting
 from smallops.fusion.tracking import Tracker
 from smallops.optim.optimizers import STEPS
-from smallops.optim.stepping import is_watched
+from smallops.optim.stepping import has_listeners
 
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -85,7 +85,7 @@ def stop_intercepting(optimizers: list[Any]) -> None:
 
 
 def _step(optimizer: Any, original: Any, recorder: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if recorder.failure or id(recorder) != id(recording.current()) or is_watched(optimizer):
+    if recorder.failure or id(recorder) != id(recording.current()) or has_listeners(optimizer):
         return original(*args, **kwargs)
     if hasattr(original, "_wrapped_by_lr_sched") and not vars(optimizer).get("_opt_called"):
         recorder.give_up("the scheduler has yet to see a step", for_now=True)

@@ -65,11 +65,7 @@ _RENAMED: dict[str, Callable[..., Call | None]] = {
 
 def translate(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[OpFunction, Any, dict[str, Any]] | None:
     """Return the call of a smallops function that does what an ATen op would, if there is one."""
-    kwargs = (
-        {key: value for key, value in kwargs.items() if value or key != "pin_memory"}
-        if "pin_memory" in kwargs
-        else kwargs
-    )
+    kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory" or value}
     try:
         call = _RENAMED[name](*args, **kwargs) if name in _RENAMED else (name, args, kwargs)
     except (TypeError, IndexError):
@@ -86,8 +82,9 @@ def _within_a_plan(function: OpFunction) -> OpFunction:
 # Breakdowns. Each gets arguments that torch has accepted, and may return None to leave the op whole.
 
 
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float) -> Any:
-    if training or mean is None:
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, _: bool, __: float, eps: float) -> Any:
+    """In evaluation only."""
+    if mean is None:
         return None
     scale = (var + eps).rsqrt() if weight is None else weight * (var + eps).rsqrt()
     shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)

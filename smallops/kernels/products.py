@@ -1,6 +1,6 @@
 """Matrix products, blocked so that their sums stay in vector registers.
 
-Each fills a dense `out` with a product for each point of the `batch` grid. At an edge, a block
+Each fills a dense `out` with one product, and `batched` repeats that over a grid. At an edge, a block
 repeats the last row or column instead of needing code of its own. A matrix is a pointer and its strides.
 """
 

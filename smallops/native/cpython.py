@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from smallops.native.primitives import external
 from smallops.native.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt32
@@ -120,6 +120,10 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def object_at(address: Object) -> Any:
+    return ctypes.cast(address, ctypes.py_object).value
 
 
 def keep_forever(item: object) -> int:

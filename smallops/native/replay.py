@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from smallops.native import cpython, steps
 from smallops.native.arguments import locate, read_tensor
-from smallops.native.cpython import PyBytes, PyDict, PyList, PyObject, PyTuple, hold, release
+from smallops.native.cpython import NumpyScalar, PyBytes, PyDict, PyFloat, PyList, PyObject, PyTuple, hold, release
 from smallops.native.function import Function
 from smallops.native.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.plan import DECLINED, DONE, FAILED, STALE, Frame
-from smallops.native.primitives import out_of_line
+from smallops.native.primitives import out_of_line, to_bits
 from smallops.native.state import STATE
 from smallops.native.structs import Inline, Object, Pointer, Struct
 
@@ -89,9 +89,12 @@ def _is_equal(a: Object, b: Object) -> bool:
     if not a or not b or PyObject(a).type != PyObject(b).type:
         return False
     kind = PyObject(a).type
-    plain = kind == STATE.float_type or kind == STATE.int_type or kind == STATE.str_type
-    scalar = kind == STATE.numpy_float64_type or kind == STATE.numpy_float32_type or kind == STATE.numpy_int64_type
-    return (plain or scalar) and cpython.compare(a, b, cpython.EQUAL) == 1
+    if kind == STATE.float_type or kind == STATE.numpy_float64_type:  # by bits, since zeros have two signs
+        return to_bits(PyFloat(a).value) == to_bits(PyFloat(b).value)
+    if kind == STATE.numpy_float32_type:
+        return to_bits(NumpyScalar(a).float32) == to_bits(NumpyScalar(b).float32)
+    by_value = kind == STATE.int_type or kind == STATE.str_type or kind == STATE.numpy_int64_type
+    return by_value and cpython.compare(a, b, cpython.EQUAL) == 1
 
 
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:

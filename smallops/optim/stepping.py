@@ -58,7 +58,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
     @functools.wraps(torch_step)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         # torch runs the hooks around a subclass's own `step`, which may call this one.
-        return (hooked_step if is_watched(self) and type(self).step is step else bare_step)(self, *args, **kwargs)
+        return (hooked_step if has_listeners(self) and type(self).step is step else bare_step)(self, *args, **kwargs)
 
     def explain(args: tuple[Any, ...], _: dict[str, Any]) -> Decision:
         optimizer = args[0]
@@ -78,7 +78,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
     return step
 
 
-def is_watched(optimizer: Any) -> bool:
+def has_listeners(optimizer: Any) -> bool:
     """Return whether a hook or the profiler expects to hear of a step."""
     return bool(
         optimizer._optimizer_step_pre_hooks

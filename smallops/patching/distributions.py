@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Size, Tensor
+from torch import Size
 from torch.distributions import Categorical, Normal
 
+from smallops.dispatch.values import TENSOR_TYPES
 from smallops.patching.patches import Patches
 
 _NO_SHAPE = Size()
-_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def _validates(self: Any, validate_args: bool | None) -> bool:
@@ -17,7 +17,7 @@ def _validates(self: Any, validate_args: bool | None) -> bool:
 
 
 def _is_usual(tensor: Any) -> bool:
-    return type(tensor) in _TENSORS and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+    return type(tensor) in TENSOR_TYPES and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
 
 
 def _finish(self: Any, batch_shape: Size, validate_args: bool | None) -> None:

@@ -11,21 +11,21 @@ from torch.nn import Module
 from torch.nn.modules import module as shared
 
 from smallops.ops.functions import FUNCTIONS
-from smallops.patching.patches import Patches, is_watched, unseen_by_dynamo
+from smallops.patching.patches import Patches, is_traced, unseen_by_dynamo
 
 State = dict[str, Any]  # a module's `__dict__`
 
 _STOCK_WALK = Module.__setattr__, Module.children, Module.named_children
 _module_call = Module.__call__
-_linear = FUNCTIONS["functional.linear"]
+_linear, _gelu = FUNCTIONS["functional.linear"], FUNCTIONS["functional.gelu"]
 
 
-def _layer(name: str, *settings: str, **named: str) -> Callable[[State, Tensor], Tensor]:
+def _layer(name: str, *settings: str) -> Callable[[State, Tensor], Tensor]:
     """Return a `forward` that gives an op the input and some of the module's attributes."""
     function = FUNCTIONS[name]
-    if not (settings or named):
+    if not settings:
         return lambda _, x: function(x)
-    return lambda state, x: function(x, *map(state.__getitem__, settings), **{key: state[key] for key in named})
+    return lambda state, x: function(x, *map(state.__getitem__, settings))
 
 
 def _linear_forward(state: State, x: Tensor) -> Any:
@@ -69,7 +69,7 @@ _FORWARDS: dict[Any, Callable[[State, Tensor], Any]] = {
     nn.LeakyReLU: _layer("functional.leaky_relu", "negative_slope", "inplace"),
     nn.ELU: _layer("functional.elu", "alpha", "inplace"),
     nn.SiLU: _layer("functional.silu", "inplace"),
-    nn.GELU: _layer("functional.gelu", approximate="approximate"),
+    nn.GELU: lambda state, x: _gelu(x, approximate=state["approximate"]),
     nn.Softplus: _layer("functional.softplus", "beta", "threshold"),
     nn.Softmax: _layer("functional.softmax", "dim"),
     nn.LogSoftmax: _layer("functional.log_softmax", "dim"),
@@ -77,12 +77,12 @@ _FORWARDS: dict[Any, Callable[[State, Tensor], Any]] = {
 
 
 def _call_of(kind: Any, forward: Callable[[State, Tensor], Any]) -> Callable[..., Any]:
-    """A call that needs grad makes the same torch calls as ever, only with less Python between them."""
+    """Return a class's `__call__`. With grad it makes the same torch calls as ever, with less Python between them."""
     stock = kind.forward
 
     @unseen_by_dynamo
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_watched() and type(self) is kind and len(args) == 1 and type(args[0]) is Tensor and not kwargs:
+        if not is_traced() and type(self) is kind and len(args) == 1 and type(args[0]) is Tensor and not kwargs:
             state = self.__dict__
             if not (
                 state["_forward_hooks"]

@@ -8,12 +8,12 @@ from torch.optim import Optimizer
 
 from smallops import optim
 from smallops.optim.optimizers import STEPS
-from smallops.optim.stepping import is_watched, zero_grad
+from smallops.optim.stepping import has_listeners, zero_grad
 from smallops.patching.patches import Patches
 
 
-def _unless_watched(quick: Any) -> Any:
-    return lambda self, *args, **kwargs: NotImplemented if is_watched(self) else quick(self, *args, **kwargs)
+def _without_listeners(quick: Any) -> Any:
+    return lambda self, *args, **kwargs: NotImplemented if has_listeners(self) else quick(self, *args, **kwargs)
 
 
 def install(patches: Patches) -> None:
@@ -32,10 +32,10 @@ def install(patches: Patches) -> None:
         if not original.__module__.startswith("torch.optim"):  # the program has patched it
             continue
         hooked = original if getattr(original, "hooked", False) else Optimizer.profile_hook_step(original)
-        step = patches.shortcut(_unless_watched(STEPS[kind]), hooked, kind)
+        step = patches.shortcut(_without_listeners(STEPS[kind]), hooked, kind)
         step.hooked = True
         patches.set(kind, "step", step)
-        patches.method(kind, "zero_grad", _unless_watched(zero_grad))
+        patches.method(kind, "zero_grad", _without_listeners(zero_grad))
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         clip = patches.shortcut(getattr(optim, name), getattr(torch.nn.utils, name))
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):

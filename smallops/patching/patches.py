@@ -42,7 +42,7 @@ class Patches:
         @functools.wraps(original)
         @unseen_by_dynamo
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if is_watched() or not in_force[0] or (kind and not (args and type(args[0]) is kind)):
+            if is_traced() or not in_force[0] or (kind and not (args and type(args[0]) is kind)):
                 return original(*args, **kwargs)
             result = quick(*args, **kwargs)
             return original(*args, **kwargs) if result is NotImplemented else result
@@ -63,7 +63,7 @@ def unseen_by_dynamo(function: Any) -> Any:
     return function
 
 
-def is_watched() -> bool:
+def is_traced() -> bool:
     """Return whether a compiler, a tracer or a mode expects to see torch's own code make its calls."""
     return bool(
         is_dynamo_compiling()

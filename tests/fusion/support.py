@@ -77,7 +77,7 @@ def replayed():
     with smallops.profile() as profile, recordings() as made:
         yield
     assert not made
-    routes = {decision.route for (name, decision) in profile._tally.calls if name.startswith("fuse")}
+    routes = {route for name, route, _ in profile._tally.calls if name.startswith("fuse")}
     assert routes == {"numba" if NATIVE else "torch"}, f"\n{profile}"
 
 

@@ -1,8 +1,4 @@
-"""The two torch modes through which a recording sees a function.
-
-Below autograd it sees every op that computes, the backward pass included. Above, it sees what never
-gets that far: reading values, gradients being assigned, and which number went where.
-"""
+"""The mode through which a recording sees, below autograd, every op that computes, the backward pass included."""
 
 import sys
 from collections.abc import Callable
@@ -11,42 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch.description import is_plain
-from smallops.fusion import training
 from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, leaves
-from smallops.fusion.numbers import is_stand_in, pinned, plain
 from smallops.fusion.recorder import Recorder, user_place
 from smallops.fusion.tracking import is_addressable
 from smallops.fusion.translation import BREAKDOWNS, translate
 from smallops.ops.functions import FUNCTIONS
 
-_ESCAPES = {
-    *("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
-    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_"),
-    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
-    *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
-}
-_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
 _FILLS = {
-    "full",
-    "full_like",
-    "new_full",
-    "scalar_tensor",
-    "fill_",
-    "masked_fill",
-    "masked_fill_",
-    "normal_",
-    "uniform_",
-}
-# The functions that pass a number on unchanged, whatever its value is.
-_TAKE_NUMBERS = {
-    *(name.rpartition(".")[2].strip("_") for name, function in FUNCTIONS.items() if function._op.sizeless),
-    *("truediv", "floordiv", "mod", "and", "or", "xor", "full", "new_full", "normal", "uniform"),
+    *("full", "full_like", "new_full", "scalar_tensor"),
+    *("fill_", "masked_fill", "masked_fill_", "normal_", "uniform_"),
 }
 _BROKEN_DOWN = 1 << 15  # for more elements, an op is quicker whole
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -75,23 +49,19 @@ class Below(TorchDispatchMode):
                 result = func(*args, **kwargs) if run is None else run()
             if func._schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView"):
                 # Such an op leaves it to those that it calls to count its writes, and within a mode they do not.
-                torch.autograd.graph.increment_version(
-                    [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
-                )
+                counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
+                torch.autograd.graph.increment_version(counted)
             return result
 
     def _prepare(self, func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
         """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""
         name = func.overloadpacket.__name__
-        if func.namespace == "profiler" and not str(args[0]).startswith("Optimizer.step"):
+        if func.namespace == "profiler":
+            if str(args[0]).startswith("Optimizer.step"):
+                raise UnrecordableError("it steps an optimizer that has hooks or is of another kind")
             return None
         if func.namespace != "aten":
-            what = (
-                "steps an optimizer that has hooks or is of another kind"
-                if func.namespace == "profiler"
-                else f"calls {func}"
-            )
-            raise UnrecordableError(f"it {what}")
+            raise UnrecordableError(f"it calls {func}")
         if _has_kernel(func.name(), "CompositeImplicitAutograd"):
             return lambda: self._again(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if name in _ONLY_FORM:
@@ -127,9 +97,8 @@ class Below(TorchDispatchMode):
         recorder, written = self._recorder, _written(func, name, args, kwargs)
         only_views = (func.is_view or torch.Tag.inplace_view in func.tags) and name not in ("resize_", "set_")
         marked = (args, kwargs) if only_views else self._with_stand_ins(func, name, args, kwargs)
-        node = Node(
-            name, func, recorder.describe(marked[0]), recorder.describe(marked[1]), note="there is no kernel for it"
-        )
+        described = recorder.describe(marked)
+        node = Node(name, func, described[0], described[1], note="there is no kernel for it")
         call = None if only_views or name in _UNINITIALISED else translate(name, *marked)
         if call:
             with recorder.unwatched():
@@ -191,74 +160,6 @@ class Below(TorchDispatchMode):
             self._recorder.give_up("a value is not valid", for_now=True)
         self._recorder.nodes.append(Node("assert", None, (view,), note="{}, line {}".format(*user_place() or "??")))
         return tensor.item
-
-
-class Above(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, below: Below) -> None:
-        super().__init__()
-        self._recorder, self._below = recorder, below
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, below, kwargs = self._recorder, self._below, kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__", "__delete__"):
-            name = getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
-        if not recorder.failure:
-            with recorder.attempt():
-                self._inspect(name, args, kwargs)
-        if (
-            name in ("tensor", "as_tensor")
-            and len(args) == 1
-            and is_stand_in(args[0])
-            and type(args[0].value) in (int, float)
-        ):
-            func, name, args = torch.full, "full", ((), *args)
-        bare = name.strip("_")
-        if not (bare in _TAKE_NUMBERS or (name.startswith(("__r", "__i")) and bare[1:] in _TAKE_NUMBERS)):
-            args, kwargs = pinned(args), pinned(kwargs)
-        numbers = [each for each in leaves((args, kwargs)) if is_stand_in(each)]
-        outer = below.within_function, below.numbers, below.matches
-        below.within_function, below.numbers, below.matches = True, numbers, []
-        try:
-            if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
-                return recorder.splice(FUNCTIONS["functional.one_hot"], func, args, kwargs)  # torch's reads values
-            return func(*plain(args), **plain(kwargs))
-        finally:
-            if sorted(map(id, below.matches)) != sorted(map(id, numbers)):  # so it is not certain which went where
-                pinned(numbers)
-            below.within_function, below.numbers, below.matches = outer
-
-    def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
-        recorder, given = self._recorder, list(leaves((args, kwargs)))
-        tensors = [each for each in given if isinstance(each, Tensor)]
-        if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
-            raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
-        if any(isinstance(each, np.ndarray) for each in given):
-            raise UnrecordableError("it uses a NumPy array")
-        data = [*args[name == "new_tensor" :], *kwargs.values()][:1]
-        if (
-            name in _FROM_DATA
-            and data
-            and not isinstance(data[0], Tensor)
-            and any(isinstance(each, Tensor) for each in leaves(data))
-        ):
-            raise UnrecordableError(
-                "it makes a tensor of a list of tensors, by reading their values: use `torch.stack`"
-            )
-        if (
-            torch._C._len_torch_dispatch_stack() != 1
-            or torch._C._are_functorch_transforms_active()
-            or torch.is_autocast_enabled("cpu")
-        ):
-            raise UnrecordableError("it enters a torch mode, a function transform or autocast")
-        for tensor in tensors:
-            recorder.tracker.meet(tensor)
-        if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
-            raise UnrecordableError("it assigns to `.data`")
-        if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
-            recorder.tracker.touch_gradient(args[0])
-        elif name in ("backward", "grad"):
-            training.check_graph(recorder.tracker, list(leaves(args[0])), kwargs, accumulates=name == "backward")
 
 
 def _layouts(value: Any) -> list[Any]:

@@ -1,0 +1,94 @@
+"""The mode through which a recording sees what never gets below autograd.
+
+That is values being read, gradients being assigned, and which number went where.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from smallops.fusion import training
+from smallops.fusion.below import Below
+from smallops.fusion.graph import UnrecordableError, leaves
+from smallops.fusion.numbers import is_stand_in, pinned, plain
+from smallops.fusion.recorder import Recorder
+from smallops.ops.functions import FUNCTIONS
+
+_ESCAPES = {
+    *("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
+    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
+    *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
+}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+# The functions that pass a number on unchanged, whatever its value is.
+_TAKE_NUMBERS = {
+    *(name.rpartition(".")[2].strip("_") for name, function in FUNCTIONS.items() if function._op.sizeless),
+    *("truediv", "floordiv", "mod", "and", "or", "xor", "full", "new_full", "normal", "uniform"),
+}
+
+
+class Above(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, below: Below) -> None:
+        super().__init__()
+        self._recorder, self._below = recorder, below
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, below, kwargs = self._recorder, self._below, kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            name = getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
+        if not recorder.failure:
+            with recorder.attempt():
+                self._inspect(name, args, kwargs)
+        if name in ("tensor", "as_tensor") and len(args) == 1 and _stands_for_a_python_number(args[0]):
+            func, name, args = torch.full, "full", ((), *args)
+        bare = name.strip("_")
+        if not (bare in _TAKE_NUMBERS or (name.startswith(("__r", "__i")) and bare[1:] in _TAKE_NUMBERS)):
+            args, kwargs = pinned(args), pinned(kwargs)
+        numbers = [each for each in leaves((args, kwargs)) if is_stand_in(each)]
+        outer = below.within_function, below.numbers, below.matches
+        below.within_function, below.numbers, below.matches = True, numbers, []
+        try:
+            if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
+                return recorder.splice(FUNCTIONS["functional.one_hot"], func, args, kwargs)  # torch's reads values
+            return func(*plain(args), **plain(kwargs))
+        finally:
+            if sorted(map(id, below.matches)) != sorted(map(id, numbers)):  # so it is not certain which went where
+                pinned(numbers)
+            below.within_function, below.numbers, below.matches = outer
+
+    def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
+        recorder, given = self._recorder, list(leaves((args, kwargs)))
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
+            raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
+        if any(isinstance(each, np.ndarray) for each in given):
+            raise UnrecordableError("it uses a NumPy array")
+        if name in _FROM_DATA and any(map(_is_list_of_tensors, (*args, *kwargs.values()))):
+            raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
+        if (
+            torch._C._len_torch_dispatch_stack() != 1
+            or torch._C._are_functorch_transforms_active()
+            or torch.is_autocast_enabled("cpu")
+        ):
+            raise UnrecordableError("it enters a torch mode, a function transform or autocast")
+        for tensor in tensors:
+            recorder.tracker.meet(tensor)
+        if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
+            raise UnrecordableError("it assigns to `.data`")
+        if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
+            recorder.tracker.touch_gradient(args[0])
+        elif name in ("backward", "grad"):
+            training.check_graph(recorder.tracker, list(leaves(args[0])), kwargs, accumulates=name == "backward")
+
+
+def _stands_for_a_python_number(value: Any) -> bool:
+    return is_stand_in(value) and type(value.value) in (int, float)
+
+
+def _is_list_of_tensors(value: Any) -> bool:
+    return not isinstance(value, Tensor) and any(isinstance(each, Tensor) for each in leaves(value))

@@ -1,0 +1,51 @@
+"""Which names a piece of code uses, read from its bytecode."""
+
+import dis
+import functools
+import types
+from typing import NamedTuple
+
+Place = tuple[str, int]  # a file and a line
+
+
+class Mentions(NamedTuple):
+    variables: set[str]  # the globals and builtins
+    imports: set[str]
+    places: dict[str, Place]  # of every variable, attribute and string
+    stores: dict[str, Place]  # of those that it assigns or deletes
+
+
+@functools.lru_cache(maxsize=1024)
+def mentions(code: types.CodeType) -> Mentions:
+    """Return what code mentions, its inner functions included."""
+    variables, imports, places, stores = Mentions(set(), set(), {}, {})
+    for instruction in dis.get_instructions(code):
+        name, operation = instruction.argval, instruction.opname
+        if isinstance(name, types.CodeType):
+            inner = mentions(name)
+            variables, imports = variables | inner.variables, imports | inner.imports
+            places, stores = inner.places | places, inner.stores | stores
+        elif isinstance(name, str) and "FAST" not in operation:
+            place = code.co_filename, (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
+            places.setdefault(name, place)
+            if operation == "IMPORT_NAME":
+                imports.add(name)
+            elif operation.endswith(("_GLOBAL", "_NAME")):
+                variables.add(name)
+            if operation.startswith(("STORE", "DELETE")):
+                stores[name] = place
+    return Mentions(variables, imports, places, stores)
+
+
+@functools.lru_cache(maxsize=1024)
+def mentioned_by_methods(kind: type) -> set[str]:
+    """Return the names that a class's own methods and properties mention."""
+    members = (each.fget if isinstance(each, property) else each for each in vars(kind).values())
+    return {name for each in members if isinstance(each, types.FunctionType) for name in mentions(each.__code__).places}
+
+
+def modules_named(name: str, package: str) -> set[str]:
+    """Return the modules that an import within a package may mean, whether it is absolute or relative."""
+    parts = package.split(".")
+    relative = {".".join([*parts[:depth], name]).strip(".") for depth in range(len(parts) + 1)}
+    return {name.partition(".")[0], *relative} - {""}
