@@ -9,7 +9,7 @@ gradient runs as native code; everything else goes to torch. `explain` and `prof
 
 from smallops import functional, linalg, optim, rl, thresholds
 from smallops.dispatch.diagnostics import explain, profile
-from smallops.fusion.fused import fuse
+from smallops.fusion.decorator import fuse
 from smallops.fusion.kernel import kernel
 from smallops.ops.functions import namespace as _namespace
 from smallops.patching.switch import accelerate

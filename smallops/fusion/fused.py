@@ -1,4 +1,4 @@
-"""`fuse`: when to record a function, and which recordings to keep."""
+"""A fused function: when to record it, and which recordings to keep."""
 
 import functools
 import inspect
@@ -7,7 +7,7 @@ import traceback
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any
 
 import torch
 
@@ -17,9 +17,9 @@ from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import UNLIMITED, Handle, NativeFunction
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion import planning, training
-from smallops.fusion.above import Above
 from smallops.fusion.arguments import Arguments
-from smallops.fusion.below import Below
+from smallops.fusion.dispatch_mode import DispatchMode
+from smallops.fusion.function_mode import FunctionMode
 from smallops.fusion.graph import UnrecordableError
 from smallops.fusion.guards import same
 from smallops.fusion.mentions import Place
@@ -33,35 +33,11 @@ from smallops.native.cpython import collector_paused
 from smallops.native.function import Function
 from smallops.native.plan import Frame
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 MAX_RECORDINGS, MAX_ALIKE = 64, 8  # in all, and of one signature
 # Each call earns one unit of credit. A recording costs more if the one before it was never used.
 _PRICE, _PRICE_IN_VAIN = 250, 2000
 _MAX_CREDIT = MAX_RECORDINGS * _PRICE
 _VOCABULARY = (None,)
-
-
-@overload
-def fuse(function: F, /, *, strict: bool = False) -> F: ...
-@overload
-def fuse(*, strict: bool = False) -> Callable[[F], F]: ...
-def fuse(function: Any = None, /, *, strict: bool = False) -> Any:
-    """Record a function or a module of small torch ops, and from then on run it as one native call.
-
-    >>> policy = fuse(torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2)))
-    >>> with torch.no_grad():
-    ...     logits = policy(torch.ones(1, 4))
-
-    Weights are read at each call, and it records again when anything that it relies on has changed. It may
-    also be a whole training step. What it cannot record runs as written, with one warning, or with
-    `strict` raises `RuntimeError`.
-    """
-    if function is None:
-        return functools.partial(fuse, strict=strict)
-    if not callable(function):
-        raise TypeError(f"fuse(): function must be callable, not {type(function).__name__}")
-    return Fused(function, strict)
 
 
 class Fused(NativeFunction):
@@ -71,7 +47,7 @@ class Fused(NativeFunction):
         self._strict, self._plans = strict, list[Plan]()
         self._last_numbers: dict[Any, Any] = {}
         self._changing: set[Any] = set()  # the number arguments that have had two values
-        self._warned: set[object] = set()
+        self._warned: set[str] = set()
         self._changed_state = False  # whether the latest recording was spoiled by that
         self._credit_left, self._payments = _MAX_CREDIT, 0  # after the latest recording
         self._why_unrecorded = decisions.REASONS[tags.UNRECORDED]
@@ -81,10 +57,15 @@ class Fused(NativeFunction):
         return types.MethodType(self, instance) if binds else self
 
     def __getattr__(self, name: str) -> Any:
-        """A fused module's attributes are the module's."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._twin, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._twin, name, value)
 
     def __reduce__(self) -> Any:
         return reduced(self, self._twin, self._strict)
@@ -152,7 +133,7 @@ class Fused(NativeFunction):
         if caller is self:
             decisions.record(self._name, decision)
         if plan and recorder.failure:
-            self._complain(f"runs as written, since {recorder.failure}", recorder.place)
+            self._complain(recorder.failure, recorder.place)
         if payments == self._payments:  # threads that record side by side pay once
             self._pay(caller, recorder, arguments)
         return result
@@ -163,15 +144,22 @@ class Fused(NativeFunction):
             if not same(self._last_numbers.setdefault(arguments.names[slot], value), value):
                 self._changing.add(arguments.names[slot])
         changing = {slot: value for slot, value in arguments.numbers.items() if arguments.names[slot] in self._changing}
+        if changing and (surroundings.needs_real_numbers or self._changed_state):  # or it may store a stand-in
+            changing, recorder.pinned_at = {}, surroundings.needs_real_numbers
         try:
             if obstacle := arguments.obstacle or surroundings.obstacle:
                 recorder.place = surroundings.places.get(surroundings.obstacle_name) or self._first_line()
                 recorder.give_up(obstacle)
                 return as_written(self._twin, *arguments.call({}))
             call = arguments.call({slot: recorder.tape.input(slot, value) for slot, value in changing.items()})
-            outer, recording.THREAD.recorder, below = recording.THREAD.recorder, recorder, Below(recorder)
+            below, optimizers = DispatchMode(recorder), surroundings.instances(torch.optim.Optimizer)
+            outer, recording.THREAD.recorder = recording.THREAD.recorder, recorder
             try:
-                with training.intercepted(surroundings.instances(torch.optim.Optimizer)), below, Above(recorder, below):
+                with (
+                    training.intercepted(optimizers),
+                    below,
+                    FunctionMode(recorder, below),
+                ):
                     result = as_written(self._twin, *call)
             finally:
                 recording.THREAD.recorder = outer
@@ -180,7 +168,7 @@ class Fused(NativeFunction):
             return result
         except UnrecordableError:
             if not undo:
-                self._complain(f"runs as written, since {recorder.failure}", recorder.place)
+                self._complain(recorder.failure, recorder.place)
             return None
 
     def _plan(self, recorder: Recorder, arguments: Arguments, result: Any, function: int) -> Plan | None:
@@ -235,23 +223,20 @@ class Fused(NativeFunction):
         self._why_unrecorded = f"it has had to be recorded too often, since {cause}"
         if self._strict:
             account.credit = 0  # so that the next such call raises too
-        self._complain(f"runs as written where no recording fits, since {cause}", place)
+        self._complain(cause, place, " where no recording fits")
 
     def _first_line(self) -> Place:
         code = getattr(inspect.unwrap(getattr(self._twin, "forward", self._twin)), "__code__", None)
         return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
 
-    def _complain(self, what: str, place: Place | None) -> None:
-        place = place or self._first_line()
+    def _complain(self, reason: str, place: Place | None, when: str = "") -> None:
+        file, line = place or self._first_line()
+        since = f"since {reason} ({file}, line {line})"
         if self._strict:
-            reason = what.partition(", since ")[2]
-            raise RuntimeError(
-                f"smallops.{self._name} cannot be recorded, since {reason} ({place[0]}, line {place[1]})"
-            )
-        if (what, place) not in self._warned:
-            self._warned.add((what, place))
-            message = f"smallops.{self._name} {what} ({place[0]}, line {place[1]})"
-            warnings.warn_explicit(message, RuntimeWarning, *place)
+            raise RuntimeError(f"smallops.{self._name} cannot be recorded, {since}")
+        if (message := f"smallops.{self._name} runs as written{when}, {since}") not in self._warned:
+            self._warned.add(message)
+            warnings.warn_explicit(message, RuntimeWarning, file, line)
 
 
 def _interrupt_behind(error: BaseException | None, earlier: BaseException | None) -> KeyboardInterrupt | None:

@@ -10,7 +10,7 @@ import numpy as np
 from smallops.native import replay
 
 ABSENT = object()
-_FLOATS, _BY_VALUE = (float, np.float32, np.float64), (int, str, np.int64)
+_FLOATS, _BY_VALUE = (float, np.float32, np.float64), (int, str, bytes, np.int64)
 _next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)(
     ("PyDict_Next", ctypes.pythonapi)
 )

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import re
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -17,12 +18,15 @@ from smallops.dispatch.description import is_plain
 from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.graph import Layout, leaves, mapped, rebuilt
 from smallops.fusion.guards import attribute, same
+from smallops.fusion.mentions import mentions
 from smallops.fusion.numbers import plain
+from smallops.fusion.objects import is_library
 from smallops.fusion.pickling import reduced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64", "complex64", "complex128")
+_MAX_FROZEN_BYTES = 10**6  # Numba copies a contiguous array only up to this size
 _TYPE_CODES = {getattr(torch, name): np.dtype(name).str for name in _NAMES}
 
 
@@ -77,7 +81,10 @@ class Kernel:
         with recorder.unwatched():
             names = self._compile(plain(args))
         written = [tensor for name, tensor in self._tensors(args) if name in names]
-        return recorder.call_out(self._function.__name__, self._run, args, written)
+        result = recorder.call_out(self._function.__name__, self._run, args, written)
+        if self._may_return_more(list(leaves(result))):
+            recorder.give_up("a kernel returns None or an empty list where another call may return more")
+        return result
 
     def __reduce__(self) -> Any:
         return reduced(self, self._function, self._check_bounds)
@@ -86,6 +93,12 @@ class Kernel:
     def _numba_type_(self) -> Any:
         """Lets one kernel call another."""
         return self._dispatcher()._numba_type_
+
+    def _may_return_more(self, returned: list[Any]) -> bool:
+        """A replay checks the tensors that a kernel returns, but not the places where it returned none."""
+        kinds = [str(each.return_type) for each in getattr(self._compiled, "nopython_signatures", ())]
+        varies = not kinds or any(re.search("optional|list", kind, re.IGNORECASE) for kind in kinds)
+        return varies and (not returned or any(each is None for each in returned))
 
     def _tensors(self, args: Any) -> list[tuple[str, torch.Tensor]]:
         pairs = zip(self._names, args, strict=True)
@@ -157,16 +170,30 @@ class Kernel:
     def _dispatcher(self) -> Any:
         """Numba freezes the variables that a function uses, so a change of one starts afresh."""
         function = self._function
-        values = [function.__globals__.get(name) for name in function.__code__.co_names]
-        values += [attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+        values = _frozen_by_numba(function)
         values = [each._dispatcher() if isinstance(each, Kernel) and each is not self else each for each in values]
-        if self._compiled is None or not all(map(same, values, self._frozen)):
+        if self._compiled is None or len(values) != len(self._frozen) or not all(map(same, values, self._frozen)):
             self._compiled, self._frozen, self._written = function, values, {}
             with contextlib.suppress(ImportError):  # it then runs as plain Python
                 import numba
 
                 self._compiled = numba.njit(function, boundscheck=self._check_bounds)
         return self._compiled
+
+
+def _frozen_by_numba(function: types.FunctionType) -> list[Any]:
+    mentioned, visited = mentions(function.__code__), set()
+    values = [function.__code__, *map(function.__globals__.get, mentioned.variables)]
+    values += [attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+    for value in values:  # it grows meanwhile
+        if isinstance(value, tuple):
+            values += value
+        elif isinstance(value, np.ndarray) and (value.nbytes <= _MAX_FROZEN_BYTES or not value.flags.forc):
+            values.append(value.tobytes())
+        elif isinstance(value, types.ModuleType) and not is_library(value) and value not in visited:
+            visited.add(value)
+            values += map(vars(value).get, mentioned.places)
+    return values
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,12 @@
-"""Which names a piece of code uses, read from its bytecode."""
+"""What bytecode tells of a function: which names it uses, and where it catches errors."""
 
 import dis
 import functools
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Place = tuple[str, int]  # a file and a line
+_NAMING_TYPES = ("LOAD", "BUILD", "COPY", "SWAP", "EXTENDED_ARG")  # the instructions of `except (A, b.C)`
 
 
 class Mentions(NamedTuple):
@@ -49,3 +50,16 @@ def modules_named(name: str, package: str) -> set[str]:
     parts = package.split(".")
     relative = {".".join([*parts[:depth], name]).strip(".") for depth in range(len(parts) + 1)}
     return {name.partition(".")[0], *relative} - {""}
+
+
+@functools.lru_cache(maxsize=4096)
+def is_within_try(code: types.CodeType, offset: int) -> bool:
+    """Return whether an `except` clause covers an instruction. `with` and `finally` do not count."""
+    bytecode: Any = dis.Bytecode(code)
+    while handlers := [entry.target for entry in bytecode.exception_entries if entry.start <= offset < entry.end]:
+        offset = handlers[0]
+        first, *rest = (each.opname for each in bytecode if each.offset >= offset)
+        after_types = next((name for name in rest if not name.startswith(_NAMING_TYPES)), "")
+        if first == "PUSH_EXC_INFO" and (rest[0] == "POP_TOP" or after_types.endswith("_MATCH")):
+            return True
+    return False

@@ -1,5 +1,6 @@
 """Numbers that change between calls. While recording, a stand-in takes the place of each."""
 
+import collections
 import gc
 import math
 import operator
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from smallops.dispatch.values import number_forms
-from smallops.fusion.graph import Symbol, mapped
+from smallops.fusion.graph import Symbol, mapped, rebuilt
 from smallops.fusion.guards import same
 from smallops.native.arguments import FLOAT32_MAX
 from smallops.native.plan import NumberForms
@@ -30,7 +31,7 @@ class Tape:
         self.used: list[int] = []  # the places that native steps read, in the order of their forms
         self._operations: list[tuple[int, Callable[..., Any], list[int]]] = []
         self._outcomes: list[int] = []
-        self._on_pin = on_pin
+        self._on_pin, self._is_open = on_pin, True
         self._stand_ins: list[weakref.ref[StandIn]] = []
 
     def input(self, slot: int, value: Any) -> Any:
@@ -39,11 +40,18 @@ class Tape:
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return a stand-in if the result is a number. Any other must be the same at each call."""
-        place = self._apply(function, [each.place if is_stand_in(each) else self._add(each) for each in operands])
+        if not self._is_open:
+            tapes = [each.tape for each in operands if is_stand_in(each) and each.tape._is_open]
+            return tapes[0].compute(function, *operands) if tapes else function(*plain(operands))
+        place = self._apply(function, list(map(self.place_of, operands)))
         if type(self.values[place]) in KINDS:
             return self._stand_in(place)
         self._outcomes.append(place)
         return self.values[place]
+
+    def place_of(self, value: Any) -> int:
+        """A stand-in that an earlier recording left behind is a constant like any other."""
+        return value.place if is_stand_in(value) and value.tape is self else self._add(plain(value))
 
     def pin(self, place: int) -> Any:
         """Return a plain value, to which the recording is then tied."""
@@ -85,14 +93,9 @@ class Tape:
 
     def withdraw(self) -> None:
         """Put plain numbers in place of any stand-ins that the function has stored."""
+        self._is_open = False  # so that any which cannot be replaced are at least right
         for stand_in in [each for each in map(operator.call, self._stand_ins) if each is not None]:
-            for holder in gc.get_referrers(stand_in):
-                if isinstance(holder, types.CellType):
-                    holder.cell_contents = stand_in.value
-                elif isinstance(holder := getattr(holder, "__dict__", holder), dict | list):
-                    for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-                        if item is stand_in:
-                            holder[key] = item.value
+            _replace(stand_in, stand_in.value)
 
     def _add(self, value: Any) -> int:
         self.values.append(value)
@@ -108,6 +111,22 @@ class Tape:
         stand_in = kind(self, place)
         self._stand_ins.append(weakref.ref(stand_in))
         return stand_in
+
+
+def _replace(old: Any, new: Any) -> None:
+    for holder in gc.get_referrers(old):
+        if isinstance(holder, types.CellType):
+            holder.cell_contents = new
+        elif type(holder) is tuple or (isinstance(holder, tuple) and hasattr(holder, "_make")):
+            _replace(holder, rebuilt(holder, _swapped(holder, old, new)))
+        elif isinstance(holder := getattr(holder, "__dict__", holder), dict | list | collections.deque):
+            for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+                if item is old:
+                    holder[key] = new
+
+
+def _swapped(items: tuple[Any, ...], old: Any, new: Any) -> list[Any]:
+    return [new if each is old else each for each in items]  # within `_replace`, this would put `old` in a cell
 
 
 def _is_equal(value: Any, outcome: Any) -> bool:
@@ -133,6 +152,14 @@ class StandIn:
 
     def __bool__(self) -> bool:
         return self.tape.compute(bool, self)
+
+    def __deepcopy__(self, _: Any = None) -> "StandIn":
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return type(self.value), (self.tape.pin(self.place),)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.value, name):

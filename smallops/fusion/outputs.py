@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from smallops.dispatch.assembler import FRAME, Made
-from smallops.dispatch.values import Buffer
+from smallops.dispatch.values import Buffer, version_of
 from smallops.fusion import torch_steps
 from smallops.fusion.arguments import Arguments
 from smallops.fusion.graph import External, Layout, Root, Symbol, UnrecordableError, View, rebuilt
@@ -29,6 +29,7 @@ class Output(NamedTuple):
     inference: bool
     tracked: bool  # whether autograd knows it as a view of an external
     version: int
+    identity: int  # two objects may be alike in all else
 
 
 class Container(NamedTuple):
@@ -74,12 +75,12 @@ class Outputs:
 
     def _describe(self, value: Any) -> Any:
         if is_stand_in(value):
-            return Symbol(value.place)
+            return Symbol(self._recorder.tape.place_of(value))
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(value)
         if isinstance(value, (*ATOMS, torch.Size)) or id(value) in self._recorder.surroundings.found:
             return value
-        if isinstance(value, tuple) or (type(value) in _CONTAINERS and not self._arguments.is_container(value)):
+        if _is_tuple(value) or (type(value) in _CONTAINERS and not self._arguments.is_container(value)):
             items = [self._describe(item) for item in (value.values() if isinstance(value, dict) else value)]
             return Container(rebuilt(value, [None] * len(items)), items)
         raise UnrecordableError(f"it returns a {type(value).__name__} that it cannot make again")
@@ -96,8 +97,8 @@ class Outputs:
             raise UnrecordableError(f"it returns a new {type(tensor).__name__}")
         if not is_root and vars(tensor):
             raise UnrecordableError("it returns a new tensor that has Python attributes")
-        inference = tensor.is_inference()
-        output = Output(view, is_root, inference, external and tensor._is_view(), 0 if inference else tensor._version)
+        tracked = external and tensor._is_view()
+        output = Output(view, is_root, tensor.is_inference(), tracked, version_of(tensor), id(tensor))
         self._by_root[view.root][output] = None
         return output
 
@@ -130,4 +131,12 @@ class Outputs:
             if slot not in self._remade:
                 self._remade[slot] = linker.call_python(torch_steps.remade(output.inference), Made(slot)).slot
             slot = self._remade[slot]
-        return slot if view.is_whole else linker.call_python(torch_steps.output_view(view, False), Made(slot)).slot
+        if view.is_whole and slot not in self._slots.values():
+            return slot
+        return linker.call_python(torch_steps.output_view(view, False), Made(slot)).slot
+
+
+def _is_tuple(value: Any) -> bool:
+    """Any other subclass may have a constructor of its own."""
+    is_named = isinstance(value, tuple) and (hasattr(value, "_make") or hasattr(value, "n_sequence_fields"))
+    return type(value) is tuple or is_named

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from smallops.dispatch.values import NumberArgument, UnsupportedError, version_o
 from smallops.fusion import training
 from smallops.fusion.fragment import Fragment
 from smallops.fusion.graph import Node, Symbol, UnrecordableError, leaves, mapped
-from smallops.fusion.mentions import Place
+from smallops.fusion.mentions import Place, is_within_try
 from smallops.fusion.numbers import Tape, is_stand_in, pinned, plain
 from smallops.fusion.surroundings import Surroundings
 from smallops.fusion.tracking import Tracker
@@ -93,7 +94,7 @@ class Recorder:
 
         def one(leaf: Any) -> Any:
             if is_stand_in(leaf):
-                return Symbol(leaf.place)
+                return Symbol(self.tape.place_of(leaf))
             if isinstance(leaf, np.ndarray):
                 raise UnrecordableError("it uses a NumPy array")
             if isinstance(leaf, torch.Generator):
@@ -110,6 +111,8 @@ class Recorder:
         returned = list(leaves(result))
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
             raise UnrecordableError(f"{node.name} gives a value of a tensor to Python")
+        if any(is_within_try(frame.f_code, frame.f_lasti) for frame in _user_frames()):
+            raise UnrecordableError("it catches the errors of an op, which a replay would not")
         node.results = [None if each is None else self.tracker.add_result(each, tensors) for each in returned]
         self.nodes.append(node)
         if len(self.nodes) > MAX_NODES:
@@ -215,12 +218,15 @@ class Recorder:
 
 def user_place() -> Place | None:
     """Return the innermost line of the recorded function that is not library code."""
-    frame: Any = sys._getframe()
+    return next(((frame.f_code.co_filename, frame.f_lineno) for frame in _user_frames()), None)
+
+
+def _user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not as_written.__code__:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _OURS:
-            return frame.f_code.co_filename, frame.f_lineno
+            yield frame
         frame = frame.f_back
-    return None
 
 
 def as_written(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -33,8 +33,9 @@ _LEFT_ALONE = (torch.Generator, torch._ops.OpOverload, torch._ops.OpOverloadPack
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULE_PARTS = {"training", "_parameters", "_buffers", "_modules", *_HOOKS}
 _BOOKKEEPING = vars(nn.Module()).keys() - _MODULE_PARTS
-_SEEDING = {"manual_seed", "set_rng_state", "set_state", "fork_rng"}
+_SEEDING = {"manual_seed", "set_rng_state", "set_state", "fork_rng", "default_rng", "RandomState", "SystemRandom"}
 _INTROSPECTION = {"getattr", "vars", "__dict__", "asdict", "astuple"}
+_SERIALISING = {"dump", "dumps"}
 _BY_TEXT = {"eval", "exec", "globals", "__import__"}
 _CONSTRUCTION = {"__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__"}
 
@@ -46,6 +47,7 @@ class Surroundings:
         guards: What native code can check.
         conditions: What only Python can, with the name of each.
         obstacle: Why the function cannot be recorded in this state, if that is already plain.
+        needs_real_numbers: Where, if anywhere, the code could tell a stand-in from a number.
         places: The file and line at which the code stores each name, or else first mentions it.
     """
 
@@ -54,6 +56,7 @@ class Surroundings:
         self.conditions: list[tuple[str, Callable[[], bool]]] = []
         self.obstacle = self.obstacle_name = ""
         self.places: dict[str, Place] = {}
+        self.needs_real_numbers: Place | None = None
         self.found: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = [(root, "") for root in roots]
         self._unnamed: list[tuple[dict[Any, Any], list[tuple[int, Any, Any]]]] = []  # entries that no code names yet
@@ -88,6 +91,8 @@ class Surroundings:
     def _visit(self, item: Any, name: str) -> None:
         if isinstance(item, _LEFT_ALONE):
             return
+        if isinstance(item, torch._C.ScriptFunction) or hasattr(type(item), "nopython_signatures"):
+            self.needs_real_numbers = self.places.get(name, ("<unknown>", 0))
         if isinstance(item, torch.Tensor):
             self._attributes(item, name)
         elif isinstance(item, types.FunctionType):
@@ -195,6 +200,8 @@ class Surroundings:
         self.places = places | self.places | stores
         for name in (variables & _BY_TEXT) - function.__globals__.keys():
             self._obstruct(f"it calls `{name}`", name)
+        for name in ({"type"} & variables) | (_SERIALISING & places.keys()):
+            self.needs_real_numbers = places[name]
         for name in imports:
             for module in modules_named(name, function.__globals__.get("__package__") or ""):
                 self._lookup(sys.modules, module)

@@ -111,6 +111,8 @@ def _copy_of(address: int, layout: Layout) -> torch.Tensor:
 def output_view(view: View, tracked: bool) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return how to make a returned tensor of its root's, where that is not the root's itself."""
     build = builder(view, {view.root: 0})
+    if tracked and view.is_whole:
+        return torch.ops.aten.alias.default
     return lambda root: build([root if tracked else root.detach()])
 
 

@@ -1,9 +1,11 @@
 import pickle
+import types
 
 import numpy as np
 import pytest
 import torch
 from torch import tensor
+from torch.utils._pytree import tree_leaves
 
 import smallops
 import spans
@@ -145,3 +147,28 @@ def test_span_selection(suppress, sort):
     scores, starts, ends, _ = spans.candidates(4, 30)
     args = scores.round(decimals=1), starts, ends, tensor([0, 5, 30, 12]), suppress, sort
     assert spans.select_spans(*args).equal(spans.select_spans_by_item(*args))
+
+
+def test_all_that_numba_freezes_is_watched():
+    settings = types.ModuleType("settings")
+    settings.scale, settings.itself = 1, settings
+    variables = {"settings": settings, "shift": 0, "tables": (np.zeros(1),)}
+    text = "lambda x: x[0] * settings.itself.scale + sum([shift for _ in range(1)]) + tables[0][0]"
+    function, x = smallops.kernel(eval(text, variables)), torch.ones(1)
+    seen = [function(x)]
+    for change in (
+        lambda: setattr(settings, "scale", 2),
+        lambda: variables.update(shift=1),
+        lambda: variables["tables"][0].fill(1),
+    ):
+        change()
+        seen.append(function(x))
+    assert seen == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("find", [lambda x: x.copy() if x[0] else None, lambda x: [x.copy() for _ in range(x[0])]])
+def test_a_fused_kernel_that_first_returns_nothing(find):
+    find = smallops.kernel(find)
+    fused = smallops.fuse(lambda x: x + any(each is not None for each in tree_leaves(find(x))))
+    with warns_once("may return more"):
+        assert [fused(torch.tensor([n])) for n in (0, 0, 1)] == [0, 0, 2]

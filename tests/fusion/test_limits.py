@@ -1,5 +1,6 @@
 """What a recording cannot follow, and what it cannot even see. docs/fuse.md lists the same."""
 
+import contextlib
 import itertools
 import os
 import queue
@@ -12,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import warns_once
-from tests.support import NATIVE, run_python
+from tests.fusion.support import check, warns_once
+from tests.support import NATIVE, jit, run_python
 
 
 class Subclass(torch.Tensor):
@@ -31,6 +32,32 @@ def catches(x):
         return torch.ones(3)[x.long()]
     except IndexError:
         return x
+
+
+def catches_later(x):
+    try:
+        with torch.no_grad():
+            return torch.ones(8)[x.long() * 2 - 8]
+    except (KeyError, IndexError):
+        return x
+
+
+def catches_anything_later(x):
+    try:
+        return torch.ones(8)[x.long() * 2 - 8]
+    except:  # noqa: E722
+        return x
+
+
+def suppresses(x):
+    with contextlib.suppress(IndexError):
+        return torch.ones(3)[x.long()]
+    return x
+
+
+class Pair(tuple):
+    def __new__(cls, a, b):
+        return super().__new__(cls, (a, b))
 
 
 def reseeds(x):
@@ -82,7 +109,12 @@ NOTICED = {
     "of a NumPy array": lambda: lambda x: x + torch.from_numpy(np.ones(2)),
     "uses a NumPy array": lambda: lambda x: x + torch.as_tensor(np.ones(2)),
     "(random)": lambda: lambda x: x + random.random() + np.random.rand(),
-    "catches an error": lambda: catches,
+    "catches the errors": lambda: catches,
+    "catches the errors of": lambda: catches_later,
+    "catches the errors of an": lambda: catches_anything_later,
+    "catches an error": lambda: suppresses,
+    "default_rng": lambda: lambda x: x + (np.random.default_rng().random() < 2),
+    "returns a Pair": lambda: lambda x: Pair(x + 1, x),
     "manual_seed": lambda: reseeds,
     "assigns to `.data`": lambda: assigns_data,
     "changes the shape": lambda: lambda x: x.unsqueeze_(0) + 1,
@@ -139,6 +171,24 @@ def test_arguments_that_cannot_be_recorded(argument, reason):
         for _ in range(3):
             assert type(fused(argument)) is type(argument)
             assert_close(fused(argument), argument * 2)
+
+
+def test_with_and_finally_catch_nothing():
+    def program(x):
+        try:
+            with torch.no_grad():
+                return [each + 1 for each in (each * 2 for each in x)]
+        finally:
+            x.zero_()
+
+    check(program, torch.ones(2))
+
+
+def test_a_scripted_module_keeps_its_state_out_of_sight():
+    dropout = jit().script(nn.Dropout(1.0))
+    fused = smallops.fuse(lambda x: dropout(x))
+    with warns_once("cannot watch"):
+        assert [fused(torch.ones(())) for _ in map(dropout.train, (True, True, False))] == [0, 0, 1]
 
 
 def test_a_change_to_an_argument_container_happens_at_every_call():

@@ -98,7 +98,7 @@ def test_unknown_and_large_ops_are_torch_steps():
         y[0] += 1
         return y.tanh(), (large * 2 + x[0, 0])[5:9] + 1, (x.half() * 2).float().neg(), x.cummax(0)
 
-    ops = {"eye", "_linalg_solve_ex", "cosh", "mul", "add", "_to_copy", "cummax"}
+    ops = {"eye", "_linalg_solve_ex", "_linalg_check_errors", "cosh", "mul", "add", "_to_copy", "cummax"}
     check(program, random(3, 4), random(200_000), in_torch=ops)
 
 
@@ -317,3 +317,68 @@ def test_explain_lists_the_steps_and_changes_nothing():
     refused = smallops.explain(smallops.fuse(lambda x: x.zero_().sum().item()), x)
     assert (refused.route, x.tolist()) == ("torch", [1, 1, 1])
     assert "reads the value" in refused.reason
+
+
+@pytest.mark.parametrize(
+    ("program", "error"),
+    [
+        (torch.linalg.cholesky, torch.linalg.LinAlgError),
+        (lambda x: torch.linalg.solve(x, torch.ones(2)), torch.linalg.LinAlgError),
+        (lambda x: torch._assert_async(x.sum() > 0), RuntimeError),
+    ],
+)
+def test_an_op_that_only_checks_is_replayed(program, error):
+    fused = smallops.fuse(program, strict=True)
+    fused(torch.eye(2))
+    with replayed():
+        fused(torch.eye(2))
+    with pytest.raises(error):
+        fused(torch.zeros(2, 2))
+
+
+def test_results_that_are_alike_are_still_two_objects():
+    def program(x):
+        y = x + 1
+        return y, y, y.detach(), y[:], x[:], x.detach()
+
+    fused, x = smallops.fuse(program, strict=True), torch.ones(2)
+    for _ in range(3):
+        first, again, *others = fused(x)
+        assert first is again
+        assert len({id(each) for each in (x, first, *others)}) == 6
+        assert [each.data_ptr() for each in others] == [first.data_ptr()] * 2 + [x.data_ptr()] * 2
+
+
+class Frozen(nn.Sequential):
+    def train(self, mode=True):
+        self.asked = mode
+        return super().train(mode)
+
+
+def test_a_fused_module_is_a_module():
+    inner = Frozen(nn.Linear(2, 2), nn.Dropout(1.0))
+    fused = smallops.fuse(inner, strict=True)
+    parent, plain = nn.Sequential(fused, nn.Tanh()), nn.Sequential(inner, nn.Tanh())
+    assert parent.state_dict().keys() == plain.state_dict().keys()
+    assert list(map(id, parent.parameters())) == list(map(id, plain.parameters()))
+    assert parent.eval() is parent
+    assert (fused.training, inner.asked, inner[1].training) == (False, False, False)
+    assert fused.double().requires_grad_(False) is fused
+    parent.load_state_dict({"0.0.weight": torch.eye(2), "0.0.bias": torch.ones(2)})
+    x = torch.ones(2).double()
+    assert_close(parent(x), (x + 1).tanh())
+    with replayed():
+        fused(x)
+    assert_close(smallops.fuse(parent, strict=True)(x), plain(x))
+    assert_close(copy.deepcopy(parent)(x), plain(x))
+    assert_close(torch.compile(parent, backend="eager", fullgraph=True)(x), plain(x))
+    assert_close(jit().trace(parent, x)(x * 2), plain(x * 2))
+
+
+def test_setting_an_attribute_of_a_fused_module():
+    fused = smallops.fuse(nn.LeakyReLU(0.25))
+    assert fused(-torch.ones(1)) == -0.25
+    fused.negative_slope = 0.5
+    assert fused(-torch.ones(1)) == -0.5
+    del fused.negative_slope
+    assert not hasattr(fused.__wrapped__, "negative_slope")

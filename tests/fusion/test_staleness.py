@@ -1,8 +1,11 @@
 """A recording is never used once something that it relies on has changed."""
 
+import collections
+import copy
 import dataclasses
 import functools
 import gc
+import json
 import math
 import types
 import weakref
@@ -16,7 +19,7 @@ from torch.testing import assert_close
 import smallops
 from smallops.fusion.fused import MAX_RECORDINGS
 from tests.fusion.support import CLOSE, recordings, replayed, warns_once
-from tests.support import NATIVE
+from tests.support import NATIVE, jit
 
 GAIN = 2.0
 SETTINGS = {"shifts": [1.0, 2.0]}
@@ -213,6 +216,48 @@ def test_no_stand_in_is_left_behind():
         for rate in (1.0, 2.0, 3.0):
             fused(X, rate)
             assert {type(each) for each in (holder.last, *history)} == {float}
+
+
+def test_a_stand_in_that_is_stored_only_now_and_then():
+    @dataclasses.dataclass(slots=True)
+    class Box:
+        value: float
+
+    log, recent, boxes = [], collections.deque(), []
+
+    def program(x, rate):
+        if rate > 5:
+            log.append((rate, (rate * 2,)))
+            recent.append(rate)
+            boxes.append(Box(rate))
+        return x * rate
+
+    fused = smallops.fuse(program)
+    for rate in (1.0, 2.0, 6.0, 3.0, 7.0):
+        assert fused(X, rate).equal(X * rate)
+    assert json.dumps([log, list(recent)]) == "[[[6.0, [12.0]], [7.0, [14.0]]], [6.0, 7.0]]"
+    first, second = (box.value for box in boxes)  # these cannot be replaced
+    assert (first + second, type(second - first), first < second) == (13, float, True)
+    shifted = smallops.fuse(lambda x, n: x * (first + n) + (n - second))
+    assert [shifted(torch.ones(()), n) for n in (1.0, 2.0, 3.0)] == [1, 3, 5]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda n: n if type(n) is float else 0,
+        lambda n: len(json.dumps(n)),
+        lambda n: copy.deepcopy({"n": n})["n"],
+        lambda n: copy.copy(n),
+        "scripted",
+    ],
+)
+def test_code_that_could_tell_a_stand_in_from_a_number(use):
+    if use == "scripted":
+        use = jit().CompilationUnit("def double(n: float) -> float:\n    return 2 * n\n").double
+    fused = smallops.fuse(lambda x, n: x * use(n), strict=True)
+    for n in (0.1, 0.25, 0.125):
+        assert fused(X, n).equal(X * use(n))
 
 
 def test_a_variable_that_keeps_changing():

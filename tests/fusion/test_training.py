@@ -281,3 +281,57 @@ def test_explaining_takes_no_step():
     args, before = batch(0), copy.deepcopy(state(model))
     assert smallops.explain(smallops.fuse(trainer()(model)), *args).route == ("numba" if NATIVE else "torch")
     assert_close(state(model), before, rtol=0, atol=0)
+
+
+# How a changing number meets a tensor that needs a gradient, and whether one recording serves all its values.
+ANNEALED = {
+    "mul": (lambda w, c: c * w + w.mul(c) + smallops.mul(w, c) + (w + 0).mul_(c), True),
+    "div": (lambda w, c: w / c + c / w + w.div(other=c), True),
+    "clamp": (lambda w, c: w.clamp(1 - c, 1 + c) + w.clamp(min=c) + w.clamp(c, 1.5) + w.clamp_max(c), True),
+    "lerp": (lambda w, c: torch.lerp(w.square(), w, c), True),
+    "sums": (lambda w, c: (w + c) * (c - w) * w.where(w > c, c) * w.masked_fill(w < c, c), True),
+    "0-dim": (lambda w, c: w.sum() * c, True),
+    "integer": (lambda w, c: w * round(c * 8), True),
+    "pow": (lambda w, c: w**c + c**w, False),
+    "alpha": (lambda w, c: torch.add(w, w.square(), alpha=c), False),
+    "value": (lambda w, c: torch.addcmul(w, w, w, value=c), False),
+    "slope": (lambda w, c: functional.leaky_relu(-w, c), False),
+    "rounded": (lambda w, c: w.div(c, rounding_mode="floor") * w, False),
+    "two dtypes": (lambda w, c: w.lerp(w[0].double(), c), False),
+    "beyond float32": (lambda w, c: w / (1e39 * (c + 1)), False),
+}
+
+
+@pytest.mark.parametrize("name", ANNEALED)
+def test_a_changing_number_reaches_the_backward_pass(name):
+    formula, is_followed = ANNEALED[name]
+    weight = torch.tensor([0.25, 0.5, 1.0, 1.25, 1.5, 2.0], requires_grad=True)
+
+    def step(c):
+        loss = formula(weight, c).sum()
+        return loss.detach(), *torch.autograd.grad(loss, weight)
+
+    fused = smallops.fuse(step, strict=True)
+    with recordings() as made:
+        for c in (0.1, 0.2, 0.25, 0.5, 1.0, 2.0):
+            assert_close(fused(c), step(c))
+    assert len(made) == NATIVE * (2 if is_followed else 6)
+
+
+def test_a_scheduler_that_steps_inside():
+    def make_model():
+        model = setup()
+        model.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(model.optimizer, 5)
+        return model
+
+    def make_step(model):
+        step = trainer()(model)
+        return lambda x, y: (step(x, y), model.schedule.step())
+
+    with warns_once("changes Python state"):
+        _, model = compare(make_step, make_model, strict=False, most_recordings=5)
+    assert model.schedule.last_epoch == 7
+
+
+def test_an_op_that_writes_what_autograd_has_saved():
+    compare(trainer(), lambda: setup(layers=[nn.RReLU()]), in_torch=["rrelu_with_noise", "rrelu_with_noise_backward"])

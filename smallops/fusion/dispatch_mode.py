@@ -26,7 +26,7 @@ _BROKEN_DOWN = 1 << 15  # for more elements, an op is quicker whole
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
-class Below(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder, self._validities = recorder, set[Root]()
@@ -47,8 +47,7 @@ class Below(TorchDispatchMode):
                     run = self._prepare(func, args, kwargs)
             with recorder.noting_errors():
                 result = func(*args, **kwargs) if run is None else run()
-            if func._schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView"):
-                # Such an op leaves it to those that it calls to count its writes, and within a mode they do not.
+            if _leaves_counting_to_others(func, kwargs):  # who do not count within a mode
                 counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
                 torch.autograd.graph.increment_version(counted)
             return result
@@ -118,7 +117,7 @@ class Below(TorchDispatchMode):
                 if not only_views and (_layouts(written) != layouts or name == "set_"):
                     raise UnrecordableError(f"`{name}` resizes a tensor")
                 recorder.add(node, result, tensors)
-                if only_views or (node.results and not (node.makes or written)):
+                if only_views or (result is not None and node.results and not (node.makes or written)):
                     recorder.nodes.pop()
                 elif name in _UNINITIALISED and all(_needs_only_memory(each.layout) for each in node.makes):
                     node.function = None
@@ -170,6 +169,12 @@ def _layouts(value: Any) -> list[Any]:
         return Layout(tensor.dtype, tuple(tensor.shape), tuple(strides))
 
     return [form(each) if isinstance(each, Tensor) else each for each in leaves(value)]
+
+
+def _leaves_counting_to_others(func: Any, kwargs: Any) -> bool:
+    """Return whether an op's writes reach the version counters only through the ops that it calls."""
+    writes = func.overloadpacket.__name__.endswith("_") or "out" in kwargs
+    return writes and func._schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView")
 
 
 def _is_validating() -> bool:

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from smallops.fusion import training
-from smallops.fusion.below import Below
-from smallops.fusion.graph import UnrecordableError, leaves
-from smallops.fusion.numbers import is_stand_in, pinned, plain
+from smallops.fusion.dispatch_mode import DispatchMode
+from smallops.fusion.graph import UnrecordableError, leaves, mapped
+from smallops.fusion.numbers import KINDS, is_stand_in, pinned, plain
 from smallops.fusion.recorder import Recorder
+from smallops.native.arguments import FLOAT32_MAX
 from smallops.ops.functions import FUNCTIONS
 
 _ESCAPES = {
@@ -29,10 +30,14 @@ _TAKE_NUMBERS = {
     *(name.rpartition(".")[2].strip("_") for name, function in FUNCTIONS.items() if function._op.sizeless),
     *("truediv", "floordiv", "mod", "and", "or", "xor", "full", "new_full", "normal", "uniform"),
 }
+# Those of them whose gradient does not depend on the number, and those that take a tensor just as well.
+_SUMS = {"add", "sub", "rsub"}
+_FORGET_NUMBERS = {*_SUMS, "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "full_like", "new_full"}
+_TAKE_TENSORS = {"mul", "div", "truediv", "clamp", "clamp_min", "clamp_max", "clip", "lerp"}
 
 
-class Above(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, below: Below) -> None:
+class FunctionMode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, below: DispatchMode) -> None:
         super().__init__()
         self._recorder, self._below = recorder, below
 
@@ -46,9 +51,7 @@ class Above(TorchFunctionMode):
                 self._inspect(name, args, kwargs)
         if name in ("tensor", "as_tensor") and len(args) == 1 and _stands_for_a_python_number(args[0]):
             func, name, args = torch.full, "full", ((), *args)
-        bare = name.strip("_")
-        if not (bare in _TAKE_NUMBERS or (name.startswith(("__r", "__i")) and bare[1:] in _TAKE_NUMBERS)):
-            args, kwargs = pinned(args), pinned(kwargs)
+        args, kwargs = self._followable(_operation(name), args, kwargs)
         numbers = [each for each in leaves((args, kwargs)) if is_stand_in(each)]
         outer = below.within_function, below.numbers, below.matches
         below.within_function, below.numbers, below.matches = True, numbers, []
@@ -60,6 +63,29 @@ class Above(TorchFunctionMode):
             if sorted(map(id, below.matches)) != sorted(map(id, numbers)):  # so it is not certain which went where
                 pinned(numbers)
             below.within_function, below.numbers, below.matches = outer
+
+    def _followable(self, operation: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Return the arguments with only those stand-ins left whose every use the recording will see."""
+        given = list(leaves((args, kwargs)))
+        if operation not in _TAKE_NUMBERS or not any(map(is_stand_in, given)):
+            return pinned(args), pinned(kwargs)
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+            return args, kwargs
+        # Autograd saves a number's plain value, which the backward pass would then have as a constant.
+        if operation in _FORGET_NUMBERS and "alpha" not in kwargs and (len(args) == 2 or operation not in _SUMS):
+            return args, kwargs
+        dtypes, numbers = {each.dtype for each in tensors}, [plain(each) for each in given if isinstance(each, KINDS)]
+        fit = len(dtypes) == 1 and not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
+        if not (operation in _TAKE_TENSORS and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
+            return pinned(args), pinned(kwargs)
+
+        def as_tensor(value: Any) -> Any:
+            if not isinstance(value, KINDS):
+                return value
+            return self.__torch_function__(torch.full, (), ((), value), {"dtype": tensors[0].dtype})
+
+        return mapped(as_tensor, (args, kwargs))
 
     def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
         recorder, given = self._recorder, list(leaves((args, kwargs)))
@@ -84,6 +110,12 @@ class Above(TorchFunctionMode):
             recorder.tracker.touch_gradient(args[0])
         elif name in ("backward", "grad"):
             training.check_graph(recorder.tracker, list(leaves(args[0])), kwargs, accumulates=name == "backward")
+
+
+def _operation(name: str) -> str:
+    """Return `mul` for `mul_`, `__mul__`, `__rmul__` and `__imul__`."""
+    bare = name.strip("_")
+    return bare[1:] if name.startswith(("__r", "__i")) and bare not in _TAKE_NUMBERS else bare
 
 
 def _stands_for_a_python_number(value: Any) -> bool:

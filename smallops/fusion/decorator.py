@@ -1,0 +1,59 @@
+"""`fuse` itself, and the form that it gives a module."""
+
+import functools
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, TypeVar, overload
+
+import torch
+
+from smallops.fusion.fused import Fused
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def fuse(function: F, /, *, strict: bool = False) -> F: ...
+@overload
+def fuse(*, strict: bool = False) -> Callable[[F], F]: ...
+def fuse(function: Any = None, /, *, strict: bool = False) -> Any:
+    """Record a function or a module of small torch ops, and from then on run it as one native call.
+
+    >>> policy = fuse(torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2)))
+    >>> with torch.no_grad():
+    ...     logits = policy(torch.ones(1, 4))
+
+    Weights are read at each call, and it records again when anything that it relies on has changed. It may
+    also be a whole training step. What it cannot record runs as written, with one warning, or with
+    `strict` raises `RuntimeError`.
+    """
+    if function is None:
+        return functools.partial(fuse, strict=strict)
+    if not callable(function):
+        raise TypeError(f"fuse(): function must be callable, not {type(function).__name__}")
+    return (FusedModule if isinstance(function, torch.nn.Module) else Fused)(function, strict)
+
+
+class FusedModule(Fused, torch.nn.Module):
+    """It can be another module's child. All but the call itself goes to the module within."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_twin":
+            raise AttributeError(name)
+        return getattr(self._twin, name)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._twin, name)
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(self: FusedModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._twin, name)(*args, **kwargs)
+        return self if result is self._twin else result
+
+    return method
+
+
+for _name, _member in vars(torch.nn.Module).items():
+    if not _name.startswith("__"):
+        setattr(FusedModule, _name, _forwarded(_name) if callable(_member) else property(attrgetter(f"_twin.{_name}")))
