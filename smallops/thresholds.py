@@ -9,7 +9,11 @@ from the next call on.
 """
 
 import contextlib
+import dataclasses
+import functools
+import numbers
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -24,11 +28,18 @@ from smallops.ops import OPS as _OPS
 __all__ = ["Crossovers", "get", "load", "override", "reset", "save", "set"]
 
 _OpName = str | Callable[..., object]
+_Entries = dict[_file.Key, int]
+
+_lock = threading.RLock()
+_overrides: dict[object, _Entries] = {}  # the changes of each open block, oldest first
+_before_overrides: _Entries = {}
 
 
 def get(op: _OpName, dtype: torch.dtype = torch.float32, threads: int | None = None) -> Crossovers:
     """Return an op's crossovers, by default for torch's current number of threads."""
-    return _store.crossovers(_find(op), _checked_dtype(dtype), _checked_threads(threads) or torch.get_num_threads())
+    record = _find(op)
+    found = _store.crossovers(record, _checked_dtype(dtype), _checked_threads(threads) or torch.get_num_threads())
+    return found if record.numpy else dataclasses.replace(found, numpy=0)
 
 
 def set(
@@ -41,25 +52,7 @@ def set(
     threads: int | None = None,
 ) -> None:
     """Change the crossovers that are given. Leaving out `op`, `dtype` or `threads` means all of them."""
-    given = {"numba": numba, "numpy": numpy, "cuda": cuda}
-    works = {route: _file.check_work(work, route) for route, work in given.items() if work is not None}
-    if not works:
-        raise TypeError("give at least one of numba, numpy and cuda")
-    ops = list(_OPS.values()) if op is None else [_find(op)]
-    for route, work in works.items():
-        if op is not None and work and route not in ops[0].routes:
-            raise ValueError(f"{ops[0].name} has no {route} route")
-    dtypes = list(_file.DTYPES_BY_NAME.values()) if dtype is None else [_checked_dtype(dtype)]
-    changes = {
-        _file.Key(_checked_threads(threads), each_dtype, route, each.name): work
-        for each in ops
-        for each_dtype in dtypes
-        for route, work in works.items()
-        if route in each.routes
-    }
-    # An entry for any thread count also replaces those for particular counts.
-    kept = {key: work for key, work in _store.chosen().items() if key._replace(threads=None) not in changes}
-    _store.choose(kept | changes)
+    _store.choose(_changed(_store.chosen(), _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda)))
 
 
 @contextlib.contextmanager
@@ -72,13 +65,19 @@ def override(
     dtype: torch.dtype | None = None,
     threads: int | None = None,
 ) -> Iterator[None]:
-    """Like `set`, until the end of the block. All thresholds then return to what they were."""
-    before = _store.chosen()
-    set(op, numba=numba, numpy=numpy, cuda=cuda, dtype=dtype, threads=threads)
+    """Like `set`, until the end of the block. Only those of other open blocks then stay changed."""
+    global _before_overrides
+    changes = _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda)
+    with _lock:
+        _before_overrides = _before_overrides if _overrides else _store.chosen()
+        _overrides[block := object()] = changes
+        _store.choose(_changed(_store.chosen(), changes))
     try:
         yield
     finally:
-        _store.choose(before)
+        with _lock:  # the blocks of several threads can end in any order
+            del _overrides[block]
+            _store.choose(functools.reduce(_changed, _overrides.values(), _before_overrides))
 
 
 def reset() -> None:
@@ -87,8 +86,13 @@ def reset() -> None:
 
 
 def save(path: str | os.PathLike[str] | None = None) -> Path:
-    """Write all that differs from the defaults, by default to the file that is read at start-up."""
+    """Write all that differs from the defaults, by default to the file that is read at start-up.
+
+    An old file that is damaged or from another machine is first copied to `<name>.bak`.
+    """
     target = _store.user_path() if path is None else Path(path)
+    if _store.to_build_on(target)[1]:
+        _store.back_up(target)
     _file.write(target, _file.Contents(_store.chosen(), _machine.hardware() | _machine.versions()))
     return target
 
@@ -100,6 +104,29 @@ def load(path: str | os.PathLike[str]) -> None:
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     _store.choose(contents.entries)
+
+
+def _changes(op: _OpName | None, dtype: torch.dtype | None, threads: int | None, **given: int | None) -> _Entries:
+    works = {route: _file.check_work(work, route) for route, work in given.items() if work is not None}
+    if not works:
+        raise TypeError("give at least one of numba, numpy and cuda")
+    ops = list(_OPS.values()) if op is None else [_find(op)]
+    for route, work in works.items():
+        if op is not None and work and route not in ops[0].routes:
+            raise ValueError(f"{ops[0].name} has no {route} route")
+    dtypes = list(_file.DTYPES_BY_NAME.values()) if dtype is None else [_checked_dtype(dtype)]
+    return {
+        _file.Key(_checked_threads(threads), each_dtype, route, each.name): work
+        for each in ops
+        for each_dtype in dtypes
+        for route, work in works.items()
+        if route in each.routes
+    }
+
+
+def _changed(entries: _Entries, changes: _Entries) -> _Entries:
+    """An entry for any thread count also replaces those for particular counts."""
+    return {key: work for key, work in entries.items() if key._replace(threads=None) not in changes} | changes
 
 
 def _find(op: _OpName) -> Op:
@@ -116,6 +143,8 @@ def _checked_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _checked_threads(threads: int | None) -> int | None:
-    if threads is not None and (type(threads) is not int or threads < 1):
+    if threads is None:
+        return None
+    if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:
         raise ValueError(f"threads must be a positive integer, not {threads!r}")
-    return threads
+    return int(threads)

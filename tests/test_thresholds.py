@@ -1,7 +1,9 @@
 """`smallops.thresholds`, and the files that it reads."""
 
+import dataclasses
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -214,3 +216,34 @@ def test_a_file_from_another_machine_is_used_only_when_named(start_with):
 
 def test_no_file_gives_no_warning(start_with):
     assert start_with(None, named=False) > 5
+
+
+def test_overrides_can_end_in_any_order():
+    before = thresholds.get("mul"), thresholds.get("add")
+    first, second = thresholds.override(numba=1), thresholds.override("add", numba=2)
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert (thresholds.get("mul"), thresholds.get("add").numba) == (before[0], 2)
+    second.__exit__(None, None, None)
+    assert (thresholds.get("mul"), thresholds.get("add")) == before
+
+
+@pytest.mark.parametrize("op", ["mul", "argmax", smallops.optim.clip_grad_norm_])
+def test_what_get_gives_can_be_set(op):
+    found = thresholds.get(op, threads=np.int64(1))
+    thresholds.set(op, numba=np.int64(7))
+    assert thresholds.get(op).numba == 7
+    thresholds.set(op, **dataclasses.asdict(found))
+    assert thresholds.get(op) == found
+
+
+@pytest.mark.parametrize("old", [FILE + "typo = 1", FILE.replace("1", "9"), FILE + '[machine]\ncpu = "Other"', FILE])
+def test_saving_keeps_a_file_that_was_not_in_use(old, tmp_path):
+    (path := tmp_path / "thresholds.toml").write_text(old)
+    thresholds.save(path)
+    assert [each.read_text() for each in tmp_path.glob("*.bak")] == ([] if old == FILE else [old])
+
+
+def test_a_name_without_its_module_is_pointed_to_it():
+    with pytest.raises(ValueError, match=r"did you mean 'functional\.linear'"):
+        thresholds.get("linear")

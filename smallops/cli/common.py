@@ -17,6 +17,8 @@ from smallops.ops import OPS
 
 T = TypeVar("T")
 
+NO_KERNELS = "none of those ops has a kernel for those dtypes"
+
 
 class CommandError(Exception):
     """The command cannot go on. The message is for the user."""

@@ -1,6 +1,7 @@
 """`smallops run`: a program under `accelerate`."""
 
 import argparse
+import builtins
 import contextlib
 import io
 import os
@@ -9,6 +10,7 @@ import runpy
 import sys
 import types
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from smallops.cli import common
@@ -30,6 +32,7 @@ def add_parser(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     is_module = options.module is not None
     arguments = options.module + options.script if is_module else options.script
+    arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if not arguments:
         raise common.CommandError(f"name a program to run: {_USAGE}")
     start = _as_module(arguments[0]) if is_module else _as_script(arguments[0])
@@ -69,7 +72,7 @@ def _as_script(path: str) -> Callable[[], Any]:
 
     def start() -> None:
         variables = vars(sys.modules["__main__"])
-        variables["__file__"] = path
+        variables.update(__file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path))
         exec(compile(source, path, "exec", dont_inherit=True), variables)
 
     return start

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,7 @@ def add_parser(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     console, path = common.new_console(), options.output or thresholds.user_path()
     _check(options, path)
-    old, unusable = _existing(path)
+    old, unusable = thresholds.to_build_on(path)
     thresholds.choose(old.entries)  # for the table of changes
     curves: list[crossover.Curve] = []
     if options.from_asv:
@@ -56,14 +55,14 @@ def run(options: argparse.Namespace) -> int:
             machine.hardware() | machine.versions(),
         )
     if not new.entries:
-        raise CommandError("none of those ops has a kernel for those dtypes")
+        raise CommandError("asv recorded none of those cases" if options.from_asv else common.NO_KERNELS)
+    if not options.output and (other := thresholds.other_hardware(new)):
+        raise CommandError(f"asv's results are from another machine ({other}): name a file with --output")
     _print_changes(console, new.entries)
 
     if os.path.exists(path) and (unusable or (thresholds.other_hardware(new) and old.entries)):
-        backup = shutil.copy(path, f"{path}.bak")
-        console.print(
-            f"The old file is kept as {backup}, since {unusable or 'it is for another machine'}.", markup=False
-        )
+        reason = unusable or "it is for another machine"
+        console.print(f"The old file is kept as {thresholds.back_up(path)}, since {reason}.", markup=False)
         old = Contents()
     # A measured route replaces the old entry, and with --cuda so does finding that the GPU never wins.
     stale = {Key(curve.threads, curve.dtype, "cuda", curve.op.name) for curve in curves if options.cuda}
@@ -100,18 +99,6 @@ def _check(options: argparse.Namespace, path: Path) -> None:
             raise CommandError(f"cannot write {file}")
 
 
-def _existing(path: Path) -> tuple[Contents, str]:
-    """Return the entries to build on, and why the file's cannot be, if so."""
-    if not path.exists():
-        return Contents(), ""
-    try:
-        contents = threshold_file.read(path, OPS)
-    except ValueError as error:
-        return Contents(), str(error)
-    other = thresholds.other_hardware(contents)
-    return (Contents(), f"it was measured on another machine ({other})") if other else (contents, "")
-
-
 def _from_asv(options: argparse.Namespace) -> Contents:
     try:
         recorded = asv_results.read(options.from_asv)
@@ -136,12 +123,9 @@ def _measure(console: Console, options: argparse.Namespace) -> list[crossover.Cu
     curves = []
     for threads, op, dtype in common.with_progress(console, "Measuring", cases):
         cuda = options.cuda and op.offloads and dtype.is_floating_point
+        effort = crossover.QUICK if options.quick and not cuda else crossover.THOROUGH
         with crossover.torch_threads(threads):
-            curves.append(
-                crossover.measure_typical(
-                    op, dtype, crossover.QUICK if options.quick and not cuda else crossover.THOROUGH, cuda
-                )
-            )
+            curves.append(crossover.measure_typical(op, dtype, effort, cuda))
     return [curve for curve in curves if curve]
 
 

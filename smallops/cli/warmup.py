@@ -26,6 +26,8 @@ def run(options: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", "torch.searchsorted")  # about the strided calls
     console, folder = common.new_console(), code_cache.cache_directory()
     cases = [(op, dtype) for op in common.selected_ops(options) for dtype in common.selected_dtypes(options, op)]
+    if not cases:
+        raise common.CommandError(common.NO_KERNELS)
     if not code_cache.is_writable():
         raise common.CommandError(f"cannot write to {folder}: set SMALLOPS_CACHE_DIR to a folder that can be")
     before = len(code_cache.cached_files())

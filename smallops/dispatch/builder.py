@@ -20,6 +20,7 @@ from smallops.dispatch.values import (
     UnsupportedError,
     dense_strides,
     dtype_name,
+    ndarray,
     version_of,
 )
 from smallops.native import plan as native
@@ -94,7 +95,7 @@ class PlanBuilder(Assembler):
         """Add a step that makes a contiguous tensor, or a NumPy array."""
         if dtype not in DTYPES or len(shape) > MAX_RANK:
             raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
-        layout = Buffer(dtype, shape, dense_strides(shape), native.ZERO_SLOT)
+        layout = (ndarray if array else Buffer)(dtype, shape, dense_strides(shape), native.ZERO_SLOT)
         return layout.at(self._allocate(layout, array).slot)
 
     def _allocate(self, layout: Buffer, array: bool) -> Made:
@@ -139,12 +140,12 @@ class PlanBuilder(Assembler):
             raise UnsupportedError("the tensor that is written may overlap itself, or is a read-only array")
         self.begin_effects()
         self._writes.append(native.Write.pack(slot=target.slot, version_bumps=version_bumps))
+        others = {each.slot for each in self.call.tensors} - {target.slot}  # the slot of a number has no extent
         for other in self.call.tensors if beside is None else beside:
-            if other.slot != target.slot:
+            if other.slot in others:
                 may_coincide = elementwise and other.layout == target.layout
-                self._separations.append(
-                    native.Separation.pack(first=target.slot, second=other.slot, may_coincide=may_coincide)
-                )
+                pair = native.Separation.pack(first=target.slot, second=other.slot, may_coincide=may_coincide)
+                self._separations.append(pair)
 
     # Steps
 

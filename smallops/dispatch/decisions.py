@@ -11,7 +11,7 @@ from smallops.native.plan import DECLINED
 
 REASONS = {
     verdicts.WATCHED: "a torch mode, a tracer, autocast, a function transform or another default device is active",
-    verdicts.UNKNOWN_TYPE: "an argument is of a type that smallops leaves alone, such as a tensor subclass",
+    verdicts.UNKNOWN_TYPE: "an argument is of a kind that smallops leaves alone, such as a subclass or another dtype",
     verdicts.UNKNOWN_WORD: "a keyword or an option is not one that smallops knows",
     verdicts.UNUSUAL_TENSOR: "a tensor is not a plain, dense CPU tensor",
     verdicts.UNUSUAL_DTYPE: "a tensor has a dtype for which there are no kernels",

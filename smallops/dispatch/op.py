@@ -37,7 +37,7 @@ class Crossovers:
 
     Attributes:
         numba: Work up to this runs in native kernels.
-        numpy: Work above `numba` and up to this runs in NumPy.
+        numpy: Work above `numba` and up to this runs in NumPy, if the op has that route.
         cuda: Work above both `numpy` and this runs on the GPU, unless it is None.
     """
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from smallops.dispatch.values import dtype_name
@@ -44,7 +45,7 @@ class Contents:
 
 def check_work(work: object, route: str) -> int:
     most = 1 << 62 if route == "cuda" else MAX_KERNEL_WORK
-    if isinstance(work, float) and work.is_integer():
+    if isinstance(work, np.integer) or (isinstance(work, float) and work.is_integer()):
         work = int(work)
     if type(work) is not int or not 0 <= work <= most:
         raise ValueError(f"{route} must be a whole number from 0 to {most}, not {work!r}")
@@ -53,7 +54,7 @@ def check_work(work: object, route: str) -> int:
 
 def check_name(kind: str, name: str, known: Collection[str]) -> str:
     if name not in known:
-        close = difflib.get_close_matches(name, known, 1)
+        close = [each for each in known if each.endswith(f".{name}")] or difflib.get_close_matches(name, known, 1)
         raise ValueError(f"unknown {kind} {name!r}" + (f" (did you mean {close[0]!r}?)" if close else ""))
     return name
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -54,6 +55,20 @@ def read_user_file() -> UserFile:
         advice = "run `smallops tune`, or name the file in SMALLOPS_THRESHOLDS to use it anyway"
         return UserFile(path, None, f"it was measured on another machine ({other}); {advice}")
     return UserFile(path, contents)
+
+
+def to_build_on(path: Path) -> tuple[threshold_file.Contents, str]:
+    """Return what a file that is about to be replaced holds for this machine, and else why it holds nothing."""
+    try:
+        contents = threshold_file.read(path, OPS) if path.is_file() else threshold_file.Contents()
+    except ValueError as error:
+        return threshold_file.Contents(), str(error)
+    other = other_hardware(contents)
+    return (threshold_file.Contents(), f"it was measured on another machine ({other})") if other else (contents, "")
+
+
+def back_up(path: Path) -> str:
+    return str(shutil.copy(path, f"{path}.bak"))
 
 
 def other_hardware(contents: threshold_file.Contents) -> str:

@@ -102,7 +102,7 @@ class Buffer:
 
 
 class ndarray(Buffer):  # named as the stubs name it
-    """An argument that is a NumPy array."""
+    """An argument or a result that is a NumPy array."""
 
 
 @dataclass(frozen=True)

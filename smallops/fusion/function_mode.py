@@ -75,8 +75,9 @@ class FunctionMode(TorchFunctionMode):
         # Autograd saves a number's plain value, which the backward pass would then have as a constant.
         if operation in _FORGET_NUMBERS and "alpha" not in kwargs and (len(args) == 2 or operation not in _SUMS):
             return args, kwargs
-        dtypes, numbers = {each.dtype for each in tensors}, [plain(each) for each in given if isinstance(each, KINDS)]
-        fit = len(dtypes) == 1 and not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
+        numbers = [plain(each) for each in given if isinstance(each, KINDS)]
+        fit = not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
+        fit &= len(tensors) == 1 or operation == "lerp"  # torch mixes numbers and tensors by reading the tensors
         if not (operation in _TAKE_TENSORS and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
             return pinned(args), pinned(kwargs)
 

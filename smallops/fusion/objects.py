@@ -58,7 +58,8 @@ def parts(item: Any) -> list[Any]:
 
 def hides_state(kind: type) -> bool:
     """Return whether an object of a class may have state that only compiled code can reach."""
-    return any(_is_compiled(base) and base not in _TRANSPARENT and not _is_constant(base) for base in kind.__mro__)
+    bases = () if kind in _TRANSPARENT else (base for base in kind.__mro__ if base not in _TRANSPARENT)
+    return any(_is_compiled(base) and not _is_constant(base) for base in bases)
 
 
 def _is_compiled(kind: type) -> bool:

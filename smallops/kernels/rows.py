@@ -56,7 +56,12 @@ def float_product(row: Row, count: int) -> float:
     even = odd = 1.0  # two chains, since each multiplication waits for the last
     for pair in range(count >> 1):
         even, odd = even * row[2 * pair], odd * row[2 * pair + 1]
-    return even * odd * (row[count - 1] if count & 1 else 1.0)
+    if 1e-300 < abs(even) < 1e300 and 1e-300 < abs(odd) < 1e300:
+        return even * odd * (row[count - 1] if count & 1 else 1.0)
+    product = 1.0  # a chain may have overflowed where the factors in their own order do not
+    for index in range(count):
+        product *= row[index]
+    return product
 
 
 def integer_product(row: Row, count: int) -> Any:
@@ -89,7 +94,10 @@ def all_nonzero(row: Row, count: int) -> bool:
 
 def moments(row: Row, count: int) -> tuple[float, float]:
     """Return the mean, and the sum of the squares of the distances from it."""
-    centre, spread = float_total(row, count) / count, 0.0
+    first, shift, spread = np.float64(row[0]), 0.0, 0.0
+    for index in range(count):
+        shift = add_in_any_order(shift, row[index] - first)
+    centre = first + shift / count  # so that equal elements have just their own mean, and no spread
     for index in range(count):
         distance = row[index] - centre
         spread = add_in_any_order(spread, distance * distance)

@@ -27,7 +27,7 @@ def _relu(x: Any) -> Any:
 
 
 LEAKY_RELU = Formula(lambda x, slope: x if x > 0 else x * slope)
-ELU = built_on(lambda expm1: lambda x, alpha: x if x > 0 else expm1(x) * alpha, EXPM1)
+ELU = built_on(lambda expm1: lambda x, alpha: x if x >= 0 else expm1(x) * alpha, EXPM1)
 SILU = built_on(lambda sigmoid: lambda x: x * sigmoid(x), SIGMOID)
 GELU = built_on(lambda erf: lambda x: HALF * x * (ONE + erf(x * like(x, _SQRT_HALF))), ERF)
 GELU_BY_TANH = built_on(  # (1 + tanh(y)) / 2 is sigmoid(2 y)

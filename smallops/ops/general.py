@@ -58,6 +58,8 @@ def results(
         forms = [(each.dtype, each.shape) if type(each) is Buffer else None for each in _listed(call.written)]
         if forms != [(buffer.dtype, buffer.shape) for buffer in buffers]:
             raise UnsupportedError("the tensor that is written does not have the result's shape and dtype")
+        if any(tensor.requires_grad for tensor in tensors):
+            raise UnsupportedError("the result requires grad")
         plan.rehearsal = Rehearsal(call.op.twin, call.args, {**call.kwargs, **overrides}, fill, smaller)
     return buffers[0] if isinstance(expected, torch.Tensor) else type(expected)(buffers)
 

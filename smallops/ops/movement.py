@@ -149,6 +149,8 @@ def stack(plan: PlanBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def roll(plan: PlanBuilder, input: Tensor, shifts: Number | Sequence[Number], dims: int | Sequence[int] = ()) -> Tensor:
     """Elements moved along dimensions, with those that fall off one end put at the other."""
     out = results(plan, input.numel)
+    if not out.is_dense:
+        raise UnsupportedError("the layout of torch's result depends on the shift")
     shifts = shifts if isinstance(shifts, Sequence) else [shifts]
     dims = dims if isinstance(dims, Sequence) else [dims]
     source, shape = dense(plan, input), input.shape if dims and input.rank else (input.numel,)

@@ -6,6 +6,8 @@ that is not planned for. A *rule* adds the steps that compute the same.
 
 import functools
 import inspect
+import operator
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -53,7 +55,7 @@ def routine(
             bound.apply_defaults()
             bound.arguments.update({name: _as_data(plan, bound.arguments[name]) for name in arrays})
             check_kinds(rule, bound)
-            return rule(plan, **bound.arguments)
+            return _with_scalars(plan, rule(plan, **bound.arguments))
 
         twin = _for_any_kind(version, arrays)
         twin = torch.no_grad()(twin) if fields.get("ignores_grad") else twin
@@ -91,7 +93,7 @@ def calls(function: Any, listed: Callable[[Any], Any], lists: int = 1) -> Callab
             bound.apply_defaults()
             return function._explain((*map(listed, bound.args[:lists]), *bound.args[lists:]), {})
 
-        vars(wrapper)["_explain"] = explain
+        vars(wrapper).update(_explain=explain, _op=function._op)
         return wrapper
 
     return mark
@@ -112,7 +114,7 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> torc
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(array).to(device)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a tensor, a NumPy array or a number, not {type(value).__name__}") from error
+        raise TypeError(f"{name} must be a tensor, a NumPy array or a number, not {reprlib.repr(value)}") from error
 
 
 def _for_any_kind(version: Callable[..., Any], arrays: Sequence[str]) -> Callable[..., Any]:
@@ -146,10 +148,22 @@ def _for_any_kind(version: Callable[..., Any], arrays: Sequence[str]) -> Callabl
 def _finished(result: Any, numpy: bool) -> Any:
     if not isinstance(result, torch.Tensor):
         return result
-    return result.contiguous().numpy(force=True) if numpy else result.contiguous()
+    return _scalar_or_array(result.contiguous().numpy(force=True)) if numpy else result.contiguous()
+
+
+def _scalar_or_array(array: np.ndarray[Any, Any]) -> Any:
+    """As in NumPy, a result without dimensions is a scalar, which can be a key or an environment's action."""
+    return array if array.ndim else array[()]
 
 
 # The rule's side
+
+
+def _with_scalars(plan: PlanBuilder, returned: Any) -> Any:
+    if isinstance(returned, tuple):
+        return tuple(_with_scalars(plan, each) for each in returned)
+    is_scalar = isinstance(returned, ndarray) and not returned.rank
+    return plan.call_python(operator.itemgetter(()), returned) if is_scalar else returned
 
 
 def _as_data(plan: PlanBuilder, value: Any) -> Any:
@@ -195,8 +209,8 @@ def rehearse_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros:
 
 def new_like(plan: PlanBuilder, expected: Any, shape: tuple[int, ...] | None = None) -> Buffer:
     """Add a result of the kind and dtype of one from the rehearsal, and by default of its shape."""
-    array = isinstance(expected, np.ndarray)
-    dtype = torch.from_numpy(expected).dtype if array else expected.dtype
+    array = isinstance(expected, np.ndarray | np.generic)
+    dtype = torch.from_numpy(np.asarray(expected)).dtype if array else expected.dtype
     return plan.new(dtype, tuple(expected.shape) if shape is None else shape, array)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError
 from smallops.kernels import arithmetic
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.elementwise import As, Map, elementwise, of_two_tensors
@@ -74,6 +74,8 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Map:
     """`value` where `mask` holds, and `input` elsewhere."""
     if isinstance(value, Buffer) and value.dtype != input.dtype:
         raise UnsupportedError("a value of another dtype may be outside the range of the tensor's")
+    if isinstance(value, NumberArgument) and value.is_float and input.dtype == torch.bool:
+        raise UnsupportedError("a float is outside the range of bool")
     return Map(_choose, As(mask, torch.bool), value, input)
 
 

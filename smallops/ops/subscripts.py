@@ -217,16 +217,24 @@ def setitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, value: Tensor |
     if subscript.arrays:
         if source.dtype != input.dtype:
             raise UnsupportedError("the value is not of the tensor's dtype")
-        selection, values = (
-            subscript.selection(plan),
-            dense(plan, source if any(source.strides) else source.view((), ())),
-        )
+        indices = [each for each in subscript.arrays.values() if isinstance(each, Buffer)]
+        in_order = all(each.rank == 1 for each in indices) or all(map(_is_in_order, [source, *indices]))
+        if any(source.strides) and not in_order:
+            raise UnsupportedError("the layout of the indices or the values decides which of two repeats counts")
+        selection = subscript.selection(plan)
+        values = dense(plan, source if any(source.strides) else source.view((), ()))
         plan.write(input, bumps)
         return selection.put(plan, values)
     view = subscript.view(plan)
     check_cast(plan, source, input.dtype)
     plan.write(input, bumps)
     return copy(plan, view, source)
+
+
+def _is_in_order(buffer: Buffer) -> bool:
+    """Return whether memory is visited in row-major order."""
+    strides = [stride for size, stride in zip(buffer.shape, buffer.strides, strict=True) if size > 1 and stride]
+    return strides == sorted(strides, reverse=True)
 
 
 def _broadcast(value: Buffer, shape: tuple[int, ...]) -> Buffer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
+from types import GeneratorType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -53,9 +53,12 @@ def clip_grad_norm_(
 
     The arguments, the result and the errors are those of `torch.nn.utils.clip_grad_norm_`.
     """
-    if grads := gradients(parameters):
+    # torch warns of a generator that it finds empty, so it gets one only if that was so from the start.
+    listed = list(parameters) if type(parameters) is GeneratorType else parameters
+    if grads := gradients(listed):
         return clip_norm_(grads, max_norm, norm_type, error_if_nonfinite, foreach)
-    return _torch_clip_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)  # it may have a warning
+    given = listed if isinstance(listed, Tensor) or listed else parameters
+    return _torch_clip_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
 @calls(clip_values_, gradients)

@@ -10,7 +10,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.iteration import apply, copy, dense, require
@@ -22,6 +22,8 @@ Setting: TypeAlias = Number | Tensor
 
 def _numbers(plan: PlanBuilder, *settings: Setting | None) -> tuple[Buffer, ...]:
     numbers = [plan.operand(0 if each is None else each, torch.float64) for each in settings]
+    if any(isinstance(each, NumberArgument) and not each.fits(torch.float32) for each in settings):
+        raise UnsupportedError("a setting is outside the range of float32")
     if any(each.numel != 1 for each in numbers):
         raise UnsupportedError("a setting is a tensor of several elements")
     return tuple(dense(plan, each, torch.float64) for each in numbers)
@@ -43,6 +45,10 @@ def _is_count(step: Any) -> bool:
     return step >= 0
 
 
+def _are_rates(beta1: float, beta2: float) -> bool:
+    return (abs(beta1) < 1) & (abs(beta2) < 1)
+
+
 def adam_(
     plan: PlanBuilder,
     rows: Rows,
@@ -58,6 +64,7 @@ def adam_(
 ) -> None:
     rehearse_in_miniature(plan, [row[0] for row in rows], zeros=[beta1, beta2])
     numbers, decays = _numbers(plan, lr, beta1, beta2, eps, decay), decay is not None
+    require(plan, _are_rates, *(each.reshape() for each in numbers[1:3]))
     for row in rows:
         require(plan, _is_count, row[2])
     for param, grad, step, means, squares, *peaks in _each_row(plan, rows, counts_steps=True):

@@ -49,8 +49,10 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
                 recorder.give_up("a parameter has no optimizer state yet", for_now=True)
             torch_step(self)
         for routine, rows, settings in calls or ():
-            for start in range(0, len(rows), _ROWS_A_CALL):
-                routine(rows[start : start + _ROWS_A_CALL], *settings)
+            # A sparse gradient may be an error, which torch raises before it changes any of the group.
+            whole = len(rows) > _ROWS_A_CALL and any(row[1].is_sparse for row in rows)
+            for start in range(0, len(rows), count := len(rows) if whole else _ROWS_A_CALL):
+                routine(rows[start : start + count], *settings)
         return loss
 
     hooked_step = Optimizer.profile_hook_step(bare_step)

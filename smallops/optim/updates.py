@@ -32,7 +32,7 @@ _ADAM_STATE = {
 def adam_update(optimizer: Any, group: dict[str, Any]) -> Update:
     state, pick = optimizer.state, _ADAM_STATE[bool(group["amsgrad"])]
     rows = [(param, grad, *pick(state[param])) for param in group["params"] if (grad := param.grad) is not None]
-    decoupled = group.get("decoupled_weight_decay") or isinstance(optimizer, torch.optim.AdamW)
+    decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW))
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"] or None
     return adam_, rows, (*numbers, decoupled, group["maximize"], group["foreach"], group["fused"])
 

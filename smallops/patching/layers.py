@@ -30,21 +30,21 @@ def _layer(name: str, *settings: str) -> Callable[[State, Tensor], Tensor]:
 
 def _linear_forward(state: State, x: Tensor) -> Any:
     parameters = state["_parameters"]
-    if "weight" not in parameters or "bias" not in parameters:
+    if "weight" in state or "bias" in state or "weight" not in parameters or "bias" not in parameters:
         return NotImplemented
     return _linear(x, parameters["weight"], parameters["bias"])
 
 
 def _norm_forward(state: State, x: Tensor) -> Any:
     parameters = state["_parameters"]
-    if "weight" not in parameters or "bias" not in parameters:
+    if "weight" in state or "bias" in state or "weight" not in parameters or "bias" not in parameters:
         return NotImplemented
     norm = FUNCTIONS["functional.layer_norm"]
     return norm(x, state["normalized_shape"], parameters["weight"], parameters["bias"], state["eps"])
 
 
 def _embedding_forward(state: State, x: Tensor) -> Any:
-    if "weight" not in state["_parameters"]:
+    if "weight" in state or "weight" not in state["_parameters"]:
         return NotImplemented
     options = (state[name] for name in ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"))
     return FUNCTIONS["functional.embedding"](x, state["_parameters"]["weight"], *options)
@@ -94,6 +94,7 @@ def _call_of(kind: Any, forward: Callable[[State, Tensor], Any]) -> Callable[...
                 or shared._global_backward_hooks
                 or shared._global_backward_pre_hooks
                 or "forward" in state
+                or "_call_impl" in state
                 or "_compiled_call_impl" in state
                 or kind.forward is not stock
                 or Module.__call__ is not _module_call  # as while torch.fx traces

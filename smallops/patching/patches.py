@@ -50,7 +50,11 @@ class Patches:
         return patched
 
     def method(self, kind: type, name: str, quick: Callable[..., Any]) -> None:
-        self.set(kind, name, self.shortcut(quick, getattr(kind, name), kind))
+        original = getattr(kind, name)
+        if (
+            getattr(original, "__globals__", {}).get("__name__", "").startswith("torch.")
+        ):  # or the program has patched it
+            self.set(kind, name, self.shortcut(quick, original, kind))
 
 
 def unseen_by_dynamo(function: Any) -> Any:

@@ -1,15 +1,19 @@
 """`accelerate` itself."""
 
 import contextlib
+import functools
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from smallops.native import runtime
 from smallops.patching import distributions, layers, methods, optimizers
 from smallops.patching.patches import Patches
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _lock = threading.RLock()
-_users: set["accelerate"] = set()
+_users: list["accelerate"] = []  # once for each open block
 _patches = Patches()
 
 
@@ -19,14 +23,39 @@ class accelerate(contextlib.AbstractContextManager[None]):
     >>> with accelerate():
     ...     doubled = 2 * torch.ones(5)
 
-    It takes effect when it is called, in every thread. Used in a `with` block, it restores torch when the last
-    such block ends. Otherwise it stays on. Outside native mode it does nothing.
+    It takes effect when it is called, in every thread. Used in a `with` block or as a decorator, it restores
+    torch when the last such block or call ends. Otherwise it stays on. Outside native mode it does nothing.
     """
 
     def __init__(self) -> None:
-        self.__enter__()
+        self._turn_on()
+        self._awaits_block = True  # the first block takes over from the call
 
     def __enter__(self) -> None:
+        with _lock:
+            if not self._awaits_block:
+                self._turn_on()
+            self._awaits_block = False
+
+    def __exit__(self, *_: Any) -> None:
+        with _lock:
+            self._awaits_block = False
+            if self in _users:
+                _users.remove(self)
+            if not _users:
+                _patches.undo()
+
+    def __call__(self, function: F) -> F:
+        self.__exit__()
+
+        @functools.wraps(function)
+        def accelerated(*args: Any, **kwargs: Any) -> Any:
+            with accelerate():
+                return function(*args, **kwargs)
+
+        return cast(F, accelerated)
+
+    def _turn_on(self) -> None:
         with _lock:
             if runtime.mode().entry and not _users:
                 try:
@@ -35,10 +64,4 @@ class accelerate(contextlib.AbstractContextManager[None]):
                 except BaseException:
                     _patches.undo()
                     raise
-            _users.add(self)
-
-    def __exit__(self, *_: Any) -> None:
-        with _lock:
-            _users.discard(self)
-            if not _users:
-                _patches.undo()
+            _users.append(self)

@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.routine import Array, as_tensor
 from smallops.rl import checks, rings
-from smallops.rl.state import Stateful, environments, zeros
+from smallops.rl.state import Stateful, environments, lazy_zeros, zeros
 
 _item = FUNCTIONS["item"]
 
@@ -29,12 +29,17 @@ class Ring(Stateful):
     ) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise TypeError("fields must map at least one name to a shape and a dtype")
-        self.capacity, self._names, self._numpy = rows[0], tuple(fields), bool(numpy)
-        self._added = zeros((), torch.int64, device)
-        self._fields = tuple(_allocate(rows, *_form(*field), self._added.device) for field in fields.items())
+        self._capacity, self._names, self._numpy = rows[0], tuple(fields), bool(numpy)
+        self._added, forms = zeros((), torch.int64, device), [_form(*field) for field in fields.items()]
+        self._fields = tuple(lazy_zeros((*rows, *shape), dtype, self._added.device) for shape, dtype in forms)
+
+    @property
+    def capacity(self) -> int:
+        """How many rows each field has room for."""
+        return self._capacity
 
     def __len__(self) -> int:
-        return min(_item(self._added), self.capacity)
+        return min(_item(self._added), self._capacity)
 
     def __getitem__(self, name: str) -> Array:
         """Return a view of a field's filled rows."""
@@ -42,6 +47,15 @@ class Ring(Stateful):
             raise KeyError(f"there is no field {name!r}, only {', '.join(self._names)}")
         rows = self._fields[self._names.index(name)][: len(self)]
         return rows.numpy(force=True) if self._numpy else rows
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    __iter__ = None  # its length counts rows, but its keys are names
+
+    def keys(self) -> tuple[str, ...]:
+        """Return the names of the fields, in order."""
+        return self._names
 
     def clear(self) -> None:
         """Forget all that was added."""
@@ -130,7 +144,7 @@ class RolloutBuffer(Ring):
 
     def add(self, /, *values: Array, **named: Array) -> None:
         """Copy in one step of each environment, with the fields by name or in order."""
-        if len(self) == self.capacity:
+        if len(self) == self._capacity:
             raise ValueError(f"the buffer is full with {self.capacity} steps: clear() it first")
         try:
             rings.append_(self._fields, self._added, self._ordered(values, named) if named else values, None, False)
@@ -152,7 +166,7 @@ class RolloutBuffer(Ring):
 
         The last may be smaller, unless `drop_last` leaves such a one out, which spares `fuse` a recording.
         `extra` adds or replaces fields, such as advantages, and `mask` is zero for transitions to leave
-        out. Both start with the dimensions [steps so far, envs].
+        out. Both start with the dimensions [steps so far, envs]. Each batch is read when it is asked for.
         """
         size, rows, device = checks.count(size=size), (len(self), *self._envs), self._added.device
         if not len(self):
@@ -188,11 +202,3 @@ def _form(name: str, field: Any) -> tuple[tuple[int, ...], torch.dtype]:
         return np.broadcast_shapes(shape), dtype
     except (TypeError, ValueError):
         raise TypeError(f"fields[{name!r}] must be (shape, dtype), a dtype, or have both, not {field!r}") from None
-
-
-def _allocate(rows: tuple[int, ...], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type != "cpu":
-        return zeros((*rows, *shape), dtype, device)
-    # Unlike torch's zeros, NumPy's take up memory only as they are written.
-    memory = torch.from_numpy(np.zeros(math.prod((*rows, *shape, dtype.itemsize)), np.uint8)).untyped_storage()
-    return zeros((0,), dtype, device).set_(memory).resize_(*rows, *shape)

@@ -1,26 +1,36 @@
 """How the torch versions check and convert their arguments. Each keyword is the name for the error."""
 
 import functools
+import math
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def fraction(**named: Any) -> Any:
     """Return a number from 0 to 1 as a float. A tensor stays one, so that it can have a gradient."""
-    [(name, value)] = named.items()
+    name, value = _number(named)
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be from 0 to 1, not {value}")
     return value if isinstance(value, Tensor) else float(value)
 
 
 def positive(**named: Any) -> float:
-    [(name, value)] = named.items()
+    name, value = _number(named)
     if not value > 0:
         raise ValueError(f"{name} must be positive, not {value}")
     return float(value)
+
+
+def _number(named: dict[str, Any]) -> tuple[str, Any]:
+    [(name, value)] = named.items()
+    several = isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) != 1
+    if several or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be one number, not {value!r}")
+    return name, value
 
 
 def count(**named: Any) -> int:

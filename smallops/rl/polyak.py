@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,32 +20,38 @@ def blend_(target: Sequence[Tensor], source: Sequence[Tensor], tau: float) -> No
         raise ValueError(f"target has {len(target)} tensors, but source has {len(source)}")
     pairs = list(zip(target, source, strict=True))
     for place, (old, new) in enumerate(pairs):
+        if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+            raise TypeError(f"target and source must hold tensors, not {type(old).__name__} and {type(new).__name__}")
         if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
             forms = " and ".join(f"{tuple(each.shape)} {each.dtype} on {each.device}" for each in (old, new))
             raise ValueError(f"tensor {place} differs between target and source: {forms}")
-    blended = [(old, new) for old, new in pairs if old.is_floating_point() or old.is_complex()] if tau != 1 else []
-    if blended:
-        torch._foreach_lerp_([old for old, _ in blended], [new for _, new in blended], tau)
+    learned = [(old, new) for old, new in pairs if new.requires_grad and tau != 1]
+    if learned:
+        torch._foreach_lerp_([old for old, _ in learned], [new for _, new in learned], tau)
     for old, new in pairs:
         if tau == 1 or not (old.is_floating_point() or old.is_complex()):
             old.copy_(new)
+        elif not new.requires_grad:  # it may be a mask, whose infinities would cancel to NaN
+            old.copy_(new.where(old == new, old.lerp(new, tau)))
 
 
-def _tensors(holder: nn.Module | Iterable[Tensor]) -> list[Tensor]:
+def _tensors(holder: nn.Module | Iterable[Tensor], names: list[str] | None = None) -> list[Tensor]:
     if isinstance(holder, nn.Module):
-        return list(_gather(holder, {}).values())
+        return list(_gather(holder, {}, [] if names is None else names).values())
     return [holder] if isinstance(holder, Tensor) else list(holder)
 
 
-def _gather(module: nn.Module, found: dict[int, Tensor]) -> dict[int, Tensor]:
+def _gather(module: nn.Module, found: dict[int, Tensor], names: list[str]) -> dict[int, Tensor]:
     """Find each parameter and buffer once, several times sooner than `parameters()` and `buffers()` do."""
     for tensors in (module._parameters, module._buffers):
+        names += tensors
         for tensor in tensors.values():
             if tensor is not None:
                 found[id(tensor)] = tensor
-    for child in module._modules.values():
+    for name, child in module._modules.items():
         if child is not None:
-            _gather(child, found)
+            names.append(name)
+            _gather(child, found, names)
     return found
 
 
@@ -53,9 +59,16 @@ def _gather(module: nn.Module, found: dict[int, Tensor]) -> dict[int, Tensor]:
 def polyak_update_(target: nn.Module | Iterable[Tensor], source: nn.Module | Iterable[Tensor], tau: float) -> None:
     """Do `target += tau * (source - target)` in place, without grad. With `tau=1` it is an exact copy.
 
-    Of modules it takes the parameters and the buffers. Integer tensors, such as batch norm's count, are copied.
+    Tensors are paired in order, and of modules it takes the parameters and the buffers. Integer tensors, such as
+    batch norm's count, are copied. An infinity that both have stays, unless the source's requires grad.
     """
     if type(target) is list and type(source) is list:
         blend_(target, source, tau)
-    else:
-        blend_(_tensors(target), _tensors(source), tau)
+        return
+    names: tuple[list[str], list[str]] = [], []
+    olds, news = _tensors(target, names[0]), _tensors(source, names[1])
+    if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
+        raise ValueError("target and source have the same parts in different orders")
+    if not (olds or news) and isinstance(target, Iterator):
+        raise ValueError("target is an iterator that is empty, perhaps from earlier use")
+    blend_(olds, news, tau)

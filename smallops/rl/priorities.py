@@ -17,7 +17,7 @@ from smallops.rl.state import zeros
 
 
 class PrioritizedReplayBuffer(Ring):
-    """A `ReplayBuffer` that draws a transition in proportion to `priority ** alpha` (Schaul et al., 2016).
+    """Like `ReplayBuffer`, but it draws a transition in proportion to `priority ** alpha` (Schaul et al., 2016).
 
     A new transition gets the highest priority so far. One whose priority is zero is never drawn.
     """
@@ -121,13 +121,15 @@ def draw_ranked(
 def rank_(tree: Tensor, greatest: Tensor, indices: Array, priorities: Array, alpha: float, filled: float) -> None:
     """`PrioritizedReplayBuffer.update_priorities`."""
     checks.same_shape(indices=indices, priorities=priorities)
-    if indices.is_floating_point() or indices.dtype == torch.bool or not ((indices >= 0) & (indices < filled)).all():
+    integral = not (indices.is_floating_point() or indices.dtype == torch.bool) or not indices.numel()
+    indices = indices.long()
+    if not (integral and ((indices >= 0) & (indices < filled)).all()):
         raise ValueError(f"indices must be integers below {filled}, the length of the buffer, and not negative")
     priorities = priorities.to(tree).flatten()
     if not ((priorities >= 0) & (priorities <= MAX_PRIORITY)).all():
         raise ValueError(f"priorities must be from 0 to {MAX_PRIORITY}, and not NaN")
     weights = priorities.pow(alpha).where(priorities > 0, 0)
-    rows, places = indices.to(tree.device, torch.int64).flatten().unique(return_inverse=True)
+    rows, places = indices.to(tree.device).flatten().unique(return_inverse=True)
     last = torch.zeros_like(rows).scatter_reduce(0, places, torch.arange(len(places), device=tree.device), "amax")
     _set_leaves_(tree, rows, weights[last])
     greatest.copy_(torch.cat([weights, greatest[None]]).max())

@@ -6,6 +6,8 @@ state t: its reward, the values of the states before and after it, and whether i
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -206,8 +208,9 @@ def vtrace(
     arrays = {"rewards": rewards, "values": values, "next_values": next_values, "log_ratios": log_ratios}
     rollout = _Rollout(terminated, truncated, mask, **arrays)
     (rewards, values, next_values, log_ratios), time = rollout.values, _Timeline(rollout, time_dim)
-    ratios = log_ratios.exp()
-    rho, c = ratios.clamp(max=checks.positive(max_rho=max_rho)), ratios.clamp(max=checks.positive(max_c=max_c))
+    max_rho, max_c = checks.positive(max_rho=max_rho), checks.positive(max_c=max_c)
+    ratios = log_ratios.clamp(max=math.log(max(max_rho, max_c)) + 1).exp()  # an infinite one would make gradients NaN
+    rho, c = ratios.clamp(max=max_rho), ratios.clamp(max=max_c)
     errors = rollout.targets(rewards, next_values, gamma) - values
     corrections = time.accumulate(rho * errors, gamma * lam * c)
     return rho * (errors + gamma * lam * time.next(corrections).where(time.goes_on, 0)), values + corrections

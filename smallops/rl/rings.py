@@ -12,6 +12,9 @@ from smallops.ops.routine import Array, routine
 from smallops.rl import checks
 from smallops.rl.plans import rings as plans
 
+# torch can neither index with these dtypes nor promote them, but their bits can be moved as others.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def filled(fields: Sequence[Tensor], added: Tensor) -> int:
     count = min(int(added), len(fields[0]))
@@ -33,16 +36,31 @@ def put_rows(fields: Sequence[Tensor], added: Tensor, values: Sequence[Tensor], 
     staged = []
     for place, (field, value) in enumerate(zip(fields, values, strict=True)):
         checks.has_shape((*batch, *field.shape[1:]), "to fit its field", **{f"values[{place}]": value})
-        cast = value.to(field.dtype, copy=True)
-        if not (cast.dtype == value.dtype or cast.is_floating_point() or (cast == value).all()):
+        rows = value.reshape(count, *field.shape[1:])
+        rows = rows if mask is None else _as_dtype(_signed(rows)[mask.flatten().to(rows.device) != 0], rows.dtype)
+        cast = rows.to(field.dtype, copy=True)
+        if not (cast.dtype == rows.dtype or cast.is_floating_point() or _are_equal(cast, rows)):
             raise ValueError(f"values[{place}] holds a value that its field's {field.dtype} cannot")
-        rows = cast.to(field.device).reshape(count, *field.shape[1:])
-        staged.append(rows if mask is None else rows[mask.flatten().to(field.device) != 0])
+        staged.append(cast.to(field.device))
     places = (added + torch.arange(len(staged[0]), device=added.device)) % capacity
     for field, rows in zip(fields, staged, strict=True):
-        field[places] = rows
+        _signed(field)[places] = _signed(rows)
     added += len(places)
     return places
+
+
+def _are_equal(cast: Tensor, values: Tensor) -> bool:
+    if cast.dtype in _SIGNED or values.dtype in _SIGNED:
+        return cast.to(values.dtype).equal(values) and cast.double().equal(values.double())
+    return bool((cast == values).all())
+
+
+def _signed(tensor: Tensor) -> Tensor:
+    return _as_dtype(tensor, _SIGNED.get(tensor.dtype, tensor.dtype))
+
+
+def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 @routine(plans.append_, plans.append_samples, Accuracy.EXACT, ignores_grad=True)
@@ -56,7 +74,7 @@ def append_(
 
 
 def rows_of(fields: Sequence[Tensor], rows: Tensor, numpy: bool) -> tuple[Array, ...]:
-    taken = (field.index_select(0, rows).contiguous() for field in fields)
+    taken = (_as_dtype(_signed(field).index_select(0, rows).contiguous(), field.dtype) for field in fields)
     return tuple(each.numpy(force=True) if numpy else each for each in taken)
 
 

@@ -24,7 +24,7 @@ class RunningMeanStd(Stateful):
     Attributes:
         mean: A tensor of the given shape, zero before the first sample.
         var: Likewise, one before the first sample. It is the population variance.
-        count: The number of samples, as an int64 tensor.
+        count: The number of samples, as an int64 tensor. To set any of these, copy into the tensor.
     """
 
     _never_negative = ("var", "count")
@@ -47,6 +47,8 @@ class RunningMeanStd(Stateful):
 
     def merge(self, other: RunningMeanStd) -> None:
         """Add the samples that another worker's statistics have seen."""
+        if not isinstance(other, RunningMeanStd):
+            raise TypeError(f"other must be a RunningMeanStd, not {type(other).__name__}")
         checks.has_shape(self.mean.shape, "of these statistics", other=other.mean)
         theirs = (each.to(self.mean.device) for each in (other.mean, other.var, other.count))
         _merge_(self.mean, self.var, self.count, *theirs)
@@ -164,8 +166,10 @@ def scale_rewards_(
     clip: float,
 ) -> Array:
     """`RewardScaler.scale`."""
+    gamma, clip = checks.fraction(gamma=gamma), checks.positive(clip=clip)
     kept, ended = checks.step(returns, rewards, terminated, truncated, mask)
     dtype, grown = checks.float_dtype(rewards), (returns * gamma + rewards.to(returns)).where(kept, returns)
     _merge_(mean, var, count, *_moments("rewards", grown[kept]))
     returns.copy_(grown.masked_fill(ended & kept, 0))
-    return (rewards.double() / (var.to(rewards.device) + epsilon).sqrt()).clamp(-clip, clip).to(dtype)
+    scaled = (rewards.double() / (var.to(rewards.device) + epsilon).sqrt()).clamp(-clip, clip)
+    return scaled.where(kept.to(rewards.device), 0).to(dtype)

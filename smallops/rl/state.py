@@ -1,8 +1,12 @@
 """Saving and loading the state of running statistics and buffers."""
 
+import copy
+import math
+import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +24,8 @@ class Stateful:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on a saved state. If it does not fit, raise `ValueError` and change nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be what state_dict() returns, not {type(state).__name__}")
         if state.get("version") != FORMAT_VERSION:
             raise ValueError(f"state has the format version {state.get('version')!r}, not {FORMAT_VERSION}")
         saved = {name: value for name, value in state.items() if name != "version"}
@@ -35,15 +41,53 @@ class Stateful:
                 raise ValueError(f"state[{name!r}] must have the dtype {target.dtype}, not {saved[name].dtype}")
             if name in self._never_negative and not ((saved[name] >= 0) & saved[name].isfinite()).all():
                 raise ValueError(f"state[{name!r}] must be finite and not negative")
+            if name == "mean" and not saved[name].isfinite().all():
+                raise ValueError("state['mean'] must be finite")
         with torch.no_grad():
             for name, target in targets.items():
                 target.copy_(saved[name])
+
+    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
+        """The state goes as bytes: `multiprocessing` would move tensors to shared memory, and so share them."""
+        live = {tensor.untyped_storage()._cdata for tensor in self._state(None).values()}
+
+        def blank(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(blank, value))
+            return _Blank(value) if isinstance(value, Tensor) and value.untyped_storage()._cdata in live else value
+
+        return {name: blank(value) for name, value in vars(self).items()}, pickle.dumps(self.state_dict())
+
+    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+        vars(self).update(state[0])
+        self.load_state_dict(pickle.loads(state[1]))
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     _never_negative: tuple[str, ...] = ()  # the entries that are counts, variances or priorities
 
     def _state(self, saved: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
         """Return the live tensors by name: all that is in use, or the parts that `saved` would fill."""
         raise NotImplementedError
+
+
+class _Blank:
+    """Is unpickled, or copied, as zeros of a tensor's form."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._form = tuple(tensor.shape), tensor.dtype, tensor.device
+
+    def __reduce__(self) -> Any:
+        return lazy_zeros, self._form
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unlike torch's zeros, NumPy's take up memory only as they are written."""
+    if device.type != "cpu":
+        return zeros(shape, dtype, device)
+    memory = torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).untyped_storage()
+    return zeros((0,), dtype, device).set_(memory).resize_(shape)
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:

@@ -51,13 +51,10 @@ def _load(file: Path) -> Any:
 def _contents(run: Any, file: Path) -> Contents:
     try:
         result = dict(zip(run["result_columns"], run["results"].get(BENCHMARK, ()), strict=False))
-        contents = Contents(
-            machine={"cpu": run["params"].get("cpu", ""), "commit": run["commit_hash"], "python": run["python"]}
-        )
-        contents.machine |= {name: version for name, version in run["requirements"].items() if version}
-        for parameters, value in zip(
-            itertools.product(*result.get("params", ())), result.get("result") or (), strict=False
-        ):
+        machine = {"cpu": run["params"].get("cpu"), "commit": run["commit_hash"], "python": run["python"]}
+        contents = Contents(machine={name: text for name, text in (machine | run["requirements"]).items() if text})
+        cases = itertools.product(*result.get("params", ()))
+        for parameters, value in zip(cases, result.get("result") or (), strict=False):
             if value is not None and not math.isnan(value):
                 case, threads = map(ast.literal_eval, parameters)
                 op, dtype, route = case.split()

@@ -297,7 +297,6 @@ ANNEALED = {
     "value": (lambda w, c: torch.addcmul(w, w, w, value=c), False),
     "slope": (lambda w, c: functional.leaky_relu(-w, c), False),
     "rounded": (lambda w, c: w.div(c, rounding_mode="floor") * w, False),
-    "two dtypes": (lambda w, c: w.lerp(w[0].double(), c), False),
     "beyond float32": (lambda w, c: w / (1e39 * (c + 1)), False),
 }
 

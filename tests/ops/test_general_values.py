@@ -278,3 +278,43 @@ def test_numpy_scalars_are_taken_only_where_torch_takes_them(number):
     check(smallops.fill_, TABLE, number)
     check(smallops.full, (2,), number)
     check(smallops.roll, TABLE, number)
+
+
+@pytest.mark.parametrize("value", [0.1, 1e10 / 3, 1e15 / 7, 1.1e300])
+def test_equal_elements_have_no_spread(value):
+    rows = torch.full((2, 7), value, dtype=torch.float64)
+    assert not check(smallops.var, rows, 1).any()
+    assert not check(smallops.std, rows.T, 0).any()
+    with routed("numba"):
+        assert not functional.layer_norm(rows, (7,)).any()
+
+
+@pytest.mark.parametrize("factors", [[1e10, 1e-10] * 40, [1e200, 1e-200] * 2, [1e-200, 1e200] * 2 + [1]])
+def test_a_product_whose_factors_cancel(factors):
+    with routed("numba"):
+        assert smallops.prod(tensor(factors, dtype=torch.float64)).item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("name", "args"), [("zeros", (2,)), ("ones", (2,)), ("full", ((2,), 1.0)), ("arange", (2.0,))])
+def test_out_can_be_made_to_require_grad(name, args):
+    assert check(FUNCTIONS[name], *args, out=torch.empty(2), requires_grad=True, route="torch").requires_grad
+
+
+def test_a_tiny_float_is_true():
+    assert check(smallops.masked_fill, tensor([False]), tensor([True]), 1e-50, route="torch")
+
+
+def test_an_infinite_slope_does_not_reach_zero():
+    assert check(functional.elu, torch.zeros(1), math.inf) == 0
+
+
+@pytest.mark.parametrize("shift", [0, 1, 3])
+def test_rolling_another_layout(shift):
+    check(smallops.roll, normal(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), shift, 1, route="torch")
+
+
+@pytest.mark.parametrize("transposed", [(), (0,), (1,), (0, 1)])
+def test_the_repeated_index_that_counts_is_torchs(transposed):
+    given = [tensor([[1, 0], [0, 1]]), tensor([[1.0, 2], [3, 4]])]
+    index, values = (each.T if place in transposed else each for place, each in enumerate(given))
+    check(smallops.setitem, torch.zeros(2), index, values, route="torch" if transposed else "numba")

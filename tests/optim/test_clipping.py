@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -50,3 +51,14 @@ def test_one_tensor_and_none():
     optim.clip_grad_norm_(param, 0.1)
     assert_close(param.grad.norm(), torch.tensor(0.1))
     assert optim.clip_grad_norm_([nn.Parameter(torch.ones(1))], 1) == 0
+
+
+def test_only_a_generator_that_was_empty_is_warned_of():
+    def warnings_of(clip, parameters):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert clip((each for each in parameters), 1.0) == 0
+        return len(caught)
+
+    for parameters in ([], [nn.Parameter(torch.ones(1))]):
+        assert warnings_of(optim.clip_grad_norm_, parameters) == warnings_of(nn.utils.clip_grad_norm_, parameters)

@@ -227,3 +227,45 @@ def test_explaining_a_step_changes_nothing():
     before = copy.deepcopy(held(ours))
     assert smallops.explain(ours.step).route == ("torch" if MODE == "off" else "numba")
     assert_close(held(ours), before, rtol=0, atol=0)
+
+
+def after_a_change(library, name, change, count=1):
+    params = [nn.Parameter(torch.ones(2)) for _ in range(count)]
+    optimizer, error = getattr(library, name)(params, lr=0.1, weight_decay=0.5), None
+    for param in params:
+        param.grad = torch.tensor([1.0, -2.0])
+    for _ in range(3):
+        optimizer.step()
+    change(optimizer.param_groups[0])
+    try:
+        optimizer.step()
+    except Exception as raised:
+        error = type(raised)
+    return error, params
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("AdamW", {"decoupled_weight_decay": False}),
+        ("Adam", {"betas": (1.0, 0.9)}),
+        ("Adam", {"betas": (0.9, 1.5)}),
+        *((name, {"lr": 1e40}) for name in ("Adam", "SGD", "RMSprop")),
+    ],
+)
+def test_settings_that_only_a_group_can_be_given(name, setting):
+    ours, theirs = (
+        after_a_change(library, name, lambda group: group.update(setting)) for library in (optim, torch.optim)
+    )
+    assert ours[0] is theirs[0]
+    assert_close(ours[1], theirs[1], equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["Adam", "RMSprop"])
+def test_a_late_sparse_gradient_leaves_the_group_as_it_was(name):
+    def make_sparse(group):
+        group["params"][-1].grad = torch.ones(2).to_sparse()
+
+    ours, theirs = (after_a_change(library, name, make_sparse, count=40) for library in (optim, torch.optim))
+    assert ours[0] is theirs[0] is RuntimeError
+    assert_close(ours[1], theirs[1])

@@ -118,3 +118,25 @@ def test_an_optimizer_first_made_under_it_runs_its_hooks_afterwards():
             each.step()
     """
     assert run_python(program).stdout == "xxxx"
+
+
+def test_one_object_nests_in_itself_and_serves_again():
+    with (block := smallops.accelerate()):
+        with block:
+            pass
+        assert is_on() == NATIVE
+    assert not is_on()
+    with block:
+        assert is_on() == NATIVE
+    assert not is_on()
+
+
+def test_as_a_decorator():
+    decorated = smallops.accelerate()(is_on)
+    assert [is_on(), decorated(), is_on()] == [False, NATIVE, False]
+
+
+def test_a_programs_own_zero_grad_stays(monkeypatch):
+    monkeypatch.setattr(torch.optim.Optimizer, "zero_grad", lambda _: "own")
+    with smallops.accelerate():
+        assert torch.optim.SGD([torch.ones(1)]).zero_grad() == "own"

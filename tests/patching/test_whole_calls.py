@@ -56,6 +56,9 @@ CHANGES = {
     "pruning": lambda net, _: prune.l1_unstructured(net[0], "weight", 0.5),
     "parametrization": lambda net, _: parametrize.register_parametrization(net[0], "weight", nn.Tanh()),
     "subclass": lambda net, _: net.append(Mixed(4, 2)),
+    "shadowed weight": lambda net, _: vars(net[0]).update(weight=torch.ones(4, 4)),
+    "shadowed bias": lambda net, _: vars(net[0]).update(bias=torch.ones(4)),
+    "own _call_impl": lambda net, _: setattr(net[0], "_call_impl", torch.neg),
     "weight": lambda net, _: setattr(net[0], "weight", nn.Parameter(torch.ones(4, 4))),
 }
 

@@ -2,6 +2,7 @@ import copy
 import io
 import math
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -258,3 +259,56 @@ def test_replaced_state_goes_to_torch():
     with smallops.profile() as profile:
         statistics.update(torch.ones(3))
     assert (profile.routes, statistics.mean.tolist()) == ({"torch": 1}, [1, 1, 1])
+
+
+@replay_buffers
+def test_another_process_gets_a_copy_of_the_filled_rows(kind):
+    buffer = add(kind(100_000, FIELDS, numpy=True), [1, 2, 3])
+    steps, address = buffer["step"], buffer["step"].ctypes.data
+    message = bytes(ForkingPickler.dumps(buffer))  # as a pipe, a queue or a pool would send it
+    assert len(message) < 10_000
+    assert buffer["step"].ctypes.data == address
+    buffer.clear()
+    received = add(pickle.loads(message), [4])
+    assert (received["step"].tolist(), len(buffer), steps.tolist()) == ([1, 2, 3, 4], 0, [1, 2, 3])
+    drawn = received.sample(200)
+    assert set((drawn if kind is rl.ReplayBuffer else drawn[0])["step"]) == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_wide_unsigned_fields(dtype):
+    buffer, top = rl.ReplayBuffer(4, {"count": np.int64, "depth": dtype}, numpy=True), np.iinfo(dtype).max
+    buffer.add(np.array([1, 2], dtype), np.array([top, 0], dtype), mask=np.array([1, 0]))
+    buffer.add(3, 4)
+    with pytest.raises(ValueError, match="depth holds a value"):
+        buffer.add(5, -1)
+    assert {name: buffer[name].tolist() for name in buffer.keys()} == {"count": [1, 3], "depth": [top, 4]}  # noqa: SIM118
+    assert set(buffer.sample(50)["depth"].tolist()) == {top, 4}
+
+
+def test_a_row_that_is_left_out_may_hold_anything():
+    buffer = rl.ReplayBuffer(4, {"action": torch.int64})
+    buffer.add(tensor([2.0, math.nan]), mask=tensor([1, 0]))
+    assert buffer["action"].tolist() == [2]
+
+
+def test_names_and_capacity():
+    buffer = add(rl.ReplayBuffer(4, FIELDS), [1])
+    assert ("obs" in buffer, "other" in buffer, list(dict(buffer))) == (True, False, list(FIELDS))
+    with pytest.raises(AttributeError):
+        buffer.capacity = 8
+
+
+@pytest.mark.parametrize("indices", [np.array([100], np.uint8), np.array([100], np.uint32), []])
+def test_indices_of_any_integer_dtype(indices):
+    buffer = add(rl.PrioritizedReplayBuffer(300, FIELDS), range(300))
+    buffer.update_priorities(indices, [0.0] * len(indices))
+    assert buffer.state_dict()["weights"].tolist() == [float(row not in indices) for row in range(300)]
+
+
+@pytest.mark.native
+def test_only_tensors_and_arrays_are_checked_for_overlap():
+    """The entry notes no extent for a number, so the route would depend on what the stack held before."""
+    fields, added = [torch.zeros(4), torch.zeros(4), torch.zeros(4, dtype=torch.bool)], tensor(0)
+    plan = smallops.explain(rl.rings.append_, fields, added, [tensor(1.0), 2.0, np.True_], None, True)._plan.layout
+    assert len({plan.separations[place].second for place in range(plan.separation_count)}) == 1

@@ -39,7 +39,7 @@ def test_draws_are_those_of_torch_distributions(shape, dtype):
             assert_close(seeded(ours, *args), expected, atol=2e-5, rtol=1e-5)
             assert_close(
                 seeded(ours, *(each.numpy() for each in args))[0][-1],
-                tuple(each.numpy() for each in expected[0][-1]),
+                tuple(each.numpy()[()] for each in expected[0][-1]),
                 atol=2e-5,
                 rtol=1e-5,
             )

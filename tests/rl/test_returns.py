@@ -170,3 +170,9 @@ def test_compiled_code_can_call_it():
         lambda r: smallops.rl.gae(r, V, NEXT, AT_1, gamma=0.9, lam=0.8)[0], backend="eager", fullgraph=True
     )
     torch.testing.assert_close(compiled(R), tensor([1.08, -1, 1.6]))
+
+
+def test_a_ratio_that_overflows_has_no_gradient():
+    log_ratios, ones = torch.tensor([-1.0, 100.0], requires_grad=True), torch.ones(2)
+    rl.vtrace(ones, ones, ones, log_ratios, torch.zeros(2), gamma=0.9)[1].sum().backward()
+    assert log_ratios.grad.tolist() == [pytest.approx(math.exp(-1) * 0.9 * 1.9), 0]

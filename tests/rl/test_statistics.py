@@ -1,5 +1,7 @@
 import copy
 import math
+import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -64,7 +66,7 @@ def test_reward_scaling_and_episodes_agree_with_a_plain_loop():
             if terminated[env] or truncated[env]:
                 finished.append(running[env])
                 discounted[env], running[env] = 0, []
-        np.testing.assert_allclose(scaled, np.clip(rewards / np.sqrt(np.var(seen) + 1e-8), -10, 10))
+        np.testing.assert_allclose(scaled, np.clip(rewards / np.sqrt(np.var(seen) + 1e-8), -10, 10) * ~dropped)
         assert (ended, tracker.episodes) == (len(finished) - before, len(finished))
         assert tracker.lengths.tolist() == [len(episode) for episode in finished[-7:]]
         np.testing.assert_allclose(tracker.returns, [sum(episode) for episode in finished[-7:]])
@@ -145,3 +147,71 @@ def test_polyak_checks_everything_first(source, tau):
 
 def test_explain_sees_through_polyak():
     assert smallops.explain(rl.polyak_update_, *networks(), tau=0.1).route == ("numba" if NATIVE else "torch")
+
+
+@pytest.mark.parametrize("send", [copy.copy, copy.deepcopy, lambda each: pickle.loads(ForkingPickler.dumps(each))])
+def test_copies_are_independent_and_can_be_changed(send):
+    statistics, scaler, tracker = rl.RunningMeanStd(), rl.RewardScaler(gamma=0.5), rl.EpisodeTracker()
+    statistics.update(2.0), scaler.scale(1.0, False), tracker.update(1.0, False)
+    with torch.inference_mode():
+        copies = list(map(send, (statistics, scaler, tracker)))
+    copies[0].update(4.0), copies[1].scale(1.0, False), copies[2].update(2.0, True)
+    assert (statistics.mean, scaler.statistics.count, tracker.episodes) == (2, 1, 0)
+    assert (copies[0].mean, copies[1].statistics.mean, copies[2].returns.tolist()) == (3, 1.25, [3])
+
+
+@pytest.mark.parametrize(("limit", "route"), [(100, "numba"), (0, "torch")])
+def test_masked_rewards_are_zero(limit, route):
+    scaler = rl.RewardScaler(3, gamma=0.9)
+    with smallops.thresholds.override(numba=limit), routed(route):
+        for _ in range(2):
+            assert scaler.scale(tensor([1, 5, math.nan]), torch.zeros(3), mask=tensor([1, 0, 0]))[1:].tolist() == [0, 0]
+
+
+def test_polyak_keeps_the_infinities_of_a_mask():
+    mask, weights = tensor([0, -math.inf]), [nn.Parameter(torch.full((2,), each)) for each in (0.0, 4.0)]
+    check(
+        smallops.ops.functions.FUNCTIONS["rl.blend_"], [mask, weights[0]], [mask.clone(), weights[1]], 0.25, route=None
+    )
+    for _ in range(2):
+        rl.polyak_update_([mask, weights[0]], [mask.clone(), weights[1]], 0.5)
+    assert (mask.tolist(), weights[0].tolist()) == ([0, -math.inf], [3, 3])
+
+
+def test_polyak_refuses_what_it_would_pair_wrongly_or_skip():
+    first, second = (nn.ModuleDict({name: nn.Linear(1, 1) for name in names}) for names in ("xy", "yx"))
+    with pytest.raises(ValueError, match="different orders"):
+        rl.polyak_update_(first, second, 0.5)
+    with pytest.raises(ValueError, match="iterator that is empty"):
+        rl.polyak_update_(iter([]), iter([]), 0.5)
+    with pytest.raises(TypeError, match="must hold tensors"):
+        rl.polyak_update_(first.state_dict(), first.state_dict(), 0.5)
+
+
+def test_mistakes_are_named():
+    statistics, scaler = rl.RunningMeanStd(), rl.RewardScaler(gamma=0.9)
+    scaler.clip = -1
+    for error, name, call in [
+        (TypeError, "gamma", lambda: rl.RewardScaler(gamma=None)),
+        (TypeError, "gamma", lambda: rl.td_targets(1.0, 1.0, False, gamma=torch.ones(2))),
+        (TypeError, "clip", lambda: statistics.normalize(1.0, clip=None)),
+        (TypeError, "other", lambda: statistics.merge(scaler)),
+        (TypeError, "state", lambda: statistics.load_state_dict(None)),
+        (
+            ValueError,
+            "mean",
+            lambda: statistics.load_state_dict(statistics.state_dict() | {"mean": statistics.mean / 0}),
+        ),
+        (ValueError, "clip", lambda: scaler.scale(1.0, False)),
+    ]:
+        with pytest.raises(error, match=name):
+            call()
+    assert (statistics.mean, scaler.statistics.count) == (0, 0)
+
+
+@pytest.mark.parametrize(("limit", "route"), [(100, "numba"), (0, "torch")])
+def test_a_single_result_is_a_numpy_scalar(limit, route):
+    with smallops.thresholds.override(numba=limit), routed(route):
+        for _ in range(2):
+            assert {1: "best"}[rl.epsilon_greedy(np.array([0.0, 1.0]), 0.0)] == "best"
+            assert list(map(type, rl.sample_categorical(np.zeros(2, np.float32)))) == [np.int64, np.float32]

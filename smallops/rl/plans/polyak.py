@@ -21,6 +21,10 @@ def _blended(old: Any, new: Any, tau: float) -> Any:
     return new if tau == 1 else lerp(old, new, like(old, tau))
 
 
+def _blended_unless_equal(old: Any, new: Any, tau: float) -> Any:
+    return new if old == new else _blended(old, new, tau)
+
+
 def blend_(plan: PlanBuilder, target: Sequence[Tensor], source: Sequence[Tensor], tau: Number) -> None:
     if len(target) != len(source):
         raise UnsupportedError("the lists differ in length")
@@ -30,7 +34,7 @@ def blend_(plan: PlanBuilder, target: Sequence[Tensor], source: Sequence[Tensor]
         alike(old, new)
         write(plan, old, beside=[new])
         if old.dtype.is_floating_point:
-            apply(plan, old, _blended, old, new, weight)
+            apply(plan, old, _blended if new.requires_grad else _blended_unless_equal, old, new, weight)
         else:
             copy(plan, old, new)
 

@@ -34,6 +34,10 @@ def _standard(x: Any, mean: float, var: float, epsilon: float, clip: float) -> f
     return minimum(maximum((x - mean) / sqrt(var + epsilon), -clip), clip)
 
 
+def _scaled(reward: Any, var: float, epsilon: float, clip: float, kept: bool) -> float:
+    return _standard(reward, 0.0, var, epsilon, clip) if kept else 0.0
+
+
 def _grown(total: float, reward: Any, gamma: float, kept: bool) -> float:
     return total * gamma + reward if kept else total
 
@@ -84,14 +88,14 @@ def scale_rewards_(
     out = new_like(plan, *rehearse(plan, rewards.numel, checks.float_dtype(rewards)))
     checks.state(rewards.shape, torch.float64, returns)
     checks.state((), torch.float64, mean)
-    discount, zero, *limits = (plan.operand(each, torch.float64) for each in (gamma, 0, epsilon, clip))
+    discount, limits = checks.fraction(plan, gamma), (plan.operand(epsilon, torch.float64), checks.positive(plan, clip))
     held, kept = (mean, var, count), checks.kept(plan, mask, rewards.shape)
     grown = computed(plan, torch.float64, _grown, returns, rewards, discount, kept)
     added = _moments_of(plan, held, grown, kept)
     write(plan, returns, *held)
     plan.run(statistics.merge_moments, held, added, 1)
     apply(plan, returns, _carried, grown, checks.ended(plan, terminated, truncated), kept)
-    apply(plan, out, _standard, rewards, zero, var, *limits)
+    apply(plan, out, _scaled, rewards, var, *limits, kept)
     return out
 
 
