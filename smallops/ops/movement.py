@@ -65,8 +65,8 @@ def to(
 def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
     plan.limit_work(target.numel, target.dtype)
     bumps = Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs).version_bumps(target)
-    if not target.numel or source.rank > target.rank:
-        raise UnsupportedError("there are no elements, or the source has more dimensions")
+    if not target.numel:
+        raise UnsupportedError("there are no elements")
     check_cast(plan, source, target.dtype)
     plan.write(target, bumps, elementwise=True)
     copy(plan, target, source)

@@ -28,18 +28,22 @@ def _layer(name: str, *settings: str) -> Callable[[State, Tensor], Tensor]:
     return lambda state, x: function(x, *map(state.__getitem__, settings))
 
 
-def _linear_forward(state: State, x: Tensor) -> Any:
+def _is_unusual(state: State) -> bool:
+    """Return whether `weight` or `bias` is something other than the module's parameter of that name."""
     parameters = state["_parameters"]
-    if "weight" in state or "bias" in state or "weight" not in parameters or "bias" not in parameters:
+    return "weight" in state or "bias" in state or "weight" not in parameters or "bias" not in parameters
+
+
+def _linear_forward(state: State, x: Tensor) -> Any:
+    if _is_unusual(state):
         return NotImplemented
-    return _linear(x, parameters["weight"], parameters["bias"])
+    return _linear(x, state["_parameters"]["weight"], state["_parameters"]["bias"])
 
 
 def _norm_forward(state: State, x: Tensor) -> Any:
-    parameters = state["_parameters"]
-    if "weight" in state or "bias" in state or "weight" not in parameters or "bias" not in parameters:
+    if _is_unusual(state):
         return NotImplemented
-    norm = FUNCTIONS["functional.layer_norm"]
+    norm, parameters = FUNCTIONS["functional.layer_norm"], state["_parameters"]
     return norm(x, state["normalized_shape"], parameters["weight"], parameters["bias"], state["eps"])
 
 
@@ -82,27 +86,29 @@ def _call_of(kind: Any, forward: Callable[[State, Tensor], Any]) -> Callable[...
 
     @unseen_by_dynamo
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_traced() and type(self) is kind and len(args) == 1 and type(args[0]) is Tensor and not kwargs:
-            state = self.__dict__
-            if not (
-                state["_forward_hooks"]
-                or state["_forward_pre_hooks"]
-                or state["_backward_hooks"]
-                or state["_backward_pre_hooks"]
-                or shared._global_forward_hooks
-                or shared._global_forward_pre_hooks
-                or shared._global_backward_hooks
-                or shared._global_backward_pre_hooks
-                or "forward" in state
-                or "_call_impl" in state
-                or "_compiled_call_impl" in state
-                or kind.forward is not stock
-                or Module.__call__ is not _module_call  # as while torch.fx traces
-            ):
-                result = forward(state, args[0])
-                if result is not NotImplemented:
-                    return result
-        return super(kind, self).__call__(*args, **kwargs)
+        if (
+            is_traced()
+            or type(self) is not kind
+            or len(args) != 1
+            or type(args[0]) is not Tensor
+            or kwargs
+            or (state := self.__dict__)["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or shared._global_forward_hooks
+            or shared._global_forward_pre_hooks
+            or shared._global_backward_hooks
+            or shared._global_backward_pre_hooks
+            or "forward" in state
+            or "_call_impl" in state
+            or "_compiled_call_impl" in state
+            or kind.forward is not stock
+            or Module.__call__ is not _module_call  # as while torch.fx traces
+        ):
+            return super(kind, self).__call__(*args, **kwargs)
+        result = forward(state, args[0])
+        return super(kind, self).__call__(*args) if result is NotImplemented else result
 
     return __call__
 

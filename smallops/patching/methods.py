@@ -13,7 +13,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import Call
-from smallops.dispatch.values import Buffer, UnsupportedError
+from smallops.dispatch.values import UnsupportedError
 from smallops.native import cpython, runtime, subscripts
 from smallops.native.structs import WORD
 from smallops.ops import OPS
@@ -57,7 +57,7 @@ class Method(OpFunction):
 
 
 def _truth(plan: PlanBuilder, call: Call) -> Any:
-    if len(call.args) != 1 or call.kwargs or type(call.args[0]) is not Buffer or call.args[0].numel != 1:
+    if len(call.args) != 1 or call.kwargs or call.args[0].numel != 1:
         raise UnsupportedError("there is not just one element")
     return plan.boxed(dense(plan, call.args[0], torch.bool))
 

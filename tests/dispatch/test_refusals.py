@@ -1,0 +1,74 @@
+"""The guards that every planner shares, and those of portable mode, each on its own."""
+
+import numpy as np
+import pytest
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.decisions import REASONS
+from smallops.dispatch.description import Description
+from smallops.dispatch.rehearsal import Rehearsal
+from smallops.dispatch.signature import Call
+from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
+from smallops.native import replay, tags
+from smallops.native.plan import FIRST_ARGUMENT, MAX_SLOTS
+from smallops.ops import OPS
+from tests.native.test_refusals import ARGUMENTS
+
+VECTOR = Buffer(torch.float32, (3,), (1,), FIRST_ARGUMENT)
+
+STEPS = {
+    "too many slots": lambda plan: [plan.new_slot() for _ in range(MAX_SLOTS)],
+    "a kernel on halves": lambda plan: plan.run(replay.require_true, Buffer(torch.half, (), (), FIRST_ARGUMENT)),
+    "work in halves": lambda plan: plan.limit_work(1, torch.half),
+    "scratch of halves": lambda plan: plan.scratch(torch.half, ()),
+    "new halves": lambda plan: plan.new(torch.half, ()),
+    "six new dimensions": lambda plan: plan.new(torch.float32, (1,) * 6),
+    "a result of halves": lambda plan: plan.result(torch.ones(1).half()),
+    "a result of six dimensions": lambda plan: plan.result(torch.ones([1] * 6)),
+    "a result with gaps": lambda plan: plan.result(torch.ones(4)[::2]),
+    "a result with grad": lambda plan: plan.result(torch.ones(1, requires_grad=True)),
+    "a result elsewhere": lambda plan: plan.result(torch.ones(1, device="meta")),
+    "a result that borrows memory": lambda plan: plan.result(torch.from_numpy(np.ones(1))),
+    "a sizeless result in another order": lambda plan: plan.result(torch.ones(2, 2).T),
+    "a number out of range": lambda plan: plan.operand(NumberArgument(int, tags.FITS_32_BITS, 0), torch.uint8),
+    "a write that overlaps itself": lambda plan: plan.write(VECTOR.view((3,), (0,)), 1),
+    "a write to a read-only array": lambda plan: plan.write(ndarray(torch.float32, (3,), (1,), 0, read_only=True), 0),
+    "an operator that torch lacks": lambda _: Rehearsal(torch.Tensor.__add__, [VECTOR, "text"], {}),
+    "a write that resizes": lambda _: Rehearsal(torch.Tensor.resize_, [VECTOR, 2], {}).version_bumps(VECTOR),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_what_a_plan_cannot_hold(name):
+    plan = PlanBuilder(Call(OPS["neg"], (VECTOR,), {}, (VECTOR,), FIRST_ARGUMENT + 1, length=3))
+    with pytest.raises(UnsupportedError):
+        STEPS[name](plan)
+
+
+PORTABLE = {
+    **{name: (ARGUMENTS[name][0], tags.UNUSUAL_TENSOR) for name in ("negated", "half", "six dimensions")},
+    **{name: ARGUMENTS[name] for name in ("grad", "misaligned", "shrunken")},
+    **{name: case for name, case in ARGUMENTS.items() if case[1] == tags.UNUSUAL_ARRAY},
+    "text": (lambda: "text", tags.UNKNOWN_TYPE),
+}
+
+
+def reason(*args, **kwargs):
+    with pytest.raises(UnsupportedError) as raised:
+        Description(OPS["rl.normalize_advantages"], args, kwargs)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+def test_the_arguments_of_portable_mode(name):
+    make, verdict = PORTABLE[name]
+    assert reason(make()) == REASONS[verdict]
+
+
+def test_the_calls_of_portable_mode():
+    x = torch.ones(3)
+    assert reason(x, x, x, x) == reason(x, advantages=x) == REASONS[tags.TOO_MANY_ARGUMENTS]
+    assert "too large" in reason(x, epsilon=2**40)
+    with torch.autocast("cpu"):
+        assert reason(x) == REASONS[tags.WATCHED]

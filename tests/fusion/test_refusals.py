@@ -1,0 +1,237 @@
+"""Each guard of a recording refuses for its own reason, so that none is hidden behind another."""
+
+import builtins
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import smallops
+from smallops import rl
+from smallops.fusion import recorder
+from tests.fusion.support import recordings, replayed
+
+pytestmark = pytest.mark.native
+
+
+class Subclass(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+class Twice(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 2)
+    backward = staticmethod(lambda _, grad: grad * 2)
+
+
+def within(context):
+    def program(x):
+        with context():
+            return x + 1
+
+    return program
+
+
+def finding(make, use=lambda x, value: x + value):
+    return lambda: functools.partial(lambda value, x: use(x, value), make())
+
+
+def weight():
+    return torch.ones(2, requires_grad=True)
+
+
+def hooked_weight():
+    (leaf := weight()).register_hook(lambda grad: grad)
+    return leaf
+
+
+def optimizer(kind=torch.optim.SGD, hook=False):
+    made = kind([leaf := weight()])
+    leaf.grad = torch.ones(2)
+    made.step()
+    if hook:
+        made.register_step_post_hook(lambda *_: None)
+    return made
+
+
+def unseen(value, use=lambda x: x + builtins.smallops_unseen):
+    """Nothing leads from a function to the attributes of a library's module."""
+
+    def make():
+        builtins.smallops_unseen = value()
+        return use
+
+    return make
+
+
+def hooked_globally():
+    net = nn.Tanh()
+    builtins.smallops_unseen = nn.modules.module.register_module_forward_hook(lambda *_: None)
+    return net
+
+
+@pytest.fixture(autouse=True)
+def _nothing_left_behind():
+    yield
+    with contextlib.suppress(AttributeError):
+        vars(builtins).pop("smallops_unseen", None).remove()
+    torch.set_grad_enabled(True)
+
+
+# By the words of the reason, functions that make the program.
+REFUSED = {
+    "it calls prims": [lambda: lambda x: torch.ops.prims.neg(x)],
+    "steps an optimizer that": [
+        finding(lambda: optimizer(torch.optim.Adagrad), lambda _, each: each.step()),
+        finding(lambda: optimizer(hook=True), lambda _, each: each.step()),
+    ],
+    "`nonzero` gives depends": [lambda: lambda x: x.nonzero()],
+    "legacy constructor": [lambda: lambda x: x + torch.from_numpy(np.ones(2))],
+    "reads the value": [lambda: lambda x: x[0].item(), lambda: lambda x: (flag := (x > 0)._is_all_true()).equal(flag)],
+    "resizes a tensor": [lambda: lambda x: (x + 1).resize_(1)],
+    "uses `.tolist`": [lambda: lambda x: x.tolist()],
+    "uses `.tensor_split`": [lambda: lambda x: x.tensor_split(x[:1].long())],
+    "uses a NumPy array": [
+        lambda: lambda x: torch.tensor(np.ones(2)),
+        lambda: lambda x: rl.normal_entropy(x, np.ones(2)),
+    ],
+    "list of tensors": [lambda: lambda x: x.new_tensor([x[0]])],
+    "enters a torch mode": [
+        lambda: within(Passing),
+        lambda: torch.vmap(torch.neg),
+        lambda: within(lambda: torch.autocast("cpu")),
+    ],
+    "assigns to `.data`": [lambda: lambda x: setattr(x, "data", x + 1)],
+    "settings changed": [lambda: lambda x: torch.set_grad_enabled(False) and None],
+    "returns a tensor that requires grad": [finding(weight)],
+    "returns a new Parameter": [lambda: lambda x: nn.Parameter(x + 1, False)],
+    "gives a value of a tensor": [finding(rl.EpisodeTracker, lambda x, each: each.update(x[0], x[1]))],
+    "generator from a place": [lambda: lambda x: torch.rand(2, generator=torch.Generator())],
+    "optimizer from a place": [
+        unseen(lambda: optimizer(smallops.optim.SGD), lambda _: builtins.smallops_unseen.step())
+    ],
+    "tensor from a place": [unseen(lambda: torch.ones(2))],
+    "has a hook": [hooked_globally],
+    "not on the CPU, or of a type": [
+        finding(lambda: torch.ones(2).as_subclass(Subclass)),
+        finding(lambda: torch._neg_view(torch.ones(2))),
+        finding(lambda: torch.ones(2).half()),
+    ],
+    "makes a tensor that is not": [lambda: lambda x: x.to("meta")],
+    "views a tensor as another dtype": [
+        lambda: lambda x: x.view(torch.int32) + 1,
+        *(
+            finding(
+                lambda: torch.ones(6)[2:4], lambda x, y, at=at: x + torch.ops.aten.as_strided.default(y, [2], [1], at)
+            )
+            for at in (0, 4)
+        ),
+    ],
+    "gradient of an argument or of a view": [lambda: lambda x: x.grad, finding(weight, lambda _, w: w.detach().grad)],
+    "changes the shape, the memory": [lambda: lambda x: x.requires_grad_().detach()],
+    "differentiates twice": [finding(weight, lambda _, w: torch.autograd.grad(w.sum(), w, create_graph=True))],
+    "no op has made": [finding(weight, lambda x, w: w.backward(x))],
+    "Python function Twice": [finding(weight, lambda _, w: Twice.apply(w).sum().backward())],
+    "made before the call": [finding(lambda: weight() * 2, lambda _, y: y.sum().backward())],
+    "gradient hook": [finding(hooked_weight, lambda _, w: w.sum().backward())],
+    "whose result may change shape": [finding(lambda: smallops.kernel(lambda x: x.copy()), lambda x, f: f(x.neg_()))],
+}
+
+
+@pytest.mark.parametrize(("words", "make"), [(words, make) for words, makers in REFUSED.items() for make in makers])
+def test_the_reason_is_its_own(words, make):
+    with pytest.raises(RuntimeError, match="cannot be recorded") as raised:
+        smallops.fuse(make(), strict=True)(torch.ones(2))
+    assert words in str(raised.value)
+
+
+def test_too_many_ops(monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_NODES", 2)
+    with pytest.raises(RuntimeError, match="more than 2 ops"):
+        smallops.fuse(lambda x: x + 1 + 1 + 1, strict=True)(torch.ones(2))
+
+
+def test_explain_stops_at_what_it_could_not_take_back():
+    x = torch.ones(2)
+    assert smallops.explain(smallops.fuse(lambda x: x.numpy().fill(0)), x).route == "torch"
+    assert x.tolist() == [1, 1]
+
+
+def test_a_check_that_fails_while_recording_is_not_relied_on():
+    def program(x):
+        with contextlib.suppress(ValueError):
+            return torch.distributions.Normal(x, x).mean + 1
+        return x * 0
+
+    fused = smallops.fuse(program, strict=True)
+    assert [fused(torch.tensor(value)) for value in (-1.0, 1.0, 2.0)] == [0, 2, 3]
+
+
+def test_a_failed_check_after_a_write_does_not_run_the_function_again():
+    fused = smallops.fuse(lambda x: torch.distributions.Normal(x, x.sub_(1)).mean + 1, strict=True)
+    fused(x := torch.tensor(2.0))
+    with pytest.raises(ValueError, match="line"):
+        fused(x)
+    assert x == 0
+
+
+def test_whether_two_arguments_are_one():
+    fused, x = smallops.fuse(lambda a, b: a + b, strict=True), torch.ones(())
+    assert [fused(x, x), fused(x, x * 2)] == [2, 3]
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.parametrize("had_one", [False, True])
+def test_a_gradient_hook_that_comes_later(register, had_one):
+    leaf = weight()
+    if had_one:
+        getattr(leaf, register)(lambda _: None).remove()
+    fused = smallops.fuse(lambda: (leaf * 2).sum().backward(), strict=True)
+    fused(), fused()
+    getattr(leaf, register)(lambda _: None)
+    with pytest.raises(RuntimeError, match="gradient hook"):
+        fused()
+
+
+def test_a_gradient_that_comes_later():
+    leaf = weight()
+    fused = smallops.fuse(lambda: (leaf * 2).sum().backward(), strict=True)
+    fused(), fused()
+    assert leaf.grad.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_an_optimizers_groups(adds):
+    stepper, other = optimizer(), optimizer()
+    fused = smallops.fuse(lambda: stepper.step(), strict=True)
+    fused()
+    with replayed():
+        fused()
+    stepper.param_groups[adds:] = other.param_groups
+    before = other.param_groups[0]["params"][0].clone()
+    fused()
+    assert not other.param_groups[0]["params"][0].equal(before)
+
+
+def test_a_scheduler_hears_of_the_first_step():
+    stepper = optimizer()
+    torch.optim.lr_scheduler.StepLR(stepper, 1)
+    with recordings() as made:
+        smallops.fuse(lambda: stepper.step(), strict=True)()
+    assert (stepper._opt_called, len(made)) == (True, 1)
+
+
+def test_a_list_that_grows():
+    items = [1]
+    fused = smallops.fuse(lambda x: x * sum(items), strict=True)
+    fused(x := torch.ones(()))
+    items.append(2)
+    assert fused(x) == 3

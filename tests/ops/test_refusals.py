@@ -1,0 +1,203 @@
+"""Each guard of an op or a routine sends a call to torch for its own reason, so that none is hidden behind another."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import ones, tensor, zeros
+
+import smallops
+from smallops.dispatch.op import sample
+from smallops.ops.functions import FUNCTIONS
+from tests.support import check
+
+pytestmark = pytest.mark.native
+
+X, M, CUBE, EMPTY = ones(3), ones(3, 3), ones(3, 3, 3), ones(0)
+INDEX, MASK, ALL = tensor([0, 1]), tensor([True, False, True]), slice(None)
+IMAGE, FILTER, CONVOLUTION = ones(1, 1, 3, 3), ones(1, 1, 2, 2), (None, [1, 1], [0, 0], [1, 1])
+COUNT, F64 = tensor(0), torch.float64
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def adam(*row, lr=0.1, beta=0.9):
+    return sample(
+        [row or (ones(3), X, tensor(1.0), ones(3), ones(3))], lr, beta, 0.9, 1e-8, None, False, False, None, None
+    )
+
+
+def moments(mean, samples=X):
+    return sample(mean, ones(mean.shape, dtype=F64), COUNT, samples, None)
+
+
+def ranking(leaves=4, indices=INDEX, priority=1.0, filled=2, greatest=F64):
+    return sample(ones(2 * leaves, dtype=F64), ones((), dtype=greatest), indices, ones(2) * priority, 0.5, filled)
+
+
+# By the words of the reason. These follow from the signature.
+OF_FORM = {
+    "beyond the range of float32": [("round", sample(X, decimals=39))],
+    "outside the range of the dtype": [("tensor", sample([300], dtype=torch.uint8))],
+    "nested lists of numbers": [("tensor", sample([tensor(1.0)]))],
+    "ragged": [("tensor", sample([[], [1.0]]))],
+    "would be rounded": [("arange", sample(0, 1, 0.1)), ("arange", sample(0, 1, 0))],
+    "bounds are not integers": [("arange", sample(0.5, 3, dtype=torch.int64))],
+    "convolution is transposed": [
+        ("aten.convolution", sample(IMAGE, FILTER, *CONVOLUTION, True, [0, 0], 1)),
+        ("aten.convolution", sample(M, M, *CONVOLUTION, False, [0, 0], 1)),
+        ("aten.convolution", sample(IMAGE, M, *CONVOLUTION, False, [0, 0], 1)),
+        ("aten.convolution", sample(IMAGE.long(), FILTER.long(), *CONVOLUTION, False, [0, 0], 1)),
+    ],
+    "not of floats": [("aten.max_pool2d_with_indices", sample(IMAGE.long(), [2, 2]))],
+    "no elements": [
+        ("neg", sample(EMPTY)),
+        ("zeros", sample(0)),
+        ("cat", sample([X, EMPTY])),
+        ("zero_", sample(EMPTY)),
+        ("setitem", sample(X, INDEX[:0], 1)),
+        ("rl.draw_rows", sample([X], tensor(2), 0, False, None)),
+        ("rl.blend_", sample([X, EMPTY], [X, EMPTY], 0.5)),
+        ("rl.blend_", sample([], [], 0.5)),
+    ],
+    "depends on the values": [("functional.one_hot", sample(INDEX))],
+    "not indexed are not one run": [("index_select", sample(CUBE.transpose(1, 2), 0, INDEX))],
+    "result's shape and dtype": [("sum", sample(M, 0, out=ones(3, dtype=F64)))],
+    "the result requires grad": [("ones", sample(3, out=X, requires_grad=True))],
+    "not floats of one shape": [
+        ("functional.mse_loss", sample(X, X.double())),
+        ("functional.mse_loss", sample(INDEX, INDEX)),
+    ],
+    "a value of another dtype": [("fill_", sample(INDEX, tensor(0.5))), ("masked_fill", sample(X, MASK, tensor(2)))],
+    "not just one element": [("item", sample(X))],
+    "depends on the shift": [("roll", sample(ones(2, 2, 2, 2).contiguous(memory_format=torch.channels_last), 1, 1))],
+    "not vectors or matrices": [
+        ("matmul", sample(X[0], X)),
+        ("matmul", sample(X, X[0])),
+        ("matmul", sample(X, X.double())),
+    ],
+    "weight is not a matrix": [("functional.linear", sample(X, X)), ("functional.linear", sample(X, M, X[:1]))],
+    "no dimension is reduced": [("any", sample(M, ()))],
+    "no degrees of freedom": [("var", sample(X[:1]))],
+    "read-only": [("tensor", sample(read_only(np.ones(2))))],
+    "is of a kind": [("norm", sample(M, (1,)))],
+    "weights are not contiguous": [("multinomial", sample(ones(6)[::2], 1)), ("multinomial", sample(X, 2))],
+    "not of bools": [("where", sample(MASK.byte(), X, X))],
+    "range of bool": [("masked_fill", sample(MASK, MASK, 0.5))],
+    "mask does not cover": [
+        ("getitem", sample(X, MASK[:2])),
+        ("setitem", sample(M.T, M > 0, 1)),
+        ("getitem", sample(ones(3, 0), MASK)),
+    ],
+    "does not broadcast": [("setitem", sample(M, 0, M)), ("setitem", sample(M, 0, X[:2]))],
+    "after the slice": [("setitem", sample(CUBE.transpose(1, 2), slice(1, 2), 0))],
+    "too many indices": [("setitem", sample(X, (0, 0), 1))],
+    "comes with another": [("setitem", sample(M, (slice(1), slice(1)), 0))],
+    "tensor is not contiguous": [("getitem", sample(M.T, MASK))],
+    "is a view": [("getitem", sample(M, 0))],
+    "neither one element": [("setitem", sample(X, MASK, ones(2, dtype=F64))), ("setitem", sample(M, MASK, X))],
+    "not of the tensor's dtype": [("setitem", sample(X, INDEX, ones(2, dtype=F64)))],
+    "which of two repeats": [("setitem", sample(X, INDEX.repeat(2, 1).T, ones(2, 2)))],
+    "outside the range of float32": [("optim.adam_", adam(lr=1e40))],
+    "several elements": [("optim.adam_", adam(lr=X))],
+    "differs from its parameter": [
+        ("optim.sgd_", sample([(INDEX, INDEX)], 1, 0, 0, None, False, False, None, None)),
+        ("optim.adam_", adam(ones(3), X[:1], tensor(1.0), ones(3), ones(3))),
+    ],
+    "not laid out like its parameter": [
+        ("optim.adam_", adam(ones(3, 3), M, tensor(1.0), ones(3, 3).T, ones(3, 3))),
+        ("optim.adam_", adam(ones(3), X, ones(2), ones(3), ones(3))),
+    ],
+    "not floats of one dtype": [
+        ("optim.clip_values_", sample([X, X.double()], 0.5, None)),
+        ("optim.clip_values_", sample([INDEX], 1, None)),
+    ],
+    "order of the norm": [("optim.clip_norm_", sample([X], 1.0, 3.0, False, None))],
+    "has gaps": [("rl.blend_", sample([ones(6)[::2]], [X], 0.5))],
+    "shapes differ": [("rl.blend_", sample([X], [ones(2)], 0.5))],
+    "differ in length": [("rl.blend_", sample([X], [X, X], 0.5))],
+    "values are not floats": [
+        ("rl.normalize_advantages", sample(INDEX)),
+        ("rl.categorical_entropy", sample(INDEX)),
+        ("rl.normal_entropy", sample(INDEX, 1.0)),
+    ],
+    "not in its usual form": [
+        ("rl.update_moments_", moments(zeros(3))),
+        ("rl.update_moments_", sample(zeros(3, dtype=F64), ones(3, dtype=F64), COUNT.int(), X, None)),
+        ("rl.standardize", sample(X, X, X, 1e-8, 1.0)),
+        ("rl.rank_", ranking(greatest=torch.float32)),
+        ("rl.rank_", sample(ones(8), *ranking().args[1:])),
+        ("rl.draw_rows", sample([X], tensor(2).int(), 1, False, None)),
+        ("rl.append_", sample([X], COUNT.int(), [1.0], None, True)),
+        ("rl.append_ranked_", sample([X], COUNT, ones(8, dtype=F64), ones(()), [1.0], None)),
+        *(
+            ("rl.scale_rewards_", sample(*state, COUNT, X, MASK, None, None, 0.9, 1e-8, 1.0))
+            for state in [
+                (X, tensor(0, dtype=F64), tensor(1, dtype=F64)),
+                (X.double(), zeros(1, dtype=F64), ones(1, dtype=F64)),
+            ]
+        ),
+    ],
+    "a leaf for each row": [
+        ("rl.rank_", ranking(leaves=3)),
+        ("rl.draw_ranked", sample([X], ones(4, dtype=F64), 1, 0.5, False, None)),
+    ],
+    "fields are not dense": [("rl.take_rows", sample([], INDEX, False)), ("rl.take_rows", sample([M.T], INDEX, False))],
+}
+
+NAN, LARGE = tensor([math.nan, 1, 1]), tensor([1e30, 0, 0])
+OF_VALUES = [
+    ("floor_divide", sample(INDEX, INDEX)),
+    ("gather", sample(X, 0, INDEX + 2)),
+    ("setitem", sample(X, 3, 0)),
+    ("setitem", sample(X, MASK, ones(3))),
+    ("setitem", sample(X, slice(0, 3), ones(2))),
+    ("functional.one_hot", sample(INDEX, 1)),
+    ("to", sample(LARGE, torch.int32)),
+    ("copy_", sample(X.int(), LARGE)),
+    ("sum", sample(LARGE, dtype=torch.int32)),
+    ("setitem", sample(M.int(), 0, LARGE)),
+    ("setitem", sample(M.int(), slice(0, 1), LARGE)),
+    ("functional.huber_loss", sample(X, X, delta=0.0)),
+    ("multinomial", sample(tensor([2.0, -1]), 1)),
+    ("multinomial", sample(zeros(2), 1)),
+    ("var", sample(NAN)),
+    ("sort", sample(ones(20))),
+    ("topk", sample(ones(20), 2)),
+    ("optim.adam_", adam(beta=1.0)),
+    ("optim.adam_", adam(ones(3), X, tensor(-1.0), ones(3), ones(3))),
+    ("optim.clip_norm_", sample([NAN], 1.0, 2.0, True, None)),
+    ("rl.update_moments_", moments(zeros(3, dtype=F64), NAN)),
+    ("rl.append_", sample([INDEX], COUNT, [0.5], None, True)),
+    ("rl.take_rows", sample([X], INDEX + 2, False)),
+    ("rl.rank_", ranking(priority=-1.0)),
+    ("rl.rank_", ranking(filled=1)),
+    ("rl.td_targets", sample(X, X, MASK, gamma=1.5)),
+    ("rl.normalize_advantages", sample(X, epsilon=0.0)),
+    ("rl.normal_entropy", sample(NAN, X)),
+    ("rl.normal_entropy", sample(X, -X)),
+    ("rl.normal_log_prob", sample(X, X, NAN)),
+    ("rl.tanh_normal_log_prob", sample(X, X, 2 * X)),
+    ("rl.categorical_entropy", sample(NAN)),
+    ("rl.categorical_log_prob", sample(X, tensor(3))),
+    ("rl.categorical_log_prob", sample(X, tensor(0.5))),
+    ("rl.epsilon_greedy", sample(NAN, 0.1)),
+]
+CASES = [(words, *case) for words, cases in OF_FORM.items() for case in cases]
+CASES += [("a value is one that torch must handle", *case) for case in OF_VALUES]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("words", "name", "call"), CASES)
+def test_the_reason_is_its_own_and_the_outcome_is_torchs(words, name, call):
+    assert words in smallops.explain(FUNCTIONS[name], *call.args, **call.kwargs).reason
+    check(FUNCTIONS[name], *call.args, **call.kwargs, route="torch")
+
+
+def test_work_that_would_hold_the_gil_for_long():
+    rewards = ones(10_000)
+    assert "hold the GIL" in smallops.explain(smallops.rl.n_step_returns, *[rewards] * 3, gamma=0.9, n=10_000).reason
