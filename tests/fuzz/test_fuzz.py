@@ -3,7 +3,7 @@ import torch
 
 import smallops
 from smallops.kernels import loops
-from tests.fuzz import fuzzer
+from tests.fuzz import fuzzer, gradients
 
 pytestmark = pytest.mark.native
 
@@ -27,3 +27,8 @@ def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):
         smallops.sum(torch.ones(3, 3), 0)
     with pytest.raises(AssertionError, match="outside its scratch"):
         fuzzer.compare([], [], "sum")
+
+
+def test_random_backward_passes_agree_with_torch():
+    replays = gradients.fuzz(range(80))
+    assert sum(count * programs for count, programs in replays.items()) > 250

@@ -1,0 +1,97 @@
+"""Compares fused backward passes with eager ones, on random formulas whose numbers change from call to call.
+
+    python -m tests.fuzz.gradients FIRST_SEED COUNT
+
+Values come from a few round ones, so that ties, zeros and numbers that equal a constant all occur.
+"""
+
+import collections
+import random
+import sys
+import warnings
+
+import torch
+from torch.nn import functional
+
+import smallops
+
+VALUES = [-1.0, 0.0, 0.25, 0.5, 1.0, 2.0, 3.0]
+NUMBERS = ["c", "c", "d", "n", "(1 - c)", "(c * d)", "max(c, d)", "(n + 1)", "0.5", "2"]
+# {x} and {y} are matrices, and {n} is a number. These are exact, or nearly so, and have kinks.
+KINKED = [
+    *("({x} + {n})", "({n} - {x})", "({x} * {n})", "({n} * {x})", "({x} - {y})", "({x} * {y})", "(-{x})", "{x}.T"),
+    *("{x}.clamp({n}, {n})", "{x}.clamp(min={n})", "{x}.clamp_max({n})", "{x}.abs()", "{x}.relu()"),
+    *("torch.minimum({x}, {y})", "torch.where({x} > {n}, {y}, {n})", "{x}.masked_fill({y} <= {n}, {n})"),
+    *("torch.add({x}, {y}, alpha={n})", "torch.addcmul({x}, {y}, {y}, value={n})", "torch.lerp({x}, {y}, {n})"),
+    *("({x} + 0).mul_({n})", "({x} + 0).sub_({n})", "({x} + 0).clamp_(max={n})", "({x} * torch.tensor({n}))"),
+    *("F.leaky_relu({x}, {n})", "F.hardtanh({x})", "({x} + {y}.amax(0))", "({x} @ {y})", "({x} + {y}[1])"),
+    *("{x}.gather(1, index)", "torch.cat([{x}[1:], {y}[:1]])", "({x} * {y}.detach())", "smallops.mul({x}, {n})"),
+    "({x} + torch.full_like({y}, {n}))",
+]
+# Only smooth ones come after these, since a last bit could otherwise decide the side of a kink.
+SMOOTH = [
+    *("{x}.tanh()", "{x}.sigmoid()", "{x}.softmax(1)", "{x}.log_softmax(0)", "({x} / (abs({n}) + 1))", "({x} * {n})"),
+    *("({n} / ({x}.square() + 1))", "({x}.square() + 1).pow({n} / 4)", "F.silu({x})", "F.softplus({x})", "F.gelu({x})"),
+    *("F.layer_norm({x}, (3,), eps=0.5)", "({x} + F.mse_loss({x}, {y}))", "({x} * {y}.mean())", "F.linear({x}, {y})"),
+    *("({x} + F.smooth_l1_loss({x}, {y}))", "({x} + {y}.logsumexp(1))", "F.dropout({x}, 0.5)", "F.elu({x})"),
+]
+
+
+class _Formula:
+    def __init__(self, choose, depth):
+        self._choose, self._depth = choose, depth
+
+    def __getitem__(self, placeholder):
+        if placeholder == "n":
+            return self._choose(NUMBERS)
+        depth = self._depth if placeholder == "x" else self._choose(range(self._depth + 1))
+        if not depth:
+            return self._choose(["u", "w", "w", "x"])
+        return self._choose(SMOOTH if depth > 2 else KINKED).format_map(_Formula(self._choose, depth - 1))
+
+
+def check(seed):
+    """Return how many of a program's calls were replays."""
+    choose = random.Random(seed).choice
+    formula = _Formula(choose, choose([1, 2, 3, 4]))["x"]
+    text = (
+        "def step(x, c, d, n):\n"
+        "    u.grad = None\n"
+        f"    loss = ({formula} * x).sum() + (u * w).sum()\n"
+        "    loss.backward()\n"
+        "    return loss.detach()"
+    )
+
+    def matrix():
+        return torch.tensor([[choose(VALUES) for _ in range(3)] for _ in range(3)], dtype=torch.float64)
+
+    weights, scopes = (matrix(), matrix()), []
+    for _ in range(2):
+        u, w = (each.clone().requires_grad_() for each in weights)
+        scopes.append({"torch": torch, "F": functional, "smallops": smallops, "u": u, "w": w})
+        scopes[-1]["index"] = torch.tensor([[0, 0, 2]] * 3)
+        exec(text, scopes[-1])
+    steps = smallops.fuse(scopes[0]["step"], strict=True), scopes[1]["step"]
+    for call in range(7):
+        args, outcomes = (matrix(), choose(VALUES), choose(VALUES), choose([0, 1, 2, 3])), []
+        for step, scope in zip(steps, scopes, strict=True):
+            torch.default_generator.manual_seed(call)
+            outcomes.append((step(*args), scope["u"].grad, scope["w"].grad, torch.rand(())))
+        try:
+            torch.testing.assert_close(*outcomes, rtol=1e-7, atol=1e-9)
+        except AssertionError as error:
+            error.add_note(f"# seed {seed}, call {call} with {args[1:]}\n{text}")
+            raise
+    return 7 - steps[0]._payments
+
+
+def fuzz(seeds):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return collections.Counter(map(check, seeds))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    first, count = map(int, sys.argv[1:])
+    print("Programs by their number of replays:", dict(sorted(fuzz(range(first, first + count)).items())))
