@@ -36,7 +36,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "optim/plans.py": ["ops/test_refusals.py"],
 }
 _REFUSAL = re.compile(
-    r"return (tags\.[A-Z_]+|OVERLAP|STALE|DECLINED|False|NotImplemented|(original|super)\(.*)$"
+    r"return (tags\.[A-Z_]+|OVERLAP|STALE|DECLINED|False|NotImplemented|(original|super\(kind, self\).__call__)\(.*)$"
     r"|raise Un(recordable|supported)Error|[\w.]+\.(give_up|_obstruct)\("
 )
 _CHECK = re.compile(

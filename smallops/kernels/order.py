@@ -91,6 +91,14 @@ def _count_below(keys: Row, count: int, bound: int) -> int:
     return int(below)
 
 
+def _least_from(keys: Row, count: int, bound: Any, ceiling: Any) -> Any:
+    least = ceiling
+    for index in range(count):
+        key = like(bound, keys[index])
+        least = min(least, key if key >= bound else ceiling)
+    return least
+
+
 def sort_indices(
     indices: Pointer[int], keys: Row, ranks: Row, ties: Pointer[int], sizes: tuple[int, int], stable: int
 ) -> int:
@@ -161,7 +169,10 @@ def median_kernel(narrow: Any) -> Callable[..., None]:
             else:
                 while low < high:
                     middle = like(narrow, (low | high) - ((low ^ high) >> 1))  # their mean, rounded up
-                    if _count_below(keys, count, middle) <= skipped:
+                    below = _count_below(keys, count, middle)
+                    if below == skipped:
+                        low = high = _least_from(keys, count, middle, high)
+                    elif below < skipped:
                         low = middle
                     else:
                         high = like(narrow, middle - 1)

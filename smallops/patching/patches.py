@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 
 _ABSENT = object()
 _frames: Any = eval_frame
-_dynamo_is_on = getattr(_frames, "get_eval_frame_callback", bool)
 
 
 class Patches:
@@ -50,10 +49,9 @@ class Patches:
         return patched
 
     def method(self, kind: type, name: str, quick: Callable[..., Any]) -> None:
+        """Give a method a shortcut, unless the program has patched it."""
         original = getattr(kind, name)
-        if (
-            getattr(original, "__globals__", {}).get("__name__", "").startswith("torch.")
-        ):  # or the program has patched it
+        if getattr(original, "__globals__", {}).get("__name__", "").startswith("torch."):
             self.set(kind, name, self.shortcut(quick, original, kind))
 
 
@@ -65,6 +63,14 @@ def unseen_by_dynamo(function: Any) -> Any:
         actions = _frames._FrameAction
         _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
     return function
+
+
+@unseen_by_dynamo
+def _dynamo_is_on() -> bool:
+    """Ask by setting its callback: in some releases, the getter gives away a reference that it does not have."""
+    if (callback := _frames.set_eval_frame(None)) is not None:
+        _frames.set_eval_frame(callback)
+    return bool(callback)
 
 
 def is_traced() -> bool:

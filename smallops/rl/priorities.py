@@ -13,7 +13,7 @@ from smallops.rl import checks, rings
 from smallops.rl.buffers import Ring
 from smallops.rl.plans import priorities as plans
 from smallops.rl.plans.priorities import MAX_PRIORITY
-from smallops.rl.state import zeros
+from smallops.rl.state import lazy_zeros, zeros
 
 
 class PrioritizedReplayBuffer(Ring):
@@ -35,7 +35,7 @@ class PrioritizedReplayBuffer(Ring):
     ) -> None:
         self._alpha = checks.fraction(alpha=alpha)
         super().__init__((checks.count(capacity=capacity),), fields, numpy, device)
-        self._tree = zeros((2 << (self.capacity - 1).bit_length(),), torch.float64, device)
+        self._tree = lazy_zeros((2 << (self.capacity - 1).bit_length(),), torch.float64, self._added.device)
         self._greatest = zeros((), torch.float64, device).fill_(1)
 
     def add(self, /, *values: Array, mask: Array | None = None, **named: Array) -> None:

@@ -26,7 +26,7 @@ STEPS = {
     "six new dimensions": lambda plan: plan.new(torch.float32, (1,) * 6),
     "a result of halves": lambda plan: plan.result(torch.ones(1).half()),
     "a result of six dimensions": lambda plan: plan.result(torch.ones([1] * 6)),
-    "a result with gaps": lambda plan: plan.result(torch.ones(4)[::2]),
+    "a result further into its storage": lambda plan: plan.result(torch.ones(4)[1:]),
     "a result with grad": lambda plan: plan.result(torch.ones(1, requires_grad=True)),
     "a result elsewhere": lambda plan: plan.result(torch.ones(1, device="meta")),
     "a result that borrows memory": lambda plan: plan.result(torch.from_numpy(np.ones(1))),

@@ -35,6 +35,12 @@ def moments(mean, samples=X):
     return sample(mean, ones(mean.shape, dtype=F64), COUNT, samples, None)
 
 
+def episodes(narrow):
+    state = [X.double(), X.long(), X.double(), X.long(), COUNT]
+    state[narrow] = torch.cat([state[narrow]] * 2)[::2] if narrow < 4 else COUNT.int()
+    return sample(*state, X, MASK, None, None)
+
+
 def ranking(leaves=4, indices=INDEX, priority=1.0, filled=2, greatest=F64):
     return sample(ones(2 * leaves, dtype=F64), ones((), dtype=greatest), indices, ones(2) * priority, 0.5, filled)
 
@@ -131,6 +137,7 @@ OF_FORM = {
         ("rl.standardize", sample(X, X, X, 1e-8, 1.0)),
         ("rl.rank_", ranking(greatest=torch.float32)),
         ("rl.rank_", sample(ones(8), *ranking().args[1:])),
+        *(("rl.track_episodes_", episodes(place)) for place in (2, 3, 4)),
         ("rl.draw_rows", sample([X], tensor(2).int(), 1, False, None)),
         ("rl.append_", sample([X], COUNT.int(), [1.0], None, True)),
         ("rl.append_ranked_", sample([X], COUNT, ones(8, dtype=F64), ones(()), [1.0], None)),
@@ -165,7 +172,9 @@ OF_VALUES = [
     ("functional.huber_loss", sample(X, X, delta=0.0)),
     ("multinomial", sample(tensor([2.0, -1]), 1)),
     ("multinomial", sample(zeros(2), 1)),
+    ("addmm", sample(M, M, M, alpha=0)),
     ("var", sample(NAN)),
+    ("sort", sample(ones(600))),
     ("sort", sample(ones(20))),
     ("topk", sample(ones(20), 2)),
     ("optim.adam_", adam(beta=1.0)),

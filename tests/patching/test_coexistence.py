@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
+from smallops.patching import patches
 from tests.fusion.support import check as check_fused
 from tests.support import jit, run_python
 
@@ -172,3 +174,13 @@ def test_a_fused_training_step():
     with smallops.accelerate():
         fused = losses(fuses=True)
     assert_close(fused, losses(fuses=False))
+
+
+def test_asking_whether_dynamo_is_on_loses_no_reference():
+    kept, frames = [lambda *_: None] * 10, torch._C._dynamo.eval_frame
+    counts = [sys.getrefcount(kept[0])]
+    frames.set_eval_frame(kept[0])
+    answers = patches._dynamo_is_on(), patches._dynamo_is_on()
+    frames.set_eval_frame(None)
+    counts.append(sys.getrefcount(kept[0]))
+    assert (answers, patches._dynamo_is_on(), counts[0]) == ((True, True), False, counts[1])
