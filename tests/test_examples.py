@@ -4,7 +4,7 @@ import runpy
 import pytest
 
 import smallops
-from tests.support import NATIVE
+from tests.support import FAST, NATIVE
 from tools.generate import ROOT
 
 pytest.importorskip("gymnasium")
@@ -12,8 +12,10 @@ pytest.importorskip("gymnasium")
 
 @pytest.mark.parametrize("name", ["arithmetic", "conv_net", "mlp", "recurrent_cell", "seq2seq", "spans"])
 def test_the_short_examples_run_and_check_themselves(name, capsys):
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    with smallops.profile() as profile:
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert capsys.readouterr().out
+    assert set(profile.routes) == (set() if name == "spans" else {FAST})  # a profile does not count kernels
 
 
 def replays(profile):

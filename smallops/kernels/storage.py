@@ -10,9 +10,11 @@ from typing import Any
 
 from smallops.kernels.floats import libm_pow
 from smallops.native.plan import DECLINED, DONE
+from smallops.native.primitives import prefetch
 from smallops.native.structs import Pointer
 
 SKIPPED = -1  # in place of a row
+_SHORT_ROW = 8
 
 
 def assign_rows(rows: Pointer[int], added: Pointer[int], kept: Pointer[bool], count: int, capacity: int) -> None:
@@ -26,17 +28,27 @@ def assign_rows(rows: Pointer[int], added: Pointer[int], kept: Pointer[bool], co
     added[0] = total
 
 
-def put_rows(storage: Pointer[Any], values: Pointer[Any], rows: Pointer[int], count: int, width: int) -> None:
-    for at in range(count):
-        if rows[at] != SKIPPED:
-            target, source = storage + rows[at] * width, values + at * width
-            for column in range(width):
-                target[column] = source[column]
+def put_kernel(width: int) -> Callable[..., None]:
+    """Return a loop that copies values into rows. Short rows get one of their own, with no set-up for vectors."""
+    return _put_kernel(width if width <= _SHORT_ROW else 0)
+
+
+@functools.cache
+def _put_kernel(known_width: int) -> Callable[..., None]:
+    def put_rows(storage: Pointer[Any], values: Pointer[Any], rows: Pointer[int], count: int, width: int) -> None:
+        width = known_width if known_width else width
+        for at in range(count):
+            if rows[at] != SKIPPED:
+                target, source = storage + rows[at] * width, values + at * width
+                for column in range(width):
+                    target[column] = source[column]
+
+    return put_rows
 
 
 def take_kernel(width: int) -> Callable[..., None]:
     """Return a loop that copies chosen rows. Short rows get one of their own, whose cache misses overlap."""
-    return _take_kernel(width if width <= 8 else 0)
+    return _take_kernel(width if width <= _SHORT_ROW else 0)
 
 
 @functools.cache
@@ -95,6 +107,7 @@ def find_rows(
             left, right = tree[2 * rows[at]], tree[2 * rows[at] + 1]
             turn = (shares[at] >= left) & (right > 0)
             rows[at], shares[at] = 2 * rows[at] + turn, shares[at] - left * turn
+            prefetch(tree + 2 * rows[at])
         level += 1
     for at in range(count):
         rows[at] = min(rows[at] - leaves, capacity - 1)

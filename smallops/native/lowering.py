@@ -232,6 +232,17 @@ def _copy_bytes(emit: Emitter, struct: Any, copy: Any) -> None:
 # Pointers
 
 
+@lowers(primitives.prefetch, lambda _: types.none)
+def _prefetch(emit: Emitter, pointer: Any) -> None:
+    address, int32 = (
+        emit.builder.inttoptr(emit.word(pointer, emit.types[0]), ir.IntType(8).as_pointer()),
+        ir.IntType(32),
+    )
+    prototype = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
+    function = cgutils.get_or_insert_function(emit.builder.module, prototype, "llvm.prefetch.p0")
+    emit.builder.call(function, [address, int32(0), int32(3), int32(1)])  # to read, to keep close, as data
+
+
 @lowers(operator.add, lambda pointer, _: pointer, PointerType, types.Integer)
 @lowers(operator.iadd, lambda pointer, _: pointer, PointerType, types.Integer)
 def _advance(emit: Emitter, pointer: Any, count: Any) -> Any:

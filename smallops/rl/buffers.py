@@ -14,6 +14,7 @@ from torch import Generator, Tensor
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.routine import Array, as_tensor
 from smallops.rl import checks, rings
+from smallops.rl.rings import append_
 from smallops.rl.state import Stateful, environments, lazy_zeros, zeros
 
 _item = FUNCTIONS["item"]
@@ -110,7 +111,7 @@ class ReplayBuffer(Ring):
         out. A value that an integer or boolean field could not hold exactly is an error.
         """
         try:
-            rings.append_(self._fields, self._added, self._ordered(values, named) if named else values, mask, True)
+            append_(self._fields, self._added, self._ordered(values, named) if named else values, mask, True)
         except (TypeError, ValueError) as error:
             self._name_field(error)
             raise
@@ -147,7 +148,7 @@ class RolloutBuffer(Ring):
         if len(self) == self._capacity:
             raise ValueError(f"the buffer is full with {self.capacity} steps: clear() it first")
         try:
-            rings.append_(self._fields, self._added, self._ordered(values, named) if named else values, None, False)
+            append_(self._fields, self._added, self._ordered(values, named) if named else values, None, False)
         except (TypeError, ValueError) as error:
             self._name_field(error)
             raise

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import smallops
 from smallops import rl
 from smallops.fusion import recorder
+from smallops.fusion.dispatch_mode import _interleave
 from tests.fusion.support import recordings, replayed
 
 pytestmark = pytest.mark.native
@@ -235,3 +236,15 @@ def test_a_list_that_grows():
     fused(x := torch.ones(()))
     items.append(2)
     assert fused(x) == 3
+
+
+def test_only_separate_columns_of_one_matrix_interleave():
+    matrix = torch.ones(3, 6)
+    left, right = matrix.chunk(2, 1)
+    assert _interleave(left, right)
+    assert not _interleave(left, matrix[:, 1:4])
+    assert not _interleave(left, matrix[:, 3:5])
+    assert not _interleave(left[0], right[0])
+    assert not _interleave(matrix[:, 0:3:2], matrix[:, 2:5:2])
+    assert not _interleave(torch._neg_view(left), right)
+    assert not _interleave(left, torch._neg_view(right))

@@ -124,7 +124,7 @@ OF_FORM = {
     ],
     "order of the norm": [("optim.clip_norm_", sample([X], 1.0, 3.0, False, None))],
     "has gaps": [("rl.blend_", sample([ones(6)[::2]], [X], 0.5))],
-    "shapes differ": [("rl.blend_", sample([X], [ones(2)], 0.5))],
+    "shapes differ": [("rl.blend_", sample([X], [ones(2)], 0.5)), ("rl.td_targets", sample(X, M, X, gamma=0.5))],
     "differ in length": [("rl.blend_", sample([X], [X, X], 0.5))],
     "values are not floats": [
         ("rl.normalize_advantages", sample(INDEX)),
@@ -185,6 +185,7 @@ OF_VALUES = [
     ("rl.take_rows", sample([X], INDEX + 2, False)),
     ("rl.rank_", ranking(priority=-1.0)),
     ("rl.rank_", ranking(filled=1)),
+    ("rl.draw_ranked", sample([X], zeros(8, dtype=F64), 1, 0.5, False, None)),
     ("rl.td_targets", sample(X, X, MASK, gamma=1.5)),
     ("rl.normalize_advantages", sample(X, epsilon=0.0)),
     ("rl.normal_entropy", sample(NAN, X)),
@@ -210,3 +211,8 @@ def test_the_reason_is_its_own_and_the_outcome_is_torchs(words, name, call):
 def test_work_that_would_hold_the_gil_for_long():
     rewards = ones(10_000)
     assert "hold the GIL" in smallops.explain(smallops.rl.n_step_returns, *[rewards] * 3, gamma=0.9, n=10_000).reason
+
+
+@pytest.mark.parametrize("bounds", [[3.0, 1, 2], [1, math.nan, 2]])
+def test_bounds_that_are_out_of_order_are_bisected(bounds):
+    check(smallops.searchsorted, tensor(bounds), torch.arange(5.0) + 0.5)

@@ -22,9 +22,7 @@ Smaller = dict[Buffer, Buffer]
 
 class Fields:
     def __init__(self, plan: PlanBuilder, fields: Sequence[Buffer]) -> None:
-        if not fields or any(
-            not each.is_dense or each.shape[:1] != fields[0].shape[:1] or not each.rank for each in fields
-        ):
+        if len({each.shape[:1] for each in fields}) != 1 or not all(each.is_dense and each.rank for each in fields):
             raise UnsupportedError("the fields are not dense, with one number of rows")
         self._plan, self._fields, self.capacity = plan, fields, fields[0].shape[0]
         self.width = sum(each.numel for each in fields) // max(self.capacity, 1)
@@ -52,15 +50,15 @@ class Fields:
         plan.run(storage.assign_rows, rows, added, kept, count, self.capacity)
         for field, value in zip(self._fields, staged, strict=True):
             write(plan, field, beside=values)
-            plan.run(storage.put_rows, field, value, rows, count, value.numel // count)
+            width = value.numel // count
+            plan.run(storage.put_kernel(width), field, value, rows, count, width)
         return rows
 
     def take(self, expected: Sequence[Any], rows: Buffer) -> list[Buffer]:
         outs = [new_like(self._plan, each) for each in expected]
         for out, field in zip(outs, self._fields, strict=True):
-            self._plan.run(
-                storage.take_kernel(out.numel // rows.numel), out, field, rows, rows.numel, out.numel // rows.numel
-            )
+            width = out.numel // rows.numel
+            self._plan.run(storage.take_kernel(width), out, field, rows, rows.numel, width)
         return outs
 
     def _exactly(self, value: Buffer, dtype: torch.dtype) -> Buffer:
