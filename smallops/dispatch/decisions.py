@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from smallops.dispatch import recording
 from smallops.dispatch.assembler import Plan
 from smallops.native import tags as verdicts
 from smallops.native.libtorch import MAX_RANK
@@ -71,5 +72,6 @@ def decide(plan: Plan | None, verdict: int) -> Decision:
 
 
 def record(name: str, decision: Decision) -> None:
-    for tally in tuple(tallies):
+    """Count a call, unless it is part of a fused call that is being recorded."""
+    for tally in () if recording.THREAD.recorder else tuple(tallies):
         tally.calls[name, decision.route, decision.reason] += 1

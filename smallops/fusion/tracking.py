@@ -50,7 +50,7 @@ class Tracker:
 
     def add_result(self, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> Root | None:
         """Take note of what a call returned. Return a new root, unless it is a view of an input."""
-        if type(tensor) not in TENSOR_TYPES or not is_plain(tensor):
+        if not is_plain(tensor):
             raise UnrecordableError("it makes a tensor that is not a plain, dense one on the CPU")
         storage = StorageWeakRef(tensor.untyped_storage())
         for source in inputs:

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -12,8 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
 from smallops import rl
+from smallops.dispatch.values import UnsupportedError
 from smallops.fusion import recorder
 from smallops.fusion.dispatch_mode import _interleave
+from smallops.fusion.fragment import Fragment
+from smallops.fusion.graph import Layout, UnrecordableError
+from smallops.fusion.tracking import Tracker
+from smallops.native.plan import FIRST_ARGUMENT
+from smallops.optim.optimizers import STEPS
 from tests.fusion.support import recordings, replayed
 
 pytestmark = pytest.mark.native
@@ -248,3 +255,57 @@ def test_only_separate_columns_of_one_matrix_interleave():
     assert not _interleave(matrix[:, 0:3:2], matrix[:, 2:5:2])
     assert not _interleave(torch._neg_view(left), right)
     assert not _interleave(left, torch._neg_view(right))
+
+
+@pytest.mark.parametrize(
+    ("words", "function", "args"),
+    [
+        ("other than tensors", smallops.item, [torch.ones(1)]),
+        ("reads Python objects", smallops.tensor, [[1.0, 2.0]]),
+        ("depends on values", smallops.getitem, [torch.ones(2), torch.ones(2).bool()]),
+        ("hands an argument", smallops.as_tensor, [np.ones(2)]),
+    ],
+)
+def test_steps_that_cannot_move_into_a_longer_plan(words, function, args):
+    with pytest.raises(UnsupportedError, match=words):
+        Fragment(function._op, smallops.explain(function, *args)._plan, 0)
+
+
+def test_a_result_with_gaps_keeps_the_memory_between_them():
+    fused = smallops.fuse(lambda x: (x + 1)[::2], strict=True)
+    assert [fused(torch.ones(4)).as_strided((3,), (1,)).tolist() for _ in range(2)] == [[2, 2, 2]] * 2
+    assert not Layout.of(torch.ones(4)[::2]).is_compact
+
+
+def test_strict_stops_where_it_finds_the_obstacle():
+    with pytest.raises(RuntimeError, match="cannot be recorded"):
+        smallops.fuse(lambda x: x.fill_(x[0].item() + 1), strict=True)(x := torch.ones(2))
+    assert x.tolist() == [1, 1]
+
+
+def test_validation_that_is_turned_on_later():
+    torch.distributions.Distribution.set_default_validate_args(False)
+    fused = smallops.fuse(lambda x: torch.distributions.Normal(x, x).mean + 1, strict=True)
+    assert fused(-torch.ones(())) == 0
+    torch.distributions.Distribution.set_default_validate_args(True)
+    fused(torch.ones(()))
+    with pytest.raises(ValueError, match="Expected parameter scale"):  # torch's own, since nothing was written
+        fused(-torch.ones(()))
+
+
+def test_memory_that_changes_hands_unseen():
+    tracker = Tracker({FIRST_ARGUMENT: (x := torch.ones(2))}, {}, None)
+    with pytest.raises(UnrecordableError, match="already in use"):
+        tracker.add_result(x.detach(), [])
+    x.data = torch.ones(2)
+    with pytest.raises(UnrecordableError, match="the memory"):
+        tracker.check_externals()
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_a_step_that_is_no_part_of_the_recording_is_torchs(monkeypatch):
+    stepper, taken = optimizer(), []
+    monkeypatch.setitem(STEPS, torch.optim.SGD, lambda _: taken.append(1))
+    smallops.fuse(lambda x: (x[0].item(), stepper.step()))(torch.ones(1))
+    smallops.fuse(lambda: ((thread := threading.Thread(target=stepper.step)).start(), thread.join()))()
+    assert not taken
