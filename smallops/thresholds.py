@@ -13,7 +13,6 @@ import dataclasses
 import functools
 import numbers
 import os
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -23,15 +22,17 @@ from smallops.dispatch import machine as _machine
 from smallops.dispatch import threshold_file as _file
 from smallops.dispatch import thresholds as _store
 from smallops.dispatch.op import Crossovers, Op
+from smallops.native import interruptions as _interruptions
 from smallops.ops import OPS as _OPS
 
 __all__ = ["Crossovers", "get", "load", "override", "reset", "save", "set"]
 
 _OpName = str | Callable[..., object]
 _Entries = dict[_file.Key, int]
+_Edit = Callable[[_Entries], _Entries]
 
-_lock = threading.RLock()
-_overrides: dict[object, _Entries] = {}  # the changes of each open block, oldest first
+_lock = _interruptions.fork_safe_lock()
+_overrides: dict[object, list[_Edit]] = {}  # the changes made in each open block, oldest first
 _before_overrides: _Entries = {}
 
 
@@ -52,7 +53,7 @@ def set(
     threads: int | None = None,
 ) -> None:
     """Change the crossovers that are given. Leaving out `op`, `dtype` or `threads` means all of them."""
-    _store.choose(_changed(_store.chosen(), _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda)))
+    _edit(functools.partial(_changed, _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda)))
 
 
 @contextlib.contextmanager
@@ -65,24 +66,25 @@ def override(
     dtype: torch.dtype | None = None,
     threads: int | None = None,
 ) -> Iterator[None]:
-    """Like `set`, until the end of the block. Only those of other open blocks then stay changed."""
+    """Like `set`, until the end of the block. Any other change that is made within it ends there too."""
     global _before_overrides
     changes = _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda)
     with _lock:
         _before_overrides = _before_overrides if _overrides else _store.chosen()
-        _overrides[block := object()] = changes
-        _store.choose(_changed(_store.chosen(), changes))
+        _overrides[block := object()] = []
+        _edit(functools.partial(_changed, changes))
     try:
         yield
     finally:
         with _lock:  # the blocks of several threads can end in any order
             del _overrides[block]
-            _store.choose(functools.reduce(_changed, _overrides.values(), _before_overrides))
+            edits = (edit for made in _overrides.values() for edit in made)
+            _store.choose(functools.reduce(lambda entries, edit: edit(entries), edits, _before_overrides))
 
 
 def reset() -> None:
     """Go back to the shipped defaults. No file is changed."""
-    _store.choose({})
+    _edit(lambda _: {})
 
 
 def save(path: str | os.PathLike[str] | None = None) -> Path:
@@ -103,7 +105,15 @@ def load(path: str | os.PathLike[str]) -> None:
         contents = _file.read(Path(path), _OPS)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
-    _store.choose(contents.entries)
+    _edit(lambda _: contents.entries)
+
+
+def _edit(edit: _Edit) -> None:
+    """Change the entries, until the end of the latest block if one is open."""
+    with _lock:
+        if _overrides:
+            _overrides[next(reversed(_overrides))].append(edit)
+        _store.choose(edit(_store.chosen()))
 
 
 def _changes(op: _OpName | None, dtype: torch.dtype | None, threads: int | None, **given: int | None) -> _Entries:
@@ -124,7 +134,7 @@ def _changes(op: _OpName | None, dtype: torch.dtype | None, threads: int | None,
     }
 
 
-def _changed(entries: _Entries, changes: _Entries) -> _Entries:
+def _changed(changes: _Entries, entries: _Entries) -> _Entries:
     """An entry for any thread count also replaces those for particular counts."""
     return {key: work for key, work in entries.items() if key._replace(threads=None) not in changes} | changes
 

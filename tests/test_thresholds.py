@@ -247,3 +247,13 @@ def test_saving_keeps_a_file_that_was_not_in_use(old, tmp_path):
 def test_a_name_without_its_module_is_pointed_to_it():
     with pytest.raises(ValueError, match=r"did you mean 'functional\.linear'"):
         thresholds.get("linear")
+
+
+def test_a_change_within_a_block_lasts_as_long_as_it():
+    before = thresholds.get("mul")
+    with thresholds.override("add", numba=0):
+        thresholds.set("mul", numba=7)
+        with thresholds.override("sub", numba=0):
+            thresholds.reset()
+        assert thresholds.get("mul").numba == 7
+    assert thresholds.get("mul") == before

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch._C._dynamo import eval_frame
 
-from smallops.dispatch import cache, checking, decisions, portable, thresholds
+from smallops.dispatch import cache, checking, decisions, portable, recording, thresholds
 from smallops.dispatch.assembler import Plan
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.op import Accuracy, Op
@@ -25,6 +25,7 @@ from smallops.native.tags import WATCHED
 
 # Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
 _PLANS_ON_CREDIT = 4096
+_MAX_DEPTH = 4  # of calls being planned or recorded within each other: each takes 100 KB of the stack
 UNLIMITED = 1 << 62
 
 _identities = itertools.count(1)
@@ -184,7 +185,14 @@ def untraced(function: Any, *args: Any) -> Any:
 
 
 def _on_miss(caller: Handle, _: None, frame: int) -> Any:
-    return untraced(caller._function._on_miss, Frame(frame), caller)
+    thread, depth = recording.THREAD, recording.THREAD.depth
+    if depth >= _MAX_DEPTH and Function(id(caller)).recordings:
+        return _on_miss  # which has the function run as written, once its frame is off the stack
+    try:
+        thread.depth = depth + 1
+        return untraced(caller._function._on_miss, Frame(frame), caller)
+    finally:
+        thread.depth = depth
 
 
 def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:

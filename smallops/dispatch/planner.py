@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from smallops.dispatch import cache
+from smallops.dispatch import cache, rehearsal
 from smallops.dispatch.assembler import Plan
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
@@ -11,12 +11,19 @@ from smallops.dispatch.signature import decode
 from smallops.dispatch.values import OffloadedError, UnsupportedError
 from smallops.native.code_cache import CompilerUnavailableError
 from smallops.native.plan import Frame
+from smallops.native.probe import DTYPE_CODES
+from smallops.native.tags import HEADER_LENGTH, Tag
 
 
 def plan_call(op: Op, frame: Frame) -> None:
     """Plan the call that the entry has read into `frame`, and add the plan to the cache."""
     signature = frame.signature.read(frame.signature_length)
-    cache.add(frame.bucket, make_plan(PlanBuilder(decode(op, signature, frame.length)), signature))
+    met = rehearsal.THREAD.default_dtypes
+    met.clear()
+    plan = make_plan(PlanBuilder(decode(op, signature, frame.length)), signature)
+    code = Tag.unpack(signature[HEADER_LENGTH - 1]).detail
+    if all(DTYPE_CODES.get(dtype) == (code if code in DTYPE_CODES.values() else None) for dtype in met):
+        cache.add(frame.bucket, plan)  # or the default dtype changed meanwhile, and the entry reads the call again
 
 
 def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:

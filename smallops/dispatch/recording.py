@@ -27,6 +27,7 @@ class Recorder(Protocol):
 
 class _Thread(threading.local):
     recorder: Recorder | None = None
+    depth = 0  # how many calls that the entry found no plan for are under way
 
 
 THREAD = _Thread()

@@ -5,12 +5,22 @@ The stand-ins hold one harmless value, so errors that depend on values are left 
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from smallops.dispatch.values import Buffer, Generator, NumberArgument, UnsupportedError, ndarray
+from smallops.native.interruptions import raise_if_from_a_signal
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.default_dtypes: set[torch.dtype] = set()  # those that its rehearsals met: any thread can change it
+
+
+THREAD = _Thread()
 
 
 class Rehearsal:
@@ -32,12 +42,16 @@ class Rehearsal:
     ) -> None:
         self._fill, self._smaller, self._zeros = fill, smaller or {}, zeros
         self._tensors: dict[Buffer, tuple[torch.Tensor, int]] = {}  # with their versions before the call
+        THREAD.default_dtypes.add(torch.get_default_dtype())
         try:
             self.result = function(
                 *map(self._stand_in, args), **{name: self._stand_in(value) for name, value in kwargs.items()}
             )
         except Exception as error:
+            raise_if_from_a_signal(error)
             raise UnsupportedError(f"torch raises {type(error).__name__} for such arguments") from error
+        finally:
+            THREAD.default_dtypes.add(torch.get_default_dtype())
         if self.result is NotImplemented:
             raise UnsupportedError("torch has no such operator for such arguments")
 

@@ -24,7 +24,7 @@ _ESCAPES = {
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
     *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
 }
-_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 # The functions that pass a number on unchanged, whatever its value is.
 _TAKE_NUMBERS = {
     *(name.rpartition(".")[2].strip("_") for name, function in FUNCTIONS.items() if function._op.sizeless),
@@ -69,6 +69,13 @@ class FunctionMode(TorchFunctionMode):
         given = list(leaves((args, kwargs)))
         if operation not in _TAKE_NUMBERS or not any(map(is_stand_in, given)):
             return pinned(args), pinned(kwargs)
+        # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
+        constants = [each for each in given if type(each) in KINDS]
+
+        def if_plain_to_see(value: Any) -> Any:
+            return value if is_stand_in(value) and value.value not in constants else pinned(value)
+
+        args, kwargs = tuple(map(if_plain_to_see, args)), {key: if_plain_to_see(kwargs[key]) for key in kwargs}
         tensors = [each for each in given if isinstance(each, Tensor)]
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
             return args, kwargs
@@ -95,7 +102,7 @@ class FunctionMode(TorchFunctionMode):
             raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
         if any(isinstance(each, np.ndarray) for each in given):
             raise UnrecordableError("it uses a NumPy array")
-        if name in _FROM_DATA and any(map(_is_list_of_tensors, (*args, *kwargs.values()))):
+        if any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
             raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
         if (
             torch._C._len_torch_dispatch_stack() != 1
@@ -121,6 +128,13 @@ def _operation(name: str) -> str:
 
 def _stands_for_a_python_number(value: Any) -> bool:
     return is_stand_in(value) and type(value.value) in (int, float)
+
+
+def _taken_as_data(name: str, args: Any, kwargs: Any) -> Any:
+    """Return the arguments of which torch makes a tensor if they are lists."""
+    if name in ("__getitem__", "__setitem__"):
+        return args[1] if type(args[1]) is tuple else [args[1]]
+    return (*args, *kwargs.values()) if name in _FROM_DATA else ()
 
 
 def _is_list_of_tensors(value: Any) -> bool:

@@ -148,7 +148,7 @@ class Fused(NativeFunction):
             changing, recorder.pinned_at = {}, surroundings.needs_real_numbers
         try:
             if obstacle := arguments.obstacle or surroundings.obstacle:
-                recorder.place = surroundings.places.get(surroundings.obstacle_name) or self._first_line()
+                recorder.place = surroundings.obstacle_place or self._first_line()
                 recorder.give_up(obstacle)
                 return as_written(self._twin, *arguments.call({}))
             call = arguments.call({slot: recorder.tape.input(slot, value) for slot, value in changing.items()})

@@ -57,7 +57,7 @@ class External(Root):
     tensor: torch.Tensor
     argument: int = 0  # its slot
     holder: torch.Tensor | None = None
-    written: bool = False
+    writes: int = 0
 
     def __post_init__(self) -> None:
         self.version = version_of(self.tensor)

@@ -22,6 +22,8 @@ from smallops.fusion.mentions import mentions
 from smallops.fusion.numbers import plain
 from smallops.fusion.objects import is_library
 from smallops.fusion.pickling import reduced
+from smallops.native import code_cache
+from smallops.native.interruptions import raise_if_from_a_signal
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -159,9 +161,11 @@ class Kernel:
             others = dict.fromkeys(name for name, _ in self._tensors(args) if name not in likely)
             for written in (likely, *(likely | {name} for name in others), set(self._names)):
                 try:
-                    dispatcher.compile(tuple(map(numba.typeof, self._arrays(hosted, written))))
+                    with code_cache.LOCK:
+                        dispatcher.compile(tuple(map(numba.typeof, self._arrays(hosted, written))))
                     break
-                except Exception:  # Numba refuses some writes to a read-only array by accident
+                except Exception as error:  # Numba refuses some writes to a read-only array by accident
+                    raise_if_from_a_signal(error)
                     if written == set(self._names):
                         raise
             self._written[form] = written

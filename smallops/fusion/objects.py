@@ -37,6 +37,12 @@ def is_library(definition: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
+def is_installed(module_name: object) -> bool:
+    """Return whether a module belongs to a package that was installed, rather than to the program."""
+    file = getattr(sys.modules.get(str(module_name)), "__dict__", {}).get("__file__") or ""
+    return "site-packages" in file or "dist-packages" in file
+
+
 def parts(item: Any) -> list[Any]:
     """Return what a wrapper that cannot be changed holds."""
     if isinstance(item, types.MethodType):

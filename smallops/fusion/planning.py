@@ -1,5 +1,6 @@
 """Turns a finished recording into a plan: its guards, its steps, and what is known of it afterwards."""
 
+import collections
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from smallops.dispatch.assembler import CHANGED_DURING_CALL, FRAME, Plan
 from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.decisions import Step
+from smallops.dispatch.values import version_of
 from smallops.fusion.arguments import Arguments
 from smallops.fusion.graph import External, leaves
 from smallops.fusion.guards import Guard
@@ -59,11 +61,8 @@ def fused_plan(recorder: Recorder, arguments: Arguments, result: Any, function: 
     in_torch = sum(step.route == "torch" for step in listing)
     linker.reason = f"it is one plan of {len(listing)} ops" + f", {in_torch} of them torch's" * bool(in_torch)
     plan = linker.finish(arguments.signature, returned)
-    written = [
-        root.tensor
-        for root in recorder.tracker.externals
-        if root.written and not (root.argument or root.holder is not None)
-    ]
+    found = (root for root in recorder.tracker.externals if not root.argument and root.holder is None)
+    written = [root.tensor for root in found if root.writes]
     plan.recording = Recording(recorder.surroundings, listing, written, list(recorder.tracker.gradients))
     for root in recorder.tracker.externals:  # the plan's Python steps keep the roots, but must not keep arguments
         del root.tensor, root.autograd
@@ -129,10 +128,13 @@ def _binding(linker: Linker, root: External) -> list[int]:
 
 def _count_writes(linker: Linker, externals: list[External]) -> None:
     """Have the plan move each version counter as far as the recorded call did."""
-    counted = set()
-    for root in sorted(externals, key=lambda each: not each.written):
-        counter = TensorImpl(root.tensor._cdata).counter
-        if counter and counter.address not in counted and counter.version != root.version:
-            counted.add(counter.address)
-            bumps = counter.version - root.version
-            linker._writes.append(native.Write.pack(slot=linker.homes[root].slot, version_bumps=bumps))
+    by_counter: dict[int, list[External]] = collections.defaultdict(list)
+    for root in sorted(externals, key=lambda each: not each.writes):
+        by_counter[TensorImpl(root.tensor._cdata).counter.address].append(root)
+    for first, *others in by_counter.values():
+        left = version_of(first.tensor) - first.version
+        for root in (*others, first):  # each gets its own share, since in another call they may not be views of one
+            bumps = left if root is first else min(root.writes, left)
+            left -= bumps
+            if bumps:
+                linker._writes.append(native.Write.pack(slot=linker.homes[root].slot, version_bumps=bumps))

@@ -11,7 +11,7 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +21,8 @@ from torch.utils._contextlib import _DecoratorContextManager
 from smallops.dispatch.function import NativeFunction
 from smallops.fusion.guards import ABSENT, Guard, attribute, entries, same
 from smallops.fusion.mentions import Place, mentioned_by_methods, mentions, modules_named
-from smallops.fusion.objects import ATOMS, class_dict, hides_state, is_library, memory_of, parts
+from smallops.fusion.objects import ATOMS, class_dict, hides_state, is_installed, is_library, memory_of, parts
 from smallops.native import replay
-from smallops.rl.state import Stateful
 
 MAX_GUARDS = 20_000
 _MAX_ARRAY_BYTES = 1 << 16
@@ -34,10 +33,17 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _MODULE_PARTS = {"training", "_parameters", "_buffers", "_modules", *_HOOKS}
 _BOOKKEEPING = vars(nn.Module()).keys() - _MODULE_PARTS
 _SEEDING = {"manual_seed", "set_rng_state", "set_state", "fork_rng", "default_rng", "RandomState", "SystemRandom"}
-_INTROSPECTION = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 _SERIALISING = {"dump", "dumps"}
 _BY_TEXT = {"eval", "exec", "globals", "__import__"}
 _CONSTRUCTION = {"__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__"}
+
+
+class _Unnamed(NamedTuple):
+    """The entries of a dict that no code has named so far."""
+
+    mapping: dict[Any, Any]
+    entries: list[tuple[int, Any, Any]]
+    only_by_name: bool  # a package's modules and classes, through which introspection would lead to everything
 
 
 class Surroundings:
@@ -54,12 +60,13 @@ class Surroundings:
     def __init__(self, *roots: object) -> None:
         self.guards: list[Guard] = []
         self.conditions: list[tuple[str, Callable[[], bool]]] = []
-        self.obstacle = self.obstacle_name = ""
+        self.obstacle = self._obstacle_name = ""
         self.places: dict[str, Place] = {}
         self.needs_real_numbers: Place | None = None
         self.found: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = [(root, "") for root in roots]
-        self._unnamed: list[tuple[dict[Any, Any], list[tuple[int, Any, Any]]]] = []  # entries that no code names yet
+        self._unnamed: list[_Unnamed] = []
+        self._introspects = False
         self._random: list[tuple[Any, object]] = [(each, _random_state(each)) for each in (random, np.random)]
         self._lookup(class_dict(distributions.Distribution), "_validate_args")
         while self._queue and len(self.guards) <= MAX_GUARDS:
@@ -71,8 +78,13 @@ class Surroundings:
                 self._follow_names()
         if len(self.guards) > MAX_GUARDS:
             self.guards, self.obstacle = [], f"it can reach more than {MAX_GUARDS:,} Python values"
+            self._obstacle_name = ""
         if seeding := _SEEDING & self.places.keys():
             self._obstruct(f"it calls `{min(seeding)}`", min(seeding))
+
+    @property
+    def obstacle_place(self) -> Place | None:
+        return self.places.get(self._obstacle_name) if self._obstacle_name else None
 
     def instances(self, kind: type) -> list[Any]:
         return [each for each in self.found.values() if isinstance(each, kind)]
@@ -86,7 +98,7 @@ class Surroundings:
 
     def _obstruct(self, reason: str, name: str) -> None:
         if not self.obstacle:
-            self.obstacle, self.obstacle_name = reason, name
+            self.obstacle, self._obstacle_name = reason, name
 
     def _visit(self, item: Any, name: str) -> None:
         if isinstance(item, _LEFT_ALONE):
@@ -101,7 +113,7 @@ class Surroundings:
             self._queue.append((vars(item).get("__wrapped__"), name))
         elif isinstance(item, types.ModuleType):
             if not is_library(item):
-                self._by_name(vars(item))
+                self._by_name(vars(item), only_by_name=is_installed(item.__name__))
         elif isinstance(item, type):
             self._class(item, constructed=True)
         elif held := parts(item):
@@ -183,7 +195,9 @@ class Surroundings:
                 self.guards.append(Guard(replay.DICT_LENGTH, members, position=len(members), name=base.__name__))
                 functions = {key for key, value in members.items() if isinstance(value, types.FunctionType)}
                 implicit = {key for key in functions if key.startswith("__") or key in ("forward", "step")}
-                self._by_name(members, implicit - (set() if constructed else _CONSTRUCTION))
+                self._by_name(
+                    members, implicit - (set() if constructed else _CONSTRUCTION), is_installed(base.__module__)
+                )
 
     def _function(self, function: types.FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -196,11 +210,14 @@ class Surroundings:
             if attribute(function, defaults):
                 self._attribute(function, defaults, name)
         self._by_name(vars(function))
-        variables, imports, places, stores = mentions(function.__code__)
+        variables, imports, places, stores, introspects = mentions(function.__code__)
+        self._introspects |= introspects
         self.places = places | self.places | stores
         for name in (variables & _BY_TEXT) - function.__globals__.keys():
             self._obstruct(f"it calls `{name}`", name)
-        for name in ({"type"} & variables) | (_SERIALISING & places.keys()):
+        if "type" in variables and variables & {"int", "float"}:
+            self.needs_real_numbers = places["type"]
+        for name in _SERIALISING & places.keys():
             self.needs_real_numbers = places[name]
         for name in imports:
             for module in modules_named(name, function.__globals__.get("__package__") or ""):
@@ -211,18 +228,18 @@ class Surroundings:
         for name in (variables & stores.keys()) - function.__globals__.keys():
             self._lookup(function.__globals__, name)
 
-    def _by_name(self, mapping: dict[Any, Any], always: Any = ()) -> None:
+    def _by_name(self, mapping: dict[Any, Any], always: Any = (), only_by_name: bool = False) -> None:
         pending = []
         for entry in entries(mapping):
             if entry[1] in always:
                 self._entry(mapping, *entry)
             else:
                 pending.append(entry)
-        self._unnamed.append((mapping, pending))
+        self._unnamed.append(_Unnamed(mapping, pending, only_by_name))
 
     def _follow_names(self) -> None:
-        anything = bool(_INTROSPECTION & self.places.keys())
-        for mapping, pending in self._unnamed:
+        for mapping, pending, only_by_name in self._unnamed:
+            anything = self._introspects and not only_by_name
             for place, entry in reversed(list(enumerate(pending))):
                 if entry[1] in self.places or (anything and not str(entry[1]).startswith("__")):
                     self._entry(mapping, *pending.pop(place))
@@ -252,7 +269,7 @@ def _read_by_libraries(kind: type, state: dict[str, Any]) -> set[str]:
     if issubclass(kind, torch.optim.Optimizer):
         return {"state", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
     bases = [base for base in kind.__mro__ if is_library(base) and base is not nn.Module]
-    if any(issubclass(base, (*_READ_WHOLE, Stateful)) for base in bases):
+    if is_library(kind) and issubclass(kind, _READ_WHOLE):
         return state.keys() - _BOOKKEEPING
     if issubclass(kind, _DecoratorContextManager):  # such as `no_grad()`, which notes in itself the mode to go back to
         return set()

@@ -89,9 +89,9 @@ class Tracker:
     def write(self, tensor: torch.Tensor) -> bool:
         """Note a write that is about to happen. Return whether it outlasts the call."""
         root = self.root(tensor)
-        if isinstance(root, External) and not root.written:
-            root.written = True
-            if self.undo:
+        if isinstance(root, External):
+            root.writes += 1
+            if self.undo and root.writes == 1:
                 self.undo.add_values(root.tensor)
         return isinstance(root, External)
 

@@ -13,10 +13,13 @@ from typing import Any
 from smallops.native.cpython import keep_forever
 from smallops.native.dependencies import Dependencies
 from smallops.native.files import replace_file
+from smallops.native.interruptions import fork_safe_lock, raise_if_from_a_signal
 from smallops.native.primitives import link_name
 from smallops.native.structs import Struct
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
+
+LOCK = fork_safe_lock()  # a child could never take the locks that Numba and LLVM hold meanwhile
 
 
 class CompilerUnavailableError(Exception):
@@ -53,6 +56,11 @@ def provide(name: str, address: int) -> None:
 @functools.cache
 def load(function: Callable[..., int], parameters: tuple[Any, ...]) -> int:
     """Return the address of `function`, compiled for parameters of the given native types."""
+    with LOCK:
+        return _load(function, parameters)
+
+
+def _load(function: Callable[..., int], parameters: tuple[Any, ...]) -> int:
     dependencies = Dependencies(function, parameters)
     key = hashlib.sha256("\n".join([_toolchain(), *dependencies.description]).encode()).hexdigest()[:40]
     symbol = link_name(key)
@@ -71,9 +79,9 @@ def load(function: Callable[..., int], parameters: tuple[Any, ...]) -> int:
 
             code = compile_object(function, parameters, dependencies.items, symbol, _host_machine())
         except Exception as error:  # a new Numba may fail in any way, and torch still works
+            raise_if_from_a_signal(error)
             raise CompilerUnavailableError(f"Numba cannot be used ({error})") from error
         _write(path, code)
-    # Two threads may both get here, and link the same code twice. Either copy will do.
     engine.add_object_file(_llvm().ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(symbol)

@@ -97,6 +97,10 @@ def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
     if function.credit < 0:
         return UNRECORDED
     outcome.result = _call_back(STATE.planner, function, STATE.none, frame.address)
+    if outcome.result == STATE.planner:  # it gives itself to refuse
+        cpython.decref(outcome.result)
+        outcome.result = 0
+        return UNRECORDED
     return DONE if outcome.result else FAILED
 
 

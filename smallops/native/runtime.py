@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from smallops.native import code_cache, entry, pool, probe, verify
 from smallops.native.cpython import collector_paused
+from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.structs import native_type
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ def _choose() -> tuple[Mode, bool]:
     try:
         return Mode("native", entry=_start(reuse), checks=checks), False
     except Exception as error:  # whatever went wrong, torch still works
+        raise_if_from_a_signal(error)
         return Mode("portable", str(error) or repr(error)), True
 
 

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.modules import module as shared
 
 from smallops.ops.functions import FUNCTIONS
-from smallops.patching.patches import Patches, is_traced, unseen_by_dynamo
+from smallops.patching.patches import Patches, is_stock, is_traced, unseen_by_dynamo
 
 State = dict[str, Any]  # a module's `__dict__`
 
@@ -113,11 +113,7 @@ def _call_of(kind: Any, forward: Callable[[State, Tensor], Any]) -> Callable[...
     return __call__
 
 
-_CALLS = {
-    kind: _call_of(kind, forward)
-    for kind, forward in _FORWARDS.items()
-    if kind.forward.__module__.startswith("torch.nn")
-}
+_CALLS = {kind: _call_of(kind, forward) for kind, forward in _FORWARDS.items() if is_stock(kind.forward)}
 
 
 def _train(self: Any, mode: bool = True) -> Any:
@@ -126,8 +122,8 @@ def _train(self: Any, mode: bool = True) -> Any:
         return NotImplemented
     object.__setattr__(self, "training", mode)
     for module in dict.fromkeys(self._modules.values()):
-        is_stock = type(module) in _CALLS and type(module).train is Module.train and "train" not in module.__dict__
-        if module is not None and (not is_stock or _train(module, mode) is NotImplemented):
+        is_plain = type(module) in _CALLS and type(module).train is Module.train and "train" not in module.__dict__
+        if module is not None and (not is_plain or _train(module, mode) is NotImplemented):
             module.train(mode)
     return self
 
@@ -136,4 +132,5 @@ def install(patches: Patches) -> None:
     for kind, call in _CALLS.items():
         if "__call__" not in vars(kind):
             patches.set(kind, "__call__", call)
-    patches.set(Module, "train", patches.shortcut(_train, Module.train))
+    if is_stock(Module.train):
+        patches.set(Module, "train", patches.shortcut(_train, Module.train))

@@ -18,7 +18,7 @@ from smallops.native import cpython, runtime, subscripts
 from smallops.native.structs import WORD
 from smallops.ops import OPS
 from smallops.ops.iteration import dense
-from smallops.patching.patches import Patches
+from smallops.patching.patches import Patches, is_stock
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "pow": "pow"}
 _ARITHMETIC |= {"mod": "remainder", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
@@ -65,7 +65,7 @@ def _truth(plan: PlanBuilder, call: Call) -> Any:
 def install(patches: Patches) -> None:
     cpython.PyType(id(Method)).flags |= cpython.METHOD_DESCRIPTOR
     for name in NAMES:
-        if _is_torchs(original := inspect.getattr_static(Tensor, name, None)):  # or the program has patched it
+        if is_stock(original := inspect.getattr_static(Tensor, name, None)):  # or the program has patched it
             patches.set(Tensor, name, _method(name, original))
     for kind in (Tensor, torch.nn.Parameter):
         for slot, (theirs, ours) in _subscripts().items():
@@ -76,12 +76,6 @@ def install(patches: Patches) -> None:
 def _method(name: str, original: Any) -> Method:
     """The same one serves each time, and so keeps its plans."""
     return Method(name, OPS[NAMES[name]], original)
-
-
-def _is_torchs(method: Any) -> bool:
-    if inspect.isfunction(method):
-        return method.__globals__.get("__name__") == "torch._tensor"
-    return getattr(method, "__objclass__", None) is torch._C.TensorBase
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from smallops import optim
 from smallops.optim.optimizers import STEPS
 from smallops.optim.stepping import has_listeners, zero_grad
-from smallops.patching.patches import Patches
+from smallops.patching.patches import Patches, is_stock
 
 
 def _without_listeners(quick: Any) -> Any:
@@ -29,7 +29,7 @@ def install(patches: Patches) -> None:
 
     patches.set(Optimizer, "_patch_step_function", note_instance)
     for kind, original in [(kind, kind.step) for kind in STEPS]:
-        if not original.__module__.startswith("torch.optim"):  # the program has patched it
+        if not is_stock(original):
             continue
         hooked = original if getattr(original, "hooked", False) else Optimizer.profile_hook_step(original)
         step = patches.shortcut(_without_listeners(STEPS[kind]), hooked, kind)
@@ -37,6 +37,8 @@ def install(patches: Patches) -> None:
         patches.set(kind, "step", step)
         patches.method(kind, "zero_grad", _without_listeners(zero_grad))
     for name in ("clip_grad_norm_", "clip_grad_value_"):
-        clip = patches.shortcut(getattr(optim, name), getattr(torch.nn.utils, name))
+        original = getattr(torch.nn.utils.clip_grad, name)
+        clip = patches.shortcut(getattr(optim, name), original)
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
-            patches.set(module, name, clip)
+            if is_stock(original) and getattr(module, name) is original:
+                patches.set(module, name, clip)

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import TensorBase, _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
@@ -51,8 +52,16 @@ class Patches:
     def method(self, kind: type, name: str, quick: Callable[..., Any]) -> None:
         """Give a method a shortcut, unless the program has patched it."""
         original = getattr(kind, name)
-        if getattr(original, "__globals__", {}).get("__name__", "").startswith("torch."):
+        if is_stock(original):
             self.set(kind, name, self.shortcut(quick, original, kind))
+
+
+def is_stock(function: Any) -> bool:
+    """Return whether a function is torch's own, with no wrapper of the program's at any depth."""
+    if not inspect.isfunction(function):
+        return getattr(function, "__objclass__", None) is TensorBase
+    is_torchs = str(function.__globals__.get("__name__")).startswith("torch.")  # `wraps` disguises `__module__`
+    return is_torchs and (not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__))
 
 
 def unseen_by_dynamo(function: Any) -> Any:

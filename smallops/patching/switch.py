@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from smallops.native import runtime
+from smallops.native.interruptions import fork_safe_lock
 from smallops.patching import distributions, layers, methods, optimizers
 from smallops.patching.patches import Patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _users: list["accelerate"] = []  # once for each open block
 _patches = Patches()
 

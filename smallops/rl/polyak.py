@@ -49,9 +49,9 @@ def _gather(module: nn.Module, found: dict[int, Tensor], names: list[str]) -> di
             if tensor is not None:
                 found[id(tensor)] = tensor
     for name, child in module._modules.items():
-        if child is not None:
+        count = len(found)
+        if child is not None and len(_gather(child, found, names)) > count:
             names.append(name)
-            _gather(child, found, names)
     return found
 
 

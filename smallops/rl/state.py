@@ -1,10 +1,10 @@
 """Saving and loading the state of running statistics and buffers."""
 
-import copy
 import math
 import pickle
 from collections.abc import Mapping
-from typing import Any, Self
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,23 +47,12 @@ class Stateful:
             for name, target in targets.items():
                 target.copy_(saved[name])
 
-    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
-        """The state goes as bytes: `multiprocessing` would move tensors to shared memory, and so share them."""
-        live = {tensor.untyped_storage()._cdata for tensor in self._state(None).values()}
+    def __init_subclass__(cls) -> None:
+        # `multiprocessing` would move the tensors to shared memory, so that sender and receiver had one state.
+        ForkingPickler.register(cls, lambda item: (pickle.loads, (pickle.dumps(item),)))
 
-        def blank(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(blank, value))
-            return _Blank(value) if isinstance(value, Tensor) and value.untyped_storage()._cdata in live else value
-
-        return {name: blank(value) for name, value in vars(self).items()}, pickle.dumps(self.state_dict())
-
-    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
-        vars(self).update(state[0])
-        self.load_state_dict(pickle.loads(state[1]))
-
-    def __copy__(self) -> Self:
-        return copy.deepcopy(self)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: _changeable(value) for name, value in state.items()})
 
     _never_negative: tuple[str, ...] = ()  # the entries that are counts, variances or priorities
 
@@ -72,14 +61,12 @@ class Stateful:
         raise NotImplementedError
 
 
-class _Blank:
-    """Is unpickled, or copied, as zeros of a tensor's form."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._form = tuple(tensor.shape), tensor.dtype, tensor.device
-
-    def __reduce__(self) -> Any:
-        return lazy_zeros, self._form
+def _changeable(value: Any) -> Any:
+    """A copy that is made in inference mode could be changed only there."""
+    if type(value) is tuple:
+        return tuple(map(_changeable, value))
+    with torch.inference_mode(False):
+        return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -205,3 +205,19 @@ def test_ever_changing_signatures_stop_being_planned_for(monkeypatch, planned):
     with routed("numba"):  # torch's bits would differ, so history must not decide this op's route
         for x in columns:
             close(x)
+
+
+@pytest.mark.native
+def test_a_default_dtype_that_changes_while_a_call_is_planned(monkeypatch):
+    make_plan, x = planner.make_plan, torch.ones(3, 1, 7, dtype=torch.int32)
+
+    def while_another_thread_changes_it(*args):
+        monkeypatch.undo()
+        torch.set_default_dtype(torch.float64)
+        try:
+            return make_plan(*args)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    monkeypatch.setattr(planner, "make_plan", while_another_thread_changes_it)
+    assert check(smallops.div, x, x[0]).dtype == torch.float32

@@ -158,3 +158,46 @@ def test_the_interpreter_exits_cleanly_with_everything_in_use():
     """
     done = run(program)
     assert (done.stdout[:1], done.stderr) == ("4", "")
+
+
+def test_deep_recursion_through_a_function_that_cannot_be_recorded():
+    run("""
+        import numpy
+        warnings.simplefilter("ignore")
+        @smallops.fuse
+        def count(x, array, n):
+            return count(x + 1, array, n - 1) if n else x
+        assert count(torch.zeros(()), numpy.ones(1), 200) == 200
+    """)
+
+
+def test_a_fork_and_a_time_out_while_a_kernel_compiles():
+    run("""
+        import time
+        from smallops.native import code_cache, compiler
+        x, compiling, compile_object = torch.ones(3), threading.Event(), compiler.compile_object
+        smallops.neg(x)
+        def slowly(*args):
+            from numba.core.compiler_lock import global_compiler_lock
+            with global_compiler_lock:
+                compiling.set()
+                time.sleep(0.5)
+                return compile_object(*args)
+        code_cache._read, compiler.compile_object = lambda _: None, slowly
+
+        threading.Thread(target=smallops.abs, args=[x]).start()
+        compiling.wait()
+        if not (child := os.fork()):
+            signal.alarm(100)
+            os._exit(smallops.explain(smallops.floor, x).route != "numba")
+        assert os.waitpid(child, 0)[1] == 0
+
+        def time_out(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, time_out)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with contextlib.suppress(TimeoutError):
+            smallops.ceil(x)
+            sys.exit("the time-out was swallowed")
+        assert smallops.explain(smallops.ceil, x).route == "numba"
+    """)

@@ -111,7 +111,13 @@ REFUSED = {
         lambda: lambda x: torch.tensor(np.ones(2)),
         lambda: lambda x: rl.normal_entropy(x, np.ones(2)),
     ],
-    "list of tensors": [lambda: lambda x: x.new_tensor([x[0]])],
+    "list of tensors": [
+        lambda: lambda x: x.new_tensor([x[0]]),
+        lambda: lambda x: x.new([x[0]]),
+        lambda: lambda x: x[[x[0].long()]],
+        lambda: lambda x: x[None][[0, 0], list(x.long())],
+        lambda: lambda x: x[None].__setitem__((slice(None), [x[0].long()]), 0),
+    ],
     "enters a torch mode": [
         lambda: within(Passing),
         lambda: torch.vmap(torch.neg),

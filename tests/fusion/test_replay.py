@@ -92,3 +92,22 @@ def test_a_step_that_no_longer_gives_a_tensor():
     maybe = smallops.kernel(lambda x: x.copy() if x[0] == 0 else None)
     fused = recorded(lambda x: x if (y := maybe(x)) is None else y * 2, X)
     assert_close(fused(X + 1), X + 1)
+
+
+def test_an_equal_value_of_another_type():
+    factor = True
+    fused = recorded(lambda x: x * factor, X.bool())
+    factor = 1
+    assert fused(X.bool()).dtype == torch.int64
+
+
+def test_a_step_that_gives_another_shape():
+    head = smallops.kernel(lambda x: x[: x[-1]].copy())
+    fused = recorded(lambda x: head(x).sum(), X)
+    assert fused(X + 1) == 6
+
+
+def test_a_value_that_is_no_longer_valid():
+    fused = recorded(lambda x: torch.distributions.Normal(x, x).mean + 1, torch.ones(1))
+    with pytest.raises(ValueError, match="scale"):
+        fused(-torch.ones(1))

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.fusion.fused import MAX_RECORDINGS
-from tests.fusion.support import CLOSE, recordings, replayed, warns_once
+from tests.fusion.support import CLOSE, observe, recordings, replayed, warns_once
 from tests.support import NATIVE, jit
 
 GAIN = 2.0
@@ -303,3 +303,28 @@ def test_a_fused_function_can_be_collected():
     del net, fused
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize(
+    ("program", "numbers"),
+    [
+        (lambda _, n: torch.full((n,), 1), (3, 1, 2)),
+        (lambda x, n: x.new_full((n,), 2), (3, 2, 5)),
+        (lambda x, n: torch.empty_like(x).normal_(1.0, n), (2.0, 1.0, 0.5)),
+        (lambda x, n: torch.empty_like(x).uniform_(1.0, n), (2.0, 1.0, 5.0)),
+        (lambda x, n: torch.rsub(x, 1, alpha=n), (2, 1, 5)),
+    ],
+)
+def test_a_number_is_not_mistaken_for_an_equal_constant(program, numbers):
+    fused = smallops.fuse(program, strict=True)
+    for n in numbers:
+        assert_close(observe(fused, (X, n), {}, 0), observe(program, (X, n), {}, 0))
+
+
+def test_writes_to_arguments_that_were_views_of_one_tensor():
+    fused, whole = smallops.fuse(lambda a, b: (a.add_(1), b.mul_(2).neg_()), strict=True), torch.ones(8)
+    fused(whole[:4], whole[4:])
+    with replayed():
+        fused(whole[:4], whole[4:])
+        fused(a := torch.ones(4), b := torch.ones(4))
+    assert (whole._version, a._version, b._version) == (6, 1, 2)

@@ -25,7 +25,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import replayed, warns_once
+from tests.fusion.support import check, replayed, warns_once
 
 X = torch.ones(2)
 
@@ -115,6 +115,11 @@ def all_fields():
     return lambda: dataclasses.astuple(holder)[0], lambda: setattr(holder, "field", 3)
 
 
+def computed_name(holder, ending="e"):
+    holder.rate = 2
+    return lambda: getattr(holder, "rat" + ending), lambda: setattr(holder, "rate", 3)
+
+
 def shape_of_an_array():
     table = np.ones(4)
     return lambda: len(table), lambda: table.resize((2, 2))
@@ -153,6 +158,9 @@ WATCHED = {
     "scheduler": scheduler,
     "import": imported,
     "all fields": all_fields,
+    "computed name": lambda: computed_name(Plain()),
+    "computed name in a module": lambda: computed_name(types.ModuleType("settings")),
+    "computed name in a class": lambda: computed_name(type("Settings", (), {})),
     **{
         f"sign of a {kind.__name__} zero": functools.partial(item_of, [0], 0, values=(kind(0.0), kind(-0.0)))
         for kind in (float, np.float32, np.float64)
@@ -250,3 +258,21 @@ def test_what_cannot_change_is_no_obstacle():
     agent.steps += 1
     with replayed():
         assert_close(fused(X), expected)
+
+
+def test_getattr_with_a_plain_name_leads_nowhere_else():
+    holder = types.SimpleNamespace(settings=Plain(), lock=threading.Lock())
+    assert smallops.fuse(lambda x: x * getattr(holder.settings, "gain", 1.0), strict=True)(X).equal(X)
+
+
+def test_a_subclass_of_a_layer_may_hold_what_it_does_not_use():
+    net = type("Net", (torch.nn.Sequential,), {})(torch.nn.Tanh())
+    net.sizes = iter([1])
+    assert_close(smallops.fuse(net, strict=True)(X), X.tanh())
+
+
+@torch.no_grad()
+def test_the_objects_of_rl_libraries_can_be_watched():
+    model = pytest.importorskip("stable_baselines3").DQN("MlpPolicy", "CartPole-v1", buffer_size=1)
+    policy, space = model.policy, model.observation_space
+    check(lambda x: policy(x.view(-1, *space.shape)), torch.ones(4))

@@ -1,6 +1,7 @@
 """`accelerate` nests, and leaves no trace."""
 
 import ctypes
+import functools
 import gc
 
 import pytest
@@ -136,7 +137,22 @@ def test_as_a_decorator():
     assert [is_on(), decorated(), is_on()] == [False, NATIVE, False]
 
 
-def test_a_programs_own_zero_grad_stays(monkeypatch):
-    monkeypatch.setattr(torch.optim.Optimizer, "zero_grad", lambda _: "own")
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch.optim.Optimizer, "zero_grad"),
+        (torch.optim.SGD, "step"),
+        (torch.distributions.Categorical, "sample"),
+        (nn.Module, "train"),
+        (nn.utils, "clip_grad_norm_"),
+        (nn.utils.clip_grad, "clip_grad_value_"),
+        (torch.Tensor, "tanh"),
+    ],
+)
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_patch_in_disguise_stays(owner, name, wrapped, monkeypatch):
+    own = functools.wraps(getattr(owner, name))(lambda *_: None)
+    own = torch.no_grad()(own) if wrapped else own
+    monkeypatch.setattr(owner, name, own)
     with smallops.accelerate():
-        assert torch.optim.SGD([torch.ones(1)]).zero_grad() == "own"
+        assert getattr(torch.optim.SGD if name == "zero_grad" else owner, name) is own

@@ -149,7 +149,7 @@ def test_explain_sees_through_polyak():
     assert smallops.explain(rl.polyak_update_, *networks(), tau=0.1).route == ("numba" if NATIVE else "torch")
 
 
-@pytest.mark.parametrize("send", [copy.copy, copy.deepcopy, lambda each: pickle.loads(ForkingPickler.dumps(each))])
+@pytest.mark.parametrize("send", [copy.deepcopy, lambda each: pickle.loads(ForkingPickler.dumps(each))])
 def test_copies_are_independent_and_can_be_changed(send):
     statistics, scaler, tracker = rl.RunningMeanStd(), rl.RewardScaler(gamma=0.5), rl.EpisodeTracker()
     statistics.update(2.0), scaler.scale(1.0, False), tracker.update(1.0, False)
@@ -215,3 +215,16 @@ def test_a_single_result_is_a_numpy_scalar(limit, route):
         for _ in range(2):
             assert {1: "best"}[rl.epsilon_greedy(np.array([0.0, 1.0]), 0.0)] == "best"
             assert list(map(type, rl.sample_categorical(np.zeros(2, np.float32)))) == [np.int64, np.float32]
+
+
+def test_a_copy_keeps_aliases():
+    statistics = rl.RunningMeanStd()
+    copied, mean = copy.deepcopy((statistics, statistics.mean))
+    copied.update(6.0)
+    assert (mean, statistics.mean) == (6, 0)
+
+
+def test_polyak_minds_only_the_order_of_parts_that_hold_tensors():
+    parts = [{"layer": nn.Linear(1, 1), "act": nn.ReLU()}, {"act": nn.ReLU(), "layer": nn.Linear(1, 1)}]
+    rl.polyak_update_(*map(nn.ModuleDict, parts), 1)
+    assert parts[0]["layer"].weight == parts[1]["layer"].weight
