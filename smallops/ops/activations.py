@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
+import torch
+
 from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Number, Tensor
 from smallops.kernels.arithmetic import maximum
@@ -28,6 +30,7 @@ def _relu(x: Any) -> Any:
 
 LEAKY_RELU = Formula(lambda x, slope: x if x > 0 else x * slope)
 ELU = built_on(lambda expm1: lambda x, alpha: x if x >= 0 else expm1(x) * alpha, EXPM1)
+ELU_SCALING_ZERO = built_on(lambda expm1: lambda x, alpha: x if x > 0 else expm1(x) * alpha, EXPM1)
 SILU = built_on(lambda sigmoid: lambda x: x * sigmoid(x), SIGMOID)
 GELU = built_on(lambda erf: lambda x: HALF * x * (ONE + erf(x * like(x, _SQRT_HALF))), ERF)
 GELU_BY_TANH = built_on(  # (1 + tanh(y)) / 2 is sigmoid(2 y)
@@ -62,7 +65,12 @@ def leaky_relu(input: Tensor, negative_slope: Number = 0.01, inplace: bool = Fal
 @elementwise("functional.elu", **_SMOOTH, samples=lambda make: [sample(make() - 0.5), sample(make() - 0.5, 2.0, True)])
 def elu(input: Tensor, alpha: Number = 1.0, inplace: bool = False) -> Map:
     """`input` where it is positive, and `alpha * expm1(input)` elsewhere."""
-    return Map(ELU, input, alpha)
+    return Map(ELU_SCALING_ZERO if _elu_scales_zero() else ELU, input, alpha)
+
+
+def _elu_scales_zero() -> bool:
+    """Older releases of torch do, which shows if `alpha` is negative or not finite."""
+    return math.isnan(torch.nn.functional.elu(torch.zeros((), dtype=torch.float32), math.inf))
 
 
 @elementwise("functional.silu", **_SMOOTH)

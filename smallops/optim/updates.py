@@ -23,6 +23,7 @@ from smallops.optim import plans
 Rows: TypeAlias = Sequence[Sequence[Tensor]]
 Update: TypeAlias = tuple[Any, Rows, tuple[Any, ...]]  # a routine, and its arguments
 
+_GROUPS_DECOUPLE = issubclass(torch.optim.AdamW, torch.optim.Adam)  # torch 2.6 ignores that setting
 _ADAM_STATE = {
     False: itemgetter("step", "exp_avg", "exp_avg_sq"),
     True: itemgetter("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
@@ -32,7 +33,7 @@ _ADAM_STATE = {
 def adam_update(optimizer: Any, group: dict[str, Any]) -> Update:
     state, pick = optimizer.state, _ADAM_STATE[bool(group["amsgrad"])]
     rows = [(param, grad, *pick(state[param])) for param in group["params"] if (grad := param.grad) is not None]
-    decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW))
+    decoupled = group["decoupled_weight_decay"] if _GROUPS_DECOUPLE else isinstance(optimizer, torch.optim.AdamW)
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"] or None
     return adam_, rows, (*numbers, decoupled, group["maximize"], group["foreach"], group["fused"])
 

@@ -304,8 +304,10 @@ def test_a_tiny_float_is_true():
     assert check(smallops.masked_fill, tensor([False]), tensor([True]), 1e-50, route="torch")
 
 
-def test_an_infinite_slope_does_not_reach_zero():
-    assert check(functional.elu, torch.zeros(1), math.inf) == 0
+@pytest.mark.parametrize("alpha", [math.inf, -1.0])
+def test_elu_of_zero_follows_the_installed_release(alpha):
+    zero = torch.zeros(1)
+    assert str(check(functional.elu, zero, alpha)) == str(torch.nn.functional.elu(zero, alpha))
 
 
 @pytest.mark.parametrize("shift", [0, 1, 3])

@@ -25,9 +25,9 @@ def read_only(array):
     return array
 
 
-def adam(*row, lr=0.1, beta=0.9):
+def adam(*row, lr=0.1, beta=0.9, eps=1e-8):
     return sample(
-        [row or (ones(3), X, tensor(1.0), ones(3), ones(3))], lr, beta, 0.9, 1e-8, None, False, False, None, None
+        [row or (ones(3), X, tensor(1.0), ones(3), ones(3))], lr, beta, 0.9, eps, None, False, False, None, None
     )
 
 
@@ -109,7 +109,7 @@ OF_FORM = {
     "not of the tensor's dtype": [("setitem", sample(X, INDEX, ones(2, dtype=F64)))],
     "which of two repeats": [("setitem", sample(X, INDEX.repeat(2, 1).T, ones(2, 2)))],
     "outside the range of float32": [("optim.adam_", adam(lr=1e40))],
-    "several elements": [("optim.adam_", adam(lr=X))],
+    "several elements": [("optim.adam_", adam(eps=X))],
     "differs from its parameter": [
         ("optim.sgd_", sample([(INDEX, INDEX)], 1, 0, 0, None, False, False, None, None)),
         ("optim.adam_", adam(ones(3), X[:1], tensor(1.0), ones(3), ones(3))),
