@@ -31,7 +31,8 @@ SHELF_BITS = 12
 LOOKS = 3  # the spares tried before a new tensor is made
 WATCHED = 8
 PATIENCE = 2048  # misses in a row after which a shelf's results are taken to be kept for good
-SAMPLING = 64  # from then on, one in this many is tracked, to notice if that changes
+RECENT = 256  # a full pool admits a layout that missed within so many of its misses
+SAMPLING = 64  # of the results that seem not worth tracking, one in this many is, to notice if that changes
 
 
 class Spare(Struct):
@@ -48,12 +49,14 @@ class Spare(Struct):
 class Shelf(Struct):
     cursor: Spare
     misses: int
+    last_miss: int
 
 
 class Pool(Struct):
     enabled: int
     count: int
     size: int  # in bytes
+    misses: int
     vacant: Spare
     doomed: Spare
     opened: int  # the records that have ever been used
@@ -104,11 +107,26 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
         else:
             shelf.cursor, spare, looks = spare, following, looks + 1
 
-    shelf.misses += 1
     tensor = _allocate(result, sizes, strides, frame)
-    if tensor and POOL.enabled and (shelf.misses < PATIENCE or shelf.misses % SAMPLING == 0):
+    if tensor and POOL.enabled and _admits(shelf, _size(tensor)):
         _track(tensor, place)
     return tensor
+
+
+def _admits(shelf: Shelf, size: int) -> bool:
+    """Count a miss, and return whether its result is likely to be reused."""
+    shelf.misses += 1
+    POOL.misses += 1
+    recurs, shelf.last_miss = POOL.misses - shelf.last_miss <= RECENT, POOL.misses
+    if shelf.misses >= PATIENCE:
+        return shelf.misses % SAMPLING == 0
+    # Ever new layouts would push each other out unused, which costs more than having no pool.
+    has_room = POOL.count + 1 < CAPACITY and POOL.size + size <= MAX_BYTES
+    return has_room or recurs or POOL.misses % SAMPLING == 0
+
+
+def _size(tensor: Object) -> int:
+    return PyTensor(tensor).impl.storage.capacity + TENSOR_OVERHEAD
 
 
 def _is_held(spare: Spare) -> bool:
@@ -165,7 +183,7 @@ def _track(tensor: Object, place: int) -> None:
         spare = POOL.spares[POOL.opened]
         POOL.opened += 1
     PyObject(tensor).references += 1
-    spare.tensor, spare.shelf, spare.size = tensor, place, impl.storage.capacity + TENSOR_OVERHEAD
+    spare.tensor, spare.shelf, spare.size = tensor, place, _size(tensor)
     copy_bytes(impl, spare.impl)
     copy_bytes(impl.storage, spare.storage)
     POOL.count += 1

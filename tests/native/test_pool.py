@@ -190,7 +190,7 @@ def _no_collections():
     [
         lambda ones: smallops.mul(ones, 2.0),
         lambda ones: gc.collect(),
-        lambda ones: [smallops.mul(torch.ones(next(_sizes), 1, 1, 1), 2.0) for _ in range(pool.WATCHED + 1)],
+        lambda ones: [smallops.mul(source, 2.0) for source in [torch.ones(next(_sizes), 1, 1, 1)] * (pool.WATCHED + 2)],
     ],
     ids=["the next scan", "a collection", "results of other shapes"],
 )
@@ -245,6 +245,19 @@ def test_the_pool_is_bounded():
         smallops.mul(source[:length], 2.0)
         assert pool.POOL.count < pool.CAPACITY
         assert pool.POOL.size <= pool.MAX_BYTES
+
+
+def is_tracked(result):
+    return any(pool.POOL.spares[place].tensor == id(result) for place in range(pool.POOL.opened))
+
+
+def test_a_full_pool_admits_the_layouts_that_recur(ones):
+    source = torch.ones(30_000)
+    for length in [*range(20_000, 20_100), *range(3000, 3000 + pool.RECENT)]:
+        smallops.mul(source[:length], 2.0)
+    novel = [smallops.mul(source[:length], 2.0) for length in range(25_000, 25_020)]
+    assert sum(map(is_tracked, novel)) < 10
+    assert is_tracked(smallops.mul(source[:25_000], 2.0))
 
 
 def test_finalizers_may_call_ops_while_results_are_let_go(ones):
