@@ -13,15 +13,15 @@ def take_best(taken, scores, starts, ends, suppress_crossing):
     """Fill `taken` with a row's best candidates as far as they go, and return how many there are."""
     queue = [(-score, index) for index, score in enumerate(scores)]
     heapq.heapify(queue)
-    found = 0
+    found, taken_starts, taken_ends = 0, np.empty_like(taken), np.empty_like(taken)
     while queue and found < len(taken):
         index = heapq.heappop(queue)[1]
         start, end, crosses = starts[index], ends[index], False
-        for other in taken[: found if suppress_crossing else 0]:
-            s, e = starts[other], ends[other]
+        for place in range(found if suppress_crossing else 0):
+            s, e = taken_starts[place], taken_ends[place]
             crosses |= ((start < s) & (s <= end) & (end < e)) | ((s < start) & (start <= e) & (e < end))
         if not crosses:
-            taken[found] = index
+            taken[found], taken_starts[found], taken_ends[found] = index, start, end
             found += 1
     return found
 
