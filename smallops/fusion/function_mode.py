@@ -33,7 +33,8 @@ _TAKE_NUMBERS = {
 # Those of them whose gradient does not depend on the number, and those that take a tensor just as well.
 _SUMS = {"add", "sub", "rsub"}
 _FORGET_NUMBERS = {*_SUMS, "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "full_like", "new_full"}
-_TAKE_TENSORS = {"mul", "div", "truediv", "clamp", "clamp_min", "clamp_max", "clip", "lerp"}
+_CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
+_TAKE_TENSORS = {*_CLAMPS, "mul", "div", "truediv", "lerp"}
 
 
 class FunctionMode(TorchFunctionMode):
@@ -85,6 +86,7 @@ class FunctionMode(TorchFunctionMode):
         numbers = [plain(each) for each in given if isinstance(each, KINDS)]
         fit = not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
         fit &= len(tensors) == 1 or operation == "lerp"  # torch mixes numbers and tensors by reading the tensors
+        fit &= operation not in _CLAMPS or training.clamps_agree_at_bounds()
         if not (operation in _TAKE_TENSORS and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
             return pinned(args), pinned(kwargs)
 

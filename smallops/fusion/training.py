@@ -6,7 +6,9 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _disable_current_modes
 
 from smallops.dispatch import recording
 from smallops.fusion.graph import External, UnrecordableError
@@ -46,6 +48,17 @@ def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], a
         following = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= following
         pending += following
+
+
+@functools.cache
+def clamps_agree_at_bounds() -> bool:
+    """Whether `clamp` has one gradient at a bound, be that a number or a tensor. In torch 2.16 they are 0 and 1/2."""
+    aten = torch.ops.aten
+    with _disable_current_modes(), torch.inference_mode(False):
+        one = aten.ones([], dtype=torch.float32, device="cpu")
+        tie = aten.clone(one).requires_grad_()
+        by_number, by_tensor = aten.clamp_min.default(tie, 1), aten.clamp_min.Tensor(tie, one)
+        return bool(aten.equal(by_number.grad_fn(one), by_tensor.grad_fn(one)[0]))
 
 
 def live(tape: Tape, group: dict[str, Any]) -> dict[str, Any]:

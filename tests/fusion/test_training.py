@@ -283,11 +283,19 @@ def test_explaining_takes_no_step():
     assert_close(state(model), before, rtol=0, atol=0)
 
 
+def gradient_at(bound):
+    tie = torch.ones((), requires_grad=True)
+    return torch.autograd.grad(tie.clamp(min=bound), tie)[0].item()
+
+
 # How a changing number meets a tensor that needs a gradient, and whether one recording serves all its values.
 ANNEALED = {
     "mul": (lambda w, c: c * w + w.mul(c) + smallops.mul(w, c) + (w + 0).mul_(c), True),
     "div": (lambda w, c: w / c + c / w + w.div(other=c), True),
-    "clamp": (lambda w, c: w.clamp(1 - c, 1 + c) + w.clamp(min=c) + w.clamp(c, 1.5) + w.clamp_max(c), True),
+    "clamp": (
+        lambda w, c: w.clamp(1 - c, 1 + c) + w.clamp(min=c) + w.clamp(c, 1.5) + w.clamp_max(c),
+        gradient_at(1.0) == gradient_at(torch.ones(())),
+    ),
     "lerp": (lambda w, c: torch.lerp(w.square(), w, c), True),
     "sums": (lambda w, c: (w + c) * (c - w) * w.where(w > c, c) * w.masked_fill(w < c, c), True),
     "0-dim": (lambda w, c: w.sum() * c, True),
