@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     if options.all:
         _print_grid(console, min(rounds, 9), turn / 3)
         return 0
-    console.print(_headline_table(console, rounds, turn))
+    common.print_whole(console, _headline_table(console, rounds, turn))
     console.print(f"a, b and c hold five float32 values. Medians of {rounds} interleaved rounds.")
     console.print("The RL loop's results were checked against torch's.")
     return 0
@@ -68,7 +68,7 @@ def _print_grid(console: Console, rounds: int, turn: float) -> None:
         )
         if not (op.functional or isinstance(op, Routine) or name.startswith("aten.")):
             typical |= {f"{name} at {size}": speedups[size] for size in grid.TYPICAL_SIZES}
-    console.print(table)
+    common.print_whole(console, table)
     console.print("Each op's typical call, by the elements of its largest operand: its time, and speed-up over torch.")
     lowest = ", ".join(f"{case} {_ratio(typical[case])}" for case in sorted(typical, key=typical.__getitem__)[:8])
     mean = _ratio(statistics.geometric_mean(typical.values()))

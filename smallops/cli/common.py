@@ -1,6 +1,7 @@
 """What the commands share."""
 
 import argparse
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -54,6 +55,12 @@ def new_table(first: str, *others: str) -> Table:
     for header in others:
         table.add_column(header, justify="right", no_wrap=True)
     return table
+
+
+def print_whole(console: Console, table: Table) -> None:
+    """Let a table run past the edge, since rich would shorten the names of ops until they looked alike."""
+    table.width = console.measure(table, options=console.options.update_width(sys.maxsize)).maximum
+    console.print(table)
 
 
 def add_selection(parser: argparse.ArgumentParser, usual_dtypes: str) -> None:

@@ -151,4 +151,4 @@ def _print_changes(console: Console, entries: dict[Key, int]) -> None:
             "off" if old is None else f"{old:,}",
             f"{entries[key]:,}",
         )
-    console.print(table)
+    common.print_whole(console, table)

@@ -23,11 +23,13 @@ def test_a_missing_command_is_a_usage_error():
 
 
 def test_the_grid_has_a_ratio_for_each_size(monkeypatch, capsys):
-    monkeypatch.setattr(bench, "OPS", {name: OPS[name] for name in ("mul", "mul_", "sum")})
+    longest = max(OPS, key=len)
+    monkeypatch.setattr(bench, "OPS", {name: OPS[name] for name in ("mul", "mul_", "sum", longest)})
+    monkeypatch.setenv("COLUMNS", "60")
     threads = torch.get_num_threads()
     assert main(["bench", "--all", "--quick"]) == 0
     assert torch.get_num_threads() == threads
     printed = capsys.readouterr().out
-    [row] = [line for line in printed.splitlines() if line.startswith("sum")]
-    assert row.count("x") == len(grid.SIZES)
+    [row] = [line for line in printed.splitlines() if line.startswith(longest)]
+    assert row.removeprefix(longest).count("x") == len(grid.SIZES)
     assert "geometric mean" in printed
