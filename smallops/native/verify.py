@@ -138,8 +138,11 @@ def _verify_signs_of_use() -> None:
     fresh = signs()
     expect(fresh[:3] == [0, 0, STATE.unshared_counter], "a new tensor's state")
     tensor.mark = 1  # type: ignore[attr-defined]
-    inline = 1 if torch.Tensor.__flags__ & INLINE_VALUES else view.attributes & 0xFF
-    expect(view.inline_attributes == inline, "a tensor's inline attributes")
+    if torch.Tensor.__flags__ & INLINE_VALUES:
+        expect(view.inline_attributes == 1, "a tensor's inline attributes")
+    else:  # the field is then a byte of the `__dict__`'s address, whose value a wrong byte can match by chance
+        fields = PyTensor.fields
+        expect(fields["inline_attributes"].offset == fields["attributes"].offset, "a tensor's inline attributes")
     expect(not view.weak_references, "a tensor's weak references")  # in Python 3.12 its attributes lie next to them
     _holders = weakref.ref(tensor), tensor[1:]
     expect(all(now != then for now, then in zip(signs(), fresh, strict=True)), "the signs of a tensor in use")

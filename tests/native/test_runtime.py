@@ -135,10 +135,24 @@ def test_a_forked_child_and_a_dying_interpreter_can_call_ops():
 
 
 def test_every_field_and_symbol_may_fail():
-    printed = run_python("from tests.native import failing_probe; failing_probe.main()", PYTHONPATH=str(ROOT)).stdout
-    *failures, count = printed.splitlines()
-    assert not failures
+    done = run_python("from tests.native import failing_probe; failing_probe.main()", PYTHONPATH=str(ROOT))
+    *failures, count = done.stdout.splitlines()
+    assert not failures, done.stderr
     assert int(count) > 100
+
+
+def test_a_misplaced_byte_is_refused_wherever_objects_lie():
+    run_python("""
+        import pytest
+        from smallops.native import libtorch, probe, search, verify
+        functions, dicts = probe.probe(), []
+        # The top byte of an address is always zero. Its bottom byte is too, now and then.
+        libtorch.PyTensor.place(inline_attributes=libtorch.PyTensor.fields["attributes"].offset + 7)
+        for _ in range(100):
+            dicts.append({})  # so that the next one lies elsewhere
+            with pytest.raises(search.ProbeError, match="inline attributes"):
+                verify.verify(functions)
+    """)
 
 
 @pytest.mark.parametrize("name", ["libc10.dylib", "c10.dll"])
