@@ -111,8 +111,8 @@ def _value(op: Op, tag: Tag, payload: list[int], slot: int) -> Any:
     if tag.kind in (tags.TENSOR, tags.ARRAY):
         [dtype] = (dtype for dtype, code in DTYPE_CODES.items() if code == tag.detail)
         state = (bool(tag.flags & flag) for flag in (tags.INFERENCE, tags.GRAD, tags.READ_ONLY))
-        make = Buffer if tag.kind == tags.TENSOR else ndarray
-        return make(dtype, tuple(payload[::2]), tuple(payload[1::2]), slot, 0, *state)
+        make, unit = (Buffer, 1) if tag.kind == tags.TENSOR else (ndarray, dtype.itemsize)
+        return make(dtype, tuple(payload[::2]), tuple(stride // unit for stride in payload[1::2]), slot, 0, *state)
     if tag.kind in _NUMBERS:
         number = NumberArgument(_NUMBERS[tag.kind], tag.detail, slot)
         if not payload:

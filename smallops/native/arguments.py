@@ -145,7 +145,7 @@ def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
         size, stride = array.sizes[dim], array.strides[dim]
         if stride < 0 or stride & (itemsize - 1):
             return tags.UNUSUAL_ARRAY
-        layout[2 * dim], layout[2 * dim + 1] = size, stride // itemsize
+        layout[2 * dim], layout[2 * dim + 1] = size, stride
         extent += (size - 1) * stride
         numel *= size
     if numel > function.max_numel:

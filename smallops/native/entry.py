@@ -118,10 +118,10 @@ def _layout_of(plan: Object) -> Plan:
 
 
 def _find_plan(function: Function, frame: Frame, skipped: int) -> Object:
-    signature, length, mixed = frame.signature, frame.signature_length, 0
-    for index in range(length):
-        mixed = mix(mixed, signature[index])
-    frame.bucket = top_bits(mixed, BUCKET_BITS)
+    signature, length, mixed, other = frame.signature, frame.signature_length, 0, 0
+    for index in range(length):  # two hashes take turns, so that neither waits for its last product
+        mixed, other = other, mix(mixed, signature[index])
+    frame.bucket = top_bits(mix(mixed, other), BUCKET_BITS)
     if function.recordings:
         count, plans = PyList(function.recordings).length, PyList(function.recordings).items
     else:
@@ -143,8 +143,8 @@ def _overlaps(plan: Plan, frame: Frame) -> bool:
     for index in range(plan.separation_count):
         pair = plan.separations[index]
         first, second = frame.slots[pair.first], frame.slots[pair.second]
-        coincide = pair.may_coincide and first.data == second.data
-        if first.data < second.end and second.data < first.end and not coincide:
+        meet = (first.data < second.end) & (second.data < first.end)
+        if meet and not (pair.may_coincide and first.data == second.data):
             return True
     return False
 

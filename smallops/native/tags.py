@@ -11,7 +11,7 @@ HEADER_LENGTH = 3  # the function's identity, the epoch, and the thread's tag
 # The kinds of tag, with their detail; flags; count.
 THREAD = 0  # the default dtype; GRAD, INFERENCE, SIZELESS; the number of arguments
 TENSOR = 1  # its dtype; GRAD, INFERENCE; its rank
-ARRAY = 2  # its dtype; READ_ONLY; its rank. The payload is its sizes and strides.
+ARRAY = 2  # its dtype; READ_ONLY; its rank. The payload is its sizes and its strides in bytes.
 WORD = 3  # its place in the function's vocabulary
 GENERATOR = 4
 OBJECT = 5  # minus the reason to refuse it. Only a fused function takes these, and dicts.
