@@ -43,6 +43,8 @@ _CHECK = re.compile(
     r"(self\.)?(guards|conditions)(\.append\(| \+= )|(require|check_cast|alike|loop\.check)\("
     r"|checks\.(state|floats|no_nan|in_range|positive)\("
 )
+# These two pass an exception on. The entry returns null for either verdict, so no test could tell.
+_VERDICT = re.compile(r"return DONE if (?!(outcome\.result|report) else FAILED)")
 _NEVER, _ALWAYS = (ast.And(), ast.Constant(False)), (ast.Or(), ast.Constant(True))
 
 
@@ -55,7 +57,7 @@ def without_each_guard(source: str) -> Iterator[tuple[str, str]]:
             for part, node.test in _weakened(test, refuses_if=True):
                 yield f"line {part.lineno}: {ast.unparse(part)}", ast.unparse(tree)
             node.test = test
-        elif isinstance(node, ast.Return) and ast.unparse(node).startswith("return DONE if "):
+        elif isinstance(node, ast.Return) and _VERDICT.match(ast.unparse(node)):
             value, node.value = node.value, ast.Name("DONE")
             yield f"line {node.lineno}: {ast.unparse(value)}", ast.unparse(tree)
             node.value = value
