@@ -4,6 +4,7 @@ import gc
 import inspect
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from smallops.dispatch import function as function_module
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.rehearsal import Rehearsal
+from smallops.native import steps
 from smallops.ops.iteration import RowLoop, copy
 from tests.support import check, routed
 
@@ -106,6 +108,21 @@ def test_a_tensor_lost_during_a_python_step_is_an_error(meddle):
 def test_an_exception_in_a_python_step_is_raised():
     with pytest.raises(ZeroDivisionError):
         copy_after(lambda _: 1 / 0)([torch.zeros(3)])
+
+
+def test_a_step_that_cannot_allocate_ends_the_call():
+    def lower(plan, call):
+        target, source = call.args
+        plan.make(steps.new_array, plan.hold(np.empty), plan.hold((1 << 62, np.uint8)))
+        plan.write(target, 1)
+        copy(plan, target, source)
+
+    function, target = define(lambda target, source: None, lower), torch.zeros(3)
+    for _ in range(2):
+        with pytest.raises(MemoryError):
+            function(target, torch.ones(3))
+    assert target.tolist() == [0, 0, 0]
+    assert target._version == 0
 
 
 @pytest.fixture
