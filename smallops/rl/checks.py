@@ -27,7 +27,8 @@ def positive(**named: Any) -> float:
 
 def _number(named: dict[str, Any]) -> tuple[str, Any]:
     [(name, value)] = named.items()
-    several = isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) != 1
+    # A tuple of types, since torch 2.6 cannot compile a union.
+    several = isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) != 1
     if several or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be one number, not {value!r}")
     return name, value
