@@ -50,7 +50,10 @@ class Handle(NativeCallable):
         while epoch != STATE.epoch:  # another thread may be changing the thresholds
             epoch, function = STATE.epoch, self._function
             settings = {"identity": function._identity, "twin": id(function._twin), "dry": self._dry}
-            enable(self, runtime.mode().entry, **settings, **function._settings())
+            enable(self, runtime.mode().entry, **settings, **self._settings())
+
+    def _settings(self) -> dict[str, int]:
+        return self._function._settings()
 
 
 class NativeFunction(Handle):

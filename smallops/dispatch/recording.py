@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -15,8 +14,8 @@ class Recorder(Protocol):
     def call_out(self, name: str, function: Callable[..., Any], args: Any, written: list[torch.Tensor]) -> Any:
         """Make and record a call of a Python function that touches nothing but its arguments."""
 
-    def unwatched(self) -> AbstractContextManager[None]:
-        """Hide from the recording what a block does."""
+    def call_unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Make a call that is no part of the recording."""
 
     def live_groups(self, optimizer: Any) -> list[dict[str, Any]]:
         """Return an optimizer's groups, with stand-ins for their numbers."""

@@ -1,17 +1,16 @@
 """The arguments of a call of a fused function, read back from the entry's frame."""
 
 import itertools
-from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from smallops.dispatch.decisions import REASONS
 from smallops.dispatch.signature import read_tags
-from smallops.fusion.graph import UnrecordableError
-from smallops.fusion.guards import Guard
+from smallops.fusion.capture.guards import Guard
 from smallops.fusion.numbers import KINDS
-from smallops.native import replay, tags
+from smallops.native import guards as kinds
+from smallops.native import tags
 from smallops.native.cpython import object_at
 from smallops.native.plan import FIRST_ARGUMENT, Frame
 
@@ -66,16 +65,11 @@ class Arguments:
         """Pin the other objects, and which tensors are one another or among those that the function finds itself."""
         fixed = {slot: each for slot, each in self.others.items() if slot not in changing}
         fixed |= {slot: each for slot, each in self.tensors.items() if id(each) in reachable}
-        guards = [Guard(replay.ARGUMENT, position=slot, expected=each) for slot, each in fixed.items()]
+        guards = [Guard(kinds.ARGUMENT, position=slot, expected=each) for slot, each in fixed.items()]
         for (first, a), (second, b) in itertools.combinations(self.tensors.items(), 2):
             if (a.dtype, a.shape) == (b.dtype, b.shape):
-                guards.append(Guard(replay.SAME_ARGUMENTS, key=first, position=second, expected=int(a is b)))
+                guards.append(Guard(kinds.SAME_ARGUMENTS, key=first, position=second, expected=int(a is b)))
         return guards
-
-    def check_attributes(self, names: Collection[str]) -> None:
-        """Other tensors will come in the place of these, so the code must not name their Python attributes."""
-        for name in (name for tensor in self.tensors.values() for name in vars(tensor) if name in names):
-            raise UnrecordableError(f"it uses the Python attribute `{name}` of an argument")
 
     def is_container(self, item: object) -> bool:
         return any(item is each for each in self._containers)

@@ -1,6 +1,6 @@
 """The mode through which a recording sees, below autograd, every op that computes, the backward pass included."""
 
-import sys
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch.description import is_plain
+from smallops.fusion.capture.libraries import library_path, recorded_frames, user_place
+from smallops.fusion.capture.tracing import call_muted
 from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, leaves
-from smallops.fusion.recorder import Recorder, user_place
+from smallops.fusion.recorder import Recorder
 from smallops.fusion.tracking import is_addressable
 from smallops.fusion.translation import BREAKDOWNS, translate
 from smallops.ops.functions import FUNCTIONS
@@ -39,7 +41,11 @@ class DispatchMode(TorchDispatchMode):
         return False  # or the first use would import it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
+        return call_muted(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
+        recorder.signals.raise_if_interrupted()
         with torch._C.DisableTorchFunction():
             run: Callable[[], Any] | None = None
             if not recorder.failure:
@@ -71,7 +77,7 @@ class DispatchMode(TorchDispatchMode):
             return self._read(name, args[0])
         if torch.Tag.dynamic_output_shape in func.tags and (name != "index" or _has_mask(args[1])):
             raise UnrecordableError(f"the shape that `{name}` gives depends on values")
-        if name.startswith("_foreach_") and (single := _single_op(name)):
+        if name.startswith("_foreach_") and (single := _single_op(func, args)):
             return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
         if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
@@ -103,7 +109,7 @@ class DispatchMode(TorchDispatchMode):
             with recorder.unwatched():
                 recorder.plan(node, *call)
         lasting = [] if only_views else [recorder.tracker.write(each) for each in written]
-        node.has_effects = any(lasting) or torch.Tag.nondeterministic_seeded in func.tags
+        recorder.prepare(node, writes=any(lasting), draws=torch.Tag.nondeterministic_seeded in func.tags)
         layouts = _layouts(written)
 
         def run() -> Any:
@@ -116,11 +122,13 @@ class DispatchMode(TorchDispatchMode):
             with recorder.attempt():
                 if not only_views and (_layouts(written) != layouts or name == "set_"):
                     raise UnrecordableError(f"`{name}` resizes a tensor")
-                recorder.add(node, result, tensors)
+                recorder.add(node, result, tensors, can_fail=not only_views and name not in _UNINITIALISED)
                 if only_views or (result is not None and node.results and not (node.makes or written)):
                     recorder.nodes.pop()
                 elif name in _UNINITIALISED and all(_needs_only_memory(each.layout) for each in node.makes):
                     node.function = None
+                    if recorder.switches.fills_new_memory():
+                        self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
                 elif name == "_is_all_true" or (name == "all" and _is_validating()):
                     self._validities.update(node.makes)
             return result
@@ -157,7 +165,7 @@ class DispatchMode(TorchDispatchMode):
             raise UnrecordableError("it reads the value of a tensor, by `if`, `.item()` or the like")
         if not tensor.item():
             self._recorder.give_up("a value is not valid", for_now=True)
-        self._recorder.nodes.append(Node("assert", None, (view,), note="{}, line {}".format(*user_place() or "??")))
+        self._recorder.add(Node("assert", None, (view,), note="{}, line {}".format(*user_place() or "??")), None, ())
         return tensor.item
 
 
@@ -178,11 +186,14 @@ def _leaves_counting_to_others(func: Any, kwargs: Any) -> bool:
 
 
 def _is_validating() -> bool:
-    """Older releases of torch check a distribution's arguments with a plain `all`."""
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith("smallops."):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__") == "torch.distributions.distribution"
+    """Constraints, and older releases of torch, check a distribution's arguments with a plain `all`."""
+    paths = [library_path(frame.f_code.co_filename) or "" for frame in recorded_frames()]
+    callers = (path for path in paths if not path.startswith(("smallops/", "torch/distributions/constraints.py")))
+    return next(callers, "") == "torch/distributions/distribution.py"
+
+
+def _deterministic_filling(dtype: torch.dtype) -> float:
+    return math.nan if dtype.is_floating_point else True if dtype is torch.bool else torch.iinfo(dtype).max
 
 
 def _needs_only_memory(layout: Layout) -> bool:
@@ -215,10 +226,16 @@ def _written(func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
     return [each for each in leaves(values) if isinstance(each, Tensor)]
 
 
-def _single_op(name: str) -> Any:
-    name = name.removeprefix("_foreach_")
+def _single_op(func: Any, args: Any) -> Any:
+    """Return the op that a `_foreach_` op makes for each tensor, if it takes the same arguments."""
+    name = func.overloadpacket.__name__.removeprefix("_foreach_")
     if name == "norm":
-        return torch.linalg.vector_norm
+        return lambda tensor, order=2, dtype=None: torch.linalg.vector_norm(tensor, order, dtype=dtype)
+    if len({len(each) for each in args if isinstance(each, list | tuple)}) != 1 or not args[0]:
+        return None  # torch has an error for that
+    if name.startswith("addc") and func._overloadname == "Tensor":  # its numbers are a tensor's elements
+        return None
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
     return getattr(Tensor, name, None) if name in FUNCTIONS and name not in ("max", "pow") else None
 
 

@@ -26,7 +26,7 @@ class Fragment(PlanBuilder):
         super().__init__(decode(op, plan.signature, length))
         self.makers: dict[int, int] = {}
         self.slot_lists: dict[int, list[int]] = {}
-        self._making = False
+        self._making = self.can_decline = False
         returned = op.lower(self, self.call)
         items = list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
         if not all(type(item) is Buffer for item in items):
@@ -37,6 +37,10 @@ class Fragment(PlanBuilder):
         if not self._making and any(each is FRAME for each in arguments):
             raise UnsupportedError("it reads Python objects")
         super().run(kernel, *arguments)
+
+    def check(self, kernel: Callable[..., Any], *arguments: Any) -> None:
+        self.can_decline = True
+        super().check(kernel, *arguments)
 
     def make(self, kernel: Callable[..., Any], *arguments: Any) -> Made:
         if kernel in (steps.new_array, steps.result_with_rows):

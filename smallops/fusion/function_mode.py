@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from smallops.fusion import training
+from smallops.fusion.capture.tracing import call_muted, call_unmuted
 from smallops.fusion.dispatch_mode import DispatchMode
 from smallops.fusion.graph import UnrecordableError, leaves, mapped
 from smallops.fusion.numbers import KINDS, is_stand_in, pinned, plain
@@ -43,7 +44,10 @@ class FunctionMode(TorchFunctionMode):
         self._recorder, self._below = recorder, below
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, below, kwargs = self._recorder, self._below, kwargs or {}
+        return call_muted(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder, below = self._recorder, self._below
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__", "__delete__"):
             name = getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
@@ -59,7 +63,7 @@ class FunctionMode(TorchFunctionMode):
         try:
             if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return recorder.splice(FUNCTIONS["functional.one_hot"], func, args, kwargs)  # torch's reads values
-            return func(*plain(args), **plain(kwargs))
+            return call_unmuted(func, plain(args), plain(kwargs))
         finally:
             if sorted(map(id, below.matches)) != sorted(map(id, numbers)):  # so it is not certain which went where
                 pinned(numbers)
@@ -93,7 +97,7 @@ class FunctionMode(TorchFunctionMode):
         def as_tensor(value: Any) -> Any:
             if not isinstance(value, KINDS):
                 return value
-            return self.__torch_function__(torch.full, (), ((), value), {"dtype": tensors[0].dtype})
+            return self._call(torch.full, ((), value), {"dtype": tensors[0].dtype})
 
         return mapped(as_tensor, (args, kwargs))
 
@@ -114,12 +118,15 @@ class FunctionMode(TorchFunctionMode):
             raise UnrecordableError("it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
             recorder.tracker.meet(tensor)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            recorder.switches.builds_a_graph()
         if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
             raise UnrecordableError("it assigns to `.data`")
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
             recorder.tracker.touch_gradient(args[0])
         elif name in ("backward", "grad"):
             training.check_graph(recorder.tracker, list(leaves(args[0])), kwargs, accumulates=name == "backward")
+            recorder.switches.differentiates(recorder.tracker.leaves)
 
 
 def _operation(name: str) -> str:

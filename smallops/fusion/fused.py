@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import sys
-import traceback
 import types
 import warnings
 from collections.abc import Callable
@@ -16,28 +14,32 @@ from smallops.dispatch.assembler import Assembler, Plan
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import UNLIMITED, Handle, NativeFunction
 from smallops.dispatch.values import UnsupportedError
-from smallops.fusion import planning, training
+from smallops.fusion import planning
 from smallops.fusion.arguments import Arguments
+from smallops.fusion.capture import frames
+from smallops.fusion.capture.libraries import Place, as_written
+from smallops.fusion.capture.state import Change
+from smallops.fusion.confirmation import Candidates, transcribe
 from smallops.fusion.dispatch_mode import DispatchMode
 from smallops.fusion.function_mode import FunctionMode
 from smallops.fusion.graph import UnrecordableError
-from smallops.fusion.guards import same
-from smallops.fusion.mentions import Place
-from smallops.fusion.numbers import plain
+from smallops.fusion.numbers import is_equal, plain
+from smallops.fusion.outputs import Outputs
 from smallops.fusion.pickling import reduced
-from smallops.fusion.recorder import Recorder, as_written
-from smallops.fusion.surroundings import Surroundings
+from smallops.fusion.recorder import Recorder
 from smallops.native import runtime, tags
 from smallops.native.code_cache import CompilerUnavailableError
 from smallops.native.cpython import collector_paused
 from smallops.native.function import Function
 from smallops.native.plan import Frame
+from smallops.native.search import ProbeError
 
 MAX_RECORDINGS, MAX_ALIKE = 64, 8  # in all, and of one signature
 # Each call earns one unit of credit. A recording costs more if the one before it was never used.
 _PRICE, _PRICE_IN_VAIN = 250, 2000
 _MAX_CREDIT = MAX_RECORDINGS * _PRICE
 _VOCABULARY = (None,)
+_FILLED_A_CACHE = "it fills a cache"
 
 
 class Fused(NativeFunction):
@@ -45,6 +47,7 @@ class Fused(NativeFunction):
         functools.update_wrapper(self, function, updated=())
         super().__init__(f"fuse({getattr(function, '__name__', type(function).__name__)})", function)
         self._strict, self._plans = strict, list[Plan]()
+        self._candidates = Candidates(self)
         self._last_numbers: dict[Any, Any] = {}
         self._changing: set[Any] = set()  # the number arguments that have had two values
         self._warned: set[str] = set()
@@ -85,7 +88,10 @@ class Fused(NativeFunction):
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
         decision = super()._explain(args, kwargs)
         if runtime.mode().entry and decision._plan is None and decision.reason == self._why_unrecorded:
-            return decision if Function(id(self)).credit < 0 else self._trial_handle(*args, **kwargs)
+            if Function(id(self)).credit >= 0:
+                decision = self._trial_handle(*args, **kwargs)
+            if decision.reason == _FILLED_A_CACHE:
+                decision = self._trial_handle(*args, **kwargs)
         return decision
 
     @functools.cached_property
@@ -106,118 +112,119 @@ class Fused(NativeFunction):
         if caller._dry and caller is not self._trial_handle:
             return Decision("torch", self._why_unrecorded)
         arguments, payments = Arguments(frame), self._payments
-        surroundings = Surroundings(self._twin, *arguments.others.values())
-        undo = checking.Snapshot(surroundings.instances(torch.Generator)) if caller._dry else None
-        grad_mode, earlier = torch.is_grad_enabled(), sys.exception()
-        recorder = Recorder(surroundings, arguments.tensors, self._strict, undo)
+        candidate = self._candidates.fitting(*arguments.call({}))
+        undo = checking.Snapshot() if caller._dry else None
+        recorder = Recorder(arguments.tensors, self._strict, undo)
+        recorder.signals.defer()
         try:
             with collector_paused():  # or what a finalizer does would be recorded too
                 result = self._record(recorder, arguments, undo)
-            plan = self._plan(recorder, arguments, result, id(self._quiet_handle))
+            plan = self._plan(recorder, arguments, result, candidate)
             result = plain(result)
-        except BaseException as error:
-            if interrupt := _interrupt_behind(error, earlier):
-                _clean_up(interrupt, recorder, grad_mode)
-                raise interrupt from None
-            raise
         finally:
             recorder.tape.withdraw()
             if undo:
                 undo.restore()
+            recorder.signals.deliver()
 
+        if candidate:
+            self._candidates.remove(candidate)
+        if plan and plan.recording and plan is not candidate:
+            _keep(self._candidates.plans, plan)
+        elif plan and not (undo and recorder.failure):  # a real call must come by to give the warning
+            _keep(self._plans, plan)
         decision = Decision(plan.route, plan.reason, plan) if plan else Decision("torch", recorder.failure)
-        if plan and not (undo and recorder.failure):  # a real call must come by to give the warning
-            self._keep(plan)
         if undo:
             return decision
         if caller is self:
             decisions.record(self._name, decision)
         if plan and recorder.failure:
             self._complain(recorder.failure, recorder.place)
-        if payments == self._payments:  # threads that record side by side pay once
-            self._pay(caller, recorder, arguments)
+        # A second run is paid for with the first, and threads that record side by side pay once.
+        if payments == self._payments and not (plan and plan is candidate):
+            self._pay(caller, recorder, arguments, plan)
         return result
 
     def _record(self, recorder: Recorder, arguments: Arguments, undo: checking.Snapshot | None) -> Any:
-        surroundings, modes = recorder.surroundings, _modes()
         for slot, value in arguments.numbers.items():
-            if not same(self._last_numbers.setdefault(arguments.names[slot], value), value):
+            if not is_equal(self._last_numbers.setdefault(arguments.names[slot], value), value):
                 self._changing.add(arguments.names[slot])
         changing = {slot: value for slot, value in arguments.numbers.items() if arguments.names[slot] in self._changing}
-        if changing and (surroundings.needs_real_numbers or self._changed_state):  # or it may store a stand-in
-            changing, recorder.pinned_at = {}, surroundings.needs_real_numbers
         try:
-            if obstacle := arguments.obstacle or surroundings.obstacle:
-                recorder.place = surroundings.obstacle_place or self._first_line()
+            if obstacle := arguments.obstacle or _why_python_cannot_be_observed():
+                recorder.place = self._first_line()
                 recorder.give_up(obstacle)
                 return as_written(self._twin, *arguments.call({}))
-            call = arguments.call({slot: recorder.tape.input(slot, value) for slot, value in changing.items()})
-            below, optimizers = DispatchMode(recorder), surroundings.instances(torch.optim.Optimizer)
-            outer, recording.THREAD.recorder = recording.THREAD.recorder, recorder
-            try:
-                with (
-                    training.intercepted(optimizers),
-                    below,
-                    FunctionMode(recorder, below),
-                ):
-                    result = as_written(self._twin, *call)
-            finally:
-                recording.THREAD.recorder = outer
-            if _modes() != modes:
-                recorder.give_up("it leaves grad mode or another of torch's settings changed")
-            return result
+            changing = {} if self._changed_state else changing  # or it may store a stand-in
+            stand_ins = {slot: recorder.tape.input(slot, value) for slot, value in changing.items()}
+            for root in (self._twin, *arguments.others.values()):
+                recorder.state.find(root, "an argument", until_named=True)
+            return _watched(recorder, self._twin, *arguments.call(stand_ins))
         except UnrecordableError:
             if not undo:
                 self._complain(recorder.failure, recorder.place)
             return None
 
-    def _plan(self, recorder: Recorder, arguments: Arguments, result: Any, function: int) -> Plan | None:
+    def _plan(self, recorder: Recorder, arguments: Arguments, result: Any, candidate: Plan | None) -> Plan | None:
         """Return the plan for calls like this one, or None if the next should be recorded afresh."""
-        changed = "an argument" if arguments.were_changed() else recorder.surroundings.change()
         if not recorder.is_final:
             return None
-        # Once may be lazy initialisation. Twice, it is what the function does.
-        again, self._changed_state = self._changed_state, changed is not None
-        if changed is not None:
-            if not recorder.failure:
-                recorder.failure = f"it changes Python state ({changed}), which a replay would not"
-                recorder.place = recorder.surroundings.places.get(changed)
-            return Assembler(arguments.end).give_up(arguments.signature, recorder.failure) if again else None
+        try:
+            recorder.guards = recorder.state.finish()
+            if not self._leaves_state_alone(recorder, arguments):
+                return Assembler(arguments.end).give_up(arguments.signature, recorder.failure) if recorder.is_final else None
+        except (ProbeError, CompilerUnavailableError) as error:
+            recorder.failure = str(error)
+            return Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
         self._quiet_handle._connect()
         try:
             if not recorder.failure:
                 recorder.tracker.check_externals()
-                arguments.check_attributes(recorder.surroundings.places)
-                return planning.fused_plan(recorder, arguments, result, function)
+                outputs = Outputs(recorder, arguments, result)
+                transcript = transcribe(recorder, outputs)
+                if candidate and transcript.confirms(candidate.recording.transcript):
+                    return candidate
+                return planning.fused_plan(recorder, arguments, outputs, transcript, id(self._quiet_handle))
         except (UnrecordableError, UnsupportedError, CompilerUnavailableError) as error:
             recorder.failure = str(error)
         try:
             if not arguments.obstacle:
-                return planning.refusing_plan(recorder, arguments, function)
+                return planning.refusing_plan(recorder, arguments, id(self._quiet_handle))
         except (UnsupportedError, CompilerUnavailableError):
             pass
         return Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
 
-    def _keep(self, plan: Plan) -> None:
-        signature = plan.signature
-        current = [each for each in self._plans if each.signature[:2] == signature[:2]]  # the thresholds' epoch
-        spare = [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]
-        self._plans[:] = [plan, *(each for each in current if not any(each is old for old in spare))][:MAX_RECORDINGS]
+    def _leaves_state_alone(self, recorder: Recorder, arguments: Arguments) -> bool:
+        """If it does not, say why in the recorder. Once may be lazy initialisation. Twice, it is what it does."""
+        change = recorder.state.change(recorder.guards.broken())
+        change = Change("an argument", is_ours=True) if arguments.were_changed() else change
+        is_ours = bool(change and (recorder.failure or (change.is_ours and not change.fills_a_cache)))
+        again, self._changed_state = self._changed_state, is_ours
+        if change is None:
+            return True
+        recorder.is_final = again and is_ours
+        if is_ours and not recorder.failure:
+            recorder.failure = f"it changes Python state ({change.source}), which a replay would not"
+            recorder.place = change.place
+        elif not recorder.failure:
+            recorder.failure = _FILLED_A_CACHE if change.is_ours else f"`{change.source}` changes during the call"
+            recorder.place = change.place
+        return False
 
-    def _pay(self, caller: Handle, recorder: Recorder, arguments: Arguments) -> None:
+    def _pay(self, caller: Handle, recorder: Recorder, arguments: Arguments, plan: Plan | None) -> None:
         account, self._payments = Function(id(caller)), self._payments + 1
-        alike = [each for each in self._plans if each.signature == arguments.signature]
+        alike = [each for each in (*self._candidates.plans, *self._plans) if each.signature == arguments.signature]
         in_vain = account.credit <= self._credit_left + 1 and (len(alike) != 1 or bool(recorder.failure))
         account.credit = self._credit_left = min(account.credit, _MAX_CREDIT) - (_PRICE_IN_VAIN if in_vain else _PRICE)
         if account.credit >= 0:
             return
-        earlier = alike[1].recording if len(alike) > 1 else None
-        name = earlier.surroundings.change() if earlier else None
+        earlier = next((each.recording for each in alike if each is not plan and each.recording), None)
+        broken = earlier.guards.broken() if earlier else []
         place: Place | None
         if recorder.pinned_at:
             cause, place = "a number that keeps changing is used as a plain Python value", recorder.pinned_at
-        elif name:
-            cause, place = f"`{name}` keeps changing: make it an argument", recorder.surroundings.places.get(name)
+        elif broken and not recorder.failure:
+            cause, place = f"`{broken[0].source}` keeps changing: make it an argument", None
         else:
             cause, place = recorder.failure or "its arguments keep changing in shape or identity", recorder.place
         self._why_unrecorded = f"it has had to be recorded too often, since {cause}"
@@ -239,31 +246,35 @@ class Fused(NativeFunction):
             warnings.warn_explicit(message, RuntimeWarning, file, line)
 
 
-def _interrupt_behind(error: BaseException | None, earlier: BaseException | None) -> KeyboardInterrupt | None:
-    """An interrupt can make leaving a mode fail in turn. The `earlier` exception is one that the caller is handling."""
-    while error is not None and error is not earlier:
-        if isinstance(error, KeyboardInterrupt):
-            return error
-        error = error.__context__
-    return None
+def _watched(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function within the modes that see its ops, and with the observer of its Python."""
+    below, outer = DispatchMode(recorder), recording.THREAD.recorder
+    with below, FunctionMode(recorder, below):
+        try:
+            recording.THREAD.recorder = recorder
+            recorder.observer.start()
+            result = as_written(function, args, kwargs)
+        finally:
+            has_seen_all, recording.THREAD.recorder = recorder.observer.stop(), outer
+    if not recorder.failure:
+        with recorder.attempt():
+            recorder.switches.check()
+            recorder.generators.check()
+    if not (has_seen_all or recorder.failure):
+        recorder.give_up("a debugger keeps it from being observed", for_now=True)
+    return result
 
 
-def _clean_up(interrupt: KeyboardInterrupt, recorder: Recorder, grad_mode: bool) -> None:
-    """An interrupt may strike between a change to the thread's state and the `try` that would undo it."""
-    traceback.clear_frames(interrupt.__traceback__)  # which finishes the context managers that it left half way
-    while torch._C._len_torch_dispatch_stack():
-        torch._C._pop_torch_dispatch_stack(None)
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    torch.set_grad_enabled(grad_mode)
-    recording.THREAD.recorder = None
-    training.stop_intercepting(recorder.surroundings.instances(torch.optim.Optimizer))
+def _keep(plans: list[Plan], plan: Plan) -> None:
+    signature = plan.signature
+    current = [each for each in plans if each.signature[:2] == signature[:2] and each is not plan]  # the thresholds' epoch
+    spare = [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]
+    plans[:] = [plan, *(each for each in current if not any(each is old for old in spare))][:MAX_RECORDINGS]
 
 
-def _modes() -> tuple[object, ...]:
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.get_default_dtype(),
-        torch.get_num_threads(),
-    )
+def _why_python_cannot_be_observed() -> str:
+    try:
+        frames.offsets()
+    except ProbeError as error:
+        return f"this release of Python cannot be observed: {error}"
+    return ""

@@ -95,6 +95,7 @@ class Node:
     operands: dict[int, Any] = field(default_factory=dict)
     note: str = ""  # why it has no fragment, or an assertion's message
     has_effects: bool = False  # on anything that outlasts the call
+    draws: bool = False  # from a random generator, which is such an effect
     made_as: dict[Root, Layout] = field(default_factory=dict)  # a returned root may since have been given another
 
     @property

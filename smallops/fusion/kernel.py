@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dis
 import functools
 import inspect
 import re
@@ -16,11 +17,11 @@ from torch.autograd import forward_ad
 from smallops.dispatch import recording
 from smallops.dispatch.description import is_plain
 from smallops.dispatch.values import TENSOR_TYPES
+from smallops.fusion.capture.bytecode import nested
+from smallops.fusion.capture.libraries import is_library_namespace
+from smallops.fusion.capture.objects import stored_attribute
 from smallops.fusion.graph import Layout, leaves, mapped, rebuilt
-from smallops.fusion.guards import attribute, same
-from smallops.fusion.mentions import mentions
-from smallops.fusion.numbers import plain
-from smallops.fusion.objects import is_library
+from smallops.fusion.numbers import KINDS, is_equal, plain
 from smallops.fusion.pickling import reduced
 from smallops.native import code_cache
 from smallops.native.interruptions import raise_if_from_a_signal
@@ -80,8 +81,7 @@ class Kernel:
                 self._check(name, tensor, watched=not recorder and torch._C._len_torch_dispatch_stack() > 0)
         if not recorder:
             return self._run(*args)
-        with recorder.unwatched():
-            names = self._compile(plain(args))
+        names = recorder.call_unwatched(self._compile, plain(args))
         written = [tensor for name, tensor in self._tensors(args) if name in names]
         result = recorder.call_out(self._function.__name__, self._run, args, written)
         if self._may_return_more(list(leaves(result))):
@@ -176,7 +176,7 @@ class Kernel:
         function = self._function
         values = _frozen_by_numba(function)
         values = [each._dispatcher() if isinstance(each, Kernel) and each is not self else each for each in values]
-        if self._compiled is None or len(values) != len(self._frozen) or not all(map(same, values, self._frozen)):
+        if self._compiled is None or len(values) != len(self._frozen) or not all(map(_is_same, values, self._frozen)):
             self._compiled, self._frozen, self._written = function, values, {}
             with contextlib.suppress(ImportError):  # it then runs as plain Python
                 import numba
@@ -186,18 +186,30 @@ class Kernel:
 
 
 def _frozen_by_numba(function: types.FunctionType) -> list[Any]:
-    mentioned, visited = mentions(function.__code__), set()
-    values = [function.__code__, *map(function.__globals__.get, mentioned.variables)]
-    values += [attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+    (variables, names), visited = _names(function.__code__), set()
+    values = [function.__code__, *map(function.__globals__.get, variables)]
+    values += [stored_attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
     for value in values:  # it grows meanwhile
         if isinstance(value, tuple):
             values += value
         elif isinstance(value, np.ndarray) and (value.nbytes <= _MAX_FROZEN_BYTES or not value.flags.forc):
             values.append(value.tobytes())
-        elif isinstance(value, types.ModuleType) and not is_library(value) and value not in visited:
+        elif isinstance(value, types.ModuleType) and not is_library_namespace(vars(value)) and value not in visited:
             visited.add(value)
-            values += map(vars(value).get, mentioned.places)
+            values += map(vars(value).get, names)
     return values
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """Return the globals that some code uses, and all its names."""
+    instructions = [each for inner in nested(code) for each in dis.get_instructions(inner)]
+    variables = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+    return variables, {name for inner in nested(code) for name in inner.co_names}
+
+
+def _is_same(value: Any, frozen: Any) -> bool:
+    return value is frozen or (type(value) in (*KINDS, str, bytes) and is_equal(value, frozen))
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

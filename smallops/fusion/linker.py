@@ -132,15 +132,18 @@ class Linker(Assembler):
                 self._drop(home.slot)
 
     def _drop(self, slot: int) -> None:
-        self.run(replay.drop, FRAME, slot)
+        self.run(replay.drop, FRAME, slot, self.hold(CHANGED_DURING_CALL))
         self._vacant.append(slot)
 
     def _call_torch(self, node: Node, roots: list[Root]) -> None:
         given: dict[Any, int] = {root: self.homes[root].slot for root in roots}
         if any(isinstance(each, Symbol) for each in leaves((node.args, node.kwargs))):
             given[Symbol] = self.numbers
-        call = torch_steps.torch_call(node, {key: place for place, key in enumerate(given)})
+        hands_back = not (self._after_effects or node.has_effects)
+        call = torch_steps.torch_call(node, {key: place for place, key in enumerate(given)}, hands_back)
         returned = self.call_python(call, *map(Made, given.values())).slot
+        if hands_back:
+            self.run(replay.decline_if_none, FRAME, returned)
         for place, root in enumerate(node.makes):
             checked = is_addressable(root.layout)
             made = self.make(replay.adopt, returned, place, binding(root.layout) if checked else [0], checked)

@@ -1,9 +1,11 @@
 """Numbers that change between calls. While recording, a stand-in takes the place of each."""
 
 import collections
+import contextlib
 import gc
 import math
 import operator
+import struct
 import types
 import weakref
 from collections.abc import Callable
@@ -14,8 +16,8 @@ import torch
 
 from smallops.dispatch.values import number_forms
 from smallops.fusion.graph import Symbol, mapped, rebuilt
-from smallops.fusion.guards import same
 from smallops.native.arguments import FLOAT32_MAX
+from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.plan import NumberForms
 
 KINDS = (int, float, np.int64, np.float32, np.float64)
@@ -65,7 +67,7 @@ class Tape:
             self.used.append(symbol.place)
         return self.used.index(symbol.place) * NumberForms.nbytes
 
-    def evaluator(self, conditions: list[Callable[[], bool]]) -> Callable[..., Any]:
+    def evaluator(self) -> Callable[..., Any]:
         """Return a function from the inputs to the forms and all the values, or to None if the recording is stale."""
         start, inputs, operations = list(self.values), list(self.inputs), self._operations
         outcomes = [(place, start[place]) for place in dict.fromkeys(self._outcomes)]
@@ -79,17 +81,22 @@ class Tape:
                 for place, function, operands in operations:
                     values[place] = function(*map(values.__getitem__, operands))
                 for place, outcome in outcomes:
-                    if values[place] is not outcome and not _is_equal(values[place], outcome):
+                    if values[place] is not outcome and not is_equal(values[place], outcome):
                         return None
-            except Exception:  # recording again will raise it where it belongs
-                return None
+            except Exception as error:
+                raise_if_from_a_signal(error)
+                return None  # recording again will raise it where it belongs
             for place, recorded in classes:
                 if _class_of(values[place]) != recorded:
                     return None
                 forms += number_forms(values[place])
-            return (forms, values) if all(map(operator.call, conditions)) else None
+            return forms, values
 
         return evaluate
+
+    def outline(self) -> tuple[Any, ...]:
+        """Return what is done to which number, but no value."""
+        return len(self.values), self.inputs, [(place, operands) for place, _, operands in self._operations], self._outcomes
 
     def withdraw(self) -> None:
         """Put plain numbers in place of any stand-ins that the function has stored."""
@@ -115,22 +122,50 @@ class Tape:
 
 def _replace(old: Any, new: Any) -> None:
     for holder in gc.get_referrers(old):
-        if isinstance(holder, types.CellType):
+        kind = type(holder)
+        if kind is types.CellType:
             holder.cell_contents = new
-        elif type(holder) is tuple or (isinstance(holder, tuple) and hasattr(holder, "_make")):
+        elif kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
             _replace(holder, rebuilt(holder, _swapped(holder, old, new)))
-        elif isinstance(holder := getattr(holder, "__dict__", holder), dict | list | collections.deque):
-            for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-                if item is old:
-                    holder[key] = new
+        elif issubclass(kind, set):
+            items = _swapped(holder, old, new)
+            holder.clear()
+            holder.update(items)
+        elif issubclass(kind, list | collections.deque):
+            _replace_items(holder, list(enumerate(holder)), old, new)
+        elif issubclass(kind, dict):
+            _replace_in_dict(holder, old, new)
+        elif not issubclass(kind, StandIn | type):
+            _replace_in_dict(getattr(holder, "__dict__", {}), old, new)
+            for slot in (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values()):
+                with contextlib.suppress(AttributeError):  # it is empty
+                    if type(slot) is types.MemberDescriptorType and slot.__get__(holder) is old:
+                        slot.__set__(holder, new)
 
 
-def _swapped(items: tuple[Any, ...], old: Any, new: Any) -> list[Any]:
+def _replace_items(holder: Any, items: list[tuple[Any, Any]], old: Any, new: Any) -> None:
+    for key, item in items:
+        if item is old:
+            holder[key] = new
+
+
+def _replace_in_dict(holder: dict[Any, Any], old: Any, new: Any) -> None:
+    _replace_items(holder, list(holder.items()), old, new)
+    keys = list(holder)
+    if id(old) in map(id, keys):
+        for key, swapped in zip(keys, _swapped(keys, old, new), strict=True):  # all of them, to keep their order
+            holder[swapped] = holder.pop(key)
+
+
+def _swapped(items: Any, old: Any, new: Any) -> list[Any]:
     return [new if each is old else each for each in items]  # within `_replace`, this would put `old` in a cell
 
 
-def _is_equal(value: Any, outcome: Any) -> bool:
-    return same(value, outcome) if type(value) in KINDS else type(value) is type(outcome) and value == outcome
+def is_equal(value: Any, outcome: Any) -> bool:
+    """Zeros of two signs are equal, but one cannot stand for the other."""
+    if type(value) is type(outcome) and isinstance(value, _FLOATS):
+        return struct.pack("d", value) == struct.pack("d", outcome)
+    return type(value) is type(outcome) and value == outcome
 
 
 def _class_of(value: Any) -> tuple[type, Any]:
@@ -222,3 +257,19 @@ def pinned(value: Any) -> Any:
         return leaf.tape.pin(leaf.place) if is_stand_in(leaf) else leaf
 
     return mapped(pin, value)
+
+
+def pinned_in_place(value: Any, seen: frozenset[int] = frozenset()) -> Any:
+    """Like `pinned`, but a list or a dict stays the same object, since whoever is given it may change it."""
+    if type(value) not in (tuple, list, dict) or id(value) in seen:
+        return pinned(value) if is_stand_in(value) or type(value) is slice else value
+    old = list(value.values() if type(value) is dict else value)
+    new = [pinned_in_place(item, seen | {id(value)}) for item in old]
+    if type(value) is tuple:
+        return value if all(map(operator.is_, old, new)) else tuple(new)
+    for key, before, item in zip(list(value) if type(value) is dict else range(len(old)), old, new, strict=True):
+        if item is not before:
+            value[key] = item
+    for key in [key for key in value if is_stand_in(key)] if type(value) is dict else ():
+        _replace_in_dict(value, key, pinned(key))
+    return value

@@ -9,10 +9,10 @@ from smallops.dispatch.assembler import FRAME, Made
 from smallops.dispatch.values import Buffer, version_of
 from smallops.fusion import torch_steps
 from smallops.fusion.arguments import Arguments
-from smallops.fusion.graph import External, Layout, Root, Symbol, UnrecordableError, View, rebuilt
+from smallops.fusion.capture.objects import ATOMS
+from smallops.fusion.graph import External, Layout, Root, Symbol, UnrecordableError, View, leaves, rebuilt
 from smallops.fusion.linker import Linker
-from smallops.fusion.numbers import is_stand_in
-from smallops.fusion.objects import ATOMS
+from smallops.fusion.numbers import is_stand_in, pinned
 from smallops.fusion.recorder import Recorder
 from smallops.fusion.tracking import is_addressable
 from smallops.native import replay, steps
@@ -35,6 +35,7 @@ class Output(NamedTuple):
 class Container(NamedTuple):
     blank: Any
     items: list[Any]
+    attributes: "Container | None"  # as a state dict has
 
 
 class Outputs:
@@ -47,6 +48,9 @@ class Outputs:
         changed = [holder for holder, before in recorder.tracker.gradients.items() if holder.grad is not before]
         self._gradients = [(holder, self._describe(holder.grad)) for holder in changed]
         self._from_torch = {root for node in recorder.nodes if node.is_for_torch for root in node.makes}
+
+    def described(self) -> list[Any]:
+        return [self._result, *(grad for _, grad in sorted(self._gradients, key=lambda each: id(each[0])))]
 
     def kept(self) -> dict[Root, tuple[Layout, int] | None]:
         """Return for `Linker.link` the roots that are needed at the end."""
@@ -78,12 +82,22 @@ class Outputs:
             return Symbol(self._recorder.tape.place_of(value))
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(value)
-        if isinstance(value, (*ATOMS, torch.Size)) or id(value) in self._recorder.surroundings.found:
+        if isinstance(value, (*ATOMS, torch.Size)) or self._recorder.state.has(value):
             return value
         if _is_tuple(value) or (type(value) in _CONTAINERS and not self._arguments.is_container(value)):
             items = [self._describe(item) for item in (value.values() if isinstance(value, dict) else value)]
-            return Container(rebuilt(value, [None] * len(items)), items)
+            blank = rebuilt(value, [None] * len(items))
+            if isinstance(value, dict):
+                blank = type(value).fromkeys(map(self._describe_key, value))
+            has_attributes = type(value) is collections.OrderedDict and vars(value)
+            return Container(blank, items, self._describe(vars(value)) if has_attributes else None)
         raise UnrecordableError(f"it returns a {type(value).__name__} that it cannot make again")
+
+    def _describe_key(self, key: Any) -> Any:
+        key = pinned(key)
+        if not all(isinstance(each, ATOMS) or self._recorder.state.has(each) for each in leaves(key)):
+            raise UnrecordableError(f"it returns a dict with a key that it cannot make again, a {type(key).__name__}")
+        return key
 
     def _describe_tensor(self, tensor: torch.Tensor) -> Output:
         view = self._recorder.tracker.view(tensor)
@@ -114,7 +128,10 @@ class Outputs:
         blank, slots = value.blank, [self._make(linker, item) for item in value.items]
         if type(blank) is tuple or hasattr(blank, "n_sequence_fields"):
             return linker.make(steps.pack, linker.hold(type(blank)), len(slots), slots).slot
-        return linker.call_python(lambda *items: rebuilt(blank, list(items)), *map(Made, slots)).slot
+        made = linker.call_python(lambda *items: rebuilt(blank, list(items)), *map(Made, slots))
+        if value.attributes:
+            linker.call_python(lambda new, found: vars(new).update(found), made, Made(self._make(linker, value.attributes)))
+        return made.slot
 
     def _make_tensor(self, linker: Linker, output: Output) -> int:
         view, slot = output.view, linker.homes[output.view.root].slot

@@ -11,14 +11,15 @@ from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.decisions import Step
 from smallops.dispatch.values import version_of
 from smallops.fusion.arguments import Arguments
+from smallops.fusion.capture.guards import Guard, Guards
+from smallops.fusion.confirmation import Transcript
 from smallops.fusion.graph import External, leaves
-from smallops.fusion.guards import Guard
 from smallops.fusion.linker import Linker, binding
 from smallops.fusion.outputs import Outputs
 from smallops.fusion.recorder import Recorder
-from smallops.fusion.surroundings import Surroundings
 from smallops.fusion.torch_steps import Home
 from smallops.fusion.training import HOOKS
+from smallops.native import guards
 from smallops.native import plan as native
 from smallops.native import replay, steps, tags
 from smallops.native.libtorch import TensorImpl
@@ -30,13 +31,15 @@ from smallops.native.structs import joined
 class Recording:
     """What outlasts the recorder. It holds none of the arguments."""
 
-    surroundings: Surroundings
+    guards: Guards  # of the Python state
+    transcript: Transcript
+    generators: list[torch.Generator]
     steps: tuple[Step, ...]
     written: list[torch.Tensor]
     holders: list[torch.Tensor]  # of the gradients that the function touches
 
     def snapshot(self, args: Any, kwargs: Any) -> Snapshot:
-        snapshot = Snapshot(self.surroundings.instances(torch.Generator))
+        snapshot = Snapshot(self.generators)
         snapshot.grads = [(holder, holder.grad) for holder in self.holders]
         for tensor in (*leaves((args, kwargs)), *self.written, *(grad for _, grad in snapshot.grads)):
             if isinstance(tensor, torch.Tensor):
@@ -44,9 +47,9 @@ class Recording:
         return snapshot
 
 
-def fused_plan(recorder: Recorder, arguments: Arguments, result: Any, function: int) -> Plan:
+def fused_plan(recorder: Recorder, arguments: Arguments, outputs: Outputs, transcript: Transcript, function: int) -> Plan:
     """`function` is the address of a handle on the fused function."""
-    outputs, linker = Outputs(recorder, arguments, result), _linker(recorder, arguments)
+    linker = _linker(recorder, arguments)
     linker.link(recorder.nodes, outputs.kept())
     returned = outputs.add_steps(linker)
     _count_writes(linker, recorder.tracker.externals)
@@ -63,7 +66,7 @@ def fused_plan(recorder: Recorder, arguments: Arguments, result: Any, function: 
     plan = linker.finish(arguments.signature, returned)
     found = (root for root in recorder.tracker.externals if not root.argument and root.holder is None)
     written = [root.tensor for root in found if root.writes]
-    plan.recording = Recording(recorder.surroundings, listing, written, list(recorder.tracker.gradients))
+    plan.recording = Recording(recorder.guards, transcript, recorder.generators.watched(), listing, written, list(recorder.tracker.gradients))
     for root in recorder.tracker.externals:  # the plan's Python steps keep the roots, but must not keep arguments
         del root.tensor, root.autograd
     return plan
@@ -82,35 +85,37 @@ def _linker(recorder: Recorder, arguments: Arguments) -> Linker:
     linker = Linker(arguments.end, recorder.tape)
     for root in recorder.tracker.externals:  # `replay.bind` fills the slots that follow the arguments, in order
         linker.homes[root] = Home(root.argument or linker.new_slot())
-    if recorder.tape.values or recorder.surroundings.conditions:
+    if recorder.tape.values:
         linker.numbers = linker.new_slot()
-    linker.hold((recorder.surroundings, arguments.types))
+    linker.hold(arguments.types)
     return linker
 
 
 def _add_guards(
     linker: Linker, recorder: Recorder, arguments: Arguments, changing: set[int], function: int, evaluates: bool = True
 ) -> None:
-    tracker, surroundings = recorder.tracker, recorder.surroundings
+    tracker, errors = recorder.tracker, linker.hold(CHANGED_DURING_CALL)
     by_holder = {id(root.holder) for root in tracker.externals}
-    guards = [*arguments.guards(changing, surroundings.found), *surroundings.guards]
-    guards += [
-        Guard(replay.ATTRIBUTE, each, "grad", expected=grad)
+    checked = [*arguments.guards(changing, recorder.state.found), *recorder.state.argument_guards(), *recorder.guards]
+    checked += [
+        Guard(guards.ATTRIBUTE, each, "grad", expected=grad)
         for each, grad in tracker.gradients.items()
         if id(each) not in by_holder
     ]
     for leaf in tracker.leaves:
         for name in HOOKS:
             hooks = getattr(leaf, name)
-            guards.append(Guard(replay.ATTRIBUTE, leaf, name, expected=hooks))
-            guards += [Guard(replay.DICT_LENGTH, hooks, position=len(hooks))] if hooks is not None else []
-    linker.hold(guards)
-    linker.run(replay.check_guards, FRAME, joined(guard.words() for guard in guards), len(guards))
+            checked.append(Guard(guards.ATTRIBUTE, leaf, name, expected=hooks))
+            checked += [Guard(guards.DICT_LENGTH, hooks, position=len(hooks))] if hooks is not None else []
+    linker.hold(packed := Guards(checked))
+    if packed.has_calls:
+        linker.run(guards.check_with_calls, FRAME, *packed.location, errors)
+    else:
+        linker.run(guards.check, FRAME, *packed.location)
 
     if linker.numbers and evaluates:
-        evaluate = recorder.tape.evaluator([holds for _, holds in surroundings.conditions])
-        slots, errors = list(recorder.tape.inputs.values()), linker.hold(CHANGED_DURING_CALL)
-        linker.run(steps.call_python, FRAME, linker.numbers, linker.hold(evaluate), len(slots), slots, errors)
+        evaluate, slots = linker.hold(recorder.tape.evaluator()), list(recorder.tape.inputs.values())
+        linker.run(steps.call_python, FRAME, linker.numbers, evaluate, len(slots), slots, errors)
         linker.run(replay.use_numbers, FRAME, linker.numbers)
     if found := [root for root in tracker.externals if not root.argument]:
         linker.run(replay.bind, FRAME, function, joined(_binding(linker, root) for root in found), len(found))

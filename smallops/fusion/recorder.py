@@ -1,9 +1,7 @@
 """Makes each op of a call that is being recorded, by the steps that will replay it, and notes it down."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, cast
 
 import numpy as np
@@ -16,16 +14,22 @@ from smallops.dispatch.function import OpFunction
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.values import NumberArgument, UnsupportedError, version_of
 from smallops.fusion import training
+from smallops.fusion.capture import observer
+from smallops.fusion.capture.calls import Calls
+from smallops.fusion.capture.guards import Guards
+from smallops.fusion.capture.handlers import surrounding_blocks
+from smallops.fusion.capture.libraries import Place, library_entered, user_place
+from smallops.fusion.capture.state import State
+from smallops.fusion.capture.switches import Generators, Switches
+from smallops.fusion.capture.tracing import call_muted, call_unmuted
 from smallops.fusion.fragment import Fragment
 from smallops.fusion.graph import Node, Symbol, UnrecordableError, leaves, mapped
-from smallops.fusion.mentions import Place, is_within_try
 from smallops.fusion.numbers import Tape, is_stand_in, pinned, plain
-from smallops.fusion.surroundings import Surroundings
 from smallops.fusion.tracking import Tracker
+from smallops.native.interruptions import DeferredSignals
 from smallops.native.tags import WATCHED
 
 MAX_NODES = 50_000
-_OURS = ("torch", "smallops", "contextlib", "numpy")
 
 
 class Recorder:
@@ -37,19 +41,20 @@ class Recorder:
         place: The line of the user's code that is to blame.
     """
 
-    def __init__(
-        self, surroundings: Surroundings, tensors: dict[int, torch.Tensor], stops: bool, undo: Snapshot | None
-    ) -> None:
-        self.surroundings, self._stops, self._undo = surroundings, stops, undo
+    guards: Guards  # of the state, once the call has ended
+
+    def __init__(self, tensors: dict[int, torch.Tensor], stops: bool, undo: Snapshot | None) -> None:
+        self._stops, self._undo = stops, undo
         self.nodes: list[Node] = []
         self.tape = Tape(self._on_pin)
         self.failure, self.is_final = "", True
         self.place: Place | None = None
         self.pinned_at: Place | None = None
-        self.generators = {
-            cast(Any, each)._cdata: each for each in [torch.default_generator, *surroundings.instances(torch.Generator)]
-        }
-        self.tracker = Tracker(tensors, surroundings.found, undo)
+        self.signals, self.state, self.generators = DeferredSignals(), State(tensors), Generators()
+        self.switches, calls = Switches(self.state), Calls(self.state, self.generators)
+        self.observer = observer.Observer(self.state, calls, self.tape, self._on_obstacle, training.quick_step)
+        self.tracker = Tracker(tensors, self.state.found, undo)
+        self._has_effects = self._can_skip_cleanup = False
         self._fragments: dict[bytes, Fragment | str] = {}
         self._keys: dict[bool, Any] = {}
         for inference in (False, True):
@@ -60,10 +65,20 @@ class Recorder:
                 )
 
     def give_up(self, reason: str, for_now: bool = False) -> None:
-        if not self.failure:
-            self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
+        self._fail(reason, for_now)
         if self._undo or (self._stops and not for_now):
             raise UnrecordableError(reason)
+
+    def _on_obstacle(self, reason: str) -> None:
+        """It may be part of a lazy initialisation, as only the end of the call will tell. So `strict` waits."""
+        self._stops = False
+        self.give_up(f"{reason}, by way of `{entered}`" if (entered := library_entered()) else reason)
+
+    def _fail(self, reason: str, for_now: bool = False) -> None:
+        if not self.failure:
+            self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
+        self.observer.give_up()
+        self.signals.deliver()  # the rest of the call may take any time, or wait for one
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -87,6 +102,13 @@ class Recorder:
             for mode in reversed(modes):
                 torch._C._push_on_torch_dispatch_stack(mode)
 
+    def call_unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        def call() -> Any:
+            with self.unwatched():
+                return function(*args)
+
+        return call_muted(call)
+
     # Nodes
 
     def describe(self, value: Any) -> Any:
@@ -98,25 +120,53 @@ class Recorder:
             if isinstance(leaf, np.ndarray):
                 raise UnrecordableError("it uses a NumPy array")
             if isinstance(leaf, torch.Generator):
-                if (address := cast(Any, leaf)._cdata) not in self.generators:
-                    raise UnrecordableError("it uses a generator from a place that smallops cannot watch")
-                return self.generators[address]
+                return self._generator(leaf)
             return self.tracker.view(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
         return mapped(one, value)
 
-    def add(self, node: Node, result: Any, inputs: Any) -> None:
+    def _generator(self, given: Any) -> torch.Generator:
+        """An op is given another Python object than the function has."""
+        found = [each for each in self.state.found.values() if issubclass(type(each), torch.Generator)]
+        generator = next((each for each in (torch.default_generator, *found) if each._cdata == given._cdata), None)
+        if generator is None:
+            raise UnrecordableError("it uses a generator from a place that smallops cannot watch")
+        if self._undo and generator not in self.generators.watched():
+            self._undo.generators.append((generator, generator.get_state()))
+        self.generators.watch(generator)
+        return generator
+
+    def prepare(self, node: Node, writes: bool, draws: bool) -> None:
+        """Note what effects a call is about to have."""
+        node.has_effects, node.draws = writes or draws, draws
+        if draws:
+            self.generators.check()
+
+    def add(self, node: Node, result: Any, inputs: Any, can_fail: bool = True) -> None:
         """Add a node, given what its call took and returned."""
         tensors = [each for each in leaves(inputs) if isinstance(each, torch.Tensor)]
         returned = list(leaves(result))
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
             raise UnrecordableError(f"{node.name} gives a value of a tensor to Python")
-        if any(is_within_try(frame.f_code, frame.f_lasti) for frame in _user_frames()):
-            raise UnrecordableError("it catches the errors of an op, which a replay would not")
+        self._check_blocks(node, can_fail and (node.fragment is None or node.fragment.can_decline))
+        if node.draws:
+            self.generators.drew()
+        self.observer.instructions_left = observer.MAX_INSTRUCTIONS
         node.results = [None if each is None else self.tracker.add_result(each, tensors) for each in returned]
         self.nodes.append(node)
         if len(self.nodes) > MAX_NODES:
             raise UnrecordableError(f"it makes more than {MAX_NODES:,} ops")
+
+    def _check_blocks(self, node: Node, can_fail: bool) -> None:
+        """A replay that fails before any effect has the function run as written. After one, it can only raise."""
+        blocks = surrounding_blocks()
+        if node.has_effects and blocks.is_cleanup and self._can_skip_cleanup:
+            raise UnrecordableError("it writes or draws in a `finally` or an `__exit__`, which an error would skip")
+        self._has_effects |= node.has_effects
+        is_exposed = can_fail and self._has_effects
+        if blocks.catches or (is_exposed and blocks.reacts):
+            raise UnrecordableError("it catches the errors of an op, which a replay would not")
+        self._can_skip_cleanup |= is_exposed and blocks.cleans_up
 
     def plan(self, node: Node, function: OpFunction, args: Any, kwargs: Any) -> None:
         """Give a node the native steps of a call, or else a note on why it has none."""
@@ -126,8 +176,8 @@ class Recorder:
         if decision.reason == REASONS[WATCHED]:  # with named tensors in torch, a rehearsal can leave a key excluded
             with self.unwatched():
                 decision = function._dry_handle(*values[0], **values[1])
-        if decision.route == "torch":
-            node.note = decision.reason
+        if decision.route != "numba":
+            node.note = decision.reason if decision.route == "torch" else "it is large enough for the cuda route"
             return
         plan, sizes = decision._plan, (each.numel() for each in given.values() if isinstance(each, torch.Tensor))
         length = max(sizes) if plan.layout.min_length else 0
@@ -157,30 +207,35 @@ class Recorder:
     # What smallops' own functions ask for
 
     def splice(self, function: OpFunction, twin: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return call_muted(self._splice, function, twin, args, kwargs)
+
+    def _splice(self, function: OpFunction, twin: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
             needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if self.failure:
             return twin(*plain(args), **plain(kwargs))
         if needs_grad and not function._op.ignores_grad:
-            return twin(*args, **kwargs)  # which is then recorded op by op
+            return call_unmuted(twin, args, kwargs)  # which is then recorded op by op
         written = tensors if function._name.endswith("_") else []
         return self._call_whole(Node(function._name, function._quiet_handle, args, kwargs), function, written)
 
     def call_out(self, name: str, function: Callable[..., Any], args: Any, written: list[torch.Tensor]) -> Any:
-        result = self._call_whole(Node(name, function, args, note="it is a kernel"), None, written)
+        result = call_muted(self._call_whole, Node(name, function, args, note="it is a kernel"), None, written)
         if result is not None and any(node.has_effects for node in self.nodes):
             self.give_up("a kernel, whose result may change shape, writes or comes after a write or a random draw")
         return result
 
     def live_groups(self, optimizer: Any) -> list[dict[str, Any]]:
-        if id(optimizer) not in self.surroundings.found:
-            self.give_up("it uses an optimizer from a place that smallops cannot watch")
-        return (
-            optimizer.param_groups
-            if self.failure
-            else [training.live(self.tape, each) for each in optimizer.param_groups]
-        )
+        return call_muted(self._live_groups, optimizer)
+
+    def _live_groups(self, optimizer: Any) -> list[dict[str, Any]]:
+        if not self.failure:
+            with self.attempt():
+                if not all(map(self.state.has, optimizer.param_groups)):
+                    raise UnrecordableError("it makes an optimizer, or a group for one")
+                return [training.live(self.tape, self.state, each) for each in optimizer.param_groups]
+        return optimizer.param_groups
 
     def _call_whole(self, node: Node, op: OpFunction | None, written: list[torch.Tensor]) -> Any:
         call, args, kwargs = cast(Callable[..., Any], node.function), node.args, node.kwargs
@@ -194,7 +249,7 @@ class Recorder:
                         given = by_slot(args, kwargs)
                         written = [given[slot] for slot, _ in node.fragment._writes]
                     lasting = [self.tracker.write(each) for each in written]
-                    node.has_effects = any(lasting) or bool(op and "generator" in op._op.signature.parameters)
+                    self.prepare(node, any(lasting), draws=bool(op and "generator" in op._op.signature.parameters))
             with self.noting_errors():
                 result = call(*plain(args), **plain(kwargs))
             if not self.failure:
@@ -208,26 +263,8 @@ class Recorder:
         try:
             yield
         except Exception:
-            if not self.failure:
-                self.failure, self.place = "it catches an error of an op", user_place()
+            self._fail("it catches an error of an op")
             raise
 
     def _on_pin(self) -> None:
         self.pinned_at = self.pinned_at or user_place()
-
-
-def user_place() -> Place | None:
-    """Return the innermost line of the recorded function that is not library code."""
-    return next(((frame.f_code.co_filename, frame.f_lineno) for frame in _user_frames()), None)
-
-
-def _user_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not as_written.__code__:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _OURS:
-            yield frame
-        frame = frame.f_back
-
-
-def as_written(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)

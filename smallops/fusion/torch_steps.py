@@ -1,5 +1,6 @@
 """The Python that a fused plan calls: for ops that are torch's, for results, and when a native step declines."""
 
+import _thread
 import bisect
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,12 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from smallops.fusion.graph import Layout, Node, Symbol, View, leaves, rebuilt
+from smallops.fusion.graph import External, Layout, Node, Symbol, View, leaves, rebuilt
 from smallops.native.cpython import object_at
+from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.plan import SCRATCH_SLOT, Frame
 
 Builder = Callable[[Sequence[Any]], Any]  # from the objects that a step is given
 
+_other_threads = _thread._count
 _below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # the plan itself counts the writes
 
 
@@ -31,17 +34,30 @@ def builder(value: Any, places: dict[Any, int]) -> Builder:
     return lambda _: value
 
 
-def torch_call(node: Node, places: dict[Any, int]) -> Callable[..., tuple[Any, ...]]:
-    """Return a function that makes a node's call, and returns the new tensors."""
+def torch_call(node: Node, places: dict[Any, int], hands_back: bool) -> Callable[..., Any]:
+    """Return a function that makes a node's call, and returns the new tensors.
+
+    If it `hands_back`, it returns None rather than raise. The function then runs as written, so the error
+    passes through its own `finally` and `with` blocks.
+    """
     function: Any = node.function
     args, kwargs = [builder(each, places) for each in node.args], builder(node.kwargs, places)
     new = [place for place, root in enumerate(node.results) if root]
+    found = {place for root, place in places.items() if isinstance(root, External)}
     is_op = isinstance(function, torch._ops.OpOverload)
     function = function._op if is_op else function
 
-    def call(*objects: Any) -> tuple[Any, ...]:
-        with _below_autograd():
-            result = function(*[each(objects) for each in args], **kwargs(objects))
+    def call(*objects: Any) -> tuple[Any, ...] | None:
+        if _other_threads():  # one may give a weight other memory while the op reads it, but an alias keeps the old
+            objects = tuple(each.detach() if place in found else each for place, each in enumerate(objects))
+        try:
+            with _below_autograd():
+                result = function(*[each(objects) for each in args], **kwargs(objects))
+        except Exception as error:
+            raise_if_from_a_signal(error)
+            if not hands_back:
+                raise
+            return None
         if isinstance(result, torch.Tensor) and new:
             return (result,)
         returned = list(leaves(result))
@@ -91,8 +107,11 @@ def rescuer(spans: list[Span]) -> Callable[[int], bool]:
                 copies[root] = _copy_of(scratch + home.offset, root.layout)
             objects.append(copies[root] if root in copies else object_at(frame.slots[home.slot].object))
         places = {root: place for place, root in enumerate(span.homes)}
+        results = torch_call(node, places, hands_back=not span.after_effects)(*objects)
+        if results is None:
+            return False
         with _below_autograd():
-            for root, result in zip(node.makes, torch_call(node, places)(*objects), strict=True):
+            for root, result in zip(node.makes, results, strict=True):
                 objects[places[root]].as_strided(result.shape, node.made_as[root].strides).copy_(result)
         for root, copy in copies.items():
             ctypes.memmove(scratch + span.homes[root].offset, copy.data_ptr(), root.layout.nbytes)

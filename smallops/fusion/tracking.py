@@ -67,7 +67,9 @@ class Tracker:
     def meet(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose form the function may rely on, even if it never reads an element."""
         if id(tensor) in self._reachable and id(tensor) not in self._known:
-            self.add_external(tensor)
+            storage = tensor.untyped_storage()._cdata if is_plain(tensor) else 0
+            if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
+                self.add_external(tensor)
 
     def root(self, tensor: torch.Tensor) -> Root:
         self.meet(tensor)

@@ -1,19 +1,21 @@
 """What a recording needs in order to hold a backward pass and an optimizer's step."""
 
-import contextlib
 import functools
+import inspect
 import operator
-from collections.abc import Iterator
+import types
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 from smallops.dispatch import recording
+from smallops.fusion.capture.libraries import is_library
+from smallops.fusion.capture.state import State
 from smallops.fusion.graph import External, UnrecordableError
 from smallops.fusion.numbers import Tape
-from smallops.fusion.surroundings import is_setting
 from smallops.fusion.tracking import Tracker
 from smallops.optim.optimizers import STEPS
 from smallops.optim.stepping import has_listeners
@@ -61,46 +63,40 @@ def clamps_agree_at_bounds() -> bool:
         return bool(aten.equal(by_number.grad_fn(one), by_tensor.grad_fn(one)[0]))
 
 
-def live(tape: Tape, group: dict[str, Any]) -> dict[str, Any]:
-    """Return a group whose numbers are read from the real one at each call."""
+def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, Any]:
+    """Return a group whose numbers are read from the real one at each call.
+
+    That is at the start of the call. So one that the function has itself read or written is taken as it is now.
+    """
 
     def read(key: str, value: Any) -> Any:
+        if state.guards_entry(group, key) or not _is_setting(value):
+            return state.entry(group, key)
         if not isinstance(value, tuple | list):
             return tape.compute(functools.partial(operator.getitem, group, key))
         return [tape.compute(lambda place=place: group[key][place]) for place in range(len(value))]
 
-    return {key: read(key, value) if is_setting(value) else value for key, value in group.items()}
+    state.length(group)
+    return {key: read(key, value) for key, value in group.items()}
 
 
-@contextlib.contextmanager
-def intercepted(optimizers: list[Any]) -> Iterator[None]:
-    """Have torch's optimizers take smallops' step meanwhile: a trace of theirs would freeze the step count."""
-    try:
-        for optimizer in (each for each in optimizers if type(each) in STEPS):
-            own = vars(optimizer).get("step")
-            if own is None or hasattr(own, "_wrapped_by_lr_sched"):
-                step = functools.partial(_step, optimizer, optimizer.step, recording.current())
-                vars(step)["replaces"] = own
-                optimizer.step = step
-        yield
-    finally:
-        stop_intercepting(optimizers)
+def _is_setting(value: Any) -> bool:
+    numbers = value if type(value) in (tuple, list) and value else [value]
+    return all(isinstance(each, int | float | np.floating) and not isinstance(each, bool) for each in numbers)
 
 
-def stop_intercepting(optimizers: list[Any]) -> None:
-    for optimizer in optimizers:
-        step = vars(optimizer).get("step")
-        if isinstance(step, functools.partial) and step.func is _step:
-            if (own := vars(step)["replaces"]) is None:
-                del optimizer.step
-            else:
-                optimizer.step = own
+def quick_step(function: Any, optimizer: Any) -> Any:
+    """Return smallops' step if a call is of torch's: a trace of that would freeze the step count."""
+    step, layers = STEPS.get(type(optimizer)), [function]
+    while step and type(wrapped := vars(layers[-1]).get("__wrapped__")) is types.FunctionType:
+        layers.append(wrapped)
+    is_stock = step and layers[-1] is inspect.unwrap(step) and all(is_library(each.__code__) for each in layers)
+    return functools.partial(_observed_step, function, step) if is_stock and function is not step else None
 
 
-def _step(optimizer: Any, original: Any, recorder: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if recorder.failure or id(recorder) != id(recording.current()) or has_listeners(optimizer):
-        return original(*args, **kwargs)
-    if hasattr(original, "_wrapped_by_lr_sched") and not vars(optimizer).get("_opt_called"):
-        recorder.give_up("the scheduler has yet to see a step", for_now=True)
-        return original(*args, **kwargs)
-    return STEPS[type(optimizer)](optimizer, *args, **kwargs)
+def _observed_step(original: Any, quick: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = recording.current()
+    if recorder and has_listeners(optimizer):
+        recorder.give_up("it steps an optimizer that has hooks")
+        return original(optimizer, *args, **kwargs)
+    return quick(optimizer, *args, **kwargs)

@@ -1,5 +1,6 @@
 """CPython's and NumPy's objects and functions, as native code sees them. `probe` places the fields."""
 
+import _ctypes
 import contextlib
 import ctypes
 import gc
@@ -77,6 +78,9 @@ vectorcall = external("PyObject_Vectorcall", Object)
 compare = external("PyObject_RichCompareBool", Int32)
 is_true = external("PyObject_IsTrue", Int32)
 dict_get = external("PyDict_GetItem", Object)
+find_in_dict = external("PyDict_GetItemWithError", Object)  # quicker, for a key whose hash cannot fail
+find_in_class = external("_PyType_Lookup", Object)  # or in its bases
+instance_dict_address = external("_PyObject_GetDictPtr", int)
 dict_next = external("PyDict_Next", Int32)
 get_attribute = external("PyObject_GenericGetAttr", Object)
 set_attribute = external("PyObject_GenericSetAttr", Int32)  # returns non-zero on failure
@@ -123,7 +127,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def object_at(address: Object) -> Any:
-    return ctypes.cast(address, ctypes.py_object).value
+    return _ctypes.PyObj_FromPtr(address)
 
 
 def keep_forever(item: object) -> int:

@@ -1,9 +1,14 @@
 """Forks and signals, either of which can come in the middle of smallops' own work."""
 
+import _signal  # type: ignore[import-not-found]  # without `signal`'s enums, which cost 100 µs for all the handlers
+import contextlib
+import itertools
 import os
 import signal
 import threading
 import traceback
+from types import FrameType
+from typing import Any
 
 
 def fork_safe_lock() -> "threading.RLock":
@@ -16,8 +21,51 @@ def fork_safe_lock() -> "threading.RLock":
 
 def raise_if_from_a_signal(error: BaseException | None) -> None:
     """Pass on what the program's signal handler raised, such as a time-out, rather than take it for our failure."""
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in range(1, signal.NSIG)}
+    handlers = {getattr(handler, "__code__", None) for handler in _python_handlers().values()}
     while error is not None:
-        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(frame.f_code in handlers or _is_given(frame, below) for below, frame in itertools.pairwise(frames)):
             raise error
         error = error.__cause__
+
+
+def _is_given(frame: FrameType, interrupted: FrameType) -> bool:
+    """A handler of any kind, even one that has since removed itself, is called with the frame that it interrupts."""
+    values = [frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount + 1]]
+    starred = [item for value in values if type(value) is tuple for item in value]
+    return any(value is interrupted for value in values + starred)
+
+
+def _python_handlers() -> dict[int, Any]:
+    return {number: handler for number in range(1, signal.NSIG) if callable(handler := _signal.getsignal(number))}
+
+
+class DeferredSignals:
+    """Makes Python's signal handlers wait until `deliver`, as they do during any one native call."""
+
+    def __init__(self) -> None:
+        self._handlers = _python_handlers() if threading.current_thread() is threading.main_thread() else {}
+        self._pending: dict[int, FrameType | None] = {}
+
+    def defer(self) -> None:
+        for number in self._handlers:
+            _signal.signal(number, self._pending.__setitem__)
+
+    def raise_if_interrupted(self) -> None:
+        """Ctrl-C need not wait, since its usual handler does nothing but raise."""
+        if signal.SIGINT in self._pending and self._handlers[signal.SIGINT] is signal.default_int_handler:
+            del self._pending[signal.SIGINT]
+            raise KeyboardInterrupt
+
+    def deliver(self) -> None:
+        """Put the handlers back, and call each whose signal came meanwhile. Any of them may raise."""
+        handlers, self._handlers = self._handlers, {}
+        with contextlib.ExitStack() as steps:  # which takes them in reverse, and all of them
+            for number, handler in handlers.items():
+                steps.callback(self._call_if_pending, number, handler)
+            for number, handler in handlers.items():
+                steps.callback(_signal.signal, number, handler)
+
+    def _call_if_pending(self, number: int, handler: Any) -> None:
+        if number in self._pending:
+            handler(number, self._pending.pop(number))

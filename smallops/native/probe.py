@@ -119,6 +119,7 @@ def _probe_python() -> None:
         "int_type": int,
         "bool_type": bool,
         "str_type": str,
+        "bytes_type": bytes,
         "tuple_type": tuple,
         "list_type": list,
         "dict_type": dict,

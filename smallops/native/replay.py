@@ -1,37 +1,15 @@
-"""The steps that only a recording has: checking that it still holds, and handling whole tensors. Native code."""
+"""The steps that only a recording has: finding its tensors, and handling them whole. Native code."""
 
 from typing import Annotated, Any
 
 from smallops.native import cpython, steps
 from smallops.native.arguments import locate, read_tensor
-from smallops.native.cpython import NumpyScalar, PyBytes, PyDict, PyFloat, PyList, PyObject, PyTuple, hold, release
+from smallops.native.cpython import PyBytes, PyObject, PyTuple, hold, release
 from smallops.native.function import Function
 from smallops.native.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.plan import DECLINED, DONE, FAILED, STALE, Frame
-from smallops.native.primitives import out_of_line, to_bits
 from smallops.native.state import STATE
 from smallops.native.structs import Inline, Object, Pointer, Struct
-
-# What a guard looks at in its holder.
-ENTRY = 0  # a dict's value at a position, where the key must be too
-DICT_LENGTH = 1  # to be `position`
-TYPE = 2
-ATTRIBUTE = 3  # one that C code stores, such as a cell's contents; expected is null if there is none
-LOOKUP = 4  # a dict's value for a string; expected is null if there is none
-LIST_LENGTH = 5
-ITEM = 6  # of a list whose length has been checked
-ARGUMENT = 7  # the object in the slot `position`
-SAME_ARGUMENTS = 8  # whether the slots `position` and `key` hold one object is `expected`
-
-
-class Guard(Struct):
-    """One thing that a recording relies on. The value found must be `expected`, or an equal number or string."""
-
-    kind: int
-    holder: Object
-    key: Object
-    position: int
-    expected: Object
 
 
 class Binding(Struct):
@@ -44,57 +22,6 @@ class Binding(Struct):
     rank: int
     sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]
-
-
-def check_guards(frame: Frame, guards: Pointer[Any], count: int) -> int:
-    for index in range(count):
-        if not _holds(Guard(guards.address + index * GUARD_BYTES), frame):
-            return STALE
-    return DONE
-
-
-def _holds(guard: Guard, frame: Frame) -> bool:
-    kind, holder, cells = guard.kind, guard.holder, frame.temporary
-    if kind == DICT_LENGTH:
-        return PyDict(holder).length == guard.position
-    if kind == ENTRY:
-        cells[0] = guard.position
-        if not cpython.dict_next(holder, cells, cells + 1, cells + 2) or cells[1] != guard.key:
-            return False
-        found = cells[2]
-    elif kind == TYPE:
-        found = PyObject(holder).type
-    elif kind == ATTRIBUTE:
-        found = cpython.get_attribute(holder, guard.key)
-        if not found:
-            cpython.clear_error()
-        same = found == guard.expected or _is_equal(found, guard.expected)
-        cpython.decref(found)
-        return same
-    elif kind == LOOKUP:
-        found = cpython.dict_get(holder, guard.key)
-    elif kind == LIST_LENGTH:
-        return PyList(holder).length == guard.position
-    elif kind == ITEM:
-        found = PyList(holder).items[guard.position]
-    elif kind == ARGUMENT:
-        found = frame.slots[guard.position].object
-    else:
-        return (frame.slots[guard.position].object == frame.slots[guard.key].object) == (guard.expected != 0)
-    return found == guard.expected or _is_equal(found, guard.expected)
-
-
-@out_of_line
-def _is_equal(a: Object, b: Object) -> bool:
-    if not a or not b or PyObject(a).type != PyObject(b).type:
-        return False
-    kind = PyObject(a).type
-    if kind == STATE.float_type or kind == STATE.numpy_float64_type:  # by bits, since zeros have two signs
-        return to_bits(PyFloat(a).value) == to_bits(PyFloat(b).value)
-    if kind == STATE.numpy_float32_type:
-        return to_bits(NumpyScalar(a).float32) == to_bits(NumpyScalar(b).float32)
-    by_value = kind == STATE.int_type or kind == STATE.str_type or kind == STATE.numpy_int64_type
-    return by_value and cpython.compare(a, b, cpython.EQUAL) == 1
 
 
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
@@ -159,10 +86,23 @@ def put_object(frame: Frame, target: int, item: Object) -> None:
     frame.slots[target].object = item
 
 
-def drop(frame: Frame, target: int) -> None:
+def drop(frame: Frame, target: int, errors: Object) -> int:
     item, frame.slots[target].object = frame.slots[target].object, 0
-    if item:  # a rescue may have skipped the step that makes it
+    if not item:  # a rescue may have skipped the step that makes it
+        return DONE
+    if PyObject(item).references > 1 or not _may_free_a_tensor(item):
         release(item)
+        return DONE
+    steps.hold_arguments(frame)  # torch lets other threads run while it frees a tensor
+    release(item)
+    return steps.find_arguments_again(frame, DONE, errors)
+
+
+def _may_free_a_tensor(item: Object) -> bool:
+    """Return False for a tuple whose one item outlives it, as that of most steps of torch's does."""
+    if PyObject(item).type != STATE.tuple_type or PyTuple(item).length != 1:
+        return True
+    return PyObject(PyTuple(item).items[0]).references == 1
 
 
 def set_attribute(frame: Frame, holder: Object, name: Object, source: int) -> int:
@@ -171,6 +111,10 @@ def set_attribute(frame: Frame, holder: Object, name: Object, source: int) -> in
 
 def require_true(flag: Pointer[bool]) -> int:
     return DONE if flag[0] else DECLINED
+
+
+def decline_if_none(frame: Frame, source: int) -> int:
+    return DECLINED if frame.slots[source].object == STATE.none else DONE
 
 
 def decline() -> int:
@@ -184,9 +128,10 @@ def rescue(frame: Frame, target: int, function: Object, slots: Pointer[int], err
         status = steps.call_python(frame, target, function, 1, slots, errors)
     if status == DONE and not cpython.is_true(frame.slots[target].object):
         status = DECLINED
-    drop(frame, slots[0])
-    drop(frame, target)
+    for slot in (slots[0], target):
+        cpython.decref(frame.slots[slot].object)
+        frame.slots[slot].object = 0
     return status
 
 
-GUARD_BYTES, BINDING_BYTES = Guard.nbytes, Binding.nbytes
+BINDING_BYTES = Binding.nbytes

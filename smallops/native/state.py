@@ -30,6 +30,7 @@ class State(Struct):
     int_type: Object
     bool_type: Object
     str_type: Object
+    bytes_type: Object
     tuple_type: Object
     list_type: Object
     dict_type: Object

@@ -94,28 +94,34 @@ def pack(frame: Frame, target: int, tuple_type: Object, count: int, slots: Point
 
 
 def call_python(frame: Frame, target: int, function: Object, count: int, slots: Pointer[int], errors: Object) -> int:
-    """Call a Python function with the objects of several slots.
-
-    Other threads may run meanwhile, so afterwards each tensor is found again. If one no longer
-    spans the memory that the plan was made for, this raises `errors[0](errors[1])`.
-    """
+    """Call a Python function with the objects of several slots."""
     for index in range(count):
         frame.temporary[index] = frame.slots[slots[index]].object
-    for index in range(FIRST_ARGUMENT, frame.argument_end):
-        cpython.incref(frame.slots[index].object)  # a list may lose its items
+    hold_arguments(frame)
     result = frame.slots[target].object = cpython.vectorcall(function, frame.temporary, count, 0)
+    return find_arguments_again(frame, DONE if result else FAILED, errors)
 
+
+def hold_arguments(frame: Frame) -> None:
+    """Prepare for a time in which other threads may run. `find_arguments_again` must follow."""
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        cpython.hold(frame.slots[index].object)  # a list may lose its items
+
+
+def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
+    """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer spans what the plan was made for."""
     intact = True
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         slot = frame.slots[index]
         intact = intact and (not slot.impl or _is_intact(slot))
-        cpython.decref(slot.object)
-    if not intact:
-        for index in range(FIRST_ARGUMENT, frame.argument_end):
-            frame.slots[index].impl = TensorImpl(0)
-        if result:
-            cpython.raise_error(PyTuple(errors).items[0], PyTuple(errors).items[1])
-    return DONE if result and intact else FAILED
+        cpython.release(slot.object)
+    if intact:
+        return status
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        frame.slots[index].impl = TensorImpl(0)
+    if status != FAILED:
+        cpython.raise_error(PyTuple(errors).items[0], PyTuple(errors).items[1])
+    return FAILED
 
 
 def _is_intact(slot: Slot) -> bool:

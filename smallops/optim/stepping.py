@@ -31,7 +31,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
     def bare_step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
         if is_compiling():
             return torch_step(self, closure)
-        recorder = recording.THREAD.recorder
+        recorder = recording.current()
         if _is_for_torch(self):
             if recorder:
                 recorder.give_up(_FOR_TORCH)

@@ -46,20 +46,26 @@ def values(result):
 
 
 def check(function, *args, in_torch=(), **kwargs):
-    """Assert that fusing changes nothing, that only the ops `in_torch` are torch's, and that it records once."""
+    """Assert that fusing changes nothing, that only the ops `in_torch` are torch's, and that it settles."""
     fused, seen = smallops.fuse(function, strict=True), []
-    for seed in (0, 0, 1):
+    for seed in (1, 0, 0, 0, 1):  # the first may fill a cache, and the next two are recorded
         expected = observe(function, args, kwargs, seed)
-        with replayed() if seen else contextlib.nullcontext():
+        with replayed() if len(seen) > 2 else contextlib.nullcontext():
             actual = observe(fused, args, kwargs, seed)
         assert_close(values(actual), values(expected), **CLOSE)
         assert form(*actual[:2]) == form(*expected[:2])
         seen.append(actual)
-    assert_close(values(seen[0]), values(seen[1]), rtol=0, atol=0, equal_nan=True)
+    assert_close([values(seen[0]), values(seen[1])], [values(seen[4]), values(seen[3])], rtol=0, atol=0, equal_nan=True)
     if NATIVE:
         steps = smallops.explain(fused, *args, **kwargs).steps
         assert {step.op for step in steps if step.route == "torch"} == set(in_torch), steps
     return fused
+
+
+def settle(fused, *args):
+    """Make the two calls after which a function is replayed, and return the second's result."""
+    fused(*args)
+    return fused(*args)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from smallops.fusion.graph import Layout, UnrecordableError
 from smallops.fusion.tracking import Tracker
 from smallops.native.plan import FIRST_ARGUMENT
 from smallops.optim.optimizers import STEPS
-from tests.fusion.support import recordings, replayed
+from tests.fusion.support import recordings, replayed, settle
 
 pytestmark = pytest.mark.native
 
@@ -191,7 +191,7 @@ def test_a_check_that_fails_while_recording_is_not_relied_on():
 
 def test_a_failed_check_after_a_write_does_not_run_the_function_again():
     fused = smallops.fuse(lambda x: torch.distributions.Normal(x, x.sub_(1)).mean + 1, strict=True)
-    fused(x := torch.tensor(2.0))
+    settle(fused, x := torch.tensor(3.0))
     with pytest.raises(ValueError, match="line"):
         fused(x)
     assert x == 0
@@ -226,7 +226,7 @@ def test_a_gradient_that_comes_later():
 def test_an_optimizers_groups(adds):
     stepper, other = optimizer(), optimizer()
     fused = smallops.fuse(lambda: stepper.step(), strict=True)
-    fused()
+    settle(fused)
     with replayed():
         fused()
     stepper.param_groups[adds:] = other.param_groups

@@ -16,7 +16,7 @@ X = torch.arange(3)
 
 def recorded(function, *args):
     fused = smallops.fuse(function)
-    for _ in range(2):
+    for _ in range(3):
         fused(*args)
     with replayed():
         fused(*args)

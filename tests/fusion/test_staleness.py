@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.fusion.fused import MAX_RECORDINGS
-from tests.fusion.support import CLOSE, observe, recordings, replayed, warns_once
+from tests.fusion.support import CLOSE, observe, recordings, replayed, settle, warns_once
 from tests.support import NATIVE, jit
 
 GAIN = 2.0
@@ -95,12 +95,13 @@ def test_changes_are_noticed(name, monkeypatch):
     torch.manual_seed(0)
     net = Network().eval()
     fused = smallops.fuse(net, strict=True)
-    before = fused(X)
+    before = settle(fused, X)
     net.unrelated += 1
     with replayed():
         fused(X)
     CHANGES[name](net, monkeypatch)
-    assert_close(fused(X), net(X), **CLOSE)
+    for _ in range(2):
+        assert_close(fused(X), net(X), **CLOSE)
     with replayed():
         assert_close(fused(X), net(X), **CLOSE)
     assert not before.allclose(net(X))
@@ -113,16 +114,16 @@ def test_closures_and_alternating_states():
         for scale, training in [(1.0, True), (2.0, True), (2.0, False)] * 30:
             net.train(training)
             assert_close(fused(X), net(X) * scale + scale)
-    assert len(made) == 3 * NATIVE
+    assert len(made) == 6 * NATIVE
 
 
 @pytest.mark.parametrize("kind", ["register_forward_hook", "register_forward_pre_hook", "global"])
 def test_hooks_run_at_every_call(kind, capsys):
     net = nn.Sequential(nn.Linear(3, 2))
     fused = smallops.fuse(net)
-    fused(X)
+    settle(fused, X)
     register = nn.modules.module.register_module_forward_hook if kind == "global" else getattr(net[0], kind)
-    with register(lambda module, *_: print(end="x" * (module is not net))), warns_once("has a hook"):
+    with register(lambda module, *_: print(end="x" * (module is not net))), warns_once("calls `print`"):
         for _ in range(3):
             fused(X)
     assert capsys.readouterr().out == "xxx"
@@ -178,7 +179,7 @@ def test_a_number_that_changes_is_neither_frozen_nor_recorded_again(kind):
         for step in range(200):
             epsilon = kind(0.99**step * 0.8)
             assert_close(fused(X, epsilon, steps=step), program(X, epsilon, steps=step), **CLOSE)
-    assert len(made) <= 3  # frozen, with stand-ins, and once more when `max` chooses the other way
+    assert len(made) <= 5  # frozen, twice with stand-ins, and twice more when `max` chooses the other way
 
 
 def test_numbers_that_happen_to_be_equal_are_told_apart():
@@ -236,10 +237,8 @@ def test_a_stand_in_that_is_stored_only_now_and_then():
     for rate in (1.0, 2.0, 6.0, 3.0, 7.0):
         assert fused(X, rate).equal(X * rate)
     assert json.dumps([log, list(recent)]) == "[[[6.0, [12.0]], [7.0, [14.0]]], [6.0, 7.0]]"
-    first, second = (box.value for box in boxes)  # these cannot be replaced
-    assert (first + second, type(second - first), first < second) == (13, float, True)
-    shifted = smallops.fuse(lambda x, n: x * (first + n) + (n - second))
-    assert [shifted(torch.ones(()), n) for n in (1.0, 2.0, 3.0)] == [1, 3, 5]
+    first, second = (box.value for box in boxes)
+    assert (first, second, type(first), type(second)) == (6, 7, float, float)
 
 
 @pytest.mark.parametrize(
@@ -287,7 +286,7 @@ def test_thresholds_and_grad_mode_are_followed():
         assert all(fused(X).grad_fn for _ in range(3))
     net.requires_grad_(False)
     with torch.enable_grad():
-        fused(X)
+        settle(fused, X)
         with replayed():
             assert not fused(X).requires_grad
 
@@ -323,8 +322,8 @@ def test_a_number_is_not_mistaken_for_an_equal_constant(program, numbers):
 
 def test_writes_to_arguments_that_were_views_of_one_tensor():
     fused, whole = smallops.fuse(lambda a, b: (a.add_(1), b.mul_(2).neg_()), strict=True), torch.ones(8)
-    fused(whole[:4], whole[4:])
+    settle(fused, whole[:4], whole[4:])
     with replayed():
         fused(whole[:4], whole[4:])
         fused(a := torch.ones(4), b := torch.ones(4))
-    assert (whole._version, a._version, b._version) == (6, 1, 2)
+    assert (whole._version, a._version, b._version) == (9, 1, 2)

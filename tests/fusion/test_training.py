@@ -37,7 +37,7 @@ def state(model):
     }
 
 
-def compare(make_step, make_model=setup, calls=7, between=None, strict=True, most_recordings=3, in_torch=()):
+def compare(make_step, make_model=setup, calls=7, between=None, strict=True, most_recordings=4, in_torch=()):
     ours, theirs = make_model(), make_model()
     fused, plain = smallops.fuse(make_step(ours), strict=strict), make_step(theirs)
     with recordings() as made:
@@ -177,7 +177,7 @@ def test_mixing_with_eager_steps_and_checkpoints():
         if call == 9:
             model.net[0].requires_grad_(False)
 
-    compare(trainer(), calls=13, between=between, most_recordings=7)
+    compare(trainer(), calls=13, between=between, most_recordings=10)
 
 
 def test_several_optimizers():
@@ -322,7 +322,7 @@ def test_a_changing_number_reaches_the_backward_pass(name):
     with recordings() as made:
         for c in (0.1, 0.2, 0.25, 0.5, 1.0, 2.0):
             assert_close(fused(c), step(c))
-    assert len(made) == NATIVE * (2 if is_followed else 6)
+    assert len(made) == NATIVE * (3 if is_followed else 6)
 
 
 def test_a_scheduler_that_steps_inside():

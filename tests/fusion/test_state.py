@@ -25,7 +25,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import check, replayed, warns_once
+from tests.fusion.support import check, replayed, settle, warns_once
 
 X = torch.ones(2)
 
@@ -130,6 +130,16 @@ def within(make):
     return lambda: sum(each.k for each in container), lambda: setattr(holder, "k", 3)
 
 
+def context_variable():
+    variable = contextvars.ContextVar("variable", default=2)
+    return lambda: variable.get(), lambda: variable.set(3)
+
+
+def event():
+    flag = threading.Event()
+    return lambda: flag.is_set(), flag.set
+
+
 # Each maker returns a function that reads a number, and one that changes it.
 WATCHED = {
     "attribute of a tensor": lambda: attribute_of(torch.ones(1)),
@@ -154,6 +164,10 @@ WATCHED = {
     "within an array": lambda: within(np.array),
     "within a frozenset": lambda: within(frozenset),
     "ctypes": lambda: value_of(ctypes.c_double(2)),
+    "thread's own": lambda: attribute_of(threading.local()),
+    "context variable": context_variable,
+    "event": event,
+    "attrgetter": lambda: attribute_of(Plain(), operator.attrgetter("k")),
     "cache": cached,
     "scheduler": scheduler,
     "import": imported,
@@ -172,7 +186,8 @@ WATCHED = {
 def test_a_change_is_noticed(name):
     read, change = WATCHED[name]()
     fused = smallops.fuse(lambda x: x / read(), strict=True)
-    before = fused(X)
+    fused(X)  # it may fill a cache
+    before = settle(fused, X)
     with replayed():
         fused(X)
     change()
@@ -180,22 +195,8 @@ def test_a_change_is_noticed(name):
     assert not before.equal(X / read())
 
 
-def context_variable():
-    variable = contextvars.ContextVar("variable", default=2)
-    return lambda: variable.get(), lambda: variable.set(3)
-
-
-def event():
-    flag = threading.Event()
-    return lambda: flag.is_set(), flag.set
-
-
 HIDDEN = {
-    "_local whose state": lambda: attribute_of(threading.local()),
-    "ContextVar whose state": context_variable,
     "SemLock whose state": lambda: value_of(multiprocessing.Value("d", 2)),
-    "lock whose state": event,
-    "attrgetter whose state": lambda: attribute_of(Plain(), operator.attrgetter("k")),
     "too large to watch": lambda: item_of(np.zeros(10_000), 0),
     "calls `eval`": lambda: attribute_of(Plain(), lambda holder: eval("holder.k")),
 }
@@ -254,7 +255,7 @@ def test_what_cannot_change_is_no_obstacle():
 
     agent = Greedy()
     expected, fused = agent.act(X), smallops.fuse(agent.act, strict=True)
-    fused(X)
+    settle(fused, X)
     agent.steps += 1
     with replayed():
         assert_close(fused(X), expected)

@@ -1,0 +1,153 @@
+"""The compiled callables that are known to depend on nothing but their arguments, and to change nothing else.
+
+A call of any other stops a recording, unless `calls` has a model of it.
+"""
+
+import array
+import builtins
+import collections
+import datetime
+import functools
+import itertools
+import json.encoder
+import math
+import operator
+import os
+import re
+import struct
+import sys
+import threading
+import types
+import typing
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.fusion.capture.bytecode import nested
+from smallops.fusion.capture.guards import ABSENT
+from smallops.fusion.capture.objects import DICT_VIEWS, PLAIN_ATOMS, can_change
+
+_BUILTINS = "abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"
+_FUNCTIONS = {getattr(builtins, name) for name in _BUILTINS.split()} | {str.maketrans, os.fspath}
+_FUNCTIONS |= {each for name, each in vars(os.path).items() if name.startswith(("_path_", "normpath", "splitroot"))}
+# These pass a number on or use its operators, so they work on a stand-in. All others are given plain numbers.
+_MODULES_OF_OPERATORS = {"builtins", "math", "itertools", "_operator", "_functools", "_collections", "_heapq", "_bisect"}
+_MODULES = _MODULES_OF_OPERATORS - {"builtins"} | {
+    *("cmath", "_json", "_struct", "_sre", "_string", "_statistics", "_typing", "_codecs", "unicodedata"),
+    *("binascii", "zlib", "_hashlib", "_md5", "_sha1", "_sha2", "_sha256", "_blake2", "_abc"),
+    *(f"numpy.{core}._multiarray_umath" for core in ("core", "_core")),
+}
+_OF_ARRAYS_WITH_EFFECTS = re.compile(r"fromfile|tofile|dump|_load_from_filelike|_?set_.*|seterrobj|add_docstring")
+_CLASSES = {
+    *PLAIN_ATOMS,
+    *(object, type, bytearray, memoryview, tuple, list, dict, set, frozenset, slice, *DICT_VIEWS),
+    *(enumerate, zip, map, filter, reversed, super, property, staticmethod, classmethod),
+    *(collections.OrderedDict, collections.defaultdict, collections.deque, functools.partial, weakref.ref),
+    *(types.SimpleNamespace, types.MethodType, types.FunctionType, types.GeneratorType, types.GenericAlias),
+    *(types.UnionType, typing.TypeVar, typing.Generic, re.Pattern, re.Match, struct.Struct, datetime.timedelta),
+    *(array.array, np.ndarray, np.dtype, np.ufunc, np.flatiter, np.broadcast, np.nditer),
+    *(torch.finfo, torch.iinfo, torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass),
+    *(vars(json.encoder)["c_make_encoder"], type(operator.itemgetter(0))),
+}
+_FAMILIES = (BaseException, np.generic, np.dtype)
+_MODULES_OF_CLASSES = {"itertools", "_collections", "_json", "_hashlib", "torch.return_types", "numpy._core._multiarray_umath"}
+
+# They call their arguments.
+HIGHER_ORDER = {map, filter, sorted, min, max, list.sort, functools.reduce, iter, collections.defaultdict}
+HIGHER_ORDER |= {itertools.groupby, itertools.starmap, itertools.accumulate, itertools.takewhile, itertools.dropwhile}
+# They look no deeper than an argument's own items, or not even at those.
+ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
+NOT_LOOKING = {
+    *(id, callable, slice, super, functools.partial, weakref.ref, types.MethodType, types.SimpleNamespace),
+    *(object.__new__, object.__init__, object.__hash__, object.__init_subclass__, types.FunctionType.__get__),
+    *(sys.exc_info, sys.exception, sys.intern, builtins.__build_class__),
+}
+
+_QUERIES = {os.getpid, threading.get_ident, sys.getrecursionlimit}
+_TORCH_NAMESPACES = (torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
+_TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_accelerator_get.*")
+# The signature of a call covers what these tell, or they tell only of the call's own progress.
+_COVERED = {
+    *("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "_get_tracing_state", "_is_tracing"),
+    *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"),
+    *("_is_torch_function_mode_enabled", "_is_torch_function_enabled", "_is_torch_function_all_disabled"),
+    *("_len_torch_dispatch_stack", "_len_torch_function_stack", "_get_function_stack_at", "_get_dispatch_mode"),
+    *("_are_functorch_transforms_active", "_current_graph_task_id", "_parse_to", "_infer_size"),
+    *("_log_api_usage_once", "_disabled_torch_function_impl", "_group_tensors_by_device_and_dtype", "unwrap_if_dead"),
+    *("_make_saved_tensor", "unpack"),
+    # `switches` checks that these are put back.
+    *("_set_grad_enabled", "_push_on_torch_function_stack", "_pop_torch_function_stack"),
+}
+
+
+def owner_of(function: Any) -> Any:
+    """Return the class of a compiled method, or else the name of the module of a compiled function."""
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    return owner if isinstance(owner, type) else owner.__name__ if isinstance(owner, types.ModuleType) else ""
+
+
+def is_pure_class(kind: type) -> bool:
+    is_builtin_iterator = kind.__module__ == "builtins" and "iterator" in kind.__name__
+    return kind in _CLASSES or issubclass(kind, _FAMILIES) or kind.__module__ in _MODULES_OF_CLASSES or is_builtin_iterator
+
+
+def is_pure(function: Any) -> bool:
+    """Given a builtin function, or a method as its class stores it."""
+    owner = owner_of(function)
+    module = owner if isinstance(owner, str) else owner.__module__
+    if module.startswith(("numpy", "array")) and _OF_ARRAYS_WITH_EFFECTS.fullmatch(function.__name__):
+        return False
+    return is_pure_class(owner) if isinstance(owner, type) else function in _FUNCTIONS or owner in _MODULES
+
+
+def takes_stand_ins(function: Any) -> bool:
+    """Given what `Calls.resolve` returns."""
+    if function is ABSENT or is_covered(function) or (not isinstance(function, type) and is_torch_op(function)):
+        return True
+    if isinstance(function, type) and can_change(function):
+        return True
+    owner = function if isinstance(function, type) else owner_of(function)
+    if isinstance(owner, str):
+        return owner in _MODULES_OF_OPERATORS
+    return owner is np.ufunc or (owner.__module__ in {*_MODULES_OF_OPERATORS, "collections", "functools", "types"})
+
+
+def is_arithmetic(function: types.FunctionType) -> bool:
+    """Return whether a function names nothing but numbers, arrays and pure functions of them."""
+    modules = [value for value in function.__globals__.values() if value is math or value is np]
+    namespaces = [function.__globals__, *map(vars, modules), vars(np.ndarray), vars(builtins)]
+    names = {name for code in nested(function.__code__) for name in code.co_names}
+    values = [next((each[name] for each in namespaces if name in each), print) for name in names]
+    values += [cell.cell_contents for cell in function.__closure__ or ()]
+
+    def is_known(value: Any) -> bool:
+        if hasattr(value, "py_func"):
+            return value.py_func is function or is_arithmetic(value.py_func)
+        is_data = type(value) in (*PLAIN_ATOMS, np.ndarray, np.ufunc, type(np.sum), types.GetSetDescriptorType)
+        is_function = callable(value) and (is_pure_class(value) if isinstance(value, type) else is_pure(value))
+        return is_data or is_function or any(value is each for each in (len, math, np))
+
+    return all(map(is_known, values))
+
+
+def is_torch_op(function: Any) -> bool:
+    """Return whether the recording's modes will see a call."""
+    if owner_of(function) in (torch._C.TensorBase, torch._C._FunctionBase) or function is torch.Tensor._make_subclass:
+        return True
+    is_function = getattr(torch._C._VariableFunctions, function.__name__, None) is function
+    return is_function or any(getattr(function, "__self__", None) is each for each in _TORCH_NAMESPACES)
+
+
+def is_covered(function: Any) -> bool:
+    return _is_torchs(function) and function.__name__ in _COVERED
+
+
+def is_query(function: Any) -> bool:
+    """Return whether a function only tells a setting, so that asking again is a guard."""
+    return function in _QUERIES or (_is_torchs(function) and bool(_TORCH_QUERY.fullmatch(function.__name__)))
+
+
+def _is_torchs(function: Any) -> bool:
+    return type(function) is types.BuiltinFunctionType and str(function.__module__).partition(".")[0] == "torch"

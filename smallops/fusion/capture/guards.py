@@ -1,0 +1,161 @@
+"""What a recording relies on, laid out for `native.guards`, which alone says whether it holds."""
+
+import array
+import ctypes
+import functools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from smallops.fusion.capture.libraries import is_library_namespace
+from smallops.native import guards as native
+from smallops.native import runtime
+from smallops.native.plan import DONE
+from smallops.native.search import ProbeError, offset_of, word_at
+from smallops.native.structs import WORD
+
+ABSENT: Any = object()
+
+_ALL_BITS, _LOW_BITS = -1, 0xFFFFFFFF
+_next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)(
+    ("PyDict_Next", ctypes.pythonapi)
+)
+
+
+class Guard(NamedTuple):
+    """A `native.guards.Guard`. Its `source` is the expression by which the code came to the value."""
+
+    kind: int
+    holder: Any = None
+    key: Any = None
+    position: int = 0
+    expected: Any = ABSENT
+    source: str = ""
+
+    def words(self) -> tuple[int, ...]:
+        """They are valid while this guard lives."""
+        if self.kind == native.SAME_ARGUMENTS:
+            return self.kind, 0, self.key, self.position, self.expected
+        expected = 0 if self.expected is ABSENT and self.kind != native.CALL else id(self.expected)
+        return self.kind, id(self.holder), id(self.key), self.position, expected
+
+    def holds(self) -> bool:
+        """Check a guard that is not about the arguments."""
+        return _all_hold(array.array("q", self.words()))
+
+
+class Guards:
+    """Guards in native form. Those of one class or dict are skipped together while its version stays the same."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._guards, self._words = list(guards), array.array("q")
+        self.has_calls = any(guard.kind == native.CALL for guard in self._guards)
+        groups: dict[Any, list[Guard]] = {}
+        for place, guard in enumerate(self._guards):
+            groups.setdefault(_version_of(guard) or place, []).append(guard)
+        for version, group in groups.items():
+            if isinstance(version, tuple):
+                self._words.extend((native.VERSION, *version, len(group), 0))
+            for guard in group:
+                self._words.extend(guard.words())
+
+    def __iter__(self) -> Iterator[Guard]:
+        return iter(self._guards)
+
+    @property
+    def location(self) -> tuple[int, int]:
+        """The address and the number of the native guards."""
+        return _location(self._words)
+
+    def broken(self) -> list[Guard]:
+        """Return those that no longer hold. None may be about the arguments."""
+        return [] if _all_hold(self._words) else [guard for guard in self._guards if not guard.holds()]
+
+
+def entries(mapping: dict[Any, Any]) -> Iterator[tuple[int, Any, Any]]:
+    """Yield each key and value with the position from which CPython's iteration finds it at once."""
+    position = ctypes.c_ssize_t(0)
+    for key, value in list(dict.items(mapping)):
+        yield position.value, key, value
+        _next_entry(mapping, ctypes.addressof(position), None, None)
+
+
+@functools.cache
+def field_offset(name: str) -> int:
+    """Return where a function keeps an attribute, a cell its contents, or any object its type."""
+
+    def function(_: object = None, *, __: object = None) -> None: ...
+
+    holder = types.CellType(object()) if name == "cell_contents" else function
+    return offset_of(name, id(getattr(holder, name)), id(holder), type(holder).__basicsize__)
+
+
+def _location(words: "array.array[int]") -> tuple[int, int]:
+    return words.buffer_info()[0], len(words) * WORD // native.Guard.nbytes
+
+
+def _all_hold(words: "array.array[int]") -> bool:
+    return _checker()(*_location(words)) == DONE
+
+
+@functools.cache
+def _checker() -> Any:
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(runtime.load(native.check_without_arguments))
+
+
+def _version_of(guard: Guard) -> tuple[int, int] | None:
+    """Return the address and the mask of a word that changes whenever the guard's outcome can."""
+    if guard.kind == native.CLASS_ATTRIBUTE or (guard.kind == native.ATTRIBUTE and guard.key == "__mro__"):
+        return id(guard.holder) + _class_version_offset(), _LOW_BITS
+    if guard.kind not in (native.LOOKUP, native.ENTRY):
+        return None
+    if sys.version_info < (3, 12):
+        return id(guard.holder) + _dict_version_offset(), _ALL_BITS
+    # Dicts now have watchers instead. One count serves the namespaces of all libraries, which seldom change.
+    if is_library_namespace(guard.holder) and (watcher := _watcher()) is not None:
+        ctypes.pythonapi.PyDict_Watch(watcher, ctypes.py_object(guard.holder))
+        return native.CHANGES.address, _ALL_BITS
+    return None
+
+
+@functools.cache
+def _watcher() -> int | None:
+    native.CHANGES.count += 1
+    try:
+        return ctypes.pythonapi.PyDict_AddWatcher(ctypes.c_void_p(runtime.load(native.count_change)))
+    except RuntimeError:  # others have taken all of them
+        return None
+
+
+@functools.cache
+def _class_version_offset() -> int:
+    """A class gets a new version when an attribute is looked up, and loses it when it or a base changes."""
+    kind: Any = type("Probed", (), {"attribute": 0})
+    seen = []
+    for _ in range(2):
+        kind.attribute += 1
+        seen.append(_words_of(kind, type.__basicsize__))
+        _ = kind.attribute
+        seen.append(_words_of(kind, type.__basicsize__))
+    versions = [[word & _LOW_BITS for word in history] for history in zip(*seen, strict=True)]
+    return _only("a class's version", [not (lost or again) and 0 < old < new for lost, old, again, new in versions])
+
+
+@functools.cache
+def _dict_version_offset() -> int:
+    mapping: dict[str, object] = {"key": 0}
+    before = _words_of(mapping, dict.__basicsize__)
+    mapping["key"] = None
+    after = _words_of(mapping, dict.__basicsize__)
+    return _only("a dict's version", [new > old for old, new in zip(before, after, strict=True)])
+
+
+def _words_of(item: object, size: int) -> list[int]:
+    return [0, *(word_at(id(item) + offset) for offset in range(WORD, size, WORD))]  # less the reference count
+
+
+def _only(subject: str, matches: list[bool]) -> int:
+    if sum(matches) != 1:
+        raise ProbeError(f"{subject} was not found")
+    return matches.index(True) * WORD

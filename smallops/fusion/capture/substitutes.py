@@ -1,0 +1,52 @@
+"""Python versions of compiled callables, which take their place where what those do could not be observed."""
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+from smallops.fusion.capture.libraries import library_path
+
+
+def in_python(function: Any) -> Callable[..., Any] | None:
+    """Return one for a callable that looks attributes up by itself."""
+    if type(function) is operator.attrgetter:
+        return functools.partial(_observed_attrgetter, function.__reduce__()[1])
+    if type(function) is operator.methodcaller:
+        make, args = function.__reduce__()[:2]
+        return functools.partial(_observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {}))
+    return None
+
+
+def uncompiled(function: types.FunctionType) -> Any:
+    """Return the function that `torch.compile` has wrapped, which is what it would itself run within a mode."""
+    is_wrapper = library_path(function.__code__.co_filename) == "torch/_dynamo/eval_frame.py"
+    return vars(function).get("_torchdynamo_orig_callable") if is_wrapper else None
+
+
+def called_from_python(function: Any) -> Callable[..., Any]:
+    """Return one for a callable that `map` or the like is given."""
+    return functools.partial(_observed_call, function)
+
+
+def is_substitute(value: Any) -> bool:
+    return type(value) is functools.partial and value.func is _observed_call
+
+
+def _observed_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _observed_attrgetter(paths: tuple[str, ...], holder: Any, /) -> Any:
+    values = []
+    for path in paths:
+        value = holder
+        for name in path.split("."):
+            value = getattr(value, name)
+        values.append(value)
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _observed_methodcaller(args: tuple[Any, ...], kwargs: dict[str, Any], holder: Any, /) -> Any:
+    return getattr(holder, args[0])(*args[1:], **kwargs)

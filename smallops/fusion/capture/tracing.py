@@ -1,0 +1,147 @@
+"""Has the interpreter report this thread's frames and instructions, beside any debugger, profiler or coverage tool."""
+
+import ctypes
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import Any, ClassVar, Protocol
+
+from smallops.native.interruptions import fork_safe_lock
+
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_mute, _unmute = (
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
+    for verb in ("Enter", "Leave")
+)
+
+
+class Listener(Protocol):
+    def enters(self, frame: FrameType) -> bool:
+        """A frame starts or resumes. Return whether its instructions are wanted."""
+
+    def executes(self, frame: FrameType, offset: int) -> bool:
+        """An instruction is about to run. Return False if it is never of interest, in any frame."""
+
+
+def call_muted(function: Any, /, *args: Any) -> Any:
+    """Make a call of which no hook of the thread hears, so that it runs at full speed."""
+    state = _thread_state()
+    _mute(state)
+    try:
+        return function(*args)
+    finally:
+        _unmute(state)
+
+
+def call_unmuted(function: Any, args: Any, kwargs: Any) -> Any:
+    """Within `call_muted`, make a call that the hooks see."""
+    state = _thread_state()
+    _unmute(state)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _mute(state)
+
+
+class _TraceFunction:
+    """Python 3.11 has one trace function for each thread, so this passes every event on to the one that it displaces.
+
+    Attributes:
+        is_complete: Once stopped, whether no event can have been missed.
+    """
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._displaced = listener, sys.gettrace()
+        self._open_frames, self._is_on, self.is_complete = 0, True, True
+        self._hook = self._on_call
+        sys.settrace(self._hook)
+
+    def stop(self) -> None:
+        if self._is_on:
+            self._is_on, is_installed = False, sys.gettrace() is self._hook
+            self.is_complete &= is_installed and not self._open_frames
+            if is_installed or sys.gettrace() is None:  # an exception in a hook removes it
+                sys.settrace(self._displaced)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        theirs = self._displaced and self._displaced(frame, event, argument)
+        if self._displaced:
+            sys.settrace(self._hook)  # coverage puts itself back
+        if not self._listener.enters(frame):
+            return theirs
+        had_opcodes = frame.f_trace_opcodes
+        frame.f_trace_opcodes, frame.f_trace_lines = True, bool(theirs)
+        self._open_frames += 1
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal theirs
+            if theirs and (had_opcodes or event != "opcode"):
+                theirs = theirs(frame, event, argument) or theirs
+            if event == "opcode" and self._is_on:
+                self._listener.executes(frame, frame.f_lasti)
+            elif event == "return":  # or a generator yields, which may next run outside the recording
+                self._open_frames -= 1
+                frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = theirs or None, had_opcodes, True
+
+        return on_event
+
+
+class _Monitor:
+    """From Python 3.12 on, events are for all threads. The recordings that are under way share one tool's number."""
+
+    _lock = fork_safe_lock()
+    _listeners: ClassVar[dict[int, Listener]] = {}  # by thread
+    _watched: ClassVar[dict[int, CodeType]] = {}
+    _tool: ClassVar[int | None] = None
+
+    def __init__(self, listener: Listener) -> None:
+        self._thread = threading.get_ident()
+        with self._lock:
+            if not self._listeners:
+                self._claim()
+            self.is_complete = self._is_on = self._tool is not None and self._thread not in self._listeners
+            if self._is_on:
+                self._listeners[self._thread] = listener
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._is_on:
+                self._is_on = False
+                del self._listeners[self._thread]
+                if not self._listeners:
+                    self._release()
+
+    @classmethod
+    def _claim(cls) -> None:
+        # The lower numbers are by convention those of debuggers, coverage tools and profilers.
+        cls._tool = next((tool for tool in (4, 3, 5) if _monitoring.get_tool(tool) is None), None)
+        if cls._tool is not None:
+            events = _monitoring.events
+            _monitoring.use_tool_id(cls._tool, "smallops")
+            _monitoring.register_callback(cls._tool, events.INSTRUCTION, cls._on_instruction)
+            for event in (events.PY_START, events.PY_RESUME, events.PY_THROW):
+                _monitoring.register_callback(cls._tool, event, cls._on_start)
+            _monitoring.set_events(cls._tool, events.PY_START | events.PY_RESUME | events.PY_THROW)
+
+    @classmethod
+    def _release(cls) -> None:
+        _monitoring.set_events(cls._tool, 0)
+        while cls._watched:
+            _monitoring.set_local_events(cls._tool, cls._watched.popitem()[1], 0)
+        _monitoring.free_tool_id(cls._tool)
+
+    @classmethod
+    def _on_start(cls, code: CodeType, *_: Any) -> None:
+        listener = cls._listeners.get(threading.get_ident())
+        if listener and listener.enters(sys._getframe(1)) and id(code) not in cls._watched:
+            _monitoring.set_local_events(cls._tool, code, _monitoring.events.INSTRUCTION)
+            cls._watched[id(code)] = code
+
+    @classmethod
+    def _on_instruction(cls, _: CodeType, offset: int) -> Any:
+        listener = cls._listeners.get(threading.get_ident())
+        return _monitoring.DISABLE if listener and not listener.executes(sys._getframe(1), offset) else None
+
+
+_monitoring: Any = getattr(sys, "monitoring", None)
+Tracer: Any = _Monitor if _monitoring else _TraceFunction

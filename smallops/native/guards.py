@@ -1,0 +1,187 @@
+"""Checks that what a recording relied on is still so. Native code, which Python calls too."""
+
+from typing import Annotated, Any
+
+from smallops.native import cpython, steps
+from smallops.native.cpython import NumpyScalar, PyDict, PyFloat, PyList, PyObject, PyTuple
+from smallops.native.plan import DONE, FAILED, STALE, Frame
+from smallops.native.primitives import on_stack, out_of_line, to_bits
+from smallops.native.state import STATE
+from smallops.native.structs import Inline, Object, Pointer, Struct
+
+# What a guard looks at in its holder.
+FIELD = 0  # the object that lies `position` bytes into it, such as its type
+DICT_LENGTH = 1  # to be `position`, like the next
+LIST_LENGTH = 2
+LOOKUP = 3  # a dict's value for a key that is hashed and compared without Python code
+ENTRY = 4  # a dict's value at a position, where the key must be too
+ITEM = 5  # of a list
+INSTANCE_DICT = 6
+CLASS_ATTRIBUTE = 7  # as it is stored in the class or a base
+ATTRIBUTE = 8  # one that C code stores, such as a slot
+CALL = 9  # what it returns for the tuple of arguments in `key`. Only this kind can run Python code.
+# The next `position` guards hold for as long as the word at `holder`, masked by `key`, is `expected` and not zero.
+VERSION = 10
+
+# What a guard looks at in the argument in the slot `position`.
+ARGUMENT = 11
+OTHER_ARGUMENT = 12  # to be any object but `expected`
+SAME_ARGUMENTS = 13  # whether the slot `key` holds the same object is `expected`
+ARGUMENT_ATTRIBUTE = 14  # in its instance dict
+
+
+class Guard(Struct):
+    """One thing that a recording relies on. What is found must be `expected`, which is null for nothing."""
+
+    kind: int
+    holder: Object
+    key: Object
+    position: int
+    expected: Object
+
+
+class Word(Struct):
+    value: int
+
+
+class Cursor(Struct):
+    """What `PyDict_Next` writes: a position, a key and a value."""
+
+    cells: Annotated[Pointer[int], Inline(3)]
+
+
+class Changes(Struct):
+    count: int  # of all changes to the dicts that are watched
+
+
+CHANGES = Changes.singleton()
+
+
+def count_change(event: int, mapping: Object, key: Object, value: Object) -> int:
+    """A CPython dict watcher."""
+    CHANGES.count += 1
+    return 0
+
+
+def check(frame: Frame, guards: int, count: int) -> int:
+    return _verdict(guards, count, frame)
+
+
+def check_with_calls(frame: Frame, guards: int, count: int, errors: Object) -> int:
+    steps.hold_arguments(frame)
+    return steps.find_arguments_again(frame, _verdict(guards, count, frame), errors)
+
+
+def check_without_arguments(guards: int, count: int) -> int:
+    return _verdict(guards, count, Frame(0))
+
+
+@out_of_line
+def _verdict(guards: int, count: int, frame: Frame) -> int:
+    cells, version, group, group_end = on_stack(Cursor).cells, 0, Guard(0), 0
+    index = 0
+    while index < count:
+        guard = Guard(guards + index * GUARD_BYTES)
+        index += 1
+        if guard.kind == VERSION:
+            version = Word(guard.holder).value & guard.key
+            if version == guard.expected and version != 0:
+                index += guard.position
+            else:
+                group, group_end = guard, index + guard.position
+        elif guard.kind == CALL:
+            status = _check_call(guard)
+            if status != DONE:
+                return status
+        elif not _holds(guard, frame, cells):
+            return STALE
+        elif index == group_end:
+            group.expected = version
+    return DONE
+
+
+def _holds(guard: Guard, frame: Frame, cells: Pointer[Any]) -> bool:
+    kind, holder = guard.kind, guard.holder
+    if kind == FIELD:
+        found = Word(holder + guard.position).value
+    elif kind == DICT_LENGTH:
+        return PyDict(holder).length == guard.position
+    elif kind == LIST_LENGTH:
+        return PyList(holder).length == guard.position
+    elif kind == LOOKUP:
+        found = cpython.find_in_dict(holder, guard.key)
+    elif kind == ENTRY:
+        cells[0] = guard.position
+        if not cpython.dict_next(holder, cells, cells + 1, cells + 2) or not _is_same(cells[1], guard.key):
+            return False
+        found = cells[2]
+    elif kind == ITEM:
+        found = PyList(holder).items[guard.position] if guard.position < PyList(holder).length else 0
+    elif kind == INSTANCE_DICT:
+        found = _instance_dict(holder)
+    elif kind == CLASS_ATTRIBUTE:
+        found = cpython.find_in_class(holder, guard.key)
+    elif kind == ATTRIBUTE:
+        found = cpython.get_attribute(holder, guard.key)
+        if not found:
+            cpython.clear_error()
+        same = _is_same(found, guard.expected)
+        cpython.decref(found)
+        return same
+    else:
+        found = frame.slots[guard.position].object
+        if kind == OTHER_ARGUMENT:
+            return found != guard.expected
+        if kind == SAME_ARGUMENTS:
+            return (found == frame.slots[guard.key].object) == (guard.expected != 0)
+        if kind == ARGUMENT_ATTRIBUTE:
+            attributes = _instance_dict(found)
+            found = cpython.find_in_dict(attributes, guard.key) if attributes else 0
+    return _is_same(found, guard.expected)
+
+
+def _instance_dict(item: Object) -> Object:
+    address = cpython.instance_dict_address(item)
+    return Word(address).value if address else 0
+
+
+@out_of_line
+def _check_call(guard: Guard) -> int:
+    found = cpython.vectorcall(guard.holder, PyTuple(guard.key).items, PyTuple(guard.key).length, 0)
+    if not found:
+        return FAILED
+    same = _is_same(found, guard.expected)
+    cpython.decref(found)
+    return DONE if same else STALE
+
+
+def _is_same(found: Object, expected: Object) -> bool:
+    """Return whether one value can stand for another: it is that object, or an equal number, string or tuple."""
+    return found == expected or _is_equal(found, expected)
+
+
+@out_of_line
+def _is_equal(a: Object, b: Object) -> bool:
+    if not a or not b or PyObject(a).type != PyObject(b).type:
+        return False
+    if PyObject(a).type != STATE.tuple_type:
+        return _is_equal_atom(a, b)
+    same = PyTuple(a).length == PyTuple(b).length
+    for index in range(PyTuple(a).length if same else 0):
+        x, y = PyTuple(a).items[index], PyTuple(b).items[index]
+        same = same and (x == y or (PyObject(x).type == PyObject(y).type and _is_equal_atom(x, y)))
+    return same
+
+
+def _is_equal_atom(a: Object, b: Object) -> bool:
+    kind = PyObject(a).type
+    if kind == STATE.float_type or kind == STATE.numpy_float64_type:  # by bits, since zeros have two signs
+        return to_bits(PyFloat(a).value) == to_bits(PyFloat(b).value)
+    if kind == STATE.numpy_float32_type:
+        return to_bits(NumpyScalar(a).float32) == to_bits(NumpyScalar(b).float32)
+    is_text = kind == STATE.str_type or kind == STATE.bytes_type
+    by_value = is_text or kind == STATE.int_type or kind == STATE.numpy_int64_type
+    return by_value and cpython.compare(a, b, cpython.EQUAL) == 1
+
+
+GUARD_BYTES = Guard.nbytes
