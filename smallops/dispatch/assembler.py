@@ -17,6 +17,7 @@ from smallops.native.probe import DTYPE_CODES, DTYPES
 from smallops.native.structs import WORD, NativeType, PointerTo, joined, native_type, round_up
 
 _INT, _FLOAT = native_type(int), native_type(float)
+_SLOT_BYTES, _SLOT_DATA = native.Slot.nbytes, native.Slot.fields["data"].offset
 CHANGED_DURING_CALL = (RuntimeError, "a tensor was resized or replaced while smallops was using it")
 
 
@@ -217,7 +218,7 @@ class Assembler:
 
 def argument(slot: int, offset: int) -> list[int]:
     """Return a `native.plan.Argument`. Long recordings make too many to go through `pack`."""
-    return [slot * native.Slot.nbytes + native.Slot.fields["data"].offset, offset]
+    return [slot * _SLOT_BYTES + _SLOT_DATA, offset]
 
 
 def result_layout(buffer: Buffer, sizeless: bool = False, version: int = 0) -> list[int]:

@@ -1,5 +1,6 @@
 """The mode through which a recording sees, below autograd, every op that computes, the backward pass included."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from smallops.dispatch.description import is_plain
 from smallops.fusion.capture.libraries import library_path, recorded_frames, user_place
 from smallops.fusion.capture.tracing import call_muted
-from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, leaves
+from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, View, leaves
 from smallops.fusion.recorder import Recorder
 from smallops.fusion.tracking import is_addressable
 from smallops.fusion.translation import BREAKDOWNS, translate
@@ -26,6 +27,30 @@ _FILLS = {
 }
 _BROKEN_DOWN = 1 << 15  # for more elements, an op is quicker whole
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+class _Traits:
+    """What an op's schema and tags say. Asking torch at each op would take a fifth of the time."""
+
+    def __init__(self, func: Any) -> None:
+        self.name, schema, tags = func.overloadpacket.__name__, func._schema, func.tags
+        is_aten = func.namespace == "aten"
+        self.is_composite = is_aten and _has_kernel(func.name(), "CompositeImplicitAutograd")
+        self.reads_values = torch.Tag.data_dependent_output in tags
+        self.shape_depends_on_values = torch.Tag.dynamic_output_shape in tags
+        self.draws = torch.Tag.nondeterministic_seeded in tags
+        self.takes_numbers = torch.Tag.pointwise in tags or self.name in _FILLS
+        self.only_views = (func.is_view or torch.Tag.inplace_view in tags) and self.name not in ("resize_", "set_")
+        self.written = [
+            (place, each.name)
+            for place, each in enumerate(schema.arguments)
+            if each.alias_info and each.alias_info.is_write
+        ]
+        # Its writes reach the version counters only through the ops that it calls.
+        self.leaves_counting_to_others = schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView")
+
+
+_traits = functools.cache(_Traits)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -49,33 +74,35 @@ class DispatchMode(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             run: Callable[[], Any] | None = None
             if not recorder.failure:
-                with recorder.attempt():
+                with recorder.attempt:
                     run = self._prepare(func, args, kwargs)
-            with recorder.noting_errors():
+            with recorder.noting_errors:
                 result = func(*args, **kwargs) if run is None else run()
-            if _leaves_counting_to_others(func, kwargs):  # who do not count within a mode
+            traits = _traits(func)
+            if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
                 counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
                 torch.autograd.graph.increment_version(counted)
             return result
 
     def _prepare(self, func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
         """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""
-        name = func.overloadpacket.__name__
+        traits = _traits(func)
+        name = traits.name
         if func.namespace == "profiler":
             if str(args[0]).startswith("Optimizer.step"):
                 raise UnrecordableError("it steps an optimizer that has hooks or is of another kind")
             return None
         if func.namespace != "aten":
             raise UnrecordableError(f"it calls {func}")
-        if _has_kernel(func.name(), "CompositeImplicitAutograd"):
+        if traits.is_composite:
             return lambda: self._again(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if name in _ONLY_FORM:
             return None
         if name == "lift_fresh":
             return self._constant(args[0])
-        if torch.Tag.data_dependent_output in func.tags:
+        if traits.reads_values:
             return self._read(name, args[0])
-        if torch.Tag.dynamic_output_shape in func.tags and (name != "index" or _has_mask(args[1])):
+        if traits.shape_depends_on_values and (name != "index" or _has_mask(args[1])):
             raise UnrecordableError(f"the shape that `{name}` gives depends on values")
         if name.startswith("_foreach_") and (single := _single_op(func, args)):
             return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
@@ -100,17 +127,17 @@ class DispatchMode(TorchDispatchMode):
 
     def _whole(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Callable[[], Any]:
         recorder, written = self._recorder, _written(func, name, args, kwargs)
-        only_views = (func.is_view or torch.Tag.inplace_view in func.tags) and name not in ("resize_", "set_")
+        only_views, views = _traits(func).only_views, dict[int, View]()
         marked = (args, kwargs) if only_views else self._with_stand_ins(func, name, args, kwargs)
-        described = recorder.describe(marked)
+        described = recorder.describe(marked, views)
         node = Node(name, func, described[0], described[1], note="there is no kernel for it")
         call = None if only_views or name in _UNINITIALISED else translate(name, *marked)
         if call:
             with recorder.unwatched():
-                recorder.plan(node, *call)
+                recorder.plan(node, views, *call)
         lasting = [] if only_views else [recorder.tracker.write(each) for each in written]
-        recorder.prepare(node, writes=any(lasting), draws=torch.Tag.nondeterministic_seeded in func.tags)
-        layouts = _layouts(written)
+        recorder.prepare(node, writes=any(lasting), draws=_traits(func).draws)
+        layouts = _layouts(written) if written else []
 
         def run() -> Any:
             if call and node.fragment:
@@ -119,8 +146,8 @@ class DispatchMode(TorchDispatchMode):
                 result = written[0] if len(written) == 1 else result
             else:
                 result = func(*args, **kwargs)
-            with recorder.attempt():
-                if not only_views and (_layouts(written) != layouts or name == "set_"):
+            with recorder.attempt:
+                if not only_views and written and (_layouts(written) != layouts or name == "set_"):
                     raise UnrecordableError(f"`{name}` resizes a tensor")
                 recorder.add(node, result, tensors, can_fail=not only_views and name not in _UNINITIALISED)
                 if only_views or (result is not None and node.results and not (node.makes or written)):
@@ -137,7 +164,7 @@ class DispatchMode(TorchDispatchMode):
 
     def _with_stand_ins(self, func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Put the stand-ins back where their values arrived as operands."""
-        if not self.numbers or not (torch.Tag.pointwise in func.tags or name in _FILLS):
+        if not self.numbers or not _traits(func).takes_numbers:
             return args, kwargs
         parameters = func._schema.arguments
         kinds = {key: str(each.type) for place, each in enumerate(parameters) for key in (place, each.name)}
@@ -179,12 +206,6 @@ def _layouts(value: Any) -> list[Any]:
     return [form(each) if isinstance(each, Tensor) else each for each in leaves(value)]
 
 
-def _leaves_counting_to_others(func: Any, kwargs: Any) -> bool:
-    """Return whether an op's writes reach the version counters only through the ops that it calls."""
-    writes = func.overloadpacket.__name__.endswith("_") or "out" in kwargs
-    return writes and func._schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView")
-
-
 def _is_validating() -> bool:
     """Constraints, and older releases of torch, check a distribution's arguments with a plain `all`."""
     paths = [library_path(frame.f_code.co_filename) or "" for frame in recorded_frames()]
@@ -217,11 +238,7 @@ def _trains(name: str, args: Any) -> bool:
 
 
 def _written(func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
-    values = [
-        args[place] if place < len(args) else kwargs.get(parameter.name)
-        for place, parameter in enumerate(func._schema.arguments)
-        if parameter.alias_info and parameter.alias_info.is_write
-    ]
+    values = [args[place] if place < len(args) else kwargs.get(key) for place, key in _traits(func).written]
     values += args[3:5] if _trains(name, args) else ()  # its schema does not own up to the running statistics
     return [each for each in leaves(values) if isinstance(each, Tensor)]
 

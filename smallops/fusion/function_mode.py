@@ -51,27 +51,32 @@ class FunctionMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__", "__delete__"):
             name = getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
+        given = leaves((args, kwargs))
         if not recorder.failure:
-            with recorder.attempt():
-                self._inspect(name, args, kwargs)
+            with recorder.attempt:
+                self._inspect(name, args, kwargs, given)
         if name in ("tensor", "as_tensor") and len(args) == 1 and _stands_for_a_python_number(args[0]):
             func, name, args = torch.full, "full", ((), *args)
-        args, kwargs = self._followable(_operation(name), args, kwargs)
-        numbers = [each for each in leaves((args, kwargs)) if is_stand_in(each)]
+        numbers, values = [], (args, kwargs)
+        if any(is_stand_in(each) or type(each) is slice for each in given):
+            args, kwargs = self._followable(_operation(name), args, kwargs)
+            numbers, values = [each for each in leaves((args, kwargs)) if is_stand_in(each)], plain((args, kwargs))
         outer = below.within_function, below.numbers, below.matches
         below.within_function, below.numbers, below.matches = True, numbers, []
         try:
             if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return recorder.splice(FUNCTIONS["functional.one_hot"], func, args, kwargs)  # torch's reads values
-            return call_unmuted(func, plain(args), plain(kwargs))
+            return call_unmuted(func, *values)
         finally:
-            if sorted(map(id, below.matches)) != sorted(map(id, numbers)):  # so it is not certain which went where
+            if numbers and sorted(map(id, below.matches)) != sorted(
+                map(id, numbers)
+            ):  # so it is not certain which went where
                 pinned(numbers)
             below.within_function, below.numbers, below.matches = outer
 
     def _followable(self, operation: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Return the arguments with only those stand-ins left whose every use the recording will see."""
-        given = list(leaves((args, kwargs)))
+        given = leaves((args, kwargs))
         if operation not in _TAKE_NUMBERS or not any(map(is_stand_in, given)):
             return pinned(args), pinned(kwargs)
         # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
@@ -101,8 +106,8 @@ class FunctionMode(TorchFunctionMode):
 
         return mapped(as_tensor, (args, kwargs))
 
-    def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
-        recorder, given = self._recorder, list(leaves((args, kwargs)))
+    def _inspect(self, name: str, args: Any, kwargs: Any, given: list[Any]) -> None:
+        recorder = self._recorder
         tensors = [each for each in given if isinstance(each, Tensor)]
         if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
             raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
@@ -125,7 +130,7 @@ class FunctionMode(TorchFunctionMode):
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
             recorder.tracker.touch_gradient(args[0])
         elif name in ("backward", "grad"):
-            training.check_graph(recorder.tracker, list(leaves(args[0])), kwargs, accumulates=name == "backward")
+            training.check_graph(recorder.tracker, leaves(args[0]), kwargs, accumulates=name == "backward")
             recorder.switches.differentiates(recorder.tracker.leaves)
 
 

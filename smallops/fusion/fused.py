@@ -7,8 +7,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from smallops.dispatch import checking, decisions, recording
 from smallops.dispatch.assembler import Assembler, Plan
 from smallops.dispatch.decisions import Decision
@@ -39,7 +37,7 @@ MAX_RECORDINGS, MAX_ALIKE = 64, 8  # in all, and of one signature
 _PRICE, _PRICE_IN_VAIN = 250, 2000
 _MAX_CREDIT = MAX_RECORDINGS * _PRICE
 _VOCABULARY = (None,)
-_FILLED_A_CACHE = "it fills a cache"
+_FILLED_A_CACHE = "it adds an entry"
 
 
 class Fused(NativeFunction):
@@ -90,7 +88,7 @@ class Fused(NativeFunction):
         if runtime.mode().entry and decision._plan is None and decision.reason == self._why_unrecorded:
             if Function(id(self)).credit >= 0:
                 decision = self._trial_handle(*args, **kwargs)
-            if decision.reason == _FILLED_A_CACHE:
+            if decision.reason.startswith(_FILLED_A_CACHE):
                 decision = self._trial_handle(*args, **kwargs)
         return decision
 
@@ -114,12 +112,13 @@ class Fused(NativeFunction):
         arguments, payments = Arguments(frame), self._payments
         candidate = self._candidates.fitting(*arguments.call({}))
         undo = checking.Snapshot() if caller._dry else None
-        recorder = Recorder(arguments.tensors, self._strict, undo)
+        recorder = Recorder(arguments.tensors, self._strict, undo, candidate.recording.fragments if candidate else {})
         recorder.signals.defer()
         try:
             with collector_paused():  # or what a finalizer does would be recorded too
                 result = self._record(recorder, arguments, undo)
-            plan = self._plan(recorder, arguments, result, candidate)
+                plan = self._plan(recorder, arguments, result, candidate)
+                recorder.nodes.clear()  # now, or the collector would first go through them all
             result = plain(result)
         finally:
             recorder.tape.withdraw()
@@ -172,7 +171,11 @@ class Fused(NativeFunction):
         try:
             recorder.guards = recorder.state.finish()
             if not self._leaves_state_alone(recorder, arguments):
-                return Assembler(arguments.end).give_up(arguments.signature, recorder.failure) if recorder.is_final else None
+                return (
+                    Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
+                    if recorder.is_final
+                    else None
+                )
         except (ProbeError, CompilerUnavailableError) as error:
             recorder.failure = str(error)
             return Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
@@ -207,7 +210,8 @@ class Fused(NativeFunction):
             recorder.failure = f"it changes Python state ({change.source}), which a replay would not"
             recorder.place = change.place
         elif not recorder.failure:
-            recorder.failure = _FILLED_A_CACHE if change.is_ours else f"`{change.source}` changes during the call"
+            by_others = f"something else changes `{change.source}` during the call"
+            recorder.failure = f"{_FILLED_A_CACHE} ({change.source})" if change.is_ours else by_others
             recorder.place = change.place
         return False
 
@@ -257,7 +261,7 @@ def _watched(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs
         finally:
             has_seen_all, recording.THREAD.recorder = recorder.observer.stop(), outer
     if not recorder.failure:
-        with recorder.attempt():
+        with recorder.attempt:
             recorder.switches.check()
             recorder.generators.check()
     if not (has_seen_all or recorder.failure):
@@ -267,7 +271,9 @@ def _watched(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs
 
 def _keep(plans: list[Plan], plan: Plan) -> None:
     signature = plan.signature
-    current = [each for each in plans if each.signature[:2] == signature[:2] and each is not plan]  # the thresholds' epoch
+    current = [
+        each for each in plans if each.signature[:2] == signature[:2] and each is not plan
+    ]  # the thresholds' epoch
     spare = [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]
     plans[:] = [plan, *(each for each in current if not any(each is old for old in spare))][:MAX_RECORDINGS]
 

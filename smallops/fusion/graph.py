@@ -1,6 +1,8 @@
 """What a recording holds: pieces of memory, views of them, and the calls that read and write them."""
 
-from collections.abc import Callable, Iterator
+import functools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +10,9 @@ import torch
 
 from smallops.dispatch.values import extent, version_of
 from smallops.fusion.fragment import Fragment
+
+_CONTAINERS = (tuple, list, dict)
+_extent = functools.lru_cache(maxsize=4096)(extent)
 
 
 class UnrecordableError(RuntimeError):
@@ -25,7 +30,7 @@ class Layout(NamedTuple):
 
     @property
     def extent(self) -> int:
-        return extent(self.shape, self.strides)
+        return _extent(self.shape, self.strides)
 
     @property
     def nbytes(self) -> int:
@@ -111,21 +116,25 @@ class Node:
         return self.function is not None and self.fragment is None
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+def leaves(value: Any) -> list[Any]:
+    if not issubclass(type(value), _CONTAINERS):
+        return [value]
+    found = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if issubclass(type(item), _CONTAINERS):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to the leaves. A container in which none changes is not rebuilt."""
-    if not isinstance(value, tuple | list | dict):
+    if not issubclass(type(value), _CONTAINERS):
         return function(value)
-    old = list(value.values() if isinstance(value, dict) else value)
-    new = [mapped(function, item) for item in old]
-    return value if all(a is b for a, b in zip(old, new, strict=True)) else rebuilt(value, new)
+    old = value.values() if isinstance(value, dict) else value
+    new = [mapped(function, item) if issubclass(type(item), _CONTAINERS) else function(item) for item in old]
+    return value if all(map(operator.is_, old, new)) else rebuilt(value, new)
 
 
 def rebuilt(container: Any, items: list[Any]) -> Any:

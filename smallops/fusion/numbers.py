@@ -96,7 +96,12 @@ class Tape:
 
     def outline(self) -> tuple[Any, ...]:
         """Return what is done to which number, but no value."""
-        return len(self.values), self.inputs, [(place, operands) for place, _, operands in self._operations], self._outcomes
+        return (
+            len(self.values),
+            self.inputs,
+            [(place, operands) for place, _, operands in self._operations],
+            self._outcomes,
+        )
 
     def withdraw(self) -> None:
         """Put plain numbers in place of any stand-ins that the function has stored."""

@@ -130,7 +130,9 @@ class Outputs:
             return linker.make(steps.pack, linker.hold(type(blank)), len(slots), slots).slot
         made = linker.call_python(lambda *items: rebuilt(blank, list(items)), *map(Made, slots))
         if value.attributes:
-            linker.call_python(lambda new, found: vars(new).update(found), made, Made(self._make(linker, value.attributes)))
+            linker.call_python(
+                lambda new, found: vars(new).update(found), made, Made(self._make(linker, value.attributes))
+            )
         return made.slot
 
     def _make_tensor(self, linker: Linker, output: Output) -> int:

@@ -16,12 +16,11 @@ from smallops.fusion.confirmation import Transcript
 from smallops.fusion.graph import External, leaves
 from smallops.fusion.linker import Linker, binding
 from smallops.fusion.outputs import Outputs
-from smallops.fusion.recorder import Recorder
+from smallops.fusion.recorder import Fragments, Recorder
 from smallops.fusion.torch_steps import Home
 from smallops.fusion.training import HOOKS
-from smallops.native import guards
+from smallops.native import guards, replay, steps, tags
 from smallops.native import plan as native
-from smallops.native import replay, steps, tags
 from smallops.native.libtorch import TensorImpl
 from smallops.native.probe import DTYPE_CODES
 from smallops.native.structs import joined
@@ -33,6 +32,7 @@ class Recording:
 
     guards: Guards  # of the Python state
     transcript: Transcript
+    fragments: Fragments  # which spare the second run their making
     generators: list[torch.Generator]
     steps: tuple[Step, ...]
     written: list[torch.Tensor]
@@ -47,7 +47,9 @@ class Recording:
         return snapshot
 
 
-def fused_plan(recorder: Recorder, arguments: Arguments, outputs: Outputs, transcript: Transcript, function: int) -> Plan:
+def fused_plan(
+    recorder: Recorder, arguments: Arguments, outputs: Outputs, transcript: Transcript, function: int
+) -> Plan:
     """`function` is the address of a handle on the fused function."""
     linker = _linker(recorder, arguments)
     linker.link(recorder.nodes, outputs.kept())
@@ -66,7 +68,15 @@ def fused_plan(recorder: Recorder, arguments: Arguments, outputs: Outputs, trans
     plan = linker.finish(arguments.signature, returned)
     found = (root for root in recorder.tracker.externals if not root.argument and root.holder is None)
     written = [root.tensor for root in found if root.writes]
-    plan.recording = Recording(recorder.guards, transcript, recorder.generators.watched(), listing, written, list(recorder.tracker.gradients))
+    plan.recording = Recording(
+        recorder.guards,
+        transcript,
+        recorder.fragments,
+        recorder.generators.watched(),
+        listing,
+        written,
+        list(recorder.tracker.gradients),
+    )
     for root in recorder.tracker.externals:  # the plan's Python steps keep the roots, but must not keep arguments
         del root.tensor, root.autograd
     return plan
@@ -106,7 +116,7 @@ def _add_guards(
         for name in HOOKS:
             hooks = getattr(leaf, name)
             checked.append(Guard(guards.ATTRIBUTE, leaf, name, expected=hooks))
-            checked += [Guard(guards.DICT_LENGTH, hooks, position=len(hooks))] if hooks is not None else []
+            checked += [Guard(guards.LENGTH, hooks, position=len(hooks))] if hooks is not None else []
     linker.hold(packed := Guards(checked))
     if packed.has_calls:
         linker.run(guards.check_with_calls, FRAME, *packed.location, errors)

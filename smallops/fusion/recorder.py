@@ -1,8 +1,7 @@
 """Makes each op of a call that is being recorded, by the steps that will replay it, and notes it down."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,13 +22,56 @@ from smallops.fusion.capture.state import State
 from smallops.fusion.capture.switches import Generators, Switches
 from smallops.fusion.capture.tracing import call_muted, call_unmuted
 from smallops.fusion.fragment import Fragment
-from smallops.fusion.graph import Node, Symbol, UnrecordableError, leaves, mapped
+from smallops.fusion.graph import Node, Symbol, UnrecordableError, View, leaves, mapped
 from smallops.fusion.numbers import Tape, is_stand_in, pinned, plain
 from smallops.fusion.tracking import Tracker
 from smallops.native.interruptions import DeferredSignals
 from smallops.native.tags import WATCHED
 
 MAX_NODES = 50_000
+
+Fragments = dict[tuple[bytes, int], Fragment | str]  # or why there is none, by an op's plan and the length
+
+
+# These two are classes because each op enters several, and `contextlib` would take a tenth of the time.
+class _Handling(NamedTuple):
+    kind: type[Exception]
+    on_error: Callable[[Any], None]
+    is_handled: bool
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: Any, _: Any) -> bool:
+        if kind is None or not issubclass(kind, self.kind):
+            return False
+        self.on_error(error)
+        return self.is_handled
+
+
+class _Unwatched:
+    """Puts the thread in the state that a plan runs in."""
+
+    def __init__(self, keys: Any) -> None:
+        self._keys = keys
+
+    def __enter__(self) -> None:
+        self._modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+        self._recorder, recording.THREAD.recorder = recording.THREAD.recorder, None
+        self._guards = torch._C.DisableTorchFunction(), torch._C._ForceDispatchKeyGuard(*self._keys)
+        for guard in self._guards:
+            guard.__enter__()
+        self._grad_mode = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._grad_mode)
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+        del guard, self._guards  # in older releases, only this puts the keys back
+        recording.THREAD.recorder = self._recorder
+        for mode in reversed(self._modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 class Recorder:
@@ -39,11 +81,15 @@ class Recorder:
         failure: Why the call cannot be recorded, once that is known. From then on it runs as written.
         is_final: Whether that will also be so at the next call.
         place: The line of the user's code that is to blame.
+        attempt: A block that gives up if it finds something that cannot be recorded.
+        noting_errors: A block that makes an op.
     """
 
     guards: Guards  # of the state, once the call has ended
 
-    def __init__(self, tensors: dict[int, torch.Tensor], stops: bool, undo: Snapshot | None) -> None:
+    def __init__(
+        self, tensors: dict[int, torch.Tensor], stops: bool, undo: Snapshot | None, fragments: Fragments
+    ) -> None:
         self._stops, self._undo = stops, undo
         self.nodes: list[Node] = []
         self.tape = Tape(self._on_pin)
@@ -54,8 +100,10 @@ class Recorder:
         self.switches, calls = Switches(self.state), Calls(self.state, self.generators)
         self.observer = observer.Observer(self.state, calls, self.tape, self._on_obstacle, training.quick_step)
         self.tracker = Tracker(tensors, self.state.found, undo)
+        self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
+        self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
         self._has_effects = self._can_skip_cleanup = False
-        self._fragments: dict[bytes, Fragment | str] = {}
+        self.fragments = fragments
         self._keys: dict[bool, Any] = {}
         for inference in (False, True):
             with torch.inference_mode(inference):
@@ -80,27 +128,8 @@ class Recorder:
         self.observer.give_up()
         self.signals.deliver()  # the rest of the call may take any time, or wait for one
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Give up if the block finds something that cannot be recorded."""
-        try:
-            yield
-        except UnrecordableError as error:
-            self.give_up(str(error))
-
-    @contextlib.contextmanager
-    def unwatched(self) -> Iterator[None]:
-        """Put the thread in the state that a plan runs in."""
-        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-        recorder, recording.THREAD.recorder = recording.THREAD.recorder, None
-        try:
-            keys = torch._C._ForceDispatchKeyGuard(*self._keys[torch.is_inference_mode_enabled()])
-            with torch._C.DisableTorchFunction(), keys, torch.no_grad():
-                yield
-        finally:
-            recording.THREAD.recorder = recorder
-            for mode in reversed(modes):
-                torch._C._push_on_torch_dispatch_stack(mode)
+    def unwatched(self) -> "_Unwatched":
+        return _Unwatched(self._keys[torch.is_inference_mode_enabled()])
 
     def call_unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         def call() -> Any:
@@ -111,17 +140,20 @@ class Recorder:
 
     # Nodes
 
-    def describe(self, value: Any) -> Any:
-        """Replace tensors by views, and stand-ins by symbols."""
+    def describe(self, value: Any, views: dict[int, View] | None = None) -> Any:
+        """Replace tensors by views, and stand-ins by symbols. `views` keeps those of one op, by id."""
+        views = {} if views is None else views
 
         def one(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return views.get(id(leaf)) or views.setdefault(id(leaf), self.tracker.view(leaf))
             if is_stand_in(leaf):
                 return Symbol(self.tape.place_of(leaf))
             if isinstance(leaf, np.ndarray):
                 raise UnrecordableError("it uses a NumPy array")
             if isinstance(leaf, torch.Generator):
                 return self._generator(leaf)
-            return self.tracker.view(leaf) if isinstance(leaf, torch.Tensor) else leaf
+            return leaf
 
         return mapped(one, value)
 
@@ -145,7 +177,7 @@ class Recorder:
     def add(self, node: Node, result: Any, inputs: Any, can_fail: bool = True) -> None:
         """Add a node, given what its call took and returned."""
         tensors = [each for each in leaves(inputs) if isinstance(each, torch.Tensor)]
-        returned = list(leaves(result))
+        returned = leaves(result)
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
             raise UnrecordableError(f"{node.name} gives a value of a tensor to Python")
         self._check_blocks(node, can_fail and (node.fragment is None or node.fragment.can_decline))
@@ -168,10 +200,10 @@ class Recorder:
             raise UnrecordableError("it catches the errors of an op, which a replay would not")
         self._can_skip_cleanup |= is_exposed and blocks.cleans_up
 
-    def plan(self, node: Node, function: OpFunction, args: Any, kwargs: Any) -> None:
+    def plan(self, node: Node, views: dict[int, View], function: OpFunction, args: Any, kwargs: Any) -> None:
         """Give a node the native steps of a call, or else a note on why it has none."""
         given = by_slot(args, kwargs)
-        values = plain(args), plain(kwargs)
+        values = self._plain(args, kwargs)
         decision = function._dry_handle(*values[0], **values[1])
         if decision.reason == REASONS[WATCHED]:  # with named tensors in torch, a rehearsal can leave a key excluded
             with self.unwatched():
@@ -181,12 +213,12 @@ class Recorder:
             return
         plan, sizes = decision._plan, (each.numel() for each in given.values() if isinstance(each, torch.Tensor))
         length = max(sizes) if plan.layout.min_length else 0
-        if (key := plan + length.to_bytes(8)) not in self._fragments:
+        if (key := (plan, length)) not in self.fragments:
             try:
-                self._fragments[key] = Fragment(function._op, plan, length)
+                self.fragments[key] = Fragment(function._op, plan, length)
             except UnsupportedError as reason:
-                self._fragments[key] = str(reason)
-        if isinstance(fragment := self._fragments[key], str):
+                self.fragments[key] = str(reason)
+        if isinstance(fragment := self.fragments[key], str):
             node.note = fragment
             return
         forms = by_slot(fragment.call.args, fragment.call.kwargs)
@@ -194,15 +226,19 @@ class Recorder:
             if is_stand_in(value) and not isinstance(forms[slot], NumberArgument):
                 value = pinned(value)
             if not isinstance(value, tuple | list | slice):
-                node.operands[slot] = self.describe(value)
+                node.operands[slot] = self.describe(value, views)
         node.fragment = fragment
 
     def run_natively(self, function: OpFunction, args: Any, kwargs: Any, keeps_versions: list[torch.Tensor]) -> Any:
         versions = [version_of(each) for each in keeps_versions]
-        result = function._quiet_handle(*plain(args), **plain(kwargs))
+        args, kwargs = self._plain(args, kwargs)
+        result = function._quiet_handle(*args, **kwargs)
         for tensor, version in zip(keeps_versions, versions, strict=True):
             set_version(tensor, version)
         return result
+
+    def _plain(self, args: Any, kwargs: Any) -> Any:
+        return plain((args, kwargs)) if self.tape.values else (args, kwargs)
 
     # What smallops' own functions ask for
 
@@ -231,7 +267,7 @@ class Recorder:
 
     def _live_groups(self, optimizer: Any) -> list[dict[str, Any]]:
         if not self.failure:
-            with self.attempt():
+            with self.attempt:
                 if not all(map(self.state.has, optimizer.param_groups)):
                     raise UnrecordableError("it makes an optimizer, or a group for one")
                 return [training.live(self.tape, self.state, each) for each in optimizer.param_groups]
@@ -241,30 +277,26 @@ class Recorder:
         call, args, kwargs = cast(Callable[..., Any], node.function), node.args, node.kwargs
         with self.unwatched():
             if not self.failure:
-                with self.attempt():
-                    node.args, node.kwargs = self.describe(args), self.describe(kwargs)
+                with self.attempt:
+                    views: dict[int, View] = {}
+                    node.args, node.kwargs = self.describe((args, kwargs), views)
                     if op:
-                        self.plan(node, op, args, kwargs)
+                        self.plan(node, views, op, args, kwargs)
                     if node.fragment:
                         given = by_slot(args, kwargs)
                         written = [given[slot] for slot, _ in node.fragment._writes]
                     lasting = [self.tracker.write(each) for each in written]
                     self.prepare(node, any(lasting), draws=bool(op and "generator" in op._op.signature.parameters))
-            with self.noting_errors():
+            with self.noting_errors:
                 result = call(*plain(args), **plain(kwargs))
             if not self.failure:
-                with self.attempt():
+                with self.attempt:
                     self.add(node, result, (args, kwargs))
             return result
 
-    @contextlib.contextmanager
-    def noting_errors(self) -> Iterator[None]:
+    def _on_error(self, _: Exception) -> None:
         """The function may catch an op's error, and would then have branched on values."""
-        try:
-            yield
-        except Exception:
-            self._fail("it catches an error of an op")
-            raise
+        self._fail("it catches an error of an op")
 
     def _on_pin(self) -> None:
         self.pinned_at = self.pinned_at or user_place()

@@ -4,7 +4,7 @@ import _ctypes
 import contextlib
 import ctypes
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from smallops.native.primitives import external
@@ -126,8 +126,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def object_at(address: Object) -> Any:
-    return _ctypes.PyObj_FromPtr(address)
+object_at: Callable[[Object], Any] = _ctypes.PyObj_FromPtr
 
 
 def keep_forever(item: object) -> int:

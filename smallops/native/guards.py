@@ -3,31 +3,28 @@
 from typing import Annotated, Any
 
 from smallops.native import cpython, steps
-from smallops.native.cpython import NumpyScalar, PyDict, PyFloat, PyList, PyObject, PyTuple
+from smallops.native.cpython import NumpyScalar, PyFloat, PyList, PyObject, PyTuple
 from smallops.native.plan import DONE, FAILED, STALE, Frame
 from smallops.native.primitives import on_stack, out_of_line, to_bits
 from smallops.native.state import STATE
 from smallops.native.structs import Inline, Object, Pointer, Struct
 
 # What a guard looks at in its holder.
-FIELD = 0  # the object that lies `position` bytes into it, such as its type
-DICT_LENGTH = 1  # to be `position`, like the next
-LIST_LENGTH = 2
-LOOKUP = 3  # a dict's value for a key that is hashed and compared without Python code
-ENTRY = 4  # a dict's value at a position, where the key must be too
-ITEM = 5  # of a list
-INSTANCE_DICT = 6
-CLASS_ATTRIBUTE = 7  # as it is stored in the class or a base
-ATTRIBUTE = 8  # one that C code stores, such as a slot
-CALL = 9  # what it returns for the tuple of arguments in `key`. Only this kind can run Python code.
-# The next `position` guards hold for as long as the word at `holder`, masked by `key`, is `expected` and not zero.
-VERSION = 10
+FIELD = 0  # the object that lies `position` bytes into it, such as its type or its instance dict
+LENGTH = 1  # of a dict or a list, to be `position`
+LOOKUP = 2  # a dict's value for a key that is hashed and compared without Python code
+ENTRY = 3  # a dict's value at a position, where the key must be too
+ITEM = 4  # of a list
+CLASS_ATTRIBUTE = 5  # as it is stored in the class or a base
+CLASS_ATTRIBUTES = 6  # those that the tuple `key` names, to be as in the dict `expected`
+ATTRIBUTE = 7  # one that C code stores, such as a slot
+CALL = 8  # what it returns for the tuple of arguments in `key`. Only this kind can run Python code.
 
 # What a guard looks at in the argument in the slot `position`.
-ARGUMENT = 11
-OTHER_ARGUMENT = 12  # to be any object but `expected`
-SAME_ARGUMENTS = 13  # whether the slot `key` holds the same object is `expected`
-ARGUMENT_ATTRIBUTE = 14  # in its instance dict
+ARGUMENT = 9
+OTHER_ARGUMENT = 10  # to be any object but `expected`
+SAME_ARGUMENTS = 11  # whether the slot `key` holds the same object is `expected`
+ARGUMENT_ATTRIBUTE = 12  # in its instance dict
 
 
 class Guard(Struct):
@@ -38,6 +35,19 @@ class Guard(Struct):
     key: Object
     position: int
     expected: Object
+
+
+class Group(Struct):
+    """Guards that need no look while one word of memory stays as it was when they last held.
+
+    The word is the version of a class or a dict, or else the very field that a guard is about. Zero says nothing.
+    """
+
+    word: Pointer[int]
+    seen: int
+    is_version: int  # if not, `seen` stays: an equal number may lie at an address that is later used again
+    guards: int
+    count: int
 
 
 class Word(Struct):
@@ -63,40 +73,35 @@ def count_change(event: int, mapping: Object, key: Object, value: Object) -> int
     return 0
 
 
-def check(frame: Frame, guards: int, count: int) -> int:
-    return _verdict(guards, count, frame)
+def check(frame: Frame, groups: int, count: int) -> int:
+    for index in range(count):
+        group = Group(groups + index * GROUP_BYTES)
+        if group.word[0] != group.seen:
+            status = _check_group(group, frame)
+            if status != DONE:
+                return status
+    return DONE
 
 
-def check_with_calls(frame: Frame, guards: int, count: int, errors: Object) -> int:
+def check_with_calls(frame: Frame, groups: int, count: int, errors: Object) -> int:
     steps.hold_arguments(frame)
-    return steps.find_arguments_again(frame, _verdict(guards, count, frame), errors)
+    return steps.find_arguments_again(frame, check(frame, groups, count), errors)
 
 
-def check_without_arguments(guards: int, count: int) -> int:
-    return _verdict(guards, count, Frame(0))
+def check_without_arguments(groups: int, count: int) -> int:
+    return check(Frame(0), groups, count)
 
 
 @out_of_line
-def _verdict(guards: int, count: int, frame: Frame) -> int:
-    cells, version, group, group_end = on_stack(Cursor).cells, 0, Guard(0), 0
-    index = 0
-    while index < count:
-        guard = Guard(guards + index * GUARD_BYTES)
-        index += 1
-        if guard.kind == VERSION:
-            version = Word(guard.holder).value & guard.key
-            if version == guard.expected and version != 0:
-                index += guard.position
-            else:
-                group, group_end = guard, index + guard.position
-        elif guard.kind == CALL:
-            status = _check_call(guard)
-            if status != DONE:
-                return status
-        elif not _holds(guard, frame, cells):
-            return STALE
-        elif index == group_end:
-            group.expected = version
+def _check_group(group: Group, frame: Frame) -> int:
+    cells, version = on_stack(Cursor).cells, group.word[0]
+    for index in range(group.count):
+        guard = Guard(group.guards + index * GUARD_BYTES)
+        status = _check_call(guard) if guard.kind == CALL else DONE if _holds(guard, frame, cells) else STALE
+        if status != DONE:
+            return status
+    if group.is_version and version:
+        group.seen = version
     return DONE
 
 
@@ -104,9 +109,7 @@ def _holds(guard: Guard, frame: Frame, cells: Pointer[Any]) -> bool:
     kind, holder = guard.kind, guard.holder
     if kind == FIELD:
         found = Word(holder + guard.position).value
-    elif kind == DICT_LENGTH:
-        return PyDict(holder).length == guard.position
-    elif kind == LIST_LENGTH:
+    elif kind == LENGTH:
         return PyList(holder).length == guard.position
     elif kind == LOOKUP:
         found = cpython.find_in_dict(holder, guard.key)
@@ -117,10 +120,14 @@ def _holds(guard: Guard, frame: Frame, cells: Pointer[Any]) -> bool:
         found = cells[2]
     elif kind == ITEM:
         found = PyList(holder).items[guard.position] if guard.position < PyList(holder).length else 0
-    elif kind == INSTANCE_DICT:
-        found = _instance_dict(holder)
     elif kind == CLASS_ATTRIBUTE:
         found = cpython.find_in_class(holder, guard.key)
+    elif kind == CLASS_ATTRIBUTES:
+        same = True
+        for index in range(PyTuple(guard.key).length):
+            name = PyTuple(guard.key).items[index]
+            same = same and cpython.find_in_class(holder, name) == cpython.find_in_dict(guard.expected, name)
+        return same
     elif kind == ATTRIBUTE:
         found = cpython.get_attribute(holder, guard.key)
         if not found:
@@ -180,8 +187,9 @@ def _is_equal_atom(a: Object, b: Object) -> bool:
     if kind == STATE.numpy_float32_type:
         return to_bits(NumpyScalar(a).float32) == to_bits(NumpyScalar(b).float32)
     is_text = kind == STATE.str_type or kind == STATE.bytes_type
-    by_value = is_text or kind == STATE.int_type or kind == STATE.numpy_int64_type
+    is_torchs = kind == STATE.device_type or kind == STATE.size_type
+    by_value = is_text or is_torchs or kind == STATE.int_type or kind == STATE.numpy_int64_type
     return by_value and cpython.compare(a, b, cpython.EQUAL) == 1
 
 
-GUARD_BYTES = Guard.nbytes
+GUARD_BYTES, GROUP_BYTES = Guard.nbytes, Group.nbytes

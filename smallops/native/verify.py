@@ -65,6 +65,7 @@ def _verify_python() -> None:
         expect(view.items[6] == id(items[6]), "a sequence's items")
     mapping = dict.fromkeys(items[:5])
     expect(PyDict(id(mapping)).length == 5, "a dict's length")
+    expect(PyList(id(mapping)).length == 5, "the place of a length, which a dict and a list share")
     number, span = -0.125, slice(*items[:3])
     expect(PyFloat(id(number)).value == number, "a float's value")
     expect(PySlice(id(span)).items.read(3) == [id(item) for item in items[:3]], "a slice's items")

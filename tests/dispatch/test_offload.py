@@ -51,6 +51,13 @@ def test_large_products_are_offloaded(moved):
     check(smallops.matmul, LARGE[None], LARGE, route="cuda")
 
 
+@pytest.mark.usefixtures("moved")
+def test_a_fused_product_stays_on_the_cpu():
+    fused = smallops.fuse(torch.mm, strict=True)
+    assert all(fused(LARGE, LARGE).equal(LARGE @ LARGE) for _ in range(3))
+    assert [step.route for step in smallops.explain(fused, LARGE, LARGE).steps] == ["torch"]
+
+
 def test_other_calls_are_not(moved):
     check(smallops.mm, SMALL, SMALL)
     check(smallops.mm, LARGE[:20], LARGE, route="torch")

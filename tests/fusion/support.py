@@ -94,7 +94,7 @@ def warns_once(reason):
         yield caught
     caught[:] = [each for each in caught if "smallops" in str(each.message)]
     assert len(caught) == NATIVE, [str(each.message) for each in caught]
-    assert not caught or reason in str(caught[0].message)
+    assert not caught or reason in str(caught[0].message), str(caught[0].message)
 
 
 def twins(value):

@@ -1,10 +1,10 @@
-"""What a recording cannot follow, and what it cannot even see. docs/fuse.md lists the same."""
+"""What a recording cannot follow, and what a replay leaves out. docs/fuse.md lists the same."""
 
 import contextlib
 import itertools
-import os
 import queue
 import random
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import check, warns_once
+from tests.fusion.support import check, settle, warns_once
 from tests.support import NATIVE, jit, run_python
 
 
@@ -108,7 +108,8 @@ NOTICED = {
     "depends on values": lambda: lambda x: x[x > 0],
     "of a NumPy array": lambda: lambda x: x + torch.from_numpy(np.ones(2)),
     "uses a NumPy array": lambda: lambda x: x + torch.as_tensor(np.ones(2)),
-    "(random)": lambda: lambda x: x + random.random() + np.random.rand(),
+    "Random.random": lambda: lambda x: x + random.random(),
+    "rand`": lambda: lambda x: x + np.random.rand(),
     "catches the errors": lambda: catches,
     "catches the errors of": lambda: catches_later,
     "catches the errors of an": lambda: catches_anything_later,
@@ -119,10 +120,10 @@ NOTICED = {
     "assigns to `.data`": lambda: assigns_data,
     "changes the shape": lambda: lambda x: x.unsqueeze_(0) + 1,
     "autocast": lambda: under_autocast,
-    "function transform": lambda: torch.vmap(torch.neg),
+    "vmap": lambda: torch.vmap(torch.neg),
     "requires grad": lambda: nn.Linear(2, 2),
     "(state)": stateful,
-    "cannot watch": from_a_queue,
+    "`waiting.get`": from_a_queue,
     "iterator": counting,
     "cannot make again": lambda: lambda x: torch.distributions.Normal(x, 1.0),
     "another dtype": lambda: lambda x: (x + 1).view(torch.int32) + 1,
@@ -187,7 +188,7 @@ def test_with_and_finally_catch_nothing():
 def test_a_scripted_module_keeps_its_state_out_of_sight():
     dropout = jit().script(nn.Dropout(1.0))
     fused = smallops.fuse(lambda x: dropout(x))
-    with warns_once("cannot watch"):
+    with warns_once("ScriptMethod"):
         assert [fused(torch.ones(())) for _ in map(dropout.train, (True, True, False))] == [0, 0, 1]
 
 
@@ -200,29 +201,25 @@ def test_a_change_to_an_argument_container_happens_at_every_call():
 
 
 @pytest.mark.native
-class TestWhatItCannotSee:
-    """Each of these gives a stale answer without a warning. `SMALLOPS_CHECK=1` finds those that change a result."""
+class TestWhatAReplayLeavesOut:
+    def test_an_error_after_an_effect_leaves_python_state_as_the_call_found_it(self):
+        holder = types.SimpleNamespace(busy=False)
 
-    def test_output_happens_only_while_recording(self, capsys):
-        fused = smallops.fuse(lambda x: print("called") or x + 1)
-        fused(torch.ones(1)), fused(torch.ones(1))
-        assert capsys.readouterr().out == "called\n"
+        def program(x, index):
+            holder.busy = True
+            result = x.add_(1)[index]
+            holder.busy = False
+            return result
 
-    def test_the_world_outside_python_is_read_once(self, monkeypatch):
-        fused = smallops.fuse(lambda x: x * len(os.environ["SMALLOPS_TEST_TEXT"]))
-        for text in ("a", "abc"):
-            monkeypatch.setenv("SMALLOPS_TEST_TEXT", text)
-            assert fused(torch.ones(1)) == 1
-
-    def test_patches_to_libraries_are_missed(self, monkeypatch):
-        fused = smallops.fuse(lambda x: torch.relu(x))
-        fused(torch.ones(1))
-        monkeypatch.setattr(torch, "relu", torch.neg)
-        assert fused(torch.ones(1)) == 1
+        fused = smallops.fuse(program, strict=True)
+        settle(fused, torch.ones(2), torch.tensor([0]))
+        with pytest.raises(IndexError):
+            fused(torch.ones(2), torch.tensor([2]))
+        assert not holder.busy
 
     def test_the_check_finds_a_stale_result_and_passes_the_rest(self):
         program = """
-            import os, torch, smallops
+            import torch, smallops
             x, net = torch.ones(3), torch.nn.Linear(3, 3)
             optimizer = smallops.optim.Adam(net.parameters())
 
@@ -244,14 +241,15 @@ class TestWhatItCannotSee:
                 except AssertionError as error:
                     print(str(error).splitlines()[0])
 
-            stale = smallops.fuse(lambda x: x * len(os.environ["TEXT"]))
-            stale(x)
-            os.environ["TEXT"] = "abc"
+            smallops.fusion.capture.calls.Calls.call = lambda *_: None  # so that it misses something
+            values = iter([1, 1, 2])
+            stale = smallops.fuse(lambda x: x * next(values))
+            stale(x), stale(x)
             fails(lambda: stale(x))
             smallops.neg._twin = torch.abs
             fails(lambda: smallops.neg(x))
         """
-        lines = run_python(program, SMALLOPS_CHECK="1", TEXT="a").stdout.splitlines()
+        lines = run_python(program, SMALLOPS_CHECK="1").stdout.splitlines()
         assert [line.partition(".")[0] for line in lines] == [
             "smallops' fuse(<lambda>) disagrees with torch about a result",
             "smallops' neg disagrees with torch about a result",

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops import rl
-from tests.fusion.support import CLOSE, check, recordings, replayed, twins
+from tests.fusion.support import CLOSE, check, recordings, replayed, settle, twins
 from tests.support import NATIVE, jit
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -137,7 +137,7 @@ def test_modules(make, shape, in_torch):
 def test_modules_that_are_partly_torchs(make):
     module, x = make(), random(3, 2, 4)
     fused = smallops.fuse(module, strict=True)
-    fused(x)
+    settle(fused, x)
     with replayed():
         assert_close(fused(x + 1), module(x + 1), **CLOSE)
 
@@ -228,7 +228,7 @@ def test_smallops_own_functions_take_part():
         for step in range(6):
             args = random(3, 4) + step, 0.9 - step / 10
             assert_close(observed(fused, *args), observed(plain, *args), **CLOSE)
-    assert len(made) <= 4  # each function once, and the outer ones again when the number changed
+    assert len(made) <= 5  # the outer function for its first number, and then each function twice
     with pytest.raises(ValueError, match="gamma"):
         fused(random(3, 4), 1.5)
 
@@ -249,7 +249,8 @@ def test_nested_arguments_and_keywords():
         for batch in ({"x": x, "ys": [x, -x]}, {"ys": [x, x], "x": -x}, {"ys": (x, x * 2), "x": x}):
             args = batch, Pair(x, 3)
             assert_close(smallops.fuse(program)(*args, **kwargs), program(*args, **kwargs))
-        assert_close(fused(*args, **kwargs), program(*args, **kwargs))
+        for _ in range(2):
+            assert_close(fused(*args, **kwargs), program(*args, **kwargs))
         with replayed():
             assert_close(fused(*args, **kwargs), program(*args, **kwargs))
 
@@ -329,7 +330,7 @@ def test_explain_lists_the_steps_and_changes_nothing():
 )
 def test_an_op_that_only_checks_is_replayed(program, error):
     fused = smallops.fuse(program, strict=True)
-    fused(torch.eye(2))
+    settle(fused, torch.eye(2))
     with replayed():
         fused(torch.eye(2))
     with pytest.raises(error):
@@ -366,7 +367,7 @@ def test_a_fused_module_is_a_module():
     assert fused.double().requires_grad_(False) is fused
     parent.load_state_dict({"0.0.weight": torch.eye(2), "0.0.bias": torch.ones(2)})
     x = torch.ones(2).double()
-    assert_close(parent(x), (x + 1).tanh())
+    assert_close(settle(parent, x), (x + 1).tanh())
     with replayed():
         fused(x)
     assert_close(smallops.fuse(parent, strict=True)(x), plain(x))
@@ -382,3 +383,37 @@ def test_setting_an_attribute_of_a_fused_module():
     assert fused(-torch.ones(1)) == -0.5
     del fused.negative_slope
     assert not hasattr(fused.__wrapped__, "negative_slope")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: torch._foreach_maximum([x], 0.5),
+        lambda x: torch._foreach_minimum([x, -x], [0.5, 0]),
+        lambda x: torch._foreach_maximum([x], [-x]),
+        lambda x: torch._foreach_norm([x], 2, torch.float64),
+    ],
+)
+def test_foreach_ops_whose_arguments_differ_from_the_single_ops(program):
+    fused, x = smallops.fuse(program, strict=True), torch.linspace(-1, 1, 5)
+    settle(fused, x)
+    with replayed():
+        assert_close(fused(x), program(x))
+
+
+def test_a_foreach_op_with_a_tensor_of_numbers():
+    check(lambda x, n: torch._foreach_addcmul([x], [x], [x], n), random(3), random(1), in_torch=["_foreach_addcmul"])
+
+
+def test_a_multivariate_normal():
+    def program(mean, covariance):
+        policy = torch.distributions.MultivariateNormal(mean, covariance)
+        return policy.log_prob(policy.sample())
+
+    fused, args = smallops.fuse(program, strict=True), (random(2), torch.tensor([[2.0, 1.0], [1.0, 2.0]]))
+    settle(fused, *args)
+    with replayed():
+        assert_close(observed(fused, *args), observed(program, *args), **CLOSE)
+    for invalid in ([[2.0, 1.0], [0.0, 2.0]], [[1.0, 2.0], [2.0, 1.0]]):
+        with pytest.raises(ValueError, match="PositiveDefinite"):
+            fused(args[0], torch.tensor(invalid))

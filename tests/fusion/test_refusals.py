@@ -1,6 +1,5 @@
 """Each guard of a recording refuses for its own reason, so that none is hidden behind another."""
 
-import builtins
 import contextlib
 import functools
 import threading
@@ -15,6 +14,7 @@ import smallops
 from smallops import rl
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion import recorder
+from smallops.fusion.capture.tracing import call_muted
 from smallops.fusion.dispatch_mode import _interleave
 from smallops.fusion.fragment import Fragment
 from smallops.fusion.graph import Layout, UnrecordableError
@@ -70,27 +70,18 @@ def optimizer(kind=torch.optim.SGD, hook=False):
     return made
 
 
-def unseen(value, use=lambda x: x + builtins.smallops_unseen):
-    """Nothing leads from a function to the attributes of a library's module."""
+def unseen(make, use):
+    """Return a maker of a program that gets an object by a way that the observer does not see."""
 
-    def make():
-        builtins.smallops_unseen = value()
-        return use
+    def program(value, x):
+        return use(x, call_muted(lambda: value[0]))
 
-    return make
-
-
-def hooked_globally():
-    net = nn.Tanh()
-    builtins.smallops_unseen = nn.modules.module.register_module_forward_hook(lambda *_: None)
-    return net
+    return lambda: functools.partial(program, [make()])
 
 
 @pytest.fixture(autouse=True)
 def _nothing_left_behind():
     yield
-    with contextlib.suppress(AttributeError):
-        vars(builtins).pop("smallops_unseen", None).remove()
     torch.set_grad_enabled(True)
 
 
@@ -118,22 +109,16 @@ REFUSED = {
         lambda: lambda x: x[None][[0, 0], list(x.long())],
         lambda: lambda x: x[None].__setitem__((slice(None), [x[0].long()]), 0),
     ],
-    "enters a torch mode": [
-        lambda: within(Passing),
-        lambda: torch.vmap(torch.neg),
-        lambda: within(lambda: torch.autocast("cpu")),
-    ],
+    "enters a torch mode": [lambda: within(lambda: torch.autocast("cpu"))],
+    "by way of `TorchDispatchMode.__enter__`": [lambda: within(Passing)],
     "assigns to `.data`": [lambda: lambda x: setattr(x, "data", x + 1)],
     "settings changed": [lambda: lambda x: torch.set_grad_enabled(False) and None],
     "returns a tensor that requires grad": [finding(weight)],
     "returns a new Parameter": [lambda: lambda x: nn.Parameter(x + 1, False)],
     "gives a value of a tensor": [finding(rl.EpisodeTracker, lambda x, each: each.update(x[0], x[1]))],
     "generator from a place": [lambda: lambda x: torch.rand(2, generator=torch.Generator())],
-    "optimizer from a place": [
-        unseen(lambda: optimizer(smallops.optim.SGD), lambda _: builtins.smallops_unseen.step())
-    ],
-    "tensor from a place": [unseen(lambda: torch.ones(2))],
-    "has a hook": [hooked_globally],
+    "makes an optimizer": [finding(weight, lambda _, w: smallops.optim.SGD([w]).step())],
+    "tensor from a place": [unseen(lambda: torch.ones(2), torch.add)],
     "not on the CPU, or of a type": [
         finding(lambda: torch.ones(2).as_subclass(Subclass)),
         finding(lambda: torch._neg_view(torch.ones(2))),

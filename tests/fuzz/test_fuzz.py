@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import smallops
+from smallops.fusion.capture.state import State
 from smallops.kernels import loops
-from tests.fuzz import fuzzer, gradients
+from tests.fuzz import fuzzer, gradients, state
 
 pytestmark = pytest.mark.native
 
@@ -32,3 +33,15 @@ def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):
 def test_random_backward_passes_agree_with_torch():
     replays = gradients.fuzz(range(80))
     assert sum(count * programs for count, programs in replays.items()) > 250
+
+
+def test_random_uses_of_python_state_agree_with_python():
+    counts = state.fuzz(range(600))
+    assert counts["programs replayed"] > 0.7 * counts["programs"]
+    assert counts["calls replayed"] > 0.35 * counts["calls"]
+
+
+def test_the_state_fuzzer_notices_a_missing_guard(monkeypatch):
+    monkeypatch.setattr(State, "contents", lambda *_: None)
+    with pytest.raises(AssertionError, match="seed"):
+        state.fuzz(range(200))

@@ -33,7 +33,17 @@ _BUILTINS = "abs all any ascii bin chr divmod format hash hex max min oct ord po
 _FUNCTIONS = {getattr(builtins, name) for name in _BUILTINS.split()} | {str.maketrans, os.fspath}
 _FUNCTIONS |= {each for name, each in vars(os.path).items() if name.startswith(("_path_", "normpath", "splitroot"))}
 # These pass a number on or use its operators, so they work on a stand-in. All others are given plain numbers.
-_MODULES_OF_OPERATORS = {"builtins", "math", "itertools", "_operator", "_functools", "_collections", "_heapq", "_bisect"}
+_MODULES_OF_OPERATORS = {
+    "builtins",
+    "math",
+    "math.integer",
+    "itertools",
+    "_operator",
+    "_functools",
+    "_collections",
+    "_heapq",
+    "_bisect",
+}
 _MODULES = _MODULES_OF_OPERATORS - {"builtins"} | {
     *("cmath", "_json", "_struct", "_sre", "_string", "_statistics", "_typing", "_codecs", "unicodedata"),
     *("binascii", "zlib", "_hashlib", "_md5", "_sha1", "_sha2", "_sha256", "_blake2", "_abc"),
@@ -52,7 +62,14 @@ _CLASSES = {
     *(vars(json.encoder)["c_make_encoder"], type(operator.itemgetter(0))),
 }
 _FAMILIES = (BaseException, np.generic, np.dtype)
-_MODULES_OF_CLASSES = {"itertools", "_collections", "_json", "_hashlib", "torch.return_types", "numpy._core._multiarray_umath"}
+_MODULES_OF_CLASSES = {
+    "itertools",
+    "_collections",
+    "_json",
+    "_hashlib",
+    "torch.return_types",
+    "numpy._core._multiarray_umath",
+}
 
 # They call their arguments.
 HIGHER_ORDER = {map, filter, sorted, min, max, list.sort, functools.reduce, iter, collections.defaultdict}
@@ -67,7 +84,7 @@ NOT_LOOKING = {
 
 _QUERIES = {os.getpid, threading.get_ident, sys.getrecursionlimit}
 _TORCH_NAMESPACES = (torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
-_TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_accelerator_get.*")
+_TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_[a-z]+_get[A-Z].*")
 # The signature of a call covers what these tell, or they tell only of the call's own progress.
 _COVERED = {
     *("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "_get_tracing_state", "_is_tracing"),
@@ -76,7 +93,7 @@ _COVERED = {
     *("_len_torch_dispatch_stack", "_len_torch_function_stack", "_get_function_stack_at", "_get_dispatch_mode"),
     *("_are_functorch_transforms_active", "_current_graph_task_id", "_parse_to", "_infer_size"),
     *("_log_api_usage_once", "_disabled_torch_function_impl", "_group_tensors_by_device_and_dtype", "unwrap_if_dead"),
-    *("_make_saved_tensor", "unpack"),
+    *("_make_saved_tensor", "unpack", "_get_privateuse1_backend_name"),
     # `switches` checks that these are put back.
     *("_set_grad_enabled", "_push_on_torch_function_stack", "_pop_torch_function_stack"),
 }
@@ -90,7 +107,9 @@ def owner_of(function: Any) -> Any:
 
 def is_pure_class(kind: type) -> bool:
     is_builtin_iterator = kind.__module__ == "builtins" and "iterator" in kind.__name__
-    return kind in _CLASSES or issubclass(kind, _FAMILIES) or kind.__module__ in _MODULES_OF_CLASSES or is_builtin_iterator
+    return (
+        kind in _CLASSES or issubclass(kind, _FAMILIES) or kind.__module__ in _MODULES_OF_CLASSES or is_builtin_iterator
+    )
 
 
 def is_pure(function: Any) -> bool:
@@ -138,6 +157,11 @@ def is_torch_op(function: Any) -> bool:
         return True
     is_function = getattr(torch._C._VariableFunctions, function.__name__, None) is function
     return is_function or any(getattr(function, "__self__", None) is each for each in _TORCH_NAMESPACES)
+
+
+def gives_values(function: Any) -> bool:
+    """The function mode would refuse these, but it is off within a backward pass."""
+    return function.__name__ in ("tolist", "numpy", "data_ptr")
 
 
 def is_covered(function: Any) -> bool:

@@ -67,18 +67,21 @@ def write(state: State, holder: Any, name: str, *value: Any) -> Call | None:
         return state.special_method(member, "__set__" if value else "__delete__"), (member, holder, *value)
     else:
         _stored(state, holder, name)
-        state.write(holder, {"__dict__": None}.get(name, name))
+        state.write(holder, name)
         state.write(holder, is_certain=False)
     return None
 
 
 def read_all(state: State, holder: Any) -> list[Any]:
     """Guard and return all that an object stores, as copying it reads it."""
-    attributes = own_dict(state, holder) or {}
+    attributes = own_dict(state, holder)
     state.contents(attributes)
     members = [each for base in objects.bases(state.type_of(holder)) for each in objects.class_dict(base).values()]
     slots = [each.__name__ for each in members if type(each) is types.MemberDescriptorType]
-    return [*attributes.values(), *(state.stored_attribute(holder, name) for name in slots if state.has(holder))]
+    return [
+        *(attributes or {}).values(),
+        *(state.stored_attribute(holder, name) for name in slots if state.has(holder)),
+    ]
 
 
 def own_dict(state: State, holder: Any) -> dict[Any, Any] | None:

@@ -141,7 +141,9 @@ def handlers(code: types.CodeType) -> dict[int, list[Handler]]:
         clause = Clause.WITH if rest[0] == "WITH_EXCEPT_START" else clause
         return Handler(clause, len(variable_names(code)) + depth, lines, any("_IF_" in each.opname for each in body))
 
-    return {offset: [each for entry in chain(offset) if (each := handler(entry.target, entry.depth))] for offset in covering}
+    return {
+        offset: [each for entry in chain(offset) if (each := handler(entry.target, entry.depth))] for offset in covering
+    }
 
 
 def _exception_table(code: types.CodeType) -> list[Any]:

@@ -5,8 +5,8 @@ import collections
 import contextvars
 import functools
 import gc
-import operator
 import logging
+import operator
 import random
 import re
 import string
@@ -38,8 +38,8 @@ _SHALLOW = {*_STORING, "__iter__", "__reversed__", "__len__", "__getitem__", "ke
 # These only tell which line to blame. Whether anything has changed is judged by the guards.
 _CHANGING = {*_STORING, "add", "discard", "extend", "move_to_end", "remove", "reverse", "rotate", "sort", "update"}
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
-_GIVING_VALUES = {"tolist", "numpy", "data_ptr"}
 _NUMPY_DISPATCHER, _LEGACY_TENSOR_TYPE = type(np.sum), type(torch.FloatTensor)
+_STANDING_FOR_ANOTHER = (super, types.MethodType)
 _COMPILED_RANDOM = random.Random.__base__
 
 
@@ -48,6 +48,7 @@ class Calls:
 
     def __init__(self, state: State, generators: Generators) -> None:
         self._state, self._generators = state, generators
+        self._attributes_read: set[tuple[int, int, str]] = set()
         self._models: dict[Any, Callable[..., Any]] = {
             getattr: lambda holder, name, *_: self.get_attribute(holder, name),
             hasattr: self.get_attribute,
@@ -80,13 +81,25 @@ class Calls:
 
     def special(self, holder: Any, name: str, *args: Any) -> None:
         """The interpreter calls a special method, or raises for want of one."""
+        if type(holder) is dict and name in _LOOKING_UP and type(args[0]) is str:  # by far the commonest
+            self._state.entry(holder, args[0])
+            return
         method = self._state.special_method(holder, name)
         if type(method) is not types.FunctionType and method is not ABSENT and method is not None:
             binds = objects.class_attribute(type(method), "__get__") is not ABSENT
             is_wrapper = issubclass(type(method), staticmethod | classmethod)
-            self.call(method.__func__ if is_wrapper else method, (holder, *args) if binds and not is_wrapper else args, {})
+            self.call(
+                method.__func__ if is_wrapper else method, (holder, *args) if binds and not is_wrapper else args, {}
+            )
 
     def get_attribute(self, holder: Any, name: str) -> None:
+        kind = type(holder)
+        # Of an object that the call has made, only its class is guarded.
+        is_own = self._state.has(holder) or self._state.is_argument(holder)
+        if type(name) is str and kind not in _STANDING_FOR_ANOTHER:
+            if (read := (id(holder) if is_own else 0, id(kind), name)) in self._attributes_read:
+                return
+            self._attributes_read.add(read)
         getter = self._state.special_method(holder, "__getattribute__")
         if type(getter) is types.WrapperDescriptorType and getter.__name__ == "__getattribute__":
             self.follow(attributes.read(self._state, holder, name) if isinstance(name, str) else None)
@@ -100,7 +113,9 @@ class Calls:
 
     def measure(self, item: Any = None) -> None:
         """Its length or its truth is asked for."""
-        if type(item) not in objects.PLAIN_ATOMS:
+        if type(item) in (*_MAPPINGS, list):
+            self._state.length(item)
+        elif type(item) not in objects.PLAIN_ATOMS:
             self.special(item, "__bool__")
             self.special(item, "__len__")
 
@@ -126,9 +141,17 @@ class Calls:
     def hand_over(self, value: Any, may_be_used: bool = True, seen: set[int] | None = None) -> None:
         """Compiled code is given a value, and may look at all that it holds.
 
-        If it `may_be_used`, it may also be called or have its hidden state read. Without that it can only be iterated.
+        If it `may_be_used`, it may also be called or have its hidden state read. Without that, only operators apply.
         """
         state, kind = self._state, type(value)
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            state.special_methods(value)
+            return
+        if kind in (tuple, list, dict) and id(value) not in state.found and seen is None:  # most are arguments
+            for each in value.values() if kind is dict else value:
+                if type(each) not in objects.PLAIN_ATOMS:
+                    self.hand_over(each, may_be_used, {id(value)})
+            return
         if kind in objects.PLAIN_ATOMS or id(value) in (seen := set() if seen is None else seen):
             return
         seen.add(id(value))
@@ -136,7 +159,7 @@ class Calls:
         if issubclass(kind, torch.Tensor) or substitutes.is_substitute(value):
             return
         is_hidden = objects.hides_state(kind)
-        if may_be_used or not is_hidden or issubclass(kind, Iterator | np.ndarray):
+        if may_be_used or not is_hidden or objects.has_content(kind):
             state.contents(value)
         held = objects.items_of(value) + objects.parts(value)
         if issubclass(kind, types.SimpleNamespace) and may_be_used:
@@ -166,9 +189,9 @@ class Calls:
         elif issubclass(type(function), type):
             self._construct(function, args, kwargs)
         elif allowed.is_torch_op(function):
-            if function.__name__ in _GIVING_VALUES:  # the function mode is off within a backward pass
+            if allowed.gives_values(function):
                 raise UnrecordableError(f"it uses `.{function.__name__}`, which a recording cannot follow")
-            self.hand_over((args, kwargs), may_be_used=False)
+            self.hand_over((*args, *kwargs.values()), may_be_used=False)
         elif allowed.is_covered(function):
             pass
         elif allowed.is_query(function):
@@ -278,7 +301,9 @@ class Calls:
             if state.is_argument(key) and state.has(mapping):
                 state.contents(mapping)
             is_new = state.entry(mapping, key) is ABSENT
-            has_default = name == "__getitem__" and is_new and state.special_method(mapping, "__missing__") is not ABSENT
+            has_default = (
+                name == "__getitem__" and is_new and state.special_method(mapping, "__missing__") is not ABSENT
+            )
             if has_default or name == "__setitem__" or (name == "setdefault" and is_new):
                 state.write(mapping, key if objects.is_plain_key(key) else ABSENT)
         elif name == "__len__":
@@ -355,7 +380,10 @@ class Calls:
                 self._state.find(each, "an argument")
         shown = [repr(each) if type(each) in objects.PLAIN_ATOMS else self._state.source(each) for each in args]
         source = f"{self._state.source(function)}({', '.join(shown + [f'{name}=...' for name in kwargs])})"
-        if self._state.result(function, lambda: function(*args, **kwargs) if key in cache else ABSENT, (), source, key) is ABSENT:
+        if (
+            self._state.result(function, lambda: function(*args, **kwargs) if key in cache else ABSENT, (), source, key)
+            is ABSENT
+        ):
             self._state.in_library = True
             self._state.write(function, key)
             self.call(self._state.find(function.__wrapped__, source), args, kwargs)
@@ -369,7 +397,9 @@ class Calls:
         """A kernel is a step of the plan. Numba freezes the variables of any other function, so its names tell all."""
         self.hand_over((args, kwargs))
         if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
-            raise UnrecordableError(f"it calls `{function.__name__}`, which Numba compiled: make it a `smallops.kernel`")
+            raise UnrecordableError(
+                f"it calls `{function.__name__}`, which Numba compiled: make it a `smallops.kernel`"
+            )
 
     def _query(self, function: Any, args: Args, kwargs: Kwargs) -> None:
         if any(issubclass(type(each), torch.Tensor) for each in args):

@@ -19,7 +19,7 @@ EMPTY: Any = object()  # in a slot that holds no object
 # From Python 3.14 on, the low bits of a slot mark a reference that it does not own, or a bare integer.
 _TAG, _UNOWNED = 0b11, 0b01
 _is_unowned = getattr(sys, "_is_immortal", lambda _: False)
-_Words = ctypes.c_uint64 * (1 << 24)
+_Word, _Words = ctypes.c_uint64, ctypes.c_uint64 * (1 << 24)
 _HEADER = range(0, 16 * WORD, WORD)
 _incref, _decref = (ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"Py_{x}Ref", ctypes.pythonapi)) for x in ("Inc", "Dec"))
 
@@ -53,17 +53,24 @@ def offsets() -> Offsets:
 class Slots:
     """A view of a frame that is running. Only a variable, or an operand that `bytecode` locates, may be read."""
 
+    __slots__ = ("_data", "_words")
+
     def __init__(self, frame: FrameType) -> None:
-        self._data = word_at(id(frame) + offsets().data)
-        self._words = _Words.from_address(self._data + offsets().slots)
+        data, _, slots = offsets()
+        self._data = _Word.from_address(id(frame) + data).value
+        self._words = _Words.from_address(self._data + slots)
 
     @property
     def function(self) -> FunctionType:
-        return object_at(word_at(self._data + offsets().function) & ~_TAG)
+        return object_at(_Word.from_address(self._data + offsets().function).value & ~_TAG)
 
     def __getitem__(self, index: int) -> Any:
         word = self._words[index]
         return object_at(word & ~_TAG) if word > _TAG and word & _TAG <= _UNOWNED else EMPTY
+
+    def read(self, start: int, end: int) -> list[Any]:
+        words = self._words[start:end]
+        return [object_at(word & ~_TAG) if word > _TAG and word & _TAG <= _UNOWNED else EMPTY for word in words]
 
     def __setitem__(self, index: int, value: object) -> None:
         """Replace an operand of the instruction that is about to run."""

@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 from smallops.fusion.capture.libraries import is_library_namespace
 from smallops.native import guards as native
 from smallops.native import runtime
+from smallops.native.cpython import PyList
 from smallops.native.plan import DONE
 from smallops.native.search import ProbeError, offset_of, word_at
 from smallops.native.structs import WORD
 
 ABSENT: Any = object()
 
-_ALL_BITS, _LOW_BITS = -1, 0xFFFFFFFF
+_Watched = tuple[int, int, bool]
+_NEVER = -1
+_NOTHING = native.CHANGES.address, _NEVER, False  # for the guards that are looked at each time
 _next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)(
     ("PyDict_Next", ctypes.pythonapi)
 )
@@ -32,6 +35,7 @@ class Guard(NamedTuple):
     position: int = 0
     expected: Any = ABSENT
     source: str = ""
+    changes_with: type | None = None  # a class without a change to which it cannot break
 
     def words(self) -> tuple[int, ...]:
         """They are valid while this guard lives."""
@@ -42,35 +46,35 @@ class Guard(NamedTuple):
 
     def holds(self) -> bool:
         """Check a guard that is not about the arguments."""
-        return _all_hold(array.array("q", self.words()))
+        return Guards([self]).all_hold()
 
 
 class Guards:
-    """Guards in native form. Those of one class or dict are skipped together while its version stays the same."""
+    """Guards in native form."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
-        self._guards, self._words = list(guards), array.array("q")
+        self._guards = list(guards)
         self.has_calls = any(guard.kind == native.CALL for guard in self._guards)
-        groups: dict[Any, list[Guard]] = {}
-        for place, guard in enumerate(self._guards):
-            groups.setdefault(_version_of(guard) or place, []).append(guard)
-        for version, group in groups.items():
-            if isinstance(version, tuple):
-                self._words.extend((native.VERSION, *version, len(group), 0))
-            for guard in group:
-                self._words.extend(guard.words())
+        groups: dict[_Watched, list[Guard]] = {}
+        for guard in self._guards:
+            groups.setdefault(_word_to_watch(guard), []).append(guard)
+        groups[_NOTHING] = groups.pop(_NOTHING, [])  # last, since reading a slot relies on the class's guards
+        self._words = array.array("q", [word for group in groups.values() for each in group for word in each.words()])
+        self._groups, address = array.array("q"), self._words.buffer_info()[0]
+        for watched, group in groups.items():
+            self._groups.extend((*watched, address, len(group)))
+            address += len(group) * native.Guard.nbytes
+        self.location = self._groups.buffer_info()[0], len(groups)  # for `native.guards.check`
 
     def __iter__(self) -> Iterator[Guard]:
         return iter(self._guards)
 
-    @property
-    def location(self) -> tuple[int, int]:
-        """The address and the number of the native guards."""
-        return _location(self._words)
+    def all_hold(self) -> bool:
+        """None may be about the arguments."""
+        return _checker()(*self.location) == DONE
 
     def broken(self) -> list[Guard]:
-        """Return those that no longer hold. None may be about the arguments."""
-        return [] if _all_hold(self._words) else [guard for guard in self._guards if not guard.holds()]
+        return [] if self.all_hold() else [guard for guard in self._guards if not guard.holds()]
 
 
 def entries(mapping: dict[Any, Any]) -> Iterator[tuple[int, Any, Any]]:
@@ -91,32 +95,28 @@ def field_offset(name: str) -> int:
     return offset_of(name, id(getattr(holder, name)), id(holder), type(holder).__basicsize__)
 
 
-def _location(words: "array.array[int]") -> tuple[int, int]:
-    return words.buffer_info()[0], len(words) * WORD // native.Guard.nbytes
-
-
-def _all_hold(words: "array.array[int]") -> bool:
-    return _checker()(*_location(words)) == DONE
-
-
 @functools.cache
 def _checker() -> Any:
     return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(runtime.load(native.check_without_arguments))
 
 
-def _version_of(guard: Guard) -> tuple[int, int] | None:
-    """Return the address and the mask of a word that changes whenever the guard's outcome can."""
-    if guard.kind == native.CLASS_ATTRIBUTE or (guard.kind == native.ATTRIBUTE and guard.key == "__mro__"):
-        return id(guard.holder) + _class_version_offset(), _LOW_BITS
+def _word_to_watch(guard: Guard) -> _Watched:
+    """Return the first three fields of its `native.guards.Group`."""
+    if guard.changes_with:
+        return id(guard.changes_with) + _class_version_offset(), _NEVER, True
+    if guard.kind == native.FIELD:
+        return id(guard.holder) + guard.position, 0 if guard.expected is ABSENT else id(guard.expected), False
+    if guard.kind == native.LENGTH:
+        return id(guard.holder) + PyList.fields["length"].offset, guard.position, False
     if guard.kind not in (native.LOOKUP, native.ENTRY):
-        return None
+        return _NOTHING
     if sys.version_info < (3, 12):
-        return id(guard.holder) + _dict_version_offset(), _ALL_BITS
+        return id(guard.holder) + _dict_version_offset(), _NEVER, True
     # Dicts now have watchers instead. One count serves the namespaces of all libraries, which seldom change.
     if is_library_namespace(guard.holder) and (watcher := _watcher()) is not None:
         ctypes.pythonapi.PyDict_Watch(watcher, ctypes.py_object(guard.holder))
-        return native.CHANGES.address, _ALL_BITS
-    return None
+        return native.CHANGES.address, _NEVER, True
+    return _NOTHING
 
 
 @functools.cache
@@ -138,7 +138,7 @@ def _class_version_offset() -> int:
         seen.append(_words_of(kind, type.__basicsize__))
         _ = kind.attribute
         seen.append(_words_of(kind, type.__basicsize__))
-    versions = [[word & _LOW_BITS for word in history] for history in zip(*seen, strict=True)]
+    versions = zip(*seen, strict=True)
     return _only("a class's version", [not (lost or again) and 0 < old < new for lost, old, again, new in versions])
 
 

@@ -32,7 +32,7 @@ class Surrounding(NamedTuple):
 
 def surrounding_blocks() -> Surrounding:
     frames = recorded_frames()
-    own = [frame for frame in frames if not is_library(frame.f_code)]
+    own = [frame for frame in frames if frame.f_code.co_exceptiontable and not is_library(frame.f_code)]
     direct = [(frame, each) for frame in own for each in bytecode.handlers(frame.f_code).get(frame.f_lasti, ())]
     reactions = [reacts for frame, each in direct for reacts in _reactions(frame, each)]
     is_cleanup = any(frame.f_code.co_name == "__exit__" for frame in frames)
@@ -54,7 +54,9 @@ def _reactions(frame: FrameType, handler: bytecode.Handler) -> Iterator[bool]:
         inner = manager.gen.gi_frame
         for each in () if is_library(inner.f_code) else bytecode.handlers(inner.f_code).get(inner.f_lasti, ()):
             yield from _reactions(inner, each)
-    elif type(leave) is types.FunctionType and not (library_path(leave.__code__.co_filename) or "").startswith("torch/"):
+    elif type(leave) is types.FunctionType and not (library_path(leave.__code__.co_filename) or "").startswith(
+        "torch/"
+    ):
         yield _reads_the_error(leave.__code__)
 
 

@@ -25,6 +25,7 @@ _INSTALLED = ("python/site-packages/", "python/dist-packages/")
 class Trust(enum.Enum):
     OBSERVED = enum.auto()
     SKIPPED = enum.auto()  # with the library code that it calls of its own accord
+    SKIPPED_FOR_LIBRARIES = enum.auto()
     OPAQUE = enum.auto()  # with all that it calls
 
 
@@ -39,6 +40,8 @@ _SKIPPED = (
     *("numpy/core/_ufunc_config.py", "torch/nn/attention/__init__.py:sdpa_kernel"),
     # It talks to a compiler or a profiler, under which no recording is made or replayed.
     *("torch/_compile.py", "torch/compiler/", "torch/autograd/profiler.py:record_function."),
+    *("torch/_dynamo/eval_frame.py:DisableContext.", "smallops/patching/patches.py:is_traced"),
+    "torch/_dynamo/mutation_guard.py:GenerationTracker.tag",
     # It makes a class of its arguments.
     *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),
 )
@@ -80,16 +83,15 @@ def is_library_namespace(namespace: dict[Any, Any]) -> bool:
     return namespace is vars(builtins) or (type(file) is str and library_path(file) is not None)
 
 
-def trust_in(code: CodeType, caller: CodeType) -> Trust:
+def trust_in(code: CodeType) -> Trust:
     if (path := library_path(code.co_filename)) is None:
         return Trust.OBSERVED
     name = f"{path}:{code.co_qualname}"
     if name.startswith(_OPAQUE):
         return Trust.OPAQUE
-    if name.startswith(_NOT_SKIPPED):
-        return Trust.OBSERVED
-    is_skipped = name.startswith(_SKIPPED) or (name.startswith(_SKIPPED_FOR_LIBRARIES) and is_library(caller))
-    return Trust.SKIPPED if is_skipped else Trust.OBSERVED
+    if name.startswith(_SKIPPED_FOR_LIBRARIES):
+        return Trust.SKIPPED_FOR_LIBRARIES
+    return Trust.SKIPPED if name.startswith(_SKIPPED) and not name.startswith(_NOT_SKIPPED) else Trust.OBSERVED
 
 
 def as_written(function: Any, args: Any, kwargs: Any) -> Any:
@@ -115,5 +117,7 @@ def user_place() -> Place | None:
 def library_entered() -> str:
     """Return the name of the library's function that this line has called, if the code now running is within one."""
     frames = itertools.takewhile(lambda frame: is_library(frame.f_code), recorded_frames())
-    codes = [frame.f_code for frame in frames if not str(library_path(frame.f_code.co_filename)).startswith("smallops/")]
+    codes = [
+        frame.f_code for frame in frames if not str(library_path(frame.f_code.co_filename)).startswith("smallops/")
+    ]
     return next((code.co_qualname for code in reversed(codes) if "<" not in code.co_qualname), "")

@@ -28,8 +28,12 @@ PROXIES: Any = weakref.ProxyTypes
 CACHED_FUNCTION = type(functools.cache(len))
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_find_in_class = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.py_object)(
-    ("_PyType_Lookup", ctypes.pythonapi)
+_namespace, _order, _flags, _dict_offset = (  # whatever a metaclass may say
+    vars(type)[name].__get__ for name in ("__dict__", "__mro__", "__flags__", "__dictoffset__")
+)
+_find_in_class = ctypes.PYFUNCTYPE(*[ctypes.c_size_t] * 3)(("_PyType_Lookup", ctypes.pythonapi))
+_instance_dict_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(
+    ("_PyObject_GetDictPtr", ctypes.pythonapi)
 )
 _instance_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
@@ -49,24 +53,30 @@ _TRANSPARENT = {
 
 def class_attribute(kind: type, name: str) -> Any:
     """Return what a class or a base stores under a name, or `ABSENT`."""
-    return object_at(address) if (address := _find_in_class(kind, name)) else ABSENT
+    address = _find_in_class(id(kind), id(name))
+    return object_at(address) if address else ABSENT
 
 
 def class_dict(kind: type) -> dict[str, Any]:
-    [members] = gc.get_referents(vars(type)["__dict__"].__get__(kind))
+    [members] = gc.get_referents(_namespace(kind))
     return members
 
 
 def bases(kind: type) -> tuple[type, ...]:
-    return vars(type)["__mro__"].__get__(kind)
+    return _order(kind)
 
 
 def can_change(kind: type) -> bool:
-    return vars(type)["__flags__"].__get__(kind) & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return _flags(kind) & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 def instance_dict(item: object) -> dict[Any, Any] | None:
-    return _instance_dict(item, None) if vars(type)["__dictoffset__"].__get__(type(item)) else None
+    return _instance_dict(item, None) if _dict_offset(type(item)) else None
+
+
+def instance_dict_offset(item: object) -> int:
+    """It may be negative. The object must have been asked for its dict."""
+    return _instance_dict_address(item) - id(item)
 
 
 def stored_attribute(holder: object, name: str) -> Any:
@@ -114,9 +124,17 @@ def hides_state(kind: type) -> bool:
     )
 
 
+def has_content(kind: type) -> bool:
+    """Return whether an operator or a loop could get anything out of an object of a class."""
+    names = ("__iter__", "__getitem__", "__len__", "__bool__", "__float__", "__index__")
+    return any(class_attribute(kind, name) is not ABSENT for name in names)
+
+
 def is_compiled(kind: type) -> bool:
     is_made_in_c = not can_change(kind) or isinstance(class_dict(kind).get("__new__"), types.BuiltinFunctionType)
-    is_pybind = type(kind).__name__ == "pybind11_type" and type(class_dict(kind).get("__init__")) is not types.FunctionType
+    is_pybind = (
+        type(kind).__name__ == "pybind11_type" and type(class_dict(kind).get("__init__")) is not types.FunctionType
+    )
     return (is_made_in_c or is_pybind) and kind.__basicsize__ > object.__basicsize__
 
 

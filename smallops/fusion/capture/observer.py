@@ -3,9 +3,11 @@
 import functools
 import importlib.util
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
 
 from smallops.fusion.capture import allowed, attributes, bytecode, objects, substitutes
 from smallops.fusion.capture.bytecode import Instruction
@@ -25,25 +27,53 @@ _HARMLESS = (
     *("LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT", "LOAD_LOCALS"),
     *("LOAD_CLOSURE", "LOAD_ASSERTION_ERROR", "LOAD_BUILD_CLASS", "STORE_NAME", "DELETE_NAME", "SETUP_ANNOTATIONS"),
     *("BUILD_", "LIST_APPEND", "LIST_TO_TUPLE", "SET_ADD", "MAP_ADD", "MAKE_", "SET_FUNCTION_ATTRIBUTE", "KW_NAMES"),
-    *("COPY", "SWAP", "NOP", "NOT_TAKEN", "RESUME", "PUSH_", "POP_TOP", "POP_EXCEPT", "POP_ITER", "END_FOR", "END_SEND"),
+    *(
+        "COPY",
+        "SWAP",
+        "NOP",
+        "NOT_TAKEN",
+        "RESUME",
+        "PUSH_",
+        "POP_TOP",
+        "POP_EXCEPT",
+        "POP_ITER",
+        "END_FOR",
+        "END_SEND",
+    ),
     *("JUMP_FORWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_CONST", "RETURN_GENERATOR"),
     *("RAISE_VARARGS", "RERAISE", "CHECK_E", "PREP_RERAISE_STAR", "WITH_EXCEPT_START", "CLEANUP_THROW"),
     *("FOR_ITER", "SEND"),  # the iterator was looked at when it was got
 )
+_UNBOUND = (types.BuiltinFunctionType, types.MethodDescriptorType)
+_MODULE_LOOKUP = torch.nn.Module.__getattr__.__code__
 _SUBSCRIPT, _IN_PLACE = 26, range(13, 26)  # among the binary operators
 
 Handler = Callable[["Observer", FrameType, Slots, Instruction], None]
 
 
-class _Code(NamedTuple):
+class _Code:
     """What is known of some code, which this keeps alive."""
 
-    code: CodeType
-    handlers: dict[int, tuple[Handler, Instruction]]
-    parameters: list[str]
-    inner: list[int]  # the ids of the code within it
-    cells: list[int]  # the slots of those that it makes
-    is_library: bool
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.trust, self.library = code, trust_in(code), library_path(code.co_filename) or ""
+        self.parameters = list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        self.inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
+        self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
+
+    @functools.cached_property
+    def handlers(self) -> dict[int, tuple[Handler, Instruction]]:
+        listed = bytecode.instructions(self.code).items()
+        start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
+        return {offset: (handler, each) for offset, each in listed if offset > start and (handler := _handler_of(each))}
+
+
+@functools.lru_cache(maxsize=4096)
+def _analyse(code: CodeType, _: int) -> _Code:
+    """Equal code may come from two files, so its id is part of the key."""
+    return _Code(code)
+
+
+_UNSEEN: Any = None, None, None
 
 
 class Observer:
@@ -57,7 +87,12 @@ class Observer:
     ) -> None:
         self._state, self._calls, self._tape = state, calls, tape
         self._on_obstacle, self._redirect = on_obstacle, redirect
-        self._frames: dict[int, tuple[CodeType, Trust, _Code | None]] = {}  # by id, until another frame takes that
+        self._covered: dict[int, Any] = {}  # by id, like the next
+        self._torch_ops: dict[int, Any] = {}
+        self._lookups: set[tuple[int, str, int]] = set()
+        self._codes: dict[int, _Code] = {}
+        self._frames: dict[int, tuple[_Code, Trust, Slots | None]] = {}  # by id, until another frame takes that
+        self._entered: set[int] = set()  # the ids of the functions that are guarded
         self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
         self._tracer: Any = None
         self._has_started = self._has_failed = False
@@ -80,44 +115,60 @@ class Observer:
 
     # What the tracer reports
 
-    def enters(self, frame: FrameType) -> bool:
+    def enters(self, frame: FrameType) -> Container[int]:
         code, caller = frame.f_code, frame.f_back or frame
+        known = self._codes.get(id(code)) or self._codes.setdefault(id(code), _analyse(code, id(code)))
         self._has_started |= code is as_written.__code__
-        caller_code, caller_trust, _ = self._frames.get(id(caller), (None, None, None))
-        caller_trust = caller_trust if caller_code is caller.f_code else Trust.SKIPPED
-        trust = Trust.OPAQUE if caller_trust is Trust.OPAQUE else trust_in(code, caller.f_code)
-        if trust is Trust.OBSERVED and caller_trust is Trust.SKIPPED and is_library(code):
+        above, caller_trust, _ = self._frames.get(id(caller), _UNSEEN)
+        caller_trust = caller_trust if above and above.code is caller.f_code else Trust.SKIPPED
+        trust = Trust.OPAQUE if caller_trust is Trust.OPAQUE else known.trust
+        if trust is Trust.SKIPPED_FOR_LIBRARIES:
+            trust = Trust.SKIPPED if is_library(caller.f_code) else Trust.OBSERVED
+        if trust is Trust.OBSERVED and caller_trust is Trust.SKIPPED and known.library:
             is_ours = id(Slots(frame).function) in self._state.found or id(code) in self._made_here
             trust = Trust.OBSERVED if is_ours or code is as_written.__code__ else Trust.SKIPPED
-        known = _analysed(code) if trust is Trust.OBSERVED and self._has_started else None
-        self._frames[id(frame)] = code, trust, known
-        if known:
-            self._attempt(Observer._enter, frame, known)
-        elif caller_trust is not Trust.OPAQUE and self._has_started:
-            self._attempt(Observer._enter_unobserved, frame, caller_trust)
-        return known is not None
+        if code is _MODULE_LOOKUP and trust is Trust.OBSERVED and self._is_repeated(Slots(frame)):
+            trust = caller_trust = Trust.SKIPPED
+        if trust is Trust.OBSERVED and self._has_started:
+            self._frames[id(frame)] = known, trust, (slots := Slots(frame))
+            self._attempt(Observer._enter, frame, slots, known)
+            return known.handlers
+        self._frames[id(frame)] = known, trust, None
+        is_called_directly = caller_trust is Trust.OBSERVED and trust is Trust.SKIPPED
+        if is_called_directly and not known.library.startswith("smallops/"):
+            self._attempt(Observer._enter_skipped, frame, Slots(frame), known)
+        elif code.co_name == "_find_and_load" and caller_trust is not Trust.OPAQUE and self._has_started:
+            self._attempt(Observer._enter_import, frame, Slots(frame), known)
+        return ()
 
     def executes(self, frame: FrameType, offset: int) -> bool:
-        code, _, known = self._frames.get(id(frame), (None, None, None))
-        if known is None or code is not frame.f_code:
+        known, _, slots = self._frames.get(id(frame), _UNSEEN)
+        if slots is None or known.code is not frame.f_code:
             return True
         if offset not in known.handlers:
             return False
         handler, instruction = known.handlers[offset]
-        self._state.in_library = known.is_library
+        self._state.in_library = bool(known.library)
         self.instructions_left -= 1
         if self.instructions_left < 0:
             self._on_obstacle(f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops")
-        self._attempt(handler, frame, instruction)
+        self._attempt(handler, frame, slots, instruction)
         if self._has_failed and handler in (Observer._call, Observer._call_starred):
-            self._pin_arguments(Slots(frame), instruction)
+            self._pin_arguments(slots, instruction)
         return True
 
-    def _attempt(self, handler: Callable[..., None], frame: FrameType, detail: Any) -> None:
+    def _is_repeated(self, slots: Slots) -> bool:
+        """Return whether a module has already been asked for this part. That would be a quarter of all instructions."""
+        module, name = slots.read(0, 2)
+        lookup, count = (id(module), name, self._state.write_count), len(self._lookups)
+        self._lookups.add(lookup)
+        return len(self._lookups) == count and id(module) in self._state.found
+
+    def _attempt(self, handler: Callable[..., None], frame: FrameType, slots: Slots, detail: Any) -> None:
         if self._has_failed:
-            return
+            return None
         try:
-            return handler(self, frame, Slots(frame), detail)
+            return handler(self, frame, slots, detail)
         except UnrecordableError as error:
             reason = str(error)
         except Exception as error:  # most likely the instruction is about to raise its own
@@ -127,36 +178,39 @@ class Observer:
     # Frames
 
     def _enter(self, frame: FrameType, slots: Slots, known: _Code) -> None:
-        state, function = self._state, slots.function
-        self._made_here.update(known.inner, (id(slots[index]) for index in known.cells))
-        if id(known.code) not in self._made_here:
-            state.find(function, known.code.co_qualname)
-        if id(function) in state.found:
-            name = known.code.co_qualname
-            state.field(function, "__code__", f"{name}.__code__")
-            for defaults in ("__defaults__", "__kwdefaults__"):
-                if getattr(function, defaults):
-                    state.contents(state.field(function, defaults, f"{name}.{defaults}"))
-            for variable, cell in zip(known.code.co_freevars, function.__closure__ or (), strict=True):
-                if id(cell) not in self._made_here:
-                    state.find(cell, variable)
-        for index, parameter in enumerate(known.parameters):
-            if parameter == ".0":  # a generator expression's iterable, which Python 3.15 opens before it tells anyone
-                self._calls.iterate(slots[index])
-            elif known.code is not as_written.__code__:
-                state.name(_variable(slots, index, known.code, parameter), parameter)
+        self._made_here.update(known.inner, [id(slots[index]) for index in known.cells])
+        if id(function := slots.function) not in self._entered:
+            if id(known.code) not in self._made_here:
+                self._state.find(function, known.code.co_qualname)
+            if id(function) in self._state.found:
+                self._entered.add(id(function))
+                self._guard_function(function)
+            for index, parameter in enumerate(known.parameters if known.code is not as_written.__code__ else ()):
+                self._state.name(_variable(slots, index, known.code, parameter), parameter)
+        if known.parameters == [".0"]:  # a generator expression's iterable, which Python 3.15 opens unobserved
+            self._calls.iterate(slots[0])
 
-    def _enter_unobserved(self, frame: FrameType, slots: Slots, caller_trust: Trust) -> None:
-        code, state = frame.f_code, self._state
-        if code.co_qualname == "_find_and_load":
-            state.in_library = True
-            state.module(slots[0])
-        elif caller_trust is Trust.OBSERVED and not (library_path(code.co_filename) or "").startswith("smallops/"):
-            for index, parameter in enumerate(code.co_varnames[: bytecode.parameter_count(code)]):
-                self._calls.hand_over(_variable(slots, index, code, parameter), may_be_used=False)
-            if id(slots.function) in state.found:  # so that the function within a decorator is observed
-                for variable, cell in zip(code.co_freevars, slots.function.__closure__ or (), strict=True):
-                    state.find(objects.stored_attribute(cell, "cell_contents"), variable)
+    def _guard_function(self, function: types.FunctionType) -> None:
+        state, code = self._state, function.__code__
+        state.field(function, "__code__", f"{code.co_qualname}.__code__")
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                state.contents(state.field(function, defaults, f"{code.co_qualname}.{defaults}"))
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._made_here:
+                state.find(cell, variable)
+
+    def _enter_skipped(self, frame: FrameType, slots: Slots, known: _Code) -> None:
+        code, state = known.code, self._state
+        for index, parameter in enumerate(code.co_varnames[: bytecode.parameter_count(code)]):
+            self._calls.hand_over(_variable(slots, index, code, parameter), may_be_used=False)
+        if code.co_freevars and id(slots.function) in state.found:  # so that a decorated function is observed
+            for variable, cell in zip(code.co_freevars, slots.function.__closure__ or (), strict=True):
+                state.find(objects.stored_attribute(cell, "cell_contents"), variable)
+
+    def _enter_import(self, frame: FrameType, slots: Slots, known: _Code) -> None:
+        self._state.in_library = True
+        self._state.module(slots[0])
 
     # Variables
 
@@ -225,12 +279,14 @@ class Observer:
             self._state.write(left)
 
     def _unary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        has_format = instruction.name == "FORMAT_WITH_SPEC" or (instruction.name == "FORMAT_VALUE" and instruction.number & 4)
+        has_format = instruction.name == "FORMAT_WITH_SPEC" or (
+            instruction.name == "FORMAT_VALUE" and instruction.number & 4
+        )
         self._calls.hand_over_operands(slots[instruction.top - 1 - bool(has_format)])
 
     def _contains(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         item, container = _operands(slots, instruction, 2)
-        if self._state.special_method(container, "__contains__") is ABSENT:
+        if type(container) is not dict and self._state.special_method(container, "__contains__") is ABSENT:
             self._calls.hand_over_operands(item, container)
         self._calls.special(container, "__contains__", item)
 
@@ -275,6 +331,15 @@ class Observer:
     # Calls
 
     def _call(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        end = instruction.top - (instruction.name == "CALL_KW")
+        operands = slots.read(end - instruction.number - 2, end)
+        function = operands[1] if operands[0] is EMPTY else operands[0]
+        if id(function) in self._torch_ops:
+            self._calls.hand_over([each for each in operands if each is not function and each is not EMPTY], False)
+            return
+        if _is_plain_function(function) or id(function) in self._covered:
+            return
+        self._sort(function)
         callee, *indices = _call_operands(slots, instruction)
         names = slots[instruction.top - 1] if instruction.name == "CALL_KW" else instruction.keywords
 
@@ -286,6 +351,13 @@ class Observer:
             for index in indices:
                 slots[index] = adapt(slots[index])
         self._observe_call(frame, slots, slots[callee], *arguments())
+
+    def _sort(self, function: Any) -> None:
+        """Note the commonest builtins, whose later calls then need less of a look."""
+        if allowed.is_covered(function):
+            self._covered[id(function)] = function
+        elif type(function) in _UNBOUND and allowed.is_torch_op(function) and not allowed.gives_values(function):
+            self._torch_ops[id(function)] = function
 
     def _call_starred(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         callee, positional, *named = _call_operands(slots, instruction)
@@ -329,7 +401,11 @@ class Observer:
         elif self._tape.inputs:
             if target is type:
                 return _with_known_type
-            return None if allowed.takes_stand_ins(target) and not hasattr(type(function), "nopython_signatures") else pinned_in_place
+            return (
+                None
+                if allowed.takes_stand_ins(target) and not hasattr(type(function), "nopython_signatures")
+                else pinned_in_place
+            )
         return None
 
     def _observable(self, value: Any) -> Any:
@@ -386,21 +462,8 @@ def _handler_of(instruction: Instruction) -> Handler | None:
     return _HANDLERS.get(name) or (None if name.startswith(_HARMLESS) else Observer._unknown)
 
 
-def _analysed(code: CodeType) -> _Code:
-    return _analyse(code, id(code))  # equal code may come from two files
-
-
-@functools.lru_cache(maxsize=4096)
-def _analyse(code: CodeType, _: int) -> _Code:
-    listed = bytecode.instructions(code).items()
-    handlers = {offset: (handler, each) for offset, each in listed if (handler := _handler_of(each))}
-    inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
-    cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
-    return _Code(code, handlers, list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]), inner, cells, is_library(code))
-
-
 def _operands(slots: Slots, instruction: Instruction, count: int) -> list[Any]:
-    return [slots[index] for index in range(instruction.top - count, instruction.top)]
+    return slots.read(instruction.top - count, instruction.top)
 
 
 def _call_operands(slots: Slots, instruction: Instruction) -> list[int]:
@@ -408,6 +471,12 @@ def _call_operands(slots: Slots, instruction: Instruction) -> list[int]:
     end = instruction.top - (instruction.name == "CALL_KW")
     count = bytecode.starred_call_operands(instruction) if instruction.name.endswith("EX") else instruction.number + 2
     return [index for index in range(end - count, end) if slots[index] is not EMPTY]
+
+
+def _is_plain_function(function: Any) -> bool:
+    """Return whether it is written in Python, and is no wrapper of the kind that may be redirected."""
+    function = function.__func__ if type(function) is types.MethodType else function
+    return type(function) is types.FunctionType and not vars(function)
 
 
 def _variable(slots: Slots, index: int, code: CodeType, name: str) -> Any:

@@ -20,13 +20,14 @@ MAX_ARRAY_BYTES = 1 << 16
 # A dict of these is not worth showing: `self.net` says more than `self._modules['net']`.
 _NAMESPACES = (".__dict__", "._modules", "._parameters", "._buffers")
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
-_SPECIAL_METHODS = [
+_SPECIAL_METHODS = (
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
     *(f"__{name}__" for name in ("lt", "le", "eq", "ne", "gt", "ge", "hash", "bool", "neg", "pos", "abs", "invert")),
     *(f"__{name}__" for name in ("len", "iter", "next", "reversed", "contains", "getitem", "missing", "call")),
     *(f"__{name}__" for name in ("int", "float", "complex", "index", "round", "floor", "ceil", "trunc")),
     *(f"__{name}__" for name in ("str", "repr", "format", "array", "torch_function", "instancecheck")),
-]
+)
+_IS_SPECIAL = frozenset(_SPECIAL_METHODS)
 
 
 class Change(NamedTuple):
@@ -55,7 +56,7 @@ class State:
 
     def __init__(self, arguments: dict[int, torch.Tensor]) -> None:
         self.found: dict[int, Any] = {}
-        self.in_library = False
+        self.in_library, self.write_count = False, 0
         self._arguments = {id(tensor): slot for slot, tensor in arguments.items()}
         self._argument_guards: dict[Hashable, Guard] = {}
         self._tensors = arguments
@@ -64,6 +65,8 @@ class State:
         self._guards: dict[tuple[int, int, Hashable], Guard] = {}  # by the id of their subject, their kind and a key
         self._later: dict[Hashable, tuple[Callable[..., Any], tuple[Any, ...], str]] = {}
         self._whole: set[int] = set()
+        self._measured: set[int] = set()
+        self._typed: set[int] = set()
         self._classes: set[int] = set()  # whose special methods are all guarded
         self._writes: dict[Hashable, Change] = {}
 
@@ -102,8 +105,10 @@ class State:
 
     def type_of(self, item: object) -> type:
         kind = type(item)
-        if (id(item), kinds.FIELD, "__class__") not in self._guards and self.has(item) and objects.can_change(kind):
-            self.field(item, "__class__", f"type({self.source(item)})")
+        if id(item) not in self._typed and self.has(item):
+            self._typed.add(id(item))
+            if objects.can_change(kind):
+                self.field(item, "__class__", f"type({self.source(item)})")
         return kind
 
     def field(self, holder: object, name: str, source: str) -> Any:
@@ -114,8 +119,10 @@ class State:
 
     def class_attribute(self, kind: type, name: str) -> Any:
         value = objects.class_attribute(kind, name)
-        if (id(kind), kinds.CLASS_ATTRIBUTE, name) not in self._guards and objects.can_change(kind):
-            self._add(kind, name, Guard(kinds.CLASS_ATTRIBUTE, kind, name, 0, value, f"{self.source(kind)}.{name}"))
+        if objects.can_change(kind) and (id(kind), kinds.CLASS_ATTRIBUTE, name) not in self._guards:
+            self._add(
+                kind, name, Guard(kinds.CLASS_ATTRIBUTE, kind, name, 0, value, f"{self.source(kind)}.{name}", kind)
+            )
         return value
 
     def special_method(self, item: object, name: str) -> Any:
@@ -127,24 +134,31 @@ class State:
         if id(kind) not in self._classes and objects.can_change(kind):
             self._classes.add(id(kind))
             self.stored_attribute(kind, "__mro__")
-            for name in _SPECIAL_METHODS:
-                self.class_attribute(kind, name)
+            namespaces = map(objects.class_dict, reversed(objects.bases(kind)))
+            methods = {name: each[name] for each in namespaces for name in _IS_SPECIAL.intersection(each)}
+            source = f"a special method of {self.source(kind)}"
+            self._add(kind, None, Guard(kinds.CLASS_ATTRIBUTES, kind, _SPECIAL_METHODS, 0, methods, source, kind))
+            for name, method in methods.items():
+                if type(method) is not types.WrapperDescriptorType:
+                    self.find(method, f"{self.source(kind)}.{name}")
 
     def stored_attribute(self, holder: object, name: str) -> Any:
         """Guard a slot or the like. One that is worked out afresh at each read depends only on what else is guarded."""
         value = objects.stored_attribute(holder, name)
         guard = Guard(kinds.ATTRIBUTE, holder, name, 0, value, f"{self.source(holder)}.{name}")
+        guard = guard._replace(changes_with=holder) if name == "__mro__" else guard
         if (id(holder), guard.kind, name) not in self._guards and guard.holds():
             self._add(holder, name, guard)
         return value
 
     def instance_dict(self, holder: object) -> dict[Any, Any] | None:
         attributes = objects.instance_dict(holder)
-        if attributes is not None and (id(holder), kinds.INSTANCE_DICT, None) not in self._guards and self.has(holder):
+        if attributes is not None and (id(holder), kinds.FIELD, "__dict__") not in self._guards and self.has(holder):
             source = f"{self.source(holder)}.__dict__"
             if issubclass(type(holder), types.ModuleType):  # which keeps one for life
                 return self.find(attributes, source)
-            self._add(holder, None, Guard(kinds.INSTANCE_DICT, holder, None, 0, attributes, source))
+            offset = objects.instance_dict_offset(holder)
+            self._add(holder, "__dict__", Guard(kinds.FIELD, holder, None, offset, attributes, source))
         return attributes
 
     def argument_attribute(self, tensor: torch.Tensor, name: str) -> None:
@@ -175,6 +189,8 @@ class State:
         return (id(mapping), kinds.LOOKUP, key) in self._guards or id(mapping) in self._whole
 
     def variable(self, namespace: dict[str, Any], name: str) -> Any:
+        if (id(namespace), kinds.LOOKUP, name) in self._guards:
+            return namespace.get(name, ABSENT)
         return self.entry(self.find(namespace, "globals()"), name, name)
 
     def module(self, name: str) -> None:
@@ -191,13 +207,15 @@ class State:
             self._add(items, index, Guard(kinds.ITEM, items, None, index, value, source))
 
     def length(self, container: Any) -> None:
-        if id(container) in self.found:
+        if id(container) in self.found and id(container) not in self._measured:
+            self._measured.add(id(container))
             is_dict, source = issubclass(type(container), dict), self._shown(container)
             size = dict.__len__(container) if is_dict else list.__len__(container)
-            kind = kinds.DICT_LENGTH if is_dict else kinds.LIST_LENGTH
-            self._add(container, None, Guard(kind, container, None, size, ABSENT, source))
+            self._add(container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, source))
 
-    def result(self, subject: object, function: Callable[..., Any], args: tuple[Any, ...], source: str, key: Hashable = None) -> Any:
+    def result(
+        self, subject: object, function: Callable[..., Any], args: tuple[Any, ...], source: str, key: Hashable = None
+    ) -> Any:
         """Guard what a function with no effects tells of an object. It must not raise."""
         if (id(subject), kinds.CALL, key) not in self._guards:
             self._add(subject, key, Guard(kinds.CALL, function, args, 0, function(*args), source))
@@ -206,6 +224,9 @@ class State:
     def result_outside(self, function: Callable[..., Any], args: tuple[Any, ...], source: str) -> None:
         """Guard a setting as the caller has it, outside whatever blocks the call is now in."""
         self._later[function, args] = function, args, source
+
+    def rely_on(self, guard: Guard) -> None:
+        self._add(guard.holder, None, guard)
 
     def contents(self, item: Any) -> None:
         """Guard all that an object holds besides its attributes, but not what those things hold in turn."""
@@ -230,8 +251,10 @@ class State:
         """Note where an entry or an attribute that has just been guarded is written, or else any part of an object."""
         if not self.has(holder):
             return
+        self.write_count += 1
         change = Change("", user_place(), True, self.in_library)
-        for where in [(id(holder), key)] + [(id(holder), ABSENT)] * (id(holder) in self._whole):
+        subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
+        for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
             if is_certain or where not in self._writes:
                 self._writes[where] = change
 
@@ -254,7 +277,8 @@ class State:
         changes, addresses = [], set(map(id, broken))
         for (subject, _, key), guard in self._guards.items() if broken else ():
             if id(guard) in addresses:
-                write = self._writes.get((subject, key)) or self._writes.get((subject, ABSENT)) or Change("")
+                places = (subject, key), (subject, ABSENT), (0, key)
+                write = next(filter(None, map(self._writes.get, places)), Change(""))
                 is_new = write.fills_a_cache and guard.expected is ABSENT and guard.key is not None
                 changes.append(write._replace(source=guard.source, fills_a_cache=is_new))
         return max(changes, key=lambda each: (each.is_ours, not each.fills_a_cache), default=None)

@@ -15,7 +15,9 @@ def in_python(function: Any) -> Callable[..., Any] | None:
         return functools.partial(_observed_attrgetter, function.__reduce__()[1])
     if type(function) is operator.methodcaller:
         make, args = function.__reduce__()[:2]
-        return functools.partial(_observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {}))
+        return functools.partial(
+            _observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {})
+        )
     return None
 
 

@@ -9,10 +9,10 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from smallops.fusion.capture.guards import Guard
 from smallops.fusion.capture.state import State
 from smallops.fusion.graph import UnrecordableError
-
-_autograd: Any = torch._C._autograd
+from smallops.native import guards as kinds
 
 
 class Generators:
@@ -56,19 +56,21 @@ class Switches:
 
     def __init__(self, state: State) -> None:
         self._state, self._before = state, _modes()
-        self._has_saving_hooks = _has_saved_tensors_hooks()
+        self._saving_hooks = _saved_tensors_hooks(True)
 
     def builds_a_graph(self) -> None:
-        self._state.result_outside(_has_saved_tensors_hooks, (), "saved_tensors_hooks")
-        if self._has_saving_hooks:
+        self._state.result_outside(_saved_tensors_hooks, (True,), "saved_tensors_hooks")
+        if self._saving_hooks:
             raise UnrecordableError("it is called within `saved_tensors_hooks`")
 
     def differentiates(self, leaves: Iterable[torch.Tensor]) -> None:
         self._state.result_outside(torch.is_anomaly_enabled, (), "torch.is_anomaly_enabled()")
         if torch.is_anomaly_enabled():
             raise UnrecordableError("it differentiates in anomaly mode")
-        self._state.result_outside(are_hooked := _NodeHooks(leaves).exist, (), "the hooks of a gradient accumulator")
-        if are_hooked():
+        are_hooked = _NodeHooks(leaves).exist
+        guard = Guard(kinds.CALL, are_hooked, (), 0, are_hooked(), "the hooks of a parameter's node")
+        self._state.rely_on(guard if guard.expected else guard._replace(changes_with=RemovableHandle))
+        if guard.expected:
             raise UnrecordableError("a parameter's node in the graph has a hook")
 
     def fills_new_memory(self) -> bool:
@@ -110,14 +112,16 @@ class _NodeHooks:
         return max(counts) > 1
 
 
-def _has_saved_tensors_hooks() -> bool:
-    if hasattr(_autograd, "_top_saved_tensors_default_hooks"):
-        return _autograd._top_saved_tensors_default_hooks(True) is not None
-    try:  # older releases tell only by refusing this
+def _refuses_to_disable_hooks(_: bool) -> bool:
+    """Older releases tell only in this way that there are some."""
+    try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False
     except RuntimeError:
         return True
+
+
+_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", _refuses_to_disable_hooks)
 
 
 def _modes() -> tuple[object, ...]:
@@ -126,7 +130,7 @@ def _modes() -> tuple[object, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch._C._len_torch_function_stack(),
-        _has_saved_tensors_hooks(),
+        _saved_tensors_hooks(True),
     )
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import threading
+from collections.abc import Container
 from types import CodeType, FrameType
 from typing import Any, ClassVar, Protocol
 
@@ -16,11 +17,11 @@ _mute, _unmute = (
 
 
 class Listener(Protocol):
-    def enters(self, frame: FrameType) -> bool:
-        """A frame starts or resumes. Return whether its instructions are wanted."""
+    def enters(self, frame: FrameType) -> Container[int]:
+        """A frame starts or resumes. Return the offsets of the instructions that are wanted."""
 
     def executes(self, frame: FrameType, offset: int) -> bool:
-        """An instruction is about to run. Return False if it is never of interest, in any frame."""
+        """An instruction is about to run. Return False if it is never wanted, in any frame."""
 
 
 def call_muted(function: Any, /, *args: Any) -> Any:
@@ -67,7 +68,7 @@ class _TraceFunction:
         theirs = self._displaced and self._displaced(frame, event, argument)
         if self._displaced:
             sys.settrace(self._hook)  # coverage puts itself back
-        if not self._listener.enters(frame):
+        if not (wanted := self._listener.enters(frame)):
             return theirs
         had_opcodes = frame.f_trace_opcodes
         frame.f_trace_opcodes, frame.f_trace_lines = True, bool(theirs)
@@ -77,8 +78,9 @@ class _TraceFunction:
             nonlocal theirs
             if theirs and (had_opcodes or event != "opcode"):
                 theirs = theirs(frame, event, argument) or theirs
-            if event == "opcode" and self._is_on:
-                self._listener.executes(frame, frame.f_lasti)
+            if event == "opcode":
+                if frame.f_lasti in wanted and self._is_on:
+                    self._listener.executes(frame, frame.f_lasti)
             elif event == "return":  # or a generator yields, which may next run outside the recording
                 self._open_frames -= 1
                 frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = theirs or None, had_opcodes, True
@@ -133,7 +135,10 @@ class _Monitor:
     @classmethod
     def _on_start(cls, code: CodeType, *_: Any) -> None:
         listener = cls._listeners.get(threading.get_ident())
-        if listener and listener.enters(sys._getframe(1)) and id(code) not in cls._watched:
+        is_wanted = listener and listener.enters(sys._getframe(1))
+        if (
+            is_wanted and id(code) not in cls._watched and threading.get_ident() in cls._listeners
+        ):  # it may have stopped
             _monitoring.set_local_events(cls._tool, code, _monitoring.events.INSTRUCTION)
             cls._watched[id(code)] = code
 

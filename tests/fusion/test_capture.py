@@ -1,0 +1,356 @@
+"""The observer: what it takes for a library, how it names things, its net, and its life beside other tools."""
+
+import argparse
+import asyncio.base_events
+import bdb
+import cProfile
+import dataclasses
+import dis
+import importlib.util
+import inspect
+import pstats
+import sys
+import threading
+import types
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import smallops
+from smallops.fusion.capture import bytecode, frames, observer
+from smallops.fusion.capture.calls import Calls
+from smallops.native.search import ProbeError
+from tests.fusion.support import check, recordings, replayed, settle, warns_once
+
+pytestmark = pytest.mark.native
+
+X = torch.ones(1)
+
+
+def assert_follows(read, change):
+    fused = smallops.fuse(lambda x: x * read(), strict=True)
+    before = settle(fused, X)
+    with replayed():
+        fused(X)
+    change()
+    assert before != fused(X) == read()
+
+
+# Ways to read that no scan of names would know
+
+
+def test_getattr_with_a_default_in_a_loop():
+    holder = types.SimpleNamespace(gain=2.0)
+
+    def read():
+        total = 0
+        for name in ("gain", "bias"):
+            total += getattr(holder, name, 1.0)
+        return total
+
+    assert_follows(read, lambda: setattr(holder, "gain", 3.0))
+    assert_follows(read, lambda: setattr(holder, "bias", 5.0))
+
+
+def test_a_class_pattern():
+    settings = dataclasses.make_dataclass("Settings", ["factor"])(2)
+    kind = type(settings)
+
+    def read():
+        match settings:
+            case kind(factor=by):
+                return by
+
+    assert_follows(read, lambda: setattr(settings, "factor", 3))
+
+
+def test_an_attribute_of_a_metaclass():
+    kind = type("Meta", (type,), {"factor": 2})("Settings", (), {})
+    assert_follows(lambda: kind.factor, lambda: setattr(type(kind), "factor", 3))
+
+
+def test_a_computed_or_absent_name_in_a_module():
+    config = types.ModuleType("config")
+    assert_follows(lambda: getattr(config, "SCALE", 1.0), lambda: setattr(config, "SCALE", 5))
+    config.k = 2
+    assert_follows(lambda: getattr(config, "K".lower()), lambda: setattr(config, "k", 3))
+
+
+def test_an_attribute_that_only_a_later_argument_has():
+    fused, tagged = smallops.fuse(lambda x: x * getattr(x, "weight", 1)), torch.ones(1)
+    tagged.weight = 2
+    settle(fused, X)
+    with warns_once("`weight` of an argument"):
+        assert fused(tagged) == 2
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda x, known: x is known[0], lambda x, known: x in known[1], lambda x, known: id(x) in known[2]]
+)
+@pytest.mark.parametrize("order", [(0, 0, 0, 1), (1, 1, 1, 0)])
+def test_whether_an_argument_is_a_known_tensor(ask, order):
+    tensors = torch.ones(1), torch.ones(1)
+    known = tensors[1], {tensors[1]}, {id(tensors[1]): None}
+    fused = smallops.fuse(lambda x: x * ask(x, known), strict=True)
+    assert tuple(fused(tensors[which]) for which in order) == order
+
+
+# Libraries
+
+
+@pytest.mark.parametrize("name", ["code.model", "sched", "torch.mine"])
+def test_the_programs_own_module_with_a_librarys_name(name, tmp_path):
+    (path := tmp_path / "mine.py").write_text("SCALE = 2\ndef scale():\n    return SCALE\n")
+    spec = importlib.util.spec_from_file_location(name, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    assert_follows(module.scale, lambda: setattr(module, "SCALE", 3))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(nn.ReLU, "forward"), (functional, "relu"), (torch, "relu"), (torch.Tensor, "__neg__")]
+)
+def test_a_patch_to_torch(owner, name, monkeypatch):
+    layer = nn.ReLU()
+    fused = smallops.fuse(lambda x: -layer(x), strict=True)
+    assert settle(fused, X) == -1
+    monkeypatch.setattr(owner, name, lambda *_, **__: torch.zeros(1))
+    assert fused(X) == 0
+
+
+# Reasons
+
+
+def test_only_what_runs_is_an_obstacle():
+    class Agent:
+        lock: threading.Lock
+
+        def __init__(self):
+            self.lock, self.verbose = threading.Lock(), False
+
+        def act(self, x):
+            if self.verbose:
+                with self.lock:
+                    print(eval("x"), torch.manual_seed(0))
+            return x + 1
+
+    check(Agent().act, X)
+
+
+def test_a_refusal_names_the_line_that_ran():
+    class Used:
+        def act(self, x):
+            self.last = x + 1
+
+    class Unused:
+        def act(self, x):
+            self.last = x + 2
+
+    agents = Used(), Unused()
+    fused = smallops.fuse(lambda x: agents[0].act(x))
+    with warns_once("changes Python state (agents[0].last)") as caught:
+        for _ in range(4):
+            fused(X)
+    assert (caught[0].filename, caught[0].lineno) == (__file__, Used.act.__code__.co_firstlineno + 1)
+
+
+def test_a_guard_prints_as_the_programs_expression():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Identity())
+
+        def forward(self, x):
+            return x * self.net[0].options["scale"]
+
+    fused = smallops.fuse(agent := Agent())
+    with warns_once("`self.net[0].options['scale']` keeps changing"):
+        agent.net[0].options = options = {}
+        for options["scale"] in range(20):
+            fused(X)
+
+
+def test_the_reason_for_a_librarys_training_loop_is_true():
+    model = pytest.importorskip("stable_baselines3").PPO(
+        "MlpPolicy", "CartPole-v1", n_steps=8, batch_size=8, n_epochs=1
+    )
+    model.learn(8)
+    fused = smallops.fuse(model.train)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(4):
+            fused()
+    [warning] = [each for each in caught if "smallops" in str(each.message)]
+    assert "permutation" in str(warning.message)
+    with open(warning.filename) as file:
+        assert "permutation" in file.readlines()[warning.lineno - 1]
+
+
+def test_too_much_python(monkeypatch):
+    monkeypatch.setattr(observer, "MAX_INSTRUCTIONS", 100)
+    with warns_once("more than 100 steps"):
+        assert smallops.fuse(lambda x: x * sum(n * n for n in range(100)))(X) == 328350
+
+
+def test_too_many_values():
+    table = list(range(30_000))
+    check(lambda x: x * table[-2] * len(table), X)
+    with warns_once("more than 20,000"):
+        assert smallops.fuse(lambda x: x * max(table))(X) == 29_999
+
+
+def test_a_python_whose_frames_are_not_known(monkeypatch):
+    def fail():
+        raise ProbeError("a frame's data was not found")
+
+    monkeypatch.setattr(frames, "offsets", fail)
+    with warns_once("cannot be observed"):
+        assert settle(smallops.fuse(lambda x: x + 1), X) == 2
+
+
+# The net
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: x * n,
+        lambda x, n: x + torch.tensor([n]),
+        lambda x, n: (torch.neg, torch.abs)[n % 2](x),
+        lambda x, n: n,
+    ],
+)
+def test_a_second_run_catches_what_the_observer_misses(use, monkeypatch):
+    monkeypatch.setattr(Calls, "call", lambda *_: None)
+    values = iter(range(9))
+    fused = smallops.fuse(lambda x: use(x, next(values)))
+    with warns_once("two runs differed"):
+        assert [fused(X) for _ in range(5)] == [use(X, n) for n in range(5)]
+
+
+def test_effects_happen_once_a_call_and_the_net_goes_away():
+    fused, x = smallops.fuse(lambda x: x.add_(1), strict=True), torch.zeros(1)
+    with recordings() as made:
+        assert [fused(x).item() for _ in range(9)] == list(range(1, 10))
+    assert (len(made), fused._candidates.plans) == (2, [])
+
+
+# Other tools
+
+
+def traced(x):
+    y = x + 1
+    return y * SCALE
+
+
+SCALE = 2
+
+
+def assert_guards_its_global(fused, monkeypatch):
+    with replayed():
+        assert fused(X) == 4
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    assert fused(X) == 6
+
+
+def test_a_trace_function_still_hears_of_each_line(monkeypatch):
+    def tracer(frame, event, _):
+        if frame.f_code is traced.__code__:
+            events.append((event, frame.f_lineno - traced.__code__.co_firstlineno))
+            return tracer
+        return None
+
+    events, fused, before = [], smallops.fuse(traced, strict=True), sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        settle(fused, X)
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+    assert events == [("call", 0), ("line", 1), ("line", 2), ("return", 2)] * 2
+    assert_guards_its_global(fused, monkeypatch)
+
+
+def test_a_profiler_still_counts_the_calls(monkeypatch):
+    fused = smallops.fuse(traced, strict=True)
+    with cProfile.Profile() as profile:
+        settle(fused, X)
+    assert pstats.Stats(profile).get_stats_profile().func_profiles["traced"].ncalls == "2"
+    assert_guards_its_global(fused, monkeypatch)
+
+
+def test_coverage_still_finds_the_lines(monkeypatch):
+    measurement = pytest.importorskip("coverage").Coverage(data_file=None, include=[__file__], config_file=False)
+    fused, first = smallops.fuse(traced, strict=True), traced.__code__.co_firstlineno
+
+    def caller():
+        settle(fused, X)
+        return inspect.currentframe().f_lineno
+
+    with measurement.collect():
+        after = caller()
+    assert {first + 1, first + 2, after} <= set(measurement.get_data().lines(__file__))
+    assert_guards_its_global(fused, monkeypatch)
+
+
+def test_a_debugger_that_stops_inside_and_goes_on(monkeypatch):
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            if frame.f_code is traced.__code__:
+                stops.append(other(X))  # as at its prompt, where nothing is observed
+                self.set_continue()
+
+    stops, fused, other = [], smallops.fuse(traced, strict=True), smallops.fuse(lambda x: x * SCALE, strict=True)
+    settle(smallops.fuse(traced), X)  # so that the debugger does not step through a compiler
+    before = sys.gettrace()
+    try:
+        assert [Debugger().runcall(fused, X) for _ in range(2)] == [4, 4]
+    finally:
+        sys.settrace(before)
+    assert stops == [2, 2]
+    settle(fused, X)
+    assert_guards_its_global(fused, monkeypatch)
+    assert other(X) == 3
+
+
+# Bytecode
+
+
+@pytest.mark.parametrize("module", [argparse, asyncio.base_events, dataclasses, nn.modules.module])
+def test_the_stack_is_as_deep_on_every_path_and_within_the_frame(module):
+    for code in bytecode.nested(compile(inspect.getsource(module), "source", "exec")):
+        listed = list(dis.get_instructions(code))
+        depths = bytecode.stack_depths(code, listed)
+        assert 0 <= min(depths.values()) <= max(depths.values()) <= code.co_stacksize
+        for each in (each for each in listed if each.offset in depths):
+            if each.opname == "RETURN_VALUE":
+                assert depths[each.offset] == 1
+            if "JUMP" in each.opname:
+                assert depths[each.argval] == depths[each.offset] + dis.stack_effect(each.opcode, each.arg, jump=True)
+
+
+def test_an_instruction_with_a_long_argument():
+    names = [f"name{number}" for number in range(300)]
+    exec(f"def read():\n    return {' + '.join(f'holder.{name}' for name in names)}", world := {})
+    holder = world["holder"] = types.SimpleNamespace(**dict.fromkeys(names, 1))
+    assert_follows(world["read"], lambda: setattr(holder, names[-1], 2))
+
+
+def test_an_instruction_that_is_not_known_stops_the_recording():
+    async def inner():
+        return 2
+
+    async def outer():
+        return await inner()
+
+    def program(x):
+        try:
+            outer().send(None)
+        except StopIteration as stop:
+            value = stop.value
+        return x * value
+
+    with warns_once("runs as written"):
+        assert settle(smallops.fuse(program), X) == 2
