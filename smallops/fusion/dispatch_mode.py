@@ -66,7 +66,8 @@ class DispatchMode(TorchDispatchMode):
         return False  # or the first use would import it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call_muted(self._call, func, args, kwargs or {})
+        call = func, args, kwargs or {}
+        return self._call(*call) if self._recorder.failure else call_muted(self._call, *call)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         recorder = self._recorder

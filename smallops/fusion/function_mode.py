@@ -44,6 +44,8 @@ class FunctionMode(TorchFunctionMode):
         self._recorder, self._below = recorder, below
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._recorder.failure:
+            return func(*plain(args), **plain(kwargs or {}))
         return call_muted(self._call, func, args, kwargs or {})
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -2,10 +2,14 @@
 
 import functools
 import inspect
+import sys
+import traceback
 import types
 import warnings
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from smallops.dispatch import checking, decisions, recording
 from smallops.dispatch.assembler import Assembler, Plan
@@ -113,13 +117,19 @@ class Fused(NativeFunction):
         candidate = self._candidates.fitting(*arguments.call({}))
         undo = checking.Snapshot() if caller._dry else None
         recorder = Recorder(arguments.tensors, self._strict, undo, candidate.recording.fragments if candidate else {})
-        recorder.signals.defer()
+        grad_mode, earlier = torch.is_grad_enabled(), sys.exception()
         try:
+            recorder.signals.defer()
             with collector_paused():  # or what a finalizer does would be recorded too
                 result = self._record(recorder, arguments, undo)
                 plan = self._plan(recorder, arguments, result, candidate)
                 recorder.nodes.clear()  # now, or the collector would first go through them all
             result = plain(result)
+        except BaseException as error:
+            if interrupt := _interrupt_behind(error, earlier):
+                _clean_up(interrupt, grad_mode)
+                raise interrupt from None
+            raise
         finally:
             recorder.tape.withdraw()
             if undo:
@@ -183,6 +193,8 @@ class Fused(NativeFunction):
         try:
             if not recorder.failure:
                 recorder.tracker.check_externals()
+                for root in (root for root in recorder.tracker.externals if root.writes):
+                    recorder.state.check_apart(root.tensor)
                 outputs = Outputs(recorder, arguments, result)
                 transcript = transcribe(recorder, outputs)
                 if candidate and transcript.confirms(candidate.recording.transcript):
@@ -267,6 +279,26 @@ def _watched(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs
     if not (has_seen_all or recorder.failure):
         recorder.give_up("a debugger keeps it from being observed", for_now=True)
     return result
+
+
+def _interrupt_behind(error: BaseException | None, earlier: BaseException | None) -> KeyboardInterrupt | None:
+    """An interrupt can make leaving a mode fail in turn. The `earlier` exception is one that the caller is handling."""
+    while error is not None and error is not earlier:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        error = error.__context__
+    return None
+
+
+def _clean_up(interrupt: KeyboardInterrupt, grad_mode: bool) -> None:
+    """Once signals no longer wait, one may strike between a change to the thread and the `try` that would undo it."""
+    traceback.clear_frames(interrupt.__traceback__)  # which finishes the context managers that it left half way
+    while torch._C._len_torch_dispatch_stack():
+        torch._C._pop_torch_dispatch_stack(None)
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    torch.set_grad_enabled(grad_mode)
+    recording.THREAD.recorder = None
 
 
 def _keep(plans: list[Plan], plan: Plan) -> None:

@@ -131,7 +131,7 @@ class Outputs:
         made = linker.call_python(lambda *items: rebuilt(blank, list(items)), *map(Made, slots))
         if value.attributes:
             linker.call_python(
-                lambda new, found: vars(new).update(found), made, Made(self._make(linker, value.attributes))
+                lambda new, found: new.__dict__.update(found), made, Made(self._make(linker, value.attributes))
             )
         return made.slot
 

@@ -13,11 +13,12 @@ from smallops.dispatch.function import OpFunction
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.values import NumberArgument, UnsupportedError, version_of
 from smallops.fusion import training
-from smallops.fusion.capture import observer
 from smallops.fusion.capture.calls import Calls
 from smallops.fusion.capture.guards import Guards
 from smallops.fusion.capture.handlers import surrounding_blocks
+from smallops.fusion.capture.instructions import Instructions
 from smallops.fusion.capture.libraries import Place, library_entered, user_place
+from smallops.fusion.capture.observer import Observer
 from smallops.fusion.capture.state import State
 from smallops.fusion.capture.switches import Generators, Switches
 from smallops.fusion.capture.tracing import call_muted, call_unmuted
@@ -98,7 +99,7 @@ class Recorder:
         self.pinned_at: Place | None = None
         self.signals, self.state, self.generators = DeferredSignals(), State(tensors), Generators()
         self.switches, calls = Switches(self.state), Calls(self.state, self.generators)
-        self.observer = observer.Observer(self.state, calls, self.tape, self._on_obstacle, training.quick_step)
+        self.observer = Observer(Instructions(calls, self.tape, training.quick_step), self._on_obstacle)
         self.tracker = Tracker(tensors, self.state.found, undo)
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
@@ -159,8 +160,10 @@ class Recorder:
 
     def _generator(self, given: Any) -> torch.Generator:
         """An op is given another Python object than the function has."""
-        found = [each for each in self.state.found.values() if issubclass(type(each), torch.Generator)]
-        generator = next((each for each in (torch.default_generator, *found) if each._cdata == given._cdata), None)
+        found: list[Any] = [each for each in self.state.found.values() if issubclass(type(each), torch.Generator)]
+        generator = next(
+            (each for each in [*found, cast(Any, torch.default_generator)] if each._cdata == given._cdata), None
+        )
         if generator is None:
             raise UnrecordableError("it uses a generator from a place that smallops cannot watch")
         if self._undo and generator not in self.generators.watched():
@@ -183,7 +186,7 @@ class Recorder:
         self._check_blocks(node, can_fail and (node.fragment is None or node.fragment.can_decline))
         if node.draws:
             self.generators.drew()
-        self.observer.instructions_left = observer.MAX_INSTRUCTIONS
+        self.observer.note_op()
         node.results = [None if each is None else self.tracker.add_result(each, tensors) for each in returned]
         self.nodes.append(node)
         if len(self.nodes) > MAX_NODES:
@@ -243,14 +246,14 @@ class Recorder:
     # What smallops' own functions ask for
 
     def splice(self, function: OpFunction, twin: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.failure:
+            return twin(*plain(args), **plain(kwargs))
         return call_muted(self._splice, function, twin, args, kwargs)
 
     def _splice(self, function: OpFunction, twin: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             tensors = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
             needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        if self.failure:
-            return twin(*plain(args), **plain(kwargs))
         if needs_grad and not function._op.ignores_grad:
             return call_unmuted(twin, args, kwargs)  # which is then recorded op by op
         written = tensors if function._name.endswith("_") else []

@@ -25,6 +25,7 @@ ARGUMENT = 9
 OTHER_ARGUMENT = 10  # to be any object but `expected`
 SAME_ARGUMENTS = 11  # whether the slot `key` holds the same object is `expected`
 ARGUMENT_ATTRIBUTE = 12  # in its instance dict
+ARGUMENT_TYPE = 13
 
 
 class Guard(Struct):
@@ -141,6 +142,8 @@ def _holds(guard: Guard, frame: Frame, cells: Pointer[Any]) -> bool:
             return found != guard.expected
         if kind == SAME_ARGUMENTS:
             return (found == frame.slots[guard.key].object) == (guard.expected != 0)
+        if kind == ARGUMENT_TYPE:
+            return PyObject(found).type == guard.expected
         if kind == ARGUMENT_ATTRIBUTE:
             attributes = _instance_dict(found)
             found = cpython.find_in_dict(attributes, guard.key) if attributes else 0

@@ -98,6 +98,21 @@ def test_whether_an_argument_is_a_known_tensor(ask, order):
     assert tuple(fused(tensors[which]) for which in order) == order
 
 
+def test_what_kind_of_tensor_an_argument_is():
+    leaf, parameter = torch.ones(1, requires_grad=True), nn.Parameter(torch.ones(1))
+    fused = smallops.fuse(lambda x: x.detach() * isinstance(x, nn.Parameter), strict=True)
+    assert [fused(x) for x in (leaf, leaf, leaf, parameter)] == [0, 0, 0, 1]
+    fused = smallops.fuse(lambda x: x.detach() * x.is_leaf, strict=True)
+    assert [fused(x) for x in (leaf, leaf, leaf, leaf * 1)] == [1, 1, 1, 0]
+
+
+def test_an_array_that_the_call_writes_through_a_tensor():
+    array = (tensor := torch.ones(1)).numpy()
+    fused = smallops.fuse(lambda x: tensor.copy_(x) * float(array[0]))
+    with warns_once("also writes as a tensor"):
+        assert [fused(X * n) for n in (1, 1, 1, 2)] == [1, 1, 1, 4]
+
+
 # Libraries
 
 

@@ -108,7 +108,7 @@ NOTICED = {
     "depends on values": lambda: lambda x: x[x > 0],
     "of a NumPy array": lambda: lambda x: x + torch.from_numpy(np.ones(2)),
     "uses a NumPy array": lambda: lambda x: x + torch.as_tensor(np.ones(2)),
-    "Random.random": lambda: lambda x: x + random.random(),
+    "`random.random`": lambda: lambda x: x + random.random(),
     "rand`": lambda: lambda x: x + np.random.rand(),
     "catches the errors": lambda: catches,
     "catches the errors of": lambda: catches_later,
@@ -188,7 +188,7 @@ def test_with_and_finally_catch_nothing():
 def test_a_scripted_module_keeps_its_state_out_of_sight():
     dropout = jit().script(nn.Dropout(1.0))
     fused = smallops.fuse(lambda x: dropout(x))
-    with warns_once("ScriptMethod"):
+    with warns_once("runs as written"):
         assert [fused(torch.ones(())) for _ in map(dropout.train, (True, True, False))] == [0, 0, 1]
 
 

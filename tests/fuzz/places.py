@@ -77,7 +77,8 @@ PLACES = {
     ),
     "shadowed builtin": Place("", ["abs(-1)"], ["globals()['abs'] = lambda _, v=$: v"], ("globals().pop('abs', 0)",)),
     "closure": Place(
-        "def make@(v=1):\n    def put(n):\n        nonlocal v\n        v = n\n    return (lambda: v), put\n@, put@ = make@()",
+        "def make@(v=1):\n    def put(n):\n        nonlocal v\n        v = n\n"
+        "    return (lambda: v), put\n@, put@ = make@()",
         ["@()", "@.__closure__[0].cell_contents", "@.__call__()"],
         ["put@($)", "@.__closure__[0].cell_contents = $"],
         ("@, put@ = make@($)",),
@@ -116,7 +117,8 @@ PLACES = {
         ("del C@.f", "@.__class__ = B@"),
     ),
     "operators": Place(
-        "class C@:\n    v = 1\n    __len__ = __index__ = __neg__ = __call__ = lambda s: s.v\n    __radd__ = __getitem__ = lambda s, _: s.v\n@ = C@()",
+        "class C@:\n    v = 1\n    __len__ = __index__ = __neg__ = __call__ = lambda s: s.v\n"
+        "    __radd__ = __getitem__ = lambda s, _: s.v\n@ = C@()",
         [
             "len(@)",
             "bool(@)",

@@ -156,7 +156,7 @@ def fuzz(seeds):
 
 
 def _fused(replays, function):
-    """Fuse a function, and note of each call whether it is a replay: one in which the function's Python does not run."""
+    """Fuse a function, and note of each call whether it is a replay."""
     fused = smallops.fuse(function)
 
     def call(*args):

@@ -1,6 +1,6 @@
 """The compiled callables that are known to depend on nothing but their arguments, and to change nothing else.
 
-A call of any other stops a recording, unless `calls` has a model of it.
+A call of any other stops a recording, unless `models` has a model of it.
 """
 
 import array
@@ -13,6 +13,7 @@ import json.encoder
 import math
 import operator
 import os
+import random
 import re
 import struct
 import sys
@@ -26,28 +27,20 @@ import numpy as np
 import torch
 
 from smallops.fusion.capture.bytecode import nested
-from smallops.fusion.capture.guards import ABSENT
 from smallops.fusion.capture.objects import DICT_VIEWS, PLAIN_ATOMS, can_change
 
+_NUMPY_CORE = ("numpy.core._multiarray_umath", "numpy._core._multiarray_umath")
 _BUILTINS = "abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"
 _FUNCTIONS = {getattr(builtins, name) for name in _BUILTINS.split()} | {str.maketrans, os.fspath}
 _FUNCTIONS |= {each for name, each in vars(os.path).items() if name.startswith(("_path_", "normpath", "splitroot"))}
 # These pass a number on or use its operators, so they work on a stand-in. All others are given plain numbers.
 _MODULES_OF_OPERATORS = {
-    "builtins",
-    "math",
-    "math.integer",
-    "itertools",
-    "_operator",
-    "_functools",
-    "_collections",
-    "_heapq",
-    "_bisect",
+    *("builtins", "math", "math.integer", "itertools", "_operator", "_functools", "_collections", "_heapq", "_bisect"),
 }
 _MODULES = _MODULES_OF_OPERATORS - {"builtins"} | {
     *("cmath", "_json", "_struct", "_sre", "_string", "_statistics", "_typing", "_codecs", "unicodedata"),
     *("binascii", "zlib", "_hashlib", "_md5", "_sha1", "_sha2", "_sha256", "_blake2", "_abc"),
-    *(f"numpy.{core}._multiarray_umath" for core in ("core", "_core")),
+    *_NUMPY_CORE,
 }
 _OF_ARRAYS_WITH_EFFECTS = re.compile(r"fromfile|tofile|dump|_load_from_filelike|_?set_.*|seterrobj|add_docstring")
 _CLASSES = {
@@ -59,17 +52,12 @@ _CLASSES = {
     *(types.UnionType, typing.TypeVar, typing.Generic, re.Pattern, re.Match, struct.Struct, datetime.timedelta),
     *(array.array, np.ndarray, np.dtype, np.ufunc, np.flatiter, np.broadcast, np.nditer),
     *(torch.finfo, torch.iinfo, torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass),
-    *(vars(json.encoder)["c_make_encoder"], type(operator.itemgetter(0))),
+    *(vars(json.encoder)["c_make_encoder"], operator.itemgetter),
 }
 _FAMILIES = (BaseException, np.generic, np.dtype)
-_MODULES_OF_CLASSES = {
-    "itertools",
-    "_collections",
-    "_json",
-    "_hashlib",
-    "torch.return_types",
-    "numpy._core._multiarray_umath",
-}
+_MODULES_OF_CLASSES = {"itertools", "_collections", "_json", "_hashlib", "torch.return_types", *_NUMPY_CORE}
+# Making one is harmless, and what is then done with it is looked at.
+_WATCHED_CLASSES = (operator.attrgetter, operator.methodcaller, random.Random.__base__, torch.Generator)
 
 # They call their arguments.
 HIGHER_ORDER = {map, filter, sorted, min, max, list.sort, functools.reduce, iter, collections.defaultdict}
@@ -77,7 +65,7 @@ HIGHER_ORDER |= {itertools.groupby, itertools.starmap, itertools.accumulate, ite
 # They look no deeper than an argument's own items, or not even at those.
 ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
 NOT_LOOKING = {
-    *(id, callable, slice, super, functools.partial, weakref.ref, types.MethodType, types.SimpleNamespace),
+    *(id, callable, slice, super, functools.partial, weakref.ref, types.MethodType),
     *(object.__new__, object.__init__, object.__hash__, object.__init_subclass__, types.FunctionType.__get__),
     *(sys.exc_info, sys.exception, sys.intern, builtins.__build_class__),
 }
@@ -106,10 +94,14 @@ def owner_of(function: Any) -> Any:
 
 
 def is_pure_class(kind: type) -> bool:
-    is_builtin_iterator = kind.__module__ == "builtins" and "iterator" in kind.__name__
-    return (
-        kind in _CLASSES or issubclass(kind, _FAMILIES) or kind.__module__ in _MODULES_OF_CLASSES or is_builtin_iterator
-    )
+    if kind.__module__ == "builtins" and "iterator" in kind.__name__:
+        return True
+    return kind in _CLASSES or issubclass(kind, _FAMILIES) or kind.__module__ in _MODULES_OF_CLASSES
+
+
+def can_construct(kind: type) -> bool:
+    is_tensor = issubclass(kind, torch._C.TensorBase) or type(kind) is type(torch.FloatTensor)
+    return is_tensor or kind in _WATCHED_CLASSES or is_pure_class(kind)
 
 
 def is_pure(function: Any) -> bool:
@@ -122,10 +114,9 @@ def is_pure(function: Any) -> bool:
 
 
 def takes_stand_ins(function: Any) -> bool:
-    """Given what `Calls.resolve` returns."""
-    if function is ABSENT or is_covered(function) or (not isinstance(function, type) and is_torch_op(function)):
-        return True
-    if isinstance(function, type) and can_change(function):
+    if hasattr(type(function), "_numba_type_"):
+        return not hasattr(function, "py_func")  # a kernel does
+    if can_change(function) if isinstance(function, type) else is_covered(function) or is_torch_op(function):
         return True
     owner = function if isinstance(function, type) else owner_of(function)
     if isinstance(owner, str):
@@ -154,14 +145,14 @@ def is_arithmetic(function: types.FunctionType) -> bool:
 def is_torch_op(function: Any) -> bool:
     """Return whether the recording's modes will see a call."""
     if owner_of(function) in (torch._C.TensorBase, torch._C._FunctionBase) or function is torch.Tensor._make_subclass:
-        return True
-    is_function = getattr(torch._C._VariableFunctions, function.__name__, None) is function
+        return not gives_values(function)
+    is_function = getattr(torch._C._VariableFunctions, getattr(function, "__name__", ""), None) is function
     return is_function or any(getattr(function, "__self__", None) is each for each in _TORCH_NAMESPACES)
 
 
 def gives_values(function: Any) -> bool:
     """The function mode would refuse these, but it is off within a backward pass."""
-    return function.__name__ in ("tolist", "numpy", "data_ptr")
+    return owner_of(function) is torch._C.TensorBase and function.__name__ in ("tolist", "numpy", "data_ptr")
 
 
 def is_covered(function: Any) -> bool:

@@ -11,12 +11,12 @@ from smallops.fusion.capture.guards import ABSENT
 from smallops.fusion.capture.state import State
 from smallops.fusion.graph import UnrecordableError
 
-Call = tuple[Any, tuple[Any, ...]]  # a callable that the rules go on to, and its arguments
+NextStep = tuple[Any, tuple[Any, ...]] | None  # a callable that the rules go on to, and its arguments
 
 _STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
-def read(state: State, holder: Any, name: str) -> Call | None:
+def read(state: State, holder: Any, name: str) -> NextStep:
     """Follow `object.__getattribute__`, or its counterpart for a class, a module, a method or `super()`."""
     kind = type(holder)
     if kind is super and name != "__class__":
@@ -38,7 +38,7 @@ def read(state: State, holder: Any, name: str) -> Call | None:
     return None
 
 
-def read_past(state: State, kind: type, holder: Any, name: str) -> Call | None:
+def read_past(state: State, kind: type, holder: Any, name: str) -> NextStep:
     """Follow `super(kind, holder).name`."""
     is_class = issubclass(type(holder), type) and kind in objects.bases(holder)
     order = state.stored_attribute(holder if is_class else state.type_of(holder), "__mro__")
@@ -51,7 +51,7 @@ def read_past(state: State, kind: type, holder: Any, name: str) -> Call | None:
     return None
 
 
-def write(state: State, holder: Any, name: str, *value: Any) -> Call | None:
+def write(state: State, holder: Any, name: str, *value: Any) -> NextStep:
     """Follow `object.__setattr__` or, given no value, `object.__delattr__`."""
     member = state.special_method(holder, name)
     if member is ABSENT or not objects.is_data_descriptor(member):
@@ -106,7 +106,7 @@ def _own(state: State, holder: Any, name: str) -> Any:
     return attributes if name == "__dict__" else state.entry(attributes, name)
 
 
-def _through_descriptor(state: State, member: Any, holder: Any, name: str) -> Call | None:
+def _through_descriptor(state: State, member: Any, holder: Any, name: str) -> NextStep:
     if type(member) in _STORED:
         _stored(state, holder, name)
         return None
@@ -119,8 +119,20 @@ def _stored(state: State, holder: Any, name: str) -> None:
         if state.is_argument(holder):
             raise UnrecordableError("it uses the Python attributes of an argument")
         own_dict(state, holder)
-    elif name != "__class__" and state.has(holder) and not issubclass(type(holder), torch.Tensor):  # the modes' concern
+    elif issubclass(type(holder), torch.Tensor):
+        _of_a_tensor(state, holder, name)
+    elif name != "__class__" and state.has(holder):
         if objects.hides_state(type(holder)):
             state.contents(holder)
         if not issubclass(type(holder), type) or objects.can_change(holder):
             state.stored_attribute(holder, name)
+
+
+def _of_a_tensor(state: State, tensor: torch.Tensor, name: str) -> None:
+    """The modes see these reads, and a plan checks each tensor's form. That leaves its place in a graph."""
+    with torch._C.DisableTorchFunction():
+        if name == "_base" or (name in ("is_leaf", "grad_fn", "retains_grad") and tensor.requires_grad):
+            if state.is_argument(tensor):
+                state.find(tensor, "an argument")  # which ties the recording to it
+            if state.has(tensor):
+                state.stored_attribute(tensor, name)

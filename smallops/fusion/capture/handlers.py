@@ -42,7 +42,7 @@ def surrounding_blocks() -> Surrounding:
 
 
 def _reactions(frame: FrameType, handler: bytecode.Handler) -> Iterator[bool]:
-    """Yield, for each piece of the program's code that a handler leads to, whether it can tell that there is an error."""
+    """Yield, for each piece of the program's code that a handler leads to, whether it can tell of an error."""
     if handler.clause is not Clause.WITH:
         yield handler.clause is Clause.EXCEPT or handler.branches
         return

@@ -110,8 +110,8 @@ def recorded_frames() -> list[FrameType]:
 
 def user_place() -> Place | None:
     """Return the innermost line of the recorded function that is not library code."""
-    places = ((frame.f_code.co_filename, frame.f_lineno) for frame in recorded_frames() if not is_library(frame.f_code))
-    return next(places, None)
+    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in recorded_frames() if not is_library(frame.f_code)]
+    return next((place for place in places if place[0] != "<string>"), places[0] if places else None)
 
 
 def library_entered() -> str:

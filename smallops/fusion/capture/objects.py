@@ -10,6 +10,7 @@ import operator
 import types
 import typing
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ PLAIN_ATOMS = frozenset({*ATOMS, bool, torch.Size, torch.layout, torch.memory_fo
 PLAIN_ATOMS -= {np.void, np.object_}
 SEQUENCES = (list, set, collections.deque)  # besides dicts, the containers that can change
 DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+DICT_VIEWS += tuple(type(getattr(collections.OrderedDict(), name)()) for name in ("keys", "values", "items"))
 PROXIES: Any = weakref.ProxyTypes
 CACHED_FUNCTION = type(functools.cache(len))
 
@@ -46,14 +48,13 @@ _TRANSPARENT = {
     *(functools.partial, operator.itemgetter, operator.attrgetter, operator.methodcaller, super),
     *(np.ufunc, torch.finfo, torch.iinfo, torch.layout, torch.memory_format, torch._C.ScriptFunction),
     *(torch._C.TensorBase, torch.Generator, NativeCallable, type(vars(abc.ABC)["_abc_impl"])),
-    *(type(each) for each in (collections.OrderedDict().keys(), collections.OrderedDict().values())),
-    *(type(collections.OrderedDict().items()), type(vars(json.JSONDecoder())["scan_once"])),
+    type(vars(json.JSONDecoder())["scan_once"]),
 }
 
 
 def class_attribute(kind: type, name: str) -> Any:
     """Return what a class or a base stores under a name, or `ABSENT`."""
-    address = _find_in_class(id(kind), id(name))
+    address = issubclass(type(name), str) and _find_in_class(id(kind), id(name))
     return object_at(address) if address else ABSENT
 
 
@@ -116,12 +117,15 @@ def parts(item: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def hides_state(kind: type) -> bool:
+def _hides_state(kind: Any) -> bool:
     """Return whether an object of a class may have state that only compiled code can reach."""
     compiled = [base for base in bases(kind) if is_compiled(base)]
     return bool(compiled) and not (
         compiled[0] in _TRANSPARENT or issubclass(kind, BaseException | type) or _is_constant(compiled[0])
     )
+
+
+hides_state: Callable[[type], bool] = _hides_state
 
 
 def has_content(kind: type) -> bool:
@@ -164,3 +168,11 @@ def memory_of(item: Any) -> Any:
 def snapshot_of_memory(item: Any) -> tuple[Any, ...]:
     memory = memory_of(item)
     return memory.tobytes(), memory.dtype if type(memory) is np.ndarray else None, *memory.shape
+
+
+def bounds(memory: Any) -> range:
+    """Return the addresses that what `memory_of` gave spans."""
+    array = np.asarray(memory)
+    reaches = [stride * (size - 1) for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.__array_interface__["data"][0] + sum(min(reach, 0) for reach in reaches)
+    return range(start, start + sum(map(abs, reaches)) + array.itemsize)

@@ -68,6 +68,7 @@ class State:
         self._measured: set[int] = set()
         self._typed: set[int] = set()
         self._classes: set[int] = set()  # whose special methods are all guarded
+        self._memories: dict[str, range] = {}
         self._writes: dict[Hashable, Change] = {}
 
     # Finding objects
@@ -105,6 +106,8 @@ class State:
 
     def type_of(self, item: object) -> type:
         kind = type(item)
+        if slot := self._arguments.get(id(item)):  # a signature does not tell a parameter from a tensor
+            self._argument_guards.setdefault(slot, Guard(kinds.ARGUMENT_TYPE, None, None, slot, kind))
         if id(item) not in self._typed and self.has(item):
             self._typed.add(id(item))
             if objects.can_change(kind):
@@ -142,7 +145,7 @@ class State:
                 if type(method) is not types.WrapperDescriptorType:
                     self.find(method, f"{self.source(kind)}.{name}")
 
-    def stored_attribute(self, holder: object, name: str) -> Any:
+    def stored_attribute(self, holder: Any, name: str) -> Any:
         """Guard a slot or the like. One that is worked out afresh at each read depends only on what else is guarded."""
         value = objects.stored_attribute(holder, name)
         guard = Guard(kinds.ATTRIBUTE, holder, name, 0, value, f"{self.source(holder)}.{name}")
@@ -195,7 +198,7 @@ class State:
 
     def module(self, name: str) -> None:
         if self.entry(self.find(sys.modules, "sys.modules"), name, name) is ABSENT:
-            self.write(sys.modules, name)
+            self.write(sys.modules, name, by_library=True)
 
     def list_item(self, items: list[Any], index: int) -> None:
         length = list.__len__(items)
@@ -247,12 +250,12 @@ class State:
 
     # Writes
 
-    def write(self, holder: object, key: Hashable = ABSENT, is_certain: bool = True) -> None:
+    def write(self, holder: object, key: Hashable = ABSENT, is_certain: bool = True, by_library: bool = False) -> None:
         """Note where an entry or an attribute that has just been guarded is written, or else any part of an object."""
         if not self.has(holder):
             return
         self.write_count += 1
-        change = Change("", user_place(), True, self.in_library)
+        change = Change("", user_place(), True, by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
         for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
             if is_certain or where not in self._writes:
@@ -265,6 +268,13 @@ class State:
         for function, args, source in self._later.values():
             self._guards[id(function), kinds.CALL, args] = Guard(kinds.CALL, function, args, 0, function(*args), source)
         return Guards(self._guards.values())
+
+    def check_apart(self, written: torch.Tensor) -> None:
+        """A guard looks at an array before the call, so it would miss what the call writes there through a tensor."""
+        start, size = written.untyped_storage().data_ptr(), written.untyped_storage().nbytes()
+        for source, addresses in self._memories.items():
+            if start < addresses.stop and addresses.start < start + size:
+                raise UnrecordableError(f"it reads `{source}`, whose memory it also writes as a tensor")
 
     def argument_guards(self) -> list[Guard]:
         return list(self._argument_guards.values())
@@ -321,6 +331,7 @@ class State:
         if memory.nbytes > MAX_ARRAY_BYTES:
             raise UnrecordableError(f"it uses the array `{source}`, which is too large to watch")
         self.result(item, objects.snapshot_of_memory, (item,), source)
+        self._memories[source] = objects.bounds(memory)
         for each in memory.flat if getattr(memory, "dtype", None) == object else ():  # noqa: E721
             self.find(each, f"an item of {source}")
 

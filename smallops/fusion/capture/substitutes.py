@@ -11,10 +11,11 @@ from smallops.fusion.capture.libraries import library_path
 
 def in_python(function: Any) -> Callable[..., Any] | None:
     """Return one for a callable that looks attributes up by itself."""
-    if type(function) is operator.attrgetter:
+    kind: Any = type(function)
+    if kind is operator.attrgetter:
         return functools.partial(_observed_attrgetter, function.__reduce__()[1])
-    if type(function) is operator.methodcaller:
-        make, args = function.__reduce__()[:2]
+    if kind is operator.methodcaller:
+        make, args = function.__reduce__()
         return functools.partial(
             _observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {})
         )

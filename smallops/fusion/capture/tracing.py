@@ -64,8 +64,8 @@ class _TraceFunction:
             if is_installed or sys.gettrace() is None:  # an exception in a hook removes it
                 sys.settrace(self._displaced)
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        theirs = self._displaced and self._displaced(frame, event, argument)
+    def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
+        theirs: Any = self._displaced and self._displaced(frame, event, argument)
         if self._displaced:
             sys.settrace(self._hook)  # coverage puts itself back
         if not (wanted := self._listener.enters(frame)):
@@ -74,7 +74,7 @@ class _TraceFunction:
         frame.f_trace_opcodes, frame.f_trace_lines = True, bool(theirs)
         self._open_frames += 1
 
-        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+        def on_event(frame: FrameType, event: Any, argument: Any) -> Any:
             nonlocal theirs
             if theirs and (had_opcodes or event != "opcode"):
                 theirs = theirs(frame, event, argument) or theirs
