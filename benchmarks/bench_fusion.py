@@ -39,7 +39,7 @@ def _models(model, args, compiles=True):
     """Return runners of one model in each form, having checked the fused one's answer."""
     warnings.simplefilter("ignore")  # TorchScript and its exporter are deprecated
     fused = smallops.fuse(model, strict=True)
-    for _ in range(2):
+    for _ in range(3):
         torch.testing.assert_close(fused(*args), model(*args), atol=2e-3, rtol=0)
     forms = {"smallops": fused, "torch": model, "TorchScript": torch.jit.freeze(torch.jit.trace(model.eval(), args))}
     if compiles and not QUICK:
@@ -96,8 +96,8 @@ def kernel_call():
     return {"smallops": statement("f(x)", f=smallops.kernel(first), x=x), "torch": statement("x[0].item()", x=x)}
 
 
-def first_call(make, args):
-    """With the kernels loaded, but nothing planned."""
+def settling(make, args):
+    """The calls up to the first replay, with the kernels loaded but nothing planned."""
 
     @torch.no_grad()
     def run(count):
@@ -106,7 +106,9 @@ def first_call(make, args):
             smallops.thresholds.reset()  # which discards every plan
             model, given = make(), args()
             start = time.perf_counter()
-            smallops.fuse(model, strict=True)(*given)
+            fused = smallops.fuse(model, strict=True)
+            for _ in range(3):
+                fused(*given)
             seconds += time.perf_counter() - start
         return seconds
 
@@ -125,8 +127,8 @@ CASES = {
     "conv net": lambda: _models(conv_net.network(), (torch.rand(1, 1, 28, 28),)),
     "span selection": span_selection,
     "a kernel that reads one element": kernel_call,
-    "first call, policy MLP": functools.partial(first_call, mlp.policy, lambda: [torch.ones(1, 4)]),
-    "first call, LayerNorm LSTM": functools.partial(first_call, recurrent_cell.LSTM, recurrent_cell.inputs),
+    "first three calls, policy MLP": functools.partial(settling, mlp.policy, lambda: [torch.ones(1, 4)]),
+    "first three calls, LayerNorm LSTM": functools.partial(settling, recurrent_cell.LSTM, recurrent_cell.inputs),
 }
 RIVALS = ["torch", "NumPy", "TorchScript", "torch.compile", "ONNX Runtime", "nn.LSTM"]
 

@@ -21,6 +21,10 @@ import torch._dynamo  # noqa: F401 - the first optimizer imports it
 ROOT = Path(__file__).parent.parent
 
 _OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py"]
+_OF_STATE = [
+    *(f"fusion/test_{each}.py" for each in ("state", "capture", "effects", "replay", "limits")),
+    "fuzz/test_fuzz.py",
+]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/pool.py": ["native/test_pool.py"],
     "native/steps.py": ["dispatch/test_plans.py"],
@@ -28,8 +32,10 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/arguments.py": _OF_CALLS,
     "native/signature.py": _OF_CALLS,
     "native/entry.py": _OF_CALLS,
+    "native/guards.py": _OF_STATE,
+    "fusion/capture/*.py": _OF_STATE,
     "fusion/kernel.py": ["fusion/test_kernel.py"],
-    "fusion/*.py": [f"fusion/test_{each}.py" for each in ("refusals", "surroundings", "staleness", "limits")],
+    "fusion/*.py": [f"fusion/test_{each}.py" for each in ("refusals", "effects", "staleness", "limits", "capture")],
     "patching/*.py": ["patching/test_shortcuts.py", "patching/test_whole_calls.py"],
     "dispatch/*.py": ["dispatch/test_refusals.py"],
     **{f"{folder}/*.py": ["ops/test_refusals.py"] for folder in ("kernels", "ops", "rl/plans")},
@@ -37,10 +43,11 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
 }
 _REFUSAL = re.compile(
     r"return (tags\.[A-Z_]+|OVERLAP|STALE|DECLINED|False|NotImplemented|(original|super\(kind, self\).__call__)\(.*)$"
-    r"|raise Un(recordable|supported)Error|[\w.]+\.(give_up|_obstruct)\("
+    r"|raise Un(recordable|supported)Error|[\w.]+\.give_up\("
 )
 _CHECK = re.compile(
-    r"(self\.)?(guards|conditions)(\.append\(| \+= )|(require|check_cast|alike|loop\.check)\("
+    r"checked(\.append\(| \+= )|(self\._?|calls\.)?state\.(contents|entry|field|length|special_methods?|result\w*)\("
+    r"|(require|check_cast|alike|loop\.check)\("
     r"|checks\.(state|floats|no_nan|in_range|positive)\("
 )
 # These two pass an exception on. The entry returns null for either verdict, so no test could tell.

@@ -67,7 +67,7 @@ class Tracker:
     def meet(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose form the function may rely on, even if it never reads an element."""
         if id(tensor) in self._reachable and id(tensor) not in self._known:
-            storage = tensor.untyped_storage()._cdata if is_plain(tensor) else 0
+            storage = tensor.untyped_storage()._cdata if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
             if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
                 self.add_external(tensor)
 

@@ -52,7 +52,7 @@ def race(runners: Mapping[str, Runner], rounds: int = 15, turn: float = 0.01) ->
 
 
 def _repetitions(runner: Runner, turn: float) -> int:
-    runner(2)  # plans, and perhaps compiles, after an optimizer has made its state
+    runner(4)  # plans or records, and perhaps compiles, after an optimizer has made its state
     count = 1
     while (seconds := runner(count)) < turn / 8:
         count *= 4

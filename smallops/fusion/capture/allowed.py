@@ -67,6 +67,7 @@ ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
 NOT_LOOKING = {
     *(id, callable, slice, super, functools.partial, weakref.ref, types.MethodType),
     *(object.__new__, object.__init__, object.__hash__, object.__init_subclass__, types.FunctionType.__get__),
+    *(types.MethodDescriptorType.__get__, types.WrapperDescriptorType.__get__, staticmethod.__get__),
     *(sys.exc_info, sys.exception, sys.intern, builtins.__build_class__),
 }
 

@@ -35,6 +35,7 @@ _SKIPPED = (
     *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion")),
     # It leads to the recording's modes, which see the op.
     *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py", "torch/autograd/graph.py"),
+    "smallops/patching/methods.py",
     # It sets one of torch's switches for a block, and `switches` checks that it is put back.
     *("torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py", "numpy/_core/_ufunc_config.py"),
     *("numpy/core/_ufunc_config.py", "torch/nn/attention/__init__.py:sdpa_kernel"),

@@ -162,6 +162,11 @@ def _context_variable(calls: "Calls", variable: Any, *_: Any) -> None:
     calls.state.result(variable, variable.get, (ABSENT,), f"{calls.state.source(variable)}.get()")
 
 
+def _set_context_variable(calls: "Calls", variable: Any, _: Any) -> None:
+    _context_variable(calls, variable)
+    calls.state.write(variable, None)
+
+
 def _cached(calls: "Calls", function: Any, /, *args: Any, **kwargs: Any) -> None:
     """A hit depends on the cache alone. The guard makes the hit again, which keeps the entry as fresh as ever."""
     state, args, kwargs = calls.state, _as_key(args), pinned(kwargs)
@@ -227,6 +232,7 @@ MODELS: dict[Any, Callable[..., None]] = {
     str.format: _format,
     weakref.ref.__call__: _dereference,
     contextvars.ContextVar.get: _context_variable,
+    **dict.fromkeys((contextvars.ContextVar.set, contextvars.ContextVar.reset), _set_context_variable),
     objects.CACHED_FUNCTION.__call__: _cached,
     torch.Generator.get_state: lambda calls, generator: calls.generators.get_state(generator),
     torch.Generator.set_state: _set_state,

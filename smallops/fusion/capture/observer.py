@@ -161,6 +161,8 @@ class Observer:
         state, code = self._state, function.__code__
         self._guarded_functions.add(id(function))
         state.field(function, "__code__", f"{code.co_qualname}.__code__")
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            state.find(default, f"a default of {code.co_qualname}", until_named=True)
         for defaults in ("__defaults__", "__kwdefaults__"):
             if getattr(function, defaults):
                 state.contents(state.field(function, defaults, f"{code.co_qualname}.{defaults}"))
