@@ -52,6 +52,7 @@ class Fused(NativeFunction):
         self._candidates = Candidates(self)
         self._last_numbers: dict[Any, Any] = {}
         self._changing: set[Any] = set()  # the number arguments that have had two values
+        self._prepaid: set[tuple[int, ...]] = set()  # the signatures whose only run so far filled a cache
         self._warned: set[str] = set()
         self._changed_state = False  # whether the latest recording was spoiled by that
         self._credit_left, self._payments = _MAX_CREDIT, 0  # after the latest recording
@@ -180,15 +181,11 @@ class Fused(NativeFunction):
             return None
         try:
             recorder.guards = recorder.state.finish()
-            if not self._leaves_state_alone(recorder, arguments):
-                return (
-                    Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
-                    if recorder.is_final
-                    else None
-                )
+            can_be_guarded = self._leaves_state_alone(recorder, arguments)
         except (ProbeError, CompilerUnavailableError) as error:
-            recorder.failure = str(error)
-            return Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
+            recorder.failure, can_be_guarded = str(error), False
+        if not can_be_guarded:
+            return _give_up(recorder, arguments) if recorder.is_final else None
         self._quiet_handle._connect()
         try:
             if not recorder.failure:
@@ -207,7 +204,7 @@ class Fused(NativeFunction):
                 return planning.refusing_plan(recorder, arguments, id(self._quiet_handle))
         except (UnsupportedError, CompilerUnavailableError):
             pass
-        return Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
+        return _give_up(recorder, arguments)
 
     def _leaves_state_alone(self, recorder: Recorder, arguments: Arguments) -> bool:
         """If it does not, say why in the recorder. Once may be lazy initialisation. Twice, it is what it does."""
@@ -231,7 +228,14 @@ class Fused(NativeFunction):
         account, self._payments = Function(id(caller)), self._payments + 1
         alike = [each for each in (*self._candidates.plans, *self._plans) if each.signature == arguments.signature]
         in_vain = account.credit <= self._credit_left + 1 and (len(alike) != 1 or bool(recorder.failure))
-        account.credit = self._credit_left = min(account.credit, _MAX_CREDIT) - (_PRICE_IN_VAIN if in_vain else _PRICE)
+        price, signature = _PRICE_IN_VAIN if in_vain else _PRICE, tuple(arguments.signature)
+        if plan and signature in self._prepaid:
+            self._prepaid.remove(signature)
+            price = 0
+        elif recorder.failure.startswith(_FILLED_A_CACHE) and signature not in self._prepaid:
+            self._prepaid.add(signature)
+            price = _PRICE
+        account.credit = self._credit_left = min(account.credit, _MAX_CREDIT) - price
         if account.credit >= 0:
             return
         earlier = next((each.recording for each in alike if each is not plan and each.recording), None)
@@ -301,13 +305,18 @@ def _clean_up(interrupt: KeyboardInterrupt, grad_mode: bool) -> None:
     recording.THREAD.recorder = None
 
 
+def _give_up(recorder: Recorder, arguments: Arguments) -> Plan:
+    return Assembler(arguments.end).give_up(arguments.signature, recorder.failure)
+
+
 def _keep(plans: list[Plan], plan: Plan) -> None:
     signature = plan.signature
     current = [
         each for each in plans if each.signature[:2] == signature[:2] and each is not plan
     ]  # the thresholds' epoch
     spare = [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]
-    plans[:] = [plan, *(each for each in current if not any(each is old for old in spare))][:MAX_RECORDINGS]
+    kept = [plan, *(each for each in current if not any(each is old for old in spare))][:MAX_RECORDINGS]
+    plans[:] = sorted(kept, key=lambda each: each.recording is None)  # a refusal guards less, so it would shadow them
 
 
 def _why_python_cannot_be_observed() -> str:

@@ -144,6 +144,15 @@ def test_a_cached_tensor_is_made_once():
     assert_close(fused(X), (X + noise(), torch.full((2,), 5.0)))
 
 
+def test_a_cache_with_an_entry_for_each_of_many_shapes():
+    ramp = functools.cache(torch.arange)
+    fused = smallops.fuse(lambda x: x + ramp(len(x)), strict=True)
+    for length in [*range(1, 40)] * 3:
+        fused(torch.ones(length))
+    with replayed():
+        assert fused(torch.ones(2)).tolist() == [1, 2]
+
+
 def test_a_replay_keeps_a_cached_entry_fresh():
     noise = functools.lru_cache(2)(lambda _: torch.randn(1))
     fused = thrice(lambda x: x * noise("used"), X)
@@ -248,6 +257,16 @@ def test_printing(capsys):
         for _ in range(4):
             fused(X)
     assert capsys.readouterr().out == "called\n" * 4
+
+
+def test_printing_now_and_then_leaves_the_other_calls_fast(capsys):
+    fused = smallops.fuse(lambda x, step: (step % 5 or print(step), x + 1)[1])
+    with warns_once("calls `print`"):
+        for step in range(1, 11):
+            fused(X, step)
+    with replayed():
+        fused(X, 11)
+    assert capsys.readouterr().out == "5\n10\n"
 
 
 def test_logging_that_is_turned_on_later():
