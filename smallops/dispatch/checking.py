@@ -12,11 +12,14 @@ from torch.utils._pytree import tree_leaves
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.values import version_of
+from smallops.native.cpython import collector_paused
+from smallops.native.interruptions import fork_safe_lock
 from smallops.native.libtorch import TensorImpl
 
 NOT_RUN = object()  # in place of a result
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # of the greatest magnitude, since terms may cancel
+_reading_a_generator = fork_safe_lock()
 
 
 class _Thread(threading.local):
@@ -32,7 +35,7 @@ class Snapshot:
     def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
         self.values: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         self.grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        self.generators = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
+        self.generators = [(each, state_of(each)) for each in (torch.default_generator, *generators)]
 
     def add_values(self, tensor: torch.Tensor) -> None:
         self.values.append((tensor, tensor.detach().clone(), version_of(tensor)))
@@ -54,9 +57,15 @@ class Snapshot:
             "result": tree_leaves(result),
             "tensor that it writes": [tensor for tensor, _, _ in self.values],
             "gradient": [holder.grad for holder, _ in self.grads],
-            "random state": [generator.get_state() for generator, _ in self.generators],
+            "random state": [state_of(generator) for generator, _ in self.generators],
         }
         return {part: list(map(_copy, values)) for part, values in found.items()}
+
+
+def state_of(generator: torch.Generator) -> torch.Tensor:
+    """torch holds both the GIL and a mutex for this. A collection meanwhile could switch threads, and so deadlock."""
+    with _reading_a_generator, collector_paused():
+        return generator.get_state()
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

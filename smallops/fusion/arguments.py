@@ -23,6 +23,7 @@ class Arguments:
     Attributes:
         objects: Each argument and each item in one, by slot.
         tensors, numbers, others: Some of those. The numbers are the ones that may get stand-ins.
+        replaceable: The tensors and the containers, in whose place a later call may have others.
         obstacle: Why no call of this signature can be recorded, if that is so.
     """
 
@@ -41,6 +42,9 @@ class Arguments:
 
         self.tensors = {slot: self.objects[slot] for slot, tag in found.items() if tag.kind == tags.TENSOR}
         self.numbers = {slot: self.objects[slot] for slot in self.names if type(self.objects[slot]) in KINDS}
+        self.replaceable = self.tensors | {
+            slot: self.objects[slot] for slot, tag in found.items() if tag.kind in tags.CONTAINERS
+        }
         plain = (tags.TENSOR, tags.WORD, *tags.CONTAINERS)
         self.others = {slot: self.objects[slot] for slot, tag in found.items() if tag.kind not in plain}
         self._containers = [self.objects[slot] for slot, tag in found.items() if tag.kind in (tags.LIST, tags.DICT)]
@@ -64,7 +68,7 @@ class Arguments:
     def guards(self, changing: set[int], reachable: dict[int, Any]) -> list[Guard]:
         """Pin the other objects, and which tensors are one another or among those that the function finds itself."""
         fixed = {slot: each for slot, each in self.others.items() if slot not in changing}
-        fixed |= {slot: each for slot, each in self.tensors.items() if id(each) in reachable}
+        fixed |= {slot: each for slot, each in self.replaceable.items() if id(each) in reachable}
         guards = [Guard(kinds.ARGUMENT, position=slot, expected=each) for slot, each in fixed.items()]
         for (first, a), (second, b) in itertools.combinations(self.tensors.items(), 2):
             if (a.dtype, a.shape) == (b.dtype, b.shape):

@@ -117,7 +117,7 @@ class Fused(NativeFunction):
         arguments, payments = Arguments(frame), self._payments
         candidate = self._candidates.fitting(*arguments.call({}))
         undo = checking.Snapshot() if caller._dry else None
-        recorder = Recorder(arguments.tensors, self._strict, undo, candidate.recording.fragments if candidate else {})
+        recorder = Recorder(arguments, self._strict, undo, candidate.recording.fragments if candidate else {})
         grad_mode, earlier = torch.is_grad_enabled(), sys.exception()
         try:
             recorder.signals.defer()
@@ -141,7 +141,7 @@ class Fused(NativeFunction):
             self._candidates.remove(candidate)
         if plan and plan.recording and plan is not candidate:
             _keep(self._candidates.plans, plan)
-        elif plan and not (undo and recorder.failure):  # a real call must come by to give the warning
+        elif plan and not (recorder.failure and (undo or self._strict)):  # so that the next call warns or raises
             _keep(self._plans, plan)
         decision = Decision(plan.route, plan.reason, plan) if plan else Decision("torch", recorder.failure)
         if undo:

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from smallops.dispatch import recording
-from smallops.dispatch.checking import Snapshot, set_version
+from smallops.dispatch.checking import Snapshot, set_version, state_of
 from smallops.dispatch.decisions import REASONS
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.values import NumberArgument, UnsupportedError, version_of
 from smallops.fusion import training
+from smallops.fusion.arguments import Arguments
 from smallops.fusion.capture.calls import Calls
 from smallops.fusion.capture.guards import Guards
 from smallops.fusion.capture.handlers import surrounding_blocks
@@ -88,19 +89,17 @@ class Recorder:
 
     guards: Guards  # of the state, once the call has ended
 
-    def __init__(
-        self, tensors: dict[int, torch.Tensor], stops: bool, undo: Snapshot | None, fragments: Fragments
-    ) -> None:
+    def __init__(self, arguments: Arguments, stops: bool, undo: Snapshot | None, fragments: Fragments) -> None:
         self._stops, self._undo = stops, undo
         self.nodes: list[Node] = []
         self.tape = Tape(self._on_pin)
         self.failure, self.is_final = "", True
         self.place: Place | None = None
         self.pinned_at: Place | None = None
-        self.signals, self.state, self.generators = DeferredSignals(), State(tensors), Generators()
+        self.signals, self.state, self.generators = DeferredSignals(), State(arguments.replaceable), Generators()
         self.switches, calls = Switches(self.state), Calls(self.state, self.generators)
         self.observer = Observer(Instructions(calls, self.tape, training.quick_step), self._on_obstacle)
-        self.tracker = Tracker(tensors, self.state.found, undo)
+        self.tracker = Tracker(arguments.tensors, self.state.found, undo)
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
         self._has_effects = self._can_skip_cleanup = False
@@ -167,7 +166,7 @@ class Recorder:
         if generator is None:
             raise UnrecordableError("it uses a generator from a place that smallops cannot watch")
         if self._undo and generator not in self.generators.watched():
-            self._undo.generators.append((generator, generator.get_state()))
+            self._undo.generators.append((generator, state_of(generator)))
         self.generators.watch(generator)
         return generator
 

@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]  # without `signal`'s enums, which cost 100 µs for all the handlers
 import contextlib
+import ctypes
 import itertools
 import os
 import signal
@@ -9,6 +10,9 @@ import threading
 import traceback
 from types import FrameType
 from typing import Any
+
+_SIGACTION_BYTES = 256  # more than any system's struct
+_sigaction = getattr(ctypes.pythonapi, "sigaction", lambda *_: None)  # Windows has none
 
 
 def fork_safe_lock() -> "threading.RLock":
@@ -46,10 +50,12 @@ class DeferredSignals:
     def __init__(self) -> None:
         self._handlers = _python_handlers() if threading.current_thread() is threading.main_thread() else {}
         self._pending: dict[int, FrameType | None] = {}
+        self._is_deferring = False
 
     def defer(self) -> None:
+        self._is_deferring = True
         for number in self._handlers:
-            _signal.signal(number, self._pending.__setitem__)
+            _set_python_handler(number, self._on_signal)
 
     def raise_if_interrupted(self) -> None:
         """Ctrl-C need not wait, since its usual handler does nothing but raise."""
@@ -59,13 +65,29 @@ class DeferredSignals:
 
     def deliver(self) -> None:
         """Put the handlers back, and call each whose signal came meanwhile. Any of them may raise."""
-        handlers, self._handlers = self._handlers, {}
         with contextlib.ExitStack() as steps:  # which takes them in reverse, and all of them
-            for number, handler in handlers.items():
-                steps.callback(self._call_if_pending, number, handler)
-            for number, handler in handlers.items():
-                steps.callback(_signal.signal, number, handler)
+            for number in self._handlers if self._is_deferring else ():
+                steps.callback(self._call_if_pending, number)
+            steps.callback(setattr, self, "_is_deferring", False)
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) == self._on_signal:  # or a module that was imported has set its own
+                    steps.callback(_set_python_handler, number, handler)
 
-    def _call_if_pending(self, number: int, handler: Any) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._pending[number] = frame
+        if not self._is_deferring:  # someone has kept this as the handler before theirs
+            self._call_if_pending(number)
+
+    def _call_if_pending(self, number: int) -> None:
         if number in self._pending:
-            handler(number, self._pending.pop(number))
+            self._handlers[number](number, self._pending.pop(number))
+
+
+def _set_python_handler(number: int, handler: Any) -> None:
+    """Leave alone what the system calls, which may be `faulthandler` or the like in front of Python."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)

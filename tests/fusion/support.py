@@ -68,6 +68,16 @@ def settle(fused, *args):
     return fused(*args)
 
 
+def recorded(function, *args):
+    """Return a function fused, having called it until it was replayed: four times."""
+    fused = smallops.fuse(function)
+    for _ in range(3):
+        fused(*args)
+    with replayed():
+        fused(*args)
+    return fused
+
+
 @contextlib.contextmanager
 def recordings():
     """Give a list that gains an item for each call in the block that is recorded."""

@@ -14,14 +14,17 @@ import threading
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from typing_extensions import deprecated
 
 import smallops
 from smallops.fusion.capture import bytecode, frames, observer
 from smallops.fusion.capture.calls import Calls
+from smallops.native.cpython import collector_paused
 from smallops.native.search import ProbeError
 from tests.fusion.support import check, recordings, replayed, settle, warns_once
 
@@ -113,7 +116,51 @@ def test_an_array_that_the_call_writes_through_a_tensor():
         assert [fused(X * n) for n in (1, 1, 1, 2)] == [1, 1, 1, 4]
 
 
+@pytest.mark.parametrize("batch", [{"x": X}, [X]])
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_a_container_that_is_an_argument_and_also_part_of_the_state(batch):
+    holder, other = types.SimpleNamespace(last=None), batch.copy()
+    stores, compares = (
+        smallops.fuse(lambda given: setattr(holder, "last", given)),
+        smallops.fuse(lambda given: given is other),
+    )
+    assert [(stores(each), compares(each), holder.last is each) for each in [batch] * 4 + [other]][-1] == (
+        None,
+        True,
+        True,
+    )
+
+
 # Libraries
+
+
+def test_a_function_within_a_librarys_decorator():
+    net, holder = nn.Sequential(nn.Dropout(1.0)), types.SimpleNamespace(scale=2)
+    wrapped = torch.autocast("cpu", enabled=False)(net)
+    assert_follows(lambda: wrapped(X), net.eval)
+    with warnings.catch_warnings(action="ignore"):
+        assert_follows(deprecated("old")(lambda: holder.scale), lambda: setattr(holder, "scale", 3))
+
+
+def test_a_stored_context_manager():
+    weight, manager = torch.ones(1, requires_grad=True), torch.set_grad_enabled(True)
+
+    def read():
+        with manager:
+            return (weight * 2).requires_grad
+
+    assert_follows(read, lambda: setattr(manager, "mode", False))
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_settings_of_numpy_and_of_warnings_are_set_at_each_call():
+    fused = smallops.fuse(lambda: (np.seterr(all="ignore"), warnings.filterwarnings("ignore", "mine"))[1])
+    with np.errstate():
+        for reset in (False, False, False, False, True):
+            if reset:
+                np.seterr(all="warn"), warnings.filters.pop(0)
+            fused()
+            assert (np.geterr()["over"], warnings.filters[0][1].pattern) == ("ignore", "mine")
 
 
 @pytest.mark.parametrize("name", ["code.model", "sched", "torch.mine"])
@@ -201,6 +248,15 @@ def test_the_reason_for_a_librarys_training_loop_is_true():
     assert "permutation" in str(warning.message)
     with open(warning.filename) as file:
         assert "permutation" in file.readlines()[warning.lineno - 1]
+
+
+def test_strict_raises_at_each_call():
+    log = []
+    fused = smallops.fuse(lambda: log.append(1), strict=True)
+    fused()
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="changes Python state"):
+            fused()
 
 
 def test_too_much_python(monkeypatch):
@@ -293,6 +349,23 @@ def test_a_profiler_still_counts_the_calls(monkeypatch):
     with cProfile.Profile() as profile:
         settle(fused, X)
     assert pstats.Stats(profile).get_stats_profile().func_profiles["traced"].ncalls == "2"
+    assert_guards_its_global(fused, monkeypatch)
+
+
+def test_a_profile_function_sees_no_call_without_its_caller(monkeypatch):
+    def profiler(frame, event, _):
+        if event == "call":
+            orphans.extend([frame.f_code.co_name] * bool(stack and frame.f_back is not stack[-1]))
+            stack.append(frame)
+        elif event == "return":
+            stack.pop()
+
+    stack, orphans, fused = [], [], smallops.fuse(lambda x: functional.relu(traced(x)), strict=True)
+    with collector_paused():
+        sys.setprofile(profiler)
+        settle(fused, X)
+        sys.setprofile(None)
+    assert (stack, orphans) == ([], [])
     assert_guards_its_global(fused, monkeypatch)
 
 

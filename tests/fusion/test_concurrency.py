@@ -14,6 +14,7 @@ from torch import nn
 
 import smallops
 from tests.fusion.support import replayed, settle
+from tests.support import run_python
 
 pytestmark = pytest.mark.native
 needs_timer = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
@@ -158,6 +159,26 @@ def test_a_function_that_waits_for_a_signal():
     with alarm(lambda *_: flags.append(1), 0.01):
         smallops.fuse(spin)()
     assert flags == [1]
+
+
+@needs_timer
+def test_handlers_are_as_the_call_leaves_them(tmp_path):
+    (tmp_path / "installs.py").write_text("import signal\nsignal.signal(signal.SIGTERM, print)\n")
+    program = f"""
+        import faulthandler, signal, sys, torch, smallops
+        sys.path.insert(0, {str(tmp_path)!r})
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)
+        def program(x):
+            import installs
+            return x + 1
+        smallops.fuse(program)(torch.ones(1))
+        assert signal.getsignal(signal.SIGTERM) is print
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    output = run_python(program).stdout
+    assert ("most recent call" in output, "handled" in output) == (True, True)
 
 
 @needs_timer

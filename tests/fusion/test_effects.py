@@ -21,18 +21,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import smallops
-from tests.fusion.support import check, replayed, settle, warns_once
+from tests.fusion.support import check, recorded, replayed, settle, warns_once
 
 X = torch.ones(1)
-
-
-def thrice(function, *args):
-    fused = smallops.fuse(function)
-    for _ in range(3):
-        fused(*args)
-    with replayed():
-        fused(*args)
-    return fused
 
 
 # Generators
@@ -116,7 +107,7 @@ def test_a_step_takes_the_settings_of_its_moment(library, rates):
 def test_a_step_that_was_looked_up_earlier():
     weight = torch.zeros(1, requires_grad=True)
     optimizer, weight.grad = torch.optim.SGD([weight], lr=1.0), torch.ones(1)
-    thrice(optimizer.step)
+    recorded(optimizer.step)
     assert weight == -4
 
 
@@ -140,7 +131,7 @@ def test_a_write_through_a_function():
 
 def test_a_cached_tensor_is_made_once():
     noise, total = functools.lru_cache(lambda: torch.randn(2)), functools.cache(lambda: torch.zeros(2))
-    fused = thrice(lambda x: (x + noise(), total().add_(x).clone()), X)
+    fused = recorded(lambda x: (x + noise(), total().add_(x).clone()), X)
     assert_close(fused(X), (X + noise(), torch.full((2,), 5.0)))
 
 
@@ -155,7 +146,7 @@ def test_a_cache_with_an_entry_for_each_of_many_shapes():
 
 def test_a_replay_keeps_a_cached_entry_fresh():
     noise = functools.lru_cache(2)(lambda _: torch.randn(1))
-    fused = thrice(lambda x: x * noise("used"), X)
+    fused = recorded(lambda x: x * noise("used"), X)
     first = fused(X)
     for other in range(4):
         noise(other)
@@ -180,7 +171,7 @@ def trainer():
 @pytest.mark.filterwarnings("ignore:(Anomaly|Error detected)")
 def test_anomaly_mode_that_is_turned_on_later():
     weight, step = trainer()
-    fused = thrice(step, X)
+    fused = recorded(step, X)
     before = weight.item()
     with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan"):
         fused(X * torch.nan)
@@ -204,7 +195,7 @@ def test_saved_tensors_hooks_of_the_caller(hooked):
 @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
 def test_a_hook_on_a_parameters_node(register):
     weight, step = trainer()
-    fused, calls = thrice(step, X), []
+    fused, calls = recorded(step, X), []
     torch.ones(1, requires_grad=True).register_hook(print)  # one elsewhere is no matter
     with replayed():
         fused(X)
@@ -221,7 +212,7 @@ def test_a_hook_on_a_parameters_node(register):
 def test_cached_parametrizations():
     layer = nn.Linear(1, 1, bias=False)
     parametrize.register_parametrization(layer, "weight", nn.Tanh())
-    fused = thrice(layer, X)
+    fused = recorded(layer, X)
     with parametrize.cached():
         before = fused(X)
         layer.parametrizations.weight.original.add_(1)
@@ -229,10 +220,16 @@ def test_cached_parametrizations():
     assert_close(fused(X), layer(X))
     assert fused(X) != before
 
+    def twice(x):
+        with parametrize.cached():
+            return layer(layer(x))
+
+    assert_close(recorded(twice, X)(X), twice(X))
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
 def test_empty_in_deterministic_mode(dtype):
-    fused = thrice(lambda x: torch.empty(3, dtype=dtype), X)
+    fused = recorded(lambda x: torch.empty(3, dtype=dtype), X)
     torch.use_deterministic_algorithms(True)
     try:
         settle(fused, X)
@@ -243,7 +240,7 @@ def test_empty_in_deterministic_mode(dtype):
 
 
 def test_a_setting_that_the_function_asks_for():
-    fused = thrice(lambda x: x * torch.is_anomaly_enabled(), X)
+    fused = recorded(lambda x: x * torch.is_anomaly_enabled(), X)
     with torch.autograd.set_detect_anomaly(True):
         assert fused(X) == 1
 
@@ -272,7 +269,7 @@ def test_printing_now_and_then_leaves_the_other_calls_fast(capsys):
 def test_logging_that_is_turned_on_later():
     logger, stream = logging.Logger("quiet", logging.WARNING), io.StringIO()
     logger.addHandler(logging.StreamHandler(stream))
-    fused = thrice(lambda x: logger.info("called") or x + 1, X)
+    fused = recorded(lambda x: logger.info("called") or x + 1, X)
     logger.setLevel(logging.INFO)
     logger._cache.clear()  # as `setLevel` does for a logger that has a manager
     with warns_once("by way of `Logger.info`"):
@@ -300,7 +297,7 @@ def test_the_clock():
 
 
 def test_the_environment(monkeypatch):
-    fused = thrice(lambda x: x * len(os.environ.get("SMALLOPS_TEST_TEXT", "")), X)
+    fused = recorded(lambda x: x * len(os.environ.get("SMALLOPS_TEST_TEXT", "")), X)
     monkeypatch.setenv("SMALLOPS_TEST_TEXT", "abc")
     assert fused(X) == 3
 
@@ -361,7 +358,7 @@ def with_manager(table, index, calls):
 @pytest.mark.parametrize("size", [3, 1 << 22])
 def test_cleanup_runs_after_an_error(program, size):
     table, calls = torch.ones(3), torch.zeros(())
-    fused = thrice(program, table, torch.zeros(size, dtype=torch.int64), calls)
+    fused = recorded(program, table, torch.zeros(size, dtype=torch.int64), calls)
     with pytest.raises(IndexError):
         fused(table, torch.full((size,), 3), calls)
     assert calls == 5
@@ -430,6 +427,6 @@ def test_a_changing_number_that_is_written_out_now_and_then():
 
 def test_a_state_dict_keeps_its_metadata():
     net = nn.Sequential(nn.BatchNorm1d(2))
-    state = thrice(lambda: net.state_dict())()
+    state = recorded(lambda: net.state_dict())()
     assert state._metadata == net.state_dict()._metadata
     assert_close(state, net.state_dict())

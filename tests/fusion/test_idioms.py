@@ -53,8 +53,9 @@ class Doubling(torch.autograd.Function):
 
 CONFIG, FLAGS, OPTIONS, TABLE = Config(), argparse.Namespace(scale=2.0), Options(scale=3.0), np.arange(4.0)
 LAYER, LAYERS, HOOKED = nn.Linear(4, 4), nn.ModuleList(nn.Linear(4, 4) for _ in range(2)), nn.Tanh()
-NORMED, INNER = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), smallops.fuse(nn.Sequential(nn.Tanh()))
+INNER = smallops.fuse(nn.Sequential(nn.Tanh()))
 VARIABLE, ROOT = contextvars.ContextVar("variable", default=1), numba.njit(lambda n: math.sqrt(n))
+SQUASHED = nn.utils.parametrize.register_parametrization(nn.Linear(4, 4), "weight", nn.Tanh())
 HOOKED.register_forward_hook(lambda _, __, output: output * 2)
 
 
@@ -96,7 +97,12 @@ def local_class(x):
 
 def blocks(x):
     token = VARIABLE.set(2)
-    with evaluating(LAYER), torch.autocast("cpu", enabled=False), torch.profiler.record_function("block"):
+    with (
+        evaluating(LAYER),
+        contextlib.ExitStack(),
+        torch.autocast("cpu", enabled=False),
+        torch.profiler.record_function("block"),
+    ):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), torch.device("cpu"):
             warnings.warn("unheard", stacklevel=1)
         result = x * LAYER.training + VARIABLE.get()
@@ -137,7 +143,7 @@ IDIOMS = {
     "torch's settings": lambda x: x * torch.get_num_threads() + torch.cuda.is_available() + torch.jit.is_tracing(),
     "modules made now": lambda x: nn.ReLU()(LAYERS[1:][0](x)),
     "hooks": HOOKED,
-    "parametrizations": lambda x: x * NORMED.bias,
+    "parametrizations": SQUASHED,
     "functional_call": lambda x: torch.func.functional_call(LAYER, {"weight": torch.ones(4, 4)}, (x,)),
     "a fused module": lambda x: INNER(x) * INNER.training,
     "torch.compiler.disable": torch.compiler.disable(lambda x: LAYER(x)),

@@ -148,7 +148,7 @@ REFUSED = {
 @pytest.mark.parametrize(("words", "make"), [(words, make) for words, makers in REFUSED.items() for make in makers])
 def test_the_reason_is_its_own(words, make):
     with pytest.raises(RuntimeError, match="cannot be recorded") as raised:
-        smallops.fuse(make(), strict=True)(torch.ones(2))
+        settle(smallops.fuse(make(), strict=True), torch.ones(2))
     assert words in str(raised.value)
 
 

@@ -7,20 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import replayed, warns_once
+from tests.fusion.support import recorded, warns_once
 
 pytestmark = pytest.mark.native
 
 X = torch.arange(3)
-
-
-def recorded(function, *args):
-    fused = smallops.fuse(function)
-    for _ in range(3):
-        fused(*args)
-    with replayed():
-        fused(*args)
-    return fused
 
 
 def test_an_equal_number_of_another_type():

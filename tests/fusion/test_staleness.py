@@ -248,6 +248,8 @@ def test_a_stand_in_that_is_stored_only_now_and_then():
         lambda n: len(json.dumps(n)),
         lambda n: copy.deepcopy({"n": n})["n"],
         lambda n: copy.copy(n),
+        lambda n: (n * 8).is_integer() + len(n.hex()) + hasattr(n, "value") + isinstance(n, torch.SymFloat),
+        lambda n: pow(2, round(n * 40), 7) + len(collections.deque(range(20), round(n * 40))),
         "scripted",
     ],
 )

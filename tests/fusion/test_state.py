@@ -140,6 +140,22 @@ def event():
     return lambda: flag.is_set(), flag.set
 
 
+def message_of_an_exception():
+    error = ValueError(2)
+    return lambda: int(str(error)), lambda: setattr(error, "args", (3,))
+
+
+def attribute_of_a_gradient():
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    return lambda: weight.grad.k, attribute_of(weight.grad)[1]
+
+
+def later_callable():
+    item = type("Late", (), {})()
+    return lambda: 1 + callable(item), lambda: setattr(type(item), "__call__", id)
+
+
 # Each maker returns a function that reads a number, and one that changes it.
 WATCHED = {
     "attribute of a tensor": lambda: attribute_of(torch.ones(1)),
@@ -167,6 +183,10 @@ WATCHED = {
     "thread's own": lambda: attribute_of(threading.local()),
     "context variable": context_variable,
     "event": event,
+    "row of an array": lambda: item_of(rows := np.zeros(1, [("k", int)]), "k", rows[0]),
+    "exception": message_of_an_exception,
+    "attribute of a gradient": attribute_of_a_gradient,
+    "callable": later_callable,
     "attrgetter": lambda: attribute_of(Plain(), operator.attrgetter("k")),
     "cache": cached,
     "scheduler": scheduler,

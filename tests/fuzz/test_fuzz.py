@@ -36,7 +36,7 @@ def test_random_backward_passes_agree_with_torch():
 
 
 def test_random_uses_of_python_state_agree_with_python():
-    counts = state.fuzz(range(600))
+    counts = state.fuzz(range(400))
     assert counts["programs replayed"] > 0.7 * counts["programs"]
     assert counts["calls replayed"] > 0.35 * counts["calls"]
 

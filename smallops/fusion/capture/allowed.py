@@ -7,6 +7,7 @@ import array
 import builtins
 import collections
 import datetime
+import decimal
 import functools
 import itertools
 import json.encoder
@@ -33,16 +34,16 @@ _NUMPY_CORE = ("numpy.core._multiarray_umath", "numpy._core._multiarray_umath")
 _BUILTINS = "abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"
 _FUNCTIONS = {getattr(builtins, name) for name in _BUILTINS.split()} | {str.maketrans, os.fspath}
 _FUNCTIONS |= {each for name, each in vars(os.path).items() if name.startswith(("_path_", "normpath", "splitroot"))}
-# These pass a number on or use its operators, so they work on a stand-in. All others are given plain numbers.
-_MODULES_OF_OPERATORS = {
-    *("builtins", "math", "math.integer", "itertools", "_operator", "_functools", "_collections", "_heapq", "_bisect"),
-}
-_MODULES = _MODULES_OF_OPERATORS - {"builtins"} | {
+_MODULES = {
+    *("math", "math.integer", "itertools", "_operator", "_functools", "_collections", "_heapq", "_bisect"),
     *("cmath", "_json", "_struct", "_sre", "_string", "_statistics", "_typing", "_codecs", "unicodedata"),
     *("binascii", "zlib", "_hashlib", "_md5", "_sha1", "_sha2", "_sha256", "_blake2", "_abc"),
     *_NUMPY_CORE,
 }
-_OF_ARRAYS_WITH_EFFECTS = re.compile(r"fromfile|tofile|dump|_load_from_filelike|_?set_.*|seterrobj|add_docstring")
+# The few that are not pure in those modules and in these classes.
+_EXCEPTIONS = re.compile(
+    r"fromfile|tofile|dump|_load_from_filelike|_?set_.*|seterrobj|add_docstring|today|now|utcnow|__subclasses__"
+)
 _CLASSES = {
     *PLAIN_ATOMS,
     *(object, type, bytearray, memoryview, tuple, list, dict, set, frozenset, slice, *DICT_VIEWS),
@@ -50,6 +51,7 @@ _CLASSES = {
     *(collections.OrderedDict, collections.defaultdict, collections.deque, functools.partial, weakref.ref),
     *(types.SimpleNamespace, types.MethodType, types.FunctionType, types.GeneratorType, types.GenericAlias),
     *(types.UnionType, typing.TypeVar, typing.Generic, re.Pattern, re.Match, struct.Struct, datetime.timedelta),
+    *(datetime.date, datetime.time, datetime.datetime, decimal.Decimal),
     *(array.array, np.ndarray, np.dtype, np.ufunc, np.flatiter, np.broadcast, np.nditer),
     *(torch.finfo, torch.iinfo, torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass),
     *(vars(json.encoder)["c_make_encoder"], operator.itemgetter),
@@ -59,19 +61,40 @@ _MODULES_OF_CLASSES = {"itertools", "_collections", "_json", "_hashlib", "torch.
 # Making one is harmless, and what is then done with it is looked at.
 _WATCHED_CLASSES = (operator.attrgetter, operator.methodcaller, random.Random.__base__, torch.Generator)
 
+# These pass a number on or use its operators, so they work on a stand-in. All others are given plain numbers.
+_TAKING_STAND_INS = {
+    *(
+        abs,
+        all,
+        any,
+        bool,
+        len,
+        round,
+        sum,
+        setattr,
+        math.prod,
+        math.floor,
+        math.ceil,
+        math.trunc,
+        "_operator",
+        "itertools",
+    ),
+    *(object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, slice),
+    *(enumerate, zip, reversed, next, super, functools.partial, np.ufunc, torch._C.TensorBase, itertools.chain),
+}
 # They call their arguments.
 HIGHER_ORDER = {map, filter, sorted, min, max, list.sort, functools.reduce, iter, collections.defaultdict}
 HIGHER_ORDER |= {itertools.groupby, itertools.starmap, itertools.accumulate, itertools.takewhile, itertools.dropwhile}
 # They look no deeper than an argument's own items, or not even at those.
 ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
 NOT_LOOKING = {
-    *(id, callable, slice, super, functools.partial, weakref.ref, types.MethodType),
+    *(slice, super, functools.partial, weakref.ref, types.MethodType),
     *(object.__new__, object.__init__, object.__hash__, object.__init_subclass__, types.FunctionType.__get__),
     *(types.MethodDescriptorType.__get__, types.WrapperDescriptorType.__get__, staticmethod.__get__),
-    *(sys.exc_info, sys.exception, sys.intern, builtins.__build_class__),
+    *(sys.intern, builtins.__build_class__),
 }
 
-_QUERIES = {os.getpid, threading.get_ident, sys.getrecursionlimit}
+_QUERIES = {os.getpid, os.cpu_count, threading.get_ident, sys.getrecursionlimit}
 _TORCH_NAMESPACES = (torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
 _TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_[a-z]+_get[A-Z].*")
 # The signature of a call covers what these tell, or they tell only of the call's own progress.
@@ -108,21 +131,19 @@ def can_construct(kind: type) -> bool:
 def is_pure(function: Any) -> bool:
     """Given a builtin function, or a method as its class stores it."""
     owner = owner_of(function)
-    module = owner if isinstance(owner, str) else owner.__module__
-    if module.startswith(("numpy", "array")) and _OF_ARRAYS_WITH_EFFECTS.fullmatch(function.__name__):
+    if _EXCEPTIONS.fullmatch(function.__name__):
         return False
     return is_pure_class(owner) if isinstance(owner, type) else function in _FUNCTIONS or owner in _MODULES
 
 
-def takes_stand_ins(function: Any) -> bool:
+def takes_stand_ins(function: Any, count: int) -> bool:
+    if function is pow:
+        return count == 2
     if hasattr(type(function), "_numba_type_"):
         return not hasattr(function, "py_func")  # a kernel does
     if can_change(function) if isinstance(function, type) else is_covered(function) or is_torch_op(function):
         return True
-    owner = function if isinstance(function, type) else owner_of(function)
-    if isinstance(owner, str):
-        return owner in _MODULES_OF_OPERATORS
-    return owner is np.ufunc or (owner.__module__ in {*_MODULES_OF_OPERATORS, "collections", "functools", "types"})
+    return function in _TAKING_STAND_INS or owner_of(function) in _TAKING_STAND_INS
 
 
 def is_arithmetic(function: types.FunctionType) -> bool:

@@ -22,6 +22,8 @@ def read(state: State, holder: Any, name: str) -> NextStep:
     if kind is super and name != "__class__":
         return read_past(state, holder.__thisclass__, holder.__self__, name)
     member, fallback = state.special_method(holder, name), state.class_attribute(kind, "__getattr__")
+    if name == "_is_view" and issubclass(kind, torch.Tensor):
+        _of_a_tensor(state, holder, "_base")
     if kind is types.MethodType and member is ABSENT:
         return read(state, holder.__func__, name)
     if member is not ABSENT and objects.is_data_descriptor(member):
@@ -131,7 +133,9 @@ def _stored(state: State, holder: Any, name: str) -> None:
 def _of_a_tensor(state: State, tensor: torch.Tensor, name: str) -> None:
     """The modes see these reads, and a plan checks each tensor's form. That leaves its place in a graph."""
     with torch._C.DisableTorchFunction():
-        if name == "_base" or (name in ("is_leaf", "grad_fn", "retains_grad") and tensor.requires_grad):
+        if name == "grad" and state.has(tensor) and tensor.is_leaf and getattr(tensor.grad, "__dict__", None):
+            state.stored_attribute(tensor, name)  # so that its Python attributes are guarded
+        elif name == "_base" or (name in ("is_leaf", "grad_fn", "retains_grad") and tensor.requires_grad):
             if state.is_argument(tensor):
                 state.find(tensor, "an argument")  # which ties the recording to it
             if state.has(tensor):

@@ -83,8 +83,7 @@ class Calls:
 
     def compare_identities(self, first: Any, second: Any) -> None:
         for one, other in ((first, second), (second, first)):
-            if self.state.is_argument(one):
-                self.state.identity(other)
+            self.state.identity(other, beside=one)
 
     def operate(self, *operands: Any) -> None:
         """It compares, prints or joins some values, with all that they hold."""
@@ -120,6 +119,8 @@ class Calls:
             state.contents(value)
         if issubclass(kind, types.SimpleNamespace):  # whose attributes its own operators read
             return [*attributes.read_all(state, value), *vars(value).values()]
+        if issubclass(kind, BaseException) and state.has(value):
+            return [state.stored_attribute(value, "args")]
         if is_hidden and issubclass(kind, Iterator) and kind is not types.GeneratorType:
             return gc.get_referents(value)
         if freely and callable(value) and not self.is_harmless(value):
@@ -189,7 +190,7 @@ class Calls:
     def is_harmless(self, callee: Any) -> bool:
         """Return whether compiled code may call something with arguments that are never seen."""
         function = self.resolve(callee, (), {}).function
-        if type(function) is types.FunctionType or function in (len, bool, *allowed.ITERATING):
+        if type(function) is types.FunctionType or function in (len, bool, callable, *allowed.ITERATING):
             return True
         if function is ABSENT or function is type or function in models.MODELS:
             return False

@@ -14,7 +14,7 @@ from smallops.fusion.capture.calls import Calls
 from smallops.fusion.capture.frames import EMPTY, Slots
 from smallops.fusion.capture.guards import ABSENT
 from smallops.fusion.graph import UnrecordableError
-from smallops.fusion.numbers import Tape, is_stand_in, pinned_in_place
+from smallops.fusion.numbers import KINDS, Tape, is_stand_in, pinned, pinned_in_place
 
 # These touch only the frame itself, or objects that they make. Each is the start of some names.
 _HARMLESS = (
@@ -49,10 +49,13 @@ class Instructions:
         return bool(self._tape.inputs)
 
     def pin_arguments(self, slots: Slots, instruction: Instruction) -> None:
-        """If it is a call, give it plain numbers."""
-        if self.has_stand_ins and _HANDLERS.get(instruction.name) in (Instructions._call, Instructions._call_starred):
+        """If it is a call or the lookup of an attribute, give it plain numbers."""
+        handler = _HANDLERS.get(instruction.name) if self.has_stand_ins else None
+        if handler in (Instructions._call, Instructions._call_starred):
             for index in _call_operands(slots, instruction)[1:]:
                 slots[index] = pinned_in_place(slots[index])
+        elif handler is Instructions._load_attribute and is_stand_in(holder := slots[instruction.top - 1]):
+            slots[instruction.top - 1] = pinned(holder)
 
     # Variables
 
@@ -81,7 +84,9 @@ class Instructions:
     # Attributes and items
 
     def _load_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        self.calls.get_attribute(slots[instruction.top - 1], instruction.argument)
+        if is_stand_in(holder := slots[instruction.top - 1]):
+            holder = slots[instruction.top - 1] = _for_lookup(instruction.argument, holder)
+        self.calls.get_attribute(holder, instruction.argument)
 
     def _load_super_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         function, kind, holder = _operands(slots, instruction, 3)
@@ -134,7 +139,10 @@ class Instructions:
         self.calls.special(container, "__contains__", item)
 
     def _is(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        self.calls.compare_identities(*_operands(slots, instruction, 2))
+        operands = _operands(slots, instruction, 2)
+        if self.has_stand_ins and all(is_stand_in(each) or type(each) in KINDS for each in operands):
+            slots[instruction.top - 2], slots[instruction.top - 1] = pinned(operands)
+        self.calls.compare_identities(*operands)
 
     def _measure(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.measure(slots[instruction.top - 1])
@@ -236,14 +244,16 @@ class Instructions:
             slots[callee] = other
         elif target in allowed.HIGHER_ORDER:
             return self._observable
-        elif self.has_stand_ins and target is type:
+        elif self.has_stand_ins and target in (type, isinstance, hasattr):
             return _with_known_type
-        elif self.has_stand_ins and not allowed.takes_stand_ins(function if target is ABSENT else target):
+        elif self.has_stand_ins and target is getattr:
+            return lambda value: _for_lookup(args[1], value) if value is args[0] and is_stand_in(value) else value
+        elif self.has_stand_ins and not allowed.takes_stand_ins(function if target is ABSENT else target, len(args)):
             return pinned_in_place
         return None
 
     def _replacement(self, function: Any, args: Any) -> Any:
-        inner = substitutes.uncompiled(function)
+        inner = substitutes.for_wrapper(function)
         if inner is None:
             return self._redirect(function, args[0]) if args else None
         return self._state.find(inner, function.__name__, until_named=True) if self._state.has(function) else inner
@@ -327,3 +337,8 @@ def _with_known_type(value: Any) -> Any:
         return value
     value.tape.compute(type, value)
     return value.value
+
+
+def _for_lookup(name: str, stand_in: Any) -> Any:
+    """Return its number. Only an attribute that the number has, other than its class, depends on the value."""
+    return pinned(stand_in) if name != "__class__" and hasattr(stand_in.value, name) else _with_known_type(stand_in)

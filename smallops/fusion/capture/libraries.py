@@ -34,11 +34,13 @@ _SKIPPED = (
     # The recording itself.
     *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion")),
     # It leads to the recording's modes, which see the op.
-    *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py", "torch/autograd/graph.py"),
-    "smallops/patching/methods.py",
+    *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py"),
+    *("torch/autograd/graph.py:_engine_run_backward", "torch/autograd/graph.py:saved_tensors_hooks."),
+    *("smallops/patching/methods.py", "torch/utils/_python_dispatch.py:is_in_"),
     # It sets one of torch's switches for a block, and `switches` checks that it is put back.
-    *("torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py", "numpy/_core/_ufunc_config.py"),
+    *("torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py:autocast.__", "numpy/_core/_ufunc_config.py"),
     *("numpy/core/_ufunc_config.py", "torch/nn/attention/__init__.py:sdpa_kernel"),
+    *("torch/backends/cudnn/__init__.py:flags", "torch/backends/mkldnn/__init__.py:flags"),
     # It talks to a compiler or a profiler, under which no recording is made or replayed.
     *("torch/_compile.py", "torch/compiler/", "torch/autograd/profiler.py:record_function."),
     *("torch/_dynamo/eval_frame.py:DisableContext.", "smallops/patching/patches.py:is_traced"),
@@ -51,11 +53,14 @@ _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
     *("smallops/fusion/capture/substitutes.py:_observed", "smallops/fusion/training.py:_observed"),
     *("smallops/fusion/decorator.py", "smallops/fusion/fused.py:Fused.__"),
 )
+_OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnings", "WarningMessage.")
 _OPAQUE = (
     "python/importlib._bootstrap:_find_and_load",  # the import's entry in `sys.modules` is guarded
+    "python/importlib._bootstrap:_get_module_lock.",
     "python/abc:ABCMeta.__instancecheck__",  # so is the count of registrations
     "python/abc:ABCMeta.__subclasscheck__",
-    *("python/warnings.py", "python/_py_warnings.py"),  # and so are the filters
+    *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),  # and the filters
+    "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
     *("smallops/dispatch/function.py:Handle._connect", "torch/_library/simple_registry.py"),  # they set up a route
     *("smallops/fusion/kernel.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
     "python/typing.py:_tp_cache.",  # it gives an equal type, be that cached or not

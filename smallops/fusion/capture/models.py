@@ -10,6 +10,7 @@ import operator
 import random
 import re
 import string
+import sys
 import types
 import warnings
 import weakref
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from smallops.fusion.capture import allowed, attributes, objects
+from smallops.fusion.capture import allowed, attributes, objects, switches
 from smallops.fusion.capture.guards import ABSENT
 from smallops.fusion.graph import UnrecordableError
 from smallops.fusion.numbers import is_stand_in, pinned
@@ -63,7 +64,7 @@ def method(calls: "Calls", owner: Any, name: str, receiver: Any, *args: Any) -> 
         return not state.has(receiver) and (name != "seed" or (bool(args) and args[0] is not None))
     elif kind is torch._C.ScriptFunction and name == "__call__":
         calls.hand_over(args)
-        if re.search(r"prim::Print|aten::(manual_seed|save)", str(receiver.inlined_graph)):
+        if any(map(receiver.inlined_graph.findAllNodes, ("prim::Print", "aten::manual_seed", "aten::save"))):
             raise UnrecordableError(f"the scripted function `{receiver.name}` prints, saves or seeds")
     else:
         return receiver is vars(logging)["_lock"]  # it protects only what is guarded anyway
@@ -81,6 +82,8 @@ def _of_a_dict(calls: "Calls", name: str, mapping: dict[Any, Any], *args: Any) -
     if is_new and name == "__getitem__":
         state.special_method(mapping, "__missing__")
     if name == "__setitem__" or (is_new and may_add):
+        if is_new:
+            state.length(mapping)  # while it is still as the call found it
         state.write(mapping, key if objects.is_plain_key(key) else ABSENT)
 
 
@@ -135,11 +138,24 @@ def _stored(calls: "Calls", member: Any, holder: Any, *_: Any) -> None:
 
 def _is_instance(calls: "Calls", item: Any, kinds: Any) -> None:
     kind = item if issubclass(type(item), type) else calls.state.type_of(item)
-    if objects.can_change(kind) and not issubclass(kind, torch.Tensor) and not is_stand_in(item):
-        calls.state.stored_attribute(kind, "__mro__")
+    if not calls.state.in_library or (objects.can_change(kind) and not issubclass(kind, torch.Tensor)):
+        if objects.can_change(kind):
+            calls.state.stored_attribute(kind, "__mro__")
         options = kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds])
         if any(issubclass(type(each), abc.ABCMeta) for each in options):
             calls.state.result_outside(abc.get_cache_token, (), "the registrations with abstract classes")
+
+
+def _identity(calls: "Calls", item: Any) -> None:
+    """A library takes it only to hash a tensor, and `State.identity` sees to that."""
+    if calls.state.is_argument(item) and not calls.state.in_library:
+        calls.state.find(item, "an argument")  # which ties the recording to that very tensor
+
+
+def _current_exception(calls: "Calls") -> None:
+    """A library asks only so as to pass it on. The program could be asking about its caller's."""
+    if not calls.state.in_library:
+        raise UnrecordableError("it asks which exception is being handled")
 
 
 def _format(calls: "Calls", template: str, /, *args: Any, **kwargs: Any) -> None:
@@ -176,7 +192,7 @@ def _cached(calls: "Calls", function: Any, /, *args: Any, **kwargs: Any) -> None
     cache = next(each for each in held if type(each) is dict and each is not vars(function))
     key = _cache_key(args, kwargs, next(each for each in held if type(each) is object), function.cache_parameters())
     for each in filter(state.is_argument, (*args, *kwargs.values())):
-        state.find(each, "an argument")  # which ties the recording to that very tensor
+        state.find(each, "an argument")
 
     def hit() -> Any:
         return function(*args, **kwargs) if key in cache else ABSENT
@@ -201,17 +217,13 @@ def _set_state(calls: "Calls", generator: torch.Generator, state: Any) -> None:
 def _warn(calls: "Calls", message: Any, category: Any = None, *_: Any, **__: Any) -> None:
     """Under most filters, only the first call would show it."""
     category = type(message) if isinstance(message, Warning) else category or UserWarning
-    calls.state.result_outside(_warning_filters, (), "warnings.filters")
-    for action, text, kind, module, line in _warning_filters():
+    switches.guard_settings(calls.state, "python/warnings.py")
+    for action, text, kind, module, line in switches.warning_filters():
         if issubclass(category, kind) and (text is None or re.match(text, str(message))):
             if action in ("always", "all"):
                 raise UnrecordableError("it gives a warning, which the filters show at each call")
             if module is None and not line:
                 break
-
-
-def _warning_filters() -> tuple[Any, ...]:
-    return tuple(warnings.filters)
 
 
 MODELS: dict[Any, Callable[..., None]] = {
@@ -229,6 +241,9 @@ MODELS: dict[Any, Callable[..., None]] = {
     property.__get__: functools.partial(_accessor, "fget"),
     property.__set__: functools.partial(_accessor, "fset"),
     property.__delete__: functools.partial(_accessor, "fdel"),
+    **dict.fromkeys((sys.exc_info, sys.exception), _current_exception),
+    id: _identity,
+    callable: lambda calls, item: calls.state.special_method(item, "__call__"),
     str.format: _format,
     weakref.ref.__call__: _dereference,
     contextvars.ContextVar.get: _context_variable,

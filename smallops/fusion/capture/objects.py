@@ -119,6 +119,8 @@ def parts(item: Any) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _hides_state(kind: Any) -> bool:
     """Return whether an object of a class may have state that only compiled code can reach."""
+    if issubclass(kind, np.void):  # a row of an array, which is a view although it is a scalar
+        return True
     compiled = [base for base in bases(kind) if is_compiled(base)]
     return bool(compiled) and not (
         compiled[0] in _TRANSPARENT or issubclass(kind, BaseException | type) or _is_constant(compiled[0])
@@ -160,7 +162,7 @@ def memory_of(item: Any) -> Any:
     if issubclass(type(item), np.ndarray):
         return np.ndarray.view(item, np.ndarray)
     try:
-        return memoryview(item)
+        return np.asarray(item) if issubclass(type(item), np.void) else memoryview(item)
     except (TypeError, ValueError):
         return None
 

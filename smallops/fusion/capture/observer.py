@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from smallops.fusion.capture import bytecode, objects
+from smallops.fusion.capture import attributes, bytecode, objects, switches
 from smallops.fusion.capture.bytecode import Instruction
 from smallops.fusion.capture.frames import Slots
 from smallops.fusion.capture.instructions import Handler, Instructions, handler_of
@@ -101,6 +101,8 @@ class Observer:
         self._frames[id(frame)] = known, trust, None
         if caller_trust is Trust.OBSERVED and trust is Trust.SKIPPED and not known.library.startswith("smallops/"):
             self._attempt(self._enter_skipped, Slots(frame), known)
+        if caller_trust is Trust.OBSERVED and known.library in switches.SETTINGS:
+            self._attempt(switches.guard_settings, self._state, known.library)
         elif code.co_name == "_find_and_load" and caller_trust is not Trust.OPAQUE:
             self._attempt(self._state.module, Slots(frame)[0])
         return ()
@@ -171,11 +173,14 @@ class Observer:
                 state.find(cell, variable)
 
     def _enter_skipped(self, slots: Slots, known: _Code) -> None:
-        self._calls.hand_over(known.arguments(slots))
+        self._calls.hand_over(arguments := known.arguments(slots))
+        if known.code.co_name == "__enter__":  # its attributes are its settings, and those to go back to
+            for name in [name for name in attributes.own_dict(self._state, arguments[0]) or () if "prev" not in name]:
+                self._calls.get_attribute(arguments[0], name)
         function = slots.function
         if id(function) in self._state.found:  # so that the function within a decorator is observed
             for variable, cell in zip(known.code.co_freevars, function.__closure__ or (), strict=True):
-                self._state.find(_contents(cell), variable)
+                self._state.special_methods(self._state.find(_contents(cell), variable))
 
 
 def _contents(cell: Any) -> Any:

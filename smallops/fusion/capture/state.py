@@ -54,12 +54,13 @@ class State:
         in_library: Whether the instruction that is being observed is a library's.
     """
 
-    def __init__(self, arguments: dict[int, torch.Tensor]) -> None:
+    def __init__(self, arguments: dict[int, Any]) -> None:
+        """`arguments` has by slot the tensors and containers, for which a later call will have others."""
         self.found: dict[int, Any] = {}
         self.in_library, self.write_count = False, 0
-        self._arguments = {id(tensor): slot for slot, tensor in arguments.items()}
+        self._arguments = {id(tensor): slot for slot, tensor in arguments.items() if isinstance(tensor, torch.Tensor)}
         self._argument_guards: dict[Hashable, Guard] = {}
-        self._tensors = arguments
+        self._by_slot = arguments
         self._sources: dict[int, str] = {}
         self._unnamed: set[int] = set()
         self._guards: dict[tuple[int, int, Hashable], Guard] = {}  # by the id of their subject, their kind and a key
@@ -171,15 +172,14 @@ class State:
         slot = self._arguments[id(tensor)]
         self._argument_guards[slot, name] = Guard(kinds.ARGUMENT_ATTRIBUTE, None, name, slot)
 
-    def identity(self, item: object) -> None:
-        """Note that it matters whether an argument is this very object."""
-        if id(item) in self.found and issubclass(type(item), torch.Tensor):
-            for slot in (slot for slot, tensor in self._tensors.items() if tensor is not item):
-                self._argument_guards[slot, id(item)] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, item)
+    def identity(self, item: object, beside: object = ABSENT) -> None:
+        """Note that it matters whether this very object is an argument: any one, or the one that it is `beside`."""
+        if id(item) in self.found and issubclass(type(item), (torch.Tensor, list, dict, tuple)):
+            for slot, argument in self._by_slot.items():
+                if argument is not item and (beside is ABSENT or beside is argument):
+                    self._argument_guards[slot, id(item)] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, item)
 
     def entry(self, mapping: dict[Any, Any], key: Any, source: str = "") -> Any:
-        if type(key) is int and (slot := self._arguments.get(key)):  # it is an argument's `id`
-            self.find(self._tensors[slot], "an argument")
         if type(key) is not str and not objects.is_plain_key(key):
             self.contents(mapping)
             return ABSENT
@@ -240,7 +240,7 @@ class State:
             return
         if issubclass(kind, (dict, *objects.SEQUENCES)):
             self._container(item)
-        elif issubclass(kind, Iterator):
+        elif issubclass(kind, Iterator) and kind not in objects.PROXIES:
             raise UnrecordableError(f"it uses the iterator `{self.source(item)}`")
         elif objects.hides_state(kind):
             self._memory(item)
@@ -313,16 +313,19 @@ class State:
         elif base is dict:
             self.length(item)
             for position, key, value in entries(item):
-                self.identity(self.find(key, f"a key of {source}"))
+                if issubclass(type(self.find(key, f"a key of {source}")), torch.Tensor):
+                    self.identity(key)
                 earlier = objects.is_plain_key(key) and self._guards.get((id(item), kinds.LOOKUP, key))
                 value = earlier.expected if earlier else value  # it may have been written since
-                self._add(item, position, Guard(kinds.ENTRY, item, key, position, value, self._item(item, key)))
+                if value is not ABSENT:
+                    self._add(item, position, Guard(kinds.ENTRY, item, key, position, value, self._item(item, key)))
             if issubclass(kind, collections.OrderedDict) and dict.__len__(item) > 1:
                 self.result(item, tuple, (collections.OrderedDict.keys(item),), source)
         else:
             read = tuple if kind is base else lambda subclassed: tuple(base.__iter__(subclassed))
             for each in self.result(item, read, (item,), source):
-                self.identity(each)
+                if issubclass(type(each), torch.Tensor):
+                    self.identity(each)
 
     def _memory(self, item: Any) -> None:
         source, memory = self.source(item), objects.memory_of(item)

@@ -1,12 +1,17 @@
 """Python versions of compiled callables, which take their place where what those do could not be observed."""
 
+import contextlib
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.nn.utils import parametrize
+
 from smallops.fusion.capture.libraries import library_path
+
+_parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__wrapped__"])
 
 
 def in_python(function: Any) -> Callable[..., Any] | None:
@@ -22,10 +27,23 @@ def in_python(function: Any) -> Callable[..., Any] | None:
     return None
 
 
-def uncompiled(function: types.FunctionType) -> Any:
-    """Return the function that `torch.compile` has wrapped, which is what it would itself run within a mode."""
+def for_wrapper(function: types.FunctionType) -> Any:
+    """Return what to call in place of a wrapper of torch's. Within a mode, `torch.compile` compiles nothing."""
+    if function is parametrize.cached:
+        return _observed_parametrization_cache
     is_wrapper = library_path(function.__code__.co_filename) == "torch/_dynamo/eval_frame.py"
     return vars(function).get("_torchdynamo_orig_callable") if is_wrapper else None
+
+
+@contextlib.contextmanager
+def _observed_parametrization_cache() -> Iterator[None]:
+    """torch's ends by putting a new, empty dict in the place of its cache, which would count as a change."""
+    cache = parametrize._cache
+    with _parametrization_cache():
+        yield
+    if parametrize._cache is not cache:
+        cache.clear()
+        parametrize._cache = cache
 
 
 def called_from_python(function: Any) -> Callable[..., Any]:

@@ -1,14 +1,17 @@
-"""The state that torch keeps outside tensors: its generators, its modes and the hooks of its graphs."""
+"""The state that libraries keep out of the observer's sight: torch's generators, modes and hooks, and some settings."""
 
 import ctypes
 import threading
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from smallops.dispatch.checking import state_of
 from smallops.fusion.capture.guards import Guard
 from smallops.fusion.capture.state import State
 from smallops.fusion.graph import UnrecordableError
@@ -26,23 +29,23 @@ class Generators:
 
     def watch(self, generator: torch.Generator) -> None:
         if generator not in self._states:
-            self._states[generator] = _bytes_of(generator.get_state())
+            self._states[generator] = _bytes_of(state_of(generator))
 
     def watched(self) -> list[torch.Generator]:
         return list(self._states)
 
     def drew(self) -> None:
-        self._states = {generator: _bytes_of(generator.get_state()) for generator in self._states}
+        self._states = {generator: _bytes_of(state_of(generator)) for generator in self._states}
 
     def check(self) -> None:
         """Call this before a draw, and at the end."""
-        moved = any(_bytes_of(generator.get_state()) != state for generator, state in self._states.items())
+        moved = any(_bytes_of(state_of(generator)) != state for generator, state in self._states.items())
         if moved and (self._was_set or threading.active_count() == 1):  # or else it was another thread's draw
             raise UnrecordableError("it moves a random generator by other means than a draw, as `checkpoint` does")
 
     def get_state(self, generator: torch.Generator) -> None:
         self.watch(generator)
-        self._saved.add((generator, _bytes_of(generator.get_state())))
+        self._saved.add((generator, _bytes_of(state_of(generator))))
 
     def set_state(self, generator: torch.Generator, state: Any, is_old: bool) -> None:
         """Going back is harmless if nothing is drawn there, and `check` will tell."""
@@ -84,6 +87,27 @@ class Switches:
     def check(self) -> None:
         if _modes() != self._before:
             raise UnrecordableError("it leaves grad mode or another of torch's settings changed")
+
+
+def warning_filters() -> tuple[Any, ...]:
+    return tuple(warnings.filters)
+
+
+def _numpy_errors() -> tuple[Any, ...]:
+    return tuple(np.geterr().values())
+
+
+# What the functions of some files that are not observed may change.
+SETTINGS = {
+    **dict.fromkeys(("python/warnings.py", "python/_py_warnings.py"), (warning_filters, "warnings.filters")),
+    **dict.fromkeys(("numpy/core/_ufunc_config.py", "numpy/_core/_ufunc_config.py"), (_numpy_errors, "np.geterr()")),
+}
+
+
+def guard_settings(state: State, file: str) -> None:
+    read, source = SETTINGS[file]
+    state.result(state.find(read, source), read, (), source)
+    state.write(read, None, is_certain=False)
 
 
 class _NodeHooks:

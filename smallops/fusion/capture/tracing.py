@@ -4,7 +4,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Container
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, ClassVar, Protocol
 
 from smallops.native.interruptions import fork_safe_lock
@@ -36,12 +36,16 @@ def call_muted(function: Any, /, *args: Any) -> Any:
 
 def call_unmuted(function: Any, args: Any, kwargs: Any) -> Any:
     """Within `call_muted`, make a call that the hooks see."""
-    state = _thread_state()
+    state, profiler = _thread_state(), sys.getprofile()
+    if is_strict := type(profiler) in (FunctionType, MethodType):  # `profile` insists on having seen each caller
+        sys.setprofile(None)
     _unmute(state)
     try:
         return function(*args, **kwargs)
     finally:
         _mute(state)
+        if is_strict:
+            sys.setprofile(profiler)
 
 
 class _TraceFunction:
