@@ -197,12 +197,12 @@ class Fused(NativeFunction):
                 if candidate and transcript.confirms(candidate.recording.transcript):
                     return candidate
                 return planning.fused_plan(recorder, arguments, outputs, transcript, id(self._quiet_handle))
-        except (UnrecordableError, UnsupportedError, CompilerUnavailableError) as error:
+        except (UnrecordableError, UnsupportedError, CompilerUnavailableError, ProbeError) as error:
             recorder.failure = str(error)
         try:
             if not arguments.obstacle:
                 return planning.refusing_plan(recorder, arguments, id(self._quiet_handle))
-        except (UnsupportedError, CompilerUnavailableError):
+        except (UnsupportedError, CompilerUnavailableError, ProbeError):
             pass
         return _give_up(recorder, arguments)
 

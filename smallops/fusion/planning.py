@@ -11,7 +11,7 @@ from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.decisions import Step
 from smallops.dispatch.values import version_of
 from smallops.fusion.arguments import Arguments
-from smallops.fusion.capture.guards import Guard, Guards
+from smallops.fusion.capture.guards import ABSENT, Guard, Guards, field_offset
 from smallops.fusion.confirmation import Transcript
 from smallops.fusion.graph import External, leaves
 from smallops.fusion.linker import Linker, binding
@@ -115,7 +115,7 @@ def _add_guards(
     for leaf in tracker.leaves:
         for name in HOOKS:
             hooks = getattr(leaf, name)
-            checked.append(Guard(guards.ATTRIBUTE, leaf, name, expected=hooks))
+            checked.append(Guard(guards.FIELD, leaf, None, field_offset(name), ABSENT if hooks is None else hooks))
             checked += [Guard(guards.LENGTH, hooks, position=len(hooks))] if hooks is not None else []
     linker.hold(packed := Guards(checked))
     if packed.has_calls:
