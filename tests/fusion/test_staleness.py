@@ -293,6 +293,17 @@ def test_thresholds_and_grad_mode_are_followed():
             assert not fused(X).requires_grad
 
 
+def test_intermediates_are_freed_while_it_records():
+    references = []
+
+    def program(x):
+        for _ in range(3):
+            references.append(weakref.ref(x := x.view(-1)[:]))
+        return sum(each() is not None for each in references)
+
+    assert smallops.fuse(lambda x: program(x + 1))(X) == 1
+
+
 def test_a_fused_function_can_be_collected():
     net = nn.Linear(3, 2)
     fused, weight, x = smallops.fuse(net), weakref.ref(net.weight), torch.ones(3)

@@ -107,7 +107,7 @@ def as_written(function: Any, args: Any, kwargs: Any) -> Any:
 
 def recorded_frames() -> list[FrameType]:
     """Return the frames of the function that is being recorded and of what it has called, the innermost first."""
-    frames, frame = [], sys._getframe().f_back
+    frames, frame = [], sys._getframe(1).f_back  # the caller's own would make a cycle, which would keep every tensor
     while frame and frame.f_code is not as_written.__code__:
         frames.append(frame)
         frame = frame.f_back
