@@ -30,7 +30,7 @@ _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 class _Traits:
-    """What an op's schema and tags say. Asking torch at each op would take a fifth of the time."""
+    """What an op's schema and tags say. Asking torch again at each op would be slow."""
 
     def __init__(self, func: Any) -> None:
         self.name, schema, tags = func.overloadpacket.__name__, func._schema, func.tags

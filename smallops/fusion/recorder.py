@@ -35,7 +35,7 @@ MAX_NODES = 50_000
 Fragments = dict[tuple[bytes, int], Fragment | str]  # or why there is none, by an op's plan and the length
 
 
-# These two are classes because each op enters several, and `contextlib` would take a tenth of the time.
+# Each op enters several of these blocks, and a class is quicker to enter than a generator.
 class _Handling(NamedTuple):
     kind: type[Exception]
     on_error: Callable[[Any], None]

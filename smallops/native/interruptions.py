@@ -1,6 +1,6 @@
 """Forks and signals, either of which can come in the middle of smallops' own work."""
 
-import _signal  # type: ignore[import-not-found]  # without `signal`'s enums, which cost 100 µs for all the handlers
+import _signal  # type: ignore[import-not-found]  # `signal` would make an enum of each of 64 answers
 import contextlib
 import ctypes
 import itertools

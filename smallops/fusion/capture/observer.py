@@ -137,7 +137,7 @@ class Observer:
     def _can_skip(self, frame: FrameType, known: _Code, caller_trust: Trust) -> bool:
         if not self._has_started:
             return True
-        if known.code is _MODULE_LOOKUP:  # these would be a quarter of all instructions, and most are repeats
+        if known.code is _MODULE_LOOKUP:  # a loop over layers repeats these more than anything else
             module, name = Slots(frame).read(0, 2)
             if (lookup := (id(module), name, self._state.write_count)) in self._lookups:
                 return id(module) in self._state.found
