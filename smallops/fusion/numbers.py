@@ -138,6 +138,9 @@ def _replace(old: Any, new: Any) -> None:
             holder.update(items)
         elif issubclass(kind, list | collections.deque):
             _replace_items(holder, list(enumerate(holder)), old, new)
+        elif issubclass(kind, dict) and (owner := _class_of_namespace(holder)):
+            for name in [name for name, value in holder.items() if value is old]:
+                type.__setattr__(owner, name, new)  # or CPython's cache of lookups would point to freed memory
         elif issubclass(kind, dict):
             _replace_in_dict(holder, old, new)
         elif not issubclass(kind, StandIn | type):
@@ -146,6 +149,11 @@ def _replace(old: Any, new: Any) -> None:
                 with contextlib.suppress(AttributeError):  # it is empty
                     if type(slot) is types.MemberDescriptorType and slot.__get__(holder) is old:
                         slot.__set__(holder, new)
+
+
+def _class_of_namespace(mapping: dict[Any, Any]) -> type | None:
+    holders = gc.get_referrers(mapping) if dict.__contains__(mapping, "__doc__") else []  # as each class's does
+    return next((each for each in holders if issubclass(type(each), type)), None)
 
 
 def _replace_items(holder: Any, items: list[tuple[Any, Any]], old: Any, new: Any) -> None:

@@ -53,6 +53,8 @@ def fused_plan(
     """`function` is the address of a handle on the fused function."""
     linker = _linker(recorder, arguments)
     linker.link(recorder.nodes, outputs.kept())
+    if touches := list(recorder.state.touches.values()):
+        linker.call_python(lambda: [touch() for touch in touches])
     returned = outputs.add_steps(linker)
     _count_writes(linker, recorder.tracker.externals)
     with linker.prologue():

@@ -121,11 +121,15 @@ def test_every_exception_of_a_signal_handler_is_raised(handler):
     fused = smallops.fuse(lambda: (optimizer.zero_grad(), net(x).sum().backward(), optimizer.step()), strict=True)
     for _ in range(3):
         fused()
+
+    def until_it_fires():
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            fused()
+        time.sleep(0.05)
+
     for trial in range(100):
-        with pytest.raises(TimeoutError), alarm(handler, 1e-4 + trial * 1e-6):  # noqa: PT012
-            while signal.getitimer(signal.ITIMER_REAL)[0]:
-                fused()
-            time.sleep(0.05)
+        with pytest.raises(TimeoutError), alarm(handler, 1e-4 + trial * 1e-6):
+            until_it_fires()
 
 
 @needs_timer

@@ -153,6 +153,13 @@ def test_a_replay_keeps_a_cached_entry_fresh():
         assert fused(X) == first
 
 
+def test_a_replay_uses_cached_entries_in_the_functions_order():
+    noise = functools.lru_cache(2)(lambda _: torch.randn(1))
+    kept = recorded(lambda x: (x * noise("last"), x * noise("first"), x * noise("last")), X)(X)[0]
+    noise("evicting")
+    assert noise("last") == kept
+
+
 # torch's switches
 
 
@@ -408,6 +415,14 @@ def test_a_changing_number_that_is_stored_as_a_key(first):
         assert list(map(type, fused(X, step))) == [int]
     assert list(json.loads(json.dumps(history))) == [str(step) for step in range(first, 6)]
     assert set(map(type, seen)) == {int}
+
+
+def test_a_changing_number_that_is_stored_in_a_class():
+    kind = type("Settings", (), {"step": 0})
+    fused = smallops.fuse(lambda step: step > 1 and (setattr(kind, "step", step), kind.step)[0])
+    for step in range(3):
+        fused(step)
+    assert (kind.step, type(kind.step)) == (2, int)
 
 
 def test_a_changing_number_that_is_written_out_now_and_then():

@@ -23,6 +23,8 @@ from smallops.fusion.capture import allowed, attributes, objects, switches
 from smallops.fusion.capture.guards import ABSENT
 from smallops.fusion.graph import UnrecordableError
 from smallops.fusion.numbers import is_stand_in, pinned
+from smallops.native.cpython import object_at
+from smallops.native.search import offset_of, word_at
 
 if TYPE_CHECKING:
     from smallops.fusion.capture.calls import Calls
@@ -184,23 +186,42 @@ def _set_context_variable(calls: "Calls", variable: Any, _: Any) -> None:
 
 
 def _cached(calls: "Calls", function: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A hit depends on the cache alone. The guard makes the hit again, which keeps the entry as fresh as ever."""
+    """A hit depends on the cache alone. A replay makes it again if that decides which entry will be evicted."""
     state, args, kwargs = calls.state, _as_key(args), pinned(kwargs)
     if not state.has(function):
         return
-    held = gc.get_referents(function)[::-1]
-    cache = next(each for each in held if type(each) is dict and each is not vars(function))
-    key = _cache_key(args, kwargs, next(each for each in held if type(each) is object), function.cache_parameters())
+    cache, mark = _cache_of(function)
+    key = _cache_key(args, kwargs, mark, function.cache_parameters())
     for each in filter(state.is_argument, (*args, *kwargs.values())):
         state.find(each, "an argument")
 
-    def hit() -> Any:
-        return function(*args, **kwargs) if key in cache else ABSENT
+    is_bounded = function.cache_parameters()["maxsize"] is not None
 
+    def peek() -> Any:
+        entry = cache.get(key, ABSENT)
+        return object_at(word_at(id(entry) + _cached_result_offset())) if is_bounded and entry is not ABSENT else entry
+
+    if is_bounded:
+        state.repeat((id(function), key), lambda: key in cache and function(*args, **kwargs))
     source = f"{state.source(function)}({'...' if args or kwargs else ''})"
-    if state.result(function, hit, (), source, key) is ABSENT:
+    if state.result(function, peek, (), source, key) is ABSENT:
         state.write(function, key, by_library=True)
         calls.call(state.find(function.__wrapped__, source), args, kwargs)
+
+
+def _cache_of(function: Any) -> tuple[dict[Any, Any], object]:
+    """Return its entries, and what comes between the positional arguments and the others in a key."""
+    held = gc.get_referents(function)[::-1]
+    cache = next(each for each in held if type(each) is dict and each is not vars(function))
+    return cache, next(each for each in held if type(each) is object)
+
+
+@functools.cache
+def _cached_result_offset() -> int:
+    """Return where an entry of a bounded cache keeps its result. Calling for that would count as a use."""
+    result = (function := functools.lru_cache(1)(list))()
+    [entry] = _cache_of(function)[0].values()
+    return offset_of("a cached result", id(result), id(entry), type(entry).__basicsize__)
 
 
 def _cache_key(args: tuple[Any, ...], kwargs: dict[str, Any], mark: object, options: dict[str, Any]) -> Any:

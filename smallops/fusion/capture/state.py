@@ -52,11 +52,13 @@ class State:
     Attributes:
         found: By id. Classes and modules count as found without being here.
         in_library: Whether the instruction that is being observed is a library's.
+        touches: What `repeat` was given, in the order of the last use of each.
     """
 
     def __init__(self, arguments: dict[int, Any]) -> None:
         """`arguments` has by slot the tensors and containers, for which a later call will have others."""
         self.found: dict[int, Any] = {}
+        self.touches: dict[Hashable, Callable[[], object]] = {}
         self.in_library, self.write_count = False, 0
         self._arguments = {id(tensor): slot for slot, tensor in arguments.items() if isinstance(tensor, torch.Tensor)}
         self._argument_guards: dict[Hashable, Guard] = {}
@@ -260,6 +262,11 @@ class State:
         for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
             if is_certain or where not in self._writes:
                 self._writes[where] = change
+
+    def repeat(self, key: Hashable, touch: Callable[[], object]) -> None:
+        """Have each replay make a call that marks something as used last."""
+        self.touches.pop(key, None)
+        self.touches[key] = touch
 
     # Afterwards
 
