@@ -135,6 +135,7 @@ class Fused(NativeFunction):
             recorder.tape.withdraw()
             if undo:
                 undo.restore()
+            recorder.tracker.forget_storages()
             recorder.signals.deliver()
 
         if candidate:

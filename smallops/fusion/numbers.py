@@ -126,6 +126,7 @@ class Tape:
 
 
 def _replace(old: Any, new: Any) -> None:
+    """No comprehension here may mention `old`. That would put it in a cell, which would be replaced too."""
     for holder in gc.get_referrers(old):
         kind = type(holder)
         if kind is types.CellType:
@@ -139,8 +140,9 @@ def _replace(old: Any, new: Any) -> None:
         elif issubclass(kind, list | collections.deque):
             _replace_items(holder, list(enumerate(holder)), old, new)
         elif issubclass(kind, dict) and (owner := _class_of_namespace(holder)):
-            for name in [name for name, value in holder.items() if value is old]:
-                type.__setattr__(owner, name, new)  # or CPython's cache of lookups would point to freed memory
+            for name, value in list(holder.items()):
+                if value is old:
+                    type.__setattr__(owner, name, new)  # or CPython's cache of lookups would point to freed memory
         elif issubclass(kind, dict):
             _replace_in_dict(holder, old, new)
         elif not issubclass(kind, StandIn | type):
@@ -171,7 +173,7 @@ def _replace_in_dict(holder: dict[Any, Any], old: Any, new: Any) -> None:
 
 
 def _swapped(items: Any, old: Any, new: Any) -> list[Any]:
-    return [new if each is old else each for each in items]  # within `_replace`, this would put `old` in a cell
+    return [new if each is old else each for each in items]
 
 
 def is_equal(value: Any, outcome: Any) -> bool:

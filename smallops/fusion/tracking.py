@@ -110,6 +110,10 @@ class Tracker:
         if grad is not None and id(grad) not in self._known and id(grad) not in self._reachable:
             self.add_external(grad, holder=holder)
 
+    def forget_storages(self) -> None:
+        """Their finalizers are Python, which would swallow the exception of a signal that came while one ran."""
+        self._storages.clear()
+
     def check_externals(self) -> None:
         """A plan changes nothing of a tensor but its values."""
         for root in self.externals:

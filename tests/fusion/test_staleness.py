@@ -250,6 +250,7 @@ def test_a_stand_in_that_is_stored_only_now_and_then():
         lambda n: copy.copy(n),
         lambda n: (n * 8).is_integer() + len(n.hex()) + hasattr(n, "value") + isinstance(n, torch.SymFloat),
         lambda n: pow(2, round(n * 40), 7) + len(collections.deque(range(20), round(n * 40))),
+        lambda n: float(type("Rate", (), {"__float__": lambda _: n})()),
         "scripted",
     ],
 )

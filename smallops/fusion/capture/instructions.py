@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from smallops.fusion.capture import allowed, attributes, bytecode, substitutes
+from smallops.fusion.capture import allowed, attributes, bytecode, objects, substitutes
 from smallops.fusion.capture.bytecode import Instruction
 from smallops.fusion.capture.calls import Calls
 from smallops.fusion.capture.frames import EMPTY, Slots
@@ -27,6 +27,7 @@ _HARMLESS = (
     *("FOR_ITER", "SEND"),  # the iterator was looked at when it was got
 )
 _SUBSCRIPT, _IN_PLACE = 26, range(13, 26)  # among the binary operators
+_CONVERSIONS = ("__index__", "__int__", "__float__", "__hash__")
 _HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
 
 Handler = Callable[["Instructions", FrameType, Slots, Instruction], None]
@@ -49,11 +50,13 @@ class Instructions:
         return bool(self._tape.inputs)
 
     def pin_arguments(self, slots: Slots, instruction: Instruction) -> None:
-        """If it is a call or the lookup of an attribute, give it plain numbers."""
+        """Give plain numbers to an instruction that may pass them to compiled code."""
         handler = _HANDLERS.get(instruction.name) if self.has_stand_ins else None
         if handler in (Instructions._call, Instructions._call_starred):
             for index in _call_operands(slots, instruction)[1:]:
                 slots[index] = pinned_in_place(slots[index])
+        elif handler is Instructions._give_back:
+            _pin_conversion(slots, instruction)
         elif handler is Instructions._load_attribute and is_stand_in(holder := slots[instruction.top - 1]):
             slots[instruction.top - 1] = pinned(holder)
 
@@ -159,6 +162,7 @@ class Instructions:
 
     def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         """The caller may be compiled code, such as `sum`."""
+        _pin_conversion(slots, instruction)
         self.calls.hand_over([slots[instruction.top - 1]])
 
     def _with(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
@@ -330,6 +334,14 @@ def _is_plain_function(function: Any) -> bool:
 
 def _subscript(operands: list[Any]) -> Any:
     return operands[0] if len(operands) == 1 else slice(*operands)
+
+
+def _pin_conversion(slots: Slots, instruction: Instruction) -> None:
+    """Python insists that `__index__` and its like return a real number."""
+    if not is_stand_in(value := slots[instruction.top - 1]) or slots.function.__code__.co_argcount != 1:
+        return
+    if any(objects.class_attribute(type(slots[0]), name) is slots.function for name in _CONVERSIONS):
+        slots[instruction.top - 1] = pinned(value)
 
 
 def _with_known_type(value: Any) -> Any:
