@@ -219,7 +219,8 @@ def _cache_of(function: Any) -> tuple[dict[Any, Any], object]:
 @functools.cache
 def _cached_result_offset() -> int:
     """Return where an entry of a bounded cache keeps its result. Calling for that would count as a use."""
-    result = (function := functools.lru_cache(1)(list))()
+    function = functools.lru_cache(1)(bytearray)
+    result = function()
     [entry] = _cache_of(function)[0].values()
     return offset_of("a cached result", id(result), id(entry), type(entry).__basicsize__)
 
