@@ -133,6 +133,8 @@ def _replace(old: Any, new: Any) -> None:
             holder.cell_contents = new
         elif kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
             _replace(holder, rebuilt(holder, _swapped(holder, old, new)))
+        elif kind is types.FunctionType and holder.__defaults__ is old:
+            holder.__defaults__ = new
         elif issubclass(kind, set):
             items = _swapped(holder, old, new)
             holder.clear()

@@ -129,6 +129,15 @@ def test_a_write_through_a_function():
     assert logged == [0, 1, 2, 3, 4]
 
 
+def test_a_class_that_is_given_what_it_inherits():
+    derived = type("Derived", (base := type("Base", (), {"scale": 1}),), {})
+    fused = recorded(lambda: setattr(derived, "scale", 1))
+    del derived.scale
+    fused()
+    base.scale = 2
+    assert derived.scale == 1
+
+
 def test_a_cached_tensor_is_made_once():
     noise, total = functools.lru_cache(lambda: torch.randn(2)), functools.cache(lambda: torch.zeros(2))
     fused = recorded(lambda x: (x + noise(), total().add_(x).clone()), X)
@@ -423,6 +432,14 @@ def test_a_changing_number_that_is_stored_in_a_class():
     for step in range(3):
         fused(step)
     assert (kind.step, type(kind.step)) == (2, int)
+
+
+def test_a_changing_number_that_is_stored_as_a_default():
+    readers = []
+    fused = smallops.fuse(lambda step: step > 1 and readers.append(lambda value=step: value))
+    for step in range(3):
+        fused(step)
+    assert [type(read()) for read in readers] == [int]
 
 
 def test_a_changing_number_that_is_written_out_now_and_then():

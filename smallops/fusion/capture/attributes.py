@@ -62,7 +62,7 @@ def write(state: State, holder: Any, name: str, *value: Any) -> NextStep:
         if issubclass(type(holder), type):
             state.class_attribute(holder, name)
             state.write(holder, name)
-        elif (attributes := own_dict(state, holder)) is not None:
+        if (attributes := own_dict(state, holder)) is not None:  # a class may be given what it only inherited
             state.entry(attributes, name)
             state.write(attributes, name)
     elif type(member) not in _STORED:
