@@ -33,6 +33,7 @@ WATCHED = 8
 PATIENCE = 2048  # misses in a row after which a shelf's results are taken to be kept for good
 RECENT = 256  # a full pool admits a layout that missed within so many of its misses
 SAMPLING = 64  # of the results that seem not worth tracking, one in this many is, to notice if that changes
+YOUNG_SWEEP = 64  # young collections are frequent, so each looks at only this many results
 
 
 class Spare(Struct):
@@ -251,3 +252,10 @@ def sweep(count: int) -> int:
         _doom_if_changed(POOL.spares[POOL.sweep_hand])
     tidy()
     return 0
+
+
+def on_collection(start: Object, generation: Object, oldest: Object, phase: Object, info: Object) -> int:
+    """A callback of `gc`, after three constants. It sweeps first, so that the collection frees what results held."""
+    if cpython.compare(phase, start, cpython.EQUAL) != 1:
+        return 0
+    return sweep(CAPACITY if cpython.dict_get(info, generation) == oldest else YOUNG_SWEEP)

@@ -1,6 +1,7 @@
 """Chooses the mode at first use, and in native mode brings up the entry and the pool."""
 
 import ctypes
+import functools
 import gc
 import inspect
 import os
@@ -18,7 +19,7 @@ from smallops.native.structs import native_type
 T = TypeVar("T")
 
 MODES = ("native", "portable", "off")
-_YOUNG_SWEEP = 64  # young collections are frequent, so each looks at only this many pooled results
+_OLDEST_GENERATION = 2
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,9 @@ def _start(reuse: bool) -> int:
 
     address = load(entry.entry)
     if reuse:
-        sweep = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(load(pool.sweep))
-        young, everything = _YOUNG_SWEEP, pool.CAPACITY
-
-        def release_changed_results(phase: str, info: dict[str, int]) -> None:
-            if phase == "start":  # so that this collection frees the cycles that they held
-                sweep(everything if info["generation"] == 2 else young)
-
-        gc.callbacks.append(release_changed_results)
+        # In Python, the callback would swallow the exception of any signal that came while it ran.
+        callback = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 5)(load(pool.on_collection))
+        gc.callbacks.append(functools.partial(callback, "start", "generation", _OLDEST_GENERATION))
         pool.POOL.enabled = True
     return address
 
