@@ -86,9 +86,10 @@ class Outputs:
             return value
         if _is_tuple(value) or (type(value) in _CONTAINERS and not self._arguments.is_container(value)):
             items = [self._describe(item) for item in (value.values() if isinstance(value, dict) else value)]
-            blank = rebuilt(value, [None] * len(items))
             if isinstance(value, dict):
                 blank = type(value).fromkeys(map(self._describe_key, value))
+            else:
+                blank = rebuilt(value, [None] * len(items))
             has_attributes = type(value) is collections.OrderedDict and vars(value)
             return Container(blank, items, self._describe(vars(value)) if has_attributes else None)
         raise UnrecordableError(f"it returns a {type(value).__name__} that it cannot make again")
