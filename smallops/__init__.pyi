@@ -14,7 +14,7 @@ from smallops import thresholds as thresholds
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
 from smallops.fusion.decorator import fuse as fuse
-from smallops.fusion.kernel import kernel as kernel
+from smallops.jit import kernel as kernel
 from smallops.patching.switch import accelerate as accelerate
 
 __version__: str

@@ -123,7 +123,7 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
     op = function._op
     accuracy = accuracy or (Accuracy.ROUNDING if "alpha" in kwargs else op.accuracy)
     tolerance = {"accuracy": accuracy, "scale": _scale(args, kwargs), "single": _rounds_to_float32(op, args, kwargs)}
-    expected = Observation(op.twin, args, kwargs)
+    expected = Observation(op.reference, args, kwargs)
     for _ in range(3):
         actual = None  # drop the last result
         with routed("torch" if expected.error else route) if route else contextlib.nullcontext():
@@ -158,7 +158,7 @@ def _rounds_to_float32(op, args, kwargs):
     """A float64 `out=` may be given a float32 result."""
     if not isinstance(kwargs.get("out"), torch.Tensor):
         return False
-    result = Observation(op.twin, args, {**kwargs, "out": None}).result
+    result = Observation(op.reference, args, {**kwargs, "out": None}).result
     return getattr(result, "dtype", None) == torch.float32
 
 

@@ -44,7 +44,7 @@ def test_a_change_takes_effect_on_the_next_call():
     check(smallops.mul, large, 2)
 
 
-@pytest.mark.parametrize("x", [torch.ones(100), torch.ones(200)[::2]], ids=["sizeless", "strided"])
+@pytest.mark.parametrize("x", [torch.ones(100), torch.ones(200)[::2]], ids=["polymorphic", "strided"])
 def test_a_new_thread_count_takes_effect_on_the_next_call(x):
     thresholds.set("mul", numba=50, threads=2)
     for threads, route in ((1, "numba"), (2, "torch"), (1, "numba"), (3, "numba")):

@@ -43,7 +43,7 @@ def _kernel(name: str) -> OpFunction:
 def worst_error(name: str, *inputs: torch.Tensor) -> float:
     """Return an op's worst error."""
     actual = _kernel(name)(*inputs)
-    return ulp_error(actual, OPS[name].twin(*(tensor.double() for tensor in inputs)))
+    return ulp_error(actual, OPS[name].reference(*(tensor.double() for tensor in inputs)))
 
 
 if __name__ == "__main__":

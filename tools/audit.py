@@ -43,18 +43,18 @@ def audit(name: str, with_routes: bool) -> Iterator[Case]:
         sample = typical_sample(op, size)
         route = smallops.explain(function, *sample.args, **sample.kwargs).route
         rivals = {key: each for key, each in routes.items() if key != route and each._explain(*sample).route == key}
-        rivals["twin"] = op.twin
+        rivals["reference"] = op.reference
         seconds = timing.race_calls({"ours": function, **rivals}, sample, bool(op.functional), 3, 0.0005)
         speeds = {key: speed(seconds["ours"], seconds[key]) for key in rivals}
         for key in (key for key in rivals if speeds[key] < 0.91):
             again = timing.race_calls({"ours": function, key: rivals[key]}, sample, bool(op.functional), 15, 0.003)
             speeds[key] = max(speeds[key], speed(again["ours"], again[key]))
         description = f"{name}, {size:,} elements, {torch.get_num_threads()} threads, by {route}"
-        yield Case(description, seconds["ours"], torch=speeds["twin"], fastest=min(speeds.values()))
+        yield Case(description, seconds["ours"], torch=speeds["reference"], fastest=min(speeds.values()))
         routes = {key: each for key, each in routes.items() if seconds.get(key, 0) < 2 * seconds["ours"] + 50e-6}
         if route == "torch" and seconds["ours"] > 1e-4 and not (rivals.keys() & routes.keys()):
             return  # from here on the call is torch's, and every other route is far behind
-        if seconds["twin"] > _SLOWEST:
+        if seconds["reference"] > _SLOWEST:
             return
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.threshold_file import DTYPES_BY_NAME, check_name
-from smallops.native import runtime
+from smallops.native import startup
 from smallops.ops import OPS
 
 T = TypeVar("T")
@@ -29,10 +29,10 @@ def new_console() -> Console:
     return Console(highlight=False, soft_wrap=True)
 
 
-def start(console: Console, must_be_native: bool = False) -> runtime.Mode:
+def start(console: Console, must_be_native: bool = False) -> startup.Mode:
     with console.status("Starting (the first run compiles for some seconds)"):
         try:
-            mode = runtime.mode()
+            mode = startup.mode()
         except ValueError as error:
             raise CommandError(str(error)) from error
     if must_be_native and mode.name != "native":

@@ -10,7 +10,7 @@ import torch
 
 from smallops.cli import common
 from smallops.dispatch.op import Op, Sample, sample
-from smallops.native import code_cache
+from smallops.native.compiler import code_cache
 from smallops.ops import OPS
 from smallops.tuning.crossover import pinned
 from smallops.tuning.inputs import Maker, strided
@@ -51,6 +51,6 @@ def _calls(op: Op, dtype: torch.dtype, size: int) -> Iterator[Sample]:
     for args, kwargs in op.samples(Maker(size, dtype)):
         yield Sample(args, kwargs)
         yield strided(Sample(args, kwargs))
-        if op.sizeless:
+        if op.polymorphic:
             yield sample(*(arg[:1] if isinstance(arg, torch.Tensor) and arg.dim() else arg for arg in args), **kwargs)
             yield sample(*reversed(args), **kwargs)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.dispatch.values import Buffer, Generator, UnsupportedError, dense_strides, dtype_name
-from smallops.native import plan as native
-from smallops.native import steps
-from smallops.native.cpython import PyBytes
-from smallops.native.probe import DTYPE_CODES, DTYPES
-from smallops.native.structs import WORD, NativeType, PointerTo, joined, native_type, round_up
+from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, dense_strides, dtype_name
+from smallops.native.abi import plan as native
+from smallops.native.abi.cpython import PyBytes
+from smallops.native.abi.probe import DTYPE_CODES, DTYPES
+from smallops.native.compiler.structs import WORD, NativeType, PointerTo, joined, native_type, round_up
+from smallops.native.runtime import steps
 
 _INT, _FLOAT = native_type(int), native_type(float)
 _SLOT_BYTES, _SLOT_DATA = native.Slot.nbytes, native.Slot.fields["data"].offset
@@ -22,19 +22,19 @@ CHANGED_DURING_CALL = (RuntimeError, "a tensor was resized or replaced while sma
 
 
 class Plan(bytes):
-    """A `native.plan.Plan`, with what Python needs to know of it."""
+    """A `PackedPlan`, with what Python needs to know of it."""
 
     route: str
     reason: str
-    work: int  # zero in a sizeless plan
+    work: int  # zero in a shape-polymorphic plan
     dtype: torch.dtype | None  # by which its threshold was looked up
     returned_slot: int
     recording: Any = None  # what a fused function knows of it
     objects: list[object]  # those whose addresses it holds
 
     @property
-    def layout(self) -> native.Plan:
-        return native.Plan(PyBytes(id(self)).content.address)
+    def layout(self) -> native.PackedPlan:
+        return native.PackedPlan(PyBytes(id(self)).content.address)
 
     @property
     def signature(self) -> list[int]:
@@ -49,7 +49,7 @@ class RunTime:
     type: NativeType
 
 
-LENGTH = RunTime(native.LENGTH_SLOT, _INT)  # the number of elements in a sizeless call
+LENGTH = RunTime(native.LENGTH_SLOT, _INT)  # the number of elements in a shape-polymorphic call
 FRAME = RunTime(native.FRAME_SLOT, native.Frame)
 
 
@@ -68,7 +68,7 @@ class Assembler:
         self.route, self.reason = "numba", "the work is small"
         self.min_length = self.max_length = 0
         self.threads = torch.get_num_threads()
-        self._depends_on_threads = self._has_rescue = False
+        self._depends_on_threads = self._has_fallback = False
         self._work = 0
         self._dtype: torch.dtype | None = None
         self._results: list[list[int]] = []
@@ -100,7 +100,7 @@ class Assembler:
         """
         first = len(self._arguments)
         parameters = tuple(map(self._add_argument, arguments))
-        self._steps.append(native.Step.pack(kernel=native.load_step(kernel, parameters), first_argument=first))
+        self._steps.append(native.PackedStep.pack(kernel=native.load_step(kernel, parameters), first_argument=first))
 
     def check(self, kernel: Callable[..., Any], *arguments: Any) -> None:
         """Add a step that can decline the call, so that torch raises an error that depends on values."""
@@ -129,7 +129,7 @@ class Assembler:
         integral = steps.box_bool if element.dtype == torch.bool else steps.box_integer
         return self.make(steps.box_float if element.dtype.is_floating_point else integral, element)
 
-    def call_python(self, function: Callable[..., Any], *values: Buffer | Generator | Made) -> Made:
+    def call_python(self, function: Callable[..., Any], *values: Buffer | GeneratorArgument | Made) -> Made:
         """Add a step that calls a Python function on arguments, results or objects made earlier."""
         slots = [value.slot for value in values]
         return self.make(steps.call_python, self.hold(function), len(slots), slots, self.hold(CHANGED_DURING_CALL))
@@ -151,8 +151,8 @@ class Assembler:
             result_count=len(self._results),
             results=joined(self._results),
             scratch_size=self._scratch_size,
-            step_count=len(self._steps) - self._has_rescue,
-            has_rescue=self._has_rescue,
+            step_count=len(self._steps) - self._has_fallback,
+            has_fallback=self._has_fallback,
             harmless_step_count=len(self._steps) if self._harmless_steps is None else self._harmless_steps,
             steps=joined(self._steps),
             arguments=joined(self._arguments),
@@ -171,7 +171,7 @@ class Assembler:
     def _pack(self, signature: list[int], **fields: Any) -> Plan:
         fields |= {"min_length": self.min_length, "max_length": self.max_length}
         fields["threads"] = self.threads if self._depends_on_threads else 0
-        words = native.Plan.pack(signature_length=len(signature), signature=signature, **fields)
+        words = native.PackedPlan.pack(signature_length=len(signature), signature=signature, **fields)
         plan = Plan(array.array("q", words))
         plan.route, plan.reason, plan.objects = self.route, self.reason, self._objects
         plan.work, plan.dtype, plan.returned_slot = self._work, self._dtype, fields.get("returned_slot", 0)
@@ -221,6 +221,6 @@ def argument(slot: int, offset: int) -> list[int]:
     return [slot * _SLOT_BYTES + _SLOT_DATA, offset]
 
 
-def result_layout(buffer: Buffer, sizeless: bool = False, version: int = 0) -> list[int]:
+def result_layout(buffer: Buffer, polymorphic: bool = False, version: int = 0) -> list[int]:
     layout = {"rank": buffer.rank, "numel": buffer.numel, "sizes": buffer.shape, "strides": buffer.strides}
-    return native.Result.pack(sizeless=sizeless, version=version, dtype=DTYPE_CODES[buffer.dtype], **layout)
+    return native.Result.pack(polymorphic=polymorphic, version=version, dtype=DTYPE_CODES[buffer.dtype], **layout)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from smallops.dispatch import offload, thresholds
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.assembler import Assembler, Made, Plan, result_layout
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import (
     Buffer,
@@ -23,11 +23,11 @@ from smallops.dispatch.values import (
     ndarray,
     version_of,
 )
-from smallops.native import plan as native
-from smallops.native import steps
-from smallops.native.libtorch import MAX_RANK
-from smallops.native.probe import DTYPES
-from smallops.native.structs import round_up
+from smallops.native.abi import plan as native
+from smallops.native.abi.libtorch import MAX_RANK
+from smallops.native.abi.probe import DTYPES
+from smallops.native.compiler.structs import round_up
+from smallops.native.runtime import steps
 
 _NUMBER_FORMS = {torch.float32: "single", torch.float64: "double", torch.bool: "truth"}
 
@@ -35,20 +35,20 @@ _NUMBER_FORMS = {torch.float32: "single", torch.float64: "double", torch.bool: "
 class PlanBuilder(Assembler):
     """The plan for one signature, as an op's `lower` builds it.
 
-    A sizeless plan serves the lengths from `min_length` to `max_length`, and its scratch memory is
+    A shape-polymorphic plan serves the lengths from `min_length` to `max_length`, and its scratch memory is
     sized for the longest.
     """
 
-    rehearsal: Rehearsal  # of a call that writes to an argument, once its family has made one
+    evaluation: AbstractEvaluation  # of a call that writes to an argument, once its family has made one
 
     def __init__(self, call: Call) -> None:
         super().__init__(call.argument_end)
         self.call = call
-        self.sizeless = call.length > 0
+        self.polymorphic = call.length > 0
         self.min_length, self.max_length = _length_class(call.length)
 
     def limit_work(self, work: int, dtype: torch.dtype | None = None, numpy: bool = False) -> None:
-        """Choose the route for this much work, or raise. A sizeless call's work is its length.
+        """Choose the route for this much work, or raise. A shape-polymorphic call's work is its length.
 
         Without a dtype, it rules out only what is too large for every dtype. `numpy` says whether
         the op could take that route for this call.
@@ -60,7 +60,7 @@ class PlanBuilder(Assembler):
         loosest, limit = max(dtype_limits.items(), key=lambda item: item[1].numba)
         for_any_threads = thresholds.floor(op, loosest)
         self._depends_on_threads |= work > for_any_threads
-        self._work, self._dtype = 0 if self.sizeless else work, dtype
+        self._work, self._dtype = 0 if self.polymorphic else work, dtype
         case = f"for {dtype_name(dtype)}" if dtype else "for every dtype"
         if work <= limit.numba:
             self.max_length = min(self.max_length, for_any_threads if work <= for_any_threads else limit.numba)
@@ -70,14 +70,14 @@ class PlanBuilder(Assembler):
         elif dtype and dtype.is_floating_point and limit.cuda is not None and work > limit.cuda:
             raise OffloadedError(f"the work is above the GPU's threshold of {limit.cuda} {case}")
         else:
-            if self.sizeless:
+            if self.polymorphic:
                 self.min_length = max(self.min_length, limit.numba + 1)
             raise UnsupportedError(f"the work is above the threshold of {limit.numba} {case}")
 
     # Buffers
 
     def result(self, expected: torch.Tensor) -> Buffer:
-        """Add a new tensor that is laid out like the one that torch returned in rehearsal."""
+        """Add a new tensor that is laid out like the one that torch returned in abstract evaluation."""
         assert not self._made, "results come before the objects that steps make"
         buffer = Buffer(expected.dtype, tuple(expected.shape), expected.stride(), self._next_slot())
         dense = expected.storage_offset() == 0 and buffer.permute(buffer.memory_order).is_dense
@@ -85,10 +85,10 @@ class PlanBuilder(Assembler):
             raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
         if expected.requires_grad or not (expected.is_cpu and expected.untyped_storage().resizable()):
             raise UnsupportedError("the result requires grad, or does not own memory on the CPU")
-        sizeless = self.sizeless and expected.dim() > 0
-        if sizeless and not expected.is_contiguous():
+        polymorphic = self.polymorphic and expected.dim() > 0
+        if polymorphic and not expected.is_contiguous():
             raise UnsupportedError("the result is not laid out like the operands")
-        self._results.append(result_layout(buffer, sizeless, version_of(expected)))
+        self._results.append(result_layout(buffer, polymorphic, version_of(expected)))
         return buffer
 
     def new(self, dtype: torch.dtype, shape: tuple[int, ...], array: bool = False) -> Buffer:
@@ -113,7 +113,7 @@ class PlanBuilder(Assembler):
         if dtype not in DTYPES:
             raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
         buffer = Buffer(dtype, shape, dense_strides(shape), native.SCRATCH_SLOT, self._scratch_size)
-        numel = self.max_length if self.sizeless and shape else math.prod(shape)
+        numel = self.max_length if self.polymorphic and shape else math.prod(shape)
         self._scratch_size += round_up(numel * dtype.itemsize, 64)
         return buffer
 
@@ -169,7 +169,7 @@ class PlanBuilder(Assembler):
         self.route, self.reason = "cuda", reason
         self.begin_effects()  # so that explaining does not run it
         arguments = (Made(native.FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
-        on_gpu = functools.partial(offload.on_gpu, call.op.twin, tuple(call.kwargs))
+        on_gpu = functools.partial(offload.on_gpu, call.op.reference, tuple(call.kwargs))
         return self.finish(signature, self.call_python(on_gpu, *arguments))
 
 

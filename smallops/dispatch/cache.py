@@ -1,8 +1,9 @@
 """The plan cache. The entry reads it directly, so each change is one atomic store."""
 
 from smallops.dispatch.assembler import Plan
-from smallops.native.cpython import PyList, keep_forever
-from smallops.native.state import BUCKET_BITS, STATE
+from smallops.native.abi.cpython import PyList
+from smallops.native.abi.state import BUCKET_BITS, STATE
+from smallops.native.compiler.structs import keep_forever
 
 MAX_BYTES = 8 << 20
 _PLAN_OVERHEAD = 640  # the bytes of Python objects around a plan's words

@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_leaves
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.values import version_of
-from smallops.native.cpython import collector_paused
-from smallops.native.interruptions import fork_safe_lock
-from smallops.native.libtorch import TensorImpl
+from smallops.native.abi.libtorch import TensorImpl
+from smallops.native.interruptions import collector_paused, fork_safe_lock
 
 NOT_RUN = object()  # in place of a result
 
@@ -23,7 +22,7 @@ _reading_a_generator = fork_safe_lock()
 
 
 class _Thread(threading.local):
-    is_checking = False  # meanwhile, the calls of the check itself and of the twin are torch's
+    is_checking = False  # meanwhile, the calls of the check itself and of the reference are torch's
 
 
 THREAD = _Thread()
@@ -84,7 +83,7 @@ def _checking() -> Iterator[None]:
 
 @_checking()
 def beside_torch(
-    name: str, fast: Any, twin: Callable[..., Any], args: Any, kwargs: Any, decision: Decision, exact: bool
+    name: str, fast: Any, reference: Callable[..., Any], args: Any, kwargs: Any, decision: Decision, exact: bool
 ) -> Any:
     """Return the fast call's result, or raise `AssertionError`."""
     if decision._plan.recording:
@@ -94,7 +93,7 @@ def beside_torch(
         snapshot = Snapshot(each for each in given.values() if isinstance(each, torch.Generator))
         for place in range(decision._plan.layout.write_count):
             snapshot.add_values(given[decision._plan.layout.writes[place].slot])
-    expected = snapshot.outcome(twin(*args, **kwargs))
+    expected = snapshot.outcome(reference(*args, **kwargs))
     snapshot.restore()
     result = fast(*args, **kwargs)
     for part, values in snapshot.outcome(result).items():

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from smallops.dispatch import recording
 from smallops.dispatch.assembler import Plan
-from smallops.native import tags as verdicts
-from smallops.native.libtorch import MAX_RANK
-from smallops.native.plan import DECLINED
+from smallops.native.abi import tags as verdicts
+from smallops.native.abi.libtorch import MAX_RANK
+from smallops.native.abi.plan import DECLINED
 
 REASONS = {
     verdicts.WATCHED: "a torch mode, a tracer, autocast, a function transform or another default device is active",

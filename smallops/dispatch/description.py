@@ -17,17 +17,17 @@ from smallops.dispatch.signature import Call
 from smallops.dispatch.values import (
     TENSOR_TYPES,
     Buffer,
-    Generator,
+    GeneratorArgument,
     NumberArgument,
     UnsupportedError,
     extent,
     ndarray,
     number_forms,
 )
-from smallops.native import tags
-from smallops.native.libtorch import MAX_RANK
-from smallops.native.plan import FIRST_ARGUMENT
-from smallops.native.probe import DTYPES
+from smallops.native.abi import tags
+from smallops.native.abi.libtorch import MAX_RANK
+from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.native.abi.probe import DTYPES
 
 TORCH_DTYPES = {native: dtype for dtype, native in DTYPES.items()}
 _NUMBERS = (bool, int, float, np.int64, np.float32, np.float64)
@@ -75,7 +75,7 @@ class Description:
             kind, *fields = form
             if kind is tuple:
                 return tuple(map(build, fields))
-            value = kind(*fields) if kind in (Buffer, ndarray, NumberArgument, Generator) else fields[0]
+            value = kind(*fields) if kind in (Buffer, ndarray, NumberArgument, GeneratorArgument) else fields[0]
             tensors.extend([value] * isinstance(value, Buffer))
             return value
 
@@ -93,7 +93,7 @@ class Description:
         if kind is list or kind is tuple:
             return tuple, *(self._form(item, at_run_time) for item in value)
         if kind is torch.Generator:
-            return Generator, slot
+            return GeneratorArgument, slot
         if kind in _NUMBERS and at_run_time:
             if 2**31 <= abs(value) < math.inf:
                 raise UnsupportedError("a number is too large for portable mode")

@@ -15,16 +15,16 @@ from smallops.dispatch.assembler import Plan
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.planner import plan_call
-from smallops.native import runtime
-from smallops.native.cpython import keep_forever
-from smallops.native.entry import PLAN_PRICE
-from smallops.native.function import Function, NativeCallable, enable
-from smallops.native.plan import Frame
-from smallops.native.state import STATE
-from smallops.native.tags import WATCHED
+from smallops.native import startup
+from smallops.native.abi.function import Function, NativeCallable, enable
+from smallops.native.abi.plan import Frame
+from smallops.native.abi.state import STATE
+from smallops.native.abi.tags import WATCHED
+from smallops.native.compiler.structs import keep_forever
+from smallops.native.runtime.entry import PLAN_PRICE
 
 # Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
-_PLANS_ON_CREDIT = 4096
+_PLANS_IN_BUDGET = 4096
 _MAX_DEPTH = 4  # of calls being planned or recorded within each other: each takes 100 KB of the stack
 UNLIMITED = 1 << 62
 
@@ -49,8 +49,8 @@ class Handle(NativeCallable):
         epoch = None
         while epoch != STATE.epoch:  # another thread may be changing the thresholds
             epoch, function = STATE.epoch, self._function
-            settings = {"identity": function._identity, "twin": id(function._twin), "dry": self._dry}
-            enable(self, runtime.mode().entry, **settings, **self._settings())
+            settings = {"identity": function._identity, "reference": id(function._reference), "dry": self._dry}
+            enable(self, startup.mode().entry, **settings, **self._settings())
 
     def _settings(self) -> dict[str, int]:
         return self._function._settings()
@@ -59,10 +59,10 @@ class Handle(NativeCallable):
 class NativeFunction(Handle):
     """Looks like a function, and from its first call on is run by the native entry."""
 
-    def __init__(self, name: str, twin: Callable[..., Any]) -> None:
-        self._name, self._twin, self._identity = name, twin, next(_identities)
+    def __init__(self, name: str, reference: Callable[..., Any]) -> None:
+        self._name, self._reference, self._identity = name, reference, next(_identities)
         self._dry = self._stays_in_python = False
-        self._method_name = twin.__name__ if isinstance(twin, types.MethodDescriptorType) else ""
+        self._method_name = reference.__name__ if isinstance(reference, types.MethodDescriptorType) else ""
 
     @property
     def _function(self) -> Self:  # type: ignore[override]
@@ -73,21 +73,21 @@ class NativeFunction(Handle):
         if torch.compiler.is_dynamo_compiling():
             if self._method_name:  # older releases can follow a method only by its name
                 return getattr(args[0], self._method_name)(*args[1:], **kwargs)
-            return self._twin(*args, **kwargs)
+            return self._reference(*args, **kwargs)
         if self._stays_in_python and not decisions.tallies:
-            return self._twin(*args, **kwargs)
-        mode = untraced(runtime.mode)
+            return self._reference(*args, **kwargs)
+        mode = untraced(startup.mode)
         if mode.entry and torch._C._is_tracing():  # a trace notes the calling line, and is checked against a second
             decisions.record(self._name, decisions.decide(None, WATCHED))
-            return self._twin(*args, **kwargs)
+            return self._reference(*args, **kwargs)
         if mode.entry and not mode.checks:
             return super().__call__(*args, **kwargs)
         decision, result = untraced(self._in_python, args, kwargs, False)
         decisions.record(self._name, decision)
-        return self._twin(*args, **kwargs) if result is checking.NOT_RUN else result
+        return self._reference(*args, **kwargs) if result is checking.NOT_RUN else result
 
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
-        if untraced(runtime.mode).entry:
+        if untraced(startup.mode).entry:
             return self._dry_handle(*args, **kwargs)
         return self._in_python(args, kwargs, True)[0]
 
@@ -101,12 +101,12 @@ class NativeFunction(Handle):
 
     def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
         """Return where a call goes, and its result if this has made it."""
-        mode = runtime.mode()
+        mode = startup.mode()
         if mode.entry and checking.THREAD.is_checking:
             return Decision("torch", "it is part of the check of another call"), checking.NOT_RUN
         if mode.entry:
             return self._checked(args, kwargs)
-        self._stays_in_python = mode is not runtime.STARTING
+        self._stays_in_python = mode is not startup.STARTING
         return Decision("torch", f"smallops is in {mode.name} mode: {mode.reason}"), checking.NOT_RUN
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Decision, Any]:
@@ -122,7 +122,7 @@ class NativeFunction(Handle):
 
 class OpFunction(NativeFunction):
     def __init__(self, op: Op) -> None:
-        super().__init__(op.name, op.twin)
+        super().__init__(op.name, op.reference)
         self._op = op
         self.__module__, _, self.__name__ = f"smallops.{op.name}".rpartition(".")
         self.__qualname__ = self.__name__
@@ -142,12 +142,12 @@ class OpFunction(NativeFunction):
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
         if (record := Function(id(self))).vectorcall:
             self._dry_handle._connect()
-            Function(id(self._dry_handle)).credit = record.credit
+            Function(id(self._dry_handle)).budget = record.budget
         return super()._explain(args, kwargs)
 
     def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
-        mode = runtime.mode()
-        if self._op.portable and mode.name == "portable" and mode is not runtime.STARTING:
+        mode = startup.mode()
+        if self._op.portable and mode.name == "portable" and mode is not startup.STARTING:
             decision, result = portable.attempt(self._op, args, kwargs, dry)
             return decision, checking.NOT_RUN if decision.route == "torch" else result
         return super()._in_python(args, kwargs, dry)
@@ -158,7 +158,7 @@ class OpFunction(NativeFunction):
             return decision, checking.NOT_RUN
         exact = self._op.accuracy is Accuracy.EXACT and "alpha" not in kwargs
         return decision, checking.beside_torch(
-            self._name, self._quiet_handle, self._twin, args, kwargs, decision, exact
+            self._name, self._quiet_handle, self._reference, args, kwargs, decision, exact
         )
 
     def _settings(self) -> dict[str, int]:
@@ -168,10 +168,10 @@ class OpFunction(NativeFunction):
             "number_parameters": sum(
                 (name in op.run_time_names) << at for at, name in enumerate(op.signature.parameters)
             ),
-            "sizeless": op.sizeless,
+            "polymorphic": op.polymorphic,
             "ignores_grad": op.ignores_grad,
             "max_numel": UNLIMITED if op.any_size or ceiling is None else ceiling,
-            "credit": _PLANS_ON_CREDIT * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED,
+            "budget": _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED,
         }
 
     def _on_miss(self, frame: Frame, caller: Handle) -> None:

@@ -14,12 +14,12 @@ def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cuda()
 
 
-def on_gpu(twin: Callable[..., torch.Tensor], keywords: Sequence[str], *values: Any) -> torch.Tensor:
-    """Call `twin`. The last values are those of the keywords."""
+def on_gpu(reference: Callable[..., torch.Tensor], keywords: Sequence[str], *values: Any) -> torch.Tensor:
+    """Call `reference`. The last values are those of the keywords."""
 
     def call(values: Sequence[Any]) -> torch.Tensor:
         positional = len(values) - len(keywords)
-        return twin(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+        return reference(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
     if not _rounds_to_tf32():
         try:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from smallops.native.probe import DTYPES
+from smallops.native.abi.probe import DTYPES
 
 if TYPE_CHECKING:
     from smallops.dispatch.builder import PlanBuilder
@@ -70,8 +70,8 @@ class Op:
 
     Attributes:
         name: Its public name, below `smallops`.
-        twin: The torch function that it stands for, and that gets every call not planned for.
-        twin_name: What torch's documentation calls the twin.
+        reference: The torch function that it stands for, and that gets every call not planned for.
+        reference_name: What torch's documentation calls the reference.
         signature: Its parameters, annotated with text. Numbers given for one annotated `Number`
             are read at run time; every other value is part of the call's signature.
         summary: What it computes, and which calls it leaves to torch where that is not obvious.
@@ -81,7 +81,7 @@ class Op:
         samples: Makes valid calls, of which the first is the typical one.
         dtypes: The input dtypes for which its samples are valid, the typical one first.
         functional: The op of which this is the in-place form.
-        sizeless: Whether `lower` can plan at once for dense operands of any one shape.
+        polymorphic: Whether `lower` can plan at once for dense operands of any one shape.
         any_size: Whether the work can be small although an argument is large, as in indexing.
         numpy: A NumPy function that does the heart of the op, for `lower` to use.
         offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
@@ -92,8 +92,8 @@ class Op:
     """
 
     name: str
-    twin: Callable[..., Any]
-    twin_name: str
+    reference: Callable[..., Any]
+    reference_name: str
     signature: inspect.Signature
     summary: str
     lower: Callable[[PlanBuilder, Call], Any]
@@ -101,7 +101,7 @@ class Op:
     samples: Callable[[TensorMaker], list[Sample]]
     dtypes: tuple[torch.dtype, ...]
     functional: Op | None = None
-    sizeless: bool = False
+    polymorphic: bool = False
     any_size: bool = False
     numpy: Callable[..., Any] | None = None
     offloads: bool = False
@@ -126,7 +126,7 @@ class Op:
 
     @property
     def doc(self) -> str:
-        return f"{self.summary}\n\nThe arguments, the result and the errors are those of `{self.twin_name}`."
+        return f"{self.summary}\n\nThe arguments, the result and the errors are those of `{self.reference_name}`."
 
     @functools.cached_property
     def run_time_names(self) -> set[str]:

@@ -3,22 +3,22 @@
 import functools
 import warnings
 
-from smallops.dispatch import cache, rehearsal
+from smallops.dispatch import abstract, cache
 from smallops.dispatch.assembler import Plan
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import decode
 from smallops.dispatch.values import OffloadedError, UnsupportedError
-from smallops.native.code_cache import CompilerUnavailableError
-from smallops.native.plan import Frame
-from smallops.native.probe import DTYPE_CODES
-from smallops.native.tags import HEADER_LENGTH, Tag
+from smallops.native.abi.plan import Frame
+from smallops.native.abi.probe import DTYPE_CODES
+from smallops.native.abi.tags import HEADER_LENGTH, Tag
+from smallops.native.compiler.code_cache import CompilerUnavailableError
 
 
 def plan_call(op: Op, frame: Frame) -> None:
     """Plan the call that the entry has read into `frame`, and add the plan to the cache."""
     signature = frame.signature.read(frame.signature_length)
-    met = rehearsal.THREAD.default_dtypes
+    met = abstract.THREAD.default_dtypes
     met.clear()
     plan = make_plan(PlanBuilder(decode(op, signature, frame.length)), signature)
     code = Tag.unpack(signature[HEADER_LENGTH - 1]).detail

@@ -19,11 +19,11 @@ from smallops.dispatch.description import Description
 from smallops.dispatch.op import Op
 from smallops.dispatch.planner import make_plan
 from smallops.dispatch.signature import Call
-from smallops.dispatch.values import Buffer, Generator, UnsupportedError
-from smallops.native import plan as native
-from smallops.native import tags
-from smallops.native.probe import DTYPES
-from smallops.native.structs import WORD, joined
+from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
+from smallops.native.abi import plan as native
+from smallops.native.abi import tags
+from smallops.native.abi.probe import DTYPES
+from smallops.native.compiler.structs import WORD, joined
 
 _MAX_PLANS = 512
 _SLOT_WORDS, _DATA = native.Slot.nbytes // WORD, native.Slot.fields["data"].offset // WORD
@@ -58,7 +58,7 @@ class _Program(PlanBuilder):
     def _made_by(self, maker: Callable[[_Frame], Any]) -> Made:
         made = Made(self.new_slot())
         self._makers[len(self._steps)] = made.slot, maker
-        self._steps.append(native.Step.pack())
+        self._steps.append(native.PackedStep.pack())
         return made
 
     def _allocate(self, layout: Buffer, array: bool) -> Made:
@@ -73,7 +73,7 @@ class _Program(PlanBuilder):
     def boxed(self, element: Buffer) -> Made:
         return self._made_by(lambda frame: frame.read(element))
 
-    def call_python(self, function: Callable[..., Any], *values: Buffer | Generator | Made) -> Made:
+    def call_python(self, function: Callable[..., Any], *values: Buffer | GeneratorArgument | Made) -> Made:
         return self._made_by(lambda frame: function(*(frame.objects[value.slot] for value in values)))
 
     def _slot_of(self, returned: Any) -> int:

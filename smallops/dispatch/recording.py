@@ -8,8 +8,8 @@ import torch
 
 
 class Recorder(Protocol):
-    def splice(self, function: Any, twin: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Make and record a call of a routine, whose torch version is `twin`."""
+    def splice(self, function: Any, reference: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make and record a call of a routine, whose torch version is `reference`."""
 
     def call_out(self, name: str, function: Callable[..., Any], args: Any, written: list[torch.Tensor]) -> Any:
         """Make and record a call of a Python function that touches nothing but its arguments."""
@@ -18,7 +18,7 @@ class Recorder(Protocol):
         """Make a call that is no part of the recording."""
 
     def live_groups(self, optimizer: Any) -> list[dict[str, Any]]:
-        """Return an optimizer's groups, with stand-ins for their numbers."""
+        """Return an optimizer's groups, with symbolic numbers for their numbers."""
 
     def give_up(self, reason: str, for_now: bool = False) -> None:
         """Let the call go on unrecorded. `for_now` says that the next may well be recordable."""

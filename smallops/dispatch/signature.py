@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from smallops.dispatch.op import Op
-from smallops.dispatch.values import Buffer, Generator, NumberArgument, dense_strides, ndarray
-from smallops.native import tags
-from smallops.native.plan import FIRST_ARGUMENT
-from smallops.native.probe import DTYPE_CODES
-from smallops.native.tags import Tag
+from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, dense_strides, ndarray
+from smallops.native.abi import tags
+from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.native.abi.probe import DTYPE_CODES
+from smallops.native.abi.tags import Tag
 
 _NUMBERS: dict[int, type] = {
     tags.BOOL: bool,
@@ -34,7 +34,7 @@ _SEQUENCES: dict[int, Callable[[list[Any]], Any]] = {
 class Call:
     """A call of an op, with a `Buffer` for each tensor and a `NumberArgument` for each number.
 
-    In a sizeless call each tensor that has dimensions is given the size 2 in all of them.
+    In a shape-polymorphic call each tensor that has dimensions is given the size 2 in all of them.
     """
 
     op: Op
@@ -42,7 +42,7 @@ class Call:
     kwargs: dict[str, Any]
     tensors: tuple[Buffer, ...]
     argument_end: int  # the first slot after the arguments
-    length: int  # the true number of elements in a sizeless call, else zero
+    length: int  # the true number of elements in a shape-polymorphic call, else zero
 
     @property
     def inputs_by_keyword(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def decode(op: Op, signature: list[int], length: int) -> Call:
     words, count = iter(signature), Tag.unpack(signature[tags.HEADER_LENGTH - 1]).size
     entries = read_tags(words)
     values = [
-        _value(op, tag, _layout(tag, words, sizeless=length > 0) if tag.kind == tags.TENSOR else payload, slot)
+        _value(op, tag, _layout(tag, words, polymorphic=length > 0) if tag.kind == tags.TENSOR else payload, slot)
         for slot, (tag, payload, _) in enumerate(entries, FIRST_ARGUMENT)
     ]
     for index, (tag, _, first) in reversed(list(enumerate(entries))):
@@ -101,8 +101,8 @@ def _take(words: Iterator[int], count: int) -> list[int]:
     return [next(words) for _ in range(count)]
 
 
-def _layout(tag: Tag, words: Iterator[int], sizeless: bool) -> list[int]:
-    if sizeless:
+def _layout(tag: Tag, words: Iterator[int], polymorphic: bool) -> list[int]:
+    if polymorphic:
         return [word for stride in dense_strides((2,) * tag.size) for word in (2, stride)]
     return _take(words, 2 * tag.size)
 
@@ -119,5 +119,5 @@ def _value(op: Op, tag: Tag, payload: list[int], slot: int) -> Any:
             return number
         return number.kind(struct.unpack("d" if number.is_float else "q", struct.pack("q", *payload))[0])
     if tag.kind == tags.GENERATOR:
-        return Generator(slot)
+        return GeneratorArgument(slot)
     return op.vocabulary[tag.detail] if tag.kind == tags.WORD else None

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from smallops.dispatch.values import dtype_name
+from smallops.native.abi.probe import DTYPES
 from smallops.native.files import replace_file
-from smallops.native.probe import DTYPES
 
 VERSION = 1
 MAX_BYTES = 1 << 20

@@ -14,7 +14,7 @@ import torch
 from smallops.dispatch import machine, threshold_file
 from smallops.dispatch.op import OPS, Crossovers, Op
 from smallops.dispatch.threshold_file import Key
-from smallops.native.probe import DTYPES
+from smallops.native.abi.probe import DTYPES
 
 DEFAULTS_FILE = Path(__file__).with_name("default_thresholds.toml")
 _UNMEASURED = 256  # for an op or a dtype that the defaults lack

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 
-from smallops.native.arguments import FLOAT32_MAX
-from smallops.native.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
+from smallops.native.abi.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
+from smallops.native.runtime.arguments import FLOAT32_MAX
 
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may have ways of its own
 _FLOATS: Any = (float, np.floating)
@@ -106,7 +106,7 @@ class ndarray(Buffer):  # named as the stubs name it
 
 
 @dataclass(frozen=True)
-class Generator:
+class GeneratorArgument:
     """An argument that is a `torch.Generator`."""
 
     slot: int

@@ -1,1 +1,1 @@
-"""`fuse`, which records torch code into one plan, and `kernel`, which compiles a function of scalar loops."""
+"""`fuse`, which records torch code into one plan: capture -> graph -> passes -> lower -> replay."""

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from smallops.dispatch.assembler import Plan
 from smallops.dispatch.function import UNLIMITED, Handle, NativeFunction
 from smallops.dispatch.values import version_of
+from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.graph import External, Root, UnrecordableError, View
 from smallops.fusion.outputs import Container, Output, Outputs
-from smallops.fusion.recorder import Recorder
 
 
 class Transcript(NamedTuple):
@@ -79,4 +79,4 @@ class Candidates(Handle):
         self.plans[:] = [each for each in self.plans if each is not plan]
 
     def _settings(self) -> dict[str, int]:
-        return super()._settings() | {"recordings": id(self.plans), "credit": -UNLIMITED}  # so that it never records
+        return super()._settings() | {"recordings": id(self.plans), "budget": -UNLIMITED}  # so that it never records

@@ -38,22 +38,24 @@ class FusedModule(Fused, torch.nn.Module):
     """It can be another module's child. All but the call itself goes to the module within."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_twin":
+        if name.startswith("__") or name == "_reference":
             raise AttributeError(name)
-        return getattr(self._twin, name)
+        return getattr(self._reference, name)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._twin, name)
+        delattr(self._reference, name)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: FusedModule, /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self._twin, name)(*args, **kwargs)
-        return self if result is self._twin else result
+        result = getattr(self._reference, name)(*args, **kwargs)
+        return self if result is self._reference else result
 
     return method
 
 
 for _name, _member in vars(torch.nn.Module).items():
     if not _name.startswith("__"):
-        setattr(FusedModule, _name, _forwarded(_name) if callable(_member) else property(attrgetter(f"_twin.{_name}")))
+        setattr(
+            FusedModule, _name, _forwarded(_name) if callable(_member) else property(attrgetter(f"_reference.{_name}"))
+        )

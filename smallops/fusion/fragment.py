@@ -7,8 +7,8 @@ from smallops.dispatch.assembler import FRAME, Made, Plan
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import decode
-from smallops.dispatch.values import Buffer, Generator, UnsupportedError
-from smallops.native import steps
+from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
+from smallops.native.runtime import steps
 
 _SLOT_LIST = 4  # the place among `steps.call_python`'s arguments of its list of slots
 
@@ -50,8 +50,8 @@ class Fragment(PlanBuilder):
         self._making, self.makers[made.slot] = False, place
         return made
 
-    def call_python(self, function: Callable[..., Any], *values: Buffer | Generator | Made) -> Made:
-        if any(value.slot < self.argument_end and not isinstance(value, Generator) for value in values):
+    def call_python(self, function: Callable[..., Any], *values: Buffer | GeneratorArgument | Made) -> Made:
+        if any(value.slot < self.argument_end and not isinstance(value, GeneratorArgument) for value in values):
             raise UnsupportedError("it hands an argument to Python")
         self.slot_lists[len(self._arguments) + _SLOT_LIST] = [value.slot for value in values]
         return super().call_python(function, *values)

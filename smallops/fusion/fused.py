@@ -17,29 +17,30 @@ from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import UNLIMITED, Handle, NativeFunction
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion import planning
-from smallops.fusion.arguments import Arguments
-from smallops.fusion.capture import frames
-from smallops.fusion.capture.libraries import Place, as_written
-from smallops.fusion.capture.state import Change
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.dispatch_mode import DispatchMode
+from smallops.fusion.capture.function_mode import FunctionMode
+from smallops.fusion.capture.numbers import is_equal, plain
+from smallops.fusion.capture.python import frames
+from smallops.fusion.capture.python.libraries import Place, as_written
+from smallops.fusion.capture.python.state import Change
+from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.confirmation import Candidates, transcribe
-from smallops.fusion.dispatch_mode import DispatchMode
-from smallops.fusion.function_mode import FunctionMode
 from smallops.fusion.graph import UnrecordableError
-from smallops.fusion.numbers import is_equal, plain
 from smallops.fusion.outputs import Outputs
 from smallops.fusion.pickling import reduced
-from smallops.fusion.recorder import Recorder
-from smallops.native import runtime, tags
-from smallops.native.code_cache import CompilerUnavailableError
-from smallops.native.cpython import collector_paused
-from smallops.native.function import Function
-from smallops.native.plan import Frame
-from smallops.native.search import ProbeError
+from smallops.native import startup
+from smallops.native.abi import tags
+from smallops.native.abi.function import Function
+from smallops.native.abi.plan import Frame
+from smallops.native.abi.search import ProbeError
+from smallops.native.compiler.code_cache import CompilerUnavailableError
+from smallops.native.interruptions import collector_paused
 
 MAX_RECORDINGS, MAX_ALIKE = 64, 8  # in all, and of one signature
-# Each call earns one unit of credit. A recording costs more if the one before it was never used.
+# Each call earns one unit of budget. A recording costs more if the one before it was never used.
 _PRICE, _PRICE_IN_VAIN = 250, 2000
-_MAX_CREDIT = MAX_RECORDINGS * _PRICE
+_MAX_BUDGET = MAX_RECORDINGS * _PRICE
 _VOCABULARY = (None,)
 _FILLED_A_CACHE = "it adds an entry"
 
@@ -55,29 +56,29 @@ class Fused(NativeFunction):
         self._prepaid: set[tuple[int, ...]] = set()  # the signatures whose only run so far filled a cache
         self._warned: set[str] = set()
         self._changed_state = False  # whether the latest recording was spoiled by that
-        self._credit_left, self._payments = _MAX_CREDIT, 0  # after the latest recording
+        self._budget_left, self._payments = _MAX_BUDGET, 0  # after the latest recording
         self._why_unrecorded = decisions.REASONS[tags.UNRECORDED]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        binds = instance is not None and isinstance(self._twin, types.FunctionType)
+        binds = instance is not None and isinstance(self._reference, types.FunctionType)
         return types.MethodType(self, instance) if binds else self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._twin, name)
+        return getattr(self._reference, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             object.__setattr__(self, name, value)
         else:
-            setattr(self._twin, name, value)
+            setattr(self._reference, name, value)
 
     def __reduce__(self) -> Any:
-        return reduced(self, self._twin, self._strict)
+        return reduced(self, self._reference, self._strict)
 
     def __repr__(self) -> str:
-        return f"<fused {self._twin!r}>"
+        return f"<fused {self._reference!r}>"
 
     def _settings(self) -> dict[str, int]:
         return {
@@ -85,13 +86,13 @@ class Fused(NativeFunction):
             "recordings": id(self._plans),
             "number_parameters": -1,
             "max_numel": UNLIMITED,
-            "credit": _MAX_CREDIT,
+            "budget": _MAX_BUDGET,
         }
 
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
         decision = super()._explain(args, kwargs)
-        if runtime.mode().entry and decision._plan is None and decision.reason == self._why_unrecorded:
-            if Function(id(self)).credit >= 0:
+        if startup.mode().entry and decision._plan is None and decision.reason == self._why_unrecorded:
+            if Function(id(self)).budget >= 0:
                 decision = self._trial_handle(*args, **kwargs)
             if decision.reason.startswith(_FILLED_A_CACHE):
                 decision = self._trial_handle(*args, **kwargs)
@@ -107,7 +108,7 @@ class Fused(NativeFunction):
         if decision.route == "torch":
             return decision, self._quiet_handle(*args, **kwargs)
         return decision, checking.beside_torch(
-            self._name, self._quiet_handle, self._twin, args, kwargs, decision, False
+            self._name, self._quiet_handle, self._reference, args, kwargs, decision, False
         )
 
     def _on_miss(self, frame: Frame, caller: Handle) -> Any:
@@ -165,12 +166,12 @@ class Fused(NativeFunction):
             if obstacle := arguments.obstacle or _why_python_cannot_be_observed():
                 recorder.place = self._first_line()
                 recorder.give_up(obstacle)
-                return as_written(self._twin, *arguments.call({}))
-            changing = {} if self._changed_state else changing  # or it may store a stand-in
-            stand_ins = {slot: recorder.tape.input(slot, value) for slot, value in changing.items()}
-            for root in (self._twin, *arguments.others.values()):
+                return as_written(self._reference, *arguments.call({}))
+            changing = {} if self._changed_state else changing  # or it may store a symbolic number
+            symbolic_numbers = {slot: recorder.tape.input(slot, value) for slot, value in changing.items()}
+            for root in (self._reference, *arguments.others.values()):
                 recorder.state.find(root, "an argument", until_named=True)
-            return _watched(recorder, self._twin, *arguments.call(stand_ins))
+            return _watched(recorder, self._reference, *arguments.call(symbolic_numbers))
         except UnrecordableError:
             if not undo:
                 self._complain(recorder.failure, recorder.place)
@@ -228,7 +229,7 @@ class Fused(NativeFunction):
     def _pay(self, caller: Handle, recorder: Recorder, arguments: Arguments, plan: Plan | None) -> None:
         account, self._payments = Function(id(caller)), self._payments + 1
         alike = [each for each in (*self._candidates.plans, *self._plans) if each.signature == arguments.signature]
-        in_vain = account.credit <= self._credit_left + 1 and (len(alike) != 1 or bool(recorder.failure))
+        in_vain = account.budget <= self._budget_left + 1 and (len(alike) != 1 or bool(recorder.failure))
         price, signature = _PRICE_IN_VAIN if in_vain else _PRICE, tuple(arguments.signature)
         if plan and signature in self._prepaid:
             self._prepaid.remove(signature)
@@ -236,8 +237,8 @@ class Fused(NativeFunction):
         elif recorder.failure.startswith(_FILLED_A_CACHE) and signature not in self._prepaid:
             self._prepaid.add(signature)
             price = _PRICE
-        account.credit = self._credit_left = min(account.credit, _MAX_CREDIT) - price
-        if account.credit >= 0:
+        account.budget = self._budget_left = min(account.budget, _MAX_BUDGET) - price
+        if account.budget >= 0:
             return
         earlier = next((each.recording for each in alike if each is not plan and each.recording), None)
         broken = earlier.guards.broken() if earlier else []
@@ -250,11 +251,11 @@ class Fused(NativeFunction):
             cause, place = recorder.failure or "its arguments keep changing in shape or identity", recorder.place
         self._why_unrecorded = f"it has had to be recorded too often, since {cause}"
         if self._strict:
-            account.credit = 0  # so that the next such call raises too
+            account.budget = 0  # so that the next such call raises too
         self._complain(cause, place, " where no recording fits")
 
     def _first_line(self) -> Place:
-        code = getattr(inspect.unwrap(getattr(self._twin, "forward", self._twin)), "__code__", None)
+        code = getattr(inspect.unwrap(getattr(self._reference, "forward", self._reference)), "__code__", None)
         return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
 
     def _complain(self, reason: str, place: Place | None, when: str = "") -> None:

@@ -8,14 +8,14 @@ from typing import Any
 from smallops.dispatch.assembler import CHANGED_DURING_CALL, FRAME, Assembler, Made, argument, result_layout
 from smallops.dispatch.values import Buffer, number_forms
 from smallops.fusion import torch_steps
+from smallops.fusion.capture.numbers import KINDS, Tape
+from smallops.fusion.capture.tracking import is_addressable
 from smallops.fusion.graph import External, Layout, Node, Root, Symbol, View, leaves
-from smallops.fusion.numbers import KINDS, Tape
 from smallops.fusion.torch_steps import Home, Span
-from smallops.fusion.tracking import is_addressable
-from smallops.native import plan as native
-from smallops.native import replay, steps
-from smallops.native.probe import DTYPE_CODES
-from smallops.native.structs import round_up
+from smallops.native.abi import plan as native
+from smallops.native.abi.probe import DTYPE_CODES
+from smallops.native.compiler.structs import round_up
+from smallops.native.runtime import replay, steps
 
 _ALIGNMENT = 64
 
@@ -50,7 +50,7 @@ class Linker(Assembler):
         overlaps: The pairs of slots that the steps take to be apart.
     """
 
-    sizeless = False
+    polymorphic = False
 
     def __init__(self, argument_end: int, tape: Tape) -> None:
         super().__init__(argument_end)
@@ -91,7 +91,7 @@ class Linker(Assembler):
             homes: dict[Any, Home] = {root: self.homes[root] for root in (*reads[place], *node.makes)}
             homes |= {Symbol: Home(self.numbers)} if self.numbers else {}
             self._spans.append(Span(first, len(self._steps), node, homes, self._after_effects))
-            for slot in spent:  # after the span, which a rescue skips the rest of
+            for slot in spent:  # after the span, which a fallback skips the rest of
                 self._drop(slot)
             self._release(root for root in homes if last_use.get(root) == place and root not in kept)
 
@@ -104,14 +104,19 @@ class Linker(Assembler):
         self._steps = self._steps[count:] + self._steps[:count]
         self._spans = [span._replace(first=span.first + shift, end=span.end + shift) for span in self._spans]
 
-    def add_rescue(self) -> None:
+    def add_fallback(self) -> None:
         """This is the last step."""
-        rescue = torch_steps.rescuer([span for span in self._spans if span.end > span.first])
+        fallback = torch_steps.rescuer([span for span in self._spans if span.end > span.first])
         self._vacant = []  # they are vacant only at the end
         self.run(
-            replay.rescue, FRAME, self.new_slot(), self.hold(rescue), [self.new_slot()], self.hold(CHANGED_DURING_CALL)
+            replay.fallback,
+            FRAME,
+            self.new_slot(),
+            self.hold(fallback),
+            [self.new_slot()],
+            self.hold(CHANGED_DURING_CALL),
         )
-        self._has_rescue, self._scratch_size = True, self._arena.size
+        self._has_fallback, self._scratch_size = True, self._arena.size
 
     def new_tensor(self, layout: Layout, version: int = 0) -> int:
         slot = self.new_slot()

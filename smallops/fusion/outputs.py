@@ -8,14 +8,14 @@ import torch
 from smallops.dispatch.assembler import FRAME, Made
 from smallops.dispatch.values import Buffer, version_of
 from smallops.fusion import torch_steps
-from smallops.fusion.arguments import Arguments
-from smallops.fusion.capture.objects import ATOMS
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.numbers import is_symbolic, pinned
+from smallops.fusion.capture.python.objects import ATOMS
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.tracking import is_addressable
 from smallops.fusion.graph import External, Layout, Root, Symbol, UnrecordableError, View, leaves, rebuilt
 from smallops.fusion.linker import Linker
-from smallops.fusion.numbers import is_stand_in, pinned
-from smallops.fusion.recorder import Recorder
-from smallops.fusion.tracking import is_addressable
-from smallops.native import replay, steps
+from smallops.native.runtime import replay, steps
 from smallops.ops.iteration import copy
 
 _CONTAINERS = (list, dict, collections.OrderedDict)
@@ -78,7 +78,7 @@ class Outputs:
         return native and not others and first.view.layout.is_compact and is_addressable(first.view.layout)
 
     def _describe(self, value: Any) -> Any:
-        if is_stand_in(value):
+        if is_symbolic(value):
             return Symbol(self._recorder.tape.place_of(value))
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(value)

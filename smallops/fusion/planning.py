@@ -10,20 +10,21 @@ from smallops.dispatch.assembler import CHANGED_DURING_CALL, FRAME, Plan
 from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.decisions import Step
 from smallops.dispatch.values import version_of
-from smallops.fusion.arguments import Arguments
-from smallops.fusion.capture.guards import ABSENT, Guard, Guards, field_offset
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.python.guards import ABSENT, Guard, Guards, field_offset
+from smallops.fusion.capture.recorder import Fragments, Recorder
+from smallops.fusion.capture.training import HOOKS
 from smallops.fusion.confirmation import Transcript
 from smallops.fusion.graph import External, leaves
 from smallops.fusion.linker import Linker, binding
 from smallops.fusion.outputs import Outputs
-from smallops.fusion.recorder import Fragments, Recorder
 from smallops.fusion.torch_steps import Home
-from smallops.fusion.training import HOOKS
-from smallops.native import guards, replay, steps, tags
-from smallops.native import plan as native
-from smallops.native.libtorch import TensorImpl
-from smallops.native.probe import DTYPE_CODES
-from smallops.native.structs import joined
+from smallops.native.abi import plan as native
+from smallops.native.abi import tags
+from smallops.native.abi.libtorch import TensorImpl
+from smallops.native.abi.probe import DTYPE_CODES
+from smallops.native.compiler.structs import joined
+from smallops.native.runtime import guards, replay, steps
 
 
 @dataclass
@@ -59,7 +60,7 @@ def fused_plan(
     _count_writes(linker, recorder.tracker.externals)
     with linker.prologue():
         _add_guards(linker, recorder, arguments, set(recorder.tape.inputs.values()), function)
-    linker.add_rescue()
+    linker.add_fallback()
 
     listing = tuple(
         Step(node.name, "torch", node.note) if node.is_for_torch else Step(node.name, "numba", "")

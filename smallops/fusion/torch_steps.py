@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from smallops.fusion.graph import External, Layout, Node, Symbol, View, leaves, rebuilt
-from smallops.native.cpython import object_at
+from smallops.native.abi.cpython import object_at
+from smallops.native.abi.plan import SCRATCH_SLOT, Frame
 from smallops.native.interruptions import raise_if_from_a_signal
-from smallops.native.plan import SCRATCH_SLOT, Frame
 
 Builder = Callable[[Sequence[Any]], Any]  # from the objects that a step is given
 
@@ -91,7 +91,7 @@ def rescuer(spans: list[Span]) -> Callable[[int], bool]:
     """
     firsts = [span.first for span in spans]
 
-    def rescue(address: int) -> bool:
+    def fallback(address: int) -> bool:
         frame = Frame(address)
         span = spans[bisect.bisect_right(firsts, frame.next_step - 1) - 1]
         node = span.node
@@ -118,7 +118,7 @@ def rescuer(spans: list[Span]) -> Callable[[int], bool]:
         frame.next_step = span.end
         return True
 
-    return rescue
+    return fallback
 
 
 def _copy_of(address: int, layout: Layout) -> torch.Tensor:

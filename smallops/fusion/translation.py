@@ -79,7 +79,7 @@ def _within_a_plan(function: OpFunction) -> OpFunction:
     return OpFunction(replace(function._op, allowance=_ALLOWANCE))
 
 
-# Breakdowns. Each gets arguments that torch has accepted, and may return None to leave the op whole.
+# Decompositions. Each gets arguments that torch has accepted, and may return None to leave the op whole.
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, _: bool, __: float, eps: float) -> Any:
@@ -124,7 +124,7 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * gate * (1 + x * (1 - gate))
 
 
-BREAKDOWNS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "native_batch_norm": _batch_norm,
     "_softmax_backward_data": lambda grad, y, dim, _: y * (grad - (grad * y).sum(dim, True)),
     "_log_softmax_backward_data": lambda grad, y, dim, _: torch.addcmul(grad, y.exp(), grad.sum(dim, True), value=-1),

@@ -1,4 +1,4 @@
-"""Serial loops over addresses, sizes and strides, and the formulas that they apply.
+"""Serial loops over addresses, sizes and strides, and the formulas that they apply. None of it imports torch.
 
-All of it is native code (see `smallops.native`), and none of it imports torch.
+Every function here is compiled, except that a factory, which returns a compiled function, runs in Python.
 """

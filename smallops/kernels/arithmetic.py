@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from smallops.kernels.floats import HALF, ONE, copysign, fabs, floor, multiply_add, trunc
-from smallops.native.primitives import like
+from smallops.native.compiler.primitives import like
 
 
 def identity(x: Any) -> Any:

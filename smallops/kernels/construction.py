@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from smallops.native.plan import Frame
-from smallops.native.structs import Pointer
+from smallops.native.abi.plan import Frame
+from smallops.native.compiler.structs import Pointer
 
 
 def integers_from_slots(out: Pointer[Any], frame: Frame, slots: Pointer[int], count: int) -> None:

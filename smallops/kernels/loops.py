@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from smallops.native.plan import DECLINED, DONE
-from smallops.native.primitives import advance_each, load_each
-from smallops.native.structs import Pointer
+from smallops.native.abi.plan import DECLINED, DONE
+from smallops.native.compiler.primitives import advance_each, load_each
+from smallops.native.compiler.structs import Pointer
 
 Inputs = tuple[Pointer[Any], ...]
 

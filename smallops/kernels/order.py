@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from smallops.kernels.floats import ZERO, fabs
-from smallops.native.plan import DECLINED, DONE
-from smallops.native.primitives import (
+from smallops.native.abi.plan import DECLINED, DONE
+from smallops.native.compiler.primitives import (
     add_in_any_order,
     broadcast_lanes,
     count_if_less,
@@ -22,7 +22,7 @@ from smallops.native.primitives import (
     store_lanes,
     to_bits,
 )
-from smallops.native.structs import Pointer
+from smallops.native.compiler.structs import Pointer
 
 Row = Pointer[Any]
 Key = Callable[[Any], Any]

@@ -5,8 +5,8 @@
 
 from typing import Any
 
-from smallops.native.primitives import like
-from smallops.native.structs import Pointer
+from smallops.native.compiler.primitives import like
+from smallops.native.compiler.structs import Pointer
 
 
 def accumulate(

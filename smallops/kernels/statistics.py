@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from smallops.kernels.floats import sqrt
-from smallops.native.plan import DECLINED, DONE
-from smallops.native.primitives import add_in_any_order
-from smallops.native.structs import Pointer
+from smallops.native.abi.plan import DECLINED, DONE
+from smallops.native.compiler.primitives import add_in_any_order
+from smallops.native.compiler.structs import Pointer
 
 Moments = tuple[Pointer[float], Pointer[float], Pointer[int]]  # means, variances, and the count behind them
 Episodes = tuple[Pointer[float], Pointer[int]]  # returns and lengths

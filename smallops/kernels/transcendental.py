@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from smallops.kernels.floats import HALF, INF, NAN, ONE, TWO, ZERO, copysign, fabs, libm_exp, multiply_add
-from smallops.native.primitives import from_bits, polynomial, to_bits
+from smallops.native.compiler.primitives import from_bits, polynomial, to_bits
 
 F32 = np.float32
 

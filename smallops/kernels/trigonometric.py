@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from smallops.kernels.floats import ONE, ZERO, copysign, fabs, multiply_add, rint
-from smallops.native.primitives import polynomial, to_bits
+from smallops.native.compiler.primitives import polynomial, to_bits
 
 F32 = np.float32
 

@@ -10,9 +10,9 @@ from typing import Any
 from smallops.kernels.arithmetic import lerp
 from smallops.kernels.floats import fabs, libm_pow, multiply_add, sqrt
 from smallops.kernels.rows import BLOCK
-from smallops.native.plan import DECLINED, DONE
-from smallops.native.primitives import add_in_any_order, from_bits, like, to_bits
-from smallops.native.structs import Pointer
+from smallops.native.abi.plan import DECLINED, DONE
+from smallops.native.compiler.primitives import add_in_any_order, from_bits, like, to_bits
+from smallops.native.compiler.structs import Pointer
 
 Elements = Pointer[Any]
 Numbers = tuple[Pointer[float], ...]

@@ -1,5 +1,5 @@
 """Raw memory: the only package that touches CPython's and torch's internals.
 
-Much of it is *native code*: plain Python functions that Numba compiles, and that never run
-in the interpreter. `code_cache.load` compiles a function with everything it refers to.
+`compiler` turns Python functions into machine code, `abi` says how memory is laid out, and `runtime` is the compiled
+code that runs a call. `startup` brings them up.
 """

@@ -1,13 +1,15 @@
-"""Forks and signals, either of which can come in the middle of smallops' own work."""
+"""Forks, signals and garbage collections, any of which can come in the middle of smallops' own work."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` would make an enum of each of 64 answers
 import contextlib
 import ctypes
+import gc
 import itertools
 import os
 import signal
 import threading
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -91,3 +93,15 @@ def _set_python_handler(number: int, handler: Any) -> None:
         _signal.signal(number, handler)
     finally:
         _sigaction(number, action, None)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the finalizers of unrelated garbage from running in the middle of a block."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -7,7 +7,7 @@ from typing import Any
 from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Number, Tensor
 from smallops.kernels.floats import ONE, multiply_add
-from smallops.native.primitives import like
+from smallops.native.compiler.primitives import like
 from smallops.ops.elementwise import Map, elementwise
 from smallops.ops.registry import FLOATS
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.assembler import FRAME
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import (
     AnyNumbers,
     Buffer,
@@ -23,7 +23,7 @@ from smallops.dispatch.values import (
     ndarray,
 )
 from smallops.kernels import construction
-from smallops.native import steps
+from smallops.native.runtime import steps
 from smallops.ops.general import op, results
 from smallops.ops.iteration import copy
 from smallops.ops.movement import copy_or_itself
@@ -84,7 +84,7 @@ def as_tensor(
     """Like `tensor`, but with no copy of a tensor or an array that has the dtype. Only torch can share an array."""
     if isinstance(data, ndarray) and dtype in (None, data.dtype):
         plan.limit_work(data.numel, data.dtype)
-        Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs)
+        AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs)
         plan.route, plan.reason = "torch", "the result shares the array's memory, so it comes from `torch.from_numpy`"
         return plan.call_python(torch.from_numpy, data)
     return copy_or_itself(plan, data) if isinstance(data, Buffer) else _from_data(plan, data)
@@ -120,7 +120,7 @@ def _define_filled(name: str, contents: str, value: int | None) -> None:
         summary=f"A tensor of {contents}, laid out like another.",
         samples=lambda make: [sample(make()), sample(make(), dtype=torch.bool)],
         out=False,
-        sizeless=True,
+        polymorphic=True,
     )
     def like(
         plan: PlanBuilder,
@@ -155,7 +155,7 @@ def full(
     return _filled(plan, math.prod(size), fill_value)
 
 
-@op(samples=lambda make: [sample(make(), make(1).item())], out=False, sizeless=True)
+@op(samples=lambda make: [sample(make(), make(1).item())], out=False, polymorphic=True)
 def full_like(
     plan: PlanBuilder,
     input: Tensor,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError, broadcast_shape
 from smallops.ops.iteration import RowLoop
 from smallops.ops.registry import Rule, register
@@ -63,7 +63,7 @@ def elementwise(*names: str, **options: Any) -> Callable[[Rule], Rule]:
     def define(rule: Rule) -> Rule:
         required = sum(each.default is each.empty for each in inspect.signature(rule).parameters.values())
         options.setdefault("samples", lambda make: [sample(*(make() for _ in range(required)))])
-        register(rule, _lower, names=names, sizeless=True, **options)
+        register(rule, _lower, names=names, polymorphic=True, **options)
         return rule
 
     return define
@@ -100,12 +100,12 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
     call, mapped = plan.call, rule(*bound.args, **bound.kwargs)
     written = bound.arguments["input"] if bound.arguments.get("inplace") else call.written
     shape = broadcast_shape(value for value in bound.arguments.values() if isinstance(value, Buffer))
-    plan.limit_work(math.prod(shape))  # before the rehearsal, which would do that work
-    expected = Rehearsal((call.op.functional or call.op).twin, call.args, call.inputs_by_keyword).result
+    plan.limit_work(math.prod(shape))  # before the abstract evaluation, which would do that work
+    expected = AbstractEvaluation((call.op.functional or call.op).reference, call.args, call.inputs_by_keyword).result
     if written is None:
         target = plan.result(expected)
     elif type(written) is Buffer and written.shape == shape:
-        target, plan.rehearsal = written, Rehearsal(call.op.twin, call.args, call.kwargs)
+        target, plan.evaluation = written, AbstractEvaluation(call.op.reference, call.args, call.kwargs)
     else:
         raise UnsupportedError("the tensor that is written does not have the result's shape")
 
@@ -118,7 +118,7 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
     if mapped.formula.integer_domain and not dtype.is_floating_point:
         loop.check(mapped.formula.integer_domain)
     if written is not None:
-        plan.write(target, plan.rehearsal.version_bumps(target), elementwise=True)
+        plan.write(target, plan.evaluation.version_bumps(target), elementwise=True)
     formula = mapped.formula
     if dtype == torch.float32 and formula.float32_domain:
         loop.map(formula.general, shortcut=(formula.float32_domain, formula.for_dtype(dtype)))
@@ -130,7 +130,7 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
 def _promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
     """Return the dtype in which an op that gives bools looks at its operands."""
     promoted = [operand for operand in operands if not isinstance(operand, As)][:2]
-    return Rehearsal(torch.result_type, [promoted[0], promoted[-1]], {}).result
+    return AbstractEvaluation(torch.result_type, [promoted[0], promoted[-1]], {}).result
 
 
 def _input(plan: PlanBuilder, operand: Any, dtype: torch.dtype) -> tuple[Buffer, torch.dtype]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.ops.iteration import copy
 from smallops.ops.registry import Rule, register
@@ -36,17 +36,17 @@ def results(
     smaller: Mapping[Buffer, Buffer] | None = None,
     **overrides: Any,
 ) -> Any:
-    """Check the work against the threshold, rehearse the call and return buffers for what it returns.
+    """Check the work against the threshold, evaluate the call abstractly and return buffers for what it returns.
 
     The threshold is that of `dtype`, by default the result's. `numpy` says whether that route is open.
-    `fill` and `smaller` are those of `Rehearsal`, and `overrides` replace keywords in it.
+    `fill` and `smaller` are those of `AbstractEvaluation`, and `overrides` replace keywords in it.
     """
     call = plan.call
     if work == 0 or any(tensor.numel == 0 for tensor in call.tensors):
         raise UnsupportedError("there are no elements")
-    plan.limit_work(work, dtype, numpy)  # before the rehearsal, which would do that work
-    twin = (call.op.functional or call.op).twin
-    expected = Rehearsal(twin, call.args, {**call.inputs_by_keyword, **overrides}, fill, smaller).result
+    plan.limit_work(work, dtype, numpy)  # before the abstract evaluation, which would do that work
+    reference = (call.op.functional or call.op).reference
+    expected = AbstractEvaluation(reference, call.args, {**call.inputs_by_keyword, **overrides}, fill, smaller).result
     tensors = _listed(expected)
     if dtype is None:
         plan.limit_work(work, tensors[0].dtype)
@@ -60,7 +60,7 @@ def results(
             raise UnsupportedError("the tensor that is written does not have the result's shape and dtype")
         if any(tensor.requires_grad for tensor in tensors):
             raise UnsupportedError("the result requires grad")
-        plan.rehearsal = Rehearsal(call.op.twin, call.args, {**call.kwargs, **overrides}, fill, smaller)
+        plan.evaluation = AbstractEvaluation(call.op.reference, call.args, {**call.kwargs, **overrides}, fill, smaller)
     return buffers[0] if isinstance(expected, torch.Tensor) else type(expected)(buffers)
 
 
@@ -70,9 +70,9 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Any:
         return returned
     targets = _listed(plan.call.written)
     for target, source in zip(targets, _listed(returned), strict=True):
-        plan.write(target, plan.rehearsal.version_bumps(target))
+        plan.write(target, plan.evaluation.version_bumps(target))
         copy(plan, target, source)
-    return type(plan.rehearsal.result)(targets) if isinstance(returned, tuple) else targets[0]
+    return type(plan.evaluation.result)(targets) if isinstance(returned, tuple) else targets[0]
 
 
 def _listed(value: Any) -> list[Any]:

@@ -159,7 +159,7 @@ def _in_memory_order(target: Buffer, *sources: Buffer) -> list[Buffer]:
 def _loops(plan: PlanBuilder, buffers: Sequence[Buffer]) -> list[Dimension]:
     """Return at least two dimensions over buffers of one shape, the outermost first."""
     dimensions = coalesce(buffers[0].shape, *(buffer.strides for buffer in buffers))
-    if plan.sizeless and dimensions:
+    if plan.polymorphic and dimensions:
         [(_, strides)] = dimensions
         dimensions = [Dimension(LENGTH, strides)]
     single = Dimension(1, (1,) * len(buffers))

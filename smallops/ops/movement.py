@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import Buffer, Device, Number, Tensor, UnsupportedError
 from smallops.kernels import indexing
 from smallops.ops.general import op, results
@@ -21,17 +21,17 @@ from smallops.ops.rows import sample_matrix
 def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
     """Plan a call for which torch returns the source itself, or a copy of it in some dtype."""
     plan.limit_work(source.numel, source.dtype)
-    rehearsal = Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs)
-    if rehearsal.returned(source):
+    evaluation = AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs)
+    if evaluation.returned(source):
         return source
-    out = plan.result(rehearsal.result)
+    out = plan.result(evaluation.result)
     if out.numel:
         check_cast(plan, source, out.dtype)
         copy(plan, out, source)
     return out
 
 
-@op(samples=lambda make: [sample(make()), sample(sample_matrix(make).t())], out=False, sizeless=True)
+@op(samples=lambda make: [sample(make()), sample(sample_matrix(make).t())], out=False, polymorphic=True)
 def clone(plan: PlanBuilder, input: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
     """A copy."""
     return copy_or_itself(plan, input)
@@ -46,7 +46,7 @@ def _to_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(twin="torch.Tensor.to", samples=_to_samples, out=False, sizeless=True)
+@op(reference="torch.Tensor.to", samples=_to_samples, out=False, polymorphic=True)
 def to(
     plan: PlanBuilder,
     input: Tensor,
@@ -64,7 +64,7 @@ def to(
 
 def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
     plan.limit_work(target.numel, target.dtype)
-    bumps = Rehearsal(plan.call.op.twin, plan.call.args, plan.call.kwargs).version_bumps(target)
+    bumps = AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs).version_bumps(target)
     if not target.numel:
         raise UnsupportedError("there are no elements")
     check_cast(plan, source, target.dtype)
@@ -74,10 +74,10 @@ def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
 
 
 @op(
-    twin="torch.Tensor.copy_",
+    reference="torch.Tensor.copy_",
     samples=lambda make: [sample(make(), make()), sample(make(), make(1, dtype=torch.float64))],
     out=False,
-    sizeless=True,
+    polymorphic=True,
 )
 def copy_(plan: PlanBuilder, input: Tensor, /, other: Tensor, non_blocking: bool = False) -> Tensor:
     """Overwrite with another tensor, broadcast and cast."""
@@ -85,10 +85,10 @@ def copy_(plan: PlanBuilder, input: Tensor, /, other: Tensor, non_blocking: bool
 
 
 @op(
-    twin="torch.Tensor.fill_",
+    reference="torch.Tensor.fill_",
     samples=lambda make: [sample(make(), True), sample(make(), make(1)[0])],
     out=False,
-    sizeless=True,
+    polymorphic=True,
 )
 def fill_(plan: PlanBuilder, input: Tensor, /, value: Tensor | Number) -> Tensor:
     """Overwrite with one value."""
@@ -98,14 +98,14 @@ def fill_(plan: PlanBuilder, input: Tensor, /, value: Tensor | Number) -> Tensor
     return _overwrite(plan, input, source)
 
 
-@op(twin="torch.Tensor.zero_", samples=lambda make: [sample(make())], out=False, sizeless=True)
+@op(reference="torch.Tensor.zero_", samples=lambda make: [sample(make())], out=False, polymorphic=True)
 def zero_(plan: PlanBuilder, input: Tensor, /) -> Tensor:
     """Overwrite with zeros."""
     return _overwrite(plan, input, plan.operand(0, input.dtype))
 
 
 @op(
-    twin="torch.Tensor.item",
+    reference="torch.Tensor.item",
     samples=lambda make: [sample(make(1)), sample(make(2)[1])],
     returns="Any",
     out=False,

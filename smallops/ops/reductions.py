@@ -12,7 +12,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Tensor, UnsupportedError
 from smallops.kernels import floats, rows
-from smallops.native.primitives import like
+from smallops.native.compiler.primitives import like
 from smallops.ops.arithmetic import POW_BY_NUMBER
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results

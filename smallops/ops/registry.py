@@ -39,7 +39,7 @@ def register(
     samples: Callable[[TensorMaker], list[Sample]],
     names: Sequence[str] = (),
     summary: str = "",
-    twin: str = "",
+    reference: str = "",
     returns: str = "Tensor",
     out: bool = True,
     accuracy: Accuracy = Accuracy.EXACT,
@@ -48,7 +48,7 @@ def register(
 ) -> None:
     """Add an op under each name, by default the rule's, and its in-place form if torch has one.
 
-    `twin` is the dotted name of the torch function, where that does not follow from the op's.
+    `reference` is the dotted name of the torch function, where that does not follow from the op's.
     `out` says whether the op takes `out=`. The rest are fields of `Op`.
     """
     parameters = [each for each in inspect.signature(rule).parameters.values() if each.name != "plan"]
@@ -64,11 +64,11 @@ def register(
 
     for name in names or [rule.__name__]:
         namespace, _, short_name = name.rpartition(".")
-        twin_name = twin or f"{_NAMESPACES[namespace]}.{short_name}"
+        reference_name = reference or f"{_NAMESPACES[namespace]}.{short_name}"
         op = Op(
             name=name,
-            twin=_find(twin_name),
-            twin_name=twin_name,
+            reference=_find(reference_name),
+            reference_name=reference_name,
             signature=inspect.Signature(parameters + [out_parameter] * out, return_annotation=returns),
             summary=summary or inspect.getdoc(rule) or "",
             lower=lower,
@@ -78,7 +78,7 @@ def register(
             **fields,
         )
         _add(op)
-        if twin_name == f"torch.{name}" and hasattr(torch.Tensor, f"{name}_"):
+        if reference_name == f"torch.{name}" and hasattr(torch.Tensor, f"{name}_"):
             _add(_in_place(op, parameters))
 
 
@@ -94,12 +94,12 @@ def _find(dotted_name: str) -> Callable[..., Any]:
 
 def _in_place(op: Op, parameters: list[inspect.Parameter]) -> Op:
     first, *others = parameters
-    twin_name = f"torch.Tensor.{op.name}_"
+    reference_name = f"torch.Tensor.{op.name}_"
     return replace(
         op,
         name=f"{op.name}_",
-        twin=_find(twin_name),
-        twin_name=twin_name,
+        reference=_find(reference_name),
+        reference_name=reference_name,
         signature=op.signature.replace(
             parameters=[first.replace(kind=first.POSITIONAL_ONLY, annotation="Tensor"), *others]
         ),

@@ -1,4 +1,4 @@
-"""Routines: ops that torch has no function for, and whose twin is therefore written here, in torch.
+"""Routines: ops that torch has no function for, and whose reference is therefore written here, in torch.
 
 That *torch version* gives a routine its parameters, its docstring and its errors, and gets every call
 that is not planned for. A *rule* adds the steps that compute the same.
@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from smallops.dispatch import recording
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.description import TORCH_DTYPES
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
 from smallops.ops.functions import FUNCTIONS
@@ -57,18 +57,18 @@ def routine(
             check_kinds(rule, bound)
             return _with_scalars(plan, rule(plan, **bound.arguments))
 
-        twin = _for_any_kind(version, arrays)
-        twin = torch.no_grad()(twin) if fields.get("ignores_grad") else twin
+        reference = _for_any_kind(version, arrays)
+        reference = torch.no_grad()(reference) if fields.get("ignores_grad") else reference
 
         @functools.wraps(version)
         def unless_recording(*args: Any, **kwargs: Any) -> Any:
             recorder = recording.current()
-            return recorder.splice(function, twin, args, kwargs) if recorder else twin(*args, **kwargs)
+            return recorder.splice(function, reference, args, kwargs) if recorder else reference(*args, **kwargs)
 
         op = Routine(
             name=f"{version.__module__.split('.')[1]}.{version.__name__}",
-            twin=unless_recording,
-            twin_name="",
+            reference=unless_recording,
+            reference_name="",
             signature=signature,
             summary=inspect.getdoc(version) or "",
             lower=lower,
@@ -128,7 +128,7 @@ def _for_any_kind(version: Callable[..., Any], arrays: Sequence[str]) -> Callabl
     places |= {place: name for place, name in enumerate(parameters) if name in arrays}
 
     @functools.wraps(version)
-    def twin(*args: Any, **kwargs: Any) -> Any:
+    def reference(*args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         tensors = [given[key] for key in given if key in places and isinstance(given[key], torch.Tensor)]
         device = tensors[0].device if tensors else None
@@ -142,7 +142,7 @@ def _for_any_kind(version: Callable[..., Any], arrays: Sequence[str]) -> Callabl
         finished = tuple(_finished(each, numpy=not tensors) for each in (result if several else [result]))
         return finished if several else finished[0]
 
-    return twin
+    return reference
 
 
 def _finished(result: Any, numpy: bool) -> Any:
@@ -176,16 +176,16 @@ def _as_data(plan: PlanBuilder, value: Any) -> Any:
     return value
 
 
-def rehearse(
+def evaluate(
     plan: PlanBuilder,
     work: int,
     dtype: torch.dtype,
     smaller: Mapping[Buffer, Buffer] | None = None,
     zeros: Sequence[Any] = (),
 ) -> list[Any]:
-    """Check the work against the threshold, and return what the torch version gives for stand-ins.
+    """Check the work against the threshold, and return what the torch version gives for dummies.
 
-    They hold 1, except those of the arguments in `zeros`. `smaller` is that of `Rehearsal`.
+    They hold 1, except those of the arguments in `zeros`. `smaller` is that of `AbstractEvaluation`.
     """
     if work == 0 or any(tensor.numel == 0 for tensor in plan.call.tensors):
         raise UnsupportedError("there are no elements")
@@ -193,33 +193,35 @@ def rehearse(
     arguments = bind(plan.call).arguments
     if "generator" in plan.call.op.signature.parameters:
         arguments["generator"] = torch.Generator()
-    plan.rehearsal = Rehearsal(plan.call.op.twin, (), arguments, 1, smaller, [each.slot for each in zeros])
-    result = plan.rehearsal.result
+    plan.evaluation = AbstractEvaluation(
+        plan.call.op.reference, (), arguments, 1, smaller, [each.slot for each in zeros]
+    )
+    result = plan.evaluation.result
     return list(result) if isinstance(result, tuple) else [result]
 
 
-def rehearse_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros: Sequence[Any] = ()) -> list[Any]:
-    """Rehearse a call on lists of tensors with one element each. The rule must compare their shapes itself."""
+def evaluate_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros: Sequence[Any] = ()) -> list[Any]:
+    """Like `evaluate`, on lists of tensors with one element each. The rule must compare their shapes itself."""
     if not worked_on:
         raise UnsupportedError("there are no elements")
     smaller = {each: each.narrowed(dict.fromkeys(range(each.rank), 1)) for each in plan.call.tensors}
     dtype = worked_on[0].dtype if worked_on[0].dtype.is_floating_point else torch.float32
-    return rehearse(plan, sum(each.numel for each in worked_on), dtype, smaller, zeros)
+    return evaluate(plan, sum(each.numel for each in worked_on), dtype, smaller, zeros)
 
 
 def new_like(plan: PlanBuilder, expected: Any, shape: tuple[int, ...] | None = None) -> Buffer:
-    """Add a result of the kind and dtype of one from the rehearsal, and by default of its shape."""
+    """Add a result of the kind and dtype of one from the abstract evaluation, and by default of its shape."""
     array = isinstance(expected, np.ndarray | np.generic)
     dtype = torch.from_numpy(np.asarray(expected)).dtype if array else expected.dtype
     return plan.new(dtype, tuple(expected.shape) if shape is None else shape, array)
 
 
 def write(plan: PlanBuilder, *targets: Buffer, beside: Sequence[Buffer] | None = None) -> None:
-    """Declare that the steps from here on change some arguments, as the torch version did in rehearsal."""
+    """Declare that the steps from here on change some arguments, as the torch version did in abstract evaluation."""
     for target in targets:
         if not target.permute(target.memory_order).is_dense:
             raise UnsupportedError("a tensor that is written has gaps between its elements")
-        plan.write(target, plan.rehearsal.version_bumps(target), beside=beside)
+        plan.write(target, plan.evaluation.version_bumps(target), beside=beside)
 
 
 def alike(*buffers: Buffer) -> None:

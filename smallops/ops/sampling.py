@@ -11,7 +11,7 @@ import torch
 from smallops.dispatch.assembler import Made
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Generator, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, GeneratorArgument, Tensor, UnsupportedError
 from smallops.kernels import order, rows
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results
@@ -29,7 +29,7 @@ def _is_total(x: Any) -> bool:
 
 
 def draw(
-    plan: PlanBuilder, fill: Callable[..., Any], noise: Buffer, generator: Generator | None, *bounds: Made
+    plan: PlanBuilder, fill: Callable[..., Any], noise: Buffer, generator: GeneratorArgument | None, *bounds: Made
 ) -> None:
     """Add a step that fills a new tensor by one of torch's random methods, such as `Tensor.normal_`."""
     plan.begin_effects()
@@ -39,7 +39,7 @@ def draw(
         plan.call_python(fill, noise, *bounds)
 
 
-def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: Generator | None) -> None:
+def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: GeneratorArgument | None) -> None:
     """Add the steps that draw an index from each row of weights, as `torch.multinomial` draws one."""
     noise = plan.new(weights.dtype, weights.shape)
     draw(plan, torch.Tensor.exponential_, noise, generator)
@@ -58,7 +58,12 @@ def _samples(make: TensorMaker) -> list[Sample]:
 
 @op(samples=_samples, dtypes=FLOATS)
 def multinomial(
-    plan: PlanBuilder, input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+    plan: PlanBuilder,
+    input: Tensor,
+    num_samples: int,
+    replacement: bool = False,
+    *,
+    generator: GeneratorArgument | None = None,
 ) -> Tensor:
     """Indices drawn from each row of weights. Several without replacement are left to torch."""
     if not (input.is_dense and (num_samples == 1 or replacement)):

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import Buffer, Number, Tensor
 from smallops.kernels import order
 from smallops.ops.extremes import key_of, put_values
@@ -143,7 +143,7 @@ def searchsorted(
     out = results(
         plan, values + (0 if as_it_is else sorted_sequence.numel), sorted_sequence.dtype, fill=0, smaller=smaller
     )
-    dtype = Rehearsal(torch.result_type, [sorted_sequence, input], {}, smaller=smaller).result
+    dtype = AbstractEvaluation(torch.result_type, [sorted_sequence, input], {}, smaller=smaller).result
     if dtype != sorted_sequence.dtype:
         plan.limit_work(sorted_sequence.numel, sorted_sequence.dtype)
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from smallops.dispatch import thresholds
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.assembler import RunTime
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.values import (
     AnyNumbers,
     Buffer,
@@ -24,7 +24,7 @@ from smallops.dispatch.values import (
     dense_strides,
 )
 from smallops.kernels import indexing
-from smallops.native.structs import native_type
+from smallops.native.compiler.structs import native_type
 from smallops.ops.construction import put_numbers
 from smallops.ops.gathering import Selection, by_indices, sample_indices
 from smallops.ops.general import op, results
@@ -157,7 +157,7 @@ def _getitem_samples(make: TensorMaker) -> list[Sample]:
     return [sample(matrix, index) for index in indices]
 
 
-@op(twin="operator.getitem", samples=_getitem_samples, out=False, any_size=True)
+@op(reference="operator.getitem", samples=_getitem_samples, out=False, any_size=True)
 def getitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, /) -> Tensor:
     """`input[index]`, by tensors or lists of indices, or by a mask. Views are left to torch."""
     if _is_mask(index):
@@ -190,13 +190,13 @@ def _setitem_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(twin="operator.setitem", samples=_setitem_samples, returns="None", out=False, any_size=True)
+@op(reference="operator.setitem", samples=_setitem_samples, returns="None", out=False, any_size=True)
 def setitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, value: Tensor | Number, /) -> None:
     """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask."""
     corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
     # torch has its say on the tensor and on the kind of number. The shapes are checked below.
     whole = [input, ..., 0 if isinstance(value, Buffer) else value]
-    bumps = Rehearsal(plan.call.op.twin, whole, {}, smaller={input: corner}).version_bumps(input)
+    bumps = AbstractEvaluation(plan.call.op.reference, whole, {}, smaller={input: corner}).version_bumps(input)
     source = plan.operand(value, input.dtype)
     if any(tensor.numel == 0 for tensor in plan.call.tensors):
         raise UnsupportedError("there are no elements")

@@ -14,7 +14,7 @@ from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, Uns
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.iteration import apply, copy, dense, require
-from smallops.ops.routine import new_like, rehearse_in_miniature, write
+from smallops.ops.routine import evaluate_in_miniature, new_like, write
 
 Rows: TypeAlias = Sequence[Sequence[Tensor]]
 Setting: TypeAlias = Number | Tensor
@@ -62,7 +62,7 @@ def adam_(
     foreach: bool | None,
     fused: bool | None,
 ) -> None:
-    rehearse_in_miniature(plan, [row[0] for row in rows], zeros=[beta1, beta2])
+    evaluate_in_miniature(plan, [row[0] for row in rows], zeros=[beta1, beta2])
     numbers, decays = _numbers(plan, lr, beta1, beta2, eps, decay), decay is not None
     require(plan, _are_rates, *(each.reshape() for each in numbers[1:3]))
     for row in rows:
@@ -84,7 +84,7 @@ def sgd_(
     foreach: bool | None,
     fused: bool | None,
 ) -> None:
-    rehearse_in_miniature(plan, [row[0] for row in rows], zeros=[] if rows and len(rows[0]) > 2 else [momentum])
+    evaluate_in_miniature(plan, [row[0] for row in rows], zeros=[] if rows and len(rows[0]) > 2 else [momentum])
     numbers = _numbers(plan, lr, momentum, dampening, decay)
     for param, grad, *velocities in _each_row(plan, rows, counts_steps=False):
         kernel = updates.sgd_kernel(bool(velocities), nesterov, maximize, decay is not None)
@@ -103,7 +103,7 @@ def rmsprop_(
     maximize: bool,
     foreach: bool | None,
 ) -> None:
-    rehearse_in_miniature(plan, [row[0] for row in rows])
+    evaluate_in_miniature(plan, [row[0] for row in rows])
     numbers = _numbers(plan, lr, alpha, eps, momentum, decay)
     kernel = updates.rmsprop_kernel(centered, momentum is not None, maximize, decay is not None)
     for param, grad, step, *state in _each_row(plan, rows, counts_steps=True):
@@ -127,7 +127,7 @@ def clip_norm_(
     if norm_type not in (1, 2, math.inf):
         raise UnsupportedError("the order of the norm is not 1, 2 or infinity")
     dtype = _of_one_float_dtype(grads)
-    norm = new_like(plan, *rehearse_in_miniature(plan, grads))
+    norm = new_like(plan, *evaluate_in_miniature(plan, grads))
     total, factor = plan.scratch(torch.float64, ()), plan.scratch(dtype, ())
     copy(plan, total, plan.operand(0, torch.float64))
     for grad in grads:
@@ -146,7 +146,7 @@ def _clipped(x: Any, limit: Any) -> Any:
 
 def clip_values_(plan: PlanBuilder, grads: Sequence[Tensor], clip_value: Number, foreach: bool | None) -> None:
     limit = plan.operand(clip_value, _of_one_float_dtype(grads))
-    rehearse_in_miniature(plan, grads)
+    evaluate_in_miniature(plan, grads)
     write(plan, *grads, beside=[])
     for grad in grads:
         apply(plan, grad, _clipped, grad, limit)

@@ -14,8 +14,10 @@ from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import UnsupportedError
-from smallops.native import cpython, runtime, subscripts
-from smallops.native.structs import WORD
+from smallops.native import startup
+from smallops.native.abi import cpython
+from smallops.native.compiler.structs import WORD, keep_forever
+from smallops.native.runtime import subscripts
 from smallops.ops import OPS
 from smallops.ops.iteration import dense
 from smallops.patching.patches import Patches, is_stock
@@ -47,13 +49,13 @@ class Method(OpFunction):
     So modes, subclasses and compilers, which tell methods apart by identity, notice nothing.
     """
 
-    def __init__(self, name: str, op: Op, twin: Any) -> None:
+    def __init__(self, name: str, op: Op, reference: Any) -> None:
         lower = _truth if name == "__bool__" else op.lower
-        super().__init__(replace(op, twin=twin, lower=lower, ignores_grad=op.name in _WITHOUT_GRADIENT))
+        super().__init__(replace(op, reference=reference, lower=lower, ignores_grad=op.name in _WITHOUT_GRADIENT))
         self._name, self.__name__ = f"Tensor.{name}", name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self._op.twin.__get__(instance, owner)
+        return self._op.reference.__get__(instance, owner)
 
 
 def _truth(plan: PlanBuilder, call: Call) -> Any:
@@ -85,12 +87,12 @@ def _subscripts() -> dict[int, tuple[int, int]]:
     Setting `__getitem__` instead would make tensors sequences, which breaks `torch.tensor([t, t])`.
     """
     state, base = subscripts.SUBSCRIPTS, torch._C.TensorBase
-    state.get = cpython.keep_forever(Method("__getitem__", OPS["getitem"], base.__getitem__))
-    state.set = cpython.keep_forever(Method("__setitem__", OPS["setitem"], base.__setitem__))
+    state.get = keep_forever(Method("__getitem__", OPS["getitem"], base.__getitem__))
+    state.set = keep_forever(Method("__setitem__", OPS["setitem"], base.__setitem__))
     state.torch_get, state.torch_set = _get_slot(base, _GET_ITEM), _get_slot(base, _SET_ITEM)
     return {
-        _GET_ITEM: (state.torch_get, runtime.load(subscripts.get_item)),
-        _SET_ITEM: (state.torch_set, runtime.load(subscripts.set_item)),
+        _GET_ITEM: (state.torch_get, startup.load(subscripts.get_item)),
+        _SET_ITEM: (state.torch_set, startup.load(subscripts.set_item)),
     }
 
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from smallops.native import runtime
+from smallops.native import startup
 from smallops.native.interruptions import fork_safe_lock
 from smallops.patching import distributions, layers, methods, optimizers
 from smallops.patching.patches import Patches
@@ -57,7 +57,7 @@ class accelerate(contextlib.AbstractContextManager[None]):
 
     def _turn_on(self) -> None:
         with _lock:
-            if runtime.mode().entry and not _users:
+            if startup.mode().entry and not _users:
                 try:
                     for family in (methods, layers, distributions, optimizers):
                         family.install(_patches)

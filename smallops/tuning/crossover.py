@@ -155,7 +155,7 @@ def measure_typical(op: Op, dtype: torch.dtype, effort: Effort, cuda: bool = Fal
 
 
 def _work(function: OpFunction, sample: Sample, size: int) -> int:
-    """Return a call's work as its op counts it. A sizeless plan does not know, but there it is the length."""
+    """Return a call's work as its op counts it. A shape-polymorphic plan does not know, but there it is the length."""
     tensors = (leaf for leaf in tree_leaves(tuple(sample)) if isinstance(leaf, torch.Tensor))
     plan = function._explain(*sample)._plan
     return (plan and plan.work) or max((tensor.numel() for tensor in tensors), default=size)

@@ -1,4 +1,4 @@
-"""Every op's typical call against its torch twin."""
+"""Every op's typical call against torch's function of its name."""
 
 from typing import Any
 
@@ -14,5 +14,5 @@ SIZES = (*TYPICAL_SIZES, 4096, 65536)
 def race_op(name: str, size: int, rounds: int = 9, turn: float = 0.003) -> dict[str, float]:
     """Return the seconds that a call takes in each library."""
     op = OPS[name]
-    functions: dict[str, Any] = {"smallops": FUNCTIONS[name], "torch": op.twin}
+    functions: dict[str, Any] = {"smallops": FUNCTIONS[name], "torch": op.reference}
     return timing.race_calls(functions, typical_sample(op, size), bool(op.functional), rounds, turn)

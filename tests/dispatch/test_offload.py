@@ -1,4 +1,4 @@
-"""The `cuda` route. Its routing is tested everywhere, with a stand-in for the GPU."""
+"""The `cuda` route. Its routing is tested everywhere, with a mock for the GPU."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def _opted_in():
 
 @pytest.fixture
 def moved(monkeypatch, _opted_in):
-    """The tensors that were sent to the stand-in."""
+    """The tensors that were sent to the mock."""
     tensors = []
     monkeypatch.setattr(offload, "available", lambda: True)
     monkeypatch.setattr(offload, "to_gpu", lambda tensor: tensors.append(tensor) or tensor.clone())

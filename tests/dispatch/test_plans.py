@@ -11,19 +11,19 @@ import torch
 import smallops
 from smallops.dispatch import cache, planner
 from smallops.dispatch import function as function_module
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy, Op
-from smallops.dispatch.rehearsal import Rehearsal
-from smallops.native import steps
+from smallops.native.runtime import steps
 from smallops.ops.iteration import RowLoop, copy
 from tests.support import check, routed
 
 pytestmark = pytest.mark.native
 
 
-def define(twin, lower):
-    signature = inspect.signature(twin)
-    return OpFunction(Op("test", twin, "", signature, "", lower, Accuracy.EXACT, list, (torch.float32,)))
+def define(reference, lower):
+    signature = inspect.signature(reference)
+    return OpFunction(Op("test", reference, "", signature, "", lower, Accuracy.EXACT, list, (torch.float32,)))
 
 
 def sum_and_scaled(tensors, *, scale: "Number" = 1.0, swap=False):  # noqa: F821
@@ -33,7 +33,7 @@ def sum_and_scaled(tensors, *, scale: "Number" = 1.0, swap=False):  # noqa: F821
 
 def lower_sum_and_scaled(plan, call):
     arguments = {"scale": 1.0, "swap": False, **call.op.signature.bind(*call.args, **call.kwargs).arguments}
-    total, scaled = map(plan.result, Rehearsal(sum_and_scaled, call.args, call.kwargs).result)
+    total, scaled = map(plan.result, AbstractEvaluation(sum_and_scaled, call.args, call.kwargs).result)
     first, *others = arguments["tensors"]
     dtype = total.dtype
     copy(plan, total, first)
@@ -68,7 +68,7 @@ def copy_after(callback):
 
     def lower(plan, call):
         [source] = call.args[0]
-        result = plan.result(Rehearsal(torch.clone, [source], {}).result)
+        result = plan.result(AbstractEvaluation(torch.clone, [source], {}).result)
         plan.begin_effects()
         plan.call_python(callback, source)
         copy(plan, result, source)
@@ -212,7 +212,7 @@ def test_reference_counts_are_steady():
 
 
 def test_ever_changing_signatures_stop_being_planned_for(monkeypatch, planned):
-    monkeypatch.setattr(function_module, "_PLANS_ON_CREDIT", 5)
+    monkeypatch.setattr(function_module, "_PLANS_IN_BUDGET", 5)
     exact, close = OpFunction(smallops.mul._op), OpFunction(smallops.exp._op)
     columns = [torch.ones(rows, 2)[:, :1] for rows in range(2, 40)]
     assert all(exact(x, 2.0).equal(x * 2) for x in columns)

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import REASONS
 from smallops.dispatch.description import Description
-from smallops.dispatch.rehearsal import Rehearsal
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
-from smallops.native import replay, tags
-from smallops.native.plan import FIRST_ARGUMENT, MAX_SLOTS
+from smallops.native.abi import tags
+from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_SLOTS
+from smallops.native.runtime import replay
 from smallops.ops import OPS
 from tests.native.test_refusals import ARGUMENTS
 
@@ -30,12 +31,12 @@ STEPS = {
     "a result with grad": lambda plan: plan.result(torch.ones(1, requires_grad=True)),
     "a result elsewhere": lambda plan: plan.result(torch.ones(1, device="meta")),
     "a result that borrows memory": lambda plan: plan.result(torch.from_numpy(np.ones(1))),
-    "a sizeless result in another order": lambda plan: plan.result(torch.ones(2, 2).T),
+    "a polymorphic result in another order": lambda plan: plan.result(torch.ones(2, 2).T),
     "a number out of range": lambda plan: plan.operand(NumberArgument(int, tags.FITS_32_BITS, 0), torch.uint8),
     "a write that overlaps itself": lambda plan: plan.write(VECTOR.view((3,), (0,)), 1),
     "a write to a read-only array": lambda plan: plan.write(ndarray(torch.float32, (3,), (1,), 0, read_only=True), 0),
-    "an operator that torch lacks": lambda _: Rehearsal(torch.Tensor.__add__, [VECTOR, "text"], {}),
-    "a write that resizes": lambda _: Rehearsal(torch.Tensor.resize_, [VECTOR, 2], {}).version_bumps(VECTOR),
+    "an operator that torch lacks": lambda _: AbstractEvaluation(torch.Tensor.__add__, [VECTOR, "text"], {}),
+    "a write that resizes": lambda _: AbstractEvaluation(torch.Tensor.resize_, [VECTOR, 2], {}).version_bumps(VECTOR),
 }
 
 

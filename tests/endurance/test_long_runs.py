@@ -174,8 +174,8 @@ def test_deep_recursion_through_a_function_that_cannot_be_recorded():
 def test_a_fork_and_a_time_out_while_a_kernel_compiles():
     run("""
         import time
-        from smallops.native import code_cache, compiler
-        x, compiling, compile_object = torch.ones(3), threading.Event(), compiler.compile_object
+        from smallops.native.compiler import code_cache, backend
+        x, compiling, compile_object = torch.ones(3), threading.Event(), backend.compile_object
         smallops.neg(x)
         def slowly(*args):
             from numba.core.compiler_lock import global_compiler_lock
@@ -183,7 +183,7 @@ def test_a_fork_and_a_time_out_while_a_kernel_compiles():
                 compiling.set()
                 time.sleep(0.5)
                 return compile_object(*args)
-        code_cache._read, compiler.compile_object = lambda _: None, slowly
+        code_cache._read, backend.compile_object = lambda _: None, slowly
 
         threading.Thread(target=smallops.abs, args=[x]).start()
         compiling.wait()

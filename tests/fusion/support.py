@@ -107,5 +107,5 @@ def warns_once(reason):
     assert not caught or reason in str(caught[0].message), str(caught[0].message)
 
 
-def twins(value):
+def pair(value):
     return value, copy.deepcopy(value)

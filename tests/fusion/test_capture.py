@@ -22,10 +22,10 @@ from torch.nn import functional
 from typing_extensions import deprecated
 
 import smallops
-from smallops.fusion.capture import bytecode, frames, observer
-from smallops.fusion.capture.calls import Calls
-from smallops.native.cpython import collector_paused
-from smallops.native.search import ProbeError
+from smallops.fusion.capture.python import bytecode, frames, observer
+from smallops.fusion.capture.python.calls import Calls
+from smallops.native.abi.search import ProbeError
+from smallops.native.interruptions import collector_paused
 from tests.fusion.support import check, recordings, replayed, settle, warns_once
 
 pytestmark = pytest.mark.native

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import smallops
 import spans
-from smallops.fusion import kernel as kernel_module
+from smallops import jit
 from tests.fusion.support import check, warns_once
 
 SHIFT = 1
@@ -105,8 +105,8 @@ def test_awkward_tensors_and_a_changed_global(monkeypatch):
 def test_a_tensor_elsewhere_crosses_once_each_way(monkeypatch):
     x, crossings = torch.ones(2, 2), []
     running_total(x.clone(), x.clone())
-    monkeypatch.setattr(kernel_module, "is_plain", lambda _: False)
-    monkeypatch.setattr(kernel_module, "to_host", lambda each: crossings.append(each) or each.clone())
+    monkeypatch.setattr(jit, "is_plain", lambda _: False)
+    monkeypatch.setattr(jit, "to_host", lambda each: crossings.append(each) or each.clone())
     running_total(x, x)
     assert (len(crossings), x._version, x.tolist()) == (1, 1, [[1, 2], [3, 4]])
 

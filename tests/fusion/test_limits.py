@@ -241,12 +241,12 @@ class TestWhatAReplayLeavesOut:
                 except AssertionError as error:
                     print(str(error).splitlines()[0])
 
-            smallops.fusion.capture.calls.Calls.call = lambda *_: None  # so that it misses something
+            smallops.fusion.capture.python.calls.Calls.call = lambda *_: None  # so that it misses something
             values = iter([1, 1, 2])
             stale = smallops.fuse(lambda x: x * next(values))
             stale(x), stale(x)
             fails(lambda: stale(x))
-            smallops.neg._twin = torch.abs
+            smallops.neg._reference = torch.abs
             fails(lambda: smallops.neg(x))
         """
         lines = run_python(program, SMALLOPS_CHECK="1").stdout.splitlines()

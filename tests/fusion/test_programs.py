@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops import rl
-from tests.fusion.support import CLOSE, check, recordings, replayed, settle, twins
+from tests.fusion.support import CLOSE, check, pair, recordings, replayed, settle
 from tests.support import NATIVE, jit
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -143,7 +143,7 @@ def test_modules_that_are_partly_torchs(make):
 
 
 def test_batch_norm_in_training_updates_its_statistics_once_a_call():
-    ours, theirs = twins(nn.BatchNorm1d(4))
+    ours, theirs = pair(nn.BatchNorm1d(4))
     fused = smallops.fuse(ours, strict=True)
     smallops.explain(fused, random(3, 4))
     for scale in (1, 2, 3):
@@ -186,7 +186,7 @@ def test_an_op_that_declines_is_left_to_torch_in_mid_plan():
 
     fused = check(program, tensor([3.0, 1, 2]), tensor([0]))
     for _ in range(2):
-        ours, theirs = twins(torch.ones(3))  # ties
+        ours, theirs = pair(torch.ones(3))  # ties
         assert_close(fused(ours, tensor([1])), program(theirs, tensor([1])))
         with pytest.raises(IndexError):
             fused(ours, tensor([3]))

@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import smallops
 from smallops import rl
 from smallops.dispatch.values import UnsupportedError
-from smallops.fusion import recorder
-from smallops.fusion.capture.tracing import call_muted
-from smallops.fusion.dispatch_mode import _interleave
+from smallops.fusion.capture import recorder
+from smallops.fusion.capture.dispatch_mode import _interleave
+from smallops.fusion.capture.python.tracing import call_muted
+from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.fragment import Fragment
 from smallops.fusion.graph import Layout, UnrecordableError
-from smallops.fusion.tracking import Tracker
-from smallops.native.plan import FIRST_ARGUMENT
+from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.optim.optimizers import STEPS
 from tests.fusion.support import recordings, replayed, settle
 

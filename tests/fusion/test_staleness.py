@@ -179,7 +179,7 @@ def test_a_number_that_changes_is_neither_frozen_nor_recorded_again(kind):
         for step in range(200):
             epsilon = kind(0.99**step * 0.8)
             assert_close(fused(X, epsilon, steps=step), program(X, epsilon, steps=step), **CLOSE)
-    assert len(made) <= 5  # frozen, twice with stand-ins, and twice more when `max` chooses the other way
+    assert len(made) <= 5  # frozen, twice with symbolic numbers, and twice more when `max` chooses the other way
 
 
 def test_numbers_that_happen_to_be_equal_are_told_apart():
@@ -204,7 +204,7 @@ def test_a_changing_number_that_is_used_as_a_plain_value(program):
     assert all(each.lineno == program.__code__.co_firstlineno for each in caught)
 
 
-def test_no_stand_in_is_left_behind():
+def test_no_symbolic_number_is_left_behind():
     holder, history = types.SimpleNamespace(last=None), []
 
     def program(x, rate):
@@ -219,7 +219,7 @@ def test_no_stand_in_is_left_behind():
             assert {type(each) for each in (holder.last, *history)} == {float}
 
 
-def test_a_stand_in_that_is_stored_only_now_and_then():
+def test_a_symbolic_number_that_is_stored_only_now_and_then():
     @dataclasses.dataclass(slots=True)
     class Box:
         value: float
@@ -254,7 +254,7 @@ def test_a_stand_in_that_is_stored_only_now_and_then():
         "scripted",
     ],
 )
-def test_code_that_could_tell_a_stand_in_from_a_number(use):
+def test_code_that_could_tell_a_symbolic_number_from_a_number(use):
     if use == "scripted":
         use = jit().CompilationUnit("def double(n: float) -> float:\n    return 2 * n\n").double
     fused = smallops.fuse(lambda x, n: x * use(n), strict=True)

@@ -21,7 +21,7 @@ import smallops
 from smallops.dispatch import cache, function
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.values import Buffer
-from smallops.native.plan import ZERO_SLOT
+from smallops.native.abi.plan import ZERO_SLOT
 from tests.fuzz.programs import TORCH, Program, Run, look
 
 BATCH = 250  # programs for each time that `accelerate` is turned on
@@ -45,7 +45,7 @@ def scratch_between_canaries():
     damage = Buffer(torch.int64, (), (), ZERO_SLOT, ctypes.addressof(_damage))
 
     def guarded_scratch(plan, dtype, shape):
-        if type(plan) is not PlanBuilder or plan.sizeless:
+        if type(plan) is not PlanBuilder or plan.polymorphic:
             return scratch(plan, dtype, shape)
         before, buffer, _ = (
             scratch(plan, torch.uint8, (2, _CANARY_BYTES)),
@@ -65,7 +65,7 @@ def scratch_between_canaries():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PlanBuilder, "scratch", guarded_scratch)
         patch.setattr(PlanBuilder, "finish", checking_finish)
-        patch.setattr(function, "_PLANS_ON_CREDIT", 1 << 40)  # or ops would soon leave new signatures to torch
+        patch.setattr(function, "_PLANS_IN_BUDGET", 1 << 40)  # or ops would soon leave new signatures to torch
         patch.setattr(cache, "MAX_BYTES", 1 << 30)
         try:
             with smallops.thresholds.override(numba=1 << 15):  # which also discards the plans, before and after

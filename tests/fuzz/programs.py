@@ -58,7 +58,7 @@ CLOSE = {
 }
 VIEWS = ["{x}.transpose(0, -1)", "{x}[..., 1:]", "{x}[::2]", "{x}[0]", "{x}[None]", "{x}.detach()", "{x}.expand(3, -1)"]
 
-TORCH = SimpleNamespace(**{name: op.twin for name, op in OPS.items()})
+TORCH = SimpleNamespace(**{name: op.reference for name, op in OPS.items()})
 _VALUES = {dtype: values(4096, dtype, 0, special=False) for dtype in EVERY_DTYPE}
 for _dtype in (torch.float32, torch.float64):
     _VALUES[_dtype][5::31] = torch.tensor([0, math.nan, math.inf, -0.0, 1, -math.inf, 0]).repeat(20)[:132]

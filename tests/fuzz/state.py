@@ -170,5 +170,5 @@ def _fused(replays, function):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    gc.freeze()  # a call that raises has the whole heap searched for its stand-ins
+    gc.freeze()  # a call that raises has the whole heap searched for its symbolic numbers
     print(dict(fuzz(range(first, first + count))))

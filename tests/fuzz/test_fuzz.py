@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import smallops
-from smallops.fusion.capture.state import State
+from smallops.fusion.capture.python.state import State
 from smallops.kernels import loops
 from tests.fuzz import fuzzer, gradients, state
 

@@ -7,8 +7,9 @@ import warnings
 import torch
 
 import smallops
-from smallops.native import cpython, libtorch, probe, runtime, verify
-from smallops.native.structs import WORD, Struct
+from smallops.native import startup
+from smallops.native.abi import cpython, libtorch, probe, verify
+from smallops.native.compiler.structs import WORD, Struct
 
 STRUCTS = [each for module in (cpython, libtorch) for each in vars(module).values() if each in Struct.__subclasses__()]
 
@@ -53,7 +54,7 @@ def check():
             assert smallops.rl.td_targets(x, x, x == 1, gamma=0.5).tolist() == [0, 1, 3]
             with smallops.accelerate():
                 assert (x * 2).tolist() == [0, 2, 4]
-    assert runtime.mode().name == "portable"
+    assert startup.mode().name == "portable"
     assert ["portable mode" in str(each.message) for each in caught] == [True]
 
 

@@ -15,8 +15,8 @@ PROGRAM = """
 import ctypes, os, sys
 sys.dont_write_bytecode = True
 sys.path.insert(0, os.environ["MODULES"])
-from smallops.native import code_cache
-from smallops.native.structs import native_type
+from smallops.native.compiler import code_cache
+from smallops.native.compiler.structs import native_type
 import callee
 
 def scaled_by(factor):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
-from smallops.native.state import STATE
+from smallops.native.abi.state import STATE
 from tests.support import check, jit, routed, run_python
 
 

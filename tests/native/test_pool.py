@@ -11,7 +11,7 @@ import torch
 from torch.utils import dlpack
 
 import smallops
-from smallops.native import pool
+from smallops.native.runtime import pool
 from tests.support import routed, run_python
 
 pytestmark = pytest.mark.native
@@ -200,21 +200,21 @@ def test_a_changed_result_is_let_go(then, ones):
     assert pinned() is None
 
 
-def test_layouts_that_share_a_shelf_are_kept_apart():
+def test_layouts_that_share_a_bucket_are_kept_apart():
     run_python("""
         import torch, smallops
-        from smallops.native.pool import POOL, SHELF_BITS
+        from smallops.native.runtime.pool import POOL, BUCKET_BITS
         with torch.inference_mode():
             unversioned = torch.ones(2, 3)
         others = torch.ones(2, 3).double(), torch.ones(1, 3), unversioned
         for other in (*others, torch.ones(3, 2).T, torch.ones(2, 3, 1)):
-            for place in range(1 << SHELF_BITS):
-                POOL.shelves[place].cursor = 0
+            for place in range(1 << BUCKET_BITS):
+                POOL.buckets[place].cursor = 0
             with torch.inference_mode(other.is_inference()):
                 dropped = id(smallops.neg(other))
             [spare] = (each for at in range(POOL.opened) if (each := POOL.spares[at]).tensor == dropped)
-            for place in range(1 << SHELF_BITS):  # as if every layout had the same hash
-                POOL.shelves[place].cursor = spare
+            for place in range(1 << BUCKET_BITS):  # as if every layout had the same hash
+                POOL.buckets[place].cursor = spare
             result = smallops.neg(torch.ones(2, 3))
             assert id(result) != dropped, other
     """)

@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 
 import smallops
 from smallops.dispatch.decisions import REASONS
-from smallops.native import tags
-from smallops.native.libtorch import TensorImpl
+from smallops.native.abi import tags
+from smallops.native.abi.libtorch import TensorImpl
 from tests.support import check
 
 pytestmark = pytest.mark.native

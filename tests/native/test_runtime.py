@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from smallops.native import libtorch, probe
+from smallops.native.abi import libtorch, probe
 from tests.support import run_python
 from tools.generate import ROOT
 
@@ -55,7 +55,7 @@ def test_numba_disabled():
     [
         ("import sys; sys.modules['numba'] = None", "Numba cannot be used"),
         ("import sys; sys.modules['llvmlite'] = None", "llvmlite cannot be used"),
-        ("from smallops.native import libtorch as t; t.SYMBOLS[t.wrap_handle] = ('c10', 'gone')", "gone was not found"),
+        ("from smallops.native.abi import libtorch as t; t.SYMBOLS[t.wrap_handle] = ('c10', 'gone')", "gone was not found"),
         ("import torch; torch.Tensor.storage_offset = lambda self: 5", "a tensor's offset did not verify"),
         ("import torch; del torch._lazy_clone", "_lazy_clone"),
     ],
@@ -144,7 +144,7 @@ def test_every_field_and_symbol_may_fail():
 def test_a_misplaced_byte_is_refused_wherever_objects_lie():
     run_python("""
         import pytest
-        from smallops.native import libtorch, probe, search, verify
+        from smallops.native.abi import libtorch, probe, search, verify
         functions, dicts = probe.probe(), []
         # The top byte of an address is always zero. Its bottom byte is too, now and then.
         libtorch.PyTensor.place(inline_attributes=libtorch.PyTensor.fields["attributes"].offset + 7)

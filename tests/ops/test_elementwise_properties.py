@@ -38,7 +38,7 @@ def calls(draw, op):
     return args, kwargs
 
 
-@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.sizeless])
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.polymorphic])
 @given(data=st.data())
 def test_matches_torch(name, data):
     args, kwargs = data.draw(calls(OPS[name]))

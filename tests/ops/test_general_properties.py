@@ -35,7 +35,7 @@ def tamed(tensor):
 LAYOUT_EXCUSES = ["contiguous", "one run of memory", "shares the array", "laid out", "not dense", "gaps", "usual form"]
 
 
-@pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.sizeless])
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.polymorphic])
 @given(data=st.data())
 def test_samples_in_other_layouts_and_with_special_values(name, data):
     op = OPS[name]

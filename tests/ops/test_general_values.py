@@ -98,12 +98,12 @@ def test_a_layers_parameters_are_fast_without_grad():
     ],
 )
 def test_the_error_against_float64_is_comparable_to_torchs(name, args):
-    twin = FUNCTIONS[name]._op.twin
-    true = twin(*(arg.double() if torch.is_tensor(arg) else arg for arg in args))
+    reference = FUNCTIONS[name]._op.reference
+    true = reference(*(arg.double() if torch.is_tensor(arg) else arg for arg in args))
     with routed("numba"):
         ours = FUNCTIONS[name](*args)
     one_ulp = true.abs().max() * 2**-23
-    assert (ours - true).abs().max() <= 2 * (twin(*args) - true).abs().max() + one_ulp
+    assert (ours - true).abs().max() <= 2 * (reference(*args) - true).abs().max() + one_ulp
 
 
 TABLE = torch.arange(12.0).view(4, 3)

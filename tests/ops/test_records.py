@@ -37,7 +37,7 @@ def test_samples_take_the_fast_route_and_match_torch(name):
 def test_out(name):
     accepted = 0
     for args, kwargs in OPS[name].samples(Maker(12, OPS[name].dtypes[0])):
-        result = OPS[name].twin(*args, **kwargs)
+        result = OPS[name].reference(*args, **kwargs)
         exact = result if isinstance(result, torch.Tensor) else tuple(result)
         out = tree_map(strided_like, exact)
         accepted += not isinstance(check(FUNCTIONS[name], *args, **kwargs, out=exact), Exception)
@@ -75,4 +75,4 @@ def test_acts_like_a_function(name):
     assert pickle.loads(pickle.dumps(function)) is function
     assert inspect.isroutine(function)
     assert inspect.signature(function) == OPS[name].signature
-    assert OPS[name].twin_name in pydoc.render_doc(function)
+    assert OPS[name].reference_name in pydoc.render_doc(function)

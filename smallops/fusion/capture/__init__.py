@@ -1,1 +1,1 @@
-"""Observes the Python of a recording run: what it reads becomes guards, and what no replay could do stops it."""
+"""Runs a function once, and gives the graph of its ops and the guards under which that holds."""

@@ -9,16 +9,16 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Generator, Number
+from smallops.dispatch.values import Buffer, GeneratorArgument, Number
 from smallops.kernels import rows
 from smallops.kernels.floats import INF
-from smallops.native.primitives import like
-from smallops.native.structs import Pointer
+from smallops.native.compiler.primitives import like
+from smallops.native.compiler.structs import Pointer
 from smallops.ops.extremes import put_extremes, put_values
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import computed, dense, require
 from smallops.ops.normalization import put_softmax
-from smallops.ops.routine import Data, new_like, rehearse
+from smallops.ops.routine import Data, evaluate, new_like
 from smallops.ops.rows import reduce_rows, sample_matrix
 from smallops.ops.sampling import put_choices
 from smallops.ops.transcendental import EXP
@@ -26,7 +26,7 @@ from smallops.rl.plans import checks
 
 
 def _results(plan: PlanBuilder, scores: Buffer, *indices: Buffer) -> list[Buffer]:
-    return [new_like(plan, each) for each in rehearse(plan, scores.numel, scores.dtype, zeros=indices)]
+    return [new_like(plan, each) for each in evaluate(plan, scores.numel, scores.dtype, zeros=indices)]
 
 
 def _allowed(plan: PlanBuilder, scores: Buffer, mask: Buffer | None) -> Buffer:
@@ -76,7 +76,7 @@ def _greedy_weights(
         out, allowed = out + width, allowed + width
 
 
-def sample_categorical(plan: PlanBuilder, logits: Data, mask: Data | None, generator: Generator | None) -> Any:
+def sample_categorical(plan: PlanBuilder, logits: Data, mask: Data | None, generator: GeneratorArgument | None) -> Any:
     actions, chosen = _results(plan, logits)
     log_probs = _log_probs(plan, logits, mask)
     put_choices(plan, actions, _probs(plan, log_probs), generator)
@@ -100,7 +100,7 @@ def categorical_entropy(plan: PlanBuilder, logits: Data, mask: Data | None) -> B
 
 
 def epsilon_greedy(
-    plan: PlanBuilder, values: Data, epsilon: Number, mask: Data | None, generator: Generator | None
+    plan: PlanBuilder, values: Data, epsilon: Number, mask: Data | None, generator: GeneratorArgument | None
 ) -> Buffer:
     [actions] = _results(plan, values)
     matrix = _allowed(plan, values, mask)

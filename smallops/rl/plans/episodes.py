@@ -10,7 +10,7 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Tensor
 from smallops.kernels import statistics
 from smallops.ops.iteration import dense
-from smallops.ops.routine import Data, rehearse, write
+from smallops.ops.routine import Data, evaluate, write
 from smallops.rl.plans import checks
 
 
@@ -26,7 +26,7 @@ def track_episodes_(
     truncated: Data | None,
     mask: Data | None,
 ) -> Made:
-    rehearse(plan, rewards.numel, checks.float_dtype(rewards))
+    evaluate(plan, rewards.numel, checks.float_dtype(rewards))
     running, finished, window = (returns, lengths), (finished_returns, finished_lengths), finished_returns.numel
     for shape, (totals, steps) in ((rewards.shape, running), ((window,), finished)):
         checks.state(shape, torch.float64, totals)

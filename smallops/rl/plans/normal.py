@@ -9,15 +9,15 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Generator
+from smallops.dispatch.values import Buffer, GeneratorArgument
 from smallops.kernels import rows
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.kernels.floats import HALF, TWO, fabs
-from smallops.native.primitives import like
+from smallops.native.compiler.primitives import like
 from smallops.ops.arithmetic import ADD, MUL, SUB
 from smallops.ops.elementwise import Formula, built_on
 from smallops.ops.iteration import apply, computed, dense, require
-from smallops.ops.routine import Data, new_like, rehearse
+from smallops.ops.routine import Data, evaluate, new_like
 from smallops.ops.rows import reduce_rows, sample_matrix
 from smallops.ops.sampling import draw
 from smallops.ops.transcendental import ATANH, LOG, LOG1P_EXP, TANH
@@ -45,7 +45,7 @@ _UNSQUASHED = built_on(lambda atanh: lambda action, edge: atanh(minimum(maximum(
 
 class _Normal:
     def __init__(self, plan: PlanBuilder, mean: Buffer, std: Buffer, cost: int = 1) -> None:
-        self.results = [new_like(plan, each) for each in rehearse(plan, mean.numel * cost, mean.dtype)]
+        self.results = [new_like(plan, each) for each in evaluate(plan, mean.numel * cost, mean.dtype)]
         checks.floats(mean)
         checks.no_nan(plan, mean)
         self._plan, self.mean = plan, mean
@@ -54,7 +54,7 @@ class _Normal:
     def compute(self, formula: Formula, *inputs: Buffer) -> Buffer:
         return computed(self._plan, self.mean.dtype, formula.for_dtype(self.mean.dtype), *inputs)
 
-    def draw(self, generator: Generator | None, out: Buffer) -> None:
+    def draw(self, generator: GeneratorArgument | None, out: Buffer) -> None:
         noise = self._plan.new(self.mean.dtype, self.mean.shape)
         draw(self._plan, torch.Tensor.normal_, noise, generator)
         apply(self._plan, out, _POINT.general, self.mean, self.std, noise)
@@ -79,7 +79,7 @@ def _is_squashed(action: Any) -> bool:
 
 
 def sample_normal(
-    plan: PlanBuilder, mean: Data, std: Data, event_dims: int, rsample: bool, generator: Generator | None
+    plan: PlanBuilder, mean: Data, std: Data, event_dims: int, rsample: bool, generator: GeneratorArgument | None
 ) -> Any:
     normal = _Normal(plan, mean, std)
     actions = normal.results[0]
@@ -98,7 +98,7 @@ def normal_entropy(plan: PlanBuilder, mean: Data, std: Data, event_dims: int) ->
 
 
 def sample_tanh_normal(
-    plan: PlanBuilder, mean: Data, std: Data, event_dims: int, rsample: bool, generator: Generator | None
+    plan: PlanBuilder, mean: Data, std: Data, event_dims: int, rsample: bool, generator: GeneratorArgument | None
 ) -> Any:
     normal = _Normal(plan, mean, std)
     actions, points = normal.results[0], plan.scratch(mean.dtype, mean.shape)

@@ -11,9 +11,9 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Number, Tensor, UnsupportedError
 from smallops.kernels.arithmetic import lerp
-from smallops.native.primitives import like
+from smallops.native.compiler.primitives import like
 from smallops.ops.iteration import apply, copy
-from smallops.ops.routine import alike, rehearse_in_miniature, write
+from smallops.ops.routine import alike, evaluate_in_miniature, write
 from smallops.rl.plans import checks
 
 
@@ -28,7 +28,7 @@ def _blended_unless_equal(old: Any, new: Any, tau: float) -> Any:
 def blend_(plan: PlanBuilder, target: Sequence[Tensor], source: Sequence[Tensor], tau: Number) -> None:
     if len(target) != len(source):
         raise UnsupportedError("the lists differ in length")
-    rehearse_in_miniature(plan, target)
+    evaluate_in_miniature(plan, target)
     weight = checks.fraction(plan, tau)
     for old, new in zip(target, source, strict=True):
         alike(old, new)

@@ -9,11 +9,11 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Generator, Number, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, GeneratorArgument, Number, Tensor, UnsupportedError
 from smallops.kernels import storage
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import dense
-from smallops.ops.routine import Data, new_like, rehearse, write
+from smallops.ops.routine import Data, evaluate, new_like, write
 from smallops.ops.sampling import draw
 from smallops.rl.plans import checks, rings
 
@@ -43,7 +43,7 @@ def append_ranked_(
     ring = rings.Fields(plan, fields)
     leaves, count = _leaves(tree, ring.capacity), ring.batch_size(values)
     checks.state((), torch.float64, greatest)
-    ring.rehearse(count, _in_miniature(tree, count))
+    ring.evaluate(count, _in_miniature(tree, count))
     rows = ring.put(added, values, mask)
     write(plan, tree, beside=[greatest])
     plan.run(storage.set_leaves, tree, leaves, rows, greatest, 0, count)
@@ -56,11 +56,11 @@ def draw_ranked(
     size: int,
     beta: Number,
     numpy: bool,
-    generator: Generator | None,
+    generator: GeneratorArgument | None,
 ) -> Any:
     ring = rings.Fields(plan, fields)
     leaves = _leaves(tree, ring.capacity)
-    *expected, expected_rows, expected_weights = ring.rehearse(max(size, 0), _in_miniature(tree, 1))
+    *expected, expected_rows, expected_weights = ring.evaluate(max(size, 0), _in_miniature(tree, 1))
     checks.positive(plan, tree.view((), (), 1))
     exponent, shares = checks.fraction(plan, beta), plan.new(torch.float64, (size,))
     draw(plan, torch.Tensor.uniform_, shares, generator)
@@ -75,7 +75,7 @@ def rank_(
 ) -> None:
     leaves, count = _leaves(tree), indices.numel
     checks.state((), torch.float64, greatest)
-    rehearse(plan, count, checks.float_dtype(priorities), _in_miniature(tree, 1), zeros=[indices])
+    evaluate(plan, count, checks.float_dtype(priorities), _in_miniature(tree, 1), zeros=[indices])
     rows, weights = dense(plan, indices, torch.int64), plan.scratch(torch.float64, (count,))
     for limit in (filled, leaves):
         checks.in_range(plan, rows, plan.operand(limit, torch.int64))

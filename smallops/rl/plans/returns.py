@@ -12,10 +12,10 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import returns as kernels
 from smallops.kernels.arithmetic import minimum
-from smallops.native.primitives import like
+from smallops.native.compiler.primitives import like
 from smallops.ops.arithmetic import ADD, MUL
 from smallops.ops.iteration import apply, computed, copy, dense
-from smallops.ops.routine import Data, alike, new_like, rehearse
+from smallops.ops.routine import Data, alike, evaluate, new_like
 from smallops.ops.transcendental import EXP
 from smallops.rl.plans import checks
 
@@ -40,7 +40,7 @@ class _Rollout:
         self.steps = 1 if time is None else first.shape[time]
         self.width = first.numel // max(self.steps, 1)
         smaller = {each: each.narrowed(dict.fromkeys(range(first.rank), 2)) for each in given}
-        expected = rehearse(plan, min(self.steps, _COUNTED_STEPS) * self.width, checks.float_dtype(*values), smaller)
+        expected = evaluate(plan, min(self.steps, _COUNTED_STEPS) * self.width, checks.float_dtype(*values), smaller)
 
         self._results = [new_like(plan, each, first.shape) for each in expected]
         self.dtype = self._results[0].dtype

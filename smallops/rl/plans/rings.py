@@ -1,4 +1,4 @@
-"""Rules for `rl.rings`. A buffer may be huge, so they rehearse on its first rows only."""
+"""Rules for `rl.rings`. A buffer may be huge, so they evaluate on its first rows only."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Generator, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, GeneratorArgument, Tensor, UnsupportedError
 from smallops.kernels import storage
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import computed, dense, require
-from smallops.ops.routine import Data, new_like, rehearse, write
+from smallops.ops.routine import Data, evaluate, new_like, write
 from smallops.ops.sampling import draw
 from smallops.rl.plans import checks
 
@@ -27,10 +27,10 @@ class Fields:
         self._plan, self._fields, self.capacity = plan, fields, fields[0].shape[0]
         self.width = sum(each.numel for each in fields) // max(self.capacity, 1)
 
-    def rehearse(self, rows: int, smaller: Smaller | None = None, zeros: Sequence[Buffer] = ()) -> list[Any]:
-        """Rehearse a call that moves so many rows."""
+    def evaluate(self, rows: int, smaller: Smaller | None = None, zeros: Sequence[Buffer] = ()) -> list[Any]:
+        """Evaluate abstractly a call that moves so many rows."""
         smaller = {each: each.narrowed({0: rows}) for each in self._fields} | (smaller or {})
-        return rehearse(self._plan, rows * self.width, checks.float_dtype(*self._fields[:1]), smaller, zeros)
+        return evaluate(self._plan, rows * self.width, checks.float_dtype(*self._fields[:1]), smaller, zeros)
 
     def batch_size(self, values: Sequence[Buffer]) -> int:
         return values[0].shape[0] if values and values[0].rank == self._fields[0].rank else 1
@@ -80,22 +80,27 @@ def append_(
     plan: PlanBuilder, fields: Sequence[Tensor], added: Tensor, values: Sequence[Data], mask: Data | None, batches: bool
 ) -> None:
     ring = Fields(plan, fields)
-    ring.rehearse(ring.batch_size(values))
+    ring.evaluate(ring.batch_size(values))
     ring.put(added, values, mask)
 
 
 def take_rows(plan: PlanBuilder, fields: Sequence[Tensor], rows: Tensor, numpy: bool) -> Any:
     ring = Fields(plan, fields)
-    expected, indices = ring.rehearse(rows.numel, zeros=[rows]), dense(plan, rows, torch.int64)
+    expected, indices = ring.evaluate(rows.numel, zeros=[rows]), dense(plan, rows, torch.int64)
     checks.in_range(plan, indices, plan.operand(ring.capacity, torch.int64))
     return tuple(ring.take(expected, indices))
 
 
 def draw_rows(
-    plan: PlanBuilder, fields: Sequence[Tensor], added: Tensor, size: int, numpy: bool, generator: Generator | None
+    plan: PlanBuilder,
+    fields: Sequence[Tensor],
+    added: Tensor,
+    size: int,
+    numpy: bool,
+    generator: GeneratorArgument | None,
 ) -> Any:
     ring = Fields(plan, fields)
-    expected = ring.rehearse(max(size, 0))
+    expected = ring.evaluate(max(size, 0))
     filled, rows = ring.filled(added), plan.new(torch.int64, (size,))
     draw(plan, torch.Tensor.random_, rows, generator, plan.boxed(filled))
     return tuple(ring.take(expected, rows))

@@ -14,7 +14,7 @@ from smallops.kernels import statistics
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.kernels.floats import sqrt
 from smallops.ops.iteration import apply, computed, dense
-from smallops.ops.routine import Data, new_like, rehearse, write
+from smallops.ops.routine import Data, evaluate, new_like, write
 from smallops.ops.rows import sample_matrix
 from smallops.rl.plans import checks
 
@@ -47,7 +47,7 @@ def _carried(total: float, ended: bool, kept: bool) -> float:
 
 
 def normalize_advantages(plan: PlanBuilder, advantages: Data, mask: Data | None, epsilon: Number) -> Buffer:
-    out = new_like(plan, *rehearse(plan, advantages.numel, advantages.dtype))
+    out = new_like(plan, *evaluate(plan, advantages.numel, advantages.dtype))
     checks.floats(advantages)
     kept = checks.kept(plan, mask, out.shape)
     plan.run(statistics.standardise_kept, out, dense(plan, advantages), kept, out.numel, checks.positive(plan, epsilon))
@@ -57,7 +57,7 @@ def normalize_advantages(plan: PlanBuilder, advantages: Data, mask: Data | None,
 def update_moments_(
     plan: PlanBuilder, mean: Tensor, var: Tensor, count: Tensor, samples: Data, mask: Data | None
 ) -> None:
-    rehearse(plan, samples.numel, checks.float_dtype(samples))
+    evaluate(plan, samples.numel, checks.float_dtype(samples))
     held = mean, var, count
     added = _moments_of(plan, held, samples, checks.kept(plan, mask, samples.shape[: samples.rank - mean.rank]))
     write(plan, *held)
@@ -65,7 +65,7 @@ def update_moments_(
 
 
 def standardize(plan: PlanBuilder, mean: Tensor, var: Tensor, samples: Data, epsilon: Number, clip: Number) -> Buffer:
-    out = new_like(plan, *rehearse(plan, samples.numel, checks.float_dtype(samples)))
+    out = new_like(plan, *evaluate(plan, samples.numel, checks.float_dtype(samples)))
     checks.state(mean.shape, torch.float64, mean, var)
     apply(plan, out, _standard, samples, mean, var, plan.operand(epsilon, torch.float64), checks.positive(plan, clip))
     return out
@@ -85,7 +85,7 @@ def scale_rewards_(
     epsilon: Number,
     clip: Number,
 ) -> Buffer:
-    out = new_like(plan, *rehearse(plan, rewards.numel, checks.float_dtype(rewards)))
+    out = new_like(plan, *evaluate(plan, rewards.numel, checks.float_dtype(rewards)))
     checks.state(rewards.shape, torch.float64, returns)
     checks.state((), torch.float64, mean)
     discount, limits = checks.fraction(plan, gamma), (plan.operand(epsilon, torch.float64), checks.positive(plan, clip))

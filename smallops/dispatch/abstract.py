@@ -1,0 +1,95 @@
+"""Asks torch what a call returns, or whether it is an error, by making it on dummies.
+
+That keeps torch's rules for promotion, broadcasting and strides from being written a second time.
+The dummies hold one harmless value, so errors that depend on values are left to the plan's checks.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, UnsupportedError, ndarray
+from smallops.native.interruptions import raise_if_from_a_signal
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.default_dtypes: set[torch.dtype] = (
+            set()
+        )  # those that its abstract evaluations met: any thread can change it
+
+
+THREAD = _Thread()
+
+
+class AbstractEvaluation:
+    """One call on dummies. If it raises an error, this raises `UnsupportedError`.
+
+    Numbers are `fill`, as are the elements of tensors other than masks: 1 suits a divisor, and 0 an index.
+    Those in the slots of `zeros` are 0 in any case.
+    `smaller` gives layouts to use instead for large tensors that are only indexed.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        fill: int = 1,
+        smaller: Mapping[Buffer, Buffer] | None = None,
+        zeros: Collection[int] = (),
+    ) -> None:
+        self._fill, self._smaller, self._zeros = fill, smaller or {}, zeros
+        self._tensors: dict[Buffer, tuple[torch.Tensor, int]] = {}  # with their versions before the call
+        THREAD.default_dtypes.add(torch.get_default_dtype())
+        try:
+            self.result = function(
+                *map(self._dummy, args), **{name: self._dummy(value) for name, value in kwargs.items()}
+            )
+        except Exception as error:
+            raise_if_from_a_signal(error)
+            raise UnsupportedError(f"torch raises {type(error).__name__} for such arguments") from error
+        finally:
+            THREAD.default_dtypes.add(torch.get_default_dtype())
+        if self.result is NotImplemented:
+            raise UnsupportedError("torch has no such operator for such arguments")
+
+    def returned(self, argument: Buffer) -> bool:
+        return argument in self._tensors and self.result is self._tensors[argument][0]
+
+    def version_bumps(self, argument: Buffer) -> int:
+        if isinstance(argument, ndarray):
+            return 0
+        tensor, before = self._tensors[argument]
+        given = self._smaller.get(argument, argument)
+        if (tensor.shape, tensor.stride()) != (given.shape, given.strides):
+            raise UnsupportedError("torch changes the layout of the tensor that is written")
+        return 0 if argument.inference else tensor._version - before
+
+    def _dummy(self, value: Any) -> Any:
+        if isinstance(value, NumberArgument):
+            return value.kind(self._fill and value.slot not in self._zeros)
+        if isinstance(value, tuple | list):
+            return type(value)(map(self._dummy, value))
+        if isinstance(value, slice):
+            return slice(*self._dummy([value.start, value.stop, value.step]))
+        if isinstance(value, GeneratorArgument):
+            return torch.Generator()
+        if isinstance(value, ndarray):
+            return self._tensor(self._smaller.get(value, value)).numpy()
+        if isinstance(value, Buffer):
+            tensor = self._tensor(self._smaller.get(value, value))
+            self._tensors[value] = tensor, 0 if value.inference else tensor._version
+            return tensor
+        return value
+
+    def _tensor(self, buffer: Buffer) -> torch.Tensor:
+        same_mode = buffer.inference == torch.is_inference_mode_enabled()
+        with contextlib.nullcontext() if same_mode else torch.inference_mode(buffer.inference):
+            tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
+            value = (self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros
+            torch.Tensor.fill_(tensor, value)  # under `accelerate`, `tensor.fill_` would have to be planned first
+            return tensor.requires_grad_() if buffer.requires_grad else tensor

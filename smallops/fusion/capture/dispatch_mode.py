@@ -1,0 +1,271 @@
+"""The mode through which a recording sees, below autograd, every op that computes, the backward pass included."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from smallops.dispatch.description import is_plain
+from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
+from smallops.fusion.capture.python.tracing import call_muted
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.tracking import is_addressable
+from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, View, leaves
+from smallops.fusion.translation import DECOMPOSITIONS, translate
+from smallops.ops.functions import FUNCTIONS
+
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
+_FILLS = {
+    *("full", "full_like", "new_full", "scalar_tensor"),
+    *("fill_", "masked_fill", "masked_fill_", "normal_", "uniform_"),
+}
+_MAX_DECOMPOSED = 1 << 15  # for more elements, an op is quicker whole
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+class _Traits:
+    """What an op's schema and tags say. Asking torch again at each op would be slow."""
+
+    def __init__(self, func: Any) -> None:
+        self.name, schema, tags = func.overloadpacket.__name__, func._schema, func.tags
+        is_aten = func.namespace == "aten"
+        self.is_composite = is_aten and _has_kernel(func.name(), "CompositeImplicitAutograd")
+        self.reads_values = torch.Tag.data_dependent_output in tags
+        self.shape_depends_on_values = torch.Tag.dynamic_output_shape in tags
+        self.draws = torch.Tag.nondeterministic_seeded in tags
+        self.takes_numbers = torch.Tag.pointwise in tags or self.name in _FILLS
+        self.only_views = (func.is_view or torch.Tag.inplace_view in tags) and self.name not in ("resize_", "set_")
+        self.written = [
+            (place, each.name)
+            for place, each in enumerate(schema.arguments)
+            if each.alias_info and each.alias_info.is_write
+        ]
+        # Its writes reach the version counters only through the ops that it calls.
+        self.leaves_counting_to_others = schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView")
+
+
+_traits = functools.cache(_Traits)
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self._validities = recorder, set[Root]()
+        self.within_function = False
+        self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
+        self.matches: list[Any] = []  # those that its ops were
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = func, args, kwargs or {}
+        return self._call(*call) if self._recorder.failure else call_muted(self._call, *call)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
+        recorder.signals.raise_if_interrupted()
+        with torch._C.DisableTorchFunction():
+            run: Callable[[], Any] | None = None
+            if not recorder.failure:
+                with recorder.attempt:
+                    run = self._prepare(func, args, kwargs)
+            with recorder.noting_errors:
+                result = func(*args, **kwargs) if run is None else run()
+            traits = _traits(func)
+            if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
+                counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
+                torch.autograd.graph.increment_version(counted)
+            return result
+
+    def _prepare(self, func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""
+        traits = _traits(func)
+        name = traits.name
+        if func.namespace == "profiler":
+            if str(args[0]).startswith("Optimizer.step"):
+                raise UnrecordableError("it steps an optimizer that has hooks or is of another kind")
+            return None
+        if func.namespace != "aten":
+            raise UnrecordableError(f"it calls {func}")
+        if traits.is_composite:
+            return lambda: self._again(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if name in _ONLY_FORM:
+            return None
+        if name == "lift_fresh":
+            return self._constant(args[0])
+        if traits.reads_values:
+            return self._read(name, args[0])
+        if traits.shape_depends_on_values and (name != "index" or _has_mask(args[1])):
+            raise UnrecordableError(f"the shape that `{name}` gives depends on values")
+        if name.startswith("_foreach_") and (single := _single_op(func, args)):
+            return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
+        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
+            return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
+        if (
+            name in DECOMPOSITIONS
+            and all(each.numel() <= _MAX_DECOMPOSED for each in tensors)
+            and not _trains(name, args)
+        ):
+            return lambda: self._decomposed(func, name, args, kwargs, tensors)
+        return self._whole(func, name, args, kwargs, tensors)
+
+    def _again(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
+    def _decomposed(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        expected, count = func(*args, **kwargs), len(self._recorder.nodes)
+        result = self._again(DECOMPOSITIONS[name], *args, **kwargs)
+        if self._recorder.failure or _layouts(result) == _layouts(expected):
+            return expected if self._recorder.failure else result
+        del self._recorder.nodes[count:]
+        return self._whole(func, name, args, kwargs, tensors)()
+
+    def _whole(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Callable[[], Any]:
+        recorder, written = self._recorder, _written(func, name, args, kwargs)
+        only_views, views = _traits(func).only_views, dict[int, View]()
+        marked = (args, kwargs) if only_views else self._with_symbolic_numbers(func, name, args, kwargs)
+        described = recorder.describe(marked, views)
+        node = Node(name, func, described[0], described[1], note="there is no kernel for it")
+        call = None if only_views or name in _UNINITIALISED else translate(name, *marked)
+        if call:
+            with recorder.unwatched():
+                recorder.plan(node, views, *call)
+        lasting = [] if only_views else [recorder.tracker.write(each) for each in written]
+        recorder.prepare(node, writes=any(lasting), draws=_traits(func).draws)
+        layouts = _layouts(written) if written else []
+
+        def run() -> Any:
+            if call and node.fragment:
+                with recorder.unwatched():  # the layers above this mode count the write
+                    result = recorder.run_natively(*call, keeps_versions=written)
+                result = written[0] if len(written) == 1 else result
+            else:
+                result = func(*args, **kwargs)
+            with recorder.attempt:
+                if not only_views and written and (_layouts(written) != layouts or name == "set_"):
+                    raise UnrecordableError(f"`{name}` resizes a tensor")
+                recorder.add(node, result, tensors, can_fail=not only_views and name not in _UNINITIALISED)
+                if only_views or (result is not None and node.results and not (node.makes or written)):
+                    recorder.nodes.pop()
+                elif name in _UNINITIALISED and all(_needs_only_memory(each.layout) for each in node.makes):
+                    node.function = None
+                    if recorder.switches.fills_new_memory():
+                        self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
+                elif name == "_is_all_true" or (name == "all" and _is_validating()):
+                    self._validities.update(node.makes)
+            return result
+
+        return run
+
+    def _with_symbolic_numbers(self, func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Put the symbolic numbers back where their values arrived as operands."""
+        if not self.numbers or not _traits(func).takes_numbers:
+            return args, kwargs
+        parameters = func._schema.arguments
+        kinds = {key: str(each.type) for place, each in enumerate(parameters) for key in (place, each.name)}
+
+        def restored(key: int | str, value: Any) -> Any:
+            if type(value) in (int, float) and any(word in kinds[key] for word in ("Tensor", "number", "float")):
+                for number in self.numbers:
+                    if number.value == value and isinstance(number.value, int | np.integer) == isinstance(value, int):
+                        self.matches.append(number)
+                        return number if type(number.value) is type(value) else number.tape.compute(type(value), number)
+            return value
+
+        return tuple(restored(*each) for each in enumerate(args)), {key: restored(key, kwargs[key]) for key in kwargs}
+
+    def _constant(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if not self.within_function:
+            raise UnrecordableError("it makes a tensor of a NumPy array, or with a legacy constructor")
+        self._recorder.tracker.add_external(kept := tensor.clone())
+        return lambda: self._again(kept.clone)
+
+    def _read(self, name: str, tensor: Tensor) -> Callable[[], Any]:
+        """A read that validates becomes an assertion. Any other could steer the function."""
+        view = self._recorder.tracker.view(tensor)
+        if name != "_local_scalar_dense" or view.root not in self._validities:
+            raise UnrecordableError("it reads the value of a tensor, by `if`, `.item()` or the like")
+        if not tensor.item():
+            self._recorder.give_up("a value is not valid", for_now=True)
+        self._recorder.add(Node("assert", None, (view,), note="{}, line {}".format(*user_place() or "??")), None, ())
+        return tensor.item
+
+
+def _layouts(value: Any) -> list[Any]:
+    """Return the forms of tensors, less the strides that mean nothing."""
+
+    def form(tensor: Tensor) -> Layout:
+        strides = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return Layout(tensor.dtype, tuple(tensor.shape), tuple(strides))
+
+    return [form(each) if isinstance(each, Tensor) else each for each in leaves(value)]
+
+
+def _is_validating() -> bool:
+    """Constraints, and older releases of torch, check a distribution's arguments with a plain `all`."""
+    paths = [library_path(frame.f_code.co_filename) or "" for frame in recorded_frames()]
+    callers = (path for path in paths if not path.startswith(("smallops/", "torch/distributions/constraints.py")))
+    return next(callers, "") == "torch/distributions/distribution.py"
+
+
+def _deterministic_filling(dtype: torch.dtype) -> float:
+    return math.nan if dtype.is_floating_point else True if dtype is torch.bool else torch.iinfo(dtype).max
+
+
+def _needs_only_memory(layout: Layout) -> bool:
+    return is_addressable(layout) and (layout.is_compact or not layout.extent)
+
+
+def _interleave(a: Tensor, b: Tensor) -> bool:
+    """Return whether two matrices are separate columns of one. The entry would take them to overlap."""
+    if not (is_plain(a) and is_plain(b) and a.dim() == 2 and Layout.of(a) == Layout.of(b) and a.stride(1) == 1):
+        return False
+    gap = abs(a.data_ptr() - b.data_ptr()) // a.itemsize
+    return len(a) > 1 and a.shape[1] <= gap <= a.stride(0) - a.shape[1]
+
+
+def _has_mask(indices: list[Tensor | None]) -> bool:
+    return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
+
+
+def _trains(name: str, args: Any) -> bool:
+    return name == "native_batch_norm" and args[5]
+
+
+def _written(func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
+    values = [args[place] if place < len(args) else kwargs.get(key) for place, key in _traits(func).written]
+    values += args[3:5] if _trains(name, args) else ()  # its schema does not own up to the running statistics
+    return [each for each in leaves(values) if isinstance(each, Tensor)]
+
+
+def _single_op(func: Any, args: Any) -> Any:
+    """Return the op that a `_foreach_` op makes for each tensor, if it takes the same arguments."""
+    name = func.overloadpacket.__name__.removeprefix("_foreach_")
+    if name == "norm":
+        return lambda tensor, order=2, dtype=None: torch.linalg.vector_norm(tensor, order, dtype=dtype)
+    if len({len(each) for each in args if isinstance(each, list | tuple)}) != 1 or not args[0]:
+        return None  # torch has an error for that
+    if name.startswith("addc") and func._overloadname == "Tensor":  # its numbers are a tensor's elements
+        return None
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
+    return getattr(Tensor, name, None) if name in FUNCTIONS and name not in ("max", "pow") else None
+
+
+def _one_by_one(single: Callable[..., Tensor], in_place: bool, args: Any, kwargs: Any) -> Any:
+    """Do a `_foreach_` op as torch does on the CPU."""
+    results = []
+    for place in range(len(args[0])):
+        operands = [each[place] if isinstance(each, list | tuple) else each for each in args]
+        scaled = len(operands) == 4  # addcmul and addcdiv take their number by keyword
+        results.append(single(*operands[:3], **kwargs, **({"value": operands[3]} if scaled else {})))
+    return None if in_place else results

@@ -1,0 +1,157 @@
+"""The mode through which a recording sees what never gets below autograd.
+
+That is values being read, gradients being assigned, and which number went where.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from smallops.fusion.capture import training
+from smallops.fusion.capture.dispatch_mode import DispatchMode
+from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
+from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.graph import UnrecordableError, leaves, mapped
+from smallops.native.runtime.arguments import FLOAT32_MAX
+from smallops.ops.functions import FUNCTIONS
+
+_ESCAPES = {
+    *("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
+    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
+    *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
+}
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+# The functions that pass a number on unchanged, whatever its value is.
+_TAKE_NUMBERS = {
+    *(name.rpartition(".")[2].strip("_") for name, function in FUNCTIONS.items() if function._op.polymorphic),
+    *("truediv", "floordiv", "mod", "and", "or", "xor", "full", "new_full", "normal", "uniform"),
+}
+# Those of them whose gradient does not depend on the number, and those that take a tensor just as well.
+_SUMS = {"add", "sub", "rsub"}
+_FORGET_NUMBERS = {*_SUMS, "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "full_like", "new_full"}
+_CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
+_TAKE_TENSORS = {*_CLAMPS, "mul", "div", "truediv", "lerp"}
+
+
+class FunctionMode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, below: DispatchMode) -> None:
+        super().__init__()
+        self._recorder, self._below = recorder, below
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._recorder.failure:
+            return func(*plain(args), **plain(kwargs or {}))
+        return call_muted(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder, below = self._recorder, self._below
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            name = getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
+        given = leaves((args, kwargs))
+        if not recorder.failure:
+            with recorder.attempt:
+                self._inspect(name, args, kwargs, given)
+        if name in ("tensor", "as_tensor") and len(args) == 1 and _stands_for_a_python_number(args[0]):
+            func, name, args = torch.full, "full", ((), *args)
+        numbers, values = [], (args, kwargs)
+        if any(is_symbolic(each) or type(each) is slice for each in given):
+            args, kwargs = self._followable(_operation(name), args, kwargs)
+            numbers, values = [each for each in leaves((args, kwargs)) if is_symbolic(each)], plain((args, kwargs))
+        outer = below.within_function, below.numbers, below.matches
+        below.within_function, below.numbers, below.matches = True, numbers, []
+        try:
+            if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
+                return recorder.splice(FUNCTIONS["functional.one_hot"], func, args, kwargs)  # torch's reads values
+            return call_unmuted(func, *values)
+        finally:
+            if numbers and sorted(map(id, below.matches)) != sorted(
+                map(id, numbers)
+            ):  # so it is not certain which went where
+                pinned(numbers)
+            below.within_function, below.numbers, below.matches = outer
+
+    def _followable(self, operation: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Return the arguments with only those symbolic numbers left whose every use the recording will see."""
+        given = leaves((args, kwargs))
+        if operation not in _TAKE_NUMBERS or not any(map(is_symbolic, given)):
+            return pinned(args), pinned(kwargs)
+        # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
+        constants = [each for each in given if type(each) in KINDS]
+
+        def if_plain_to_see(value: Any) -> Any:
+            return value if is_symbolic(value) and value.value not in constants else pinned(value)
+
+        args, kwargs = tuple(map(if_plain_to_see, args)), {key: if_plain_to_see(kwargs[key]) for key in kwargs}
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+            return args, kwargs
+        # Autograd saves a number's plain value, which the backward pass would then have as a constant.
+        if operation in _FORGET_NUMBERS and "alpha" not in kwargs and (len(args) == 2 or operation not in _SUMS):
+            return args, kwargs
+        numbers = [plain(each) for each in given if isinstance(each, KINDS)]
+        fit = not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
+        fit &= len(tensors) == 1 or operation == "lerp"  # torch mixes numbers and tensors by reading the tensors
+        fit &= operation not in _CLAMPS or training.clamps_agree_at_bounds()
+        if not (operation in _TAKE_TENSORS and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
+            return pinned(args), pinned(kwargs)
+
+        def as_tensor(value: Any) -> Any:
+            if not isinstance(value, KINDS):
+                return value
+            return self._call(torch.full, ((), value), {"dtype": tensors[0].dtype})
+
+        return mapped(as_tensor, (args, kwargs))
+
+    def _inspect(self, name: str, args: Any, kwargs: Any, given: list[Any]) -> None:
+        recorder = self._recorder
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
+            raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
+        if any(isinstance(each, np.ndarray) for each in given):
+            raise UnrecordableError("it uses a NumPy array")
+        if any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
+            raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
+        if (
+            torch._C._len_torch_dispatch_stack() != 1
+            or torch._C._are_functorch_transforms_active()
+            or torch.is_autocast_enabled("cpu")
+        ):
+            raise UnrecordableError("it enters a torch mode, a function transform or autocast")
+        for tensor in tensors:
+            recorder.tracker.meet(tensor)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            recorder.switches.builds_a_graph()
+        if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
+            raise UnrecordableError("it assigns to `.data`")
+        if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
+            recorder.tracker.touch_gradient(args[0])
+        elif name in ("backward", "grad"):
+            training.check_graph(recorder.tracker, leaves(args[0]), kwargs, accumulates=name == "backward")
+            recorder.switches.differentiates(recorder.tracker.leaves)
+
+
+def _operation(name: str) -> str:
+    """Return `mul` for `mul_`, `__mul__`, `__rmul__` and `__imul__`."""
+    bare = name.strip("_")
+    return bare[1:] if name.startswith(("__r", "__i")) and bare not in _TAKE_NUMBERS else bare
+
+
+def _stands_for_a_python_number(value: Any) -> bool:
+    return is_symbolic(value) and type(value.value) in (int, float)
+
+
+def _taken_as_data(name: str, args: Any, kwargs: Any) -> Any:
+    """Return the arguments of which torch makes a tensor if they are lists."""
+    if name in ("__getitem__", "__setitem__"):
+        return args[1] if type(args[1]) is tuple else [args[1]]
+    return (*args, *kwargs.values()) if name in _FROM_DATA else ()
+
+
+def _is_list_of_tensors(value: Any) -> bool:
+    return not isinstance(value, Tensor) and any(isinstance(each, Tensor) for each in leaves(value))

@@ -1,0 +1,142 @@
+"""What Python's own rules for attributes read and write. Any Python code that they lead to is observed as it runs."""
+
+import threading
+import types
+from typing import Any
+
+import torch
+
+from smallops.fusion.capture.python import objects
+from smallops.fusion.capture.python.guards import ABSENT
+from smallops.fusion.capture.python.state import State
+from smallops.fusion.graph import UnrecordableError
+
+NextStep = tuple[Any, tuple[Any, ...]] | None  # a callable that the rules go on to, and its arguments
+
+_STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+def read(state: State, holder: Any, name: str) -> NextStep:
+    """Follow `object.__getattribute__`, or its counterpart for a class, a module, a method or `super()`."""
+    kind = type(holder)
+    if kind is super and name != "__class__":
+        return read_past(state, holder.__thisclass__, holder.__self__, name)
+    member, fallback = state.special_method(holder, name), state.class_attribute(kind, "__getattr__")
+    if name == "_is_view" and issubclass(kind, torch.Tensor):
+        _of_a_tensor(state, holder, "_base")
+    if kind is types.MethodType and member is ABSENT:
+        return read(state, holder.__func__, name)
+    if member is not ABSENT and objects.is_data_descriptor(member):
+        return _through_descriptor(state, member, holder, name)
+    value = state.class_attribute(holder, name) if issubclass(kind, type) else _own(state, holder, name)
+    if issubclass(kind, type) and value is not ABSENT:
+        state.special_method(value, "__get__")
+    elif value is ABSENT and member is not ABSENT:
+        state.special_method(member, "__get__")
+    elif value is ABSENT:
+        if issubclass(kind, types.ModuleType):
+            _own(state, holder, "__getattr__")
+        return None if fallback is ABSENT else (fallback, (holder, name))
+    return None
+
+
+def read_past(state: State, kind: type, holder: Any, name: str) -> NextStep:
+    """Follow `super(kind, holder).name`."""
+    is_class = issubclass(type(holder), type) and kind in objects.bases(holder)
+    order = state.stored_attribute(holder if is_class else state.type_of(holder), "__mro__")
+    for base in order[order.index(kind) + 1 :] if kind in order else ():
+        members = objects.class_dict(base)
+        if objects.can_change(base):
+            state.entry(state.find(members, f"{state.source(base)}.__dict__"), name)
+        if name in members:
+            return None if is_class else _through_descriptor(state, members[name], holder, name)
+    return None
+
+
+def write(state: State, holder: Any, name: str, *value: Any) -> NextStep:
+    """Follow `object.__setattr__` or, given no value, `object.__delattr__`."""
+    member = state.special_method(holder, name)
+    if member is ABSENT or not objects.is_data_descriptor(member):
+        if state.is_argument(holder):
+            raise UnrecordableError(f"it assigns the Python attribute `{name}` of an argument")
+        if issubclass(type(holder), type):
+            state.class_attribute(holder, name)
+            state.write(holder, name)
+        if (attributes := own_dict(state, holder)) is not None:  # a class may be given what it only inherited
+            state.entry(attributes, name)
+            state.write(attributes, name)
+    elif type(member) not in _STORED:
+        return state.special_method(member, "__set__" if value else "__delete__"), (member, holder, *value)
+    else:
+        _stored(state, holder, name)
+        state.write(holder, name)
+        state.write(holder, is_certain=False)
+    return None
+
+
+def read_all(state: State, holder: Any) -> list[Any]:
+    """Guard and return all that an object stores, as copying it reads it."""
+    attributes = own_dict(state, holder)
+    state.contents(attributes)
+    members = [each for base in objects.bases(state.type_of(holder)) for each in objects.class_dict(base).values()]
+    slots = [each.__name__ for each in members if type(each) is types.MemberDescriptorType]
+    return [
+        *(attributes or {}).values(),
+        *(state.stored_attribute(holder, name) for name in slots if state.has(holder)),
+    ]
+
+
+def own_dict(state: State, holder: Any) -> dict[Any, Any] | None:
+    if not state.has(holder):
+        return None
+    if issubclass(type(holder), type):
+        return state.find(objects.class_dict(holder), f"{state.source(holder)}.__dict__")
+    if issubclass(type(holder), threading.local):
+        source = f"{state.source(holder)}.__dict__"
+        return state.result(holder, threading.local.__getattribute__, (holder, "__dict__"), source)
+    return state.instance_dict(holder)
+
+
+def _own(state: State, holder: Any, name: str) -> Any:
+    if state.is_argument(holder):
+        state.argument_attribute(holder, name)
+    if issubclass(type(holder), objects.PROXIES):
+        state.contents(holder)
+    attributes = own_dict(state, holder)
+    if attributes is None:
+        return ABSENT
+    return attributes if name == "__dict__" else state.entry(attributes, name)
+
+
+def _through_descriptor(state: State, member: Any, holder: Any, name: str) -> NextStep:
+    if type(member) in _STORED:
+        _stored(state, holder, name)
+        return None
+    getter = state.special_method(member, "__get__")
+    return (getter, (member, holder)) if issubclass(type(member), property) else None
+
+
+def _stored(state: State, holder: Any, name: str) -> None:
+    if name == "__dict__":
+        if state.is_argument(holder):
+            raise UnrecordableError("it uses the Python attributes of an argument")
+        own_dict(state, holder)
+    elif issubclass(type(holder), torch.Tensor):
+        _of_a_tensor(state, holder, name)
+    elif name != "__class__" and state.has(holder):
+        if objects.hides_state(type(holder)):
+            state.contents(holder)
+        if not issubclass(type(holder), type) or objects.can_change(holder):
+            state.stored_attribute(holder, name)
+
+
+def _of_a_tensor(state: State, tensor: torch.Tensor, name: str) -> None:
+    """The modes see these reads, and a plan checks each tensor's form. That leaves its place in a graph."""
+    with torch._C.DisableTorchFunction():
+        if name == "grad" and state.has(tensor) and tensor.is_leaf and getattr(tensor.grad, "__dict__", None):
+            state.stored_attribute(tensor, name)  # so that its Python attributes are guarded
+        elif name == "_base" or (name in ("is_leaf", "grad_fn", "retains_grad") and tensor.requires_grad):
+            if state.is_argument(tensor):
+                state.find(tensor, "an argument")  # which ties the recording to it
+            if state.has(tensor):
+                state.stored_attribute(tensor, name)

@@ -1,0 +1,167 @@
+"""What a recording relies on, laid out for `native.guards`, which alone says whether it holds."""
+
+import array
+import collections
+import ctypes
+import functools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from smallops.fusion.capture.python.libraries import is_library_namespace
+from smallops.native import startup
+from smallops.native.abi.cpython import PyList
+from smallops.native.abi.plan import DONE
+from smallops.native.abi.search import ProbeError, offset_of, word_at
+from smallops.native.compiler.structs import WORD
+from smallops.native.runtime import guards as native
+
+ABSENT: Any = object()
+
+_Watched = tuple[int, int, bool]
+_NEVER = -1
+_NOTHING = native.CHANGES.address, _NEVER, False  # for the guards that are looked at each time
+_next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)(
+    ("PyDict_Next", ctypes.pythonapi)
+)
+
+
+class Guard(NamedTuple):
+    """A `native.guards.Guard`. Its `source` is the expression by which the code came to the value."""
+
+    kind: int
+    holder: Any = None
+    key: Any = None
+    position: int = 0
+    expected: Any = ABSENT
+    source: str = ""
+    changes_with: type | None = None  # a class without a change to which it cannot break
+
+    def words(self) -> tuple[int, ...]:
+        """They are valid while this guard lives."""
+        if self.kind == native.SAME_ARGUMENTS:
+            return self.kind, 0, self.key, self.position, self.expected
+        expected = 0 if self.expected is ABSENT and self.kind != native.CALL else id(self.expected)
+        return self.kind, id(self.holder), id(self.key), self.position, expected
+
+    def holds(self) -> bool:
+        """Check a guard that is not about the arguments."""
+        return Guards([self]).all_hold()
+
+
+class Guards:
+    """Guards in native form."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._guards = list(guards)
+        self.has_calls = any(guard.kind == native.CALL for guard in self._guards)
+        groups: dict[_Watched, list[Guard]] = {}
+        for guard in self._guards:
+            groups.setdefault(_word_to_watch(guard), []).append(guard)
+        groups[_NOTHING] = groups.pop(_NOTHING, [])  # last, since reading a slot relies on the class's guards
+        self._words = array.array("q", [word for group in groups.values() for each in group for word in each.words()])
+        self._groups, address = array.array("q"), self._words.buffer_info()[0]
+        for watched, group in groups.items():
+            self._groups.extend((*watched, address, len(group)))
+            address += len(group) * native.PackedGuard.nbytes
+        self.location = self._groups.buffer_info()[0], len(groups)  # for `native.guards.check`
+
+    def __iter__(self) -> Iterator[Guard]:
+        return iter(self._guards)
+
+    def all_hold(self) -> bool:
+        """None may be about the arguments."""
+        return _checker()(*self.location) == DONE
+
+    def broken(self) -> list[Guard]:
+        return [] if self.all_hold() else [guard for guard in self._guards if not guard.holds()]
+
+
+def entries(mapping: dict[Any, Any]) -> Iterator[tuple[int, Any, Any]]:
+    """Yield each key and value with the position from which CPython's iteration finds it at once."""
+    position = ctypes.c_ssize_t(0)
+    for key, value in list(dict.items(mapping)):
+        yield position.value, key, value
+        _next_entry(mapping, ctypes.addressof(position), None, None)
+
+
+@functools.cache
+def field_offset(name: str) -> int:
+    """Return where a function keeps an attribute, a cell its contents, a tensor its hooks, or any object its type."""
+
+    def function(_: object = None, *, __: object = None) -> None: ...
+
+    holder: Any = types.CellType(object()) if name == "cell_contents" else function
+    if name.endswith("_hooks"):
+        with torch.inference_mode(False):
+            setattr(holder := torch.ones((), device="cpu", requires_grad=True), name, collections.OrderedDict())
+    return offset_of(name, id(getattr(holder, name)), id(holder), type(holder).__basicsize__)
+
+
+@functools.cache
+def _checker() -> Any:
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(startup.load(native.check_without_arguments))
+
+
+def _word_to_watch(guard: Guard) -> _Watched:
+    """Return the first three fields of its `native.guards.Group`."""
+    if guard.changes_with:
+        return id(guard.changes_with) + _class_version_offset(), _NEVER, True
+    if guard.kind == native.FIELD:
+        return id(guard.holder) + guard.position, 0 if guard.expected is ABSENT else id(guard.expected), False
+    if guard.kind == native.LENGTH:
+        return id(guard.holder) + PyList.fields["length"].offset, guard.position, False
+    if guard.kind not in (native.LOOKUP, native.ENTRY):
+        return _NOTHING
+    if sys.version_info < (3, 12):
+        return id(guard.holder) + _dict_version_offset(), _NEVER, True
+    # Dicts now have watchers instead. One count serves the namespaces of all libraries, which seldom change.
+    if is_library_namespace(guard.holder) and (watcher := _watcher()) is not None:
+        ctypes.pythonapi.PyDict_Watch(watcher, ctypes.py_object(guard.holder))
+        return native.CHANGES.address, _NEVER, True
+    return _NOTHING
+
+
+@functools.cache
+def _watcher() -> int | None:
+    native.CHANGES.count += 1
+    try:
+        return ctypes.pythonapi.PyDict_AddWatcher(ctypes.c_void_p(startup.load(native.count_change)))
+    except RuntimeError:  # others have taken all of them
+        return None
+
+
+@functools.cache
+def _class_version_offset() -> int:
+    """A class gets a new version when an attribute is looked up, and loses it when it or a base changes."""
+    kind: Any = type("Probed", (), {"attribute": 0})
+    seen = []
+    for _ in range(2):
+        kind.attribute += 1
+        seen.append(_words_of(kind, type.__basicsize__))
+        _ = kind.attribute
+        seen.append(_words_of(kind, type.__basicsize__))
+    versions = zip(*seen, strict=True)
+    return _only("a class's version", [not (lost or again) and 0 < old < new for lost, old, again, new in versions])
+
+
+@functools.cache
+def _dict_version_offset() -> int:
+    mapping: dict[str, object] = {"key": 0}
+    before = _words_of(mapping, dict.__basicsize__)
+    mapping["key"] = None
+    after = _words_of(mapping, dict.__basicsize__)
+    return _only("a dict's version", [new > old for old, new in zip(before, after, strict=True)])
+
+
+def _words_of(item: object, size: int) -> list[int]:
+    return [0, *(word_at(id(item) + offset) for offset in range(WORD, size, WORD))]  # less the reference count
+
+
+def _only(subject: str, matches: list[bool]) -> int:
+    if sum(matches) != 1:
+        raise ProbeError(f"{subject} was not found")
+    return matches.index(True) * WORD

@@ -1,0 +1,362 @@
+"""What each of Python's instructions reads and writes, given its operands. One that is not known is an obstacle."""
+
+import importlib.util
+import types
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from smallops.fusion.capture.numbers import KINDS, Tape, is_symbolic, pinned, pinned_in_place
+from smallops.fusion.capture.python import allowed, attributes, bytecode, objects, substitutes
+from smallops.fusion.capture.python.bytecode import Instruction
+from smallops.fusion.capture.python.calls import Calls
+from smallops.fusion.capture.python.frames import EMPTY, Slots
+from smallops.fusion.capture.python.guards import ABSENT
+from smallops.fusion.graph import UnrecordableError
+
+# These touch only the frame itself, or objects that they make. Each is the start of some names.
+_HARMLESS = (
+    *("LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT", "LOAD_LOCALS"),
+    *("LOAD_CLOSURE", "LOAD_ASSERTION_ERROR", "LOAD_BUILD_CLASS", "STORE_NAME", "DELETE_NAME", "SETUP_ANNOTATIONS"),
+    *("BUILD_", "LIST_APPEND", "LIST_TO_TUPLE", "SET_ADD", "MAP_ADD", "MAKE_", "SET_FUNCTION_ATTRIBUTE", "KW_NAMES"),
+    *("COPY", "SWAP", "NOP", "NOT_TAKEN", "RESUME", "PUSH_", "POP_TOP", "POP_EXCEPT", "POP_ITER", "END_FOR"),
+    *("END_SEND", "JUMP_FORWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_CONST", "RETURN_GENERATOR"),
+    *("RAISE_VARARGS", "RERAISE", "CHECK_E", "PREP_RERAISE_STAR", "WITH_EXCEPT_START", "CLEANUP_THROW"),
+    *("FOR_ITER", "SEND"),  # the iterator was looked at when it was got
+)
+_SUBSCRIPT, _IN_PLACE = 26, range(13, 26)  # among the binary operators
+_CONVERSIONS = ("__index__", "__int__", "__float__", "__hash__")
+_HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
+
+Handler = Callable[["Instructions", FrameType, Slots, Instruction], None]
+
+
+class Instructions:
+    """A handler runs just before its instruction.
+
+    `redirect` is given each wrapper written in Python that is called, and its first argument. It may return a callable
+    to take its place.
+    """
+
+    def __init__(self, calls: Calls, tape: Tape, redirect: Callable[[Any, Any], Any]) -> None:
+        self.calls, self._state, self._tape, self._redirect = calls, calls.state, tape, redirect
+        self._covered: dict[int, Any] = {}  # the commonest builtins, by id, whose later calls need less of a look
+        self._torch_ops: dict[int, Any] = {}
+
+    @property
+    def has_symbolic_numbers(self) -> bool:
+        return bool(self._tape.inputs)
+
+    def pin_arguments(self, slots: Slots, instruction: Instruction) -> None:
+        """Give plain numbers to an instruction that may pass them to compiled code."""
+        handler = _HANDLERS.get(instruction.name) if self.has_symbolic_numbers else None
+        if handler in (Instructions._call, Instructions._call_starred):
+            for index in _call_operands(slots, instruction)[1:]:
+                slots[index] = pinned_in_place(slots[index])
+        elif handler is Instructions._give_back:
+            _pin_conversion(slots, instruction)
+        elif handler is Instructions._load_attribute and is_symbolic(holder := slots[instruction.top - 1]):
+            slots[instruction.top - 1] = pinned(holder)
+
+    # Variables
+
+    def _load_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        if self._state.variable(frame.f_globals, instruction.argument) is ABSENT:
+            self._state.variable(frame.f_builtins, instruction.argument)
+
+    def _store_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self._state.variable(frame.f_globals, instruction.argument)
+        self._state.write(frame.f_globals, instruction.argument)
+
+    def _load_cell(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        if id(cell := slots[instruction.number]) in self._state.found:
+            self._state.field(cell, "cell_contents", instruction.argument)
+
+    def _store_cell(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self._load_cell(frame, slots, instruction)
+        self._state.write(slots[instruction.number], "cell_contents")
+
+    def _import(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        relative = "." * slots[instruction.top - 2] + instruction.argument
+        name = importlib.util.resolve_name(relative, frame.f_globals.get("__package__"))
+        self._state.module(name)
+        self._state.module(name.partition(".")[0])
+
+    # Attributes and items
+
+    def _load_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        if is_symbolic(holder := slots[instruction.top - 1]):
+            holder = slots[instruction.top - 1] = _for_lookup(instruction.argument, holder)
+        self.calls.get_attribute(holder, instruction.argument)
+
+    def _load_super_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        function, kind, holder = _operands(slots, instruction, 3)
+        if function is not super:
+            raise UnrecordableError("it has redefined `super`")
+        self.calls.follow(attributes.read_past(self._state, kind, holder, instruction.argument))
+
+    def _store_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        value, holder = _operands(slots, instruction, 2)
+        self.calls.special(holder, "__setattr__", instruction.argument, value)
+
+    def _delete_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self.calls.special(slots[instruction.top - 1], "__delattr__", instruction.argument)
+
+    def _load_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        holder, *key = _operands(slots, instruction, 3 if instruction.name.endswith("SLICE") else 2)
+        self.calls.special(holder, "__getitem__", _subscript(key))
+
+    def _store_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        value, holder, *key = _operands(slots, instruction, 4 if instruction.name.endswith("SLICE") else 3)
+        self.calls.special(holder, "__setitem__", _subscript(key), value)
+
+    def _delete_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        holder, key = _operands(slots, instruction, 2)
+        self.calls.special(holder, "__delitem__", key)
+
+    # Operators
+
+    def _binary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        left, right = _operands(slots, instruction, 2)
+        is_arithmetic = instruction.name == "BINARY_OP"
+        if is_arithmetic and instruction.number == _SUBSCRIPT:
+            self.calls.special(left, "__getitem__", right)
+            return
+        self.calls.operate(left, right)
+        if is_arithmetic and instruction.number in _IN_PLACE:
+            self._state.write(left)
+
+    def _unary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self.calls.operate(slots[instruction.top - 1])
+
+    def _format(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        has_spec = instruction.name == "FORMAT_WITH_SPEC" or instruction.number & _HAS_SPEC
+        self.calls.operate(slots[instruction.top - (2 if has_spec else 1)])
+
+    def _contains(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        item, container = _operands(slots, instruction, 2)
+        if type(container) is not dict and self._state.special_method(container, "__contains__") is ABSENT:
+            self.calls.operate(item, container)
+        self.calls.special(container, "__contains__", item)
+
+    def _is(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        operands = _operands(slots, instruction, 2)
+        if self.has_symbolic_numbers and all(is_symbolic(each) or type(each) in KINDS for each in operands):
+            slots[instruction.top - 2], slots[instruction.top - 1] = pinned(operands)
+        self.calls.compare_identities(*operands)
+
+    def _measure(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self.calls.measure(slots[instruction.top - 1])
+
+    def _iterate(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self.calls.iterate(slots[instruction.top - 1])
+
+    def _merge(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self.calls.iterate(mapping := slots[instruction.top - 1])
+        self.calls.get_attribute(mapping, "keys")
+
+    def _loop(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        """It only counts, so that no loop goes on for ever while signals wait."""
+
+    def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        """The caller may be compiled code, such as `sum`."""
+        _pin_conversion(slots, instruction)
+        self.calls.hand_over([slots[instruction.top - 1]])
+
+    def _with(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self.calls.special(manager := slots[instruction.top - 1], "__enter__")
+        self._state.special_method(manager, "__exit__")
+
+    def _match_class(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        subject, kind, names = _operands(slots, instruction, 3)
+        self.calls.call(isinstance, (subject, kind), {})
+        positional = self._state.class_attribute(kind, "__match_args__") if instruction.number else ABSENT
+        for name in (*(() if positional is ABSENT else positional[: instruction.number]), *names):
+            self.calls.get_attribute(subject, name)
+
+    def _match_keys(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self.calls.iterate(subject := slots[instruction.top - 2])
+        self.calls.get_attribute(subject, "get")
+
+    def _unknown(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        raise UnrecordableError(f"it cannot follow Python's instruction {instruction.name}")
+
+    # Calls
+
+    def _call(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        end = instruction.top - (instruction.name == "CALL_KW")
+        operands = slots.read(end - instruction.number - 2, end)
+        function = operands[1] if operands[0] is EMPTY else operands[0]
+        if id(function) in self._torch_ops:
+            self.calls.hand_over([each for each in operands if each is not function and each is not EMPTY])
+            return
+        if _is_plain_function(function) or id(function) in self._covered:
+            return
+        if allowed.is_covered(function):
+            self._covered[id(function)] = function
+        elif type(function) in (types.BuiltinFunctionType, types.MethodDescriptorType) and allowed.is_torch_op(
+            function
+        ):
+            self._torch_ops[id(function)] = function
+        callee, *indices = _call_operands(slots, instruction)
+        names = slots[instruction.top - 1] if instruction.name == "CALL_KW" else instruction.keywords
+
+        def arguments() -> tuple[tuple[Any, ...], dict[str, Any]]:
+            values, count = [slots[index] for index in indices], len(indices) - len(names)
+            return tuple(values[:count]), dict(zip(names, values[count:], strict=True))
+
+        if adapt := self._substitute(slots, callee, *arguments()):
+            for index in indices:
+                slots[index] = adapt(slots[index])
+        self._observe_call(frame, slots, slots[callee], *arguments())
+
+    def _call_starred(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        callee, positional, *named = _call_operands(slots, instruction)
+        self.calls.iterate(slots[positional])
+        if type(slots[positional]) not in (tuple, list, torch.Size):  # it will be run through before the call, unseen
+            slots[callee] = substitutes.called_from_python(slots[callee])
+            return
+        args, kwargs = tuple(slots[positional]), slots[named[0]] if named else {}
+        if adapt := self._substitute(slots, callee, args, kwargs):
+            slots[positional] = args = tuple(map(adapt, args))
+            for index in named:
+                slots[index] = kwargs = {name: adapt(value) for name, value in kwargs.items()}
+        self._observe_call(frame, slots, slots[callee], args, kwargs)
+
+    def _observe_call(self, frame: FrameType, slots: Slots, function: Any, args: Any, kwargs: Any) -> None:
+        if function is globals:
+            self._state.find(frame.f_globals, "globals()")
+        elif function is locals or (function is vars and not args):
+            names = bytecode.variable_names(frame.f_code)
+            for index in range(len(names) - len(frame.f_code.co_freevars), len(names)):
+                self._load_cell(frame, slots, Instruction("", names[index], index, 0, ()))
+        else:
+            self.calls.call(function, args, kwargs)
+
+    def _substitute(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
+        """Put another callable in a call's slot if need be. Return how its arguments must be replaced, if they must."""
+        function = slots[callee]
+        target, args, _ = self.calls.resolve(function, args, kwargs)
+        is_method = type(function) is types.MethodType and function.__func__ is target
+        if type(target) is types.FunctionType:
+            other = self._replacement(target, args) if function is target or is_method else None
+            if other is not None:
+                slots[callee] = types.MethodType(other, function.__self__) if is_method else other
+        elif other := substitutes.in_python(function):
+            slots[callee] = other
+        elif target in allowed.HIGHER_ORDER:
+            return self._observable
+        elif self.has_symbolic_numbers and target in (type, isinstance, hasattr):
+            return _with_known_type
+        elif self.has_symbolic_numbers and target is getattr:
+            return lambda value: _for_lookup(args[1], value) if value is args[0] and is_symbolic(value) else value
+        elif self.has_symbolic_numbers and not allowed.takes_symbolic_numbers(
+            function if target is ABSENT else target, len(args)
+        ):
+            return pinned_in_place
+        return None
+
+    def _replacement(self, function: Any, args: Any) -> Any:
+        inner = substitutes.for_wrapper(function)
+        if inner is None:
+            return self._redirect(function, args[0]) if args else None
+        return self._state.find(inner, function.__name__, until_named=True) if self._state.has(function) else inner
+
+    def _observable(self, value: Any) -> Any:
+        is_hidden = callable(value) and not self.calls.is_harmless(value)
+        return substitutes.called_from_python(value) if is_hidden else value
+
+
+_HANDLERS: dict[str, Handler] = {
+    name: handler
+    for handler, names in {
+        Instructions._load_global: "LOAD_GLOBAL LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS",
+        Instructions._store_global: "STORE_GLOBAL DELETE_GLOBAL",
+        Instructions._load_cell: "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF",
+        Instructions._store_cell: "STORE_DEREF DELETE_DEREF",
+        Instructions._import: "IMPORT_NAME",
+        Instructions._load_attribute: "LOAD_ATTR LOAD_METHOD IMPORT_FROM",
+        Instructions._load_super_attribute: "LOAD_SUPER_ATTR",
+        Instructions._store_attribute: "STORE_ATTR",
+        Instructions._delete_attribute: "DELETE_ATTR",
+        Instructions._load_item: "BINARY_SUBSCR BINARY_SLICE",
+        Instructions._store_item: "STORE_SUBSCR STORE_SLICE",
+        Instructions._delete_item: "DELETE_SUBSCR",
+        Instructions._binary: "BINARY_OP COMPARE_OP",
+        Instructions._unary: "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT CONVERT_VALUE FORMAT_SIMPLE",
+        Instructions._format: "FORMAT_VALUE FORMAT_WITH_SPEC",
+        Instructions._contains: "CONTAINS_OP",
+        Instructions._is: "IS_OP",
+        Instructions._measure: "UNARY_NOT TO_BOOL GET_LEN MATCH_MAPPING MATCH_SEQUENCE",
+        Instructions._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE",
+        Instructions._merge: "DICT_MERGE DICT_UPDATE",
+        Instructions._loop: "JUMP_BACKWARD",
+        Instructions._give_back: "RETURN_VALUE YIELD_VALUE",
+        Instructions._with: "BEFORE_WITH LOAD_SPECIAL",
+        Instructions._match_class: "MATCH_CLASS",
+        Instructions._match_keys: "MATCH_KEYS",
+        Instructions._call: "PRECALL CALL CALL_KW",
+        Instructions._call_starred: "CALL_FUNCTION_EX",
+    }.items()
+    for name in names.split()
+}
+
+
+def handler_of(instruction: Instruction) -> Handler | None:
+    name = instruction.name
+    if name == "CALL" and bytecode.HAS_PRECALL:
+        return None
+    if "JUMP" in name and "_IF_" in name:
+        return (
+            Instructions._measure if not name.endswith("NONE") else Instructions._loop if "BACKWARD" in name else None
+        )
+    if name.startswith("CALL_INTRINSIC"):  # the others only make things, such as a tuple of a list
+        return Instructions._unary if name.endswith("1") and instruction.number == bytecode.UNARY_POSITIVE else None
+    return _HANDLERS.get(name) or (None if name.startswith(_HARMLESS) else Instructions._unknown)
+
+
+def _operands(slots: Slots, instruction: Instruction, count: int) -> list[Any]:
+    return slots.read(instruction.top - count, instruction.top)
+
+
+def _call_operands(slots: Slots, instruction: Instruction) -> list[int]:
+    """Return the slots of the callable and of its arguments. One beside the callable is empty, unless it is `self`."""
+    end = instruction.top - (instruction.name == "CALL_KW")
+    count = bytecode.starred_call_operands(instruction) if instruction.name.endswith("EX") else instruction.number + 2
+    return [index for index in range(end - count, end) if slots[index] is not EMPTY]
+
+
+def _is_plain_function(function: Any) -> bool:
+    """Return whether it is written in Python, and is no wrapper of the kind that may be redirected."""
+    function = function.__func__ if type(function) is types.MethodType else function
+    return type(function) is types.FunctionType and not vars(function)
+
+
+def _subscript(operands: list[Any]) -> Any:
+    return operands[0] if len(operands) == 1 else slice(*operands)
+
+
+def _pin_conversion(slots: Slots, instruction: Instruction) -> None:
+    """Python insists that `__index__` and its like return a real number."""
+    if not is_symbolic(value := slots[instruction.top - 1]) or slots.function.__code__.co_argcount != 1:
+        return
+    if any(objects.class_attribute(type(slots[0]), name) is slots.function for name in _CONVERSIONS):
+        slots[instruction.top - 1] = pinned(value)
+
+
+def _with_known_type(value: Any) -> Any:
+    if not is_symbolic(value):
+        return value
+    value.tape.compute(type, value)
+    return value.value
+
+
+def _for_lookup(name: str, symbolic_number: Any) -> Any:
+    """Return its number. Only an attribute that the number has, other than its class, depends on the value."""
+    return (
+        pinned(symbolic_number)
+        if name != "__class__" and hasattr(symbolic_number.value, name)
+        else _with_known_type(symbolic_number)
+    )

@@ -1,0 +1,131 @@
+"""Whose code something is, by where its file lies."""
+
+import builtins
+import enum
+import functools
+import importlib.util
+import itertools
+import os
+import sys
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+Place = tuple[str, int]  # a file and a line
+
+_STANDARD, _TORCH, _NUMPY = (os.path.dirname(module.__file__ or "") for module in (os, torch, np))
+_SMALLOPS = str(Path(__file__).parents[3])
+_NUMBA = os.path.dirname(getattr(importlib.util.find_spec("numba"), "origin", None) or "numba/")  # without importing it
+_ROOTS = {"smallops": _SMALLOPS, "torch": _TORCH, "numpy": _NUMPY, "numba": _NUMBA, "python": _STANDARD}
+_INSTALLED = ("python/site-packages/", "python/dist-packages/")
+
+
+class Trust(enum.Enum):
+    OBSERVED = enum.auto()
+    SKIPPED = enum.auto()  # with the library code that it calls of its own accord
+    SKIPPED_FOR_LIBRARIES = enum.auto()
+    OPAQUE = enum.auto()  # with all that it calls
+
+
+# Library code whose effect is accounted for in another way. All other code is observed, a library's like the program's.
+_SKIPPED = (
+    # The recording itself.
+    *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion")),
+    "smallops/jit.py",
+    # It leads to the recording's modes, which see the op.
+    *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py"),
+    *("torch/autograd/graph.py:_engine_run_backward", "torch/autograd/graph.py:saved_tensors_hooks."),
+    *("smallops/patching/methods.py", "torch/utils/_python_dispatch.py:is_in_"),
+    # It sets one of torch's switches for a block, and `switches` checks that it is put back.
+    *("torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py:autocast.__", "numpy/_core/_ufunc_config.py"),
+    *("numpy/core/_ufunc_config.py", "torch/nn/attention/__init__.py:sdpa_kernel"),
+    *("torch/backends/cudnn/__init__.py:flags", "torch/backends/mkldnn/__init__.py:flags"),
+    # It talks to a compiler or a profiler, under which no recording is made or replayed.
+    *("torch/_compile.py", "torch/compiler/", "torch/autograd/profiler.py:record_function."),
+    *("torch/_dynamo/eval_frame.py:DisableContext.", "smallops/patching/patches.py:is_traced"),
+    "torch/_dynamo/mutation_guard.py:GenerationTracker.tag",
+    # It makes a class of its arguments.
+    *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),
+)
+_NOT_SKIPPED = (  # these pass on the program's own calls and lookups
+    "smallops/fusion/capture/python/libraries.py:as_written",
+    *("smallops/fusion/capture/python/substitutes.py:_observed", "smallops/fusion/capture/training.py:_observed"),
+    *("smallops/fusion/decorator.py", "smallops/fusion/fused.py:Fused.__"),
+)
+_OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnings", "WarningMessage.")
+_OPAQUE = (
+    "python/importlib._bootstrap:_find_and_load",  # the import's entry in `sys.modules` is guarded
+    "python/importlib._bootstrap:_get_module_lock.",
+    "python/abc:ABCMeta.__instancecheck__",  # so is the count of registrations
+    "python/abc:ABCMeta.__subclasscheck__",
+    *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),  # and the filters
+    "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
+    *("smallops/dispatch/function.py:Handle._connect", "torch/_library/simple_registry.py"),  # they set up a route
+    *("smallops/jit.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
+    "python/typing.py:_tp_cache.",  # it gives an equal type, be that cached or not
+)
+_SKIPPED_FOR_LIBRARIES = ("python/uuid.py:uuid4",)  # `checkpoint` takes one as a key
+
+
+@functools.lru_cache(maxsize=4096)
+def library_path(file: str) -> str | None:
+    """Return a path such as `torch/nn/functional.py` for a file of torch, NumPy, Numba, smallops or Python itself."""
+    if file.startswith("<frozen "):
+        return "python/" + file.removeprefix("<frozen ").removesuffix(">")
+    for name, root in _ROOTS.items():
+        if file.startswith(root + os.sep):
+            path = name + file.removeprefix(root).replace(os.sep, "/")
+            return None if path.startswith(_INSTALLED) else path
+    return None
+
+
+def is_library(code: CodeType) -> bool:
+    return library_path(code.co_filename) is not None
+
+
+def is_library_namespace(namespace: dict[Any, Any]) -> bool:
+    file = dict.get(namespace, "__file__")
+    return namespace is vars(builtins) or (type(file) is str and library_path(file) is not None)
+
+
+def trust_in(code: CodeType) -> Trust:
+    if (path := library_path(code.co_filename)) is None:
+        return Trust.OBSERVED
+    name = f"{path}:{code.co_qualname}"
+    if name.startswith(_OPAQUE):
+        return Trust.OPAQUE
+    if name.startswith(_SKIPPED_FOR_LIBRARIES):
+        return Trust.SKIPPED_FOR_LIBRARIES
+    return Trust.SKIPPED if name.startswith(_SKIPPED) and not name.startswith(_NOT_SKIPPED) else Trust.OBSERVED
+
+
+def as_written(function: Any, args: Any, kwargs: Any) -> Any:
+    """Call the function that is being recorded. The frames above this one are its own."""
+    return function(*args, **kwargs)
+
+
+def recorded_frames() -> list[FrameType]:
+    """Return the frames of the function that is being recorded and of what it has called, the innermost first."""
+    frames, frame = [], sys._getframe(1).f_back  # the caller's own would make a cycle, which would keep every tensor
+    while frame and frame.f_code is not as_written.__code__:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames if frame else []
+
+
+def user_place() -> Place | None:
+    """Return the innermost line of the recorded function that is not library code."""
+    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in recorded_frames() if not is_library(frame.f_code)]
+    return next((place for place in places if place[0] != "<string>"), places[0] if places else None)
+
+
+def library_entered() -> str:
+    """Return the name of the library's function that this line has called, if the code now running is within one."""
+    frames = itertools.takewhile(lambda frame: is_library(frame.f_code), recorded_frames())
+    codes = [
+        frame.f_code for frame in frames if not str(library_path(frame.f_code.co_filename)).startswith("smallops/")
+    ]
+    return next((code.co_qualname for code in reversed(codes) if "<" not in code.co_qualname), "")

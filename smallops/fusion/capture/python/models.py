@@ -1,0 +1,277 @@
+"""What the compiled callables that are not pure read and write. A model takes the `Calls`, then their arguments."""
+
+import abc
+import collections
+import contextvars
+import functools
+import gc
+import logging
+import operator
+import random
+import re
+import string
+import sys
+import types
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from smallops.fusion.capture.numbers import is_symbolic, pinned
+from smallops.fusion.capture.python import allowed, attributes, objects, switches
+from smallops.fusion.capture.python.guards import ABSENT
+from smallops.fusion.graph import UnrecordableError
+from smallops.native.abi.cpython import object_at
+from smallops.native.abi.search import offset_of, word_at
+
+if TYPE_CHECKING:
+    from smallops.fusion.capture.python.calls import Calls
+
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+LOOKING_UP = {"__getitem__", "get", "__contains__"}
+_COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
+REFLECTIVE = {"__getattribute__", "__setattr__", "__delattr__", *_COPYING}
+_STORING = {"append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "__setitem__", "__delitem__"}
+_SHALLOW = {*_STORING, "__iter__", "__reversed__", "__len__", "__getitem__", "keys", "values", "items", "copy"}
+# These only tell which line to blame. Whether anything has changed is judged by the guards.
+_CHANGING = {*_STORING, "add", "discard", "extend", "move_to_end", "remove", "reverse", "rotate", "sort", "update"}
+
+
+# Methods
+
+
+def method(calls: "Calls", owner: Any, name: str, receiver: Any, *args: Any) -> bool:
+    """Return False unless more is known of a method than whether it is pure."""
+    state, kind = calls.state, type(receiver)
+    if name == "__getattribute__" and len(args) == 1:
+        calls.follow(attributes.read(state, receiver, args[0]))
+    elif name in ("__setattr__", "__delattr__") and args:
+        calls.follow(attributes.write(state, receiver, *args))
+    elif name in _COPYING and owner in (object, type, types.ModuleType, types.SimpleNamespace, *MAPPINGS):
+        calls.iterate(receiver)
+        classes = objects.bases(receiver if issubclass(kind, type) else kind) if name == "__dir__" else ()
+        for each in (receiver, *filter(objects.can_change, classes)):
+            attributes.read_all(state, each)
+    elif owner is types.MappingProxyType and name in LOOKING_UP:
+        calls.special(objects.parts(receiver)[0], name, *args)
+    elif owner in MAPPINGS and issubclass(kind, dict):
+        _of_a_dict(calls, name, receiver, *args)
+    elif owner in (*objects.SEQUENCES, tuple, frozenset) and issubclass(kind, owner):
+        _of_a_container(calls, name, receiver, *args)
+    elif owner is types.GeneratorType:
+        state.contents(receiver)
+    elif owner is random.Random.__base__:  # one that the call makes and seeds is as good as a constant
+        return not state.has(receiver) and (name != "seed" or (bool(args) and args[0] is not None))
+    elif kind is torch._C.ScriptFunction and name == "__call__":
+        calls.hand_over(args)
+        if any(map(receiver.inlined_graph.findAllNodes, ("prim::Print", "aten::manual_seed", "aten::save"))):
+            raise UnrecordableError(f"the scripted function `{receiver.name}` prints, saves or seeds")
+    else:
+        return receiver is vars(logging)["_lock"]  # it protects only what is guarded anyway
+    return True
+
+
+def _of_a_dict(calls: "Calls", name: str, mapping: dict[Any, Any], *args: Any) -> None:
+    state = calls.state
+    if not args or name not in (*LOOKING_UP, "__setitem__", "setdefault"):
+        _of_a_container(calls, name, mapping, *args)
+        return
+    calls.hand_over([key := _as_key(args[0])])
+    is_new = state.entry(mapping, key) is ABSENT
+    may_add = name == "setdefault" or (name == "__getitem__" and issubclass(type(mapping), collections.defaultdict))
+    if is_new and name == "__getitem__":
+        state.special_method(mapping, "__missing__")
+    if name == "__setitem__" or (is_new and may_add):
+        if is_new:
+            state.length(mapping)  # while it is still as the call found it
+        state.write(mapping, key if objects.is_plain_key(key) else ABSENT)
+
+
+def _of_a_container(calls: "Calls", name: str, container: Any, *args: Any) -> None:
+    state, kind = calls.state, type(container)
+    if name == "__len__" and issubclass(kind, list | dict):
+        state.length(container)
+    elif name == "__getitem__" and issubclass(kind, list) and type(index := _as_key(args[0])) is int:
+        state.list_item(container, index)
+    elif name in _SHALLOW and not (name == "__setitem__" and type(args[0]) is slice):
+        state.contents(container)
+    else:
+        calls.operate(container, *args)
+    if name in _CHANGING:
+        state.write(container)
+
+
+def _as_key(value: Any) -> Any:
+    return pinned(value) if is_symbolic(value) or type(value) is tuple else value
+
+
+# Functions
+
+
+def query(calls: "Calls", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """It tells a setting, so asking again is a guard."""
+    if any(issubclass(type(each), torch.Tensor) for each in args):
+        return  # every tensor of a recording is a plain one
+    ask = functools.partial(function, **kwargs) if kwargs else function
+    if not objects.is_plain_key(args) or type(ask(*args)) not in objects.PLAIN_ATOMS:
+        raise UnrecordableError(f"it calls `{calls.name(function)}`, whose answer it cannot watch")
+    calls.state.result_outside(ask, args, f"{calls.name(function)}()")
+
+
+def compiled_by_numba(calls: "Calls", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A kernel is a step of the plan. Numba freezes the variables of any other function, so its names tell all."""
+    calls.hand_over((args, kwargs), freely=True)
+    if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
+        raise UnrecordableError(f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`")
+
+
+def _accessor(name: str, calls: "Calls", member: property, holder: Any, *value: Any) -> None:
+    accessor = objects.stored_attribute(member, name)
+    if accessor is not None and holder is not None:
+        accessor = calls.state.find(accessor, name) if calls.state.has(member) else accessor
+        calls.call(accessor, (holder, *value) if name == "fset" else (holder,), {})
+
+
+def _stored(calls: "Calls", member: Any, holder: Any, *_: Any) -> None:
+    calls.follow(attributes.read(calls.state, holder, member.__name__))
+
+
+def _is_instance(calls: "Calls", item: Any, kinds: Any) -> None:
+    kind = item if issubclass(type(item), type) else calls.state.type_of(item)
+    if not calls.state.in_library or (objects.can_change(kind) and not issubclass(kind, torch.Tensor)):
+        if objects.can_change(kind):
+            calls.state.stored_attribute(kind, "__mro__")
+        options = kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds])
+        if any(issubclass(type(each), abc.ABCMeta) for each in options):
+            calls.state.result_outside(abc.get_cache_token, (), "the registrations with abstract classes")
+
+
+def _identity(calls: "Calls", item: Any) -> None:
+    """A library takes it only to hash a tensor, and `State.identity` sees to that."""
+    if calls.state.is_argument(item) and not calls.state.in_library:
+        calls.state.find(item, "an argument")  # which ties the recording to that very tensor
+
+
+def _current_exception(calls: "Calls") -> None:
+    """A library asks only so as to pass it on. The program could be asking about its caller's."""
+    if not calls.state.in_library:
+        raise UnrecordableError("it asks which exception is being handled")
+
+
+def _format(calls: "Calls", template: str, /, *args: Any, **kwargs: Any) -> None:
+    calls.operate(*args, *kwargs.values())
+    fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
+    for place, field in enumerate(fields):
+        first, *names = field.split(".")
+        if len(names) > 1 or (names and "[" in field):
+            raise UnrecordableError(f"it has `str.format` look up `{field}`")
+        for name in names:
+            calls.get_attribute(kwargs[first] if first.isidentifier() else args[int(first or place)], name)
+
+
+def _dereference(calls: "Calls", reference: Any) -> None:
+    if calls.state.has(reference):
+        calls.state.result(reference, weakref.ref.__call__, (reference,), f"{calls.state.source(reference)}()")
+
+
+def _context_variable(calls: "Calls", variable: Any, *_: Any) -> None:
+    calls.state.result(variable, variable.get, (ABSENT,), f"{calls.state.source(variable)}.get()")
+
+
+def _set_context_variable(calls: "Calls", variable: Any, _: Any) -> None:
+    _context_variable(calls, variable)
+    calls.state.write(variable, None)
+
+
+def _cached(calls: "Calls", function: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A hit depends on the cache alone. A replay makes it again if that decides which entry will be evicted."""
+    state, args, kwargs = calls.state, _as_key(args), pinned(kwargs)
+    if not state.has(function):
+        return
+    cache, mark = _cache_of(function)
+    key = _cache_key(args, kwargs, mark, function.cache_parameters())
+    for each in filter(state.is_argument, (*args, *kwargs.values())):
+        state.find(each, "an argument")
+
+    is_bounded = function.cache_parameters()["maxsize"] is not None
+
+    def peek() -> Any:
+        entry = cache.get(key, ABSENT)
+        return object_at(word_at(id(entry) + _cached_result_offset())) if is_bounded and entry is not ABSENT else entry
+
+    if is_bounded:
+        state.repeat((id(function), key), lambda: key in cache and function(*args, **kwargs))
+    source = f"{state.source(function)}({'...' if args or kwargs else ''})"
+    if state.result(function, peek, (), source, key) is ABSENT:
+        state.write(function, key, by_library=True)
+        calls.call(state.find(function.__wrapped__, source), args, kwargs)
+
+
+def _cache_of(function: Any) -> tuple[dict[Any, Any], object]:
+    """Return its entries, and what comes between the positional arguments and the others in a key."""
+    held = gc.get_referents(function)[::-1]
+    cache = next(each for each in held if type(each) is dict and each is not vars(function))
+    return cache, next(each for each in held if type(each) is object)
+
+
+@functools.cache
+def _cached_result_offset() -> int:
+    """Return where an entry of a bounded cache keeps its result. Calling for that would count as a use."""
+    function = functools.lru_cache(1)(bytearray)
+    result = function()
+    [entry] = _cache_of(function)[0].values()
+    return offset_of("a cached result", id(result), id(entry), type(entry).__basicsize__)
+
+
+def _cache_key(args: tuple[Any, ...], kwargs: dict[str, Any], mark: object, options: dict[str, Any]) -> Any:
+    key = (*args, *[mark] * bool(kwargs), *(each for pair in kwargs.items() for each in pair))
+    if options["typed"]:
+        return (*key, *map(type, (*args, *kwargs.values())))
+    return key[0] if len(key) == 1 and type(key[0]) in (int, str) else key
+
+
+def _set_state(calls: "Calls", generator: torch.Generator, state: Any) -> None:
+    calls.generators.set_state(generator, state, is_old=calls.state.has(state) or calls.state.is_argument(state))
+
+
+def _warn(calls: "Calls", message: Any, category: Any = None, *_: Any, **__: Any) -> None:
+    """Under most filters, only the first call would show it."""
+    category = type(message) if isinstance(message, Warning) else category or UserWarning
+    switches.guard_settings(calls.state, "python/warnings.py")
+    for action, text, kind, module, line in switches.warning_filters():
+        if issubclass(category, kind) and (text is None or re.match(text, str(message))):
+            if action in ("always", "all"):
+                raise UnrecordableError("it gives a warning, which the filters show at each call")
+            if module is None and not line:
+                break
+
+
+MODELS: dict[Any, Callable[..., None]] = {
+    getattr: lambda calls, holder, name, *_: calls.get_attribute(holder, name),
+    hasattr: lambda calls, holder, name: calls.get_attribute(holder, name),
+    setattr: lambda calls, holder, *rest: calls.special(holder, "__setattr__", *rest),
+    delattr: lambda calls, holder, name: calls.special(holder, "__delattr__", name),
+    vars: lambda calls, holder: calls.get_attribute(holder, "__dict__"),
+    dir: lambda calls, holder: calls.special(holder, "__dir__"),
+    operator.getitem: lambda calls, holder, key: calls.special(holder, "__getitem__", key),
+    **dict.fromkeys((len, bool), lambda calls, *item: calls.measure(*item)),
+    **dict.fromkeys((isinstance, issubclass), _is_instance),
+    **dict.fromkeys((operator.is_, operator.is_not), lambda calls, *pair: calls.compare_identities(*pair)),
+    **dict.fromkeys((types.MemberDescriptorType.__get__, types.GetSetDescriptorType.__get__), _stored),
+    property.__get__: functools.partial(_accessor, "fget"),
+    property.__set__: functools.partial(_accessor, "fset"),
+    property.__delete__: functools.partial(_accessor, "fdel"),
+    **dict.fromkeys((sys.exc_info, sys.exception), _current_exception),
+    id: _identity,
+    callable: lambda calls, item: calls.state.special_method(item, "__call__"),
+    str.format: _format,
+    weakref.ref.__call__: _dereference,
+    contextvars.ContextVar.get: _context_variable,
+    **dict.fromkeys((contextvars.ContextVar.set, contextvars.ContextVar.reset), _set_context_variable),
+    objects.CACHED_FUNCTION.__call__: _cached,
+    torch.Generator.get_state: lambda calls, generator: calls.generators.get_state(generator),
+    torch.Generator.set_state: _set_state,
+    warnings.warn: _warn,
+}

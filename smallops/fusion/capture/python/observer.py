@@ -1,0 +1,187 @@
+"""Watches the Python of a recording run: which frames are observed, and what is guarded as each starts."""
+
+import functools
+import types
+from collections.abc import Callable, Container
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from smallops.fusion.capture.python import attributes, bytecode, objects, switches
+from smallops.fusion.capture.python.bytecode import Instruction
+from smallops.fusion.capture.python.frames import Slots
+from smallops.fusion.capture.python.instructions import Handler, Instructions, handler_of
+from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
+from smallops.fusion.capture.python.tracing import Tracer
+from smallops.fusion.graph import UnrecordableError
+
+MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
+
+_MODULE_LOOKUP = torch.nn.Module.__getattr__.__code__
+_UNSEEN: Any = None, None, None
+
+
+class _Code:
+    """What is known of some code, which this keeps alive."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code, self.trust, self.library = code, trust_in(code), library_path(code.co_filename) or ""
+        self.parameters = code.co_varnames[: bytecode.parameter_count(code)]
+        self.inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
+        self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
+
+    @functools.cached_property
+    def handlers(self) -> dict[int, tuple[Handler, Instruction]]:
+        listed = bytecode.instructions(self.code).items()
+        start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
+        return {offset: (handler, each) for offset, each in listed if offset > start and (handler := handler_of(each))}
+
+    def arguments(self, slots: Slots) -> list[Any]:
+        values = enumerate(slots.read(0, len(self.parameters)))
+        return [_contents(value) if index in self.cells else value for index, value in values]
+
+
+@functools.lru_cache(maxsize=4096)
+def _analyse(code: CodeType, _: int) -> _Code:
+    """Equal code may come from two files, so its id is part of the key."""
+    return _Code(code)
+
+
+class Observer:
+    """Has `Instructions` look at each one that runs, and calls `on_obstacle` at the first that no replay could do."""
+
+    def __init__(self, instructions: Instructions, on_obstacle: Callable[[str], None]) -> None:
+        self._instructions, self._on_obstacle = instructions, on_obstacle
+        self._calls, self._state = instructions.calls, instructions.calls.state
+        self._codes: dict[int, _Code] = {}
+        self._frames: dict[int, tuple[_Code, Trust, Slots | None]] = {}  # by id, until another frame takes that
+        self._guarded_functions: set[int] = set()
+        self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
+        self._lookups: set[tuple[int, str, int]] = set()
+        self._tracer: Any = None
+        self._has_started = self._has_failed = False
+        self._instructions_left = MAX_INSTRUCTIONS
+
+    def start(self) -> None:
+        self._tracer = Tracer(self)
+
+    def stop(self) -> bool:
+        """Return whether it has seen all that ran. A debugger can keep it from that."""
+        if self._tracer:
+            self._tracer.stop()
+        return self._has_started and self._tracer.is_complete
+
+    def note_op(self) -> None:
+        self._instructions_left = MAX_INSTRUCTIONS
+
+    def give_up(self) -> None:
+        """The rest of the call runs as written. It is followed only to keep symbolic numbers from compiled code."""
+        self._has_failed = True
+        if not self._instructions.has_symbolic_numbers or self._instructions_left < 0:
+            self.stop()
+
+    # What the tracer reports
+
+    def enters(self, frame: FrameType) -> Container[int]:
+        code, caller = frame.f_code, frame.f_back or frame
+        known = self._codes.get(id(code)) or self._codes.setdefault(id(code), _analyse(code, id(code)))
+        self._has_started |= code is as_written.__code__
+        above, caller_trust, _ = self._frames.get(id(caller), _UNSEEN)
+        caller_trust = caller_trust if above and above.code is caller.f_code else Trust.SKIPPED
+        trust = Trust.OPAQUE if caller_trust is Trust.OPAQUE else known.trust
+        if trust is Trust.SKIPPED_FOR_LIBRARIES:
+            trust = Trust.SKIPPED if is_library(caller.f_code) else Trust.OBSERVED
+        if trust is Trust.OBSERVED and self._can_skip(frame, known, caller_trust):
+            trust = caller_trust = Trust.SKIPPED
+        if trust is Trust.OBSERVED:
+            self._frames[id(frame)] = known, trust, (slots := Slots(frame))
+            self._attempt(self._enter, slots, known)
+            return known.handlers
+        self._frames[id(frame)] = known, trust, None
+        if caller_trust is Trust.OBSERVED and trust is Trust.SKIPPED and not known.library.startswith("smallops/"):
+            self._attempt(self._enter_skipped, Slots(frame), known)
+        if caller_trust is Trust.OBSERVED and known.library in switches.SETTINGS:
+            self._attempt(switches.guard_settings, self._state, known.library)
+        elif code.co_name == "_find_and_load" and caller_trust is not Trust.OPAQUE:
+            self._attempt(self._state.module, Slots(frame)[0])
+        return ()
+
+    def executes(self, frame: FrameType, offset: int) -> bool:
+        known, _, slots = self._frames.get(id(frame), _UNSEEN)
+        if slots is None or known.code is not frame.f_code:
+            return True
+        if offset not in known.handlers:
+            return False
+        handler, instruction = known.handlers[offset]
+        self._state.in_library = bool(known.library)
+        self._instructions_left -= 1
+        if self._instructions_left < 0:
+            self._on_obstacle(f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops")
+        self._attempt(handler, self._instructions, frame, slots, instruction)
+        if self._has_failed:
+            self._instructions.pin_arguments(slots, instruction)
+        return True
+
+    def _attempt(self, look: Callable[..., None], *args: Any) -> None:
+        try:
+            if not self._has_failed:
+                look(*args)
+            return
+        except UnrecordableError as error:
+            reason = str(error)
+        except Exception as error:  # most likely the instruction is about to raise its own
+            reason = f"it cannot follow a line ({type(error).__name__}: {error})"
+        self._on_obstacle(reason)
+
+    def _can_skip(self, frame: FrameType, known: _Code, caller_trust: Trust) -> bool:
+        if not self._has_started:
+            return True
+        if known.code is _MODULE_LOOKUP:  # a loop over layers repeats these more than anything else
+            module, name = Slots(frame).read(0, 2)
+            if (lookup := (id(module), name, self._state.write_count)) in self._lookups:
+                return id(module) in self._state.found
+            self._lookups.add(lookup)
+        if caller_trust is Trust.OBSERVED or not known.library or known.code is as_written.__code__:
+            return False
+        return id(Slots(frame).function) not in self._state.found and id(known.code) not in self._made_here
+
+    def _enter(self, slots: Slots, known: _Code) -> None:
+        self._made_here.update(known.inner, [id(slots[index]) for index in known.cells])
+        if id(function := slots.function) not in self._guarded_functions:
+            if id(known.code) not in self._made_here:
+                self._state.find(function, known.code.co_qualname)
+            if id(function) in self._state.found:
+                self._guard(function)
+            if known.code is not as_written.__code__:
+                for argument, parameter in zip(known.arguments(slots), known.parameters, strict=True):
+                    self._state.name(argument, parameter)
+        if known.parameters == (".0",):  # a generator expression's iterable, which Python 3.15 opens unobserved
+            self._calls.iterate(slots[0])
+
+    def _guard(self, function: Any) -> None:
+        state, code = self._state, function.__code__
+        self._guarded_functions.add(id(function))
+        state.field(function, "__code__", f"{code.co_qualname}.__code__")
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            state.find(default, f"a default of {code.co_qualname}", until_named=True)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, defaults):
+                state.contents(state.field(function, defaults, f"{code.co_qualname}.{defaults}"))
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._made_here:
+                state.find(cell, variable)
+
+    def _enter_skipped(self, slots: Slots, known: _Code) -> None:
+        self._calls.hand_over(arguments := known.arguments(slots))
+        if known.code.co_name == "__enter__":  # its attributes are its settings, and those to go back to
+            for name in [name for name in attributes.own_dict(self._state, arguments[0]) or () if "prev" not in name]:
+                self._calls.get_attribute(arguments[0], name)
+        function = slots.function
+        if id(function) in self._state.found:  # so that the function within a decorator is observed
+            for variable, cell in zip(known.code.co_freevars, function.__closure__ or (), strict=True):
+                self._state.special_methods(self._state.find(_contents(cell), variable))
+
+
+def _contents(cell: Any) -> Any:
+    return objects.stored_attribute(cell, "cell_contents") if type(cell) is types.CellType else cell

@@ -1,0 +1,73 @@
+"""Python versions of compiled callables, which take their place where what those do could not be observed."""
+
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.nn.utils import parametrize
+
+from smallops.fusion.capture.python.libraries import library_path
+
+_parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__wrapped__"])
+
+
+def in_python(function: Any) -> Callable[..., Any] | None:
+    """Return one for a callable that looks attributes up by itself."""
+    kind: Any = type(function)
+    if kind is operator.attrgetter:
+        return functools.partial(_observed_attrgetter, function.__reduce__()[1])
+    if kind is operator.methodcaller:
+        make, args = function.__reduce__()
+        return functools.partial(
+            _observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {})
+        )
+    return None
+
+
+def for_wrapper(function: types.FunctionType) -> Any:
+    """Return what to call in place of a wrapper of torch's. Within a mode, `torch.compile` compiles nothing."""
+    if function is parametrize.cached:
+        return _observed_parametrization_cache
+    is_wrapper = library_path(function.__code__.co_filename) == "torch/_dynamo/eval_frame.py"
+    return vars(function).get("_torchdynamo_orig_callable") if is_wrapper else None
+
+
+@contextlib.contextmanager
+def _observed_parametrization_cache() -> Iterator[None]:
+    """torch's ends by putting a new, empty dict in the place of its cache, which would count as a change."""
+    cache = parametrize._cache
+    with _parametrization_cache():
+        yield
+    if parametrize._cache is not cache:
+        cache.clear()
+        parametrize._cache = cache
+
+
+def called_from_python(function: Any) -> Callable[..., Any]:
+    """Return one for a callable that `map` or the like is given."""
+    return functools.partial(_observed_call, function)
+
+
+def is_substitute(value: Any) -> bool:
+    return type(value) is functools.partial and value.func is _observed_call
+
+
+def _observed_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _observed_attrgetter(paths: tuple[str, ...], holder: Any, /) -> Any:
+    values = []
+    for path in paths:
+        value = holder
+        for name in path.split("."):
+            value = getattr(value, name)
+        values.append(value)
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _observed_methodcaller(args: tuple[Any, ...], kwargs: dict[str, Any], holder: Any, /) -> Any:
+    return getattr(holder, args[0])(*args[1:], **kwargs)

@@ -1,0 +1,164 @@
+"""The state that libraries keep out of the observer's sight: torch's generators, modes and hooks, and some settings."""
+
+import ctypes
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+from smallops.dispatch.checking import state_of
+from smallops.fusion.capture.python.guards import Guard
+from smallops.fusion.capture.python.state import State
+from smallops.fusion.graph import UnrecordableError
+from smallops.native.runtime import guards as kinds
+
+
+class Generators:
+    """A replay moves a generator only by the recorded draws, so the recording run must do no more."""
+
+    def __init__(self) -> None:
+        self._states: dict[torch.Generator, bytes] = {}  # as the latest draw left them
+        self._saved: set[tuple[torch.Generator, bytes]] = set()
+        self._was_set = False
+        self.watch(torch.default_generator)
+
+    def watch(self, generator: torch.Generator) -> None:
+        if generator not in self._states:
+            self._states[generator] = _bytes_of(state_of(generator))
+
+    def watched(self) -> list[torch.Generator]:
+        return list(self._states)
+
+    def drew(self) -> None:
+        self._states = {generator: _bytes_of(state_of(generator)) for generator in self._states}
+
+    def check(self) -> None:
+        """Call this before a draw, and at the end."""
+        moved = any(_bytes_of(state_of(generator)) != state for generator, state in self._states.items())
+        if moved and (self._was_set or threading.active_count() == 1):  # or else it was another thread's draw
+            raise UnrecordableError("it moves a random generator by other means than a draw, as `checkpoint` does")
+
+    def get_state(self, generator: torch.Generator) -> None:
+        self.watch(generator)
+        self._saved.add((generator, _bytes_of(state_of(generator))))
+
+    def set_state(self, generator: torch.Generator, state: Any, is_old: bool) -> None:
+        """Going back is harmless if nothing is drawn there, and `check` will tell."""
+        self._was_set = True
+        if is_old or type(state) is not torch.Tensor or (generator, _bytes_of(state)) not in self._saved:
+            raise UnrecordableError("it sets the state of a random generator")
+
+
+class Switches:
+    """Each is guarded only once the call does what it bears on, since asking takes time."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._before = state, _modes()
+        self._saving_hooks = _saved_tensors_hooks(True)
+
+    def builds_a_graph(self) -> None:
+        self._state.result_outside(_saved_tensors_hooks, (True,), "saved_tensors_hooks")
+        if self._saving_hooks:
+            raise UnrecordableError("it is called within `saved_tensors_hooks`")
+
+    def differentiates(self, leaves: Iterable[torch.Tensor]) -> None:
+        self._state.result_outside(torch.is_anomaly_enabled, (), "torch.is_anomaly_enabled()")
+        if torch.is_anomaly_enabled():
+            raise UnrecordableError("it differentiates in anomaly mode")
+        are_hooked = _NodeHooks(leaves).exist
+        guard = Guard(kinds.CALL, are_hooked, (), 0, are_hooked(), "the hooks of a parameter's node")
+        self._state.rely_on(guard if guard.expected else guard._replace(changes_with=RemovableHandle))
+        if guard.expected:
+            raise UnrecordableError("a parameter's node in the graph has a hook")
+
+    def fills_new_memory(self) -> bool:
+        """Return whether `empty` gives NaN."""
+        for query in (torch._C._get_deterministic_algorithms, torch._C._get_deterministic_fill_uninitialized_memory):
+            self._state.result_outside(query, (), "torch.use_deterministic_algorithms")
+            if not query():
+                return False
+        return True
+
+    def check(self) -> None:
+        if _modes() != self._before:
+            raise UnrecordableError("it leaves grad mode or another of torch's settings changed")
+
+
+def warning_filters() -> tuple[Any, ...]:
+    return tuple(warnings.filters)
+
+
+def _numpy_errors() -> tuple[Any, ...]:
+    return tuple(np.geterr().values())
+
+
+# What the functions of some files that are not observed may change.
+SETTINGS = {
+    **dict.fromkeys(("python/warnings.py", "python/_py_warnings.py"), (warning_filters, "warnings.filters")),
+    **dict.fromkeys(("numpy/core/_ufunc_config.py", "numpy/_core/_ufunc_config.py"), (_numpy_errors, "np.geterr()")),
+}
+
+
+def guard_settings(state: State, file: str) -> None:
+    read, source = SETTINGS[file]
+    state.result(state.find(read, source), read, (), source)
+    state.write(read, None, is_certain=False)
+
+
+class _NodeHooks:
+    """Only registering a hook on a node shows whether it has others. So this looks when any hook has been made."""
+
+    _own_handles: ClassVar[int] = 0
+
+    def __init__(self, leaves: Iterable[torch.Tensor]) -> None:
+        self._leaves, self._handles_when_clear = list(leaves), -1
+
+    def exist(self) -> bool:
+        handles = RemovableHandle.next_id - self._own_handles
+        if handles != self._handles_when_clear and not any(map(self._has_hook, self._leaves)):
+            self._handles_when_clear = handles
+        return handles != self._handles_when_clear
+
+    @staticmethod
+    def _has_hook(leaf: torch.Tensor) -> bool:
+        if not leaf.requires_grad:
+            return False
+        node, counts = get_gradient_edge(leaf).node, []
+        for register in (node.register_hook, node.register_prehook):
+            with register(lambda *_: None) as handle:
+                _NodeHooks._own_handles += 1
+                counts.append(len(handle.hooks_dict_ref() or ()))
+        return max(counts) > 1
+
+
+def _refuses_to_disable_hooks(_: bool) -> bool:
+    """Older releases tell only in this way that there are some."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", _refuses_to_disable_hooks)
+
+
+def _modes() -> tuple[object, ...]:
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch._C._len_torch_function_stack(),
+        _saved_tensors_hooks(True),
+    )
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    with torch._C.DisableTorchFunction():
+        is_dense = state.is_cpu and state.is_contiguous()
+        return ctypes.string_at(state.data_ptr(), state.nbytes) if is_dense else b""

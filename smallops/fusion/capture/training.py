@@ -1,0 +1,102 @@
+"""What a recording needs in order to hold a backward pass and an optimizer's step."""
+
+import functools
+import inspect
+import operator
+import types
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _disable_current_modes
+
+from smallops.dispatch import recording
+from smallops.fusion.capture.numbers import Tape
+from smallops.fusion.capture.python.libraries import is_library
+from smallops.fusion.capture.python.state import State
+from smallops.fusion.capture.tracking import Tracker
+from smallops.fusion.graph import External, UnrecordableError
+from smallops.optim.optimizers import STEPS
+from smallops.optim.stepping import has_listeners
+
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], accumulates: bool) -> None:
+    """Before a backward pass, make sure that all of it is torch's own ops, on a graph made in this call."""
+    if options.get("create_graph"):
+        raise UnrecordableError("it differentiates twice")
+    outside = {root.autograd[1] for root in tracker.externals}
+    pending: list[Any] = [getattr(each, "grad_fn", None) for each in outputs]
+    if None in pending:
+        raise UnrecordableError("it differentiates something that no op has made")
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            raise UnrecordableError(
+                f"it differentiates the Python function {type(node).__name__.removesuffix('Backward')}"
+            )
+        if node in outside:
+            raise UnrecordableError("it differentiates a graph that was made before the call")
+        if (leaf := getattr(node, "variable", None)) is not None:
+            if isinstance(tracker.root(leaf), External):
+                tracker.leaves.add(leaf)
+            if accumulates:
+                tracker.touch_gradient(leaf)
+            if any(getattr(leaf, name) for name in HOOKS):
+                raise UnrecordableError("a parameter has a gradient hook")
+        following = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= following
+        pending += following
+
+
+@functools.cache
+def clamps_agree_at_bounds() -> bool:
+    """Whether `clamp` has one gradient at a bound, be that a number or a tensor. In torch 2.16 they are 0 and 1/2."""
+    aten = torch.ops.aten
+    with _disable_current_modes(), torch.inference_mode(False):
+        one = aten.ones([], dtype=torch.float32, device="cpu")
+        tie = aten.clone(one).requires_grad_()
+        by_number, by_tensor = aten.clamp_min.default(tie, 1), aten.clamp_min.Tensor(tie, one)
+        return bool(aten.equal(by_number.grad_fn(one), by_tensor.grad_fn(one)[0]))
+
+
+def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, Any]:
+    """Return a group whose numbers are read from the real one at each call.
+
+    That is at the start of the call. So one that the function has itself read or written is taken as it is now.
+    """
+
+    def read(key: str, value: Any) -> Any:
+        if state.guards_entry(group, key) or not _is_setting(value):
+            return state.entry(group, key)
+        if not isinstance(value, tuple | list):
+            return tape.compute(functools.partial(operator.getitem, group, key))
+        return [tape.compute(lambda place=place: group[key][place]) for place in range(len(value))]
+
+    state.length(group)
+    return {key: read(key, value) for key, value in group.items()}
+
+
+def _is_setting(value: Any) -> bool:
+    numbers = value if type(value) in (tuple, list) and value else [value]
+    return all(isinstance(each, int | float | np.floating) and not isinstance(each, bool) for each in numbers)
+
+
+def quick_step(function: Any, optimizer: Any) -> Any:
+    """Return smallops' step if a call is of torch's: a trace of that would freeze the step count."""
+    step, layers = STEPS.get(type(optimizer)), [function]
+    while step and type(wrapped := vars(layers[-1]).get("__wrapped__")) is types.FunctionType:
+        layers.append(wrapped)
+    is_stock = step and layers[-1] is inspect.unwrap(step) and all(is_library(each.__code__) for each in layers)
+    return functools.partial(_observed_step, function, step) if is_stock and function is not step else None
+
+
+def _observed_step(original: Any, quick: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = recording.current()
+    if recorder and has_listeners(optimizer):
+        recorder.give_up("it steps an optimizer that has hooks")
+        return original(optimizer, *args, **kwargs)
+    return quick(optimizer, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""How memory is laid out: CPython's and torch's structs, which are probed, and smallops' own."""

@@ -1,0 +1,114 @@
+"""CPython's and NumPy's objects and functions, as native code sees them. `probe` places the fields."""
+
+import _ctypes
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from smallops.native.compiler.primitives import external
+from smallops.native.compiler.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt32
+
+
+class PyObject(Struct):
+    references: UInt32
+    type: Object
+
+
+class PyFloat(Struct):
+    value: float
+
+
+class PyBytes(Struct):
+    content: Annotated[Pointer[int], Inline(1)]
+
+
+class PyTuple(Struct):
+    length: int
+    items: Annotated[Pointer[Object], Inline(1)]
+
+
+class PyList(Struct):
+    length: int
+    items: Pointer[Object]
+
+
+class PyDict(Struct):
+    length: int
+
+
+class PySlice(Struct):
+    items: Annotated[Pointer[Object], Inline(3)]  # start, stop and step
+
+
+class PyArray(Struct):
+    """A NumPy array."""
+
+    data: int
+    rank: Int32
+    sizes: Pointer[int]
+    strides: Pointer[int]  # in bytes
+    descriptor: Object
+    flags: Int32
+
+
+class NumpyScalar(Struct):
+    int64: int
+    float32: Float32
+    float64: float
+
+
+class PyType(Struct):
+    flags: UInt32
+
+
+INLINE_VALUES = 1 << 2  # a type flag, like the next three
+HAVE_VECTORCALL = 1 << 11
+METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rather than bound to it
+TUPLE_SUBCLASS = 1 << 26
+IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
+ALIGNED, WRITEABLE = 0x100, 0x400  # array flags
+EQUAL = 2  # a comparison
+ARGUMENT_COUNT = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
+
+incref = external("Py_IncRef")  # these two accept null
+decref = external("Py_DecRef")
+vectorcall = external("PyObject_Vectorcall", Object)
+compare = external("PyObject_RichCompareBool", Int32)
+is_true = external("PyObject_IsTrue", Int32)
+dict_get = external("PyDict_GetItem", Object)
+find_in_dict = external("PyDict_GetItemWithError", Object)  # quicker, for a key whose hash cannot fail
+find_in_class = external("_PyType_Lookup", Object)  # or in its bases
+instance_dict_address = external("_PyObject_GetDictPtr", int)
+dict_next = external("PyDict_Next", Int32)
+get_attribute = external("PyObject_GenericGetAttr", Object)
+set_attribute = external("PyObject_GenericSetAttr", Int32)  # returns non-zero on failure
+clear_error = external("PyErr_Clear")
+int_value = external("PyLong_AsLongLongAndOverflow", int)
+new_int = external("PyLong_FromLongLong", Object)
+new_float = external("PyFloat_FromDouble", Object)
+new_bool = external("PyBool_FromLong", Object)
+new_tuple = external("PyTuple_New", Object)
+new_named_tuple = external("PyStructSequence_New", Object)
+raise_error = external("PyErr_SetObject")
+malloc = external("PyMem_RawMalloc", int)
+free = external("PyMem_RawFree")
+pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
+resume_collector = external("PyGC_Enable")
+
+
+def hold(item: Object) -> None:
+    """`incref`, inline. Native code."""
+    if PyObject(item).references < IMMORTAL:
+        PyObject(item).references += 1
+    else:
+        incref(item)
+
+
+def release(item: Object) -> None:
+    """`decref`, inline unless the object dies. Native code."""
+    if 1 < PyObject(item).references < IMMORTAL:
+        PyObject(item).references -= 1
+    else:
+        decref(item)
+
+
+object_at: Callable[[Object], Any] = _ctypes.PyObj_FromPtr

@@ -1,0 +1,75 @@
+"""A callable object whose calls can be sent straight to native code."""
+
+import ctypes
+from typing import Any
+
+from smallops.native.abi import cpython
+from smallops.native.compiler.structs import Object, Struct
+
+
+class Function(Struct):
+    """What the entry knows of the object that was called."""
+
+    vectorcall: int  # null until enabled: CPython then uses the class's `__call__`
+    identity: int  # functions with one identity share their plans
+    reference: Object  # gets the calls that go to torch
+    vocabulary: Object  # a tuple: the parameters' names, then the constants that options may be
+    recordings: Object  # of a fused function only: the list of its plans
+    number_parameters: int  # a bit for each parameter whose numbers are read at run time
+    polymorphic: int  # whether dense operands of one shape share a plan whatever that shape is
+    ignores_grad: int  # whether it works as if grad mode were off
+    max_numel: int  # a larger argument goes to torch without being planned for
+    budget: int  # what it may spend on planning; see `entry._may_plan`
+    dry: int  # whether to report how the call would go, rather than make it
+
+
+Function.place(**{name: object.__basicsize__ + field.offset for name, field in Function.fields.items()})
+
+
+class _MemberDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("type", ctypes.c_int),
+        ("offset", ctypes.c_ssize_t),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class _TypeSlot(ctypes.Structure):
+    _fields_ = (("slot", ctypes.c_int), ("value", ctypes.c_void_p))
+
+
+class _TypeSpec(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("basicsize", ctypes.c_int),
+        ("itemsize", ctypes.c_int),
+        ("flags", ctypes.c_uint),
+        ("slots", ctypes.POINTER(_TypeSlot)),
+    )
+
+
+def _make_base() -> Any:
+    """Make a class whose instances hold a `Function`. This uses CPython's stable ABI alone."""
+    ssize_t, read_only, members_slot, subclassable = 19, 1, 72, 1 << 10
+    offset = Function.fields["vectorcall"].offset
+    members = (_MemberDef * 2)(_MemberDef(b"__vectorcalloffset__", ssize_t, offset, read_only))
+    slots = (_TypeSlot * 2)(_TypeSlot(members_slot, ctypes.addressof(members)))
+    spec = _TypeSpec(b"smallops.native.function.NativeCallable", Function.nbytes, 0, subclassable, slots)
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(("PyType_FromSpec", ctypes.pythonapi))(
+        ctypes.byref(spec)
+    )
+
+
+NativeCallable = _make_base()
+
+
+def enable(function: object, entry: int, **fields: int) -> None:
+    """Send calls of a `NativeCallable` to `entry`. It must keep the objects in `fields` alive."""
+    record = Function(id(function))
+    for name, value in fields.items():
+        setattr(record, name, value)
+    record.vectorcall = entry
+    # CPython ignores the slot in a class with a Python `__call__`, which torch.compile needs.
+    cpython.PyType(id(type(function))).flags |= cpython.HAVE_VECTORCALL

@@ -1,0 +1,134 @@
+"""The layouts of a plan and of the frame in which it runs, and how a kernel becomes a step."""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from smallops.native.abi.libtorch import MAX_RANK, TensorImpl
+from smallops.native.compiler import code_cache
+from smallops.native.compiler.primitives import ArgumentReader, as_status
+from smallops.native.compiler.structs import Float32, Inline, Object, Pointer, PointerTo, Struct, Trailing
+
+MAX_SLOTS = 1024
+MAX_ARGUMENT_SLOTS = 256
+STACK_SCRATCH = 8192  # bytes; a plan that needs more gets it from the heap
+
+# The first slots of every frame. The call's arguments follow, then the objects that the plan makes.
+ZERO_SLOT, LENGTH_SLOT, PLAN_SLOT, SCRATCH_SLOT, FRAME_SLOT, FIRST_ARGUMENT = range(6)
+
+# What a step returns. The call can be given up only before the plan's first effect.
+FAILED = -1  # a Python exception is set
+DONE = 0
+DECLINED = 1  # torch gets the call, unless the plan has a fallback
+STALE = 2  # the plan was recorded in other circumstances, so the next one is tried
+
+
+class NumberForms(Struct):
+    """A Python number in every dtype. A narrower integer is the low bytes of `integer`."""
+
+    integer: int
+    double: float
+    single: Float32
+    truth: bool
+
+
+class Slot(Struct):
+    """One value of a running plan."""
+
+    data: int  # a tensor's first element, or a number's forms
+    end: int  # just past a tensor's last element
+    object: Object
+    impl: TensorImpl  # null unless an argument is a tensor
+    parameter: int  # which of the function's parameters an argument was given for
+    number: Annotated[Pointer[NumberForms], Inline(1)]
+
+
+class Frame(Struct):
+    """All that one call knows. It lives on the stack, so calls share nothing."""
+
+    slots: Annotated[Pointer[Slot], Inline(MAX_SLOTS)]
+    argument_end: int  # the first slot after the arguments
+    inference: int
+    model: TensorImpl  # in a shape-polymorphic call, an argument that has the common shape
+    length: int  # the model's number of elements, or zero
+    bucket: int  # of the plan cache
+    next_step: int  # during a fallback, which sets it
+    signature_length: int
+    signature: Annotated[Pointer[int], Inline(MAX_ARGUMENT_SLOTS * (1 + 2 * MAX_RANK))]
+    scratch: Annotated[Pointer[int], Inline(STACK_SCRATCH // 8)]
+    temporary: Annotated[Pointer[int], Inline(MAX_SLOTS)]  # for C functions that take pointers
+
+
+class Argument(Struct):
+    """One word passed to a kernel: the `data` of a slot, plus an offset."""
+
+    base: int  # where that `data` is, in bytes from the first slot
+    offset: int
+
+
+class PackedStep(Struct):
+    kernel: int
+    first_argument: int
+
+
+class Result(Struct):
+    """The layout of a new tensor. Its elements are dense."""
+
+    polymorphic: int  # if set, the sizes and strides are the frame's model's
+    dtype: int
+    rank: int
+    numel: int
+    version: int  # torch makes some results by steps in place
+    sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
+    strides: Annotated[Pointer[int], Inline(MAX_RANK)]
+
+
+class Write(Struct):
+    """An argument that the plan changes."""
+
+    slot: int
+    version_bumps: int
+
+
+class Separation(Struct):
+    """Two arguments that must not share memory."""
+
+    first: int
+    second: int
+    may_coincide: int  # they have one layout, and may be the very same elements
+
+
+class PackedPlan(Struct):
+    """How to run every call of one signature. It holds no address of any tensor's data."""
+
+    signature_length: int
+    signature: Annotated[Pointer[int], Trailing]
+    min_length: int  # the values of `Frame.length` that it serves
+    max_length: int
+    threads: int  # torch's thread count, if the route depends on it: asking would slow a tiny call by a tenth
+    returned_slot: int  # zero if the calls go to torch
+    object_count: int  # new tensors come first, then objects that steps make
+    result_count: int
+    results: Annotated[Pointer[Result], Trailing]
+    scratch_size: int
+    step_count: int
+    harmless_step_count: int  # the steps before the first effect
+    has_fallback: int  # whether one more step follows them, to run in place of any that decline
+    steps: Annotated[Pointer[PackedStep], Trailing]
+    arguments: Annotated[Pointer[Argument], Trailing]
+    separation_count: int
+    separations: Annotated[Pointer[Separation], Trailing]
+    write_count: int
+    writes: Annotated[Pointer[Write], Trailing]
+    constants: Annotated[Pointer[int], Trailing]
+
+
+@functools.cache
+def load_step(kernel: Callable[..., Any], parameters: tuple[Any, ...]) -> int:
+    """Return the address of a routine that calls `kernel` with a step's arguments."""
+    read_arguments = ArgumentReader("read_arguments", parameters)
+
+    def step(arguments: Pointer[Argument], slots: Pointer[Slot]) -> int:
+        return as_status(kernel(*read_arguments(arguments, slots)))
+
+    return code_cache.load(step, (PointerTo(Argument), PointerTo(Slot)))

@@ -1,0 +1,304 @@
+"""Finds the fields and functions of CPython and torch by looking for known values.
+
+Offsets move between releases, so there is no table of them. A pointer is followed only once it
+has been identified, and `verify` then checks all the findings against torch's public API.
+"""
+
+import ctypes
+import struct
+import sys
+import sysconfig
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from smallops.native.abi import cpython, libtorch
+from smallops.native.abi.cpython import (
+    NumpyScalar,
+    PyArray,
+    PyBytes,
+    PyDict,
+    PyFloat,
+    PyList,
+    PyObject,
+    PySlice,
+    PyTuple,
+    PyType,
+)
+from smallops.native.abi.libtorch import (
+    MAX_IMPL_BYTES,
+    MAX_RANK,
+    MAX_STORAGE_BYTES,
+    PyTensor,
+    StorageImpl,
+    TensorImpl,
+    ThreadState,
+    VersionCounter,
+)
+from smallops.native.abi.search import (
+    ProbeError,
+    byte_at,
+    expect,
+    first,
+    is_readable,
+    offset_of,
+    offset_set_by,
+    word_at,
+)
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.primitives import External
+from smallops.native.compiler.structs import WORD
+
+# The dtypes that have kernels, with the NumPy dtypes by which native code knows them.
+DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+    torch.int64: np.dtype(np.int64),
+    torch.int32: np.dtype(np.int32),
+    torch.uint8: np.dtype(np.uint8),
+    torch.bool: np.dtype(np.bool_),
+}
+DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
+
+_FORWARD_AD_LEVEL = "_current_level"
+_THREAD_DATA = 1 << 14  # bytes that are searched to either side
+_OUT_OF_MEMORY = "not enough memory for the result or for scratch space"
+
+
+def probe() -> dict[External, int]:
+    """Place every struct's fields, fill in `STATE` and return the functions' addresses.
+
+    The thread must be in torch's default state.
+    """
+    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise ProbeError("it needs CPython with the GIL")
+    if sys.byteorder != "little" or ctypes.sizeof(ctypes.c_void_p) != WORD:
+        raise ProbeError("it needs a 64-bit little-endian machine")
+    functions = _find_functions()
+    _probe_python()
+    _probe_numpy()
+    _probe_tensor()
+    _probe_tensor_object()
+    _probe_storage()
+    _probe_autograd()
+    _probe_thread(functions[libtorch.thread_state])
+    return functions
+
+
+def symbol_address(library: str, *symbols: str) -> int:
+    """Return the address of the first of the symbols that one of torch's libraries has."""
+    folder = Path(torch.__file__).parent / "lib"
+    files = [folder / name for name in (f"lib{library}.so", f"lib{library}.dylib", f"{library}.dll")]
+    for loaded in (ctypes.CDLL(str(file)) for file in files if file.exists()):
+        for symbol in symbols:
+            if hasattr(loaded, symbol):
+                return ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
+    raise ProbeError(f"{symbols[0]} was not found in {library}")
+
+
+def _find_functions() -> dict[External, int]:
+    functions = {function: symbol_address(*place) for function, place in libtorch.SYMBOLS.items()}
+    for function in vars(cpython).values():
+        if isinstance(function, External):
+            functions[function] = ctypes.cast(ctypes.pythonapi[function.name], ctypes.c_void_p).value or 0
+    return functions
+
+
+def _probe_python() -> None:
+    number, text, marker = 1234.5678, b"a marker", object()
+    in_tuple, in_list = (marker, None, None), [marker, None, None]
+    in_list.append(None)  # its length and its capacity now differ
+    [number_bits], [text_bits] = struct.unpack("q", struct.pack("d", number)), struct.unpack("q", text)
+
+    PyObject.place(references=0, type=offset_of("an object's type", id(object), id(marker), object.__basicsize__))
+    PyFloat.place(value=offset_of("a float's value", number_bits, id(number), float.__basicsize__))
+    PyBytes.place(content=offset_of("the content of bytes", text_bits, id(text), text.__sizeof__()))
+    length = offset_of("a list's length", len(in_list), id(in_list), list.__basicsize__)
+    PyTuple.place(length=length, items=offset_of("a tuple's items", id(marker), id(in_tuple), in_tuple.__sizeof__()))
+    after_length = range(length + WORD, list.__basicsize__, WORD)
+    items = first("a list's items", after_length, lambda offset: is_readable(word_at(id(in_list) + offset)))
+    PyList.place(length=length, items=items)
+    in_dict = dict.fromkeys(range(7))
+    PyDict.place(length=offset_of("a dict's length", len(in_dict), id(in_dict), dict.__basicsize__))
+    in_slice = slice(marker, None, None)
+    PySlice.place(items=offset_of("a slice's items", id(marker), id(in_slice), slice.__basicsize__))
+    PyType.place(flags=offset_of("a type's flags", dict.__flags__, id(dict), type.__basicsize__))
+
+    objects = {
+        "tensor_type": torch.Tensor,
+        "parameter_type": torch.nn.Parameter,
+        "float_type": float,
+        "int_type": int,
+        "bool_type": bool,
+        "str_type": str,
+        "bytes_type": bytes,
+        "tuple_type": tuple,
+        "list_type": list,
+        "dict_type": dict,
+        "slice_type": slice,
+        "size_type": torch.Size,
+        "device_type": torch.device,
+        "generator_type": torch.Generator,
+        "array_type": np.ndarray,
+        "numpy_int64_type": np.int64,
+        "numpy_float32_type": np.float32,
+        "numpy_float64_type": np.float64,
+        "none": None,
+        "runtime_error": RuntimeError,
+        "out_of_memory": _OUT_OF_MEMORY,
+        "forward_ad_globals": vars(forward_ad),
+        "forward_ad_level": _FORWARD_AD_LEVEL,
+        "no_forward_ad": -1,  # CPython has only one of each small integer
+    }
+    for name, value in objects.items():
+        setattr(STATE, name, id(value))
+    STATE.cpu_key = torch._C.DispatchKey.CPU.value
+    expect(isinstance(vars(forward_ad).get(_FORWARD_AD_LEVEL), int), "the forward AD level")
+
+
+def _probe_numpy() -> None:
+    scalar, array = np.int64(123456), np.zeros((2, 3, 5), np.float32)[:, :, 1:]
+    value = offset_of("a NumPy scalar's value", 123456, id(scalar), np.int64.__basicsize__)
+    NumpyScalar.place(int64=value, float32=value, float64=value)
+
+    def find(subject: str, matches: Callable[[int], object]) -> int:
+        offsets = range(object.__basicsize__, np.ndarray.__basicsize__, WORD)
+        return first(f"an array's {subject}", offsets, lambda offset: matches(word_at(id(array) + offset)))
+
+    PyArray.place(
+        data=find("data", lambda word: word == array.ctypes.data),
+        rank=find("rank", lambda word: word & 0xFFFFFFFF == array.ndim),
+        sizes=find("sizes", lambda word: is_readable(word) and word_at(word + WORD) == array.shape[1]),
+        strides=find("strides", lambda word: is_readable(word) and word_at(word) == array.strides[0]),
+        descriptor=find("dtype", lambda word: word == id(array.dtype)),
+        flags=find("flags", lambda word: word & 0xFFFFFFFF == array.flags.num),
+    )
+
+
+def _probe_tensor() -> None:
+    view = torch.zeros(999, dtype=torch.float32).as_strided((7, 11, 2), (13, 5, 19), 17)
+    known = {
+        "storage": view.untyped_storage()._cdata,
+        "sizes": 7,
+        "strides": 13,
+        "offset": 17,
+        "numel": 154,
+        "keys": torch._C._dispatch_keys(view).raw_repr(),
+    }
+    found = {name: offset_of(f"a tensor's {name}", value, view._cdata, MAX_IMPL_BYTES) for name, value in known.items()}
+    expect(found["strides"] - found["sizes"] == MAX_RANK * WORD, "the room for a tensor's sizes")
+    TensorImpl.place(**found, rank=found["sizes"] - WORD, dtype=found["numel"] + WORD)
+    for index, (dtype, native) in enumerate(DTYPES.items()):
+        sample = torch.zeros(1, dtype=dtype)
+        DTYPE_CODES[dtype] = byte_at(sample._cdata + found["numel"] + WORD)
+        STATE.itemsizes[DTYPE_CODES[dtype]] = native.itemsize
+        STATE.array_dtypes[index].descriptor, STATE.array_dtypes[index].code = id(native), DTYPE_CODES[dtype]
+
+
+def _probe_tensor_object() -> None:
+    tensor, size = torch.zeros(1), torch.Tensor.__basicsize__
+    before = [-4 * WORD, -3 * WORD] if torch.Tensor.__dictoffset__ < 0 else []  # CPython keeps some fields there
+    around = [*before, *range(0, size, WORD)]
+    attributes = inline = offset_set_by("a tensor's attributes", lambda: vars(tensor), id(tensor), around)
+    if torch.Tensor.__flags__ & cpython.INLINE_VALUES:
+        marked = torch.zeros(1)
+        clear = [offset for offset in range(size, size + WORD) if byte_at(id(marked) + offset) == 0]
+        marked.mark = 1  # type: ignore[attr-defined]
+        inline = first("a tensor's inline attributes", clear, lambda offset: byte_at(id(marked) + offset) == 1)
+    PyTensor.place(
+        impl=offset_of("a tensor's TensorImpl", tensor._cdata, id(tensor), size),
+        attributes=attributes,
+        inline_attributes=inline,
+        weak_references=offset_set_by("a tensor's weak references", lambda: weakref.ref(tensor), id(tensor), around),
+    )
+
+
+def _probe_storage() -> None:
+    tensor = torch.zeros(999, dtype=torch.uint8)
+    storage = tensor.untyped_storage()
+    known = {"data": storage.data_ptr(), "capacity": 999, "python_object": id(storage)}
+    found = {
+        name: offset_of(f"a storage's {name}", value, storage._cdata, MAX_STORAGE_BYTES)
+        for name, value in known.items()
+    }
+    flags = range(found["capacity"] + WORD, found["capacity"] + 2 * WORD)
+    clear = [offset for offset in flags if byte_at(storage._cdata + offset) == 0]
+    _copy_on_write = torch._lazy_clone(tensor)
+    guarded = first("a storage's copy-on-write flag", clear, lambda offset: byte_at(storage._cdata + offset) == 1)
+    StorageImpl.place(**found, guarded=guarded)
+
+
+def _probe_autograd() -> None:
+    pointers = range(TensorImpl.fields["storage"].offset + WORD, TensorImpl.fields["rank"].offset, WORD)
+    leaf, tensor = torch.zeros(1), torch.zeros(1)
+    autograd = offset_set_by("a tensor's autograd record", leaf.requires_grad_, leaf._cdata, pointers)
+
+    with torch.inference_mode():
+        unversioned = torch.zeros(1)
+    alias = tensor.detach()
+
+    def is_counter(offset: int) -> bool:
+        own, shared, other, none = (word_at(each._cdata + offset) for each in (tensor, alias, leaf, unversioned))
+        return own == shared != other and none == 0 and is_readable(own) and is_readable(other)
+
+    counter = first("a tensor's version counter", pointers, is_counter)
+    for _ in range(5):
+        tensor.zero_()
+    address = word_at(tensor._cdata + counter)
+    version = first("a tensor's version", range(WORD, 3 * WORD, 4), lambda at: word_at(address + at) & 0xFFFFFFFF == 5)
+    VersionCounter.place(references=WORD, version=version)  # the counts follow the virtual table
+    STATE.unshared_counter = VersionCounter(word_at(leaf._cdata + counter)).references
+
+    # A Python number saved for backward comes back as a tensor that still promotes like a number.
+    product = leaf * 2.0
+    wrapped, ordinary = product.grad_fn._saved_other, torch.tensor(2.0, dtype=torch.float64)  # type: ignore[union-attr]
+    after_dtype = range(TensorImpl.fields["dtype"].offset + 2, TensorImpl.fields["keys"].offset)
+
+    def extra_bits(offset: int) -> int:
+        return byte_at(wrapped._cdata + offset) & ~byte_at(ordinary._cdata + offset)
+
+    flags = first("a tensor's wrapped-number flag", after_dtype, extra_bits)
+    STATE.wrapped_number_bit = extra_bits(flags)
+    TensorImpl.place(autograd=autograd, counter=counter, flags=flags)
+
+
+def holds_included_keys(address: int) -> bool:
+    """Return whether a word follows the dispatch keys that this thread includes."""
+    if not is_readable(address):
+        return False
+    key, before = torch._C.DispatchKey.Conjugate, word_at(address)
+    with torch._C._IncludeDispatchKeyGuard(key):
+        during = word_at(address)
+    return before ^ during == torch._C.DispatchKeySet(key).raw_repr() and word_at(address) == before
+
+
+def _probe_thread(get_state: int) -> None:
+    # One library's thread-local variables lie at the same distances from each other in every thread.
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(get_state)()
+    nearby = sorted(range(-_THREAD_DATA, _THREAD_DATA, WORD), key=abs)
+    aligned = (offset - address % WORD for offset in nearby)
+    keys = first("the thread's dispatch keys", aligned, lambda offset: holds_included_keys(address + offset))
+
+    def with_grad_off(offset: int) -> int:
+        with torch.no_grad():
+            return byte_at(address + offset)
+
+    def grad_bit(offset: int) -> bool:
+        return bool(byte_at(address + offset) & ~with_grad_off(offset))
+
+    ThreadState.place(modes=first("grad mode", range(64), grad_bit), included_keys=keys, excluded_keys=keys + WORD)
+    state = ThreadState(address)
+    without_grad = with_grad_off(ThreadState.fields["modes"].offset)
+    STATE.grad_bit = state.modes & ~without_grad
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            usual = STATE.keys[inference]
+            usual.tensor = torch._C._dispatch_keys(torch.zeros(1)).raw_repr()
+            usual.included, usual.excluded = state.included_keys, state.excluded_keys
+            gained = state.modes & ~without_grad
+    STATE.inference_bit = gained & -gained  # higher bits may be padding

@@ -1,0 +1,56 @@
+"""Bounded searches of raw memory, with which the probe finds fields."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterable
+
+from smallops.native.compiler.structs import WORD
+
+
+class ProbeError(Exception):
+    """CPython or torch is not laid out as native code expects."""
+
+
+def expect(condition: object, subject: str) -> None:
+    if not condition:
+        raise ProbeError(f"{subject} did not verify")
+
+
+def word_at(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
+
+
+def byte_at(address: int) -> int:
+    return ctypes.c_uint8.from_address(address).value
+
+
+def is_readable(address: int) -> bool:
+    """Return whether a few words can be read there. The kernel is asked, since it does not crash."""
+    reader, writer = os.pipe()
+    try:
+        return address > 0 and os.write(writer, (ctypes.c_int64 * 3).from_address(address)) == 3 * WORD
+    except OSError:
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def first(subject: str, offsets: Iterable[int], matches: Callable[[int], object]) -> int:
+    """Return the first offset that matches. Nothing beyond it is read."""
+    for offset in offsets:
+        if matches(offset):
+            return offset
+    raise ProbeError(f"{subject} was not found")
+
+
+def offset_of(subject: str, value: int, base: int, limit: int) -> int:
+    """Return where a word with the given value lies, in the `limit` bytes from `base`."""
+    return first(subject, range(0, limit, WORD), lambda offset: word_at(base + offset) == value)
+
+
+def offset_set_by(subject: str, change: Callable[[], object], base: int, offsets: Iterable[int]) -> int:
+    """Return where a null word is that `change` sets."""
+    null = [offset for offset in offsets if word_at(base + offset) == 0]
+    _kept_alive = change()
+    return first(subject, null, lambda offset: word_at(base + offset))

@@ -1,0 +1,68 @@
+"""The values that native code needs and that differ from one process to the next."""
+
+from typing import Annotated
+
+from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
+
+DTYPE_CODES = 256
+ARRAY_DTYPES = 6
+BUCKET_BITS = 13
+
+
+class KeySets(Struct):
+    """The dispatch keys that a plain CPU tensor has, and that an undisturbed thread adds and removes."""
+
+    tensor: int
+    included: int
+    excluded: int
+
+
+class ArrayDtype(Struct):
+    descriptor: Object  # a NumPy dtype
+    code: int  # torch's number for it
+
+
+class Globals(Struct):
+    # Found by `probe`.
+    tensor_type: Object
+    parameter_type: Object
+    float_type: Object
+    int_type: Object
+    bool_type: Object
+    str_type: Object
+    bytes_type: Object
+    tuple_type: Object
+    list_type: Object
+    dict_type: Object
+    slice_type: Object
+    size_type: Object
+    device_type: Object
+    generator_type: Object
+    array_type: Object
+    numpy_int64_type: Object
+    numpy_float32_type: Object
+    numpy_float64_type: Object
+    none: Object
+    forward_ad_globals: Object
+    forward_ad_level: Object  # a key of those globals
+    no_forward_ad: Object  # its usual value
+    runtime_error: Object
+    out_of_memory: Object  # a message
+    cpu_key: int
+    grad_bit: int  # of `ThreadState.modes`
+    inference_bit: int
+    wrapped_number_bit: int  # of `TensorImpl.flags`
+    unshared_counter: int  # `VersionCounter.references`
+    keys: Annotated[Pointer[KeySets], Inline(2)]  # outside inference mode, and in it
+    itemsizes: Annotated[Pointer[int], Inline(DTYPE_CODES)]  # zero where there are no kernels
+    array_dtypes: Annotated[Pointer[ArrayDtype], Inline(ARRAY_DTYPES)]
+
+    # Set by the dispatcher.
+    buckets: Pointer[Object]  # tuples of plans, by the hash of their signature
+    epoch: int  # part of every signature, so that a change of settings outdates even a plan being made
+    planner: Object  # called as (function, None, frame address) when a call has no plan
+    reporter: Object  # called as (function, plan or None, verdict)
+    tallies: Object  # a list; calls are reported while it has items
+
+
+STATE = Globals.singleton()

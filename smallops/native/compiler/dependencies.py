@@ -1,0 +1,86 @@
+"""Finds everything that a native function is made of, for the compiler and for the cache key."""
+
+import dis
+from collections.abc import Iterator, Mapping
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
+
+import numpy as np
+
+from smallops.native.compiler.primitives import ArgumentReader, External, Primitive
+from smallops.native.compiler.structs import PointerTo, Struct
+
+_SELF_DESCRIBING = (Primitive, int, float, np.dtype, type, NoneType, BuiltinFunctionType)
+
+
+class Dependencies:
+    """The functions, structs, primitives and constants that one function reaches.
+
+    `description` changes whenever the code compiled from them could. It holds no address.
+    """
+
+    def __init__(self, *roots: object) -> None:
+        self.items: dict[object, int] = {}  # all but the constants, numbered
+        self.description: list[str] = []
+        for root in roots:
+            self._visit(root)
+
+    def _visit(self, item: object) -> None:
+        if isinstance(item, FunctionType | Primitive | Struct | type):
+            if item in self.items:
+                self.description.append(f"item {self.items[item]}")
+                return
+            self.items[item] = len(self.items)
+        description, parts = _take_apart(item)
+        self.description.append(description)
+        for part in parts:
+            self._visit(part)
+
+
+def _take_apart(item: object) -> tuple[str, list[object]]:
+    if isinstance(item, FunctionType):
+        return f"{_describe_code(item.__code__)} {item.__defaults__} {vars(item)}", list(_references(item))
+    if isinstance(item, Struct):
+        return "singleton", [type(item)]
+    if isinstance(item, type) and issubclass(item, Struct):
+        return f"{item.__name__} {item.fields}", [field.type for field in item.fields.values()]
+    if isinstance(item, PointerTo):
+        return "pointer", [item.element]
+    if isinstance(item, External):
+        return repr(item), [item.returns]
+    if isinstance(item, ArgumentReader):
+        return "reader", [item.parameters]
+    if isinstance(item, tuple):
+        return f"tuple of {len(item)}", list(item)
+    if isinstance(item, np.ndarray):
+        return f"{item.dtype} {item.shape} {item.tobytes().hex()}", []
+    if isinstance(item, np.generic):
+        return f"{item.dtype} {item.tobytes().hex()}", []
+    if isinstance(item, _SELF_DESCRIBING):
+        return repr(item), []
+    raise TypeError(f"native code cannot refer to {item!r}")
+
+
+def _describe_code(code: CodeType) -> str:
+    if any(isinstance(constant, CodeType) for constant in code.co_consts):
+        raise TypeError(f"native code cannot hold nested functions or comprehensions, as {code.co_name} does")
+    return f"{code.co_argcount} {code.co_code.hex()} {code.co_names} {code.co_freevars} {code.co_consts}"
+
+
+def _references(function: FunctionType) -> Iterator[object]:
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    closure = dict(zip(function.__code__.co_freevars, cells, strict=True))
+    module = None
+    for instruction in dis.get_instructions(function):
+        scope: Mapping[str, object] = {}
+        if instruction.opname == "LOAD_GLOBAL":
+            scope = function.__globals__
+        elif instruction.opname == "LOAD_DEREF":
+            scope = closure
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and module:
+            scope = vars(module)
+        elif instruction.opname == "EXTENDED_ARG":
+            continue
+        item = scope.get(instruction.argval) if scope else None
+        module = item if isinstance(item, ModuleType) else None
+        if item is not None and module is None:
+            yield item

@@ -1,0 +1,396 @@
+"""Teaches Numba the structs, pointers and primitives. All hand-built IR is here and in `lanes`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import lower_constant
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
+from numba.extending import (
+    infer_getattr,
+    lower_builtin,
+    lower_getattr_generic,
+    lower_setattr_generic,
+    models,
+    register_model,
+    typeof_impl,
+)
+
+from smallops.native.compiler import primitives
+from smallops.native.compiler.structs import WORD, Field, PointerTo, Struct, size_of
+
+BYTE, INT64 = ir.IntType(8), ir.IntType(64)
+ADDRESS = BYTE.as_pointer()
+
+
+class AddressType(types.Type):
+    """The Numba type of a struct or a pointer, both of which are one address."""
+
+    def __init__(self, native: type[Struct] | PointerTo) -> None:
+        self.native: Any = native
+        super().__init__(f"{type(self).__name__}({native!r})")
+
+    @property
+    def key(self) -> object:
+        return self.native
+
+
+class StructType(AddressType):
+    pass
+
+
+class PointerType(AddressType):
+    pass
+
+
+register_model(StructType)(models.OpaqueModel)
+register_model(PointerType)(models.OpaqueModel)
+
+
+def numba_type(native: Any) -> Any:
+    """Return the type in which native code holds a value.
+
+    Every integer is an int64, since Numba would make a mix of signed and unsigned ones a float.
+    """
+    if native is None:
+        return types.none
+    if isinstance(native, tuple):
+        return types.Tuple([numba_type(item) for item in native])
+    if isinstance(native, np.dtype):
+        return types.int64 if native.kind in "iu" else numba.from_dtype(native)
+    return PointerType(native) if isinstance(native, PointerTo) else StructType(native)
+
+
+class Emitter:
+    """Emits the IR of one call."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any = None) -> None:
+        self.context, self.builder = context, builder
+        self.types: Any = signature.args if signature else ()
+        self.returns: Any = signature.return_type if signature else None
+
+    def word(self, value: Any, kind: Any) -> Any:
+        if isinstance(kind, AddressType):
+            return self.builder.ptrtoint(value, INT64)
+        return self.context.cast(self.builder, value, kind, types.int64)
+
+    def offset(self, address: Any, count: Any, size: int = 1) -> Any:
+        return self.builder.gep(address, [self.builder.mul(count, INT64(size))])
+
+    def as_pointer(self, address: Any, to: Any) -> Any:
+        return self.builder.bitcast(address, to.as_pointer())
+
+    def stored_type(self, native: Any) -> Any:
+        if isinstance(native, np.dtype):
+            return self.context.get_data_type(numba.from_dtype(native))
+        return ADDRESS
+
+    def widen(self, stored: Any, native: Any) -> Any:
+        if not isinstance(native, np.dtype):
+            return stored
+        if native.kind == "b":
+            return self.builder.icmp_unsigned("!=", stored, BYTE(0))
+        return self.context.cast(self.builder, stored, numba.from_dtype(native), numba_type(native))
+
+    def load(self, address: Any, native: Any, alias_class: str = "") -> Any:
+        stored = self.builder.load(self.as_pointer(address, self.stored_type(native)))
+        if alias_class:
+            self.classify(stored, alias_class)
+        return self.widen(stored, native)
+
+    def store(self, address: Any, native: Any, value: Any, kind: Any) -> None:
+        if isinstance(native, np.dtype):
+            narrow = numba.from_dtype(native)
+            value = self.context.cast(self.builder, value, kind, narrow)
+            value = self.context.get_value_as_data(self.builder, narrow, value)
+        self.classify(self.builder.store(value, self.as_pointer(address, value.type)), "stored")
+
+    def classify(self, access: Any, alias_class: str) -> None:
+        """Tell LLVM that accesses of different classes never touch the same memory."""
+        node = self.builder.module.add_metadata
+        kind = node([alias_class, node(["smallops"]), INT64(0)])
+        access.set_metadata("tbaa", node([kind, kind, INT64(0)]))
+
+    def call(self, name: str, returns: Any, arguments: list[Any]) -> Any:
+        prototype = ir.FunctionType(returns, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, prototype, name), arguments)
+
+    def words_at(self, address: Any, struct: type[Struct]) -> Any:
+        return self.as_pointer(address, ir.VectorType(INT64, struct.nbytes // WORD))
+
+    def items(self, values: Any) -> list[Any]:
+        return list(cgutils.unpack_tuple(self.builder, values))
+
+    def tuple(self, values: list[Any]) -> Any:
+        return self.context.make_tuple(self.builder, self.returns, values)
+
+
+def lowers(callee: Any, result: Callable[..., Any], *accepted: Any) -> Callable[[Any], Any]:
+    """Register how a call is emitted. `result` maps the argument types to the result's."""
+
+    class Template(AbstractTemplate):
+        key = callee
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            if not all(map(isinstance, arguments, accepted)):
+                return None
+            arguments = [types.unliteral(argument) for argument in arguments]
+            returns = result(*arguments)
+            return None if returns is None else returns(*arguments)
+
+    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            value = emit(Emitter(context, builder, signature), *arguments)
+            return context.get_dummy_value() if signature.return_type == types.none else value
+
+        infer_global(callee, types.Function(Template))
+        lower_builtin(callee, *(accepted or [types.VarArg(types.Any)]))(lower)
+        return emit
+
+    return register
+
+
+# Structs
+
+
+@typeof_impl.register(Struct)
+def _type_singleton(value: Struct, _: Any) -> StructType:
+    return StructType(type(value))
+
+
+@lower_constant(StructType)
+def _singleton(context: Any, builder: Any, kind: StructType, _: Struct) -> Any:
+    symbol = primitives.link_name(kind.native.__name__)
+    return builder.module.globals.get(symbol) or ir.GlobalVariable(builder.module, BYTE, symbol)
+
+
+@infer_getattr
+class _Attributes(AttributeTemplate):
+    key = AddressType
+
+    def generic_resolve(self, kind: AddressType, name: str) -> Any:
+        if name == "address":
+            return types.int64
+        field = kind.native.fields.get(name) if isinstance(kind, StructType) else None
+        return field and numba_type(field.type)
+
+
+@lower_getattr_generic(AddressType)
+def _get_field(context: Any, builder: Any, kind: AddressType, struct: Any, name: str) -> Any:
+    emit = Emitter(context, builder)
+    if name == "address":
+        return emit.word(struct, kind)
+    field: Field = kind.native.fields[name]
+    address = emit.offset(struct, INT64(field.offset))
+    if field.trailing:
+        return emit.offset(struct, emit.load(address, np.dtype(np.int64)))
+    return address if field.inline else emit.load(address, field.type)
+
+
+@lower_setattr_generic(StructType)
+def _set_field(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
+    emit = Emitter(context, builder, signature)
+    (struct, value), field = arguments, emit.types[0].native.fields[name]
+    emit.store(emit.offset(struct, INT64(field.offset)), field.type, value, emit.types[1])
+
+
+@lowers(bool, lambda _: types.boolean, AddressType)
+@lowers(operator.truth, lambda _: types.boolean, AddressType)
+def _is_set(emit: Emitter, address: Any) -> Any:
+    return cgutils.is_not_null(emit.builder, address)
+
+
+@lowers(operator.not_, lambda _: types.boolean, AddressType)
+def _is_null(emit: Emitter, address: Any) -> Any:
+    return cgutils.is_null(emit.builder, address)
+
+
+@lowers(primitives.on_stack, lambda struct: StructType(struct.typing_key))
+def _on_stack(emit: Emitter, _: Any) -> Any:
+    memory = cgutils.alloca_once(emit.builder, INT64, emit.returns.native.nbytes // WORD)
+    return emit.builder.bitcast(memory, ADDRESS)
+
+
+@lowers(primitives.same_bytes, lambda *_: types.boolean)
+def _same_bytes(emit: Emitter, struct: Any, copy: Any) -> Any:
+    left, right = (emit.builder.load(emit.words_at(side, emit.types[0].native), align=WORD) for side in (struct, copy))
+    differing = emit.call(f"llvm.vector.reduce.or.v{left.type.count}i64", INT64, [emit.builder.xor(left, right)])
+    return emit.builder.icmp_unsigned("==", differing, INT64(0))
+
+
+@lowers(primitives.copy_bytes, lambda *_: types.none)
+def _copy_bytes(emit: Emitter, struct: Any, copy: Any) -> None:
+    source, target = (emit.words_at(side, emit.types[0].native) for side in (struct, copy))
+    emit.builder.store(emit.builder.load(source, align=WORD), target, align=WORD)
+
+
+# Pointers
+
+
+@lowers(primitives.prefetch, lambda _: types.none)
+def _prefetch(emit: Emitter, pointer: Any) -> None:
+    address, int32 = (
+        emit.builder.inttoptr(emit.word(pointer, emit.types[0]), ir.IntType(8).as_pointer()),
+        ir.IntType(32),
+    )
+    prototype = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
+    function = cgutils.get_or_insert_function(emit.builder.module, prototype, "llvm.prefetch.p0")
+    emit.builder.call(function, [address, int32(0), int32(3), int32(1)])  # to read, to keep close, as data
+
+
+@lowers(operator.add, lambda pointer, _: pointer, PointerType, types.Integer)
+@lowers(operator.iadd, lambda pointer, _: pointer, PointerType, types.Integer)
+def _advance(emit: Emitter, pointer: Any, count: Any) -> Any:
+    return emit.offset(pointer, emit.word(count, emit.types[1]), size_of(emit.types[0].native.element))
+
+
+@lowers(operator.getitem, lambda pointer, _: numba_type(pointer.native.element), PointerType, types.Integer)
+def _get_element(emit: Emitter, pointer: Any, index: Any) -> Any:
+    element, address = emit.types[0].native.element, _advance(emit, pointer, index)
+    return address if isinstance(element, type) else emit.load(address, element)
+
+
+@lowers(operator.setitem, lambda *_: types.none, PointerType, types.Integer, types.Type)
+def _set_element(emit: Emitter, pointer: Any, index: Any, value: Any) -> None:
+    emit.store(_advance(emit, pointer, index), emit.types[0].native.element, value, emit.types[2])
+
+
+@lowers(primitives.advance_each, lambda pointers, _: pointers)
+def _advance_each(emit: Emitter, pointers: Any, counts: Any) -> Any:
+    moved = []
+    for position, (pointer, kind) in enumerate(zip(emit.items(pointers), emit.types[0], strict=True)):
+        count = emit.load(emit.offset(counts, INT64(position), WORD), np.dtype(np.int64))
+        moved.append(emit.offset(pointer, count, size_of(kind.native.element)))
+    return emit.tuple(moved)
+
+
+@lowers(primitives.load_each, lambda pointers, *_: numba_type(tuple(kind.native.element for kind in pointers)))
+def _load_each(emit: Emitter, pointers: Any, steps: Any, index: Any, firsts: Any) -> Any:
+    values = []
+    for position, (pointer, step) in enumerate(zip(emit.items(pointers), emit.items(steps), strict=True)):
+        element = emit.types[0][position].native.element
+        value = emit.load(emit.offset(pointer, emit.builder.mul(index, step), size_of(element)), element, "streamed")
+        if emit.types[3] != types.none:
+            moves = emit.builder.icmp_signed("!=", step, INT64(0))
+            value = emit.builder.select(moves, value, emit.builder.extract_value(firsts, position))
+        values.append(value)
+    return emit.tuple(values)
+
+
+# Numbers
+
+
+@lowers(primitives.like, lambda model, _: model)
+def _like(emit: Emitter, _: Any, value: Any) -> Any:
+    return emit.context.cast(emit.builder, value, emit.types[1], emit.returns)
+
+
+@lowers(primitives.to_bits, lambda x: types.Integer.from_bitwidth(x.bitwidth), types.Float)
+def _to_bits(emit: Emitter, value: Any) -> Any:
+    return emit.builder.bitcast(value, ir.IntType(emit.returns.bitwidth))
+
+
+@lowers(primitives.from_bits, lambda model, _: model, types.Float, types.Integer)
+def _from_bits(emit: Emitter, model: Any, bits: Any) -> Any:
+    return emit.builder.bitcast(
+        emit.builder.trunc(emit.word(bits, emit.types[1]), ir.IntType(emit.returns.bitwidth)), model.type
+    )
+
+
+@lowers(primitives.polynomial, lambda x, _: x, types.Float, types.UniTuple)
+def _polynomial(emit: Emitter, x: Any, coefficients: Any) -> Any:
+    total, *lower = (
+        emit.context.cast(emit.builder, term, emit.types[1].dtype, emit.returns)
+        for term in reversed(emit.items(coefficients))
+    )
+    for term in lower:
+        total = _float_function("llvm.fmuladd")(emit, total, x, term)
+    return total
+
+
+@lowers(primitives.add_in_any_order, lambda total, _: total)
+def _add_in_any_order(emit: Emitter, total: Any, term: Any) -> Any:
+    term = _like(emit, total, term)
+    if isinstance(emit.returns, types.Float):
+        return emit.builder.fadd(total, term, flags=["reassoc"])
+    return emit.builder.add(total, term)
+
+
+# Calls
+
+
+@lowers(primitives.call_address, lambda *_: types.int64)
+def _call_address(emit: Emitter, *values: Any) -> Any:
+    address, *words = map(emit.word, values, emit.types)
+    prototype = ir.FunctionType(INT64, [INT64] * len(words))
+    return emit.builder.call(emit.builder.inttoptr(address, prototype.as_pointer()), words)
+
+
+@lowers(primitives.as_status, lambda _: types.int64)
+def _as_status(emit: Emitter, value: Any) -> Any:
+    return INT64(0) if emit.types[0] == types.none else emit.word(value, emit.types[0])
+
+
+def teach(item: object) -> None:
+    """Register a struct class, or a primitive of which there are many, before its first use."""
+    if isinstance(item, type) and issubclass(item, Struct):
+        lowers(item, lambda _: StructType(item), types.Integer)(_struct_at)
+    elif isinstance(item, primitives.FloatFunction):
+        lowers(item, lambda *kinds: kinds[0] if len(set(kinds)) == 1 else None)(_float_function(item.name))
+    elif isinstance(item, primitives.External):
+        lowers(item, lambda *_: numba_type(item.returns))(_external(item))
+    elif isinstance(item, primitives.ArgumentReader):
+        lowers(item, lambda *_: numba_type(item.parameters))(_argument_reader(item))
+
+
+def _struct_at(emit: Emitter, address: Any) -> Any:
+    return emit.builder.inttoptr(emit.word(address, emit.types[0]), ADDRESS)
+
+
+def _float_function(name: str) -> Callable[..., Any]:
+    def call(emit: Emitter, *values: Any) -> Any:
+        bits = emit.returns.bitwidth
+        suffix = f".f{bits}" if name.startswith("llvm.") else "f" * (bits == 32)
+        return emit.call(name + suffix, values[0].type, list(values))
+
+    return call
+
+
+def _external(function: primitives.External) -> Callable[..., Any]:
+    def call(emit: Emitter, *values: Any) -> Any:
+        arguments = [
+            value if isinstance(kind, types.Float) else emit.word(value, kind)
+            for value, kind in zip(values, emit.types, strict=True)
+        ]
+        returns = ir.VoidType() if function.returns is None else emit.stored_type(function.returns)
+        return emit.widen(emit.call(primitives.link_name(function.name), returns, arguments), function.returns)
+
+    return call
+
+
+def _argument_reader(reader: primitives.ArgumentReader) -> Callable[..., Any]:
+    def read(emit: Emitter, arguments: Any, slots: Any) -> Any:
+        fields, word = emit.types[0].native.element.fields, np.dtype(np.int64)
+        cursor = arguments
+
+        def next_value(native: Any) -> Any:
+            nonlocal cursor
+            if isinstance(native, tuple):
+                return emit.context.make_tuple(emit.builder, numba_type(native), [next_value(item) for item in native])
+            base, offset = (
+                emit.load(emit.offset(cursor, INT64(fields[name].offset)), word) for name in ("base", "offset")
+            )
+            cursor = emit.offset(cursor, INT64(size_of(emit.types[0].native.element)))
+            value = emit.builder.add(emit.load(emit.offset(slots, base), word), offset)
+            if isinstance(native, np.dtype):
+                return emit.builder.bitcast(value, emit.stored_type(native))
+            return emit.builder.inttoptr(value, ADDRESS)
+
+        return next_value(reader.parameters)
+
+    return read

@@ -1,0 +1,121 @@
+"""Teaches Numba the primitives on lanes. LLVM maps them to whatever vectors the CPU has."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from smallops.native.compiler import primitives
+from smallops.native.compiler.intrinsics import INT64, Emitter, lowers, numba_type
+
+VECTOR_BYTES = 32
+INT32 = ir.IntType(32)
+
+
+class LanesType(types.Type):
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.element, self.count = dtype, VECTOR_BYTES // dtype.itemsize
+        self.is_float = dtype.kind == "f"
+        bits = 8 * dtype.itemsize
+        scalar = (ir.FloatType() if bits == 32 else ir.DoubleType()) if self.is_float else ir.IntType(bits)
+        self.vector = ir.VectorType(scalar, self.count)
+        self.suffix = f"v{self.count}{'f' if self.is_float else 'i'}{bits}"
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: LanesType) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+def _lanes_of(pointer: Any, *_: Any) -> LanesType:
+    return LanesType(pointer.native.element)
+
+
+def _splat(emit: Emitter, value: Any, count: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, count), None)
+    first = ir.Constant(ir.VectorType(INT32, count), None)
+    return emit.builder.shuffle_vector(emit.builder.insert_element(empty, value, INT32(0)), empty, first)
+
+
+def _mask(emit: Emitter, count: Any, lanes: LanesType) -> Any:
+    positions = ir.Constant(ir.VectorType(INT32, lanes.count), list(range(lanes.count)))
+    return emit.builder.icmp_signed("<", positions, _splat(emit, emit.builder.trunc(count, INT32), lanes.count))
+
+
+@lowers(primitives.lane_count, lambda _: types.int64)
+def _lane_count(emit: Emitter, _: Any) -> Any:
+    return INT64(_lanes_of(emit.types[0]).count)
+
+
+@lowers(primitives.load_lanes, _lanes_of)
+def _load_lanes(emit: Emitter, pointer: Any, count: Any) -> Any:
+    lanes = emit.returns
+    arguments = [pointer, INT32(1), _mask(emit, count, lanes), ir.Constant(lanes.vector, None)]
+    return emit.call(f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector, arguments)
+
+
+@lowers(primitives.store_lanes, lambda *_: types.none)
+def _store_lanes(emit: Emitter, pointer: Any, count: Any, values: Any) -> None:
+    lanes = emit.types[2]
+    emit.call(
+        f"llvm.masked.store.{lanes.suffix}.p0", ir.VoidType(), [values, pointer, INT32(1), _mask(emit, count, lanes)]
+    )
+
+
+@lowers(primitives.broadcast_lanes, _lanes_of)
+def _broadcast_lanes(emit: Emitter, pointer: Any) -> Any:
+    return _splat(emit, emit.builder.load(emit.as_pointer(pointer, emit.returns.vector.element)), emit.returns.count)
+
+
+@lowers(primitives.add_product, lambda total, *_: total)
+def _add_product(emit: Emitter, total: Any, a: Any, b: Any) -> Any:
+    if emit.returns.is_float:
+        return emit.call(f"llvm.fmuladd.{emit.returns.suffix}", total.type, [a, b, total])
+    return emit.builder.add(total, emit.builder.mul(a, b))
+
+
+@lowers(primitives.count_if_less, lambda counts, *_: counts)
+def _count_if_less(emit: Emitter, counts: Any, a: Any, b: Any) -> Any:
+    return emit.builder.add(counts, emit.builder.zext(emit.builder.icmp_signed("<", a, b), counts.type))
+
+
+@lowers(primitives.sum_lanes, lambda lanes: numba_type(lanes.element))
+def _sum_lanes(emit: Emitter, values: Any) -> Any:
+    lanes = emit.types[0]
+    return emit.widen(emit.builder.extract_element(_sums(emit, [values], lanes), INT32(0)), lanes.element)
+
+
+@lowers(primitives.store_sums, lambda *_: types.none)
+def _store_sums(emit: Emitter, pointer: Any, count: Any, several: Any) -> None:
+    builder, length = emit.builder, len(emit.types[2])
+    sums = _sums(emit, [builder.extract_value(several, at) for at in range(length)], emit.types[2][0])
+    with builder.if_else(builder.icmp_signed(">=", count, INT64(length)), likely=True) as (whole, part):
+        with whole:
+            builder.store(sums, emit.as_pointer(pointer, sums.type), align=1)
+        with part:  # masked stores are slow on some CPUs
+            first = emit.as_pointer(pointer, sums.type.element)
+            for at in range(length - 1):
+                with builder.if_then(builder.icmp_signed(">", count, INT64(at))):
+                    builder.store(builder.extract_element(sums, INT32(at)), builder.gep(first, [INT64(at)]))
+
+
+def _sums(emit: Emitter, vectors: list[Any], lanes: LanesType) -> Any:
+    """Return a vector of the sums of 1, 2 or 4 others. They share each step, in which groups of lanes halve."""
+    builder, group = emit.builder, lanes.count
+    add = builder.fadd if lanes.is_float else builder.add
+
+    def halves(a: Any, b: Any, length: int) -> Any:
+        low = [at for at in range(length) if at % group < group // 2]
+        picks = (ir.Constant(ir.VectorType(INT32, len(low)), [at + by for at in low]) for by in (0, group // 2))
+        return add(*(builder.shuffle_vector(a, b, pick) for pick in picks))
+
+    while group > 1:
+        count = vectors[0].type.count
+        pairs = zip(vectors[::2], vectors[1::2], strict=False)
+        vectors = [halves(a, b, 2 * count) for a, b in pairs] or [halves(vectors[0], vectors[0], count)]
+        group //= 2
+    return vectors[0]

@@ -1,0 +1,89 @@
+"""What native code can do beyond Numba's Python. `intrinsics` gives these their meaning.
+
+They are declared apart from it so that a process with a warm cache never imports Numba.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from smallops.native.compiler.structs import native_type
+
+F = TypeVar("F")
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """An operation that exists only in native code."""
+
+    name: str
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise TypeError(f"{self.name} can only be called from native code")
+
+
+@dataclass(frozen=True)
+class FloatFunction(Primitive):
+    """An LLVM intrinsic or a libm function. Its arguments are all float32 or all float64."""
+
+
+@dataclass(frozen=True)
+class External(Primitive):
+    """A C function, linked by name when the code is loaded so that no address is ever cached."""
+
+    returns: Any
+
+
+@dataclass(frozen=True)
+class ArgumentReader(Primitive):
+    """Turns a step's `plan.Argument`s and the frame into a tuple of the given native types."""
+
+    parameters: tuple[Any, ...]
+
+
+def link_name(name: str) -> str:
+    """Return the symbol under which native code knows an `External` or a struct's singleton."""
+    return f"smallops.{name}"
+
+
+def external(name: str, returns: Any = None) -> External:
+    return External(name, None if returns is None else native_type(returns))
+
+
+def out_of_line(function: F) -> F:
+    """Exempt a native function from forced inlining: it is rarely run, or has a large stack frame."""
+    function.out_of_line = True  # type: ignore[attr-defined]
+    return function
+
+
+on_stack = Primitive("on_stack")  # (struct class) -> an uninitialised struct
+call_address = Primitive("call_address")  # (address, *words) -> the word that the function returns
+same_bytes = Primitive("same_bytes")  # (struct, pointer) -> whether the pointer is to a copy of it
+copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to the pointer
+prefetch = Primitive("prefetch")  # (pointer) starts loading its element into the cache. Any address is safe.
+
+like = Primitive("like")  # (x, value) -> value in x's type; Numba reads a literal as 64 bits wide
+to_bits = Primitive("to_bits")  # (float) -> the integer of its width with its bits
+from_bits = Primitive("from_bits")  # (x, integer) -> the float of x's type with those bits
+polynomial = Primitive("polynomial")  # (x, coefficients from the constant up) -> its value in x's type
+
+# (total, term) -> their sum, which the compiler may regroup and so vectorise. The grouping is fixed
+# when the code is compiled, so it is the same at every call.
+add_in_any_order = Primitive("add_in_any_order")
+
+# Lanes are as many elements as fill a vector register. Those beyond `count` are zero and untouched.
+lane_count = Primitive("lane_count")  # (pointer) -> how many of its elements that is
+load_lanes = Primitive("load_lanes")  # (pointer, count) -> lanes
+store_lanes = Primitive("store_lanes")  # (pointer, count, lanes)
+broadcast_lanes = Primitive("broadcast_lanes")  # (pointer) -> lanes that all hold its element
+add_product = Primitive("add_product")  # (total, a, b) -> total + a * b, lane by lane
+count_if_less = Primitive("count_if_less")  # (counts, a, b) -> counts + (a < b), for signed integers
+sum_lanes = Primitive("sum_lanes")  # (lanes) -> their sum
+store_sums = Primitive("store_sums")  # (pointer, count, tuple of lanes) stores the sum of each of the first `count`
+
+advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, each moved on
+# (pointers, steps, index, firsts or None) -> their elements, or for a step of 0 the one in `firsts`.
+# The compiler may assume that a store changes none that is still to be read, which lets a loop
+# vectorise even when it works in place.
+load_each = Primitive("load_each")
+
+as_status = Primitive("as_status")  # (an integer or None) -> the integer or 0

@@ -1,0 +1,229 @@
+"""The native routine behind every function: it finds the call's plan and runs it, and knows no op."""
+
+from typing import Annotated
+
+from smallops.native.abi import cpython, libtorch
+from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
+from smallops.native.abi.function import Function
+from smallops.native.abi.libtorch import PyTensor
+from smallops.native.abi.plan import (
+    DECLINED,
+    DONE,
+    FAILED,
+    FRAME_SLOT,
+    LENGTH_SLOT,
+    PLAN_SLOT,
+    SCRATCH_SLOT,
+    STACK_SCRATCH,
+    STALE,
+    ZERO_SLOT,
+    Frame,
+    PackedPlan,
+)
+from smallops.native.abi.state import BUCKET_BITS, STATE
+from smallops.native.abi.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
+from smallops.native.compiler.primitives import call_address, on_stack, out_of_line
+from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
+from smallops.native.runtime import pool
+from smallops.native.runtime.hashing import mix, top_bits
+from smallops.native.runtime.signature import read_call
+
+PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
+
+
+class Outcome(Struct):
+    """The references that an attempt hands back. Either may be null."""
+
+    plan: Object
+    result: Object
+
+
+class CallbackArguments(Struct):
+    items: Annotated[Pointer[Object], Inline(3)]
+
+
+def entry(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
+    """A CPython vectorcall function."""
+    outcome = on_stack(Outcome)
+    outcome.plan = outcome.result = 0
+    verdict = _attempt(function, arguments, count & cpython.ARGUMENT_COUNT, keywords, outcome)
+    if (PyList(STATE.tallies).length or function.dry) and verdict != FAILED and (outcome.plan or verdict != DONE):
+        verdict = _report(function, outcome, verdict)
+    if outcome.plan:
+        release(outcome.plan)
+    if verdict != DONE and verdict != FAILED:
+        return cpython.vectorcall(function.reference, arguments, count, keywords)
+    return outcome.result
+
+
+@out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
+def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
+    frame, stale = on_stack(Frame), 0
+    while True:
+        # The planner and some steps are Python, which lets other code change the arguments: read them each time.
+        refusal = read_call(function, arguments, count, keywords, frame)
+        if refusal:
+            return refusal
+        outcome.plan = _find_plan(function, frame, stale)
+        if outcome.plan:
+            hold(outcome.plan)  # a step may run code that empties the cache
+            verdict = _follow(_layout_of(outcome.plan), function, frame, outcome)
+            if verdict != STALE:
+                function.budget += function.recordings != 0
+                return verdict
+            release(outcome.plan)
+            outcome.plan, stale = 0, stale + 1
+        elif function.recordings:
+            return _record(function, frame, outcome)
+        elif _may_plan(function):
+            planned = _call_back(STATE.planner, function, STATE.none, frame.address)
+            if not planned:
+                return FAILED
+            cpython.decref(planned)
+        else:
+            return EVER_CHANGING
+
+
+def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome) -> int:
+    if not plan.returned_slot:
+        return PLANNED_FOR_TORCH
+    if _overlaps(plan, frame):
+        return OVERLAP
+    return _run(plan, frame, function.dry, outcome)
+
+
+def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
+    """Recording makes the call, so for a fused function the planner gives the result. It also spends the budget."""
+    function.budget += 1
+    if function.budget < 0:
+        return UNRECORDED
+    outcome.result = _call_back(STATE.planner, function, STATE.none, frame.address)
+    if outcome.result == STATE.planner:  # it gives itself to refuse
+        cpython.decref(outcome.result)
+        outcome.result = 0
+        return UNRECORDED
+    return DONE if outcome.result else FAILED
+
+
+def _may_plan(function: Function) -> bool:
+    """Once a function's budget is spent, plan only one in `PLAN_PRICE` of its new signatures."""
+    function.budget += 1
+    if function.budget < PLAN_PRICE:
+        return False
+    function.budget -= PLAN_PRICE
+    return True
+
+
+def _layout_of(plan: Object) -> PackedPlan:
+    return PackedPlan(PyBytes(plan).content.address)
+
+
+def _find_plan(function: Function, frame: Frame, skipped: int) -> Object:
+    signature, length, mixed, other = frame.signature, frame.signature_length, 0, 0
+    for index in range(length):  # two hashes take turns, so that neither waits for its last product
+        mixed, other = other, mix(mixed, signature[index])
+    frame.bucket = top_bits(mix(mixed, other), BUCKET_BITS)
+    if function.recordings:
+        count, plans = PyList(function.recordings).length, PyList(function.recordings).items
+    else:
+        count, plans = PyTuple(STATE.buckets[frame.bucket]).length, PyTuple(STATE.buckets[frame.bucket]).items
+    for place in range(count):
+        plan = _layout_of(plans[place])
+        if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
+            index = 0
+            while index < length and plan.signature[index] == signature[index]:
+                index += 1
+            if index == length and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
+                if skipped == 0:
+                    return plans[place]
+                skipped -= 1
+    return 0
+
+
+def _overlaps(plan: PackedPlan, frame: Frame) -> bool:
+    for index in range(plan.separation_count):
+        pair = plan.separations[index]
+        first, second = frame.slots[pair.first], frame.slots[pair.second]
+        meet = (first.data < second.end) & (second.data < first.end)
+        if meet and not (pair.may_coincide and first.data == second.data):
+            return True
+    return False
+
+
+def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
+    slots, objects = frame.slots, frame.slots + frame.argument_end
+    scratch = cpython.malloc(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
+    if not scratch:
+        cpython.raise_error(STATE.runtime_error, STATE.out_of_memory)
+        return FAILED
+    slots[ZERO_SLOT].data = 0
+    slots[LENGTH_SLOT].data = frame.length
+    slots[PLAN_SLOT].data = plan.constants.address
+    slots[SCRATCH_SLOT].data = scratch
+    slots[FRAME_SLOT].data = frame.address
+
+    status = DONE
+    for index in range(plan.object_count):
+        objects[index].object = 0
+        if index < plan.result_count and status == DONE:
+            tensor = objects[index].object = pool.take(plan.results[index], frame)
+            if tensor:
+                objects[index].data = PyTensor(tensor).impl.storage.data
+            else:
+                status = FAILED
+
+    done, step_count = 0, plan.harmless_step_count if dry else plan.step_count
+    while status == DONE and done < step_count:
+        status = _take_step(plan, done, frame)
+        done += 1
+        if status == DECLINED and plan.has_fallback:
+            frame.next_step = done
+            status = _take_step(plan, plan.step_count, frame)
+            done = frame.next_step
+
+    if not dry and (status == DONE or done > plan.harmless_step_count + 1):
+        _bump_versions(plan, frame)
+    if status == DONE and not dry:
+        outcome.result = slots[plan.returned_slot].object
+        hold(outcome.result)
+    for index in range(plan.object_count):
+        if objects[index].object:
+            release(objects[index].object)
+    if plan.scratch_size > STACK_SCRATCH:
+        cpython.free(scratch)
+    if status != FAILED and pool.needs_tidying():
+        pool.tidy()
+    return status
+
+
+def _take_step(plan: PackedPlan, place: int, frame: Frame) -> int:
+    step = plan.steps[place]
+    return call_address(step.kernel, plan.arguments + step.first_argument, frame.slots)
+
+
+def _bump_versions(plan: PackedPlan, frame: Frame) -> None:
+    for index in range(plan.write_count):
+        impl = frame.slots[plan.writes[index].slot].impl
+        if impl and impl.counter:
+            impl.counter.version += plan.writes[index].version_bumps
+
+
+@out_of_line
+def _report(function: Function, outcome: Outcome, verdict: int) -> int:
+    """Tell Python how the call went. In a dry call, its answer becomes the result."""
+    report = _call_back(STATE.reporter, function, outcome.plan if outcome.plan else STATE.none, verdict)
+    if function.dry or not report:
+        cpython.decref(outcome.result)
+        outcome.result = report
+        return DONE if report else FAILED
+    cpython.decref(report)
+    return verdict
+
+
+@out_of_line
+def _call_back(callback: Object, function: Function, plan: Object, number: int) -> Object:
+    arguments = on_stack(CallbackArguments).items
+    arguments[0], arguments[1], arguments[2] = function.address, plan, cpython.new_int(number)
+    result = cpython.vectorcall(callback, arguments, 3, 0) if arguments[2] else 0
+    cpython.decref(arguments[2])
+    return result

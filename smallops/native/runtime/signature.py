@@ -1,0 +1,116 @@
+"""Reads a call into a frame, and writes down its signature.
+
+No Python code runs here, so what is read stays true until the plan has run.
+"""
+
+from smallops.native.abi import libtorch, tags
+from smallops.native.abi.cpython import PyObject, PyTuple
+from smallops.native.abi.function import Function
+from smallops.native.abi.libtorch import TensorImpl
+from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS, Frame
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.structs import Object, Pointer
+from smallops.native.runtime.arguments import find_word, read_other, read_tensor
+
+
+def read_call(function: Function, arguments: Pointer[Object], positional: int, keywords: Object, frame: Frame) -> int:
+    """Fill in the frame. Return zero, or why the call must go to torch."""
+    thread = _read_thread()
+    if thread < 0:
+        return thread
+    if function.ignores_grad:
+        thread &= ~tags.GRAD
+    count = positional + (PyTuple(keywords).length if keywords else 0)
+    if FIRST_ARGUMENT + count >= MAX_ARGUMENT_SLOTS:
+        return tags.TOO_MANY_ARGUMENTS
+    frame.argument_end = FIRST_ARGUMENT + count
+    fused, grad_mode = function.recordings != 0, thread & tags.GRAD
+    if fused:
+        grad_mode = 0  # only recording can tell whether a graph is needed
+        if count > positional:  # any keyword may come, so their names are one more argument
+            names = frame.slots[frame.argument_end]
+            names.object, names.parameter = keywords, 0
+            frame.argument_end += 1
+    outermost = frame.argument_end - FIRST_ARGUMENT
+    frame.inference = thread & tags.INFERENCE != 0
+    frame.model = TensorImpl(0)
+
+    length, index, one_shape, any_tensor = tags.HEADER_LENGTH, 0, function.polymorphic != 0, False
+    while FIRST_ARGUMENT + index < frame.argument_end:  # the items of a sequence are added at the end
+        slot, keyword = frame.slots[FIRST_ARGUMENT + index], 0
+        if index < count:
+            slot.object, slot.parameter = arguments[index], index
+            if index >= positional and fused:
+                keyword = 1
+            elif index >= positional:
+                slot.parameter = find_word(function, PyTuple(keywords).items[index - positional])
+                if slot.parameter < 0:
+                    return tags.UNKNOWN_WORD
+                keyword = slot.parameter + 1
+        python_type = PyObject(slot.object).type
+        if python_type == STATE.tensor_type or python_type == STATE.parameter_type:
+            word, any_tensor = read_tensor(function, slot, grad_mode), True
+            one_shape = one_shape and word >= 0 and _fits_model(frame, slot.impl)
+        else:
+            word = read_other(function, frame, slot, index >= count, frame.signature + (length + 1))
+        if word < 0:
+            if not fused:
+                return word
+            word, slot.impl = tags.tag(tags.OBJECT, -word, 0, 0), TensorImpl(0)
+        frame.signature[length] = word | keyword << tags.KEYWORD_SHIFT
+        length += 1 + (word >> tags.PAYLOAD_SHIFT)
+        index += 1
+
+    if one_shape and frame.model:
+        thread |= tags.POLYMORPHIC
+        frame.length = frame.model.numel
+    else:
+        frame.length = 0
+        length = _write_layouts(frame, length)
+        if not any_tensor and libtorch.default_key() != STATE.cpu_key:
+            return tags.WATCHED
+    frame.signature[0] = function.identity
+    frame.signature[1] = STATE.epoch
+    frame.signature[2] = tags.tag(tags.THREAD, libtorch.default_dtype(), thread, outermost)
+    frame.signature_length = length
+    return 0
+
+
+def _read_thread() -> int:
+    # Dispatch modes, tracing, autocast and function transforms all change the thread's keys.
+    state = libtorch.thread_state()
+    inference = state.modes & STATE.inference_bit != 0
+    usual = STATE.keys[int(inference)]
+    if state.included_keys != usual.included or state.excluded_keys != usual.excluded:
+        return tags.WATCHED
+    if libtorch.function_mode_enabled():
+        return tags.WATCHED
+    return (tags.GRAD if state.modes & STATE.grad_bit else 0) | (tags.INFERENCE if inference else 0)
+
+
+def _fits_model(frame: Frame, impl: TensorImpl) -> bool:
+    """Return whether a tensor is 0-dim, or has the strides of a new tensor and the others' shape."""
+    if impl.rank == 0:
+        return True
+    if not frame.model:
+        frame.model = impl
+    model, stride = frame.model, 1
+    if impl.rank != model.rank or impl.numel == 0:
+        return False
+    dim = impl.rank
+    while dim:
+        dim -= 1
+        if impl.strides[dim] != stride or impl.sizes[dim] != model.sizes[dim]:
+            return False
+        stride *= impl.sizes[dim]
+    return True
+
+
+def _write_layouts(frame: Frame, length: int) -> int:
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        impl = frame.slots[index].impl
+        for dim in range(impl.rank if impl else 0):
+            frame.signature[length] = impl.sizes[dim]
+            frame.signature[length + 1] = impl.strides[dim]
+            length += 2
+    return length

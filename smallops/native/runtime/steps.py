@@ -1,0 +1,132 @@
+"""The steps that deal in Python objects rather than elements."""
+
+from typing import Any
+
+import numpy as np
+
+from smallops.native.abi import cpython
+from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
+from smallops.native.abi.libtorch import PyTensor, TensorImpl
+from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, Result, Slot
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.primitives import copy_bytes
+from smallops.native.compiler.structs import WORD, Object, Pointer
+from smallops.native.runtime import pool
+from smallops.native.runtime.arguments import locate
+
+
+def box_float(frame: Frame, target: int, value: Pointer[Any]) -> int:
+    return _put(frame, target, cpython.new_float(np.float64(value[0])))
+
+
+def box_integer(frame: Frame, target: int, value: Pointer[Any]) -> int:
+    return _put(frame, target, cpython.new_int(value[0]))
+
+
+def box_bool(frame: Frame, target: int, value: Pointer[Any]) -> int:
+    return _put(frame, target, cpython.new_bool(value[0]))
+
+
+def box_address(frame: Frame, target: int, pointer: Any) -> int:
+    return _put(frame, target, cpython.new_int(pointer.address))
+
+
+def none(frame: Frame, target: int) -> int:
+    cpython.hold(STATE.none)
+    return _put(frame, target, STATE.none)
+
+
+def new_tensor(frame: Frame, target: int, layout: Pointer[Any]) -> int:
+    """Make the tensor that a `Result` describes."""
+    tensor = pool.take(Result(layout.address), frame)
+    if tensor:
+        frame.slots[target].data = PyTensor(tensor).impl.storage.data
+    return _put(frame, target, tensor)
+
+
+def new_array(frame: Frame, target: int, empty: Object, arguments: Object) -> int:
+    """Make a NumPy array by calling `numpy.empty`, which runs no Python code."""
+    collecting = cpython.pause_collector()
+    array = cpython.vectorcall(empty, PyTuple(arguments).items, PyTuple(arguments).length, 0)
+    if collecting:
+        cpython.resume_collector()
+    if array:
+        frame.slots[target].data = PyArray(array).data
+    return _put(frame, target, array)
+
+
+def result_with_rows(frame: Frame, target: int, layout: Pointer[Any], rows: Pointer[int]) -> int:
+    """Make a tensor like a `Result` of one row, but with a number of rows that a step has counted."""
+    result = Result(frame.temporary.address + WORD)  # the first word is `pool.take`'s
+    copy_bytes(Result(layout.address), result)
+    result.sizes[0] = rows[0]
+    result.numel *= rows[0]
+    return new_tensor(frame, target, frame.temporary + 1)
+
+
+def decline_if(question: Object) -> int:
+    """Decline the call if a C function of no arguments, which must run no Python code, returns True."""
+    answer = cpython.vectorcall(question, 0, 0, 0)
+    if not answer:
+        return FAILED
+    status = DECLINED if cpython.is_true(answer) else DONE
+    cpython.decref(answer)
+    return status
+
+
+def _put(frame: Frame, target: int, item: Object) -> int:
+    frame.slots[target].object = item
+    return DONE if item else FAILED
+
+
+def pack(frame: Frame, target: int, tuple_type: Object, count: int, slots: Pointer[int]) -> int:
+    """Put the objects of several slots into a tuple, or one of torch's named tuples."""
+    collecting = cpython.pause_collector()
+    packed = cpython.new_tuple(count) if tuple_type == STATE.tuple_type else cpython.new_named_tuple(tuple_type)
+    if collecting:
+        cpython.resume_collector()
+    if not packed:
+        return FAILED
+    for index in range(count):
+        item = PyTuple(packed).items[index] = frame.slots[slots[index]].object
+        cpython.incref(item)
+    frame.slots[target].object = packed
+    return DONE
+
+
+def call_python(frame: Frame, target: int, function: Object, count: int, slots: Pointer[int], errors: Object) -> int:
+    """Call a Python function with the objects of several slots."""
+    for index in range(count):
+        frame.temporary[index] = frame.slots[slots[index]].object
+    hold_arguments(frame)
+    result = frame.slots[target].object = cpython.vectorcall(function, frame.temporary, count, 0)
+    return find_arguments_again(frame, DONE if result else FAILED, errors)
+
+
+def hold_arguments(frame: Frame) -> None:
+    """Prepare for a time in which other threads may run. `find_arguments_again` must follow."""
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        cpython.hold(frame.slots[index].object)  # a list may lose its items
+
+
+def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
+    """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer spans what the plan was made for."""
+    intact = True
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        slot = frame.slots[index]
+        intact = intact and (not slot.impl or _is_intact(slot))
+        cpython.release(slot.object)
+    if intact:
+        return status
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        frame.slots[index].impl = TensorImpl(0)
+    if status != FAILED:
+        cpython.raise_error(PyTuple(errors).items[0], PyTuple(errors).items[1])
+    return FAILED
+
+
+def _is_intact(slot: Slot) -> bool:
+    if PyObject(slot.object).references == 1 or PyTensor(slot.object).impl.address != slot.impl.address:
+        return False
+    span = slot.end - slot.data
+    return locate(slot) == 0 and slot.end - slot.data == span

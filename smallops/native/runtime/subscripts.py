@@ -1,0 +1,44 @@
+"""What `accelerate` puts in the slots of `tensor[index]` and `tensor[index] = value`."""
+
+from smallops.native.abi import cpython
+from smallops.native.abi.cpython import PyObject, PyTuple
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.primitives import call_address, on_stack
+from smallops.native.compiler.structs import Object, Struct
+from smallops.native.runtime.entry import CallbackArguments
+
+
+class Subscripts(Struct):
+    get: Object
+    set: Object
+    torch_get: int  # the C functions that were in the slots
+    torch_set: int
+
+
+SUBSCRIPTS = Subscripts.singleton()
+
+
+def get_item(tensor: Object, index: Object) -> Object:
+    if not _holds_a_tensor(index):  # the result is then most likely a view, which only torch can make
+        return call_address(SUBSCRIPTS.torch_get, tensor, index)
+    arguments = on_stack(CallbackArguments).items
+    arguments[0], arguments[1] = tensor, index
+    return cpython.vectorcall(SUBSCRIPTS.get, arguments, 2, 0)
+
+
+def set_item(tensor: Object, index: Object, value: Object) -> int:
+    if not value:  # `del tensor[index]`
+        return call_address(SUBSCRIPTS.torch_set, tensor, index, value)
+    arguments = on_stack(CallbackArguments).items
+    arguments[0], arguments[1], arguments[2] = tensor, index, value
+    result = cpython.vectorcall(SUBSCRIPTS.set, arguments, 3, 0)
+    cpython.decref(result)
+    return 0 if result else -1
+
+
+def _holds_a_tensor(index: Object) -> bool:
+    found = PyObject(index).type == STATE.tensor_type
+    if PyObject(index).type == STATE.tuple_type:
+        for place in range(PyTuple(index).length):
+            found |= PyObject(PyTuple(index).items[place]).type == STATE.tensor_type
+    return found

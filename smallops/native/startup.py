@@ -1,0 +1,132 @@
+"""Chooses the mode at first use, and in native mode brings up the entry and the pool."""
+
+import ctypes
+import functools
+import gc
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from smallops.native.abi import probe, verify
+from smallops.native.compiler import code_cache
+from smallops.native.compiler.structs import native_type
+from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
+from smallops.native.runtime import entry, pool
+
+T = TypeVar("T")
+
+MODES = ("native", "portable", "off")
+_OLDEST_GENERATION = 2
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    reason: str = ""
+    entry: int = 0  # the entry's address, in native mode
+    checks: bool = False  # whether torch is to run beside each fast call
+
+
+STARTING = Mode("portable", "smallops is starting")
+
+_lock = threading.RLock()
+_mode: Mode | None = None
+_starting = False
+
+
+def mode() -> Mode:
+    """Return the mode of this process, choosing it at the first call."""
+    global _mode, _starting
+    if _mode is not None:
+        return _mode
+    with _lock:
+        if _starting:  # a finalizer or a signal handler interrupted the start
+            return STARTING
+        if _mode is None:
+            _starting = True
+            try:
+                _mode, failed = _choose()
+            finally:
+                _starting = False
+            if failed:
+                warnings.warn(
+                    f"smallops is in portable mode, where single ops are torch's own: {_mode.reason}", RuntimeWarning, 2
+                )
+        return _mode
+
+
+def _choose() -> tuple[Mode, bool]:
+    wanted = _setting("SMALLOPS_MODE", MODES)
+    reuse = _setting("SMALLOPS_REUSE", ("1", "0")) == "1"
+    checks = _setting("SMALLOPS_CHECK", ("0", "1")) == "1"
+    if wanted != "native":
+        return Mode(wanted, f"SMALLOPS_MODE is {wanted}"), False
+    try:
+        return Mode("native", entry=_start(reuse), checks=checks), False
+    except Exception as error:  # whatever went wrong, torch still works
+        raise_if_from_a_signal(error)
+        return Mode("portable", str(error) or repr(error)), True
+
+
+def _setting(variable: str, choices: tuple[str, ...]) -> str:
+    """Return the value of an environment variable. The first choice is its default."""
+    value = os.environ.get(variable, "").strip().lower() or choices[0]
+    if value not in choices:
+        raise ValueError(f"{variable} must be one of {', '.join(choices)}, not {os.environ[variable]!r}")
+    return value
+
+
+def _start(reuse: bool) -> int:
+    # The first call may come inside any torch mode. A new thread is inside none.
+    functions = _in_new_thread(probe.probe)
+    _in_new_thread(lambda: verify.verify(functions))
+    verify.verify_other_thread(functions)
+    for function, address in functions.items():
+        code_cache.provide(function.name, address)
+
+    address = load(entry.entry)
+    if reuse:
+        # In Python, the callback would swallow the exception of any signal that came while it ran.
+        callback = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 5)(load(pool.on_collection))
+        gc.callbacks.append(functools.partial(callback, "start", "generation", _OLDEST_GENERATION))
+        pool.POOL.enabled = True
+    return address
+
+
+def load(function: Callable[..., int]) -> int:
+    """Return the address of a native function whose annotations give its C signature."""
+    annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    parameters: tuple[Any, ...] = tuple(map(native_type, annotations))
+    return code_cache.load(function, parameters)
+
+
+def _in_new_thread(work: Callable[[], T]) -> T:
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.append(work())
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=run, name="smallops probe")
+    with collector_paused():  # a finalizer that called an op there would wait for this thread's lock
+        thread.start()
+        thread.join()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
+
+
+def _forget_other_threads() -> None:
+    """A forked child has one thread, whatever the others were doing in its parent."""
+    global _lock, _starting
+    _lock, _starting = threading.RLock(), False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
