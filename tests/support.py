@@ -128,7 +128,7 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
         actual = None  # drop the last result
         with routed("torch" if expected.error else route) if route else contextlib.nullcontext():
             actual = Observation(function, args, kwargs)
-        actual.assert_same(expected, None if op.name.startswith("empty") else tolerance)
+        actual.assert_same(expected, None if op.uninitialised else tolerance)
     return actual.error or actual.result
 
 

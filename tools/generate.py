@@ -45,7 +45,6 @@ __version__: str"""
 PUBLIC_TYPES = {
     "Number": "_Number",
     "AnyNumbers": "Any",
-    "GeneratorArgument": "Generator",
     "Device": "torch.device | str",
 }
 

@@ -154,7 +154,7 @@ class OpFunction(NativeFunction):
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Decision, Any]:
         decision = self._dry_handle(*args, **kwargs)
-        if decision.route == "torch" or self._name.startswith("empty"):
+        if decision.route == "torch" or self._op.uninitialised:
             return decision, checking.NOT_RUN
         exact = self._op.accuracy is Accuracy.EXACT and "alpha" not in kwargs
         return decision, checking.beside_torch(

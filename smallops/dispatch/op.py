@@ -5,20 +5,16 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import re
 import sys
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
+from smallops.dispatch.values import GeneratorArgument, NumberArgument, ndarray
 from smallops.native.abi.probe import DTYPES
-
-if TYPE_CHECKING:
-    from smallops.dispatch.builder import PlanBuilder
-    from smallops.dispatch.signature import Call
-
 
 _CONSTANTS = (..., *DTYPES, "cpu", torch.device("cpu"), torch.strided, torch.contiguous_format, torch.preserve_format)
 
@@ -29,6 +25,15 @@ class Accuracy(enum.Enum):
     EXACT = "exact"  # the same bits as torch
     ULP = "4 ulp"  # within 4 ulp of the true value
     ROUNDING = "rounding"  # an error against float64 that is comparable to torch's own
+
+
+class NumberUse(enum.Enum):
+    """What torch does with a Python number that it is given for an op. It tells `fuse` whether that may change."""
+
+    UNKNOWN = enum.auto()  # it may branch on the value
+    OPERAND = enum.auto()  # it passes the number on to the ATen op
+    LIKE_A_TENSOR = enum.auto()  # it does, and a tensor of that value gives the same result and gradient
+    NOT_IN_GRADIENT = enum.auto()  # it does, and the backward pass has no need of it
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ def sample(*args: Any, **kwargs: Any) -> Sample:
     return Sample(args, kwargs)
 
 
+# Given a function and an ATen call's arguments, it calls that with an op's own, or returns None if there are none.
+Adapter = Callable[..., object]
+
+
 class TensorMaker(Protocol):
     """Makes a tensor of values on which every op is defined: by default, of `size` elements."""
 
@@ -72,15 +81,23 @@ class Op:
         name: Its public name, below `smallops`.
         reference: The torch function that it stands for, and that gets every call not planned for.
         reference_name: What torch's documentation calls the reference.
-        signature: Its parameters, annotated with text. Numbers given for one annotated `Number`
-            are read at run time; every other value is part of the call's signature.
+        signature: Its parameters, annotated as the public stub shows them.
+        rule: A function whose annotations say what the planner accepts for each parameter. Numbers
+            given for a `Number` are read at run time; every other value is part of the call's signature.
         summary: What it computes, and which calls it leaves to torch where that is not obvious.
-        lower: Adds the steps for a call to a plan, and returns what the call returns. It raises
+        lower: Given a `PlanBuilder`, adds the steps for its call and returns what that returns. It raises
             `UnsupportedError` to send calls of that signature to torch.
         accuracy: What is promised of its values.
         samples: Makes valid calls, of which the first is the typical one.
         dtypes: The input dtypes for which its samples are valid, the typical one first.
         functional: The op of which this is the in-place form.
+        aten: The ATen overloads that it stands for besides those of its own name, each with an adapter
+            if their arguments differ.
+        methods: The operators and methods of `Tensor` that it stands for besides that of its own name.
+        is_method: Whether that method, if there is one, has the same parameters.
+        numbers: What torch does with its numbers.
+        differentiable: Whether torch gives its result a gradient.
+        uninitialised: Whether its result's values are unspecified.
         polymorphic: Whether `lower` can plan at once for dense operands of any one shape.
         any_size: Whether the work can be small although an argument is large, as in indexing.
         numpy: A NumPy function that does the heart of the op, for `lower` to use.
@@ -95,12 +112,19 @@ class Op:
     reference: Callable[..., Any]
     reference_name: str
     signature: inspect.Signature
+    rule: Callable[..., object]
     summary: str
-    lower: Callable[[PlanBuilder, Call], Any]
+    lower: Callable[..., object]
     accuracy: Accuracy
     samples: Callable[[TensorMaker], list[Sample]]
     dtypes: tuple[torch.dtype, ...]
     functional: Op | None = None
+    aten: Mapping[str, Adapter | None] = field(default_factory=dict)
+    methods: tuple[str, ...] = ()
+    is_method: bool = True
+    numbers: NumberUse = NumberUse.UNKNOWN
+    differentiable: bool = True
+    uninitialised: bool = False
     polymorphic: bool = False
     any_size: bool = False
     numpy: Callable[..., Any] | None = None
@@ -109,15 +133,8 @@ class Op:
     portable: bool = False
     pinned: Crossovers | None = None
     allowance: int = 1
-    vocabulary: tuple[object, ...] = field(init=False)
 
     constants: ClassVar[tuple[object, ...]] = _CONSTANTS  # the objects that an option may be
-    run_time_types: ClassVar[str] = "Number"  # a pattern for the annotations whose numbers are read at run time
-
-    def __post_init__(self) -> None:
-        annotations = " ".join(str(parameter.annotation) for parameter in self.signature.parameters.values())
-        options = map(sys.intern, re.findall(r"""["'](\w+)["']""", annotations))
-        object.__setattr__(self, "vocabulary", (*self.signature.parameters, None, *options, *self.constants))
 
     @property
     def routes(self) -> tuple[str, ...]:
@@ -128,11 +145,42 @@ class Op:
     def doc(self) -> str:
         return f"{self.summary}\n\nThe arguments, the result and the errors are those of `{self.reference_name}`."
 
+    @property
+    def writes(self) -> bool:
+        """Whether it changes arguments, which torch's convention shows in the name."""
+        return self.name.endswith("_")
+
     @functools.cached_property
-    def run_time_names(self) -> set[str]:
-        """The parameters whose numbers are read at run time."""
-        parameters = self.signature.parameters.values()
-        return {each.name for each in parameters if re.search(self.run_time_types, str(each.annotation))}
+    def draws(self) -> bool:
+        return bool(parameters_taking(self.rule, GeneratorArgument))
+
+    @functools.cached_property
+    def run_time_names(self) -> list[str]:
+        """The parameters whose numbers are read at run time. Where an array may be, a number counts as one."""
+        return parameters_taking(self.rule, NumberArgument, ndarray, Any)
+
+    @property
+    def vocabulary(self) -> tuple[object, ...]:
+        """The keywords and the options that the entry knows. It has the tuple's address, so there is only ever one."""
+        literals = (each for hint in parameter_types(self.rule).values() for each in _parts(hint) if type(each) is str)
+        words = (*self.signature.parameters, None, *map(sys.intern, literals), *self.constants)
+        return vars(self).setdefault("_vocabulary", words)
+
+
+@functools.cache
+def parameter_types(rule: Callable[..., object]) -> dict[str, object]:
+    return {name: hint for name, hint in typing.get_type_hints(rule).items() if name not in ("plan", "return")}
+
+
+def parameters_taking(rule: Callable[..., object], *kinds: object) -> list[str]:
+    """Return the parameters that may be given one of some types, at any depth."""
+    return [name for name, hint in parameter_types(rule).items() if any(each in kinds for each in _parts(hint))]
+
+
+def _parts(hint: object) -> Iterator[object]:
+    yield typing.get_origin(hint) or hint
+    for each in typing.get_args(hint):
+        yield from _parts(each)
 
 
 OPS: dict[str, Op] = {}  # by name; importing `smallops` fills it

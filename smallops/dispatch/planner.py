@@ -29,7 +29,7 @@ def plan_call(op: Op, frame: Frame) -> None:
 def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:
     try:
         try:
-            return builder.finish(signature, builder.call.op.lower(builder, builder.call))
+            return builder.finish(signature, builder.call.op.lower(builder))
         except OffloadedError as reason:
             return builder.offload(signature, str(reason))
     except UnsupportedError as error:

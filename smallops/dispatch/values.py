@@ -133,9 +133,7 @@ class NumberArgument:
         return self.magnitude <= {torch.uint8: FITS_ANY, torch.int32: FITS_32_BITS}.get(dtype, FITS_64_BITS)
 
 
-# An op's rule is annotated with these. Its public stub repeats the annotations, where the same
-# names mean torch's tensor and Python's numbers.
-Tensor: TypeAlias = Buffer
+# With the classes above, an op's rule is annotated with these. Its public signature has torch's types in their place.
 Number: TypeAlias = NumberArgument | int | float
 Device: TypeAlias = torch.device | str
 AnyNumbers: TypeAlias = Any  # an index, or nested lists: the numbers in it are read at run time

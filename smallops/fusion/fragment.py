@@ -27,8 +27,8 @@ class Fragment(PlanBuilder):
         self.makers: dict[int, int] = {}
         self.slot_lists: dict[int, list[int]] = {}
         self._making = self.can_decline = False
-        returned = op.lower(self, self.call)
-        items = list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
+        returned = op.lower(self)
+        items: list[Any] = list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
         if not all(type(item) is Buffer for item in items):
             raise UnsupportedError("it returns something other than tensors")
         self.returned = [item.slot for item in items]

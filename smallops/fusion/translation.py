@@ -9,69 +9,16 @@ import torch
 from torch import Tensor
 
 from smallops.dispatch.function import OpFunction
+from smallops.ops.aten import call_for
 from smallops.ops.functions import FUNCTIONS
 
-Call = tuple[str, tuple[Any, ...], dict[str, Any]]
-_REDUCTIONS = ("none", "mean", "sum")
 # Calling torch from within a plan costs several microseconds more than a program pays, so kernels win for longer.
 _ALLOWANCE = 4
 
 
-def _call(name: str, /, *args: Any, **kwargs: Any) -> Call:
-    return name, args, kwargs
-
-
-def _filled(name: str) -> Callable[..., Call]:
-    return lambda model, *args, dtype=None, **options: _call(name, *args, dtype=dtype or model.dtype, **options)
-
-
-def _index(indices: list[Tensor | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if each is None else each for each in indices)
-
-
-def _loss(name: str) -> Callable[..., Call]:
-    return lambda a, b, reduction=1, *width: (
-        _call(name, a, b, _REDUCTIONS[reduction], *width)
-        if name.endswith("huber_loss")
-        else _call(name, a, b, None, None, _REDUCTIONS[reduction], *width)
-    )
-
-
-# Any other op goes by its own name, with the same arguments. Those that do not fit a function here go to torch.
-_RENAMED: dict[str, Callable[..., Call | None]] = {
-    "_is_all_true": lambda x: _call("all", x),
-    "_softmax": lambda x, dim, widen: None if widen else _call("softmax", x, dim),
-    "_log_softmax": lambda x, dim, widen: None if widen else _call("log_softmax", x, dim),
-    "_to_copy": lambda x, layout=None, **options: _call("to", x, copy=True, **options),
-    "linalg_vector_norm": lambda *args, **kwargs: _call("linalg.vector_norm", *args, **kwargs),
-    "sgn": lambda x: _call("sign", x),
-    "hardtanh": lambda x, low=-1, high=1: _call("clamp", x, low, high) if x.is_floating_point() else None,
-    "embedding": lambda table, indices, *_: _call("functional.embedding", indices, table),
-    "index": lambda x, indices: _call("getitem", x, _index(indices)),
-    "index_put_": lambda x, indices, value, add=False: None if add else _call("setitem", x, _index(indices), value),
-    "scalar_tensor": lambda value, dtype=None, **options: _call(
-        "full", (), value, dtype=dtype or torch.get_default_dtype(), **options
-    ),
-    "leaky_relu": lambda *args: _call("functional.leaky_relu", *args),
-    "leaky_relu_": lambda *args: _call("functional.leaky_relu", *args, inplace=True),
-    "elu": lambda x, alpha=1.0: _call("functional.elu", x, alpha),
-    "gelu": lambda x, **options: _call("functional.gelu", x, **options),
-    "silu": lambda x: _call("functional.silu", x),
-    "softplus": lambda *args: _call("functional.softplus", *args),
-    **{name: _loss(f"functional.{name}") for name in ("mse_loss", "smooth_l1_loss", "huber_loss")},
-    **{f"new_{name}": _filled(name) for name in ("zeros", "ones", "full")},
-}
-
-
-def translate(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[OpFunction, Any, dict[str, Any]] | None:
-    """Return the call of a smallops function that does what an ATen op would, if there is one."""
-    kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory" or value}
-    try:
-        call = _RENAMED[name](*args, **kwargs) if name in _RENAMED else (name, args, kwargs)
-    except (TypeError, IndexError):
-        return None
-    function = call and (FUNCTIONS.get(call[0]) or FUNCTIONS.get(f"aten.{call[0]}"))
-    return (_within_a_plan(function), call[1], call[2]) if call and function else None
+def translate(func: Any, args: Any, kwargs: Any) -> tuple[OpFunction, Any, Any] | None:
+    found = call_for(func, args, kwargs)
+    return found and (_within_a_plan(FUNCTIONS[found[0].name]), *found[1])
 
 
 @functools.cache

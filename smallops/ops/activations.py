@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from smallops.dispatch.op import Accuracy, sample
-from smallops.dispatch.values import Number, Tensor
+from smallops.dispatch.values import Buffer, Number
 from smallops.kernels.arithmetic import maximum
 from smallops.kernels.floats import HALF, ONE
 from smallops.native.compiler.primitives import like
@@ -46,7 +46,7 @@ unary("relu", "`max(input, 0)`.", _relu, dtypes=NUMERIC, out=False)
 @elementwise(
     "functional.relu", dtypes=NUMERIC, out=False, samples=lambda make: [sample(make() - 1), sample(make(), True)]
 )
-def relu(input: Tensor, inplace: bool = False) -> Map:
+def relu(input: Buffer, inplace: bool = False) -> Map:
     """`max(input, 0)`."""
     return Map(_relu, input)
 
@@ -56,14 +56,20 @@ def relu(input: Tensor, inplace: bool = False) -> Map:
     dtypes=FLOATS,
     out=False,
     samples=lambda make: [sample(make() - 0.5), sample(make() - 0.5, 0.2, inplace=True)],
+    aten={"leaky_relu.default": None, "leaky_relu_.default": lambda call, *args: call(*args, inplace=True)},
 )
-def leaky_relu(input: Tensor, negative_slope: Number = 0.01, inplace: bool = False) -> Map:
+def leaky_relu(input: Buffer, negative_slope: Number = 0.01, inplace: bool = False) -> Map:
     """`input` where it is positive, and `negative_slope * input` elsewhere."""
     return Map(LEAKY_RELU, input, negative_slope)
 
 
-@elementwise("functional.elu", **_SMOOTH, samples=lambda make: [sample(make() - 0.5), sample(make() - 0.5, 2.0, True)])
-def elu(input: Tensor, alpha: Number = 1.0, inplace: bool = False) -> Map:
+@elementwise(
+    "functional.elu",
+    **_SMOOTH,
+    samples=lambda make: [sample(make() - 0.5), sample(make() - 0.5, 2.0, True)],
+    aten={"elu.default": lambda elu, input, alpha=1.0: elu(input, alpha)},
+)
+def elu(input: Buffer, alpha: Number = 1.0, inplace: bool = False) -> Map:
     """`input` where it is positive, and `alpha * expm1(input)` elsewhere."""
     return Map(ELU_SCALING_ZERO if _elu_scales_zero() else ELU, input, alpha)
 
@@ -73,19 +79,29 @@ def _elu_scales_zero() -> bool:
     return math.isnan(torch.nn.functional.elu(torch.zeros((), dtype=torch.float32), math.inf))
 
 
-@elementwise("functional.silu", **_SMOOTH)
-def silu(input: Tensor, inplace: bool = False) -> Map:
+@elementwise("functional.silu", **_SMOOTH, aten={"silu.default": None})
+def silu(input: Buffer, inplace: bool = False) -> Map:
     """`input * sigmoid(input)`."""
     return Map(SILU, input)
 
 
-@elementwise("functional.gelu", **_SMOOTH, samples=lambda make: [sample(make()), sample(make(), approximate="tanh")])
-def gelu(input: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Map:
+@elementwise(
+    "functional.gelu",
+    **_SMOOTH,
+    samples=lambda make: [sample(make()), sample(make(), approximate="tanh")],
+    aten={"gelu.default": None},
+)
+def gelu(input: Buffer, *, approximate: Literal["none", "tanh"] = "none") -> Map:
     """`input` times the normal distribution function of it."""
     return Map(GELU if approximate == "none" else GELU_BY_TANH, input)
 
 
-@elementwise("functional.softplus", **_SMOOTH, samples=lambda make: [sample(make()), sample(make(), 2, threshold=1.0)])
-def softplus(input: Tensor, beta: Number = 1.0, threshold: Number = 20.0) -> Map:
+@elementwise(
+    "functional.softplus",
+    **_SMOOTH,
+    samples=lambda make: [sample(make()), sample(make(), 2, threshold=1.0)],
+    aten={"softplus.default": None},
+)
+def softplus(input: Buffer, beta: Number = 1.0, threshold: Number = 20.0) -> Map:
     """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` is above the threshold."""
     return Map(SOFTPLUS, input, beta, threshold)

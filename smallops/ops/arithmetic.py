@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
-from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError
+from smallops.dispatch.op import Accuracy, NumberUse, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import arithmetic, floats, power
 from smallops.kernels.floats import ONE, ZERO, multiply_add
 from smallops.ops.elementwise import As, Formula, Map, binary, elementwise, tensor_or_number, unary
@@ -52,20 +52,20 @@ def _scaled(plain: Formula, scaled: Formula, a: object, b: object, alpha: Number
     return Map(scaled, a, b, alpha) if isinstance(alpha, NumberArgument) else Map(plain, a, b)
 
 
-@elementwise(samples=_with_alpha)
-def add(input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1) -> Map:
+@elementwise(samples=_with_alpha, methods=("__add__", "__radd__"), numbers=NumberUse.NOT_IN_GRADIENT)
+def add(input: Buffer | Number, other: Buffer | Number, *, alpha: Number = 1) -> Map:
     """`input + alpha * other`."""
     return _scaled(ADD, ADD_SCALED, input, other, alpha)
 
 
-@elementwise(samples=_with_alpha, dtypes=NUMERIC)
-def sub(input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1) -> Map:
+@elementwise(samples=_with_alpha, dtypes=NUMERIC, methods=("__sub__",), numbers=NumberUse.NOT_IN_GRADIENT)
+def sub(input: Buffer | Number, other: Buffer | Number, *, alpha: Number = 1) -> Map:
     """`input - alpha * other`."""
     return _scaled(SUB, SUB_SCALED, input, other, alpha)
 
 
-@elementwise(samples=_with_alpha, dtypes=NUMERIC, out=False)
-def rsub(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Map:
+@elementwise(samples=_with_alpha, dtypes=NUMERIC, out=False, methods=("__rsub__",), numbers=NumberUse.NOT_IN_GRADIENT)
+def rsub(input: Buffer, other: Buffer | Number, *, alpha: Number = 1) -> Map:
     """`other - alpha * input`."""
     return _scaled(SUB, SUB_SCALED, other, input, alpha)
 
@@ -75,23 +75,18 @@ def _with_rounding(make: TensorMaker) -> list[Sample]:
     return [*tensor_or_number(make), *(sample(make(), make(), rounding_mode=mode) for mode in modes)]
 
 
-@elementwise(samples=_with_rounding)
+@elementwise(samples=_with_rounding, methods=("__truediv__",), numbers=NumberUse.LIKE_A_TENSOR)
 def div(
-    input: Tensor | Number, other: Tensor | Number, *, rounding_mode: Literal["trunc", "floor"] | None = None
+    input: Buffer | Number, other: Buffer | Number, *, rounding_mode: Literal["trunc", "floor"] | None = None
 ) -> Map:
     """`input / other`, optionally rounded toward zero or down."""
     return Map({None: TRUE_DIVIDE, "trunc": TRUNC_DIVIDE, "floor": FLOOR_DIVIDE}[rounding_mode], input, other)
 
 
-binary("mul", "`input * other`.", MUL)
+binary("mul", "`input * other`.", MUL, methods=("__mul__", "__rmul__"), numbers=NumberUse.LIKE_A_TENSOR)
 binary("true_divide", "`input / other`, in floating point.", TRUE_DIVIDE)
-binary("floor_divide", "`input // other`.", FLOOR_DIVIDE, dtypes=NUMERIC)
-binary(
-    "remainder",
-    "`input % other`, with the sign of `other`.",
-    REMAINDER,
-    dtypes=NUMERIC,
-)
+binary("floor_divide", "`input // other`.", FLOOR_DIVIDE, dtypes=NUMERIC, methods=("__floordiv__",))
+binary("remainder", "`input % other`, with the sign of `other`.", REMAINDER, dtypes=NUMERIC, methods=("__mod__",))
 
 POW = Formula(lambda a, b: floats.libm_pow(a, b), float32=power.pow_float32, integer=arithmetic.pow_integer)
 POW_BY_NUMBER = Formula(
@@ -106,8 +101,9 @@ POW_BY_NUMBER = Formula(
     accuracy=Accuracy.ULP,
     dtypes=NUMERIC,
     samples=lambda make: [sample(make(), 2), sample(make(), make()), sample(make(), 5)],
+    methods=("__pow__",),
 )
-def pow(input: Tensor | Number, exponent: Tensor | Number) -> Map:
+def pow(input: Buffer | Number, exponent: Buffer | Number) -> Map:
     """`input ** exponent`."""
     if isinstance(input, Buffer) and isinstance(exponent, NumberArgument):
         # torch does not round the exponent to float32, which for a large result is many ulp.
@@ -116,8 +112,9 @@ def pow(input: Tensor | Number, exponent: Tensor | Number) -> Map:
     return Map(POW, input, exponent)
 
 
-unary("neg", "`-input`.", lambda x: -x, dtypes=NUMERIC)
-unary("abs", "The absolute value.", Formula(floats.fabs, integer=lambda x: -x if x < 0 else x), dtypes=NUMERIC)
+unary("neg", "`-input`.", lambda x: -x, dtypes=NUMERIC, methods=("__neg__",))
+ABS = Formula(floats.fabs, integer=lambda x: -x if x < 0 else x)
+unary("abs", "The absolute value.", ABS, dtypes=NUMERIC, methods=("__abs__",))
 unary(
     "sign",
     "-1, 0 or 1. The sign of NaN is 0.",
@@ -126,6 +123,7 @@ unary(
         integer=lambda x: min(max(x, -1), 1),
         boolean=arithmetic.identity,
     ),
+    aten={"sgn.default": None},
 )
 unary("reciprocal", "`1 / input`.", lambda x: ONE / x)
 unary("square", "`input * input`.", lambda x: x * x)
@@ -141,7 +139,7 @@ ROUND_TO_MULTIPLE = Formula(lambda x, scale: floats.rint(x / scale) * scale)
 @elementwise(
     dtypes=NUMERIC, samples=lambda make: [sample(make()), *[sample(make(), decimals=1)] * (make.dtype in FLOATS)]
 )
-def round(input: Tensor, *, decimals: int = 0) -> Map:
+def round(input: Buffer, *, decimals: int = 0) -> Map:
     """Round to a number of decimal places. Ties go to the even digit."""
     if decimals == 0:
         return Map(ROUND, input)
@@ -154,8 +152,9 @@ def round(input: Tensor, *, decimals: int = 0) -> Map:
     accuracy=Accuracy.ROUNDING,
     dtypes=FLOATS,
     samples=lambda make: [sample(make(), make(), 0.1), sample(make(), make(), make())],
+    numbers=NumberUse.LIKE_A_TENSOR,
 )
-def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Map:
+def lerp(input: Buffer, end: Buffer, weight: Buffer | Number) -> Map:
     """`input + weight * (end - input)`."""
     return Map(arithmetic.lerp, input, end, weight)
 
@@ -171,12 +170,12 @@ ADDCDIV = Formula(lambda x, a, b, value: x + value * a / b)
 
 
 @elementwise(accuracy=Accuracy.ROUNDING, dtypes=NUMERIC, samples=_with_value)
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Map:
+def addcmul(input: Buffer, tensor1: Buffer, tensor2: Buffer, *, value: Number = 1) -> Map:
     """`input + value * tensor1 * tensor2`."""
     return Map(ADDCMUL, input, tensor1, tensor2, value)
 
 
 @elementwise(accuracy=Accuracy.ROUNDING, dtypes=FLOATS, samples=_with_value)
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Map:
+def addcdiv(input: Buffer, tensor1: Buffer, tensor2: Buffer, *, value: Number = 1) -> Map:
     """`input + value * tensor1 / tensor2`."""
     return Map(ADDCDIV, input, tensor1, tensor2, value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from smallops.dispatch.op import Accuracy, sample
-from smallops.dispatch.values import Number, Tensor
+from smallops.dispatch.values import Buffer, Number
 from smallops.kernels.floats import ONE, multiply_add
 from smallops.native.compiler.primitives import like
 from smallops.ops.elementwise import Map, elementwise
@@ -27,18 +27,18 @@ def _through_threshold(grad: Any, x: Any, threshold: Any) -> Any:
 
 
 @elementwise("aten.tanh_backward", accuracy=Accuracy.ROUNDING, **_SHARED)
-def tanh_backward(grad_output: Tensor, output: Tensor) -> Map:
+def tanh_backward(grad_output: Buffer, output: Buffer) -> Map:
     """The gradient through `tanh`."""
     return Map(_through_tanh, grad_output, output)
 
 
 @elementwise("aten.sigmoid_backward", accuracy=Accuracy.ROUNDING, **_SHARED)
-def sigmoid_backward(grad_output: Tensor, output: Tensor) -> Map:
+def sigmoid_backward(grad_output: Buffer, output: Buffer) -> Map:
     """The gradient through `sigmoid`."""
     return Map(_through_sigmoid, grad_output, output)
 
 
 @elementwise("aten.threshold_backward", samples=lambda make: [sample(make(), make(), 0.5)], **_SHARED)
-def threshold_backward(grad_output: Tensor, input: Tensor, threshold: Number, /) -> Map:
+def threshold_backward(grad_output: Buffer, input: Buffer, threshold: Number, /) -> Map:
     """The gradient through `relu`."""
     return Map(_through_threshold, grad_output, input, threshold)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,13 @@ import torch
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.assembler import FRAME
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import (
     AnyNumbers,
     Buffer,
     Device,
     Number,
     NumberArgument,
-    Tensor,
     UnsupportedError,
     ndarray,
 )
@@ -72,7 +71,7 @@ def tensor(
     dtype: torch.dtype | None = None,
     device: Device | None = None,
     requires_grad: bool = False,
-) -> Tensor:
+) -> Buffer:
     """A copy of a NumPy array, a number or nested lists of numbers."""
     return _from_data(plan, data)
 
@@ -99,11 +98,21 @@ def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:
     return out
 
 
+def _like_a_model(make: Callable[..., object], model: torch.Tensor, *args: object, **options: object) -> object:
+    return make(*args, **options | {"dtype": options.get("dtype") or model.dtype})
+
+
+def _scalar_tensor(full: Callable[..., object], value: float, **options: object) -> object:
+    return full((), value, **options | {"dtype": options.get("dtype") or torch.get_default_dtype()})
+
+
 def _define_filled(name: str, contents: str, value: int | None) -> None:
     @op(
         name,
         summary=f"A tensor of {contents}.",
         samples=lambda make: [sample(make.size, dtype=make.dtype), sample((2, 3), device="cpu")],
+        aten={f"new_{name}.default": _like_a_model},
+        uninitialised=value is None,
     )
     def of_size(
         plan: PlanBuilder,
@@ -112,7 +121,7 @@ def _define_filled(name: str, contents: str, value: int | None) -> None:
         layout: torch.layout | None = None,
         device: Device | None = None,
         requires_grad: bool = False,
-    ) -> Tensor:
+    ) -> Buffer:
         return _filled(plan, math.prod(math.prod(each) if isinstance(each, Sequence) else each for each in size), value)
 
     @op(
@@ -121,17 +130,18 @@ def _define_filled(name: str, contents: str, value: int | None) -> None:
         samples=lambda make: [sample(make()), sample(make(), dtype=torch.bool)],
         out=False,
         polymorphic=True,
+        uninitialised=value is None,
     )
     def like(
         plan: PlanBuilder,
-        input: Tensor,
+        input: Buffer,
         *,
         dtype: torch.dtype | None = None,
         layout: torch.layout | None = None,
         device: Device | None = None,
         requires_grad: bool = False,
         memory_format: torch.memory_format | None = None,
-    ) -> Tensor:
+    ) -> Buffer:
         return _filled(plan, input.numel, value)
 
 
@@ -140,7 +150,11 @@ _define_filled("ones", "ones", 1)
 _define_filled("empty", "unspecified values", None)
 
 
-@op(samples=lambda make: [sample((make.size,), make(1).item(), dtype=make.dtype), sample([2, 3], make(1).item())])
+@op(
+    samples=lambda make: [sample((make.size,), make(1).item(), dtype=make.dtype), sample([2, 3], make(1).item())],
+    aten={"new_full.default": _like_a_model, "scalar_tensor.default": _scalar_tensor},
+    numbers=NumberUse.NOT_IN_GRADIENT,
+)
 def full(
     plan: PlanBuilder,
     size: Sequence[int],
@@ -150,15 +164,20 @@ def full(
     layout: torch.layout | None = None,
     device: Device | None = None,
     requires_grad: bool = False,
-) -> Tensor:
+) -> Buffer:
     """A tensor of one value."""
     return _filled(plan, math.prod(size), fill_value)
 
 
-@op(samples=lambda make: [sample(make(), make(1).item())], out=False, polymorphic=True)
+@op(
+    samples=lambda make: [sample(make(), make(1).item())],
+    out=False,
+    polymorphic=True,
+    numbers=NumberUse.NOT_IN_GRADIENT,
+)
 def full_like(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     fill_value: Number,
     *,
     dtype: torch.dtype | None = None,
@@ -166,7 +185,7 @@ def full_like(
     device: Device | None = None,
     requires_grad: bool = False,
     memory_format: torch.memory_format | None = None,
-) -> Tensor:
+) -> Buffer:
     """A tensor of one value, laid out like another."""
     return _filled(plan, input.numel, fill_value)
 
@@ -185,7 +204,7 @@ def arange(
     layout: torch.layout | None = None,
     device: Device | None = None,
     requires_grad: bool = False,
-) -> Tensor:
+) -> Buffer:
     """Evenly spaced values. Those that a float cannot hold exactly are left to torch."""
     first, last = (0, start) if end is None else (start, end)
     # Sums of small multiples of a power of two are exact, however torch groups them.

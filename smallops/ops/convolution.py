@@ -8,7 +8,7 @@ from typing import Any
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import pooling
 from smallops.ops.arithmetic import ADD
 from smallops.ops.general import op, results
@@ -54,16 +54,16 @@ def _convolution_samples(make: TensorMaker) -> list[Sample]:
 @op("aten.convolution", samples=_convolution_samples, accuracy=Accuracy.ROUNDING, any_size=True, **_SHARED)
 def convolution(
     plan: PlanBuilder,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    input: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
-) -> Tensor:
+) -> Buffer:
     """A convolution, as the product of the weights with a matrix that has a column for each window."""
     if transposed or input.rank < 3 or weight.rank != input.rank or not input.dtype.is_floating_point:
         raise UnsupportedError("the convolution is transposed, or not of a batch of floats")
@@ -106,7 +106,7 @@ def _pooling_samples(make: TensorMaker) -> list[Sample]:
 @op("aten.max_pool2d_with_indices", samples=_pooling_samples, returns="Any", **_SHARED)
 def max_pool(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     /,
     kernel_size: Sequence[int],
     stride: Sequence[int] = (),
@@ -127,7 +127,7 @@ def max_pool(
 @op("aten.avg_pool2d", samples=_pooling_samples, accuracy=Accuracy.ROUNDING, **_SHARED)
 def average_pool(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     /,
     kernel_size: Sequence[int],
     stride: Sequence[int] = (),
@@ -135,7 +135,7 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: None = None,
-) -> Tensor:
+) -> Buffer:
     """The mean of each window."""
     out = results(plan, _pooling_work(input, kernel_size, stride or kernel_size), input.dtype)
     axes = _axes(input, out, kernel_size, stride or kernel_size, padding, [1])

@@ -12,8 +12,8 @@ import torch
 
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError, broadcast_shape
+from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError, broadcast_shape
 from smallops.ops.iteration import RowLoop
 from smallops.ops.registry import Rule, register
 
@@ -63,6 +63,7 @@ def elementwise(*names: str, **options: Any) -> Callable[[Rule], Rule]:
     def define(rule: Rule) -> Rule:
         required = sum(each.default is each.empty for each in inspect.signature(rule).parameters.values())
         options.setdefault("samples", lambda make: [sample(*(make() for _ in range(required)))])
+        options.setdefault("numbers", NumberUse.OPERAND)
         register(rule, _lower, names=names, polymorphic=True, **options)
         return rule
 
@@ -70,7 +71,7 @@ def elementwise(*names: str, **options: Any) -> Callable[[Rule], Rule]:
 
 
 def unary(name: str, summary: str, formula: Formula | Scalar, **options: Any) -> None:
-    def rule(input: Tensor) -> Map:
+    def rule(input: Buffer) -> Map:
         return Map(formula, input)
 
     elementwise(name, summary=summary, **options)(rule)
@@ -79,14 +80,14 @@ def unary(name: str, summary: str, formula: Formula | Scalar, **options: Any) ->
 def binary(name: str, summary: str, formula: Formula | Scalar, **options: Any) -> None:
     """Register an op of two operands, either of which may be a number where torch allows it."""
 
-    def rule(input: Tensor | Number, other: Tensor | Number) -> Map:
+    def rule(input: Buffer | Number, other: Buffer | Number) -> Map:
         return Map(formula, input, other)
 
     elementwise(name, summary=summary, **{"samples": tensor_or_number, **options})(rule)
 
 
 def of_two_tensors(name: str, summary: str, formula: Formula | Scalar, **options: Any) -> None:
-    def rule(input: Tensor, other: Tensor) -> Map:
+    def rule(input: Buffer, other: Buffer) -> Map:
         return Map(formula, input, other)
 
     elementwise(name, summary=summary, **options)(rule)

@@ -10,7 +10,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import sample
-from smallops.dispatch.values import Buffer, Tensor, broadcast_shape
+from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import arithmetic, order
 from smallops.ops.general import op, results
 from smallops.ops.iteration import RowLoop, dense_target
@@ -59,7 +59,7 @@ def _define(name: str, word: str, least: bool) -> None:
     shared: dict[str, Any] = {"numpy": find}
 
     @op(f"a{name}", summary=f"The {word} element, or NaN if there is one.", samples=over_dims)
-    def value(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    def value(plan: PlanBuilder, input: Buffer, dim: int | Sequence[int] = (), keepdim: bool = False) -> Buffer:
         matrix, out = _matrix_and_results(plan, input, dim, with_indices=False)
         put_extremes(plan, matrix, least, values=out)
         return out
@@ -69,9 +69,10 @@ def _define(name: str, word: str, least: bool) -> None:
         summary=f"The index of the first {word} element, or of the first NaN.",
         samples=over_one_dim,
         dtypes=NUMERIC,
+        differentiable=False,
         **shared,
     )
-    def index(plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    def index(plan: PlanBuilder, input: Buffer, dim: int | None = None, keepdim: bool = False) -> Buffer:
         matrix, out = _matrix_and_results(plan, input, dim, with_indices=True)
         put_extremes(plan, matrix, least, indices=out)
         return out
@@ -83,7 +84,7 @@ def _define(name: str, word: str, least: bool) -> None:
         returns="Any",
         **shared,
     )
-    def either(plan: PlanBuilder, input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    def either(plan: PlanBuilder, input: Buffer, dim: int | Buffer | None = None, keepdim: bool = False) -> Any:
         if isinstance(dim, Buffer):
             out = results(plan, int(np.prod(broadcast_shape([input, dim]))))
             loop = RowLoop(plan, out, out.dtype, [(input, out.dtype), (dim, out.dtype)])

@@ -9,7 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError, broadcast_shape
+from smallops.dispatch.values import Buffer, Number, UnsupportedError, broadcast_shape
 from smallops.kernels import indexing
 from smallops.ops.arithmetic import ADD
 from smallops.ops.general import op, results
@@ -99,7 +99,7 @@ def _gather_samples(make: TensorMaker) -> list[Sample]:
 
 
 @op(samples=_gather_samples, any_size=True)
-def gather(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+def gather(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, *, sparse_grad: bool = False) -> Buffer:
     """For each index, the element at its position but for the coordinate along `dim`."""
     smaller = input.narrowed(dict.fromkeys(range(input.rank), 1) | dict(enumerate(index.shape)))
     out = results(plan, index.numel, fill=0, smaller={input: smaller})
@@ -125,19 +125,19 @@ def _scatter_samples(make: TensorMaker) -> list[Sample]:
 )
 def scatter(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     dim: int,
-    index: Tensor,
-    src: Tensor | Number | None = None,
+    index: Buffer,
+    src: Buffer | Number | None = None,
     *,
     value: Number | None = None,
-) -> Tensor:
+) -> Buffer:
     """A copy with the elements that `gather` would read replaced. `reduce=` is left to torch."""
     return _scatter(plan, input, dim, index, value if src is None else src, accumulate=False)
 
 
 @op(samples=_scatter_samples, any_size=True, accuracy=Accuracy.ROUNDING)
-def scatter_add(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+def scatter_add(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, src: Buffer) -> Buffer:
     """A copy with `src` added to the elements that `gather` would read."""
     return _scatter(plan, input, dim, index, src, accumulate=True)
 
@@ -156,7 +156,7 @@ def _index_select_samples(make: TensorMaker) -> list[Sample]:
 
 
 @op(samples=_index_select_samples, any_size=True)
-def index_select(plan: PlanBuilder, input: Tensor, dim: int, index: Tensor) -> Tensor:
+def index_select(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer) -> Buffer:
     """The slices with the given indices along a dimension."""
     return _look_up(plan, input, dim, index)
 
@@ -168,17 +168,24 @@ def _embedding_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op("functional.embedding", samples=_embedding_samples, dtypes=FLOATS, out=False, any_size=True)
+@op(
+    "functional.embedding",
+    samples=_embedding_samples,
+    dtypes=FLOATS,
+    out=False,
+    any_size=True,
+    aten={"embedding.default": lambda embedding, table, indices, *_: embedding(indices, table)},
+)
 def embedding(
     plan: PlanBuilder,
-    input: Tensor,
-    weight: Tensor,
+    input: Buffer,
+    weight: Buffer,
     padding_idx: int | None = None,
     max_norm: None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor:
+) -> Buffer:
     """The rows of a table. `max_norm` is left to torch."""
     return _look_up(plan, weight, 0, input, rows_needed=abs(padding_idx or 0) + 1)
 
@@ -189,7 +196,7 @@ def embedding(
     dtypes=(torch.int64,),
     out=False,
 )
-def one_hot(plan: PlanBuilder, input: Tensor, /, num_classes: int = -1) -> Tensor:
+def one_hot(plan: PlanBuilder, input: Buffer, /, num_classes: int = -1) -> Buffer:
     """A row for each index, with a one there and zeros elsewhere. It needs `num_classes` to be fast."""
     if num_classes < 1:
         raise UnsupportedError("the result's shape depends on the values")

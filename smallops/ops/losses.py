@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, Tensor, UnsupportedError
+from smallops.dispatch.op import Accuracy, Adapter, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import rows
 from smallops.kernels.floats import HALF, fabs
 from smallops.ops.elementwise import Scalar
@@ -42,6 +43,16 @@ def _loss(plan: PlanBuilder, formula: Scalar, input: Buffer, target: Buffer, red
     return out
 
 
+_REDUCTIONS = ("none", "mean", "sum")  # by ATen's numbers
+
+
+def _from_aten(width: str = "") -> Adapter:
+    def adapt(loss: Callable[..., object], input: object, target: object, reduction: int = 1, *rest: float) -> object:
+        return loss(input, target, reduction=_REDUCTIONS[reduction], **({width: rest[0]} if rest else {}))
+
+    return adapt
+
+
 def _is_positive(x: Any) -> bool:
     return x > 0
 
@@ -60,40 +71,40 @@ def _huber(a: Any, b: Any, delta: Any) -> Any:
     return HALF * distance * distance if distance < delta else delta * (distance - HALF * delta)
 
 
-@op("functional.mse_loss", **_SHARED)
+@op("functional.mse_loss", aten={"mse_loss.default": _from_aten()}, **_SHARED)
 def mse_loss(
     plan: PlanBuilder,
-    input: Tensor,
-    target: Tensor,
+    input: Buffer,
+    target: Buffer,
     size_average: None = None,
     reduce: None = None,
     reduction: Literal["none", "mean", "sum"] = "mean",
-) -> Tensor:
+) -> Buffer:
     """The squared error."""
     return _loss(plan, _squared, input, target, reduction)
 
 
-@op("functional.smooth_l1_loss", **_SHARED)
+@op("functional.smooth_l1_loss", aten={"smooth_l1_loss.default": _from_aten("beta")}, **_SHARED)
 def smooth_l1_loss(
     plan: PlanBuilder,
-    input: Tensor,
-    target: Tensor,
+    input: Buffer,
+    target: Buffer,
     size_average: None = None,
     reduce: None = None,
     reduction: Literal["none", "mean", "sum"] = "mean",
     beta: Number = 1.0,
-) -> Tensor:
+) -> Buffer:
     """The absolute error, rounded off within `beta` of zero."""
     return _loss(plan, _smooth_l1, input, target, reduction, beta)
 
 
-@op("functional.huber_loss", **_SHARED)
+@op("functional.huber_loss", aten={"huber_loss.default": _from_aten("delta")}, **_SHARED)
 def huber_loss(
     plan: PlanBuilder,
-    input: Tensor,
-    target: Tensor,
+    input: Buffer,
+    target: Buffer,
     reduction: Literal["none", "mean", "sum"] = "mean",
     delta: Number = 1.0,
-) -> Tensor:
+) -> Buffer:
     """Half the squared error, growing only linearly beyond `delta`."""
     return _loss(plan, _huber, input, target, reduction, delta)

@@ -10,8 +10,8 @@ import torch
 
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Device, Number, Tensor, UnsupportedError
+from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Device, Number, UnsupportedError
 from smallops.kernels import indexing
 from smallops.ops.general import op, results
 from smallops.ops.iteration import check_cast, copy, dense, dense_target
@@ -32,7 +32,7 @@ def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
 
 
 @op(samples=lambda make: [sample(make()), sample(sample_matrix(make).t())], out=False, polymorphic=True)
-def clone(plan: PlanBuilder, input: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
+def clone(plan: PlanBuilder, input: Buffer, *, memory_format: torch.memory_format | None = None) -> Buffer:
     """A copy."""
     return copy_or_itself(plan, input)
 
@@ -46,18 +46,25 @@ def _to_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(reference="torch.Tensor.to", samples=_to_samples, out=False, polymorphic=True)
+@op(
+    reference="torch.Tensor.to",
+    samples=_to_samples,
+    out=False,
+    polymorphic=True,
+    methods=("float", "double", "long", "int", "bool"),
+    aten={"_to_copy.default": lambda to, input, layout=None, **options: to(input, copy=True, **options)},
+)
 def to(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     /,
-    device: Device | torch.dtype | Tensor | None = None,
+    device: Device | torch.dtype | Buffer | None = None,
     dtype: torch.dtype | None = None,
     non_blocking: bool = False,
     copy: bool = False,
     *,
     memory_format: torch.memory_format | None = None,
-) -> Tensor:
+) -> Buffer:
     """The tensor in another dtype, or itself. Moves to other devices are left to torch."""
     return copy_or_itself(plan, input)
 
@@ -79,7 +86,7 @@ def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
     out=False,
     polymorphic=True,
 )
-def copy_(plan: PlanBuilder, input: Tensor, /, other: Tensor, non_blocking: bool = False) -> Tensor:
+def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool = False) -> Buffer:
     """Overwrite with another tensor, broadcast and cast."""
     return _overwrite(plan, input, other)
 
@@ -87,10 +94,11 @@ def copy_(plan: PlanBuilder, input: Tensor, /, other: Tensor, non_blocking: bool
 @op(
     reference="torch.Tensor.fill_",
     samples=lambda make: [sample(make(), True), sample(make(), make(1)[0])],
+    numbers=NumberUse.NOT_IN_GRADIENT,
     out=False,
     polymorphic=True,
 )
-def fill_(plan: PlanBuilder, input: Tensor, /, value: Tensor | Number) -> Tensor:
+def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer:
     """Overwrite with one value."""
     source = plan.operand(value, input.dtype)
     if source.dtype != input.dtype:
@@ -99,7 +107,7 @@ def fill_(plan: PlanBuilder, input: Tensor, /, value: Tensor | Number) -> Tensor
 
 
 @op(reference="torch.Tensor.zero_", samples=lambda make: [sample(make())], out=False, polymorphic=True)
-def zero_(plan: PlanBuilder, input: Tensor, /) -> Tensor:
+def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     """Overwrite with zeros."""
     return _overwrite(plan, input, plan.operand(0, input.dtype))
 
@@ -108,9 +116,10 @@ def zero_(plan: PlanBuilder, input: Tensor, /) -> Tensor:
     reference="torch.Tensor.item",
     samples=lambda make: [sample(make(1)), sample(make(2)[1])],
     returns="Any",
+    differentiable=False,
     out=False,
 )
-def item(plan: PlanBuilder, input: Tensor, /) -> Any:
+def item(plan: PlanBuilder, input: Buffer, /) -> Any:
     """The only element, as a Python number."""
     if input.numel != 1:
         raise UnsupportedError("there is not just one element")
@@ -134,19 +143,19 @@ def _join_samples(make: TensorMaker) -> list[Sample]:
 
 
 @op(samples=_join_samples)
-def cat(plan: PlanBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def cat(plan: PlanBuilder, tensors: Sequence[Buffer], dim: int = 0) -> Buffer:
     """Tensors joined along a dimension."""
     return _join(plan, tensors, dim, new_dim=False)
 
 
 @op(samples=_join_samples)
-def stack(plan: PlanBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def stack(plan: PlanBuilder, tensors: Sequence[Buffer], dim: int = 0) -> Buffer:
     """Tensors joined along a new dimension."""
     return _join(plan, tensors, dim, new_dim=True)
 
 
 @op(samples=lambda make: [sample(make(), 1), sample(sample_matrix(make), (1, -3), (0, 1))], out=False)
-def roll(plan: PlanBuilder, input: Tensor, shifts: Number | Sequence[Number], dims: int | Sequence[int] = ()) -> Tensor:
+def roll(plan: PlanBuilder, input: Buffer, shifts: Number | Sequence[Number], dims: int | Sequence[int] = ()) -> Buffer:
     """Elements moved along dimensions, with those that fall off one end put at the other."""
     out = results(plan, input.numel)
     if not out.is_dense:

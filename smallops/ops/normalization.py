@@ -9,7 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, Tensor
+from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import rows
 from smallops.kernels.floats import multiply_add
 from smallops.ops.arithmetic import ADD
@@ -66,14 +66,16 @@ def _softmax(plan: PlanBuilder, input: Buffer, dim: int, log: bool) -> Buffer:
 
 
 def _define_softmax(name: str, summary: str, log: bool) -> None:
-    @op(name, summary=summary, samples=_along_a_dim, **_SHARED)
-    def of_torch(plan: PlanBuilder, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    aten = {f"_{name}.default": lambda softmax, input, dim, widens: None if widens else softmax(input, dim)}
+
+    @op(name, summary=summary, samples=_along_a_dim, aten=aten, **_SHARED)
+    def of_torch(plan: PlanBuilder, input: Buffer, dim: int, dtype: torch.dtype | None = None) -> Buffer:
         return _softmax(plan, input, dim, log)
 
     @op(f"functional.{name}", summary=summary, samples=_along_a_dim, out=False, **_SHARED)
     def of_functional(
-        plan: PlanBuilder, input: Tensor, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None
-    ) -> Tensor:
+        plan: PlanBuilder, input: Buffer, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None
+    ) -> Buffer:
         return _softmax(plan, input, dim, log)
 
 
@@ -82,7 +84,7 @@ _define_softmax("log_softmax", "The logarithm of `softmax`.", log=True)
 
 
 @op(samples=lambda make: [*_along_a_dim(make), sample(sample_matrix(make), (0, 1), True)], **_SHARED)
-def logsumexp(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(plan: PlanBuilder, input: Buffer, dim: int | Sequence[int], keepdim: bool = False) -> Buffer:
     """The logarithm of the sum of exponentials."""
     view = Rows(input, dim)
     out = _results(plan, view)
@@ -107,12 +109,12 @@ def _layer_norm_samples(make: TensorMaker) -> list[Sample]:
 )
 def layer_norm(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    weight: Buffer | None = None,
+    bias: Buffer | None = None,
     eps: Number = 1e-5,
-) -> Tensor:
+) -> Buffer:
     """Standardise over the last dimensions, then scale and shift."""
     view = Rows(input, range(-len(normalized_shape), 0))
     out = _results(plan, view)
@@ -129,10 +131,10 @@ def layer_norm(
 )
 def native_layer_norm(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     normalized_shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
+    weight: Buffer | None,
+    bias: Buffer | None,
     eps: Number,
 ) -> Any:
     """`layer_norm`, with the means and the reciprocal deviations for the backward pass."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError, broadcast_shape
+from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError, broadcast_shape
 from smallops.kernels import products
 from smallops.ops.arithmetic import ADD, MUL
 from smallops.ops.general import op, results
@@ -73,7 +73,7 @@ def _square(make: TensorMaker, *batch: int) -> Any:
 
 
 @op(samples=lambda make: [sample(make(), make())], **_SHARED)
-def dot(plan: PlanBuilder, input: Tensor, tensor: Tensor) -> Tensor:
+def dot(plan: PlanBuilder, input: Buffer, tensor: Buffer) -> Buffer:
     """The inner product of two vectors."""
     return _matmul(plan, input, tensor)
 
@@ -81,7 +81,7 @@ def dot(plan: PlanBuilder, input: Tensor, tensor: Tensor) -> Tensor:
 @op(
     samples=lambda make: [sample(matrix, make(_side(make))) for matrix in (_square(make), _square(make).t())], **_SHARED
 )
-def mv(plan: PlanBuilder, input: Tensor, vec: Tensor) -> Tensor:
+def mv(plan: PlanBuilder, input: Buffer, vec: Buffer) -> Buffer:
     """The product of a matrix and a vector."""
     return _matmul(plan, input, vec)
 
@@ -91,13 +91,13 @@ def mv(plan: PlanBuilder, input: Tensor, vec: Tensor) -> Tensor:
     offloads=True,
     **_SHARED,
 )
-def mm(plan: PlanBuilder, input: Tensor, mat2: Tensor) -> Tensor:
+def mm(plan: PlanBuilder, input: Buffer, mat2: Buffer) -> Buffer:
     """The product of two matrices."""
     return _matmul(plan, input, mat2)
 
 
 @op(samples=lambda make: [sample(_square(make, 2), _square(make, 2))], offloads=True, **_SHARED)
-def bmm(plan: PlanBuilder, input: Tensor, mat2: Tensor) -> Tensor:
+def bmm(plan: PlanBuilder, input: Buffer, mat2: Buffer) -> Buffer:
     """The products of two batches of matrices."""
     return _matmul(plan, input, mat2)
 
@@ -113,8 +113,8 @@ def _matmul_samples(make: TensorMaker) -> list[Sample]:
     return [sample(*pair) for pair in pairs]
 
 
-@op(samples=_matmul_samples, offloads=True, **_SHARED)
-def matmul(plan: PlanBuilder, input: Tensor, other: Tensor) -> Tensor:
+@op(samples=_matmul_samples, methods=("__matmul__",), offloads=True, **_SHARED)
+def matmul(plan: PlanBuilder, input: Buffer, other: Buffer) -> Buffer:
     """The matrix product, broadcast over leading dimensions."""
     return _matmul(plan, input, other)
 
@@ -136,8 +136,8 @@ def _addmm_samples(make: TensorMaker) -> list[Sample]:
 
 @op(samples=_addmm_samples, offloads=True, **_SHARED)
 def addmm(
-    plan: PlanBuilder, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
-) -> Tensor:
+    plan: PlanBuilder, input: Buffer, mat1: Buffer, mat2: Buffer, *, beta: Number = 1, alpha: Number = 1
+) -> Buffer:
     """`beta * input + alpha * (mat1 @ mat2)`."""
     out = _matmul(plan, mat1, mat2)
     scale = plan.operand(alpha, out.dtype)
@@ -148,7 +148,7 @@ def addmm(
 
 
 @op(samples=lambda make: [sample(make(_side(make)), make(_side(make)))])
-def outer(plan: PlanBuilder, input: Tensor, vec2: Tensor) -> Tensor:
+def outer(plan: PlanBuilder, input: Buffer, vec2: Buffer) -> Buffer:
     """The outer product of two vectors."""
     out = results(plan, input.numel * vec2.numel)
     RowLoop(plan, out, out.dtype, [(input.unsqueeze(1), out.dtype), (vec2, out.dtype)]).map(MUL.general)
@@ -165,7 +165,7 @@ def _linear_samples(make: TensorMaker) -> list[Sample]:
 
 
 @op("functional.linear", samples=_linear_samples, out=False, offloads=True, **_SHARED)
-def linear(plan: PlanBuilder, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(plan: PlanBuilder, input: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
     """`input @ weight.T + bias`."""
     if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):
         raise UnsupportedError("the weight is not a matrix, or the bias is not a vector that matches it")

@@ -10,7 +10,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import floats, rows
 from smallops.native.compiler.primitives import like
 from smallops.ops.arithmetic import POW_BY_NUMBER
@@ -44,12 +44,12 @@ def _reduce(
 @op(samples=over_dims, accuracy=ROUNDING)
 def sum(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     dim: int | Sequence[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-) -> Tensor:
+) -> Buffer:
     """The sum."""
     return _reduce(plan, input, dim, rows.float_total, rows.integer_total, dtype)
 
@@ -57,38 +57,38 @@ def sum(
 @op(samples=over_dims, accuracy=ROUNDING, dtypes=FLOATS)
 def mean(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     dim: int | Sequence[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-) -> Tensor:
+) -> Buffer:
     """The mean."""
     return _reduce(plan, input, dim, rows.mean, dtype=dtype)
 
 
 @op(samples=over_one_dim, accuracy=ROUNDING)
 def prod(
-    plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
+    plan: PlanBuilder, input: Buffer, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Buffer:
     """The product."""
     return _reduce(plan, input, dim, rows.float_product, rows.integer_product, dtype)
 
 
-@op(samples=over_dims)
-def all(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+@op(samples=over_dims, aten={"_is_all_true.default": None})
+def all(plan: PlanBuilder, input: Buffer, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Buffer:
     """Whether every element is non-zero."""
     return _reduce(plan, input, dim, rows.all_nonzero)
 
 
 @op(samples=over_dims)
-def any(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+def any(plan: PlanBuilder, input: Buffer, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Buffer:
     """Whether any element is non-zero."""
     return _reduce(plan, input, dim, rows.any_nonzero)
 
 
 @op(samples=lambda make: over_dims(make)[:2], out=False)
-def count_nonzero(plan: PlanBuilder, input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+def count_nonzero(plan: PlanBuilder, input: Buffer, dim: int | Sequence[int] | None = None) -> Buffer:
     """The number of non-zero elements."""
     return _reduce(plan, input, dim, rows.count_nonzero)
 
@@ -105,7 +105,7 @@ def _define_spread(name: str, summary: str, root: bool, with_mean: bool) -> None
     )
     def spread(
         plan: PlanBuilder,
-        input: Tensor,
+        input: Buffer,
         dim: int | Sequence[int] | None = None,
         unbiased: bool = True,
         keepdim: bool = False,
@@ -137,7 +137,7 @@ def _define_scan(name: str, summary: str, combine: Callable[[Any, Any], Any], st
         samples=lambda make: [sample(make(), 0), sample(sample_matrix(make), dim=0)],
         accuracy=ROUNDING,
     )
-    def scan(plan: PlanBuilder, input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    def scan(plan: PlanBuilder, input: Buffer, dim: int, *, dtype: torch.dtype | None = None) -> Buffer:
         view = Rows(input, dim)
         out = results(plan, view.work, input.dtype)
         kernel = rows.scan_kernel(combine, float(start) if out.dtype.is_floating_point else start)
@@ -185,29 +185,29 @@ def _norm_samples(make: TensorMaker) -> list[Sample]:
     return [sample(make()), *(sample(sample_matrix(make), order, 1) for order in (0, 1, 3, math.inf))]
 
 
-@op("linalg.vector_norm", samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS)
+@op("linalg.vector_norm", samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS, aten={"linalg_vector_norm": None})
 def vector_norm(
     plan: PlanBuilder,
-    x: Tensor,
+    x: Buffer,
     ord: float = 2,
     dim: int | Sequence[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-) -> Tensor:
+) -> Buffer:
     """The vector norm of any order."""
     return _norm(plan, x, ord, dim, dtype)
 
 
-@op(samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS)
+@op(samples=_norm_samples, accuracy=ROUNDING, dtypes=FLOATS, is_method=False)
 def norm(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     p: float | Literal["fro"] | None = "fro",
     dim: int | Sequence[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-) -> Tensor:
+) -> Buffer:
     """The vector norm of any order. The nuclear norm is left to torch."""
     return _norm(plan, input, 2 if p is None or p == "fro" else p, dim, dtype)

@@ -4,7 +4,6 @@ A *rule* is a function whose parameters and docstring become an op's. It is call
 with descriptions of the arguments, and only if they are of the types that it is annotated with.
 """
 
-import functools
 import inspect
 import operator
 import types
@@ -16,7 +15,7 @@ from typing import Any, Literal
 import torch
 
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker
+from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker, parameter_types
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import UnsupportedError
 
@@ -51,10 +50,11 @@ def register(
     `reference` is the dotted name of the torch function, where that does not follow from the op's.
     `out` says whether the op takes `out=`. The rest are fields of `Op`.
     """
-    parameters = [each for each in inspect.signature(rule).parameters.values() if each.name != "plan"]
+    parameters = [_public(each) for each in inspect.signature(rule).parameters.values() if each.name != "plan"]
     out_parameter = _OUT if returns == "Tensor" else _OUT.replace(annotation="Any")
 
-    def lower(plan: PlanBuilder, call: Call) -> Any:
+    def lower(plan: PlanBuilder) -> object:
+        call = plan.call
         if any(each.read_only for each in call.tensors):
             raise UnsupportedError("an array is read-only, which torch warns of")
         bound = bind(call)
@@ -70,6 +70,7 @@ def register(
             reference=_find(reference_name),
             reference_name=reference_name,
             signature=inspect.Signature(parameters + [out_parameter] * out, return_annotation=returns),
+            rule=rule,
             summary=summary or inspect.getdoc(rule) or "",
             lower=lower,
             accuracy=accuracy,
@@ -80,6 +81,12 @@ def register(
         _add(op)
         if reference_name == f"torch.{name}" and hasattr(torch.Tensor, f"{name}_"):
             _add(_in_place(op, parameters))
+
+
+def _public(parameter: inspect.Parameter) -> inspect.Parameter:
+    """Where a rule is given a description, the user gives the thing itself."""
+    shown = str(parameter.annotation).replace("Buffer", "Tensor").replace("GeneratorArgument", "Generator")
+    return parameter.replace(annotation=shown)
 
 
 def _add(op: Op) -> None:
@@ -105,6 +112,9 @@ def _in_place(op: Op, parameters: list[inspect.Parameter]) -> Op:
         ),
         summary=f"`{op.name}`, in place.",
         functional=op,
+        aten={},
+        methods=tuple(name for each in op.methods if hasattr(torch.Tensor, name := f"__i{each[2:]}")),
+        differentiable=True,
         offloads=False,
     )
 
@@ -118,16 +128,11 @@ def bind(call: Call) -> inspect.BoundArguments:
 
 def check_kinds(rule: Rule, bound: inspect.BoundArguments) -> None:
     """Leave the call to torch unless its arguments are what the rule's annotations say."""
-    hints = _hints(rule)
+    hints = parameter_types(rule)
     for name, value in bound.arguments.items():
         several = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
         if not all(_matches(item, hints[name]) for item in (value if several else [value])):
             raise UnsupportedError(f"`{name}` is of a kind that smallops leaves to torch")
-
-
-@functools.cache
-def _hints(rule: Rule) -> dict[str, Any]:
-    return typing.get_type_hints(rule)
 
 
 def _matches(value: Any, hint: Any) -> bool:

@@ -19,8 +19,7 @@ from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.description import TORCH_DTYPES
 from smallops.dispatch.function import OpFunction
-from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker
-from smallops.dispatch.signature import Call
+from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker, parameters_taking
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS, Rule, bind, check_kinds
@@ -34,7 +33,6 @@ Data: TypeAlias = Buffer | ndarray
 
 class Routine(Op):
     constants = (np.True_, np.False_)  # what indexing an array of flags gives
-    run_time_types = "float|Array"
 
     @property
     def doc(self) -> str:
@@ -47,17 +45,16 @@ def routine(
     """Make an op of a torch version. The rule takes the plan, then all the same arguments by name."""
 
     def define(version: F) -> F:
-        signature = inspect.signature(version)
-        arrays = [name for name, parameter in signature.parameters.items() if "Array" in parameter.annotation]
+        arrays = parameters_taking(rule, ndarray)
 
-        def lower(plan: PlanBuilder, call: Call) -> Any:
-            bound = bind(call)
+        def lower(plan: PlanBuilder) -> object:
+            bound = bind(plan.call)
             bound.apply_defaults()
             bound.arguments.update({name: _as_data(plan, bound.arguments[name]) for name in arrays})
             check_kinds(rule, bound)
             return _with_scalars(plan, rule(plan, **bound.arguments))
 
-        reference = _for_any_kind(version, arrays)
+        reference = _for_any_kind(version, rule)
         reference = torch.no_grad()(reference) if fields.get("ignores_grad") else reference
 
         @functools.wraps(version)
@@ -69,7 +66,8 @@ def routine(
             name=f"{version.__module__.split('.')[1]}.{version.__name__}",
             reference=unless_recording,
             reference_name="",
-            signature=signature,
+            signature=inspect.signature(version),
+            rule=rule,
             summary=inspect.getdoc(version) or "",
             lower=lower,
             accuracy=accuracy,
@@ -117,13 +115,12 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> torc
         raise TypeError(f"{name} must be a tensor, a NumPy array or a number, not {reprlib.repr(value)}") from error
 
 
-def _for_any_kind(version: Callable[..., Any], arrays: Sequence[str]) -> Callable[..., Any]:
-    """Let a torch version take arrays and numbers. Unless it is given a tensor, it returns arrays."""
+def _for_any_kind(version: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    """Let a torch version take arrays and numbers where its rule does. Unless given a tensor, it returns arrays."""
+    arrays, lists, optional = (parameters_taking(rule, kind) for kind in (ndarray, Sequence, type(None)))
     if not arrays:
         return version
     parameters = inspect.signature(version).parameters
-    lists = [name for name in arrays if "Sequence" in parameters[name].annotation]
-    optional = [name for name in arrays if "None" in parameters[name].annotation]
     places: dict[str | int, str] = {name: name for name in arrays}
     places |= {place: name for place, name in enumerate(parameters) if name in arrays}
 

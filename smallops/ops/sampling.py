@@ -11,7 +11,7 @@ import torch
 from smallops.dispatch.assembler import Made
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, GeneratorArgument, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import order, rows
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results
@@ -59,12 +59,12 @@ def _samples(make: TensorMaker) -> list[Sample]:
 @op(samples=_samples, dtypes=FLOATS)
 def multinomial(
     plan: PlanBuilder,
-    input: Tensor,
+    input: Buffer,
     num_samples: int,
     replacement: bool = False,
     *,
     generator: GeneratorArgument | None = None,
-) -> Tensor:
+) -> Buffer:
     """Indices drawn from each row of weights. Several without replacement are left to torch."""
     if not (input.is_dense and (num_samples == 1 or replacement)):
         raise UnsupportedError("the weights are not contiguous, or several are drawn without replacement")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError
+from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import arithmetic
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.elementwise import As, Map, elementwise, of_two_tensors
@@ -35,22 +36,33 @@ def _bounds(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@elementwise("clamp", "clip", dtypes=NUMERIC, samples=_bounds)
-def clamp(input: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Map:
+def _hardtanh(clamp: Callable[..., object], input: torch.Tensor, low: float = -1, high: float = 1) -> object:
+    return clamp(input, low, high) if input.dtype.is_floating_point else None
+
+
+@elementwise(
+    "clamp",
+    "clip",
+    dtypes=NUMERIC,
+    samples=_bounds,
+    aten={"hardtanh.default": _hardtanh},
+    numbers=NumberUse.LIKE_A_TENSOR,
+)
+def clamp(input: Buffer, min: Buffer | Number | None = None, max: Buffer | Number | None = None) -> Map:
     """Raise elements to `min`, then lower them to `max`."""
     if max is None:
         return Map(maximum, input, min)
     return Map(minimum, input, max) if min is None else Map(_between, input, min, max)
 
 
-@elementwise(dtypes=NUMERIC, samples=_one_bound)
-def clamp_min(input: Tensor, min: Tensor | Number) -> Map:
+@elementwise(dtypes=NUMERIC, samples=_one_bound, numbers=NumberUse.LIKE_A_TENSOR)
+def clamp_min(input: Buffer, min: Buffer | Number) -> Map:
     """Raise elements to `min`."""
     return Map(maximum, input, min)
 
 
-@elementwise(dtypes=NUMERIC, samples=_one_bound)
-def clamp_max(input: Tensor, max: Tensor | Number) -> Map:
+@elementwise(dtypes=NUMERIC, samples=_one_bound, numbers=NumberUse.LIKE_A_TENSOR)
+def clamp_max(input: Buffer, max: Buffer | Number) -> Map:
     """Lower elements to `max`."""
     return Map(minimum, input, max)
 
@@ -59,8 +71,12 @@ def _choose(condition: bool, a: Any, b: Any) -> Any:
     return a if condition else b
 
 
-@elementwise(samples=lambda make: [sample(make(dtype=torch.bool), make(), other) for other in (make(), 0)])
-def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Map:
+@elementwise(
+    samples=lambda make: [sample(make(dtype=torch.bool), make(), other) for other in (make(), 0)],
+    is_method=False,
+    numbers=NumberUse.NOT_IN_GRADIENT,
+)
+def where(condition: Buffer, input: Buffer | Number, other: Buffer | Number) -> Map:
     """`input` where `condition` holds, and `other` elsewhere."""
     if condition.dtype != torch.bool:
         raise UnsupportedError("the condition is not of bools")
@@ -68,9 +84,11 @@ def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> 
 
 
 @elementwise(
-    out=False, samples=lambda make: [sample(make(), make(dtype=torch.bool), value) for value in (False, make(1)[0])]
+    out=False,
+    samples=lambda make: [sample(make(), make(dtype=torch.bool), value) for value in (False, make(1)[0])],
+    numbers=NumberUse.NOT_IN_GRADIENT,
 )
-def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Map:
+def masked_fill(input: Buffer, mask: Buffer, value: Buffer | Number) -> Map:
     """`value` where `mask` holds, and `input` elsewhere."""
     if isinstance(value, Buffer) and value.dtype != input.dtype:
         raise UnsupportedError("a value of another dtype may be outside the range of the tensor's")
@@ -81,7 +99,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Number) -> Map:
 
 @elementwise(samples=lambda make: [sample(make()), sample(make(), 1.0, posinf=2.0)])
 def nan_to_num(
-    input: Tensor, nan: Number | None = 0.0, posinf: Number | None = None, neginf: Number | None = None
+    input: Buffer, nan: Number | None = 0.0, posinf: Number | None = None, neginf: Number | None = None
 ) -> Map:
     """Replace NaN and the infinities, by default with zero and the extreme finite values."""
     if not input.dtype.is_floating_point:

@@ -10,7 +10,7 @@ import torch
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, Tensor
+from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import order
 from smallops.ops.extremes import key_of, put_values
 from smallops.ops.gathering import gather_into
@@ -65,21 +65,21 @@ def _sort_samples(make: TensorMaker) -> list[Sample]:
 
 
 @op(samples=_sort_samples, returns="torch.return_types.sort", numpy=np.ndarray.sort)
-def sort(plan: PlanBuilder, input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+def sort(plan: PlanBuilder, input: Buffer, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
     """The elements in order, NaN last, and their indices. Without `stable=True`, ties are left to torch."""
     return _sort(plan, input, dim, descending, stable)
 
 
 @op(samples=_sort_samples, out=False, numpy=np.ndarray.sort)
 def argsort(
-    plan: PlanBuilder, input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
-) -> Tensor:
+    plan: PlanBuilder, input: Buffer, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Buffer:
     """The indices that `sort` gives."""
     return _sort(plan, input, dim, descending, stable)
 
 
 @op(samples=over_one_dim, returns="Any", dtypes=NUMERIC)
-def median(plan: PlanBuilder, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def median(plan: PlanBuilder, input: Buffer, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower median, or NaN if there is one; with `dim`, also its index."""
     view = Rows(input, dim)
     returned = results(plan, view.count * max(view.length, 128), input.dtype)  # a short row costs as much
@@ -101,7 +101,7 @@ def _topk_samples(make: TensorMaker) -> list[Sample]:
 
 @op(samples=_topk_samples, returns="torch.return_types.topk", dtypes=NUMERIC)
 def topk(
-    plan: PlanBuilder, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: Literal[True] = True
+    plan: PlanBuilder, input: Buffer, k: int, dim: int = -1, largest: bool = True, sorted: Literal[True] = True
 ) -> Any:
     """The `k` greatest or least elements and their indices. Ties and `sorted=False` are left to torch."""
     view = Rows(input, dim)
@@ -126,14 +126,14 @@ def _search_samples(make: TensorMaker) -> list[Sample]:
 @op(samples=_search_samples, dtypes=NUMERIC, any_size=True)
 def searchsorted(
     plan: PlanBuilder,
-    sorted_sequence: Tensor,
-    input: Tensor | Number,
+    sorted_sequence: Buffer,
+    input: Buffer | Number,
     *,
     out_int32: bool = False,
     right: bool = False,
     side: Literal["left", "right"] | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
+    sorter: Buffer | None = None,
+) -> Buffer:
     """Where values would be inserted into a sorted sequence."""
     values = input.numel if isinstance(input, Buffer) else 1
     as_it_is = (

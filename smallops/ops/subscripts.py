@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from smallops.dispatch.values import (
     Buffer,
     Number,
     NumberArgument,
-    Tensor,
     UnsupportedError,
     broadcast_shape,
     dense_strides,
@@ -157,8 +157,18 @@ def _getitem_samples(make: TensorMaker) -> list[Sample]:
     return [sample(matrix, index) for index in indices]
 
 
-@op(reference="operator.getitem", samples=_getitem_samples, out=False, any_size=True)
-def getitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, /) -> Tensor:
+def _index(indices: list[object]) -> tuple[object, ...]:
+    return tuple(slice(None) if each is None else each for each in indices)
+
+
+@op(
+    reference="operator.getitem",
+    samples=_getitem_samples,
+    out=False,
+    any_size=True,
+    aten={"index.Tensor": lambda getitem, input, indices: getitem(input, _index(indices))},
+)
+def getitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, /) -> Buffer:
     """`input[index]`, by tensors or lists of indices, or by a mask. Views are left to torch."""
     if _is_mask(index):
         selection, found = _by_mask(plan, input, index)
@@ -190,8 +200,21 @@ def _setitem_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(reference="operator.setitem", samples=_setitem_samples, returns="None", out=False, any_size=True)
-def setitem(plan: PlanBuilder, input: Tensor, index: AnyNumbers, value: Tensor | Number, /) -> None:
+def _index_put(
+    setitem: Callable[..., object], input: object, at: list[object], value: object, adds: bool = False
+) -> object:
+    return None if adds else setitem(input, _index(at), value)
+
+
+@op(
+    reference="operator.setitem",
+    samples=_setitem_samples,
+    returns="None",
+    out=False,
+    any_size=True,
+    aten={"index_put_.default": _index_put},
+)
+def setitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, value: Buffer | Number, /) -> None:
     """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask."""
     corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
     # torch has its say on the tensor and on the kind of number. The shapes are checked below.

@@ -10,14 +10,14 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, NumberArgument, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.iteration import apply, copy, dense, require
 from smallops.ops.routine import evaluate_in_miniature, new_like, write
 
-Rows: TypeAlias = Sequence[Sequence[Tensor]]
-Setting: TypeAlias = Number | Tensor
+Rows: TypeAlias = Sequence[Sequence[Buffer]]
+Setting: TypeAlias = Number | Buffer
 
 
 def _numbers(plan: PlanBuilder, *settings: Setting | None) -> tuple[Buffer, ...]:
@@ -118,7 +118,7 @@ def _of_one_float_dtype(grads: Sequence[Buffer]) -> torch.dtype:
 
 def clip_norm_(
     plan: PlanBuilder,
-    grads: Sequence[Tensor],
+    grads: Sequence[Buffer],
     max_norm: Number,
     norm_type: float,
     error_if_nonfinite: bool,
@@ -144,7 +144,7 @@ def _clipped(x: Any, limit: Any) -> Any:
     return minimum(maximum(x, -limit), limit)
 
 
-def clip_values_(plan: PlanBuilder, grads: Sequence[Tensor], clip_value: Number, foreach: bool | None) -> None:
+def clip_values_(plan: PlanBuilder, grads: Sequence[Buffer], clip_value: Number, foreach: bool | None) -> None:
     limit = plan.operand(clip_value, _of_one_float_dtype(grads))
     evaluate_in_miniature(plan, grads)
     write(plan, *grads, beside=[])

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from smallops.dispatch.assembler import Made
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Op
-from smallops.dispatch.signature import Call
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
 from smallops.native.abi import cpython
@@ -22,22 +22,11 @@ from smallops.ops import OPS
 from smallops.ops.iteration import dense
 from smallops.patching.patches import Patches, is_stock
 
-_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "pow": "pow"}
-_ARITHMETIC |= {"mod": "remainder", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_OTHER_PARAMETERS = {"where", "norm"}  # than the op's
-NAMES = {  # the op behind each method
-    **{name: name for name in OPS if hasattr(Tensor, name) and name not in _OTHER_PARAMETERS},
-    **{f"__{name}__": op for name, op in _ARITHMETIC.items()},
-    **{f"__i{name}__": f"{op}_" for name, op in _ARITHMETIC.items()},
-    **{f"__r{name}__": _ARITHMETIC[name] for name in ("add", "mul")},
-    **{f"__{name}__": name for name in (*_COMPARISONS, "neg", "abs", "matmul")},
-    **dict.fromkeys(("float", "double", "long", "int", "bool"), "to"),
-    "__rsub__": "rsub",
-    "__invert__": "bitwise_not",
-    "__bool__": "item",
+METHODS = {  # the op behind each
+    **{name: op for name, op in OPS.items() if op.is_method and hasattr(Tensor, name)},
+    **{name: op for op in OPS.values() for name in op.methods},
+    "__bool__": OPS["item"],
 }
-_WITHOUT_GRADIENT = {*_COMPARISONS, "item", "argmax", "argmin", "isnan", "isinf", "isfinite"}
 
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 _SET_ITEM, _GET_ITEM = 3, 5  # the numbers of the slots in CPython's stable ABI
@@ -51,14 +40,15 @@ class Method(OpFunction):
 
     def __init__(self, name: str, op: Op, reference: Any) -> None:
         lower = _truth if name == "__bool__" else op.lower
-        super().__init__(replace(op, reference=reference, lower=lower, ignores_grad=op.name in _WITHOUT_GRADIENT))
+        super().__init__(replace(op, reference=reference, lower=lower, ignores_grad=not op.differentiable))
         self._name, self.__name__ = f"Tensor.{name}", name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._op.reference.__get__(instance, owner)
 
 
-def _truth(plan: PlanBuilder, call: Call) -> Any:
+def _truth(plan: PlanBuilder) -> Made:
+    call = plan.call
     if len(call.args) != 1 or call.kwargs or call.args[0].numel != 1:
         raise UnsupportedError("there is not just one element")
     return plan.boxed(dense(plan, call.args[0], torch.bool))
@@ -66,7 +56,7 @@ def _truth(plan: PlanBuilder, call: Call) -> Any:
 
 def install(patches: Patches) -> None:
     cpython.PyType(id(Method)).flags |= cpython.METHOD_DESCRIPTOR
-    for name in NAMES:
+    for name in METHODS:
         if is_stock(original := inspect.getattr_static(Tensor, name, None)):  # or the program has patched it
             patches.set(Tensor, name, _method(name, original))
     for kind in (Tensor, torch.nn.Parameter):
@@ -77,7 +67,7 @@ def install(patches: Patches) -> None:
 @functools.cache
 def _method(name: str, original: Any) -> Method:
     """The same one serves each time, and so keeps its plans."""
-    return Method(name, OPS[NAMES[name]], original)
+    return Method(name, METHODS[name], original)
 
 
 @functools.cache

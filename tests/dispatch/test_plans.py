@@ -14,6 +14,7 @@ from smallops.dispatch import function as function_module
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy, Op
+from smallops.dispatch.values import Number
 from smallops.native.runtime import steps
 from smallops.ops.iteration import RowLoop, copy
 from tests.support import check, routed
@@ -23,15 +24,18 @@ pytestmark = pytest.mark.native
 
 def define(reference, lower):
     signature = inspect.signature(reference)
-    return OpFunction(Op("test", reference, "", signature, "", lower, Accuracy.EXACT, list, (torch.float32,)))
+    return OpFunction(
+        Op("test", reference, "", signature, reference, "", lower, Accuracy.EXACT, list, (torch.float32,))
+    )
 
 
-def sum_and_scaled(tensors, *, scale: "Number" = 1.0, swap=False):  # noqa: F821
+def sum_and_scaled(tensors, *, scale: Number = 1.0, swap=False):
     total = sum(tensors[1:], tensors[0].clone())
     return (total * scale, total) if swap else (total, total * scale)
 
 
-def lower_sum_and_scaled(plan, call):
+def lower_sum_and_scaled(plan):
+    call = plan.call
     arguments = {"scale": 1.0, "swap": False, **call.op.signature.bind(*call.args, **call.kwargs).arguments}
     total, scaled = map(plan.result, AbstractEvaluation(sum_and_scaled, call.args, call.kwargs).result)
     first, *others = arguments["tensors"]
@@ -66,7 +70,8 @@ SPARE = torch.zeros(3)
 def copy_after(callback):
     """Return a function that calls Python on a list's first tensor, and then copies that tensor."""
 
-    def lower(plan, call):
+    def lower(plan):
+        call = plan.call
         [source] = call.args[0]
         result = plan.result(AbstractEvaluation(torch.clone, [source], {}).result)
         plan.begin_effects()
@@ -111,7 +116,8 @@ def test_an_exception_in_a_python_step_is_raised():
 
 
 def test_a_step_that_cannot_allocate_ends_the_call():
-    def lower(plan, call):
+    def lower(plan):
+        call = plan.call
         target, source = call.args
         plan.make(steps.new_array, plan.hold(np.empty), plan.hold((1 << 62, np.uint8)))
         plan.write(target, 1)

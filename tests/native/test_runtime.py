@@ -55,7 +55,10 @@ def test_numba_disabled():
     [
         ("import sys; sys.modules['numba'] = None", "Numba cannot be used"),
         ("import sys; sys.modules['llvmlite'] = None", "llvmlite cannot be used"),
-        ("from smallops.native.abi import libtorch as t; t.SYMBOLS[t.wrap_handle] = ('c10', 'gone')", "gone was not found"),
+        (
+            "from smallops.native.abi import libtorch as t; t.SYMBOLS[t.wrap_handle] = ('c10', 'gone')",
+            "gone was not found",
+        ),
         ("import torch; torch.Tensor.storage_offset = lambda self: 5", "a tensor's offset did not verify"),
         ("import torch; del torch._lazy_clone", "_lazy_clone"),
     ],

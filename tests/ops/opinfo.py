@@ -42,7 +42,7 @@ def inputs_of(info):
 def variants_of(info):
     """Yield an OpInfo's method and operator forms. A method must be called by its name, as a program would."""
     for method in (info.method_variant, info.inplace_variant):
-        if (name := getattr(method, "__name__", "")) in methods.NAMES:
+        if (name := getattr(method, "__name__", "")) in methods.METHODS:
             yield functools.partial(call_method, name)
     yield from (each for each in (info.operator_variant, info.inplace_operator_variant) if each)
 

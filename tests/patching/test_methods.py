@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-import smallops
 from smallops.patching import methods
 from smallops.tuning.inputs import Maker
 from tests.support import check_accelerated, run_python
@@ -30,9 +29,9 @@ def test_operators_with_anything_on_either_side(name):
                 check_accelerated(getattr(operator, name), other, tensor)
 
 
-@pytest.mark.parametrize("name", [name for name in methods.NAMES if not name.startswith("__")])
+@pytest.mark.parametrize("name", [name for name in methods.METHODS if not name.startswith("__")])
 def test_methods_take_the_fast_route(name):
-    op = smallops.ops.OPS[methods.NAMES[name]]
+    op = methods.METHODS[name]
     args, kwargs = op.samples(Maker(12, op.dtypes[0]))[0]
     args = args if op.name == name else args[:1]
     names = [f"a{place}" for place in range(len(args))]

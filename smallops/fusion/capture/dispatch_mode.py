@@ -136,7 +136,7 @@ class DispatchMode(TorchDispatchMode):
         marked = (args, kwargs) if only_views else self._with_symbolic_numbers(func, name, args, kwargs)
         described = recorder.describe(marked, views)
         node = Node(name, func, described[0], described[1], note="there is no kernel for it")
-        call = None if only_views or name in _UNINITIALISED else translate(name, *marked)
+        call = None if only_views or name in _UNINITIALISED else translate(func, *marked)
         if call:
             with recorder.unwatched():
                 recorder.plan(node, views, *call)

@@ -7,7 +7,7 @@ import torch
 from smallops.dispatch.assembler import Made
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Tensor
+from smallops.dispatch.values import Buffer
 from smallops.kernels import statistics
 from smallops.ops.iteration import dense
 from smallops.ops.routine import Data, evaluate, write
@@ -16,11 +16,11 @@ from smallops.rl.plans import checks
 
 def track_episodes_(
     plan: PlanBuilder,
-    returns: Tensor,
-    lengths: Tensor,
-    finished_returns: Tensor,
-    finished_lengths: Tensor,
-    episodes: Tensor,
+    returns: Buffer,
+    lengths: Buffer,
+    finished_returns: Buffer,
+    finished_lengths: Buffer,
+    episodes: Buffer,
     rewards: Data,
     terminated: Data,
     truncated: Data | None,

@@ -9,7 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Number, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels.arithmetic import lerp
 from smallops.native.compiler.primitives import like
 from smallops.ops.iteration import apply, copy
@@ -25,7 +25,7 @@ def _blended_unless_equal(old: Any, new: Any, tau: float) -> Any:
     return new if old == new else _blended(old, new, tau)
 
 
-def blend_(plan: PlanBuilder, target: Sequence[Tensor], source: Sequence[Tensor], tau: Number) -> None:
+def blend_(plan: PlanBuilder, target: Sequence[Buffer], source: Sequence[Buffer], tau: Number) -> None:
     if len(target) != len(source):
         raise UnsupportedError("the lists differ in length")
     evaluate_in_miniature(plan, target)

@@ -9,7 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, GeneratorArgument, Number, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, GeneratorArgument, Number, UnsupportedError
 from smallops.kernels import storage
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import dense
@@ -33,10 +33,10 @@ def _in_miniature(tree: Buffer, rows: int) -> rings.Smaller:
 
 def append_ranked_(
     plan: PlanBuilder,
-    fields: Sequence[Tensor],
-    added: Tensor,
-    tree: Tensor,
-    greatest: Tensor,
+    fields: Sequence[Buffer],
+    added: Buffer,
+    tree: Buffer,
+    greatest: Buffer,
     values: Sequence[Data],
     mask: Data | None,
 ) -> None:
@@ -51,8 +51,8 @@ def append_ranked_(
 
 def draw_ranked(
     plan: PlanBuilder,
-    fields: Sequence[Tensor],
-    tree: Tensor,
+    fields: Sequence[Buffer],
+    tree: Buffer,
     size: int,
     beta: Number,
     numpy: bool,
@@ -71,7 +71,7 @@ def draw_ranked(
 
 
 def rank_(
-    plan: PlanBuilder, tree: Tensor, greatest: Tensor, indices: Data, priorities: Data, alpha: Number, filled: Number
+    plan: PlanBuilder, tree: Buffer, greatest: Buffer, indices: Data, priorities: Data, alpha: Number, filled: Number
 ) -> None:
     leaves, count = _leaves(tree), indices.numel
     checks.state((), torch.float64, greatest)

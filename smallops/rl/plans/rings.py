@@ -9,7 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, GeneratorArgument, Tensor, UnsupportedError
+from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import storage
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import computed, dense, require
@@ -77,14 +77,14 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def append_(
-    plan: PlanBuilder, fields: Sequence[Tensor], added: Tensor, values: Sequence[Data], mask: Data | None, batches: bool
+    plan: PlanBuilder, fields: Sequence[Buffer], added: Buffer, values: Sequence[Data], mask: Data | None, batches: bool
 ) -> None:
     ring = Fields(plan, fields)
     ring.evaluate(ring.batch_size(values))
     ring.put(added, values, mask)
 
 
-def take_rows(plan: PlanBuilder, fields: Sequence[Tensor], rows: Tensor, numpy: bool) -> Any:
+def take_rows(plan: PlanBuilder, fields: Sequence[Buffer], rows: Buffer, numpy: bool) -> Any:
     ring = Fields(plan, fields)
     expected, indices = ring.evaluate(rows.numel, zeros=[rows]), dense(plan, rows, torch.int64)
     checks.in_range(plan, indices, plan.operand(ring.capacity, torch.int64))
@@ -93,8 +93,8 @@ def take_rows(plan: PlanBuilder, fields: Sequence[Tensor], rows: Tensor, numpy: 
 
 def draw_rows(
     plan: PlanBuilder,
-    fields: Sequence[Tensor],
-    added: Tensor,
+    fields: Sequence[Buffer],
+    added: Buffer,
     size: int,
     numpy: bool,
     generator: GeneratorArgument | None,

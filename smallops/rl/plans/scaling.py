@@ -9,7 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, Tensor
+from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import statistics
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.kernels.floats import sqrt
@@ -55,7 +55,7 @@ def normalize_advantages(plan: PlanBuilder, advantages: Data, mask: Data | None,
 
 
 def update_moments_(
-    plan: PlanBuilder, mean: Tensor, var: Tensor, count: Tensor, samples: Data, mask: Data | None
+    plan: PlanBuilder, mean: Buffer, var: Buffer, count: Buffer, samples: Data, mask: Data | None
 ) -> None:
     evaluate(plan, samples.numel, checks.float_dtype(samples))
     held = mean, var, count
@@ -64,7 +64,7 @@ def update_moments_(
     plan.run(statistics.merge_moments, held, added, mean.numel)
 
 
-def standardize(plan: PlanBuilder, mean: Tensor, var: Tensor, samples: Data, epsilon: Number, clip: Number) -> Buffer:
+def standardize(plan: PlanBuilder, mean: Buffer, var: Buffer, samples: Data, epsilon: Number, clip: Number) -> Buffer:
     out = new_like(plan, *evaluate(plan, samples.numel, checks.float_dtype(samples)))
     checks.state(mean.shape, torch.float64, mean, var)
     apply(plan, out, _standard, samples, mean, var, plan.operand(epsilon, torch.float64), checks.positive(plan, clip))
@@ -73,10 +73,10 @@ def standardize(plan: PlanBuilder, mean: Tensor, var: Tensor, samples: Data, eps
 
 def scale_rewards_(
     plan: PlanBuilder,
-    returns: Tensor,
-    mean: Tensor,
-    var: Tensor,
-    count: Tensor,
+    returns: Buffer,
+    mean: Buffer,
+    var: Buffer,
+    count: Buffer,
     rewards: Data,
     terminated: Data,
     truncated: Data | None,

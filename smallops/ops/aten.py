@@ -1,0 +1,35 @@
+"""Finds the op that stands for an ATen overload, from what the records say."""
+
+import functools
+
+from torch._ops import OpOverload
+
+from smallops.dispatch.op import Adapter, Op, Sample, sample
+from smallops.ops import OPS
+
+# An overload is written `name.overload`, and all those of an op as its name alone.
+_BY_ATEN: dict[str, tuple[Op, Adapter | None]] = {
+    **{name: (op, adapter) for op in reversed(OPS.values()) for name, adapter in op.aten.items()},
+    **{name.removeprefix("aten."): (op, None) for name, op in OPS.items()},
+}
+
+
+@functools.cache
+def _find(overload: OpOverload) -> tuple[Op, Adapter | None] | None:
+    return _BY_ATEN.get(overload.__name__) or _BY_ATEN.get(overload.overloadpacket.__name__)
+
+
+def op_for(overload: OpOverload) -> Op | None:
+    return found[0] if (found := _find(overload)) else None
+
+
+def call_for(overload: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Op, Sample] | None:
+    """Return the op that does what an ATen call would, and its arguments. Its planner may still refuse them."""
+    if not (found := _find(overload)):
+        return None
+    (op, adapter), kwargs = found, {key: value for key, value in kwargs.items() if key != "pin_memory" or value}
+    try:
+        adapted = adapter(sample, *args, **kwargs) if adapter else Sample(args, kwargs)
+    except (TypeError, IndexError):  # it has options that the adapter does not know
+        return None
+    return (op, adapted) if isinstance(adapted, Sample) else None
