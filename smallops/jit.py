@@ -15,14 +15,15 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from smallops.dispatch import recording
-from smallops.dispatch.description import is_plain
-from smallops.dispatch.values import TENSOR_TYPES
-from smallops.fusion.capture.numbers import KINDS, is_equal, plain
+from smallops.dispatch import modes, recording
+from smallops.dispatch.trees import leaves, mapped, rebuilt
+from smallops.dispatch.values import TENSOR_TYPES, is_plain
+from smallops.fusion.capture.numbers import KINDS, plain
 from smallops.fusion.capture.python.bytecode import nested
 from smallops.fusion.capture.python.libraries import is_library_namespace
 from smallops.fusion.capture.python.objects import stored_attribute
-from smallops.fusion.graph import Layout, leaves, mapped, rebuilt
+from smallops.fusion.graph.arithmetic import is_equal
+from smallops.fusion.graph.ir import Layout
 from smallops.fusion.pickling import reduced
 from smallops.native.compiler import code_cache
 from smallops.native.interruptions import raise_if_from_a_signal
@@ -81,7 +82,7 @@ class Kernel:
         recorder = recording.current()
         with torch._C.DisableTorchFunction():
             for name, tensor in self._tensors(args):
-                self._check(name, tensor, watched=not recorder and torch._C._len_torch_dispatch_stack() > 0)
+                self._check(name, tensor)
         if not recorder:
             return self._run(*args)
         names = recorder.call_unwatched(self._compile, plain(args))
@@ -109,11 +110,11 @@ class Kernel:
         pairs = zip(self._names, args, strict=True)
         return [(name, each) for name, value in pairs for each in leaves(value) if isinstance(each, torch.Tensor)]
 
-    def _check(self, name: str, tensor: torch.Tensor, watched: bool) -> None:
+    def _check(self, name: str, tensor: torch.Tensor) -> None:
         what = f"{self._function.__name__}(): {name}"
         if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
             raise RuntimeError(f"{what} requires grad, but a kernel has no gradient: detach it, or use torch.no_grad()")
-        if watched or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        if modes.is_intercepted():
             raise RuntimeError(f"{what} is being traced or transformed, but torch cannot see what a kernel does")
         if (
             type(tensor) not in TENSOR_TYPES
@@ -220,7 +221,7 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return modes.may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _form(value: Any) -> Any:

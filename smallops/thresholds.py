@@ -21,6 +21,7 @@ import torch
 from smallops.dispatch import machine as _machine
 from smallops.dispatch import threshold_file as _file
 from smallops.dispatch import thresholds as _store
+from smallops.dispatch.function import op_of
 from smallops.dispatch.op import Crossovers, Op
 from smallops.native import interruptions as _interruptions
 from smallops.ops import OPS as _OPS
@@ -140,7 +141,7 @@ def _changed(changes: _Entries, entries: _Entries) -> _Entries:
 
 
 def _find(op: _OpName) -> Op:
-    record = _OPS[_file.check_name("op", op, _OPS)] if isinstance(op, str) else getattr(op, "_op", None)
+    record = _OPS[_file.check_name("op", op, _OPS)] if isinstance(op, str) else op_of(op)
     if not isinstance(record, Op):
         raise TypeError(f"op must be a smallops function or its name, not {op!r}")
     return record

@@ -27,7 +27,7 @@ def routed(route):
     with smallops.profile() as profile:
         yield
     assert profile.routes
-    for name, taken, _ in profile._tally.calls:
+    for name, taken, _ in profile.calls:
         has_routes = NATIVE or (MODE == "portable" and name in OPS and OPS[name].portable)
         assert taken == (route if has_routes else "torch"), f"\n{profile}"
 
@@ -120,7 +120,7 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
     It is made three times, so that a cached plan runs and a result is reused. If torch raises an
     error, so must smallops, and that is returned. With `route=None`, any route will do.
     """
-    op = function._op
+    op = function.__smallops__.op
     accuracy = accuracy or (Accuracy.ROUNDING if "alpha" in kwargs else op.accuracy)
     tolerance = {"accuracy": accuracy, "scale": _scale(args, kwargs), "single": _rounds_to_float32(op, args, kwargs)}
     expected = Observation(op.reference, args, kwargs)

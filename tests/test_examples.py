@@ -21,7 +21,7 @@ def test_the_short_examples_run_and_check_themselves(name, capsys):
 def replays(profile):
     """Return how many calls each fused function replayed."""
     counts = collections.Counter()
-    for (name, route, _), calls in profile._tally.calls.items():
+    for (name, route, _), calls in profile.calls.items():
         if name.startswith("fuse"):
             counts[name] += calls * (route == "numba")
     return list(counts.values())

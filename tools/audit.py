@@ -42,7 +42,11 @@ def audit(name: str, with_routes: bool) -> Iterator[Case]:
     for size in SIZES:
         sample = typical_sample(op, size)
         route = smallops.explain(function, *sample.args, **sample.kwargs).route
-        rivals = {key: each for key, each in routes.items() if key != route and each._explain(*sample).route == key}
+        rivals = {
+            key: each
+            for key, each in routes.items()
+            if key != route and each.__smallops__.explain(*sample).route == key
+        }
         rivals["reference"] = op.reference
         seconds = timing.race_calls({"ours": function, **rivals}, sample, bool(op.functional), 3, 0.0005)
         speeds = {key: speed(seconds["ours"], seconds[key]) for key in rivals}

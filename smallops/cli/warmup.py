@@ -36,11 +36,11 @@ def run(options: argparse.Namespace) -> int:
         for route in set(op.routes) - {"cuda"}:
             function = pinned(op, route)
             for call in _calls(op, dtype, size=1024 if route == "numpy" else 16):
-                function._explain(*call)  # planning is what compiles
+                function.__smallops__.explain(*call)  # planning is what compiles
     if not options.ops:
         copy = pinned(OPS["copy_"], "numba")
         for pair in itertools.product(common.selected_dtypes(options, OPS["copy_"]), repeat=2):
-            copy._explain(tuple(torch.ones(2, dtype=dtype) for dtype in pair), {})
+            copy.__smallops__.explain(tuple(torch.ones(2, dtype=dtype) for dtype in pair), {})
     total = len(code_cache.cached_files())
     console.print(f"Added {total - before} files to {folder}, which now has {total}.", markup=False)
     return 0

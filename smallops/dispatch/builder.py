@@ -1,18 +1,27 @@
-"""Builds the plan for one call of an op."""
+"""What an op's rule is given to add its steps to."""
 
 import ctypes
-import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from smallops.dispatch import offload, thresholds
+from smallops.dispatch import thresholds
 from smallops.dispatch.abstract import AbstractEvaluation
-from smallops.dispatch.assembler import Assembler, Made, Plan, result_layout
-from smallops.dispatch.signature import Call
+from smallops.dispatch.program import (
+    Held,
+    NewTensor,
+    Pointwise,
+    Program,
+    ProgramBuilder,
+    Returned,
+    Separation,
+    Step,
+)
+from smallops.dispatch.signature import Call, by_slot
 from smallops.dispatch.values import (
     Buffer,
     NumberArgument,
@@ -32,8 +41,8 @@ from smallops.native.runtime import steps
 _NUMBER_FORMS = {torch.float32: "single", torch.float64: "double", torch.bool: "truth"}
 
 
-class PlanBuilder(Assembler):
-    """The plan for one signature, as an op's `lower` builds it.
+class PlanBuilder(ProgramBuilder):
+    """The program for one signature, and its route, as an op's `lower` builds them.
 
     A shape-polymorphic plan serves the lengths from `min_length` to `max_length`, and its scratch memory is
     sized for the longest.
@@ -46,6 +55,11 @@ class PlanBuilder(Assembler):
         self.call = call
         self.polymorphic = call.length > 0
         self.min_length, self.max_length = _length_class(call.length)
+        self.route, self.reason = "numba", "the work is small"
+        self.threads, self.depends_on_threads = torch.get_num_threads(), False
+        self.work = 0
+        self.dtype: torch.dtype | None = None  # by which the threshold was looked up
+        self.formula: Pointwise | None = None
 
     def limit_work(self, work: int, dtype: torch.dtype | None = None, numpy: bool = False) -> None:
         """Choose the route for this much work, or raise. A shape-polymorphic call's work is its length.
@@ -59,8 +73,8 @@ class PlanBuilder(Assembler):
         dtype_limits = {each: thresholds.crossovers(op, each, self.threads) for each in ([dtype] if dtype else DTYPES)}
         loosest, limit = max(dtype_limits.items(), key=lambda item: item[1].numba)
         for_any_threads = thresholds.floor(op, loosest)
-        self._depends_on_threads |= work > for_any_threads
-        self._work, self._dtype = 0 if self.polymorphic else work, dtype
+        self.depends_on_threads |= work > for_any_threads
+        self.work, self.dtype = 0 if self.polymorphic else work, dtype
         case = f"for {dtype_name(dtype)}" if dtype else "for every dtype"
         if work <= limit.numba:
             self.max_length = min(self.max_length, for_any_threads if work <= for_any_threads else limit.numba)
@@ -78,8 +92,8 @@ class PlanBuilder(Assembler):
 
     def result(self, expected: torch.Tensor) -> Buffer:
         """Add a new tensor that is laid out like the one that torch returned in abstract evaluation."""
-        assert not self._made, "results come before the objects that steps make"
-        buffer = Buffer(expected.dtype, tuple(expected.shape), expected.stride(), self._next_slot())
+        assert self._slot_end == self.argument_end + len(self._results), "results come before other objects"
+        buffer = Buffer(expected.dtype, tuple(expected.shape), expected.stride(), self.new_slot())
         dense = expected.storage_offset() == 0 and buffer.permute(buffer.memory_order).is_dense
         if expected.dtype not in DTYPES or expected.dim() > MAX_RANK or not (dense or buffer.numel == 0):
             raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
@@ -88,7 +102,7 @@ class PlanBuilder(Assembler):
         polymorphic = self.polymorphic and expected.dim() > 0
         if polymorphic and not expected.is_contiguous():
             raise UnsupportedError("the result is not laid out like the operands")
-        self._results.append(result_layout(buffer, polymorphic, version_of(expected)))
+        self._results.append(NewTensor(buffer, version_of(expected), polymorphic))
         return buffer
 
     def new(self, dtype: torch.dtype, shape: tuple[int, ...], array: bool = False) -> Buffer:
@@ -96,25 +110,22 @@ class PlanBuilder(Assembler):
         if dtype not in DTYPES or len(shape) > MAX_RANK:
             raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
         layout = (ndarray if array else Buffer)(dtype, shape, dense_strides(shape), native.ZERO_SLOT)
-        return layout.at(self._allocate(layout, array).slot)
-
-    def _allocate(self, layout: Buffer, array: bool) -> Made:
         if array:
-            return self.make(steps.new_array, self.hold(np.empty), self.hold((layout.shape, DTYPES[layout.dtype])))
-        return self.make(steps.new_tensor, result_layout(layout))
+            return layout.at(self.make(steps.new_array, Held(np.empty), Held((shape, DTYPES[dtype]))).slot)
+        return layout.at(self.make(steps.new_tensor, NewTensor(layout)).slot)
 
     def result_with_rows(self, dtype: torch.dtype, row_shape: tuple[int, ...], rows: Buffer) -> Buffer:
         """Add a new contiguous tensor, with as many rows as an earlier step has put in `rows`."""
         one_row = Buffer(dtype, (1, *row_shape), dense_strides((1, *row_shape)), native.ZERO_SLOT)
-        return one_row.at(self.make(steps.result_with_rows, result_layout(one_row), rows).slot)
+        return one_row.at(self.make(steps.result_with_rows, NewTensor(one_row), rows).slot)
 
     def scratch(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Buffer:
         """Add dense memory that lasts for one call."""
         if dtype not in DTYPES:
             raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
-        buffer = Buffer(dtype, shape, dense_strides(shape), native.SCRATCH_SLOT, self._scratch_size)
+        buffer = Buffer(dtype, shape, dense_strides(shape), native.SCRATCH_SLOT, self.scratch_size)
         numel = self.max_length if self.polymorphic and shape else math.prod(shape)
-        self._scratch_size += round_up(numel * dtype.itemsize, 64)
+        self.scratch_size += round_up(numel * dtype.itemsize, 64)
         return buffer
 
     def operand(self, value: Buffer | NumberArgument | float, dtype: torch.dtype) -> Buffer:
@@ -139,13 +150,12 @@ class PlanBuilder(Assembler):
         if target.may_overlap_itself or target.read_only:
             raise UnsupportedError("the tensor that is written may overlap itself, or is a read-only array")
         self.begin_effects()
-        self._writes.append(native.Write.pack(slot=target.slot, version_bumps=version_bumps))
+        self.writes.append((target.slot, version_bumps))
         others = {each.slot for each in self.call.tensors} - {target.slot}  # the slot of a number has no extent
         for other in self.call.tensors if beside is None else beside:
             if other.slot in others:
                 may_coincide = elementwise and other.layout == target.layout
-                pair = native.Separation.pack(first=target.slot, second=other.slot, may_coincide=may_coincide)
-                self._separations.append(pair)
+                self._separations.append(Separation(target.slot, other.slot, may_coincide))
 
     # Steps
 
@@ -161,16 +171,9 @@ class PlanBuilder(Assembler):
 
         self.call_python(on_addresses, *(self.make(steps.box_address, buffer) for buffer in buffers))
 
-    def offload(self, signature: list[int], reason: str) -> Plan:
-        """Return a plan that makes the whole call on the GPU."""
-        call = self.call
-        if not offload.available() or call.written is not None:
-            return self.give_up(signature, f"{reason}, but there is no GPU or the call has `out=`")
-        self.route, self.reason = "cuda", reason
-        self.begin_effects()  # so that explaining does not run it
-        arguments = (Made(native.FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
-        on_gpu = functools.partial(offload.on_gpu, call.op.reference, tuple(call.kwargs))
-        return self.finish(signature, self.call_python(on_gpu, *arguments))
+    def build(self, returned: Returned, fallback: Step | None = None) -> Program:
+        arguments = by_slot(self.call.args, self.call.kwargs)
+        return replace(super().build(returned, fallback), arguments=arguments, formula=self.formula)
 
 
 def _length_class(length: int) -> tuple[int, int]:

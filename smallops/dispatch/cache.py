@@ -1,12 +1,13 @@
 """The plan cache. The entry reads it directly, so each change is one atomic store."""
 
-from smallops.dispatch.assembler import Plan
+from smallops.dispatch.packing import Plan
 from smallops.native.abi.cpython import PyList
 from smallops.native.abi.state import BUCKET_BITS, STATE
 from smallops.native.compiler.structs import keep_forever
 
 MAX_BYTES = 8 << 20
 _PLAN_OVERHEAD = 640  # the bytes of Python objects around a plan's words
+_PROGRAM_OVERHEAD = 4  # the size of a program, for each byte of its packed form
 
 _buckets: list[tuple[Plan, ...]] = [()] * (1 << BUCKET_BITS)  # never resized, so its items never move
 _size = 0
@@ -22,7 +23,7 @@ def add(bucket: int, plan: Plan) -> None:
     global _size
     if _size > MAX_BYTES:
         _empty()
-    _size += len(plan) + _PLAN_OVERHEAD
+    _size += len(plan) * (1 + _PROGRAM_OVERHEAD * bool(plan.program)) + _PLAN_OVERHEAD
     _buckets[bucket] = (*_buckets[bucket], plan)
 
 

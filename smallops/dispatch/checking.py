@@ -3,14 +3,15 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from smallops.dispatch.decisions import Decision
+from smallops.dispatch.packing import Plan
 from smallops.dispatch.signature import by_slot
+from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import version_of
 from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.interruptions import collector_paused, fork_safe_lock
@@ -73,7 +74,7 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
 
 
 @contextlib.contextmanager
-def _checking() -> Iterator[None]:
+def in_progress() -> Iterator[None]:
     THREAD.is_checking = True
     try:
         yield
@@ -81,21 +82,22 @@ def _checking() -> Iterator[None]:
         THREAD.is_checking = False
 
 
-@_checking()
+def before_op(plan: Plan, args: Args, kwargs: Kwargs) -> Snapshot:
+    """Return a snapshot of what a call of an op will change."""
+    given = by_slot(args, kwargs)
+    snapshot = Snapshot(each for each in given.values() if isinstance(each, torch.Generator))
+    for place in range(plan.layout.write_count):
+        snapshot.add_values(cast(torch.Tensor, given[plan.layout.writes[place].slot]))
+    return snapshot
+
+
 def beside_torch(
-    name: str, fast: Any, reference: Callable[..., Any], args: Any, kwargs: Any, decision: Decision, exact: bool
-) -> Any:
+    name: str, fast: Callable[[], object], reference: Callable[[], object], snapshot: Snapshot, exact: bool
+) -> object:
     """Return the fast call's result, or raise `AssertionError`."""
-    if decision._plan.recording:
-        snapshot = decision._plan.recording.snapshot(args, kwargs)
-    else:
-        given = by_slot(args, kwargs)
-        snapshot = Snapshot(each for each in given.values() if isinstance(each, torch.Generator))
-        for place in range(decision._plan.layout.write_count):
-            snapshot.add_values(given[decision._plan.layout.writes[place].slot])
-    expected = snapshot.outcome(reference(*args, **kwargs))
+    expected = snapshot.outcome(reference())
     snapshot.restore()
-    result = fast(*args, **kwargs)
+    result = fast()
     for part, values in snapshot.outcome(result).items():
         try:
             if len(values) != len(expected[part]):

@@ -1,58 +1,92 @@
 """Puts the entry's verdicts into words, and counts them while a profile is open."""
 
+import enum
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from smallops.dispatch import recording
-from smallops.dispatch.assembler import Plan
-from smallops.native.abi import tags as verdicts
+from smallops.dispatch.packing import Plan
+from smallops.native.abi import tags
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import DECLINED
 
-REASONS = {
-    verdicts.WATCHED: "a torch mode, a tracer, autocast, a function transform or another default device is active",
-    verdicts.UNKNOWN_TYPE: "an argument is of a kind that smallops leaves alone, such as a subclass or another dtype",
-    verdicts.UNKNOWN_WORD: "a keyword or an option is not one that smallops knows",
-    verdicts.UNUSUAL_TENSOR: "a tensor is not a plain, dense CPU tensor",
-    verdicts.UNUSUAL_DTYPE: "a tensor has a dtype for which there are no kernels",
-    verdicts.UNUSUAL_STORAGE: "a tensor's storage is copy-on-write, misaligned, too short or missing",
-    verdicts.UNUSUAL_ARRAY: "a NumPy array is misaligned, reversed or of a dtype without kernels",
-    verdicts.NEEDS_GRAD: "a tensor requires grad, and grad mode is on",
-    verdicts.FORWARD_AD: "forward-mode AD is active, and a tensor may have a tangent",
-    verdicts.TOO_LARGE: "a tensor is above the op's size threshold",
-    verdicts.TOO_MANY_DIMENSIONS: f"a tensor has more than {MAX_RANK} dimensions",
-    verdicts.TOO_MANY_ARGUMENTS: "the call has too many arguments",
-    verdicts.HUGE_INTEGER: "an integer does not fit in 64 bits",
-    verdicts.EVER_CHANGING: "the op has met so many signatures that planning for more would not pay",
-    verdicts.OVERLAP: "the tensor that is written overlaps another argument",
-    verdicts.UNRECORDED: "no recording fits the call",
-    DECLINED: "a value is one that torch must handle: it may be an error",
-}
+
+class Reason(enum.Enum):
+    """Why a call goes to torch although no plan says so: the entry's verdict, and the words for it."""
+
+    WATCHED = tags.WATCHED, "a torch mode, a tracer, autocast, a function transform or another default device is active"
+    UNKNOWN_TYPE = (
+        tags.UNKNOWN_TYPE,
+        "an argument is of a kind that smallops leaves alone, such as a subclass or another dtype",
+    )
+    UNKNOWN_WORD = tags.UNKNOWN_WORD, "a keyword or an option is not one that smallops knows"
+    UNUSUAL_TENSOR = tags.UNUSUAL_TENSOR, "a tensor is not a plain, dense CPU tensor"
+    UNUSUAL_DTYPE = tags.UNUSUAL_DTYPE, "a tensor has a dtype for which there are no kernels"
+    UNUSUAL_STORAGE = tags.UNUSUAL_STORAGE, "a tensor's storage is copy-on-write, misaligned, too short or missing"
+    UNUSUAL_ARRAY = tags.UNUSUAL_ARRAY, "a NumPy array is misaligned, reversed or of a dtype without kernels"
+    NEEDS_GRAD = tags.NEEDS_GRAD, "a tensor requires grad, and grad mode is on"
+    FORWARD_AD = tags.FORWARD_AD, "forward-mode AD is active, and a tensor may have a tangent"
+    TOO_LARGE = tags.TOO_LARGE, "a tensor is above the op's size threshold"
+    TOO_MANY_DIMENSIONS = tags.TOO_MANY_DIMENSIONS, f"a tensor has more than {MAX_RANK} dimensions"
+    TOO_MANY_ARGUMENTS = tags.TOO_MANY_ARGUMENTS, "the call has too many arguments"
+    HUGE_INTEGER = tags.HUGE_INTEGER, "an integer does not fit in 64 bits"
+    EVER_CHANGING = tags.EVER_CHANGING, "the op has met so many signatures that planning for more would not pay"
+    OVERLAP = tags.OVERLAP, "the tensor that is written overlaps another argument"
+    UNRECORDED = tags.UNRECORDED, "no recording fits the call"
+    DECLINED = DECLINED, "a value is one that torch must handle: it may be an error"
+    FILLED_A_CACHE = None, "it adds an entry"  # to a library's cache, so the next call may be recorded
+
+    def __init__(self, verdict: int | None, text: str) -> None:
+        self.verdict, self.text = verdict, text
+
+
+_BY_VERDICT = {each.verdict: each for each in Reason}
+
+
+class RoutedOp(NamedTuple):
+    op: str
+    route: str
+    reason: str  # for going to torch
+
+
+@runtime_checkable
+class Described(Protocol):
+    """What the recording behind a fused function's plan can tell."""
+
+    def routes(self) -> tuple[RoutedOp, ...]: ...
+    def listing(self) -> str: ...
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Where a call goes, and why."""
+    """Where a call goes, and why. `reason` is for people, and `cause` for code."""
 
     route: str
     reason: str
-    _plan: Any = field(default=None, compare=False, repr=False)
+    plan: Plan | None = field(default=None, compare=False, repr=False)
+    cause: Reason | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def refusal(cls, cause: Reason, plan: Plan | None = None) -> "Decision":
+        return cls("torch", cause.text, plan, cause)
 
     @property
-    def steps(self) -> "tuple[Step, ...]":
+    def steps(self) -> tuple[RoutedOp, ...]:
         """For a fused function, each op that it makes and where that runs."""
-        return self._plan.recording.steps if self._plan and self._plan.recording else ()
+        return self._recording.routes() if self._recording else ()
+
+    def listing(self) -> str:
+        """For a fused function, its graph and the steps of its plan. The form may change."""
+        return self._recording.listing() if self._recording else str(self)
 
     def __str__(self) -> str:
         lines = (f"  {step.route:5}  {step.op}" + f": {step.reason}" * bool(step.reason) for step in self.steps)
         return "\n".join([f"{self.route}: {self.reason}", *lines])
 
-
-class Step(NamedTuple):
-    op: str
-    route: str
-    reason: str  # for going to torch
+    @property
+    def _recording(self) -> Described | None:
+        return self.plan.recording if self.plan and isinstance(self.plan.recording, Described) else None
 
 
 class Tally:
@@ -64,10 +98,8 @@ tallies: list[Tally] = []  # one for each open profile; the entry reports while 
 
 
 def decide(plan: Plan | None, verdict: int) -> Decision:
-    if plan is None:
-        return Decision("torch", REASONS[verdict])
-    if verdict in REASONS and plan.route != "torch":
-        return Decision("torch", REASONS[verdict], plan)
+    if plan is None or (verdict in _BY_VERDICT and plan.route != "torch"):
+        return Decision.refusal(_BY_VERDICT[verdict], plan)
     return Decision(plan.route, plan.reason, plan)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
-from smallops.dispatch.decisions import REASONS
+from smallops.dispatch.decisions import Reason
+from smallops.dispatch.modes import is_watched
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import Call
+from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import (
     TENSOR_TYPES,
     Buffer,
@@ -21,50 +22,34 @@ from smallops.dispatch.values import (
     NumberArgument,
     UnsupportedError,
     extent,
+    is_plain,
     ndarray,
     number_forms,
 )
 from smallops.native.abi import tags
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import FIRST_ARGUMENT
-from smallops.native.abi.probe import DTYPES
+from smallops.native.abi.probe import DTYPES, TORCH_DTYPES
 
-TORCH_DTYPES = {native: dtype for dtype, native in DTYPES.items()}
 _NUMBERS = (bool, int, float, np.int64, np.float32, np.float64)
-
-
-def is_watched() -> bool:
-    """Return whether something expects to see this thread's calls reach torch."""
-    return bool(
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.is_autocast_enabled("cpu")
-        or forward_ad._current_level >= 0
-    )
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor's elements are what its strides point to on the CPU."""
-    unusual = tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
-    return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or torch._is_functional_tensor(tensor))
 
 
 class Description:
     """A call's signature as `key`, and by slot its `objects` and the `spans` of their memory."""
 
-    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         if is_watched():
-            raise UnsupportedError(REASONS[tags.WATCHED])
+            raise UnsupportedError(Reason.WATCHED.text)
         self._op, self._grad = op, torch.is_grad_enabled() and not op.ignores_grad
         self.objects: dict[int, Any] = {}
         self.spans: dict[int, tuple[int, int]] = {}
         self._numbers: list[Any] = []
         names = dict(zip(op.signature.parameters, args, strict=False))
         if len(names) < len(args) or names.keys() & kwargs.keys():
-            raise UnsupportedError(REASONS[tags.TOO_MANY_ARGUMENTS])
-        self._forms = {name: self._form(value, name in op.run_time_names) for name, value in (names | kwargs).items()}
+            raise UnsupportedError(Reason.TOO_MANY_ARGUMENTS.text)
+        self._forms = {
+            name: self._form(value, name in op.run_time_names) for name, value in {**names, **kwargs}.items()
+        }
         modes = torch.is_inference_mode_enabled(), torch.get_default_dtype(), torch.get_num_threads()
         self.key = (op, *modes, *self._forms.items())
 
@@ -102,24 +87,24 @@ class Description:
             return NumberArgument, kind, tags.FITS_32_BITS, slot
         if kind in _NUMBERS or kind is np.bool_ or value is None:
             return kind, value
-        raise UnsupportedError(REASONS[tags.UNKNOWN_TYPE])
+        raise UnsupportedError(Reason.UNKNOWN_TYPE.text)
 
     def _tensor(self, tensor: torch.Tensor, slot: int) -> tuple[Any, ...]:
         if not is_plain(tensor) or tensor.dtype not in DTYPES or tensor.dim() > MAX_RANK:
-            raise UnsupportedError(REASONS[tags.UNUSUAL_TENSOR])
+            raise UnsupportedError(Reason.UNUSUAL_TENSOR.text)
         if tensor.requires_grad and self._grad:
-            raise UnsupportedError(REASONS[tags.NEEDS_GRAD])
+            raise UnsupportedError(Reason.NEEDS_GRAD.text)
         layout = tensor.dtype, tuple(tensor.shape), tensor.stride()
         storage, (start, end) = tensor.untyped_storage(), self._span(slot, tensor.data_ptr(), *layout)
         if start % tensor.itemsize or end > storage.data_ptr() + storage.nbytes():
-            raise UnsupportedError(REASONS[tags.UNUSUAL_STORAGE])
+            raise UnsupportedError(Reason.UNUSUAL_STORAGE.text)
         return Buffer, *layout, slot, 0, tensor.is_inference(), tensor.requires_grad
 
     def _array(self, array: np.ndarray[Any, Any], slot: int) -> tuple[Any, ...]:
         dtype, size = TORCH_DTYPES.get(array.dtype), array.itemsize
         odd_strides = any(stride < 0 or stride % size for stride in array.strides)
         if not dtype or array.ndim > MAX_RANK or not array.flags.aligned or odd_strides:
-            raise UnsupportedError(REASONS[tags.UNUSUAL_ARRAY])
+            raise UnsupportedError(Reason.UNUSUAL_ARRAY.text)
         layout = dtype, array.shape, tuple(stride // size for stride in array.strides)
         self._span(slot, array.__array_interface__["data"][0], *layout)
         return ndarray, *layout, slot, 0, False, False, not array.flags.writeable

@@ -8,6 +8,7 @@ from typing import Any
 
 from smallops.dispatch import decisions
 from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import explainer_of
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decision:
@@ -18,28 +19,26 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decision:
 
     No argument is changed, and torch's function is not called on them.
     """
-    if not hasattr(fn, "_explain"):
+    explainer = explainer_of(fn.__func__ if inspect.ismethod(fn) else fn)
+    if explainer is None:
         raise TypeError(f"explain(): fn must be a smallops function, not {fn!r}")
-    return fn._explain((fn.__self__, *args) if inspect.ismethod(fn) else args, kwargs)
+    return explainer.explain((fn.__self__, *args) if inspect.ismethod(fn) else args, kwargs)
 
 
-class Profile:
+class Profile(decisions.Tally):
     """The calls that were counted. `print` it for a table."""
-
-    def __init__(self) -> None:
-        self._tally = decisions.Tally()
 
     @property
     def routes(self) -> Counter[str]:
         """The number of calls that took each route."""
         routes: Counter[str] = Counter()
-        for (_, route, _), calls in self._tally.calls.most_common():
+        for (_, route, _), calls in self.calls.most_common():
             routes[route] += calls
         return routes
 
     def __str__(self) -> str:
         rows = [("op", "route", "reason", "calls")]
-        rows += [(*kind, f"{calls:,}") for kind, calls in self._tally.calls.most_common()]
+        rows += [(*kind, f"{calls:,}") for kind, calls in self.calls.most_common()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("{:{}}  {:{}}  {:{}}  {:>{}}".format(*sum(zip(row, widths, strict=True), ())) for row in rows)
 
@@ -56,8 +55,8 @@ def profile() -> Iterator[Profile]:
     Counting changes no route, but makes each call about two microseconds slower.
     """
     result = Profile()
-    decisions.tallies.append(result._tally)
+    decisions.tallies.append(result)
     try:
         yield result
     finally:
-        decisions.tallies.remove(result._tally)
+        decisions.tallies.remove(result)

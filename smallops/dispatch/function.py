@@ -1,27 +1,32 @@
-"""The functions that the entry runs, and the Python that it calls back into."""
+"""The functions that the entry runs, and the Python that it calls back into.
+
+A function has next to no attributes, since a fused one passes them on to what it wraps. The rest is its `Dispatcher`.
+"""
 
 import functools
 import itertools
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
 
 from smallops.dispatch import cache, checking, decisions, portable, recording, thresholds
-from smallops.dispatch.assembler import Plan
-from smallops.dispatch.decisions import Decision
+from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.op import Accuracy, Op
+from smallops.dispatch.packing import Plan
 from smallops.dispatch.planner import plan_call
+from smallops.dispatch.trees import Args, Kwargs
 from smallops.native import startup
-from smallops.native.abi.function import Function, NativeCallable, enable
+from smallops.native.abi.function import UNTIL_EFFECTS, UNTIL_PLANNED, Function, NativeCallable, enable
 from smallops.native.abi.plan import Frame
 from smallops.native.abi.state import STATE
-from smallops.native.abi.tags import WATCHED
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.runtime.entry import PLAN_PRICE
+
+T = TypeVar("T")
 
 # Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
 _PLANS_IN_BUDGET = 4096
@@ -34,96 +39,146 @@ _set_frame_evaluator = eval_frame.set_eval_frame
 
 
 class Handle(NativeCallable):
-    """A second way into a function's plans, which no profile counts. A dry one reports instead of running them."""
+    """A way into a function's plans. `settings` replace some fields of its `Function`."""
 
-    def __init__(self, function: "NativeFunction", dry: bool) -> None:
-        self._function, self._dry = function, dry
+    def __init__(self, dispatcher: "Dispatcher", **settings: int) -> None:
+        self.__smallops__, self._settings = dispatcher, settings
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        untraced(self._connect)
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        untraced(self.__smallops__.connect, self, self._settings)
         return self(*args, **kwargs)
-
-    def _connect(self) -> None:
-        _connect_callbacks()
-        _connected.add(self)
-        epoch = None
-        while epoch != STATE.epoch:  # another thread may be changing the thresholds
-            epoch, function = STATE.epoch, self._function
-            settings = {"identity": function._identity, "reference": id(function._reference), "dry": self._dry}
-            enable(self, startup.mode().entry, **settings, **self._settings())
-
-    def _settings(self) -> dict[str, int]:
-        return self._function._settings()
 
 
 class NativeFunction(Handle):
-    """Looks like a function, and from its first call on is run by the native entry."""
+    """Looks like a function, and from its first call on is run by the native entry. Profiles count its calls."""
 
-    def __init__(self, name: str, reference: Callable[..., Any]) -> None:
-        self._name, self._reference, self._identity = name, reference, next(_identities)
-        self._dry = self._stays_in_python = False
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        super().__init__(dispatcher)
+        self._reference = reference = dispatcher.reference
         self._method_name = reference.__name__ if isinstance(reference, types.MethodDescriptorType) else ""
 
-    @property
-    def _function(self) -> Self:  # type: ignore[override]
-        return self
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         # Python gets here at the first call, under torch.compile, when checking, and outside native mode.
         if torch.compiler.is_dynamo_compiling():
             if self._method_name:  # older releases can follow a method only by its name
                 return getattr(args[0], self._method_name)(*args[1:], **kwargs)
             return self._reference(*args, **kwargs)
-        if self._stays_in_python and not decisions.tallies:
+        dispatcher = self.__smallops__
+        if dispatcher.stays_in_python and not decisions.tallies:
             return self._reference(*args, **kwargs)
         mode = untraced(startup.mode)
         if mode.entry and torch._C._is_tracing():  # a trace notes the calling line, and is checked against a second
-            decisions.record(self._name, decisions.decide(None, WATCHED))
+            decisions.record(dispatcher.name, Decision.refusal(Reason.WATCHED))
             return self._reference(*args, **kwargs)
         if mode.entry and not mode.checks:
             return super().__call__(*args, **kwargs)
-        decision, result = untraced(self._in_python, args, kwargs, False)
-        decisions.record(self._name, decision)
+        decision, result = untraced(dispatcher.in_python, args, kwargs, False)
+        decisions.record(dispatcher.name, decision)
         return self._reference(*args, **kwargs) if result is checking.NOT_RUN else result
 
-    def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
-        if untraced(startup.mode).entry:
-            return self._dry_handle(*args, **kwargs)
-        return self._in_python(args, kwargs, True)[0]
 
-    @functools.cached_property
-    def _dry_handle(self) -> Handle:
-        return Handle(self, dry=True)
+class Dispatcher:
+    """What Python does for one function.
 
-    @functools.cached_property
-    def _quiet_handle(self) -> Handle:
-        return Handle(self, dry=False)
+    Attributes:
+        reference: Gets the calls that go to torch.
+        quiet: A handle that makes a call which no profile counts.
+        dry: One that returns the `Decision` instead, having run the steps that can decline.
+        planning: One that returns it without touching the arguments' memory.
+    """
 
-    def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
+    def __init__(self, function: NativeFunction, name: str, reference: Callable[..., object]) -> None:
+        self.function, self.name, self.reference = function, name, reference
+        self.stays_in_python, self._identity = False, next(_identities)
+        self.quiet = Handle(self)
+        self.dry, self.planning = Handle(self, dry=UNTIL_EFFECTS), Handle(self, dry=UNTIL_PLANNED)
+
+    def connect(self, handle: Handle, settings: dict[str, int]) -> None:
+        """Send a handle's calls to the entry."""
+        _connect_callbacks()
+        _connected.add(handle)
+        epoch = None
+        while epoch != STATE.epoch:  # another thread may be changing the thresholds
+            epoch, own = STATE.epoch, {"identity": self._identity, "reference": id(self.reference)}
+            enable(handle, startup.mode().entry, **own | self.settings() | settings)
+
+    def explain(self, args: Args, kwargs: Kwargs) -> Decision:
+        return self.dry(*args, **kwargs) if untraced(startup.mode).entry else self.in_python(args, kwargs, True)[0]
+
+    def in_python(self, args: Args, kwargs: Kwargs, dry: bool) -> tuple[Decision, object]:
         """Return where a call goes, and its result if this has made it."""
         mode = startup.mode()
         if mode.entry and checking.THREAD.is_checking:
             return Decision("torch", "it is part of the check of another call"), checking.NOT_RUN
         if mode.entry:
-            return self._checked(args, kwargs)
-        self._stays_in_python = mode is not startup.STARTING
+            return self.checked(self.dry(*args, **kwargs), args, kwargs)
+        self.stays_in_python = mode is not startup.STARTING
         return Decision("torch", f"smallops is in {mode.name} mode: {mode.reason}"), checking.NOT_RUN
 
-    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Decision, Any]:
+    def beside_torch(
+        self, snapshot: Callable[[], checking.Snapshot], args: Args, kwargs: Kwargs, exact: bool
+    ) -> object:
+        fast, reference = (functools.partial(each, *args, **kwargs) for each in (self.quiet, self.reference))
+        with checking.in_progress():
+            return checking.beside_torch(self.name, fast, reference, snapshot(), exact)
+
+    def checked(self, decision: Decision, args: Args, kwargs: Kwargs) -> tuple[Decision, object]:
+        """Do `in_python`'s work under `SMALLOPS_CHECK=1`."""
         raise NotImplementedError
 
-    def _settings(self) -> dict[str, int]:
-        """Return the fields of its `native.function.Function`."""
+    def settings(self) -> dict[str, int]:
+        """Return the fields of its `Function`."""
         raise NotImplementedError
 
-    def _on_miss(self, frame: Frame, caller: Handle) -> Any:
+    def on_miss(self, frame: Frame, caller: Handle) -> object:
         raise NotImplementedError
+
+
+class OpDispatcher(Dispatcher):
+    def __init__(self, function: NativeFunction, name: str, op: Op) -> None:
+        super().__init__(function, name, op.reference)
+        self.op = op
+
+    def explain(self, args: Args, kwargs: Kwargs) -> Decision:
+        if (record := Function(id(self.function))).vectorcall:
+            self.connect(self.dry, {"dry": UNTIL_EFFECTS, "budget": record.budget})
+        return super().explain(args, kwargs)
+
+    def in_python(self, args: Args, kwargs: Kwargs, dry: bool) -> tuple[Decision, object]:
+        mode = startup.mode()
+        if self.op.portable and mode.name == "portable" and mode is not startup.STARTING:
+            decision, result = portable.attempt(self.op, args, kwargs, dry)
+            return decision, checking.NOT_RUN if decision.route == "torch" else result
+        return super().in_python(args, kwargs, dry)
+
+    def checked(self, decision: Decision, args: Args, kwargs: Kwargs) -> tuple[Decision, object]:
+        if decision.route == "torch" or decision.plan is None or self.op.uninitialised:
+            return decision, checking.NOT_RUN
+        exact = self.op.accuracy is Accuracy.EXACT and "alpha" not in kwargs
+        snapshot = functools.partial(checking.before_op, decision.plan, args, kwargs)
+        return decision, self.beside_torch(snapshot, args, kwargs, exact)
+
+    def settings(self) -> dict[str, int]:
+        op, ceiling = self.op, thresholds.ceiling(self.op)
+        at_run_time = (name in op.run_time_names for name in op.signature.parameters)
+        return {
+            "vocabulary": id(op.vocabulary),
+            "number_parameters": sum(flag << place for place, flag in enumerate(at_run_time)),
+            "polymorphic": op.polymorphic,
+            "ignores_grad": op.ignores_grad,
+            "max_numel": UNLIMITED if op.any_size or ceiling is None else ceiling,
+            "budget": _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED,
+        }
+
+    def on_miss(self, frame: Frame, caller: Handle) -> None:
+        plan_call(self.op, frame)
 
 
 class OpFunction(NativeFunction):
-    def __init__(self, op: Op) -> None:
-        super().__init__(op.name, op.reference)
-        self._op = op
+    __smallops__: OpDispatcher
+
+    def __init__(self, op: Op, name: str = "") -> None:
+        super().__init__(OpDispatcher(self, name or op.name, op))
         self.__module__, _, self.__name__ = f"smallops.{op.name}".rpartition(".")
         self.__qualname__ = self.__name__
         self.__signature__ = op.signature
@@ -137,48 +192,27 @@ class OpFunction(NativeFunction):
         return self.__name__
 
     def __repr__(self) -> str:
-        return f"<function smallops.{self._op.name}>"
-
-    def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Decision:
-        if (record := Function(id(self))).vectorcall:
-            self._dry_handle._connect()
-            Function(id(self._dry_handle)).budget = record.budget
-        return super()._explain(args, kwargs)
-
-    def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool) -> tuple[Decision, Any]:
-        mode = startup.mode()
-        if self._op.portable and mode.name == "portable" and mode is not startup.STARTING:
-            decision, result = portable.attempt(self._op, args, kwargs, dry)
-            return decision, checking.NOT_RUN if decision.route == "torch" else result
-        return super()._in_python(args, kwargs, dry)
-
-    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Decision, Any]:
-        decision = self._dry_handle(*args, **kwargs)
-        if decision.route == "torch" or self._op.uninitialised:
-            return decision, checking.NOT_RUN
-        exact = self._op.accuracy is Accuracy.EXACT and "alpha" not in kwargs
-        return decision, checking.beside_torch(
-            self._name, self._quiet_handle, self._reference, args, kwargs, decision, exact
-        )
-
-    def _settings(self) -> dict[str, int]:
-        op, ceiling = self._op, thresholds.ceiling(self._op)
-        return {
-            "vocabulary": id(op.vocabulary),
-            "number_parameters": sum(
-                (name in op.run_time_names) << at for at, name in enumerate(op.signature.parameters)
-            ),
-            "polymorphic": op.polymorphic,
-            "ignores_grad": op.ignores_grad,
-            "max_numel": UNLIMITED if op.any_size or ceiling is None else ceiling,
-            "budget": _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED,
-        }
-
-    def _on_miss(self, frame: Frame, caller: Handle) -> None:
-        plan_call(self._op, frame)
+        return f"<function smallops.{self.__smallops__.op.name}>"
 
 
-def untraced(function: Any, *args: Any) -> Any:
+class Explainer(NamedTuple):
+    """The `__smallops__` of a Python function that leads to routines, for `explain` to see through it."""
+
+    explain: Callable[[Args, Kwargs], Decision]
+    op: Op | None = None
+
+
+def explainer_of(function: object) -> Dispatcher | Explainer | None:
+    found = getattr(function, "__smallops__", None)
+    is_own = isinstance(found, Dispatcher) and found.function is function  # `functools.wraps` copies the attribute
+    return found if is_own or isinstance(found, Explainer) else None
+
+
+def op_of(function: object) -> Op | None:
+    return getattr(getattr(function, "__smallops__", None), "op", None)
+
+
+def untraced(function: Callable[..., T], *args: object) -> T:
     """Call a function out of sight of torch.compile, which may be watching this thread's frames."""
     evaluator = _set_frame_evaluator(None)
     try:
@@ -187,13 +221,13 @@ def untraced(function: Any, *args: Any) -> Any:
         _set_frame_evaluator(evaluator)
 
 
-def _on_miss(caller: Handle, _: None, frame: int) -> Any:
+def _on_miss(caller: Handle, _: None, frame: int) -> object:
     thread, depth = recording.THREAD, recording.THREAD.depth
     if depth >= _MAX_DEPTH and Function(id(caller)).recordings:
         return _on_miss  # which has the function run as written, once its frame is off the stack
     try:
         thread.depth = depth + 1
-        return untraced(caller._function._on_miss, Frame(frame), caller)
+        return untraced(caller.__smallops__.on_miss, Frame(frame), caller)
     finally:
         thread.depth = depth
 
@@ -201,7 +235,7 @@ def _on_miss(caller: Handle, _: None, frame: int) -> Any:
 def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
     decision = decisions.decide(plan, verdict)
     if isinstance(caller, NativeFunction):
-        decisions.record(caller._name, decision)
+        decisions.record(caller.__smallops__.name, decision)
     return decision
 
 

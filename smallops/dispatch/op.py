@@ -105,7 +105,8 @@ class Op:
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
         pinned: Crossovers to use instead of the thresholds, in a copy made for measuring.
-        allowance: How many times its `numba` threshold it takes on, in a copy made for recordings.
+        inlined: Whether this is a copy made for recordings, whose programs go into longer ones.
+        allowance: How many times its `numba` threshold such a copy takes on.
     """
 
     name: str
@@ -132,6 +133,7 @@ class Op:
     ignores_grad: bool = False
     portable: bool = False
     pinned: Crossovers | None = None
+    inlined: bool = False
     allowance: int = 1
 
     constants: ClassVar[tuple[object, ...]] = _CONSTANTS  # the objects that an option may be

@@ -2,14 +2,16 @@
 
 import functools
 import warnings
+from typing import cast
 
-from smallops.dispatch import abstract, cache
-from smallops.dispatch.assembler import Plan
+from smallops.dispatch import abstract, cache, offload
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
+from smallops.dispatch.packing import Plan, pack
+from smallops.dispatch.program import Made, Program, Returned, why_not_inlinable
 from smallops.dispatch.signature import decode
 from smallops.dispatch.values import OffloadedError, UnsupportedError
-from smallops.native.abi.plan import Frame
+from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.abi.probe import DTYPE_CODES
 from smallops.native.abi.tags import HEADER_LENGTH, Tag
 from smallops.native.compiler.code_cache import CompilerUnavailableError
@@ -27,16 +29,44 @@ def plan_call(op: Op, frame: Frame) -> None:
 
 
 def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:
+    program, threads = make_program(builder), builder.threads * builder.depends_on_threads
+    scope = {"min_length": builder.min_length, "max_length": builder.max_length, "threads": threads}
+    plan = pack(program, signature, builder.route, builder.reason, **scope)
+    plan.work, plan.dtype = builder.work, builder.dtype
+    if builder.call.op.inlined:
+        plan.program = program
+    return plan
+
+
+def make_program(builder: PlanBuilder) -> Program | None:
+    """Return None if the calls go to torch. Either way, the builder then has the route and the reason."""
+    op = builder.call.op
     try:
         try:
-            return builder.finish(signature, builder.call.op.lower(builder))
-        except OffloadedError as reason:
-            return builder.offload(signature, str(reason))
-    except UnsupportedError as error:
-        return builder.give_up(signature, str(error))
-    except CompilerUnavailableError as error:
-        _warn_once(f"smallops leaves to torch the calls for which it cannot get a kernel: {error}")
-        return builder.give_up(signature, str(error))
+            program = builder.build(cast(Returned, op.lower(builder)))
+        except OffloadedError as error:
+            program = builder.build(_offload(builder, str(error)))
+        if op.inlined and builder.route in ("numpy", "cuda"):
+            raise UnsupportedError(f"it is large enough for the {builder.route} route")
+        if op.inlined and (reason := why_not_inlinable(program)):
+            raise UnsupportedError(reason)
+        return program
+    except (UnsupportedError, CompilerUnavailableError) as error:
+        if isinstance(error, CompilerUnavailableError):
+            _warn_once(f"smallops leaves to torch the calls for which it cannot get a kernel: {error}")
+        builder.route, builder.reason = "torch", str(error)
+        return None
+
+
+def _offload(builder: PlanBuilder, reason: str) -> Made:
+    """Add a step that makes the whole call on the GPU."""
+    call = builder.call
+    if not offload.available() or call.written is not None:
+        raise UnsupportedError(f"{reason}, but there is no GPU or the call has `out=`")
+    builder.route, builder.reason = "cuda", reason
+    builder.begin_effects()  # so that explaining does not run it
+    arguments = (Made(FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
+    return builder.call_python(functools.partial(offload.on_gpu, call.op.reference, tuple(call.kwargs)), *arguments)
 
 
 @functools.cache

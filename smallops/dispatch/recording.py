@@ -2,35 +2,40 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
+from smallops.dispatch.op import Op
+from smallops.dispatch.trees import Args, Kwargs
 
-class Recorder(Protocol):
-    def splice(self, function: Any, reference: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Make and record a call of a routine, whose torch version is `reference`."""
+T = TypeVar("T")
 
-    def call_out(self, name: str, function: Callable[..., Any], args: Any, written: list[torch.Tensor]) -> Any:
+
+class ActiveRecording(Protocol):
+    def splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Make and record a call of an op as one node, or where that cannot be, of `in_torch`."""
+
+    def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
         """Make and record a call of a Python function that touches nothing but its arguments."""
 
-    def call_unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call_unwatched(self, function: Callable[..., T], *args: object) -> T:
         """Make a call that is no part of the recording."""
 
-    def live_groups(self, optimizer: Any) -> list[dict[str, Any]]:
-        """Return an optimizer's groups, with symbolic numbers for their numbers."""
+    def live_groups(self, optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+        """Return an optimizer's groups, with symbolic numbers for their settings."""
 
     def give_up(self, reason: str, for_now: bool = False) -> None:
         """Let the call go on unrecorded. `for_now` says that the next may well be recordable."""
 
 
 class _Thread(threading.local):
-    recorder: Recorder | None = None
+    recorder: ActiveRecording | None = None
     depth = 0  # how many calls that the entry found no plan for are under way
 
 
 THREAD = _Thread()
 
 
-def current() -> Recorder | None:
+def current() -> ActiveRecording | None:
     return None if torch.compiler.is_dynamo_compiling() else THREAD.recorder

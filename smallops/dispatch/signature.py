@@ -2,13 +2,14 @@
 arguments themselves, so it cannot depend on anything that a later call might not share."""
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from smallops.dispatch.op import Op
+from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, dense_strides, ndarray
 from smallops.native.abi import tags
 from smallops.native.abi.plan import FIRST_ARGUMENT
@@ -88,7 +89,7 @@ def decode(op: Op, signature: list[int], length: int) -> Call:
     )
 
 
-def by_slot(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, Any]:
+def by_slot(args: Args, kwargs: Kwargs) -> dict[int, object]:
     """Return the object that the entry puts in each slot, for a call of an op."""
     objects = [*args, *kwargs.values()]
     for item in objects:  # it grows meanwhile

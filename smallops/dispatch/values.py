@@ -173,3 +173,9 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's elements are what its strides point to on the CPU."""
+    unusual = tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or torch._is_functional_tensor(tensor))

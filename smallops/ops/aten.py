@@ -5,6 +5,7 @@ import functools
 from torch._ops import OpOverload
 
 from smallops.dispatch.op import Adapter, Op, Sample, sample
+from smallops.dispatch.trees import Kwargs
 from smallops.ops import OPS
 
 # An overload is written `name.overload`, and all those of an op as its name alone.
@@ -23,7 +24,7 @@ def op_for(overload: OpOverload) -> Op | None:
     return found[0] if (found := _find(overload)) else None
 
 
-def call_for(overload: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[Op, Sample] | None:
+def call_for(overload: OpOverload, args: tuple[object, ...], kwargs: Kwargs) -> tuple[Op, Sample] | None:
     """Return the op that does what an ATen call would, and its arguments. Its planner may still refuse them."""
     if not (found := _find(overload)):
         return None

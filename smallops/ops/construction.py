@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from smallops.dispatch.abstract import AbstractEvaluation
-from smallops.dispatch.assembler import FRAME
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
+from smallops.dispatch.program import FRAME, Held
 from smallops.dispatch.values import (
     AnyNumbers,
     Buffer,
@@ -92,7 +92,7 @@ def as_tensor(
 def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:
     out = results(plan, numel)
     if value is None:  # when it is to be deterministic, torch fills even an empty tensor
-        plan.check(steps.decline_if, plan.hold(torch._C._get_deterministic_algorithms))
+        plan.check(steps.decline_if, Held(torch._C._get_deterministic_algorithms))
     else:
         copy(plan, out, plan.operand(value, out.dtype))
     return out

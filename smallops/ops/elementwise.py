@@ -13,6 +13,7 @@ import torch
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
+from smallops.dispatch.program import Pointwise
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError, broadcast_shape
 from smallops.ops.iteration import RowLoop
 from smallops.ops.registry import Rule, register
@@ -121,10 +122,13 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
     if written is not None:
         plan.write(target, plan.evaluation.version_bumps(target), elementwise=True)
     formula = mapped.formula
-    if dtype == torch.float32 and formula.float32_domain:
-        loop.map(formula.general, shortcut=(formula.float32_domain, formula.for_dtype(dtype)))
+    domain = formula.float32_domain if dtype == torch.float32 else None
+    if domain:
+        loop.map(formula.general, shortcut=(domain, formula.for_dtype(dtype)))
     else:
         loop.map(formula.for_dtype(dtype))
+    operands = tuple(each.operand if isinstance(each, As) else each for each in mapped.operands)
+    plan.formula = Pointwise(formula.general if domain else formula.for_dtype(dtype), operands)
     return target
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from smallops.dispatch.assembler import LENGTH
 from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.program import LENGTH
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import loops
 

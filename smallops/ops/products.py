@@ -7,6 +7,7 @@ from typing import Any
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
+from smallops.dispatch.program import Operands
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError, broadcast_shape
 from smallops.kernels import products
 from smallops.ops.arithmetic import ADD, MUL
@@ -47,7 +48,7 @@ def put_product(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer) -> 
         right = _with_dense_rows(plan, right)
     outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
     with dense_target(plan, out) as target:
-        matrices = [(each, *each.strides[-2:]) for each in (left, right)]
+        matrices: list[Operands] = [(each, *each.strides[-2:]) for each in (left, right)]
         plan.run(products.batched(kernel), target, *matrices, grid(outer), (rows, columns, terms))
 
 

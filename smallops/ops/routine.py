@@ -14,13 +14,15 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 import torch
 
-from smallops.dispatch import recording
+from smallops.dispatch import diagnostics, recording
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.description import TORCH_DTYPES
-from smallops.dispatch.function import OpFunction
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import Explainer, OpFunction, op_of
 from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker, parameters_taking
+from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
+from smallops.native.abi.probe import TORCH_DTYPES
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS, Rule, bind, check_kinds
 
@@ -60,7 +62,7 @@ def routine(
         @functools.wraps(version)
         def unless_recording(*args: Any, **kwargs: Any) -> Any:
             recorder = recording.current()
-            return recorder.splice(function, reference, args, kwargs) if recorder else reference(*args, **kwargs)
+            return recorder.splice(op, reference, args, kwargs) if recorder else reference(*args, **kwargs)
 
         op = Routine(
             name=f"{version.__module__.split('.')[1]}.{version.__name__}",
@@ -82,16 +84,16 @@ def routine(
     return define
 
 
-def calls(function: Any, listed: Callable[[Any], Any], lists: int = 1) -> Callable[[F], F]:
+def calls(function: Callable[..., object], listed: Callable[[Any], Any], lists: int = 1) -> Callable[[F], F]:
     """Let `explain` see through a Python function that only makes lists of its first arguments for a routine."""
 
     def mark(wrapper: F) -> F:
-        def explain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def explain(args: Args, kwargs: Kwargs) -> Decision:
             bound = inspect.signature(wrapper).bind(*args, **kwargs)
             bound.apply_defaults()
-            return function._explain((*map(listed, bound.args[:lists]), *bound.args[lists:]), {})
+            return diagnostics.explain(function, *map(listed, bound.args[:lists]), *bound.args[lists:])
 
-        vars(wrapper).update(_explain=explain, _op=function._op)
+        vars(wrapper).update(__smallops__=Explainer(explain, op_of(function)))
         return wrapper
 
     return mark

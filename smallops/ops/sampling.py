@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from smallops.dispatch.assembler import Made
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Made
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import order, rows
 from smallops.ops.extremes import put_extremes

@@ -11,9 +11,9 @@ import torch
 
 from smallops.dispatch import thresholds
 from smallops.dispatch.abstract import AbstractEvaluation
-from smallops.dispatch.assembler import RunTime
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import RunTime
 from smallops.dispatch.values import (
     AnyNumbers,
     Buffer,
@@ -93,7 +93,11 @@ class Subscript:
         view = self.source
         for dim, integer in reversed(self.integers.items()):
             made = plan.make(
-                indexing.select, view, plan.operand(integer, torch.int64), (view.shape[dim], view.strides[dim])
+                indexing.select,
+                view,
+                plan.operand(integer, torch.int64),
+                (view.shape[dim], view.strides[dim]),
+                checks=True,
             )
             view = view.without(dim).at(made.slot)
         return view
@@ -286,7 +290,7 @@ def _assign_to_slice(plan: PlanBuilder, subscript: Subscript, value: Buffer, bum
     )
     longest = thresholds.floor(plan.call.op, view.dtype) // source.numel
     allowed = (given, given) if given > 1 else (1, longest)
-    length = plan.make(indexing.slice_length, (start, stop), whole[dim], allowed)
+    length = plan.make(indexing.slice_length, (start, stop), whole[dim], allowed, checks=True)
     target = view.at(plan.make(indexing.slice_start, view, start, (whole[dim], view.strides[dim])).slot)
 
     before, after = (

@@ -1,7 +1,7 @@
 """`step` and `zero_grad`, without the profiler records and mode changes that torch's pay for at each call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from smallops.dispatch import recording
+from smallops.dispatch import diagnostics, recording
 from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import Explainer
+from smallops.dispatch.trees import Kwargs
 from smallops.ops.functions import FUNCTIONS
 from smallops.optim.updates import Update
 
@@ -62,7 +64,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
         # torch runs the hooks around a subclass's own `step`, which may call this one.
         return (hooked_step if has_listeners(self) and type(self).step is step else bare_step)(self, *args, **kwargs)
 
-    def explain(args: tuple[Any, ...], _: dict[str, Any]) -> Decision:
+    def explain(args: Sequence[Any], _: Kwargs) -> Decision:
         optimizer = args[0]
         if _is_for_torch(optimizer):
             return Decision("torch", _FOR_TORCH)
@@ -73,10 +75,10 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
             return Decision("torch", "a parameter has no state yet")
         finally:
             optimizer.state = state
-        decisions = [routine._explain((rows[:_ROWS_A_CALL], *rest), {}) for routine, rows, rest in calls if rows]
+        decisions = [diagnostics.explain(routine, rows[:_ROWS_A_CALL], *rest) for routine, rows, rest in calls if rows]
         return max(decisions, key=lambda each: each.route == "torch", default=Decision("torch", "there is no gradient"))
 
-    vars(step).update(hooked=True, _explain=explain)  # the first keeps torch from wrapping it
+    vars(step).update(hooked=True, __smallops__=Explainer(explain))  # the first keeps torch from wrapping it
     return step
 
 

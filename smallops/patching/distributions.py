@@ -6,6 +6,7 @@ import torch
 from torch import Size
 from torch.distributions import Categorical, Normal
 
+from smallops.dispatch.modes import is_transformed
 from smallops.dispatch.values import TENSOR_TYPES
 from smallops.patching.patches import Patches
 
@@ -17,7 +18,7 @@ def _validates(self: Any, validate_args: bool | None) -> bool:
 
 
 def _is_usual(tensor: Any) -> bool:
-    return type(tensor) in TENSOR_TYPES and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+    return type(tensor) in TENSOR_TYPES and tensor.is_cpu and not is_transformed()
 
 
 def _finish(self: Any, batch_shape: Size, validate_args: bool | None) -> None:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.modules import module as shared
 
 from smallops.ops.functions import FUNCTIONS
-from smallops.patching.patches import Patches, is_stock, is_traced, unseen_by_dynamo
+from smallops.patching.patches import Patches, is_compiled_or_traced, is_stock, unseen_by_dynamo
 
 State = dict[str, Any]  # a module's `__dict__`
 
@@ -87,7 +87,7 @@ def _call_of(kind: Any, forward: Callable[[State, Tensor], Any]) -> Callable[...
     @unseen_by_dynamo
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (
-            is_traced()
+            is_compiled_or_traced()
             or type(self) is not kind
             or len(args) != 1
             or type(args[0]) is not Tensor

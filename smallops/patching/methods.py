@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smallops.dispatch.assembler import Made
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Op
+from smallops.dispatch.program import Made
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
 from smallops.native.abi import cpython
@@ -40,11 +40,13 @@ class Method(OpFunction):
 
     def __init__(self, name: str, op: Op, reference: Any) -> None:
         lower = _truth if name == "__bool__" else op.lower
-        super().__init__(replace(op, reference=reference, lower=lower, ignores_grad=not op.differentiable))
-        self._name, self.__name__ = f"Tensor.{name}", name
+        super().__init__(
+            replace(op, reference=reference, lower=lower, ignores_grad=not op.differentiable), f"Tensor.{name}"
+        )
+        self.__name__ = name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self._op.reference.__get__(instance, owner)
+        return self._reference.__get__(instance, owner)
 
 
 def _truth(plan: PlanBuilder) -> Made:

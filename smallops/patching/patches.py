@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch._C import TensorBase, _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import TensorBase
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
+
+from smallops.dispatch.modes import is_traced
 
 _ABSENT = object()
 _frames: Any = eval_frame
@@ -42,7 +44,7 @@ class Patches:
         @functools.wraps(original)
         @unseen_by_dynamo
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if is_traced() or not in_force[0] or (kind and not (args and type(args[0]) is kind)):
+            if is_compiled_or_traced() or not in_force[0] or (kind and not (args and type(args[0]) is kind)):
                 return original(*args, **kwargs)
             result = quick(*args, **kwargs)
             return original(*args, **kwargs) if result is NotImplemented else result
@@ -82,15 +84,9 @@ def _dynamo_is_on() -> bool:
     return bool(callback)
 
 
-def is_traced() -> bool:
+def is_compiled_or_traced() -> bool:
     """Return whether a compiler, a tracer or a mode expects to see torch's own code make its calls."""
-    return bool(
-        is_dynamo_compiling()
-        or _dynamo_is_on()
-        or _is_torch_function_mode_enabled()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-    )
+    return is_dynamo_compiling() or _dynamo_is_on() or is_traced()
 
 
 def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:

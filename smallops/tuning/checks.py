@@ -31,7 +31,7 @@ def check_blas() -> Finding:
         "NumPy": timing.call(np.matmul, sample(*(tensor.clone().numpy() for tensor in pair.args))),
     }
     kernel = pinned(OPS["mm"], "numba")
-    if kernel._explain(*pair).route == "numba":
+    if kernel.__smallops__.explain(*pair).route == "numba":
         runners["smallops' own kernel"] = timing.call(kernel, pair)
     with torch_threads(1):
         return judge_blas(timing.race(runners, rounds=9))

@@ -104,19 +104,19 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def time_routes(functions: dict[str, OpFunction], sample: Sample, effort: Effort) -> dict[str, float]:
     """Race those of the pinned functions that really take their route for this call."""
-    usable = {route: each for route, each in functions.items() if each._explain(*sample).route == route}
+    usable = {route: each for route, each in functions.items() if each.__smallops__.explain(*sample).route == route}
     return timing.race_calls(
-        usable, sample, any(each._op.functional for each in usable.values()), effort.rounds, effort.turn
+        usable, sample, any(each.__smallops__.op.functional for each in usable.values()), effort.rounds, effort.turn
     )
 
 
 def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: bool = False) -> Curve | None:
     """Time a call at growing sizes, with torch's current thread count. Return None if it has no kernel."""
     functions = {route: pinned(op, route) for route in ("torch", *op.routes) if cuda or route != "cuda"}
-    decision = functions["numba"]._explain(*make_sample(16))
-    if decision.route != "numba":
+    decision = functions["numba"].__smallops__.explain(*make_sample(16))
+    if decision.route != "numba" or not (decision.plan and decision.plan.dtype):
         return None
-    curve = Curve(op, decision._plan.dtype, torch.get_num_threads())
+    curve = Curve(op, decision.plan.dtype, torch.get_num_threads())
 
     def add_point(size: int, routes: Sequence[str]) -> Point:
         sample = make_sample(size)
@@ -157,5 +157,5 @@ def measure_typical(op: Op, dtype: torch.dtype, effort: Effort, cuda: bool = Fal
 def _work(function: OpFunction, sample: Sample, size: int) -> int:
     """Return a call's work as its op counts it. A shape-polymorphic plan does not know, but there it is the length."""
     tensors = (leaf for leaf in tree_leaves(tuple(sample)) if isinstance(leaf, torch.Tensor))
-    plan = function._explain(*sample)._plan
+    plan = function.__smallops__.explain(*sample).plan
     return (plan and plan.work) or max((tensor.numel() for tensor in tensors), default=size)

@@ -14,6 +14,7 @@ from smallops.dispatch import function as function_module
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy, Op
+from smallops.dispatch.program import Held
 from smallops.dispatch.values import Number
 from smallops.native.runtime import steps
 from smallops.ops.iteration import RowLoop, copy
@@ -119,7 +120,7 @@ def test_a_step_that_cannot_allocate_ends_the_call():
     def lower(plan):
         call = plan.call
         target, source = call.args
-        plan.make(steps.new_array, plan.hold(np.empty), plan.hold((1 << 62, np.uint8)))
+        plan.make(steps.new_array, Held(np.empty), Held((1 << 62, np.uint8)))
         plan.write(target, 1)
         copy(plan, target, source)
 
@@ -219,7 +220,7 @@ def test_reference_counts_are_steady():
 
 def test_ever_changing_signatures_stop_being_planned_for(monkeypatch, planned):
     monkeypatch.setattr(function_module, "_PLANS_IN_BUDGET", 5)
-    exact, close = OpFunction(smallops.mul._op), OpFunction(smallops.exp._op)
+    exact, close = OpFunction(smallops.mul.__smallops__.op), OpFunction(smallops.exp.__smallops__.op)
     columns = [torch.ones(rows, 2)[:, :1] for rows in range(2, 40)]
     assert all(exact(x, 2.0).equal(x * 2) for x in columns)
     assert len(planned) == 5

@@ -6,7 +6,7 @@ import torch
 
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.decisions import REASONS
+from smallops.dispatch.decisions import Reason
 from smallops.dispatch.description import Description
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
@@ -48,10 +48,10 @@ def test_what_a_plan_cannot_hold(name):
 
 
 PORTABLE = {
-    **{name: (ARGUMENTS[name][0], tags.UNUSUAL_TENSOR) for name in ("negated", "half", "six dimensions")},
+    **{name: (ARGUMENTS[name][0], Reason.UNUSUAL_TENSOR) for name in ("negated", "half", "six dimensions")},
     **{name: ARGUMENTS[name] for name in ("grad", "misaligned", "shrunken")},
     **{name: case for name, case in ARGUMENTS.items() if case[1] == tags.UNUSUAL_ARRAY},
-    "text": (lambda: "text", tags.UNKNOWN_TYPE),
+    "text": (lambda: "text", Reason.UNKNOWN_TYPE),
 }
 
 
@@ -63,13 +63,13 @@ def reason(*args, **kwargs):
 
 @pytest.mark.parametrize("name", PORTABLE)
 def test_the_arguments_of_portable_mode(name):
-    make, verdict = PORTABLE[name]
-    assert reason(make()) == REASONS[verdict]
+    make, cause = PORTABLE[name]
+    assert reason(make()) == cause.text
 
 
 def test_the_calls_of_portable_mode():
     x = torch.ones(3)
-    assert reason(x, x, x, x) == reason(x, advantages=x) == REASONS[tags.TOO_MANY_ARGUMENTS]
+    assert reason(x, x, x, x) == reason(x, advantages=x) == Reason.TOO_MANY_ARGUMENTS.text
     assert "too large" in reason(x, epsilon=2**40)
     with torch.autocast("cpu"):
-        assert reason(x) == REASONS[tags.WATCHED]
+        assert reason(x) == Reason.WATCHED.text

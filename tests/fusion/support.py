@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 import smallops
+from smallops.fusion.dispatcher import FusedDispatcher
 from tests.support import NATIVE, duplicate
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-5, "equal_nan": True}
@@ -81,9 +82,9 @@ def recorded(function, *args):
 @contextlib.contextmanager
 def recordings():
     """Give a list that gains an item for each call in the block that is recorded."""
-    made, original = [], smallops.fusion.fused.Fused._record
+    made, original = [], FusedDispatcher.record
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(smallops.fusion.fused.Fused, "_record", lambda *args: made.append(1) or original(*args))
+        patch.setattr(FusedDispatcher, "record", lambda *args, **kwargs: made.append(1) or original(*args, **kwargs))
         yield made
 
 
@@ -93,7 +94,7 @@ def replayed():
     with smallops.profile() as profile, recordings() as made:
         yield
     assert not made
-    routes = {route for name, route, _ in profile._tally.calls if name.startswith("fuse")}
+    routes = {route for name, route, _ in profile.calls if name.startswith("fuse")}
     assert routes == {"numba" if NATIVE else "torch"}, f"\n{profile}"
 
 

@@ -305,7 +305,7 @@ def test_effects_happen_once_a_call_and_the_net_goes_away():
     fused, x = smallops.fuse(lambda x: x.add_(1), strict=True), torch.zeros(1)
     with recordings() as made:
         assert [fused(x).item() for _ in range(9)] == list(range(1, 10))
-    assert (len(made), fused._candidates.plans) == (2, [])
+    assert (len(made), fused.__smallops__.candidates.plans) == (2, [])
 
 
 # Other tools

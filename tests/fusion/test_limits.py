@@ -246,7 +246,7 @@ class TestWhatAReplayLeavesOut:
             stale = smallops.fuse(lambda x: x * next(values))
             stale(x), stale(x)
             fails(lambda: stale(x))
-            smallops.neg._reference = torch.abs
+            smallops.neg.__smallops__.reference = torch.abs
             fails(lambda: smallops.neg(x))
         """
         lines = run_python(program, SMALLOPS_CHECK="1").stdout.splitlines()

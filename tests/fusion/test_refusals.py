@@ -1,6 +1,7 @@
 """Each guard of a recording refuses for its own reason, so that none is hidden behind another."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 
@@ -12,13 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
 from smallops import rl
-from smallops.dispatch.values import UnsupportedError
+from smallops.dispatch.function import OpFunction
 from smallops.fusion.capture import recorder
 from smallops.fusion.capture.dispatch_mode import _interleave
+from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import call_muted
 from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.fragment import Fragment
-from smallops.fusion.graph import Layout, UnrecordableError
+from smallops.fusion.graph.ir import Layout
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.optim.optimizers import STEPS
 from tests.fusion.support import recordings, replayed, settle
@@ -258,8 +260,8 @@ def test_only_separate_columns_of_one_matrix_interleave():
     ],
 )
 def test_steps_that_cannot_move_into_a_longer_plan(words, function, args):
-    with pytest.raises(UnsupportedError, match=words):
-        Fragment(function._op, smallops.explain(function, *args)._plan, 0)
+    inlined = OpFunction(dataclasses.replace(function.__smallops__.op, inlined=True))
+    assert words in smallops.explain(inlined, *args).reason
 
 
 def test_a_result_with_gaps_keeps_the_memory_between_them():
@@ -285,12 +287,12 @@ def test_validation_that_is_turned_on_later():
 
 
 def test_memory_that_changes_hands_unseen():
-    tracker = Tracker({FIRST_ARGUMENT: (x := torch.ones(2))}, {}, None)
+    tracker = Tracker({FIRST_ARGUMENT: (x := torch.ones(2))}, State({}), None)
     with pytest.raises(UnrecordableError, match="already in use"):
         tracker.add_result(x.detach(), [])
     x.data = torch.ones(2)
     with pytest.raises(UnrecordableError, match="the memory"):
-        tracker.check_externals()
+        tracker.check_inputs()
 
 
 @pytest.mark.filterwarnings("ignore:smallops")

@@ -17,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import smallops
-from smallops.fusion.fused import MAX_RECORDINGS
+from smallops.fusion.budget import MAX_RECORDINGS
 from tests.fusion.support import CLOSE, observe, recordings, replayed, settle, warns_once
 from tests.support import NATIVE, jit
 
@@ -275,7 +275,7 @@ def test_the_cache_of_shapes_is_bounded():
     fused = smallops.fuse(lambda x: x.sum())
     with warns_once("keep changing in shape"), recordings() as made:
         assert [fused(torch.ones(n)).item() for n in range(1, 300)] == list(range(1, 300))
-    assert len(fused._plans) <= MAX_RECORDINGS
+    assert len(fused.__smallops__.plans) <= MAX_RECORDINGS
     assert len(made) < 80
 
 

@@ -41,11 +41,11 @@ def _check_canary(memory, damage):
 
 @contextlib.contextmanager
 def scratch_between_canaries():
-    scratch, finish = PlanBuilder.scratch, PlanBuilder.finish
+    scratch, build = PlanBuilder.scratch, PlanBuilder.build
     damage = Buffer(torch.int64, (), (), ZERO_SLOT, ctypes.addressof(_damage))
 
     def guarded_scratch(plan, dtype, shape):
-        if type(plan) is not PlanBuilder or plan.polymorphic:
+        if plan.call.op.inlined or plan.polymorphic:
             return scratch(plan, dtype, shape)
         before, buffer, _ = (
             scratch(plan, torch.uint8, (2, _CANARY_BYTES)),
@@ -57,14 +57,14 @@ def scratch_between_canaries():
             vars(plan).setdefault("canaries", []).append(canary)
         return buffer
 
-    def checking_finish(plan, *args):
+    def checking_build(plan, *args):
         for canary in vars(plan).get("canaries", ()):
             plan.run(_check_canary, canary, damage)
-        return finish(plan, *args)
+        return build(plan, *args)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PlanBuilder, "scratch", guarded_scratch)
-        patch.setattr(PlanBuilder, "finish", checking_finish)
+        patch.setattr(PlanBuilder, "build", checking_build)
         patch.setattr(function, "_PLANS_IN_BUDGET", 1 << 40)  # or ops would soon leave new signatures to torch
         patch.setattr(cache, "MAX_BYTES", 1 << 30)
         try:
@@ -130,7 +130,7 @@ def check_fused(program, counts):
     fused = smallops.fuse(written)
     for shift in (0, 0, 7):
         compare(call(program, fused, names, shift), call(program, written, names, shift), f"fuse, shifted by {shift}")
-    counts["fused", fused._plans[0].route if fused._plans else "torch"] += 1
+    counts["fused", fused.__smallops__.plans[0].route if fused.__smallops__.plans else "torch"] += 1
 
 
 def fuzz(seeds, fuse_one_in=1):

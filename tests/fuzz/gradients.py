@@ -82,7 +82,7 @@ def check(seed):
         except AssertionError as error:
             error.add_note(f"# seed {seed}, call {call} with {args[1:]}\n{text}")
             raise
-    return 7 - steps[0]._payments
+    return 7 - steps[0].__smallops__.budget.payments
 
 
 def fuzz(seeds):

@@ -9,8 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from torch.autograd import forward_ad
 
 import smallops
-from smallops.dispatch.decisions import REASONS
-from smallops.native.abi import tags
+from smallops.dispatch.decisions import Reason
 from smallops.native.abi.libtorch import TensorImpl
 from tests.support import check
 
@@ -30,23 +29,23 @@ def saved_number():
 
 
 ARGUMENTS = {
-    "negated": (lambda: torch._neg_view(X), tags.UNUSUAL_TENSOR),
-    "saved number": (saved_number, tags.UNUSUAL_TENSOR),
-    "grad": (lambda: X.clone().requires_grad_(), tags.NEEDS_GRAD),
-    "large": (lambda: torch.ones(10**6), tags.TOO_LARGE),
-    "half": (X.half, tags.UNUSUAL_DTYPE),
-    "six dimensions": (lambda: torch.ones([1] * 6), tags.TOO_MANY_DIMENSIONS),
-    "copy-on-write": (lambda: torch._lazy_clone(X.clone()), tags.UNUSUAL_STORAGE),
-    "misaligned": (lambda: torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1), tags.UNUSUAL_STORAGE),
-    "shrunken": (shrunken, tags.UNUSUAL_STORAGE),
-    "huge integer": (lambda: 2**63, tags.HUGE_INTEGER),
-    "long list": (lambda: [1] * 260, tags.TOO_MANY_ARGUMENTS),
-    "half array": (lambda: np.ones((), np.float16), tags.UNUSUAL_ARRAY),
-    "array of six dimensions": (lambda: np.ones([1] * 6), tags.UNUSUAL_ARRAY),
-    "misaligned array": (lambda: np.frombuffer(bytearray(13), np.float32, offset=1), tags.UNUSUAL_ARRAY),
-    "reversed array": (lambda: np.ones(3)[::-1], tags.UNUSUAL_ARRAY),
-    "array with an odd stride": (lambda: as_strided(np.ones(3), (1,), (3,)), tags.UNUSUAL_ARRAY),
-    "large array": (lambda: np.ones(10**6), tags.TOO_LARGE),
+    "negated": (lambda: torch._neg_view(X), Reason.UNUSUAL_TENSOR),
+    "saved number": (saved_number, Reason.UNUSUAL_TENSOR),
+    "grad": (lambda: X.clone().requires_grad_(), Reason.NEEDS_GRAD),
+    "large": (lambda: torch.ones(10**6), Reason.TOO_LARGE),
+    "half": (X.half, Reason.UNUSUAL_DTYPE),
+    "six dimensions": (lambda: torch.ones([1] * 6), Reason.TOO_MANY_DIMENSIONS),
+    "copy-on-write": (lambda: torch._lazy_clone(X.clone()), Reason.UNUSUAL_STORAGE),
+    "misaligned": (lambda: torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1), Reason.UNUSUAL_STORAGE),
+    "shrunken": (shrunken, Reason.UNUSUAL_STORAGE),
+    "huge integer": (lambda: 2**63, Reason.HUGE_INTEGER),
+    "long list": (lambda: [1] * 260, Reason.TOO_MANY_ARGUMENTS),
+    "half array": (lambda: np.ones((), np.float16), Reason.UNUSUAL_ARRAY),
+    "array of six dimensions": (lambda: np.ones([1] * 6), Reason.UNUSUAL_ARRAY),
+    "misaligned array": (lambda: np.frombuffer(bytearray(13), np.float32, offset=1), Reason.UNUSUAL_ARRAY),
+    "reversed array": (lambda: np.ones(3)[::-1], Reason.UNUSUAL_ARRAY),
+    "array with an odd stride": (lambda: as_strided(np.ones(3), (1,), (3,)), Reason.UNUSUAL_ARRAY),
+    "large array": (lambda: np.ones(10**6), Reason.TOO_LARGE),
 }
 STATES = {
     "included key": lambda: torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Conjugate),
@@ -61,23 +60,23 @@ def reason(*args, **kwargs):
 
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_arguments(name):
-    make, verdict = ARGUMENTS[name]
-    assert reason(X, make()) == REASONS[verdict]
+    make, cause = ARGUMENTS[name]
+    assert reason(X, make()) == cause.text
 
 
 @pytest.mark.parametrize("name", STATES)
 def test_states_of_the_thread(name):
     assert smallops.explain(smallops.mul, X, 2).route == "numba"
     with STATES[name]():
-        assert reason(X, 2) == REASONS[tags.WATCHED]
+        assert reason(X, 2) == Reason.WATCHED.text
 
 
 def test_forms_of_call():
-    assert reason(*[1] * 260) == REASONS[tags.TOO_MANY_ARGUMENTS]
-    assert reason(X, unknown=2) == REASONS[tags.UNKNOWN_WORD]
-    assert reason(X[1:], 2, out=X[:-1]) == REASONS[tags.OVERLAP]
+    assert reason(*[1] * 260) == Reason.TOO_MANY_ARGUMENTS.text
+    assert reason(X, unknown=2) == Reason.UNKNOWN_WORD.text
+    assert reason(X[1:], 2, out=X[:-1]) == Reason.OVERLAP.text
     with forward_ad.dual_level():
-        assert reason(forward_ad.make_dual(X, X), 2) == REASONS[tags.FORWARD_AD]
+        assert reason(forward_ad.make_dual(X, X), 2) == Reason.FORWARD_AD.text
 
 
 def test_a_tensor_without_storage():
@@ -85,7 +84,7 @@ def test_a_tensor_without_storage():
     with contextlib.ExitStack() as undoing:
         undoing.callback(setattr, impl, "storage", impl.storage)
         impl.storage = 0  # only a C++ extension could make such a one
-        assert reason(tensor, 2) == REASONS[tags.UNUSUAL_STORAGE]
+        assert reason(tensor, 2) == Reason.UNUSUAL_STORAGE.text
 
 
 def test_only_dense_operands_of_one_shape_share_a_plan():

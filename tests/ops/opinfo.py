@@ -13,6 +13,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import smallops
+from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from smallops.patching import methods
 from tests.support import check, check_accelerated
@@ -76,7 +77,7 @@ def main(wanted):
                 args = (each.input, *each.args)
                 if name in SWAPPED:
                     args = (*args[1::-1], *args[2:])
-                if kind == "sample" and not FUNCTIONS[name]._op.functional:
+                if kind == "sample" and not OPS[name].functional:
                     report["samples"][name] += 1
                     report["fast"][name] += smallops.explain(FUNCTIONS[name], *args, **each.kwargs).route != "torch"
                 if kind == "reference" and smallops.explain(FUNCTIONS[name], *args, **each.kwargs).route == "torch":

@@ -10,6 +10,7 @@ from torch import tensor
 import smallops
 from smallops import functional
 from smallops.dispatch import cache, planner
+from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from tests.support import assert_values, check, routed
 
@@ -98,7 +99,7 @@ def test_a_layers_parameters_are_fast_without_grad():
     ],
 )
 def test_the_error_against_float64_is_comparable_to_torchs(name, args):
-    reference = FUNCTIONS[name]._op.reference
+    reference = OPS[name].reference
     true = reference(*(arg.double() if torch.is_tensor(arg) else arg for arg in args))
     with routed("numba"):
         ours = FUNCTIONS[name](*args)

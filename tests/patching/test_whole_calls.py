@@ -135,7 +135,7 @@ def train(kind, context, hook=False, **options):
             nn.utils.clip_grad_value_(net.parameters(), 0.1)
             optimizer.step()
             schedule.step()
-    fast = {name for name, route, _ in profile._tally.calls if route == "numba" and "optim" in name}
+    fast = {name for name, route, _ in profile.calls if route == "numba" and "optim" in name}
     return (net.state_dict(), optimizer.state_dict()["state"], calls), fast
 
 

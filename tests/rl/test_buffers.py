@@ -309,5 +309,5 @@ def test_indices_of_any_integer_dtype(indices):
 def test_only_tensors_and_arrays_are_checked_for_overlap():
     """The entry notes no extent for a number, so the route would depend on what the stack held before."""
     fields, added = [torch.zeros(4), torch.zeros(4), torch.zeros(4, dtype=torch.bool)], tensor(0)
-    plan = smallops.explain(rl.rings.append_, fields, added, [tensor(1.0), 2.0, np.True_], None, True)._plan.layout
+    plan = smallops.explain(rl.rings.append_, fields, added, [tensor(1.0), 2.0, np.True_], None, True).plan.layout
     assert len({plan.separations[place].second for place in range(plan.separation_count)}) == 1

@@ -1,11 +1,12 @@
 """The arguments of a call of a fused function, read back from the entry's frame."""
 
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from smallops.dispatch.decisions import REASONS
+from smallops.dispatch.decisions import decide
 from smallops.dispatch.signature import read_tags
 from smallops.fusion.capture.numbers import KINDS
 from smallops.fusion.capture.python.guards import Guard
@@ -55,7 +56,7 @@ class Arguments:
             if tag.kind == tags.ARRAY or (tag.kind == tags.OBJECT and -tag.detail == tags.UNUSUAL_ARRAY):
                 self.obstacle = "an argument is a NumPy array, whose use it cannot see: pass a tensor"
             elif tag.kind == tags.OBJECT and -tag.detail not in _OPAQUE:
-                self.obstacle = REASONS[-tag.detail]
+                self.obstacle = decide(None, -tag.detail).reason
             elif tag.kind == tags.OBJECT and isinstance(self.objects[slot], torch.Tensor):
                 self.obstacle = "an argument is of a subclass of Tensor"
         self.types = [type(each) for each in self.objects.values()]  # the signature holds some of their addresses
@@ -65,7 +66,7 @@ class Arguments:
         args = [objects[slot] for slot in self._positional]
         return args, {name: objects[slot] for name, slot in self._keywords.items()}
 
-    def guards(self, changing: set[int], reachable: dict[int, Any]) -> list[Guard]:
+    def guards(self, changing: Collection[int], reachable: dict[int, Any]) -> list[Guard]:
         """Pin the other objects, and which tensors are one another or among those that the function finds itself."""
         fixed = {slot: each for slot, each in self.others.items() if slot not in changing}
         fixed |= {slot: each for slot, each in self.replaceable.items() if id(each) in reachable}

@@ -3,29 +3,31 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from smallops.dispatch.description import is_plain
+from smallops.dispatch.checking import set_version
+from smallops.dispatch.op import NumberUse
+from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
+from smallops.dispatch.values import is_plain, version_of
+from smallops.fusion.capture import decompositions
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
 from smallops.fusion.capture.python.tracing import call_muted
-from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.capture.tracking import is_addressable
-from smallops.fusion.graph import Layout, Node, Root, UnrecordableError, View, leaves
-from smallops.fusion.translation import DECOMPOSITIONS, translate
+from smallops.fusion.capture.recorder import NO_KERNEL, Recorder, without_values
+from smallops.fusion.graph.ir import Layout, Node, Root, assert_true
+from smallops.fusion.graph.selection import KernelCall
+from smallops.ops import aten
 from smallops.ops.functions import FUNCTIONS
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+RANDOM_FILLS = ("normal_", "uniform_")  # they have no kernel, but their numbers may change all the same
 _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
-_FILLS = {
-    *("full", "full_like", "new_full", "scalar_tensor"),
-    *("fill_", "masked_fill", "masked_fill_", "normal_", "uniform_"),
-}
-_MAX_DECOMPOSED = 1 << 15  # for more elements, an op is quicker whole
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
@@ -39,7 +41,10 @@ class _Traits:
         self.reads_values = torch.Tag.data_dependent_output in tags
         self.shape_depends_on_values = torch.Tag.dynamic_output_shape in tags
         self.draws = torch.Tag.nondeterministic_seeded in tags
-        self.takes_numbers = torch.Tag.pointwise in tags or self.name in _FILLS
+        op = aten.op_for(func) if is_aten else None
+        fills = (op and op.numbers is NumberUse.NOT_IN_GRADIENT) or self.name in RANDOM_FILLS
+        self.takes_numbers = torch.Tag.pointwise in tags or fills
+        self.is_uninitialised = bool(op and op.uninitialised) or self.name.endswith("empty_strided")
         self.only_views = (func.is_view or torch.Tag.inplace_view in tags) and self.name not in ("resize_", "set_")
         self.written = [
             (place, each.name)
@@ -107,67 +112,68 @@ class DispatchMode(TorchDispatchMode):
             raise UnrecordableError(f"the shape that `{name}` gives depends on values")
         if name.startswith("_foreach_") and (single := _single_op(func, args)):
             return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
-        tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = tensors_in((args, kwargs))
         if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
             return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
-        if (
-            name in DECOMPOSITIONS
-            and all(each.numel() <= _MAX_DECOMPOSED for each in tensors)
-            and not _trains(name, args)
-        ):
-            return lambda: self._decomposed(func, name, args, kwargs, tensors)
-        return self._whole(func, name, args, kwargs, tensors)
+        parts = decompositions.decomposition_of(func)
+        if parts and all(each.numel() <= decompositions.MAX_ELEMENTS for each in tensors) and not _trains(name, args):
+            return lambda: self._decomposed(func, parts, args, kwargs, tensors)
+        return self._whole(func, args, kwargs, tensors)
 
     def _again(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self:
             return function(*args, **kwargs)
 
-    def _decomposed(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _decomposed(
+        self, func: OpOverload, parts: Callable[..., object], args: Args, kwargs: Kwargs, tensors: list[Tensor]
+    ) -> object:
         expected, count = func(*args, **kwargs), len(self._recorder.nodes)
-        result = self._again(DECOMPOSITIONS[name], *args, **kwargs)
+        result = self._again(parts, *args, **kwargs)
         if self._recorder.failure or _layouts(result) == _layouts(expected):
             return expected if self._recorder.failure else result
         del self._recorder.nodes[count:]
-        return self._whole(func, name, args, kwargs, tensors)()
+        return self._whole(func, args, kwargs, tensors)()
 
-    def _whole(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Tensor]) -> Callable[[], Any]:
-        recorder, written = self._recorder, _written(func, name, args, kwargs)
-        only_views, views = _traits(func).only_views, dict[int, View]()
-        marked = (args, kwargs) if only_views else self._with_symbolic_numbers(func, name, args, kwargs)
-        described = recorder.describe(marked, views)
-        node = Node(name, func, described[0], described[1], note="there is no kernel for it")
-        call = None if only_views or name in _UNINITIALISED else translate(func, *marked)
-        if call:
-            with recorder.unwatched():
-                recorder.plan(node, views, *call)
-        lasting = [] if only_views else [recorder.tracker.write(each) for each in written]
-        recorder.prepare(node, writes=any(lasting), draws=_traits(func).draws)
+    def _whole(self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Callable[[], object]:
+        recorder, traits = self._recorder, _traits(func)
+        is_free = traits.only_views or traits.is_uninitialised
+        written = [] if traits.only_views else _written(func, traits.name, args, kwargs)
+        marked, named = (args, kwargs) if is_free else self._with_symbolic_numbers(func, args, kwargs)
+        node, call = recorder.draft(traits.name, func, marked, named, written, traits.draws, NO_KERNEL * is_free)
         layouts = _layouts(written) if written else []
 
-        def run() -> Any:
-            if call and node.fragment:
-                with recorder.unwatched():  # the layers above this mode count the write
-                    result = recorder.run_natively(*call, keeps_versions=written)
-                result = written[0] if len(written) == 1 else result
-            else:
-                result = func(*args, **kwargs)
+        def run() -> object:
+            result = self._run_natively(call, written) if call else func(*args, **kwargs)
             with recorder.attempt:
-                if not only_views and written and (_layouts(written) != layouts or name == "set_"):
-                    raise UnrecordableError(f"`{name}` resizes a tensor")
-                recorder.add(node, result, tensors, can_fail=not only_views and name not in _UNINITIALISED)
-                if only_views or (result is not None and node.results and not (node.makes or written)):
-                    recorder.nodes.pop()
-                elif name in _UNINITIALISED and all(_needs_only_memory(each.layout) for each in node.makes):
-                    node.function = None
-                    if recorder.switches.fills_new_memory():
-                        self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
-                elif name == "_is_all_true" or (name == "all" and _is_validating()):
-                    self._validities.update(node.makes)
+                if written and (_layouts(written) != layouts or traits.name == "set_"):
+                    raise UnrecordableError(f"`{traits.name}` resizes a tensor")
+                made = recorder.finish(replace(node, may_raise=False) if is_free else node, result, tensors)
+                if made.makes or written or (result is None and not traits.only_views):
+                    self._add(made, traits, result)
             return result
 
         return run
 
-    def _with_symbolic_numbers(self, func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _run_natively(self, call: KernelCall, written: list[Tensor]) -> object:
+        versions = list(map(version_of, written))
+        with self._recorder.unwatched:
+            result = call.run()
+        for tensor, version in zip(written, versions, strict=True):  # the layers above this mode count the write
+            set_version(tensor, version)
+        return written[0] if len(written) == 1 else result
+
+    def _add(self, node: Node, traits: _Traits, result: Any) -> None:
+        if traits.is_uninitialised and all(_needs_only_memory(each.layout) for each in node.makes):
+            args = without_values(node.args, node.operands)
+            self._recorder.add(replace(node, args=args, only_allocates=True, left_to_torch=""))
+            if self._recorder.switches.fills_new_memory():
+                self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
+            return
+        self._recorder.add(node)
+        if traits.name == "_is_all_true" or (traits.name == "all" and _is_validating()):
+            self._validities.update(node.makes)
+
+    def _with_symbolic_numbers(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Put the symbolic numbers back where their values arrived as operands."""
         if not self.numbers or not _traits(func).takes_numbers:
             return args, kwargs
@@ -187,7 +193,7 @@ class DispatchMode(TorchDispatchMode):
     def _constant(self, tensor: Tensor) -> Callable[[], Tensor]:
         if not self.within_function:
             raise UnrecordableError("it makes a tensor of a NumPy array, or with a legacy constructor")
-        self._recorder.tracker.add_external(kept := tensor.clone())
+        self._recorder.tracker.add_constant(kept := tensor.clone())
         return lambda: self._again(kept.clone)
 
     def _read(self, name: str, tensor: Tensor) -> Callable[[], Any]:
@@ -197,7 +203,8 @@ class DispatchMode(TorchDispatchMode):
             raise UnrecordableError("it reads the value of a tensor, by `if`, `.item()` or the like")
         if not tensor.item():
             self._recorder.give_up("a value is not valid", for_now=True)
-        self._recorder.add(Node("assert", None, (view,), note="{}, line {}".format(*user_place() or "??")), None, ())
+        node = Node("assert", assert_true, (view, "{}, line {}".format(*user_place() or "??")), may_raise=True)
+        self._recorder.add(self._recorder.finish(node, None, []))
         return tensor.item
 
 
@@ -223,7 +230,7 @@ def _deterministic_filling(dtype: torch.dtype) -> float:
 
 
 def _needs_only_memory(layout: Layout) -> bool:
-    return is_addressable(layout) and (layout.is_compact or not layout.extent)
+    return layout.is_addressable and (layout.is_compact or not layout.extent)
 
 
 def _interleave(a: Tensor, b: Tensor) -> bool:
@@ -245,7 +252,7 @@ def _trains(name: str, args: Any) -> bool:
 def _written(func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
     values = [args[place] if place < len(args) else kwargs.get(key) for place, key in _traits(func).written]
     values += args[3:5] if _trains(name, args) else ()  # its schema does not own up to the running statistics
-    return [each for each in leaves(values) if isinstance(each, Tensor)]
+    return tensors_in(values)
 
 
 def _single_op(func: Any, args: Any) -> Any:

@@ -3,21 +3,24 @@
 That is values being read, gradients being assigned, and which number went where.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from smallops.dispatch import modes
+from smallops.dispatch.op import NumberUse, Op
+from smallops.dispatch.trees import leaves, mapped, tensors_in
 from smallops.fusion.capture import training
-from smallops.fusion.capture.dispatch_mode import DispatchMode
+from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.graph import UnrecordableError, leaves, mapped
 from smallops.native.runtime.arguments import FLOAT32_MAX
-from smallops.ops.functions import FUNCTIONS
+from smallops.ops import OPS
 
 _ESCAPES = {
     *("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
@@ -26,16 +29,15 @@ _ESCAPES = {
     *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
 }
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
-# The functions that pass a number on unchanged, whatever its value is.
-_TAKE_NUMBERS = {
-    *(name.rpartition(".")[2].strip("_") for name, function in FUNCTIONS.items() if function._op.polymorphic),
-    *("truediv", "floordiv", "mod", "and", "or", "xor", "full", "new_full", "normal", "uniform"),
+_OPS = {  # those that pass numbers on, by the names of torch's functions without their underscores
+    **{name.rpartition(".")[0]: op for op in OPS.values() for name in op.aten if name.startswith("new_")},
+    **{
+        name.rpartition(".")[2].strip("_"): op
+        for op in OPS.values()
+        for name in (*op.methods, op.name)
+        if op.numbers is not NumberUse.UNKNOWN and not op.functional
+    },
 }
-# Those of them whose gradient does not depend on the number, and those that take a tensor just as well.
-_SUMS = {"add", "sub", "rsub"}
-_FORGET_NUMBERS = {*_SUMS, "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill", "full_like", "new_full"}
-_CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
-_TAKE_TENSORS = {*_CLAMPS, "mul", "div", "truediv", "lerp"}
 
 
 class FunctionMode(TorchFunctionMode):
@@ -61,13 +63,13 @@ class FunctionMode(TorchFunctionMode):
             func, name, args = torch.full, "full", ((), *args)
         numbers, values = [], (args, kwargs)
         if any(is_symbolic(each) or type(each) is slice for each in given):
-            args, kwargs = self._followable(_operation(name), args, kwargs)
+            args, kwargs = self._followable(name, args, kwargs)
             numbers, values = [each for each in leaves((args, kwargs)) if is_symbolic(each)], plain((args, kwargs))
         outer = below.within_function, below.numbers, below.matches
         below.within_function, below.numbers, below.matches = True, numbers, []
         try:
             if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
-                return recorder.splice(FUNCTIONS["functional.one_hot"], func, args, kwargs)  # torch's reads values
+                return recorder.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             return call_unmuted(func, *values)
         finally:
             if numbers and sorted(map(id, below.matches)) != sorted(
@@ -76,10 +78,12 @@ class FunctionMode(TorchFunctionMode):
                 pinned(numbers)
             below.within_function, below.numbers, below.matches = outer
 
-    def _followable(self, operation: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _followable(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Return the arguments with only those symbolic numbers left whose every use the recording will see."""
         given = leaves((args, kwargs))
-        if operation not in _TAKE_NUMBERS or not any(map(is_symbolic, given)):
+        op = _op_of(name)
+        use = op.numbers if op else NumberUse.OPERAND if f"{name.strip('_')}_" in RANDOM_FILLS else NumberUse.UNKNOWN
+        if use is NumberUse.UNKNOWN or not any(map(is_symbolic, given)):
             return pinned(args), pinned(kwargs)
         # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
         constants = [each for each in given if type(each) in KINDS]
@@ -88,17 +92,19 @@ class FunctionMode(TorchFunctionMode):
             return value if is_symbolic(value) and value.value not in constants else pinned(value)
 
         args, kwargs = tuple(map(if_plain_to_see, args)), {key: if_plain_to_see(kwargs[key]) for key in kwargs}
-        tensors = [each for each in given if isinstance(each, Tensor)]
+        tensors = tensors_in(given)
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
             return args, kwargs
         # Autograd saves a number's plain value, which the backward pass would then have as a constant.
-        if operation in _FORGET_NUMBERS and "alpha" not in kwargs and (len(args) == 2 or operation not in _SUMS):
+        parameters = op.signature.parameters.keys() if op else set[str]()
+        is_scaled = "alpha" in parameters and ("alpha" in kwargs or len(args) != 2)
+        if use is NumberUse.NOT_IN_GRADIENT and not is_scaled:
             return args, kwargs
-        numbers = [plain(each) for each in given if isinstance(each, KINDS)]
+        numbers = [cast(float, plain(each)) for each in given if isinstance(each, KINDS)]
         fit = not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
-        fit &= len(tensors) == 1 or operation == "lerp"  # torch mixes numbers and tensors by reading the tensors
-        fit &= operation not in _CLAMPS or training.clamps_agree_at_bounds()
-        if not (operation in _TAKE_TENSORS and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
+        fit &= len(tensors) == 1 or "weight" in parameters  # torch mixes numbers and tensors by reading the tensors
+        fit &= parameters.isdisjoint(("min", "max")) or training.clamps_agree_at_bounds()
+        if not (use is NumberUse.LIKE_A_TENSOR and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
             return pinned(args), pinned(kwargs)
 
         def as_tensor(value: Any) -> Any:
@@ -110,18 +116,14 @@ class FunctionMode(TorchFunctionMode):
 
     def _inspect(self, name: str, args: Any, kwargs: Any, given: list[Any]) -> None:
         recorder = self._recorder
-        tensors = [each for each in given if isinstance(each, Tensor)]
+        tensors = tensors_in(given)
         if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
             raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
         if any(isinstance(each, np.ndarray) for each in given):
             raise UnrecordableError("it uses a NumPy array")
         if any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
             raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
-        if (
-            torch._C._len_torch_dispatch_stack() != 1
-            or torch._C._are_functorch_transforms_active()
-            or torch.is_autocast_enabled("cpu")
-        ):
+        if modes.changes_ops() or not torch._C._len_torch_dispatch_stack():
             raise UnrecordableError("it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
             recorder.tracker.meet(tensor)
@@ -136,10 +138,10 @@ class FunctionMode(TorchFunctionMode):
             recorder.switches.differentiates(recorder.tracker.leaves)
 
 
-def _operation(name: str) -> str:
+def _op_of(name: str) -> Op | None:
     """Return `mul` for `mul_`, `__mul__`, `__rmul__` and `__imul__`."""
     bare = name.strip("_")
-    return bare[1:] if name.startswith(("__r", "__i")) and bare not in _TAKE_NUMBERS else bare
+    return _OPS.get(bare) or (_OPS.get(bare[1:]) if name.startswith(("__r", "__i")) else None)
 
 
 def _stands_for_a_python_number(value: Any) -> bool:

@@ -1,24 +1,20 @@
 """Numbers that change between calls. While recording, a symbolic number takes the place of each."""
 
-import collections
-import contextlib
-import gc
 import math
 import operator
-import struct
-import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
 
-from smallops.dispatch.values import number_forms
-from smallops.fusion.graph import Symbol, mapped, rebuilt
-from smallops.native.abi.plan import NumberForms
-from smallops.native.interruptions import raise_if_from_a_signal
-from smallops.native.runtime.arguments import FLOAT32_MAX
+from smallops.dispatch.trees import mapped
+from smallops.fusion.capture.replacing import replace_everywhere, replace_in_dict
+from smallops.fusion.graph.arithmetic import Arithmetic, Operation
+from smallops.fusion.graph.ir import Symbol
+
+T = TypeVar("T")
 
 KINDS = (int, float, np.int64, np.float32, np.float64)
 _FLOATS: Any = (float, np.floating)
@@ -30,8 +26,7 @@ class Tape:
     def __init__(self, on_pin: Callable[[], None]) -> None:
         self.values: list[Any] = []
         self.inputs: dict[int, int] = {}  # argument slots, by place
-        self.used: list[int] = []  # the places that native steps read, in the order of their forms
-        self._operations: list[tuple[int, Callable[..., Any], list[int]]] = []
+        self._operations: list[Operation] = []
         self._outcomes: list[int] = []
         self._on_pin, self._is_open = on_pin, True
         self._symbolic_numbers: list[weakref.ref[SymbolicNumber]] = []
@@ -55,59 +50,24 @@ class Tape:
         """A symbolic number that an earlier recording left behind is a constant like any other."""
         return value.place if is_symbolic(value) and value.tape is self else self._add(plain(value))
 
+    def symbol(self, value: object) -> Symbol:
+        place = self.place_of(value)
+        return Symbol(place, self.values[place])
+
     def pin(self, place: int) -> Any:
         """Return a plain value, to which the recording is then tied."""
         self._on_pin()
         self._outcomes.append(place)
         return self.values[place]
 
-    def use(self, symbol: Symbol) -> int:
-        """Return where among the forms a number lies. A plan serves one kind and magnitude of it."""
-        if symbol.place not in self.used:
-            self.used.append(symbol.place)
-        return self.used.index(symbol.place) * NumberForms.nbytes
-
-    def evaluator(self) -> Callable[..., Any]:
-        """Return a function from the inputs to the forms and all the values, or to None if the recording is stale."""
-        start, inputs, operations = list(self.values), list(self.inputs), self._operations
-        outcomes = [(place, start[place]) for place in dict.fromkeys(self._outcomes)]
-        classes = [(place, _class_of(start[place])) for place in self.used]
-
-        def evaluate(*arguments: Any) -> Any:
-            values, forms = start.copy(), b""
-            for place, argument in zip(inputs, arguments, strict=True):
-                values[place] = argument
-            try:
-                for place, function, operands in operations:
-                    values[place] = function(*map(values.__getitem__, operands))
-                for place, outcome in outcomes:
-                    if values[place] is not outcome and not is_equal(values[place], outcome):
-                        return None
-            except Exception as error:
-                raise_if_from_a_signal(error)
-                return None  # recording again will raise it where it belongs
-            for place, recorded in classes:
-                if _class_of(values[place]) != recorded:
-                    return None
-                forms += number_forms(values[place])
-            return forms, values
-
-        return evaluate
-
-    def outline(self) -> tuple[Any, ...]:
-        """Return what is done to which number, but no value."""
-        return (
-            len(self.values),
-            self.inputs,
-            [(place, operands) for place, _, operands in self._operations],
-            self._outcomes,
-        )
+    def finish(self) -> Arithmetic:
+        return Arithmetic(tuple(self.values), dict(self.inputs), tuple(self._operations), tuple(self._outcomes))
 
     def withdraw(self) -> None:
         """Put plain numbers in place of any symbolic numbers that the function has stored."""
         self._is_open = False  # so that any which cannot be replaced are at least right
         for symbolic_number in [each for each in map(operator.call, self._symbolic_numbers) if each is not None]:
-            _replace(symbolic_number, symbolic_number.value)
+            replace_everywhere(symbolic_number, symbolic_number.value)
 
     def _add(self, value: Any) -> int:
         self.values.append(value)
@@ -115,7 +75,7 @@ class Tape:
 
     def _apply(self, function: Callable[..., Any], operands: list[int]) -> int:
         place = self._add(function(*(self.values[each] for each in operands)))
-        self._operations.append((place, function, operands))
+        self._operations.append(Operation(place, function, tuple(operands)))
         return place
 
     def _symbolic_number(self, place: int) -> "SymbolicNumber":
@@ -123,73 +83,6 @@ class Tape:
         symbolic_number = kind(self, place)
         self._symbolic_numbers.append(weakref.ref(symbolic_number))
         return symbolic_number
-
-
-def _replace(old: Any, new: Any) -> None:
-    """No comprehension here may mention `old`. That would put it in a cell, which would be replaced too."""
-    for holder in gc.get_referrers(old):
-        kind = type(holder)
-        if kind is types.CellType:
-            holder.cell_contents = new
-        elif kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
-            _replace(holder, rebuilt(holder, _swapped(holder, old, new)))
-        elif kind is types.FunctionType and holder.__defaults__ is old:
-            holder.__defaults__ = new
-        elif issubclass(kind, set):
-            items = _swapped(holder, old, new)
-            holder.clear()
-            holder.update(items)
-        elif issubclass(kind, list | collections.deque):
-            _replace_items(holder, list(enumerate(holder)), old, new)
-        elif issubclass(kind, dict) and (owner := _class_of_namespace(holder)):
-            for name, value in list(holder.items()):
-                if value is old:
-                    type.__setattr__(owner, name, new)  # or CPython's cache of lookups would point to freed memory
-        elif issubclass(kind, dict):
-            _replace_in_dict(holder, old, new)
-        elif not issubclass(kind, SymbolicNumber | type):
-            _replace_in_dict(getattr(holder, "__dict__", {}), old, new)
-            for slot in (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values()):
-                with contextlib.suppress(AttributeError):  # it is empty
-                    if type(slot) is types.MemberDescriptorType and slot.__get__(holder) is old:
-                        slot.__set__(holder, new)
-
-
-def _class_of_namespace(mapping: dict[Any, Any]) -> type | None:
-    holders = gc.get_referrers(mapping) if dict.__contains__(mapping, "__doc__") else []  # as each class's does
-    return next((each for each in holders if issubclass(type(each), type)), None)
-
-
-def _replace_items(holder: Any, items: list[tuple[Any, Any]], old: Any, new: Any) -> None:
-    for key, item in items:
-        if item is old:
-            holder[key] = new
-
-
-def _replace_in_dict(holder: dict[Any, Any], old: Any, new: Any) -> None:
-    _replace_items(holder, list(holder.items()), old, new)
-    keys = list(holder)
-    if id(old) in map(id, keys):
-        for key, swapped in zip(keys, _swapped(keys, old, new), strict=True):  # all of them, to keep their order
-            holder[swapped] = holder.pop(key)
-
-
-def _swapped(items: Any, old: Any, new: Any) -> list[Any]:
-    return [new if each is old else each for each in items]
-
-
-def is_equal(value: Any, outcome: Any) -> bool:
-    """Zeros of two signs are equal, but one cannot stand for the other."""
-    if type(value) is type(outcome) and isinstance(value, _FLOATS):
-        return struct.pack("d", value) == struct.pack("d", outcome)
-    return type(value) is type(outcome) and value == outcome
-
-
-def _class_of(value: Any) -> tuple[type, Any]:
-    """Return what the entry's signature would tell apart."""
-    if isinstance(value, _FLOATS):
-        return type(value), FLOAT32_MAX < abs(value) < math.inf
-    return type(value), (0 <= value < 256, -(2**31) <= value < 2**31, -(2**63) <= value < 2**63)
 
 
 class SymbolicNumber:
@@ -258,11 +151,11 @@ class _Int(SymbolicNumber, torch.SymInt):
     pass
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: object) -> TypeGuard[SymbolicNumber]:
     return type(value) in (_Float, _Int)
 
 
-def plain(value: Any) -> Any:
+def plain(value: T) -> T:
     """Replace the symbolic numbers in nested containers by their values. The caller must account for them."""
     return mapped(lambda leaf: leaf.value if is_symbolic(leaf) else leaf, value)
 
@@ -288,5 +181,5 @@ def pinned_in_place(value: Any, seen: frozenset[int] = frozenset()) -> Any:
         if item is not before:
             value[key] = item
     for key in [key for key in value if is_symbolic(key)] if type(value) is dict else ():
-        _replace_in_dict(value, key, pinned(key))
+        replace_in_dict(value, key, pinned(key))
     return value

@@ -1,75 +1,90 @@
 """Knows which memory each tensor of a recording is a view of."""
 
-from typing import Any
+import collections
+from typing import NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from smallops.dispatch.checking import Snapshot
-from smallops.dispatch.description import is_plain
-from smallops.dispatch.values import TENSOR_TYPES
-from smallops.fusion.graph import External, Layout, Root, UnrecordableError, View
-from smallops.native.abi.libtorch import MAX_RANK
-from smallops.native.abi.probe import DTYPES
+from smallops.dispatch.values import TENSOR_TYPES, is_plain, version_of
+from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.python.state import State
+from smallops.fusion.graph.ir import Constant, Input, Layout, Root, View
+from smallops.native.abi.libtorch import TensorImpl
+from smallops.native.abi.plan import FIRST_ARGUMENT
 
 
-def is_addressable(layout: Layout) -> bool:
-    return layout.dtype in DTYPES and len(layout.shape) <= MAX_RANK
+class Found(NamedTuple):
+    """An input's tensor, and how it was when the call first met it. The graph must not keep an argument."""
+
+    tensor: torch.Tensor
+    version: int
+    grad_fn: object
 
 
 class Tracker:
     """Views cost nothing to record, since a tensor's own offset and strides say which elements it has.
 
     Attributes:
+        writes: How many ops have written to each input.
         gradients: For each tensor whose `.grad` the function touches, what that was before.
         leaves: Those that a backward pass reaches.
-        undo: If the call is to be taken back, the values from before each write.
     """
 
-    def __init__(self, arguments: dict[int, Any], reachable: dict[int, Any], undo: Snapshot | None) -> None:
-        self.externals: list[External] = []
+    def __init__(self, arguments: dict[int, torch.Tensor], state: State, undo: Snapshot | None) -> None:
+        """If the call is to be taken back, `undo` gets the values from before each write."""
+        self.inputs: dict[Input, Found] = {}
+        self.writes = collections.Counter[Input]()
         self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         self.leaves: set[torch.Tensor] = set()
-        self.undo, self._reachable = undo, reachable
-        # Externals and their views, kept so that ids stay unique.
+        self._undo, self._state = undo, state
+        self._offsets: dict[Root, int] = {}  # in their storages
+        # Inputs, constants and their views, kept so that ids stay unique.
         self._known: dict[int, tuple[torch.Tensor, Root]] = {}
         self._storages: dict[int, tuple[StorageWeakRef, Root | None]] = {}
         for slot, tensor in arguments.items():
             if id(tensor) not in self._known:
-                self.add_external(tensor, argument=slot)
+                self._add_input(tensor, f"arg{slot - FIRST_ARGUMENT}", argument=slot)
 
-    def add_external(self, tensor: torch.Tensor, **source: Any) -> External:
-        if type(tensor) not in TENSOR_TYPES or not is_plain(tensor) or not is_addressable(Layout.of(tensor)):
-            raise UnrecordableError("it uses a tensor that is not on the CPU, or of a type or a dtype without kernels")
-        root = External(Layout.of(tensor), int(tensor.storage_offset()), tensor, **source)
-        self.externals.append(root)
-        self._known[id(tensor)] = tensor, root
+    def add_constant(self, tensor: torch.Tensor) -> None:
+        self._add_known(tensor, Constant(_checked_layout(tensor), tensor))
+
+    def _add_input(
+        self, tensor: torch.Tensor, name: str, argument: int = 0, holder: torch.Tensor | None = None
+    ) -> None:
+        layout, is_gradient = _checked_layout(tensor), holder is not None and holder is not tensor
+        root = Input(layout, name, argument, holder, is_gradient, tensor.is_inference(), tensor.requires_grad)
+        self.inputs[root] = Found(tensor, version_of(tensor), tensor.grad_fn)
+        self._add_known(tensor, root)
+
+    def _add_known(self, tensor: torch.Tensor, root: Root) -> None:
+        self._known[id(tensor)], self._offsets[root] = (tensor, root), int(tensor.storage_offset())
         storage = StorageWeakRef(tensor.untyped_storage())
         self._storages[storage.cdata] = storage, None if storage.cdata in self._storages else root
-        return root
 
-    def add_result(self, tensor: torch.Tensor, inputs: list[torch.Tensor]) -> Root | None:
-        """Take note of what a call returned. Return a new root, unless it is a view of an input."""
+    def add_result(self, tensor: torch.Tensor, operands: list[torch.Tensor]) -> Root | None:
+        """Take note of what a call returned. Return a new root, unless it is a view of an operand."""
         if not is_plain(tensor):
             raise UnrecordableError("it makes a tensor that is not a plain, dense one on the CPU")
         storage = StorageWeakRef(tensor.untyped_storage())
-        for source in inputs:
+        for source in operands:
             if source.untyped_storage()._cdata == storage.cdata:
-                if isinstance(root := self.root(source), External):
+                if isinstance(root := self.root(source), Input):
                     self._known.setdefault(id(tensor), (tensor, root))
                 return None
         if storage.cdata in self._storages:
             raise UnrecordableError("an op returns memory that is already in use")
-        root = Root(Layout.of(tensor), int(tensor.storage_offset()))
-        self._storages[storage.cdata] = storage, root
+        root = Root(Layout.of(tensor))
+        self._storages[storage.cdata], self._offsets[root] = (storage, root), int(tensor.storage_offset())
         return root
 
     def meet(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose form the function may rely on, even if it never reads an element."""
-        if id(tensor) in self._reachable and id(tensor) not in self._known:
+        if id(tensor) in self._state.found and id(tensor) not in self._known:
             storage = tensor.untyped_storage()._cdata if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
             if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
-                self.add_external(tensor)
+                self._add_input(tensor, self._state.source(tensor), holder=tensor)
 
     def root(self, tensor: torch.Tensor) -> Root:
         self.meet(tensor)
@@ -81,44 +96,63 @@ class Tracker:
             raise UnrecordableError("it uses a tensor from a place that smallops cannot watch")
         return root
 
-    def view(self, tensor: torch.Tensor) -> View:
+    def view(self, tensor: torch.Tensor, requires_grad: bool = False) -> View:
         root, layout = self.root(tensor), Layout.of(tensor)
-        start = int(tensor.storage_offset()) - root.offset if layout.extent else 0
+        start = int(tensor.storage_offset()) - self._offsets[root] if layout.extent else 0
         if layout.dtype != root.layout.dtype or start < 0 or start + layout.extent > root.layout.extent:
             raise UnrecordableError("it views a tensor as another dtype, or beyond its own elements")
-        return View(root, layout, start)
+        return View(root, layout, start, requires_grad)
 
-    def write(self, tensor: torch.Tensor) -> bool:
-        """Note a write that is about to happen. Return whether it outlasts the call."""
+    def write(self, tensor: torch.Tensor) -> Root:
+        """Note a write that is about to happen."""
         root = self.root(tensor)
-        if isinstance(root, External):
-            root.writes += 1
-            if self.undo and root.writes == 1:
-                self.undo.add_values(root.tensor)
-        return isinstance(root, External)
+        if isinstance(root, Input):
+            self.writes[root] += 1
+            if self._undo and self.writes[root] == 1:
+                self._undo.add_values(self.inputs[root].tensor)
+        return root
 
     def touch_gradient(self, holder: torch.Tensor) -> None:
         """Note, before it happens, that `.grad` is read or assigned."""
         root = self.root(holder)
-        if not isinstance(root, External) or holder in self.gradients:
+        if not isinstance(root, Input) or holder in self.gradients:
             return
-        if root.argument or holder is not root.tensor:
+        if root.argument or holder is not self.inputs[root].tensor:
             raise UnrecordableError("it uses the gradient of an argument or of a view")
         grad = self.gradients[holder] = holder.grad
-        if self.undo:
-            self.undo.grads.append((holder, grad))
-        if grad is not None and id(grad) not in self._known and id(grad) not in self._reachable:
-            self.add_external(grad, holder=holder)
+        if self._undo:
+            self._undo.grads.append((holder, grad))
+        if grad is not None and id(grad) not in self._known and id(grad) not in self._state.found:
+            self._add_input(grad, f"{root.name}.grad", holder=holder)
+
+    # Afterwards
+
+    def check_inputs(self) -> None:
+        """A plan changes nothing of a tensor but its values."""
+        for root, (tensor, _, grad_fn) in self.inputs.items():
+            moved = self._storages.get(tensor.untyped_storage()._cdata) is None
+            form = Layout.of(tensor), tensor.storage_offset(), tensor.requires_grad, tensor.grad_fn
+            if moved or form != (root.layout, self._offsets[root], root.requires_grad, grad_fn):
+                raise UnrecordableError("it changes the shape, the memory or the autograd state of a tensor")
+
+    def version_bumps(self) -> dict[Input, int]:
+        """Return how a plan can move each version counter as far as the recorded call did."""
+        by_counter, bumps = collections.defaultdict[int, list[Input]](list), dict[Input, int]()
+        for root in sorted(self.inputs, key=lambda each: not self.writes[each]):
+            by_counter[TensorImpl(self.inputs[root].tensor._cdata).counter.address].append(root)
+        for first, *others in by_counter.values():
+            left = version_of(self.inputs[first].tensor) - self.inputs[first].version
+            for root in (*others, first):  # each gets its own share, since in another call they may not be views of one
+                if share := left if root is first else min(self.writes[root], left):
+                    bumps[root], left = share, left - share
+        return bumps
 
     def forget_storages(self) -> None:
         """Their finalizers are Python, which would swallow the exception of a signal that came while one ran."""
         self._storages.clear()
 
-    def check_externals(self) -> None:
-        """A plan changes nothing of a tensor but its values."""
-        for root in self.externals:
-            tensor = root.tensor
-            moved = self._storages.get(tensor.untyped_storage()._cdata) is None
-            form = Layout.of(tensor), tensor.storage_offset(), (tensor.requires_grad, tensor.grad_fn)
-            if moved or form != (root.layout, root.offset, root.autograd):
-                raise UnrecordableError("it changes the shape, the memory or the autograd state of a tensor")
+
+def _checked_layout(tensor: torch.Tensor) -> Layout:
+    if type(tensor) not in TENSOR_TYPES or not is_plain(tensor) or not Layout.of(tensor).is_addressable:
+        raise UnrecordableError("it uses a tensor that is not on the CPU, or of a type or a dtype without kernels")
+    return Layout.of(tensor)

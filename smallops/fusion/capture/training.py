@@ -12,11 +12,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 from smallops.dispatch import recording
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.python.libraries import is_library
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.graph import External, UnrecordableError
+from smallops.fusion.graph.ir import Input
 from smallops.optim.optimizers import STEPS
 from smallops.optim.stepping import has_listeners
 
@@ -27,7 +28,7 @@ def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], a
     """Before a backward pass, make sure that all of it is torch's own ops, on a graph made in this call."""
     if options.get("create_graph"):
         raise UnrecordableError("it differentiates twice")
-    outside = {root.autograd[1] for root in tracker.externals}
+    outside = {found.grad_fn for found in tracker.inputs.values()}
     pending: list[Any] = [getattr(each, "grad_fn", None) for each in outputs]
     if None in pending:
         raise UnrecordableError("it differentiates something that no op has made")
@@ -41,7 +42,7 @@ def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], a
         if node in outside:
             raise UnrecordableError("it differentiates a graph that was made before the call")
         if (leaf := getattr(node, "variable", None)) is not None:
-            if isinstance(tracker.root(leaf), External):
+            if isinstance(tracker.root(leaf), Input):
                 tracker.leaves.add(leaf)
             if accumulates:
                 tracker.touch_gradient(leaf)

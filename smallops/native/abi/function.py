@@ -6,6 +6,9 @@ from typing import Any
 from smallops.native.abi import cpython
 from smallops.native.compiler.structs import Object, Struct
 
+# How far a dry call goes: through the steps that have no effects, or only as far as finding the plan.
+UNTIL_EFFECTS, UNTIL_PLANNED = 1, 2
+
 
 class Function(Struct):
     """What the entry knows of the object that was called."""
@@ -20,7 +23,7 @@ class Function(Struct):
     ignores_grad: int  # whether it works as if grad mode were off
     max_numel: int  # a larger argument goes to torch without being planned for
     budget: int  # what it may spend on planning; see `entry._may_plan`
-    dry: int  # whether to report how the call would go, rather than make it
+    dry: int  # zero, or how far to go before it reports on the call instead of making it
 
 
 Function.place(**{name: object.__basicsize__ + field.offset for name, field in Function.fields.items()})

@@ -90,7 +90,7 @@ class Write(Struct):
     version_bumps: int
 
 
-class Separation(Struct):
+class PackedSeparation(Struct):
     """Two arguments that must not share memory."""
 
     first: int
@@ -117,7 +117,7 @@ class PackedPlan(Struct):
     steps: Annotated[Pointer[PackedStep], Trailing]
     arguments: Annotated[Pointer[Argument], Trailing]
     separation_count: int
-    separations: Annotated[Pointer[Separation], Trailing]
+    separations: Annotated[Pointer[PackedSeparation], Trailing]
     write_count: int
     writes: Annotated[Pointer[Write], Trailing]
     constants: Annotated[Pointer[int], Trailing]

@@ -63,6 +63,7 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.uint8: np.dtype(np.uint8),
     torch.bool: np.dtype(np.bool_),
 }
+TORCH_DTYPES = {native: dtype for dtype, native in DTYPES.items()}
 DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
 
 _FORWARD_AD_LEVEL = "_current_level"

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from smallops.native.abi import cpython, libtorch
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
-from smallops.native.abi.function import Function
+from smallops.native.abi.function import UNTIL_PLANNED, Function
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import (
     DECLINED,
@@ -87,6 +87,8 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
 def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome) -> int:
     if not plan.returned_slot:
         return PLANNED_FOR_TORCH
+    if function.dry == UNTIL_PLANNED:
+        return DONE
     if _overlaps(plan, frame):
         return OVERLAP
     return _run(plan, frame, function.dry, outcome)

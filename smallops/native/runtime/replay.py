@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from smallops.native.abi import cpython
-from smallops.native.abi.cpython import PyBytes, PyObject, PyTuple, hold, release
+from smallops.native.abi.cpython import PyBytes, PyObject, PyTuple, hold
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, STALE, Frame
@@ -85,25 +85,6 @@ def adopt(frame: Frame, target: int, source: int, place: int, form: Pointer[Any]
 def put_object(frame: Frame, target: int, item: Object) -> None:
     hold(item)
     frame.slots[target].object = item
-
-
-def drop(frame: Frame, target: int, errors: Object) -> int:
-    item, frame.slots[target].object = frame.slots[target].object, 0
-    if not item:  # a fallback may have skipped the step that makes it
-        return DONE
-    if PyObject(item).references > 1 or not _may_free_a_tensor(item):
-        release(item)
-        return DONE
-    steps.hold_arguments(frame)  # torch lets other threads run while it frees a tensor
-    release(item)
-    return steps.find_arguments_again(frame, DONE, errors)
-
-
-def _may_free_a_tensor(item: Object) -> bool:
-    """Return False for a tuple whose one item outlives it, as that of most steps of torch's does."""
-    if PyObject(item).type != STATE.tuple_type or PyTuple(item).length != 1:
-        return True
-    return PyObject(PyTuple(item).items[0]).references == 1
 
 
 def set_attribute(frame: Frame, holder: Object, name: Object, source: int) -> int:

@@ -103,6 +103,25 @@ def call_python(frame: Frame, target: int, function: Object, count: int, slots: 
     return find_arguments_again(frame, DONE if result else FAILED, errors)
 
 
+def drop(frame: Frame, target: int, errors: Object) -> int:
+    item, frame.slots[target].object = frame.slots[target].object, 0
+    if not item:  # a fallback may have skipped the step that makes it
+        return DONE
+    if PyObject(item).references > 1 or not _may_free_a_tensor(item):
+        cpython.release(item)
+        return DONE
+    hold_arguments(frame)  # torch lets other threads run while it frees a tensor
+    cpython.release(item)
+    return find_arguments_again(frame, DONE, errors)
+
+
+def _may_free_a_tensor(item: Object) -> bool:
+    """Return False for a tuple whose one item outlives it, as that of most steps of torch's does."""
+    if PyObject(item).type != STATE.tuple_type or PyTuple(item).length != 1:
+        return True
+    return PyObject(PyTuple(item).items[0]).references == 1
+
+
 def hold_arguments(frame: Frame) -> None:
     """Prepare for a time in which other threads may run. `find_arguments_again` must follow."""
     for index in range(FIRST_ARGUMENT, frame.argument_end):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from smallops.dispatch.assembler import Made
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Made
 from smallops.dispatch.values import Buffer
 from smallops.kernels import statistics
 from smallops.ops.iteration import dense

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
-from smallops.fusion.graph import UnrecordableError
 
 NextStep = tuple[Any, tuple[Any, ...]] | None  # a callable that the rules go on to, and its arguments
 

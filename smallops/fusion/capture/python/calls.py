@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from smallops.dispatch.function import NativeFunction, OpFunction
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import allowed, attributes, models, objects, substitutes
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators
-from smallops.fusion.graph import UnrecordableError
 
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _COMPILED = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
@@ -175,7 +175,9 @@ class Calls:
         if kind is _NUMPY_DISPATCHER:
             return self.resolve(function._implementation, args, kwargs)
         if issubclass(kind, NativeFunction):  # within a mode, the entry passes the call on
-            return self.resolve(state.find(function._reference, state.source(function), until_named=True), args, kwargs)
+            return self.resolve(
+                state.find(function.__smallops__.reference, state.source(function), until_named=True), args, kwargs
+            )
         if hasattr(kind, "_numba_type_"):
             models.compiled_by_numba(self, function, args, kwargs)
             return Call(ABSENT, args, kwargs)

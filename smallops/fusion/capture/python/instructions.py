@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, Tape, is_symbolic, pinned, pinned_in_place
 from smallops.fusion.capture.python import allowed, attributes, bytecode, objects, substitutes
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.frames import EMPTY, Slots
 from smallops.fusion.capture.python.guards import ABSENT
-from smallops.fusion.graph import UnrecordableError
 
 # These touch only the frame itself, or objects that they make. Each is the start of some names.
 _HARMLESS = (

@@ -4,9 +4,11 @@ import builtins
 import enum
 import functools
 import importlib.util
+import inspect
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -45,7 +47,7 @@ _SKIPPED = (
     *("torch/backends/cudnn/__init__.py:flags", "torch/backends/mkldnn/__init__.py:flags"),
     # It talks to a compiler or a profiler, under which no recording is made or replayed.
     *("torch/_compile.py", "torch/compiler/", "torch/autograd/profiler.py:record_function."),
-    *("torch/_dynamo/eval_frame.py:DisableContext.", "smallops/patching/patches.py:is_traced"),
+    *("torch/_dynamo/eval_frame.py:DisableContext.", "smallops/patching/patches.py:is_compiled_or_traced"),
     "torch/_dynamo/mutation_guard.py:GenerationTracker.tag",
     # It makes a class of its arguments.
     *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),
@@ -63,7 +65,7 @@ _OPAQUE = (
     "python/abc:ABCMeta.__subclasscheck__",
     *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),  # and the filters
     "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
-    *("smallops/dispatch/function.py:Handle._connect", "torch/_library/simple_registry.py"),  # they set up a route
+    *("smallops/dispatch/function.py:Dispatcher.connect", "torch/_library/simple_registry.py"),  # they set up a route
     *("smallops/jit.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
     "python/typing.py:_tp_cache.",  # it gives an equal type, be that cached or not
 )
@@ -114,6 +116,11 @@ def recorded_frames() -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames if frame else []
+
+
+def first_line(function: Callable[..., object]) -> Place:
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
 
 
 def user_place() -> Place | None:

@@ -19,10 +19,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import is_symbolic, pinned
 from smallops.fusion.capture.python import allowed, attributes, objects, switches
 from smallops.fusion.capture.python.guards import ABSENT
-from smallops.fusion.graph import UnrecordableError
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.search import offset_of, word_at
 

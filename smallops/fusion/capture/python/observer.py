@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import attributes, bytecode, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.frames import Slots
 from smallops.fusion.capture.python.instructions import Handler, Instructions, handler_of
 from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
 from smallops.fusion.capture.python.tracing import Tracer
-from smallops.fusion.graph import UnrecordableError
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 

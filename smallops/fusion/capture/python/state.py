@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.guards import ABSENT, Guard, Guards, entries, field_offset
 from smallops.fusion.capture.python.libraries import Place, user_place
-from smallops.fusion.graph import UnrecordableError
 from smallops.native.runtime import guards as kinds
 
 MAX_GUARDS = 20_000

@@ -12,9 +12,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from smallops.dispatch.checking import state_of
+from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python.guards import Guard
 from smallops.fusion.capture.python.state import State
-from smallops.fusion.graph import UnrecordableError
 from smallops.native.runtime import guards as kinds
 
 

@@ -1,0 +1,130 @@
+"""Lays out a program as the words that the entry reads."""
+
+import array
+import struct
+
+import torch
+
+from smallops.dispatch.program import FRAME, Held, Made, NewTensor, Objects, Operand, Program, RunTime, Step
+from smallops.dispatch.values import Buffer
+from smallops.native.abi import plan as native
+from smallops.native.abi.cpython import PyBytes
+from smallops.native.abi.probe import DTYPE_CODES
+from smallops.native.compiler.structs import WORD, joined
+
+_SLOT_BYTES, _SLOT_DATA = native.Slot.nbytes, native.Slot.fields["data"].offset
+
+
+class Plan(bytes):
+    """A `PackedPlan`, with what Python needs to know of it."""
+
+    route: str
+    reason: str
+    objects: list[object]  # those whose addresses it holds
+    work = 0  # also in a shape-polymorphic plan
+    dtype: torch.dtype | None = None  # by which its threshold was looked up
+    program: Program | None = None  # if that will be needed again
+    recording: object = None  # what a fused function knows of it
+
+    @property
+    def layout(self) -> native.PackedPlan:
+        return native.PackedPlan(PyBytes(id(self)).content.address)
+
+    @property
+    def signature(self) -> list[int]:
+        return self.layout.signature.read(self.layout.signature_length)
+
+
+class PackedSteps:
+    """The words of a program's steps, of their arguments, and of the constants that those point to."""
+
+    def __init__(self, program: Program) -> None:
+        self.steps: list[int] = []
+        self.arguments: list[int] = []
+        self.constants = array.array("q", program.constants).tolist()
+        self.objects: list[object] = []
+        self._tables: dict[tuple[int, ...], int] = {}
+        for step in (*program.steps, *filter(None, [program.fallback])):
+            self._add_step(step)
+
+    def _add_step(self, step: Step) -> None:
+        # Long recordings have too many of these structs to go through their `pack`.
+        self.steps += step.code, len(self.arguments) * WORD // native.Argument.nbytes
+        self._add_arguments((FRAME, step.target, *step.operands) if step.target else step.operands)
+
+    def _add_arguments(self, operands: tuple[Operand, ...]) -> None:
+        for each in operands:
+            if isinstance(each, tuple):
+                self._add_arguments(each)
+            else:
+                slot, offset = (native.ZERO_SLOT, each) if type(each) is int else self._word(each)
+                self.arguments += slot * _SLOT_BYTES + _SLOT_DATA, offset
+
+    def _word(self, operand: Operand) -> tuple[int, int]:
+        """Return a slot, and what to add to its data."""
+        match operand:
+            case Buffer():
+                return operand.slot, operand.offset
+            case list():
+                return self._table(operand)
+            case RunTime():
+                return operand.slot, 0
+            case Made():
+                return native.ZERO_SLOT, operand.slot
+            case Held():
+                self.objects.append(operand.item)
+                return native.ZERO_SLOT, id(operand.item)
+            case Objects():
+                return self._table([each.slot for each in operand.items])
+            case NewTensor():
+                return self._table(_result(operand))
+            case float():
+                return native.ZERO_SLOT, struct.unpack("q", struct.pack("d", operand))[0]
+        assert not isinstance(operand, tuple)
+        return native.ZERO_SLOT, operand
+
+    def _table(self, words: list[int]) -> tuple[int, int]:
+        if (key := tuple(words)) not in self._tables:
+            self._tables[key] = len(self.constants) * WORD
+            self.constants += words
+        return native.PLAN_SLOT, self._tables[key]
+
+
+def pack(program: Program | None, signature: list[int], route: str, reason: str, **scope: int) -> Plan:
+    """Return a plan. Without a program, it sends the calls to torch.
+
+    `scope` has the fields of `PackedPlan` that narrow which calls of the signature it serves.
+    """
+    fields: dict[str, int | list[int]] = {"signature_length": len(signature), "signature": signature, **scope}
+    objects = []
+    if program:
+        packed = PackedSteps(program)
+        objects = packed.objects
+        fields |= {
+            "returned_slot": program.returned_slot,
+            "object_count": program.slot_end - program.argument_end,
+            "result_count": len(program.results),
+            "results": joined(map(_result, program.results)),
+            "scratch_size": program.scratch_size,
+            "step_count": len(program.steps),
+            "has_fallback": program.fallback is not None,
+            "harmless_step_count": program.harmless,
+            "steps": packed.steps,
+            "arguments": packed.arguments,
+            "separation_count": len(program.separations),
+            "separations": joined(native.PackedSeparation.pack(**each._asdict()) for each in program.separations),
+            "write_count": len(program.writes),
+            "writes": joined(native.Write.pack(slot=slot, version_bumps=bumps) for slot, bumps in program.writes),
+            "constants": packed.constants,
+        }
+    plan = Plan(array.array("q", native.PackedPlan.pack(**fields)))
+    plan.route, plan.reason, plan.objects = route, reason, objects
+    return plan
+
+
+def _result(new: NewTensor) -> list[int]:
+    buffer = new.buffer
+    layout = {"rank": buffer.rank, "numel": buffer.numel, "sizes": buffer.shape, "strides": buffer.strides}
+    return native.Result.pack(
+        polymorphic=new.polymorphic, version=new.version, dtype=DTYPE_CODES[buffer.dtype], **layout
+    )

@@ -1,0 +1,102 @@
+"""The ATen ops that are recorded as several others, since those have kernels."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+MAX_ELEMENTS = 1 << 15  # for more, an op is quicker whole
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., object] | None:
+    """It is given arguments that torch has accepted, and may return None to leave the op whole."""
+    return _decompositions().get(op)
+
+
+@functools.cache
+def _decompositions() -> dict[OpOverload, Callable[..., object]]:
+    torchs = (
+        aten._softmax_backward_data.default,
+        aten._log_softmax_backward_data.default,
+        aten.mse_loss_backward.default,
+        aten.leaky_relu_backward.default,
+        aten.hardtanh_backward.default,
+        aten.softplus_backward.default,
+        aten.silu_backward.default,
+    )
+    return {
+        # Their wrappers only widen half floats, and would import SymPy to do so.
+        **{op: inspect.unwrap(decomposition_table[op]) for op in torchs if op in decomposition_table},
+        # torch's own take about twice as many ops.
+        aten.native_batch_norm.default: _batch_norm,
+        aten.native_layer_norm_backward.default: _layer_norm_backward,
+        aten.huber_loss_backward.default: _huber_backward,
+        aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
+        # torch's own end in a scatter that has no kernel.
+        aten.select_backward.default: functools.partial(_placed, aten.select.int),
+        aten.slice_backward.default: functools.partial(_placed, aten.slice.Tensor),
+    }
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor,
+    _: bool,
+    __: float,
+    eps: float,
+) -> tuple[Tensor, ...] | None:
+    """In evaluation only."""
+    if mean is None:
+        return None
+    scale = (var + eps).rsqrt() if weight is None else weight * (var + eps).rsqrt()
+    shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
+    by_channel = (-1, *[1] * (x.dim() - 2))
+    return torch.addcmul(shift.view(by_channel), x, scale.view(by_channel)), x.new_empty(0), x.new_empty(0)
+
+
+def _layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    _: object,
+    wanted: list[bool],
+) -> tuple[Tensor | None, ...]:
+    inner, standard = tuple(range(-len(shape), 0)), (x - mean) * scale
+    scaled = grad if weight is None else grad * weight
+    centred = scaled - scaled.mean(inner, True) - standard * (scaled * standard).mean(inner, True)
+    sums = (
+        lambda: centred * scale,
+        lambda: (grad * standard).reshape(-1, *shape).sum(0),
+        lambda: grad.reshape(-1, *shape).sum(0),
+    )
+    return tuple(each() if needed else None for each, needed in zip(sums, wanted, strict=True))
+
+
+def _huber_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    return (x - target).clamp(-delta, delta) * _mean_of(grad, x, reduction)
+
+
+def _smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor | None:
+    return ((x - target) / beta).clamp(-1, 1) * _mean_of(grad, x, reduction) if beta > 0 else None
+
+
+def _mean_of(grad: Tensor, input: Tensor, reduction: int) -> Tensor:
+    return grad / input.numel() if reduction == 1 else grad
+
+
+def _placed(select: OpOverload, grad: Tensor, shape: list[int], *place: int) -> Tensor:
+    out = grad.new_zeros(shape)
+    select(out, *place).copy_(grad)
+    return out

@@ -1,0 +1,128 @@
+"""The passes: each is a function from a graph to one that gives the same bits, errors and effects."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import torch
+from torch._ops import OpOverload
+
+from smallops.dispatch.trees import leaves
+from smallops.fusion.graph.interpreter import builder
+from smallops.fusion.graph.ir import Constant, Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true
+from smallops.fusion.graph.selection import kernel_call
+from smallops.ops import aten
+
+_MAX_FOLDED_BYTES = 4096  # a larger constant takes as long to read as to make again
+
+
+def eliminate_common_subexpressions(graph: Graph) -> Graph:
+    """Drop each node that repeats an earlier one on the same values."""
+    changed, nodes, roots = _changed_roots(graph), [], dict[Root, Root]()
+    earlier: dict[Hashable, Node] = {}
+    writes = collections.Counter[Root | None]()  # so far, by `_memory`
+    for node in (each.substituted(roots) for each in graph.nodes):
+        if _is_pure(node) and changed.isdisjoint(node.makes):
+            operands = node.args[:1] if node.op is assert_true else (node.args, tuple(node.kwargs.items()))
+            first = earlier.setdefault((node.op, _key(operands), *(writes[_memory(root)] for root in node.reads)), node)
+            if first is not node and graph.outputs.keys().isdisjoint(node.makes):  # each output has its own memory
+                roots |= zip(node.makes, first.makes, strict=True)
+                continue
+        for root in _may_write(node):
+            writes[_memory(root)] += 1
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Make now, by its own kernel, each node whose operands are all constant."""
+    needed, nodes, roots = _changed_roots(graph) | graph.outputs.keys(), [], dict[Root, Root]()
+    for node in (each.substituted(roots) for each in graph.nodes):
+        is_known = all(isinstance(root, Constant) for root in node.reads) and Symbol not in map(type, node.operands)
+        can_go = all(root not in needed and root.layout.nbytes <= _MAX_FOLDED_BYTES for root in node.makes)
+        if is_known and can_go and _is_pure(node):
+            args, kwargs = builder((node.args, node.kwargs), {})([])
+            call = kernel_call(node.op, args, kwargs)  # an assertion has none, and held when it was recorded
+            for view, tensor in zip(node.results, leaves(call and call.run()), strict=False):
+                if view and isinstance(tensor, torch.Tensor):
+                    roots[view.root] = Constant(Layout.of(tensor), tensor)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def eliminate_dead_code(graph: Graph) -> Graph:
+    """Drop each node that cannot raise, has no effect, and whose values nothing needs."""
+    live, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node.may_raise or node.has_effects or not live.isdisjoint((*node.makes, *node.writes)):
+            live.update(node.reads)
+            nodes.append(node)
+    return replace(graph, nodes=tuple(reversed(nodes)))
+
+
+def isolate_outputs(graph: Graph) -> Graph:
+    """Where just one view of an intermediate is returned, make that a tensor in its own right.
+
+    Only torch can make a view, which takes a microsecond. If the view has all the elements, the intermediate is made
+    in its layout. If not, they are copied out.
+    """
+    native = {root for node in graph.nodes if not node.left_to_torch for root in node.makes}
+    alone = [outputs[0].view for root, outputs in graph.outputs.items() if len(outputs) == 1 and root in native]
+    views, roots, copies = {}, {}, []
+    for view in alone:
+        if not view.is_whole and view.layout.is_compact and view.layout.is_addressable:
+            views[view.root] = own = Root(view.layout).whole
+            if view.layout.extent == view.root.layout.extent:
+                roots[view.root] = own.root
+            else:
+                copies.append(Node("clone", torch.ops.aten.clone.default, (view,), results=(own,)))
+    nodes = (*(node.substituted(roots) for node in graph.nodes), *copies)
+    return replace(graph.with_outputs(views), nodes=nodes) if views else graph
+
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    eliminate_common_subexpressions,
+    fold_constants,
+    eliminate_dead_code,
+    isolate_outputs,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    for each in PASSES:
+        graph = each(graph)
+    return graph
+
+
+def _is_pure(node: Node) -> bool:
+    """Return whether its results, or its error, are known to follow from its operands alone."""
+    return not (node.left_to_torch or node.writes or node.draws or node.only_allocates)
+
+
+def _may_write(node: Node) -> tuple[Root, ...]:
+    is_known = not node.left_to_torch or (isinstance(node.op, OpOverload) and _has_honest_schema(node.op))
+    return node.writes if is_known else node.reads
+
+
+@functools.cache
+def _has_honest_schema(op: OpOverload) -> bool:
+    """Some, such as batch norm's, do not own up to a write. So only the plainest ops are taken at their word."""
+    return torch.Tag.pointwise in op.tags or op.overloadpacket is torch.ops.aten.normal or bool(aten.op_for(op))
+
+
+def _changed_roots(graph: Graph) -> set[Root]:
+    return {root for node in graph.nodes for root in _may_write(node)}
+
+
+def _memory(root: Root) -> Root | None:
+    """Any two inputs may overlap at some call, so they count as one."""
+    return None if isinstance(root, Input) else root
+
+
+def _key(value: object) -> object:
+    """Python holds `1`, `1.0` and `True` equal, and `0.0` and `-0.0`, but torch does not."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_key, value))
+    return value if isinstance(value, View | Form | Symbol) else (type(value), repr(value))

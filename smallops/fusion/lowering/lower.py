@@ -1,0 +1,59 @@
+"""Puts a graph's program together."""
+
+from typing import NamedTuple
+
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.program import CHANGED_DURING_CALL, Held, Made, Objects, Program, ProgramBuilder, Step
+from smallops.fusion.graph.ir import Graph
+from smallops.fusion.lowering import prologue, torch_steps
+from smallops.fusion.lowering.memory import Memory
+from smallops.fusion.lowering.nodes import NodeLowering, choose
+from smallops.fusion.lowering.outputs import OutputLowering
+from smallops.fusion.lowering.prologue import PackedGuards
+from smallops.fusion.lowering.torch_steps import Span
+from smallops.native.runtime import replay
+
+
+class Lowered(NamedTuple):
+    program: Program
+    spans: list[Span]  # one for each node, counted from the end of the prologue
+    threads: int  # torch's thread count, if the routes depend on it
+
+
+def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: object, unwatched: Unwatched) -> Lowered:
+    """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
+
+    `function` is a handle on the fused function, and `argument_end` the first slot after its arguments.
+    """
+    builder = ProgramBuilder(argument_end)
+    memory = Memory(builder, graph)
+    nodes = NodeLowering(builder, memory)
+    nodes.lower(graph, choices := choose(graph.nodes, unwatched))
+    returned = OutputLowering(builder, memory).lower(graph)
+    builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
+    builder.scratch_size = memory.scratch.size
+
+    # The prologue is made last, since it checks what those steps rely on.
+    body, builder.steps = builder.steps, []
+    prologue.check_guards(builder, guards)
+    prologue.work_out_numbers(builder, graph.arithmetic, memory)
+    prologue.bind_inputs(builder, graph.inputs, function)
+    prologue.check_apart(builder, nodes.separations)
+    builder.begin_effects()  # so a dry call runs nothing more
+    with_steps = [span for span in nodes.spans if span.end > span.first]
+    take_over = torch_steps.fallback(with_steps, len(builder.steps), memory.numbers)
+    builder.steps += body
+
+    target, address = builder.new_slot(unused=True), Made(builder.new_slot(unused=True))
+    fallback = Step.of(replay.fallback, (Held(take_over), Objects((address,)), CHANGED_DURING_CALL), target)
+    return Lowered(builder.build(returned, fallback), nodes.spans, max((each.threads for each in choices), default=0))
+
+
+def lower_refusal(graph: Graph, guards: PackedGuards, argument_end: int, function: object) -> Program:
+    """Return a program that has the function run as written, for as long as its guards and inputs are the same."""
+    builder = ProgramBuilder(argument_end)
+    Memory(builder, graph)
+    prologue.check_guards(builder, guards)
+    prologue.bind_inputs(builder, graph.inputs, function)
+    builder.run(replay.decline)
+    return builder.build(None)

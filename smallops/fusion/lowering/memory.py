@@ -1,0 +1,77 @@
+"""Where each root and each number is while a plan runs."""
+
+import ctypes
+
+from smallops.dispatch.program import Made, NewTensor, Place, ProgramBuilder
+from smallops.dispatch.values import Buffer
+from smallops.fusion.graph.ir import Constant, Graph, Root, Symbol, View
+from smallops.native.abi import plan as native
+from smallops.native.compiler.structs import round_up
+from smallops.native.runtime import steps
+
+_ALIGNMENT = 64
+
+
+class Arena:
+    """Hands out ranges of scratch memory, the lowest that fits first."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._taken: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        start, size = 0, round_up(max(size, 1), _ALIGNMENT)
+        for other in sorted(self._taken):
+            if start + size <= other:
+                break
+            start = self._taken[other]
+        self._taken[start] = start + size
+        self.size = max(self.size, start + size)
+        return start
+
+    def give_back(self, start: int) -> None:
+        del self._taken[start]
+
+
+class Memory:
+    """An intermediate lies in scratch memory, unless torch or the caller needs it as a tensor.
+
+    Attributes:
+        homes: In the scratch slot a root is only memory, and in any other a tensor.
+        numbers: The slot of the `Numbers`, if the graph has any.
+        native_numbers: Their places that native steps read, in the order of their forms.
+    """
+
+    def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
+        self._builder, self.scratch = builder, Arena()
+        # `replay.bind` fills the slots that follow the arguments, in order.
+        self.homes: dict[Root, Place] = {root: Place(root.argument or builder.new_slot()) for root in graph.inputs}
+        self.numbers = builder.new_slot() if graph.arithmetic.values else 0
+        self.native_numbers: list[int] = []
+        self._constants: dict[Root, Place] = {}
+
+    def allocate(self, root: Root, as_tensor: bool, version: int) -> None:
+        if as_tensor:
+            made = self._builder.make(steps.new_tensor, NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version))
+            self.homes[root] = Place(made.slot)
+        else:
+            self.homes[root] = Place(native.SCRATCH_SLOT, self.scratch.take(root.layout.nbytes))
+
+    def release(self, root: Root) -> None:
+        slot, offset = self.homes.pop(root)
+        if slot == native.SCRATCH_SLOT:
+            self.scratch.give_back(offset)
+        else:
+            self._builder.drop(Made(slot))
+
+    def place_of(self, view: View) -> Place:
+        root = view.root
+        if isinstance(root, Constant) and root not in self._constants:
+            self._constants[root] = self._builder.keep(ctypes.string_at(root.tensor.data_ptr(), root.layout.nbytes))
+        slot, offset = self._constants.get(root) or self.homes[root]
+        return Place(slot, offset + view.start * view.dtype.itemsize)
+
+    def forms_of(self, symbol: Symbol) -> Place:
+        if symbol.place not in self.native_numbers:
+            self.native_numbers.append(symbol.place)
+        return Place(self.numbers, self.native_numbers.index(symbol.place) * native.NumberForms.nbytes)

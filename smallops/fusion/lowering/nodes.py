@@ -1,0 +1,138 @@
+"""The steps of a graph's nodes."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.program import FRAME, Held, Made, Place, Program, ProgramBuilder
+from smallops.dispatch.signature import by_slot
+from smallops.dispatch.trees import mapped
+from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, number_forms
+from smallops.fusion.graph.ir import Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true
+from smallops.fusion.graph.selection import kernel_call
+from smallops.fusion.lowering.memory import Memory
+from smallops.fusion.lowering.prologue import binding
+from smallops.fusion.lowering.torch_steps import Span, torch_call
+from smallops.native.abi.plan import SCRATCH_SLOT
+from smallops.native.runtime import replay
+
+
+class Choice(NamedTuple):
+    """How a node is made: by an op's program on some operands, or else by torch for a reason."""
+
+    program: Program | None = None
+    operands: dict[int, object] = {}  # noqa: RUF012 - by the program's slots
+    length: int = 0  # of a shape-polymorphic program's tensors
+    left_to_torch: str = ""
+    threads: int = 0  # torch's thread count, if the choice of a program depends on it
+
+
+def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
+    """Ask the planner about each node, as a call on tensors of the same form would."""
+
+    @functools.cache
+    def tensor(layout: Layout, requires_grad: bool) -> torch.Tensor:
+        return layout.new_tensor().requires_grad_(requires_grad)
+
+    def example(leaf: object) -> object:
+        if isinstance(leaf, View | Form):
+            return tensor(leaf.layout, isinstance(leaf, View) and leaf.requires_grad)
+        return leaf.example if isinstance(leaf, Symbol) else leaf
+
+    def for_node(node: Node) -> Choice:
+        call = None if node.left_to_torch or node.only_allocates else kernel_call(node.op, node.args, node.kwargs)
+        if call is None:
+            return Choice(left_to_torch=node.left_to_torch)
+        decision = mapped(example, call).ask(call.dispatcher.planning, unwatched)
+        if not (decision.plan and decision.plan.program):
+            return Choice(left_to_torch=decision.reason)
+        operands = by_slot(call.args, call.kwargs)
+        lengths = (each.layout.extent for each in operands.values() if isinstance(each, View | Form))
+        return Choice(decision.plan.program, operands, max(lengths, default=0), threads=decision.plan.layout.threads)
+
+    return list(map(for_node, nodes))
+
+
+class NodeLowering:
+    """Adds each node's steps, and keeps its roots for as long as they are needed.
+
+    Attributes:
+        spans: Which steps each node became.
+        separations: The pairs of inputs' slots that those take to be apart.
+    """
+
+    def __init__(self, builder: ProgramBuilder, memory: Memory) -> None:
+        self._builder, self._memory = builder, memory
+        self.spans: list[Span] = []
+        self.separations: dict[tuple[int, int], None] = {}
+        self._after_effects = False
+
+    def lower(self, graph: Graph, choices: list[Choice]) -> None:
+        builder, memory, pairs = self._builder, self._memory, list(zip(graph.nodes, choices, strict=True))
+        last_use = {root: node for node in graph.nodes for root in (*node.makes, *node.reads) if type(root) is Root}
+        tensors = {*graph.outputs, *(root for node, choice in pairs if choice.left_to_torch for root in node.reads)}
+        for node, choice in pairs:
+            for root in () if choice.left_to_torch else node.makes:
+                memory.allocate(root, root in tensors, graph.outputs[root][0].version if root in graph.outputs else 0)
+            first, leftovers = len(builder.steps), []
+            if choice.program:
+                leftovers = self._inline(node, choice.program, choice)
+            elif choice.left_to_torch:
+                self._call_torch(node)
+            elif node.op is assert_true and isinstance(flag := node.args[0], View):
+                builder.run(replay.require_true, Buffer(*flag.layout, *memory.place_of(flag)))
+            self._after_effects |= node.has_effects
+            homes = {root: memory.homes[root] for root in (*node.reads, *node.makes) if root in memory.homes}
+            self.spans.append(Span(first, len(builder.steps), node, choice.left_to_torch, homes, self._after_effects))
+            for made in leftovers:  # after the span, which a fallback skips the rest of
+                builder.drop(made)
+            for root in homes:
+                if last_use.get(root) is node and root not in graph.outputs:
+                    memory.release(root)
+
+    def _inline(self, node: Node, program: Program, choice: Choice) -> list[Made]:
+        builder, memory, given = self._builder, self._memory, []
+        places = {SCRATCH_SLOT: Place(SCRATCH_SLOT, memory.scratch.take(program.scratch_size))}
+        for slot, value in choice.operands.items():
+            if isinstance(value, View):
+                places[slot] = memory.place_of(value)
+            elif program.reads_number(slot):
+                places[slot] = (
+                    memory.forms_of(value) if isinstance(value, Symbol) else builder.keep(number_forms(value))
+                )
+            elif isinstance(program.arguments[slot], GeneratorArgument):
+                given.append(builder.make(replay.put_object, Held(value)))
+                places[slot] = Place(given[-1].slot)
+        results = [each for each in program.outputs if isinstance(each, Buffer) and each.slot >= program.argument_end]
+        if [each.dtype for each in results] != [root.layout.dtype for root in node.makes]:
+            raise UnsupportedError("another thread changed the default dtype")
+        places |= {each.slot: memory.homes[root] for each, root in zip(results, node.makes, strict=True)}
+        leftovers = builder.inline(program, places, choice.length)
+        memory.scratch.give_back(places[SCRATCH_SLOT].offset)
+
+        for pair in program.separations:
+            roots = {each.root for each in map(choice.operands.get, pair[:2]) if isinstance(each, View)}
+            if len(roots) == 2 and all(isinstance(root, Input) for root in roots):
+                low, high = sorted(memory.homes[root].slot for root in roots)
+                self.separations[low, high] = None
+        return given + leftovers
+
+    def _call_torch(self, node: Node) -> None:
+        builder, memory = self._builder, self._memory
+        given: dict[Root | type[Symbol], int] = {
+            each: memory.homes[each].slot for each in node.reads if each in memory.homes
+        }
+        if Symbol in map(type, node.operands):
+            given[Symbol] = memory.numbers
+        hands_back = not (self._after_effects or node.has_effects)
+        call = torch_call(node, {key: place for place, key in enumerate(given)}, hands_back)
+        returned = builder.call_python(call, *map(Made, given.values()))
+        if hands_back:
+            builder.run(replay.decline_if_none, FRAME, returned)
+        for place, root in enumerate(node.makes):
+            checked = root.layout.is_addressable
+            made = builder.make(replay.adopt, returned, place, binding(root.layout) if checked else [0], checked)
+            memory.homes[root] = Place(made.slot)
+        builder.drop(returned)

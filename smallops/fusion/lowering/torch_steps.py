@@ -1,0 +1,121 @@
+"""The Python that a fused plan calls: for a node that is torch's, and for one whose native steps decline."""
+
+import _thread
+import bisect
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from smallops.dispatch.op import Op
+from smallops.dispatch.program import Place
+from smallops.dispatch.trees import leaves
+from smallops.fusion.graph.interpreter import Places, builder, store
+from smallops.fusion.graph.ir import Input, Layout, Node, Root, Symbol
+from smallops.native.abi.cpython import object_at
+from smallops.native.abi.plan import SCRATCH_SLOT, Frame
+from smallops.native.interruptions import raise_if_from_a_signal
+from smallops.ops.functions import FUNCTIONS
+
+_other_threads = _thread._count
+_below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # the plan itself counts the writes
+
+
+class Span(NamedTuple):
+    """The steps that one node became, and where its roots are meanwhile."""
+
+    first: int
+    end: int
+    node: Node
+    left_to_torch: str
+    homes: Mapping[Root, Place]
+    after_effects: bool
+
+
+def torch_call(node: Node, places: Places, hands_back: bool, as_roots: bool = True) -> Callable[..., Any]:
+    """Return a function that makes a node's call, and returns the new tensors, by default in their roots' layouts.
+
+    If it `hands_back`, it returns None rather than raise. The function then runs as written, so the error
+    passes through its own `finally` and `with` blocks.
+    """
+    op = node.op
+    function = (
+        op._op if isinstance(op, OpOverload) else FUNCTIONS[op.name].__smallops__.quiet if isinstance(op, Op) else op
+    )
+    args, kwargs = [builder(each, places) for each in node.args], builder(node.kwargs, places)
+    new = [place for place, view in enumerate(node.results) if view]
+    found = {place for root, place in places.items() if isinstance(root, Input)}
+    layouts = [root.layout for root in node.makes]
+    reshapes = as_roots and not all(view.is_whole for view in node.results if view)
+
+    def call(*objects: Any) -> tuple[object, ...] | None:
+        if _other_threads():  # one may give a weight other memory while the op reads it, but an alias keeps the old
+            objects = tuple(each.detach() if place in found else each for place, each in enumerate(objects))
+        try:
+            with _below_autograd():
+                result = function(*[each(objects) for each in args], **kwargs(objects))
+        except Exception as error:
+            raise_if_from_a_signal(error)
+            if not hands_back:
+                raise
+            return None
+        if isinstance(result, torch.Tensor) and new and not reshapes:
+            return (result,)
+        returned: list[Any] = leaves(result)
+        if len(returned) != len(node.results):
+            return (None,) * len(new)
+        made = [returned[place] for place in new]
+        return (
+            tuple(each.as_strided(*form[1:]) for each, form in zip(made, layouts, strict=True))
+            if reshapes
+            else tuple(made)
+        )
+
+    return call
+
+
+def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int], bool]:
+    """Return the function that takes over when a step declines. The spans count from the step `start`.
+
+    torch makes that one op, so it raises its own error or gives its own answer, and the plan goes on.
+    Only a call that has had no effects yet can be handed back whole.
+    """
+    firsts = [start + span.first for span in spans]
+
+    def take_over(address: int) -> bool:
+        frame = Frame(address)
+        span = spans[bisect.bisect_right(firsts, frame.next_step - 1) - 1]
+        node = span.node
+        if span.left_to_torch:
+            if not span.after_effects:
+                return False
+            raise RuntimeError(f"{node.name} gave a result of another shape than when smallops.fuse recorded it")
+        scratch = frame.slots[SCRATCH_SLOT].data
+        # Copies, since a traceback could keep a tensor beyond the call.
+        addresses = {root: scratch + offset for root, (slot, offset) in span.homes.items() if slot == SCRATCH_SLOT}
+        objects = {
+            root: _copy_of(addresses[root], root.layout) if root in addresses else object_at(frame.slots[slot].object)
+            for root, (slot, _) in span.homes.items()
+        }
+        places: dict[Root | type[Symbol], int] = {root: place for place, root in enumerate(objects)}
+        call = torch_call(node, places | {Symbol: len(places)}, hands_back=not span.after_effects, as_roots=False)
+        results = call(*objects.values(), numbers and object_at(frame.slots[numbers].object))
+        if results is None:
+            return False
+        with _below_autograd():
+            for view, result in zip(filter(None, node.results), results, strict=True):
+                store(view, objects[view.root], result)
+        for root, at in addresses.items():
+            ctypes.memmove(at, objects[root].data_ptr(), root.layout.nbytes)
+        frame.next_step = start + span.end
+        return True
+
+    return take_over
+
+
+def _copy_of(address: int, layout: Layout) -> torch.Tensor:
+    tensor = layout.new_tensor()
+    ctypes.memmove(tensor.data_ptr(), address, layout.nbytes)
+    return tensor
