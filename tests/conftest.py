@@ -1,3 +1,4 @@
+import inspect
 import os
 from pathlib import Path
 
@@ -25,6 +26,22 @@ def _fixed_thresholds():
     thresholds.set("argsort", numba=512)
     thresholds.set("functional.linear", numba=1 << 17)
     thresholds.set("mm", numba=1 << 17)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _native_code_is_marked():
+    """Fail any test that compiles one of smallops' functions which does not show that it is native code."""
+    from smallops.native.compiler import dependencies
+
+    def take_apart(item, original=dependencies._take_apart):
+        if inspect.isfunction(item) and item.__module__.startswith("smallops.") and item.__name__ != "<lambda>":
+            is_plain_to_see = item.__module__.startswith(("smallops.kernels.", "smallops.native.runtime."))
+            assert is_plain_to_see or hasattr(item, "is_compiled"), f"{item} needs @compiled"
+        return original(item)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dependencies, "_take_apart", take_apart)
+        yield
 
 
 @pytest.fixture(autouse=True)

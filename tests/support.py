@@ -20,6 +20,11 @@ MODE = os.environ.get("SMALLOPS_MODE", "native")
 NATIVE = MODE == "native"
 FAST = "numba" if NATIVE else "torch"
 
+# The sets of routes that the calls of a program may take.
+UNSEEN = [set()]  # none reaches smallops
+MIXED = [{"numba", "torch"}]
+EITHER = [{"numba"}, {"torch"}, *MIXED]  # but some call reaches smallops
+
 
 @contextlib.contextmanager
 def routed(route):
@@ -63,6 +68,7 @@ class Observation:
             except Exception as error:
                 self.error = error
         self.random_state = torch.get_rng_state()
+        self.gradients = _gradients(self.result, self.tensors)
         self.bumps = [_version(tensor) - version for tensor, version in zip(self.tensors, before, strict=True)]
 
     def assert_same(self, expected, tolerance):
@@ -77,6 +83,10 @@ class Observation:
         if tolerance and not (expected.error and self.has_out):  # an `out=` that torch has resized holds anything
             for ours, theirs in zip(self.tensors, expected.tensors, strict=True):
                 assert_values(_memory(ours), _memory(theirs), **tolerance)
+        for ours, theirs in zip(self.gradients, expected.gradients, strict=True):
+            assert type(ours) is type(theirs)
+            if tolerance and isinstance(theirs, torch.Tensor):
+                assert_values(ours, theirs, **tolerance)
         assert self.random_state.equal(expected.random_state)
 
     def form(self, result):
@@ -87,11 +97,25 @@ class Observation:
         return {
             "type": type(result),
             "layout": (result.dtype, result.shape, result.stride(), result.storage_offset(), result.device),
-            "autograd": (result.requires_grad, result.is_inference(), _version(result)),
+            "autograd": (result.requires_grad, type(result.grad_fn).__name__, result.is_inference(), _version(result)),
             "is argument": [result is tensor for tensor in self.tensors],
             "aliases": [storage._cdata == tensor.untyped_storage()._cdata for tensor in self.tensors],
             "resizable": storage.resizable(),
         }
+
+
+def _gradients(result, tensors):
+    """Return the arguments' `.grad`, and then the gradients of a weighted sum of the results, or else its error."""
+    outputs = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor) and each.requires_grad]
+    inputs = [each for each in tensors if each.requires_grad and each.is_leaf]
+    found = [each.grad for each in inputs]
+    if not (outputs and inputs):
+        return found
+    weights = [torch.linspace(0.5, 1, each.numel()).view(each.shape).to(each.dtype) for each in outputs]
+    try:
+        return [*found, *torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True)]
+    except RuntimeError as error:
+        return [*found, error]
 
 
 def _version(tensor):
@@ -132,14 +156,26 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
     return actual.error or actual.result
 
 
-def check_accelerated(program, *args, route=None, **kwargs):
-    """Like `check`, for torch code with and without `accelerate`."""
+def check_accelerated(program, *args, route, **kwargs):
+    """Like `check`, for torch code with and without `accelerate`.
+
+    `route` is that of every call. Or else it is `UNSEEN`, `MIXED` or `EITHER`.
+    """
     expected = Observation(program, args, kwargs)
+    route = EITHER + UNSEEN if route is EITHER and expected.error else route  # it may not get that far
     with smallops.accelerate():
-        runs = [Observation(program, args, kwargs, routed(route) if route and NATIVE else None) for _ in range(2)]
+        runs = [Observation(program, args, kwargs, _accelerated(route)) for _ in range(2)]
     for actual in runs:
         actual.assert_same(expected, {"accuracy": Accuracy.ROUNDING, "scale": _scale(args, kwargs)})
     return actual.error or actual.result
+
+
+@contextlib.contextmanager
+def _accelerated(route):
+    with smallops.profile() as profile:
+        yield
+    allowed = route if isinstance(route, list) else [{route}]
+    assert set(profile.routes) in (allowed if NATIVE else UNSEEN), f"\n{profile}"
 
 
 # The only reasons for which a small call that torch accepts may miss the fast path.

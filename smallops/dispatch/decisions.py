@@ -105,5 +105,5 @@ def decide(plan: Plan | None, verdict: int) -> Decision:
 
 def record(name: str, decision: Decision) -> None:
     """Count a call, unless it is part of a fused call that is being recorded."""
-    for tally in () if recording.THREAD.recorder else tuple(tallies):
+    for tally in tuple(tallies) if recording.THREAD.is_counted and not recording.THREAD.recorder else ():
         tally.calls[name, decision.route, decision.reason] += 1

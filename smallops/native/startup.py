@@ -82,8 +82,8 @@ def _setting(variable: str, choices: tuple[str, ...]) -> str:
 
 def _start(reuse: bool) -> int:
     # The first call may come inside any torch mode. A new thread is inside none.
-    functions = _in_new_thread(probe.probe)
-    _in_new_thread(lambda: verify.verify(functions))
+    functions = in_new_thread(probe.probe)
+    in_new_thread(lambda: verify.verify(functions))
     verify.verify_other_thread(functions)
     for function, address in functions.items():
         code_cache.provide(function.name, address)
@@ -104,7 +104,7 @@ def load(function: Callable[..., int]) -> int:
     return code_cache.load(function, parameters)
 
 
-def _in_new_thread(work: Callable[[], T]) -> T:
+def in_new_thread(work: Callable[[], T]) -> T:
     outcome: list[Any] = []
 
     def run() -> None:

@@ -11,7 +11,7 @@ from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels.arithmetic import maximum
 from smallops.kernels.floats import HALF, ONE
-from smallops.native.compiler.primitives import like
+from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.elementwise import Formula, Map, built_on, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 from smallops.ops.transcendental import ERF, EXPM1, LOG1P_EXP, SIGMOID
@@ -24,6 +24,7 @@ _SMOOTH: dict[str, Any] = {
 _SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), 2 * math.sqrt(2 / math.pi), 0.044715
 
 
+@compiled
 def _relu(x: Any) -> Any:
     return maximum(x, like(x, 0))
 

@@ -11,10 +11,12 @@ from smallops.dispatch.op import Accuracy, NumberUse, Sample, TensorMaker, sampl
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import arithmetic, floats, power
 from smallops.kernels.floats import ONE, ZERO, multiply_add
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.elementwise import As, Formula, Map, binary, elementwise, tensor_or_number, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 
 
+@compiled
 def _nonzero_divisor(_: int, divisor: int) -> bool:
     return divisor != 0
 

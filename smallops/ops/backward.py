@@ -7,21 +7,24 @@ from typing import Any
 from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels.floats import ONE, multiply_add
-from smallops.native.compiler.primitives import like
+from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.elementwise import Map, elementwise
 from smallops.ops.registry import FLOATS
 
 _SHARED: dict[str, Any] = {"dtypes": FLOATS, "out": False}
 
 
+@compiled
 def _through_tanh(grad: Any, y: Any) -> Any:
     return grad * multiply_add(-y, y, like(y, 1))
 
 
+@compiled
 def _through_sigmoid(grad: Any, y: Any) -> Any:
     return grad * (ONE - y) * y
 
 
+@compiled
 def _through_threshold(grad: Any, x: Any, threshold: Any) -> Any:
     return like(grad, 0) if x <= threshold else grad
 

@@ -11,6 +11,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, UnsupportedError, broadcast_shape
 from smallops.kernels import indexing
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.arithmetic import ADD
 from smallops.ops.general import op, results
 from smallops.ops.iteration import Dimension, apply, coalesce, copy, dense, dense_target, grid, require
@@ -42,6 +43,7 @@ class Selection:
         return coalesce(part.shape, part.strides, part.strides)
 
 
+@compiled
 def _replacement(_: Any, new: Any) -> Any:
     return new
 

@@ -11,6 +11,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import LENGTH
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import loops
+from smallops.native.compiler.primitives import compiled
 
 _SHORTEST_ROW = 8  # shorter rows do not vectorise, so it pays to gather them first
 
@@ -59,6 +60,7 @@ def check_cast(plan: PlanBuilder, source: Buffer, dtype: torch.dtype) -> None:
         require(plan, _inside, source, *(plan.operand(limit, torch.float64) for limit in limits))
 
 
+@compiled
 def _inside(x: Any, low: float, high: float) -> bool:
     return (x > low) & (x < high)
 

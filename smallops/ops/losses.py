@@ -10,6 +10,7 @@ from smallops.dispatch.op import Accuracy, Adapter, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import rows
 from smallops.kernels.floats import HALF, fabs
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.elementwise import Scalar
 from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, require
@@ -53,19 +54,23 @@ def _from_aten(width: str = "") -> Adapter:
     return adapt
 
 
+@compiled
 def _is_positive(x: Any) -> bool:
     return x > 0
 
 
+@compiled
 def _squared(a: Any, b: Any) -> Any:
     return (a - b) * (a - b)
 
 
+@compiled
 def _smooth_l1(a: Any, b: Any, beta: Any) -> Any:
     distance = fabs(a - b)
     return HALF * distance * distance / beta if distance < beta else distance - HALF * beta
 
 
+@compiled
 def _huber(a: Any, b: Any, delta: Any) -> Any:
     distance = fabs(a - b)
     return HALF * distance * distance if distance < delta else delta * (distance - HALF * delta)

@@ -10,6 +10,7 @@ from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Operands
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError, broadcast_shape
 from smallops.kernels import products
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.arithmetic import ADD, MUL
 from smallops.ops.general import op, results
 from smallops.ops.iteration import RowLoop, apply, coalesce, dense, dense_target, grid, require
@@ -120,10 +121,12 @@ def matmul(plan: PlanBuilder, input: Buffer, other: Buffer) -> Buffer:
     return _matmul(plan, input, other)
 
 
+@compiled
 def _is_nonzero(x: Any) -> bool:
     return x != 0
 
 
+@compiled
 def _combination(product: Any, alpha: Any, input: Any, beta: Any) -> Any:
     return alpha * product if beta == 0 else alpha * product + beta * input  # a zero beta hides NaN
 

@@ -12,7 +12,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import floats, rows
-from smallops.native.compiler.primitives import like
+from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.arithmetic import POW_BY_NUMBER
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results
@@ -151,10 +151,12 @@ _define_scan("cumsum", "Running sums.", lambda total, x: total + x, 0)
 _define_scan("cumprod", "Running products.", lambda total, x: total * x, 1)
 
 
+@compiled
 def _square(x: Any) -> Any:
     return x * x
 
 
+@compiled
 def _root_of_total(row: rows.Row, count: int) -> Any:
     return floats.sqrt(like(row[0], rows.float_total(row, count)))
 

@@ -13,6 +13,7 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.program import Made
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import order, rows
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, require
@@ -20,10 +21,12 @@ from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows, sample_matrix
 
 
+@compiled
 def _is_weight(x: Any) -> bool:
     return (x >= 0) & (x < math.inf)
 
 
+@compiled
 def _is_total(x: Any) -> bool:
     return (x > 0) & (x < 1e38)
 
@@ -47,6 +50,7 @@ def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: Gene
     put_extremes(plan, noise, least=False, indices=out)
 
 
+@compiled
 def _score(weight: Any, noise: Any) -> Any:
     """With exponential noise, the greatest of these is a draw from the weights."""
     return weight / noise if weight > 0 else weight

@@ -11,6 +11,7 @@ from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import arithmetic
 from smallops.kernels.arithmetic import maximum, minimum
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.elementwise import As, Map, elementwise, of_two_tensors
 from smallops.ops.registry import NUMERIC
 
@@ -18,6 +19,7 @@ of_two_tensors("maximum", "The greater of two elements, or NaN if either is.", m
 of_two_tensors("minimum", "The lesser of two elements, or NaN if either is.", minimum)
 
 
+@compiled
 def _between(x: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(x, low), high)
 
@@ -67,6 +69,7 @@ def clamp_max(input: Buffer, max: Buffer | Number) -> Map:
     return Map(minimum, input, max)
 
 
+@compiled
 def _choose(condition: bool, a: Any, b: Any) -> Any:
     return a if condition else b
 

@@ -1,11 +1,17 @@
 """Subclasses of torch's optimizers. Only `step` and `zero_grad` differ, so the state is torch's own."""
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
 
 import torch
 
+from smallops.dispatch import recording
+from smallops.dispatch.stock import is_stock
 from smallops.optim import updates
-from smallops.optim.stepping import step_method, zero_grad
+from smallops.optim.stepping import has_listeners, step_method, zero_grad
+
+Method = Callable[..., object]
 
 
 class Adam(torch.optim.Adam):
@@ -36,4 +42,24 @@ class RMSprop(torch.optim.RMSprop):
     zero_grad = zero_grad
 
 
-STEPS: dict[Any, Any] = {kind.__base__: kind.step for kind in (Adam, AdamW, SGD, RMSprop)}  # by torch's class
+STEPS: dict[type[torch.optim.Optimizer], Method] = {
+    kind.__bases__[0]: kind.step for kind in (Adam, AdamW, SGD, RMSprop)
+}
+
+
+def replacement_for(function: object, kind: type) -> Method | None:
+    """If a function is the `step` of one of torch's classes, return what `accelerate` and `fuse` call instead."""
+    step = STEPS.get(kind)
+    if not (step and callable(function) and is_stock(function) and inspect.unwrap(function) is inspect.unwrap(step)):
+        return None
+    return functools.partial(_unless_hooked, function, step)
+
+
+def _unless_hooked(
+    original: Method, quick: Method, optimizer: torch.optim.Optimizer, /, *args: object, **kwargs: object
+) -> object:
+    if not has_listeners(optimizer):
+        return quick(optimizer, *args, **kwargs)
+    if recorder := recording.current():
+        recorder.give_up("it steps an optimizer that has hooks")
+    return original(optimizer, *args, **kwargs)

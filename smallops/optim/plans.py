@@ -13,6 +13,7 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.iteration import apply, copy, dense, require
 from smallops.ops.routine import evaluate_in_miniature, new_like, write
 
@@ -41,10 +42,12 @@ def _each_row(plan: PlanBuilder, rows: Rows, counts_steps: bool) -> Iterator[lis
         yield [param, dense(plan, grad.permute(order)), *state]
 
 
+@compiled
 def _is_count(step: Any) -> bool:
     return step >= 0
 
 
+@compiled
 def _are_rates(beta1: float, beta2: float) -> bool:
     return (abs(beta1) < 1) & (abs(beta2) < 1)
 
@@ -140,6 +143,7 @@ def clip_norm_(
     return norm
 
 
+@compiled
 def _clipped(x: Any, limit: Any) -> Any:
     return minimum(maximum(x, -limit), limit)
 

@@ -6,21 +6,60 @@ Nothing is cached: each call reads the module as it is now, so nothing can go st
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import Module
 from torch.nn.modules import module as shared
 
+from smallops.dispatch.trees import Args
 from smallops.ops.functions import FUNCTIONS
-from smallops.patching.patches import Patches, is_compiled_or_traced, is_stock, unseen_by_dynamo
+from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
+from smallops.patching.verification import Shortcut, verified
 
-State = dict[str, Any]  # a module's `__dict__`
+Attributes = dict[str, Any]  # a module's `__dict__`
+Forward = Callable[[Attributes, Tensor], object]
 
 _STOCK_WALK = Module.__setattr__, Module.children, Module.named_children
 _module_call = Module.__call__
 _linear, _gelu = FUNCTIONS["functional.linear"], FUNCTIONS["functional.gelu"]
+_EMBEDDING = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OF_HOOKS = (*_HOOKS, "_forward_hooks_always_called", "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
 
 
-def _layer(name: str, *settings: str) -> Callable[[State, Tensor], Tensor]:
+def _is_unusual(state: Attributes) -> bool:
+    """Return whether `weight` or `bias` is something other than the module's parameter of that name."""
+    parameters = state["_parameters"]
+    return "weight" in state or "bias" in state or "weight" not in parameters or "bias" not in parameters
+
+
+def _linear_forward(state: Attributes, x: Tensor) -> object:
+    if _is_unusual(state):
+        return NotImplemented
+    return _linear(x, state["_parameters"]["weight"], state["_parameters"]["bias"])
+
+
+def _norm_forward(state: Attributes, x: Tensor) -> object:
+    if _is_unusual(state):
+        return NotImplemented
+    norm, parameters = FUNCTIONS["functional.layer_norm"], state["_parameters"]
+    return norm(x, state["normalized_shape"], parameters["weight"], parameters["bias"], state["eps"])
+
+
+def _embedding_forward(state: Attributes, x: Tensor) -> object:
+    if "weight" in state or "weight" not in state["_parameters"]:
+        return NotImplemented
+    options = (state[name] for name in _EMBEDDING)
+    return FUNCTIONS["functional.embedding"](x, state["_parameters"]["weight"], *options)
+
+
+def _sequential_forward(state: Attributes, x: object) -> object:
+    for module in state["_modules"].values():
+        x = module(x)
+    return x
+
+
+def _calling(name: str, *settings: str) -> Forward:
     """Return a `forward` that gives an op the input and some of the module's attributes."""
     function = FUNCTIONS[name]
     if not settings:
@@ -28,59 +67,47 @@ def _layer(name: str, *settings: str) -> Callable[[State, Tensor], Tensor]:
     return lambda state, x: function(x, *map(state.__getitem__, settings))
 
 
-def _is_unusual(state: State) -> bool:
-    """Return whether `weight` or `bias` is something other than the module's parameter of that name."""
-    parameters = state["_parameters"]
-    return "weight" in state or "bias" in state or "weight" not in parameters or "bias" not in parameters
+FORWARDS: dict[Shortcut, Forward] = {}
 
 
-def _linear_forward(state: State, x: Tensor) -> Any:
-    if _is_unusual(state):
-        return NotImplemented
-    return _linear(x, state["_parameters"]["weight"], state["_parameters"]["bias"])
+def _define(kind: type[Module], forward: Forward | str, state: tuple[str, ...] = (), *example: object) -> None:
+    """`forward` may be the name of an op that takes `state` in order. `example` has unusual arguments for the class."""
+    run = _calling(forward, *state) if isinstance(forward, str) else forward
+
+    def trials() -> list[Args]:
+        x = torch.tensor([[2, 0], [1, 1]]) if kind is nn.Embedding else torch.linspace(-3, 3, 24).view(2, 3, 2, 2)
+        return [(kind(*example), x)]
+
+    FORWARDS[Shortcut(kind, "forward", lambda module, x: run(module.__dict__, x), trials, state)] = run
 
 
-def _norm_forward(state: State, x: Tensor) -> Any:
-    if _is_unusual(state):
-        return NotImplemented
-    norm, parameters = FUNCTIONS["functional.layer_norm"], state["_parameters"]
-    return norm(x, state["normalized_shape"], parameters["weight"], parameters["bias"], state["eps"])
+class _Child(Module):
+    """A child for trials, whose calls no global hook hears of."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return 2 * x + 1
 
 
-def _embedding_forward(state: State, x: Tensor) -> Any:
-    if "weight" in state or "weight" not in state["_parameters"]:
-        return NotImplemented
-    options = (state[name] for name in ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"))
-    return FUNCTIONS["functional.embedding"](x, state["_parameters"]["weight"], *options)
+_define(nn.Sequential, _sequential_forward, (), _Child(), _Child())
+_define(nn.Linear, _linear_forward, ("weight", "bias"), 2, 3)
+_define(nn.LayerNorm, _norm_forward, ("weight", "bias", "normalized_shape", "eps"), 2, 0.5)
+_define(nn.Embedding, _embedding_forward, ("weight", *_EMBEDDING), 3, 2, 1, 0.5, 3.0)
+_define(nn.Identity, lambda _, x: x)
+_define(nn.Flatten, lambda state, x: x.flatten(state["start_dim"], state["end_dim"]), ("start_dim", "end_dim"), 0, 2)
+_define(nn.Tanh, "tanh")
+_define(nn.Sigmoid, "sigmoid")
+_define(nn.ReLU, "functional.relu", ("inplace",), True)
+_define(nn.LeakyReLU, "functional.leaky_relu", ("negative_slope", "inplace"), 0.5, True)
+_define(nn.ELU, "functional.elu", ("alpha", "inplace"), 0.5, True)
+_define(nn.SiLU, "functional.silu", ("inplace",), True)
+_define(nn.GELU, lambda state, x: _gelu(x, approximate=state["approximate"]), ("approximate",), "tanh")
+_define(nn.Softplus, "functional.softplus", ("beta", "threshold"), 2, 3)
+_define(nn.Softmax, "functional.softmax", ("dim",), 1)
+_define(nn.LogSoftmax, "functional.log_softmax", ("dim",), 1)
+_LAYERS = {each.kind for each in FORWARDS}
 
 
-def _sequential_forward(state: State, x: Any) -> Any:
-    for module in state["_modules"].values():
-        x = module(x)
-    return x
-
-
-_FORWARDS: dict[Any, Callable[[State, Tensor], Any]] = {
-    nn.Sequential: _sequential_forward,
-    nn.Linear: _linear_forward,
-    nn.LayerNorm: _norm_forward,
-    nn.Embedding: _embedding_forward,
-    nn.Identity: lambda _, x: x,
-    nn.Flatten: lambda state, x: x.flatten(state["start_dim"], state["end_dim"]),
-    nn.Tanh: _layer("tanh"),
-    nn.Sigmoid: _layer("sigmoid"),
-    nn.ReLU: _layer("functional.relu", "inplace"),
-    nn.LeakyReLU: _layer("functional.leaky_relu", "negative_slope", "inplace"),
-    nn.ELU: _layer("functional.elu", "alpha", "inplace"),
-    nn.SiLU: _layer("functional.silu", "inplace"),
-    nn.GELU: lambda state, x: _gelu(x, approximate=state["approximate"]),
-    nn.Softplus: _layer("functional.softplus", "beta", "threshold"),
-    nn.Softmax: _layer("functional.softmax", "dim"),
-    nn.LogSoftmax: _layer("functional.log_softmax", "dim"),
-}
-
-
-def _call_of(kind: Any, forward: Callable[[State, Tensor], Any]) -> Callable[..., Any]:
+def _call_of(kind: Any, forward: Forward) -> Callable[..., Any]:
     """Return a class's `__call__`. With grad it makes the same torch calls as ever, with less Python between them."""
     stock = kind.forward
 
@@ -113,24 +140,45 @@ def _call_of(kind: Any, forward: Callable[[State, Tensor], Any]) -> Callable[...
     return __call__
 
 
-_CALLS = {kind: _call_of(kind, forward) for kind, forward in _FORWARDS.items() if is_stock(kind.forward)}
-
-
 def _train(self: Any, mode: bool = True) -> Any:
     kind = type(self)
     if type(mode) is not bool or (kind.__setattr__, kind.children, kind.named_children) != _STOCK_WALK:
         return NotImplemented
     object.__setattr__(self, "training", mode)
     for module in dict.fromkeys(self._modules.values()):
-        is_plain = type(module) in _CALLS and type(module).train is Module.train and "train" not in module.__dict__
+        is_plain = type(module) in _LAYERS and type(module).train is Module.train and "train" not in module.__dict__
         if module is not None and (not is_plain or _train(module, mode) is NotImplemented):
             module.train(mode)
     return self
 
 
+def _forward_only(module: Module, *args: object, **kwargs: object) -> object:
+    return module.forward(*args, **kwargs)
+
+
+def _unhooked_calls() -> list[Args]:
+    is_hooked = any(getattr(shared, f"_global{name}") for name in _HOOKS)  # the program must not hear of a trial
+    return [] if is_hooked else [(nn.Tanh(), torch.ones(2))]
+
+
+def _trees() -> list[Args]:
+    return [(nn.Sequential(twice := nn.Tanh(), nn.Sequential(nn.Dropout(), twice)), mode) for mode in (False, True)]
+
+
+# What lies between a module's `__call__` and its `forward`.
+CALLS = (
+    Shortcut(Module, "_wrapped_call_impl", _forward_only, _unhooked_calls, ("_compiled_call_impl",)),
+    Shortcut(
+        Module, "_call_impl", _forward_only, _unhooked_calls, (*_OF_HOOKS, *(f"_global{each}" for each in _OF_HOOKS))
+    ),
+)
+TRAIN = Shortcut(Module, "train", _train, _trees, ("training",))
+
+
 def install(patches: Patches) -> None:
-    for kind, call in _CALLS.items():
-        if "__call__" not in vars(kind):
-            patches.set(kind, "__call__", call)
-    if is_stock(Module.train):
+    passed = verified([*FORWARDS, *CALLS, TRAIN])
+    for each in FORWARDS if all(each in passed for each in CALLS) else ():
+        if each in passed and "__call__" not in vars(each.kind):
+            patches.set(each.kind, "__call__", _call_of(each.kind, FORWARDS[each]))
+    if TRAIN in passed:
         patches.set(Module, "train", patches.shortcut(_train, Module.train))

@@ -13,6 +13,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Made
+from smallops.dispatch.stock import is_stock
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
 from smallops.native.abi import cpython
@@ -20,7 +21,7 @@ from smallops.native.compiler.structs import WORD, keep_forever
 from smallops.native.runtime import subscripts
 from smallops.ops import OPS
 from smallops.ops.iteration import dense
-from smallops.patching.patches import Patches, is_stock
+from smallops.patching.patches import Patches
 
 METHODS = {  # the op behind each
     **{name: op for name, op in OPS.items() if op.is_method and hasattr(Tensor, name)},

@@ -7,13 +7,14 @@ import torch
 from torch.optim import Optimizer
 
 from smallops import optim
-from smallops.optim.optimizers import STEPS
+from smallops.dispatch.stock import is_stock
+from smallops.optim.optimizers import STEPS, replacement_for
 from smallops.optim.stepping import has_listeners, zero_grad
-from smallops.patching.patches import Patches, is_stock
+from smallops.patching.patches import Patches
 
 
-def _without_listeners(quick: Any) -> Any:
-    return lambda self, *args, **kwargs: NotImplemented if has_listeners(self) else quick(self, *args, **kwargs)
+def _zero_grad(self: Optimizer, set_to_none: bool = True) -> object:
+    return NotImplemented if has_listeners(self) else zero_grad(self, set_to_none)
 
 
 def install(patches: Patches) -> None:
@@ -29,13 +30,12 @@ def install(patches: Patches) -> None:
 
     patches.set(Optimizer, "_patch_step_function", note_instance)
     for kind, original in [(kind, kind.step) for kind in STEPS]:
-        if not is_stock(original):
-            continue
         hooked = original if getattr(original, "hooked", False) else Optimizer.profile_hook_step(original)
-        step = patches.shortcut(_without_listeners(STEPS[kind]), hooked, kind)
-        step.hooked = True
-        patches.set(kind, "step", step)
-        patches.method(kind, "zero_grad", _without_listeners(zero_grad))
+        if quick := replacement_for(hooked, kind):
+            step = patches.shortcut(quick, hooked, kind)
+            step.hooked = True
+            patches.set(kind, "step", step)
+            patches.method(kind, "zero_grad", _zero_grad)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         original = getattr(torch.nn.utils.clip_grad, name)
         clip = patches.shortcut(getattr(optim, name), original)

@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch._C import TensorBase
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from smallops.dispatch.modes import is_traced
+from smallops.dispatch.stock import is_stock
 
 _ABSENT = object()
 _frames: Any = eval_frame
@@ -56,14 +55,6 @@ class Patches:
         original = getattr(kind, name)
         if is_stock(original):
             self.set(kind, name, self.shortcut(quick, original, kind))
-
-
-def is_stock(function: Any) -> bool:
-    """Return whether a function is torch's own, with no wrapper of the program's at any depth."""
-    if not inspect.isfunction(function):
-        return getattr(function, "__objclass__", None) is TensorBase
-    is_torchs = str(function.__globals__.get("__name__")).startswith("torch.")  # `wraps` disguises `__module__`
-    return is_torchs and (not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__))
 
 
 def unseen_by_dynamo(function: Any) -> Any:

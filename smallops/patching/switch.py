@@ -59,7 +59,7 @@ class accelerate(contextlib.AbstractContextManager[None]):
         with _lock:
             if startup.mode().entry and not _users:
                 try:
-                    for family in (methods, layers, distributions, optimizers):
+                    for family in (layers, distributions, optimizers, methods):  # the trials use torch's own methods
                         family.install(_patches)
                 except BaseException:
                     _patches.undo()

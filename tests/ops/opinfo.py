@@ -16,7 +16,7 @@ import smallops
 from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from smallops.patching import methods
-from tests.support import check, check_accelerated
+from tests.support import EITHER, UNSEEN, check, check_accelerated
 
 RENAMED = {"__getitem__": "getitem", "__rsub__": "rsub", "fill": "fill_"}
 SWAPPED = {"where", "functional.embedding"}  # their OpInfos exchange the first two arguments
@@ -63,7 +63,7 @@ def check_variants(info, report):
         for kind, each in ((kind, each) for kind, each in inputs_of(info) if kind != "reference"):
             try:
                 with smallops.profile() as profile:
-                    check_accelerated(variant, each.input, *each.args, **each.kwargs)
+                    check_accelerated(variant, each.input, *each.args, **each.kwargs, route=EITHER + UNSEEN)
                 report["variants"]["fast" if profile.routes["numba"] else "torch"] += 1
             except Exception:
                 report["failures"].append(f"{variant} {kind} {each.summary()}\n{traceback.format_exc(limit=-1)}")

@@ -75,4 +75,7 @@ def test_acts_like_a_function(name):
     assert pickle.loads(pickle.dumps(function)) is function
     assert inspect.isroutine(function)
     assert inspect.signature(function) == OPS[name].signature
-    assert OPS[name].reference_name in pydoc.render_doc(function)
+    text = " ".join(pydoc.render_doc(function).split())
+    assert OPS[name].summary
+    assert " ".join(OPS[name].summary.split()) in text
+    assert isinstance(OPS[name], Routine) or f"those of `{OPS[name].reference_name}`" in text

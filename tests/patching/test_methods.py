@@ -9,7 +9,7 @@ import torch
 
 from smallops.patching import methods
 from smallops.tuning.inputs import Maker
-from tests.support import check_accelerated, run_python
+from tests.support import EITHER, MIXED, UNSEEN, check_accelerated, run_python
 
 BINARY = [
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "matmul"),
@@ -24,9 +24,11 @@ def test_operators_with_anything_on_either_side(name):
     others = [FLOATS + 1, INTEGERS + 3, INTEGERS, FLOATS > 0, 2, 0.3, True, np.float32(2), np.ones(3), [1], None, "a"]
     for tensor in (FLOATS, INTEGERS, FLOATS > 0):
         for other in others:
-            check_accelerated(getattr(operator, name), tensor, other)
-            if not name.startswith("i"):
-                check_accelerated(getattr(operator, name), other, tensor)
+            check_accelerated(getattr(operator, name), tensor, other, route=EITHER)
+            if not name.startswith("i"):  # a number's or an array's own operator may come first
+                check_accelerated(getattr(operator, name), other, tensor, route=EITHER + UNSEEN)
+    tensor = INTEGERS + 3 if name.strip("i_") in ("and", "or", "xor") else FLOATS + 1
+    check_accelerated(getattr(operator, name), tensor, tensor.clone(), route="numba")
 
 
 @pytest.mark.parametrize("name", [name for name in methods.METHODS if not name.startswith("__")])
@@ -49,20 +51,20 @@ def test_methods_take_the_fast_route(name):
         (lambda x: (-x, abs(x), ~(x > 0)), "numba"),
         (lambda x: [bool(x[0]), bool(x[2]), bool(x[0] * math.nan)], "numba"),
         (lambda x: bool(x), "torch"),
-        (lambda x: (x[x > 0], x[torch.tensor([2, 0])], x[None, torch.tensor([1])]), None),
+        (lambda x: (x[x > 0], x[torch.tensor([2, 0])], x[None, torch.tensor([1])]), MIXED),
         (lambda x: x[torch.tensor([2, 0])], "numba"),
         (lambda x: x[torch.tensor([3])], "torch"),
         (lambda x: operator.setitem(x, 1, 7), "numba"),
         (lambda x: operator.setitem(x, 3, 7), "torch"),
-        (lambda x: operator.delitem(x, 1), None),
-        (lambda x: (x[1], x[1:], x[None, ...]), None),
+        (lambda x: operator.delitem(x, 1), UNSEEN),
+        (lambda x: (x[1], x[1:], x[None, ...]), UNSEEN),
         (lambda x: x.add(x, alpha=2), "numba"),
         (lambda x: x.add(x, out=x), "torch"),
         (lambda x: x.sum(input=x), "torch"),
         (lambda x: x.float(torch.int64), "torch"),
-        (lambda x: x.where(x > 0, -x), None),
-        (lambda x: x.mul(*[2]), None),
-        (lambda x: {x: 1}[x], None),
+        (lambda x: x.where(x > 0, -x), "numba"),
+        (lambda x: x.mul(*[2]), UNSEEN),
+        (lambda x: {x: 1}[x], UNSEEN),
     ],
 )
 def test_forms_of_call(program, route):

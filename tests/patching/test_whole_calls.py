@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import smallops
-from tests.support import NATIVE, check_accelerated, jit
+from tests.support import EITHER, NATIVE, check_accelerated, jit
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
 LAYERS = [
@@ -27,8 +27,10 @@ LAYERS = [
 def test_stock_layers(layer):
     with torch.no_grad():
         check_accelerated(layer, X, route="numba")
-        check_accelerated(layer, X[:, :3].long())
-    check_accelerated(lambda x: torch.autograd.grad(layer(x + 0).square().sum(), x), X.clone().requires_grad_())
+        check_accelerated(layer, X[:, :3].long(), route=EITHER)
+    check_accelerated(
+        lambda x: torch.autograd.grad(layer(x + 0).square().sum(), x), X.clone().requires_grad_(), route=EITHER
+    )
 
 
 @torch.no_grad()
@@ -69,7 +71,7 @@ def test_a_module_is_read_as_it_is_now(change, monkeypatch):
     net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     before = check_accelerated(net, X, route="numba")
     CHANGES[change](net, monkeypatch)
-    assert not check_accelerated(net, X).equal(before)
+    assert not check_accelerated(net, X, route=EITHER).equal(before)
 
 
 def test_backward_hooks_run():
@@ -107,13 +109,15 @@ def use(distribution, value=None):
 def test_distributions(validate, grad):
     rows = [X, X[0], X[None], X.T, X[0, 0], X.log(), X.clamp(min=0).log(), X.long()]
     for each in (each.clone().requires_grad_(grad and each.is_floating_point()) for each in rows):
-        check_accelerated(lambda x: use(Categorical(logits=x, validate_args=validate)), each)
-        check_accelerated(lambda x: use(Categorical(x.abs(), validate_args=validate)), each)
+        check_accelerated(lambda x: use(Categorical(logits=x, validate_args=validate)), each, route=EITHER)
+        check_accelerated(lambda x: use(Categorical(x.abs(), validate_args=validate)), each, route=EITHER)
         for scale in (X.exp(), torch.tensor(0.5), X, 2.0, torch.ones(3)):
-            check_accelerated(lambda x, scale: use(Normal(x, scale, validate)), each, scale)
+            check_accelerated(lambda x, scale: use(Normal(x, scale, validate)), each, scale, route=EITHER)
     for value in ([0, 3], [0, 4], [-1, 0], [1], [0.0, 1.5], [math.nan, 0], [0, 0, 0], [[0, 1]]):
-        check_accelerated(lambda x: use(Categorical(logits=X, validate_args=validate), x), torch.tensor(value))
-        check_accelerated(lambda x: use(Normal(X[:, 0], X[:, 0].exp(), validate), x), torch.tensor(value))
+        check_accelerated(
+            lambda x: use(Categorical(logits=X, validate_args=validate), x), torch.tensor(value), route=EITHER
+        )
+        check_accelerated(lambda x: use(Normal(X[:, 0], X[:, 0].exp(), validate), x), torch.tensor(value), route=EITHER)
 
 
 def test_acting_is_native():

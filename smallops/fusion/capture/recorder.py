@@ -86,7 +86,7 @@ class Recorder:
         self.pinned_at: Place | None = None
         self.signals, self.state, self.generators = DeferredSignals(), State(arguments.replaceable), Generators()
         self.switches, calls = Switches(self.state), Calls(self.state, self.generators)
-        self.observer = Observer(Instructions(calls, self.tape, training.quick_step), self._on_obstacle)
+        self.observer = Observer(Instructions(calls, self.tape), self._on_obstacle)
         self.tracker = Tracker(arguments.tensors, self.state, undo)
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)

@@ -1,9 +1,7 @@
 """What a recording needs in order to hold a backward pass and an optimizer's step."""
 
 import functools
-import inspect
 import operator
-import types
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,11 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
-from smallops.dispatch import recording
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape
-from smallops.fusion.capture.python.libraries import is_library
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Input
-from smallops.optim.optimizers import STEPS
-from smallops.optim.stepping import has_listeners
 
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -84,20 +78,3 @@ def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, Any]:
 def _is_setting(value: Any) -> bool:
     numbers = value if type(value) in (tuple, list) and value else [value]
     return all(isinstance(each, int | float | np.floating) and not isinstance(each, bool) for each in numbers)
-
-
-def quick_step(function: Any, optimizer: Any) -> Any:
-    """Return smallops' step if a call is of torch's: a trace of that would freeze the step count."""
-    step, layers = STEPS.get(type(optimizer)), [function]
-    while step and type(wrapped := vars(layers[-1]).get("__wrapped__")) is types.FunctionType:
-        layers.append(wrapped)
-    is_stock = step and layers[-1] is inspect.unwrap(step) and all(is_library(each.__code__) for each in layers)
-    return functools.partial(_observed_step, function, step) if is_stock and function is not step else None
-
-
-def _observed_step(original: Any, quick: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    recorder = recording.current()
-    if recorder and has_listeners(optimizer):
-        recorder.give_up("it steps an optimizer that has hooks")
-        return original(optimizer, *args, **kwargs)
-    return quick(optimizer, *args, **kwargs)

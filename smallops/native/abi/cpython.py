@@ -4,7 +4,7 @@ import _ctypes
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from smallops.native.compiler.primitives import external
+from smallops.native.compiler.primitives import compiled, external
 from smallops.native.compiler.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt32
 
 
@@ -95,16 +95,18 @@ pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
 resume_collector = external("PyGC_Enable")
 
 
+@compiled
 def hold(item: Object) -> None:
-    """`incref`, inline. Native code."""
+    """`incref`, inline."""
     if PyObject(item).references < IMMORTAL:
         PyObject(item).references += 1
     else:
         incref(item)
 
 
+@compiled
 def release(item: Object) -> None:
-    """`decref`, inline unless the object dies. Native code."""
+    """`decref`, inline unless the object dies."""
     if 1 < PyObject(item).references < IMMORTAL:
         PyObject(item).references -= 1
     else:

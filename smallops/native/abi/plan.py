@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from smallops.native.abi.libtorch import MAX_RANK, TensorImpl
 from smallops.native.compiler import code_cache
-from smallops.native.compiler.primitives import ArgumentReader, as_status
+from smallops.native.compiler.primitives import ArgumentReader, as_status, compiled
 from smallops.native.compiler.structs import Float32, Inline, Object, Pointer, PointerTo, Struct, Trailing
 
 MAX_SLOTS = 1024
@@ -128,6 +128,7 @@ def load_step(kernel: Callable[..., Any], parameters: tuple[Any, ...]) -> int:
     """Return the address of a routine that calls `kernel` with a step's arguments."""
     read_arguments = ArgumentReader("read_arguments", parameters)
 
+    @compiled
     def step(arguments: Pointer[Argument], slots: Pointer[Slot]) -> int:
         return as_status(kernel(*read_arguments(arguments, slots)))
 

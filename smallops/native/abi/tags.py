@@ -6,6 +6,8 @@ after it, and then the size and stride of each dimension of each tensor.
 
 from typing import NamedTuple
 
+from smallops.native.compiler.primitives import compiled
+
 HEADER_LENGTH = 3  # the function's identity, the epoch, and the thread's tag
 
 # The kinds of tag, with their detail; flags; count.
@@ -56,6 +58,7 @@ class Tag(NamedTuple):
         return cls(word & 0xFF, word >> 8 & 0xFF, word >> 16 & 0xFF, word >> 24 & 0xFFFF, word >> 40 & 0xFF, word >> 48)
 
 
+@compiled
 def tag(kind: int, detail: int, flags: int, size: int) -> int:
     return kind | detail << 8 | flags << 16 | size << 24
 

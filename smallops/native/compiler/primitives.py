@@ -49,6 +49,12 @@ def external(name: str, returns: Any = None) -> External:
     return External(name, None if returns is None else native_type(returns))
 
 
+def compiled(function: F) -> F:
+    """Mark a function that is native code, but lies outside `native.runtime` and `kernels`. It is for the reader."""
+    function.is_compiled = True  # type: ignore[attr-defined]
+    return function
+
+
 def out_of_line(function: F) -> F:
     """Exempt a native function from forced inlining: it is rarely run, or has a large stack frame."""
     function.out_of_line = True  # type: ignore[attr-defined]

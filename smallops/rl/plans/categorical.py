@@ -12,7 +12,7 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, GeneratorArgument, Number
 from smallops.kernels import rows
 from smallops.kernels.floats import INF
-from smallops.native.compiler.primitives import like
+from smallops.native.compiler.primitives import compiled, like
 from smallops.native.compiler.structs import Pointer
 from smallops.ops.extremes import put_extremes, put_values
 from smallops.ops.gathering import sample_indices
@@ -48,22 +48,27 @@ def _probs(plan: PlanBuilder, log_probs: Buffer) -> Buffer:
     return computed(plan, log_probs.dtype, EXP.for_dtype(log_probs.dtype), log_probs)
 
 
+@compiled
 def _unless_ruled_out(score: Any, allowed: Any) -> Any:
     return score if allowed != 0 else like(score, -INF)
 
 
+@compiled
 def _is_action(index: int, given: Any, count: int) -> bool:
     return (index == given) & (index >= 0) & (index < count)
 
 
+@compiled
 def _surprise(prob: Any, log_prob: Any) -> Any:
     return -prob * log_prob if log_prob > -INF else prob
 
 
+@compiled
 def _is_possible(score: Any) -> bool:
     return score > -INF
 
 
+@compiled
 def _greedy_weights(
     out: Pointer[Any], allowed: Pointer[bool], greedy: Pointer[int], epsilon: Pointer[float], count: int, width: int
 ) -> None:

@@ -7,6 +7,7 @@ import torch
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import indexing
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.iteration import apply, dense, require
 
 
@@ -57,17 +58,21 @@ def ended(plan: PlanBuilder, terminated: Buffer, truncated: Buffer | None) -> Bu
     return flags
 
 
+@compiled
 def _is_fraction(x: Any) -> bool:
     return (x >= 0) & (x <= 1)
 
 
+@compiled
 def _is_positive(x: Any) -> bool:
     return x > 0
 
 
+@compiled
 def _is_number(x: Any) -> bool:
     return x == x
 
 
+@compiled
 def _either(a: Any, b: Any) -> bool:
     return (a != 0) | (b != 0)

@@ -13,7 +13,7 @@ from smallops.dispatch.values import Buffer, GeneratorArgument
 from smallops.kernels import rows
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.kernels.floats import HALF, TWO, fabs
-from smallops.native.compiler.primitives import like
+from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.arithmetic import ADD, MUL, SUB
 from smallops.ops.elementwise import Formula, built_on
 from smallops.ops.iteration import apply, computed, dense, require
@@ -30,6 +30,7 @@ NODES = [step / 8 for step in range(-48, 49)]
 WEIGHTS = [math.exp(-0.5 * node**2 - LOG_SQRT_TAU) / 8 for node in NODES]
 
 
+@compiled
 def _square(x: Any) -> Any:
     return x * x
 
@@ -74,6 +75,7 @@ class _Normal:
         return out
 
 
+@compiled
 def _is_squashed(action: Any) -> bool:
     return fabs(action) <= 1
 

@@ -11,16 +11,18 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels.arithmetic import lerp
-from smallops.native.compiler.primitives import like
+from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.iteration import apply, copy
 from smallops.ops.routine import alike, evaluate_in_miniature, write
 from smallops.rl.plans import checks
 
 
+@compiled
 def _blended(old: Any, new: Any, tau: float) -> Any:
     return new if tau == 1 else lerp(old, new, like(old, tau))
 
 
+@compiled
 def _blended_unless_equal(old: Any, new: Any, tau: float) -> Any:
     return new if old == new else _blended(old, new, tau)
 

@@ -12,7 +12,7 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import returns as kernels
 from smallops.kernels.arithmetic import minimum
-from smallops.native.compiler.primitives import like
+from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.arithmetic import ADD, MUL
 from smallops.ops.iteration import apply, computed, copy, dense
 from smallops.ops.routine import Data, alike, evaluate, new_like
@@ -84,38 +84,47 @@ def _rows(matrix: Buffer, start: int, count: int) -> Buffer:
     return matrix.view((count, matrix.shape[1]), matrix.strides, start * matrix.shape[1])
 
 
+@compiled
 def _neither(a: Any, b: Any) -> bool:
     return (a == 0) & (b == 0)
 
 
+@compiled
 def _all_three(a: Any, b: Any, c: Any) -> bool:
     return (a != 0) & (b != 0) & (c != 0)
 
 
+@compiled
 def _if_set(x: Any, flag: Any) -> Any:
     return x if flag != 0 else like(x, 0)
 
 
+@compiled
 def _target(reward: Any, next_value: Any, terminated: Any, gamma: float) -> Any:
     return reward + like(reward, gamma) * _if_set(next_value, terminated == 0)
 
 
+@compiled
 def _error(reward: Any, next_value: Any, terminated: Any, gamma: float, value: Any) -> Any:
     return _target(reward, next_value, terminated, gamma) - value
 
 
+@compiled
 def _target_at_end(reward: Any, next_value: Any, terminated: Any, gamma: float, goes_on: bool) -> Any:
     return _target(reward, _if_set(next_value, not goes_on), terminated, gamma)
 
 
+@compiled
 def _shared_target(reward: Any, next_value: Any, terminated: Any, gamma: float, goes_on: bool, lam: float) -> Any:
     return _target(reward, like(reward, 1 - lam) * next_value if goes_on else next_value, terminated, gamma)
 
 
+@compiled
 def _clipped_product(x: Any, ratio: Any, limit: Any) -> Any:
     return minimum(ratio, limit) * x
 
 
+@compiled
 def _vtrace_advantage(error: Any, ratio: Any, limit: Any, decay: Any, later: Any, goes_on: bool) -> Any:
     return _clipped_product(error + decay * _if_set(later, goes_on), ratio, limit)
 

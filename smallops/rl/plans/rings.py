@@ -11,6 +11,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import storage
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import computed, dense, require
 from smallops.ops.routine import Data, evaluate, new_like, write
@@ -68,10 +69,12 @@ class Fields:
         return cast
 
 
+@compiled
 def _least(a: int, b: int) -> int:
     return min(a, b)
 
 
+@compiled
 def _equal(a: Any, b: Any) -> bool:
     return a == b
 

@@ -13,6 +13,7 @@ from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import statistics
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.kernels.floats import sqrt
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.iteration import apply, computed, dense
 from smallops.ops.routine import Data, evaluate, new_like, write
 from smallops.ops.rows import sample_matrix
@@ -30,18 +31,22 @@ def _moments_of(plan: PlanBuilder, held: Moments, samples: Buffer, kept: Buffer)
     return found
 
 
+@compiled
 def _standard(x: Any, mean: float, var: float, epsilon: float, clip: float) -> float:
     return minimum(maximum((x - mean) / sqrt(var + epsilon), -clip), clip)
 
 
+@compiled
 def _scaled(reward: Any, var: float, epsilon: float, clip: float, kept: bool) -> float:
     return _standard(reward, 0.0, var, epsilon, clip) if kept else 0.0
 
 
+@compiled
 def _grown(total: float, reward: Any, gamma: float, kept: bool) -> float:
     return total * gamma + reward if kept else total
 
 
+@compiled
 def _carried(total: float, ended: bool, kept: bool) -> float:
     return 0.0 if ended & kept else total
 

@@ -15,6 +15,7 @@ from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.frames import EMPTY, Slots
 from smallops.fusion.capture.python.guards import ABSENT
+from smallops.optim.optimizers import replacement_for
 
 # These touch only the frame itself, or objects that they make. Each is the start of some names.
 _HARMLESS = (
@@ -40,8 +41,8 @@ class Instructions:
     to take its place.
     """
 
-    def __init__(self, calls: Calls, tape: Tape, redirect: Callable[[Any, Any], Any]) -> None:
-        self.calls, self._state, self._tape, self._redirect = calls, calls.state, tape, redirect
+    def __init__(self, calls: Calls, tape: Tape) -> None:
+        self.calls, self._state, self._tape = calls, calls.state, tape
         self._covered: dict[int, Any] = {}  # the commonest builtins, by id, whose later calls need less of a look
         self._torch_ops: dict[int, Any] = {}
 
@@ -261,7 +262,8 @@ class Instructions:
     def _replacement(self, function: Any, args: Any) -> Any:
         inner = substitutes.for_wrapper(function)
         if inner is None:
-            return self._redirect(function, args[0]) if args else None
+            # A trace of torch's own step would freeze the step count.
+            return replacement_for(function, type(args[0])) if args else None
         return self._state.find(inner, function.__name__, until_named=True) if self._state.has(function) else inner
 
     def _observable(self, value: Any) -> Any:

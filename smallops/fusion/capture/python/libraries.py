@@ -54,7 +54,7 @@ _SKIPPED = (
 )
 _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
     "smallops/fusion/capture/python/libraries.py:as_written",
-    *("smallops/fusion/capture/python/substitutes.py:_observed", "smallops/fusion/capture/training.py:_observed"),
+    "smallops/fusion/capture/python/substitutes.py:_observed",
     *("smallops/fusion/decorator.py", "smallops/fusion/fused.py:Fused.__"),
 )
 _OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnings", "WarningMessage.")
