@@ -6,7 +6,6 @@ corrupted by two writers, and needs Numba imported and initialised even to read 
 
 from collections.abc import Callable, Iterable
 from types import FunctionType
-from typing import Any
 
 import llvmlite.binding as llvm
 import numba
@@ -22,7 +21,11 @@ _taught: set[object] = set()
 
 
 def compile_object(
-    function: Callable[..., int], parameters: tuple[Any, ...], parts: Iterable[object], symbol: str, machine: Any
+    function: Callable[..., int],
+    parameters: tuple[object, ...],
+    parts: Iterable[object],
+    symbol: str,
+    machine: llvm.TargetMachine,
 ) -> bytes:
     """Return an object file that defines `function` as `symbol`, with the C calling convention."""
     if numba.config.DISABLE_JIT:
@@ -49,7 +52,7 @@ def _teach(part: object) -> None:
     _taught.add(part)
 
 
-def _keep_only(module: Any, symbol: str, machine: Any) -> None:
+def _keep_only(module: llvm.ModuleRef, symbol: str, machine: llvm.TargetMachine) -> None:
     """Hide every other definition, so that two objects never share a name, and drop the unused."""
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:

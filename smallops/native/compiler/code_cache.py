@@ -8,13 +8,17 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from smallops.native.compiler.dependencies import Dependencies
 from smallops.native.compiler.primitives import link_name
 from smallops.native.compiler.structs import Struct, keep_forever
 from smallops.native.files import replace_file
 from smallops.native.interruptions import fork_safe_lock, raise_if_from_a_signal
+
+if TYPE_CHECKING:
+    from llvmlite.binding import ExecutionEngine, TargetMachine
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
@@ -53,13 +57,13 @@ def provide(name: str, address: int) -> None:
 
 
 @functools.cache
-def load(function: Callable[..., int], parameters: tuple[Any, ...]) -> int:
+def load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
     """Return the address of `function`, compiled for parameters of the given native types."""
     with LOCK:
         return _load(function, parameters)
 
 
-def _load(function: Callable[..., int], parameters: tuple[Any, ...]) -> int:
+def _load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
     dependencies = Dependencies(function, parameters)
     key = hashlib.sha256("\n".join([_toolchain(), *dependencies.description]).encode()).hexdigest()[:40]
     symbol = link_name(key)
@@ -132,7 +136,7 @@ def _toolchain() -> str:
 
 
 @functools.cache
-def _llvm() -> Any:
+def _llvm() -> ModuleType:
     try:
         import llvmlite.binding as llvm
     except (ImportError, OSError) as error:
@@ -147,14 +151,14 @@ def _host() -> tuple[str, str, str]:
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
-def _host_machine() -> Any:
+def _host_machine() -> "TargetMachine":
     triple, cpu, features = _host()
     target = _llvm().Target.from_triple(triple)
     return target.create_target_machine(cpu, features, opt=3, codemodel="jitdefault", jit=True)
 
 
 @functools.cache
-def _engine() -> Any:
+def _engine() -> "ExecutionEngine":
     engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _host_machine())
     keep_forever(engine)
     return engine

@@ -1,7 +1,7 @@
 """Teaches Numba the structs, pointers and primitives. All hand-built IR is here and in `lanes`."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -9,8 +9,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.imputils import lower_constant
-from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, Signature, infer_global
 from numba.extending import (
     infer_getattr,
     lower_builtin,
@@ -23,6 +24,8 @@ from numba.extending import (
 
 from smallops.native.compiler import primitives
 from smallops.native.compiler.structs import WORD, Field, PointerTo, Struct, size_of
+
+Emit = Callable[..., "ir.Value | None"]  # given an `Emitter` and the arguments of a call
 
 BYTE, INT64 = ir.IntType(8), ir.IntType(64)
 ADDRESS = BYTE.as_pointer()
@@ -52,7 +55,7 @@ register_model(StructType)(models.OpaqueModel)
 register_model(PointerType)(models.OpaqueModel)
 
 
-def numba_type(native: Any) -> Any:
+def numba_type(native: object) -> types.Type:
     """Return the type in which native code holds a value.
 
     Every integer is an int64, since Numba would make a mix of signed and unsigned ones a float.
@@ -69,82 +72,84 @@ def numba_type(native: Any) -> Any:
 class Emitter:
     """Emits the IR of one call."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any = None) -> None:
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder, signature: Signature | None = None) -> None:
         self.context, self.builder = context, builder
         self.types: Any = signature.args if signature else ()
         self.returns: Any = signature.return_type if signature else None
 
-    def word(self, value: Any, kind: Any) -> Any:
+    def word(self, value: ir.Value, kind: types.Type) -> ir.Value:
         if isinstance(kind, AddressType):
             return self.builder.ptrtoint(value, INT64)
         return self.context.cast(self.builder, value, kind, types.int64)
 
-    def offset(self, address: Any, count: Any, size: int = 1) -> Any:
+    def offset(self, address: ir.Value, count: ir.Value, size: int = 1) -> ir.Value:
         return self.builder.gep(address, [self.builder.mul(count, INT64(size))])
 
-    def as_pointer(self, address: Any, to: Any) -> Any:
+    def as_pointer(self, address: ir.Value, to: ir.Type) -> ir.Value:
         return self.builder.bitcast(address, to.as_pointer())
 
-    def stored_type(self, native: Any) -> Any:
+    def stored_type(self, native: object) -> ir.Type:
         if isinstance(native, np.dtype):
             return self.context.get_data_type(numba.from_dtype(native))
         return ADDRESS
 
-    def widen(self, stored: Any, native: Any) -> Any:
+    def widen(self, stored: ir.Value, native: object) -> ir.Value:
         if not isinstance(native, np.dtype):
             return stored
         if native.kind == "b":
             return self.builder.icmp_unsigned("!=", stored, BYTE(0))
         return self.context.cast(self.builder, stored, numba.from_dtype(native), numba_type(native))
 
-    def load(self, address: Any, native: Any, alias_class: str = "") -> Any:
+    def load(self, address: ir.Value, native: object, alias_class: str = "") -> ir.Value:
         stored = self.builder.load(self.as_pointer(address, self.stored_type(native)))
         if alias_class:
             self.classify(stored, alias_class)
         return self.widen(stored, native)
 
-    def store(self, address: Any, native: Any, value: Any, kind: Any) -> None:
+    def store(self, address: ir.Value, native: object, value: ir.Value, kind: types.Type) -> None:
         if isinstance(native, np.dtype):
             narrow = numba.from_dtype(native)
             value = self.context.cast(self.builder, value, kind, narrow)
             value = self.context.get_value_as_data(self.builder, narrow, value)
         self.classify(self.builder.store(value, self.as_pointer(address, value.type)), "stored")
 
-    def classify(self, access: Any, alias_class: str) -> None:
+    def classify(self, access: ir.Instruction, alias_class: str) -> None:
         """Tell LLVM that accesses of different classes never touch the same memory."""
         node = self.builder.module.add_metadata
         kind = node([alias_class, node(["smallops"]), INT64(0)])
         access.set_metadata("tbaa", node([kind, kind, INT64(0)]))
 
-    def call(self, name: str, returns: Any, arguments: list[Any]) -> Any:
+    def call(self, name: str, returns: ir.Type, arguments: list[ir.Value]) -> ir.Value:
         prototype = ir.FunctionType(returns, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, prototype, name), arguments)
 
-    def words_at(self, address: Any, struct: type[Struct]) -> Any:
+    def words_at(self, address: ir.Value, struct: type[Struct]) -> ir.Value:
         return self.as_pointer(address, ir.VectorType(INT64, struct.nbytes // WORD))
 
-    def items(self, values: Any) -> list[Any]:
+    def items(self, values: ir.Value) -> list[ir.Value]:
         return list(cgutils.unpack_tuple(self.builder, values))
 
-    def tuple(self, values: list[Any]) -> Any:
+    def tuple(self, values: list[ir.Value]) -> ir.Value:
         return self.context.make_tuple(self.builder, self.returns, values)
 
 
-def lowers(callee: Any, result: Callable[..., Any], *accepted: Any) -> Callable[[Any], Any]:
+def lowers(callee: object, result: Callable[..., types.Type | None], *accepted: type) -> Callable[[Emit], Emit]:
     """Register how a call is emitted. `result` maps the argument types to the result's."""
 
     class Template(AbstractTemplate):
         key = callee
 
-        def generic(self, arguments: Any, keywords: Any) -> Any:
+        def generic(self, arguments: Sequence[types.Type], keywords: object) -> Signature | None:
             if not all(map(isinstance, arguments, accepted)):
                 return None
             arguments = [types.unliteral(argument) for argument in arguments]
             returns = result(*arguments)
             return None if returns is None else returns(*arguments)
 
-    def register(emit: Callable[..., Any]) -> Callable[..., Any]:
-        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def register(emit: Emit) -> Emit:
+        def lower(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+        ) -> ir.Value:
             value = emit(Emitter(context, builder, signature), *arguments)
             return context.get_dummy_value() if signature.return_type == types.none else value
 
@@ -159,12 +164,12 @@ def lowers(callee: Any, result: Callable[..., Any], *accepted: Any) -> Callable[
 
 
 @typeof_impl.register(Struct)
-def _type_singleton(value: Struct, _: Any) -> StructType:
+def _type_singleton(value: Struct, _: object) -> StructType:
     return StructType(type(value))
 
 
 @lower_constant(StructType)
-def _singleton(context: Any, builder: Any, kind: StructType, _: Struct) -> Any:
+def _singleton(context: BaseContext, builder: ir.IRBuilder, kind: StructType, _: Struct) -> ir.Value:
     symbol = primitives.link_name(kind.native.__name__)
     return builder.module.globals.get(symbol) or ir.GlobalVariable(builder.module, BYTE, symbol)
 
@@ -173,7 +178,7 @@ def _singleton(context: Any, builder: Any, kind: StructType, _: Struct) -> Any:
 class _Attributes(AttributeTemplate):
     key = AddressType
 
-    def generic_resolve(self, kind: AddressType, name: str) -> Any:
+    def generic_resolve(self, kind: AddressType, name: str) -> types.Type | None:
         if name == "address":
             return types.int64
         field = kind.native.fields.get(name) if isinstance(kind, StructType) else None
@@ -181,7 +186,7 @@ class _Attributes(AttributeTemplate):
 
 
 @lower_getattr_generic(AddressType)
-def _get_field(context: Any, builder: Any, kind: AddressType, struct: Any, name: str) -> Any:
+def _get_field(context: BaseContext, builder: ir.IRBuilder, kind: AddressType, struct: ir.Value, name: str) -> ir.Value:
     emit = Emitter(context, builder)
     if name == "address":
         return emit.word(struct, kind)
@@ -193,7 +198,9 @@ def _get_field(context: Any, builder: Any, kind: AddressType, struct: Any, name:
 
 
 @lower_setattr_generic(StructType)
-def _set_field(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
+def _set_field(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value], name: str
+) -> None:
     emit = Emitter(context, builder, signature)
     (struct, value), field = arguments, emit.types[0].native.fields[name]
     emit.store(emit.offset(struct, INT64(field.offset)), field.type, value, emit.types[1])
@@ -201,30 +208,30 @@ def _set_field(context: Any, builder: Any, signature: Any, arguments: Any, name:
 
 @lowers(bool, lambda _: types.boolean, AddressType)
 @lowers(operator.truth, lambda _: types.boolean, AddressType)
-def _is_set(emit: Emitter, address: Any) -> Any:
+def _is_set(emit: Emitter, address: ir.Value) -> ir.Value:
     return cgutils.is_not_null(emit.builder, address)
 
 
 @lowers(operator.not_, lambda _: types.boolean, AddressType)
-def _is_null(emit: Emitter, address: Any) -> Any:
+def _is_null(emit: Emitter, address: ir.Value) -> ir.Value:
     return cgutils.is_null(emit.builder, address)
 
 
 @lowers(primitives.on_stack, lambda struct: StructType(struct.typing_key))
-def _on_stack(emit: Emitter, _: Any) -> Any:
+def _on_stack(emit: Emitter, _: ir.Value) -> ir.Value:
     memory = cgutils.alloca_once(emit.builder, INT64, emit.returns.native.nbytes // WORD)
     return emit.builder.bitcast(memory, ADDRESS)
 
 
 @lowers(primitives.same_bytes, lambda *_: types.boolean)
-def _same_bytes(emit: Emitter, struct: Any, copy: Any) -> Any:
+def _same_bytes(emit: Emitter, struct: ir.Value, copy: ir.Value) -> ir.Value:
     left, right = (emit.builder.load(emit.words_at(side, emit.types[0].native), align=WORD) for side in (struct, copy))
     differing = emit.call(f"llvm.vector.reduce.or.v{left.type.count}i64", INT64, [emit.builder.xor(left, right)])
     return emit.builder.icmp_unsigned("==", differing, INT64(0))
 
 
 @lowers(primitives.copy_bytes, lambda *_: types.none)
-def _copy_bytes(emit: Emitter, struct: Any, copy: Any) -> None:
+def _copy_bytes(emit: Emitter, struct: ir.Value, copy: ir.Value) -> None:
     source, target = (emit.words_at(side, emit.types[0].native) for side in (struct, copy))
     emit.builder.store(emit.builder.load(source, align=WORD), target, align=WORD)
 
@@ -233,7 +240,7 @@ def _copy_bytes(emit: Emitter, struct: Any, copy: Any) -> None:
 
 
 @lowers(primitives.prefetch, lambda _: types.none)
-def _prefetch(emit: Emitter, pointer: Any) -> None:
+def _prefetch(emit: Emitter, pointer: ir.Value) -> None:
     address, int32 = (
         emit.builder.inttoptr(emit.word(pointer, emit.types[0]), ir.IntType(8).as_pointer()),
         ir.IntType(32),
@@ -245,23 +252,23 @@ def _prefetch(emit: Emitter, pointer: Any) -> None:
 
 @lowers(operator.add, lambda pointer, _: pointer, PointerType, types.Integer)
 @lowers(operator.iadd, lambda pointer, _: pointer, PointerType, types.Integer)
-def _advance(emit: Emitter, pointer: Any, count: Any) -> Any:
+def _advance(emit: Emitter, pointer: ir.Value, count: ir.Value) -> ir.Value:
     return emit.offset(pointer, emit.word(count, emit.types[1]), size_of(emit.types[0].native.element))
 
 
 @lowers(operator.getitem, lambda pointer, _: numba_type(pointer.native.element), PointerType, types.Integer)
-def _get_element(emit: Emitter, pointer: Any, index: Any) -> Any:
+def _get_element(emit: Emitter, pointer: ir.Value, index: ir.Value) -> ir.Value:
     element, address = emit.types[0].native.element, _advance(emit, pointer, index)
     return address if isinstance(element, type) else emit.load(address, element)
 
 
 @lowers(operator.setitem, lambda *_: types.none, PointerType, types.Integer, types.Type)
-def _set_element(emit: Emitter, pointer: Any, index: Any, value: Any) -> None:
+def _set_element(emit: Emitter, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     emit.store(_advance(emit, pointer, index), emit.types[0].native.element, value, emit.types[2])
 
 
 @lowers(primitives.advance_each, lambda pointers, _: pointers)
-def _advance_each(emit: Emitter, pointers: Any, counts: Any) -> Any:
+def _advance_each(emit: Emitter, pointers: ir.Value, counts: ir.Value) -> ir.Value:
     moved = []
     for position, (pointer, kind) in enumerate(zip(emit.items(pointers), emit.types[0], strict=True)):
         count = emit.load(emit.offset(counts, INT64(position), WORD), np.dtype(np.int64))
@@ -270,7 +277,7 @@ def _advance_each(emit: Emitter, pointers: Any, counts: Any) -> Any:
 
 
 @lowers(primitives.load_each, lambda pointers, *_: numba_type(tuple(kind.native.element for kind in pointers)))
-def _load_each(emit: Emitter, pointers: Any, steps: Any, index: Any, firsts: Any) -> Any:
+def _load_each(emit: Emitter, pointers: ir.Value, steps: ir.Value, index: ir.Value, firsts: ir.Value) -> ir.Value:
     values = []
     for position, (pointer, step) in enumerate(zip(emit.items(pointers), emit.items(steps), strict=True)):
         element = emit.types[0][position].native.element
@@ -286,24 +293,24 @@ def _load_each(emit: Emitter, pointers: Any, steps: Any, index: Any, firsts: Any
 
 
 @lowers(primitives.like, lambda model, _: model)
-def _like(emit: Emitter, _: Any, value: Any) -> Any:
+def _like(emit: Emitter, _: ir.Value, value: ir.Value) -> ir.Value:
     return emit.context.cast(emit.builder, value, emit.types[1], emit.returns)
 
 
 @lowers(primitives.to_bits, lambda x: types.Integer.from_bitwidth(x.bitwidth), types.Float)
-def _to_bits(emit: Emitter, value: Any) -> Any:
+def _to_bits(emit: Emitter, value: ir.Value) -> ir.Value:
     return emit.builder.bitcast(value, ir.IntType(emit.returns.bitwidth))
 
 
 @lowers(primitives.from_bits, lambda model, _: model, types.Float, types.Integer)
-def _from_bits(emit: Emitter, model: Any, bits: Any) -> Any:
+def _from_bits(emit: Emitter, model: ir.Value, bits: ir.Value) -> ir.Value:
     return emit.builder.bitcast(
         emit.builder.trunc(emit.word(bits, emit.types[1]), ir.IntType(emit.returns.bitwidth)), model.type
     )
 
 
 @lowers(primitives.polynomial, lambda x, _: x, types.Float, types.UniTuple)
-def _polynomial(emit: Emitter, x: Any, coefficients: Any) -> Any:
+def _polynomial(emit: Emitter, x: ir.Value, coefficients: ir.Value) -> ir.Value:
     total, *lower = (
         emit.context.cast(emit.builder, term, emit.types[1].dtype, emit.returns)
         for term in reversed(emit.items(coefficients))
@@ -314,7 +321,7 @@ def _polynomial(emit: Emitter, x: Any, coefficients: Any) -> Any:
 
 
 @lowers(primitives.add_in_any_order, lambda total, _: total)
-def _add_in_any_order(emit: Emitter, total: Any, term: Any) -> Any:
+def _add_in_any_order(emit: Emitter, total: ir.Value, term: ir.Value) -> ir.Value:
     term = _like(emit, total, term)
     if isinstance(emit.returns, types.Float):
         return emit.builder.fadd(total, term, flags=["reassoc"])
@@ -325,14 +332,14 @@ def _add_in_any_order(emit: Emitter, total: Any, term: Any) -> Any:
 
 
 @lowers(primitives.call_address, lambda *_: types.int64)
-def _call_address(emit: Emitter, *values: Any) -> Any:
+def _call_address(emit: Emitter, *values: ir.Value) -> ir.Value:
     address, *words = map(emit.word, values, emit.types)
     prototype = ir.FunctionType(INT64, [INT64] * len(words))
     return emit.builder.call(emit.builder.inttoptr(address, prototype.as_pointer()), words)
 
 
 @lowers(primitives.as_status, lambda _: types.int64)
-def _as_status(emit: Emitter, value: Any) -> Any:
+def _as_status(emit: Emitter, value: ir.Value) -> ir.Value:
     return INT64(0) if emit.types[0] == types.none else emit.word(value, emit.types[0])
 
 
@@ -348,12 +355,12 @@ def teach(item: object) -> None:
         lowers(item, lambda *_: numba_type(item.parameters))(_argument_reader(item))
 
 
-def _struct_at(emit: Emitter, address: Any) -> Any:
+def _struct_at(emit: Emitter, address: ir.Value) -> ir.Value:
     return emit.builder.inttoptr(emit.word(address, emit.types[0]), ADDRESS)
 
 
-def _float_function(name: str) -> Callable[..., Any]:
-    def call(emit: Emitter, *values: Any) -> Any:
+def _float_function(name: str) -> Emit:
+    def call(emit: Emitter, *values: ir.Value) -> ir.Value:
         bits = emit.returns.bitwidth
         suffix = f".f{bits}" if name.startswith("llvm.") else "f" * (bits == 32)
         return emit.call(name + suffix, values[0].type, list(values))
@@ -361,8 +368,8 @@ def _float_function(name: str) -> Callable[..., Any]:
     return call
 
 
-def _external(function: primitives.External) -> Callable[..., Any]:
-    def call(emit: Emitter, *values: Any) -> Any:
+def _external(function: primitives.External) -> Emit:
+    def call(emit: Emitter, *values: ir.Value) -> ir.Value:
         arguments = [
             value if isinstance(kind, types.Float) else emit.word(value, kind)
             for value, kind in zip(values, emit.types, strict=True)
@@ -373,12 +380,12 @@ def _external(function: primitives.External) -> Callable[..., Any]:
     return call
 
 
-def _argument_reader(reader: primitives.ArgumentReader) -> Callable[..., Any]:
-    def read(emit: Emitter, arguments: Any, slots: Any) -> Any:
+def _argument_reader(reader: primitives.ArgumentReader) -> Emit:
+    def read(emit: Emitter, arguments: ir.Value, slots: ir.Value) -> ir.Value:
         fields, word = emit.types[0].native.element.fields, np.dtype(np.int64)
         cursor = arguments
 
-        def next_value(native: Any) -> Any:
+        def next_value(native: object) -> ir.Value:
             nonlocal cursor
             if isinstance(native, tuple):
                 return emit.context.make_tuple(emit.builder, numba_type(native), [next_value(item) for item in native])

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.datamodel import DataModelManager
 from numba.extending import models, register_model
 
 from smallops.native.compiler import primitives
-from smallops.native.compiler.intrinsics import INT64, Emitter, lowers, numba_type
+from smallops.native.compiler.intrinsics import INT64, Emitter, PointerType, lowers, numba_type
 
 VECTOR_BYTES = 32
 INT32 = ir.IntType(32)
@@ -27,39 +28,39 @@ class LanesType(types.Type):
 
 @register_model(LanesType)
 class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: LanesType) -> None:
+    def __init__(self, manager: DataModelManager, kind: LanesType) -> None:
         super().__init__(manager, kind, kind.vector)
 
 
-def _lanes_of(pointer: Any, *_: Any) -> LanesType:
+def _lanes_of(pointer: PointerType, *_: types.Type) -> LanesType:
     return LanesType(pointer.native.element)
 
 
-def _splat(emit: Emitter, value: Any, count: int) -> Any:
+def _splat(emit: Emitter, value: ir.Value, count: int) -> ir.Value:
     empty = ir.Constant(ir.VectorType(value.type, count), None)
     first = ir.Constant(ir.VectorType(INT32, count), None)
     return emit.builder.shuffle_vector(emit.builder.insert_element(empty, value, INT32(0)), empty, first)
 
 
-def _mask(emit: Emitter, count: Any, lanes: LanesType) -> Any:
+def _mask(emit: Emitter, count: ir.Value, lanes: LanesType) -> ir.Value:
     positions = ir.Constant(ir.VectorType(INT32, lanes.count), list(range(lanes.count)))
     return emit.builder.icmp_signed("<", positions, _splat(emit, emit.builder.trunc(count, INT32), lanes.count))
 
 
 @lowers(primitives.lane_count, lambda _: types.int64)
-def _lane_count(emit: Emitter, _: Any) -> Any:
+def _lane_count(emit: Emitter, _: ir.Value) -> ir.Value:
     return INT64(_lanes_of(emit.types[0]).count)
 
 
 @lowers(primitives.load_lanes, _lanes_of)
-def _load_lanes(emit: Emitter, pointer: Any, count: Any) -> Any:
+def _load_lanes(emit: Emitter, pointer: ir.Value, count: ir.Value) -> ir.Value:
     lanes = emit.returns
     arguments = [pointer, INT32(1), _mask(emit, count, lanes), ir.Constant(lanes.vector, None)]
     return emit.call(f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector, arguments)
 
 
 @lowers(primitives.store_lanes, lambda *_: types.none)
-def _store_lanes(emit: Emitter, pointer: Any, count: Any, values: Any) -> None:
+def _store_lanes(emit: Emitter, pointer: ir.Value, count: ir.Value, values: ir.Value) -> None:
     lanes = emit.types[2]
     emit.call(
         f"llvm.masked.store.{lanes.suffix}.p0", ir.VoidType(), [values, pointer, INT32(1), _mask(emit, count, lanes)]
@@ -67,30 +68,30 @@ def _store_lanes(emit: Emitter, pointer: Any, count: Any, values: Any) -> None:
 
 
 @lowers(primitives.broadcast_lanes, _lanes_of)
-def _broadcast_lanes(emit: Emitter, pointer: Any) -> Any:
+def _broadcast_lanes(emit: Emitter, pointer: ir.Value) -> ir.Value:
     return _splat(emit, emit.builder.load(emit.as_pointer(pointer, emit.returns.vector.element)), emit.returns.count)
 
 
 @lowers(primitives.add_product, lambda total, *_: total)
-def _add_product(emit: Emitter, total: Any, a: Any, b: Any) -> Any:
+def _add_product(emit: Emitter, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     if emit.returns.is_float:
         return emit.call(f"llvm.fmuladd.{emit.returns.suffix}", total.type, [a, b, total])
     return emit.builder.add(total, emit.builder.mul(a, b))
 
 
 @lowers(primitives.count_if_less, lambda counts, *_: counts)
-def _count_if_less(emit: Emitter, counts: Any, a: Any, b: Any) -> Any:
+def _count_if_less(emit: Emitter, counts: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     return emit.builder.add(counts, emit.builder.zext(emit.builder.icmp_signed("<", a, b), counts.type))
 
 
 @lowers(primitives.sum_lanes, lambda lanes: numba_type(lanes.element))
-def _sum_lanes(emit: Emitter, values: Any) -> Any:
+def _sum_lanes(emit: Emitter, values: ir.Value) -> ir.Value:
     lanes = emit.types[0]
     return emit.widen(emit.builder.extract_element(_sums(emit, [values], lanes), INT32(0)), lanes.element)
 
 
 @lowers(primitives.store_sums, lambda *_: types.none)
-def _store_sums(emit: Emitter, pointer: Any, count: Any, several: Any) -> None:
+def _store_sums(emit: Emitter, pointer: ir.Value, count: ir.Value, several: ir.Value) -> None:
     builder, length = emit.builder, len(emit.types[2])
     sums = _sums(emit, [builder.extract_value(several, at) for at in range(length)], emit.types[2][0])
     with builder.if_else(builder.icmp_signed(">=", count, INT64(length)), likely=True) as (whole, part):
@@ -103,12 +104,12 @@ def _store_sums(emit: Emitter, pointer: Any, count: Any, several: Any) -> None:
                     builder.store(builder.extract_element(sums, INT32(at)), builder.gep(first, [INT64(at)]))
 
 
-def _sums(emit: Emitter, vectors: list[Any], lanes: LanesType) -> Any:
+def _sums(emit: Emitter, vectors: list[ir.Value], lanes: LanesType) -> ir.Value:
     """Return a vector of the sums of 1, 2 or 4 others. They share each step, in which groups of lanes halve."""
     builder, group = emit.builder, lanes.count
     add = builder.fadd if lanes.is_float else builder.add
 
-    def halves(a: Any, b: Any, length: int) -> Any:
+    def halves(a: ir.Value, b: ir.Value, length: int) -> ir.Value:
         low = [at for at in range(length) if at % group < group // 2]
         picks = (ir.Constant(ir.VectorType(INT32, len(low)), [at + by for at in low]) for by in (0, group // 2))
         return add(*(builder.shuffle_vector(a, b, pick) for pick in picks))
