@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 
-.PHONY: bench test lint generate asv asv-history
+.PHONY: bench quick test lint generate asv asv-history
 
-bench: $(READY)
+bench: $(INSTALLED)
 	$(BIN)/smallops bench
 
 test: $(READY)
@@ -32,7 +33,11 @@ asv-history: $(READY)
 	$(BIN)/asv run --show-stderr $(ASV_FLAGS) '$(RANGE)'
 	$(BIN)/asv publish
 
-$(READY): pyproject.toml
+$(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 --editable .
+	touch $@
+
+$(READY): $(INSTALLED)
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
 	touch $@

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support import run_python
 from tools.generate import ROOT, generated_files
 
 pytestmark = pytest.mark.native
@@ -37,3 +38,30 @@ def test_links_lead_somewhere(page):
 def test_examples_run(page):
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, {})
+
+
+def test_the_printed_graph_and_plan_are_current(capsys):
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    example, printed = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", text, re.DOTALL).groups()
+    exec(example, {})
+    guards = re.compile(r"check\w*\(frame.*")  # they differ between releases of Python and torch
+    assert guards.sub("", capsys.readouterr().out) == guards.sub("", printed)
+
+
+def test_the_ops_that_the_manual_adds_work():
+    samples = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    program = f"""
+        from smallops.dispatch.function import OpFunction
+        from smallops.ops import OPS
+        from smallops.tuning.inputs import Maker
+        from tests.support import check
+
+        before = set(OPS)
+        exec({"".join(samples)!r}, {{}})
+        for name in sorted(OPS.keys() - before):
+            for dtype in OPS[name].dtypes:
+                args, kwargs = OPS[name].samples(Maker(20, dtype))[0]
+                print(name, type(check(OpFunction(OPS[name]), *args, **kwargs)).__name__)
+    """
+    checked = set(run_python(program, PYTHONPATH=str(ROOT)).stdout.splitlines())
+    assert checked == {f"{name} Tensor" for name in ("frac", "frac_", "hardshrink", "trace")}

@@ -22,9 +22,10 @@ ROOT = Path(__file__).parent.parent
 
 _OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py"]
 _OF_STATE = [
-    *(f"fusion/test_{each}.py" for each in ("state", "capture", "effects", "replay", "limits")),
+    *(f"fusion/test_{each}.py" for each in ("state", "capture", "observer", "effects", "replay", "limits")),
     "fuzz/test_fuzz.py",
 ]
+_OF_RECORDING = [f"fusion/test_{each}.py" for each in ("refusals", "effects", "staleness", "limits", "capture")]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/runtime/pool.py": ["native/test_pool.py"],
     "native/runtime/steps.py": ["dispatch/test_plans.py"],
@@ -35,7 +36,9 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/guards.py": _OF_STATE,
     "fusion/capture/python/*.py": _OF_STATE,
     "jit.py": ["fusion/test_kernel.py"],
-    "fusion/*.py": [f"fusion/test_{each}.py" for each in ("refusals", "effects", "staleness", "limits", "capture")],
+    "fusion/graph/*.py": ["fusion/graph"],
+    "fusion/lowering/*.py": ["fusion/graph", "fusion/test_programs.py", "fusion/test_staleness.py"],
+    **dict.fromkeys(("fusion/capture/*.py", "fusion/*.py"), _OF_RECORDING),
     "patching/*.py": ["patching/test_shortcuts.py", "patching/test_whole_calls.py"],
     "dispatch/*.py": ["dispatch/test_refusals.py"],
     **{f"{folder}/*.py": ["ops/test_refusals.py"] for folder in ("kernels", "ops", "rl/plans")},
@@ -46,7 +49,7 @@ _REFUSAL = re.compile(
     r"|raise Un(recordable|supported)Error|[\w.]+\.give_up\("
 )
 _CHECK = re.compile(
-    r"checked(\.append\(| \+= )|(self\._?|calls\.)?state\.(contents|entry|field|length|special_methods?|result\w*)\("
+    r"guards(\.append\(| \+= )|(self\._?|calls\.)?state\.(contents|entry|field|length|special_methods?|result\w*)\("
     r"|(require|check_cast|alike|loop\.check)\("
     r"|checks\.(state|floats|no_nan|in_range|positive)\("
 )

@@ -153,7 +153,7 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def number_forms(value: Any) -> bytes:
-    """Return the `native.plan.NumberForms` that the entry would make of a number."""
+    """Return the `NumberForms` that the entry would make of a number."""
     if isinstance(value, _FLOATS):
         return _NUMBER_FORMS.pack(0, value, value if abs(value) <= FLOAT32_MAX else value * math.inf, value != 0)
     single = value if abs(value) < 2**53 else np.float32(np.int64(value))  # by way of a double, it would round twice

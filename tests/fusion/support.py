@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 import smallops
 from smallops.fusion.dispatcher import FusedDispatcher
+from smallops.fusion.graph import passes
 from tests.support import NATIVE, duplicate
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-5, "equal_nan": True}
@@ -79,6 +80,17 @@ def recorded(function, *args):
     return fused
 
 
+def captured(function, *args, earlier=None):
+    """Return a function's graph before any pass, changing nothing. After `earlier` arguments, numbers are symbols."""
+    fused = smallops.fuse(function)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "PASSES", ())
+        for each in (earlier, args) if earlier else [args]:
+            decision = smallops.explain(fused, *each)
+    assert decision.route == "numba", decision
+    return decision.plan.recording.graph
+
+
 @contextlib.contextmanager
 def recordings():
     """Give a list that gains an item for each call in the block that is recorded."""
@@ -110,3 +122,14 @@ def warns_once(reason):
 
 def pair(value):
     return value, copy.deepcopy(value)
+
+
+def assert_follows(read, change):
+    """Assert that a fused function notices a change to what it reads."""
+    x = torch.ones(1)
+    fused = smallops.fuse(lambda x: x * read(), strict=True)
+    before = settle(fused, x)
+    with replayed():
+        fused(x)
+    change()
+    assert before != fused(x) == read()

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import ctypes
 import gc
+import random
 import sys
 import textwrap
 import warnings
@@ -97,11 +98,15 @@ def run_lines(program, functions, form):
 
 
 def as_function(program):
-    """Return the lines that torch accepted, as a function of the inputs that returns every variable."""
+    """Return the lines that torch accepted, as a function of the inputs that returns some variables.
+
+    Those that it does not return are open to the passes.
+    """
     lines = [line for place, line in enumerate(program.lines) if place not in program.failed]
     inputs = [f"a{place}" for place in range(len(program.inputs))]
     names = [line.target for line in lines if line.target and "setitem" not in line.function]
     names = [name for name in names if all(line.function != f"del {name}" for line in lines)]
+    names = random.Random(program.seed).choice([names, names[-1:], names[::-2]])
     body = [*(line.method for line in lines), f"return [{', '.join(f'{name}.detach()' for name in names)}]"]
     exec(
         f"def program({', '.join(inputs)}):\n" + textwrap.indent("\n".join(body), " "),

@@ -57,6 +57,7 @@ CLOSE = {
     "addcmul": "{y}, {y}",
 }
 VIEWS = ["{x}.transpose(0, -1)", "{x}[..., 1:]", "{x}[::2]", "{x}[0]", "{x}[None]", "{x}.detach()", "{x}.expand(3, -1)"]
+CONSTANTS = ["torch.ones_like({x})", "{x}.new_full((3,), 1)", "torch.tensor([2.0, 0.0, -1.0])"]  # for `fuse` to fold
 
 TORCH = SimpleNamespace(**{name: op.reference for name, op in OPS.items()})
 _VALUES = {dtype: values(4096, dtype, 0, special=False) for dtype in EVERY_DTYPE}
@@ -171,9 +172,12 @@ class Program:
         if chance < 0.12 and len(self._usable) > 1:
             self._usable.remove(self._x)
             line = Line(f"del {self._x}", f"del {self._x}", None)
-        elif chance < 0.27:
-            text = f"{target} = {choose(VIEWS).format(x=self._x)}"
+        elif chance < 0.3:
+            text = f"{target} = {choose(VIEWS if chance < 0.25 else CONSTANTS).format(x=self._x)}"
             line = Line(text, text, target)
+        elif chance > 0.88 and (calls := [each for each in self.lines if each.target]):  # for `fuse` to merge
+            *texts, old, slack = choose(calls)
+            line = Line(*(text.replace(f"{old} = ", f"{target} = ") for text in texts), target, slack)
         else:
             line = self._call(WRITES if chance < 0.47 else CLOSE if chance < 0.62 else EXACT, target)
         self.lines.append(line)

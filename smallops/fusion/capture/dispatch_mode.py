@@ -20,9 +20,9 @@ from smallops.fusion.capture import decompositions
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
 from smallops.fusion.capture.python.tracing import call_muted
-from smallops.fusion.capture.recorder import NO_KERNEL, Recorder, without_values
+from smallops.fusion.capture.recorder import Recorder, without_values
 from smallops.fusion.graph.ir import Layout, Node, Root, assert_true
-from smallops.fusion.graph.selection import KernelCall
+from smallops.fusion.graph.selection import NO_KERNEL, KernelCall
 from smallops.ops import aten
 from smallops.ops.functions import FUNCTIONS
 

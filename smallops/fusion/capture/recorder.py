@@ -30,12 +30,12 @@ from smallops.fusion.capture.python.switches import Generators, Switches
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Form, Node, View
-from smallops.fusion.graph.selection import KernelCall, kernel_call
+from smallops.fusion.graph.selection import NO_KERNEL, KernelCall, kernel_call
 from smallops.native.interruptions import DeferredSignals
 from smallops.ops.functions import FUNCTIONS
 
 MAX_NODES = 50_000
-NO_KERNEL = "there is no kernel for it"
+
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch._ops import OpOverload
 
-from smallops.dispatch.trees import leaves
+from smallops.dispatch.trees import tensors_in
 from smallops.fusion.graph.interpreter import builder
 from smallops.fusion.graph.ir import Constant, Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true
 from smallops.fusion.graph.selection import kernel_call
@@ -41,12 +41,8 @@ def fold_constants(graph: Graph) -> Graph:
     for node in (each.substituted(roots) for each in graph.nodes):
         is_known = all(isinstance(root, Constant) for root in node.reads) and Symbol not in map(type, node.operands)
         can_go = all(root not in needed and root.layout.nbytes <= _MAX_FOLDED_BYTES for root in node.makes)
-        if is_known and can_go and _is_pure(node):
-            args, kwargs = builder((node.args, node.kwargs), {})([])
-            call = kernel_call(node.op, args, kwargs)  # an assertion has none, and held when it was recorded
-            for view, tensor in zip(node.results, leaves(call and call.run()), strict=False):
-                if view and isinstance(tensor, torch.Tensor):
-                    roots[view.root] = Constant(Layout.of(tensor), tensor)
+        if is_known and can_go and _is_pure(node) and (constants := _evaluated(node)) is not None:
+            roots |= constants
         else:
             nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
@@ -94,6 +90,15 @@ def optimize(graph: Graph) -> Graph:
     for each in PASSES:
         graph = each(graph)
     return graph
+
+
+def _evaluated(node: Node) -> dict[Root, Root] | None:
+    """Return a constant for each result, unless another thread has since changed the default dtype."""
+    call = kernel_call(node.op, *builder((node.args, node.kwargs), {})([]))
+    tensors = tensors_in(call and call.run())  # an assertion has no call, and held when it was recorded
+    if list(map(Layout.of, tensors)) != [root.layout for root in node.makes]:
+        return None
+    return {root: Constant(root.layout, tensor) for root, tensor in zip(node.makes, tensors, strict=True)}
 
 
 def _is_pure(node: Node) -> bool:

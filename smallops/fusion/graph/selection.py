@@ -13,6 +13,8 @@ from smallops.dispatch.op import Op
 from smallops.dispatch.trees import Kwargs
 from smallops.ops import aten
 
+NO_KERNEL = "there is no kernel for it"
+
 # Calling torch from within a plan costs several microseconds more than a program pays, so kernels win for longer.
 _ALLOWANCE = 4
 

@@ -11,7 +11,7 @@ from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import mapped
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, number_forms
 from smallops.fusion.graph.ir import Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true
-from smallops.fusion.graph.selection import kernel_call
+from smallops.fusion.graph.selection import NO_KERNEL, kernel_call
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.prologue import binding
 from smallops.fusion.lowering.torch_steps import Span, torch_call
@@ -42,9 +42,10 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         return leaf.example if isinstance(leaf, Symbol) else leaf
 
     def for_node(node: Node) -> Choice:
-        call = None if node.left_to_torch or node.only_allocates else kernel_call(node.op, node.args, node.kwargs)
-        if call is None:
+        if node.left_to_torch or node.only_allocates or node.op is assert_true:
             return Choice(left_to_torch=node.left_to_torch)
+        if not (call := kernel_call(node.op, node.args, node.kwargs)):
+            return Choice(left_to_torch=NO_KERNEL)
         decision = mapped(example, call).ask(call.dispatcher.planning, unwatched)
         if not (decision.plan and decision.plan.program):
             return Choice(left_to_torch=decision.reason)

@@ -59,7 +59,7 @@ def _make_base() -> Any:
     offset = Function.fields["vectorcall"].offset
     members = (_MemberDef * 2)(_MemberDef(b"__vectorcalloffset__", ssize_t, offset, read_only))
     slots = (_TypeSlot * 2)(_TypeSlot(members_slot, ctypes.addressof(members)))
-    spec = _TypeSpec(b"smallops.native.function.NativeCallable", Function.nbytes, 0, subclassable, slots)
+    spec = _TypeSpec(b"smallops.native.abi.function.NativeCallable", Function.nbytes, 0, subclassable, slots)
     return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(("PyType_FromSpec", ctypes.pythonapi))(
         ctypes.byref(spec)
     )

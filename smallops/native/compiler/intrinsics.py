@@ -55,7 +55,7 @@ register_model(StructType)(models.OpaqueModel)
 register_model(PointerType)(models.OpaqueModel)
 
 
-def numba_type(native: object) -> types.Type:
+def numba_type(native: Any) -> types.Type:
     """Return the type in which native code holds a value.
 
     Every integer is an int64, since Numba would make a mix of signed and unsigned ones a float.

@@ -1,4 +1,4 @@
-"""What a recording relies on, laid out for `native.guards`, which alone says whether it holds."""
+"""What a recording relies on, laid out for `native.runtime.guards`, which alone says whether it holds."""
 
 import array
 import collections
@@ -30,7 +30,7 @@ _next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_
 
 
 class Guard(NamedTuple):
-    """A `native.guards.Guard`. Its `source` is the expression by which the code came to the value."""
+    """A `PackedGuard`. Its `source` is the expression by which the code came to the value."""
 
     kind: int
     holder: Any = None
@@ -67,7 +67,7 @@ class Guards:
         for watched, group in groups.items():
             self._groups.extend((*watched, address, len(group)))
             address += len(group) * native.PackedGuard.nbytes
-        self.location = self._groups.buffer_info()[0], len(groups)  # for `native.guards.check`
+        self.location = self._groups.buffer_info()[0], len(groups)  # for `native.runtime.guards.check`
 
     def __iter__(self) -> Iterator[Guard]:
         return iter(self._guards)
@@ -107,7 +107,7 @@ def _checker() -> Any:
 
 
 def _word_to_watch(guard: Guard) -> _Watched:
-    """Return the first three fields of its `native.guards.Group`."""
+    """Return the first three fields of its `native.runtime.guards.Group`."""
     if guard.changes_with:
         return id(guard.changes_with) + _class_version_offset(), _NEVER, True
     if guard.kind == native.FIELD:

@@ -1,0 +1,56 @@
+"""Lowering works from the graph alone, so it takes nodes that no recording made."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import smallops
+from smallops.fusion.graph import passes
+from smallops.fusion.graph.ir import Node
+from smallops.fusion.lowering.memory import Arena
+from tests.fusion.support import check, recorded
+
+pytestmark = pytest.mark.native
+
+X = torch.tensor([1.0, -2.0, 3.0])
+
+
+@pytest.mark.parametrize(
+    ("op", "route"), [(torch.ops.aten.exp.default, "numba"), (torch.ops.aten.cosh.default, "torch")]
+)
+def test_a_node_that_a_pass_made(monkeypatch, op, route):
+    def swap(graph):
+        [old] = graph.nodes
+        return dataclasses.replace(graph, nodes=(Node("new", op, old.args, results=old.results),))
+
+    monkeypatch.setattr(passes, "PASSES", (swap, *passes.PASSES))
+    fused = recorded(lambda x: x.neg()[None], X)
+    assert_close(fused(X), op(X)[None])
+    assert [step.route for step in smallops.explain(fused, X).steps] == [route]
+
+
+def test_a_part_that_is_too_large_for_a_kernel_is_copied_out_by_torch():
+    with smallops.thresholds.override("clone", numba=0):
+        check(lambda x: (x[:, None] * x)[1], X, in_torch=["clone"])
+
+
+def test_scratch_memory_is_used_again():
+    def scratch(length):
+        def chain(x):
+            for _ in range(length):
+                x = x.tanh()
+            return x
+
+        return smallops.explain(smallops.fuse(chain), X).plan.layout.scratch_size
+
+    assert 0 < scratch(4) == scratch(40)
+
+
+def test_an_arena_gives_the_lowest_range_that_fits():
+    arena = Arena()
+    assert [arena.take(size) for size in (1, 100, 64)] == [0, 64, 192]
+    arena.give_back(64)
+    assert [arena.take(size) for size in (129, 64, 0)] == [256, 64, 128]
+    assert arena.size == 448
