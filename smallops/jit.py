@@ -16,7 +16,7 @@ import torch
 from torch.autograd import forward_ad
 
 from smallops.dispatch import modes, recording
-from smallops.dispatch.trees import leaves, mapped, rebuilt
+from smallops.dispatch.trees import Args, leaves, mapped, rebuilt
 from smallops.dispatch.values import TENSOR_TYPES, is_plain
 from smallops.fusion.capture.numbers import KINDS, plain
 from smallops.fusion.capture.python.bytecode import nested
@@ -41,7 +41,7 @@ _TYPE_CODES = {getattr(torch, name): np.dtype(name).str for name in _NAMES}
 def kernel(function: F, /, *, check_bounds: bool = True) -> F: ...
 @overload
 def kernel(*, check_bounds: bool = True) -> Callable[[F], F]: ...
-def kernel(function: Any = None, /, *, check_bounds: bool = True) -> Any:
+def kernel(function: object = None, /, *, check_bounds: bool = True) -> object:
     """Compile a function of scalar loops with Numba, to be called on tensors.
 
     >>> @kernel
@@ -69,10 +69,10 @@ class Kernel:
             raise TypeError(f"kernel(): {function.__name__} must not take *args or **kwargs")
         self._names = list(self._signature.parameters)
         self._compiled: Any = None
-        self._frozen: list[Any] = []
-        self._written: dict[Any, set[str]] = {}
+        self._frozen: list[object] = []
+        self._written: dict[object, set[str]] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if kwargs or len(args) != len(self._names):
@@ -96,17 +96,17 @@ class Kernel:
         return reduced(self, self._function, self._check_bounds)
 
     @property
-    def _numba_type_(self) -> Any:
+    def _numba_type_(self) -> object:
         """Lets one kernel call another."""
         return self._dispatcher()._numba_type_
 
-    def _may_return_more(self, returned: list[Any]) -> bool:
+    def _may_return_more(self, returned: list[object]) -> bool:
         """A replay checks the tensors that a kernel returns, but not the places where it returned none."""
         kinds = [str(each.return_type) for each in getattr(self._compiled, "nopython_signatures", ())]
         varies = not kinds or any(re.search("optional|list", kind, re.IGNORECASE) for kind in kinds)
         return varies and (not returned or any(each is None for each in returned))
 
-    def _tensors(self, args: Any) -> list[tuple[str, torch.Tensor]]:
+    def _tensors(self, args: Args) -> list[tuple[str, torch.Tensor]]:
         pairs = zip(self._names, args, strict=True)
         return [(name, each) for name, value in pairs for each in leaves(value) if isinstance(each, torch.Tensor)]
 
@@ -124,7 +124,7 @@ class Kernel:
         ):
             raise TypeError(f"{what} must be a plain, dense tensor of one of the dtypes {', '.join(_NAMES)}")
 
-    def _run(self, *args: Any) -> Any:
+    def _run(self, *args: object) -> object:
         tensors = self._tensors(args)
         hosts = {id(tensor): tensor for _, tensor in tensors}
         hosts = {key: tensor if is_plain(tensor) else to_host(tensor) for key, tensor in hosts.items()}
@@ -146,10 +146,10 @@ class Kernel:
         device = next((tensor.device for _, tensor in tensors if not tensor.is_cpu), "cpu")
         return mapped(lambda each: _as_tensor(each, device) if isinstance(each, np.ndarray) else each, result)
 
-    def _arrays(self, args: Any, written: set[str]) -> list[Any]:
+    def _arrays(self, args: Args, written: set[str]) -> list[object]:
         return [_as_array(name, value, name in written) for name, value in zip(self._names, args, strict=True)]
 
-    def _compile(self, args: Any) -> set[str]:
+    def _compile(self, args: Args) -> set[str]:
         """Compile for some arguments if need be, and return the names of those that it writes to.
 
         The others are read-only arrays, so the compiler itself proves that it leaves them alone.
@@ -189,7 +189,7 @@ class Kernel:
         return self._compiled
 
 
-def _frozen_by_numba(function: types.FunctionType) -> list[Any]:
+def _frozen_by_numba(function: types.FunctionType) -> list[object]:
     (variables, names), visited = _names(function.__code__), set()
     values = [function.__code__, *map(function.__globals__.get, variables)]
     values += [stored_attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
@@ -212,7 +212,7 @@ def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
     return variables, {name for inner in nested(code) for name in inner.co_names}
 
 
-def _is_same(value: Any, frozen: Any) -> bool:
+def _is_same(value: object, frozen: object) -> bool:
     return value is frozen or (type(value) in (*KINDS, str, bytes) and is_equal(value, frozen))
 
 
@@ -224,14 +224,14 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
     return modes.may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _form(value: Any) -> Any:
+def _form(value: object) -> object:
     """Return what decides which branches of a function Numba compiles."""
     if isinstance(value, tuple | list):
         return tuple(map(_form, value))
     return (value.dtype, value.ndim) if isinstance(value, torch.Tensor | np.ndarray) else type(value)
 
 
-def _as_array(name: str, value: Any, writable: bool) -> Any:
+def _as_array(name: str, value: object, writable: bool) -> object:
     """View a tensor's memory. `.numpy()` would make its storage non-resizable for good."""
     if isinstance(value, tuple | list):
         items = [_as_array(name, item, writable) for item in value]

@@ -3,7 +3,6 @@
 import argparse
 import platform
 import statistics
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from smallops.tuning import grid, headline, timing
 from smallops.tuning.crossover import torch_threads
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: common.Commands) -> None:
     parser = commands.add_parser("bench", help="time smallops against torch and NumPy")
     parser.add_argument("--all", action="store_true", help="time every op against torch, at several sizes")
     parser.add_argument("--quick", action="store_true", help="take a few rough measurements only")

@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from rich import box
@@ -19,6 +19,14 @@ from smallops.ops import OPS
 T = TypeVar("T")
 
 NO_KERNELS = "none of those ops has a kernel for those dtypes"
+
+
+class Commands(Protocol):
+    """What `add_subparsers` returns."""
+
+    def add_parser(
+        self, name: str, *, help: str, description: str = ..., usage: str = ...
+    ) -> argparse.ArgumentParser: ...
 
 
 class CommandError(Exception):

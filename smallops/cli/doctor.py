@@ -18,7 +18,7 @@ from smallops.tuning import checks
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: common.Commands) -> None:
     parser = commands.add_parser("doctor", help="describe this machine's set-up, and check it for slowness")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(run=run)
@@ -66,7 +66,7 @@ def _report() -> dict[str, Any]:
     }
 
 
-def _torch_build() -> dict[str, Any]:
+def _torch_build() -> dict[str, object]:
     def setting(pattern: str) -> str | None:
         match = re.search(pattern, torch.__config__.show())
         return match[1] if match else None
@@ -81,7 +81,7 @@ def _torch_build() -> dict[str, Any]:
     }
 
 
-def _cache() -> dict[str, Any]:
+def _cache() -> dict[str, object]:
     files = code_cache.cached_files()
     return {
         "folder": str(code_cache.cache_directory()),

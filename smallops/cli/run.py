@@ -21,7 +21,7 @@ _USAGE = "smallops run [-h] [--profile] (SCRIPT | -m MODULE) [ARGUMENT ...]"
 _run_module_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` calls
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: common.Commands) -> None:
     parser = commands.add_parser("run", usage=_USAGE, help="run a program with accelerate() on")
     parser.add_argument("--profile", action="store_true", help="end with what went fast, what did not, and why")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, as for python -m")
@@ -57,12 +57,12 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _as_module(name: str) -> Callable[[], Any]:
+def _as_module(name: str) -> Callable[[], object]:
     _search_first(os.getcwd())
     return lambda: _run_module_as_main(name)
 
 
-def _as_script(path: str) -> Callable[[], Any]:
+def _as_script(path: str) -> Callable[[], object]:
     if pkgutil.get_importer(path) is not None:  # a folder or a zip file
         _search_first(os.path.abspath(path))
         return lambda: _run_module_as_main("__main__", False)

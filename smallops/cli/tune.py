@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -18,7 +17,7 @@ from smallops.ops import OPS
 from smallops.tuning import asv_results, crossover
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: common.Commands) -> None:
     parser = commands.add_parser("tune", help="measure where each route is fastest on this machine, and save that")
     parser.add_argument("--quick", action="store_true", help="measure roughly, in under a minute")
     common.add_selection(parser, "each op's usual one")

@@ -4,7 +4,6 @@ import argparse
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from smallops.tuning.crossover import pinned
 from smallops.tuning.inputs import Maker, strided
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: common.Commands) -> None:
     parser = commands.add_parser("warmup", help="fill the cache of compiled kernels")
     common.add_selection(parser, "all")
     parser.set_defaults(run=run)

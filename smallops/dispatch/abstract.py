@@ -36,8 +36,8 @@ class AbstractEvaluation:
     def __init__(
         self,
         function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         fill: int = 1,
         smaller: Mapping[Buffer, Buffer] | None = None,
         zeros: Collection[int] = (),
@@ -69,7 +69,7 @@ class AbstractEvaluation:
             raise UnsupportedError("torch changes the layout of the tensor that is written")
         return 0 if argument.inference else tensor._version - before
 
-    def _dummy(self, value: Any) -> Any:
+    def _dummy(self, value: object) -> Any:
         if isinstance(value, NumberArgument):
             return value.kind(self._fill and value.slot not in self._zeros)
         if isinstance(value, tuple | list):

@@ -159,7 +159,7 @@ class PlanBuilder(ProgramBuilder):
 
     # Steps
 
-    def call_numpy(self, function: Callable[..., Any], *buffers: Buffer) -> None:
+    def call_numpy(self, function: Callable[..., object], *buffers: Buffer) -> None:
         """Add a step that calls a Python function on NumPy views of dense buffers, which it must not keep."""
         views: list[Any] = [
             (ctypes.c_char * (each.numel * each.dtype.itemsize), each.shape, DTYPES[each.dtype]) for each in buffers

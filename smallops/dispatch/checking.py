@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class Snapshot:
         for generator, state in self.generators:
             generator.set_state(state)
 
-    def outcome(self, result: Any) -> dict[str, list[Any]]:
+    def outcome(self, result: object) -> dict[str, list[object]]:
         """Return a copy of all that a call has given and changed since."""
         found = {
             "result": tree_leaves(result),
@@ -109,13 +109,13 @@ def beside_torch(
     return result
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     return torch.tensor(value) if isinstance(value, float | np.ndarray) else value
 
 
-def _compare(ours: Any, theirs: Any, exact: bool) -> None:
+def _compare(ours: object, theirs: object, exact: bool) -> None:
     if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
         if type(ours) is not type(theirs) or ours != theirs:
             raise AssertionError(f"It is {ours!r}, not {theirs!r}.")

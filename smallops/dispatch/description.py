@@ -43,7 +43,7 @@ class Description:
         self._op, self._grad = op, torch.is_grad_enabled() and not op.ignores_grad
         self.objects: dict[int, Any] = {}
         self.spans: dict[int, tuple[int, int]] = {}
-        self._numbers: list[Any] = []
+        self._numbers: list[object] = []
         names = dict(zip(op.signature.parameters, args, strict=False))
         if len(names) < len(args) or names.keys() & kwargs.keys():
             raise UnsupportedError(Reason.TOO_MANY_ARGUMENTS.text)
@@ -56,7 +56,7 @@ class Description:
     def call(self) -> Call:
         tensors: list[Buffer] = []
 
-        def build(form: tuple[Any, ...]) -> Any:
+        def build(form: tuple[Any, ...]) -> object:
             kind, *fields = form
             if kind is tuple:
                 return tuple(map(build, fields))
@@ -67,7 +67,7 @@ class Description:
         kwargs = {name: build(form) for name, form in self._forms.items()}
         return Call(self._op, (), kwargs, tuple(tensors), FIRST_ARGUMENT + len(self.objects), 0)
 
-    def _form(self, value: Any, at_run_time: bool) -> tuple[Any, ...]:
+    def _form(self, value: Any, at_run_time: bool) -> tuple[object, ...]:
         """Return a class of `dispatch.values` and its fields, or a constant after its type."""
         kind, slot = type(value), FIRST_ARGUMENT + len(self.objects)
         self.objects[slot] = value
@@ -89,7 +89,7 @@ class Description:
             return kind, value
         raise UnsupportedError(Reason.UNKNOWN_TYPE.text)
 
-    def _tensor(self, tensor: torch.Tensor, slot: int) -> tuple[Any, ...]:
+    def _tensor(self, tensor: torch.Tensor, slot: int) -> tuple[object, ...]:
         if not is_plain(tensor) or tensor.dtype not in DTYPES or tensor.dim() > MAX_RANK:
             raise UnsupportedError(Reason.UNUSUAL_TENSOR.text)
         if tensor.requires_grad and self._grad:
@@ -100,7 +100,7 @@ class Description:
             raise UnsupportedError(Reason.UNUSUAL_STORAGE.text)
         return Buffer, *layout, slot, 0, tensor.is_inference(), tensor.requires_grad
 
-    def _array(self, array: np.ndarray[Any, Any], slot: int) -> tuple[Any, ...]:
+    def _array(self, array: np.ndarray[Any, Any], slot: int) -> tuple[object, ...]:
         dtype, size = TORCH_DTYPES.get(array.dtype), array.itemsize
         odd_strides = any(stride < 0 or stride % size for stride in array.strides)
         if not dtype or array.ndim > MAX_RANK or not array.flags.aligned or odd_strides:

@@ -4,14 +4,13 @@ import contextlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from smallops.dispatch import decisions
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import explainer_of
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decision:
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Decision:
     """Return the `route` that `fn(*args, **kwargs)` would take now, and the `reason`.
 
     >>> explain(smallops.mul, torch.ones(5), 2).route

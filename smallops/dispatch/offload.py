@@ -1,7 +1,6 @@
 """The `cuda` route: a large op on CPU tensors runs on the GPU, and its result comes back."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -14,10 +13,10 @@ def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cuda()
 
 
-def on_gpu(reference: Callable[..., torch.Tensor], keywords: Sequence[str], *values: Any) -> torch.Tensor:
+def on_gpu(reference: Callable[..., torch.Tensor], keywords: Sequence[str], *values: object) -> torch.Tensor:
     """Call `reference`. The last values are those of the keywords."""
 
-    def call(values: Sequence[Any]) -> torch.Tensor:
+    def call(values: Sequence[object]) -> torch.Tensor:
         positional = len(values) - len(keywords)
         return reference(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 

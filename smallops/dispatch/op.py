@@ -53,10 +53,10 @@ class Crossovers:
 
 class Sample(NamedTuple):
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
 
 
-def sample(*args: Any, **kwargs: Any) -> Sample:
+def sample(*args: object, **kwargs: object) -> Sample:
     return Sample(args, kwargs)
 
 
@@ -128,7 +128,7 @@ class Op:
     uninitialised: bool = False
     polymorphic: bool = False
     any_size: bool = False
-    numpy: Callable[..., Any] | None = None
+    numpy: Callable[..., object] | None = None
     offloads: bool = False
     ignores_grad: bool = False
     portable: bool = False

@@ -72,7 +72,7 @@ class NewTensor:
 # A `Buffer` arrives as a pointer to its first element, a list as a pointer to its integers, and the rest as themselves.
 Operand: TypeAlias = "int | float | Buffer | RunTime | Made | Held | Objects | NewTensor | list[int] | Operands"
 Operands: TypeAlias = tuple[Operand, ...]
-Returned: TypeAlias = "Buffer | Made | tuple[Returned, ...] | None"
+Returned: TypeAlias = Buffer | Made | tuple["Returned", ...] | None
 
 LENGTH = RunTime(native.LENGTH_SLOT, _INT)  # the number of elements in a shape-polymorphic call
 FRAME = RunTime(native.FRAME_SLOT, native.Frame)

@@ -24,7 +24,7 @@ _NUMBERS: dict[int, type] = {
     tags.NUMPY_FLOAT32: np.float32,
     tags.NUMPY_FLOAT64: np.float64,
 }
-_SEQUENCES: dict[int, Callable[[list[Any]], Any]] = {
+_SEQUENCES: dict[int, Callable[[list[object]], object]] = {
     tags.TUPLE: tuple,
     tags.LIST: list,
     tags.SLICE: lambda items: slice(*items),
@@ -40,18 +40,18 @@ class Call:
 
     op: Op
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
     tensors: tuple[Buffer, ...]
     argument_end: int  # the first slot after the arguments
     length: int  # the true number of elements in a shape-polymorphic call, else zero
 
     @property
-    def inputs_by_keyword(self) -> dict[str, Any]:
+    def inputs_by_keyword(self) -> dict[str, object]:
         """The keywords, less a tensor given as `out=`. Some of torch's overloads refuse even `out=None`."""
         return {name: value for name, value in self.kwargs.items() if name != "out" or value is None}
 
     @property
-    def written(self) -> Any:
+    def written(self) -> object:
         """What takes the place of a new result: `out=`, or the first argument of an in-place form."""
         return self.args[0] if self.op.functional else self.kwargs.get("out")
 
@@ -108,7 +108,7 @@ def _layout(tag: Tag, words: Iterator[int], polymorphic: bool) -> list[int]:
     return _take(words, 2 * tag.size)
 
 
-def _value(op: Op, tag: Tag, payload: list[int], slot: int) -> Any:
+def _value(op: Op, tag: Tag, payload: list[int], slot: int) -> object:
     if tag.kind in (tags.TENSOR, tags.ARRAY):
         [dtype] = (dtype for dtype, code in DTYPE_CODES.items() if code == tag.detail)
         state = (bool(tag.flags & flag) for flag in (tags.INFERENCE, tags.GRAD, tags.READ_ONLY))

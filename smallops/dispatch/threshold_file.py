@@ -82,7 +82,7 @@ def read(path: Path, ops: Collection[str] | None) -> Contents:
     return contents
 
 
-def _parse(path: Path) -> list[tuple[tuple[str, ...], Any]]:
+def _parse(path: Path) -> list[tuple[tuple[str, ...], object]]:
     """Return each value in the file, with the names that lead to it in lower case."""
     try:
         with path.open("rb") as file:
@@ -98,7 +98,7 @@ def _parse(path: Path) -> list[tuple[tuple[str, ...], Any]]:
         raise ValueError(f"it is not valid TOML ({error})") from error
 
 
-def _leaves(table: Mapping[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaves(table: Mapping[str, object], above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
     for name, value in table.items():
         path = (*above, name.strip().lower())
         if isinstance(value, dict):

@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def fuse(function: F, /, *, strict: bool = False) -> F: ...
 @overload
 def fuse(*, strict: bool = False) -> Callable[[F], F]: ...
-def fuse(function: Any = None, /, *, strict: bool = False) -> Any:
+def fuse(function: object = None, /, *, strict: bool = False) -> Any:
     """Record a function or a module of small torch ops, and from then on run it as one native call.
 
     >>> policy = fuse(torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2)))
@@ -46,8 +46,8 @@ class FusedModule(Fused, torch.nn.Module):
         delattr(self._reference, name)
 
 
-def _forwarded(name: str) -> Callable[..., Any]:
-    def method(self: FusedModule, /, *args: Any, **kwargs: Any) -> Any:
+def _forwarded(name: str) -> Callable[..., object]:
+    def method(self: FusedModule, /, *args: object, **kwargs: object) -> Any:
         result = getattr(self._reference, name)(*args, **kwargs)
         return self if result is self._reference else result
 

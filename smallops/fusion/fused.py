@@ -3,7 +3,6 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
 
 from smallops.dispatch.function import NativeFunction
 from smallops.fusion.dispatcher import FusedDispatcher
@@ -23,7 +22,7 @@ class Fused(NativeFunction):
         binds = instance is not None and isinstance(self._reference, types.FunctionType)
         return types.MethodType(self, instance) if binds else self
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._reference, name)

@@ -3,10 +3,11 @@
 import functools
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 
-def reduced(wrapper: Any, function: Any, option: bool) -> Any:
+def reduced(wrapper: object, function: Callable[..., object], option: bool) -> Any:
     """Return the `__reduce__` of what a decorator made of a function, by calling its class with one option."""
     name = getattr(wrapper, "__qualname__", "")
     if name and _look_up(wrapper.__module__, name) is wrapper:
@@ -17,5 +18,5 @@ def reduced(wrapper: Any, function: Any, option: bool) -> Any:
     return type(wrapper), (function, option)
 
 
-def _look_up(module: str, name: str) -> Any:
+def _look_up(module: str, name: str) -> object:
     return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))

@@ -85,7 +85,7 @@ class DeferredSignals:
             self._handlers[number](number, self._pending.pop(number))
 
 
-def _set_python_handler(number: int, handler: Any) -> None:
+def _set_python_handler(number: int, handler: object) -> None:
     """Leave alone what the system calls, which may be `faulthandler` or the like in front of Python."""
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _sigaction(number, None, action)

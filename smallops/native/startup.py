@@ -100,7 +100,7 @@ def _start(reuse: bool) -> int:
 def load(function: Callable[..., int]) -> int:
     """Return the address of a native function whose annotations give its C signature."""
     annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-    parameters: tuple[Any, ...] = tuple(map(native_type, annotations))
+    parameters: tuple[object, ...] = tuple(map(native_type, annotations))
     return code_cache.load(function, parameters)
 
 

@@ -16,7 +16,7 @@ from smallops.ops.elementwise import Formula, Map, built_on, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 from smallops.ops.transcendental import ERF, EXPM1, LOG1P_EXP, SIGMOID
 
-_SMOOTH: dict[str, Any] = {
+_SMOOTH: dict[str, object] = {
     "accuracy": Accuracy.ROUNDING,
     "dtypes": FLOATS,
     "out": False,

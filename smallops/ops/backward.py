@@ -11,7 +11,7 @@ from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.elementwise import Map, elementwise
 from smallops.ops.registry import FLOATS
 
-_SHARED: dict[str, Any] = {"dtypes": FLOATS, "out": False}
+_SHARED: dict[str, object] = {"dtypes": FLOATS, "out": False}
 
 
 @compiled

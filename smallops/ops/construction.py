@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
-from smallops.dispatch.program import FRAME, Held
+from smallops.dispatch.program import FRAME, Held, Returned
 from smallops.dispatch.values import (
     AnyNumbers,
     Buffer,
@@ -39,7 +38,7 @@ def put_numbers(plan: PlanBuilder, out: Buffer, numbers: Sequence[NumberArgument
     plan.run(kernel, out, FRAME, [number.slot for number in numbers], len(numbers))
 
 
-def _flattened(data: Any) -> list[NumberArgument]:
+def _flattened(data: object) -> list[NumberArgument]:
     if isinstance(data, list | tuple):
         return [number for item in data for number in _flattened(item)]
     if not isinstance(data, NumberArgument):
@@ -47,7 +46,7 @@ def _flattened(data: Any) -> list[NumberArgument]:
     return [data]
 
 
-def _from_data(plan: PlanBuilder, data: Any) -> Buffer:
+def _from_data(plan: PlanBuilder, data: object) -> Buffer:
     if isinstance(data, ndarray):
         return copy_or_itself(plan, data)
     numbers = _flattened(data)
@@ -79,7 +78,7 @@ def tensor(
 @op(samples=lambda make: [*_data_samples(make), sample(make())], out=False)
 def as_tensor(
     plan: PlanBuilder, data: AnyNumbers, dtype: torch.dtype | None = None, device: Device | None = None
-) -> Any:
+) -> Returned:
     """Like `tensor`, but with no copy of a tensor or an array that has the dtype. Only torch can share an array."""
     if isinstance(data, ndarray) and dtype in (None, data.dtype):
         plan.limit_work(data.numel, data.dtype)

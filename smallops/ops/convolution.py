@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+
+import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
@@ -16,7 +17,7 @@ from smallops.ops.iteration import apply, copy, dense, dense_target
 from smallops.ops.products import put_product
 from smallops.ops.registry import FLOATS
 
-_SHARED: dict[str, Any] = {"dtypes": FLOATS, "out": False}
+_SHARED: dict[str, object] = {"dtypes": FLOATS, "out": False}
 _GATHERING_COST = 8  # laying an element out in a window takes as long as this many multiply-adds, if it is dense
 
 
@@ -38,7 +39,7 @@ def _padded(plan: PlanBuilder, input: Buffer, padding: Sequence[int]) -> Buffer:
     return padded
 
 
-def _image(make: TensorMaker, channels: int) -> Any:
+def _image(make: TensorMaker, channels: int) -> torch.Tensor:
     side = max(5, math.isqrt(make.size // channels))
     return make(1, channels, side, side + 1)
 
@@ -113,7 +114,7 @@ def max_pool(
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
-) -> Any:
+) -> object:
     """The greatest element of each window, and its index."""
     out, indices = results(plan, _pooling_work(input, kernel_size, stride or kernel_size), input.dtype)
     axes = _axes(input, out, kernel_size, stride or kernel_size, padding, dilation)

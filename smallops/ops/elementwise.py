@@ -18,7 +18,7 @@ from smallops.dispatch.values import Buffer, Number, NumberArgument, Unsupported
 from smallops.ops.iteration import RowLoop
 from smallops.ops.registry import Rule, register
 
-Scalar = Callable[..., Any]  # native code that maps elements to an element
+Scalar = Callable[..., object]  # native code that maps elements to an element
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class As(NamedTuple):
 class Map:
     """What a rule returns: a formula, and the operands to which it is applied."""
 
-    def __init__(self, formula: Formula | Scalar, *operands: Any) -> None:
+    def __init__(self, formula: Formula | Scalar, *operands: object) -> None:
         self.formula = formula if isinstance(formula, Formula) else Formula(formula)
         self.operands = operands
 
@@ -71,14 +71,14 @@ def elementwise(*names: str, **options: Any) -> Callable[[Rule], Rule]:
     return define
 
 
-def unary(name: str, summary: str, formula: Formula | Scalar, **options: Any) -> None:
+def unary(name: str, summary: str, formula: Formula | Scalar, **options: object) -> None:
     def rule(input: Buffer) -> Map:
         return Map(formula, input)
 
     elementwise(name, summary=summary, **options)(rule)
 
 
-def binary(name: str, summary: str, formula: Formula | Scalar, **options: Any) -> None:
+def binary(name: str, summary: str, formula: Formula | Scalar, **options: object) -> None:
     """Register an op of two operands, either of which may be a number where torch allows it."""
 
     def rule(input: Buffer | Number, other: Buffer | Number) -> Map:
@@ -87,7 +87,7 @@ def binary(name: str, summary: str, formula: Formula | Scalar, **options: Any) -
     elementwise(name, summary=summary, **{"samples": tensor_or_number, **options})(rule)
 
 
-def of_two_tensors(name: str, summary: str, formula: Formula | Scalar, **options: Any) -> None:
+def of_two_tensors(name: str, summary: str, formula: Formula | Scalar, **options: object) -> None:
     def rule(input: Buffer, other: Buffer) -> Map:
         return Map(formula, input, other)
 
@@ -132,7 +132,7 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
     return target
 
 
-def _promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
+def _promoted_dtype(operands: Sequence[object]) -> torch.dtype:
     """Return the dtype in which an op that gives bools looks at its operands."""
     promoted = [operand for operand in operands if not isinstance(operand, As)][:2]
     return AbstractEvaluation(torch.result_type, [promoted[0], promoted[-1]], {}).result

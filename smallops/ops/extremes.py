@@ -10,6 +10,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import arithmetic, order
 from smallops.ops.general import op, results
@@ -46,7 +47,9 @@ def put_extremes(
             put_values(plan, values, matrix, found)
 
 
-def _matrix_and_results(plan: PlanBuilder, input: Buffer, dim: Any, with_indices: bool) -> tuple[Buffer, Any]:
+def _matrix_and_results(
+    plan: PlanBuilder, input: Buffer, dim: int | Sequence[int] | None, with_indices: bool
+) -> tuple[Buffer, Any]:
     view = Rows(input, dim)
     # For the values alone, torch's own loop is vectorised and beats NumPy's.
     numpy = with_indices and view.source.is_dense and view.length >= _SHORTEST_NUMPY_ROW
@@ -56,7 +59,7 @@ def _matrix_and_results(plan: PlanBuilder, input: Buffer, dim: Any, with_indices
 
 def _define(name: str, word: str, least: bool) -> None:
     find = np.ndarray.argmin if least else np.ndarray.argmax
-    shared: dict[str, Any] = {"numpy": find}
+    shared: dict[str, object] = {"numpy": find}
 
     @op(f"a{name}", summary=f"The {word} element, or NaN if there is one.", samples=over_dims)
     def value(plan: PlanBuilder, input: Buffer, dim: int | Sequence[int] = (), keepdim: bool = False) -> Buffer:
@@ -84,7 +87,7 @@ def _define(name: str, word: str, least: bool) -> None:
         returns="Any",
         **shared,
     )
-    def either(plan: PlanBuilder, input: Buffer, dim: int | Buffer | None = None, keepdim: bool = False) -> Any:
+    def either(plan: PlanBuilder, input: Buffer, dim: int | Buffer | None = None, keepdim: bool = False) -> Returned:
         if isinstance(dim, Buffer):
             out = results(plan, int(np.prod(broadcast_shape([input, dim]))))
             loop = RowLoop(plan, out, out.dtype, [(input, out.dtype), (dim, out.dtype)])

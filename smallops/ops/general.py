@@ -11,6 +11,7 @@ import torch
 
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.ops.iteration import copy
 from smallops.ops.registry import Rule, register
@@ -34,7 +35,7 @@ def results(
     numpy: bool = False,
     fill: int = 1,
     smaller: Mapping[Buffer, Buffer] | None = None,
-    **overrides: Any,
+    **overrides: object,
 ) -> Any:
     """Check the work against the threshold, evaluate the call abstractly and return buffers for what it returns.
 
@@ -64,7 +65,7 @@ def results(
     return buffers[0] if isinstance(expected, torch.Tensor) else type(expected)(buffers)
 
 
-def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Any:
+def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Returned:
     returned = rule(plan, *bound.args, **bound.kwargs)
     if plan.call.written is None:
         return returned
@@ -75,5 +76,5 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Any:
     return type(plan.evaluation.result)(targets) if isinstance(returned, tuple) else targets[0]
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) else [value]

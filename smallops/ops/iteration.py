@@ -65,19 +65,19 @@ def _inside(x: Any, low: float, high: float) -> bool:
     return (x > low) & (x < high)
 
 
-def apply(plan: PlanBuilder, target: Buffer, formula: Callable[..., Any], *inputs: Buffer) -> None:
+def apply(plan: PlanBuilder, target: Buffer, formula: Callable[..., object], *inputs: Buffer) -> None:
     """Add the steps that fill `target` with a formula's values. Each input keeps its dtype."""
     RowLoop(plan, target, target.dtype, [(buffer, buffer.dtype) for buffer in inputs]).map(formula)
 
 
-def computed(plan: PlanBuilder, dtype: torch.dtype, formula: Callable[..., Any], *inputs: Buffer) -> Buffer:
+def computed(plan: PlanBuilder, dtype: torch.dtype, formula: Callable[..., object], *inputs: Buffer) -> Buffer:
     """Return a formula's values in scratch memory."""
     out = plan.scratch(dtype, broadcast_shape(inputs))
     apply(plan, out, formula, *inputs)
     return out
 
 
-def require(plan: PlanBuilder, condition: Callable[..., Any], *inputs: Buffer) -> None:
+def require(plan: PlanBuilder, condition: Callable[..., object], *inputs: Buffer) -> None:
     """Add a step that declines the call unless a condition holds for all elements. The first input has the shape."""
     RowLoop(plan, inputs[0], inputs[0].dtype, [(buffer, buffer.dtype) for buffer in inputs]).check(condition)
 
@@ -138,12 +138,12 @@ class RowLoop:
         )
         self._rows, self._columns = _loops(plan, [self._out, *self._inputs])
 
-    def check(self, condition: Callable[..., Any]) -> None:
+    def check(self, condition: Callable[..., object]) -> None:
         """Decline the call unless the condition holds for all the elements."""
         kernel = loops.check_kernel(condition, self._columns.strides[1:])
         self._plan.check(kernel, self._inputs, list(self._rows.strides[1:]), self._rows.size, self._columns.size)
 
-    def map(self, formula: Callable[..., Any], shortcut: tuple[Any, Any] | None = None) -> None:
+    def map(self, formula: Callable[..., object], shortcut: tuple[object, object] | None = None) -> None:
         """Fill the target with the formula's values. A shortcut is a condition, and a quicker formula for it."""
         steps = self._columns.strides[1:]
         kernel = loops.guarded_map_kernel(formula, steps, *shortcut) if shortcut else loops.map_kernel(formula, steps)

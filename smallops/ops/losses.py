@@ -22,7 +22,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [sample(make(), 3 * make()), *(sample(make(), 3 * make(), reduction=how) for how in ("sum", "none"))]
 
 
-_SHARED: dict[str, Any] = {
+_SHARED: dict[str, object] = {
     "samples": _samples,
     "accuracy": Accuracy.ROUNDING,
     "dtypes": FLOATS,

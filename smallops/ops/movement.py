@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -119,7 +118,7 @@ def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     differentiable=False,
     out=False,
 )
-def item(plan: PlanBuilder, input: Buffer, /) -> Any:
+def item(plan: PlanBuilder, input: Buffer, /) -> object:
     """The only element, as a Python number."""
     if input.numel != 1:
         raise UnsupportedError("there is not just one element")

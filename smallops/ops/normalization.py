@@ -9,6 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import rows
 from smallops.kernels.floats import multiply_add
@@ -19,7 +20,7 @@ from smallops.ops.registry import FLOATS
 from smallops.ops.rows import Rows, reduce_rows, sample_matrix
 from smallops.ops.transcendental import EXP, LOG
 
-_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
+_SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 _GATHERED = 2  # the work of rows that must be gathered and scattered, relative to that of dense ones
 
 
@@ -136,7 +137,7 @@ def native_layer_norm(
     weight: Buffer | None,
     bias: Buffer | None,
     eps: Number,
-) -> Any:
+) -> Returned:
     """`layer_norm`, with the means and the reciprocal deviations for the backward pass."""
     view = Rows(input, range(-len(normalized_shape), 0))
     outs: Any = _results(plan, view)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Operands
@@ -16,7 +18,7 @@ from smallops.ops.general import op, results
 from smallops.ops.iteration import RowLoop, apply, coalesce, dense, dense_target, grid, require
 from smallops.ops.registry import NUMERIC
 
-_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC}
+_SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC}
 # Finishing a dot product costs as much as a short one. For enough rows, it pays to transpose and go by rows.
 _SHORT_DOT, _WIDE = 128, 8
 
@@ -70,7 +72,7 @@ def _side(make: TensorMaker) -> int:
     return max(2, math.isqrt(make.size))
 
 
-def _square(make: TensorMaker, *batch: int) -> Any:
+def _square(make: TensorMaker, *batch: int) -> torch.Tensor:
     return make(*batch, _side(make), _side(make))
 
 

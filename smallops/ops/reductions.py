@@ -10,10 +10,12 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import floats, rows
 from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.arithmetic import POW_BY_NUMBER
+from smallops.ops.elementwise import Scalar
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, dense_target
@@ -26,9 +28,9 @@ ROUNDING = Accuracy.ROUNDING
 def _reduce(
     plan: PlanBuilder,
     input: Buffer,
-    dim: Any,
-    of_floats: Callable[..., Any],
-    of_integers: Callable[..., Any] | None = None,
+    dim: int | Sequence[int] | None,
+    of_floats: Callable[..., object],
+    of_integers: Callable[..., object] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Buffer:
     view = Rows(input, dim)
@@ -111,7 +113,7 @@ def _define_spread(name: str, summary: str, root: bool, with_mean: bool) -> None
         keepdim: bool = False,
         *,
         correction: float | None = None,
-    ) -> Any:
+    ) -> Returned:
         view = Rows(input, dim)
         freedom = float(view.length - (unbiased if correction is None else correction))
         if not freedom > 0:
@@ -130,7 +132,7 @@ _define_spread("var_mean", "The variance and the mean.", root=False, with_mean=T
 _define_spread("std_mean", "The standard deviation and the mean.", root=True, with_mean=True)
 
 
-def _define_scan(name: str, summary: str, combine: Callable[[Any, Any], Any], start: int) -> None:
+def _define_scan(name: str, summary: str, combine: Scalar, start: int) -> None:
     @op(
         name,
         summary=summary,
@@ -161,7 +163,9 @@ def _root_of_total(row: rows.Row, count: int) -> Any:
     return floats.sqrt(like(row[0], rows.float_total(row, count)))
 
 
-def _norm(plan: PlanBuilder, input: Buffer, order: float, dim: Any, dtype: torch.dtype | None) -> Buffer:
+def _norm(
+    plan: PlanBuilder, input: Buffer, order: float, dim: int | Sequence[int] | None, dtype: torch.dtype | None
+) -> Buffer:
     view = Rows(input, dim)
     plain = order in (0, 1, 2, math.inf, -math.inf)
     out = results(plan, view.work * (1 if plain else 8), input.dtype)

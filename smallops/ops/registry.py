@@ -28,7 +28,7 @@ _OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, an
 _NAMESPACES = {"": "torch", "functional": "torch.nn.functional", "linalg": "torch.linalg", "aten": "torch.ops.aten"}
 
 Rule = Callable[..., Any]
-Lowering = Callable[[PlanBuilder, Rule, inspect.BoundArguments], Any]  # a family's way to plan with a rule
+Lowering = Callable[[PlanBuilder, Rule, inspect.BoundArguments], object]  # a family's way to plan with a rule
 
 
 def register(
@@ -94,7 +94,7 @@ def _add(op: Op) -> None:
     OPS[op.name] = op
 
 
-def _find(dotted_name: str) -> Callable[..., Any]:
+def _find(dotted_name: str) -> Callable[..., object]:
     module, _, path = dotted_name.partition(".")
     return operator.attrgetter(path)({"torch": torch, "operator": operator}[module])
 
@@ -135,7 +135,7 @@ def check_kinds(rule: Rule, bound: inspect.BoundArguments) -> None:
             raise UnsupportedError(f"`{name}` is of a kind that smallops leaves to torch")
 
 
-def _matches(value: Any, hint: Any) -> bool:
+def _matches(value: object, hint: object) -> bool:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(_matches(value, choice) for choice in arguments)

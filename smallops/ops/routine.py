@@ -20,6 +20,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import Explainer, OpFunction, op_of
 from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker, parameters_taking
+from smallops.dispatch.program import Returned
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
 from smallops.native.abi.probe import TORCH_DTYPES
@@ -60,7 +61,7 @@ def routine(
         reference = torch.no_grad()(reference) if fields.get("ignores_grad") else reference
 
         @functools.wraps(version)
-        def unless_recording(*args: Any, **kwargs: Any) -> Any:
+        def unless_recording(*args: object, **kwargs: object) -> object:
             recorder = recording.current()
             return recorder.splice(op, reference, args, kwargs) if recorder else reference(*args, **kwargs)
 
@@ -84,7 +85,7 @@ def routine(
     return define
 
 
-def calls(function: Callable[..., object], listed: Callable[[Any], Any], lists: int = 1) -> Callable[[F], F]:
+def calls(function: Callable[..., object], listed: Callable[[Any], object], lists: int = 1) -> Callable[[F], F]:
     """Let `explain` see through a Python function that only makes lists of its first arguments for a routine."""
 
     def mark(wrapper: F) -> F:
@@ -102,7 +103,7 @@ def calls(function: Callable[..., object], listed: Callable[[Any], Any], lists: 
 # The torch version's side
 
 
-def as_tensor(name: str, value: Any, device: torch.device | None = None) -> torch.Tensor:
+def as_tensor(name: str, value: object, device: torch.device | None = None) -> torch.Tensor:
     """Return an `Array` as a tensor. On the CPU, it shares an array's memory wherever torch can."""
     if isinstance(value, torch.Tensor):
         return value
@@ -117,7 +118,7 @@ def as_tensor(name: str, value: Any, device: torch.device | None = None) -> torc
         raise TypeError(f"{name} must be a tensor, a NumPy array or a number, not {reprlib.repr(value)}") from error
 
 
-def _for_any_kind(version: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+def _for_any_kind(version: Callable[..., Any], rule: Rule) -> Callable[..., object]:
     """Let a torch version take arrays and numbers where its rule does. Unless given a tensor, it returns arrays."""
     arrays, lists, optional = (parameters_taking(rule, kind) for kind in (ndarray, Sequence, type(None)))
     if not arrays:
@@ -127,7 +128,7 @@ def _for_any_kind(version: Callable[..., Any], rule: Rule) -> Callable[..., Any]
     places |= {place: name for place, name in enumerate(parameters) if name in arrays}
 
     @functools.wraps(version)
-    def reference(*args: Any, **kwargs: Any) -> Any:
+    def reference(*args: object, **kwargs: object) -> object:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         tensors = [given[key] for key in given if key in places and isinstance(given[key], torch.Tensor)]
         device = tensors[0].device if tensors else None
@@ -144,13 +145,13 @@ def _for_any_kind(version: Callable[..., Any], rule: Rule) -> Callable[..., Any]
     return reference
 
 
-def _finished(result: Any, numpy: bool) -> Any:
+def _finished(result: object, numpy: bool) -> object:
     if not isinstance(result, torch.Tensor):
         return result
     return _scalar_or_array(result.contiguous().numpy(force=True)) if numpy else result.contiguous()
 
 
-def _scalar_or_array(array: np.ndarray[Any, Any]) -> Any:
+def _scalar_or_array(array: np.ndarray[Any, Any]) -> object:
     """As in NumPy, a result without dimensions is a scalar, which can be a key or an environment's action."""
     return array if array.ndim else array[()]
 
@@ -158,14 +159,14 @@ def _scalar_or_array(array: np.ndarray[Any, Any]) -> Any:
 # The rule's side
 
 
-def _with_scalars(plan: PlanBuilder, returned: Any) -> Any:
+def _with_scalars(plan: PlanBuilder, returned: Any) -> Returned:
     if isinstance(returned, tuple):
         return tuple(_with_scalars(plan, each) for each in returned)
     is_scalar = isinstance(returned, ndarray) and not returned.rank
     return plan.call_python(operator.itemgetter(()), returned) if is_scalar else returned
 
 
-def _as_data(plan: PlanBuilder, value: Any) -> Any:
+def _as_data(plan: PlanBuilder, value: object) -> object:
     """Return a number as a buffer of the dtype that NumPy would give it."""
     if isinstance(value, list | tuple):
         return [_as_data(plan, item) for item in value]
@@ -199,7 +200,7 @@ def evaluate(
     return list(result) if isinstance(result, tuple) else [result]
 
 
-def evaluate_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros: Sequence[Any] = ()) -> list[Any]:
+def evaluate_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros: Sequence[object] = ()) -> list[Any]:
     """Like `evaluate`, on lists of tensors with one element each. The rule must compare their shapes itself."""
     if not worked_on:
         raise UnsupportedError("there are no elements")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -35,7 +34,7 @@ class Rows:
         return result.permute(self.order) if result.rank == self.source.rank else result
 
 
-def reduce_rows(plan: PlanBuilder, out: Buffer, reduce: Callable[..., Any], matrix: Buffer) -> None:
+def reduce_rows(plan: PlanBuilder, out: Buffer, reduce: Callable[..., object], matrix: Buffer) -> None:
     """Add a step that puts into `out`, which is dense, what `reduce` gives for each row."""
     plan.run(reduce_kernel(reduce), out, matrix, *matrix.shape)
 

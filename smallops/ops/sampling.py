@@ -32,7 +32,7 @@ def _is_total(x: Any) -> bool:
 
 
 def draw(
-    plan: PlanBuilder, fill: Callable[..., Any], noise: Buffer, generator: GeneratorArgument | None, *bounds: Made
+    plan: PlanBuilder, fill: Callable[..., object], noise: Buffer, generator: GeneratorArgument | None, *bounds: Made
 ) -> None:
     """Add a step that fills a new tensor by one of torch's random methods, such as `Tensor.normal_`."""
     plan.begin_effects()

@@ -10,6 +10,7 @@ import torch
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import order
 from smallops.ops.extremes import key_of, put_values
@@ -65,7 +66,9 @@ def _sort_samples(make: TensorMaker) -> list[Sample]:
 
 
 @op(samples=_sort_samples, returns="torch.return_types.sort", numpy=np.ndarray.sort)
-def sort(plan: PlanBuilder, input: Buffer, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+def sort(
+    plan: PlanBuilder, input: Buffer, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Returned:
     """The elements in order, NaN last, and their indices. Without `stable=True`, ties are left to torch."""
     return _sort(plan, input, dim, descending, stable)
 
@@ -79,7 +82,7 @@ def argsort(
 
 
 @op(samples=over_one_dim, returns="Any", dtypes=NUMERIC)
-def median(plan: PlanBuilder, input: Buffer, dim: int | None = None, keepdim: bool = False) -> Any:
+def median(plan: PlanBuilder, input: Buffer, dim: int | None = None, keepdim: bool = False) -> Returned:
     """The lower median, or NaN if there is one; with `dim`, also its index."""
     view = Rows(input, dim)
     returned = results(plan, view.count * max(view.length, 128), input.dtype)  # a short row costs as much
@@ -102,7 +105,7 @@ def _topk_samples(make: TensorMaker) -> list[Sample]:
 @op(samples=_topk_samples, returns="torch.return_types.topk", dtypes=NUMERIC)
 def topk(
     plan: PlanBuilder, input: Buffer, k: int, dim: int = -1, largest: bool = True, sorted: Literal[True] = True
-) -> Any:
+) -> Returned:
     """The `k` greatest or least elements and their indices. Ties and `sorted=False` are left to torch."""
     view = Rows(input, dim)
     values, indices = returned = results(plan, input.numel * max(k, 0), input.dtype)

@@ -107,11 +107,11 @@ class Subscript:
         return by_indices(plan, self.view(plan), indices, negative=True)
 
 
-def _is_integer(entry: Any) -> bool:
+def _is_integer(entry: object) -> bool:
     return isinstance(entry, NumberArgument) and entry.kind in (int, np.int64)
 
 
-def _is_index_tensor(entry: Any) -> bool:
+def _is_index_tensor(entry: object) -> bool:
     # torch takes a 0-dim tensor for an integer, and so gives a view.
     return type(entry) is Buffer and entry.rank > 0 and entry.dtype in (torch.int64, torch.int32)
 
@@ -124,7 +124,7 @@ def _as_buffer(plan: PlanBuilder, entry: Any) -> Buffer:
     return staged
 
 
-def _is_mask(index: Any) -> bool:
+def _is_mask(index: object) -> bool:
     return type(index) is Buffer and index.dtype == torch.bool and index.rank > 0
 
 

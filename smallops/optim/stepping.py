@@ -23,14 +23,14 @@ _FOR_TORCH = "the optimizer is not on the CPU, or is capturable, differentiable 
 _zero_ = FUNCTIONS["zero_"]
 _torch_zero_grad = Optimizer.zero_grad
 
-Updater = Callable[[Any, dict[str, Any]], Update]  # of an optimizer and one of its groups
+Updater = Callable[[Optimizer, dict[str, Any]], Update]  # of an optimizer and one of its groups
 
 
 def step_method(torch_class: Any, updater: Updater) -> Any:
     """Return a `step` that does what `torch_class`'s does."""
     torch_step = torch_class.step.__wrapped__ if getattr(torch_class.step, "hooked", False) else torch_class.step
 
-    def bare_step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
+    def bare_step(self: Optimizer, closure: Callable[[], object] | None = None) -> object:
         if is_compiling():
             return torch_step(self, closure)
         recorder = recording.current()
@@ -60,7 +60,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
     hooked_step = Optimizer.profile_hook_step(bare_step)
 
     @functools.wraps(torch_step)
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self: Optimizer, *args: Any, **kwargs: Any) -> object:
         # torch runs the hooks around a subclass's own `step`, which may call this one.
         return (hooked_step if has_listeners(self) and type(self).step is step else bare_step)(self, *args, **kwargs)
 
@@ -82,7 +82,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
     return step
 
 
-def has_listeners(optimizer: Any) -> bool:
+def has_listeners(optimizer: Optimizer) -> bool:
     """Return whether a hook or the profiler expects to hear of a step."""
     return bool(
         optimizer._optimizer_step_pre_hooks
@@ -93,7 +93,7 @@ def has_listeners(optimizer: Any) -> bool:
     )
 
 
-def _is_for_torch(optimizer: Any) -> bool:
+def _is_for_torch(optimizer: Optimizer) -> bool:
     for group in optimizer.param_groups:
         params = group["params"]
         if group.get("capturable") or group["differentiable"] or (params and not params[0].is_cpu):
@@ -102,7 +102,7 @@ def _is_for_torch(optimizer: Any) -> bool:
 
 
 @functools.wraps(_torch_zero_grad, assigned=("__name__", "__doc__"), updated=())
-def zero_grad(self: Any, set_to_none: bool = True) -> None:
+def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
     if set_to_none:
         for group in self.param_groups:
             for param in group["params"]:

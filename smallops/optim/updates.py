@@ -6,7 +6,7 @@ is torch's own functional form.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -21,7 +21,7 @@ from smallops.ops.routine import routine
 from smallops.optim import plans
 
 Rows: TypeAlias = Sequence[Sequence[Tensor]]
-Update: TypeAlias = tuple[Any, Rows, tuple[Any, ...]]  # a routine, and its arguments
+Update: TypeAlias = tuple[Callable[..., None], Rows, tuple[object, ...]]  # a routine, and its arguments
 
 _GROUPS_DECOUPLE = issubclass(torch.optim.AdamW, torch.optim.Adam)  # torch 2.6 ignores that setting
 _ADAM_STATE = {
@@ -30,7 +30,7 @@ _ADAM_STATE = {
 }
 
 
-def adam_update(optimizer: Any, group: dict[str, Any]) -> Update:
+def adam_update(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Update:
     state, pick = optimizer.state, _ADAM_STATE[bool(group["amsgrad"])]
     rows = [(param, grad, *pick(state[param])) for param in group["params"] if (grad := param.grad) is not None]
     decoupled = group["decoupled_weight_decay"] if _GROUPS_DECOUPLE else isinstance(optimizer, torch.optim.AdamW)
@@ -38,8 +38,8 @@ def adam_update(optimizer: Any, group: dict[str, Any]) -> Update:
     return adam_, rows, (*numbers, decoupled, group["maximize"], group["foreach"], group["fused"])
 
 
-def sgd_update(optimizer: Any, group: dict[str, Any]) -> Update:
-    rows: list[Any] = [(param, grad) for param in group["params"] if (grad := param.grad) is not None]
+def sgd_update(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Update:
+    rows: list[tuple[Tensor, ...]] = [(param, grad) for param in group["params"] if (grad := param.grad) is not None]
     if group["momentum"]:
         rows = [(*row, optimizer.state[row[0]]["momentum_buffer"]) for row in rows]
         if any(row[2] is None for row in rows):
@@ -48,7 +48,7 @@ def sgd_update(optimizer: Any, group: dict[str, Any]) -> Update:
     return sgd_, rows, (*numbers, group["nesterov"], group["maximize"], group["foreach"], group["fused"])
 
 
-def rmsprop_update(optimizer: Any, group: dict[str, Any]) -> Update:
+def rmsprop_update(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Update:
     optional = ["grad_avg"] * bool(group["centered"]) + ["momentum_buffer"] * bool(group["momentum"] > 0)
     state, pick = optimizer.state, itemgetter("step", "square_avg", *optional)
     rows = [(param, grad, *pick(state[param])) for param in group["params"] if (grad := param.grad) is not None]
@@ -57,7 +57,7 @@ def rmsprop_update(optimizer: Any, group: dict[str, Any]) -> Update:
     return rmsprop_, rows, (*numbers, group["centered"], group["maximize"], group["foreach"])
 
 
-def _columns(rows: Rows, dense_for: str = "") -> list[list[Any]]:
+def _columns(rows: Rows, dense_for: str = "") -> list[list[Tensor]]:
     if dense_for and any(row[1].is_sparse for row in rows):
         raise RuntimeError(f"{dense_for} does not support sparse gradients")
     return [list(column) for column in zip(*rows, strict=True)]
@@ -115,7 +115,7 @@ def sgd_(
     sgd(
         params,
         grads,
-        velocities[0] if velocities else [],
+        [*velocities[0]] if velocities else [],
         has_sparse_grad=any(grad.is_sparse for grad in grads),
         foreach=foreach,
         fused=fused,

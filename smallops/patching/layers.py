@@ -107,12 +107,12 @@ _define(nn.LogSoftmax, "functional.log_softmax", ("dim",), 1)
 _LAYERS = {each.kind for each in FORWARDS}
 
 
-def _call_of(kind: Any, forward: Forward) -> Callable[..., Any]:
+def _call_of(kind: Any, forward: Forward) -> Callable[..., object]:
     """Return a class's `__call__`. With grad it makes the same torch calls as ever, with less Python between them."""
     stock = kind.forward
 
     @unseen_by_dynamo
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Any, /, *args: object, **kwargs: object) -> object:
         if (
             is_compiled_or_traced()
             or type(self) is not kind
@@ -140,7 +140,7 @@ def _call_of(kind: Any, forward: Forward) -> Callable[..., Any]:
     return __call__
 
 
-def _train(self: Any, mode: bool = True) -> Any:
+def _train(self: Any, mode: bool = True) -> object:
     kind = type(self)
     if type(mode) is not bool or (kind.__setattr__, kind.children, kind.named_children) != _STOCK_WALK:
         return NotImplemented

@@ -68,7 +68,7 @@ def install(patches: Patches) -> None:
 
 
 @functools.cache
-def _method(name: str, original: Any) -> Method:
+def _method(name: str, original: object) -> Method:
     """The same one serves each time, and so keeps its plans."""
     return Method(name, METHODS[name], original)
 

@@ -1,7 +1,6 @@
 """Gives torch's optimizers and clipping functions the workings of `smallops.optim`'s."""
 
 import functools
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -24,7 +23,7 @@ def install(patches: Patches) -> None:
     patches.afterwards(lambda: [add_hooks(object.__new__(kind)) for kind in made])
 
     @functools.wraps(add_hooks)
-    def note_instance(self: Any) -> None:
+    def note_instance(self: Optimizer) -> None:
         made.add(type(self))
         add_hooks(self)
 

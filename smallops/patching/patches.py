@@ -24,15 +24,15 @@ class Patches:
         self._in_force[0], self._in_force = False, [True]
         self._undoing.close()
 
-    def afterwards(self, function: Callable[..., Any], *args: Any) -> None:
+    def afterwards(self, function: Callable[..., object], *args: object) -> None:
         """Call a function once the later patches have been taken back."""
         self._undoing.callback(function, *args)
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         self.afterwards(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
         setattr(owner, name, value)
 
-    def shortcut(self, quick: Callable[..., Any], original: Callable[..., Any], kind: type | None = None) -> Any:
+    def shortcut(self, quick: Callable[..., object], original: Callable[..., object], kind: type | None = None) -> Any:
         """Return a function that calls `quick`, and the original if that returns `NotImplemented`.
 
         It goes straight to the original for a subclass of `kind`, while something watches torch's calls, and
@@ -42,7 +42,7 @@ class Patches:
 
         @functools.wraps(original)
         @unseen_by_dynamo
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: object, **kwargs: object) -> object:
             if is_compiled_or_traced() or not in_force[0] or (kind and not (args and type(args[0]) is kind)):
                 return original(*args, **kwargs)
             result = quick(*args, **kwargs)
@@ -50,14 +50,14 @@ class Patches:
 
         return patched
 
-    def method(self, kind: type, name: str, quick: Callable[..., Any]) -> None:
+    def method(self, kind: type, name: str, quick: Callable[..., object]) -> None:
         """Give a method a shortcut, unless the program has patched it."""
         original = getattr(kind, name)
         if is_stock(original):
             self.set(kind, name, self.shortcut(quick, original, kind))
 
 
-def unseen_by_dynamo(function: Any) -> Any:
+def unseen_by_dynamo(function: Callable[..., object]) -> Any:
     """Have torch.compile skip a function's own frames, as it skips those of the torch code that this replaces."""
     if hasattr(_frames, "skip_code"):
         _frames.skip_code(function.__code__)
@@ -80,7 +80,7 @@ def is_compiled_or_traced() -> bool:
     return is_dynamo_compiling() or _dynamo_is_on() or is_traced()
 
 
-def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
+def _restore(owner: object, name: str, ours: object, before: object) -> None:
     if vars(owner).get(name) is not ours:
         return  # the program has since put in something of its own
     if before is _ABSENT:

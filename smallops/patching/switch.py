@@ -37,7 +37,7 @@ class accelerate(contextlib.AbstractContextManager[None]):
                 self._turn_on()
             self._awaits_block = False
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         with _lock:
             self._awaits_block = False
             if self in _users:
@@ -49,7 +49,7 @@ class accelerate(contextlib.AbstractContextManager[None]):
         self.__exit__()
 
         @functools.wraps(function)
-        def accelerated(*args: Any, **kwargs: Any) -> Any:
+        def accelerated(*args: object, **kwargs: object) -> Any:
             with accelerate():
                 return function(*args, **kwargs)
 

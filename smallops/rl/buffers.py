@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ class Ring(Stateful):
     _never_negative: tuple[str, ...] = ("added",)
 
     def __init__(
-        self, rows: tuple[int, ...], fields: Mapping[str, Any], numpy: bool, device: torch.device | str | None
+        self, rows: tuple[int, ...], fields: Mapping[str, object], numpy: bool, device: torch.device | str | None
     ) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise TypeError("fields must map at least one name to a shape and a dtype")
@@ -100,7 +99,12 @@ class ReplayBuffer(Ring):
     """
 
     def __init__(
-        self, capacity: int, fields: Mapping[str, Any], *, numpy: bool = False, device: torch.device | str | None = None
+        self,
+        capacity: int,
+        fields: Mapping[str, object],
+        *,
+        numpy: bool = False,
+        device: torch.device | str | None = None,
     ) -> None:
         super().__init__((checks.count(capacity=capacity),), fields, numpy, device)
 
@@ -135,7 +139,7 @@ class RolloutBuffer(Ring):
         self,
         steps: int,
         envs: int | None,
-        fields: Mapping[str, Any],
+        fields: Mapping[str, object],
         *,
         numpy: bool = False,
         device: torch.device | str | None = None,
@@ -187,7 +191,7 @@ class RolloutBuffer(Ring):
         return (dict(zip(columns, rings.take_rows(flat, part, self._numpy), strict=True)) for part in parts)
 
 
-def _form(name: str, field: Any) -> tuple[tuple[int, ...], torch.dtype]:
+def _form(name: str, field: object) -> tuple[tuple[int, ...], torch.dtype]:
     if not isinstance(name, str) or name == "mask":
         raise ValueError(f"a field's name must be a string other than 'mask', not {name!r}")
     if isinstance(field, tuple) and len(field) == 2:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-def fraction(**named: Any) -> Any:
+def fraction(**named: object) -> Any:
     """Return a number from 0 to 1 as a float. A tensor stays one, so that it can have a gradient."""
     name, value = _number(named)
     if not 0 <= value <= 1:
@@ -18,14 +18,14 @@ def fraction(**named: Any) -> Any:
     return value if isinstance(value, Tensor) else float(value)
 
 
-def positive(**named: Any) -> float:
+def positive(**named: object) -> float:
     name, value = _number(named)
     if not value > 0:
         raise ValueError(f"{name} must be positive, not {value}")
     return float(value)
 
 
-def _number(named: dict[str, Any]) -> tuple[str, Any]:
+def _number(named: dict[str, object]) -> tuple[str, Any]:
     [(name, value)] = named.items()
     # A tuple of types, since torch 2.6 cannot compile a union.
     several = isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) != 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -27,7 +26,7 @@ class PrioritizedReplayBuffer(Ring):
     def __init__(
         self,
         capacity: int,
-        fields: Mapping[str, Any],
+        fields: Mapping[str, object],
         *,
         alpha: float = 0.6,
         numpy: bool = False,
@@ -66,7 +65,7 @@ class PrioritizedReplayBuffer(Ring):
         self._tree.zero_()
         self._greatest.fill_(1)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         super().load_state_dict(state)
         width = len(self._tree) // 2
         self._tree[width + len(self) :] = 0

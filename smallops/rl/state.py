@@ -51,7 +51,7 @@ class Stateful:
         # `multiprocessing` would move the tensors to shared memory, so that sender and receiver had one state.
         ForkingPickler.register(cls, lambda item: (pickle.loads, (pickle.dumps(item),)))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({name: _changeable(value) for name, value in state.items()})
 
     _never_negative: tuple[str, ...] = ()  # the entries that are counts, variances or priorities
@@ -61,7 +61,7 @@ class Stateful:
         raise NotImplementedError
 
 
-def _changeable(value: Any) -> Any:
+def _changeable(value: object) -> object:
     """A copy that is made in inference mode could be changed only there."""
     if type(value) is tuple:
         return tuple(map(_changeable, value))

@@ -23,16 +23,16 @@ NUMPY = SimpleNamespace(
 )
 
 
-class Step(NamedTuple):
-    observation: Any
-    reward: Any
-    value: Any
-    next_value: Any
-    terminated: Any
-    truncated: Any
+class Transition(NamedTuple):
+    observation: object
+    reward: object
+    value: object
+    next_value: object
+    terminated: object
+    truncated: object
 
 
-def rollout(convert: Callable[[torch.Tensor], Any] = lambda tensor: tensor) -> list[Step]:
+def rollout(convert: Callable[[torch.Tensor], object] = lambda tensor: tensor) -> list[Transition]:
     """Return made-up steps of a vector environment, the same each time."""
     generator = torch.Generator().manual_seed(0)
 
@@ -40,10 +40,10 @@ def rollout(convert: Callable[[torch.Tensor], Any] = lambda tensor: tensor) -> l
         return torch.randn(ENVIRONMENTS, *shape, generator=generator)
 
     steps = [(normal(FEATURES), normal(), normal(), normal(), normal() > 2, normal() > 2.5) for _ in range(STEPS)]
-    return [Step(*map(convert, step)) for step in steps]
+    return [Transition(*map(convert, step)) for step in steps]
 
 
-def keep_books(xp: Any, steps: list[Step]) -> list[Any]:
+def keep_books(xp: Any, steps: list[Transition]) -> list[object]:
     """Normalise observations, clip rewards, track returns and compute GAE. Return all of them."""
     mean = xp.mul(steps[0].observation, 0.0)
     variance = xp.add(mean, 1.0)

@@ -15,7 +15,7 @@ from smallops.tuning.timing import Runner, statement
 Rivals = dict[str, Runner]  # by library
 
 
-def _rivals(code: str, inputs: dict[str, Any], **own_code: str) -> Rivals:
+def _rivals(code: str, inputs: dict[str, object], **own_code: str) -> Rivals:
     """Return runners of one statement about `mul`. A library may have its own way to write it."""
     functions = {"torch": torch.mul, "numpy": np.multiply, "smallops": FUNCTIONS["mul"]}
     return {
@@ -27,7 +27,7 @@ def _rivals(code: str, inputs: dict[str, Any], **own_code: str) -> Rivals:
     }
 
 
-def _copy(value: Any, library: str) -> Any:
+def _copy(value: Any, library: str) -> object:
     if isinstance(value, list):
         return [_copy(item, library) for item in value]
     return value.clone().numpy() if library == "numpy" else value.clone()
@@ -43,7 +43,7 @@ def every_result_kept(growing: bool) -> Rivals:
     In a `growing` process they are kept for good, and the time includes the page faults of ever new
     memory. Otherwise they are dropped between turns, which lets `malloc` use the memory again.
     """
-    kept: list[Any] = []
+    kept: list[object] = []
     inputs = _five("ab")
     arrays = {name: tensor.clone().numpy() for name, tensor in inputs.items()}
     runners = {

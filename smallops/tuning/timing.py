@@ -3,20 +3,19 @@
 import statistics
 import timeit
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from smallops.dispatch.op import Sample
 
 Runner = Callable[[int], float]  # does the work so many times, and returns the seconds that it took
 
 
-def statement(code: str, **names: Any) -> Runner:
+def statement(code: str, **names: object) -> Runner:
     """Return a runner for a line of Python. Its names are locals, so looking them up costs little."""
     setup = "; ".join(f"{name} = _names[{name!r}]" for name in names) or "pass"
     return timeit.Timer(code, setup, globals={"_names": names}).timeit
 
 
-def call(function: Callable[..., Any], sample: Sample, before: str = "pass", **names: Any) -> Runner:
+def call(function: Callable[..., object], sample: Sample, before: str = "pass", **names: object) -> Runner:
     """Return a runner that calls a function as a program would: without unpacking arguments."""
     positional = {f"argument{place}": value for place, value in enumerate(sample.args)}
     arguments = ", ".join([*positional, *(f"{name}={name}" for name in sample.kwargs)])
@@ -24,7 +23,7 @@ def call(function: Callable[..., Any], sample: Sample, before: str = "pass", **n
 
 
 def race_calls(
-    functions: Mapping[str, Callable[..., Any]], sample: Sample, in_place: bool, rounds: int, turn: float
+    functions: Mapping[str, Callable[..., object]], sample: Sample, in_place: bool, rounds: int, turn: float
 ) -> dict[str, float]:
     """Race functions on one sample.
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Collection
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ class Arguments:
         named = [slot for slot in outermost if found[slot].keyword]
         self._keywords = dict(zip(self.objects[outermost[-1]], named, strict=True)) if named else {}
         self._positional = range(FIRST_ARGUMENT, named[0]) if named else outermost
-        self.names: dict[int, Any] = {slot: slot for slot in self._positional}
+        self.names: dict[int, int | str] = {slot: slot for slot in self._positional}
         self.names |= {slot: name for name, slot in self._keywords.items()}
 
         self.tensors = {slot: self.objects[slot] for slot, tag in found.items() if tag.kind == tags.TENSOR}
@@ -61,12 +60,12 @@ class Arguments:
                 self.obstacle = "an argument is of a subclass of Tensor"
         self.types = [type(each) for each in self.objects.values()]  # the signature holds some of their addresses
 
-    def call(self, replacements: dict[int, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def call(self, replacements: dict[int, object]) -> tuple[list[object], dict[str, object]]:
         objects = self.objects | replacements
         args = [objects[slot] for slot in self._positional]
         return args, {name: objects[slot] for name, slot in self._keywords.items()}
 
-    def guards(self, changing: Collection[int], reachable: dict[int, Any]) -> list[Guard]:
+    def guards(self, changing: Collection[int], reachable: dict[int, object]) -> list[Guard]:
         """Pin the other objects, and which tensors are one another or among those that the function finds itself."""
         fixed = {slot: each for slot, each in self.others.items() if slot not in changing}
         fixed |= {slot: each for slot, each in self.replaceable.items() if id(each) in reachable}

@@ -18,6 +18,7 @@ from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 from smallops.dispatch.values import is_plain, version_of
 from smallops.fusion.capture import decompositions
 from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.numbers import SymbolicNumber
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
 from smallops.fusion.capture.python.tracing import call_muted
 from smallops.fusion.capture.recorder import Recorder, without_values
@@ -34,7 +35,7 @@ _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 class _Traits:
     """What an op's schema and tags say. Asking torch again at each op would be slow."""
 
-    def __init__(self, func: Any) -> None:
+    def __init__(self, func: OpOverload) -> None:
         self.name, schema, tags = func.overloadpacket.__name__, func._schema, func.tags
         is_aten = func.namespace == "aten"
         self.is_composite = is_aten and _has_kernel(func.name(), "CompositeImplicitAutograd")
@@ -63,22 +64,24 @@ class DispatchMode(TorchDispatchMode):
         super().__init__()
         self._recorder, self._validities = recorder, set[Root]()
         self.within_function = False
-        self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
-        self.matches: list[Any] = []  # those that its ops were
+        self.numbers: list[SymbolicNumber] = []  # the symbolic numbers that the current torch function was given
+        self.matches: list[SymbolicNumber] = []  # those that its ops were
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use would import it
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         call = func, args, kwargs or {}
         return self._call(*call) if self._recorder.failure else call_muted(self._call, *call)
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         recorder = self._recorder
         recorder.signals.raise_if_interrupted()
         with torch._C.DisableTorchFunction():
-            run: Callable[[], Any] | None = None
+            run: Callable[[], object] | None = None
             if not recorder.failure:
                 with recorder.attempt:
                     run = self._prepare(func, args, kwargs)
@@ -90,7 +93,7 @@ class DispatchMode(TorchDispatchMode):
                 torch.autograd.graph.increment_version(counted)
             return result
 
-    def _prepare(self, func: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+    def _prepare(self, func: OpOverload, args: Any, kwargs: Kwargs) -> Callable[[], object] | None:
         """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""
         traits = _traits(func)
         name = traits.name
@@ -120,7 +123,7 @@ class DispatchMode(TorchDispatchMode):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._whole(func, args, kwargs, tensors)
 
-    def _again(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _again(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         with self:
             return function(*args, **kwargs)
 
@@ -173,14 +176,14 @@ class DispatchMode(TorchDispatchMode):
         if traits.name == "_is_all_true" or (traits.name == "all" and _is_validating()):
             self._validities.update(node.makes)
 
-    def _with_symbolic_numbers(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _with_symbolic_numbers(self, func: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Put the symbolic numbers back where their values arrived as operands."""
         if not self.numbers or not _traits(func).takes_numbers:
             return args, kwargs
         parameters = func._schema.arguments
         kinds = {key: str(each.type) for place, each in enumerate(parameters) for key in (place, each.name)}
 
-        def restored(key: int | str, value: Any) -> Any:
+        def restored(key: int | str, value: object) -> object:
             if type(value) in (int, float) and any(word in kinds[key] for word in ("Tensor", "number", "float")):
                 for number in self.numbers:
                     if number.value == value and isinstance(number.value, int | np.integer) == isinstance(value, int):
@@ -196,7 +199,7 @@ class DispatchMode(TorchDispatchMode):
         self._recorder.tracker.add_constant(kept := tensor.clone())
         return lambda: self._again(kept.clone)
 
-    def _read(self, name: str, tensor: Tensor) -> Callable[[], Any]:
+    def _read(self, name: str, tensor: Tensor) -> Callable[[], object]:
         """A read that validates becomes an assertion. Any other could steer the function."""
         view = self._recorder.tracker.view(tensor)
         if name != "_local_scalar_dense" or view.root not in self._validities:
@@ -208,7 +211,7 @@ class DispatchMode(TorchDispatchMode):
         return tensor.item
 
 
-def _layouts(value: Any) -> list[Any]:
+def _layouts(value: object) -> list[object]:
     """Return the forms of tensors, less the strides that mean nothing."""
 
     def form(tensor: Tensor) -> Layout:
@@ -249,13 +252,13 @@ def _trains(name: str, args: Any) -> bool:
     return name == "native_batch_norm" and args[5]
 
 
-def _written(func: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
+def _written(func: OpOverload, name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
     values = [args[place] if place < len(args) else kwargs.get(key) for place, key in _traits(func).written]
     values += args[3:5] if _trains(name, args) else ()  # its schema does not own up to the running statistics
     return tensors_in(values)
 
 
-def _single_op(func: Any, args: Any) -> Any:
+def _single_op(func: OpOverload, args: Args) -> object:
     """Return the op that a `_foreach_` op makes for each tensor, if it takes the same arguments."""
     name = func.overloadpacket.__name__.removeprefix("_foreach_")
     if name == "norm":
@@ -268,7 +271,7 @@ def _single_op(func: Any, args: Any) -> Any:
     return getattr(Tensor, name, None) if name in FUNCTIONS and name not in ("max", "pow") else None
 
 
-def _one_by_one(single: Callable[..., Tensor], in_place: bool, args: Any, kwargs: Any) -> Any:
+def _one_by_one(single: Callable[..., Tensor], in_place: bool, args: Any, kwargs: Kwargs) -> object:
     """Do a `_foreach_` op as torch does on the CPU."""
     results = []
     for place in range(len(args[0])):

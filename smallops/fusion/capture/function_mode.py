@@ -3,6 +3,7 @@
 That is values being read, gradients being assigned, and which number went where.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from smallops.dispatch import modes
 from smallops.dispatch.op import NumberUse, Op
-from smallops.dispatch.trees import leaves, mapped, tensors_in
+from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.fusion.capture import training
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.fusion.capture.errors import UnrecordableError
@@ -45,12 +46,14 @@ class FunctionMode(TorchFunctionMode):
         super().__init__()
         self._recorder, self._below = recorder, below
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if self._recorder.failure:
             return func(*plain(args), **plain(kwargs or {}))
         return call_muted(self._call, func, args, kwargs or {})
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Any, args: Any, kwargs: Any) -> object:
         recorder, below = self._recorder, self._below
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__", "__delete__"):
@@ -78,7 +81,7 @@ class FunctionMode(TorchFunctionMode):
                 pinned(numbers)
             below.within_function, below.numbers, below.matches = outer
 
-    def _followable(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _followable(self, name: str, args: Args, kwargs: Kwargs) -> tuple[object, object]:
         """Return the arguments with only those symbolic numbers left whose every use the recording will see."""
         given = leaves((args, kwargs))
         op = _op_of(name)
@@ -88,7 +91,7 @@ class FunctionMode(TorchFunctionMode):
         # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
         constants = [each for each in given if type(each) in KINDS]
 
-        def if_plain_to_see(value: Any) -> Any:
+        def if_plain_to_see(value: object) -> object:
             return value if is_symbolic(value) and value.value not in constants else pinned(value)
 
         args, kwargs = tuple(map(if_plain_to_see, args)), {key: if_plain_to_see(kwargs[key]) for key in kwargs}
@@ -107,14 +110,14 @@ class FunctionMode(TorchFunctionMode):
         if not (use is NumberUse.LIKE_A_TENSOR and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
             return pinned(args), pinned(kwargs)
 
-        def as_tensor(value: Any) -> Any:
+        def as_tensor(value: object) -> object:
             if not isinstance(value, KINDS):
                 return value
             return self._call(torch.full, ((), value), {"dtype": tensors[0].dtype})
 
         return mapped(as_tensor, (args, kwargs))
 
-    def _inspect(self, name: str, args: Any, kwargs: Any, given: list[Any]) -> None:
+    def _inspect(self, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
         recorder = self._recorder
         tensors = tensors_in(given)
         if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
@@ -144,16 +147,16 @@ def _op_of(name: str) -> Op | None:
     return _OPS.get(bare) or (_OPS.get(bare[1:]) if name.startswith(("__r", "__i")) else None)
 
 
-def _stands_for_a_python_number(value: Any) -> bool:
+def _stands_for_a_python_number(value: object) -> bool:
     return is_symbolic(value) and type(value.value) in (int, float)
 
 
-def _taken_as_data(name: str, args: Any, kwargs: Any) -> Any:
+def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:
     """Return the arguments of which torch makes a tensor if they are lists."""
     if name in ("__getitem__", "__setitem__"):
         return args[1] if type(args[1]) is tuple else [args[1]]
     return (*args, *kwargs.values()) if name in _FROM_DATA else ()
 
 
-def _is_list_of_tensors(value: Any) -> bool:
+def _is_list_of_tensors(value: object) -> bool:
     return not isinstance(value, Tensor) and any(isinstance(each, Tensor) for each in leaves(value))

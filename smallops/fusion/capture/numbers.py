@@ -24,21 +24,21 @@ class Tape:
     """The arithmetic that a function does on changing numbers, and the outcomes that it relies on."""
 
     def __init__(self, on_pin: Callable[[], None]) -> None:
-        self.values: list[Any] = []
+        self.values: list[object] = []
         self.inputs: dict[int, int] = {}  # argument slots, by place
         self._operations: list[Operation] = []
         self._outcomes: list[int] = []
-        self._on_pin, self._is_open = on_pin, True
+        self._on_pin, self.is_open = on_pin, True
         self._symbolic_numbers: list[weakref.ref[SymbolicNumber]] = []
 
-    def input(self, slot: int, value: Any) -> Any:
+    def input(self, slot: int, value: object) -> object:
         self.inputs[len(self.values)] = slot
         return self._symbolic_number(self._add(value))
 
-    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def compute(self, function: Callable[..., object], *operands: object) -> Any:
         """Return a symbolic number if the result is a number. Any other must be the same at each call."""
-        if not self._is_open:
-            tapes = [each.tape for each in operands if is_symbolic(each) and each.tape._is_open]
+        if not self.is_open:
+            tapes = [each.tape for each in operands if is_symbolic(each) and each.tape.is_open]
             return tapes[0].compute(function, *operands) if tapes else function(*plain(operands))
         place = self._apply(function, list(map(self.place_of, operands)))
         if type(self.values[place]) in KINDS:
@@ -46,7 +46,7 @@ class Tape:
         self._outcomes.append(place)
         return self.values[place]
 
-    def place_of(self, value: Any) -> int:
+    def place_of(self, value: object) -> int:
         """A symbolic number that an earlier recording left behind is a constant like any other."""
         return value.place if is_symbolic(value) and value.tape is self else self._add(plain(value))
 
@@ -54,7 +54,7 @@ class Tape:
         place = self.place_of(value)
         return Symbol(place, self.values[place])
 
-    def pin(self, place: int) -> Any:
+    def pin(self, place: int) -> object:
         """Return a plain value, to which the recording is then tied."""
         self._on_pin()
         self._outcomes.append(place)
@@ -65,15 +65,15 @@ class Tape:
 
     def withdraw(self) -> None:
         """Put plain numbers in place of any symbolic numbers that the function has stored."""
-        self._is_open = False  # so that any which cannot be replaced are at least right
+        self.is_open = False  # so that any which cannot be replaced are at least right
         for symbolic_number in [each for each in map(operator.call, self._symbolic_numbers) if each is not None]:
             replace_everywhere(symbolic_number, symbolic_number.value)
 
-    def _add(self, value: Any) -> int:
+    def _add(self, value: object) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
-    def _apply(self, function: Callable[..., Any], operands: list[int]) -> int:
+    def _apply(self, function: Callable[..., object], operands: list[int]) -> int:
         place = self._add(function(*(self.values[each] for each in operands)))
         self._operations.append(Operation(place, function, tuple(operands)))
         return place
@@ -98,27 +98,27 @@ class SymbolicNumber:
     def __bool__(self) -> bool:
         return self.tape.compute(bool, self)
 
-    def __deepcopy__(self, _: Any = None) -> "SymbolicNumber":
+    def __deepcopy__(self, _: object = None) -> "SymbolicNumber":
         return self
 
     __copy__ = __deepcopy__
 
-    def __reduce_ex__(self, _: Any) -> Any:
+    def __reduce_ex__(self, _: object) -> Any:
         return type(self.value), (self.tape.pin(self.place),)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") or not hasattr(self.value, name):
             raise AttributeError(name)
         return getattr(self.tape.pin(self.place), name)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **kwargs: object) -> object:
         if method == "__call__" and not kwargs and all(isinstance(each, KINDS) for each in inputs):
             return self.tape.compute(ufunc, *inputs)
         return getattr(ufunc, method)(*pinned(inputs), **kwargs)
 
 
-def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: SymbolicNumber, *others: Any) -> Any:
+def _operator(function: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
+    def method(self: SymbolicNumber, *others: object) -> object:
         if all(isinstance(other, (*KINDS, bool)) for other in others):
             return self.tape.compute(function, *((*others, self) if reflected else (self, *others)))
         return NotImplemented if isinstance(others[0], torch.Tensor) else _plainly(function, reflected)(self, *others)
@@ -126,7 +126,7 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
     return method
 
 
-def _plainly(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+def _plainly(function: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
     return lambda *args, **kwargs: function(*pinned(args[::-1] if reflected else args), **kwargs)
 
 
@@ -160,8 +160,8 @@ def plain(value: T) -> T:
     return mapped(lambda leaf: leaf.value if is_symbolic(leaf) else leaf, value)
 
 
-def pinned(value: Any) -> Any:
-    def pin(leaf: Any) -> Any:
+def pinned(value: object) -> Any:
+    def pin(leaf: object) -> object:
         if isinstance(leaf, slice):
             return slice(*pinned((leaf.start, leaf.stop, leaf.step)))
         return leaf.tape.pin(leaf.place) if is_symbolic(leaf) else leaf
@@ -169,7 +169,7 @@ def pinned(value: Any) -> Any:
     return mapped(pin, value)
 
 
-def pinned_in_place(value: Any, seen: frozenset[int] = frozenset()) -> Any:
+def pinned_in_place(value: Any, seen: frozenset[int] = frozenset()) -> object:
     """Like `pinned`, but a list or a dict stays the same object, since whoever is given it may change it."""
     if type(value) not in (tuple, list, dict) or id(value) in seen:
         return pinned(value) if is_symbolic(value) or type(value) is slice else value

@@ -11,7 +11,7 @@ import torch
 from smallops.dispatch.trees import rebuilt
 
 
-def replace_everywhere(old: Any, new: Any) -> None:
+def replace_everywhere(old: object, new: object) -> None:
     """No comprehension here may mention `old`. That would put it in a cell, which would be replaced too."""
     for holder in gc.get_referrers(old):
         kind = type(holder)
@@ -41,18 +41,18 @@ def replace_everywhere(old: Any, new: Any) -> None:
                         slot.__set__(holder, new)
 
 
-def _class_of_namespace(mapping: dict[Any, Any]) -> type | None:
+def _class_of_namespace(mapping: dict[object, object]) -> type | None:
     holders = gc.get_referrers(mapping) if dict.__contains__(mapping, "__doc__") else []  # as each class's does
     return next((each for each in holders if issubclass(type(each), type)), None)
 
 
-def _replace_items(holder: Any, items: list[tuple[Any, Any]], old: Any, new: Any) -> None:
+def _replace_items(holder: Any, items: list[tuple[object, object]], old: object, new: object) -> None:
     for key, item in items:
         if item is old:
             holder[key] = new
 
 
-def replace_in_dict(holder: dict[Any, Any], old: Any, new: Any) -> None:
+def replace_in_dict(holder: dict[object, object], old: object, new: object) -> None:
     _replace_items(holder, list(holder.items()), old, new)
     keys = list(holder)
     if id(old) in map(id, keys):
@@ -60,5 +60,5 @@ def replace_in_dict(holder: dict[Any, Any], old: Any, new: Any) -> None:
             holder[swapped] = holder.pop(key)
 
 
-def _swapped(items: Any, old: Any, new: Any) -> list[Any]:
+def _swapped(items: Any, old: object, new: object) -> list[object]:
     return [new if each is old else each for each in items]

@@ -18,7 +18,7 @@ from smallops.fusion.graph.ir import Input
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def check_graph(tracker: Tracker, outputs: list[Any], options: dict[str, Any], accumulates: bool) -> None:
+def check_graph(tracker: Tracker, outputs: list[object], options: dict[str, object], accumulates: bool) -> None:
     """Before a backward pass, make sure that all of it is torch's own ops, on a graph made in this call."""
     if options.get("create_graph"):
         raise UnrecordableError("it differentiates twice")
@@ -58,13 +58,13 @@ def clamps_agree_at_bounds() -> bool:
         return bool(aten.equal(by_number.grad_fn(one), by_tensor.grad_fn(one)[0]))
 
 
-def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, Any]:
+def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, object]:
     """Return a group whose numbers are read from the real one at each call.
 
     That is at the start of the call. So one that the function has itself read or written is taken as it is now.
     """
 
-    def read(key: str, value: Any) -> Any:
+    def read(key: str, value: object) -> object:
         if state.guards_entry(group, key) or not _is_setting(value):
             return state.entry(group, key)
         if not isinstance(value, tuple | list):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 from smallops.native.abi.libtorch import MAX_RANK, TensorImpl
 from smallops.native.compiler import code_cache
@@ -124,7 +124,7 @@ class PackedPlan(Struct):
 
 
 @functools.cache
-def load_step(kernel: Callable[..., Any], parameters: tuple[Any, ...]) -> int:
+def load_step(kernel: Callable[..., object], parameters: tuple[object, ...]) -> int:
     """Return the address of a routine that calls `kernel` with a step's arguments."""
     read_arguments = ArgumentReader("read_arguments", parameters)
 

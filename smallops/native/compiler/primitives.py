@@ -17,7 +17,7 @@ class Primitive:
 
     name: str
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         raise TypeError(f"{self.name} can only be called from native code")
 
 
@@ -30,14 +30,14 @@ class FloatFunction(Primitive):
 class External(Primitive):
     """A C function, linked by name when the code is loaded so that no address is ever cached."""
 
-    returns: Any
+    returns: object
 
 
 @dataclass(frozen=True)
 class ArgumentReader(Primitive):
     """Turns a step's `plan.Argument`s and the frame into a tuple of the given native types."""
 
-    parameters: tuple[Any, ...]
+    parameters: tuple[object, ...]
 
 
 def link_name(name: str) -> str:
@@ -45,7 +45,7 @@ def link_name(name: str) -> str:
     return f"smallops.{name}"
 
 
-def external(name: str, returns: Any = None) -> External:
+def external(name: str, returns: object = None) -> External:
     return External(name, None if returns is None else native_type(returns))
 
 

@@ -9,6 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, GeneratorArgument, Number
 from smallops.kernels import rows
 from smallops.kernels.floats import INF
@@ -81,7 +82,9 @@ def _greedy_weights(
         out, allowed = out + width, allowed + width
 
 
-def sample_categorical(plan: PlanBuilder, logits: Data, mask: Data | None, generator: GeneratorArgument | None) -> Any:
+def sample_categorical(
+    plan: PlanBuilder, logits: Data, mask: Data | None, generator: GeneratorArgument | None
+) -> Returned:
     actions, chosen = _results(plan, logits)
     log_probs = _log_probs(plan, logits, mask)
     put_choices(plan, actions, _probs(plan, log_probs), generator)

@@ -9,6 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, GeneratorArgument
 from smallops.kernels import rows
 from smallops.kernels.arithmetic import maximum, minimum
@@ -44,7 +45,7 @@ _LOG_SLOPE = built_on(lambda softplus: lambda x: TWO * (like(x, LOG_2) - fabs(x)
 _UNSQUASHED = built_on(lambda atanh: lambda action, edge: atanh(minimum(maximum(action, -edge), edge)), ATANH)
 
 
-class _Normal:
+class _NormalSteps:
     def __init__(self, plan: PlanBuilder, mean: Buffer, std: Buffer, cost: int = 1) -> None:
         self.results = [new_like(plan, each) for each in evaluate(plan, mean.numel * cost, mean.dtype)]
         checks.floats(mean)
@@ -82,27 +83,27 @@ def _is_squashed(action: Any) -> bool:
 
 def sample_normal(
     plan: PlanBuilder, mean: Data, std: Data, event_dims: int, rsample: bool, generator: GeneratorArgument | None
-) -> Any:
-    normal = _Normal(plan, mean, std)
+) -> Returned:
+    normal = _NormalSteps(plan, mean, std)
     actions = normal.results[0]
     normal.draw(generator, actions)
     return actions, normal.finish_log_prob(actions, squashed=False)
 
 
 def normal_log_prob(plan: PlanBuilder, mean: Data, std: Data, actions: Data, event_dims: int) -> Buffer:
-    normal = _Normal(plan, mean, std)
+    normal = _NormalSteps(plan, mean, std)
     return normal.finish_log_prob(normal.checked(actions), squashed=False)
 
 
 def normal_entropy(plan: PlanBuilder, mean: Data, std: Data, event_dims: int) -> Buffer:
-    normal = _Normal(plan, mean, std)
+    normal = _NormalSteps(plan, mean, std)
     return normal.finish(normal.compute(_ENTROPY, normal.std))
 
 
 def sample_tanh_normal(
     plan: PlanBuilder, mean: Data, std: Data, event_dims: int, rsample: bool, generator: GeneratorArgument | None
-) -> Any:
-    normal = _Normal(plan, mean, std)
+) -> Returned:
+    normal = _NormalSteps(plan, mean, std)
     actions, points = normal.results[0], plan.scratch(mean.dtype, mean.shape)
     normal.draw(generator, points)
     apply(plan, actions, TANH.for_dtype(mean.dtype), points)
@@ -110,14 +111,14 @@ def sample_tanh_normal(
 
 
 def tanh_normal_log_prob(plan: PlanBuilder, mean: Data, std: Data, actions: Data, event_dims: int) -> Buffer:
-    normal = _Normal(plan, mean, std)
+    normal = _NormalSteps(plan, mean, std)
     actions, edge = normal.checked(actions), plan.operand(1 - torch.finfo(mean.dtype).eps, mean.dtype)
     require(plan, _is_squashed, actions)
     return normal.finish_log_prob(normal.compute(_UNSQUASHED, actions, edge), squashed=True)
 
 
 def tanh_normal_entropy(plan: PlanBuilder, mean: Data, std: Data, event_dims: int) -> Buffer:
-    normal = _Normal(plan, mean, std, cost=len(NODES))
+    normal = _NormalSteps(plan, mean, std, cost=len(NODES))
     means, stds = (dense(plan, each).reshape(mean.numel, 1) for each in (mean, normal.std))
     slopes = normal.compute(_LOG_SLOPE, normal.compute(_POINT, means, stds, plan.constant(NODES, mean.dtype)))
     expected = plan.scratch(mean.dtype, mean.shape)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, GeneratorArgument, Number, UnsupportedError
 from smallops.kernels import storage
 from smallops.ops.gathering import sample_indices
@@ -57,7 +57,7 @@ def draw_ranked(
     beta: Number,
     numpy: bool,
     generator: GeneratorArgument | None,
-) -> Any:
+) -> Returned:
     ring = rings.Fields(plan, fields)
     leaves = _leaves(tree, ring.capacity)
     *expected, expected_rows, expected_weights = ring.evaluate(max(size, 0), _in_miniature(tree, 1))

@@ -9,6 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import returns as kernels
 from smallops.kernels.arithmetic import minimum
@@ -22,7 +23,7 @@ from smallops.rl.plans import checks
 _COUNTED_STEPS = 16  # the torch versions pay for each step of time, so only a wide rollout suits them
 
 
-class _Rollout:
+class _RolloutSteps:
     """A call's arrays with time first. `values` and `outs` are dense matrices, with a row for each step."""
 
     def __init__(
@@ -140,8 +141,8 @@ def gae(
     lam: Number,
     time_dim: int,
     mask: Data | None,
-) -> Any:
-    rollout = _Rollout(plan, (rewards, values, next_values), (terminated, truncated, mask), time_dim)
+) -> Returned:
+    rollout = _RolloutSteps(plan, (rewards, values, next_values), (terminated, truncated, mask), time_dim)
     (rewards, values, next_values), (advantages, returns) = rollout.values, rollout.outs
     discount = checks.fraction(plan, gamma)
     decay = computed(plan, rollout.dtype, MUL.general, discount, checks.fraction(plan, lam))
@@ -153,8 +154,8 @@ def gae(
 
 def td_targets(
     plan: PlanBuilder, rewards: Data, next_values: Data, terminated: Data, gamma: Number, mask: Data | None
-) -> Any:
-    rollout = _Rollout(plan, (rewards, next_values), (terminated, None, mask), None)
+) -> Returned:
+    rollout = _RolloutSteps(plan, (rewards, next_values), (terminated, None, mask), None)
     apply(plan, rollout.outs[0], _target, *rollout.values, rollout.terminated, checks.fraction(plan, gamma))
     return rollout.finish()
 
@@ -168,8 +169,8 @@ def discounted_returns(
     gamma: Number,
     time_dim: int,
     mask: Data | None,
-) -> Any:
-    rollout = _Rollout(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
+) -> Returned:
+    rollout = _RolloutSteps(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
     [returns], goes_on = rollout.outs, rollout.goes_on()
     apply(plan, returns, _target_at_end, *rollout.values, rollout.terminated, checks.fraction(plan, gamma), goes_on)
     rollout.accumulate(returns, plan.operand(gamma, rollout.dtype), goes_on)
@@ -186,8 +187,8 @@ def lambda_returns(
     lam: Number,
     time_dim: int,
     mask: Data | None,
-) -> Any:
-    rollout = _Rollout(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
+) -> Returned:
+    rollout = _RolloutSteps(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
     [returns], goes_on = rollout.outs, rollout.goes_on()
     discount, trace = checks.fraction(plan, gamma), checks.fraction(plan, lam)
     apply(plan, returns, _shared_target, *rollout.values, rollout.terminated, discount, goes_on, trace)
@@ -205,8 +206,8 @@ def n_step_returns(
     n: int,
     time_dim: int,
     mask: Data | None,
-) -> Any:
-    rollout = _Rollout(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
+) -> Returned:
+    rollout = _RolloutSteps(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
     [returns], times = rollout.outs, min(n, rollout.steps) - 1
     if times * returns.numel > 1 << 26:
         raise UnsupportedError("the work is too long to hold the GIL for")
@@ -230,8 +231,8 @@ def vtrace(
     max_c: Number,
     time_dim: int,
     mask: Data | None,
-) -> Any:
-    rollout = _Rollout(plan, (rewards, values, next_values, log_ratios), (terminated, truncated, mask), time_dim)
+) -> Returned:
+    rollout = _RolloutSteps(plan, (rewards, values, next_values, log_ratios), (terminated, truncated, mask), time_dim)
     (rewards, values, next_values, log_ratios), (advantages, targets) = rollout.values, rollout.outs
     dtype, goes_on, discount = rollout.dtype, rollout.goes_on(), checks.fraction(plan, gamma)
     decay = computed(plan, dtype, MUL.general, discount, checks.fraction(plan, lam))
@@ -248,7 +249,7 @@ def vtrace(
     return rollout.finish()
 
 
-def _samples(make: TensorMaker, arrays: int, **options: Any) -> list[Sample]:
+def _samples(make: TensorMaker, arrays: int, **options: object) -> list[Sample]:
     steps = min(make.size, _COUNTED_STEPS)
 
     def rollout(*shape: int) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import storage
 from smallops.native.compiler.primitives import compiled
@@ -28,7 +29,7 @@ class Fields:
         self._plan, self._fields, self.capacity = plan, fields, fields[0].shape[0]
         self.width = sum(each.numel for each in fields) // max(self.capacity, 1)
 
-    def evaluate(self, rows: int, smaller: Smaller | None = None, zeros: Sequence[Buffer] = ()) -> list[Any]:
+    def evaluate(self, rows: int, smaller: Smaller | None = None, zeros: Sequence[Buffer] = ()) -> list[object]:
         """Evaluate abstractly a call that moves so many rows."""
         smaller = {each: each.narrowed({0: rows}) for each in self._fields} | (smaller or {})
         return evaluate(self._plan, rows * self.width, checks.float_dtype(*self._fields[:1]), smaller, zeros)
@@ -55,7 +56,7 @@ class Fields:
             plan.run(storage.put_kernel(width), field, value, rows, count, width)
         return rows
 
-    def take(self, expected: Sequence[Any], rows: Buffer) -> list[Buffer]:
+    def take(self, expected: Sequence[object], rows: Buffer) -> list[Buffer]:
         outs = [new_like(self._plan, each) for each in expected]
         for out, field in zip(outs, self._fields, strict=True):
             width = out.numel // rows.numel
@@ -87,7 +88,7 @@ def append_(
     ring.put(added, values, mask)
 
 
-def take_rows(plan: PlanBuilder, fields: Sequence[Buffer], rows: Buffer, numpy: bool) -> Any:
+def take_rows(plan: PlanBuilder, fields: Sequence[Buffer], rows: Buffer, numpy: bool) -> Returned:
     ring = Fields(plan, fields)
     expected, indices = ring.evaluate(rows.numel, zeros=[rows]), dense(plan, rows, torch.int64)
     checks.in_range(plan, indices, plan.operand(ring.capacity, torch.int64))
@@ -101,7 +102,7 @@ def draw_rows(
     size: int,
     numpy: bool,
     generator: GeneratorArgument | None,
-) -> Any:
+) -> Returned:
     ring = Fields(plan, fields)
     expected = ring.evaluate(max(size, 0))
     filled, rows = ring.filled(added), plan.new(torch.int64, (size,))

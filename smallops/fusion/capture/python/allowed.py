@@ -22,7 +22,7 @@ import threading
 import types
 import typing
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -111,7 +111,7 @@ _COVERED = {
 }
 
 
-def owner_of(function: Any) -> Any:
+def owner_of(function: object) -> object:
     """Return the class of a compiled method, or else the name of the module of a compiled function."""
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     return owner if isinstance(owner, type) else owner.__name__ if isinstance(owner, types.ModuleType) else ""
@@ -128,7 +128,7 @@ def can_construct(kind: type) -> bool:
     return is_tensor or kind in _WATCHED_CLASSES or is_pure_class(kind)
 
 
-def is_pure(function: Any) -> bool:
+def is_pure(function: Callable[..., object]) -> bool:
     """Given a builtin function, or a method as its class stores it."""
     owner = owner_of(function)
     if _EXCEPTIONS.fullmatch(function.__name__):
@@ -136,7 +136,7 @@ def is_pure(function: Any) -> bool:
     return is_pure_class(owner) if isinstance(owner, type) else function in _FUNCTIONS or owner in _MODULES
 
 
-def takes_symbolic_numbers(function: Any, count: int) -> bool:
+def takes_symbolic_numbers(function: Callable[..., object], count: int) -> bool:
     if function is pow:
         return count == 2
     if hasattr(type(function), "_numba_type_"):
@@ -154,7 +154,7 @@ def is_arithmetic(function: types.FunctionType) -> bool:
     values = [next((each[name] for each in namespaces if name in each), print) for name in names]
     values += [cell.cell_contents for cell in function.__closure__ or ()]
 
-    def is_known(value: Any) -> bool:
+    def is_known(value: object) -> bool:
         if hasattr(value, "py_func"):
             return value.py_func is function or is_arithmetic(value.py_func)
         is_data = type(value) in (*PLAIN_ATOMS, np.ndarray, np.ufunc, type(np.sum), types.GetSetDescriptorType)
@@ -164,7 +164,7 @@ def is_arithmetic(function: types.FunctionType) -> bool:
     return all(map(is_known, values))
 
 
-def is_torch_op(function: Any) -> bool:
+def is_torch_op(function: Callable[..., object]) -> bool:
     """Return whether the recording's modes will see a call."""
     if owner_of(function) in (torch._C.TensorBase, torch._C._FunctionBase) or function is torch.Tensor._make_subclass:
         return not gives_values(function)
@@ -172,19 +172,19 @@ def is_torch_op(function: Any) -> bool:
     return is_function or any(getattr(function, "__self__", None) is each for each in _TORCH_NAMESPACES)
 
 
-def gives_values(function: Any) -> bool:
+def gives_values(function: Callable[..., object]) -> bool:
     """The function mode would refuse these, but it is off within a backward pass."""
     return owner_of(function) is torch._C.TensorBase and function.__name__ in ("tolist", "numpy", "data_ptr")
 
 
-def is_covered(function: Any) -> bool:
+def is_covered(function: Callable[..., object]) -> bool:
     return _is_torchs(function) and function.__name__ in _COVERED
 
 
-def is_query(function: Any) -> bool:
+def is_query(function: Callable[..., object]) -> bool:
     """Return whether a function only tells a setting, so that asking again is a guard."""
     return function in _QUERIES or (_is_torchs(function) and bool(_TORCH_QUERY.fullmatch(function.__name__)))
 
 
-def _is_torchs(function: Any) -> bool:
+def _is_torchs(function: object) -> bool:
     return type(function) is types.BuiltinFunctionType and str(function.__module__).partition(".")[0] == "torch"

@@ -11,7 +11,7 @@ from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
 
-NextStep = tuple[Any, tuple[Any, ...]] | None  # a callable that the rules go on to, and its arguments
+NextStep = tuple[object, tuple[object, ...]] | None  # a callable that the rules go on to, and its arguments
 
 _STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
@@ -53,7 +53,7 @@ def read_past(state: State, kind: type, holder: Any, name: str) -> NextStep:
     return None
 
 
-def write(state: State, holder: Any, name: str, *value: Any) -> NextStep:
+def write(state: State, holder: Any, name: str, *value: object) -> NextStep:
     """Follow `object.__setattr__` or, given no value, `object.__delattr__`."""
     member = state.special_method(holder, name)
     if member is ABSENT or not objects.is_data_descriptor(member):
@@ -74,7 +74,7 @@ def write(state: State, holder: Any, name: str, *value: Any) -> NextStep:
     return None
 
 
-def read_all(state: State, holder: Any) -> list[Any]:
+def read_all(state: State, holder: object) -> list[object]:
     """Guard and return all that an object stores, as copying it reads it."""
     attributes = own_dict(state, holder)
     state.contents(attributes)
@@ -86,7 +86,7 @@ def read_all(state: State, holder: Any) -> list[Any]:
     ]
 
 
-def own_dict(state: State, holder: Any) -> dict[Any, Any] | None:
+def own_dict(state: State, holder: Any) -> dict[Any, object] | None:
     if not state.has(holder):
         return None
     if issubclass(type(holder), type):
@@ -97,7 +97,7 @@ def own_dict(state: State, holder: Any) -> dict[Any, Any] | None:
     return state.instance_dict(holder)
 
 
-def _own(state: State, holder: Any, name: str) -> Any:
+def _own(state: State, holder: Any, name: str) -> object:
     if state.is_argument(holder):
         state.argument_attribute(holder, name)
     if issubclass(type(holder), objects.PROXIES):
@@ -108,7 +108,7 @@ def _own(state: State, holder: Any, name: str) -> Any:
     return attributes if name == "__dict__" else state.entry(attributes, name)
 
 
-def _through_descriptor(state: State, member: Any, holder: Any, name: str) -> NextStep:
+def _through_descriptor(state: State, member: object, holder: object, name: str) -> NextStep:
     if type(member) in _STORED:
         _stored(state, holder, name)
         return None

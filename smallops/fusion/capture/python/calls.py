@@ -23,10 +23,10 @@ _STANDING_FOR_ANOTHER = (super, types.MethodType)
 _NUMPY_DISPATCHER = type(np.sum)
 
 
-class Call(NamedTuple):
+class Resolved(NamedTuple):
     function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
 
 class Calls:
@@ -38,7 +38,7 @@ class Calls:
 
     # What the interpreter asks of objects
 
-    def special(self, holder: Any, name: str, *args: Any) -> None:
+    def special(self, holder: object, name: str, *args: object) -> None:
         """It calls a special method, or raises for want of one."""
         if type(holder) is dict and name in models.LOOKING_UP and type(args[0]) is str:  # by far the commonest
             self.state.entry(holder, args[0])
@@ -50,7 +50,7 @@ class Calls:
             binds = objects.class_attribute(type(method), "__get__") is not ABSENT
             self.call(method, (holder, *args) if binds else args, {})
 
-    def get_attribute(self, holder: Any, name: str) -> None:
+    def get_attribute(self, holder: object, name: str) -> None:
         state, kind = self.state, type(holder)
         if type(name) is str and kind not in _STANDING_FOR_ANOTHER:
             subject = id(holder) if state.has(holder) or state.is_argument(holder) else 0  # or only its class counts
@@ -68,7 +68,7 @@ class Calls:
         if step and step[0] is not ABSENT:
             self.call(*step, {})
 
-    def measure(self, item: Any = None) -> None:
+    def measure(self, item: object = None) -> None:
         """It asks for the length or the truth of something."""
         if type(item) in (*models.MAPPINGS, list):
             self.state.length(item)
@@ -76,16 +76,16 @@ class Calls:
             self.special(item, "__bool__")
             self.special(item, "__len__")
 
-    def iterate(self, item: Any) -> None:
+    def iterate(self, item: object) -> None:
         if type(item) not in objects.PLAIN_ATOMS:
             self.state.special_methods(item)
             self.state.contents(item)
 
-    def compare_identities(self, first: Any, second: Any) -> None:
+    def compare_identities(self, first: object, second: object) -> None:
         for one, other in ((first, second), (second, first)):
             self.state.identity(other, beside=one)
 
-    def operate(self, *operands: Any) -> None:
+    def operate(self, *operands: object) -> None:
         """It compares, prints or joins some values, with all that they hold."""
         for each in operands:
             if type(each) not in objects.PLAIN_ATOMS:
@@ -106,7 +106,7 @@ class Calls:
                 seen.add(id(value))
                 self.hand_over(self._look_into(value, freely), freely, seen)
 
-    def _look_into(self, value: Any, freely: bool) -> list[Any]:
+    def _look_into(self, value: object, freely: bool) -> list[object]:
         """Guard one object, and return what it holds."""
         state, kind = self.state, type(value)
         if kind in (tuple, list, dict) and id(value) not in state.found:
@@ -131,7 +131,7 @@ class Calls:
 
     # Calls
 
-    def call(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def call(self, callee: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         function, args, kwargs = self.resolve(callee, args, kwargs)
         if type(function) is types.FunctionType or function is ABSENT:
             return
@@ -156,18 +156,18 @@ class Calls:
                 raise UnrecordableError(f"it calls `{self.name(callee, *args[:1])}`, which a replay would not")
             self.hand_over(given, freely=True)
 
-    def resolve(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def resolve(self, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Resolved:
         """Return the function, class or unbound compiled method at which a call arrives, with its arguments there.
 
         The function is `ABSENT` if there is nothing more to look at.
         """
         state, kind = self.state, type(function)
         if kind is types.FunctionType:
-            return Call(function, args, kwargs)
+            return Resolved(function, args, kwargs)
         if kind is types.MethodType:
             return self.resolve(function.__func__, (function.__self__, *args), kwargs)
         if issubclass(kind, _COMPILED):
-            return Call(*_unbound(function, args), kwargs)
+            return Resolved(*_unbound(function, args), kwargs)
         if issubclass(kind, staticmethod) or kind.__name__ == "instancemethod":
             return self.resolve(function.__func__, args, kwargs)
         if kind is _NUMPY_DISPATCHER or issubclass(kind, OpFunction):
@@ -180,16 +180,16 @@ class Calls:
             )
         if hasattr(kind, "_numba_type_"):
             models.compiled_by_numba(self, function, args, kwargs)
-            return Call(ABSENT, args, kwargs)
+            return Resolved(ABSENT, args, kwargs)
         method = state.special_method(function, "__call__")
         if method is functools.partial.__call__:
             state.contents(function.keywords)
             return self.resolve(function.func, function.args + args, function.keywords | kwargs)
         if method is ABSENT or (issubclass(kind, type) and type(method) is types.WrapperDescriptorType):
-            return Call(ABSENT if method is ABSENT else function, args, kwargs)
+            return Resolved(ABSENT if method is ABSENT else function, args, kwargs)
         return self.resolve(method, args if type(method) is staticmethod else (function, *args), kwargs)
 
-    def is_harmless(self, callee: Any) -> bool:
+    def is_harmless(self, callee: object) -> bool:
         """Return whether compiled code may call something with arguments that are never seen."""
         function = self.resolve(callee, (), {}).function
         if type(function) is types.FunctionType or function in (len, bool, callable, *allowed.ITERATING):
@@ -202,7 +202,7 @@ class Calls:
             allowed.is_torch_op(function) or allowed.is_pure(function)
         )
 
-    def name(self, callee: Any, receiver: Any = None) -> str:
+    def name(self, callee: object, receiver: object = None) -> str:
         """Return how the program would write a callable."""
         name = getattr(callee, "__name__", "")
         if id(callee) in self.state.found and not hasattr(callee, "__objclass__"):
@@ -211,7 +211,7 @@ class Calls:
             return self.state.source(receiver) + f".{name}" * bool(name)
         return getattr(callee, "__qualname__", type(callee).__name__)
 
-    def _construct(self, kind: type, given: tuple[Any, ...]) -> None:
+    def _construct(self, kind: type, given: tuple[object, ...]) -> None:
         if kind is type and len(given) == 1:
             self.state.type_of(given[0])
             return
@@ -230,7 +230,7 @@ class Calls:
         return [owner if isinstance(owner, type) else kind for owner in owners]
 
 
-def _unbound(function: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+def _unbound(function: Any, args: tuple[object, ...]) -> tuple[object, tuple[object, ...]]:
     receiver: Any = function.__self__ if issubclass(type(function), _BOUND) else None
     if type(function) is types.MethodWrapperType:
         return objects.class_dict(function.__objclass__)[function.__name__], (receiver, *args)

@@ -14,7 +14,7 @@ from smallops.native.abi.cpython import object_at
 from smallops.native.abi.search import first, is_readable, word_at
 from smallops.native.compiler.structs import WORD
 
-EMPTY: Any = object()  # in a slot that holds no object
+EMPTY: object = object()  # in a slot that holds no object
 
 # From Python 3.14 on, the low bits of a slot mark a reference that it does not own, or a bare integer.
 _TAG, _UNOWNED = 0b11, 0b01

@@ -33,7 +33,7 @@ class Guard(NamedTuple):
     """A `PackedGuard`. Its `source` is the expression by which the code came to the value."""
 
     kind: int
-    holder: Any = None
+    holder: object = None
     key: Any = None
     position: int = 0
     expected: Any = ABSENT
@@ -80,7 +80,7 @@ class Guards:
         return [] if self.all_hold() else [guard for guard in self._guards if not guard.holds()]
 
 
-def entries(mapping: dict[Any, Any]) -> Iterator[tuple[int, Any, Any]]:
+def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object]]:
     """Yield each key and value with the position from which CPython's iteration finds it at once."""
     position = ctypes.c_ssize_t(0)
     for key, value in list(dict.items(mapping)):
@@ -94,7 +94,7 @@ def field_offset(name: str) -> int:
 
     def function(_: object = None, *, __: object = None) -> None: ...
 
-    holder: Any = types.CellType(object()) if name == "cell_contents" else function
+    holder: object = types.CellType(object()) if name == "cell_contents" else function
     if name.endswith("_hooks"):
         with torch.inference_mode(False):
             setattr(holder := torch.ones((), device="cpu", requires_grad=True), name, collections.OrderedDict())

@@ -6,7 +6,7 @@ import functools
 import types
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from smallops.fusion.capture.python import bytecode, objects
 from smallops.fusion.capture.python.bytecode import Clause
@@ -49,7 +49,7 @@ def _reactions(frame: FrameType, handler: bytecode.Handler) -> Iterator[bool]:
     manager = Slots(frame)[handler.top - 1]
     if issubclass(type(manager), types.MethodType | types.BuiltinMethodType):
         manager = manager.__self__
-    leave: Any = objects.class_attribute(type(manager), "__exit__")
+    leave: object = objects.class_attribute(type(manager), "__exit__")
     if issubclass(type(manager), contextlib._GeneratorContextManager):
         inner = manager.gen.gi_frame
         for each in () if is_library(inner.f_code) else bytecode.handlers(inner.f_code).get(inner.f_lasti, ()):

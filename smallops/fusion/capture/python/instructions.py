@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch.trees import Args
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, Tape, is_symbolic, pinned, pinned_in_place
 from smallops.fusion.capture.python import allowed, attributes, bytecode, objects, substitutes
@@ -43,8 +44,8 @@ class Instructions:
 
     def __init__(self, calls: Calls, tape: Tape) -> None:
         self.calls, self._state, self._tape = calls, calls.state, tape
-        self._covered: dict[int, Any] = {}  # the commonest builtins, by id, whose later calls need less of a look
-        self._torch_ops: dict[int, Any] = {}
+        self._covered: dict[int, object] = {}  # the commonest builtins, by id, whose later calls need less of a look
+        self._torch_ops: dict[int, object] = {}
 
     @property
     def has_symbolic_numbers(self) -> bool:
@@ -204,7 +205,7 @@ class Instructions:
         callee, *indices = _call_operands(slots, instruction)
         names = slots[instruction.top - 1] if instruction.name == "CALL_KW" else instruction.keywords
 
-        def arguments() -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def arguments() -> tuple[tuple[object, ...], dict[str, object]]:
             values, count = [slots[index] for index in indices], len(indices) - len(names)
             return tuple(values[:count]), dict(zip(names, values[count:], strict=True))
 
@@ -226,7 +227,7 @@ class Instructions:
                 slots[index] = kwargs = {name: adapt(value) for name, value in kwargs.items()}
         self._observe_call(frame, slots, slots[callee], args, kwargs)
 
-    def _observe_call(self, frame: FrameType, slots: Slots, function: Any, args: Any, kwargs: Any) -> None:
+    def _observe_call(self, frame: FrameType, slots: Slots, function: object, args: Any, kwargs: Any) -> None:
         if function is globals:
             self._state.find(frame.f_globals, "globals()")
         elif function is locals or (function is vars and not args):
@@ -236,7 +237,7 @@ class Instructions:
         else:
             self.calls.call(function, args, kwargs)
 
-    def _substitute(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
+    def _substitute(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> Callable[[object], object] | None:
         """Put another callable in a call's slot if need be. Return how its arguments must be replaced, if they must."""
         function = slots[callee]
         target, args, _ = self.calls.resolve(function, args, kwargs)
@@ -259,14 +260,14 @@ class Instructions:
             return pinned_in_place
         return None
 
-    def _replacement(self, function: Any, args: Any) -> Any:
+    def _replacement(self, function: Any, args: Args) -> Any:
         inner = substitutes.for_wrapper(function)
         if inner is None:
             # A trace of torch's own step would freeze the step count.
             return replacement_for(function, type(args[0])) if args else None
         return self._state.find(inner, function.__name__, until_named=True) if self._state.has(function) else inner
 
-    def _observable(self, value: Any) -> Any:
+    def _observable(self, value: object) -> object:
         is_hidden = callable(value) and not self.calls.is_harmless(value)
         return substitutes.called_from_python(value) if is_hidden else value
 
@@ -330,13 +331,13 @@ def _call_operands(slots: Slots, instruction: Instruction) -> list[int]:
     return [index for index in range(end - count, end) if slots[index] is not EMPTY]
 
 
-def _is_plain_function(function: Any) -> bool:
+def _is_plain_function(function: object) -> bool:
     """Return whether it is written in Python, and is no wrapper of the kind that may be redirected."""
     function = function.__func__ if type(function) is types.MethodType else function
     return type(function) is types.FunctionType and not vars(function)
 
 
-def _subscript(operands: list[Any]) -> Any:
+def _subscript(operands: list[object]) -> object:
     return operands[0] if len(operands) == 1 else slice(*operands)
 
 
@@ -348,14 +349,14 @@ def _pin_conversion(slots: Slots, instruction: Instruction) -> None:
         slots[instruction.top - 1] = pinned(value)
 
 
-def _with_known_type(value: Any) -> Any:
+def _with_known_type(value: object) -> object:
     if not is_symbolic(value):
         return value
     value.tape.compute(type, value)
     return value.value
 
 
-def _for_lookup(name: str, symbolic_number: Any) -> Any:
+def _for_lookup(name: str, symbolic_number: Any) -> object:
     """Return its number. Only an attribute that the number has, other than its class, depends on the value."""
     return (
         pinned(symbolic_number)

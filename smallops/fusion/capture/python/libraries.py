@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.dispatch.trees import Args, Kwargs
+
 Place = tuple[str, int]  # a file and a line
 
 _STANDARD, _TORCH, _NUMPY = (os.path.dirname(module.__file__ or "") for module in (os, torch, np))
@@ -88,7 +90,7 @@ def is_library(code: CodeType) -> bool:
     return library_path(code.co_filename) is not None
 
 
-def is_library_namespace(namespace: dict[Any, Any]) -> bool:
+def is_library_namespace(namespace: dict[Any, object]) -> bool:
     file = dict.get(namespace, "__file__")
     return namespace is vars(builtins) or (type(file) is str and library_path(file) is not None)
 
@@ -104,7 +106,7 @@ def trust_in(code: CodeType) -> Trust:
     return Trust.SKIPPED if name.startswith(_SKIPPED) and not name.startswith(_NOT_SKIPPED) else Trust.OBSERVED
 
 
-def as_written(function: Any, args: Any, kwargs: Any) -> Any:
+def as_written(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call the function that is being recorded. The frames above this one are its own."""
     return function(*args, **kwargs)
 

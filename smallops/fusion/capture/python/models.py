@@ -42,7 +42,7 @@ _CHANGING = {*_STORING, "add", "discard", "extend", "move_to_end", "remove", "re
 # Methods
 
 
-def method(calls: "Calls", owner: Any, name: str, receiver: Any, *args: Any) -> bool:
+def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) -> bool:
     """Return False unless more is known of a method than whether it is pure."""
     state, kind = calls.state, type(receiver)
     if name == "__getattribute__" and len(args) == 1:
@@ -73,7 +73,7 @@ def method(calls: "Calls", owner: Any, name: str, receiver: Any, *args: Any) -> 
     return True
 
 
-def _of_a_dict(calls: "Calls", name: str, mapping: dict[Any, Any], *args: Any) -> None:
+def _of_a_dict(calls: "Calls", name: str, mapping: dict[object, object], *args: object) -> None:
     state = calls.state
     if not args or name not in (*LOOKING_UP, "__setitem__", "setdefault"):
         _of_a_container(calls, name, mapping, *args)
@@ -89,7 +89,7 @@ def _of_a_dict(calls: "Calls", name: str, mapping: dict[Any, Any], *args: Any) -
         state.write(mapping, key if objects.is_plain_key(key) else ABSENT)
 
 
-def _of_a_container(calls: "Calls", name: str, container: Any, *args: Any) -> None:
+def _of_a_container(calls: "Calls", name: str, container: Any, *args: object) -> None:
     state, kind = calls.state, type(container)
     if name == "__len__" and issubclass(kind, list | dict):
         state.length(container)
@@ -103,14 +103,14 @@ def _of_a_container(calls: "Calls", name: str, container: Any, *args: Any) -> No
         state.write(container)
 
 
-def _as_key(value: Any) -> Any:
+def _as_key(value: object) -> Any:
     return pinned(value) if is_symbolic(value) or type(value) is tuple else value
 
 
 # Functions
 
 
-def query(calls: "Calls", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def query(calls: "Calls", function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """It tells a setting, so asking again is a guard."""
     if any(issubclass(type(each), torch.Tensor) for each in args):
         return  # every tensor of a recording is a plain one
@@ -120,25 +120,25 @@ def query(calls: "Calls", function: Any, args: tuple[Any, ...], kwargs: dict[str
     calls.state.result_outside(ask, args, f"{calls.name(function)}()")
 
 
-def compiled_by_numba(calls: "Calls", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def compiled_by_numba(calls: "Calls", function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """A kernel is a step of the plan. Numba freezes the variables of any other function, so its names tell all."""
     calls.hand_over((args, kwargs), freely=True)
     if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
         raise UnrecordableError(f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`")
 
 
-def _accessor(name: str, calls: "Calls", member: property, holder: Any, *value: Any) -> None:
+def _accessor(name: str, calls: "Calls", member: property, holder: object, *value: object) -> None:
     accessor = objects.stored_attribute(member, name)
     if accessor is not None and holder is not None:
         accessor = calls.state.find(accessor, name) if calls.state.has(member) else accessor
         calls.call(accessor, (holder, *value) if name == "fset" else (holder,), {})
 
 
-def _stored(calls: "Calls", member: Any, holder: Any, *_: Any) -> None:
+def _stored(calls: "Calls", member: Any, holder: object, *_: object) -> None:
     calls.follow(attributes.read(calls.state, holder, member.__name__))
 
 
-def _is_instance(calls: "Calls", item: Any, kinds: Any) -> None:
+def _is_instance(calls: "Calls", item: Any, kinds: object) -> None:
     kind = item if issubclass(type(item), type) else calls.state.type_of(item)
     if not calls.state.in_library or (objects.can_change(kind) and not issubclass(kind, torch.Tensor)):
         if objects.can_change(kind):
@@ -148,7 +148,7 @@ def _is_instance(calls: "Calls", item: Any, kinds: Any) -> None:
             calls.state.result_outside(abc.get_cache_token, (), "the registrations with abstract classes")
 
 
-def _identity(calls: "Calls", item: Any) -> None:
+def _identity(calls: "Calls", item: object) -> None:
     """A library takes it only to hash a tensor, and `State.identity` sees to that."""
     if calls.state.is_argument(item) and not calls.state.in_library:
         calls.state.find(item, "an argument")  # which ties the recording to that very tensor
@@ -160,7 +160,7 @@ def _current_exception(calls: "Calls") -> None:
         raise UnrecordableError("it asks which exception is being handled")
 
 
-def _format(calls: "Calls", template: str, /, *args: Any, **kwargs: Any) -> None:
+def _format(calls: "Calls", template: str, /, *args: object, **kwargs: object) -> None:
     calls.operate(*args, *kwargs.values())
     fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
     for place, field in enumerate(fields):
@@ -171,21 +171,21 @@ def _format(calls: "Calls", template: str, /, *args: Any, **kwargs: Any) -> None
             calls.get_attribute(kwargs[first] if first.isidentifier() else args[int(first or place)], name)
 
 
-def _dereference(calls: "Calls", reference: Any) -> None:
+def _dereference(calls: "Calls", reference: object) -> None:
     if calls.state.has(reference):
         calls.state.result(reference, weakref.ref.__call__, (reference,), f"{calls.state.source(reference)}()")
 
 
-def _context_variable(calls: "Calls", variable: Any, *_: Any) -> None:
+def _context_variable(calls: "Calls", variable: Any, *_: object) -> None:
     calls.state.result(variable, variable.get, (ABSENT,), f"{calls.state.source(variable)}.get()")
 
 
-def _set_context_variable(calls: "Calls", variable: Any, _: Any) -> None:
+def _set_context_variable(calls: "Calls", variable: object, _: object) -> None:
     _context_variable(calls, variable)
     calls.state.write(variable, None)
 
 
-def _cached(calls: "Calls", function: Any, /, *args: Any, **kwargs: Any) -> None:
+def _cached(calls: "Calls", function: Any, /, *args: object, **kwargs: object) -> None:
     """A hit depends on the cache alone. A replay makes it again if that decides which entry will be evicted."""
     state, args, kwargs = calls.state, _as_key(args), pinned(kwargs)
     if not state.has(function):
@@ -197,7 +197,7 @@ def _cached(calls: "Calls", function: Any, /, *args: Any, **kwargs: Any) -> None
 
     is_bounded = function.cache_parameters()["maxsize"] is not None
 
-    def peek() -> Any:
+    def peek() -> object:
         entry = cache.get(key, ABSENT)
         return object_at(word_at(id(entry) + _cached_result_offset())) if is_bounded and entry is not ABSENT else entry
 
@@ -209,7 +209,7 @@ def _cached(calls: "Calls", function: Any, /, *args: Any, **kwargs: Any) -> None
         calls.call(state.find(function.__wrapped__, source), args, kwargs)
 
 
-def _cache_of(function: Any) -> tuple[dict[Any, Any], object]:
+def _cache_of(function: object) -> tuple[dict[object, object], object]:
     """Return its entries, and what comes between the positional arguments and the others in a key."""
     held = gc.get_referents(function)[::-1]
     cache = next(each for each in held if type(each) is dict and each is not vars(function))
@@ -225,18 +225,18 @@ def _cached_result_offset() -> int:
     return offset_of("a cached result", id(result), id(entry), type(entry).__basicsize__)
 
 
-def _cache_key(args: tuple[Any, ...], kwargs: dict[str, Any], mark: object, options: dict[str, Any]) -> Any:
+def _cache_key(args: tuple[object, ...], kwargs: dict[str, object], mark: object, options: dict[str, object]) -> object:
     key = (*args, *[mark] * bool(kwargs), *(each for pair in kwargs.items() for each in pair))
     if options["typed"]:
         return (*key, *map(type, (*args, *kwargs.values())))
     return key[0] if len(key) == 1 and type(key[0]) in (int, str) else key
 
 
-def _set_state(calls: "Calls", generator: torch.Generator, state: Any) -> None:
+def _set_state(calls: "Calls", generator: torch.Generator, state: object) -> None:
     calls.generators.set_state(generator, state, is_old=calls.state.has(state) or calls.state.is_argument(state))
 
 
-def _warn(calls: "Calls", message: Any, category: Any = None, *_: Any, **__: Any) -> None:
+def _warn(calls: "Calls", message: object, category: Any = None, *_: object, **__: object) -> None:
     """Under most filters, only the first call would show it."""
     category = type(message) if isinstance(message, Warning) else category or UserWarning
     switches.guard_settings(calls.state, "python/warnings.py")
@@ -248,7 +248,7 @@ def _warn(calls: "Calls", message: Any, category: Any = None, *_: Any, **__: Any
                 break
 
 
-MODELS: dict[Any, Callable[..., None]] = {
+MODELS: dict[object, Callable[..., None]] = {
     getattr: lambda calls, holder, name, *_: calls.get_attribute(holder, name),
     hasattr: lambda calls, holder, name: calls.get_attribute(holder, name),
     setattr: lambda calls, holder, *rest: calls.special(holder, "__setattr__", *rest),

@@ -52,13 +52,13 @@ _TRANSPARENT = {
 }
 
 
-def class_attribute(kind: type, name: str) -> Any:
+def class_attribute(kind: type, name: str) -> object:
     """Return what a class or a base stores under a name, or `ABSENT`."""
     address = issubclass(type(name), str) and _find_in_class(id(kind), id(name))
     return object_at(address) if address else ABSENT
 
 
-def class_dict(kind: type) -> dict[str, Any]:
+def class_dict(kind: type) -> dict[str, object]:
     [members] = gc.get_referents(_namespace(kind))
     return members
 
@@ -71,7 +71,7 @@ def can_change(kind: type) -> bool:
     return _flags(kind) & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
-def instance_dict(item: object) -> dict[Any, Any] | None:
+def instance_dict(item: object) -> dict[object, object] | None:
     return _instance_dict(item, None) if _dict_offset(type(item)) else None
 
 
@@ -80,7 +80,7 @@ def instance_dict_offset(item: object) -> int:
     return _instance_dict_address(item) - id(item)
 
 
-def stored_attribute(holder: object, name: str) -> Any:
+def stored_attribute(holder: object, name: str) -> object:
     """Return an attribute that C code stores, or `ABSENT`."""
     try:
         return object.__getattribute__(holder, name)
@@ -92,7 +92,7 @@ def is_data_descriptor(member: object) -> bool:
     return any(class_attribute(type(member), name) is not ABSENT for name in ("__set__", "__delete__"))
 
 
-def items_of(container: Any) -> list[Any]:
+def items_of(container: Any) -> list[object]:
     """Return what a container holds, a dict's keys included."""
     kind = type(container)
     if issubclass(kind, dict):
@@ -101,7 +101,7 @@ def items_of(container: Any) -> list[Any]:
     return list(base.__iter__(container)) if base else []
 
 
-def parts(item: Any) -> list[Any]:
+def parts(item: Any) -> list[object]:
     """Return what a wrapper that cannot be changed holds."""
     kind = type(item)
     if kind is types.MethodType:
@@ -117,7 +117,7 @@ def parts(item: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _hides_state(kind: Any) -> bool:
+def _hides_state(kind: type) -> bool:
     """Return whether an object of a class may have state that only compiled code can reach."""
     if issubclass(kind, np.void):  # a row of an array, which is a view although it is a scalar
         return True
@@ -167,12 +167,12 @@ def memory_of(item: Any) -> Any:
         return None
 
 
-def snapshot_of_memory(item: Any) -> tuple[Any, ...]:
+def snapshot_of_memory(item: object) -> tuple[object, ...]:
     memory = memory_of(item)
     return memory.tobytes(), memory.dtype if type(memory) is np.ndarray else None, *memory.shape
 
 
-def bounds(memory: Any) -> range:
+def bounds(memory: object) -> range:
     """Return the addresses that what `memory_of` gave spans."""
     array = np.asarray(memory)
     reaches = [stride * (size - 1) for size, stride in zip(array.shape, array.strides, strict=True)]

@@ -37,7 +37,7 @@ class _Code:
         start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
         return {offset: (handler, each) for offset, each in listed if offset > start and (handler := handler_of(each))}
 
-    def arguments(self, slots: Slots) -> list[Any]:
+    def arguments(self, slots: Slots) -> list[object]:
         values = enumerate(slots.read(0, len(self.parameters)))
         return [_contents(value) if index in self.cells else value for index, value in values]
 
@@ -123,7 +123,7 @@ class Observer:
             self._instructions.pin_arguments(slots, instruction)
         return True
 
-    def _attempt(self, look: Callable[..., None], *args: Any) -> None:
+    def _attempt(self, look: Callable[..., None], *args: object) -> None:
         try:
             if not self._has_failed:
                 look(*args)
@@ -159,7 +159,7 @@ class Observer:
         if known.parameters == (".0",):  # a generator expression's iterable, which Python 3.15 opens unobserved
             self._calls.iterate(slots[0])
 
-    def _guard(self, function: Any) -> None:
+    def _guard(self, function: Callable[..., object]) -> None:
         state, code = self._state, function.__code__
         self._guarded_functions.add(id(function))
         state.field(function, "__code__", f"{code.co_qualname}.__code__")
@@ -183,5 +183,5 @@ class Observer:
                 self._state.special_methods(self._state.find(_contents(cell), variable))
 
 
-def _contents(cell: Any) -> Any:
+def _contents(cell: object) -> object:
     return objects.stored_attribute(cell, "cell_contents") if type(cell) is types.CellType else cell

@@ -55,9 +55,9 @@ class State:
         touches: What `repeat` was given, in the order of the last use of each.
     """
 
-    def __init__(self, arguments: dict[int, Any]) -> None:
+    def __init__(self, arguments: dict[int, object]) -> None:
         """`arguments` has by slot the tensors and containers, for which a later call will have others."""
-        self.found: dict[int, Any] = {}
+        self.found: dict[int, object] = {}
         self.touches: dict[Hashable, Callable[[], object]] = {}
         self.in_library, self.write_count = False, 0
         self._arguments = {id(tensor): slot for slot, tensor in arguments.items() if isinstance(tensor, torch.Tensor)}
@@ -66,7 +66,7 @@ class State:
         self._sources: dict[int, str] = {}
         self._unnamed: set[int] = set()
         self._guards: dict[tuple[int, int, Hashable], Guard] = {}  # by the id of their subject, their kind and a key
-        self._later: dict[Hashable, tuple[Callable[..., Any], tuple[Any, ...], str]] = {}
+        self._later: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
         self._whole: set[int] = set()
         self._measured: set[int] = set()
         self._typed: set[int] = set()
@@ -76,7 +76,7 @@ class State:
 
     # Finding objects
 
-    def find(self, item: Any, source: str, until_named: bool = False) -> Any:
+    def find(self, item: object, source: str, until_named: bool = False) -> Any:
         """With `until_named`, the source will do only until the object is seen as some function's parameter."""
         if type(item) not in objects.PLAIN_ATOMS and item is not ABSENT and id(item) not in self.found:
             self.found[id(item)], self._sources[id(item)] = item, source
@@ -97,7 +97,7 @@ class State:
     def has(self, item: object) -> bool:
         return id(item) in self.found or issubclass(type(item), type | types.ModuleType)
 
-    def source(self, item: Any) -> str:
+    def source(self, item: object) -> str:
         if issubclass(type(item), type):
             return vars(type)["__name__"].__get__(item)
         return self._sources.get(id(item), f"a {type(item).__name__}")
@@ -117,7 +117,7 @@ class State:
                 self.field(item, "__class__", f"type({self.source(item)})")
         return kind
 
-    def field(self, holder: object, name: str, source: str) -> Any:
+    def field(self, holder: object, name: str, source: str) -> object:
         value = objects.stored_attribute(holder, name) if name != "__class__" else type(holder)
         expected = ABSENT if value is None and name != "cell_contents" else value
         self._add(holder, name, Guard(kinds.FIELD, holder, None, field_offset(name), expected, source))
@@ -157,7 +157,7 @@ class State:
             self._add(holder, name, guard)
         return value
 
-    def instance_dict(self, holder: object) -> dict[Any, Any] | None:
+    def instance_dict(self, holder: object) -> dict[object, object] | None:
         attributes = objects.instance_dict(holder)
         if attributes is not None and (id(holder), kinds.FIELD, "__dict__") not in self._guards and self.has(holder):
             source = f"{self.source(holder)}.__dict__"
@@ -181,7 +181,7 @@ class State:
                 if argument is not item and (beside is ABSENT or beside is argument):
                     self._argument_guards[slot, id(item)] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, item)
 
-    def entry(self, mapping: dict[Any, Any], key: Any, source: str = "") -> Any:
+    def entry(self, mapping: dict[Any, object], key: object, source: str = "") -> object:
         if type(key) is not str and not objects.is_plain_key(key):
             self.contents(mapping)
             return ABSENT
@@ -190,10 +190,10 @@ class State:
             self._add(mapping, key, Guard(kinds.LOOKUP, mapping, key, 0, value, source or self._item(mapping, key)))
         return value
 
-    def guards_entry(self, mapping: dict[Any, Any], key: Hashable) -> bool:
+    def guards_entry(self, mapping: dict[Any, object], key: Hashable) -> bool:
         return (id(mapping), kinds.LOOKUP, key) in self._guards or id(mapping) in self._whole
 
-    def variable(self, namespace: dict[str, Any], name: str) -> Any:
+    def variable(self, namespace: dict[str, object], name: str) -> object:
         if (id(namespace), kinds.LOOKUP, name) in self._guards:
             return namespace.get(name, ABSENT)
         return self.entry(self.find(namespace, "globals()"), name, name)
@@ -202,7 +202,7 @@ class State:
         if self.entry(self.find(sys.modules, "sys.modules"), name, name) is ABSENT:
             self.write(sys.modules, name, by_library=True)
 
-    def list_item(self, items: list[Any], index: int) -> None:
+    def list_item(self, items: list[object], index: int) -> None:
         length = list.__len__(items)
         if not 0 <= index < length:
             self.length(items)
@@ -219,21 +219,26 @@ class State:
             self._add(container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, source))
 
     def result(
-        self, subject: object, function: Callable[..., Any], args: tuple[Any, ...], source: str, key: Hashable = None
+        self,
+        subject: object,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        source: str,
+        key: Hashable = None,
     ) -> Any:
         """Guard what a function with no effects tells of an object. It must not raise."""
         if (id(subject), kinds.CALL, key) not in self._guards:
             self._add(subject, key, Guard(kinds.CALL, function, args, 0, function(*args), source))
         return self._guards[id(subject), kinds.CALL, key].expected
 
-    def result_outside(self, function: Callable[..., Any], args: tuple[Any, ...], source: str) -> None:
+    def result_outside(self, function: Callable[..., object], args: tuple[object, ...], source: str) -> None:
         """Guard a setting as the caller has it, outside whatever blocks the call is now in."""
         self._later[function, args] = function, args, source
 
     def rely_on(self, guard: Guard) -> None:
         self._add(guard.holder, None, guard)
 
-    def contents(self, item: Any) -> None:
+    def contents(self, item: object) -> None:
         """Guard all that an object holds besides its attributes, but not what those things hold in turn."""
         kind = type(item)
         if issubclass(kind, objects.DICT_VIEWS):
@@ -334,7 +339,7 @@ class State:
                 if issubclass(type(each), torch.Tensor):
                     self.identity(each)
 
-    def _memory(self, item: Any) -> None:
+    def _memory(self, item: object) -> None:
         source, memory = self.source(item), objects.memory_of(item)
         if memory is None:
             raise UnrecordableError(f"it uses `{source}`, a {type(item).__name__} whose state it cannot watch")
@@ -348,7 +353,7 @@ class State:
     def _shown(self, container: object) -> str:
         return self.source(container).removesuffix(".__dict__")
 
-    def _item(self, container: object, key: Any) -> str:
+    def _item(self, container: object, key: object) -> str:
         source = self.source(container)
         if type(key) is str and key.isidentifier() and source.endswith(_NAMESPACES):
             return f"{source.rpartition('.')[0]}.{key}"

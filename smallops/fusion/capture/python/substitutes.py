@@ -14,9 +14,9 @@ from smallops.fusion.capture.python.libraries import library_path
 _parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__wrapped__"])
 
 
-def in_python(function: Any) -> Callable[..., Any] | None:
+def in_python(function: Any) -> Callable[..., object] | None:
     """Return one for a callable that looks attributes up by itself."""
-    kind: Any = type(function)
+    kind: object = type(function)
     if kind is operator.attrgetter:
         return functools.partial(_observed_attrgetter, function.__reduce__()[1])
     if kind is operator.methodcaller:
@@ -27,7 +27,7 @@ def in_python(function: Any) -> Callable[..., Any] | None:
     return None
 
 
-def for_wrapper(function: types.FunctionType) -> Any:
+def for_wrapper(function: types.FunctionType) -> object:
     """Return what to call in place of a wrapper of torch's. Within a mode, `torch.compile` compiles nothing."""
     if function is parametrize.cached:
         return _observed_parametrization_cache
@@ -46,20 +46,20 @@ def _observed_parametrization_cache() -> Iterator[None]:
         parametrize._cache = cache
 
 
-def called_from_python(function: Any) -> Callable[..., Any]:
+def called_from_python(function: Any) -> Callable[..., object]:
     """Return one for a callable that `map` or the like is given."""
     return functools.partial(_observed_call, function)
 
 
-def is_substitute(value: Any) -> bool:
+def is_substitute(value: object) -> bool:
     return type(value) is functools.partial and value.func is _observed_call
 
 
-def _observed_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _observed_call(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     return function(*args, **kwargs)
 
 
-def _observed_attrgetter(paths: tuple[str, ...], holder: Any, /) -> Any:
+def _observed_attrgetter(paths: tuple[str, ...], holder: object, /) -> object:
     values = []
     for path in paths:
         value = holder
@@ -69,5 +69,5 @@ def _observed_attrgetter(paths: tuple[str, ...], holder: Any, /) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-def _observed_methodcaller(args: tuple[Any, ...], kwargs: dict[str, Any], holder: Any, /) -> Any:
+def _observed_methodcaller(args: tuple[Any, ...], kwargs: dict[str, object], holder: object, /) -> object:
     return getattr(holder, args[0])(*args[1:], **kwargs)

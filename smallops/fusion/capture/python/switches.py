@@ -47,7 +47,7 @@ class Generators:
         self.watch(generator)
         self._saved.add((generator, _bytes_of(state_of(generator))))
 
-    def set_state(self, generator: torch.Generator, state: Any, is_old: bool) -> None:
+    def set_state(self, generator: torch.Generator, state: object, is_old: bool) -> None:
         """Going back is harmless if nothing is drawn there, and `check` will tell."""
         self._was_set = True
         if is_old or type(state) is not torch.Tensor or (generator, _bytes_of(state)) not in self._saved:
@@ -93,7 +93,7 @@ def warning_filters() -> tuple[Any, ...]:
     return tuple(warnings.filters)
 
 
-def _numpy_errors() -> tuple[Any, ...]:
+def _numpy_errors() -> tuple[object, ...]:
     return tuple(np.geterr().values())
 
 

@@ -3,10 +3,11 @@
 import ctypes
 import sys
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, ClassVar, Protocol
 
+from smallops.dispatch.trees import Args, Kwargs
 from smallops.native.interruptions import fork_safe_lock
 
 _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
@@ -24,7 +25,7 @@ class Listener(Protocol):
         """An instruction is about to run. Return False if it is never wanted, in any frame."""
 
 
-def call_muted(function: Any, /, *args: Any) -> Any:
+def call_muted(function: Callable[..., object], /, *args: object) -> Any:
     """Make a call of which no hook of the thread hears, so that it runs at full speed."""
     state = _thread_state()
     _mute(state)
@@ -34,7 +35,7 @@ def call_muted(function: Any, /, *args: Any) -> Any:
         _unmute(state)
 
 
-def call_unmuted(function: Any, args: Any, kwargs: Any) -> Any:
+def call_unmuted(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Within `call_muted`, make a call that the hooks see."""
     state, profiler = _thread_state(), sys.getprofile()
     if is_strict := type(profiler) in (FunctionType, MethodType):  # `profile` insists on having seen each caller
@@ -68,7 +69,7 @@ class _TraceFunction:
             if is_installed or sys.gettrace() is None:  # an exception in a hook removes it
                 sys.settrace(self._displaced)
 
-    def _on_call(self, frame: FrameType, event: Any, argument: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: Any, argument: object) -> Any:
         theirs: Any = self._displaced and self._displaced(frame, event, argument)
         if self._displaced:
             sys.settrace(self._hook)  # coverage puts itself back
@@ -78,7 +79,7 @@ class _TraceFunction:
         frame.f_trace_opcodes, frame.f_trace_lines = True, bool(theirs)
         self._open_frames += 1
 
-        def on_event(frame: FrameType, event: Any, argument: Any) -> Any:
+        def on_event(frame: FrameType, event: object, argument: object) -> Any:
             nonlocal theirs
             if theirs and (had_opcodes or event != "opcode"):
                 theirs = theirs(frame, event, argument) or theirs
@@ -137,7 +138,7 @@ class _Monitor:
         _monitoring.free_tool_id(cls._tool)
 
     @classmethod
-    def _on_start(cls, code: CodeType, *_: Any) -> None:
+    def _on_start(cls, code: CodeType, *_: object) -> None:
         listener = cls._listeners.get(threading.get_ident())
         is_wanted = listener and listener.enters(sys._getframe(1))
         if (
@@ -147,7 +148,7 @@ class _Monitor:
             cls._watched[id(code)] = code
 
     @classmethod
-    def _on_instruction(cls, _: CodeType, offset: int) -> Any:
+    def _on_instruction(cls, _: CodeType, offset: int) -> object:
         listener = cls._listeners.get(threading.get_ident())
         return _monitoring.DISABLE if listener and not listener.executes(sys._getframe(1), offset) else None
 
