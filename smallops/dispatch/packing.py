@@ -2,6 +2,7 @@
 
 import array
 import struct
+from collections.abc import Iterable
 
 import torch
 
@@ -35,22 +36,22 @@ class Plan(bytes):
         return self.layout.signature.read(self.layout.signature_length)
 
 
-class PackedSteps:
-    """The words of a program's steps, of their arguments, and of the constants that those point to."""
+class PackedOperands:
+    """The words of some steps' operands, and of the constants that those point to.
 
-    def __init__(self, program: Program) -> None:
-        self.steps: list[int] = []
+    Attributes:
+        firsts: Each step, and the place among the arguments of its first.
+    """
+
+    def __init__(self, steps: Iterable[Step], constants: bytes) -> None:
+        self.firsts: list[tuple[Step, int]] = []
         self.arguments: list[int] = []
-        self.constants = array.array("q", program.constants).tolist()
+        self.constants = array.array("q", constants).tolist()
         self.objects: list[object] = []
         self._tables: dict[tuple[int, ...], int] = {}
-        for step in (*program.steps, *filter(None, [program.fallback])):
-            self._add_step(step)
-
-    def _add_step(self, step: Step) -> None:
-        # Long recordings have too many of these structs to go through their `pack`.
-        self.steps += step.code, len(self.arguments) * WORD // native.Argument.nbytes
-        self._add_arguments((FRAME, step.target, *step.operands) if step.target else step.operands)
+        for step in steps:
+            self.firsts.append((step, len(self.arguments) * WORD // native.Argument.nbytes))
+            self._add_arguments((FRAME, step.target, *step.operands) if step.target else step.operands)
 
     def _add_arguments(self, operands: tuple[Operand, ...]) -> None:
         for each in operands:
@@ -58,7 +59,7 @@ class PackedSteps:
                 self._add_arguments(each)
             else:
                 slot, offset = (native.ZERO_SLOT, each) if type(each) is int else self._word(each)
-                self.arguments += slot * _SLOT_BYTES + _SLOT_DATA, offset
+                self.arguments += slot * _SLOT_BYTES + _SLOT_DATA, offset  # too many for `Argument.pack`
 
     def _word(self, operand: Operand) -> tuple[int, int]:
         """Return a slot, and what to add to its data."""
@@ -98,7 +99,7 @@ def pack(program: Program | None, signature: list[int], route: str, reason: str,
     fields: dict[str, int | list[int]] = {"signature_length": len(signature), "signature": signature, **scope}
     objects = []
     if program:
-        packed = PackedSteps(program)
+        packed = PackedOperands(filter(None, (*program.steps, program.fallback)), program.constants)
         objects = packed.objects
         fields |= {
             "returned_slot": program.returned_slot,
@@ -109,7 +110,7 @@ def pack(program: Program | None, signature: list[int], route: str, reason: str,
             "step_count": len(program.steps),
             "has_fallback": program.fallback is not None,
             "harmless_step_count": program.harmless,
-            "steps": packed.steps,
+            "steps": joined([step.load(), first] for step, first in packed.firsts),
             "arguments": packed.arguments,
             "separation_count": len(program.separations),
             "separations": joined(native.PackedSeparation.pack(**each._asdict()) for each in program.separations),

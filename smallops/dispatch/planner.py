@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from typing import cast
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 from smallops.dispatch import abstract, cache, offload
 from smallops.dispatch.builder import PlanBuilder
@@ -15,6 +16,8 @@ from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.abi.probe import DTYPE_CODES
 from smallops.native.abi.tags import HEADER_LENGTH, Tag
 from smallops.native.compiler.code_cache import CompilerUnavailableError
+
+T = TypeVar("T")
 
 
 def plan_call(op: Op, frame: Frame) -> None:
@@ -29,17 +32,19 @@ def plan_call(op: Op, frame: Frame) -> None:
 
 
 def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:
-    program, threads = make_program(builder), builder.threads * builder.depends_on_threads
-    scope = {"min_length": builder.min_length, "max_length": builder.max_length, "threads": threads}
-    plan = pack(program, signature, builder.route, builder.reason, **scope)
-    plan.work, plan.dtype = builder.work, builder.dtype
-    if builder.call.op.inlined:
-        plan.program = program
-    return plan
+    def packed(program: Program | None) -> Plan:
+        scope = {"min_length": builder.min_length, "max_length": builder.max_length}
+        threads = builder.threads * builder.depends_on_threads
+        plan = pack(program, signature, builder.route, builder.reason, threads=threads, **scope)
+        plan.work, plan.dtype = builder.work, builder.dtype
+        plan.program = program if builder.call.op.inlined else None
+        return plan
+
+    return make_program(builder, packed) or packed(None)
 
 
-def make_program(builder: PlanBuilder) -> Program | None:
-    """Return None if the calls go to torch. Either way, the builder then has the route and the reason."""
+def make_program(builder: PlanBuilder, load: Callable[[Program], T]) -> T | None:
+    """Return what `load` makes of a call's program, or None for torch. The builder has the route and the reason."""
     op = builder.call.op
     try:
         try:
@@ -50,7 +55,7 @@ def make_program(builder: PlanBuilder) -> Program | None:
             raise UnsupportedError(f"it is large enough for the {builder.route} route")
         if op.inlined and (reason := why_not_inlinable(program)):
             raise UnsupportedError(reason)
-        return program
+        return load(program)
     except (UnsupportedError, CompilerUnavailableError) as error:
         if isinstance(error, CompilerUnavailableError):
             _warn_once(f"smallops leaves to torch the calls for which it cannot get a kernel: {error}")

@@ -4,6 +4,7 @@ That costs some microseconds for each tensor: too much for one op, but far less 
 """
 
 import ctypes
+import functools
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.description import Description
 from smallops.dispatch.op import Op
-from smallops.dispatch.packing import PackedSteps
+from smallops.dispatch.packing import PackedOperands
 from smallops.dispatch.planner import make_program
 from smallops.dispatch.program import Held, NewTensor, Objects, Program, Step
 from smallops.dispatch.trees import Args, Kwargs
@@ -32,14 +33,17 @@ class _Runner:
     """Calls a program's kernels as the entry would, except those that make Python objects."""
 
     def __init__(self, program: Program) -> None:
-        packed, self._program = PackedSteps(program), program
-        self._arguments, self._constants = (np.array(each, np.int64) for each in (packed.arguments, packed.constants))
-        first = self._arguments.ctypes.data
-        self._constants_address = self._constants.ctypes.data
-        self._steps = [
-            (step, None if step.target else _Routine(step.code), first + place * native.Argument.nbytes)
-            for step, place in zip(program.steps, packed.steps[1::2], strict=True)
-        ]
+        packed = PackedOperands((step for step in program.steps if not step.target), program.constants)
+        self._program, self._memory = (
+            program,
+            [np.array(each, np.int64) for each in (packed.arguments, packed.constants)],
+        )
+        arguments, self._constants = (each.ctypes.data for each in self._memory)
+        kernels = (
+            functools.partial(_Routine(step.load()), arguments + first * native.Argument.nbytes)
+            for step, first in packed.firsts
+        )
+        self._steps = [(step, None if step.target else next(kernels)) for step in program.steps]
 
     def run(self, call: Description, dry: bool) -> tuple[Reason | None, object]:
         """Return why torch must get the call after all, or else the result."""
@@ -51,13 +55,13 @@ class _Runner:
         slots = (ctypes.c_int64 * (program.slot_end * _SLOT_WORDS))()
         scratch = torch.empty(program.scratch_size, dtype=torch.uint8)
         slots[native.SCRATCH_SLOT * _SLOT_WORDS + _DATA] = scratch.data_ptr()
-        slots[native.PLAN_SLOT * _SLOT_WORDS + _DATA] = self._constants_address
+        slots[native.PLAN_SLOT * _SLOT_WORDS + _DATA] = self._constants
         for slot, (start, _) in call.spans.items():
             slots[slot * _SLOT_WORDS + _DATA] = start
-        for step, routine, arguments in self._steps[: program.harmless if dry else None]:
-            if routine is None:
+        for step, kernel in self._steps[: program.harmless if dry else None]:
+            if kernel is None:
                 objects[step.target] = _make(step, objects, slots)
-            elif routine(arguments, slots) != native.DONE:
+            elif kernel(slots) != native.DONE:
                 return Reason.DECLINED, None
         for slot, bumps in () if dry else program.writes:
             torch.autograd.graph.increment_version([objects[slot]] * bumps)
@@ -100,8 +104,8 @@ def attempt(op: Op, args: Args, kwargs: Kwargs, dry: bool = False) -> tuple[Deci
     if found is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        program = make_program(builder := PlanBuilder(call.call()))
-        found = _plans[call.key] = Decision(builder.route, builder.reason), _Runner(program) if program else None
+        runner = make_program(builder := PlanBuilder(call.call()), _Runner)
+        found = _plans[call.key] = Decision(builder.route, builder.reason), runner
     decision, runner = found
     refusal, result = runner.run(call, dry) if runner else (None, None)
     return (Decision.refusal(refusal) if refusal else decision), result

@@ -83,14 +83,14 @@ class Step(NamedTuple):
     """One call of a kernel. If it has a `target`, the kernel takes the frame and that slot first, and fills it."""
 
     kernel: Kernel
-    code: int  # the address of the kernel, compiled for such operands
+    load: Callable[[], int]  # gives the address of the kernel, compiled for such operands
     operands: Operands
     target: int = 0
 
     @classmethod
     def of(cls, kernel: Kernel, operands: Operands, target: int = 0) -> "Step":
         types = tuple(map(_type_of, (FRAME, target, *operands) if target else operands))
-        return cls(kernel, native.load_step(kernel, types), operands, target)
+        return cls(kernel, _loader(kernel, types), operands, target)
 
     def flat_operands(self) -> Iterator[Operand]:
         return _flattened(self.operands)
@@ -269,8 +269,8 @@ class ProgramBuilder:
                 return Objects(tuple(Made(places[each.slot].slot) for each in operand.items))
             return operand
 
-        for kernel, code, operands, target in body:
-            self.steps.append(Step(kernel, code, tuple(map(moved, operands)), target and own[target].slot))
+        for kernel, load, operands, target in body:
+            self.steps.append(Step(kernel, load, tuple(map(moved, operands)), target and own[target].slot))
         return [Made(place.slot) for place in own.values()]
 
     def build(self, returned: Returned, fallback: Step | None = None) -> Program:
@@ -316,6 +316,12 @@ def why_not_inlinable(program: Program) -> str:
     if not all(type(each) is Buffer for each in program.outputs):
         return "it returns something other than tensors"
     return ""
+
+
+@functools.cache
+def _loader(kernel: Kernel, types: tuple[object, ...]) -> Callable[[], int]:
+    """Nothing is compiled until a program is packed: portable mode could not link the kernels that make objects."""
+    return functools.cache(functools.partial(native.load_step, kernel, types))
 
 
 def _flattened(operands: Operands) -> Iterator[Operand]:
