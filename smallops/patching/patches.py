@@ -68,16 +68,14 @@ def unseen_by_dynamo(function: Callable[..., object]) -> Any:
 
 
 @unseen_by_dynamo
-def _dynamo_is_on() -> bool:
-    """Ask by setting its callback: in some releases, the getter gives away a reference that it does not have."""
-    if (callback := _frames.set_eval_frame(None)) is not None:
-        _frames.set_eval_frame(callback)
-    return bool(callback)
-
-
 def is_compiled_or_traced() -> bool:
     """Return whether a compiler, a tracer or a mode expects to see torch's own code make its calls."""
-    return is_dynamo_compiling() or _dynamo_is_on() or is_traced()
+    if is_dynamo_compiling():
+        return True
+    # Ask by setting Dynamo's callback: in some releases, the getter gives away a reference that it does not have.
+    if (callback := _frames.set_eval_frame(None)) is not None:
+        _frames.set_eval_frame(callback)
+    return bool(callback) or is_traced()
 
 
 def _restore(owner: object, name: str, ours: object, before: object) -> None:

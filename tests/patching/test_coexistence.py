@@ -176,11 +176,11 @@ def test_a_fused_training_step():
     assert_close(fused, losses(fuses=False))
 
 
-def test_asking_whether_dynamo_is_on_loses_no_reference():
+def test_asking_whetheris_compiled_or_traced_loses_no_reference():
     kept, frames = [lambda *_: None] * 10, torch._C._dynamo.eval_frame
     counts = [sys.getrefcount(kept[0])]
     frames.set_eval_frame(kept[0])
-    answers = patches._dynamo_is_on(), patches._dynamo_is_on()
+    answers = patches.is_compiled_or_traced(), patches.is_compiled_or_traced()
     frames.set_eval_frame(None)
     counts.append(sys.getrefcount(kept[0]))
-    assert (answers, patches._dynamo_is_on(), counts[0]) == ((True, True), False, counts[1])
+    assert (answers, patches.is_compiled_or_traced(), counts[0]) == ((True, True), False, counts[1])

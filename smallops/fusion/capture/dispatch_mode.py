@@ -150,7 +150,7 @@ class DispatchMode(TorchDispatchMode):
             with recorder.attempt:
                 if written and (_layouts(written) != layouts or traits.name == "set_"):
                     raise UnrecordableError(f"`{traits.name}` resizes a tensor")
-                made = recorder.finish(replace(node, may_raise=False) if is_free else node, result, tensors)
+                made = recorder.finish(functools.partial(node, may_raise=False) if is_free else node, result, tensors)
                 if made.makes or written or (result is None and not traits.only_views):
                     self._add(made, traits, result)
             return result
@@ -206,7 +206,8 @@ class DispatchMode(TorchDispatchMode):
             raise UnrecordableError("it reads the value of a tensor, by `if`, `.item()` or the like")
         if not tensor.item():
             self._recorder.give_up("a value is not valid", for_now=True)
-        node = Node("assert", assert_true, (view, "{}, line {}".format(*user_place() or "??")), may_raise=True)
+        place = "{}, line {}".format(*user_place() or "??")
+        node = functools.partial(Node, "assert", assert_true, (view, place), may_raise=True)
         self._recorder.add(self._recorder.finish(node, None, []))
         return tensor.item
 

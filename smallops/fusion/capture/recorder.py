@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -58,9 +57,9 @@ class _Handling(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """A call that is about to be made: its node so far, and the kernel that makes it, if any."""
+    """A call that is about to be made: how to make its node once the results are known, and its kernel, if any."""
 
-    node: Node
+    node: functools.partial[Node]
     call: KernelCall | None
 
 
@@ -148,18 +147,30 @@ class Recorder:
         formula = None
         if call and program:
             given = by_slot(call.args, call.kwargs)
-            pinned([each for slot, each in given.items() if is_symbolic(each) and not program.reads_number(slot)])
+            for slot in given if self.tape.values else ():
+                if is_symbolic(given[slot]) and not program.reads_number(slot):
+                    pinned(given[slot])
             if isinstance(op, Op):
                 written = tensors_in([given[slot] for slot, _ in program.writes])
             elif not (written or program.may_decline):  # so torch will never want the elements either
-                used = {views.get(id(given.get(slot))) for slot in program.used_slots}
-                operands = without_values(operands, set(views.values()) - used)
+                used = {id(given.get(slot)) for slot in program.used_slots}
+                operands = without_values(operands, [view for key, view in views.items() if key not in used])
             formula = program.formula and mapped(described, program.formula.applied_to(given))
         writes = tuple(map(self.tracker.write, written))
         if draws:
             self.generators.check()
         may_raise = program is None or program.may_decline
-        node = Node(name, op, *operands, (), writes, may_raise, draws, formula, left_to_torch=excuse)
+        node = functools.partial(
+            Node,
+            name,
+            op,
+            *operands,
+            writes=writes,
+            may_raise=may_raise,
+            draws=draws,
+            formula=formula,
+            left_to_torch=excuse,
+        )
         return Draft(node, self._plain(call) if program else None)
 
     def _program_of(self, call: KernelCall) -> tuple[Program | None, str]:
@@ -184,19 +195,20 @@ class Recorder:
         self.generators.watch(generator)
         return generator
 
-    def finish(self, node: Node, result: object, operands: list[torch.Tensor]) -> Node:
-        """Return a node with its results, given what its call returned and took."""
+    def finish(self, make_node: Callable[..., Node], result: object, operands: list[torch.Tensor]) -> Node:
+        """Return a call's node, given what it returned and took."""
         returned = leaves(result)
+        roots = [
+            self.tracker.add_result(each, operands) if isinstance(each, torch.Tensor) else None for each in returned
+        ]
+        node = make_node(results=tuple(root.whole if root else None for root in roots))
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
             raise UnrecordableError(f"{node.name} gives a value of a tensor to Python")
         self._check_blocks(node)
         if node.draws:
             self.generators.drew()
         self.observer.note_op()
-        roots = (
-            self.tracker.add_result(each, operands) if isinstance(each, torch.Tensor) else None for each in returned
-        )
-        return replace(node, results=tuple(root.whole if root else None for root in roots))
+        return node
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)
@@ -275,4 +287,6 @@ def without_values(operands: T, views: Collection[object]) -> T:
     """Return a node's operands with only the forms of some views."""
     if not views:
         return operands
-    return mapped(lambda leaf: Form(leaf.layout) if type(leaf) is View and leaf in views else leaf, operands)
+    return mapped(
+        lambda leaf: Form(leaf.layout) if type(leaf) is View and any(leaf is each for each in views) else leaf, operands
+    )

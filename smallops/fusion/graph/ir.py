@@ -59,7 +59,7 @@ class Layout(NamedTuple):
         return torch.empty(0, dtype=self.dtype).set_(torch.UntypedStorage(self.nbytes), 0, self.shape, self.strides)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Root:
     """A tensor that is no view of another. One of just this class is an *intermediate*, which a node makes."""
 
@@ -70,7 +70,7 @@ class Root:
         return View(self, self.layout, 0)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Input(Root):
     """A tensor that a call finds: the argument in a slot, or else the `holder` itself or its gradient."""
 
@@ -82,14 +82,14 @@ class Input(Root):
     requires_grad: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Constant(Root):
     """A tensor that only the graph knows, and that nothing changes."""
 
     tensor: torch.Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class View:
     root: Root
     layout: Layout
@@ -180,7 +180,7 @@ class Node:
 
     def substituted(self, roots: Mapping[Root, Root]) -> "Node":
         """Return the node with other roots in the place of some."""
-        if roots.keys().isdisjoint((*self.reads, *self.makes)):
+        if not roots or roots.keys().isdisjoint((*self.reads, *self.makes)):
             return self
 
         def moved(leaf: object) -> object:
@@ -191,7 +191,7 @@ class Node:
         return replace(self, args=args, kwargs=kwargs, results=results, formula=formula, writes=writes)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Output:
     """A tensor that outlasts the call."""
 
