@@ -17,9 +17,7 @@ from smallops.native.interruptions import raise_if_from_a_signal
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.default_dtypes: set[torch.dtype] = (
-            set()
-        )  # those that its abstract evaluations met: any thread can change it
+        self.default_dtypes: set[torch.dtype] = set()  # those that its evaluations met: any thread can change it
 
 
 THREAD = _Thread()

@@ -91,7 +91,7 @@ class PlanBuilder(ProgramBuilder):
     # Buffers
 
     def result(self, expected: torch.Tensor) -> Buffer:
-        """Add a new tensor that is laid out like the one that torch returned in abstract evaluation."""
+        """Add a new tensor that is laid out like the one that torch returned for the dummies."""
         assert self._slot_end == self.argument_end + len(self._results), "results come before other objects"
         buffer = Buffer(expected.dtype, tuple(expected.shape), expected.stride(), self.new_slot())
         dense = expected.storage_offset() == 0 and buffer.permute(buffer.memory_order).is_dense

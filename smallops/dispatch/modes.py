@@ -46,7 +46,7 @@ class _Outer(NamedTuple):
 
 
 class Unwatched:
-    """A block in which the thread is as a plan finds it: as it was when this was made, and with grad mode off."""
+    """A block that leaves the modes entered since this was made, and turns grad mode off. Inference mode stays."""
 
     def __init__(self) -> None:
         self._keys = {}

@@ -22,7 +22,7 @@ class Plan(bytes):
     route: str
     reason: str
     objects: list[object]  # those whose addresses it holds
-    work = 0  # also in a shape-polymorphic plan
+    work = 0  # which a shape-polymorphic plan does not know
     dtype: torch.dtype | None = None  # by which its threshold was looked up
     program: Program | None = None  # if that will be needed again
     recording: object = None  # what a fused function knows of it

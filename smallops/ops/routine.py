@@ -217,7 +217,7 @@ def new_like(plan: PlanBuilder, expected: Any, shape: tuple[int, ...] | None = N
 
 
 def write(plan: PlanBuilder, *targets: Buffer, beside: Sequence[Buffer] | None = None) -> None:
-    """Declare that the steps from here on change some arguments, as the torch version did in abstract evaluation."""
+    """Declare that the steps from here on change some arguments, as the torch version did on the dummies."""
     for target in targets:
         if not target.permute(target.memory_order).is_dense:
             raise UnsupportedError("a tensor that is written has gaps between its elements")

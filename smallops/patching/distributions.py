@@ -111,10 +111,10 @@ def _samples() -> list[Args]:
 
 
 SHORTCUTS = (
-    Shortcut(Categorical, "__init__", _categorical, _logits, ("probs", "logits")),
+    Shortcut(Categorical, "__init__", _categorical, _logits, ("probs", "logits", "_param")),
     Shortcut(Categorical, "sample", _choose, lambda: zip(_choices()), ("probs", "_num_events")),
     Shortcut(Categorical, "log_prob", _log_mass, _masses, ("logits", "_validate_args")),
-    Shortcut(Normal, "__init__", _normal, _moments),
+    Shortcut(Normal, "__init__", _normal, _moments, ("loc",)),
     Shortcut(Normal, "_validate_sample", _check_real, _samples, ("support", "_batch_shape", "_event_shape")),
 )
 

@@ -3,11 +3,12 @@
 Nothing is cached: each call reads the module as it is now, so nothing can go stale.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.nn import Module
 from torch.nn.modules import module as shared
 
@@ -68,42 +69,56 @@ def _calling(name: str, *settings: str) -> Forward:
 
 
 FORWARDS: dict[Shortcut, Forward] = {}
+_BLANK = vars(Module())
 
 
-def _define(kind: type[Module], forward: Forward | str, state: tuple[str, ...] = (), *example: object) -> None:
-    """`forward` may be the name of an op that takes `state` in order. `example` has unusual arguments for the class."""
+def _example(kind: type[Module], *children: object, **attributes: object) -> Module:
+    """Make a module for a trial. Its constructor would draw random numbers, and call the program's hooks."""
+    module = object.__new__(kind)
+    module.__dict__.update(copy.deepcopy(_BLANK), _modules={str(place): each for place, each in enumerate(children)})
+    for name, value in attributes.items():
+        if isinstance(value, Size):
+            module._parameters[name] = nn.Parameter(torch.linspace(-1, 2, value.numel()).view(value))
+        else:
+            module.__dict__[name] = value
+    return module
+
+
+def _define(kind: type[Module], forward: Forward | str, *children: object, **state: object) -> None:
+    """`state` has an unusual value for each attribute that is used, and for a parameter its size.
+
+    `forward` may be the name of an op that takes those in order.
+    """
     run = _calling(forward, *state) if isinstance(forward, str) else forward
 
     def trials() -> list[Args]:
         x = torch.tensor([[2, 0], [1, 1]]) if kind is nn.Embedding else torch.linspace(-3, 3, 24).view(2, 3, 2, 2)
-        return [(kind(*example), x)]
+        return [(_example(kind, *children, **state), x)]
 
-    FORWARDS[Shortcut(kind, "forward", lambda module, x: run(module.__dict__, x), trials, state)] = run
-
-
-class _Child(Module):
-    """A child for trials, whose calls no global hook hears of."""
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return 2 * x + 1
+    FORWARDS[Shortcut(kind, "forward", lambda module, x: run(module.__dict__, x), trials, tuple(state))] = run
 
 
-_define(nn.Sequential, _sequential_forward, (), _Child(), _Child())
-_define(nn.Linear, _linear_forward, ("weight", "bias"), 2, 3)
-_define(nn.LayerNorm, _norm_forward, ("weight", "bias", "normalized_shape", "eps"), 2, 0.5)
-_define(nn.Embedding, _embedding_forward, ("weight", *_EMBEDDING), 3, 2, 1, 0.5, 3.0)
+_define(nn.Sequential, _sequential_forward, torch.exp, torch.neg)
+_define(nn.Linear, _linear_forward, weight=Size([3, 2]), bias=Size([3]))
+_define(nn.LayerNorm, _norm_forward, weight=Size([2]), bias=Size([2]), normalized_shape=(2,), eps=0.5)
+_define(
+    nn.Embedding,
+    _embedding_forward,
+    weight=Size([3, 2]),
+    **dict(zip(_EMBEDDING, (1, 0.5, 3.0, False, False), strict=True)),
+)
 _define(nn.Identity, lambda _, x: x)
-_define(nn.Flatten, lambda state, x: x.flatten(state["start_dim"], state["end_dim"]), ("start_dim", "end_dim"), 0, 2)
+_define(nn.Flatten, lambda state, x: x.flatten(state["start_dim"], state["end_dim"]), start_dim=0, end_dim=2)
 _define(nn.Tanh, "tanh")
 _define(nn.Sigmoid, "sigmoid")
-_define(nn.ReLU, "functional.relu", ("inplace",), True)
-_define(nn.LeakyReLU, "functional.leaky_relu", ("negative_slope", "inplace"), 0.5, True)
-_define(nn.ELU, "functional.elu", ("alpha", "inplace"), 0.5, True)
-_define(nn.SiLU, "functional.silu", ("inplace",), True)
-_define(nn.GELU, lambda state, x: _gelu(x, approximate=state["approximate"]), ("approximate",), "tanh")
-_define(nn.Softplus, "functional.softplus", ("beta", "threshold"), 2, 3)
-_define(nn.Softmax, "functional.softmax", ("dim",), 1)
-_define(nn.LogSoftmax, "functional.log_softmax", ("dim",), 1)
+_define(nn.ReLU, "functional.relu", inplace=True)
+_define(nn.LeakyReLU, "functional.leaky_relu", negative_slope=0.5, inplace=True)
+_define(nn.ELU, "functional.elu", alpha=0.5, inplace=True)
+_define(nn.SiLU, "functional.silu", inplace=True)
+_define(nn.GELU, lambda state, x: _gelu(x, approximate=state["approximate"]), approximate="tanh")
+_define(nn.Softplus, "functional.softplus", beta=2, threshold=3)
+_define(nn.Softmax, "functional.softmax", dim=1)
+_define(nn.LogSoftmax, "functional.log_softmax", dim=1)
 _LAYERS = {each.kind for each in FORWARDS}
 
 
@@ -158,11 +173,14 @@ def _forward_only(module: Module, *args: object, **kwargs: object) -> object:
 
 def _unhooked_calls() -> list[Args]:
     is_hooked = any(getattr(shared, f"_global{name}") for name in _HOOKS)  # the program must not hear of a trial
-    return [] if is_hooked else [(nn.Tanh(), torch.ones(2))]
+    return [] if is_hooked else [(_example(nn.Tanh), torch.ones(2))]
 
 
 def _trees() -> list[Args]:
-    return [(nn.Sequential(twice := nn.Tanh(), nn.Sequential(nn.Dropout(), twice)), mode) for mode in (False, True)]
+    def tree(twice: Module) -> Module:
+        return _example(nn.Sequential, twice, _example(nn.Sequential, _example(nn.Dropout), twice))
+
+    return [(tree(_example(nn.Tanh)), mode) for mode in (False, True)]
 
 
 # What lies between a module's `__call__` and its `forward`.

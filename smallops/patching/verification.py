@@ -4,7 +4,9 @@ Trials show a change in what the method does. A new option would not show in the
 state that the shortcut's author did not know of.
 """
 
+import dis
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,11 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from smallops.dispatch import recording
 from smallops.dispatch.stock import is_stock
-from smallops.dispatch.trees import Args, Kwargs
+from smallops.dispatch.trees import Args, Kwargs, leaves
 from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.startup import in_new_thread
-
-_DRAWS = ("uniform_", "normal_", "multinomial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,8 @@ _verdicts: dict[tuple[Shortcut, object], bool] = {}  # with the code of the meth
 
 def verified(shortcuts: Iterable[Shortcut]) -> list[Shortcut]:
     """Return those whose method is torch's own, and does what they do."""
-    stock = {(each, each.original.__code__): each for each in shortcuts if is_stock(each.original)}
+    in_python = (each for each in shortcuts if inspect.isfunction(each.original))
+    stock = {(each, each.original.__code__): each for each in in_python if is_stock(each.original)}
     if new := [key for key in stock if key not in _verdicts]:
         _verdicts.update(in_new_thread(lambda: {key: _agrees(stock[key]) for key in new}))  # which is in no mode
     return [each for key, each in stock.items() if _verdicts[key]]
@@ -101,6 +102,9 @@ def _defaults(function: Callable[..., object]) -> list[object]:
 def _state_in(function: types.FunctionType, owner: object) -> Iterator[str]:
     """Yield the names in a function's code that are data of an object or of the function's module."""
     codes, attributes = [function.__code__], set(dir(owner))
+    for load, use in itertools.pairwise(dis.get_instructions(function)):
+        if use.opname == "LOAD_ATTR" and leaves(load.argval)[-1:] == ["self"]:  # the owner may lack it
+            attributes.add(use.argval)
     for code in codes:  # it grows meanwhile
         codes += (each for each in code.co_consts if isinstance(each, types.CodeType))
         for name in code.co_names:
@@ -125,5 +129,5 @@ class _OwnRandomness(TorchFunctionMode):
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        draws = "generator" in kwargs or getattr(func, "__name__", "") in _DRAWS
+        draws = getattr(func, "__name__", "") == "multinomial"
         return func(*args, **{**kwargs, "generator": self.generator} if draws else kwargs)

@@ -48,7 +48,7 @@ def values(result):
 
 
 def check(function, *args, in_torch=(), **kwargs):
-    """Assert that fusing changes nothing, that only the ops `in_torch` are torch's, and that it settles."""
+    """Assert that fusing changes nothing, that it settles, and that only the ops `in_torch` are torch's, if given."""
     fused, seen = smallops.fuse(function, strict=True), []
     for seed in (1, 0, 0, 0, 1):  # the first may fill a cache, and the next two are recorded
         expected = observe(function, args, kwargs, seed)
@@ -58,7 +58,7 @@ def check(function, *args, in_torch=(), **kwargs):
         assert form(*actual[:2]) == form(*expected[:2])
         seen.append(actual)
     assert_close([values(seen[0]), values(seen[1])], [values(seen[4]), values(seen[3])], rtol=0, atol=0, equal_nan=True)
-    if NATIVE:
+    if NATIVE and in_torch is not None:
         steps = smallops.explain(fused, *args, **kwargs).steps
         assert {step.op for step in steps if step.route == "torch"} == set(in_torch), steps
     return fused

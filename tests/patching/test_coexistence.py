@@ -176,7 +176,8 @@ def test_a_fused_training_step():
     assert_close(fused, losses(fuses=False))
 
 
-def test_asking_whetheris_compiled_or_traced_loses_no_reference():
+def test_asking_whether_dynamo_is_on_loses_no_reference(monkeypatch):
+    monkeypatch.setattr(patches, "is_dynamo_compiling", bool)  # its frame would go to the callback
     kept, frames = [lambda *_: None] * 10, torch._C._dynamo.eval_frame
     counts = [sys.getrefcount(kept[0])]
     frames.set_eval_frame(kept[0])

@@ -46,10 +46,12 @@ def test_this_torch_does_what_every_shortcut_does():
     assert verification.verified(EVERY) == EVERY
 
 
-def test_the_program_notices_no_trial():
+def test_the_program_notices_no_trial(monkeypatch):
     heard, state = [], torch.get_rng_state()
     hook = nn.modules.module.register_module_forward_hook(lambda *_: heard.append(1))
-    with hook, smallops.profile() as profile, torch.inference_mode(), torch.device("meta"):
+    on_parameter = nn.modules.module.register_module_parameter_registration_hook(lambda *_: heard.append(2))
+    monkeypatch.setattr(nn.Linear, "reset_parameters", lambda _: heard.append(torch.randn(1)))
+    with hook, on_parameter, smallops.profile() as profile, torch.inference_mode(), torch.device("meta"):
         assert patched(nn.Linear, "__call__")
     assert (heard, profile.routes, torch.get_rng_state().equal(state)) == ([], {}, True)
 
@@ -86,3 +88,8 @@ def test_a_new_kind_of_hook_leaves_every_layer_alone(release, monkeypatch):
 def test_stricter_validation_is_kept(monkeypatch):
     monkeypatch.setitem(Normal.arg_constraints, "loc", torch.distributions.constraints.interval(-1e30, 1e30))
     assert not patched(Normal, "__init__")
+
+
+def test_a_forward_that_is_not_python(monkeypatch):
+    monkeypatch.setattr(nn.Tanh, "forward", staticmethod(torch.Tensor.tanh))
+    assert not patched(nn.Tanh, "__call__")

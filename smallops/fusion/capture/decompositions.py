@@ -9,14 +9,20 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from smallops.native.abi.probe import DTYPES
+
 aten = torch.ops.aten
 
-MAX_ELEMENTS = 1 << 15  # for more, an op is quicker whole
+_MAX_ELEMENTS = 1 << 15  # for more, an op is quicker whole
 
 
-def decomposition_of(op: OpOverload) -> Callable[..., object] | None:
+def decomposition_of(op: OpOverload, tensors: list[Tensor]) -> Callable[..., object] | None:
     """It is given arguments that torch has accepted, and may return None to leave the op whole."""
-    return _decompositions().get(op)
+    found = _decompositions().get(op)
+    # Half floats would overflow in the parts, which have no kernels for them anyway. A mean of nothing divides by zero.
+    return (
+        found if found and all(each.dtype in DTYPES and 0 < each.numel() <= _MAX_ELEMENTS for each in tensors) else None
+    )
 
 
 @functools.cache
@@ -28,7 +34,6 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         aten.leaky_relu_backward.default,
         aten.hardtanh_backward.default,
         aten.softplus_backward.default,
-        aten.silu_backward.default,
     )
     return {
         # Their wrappers only widen half floats, and would import SymPy to do so.

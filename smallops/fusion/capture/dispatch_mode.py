@@ -16,7 +16,7 @@ from smallops.dispatch.checking import set_version
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 from smallops.dispatch.values import is_plain, version_of
-from smallops.fusion.capture import decompositions
+from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import SymbolicNumber
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
@@ -118,8 +118,7 @@ class DispatchMode(TorchDispatchMode):
         tensors = tensors_in((args, kwargs))
         if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
             return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
-        parts = decompositions.decomposition_of(func)
-        if parts and all(each.numel() <= decompositions.MAX_ELEMENTS for each in tensors) and not _trains(name, args):
+        if (parts := decomposition_of(func, tensors)) and not _trains(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._whole(func, args, kwargs, tensors)
 
@@ -142,7 +141,8 @@ class DispatchMode(TorchDispatchMode):
         is_free = traits.only_views or traits.is_uninitialised
         written = [] if traits.only_views else _written(func, traits.name, args, kwargs)
         marked, named = (args, kwargs) if is_free else self._with_symbolic_numbers(func, args, kwargs)
-        node, call = recorder.draft(traits.name, func, marked, named, written, traits.draws, NO_KERNEL * is_free)
+        excuse = NO_KERNEL if is_free else ""  # a view gets no node, and an allocation seldom a step
+        node, call = recorder.draft(traits.name, func, marked, named, written, traits.draws, excuse)
         layouts = _layouts(written) if written else []
 
         def run() -> object:

@@ -30,14 +30,12 @@ _ESCAPES = {
     *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
 }
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
-_OPS = {  # those that pass numbers on, by the names of torch's functions without their underscores
-    **{name.rpartition(".")[0]: op for op in OPS.values() for name in op.aten if name.startswith("new_")},
-    **{
-        name.rpartition(".")[2].strip("_"): op
-        for op in OPS.values()
-        for name in (*op.methods, op.name)
-        if op.numbers is not NumberUse.UNKNOWN and not op.functional
-    },
+# The ops that pass their numbers on, by each name that a torch function may have for them, less its underscores.
+_OPS = {
+    name.removesuffix(".default").rpartition(".")[2].strip("_"): op
+    for op in OPS.values()
+    if op.numbers is not NumberUse.UNKNOWN and not op.functional
+    for name in (op.name, *op.methods, *(each for each in op.aten if hasattr(Tensor, each.partition(".")[0])))
 }
 
 

@@ -142,7 +142,7 @@ for _plain in (float, int, complex, hash, repr, str, format, divmod, operator.in
 SymbolicNumber.__rdivmod__ = _plainly(divmod, reflected=True)  # type: ignore[attr-defined]
 
 
-# torch's argument parser accepts its symbolic numbers wherever it does plain ones.
+# torch's argument parser accepts its own symbolic numbers wherever it does plain ones.
 class _Float(SymbolicNumber, torch.SymFloat):
     pass
 

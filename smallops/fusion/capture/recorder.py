@@ -30,6 +30,7 @@ from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Form, Node, View
 from smallops.fusion.graph.selection import NO_KERNEL, KernelCall, kernel_call
+from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.interruptions import DeferredSignals
 from smallops.ops.functions import FUNCTIONS
 
@@ -142,6 +143,8 @@ class Recorder:
             return self._generator(leaf) if isinstance(leaf, torch.Generator) else leaf
 
         operands = mapped(described, (tuple(args), kwargs))
+        if not (excuse or all(view.root.layout.is_addressable for view in views.values())):
+            excuse = f"it uses a tensor of more than {MAX_RANK} dimensions, or of a dtype without kernels"
         call = None if excuse else kernel_call(op, tuple(args), kwargs)
         program, excuse = self._program_of(call) if call else (None, excuse or NO_KERNEL)
         formula = None

@@ -11,11 +11,11 @@ from smallops.dispatch.trees import items_in, leaves, rebuilt
 from smallops.fusion.graph.ir import Constant, Container, Form, Graph, Input, Layout, Node, Output, Root, Symbol, View
 
 # Makes a value again from some objects: a tensor for each root, and the `Numbers`.
-Builder = Callable[[Sequence[Any]], Any]
+Resolver = Callable[[Sequence[Any]], Any]
 Places = Mapping[Root | type[Symbol], int]  # where among the objects each of those is
 
 
-def builder(value: object, places: Places) -> Builder:
+def resolver(value: object, places: Places) -> Resolver:
     if isinstance(value, View):
         (_, shape, strides), start = value.layout, value.start
         if isinstance(value.root, Constant):
@@ -30,7 +30,7 @@ def builder(value: object, places: Places) -> Builder:
     if isinstance(value, Symbol):
         return lambda objects: objects[places[Symbol]][1][value.place]
     if isinstance(value, tuple | list | dict) and any(isinstance(each, View | Form | Symbol) for each in leaves(value)):
-        parts = [builder(item, places) for item in items_in(value)]
+        parts = [resolver(item, places) for item in items_in(value)]
         return lambda objects: rebuilt(value, [part(objects) for part in parts])
     return lambda _: value
 
@@ -61,7 +61,7 @@ def run(graph: Graph, *args: object) -> object:
     def made(value: object) -> object:
         if type(value) is Container:
             return rebuilt(value.blank, list(map(made, value.items)))
-        return builder(value.view if type(value) is Output else value, places)(objects)
+        return resolver(value.view if type(value) is Output else value, places)(objects)
 
     for holder, grad in graph.gradients:
         holder.grad = cast(torch.Tensor | None, made(grad))
@@ -75,6 +75,6 @@ def _find(root: Input, arguments: Mapping[int, object]) -> object:
 
 
 def _run_node(node: Node, places: Places, objects: Sequence[object]) -> list[torch.Tensor]:
-    args, kwargs = builder((node.args, node.kwargs), places)(objects)
+    args, kwargs = resolver((node.args, node.kwargs), places)(objects)
     function = node.op.reference if isinstance(node.op, Op) else node.op
     return cast(list[torch.Tensor], leaves(function(*args, **kwargs)))

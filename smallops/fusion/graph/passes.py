@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from smallops.dispatch.trees import tensors_in
-from smallops.fusion.graph.interpreter import builder
+from smallops.fusion.graph.interpreter import resolver
 from smallops.fusion.graph.ir import Constant, Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true
 from smallops.fusion.graph.selection import kernel_call
 from smallops.ops import aten
@@ -94,7 +94,7 @@ def optimize(graph: Graph) -> Graph:
 
 def _evaluated(node: Node) -> dict[Root, Root] | None:
     """Return a constant for each result, unless another thread has since changed the default dtype."""
-    call = kernel_call(node.op, *builder((node.args, node.kwargs), {})([]))
+    call = kernel_call(node.op, *resolver((node.args, node.kwargs), {})([]))
     tensors = tensors_in(call and call.run())  # an assertion has no call, and held when it was recorded
     if list(map(Layout.of, tensors)) != [root.layout for root in node.makes]:
         return None

@@ -52,7 +52,7 @@ def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: objec
 def lower_refusal(graph: Graph, guards: PackedGuards, argument_end: int, function: object) -> Program:
     """Return a program that has the function run as written, for as long as its guards and inputs are the same."""
     builder = ProgramBuilder(argument_end)
-    Memory(builder, graph)
+    Memory(builder, graph)  # which reserves the inputs' slots
     prologue.check_guards(builder, guards)
     prologue.bind_inputs(builder, graph.inputs, function)
     builder.run(replay.decline)

@@ -3,7 +3,7 @@
 import ctypes
 
 from smallops.dispatch.program import Made, NewTensor, Place, ProgramBuilder
-from smallops.dispatch.values import Buffer
+from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.fusion.graph.ir import Constant, Graph, Root, Symbol, View
 from smallops.native.abi import plan as native
 from smallops.native.compiler.structs import round_up
@@ -66,6 +66,8 @@ class Memory:
 
     def place_of(self, view: View) -> Place:
         root = view.root
+        if not root.layout.is_addressable:  # its slot has the tensor, but not the address of its data
+            raise UnsupportedError("a kernel would use a tensor that only torch can")
         if isinstance(root, Constant) and root not in self._constants:
             self._constants[root] = self._builder.keep(ctypes.string_at(root.tensor.data_ptr(), root.layout.nbytes))
         slot, offset = self._constants.get(root) or self.homes[root]

@@ -64,7 +64,7 @@ class OutputLowering:
 
 def _viewer(view: View, tracked: bool) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return how to make a returned tensor of its root's, where that is not the root's itself."""
-    build = interpreter.builder(view, {view.root: 0})
+    build = interpreter.resolver(view, {view.root: 0})
     if tracked and view.is_whole:
         return torch.ops.aten.alias.default
     return lambda root: build([root if tracked else root.detach()])

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Place
 from smallops.dispatch.trees import leaves
-from smallops.fusion.graph.interpreter import Places, builder, store
+from smallops.fusion.graph.interpreter import Places, resolver, store
 from smallops.fusion.graph.ir import Input, Layout, Node, Root, Symbol
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import SCRATCH_SLOT, Frame
@@ -44,7 +44,7 @@ def torch_call(node: Node, places: Places, hands_back: bool, as_roots: bool = Tr
     function = (
         op._op if isinstance(op, OpOverload) else FUNCTIONS[op.name].__smallops__.quiet if isinstance(op, Op) else op
     )
-    args, kwargs = [builder(each, places) for each in node.args], builder(node.kwargs, places)
+    args, kwargs = [resolver(each, places) for each in node.args], resolver(node.kwargs, places)
     new = [place for place, view in enumerate(node.results) if view]
     found = {place for root, place in places.items() if isinstance(root, Input)}
     layouts = [root.layout for root in node.makes]

@@ -54,3 +54,15 @@ def test_an_arena_gives_the_lowest_range_that_fits():
     arena.give_back(64)
     assert [arena.take(size) for size in (129, 64, 0)] == [256, 64, 128]
     assert arena.size == 448
+
+
+@pytest.mark.parametrize(
+    ("program", "in_torch"),
+    [
+        (lambda x: x.view(1, 3, 2, 2, 2, 2).permute(0, 2, 4, 1, 3, 5).reshape(4, 12).sum(1).exp(), ["clone", "sum"]),
+        (lambda x: (x.cosh().sum(), (x.view(1, 3, 2, 2, 2, 2) * 2).view(-1) + 1), ["cosh", "mul", "add"]),
+        (lambda x: torch.empty(1, 3, 2, 2, 2, 2).view(-1).copy_(x), ["empty", "copy_"]),
+    ],
+)
+def test_no_kernel_uses_a_view_of_a_tensor_that_has_too_many_dimensions(program, in_torch):
+    check(program, torch.linspace(0, 1, 48), in_torch=in_torch)

@@ -1,0 +1,38 @@
+"""Each op that is recorded as several gives torch's gradient, by kernels where they can serve."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.fusion.support import check
+
+LOSSES = {
+    "softmax": lambda x: x.softmax(-1).square(),
+    "log_softmax": lambda x: x.log_softmax(-1).square(),
+    "mse": lambda x: functional.mse_loss(x, torch.ones_like(x)),
+    "huber": lambda x: functional.huber_loss(x, torch.ones_like(x)),
+    "smooth_l1": lambda x: functional.smooth_l1_loss(x, torch.ones_like(x)),
+    "leaky_relu": functional.leaky_relu,
+    "hardtanh": functional.hardtanh,
+    "softplus": functional.softplus,
+    "layer_norm": lambda x: functional.layer_norm(x, (4,)).exp(),
+    "select": lambda x: x[:, 1],
+    "slice": lambda x: x[:, 1::2],
+}
+X = torch.tensor([[-100.0, -0.5, 0.5, 5.0], [12.0, 15.0, 1.5, 100.0]])
+
+
+def gradient(name, x, dtype=torch.float32):
+    weights = x.clone().requires_grad_()
+    return lambda: torch.autograd.grad(LOSSES[name](weights.to(dtype)).sum(), weights)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_floats_need_no_op_of_torchs(name):
+    check(gradient(name, X))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(("x", "dtype"), [(X, torch.float16), (X[:0], torch.float32)], ids=["half", "empty"])
+def test_other_tensors_are_left_whole(name, x, dtype):
+    check(gradient(name, x, dtype), in_torch=None)
