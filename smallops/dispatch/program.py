@@ -24,7 +24,7 @@ from smallops.native.abi.probe import DTYPES
 from smallops.native.compiler.structs import WORD, NativeType, PointerTo, native_type, round_up
 from smallops.native.runtime import steps
 
-Kernel: TypeAlias = Callable[..., int | None]  # a compiled function. One that can fail returns a status.
+Compiled: TypeAlias = Callable[..., int | None]  # a kernel. One that can fail returns a status.
 
 _INT, _FLOAT = native_type(int), native_type(float)
 _WORDS = PointerTo(_INT)
@@ -82,13 +82,13 @@ CHANGED_DURING_CALL = Held((RuntimeError, "a tensor was resized or replaced whil
 class Step(NamedTuple):
     """One call of a kernel. If it has a `target`, the kernel takes the frame and that slot first, and fills it."""
 
-    kernel: Kernel
+    kernel: Compiled
     load: Callable[[], int]  # gives the address of the kernel, compiled for such operands
     operands: Operands
     target: int = 0
 
     @classmethod
-    def of(cls, kernel: Kernel, operands: Operands, target: int = 0) -> "Step":
+    def of(cls, kernel: Compiled, operands: Operands, target: int = 0) -> "Step":
         types = tuple(map(_type_of, (FRAME, target, *operands) if target else operands))
         return cls(kernel, _loader(kernel, types), operands, target)
 
@@ -163,8 +163,8 @@ class Program:
         return {each.slot for each in (*operands, *self.outputs) if isinstance(each, Buffer)}
 
 
-class Place(NamedTuple):
-    """An address: so many bytes on from a slot's data."""
+class Address(NamedTuple):
+    """So many bytes on from a slot's data."""
 
     slot: int
     offset: int = 0
@@ -182,7 +182,7 @@ class ProgramBuilder:
         self._separations: list[Separation] = []
         self._harmless: int | None = None
         self._constants = bytearray()
-        self._inlined: dict[Program, Place] = {}  # where the constants of each are
+        self._inlined: dict[Program, Address] = {}  # where the constants of each are
         self._vacant: list[int] = []
 
     # Memory
@@ -206,22 +206,22 @@ class ProgramBuilder:
         elements = np.array(values, DTYPES[dtype])
         return Buffer(dtype, elements.shape, dense_strides(elements.shape), *self.keep(elements.tobytes()))
 
-    def keep(self, content: bytes) -> Place:
-        place = Place(native.PLAN_SLOT, len(self._constants))
+    def keep(self, content: bytes) -> Address:
+        place = Address(native.PLAN_SLOT, len(self._constants))
         self._constants += content.ljust(round_up(len(content), WORD), b"\0")
         return place
 
     # Steps
 
-    def run(self, kernel: Kernel, *operands: Operand) -> None:
+    def run(self, kernel: Compiled, *operands: Operand) -> None:
         self.steps.append(Step.of(kernel, operands))
 
-    def check(self, kernel: Kernel, *operands: Operand) -> None:
+    def check(self, kernel: Compiled, *operands: Operand) -> None:
         """Add a step that can decline the call, so that torch raises an error that depends on values."""
         self._note_check()
         self.run(kernel, *operands)
 
-    def make(self, kernel: Kernel, *operands: Operand, checks: bool = False) -> Made:
+    def make(self, kernel: Compiled, *operands: Operand, checks: bool = False) -> Made:
         """Add a step that fills a new slot. If it `checks`, it can decline."""
         if checks:
             self._note_check()
@@ -246,27 +246,27 @@ class ProgramBuilder:
         """Add a step that makes a tuple, or one of torch's named tuples."""
         return self.make(steps.pack, Held(kind), len(items), Objects(tuple(items)))
 
-    def inline(self, program: Program, places: Mapping[int, Place], length: int) -> list[Made]:
+    def inline(self, program: Program, addresses: Mapping[int, Address], length: int) -> list[Made]:
         """Add the steps of another program, and return the objects that they leave behind.
 
-        `places` says where its arguments, its results and its scratch memory are here.
+        `addresses` says where its arguments, its results and its scratch memory are here.
         """
         if program not in self._inlined:
             self._inlined[program] = self.keep(program.constants)
-        body = [step for step in program.steps if step.target not in places and step.target != program.returned_slot]
-        own = {step.target: Place(self.new_slot()) for step in body if step.target}
-        places = {**places, **own, native.PLAN_SLOT: self._inlined[program]}
+        body = [step for step in program.steps if step.target not in addresses and step.target != program.returned_slot]
+        own = {step.target: Address(self.new_slot()) for step in body if step.target}
+        addresses = {**addresses, **own, native.PLAN_SLOT: self._inlined[program]}
 
         def moved(operand: Operand) -> Operand:
             if isinstance(operand, tuple):
                 return tuple(map(moved, operand))
             if isinstance(operand, Buffer):
-                slot, offset = places[operand.slot]
+                slot, offset = addresses[operand.slot]
                 return Buffer(operand.dtype, operand.shape, operand.strides, slot, offset + operand.offset)
             if isinstance(operand, RunTime):
-                return length if operand is LENGTH else replace(operand, slot=places[operand.slot].slot)
+                return length if operand is LENGTH else replace(operand, slot=addresses[operand.slot].slot)
             if isinstance(operand, Objects):
-                return Objects(tuple(Made(places[each.slot].slot) for each in operand.items))
+                return Objects(tuple(Made(addresses[each.slot].slot) for each in operand.items))
             return operand
 
         for kernel, load, operands, target in body:
@@ -319,7 +319,7 @@ def why_not_inlinable(program: Program) -> str:
 
 
 @functools.cache
-def _loader(kernel: Kernel, types: tuple[object, ...]) -> Callable[[], int]:
+def _loader(kernel: Compiled, types: tuple[object, ...]) -> Callable[[], int]:
     """Nothing is compiled until a program is packed: portable mode could not link the kernels that make objects."""
     return functools.cache(functools.partial(native.load_step, kernel, types))
 

@@ -15,7 +15,7 @@ from smallops.native.compiler.primitives import add_in_any_order, from_bits, lik
 from smallops.native.compiler.structs import Pointer
 
 Elements = Pointer[Any]
-Numbers = tuple[Pointer[float], ...]
+Settings = tuple[Pointer[float], ...]
 
 
 def _gradient(grad: Any, param: Any, decay: Any, maximize: bool, decays: bool) -> Any:
@@ -28,7 +28,7 @@ def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> C
     """Weight decay either adds to the gradient (`decays`) or `shrinks` the parameter."""
 
     def adam(
-        params: Elements, grads: Elements, state: tuple[Elements, ...], step: Elements, numbers: Numbers, count: int
+        params: Elements, grads: Elements, state: tuple[Elements, ...], step: Elements, numbers: Settings, count: int
     ) -> None:
         means, squares, peaks = state
         lr, beta1, beta2, epsilon, decay = numbers[0][0], numbers[1][0], numbers[2][0], numbers[3][0], numbers[4][0]
@@ -52,7 +52,7 @@ def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> C
 
 @functools.cache
 def sgd_kernel(has_momentum: bool, nesterov: bool, maximize: bool, decays: bool) -> Callable[..., None]:
-    def sgd(params: Elements, grads: Elements, velocities: Elements, numbers: Numbers, count: int) -> None:
+    def sgd(params: Elements, grads: Elements, velocities: Elements, numbers: Settings, count: int) -> None:
         x = params[0]
         rate, momentum = like(x, -numbers[0][0]), like(x, numbers[1][0])
         undamped, decay = like(x, 1 - numbers[2][0]), like(x, numbers[3][0])
@@ -70,7 +70,7 @@ def sgd_kernel(has_momentum: bool, nesterov: bool, maximize: bool, decays: bool)
 @functools.cache
 def rmsprop_kernel(centered: bool, has_momentum: bool, maximize: bool, decays: bool) -> Callable[..., None]:
     def rmsprop(
-        params: Elements, grads: Elements, state: tuple[Elements, ...], step: Elements, numbers: Numbers, count: int
+        params: Elements, grads: Elements, state: tuple[Elements, ...], step: Elements, numbers: Settings, count: int
     ) -> None:
         squares, means, velocities = state
         step[0] += 1

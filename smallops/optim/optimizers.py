@@ -11,7 +11,7 @@ from smallops.dispatch.stock import is_stock
 from smallops.optim import updates
 from smallops.optim.stepping import has_listeners, step_method, zero_grad
 
-Method = Callable[..., object]
+StepFunction = Callable[..., object]
 
 
 class Adam(torch.optim.Adam):
@@ -42,12 +42,12 @@ class RMSprop(torch.optim.RMSprop):
     zero_grad = zero_grad
 
 
-STEPS: dict[type[torch.optim.Optimizer], Method] = {
+STEPS: dict[type[torch.optim.Optimizer], StepFunction] = {
     kind.__bases__[0]: kind.step for kind in (Adam, AdamW, SGD, RMSprop)
 }
 
 
-def replacement_for(function: object, kind: type) -> Method | None:
+def replacement_for(function: object, kind: type) -> StepFunction | None:
     """If a function is the `step` of one of torch's classes, return what `accelerate` and `fuse` call instead."""
     step = STEPS.get(kind)
     if not (step and callable(function) and is_stock(function) and inspect.unwrap(function) is inspect.unwrap(step)):
@@ -56,7 +56,7 @@ def replacement_for(function: object, kind: type) -> Method | None:
 
 
 def _unless_hooked(
-    original: Method, quick: Method, optimizer: torch.optim.Optimizer, /, *args: object, **kwargs: object
+    original: StepFunction, quick: StepFunction, optimizer: torch.optim.Optimizer, /, *args: object, **kwargs: object
 ) -> object:
     if not has_listeners(optimizer):
         return quick(optimizer, *args, **kwargs)

@@ -17,7 +17,7 @@ from smallops.native.compiler.primitives import compiled
 from smallops.ops.iteration import apply, copy, dense, require
 from smallops.ops.routine import evaluate_in_miniature, new_like, write
 
-Rows: TypeAlias = Sequence[Sequence[Buffer]]
+ParameterRows: TypeAlias = Sequence[Sequence[Buffer]]
 Setting: TypeAlias = Number | Buffer
 
 
@@ -30,7 +30,7 @@ def _numbers(plan: PlanBuilder, *settings: Setting | None) -> tuple[Buffer, ...]
     return tuple(dense(plan, each, torch.float64) for each in numbers)
 
 
-def _each_row(plan: PlanBuilder, rows: Rows, counts_steps: bool) -> Iterator[list[Buffer]]:
+def _each_row(plan: PlanBuilder, rows: ParameterRows, counts_steps: bool) -> Iterator[list[Buffer]]:
     """Check a row and declare what it writes, then yield it with the gradient in the parameter's layout."""
     for param, grad, *state in rows:
         order, elements = param.memory_order, [param, *state[counts_steps:]]
@@ -54,7 +54,7 @@ def _are_rates(beta1: float, beta2: float) -> bool:
 
 def adam_(
     plan: PlanBuilder,
-    rows: Rows,
+    rows: ParameterRows,
     lr: Setting,
     beta1: Setting,
     beta2: Setting,
@@ -77,7 +77,7 @@ def adam_(
 
 def sgd_(
     plan: PlanBuilder,
-    rows: Rows,
+    rows: ParameterRows,
     lr: Setting,
     momentum: Setting,
     dampening: Setting,
@@ -96,7 +96,7 @@ def sgd_(
 
 def rmsprop_(
     plan: PlanBuilder,
-    rows: Rows,
+    rows: ParameterRows,
     lr: Setting,
     alpha: Setting,
     eps: Setting,

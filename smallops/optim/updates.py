@@ -20,8 +20,8 @@ from torch.optim.sgd import sgd
 from smallops.ops.routine import routine
 from smallops.optim import plans
 
-Rows: TypeAlias = Sequence[Sequence[Tensor]]
-Update: TypeAlias = tuple[Callable[..., None], Rows, tuple[object, ...]]  # a routine, and its arguments
+ParameterRows: TypeAlias = Sequence[Sequence[Tensor]]
+Update: TypeAlias = tuple[Callable[..., None], ParameterRows, tuple[object, ...]]  # a routine, and its arguments
 
 _GROUPS_DECOUPLE = issubclass(torch.optim.AdamW, torch.optim.Adam)  # torch 2.6 ignores that setting
 _ADAM_STATE = {
@@ -57,7 +57,7 @@ def rmsprop_update(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> U
     return rmsprop_, rows, (*numbers, group["centered"], group["maximize"], group["foreach"])
 
 
-def _columns(rows: Rows, dense_for: str = "") -> list[list[Tensor]]:
+def _columns(rows: ParameterRows, dense_for: str = "") -> list[list[Tensor]]:
     if dense_for and any(row[1].is_sparse for row in rows):
         raise RuntimeError(f"{dense_for} does not support sparse gradients")
     return [list(column) for column in zip(*rows, strict=True)]
@@ -65,7 +65,7 @@ def _columns(rows: Rows, dense_for: str = "") -> list[list[Tensor]]:
 
 @routine(plans.adam_, plans.adam_samples, ignores_grad=True)
 def adam_(
-    rows: Rows,
+    rows: ParameterRows,
     lr: float,
     beta1: float,
     beta2: float,
@@ -100,7 +100,7 @@ def adam_(
 
 @routine(plans.sgd_, plans.sgd_samples, ignores_grad=True)
 def sgd_(
-    rows: Rows,
+    rows: ParameterRows,
     lr: float,
     momentum: float,
     dampening: float,
@@ -130,7 +130,7 @@ def sgd_(
 
 @routine(plans.rmsprop_, plans.rmsprop_samples, ignores_grad=True)
 def rmsprop_(
-    rows: Rows,
+    rows: ParameterRows,
     lr: float,
     alpha: float,
     eps: float,

@@ -1,6 +1,8 @@
 """What holds for every op, driven by its record."""
 
+import dataclasses
 import inspect
+import operator
 import pickle
 import pydoc
 
@@ -10,6 +12,8 @@ from torch.utils._pytree import tree_map
 
 import smallops
 from smallops.dispatch import thresholds
+from smallops.dispatch.function import OpFunction
+from smallops.native.compiler.dependencies import Dependencies
 from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.routine import Routine
@@ -79,3 +83,22 @@ def test_acts_like_a_function(name):
     assert OPS[name].summary
     assert " ".join(OPS[name].summary.split()) in text
     assert isinstance(OPS[name], Routine) or f"those of `{OPS[name].reference_name}`" in text
+
+
+def test_the_aten_overloads_of_the_records_exist():
+    names = [name for op in OPS.values() for name in op.aten]
+    assert all(callable(operator.attrgetter(name)(torch.ops.aten)) for name in names)
+    assert len(names) > 20
+
+
+@pytest.mark.native
+@every_op
+def test_a_program_that_can_decline_says_so(name):
+    """Or `fuse` would drop it when its result is unused, and with it torch's error."""
+    function = OpFunction(dataclasses.replace(OPS[name], inlined=True))
+    for args, kwargs in OPS[name].samples(Maker(12, OPS[name].dtypes[0])):
+        if (plan := smallops.explain(function, *args, **kwargs).plan) and plan.program:
+            with_status = (step.kernel for step in plan.program.steps if step.kernel.__annotations__["return"])
+            parts = Dependencies(*with_status).items
+            declines = any("DECLINED" in each.__code__.co_names for each in parts if inspect.isfunction(each))
+            assert plan.program.may_decline == declines

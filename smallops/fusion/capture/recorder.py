@@ -36,7 +36,6 @@ from smallops.ops.functions import FUNCTIONS
 
 MAX_NODES = 50_000
 
-
 T = TypeVar("T")
 
 
@@ -69,8 +68,8 @@ class Recorder:
 
     Attributes:
         failure: Why the call cannot be recorded, once that is known. From then on it runs as written.
-        cause: That as a `Reason`, where it is one.
         is_final: Whether that will also be so at the next call.
+        cause: The failure as a `Reason`, where it is one.
         place: The line of the user's code that is to blame.
         attempt: A block that gives up if it finds something that cannot be recorded.
         noting_errors: A block that makes an op.

@@ -12,10 +12,10 @@ from smallops.fusion.graph.ir import Constant, Container, Form, Graph, Input, La
 
 # Makes a value again from some objects: a tensor for each root, and the `Numbers`.
 Resolver = Callable[[Sequence[Any]], Any]
-Places = Mapping[Root | type[Symbol], int]  # where among the objects each of those is
+Positions = Mapping[Root | type[Symbol], int]  # where among the objects each of those is
 
 
-def resolver(value: object, places: Places) -> Resolver:
+def resolver(value: object, places: Positions) -> Resolver:
     if isinstance(value, View):
         (_, shape, strides), start = value.layout, value.start
         if isinstance(value.root, Constant):
@@ -74,7 +74,7 @@ def _find(root: Input, arguments: Mapping[int, object]) -> object:
     return root.holder.grad if root.is_gradient else root.holder
 
 
-def _run_node(node: Node, places: Places, objects: Sequence[object]) -> list[torch.Tensor]:
+def _run_node(node: Node, places: Positions, objects: Sequence[object]) -> list[torch.Tensor]:
     args, kwargs = resolver((node.args, node.kwargs), places)(objects)
     function = node.op.reference if isinstance(node.op, Op) else node.op
     return cast(list[torch.Tensor], leaves(function(*args, **kwargs)))

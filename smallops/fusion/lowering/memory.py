@@ -2,7 +2,7 @@
 
 import ctypes
 
-from smallops.dispatch.program import Made, NewTensor, Place, ProgramBuilder
+from smallops.dispatch.program import Address, Made, NewTensor, ProgramBuilder
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.fusion.graph.ir import Constant, Graph, Root, Symbol, View
 from smallops.native.abi import plan as native
@@ -45,17 +45,17 @@ class Memory:
     def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
         self._builder, self.scratch = builder, Arena()
         # `replay.bind` fills the slots that follow the arguments, in order.
-        self.homes: dict[Root, Place] = {root: Place(root.argument or builder.new_slot()) for root in graph.inputs}
+        self.homes: dict[Root, Address] = {root: Address(root.argument or builder.new_slot()) for root in graph.inputs}
         self.numbers = builder.new_slot() if graph.arithmetic.values else 0
         self.native_numbers: list[int] = []
-        self._constants: dict[Root, Place] = {}
+        self._constants: dict[Root, Address] = {}
 
     def allocate(self, root: Root, as_tensor: bool, version: int) -> None:
         if as_tensor:
             made = self._builder.make(steps.new_tensor, NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version))
-            self.homes[root] = Place(made.slot)
+            self.homes[root] = Address(made.slot)
         else:
-            self.homes[root] = Place(native.SCRATCH_SLOT, self.scratch.take(root.layout.nbytes))
+            self.homes[root] = Address(native.SCRATCH_SLOT, self.scratch.take(root.layout.nbytes))
 
     def release(self, root: Root) -> None:
         slot, offset = self.homes.pop(root)
@@ -64,16 +64,16 @@ class Memory:
         else:
             self._builder.drop(Made(slot))
 
-    def place_of(self, view: View) -> Place:
+    def address_of(self, view: View) -> Address:
         root = view.root
         if not root.layout.is_addressable:  # its slot has the tensor, but not the address of its data
             raise UnsupportedError("a kernel would use a tensor that only torch can")
         if isinstance(root, Constant) and root not in self._constants:
             self._constants[root] = self._builder.keep(ctypes.string_at(root.tensor.data_ptr(), root.layout.nbytes))
         slot, offset = self._constants.get(root) or self.homes[root]
-        return Place(slot, offset + view.start * view.dtype.itemsize)
+        return Address(slot, offset + view.start * view.dtype.itemsize)
 
-    def forms_of(self, symbol: Symbol) -> Place:
+    def forms_of(self, symbol: Symbol) -> Address:
         if symbol.place not in self.native_numbers:
             self.native_numbers.append(symbol.place)
-        return Place(self.numbers, self.native_numbers.index(symbol.place) * native.NumberForms.nbytes)
+        return Address(self.numbers, self.native_numbers.index(symbol.place) * native.NumberForms.nbytes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from smallops.dispatch.modes import Unwatched
-from smallops.dispatch.program import FRAME, Held, Made, Place, Program, ProgramBuilder
+from smallops.dispatch.program import FRAME, Address, Held, Made, Program, ProgramBuilder
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import mapped
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, number_forms
@@ -83,7 +83,7 @@ class NodeLowering:
             elif choice.left_to_torch:
                 self._call_torch(node)
             elif node.op is assert_true and isinstance(flag := node.args[0], View):
-                builder.run(replay.require_true, Buffer(*flag.layout, *memory.place_of(flag)))
+                builder.run(replay.require_true, Buffer(*flag.layout, *memory.address_of(flag)))
             self._after_effects |= node.has_effects
             homes = {root: memory.homes[root] for root in (*node.reads, *node.makes) if root in memory.homes}
             self.spans.append(Span(first, len(builder.steps), node, choice.left_to_torch, homes, self._after_effects))
@@ -95,17 +95,17 @@ class NodeLowering:
 
     def _inline(self, node: Node, program: Program, choice: Choice) -> list[Made]:
         builder, memory, given = self._builder, self._memory, []
-        places = {SCRATCH_SLOT: Place(SCRATCH_SLOT, memory.scratch.take(program.scratch_size))}
+        places = {SCRATCH_SLOT: Address(SCRATCH_SLOT, memory.scratch.take(program.scratch_size))}
         for slot, value in choice.operands.items():
             if isinstance(value, View):
-                places[slot] = memory.place_of(value)
+                places[slot] = memory.address_of(value)
             elif program.reads_number(slot):
                 places[slot] = (
                     memory.forms_of(value) if isinstance(value, Symbol) else builder.keep(number_forms(value))
                 )
             elif isinstance(program.arguments[slot], GeneratorArgument):
                 given.append(builder.make(replay.put_object, Held(value)))
-                places[slot] = Place(given[-1].slot)
+                places[slot] = Address(given[-1].slot)
         results = [each for each in program.outputs if isinstance(each, Buffer) and each.slot >= program.argument_end]
         if [each.dtype for each in results] != [root.layout.dtype for root in node.makes]:
             raise UnsupportedError("another thread changed the default dtype")
@@ -135,5 +135,5 @@ class NodeLowering:
         for place, root in enumerate(node.makes):
             checked = root.layout.is_addressable
             made = builder.make(replay.adopt, returned, place, binding(root.layout) if checked else [0], checked)
-            memory.homes[root] = Place(made.slot)
+            memory.homes[root] = Address(made.slot)
         builder.drop(returned)

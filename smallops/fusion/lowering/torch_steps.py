@@ -10,9 +10,9 @@ import torch
 from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
-from smallops.dispatch.program import Place
+from smallops.dispatch.program import Address
 from smallops.dispatch.trees import leaves
-from smallops.fusion.graph.interpreter import Places, resolver, store
+from smallops.fusion.graph.interpreter import Positions, resolver, store
 from smallops.fusion.graph.ir import Input, Layout, Node, Root, Symbol
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import SCRATCH_SLOT, Frame
@@ -30,11 +30,11 @@ class Span(NamedTuple):
     end: int
     node: Node
     left_to_torch: str
-    homes: Mapping[Root, Place]
+    homes: Mapping[Root, Address]
     after_effects: bool
 
 
-def torch_call(node: Node, places: Places, hands_back: bool, as_roots: bool = True) -> Callable[..., Any]:
+def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool = True) -> Callable[..., Any]:
     """Return a function that makes a node's call, and returns the new tensors, by default in their roots' layouts.
 
     If it `hands_back`, it returns None rather than raise. The function then runs as written, so the error

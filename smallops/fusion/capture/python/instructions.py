@@ -32,7 +32,7 @@ _SUBSCRIPT, _IN_PLACE = 26, range(13, 26)  # among the binary operators
 _CONVERSIONS = ("__index__", "__int__", "__float__", "__hash__")
 _HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
 
-Handler = Callable[["Instructions", FrameType, Slots, Instruction], None]
+Action = Callable[["Instructions", FrameType, Slots, Instruction], None]
 
 
 class Instructions:
@@ -272,7 +272,7 @@ class Instructions:
         return substitutes.called_from_python(value) if is_hidden else value
 
 
-_HANDLERS: dict[str, Handler] = {
+_HANDLERS: dict[str, Action] = {
     name: handler
     for handler, names in {
         Instructions._load_global: "LOAD_GLOBAL LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS",
@@ -307,7 +307,7 @@ _HANDLERS: dict[str, Handler] = {
 }
 
 
-def handler_of(instruction: Instruction) -> Handler | None:
+def handler_of(instruction: Instruction) -> Action | None:
     name = instruction.name
     if name == "CALL" and bytecode.HAS_PRECALL:
         return None

@@ -12,7 +12,7 @@ from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import attributes, bytecode, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.frames import Slots
-from smallops.fusion.capture.python.instructions import Handler, Instructions, handler_of
+from smallops.fusion.capture.python.instructions import Action, Instructions, handler_of
 from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
 from smallops.fusion.capture.python.tracing import Tracer
 
@@ -32,7 +32,7 @@ class _Code:
         self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
 
     @functools.cached_property
-    def handlers(self) -> dict[int, tuple[Handler, Instruction]]:
+    def handlers(self) -> dict[int, tuple[Action, Instruction]]:
         listed = bytecode.instructions(self.code).items()
         start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
         return {offset: (handler, each) for offset, each in listed if offset > start and (handler := handler_of(each))}
