@@ -99,7 +99,9 @@ def _moments() -> list[Args]:
 
 
 def _choices() -> list[Categorical]:
-    return [Categorical(logits=each, validate_args=True) for each in _values()[:2]] + [Categorical(_values()[0])]
+    usual, needing_grad, *_ = _values()
+    many = usual.repeat(50, 1)  # or another way of drawing could agree by chance
+    return [*(Categorical(logits=each, validate_args=True) for each in (many, needing_grad)), Categorical(usual)]
 
 
 def _masses() -> list[Args]:

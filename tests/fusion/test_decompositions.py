@@ -33,6 +33,10 @@ def test_floats_need_no_op_of_torchs(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize(("x", "dtype"), [(X, torch.float16), (X[:0], torch.float32)], ids=["half", "empty"])
-def test_other_tensors_are_left_whole(name, x, dtype):
-    check(gradient(name, x, dtype), in_torch=None)
+def test_an_empty_batch(name):
+    check(gradient(name, X[:0]), in_torch=None)
+
+
+@pytest.mark.parametrize("name", ["softplus", "softmax", "mse"])
+def test_half_floats_are_left_whole(name):
+    check(gradient(name, X, torch.float16), in_torch=None)

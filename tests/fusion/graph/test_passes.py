@@ -18,7 +18,7 @@ def after(each_pass, program, *args):
     graph = each_pass(captured(program, *(each.clone() for each in args)))
     by_graph = observe(lambda *given: interpreter.run(graph, *given), args, {}, 0)
     assert_close(by_graph, observe(program, args, {}, 0), equal_nan=True)
-    return " ".join(node.name for node in graph.nodes)
+    return " ".join(node.name for node in graph.nodes).replace("_is_all_true", "all")  # as older releases have it
 
 
 def written_between(x, y):
@@ -44,7 +44,7 @@ def batch_norm_statistics(x, y):
         (lambda x, y: x[1:].exp() * x[1:].exp() * x[:2].exp(), "exp mul exp mul"),
         (
             lambda x, y: Normal(x, y.exp()).mean + Normal(x, y.exp()).mean,
-            "exp eq _is_all_true assert gt _is_all_true assert add",
+            "exp eq all assert gt all assert add",
         ),
         (lambda x, y: 1 / (x * 0.0) + 1 / (x * -0.0), "mul reciprocal mul mul reciprocal mul add"),
         (lambda x, y: (x.long() * 1) + (x.long() * 1.0), "_to_copy mul mul add"),
@@ -69,7 +69,7 @@ def test_common_subexpressions(program, left):
         (lambda x, y: x * torch.tensor([1.0, 2.0, 3.0]).exp()[1], "mul"),
         (lambda x, y: x * (torch.ones_like(y + 1) / 3), "add mul"),
         (lambda x, y: x + y.new_zeros(3).exp().cosh(), "cosh add"),
-        (lambda x, y: Normal(x, 1.0).mean + 1, "eq _is_all_true assert add"),
+        (lambda x, y: Normal(x, 1.0).mean + 1, "eq all assert add"),
         (lambda x, y: torch.ones(3).exp(), "exp"),
         (lambda x, y: x * torch.ones(3).add_(y), "ones add_ mul"),
         (lambda x, y: x * torch.ones(2000).sum(), "ones sum mul"),
