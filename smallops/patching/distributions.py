@@ -99,9 +99,12 @@ def _moments() -> list[Args]:
 
 
 def _choices() -> list[Categorical]:
-    usual, needing_grad, *_ = _values()
-    many = usual.repeat(50, 1)  # or another way of drawing could agree by chance
-    return [*(Categorical(logits=each, validate_args=True) for each in (many, needing_grad)), Categorical(usual)]
+    return [Categorical(logits=each, validate_args=True) for each in _values()[:2]] + [Categorical(_values()[0])]
+
+
+def _draws() -> list[Args]:
+    many = Categorical(logits=_values()[0].repeat(30, 1))  # or another way of drawing could agree by chance
+    return list(zip([many, *_choices()]))
 
 
 def _masses() -> list[Args]:
@@ -114,7 +117,7 @@ def _samples() -> list[Args]:
 
 SHORTCUTS = (
     Shortcut(Categorical, "__init__", _categorical, _logits, ("probs", "logits", "_param")),
-    Shortcut(Categorical, "sample", _choose, lambda: zip(_choices()), ("probs", "_num_events")),
+    Shortcut(Categorical, "sample", _choose, _draws, ("probs", "_num_events")),
     Shortcut(Categorical, "log_prob", _log_mass, _masses, ("logits", "_validate_args")),
     Shortcut(Normal, "__init__", _normal, _moments, ("loc",)),
     Shortcut(Normal, "_validate_sample", _check_real, _samples, ("support", "_batch_shape", "_event_shape")),
