@@ -60,10 +60,10 @@ def _agrees(shortcut: Shortcut) -> bool:
     try:
         quick, original = _outcomes(shortcut, shortcut.quick), _outcomes(shortcut, shortcut.original)
         with _OwnRandomness():
-            mentioned = {name for owner, *_ in shortcut.trials() for name in _state_in(shortcut.original, owner)}
+            owner = next((args[0] for args in shortcut.trials()), shortcut.kind)
         return (
             _defaults(shortcut.quick) == _defaults(shortcut.original)
-            and mentioned <= set(shortcut.state)
+            and set(_state_in(shortcut.original, owner)) <= set(shortcut.state)
             and all(ours in (theirs, NotImplemented) for ours, theirs in zip(quick, original, strict=True))
         )
     except Exception as error:  # a new torch may fail in any way, and its own method still works

@@ -79,7 +79,9 @@ def test_a_method_that_differs_is_left_alone(release, kind, name, old, new, shor
     assert patched(nn.Sigmoid, "__call__")
 
 
-def test_a_new_kind_of_hook_leaves_every_layer_alone(release, monkeypatch):
+@pytest.mark.parametrize("hooks", [{}, {0: print}])  # a global one rules out the trial
+def test_a_new_kind_of_hook_leaves_every_layer_alone(release, monkeypatch, hooks):
+    monkeypatch.setattr(nn.modules.module, "_global_forward_hooks", hooks)
     monkeypatch.setattr(nn.Module, "_new_hooks", (), raising=False)
     release(nn.Module, "_call_impl", "or self._forward_hooks", "or self._new_hooks or self._forward_hooks")
     assert not patched(nn.Sigmoid, "__call__")
