@@ -53,13 +53,15 @@ class Snapshot:
 
     def outcome(self, result: object) -> dict[str, list[object]]:
         """Return a copy of all that a call has given and changed since."""
-        found = {
+        return {part: list(map(_copy, values)) for part, values in self.parts(result).items()}
+
+    def parts(self, result: object) -> dict[str, list[object]]:
+        return {
             "result": tree_leaves(result),
             "tensor that it writes": [tensor for tensor, _, _ in self.values],
             "gradient": [holder.grad for holder, _ in self.grads],
             "random state": [state_of(generator) for generator, _ in self.generators],
         }
-        return {part: list(map(_copy, values)) for part, values in found.items()}
 
 
 def state_of(generator: torch.Generator) -> torch.Tensor:
@@ -112,7 +114,7 @@ def beside_torch(
 def _copy(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    return torch.tensor(value) if isinstance(value, float | np.ndarray) else value
+    return torch.tensor(value) if isinstance(value, float | np.floating | np.ndarray) else value
 
 
 def _compare(ours: object, theirs: object, exact: bool) -> None:

@@ -2,6 +2,7 @@
 
 import enum
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -66,6 +67,7 @@ class Decision:
     reason: str
     plan: Plan | None = field(default=None, compare=False, repr=False)
     cause: Reason | None = field(default=None, compare=False, repr=False)
+    recordings: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)  # so far, by reason
 
     @classmethod
     def refusal(cls, cause: Reason, plan: Plan | None = None) -> "Decision":
@@ -82,7 +84,10 @@ class Decision:
 
     def __str__(self) -> str:
         lines = (f"  {step.route:5}  {step.op}" + f": {step.reason}" * bool(step.reason) for step in self.steps)
-        return "\n".join([f"{self.route}: {self.reason}", *lines])
+        in_torch = Counter((step.op, step.reason) for step in self.steps if step.route == "torch")
+        summary = [f"  torch makes {count} x {op}: {reason}" for (op, reason), count in in_torch.most_common()]
+        summary += (f"  recorded {count} x: {reason}" for reason, count in self.recordings.items())
+        return "\n".join([f"{self.route}: {self.reason}", *summary, *["steps:"] * bool(summary and self.steps), *lines])
 
     @property
     def _recording(self) -> Described | None:

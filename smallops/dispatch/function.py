@@ -224,12 +224,15 @@ def untraced(function: Callable[..., T], *args: object) -> T:
 def _on_miss(caller: Handle, _: None, frame: int) -> object:
     thread, depth = recording.THREAD, recording.THREAD.depth
     if depth >= _MAX_DEPTH and Function(id(caller)).recordings:
-        return _on_miss  # which has the function run as written, once its frame is off the stack
+        return AS_WRITTEN
     try:
         thread.depth = depth + 1
         return untraced(caller.__smallops__.on_miss, Frame(frame), caller)
     finally:
         thread.depth = depth
+
+
+AS_WRITTEN: object = _on_miss  # from a fused function's `on_miss`, it has the entry call the reference
 
 
 def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:

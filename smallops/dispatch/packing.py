@@ -127,5 +127,9 @@ def _result(new: NewTensor) -> list[int]:
     buffer = new.buffer
     layout = {"rank": buffer.rank, "numel": buffer.numel, "sizes": buffer.shape, "strides": buffer.strides}
     return native.Result.pack(
-        polymorphic=new.polymorphic, version=new.version, dtype=DTYPE_CODES[buffer.dtype], **layout
+        polymorphic=new.polymorphic,
+        is_pooled=new.is_pooled,
+        version=new.version,
+        dtype=DTYPE_CODES[buffer.dtype],
+        **layout,
     )

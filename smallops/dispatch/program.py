@@ -67,6 +67,7 @@ class NewTensor:
     buffer: Buffer
     version: int = 0
     polymorphic: bool = False
+    is_pooled: bool = True
 
 
 # A `Buffer` arrives as a pointer to its first element, a list as a pointer to its integers, and the rest as themselves.

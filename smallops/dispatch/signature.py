@@ -16,7 +16,7 @@ from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.abi.probe import DTYPE_CODES
 from smallops.native.abi.tags import Tag
 
-_NUMBERS: dict[int, type] = {
+NUMBER_TYPES: dict[int, type] = {
     tags.BOOL: bool,
     tags.INT: int,
     tags.FLOAT: float,
@@ -114,8 +114,8 @@ def _value(op: Op, tag: Tag, payload: list[int], slot: int) -> object:
         state = (bool(tag.flags & flag) for flag in (tags.INFERENCE, tags.GRAD, tags.READ_ONLY))
         make, unit = (Buffer, 1) if tag.kind == tags.TENSOR else (ndarray, dtype.itemsize)
         return make(dtype, tuple(payload[::2]), tuple(stride // unit for stride in payload[1::2]), slot, 0, *state)
-    if tag.kind in _NUMBERS:
-        number = NumberArgument(_NUMBERS[tag.kind], tag.detail, slot)
+    if tag.kind in NUMBER_TYPES:
+        number = NumberArgument(NUMBER_TYPES[tag.kind], tag.detail, slot)
         if not payload:
             return number
         return number.kind(struct.unpack("d" if number.is_float else "q", struct.pack("q", *payload))[0])

@@ -1,30 +1,79 @@
-"""The recompile budget, which keeps a function that never settles from being recorded at every call."""
+"""The recompile budget: which calls are worth recording. It goes by counts, so that routes do not depend on the clock.
 
-from smallops.native.abi.function import Function
+A recording run takes as long as some tens of calls as written. The entry keeps the `Account`, and has a call recorded
+if there is credit, and if its signature is a fair share of the calls that no recording serves.
+"""
 
-MAX_RECORDINGS, MAX_ALIKE = 64, 8  # that are kept: in all, and of one signature
+import ctypes
+from typing import NamedTuple
 
-# The entry adds one to the budget at each call. A recording costs more if the one before it was never used.
-_PRICE, _PRICE_IN_VAIN = 250, 2000
-FULL = MAX_RECORDINGS * _PRICE
+from smallops.dispatch.function import UNLIMITED
+from smallops.native.abi.function import SIGHTINGS, Account
+from smallops.native.runtime.entry import SHARE
+
+MAX_RECORDINGS, MAX_ALIKE = 128, 16  # that are kept: in all, and of one signature
+
+# A call as written earns 1 and a replay `entry.REPLAY_CREDIT`. A run that will most likely lead to replays is cheaper.
+PRICE, _CHEAP = 1000, 250
+_START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
+_MAX_PROMISES = 3  # unconfirmed runs of one signature that may be cheap
+_MISSES_TO_WARN, _GRACE = 4 * SHARE, 8
+
+
+class Run(NamedTuple):
+    """What a recording run came to.
+
+    Attributes:
+        is_promising: Whether there is a reason for it that will not come again, such as a new path.
+        sets_up: Whether it made what the next call will find, such as an optimizer's state.
+    """
+
+    signature: tuple[int, ...]
+    bucket: int
+    confirms: bool
+    is_promising: bool
+    sets_up: bool
 
 
 class Budget:
-    def __init__(self) -> None:
-        self.payments = 0
-        self._left = FULL  # after the latest recording
-        self._prepaid: set[tuple[int, ...]] = set()  # the signatures whose only run so far filled a cache
+    def __init__(self, strict: bool) -> None:
+        self._memory = ctypes.create_string_buffer(Account.nbytes)
+        self.account = account = Account(ctypes.addressof(self._memory))
+        account.credit, account.is_patient = _START_IF_STRICT if strict else _START, not strict
+        account.alarm = _MISSES_TO_WARN
+        self.payments, self._grace = 0, 0 if strict else _GRACE
+        self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
+        self._set_up: dict[tuple[int, ...], int] = {}  # how many runs of each in a row have set something up
 
-    def pay(
-        self, account: Function, signature: tuple[int, ...], is_first: bool, made_plan: bool, filled_cache: bool
-    ) -> None:
-        """Pay for a recording. `is_first` says that it succeeded, and that no other of its signature has."""
+    @property
+    def is_spent(self) -> bool:
+        return self.account.credit < 0
+
+    def take_grace(self) -> bool:
+        """For a few calls after the credit has run out, a run that has been paid for may still be confirmed."""
+        self._grace -= 1
+        return self._grace >= 0 and self.account.credit > -2 * PRICE
+
+    def silence(self) -> None:
+        """Have the entry stop asking about the calls that it would not record."""
+        self.account.alarm = UNLIMITED
+
+    def pay(self, run: Run) -> None:
+        account, signature = self.account, run.signature
         self.payments += 1
-        price = _PRICE_IN_VAIN if account.budget <= self._left + 1 and not is_first else _PRICE
-        if made_plan and signature in self._prepaid:
-            self._prepaid.remove(signature)
+        if len(self._refunds) > 8 * MAX_RECORDINGS:
+            self._refunds.clear()
+            self._set_up.clear()
+        is_new, refunds = signature not in self._refunds, self._refunds.setdefault(signature, [])
+        if run.confirms:
+            price = -refunds.pop() if refunds else 0
+            account.misses = max(account.misses - account.sightings[run.bucket % SIGHTINGS], 0)
+        elif self._set_up.get(signature) == 1 and not run.sets_up:
             price = 0
-        elif filled_cache and signature not in self._prepaid:
-            self._prepaid.add(signature)
-            price = _PRICE
-        account.budget = self._left = min(account.budget, FULL) - price
+        else:
+            price = _CHEAP if is_new or (run.is_promising and len(refunds) < _MAX_PROMISES) else PRICE
+            refunds[:] = *refunds[-MAX_ALIKE:], price - _CHEAP
+        self._set_up[signature] = (self._set_up.get(signature, 0) + 1) * run.sets_up
+        account.credit = min(account.credit, _FULL) - price
+        if self.is_spent:
+            account.alarm = 0

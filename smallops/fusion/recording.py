@@ -1,21 +1,21 @@
 """A recording: from a captured graph, through the passes and lowering, to a plan and what is known of it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import torch
-
-from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.decisions import RoutedOp
 from smallops.dispatch.function import Handle
 from smallops.dispatch.packing import Plan, pack
-from smallops.dispatch.trees import Args, Kwargs, tensors_in
+from smallops.fusion.autograd import Attacher, with_gradients
 from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.differentiation import Differentiator
 from smallops.fusion.capture.python.guards import Guards
 from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.capture.run import guards_of
+from smallops.fusion.capture.run import Captured, guards_of
+from smallops.fusion.checking import Footprint, footprint_of
 from smallops.fusion.confirmation import Transcript
-from smallops.fusion.graph.arithmetic import Arithmetic
-from smallops.fusion.graph.ir import Graph
+from smallops.fusion.graph.ir import Effect, Graph
 from smallops.fusion.graph.passes import optimize
 from smallops.fusion.graph.printing import Printer
 from smallops.fusion.lowering import printing
@@ -23,15 +23,19 @@ from smallops.fusion.lowering.lower import Lowered, lower, lower_refusal
 
 
 @dataclass(frozen=True)
-class Recording:
-    """What outlasts the recorder. It holds none of the arguments."""
+class Draft:
+    """What outlasts a run that no other has yet confirmed. It holds none of the arguments."""
 
-    graph: Graph  # after the passes
-    lowered: Lowered
     guards: Guards  # of the Python state
     transcript: Transcript
-    generators: list[torch.Generator]
-    holders: list[torch.Tensor]  # of the gradients that the function touches
+    branches: bool  # whether its guards may hold for a call that takes another path
+
+
+@dataclass(frozen=True)
+class Recording(Draft):
+    graph: Graph  # after the passes
+    lowered: Lowered
+    footprint: Footprint
 
     def routes(self) -> tuple[RoutedOp, ...]:
         spans = self.lowered.spans
@@ -40,42 +44,77 @@ class Recording:
         )
 
     def listing(self) -> str:
-        return f"# graph\n{Printer(self.graph).graph()}\n\n# plan\n{printing.show(self.lowered)}"
+        parts = [f"# graph\n{Printer(self.graph).graph()}", f"# plan\n{printing.show(self.lowered)}"]
+        for attacher in (each.function for each in self.graph.effects if isinstance(each.function, Attacher)):
+            for node in (each for each in attacher.differentiation.nodes if each.graph):
+                graph = optimize(with_gradients(node, [root.layout for root in node.gradients]))
+                parts.append(f"# backward\n{Printer(graph).graph()}")
+        return "\n\n".join(parts)
 
-    def snapshot(self, args: Args, kwargs: Kwargs) -> Snapshot:
-        """Return all that a call may change."""
-        snapshot, written = Snapshot(self.generators), {root for node in self.graph.nodes for root in node.writes}
-        snapshot.grads = [(holder, holder.grad) for holder in self.holders]
-        found = [root.holder for root in self.graph.inputs if root in written and not root.is_gradient]
-        for tensor in tensors_in((args, kwargs, found, [grad for _, grad in snapshot.grads])):
-            snapshot.add_values(tensor)
-        return snapshot
+
+def draft_of(plan: Plan | None) -> Draft | None:
+    return plan.recording if plan and isinstance(plan.recording, Draft) else None
 
 
 def recording_of(plan: Plan | None) -> Recording | None:
     return plan.recording if plan and isinstance(plan.recording, Recording) else None
 
 
-def replaying_plan(
-    graph: Graph, transcript: Transcript, recorder: Recorder, arguments: Arguments, of_state: Guards, function: Handle
-) -> Plan:
-    guards = guards_of(recorder, arguments, of_state, graph.arithmetic.inputs.values())
-    with recorder.unwatched:
-        graph = optimize(graph)
-        lowered = lower(graph, guards, arguments.end, function, recorder.unwatched)
-    in_torch = sum(bool(span.left_to_torch) for span in lowered.spans)
-    reason = f"it is one plan of {len(graph.nodes)} ops" + f", {in_torch} of them torch's" * bool(in_torch)
-    plan = pack(lowered.program, arguments.signature, "numba", reason, threads=lowered.threads)
-    plan.objects += graph, guards, arguments.types
-    generators, holders = recorder.generators.watched(), list(recorder.tracker.gradients)
-    plan.recording = Recording(graph, lowered, of_state, transcript, generators, holders)
-    return plan
+class Finished(NamedTuple):
+    """A run that has returned, and the plans that can be made of it.
 
+    Attributes:
+        function: A handle on the fused function.
+    """
 
-def refusing_plan(recorder: Recorder, arguments: Arguments, of_state: Guards, function: Handle) -> Plan:
-    """Return a plan that has the function run as written, for as long as what prevented recording may be so."""
-    graph = Graph(tuple(recorder.tracker.inputs), Arithmetic())
-    guards = guards_of(recorder, arguments, of_state, arguments.numbers)
-    plan = pack(lower_refusal(graph, guards, arguments.end, function), arguments.signature, "torch", recorder.failure)
-    plan.objects += graph, guards, arguments.types
-    return plan
+    recorder: Recorder
+    arguments: Arguments
+    of_state: Guards
+    function: Handle
+
+    def replaying(self, captured: Captured, transcript: Transcript, on_slow: Callable[[], None]) -> Plan:
+        recorder, graph = self.recorder, captured.graph
+        if captured.differentiable:
+            differentiation = Differentiator(recorder, captured.differentiable).differentiation()
+            attacher = Attacher(self.function.__smallops__.name, differentiation, on_slow)
+            graph = replace(
+                graph,
+                inputs=tuple(recorder.tracker.inputs),
+                arithmetic=recorder.tape.finish(),
+                nodes=tuple(recorder.nodes),
+                effects=(*graph.effects, Effect("autograd", attacher, differentiation.objects)),
+            )
+        guards = guards_of(recorder, self.arguments, self.of_state)
+        with recorder.unwatched:
+            graph = optimize(graph)
+            lowered = lower(graph, guards, self.arguments.end, self.function, recorder.unwatched)
+        plan = pack(lowered.program, self.arguments.signature, "numba", lowered.summary, threads=lowered.threads)
+        plan.objects += graph, guards, self.arguments.types
+        plan.recording = Recording(
+            self.of_state, transcript, graph.branches, graph, lowered, footprint_of(recorder, graph)
+        )
+        return plan
+
+    def candidate(self, graph: Graph, transcript: Transcript) -> Plan:
+        """Return a plan that only tells whether another call is like this one. Most of the work waits for that."""
+        plan = self._only_guards(Graph(graph.inputs, graph.arithmetic, variables=graph.variables), "numba", "")
+        plan.recording = Draft(self.of_state, transcript, graph.branches)
+        return plan
+
+    def refusing(self) -> Plan:
+        """Return a plan that has the function run as written, for as long as what prevented recording may be so."""
+        recorder = self.recorder
+        variables, conditions = (
+            tuple(recorder.state.variables.listed),
+            recorder.conditions or recorder.tape.conditions(),
+        )
+        return self._only_guards(
+            Graph(tuple(recorder.tracker.inputs), conditions, variables=variables), "torch", recorder.failure
+        )
+
+    def _only_guards(self, graph: Graph, route: str, reason: str) -> Plan:
+        guards = guards_of(self.recorder, self.arguments, self.of_state)
+        program = lower_refusal(graph, guards, self.arguments.end, self.function)
+        plan = pack(program, self.arguments.signature, route, reason)
+        plan.objects += graph, guards, self.arguments.types
+        return plan

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -62,6 +63,44 @@ def check(function, *args, in_torch=(), **kwargs):
         steps = smallops.explain(fused, *args, **kwargs).steps
         assert {step.op for step in steps if step.route == "torch"} == set(in_torch), steps
     return fused
+
+
+def agree(make, calls, replays=2, strict=True):
+    """Assert that a run of calls goes alike with and without `fuse`, and that the last few are replays.
+
+    `make` gives a function, or one together with another that tells what it has changed. `calls` gives the arguments.
+    """
+
+    def history(fuses):
+        torch.manual_seed(0), np.random.seed(0)
+        function, state = made if type(made := make()) is tuple else (made, tuple)
+        function, seen = smallops.fuse(function, strict=strict) if fuses else function, []
+        arguments = list(calls())
+        for place, args in enumerate(arguments):
+            with replayed() if fuses and place >= len(arguments) - replays else contextlib.nullcontext():
+                result = function(*args)
+            seen.append(tree_map(_frozen, (result, args, state(), torch.get_rng_state())))
+        return function, *tree_flatten(seen)
+
+    (fused, actual, structure), (_, expected, expected_structure) = history(True), history(False)
+    assert (structure, list(map(type, actual))) == (expected_structure, list(map(type, expected)))
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(ours, torch.Tensor | np.ndarray | float | np.floating):
+            assert_close(ours, theirs, **CLOSE)
+        else:
+            assert ours == theirs
+    return fused
+
+
+def _frozen(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone(), value.requires_grad
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def randoms(*shapes, count=6):
+    """Return `calls` for `agree`."""
+    return lambda: [[torch.randn(shape) for shape in shapes] for _ in range(count)]
 
 
 def settle(fused, *args):

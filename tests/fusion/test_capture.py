@@ -186,15 +186,16 @@ def test_only_what_runs_is_an_obstacle():
 def test_a_refusal_names_the_line_that_ran():
     class Used:
         def act(self, x):
-            self.last = x + 1
+            self.seen.add(1) if 1 not in self.seen else self.seen.clear()
 
     class Unused:
         def act(self, x):
-            self.last = x + 2
+            self.seen.clear()
 
     agents = Used(), Unused()
+    agents[0].seen = set()
     fused = smallops.fuse(lambda x: agents[0].act(x))
-    with warns_once("changes Python state (agents[0].last)") as caught:
+    with warns_once("changes Python state (agents[0].seen)") as caught:
         for _ in range(4):
             fused(X)
     assert (caught[0].filename, caught[0].lineno) == (__file__, Used.act.__code__.co_firstlineno + 1)
@@ -207,12 +208,12 @@ def test_a_guard_prints_as_the_programs_expression():
             self.net = nn.Sequential(nn.Identity())
 
         def forward(self, x):
-            return x * self.net[0].options["scale"]
+            return x * self.net[0].options["scale"].real
 
     fused = smallops.fuse(agent := Agent())
     with warns_once("`self.net[0].options['scale']` keeps changing"):
         agent.net[0].options = options = {}
-        for options["scale"] in range(20):
+        for options["scale"] in map(complex, range(20)):
             fused(X)
 
 
@@ -233,8 +234,8 @@ def test_the_reason_for_a_librarys_training_loop_is_true():
 
 
 def test_strict_raises_at_each_call():
-    log = []
-    fused = smallops.fuse(lambda: log.append(1), strict=True)
+    log = list(range(9))
+    fused = smallops.fuse(lambda: log.pop(), strict=True)
     fused()
     for _ in range(3):
         with pytest.raises(RuntimeError, match="changes Python state"):
@@ -287,4 +288,4 @@ def test_effects_happen_once_a_call_and_the_net_goes_away():
     fused, x = smallops.fuse(lambda x: x.add_(1), strict=True), torch.zeros(1)
     with recordings() as made:
         assert [fused(x).item() for _ in range(9)] == list(range(1, 10))
-    assert (len(made), fused.__smallops__.candidates.plans) == (2, [])
+    assert (len(made), fused.__smallops__.store.candidates) == (2, [])

@@ -94,7 +94,7 @@ def test_threads_that_record_at_once_each_see_their_own_state():
             fused = smallops.fuse(lambda x: x * settings["scale"], strict=True)
             settle(fused, X)
             settings["scale"] += 1
-            agreed.append(fused(X).item() == settings["scale"] and len(fused.__smallops__.plans) == 1)
+            agreed.append(fused(X).item() == settings["scale"] and len(fused.__smallops__.store.plans) == 1)
 
     agreed, threads = [], [threading.Thread(target=work, args=[scale]) for scale in (0, 100, 200)]
     with meanwhile(lambda: None):

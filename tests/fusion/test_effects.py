@@ -122,10 +122,10 @@ def test_a_write_through_a_function():
 
     meter, logged = Meter(), []
     fused = smallops.fuse(lambda x: meter.log(loss=x * 1))
-    with warns_once("changes Python state (meter.loss)"):
-        for step in range(5):
+    for step in range(5):
+        with replayed() if step > 2 else contextlib.nullcontext():
             fused(X * step)
-            logged.append(meter.loss.item())
+        logged.append(meter.loss.item())
     assert logged == [0, 1, 2, 3, 4]
 
 

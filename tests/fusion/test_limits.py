@@ -21,12 +21,6 @@ class Subclass(torch.Tensor):
     pass
 
 
-def branches(x):
-    if x.sum() > 0:
-        return x + 1
-    return x - 1
-
-
 def catches(x):
     try:
         return torch.ones(3)[x.long()]
@@ -75,15 +69,21 @@ def under_autocast(x):
         return x[None] @ x[:, None]
 
 
-def stateful():
-    state = torch.zeros(2)
+def popping():
+    waiting = list(range(9))
+    return lambda x: x + waiting.pop()
 
-    def step(x):
-        nonlocal state
-        state = state + x
-        return state
 
-    return step
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 2)
+    backward = staticmethod(lambda _, grad: grad * 2)
+
+
+def has_many(x):
+    print(end="")
+    positive = x[x > 0]
+    x.data_ptr()
+    return positive + random.random()
 
 
 def from_a_queue():
@@ -100,14 +100,8 @@ def counting():
 
 # Each maker gives a fresh function, since some have state.
 NOTICED = {
-    "reads the value": lambda: branches,
-    "reads the value of": lambda: lambda x: x * x.max().item(),
-    "`.tolist`": lambda: lambda x: x * sum(x.tolist()),
-    "`.numpy`": lambda: lambda x: x * float(x.numpy().sum()),
     "list of tensors": lambda: lambda x: torch.tensor([x[0], x[1]]),
     "depends on values": lambda: lambda x: x[x > 0],
-    "of a NumPy array": lambda: lambda x: x + torch.from_numpy(np.ones(2)),
-    "uses a NumPy array": lambda: lambda x: x + torch.as_tensor(np.ones(2)),
     "`random.random`": lambda: lambda x: x + random.random(),
     "rand`": lambda: lambda x: x + np.random.rand(),
     "catches the errors": lambda: catches,
@@ -115,17 +109,17 @@ NOTICED = {
     "catches the errors of an": lambda: catches_anything_later,
     "catches an error": lambda: suppresses,
     "default_rng": lambda: lambda x: x + (np.random.default_rng().random() < 2),
-    "returns a Pair": lambda: lambda x: Pair(x + 1, x),
+    "its result is a Pair": lambda: lambda x: Pair(x + 1, x),
     "manual_seed": lambda: reseeds,
     "assigns to `.data`": lambda: assigns_data,
     "changes the shape": lambda: lambda x: x.unsqueeze_(0) + 1,
     "autocast": lambda: under_autocast,
     "vmap": lambda: torch.vmap(torch.neg),
-    "requires grad": lambda: nn.Linear(2, 2),
-    "(state)": stateful,
+    "Python function Doubling": lambda: lambda x: Doubling.apply(x.requires_grad_()),
+    "(waiting)": popping,
     "`waiting.get`": from_a_queue,
     "iterator": counting,
-    "cannot make again": lambda: lambda x: torch.distributions.Normal(x, 1.0),
+    "its result['n'] is a set": lambda: lambda x: {"n": {1}},
     "another dtype": lambda: lambda x: (x + 1).view(torch.int32) + 1,
 }
 
@@ -133,7 +127,7 @@ NOTICED = {
 def outcomes(function):
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     results = [function(torch.tensor([value, 1.0])) for value in (7.0, -2.0, 1.0, -3.0)]
-    return [each.mean if isinstance(each, torch.distributions.Normal) else each for each in results]
+    return [len(each["n"]) if isinstance(each, dict) else each for each in results]
 
 
 @pytest.mark.parametrize("reason", NOTICED)
@@ -150,16 +144,20 @@ def test_what_cannot_be_recorded_runs_as_written(reason):
 
 
 @pytest.mark.native
-def test_the_warning_names_the_line():
+def test_one_warning_names_each_obstacle_and_its_line():
     with warns_once("test_limits.py") as caught:
-        outcomes(smallops.fuse(branches))
-    assert (caught[0].filename, caught[0].lineno) == (__file__, branches.__code__.co_firstlineno + 1)
+        outcomes(smallops.fuse(has_many))
+    first, lines = has_many.__code__.co_firstlineno + 1, str(caught[0].message).splitlines()
+    assert (caught[0].filename, caught[0].lineno) == (__file__, first)
+    for number, (line, words) in enumerate(zip(lines, ["print", "shape", "data_ptr", "random"], strict=True), first):
+        assert words in line
+        assert f"line {number})" in line
 
 
 @pytest.mark.parametrize(
     ("argument", "reason"),
     [
-        (np.ones(2), "NumPy array"),
+        (np.ones(2)[::-1], "NumPy array"),
         (torch.ones(2).half(), "dtype"),
         (torch.ones(2).to_sparse(), "not a plain, dense CPU tensor"),
         (torch.ones(2).as_subclass(Subclass), "subclass"),
@@ -190,14 +188,6 @@ def test_a_scripted_module_keeps_its_state_out_of_sight():
     fused = smallops.fuse(lambda x: dropout(x))
     with warns_once("runs as written"):
         assert [fused(torch.ones(())) for _ in map(dropout.train, (True, True, False))] == [0, 0, 1]
-
-
-def test_a_change_to_an_argument_container_happens_at_every_call():
-    fused = smallops.fuse(lambda batch: batch.update(y=batch["x"] + 1))
-    with warns_once("an argument"):
-        for _ in range(3):
-            fused(batch := {"x": torch.ones(1)})
-            assert batch["y"] == 2
 
 
 @pytest.mark.native

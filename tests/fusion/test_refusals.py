@@ -17,8 +17,10 @@ from smallops.dispatch.function import OpFunction
 from smallops.fusion.capture import recorder
 from smallops.fusion.capture.dispatch_mode import _interleave
 from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import call_muted
+from smallops.fusion.capture.python.variables import Variables
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Layout
 from smallops.native.abi.plan import FIRST_ARGUMENT
@@ -91,17 +93,15 @@ def _nothing_left_behind():
 REFUSED = {
     "it calls prims": [lambda: lambda x: torch.ops.prims.neg(x)],
     "steps an optimizer that": [
-        finding(lambda: optimizer(torch.optim.Adagrad), lambda _, each: each.step()),
         finding(lambda: optimizer(hook=True), lambda _, each: each.step()),
     ],
     "`nonzero` gives depends": [lambda: lambda x: x.nonzero()],
-    "legacy constructor": [lambda: lambda x: x + torch.from_numpy(np.ones(2))],
-    "reads the value": [lambda: lambda x: x[0].item(), lambda: lambda x: (flag := (x > 0)._is_all_true()).equal(flag)],
+    "legacy constructor": [lambda: lambda x: x + torch.Tensor(range(2))],
     "resizes a tensor": [lambda: lambda x: (x + 1).resize_(1)],
-    "uses `.tolist`": [lambda: lambda x: x.tolist()],
+    "list of more than 10,000": [lambda: lambda x: x.repeat(9999).tolist()],
     "uses `.tensor_split`": [lambda: lambda x: x.tensor_split(x[:1].long())],
-    "uses a NumPy array": [
-        lambda: lambda x: torch.tensor(np.ones(2)),
+    "a NumPy array: make a tensor": [
+        lambda: lambda x: x.new_tensor(np.ones(2)),
         lambda: lambda x: rl.normal_entropy(x, np.ones(2)),
     ],
     "list of tensors": [
@@ -115,8 +115,8 @@ REFUSED = {
     "by way of `TorchDispatchMode.__enter__`": [lambda: within(Passing)],
     "assigns to `.data`": [lambda: lambda x: setattr(x, "data", x + 1)],
     "settings changed": [lambda: lambda x: torch.set_grad_enabled(False) and None],
-    "returns a tensor that requires grad": [finding(weight)],
-    "returns a new Parameter": [lambda: lambda x: nn.Parameter(x + 1, False)],
+    "is a new leaf": [lambda: lambda x: (x + 1).requires_grad_()],
+    "is a new Parameter": [lambda: lambda x: nn.Parameter(x + 1, False)],
     "gives a value of a tensor": [finding(rl.EpisodeTracker, lambda x, each: each.update(x[0], x[1]))],
     "generator from a place": [lambda: lambda x: torch.rand(2, generator=torch.Generator())],
     "makes an optimizer": [finding(weight, lambda _, w: smallops.optim.SGD([w]).step())],
@@ -136,9 +136,8 @@ REFUSED = {
             for at in (0, 4)
         ),
     ],
-    "gradient of an argument or of a view": [lambda: lambda x: x.grad, finding(weight, lambda _, w: w.detach().grad)],
-    "changes the shape, the memory": [lambda: lambda x: x.requires_grad_().detach()],
-    "differentiates twice": [finding(weight, lambda _, w: torch.autograd.grad(w.sum(), w, create_graph=True))],
+    "gradient of a view": [finding(weight, lambda _, w: w.detach().grad)],
+    "changes the shape, the memory": [finding(weight, lambda x, w: x.add_(w).detach())],
     "no op has made": [finding(weight, lambda x, w: w.backward(x))],
     "Python function Twice": [finding(weight, lambda _, w: Twice.apply(w).sum().backward())],
     "made before the call": [finding(lambda: weight() * 2, lambda _, y: y.sum().backward())],
@@ -272,7 +271,7 @@ def test_a_result_with_gaps_keeps_the_memory_between_them():
 
 def test_strict_stops_where_it_finds_the_obstacle():
     with pytest.raises(RuntimeError, match="cannot be recorded"):
-        smallops.fuse(lambda x: x.fill_(x[0].item() + 1), strict=True)(x := torch.ones(2))
+        smallops.fuse(lambda x: x.fill_(len(x.nonzero())), strict=True)(x := torch.ones(2))
     assert x.tolist() == [1, 1]
 
 
@@ -287,7 +286,9 @@ def test_validation_that_is_turned_on_later():
 
 
 def test_memory_that_changes_hands_unseen():
-    tracker = Tracker({FIRST_ARGUMENT: (x := torch.ones(2))}, State({}), None)
+    tracker = Tracker(
+        {FIRST_ARGUMENT: (x := torch.ones(2))}, State({}, Variables(0, None, tape := Tape(print)), tape), None
+    )
     with pytest.raises(UnrecordableError, match="already in use"):
         tracker.add_result(x.detach(), [])
     x.data = torch.ones(2)
@@ -299,6 +300,6 @@ def test_memory_that_changes_hands_unseen():
 def test_a_step_that_is_no_part_of_the_recording_is_torchs(monkeypatch):
     stepper, taken = optimizer(), []
     monkeypatch.setitem(STEPS, torch.optim.SGD, lambda _: taken.append(1))
-    smallops.fuse(lambda x: (x[0].item(), stepper.step()))(torch.ones(1))
+    smallops.fuse(lambda x: (x.nonzero(), stepper.step()))(torch.ones(1))
     smallops.fuse(lambda: ((thread := threading.Thread(target=stepper.step)).start(), thread.join()))()
     assert not taken

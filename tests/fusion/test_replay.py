@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import recorded, warns_once
+from tests.fusion.support import recorded
 
 pytestmark = pytest.mark.native
 
@@ -61,8 +61,7 @@ def test_a_found_tensor_of_another_form():
     weight.data = torch.ones(1)
     assert fused().tolist() == [2]
     weight.requires_grad_()
-    with warns_once("requires grad"):
-        assert fused().requires_grad
+    assert fused().requires_grad
 
 
 def test_a_gradient_that_is_gone():

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import gc
 import json
-import math
 import types
 import weakref
 
@@ -114,7 +113,7 @@ def test_closures_and_alternating_states():
         for scale, training in [(1.0, True), (2.0, True), (2.0, False)] * 30:
             net.train(training)
             assert_close(fused(X), net(X) * scale + scale)
-    assert len(made) == 6 * NATIVE
+    assert len(made) == 5 * NATIVE
 
 
 @pytest.mark.parametrize("kind", ["register_forward_hook", "register_forward_pre_hook", "global"])
@@ -186,14 +185,18 @@ def test_numbers_that_happen_to_be_equal_are_told_apart():
     def program(x, low):
         return x.clamp(low, 0.5) + nn.functional.dropout(x, low, training=False)
 
-    fused = smallops.fuse(program)
+    fused = smallops.fuse(program, strict=True)
     for low in (0.1, 0.5, 0.2, 0.3):
         assert_close(fused(X, low), program(X, low))
 
 
 @pytest.mark.parametrize(
     "program",
-    [lambda x, n: x * math.exp(n / 100), lambda x, n: x.repeat(9, 1)[n % 18], lambda x, n: x + len(range(n))],
+    [
+        lambda x, n: x * len(str(n)),
+        lambda x, n: x.repeat(9, 1)[:, n % 3] + x.roll(n).sum(),
+        lambda x, n: x + len(range(n)),
+    ],
 )
 def test_a_changing_number_that_is_used_as_a_plain_value(program):
     fused = smallops.fuse(program)
@@ -213,10 +216,9 @@ def test_no_symbolic_number_is_left_behind():
         return x * rate
 
     fused = smallops.fuse(program)
-    with warns_once("changes Python state"):
-        for rate in (1.0, 2.0, 3.0):
-            fused(X, rate)
-            assert {type(each) for each in (holder.last, *history)} == {float}
+    for rate in (1.0, 2.0, 3.0, 4.0):
+        fused(X, rate)
+        assert {type(each) for each in (holder.last, *history)} == {float}
 
 
 def test_a_symbolic_number_that_is_stored_only_now_and_then():
@@ -263,29 +265,29 @@ def test_code_that_could_tell_a_symbolic_number_from_a_number(use):
 
 
 def test_a_variable_that_keeps_changing():
-    step = 0
-    fused = smallops.fuse(lambda x: x + step)
-    with warns_once("`step` keeps changing"), recordings() as made:
-        for step in range(100):
-            assert fused(X).equal(X + step)
-    assert len(made) < 12
+    name = ""
+    fused = smallops.fuse(lambda x: x + len(name))
+    with warns_once("`name` keeps changing"), recordings() as made:
+        for name in map(str, range(300)):
+            assert fused(X).equal(X + len(name))
+    assert len(made) <= 3
 
 
 def test_the_cache_of_shapes_is_bounded():
     fused = smallops.fuse(lambda x: x.sum())
     with warns_once("keep changing in shape"), recordings() as made:
         assert [fused(torch.ones(n)).item() for n in range(1, 300)] == list(range(1, 300))
-    assert len(fused.__smallops__.plans) <= MAX_RECORDINGS
-    assert len(made) < 80
+    assert len(fused.__smallops__.store.plans) <= MAX_RECORDINGS
+    assert len(made) <= 2
 
 
 def test_thresholds_and_grad_mode_are_followed():
     net = nn.Linear(3, 2)
-    fused = smallops.fuse(net)
+    fused = smallops.fuse(net, strict=True)
     fused(X)
     with smallops.thresholds.override(numba=0):
         assert [step.route for step in smallops.explain(fused, X).steps] == ["torch"] * NATIVE
-    with torch.enable_grad(), warns_once("requires grad"):
+    with torch.enable_grad():
         assert all(fused(X).grad_fn for _ in range(3))
     net.requires_grad_(False)
     with torch.enable_grad():

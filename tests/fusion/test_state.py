@@ -217,7 +217,7 @@ def test_a_change_is_noticed(name):
 
 HIDDEN = {
     "calls `holder.acquire`": lambda: value_of(multiprocessing.Value("d", 2)),
-    "too large to watch": lambda: item_of(np.zeros(10_000), 0),
+    "too large to watch": lambda: item_of(np.zeros(10_000)[::-1], 0),
     "calls `eval`": lambda: attribute_of(Plain(), lambda holder: eval("holder.k")),
 }
 

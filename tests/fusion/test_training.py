@@ -242,14 +242,15 @@ def twice(x, y):
     return grad.square().sum()
 
 
+def test_a_penalty_on_a_gradient():
+    compare(trainer(twice))
+
+
 @pytest.mark.parametrize(
     ("make", "make_model", "reason"),
     [
         (trainer(lambda x, y: Doubling.apply(x).sum()), setup, "Python function Doubling"),
         (trainer(with_hook), setup, "register_hook"),
-        (trainer(twice), setup, "differentiates twice"),
-        (lambda model: lambda x, y: model.net(x).sum(), setup, "requires grad"),
-        (trainer(), lambda: setup(torch.optim.Adagrad), "of another kind"),
     ],
 )
 def test_what_runs_as_written(make, make_model, reason):
@@ -335,8 +336,7 @@ def test_a_scheduler_that_steps_inside():
         step = trainer()(model)
         return lambda x, y: (step(x, y), model.schedule.step())
 
-    with warns_once("changes Python state"):
-        _, model = compare(make_step, make_model, strict=False, most_recordings=5)
+    _, model = compare(make_step, make_model, most_recordings=5)
     assert model.schedule.last_epoch == 7
 
 

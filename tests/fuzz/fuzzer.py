@@ -135,7 +135,7 @@ def check_fused(program, counts):
     fused = smallops.fuse(written)
     for shift in (0, 0, 7):
         compare(call(program, fused, names, shift), call(program, written, names, shift), f"fuse, shifted by {shift}")
-    counts["fused", fused.__smallops__.plans[0].route if fused.__smallops__.plans else "torch"] += 1
+    counts["fused", fused.__smallops__.store.plans[0].route if fused.__smallops__.store.plans else "torch"] += 1
 
 
 def fuzz(seeds, fuse_one_in=1):

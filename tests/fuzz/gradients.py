@@ -72,7 +72,7 @@ def check(seed):
         scopes[-1]["index"] = torch.tensor([[0, 0, 2]] * 3)
         exec(text, scopes[-1])
     steps = smallops.fuse(scopes[0]["step"], strict=True), scopes[1]["step"]
-    for call in range(7):
+    for call in range(9):
         args, outcomes = (matrix(), choose(VALUES), choose(VALUES), choose([0, 1, 2, 3])), []
         for step, scope in zip(steps, scopes, strict=True):
             torch.default_generator.manual_seed(call)
@@ -82,7 +82,7 @@ def check(seed):
         except AssertionError as error:
             error.add_note(f"# seed {seed}, call {call} with {args[1:]}\n{text}")
             raise
-    return 7 - steps[0].__smallops__.budget.payments
+    return 9 - steps[0].__smallops__.budget.payments
 
 
 def fuzz(seeds):

@@ -1,13 +1,15 @@
 """The arguments of a call of a fused function, read back from the entry's frame."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 
 from smallops.dispatch.decisions import decide
 from smallops.dispatch.signature import read_tags
-from smallops.fusion.capture.numbers import KINDS
+from smallops.dispatch.trees import rebuilt
+from smallops.fusion.capture.numbers import KINDS, plain
 from smallops.fusion.capture.python.guards import Guard
 from smallops.native.abi import tags
 from smallops.native.abi.cpython import object_at
@@ -22,14 +24,16 @@ class Arguments:
 
     Attributes:
         objects: Each argument and each item in one, by slot.
-        tensors, numbers, others: Some of those. The numbers are the ones that may get symbolic numbers.
-        replaceable: The tensors and the containers, in whose place a later call may have others.
+        tensors, arrays, containers, numbers, others: Some of those. The containers are the lists and dicts.
+            The numbers are the ones that may get symbolic numbers.
+        replaceable: The tensors, the arrays and all containers, in whose place a later call may have others.
         obstacle: Why no call of this signature can be recorded, if that is so.
     """
 
     def __init__(self, frame: Frame) -> None:
         self.signature = frame.signature.read(frame.signature_length)
-        found = {slot: tag for slot, (tag, _, _) in enumerate(read_tags(iter(self.signature)), FIRST_ARGUMENT)}
+        entries = dict(enumerate(read_tags(iter(self.signature)), FIRST_ARGUMENT))
+        found = {slot: tag for slot, (tag, _, _) in entries.items()}
         self.objects = {slot: object_at(frame.slots[slot].object) for slot in found}
         self.end = FIRST_ARGUMENT + len(found)
 
@@ -39,47 +43,106 @@ class Arguments:
         self._positional = range(FIRST_ARGUMENT, named[0]) if named else outermost
         self.names: dict[int, int | str] = {slot: slot for slot in self._positional}
         self.names |= {slot: name for name, slot in self._keywords.items()}
+        self._items: dict[int, range] = {}  # the slots of the containers' items, or of their values
+        for slot, (tag, _, first) in entries.items():
+            if slot in self.names and _can_hold_symbolic_numbers(container := self.objects[slot]):
+                items = range(FIRST_ARGUMENT + first, FIRST_ARGUMENT + first + tag.size)
+                self._items[slot] = items[1::2] if type(container) is dict else items
+                self.names |= {item: item for item in self._items[slot]}
 
-        self.tensors = {slot: self.objects[slot] for slot, tag in found.items() if tag.kind == tags.TENSOR}
+        def of_kind(*kinds: int) -> dict[int, Any]:
+            return {slot: self.objects[slot] for slot, tag in found.items() if tag.kind in kinds}
+
+        self.tensors, self.arrays, self.containers = (
+            of_kind(tags.TENSOR),
+            of_kind(tags.ARRAY),
+            of_kind(tags.LIST, tags.DICT),
+        )
         self.numbers = {slot: self.objects[slot] for slot in self.names if type(self.objects[slot]) in KINDS}
-        self.replaceable = self.tensors | {
-            slot: self.objects[slot] for slot, tag in found.items() if tag.kind in tags.CONTAINERS
+        self.replaceable = of_kind(tags.TENSOR, tags.ARRAY, *tags.CONTAINERS)
+        self.others = {
+            slot: each
+            for slot, each in self.objects.items()
+            if slot not in self.replaceable and found[slot].kind != tags.WORD
         }
-        plain = (tags.TENSOR, tags.WORD, *tags.CONTAINERS)
-        self.others = {slot: self.objects[slot] for slot, tag in found.items() if tag.kind not in plain}
-        self._containers = [self.objects[slot] for slot, tag in found.items() if tag.kind in (tags.LIST, tags.DICT)]
         self._contents = self._current_contents()
 
         self.obstacle = ""
         for slot, tag in found.items():
-            if tag.kind == tags.ARRAY or (tag.kind == tags.OBJECT and -tag.detail == tags.UNUSUAL_ARRAY):
-                self.obstacle = "an argument is a NumPy array, whose use it cannot see: pass a tensor"
-            elif tag.kind == tags.OBJECT and -tag.detail not in _OPAQUE:
-                self.obstacle = decide(None, -tag.detail).reason
+            if tag.kind == tags.OBJECT and -tag.detail not in _OPAQUE:
+                self.obstacle = f"{decide(None, -tag.detail).reason} ({self.shown(slot)})"
             elif tag.kind == tags.OBJECT and isinstance(self.objects[slot], torch.Tensor):
-                self.obstacle = "an argument is of a subclass of Tensor"
+                self.obstacle = f"{self.shown(slot)} is of a subclass of Tensor"
         self.types = [type(each) for each in self.objects.values()]  # the signature holds some of their addresses
 
+    def shown(self, slot: int) -> str:
+        holder = next((each for each, items in self._items.items() if slot in items), 0)
+        if holder or slot not in self.names:
+            return f"an item of {self.shown(holder)}" if holder else "an item of an argument"
+        name = self.names[slot]
+        return f"argument `{name}`" if isinstance(name, str) else f"argument {slot - FIRST_ARGUMENT + 1}"
+
     def call(self, replacements: dict[int, object]) -> tuple[list[object], dict[str, object]]:
+        """A list or a dict gets its replacements in place, since the function may keep it or change it."""
         objects = self.objects | replacements
+        for slot, items in reversed(self._items.items()) if replacements else ():
+            container, new = objects[slot], [objects[item] for item in items]
+            if all(objects[item] is self.objects[item] for item in items):
+                continue
+            if isinstance(container, tuple):
+                objects[slot] = rebuilt(container, new)
+            elif type(container) is dict:
+                container.update(zip(list(container), new, strict=True))
+            elif type(container) is list:
+                container[:] = new
+        self._contents = self._current_contents()
         args = [objects[slot] for slot in self._positional]
         return args, {name: objects[slot] for name, slot in self._keywords.items()}
 
-    def guards(self, changing: Collection[int], reachable: dict[int, object]) -> list[Guard]:
-        """Pin the other objects, and which tensors are one another or among those that the function finds itself."""
+    def guards(self, changing: Collection[int]) -> list[Guard]:
+        """Pin the other objects, and which tensors, arrays, lists and dicts are one another."""
         fixed = {slot: each for slot, each in self.others.items() if slot not in changing}
-        fixed |= {slot: each for slot, each in self.replaceable.items() if id(each) in reachable}
-        guards = [Guard(kinds.ARGUMENT, position=slot, expected=each) for slot, each in fixed.items()]
-        for (first, a), (second, b) in itertools.combinations(self.tensors.items(), 2):
-            if (a.dtype, a.shape) == (b.dtype, b.shape):
+        guards = [
+            Guard(kinds.ARGUMENT, position=slot, expected=each, source=self.shown(slot)) for slot, each in fixed.items()
+        ]
+        for (first, a), (second, b) in itertools.combinations((self.tensors | self.arrays).items(), 2):
+            if str(a.dtype) == str(b.dtype) and a.shape == b.shape:
                 guards.append(Guard(kinds.SAME_ARGUMENTS, key=first, position=second, expected=int(a is b)))
+        for (first, a), (second, b) in itertools.combinations(self.containers.items(), 2) if self.changed() else ():
+            guards.append(Guard(kinds.SAME_ARGUMENTS, key=first, position=second, expected=int(a is b)))
         return guards
 
-    def is_container(self, item: object) -> bool:
-        return any(item is each for each in self._containers)
+    def changed(self) -> list[int]:
+        """Return the slots of the lists and dicts that have other items than the function was given."""
+        now = self._current_contents()
+        return [slot for slot, items in self._contents.items() if list(map(id, items)) != list(map(id, now[slot]))]
 
-    def were_changed(self) -> bool:
-        return self._current_contents() != self._contents
+    def replace(self, replaced: Callable[[Any], Any]) -> None:
+        """Apply a function to the lists and dicts, and to what is remembered of them."""
+        for container in self.containers.values():
+            replaced(container)
+        self._contents = replaced(self._contents)
 
-    def _current_contents(self) -> list[list[int]]:
-        return [list(map(id, [*each, *each.values()] if isinstance(each, dict) else each)) for each in self._containers]
+    def undo(self) -> None:
+        for slot, items in self._contents.items():
+            set_contents(self.containers[slot], *plain(items))
+
+    def _current_contents(self) -> dict[int, list[object]]:
+        return {slot: contents_of(each) for slot, each in self.containers.items()}
+
+
+def contents_of(container: Any) -> list[object]:
+    """Return a list's items, or a dict's keys and values in turn."""
+    return list(itertools.chain(*container.items()) if type(container) is dict else container)
+
+
+def set_contents(container: Any, *contents: object) -> None:
+    container.clear()
+    if type(container) is dict:
+        container.update(zip(contents[::2], contents[1::2], strict=True))
+    else:
+        container.extend(contents)
+
+
+def _can_hold_symbolic_numbers(value: object) -> bool:
+    return type(value) in (tuple, list, dict) or (isinstance(value, tuple) and hasattr(value, "_make"))

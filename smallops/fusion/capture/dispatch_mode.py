@@ -18,12 +18,13 @@ from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 from smallops.dispatch.values import is_plain, version_of
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import SymbolicNumber
+from smallops.fusion.capture.numbers import SymbolicNumber, pinned
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
 from smallops.fusion.capture.python.tracing import call_muted
 from smallops.fusion.capture.recorder import Recorder, without_values
-from smallops.fusion.graph.ir import Layout, Node, Root, assert_true
+from smallops.fusion.graph.ir import Layout, Node, Root, assert_true, expect
 from smallops.fusion.graph.selection import NO_KERNEL, KernelCall
+from smallops.fusion.graph.templates import flat_call
 from smallops.ops import aten
 from smallops.ops.functions import FUNCTIONS
 
@@ -75,7 +76,7 @@ class DispatchMode(TorchDispatchMode):
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         call = func, args, kwargs or {}
-        return self._call(*call) if self._recorder.failure else call_muted(self._call, *call)
+        return call_muted(self._call, *call)
 
     def _call(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         recorder = self._recorder
@@ -85,6 +86,8 @@ class DispatchMode(TorchDispatchMode):
             if not recorder.failure:
                 with recorder.attempt:
                     run = self._prepare(func, args, kwargs)
+            else:
+                recorder.survey.look(_check_op, func, args)
             with recorder.noting_errors:
                 result = func(*args, **kwargs) if run is None else run()
             traits = _traits(func)
@@ -98,11 +101,8 @@ class DispatchMode(TorchDispatchMode):
         traits = _traits(func)
         name = traits.name
         if func.namespace == "profiler":
-            if str(args[0]).startswith("Optimizer.step"):
-                raise UnrecordableError("it steps an optimizer that has hooks or is of another kind")
             return None
-        if func.namespace != "aten":
-            raise UnrecordableError(f"it calls {func}")
+        _check_op(func, args)
         if traits.is_composite:
             return lambda: self._again(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if name in _ONLY_FORM:
@@ -110,9 +110,7 @@ class DispatchMode(TorchDispatchMode):
         if name == "lift_fresh":
             return self._constant(args[0])
         if traits.reads_values:
-            return self._read(name, args[0])
-        if traits.shape_depends_on_values and (name != "index" or _has_mask(args[1])):
-            raise UnrecordableError(f"the shape that `{name}` gives depends on values")
+            return self._read(func, args, kwargs)
         if name.startswith("_foreach_") and (single := _single_op(func, args)):
             return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
         tensors = tensors_in((args, kwargs))
@@ -195,21 +193,37 @@ class DispatchMode(TorchDispatchMode):
 
     def _constant(self, tensor: Tensor) -> Callable[[], Tensor]:
         if not self.within_function:
-            raise UnrecordableError("it makes a tensor of a NumPy array, or with a legacy constructor")
+            raise UnrecordableError(
+                "it makes a tensor with a legacy constructor, or of an array in a way that it cannot see"
+            )
         self._recorder.tracker.add_constant(kept := tensor.clone())
         return lambda: self._again(kept.clone)
 
-    def _read(self, name: str, tensor: Tensor) -> Callable[[], object]:
-        """A read that validates becomes an assertion. Any other could steer the function."""
-        view = self._recorder.tracker.view(tensor)
-        if name != "_local_scalar_dense" or view.root not in self._validities:
-            raise UnrecordableError("it reads the value of a tensor, by `if`, `.item()` or the like")
-        if not tensor.item():
-            self._recorder.give_up("a value is not valid", for_now=True)
-        place = "{}, line {}".format(*user_place() or "??")
-        node = functools.partial(Node, "assert", assert_true, (view, place), may_raise=True)
-        self._recorder.add(self._recorder.finish(node, None, []))
-        return tensor.item
+    def _read(self, func: OpOverload, args: Any, kwargs: Kwargs) -> Callable[[], object]:
+        """A read that validates becomes an assertion. Any other steers the function."""
+        recorder, name = self._recorder, _traits(func).name
+        if name != "_local_scalar_dense" or args[0].dtype is not torch.bool:
+            op, operands = flat_call(func, args, kwargs, torch.is_tensor)
+            value = recorder.read(name, torch._C.TensorBase.item if name == "_local_scalar_dense" else op, *operands)
+            return functools.partial(pinned, value)
+        view, outcome = recorder.windows.view(args[0]), args[0].item()
+        if view.root not in self._validities:
+            node = functools.partial(Node, "branch", expect, (view, outcome))
+        else:
+            if not outcome:
+                recorder.give_up("a value is not valid", for_now=True)
+            place = "{}, line {}".format(*user_place() or "??")
+            node = functools.partial(Node, "assert", assert_true, (view, place), may_raise=True)
+        recorder.add(recorder.finish(node, None, []))
+        return lambda: outcome
+
+
+def _check_op(func: OpOverload, args: Any) -> None:
+    traits = _traits(func)
+    if func.namespace not in ("aten", "profiler"):
+        raise UnrecordableError(f"it calls {func}")
+    if traits.shape_depends_on_values and not traits.is_composite and (traits.name != "index" or _has_mask(args[1])):
+        raise UnrecordableError(f"the shape that `{traits.name}` gives depends on values")
 
 
 def _layouts(value: object) -> list[object]:

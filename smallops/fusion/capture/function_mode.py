@@ -20,15 +20,23 @@ from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.windows import is_window_key
+from smallops.fusion.graph.ir import as_array
+from smallops.native.abi.probe import DTYPES
 from smallops.native.runtime.arguments import FLOAT32_MAX
 from smallops.ops import OPS
 
+MAX_LIST = 10_000
+
+_TensorBase = torch._C.TensorBase
 _ESCAPES = {
-    *("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
+    *("__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
     *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
 }
+_READS, _SUBSCRIPTS = {"item", "tolist", "numpy"}, {"__getitem__", "__setitem__"}
+_OPTIONS = {"dtype", "device", "requires_grad"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 # The ops that pass their numbers on, by each name that a torch function may have for them, less its underscores.
 _OPS = {
@@ -48,22 +56,39 @@ class FunctionMode(TorchFunctionMode):
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         if self._recorder.failure:
+            call_muted(
+                self._recorder.survey.look, _check_call, name_of(func), args, kwargs or {}, leaves((args, kwargs))
+            )
             return func(*plain(args), **plain(kwargs or {}))
         return call_muted(self._call, func, args, kwargs or {})
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> object:
-        recorder, below = self._recorder, self._below
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__", "__delete__"):
-            name = getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
+        recorder, name = self._recorder, name_of(func)
         given = leaves((args, kwargs))
-        if not recorder.failure:
-            with recorder.attempt:
-                self._inspect(name, args, kwargs, given)
+        with recorder.attempt:
+            self._inspect(name, args, kwargs, given)
+        if recorder.failure:
+            return call_unmuted(func, plain(args), plain(kwargs))
+        with recorder.attempt:
+            if name in _READS and (value := self._read(name, args[0], kwargs)) is not None:
+                return value
+            if name in _SUBSCRIPTS and not _needs_grad(given):
+                args = args[0], self._with_numbers(args[1]), *args[2:]
+            if np.ndarray in map(type, given) or (name in _FROM_DATA | _SUBSCRIPTS and any(map(is_symbolic, given))):
+                func, args, kwargs = self._with_tensors(name, func, args, kwargs)
+        if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
+            args = (args[0] != 0,)  # so that only its truth is relied on
+        return recorder.script.call(self._make, func, args, kwargs)
+
+    def _make(self, func: Any, args: Any, kwargs: Any) -> object:
+        recorder, below, name = self._recorder, self._below, name_of(func)
         if name in ("tensor", "as_tensor") and len(args) == 1 and _stands_for_a_python_number(args[0]):
             func, name, args = torch.full, "full", ((), *args)
+        if name in _SUBSCRIPTS and is_window_key(key := _parts(args[1])) and not _needs_grad(leaves(args)):
+            window = self._window(args[0], key)
+            return window if name == "__getitem__" else self._make(func, (window, ..., args[2]), {})
         numbers, values = [], (args, kwargs)
-        if any(is_symbolic(each) or type(each) is slice for each in given):
+        if any(is_symbolic(each) or type(each) is slice for each in leaves(values)):
             args, kwargs = self._followable(name, args, kwargs)
             numbers, values = [each for each in leaves((args, kwargs)) if is_symbolic(each)], plain((args, kwargs))
         outer = below.within_function, below.numbers, below.matches
@@ -73,11 +98,77 @@ class FunctionMode(TorchFunctionMode):
                 return recorder.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             return call_unmuted(func, *values)
         finally:
-            if numbers and sorted(map(id, below.matches)) != sorted(
-                map(id, numbers)
-            ):  # so it is not certain which went where
-                pinned(numbers)
+            if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
+                pinned(numbers)  # since it is not certain which went where
             below.within_function, below.numbers, below.matches = outer
+
+    def _window(self, base: Tensor, key: tuple[Any, ...]) -> object:
+        recorder = self._recorder
+        known = tuple(
+            slice(*plain((each.start, each.stop, each.step))) if type(each) is slice else plain(each) for each in key
+        )
+        try:
+            view = cast(Tensor, call_unmuted(Tensor.__getitem__, (base, known), {}))
+        except Exception:  # which the function may catch
+            pinned(key)
+            raise
+        if not recorder.failure:
+            with recorder.attempt:
+                recorder.windows.open(base, key, view)
+        return view
+
+    def _with_numbers(self, key: object) -> object:
+        """torch reads an index that has no dimensions, and gives a view."""
+        parts = _parts(key)
+        tensors = [each for each in parts if isinstance(each, Tensor)]
+        if not tensors or any(each.dim() or each.dtype is not torch.int64 for each in tensors):
+            return key
+        return tuple(self._read("item", each, {}) if isinstance(each, Tensor) else each for each in parts)
+
+    def _read(self, name: str, tensor: Tensor, options: Kwargs) -> object:
+        """Return what Python gets of a tensor's values, or None to have torch make the call."""
+        recorder = self._recorder
+        if name == "item":  # a bool is a branch
+            is_number = tensor.numel() == 1 and tensor.dtype is not torch.bool
+            return recorder.read(name, _TensorBase.item, tensor) if is_number else None
+        if name == "tolist":
+            if tensor.numel() > MAX_LIST:
+                raise UnrecordableError(f"it makes a list of more than {MAX_LIST:,} of a tensor's values")
+            return recorder.read(name, _TensorBase.tolist, tensor)
+        if tensor.dtype not in DTYPES or (
+            tensor.requires_grad and torch.is_grad_enabled() and not options.get("force")
+        ):
+            raise UnrecordableError("it uses `.numpy` on a tensor that needs grad, or whose dtype has no kernels")
+        recorder.conversions.share(recorder.tracker.root(tensor), array := recorder.read(name, as_array, tensor))
+        return array
+
+    def _with_tensors(self, name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """Return the same call with tensors for its arrays, and for its lists of changing numbers."""
+        recorder = self._recorder
+        if name in _SUBSCRIPTS:
+            key = tuple(map(self._as_index, args[1])) if type(args[1]) is tuple else self._as_index(args[1])
+            args = args[0], key, *args[2:]
+        elif name in ("tensor", "as_tensor", "asarray") and len(args) == 1 and kwargs.keys() <= _OPTIONS:
+            if type(args[0]) is np.ndarray:
+                options = {"copy": True} if name == "tensor" else {}
+                func, args, kwargs = torch.asarray, (recorder.conversions.tensor_of(args[0]),), kwargs | options
+                kwargs = {"requires_grad": False} | kwargs
+            elif type(args[0]) in (list, tuple) and not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
+                func, args, kwargs = Tensor.detach, (recorder.convert(func, args, kwargs),), {}
+        if np.ndarray in map(type, leaves((args, kwargs))):
+            raise UnrecordableError(f"it gives `{name}` a NumPy array: make a tensor of it with `torch.as_tensor`")
+        return func, args, kwargs
+
+    def _as_index(self, index: object) -> object:
+        if type(index) is np.ndarray:
+            return self._recorder.conversions.tensor_of(index)
+        if (
+            type(index) is list
+            and any(map(is_symbolic, index))
+            and all(isinstance(each, int | np.int64) for each in index)
+        ):
+            return self._recorder.convert(torch.tensor, (index,), {})
+        return index
 
     def _followable(self, name: str, args: Args, kwargs: Kwargs) -> tuple[object, object]:
         """Return the arguments with only those symbolic numbers left whose every use the recording will see."""
@@ -111,19 +202,14 @@ class FunctionMode(TorchFunctionMode):
         def as_tensor(value: object) -> object:
             if not isinstance(value, KINDS):
                 return value
-            return self._call(torch.full, ((), value), {"dtype": tensors[0].dtype})
+            return self._make(torch.full, ((), value), {"dtype": tensors[0].dtype})
 
         return mapped(as_tensor, (args, kwargs))
 
     def _inspect(self, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
         recorder = self._recorder
         tensors = tensors_in(given)
-        if name in _ESCAPES or (name == "tensor_split" and len(tensors) > 1):
-            raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
-        if any(isinstance(each, np.ndarray) for each in given):
-            raise UnrecordableError("it uses a NumPy array")
-        if any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
-            raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
+        _check_call(name, args, kwargs, given)
         if modes.changes_ops() or not torch._C._len_torch_dispatch_stack():
             raise UnrecordableError("it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
@@ -132,11 +218,42 @@ class FunctionMode(TorchFunctionMode):
             recorder.switches.builds_a_graph()
         if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
             raise UnrecordableError("it assigns to `.data`")
+        if name in ("grad", "grad=", "_grad", "_grad=", "backward") and (name == "backward" or not kwargs):
+            recorder.script.spoil("it uses or assigns gradients")
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
             recorder.tracker.touch_gradient(args[0])
         elif name in ("backward", "grad"):
-            training.check_graph(recorder.tracker, leaves(args[0]), kwargs, accumulates=name == "backward")
+            training.check_graph(recorder.tracker, leaves(args[0]), accumulates=name == "backward")
             recorder.switches.differentiates(recorder.tracker.leaves)
+
+
+def _check_call(name: str, args: Args, kwargs: Kwargs, given: list[object]) -> None:
+    if name in _ESCAPES or (name == "tensor_split" and len(tensors_in(given)) > 1):
+        raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
+    if any(issubclass(type(each), np.ndarray) and type(each) is not np.ndarray for each in given):
+        raise UnrecordableError("it gives torch an array of a subclass of NumPy's")
+    if any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
+        raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
+
+
+def name_of(func: Any) -> str:
+    """Return `grad` for reading that attribute, and `grad=` for assigning it."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
+    return name
+
+
+def _parts(key: object) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)
+
+
+def _needs_grad(values: list[object]) -> bool:
+    return any(each.requires_grad for each in tensors_in(values))
+
+
+def _has_only_numbers(data: object) -> bool:
+    return all(isinstance(each, (*KINDS, bool)) for each in leaves(data))
 
 
 def _op_of(name: str) -> Op | None:
@@ -151,8 +268,8 @@ def _stands_for_a_python_number(value: object) -> bool:
 
 def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:
     """Return the arguments of which torch makes a tensor if they are lists."""
-    if name in ("__getitem__", "__setitem__"):
-        return args[1] if type(args[1]) is tuple else [args[1]]
+    if name in _SUBSCRIPTS:
+        return _parts(args[1])
     return (*args, *kwargs.values()) if name in _FROM_DATA else ()
 
 

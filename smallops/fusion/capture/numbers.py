@@ -2,9 +2,10 @@
 
 import math
 import operator
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,54 +19,109 @@ T = TypeVar("T")
 
 KINDS = (int, float, np.int64, np.float32, np.float64)
 _FLOATS: Any = (float, np.floating)
+_NEVER_RAISING = {
+    *(
+        getattr(operator, name)
+        for name in ("add", "sub", "mul", "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne")
+    ),
+    *(bool, float, type),
+}
 
 
 class Tape:
-    """The arithmetic that a function does on changing numbers, and the outcomes that it relies on."""
+    """The arithmetic that a function does on changing numbers and arrays, and the outcomes that it relies on.
+
+    A changing array is a real one, known by its identity.
+    """
 
     def __init__(self, on_pin: Callable[[], None]) -> None:
-        self.values: list[object] = []
-        self.inputs: dict[int, int] = {}  # argument slots, by place
+        self.values: list[Any] = []
+        self.inputs: dict[int, int] = {}  # slots, by place
+        self.arrays: dict[int, int] = {}  # places, by id
+        self._reads: list[int] = []
         self._operations: list[Operation] = []
         self._outcomes: list[int] = []
-        self._on_pin, self.is_open = on_pin, True
+        self._changing: set[int] = set()
+        self._lists: dict[int, tuple[int, list[object], list[object]]] = {}  # by id: its place, itself and its items
+        self._on_pin, self._thread = on_pin, threading.get_ident()
         self._symbolic_numbers: list[weakref.ref[SymbolicNumber]] = []
+
+    @property
+    def is_open(self) -> bool:
+        """To another thread that finds one, and once the call is over, a symbolic number is just its value."""
+        return self._thread == threading.get_ident()
+
+    @property
+    def has_symbolic_numbers(self) -> bool:
+        return bool(self._symbolic_numbers)
+
+    def varies(self, value: object) -> bool:
+        return is_symbolic(value) or id(value) in self.arrays
 
     def input(self, slot: int, value: object) -> object:
         self.inputs[len(self.values)] = slot
-        return self._symbolic_number(self._add(value))
+        return self._tracked(self._add(value))
 
-    def compute(self, function: Callable[..., object], *operands: object) -> Any:
-        """Return a symbolic number if the result is a number. Any other must be the same at each call."""
+    def read(self, value: object) -> tuple[int, Any]:
+        """Take in a value that a node gave. Return its place, and what the function gets."""
+        self._reads.append(place := self._add(value))
+        return place, self._tracked(place)
+
+    def compute(self, function: Callable[..., object], *operands: object, may_raise: bool | None = None) -> Any:
+        """Return a symbolic number if the result is a number. Any other but an array must be the same at each call."""
         if not self.is_open:
             tapes = [each.tape for each in operands if is_symbolic(each) and each.tape.is_open]
             return tapes[0].compute(function, *operands) if tapes else function(*plain(operands))
-        place = self._apply(function, list(map(self.place_of, operands)))
-        if type(self.values[place]) in KINDS:
-            return self._symbolic_number(place)
-        self._outcomes.append(place)
-        return self.values[place]
+        places = tuple(map(self.place_of, operands))
+        try:
+            result = function(*(self.values[each] for each in places))
+        except Exception:  # which the function may catch
+            self._outcomes += (each for each in places if type(self.values[each]) in KINDS)
+            raise
+        if may_raise is None:
+            is_safe_division = function is operator.truediv and places[1] not in self._changing
+            may_raise = not (is_safe_division or function in _NEVER_RAISING)
+        self._operations.append(Operation(place := self._add(result), function, places, may_raise))
+        return self._tracked(place)
 
     def place_of(self, value: object) -> int:
         """A symbolic number that an earlier recording left behind is a constant like any other."""
-        return value.place if is_symbolic(value) and value.tape is self else self._add(plain(value))
+        if is_symbolic(value):
+            return value.place if value.tape is self else self._add(value.value)
+        return self.arrays[id(value)] if id(value) in self.arrays else self._add(value)
 
     def symbol(self, value: object) -> Symbol:
         place = self.place_of(value)
-        return Symbol(place, self.values[place])
+        return Symbol(place, None if id(value) in self.arrays else self.values[place])
+
+    def whole_list(self, items: object) -> Symbol | None:
+        """If a list is one that was read and is still as it was, return that. It need not be made item by item."""
+        place, _, before = self._lists.get(id(items), (0, None, None))
+        if before is None or list(map(id, before)) != list(map(id, cast(list[object], items))):
+            return None
+        return Symbol(place, None) if all(type(each) is not list or self.whole_list(each) for each in before) else None
 
     def pin(self, place: int) -> object:
         """Return a plain value, to which the recording is then tied."""
-        self._on_pin()
-        self._outcomes.append(place)
+        if self.is_open:
+            self._on_pin()
+            self._outcomes.append(place)
         return self.values[place]
 
+    def conditions(self) -> Arithmetic:
+        """Return just the comparisons so far, which have led the call to where it is."""
+        outcomes = tuple(place for place in self._outcomes if type(self.values[place]) in (bool, np.bool_))
+        operations = tuple(each._replace(may_raise=False) for each in self._operations)
+        return self.finish()._replace(operations=operations, outcomes=outcomes).pruned(())
+
     def finish(self) -> Arithmetic:
-        return Arithmetic(tuple(self.values), dict(self.inputs), tuple(self._operations), tuple(self._outcomes))
+        values = tuple(None if id(each) in self.arrays else each for each in self.values)
+        return Arithmetic(values, dict(self.inputs), tuple(self._operations), tuple(self._outcomes), tuple(self._reads))
 
     def withdraw(self) -> None:
         """Put plain numbers in place of any symbolic numbers that the function has stored."""
-        self.is_open = False  # so that any which cannot be replaced are at least right
+        self._thread = 0  # so that any which cannot be replaced are at least right
+        self._lists.clear()
         for symbolic_number in [each for each in map(operator.call, self._symbolic_numbers) if each is not None]:
             replace_everywhere(symbolic_number, symbolic_number.value)
 
@@ -73,16 +129,27 @@ class Tape:
         self.values.append(value)
         return len(self.values) - 1
 
-    def _apply(self, function: Callable[..., object], operands: list[int]) -> int:
-        place = self._add(function(*(self.values[each] for each in operands)))
-        self._operations.append(Operation(place, function, tuple(operands)))
-        return place
+    def _tracked(self, place: int) -> object:
+        value = self.values[place]
+        self._changing.add(place)
+        if type(value) in KINDS:
+            symbolic_number = (_Float if isinstance(value, _FLOATS) else _Int)(self, place)
+            self._symbolic_numbers.append(weakref.ref(symbolic_number))
+            return symbolic_number
+        if type(value) is np.ndarray:
+            self.arrays.setdefault(id(value), place)
+        elif type(value) is list:
+            items = [self._item(place, index) for index in range(len(value))]
+            self._lists[id(items)] = place, items, items.copy()
+            return items
+        else:
+            self._outcomes.append(place)
+        return value
 
-    def _symbolic_number(self, place: int) -> "SymbolicNumber":
-        kind = _Float if isinstance(self.values[place], _FLOATS) else _Int
-        symbolic_number = kind(self, place)
-        self._symbolic_numbers.append(weakref.ref(symbolic_number))
-        return symbolic_number
+    def _item(self, place: int, index: int) -> object:
+        found = self._add(self.values[place][index])
+        self._operations.append(Operation(found, operator.itemgetter(index), (place,), may_raise=False))
+        return self._tracked(found)
 
 
 class SymbolicNumber:
@@ -120,6 +187,8 @@ class SymbolicNumber:
 def _operator(function: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
     def method(self: SymbolicNumber, *others: object) -> object:
         if all(isinstance(other, (*KINDS, bool)) for other in others):
+            return self.tape.compute(function, *((*others, self) if reflected else (self, *others)))
+        if self.tape.varies(others[0]):
             return self.tape.compute(function, *((*others, self) if reflected else (self, *others)))
         return NotImplemented if isinstance(others[0], torch.Tensor) else _plainly(function, reflected)(self, *others)
 

@@ -1,69 +1,145 @@
-"""Describes what a recorded call returns, and the gradients that it leaves."""
+"""Describes all that outlasts a recorded call: what it returns, its gradients, and what it stores."""
 
 import collections
+import functools
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from smallops.dispatch.trees import items_in, leaves, rebuilt
 from smallops.dispatch.values import version_of
-from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.arguments import Arguments, contents_of, set_contents
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import is_symbolic, pinned
-from smallops.fusion.capture.python.objects import ATOMS
+from smallops.fusion.capture.numbers import pinned
+from smallops.fusion.capture.python import objects
+from smallops.fusion.capture.python.changes import Change, ChangeError
+from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.graph.ir import Container, Input, Output
+from smallops.fusion.graph.ir import Argument, Container, Effect, Input, Output
 
 _CONTAINERS = (list, dict, collections.OrderedDict)
+_MAX_OBJECTS = 5_000
 
 
 class Outputs:
+    """What is one object in the call is one in its description.
+
+    Attributes:
+        differentiable: The new tensors among them that need grad.
+    """
+
     def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
         self._recorder, self._arguments = recorder, arguments
+        self._containers: dict[int, Container | None] = {}  # by id; None while its items are being described
+        self.differentiable: dict[Output, torch.Tensor] = {}
 
-    def gradients(self) -> tuple[tuple[torch.Tensor, object], ...]:
-        before = self._recorder.tracker.gradients
-        return tuple((holder, self.describe(holder.grad)) for holder in before if holder.grad is not before[holder])
+    def gradients(self) -> tuple[tuple[Input, object], ...]:
+        tracker = self._recorder.tracker
+        changed = [holder for holder, before in tracker.gradients.items() if holder.grad is not before]
+        return tuple((tracker.input_of(holder), self.describe(holder.grad, "a gradient")) for holder in changed)
 
-    def describe(self, value: object) -> object:
-        if is_symbolic(value):
-            return self._recorder.tape.symbol(value)
-        if isinstance(value, torch.Tensor):
-            return self._describe_tensor(value)
-        if isinstance(value, (*ATOMS, torch.Size)) or self._recorder.state.has(value):
-            return value
-        if _is_tuple(value) or (type(value) in _CONTAINERS and not self._arguments.is_container(value)):
-            items = tuple(map(self.describe, items_in(value)))
-            if isinstance(value, dict):
-                blank = type(value).fromkeys(map(self._describe_key, value))
+    def effects(self) -> Iterator[Effect]:
+        state = self._recorder.state
+        for root, (tensor, _, _) in self._recorder.tracker.inputs.items():
+            if tensor.requires_grad != root.requires_grad:
+                operands = self.describe(tensor, root.name), tensor.requires_grad
+                yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
+        for location, value, change in state.assigned():
+            if value is ABSENT:
+                yield Effect(f"del {change.source}", location.deleter())
             else:
-                blank = rebuilt(value, [None] * len(items))
-            has_attributes = type(value) is collections.OrderedDict and vars(value)
-            return Container(blank, items, self.describe(vars(value)) if has_attributes else None)
-        raise UnrecordableError(f"it returns a {type(value).__name__} that it cannot make again")
+                yield Effect(change.source, location.setter(), self._stored([value], change))
+        for each in state.changes.appendings.values():
+            append = functools.partial(each.base.append, each.container)
+            yield from (
+                Effect(f"{each.change.source}.append", append, (item,))
+                for item in self._stored(each.items, each.change)
+            )
+        for slot in self._arguments.changed():
+            change = Change(self._arguments.shown(slot), is_ours=True)
+            contents = self._stored(contents_of(self._arguments.containers[slot]), change)
+            yield Effect(change.source, set_contents, (Argument(slot), *contents))
+        yield from (Effect("", touch) for touch in state.touches.values())
 
-    def _describe_key(self, key: object) -> object:
+    def describe(self, value: object, name: str) -> object:
+        """`name` is how a message would call it."""
+        tape, state = self._recorder.tape, self._recorder.state
+        if tape.varies(value):
+            return tape.symbol(value)
+        if isinstance(value, torch.Tensor):
+            return self._describe_tensor(value, name)
+        if state.slot_of(value) in self._arguments.containers:
+            return Argument(state.slot_of(value))
+        is_dead = type(value) is weakref.ref and value() is None
+        if (
+            (isinstance(value, (*objects.ATOMS, torch.Size)) and not any(map(tape.varies, leaves(value))))
+            or state.has(value)
+            or is_dead
+        ):
+            return value
+        if symbol := tape.whole_list(value):
+            return symbol
+        if id(value) not in self._containers and len(self._containers) < _MAX_OBJECTS:
+            self._containers[id(value)] = None
+            self._containers[id(value)] = self._describe_container(value, name)
+        if (container := self._containers.get(id(value))) is None:
+            raise UnrecordableError(f"{name} is a {type(value).__name__} that it cannot make again")
+        return container
+
+    def _stored(self, values: list[object], change: Change) -> tuple[object, ...]:
+        try:
+            return tuple(self.describe(each, f"`{change.source}`") for each in values)
+        except UnrecordableError as error:
+            raise ChangeError(change, str(error)) from None
+
+    def _describe_container(self, value: Any, name: str) -> Container | None:
+        kind, blank, items = type(value), type(value), tuple[object, ...]()
+        if _is_tuple(value) or kind in _CONTAINERS:
+            keys = [self._describe_key(key, name) for key in value] if isinstance(value, dict) else range(len(value))
+            items = tuple(
+                self.describe(item, f"{name}[{key!r}]") for key, item in zip(keys, items_in(value), strict=True)
+            )
+            blank = kind.fromkeys(keys) if isinstance(value, dict) else rebuilt(value, [0] * len(items))
+        elif not objects.has_only_attributes(kind):
+            return None
+        attributes = objects.attributes_of(value)
+        return Container(blank, items, {key: self.describe(attributes[key], f"{name}.{key}") for key in attributes})
+
+    def _describe_key(self, key: object, name: str) -> object:
         key = pinned(key)
-        if not all(isinstance(each, ATOMS) or self._recorder.state.has(each) for each in leaves(key)):
-            raise UnrecordableError(f"it returns a dict with a key that it cannot make again, a {type(key).__name__}")
+        if not all(isinstance(each, objects.ATOMS) or self._recorder.state.has(each) for each in leaves(key)):
+            raise UnrecordableError(f"{name} has a key that it cannot make again, a {type(key).__name__}")
         return key
 
-    def _describe_tensor(self, tensor: torch.Tensor) -> Output:
+    def _describe_tensor(self, tensor: torch.Tensor, name: str) -> Output:
         view = self._recorder.tracker.view(tensor)
         found = self._recorder.tracker.inputs[view.root].tensor if isinstance(view.root, Input) else None
         is_input = tensor is found
-        if tensor.requires_grad and not is_input and (torch.is_grad_enabled() or found is None):
-            raise UnrecordableError(
-                "it returns a tensor that requires grad: call it under `torch.no_grad()`, or detach"
-            )
         if not is_input and type(tensor) is not torch.Tensor:
-            raise UnrecordableError(f"it returns a new {type(tensor).__name__}")
+            raise UnrecordableError(f"{name} is a new {type(tensor).__name__}")
         if not is_input and vars(tensor):
-            raise UnrecordableError("it returns a new tensor that has Python attributes")
+            raise UnrecordableError(f"{name} is a new tensor that has Python attributes")
         tracked = found is not None and tensor._is_view()
-        return Output(view, is_input, tensor.is_inference(), tracked, version_of(tensor), id(tensor))
+        if found is not None and tracked and found.requires_grad and not tensor.requires_grad:
+            tracked = False  # it is a view of a detached one
+        output = Output(view, is_input, tensor.is_inference(), tracked, version_of(tensor), id(tensor))
+        if tensor.requires_grad and not is_input and (torch.is_grad_enabled() or found is None):
+            if tensor.grad_fn is None or not torch.is_grad_enabled():
+                raise UnrecordableError(
+                    f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
+                )
+            if found is None:
+                output = replace(output, needs_grad=True)
+                self.differentiable[output] = tensor
+            elif not (found.requires_grad and tensor._base is (found._base if found._is_view() else found)):
+                raise UnrecordableError(f"{name} needs grad, and is a view of a tensor that did not")
+        return output
 
 
 def _is_tuple(value: object) -> bool:
     """Any other subclass may have a constructor of its own."""
     is_named = isinstance(value, tuple) and (hasattr(value, "_make") or hasattr(value, "n_sequence_fields"))
-    return type(value) is tuple or is_named
+    return type(value) in (tuple, torch.Size) or is_named

@@ -17,19 +17,26 @@ from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.fusion.capture import training
 from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape, is_symbolic, pinned, plain
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.handlers import enclosing_blocks
-from smallops.fusion.capture.python.instructions import Instructions
+from smallops.fusion.capture.python.instructions import Instructions, NoConversions
 from smallops.fusion.capture.python.libraries import Place, library_entered, user_place
 from smallops.fusion.capture.python.observer import Observer
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators, Switches
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
+from smallops.fusion.capture.python.variables import History, Variables
+from smallops.fusion.capture.scripting import ScriptWriter
+from smallops.fusion.capture.survey import Survey
 from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.graph.ir import Form, Node, View
+from smallops.fusion.capture.windows import Windows
+from smallops.fusion.graph.arithmetic import Arithmetic
+from smallops.fusion.graph.ir import Form, Node, View, expect
 from smallops.fusion.graph.selection import NO_KERNEL, KernelCall, kernel_call
+from smallops.fusion.graph.templates import flat_call
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.interruptions import DeferredSignals
 from smallops.ops.functions import FUNCTIONS
@@ -72,10 +79,12 @@ class Recorder:
         cause: The failure as a `Reason`, where it is one.
         place: The line of the user's code that is to blame.
         attempt: A block that gives up if it finds something that cannot be recorded.
+        pinned_at, branched_at: Where it first relied on a changing number's value, and on a tensor's.
+        conditions: The comparisons that led to the failure.
         noting_errors: A block that makes an op.
     """
 
-    def __init__(self, arguments: Arguments, stops: bool, undo: Snapshot | None) -> None:
+    def __init__(self, arguments: Arguments, history: History, stops: bool, undo: Snapshot | None) -> None:
         self._stops, self._undo = stops, undo
         self.nodes: list[Node] = []
         self.tape = Tape(self._on_pin)
@@ -83,13 +92,19 @@ class Recorder:
         self.cause: Reason | None = None
         self.place: Place | None = None
         self.pinned_at: Place | None = None
-        self.signals, self.state, self.generators = DeferredSignals(), State(arguments.replaceable), Generators()
+        self.branched_at: Place | None = None
+        self.conditions: Arithmetic | None = None
+        self.survey = Survey()
+        self.state = State(arguments.replaceable, Variables(arguments.end, history, self.tape), self.tape)
+        self.signals, self.generators, self.conversions = DeferredSignals(), Generators(), Conversions(self)
         self.switches, calls = Switches(self.state), Calls(self.state, self.generators)
-        self.observer = Observer(Instructions(calls, self.tape), self._on_obstacle)
+        self.observer = Observer(Instructions(calls, self.tape, self.conversions), self._on_obstacle, self.survey.add)
         self.tracker = Tracker(arguments.tensors, self.state, undo)
+        self.windows = Windows(self.tape, self.tracker, self.nodes)
+        self.script = ScriptWriter(self.tape, self.tracker, self.nodes)
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
-        self._has_effects = self._can_skip_cleanup = False
+        self._has_effects = self._can_skip_cleanup = self._is_too_long = False
         self.unwatched = Unwatched()
 
     def give_up(self, reason: str, for_now: bool = False) -> None:
@@ -105,8 +120,22 @@ class Recorder:
     def _fail(self, reason: str, for_now: bool = False) -> None:
         if not self.failure:
             self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
-        self.observer.give_up()
+            self.conditions = self.tape.conditions()
+            self.survey.begin(self.place)
+        self.observer.give_up(self._onlooker if self.is_final and not self._is_too_long else None)
         self.signals.deliver()  # the rest of the call may take any time, or wait for one
+
+    def _onlooker(self) -> Instructions:
+        """Return what observes the rest of a call that has failed. Nothing that it notes is used."""
+        tape = Tape(lambda: None)
+        return Instructions(Calls(self.state.aside(tape), Generators()), tape, NoConversions())
+
+    def undo(self) -> None:
+        """Take back what a trial has done that its snapshot does not cover."""
+        self.state.changes.undo()
+        for root, (tensor, _, _) in self.tracker.inputs.items():
+            if tensor.requires_grad != root.requires_grad and tensor.is_leaf:
+                tensor.requires_grad_(root.requires_grad)
 
     def call_unwatched(self, function: Callable[..., T], *args: object) -> T:
         def call() -> T:
@@ -133,12 +162,12 @@ class Recorder:
         def described(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 if id(leaf) not in views:
-                    views[id(leaf)] = self.tracker.view(leaf, isinstance(op, Op) and leaf.requires_grad)
+                    views[id(leaf)] = self.windows.view(leaf, isinstance(op, Op) and leaf.requires_grad)
                 return views[id(leaf)]
             if is_symbolic(leaf):
                 return self.tape.symbol(leaf)
             if isinstance(leaf, np.ndarray):
-                raise UnrecordableError("it uses a NumPy array")
+                raise UnrecordableError(f"it gives `{name}` a NumPy array: make a tensor of it with `torch.as_tensor`")
             return self._generator(leaf) if isinstance(leaf, torch.Generator) else leaf
 
         operands = mapped(described, (tuple(args), kwargs))
@@ -158,7 +187,9 @@ class Recorder:
                 used = {id(given.get(slot)) for slot in program.used_slots}
                 operands = without_values(operands, [view for key, view in views.items() if key not in used])
             formula = program.formula and mapped(described, program.formula.applied_to(given))
-        writes = tuple(map(self.tracker.write, written))
+        for tensor in written:
+            self.conversions.note_write(self.windows.write(tensor, views[id(tensor)]))
+        writes = tuple(views[id(tensor)].root for tensor in written)
         if draws:
             self.generators.check()
         may_raise = program is None or program.may_decline
@@ -199,9 +230,11 @@ class Recorder:
 
     def finish(self, make_node: Callable[..., Node], result: object, operands: list[torch.Tensor]) -> Node:
         """Return a call's node, given what it returned and took."""
-        returned = leaves(result)
+        returned: list[Any] = leaves(result)
+        are_new = (isinstance(each, torch.Tensor) and not self.windows.is_view(each, operands) for each in returned)
         roots = [
-            self.tracker.add_result(each, operands) if isinstance(each, torch.Tensor) else None for each in returned
+            self.tracker.add_result(each, operands) if is_new else None
+            for each, is_new in zip(returned, are_new, strict=True)
         ]
         node = make_node(results=tuple(root.whole if root else None for root in roots))
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
@@ -212,9 +245,33 @@ class Recorder:
         self.observer.note_op()
         return node
 
+    def read(self, name: str, op: Callable[..., object], *tensors: torch.Tensor) -> Any:
+        """Make and record a call that gives Python something of its tensors' values. Return what the function gets."""
+        with self.unwatched:
+            views = tuple(map(self.windows.view, tensors))
+            with self.noting_errors:
+                value = op(*tensors)
+        place, given = self.tape.read(value)
+        is_native = op is torch._C.TensorBase.item and views[0].root.layout.is_addressable
+        self.add(Node(name, op, views, gives=place, left_to_torch="" if is_native else "it makes a Python object"))
+        self.observer.note_op()
+        return given
+
+    def convert(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Make and record a call that makes a tensor of changing numbers."""
+        call, numbers = flat_call(function, args, kwargs, is_symbolic)
+        draft = functools.partial(self.draft, "tensor", call, numbers, {}, [], False, "it reads Python objects")
+        return self._call_whole(draft, call, numbers, {})
+
     def add(self, node: Node) -> None:
         self.nodes.append(node)
+        for following in self.windows.after(node):
+            self._check_blocks(following)
+            self.add(following)
+        if node.op is expect:
+            self.branched_at = self.branched_at or user_place()
         if len(self.nodes) > MAX_NODES:
+            self._is_too_long = True
             raise UnrecordableError(f"it makes more than {MAX_NODES:,} ops")
 
     def _check_blocks(self, node: Node) -> None:
@@ -242,11 +299,13 @@ class Recorder:
         if needs_grad and not op.ignores_grad:
             return call_unmuted(in_torch, args, kwargs)  # which is then recorded op by op
         draft = functools.partial(self.draft, op.name, op, args, kwargs, tensors * op.writes, op.draws)
-        return self._call_whole(draft, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
+        return self.script.call(
+            functools.partial(self._call_whole, draft), FUNCTIONS[op.name].__smallops__.quiet, args, kwargs
+        )
 
     def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
         draft = functools.partial(self.draft, name, function, args, {}, written, False, "it is a kernel")
-        result = call_muted(self._call_whole, draft, function, args, {})
+        result = call_muted(self.script.call, functools.partial(self._call_whole, draft), function, args, {})
         if result is not None and self._has_effects:
             self.give_up("a kernel, whose result may change shape, writes or comes after a write or a random draw")
         return result
@@ -282,7 +341,7 @@ class Recorder:
         self._fail("it catches an error of an op")
 
     def _on_pin(self) -> None:
-        self.pinned_at = self.pinned_at or user_place()
+        self.pinned_at = self.pinned_at or (None if self.failure else user_place())
 
 
 def without_values(operands: T, views: Collection[object]) -> T:

@@ -3,12 +3,43 @@
 import collections
 import contextlib
 import gc
+import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from smallops.dispatch.trees import rebuilt
+from smallops.fusion.capture.python import objects
+
+
+class Replacer:
+    """Goes through the containers and objects that a call has made. That is far quicker than `replace_everywhere`."""
+
+    def __init__(self, is_old: Callable[[object], bool], replace_leaf: Callable[[Any], object]) -> None:
+        self._is_old, self._replace_leaf = is_old, replace_leaf
+        self._seen: dict[int, tuple[object, object]] = {}  # by id: itself, and what takes its place
+
+    def replaced(self, value: Any) -> Any:
+        """A tuple is made again if need be. Anything else that holds others stays the same object."""
+        kind = type(value)
+        if issubclass(kind, torch.SymInt | torch.SymFloat):
+            return self._replace_leaf(value)
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        if kind in objects.PLAIN_ATOMS or issubclass(kind, torch.Tensor) or self._is_old(value):
+            return value
+        self._seen[id(value)] = value, value
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            if any(map(operator.is_not, items := list(map(self.replaced, value)), value)):
+                self._seen[id(value)] = value, rebuilt(value, items)
+        elif kind in (list, dict, collections.OrderedDict):
+            for key, item in list(enumerate(value) if kind is list else value.items()):
+                value[key] = self.replaced(item)
+        elif objects.has_only_attributes(kind):
+            self.replaced(objects.instance_dict(value))
+        return self._seen[id(value)][1]
 
 
 def replace_everywhere(old: object, new: object) -> None:

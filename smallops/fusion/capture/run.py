@@ -1,62 +1,109 @@
 """One recorded run of a function, from its call to its graph and its guards."""
 
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
 
 from smallops.dispatch import recording
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.dispatch_mode import DispatchMode
 from smallops.fusion.capture.function_mode import FunctionMode
+from smallops.fusion.capture.numbers import plain
 from smallops.fusion.capture.outputs import Outputs
 from smallops.fusion.capture.python import frames
 from smallops.fusion.capture.python.guards import ABSENT, Guard, Guards, field_offset
 from smallops.fusion.capture.python.libraries import as_written, first_line
+from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.replacing import Replacer
 from smallops.fusion.capture.training import HOOKS
-from smallops.fusion.graph.ir import Graph
+from smallops.fusion.graph.ir import Graph, Output
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import guards as kinds
 
+T = TypeVar("T")
 
-def run(recorder: Recorder, function: Callable[..., object], arguments: Arguments, changing: Collection[int]) -> object:
-    """Call a function, with symbolic numbers for the arguments in the slots of `changing`."""
+
+class Captured(NamedTuple):
+    graph: Graph
+    differentiable: dict[Output, torch.Tensor]  # the new tensors that need grad and outlast the call
+
+
+def run(recorder: Recorder, function: Callable[..., object], arguments: Arguments, history: History) -> object:
+    """Call a function, with symbolic numbers for the arguments that have had two values."""
     if obstacle := arguments.obstacle or _why_python_cannot_be_observed():
         recorder.place = first_line(function)
         recorder.give_up(obstacle)
         return as_written(function, *arguments.call({}))
-    symbolic = {slot: recorder.tape.input(slot, arguments.numbers[slot]) for slot in changing}
+    numbers = arguments.numbers.items()
+    changing = {slot: each for slot, each in numbers if history.is_changing_number(arguments.names[slot], each)}
+    symbolic = {slot: recorder.tape.input(slot, each) for slot, each in (changing | arguments.arrays).items()}
     for root in (function, *arguments.others.values()):
         recorder.state.find(root, "an argument", until_named=True)
     return _watched(recorder, function, *arguments.call(symbolic))
 
 
-def graph_of(recorder: Recorder, arguments: Arguments, result: object) -> Graph:
+def graph_of(recorder: Recorder, arguments: Arguments, result: object) -> Captured:
     """Return the graph of a run that met no obstacle, unless what it has left behind is one."""
     tracker, outputs = recorder.tracker, Outputs(recorder, arguments)
     tracker.check_inputs()
+    recorder.conversions.check_constants()
     for root in tracker.writes:
         recorder.state.check_apart(tracker.inputs[root].tensor)
-    described, gradients = outputs.describe(result), outputs.gradients()
-    bumps, touches = tuple(tracker.version_bumps().items()), tuple(recorder.state.touches.values())
-    return Graph(
-        tuple(tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes), described, gradients, bumps, touches
+    effects, gradients = tuple(outputs.effects()), outputs.gradients()
+    described = outputs.describe(result, "its result")
+    graph = Graph(
+        inputs=tuple(tracker.inputs),
+        arithmetic=recorder.tape.finish(),
+        nodes=tuple(recorder.nodes),
+        result=described,
+        gradients=gradients,
+        version_bumps=tuple(tracker.version_bumps().items()),
+        effects=effects,
+        variables=tuple(recorder.state.variables.listed),
     )
+    return Captured(graph, outputs.differentiable)
 
 
-def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards, changing: Collection[int]) -> Guards:
-    """Return all that a run relied on, besides its signature, its inputs' forms and the numbers in `changing`."""
-    tracker = recorder.tracker
-    guards = [*arguments.guards(changing, recorder.state.found), *recorder.state.argument_guards(), *of_state]
-    bound = {id(root.holder) for root in tracker.inputs if root.is_gradient}
+def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards) -> Guards:
+    """Return all that a run relied on, besides its signature, its inputs' forms and its arithmetic."""
+    tracker, state = recorder.tracker, recorder.state
+    guards = [*arguments.guards(recorder.tape.inputs.values()), *of_state]
+    bound = {root.gradient_of for root in tracker.inputs}
     for holder, grad in tracker.gradients.items():
-        if id(holder) not in bound:
+        if state.is_argument(holder):
+            state.argument_stored(holder, "is_leaf", holder.is_leaf)
+        if tracker.input_of(holder) in bound:
+            continue
+        if state.is_argument(holder):
+            state.argument_stored(holder, "grad", grad)
+        else:
             guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", expected=grad))
-    for leaf in tracker.leaves:
-        for name in HOOKS:
-            hooks = getattr(leaf, name)
+    for leaf, name in itertools.product(tracker.leaves, HOOKS):
+        hooks = getattr(leaf, name)
+        if state.is_argument(leaf):
+            state.argument_stored(leaf, "is_leaf", True)
+            state.argument_stored(leaf, name, hooks)
+        else:
             guards.append(Guard(kinds.FIELD, leaf, None, field_offset(name), ABSENT if hooks is None else hooks))
-            guards += [Guard(kinds.LENGTH, hooks, position=len(hooks))] if hooks is not None else []
-    return Guards(guards)
+        guards += [Guard(kinds.LENGTH, hooks, position=len(hooks))] if hooks is not None else []
+    return Guards([*state.argument_guards(), *guards])
+
+
+def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
+    """Put plain numbers in the place of the symbolic ones, wherever those have got to. Return the result so."""
+    state = recorder.state
+    state.variables.put_back()
+    recorder.windows.clear()
+    if recorder.tape.has_symbolic_numbers:
+        replacer = Replacer(state.has, plain)
+        state.changes.replace(replacer.replaced)
+        arguments.replace(replacer.replaced)
+        result = replacer.replaced(result)
+    return result
 
 
 def _watched(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:

@@ -1,7 +1,8 @@
 """Knows which memory each tensor of a recording is a view of."""
 
 import collections
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -38,6 +39,7 @@ class Tracker:
         self.writes = collections.Counter[Input]()
         self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         self.leaves: set[torch.Tensor] = set()
+        self.before_lookup: Callable[[torch.Tensor], None] = lambda _: None
         self._undo, self._state = undo, state
         self._offsets: dict[Root, int] = {}  # in their storages
         # Inputs, constants and their views, kept so that ids stay unique.
@@ -45,16 +47,24 @@ class Tracker:
         self._storages: dict[int, tuple[StorageWeakRef, Root | None]] = {}
         for slot, tensor in arguments.items():
             if id(tensor) not in self._known:
-                self._add_input(tensor, f"arg{slot - FIRST_ARGUMENT}", argument=slot)
+                self._add_input(tensor, _name_of(slot), argument=slot)
 
-    def add_constant(self, tensor: torch.Tensor) -> None:
-        self._add_known(tensor, Constant(_checked_layout(tensor), tensor))
+    def add_constant(self, tensor: torch.Tensor) -> Root:
+        self._add_known(tensor, root := Constant(_checked_layout(tensor), tensor))
+        return root
 
-    def _add_input(
-        self, tensor: torch.Tensor, name: str, argument: int = 0, holder: torch.Tensor | None = None
-    ) -> None:
-        layout, is_gradient = _checked_layout(tensor), holder is not None and holder is not tensor
-        root = Input(layout, name, argument, holder, is_gradient, tensor.is_inference(), tensor.requires_grad)
+    def add_array(self, tensor: torch.Tensor, array: object, slot: int) -> None:
+        """Take note of a tensor on the memory of an array that is an argument or a variable, or that the call found."""
+        name = (
+            self._state.source(array)
+            if self._state.has(array) or slot in self._state.variables.objects
+            else _name_of(slot)
+        )
+        self._add_input(tensor, name, argument=slot, holder=None if slot else array, is_array=True)
+
+    def _add_input(self, tensor: torch.Tensor, name: str, **where: Any) -> None:
+        layout = _checked_layout(tensor)
+        root = Input(layout, name, **where, inference=tensor.is_inference(), requires_grad=tensor.requires_grad)
         self.inputs[root] = Found(tensor, version_of(tensor), tensor.grad_fn)
         self._add_known(tensor, root)
 
@@ -81,12 +91,17 @@ class Tracker:
 
     def meet(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose form the function may rely on, even if it never reads an element."""
-        if id(tensor) in self._state.found and id(tensor) not in self._known:
+        if id(tensor) in self._known:
+            return
+        if slot := self._state.slot_of(tensor):
+            self._add_input(tensor, self._state.source(tensor), argument=slot)
+        elif id(tensor) in self._state.found:
             storage = tensor.untyped_storage()._cdata if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
             if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
                 self._add_input(tensor, self._state.source(tensor), holder=tensor)
 
     def root(self, tensor: torch.Tensor) -> Root:
+        self.before_lookup(tensor)
         self.meet(tensor)
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]
@@ -94,6 +109,11 @@ class Tracker:
         root = self._storages.get(tensor.untyped_storage()._cdata, (None, None))[1] if plain else None
         if root is None:
             raise UnrecordableError("it uses a tensor from a place that smallops cannot watch")
+        return root
+
+    def input_of(self, tensor: torch.Tensor) -> Input:
+        root = self.root(tensor)
+        assert isinstance(root, Input)
         return root
 
     def view(self, tensor: torch.Tensor, requires_grad: bool = False) -> View:
@@ -117,22 +137,24 @@ class Tracker:
         root = self.root(holder)
         if not isinstance(root, Input) or holder in self.gradients:
             return
-        if root.argument or holder is not self.inputs[root].tensor:
-            raise UnrecordableError("it uses the gradient of an argument or of a view")
+        if holder is not self.inputs[root].tensor:
+            raise UnrecordableError("it uses the gradient of a view")
         grad = self.gradients[holder] = holder.grad
         if self._undo:
             self._undo.grads.append((holder, grad))
-        if grad is not None and id(grad) not in self._known and id(grad) not in self._state.found:
-            self._add_input(grad, f"{root.name}.grad", holder=holder)
+        if grad is None or id(grad) in self._known or id(grad) in self._state.found or self._state.slot_of(grad):
+            self._state.tie(grad)
+        else:
+            self._add_input(grad, f"{root.name}.grad", gradient_of=root)
 
     # Afterwards
 
     def check_inputs(self) -> None:
-        """A plan changes nothing of a tensor but its values."""
+        """A plan changes nothing of a tensor but its values, and whether it needs grad."""
         for root, (tensor, _, grad_fn) in self.inputs.items():
             moved = self._storages.get(tensor.untyped_storage()._cdata) is None
-            form = Layout.of(tensor), tensor.storage_offset(), tensor.requires_grad, tensor.grad_fn
-            if moved or form != (root.layout, self._offsets[root], root.requires_grad, grad_fn):
+            form = Layout.of(tensor), tensor.storage_offset(), tensor.grad_fn
+            if moved or form != (root.layout, self._offsets[root], grad_fn):
                 raise UnrecordableError("it changes the shape, the memory or the autograd state of a tensor")
 
     def version_bumps(self) -> dict[Input, int]:
@@ -150,6 +172,10 @@ class Tracker:
     def forget_storages(self) -> None:
         """Their finalizers are Python, which would swallow the exception of a signal that came while one ran."""
         self._storages.clear()
+
+
+def _name_of(slot: int) -> str:
+    return f"arg{slot - FIRST_ARGUMENT}"
 
 
 def _checked_layout(tensor: torch.Tensor) -> Layout:

@@ -1,8 +1,9 @@
 """What a recording needs in order to hold a backward pass and an optimizer's step."""
 
 import functools
+import inspect
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape
+from smallops.fusion.capture.python.libraries import library_path
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Input
@@ -18,10 +20,8 @@ from smallops.fusion.graph.ir import Input
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def check_graph(tracker: Tracker, outputs: list[object], options: dict[str, object], accumulates: bool) -> None:
+def check_graph(tracker: Tracker, outputs: list[object], accumulates: bool) -> None:
     """Before a backward pass, make sure that all of it is torch's own ops, on a graph made in this call."""
-    if options.get("create_graph"):
-        raise UnrecordableError("it differentiates twice")
     outside = {found.grad_fn for found in tracker.inputs.values()}
     pending: list[Any] = [getattr(each, "grad_fn", None) for each in outputs]
     if None in pending:
@@ -29,10 +29,7 @@ def check_graph(tracker: Tracker, outputs: list[object], options: dict[str, obje
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if isinstance(node, BackwardCFunction):
-            raise UnrecordableError(
-                f"it differentiates the Python function {type(node).__name__.removesuffix('Backward')}"
-            )
+        check_node(node)
         if node in outside:
             raise UnrecordableError("it differentiates a graph that was made before the call")
         if (leaf := getattr(node, "variable", None)) is not None:
@@ -45,6 +42,20 @@ def check_graph(tracker: Tracker, outputs: list[object], options: dict[str, obje
         following = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= following
         pending += following
+
+
+def check_node(node: object) -> None:
+    if isinstance(node, BackwardCFunction) and not is_known_function(function := cast(Any, node)._forward_cls):
+        raise UnrecordableError(f"it differentiates the Python function {function.__name__}")
+
+
+def is_known_function(function: Any) -> bool:
+    """Return whether an `autograd.Function` is known to do nothing in either direction but make ops."""
+    if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
+        return False
+    methods = (inspect.unwrap(function.forward), inspect.unwrap(function.backward))
+    files = [library_path(each.__code__.co_filename) if hasattr(each, "__code__") else None for each in methods]
+    return all(each and each.startswith("torch/distributions/") for each in files)
 
 
 @functools.cache

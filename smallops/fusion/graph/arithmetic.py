@@ -1,17 +1,20 @@
-"""The arithmetic that a graph does on changing Python numbers, before any of its ops."""
+"""What a graph works out in Python, from the numbers and arrays that change between calls."""
 
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from smallops.dispatch.values import number_forms
+from smallops.native.abi.plan import NumberForms
 from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.runtime.arguments import FLOAT32_MAX
 
-Numbers = tuple[bytes, list[object]]  # the `NumberForms` of those that native steps read, and every value
+Numbers = tuple[bytearray, list[object]]  # the `NumberForms` of those that native steps read, and every value
+
+AT_START = -1  # the stage that waits for no read
 
 _FLOATS = (float, np.floating)
 
@@ -20,35 +23,96 @@ class Operation(NamedTuple):
     place: int
     function: Callable[..., object]
     operands: tuple[int, ...]
+    may_raise: bool = True
+
+
+class Stage(NamedTuple):
+    """The operations and outcomes that wait for one read, and for no later one."""
+
+    operations: list[Operation]
+    outcomes: list[int]
+
+    @property
+    def may_fail(self) -> bool:
+        return bool(self.outcomes) or any(each.may_raise for each in self.operations)
 
 
 class Arithmetic(NamedTuple):
-    """Each number has a *place*.
+    """Each value has a *place*.
 
     Attributes:
-        values: By place, as they were when recorded.
-        inputs: The slots of the arguments that go in some places.
+        values: By place, as they were when recorded. An array that changes is None.
+        inputs: The slots of the arguments and variables that go in some places.
         outcomes: The places whose values steered the call, and so must be the same at each.
+        reads: The places that nodes fill with the values of tensors.
     """
 
     values: tuple[object, ...] = ()
     inputs: Mapping[int, int] = {}
     operations: tuple[Operation, ...] = ()
     outcomes: tuple[int, ...] = ()
+    reads: tuple[int, ...] = ()
 
-    def evaluator(self, native: Sequence[int] = ()) -> Callable[..., Numbers | None]:
-        """Return a function of the inputs, which gives None if the graph does not hold for them.
+    def stages(self) -> tuple[dict[int, Stage], dict[int, int]]:
+        """Return the stages by the places of their reads, and for each place that changes the same key."""
+        stages = {read: Stage([], []) for read in (AT_START, *self.reads)}
+        waits_for = dict.fromkeys(self.inputs, AT_START) | {read: read for read in self.reads}
+        for operation in self.operations:
+            read = max((waits_for.get(each, AT_START) for each in operation.operands), default=AT_START)
+            waits_for[operation.place] = read
+            stages[read].operations.append(operation)
+        for place in dict.fromkeys(self.outcomes):
+            stages[waits_for.get(place, AT_START)].outcomes.append(place)
+        return stages, waits_for
 
-        Native steps read the places in `native`, and are planned for one kind and magnitude of each.
+    def pruned(self, wanted: Collection[int]) -> "Arithmetic":
+        """Return it with only the operations and inputs that may raise, or lead to an outcome or a wanted place."""
+        live, operations = {*wanted, *self.outcomes}, []
+        for operation in reversed(self.operations):
+            if operation.may_raise or operation.place in live:
+                live.update(operation.operands)
+                operations.append(operation)
+        inputs = {place: slot for place, slot in self.inputs.items() if place in live}
+        return self._replace(inputs=inputs, operations=tuple(reversed(operations)))
+
+    def starter(self, stage: Stage, native: Mapping[int, int], count: int) -> Callable[..., Numbers | None]:
+        """Return a function of the inputs that does the first stage, or gives None if the graph does not hold for them.
+
+        Native steps read `count` numbers in all. `native` has the index among them of each place in this stage.
         """
-        start, inputs, operations = list(self.values), list(self.inputs), self.operations
-        outcomes = [(place, start[place]) for place in dict.fromkeys(self.outcomes)]
-        classes = [(place, _class_of(start[place])) for place in native]
+        start, inputs, size = list(self.values), list(self.inputs), count * NumberForms.nbytes
+        work_out = self._worker(stage, native)
 
-        def evaluate(*arguments: object) -> Numbers | None:
-            values, forms = start.copy(), b""
+        def begin(*arguments: object) -> Numbers | None:
+            values = start.copy()
             for place, argument in zip(inputs, arguments, strict=True):
                 values[place] = argument
+            return work_out((bytearray(size), values))
+
+        return begin
+
+    def reader(self, read: int, stage: Stage, native: Mapping[int, int]) -> Callable[[Numbers, object], Numbers | None]:
+        """Return a function that takes in a value that was read, and does its stage."""
+        work_out = self._worker(stage, native)
+
+        def take(numbers: Numbers, value: object) -> Numbers | None:
+            numbers[1][read] = value
+            return work_out(numbers)
+
+        return take
+
+    def _worker(self, stage: Stage, native: Mapping[int, int]) -> Callable[[Numbers], Numbers | None]:
+        operations = [operation[:3] for operation in stage.operations]
+        outcomes = [(place, self.values[place]) for place in stage.outcomes]
+        width = NumberForms.nbytes
+        # A step is planned for one kind and magnitude of each number.
+        classes = [
+            (place, _class_of(self.values[place]), slice(index * width, (index + 1) * width))
+            for place, index in native.items()
+        ]
+
+        def work_out(numbers: Numbers) -> Numbers | None:
+            forms, values = numbers
             try:
                 for place, function, operands in operations:
                     values[place] = function(*map(values.__getitem__, operands))
@@ -57,18 +121,24 @@ class Arithmetic(NamedTuple):
                         return None
             except Exception as error:
                 raise_if_from_a_signal(error)
+                if not stage.may_fail:
+                    raise
                 return None  # recording again will raise it where it belongs
-            for place, recorded in classes:
+            for place, recorded, where in classes:
                 if _class_of(values[place]) != recorded:
                     return None
-                forms += number_forms(values[place])
-            return forms, values
+                forms[where] = number_forms(values[place])
+            return numbers
 
-        return evaluate
+        return work_out
 
     def outline(self) -> tuple[object, ...]:
         """Return what is done to which number, but no value."""
-        return len(self.values), self.inputs, [(each.place, each.operands) for each in self.operations], self.outcomes
+        operations = [(each.place, each.operands) for each in self.operations]
+        return len(self.values), self.inputs, operations, self.outcomes, self.reads
+
+    def shown(self, places: Sequence[int]) -> str:
+        return repr([(place, self.values[place]) for place in places])
 
 
 def is_equal(value: object, outcome: object) -> bool:

@@ -1,5 +1,7 @@
 """Has torch run a graph, or one node of it. This is what a graph means."""
 
+import functools
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -8,7 +10,22 @@ import torch
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import items_in, leaves, rebuilt
-from smallops.fusion.graph.ir import Constant, Container, Form, Graph, Input, Layout, Node, Output, Root, Symbol, View
+from smallops.fusion.graph.arithmetic import AT_START, Numbers
+from smallops.fusion.graph.ir import (
+    Argument,
+    Constant,
+    Container,
+    Form,
+    Graph,
+    Input,
+    Layout,
+    Output,
+    Root,
+    Symbol,
+    Variable,
+    View,
+)
+from smallops.native.runtime import guards, replay
 
 # Makes a value again from some objects: a tensor for each root, and the `Numbers`.
 Resolver = Callable[[Sequence[Any]], Any]
@@ -22,6 +39,8 @@ def resolver(value: object, places: Positions) -> Resolver:
             constant = value.root.tensor.as_strided(shape, strides, start)
             return lambda _: constant
         at = places[value.root]
+        if isinstance(value.root, Input) and value.root.is_array:
+            return lambda objects: torch.from_numpy(objects[at]).as_strided(shape, strides, start)
         if value.is_whole:
             return lambda objects: objects[at]
         return lambda objects: objects[at].as_strided(shape, strides, objects[at].storage_offset() + start)
@@ -40,17 +59,46 @@ def store(view: View, root: torch.Tensor, result: torch.Tensor) -> None:
     root.as_strided(result.shape, view.layout.strides).copy_(result)
 
 
+def maker(container: Container) -> Callable[..., object]:
+    """Return a function of its items and then its attributes, which makes another like it."""
+    blank, count, names = container.blank, len(container.items), tuple(container.attributes)
+    if not names and not isinstance(blank, type):
+        return lambda *items: rebuilt(blank, items)
+    kind = blank if isinstance(blank, type) else type(blank)
+    slots = {name: slot for name in names if type(slot := getattr(kind, name, None)) is types.MemberDescriptorType}
+
+    def make(*values: object) -> object:
+        made = new_object(kind) if kind is blank else rebuilt(blank, values[:count])
+        attributes = dict(zip(names, values[count:], strict=True))
+        for name, slot in slots.items():
+            slot.__set__(made, attributes.pop(name))
+        if attributes:
+            object.__getattribute__(made, "__dict__").update(attributes)
+        return made
+
+    return make
+
+
+def new_object(kind: type) -> object:
+    """Return one without attributes, running none of its class's Python."""
+    return types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)
+
+
 @torch.no_grad()
 def run(graph: Graph, *args: object) -> object:
     """Do what the recorded function would, op by op. The arguments may be tensors, numbers, tuples and lists."""
-    given = by_slot(args, {})
-    numbers = graph.arithmetic.evaluator()(*(given[slot] for slot in graph.arithmetic.inputs.values()))
-    if numbers is None:
-        raise ValueError("the graph was recorded for other numbers")
-    objects = [numbers, *(_find(root, given) for root in graph.inputs)]
+    given, arithmetic = with_variables(graph, by_slot(args, {})), graph.arithmetic
+    stages, _ = arithmetic.stages()
+    numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*map(given.get, arithmetic.inputs.values())))
+    objects = [numbers, *(find(root, given) for root in graph.inputs)]
     places: dict[Root | type[Symbol], int] = {Symbol: 0, **{root: at for at, root in enumerate(graph.inputs, 1)}}
     for node in graph.nodes:
-        for view, tensor in zip(node.results, _run_node(node, places, objects), strict=False):
+        function = node.op.reference if isinstance(node.op, Op) else node.op
+        operands, options = resolver((node.args, node.kwargs), places)(objects)
+        result = function(*operands, **options)
+        if node.gives is not None:
+            _held(arithmetic.reader(node.gives, stages[node.gives], {})(numbers, result))
+        for view, tensor in zip(node.results, cast(list[torch.Tensor], leaves(result)), strict=False):
             if view:
                 root = tensor if Layout.of(tensor) == view.root.layout else view.root.layout.new_tensor()
                 if root is not tensor:
@@ -58,23 +106,47 @@ def run(graph: Graph, *args: object) -> object:
                 places[view.root] = len(objects)
                 objects.append(root)
 
-    def made(value: object) -> object:
+    @functools.cache
+    def made_container(container: Container) -> object:
+        return maker(container)(*map(made, (*container.items, *container.attributes.values())))
+
+    def made(value: object) -> Any:
         if type(value) is Container:
-            return rebuilt(value.blank, list(map(made, value.items)))
-        return resolver(value.view if type(value) is Output else value, places)(objects)
+            return made_container(value)
+        if type(value) is Argument:
+            return given[value.slot]
+        if type(value) is Output or type(value) is Symbol:
+            return resolver(value.view if type(value) is Output else value, places)(objects)
+        return value
 
     for holder, grad in graph.gradients:
-        holder.grad = cast(torch.Tensor | None, made(grad))
+        find(holder, given).grad = made(grad)
+    for effect in graph.effects:
+        effect.function(*map(made, effect.operands))
     return made(graph.result)
 
 
-def _find(root: Input, arguments: Mapping[int, object]) -> object:
-    if root.holder is None:
-        return arguments[root.argument]
-    return root.holder.grad if root.is_gradient else root.holder
+def _held(numbers: Numbers | None) -> Numbers:
+    if numbers is None:
+        raise ValueError("the graph was recorded for other numbers")
+    return numbers
 
 
-def _run_node(node: Node, places: Positions, objects: Sequence[object]) -> list[torch.Tensor]:
-    args, kwargs = resolver((node.args, node.kwargs), places)(objects)
-    function = node.op.reference if isinstance(node.op, Op) else node.op
-    return cast(list[torch.Tensor], leaves(function(*args, **kwargs)))
+def with_variables(graph: Graph, arguments: Mapping[int, object]) -> dict[int, object]:
+    """Return what is in each slot at the start of a call."""
+    given = dict(arguments)
+    for variable in graph.variables:
+        given[variable.slot] = _fetch(variable, given)
+    return given
+
+
+def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
+    if variable.kind in (guards.FIELD, guards.ATTRIBUTE):
+        return getattr(variable.holder, variable.key)
+    return (given[variable.holder] if variable.kind == replay.TUPLE_ITEM else variable.holder)[variable.key]
+
+
+def find(root: Input, given: Mapping[int, object]) -> Any:
+    if root.gradient_of:
+        return find(root.gradient_of, given).grad
+    return given[root.argument] if root.argument else root.holder

@@ -4,9 +4,10 @@ A view op is no node. Each operand says which elements of which *root* it has, s
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -14,7 +15,7 @@ from torch._ops import OpOverload
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Pointwise
 from smallops.dispatch.trees import Kwargs, leaves, mapped
-from smallops.dispatch.values import extent
+from smallops.dispatch.values import dense_strides, extent
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.probe import DTYPES
@@ -30,6 +31,10 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, shape: Sequence[int]) -> "Layout":
+        return cls(dtype, tuple(shape), dense_strides(tuple(shape)))
 
     @property
     def extent(self) -> int:
@@ -72,14 +77,35 @@ class Root:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Input(Root):
-    """A tensor that a call finds: the argument in a slot, or else the `holder` itself or its gradient."""
+    """A tensor or an array that a call finds: in the slot of an `argument` or a variable, or else the `holder` itself.
+
+    With `gradient_of`, it is another input's `.grad`.
+    """
 
     name: str
     argument: int = 0
-    holder: torch.Tensor | None = None
-    is_gradient: bool = False
+    holder: object = None
+    gradient_of: "Input | None" = None
     inference: bool = False
     requires_grad: bool = False
+    is_array: bool = False
+
+
+class Variable(NamedTuple):
+    """A value in Python's state that is read at each call, and is then like one more argument.
+
+    Attributes:
+        kind, holder, key: Where it is, as for a `Binding`. The holder of a tuple's item is that tuple's slot.
+        form: The fields of a `Binding` that say what it must be like.
+    """
+
+    name: str
+    slot: int
+    kind: int
+    holder: Any
+    key: Any
+    type: type
+    form: Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -121,7 +147,7 @@ class Form:
 
 @dataclass(frozen=True)
 class Symbol:
-    """A number that is worked out at each call: its place in the graph's `Arithmetic`, and its value when recorded."""
+    """A value that is worked out at each call: its place in the graph's `Arithmetic`, and its value when recorded."""
 
     place: int
     example: object = field(compare=False)
@@ -133,18 +159,39 @@ def assert_true(flag: torch.Tensor, place: str) -> None:
         raise ValueError(f"a value is outside what a distribution or a function allows, at {place}")
 
 
+def as_array(tensor: torch.Tensor) -> object:
+    """The op of a node that hands NumPy a tensor's own memory."""
+    return tensor.numpy(force=True)
+
+
+def take_window(root: torch.Tensor, start: float, length: int) -> torch.Tensor:
+    """The op of a node that copies some of a root's memory, from a place that changes between calls."""
+    return root.as_strided((length,), (1,), int(root.storage_offset() + start)).clone()
+
+
+def put_window(root: torch.Tensor, start: float, window: torch.Tensor) -> None:
+    root.as_strided(window.shape, (1,), int(root.storage_offset() + start)).copy_(window)
+
+
+def expect(flag: torch.Tensor, outcome: bool) -> None:
+    """The op of a node at which the function branched."""
+    if bool(flag) is not outcome:
+        raise ValueError("the graph was recorded for another path")
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     """One call, with a `View`, a `Form` or a `Symbol` for each operand that is no constant.
 
     Attributes:
-        op: An ATen op, a routine, a `kernel` or `assert_true`.
+        op: An ATen op, a routine, a `kernel`, a conversion, `assert_true` or `expect`.
         results: For each leaf of what it returns, the view of a new root, or else None.
         writes: The roots that it changes.
         may_raise: Whether there are values for which it is an error.
         draws: Whether it moves a random generator.
         formula: How an elementwise op works out one element.
         only_allocates: Whether it leaves its results' values unspecified, and so needs no step.
+        gives: The place in the graph's `Arithmetic` of the Python value that it returns, if it reads a tensor.
         left_to_torch: Why it was not one of smallops' kernels that made it when it was recorded.
     """
 
@@ -158,6 +205,7 @@ class Node:
     draws: bool = False
     formula: Pointwise | None = None
     only_allocates: bool = False
+    gives: int | None = None
     left_to_torch: str = ""
 
     @functools.cached_property
@@ -178,6 +226,11 @@ class Node:
         """Whether it changes something that outlasts the call."""
         return self.draws or any(isinstance(root, Input) for root in self.writes)
 
+    @property
+    def tells_python(self) -> bool:
+        """Whether what the function did next depended on its operand's values."""
+        return self.op is expect or self.gives is not None
+
     def substituted(self, roots: Mapping[Root, Root]) -> "Node":
         """Return the node with other roots in the place of some."""
         if not roots or roots.keys().isdisjoint((*self.reads, *self.makes)):
@@ -191,6 +244,13 @@ class Node:
         return replace(self, args=args, kwargs=kwargs, results=results, formula=formula, writes=writes)
 
 
+def copy_of(view: View, root: Root | None = None) -> Node:
+    """Return a node that makes a contiguous copy."""
+    root = root or Root(Layout.dense(view.dtype, view.layout.shape))
+    options = {"memory_format": torch.contiguous_format}
+    return Node("clone", torch.ops.aten.clone.default, (view,), options, results=(root.whole,))
+
+
 @dataclass(frozen=True, slots=True)
 class Output:
     """A tensor that outlasts the call."""
@@ -201,15 +261,36 @@ class Output:
     tracked: bool  # whether autograd knows it as a view of an input
     version: int
     identity: int  # two objects may be alike in all else
+    needs_grad: bool = False
+
+    @classmethod
+    def whole(cls, root: Root) -> "Output":
+        """Return one for a root that the function itself does not hand out."""
+        return cls(root.whole, isinstance(root, Input), inference=False, tracked=False, version=0, identity=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Container:
+    """A tuple, a list, a dict or an object with attributes, which a call makes and which outlasts it."""
+
+    blank: object  # of the same class, with the same keys. For an object it is the class.
+    items: tuple[object, ...]
+    attributes: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Container:
-    """A tuple, a list or a dict that a call makes and returns."""
+class Argument:
+    """The container in a slot."""
 
-    blank: object  # of the same class, with the same keys
-    items: tuple[object, ...]
-    attributes: object  # a container too, for a state dict, or else None
+    slot: int
+
+
+class Effect(NamedTuple):
+    """A change to Python's state, such as an assignment: a function, and operands like a graph's `result`."""
+
+    name: str
+    function: Callable[..., object]
+    operands: tuple[object, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,46 +298,66 @@ class Graph:
     """All that a call does.
 
     Attributes:
-        result: An `Output`, a `Symbol`, a `Container` of such things, or any other object, which is returned as it is.
-        gradients: The tensors whose `.grad` it assigns, each with an `Output` or None.
+        result: An `Output`, a `Symbol`, an `Argument`, a `Container` of such things, or an object to return as it is.
+        gradients: The inputs whose `.grad` it assigns, each with an `Output` or None.
         version_bumps: How far it moves the version counters of inputs.
-        touches: Calls that mark the entries of Python caches which it used.
+        effects: What it does after the last node.
+        variables: They take the slots after the arguments.
     """
 
     inputs: tuple[Input, ...]
     arithmetic: Arithmetic
     nodes: tuple[Node, ...] = ()
     result: object = None
-    gradients: tuple[tuple[torch.Tensor, object], ...] = ()
+    gradients: tuple[tuple[Input, object], ...] = ()
     version_bumps: tuple[tuple[Input, int], ...] = ()
-    touches: tuple[Callable[[], object], ...] = ()
+    effects: tuple[Effect, ...] = ()
+    variables: tuple[Variable, ...] = ()
+
+    @property
+    def branches(self) -> bool:
+        """Whether a call may turn out not to follow it."""
+        return any(node.tells_python for node in self.nodes)
+
+    @functools.cached_property
+    def lasting(self) -> list[object]:
+        """The leaves of all that outlasts a call."""
+        grads, operands = (grad for _, grad in self.gradients), (each.operands for each in self.effects)
+        pending, found, seen = [self.result, *grads, *itertools.chain(*operands)], [], set()
+        for value in pending:  # it grows meanwhile
+            if type(value) is not Container:
+                found.append(value)
+            elif value not in seen:
+                seen.add(value)
+                pending += *value.items, *value.attributes.values()
+        return found
 
     @functools.cached_property
     def outputs(self) -> Mapping[Root, list[Output]]:
         """The tensors that outlast a call, by their roots."""
         by_root: dict[Root, list[Output]] = {}
-        found = (each for value in (self.result, *(grad for _, grad in self.gradients)) for each in _outputs_in(value))
-        for output in dict.fromkeys(found):
+        for output in dict.fromkeys(each for each in self.lasting if type(each) is Output):
             by_root.setdefault(output.view.root, []).append(output)
         return by_root
+
+    @functools.cached_property
+    def escaping(self) -> set[Root]:
+        """The roots whose memory may outlast a call, as a tensor's or as an array's."""
+        return {*self.outputs, *(root for node in self.nodes if node.op is as_array for root in node.reads)}
 
     def with_outputs(self, views: Mapping[Root, View]) -> "Graph":
         """Return the graph with other views for the outputs on some roots."""
 
+        @functools.cache  # so that what was one object stays one
+        def changed_container(old: Container) -> Container:
+            attributes = {name: changed(each) for name, each in old.attributes.items()}
+            return Container(old.blank, tuple(map(changed, old.items)), attributes)
+
         def changed(value: object) -> object:
-            if type(value) is Container:
-                return Container(value.blank, tuple(map(changed, value.items)), changed(value.attributes))
             if type(value) is Output and value.view.root in views:
                 return replace(value, view=views[value.view.root])
-            return value
+            return changed_container(value) if type(value) is Container else value
 
         gradients = tuple((holder, changed(grad)) for holder, grad in self.gradients)
-        return replace(self, result=changed(self.result), gradients=gradients)
-
-
-def _outputs_in(value: object) -> Iterator[Output]:
-    if type(value) is Output:
-        yield value
-    elif type(value) is Container:
-        for item in (*value.items, value.attributes):
-            yield from _outputs_in(item)
+        effects = tuple(each._replace(operands=tuple(map(changed, each.operands))) for each in self.effects)
+        return replace(self, result=changed(self.result), gradients=gradients, effects=effects)

@@ -10,7 +10,19 @@ from torch._ops import OpOverload
 
 from smallops.dispatch.trees import tensors_in
 from smallops.fusion.graph.interpreter import resolver
-from smallops.fusion.graph.ir import Constant, Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true
+from smallops.fusion.graph.ir import (
+    Constant,
+    Form,
+    Graph,
+    Input,
+    Layout,
+    Node,
+    Root,
+    Symbol,
+    View,
+    as_array,
+    assert_true,
+)
 from smallops.fusion.graph.selection import kernel_call
 from smallops.ops import aten
 
@@ -26,7 +38,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
         if _is_pure(node) and changed.isdisjoint(node.makes):
             operands = node.args[:1] if node.op is assert_true else (node.args, tuple(node.kwargs.items()))
             first = earlier.setdefault((node.op, _key(operands), *(writes[_memory(root)] for root in node.reads)), node)
-            if first is not node and graph.outputs.keys().isdisjoint(node.makes):  # each output has its own memory
+            if first is not node and graph.escaping.isdisjoint(node.makes):  # each has its own memory
                 roots |= zip(node.makes, first.makes, strict=True)
                 continue
         for root in _may_write(node):
@@ -37,7 +49,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
 
 def fold_constants(graph: Graph) -> Graph:
     """Make now, by its own kernel, each node whose operands are all constant."""
-    needed, nodes, roots = _changed_roots(graph) | graph.outputs.keys(), [], dict[Root, Root]()
+    needed, nodes, roots = _changed_roots(graph) | graph.escaping, [], dict[Root, Root]()
     for node in (each.substituted(roots) for each in graph.nodes):
         is_known = all(isinstance(root, Constant) for root in node.reads) and Symbol not in map(type, node.operands)
         can_go = all(root not in needed and root.layout.nbytes <= _MAX_FOLDED_BYTES for root in node.makes)
@@ -50,9 +62,9 @@ def fold_constants(graph: Graph) -> Graph:
 
 def eliminate_dead_code(graph: Graph) -> Graph:
     """Drop each node that cannot raise, has no effect, and whose values nothing needs."""
-    live, nodes = set(graph.outputs), []
+    live, nodes = set(graph.escaping), []
     for node in reversed(graph.nodes):
-        if node.may_raise or node.has_effects or not live.isdisjoint((*node.makes, *node.writes)):
+        if node.may_raise or node.has_effects or node.tells_python or not live.isdisjoint((*node.makes, *node.writes)):
             live.update(node.reads)
             nodes.append(node)
     return replace(graph, nodes=tuple(reversed(nodes)))
@@ -65,6 +77,7 @@ def isolate_outputs(graph: Graph) -> Graph:
     in its layout. If not, they are copied out.
     """
     native = {root for node in graph.nodes if not node.left_to_torch for root in node.makes}
+    native -= {root for node in graph.nodes if node.op is as_array for root in node.reads}
     alone = [outputs[0].view for root, outputs in graph.outputs.items() if len(outputs) == 1 and root in native]
     views, roots, copies = {}, {}, []
     for view in alone:
@@ -78,10 +91,18 @@ def isolate_outputs(graph: Graph) -> Graph:
     return replace(graph.with_outputs(views), nodes=nodes) if views else graph
 
 
+def prune_arithmetic(graph: Graph) -> Graph:
+    """Drop the Python arithmetic that cannot raise, and whose values nothing needs."""
+    operands = (each for node in graph.nodes for each in node.operands)
+    wanted = {each.place for each in (*operands, *graph.lasting) if type(each) is Symbol}
+    return replace(graph, arithmetic=graph.arithmetic.pruned(wanted))
+
+
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     eliminate_common_subexpressions,
     fold_constants,
     eliminate_dead_code,
+    prune_arithmetic,
     isolate_outputs,
 )
 
@@ -103,11 +124,13 @@ def _evaluated(node: Node) -> dict[Root, Root] | None:
 
 def _is_pure(node: Node) -> bool:
     """Return whether its results, or its error, are known to follow from its operands alone."""
-    return not (node.left_to_torch or node.writes or node.draws or node.only_allocates)
+    return not (node.left_to_torch or node.writes or node.draws or node.only_allocates or node.gives is not None)
 
 
 def _may_write(node: Node) -> tuple[Root, ...]:
-    is_known = not node.left_to_torch or (isinstance(node.op, OpOverload) and _has_honest_schema(node.op))
+    is_known = (
+        not node.left_to_torch or node.tells_python or (isinstance(node.op, OpOverload) and _has_honest_schema(node.op))
+    )
     return node.writes if is_known else node.reads
 
 

@@ -3,21 +3,27 @@
 from typing import NamedTuple
 
 from smallops.dispatch.modes import Unwatched
-from smallops.dispatch.program import CHANGED_DURING_CALL, Held, Made, Objects, Program, ProgramBuilder, Step
+from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Objects, Program, ProgramBuilder, Step
 from smallops.fusion.graph.ir import Graph
 from smallops.fusion.lowering import prologue, torch_steps
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.nodes import NodeLowering, choose
+from smallops.fusion.lowering.numbers import NumberLowering
 from smallops.fusion.lowering.outputs import OutputLowering
 from smallops.fusion.lowering.prologue import PackedGuards
 from smallops.fusion.lowering.torch_steps import Span
-from smallops.native.runtime import replay
+from smallops.native.runtime import paths, replay
 
 
 class Lowered(NamedTuple):
     program: Program
     spans: list[Span]  # one for each node, counted from the end of the prologue
     threads: int  # torch's thread count, if the routes depend on it
+
+    @property
+    def summary(self) -> str:
+        in_torch = sum(bool(span.left_to_torch) for span in self.spans)
+        return f"it is one plan of {len(self.spans)} ops" + f", {in_torch} of them torch's" * bool(in_torch)
 
 
 def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: object, unwatched: Unwatched) -> Lowered:
@@ -27,21 +33,22 @@ def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: objec
     """
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
-    nodes = NodeLowering(builder, memory)
-    nodes.lower(graph, choices := choose(graph.nodes, unwatched))
-    returned = OutputLowering(builder, memory).lower(graph)
+    numbers = NumberLowering(builder, graph)
+    nodes = NodeLowering(builder, memory, numbers, graph, choices := choose(graph.nodes, unwatched))
+    nodes.lower()
+    returned = OutputLowering(builder, memory, numbers).lower(graph)
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
     builder.scratch_size = memory.scratch.size
 
     # The prologue is made last, since it checks what those steps rely on.
     body, builder.steps = builder.steps, []
-    prologue.check_guards(builder, guards)
-    prologue.work_out_numbers(builder, graph.arithmetic, memory)
-    prologue.bind_inputs(builder, graph.inputs, function)
+    if turns := nodes.paths.turns:
+        builder.run(paths.skip_if_wrong, FRAME, turns, len(turns))
+    _check_circumstances(builder, graph, guards, memory, numbers, function)
     prologue.check_apart(builder, nodes.separations)
     builder.begin_effects()  # so a dry call runs nothing more
     with_steps = [span for span in nodes.spans if span.end > span.first]
-    take_over = torch_steps.fallback(with_steps, len(builder.steps), memory.numbers)
+    take_over = torch_steps.fallback(with_steps, len(builder.steps), numbers.slot)
     builder.steps += body
 
     target, address = builder.new_slot(unused=True), Made(builder.new_slot(unused=True))
@@ -52,8 +59,22 @@ def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: objec
 def lower_refusal(graph: Graph, guards: PackedGuards, argument_end: int, function: object) -> Program:
     """Return a program that has the function run as written, for as long as its guards and inputs are the same."""
     builder = ProgramBuilder(argument_end)
-    Memory(builder, graph)  # which reserves the inputs' slots
-    prologue.check_guards(builder, guards)
-    prologue.bind_inputs(builder, graph.inputs, function)
+    memory = Memory(builder, graph)
+    _check_circumstances(builder, graph, guards, memory, NumberLowering(builder, graph), function)
+    builder.begin_effects()
     builder.run(replay.decline)
     return builder.build(None)
+
+
+def _check_circumstances(
+    builder: ProgramBuilder,
+    graph: Graph,
+    guards: PackedGuards,
+    memory: Memory,
+    numbers: NumberLowering,
+    function: object,
+) -> None:
+    prologue.bind_variables(builder, graph.variables, function)
+    prologue.check_guards(builder, guards)
+    numbers.begin()
+    prologue.bind_inputs(builder, graph.inputs, memory, function)

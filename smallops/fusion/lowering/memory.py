@@ -1,10 +1,10 @@
-"""Where each root and each number is while a plan runs."""
+"""Where each root is while a plan runs."""
 
 import ctypes
 
 from smallops.dispatch.program import Address, Made, NewTensor, ProgramBuilder
 from smallops.dispatch.values import Buffer, UnsupportedError
-from smallops.fusion.graph.ir import Constant, Graph, Root, Symbol, View
+from smallops.fusion.graph.ir import Constant, Graph, Output, Root, View
 from smallops.native.abi import plan as native
 from smallops.native.compiler.structs import round_up
 from smallops.native.runtime import steps
@@ -38,21 +38,21 @@ class Memory:
 
     Attributes:
         homes: In the scratch slot a root is only memory, and in any other a tensor.
-        numbers: The slot of the `Numbers`, if the graph has any.
-        native_numbers: Their places that native steps read, in the order of their forms.
     """
 
     def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
         self._builder, self.scratch = builder, Arena()
         # `replay.bind` fills the slots that follow the arguments, in order.
+        for _ in graph.variables:
+            builder.new_slot()
         self.homes: dict[Root, Address] = {root: Address(root.argument or builder.new_slot()) for root in graph.inputs}
-        self.numbers = builder.new_slot() if graph.arithmetic.values else 0
-        self.native_numbers: list[int] = []
         self._constants: dict[Root, Address] = {}
 
-    def allocate(self, root: Root, as_tensor: bool, version: int) -> None:
+    def allocate(self, root: Root, as_tensor: bool, outputs: list[Output]) -> None:
         if as_tensor:
-            made = self._builder.make(steps.new_tensor, NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version))
+            version, is_pooled = outputs[0].version if outputs else 0, not any(each.needs_grad for each in outputs)
+            new = NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version, is_pooled=is_pooled)
+            made = self._builder.make(steps.new_tensor, new)
             self.homes[root] = Address(made.slot)
         else:
             self.homes[root] = Address(native.SCRATCH_SLOT, self.scratch.take(root.layout.nbytes))
@@ -72,8 +72,3 @@ class Memory:
             self._constants[root] = self._builder.keep(ctypes.string_at(root.tensor.data_ptr(), root.layout.nbytes))
         slot, offset = self._constants.get(root) or self.homes[root]
         return Address(slot, offset + view.start * view.dtype.itemsize)
-
-    def forms_of(self, symbol: Symbol) -> Address:
-        if symbol.place not in self.native_numbers:
-            self.native_numbers.append(symbol.place)
-        return Address(self.numbers, self.native_numbers.index(symbol.place) * native.NumberForms.nbytes)

@@ -1,7 +1,7 @@
 """The steps of a graph's nodes."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -10,13 +10,28 @@ from smallops.dispatch.program import FRAME, Address, Held, Made, Program, Progr
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import mapped
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, number_forms
-from smallops.fusion.graph.ir import Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true
+from smallops.fusion.graph.ir import (
+    Form,
+    Graph,
+    Input,
+    Layout,
+    Node,
+    Root,
+    Symbol,
+    View,
+    assert_true,
+    expect,
+    put_window,
+    take_window,
+)
 from smallops.fusion.graph.selection import NO_KERNEL, kernel_call
 from smallops.fusion.lowering.memory import Memory
+from smallops.fusion.lowering.numbers import NumberLowering
+from smallops.fusion.lowering.paths import PathLowering
 from smallops.fusion.lowering.prologue import binding
-from smallops.fusion.lowering.torch_steps import Span, torch_call
-from smallops.native.abi.plan import SCRATCH_SLOT
-from smallops.native.runtime import replay
+from smallops.fusion.lowering.torch_steps import Span, torch_call, torch_read
+from smallops.native.abi.plan import SCRATCH_SLOT, NumberForms
+from smallops.native.runtime import paths, replay
 
 
 class Choice(NamedTuple):
@@ -27,6 +42,11 @@ class Choice(NamedTuple):
     length: int = 0  # of a shape-polymorphic program's tensors
     left_to_torch: str = ""
     threads: int = 0  # torch's thread count, if the choice of a program depends on it
+
+    def native_numbers(self) -> list[int]:
+        """Return the places of the changing numbers that the program reads."""
+        symbols = ((slot, each) for slot, each in self.operands.items() if type(each) is Symbol)
+        return [each.place for slot, each in symbols if self.program and self.program.reads_number(slot)]
 
 
 def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
@@ -42,7 +62,9 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         return leaf.example if isinstance(leaf, Symbol) else leaf
 
     def for_node(node: Node) -> Choice:
-        if node.left_to_torch or node.only_allocates or node.op is assert_true:
+        if node.op is take_window or node.op is put_window:
+            return Choice()
+        if node.left_to_torch or node.only_allocates or node.op is assert_true or node.tells_python:
             return Choice(left_to_torch=node.left_to_torch)
         if not (call := kernel_call(node.op, node.args, node.kwargs)):
             return Choice(left_to_torch=NO_KERNEL)
@@ -64,26 +86,40 @@ class NodeLowering:
         separations: The pairs of inputs' slots that those take to be apart.
     """
 
-    def __init__(self, builder: ProgramBuilder, memory: Memory) -> None:
-        self._builder, self._memory = builder, memory
+    def __init__(
+        self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering, graph: Graph, choices: list[Choice]
+    ) -> None:
+        self._builder, self._memory, self._numbers, self._graph = builder, memory, numbers, graph
+        self._choices = list(zip(graph.nodes, choices, strict=True))
+        starts = [cast(Symbol, node.args[1]).place for node in graph.nodes if node.op in (take_window, put_window)]
+        numbers.find_native([*starts, *(place for choice in choices for place in choice.native_numbers())])
+        last_check = max((place for place, node in enumerate(graph.nodes) if self._may_leave(node)), default=0)
+        self.paths = PathLowering(builder, memory, list(graph.nodes[:last_check]))
         self.spans: list[Span] = []
         self.separations: dict[tuple[int, int], None] = {}
         self._after_effects = False
 
-    def lower(self, graph: Graph, choices: list[Choice]) -> None:
-        builder, memory, pairs = self._builder, self._memory, list(zip(graph.nodes, choices, strict=True))
+    def lower(self) -> None:
+        builder, memory, graph, pairs = self._builder, self._memory, self._graph, self._choices
         last_use = {root: node for node in graph.nodes for root in (*node.makes, *node.reads) if type(root) is Root}
         tensors = {*graph.outputs, *(root for node, choice in pairs if choice.left_to_torch for root in node.reads)}
         for node, choice in pairs:
+            self.paths.before(node)
             for root in () if choice.left_to_torch else node.makes:
-                memory.allocate(root, root in tensors, graph.outputs[root][0].version if root in graph.outputs else 0)
+                memory.allocate(root, root in tensors, graph.outputs.get(root, []))
             first, leftovers = len(builder.steps), []
             if choice.program:
                 leftovers = self._inline(node, choice.program, choice)
+            elif node.gives is not None:
+                self._read(node, node.gives)
             elif choice.left_to_torch:
                 self._call_torch(node)
-            elif node.op is assert_true and isinstance(flag := node.args[0], View):
-                builder.run(replay.require_true, Buffer(*flag.layout, *memory.address_of(flag)))
+            elif node.op is expect:
+                self.paths.check(paths.expect_flag, self._element(node), outcome := bool(node.args[1]), outcome=outcome)
+            elif node.op is take_window or node.op is put_window:
+                self._copy_window(node)
+            elif node.op is assert_true:
+                builder.run(replay.require_true, self._element(node))
             self._after_effects |= node.has_effects
             homes = {root: memory.homes[root] for root in (*node.reads, *node.makes) if root in memory.homes}
             self.spans.append(Span(first, len(builder.steps), node, choice.left_to_torch, homes, self._after_effects))
@@ -92,6 +128,50 @@ class NodeLowering:
             for root in homes:
                 if last_use.get(root) is node and root not in graph.outputs:
                     memory.release(root)
+        self._keep_arrays_apart()
+
+    def _may_leave(self, node: Node) -> bool:
+        return node.op is expect or (node.gives is not None and self._numbers.may_fail(node.gives))
+
+    def _element(self, node: Node) -> Buffer:
+        view = cast(View, node.args[0])
+        return Buffer(*view.layout, *self._memory.address_of(view))
+
+    def _copy_window(self, node: Node) -> None:
+        root, start, window = cast(tuple[View, Symbol, View], node.args)
+        window = node.makes[0].whole if node.op is take_window else window
+        whole, part = (Buffer(torch.uint8, (), (), *self._memory.address_of(each)) for each in (root, window))
+        slot, offset = self._numbers.forms_of(start)
+        at = Buffer(torch.float64, (), (), slot, offset + NumberForms.fields["double"].offset)
+        sizes = root.dtype.itemsize, window.layout.nbytes
+        self._builder.run(replay.copy_window, whole, at, part, *sizes, int(node.op is put_window))
+
+    def _read(self, node: Node, place: int) -> None:
+        if node.left_to_torch:
+            given = self._objects_of(node)
+            read = torch_read(node, {key: place for place, key in enumerate(given)})
+            value = self._builder.call_python(read, *map(Made, given.values()))
+        else:
+            value = self._builder.boxed(self._element(node))
+        if verdict := self._numbers.take(place, value):
+            if self._may_leave(node):
+                self.paths.check(paths.expect_numbers, verdict, outcome=self._numbers.outcomes(place))
+            self._builder.drop(verdict)
+
+    def _keep_arrays_apart(self) -> None:
+        """NumPy gets an array before any node has run, so none may write there."""
+        arithmetic, homes = self._graph.arithmetic, self._memory.homes
+        arrays = [slot for place, slot in arithmetic.inputs.items() if arithmetic.values[place] is None]
+        written = {root for node in self._graph.nodes for root in node.writes if isinstance(root, Input)}
+        self.separations |= {
+            (slot, homes[root].slot): None for slot in arrays for root in written if homes[root].slot != slot
+        }
+
+    def _objects_of(self, node: Node) -> dict[Root | type[Symbol], int]:
+        """Return the slots that Python needs in order to make a node's call."""
+        homes = self._memory.homes
+        given: dict[Root | type[Symbol], int] = {each: homes[each].slot for each in node.reads if each in homes}
+        return given | ({Symbol: self._numbers.slot} if Symbol in map(type, node.operands) else {})
 
     def _inline(self, node: Node, program: Program, choice: Choice) -> list[Made]:
         builder, memory, given = self._builder, self._memory, []
@@ -101,7 +181,7 @@ class NodeLowering:
                 places[slot] = memory.address_of(value)
             elif program.reads_number(slot):
                 places[slot] = (
-                    memory.forms_of(value) if isinstance(value, Symbol) else builder.keep(number_forms(value))
+                    self._numbers.forms_of(value) if isinstance(value, Symbol) else builder.keep(number_forms(value))
                 )
             elif isinstance(program.arguments[slot], GeneratorArgument):
                 given.append(builder.make(replay.put_object, Held(value)))
@@ -121,12 +201,7 @@ class NodeLowering:
         return given + leftovers
 
     def _call_torch(self, node: Node) -> None:
-        builder, memory = self._builder, self._memory
-        given: dict[Root | type[Symbol], int] = {
-            each: memory.homes[each].slot for each in node.reads if each in memory.homes
-        }
-        if Symbol in map(type, node.operands):
-            given[Symbol] = memory.numbers
+        builder, memory, given = self._builder, self._memory, self._objects_of(node)
         hands_back = not (self._after_effects or node.has_effects)
         call = torch_call(node, {key: place for place, key in enumerate(given)}, hands_back)
         returned = builder.call_python(call, *map(Made, given.values()))

@@ -1,48 +1,59 @@
-"""The steps that make what a fused call returns, and the gradients that it leaves."""
+"""The steps that make what a fused call returns, and that do what it does to Python's state."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
-from smallops.dispatch.trees import rebuilt
 from smallops.fusion.graph import interpreter
-from smallops.fusion.graph.ir import Container, Graph, Input, Output, Symbol, View
+from smallops.fusion.graph.ir import Argument, Container, Effect, Graph, Input, Output, Symbol, View
 from smallops.fusion.lowering.memory import Memory
-from smallops.native.runtime import replay
+from smallops.fusion.lowering.numbers import NumberLowering
+from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.native.runtime import replay, steps
+
+_CHANGING = (Output, Container, Symbol, Argument)
 
 
 class OutputLowering:
-    def __init__(self, builder: ProgramBuilder, memory: Memory) -> None:
-        self._builder, self._memory = builder, memory
-        self._made: dict[Output, Made] = {}
+    def __init__(self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering) -> None:
+        self._builder, self._memory, self._numbers = builder, memory, numbers
+        self._made: dict[Output | Container | Symbol, Made] = {}
         self._remade: dict[Made, Made] = {}  # copies in the other mode, by their originals
 
     def lower(self, graph: Graph) -> Made:
-        if touches := graph.touches:
-            self._builder.call_python(lambda: [touch() for touch in touches])
-        returned = self._make(graph.result)
+        builder, returned = self._builder, self._make(graph.result)
         for holder, grad in [(holder, self._make(grad)) for holder, grad in graph.gradients]:
-            self._builder.run(replay.set_attribute, FRAME, Held(holder), Held("grad"), grad)
+            builder.run(replay.set_attribute, FRAME, Made(self._memory.homes[holder].slot), Held("grad"), grad)
+        if graph.effects:
+            operands = [each for effect in graph.effects for each in effect.operands if type(each) in _CHANGING]
+            made = list(map(self._make, operands))
+            if Argument in map(type, operands):  # which may lose the last reference to an argument
+                builder.tuple_of(tuple, list(map(Made, range(FIRST_ARGUMENT, builder.argument_end))))
+            builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
+            builder.call_python(_doer(graph.effects), *made)
         return returned
 
     def _make(self, value: object) -> Made:
-        builder = self._builder
-        if type(value) is Output:
-            if value not in self._made:
+        if type(value) is Argument:
+            return Made(value.slot)
+        if not (type(value) is Output or type(value) is Container or type(value) is Symbol):
+            return self._builder.make(replay.put_object, Held(value))
+        if value not in self._made:
+            if type(value) is Output:
                 self._made[value] = self._make_tensor(value)
-            return self._made[value]
-        if type(value) is Symbol:
-            return builder.call_python(lambda numbers: numbers[1][value.place], Made(self._memory.numbers))
-        if type(value) is not Container:
-            return builder.make(replay.put_object, Held(value))
-        blank, items = value.blank, list(map(self._make, value.items))
-        if type(blank) is tuple or hasattr(blank, "n_sequence_fields"):
-            return builder.tuple_of(type(blank), items)
-        made = builder.call_python(lambda *items: rebuilt(blank, items), *items)
-        if value.attributes:
-            builder.call_python(lambda new, found: new.__dict__.update(found), made, self._make(value.attributes))
-        return made
+            elif type(value) is Container:
+                self._made[value] = self._make_container(value)
+            elif type(value) is Symbol:
+                self._made[value] = self._numbers.object_of(value)
+        return self._made[value]
+
+    def _make_container(self, container: Container) -> Made:
+        blank, parts = container.blank, list(map(self._make, (*container.items, *container.attributes.values())))
+        if type(blank) is tuple or (isinstance(blank, tuple) and hasattr(blank, "n_sequence_fields")):
+            return self._builder.tuple_of(type(blank), parts)
+        return self._builder.call_python(interpreter.maker(container), *parts)
 
     def _make_tensor(self, output: Output) -> Made:
         view, root = output.view, Made(self._memory.homes[output.view.root].slot)
@@ -62,9 +73,37 @@ class OutputLowering:
         return self._builder.call_python(_viewer(view, tracked=False), root)
 
 
+def _doer(effects: Sequence[Effect]) -> Callable[..., None]:
+    """Return a function of the operands that change, which has all the effects. One call is quicker than many."""
+    calls, start = list[tuple[Callable[..., object], slice]](), 0
+    for _, function, operands in effects:
+        changing = [place for place, each in enumerate(operands) if type(each) in _CHANGING]
+        first = changing[0] if changing else len(operands)
+        if len(changing) == len(operands) - first:
+            bound: Callable[..., object] = functools.partial(function, *operands[:first])
+        else:
+            bound = functools.partial(_call_with, function, operands, changing)
+        calls.append((bound, slice(start, start := start + len(changing))))
+
+    def do(*values: object) -> None:
+        for call, part in calls:
+            call(*values[part])
+
+    return do
+
+
+def _call_with(function: Callable[..., object], operands: Sequence[object], places: list[int], *values: object) -> None:
+    given = list(operands)
+    for place, value in zip(places, values, strict=True):
+        given[place] = value
+    function(*given)
+
+
 def _viewer(view: View, tracked: bool) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return how to make a returned tensor of its root's, where that is not the root's itself."""
     build = interpreter.resolver(view, {view.root: 0})
+    if isinstance(view.root, Input) and view.root.is_array:
+        return lambda array: build([array]).detach()
     if tracked and view.is_whole:
         return torch.ops.aten.alias.default
     return lambda root: build([root if tracked else root.detach()])

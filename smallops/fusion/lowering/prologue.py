@@ -1,18 +1,22 @@
 """The steps that come first, and that find out whether the plan holds for a call. If not, the next is tried."""
 
+import types
 from collections.abc import Collection
 from typing import Protocol
 
-from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Objects, ProgramBuilder
-from smallops.fusion.graph.arithmetic import Arithmetic
-from smallops.fusion.graph.ir import Input, Layout
+import numpy as np
+
+from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, ProgramBuilder
+from smallops.fusion.graph.forms import form_of
+from smallops.fusion.graph.ir import Input, Layout, Variable
 from smallops.fusion.lowering.memory import Memory
 from smallops.native.abi import tags
 from smallops.native.abi.probe import DTYPE_CODES
-from smallops.native.compiler.structs import joined
-from smallops.native.runtime import guards, replay, steps
+from smallops.native.compiler.structs import WORD, joined
+from smallops.native.runtime import guards, replay
 
 _GRAD = "grad"  # it lives as long as this module, so a plan can have its address
+_CELL_CONTENTS = types.CellType.__basicsize__ - WORD
 
 
 class PackedGuards(Protocol):
@@ -31,18 +35,19 @@ def check_guards(builder: ProgramBuilder, packed: PackedGuards) -> None:
         builder.run(guards.check, FRAME, *packed.location)
 
 
-def work_out_numbers(builder: ProgramBuilder, arithmetic: Arithmetic, memory: Memory) -> None:
-    if memory.numbers:
-        evaluate, target = Held(arithmetic.evaluator(memory.native_numbers)), Made(memory.numbers)
-        inputs = tuple(map(Made, arithmetic.inputs.values()))
-        builder.run(steps.call_python, FRAME, target, evaluate, len(inputs), Objects(inputs), CHANGED_DURING_CALL)
-        builder.run(replay.use_numbers, FRAME, target)
+def bind_variables(builder: ProgramBuilder, variables: Collection[Variable], function: object) -> None:
+    """They come before the guards, which treat them as arguments."""
+    _bind(builder, list(map(_binding_of_variable, variables)), function)
 
 
-def bind_inputs(builder: ProgramBuilder, inputs: Collection[Input], function: object) -> None:
-    """Find the inputs that are no arguments, and check them as the entry of `function` would."""
-    if found := [root for root in inputs if not root.argument]:
-        builder.run(replay.bind, FRAME, Held(function), joined(map(_binding_of, found)), len(found))
+def bind_inputs(builder: ProgramBuilder, inputs: Collection[Input], memory: Memory, function: object) -> None:
+    """Find the inputs that have no slot yet, and check them as the entry of `function` would."""
+    _bind(builder, [_binding_of(root, memory) for root in inputs if not root.argument], function)
+
+
+def _bind(builder: ProgramBuilder, bindings: list[list[int]], function: object) -> None:
+    if bindings:
+        builder.run(replay.bind, FRAME, Held(function), joined(bindings), len(bindings))
 
 
 def check_apart(builder: ProgramBuilder, pairs: Collection[tuple[int, int]]) -> None:
@@ -55,7 +60,21 @@ def binding(layout: Layout, **fields: int) -> list[int]:
     return replay.Binding.pack(dtype=DTYPE_CODES[dtype], rank=len(shape), sizes=shape, strides=strides, **fields)
 
 
-def _binding_of(root: Input) -> list[int]:
+def _binding_of(root: Input, memory: Memory) -> list[int]:
+    if root.is_array:
+        return replay.Binding.pack(
+            kind=replay.HOLDER, holder=id(root.holder), type=id(np.ndarray), **form_of(root.holder)
+        )
     flags = tags.INFERENCE * root.inference | tags.GRAD * root.requires_grad
     tag = tags.tag(tags.TENSOR, DTYPE_CODES[root.layout.dtype], flags, len(root.layout.shape))
-    return binding(root.layout, holder=id(root.holder), attribute=id(_GRAD) * root.is_gradient, tag=tag)
+    if root.gradient_of:
+        owner = memory.homes[root.gradient_of].slot
+        return binding(root.layout, kind=guards.ATTRIBUTE, slot=owner, key=id(_GRAD), tag=tag)
+    return binding(root.layout, kind=replay.HOLDER, holder=id(root.holder), tag=tag)
+
+
+def _binding_of_variable(variable: Variable) -> list[int]:
+    *_, kind, holder, key, python_type, form = variable
+    where = {"slot": holder} if kind == replay.TUPLE_ITEM else {"holder": id(holder), "key": id(key)}
+    position = _CELL_CONTENTS if kind == guards.FIELD else key if kind in (guards.ITEM, replay.TUPLE_ITEM) else 0
+    return replay.Binding.pack(kind=kind, position=position, type=id(python_type), **where, **form)

@@ -46,7 +46,7 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
     )
     args, kwargs = [resolver(each, places) for each in node.args], resolver(node.kwargs, places)
     new = [place for place, view in enumerate(node.results) if view]
-    found = {place for root, place in places.items() if isinstance(root, Input)}
+    found = {place for root, place in places.items() if isinstance(root, Input) and not root.is_array}
     layouts = [root.layout for root in node.makes]
     reshapes = as_roots and not all(view.is_whole for view in node.results if view)
 
@@ -74,6 +74,13 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
         )
 
     return call
+
+
+def torch_read(node: Node, places: Positions) -> Callable[..., object]:
+    """Return a function that makes the call of a node which gives Python a value."""
+    function, operands = node.op, resolver(node.args, places)
+    assert not isinstance(function, Op)
+    return lambda *objects: function(*operands(objects))
 
 
 def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int], bool]:

@@ -1,13 +1,26 @@
 """A callable object whose calls can be sent straight to native code."""
 
 import ctypes
-from typing import Any
+from typing import Annotated, Any
 
 from smallops.native.abi import cpython
-from smallops.native.compiler.structs import Object, Struct
+from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 
 # How far a dry call goes: through the steps that have no effects, or only as far as finding the plan.
 UNTIL_EFFECTS, UNTIL_PLANNED = 1, 2
+
+SIGHTINGS = 512
+
+
+class Account(Struct):
+    """What a fused function may spend on recording. See `fusion.budget`."""
+
+    credit: int
+    misses: int  # the calls that no recording has served, less those that one has
+    is_patient: int  # whether a signature must come often before it is recorded
+    alarm: int  # from this many misses on, Python hears of a call that is not due too
+    is_due: int  # whether the latest miss is worth recording
+    sightings: Annotated[Pointer[int], Inline(SIGHTINGS)]  # the misses, by a hash of the signature
 
 
 class Function(Struct):
@@ -23,6 +36,7 @@ class Function(Struct):
     ignores_grad: int  # whether it works as if grad mode were off
     max_numel: int  # a larger argument goes to torch without being planned for
     budget: int  # what it may spend on planning; see `entry._may_plan`
+    account: Account  # null if Python is to hear of every call that no recording fits
     dry: int  # zero, or how far to go before it reports on the call instead of making it
 
 

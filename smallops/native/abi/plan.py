@@ -53,6 +53,8 @@ class Frame(Struct):
     length: int  # the model's number of elements, or zero
     bucket: int  # of the plan cache
     next_step: int  # during a fallback, which sets it
+    wrong_turn: int  # the latest turn of a recorded path that this call did not take
+    uncounted: int  # the plan whose writes have yet to move the version counters
     signature_length: int
     signature: Annotated[Pointer[int], Inline(MAX_ARGUMENT_SLOTS * (1 + 2 * MAX_RANK))]
     scratch: Annotated[Pointer[int], Inline(STACK_SCRATCH // 8)]
@@ -75,6 +77,7 @@ class Result(Struct):
     """The layout of a new tensor. Its elements are dense."""
 
     polymorphic: int  # if set, the sizes and strides are the frame's model's
+    is_pooled: int  # not if it is about to get a graph, which the pool would keep alive
     dtype: int
     rank: int
     numel: int

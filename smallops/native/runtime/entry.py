@@ -4,7 +4,7 @@ from typing import Annotated
 
 from smallops.native.abi import cpython, libtorch
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
-from smallops.native.abi.function import UNTIL_PLANNED, Function
+from smallops.native.abi.function import SIGHTINGS, UNTIL_PLANNED, Account, Function
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import (
     DECLINED,
@@ -27,8 +27,11 @@ from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.runtime import pool
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.signature import read_call
+from smallops.native.runtime.steps import count_writes
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
+REPLAY_CREDIT = 16
+SHARE, _MAX_MISSES = 8, 1024  # a signature is recorded once it makes up one in so many of the misses, up to so many
 
 
 class Outcome(Struct):
@@ -59,6 +62,7 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
 @out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
 def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
     frame, stale = on_stack(Frame), 0
+    frame.wrong_turn = 0
     while True:
         # The planner and some steps are Python, which lets other code change the arguments: read them each time.
         refusal = read_call(function, arguments, count, keywords, frame)
@@ -69,7 +73,8 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
             hold(outcome.plan)  # a step may run code that empties the cache
             verdict = _follow(_layout_of(outcome.plan), function, frame, outcome)
             if verdict != STALE:
-                function.budget += function.recordings != 0
+                if function.account:
+                    _earn(function.account, verdict == DONE)
                 return verdict
             release(outcome.plan)
             outcome.plan, stale = 0, stale + 1
@@ -95,9 +100,8 @@ def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome
 
 
 def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
-    """Recording makes the call, so for a fused function the planner gives the result. It also spends the budget."""
-    function.budget += 1
-    if function.budget < 0:
+    """Recording makes the call, so for a fused function the planner gives the result."""
+    if function.account and not _is_worth_asking(function.account, frame):
         return UNRECORDED
     outcome.result = _call_back(STATE.planner, function, STATE.none, frame.address)
     if outcome.result == STATE.planner:  # it gives itself to refuse
@@ -105,6 +109,21 @@ def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
         outcome.result = 0
         return UNRECORDED
     return DONE if outcome.result else FAILED
+
+
+def _earn(account: Account, is_replay: bool) -> None:
+    account.credit += REPLAY_CREDIT if is_replay else 1
+    account.misses -= account.misses > 0
+
+
+def _is_worth_asking(account: Account, frame: Frame) -> bool:
+    sightings = account.sightings + frame.bucket % SIGHTINGS
+    sightings[0] += 1
+    account.credit += 1
+    account.misses = min(account.misses + 1, _MAX_MISSES)
+    is_common = (sightings[0] - 1) * SHARE + 2 >= account.misses  # the first two are taken on trust
+    account.is_due = account.credit >= 0 and (is_common or not account.is_patient)
+    return account.is_due != 0 or account.misses >= account.alarm
 
 
 def _may_plan(function: Function) -> bool:
@@ -163,6 +182,7 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
     slots[PLAN_SLOT].data = plan.constants.address
     slots[SCRATCH_SLOT].data = scratch
     slots[FRAME_SLOT].data = frame.address
+    frame.uncounted = plan.address
 
     status = DONE
     for index in range(plan.object_count):
@@ -183,8 +203,8 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
             status = _take_step(plan, plan.step_count, frame)
             done = frame.next_step
 
-    if not dry and (status == DONE or done > plan.harmless_step_count + 1):
-        _bump_versions(plan, frame)
+    if not dry and (status == DONE or (status != STALE and done > plan.harmless_step_count + 1)):
+        count_writes(frame)
     if status == DONE and not dry:
         outcome.result = slots[plan.returned_slot].object
         hold(outcome.result)
@@ -201,13 +221,6 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
 def _take_step(plan: PackedPlan, place: int, frame: Frame) -> int:
     step = plan.steps[place]
     return call_address(step.kernel, plan.arguments + step.first_argument, frame.slots)
-
-
-def _bump_versions(plan: PackedPlan, frame: Frame) -> None:
-    for index in range(plan.write_count):
-        impl = frame.slots[plan.writes[index].slot].impl
-        if impl and impl.counter:
-            impl.counter.version += plan.writes[index].version_bumps
 
 
 @out_of_line

@@ -20,13 +20,15 @@ CLASS_ATTRIBUTE = 5  # as it is stored in the class or a base
 CLASS_ATTRIBUTES = 6  # those that the tuple `key` names, to be as in the dict `expected`
 ATTRIBUTE = 7  # one that C code stores, such as a slot
 CALL = 8  # what it returns for the tuple of arguments in `key`. Only this kind can run Python code.
+KEY = 9  # like `ENTRY`, whatever the value
 
 # What a guard looks at in the argument in the slot `position`.
-ARGUMENT = 9
-OTHER_ARGUMENT = 10  # to be any object but `expected`
-SAME_ARGUMENTS = 11  # whether the slot `key` holds the same object is `expected`
-ARGUMENT_ATTRIBUTE = 12  # in its instance dict
-ARGUMENT_TYPE = 13
+ARGUMENT = 10
+OTHER_ARGUMENT = 11  # to be any object but `expected`
+SAME_ARGUMENTS = 12  # whether the slot `key` holds the same object is `expected`
+ARGUMENT_ATTRIBUTE = 13  # in its instance dict
+ARGUMENT_STORED = 14  # like `ATTRIBUTE`
+ARGUMENT_TYPE = 15
 
 
 class PackedGuard(Struct):
@@ -115,11 +117,11 @@ def _holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
         return PyList(holder).length == guard.position
     elif kind == LOOKUP:
         found = cpython.find_in_dict(holder, guard.key)
-    elif kind == ENTRY:
+    elif (kind == ENTRY) | (kind == KEY):
         cells[0] = guard.position
         if not cpython.dict_next(holder, cells, cells + 1, cells + 2) or not _is_same(cells[1], guard.key):
             return False
-        found = cells[2]
+        found = cells[2] if kind == ENTRY else 0
     elif kind == ITEM:
         found = PyList(holder).items[guard.position] if guard.position < PyList(holder).length else 0
     elif kind == CLASS_ATTRIBUTE:
@@ -130,8 +132,8 @@ def _holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
             name = PyTuple(guard.key).items[index]
             same = same and cpython.find_in_class(holder, name) == cpython.find_in_dict(guard.expected, name)
         return same
-    elif kind == ATTRIBUTE:
-        found = cpython.get_attribute(holder, guard.key)
+    elif (kind == ATTRIBUTE) | (kind == ARGUMENT_STORED):
+        found = cpython.get_attribute(holder if kind == ATTRIBUTE else frame.slots[guard.position].object, guard.key)
         if not found:
             cpython.clear_error()
         same = _is_same(found, guard.expected)

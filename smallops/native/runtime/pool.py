@@ -88,7 +88,7 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     place = top_bits(mix(layout, frame.inference), BUCKET_BITS)
     bucket = POOL.buckets[place]
 
-    spare, looks = bucket.cursor, 0
+    spare, looks = bucket.cursor if result.is_pooled else Spare(0), 0
     if spare and _is_held(spare) and not _is_held(spare.previous):
         spare = spare.previous  # in `x = f(x)`, two results take turns
     while spare and looks < LOOKS:
@@ -109,7 +109,7 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
             bucket.cursor, spare, looks = spare, following, looks + 1
 
     tensor = _allocate(result, sizes, strides, frame)
-    if tensor and POOL.enabled and _admits(bucket, _size(tensor)):
+    if tensor and result.is_pooled and POOL.enabled and _admits(bucket, _size(tensor)):
         _track(tensor, place)
     return tensor
 

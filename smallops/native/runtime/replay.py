@@ -2,47 +2,88 @@
 
 from typing import Annotated, Any
 
-from smallops.native.abi import cpython
-from smallops.native.abi.cpython import PyBytes, PyObject, PyTuple, hold
+from smallops.native.abi import cpython, tags
+from smallops.native.abi.cpython import PyList, PyObject, PyTuple, hold
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
-from smallops.native.abi.plan import DECLINED, DONE, FAILED, STALE, Frame
+from smallops.native.abi.plan import DECLINED, DONE, FAILED, STALE, Frame, Slot
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
-from smallops.native.runtime import steps
-from smallops.native.runtime.arguments import locate, read_tensor
+from smallops.native.compiler.primitives import out_of_line
+from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, UInt8
+from smallops.native.runtime import guards, steps
+from smallops.native.runtime.arguments import locate, read_other, read_tensor
+
+# Where a binding's object is, besides the places of `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`.
+HOLDER, TUPLE_ITEM = -1, -2
 
 
 class Binding(Struct):
-    """A tensor that is not among the arguments, and the form that it must have."""
+    """An object that is not among the arguments: where it is, and the form that it must have."""
 
-    holder: Object
-    attribute: Object  # null if the holder is the tensor
+    kind: int
+    holder: Object  # or null for the object in `slot`
+    slot: int
+    key: Object
+    position: int
+    type: Object  # null for a tensor or a parameter
     tag: int
     dtype: int
-    rank: int
+    rank: int  # or a tuple's length
     sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
-    strides: Annotated[Pointer[int], Inline(MAX_RANK)]
+    strides: Annotated[Pointer[int], Inline(MAX_RANK)]  # an array's are in bytes
 
 
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
-    """Add tensors to the arguments."""
+    """Add objects to the arguments."""
     for index in range(count):
         binding, slot = Binding(bindings.address + index * BINDING_BYTES), frame.slots[frame.argument_end]
-        if binding.attribute:
-            slot.object = cpython.get_attribute(binding.holder, binding.attribute)
-            if not slot.object:
-                return FAILED
-        else:
-            slot.object = binding.holder
-            hold(slot.object)
-        kind = PyObject(slot.object).type
-        if kind != STATE.tensor_type and kind != STATE.parameter_type:
+        slot.object = _fetch(binding, frame)
+        if not slot.object:
             return STALE
-        if read_tensor(Function(function), slot, 0) != binding.tag or not _has_form(slot.impl, binding):
+        kind = PyObject(slot.object).type
+        if binding.type and kind != binding.type:
+            return STALE
+        if kind == STATE.tensor_type or kind == STATE.parameter_type:
+            fits = read_tensor(Function(function), slot, 0) == binding.tag and _has_form(slot.impl, binding)
+        else:
+            fits = binding.type != 0 and _is_like(Function(function), frame, slot, binding)
+        if not fits:
             return STALE
         frame.argument_end += 1
     return DONE
+
+
+def _fetch(binding: Binding, frame: Frame) -> Object:
+    """Return a new reference, or null."""
+    kind, found = binding.kind, binding.holder if binding.holder else frame.slots[binding.slot].object
+    if kind == guards.ATTRIBUTE:
+        found = cpython.get_attribute(found, binding.key)
+        if not found:
+            cpython.clear_error()
+        return found
+    if kind == guards.LOOKUP:
+        found = cpython.find_in_dict(found, binding.key)
+    elif kind == guards.FIELD:
+        found = guards.Word(found + binding.position).value
+    elif kind == guards.ITEM:
+        found = PyList(found).items[binding.position] if binding.position < PyList(found).length else 0
+    elif kind == TUPLE_ITEM:
+        found = PyTuple(found).items[binding.position]
+    if found:
+        hold(found)
+    return found
+
+
+@out_of_line
+def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> bool:
+    """Read a tuple, a number or an array."""
+    slot.impl, slot.parameter, layout = TensorImpl(0), 0, frame.temporary + 1
+    if binding.tag == tags.TUPLE:
+        return PyTuple(slot.object).length == binding.rank
+    same = read_other(function, frame, slot, True, layout) == binding.tag
+    for dim in range(binding.rank):
+        same &= (layout[2 * dim] == binding.sizes[dim]) & (layout[2 * dim + 1] == binding.strides[dim])
+    return same
 
 
 def _has_form(impl: TensorImpl, form: Binding) -> bool:
@@ -65,7 +106,7 @@ def use_numbers(frame: Frame, source: int) -> int:
     slot = frame.slots[source]
     if slot.object == STATE.none:
         return STALE
-    slot.data = PyBytes(PyTuple(slot.object).items[0]).content.address
+    slot.data = cpython.bytes_in(PyTuple(slot.object).items[0])
     return DONE
 
 
@@ -82,13 +123,22 @@ def adopt(frame: Frame, target: int, source: int, place: int, form: Pointer[Any]
     return DONE if _has_form(slot.impl, Binding(form.address)) and locate(slot) == 0 else DECLINED
 
 
+def copy_window(
+    whole: Pointer[UInt8], start: Pointer[float], part: Pointer[UInt8], itemsize: int, size: int, puts: int
+) -> None:
+    within = whole + int(start[0]) * itemsize
+    source, target = part if puts else within, within if puts else part
+    for index in range(size):
+        target[index] = source[index]
+
+
 def put_object(frame: Frame, target: int, item: Object) -> None:
     hold(item)
     frame.slots[target].object = item
 
 
-def set_attribute(frame: Frame, holder: Object, name: Object, source: int) -> int:
-    return FAILED if cpython.set_attribute(holder, name, frame.slots[source].object) else DONE
+def set_attribute(frame: Frame, holder: int, name: Object, source: int) -> int:
+    return FAILED if cpython.set_attribute(frame.slots[holder].object, name, frame.slots[source].object) else DONE
 
 
 def require_true(flag: Pointer[bool]) -> int:

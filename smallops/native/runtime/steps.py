@@ -7,7 +7,7 @@ import numpy as np
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
-from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, Result, Slot
+from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, PackedPlan, Result, Slot
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import copy_bytes
 from smallops.native.compiler.structs import WORD, Object, Pointer
@@ -72,6 +72,15 @@ def decline_if(question: Object) -> int:
     status = DECLINED if cpython.is_true(answer) else DONE
     cpython.decref(answer)
     return status
+
+
+def count_writes(frame: Frame) -> None:
+    """Move the version counters of the arguments that the plan writes, once."""
+    plan, frame.uncounted = PackedPlan(frame.uncounted), 0
+    for index in range(plan.write_count if plan else 0):
+        impl = frame.slots[plan.writes[index].slot].impl
+        if impl and impl.counter:
+            impl.counter.version += plan.writes[index].version_bumps
 
 
 def _put(frame: Frame, target: int, item: Object) -> int:

@@ -80,11 +80,23 @@ _TAKING_SYMBOLIC_NUMBERS = {
         "itertools",
     ),
     *(object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, slice),
+    collections.deque,
     *(enumerate, zip, reversed, next, super, functools.partial, np.ufunc, torch._C.TensorBase, itertools.chain),
 }
+# Other callables take their place where they are given something that changes.
+CONVERSIONS = {float, int, torch.from_numpy}
 # They call their arguments.
 HIGHER_ORDER = {map, filter, sorted, min, max, list.sort, functools.reduce, iter, collections.defaultdict}
 HIGHER_ORDER |= {itertools.groupby, itertools.starmap, itertools.accumulate, itertools.takewhile, itertools.dropwhile}
+LAZY = {
+    map,
+    filter,
+    itertools.starmap,
+    itertools.accumulate,
+    itertools.takewhile,
+    itertools.dropwhile,
+    itertools.groupby,
+}
 # They look no deeper than an argument's own items, or not even at those.
 ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
 NOT_LOOKING = {
@@ -137,11 +149,15 @@ def is_pure(function: Callable[..., object]) -> bool:
 
 
 def takes_symbolic_numbers(function: Callable[..., object], count: int) -> bool:
-    if function is pow:
-        return count == 2
+    if function is pow or function is collections.deque:
+        return count == (2 if function is pow else 1)
     if hasattr(type(function), "_numba_type_"):
         return not hasattr(function, "py_func")  # a kernel does
-    if can_change(function) if isinstance(function, type) else is_covered(function) or is_torch_op(function):
+    if (
+        can_change(function)
+        if isinstance(function, type)
+        else is_covered(function) or is_torch_op(function) or gives_values(function)
+    ):
         return True
     return function in _TAKING_SYMBOLIC_NUMBERS or owner_of(function) in _TAKING_SYMBOLIC_NUMBERS
 
@@ -173,7 +189,7 @@ def is_torch_op(function: Callable[..., object]) -> bool:
 
 
 def gives_values(function: Callable[..., object]) -> bool:
-    """The function mode would refuse these, but it is off within a backward pass."""
+    """The function mode deals with these, but it is off within a backward pass."""
     return owner_of(function) is torch._C.TensorBase and function.__name__ in ("tolist", "numpy", "data_ptr")
 
 

@@ -9,10 +9,13 @@ import torch
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.guards import ABSENT
+from smallops.fusion.capture.python.locations import Location
 from smallops.fusion.capture.python.state import State
+from smallops.native.runtime import guards as kinds
 
 NextStep = tuple[object, tuple[object, ...]] | None  # a callable that the rules go on to, and its arguments
 
+_FORM_OF_AN_ARRAY = ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes", "__class__")
 _STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -47,7 +50,7 @@ def read_past(state: State, kind: type, holder: Any, name: str) -> NextStep:
     for base in order[order.index(kind) + 1 :] if kind in order else ():
         members = objects.class_dict(base)
         if objects.can_change(base):
-            state.entry(state.find(members, f"{state.source(base)}.__dict__"), name)
+            state.entry(state.class_dict(base), name)
         if name in members:
             return None if is_class else _through_descriptor(state, members[name], holder, name)
     return None
@@ -57,17 +60,29 @@ def write(state: State, holder: Any, name: str, *value: object) -> NextStep:
     """Follow `object.__setattr__` or, given no value, `object.__delattr__`."""
     member = state.special_method(holder, name)
     if member is ABSENT or not objects.is_data_descriptor(member):
-        if state.is_argument(holder):
-            raise UnrecordableError(f"it assigns the Python attribute `{name}` of an argument")
+        _need_identity(state, holder, f"it assigns the Python attribute `{name}` of an argument")
         if issubclass(type(holder), type):
             state.class_attribute(holder, name)
             state.write(holder, name)
-        if (attributes := own_dict(state, holder)) is not None:  # a class may be given what it only inherited
+        if (attributes := own_dict(state, holder)) is None:
+            return None
+        if issubclass(type(holder), type) or not value:
             state.entry(attributes, name)
+        if issubclass(type(holder), type):  # it may be given what it only inherited
             state.write(attributes, name)
+        else:
+            state.assign(Location(kinds.LOOKUP, attributes, name))
+    elif objects.is_slot(member):
+        if not value:
+            _stored(state, holder, name)
+        state.assign(Location(kinds.ATTRIBUTE, holder, name), f"{state.source(holder)}.{name}")
+    elif type(holder) is types.CellType and name == "cell_contents" and value:
+        state.assign(Location(kinds.FIELD, holder, name), state.source(holder))
     elif type(member) not in _STORED:
         return state.special_method(member, "__set__" if value else "__delete__"), (member, holder, *value)
     else:
+        if state.is_changing_array(holder):
+            state.contents(holder)
         _stored(state, holder, name)
         state.write(holder, name)
         state.write(holder, is_certain=False)
@@ -90,15 +105,21 @@ def own_dict(state: State, holder: Any) -> dict[Any, object] | None:
     if not state.has(holder):
         return None
     if issubclass(type(holder), type):
-        return state.find(objects.class_dict(holder), f"{state.source(holder)}.__dict__")
+        return state.class_dict(holder)
     if issubclass(type(holder), threading.local):
         source = f"{state.source(holder)}.__dict__"
         return state.result(holder, threading.local.__getattribute__, (holder, "__dict__"), source)
     return state.instance_dict(holder)
 
 
+def _need_identity(state: State, holder: object, reason: str) -> None:
+    state.tie(holder)
+    if state.is_argument(holder) and not state.is_tied(holder):
+        raise UnrecordableError(reason)
+
+
 def _own(state: State, holder: Any, name: str) -> object:
-    if state.is_argument(holder):
+    if state.is_argument(holder) and not state.is_tied(holder):
         state.argument_attribute(holder, name)
     if issubclass(type(holder), objects.PROXIES):
         state.contents(holder)
@@ -118,11 +139,13 @@ def _through_descriptor(state: State, member: object, holder: object, name: str)
 
 def _stored(state: State, holder: Any, name: str) -> None:
     if name == "__dict__":
-        if state.is_argument(holder):
-            raise UnrecordableError("it uses the Python attributes of an argument")
+        _need_identity(state, holder, "it uses the Python attributes of an argument")
         own_dict(state, holder)
     elif issubclass(type(holder), torch.Tensor):
         _of_a_tensor(state, holder, name)
+    elif state.is_changing_array(holder):
+        if name not in _FORM_OF_AN_ARRAY:
+            state.contents(holder)
     elif name != "__class__" and state.has(holder):
         if objects.hides_state(type(holder)):
             state.contents(holder)
@@ -135,6 +158,8 @@ def _of_a_tensor(state: State, tensor: torch.Tensor, name: str) -> None:
     with torch._C.DisableTorchFunction():
         if name == "grad" and state.has(tensor) and tensor.is_leaf and getattr(tensor.grad, "__dict__", None):
             state.stored_attribute(tensor, name)  # so that its Python attributes are guarded
+        elif name in ("is_leaf", "retains_grad") and tensor.requires_grad and state.is_argument(tensor):
+            state.argument_stored(tensor, name, getattr(tensor, name))
         elif name == "_base" or (name in ("is_leaf", "grad_fn", "retains_grad") and tensor.requires_grad):
             if state.is_argument(tensor):
                 state.find(tensor, "an argument")  # which ties the recording to it

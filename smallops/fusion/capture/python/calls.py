@@ -20,6 +20,7 @@ from smallops.fusion.capture.python.switches import Generators
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _COMPILED = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _STANDING_FOR_ANOTHER = (super, types.MethodType)
+_OF_KEYWORDS = (dict, collections.OrderedDict, types.SimpleNamespace)  # which they only store
 _NUMPY_DISPATCHER = type(np.sum)
 
 
@@ -34,6 +35,7 @@ class Calls:
 
     def __init__(self, state: State, generators: Generators) -> None:
         self.state, self.generators = state, generators
+        self.caches_results = False  # whether what a function returns may end up where it cannot be replaced
         self._attributes_read: set[tuple[int, int, str]] = set()
 
     # What the interpreter asks of objects
@@ -68,10 +70,12 @@ class Calls:
         if step and step[0] is not ABSENT:
             self.call(*step, {})
 
-    def measure(self, item: object = None) -> None:
+    def measure(self, item: object = None, is_length: bool = False) -> None:
         """It asks for the length or the truth of something."""
         if type(item) in (*models.MAPPINGS, list):
             self.state.length(item)
+        elif is_length and self.state.is_changing_array(item):
+            pass  # its form is known
         elif type(item) not in objects.PLAIN_ATOMS:
             self.special(item, "__bool__")
             self.special(item, "__len__")
@@ -105,6 +109,17 @@ class Calls:
                 seen = seen if isinstance(seen, set) else set()
                 seen.add(id(value))
                 self.hand_over(self._look_into(value, freely), freely, seen)
+
+    def hand_to_torch(self, values: Any) -> None:
+        """The function mode will see any array among them, and have it read at each call."""
+        for value in values:
+            kind = type(value)
+            if kind is torch.Tensor or kind is torch.nn.Parameter:
+                self.state.special_methods(value)
+            elif kind is tuple:
+                self.hand_to_torch(value)
+            elif kind is not np.ndarray and kind not in objects.PLAIN_ATOMS:
+                self.hand_over([value])
 
     def _look_into(self, value: object, freely: bool) -> list[object]:
         """Guard one object, and return what it holds."""
@@ -144,11 +159,11 @@ class Calls:
             for each in given:
                 self.iterate(each)
         elif issubclass(type(function), type):
-            self._construct(function, given)
-        elif allowed.gives_values(function):
+            self._construct(function, args if function in _OF_KEYWORDS else given)
+        elif allowed.gives_values(function) and not torch._C._is_torch_function_mode_enabled():
             raise UnrecordableError(f"it uses `.{function.__name__}`, which a recording cannot follow")
-        elif allowed.is_torch_op(function):
-            self.hand_over(given)
+        elif allowed.is_torch_op(function) or allowed.gives_values(function):
+            self.hand_to_torch(given)
         elif allowed.is_query(function):
             models.query(self, function, args, kwargs)
         elif not (args and models.method(self, allowed.owner_of(function), function.__name__, *args)):
@@ -170,9 +185,10 @@ class Calls:
             return Resolved(*_unbound(function, args), kwargs)
         if issubclass(kind, staticmethod) or kind.__name__ == "instancemethod":
             return self.resolve(function.__func__, args, kwargs)
-        if kind is _NUMPY_DISPATCHER or issubclass(kind, OpFunction):
-            self.hand_over((args, kwargs), freely=kind is _NUMPY_DISPATCHER)
+        if issubclass(kind, OpFunction):
+            self.hand_to_torch((*args, *kwargs.values()))
         if kind is _NUMPY_DISPATCHER:
+            self.hand_over((args, kwargs), freely=True)
             return self.resolve(function._implementation, args, kwargs)
         if issubclass(kind, NativeFunction):  # within a mode, the entry passes the call on
             return self.resolve(
@@ -194,7 +210,7 @@ class Calls:
         function = self.resolve(callee, (), {}).function
         if type(function) is types.FunctionType or function in (len, bool, callable, *allowed.ITERATING):
             return True
-        if function is ABSENT or function is type or function in models.MODELS:
+        if function is ABSENT or function is type or function in models.MODELS or function is torch.from_numpy:
             return False
         if issubclass(type(function), type):
             return all(map(allowed.is_pure_class, self._compiled_bases(function)))

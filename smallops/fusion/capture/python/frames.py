@@ -79,3 +79,10 @@ class Slots:
         self._words[index] = id(value) | _is_unowned(value)
         if not old & _TAG:
             _decref(old)
+
+
+class ReadOnlySlots(Slots):
+    __slots__ = ()
+
+    def __setitem__(self, index: int, value: object) -> None:
+        pass

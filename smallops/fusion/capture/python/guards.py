@@ -62,6 +62,7 @@ class Guards:
         for guard in self._guards:
             groups.setdefault(_word_to_watch(guard), []).append(guard)
         groups[_NOTHING] = groups.pop(_NOTHING, [])  # last, since reading a slot relies on the class's guards
+        self._grouped = list(groups.values())
         self._words = array.array("q", [word for group in groups.values() for each in group for word in each.words()])
         self._groups, address = array.array("q"), self._words.buffer_info()[0]
         for watched, group in groups.items():
@@ -77,7 +78,13 @@ class Guards:
         return _checker()(*self.location) == DONE
 
     def broken(self) -> list[Guard]:
-        return [] if self.all_hold() else [guard for guard in self._guards if not guard.holds()]
+        if self.all_hold():
+            return []
+        suspects = [group for place, group in enumerate(self._grouped) if not self._group_holds(place)]
+        return [guard for group in suspects for guard in group if not guard.holds()]
+
+    def _group_holds(self, place: int) -> bool:
+        return _checker()(self.location[0] + place * native.Group.nbytes, 1) == DONE
 
 
 def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object]]:
@@ -114,7 +121,7 @@ def _word_to_watch(guard: Guard) -> _Watched:
         return id(guard.holder) + guard.position, 0 if guard.expected is ABSENT else id(guard.expected), False
     if guard.kind == native.LENGTH:
         return id(guard.holder) + PyList.fields["length"].offset, guard.position, False
-    if guard.kind not in (native.LOOKUP, native.ENTRY):
+    if guard.kind not in (native.LOOKUP, native.ENTRY, native.KEY):
         return _NOTHING
     if sys.version_info < (3, 12):
         return id(guard.holder) + _dict_version_offset(), _NEVER, True

@@ -2,13 +2,14 @@
 
 import importlib.util
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
-from smallops.dispatch.trees import Args
+from smallops.dispatch.trees import Args, Kwargs, items_in, leaves
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, Tape, is_symbolic, pinned, pinned_in_place
 from smallops.fusion.capture.python import allowed, attributes, bytecode, objects, substitutes
@@ -16,6 +17,8 @@ from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.frames import EMPTY, Slots
 from smallops.fusion.capture.python.guards import ABSENT
+from smallops.fusion.capture.python.locations import Location
+from smallops.native.runtime import guards as kinds
 from smallops.optim.optimizers import replacement_for
 
 # These touch only the frame itself, or objects that they make. Each is the start of some names.
@@ -30,26 +33,48 @@ _HARMLESS = (
 )
 _SUBSCRIPT, _IN_PLACE = 26, range(13, 26)  # among the binary operators
 _CONVERSIONS = ("__index__", "__int__", "__float__", "__hash__")
+_TESTS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT")  # they take an operand only for its truth
+_BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
 
 Action = Callable[["Instructions", FrameType, Slots, Instruction], None]
 
 
+class NoConversions:
+    """A subclass records what is done to changing arrays, and what takes values between tensors, arrays and numbers."""
+
+    def substitute(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
+        """Return what to call in the place of a compiled function, if its result would otherwise go unseen."""
+        is_known = function is torch.from_numpy or ((function is float or function is int) and len(args) == 1)
+        return function if is_known else None
+
+    def takes_index(self, array: object, key: object) -> bool:
+        return False
+
+    def takes_operands(self, left: object, right: object, is_in_place: bool) -> bool:
+        return False
+
+    def operand(self, value: object) -> object:
+        """Return what to put in the place of the first operand of an operator."""
+        return value
+
+    def rows(self, array: Any) -> list[object]:
+        return list(array)
+
+
 class Instructions:
-    """A handler runs just before its instruction.
+    """A handler runs just before its instruction."""
 
-    `redirect` is given each wrapper written in Python that is called, and its first argument. It may return a callable
-    to take its place.
-    """
-
-    def __init__(self, calls: Calls, tape: Tape) -> None:
-        self.calls, self._state, self._tape = calls, calls.state, tape
+    def __init__(self, calls: Calls, tape: Tape, conversions: NoConversions) -> None:
+        self.calls, self._state, self._tape, self._conversions = calls, calls.state, tape, conversions
         self._covered: dict[int, object] = {}  # the commonest builtins, by id, whose later calls need less of a look
         self._torch_ops: dict[int, object] = {}
+        self._in_compiled_code: set[int] = set()  # the frames whose latest call may work on what it calls back for
+        self._has_lazy_consumers = False
 
     @property
     def has_symbolic_numbers(self) -> bool:
-        return bool(self._tape.inputs)
+        return self._tape.has_symbolic_numbers
 
     def pin_arguments(self, slots: Slots, instruction: Instruction) -> None:
         """Give plain numbers to an instruction that may pass them to compiled code."""
@@ -58,7 +83,7 @@ class Instructions:
             for index in _call_operands(slots, instruction)[1:]:
                 slots[index] = pinned_in_place(slots[index])
         elif handler is Instructions._give_back:
-            _pin_conversion(slots, instruction)
+            slots[instruction.top - 1] = pinned_in_place(slots[instruction.top - 1])
         elif handler is Instructions._load_attribute and is_symbolic(holder := slots[instruction.top - 1]):
             slots[instruction.top - 1] = pinned(holder)
 
@@ -69,16 +94,19 @@ class Instructions:
             self._state.variable(frame.f_builtins, instruction.argument)
 
     def _store_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        self._state.variable(frame.f_globals, instruction.argument)
-        self._state.write(frame.f_globals, instruction.argument)
+        if instruction.name.startswith("DELETE"):
+            self._state.variable(frame.f_globals, instruction.argument)
+        location = Location(kinds.LOOKUP, self._state.find(frame.f_globals, "globals()"), instruction.argument)
+        self._state.assign(location, instruction.argument)
 
     def _load_cell(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if id(cell := slots[instruction.number]) in self._state.found:
-            self._state.field(cell, "cell_contents", instruction.argument)
+            self._state.read(Location(kinds.FIELD, cell, "cell_contents"), instruction.argument)
 
     def _store_cell(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        self._load_cell(frame, slots, instruction)
-        self._state.write(slots[instruction.number], "cell_contents")
+        if instruction.name.startswith("DELETE"):
+            self._load_cell(frame, slots, instruction)
+        self._state.assign(Location(kinds.FIELD, slots[instruction.number], "cell_contents"), instruction.argument)
 
     def _import(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         relative = "." * slots[instruction.top - 2] + instruction.argument
@@ -91,7 +119,10 @@ class Instructions:
     def _load_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if is_symbolic(holder := slots[instruction.top - 1]):
             holder = slots[instruction.top - 1] = _for_lookup(instruction.argument, holder)
-        self.calls.get_attribute(holder, instruction.argument)
+        if id(holder) in self._tape.arrays and instruction.argument == "T":
+            slots[instruction.top - 1] = self._conversions.operand(holder)
+        else:
+            self.calls.get_attribute(holder, instruction.argument)
 
     def _load_super_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         function, kind, holder = _operands(slots, instruction, 3)
@@ -107,8 +138,12 @@ class Instructions:
         self.calls.special(slots[instruction.top - 1], "__delattr__", instruction.argument)
 
     def _load_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        holder, *key = _operands(slots, instruction, 3 if instruction.name.endswith("SLICE") else 2)
-        self.calls.special(holder, "__getitem__", _subscript(key))
+        holder, *key = _operands(slots, instruction, count := 3 if instruction.name.endswith("SLICE") else 2)
+        if type(holder) is np.ndarray and self._conversions.takes_index(holder, _subscript(key)):
+            self.calls.hand_to_torch(key)
+            slots[instruction.top - count] = self._conversions.operand(holder)
+        else:
+            self.calls.special(holder, "__getitem__", _subscript(key))
 
     def _store_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         value, holder, *key = _operands(slots, instruction, 4 if instruction.name.endswith("SLICE") else 3)
@@ -124,14 +159,23 @@ class Instructions:
         left, right = _operands(slots, instruction, 2)
         is_arithmetic = instruction.name == "BINARY_OP"
         if is_arithmetic and instruction.number == _SUBSCRIPT:
-            self.calls.special(left, "__getitem__", right)
+            self._load_item(frame, slots, instruction)
             return
-        self.calls.operate(left, right)
-        if is_arithmetic and instruction.number in _IN_PLACE:
-            self._state.write(left)
+        is_in_place = is_arithmetic and instruction.number in _IN_PLACE
+        if np.ndarray in (type(left), type(right)) and self._conversions.takes_operands(left, right, is_in_place):
+            slots[instruction.top - 2] = self._conversions.operand(left)
+        elif is_in_place and type(left) is list and type(right) in (list, tuple):
+            self.calls.call(list.extend, (left, right), {})
+        else:
+            self.calls.operate(left, right)
+            if is_in_place:
+                self._state.write(left)
 
     def _unary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        self.calls.operate(slots[instruction.top - 1])
+        if id(operand := slots[instruction.top - 1]) in self._tape.arrays and "FORMAT" not in instruction.name:
+            slots[instruction.top - 1] = self._conversions.operand(operand)
+        else:
+            self.calls.operate(operand)
 
     def _format(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         has_spec = instruction.name == "FORMAT_WITH_SPEC" or instruction.number & _HAS_SPEC
@@ -150,10 +194,16 @@ class Instructions:
         self.calls.compare_identities(*operands)
 
     def _measure(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        self.calls.measure(slots[instruction.top - 1])
+        if id(item := slots[instruction.top - 1]) in self._tape.arrays and instruction.name.startswith(_TESTS):
+            slots[instruction.top - 1] = self._tape.compute(bool, item)
+        else:
+            self.calls.measure(item)
 
     def _iterate(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        self.calls.iterate(slots[instruction.top - 1])
+        if id(item := slots[instruction.top - 1]) in self._tape.arrays:
+            slots[instruction.top - 1] = self._conversions.rows(item)
+        else:
+            self.calls.iterate(item)
 
     def _merge(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.iterate(mapping := slots[instruction.top - 1])
@@ -165,7 +215,13 @@ class Instructions:
     def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         """The caller may be compiled code, such as `sum`."""
         _pin_conversion(slots, instruction)
-        self.calls.hand_over([slots[instruction.top - 1]])
+        if self.calls.caches_results and self.has_symbolic_numbers:
+            slots[instruction.top - 1] = pinned_in_place(slots[instruction.top - 1])
+        is_for_python = not (self._has_lazy_consumers or id(frame.f_back) in self._in_compiled_code)
+        if is_for_python and self._tape.arrays:
+            self.calls.hand_over(each for each in leaves(slots[instruction.top - 1]) if not self._tape.varies(each))
+        else:
+            self.calls.hand_over([slots[instruction.top - 1]])
 
     def _with(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.special(manager := slots[instruction.top - 1], "__enter__")
@@ -192,15 +248,14 @@ class Instructions:
         operands = slots.read(end - instruction.number - 2, end)
         function = operands[1] if operands[0] is EMPTY else operands[0]
         if id(function) in self._torch_ops:
-            self.calls.hand_over([each for each in operands if each is not function and each is not EMPTY])
+            self.calls.hand_to_torch([each for each in operands if each is not function and each is not EMPTY])
             return
+        self._in_compiled_code.discard(id(frame))
         if _is_plain_function(function) or id(function) in self._covered:
             return
         if allowed.is_covered(function):
             self._covered[id(function)] = function
-        elif type(function) in (types.BuiltinFunctionType, types.MethodDescriptorType) and allowed.is_torch_op(
-            function
-        ):
+        elif type(function) in _BUILTINS and function not in allowed.CONVERSIONS and allowed.is_torch_op(function):
             self._torch_ops[id(function)] = function
         callee, *indices = _call_operands(slots, instruction)
         names = slots[instruction.top - 1] if instruction.name == "CALL_KW" else instruction.keywords
@@ -209,7 +264,9 @@ class Instructions:
             values, count = [slots[index] for index in indices], len(indices) - len(names)
             return tuple(values[:count]), dict(zip(names, values[count:], strict=True))
 
-        if adapt := self._substitute(slots, callee, *arguments()):
+        if self._converts(slots, callee, *arguments()):
+            return
+        if adapt := self._substitute(frame, slots, callee, *arguments()):
             for index in indices:
                 slots[index] = adapt(slots[index])
         self._observe_call(frame, slots, slots[callee], *arguments())
@@ -221,7 +278,10 @@ class Instructions:
             slots[callee] = substitutes.called_from_python(slots[callee])
             return
         args, kwargs = tuple(slots[positional]), slots[named[0]] if named else {}
-        if adapt := self._substitute(slots, callee, args, kwargs):
+        self._in_compiled_code.discard(id(frame))
+        if self._converts(slots, callee, args, kwargs):
+            return
+        if adapt := self._substitute(frame, slots, callee, args, kwargs):
             slots[positional] = args = tuple(map(adapt, args))
             for index in named:
                 slots[index] = kwargs = {name: adapt(value) for name, value in kwargs.items()}
@@ -237,20 +297,44 @@ class Instructions:
         else:
             self.calls.call(function, args, kwargs)
 
-    def _substitute(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> Callable[[object], object] | None:
+    def _converts(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> bool:
+        """If a call takes values between tensors, arrays and numbers, put one in its slot that is recorded."""
+        if other := self._conversions.substitute(slots[callee], args, kwargs):
+            self.calls.hand_over(each for each in self._looked_into((args, kwargs)) if type(each) is not np.ndarray)
+            slots[callee] = other
+        return other is not None
+
+    def _looked_into(self, value: object) -> Iterator[object]:
+        if type(value) not in (tuple, list, dict):
+            yield value
+            return
+        self._state.contents(value)
+        for item in items_in(value):
+            yield from self._looked_into(item)
+
+    def _substitute(
+        self, frame: FrameType, slots: Slots, callee: int, args: Any, kwargs: Any
+    ) -> Callable[[object], object] | None:
         """Put another callable in a call's slot if need be. Return how its arguments must be replaced, if they must."""
         function = slots[callee]
         target, args, _ = self.calls.resolve(function, args, kwargs)
         is_method = type(function) is types.MethodType and function.__func__ is target
+        if type(target) is not types.FunctionType and target not in (tuple, list):
+            self._in_compiled_code.add(id(frame))
+            self._has_lazy_consumers |= target in allowed.LAZY and not self._state.in_library
         if type(target) is types.FunctionType:
             other = self._replacement(target, args) if function is target or is_method else None
             if other is not None:
                 slots[callee] = types.MethodType(other, function.__self__) if is_method else other
         elif other := substitutes.in_python(function):
             slots[callee] = other
+        elif target in allowed.ITERATING and any(id(each) in self._tape.arrays for each in args):
+            return lambda value: self._conversions.rows(value) if id(value) in self._tape.arrays else value
+        elif target is map and args and (args[0] is float or args[0] is int):
+            return lambda value: substitutes.called_from_python(value) if value is args[0] else value
         elif target in allowed.HIGHER_ORDER:
             return self._observable
-        elif self.has_symbolic_numbers and target in (type, isinstance, hasattr):
+        elif self.has_symbolic_numbers and target in (type, isinstance, hasattr, type.__instancecheck__):
             return _with_known_type
         elif self.has_symbolic_numbers and target is getattr:
             return lambda value: _for_lookup(args[1], value) if value is args[0] and is_symbolic(value) else value

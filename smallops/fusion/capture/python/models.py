@@ -5,6 +5,7 @@ import collections
 import contextvars
 import functools
 import gc
+import itertools
 import logging
 import operator
 import random
@@ -23,14 +24,18 @@ from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import is_symbolic, pinned
 from smallops.fusion.capture.python import allowed, attributes, objects, switches
 from smallops.fusion.capture.python.guards import ABSENT
+from smallops.fusion.capture.python.locations import Location
+from smallops.fusion.capture.python.state import State
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.search import offset_of, word_at
+from smallops.native.runtime import guards as kinds
 
 if TYPE_CHECKING:
     from smallops.fusion.capture.python.calls import Calls
 
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 LOOKING_UP = {"__getitem__", "get", "__contains__"}
+_ASSIGNING = {"__setitem__", "__delitem__", "setdefault", "pop"}
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
 REFLECTIVE = {"__getattribute__", "__setattr__", "__delattr__", *_COPYING}
 _STORING = {"append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "__setitem__", "__delitem__"}
@@ -75,32 +80,61 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
 
 def _of_a_dict(calls: "Calls", name: str, mapping: dict[object, object], *args: object) -> None:
     state = calls.state
-    if not args or name not in (*LOOKING_UP, "__setitem__", "setdefault"):
+    if not args or name not in (*LOOKING_UP, *_ASSIGNING):
         _of_a_container(calls, name, mapping, *args)
         return
     calls.hand_over([key := _as_key(args[0])])
-    is_new = state.entry(mapping, key) is ABSENT
+    is_plain = objects.is_plain_key(key)
+    is_new = not (name == "__setitem__" and is_plain) and state.entry(mapping, key) is ABSENT
     may_add = name == "setdefault" or (name == "__getitem__" and issubclass(type(mapping), collections.defaultdict))
     if is_new and name == "__getitem__":
         state.special_method(mapping, "__missing__")
-    if name == "__setitem__" or (is_new and may_add):
-        if is_new:
-            state.length(mapping)  # while it is still as the call found it
-        state.write(mapping, key if objects.is_plain_key(key) else ABSENT)
+    if (is_new and may_add) or (name in _ASSIGNING and name != "setdefault"):
+        if is_plain and _can_be_kept(state, key):
+            state.assign(Location(kinds.LOOKUP, mapping, key))
+        else:
+            state.contents(mapping)
+            state.write(mapping)
 
 
-def _of_a_container(calls: "Calls", name: str, container: Any, *args: object) -> None:
+def _update(calls: "Calls", mapping: dict[object, object], /, *args: Any, **kwargs: object) -> None:
+    if not all(type(each) is dict for each in args):
+        _of_a_container(calls, "update", mapping, *args)
+        return
+    for each in args:
+        calls.iterate(each)
+    for key in itertools.chain(*args, kwargs):
+        _of_a_dict(calls, "__setitem__", mapping, key)
+
+
+def _of_a_container(calls: "Calls", name: str, container: Any, *args: Any) -> None:
     state, kind = calls.state, type(container)
+    index = _as_key(args[0]) if name in ("__getitem__", "__setitem__") and issubclass(kind, list) else None
     if name == "__len__" and issubclass(kind, list | dict):
         state.length(container)
-    elif name == "__getitem__" and issubclass(kind, list) and type(index := _as_key(args[0])) is int:
+    elif name == "__getitem__" and type(index) is int:
         state.list_item(container, index)
-    elif name in _SHALLOW and not (name == "__setitem__" and type(args[0]) is slice):
-        state.contents(container)
+    elif name == "append" or (name == "extend" and type(args[0]) in (list, tuple) and args[0] is not container):
+        if name == "extend":
+            calls.iterate(args[0])
+        state.append(container, list(args if name == "append" else args[0]))
+    elif type(index) is int and not state.changes.growth(container) and -len(container) <= index < len(container):
+        state.length(container)
+        state.assign(Location(kinds.ITEM, container, index % len(container)))
     else:
-        calls.operate(container, *args)
-    if name in _CHANGING:
-        state.write(container)
+        if name in _SHALLOW and not (name == "__setitem__" and type(args[0]) is slice):
+            state.contents(container)
+        else:
+            calls.operate(container, *args)
+        if name in _CHANGING:
+            state.write(container)
+
+
+def _can_be_kept(state: State, key: Any) -> bool:
+    """Return whether another call would have an equal key."""
+    if type(key) is tuple:
+        return all(_can_be_kept(state, each) for each in key)
+    return type(key) in objects.PLAIN_ATOMS or state.has(key)
 
 
 def _as_key(value: object) -> Any:
@@ -150,6 +184,7 @@ def _is_instance(calls: "Calls", item: Any, kinds: object) -> None:
 
 def _identity(calls: "Calls", item: object) -> None:
     """A library takes it only to hash a tensor, and `State.identity` sees to that."""
+    calls.state.tie(item)
     if calls.state.is_argument(item) and not calls.state.in_library:
         calls.state.find(item, "an argument")  # which ties the recording to that very tensor
 
@@ -206,6 +241,7 @@ def _cached(calls: "Calls", function: Any, /, *args: object, **kwargs: object) -
     source = f"{state.source(function)}({'...' if args or kwargs else ''})"
     if state.result(function, peek, (), source, key) is ABSENT:
         state.write(function, key, by_library=True)
+        calls.caches_results = True
         calls.call(state.find(function.__wrapped__, source), args, kwargs)
 
 
@@ -256,8 +292,10 @@ MODELS: dict[object, Callable[..., None]] = {
     vars: lambda calls, holder: calls.get_attribute(holder, "__dict__"),
     dir: lambda calls, holder: calls.special(holder, "__dir__"),
     operator.getitem: lambda calls, holder, key: calls.special(holder, "__getitem__", key),
-    **dict.fromkeys((len, bool), lambda calls, *item: calls.measure(*item)),
+    len: lambda calls, item: calls.measure(item, is_length=True),
+    bool: lambda calls, *item: calls.measure(*item),
     **dict.fromkeys((isinstance, issubclass), _is_instance),
+    type.__instancecheck__: lambda calls, kind, item: _is_instance(calls, item, kind),
     **dict.fromkeys((operator.is_, operator.is_not), lambda calls, *pair: calls.compare_identities(*pair)),
     **dict.fromkeys((types.MemberDescriptorType.__get__, types.GetSetDescriptorType.__get__), _stored),
     property.__get__: functools.partial(_accessor, "fget"),
@@ -267,6 +305,7 @@ MODELS: dict[object, Callable[..., None]] = {
     id: _identity,
     callable: lambda calls, item: calls.state.special_method(item, "__call__"),
     str.format: _format,
+    **dict.fromkeys((dict.update, collections.OrderedDict.update), _update),
     weakref.ref.__call__: _dereference,
     contextvars.ContextVar.get: _context_variable,
     **dict.fromkeys((contextvars.ContextVar.set, contextvars.ContextVar.reset), _set_context_variable),

@@ -88,6 +88,29 @@ def stored_attribute(holder: object, name: str) -> object:
         return ABSENT
 
 
+def attributes_of(item: object) -> dict[Any, object]:
+    """Return what an object has in its dict and its `__slots__`."""
+    members: Any = (each for base in bases(type(item)) if can_change(base) for each in class_dict(base).values())
+    slots = {each.__name__: stored_attribute(item, each.__name__) for each in members if is_slot(each)}
+    return {name: value for name, value in slots.items() if value is not ABSENT} | (instance_dict(item) or {})
+
+
+def has_only_attributes(kind: type) -> bool:
+    """Return whether an object of a class can be made again from its attributes alone."""
+    is_pythons = all(can_change(base) and not is_compiled(base) for base in bases(kind)[:-1])
+    has_finalizer = class_attribute(kind, "__del__") is not ABSENT
+    return kind is types.SimpleNamespace or (is_pythons and kind is not object and not has_finalizer)
+
+
+def is_slot(member: object) -> bool:
+    """Return whether a class's attribute is one of its `__slots__`."""
+    return (
+        type(member) is types.MemberDescriptorType
+        and can_change(member.__objclass__)
+        and not is_compiled(member.__objclass__)
+    )
+
+
 def is_data_descriptor(member: object) -> bool:
     return any(class_attribute(type(member), name) is not ABSENT for name in ("__set__", "__delete__"))
 

@@ -11,13 +11,14 @@ import torch
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import attributes, bytecode, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
-from smallops.fusion.capture.python.frames import Slots
+from smallops.fusion.capture.python.frames import ReadOnlySlots, Slots
 from smallops.fusion.capture.python.instructions import Action, Instructions, handler_of
 from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
 from smallops.fusion.capture.python.tracing import Tracer
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 
+_MAX_LOOKS = 20_000  # for other obstacles, after the first
 _MODULE_LOOKUP = torch.nn.Module.__getattr__.__code__
 _UNSEEN: Any = None, None, None
 
@@ -51,8 +52,11 @@ def _analyse(code: CodeType, _: int) -> _Code:
 class Observer:
     """Has `Instructions` look at each one that runs, and calls `on_obstacle` at the first that no replay could do."""
 
-    def __init__(self, instructions: Instructions, on_obstacle: Callable[[str], None]) -> None:
-        self._instructions, self._on_obstacle = instructions, on_obstacle
+    def __init__(
+        self, instructions: Instructions, on_obstacle: Callable[[str], None], on_another: Callable[[str], None]
+    ) -> None:
+        self._instructions, self._on_obstacle, self._on_another = instructions, on_obstacle, on_another
+        self._onlooker: Instructions | None = None
         self._calls, self._state = instructions.calls, instructions.calls.state
         self._codes: dict[int, _Code] = {}
         self._frames: dict[int, tuple[_Code, Trust, Slots | None]] = {}  # by id, until another frame takes that
@@ -61,7 +65,7 @@ class Observer:
         self._lookups: set[tuple[int, str, int]] = set()
         self._tracer: Any = None
         self._has_started = self._has_failed = False
-        self._instructions_left = MAX_INSTRUCTIONS
+        self._instructions_left, self._looks_left = MAX_INSTRUCTIONS, 0
 
     def start(self) -> None:
         self._tracer = Tracer(self)
@@ -75,10 +79,13 @@ class Observer:
     def note_op(self) -> None:
         self._instructions_left = MAX_INSTRUCTIONS
 
-    def give_up(self) -> None:
-        """The rest of the call runs as written. It is followed only to keep symbolic numbers from compiled code."""
+    def give_up(self, onlooker: Callable[[], Instructions] | None) -> None:
+        """The rest runs as written. It is followed to keep symbolic numbers from compiled code, and for an onlooker."""
+        if onlooker and not self._has_failed and self._instructions_left > 0:
+            self._onlooker, self._looks_left = onlooker(), _MAX_LOOKS
+            self._calls, self._state = self._onlooker.calls, self._onlooker.calls.state
         self._has_failed = True
-        if not self._instructions.has_symbolic_numbers or self._instructions_left < 0:
+        if not (self._onlooker or self._instructions.has_symbolic_numbers) or self._instructions_left < 0:
             self.stop()
 
     # What the tracer reports
@@ -118,21 +125,29 @@ class Observer:
         self._instructions_left -= 1
         if self._instructions_left < 0:
             self._on_obstacle(f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops")
-        self._attempt(handler, self._instructions, frame, slots, instruction)
+        if not self._has_failed:
+            self._attempt(handler, self._instructions, frame, slots, instruction)
+        elif self._onlooker:
+            self._attempt(handler, self._onlooker, frame, ReadOnlySlots(frame), instruction)
+            self._looks_left -= 1
+            if not self._looks_left:
+                self._onlooker = None
+                self.give_up(None)
         if self._has_failed:
             self._instructions.pin_arguments(slots, instruction)
         return True
 
     def _attempt(self, look: Callable[..., None], *args: object) -> None:
         try:
-            if not self._has_failed:
+            if not self._has_failed or self._onlooker:
                 look(*args)
             return
         except UnrecordableError as error:
             reason = str(error)
         except Exception as error:  # most likely the instruction is about to raise its own
-            reason = f"it cannot follow a line ({type(error).__name__}: {error})"
-        self._on_obstacle(reason)
+            reason = "" if self._has_failed else f"it cannot follow a line ({type(error).__name__}: {error})"
+        if reason:
+            (self._on_another if self._has_failed else self._on_obstacle)(reason)
 
     def _can_skip(self, frame: FrameType, known: _Code, caller_trust: Trust) -> bool:
         if not self._has_started:

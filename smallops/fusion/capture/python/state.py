@@ -4,18 +4,22 @@ import collections
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
 from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.numbers import KINDS, Tape, is_symbolic, pinned
 from smallops.fusion.capture.python import objects
+from smallops.fusion.capture.python.changes import Change, Changes
 from smallops.fusion.capture.python.guards import ABSENT, Guard, Guards, entries, field_offset
-from smallops.fusion.capture.python.libraries import Place, user_place
+from smallops.fusion.capture.python.libraries import user_place
+from smallops.fusion.capture.python.locations import Location, Where
+from smallops.fusion.capture.python.variables import MAX_ARRAY_BYTES, Variables
 from smallops.native.runtime import guards as kinds
 
 MAX_GUARDS = 20_000
-MAX_ARRAY_BYTES = 1 << 16
 
 # A dict of these is not worth showing: `self.net` says more than `self._modules['net']`.
 _NAMESPACES = (".__dict__", "._modules", "._parameters", "._buffers")
@@ -30,24 +34,11 @@ _SPECIAL_METHODS = (
 _IS_SPECIAL = frozenset(_SPECIAL_METHODS)
 
 
-class Change(NamedTuple):
-    """A difference between the state before a call and after it.
-
-    Attributes:
-        is_ours: Whether the function was seen to write there. If not, it may have been another thread.
-        fills_a_cache: Whether it was a library that added an entry, which the next call will find.
-    """
-
-    source: str
-    place: Place | None = None
-    is_ours: bool = False
-    fills_a_cache: bool = False
-
-
 class State:
-    """An object is *found* once a guarded read gives it. Any other was made by the call, and needs no guard.
+    """An object is *found* once a guarded read gives it. Any other was made by the call, or is a variable's.
 
-    A write is guarded as a read of what it replaces. So the call has left the state as it was if all guards still hold.
+    A write that a replay cannot make is guarded as a read of what it replaces. So the call has done no such thing if
+    all guards still hold, but for those that its assignments explain.
 
     Attributes:
         found: By id. Classes and modules count as found without being here.
@@ -55,24 +46,31 @@ class State:
         touches: What `repeat` was given, in the order of the last use of each.
     """
 
-    def __init__(self, arguments: dict[int, object]) -> None:
-        """`arguments` has by slot the tensors and containers, for which a later call will have others."""
+    def __init__(self, arguments: dict[int, object], variables: Variables, tape: Tape) -> None:
+        """`arguments` has by slot the tensors, arrays and containers, for which a later call will have others."""
         self.found: dict[int, object] = {}
         self.touches: dict[Hashable, Callable[[], object]] = {}
         self.in_library, self.write_count = False, 0
-        self._arguments = {id(tensor): slot for slot, tensor in arguments.items() if isinstance(tensor, torch.Tensor)}
+        self.variables, self.changes, self._tape = variables, Changes(), tape
+        self._by_slot = dict(arguments)
+        self._slots = {id(each): slot for slot, each in reversed(arguments.items())}
         self._argument_guards: dict[Hashable, Guard] = {}
-        self._by_slot = arguments
         self._sources: dict[int, str] = {}
         self._unnamed: set[int] = set()
-        self._guards: dict[tuple[int, int, Hashable], Guard] = {}  # by the id of their subject, their kind and a key
+        self._guards: dict[Where, Guard] = {}
         self._later: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
         self._whole: set[int] = set()
         self._measured: set[int] = set()
         self._typed: set[int] = set()
         self._classes: set[int] = set()  # whose special methods are all guarded
+        self._namespaces: set[int] = set()  # the dicts that may be classes', and so must never be written to
         self._memories: dict[str, range] = {}
-        self._writes: dict[Hashable, Change] = {}
+
+    def aside(self, tape: Tape) -> "State":
+        """Return another that knows the same objects, and that has no variables."""
+        other = State({}, Variables(0, None, tape), tape)
+        other.found, other._sources = dict(self.found), dict(self._sources)
+        return other
 
     # Finding objects
 
@@ -86,8 +84,14 @@ class State:
                 for place, each in enumerate(objects.items_of(item)):
                     self.find(each, f"{source}[{place}]")
             for part in objects.parts(item):
+                if type(item) is types.MappingProxyType:
+                    self._namespaces.add(id(part))
                 self.find(part, source, until_named=True)
         return item
+
+    def class_dict(self, kind: type) -> dict[str, object]:
+        self._namespaces.add(id(members := objects.class_dict(kind)))
+        return self.find(members, f"{self.source(kind)}.__dict__")
 
     def name(self, item: object, parameter: str) -> None:
         if id(item) in self._unnamed:
@@ -102,14 +106,31 @@ class State:
             return vars(type)["__name__"].__get__(item)
         return self._sources.get(id(item), f"a {type(item).__name__}")
 
+    def slot_of(self, item: object) -> int:
+        """Return that of an argument or a variable, or else zero."""
+        return self._slots.get(id(item), 0)
+
     def is_argument(self, item: object) -> bool:
-        return id(item) in self._arguments
+        """Return whether another tensor may take this one's place, as an argument or as a variable."""
+        return id(item) in self._slots and issubclass(type(item), torch.Tensor)
+
+    def tie(self, item: object) -> None:
+        """If it is a variable, rely on its being this very object after all."""
+        if self.slot_of(item) in self.variables.objects:
+            self.find(item, self.source(item))
+
+    def is_changing_array(self, item: object) -> bool:
+        return id(item) in self._tape.arrays
+
+    def is_tied(self, item: object) -> bool:
+        return id(item) in self.found and self.slot_of(item) in self.variables.objects
 
     # Reads. Each returns what is there, or `ABSENT`.
 
     def type_of(self, item: object) -> type:
         kind = type(item)
-        if slot := self._arguments.get(id(item)):  # a signature does not tell a parameter from a tensor
+        if self.is_argument(item):  # a signature does not tell a parameter from a tensor
+            slot = self._slots[id(item)]
             self._argument_guards.setdefault(slot, Guard(kinds.ARGUMENT_TYPE, None, None, slot, kind))
         if id(item) not in self._typed and self.has(item):
             self._typed.add(id(item))
@@ -119,9 +140,32 @@ class State:
 
     def field(self, holder: object, name: str, source: str) -> object:
         value = objects.stored_attribute(holder, name) if name != "__class__" else type(holder)
-        expected = ABSENT if value is None and name != "cell_contents" else value
+        expected = ABSENT if value is None else value
         self._add(holder, name, Guard(kinds.FIELD, holder, None, field_offset(name), expected, source))
         return value
+
+    def read(self, location: Location, source: str, among_others: bool = False) -> object:
+        value, where = location.get(), location.where
+        if where in self._guards or where in self.changes.assignments or where in self.variables.taken:
+            return value
+        if not self._is_variable(location, value, among_others):
+            self._add(location.holder, location.key, location.guard(value, source))
+            return value
+        for slot in self.variables.take(location, value, source):
+            self._add_variable(slot)
+        return location.get()
+
+    def _is_variable(self, location: Location, value: object, among_others: bool) -> bool:
+        is_fixed = id(value) in self.found or id(location.holder) in self._namespaces
+        return not is_fixed and self.variables.wants(location, value, among_others)
+
+    def _add_variable(self, slot: int) -> None:
+        if type(item := self.variables.objects[slot]) in KINDS:
+            return
+        self._by_slot[slot] = item
+        self._sources.setdefault(id(item), self.variables.listed[slot - min(self.variables.objects)].name)
+        if (first := self._slots.setdefault(id(item), slot)) != slot:
+            self._argument_guards[slot, kinds.SAME_ARGUMENTS] = Guard(kinds.SAME_ARGUMENTS, None, first, slot, 1)
 
     def class_attribute(self, kind: type, name: str) -> Any:
         value = objects.class_attribute(kind, name)
@@ -150,6 +194,10 @@ class State:
 
     def stored_attribute(self, holder: Any, name: str) -> Any:
         """Guard a slot or the like. One that is worked out afresh at each read depends only on what else is guarded."""
+        if type(holder) is types.CellType:
+            return self.read(Location(kinds.FIELD, holder, "cell_contents"), self.source(holder))
+        if objects.is_slot(objects.class_attribute(type(holder), name)):
+            return self.read(Location(kinds.ATTRIBUTE, holder, name), f"{self.source(holder)}.{name}")
         value = objects.stored_attribute(holder, name)
         guard = Guard(kinds.ATTRIBUTE, holder, name, 0, value, f"{self.source(holder)}.{name}")
         guard = guard._replace(changes_with=holder) if name == "__mro__" else guard
@@ -171,12 +219,21 @@ class State:
         """Other tensors will come in the place of an argument, so it must have no such Python attribute."""
         if name in (objects.instance_dict(tensor) or ()):
             raise UnrecordableError(f"it uses the Python attribute `{name}` of an argument")
-        slot = self._arguments[id(tensor)]
+        slot = self._slots[id(tensor)]
         self._argument_guards[slot, name] = Guard(kinds.ARGUMENT_ATTRIBUTE, None, name, slot)
+
+    def argument_stored(self, tensor: torch.Tensor, name: str, value: object) -> None:
+        """Guard one of the attributes that torch keeps for an argument, such as its gradient."""
+        slot = self._slots[id(tensor)]
+        self._argument_guards.setdefault(
+            (slot, kinds.ARGUMENT_STORED, name), Guard(kinds.ARGUMENT_STORED, None, name, slot, value)
+        )
 
     def identity(self, item: object, beside: object = ABSENT) -> None:
         """Note that it matters whether this very object is an argument: any one, or the one that it is `beside`."""
-        if id(item) in self.found and issubclass(type(item), (torch.Tensor, list, dict, tuple)):
+        if beside is ABSENT or type(beside) not in objects.PLAIN_ATOMS:
+            self.tie(item)
+        if id(item) in self.found and issubclass(type(item), (torch.Tensor, np.ndarray, list, dict, tuple)):
             for slot, argument in self._by_slot.items():
                 if argument is not item and (beside is ABSENT or beside is argument):
                     self._argument_guards[slot, id(item)] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, item)
@@ -185,13 +242,15 @@ class State:
         if type(key) is not str and not objects.is_plain_key(key):
             self.contents(mapping)
             return ABSENT
-        value = dict.get(mapping, key, ABSENT)
         if id(mapping) in self.found and not self.guards_entry(mapping, key):
-            self._add(mapping, key, Guard(kinds.LOOKUP, mapping, key, 0, value, source or self._item(mapping, key)))
-        return value
+            return self.read(Location(kinds.LOOKUP, mapping, key), source or self._item(mapping, key))
+        return dict.get(mapping, key, ABSENT)
 
     def guards_entry(self, mapping: dict[Any, object], key: Hashable) -> bool:
-        return (id(mapping), kinds.LOOKUP, key) in self._guards or id(mapping) in self._whole
+        """Return whether an entry has been read or assigned."""
+        where = id(mapping), kinds.LOOKUP, key
+        is_known = where in self._guards or where in self.changes.assignments or where in self.variables.taken
+        return is_known or id(mapping) in self._whole
 
     def variable(self, namespace: dict[str, object], name: str) -> object:
         if (id(namespace), kinds.LOOKUP, name) in self._guards:
@@ -202,20 +261,25 @@ class State:
         if self.entry(self.find(sys.modules, "sys.modules"), name, name) is ABSENT:
             self.write(sys.modules, name, by_library=True)
 
-    def list_item(self, items: list[object], index: int) -> None:
+    def list_item(self, items: list[object], index: int, among_others: bool = False) -> None:
         length = list.__len__(items)
-        if not 0 <= index < length:
+        before = length - self.changes.growth(items)
+        if not 0 <= index < before:
             self.length(items)
-        if -length <= index < length and id(items) in self.found and id(items) not in self._whole:
+        if (
+            -length <= index < length
+            and index % length < before
+            and id(items) in self.found
+            and id(items) not in self._whole
+        ):
             index %= length
-            value, source = list.__getitem__(items, index), self._item(items, index)
-            self._add(items, index, Guard(kinds.ITEM, items, None, index, value, source))
+            self.read(Location(kinds.ITEM, items, index), self._item(items, index), among_others)
 
     def length(self, container: Any) -> None:
         if id(container) in self.found and id(container) not in self._measured:
             self._measured.add(id(container))
             is_dict, source = issubclass(type(container), dict), self._shown(container)
-            size = dict.__len__(container) if is_dict else list.__len__(container)
+            size = (dict.__len__(container) if is_dict else list.__len__(container)) - self.changes.growth(container)
             self._add(container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, source))
 
     def result(
@@ -243,6 +307,8 @@ class State:
         kind = type(item)
         if issubclass(kind, objects.DICT_VIEWS):
             self.contents(*objects.parts(item))
+        if self.is_changing_array(item):
+            raise UnrecordableError("it uses a NumPy array that changes, in a way that a recording cannot follow")
         if id(item) not in self.found or id(item) in self._whole or issubclass(kind, torch.Tensor):
             return
         if issubclass(kind, (dict, *objects.SEQUENCES)):
@@ -257,16 +323,35 @@ class State:
 
     # Writes
 
+    def assign(self, location: Location, source: str = "") -> None:
+        """Note that a location is about to be assigned or, having been read, deleted."""
+        if not self.has(holder := location.holder):
+            return
+        self.write_count += 1
+        where, source = location.where, source or self._item(holder, location.key)
+        if where in self.changes.assignments:
+            return
+        taken = self.variables.taken.get(where)
+        before, was_read = taken.original if taken else location.get(), bool(taken or where in self._guards)
+        was_read |= id(holder) in self._whole
+        change = Change(source, user_place(), True, self.in_library and was_read and before is ABSENT)
+        self.changes.assign(location, before, was_read, change)
+
+    def append(self, container: object, items: list[object]) -> None:
+        if self.has(container):
+            self.changes.append(container, items, Change(self.source(container), user_place(), is_ours=True))
+
     def write(self, holder: object, key: Hashable = ABSENT, is_certain: bool = True, by_library: bool = False) -> None:
-        """Note where an entry or an attribute that has just been guarded is written, or else any part of an object."""
+        """Note any other write: to an entry or an attribute that has just been guarded, or else to any part."""
         if not self.has(holder):
             return
         self.write_count += 1
         change = Change("", user_place(), True, by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
         for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
-            if is_certain or where not in self._writes:
-                self._writes[where] = change
+            self.changes.note(where, change, is_certain)
+        if is_certain and key is ABSENT:
+            self.changes.rewritten.add(subject)
 
     def repeat(self, key: Hashable, touch: Callable[[], object]) -> None:
         """Have each replay make a call that marks something as used last."""
@@ -279,6 +364,14 @@ class State:
         """Return the guards of the state. The thread must be back in the caller's modes."""
         for function, args, source in self._later.values():
             self._guards[id(function), kinds.CALL, args] = Guard(kinds.CALL, function, args, 0, function(*args), source)
+        # What was done to these is more than a replay could do, so they must end as they began.
+        changes = self.changes
+        for where, (location, before, _, change) in list(changes.assignments.items()):
+            if id(location.holder) in changes.rewritten:
+                self._guards.setdefault(where, location.guard(before, change.source))
+                changes.note((id(location.holder), location.key), changes.assignments.pop(where).change, True)
+        for subject in changes.rewritten.intersection(changes.appendings):
+            changes.note((subject, ABSENT), changes.appendings.pop(subject).change, False)
         return Guards(self._guards.values())
 
     def check_apart(self, written: torch.Tensor) -> None:
@@ -289,23 +382,36 @@ class State:
                 raise UnrecordableError(f"it reads `{source}`, whose memory it also writes as a tensor")
 
     def argument_guards(self) -> list[Guard]:
-        return list(self._argument_guards.values())
+        guards = dict(self._argument_guards)
+        for slot, item in self._by_slot.items():  # one that the function also finds by itself
+            if id(item) in self.found:
+                guards[slot, kinds.ARGUMENT] = Guard(kinds.ARGUMENT, None, None, slot, item, self.source(item))
+        return list(guards.values())
 
     def sources(self) -> frozenset[str]:
         return frozenset(guard.source for guard in self._guards.values())
 
     def change(self, broken: list[Guard]) -> Change | None:
-        """Return the most telling of the changes that have broken some guards."""
+        """Return the most telling of the changes that a replay could not make, given the guards that are broken."""
         changes, addresses = [], set(map(id, broken))
-        for (subject, _, key), guard in self._guards.items() if broken else ():
-            if id(guard) in addresses:
-                places = (subject, key), (subject, ABSENT), (0, key)
-                write = next(filter(None, map(self._writes.get, places)), Change(""))
-                is_new = write.fills_a_cache and guard.expected is ABSENT and guard.key is not None
-                changes.append(write._replace(source=guard.source, fills_a_cache=is_new))
+        for where, guard in self._guards.items() if broken else ():
+            if id(guard) in addresses and not self.changes.explains(where, guard):
+                changes.append(self.changes.blame(where, guard))
+        for where, (location, original, given, source) in self.variables.taken.items():
+            if where not in self.changes.assignments and location.get() is not given:
+                changes.append(self.changes.blame(where, location.guard(original, source)))
         return max(changes, key=lambda each: (each.is_ours, not each.fills_a_cache), default=None)
 
+    def assigned(self) -> Iterator[tuple[Location, object, Change]]:
+        """Yield each location that a replay must assign to, with its value."""
+        for where, (location, before, was_read, change) in self.changes.assignments.items():
+            taken, value = self.variables.taken.get(where), location.get()
+            if not (was_read and value is (taken.given if taken else before)):
+                yield location, value, change
+
     def _add(self, subject: object, key: Hashable, guard: Guard) -> None:
+        if self._tape.has_symbolic_numbers and (is_symbolic(guard.expected) or type(guard.expected) is tuple):
+            guard = guard._replace(expected=pinned(guard.expected))  # it came by another way than a variable's own
         if self._guards.setdefault((id(subject), guard.kind, key), guard) is guard:
             self.find(guard.expected, guard.source)
             self._limit(0)
@@ -321,23 +427,40 @@ class State:
         if base is list:
             self.length(item)
             for index in range(list.__len__(item)):
-                self.list_item(item, index)
+                self.list_item(item, index, among_others=True)
         elif base is dict:
-            self.length(item)
-            for position, key, value in entries(item):
-                if issubclass(type(self.find(key, f"a key of {source}")), torch.Tensor):
-                    self.identity(key)
-                earlier = objects.is_plain_key(key) and self._guards.get((id(item), kinds.LOOKUP, key))
-                value = earlier.expected if earlier else value  # it may have been written since
-                if value is not ABSENT:
-                    self._add(item, position, Guard(kinds.ENTRY, item, key, position, value, self._item(item, key)))
-            if issubclass(kind, collections.OrderedDict) and dict.__len__(item) > 1:
-                self.result(item, tuple, (collections.OrderedDict.keys(item),), source)
+            self._dict(item, source)
         else:
             read = tuple if kind is base else lambda subclassed: tuple(base.__iter__(subclassed))
-            for each in self.result(item, read, (item,), source):
+            before = self.changes.appendings[id(item)].before if id(item) in self.changes.appendings else read(item)
+            self._add(item, None, Guard(kinds.CALL, read, (item,), 0, before, source))
+            for each in before:
                 if issubclass(type(each), torch.Tensor):
                     self.identity(each)
+
+    def _dict(self, mapping: Any, source: str) -> None:
+        self.length(mapping)
+        keys = []
+        for position, key, value in entries(mapping):
+            if issubclass(type(self.find(key, f"a key of {source}")), torch.Tensor):
+                self.identity(key)
+            location, shown = Location(kinds.LOOKUP, mapping, key), self._item(mapping, key)
+            is_plain = objects.is_plain_key(key)
+            assignment = is_plain and self.changes.assignments.get(location.where)
+            if assignment and assignment.before is ABSENT:
+                self._add(mapping, key, location.guard(ABSENT, shown))
+                continue
+            keys.append(key)
+            if is_plain and self._is_variable(location, value, among_others=True):
+                self.read(location, shown, among_others=True)
+            if assignment or (is_plain and location.where in self.variables.taken):
+                self._add(mapping, position, Guard(kinds.KEY, mapping, key, position, ABSENT, shown))
+            else:
+                self._add(mapping, position, Guard(kinds.ENTRY, mapping, key, position, value, shown))
+        if issubclass(type(mapping), collections.OrderedDict) and len(keys) > 1:
+            view, old = collections.OrderedDict.keys(mapping), set(map(id, keys))
+            order = tuple(key for key in view if id(key) in old)
+            self._add(mapping, None, Guard(kinds.CALL, tuple, (view,), 0, order, source))
 
     def _memory(self, item: object) -> None:
         source, memory = self.source(item), objects.memory_of(item)

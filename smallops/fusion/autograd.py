@@ -1,0 +1,251 @@
+"""Gives a replay's results their place in autograd's graph: nodes whose backward passes are plans too."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from smallops.dispatch import checking, decisions
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import UNLIMITED, Dispatcher, Handle, NativeFunction
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.packing import Plan, pack
+from smallops.dispatch.trees import Args, Kwargs
+from smallops.dispatch.values import UnsupportedError
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.python.guards import Guards
+from smallops.fusion.graph import interpreter, regions
+from smallops.fusion.graph.arithmetic import AT_START
+from smallops.fusion.graph.backward import Backward, Differentiation, Script
+from smallops.fusion.graph.ir import Graph, Input, Layout, Output, copy_of
+from smallops.fusion.graph.passes import optimize
+from smallops.fusion.lowering.lower import lower
+from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
+from smallops.native.compiler.code_cache import CompilerUnavailableError
+
+_VOCABULARY, _MAX_PLANS = (None,), 8
+_PATIENCE = 16  # passes with `create_graph`
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_version_of = operator.attrgetter("_version")
+
+
+class Attacher:
+    """Is called at the end of a replay, with the objects of a `Differentiation`.
+
+    Attributes:
+        surplus: How many more backward passes torch has had to make than plans have.
+    """
+
+    def __init__(self, name: str, differentiation: Differentiation, on_slow: Callable[[], None]) -> None:
+        self.name, self.differentiation, self.on_slow, self.surplus = name, differentiation, on_slow, 0
+        objects, nodes, sources, script = differentiation
+        self.nodes = [_Node(self, place, each) for place, each in enumerate(nodes)]
+        self.origins: list[int] = []
+        if isinstance(script, Script):
+            self.origins = sorted({*sources, *script.calls.inputs.values(), *(at for _, at in script.generators)})
+        self._origins = _getter(self.origins)
+        self._counted = _getter([at for at in self.origins if _has_a_version(objects[at])])
+
+    def __call__(self, *objects: Any) -> None:
+        counted = self._counted(objects)
+        origin = [self._origins(objects), counted, sum(map(_version_of, counted)), None]
+        for node in self.nodes:
+            _apply((node, objects, origin), *node.inputs(objects))
+
+    def regions_in_torch(self, origin: list[Any]) -> list[regions.Region]:
+        """Have torch make the function's calls again, and return the regions of the graph that it builds."""
+        values, counted, versions, cached = origin
+        _, nodes, sources, script = self.differentiation
+        if cached and cached[0] == torch._C._current_graph_task_id():
+            return cached[1]
+        if isinstance(script, str) or sum(map(_version_of, counted)) != versions:
+            cause = script if isinstance(script, str) else "a tensor that it read has since been written to"
+            raise RuntimeError(
+                f"smallops.{self.name} cannot be differentiated with `create_graph` or in a batch, since {cause}"
+            )
+        given = {
+            at: value.clone() if at in script.copies else value for at, value in zip(self.origins, values, strict=True)
+        }
+        calls = script.calls
+        with torch.enable_grad(), _rewound([(each, given[at]) for each, at in script.generators]), _AsRecorded():
+            numbers: Any = calls.starter(calls.stages()[0][AT_START], {}, 0)(*map(given.get, calls.inputs.values()))
+        results = dict.fromkeys(regions.edge_of(numbers[1][place]) for place in script.results)
+        found = regions.partition(results, {regions.edge_of(given[at]) for at in sources})
+        if [(len(each.inputs), len(each.outputs)) for each in found] != [
+            (len(each.inputs), len(each.outputs)) for each in nodes
+        ]:
+            raise RuntimeError(
+                f"smallops.{self.name} cannot be differentiated with `create_graph`, since torch built another graph"
+            )
+        origin[-1] = torch._C._current_graph_task_id(), found
+        return found
+
+
+class _Node:
+    def __init__(self, attacher: Attacher, place: int, backward: Backward) -> None:
+        self.attacher, self.place, self.backward = attacher, place, backward
+        self.outputs, self.saved = _getter(backward.outputs), _getter(backward.saved + backward.checked)
+        self.inputs = _getter(backward.inputs) if backward.inputs else lambda _: (_unused_leaf(),)
+        self.saves, self.saved_count = bool(backward.saved), len(backward.saved)
+
+    @functools.cached_property
+    def function(self) -> "BackwardFunction":
+        return BackwardFunction(f"{self.attacher.name}.backward", self.backward)
+
+    def in_torch(self, origin: list[Any], gradients: Sequence[torch.Tensor]) -> tuple[object, ...]:
+        attacher = self.attacher
+        region = attacher.regions_in_torch(origin)[self.place]
+        decisions.record(f"{attacher.name}.backward", Decision("torch", "it makes a graph, or takes a batch"))
+        attacher.surplus += 2
+        if attacher.surplus > _PATIENCE * len(attacher.nodes):
+            attacher.on_slow()
+        return None, *regions.outside_any_pass(lambda: regions.pull_back(region, gradients))
+
+
+class Fused(torch.autograd.Function):
+    """Its forward pass has been made already. It only hands the results to autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *_: torch.Tensor) -> Any:
+        node, objects, ctx.origin = call
+        ctx.node = node
+        ctx.save_for_backward(*node.saved(objects))
+        return node.outputs(objects)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        node = ctx.node
+        if node.backward.error:
+            raise RuntimeError(node.backward.error)
+        if not node.backward.inputs:
+            return None, None
+        saved, origin = ctx.saved_tensors[: node.saved_count] if node.saves else (), ctx.origin
+        if node.saves and not _keeps_graph():
+            ctx.origin = None
+        node.attacher.surplus -= 1
+        result = None if torch.is_grad_enabled() else node.function(*gradients, *saved)
+        return result or node.in_torch(origin, gradients)
+
+
+_apply = super(torch.autograd.Function, Fused).apply  # the rest is for function transforms
+
+
+class BackwardFunction(NativeFunction):
+    """Takes a node's gradients and saved tensors. It returns what `backward` does, or None for a batch."""
+
+    def __init__(self, name: str, backward: Backward) -> None:
+        super().__init__(_BackwardDispatcher(self, name, backward))
+
+
+class _BackwardDispatcher(Dispatcher):
+    """A graph is lowered only when it is first needed, and once for each layout of its gradients."""
+
+    def __init__(self, function: NativeFunction, name: str, backward: Backward) -> None:
+        super().__init__(function, name, functools.partial(_interpreted, backward))
+        self._backward, self._plans = backward, list[Plan]()
+
+    def settings(self) -> dict[str, int]:
+        return {"vocabulary": id(_VOCABULARY), "recordings": id(self._plans), "max_numel": UNLIMITED}
+
+    def checked(self, decision: Decision, args: Args, kwargs: Kwargs) -> tuple[Decision, object]:
+        return decision, self.beside_torch(checking.Snapshot, args, kwargs, False)
+
+    def on_miss(self, frame: Frame, caller: Handle) -> object:
+        arguments = Arguments(frame)
+        self._plans[:] = self._plan(arguments), *self._plans[:_MAX_PLANS]
+        return caller(*arguments.call({})[0]) if self._plans[0].signature == arguments.signature else None
+
+    def _plan(self, arguments: Arguments) -> Plan:
+        backward, layouts = self._backward, list(map(Layout.of, arguments.tensors.values()))
+        count = len(backward.gradients)
+        if arguments.obstacle or layouts[count:] != [root.layout for root in _graph_of(backward).inputs]:
+            return pack(
+                None, arguments.signature, "torch", "a gradient is unusual, or a saved tensor has another layout"
+            )
+        self.connect(self.quiet, {})
+        try:
+            with (unwatched := Unwatched()):
+                graph, guards = optimize(with_gradients(backward, layouts[:count])), Guards(())
+                lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
+            plan = pack(lowered.program, arguments.signature, "numba", lowered.summary, threads=lowered.threads)
+        except (UnsupportedError, CompilerUnavailableError) as error:
+            return pack(None, arguments.signature, "torch", str(error))
+        plan.objects += graph, guards
+        return plan
+
+
+def with_gradients(backward: Backward, layouts: Sequence[Layout]) -> Graph:
+    """Return a node's whole graph, which begins by copying gradients of some layouts to where it expects them."""
+    graph = _graph_of(backward)
+    given = [Input(layout, f"grad{place}", FIRST_ARGUMENT + place) for place, layout in enumerate(layouts)]
+    copies = (copy_of(source.whole, root) for source, root in zip(given, backward.gradients, strict=True))
+    return replace(graph, inputs=(*given, *graph.inputs), nodes=(*copies, *graph.nodes))
+
+
+def _has_a_version(value: object) -> bool:
+    return (
+        type(value) is Output
+        and isinstance(value.view.root, Input)
+        and not value.view.root.inference
+        and not value.view.root.is_array
+    )
+
+
+def _graph_of(backward: Backward) -> Graph:
+    assert backward.graph
+    return backward.graph
+
+
+def _interpreted(backward: Backward, *tensors: torch.Tensor) -> object:
+    gradients, saved = tensors[: len(backward.gradients)], tensors[len(backward.gradients) :]
+    if any(is_batchedtensor(each) or is_legacy_batchedtensor(each) for each in gradients):
+        return None
+    gradients = tuple(each.to_dense() for each in gradients)
+    layouts = [root.layout for root in _graph_of(backward).inputs]
+    saved = tuple(
+        each if Layout.of(each) == layout else layout.new_tensor().copy_(each)
+        for each, layout in zip(saved, layouts, strict=True)
+    )
+    return interpreter.run(with_gradients(backward, list(map(Layout.of, gradients))), *gradients, *saved)
+
+
+class _AsRecorded(TorchDispatchMode):
+    """Under any mode, some of torch's functions are made of other ops."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _rewound(states: list[tuple[torch.Generator, torch.Tensor]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for generator, state in states:
+            stack.callback(generator.set_state, checking.state_of(generator))
+            generator.set_state(state)
+        yield
+
+
+@functools.cache
+def _unused_leaf() -> torch.Tensor:
+    """A node needs some input that needs grad, even if none of the caller's leads to it."""
+    return torch.zeros((), requires_grad=True)
+
+
+def _getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Unlike `itemgetter`, it always gives a sequence."""
+    start = positions[0] if positions else 0
+    return (
+        operator.itemgetter(*positions)
+        if len(positions) > 1
+        else operator.itemgetter(slice(start, start + len(positions)))
+    )

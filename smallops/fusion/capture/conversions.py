@@ -1,0 +1,288 @@
+"""Records what takes values between tensors, NumPy arrays and numbers, and what NumPy does with arrays that change.
+
+An array that torch is given becomes a root. What NumPy works out is part of the graph's arithmetic.
+"""
+
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
+from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
+from smallops.fusion.capture.python import objects
+from smallops.fusion.capture.python.instructions import NoConversions
+from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
+from smallops.fusion.capture.training import is_known_function
+from smallops.fusion.graph.forms import form_of
+from smallops.fusion.graph.ir import Node, Root
+from smallops.fusion.graph.templates import flat_call
+
+if TYPE_CHECKING:
+    from smallops.fusion.capture.recorder import Recorder
+
+Array = np.ndarray[Any, Any]
+
+# NumPy's functions and methods that change nothing, and whose results' shapes do not depend on the elements.
+_VIEWING = (
+    "reshape ravel squeeze transpose swapaxes moveaxis expand_dims atleast_1d atleast_2d asarray ascontiguousarray"
+)
+_COMPUTING = (
+    "array astype copy flatten clip round sum prod mean std var max min argmax argmin any all cumsum dot item tolist "
+    "concatenate stack hstack vstack append zeros_like ones_like"
+)
+_NUMPY = {
+    getattr(owner, name): name
+    for owner in (np, np.ndarray)
+    for name in f"{_VIEWING} {_COMPUTING}".split()
+    if hasattr(owner, name)
+} | dict.fromkeys((np.linalg.norm, np.float32, np.float64, np.int64), "")
+_MAY_RETURN_THEIR_OPERAND = {*_VIEWING.split(), "array", "astype", ""}
+_OF_NUMBERS = {float, int, min, max, *(each for each in vars(math).values() if callable(each))}
+_OF_NUMBERS -= {math.frexp, math.modf}  # which give tuples
+_TYPED: list[Any] = [getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Byte", "Bool")]
+_LEGACY = {torch.Tensor: None} | {each: each.dtype for each in _TYPED}
+_CALLABLES = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    type(np.sum),
+    np.ufunc,
+    type,
+    type(torch.Tensor),
+    type(torch.FloatTensor),
+)
+
+
+class Conversions(NoConversions):
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder, self._tape, self._state = recorder, recorder.tape, recorder.state
+        self._tensors: dict[int, tuple[Array, torch.Tensor]] = {}  # by the ids of their arrays
+        self._bases: dict[int, Array] = {}  # of the views that are the same at each call
+        self._shared: list[tuple[Root, Array]] = []
+        self._written: list[Array] = []
+        self._constants: list[tuple[Array, bytes]] = []
+
+    # What the observer asks
+
+    def substitute(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
+        if type(function) not in _CALLABLES:
+            return None
+        if type(function) is types.BuiltinMethodType and type(function.__self__) is np.ndarray:
+            function, args = getattr(np.ndarray, function.__name__), (function.__self__, *args)
+        if (
+            type(function) is types.BuiltinMethodType
+            and function.__name__ == "apply"
+            and is_known_function(function.__self__)
+        ):
+            return lambda *_, **__: call_muted(self._recorder.script.call, call_unmuted, function, args, kwargs)
+        handler = self._handler_of(function, args, kwargs)
+        return handler and (lambda *_, **__: call_muted(self._attempt, handler, function, args, kwargs))
+
+    def takes_index(self, array: object, key: object) -> bool:
+        parts = [
+            part
+            for each in leaves(key)
+            for part in ((each.start, each.stop, each.step) if type(each) is slice else [each])
+        ]
+        varies = self._tape.varies(array) or (self._state.has(array) and any(map(self._tape.varies, parts)))
+        return varies and all(map(_is_data, parts))
+
+    def takes_operands(self, left: object, right: object, is_in_place: bool) -> bool:
+        varies = any(map(self._tape.varies, (left, right)))
+        return varies and _is_data(left) and _is_data(right) and not (is_in_place and type(left) is np.ndarray)
+
+    def operand(self, value: object) -> object:
+        return _Operand(
+            lambda function, *others: call_muted(self._attempt, self._in_numpy, function, (value, *others), {})
+        )
+
+    def rows(self, array: Array) -> list[object]:
+        return [self._in_numpy(operator.getitem, (array, index), {}) for index in range(len(array))]
+
+    # What the recorder asks
+
+    def tensor_of(self, array: Array) -> torch.Tensor:
+        """Return a tensor on an array's own memory, which the recording knows."""
+        if id(array) in self._bases and form_of(array) and array.size:
+            base = self.tensor_of(self._bases[id(array)])
+            strides, start = [each // array.itemsize for each in array.strides], array.ctypes.data - base.data_ptr()
+            return base.as_strided(array.shape, strides, start // array.itemsize).detach()
+        if id(array) not in self._tensors:
+            self._tensors[id(array)] = array, self._new_root(array)
+        return self._tensors[id(array)][1].detach()
+
+    def share(self, root: Root, array: Array) -> None:
+        """Note that NumPy has some of a root's memory."""
+        self._shared.append((root, array))
+
+    def note_write(self, root: Root) -> None:
+        """NumPy's part of a replay runs as early as it can, so it must not need what a node writes."""
+        for array in [array for each, array in self._shared if each is root]:
+            is_own = array.flags.owndata and self._tape.varies(array)
+            is_hidden = id(array) in self._tensors and type(root) is Root and not is_own
+            if is_hidden or any(each is not root and np.may_share_memory(array, other) for each, other in self._shared):
+                raise UnrecordableError("it writes to a tensor whose memory is a NumPy array's")
+            self._written.append(array)
+
+    def check_constants(self) -> None:
+        if any(array.tobytes() != content for array, content in self._constants):
+            raise UnrecordableError("it changes a NumPy array that it has made a tensor of")
+
+    def _new_root(self, array: Array) -> torch.Tensor:
+        recorder, state = self._recorder, self._state
+        with recorder.unwatched, recorder.noting_errors:
+            tensor = torch.from_numpy(array)
+            slot = state.slot_of(array)
+            if form_of(array) and (slot or state.has(array)):
+                recorder.tracker.add_array(tensor, array, slot)
+            elif self._tape.varies(array):
+                self._check_unwritten([array])
+                node = functools.partial(
+                    Node,
+                    "from_numpy",
+                    torch.from_numpy,
+                    (self._tape.symbol(array),),
+                    may_raise=True,
+                    left_to_torch="NumPy works out its operand",
+                )
+                recorder.add(recorder.finish(node, tensor, []))
+            else:
+                state.contents(array)
+                self._constants.append((array, array.tobytes()))
+                kept = recorder.tracker.add_constant(
+                    torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+                )
+                if not kept.layout.is_compact and tensor.numel():
+                    raise UnrecordableError("it makes a tensor of a NumPy array that has gaps")
+                recorder.add(
+                    recorder.finish(
+                        functools.partial(Node, "clone", torch.ops.aten.clone.default, (kept.whole,)), tensor, []
+                    )
+                )
+            self.share(recorder.tracker.root(tensor), array)
+        return tensor
+
+    # Handlers
+
+    def _handler_of(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
+        is_one = len(args) == 1 and not kwargs
+        if function is torch.from_numpy or function in _LEGACY:
+            kinds = (np.ndarray,) if function is torch.from_numpy else (np.ndarray, list, tuple)
+            return self._to_tensor if is_one and type(args[0]) in kinds else None
+        if function in (float, int) and is_one and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
+            return self._to_number
+        if function in _OF_NUMBERS or function is bool:
+            are_numbers = not kwargs and all(isinstance(each, KINDS) for each in args)
+            is_array = is_one and function in (float, int, bool) and type(args[0]) is np.ndarray
+            return self._in_numpy if (are_numbers or is_array) and any(map(self._tape.varies, args)) else None
+        if function in _NUMPY or (type(function) is np.ufunc and (len(args), function.nout) == (function.nin, 1)):
+            given = leaves((args, kwargs))
+            if any(map(self._tape.varies, given)) and all(map(_is_data, given)) and "out" not in kwargs:
+                return (
+                    self._in_numpy
+                    if _NUMPY.get(function) not in _VIEWING.split() or _any_varies(self._tape, args[:1])
+                    else None
+                )
+        return None
+
+    def _attempt(
+        self, handler: Callable[..., object], function: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        if not self._recorder.failure:
+            with self._recorder.attempt:
+                return handler(function, args, kwargs)
+        return function(*plain(args), **plain(kwargs))
+
+    def _to_tensor(self, function: Any, args: Any, _: Kwargs) -> torch.Tensor:
+        if function is torch.from_numpy:
+            return torch.as_tensor(args[0])
+        return torch.as_tensor(args[0], dtype=_LEGACY[function] or torch.get_default_dtype())
+
+    def _to_number(self, kind: Any, args: Any, _: Kwargs) -> object:
+        with torch._C.DisableTorchFunction(), self._recorder.unwatched, self._recorder.noting_errors:
+            kind(args[0].detach())  # for torch's own errors
+        value = args[0].item()
+        return (
+            value
+            if type(plain(value)) is kind
+            else self._tape.compute(kind, value)
+            if is_symbolic(value)
+            else kind(value)
+        )
+
+    def _in_numpy(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> Any:
+        tape, given = self._tape, leaves((args, kwargs))
+        arrays = [each for each in given if type(each) is np.ndarray]
+        if not arrays and function in _OF_NUMBERS:
+            return tape.compute(function, *args)
+        args = mapped(lambda leaf: pinned(leaf) if type(leaf) is slice else leaf, args)
+        with self._recorder.noting_errors:
+            result = function(*plain(args), **plain(kwargs))
+        with self._recorder.attempt:
+            self._check_unwritten(arrays)
+            if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
+                raise UnrecordableError("it has NumPy write to an array")
+            call, operands = flat_call(
+                function, args, kwargs, lambda leaf: tape.varies(leaf) or type(leaf) is np.ndarray
+            )
+            # One that the call made may be changed later. One that it found is read at each call.
+            operands = [each if tape.varies(each) or self._state.has(each) else each.copy() for each in operands]
+            is_steady = not any(map(is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
+            result = tape.compute(call, *operands, may_raise=not (is_steady and arrays) or function is int)
+            if type(result) is np.ndarray and not is_steady:
+                tape.compute(_form_of_array, result)
+            elif type(result) is np.ndarray and len(arrays) == 1:
+                self._note_view(result, arrays[0])
+        return result
+
+    def _note_view(self, result: Array, source: Array) -> None:
+        base = self._bases.get(id(source), source)
+        is_view = result is not base and result.dtype == base.dtype and np.may_share_memory(result, base)
+        if is_view and self._state.slot_of(base):
+            self._bases[id(result)] = base
+
+    def _check_unwritten(self, arrays: list[Array]) -> None:
+        if any(np.may_share_memory(array, written) for array in arrays for written in self._written):
+            raise UnrecordableError("it has NumPy read what it has written through a tensor")
+
+
+class _Operand:
+    """Stands on Python's stack for one instruction, and has `apply` do what that asks."""
+
+    def __init__(self, apply: Callable[..., object]) -> None:
+        self._apply = apply
+
+    @property
+    def T(self) -> object:
+        return self._apply(np.transpose)
+
+
+def _operator(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda self, *others: self._apply(function, *others)
+
+
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift lt le gt ge eq ne neg pos invert"
+for _name in (*_OPERATORS.split(), "getitem"):
+    setattr(_Operand, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+
+
+def _is_data(value: Any) -> bool:
+    """Return whether NumPy can work on something without running the program's Python."""
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
+    is_dtype = isinstance(value, np.dtype) or (type(value) is type and value in objects.PLAIN_ATOMS)
+    return is_symbolic(value) or type(value) in objects.PLAIN_ATOMS or is_dtype
+
+
+def _any_varies(tape: Any, values: Args) -> bool:
+    return any(map(tape.varies, leaves(tuple(values))))
+
+
+def _form_of_array(array: Array) -> tuple[object, ...]:
+    return array.dtype, array.shape, array.strides

@@ -1,0 +1,104 @@
+"""What `SMALLOPS_CHECK=1` has to take back, and to compare, when it makes a fused call twice."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from smallops.dispatch.checking import Snapshot
+from smallops.dispatch.signature import by_slot
+from smallops.dispatch.trees import Args, Kwargs, tensors_in
+from smallops.fusion.capture.arguments import contents_of, set_contents
+from smallops.fusion.capture.python import objects
+from smallops.fusion.capture.python.locations import Location
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.graph import interpreter
+from smallops.fusion.graph.ir import Graph
+
+
+class Footprint(NamedTuple):
+    """All that a recording may change, besides its arguments.
+
+    Attributes:
+        locations, containers: Those that it assigns to, and appends to.
+    """
+
+    graph: Graph
+    generators: list[torch.Generator]
+    holders: list[torch.Tensor]  # of the gradients that it touches
+    locations: list[Location]
+    containers: list[Any]
+
+
+def footprint_of(recorder: Recorder, graph: Graph) -> Footprint:
+    state = recorder.state
+    holders = [each for each in recorder.tracker.gradients if not state.is_argument(each)]
+    locations = [each.location for each in state.changes.assignments.values()]
+    containers = [each.container for each in state.changes.appendings.values()]
+    return Footprint(graph, recorder.generators.watched(), holders, locations, containers)
+
+
+class CallSnapshot(Snapshot):
+    """How things are before a call that will take one of some paths."""
+
+    def __init__(self, footprints: list[Footprint], args: Args, kwargs: Kwargs) -> None:
+        super().__init__(generator for each in footprints for generator in each.generators)
+        given = by_slot(args, kwargs)
+        self._locations = [(location, location.get()) for each in footprints for location in each.locations]
+        containers = [container for each in footprints for container in each.containers]
+        containers += (each for each in given.values() if type(each) in (list, dict))
+        self._containers = [(each, contents_of(each)) for each in containers]
+        self._old = {id(each): each for _, contents in self._containers for each in contents}
+
+        found = tensors_in(list(given.values()))
+        written = [*found, *(each for footprint in footprints for each in _written(footprint.graph, given))]
+        found += (each for footprint in footprints for each in _inputs(footprint.graph, given))
+        holders = [*(each for footprint in footprints for each in footprint.holders), *found]
+        self.grads = [(holder, holder.grad) for holder in holders if holder.is_leaf]
+        self._flags = [(each, each.requires_grad) for each in found if each.is_leaf]
+        for tensor in {id(each): each for each in tensors_in((written, [grad for _, grad in self.grads]))}.values():
+            self.add_values(tensor)
+
+    def restore(self) -> None:
+        super().restore()
+        for tensor, flag in self._flags:
+            if tensor.requires_grad != flag:
+                tensor.requires_grad_(flag)
+        for location, value in self._locations:
+            location.set(value)
+        for container, contents in self._containers:
+            set_contents(container, *contents)
+
+    def parts(self, result: object) -> dict[str, list[object]]:
+        stored = [location.get() for location, _ in self._locations]
+        for container, _ in self._containers:
+            stored += (None if id(each) in self._old else each for each in contents_of(container))
+        return super().parts(list(_opened([result], set()))) | {"value that it stores": list(_opened(stored, set()))}
+
+
+def _opened(values: Iterable[object], seen: set[int]) -> Iterator[object]:
+    """Yield the leaves, looking into objects too, since two calls make two distributions."""
+    for leaf in tree_leaves(list(values)):
+        if not objects.has_only_attributes(type(leaf)):
+            yield leaf
+        elif id(leaf) not in seen:
+            seen.add(id(leaf))
+            yield type(leaf)
+            yield from _opened(objects.attributes_of(leaf).values(), seen)
+
+
+def _inputs(graph: Graph, arguments: dict[int, object], only: set[Any] | None = None) -> Iterator[torch.Tensor]:
+    for root in graph.inputs:
+        if only is None or root in only:
+            try:
+                found = interpreter.find(root, interpreter.with_variables(graph, arguments))
+            except (LookupError, AttributeError, TypeError, ValueError):  # it is for other circumstances
+                continue
+            if root.is_array and only and getattr(found, "flags", None) and found.flags.writeable:
+                found = torch.from_numpy(found)
+            yield from tensors_in(found)
+
+
+def _written(graph: Graph, arguments: dict[int, object]) -> Iterator[torch.Tensor]:
+    return _inputs(graph, arguments, {root for node in graph.nodes for root in node.writes})

@@ -1,0 +1,58 @@
+"""The plans of one fused function."""
+
+from smallops.dispatch.function import Dispatcher, Handle
+from smallops.dispatch.packing import Plan, pack
+from smallops.dispatch.trees import Args, Kwargs
+from smallops.fusion.budget import MAX_ALIKE, MAX_RECORDINGS
+from smallops.fusion.confirmation import Transcript
+from smallops.fusion.recording import draft_of
+from smallops.native.abi.function import UNTIL_EFFECTS
+
+
+class Store:
+    """The entry reads both lists in place.
+
+    Attributes:
+        plans: Those that replay a call, and then those that refuse it.
+        candidates: Those that have had one run. The entry tries their guards, but never runs their steps.
+    """
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.plans: list[Plan] = []
+        self.candidates: list[Plan] = []
+        self._handle = Handle(dispatcher, dry=UNTIL_EFFECTS, recordings=id(self.candidates))
+
+    def fitting_candidate(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        """Return one whose guards hold. It may be for another path."""
+        return self._handle(*args, **kwargs).plan if self.candidates else None
+
+    def alike(self, signature: list[int]) -> list[Plan]:
+        return [each for each in (*self.candidates, *self.plans) if each.signature == signature]
+
+    def take_candidates(self, signature: list[int], transcript: Transcript) -> bool:
+        """Remove those that did just the same, and return whether there were any."""
+        count = len(self.candidates)
+        self.candidates[:] = [
+            each
+            for each in self.candidates
+            if not (each.signature == signature and (draft := draft_of(each)) and draft.transcript == transcript)
+        ]
+        return len(self.candidates) < count
+
+    def keep(self, plan: Plan, as_candidate: bool = False) -> None:
+        plans, signature = self.candidates if as_candidate else self.plans, plan.signature
+        current = [each for each in plans if each.signature[:2] == signature[:2]]  # the second is the thresholds' epoch
+        spare = set(map(id, [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]))
+        kept = [plan, *(each for each in current if id(each) not in spare)][:MAX_RECORDINGS]
+        plans[:] = sorted(kept, key=_precedence)
+
+    def retire(self, signature: list[int], reason: str) -> None:
+        """Have all calls of a signature run as written."""
+        self.plans[:] = [each for each in self.plans if each.signature != signature]
+        self.keep(pack(None, signature, "torch", reason))
+
+
+def _precedence(plan: Plan) -> float:
+    """A refusal guards less, so it would shadow the others. A long path tells which way all its branches went."""
+    draft = draft_of(plan)
+    return -len(draft.transcript.path) if draft else 0
