@@ -1,15 +1,14 @@
 """The recompile budget: which calls are worth recording. It goes by counts, so that routes do not depend on the clock.
 
 A recording run takes as long as some tens of calls as written. The entry keeps the `Account`, and has a call recorded
-if there is credit, and if its signature is a fair share of the calls that no recording serves.
+if there is credit, and if its signature has come often enough. That is at once, unless many others are waiting too.
 """
 
 import ctypes
 from typing import NamedTuple
 
 from smallops.dispatch.function import UNLIMITED
-from smallops.native.abi.function import SIGHTINGS, Account
-from smallops.native.runtime.entry import SHARE
+from smallops.native.abi.function import Account
 
 MAX_RECORDINGS, MAX_ALIKE = 128, 16  # that are kept: in all, and of one signature
 
@@ -17,7 +16,7 @@ MAX_RECORDINGS, MAX_ALIKE = 128, 16  # that are kept: in all, and of one signatu
 PRICE, _CHEAP = 1000, 250
 _START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
 _MAX_PROMISES = 3  # unconfirmed runs of one signature that may be cheap
-_MISSES_TO_WARN, _GRACE = 4 * SHARE, 8
+_SIGNATURES_TO_WARN, _GRACE = 10, 8
 
 
 class Run(NamedTuple):
@@ -29,7 +28,6 @@ class Run(NamedTuple):
     """
 
     signature: tuple[int, ...]
-    bucket: int
     confirms: bool
     is_promising: bool
     sets_up: bool
@@ -40,9 +38,10 @@ class Budget:
         self._memory = ctypes.create_string_buffer(Account.nbytes)
         self.account = account = Account(ctypes.addressof(self._memory))
         account.credit, account.is_patient = _START_IF_STRICT if strict else _START, not strict
-        account.alarm = _MISSES_TO_WARN
+        account.alarm = _SIGNATURES_TO_WARN
         self.payments, self._grace = 0, 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
+        self._settled: set[tuple[int, ...]] = set()
         self._set_up: dict[tuple[int, ...], int] = {}  # how many runs of each in a row have set something up
 
     @property
@@ -64,10 +63,12 @@ class Budget:
         if len(self._refunds) > 8 * MAX_RECORDINGS:
             self._refunds.clear()
             self._set_up.clear()
+            self._settled.clear()
         is_new, refunds = signature not in self._refunds, self._refunds.setdefault(signature, [])
         if run.confirms:
             price = -refunds.pop() if refunds else 0
-            account.misses = max(account.misses - account.sightings[run.bucket % SIGHTINGS], 0)
+            account.unsettled -= signature not in self._settled
+            self._settled.add(signature)
         elif self._set_up.get(signature) == 1 and not run.sets_up:
             price = 0
         else:
@@ -76,4 +77,4 @@ class Budget:
         self._set_up[signature] = (self._set_up.get(signature, 0) + 1) * run.sets_up
         account.credit = min(account.credit, _FULL) - price
         if self.is_spent:
-            account.alarm = 0
+            account.alarm = -UNLIMITED

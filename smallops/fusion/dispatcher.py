@@ -106,7 +106,7 @@ class FusedDispatcher(Dispatcher):
             return AS_WRITTEN
         if record.account and not record.account.is_due and not self._may_confirm(frame):
             return AS_WRITTEN
-        return self._record(Arguments(frame), frame.bucket, caller)
+        return self._record(Arguments(frame), caller)
 
     def _may_confirm(self, frame: Frame) -> bool:
         """Given a call that the budget does not allow for. Once that is more than a passing thing, say why."""
@@ -121,7 +121,7 @@ class FusedDispatcher(Dispatcher):
             self._complaints.make(self._costly, when=" where no recording fits")
         return False
 
-    def _record(self, arguments: Arguments, bucket: int, caller: Handle) -> object:
+    def _record(self, arguments: Arguments, caller: Handle) -> object:
         payments, discoveries = self.budget.payments, self._history.discoveries
         candidate = self.store.fitting_candidate(*arguments.call({}))
         why, broken = self._why_recorded(arguments, candidate)
@@ -145,7 +145,7 @@ class FusedDispatcher(Dispatcher):
         if payments == self.budget.payments:  # threads that record side by side pay once
             has_learnt = self._history.discoveries > discoveries or candidate is not None
             is_promising = has_learnt and not recorder.pinned_at
-            self.budget.pay(Run(tuple(arguments.signature), bucket, is_confirmed, is_promising, plan is None))
+            self.budget.pay(Run(tuple(arguments.signature), is_confirmed, is_promising, plan is None))
             self._costly = None if plan and recorder.failure and not self.strict else _cause_of_cost(recorder, broken)
         return result
 

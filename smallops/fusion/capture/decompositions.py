@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from smallops.native.abi.probe import DTYPES
+
+_MAX_LSTM_STEPS = 8
 
 aten = torch.ops.aten
 
@@ -105,3 +108,25 @@ def _placed(select: OpOverload, grad: Tensor, shape: list[int], *place: int) -> 
     out = grad.new_zeros(shape)
     select(out, *place).copy_(grad)
     return out
+
+
+def is_short_lstm(input: object, state: object, weights: object, *options: object) -> bool:
+    """torch makes a whole LSTM one call of oneDNN, which costs more than a few steps of kernels do."""
+    if not (isinstance(input, Tensor) and isinstance(state, tuple | list) and isinstance(weights, list | tuple)):
+        return False
+    has_biases, layers, dropout, trains, is_bidirectional, is_batch_first = cast(tuple[int, ...], options)
+    is_plain = len(weights) == layers * (4 if has_biases else 2) and not (is_bidirectional or (dropout and trains))
+    return is_plain and input.dim() == 3 and 0 < input.size(int(is_batch_first)) * layers <= _MAX_LSTM_STEPS
+
+
+def lstm_by_cells(input: Tensor, state: list[Tensor], weights: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
+    _, layers, *_, is_batch_first = options
+    steps, last, count = list(input.unbind(int(is_batch_first))), [], len(weights) // layers
+    for layer in range(layers):
+        pair = [each[layer] for each in state]
+        for place, step in enumerate(steps):
+            pair = list(torch.lstm_cell(step, pair, *weights[layer * count : (layer + 1) * count]))
+            steps[place] = pair[0]
+        last.append(pair)
+    output = torch.stack(steps)
+    return output.transpose(0, 1) if is_batch_first else output, *map(torch.stack, zip(*last, strict=True))

@@ -104,7 +104,7 @@ class Differentiator:
             raise UnrecordableError(recorder.failure)
         view = self._tracker.view
         return nodes, [
-            None if each is None else Output(view(each), False, False, False, 0, id(each)) for each in results
+            None if each is None else Output(view(each), False, False, False, 0, id(each), True) for each in results
         ]
 
     def _separated(self, backward: Backward, nodes: list[Node], results: list[Output | None]) -> Backward:

@@ -16,11 +16,11 @@ class Account(Struct):
     """What a fused function may spend on recording. See `fusion.budget`."""
 
     credit: int
-    misses: int  # the calls that no recording has served, less those that one has
-    is_patient: int  # whether a signature must come often before it is recorded
-    alarm: int  # from this many misses on, Python hears of a call that is not due too
-    is_due: int  # whether the latest miss is worth recording
-    sightings: Annotated[Pointer[int], Inline(SIGHTINGS)]  # the misses, by a hash of the signature
+    unsettled: int  # how many signatures have come, less those that have been recorded for good
+    is_patient: int  # whether one must come more often before it is recorded, the more of those there are
+    alarm: int  # from this many of them on, Python hears of a call that is not due too
+    is_due: int  # whether the latest call that no recording fitted is worth recording
+    sightings: Annotated[Pointer[int], Inline(SIGHTINGS)]  # of such calls, by a hash of the signature
 
 
 class Function(Struct):

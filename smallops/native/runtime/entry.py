@@ -30,8 +30,7 @@ from smallops.native.runtime.signature import read_call
 from smallops.native.runtime.steps import count_writes
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
-REPLAY_CREDIT = 16
-SHARE, _MAX_MISSES = 8, 1024  # a signature is recorded once it makes up one in so many of the misses, up to so many
+REPLAY_CREDIT, _MAX_PATIENCE = 4, 128
 
 
 class Outcome(Struct):
@@ -74,7 +73,7 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
             verdict = _follow(_layout_of(outcome.plan), function, frame, outcome)
             if verdict != STALE:
                 if function.account:
-                    _earn(function.account, verdict == DONE)
+                    function.account.credit += REPLAY_CREDIT if verdict == DONE else 1
                 return verdict
             release(outcome.plan)
             outcome.plan, stale = 0, stale + 1
@@ -111,19 +110,14 @@ def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
     return DONE if outcome.result else FAILED
 
 
-def _earn(account: Account, is_replay: bool) -> None:
-    account.credit += REPLAY_CREDIT if is_replay else 1
-    account.misses -= account.misses > 0
-
-
 def _is_worth_asking(account: Account, frame: Frame) -> bool:
     sightings = account.sightings + frame.bucket % SIGHTINGS
-    sightings[0] += 1
+    account.unsettled += sightings[0] == 0
     account.credit += 1
-    account.misses = min(account.misses + 1, _MAX_MISSES)
-    is_common = (sightings[0] - 1) * SHARE + 2 >= account.misses  # the first two are taken on trust
-    account.is_due = account.credit >= 0 and (is_common or not account.is_patient)
-    return account.is_due != 0 or account.misses >= account.alarm
+    sightings[0] += 1
+    others = max(account.unsettled - 1, 0) * account.is_patient
+    account.is_due = account.credit >= 0 and sightings[0] > min(others * others // 4, _MAX_PATIENCE)
+    return account.is_due != 0 or account.unsettled >= account.alarm
 
 
 def _may_plan(function: Function) -> bool:
