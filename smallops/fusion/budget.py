@@ -11,6 +11,7 @@ from smallops.dispatch.function import UNLIMITED
 from smallops.native.abi.function import Account
 
 MAX_RECORDINGS, MAX_ALIKE = 128, 16  # that are kept: in all, and of one signature
+MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
 
 # A call as written earns 1 and a replay `entry.REPLAY_CREDIT`. A run that will most likely lead to replays is cheaper.
 PRICE, _CHEAP = 1000, 250
@@ -39,6 +40,7 @@ class Budget:
         self.account = account = Account(ctypes.addressof(self._memory))
         account.credit, account.is_patient = _START_IF_STRICT if strict else _START, not strict
         account.alarm = _SIGNATURES_TO_WARN
+        self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments, self._grace = 0, 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
         self._settled: set[tuple[int, ...]] = set()
@@ -47,6 +49,11 @@ class Budget:
     @property
     def is_spent(self) -> bool:
         return self.account.credit < 0
+
+    def postpone(self) -> None:
+        """A function has turned out to be long. Have it run as written until that has cost as much as recording."""
+        self.max_nodes, self.account.credit = MAX_NODES, min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
+        self.silence()
 
     def take_grace(self) -> bool:
         """For a few calls after the credit has run out, a run that has been paid for may still be confirmed."""

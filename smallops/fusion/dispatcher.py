@@ -17,7 +17,7 @@ from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.recording import THREAD
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import UnsupportedError
-from smallops.fusion.budget import Budget, Run
+from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, Budget, Run
 from smallops.fusion.capture import run
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.errors import Obstacle, UnrecordableError
@@ -126,8 +126,14 @@ class FusedDispatcher(Dispatcher):
         candidate = self.store.fitting_candidate(*arguments.call({}))
         why, broken = self._why_recorded(arguments, candidate)
         undo = checking.Snapshot() if caller is self._trial else None
-        recorder = Recorder(arguments, self._history, self.strict, undo)
+        max_nodes = MAX_NODES if undo else self.budget.max_nodes
+        recorder = Recorder(arguments, self._history, max_nodes, self.strict, undo)
         result, (plan, is_confirmed) = self._run(recorder, arguments, candidate, undo)
+        if recorder.is_too_long and max_nodes < MAX_NODES:
+            self.budget.postpone()
+            when = f" for its next {CALLS_BEFORE_A_LONG_RUN} calls"
+            self._complaints.make(Obstacle(f"{recorder.failure}, which take long to record", recorder.place), when=when)
+            return result
 
         if plan and plan.recording and not is_confirmed:
             self.store.keep(plan, as_candidate=True)
@@ -161,7 +167,7 @@ class FusedDispatcher(Dispatcher):
                     outcome = self._outcome(recorder, arguments, result, candidate, is_trial=undo is not None)
                 finally:
                     result = run.withdraw(recorder, arguments, result)
-                recorder.nodes.clear()  # now, or the collector would first go through them all
+                recorder.clear()  # now, or the collector would first go through it all
         except BaseException as error:
             if interrupt := _interrupt_behind(error, earlier):
                 _clean_up(interrupt, grad_mode)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import smallops
 from smallops import rl
 from smallops.dispatch.function import OpFunction
-from smallops.fusion.capture import recorder
+from smallops.fusion import budget, dispatcher
 from smallops.fusion.capture.dispatch_mode import _interleave
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape
@@ -154,7 +154,8 @@ def test_the_reason_is_its_own(words, make):
 
 
 def test_too_many_ops(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_NODES", 2)
+    monkeypatch.setattr(budget, "MAX_NODES", 2)
+    monkeypatch.setattr(dispatcher, "MAX_NODES", 2)
     with pytest.raises(RuntimeError, match="more than 2 ops"):
         smallops.fuse(lambda x: x + 1 + 1 + 1, strict=True)(torch.ones(2))
 

@@ -30,6 +30,8 @@ from smallops.ops.functions import FUNCTIONS
 
 RANDOM_FILLS = ("normal_", "uniform_")  # they have no kernel, but their numbers may change all the same
 _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
+_VIEWS = {"view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze", "detach", "alias"}
+_VIEWS |= {"split", "split_with_sizes", "unbind"}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
@@ -48,6 +50,7 @@ class _Traits:
         self.takes_numbers = torch.Tag.pointwise in tags or fills
         self.is_uninitialised = bool(op and op.uninitialised) or self.name.endswith("empty_strided")
         self.only_views = (func.is_view or torch.Tag.inplace_view in tags) and self.name not in ("resize_", "set_")
+        self.gives_a_view = func.is_view and self.name in _VIEWS and func._overloadname != "dtype"
         self.written = [
             (place, each.name)
             for place, each in enumerate(schema.arguments)
@@ -71,6 +74,16 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use would import it
+
+    def step_aside(self) -> None:
+        """Leave the stack of modes until the block ends, if it is the only one there."""
+        if torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is self:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def __exit__(self, *error: Any) -> None:
+        if self._recorder.is_too_long and not torch._C._len_torch_dispatch_stack():
+            torch._C._push_on_torch_dispatch_stack(self)
+        super().__exit__(*error)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -113,12 +126,21 @@ class DispatchMode(TorchDispatchMode):
             return self._read(func, args, kwargs)
         if name.startswith("_foreach_") and (single := _single_op(func, args)):
             return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
+        if traits.gives_a_view:
+            return functools.partial(self._view, func, args, kwargs)
         tensors = tensors_in((args, kwargs))
         if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
             return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
         if (parts := decomposition_of(func, tensors)) and not _trains(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._whole(func, args, kwargs, tensors)
+
+    def _view(self, func: OpOverload, args: Any, kwargs: Kwargs) -> object:
+        """A view needs no node. These are nearly half of all ops, so they take a short way."""
+        result = func(*args, **kwargs)
+        with self._recorder.attempt:
+            self._recorder.note_views(args[0], result if type(result) is list else [result])
+        return result
 
     def _again(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         with self:

@@ -3,6 +3,7 @@
 That is values being read, gradients being assigned, and which number went where.
 """
 
+import types
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -19,6 +20,8 @@ from smallops.fusion.capture.decompositions import is_short_lstm, lstm_by_cells
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
+from smallops.fusion.capture.python.objects import PLAIN_ATOMS
+from smallops.fusion.capture.python.switches import saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.windows import is_window_key
@@ -37,8 +40,16 @@ _ESCAPES = {
     *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
 }
 _READS, _SUBSCRIPTS = {"item", "tolist", "numpy"}, {"__getitem__", "__setitem__"}
+_COMPILED = {
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.MethodWrapperType,
+}
+_PLAIN = PLAIN_ATOMS | {Tensor, torch.nn.Parameter}
 _OPTIONS = {"dtype", "device", "requires_grad"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_TAKING_DATA = _FROM_DATA | _SUBSCRIPTS
 # The ops that pass their numbers on, by each name that a torch function may have for them, less its underscores.
 _OPS = {
     name.removesuffix(".default").rpartition(".")[2].strip("_"): op
@@ -56,6 +67,10 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if self._recorder.is_too_long:  # much may be yet to come
+            self._below.step_aside()
+            has_numbers = self._recorder.tape.has_symbolic_numbers
+            return func(*plain(args), **plain(kwargs or {})) if has_numbers else func(*args, **kwargs or {})
         if self._recorder.failure:
             call_muted(
                 self._recorder.survey.look, _check_call, name_of(func), args, kwargs or {}, leaves((args, kwargs))
@@ -75,7 +90,7 @@ class FunctionMode(TorchFunctionMode):
                 return value
             if name in _SUBSCRIPTS and not _needs_grad(given):
                 args = args[0], self._with_numbers(args[1]), *args[2:]
-            if np.ndarray in map(type, given) or (name in _FROM_DATA | _SUBSCRIPTS and any(map(is_symbolic, given))):
+            if np.ndarray in map(type, given) or (name in _TAKING_DATA and any(map(is_symbolic, given))):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
             args = (args[0] != 0,)  # so that only its truth is relied on
@@ -91,7 +106,8 @@ class FunctionMode(TorchFunctionMode):
             window = self._window(args[0], key)
             return window if name == "__getitem__" else self._make(func, (window, ..., args[2]), {})
         numbers, values = [], (args, kwargs)
-        if any(is_symbolic(each) or type(each) is slice for each in leaves(values)):
+        given = leaves(values)
+        if recorder.tape.has_symbolic_numbers and any(is_symbolic(each) or type(each) is slice for each in given):
             args, kwargs = self._followable(name, args, kwargs)
             numbers, values = [each for each in leaves((args, kwargs)) if is_symbolic(each)], plain((args, kwargs))
         outer = below.within_function, below.numbers, below.matches
@@ -99,7 +115,7 @@ class FunctionMode(TorchFunctionMode):
         try:
             if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return recorder.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
-            return call_unmuted(func, *values)
+            return func(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(func, *values)
         finally:
             if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
                 pinned(numbers)  # since it is not certain which went where
@@ -235,7 +251,7 @@ def _check_call(name: str, args: Args, kwargs: Kwargs, given: list[object]) -> N
         raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
     if any(issubclass(type(each), np.ndarray) and type(each) is not np.ndarray for each in given):
         raise UnrecordableError("it gives torch an array of a subclass of NumPy's")
-    if any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
+    if name in _TAKING_DATA and any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
         raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
 
 
@@ -245,6 +261,11 @@ def name_of(func: Any) -> str:
     if name in ("__get__", "__set__", "__delete__"):
         return getattr(func.__self__, "__name__", "") + "=" * (name != "__get__")
     return name
+
+
+def _runs_no_python(func: object, given: list[object]) -> bool:
+    """If so, the observer need not be listening."""
+    return type(func) in _COMPILED and _PLAIN.issuperset(map(type, given)) and not saved_tensors_hooks(True)
 
 
 def _parts(key: object) -> tuple[Any, ...]:
@@ -273,7 +294,7 @@ def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:
     """Return the arguments of which torch makes a tensor if they are lists."""
     if name in _SUBSCRIPTS:
         return _parts(args[1])
-    return (*args, *kwargs.values()) if name in _FROM_DATA else ()
+    return (*args, *kwargs.values())
 
 
 def _is_list_of_tensors(value: object) -> bool:

@@ -41,8 +41,6 @@ from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.interruptions import DeferredSignals
 from smallops.ops.functions import FUNCTIONS
 
-MAX_NODES = 50_000
-
 T = TypeVar("T")
 
 
@@ -84,7 +82,9 @@ class Recorder:
         noting_errors: A block that makes an op.
     """
 
-    def __init__(self, arguments: Arguments, history: History, stops: bool, undo: Snapshot | None) -> None:
+    def __init__(
+        self, arguments: Arguments, history: History, max_nodes: int, stops: bool, undo: Snapshot | None
+    ) -> None:
         self._stops, self._undo = stops, undo
         self.nodes: list[Node] = []
         self.tape = Tape(self._on_pin)
@@ -104,7 +104,8 @@ class Recorder:
         self.script = ScriptWriter(self.tape, self.tracker, self.nodes)
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
-        self._has_effects = self._can_skip_cleanup = self._is_too_long = False
+        self._has_effects = self._can_skip_cleanup = self.is_too_long = False
+        self._max_nodes = max_nodes
         self.unwatched = Unwatched()
 
     def give_up(self, reason: str, for_now: bool = False) -> None:
@@ -122,13 +123,18 @@ class Recorder:
             self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
             self.conditions = self.tape.conditions()
             self.survey.begin(self.place)
-        self.observer.give_up(self._onlooker if self.is_final and not self._is_too_long else None)
+        self.observer.give_up(self._onlooker if self.is_final and not self.is_too_long else None)
         self.signals.deliver()  # the rest of the call may take any time, or wait for one
 
     def _onlooker(self) -> Instructions:
         """Return what observes the rest of a call that has failed. Nothing that it notes is used."""
         tape = Tape(lambda: None)
         return Instructions(Calls(self.state.aside(tape), Generators()), tape, NoConversions())
+
+    def clear(self) -> None:
+        self.nodes.clear()
+        self.script.operations.clear()
+        self.observer.clear()
 
     def undo(self) -> None:
         """Take back what a trial has done that its snapshot does not cover."""
@@ -170,7 +176,7 @@ class Recorder:
                 raise UnrecordableError(f"it gives `{name}` a NumPy array: make a tensor of it with `torch.as_tensor`")
             return self._generator(leaf) if isinstance(leaf, torch.Generator) else leaf
 
-        operands = mapped(described, (tuple(args), kwargs))
+        operands = tuple([mapped(described, each) for each in args]), kwargs and mapped(described, kwargs)
         if not (excuse or all(view.root.layout.is_addressable for view in views.values())):
             excuse = f"it uses a tensor of more than {MAX_RANK} dimensions, or of a dtype without kernels"
         call = None if excuse else kernel_call(op, tuple(args), kwargs)
@@ -210,7 +216,8 @@ class Recorder:
         """Return the program that will make a call, or else why there is none."""
         with self.unwatched:
             decision = self._plain(call).ask(call.dispatcher.dry, self.unwatched)
-        return (decision.plan.program, "") if decision.plan and decision.route == "numba" else (None, decision.reason)
+        program = decision.plan.program if decision.plan and decision.route == "numba" else None
+        return (program, "") if program else (None, decision.reason)
 
     def _plain(self, value: T) -> T:
         return plain(value) if self.tape.values else value
@@ -245,6 +252,12 @@ class Recorder:
         self.observer.note_op()
         return node
 
+    def note_views(self, source: torch.Tensor, views: list[torch.Tensor]) -> None:
+        for view in views:
+            if not self.windows.is_view(view, [source]):
+                self.tracker.add_view(view, source)
+        self.observer.note_op()
+
     def read(self, name: str, op: Callable[..., object], *tensors: torch.Tensor) -> Any:
         """Make and record a call that gives Python something of its tensors' values. Return what the function gets."""
         with self.unwatched:
@@ -270,12 +283,15 @@ class Recorder:
             self.add(following)
         if node.op is expect:
             self.branched_at = self.branched_at or user_place()
-        if len(self.nodes) > MAX_NODES:
-            self._is_too_long = True
-            raise UnrecordableError(f"it makes more than {MAX_NODES:,} ops")
+        if len(self.nodes) > self._max_nodes:
+            self.is_too_long = True
+            raise UnrecordableError(f"it makes more than {self._max_nodes:,} ops")
 
     def _check_blocks(self, node: Node) -> None:
         """A replay that fails before any effect has the function run as written. After one, it can only raise."""
+        if not self.observer.has_met_blocks:
+            self._has_effects |= node.has_effects
+            return
         blocks = enclosing_blocks()
         if node.has_effects and blocks.is_cleanup and self._can_skip_cleanup:
             raise UnrecordableError("it writes or draws in a `finally` or an `__exit__`, which an error would skip")

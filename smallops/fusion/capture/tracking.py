@@ -80,14 +80,17 @@ class Tracker:
         storage = StorageWeakRef(tensor.untyped_storage())
         for source in operands:
             if source.untyped_storage()._cdata == storage.cdata:
-                if isinstance(root := self.root(source), Input):
-                    self._known.setdefault(id(tensor), (tensor, root))
+                self.add_view(tensor, source)
                 return None
         if storage.cdata in self._storages:
             raise UnrecordableError("an op returns memory that is already in use")
         root = Root(Layout.of(tensor))
         self._storages[storage.cdata], self._offsets[root] = (storage, root), int(tensor.storage_offset())
         return root
+
+    def add_view(self, view: torch.Tensor, source: torch.Tensor) -> None:
+        if type(root := self.root(source)) is Input:
+            self._known.setdefault(id(view), (view, root))
 
     def meet(self, tensor: torch.Tensor) -> None:
         """Note a tensor whose form the function may rely on, even if it never reads an element."""
@@ -102,6 +105,8 @@ class Tracker:
 
     def root(self, tensor: torch.Tensor) -> Root:
         self.before_lookup(tensor)
+        if known := self._known.get(id(tensor)):
+            return known[1]
         self.meet(tensor)
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]

@@ -193,6 +193,7 @@ class Node:
         only_allocates: Whether it leaves its results' values unspecified, and so needs no step.
         gives: The place in the graph's `Arithmetic` of the Python value that it returns, if it reads a tensor.
         left_to_torch: Why it was not one of smallops' kernels that made it when it was recorded.
+        reads: The roots of its operands, including those that it writes.
     """
 
     name: str
@@ -207,19 +208,14 @@ class Node:
     only_allocates: bool = False
     gives: int | None = None
     left_to_torch: str = ""
+    operands: list[object] = field(init=False, repr=False)
+    reads: tuple[Root, ...] = field(init=False, repr=False)
+    makes: tuple[Root, ...] = field(init=False, repr=False)
 
-    @functools.cached_property
-    def operands(self) -> list[object]:
-        return leaves((self.args, self.kwargs))
-
-    @functools.cached_property
-    def reads(self) -> tuple[Root, ...]:
-        """The roots of its operands, including those that it writes."""
-        return tuple(dict.fromkeys(each.root for each in self.operands if type(each) is View))
-
-    @functools.cached_property
-    def makes(self) -> tuple[Root, ...]:
-        return tuple(view.root for view in self.results if view)
+    def __post_init__(self) -> None:
+        operands = leaves((self.args, self.kwargs) if self.kwargs else self.args)
+        reads = tuple({each.root: None for each in operands if type(each) is View})
+        vars(self).update(operands=operands, reads=reads, makes=tuple([view.root for view in self.results if view]))
 
     @property
     def has_effects(self) -> bool:

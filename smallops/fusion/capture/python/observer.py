@@ -6,7 +6,9 @@ from collections.abc import Callable, Container
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
+from torch.nn import Module
+from torch.nn.modules.module import _has_any_global_hook
+from torch.overrides import handle_torch_function
 
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import attributes, bytecode, objects, switches
@@ -19,7 +21,9 @@ from smallops.fusion.capture.python.tracing import Tracer
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 
 _MAX_LOOKS = 20_000  # for other obstacles, after the first
-_MODULE_LOOKUP = torch.nn.Module.__getattr__.__code__
+_MODULE_LOOKUP = Module.__getattr__.__code__
+_OF_A_MODULE = {id(each.__code__) for each in (Module.__getattr__, Module._wrapped_call_impl, Module._call_impl)}
+_OBSERVED, _SKIPPED, _OPAQUE = Trust.OBSERVED, Trust.SKIPPED, Trust.OPAQUE  # an enum's attributes are slow to read
 _UNSEEN: Any = None, None, None
 
 
@@ -29,6 +33,7 @@ class _Code:
     def __init__(self, code: CodeType) -> None:
         self.code, self.trust, self.library = code, trust_in(code), library_path(code.co_filename) or ""
         self.parameters = code.co_varnames[: bytecode.parameter_count(code)]
+        self.leads_to_a_mode = self.library.startswith("smallops/") or code is handle_torch_function.__code__
         self.inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
         self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
 
@@ -62,7 +67,8 @@ class Observer:
         self._frames: dict[int, tuple[_Code, Trust, Slots | None]] = {}  # by id, until another frame takes that
         self._guarded_functions: set[int] = set()
         self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
-        self._lookups: set[tuple[int, str, int]] = set()
+        self._repeated: set[tuple[int, object, int]] = set()
+        self.has_met_blocks = False  # whether any code so far has a `try` or a `with` that matters
         self._tracer: Any = None
         self._has_started = self._has_failed = False
         self._instructions_left, self._looks_left = MAX_INSTRUCTIONS, 0
@@ -75,6 +81,9 @@ class Observer:
         if self._tracer:
             self._tracer.stop()
         return self._has_started and self._tracer.is_complete
+
+    def clear(self) -> None:
+        self._frames.clear()
 
     def note_op(self) -> None:
         self._instructions_left = MAX_INSTRUCTIONS
@@ -92,27 +101,34 @@ class Observer:
 
     def enters(self, frame: FrameType) -> Container[int]:
         code, caller = frame.f_code, frame.f_back or frame
-        known = self._codes.get(id(code)) or self._codes.setdefault(id(code), _analyse(code, id(code)))
-        self._has_started |= code is as_written.__code__
+        known = self._codes.get(id(code)) or self._meet(code)
         above, caller_trust, _ = self._frames.get(id(caller), _UNSEEN)
-        caller_trust = caller_trust if above and above.code is caller.f_code else Trust.SKIPPED
-        trust = Trust.OPAQUE if caller_trust is Trust.OPAQUE else known.trust
+        if above is None or above.code is not caller.f_code:
+            caller_trust = _SKIPPED
+        trust = _OPAQUE if caller_trust is _OPAQUE else known.trust
         if trust is Trust.SKIPPED_FOR_LIBRARIES:
-            trust = Trust.SKIPPED if is_library(caller.f_code) else Trust.OBSERVED
-        if trust is Trust.OBSERVED and self._can_skip(frame, known, caller_trust):
-            trust = caller_trust = Trust.SKIPPED
-        if trust is Trust.OBSERVED:
-            self._frames[id(frame)] = known, trust, (slots := Slots(frame))
-            self._attempt(self._enter, slots, known)
-            return known.handlers
+            trust = _SKIPPED if is_library(caller.f_code) else _OBSERVED
+        if trust is _OBSERVED:
+            if not self._can_skip(slots := Slots(frame), known, caller_trust):
+                self._frames[id(frame)] = known, trust, slots
+                self._attempt(self._enter, slots, known)
+                return known.handlers
+            trust = caller_trust = _SKIPPED
         self._frames[id(frame)] = known, trust, None
-        if caller_trust is Trust.OBSERVED and trust is Trust.SKIPPED and not known.library.startswith("smallops/"):
+        if caller_trust is _OBSERVED and trust is _SKIPPED and not known.leads_to_a_mode:
             self._attempt(self._enter_skipped, Slots(frame), known)
-        if caller_trust is Trust.OBSERVED and known.library in switches.SETTINGS:
+        if caller_trust is _OBSERVED and known.library in switches.SETTINGS:
             self._attempt(switches.guard_settings, self._state, known.library)
-        elif code.co_name == "_find_and_load" and caller_trust is not Trust.OPAQUE:
+        elif code.co_name == "_find_and_load" and caller_trust is not _OPAQUE:
             self._attempt(self._state.module, Slots(frame)[0])
         return ()
+
+    def _meet(self, code: CodeType) -> _Code:
+        known = self._codes[id(code)] = _analyse(code, id(code))
+        self._has_started |= code is as_written.__code__
+        self.has_met_blocks |= code.co_name == "__exit__" and known.trust is _OBSERVED
+        self.has_met_blocks |= bool(code.co_exceptiontable and not known.library)
+        return known
 
     def executes(self, frame: FrameType, offset: int) -> bool:
         known, _, slots = self._frames.get(id(frame), _UNSEEN)
@@ -149,17 +165,19 @@ class Observer:
         if reason:
             (self._on_another if self._has_failed else self._on_obstacle)(reason)
 
-    def _can_skip(self, frame: FrameType, known: _Code, caller_trust: Trust) -> bool:
+    def _can_skip(self, slots: Slots, known: _Code, caller_trust: Trust) -> bool:
         if not self._has_started:
             return True
-        if known.code is _MODULE_LOOKUP:  # a loop over layers repeats these more than anything else
-            module, name = Slots(frame).read(0, 2)
-            if (lookup := (id(module), name, self._state.write_count)) in self._lookups:
+        if id(known.code) in _OF_A_MODULE:  # a loop over layers repeats these more than anything else
+            module = _contents(slots[0])
+            key = id(module), slots[1] if known.code is _MODULE_LOOKUP else id(known.code), self._state.write_count
+            if key in self._repeated:
                 return id(module) in self._state.found
-            self._lookups.add(lookup)
-        if caller_trust is Trust.OBSERVED or not known.library or known.code is as_written.__code__:
+            if known.code is _MODULE_LOOKUP or _only_calls_forward(module):
+                self._repeated.add(key)
+        if caller_trust is _OBSERVED or not known.library or known.code is as_written.__code__:
             return False
-        return id(Slots(frame).function) not in self._state.found and id(known.code) not in self._made_here
+        return id(slots.function) not in self._state.found and id(known.code) not in self._made_here
 
     def _enter(self, slots: Slots, known: _Code) -> None:
         self._made_here.update(known.inner, [id(slots[index]) for index in known.cells])
@@ -196,6 +214,15 @@ class Observer:
         if id(function) in self._state.found:  # so that the function within a decorator is observed
             for variable, cell in zip(known.code.co_freevars, function.__closure__ or (), strict=True):
                 self._state.special_methods(self._state.find(_contents(cell), variable))
+
+
+def _only_calls_forward(module: object) -> bool:
+    """Return whether calling a module is known to come to nothing but a call of a Python method."""
+    own: Any = objects.instance_dict(module) or {}
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_compiled_call_impl")
+    forward = objects.class_attribute(type(module), "forward")
+    is_plain = type(forward) is types.FunctionType and not vars(forward) and "forward" not in own
+    return is_plain and not (any(map(own.get, hooks)) or _has_any_global_hook())
 
 
 def _contents(cell: object) -> object:

@@ -59,10 +59,10 @@ class Switches:
 
     def __init__(self, state: State) -> None:
         self._state, self._before = state, _modes()
-        self._saving_hooks = _saved_tensors_hooks(True)
+        self._saving_hooks = saved_tensors_hooks(True)
 
     def builds_a_graph(self) -> None:
-        self._state.result_outside(_saved_tensors_hooks, (True,), "saved_tensors_hooks")
+        self._state.result_outside(saved_tensors_hooks, (True,), "saved_tensors_hooks")
         if self._saving_hooks:
             raise UnrecordableError("it is called within `saved_tensors_hooks`")
 
@@ -145,7 +145,7 @@ def _refuses_to_disable_hooks(_: bool) -> bool:
         return True
 
 
-_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", _refuses_to_disable_hooks)
+saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", _refuses_to_disable_hooks)
 
 
 def _modes() -> tuple[object, ...]:
@@ -154,7 +154,7 @@ def _modes() -> tuple[object, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch._C._len_torch_function_stack(),
-        _saved_tensors_hooks(True),
+        saved_tensors_hooks(True),
     )
 
 
