@@ -65,6 +65,11 @@ def forward_and_backward():
     }
 
 
+@form("f(x).sum().backward()")
+def accumulating():
+    return {"f": _net(4, 32, 32, 32, 32, 2), "x": torch.randn(16, 4)}
+
+
 @form("torch.stack([f(x) for _ in range(20)]).sum().backward()")
 def outstanding_calls():
     net = _net(4, 32, 32, 2)
@@ -142,6 +147,38 @@ def rebound():
     net, batch = _net(4, 32, 32, 2), types.SimpleNamespace()
     fresh = (torch.empty(64, 4).fill_(1) for _ in itertools.count())
     return {"f": torch.no_grad()(lambda i: net(batch.obs[i])), "batch": batch, "fresh": fresh, "index": torch.arange(8)}
+
+
+@form("f(next(xs))", warm=3000)
+def batch_sizes():
+    sizes = np.random.randint(1, 101, 1000)
+    return {"f": torch.no_grad()(_net(4, 32, 32, 2)), "xs": itertools.cycle([torch.randn(size, 4) for size in sizes])}
+
+
+@form("agent.cache = empty; [f(x) for _ in range(100)]", warm=30)
+def growing_cache():
+    project, out, agent = nn.Linear(32, 96), nn.Linear(32, 32), types.SimpleNamespace()
+
+    @torch.no_grad()
+    def attend(x):
+        query, *pair = project(x).chunk(3)
+        agent.cache = torch.cat([agent.cache, torch.stack(pair)[None]])
+        return out((agent.cache[:, 0] @ query / 32**0.5).softmax(0) @ agent.cache[:, 1])
+
+    return {"f": attend, "agent": agent, "empty": torch.zeros(1, 2, 32), "x": torch.randn(32)}
+
+
+@form("f(x)", wrap=functools.partial(torch.compile, backend="smallops"))
+def compiled():
+    first, second = _net(4, 32, 32, 32), _net(32, 32, 32, 2)
+
+    @torch.no_grad()
+    def broken(x):
+        hidden = first(x)
+        torch._dynamo.graph_break()
+        return second(hidden)
+
+    return {"f": broken, "x": torch.randn(1, 4)}
 
 
 def optimizer(kind):
@@ -251,7 +288,8 @@ def second_derivative():
 
 CASES = {
     "array in, sampled action out": acting,
-    "five layers, forward and backward": forward_and_backward,
+    "five layers, zero_grad, forward, mse_loss and backward": forward_and_backward,
+    "five layers, forward, sum and backward": accumulating,
     "20 calls, then one backward pass": outstanding_calls,
     "arrays in and out": arrays,
     "lists in and out": lists,
@@ -260,6 +298,9 @@ CASES = {
     "assigning, appending and counting": effects,
     "a distribution in a dataclass": objects,
     "a rebound tensor": rebound,
+    "batches of 1 to 100 rows": batch_sizes,
+    "100 tokens, with a cache that grows": growing_cache,
+    "torch.compile, with a graph break": compiled,
     **{
         f"a step of {kind}": optimizer(getattr(torch.optim, kind))
         for kind in ("Adagrad", "NAdam", "RAdam", "Rprop", "Adadelta", "Adamax", "ASGD", "Adafactor")

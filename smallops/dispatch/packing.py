@@ -1,6 +1,7 @@
 """Lays out a program as the words that the entry reads."""
 
 import array
+import functools
 import struct
 from collections.abc import Iterable
 
@@ -26,12 +27,13 @@ class Plan(bytes):
     dtype: torch.dtype | None = None  # by which its threshold was looked up
     program: Program | None = None  # if that will be needed again
     recording: object = None  # what a fused function knows of it
+    origin: object = None  # what a fused function worked it out from, if it was not recorded
 
     @property
     def layout(self) -> native.PackedPlan:
         return native.PackedPlan(PyBytes(id(self)).content.address)
 
-    @property
+    @functools.cached_property
     def signature(self) -> list[int]:
         return self.layout.signature.read(self.layout.signature_length)
 

@@ -4,20 +4,23 @@ A recording run takes as long as some tens of calls as written. The entry keeps 
 if there is credit, and if its signature has come often enough. That is at once, unless many others are waiting too.
 """
 
+import collections
 import ctypes
 from typing import NamedTuple
 
 from smallops.dispatch.function import UNLIMITED
-from smallops.native.abi.function import Account
+from smallops.native.abi.function import SIGHTINGS, Account
+from smallops.native.runtime.entry import is_common
 
-MAX_RECORDINGS, MAX_ALIKE = 128, 16  # that are kept: in all, and of one signature
+MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
 MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
 
 # A call as written earns 1 and a replay `entry.REPLAY_CREDIT`. A run that will most likely lead to replays is cheaper.
 PRICE, _CHEAP = 1000, 250
 _START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
 _MAX_PROMISES = 3  # unconfirmed runs of one signature that may be cheap
-_SIGNATURES_TO_WARN, _GRACE = 10, 8
+_PATIENCE_TO_RECORD, _PATIENCE_TO_DERIVE = 64, 12  # about what each costs, in calls as written
+_SIZES_TO_WARN, _GRACE = 10, 8
 
 
 class Run(NamedTuple):
@@ -38,8 +41,10 @@ class Budget:
     def __init__(self, strict: bool) -> None:
         self._memory = ctypes.create_string_buffer(Account.nbytes)
         self.account = account = Account(ctypes.addressof(self._memory))
-        account.credit, account.is_patient = _START_IF_STRICT if strict else _START, not strict
-        account.alarm = _SIGNATURES_TO_WARN
+        account.credit, self._is_strict, self._is_silent = _START_IF_STRICT if strict else _START, strict, False
+        self._sizes = collections.Counter[tuple[int, ...]]()  # the sightings of the variables' shapes
+        self._latest: tuple[int, ...] = ()
+        self.expect_families(True)
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments, self._grace = 0, 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
@@ -49,6 +54,10 @@ class Budget:
     @property
     def is_spent(self) -> bool:
         return self.account.credit < 0
+
+    @property
+    def has_met_many_sizes(self) -> bool:
+        return max(self.account.unsettled, len(self._sizes)) >= self._sizes_to_warn
 
     def postpone(self) -> None:
         """A function has turned out to be long. Have it run as written until that has cost as much as recording."""
@@ -62,7 +71,38 @@ class Budget:
 
     def silence(self) -> None:
         """Have the entry stop asking about the calls that it would not record."""
-        self.account.alarm = UNLIMITED
+        if not self._is_strict:
+            self.account.alarm, self._is_silent = UNLIMITED, True
+
+    def expect_families(self, are_likely: bool) -> None:
+        """A plan that is worked out from others pays sooner than a recording, and then many sizes are no trouble."""
+        account = self.account
+        account.max_patience = 0 if self._is_strict else _PATIENCE_TO_DERIVE if are_likely else _PATIENCE_TO_RECORD
+        self._sizes_to_warn = MAX_RECORDINGS // 2 if are_likely else _SIZES_TO_WARN
+        account.alarm = UNLIMITED if self._is_silent else self._sizes_to_warn
+
+    def count_sizes(self, sizes: tuple[int, ...]) -> bool:
+        """Do for the shapes of a call's variables what the entry does for its signature. Return whether it is due."""
+        if len(self._sizes) > 8 * MAX_RECORDINGS:
+            self._sizes.clear()
+        self._sizes[sizes] += 1
+        self._latest = sizes
+        return (
+            is_common(
+                self._sizes[sizes],
+                len(self._sizes) - (() in self._sizes),
+                self.account.misses,
+                self.account.max_patience,
+            )
+            or not sizes
+        )
+
+    def pay_for_deriving(self, bucket: int) -> None:
+        """If the plan is dropped to make room, it has to be earned again."""
+        if self._latest:
+            self._sizes[self._latest] = 1
+        else:
+            self.account.sightings[bucket % SIGHTINGS] = 1
 
     def pay(self, run: Run) -> None:
         account, signature = self.account, run.signature

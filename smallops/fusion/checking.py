@@ -14,7 +14,8 @@ from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.locations import Location
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.graph import interpreter
-from smallops.fusion.graph.ir import Graph
+from smallops.fusion.graph.arithmetic import Arithmetic
+from smallops.fusion.graph.ir import Graph, Root
 
 
 class Footprint(NamedTuple):
@@ -24,7 +25,8 @@ class Footprint(NamedTuple):
         locations, containers: Those that it assigns to, and appends to.
     """
 
-    graph: Graph
+    graph: Graph  # with no nodes
+    written: set[Root]
     generators: list[torch.Generator]
     holders: list[torch.Tensor]  # of the gradients that it touches
     locations: list[Location]
@@ -36,7 +38,10 @@ def footprint_of(recorder: Recorder, graph: Graph) -> Footprint:
     holders = [each for each in recorder.tracker.gradients if not state.is_argument(each)]
     locations = [each.location for each in state.changes.assignments.values()]
     containers = [each.container for each in state.changes.appendings.values()]
-    return Footprint(graph, recorder.generators.watched(), holders, locations, containers)
+    inputs = Graph(graph.inputs, Arithmetic(), variables=graph.variables)
+    return Footprint(
+        inputs, set(recorder.tracker.writes), recorder.generators.watched(), holders, locations, containers
+    )
 
 
 class CallSnapshot(Snapshot):
@@ -52,7 +57,10 @@ class CallSnapshot(Snapshot):
         self._old = {id(each): each for _, contents in self._containers for each in contents}
 
         found = tensors_in(list(given.values()))
-        written = [*found, *(each for footprint in footprints for each in _written(footprint.graph, given))]
+        written = [
+            *found,
+            *(each for footprint in footprints for each in _inputs(footprint.graph, given, footprint.written)),
+        ]
         found += (each for footprint in footprints for each in _inputs(footprint.graph, given))
         holders = [*(each for footprint in footprints for each in footprint.holders), *found]
         self.grads = [(holder, holder.grad) for holder in holders if holder.is_leaf]
@@ -88,17 +96,13 @@ def _opened(values: Iterable[object], seen: set[int]) -> Iterator[object]:
             yield from _opened(objects.attributes_of(leaf).values(), seen)
 
 
-def _inputs(graph: Graph, arguments: dict[int, object], only: set[Any] | None = None) -> Iterator[torch.Tensor]:
+def _inputs(graph: Graph, arguments: dict[int, object], only: set[Root] | None = None) -> Iterator[torch.Tensor]:
     for root in graph.inputs:
         if only is None or root in only:
             try:
-                found = interpreter.find(root, interpreter.with_variables(graph, arguments))
+                found = interpreter.find(root, interpreter.with_variables(graph.variables, arguments))
             except (LookupError, AttributeError, TypeError, ValueError):  # it is for other circumstances
                 continue
             if root.is_array and only and getattr(found, "flags", None) and found.flags.writeable:
                 found = torch.from_numpy(found)
             yield from tensors_in(found)
-
-
-def _written(graph: Graph, arguments: dict[int, object]) -> Iterator[torch.Tensor]:
-    return _inputs(graph, arguments, {root for node in graph.nodes for root in node.writes})

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from smallops.dispatch.decisions import RoutedOp
 from smallops.dispatch.function import Handle
+from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
 from smallops.fusion.autograd import Attacher, with_gradients
 from smallops.fusion.capture.arguments import Arguments
@@ -15,6 +16,7 @@ from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.run import Captured, guards_of
 from smallops.fusion.checking import Footprint, footprint_of
 from smallops.fusion.confirmation import Transcript
+from smallops.fusion.graph.backward import Differentiation
 from smallops.fusion.graph.ir import Effect, Graph
 from smallops.fusion.graph.passes import optimize
 from smallops.fusion.graph.printing import Printer
@@ -60,57 +62,68 @@ def recording_of(plan: Plan | None) -> Recording | None:
     return plan.recording if plan and isinstance(plan.recording, Recording) else None
 
 
-class Finished(NamedTuple):
-    """A run that has returned, and the plans that can be made of it.
+class Blueprint(NamedTuple):
+    """All that a plan is made of.
 
     Attributes:
-        function: A handle on the fused function.
+        graph: It is before the passes.
+        guards: Those of the state and of the arguments.
+        types: The signature has the addresses of some.
     """
+
+    graph: Graph
+    differentiation: Differentiation | None
+    draft: Draft
+    guards: Guards
+    footprint: Footprint
+    argument_end: int
+    types: list[type]
+
+    def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
+        """`function` is a handle on the fused function."""
+        graph, draft = self.graph, self.draft
+        if self.differentiation:
+            attacher = Attacher(function.__smallops__.name, self.differentiation, on_slow)
+            graph = replace(graph, effects=(*graph.effects, Effect("autograd", attacher, self.differentiation.objects)))
+        with (unwatched := Unwatched()):
+            graph = optimize(graph)
+            lowered = lower(graph, self.guards, self.argument_end, function, unwatched)
+        plan = pack(lowered.program, signature, "numba", lowered.summary, threads=lowered.threads)
+        plan.objects += graph, self.guards, self.types
+        plan.recording = Recording(draft.guards, draft.transcript, draft.branches, graph, lowered, self.footprint)
+        return plan
+
+
+class Finished(NamedTuple):
+    """A run that has returned, and what can be made of it."""
 
     recorder: Recorder
     arguments: Arguments
     of_state: Guards
     function: Handle
 
-    def replaying(self, captured: Captured, transcript: Transcript, on_slow: Callable[[], None]) -> Plan:
-        recorder, graph = self.recorder, captured.graph
+    def blueprint(self, captured: Captured, draft: Draft) -> Blueprint:
+        recorder, arguments, graph, differentiation = self.recorder, self.arguments, captured.graph, None
         if captured.differentiable:
             differentiation = Differentiator(recorder, captured.differentiable).differentiation()
-            attacher = Attacher(self.function.__smallops__.name, differentiation, on_slow)
-            graph = replace(
-                graph,
-                inputs=tuple(recorder.tracker.inputs),
-                arithmetic=recorder.tape.finish(),
-                nodes=tuple(recorder.nodes),
-                effects=(*graph.effects, Effect("autograd", attacher, differentiation.objects)),
-            )
-        guards = guards_of(recorder, self.arguments, self.of_state)
-        with recorder.unwatched:
-            graph = optimize(graph)
-            lowered = lower(graph, guards, self.arguments.end, self.function, recorder.unwatched)
-        plan = pack(lowered.program, self.arguments.signature, "numba", lowered.summary, threads=lowered.threads)
-        plan.objects += graph, guards, self.arguments.types
-        plan.recording = Recording(
-            self.of_state, transcript, graph.branches, graph, lowered, footprint_of(recorder, graph)
-        )
-        return plan
+            inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes)
+            graph = replace(graph, inputs=inputs, arithmetic=recorder.tape.finish(), nodes=nodes)
+        guards, footprint = guards_of(recorder, arguments, self.of_state), footprint_of(recorder, graph)
+        return Blueprint(graph, differentiation, draft, guards, footprint, arguments.end, arguments.types)
 
-    def candidate(self, graph: Graph, transcript: Transcript) -> Plan:
+    def candidate(self, graph: Graph, draft: Draft) -> Plan:
         """Return a plan that only tells whether another call is like this one. Most of the work waits for that."""
         plan = self._only_guards(Graph(graph.inputs, graph.arithmetic, variables=graph.variables), "numba", "")
-        plan.recording = Draft(self.of_state, transcript, graph.branches)
+        plan.recording = draft
         return plan
 
     def refusing(self) -> Plan:
         """Return a plan that has the function run as written, for as long as what prevented recording may be so."""
-        recorder = self.recorder
-        variables, conditions = (
-            tuple(recorder.state.variables.listed),
-            recorder.conditions or recorder.tape.conditions(),
+        recorder, variables = self.recorder, tuple(self.recorder.state.variables.listed)
+        graph = Graph(
+            tuple(recorder.tracker.inputs), recorder.conditions or recorder.tape.conditions(), variables=variables
         )
-        return self._only_guards(
-            Graph(tuple(recorder.tracker.inputs), conditions, variables=variables), "torch", recorder.failure
-        )
+        return self._only_guards(graph, "torch", recorder.failure)
 
     def _only_guards(self, graph: Graph, route: str, reason: str) -> Plan:
         guards = guards_of(self.recorder, self.arguments, self.of_state)

@@ -4,7 +4,9 @@ from smallops.dispatch.function import Dispatcher, Handle
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.budget import MAX_ALIKE, MAX_RECORDINGS
+from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.confirmation import Transcript
+from smallops.fusion.families import Family
 from smallops.fusion.recording import draft_of
 from smallops.native.abi.function import UNTIL_EFFECTS
 
@@ -42,9 +44,19 @@ class Store:
     def keep(self, plan: Plan, as_candidate: bool = False) -> None:
         plans, signature = self.candidates if as_candidate else self.plans, plan.signature
         current = [each for each in plans if each.signature[:2] == signature[:2]]  # the second is the thresholds' epoch
-        spare = set(map(id, [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]))
+        spare = set(
+            map(id, [each for each in current if not each.origin and each.signature == signature][MAX_ALIKE - 1 :])
+        )
         kept = [plan, *(each for each in current if id(each) not in spare)][:MAX_RECORDINGS]
         plans[:] = sorted(kept, key=_precedence)
+
+    def keep_derived(self, plan: Plan, family: Family, arguments: Arguments) -> None:
+        plan.origin = family, family.sizes_of(arguments)
+        self.keep(plan)
+
+    def has_plan_from(self, family: Family, arguments: Arguments) -> bool:
+        origin = family, family.sizes_of(arguments)
+        return any(each.origin == origin and each.signature == arguments.signature for each in self.plans)
 
     def retire(self, signature: list[int], reason: str) -> None:
         """Have all calls of a signature run as written."""

@@ -106,7 +106,7 @@ class Arguments:
             Guard(kinds.ARGUMENT, position=slot, expected=each, source=self.shown(slot)) for slot, each in fixed.items()
         ]
         for (first, a), (second, b) in itertools.combinations((self.tensors | self.arrays).items(), 2):
-            if str(a.dtype) == str(b.dtype) and a.shape == b.shape:
+            if str(a.dtype) == str(b.dtype) and a.ndim == b.ndim:  # their sizes may be equal in another call
                 guards.append(Guard(kinds.SAME_ARGUMENTS, key=first, position=second, expected=int(a is b)))
         for (first, a), (second, b) in itertools.combinations(self.containers.items(), 2) if self.changed() else ():
             guards.append(Guard(kinds.SAME_ARGUMENTS, key=first, position=second, expected=int(a is b)))

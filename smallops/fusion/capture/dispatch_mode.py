@@ -16,6 +16,7 @@ from smallops.dispatch.checking import set_version
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 from smallops.dispatch.values import is_plain, version_of
+from smallops.fusion.capture import sizes
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import SymbolicNumber, pinned
@@ -138,6 +139,8 @@ class DispatchMode(TorchDispatchMode):
     def _view(self, func: OpOverload, args: Any, kwargs: Kwargs) -> object:
         """A view needs no node. These are nearly half of all ops, so they take a short way."""
         result = func(*args, **kwargs)
+        if facts := self._recorder.observer.facts:
+            sizes.note_view(facts, func, Layout.of(args[0]), args[1:], kwargs)
         with self._recorder.attempt:
             self._recorder.note_views(args[0], result if type(result) is list else [result])
         return result
@@ -164,6 +167,7 @@ class DispatchMode(TorchDispatchMode):
         excuse = NO_KERNEL if is_free else ""  # a view gets no node, and an allocation seldom a step
         node, call = recorder.draft(traits.name, func, marked, named, written, traits.draws, excuse)
         layouts = _layouts(written) if written else []
+        source = Layout.of(tensors[0]) if recorder.observer.facts and tensors else None  # which the op may change
 
         def run() -> object:
             result = self._run_natively(call, written) if call else func(*args, **kwargs)
@@ -173,6 +177,8 @@ class DispatchMode(TorchDispatchMode):
                 made = recorder.finish(functools.partial(node, may_raise=False) if is_free else node, result, tensors)
                 if made.makes or written or (result is None and not traits.only_views):
                     self._add(made, traits, result)
+                elif facts := recorder.observer.facts:
+                    sizes.note_view(facts, func, source, args[1:], kwargs)
             return result
 
         return run

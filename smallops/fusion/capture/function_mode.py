@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from smallops.dispatch import modes
 from smallops.dispatch.op import NumberUse, Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
-from smallops.fusion.capture import training
+from smallops.fusion.capture import sizes, training
 from smallops.fusion.capture.decompositions import is_short_lstm, lstm_by_cells
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.fusion.capture.errors import UnrecordableError
@@ -82,7 +82,7 @@ class FunctionMode(TorchFunctionMode):
         recorder, name = self._recorder, name_of(func)
         given = leaves((args, kwargs))
         with recorder.attempt:
-            self._inspect(name, args, kwargs, given)
+            self._inspect(func, name, args, kwargs, given)
         if recorder.failure:
             return call_unmuted(func, plain(args), plain(kwargs))
         with recorder.attempt:
@@ -225,7 +225,7 @@ class FunctionMode(TorchFunctionMode):
 
         return mapped(as_tensor, (args, kwargs))
 
-    def _inspect(self, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
+    def _inspect(self, func: Any, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
         recorder = self._recorder
         tensors = tensors_in(given)
         _check_call(name, args, kwargs, given)
@@ -233,6 +233,8 @@ class FunctionMode(TorchFunctionMode):
             raise UnrecordableError("it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
             recorder.tracker.meet(tensor)
+        if recorder.observer.facts:
+            sizes.note_function(recorder.observer.facts, func, name, given)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             recorder.switches.builds_a_graph()
         if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine

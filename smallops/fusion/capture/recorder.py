@@ -21,6 +21,7 @@ from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape, is_symbolic, pinned, plain
 from smallops.fusion.capture.python.calls import Calls
+from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.handlers import enclosing_blocks
 from smallops.fusion.capture.python.instructions import Instructions, NoConversions
 from smallops.fusion.capture.python.libraries import Place, library_entered, user_place
@@ -97,8 +98,10 @@ class Recorder:
         self.survey = Survey()
         self.state = State(arguments.replaceable, Variables(arguments.end, history, self.tape), self.tape)
         self.signals, self.generators, self.conversions = DeferredSignals(), Generators(), Conversions(self)
-        self.switches, calls = Switches(self.state), Calls(self.state, self.generators)
-        self.observer = Observer(Instructions(calls, self.tape, self.conversions), self._on_obstacle, self.survey.add)
+        self.switches, self._calls = Switches(self.state), Calls(self.state, self.generators)
+        self.observer = Observer(
+            Instructions(self._calls, self.tape, self.conversions), self._on_obstacle, self.survey.add
+        )
         self.tracker = Tracker(arguments.tensors, self.state, undo)
         self.windows = Windows(self.tape, self.tracker, self.nodes)
         self.script = ScriptWriter(self.tape, self.tracker, self.nodes)
@@ -130,6 +133,10 @@ class Recorder:
         """Return what observes the rest of a call that has failed. Nothing that it notes is used."""
         tape = Tape(lambda: None)
         return Instructions(Calls(self.state.aside(tape), Generators()), tape, NoConversions())
+
+    def note_facts(self) -> None:
+        """Have the run note what is needed to make plans for other sizes."""
+        self.observer.facts = Facts(self._calls)
 
     def clear(self) -> None:
         self.nodes.clear()

@@ -39,8 +39,8 @@ def check_graph(tracker: Tracker, outputs: list[object], accumulates: bool) -> N
                 tracker.touch_gradient(leaf)
             if any(getattr(leaf, name) for name in HOOKS):
                 raise UnrecordableError("a parameter has a gradient hook")
-        following = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= following
+        following = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
+        seen.update(following)
         pending += following
 
 

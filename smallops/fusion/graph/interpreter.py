@@ -87,7 +87,7 @@ def new_object(kind: type) -> object:
 @torch.no_grad()
 def run(graph: Graph, *args: object) -> object:
     """Do what the recorded function would, op by op. The arguments may be tensors, numbers, tuples and lists."""
-    given, arithmetic = with_variables(graph, by_slot(args, {})), graph.arithmetic
+    given, arithmetic = with_variables(graph.variables, by_slot(args, {})), graph.arithmetic
     stages, _ = arithmetic.stages()
     numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*map(given.get, arithmetic.inputs.values())))
     objects = [numbers, *(find(root, given) for root in graph.inputs)]
@@ -132,10 +132,10 @@ def _held(numbers: Numbers | None) -> Numbers:
     return numbers
 
 
-def with_variables(graph: Graph, arguments: Mapping[int, object]) -> dict[int, object]:
+def with_variables(variables: Sequence[Variable], arguments: Mapping[int, object]) -> dict[int, object]:
     """Return what is in each slot at the start of a call."""
     given = dict(arguments)
-    for variable in graph.variables:
+    for variable in variables:
         given[variable.slot] = _fetch(variable, given)
     return given
 

@@ -52,6 +52,7 @@ class Frame(Struct):
     model: TensorImpl  # in a shape-polymorphic call, an argument that has the common shape
     length: int  # the model's number of elements, or zero
     bucket: int  # of the plan cache
+    next_plan: int  # where the search goes on if a plan is stale
     next_step: int  # during a fallback, which sets it
     wrong_turn: int  # the latest turn of a recorded path that this call did not take
     uncounted: int  # the plan whose writes have yet to move the version counters

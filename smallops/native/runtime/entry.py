@@ -30,7 +30,7 @@ from smallops.native.runtime.signature import read_call
 from smallops.native.runtime.steps import count_writes
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
-REPLAY_CREDIT, _MAX_PATIENCE = 4, 128
+REPLAY_CREDIT = 4
 
 
 class Outcome(Struct):
@@ -60,14 +60,14 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
 
 @out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
 def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
-    frame, stale = on_stack(Frame), 0
-    frame.wrong_turn = 0
+    frame = on_stack(Frame)
+    frame.wrong_turn = frame.next_plan = 0
     while True:
         # The planner and some steps are Python, which lets other code change the arguments: read them each time.
         refusal = read_call(function, arguments, count, keywords, frame)
         if refusal:
             return refusal
-        outcome.plan = _find_plan(function, frame, stale)
+        outcome.plan = _find_plan(function, frame)
         if outcome.plan:
             hold(outcome.plan)  # a step may run code that empties the cache
             verdict = _follow(_layout_of(outcome.plan), function, frame, outcome)
@@ -76,7 +76,7 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
                     function.account.credit += REPLAY_CREDIT if verdict == DONE else 1
                 return verdict
             release(outcome.plan)
-            outcome.plan, stale = 0, stale + 1
+            outcome.plan = 0
         elif function.recordings:
             return _record(function, frame, outcome)
         elif _may_plan(function):
@@ -84,6 +84,7 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
             if not planned:
                 return FAILED
             cpython.decref(planned)
+            frame.next_plan = 0
         else:
             return EVER_CHANGING
 
@@ -115,9 +116,17 @@ def _is_worth_asking(account: Account, frame: Frame) -> bool:
     account.unsettled += sightings[0] == 0
     account.credit += 1
     sightings[0] += 1
-    others = max(account.unsettled - 1, 0) * account.is_patient
-    account.is_due = account.credit >= 0 and sightings[0] > min(others * others // 4, _MAX_PATIENCE)
+    account.misses += 1
+    account.is_due = account.credit >= 0 and is_common(
+        sightings[0], account.unsettled, account.misses, account.max_patience
+    )
     return account.is_due != 0 or account.unsettled >= account.alarm
+
+
+def is_common(sightings: int, kinds: int, total: int, max_patience: int) -> bool:
+    """Return whether one of several kinds of call has come often enough to be worth a plan. Python asks this too."""
+    others = max(kinds - 1, 0)
+    return sightings > min(others * others - 1, max_patience) or (sightings >= 8 and 4 * sightings >= total)
 
 
 def _may_plan(function: Function) -> bool:
@@ -133,7 +142,7 @@ def _layout_of(plan: Object) -> PackedPlan:
     return PackedPlan(PyBytes(plan).content.address)
 
 
-def _find_plan(function: Function, frame: Frame, skipped: int) -> Object:
+def _find_plan(function: Function, frame: Frame) -> Object:
     signature, length, mixed, other = frame.signature, frame.signature_length, 0, 0
     for index in range(length):  # two hashes take turns, so that neither waits for its last product
         mixed, other = other, mix(mixed, signature[index])
@@ -142,16 +151,15 @@ def _find_plan(function: Function, frame: Frame, skipped: int) -> Object:
         count, plans = PyList(function.recordings).length, PyList(function.recordings).items
     else:
         count, plans = PyTuple(STATE.buckets[frame.bucket]).length, PyTuple(STATE.buckets[frame.bucket]).items
-    for place in range(count):
+    for place in range(frame.next_plan, count):
         plan = _layout_of(plans[place])
         if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
             index = 0
             while index < length and plan.signature[index] == signature[index]:
                 index += 1
             if index == length and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
-                if skipped == 0:
-                    return plans[place]
-                skipped -= 1
+                frame.next_plan = place + 1
+                return plans[place]
     return 0
 
 

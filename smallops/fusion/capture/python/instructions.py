@@ -80,7 +80,7 @@ class Instructions:
         """Give plain numbers to an instruction that may pass them to compiled code."""
         handler = _HANDLERS.get(instruction.name) if self.has_symbolic_numbers else None
         if handler in (Instructions._call, Instructions._call_starred):
-            for index in _call_operands(slots, instruction)[1:]:
+            for index in call_operands(slots, instruction)[1:]:
                 slots[index] = pinned_in_place(slots[index])
         elif handler is Instructions._give_back:
             slots[instruction.top - 1] = pinned_in_place(slots[instruction.top - 1])
@@ -210,7 +210,7 @@ class Instructions:
         self.calls.get_attribute(mapping, "keys")
 
     def _loop(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        """It only counts, so that no loop goes on for ever while signals wait."""
+        """It only counts, so that no loop goes on for ever while signals wait. And `Facts` hears of it."""
 
     def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         """The caller may be compiled code, such as `sum`."""
@@ -257,7 +257,7 @@ class Instructions:
             self._covered[id(function)] = function
         elif type(function) in _BUILTINS and function not in allowed.CONVERSIONS and allowed.is_torch_op(function):
             self._torch_ops[id(function)] = function
-        callee, *indices = _call_operands(slots, instruction)
+        callee, *indices = call_operands(slots, instruction)
         names = slots[instruction.top - 1] if instruction.name == "CALL_KW" else instruction.keywords
 
         def arguments() -> tuple[tuple[object, ...], dict[str, object]]:
@@ -272,7 +272,7 @@ class Instructions:
         self._observe_call(frame, slots, slots[callee], *arguments())
 
     def _call_starred(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        callee, positional, *named = _call_operands(slots, instruction)
+        callee, positional, *named = call_operands(slots, instruction)
         self.calls.iterate(slots[positional])
         if type(slots[positional]) not in (tuple, list, torch.Size):  # it will be run through before the call, unseen
             slots[callee] = substitutes.called_from_python(slots[callee])
@@ -379,7 +379,7 @@ _HANDLERS: dict[str, Action] = {
         Instructions._measure: "UNARY_NOT TO_BOOL GET_LEN MATCH_MAPPING MATCH_SEQUENCE",
         Instructions._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE",
         Instructions._merge: "DICT_MERGE DICT_UPDATE",
-        Instructions._loop: "JUMP_BACKWARD",
+        Instructions._loop: "JUMP_BACKWARD BUILD_SET BUILD_MAP SET_ADD MAP_ADD",
         Instructions._give_back: "RETURN_VALUE YIELD_VALUE",
         Instructions._with: "BEFORE_WITH LOAD_SPECIAL",
         Instructions._match_class: "MATCH_CLASS",
@@ -408,7 +408,7 @@ def _operands(slots: Slots, instruction: Instruction, count: int) -> list[Any]:
     return slots.read(instruction.top - count, instruction.top)
 
 
-def _call_operands(slots: Slots, instruction: Instruction) -> list[int]:
+def call_operands(slots: Slots, instruction: Instruction) -> list[int]:
     """Return the slots of the callable and of its arguments. One beside the callable is empty, unless it is `self`."""
     end = instruction.top - (instruction.name == "CALL_KW")
     count = bytecode.starred_call_operands(instruction) if instruction.name.endswith("EX") else instruction.number + 2

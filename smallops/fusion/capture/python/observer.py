@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import attributes, bytecode, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
+from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.frames import ReadOnlySlots, Slots
 from smallops.fusion.capture.python.instructions import Action, Instructions, handler_of
 from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
@@ -68,6 +69,7 @@ class Observer:
         self._guarded_functions: set[int] = set()
         self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
         self._repeated: set[tuple[int, object, int]] = set()
+        self.facts: Facts | None = None  # if they are wanted
         self.has_met_blocks = False  # whether any code so far has a `try` or a `with` that matters
         self._tracer: Any = None
         self._has_started = self._has_failed = False
@@ -142,6 +144,8 @@ class Observer:
         if self._instructions_left < 0:
             self._on_obstacle(f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops")
         if not self._has_failed:
+            if self.facts:
+                self._attempt(self.facts.note, frame, slots, instruction)
             self._attempt(handler, self._instructions, frame, slots, instruction)
         elif self._onlooker:
             self._attempt(handler, self._onlooker, frame, ReadOnlySlots(frame), instruction)

@@ -1,0 +1,151 @@
+"""What a run's calls of torch say about other sizes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from smallops.dispatch.op import Op
+from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
+from smallops.fusion.capture.numbers import KINDS
+from smallops.fusion.capture.python.facts import Fact, Facts
+from smallops.fusion.graph.ir import Form, Layout, Node, Symbol, View
+from smallops.ops import OPS
+
+# The functions that are known to make, in both directions, ops whose numbers are sizes or follow them in a line.
+_REGULAR = {name.rpartition(".")[2].strip("_") for op in OPS.values() for name in (op.name, *op.methods)}
+_REGULAR |= {
+    *(
+        "size",
+        "dim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "len",
+        "hash",
+        "is_floating_point",
+        "is_complex",
+        "is_contiguous",
+    ),
+    *(
+        "view",
+        "view_as",
+        "reshape",
+        "reshape_as",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "expand",
+        "expand_as",
+    ),
+    *("t", "transpose", "swapaxes", "permute", "movedim", "select", "narrow", "split", "chunk", "unbind", "detach"),
+    *(
+        "contiguous",
+        "cpu",
+        "type_as",
+        "asarray",
+        "numpy",
+        "requires_grad",
+        "broadcast_tensors",
+        "repeat",
+        "flip",
+        "pad",
+    ),
+    *(
+        "concat",
+        "concatenate",
+        "hstack",
+        "vstack",
+        "tril",
+        "triu",
+        "diag_embed",
+        "einsum",
+        "baddbmm",
+        "rdiv",
+        "rtruediv",
+    ),
+    *(
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+        "rand",
+        "randn",
+        "rand_like",
+        "randn_like",
+        "normal",
+        "uniform",
+    ),
+    *(
+        "bernoulli",
+        "dropout",
+        "relu6",
+        "hardtanh",
+        "mish",
+        "selu",
+        "logsigmoid",
+        "log_sigmoid",
+        "log2",
+        "lgamma",
+        "normalize",
+    ),
+    *("l1_loss", "nll_loss", "cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward", "rms_norm", "is_all_true", "is_any_true"),
+    *("gru_cell", "lstm_cell", "rnn_tanh_cell", "rnn_relu_cell", "backward", "grad", "take_along_dim"),
+}
+# These are so only as to the batch.
+_BY_BATCH = {
+    *(f"{name}{rank}d" for name in ("conv", "max_pool", "avg_pool", "adaptive_avg_pool") for rank in (1, 2)),
+    *("batch_norm", "group_norm"),
+}
+_REGULAR -= {"convolution", "max_pool2d_with_indices", *_BY_BATCH}
+_SIZES = {"shape", "size", "numel", "nelement", "__len__"}
+
+
+def note_function(facts: Facts, function: Callable[..., object], name: str, given: list[object]) -> None:
+    shapes = [each.shape for each in tensors_in(given)]
+    is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
+    if name in _SIZES and facts.is_consuming:
+        facts.fixed(shapes)
+    elif name in _BY_BATCH:
+        facts.fixed([each[1:] for each in shapes], given)
+    elif not (is_attribute or name.strip("_") in _REGULAR):
+        facts.fixed(shapes, given)
+
+
+def note_view(facts: Facts, op: OpOverload, source: Layout | None, args: Args, kwargs: Kwargs) -> None:
+    """A view is no node, so nothing else would check it at another size."""
+    facts.listed.append(Fact(_viewed, (op, source, tuple(args), kwargs)))
+
+
+def facts_of(nodes: Iterable[Node]) -> Iterator[Fact]:
+    """torch has to accept each node's operands at another size, and to give the layouts that the graph then has."""
+
+    def form(leaf: object) -> object:
+        if isinstance(leaf, View | Form):
+            return leaf.layout
+        return type(leaf.example)(1) if type(leaf) is Symbol and type(leaf.example) in KINDS else leaf
+
+    for node in nodes:
+        if isinstance(node.op, OpOverload | Op) and not node.draws and node.gives is None:
+            yield Fact(_made, (node.op, *mapped(form, (node.args, node.kwargs))))
+
+
+def _made(op: OpOverload | Op, args: Args, kwargs: Kwargs) -> list[Layout]:
+    def dummy(value: Any) -> Any:
+        if type(value) is Layout:
+            memory = torch.full((value.extent,), int(value.dtype.is_floating_point), dtype=value.dtype)
+            return memory.as_strided(value.shape, value.strides)
+        return list(map(dummy, value)) if type(value) in (list, tuple) else value
+
+    function = op.reference if isinstance(op, Op) else op
+    result = function(*map(dummy, args), **{name: dummy(each) for name, each in kwargs.items()})
+    return list(map(Layout.of, tensors_in(result)))
+
+
+def _viewed(op: OpOverload, layout: Layout, args: Args, kwargs: Kwargs) -> list[Layout]:
+    """Return the layouts of the views, each with its offset as the stride of one more dimension."""
+    views: list[Any] = leaves(op(layout.new_tensor(), *args, **kwargs))
+    return [Layout(each.dtype, (1, *each.shape), (each.storage_offset(), *each.stride())) for each in views]

@@ -1,0 +1,203 @@
+"""Plans for sizes that were never recorded, worked out from the recordings of three others.
+
+One size may change, in any number of tensors and dimensions. What Python and torch's views made of it in the three runs
+is done again for the new size, and has to come out as the line through those runs says.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from smallops.dispatch.modes import Unwatched
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.python.facts import Fact
+from smallops.fusion.capture.sizes import facts_of
+from smallops.fusion.graph import interpreter
+from smallops.fusion.graph.arithmetic import Arithmetic
+from smallops.fusion.graph.fitting import Fit, Maker, MisfitError, Size
+from smallops.fusion.graph.ir import Graph, Node, Variable
+from smallops.fusion.recording import Blueprint
+from smallops.native.interruptions import raise_if_from_a_signal
+
+Sizes = tuple[int, ...]  # of all the dimensions of a call's arguments and variables
+
+_MAX_FAMILIES, _MAX_MISFITS = 16, 3
+
+
+class Sample(NamedTuple):
+    """A run that noted its facts.
+
+    Attributes:
+        fixed: The arguments that it relies on, other than by their forms.
+    """
+
+    blueprint: Blueprint
+    facts: list[Fact]
+    sizes: Sizes
+    signature: list[int]
+    fixed: dict[int, object]
+
+
+class Family:
+    """Raises `MisfitError` unless the samples differ in just one size."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        dims = list(zip(*(each.sizes for each in samples), strict=True))
+        changing = [place for place, dim in enumerate(dims) if len(set(dim)) == len(samples)]
+        if not changing or not all(each.blueprint.draft.guards.all_hold() for each in samples):
+            raise MisfitError
+        self._place = min(changing, key=lambda place: max(dims[place]) - min(dims[place]))  # others may be multiples
+        fit, self._last = Fit(dims[self._place]), samples[-1].blueprint
+        facts = [[*each.facts, *facts_of(_nodes_of(each.blueprint))] for each in samples]
+        if fit.varying([each.fixed for each in samples]) or len(set(map(len, facts))) > 1:
+            raise MisfitError
+        self._sizes = fit.maker([each.sizes for each in samples])
+        self._signature = fit.maker([each.signature for each in samples], may_curve=True)
+        graphs = [_with_numbers_of(self._last.graph, each.blueprint.graph) for each in samples]
+        self._graph, self._differentiation = (
+            fit.maker(graphs),
+            fit.maker([each.blueprint.differentiation for each in samples]),
+        )
+        with Unwatched():
+            self._checks = list(_checks(fit, zip(*facts, strict=True)))
+
+    def sizes_of(self, arguments: Arguments) -> Sizes:
+        return sizes_of(arguments.objects.values(), self._last.graph.variables)
+
+    def blueprint(self, arguments: Arguments) -> Blueprint | None:
+        """Return the one for a call, if it is of this family. The plan's own guards will have the last word."""
+        sizes = self.sizes_of(arguments)
+        try:
+            size = Size(sizes[self._place], {})
+            if (
+                self._sizes(size) != sizes
+                or self._signature(size) != arguments.signature
+                or not self._last.draft.guards.all_hold()
+            ):
+                return None
+            with Unwatched():
+                if not all(
+                    _is_close(function(*operands(size)), result(size)) for function, operands, result in self._checks
+                ):
+                    return None
+            return self._last._replace(graph=self._graph(size), differentiation=self._differentiation(size))
+        except Exception as error:  # such as torch's for a view, which the call as written will raise too
+            raise_if_from_a_signal(error)
+            return None
+
+
+class Families:
+    """Those of one function, and the samples that are waiting for others.
+
+    Attributes:
+        are_likely: Whether the runs at different sizes so far have been alike.
+    """
+
+    def __init__(self) -> None:
+        self.found: collections.deque[Family] = collections.deque(maxlen=_MAX_FAMILIES)
+        self.variables: Sequence[Variable] = ()  # of the latest run
+        self._samples: dict[object, list[Sample]] = {}  # by what they did
+        self._first: tuple[Sizes, int] | None = None  # the first run's sizes, and its number of ops
+        self._misfits = 0
+
+    @property
+    def are_likely(self) -> bool:
+        return self._misfits < _MAX_MISFITS
+
+    def wants_a_sample(self, arguments: Arguments) -> bool:
+        sizes = sizes_of(arguments.objects.values(), self.variables)
+        return (
+            self.are_likely
+            and self._first is not None
+            and self._first[0] != sizes
+            and len(self._first[0]) == len(sizes)
+        )
+
+    def note_run(self, graph: Graph, sizes: Sizes) -> None:
+        self.variables = graph.variables
+        if self._first is None or len(self._first[0]) != len(sizes):
+            self._first = sizes, len(graph.nodes)
+        elif self._first[0] != sizes and not (self.found or graph.branches):
+            growth = max(abs(new - old) for new, old in zip(sizes, self._first[0], strict=True))
+            if abs(len(graph.nodes) - self._first[1]) > max(growth, 4):  # it must loop over a size
+                self._misfits = _MAX_MISFITS
+
+    def add(self, sample: Sample) -> None:
+        transcript = sample.blueprint.draft.transcript
+        key = (
+            transcript.path[:-1],
+            transcript.reads[0],
+            len(sample.signature),
+            tuple(name for name, _ in transcript.ops),
+        )
+        samples = [each for each in self._samples.pop(key, ()) if each.sizes != sample.sizes][-2:]
+        if len(samples) == 2:
+            try:
+                self.found.appendleft(Family([*samples, sample]))
+                return
+            except MisfitError:
+                self._misfits += 1
+        self._samples[key] = [*samples, sample]
+        for old in list(self._samples)[: -_MAX_FAMILIES if self.are_likely else None]:
+            del self._samples[old]
+
+
+def sizes_of(arguments: Iterable[object], variables: Sequence[Variable]) -> Sizes:
+    try:
+        found = interpreter.with_variables(variables, {}).values()
+    except (LookupError, AttributeError, TypeError, ValueError):
+        found = {}.values()
+    shaped: list[Any] = [
+        each for each in (*arguments, *found) if type(each) in (torch.Tensor, torch.nn.Parameter, np.ndarray)
+    ]
+    return tuple(size for each in shaped if not getattr(each, "is_nested", False) for size in each.shape)
+
+
+def _nodes_of(blueprint: Blueprint) -> Iterator[Node]:
+    yield from blueprint.graph.nodes
+    for backward in blueprint.differentiation.nodes if blueprint.differentiation else ():
+        yield from backward.graph.nodes if backward.graph else ()
+
+
+def _with_numbers_of(model: Graph, graph: Graph) -> Graph:
+    """The values of changing numbers are only examples, unless the run relied on them."""
+    arithmetic: Arithmetic = graph.arithmetic
+    changing = arithmetic.stages()[1].keys()
+    used = {place for each in arithmetic.operations for place in each.operands}
+    if len(arithmetic.values) != len(model.arithmetic.values) or any(
+        arithmetic.values[each] is None for each in changing & used
+    ):
+        raise MisfitError  # nothing would check the shapes that NumPy gives
+    free = changing - set(arithmetic.outcomes)
+    values = tuple(
+        (model if place in free else graph).arithmetic.values[place] for place in range(len(arithmetic.values))
+    )
+    return replace(graph, arithmetic=arithmetic._replace(values=values))
+
+
+def _checks(fit: Fit, facts: Iterable[tuple[Fact, ...]]) -> Iterator[tuple[Callable[..., object], Maker, Maker]]:
+    """Yield each function whose operands follow the size, with how to make those and the result that is expected."""
+    seen = set()
+    for alike in facts:
+        function = alike[-1].function
+        if any(each.function is not function for each in alike):
+            raise MisfitError
+        if (operands := fit.varying([each.operands for each in alike])) and (text := repr(alike)) not in seen:
+            seen.add(text)
+            try:
+                results = [function(*each.operands) for each in alike]  # type: ignore[misc]
+            except Exception:  # there is no function, or the run caught its error
+                raise MisfitError from None
+            assert function
+            yield function, operands, fit.maker(results)
+
+
+def _is_close(found: object, expected: object) -> bool:
+    if type(found) is float and type(expected) is float:
+        return math.isclose(found, expected, rel_tol=1e-12)
+    return bool(found == expected)

@@ -1,0 +1,177 @@
+"""Sizes that change: plans are worked out from three recordings, unless anything else depends on the size."""
+
+import math
+import random
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical, Normal
+from torch.nn import functional
+
+import smallops
+from tests.fusion.support import agree, recordings, warns_once
+from tests.support import NATIVE
+
+SIZES = [4, 12, 6, 20, 9, 7, 3, 2, 33, 16, 5, 64, 11]
+
+
+def batches(*rest, sizes=SIZES):
+    return lambda: [[torch.randn(size, *rest)] for size in sizes]
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 2))
+
+
+def acting():
+    net = mlp()
+
+    @torch.no_grad()
+    def act(x):
+        choice, normal = Categorical(logits=net(x)), Normal(net(x), 1)
+        return choice.log_prob(choice.sample()), normal.log_prob(normal.sample()).sum(-1), x.mean().item()
+
+    return act
+
+
+def with_grad():
+    net, results = mlp(), []
+    return lambda x: results.append(net(x).square().mean(0)), lambda: torch.autograd.grad(
+        results.pop().sum(), list(net.parameters())
+    )
+
+
+def learning():
+    net = mlp()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        loss = functional.mse_loss(net(x), x[:, :2]) + net(x).var() + net(x)[torch.arange(len(x)), 0].sum() / x.size(0)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step, net.state_dict
+
+
+def attention():
+    layer = nn.Linear(4, 12)
+
+    @torch.no_grad()
+    def attend(x):
+        length, width = x.shape
+        q, k, v = layer(x).view(length, 3, 2, width // 2).permute(1, 2, 0, 3)
+        scores = (q @ k.transpose(1, 2) / math.sqrt(width)).masked_fill(torch.ones(length, length).triu(1).bool(), -1e9)
+        return (scores.softmax(-1) @ v).transpose(0, 1).reshape(length, width)
+
+    return attend
+
+
+def convolution():
+    net = nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2, padding=1), nn.Flatten(), nn.Linear(18, 1))
+    return torch.no_grad()(net)
+
+
+@pytest.mark.parametrize("make", [acting, with_grad, learning, attention, convolution])
+def test_most_sizes_need_no_recording(make):
+    with recordings() as made:
+        agree(make, batches(4), replays=0)
+    assert len(made) <= 5  # the first, three to compare, and one that makes an optimizer ready
+
+
+def test_a_cache_that_grows():
+    def make():
+        layer, agent = nn.Linear(4, 8), types.SimpleNamespace(cache=torch.zeros(2, 4), position=0)
+
+        @torch.no_grad()
+        def step(x):
+            query, key = layer(x).chunk(2)
+            agent.cache, agent.position = torch.cat([agent.cache, key[None]]), agent.position + 1
+            return (agent.cache @ query).softmax(0) @ agent.cache * agent.position
+
+        return step, lambda: agent.cache
+
+    agree(make, batches(sizes=[4] * 30), replays=25)
+
+
+def test_a_gradient_of_a_gradient_at_another_size():
+    def make():
+        net, results = mlp(), []
+
+        def slopes():
+            weight = net[0].weight
+            [slope] = torch.autograd.grad(results.pop().sin().sum(), weight, create_graph=True)
+            return torch.autograd.grad(slope.square().sum(), weight)
+
+        return lambda x: results.append(net(x).view(len(x) * 2) / len(x)), slopes
+
+    agree(make, batches(4, sizes=SIZES[:7]), replays=3)
+
+
+# The first four sizes give no sign of what a later one does.
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(lambda x: x + 1 if len(x) == 7 else x - 1, lambda x: x * (len(x) % 2), lambda x: x * (x.shape[0] > 30)),
+        *(
+            lambda x: x[:24] * 2,
+            lambda x: x[-24:] * 2,
+            lambda x: x[::2] * 2,
+            lambda x: x[3:] * 2,
+            lambda x: x.chunk(2)[0] * 2,
+        ),
+        *(lambda x: x * max(len(x), 24), lambda x: x * min(x.size(0), 24), lambda x: x * max(map(len, [x, "a" * 24]))),
+        *(
+            lambda x: x * max(size for size in (len(x), 24)),
+            lambda x: x * (len(x) // 32),
+            lambda x: x / math.sqrt(len(x)),
+        ),
+        *(lambda x: x * (7 in x.shape), lambda x: x * (x.shape == (7, 4)), lambda x: x * {7: 2}.get(len(x), 1)),
+        *(lambda x: x * len(str(len(x) + 70)), lambda x: x * bool(len(x) - 7), lambda x: x * sorted([len(x), 24])[1]),
+        *(lambda x: x * (1 / len(x)), lambda x: x * any(reversed([len(x) - 7])), lambda x: x[: len(x) // 2] * 2),
+        *(lambda x: x * len(range(len(x))[:24]), lambda x: x * len({len(x), 7}), lambda x: x * len({len(x): 0, 7: 0})),
+        *(lambda x: x.diag() * 2, lambda x: x[2:][2:].squeeze(0) * 2, lambda x: x * (x[:24].numel() - x.numel())),
+        lambda x: functional.interpolate(x.T.repeat(1, 8)[None], scale_factor=1 / 32 + 0.001) * 2,
+        lambda x: functional.avg_pool1d(x.T[None], 2) * 2,
+    ],
+)
+def test_what_else_depends_on_the_size(program):
+    agree(lambda: program, batches(4, sizes=[4, 12, 8, 20, 7, 5, 6, 33, 64, 9]), replays=0)
+
+
+def test_a_size_that_is_an_error():
+    fused = smallops.fuse(lambda x: x[3] + x.view(-1, 2).sum() + x.topk(4).values, strict=True)
+    for size in (8, 10, 20, 12, 6):
+        fused(torch.ones(size))
+    for size, error in ((7, RuntimeError), (2, IndexError)):
+        with pytest.raises(error):
+            fused(torch.ones(size))
+
+
+def test_without_strict_a_size_gets_its_plan_once_it_has_come_often():
+    fused, sizes = smallops.fuse(torch.no_grad()(mlp())), random.Random(0).choices(range(1, 41), k=1500)
+    with recordings() as made, smallops.profile() as profile:
+        for size in sizes:
+            fused(torch.ones(size, 4))
+    assert len(made) <= 7
+    assert not NATIVE or profile.routes["numba"] > 900
+
+
+def test_a_loop_over_the_size_is_not_recorded_for_each():
+    cell = nn.GRUCell(4, 4)
+
+    @smallops.fuse
+    @torch.no_grad()
+    def encode(sequence):
+        hidden = None
+        for step in sequence:
+            hidden = cell(step, hidden)
+        return hidden
+
+    with warns_once("keep changing in shape"), recordings() as made:
+        for length in random.Random(0).choices(range(2, 53), k=300):
+            encode(torch.ones(length, 4))
+    assert len(made) <= 2
