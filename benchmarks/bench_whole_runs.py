@@ -88,7 +88,7 @@ class Agent(nn.Module):
 
 
 def ppo(is_recurrent, wrap):
-    """It acts without `no_grad`, and learns from at most 20 steps at a time, so that each episode ends on a new size."""
+    """It acts without `no_grad`, and learns from at most 20 steps at a time, so episodes end on odd sizes."""
     agent, env = Agent(is_recurrent), peer("gymnasium").make("CartPole-v1")
     optimizer = torch.optim.Adam(agent.parameters(), 5e-4)
 

@@ -78,6 +78,7 @@ class Budget:
         """A plan that is worked out from others pays sooner than a recording, and then many sizes are no trouble."""
         account = self.account
         account.max_patience = 0 if self._is_strict else _PATIENCE_TO_DERIVE if are_likely else _PATIENCE_TO_RECORD
+        account.min_patience = 0 if are_likely else account.max_patience
         self._sizes_to_warn = MAX_RECORDINGS // 2 if are_likely else _SIZES_TO_WARN
         account.alarm = UNLIMITED if self._is_silent else self._sizes_to_warn
 
@@ -87,15 +88,7 @@ class Budget:
             self._sizes.clear()
         self._sizes[sizes] += 1
         self._latest = sizes
-        return (
-            is_common(
-                self._sizes[sizes],
-                len(self._sizes) - (() in self._sizes),
-                self.account.misses,
-                self.account.max_patience,
-            )
-            or not sizes
-        )
+        return not sizes or is_common(self.account, self._sizes[sizes], len(self._sizes) - (() in self._sizes))
 
     def pay_for_deriving(self, bucket: int) -> None:
         """If the plan is dropped to make room, it has to be earned again."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +16,7 @@ from smallops.fusion.capture.python.locations import Location
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.arithmetic import Arithmetic
+from smallops.fusion.graph.forms import form_of
 from smallops.fusion.graph.ir import Graph, Root
 
 
@@ -97,12 +99,9 @@ def _opened(values: Iterable[object], seen: set[int]) -> Iterator[object]:
 
 
 def _inputs(graph: Graph, arguments: dict[int, object], only: set[Root] | None = None) -> Iterator[torch.Tensor]:
-    for root in graph.inputs:
-        if only is None or root in only:
-            try:
-                found = interpreter.find(root, interpreter.with_variables(graph.variables, arguments))
-            except (LookupError, AttributeError, TypeError, ValueError):  # it is for other circumstances
-                continue
-            if root.is_array and only and getattr(found, "flags", None) and found.flags.writeable:
-                found = torch.from_numpy(found)
-            yield from tensors_in(found)
+    """The graph may be for other circumstances, in which case some are not there."""
+    given = interpreter.with_variables(graph.variables, arguments)
+    for root in (each for each in graph.inputs if not each.gradient_of and (only is None or each in only)):
+        found = interpreter.find(root, given)
+        is_written_array = only and type(found) is np.ndarray and form_of(found) and found.flags.writeable
+        yield from tensors_in(torch.from_numpy(found) if is_written_array else found)

@@ -20,7 +20,7 @@ from smallops.fusion.capture.sizes import facts_of
 from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.fitting import Fit, Maker, MisfitError, Size
-from smallops.fusion.graph.ir import Graph, Node, Variable
+from smallops.fusion.graph.ir import Graph, Node, Variable, expect
 from smallops.fusion.recording import Blueprint
 from smallops.native.interruptions import raise_if_from_a_signal
 
@@ -119,12 +119,12 @@ class Families:
         )
 
     def note_run(self, graph: Graph, sizes: Sizes) -> None:
-        self.variables = graph.variables
+        self.variables, length = graph.variables, len(graph.nodes) + len(graph.arithmetic.operations)
         if self._first is None or len(self._first[0]) != len(sizes):
-            self._first = sizes, len(graph.nodes)
-        elif self._first[0] != sizes and not (self.found or graph.branches):
+            self._first = sizes, length
+        elif self._first[0] != sizes and not (self.found or any(node.op is expect for node in graph.nodes)):
             growth = max(abs(new - old) for new, old in zip(sizes, self._first[0], strict=True))
-            if abs(len(graph.nodes) - self._first[1]) > max(growth, 4):  # it must loop over a size
+            if abs(length - self._first[1]) > max(growth, 4):  # it must loop over a size
                 self._misfits = _MAX_MISFITS
 
     def add(self, sample: Sample) -> None:
@@ -135,27 +135,29 @@ class Families:
             len(sample.signature),
             tuple(name for name, _ in transcript.ops),
         )
-        samples = [each for each in self._samples.pop(key, ()) if each.sizes != sample.sizes][-2:]
-        if len(samples) == 2:
+        samples = [*(each for each in self._samples.pop(key, ()) if each.sizes != sample.sizes), sample]
+        samples = [each for each in samples if not any(_is_degenerate(each, other) for other in samples)][-3:]
+        if len(samples) == 3:
             try:
-                self.found.appendleft(Family([*samples, sample]))
+                self.found.appendleft(Family(samples))
                 return
             except MisfitError:
                 self._misfits += 1
-        self._samples[key] = [*samples, sample]
+        self._samples[key] = samples
         for old in list(self._samples)[: -_MAX_FAMILIES if self.are_likely else None]:
             del self._samples[old]
 
 
 def sizes_of(arguments: Iterable[object], variables: Sequence[Variable]) -> Sizes:
-    try:
-        found = interpreter.with_variables(variables, {}).values()
-    except (LookupError, AttributeError, TypeError, ValueError):
-        found = {}.values()
+    found = interpreter.with_variables(variables, {}).values()
     shaped: list[Any] = [
         each for each in (*arguments, *found) if type(each) in (torch.Tensor, torch.nn.Parameter, np.ndarray)
     ]
     return tuple(size for each in shaped if not getattr(each, "is_nested", False) for size in each.shape)
+
+
+def _is_degenerate(sample: Sample, other: Sample) -> bool:
+    return any(size < min(2, others) for size, others in zip(sample.sizes, other.sizes, strict=False))
 
 
 def _nodes_of(blueprint: Blueprint) -> Iterator[Node]:

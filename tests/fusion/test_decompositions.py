@@ -40,3 +40,16 @@ def test_an_empty_batch(name):
 @pytest.mark.parametrize("name", ["softplus", "softmax", "mse"])
 def test_half_floats_are_left_whole(name):
     check(gradient(name, X, torch.float16), in_torch=None)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "batch_first": True}, {"bias": False}])
+@pytest.mark.parametrize("shape", [(1, 2, 3), (3, 2, 3), (2, 3)])
+def test_a_short_lstm_is_made_of_its_cells(options, shape):
+    lstm = torch.nn.LSTM(3, 4, **options)
+
+    def program(x):
+        output, (hidden, cell) = lstm(x)
+        loss = output.sum() + (hidden * cell).sum()
+        return output.detach(), hidden.detach(), cell.detach(), torch.autograd.grad(loss, list(lstm.parameters()))
+
+    check(program, torch.randn(shape))

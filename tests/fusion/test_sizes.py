@@ -142,6 +142,10 @@ def test_what_else_depends_on_the_size(program):
     agree(lambda: program, batches(4, sizes=[4, 12, 8, 20, 7, 5, 6, 33, 64, 9]), replays=0)
 
 
+def test_chunks_whose_sizes_happen_to_lie_on_a_line():
+    agree(lambda: lambda x: x.chunk(3)[-1] * 2, batches(sizes=[3, 6, 8, 10, 32]), replays=0)
+
+
 def test_a_size_that_is_an_error():
     fused = smallops.fuse(lambda x: x[3] + x.view(-1, 2).sum() + x.topk(4).values, strict=True)
     for size in (8, 10, 20, 12, 6):

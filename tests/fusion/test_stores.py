@@ -78,6 +78,24 @@ def test_a_global_and_a_closure():
     agree(make, randoms((2,)))
 
 
+def test_a_keyword_default_that_changes():
+    def scale(*, by=0):
+        return by
+
+    fused = smallops.fuse(lambda x: x * scale(), strict=True)
+    for scale.__kwdefaults__["by"] in (1, 2, 2, 2, 3):
+        assert fused(torch.ones(())) == scale()
+
+
+def test_looking_for_a_variable_adds_nothing_to_a_default_dict():
+    counts = collections.defaultdict(int)
+    fused = smallops.fuse(lambda x: x * counts.get("n", 7), strict=True)
+    for counts["n"] in range(4):
+        fused(torch.ones(()))
+    counts.clear()
+    assert (fused(torch.ones(())), counts) == (7, {})
+
+
 def test_a_change_to_an_argument():
     def program(batch, log):
         batch["y"] = batch.pop("x") + 1

@@ -26,6 +26,15 @@ from smallops.native.abi.plan import ZERO_SLOT
 from tests.fuzz.programs import TORCH, Program, Run, look
 
 BATCH = 250  # programs for each time that `accelerate` is turned on
+# Lines that take an input's values through Python or NumPy. What they find decides a draw, which is compared.
+DETOURS = [
+    "torch.rand(2) if {x}.flatten()[0] > 0 else None",
+    "torch.rand(2) if {x}.flatten()[-1].item() > 0 else None",
+    "torch.rand(2) if {x}.flatten().tolist()[0] > 0 else None",
+    "torch.rand(2) if {x}.clone().numpy().max() > 0 else None",
+    "torch.rand(2) if torch.from_numpy({x}.flatten().double().numpy() * 2)[0] > 0 else None",
+    "torch.rand(2) if {x}.flatten()[{x}.flatten().double().argmax().item()] > 1 else None",
+]
 _CANARY, _CANARY_BYTES = 0xA5, 32
 _damage = ctypes.c_int64()
 
@@ -107,7 +116,10 @@ def as_function(program):
     names = [line.target for line in lines if line.target and "setitem" not in line.function]
     names = [name for name in names if all(line.function != f"del {name}" for line in lines)]
     names = random.Random(program.seed).choice([names, names[-1:], names[::-2]])
-    body = [*(line.method for line in lines), f"return [{', '.join(f'{name}.detach()' for name in names)}]"]
+    body, choose = [line.method for line in lines], random.Random(program.seed + 1).choice
+    for _ in range(choose([0, 0, 1, 2])):
+        body.insert(choose(range(len(body) + 1)), choose(DETOURS).format(x=choose(["b0", "b1"])))
+    body = ["b0, b1 = a0.detach(), a1.detach()", *body, f"return [{', '.join(f'{name}.detach()' for name in names)}]"]
     exec(
         f"def program({', '.join(inputs)}):\n" + textwrap.indent("\n".join(body), " "),
         scope := {"torch": torch, "f": TORCH},
@@ -133,7 +145,7 @@ def check_fused(program, counts):
     """The first call records, and the others replay on other values."""
     written, names = as_function(program)
     fused = smallops.fuse(written)
-    for shift in (0, 0, 7):
+    for shift in (0, 0, 7, 20):
         compare(call(program, fused, names, shift), call(program, written, names, shift), f"fuse, shifted by {shift}")
     counts["fused", fused.__smallops__.store.plans[0].route if fused.__smallops__.store.plans else "torch"] += 1
 

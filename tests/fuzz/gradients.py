@@ -8,12 +8,14 @@ Values come from a few round ones, so that ties, zeros and numbers that equal a 
 import collections
 import random
 import sys
+import textwrap
 import warnings
 
 import torch
 from torch.nn import functional
 
 import smallops
+from tests.fusion.support import recordings
 
 VALUES = [-1.0, 0.0, 0.25, 0.5, 1.0, 2.0, 3.0]
 NUMBERS = ["c", "c", "d", "n", "(1 - c)", "(c * d)", "max(c, d)", "(n + 1)", "0.5", "2"]
@@ -50,17 +52,52 @@ class _Formula:
         return self._choose(SMOOTH if depth > 2 else KINKED).format_map(_Formula(self._choose, depth - 1))
 
 
+# Where the backward pass is, and what is around the formula {f}. Only `step` is fused, and `call` is what is compared.
+FORMS = [
+    """
+    def step(x, c, d, n):
+        u.grad = None
+        loss = ({f} * x).sum() + (u * w).sum()
+        loss.backward()
+        return loss.detach()
+    call = lambda step, *args: step(*args)
+    """,
+    """
+    def step(x, c, d, n):
+        return (y := {f} * u), (y * w).sum(0), {g} + w
+    def call(step, x, *numbers):
+        first, second, third = step(x, *numbers)
+        (step(x.T.contiguous(), *numbers)[0].sum() + second.square().sum()).backward(retain_graph=True)
+        (first * third).sum().backward()
+        return first, second, third
+    """,
+    """
+    def step(x, c, d, n):
+        return {f} * u + w * x
+    def call(step, x, *numbers):
+        y = step(x.requires_grad_(), *numbers)
+        [slope] = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), [u, w])
+    """,
+    """
+    def step(array, c, d, n):
+        x = torch.from_numpy(array)
+        y = {f} * u * (x.max().item() + 1)
+        log.append(y.sum() if x[0, 0] > 0.3 else (y * {g}).mean())
+        return y.detach().numpy(), x[n % 3].tolist()
+    def call(step, x, *numbers):
+        result = step(x.numpy(), *numbers)
+        log.pop().backward()
+        return result
+    """,
+]
+
+
 def check(seed):
     """Return how many of a program's calls were replays."""
     choose = random.Random(seed).choice
-    formula = _Formula(choose, choose([1, 2, 3, 4]))["x"]
-    text = (
-        "def step(x, c, d, n):\n"
-        "    u.grad = None\n"
-        f"    loss = ({formula} * x).sum() + (u * w).sum()\n"
-        "    loss.backward()\n"
-        "    return loss.detach()"
-    )
+    formulas = {name: _Formula(choose, choose(depths))["x"] for name, depths in (("f", [1, 2, 3, 4]), ("g", [1, 2]))}
+    text = textwrap.dedent(FORMS[seed % len(FORMS)]).format(**formulas)
 
     def matrix():
         return torch.tensor([[choose(VALUES) for _ in range(3)] for _ in range(3)], dtype=torch.float64)
@@ -68,21 +105,25 @@ def check(seed):
     weights, scopes = (matrix(), matrix()), []
     for _ in range(2):
         u, w = (each.clone().requires_grad_() for each in weights)
-        scopes.append({"torch": torch, "F": functional, "smallops": smallops, "u": u, "w": w})
+        scopes.append({"torch": torch, "F": functional, "smallops": smallops, "u": u, "w": w, "log": []})
         scopes[-1]["index"] = torch.tensor([[0, 0, 2]] * 3)
         exec(text, scopes[-1])
     steps = smallops.fuse(scopes[0]["step"], strict=True), scopes[1]["step"]
+    replays = 0
     for call in range(9):
         args, outcomes = (matrix(), choose(VALUES), choose(VALUES), choose([0, 1, 2, 3])), []
         for step, scope in zip(steps, scopes, strict=True):
             torch.default_generator.manual_seed(call)
-            outcomes.append((step(*args), scope["u"].grad, scope["w"].grad, torch.rand(())))
+            with recordings() as made:
+                result = scope["call"](step, args[0].clone(), *args[1:])
+            outcomes.append((result, scope["u"].grad, scope["w"].grad, torch.rand(())))
+            replays += step is steps[0] and not made
         try:
             torch.testing.assert_close(*outcomes, rtol=1e-7, atol=1e-9)
         except AssertionError as error:
             error.add_note(f"# seed {seed}, call {call} with {args[1:]}\n{text}")
             raise
-    return 9 - steps[0].__smallops__.budget.payments
+    return replays
 
 
 def fuzz(seeds):

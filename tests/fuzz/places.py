@@ -146,6 +146,19 @@ PLACES = {
     "deque": _sequence("collections.deque([1, 2], 3)", *_GROWING, "@.rotate()"),
     "bytearray": _sequence("bytearray([1, 2])", "@.reverse()"),
     "array": _sequence("np.array([1, 2])", "@ += 1", "@.fill($)", "np.add(@, 1, out=@)", "@[:1][0] = $"),
+    "tensor": Place(
+        "@ = torch.ones(2)",
+        ["@.sum().item()", "int(@[0])", "bool(@[1] > 1)", "@.tolist()[0]", "len(@)", "float(@.numpy()[1])"],
+        ["@ = torch.full((2,), $ * 1.0)", "@[0] = $", "@ = @ * 0 + $"],
+        ("@ = torch.ones(3)", "@ += 1", "@ = torch.nn.Parameter(torch.ones(2), False)"),
+    ),
+    "tensors in a dict": Place(
+        "@ = {'k': (torch.ones(1), torch.ones(1))}",
+        ["@['k'][0].item()", "sum(a.item() for a in @['k'])", "(@['k'][0] is @['k'][1])", "len(@['k'])"],
+        ["@['k'] = (torch.ones(1) * $, @['k'][0])", "@['k'] = (torch.ones(1) * $,) * 2"],
+        ("@['k'] = @['k'][:1] * 3",),
+    ),
+    "log": Place("@ = [0]", ["@[-1]", "len(@)", "sum(@[-2:])"], ["@.append($)", "@ += [$, 1]"], ("del @[1:]",)),
     "set": Place(
         "@ = {1}", ["len(@)", "(2 in @)", "sum(@)", "len(@ | {3})"], ["@.add($)", "@.discard($)"], ("@.clear()",)
     ),

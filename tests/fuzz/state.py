@@ -21,7 +21,7 @@ import smallops
 from tests.fusion.support import recordings
 from tests.fuzz.places import HELPERS, PLACES, PRELUDE
 
-CALLS = 10
+CALLS = 12
 
 # Ways to evaluate an expression from somewhere else.
 _DETOURS = (
@@ -93,7 +93,10 @@ class Program:
             case "catch":
                 return f"try:\n    k += {self._read()}\nexcept (AttributeError, LookupError, NameError):\n    k -= 1"
             case "write":
-                return self._write(name, self._random.choice([self._value(), "n", "k % 4"]))
+                counted = f"({self._fill(place.reads[0], name)} + 1)"
+                return self._write(
+                    name, self._random.choice([self._value(), "n", "k % 4", "int(x.item()) % 4", counted])
+                )
             case "restore":
                 old = f"old{depth}"
                 steps = [self._write(name, self._value()), inner(), self._write(name, old)]
@@ -158,6 +161,7 @@ def fuzz(seeds):
 def _fused(replays, function):
     """Fuse a function, and note of each call whether it is a replay."""
     fused = smallops.fuse(function)
+    fused.__smallops__.budget.account.credit = 1 << 20  # so that it goes on recording
 
     def call(*args):
         with recordings() as made, smallops.profile() as profile:

@@ -4,7 +4,7 @@ import torch
 import smallops
 from smallops.fusion.capture.python.state import State
 from smallops.kernels import loops
-from tests.fuzz import fuzzer, gradients, state
+from tests.fuzz import fuzzer, gradients, sizes, state
 
 pytestmark = pytest.mark.native
 
@@ -33,6 +33,10 @@ def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):
 def test_random_backward_passes_agree_with_torch():
     replays = gradients.fuzz(range(80))
     assert sum(count * programs for count, programs in replays.items()) > 250
+
+
+def test_random_programs_of_changing_sizes_agree_with_torch():
+    assert sum(count * programs for count, programs in sizes.fuzz(range(80)).items()) > 100
 
 
 def test_random_uses_of_python_state_agree_with_python():

@@ -46,6 +46,7 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         aten.native_layer_norm_backward.default: _layer_norm_backward,
         aten.huber_loss_backward.default: _huber_backward,
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
+        aten.split_with_sizes_copy.default: lambda *args: [each.clone() for each in aten.split_with_sizes(*args)],
         # torch's own end in a scatter that has no kernel.
         aten.select_backward.default: functools.partial(_placed, aten.select.int),
         aten.slice_backward.default: functools.partial(_placed, aten.slice.Tensor),
@@ -128,5 +129,7 @@ def lstm_by_cells(input: Tensor, state: list[Tensor], weights: list[Tensor], *op
             pair = list(torch.lstm_cell(step, pair, *weights[layer * count : (layer + 1) * count]))
             steps[place] = pair[0]
         last.append(pair)
-    output = torch.stack(steps)
-    return output.transpose(0, 1) if is_batch_first else output, *map(torch.stack, zip(*last, strict=True))
+    hidden, cells = zip(*last, strict=True)
+    # All three come from one autograd node, as oneDNN's do. Each more would cost a replay 15 microseconds.
+    output, *ends = torch.split_with_sizes_copy(torch.stack([*steps, *hidden, *cells]), [len(steps), layers, layers])
+    return output.transpose(0, 1) if is_batch_first else output, *ends

@@ -174,15 +174,19 @@ class Differentiator:
     def _script(self) -> Script | str:
         recorder, writer = self._recorder, self._recorder.script
         results = tuple(map(writer.place_of, self._results.values()))
-        written = [root for root in self._tracker.writes if root in writer.sources.values()]
-        if None in results or any(root.requires_grad for root in written):
+        if None in results or any(root.requires_grad for root in self._tracker.writes):
             writer.spoil("it writes to a tensor that needs grad, or gets a result other than from a torch function")
         if writer.failure:
             return writer.failure
+        end = writer.end_of(self._results.values())
+        used = {place: source for place, source in writer.sources.items() if place < end.places}
+        written = [root for root in self._tracker.writes if root in used.values()]
         first = [copy_of(root.whole) for root in written]
         sources = {root: node.makes[0] for root, node in zip(written, first, strict=True)}
         generators = []
-        for generator in recorder.generators.watched() if any(node.draws for node in recorder.nodes) else ():
+        for generator in (
+            recorder.generators.watched() if any(node.draws for node in recorder.nodes[: end.nodes]) else ()
+        ):
             state = Root(Layout.of(state_of(generator)))
             first.append(
                 Node(
@@ -196,9 +200,9 @@ class Differentiator:
             generators.append((generator, self._position(Output.whole(state))))
         recorder.nodes[:0] = first
         inputs, copies = {}, set()
-        for place, source in writer.sources.items():
+        for place, source in used.items():
             source = sources.get(source, source) if isinstance(source, Input) else source
             inputs[place] = self._position(Output.whole(source) if isinstance(source, Root) else source)
             copies |= {inputs[place]} if type(source) is Root else set()
-        calls = Arithmetic((None,) * writer.size, inputs, tuple(writer.operations))
+        calls = Arithmetic((None,) * end.places, inputs, tuple(writer.operations[: end.operations]))
         return Script(calls, tuple(each or 0 for each in results), frozenset(copies), tuple(generators))

@@ -234,7 +234,7 @@ class FunctionMode(TorchFunctionMode):
         for tensor in tensors:
             recorder.tracker.meet(tensor)
         if recorder.observer.facts:
-            sizes.note_function(recorder.observer.facts, func, name, given)
+            sizes.note_function(recorder.observer.facts, func, name, args, kwargs)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             recorder.switches.builds_a_graph()
         if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine

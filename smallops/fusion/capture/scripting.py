@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -14,6 +14,17 @@ from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.arithmetic import Operation
 from smallops.fusion.graph.ir import Input, Node, Root, Symbol, copy_of
 from smallops.fusion.graph.templates import flat_call
+
+_next_sequence_number = torch.autograd._get_sequence_nr
+
+
+class Mark(NamedTuple):
+    """How many of each thing there were after a call."""
+
+    sequence_number: int  # of autograd's nodes
+    operations: int
+    places: int
+    nodes: int
 
 
 class ScriptWriter:
@@ -30,11 +41,8 @@ class ScriptWriter:
         self.sources: dict[int, Root | Symbol] = {}
         self.failure = "" if torch.is_grad_enabled() else "grad mode is off"
         self._places: dict[int, tuple[int, object]] = {}  # by id, with the object so that no other gets that
+        self._marks: list[Mark] = []
         self._count, self._is_within_a_call = 0, False
-
-    @property
-    def size(self) -> int:
-        return self._count
 
     def spoil(self, reason: str) -> None:
         self.failure = self.failure or reason
@@ -57,7 +65,17 @@ class ScriptWriter:
             self._is_within_a_call = False
         if result is None or any(isinstance(each, torch.Tensor) for each in leaves(result)):
             self._add(call if grad_mode else functools.partial(_without_grad, call), places, result)
+            self._marks.append(Mark(_next_sequence_number(), len(self.operations), self._count, len(self._nodes)))
         return result
+
+    def end_of(self, results: Collection[torch.Tensor]) -> Mark:
+        """Return how far the calls had got once the graph of some tensors was complete. No later one bears on it."""
+        last_node = max(cast(Any, each.grad_fn)._sequence_nr() for each in results)
+        last_place = max(self.place_of(each) or 0 for each in results)
+        return next(
+            (each for each in self._marks if each.sequence_number > last_node and each.places > last_place),
+            self._marks[-1],
+        )
 
     def _add(self, function: Callable[..., object], operands: tuple[int, ...], result: object) -> None:
         self.operations.append(Operation(place := self._new_place(result), function, operands, may_raise=False))

@@ -104,18 +104,21 @@ _REGULAR -= {"convolution", "max_pool2d_with_indices", *_BY_BATCH}
 _SIZES = {"shape", "size", "numel", "nelement", "__len__"}
 
 
-def note_function(facts: Facts, function: Callable[..., object], name: str, given: list[object]) -> None:
+def note_function(facts: Facts, function: Callable[..., object], name: str, args: Args, kwargs: Kwargs) -> None:
+    given = leaves((args, kwargs))
     shapes = [each.shape for each in tensors_in(given)]
     is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
     if name in _SIZES and facts.is_consuming:
         facts.fixed(shapes)
+    elif name == "chunk":  # it rounds, and the split that it makes does not show that
+        note_view(facts, function, Layout.of(tensors_in(given)[0]), args[1:], kwargs)
     elif name in _BY_BATCH:
         facts.fixed([each[1:] for each in shapes], given)
     elif not (is_attribute or name.strip("_") in _REGULAR):
         facts.fixed(shapes, given)
 
 
-def note_view(facts: Facts, op: OpOverload, source: Layout | None, args: Args, kwargs: Kwargs) -> None:
+def note_view(facts: Facts, op: Callable[..., object], source: Layout | None, args: Args, kwargs: Kwargs) -> None:
     """A view is no node, so nothing else would check it at another size."""
     facts.listed.append(Fact(_viewed, (op, source, tuple(args), kwargs)))
 
@@ -145,7 +148,7 @@ def _made(op: OpOverload | Op, args: Args, kwargs: Kwargs) -> list[Layout]:
     return list(map(Layout.of, tensors_in(result)))
 
 
-def _viewed(op: OpOverload, layout: Layout, args: Args, kwargs: Kwargs) -> list[Layout]:
+def _viewed(op: Callable[..., object], layout: Layout, args: Args, kwargs: Kwargs) -> list[Layout]:
     """Return the layouts of the views, each with its offset as the stride of one more dimension."""
     views: list[Any] = leaves(op(layout.new_tensor(), *args, **kwargs))
     return [Layout(each.dtype, (1, *each.shape), (each.storage_offset(), *each.stride())) for each in views]

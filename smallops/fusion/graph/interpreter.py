@@ -141,9 +141,16 @@ def with_variables(variables: Sequence[Variable], arguments: Mapping[int, object
 
 
 def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
-    if variable.kind in (guards.FIELD, guards.ATTRIBUTE):
-        return getattr(variable.holder, variable.key)
-    return (given[variable.holder] if variable.kind == replay.TUPLE_ITEM else variable.holder)[variable.key]
+    """Like the entry, run none of the holder's own code. Return None if there is nothing."""
+    _, _, kind, holder, key, *_ = variable
+    try:
+        if kind in (guards.FIELD, guards.ATTRIBUTE):
+            return object.__getattribute__(holder, key)
+        if kind == replay.TUPLE_ITEM:
+            return tuple.__getitem__(given[holder], key)
+        return dict.get(holder, key) if kind == guards.LOOKUP else list.__getitem__(holder, key)
+    except (AttributeError, ValueError, IndexError, TypeError):
+        return None
 
 
 def find(root: Input, given: Mapping[int, object]) -> Any:

@@ -17,7 +17,8 @@ class Account(Struct):
 
     credit: int
     unsettled: int  # how many signatures have come, less those that have been recorded for good
-    max_patience: int  # how often one may have to come before it is recorded: more, the more of those there are
+    min_patience: int  # how often one has to come before it is recorded: more, the more of those there are
+    max_patience: int
     misses: int  # the calls that no recording has fitted
     alarm: int  # from this many of them on, Python hears of a call that is not due too
     is_due: int  # whether the latest call that no recording fitted is worth recording

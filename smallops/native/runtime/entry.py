@@ -117,16 +117,15 @@ def _is_worth_asking(account: Account, frame: Frame) -> bool:
     account.credit += 1
     sightings[0] += 1
     account.misses += 1
-    account.is_due = account.credit >= 0 and is_common(
-        sightings[0], account.unsettled, account.misses, account.max_patience
-    )
+    account.is_due = account.credit >= 0 and is_common(account, sightings[0], account.unsettled)
     return account.is_due != 0 or account.unsettled >= account.alarm
 
 
-def is_common(sightings: int, kinds: int, total: int, max_patience: int) -> bool:
+def is_common(account: Account, sightings: int, kinds: int) -> bool:
     """Return whether one of several kinds of call has come often enough to be worth a plan. Python asks this too."""
     others = max(kinds - 1, 0)
-    return sightings > min(others * others - 1, max_patience) or (sightings >= 8 and 4 * sightings >= total)
+    patience = min(max(others * others - 1, account.min_patience), account.max_patience)
+    return sightings > patience or (sightings >= 8 and 4 * sightings >= account.misses)
 
 
 def _may_plan(function: Function) -> bool:

@@ -42,6 +42,7 @@ class State:
 
     Attributes:
         found: By id. Classes and modules count as found without being here.
+        without_variables: The ids of the dicts that may be classes', or that are read before the observer hears of it.
         in_library: Whether the instruction that is being observed is a library's.
         touches: What `repeat` was given, in the order of the last use of each.
     """
@@ -63,7 +64,7 @@ class State:
         self._measured: set[int] = set()
         self._typed: set[int] = set()
         self._classes: set[int] = set()  # whose special methods are all guarded
-        self._namespaces: set[int] = set()  # the dicts that may be classes', and so must never be written to
+        self.without_variables: set[int] = set()
         self._memories: dict[str, range] = {}
 
     def aside(self, tape: Tape) -> "State":
@@ -85,12 +86,12 @@ class State:
                     self.find(each, f"{source}[{place}]")
             for part in objects.parts(item):
                 if type(item) is types.MappingProxyType:
-                    self._namespaces.add(id(part))
+                    self.without_variables.add(id(part))
                 self.find(part, source, until_named=True)
         return item
 
     def class_dict(self, kind: type) -> dict[str, object]:
-        self._namespaces.add(id(members := objects.class_dict(kind)))
+        self.without_variables.add(id(members := objects.class_dict(kind)))
         return self.find(members, f"{self.source(kind)}.__dict__")
 
     def name(self, item: object, parameter: str) -> None:
@@ -156,7 +157,7 @@ class State:
         return location.get()
 
     def _is_variable(self, location: Location, value: object, among_others: bool) -> bool:
-        is_fixed = id(value) in self.found or id(location.holder) in self._namespaces
+        is_fixed = id(value) in self.found or id(location.holder) in self.without_variables
         return not is_fixed and self.variables.wants(location, value, among_others)
 
     def _add_variable(self, slot: int) -> None:
