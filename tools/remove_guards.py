@@ -22,10 +22,11 @@ ROOT = Path(__file__).parent.parent
 
 _OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py"]
 _OF_STATE = [
-    *(f"fusion/test_{each}.py" for each in ("state", "capture", "observer", "effects", "replay", "limits")),
+    *(f"fusion/test_{each}.py" for each in ("state", "capture", "observer", "effects", "replay", "limits", "stores")),
     "fuzz/test_fuzz.py",
 ]
 _OF_RECORDING = [f"fusion/test_{each}.py" for each in ("refusals", "effects", "staleness", "limits", "capture")]
+_OF_RECORDING += [f"fusion/test_{each}.py" for each in ("autograd", "conversions", "values", "stores", "sizes")]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/runtime/pool.py": ["native/test_pool.py"],
     "native/runtime/steps.py": ["dispatch/test_plans.py"],

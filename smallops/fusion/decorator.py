@@ -23,8 +23,8 @@ def fuse(function: object = None, /, *, strict: bool = False) -> Any:
     >>> with torch.no_grad():
     ...     logits = policy(torch.ones(1, 4))
 
-    Weights are read at each call, and it records again when anything that it relies on has changed. It may
-    also be a whole training step. What it cannot record runs as written, with one warning, or with
+    Weights are read at each call, and it records again when anything that it relies on has changed. Its results
+    may need grad, and it may be a whole training step. What it cannot record runs as written, with one warning, or with
     `strict` raises `RuntimeError`.
     """
     if function is None:

@@ -15,92 +15,20 @@ from smallops.ops import OPS
 
 # The functions that are known to make, in both directions, ops whose numbers are sizes or follow them in a line.
 _REGULAR = {name.rpartition(".")[2].strip("_") for op in OPS.values() for name in (op.name, *op.methods)}
-_REGULAR |= {
-    *(
-        "size",
-        "dim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "len",
-        "hash",
-        "is_floating_point",
-        "is_complex",
-        "is_contiguous",
-    ),
-    *(
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "expand_as",
-    ),
-    *("t", "transpose", "swapaxes", "permute", "movedim", "select", "narrow", "split", "chunk", "unbind", "detach"),
-    *(
-        "contiguous",
-        "cpu",
-        "type_as",
-        "asarray",
-        "numpy",
-        "requires_grad",
-        "broadcast_tensors",
-        "repeat",
-        "flip",
-        "pad",
-    ),
-    *(
-        "concat",
-        "concatenate",
-        "hstack",
-        "vstack",
-        "tril",
-        "triu",
-        "diag_embed",
-        "einsum",
-        "baddbmm",
-        "rdiv",
-        "rtruediv",
-    ),
-    *(
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-        "rand",
-        "randn",
-        "rand_like",
-        "randn_like",
-        "normal",
-        "uniform",
-    ),
-    *(
-        "bernoulli",
-        "dropout",
-        "relu6",
-        "hardtanh",
-        "mish",
-        "selu",
-        "logsigmoid",
-        "log_sigmoid",
-        "log2",
-        "lgamma",
-        "normalize",
-    ),
-    *("l1_loss", "nll_loss", "cross_entropy", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
-    *("scaled_dot_product_attention", "multi_head_attention_forward", "rms_norm", "is_all_true", "is_any_true"),
-    *("gru_cell", "lstm_cell", "rnn_tanh_cell", "rnn_relu_cell", "backward", "grad", "take_along_dim"),
-}
+_OTHERS = """
+    size dim ndimension numel nelement len hash is_floating_point is_complex is_contiguous view view_as reshape
+    reshape_as flatten unflatten squeeze unsqueeze expand expand_as t transpose swapaxes permute movedim select narrow
+    split unbind detach contiguous cpu type_as asarray numpy requires_grad broadcast_tensors repeat flip pad concat
+    concatenate hstack vstack tril triu diag_embed einsum baddbmm rdiv rtruediv new_zeros new_ones new_full new_empty
+    rand randn rand_like randn_like normal uniform bernoulli dropout relu6 hardtanh mish selu logsigmoid log_sigmoid
+    log2 lgamma normalize l1_loss nll_loss cross_entropy kl_div binary_cross_entropy binary_cross_entropy_with_logits
+    scaled_dot_product_attention multi_head_attention_forward rms_norm is_all_true is_any_true gru_cell lstm_cell
+    rnn_tanh_cell rnn_relu_cell backward grad take_along_dim
+"""
 # These are so only as to the batch.
-_BY_BATCH = {
-    *(f"{name}{rank}d" for name in ("conv", "max_pool", "avg_pool", "adaptive_avg_pool") for rank in (1, 2)),
-    *("batch_norm", "group_norm"),
-}
-_REGULAR -= {"convolution", "max_pool2d_with_indices", *_BY_BATCH}
+_BY_BATCH = {f"{name}{rank}d" for name in ("conv", "max_pool", "avg_pool", "adaptive_avg_pool") for rank in (1, 2)}
+_BY_BATCH |= {"batch_norm", "group_norm"}
+_REGULAR = (_REGULAR | set(_OTHERS.split())) - {"convolution", "max_pool2d_with_indices", *_BY_BATCH}
 _SIZES = {"shape", "size", "numel", "nelement", "__len__"}
 
 
