@@ -30,6 +30,7 @@ from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.compiler.code_cache import CompilerUnavailableError
 
 _VOCABULARY, _MAX_PLANS = (None,), 8
+_NO_GRAPH = "smallops.{} cannot be differentiated with `create_graph` or in a batch, since {}"
 _PATIENCE = 16  # passes with `create_graph`
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _version_of = operator.attrgetter("_version")
@@ -66,9 +67,7 @@ class Attacher:
             return cached[1]
         if isinstance(script, str) or sum(map(_version_of, counted)) != versions:
             cause = script if isinstance(script, str) else "a tensor that it read has since been written to"
-            raise RuntimeError(
-                f"smallops.{self.name} cannot be differentiated with `create_graph` or in a batch, since {cause}"
-            )
+            raise RuntimeError(_NO_GRAPH.format(self.name, cause))
         given = {
             at: value.clone() if at in script.copies else value for at, value in zip(self.origins, values, strict=True)
         }
@@ -80,9 +79,7 @@ class Attacher:
         if [(len(each.inputs), len(each.outputs)) for each in found] != [
             (len(each.inputs), len(each.outputs)) for each in nodes
         ]:
-            raise RuntimeError(
-                f"smallops.{self.name} cannot be differentiated with `create_graph`, since torch built another graph"
-            )
+            raise RuntimeError(_NO_GRAPH.format(self.name, "torch built another graph"))
         origin[-1] = torch._C._current_graph_task_id(), found
         return found
 
@@ -129,8 +126,14 @@ class Fused(torch.autograd.Function):
         if node.saves and not _keeps_graph():
             ctx.origin = None
         node.attacher.surplus -= 1
-        result = None if torch.is_grad_enabled() else node.function(*gradients, *saved)
-        return result or node.in_torch(origin, gradients)
+        if not torch.is_grad_enabled():
+            return node.function(*gradients, *saved) or node.in_torch(origin, gradients)
+        with torch.no_grad():
+            expected = node.function.__smallops__.quiet(*gradients, *saved)
+        result = node.in_torch(origin, gradients)
+        if expected and not all(map(_is_close, result, expected)):  # as after a write through `.data`
+            raise RuntimeError(_NO_GRAPH.format(node.attacher.name, "its ops no longer give what they did"))
+        return result
 
 
 _apply = super(torch.autograd.Function, Fused).apply  # the rest is for function transforms
@@ -186,6 +189,14 @@ def with_gradients(backward: Backward, layouts: Sequence[Layout]) -> Graph:
     given = [Input(layout, f"grad{place}", FIRST_ARGUMENT + place) for place, layout in enumerate(layouts)]
     copies = (copy_of(source.whole, root) for source, root in zip(given, backward.gradients, strict=True))
     return replace(graph, inputs=(*given, *graph.inputs), nodes=(*copies, *graph.nodes))
+
+
+@torch.no_grad()
+def _is_close(found: Any, expected: Any) -> bool:
+    if found is None or expected is None or not expected.numel():
+        return found is None or expected is not None
+    tolerance = torch.finfo(expected.dtype).eps ** 0.4 * max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1e-2)
+    return torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
 def _has_a_version(value: object) -> bool:

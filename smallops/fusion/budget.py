@@ -18,7 +18,7 @@ MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
 # A call as written earns 1 and a replay `entry.REPLAY_CREDIT`. A run that will most likely lead to replays is cheaper.
 PRICE, _CHEAP = 1000, 250
 _START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
-_MAX_PROMISES = 3  # unconfirmed runs of one signature that may be cheap
+_MAX_PROMISES = 4  # the runs of one signature that may be cheap: unconfirmed ones, and those that set something up
 _PATIENCE_TO_RECORD, _PATIENCE_TO_DERIVE = 64, 12  # about what each costs, in calls as written
 _SIZES_TO_WARN, _GRACE = 10, 8
 
@@ -49,7 +49,7 @@ class Budget:
         self.payments, self._grace = 0, 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
         self._settled: set[tuple[int, ...]] = set()
-        self._set_up: dict[tuple[int, ...], int] = {}  # how many runs of each in a row have set something up
+        self._set_ups = collections.Counter[tuple[int, ...]]()
 
     @property
     def is_spent(self) -> bool:
@@ -102,19 +102,20 @@ class Budget:
         self.payments += 1
         if len(self._refunds) > 8 * MAX_RECORDINGS:
             self._refunds.clear()
-            self._set_up.clear()
+            self._set_ups.clear()
             self._settled.clear()
-        is_new, refunds = signature not in self._refunds, self._refunds.setdefault(signature, [])
+        refunds = self._refunds.setdefault(signature, [])
         if run.confirms:
             price = -refunds.pop() if refunds else 0
             account.unsettled -= signature not in self._settled
             self._settled.add(signature)
-        elif self._set_up.get(signature) == 1 and not run.sets_up:
-            price = 0
+        elif run.sets_up:
+            self._set_ups[signature] += 1
+            price = 0 if self._set_ups[signature] <= _MAX_PROMISES else PRICE
         else:
-            price = _CHEAP if is_new or (run.is_promising and len(refunds) < _MAX_PROMISES) else PRICE
+            price = _CHEAP if not refunds and signature not in self._settled else PRICE
+            price = _CHEAP if run.is_promising and len(refunds) < _MAX_PROMISES else price
             refunds[:] = *refunds[-MAX_ALIKE:], price - _CHEAP
-        self._set_up[signature] = (self._set_up.get(signature, 0) + 1) * run.sets_up
         account.credit = min(account.credit, _FULL) - price
         if self.is_spent:
             account.alarm = -UNLIMITED

@@ -39,7 +39,7 @@ def footprint_of(recorder: Recorder, graph: Graph) -> Footprint:
     state = recorder.state
     holders = [each for each in recorder.tracker.gradients if not state.is_argument(each)]
     locations = [each.location for each in state.changes.assignments.values()]
-    containers = [each.container for each in state.changes.appendings.values()]
+    containers = [each.container for each in state.changes.appendings.values() if state.has(each.container)]
     inputs = Graph(graph.inputs, Arithmetic(), variables=graph.variables)
     return Footprint(
         inputs, set(recorder.tracker.writes), recorder.generators.watched(), holders, locations, containers
@@ -54,7 +54,8 @@ class CallSnapshot(Snapshot):
         given = by_slot(args, kwargs)
         self._locations = [(location, location.get()) for each in footprints for location in each.locations]
         containers = [container for each in footprints for container in each.containers]
-        containers += (each for each in given.values() if type(each) in (list, dict))
+        for values in (interpreter.with_variables(each.graph.variables, given).values() for each in footprints):
+            containers += (each for each in values if type(each) in (list, dict))
         self._containers = [(each, contents_of(each)) for each in containers]
         self._old = {id(each): each for _, contents in self._containers for each in contents}
 

@@ -39,6 +39,8 @@ def transcribe(graph: Graph, state: State) -> Transcript:
         if type(value) is View:
             first_use = () if value.root in numbers else (origin(value.root),)
             return numbers.setdefault(value.root, len(numbers)), *first_use, *value.layout[1:], value.start
+        if state.has(value) and type(value) is not tuple:
+            return id(value)
         if type(value) is tuple or type(value) is list:
             return list(map(shown, value))
         if type(value) is dict:
@@ -52,7 +54,7 @@ def transcribe(graph: Graph, state: State) -> Transcript:
                 return numbers[value]
             numbers[value] = len(numbers)
             return repr(value.blank), shown(value.items), shown(value.attributes)
-        return id(value) if state.has(value) else value
+        return value
 
     ops = []
     for node in graph.nodes:

@@ -157,12 +157,10 @@ class FusedDispatcher(Dispatcher):
         if caller is self.function:
             decisions.record(self.name, failure if recorder.failure else Decision("numba", f"it is recorded: {why}"))
         if plan and recorder.failure:
-            self._complaints.make(Obstacle(recorder.failure, recorder.place), recorder.survey.obstacles)
+            when = " on one path" * bool(recorder.branched_at or (recorder.conditions and recorder.conditions.outcomes))
+            self._complaints.make(Obstacle(recorder.failure, recorder.place), recorder.survey.obstacles, when)
         if payments == self.budget.payments:  # threads that record side by side pay once
-            has_learnt = (
-                self._runs.history.discoveries > discoveries or candidate is not None or bool(recorder.observer.facts)
-            )
-            is_promising = has_learnt and not recorder.pinned_at
+            is_promising = (self._runs.history.discoveries > discoveries or not broken) and not recorder.pinned_at
             self.budget.pay(Run(tuple(arguments.signature), is_confirmed, is_promising, plan is None))
             self._costly = None if plan and recorder.failure and not self.strict else _cause_of_cost(recorder, broken)
         return result
@@ -198,7 +196,7 @@ def _cause_of_cost(recorder: Recorder, broken: str) -> Obstacle:
     if recorder.failure:
         return Obstacle(recorder.failure, recorder.place)
     if broken:
-        return Obstacle(f"`{broken}` keeps changing: make it an argument")
+        return Obstacle(f"`{broken}` keeps changing")
     if recorder.branched_at:
         return Obstacle("it takes too many different paths", recorder.branched_at)
     return Obstacle("its arguments, or the tensors that it finds, keep changing in shape or identity")

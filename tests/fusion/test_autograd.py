@@ -262,3 +262,53 @@ def test_the_gradient_of_an_argument():
         assert fused(x := torch.tensor([4.0])) == 16
     assert (x.grad, x.requires_grad) == (8, True)
     assert fused(x) == 32
+
+
+class Program(nn.Linear):
+    def __init__(self, body):
+        super().__init__(3, 3)
+        self.body = body
+
+    def forward(self, x):
+        return self.body(self, x, super().forward(x))
+
+
+def test_a_gradient_of_a_gradient_past_a_block_without_grad():
+    def body(_, x, y):
+        with torch.no_grad():
+            scale = y.abs().mean()
+        return (y / scale).sin()
+
+    def use(f, net, x):
+        [slope] = grad(f(x).sum(), net.weight, create_graph=True)
+        slope.square().sum().backward()
+
+    compare(Program(body), use)
+
+
+@pytest.mark.native
+def test_a_gradient_of_a_gradient_after_a_write_that_no_version_shows():
+    y = recorded(net := mlp(), x := torch.ones(4, 3))(x)
+    net[0].weight.data.add_(1)
+    with pytest.raises(RuntimeError, match="no longer give"):
+        grad(y.sum(), net[2].weight, create_graph=True)
+
+
+def test_a_result_with_gaps_can_be_written_to():
+    compare(Program(lambda _, x, y: y[:, ::2]), lambda f, _, x: f(x).mul_(2).sum().backward())
+
+
+@pytest.mark.parametrize(
+    ("reason", "body"),
+    [
+        ("another is made of it", lambda net, x, y: (row := net.weight[0], row * y)),
+        ("then turns off", lambda net, x, y: (net.bias.requires_grad_(False), y)),
+        ("several outputs", lambda net, x, y: torch.var_mean(y)),
+    ],
+)
+def test_graphs_that_a_replay_could_not_give(reason, body):
+    fused = smallops.fuse(net := Program(body))
+    with warns_once(reason):
+        for _ in range(3):
+            net.requires_grad_()
+            fused(torch.ones(2, 3))

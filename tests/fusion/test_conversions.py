@@ -139,3 +139,22 @@ def test_an_array_and_a_written_tensor_that_share_memory_later():
     for _ in range(3):
         fused(np.ones(2, np.float32), torch.ones(2))
     assert fused((x := torch.ones(2)).numpy(), x).tolist() == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore:Creating a tensor from a list")
+def test_a_tensor_of_a_list_of_arrays():
+    agree(
+        lambda: lambda rows: torch.tensor(rows, dtype=torch.float) + 1,
+        lambda: [[list(np.random.randn(4, 2))] for _ in range(5)],
+    )
+
+
+def test_an_array_that_is_changed_and_put_back():
+    def program(x):
+        shared = torch.from_numpy(array := np.ones(2))
+        array[0] = 5
+        result, array[0] = x + shared, 1
+        return result
+
+    with warns_once("changes a NumPy array"):
+        agree(lambda: program, randoms((2,)), replays=0, strict=False)

@@ -31,14 +31,14 @@ def catches(x):
 def catches_later(x):
     try:
         with torch.no_grad():
-            return torch.ones(8)[x.long() * 2 - 8]
+            return torch.rand(8)[x.long() * 2 - 8]
     except (KeyError, IndexError):
         return x
 
 
 def catches_anything_later(x):
     try:
-        return torch.ones(8)[x.long() * 2 - 8]
+        return torch.rand(8)[x.long() * 2 - 8]
     except:  # noqa: E722
         return x
 
@@ -104,7 +104,7 @@ NOTICED = {
     "depends on values": lambda: lambda x: x[x > 0],
     "`random.random`": lambda: lambda x: x + random.random(),
     "rand`": lambda: lambda x: x + np.random.rand(),
-    "catches the errors": lambda: catches,
+    "catches an error of": lambda: catches,
     "catches the errors of": lambda: catches_later,
     "catches the errors of an": lambda: catches_anything_later,
     "catches an error": lambda: suppresses,

@@ -100,7 +100,7 @@ REFUSED = {
     "resizes a tensor": [lambda: lambda x: (x + 1).resize_(1)],
     "list of more than 10,000": [lambda: lambda x: x.repeat(9999).tolist()],
     "uses `.tensor_split`": [lambda: lambda x: x.tensor_split(x[:1].long())],
-    "a NumPy array: make a tensor": [
+    "NumPy arrays that it cannot follow": [
         lambda: lambda x: x.new_tensor(np.ones(2)),
         lambda: lambda x: rl.normal_entropy(x, np.ones(2)),
     ],

@@ -142,6 +142,24 @@ def test_what_else_depends_on_the_size(program):
     agree(lambda: program, batches(4, sizes=[4, 12, 8, 20, 7, 5, 6, 33, 64, 9]), replays=0)
 
 
+def catches(x):
+    try:
+        return x.T[:, 24] * 2
+    except IndexError:
+        return x[0] * 3
+
+
+def writes_if_it_can(x):
+    x.T.contiguous()[:, :7].reshape(-1).mul_(2)
+    (wide := torch.ones(2, 7))[:, : len(x)].reshape(-1).mul_(2)
+    return wide
+
+
+@pytest.mark.parametrize("program", [lambda x: x.T[:, :24] * 2, lambda x: x[:24, [0]] * 2, catches, writes_if_it_can])
+def test_what_torch_decides_without_an_op(program):
+    agree(lambda: program, batches(4, sizes=[3, 4, 5, 6, 7, 33]), replays=0)
+
+
 def test_chunks_whose_sizes_happen_to_lie_on_a_line():
     agree(lambda: lambda x: x.chunk(3)[-1] * 2, batches(sizes=[3, 6, 8, 10, 32]), replays=0)
 

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -168,3 +170,61 @@ def test_explain_takes_the_effects_back():
 
     smallops.explain(smallops.fuse(program), x := torch.ones(1), notes := {})
     assert (vars(agent), notes, x.requires_grad) == ({"count": 0, "log": []}, {}, False)
+
+
+def test_a_list_that_is_started_afresh():
+    def make():
+        agent = types.SimpleNamespace(log=[])
+
+        def step(x):
+            agent.log += [x.sum().item()]
+
+        def between():
+            log, agent.log = agent.log, agent.log if len(agent.log) < 3 else []
+            return log.copy()
+
+        return step, between
+
+    agree(make, randoms((2,), count=12), replays=9)
+
+
+@pytest.mark.parametrize("how", ["argument", "rebound"])
+def test_a_list_that_later_is_one_that_it_reads(how):
+    read, holder = [1], types.SimpleNamespace(log=[0])
+    fused = smallops.fuse(
+        lambda x, given: ((given if how == "argument" else holder.log).append(2), x * read[-1])[1], strict=True
+    )
+    for _ in range(3):
+        assert fused(torch.ones(()), [1]) == 1
+    holder.log = read
+    assert (fused(torch.ones(()), read if how == "argument" else [1]), read) == (2, [1, 2])
+
+
+def test_the_length_and_the_order_of_a_dict_that_it_assigns_to():
+    def make():
+        table, starts = {"b": 0}, iter([{"b": 0}] * 3 + [{"a": 0}] * 3 + [{"b": 0, "a": 0}] * 3)
+
+        def step():
+            table["a"] = 1
+            count, table["b"] = len(table), table.pop("b", 0)
+            return count
+
+        return step, lambda: (list(table), table.clear(), table.update(next(starts)))
+
+    agree(make, lambda: [()] * 9, replays=0)
+
+
+@pytest.mark.parametrize("change", ["items.pop()", "seen.add(1)", "array[0] = 1", "x.unsqueeze_(0)"])
+def test_explain_stops_before_what_it_could_not_take_back(change):
+    scope, x = {"items": [0], "seen": set(), "array": np.zeros(1)}, torch.ones(1)
+    exec(f"def program(x):\n    {change}", scope)
+    assert smallops.explain(smallops.fuse(scope["program"]), x).route == "torch"
+    assert (scope["items"], scope["seen"], scope["array"][0], x.shape) == ([0], set(), 0, (1,))
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_no_symbolic_number_stays_in_a_slice_or_a_partial():
+    window, bound = smallops.fuse(lambda x: (slice(value := x.item(), None), functools.partial(max, value)))(
+        torch.ones(())
+    )
+    assert (type(window.start), type(bound.args[0])) == (float, float)

@@ -342,3 +342,22 @@ def test_a_scheduler_that_steps_inside():
 
 def test_an_op_that_writes_what_autograd_has_saved():
     compare(trainer(), lambda: setup(layers=[nn.RReLU()]), in_torch=["rrelu_with_noise", "rrelu_with_noise_backward"])
+
+
+def test_optimizers_that_first_step_on_different_paths():
+    weights, scope = [torch.ones(1, requires_grad=True) for _ in range(3)], types.SimpleNamespace(step=0, alpha=1.0)
+    optimizers = [torch.optim.Adam([each]) for each in weights]
+
+    @smallops.fuse
+    def update():
+        for weight, optimizer in list(zip(weights, optimizers, strict=True))[: 1 if scope.step % 2 else 3]:
+            optimizer.zero_grad()
+            (weight * scope.alpha).square().sum().backward()
+            optimizer.step()
+            scope.alpha = weight.item()
+
+    for scope.step in range(1, 12):
+        update()
+    with replayed():
+        for scope.step in range(12, 14):
+            update()

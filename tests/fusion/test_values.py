@@ -127,3 +127,14 @@ def test_a_rare_path_with_an_obstacle_leaves_the_other_fast(capsys):
     with replayed():
         fused(torch.ones(2))
     assert capsys.readouterr().out == "nan\n" * 3
+
+
+def test_an_error_that_is_caught_before_any_effect():
+    def program(x, index):
+        try:
+            return x[index]
+        except IndexError:
+            return -x
+
+    fused = recorded(program, x := torch.ones(1), torch.tensor([0]))
+    assert [fused(x, torch.tensor([index])) for index in (0, 1, 0)] == [1, -1, 1]

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Conversions(NoConversions):
         self._bases: dict[int, Array] = {}  # of the views that are the same at each call
         self._shared: list[tuple[Root, Array]] = []
         self._written: list[Array] = []
-        self._constants: list[tuple[Array, bytes]] = []
+        self._constants: dict[Root, tuple[Array, bytes]] = {}
 
     # What the observer asks
 
@@ -130,8 +130,9 @@ class Conversions(NoConversions):
                 raise UnrecordableError("it writes to a tensor whose memory is a NumPy array's")
             self._written.append(array)
 
-    def check_constants(self) -> None:
-        if any(array.tobytes() != content for array, content in self._constants):
+    def check_constants(self, roots: Collection[Root] | None = None) -> None:
+        used = (each for root, each in self._constants.items() if roots is None or root in roots)
+        if self._constants and any(array.tobytes() != content for array, content in used):
             raise UnrecordableError("it changes a NumPy array that it has made a tensor of")
 
     def _new_root(self, array: Array) -> torch.Tensor:
@@ -154,7 +155,6 @@ class Conversions(NoConversions):
                 recorder.add(recorder.finish(node, tensor, []))
             else:
                 state.contents(array)
-                self._constants.append((array, array.tobytes()))
                 kept = recorder.tracker.add_constant(
                     torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
                 )
@@ -165,6 +165,7 @@ class Conversions(NoConversions):
                         functools.partial(Node, "clone", torch.ops.aten.clone.default, (kept.whole,)), tensor, []
                     )
                 )
+                self._constants[recorder.tracker.root(tensor)] = array, array.tobytes()
             self.share(recorder.tracker.root(tensor), array)
         return tensor
 

@@ -131,5 +131,5 @@ def lstm_by_cells(input: Tensor, state: list[Tensor], weights: list[Tensor], *op
         last.append(pair)
     hidden, cells = zip(*last, strict=True)
     # All three come from one autograd node, as oneDNN's do. Each more would cost a replay 15 microseconds.
-    output, *ends = torch.split_with_sizes_copy(torch.stack([*steps, *hidden, *cells]), [len(steps), layers, layers])
+    output, *ends = aten.split_with_sizes_copy(torch.stack([*steps, *hidden, *cells]), [len(steps), layers, layers])
     return output.transpose(0, 1) if is_batch_first else output, *ends

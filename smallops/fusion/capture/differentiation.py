@@ -33,6 +33,8 @@ from smallops.fusion.graph.ir import (
 from smallops.fusion.graph.regions import Edge, Region
 from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS
 
+# An output that the caller does not use gets a gradient of zeros. For these, that is the same as none.
+_LINEAR_IN_EACH = ("Split", "UnsafeSplit", "Unbind", "MkldnnRnnLayer")
 _PACK_SIZE = 64  # roots
 _aten = torch.ops.aten
 
@@ -62,6 +64,8 @@ class Differentiator:
     def _backward(self, region: Region) -> Backward:
         for node in region.nodes:
             training.check_node(node)
+        if len(region.outputs) > 1 and not region.nodes[0].name().startswith(_LINEAR_IN_EACH):
+            raise UnrecordableError(f"results that need grad come from several outputs of one {region.nodes[0].name()}")
         layouts = [Layout.dense(form.dtype, form.shape) for form in map(regions.form_at, region.outputs)]
         if not all(each.is_addressable for each in layouts):
             raise UnrecordableError("a result needs grad, and has more dimensions or another dtype than kernels take")

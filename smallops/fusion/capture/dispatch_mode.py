@@ -161,6 +161,8 @@ class DispatchMode(TorchDispatchMode):
 
     def _whole(self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Callable[[], object]:
         recorder, traits = self._recorder, _traits(func)
+        if recorder.state.is_trial and traits.only_views and not func.is_view and recorder.tracker.is_input(tensors[0]):
+            raise UnrecordableError(f"`{traits.name}` changes the shape of a tensor that it did not make")
         is_free = traits.only_views or traits.is_uninitialised
         written = [] if traits.only_views else _written(func, traits.name, args, kwargs)
         marked, named = (args, kwargs) if is_free else self._with_symbolic_numbers(func, args, kwargs)

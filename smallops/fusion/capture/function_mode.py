@@ -25,6 +25,7 @@ from smallops.fusion.capture.python.switches import saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.windows import is_window_key
+from smallops.fusion.graph.forms import form_of
 from smallops.fusion.graph.ir import as_array
 from smallops.native.abi.probe import DTYPES
 from smallops.native.runtime.arguments import FLOAT32_MAX
@@ -116,6 +117,10 @@ class FunctionMode(TorchFunctionMode):
             if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return recorder.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             return func(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(func, *values)
+        except Exception:  # which the function may catch
+            if recorder.observer.facts:
+                recorder.observer.facts.fixed([each.shape for each in tensors_in(given)], given)
+            raise
         finally:
             if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
                 pinned(numbers)  # since it is not certain which went where
@@ -172,10 +177,15 @@ class FunctionMode(TorchFunctionMode):
                 options = {"copy": True} if name == "tensor" else {}
                 func, args, kwargs = torch.asarray, (recorder.conversions.tensor_of(args[0]),), kwargs | options
                 kwargs = {"requires_grad": False} | kwargs
+            elif _are_alike_arrays(args[0]):
+                rows = torch.stack(list(map(recorder.conversions.tensor_of, args[0])))
+                func, args, kwargs = torch.asarray, (rows,), {"requires_grad": False} | kwargs
             elif type(args[0]) in (list, tuple) and not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
                 func, args, kwargs = Tensor.detach, (recorder.convert(func, args, kwargs),), {}
         if np.ndarray in map(type, leaves((args, kwargs))):
-            raise UnrecordableError(f"it gives `{name}` a NumPy array: make a tensor of it with `torch.as_tensor`")
+            raise UnrecordableError(
+                f"it gives `{name}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
+            )
         return func, args, kwargs
 
     def _as_index(self, index: object) -> object:
@@ -276,6 +286,11 @@ def _parts(key: object) -> tuple[Any, ...]:
 
 def _needs_grad(values: list[object]) -> bool:
     return any(each.requires_grad for each in tensors_in(values))
+
+
+def _are_alike_arrays(data: Any) -> bool:
+    are_arrays = type(data) in (list, tuple) and all(type(each) is np.ndarray and form_of(each) for each in data)
+    return are_arrays and len({(each.dtype, each.shape) for each in data}) == 1
 
 
 def _has_only_numbers(data: object) -> bool:

@@ -1,7 +1,6 @@
 """Describes all that outlasts a recorded call: what it returns, its gradients, and what it stores."""
 
 import collections
-import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,11 +28,13 @@ class Outputs:
 
     Attributes:
         differentiable: The new tensors among them that need grad.
+        views_of_inputs: The others that do.
     """
 
     def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
         self._recorder, self._arguments = recorder, arguments
         self._containers: dict[int, Container | None] = {}  # by id; None while its items are being described
+        self.views_of_inputs: list[torch.Tensor] = []
         self.differentiable: dict[Output, torch.Tensor] = {}
 
     def gradients(self) -> tuple[tuple[Input, object], ...]:
@@ -48,16 +49,14 @@ class Outputs:
                 operands = self.describe(tensor, root.name), tensor.requires_grad
                 yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
         for location, value, change in state.assigned():
-            if value is ABSENT:
+            if value is ABSENT or location.where in state.changes.reinserted:
                 yield Effect(f"del {change.source}", location.deleter())
-            else:
+            if value is not ABSENT:
                 yield Effect(change.source, location.setter(), self._stored([value], change))
         for each in state.changes.appendings.values():
-            append = functools.partial(each.base.append, each.container)
-            yield from (
-                Effect(f"{each.change.source}.append", append, (item,))
-                for item in self._stored(each.items, each.change)
-            )
+            container = self.describe(each.container, each.change.source)
+            for item in self._stored(each.items, each.change):
+                yield Effect(f"{each.change.source}.append", each.base.append, (container, item))
         for slot in self._arguments.changed():
             change = Change(self._arguments.shown(slot), is_ours=True)
             contents = self._stored(contents_of(self._arguments.containers[slot]), change)
@@ -71,7 +70,7 @@ class Outputs:
             return tape.symbol(value)
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(value, name)
-        if state.slot_of(value) in self._arguments.containers:
+        if state.slot_of(value) and type(value) in (list, dict):
             return Argument(state.slot_of(value))
         is_dead = type(value) is weakref.ref and value() is None
         if (
@@ -136,6 +135,8 @@ class Outputs:
                 self.differentiable[output] = tensor
             elif not (found.requires_grad and tensor._base is (found._base if found._is_view() else found)):
                 raise UnrecordableError(f"{name} needs grad, and is a view of a tensor that did not")
+            else:
+                self.views_of_inputs.append(tensor)
         return output
 
 

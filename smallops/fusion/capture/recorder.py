@@ -97,6 +97,7 @@ class Recorder:
         self.conditions: Arithmetic | None = None
         self.survey = Survey()
         self.state = State(arguments.replaceable, Variables(arguments.end, history, self.tape), self.tape)
+        self.state.is_trial = undo is not None
         self.signals, self.generators, self.conversions = DeferredSignals(), Generators(), Conversions(self)
         self.switches, self._calls = Switches(self.state), Calls(self.state, self.generators)
         self.observer = Observer(
@@ -180,10 +181,13 @@ class Recorder:
             if is_symbolic(leaf):
                 return self.tape.symbol(leaf)
             if isinstance(leaf, np.ndarray):
-                raise UnrecordableError(f"it gives `{name}` a NumPy array: make a tensor of it with `torch.as_tensor`")
+                raise UnrecordableError(
+                    f"it gives `{name}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
+                )
             return self._generator(leaf) if isinstance(leaf, torch.Generator) else leaf
 
         operands = tuple([mapped(described, each) for each in args]), kwargs and mapped(described, kwargs)
+        self.conversions.check_constants([view.root for view in views.values()])
         if not (excuse or all(view.root.layout.is_addressable for view in views.values())):
             excuse = f"it uses a tensor of more than {MAX_RANK} dimensions, or of a dtype without kernels"
         call = None if excuse else kernel_call(op, tuple(args), kwargs)
@@ -269,6 +273,7 @@ class Recorder:
         """Make and record a call that gives Python something of its tensors' values. Return what the function gets."""
         with self.unwatched:
             views = tuple(map(self.windows.view, tensors))
+            self.conversions.check_constants([view.root for view in views])
             with self.noting_errors:
                 value = op(*tensors)
         place, given = self.tape.read(value)
@@ -304,8 +309,8 @@ class Recorder:
             raise UnrecordableError("it writes or draws in a `finally` or an `__exit__`, which an error would skip")
         self._has_effects |= node.has_effects
         is_exposed = node.may_raise and self._has_effects
-        if blocks.catches or (is_exposed and blocks.reacts):
-            raise UnrecordableError("it catches the errors of an op, which a replay would not")
+        if is_exposed and blocks.reacts:
+            raise UnrecordableError("it catches the errors of an op that comes after a write or a draw")
         self._can_skip_cleanup |= is_exposed and blocks.cleans_up
 
     # What smallops' own functions ask for

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import gc
 import operator
 import types
@@ -50,6 +51,10 @@ def replace_everywhere(old: object, new: object) -> None:
             holder.cell_contents = new
         elif kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
             replace_everywhere(holder, rebuilt(holder, _swapped(holder, old, new)))
+        elif kind is slice:
+            replace_everywhere(holder, slice(*_swapped((holder.start, holder.stop, holder.step), old, new)))
+        elif kind is functools.partial and holder.args is old:
+            holder.__setstate__((holder.func, new, holder.keywords, holder.__dict__))
         elif kind is types.FunctionType and holder.__defaults__ is old:
             holder.__defaults__ = new
         elif issubclass(kind, set):

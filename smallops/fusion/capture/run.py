@@ -19,7 +19,7 @@ from smallops.fusion.capture.python.libraries import as_written, first_line
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.replacing import Replacer
-from smallops.fusion.capture.training import HOOKS
+from smallops.fusion.capture.training import HOOKS, check_results
 from smallops.fusion.graph.ir import Graph, Output
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import guards as kinds
@@ -65,12 +65,15 @@ def graph_of(recorder: Recorder, arguments: Arguments, result: object) -> Captur
         effects=effects,
         variables=tuple(recorder.state.variables.listed),
     )
+    if outputs.differentiable:
+        check_results(tracker, outputs.differentiable.values(), outputs.views_of_inputs)
     return Captured(graph, outputs.differentiable)
 
 
 def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards) -> Guards:
     """Return all that a run relied on, besides its signature, its inputs' forms and its arithmetic."""
     tracker, state = recorder.tracker, recorder.state
+    state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))
     guards = [*arguments.guards(recorder.tape.inputs.values()), *of_state]
     bound = {root.gradient_of for root in tracker.inputs}
     for holder, grad in tracker.gradients.items():

@@ -63,7 +63,7 @@ class ScriptWriter:
             result = make(function, args, kwargs)
         finally:
             self._is_within_a_call = False
-        if result is None or any(isinstance(each, torch.Tensor) for each in leaves(result)):
+        if (result is None and places) or any(isinstance(each, torch.Tensor) for each in leaves(result)):
             self._add(call if grad_mode else functools.partial(_without_grad, call), places, result)
             self._marks.append(Mark(_next_sequence_number(), len(self.operations), self._count, len(self._nodes)))
         return result

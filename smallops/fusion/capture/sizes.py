@@ -1,14 +1,15 @@
 """What a run's calls of torch say about other sizes."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
-from smallops.fusion.capture.numbers import KINDS
+from smallops.fusion.capture.numbers import KINDS, is_symbolic, plain
 from smallops.fusion.capture.python.facts import Fact, Facts
 from smallops.fusion.graph.ir import Form, Layout, Node, Symbol, View
 from smallops.ops import OPS
@@ -16,9 +17,9 @@ from smallops.ops import OPS
 # The functions that are known to make, in both directions, ops whose numbers are sizes or follow them in a line.
 _REGULAR = {name.rpartition(".")[2].strip("_") for op in OPS.values() for name in (op.name, *op.methods)}
 _OTHERS = """
-    size dim ndimension numel nelement len hash is_floating_point is_complex is_contiguous view view_as reshape
-    reshape_as flatten unflatten squeeze unsqueeze expand expand_as t transpose swapaxes permute movedim select narrow
-    split unbind detach contiguous cpu type_as asarray numpy requires_grad broadcast_tensors repeat flip pad concat
+    size dim ndimension numel nelement len hash is_floating_point is_complex view view_as
+    unflatten squeeze unsqueeze expand expand_as t transpose swapaxes permute movedim select narrow
+    split unbind detach cpu type_as asarray numpy requires_grad broadcast_tensors repeat flip pad concat
     concatenate hstack vstack tril triu diag_embed einsum baddbmm rdiv rtruediv new_zeros new_ones new_full new_empty
     rand randn rand_like randn_like normal uniform bernoulli dropout relu6 hardtanh mish selu logsigmoid log_sigmoid
     log2 lgamma normalize l1_loss nll_loss cross_entropy kl_div binary_cross_entropy binary_cross_entropy_with_logits
@@ -29,6 +30,8 @@ _OTHERS = """
 _BY_BATCH = {f"{name}{rank}d" for name in ("conv", "max_pool", "avg_pool", "adaptive_avg_pool") for rank in (1, 2)}
 _BY_BATCH |= {"batch_norm", "group_norm"}
 _REGULAR = (_REGULAR | set(_OTHERS.split())) - {"convolution", "max_pool2d_with_indices", *_BY_BATCH}
+# They round, or choose between a view and a copy, and the ops that they make do not show that.
+_DECIDING = {"chunk", "reshape", "flatten", "contiguous", "is_contiguous"}
 _SIZES = {"shape", "size", "numel", "nelement", "__len__"}
 
 
@@ -38,8 +41,11 @@ def note_function(facts: Facts, function: Callable[..., object], name: str, args
     is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
     if name in _SIZES and facts.is_consuming:
         facts.fixed(shapes)
-    elif name == "chunk":  # it rounds, and the split that it makes does not show that
-        note_view(facts, function, Layout.of(tensors_in(given)[0]), args[1:], kwargs)
+    elif name in _DECIDING:
+        note_view(facts, function, Layout.of(tensors_in(given)[0]), plain(args[1:]), plain(kwargs))
+    elif name in ("__getitem__", "__setitem__"):  # torch makes no op for a slice that takes all
+        key = tuple(map(_basic, args[1] if type(args[1]) is tuple else [args[1]]))
+        note_view(facts, operator.getitem, Layout.of(tensors_in(given)[0]), (key,), {})
     elif name in _BY_BATCH:
         facts.fixed([each[1:] for each in shapes], given)
     elif not (is_attribute or name.strip("_") in _REGULAR):
@@ -54,10 +60,10 @@ def note_view(facts: Facts, op: Callable[..., object], source: Layout | None, ar
 def facts_of(nodes: Iterable[Node]) -> Iterator[Fact]:
     """torch has to accept each node's operands at another size, and to give the layouts that the graph then has."""
 
-    def form(leaf: object) -> object:
+    def form(leaf: Any) -> object:
         if isinstance(leaf, View | Form):
             return leaf.layout
-        return type(leaf.example)(1) if type(leaf) is Symbol and type(leaf.example) in KINDS else leaf
+        return cast(Any, type(leaf.example))(1) if type(leaf) is Symbol and type(leaf.example) in KINDS else leaf
 
     for node in nodes:
         if isinstance(node.op, OpOverload | Op) and not node.draws and node.gives is None:
@@ -76,7 +82,18 @@ def _made(op: OpOverload | Op, args: Args, kwargs: Kwargs) -> list[Layout]:
     return list(map(Layout.of, tensors_in(result)))
 
 
-def _viewed(op: Callable[..., object], layout: Layout, args: Args, kwargs: Kwargs) -> list[Layout]:
-    """Return the layouts of the views, each with its offset as the stride of one more dimension."""
-    views: list[Any] = leaves(op(layout.new_tensor(), *args, **kwargs))
-    return [Layout(each.dtype, (1, *each.shape), (each.storage_offset(), *each.stride())) for each in views]
+def _viewed(op: Callable[..., object], layout: Layout, args: Args, kwargs: Kwargs) -> list[object]:
+    """Return the layout of each view, with its offset as the stride of one more dimension, and whether it is one."""
+
+    def described(each: Any) -> object:
+        form = Layout(each.dtype, (1, *each.shape), (each.storage_offset(), *each.stride()))
+        return form, each.untyped_storage()._cdata == source.untyped_storage()._cdata
+
+    results = leaves(op(source := layout.new_tensor(), *args, **kwargs))
+    return [described(each) if isinstance(each, torch.Tensor) else each for each in results]
+
+
+def _basic(index: object) -> object:
+    if type(index) is slice:
+        return slice(*plain((index.start, index.stop, index.step)))
+    return 0 if is_symbolic(index) else index if index is None or index is ... or type(index) is int else slice(None)

@@ -116,6 +116,9 @@ class Tracker:
             raise UnrecordableError("it uses a tensor from a place that smallops cannot watch")
         return root
 
+    def is_input(self, tensor: torch.Tensor) -> bool:
+        return isinstance(root := self.root(tensor), Input) and self.inputs[root].tensor is tensor
+
     def input_of(self, tensor: torch.Tensor) -> Input:
         root = self.root(tensor)
         assert isinstance(root, Input)

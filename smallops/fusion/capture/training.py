@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -29,9 +30,9 @@ def check_graph(tracker: Tracker, outputs: list[object], accumulates: bool) -> N
     seen = set(pending)
     while pending:
         node = pending.pop()
-        check_node(node)
         if node in outside:
             raise UnrecordableError("it differentiates a graph that was made before the call")
+        check_node(node)
         if (leaf := getattr(node, "variable", None)) is not None:
             if isinstance(tracker.root(leaf), Input):
                 tracker.leaves.add(leaf)
@@ -41,6 +42,24 @@ def check_graph(tracker: Tracker, outputs: list[object], accumulates: bool) -> N
                 raise UnrecordableError("a parameter has a gradient hook")
         following = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
         seen.update(following)
+        pending += following
+
+
+def check_results(tracker: Tracker, results: Iterable[torch.Tensor], views: Iterable[torch.Tensor]) -> None:
+    """Make sure that a replay can give some results the graph that they have. `views` are those of inputs."""
+    outside, of_views = {found.grad_fn for found in tracker.inputs.values()}, {each.grad_fn for each in views}
+    frozen = {id(found.tensor) for found in tracker.inputs.values() if not found.tensor.requires_grad}
+    pending: list[Any] = [each.grad_fn for each in results]
+    seen = set(pending)
+    while pending:
+        if (node := pending.pop()) in of_views:
+            raise UnrecordableError("a result that needs grad is a view of an input, and another is made of it")
+        if id(getattr(node, "variable", None)) in frozen:
+            raise UnrecordableError("a result depends on a tensor whose `requires_grad` it then turns off")
+        following = {
+            each for each, _ in node.next_functions if each is not None and each not in seen and each not in outside
+        }
+        seen |= following
         pending += following
 
 

@@ -23,6 +23,8 @@ def form_of(value: Any) -> dict[str, Any]:
         return _of_tensor(value)
     if kind is np.ndarray:
         return _of_array(value)
+    if kind is list:
+        return {"tag": tags.LIST}
     if kind not in _NUMBER_TAGS:
         return {"tag": tags.TUPLE, "rank": len(value)}
     if isinstance(value, float | np.floating):

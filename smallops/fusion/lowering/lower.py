@@ -36,7 +36,7 @@ def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: objec
     numbers = NumberLowering(builder, graph)
     nodes = NodeLowering(builder, memory, numbers, graph, choices := choose(graph.nodes, unwatched))
     nodes.lower()
-    returned = OutputLowering(builder, memory, numbers).lower(graph)
+    returned = OutputLowering(builder, memory, numbers, graph).lower()
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
     builder.scratch_size = memory.scratch.size
 

@@ -17,19 +17,22 @@ _CHANGING = (Output, Container, Symbol, Argument)
 
 
 class OutputLowering:
-    def __init__(self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering) -> None:
+    def __init__(self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering, graph: Graph) -> None:
+        self._graph = graph
         self._builder, self._memory, self._numbers = builder, memory, numbers
         self._made: dict[Output | Container | Symbol, Made] = {}
         self._remade: dict[Made, Made] = {}  # copies in the other mode, by their originals
 
-    def lower(self, graph: Graph) -> Made:
-        builder, returned = self._builder, self._make(graph.result)
+    def lower(self) -> Made:
+        builder, graph, returned = self._builder, self._graph, self._make(self._graph.result)
         for holder, grad in [(holder, self._make(grad)) for holder, grad in graph.gradients]:
             builder.run(replay.set_attribute, FRAME, Made(self._memory.homes[holder].slot), Held("grad"), grad)
         if graph.effects:
             operands = [each for effect in graph.effects for each in effect.operands if type(each) in _CHANGING]
             made = list(map(self._make, operands))
-            if Argument in map(type, operands):  # which may lose the last reference to an argument
+            if any(
+                type(each) is Argument and each.slot < builder.argument_end for each in operands
+            ):  # which may lose the last reference to an argument
                 builder.tuple_of(tuple, list(map(Made, range(FIRST_ARGUMENT, builder.argument_end))))
             builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
             builder.call_python(_doer(graph.effects), *made)
@@ -70,7 +73,10 @@ class OutputLowering:
             root = self._remade[root]
         if view.is_whole and root not in self._made.values():
             return root
-        return self._builder.call_python(_viewer(view, tracked=False), root)
+        make = _viewer(view, tracked=False)
+        if output.needs_grad and len(self._graph.outputs[view.root]) == 1:  # autograd would forbid writing to a view
+            return self._builder.call_python(lambda root: make(root).detach(), root)
+        return self._builder.call_python(make, root)
 
 
 def _doer(effects: Sequence[Effect]) -> Callable[..., None]:

@@ -76,8 +76,10 @@ def _fetch(binding: Binding, frame: Frame) -> Object:
 
 @out_of_line
 def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> bool:
-    """Read a tuple, a number or an array."""
+    """Read a tuple, a list, a number or an array."""
     slot.impl, slot.parameter, layout = TensorImpl(0), 0, frame.temporary + 1
+    if binding.tag == tags.LIST:  # which is only appended to
+        return True
     if binding.tag == tags.TUPLE:
         return PyTuple(slot.object).length == binding.rank
     same = read_other(function, frame, slot, True, layout) == binding.tag

@@ -116,7 +116,8 @@ class Calls:
             kind = type(value)
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 self.state.special_methods(value)
-            elif kind is tuple:
+            elif kind is tuple or (kind is list and all(type(each) is np.ndarray for each in value)):
+                self.state.contents(value)
                 self.hand_to_torch(value)
             elif kind is not np.ndarray and kind not in objects.PLAIN_ATOMS:
                 self.hand_over([value])

@@ -65,12 +65,14 @@ class Changes:
     Attributes:
         assignments, appendings: What a replay can do too, in the order of the first write to each.
         rewritten: The ids of the objects that were written to in any other way.
+        reinserted: The entries that were deleted and assigned again, which moves them to the end.
     """
 
     def __init__(self) -> None:
         self.assignments: dict[Where, Assignment] = {}
         self.appendings: dict[int, Appending] = {}
         self.rewritten: set[int] = set()
+        self.reinserted: set[Where] = set()
         self._by_holder = collections.defaultdict[int, list[Assignment]](list)
         self._others: dict[Hashable, Change] = {}
 
@@ -78,6 +80,14 @@ class Changes:
         if location.where not in self.assignments:
             self.assignments[location.where] = assignment = Assignment(location, before, was_read, change)
             self._by_holder[id(location.holder)].append(assignment)
+
+    def assign_again(self, location: Location) -> None:
+        if location.kind == kinds.LOOKUP and location.get() is ABSENT:
+            self.assignments[location.where] = self.assignments.pop(location.where)
+            self.reinserted.add(location.where)
+
+    def assignments_to(self, holder: object) -> list[Assignment]:
+        return self._by_holder.get(id(holder), [])
 
     def append(self, container: Any, items: list[object], change: Change) -> None:
         if id(container) not in self.appendings:
@@ -94,7 +104,7 @@ class Changes:
         """Return how many items the call has added so far."""
         if appending := self.appendings.get(id(container)):
             return len(appending.items)
-        assignments = self._by_holder.get(id(container), ())
+        assignments = self.assignments_to(container)
         return sum((each.before is ABSENT) - (each.location.get() is ABSENT) for each in assignments)
 
     def explains(self, where: Where, guard: Guard) -> bool:

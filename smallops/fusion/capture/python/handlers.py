@@ -18,13 +18,11 @@ class EnclosingBlocks(NamedTuple):
     """The blocks around an op.
 
     Attributes:
-        catches: An `except` clause covers it.
         reacts: Code that would run after its error may do otherwise than it does after its success.
         cleans_up: The same code runs after either.
         is_cleanup: It is itself part of such code.
     """
 
-    catches: bool
     reacts: bool
     cleans_up: bool
     is_cleanup: bool
@@ -37,8 +35,7 @@ def enclosing_blocks() -> EnclosingBlocks:
     reactions = [reacts for frame, each in direct for reacts in _reactions(frame, each)]
     is_cleanup = any(frame.f_code.co_name == "__exit__" for frame in frames)
     is_cleanup |= any(frame.f_lineno in _finally_lines(frame.f_code) for frame in own)
-    catches = any(each.clause is Clause.EXCEPT for _, each in direct)
-    return EnclosingBlocks(catches, any(reactions), bool(reactions), is_cleanup)
+    return EnclosingBlocks(any(reactions), bool(reactions), is_cleanup)
 
 
 def _reactions(frame: FrameType, handler: bytecode.Handler) -> Iterator[bool]:

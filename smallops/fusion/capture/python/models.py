@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from smallops.fusion.capture.errors import UnrecordableError
@@ -65,6 +66,9 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
         _of_a_dict(calls, name, receiver, *args)
     elif owner in (*objects.SEQUENCES, tuple, frozenset) and issubclass(kind, owner):
         _of_a_container(calls, name, receiver, *args)
+    elif owner is np.ndarray and name in ("__setitem__", "fill", "sort"):
+        calls.hand_over([receiver, *args], freely=True)
+        state.write(receiver)
     elif owner is types.GeneratorType:
         state.contents(receiver)
     elif owner is random.Random.__base__:  # one that the call makes and seeds is as good as a constant

@@ -51,7 +51,7 @@ class State:
         """`arguments` has by slot the tensors, arrays and containers, for which a later call will have others."""
         self.found: dict[int, object] = {}
         self.touches: dict[Hashable, Callable[[], object]] = {}
-        self.in_library, self.write_count = False, 0
+        self.in_library, self.is_trial, self.write_count = False, False, 0
         self.variables, self.changes, self._tape = variables, Changes(), tape
         self._by_slot = dict(arguments)
         self._slots = {id(each): slot for slot, each in reversed(arguments.items())}
@@ -60,6 +60,7 @@ class State:
         self._unnamed: set[int] = set()
         self._guards: dict[Where, Guard] = {}
         self._later: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
+        self._known_by_identity: set[int] = set()  # it has come by two ways, or been compared with another
         self._whole: set[int] = set()
         self._measured: set[int] = set()
         self._typed: set[int] = set()
@@ -77,6 +78,8 @@ class State:
 
     def find(self, item: object, source: str, until_named: bool = False) -> Any:
         """With `until_named`, the source will do only until the object is seen as some function's parameter."""
+        if type(item) is list and id(item) in self.found:
+            self._known_by_identity.add(id(item))
         if type(item) not in objects.PLAIN_ATOMS and item is not ABSENT and id(item) not in self.found:
             self.found[id(item)], self._sources[id(item)] = item, source
             if until_named:
@@ -116,7 +119,8 @@ class State:
         return id(item) in self._slots and issubclass(type(item), torch.Tensor)
 
     def tie(self, item: object) -> None:
-        """If it is a variable, rely on its being this very object after all."""
+        """If it is or might become a variable, rely on its being this very object after all."""
+        self._known_by_identity.add(id(item))
         if self.slot_of(item) in self.variables.objects:
             self.find(item, self.source(item))
 
@@ -277,6 +281,12 @@ class State:
             self.read(Location(kinds.ITEM, items, index), self._item(items, index), among_others)
 
     def length(self, container: Any) -> None:
+        for location, before, was_read, change in self.changes.assignments_to(container):
+            if location.kind == kinds.LOOKUP and not was_read:  # whether that added an entry matters now
+                is_there = Guard(kinds.CALL, dict.__contains__, (container, location.key), 0, True, change.source)
+                self._add(
+                    container, location.key, location.guard(ABSENT, change.source) if before is ABSENT else is_there
+                )
         if id(container) in self.found and id(container) not in self._measured:
             self._measured.add(id(container))
             is_dict, source = issubclass(type(container), dict), self._shown(container)
@@ -331,6 +341,7 @@ class State:
         self.write_count += 1
         where, source = location.where, source or self._item(holder, location.key)
         if where in self.changes.assignments:
+            self.changes.assign_again(location)
             return
         taken = self.variables.taken.get(where)
         before, was_read = taken.original if taken else location.get(), bool(taken or where in self._guards)
@@ -346,6 +357,9 @@ class State:
         """Note any other write: to an entry or an attribute that has just been guarded, or else to any part."""
         if not self.has(holder):
             return
+        is_for_good = is_certain and not (by_library or self.in_library or issubclass(type(holder), torch.Tensor))
+        if self.is_trial and is_for_good:
+            raise UnrecordableError(f"it changes `{self.source(holder)}` in a way that `explain` could not take back")
         self.write_count += 1
         change = Change("", user_place(), True, by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
@@ -373,7 +387,30 @@ class State:
                 changes.note((id(location.holder), location.key), changes.assignments.pop(where).change, True)
         for subject in changes.rewritten.intersection(changes.appendings):
             changes.note((subject, ABSENT), changes.appendings.pop(subject).change, False)
+        self._free_logs()
         return Guards(self._guards.values())
+
+    def _free_logs(self) -> None:
+        """A list that is only appended to becomes a variable, since a program may start a new one now and then."""
+        subjects = {subject for subject, _, _ in self._guards} | self.changes.rewritten | self._known_by_identity
+        logs = {key for key, each in self.changes.appendings.items() if type(each.container) is list} - subjects
+        for where, guard in list(self._guards.items()) if logs else ():
+            _, kind, key = where
+            is_location = kind in (kinds.LOOKUP, kinds.ATTRIBUTE) or (kind, key) == (kinds.FIELD, "cell_contents")
+            if is_location and id(log := guard.expected) in logs and id(log) not in self._slots:
+                del self._guards[where], self.found[id(log)]
+                self._add_variable(*self.variables.take(Location(kind, guard.holder, key), log, guard.source))
+
+    def keep_containers_apart(self, arguments: dict[int, object], are_changed: bool) -> None:
+        """A list or a dict that comes in a slot must not be another that the call reads, if either is changed."""
+        logs = {slot: each for slot, each in self.variables.objects.items() if type(each) is list}
+        written = {*self.changes.appendings, *(subject for subject, _, _ in self.changes.assignments)}
+        for slot, item in (arguments | logs).items():
+            for key, other in self.found.items():
+                if type(other) is type(item) and other is not item and (key in written or are_changed or slot in logs):
+                    self._argument_guards[slot, key] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, other)
+            for other_slot in logs.keys() - {slot}:
+                self._argument_guards[slot, "and", other_slot] = Guard(kinds.SAME_ARGUMENTS, None, slot, other_slot, 0)
 
     def check_apart(self, written: torch.Tensor) -> None:
         """A guard looks at an array before the call, so it would miss what the call writes there through a tensor."""
@@ -407,7 +444,7 @@ class State:
         """Yield each location that a replay must assign to, with its value."""
         for where, (location, before, was_read, change) in self.changes.assignments.items():
             taken, value = self.variables.taken.get(where), location.get()
-            if not (was_read and value is (taken.given if taken else before)):
+            if where in self.changes.reinserted or not (was_read and value is (taken.given if taken else before)):
                 yield location, value, change
 
     def _add(self, subject: object, key: Hashable, guard: Guard) -> None:

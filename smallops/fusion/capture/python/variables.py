@@ -109,7 +109,7 @@ class Variables:
         slot = self._first_slot + len(self.listed)
         self.listed.append(Variable(source, slot, kind, holder, key, type(value), form_of(value)))
         self.objects[slot] = value
-        for index, item in enumerate(objects.items_of(value)):
+        for index, item in enumerate(objects.items_of(value) if type(value) is not list else ()):
             self._add(TUPLE_ITEM, slot, index, item, f"{source}[{index}]")
 
 
