@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch.nn import Module
-from torch.nn.modules.module import _has_any_global_hook
+from torch.nn.modules import module as modules
 from torch.overrides import handle_torch_function
 
 from smallops.fusion.capture.errors import UnrecordableError
@@ -224,10 +224,11 @@ class Observer:
 def _only_calls_forward(module: object) -> bool:
     """Return whether calling a module is known to come to nothing but a call of a Python method."""
     own: Any = objects.instance_dict(module) or {}
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_compiled_call_impl")
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     forward = objects.class_attribute(type(module), "forward")
     is_plain = type(forward) is types.FunctionType and not vars(forward) and "forward" not in own
-    return is_plain and not (any(map(own.get, hooks)) or _has_any_global_hook())
+    is_hooked = any(own.get(name) or getattr(modules, f"_global{name}") for name in hooks)
+    return is_plain and not (is_hooked or own.get("_compiled_call_impl"))
 
 
 def _contents(cell: object) -> object:
