@@ -65,9 +65,19 @@ def forward_and_backward():
     }
 
 
-@form("f(x).sum().backward()")
-def accumulating():
+def _five_layers():
     return {"f": _net(4, 32, 32, 32, 32, 2), "x": torch.randn(16, 4)}
+
+
+def _hollow(net):
+    """What autograd alone costs: one node that does no more than allocate its results."""
+    weights = list(net.parameters())
+
+    class Hollow(torch.autograd.Function):
+        forward = staticmethod(lambda _, x, *weights: torch.empty(16, 2))
+        backward = staticmethod(lambda _, grad: (None, *map(torch.empty_like, weights)))
+
+    return lambda x: Hollow.apply(x, *weights)
 
 
 @form("torch.stack([f(x) for _ in range(20)]).sum().backward()")
@@ -289,7 +299,10 @@ def second_derivative():
 CASES = {
     "array in, sampled action out": acting,
     "five layers, zero_grad, forward, mse_loss and backward": forward_and_backward,
-    "five layers, forward, sum and backward": accumulating,
+    "five layers, forward, sum and backward": form("f(x).sum().backward()")(_five_layers),
+    "five layers, the same with a hollow node in the place of fuse": form("f(x).sum().backward()", wrap=_hollow)(
+        _five_layers
+    ),
     "20 calls, then one backward pass": outstanding_calls,
     "arrays in and out": arrays,
     "lists in and out": lists,

@@ -92,8 +92,9 @@ class _Node:
         self.saves, self.saved_count = bool(backward.saved), len(backward.saved)
 
     @functools.cached_property
-    def function(self) -> "BackwardFunction":
-        return BackwardFunction(f"{self.attacher.name}.backward", self.backward)
+    def function(self) -> Callable[..., Any]:
+        function = BackwardFunction(f"{self.attacher.name}.backward", self.backward)
+        return functools.partial(_with_names, function) if hasattr(torch.Tensor, "rename") else function
 
     def in_torch(self, origin: list[Any], gradients: Sequence[torch.Tensor]) -> tuple[object, ...]:
         attacher = self.attacher
@@ -129,7 +130,7 @@ class Fused(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return node.function(*gradients, *saved) or node.in_torch(origin, gradients)
         with torch.no_grad():
-            expected = node.function.__smallops__.quiet(*gradients, *saved)
+            expected = node.function(*gradients, *saved)
         result = node.in_torch(origin, gradients)
         if expected and not all(map(_is_close, result, expected)):  # as after a write through `.data`
             raise RuntimeError(_NO_GRAPH.format(node.attacher.name, "its ops no longer give what they did"))
@@ -197,6 +198,17 @@ def _is_close(found: Any, expected: Any) -> bool:
         return found is None or expected is not None
     tolerance = torch.finfo(expected.dtype).eps ** 0.4 * max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1e-2)
     return torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def _with_names(function: Callable[..., object], *args: object) -> object:
+    """Where torch has named tensors, it turns them off within a node. The entry would take that for a mode."""
+    key = torch._C._dispatch_key_parse("Named")
+    was_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    try:
+        return function(*args)
+    finally:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, was_excluded)
 
 
 def _has_a_version(value: object) -> bool:

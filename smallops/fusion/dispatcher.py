@@ -86,6 +86,9 @@ class FusedDispatcher(Dispatcher):
         if caller is self._replaying or not self._is_due(frame):
             return AS_WRITTEN
         arguments, bucket = Arguments(frame), frame.bucket
+        if not self.strict and self._runs.families.finds_a_loop(arguments):
+            self.budget.expect_families(False)
+            return AS_WRITTEN
         result = self._by_a_family(arguments, bucket, caller)
         return self._record(arguments, caller) if result is checking.NOT_RUN else result
 

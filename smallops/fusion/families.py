@@ -27,6 +27,7 @@ from smallops.native.interruptions import raise_if_from_a_signal
 Sizes = tuple[int, ...]  # of all the dimensions of a call's arguments and variables
 
 _MAX_FAMILIES, _MAX_MISFITS = 16, 3
+_MIN_LOOP = 5  # a shorter one may well equal a size by chance
 
 
 class Sample(NamedTuple):
@@ -103,11 +104,12 @@ class Families:
         self.variables: Sequence[Variable] = ()  # of the latest run
         self._samples: dict[object, list[Sample]] = {}  # by what they did
         self._first: tuple[Sizes, int] | None = None  # the first run's sizes, and its number of ops
-        self._misfits = 0
+        self._looped: dict[int, int] = {}  # by place, the sizes that the first run may have looped over
+        self._misfits, self._seems_to_loop = 0, False
 
     @property
     def are_likely(self) -> bool:
-        return self._misfits < _MAX_MISFITS
+        return self._misfits < _MAX_MISFITS and not self._seems_to_loop
 
     def wants_a_sample(self, arguments: Arguments) -> bool:
         sizes = sizes_of(arguments.objects.values(), self.variables)
@@ -118,14 +120,28 @@ class Families:
             and len(self._first[0]) == len(sizes)
         )
 
+    def note_loops(self, sizes: Sizes, lengths: set[int]) -> None:
+        """Be told of a run's arguments and loops, whatever came of it."""
+        if self._first is None:
+            self._looped = {place: size for place, size in enumerate(sizes) if size >= _MIN_LOOP and size in lengths}
+
     def note_run(self, graph: Graph, sizes: Sizes) -> None:
         self.variables, length = graph.variables, len(graph.nodes) + len(graph.arithmetic.operations)
         if self._first is None or len(self._first[0]) != len(sizes):
             self._first = sizes, length
         elif self._first[0] != sizes and not (self.found or any(node.op is expect for node in graph.nodes)):
             growth = max(abs(new - old) for new, old in zip(sizes, self._first[0], strict=True))
+            self._looped, self._seems_to_loop = {}, False
             if abs(length - self._first[1]) > max(growth, 4):  # it must loop over a size
                 self._misfits = _MAX_MISFITS
+
+    def finds_a_loop(self, arguments: Arguments) -> bool:
+        """Return whether this call is the first to differ in a size that the first run seemed to loop over."""
+        sizes = dict(enumerate(sizes_of(arguments.objects.values(), ())))
+        if self._seems_to_loop or self._looped.items() <= sizes.items():
+            return False
+        self._seems_to_loop = True
+        return True
 
     def add(self, sample: Sample) -> None:
         transcript = sample.blueprint.draft.transcript

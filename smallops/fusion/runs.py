@@ -1,5 +1,6 @@
 """Makes a call that is being recorded, and finds what plan can come of it."""
 
+import itertools
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from smallops.dispatch.recording import THREAD
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture import run
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.errors import Obstacle, UnrecordableError
+from smallops.fusion.capture.outputs import unmakeable
 from smallops.fusion.capture.python.changes import Change, ChangeError
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
@@ -72,6 +74,7 @@ class Runs:
             with collector_paused():  # or what a finalizer does would be recorded too
                 try:
                     result = record()
+                    self.families.note_loops(sizes, recorder.state.loops)
                     outcome = self._outcome(call, result, sizes)
                 finally:
                     result = run.withdraw(recorder, arguments, result)
@@ -112,6 +115,10 @@ class Runs:
             change, recorder.failure, recorder.place = error.change, str(error), error.change.place
         except (UnrecordableError, *NO_PLAN) as error:
             recorder.failure = str(error)
+        others = unmakeable(result, "its result", recorder.observer.state)
+        recorder.survey.obstacles += [
+            Obstacle(each) for each in itertools.islice(others, 3) if each != recorder.failure
+        ]
         self._note_change(recorder, change)
         if change:
             return _give_up(recorder, arguments) if recorder.is_final else Outcome()

@@ -13,7 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import check, settle, warns_once
+from smallops.fusion import budget
+from tests.fusion.support import check, recordings, replayed, settle, warns_once
 from tests.support import NATIVE, jit, run_python
 
 
@@ -172,6 +173,37 @@ def test_arguments_that_cannot_be_recorded(argument, reason):
             assert_close(fused(argument), argument * 2)
 
 
+def test_the_warning_also_names_a_result_that_is_at_fault():
+    with warns_once("and its result[1] is a set"):
+        smallops.fuse(lambda x: (x[x > 0], {1}))(torch.ones(2))
+
+
+def test_a_long_function_is_recorded_only_once_it_has_come_often(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_NODES_AT_ONCE", 2)
+    fused, x = smallops.fuse(lambda x: x + 1 + 1 + 1 + 1), torch.zeros(())
+    with warns_once("more than 2 ops, which take long to record"), recordings() as made:
+        assert [fused(x) for _ in range(budget.CALLS_BEFORE_A_LONG_RUN)] == [4] * budget.CALLS_BEFORE_A_LONG_RUN
+    assert len(made) == NATIVE
+    settle(fused, x)
+    with replayed():
+        assert fused(x) == 4
+
+
+@pytest.mark.native
+def test_explain_and_profile_say_why_it_was_recorded():
+    options = {"mode": "a"}
+    fused, x = smallops.fuse(lambda x: x + len(options["mode"])), torch.ones(1)
+    with smallops.profile() as profile:
+        for options["mode"] in ["a"] * 3 + ["bb"] * 3:
+            fused(x)
+    assert "it is recorded: `options['mode']` has changed" in str(profile)
+    assert str(smallops.explain(fused, x)).splitlines()[1:4] == [
+        "  recorded 1 x: there was no recording yet",
+        "  recorded 2 x: a second run checks the first",
+        "  recorded 1 x: `options['mode']` has changed",
+    ]
+
+
 def test_with_and_finally_catch_nothing():
     def program(x):
         try:
@@ -206,6 +238,25 @@ class TestWhatAReplayLeavesOut:
         with pytest.raises(IndexError):
             fused(torch.ones(2), torch.tensor([2]))
         assert not holder.busy
+
+    def test_the_check_repeats_no_effect_on_any_path(self):
+        program = """
+            import types, torch, smallops
+            agent, net = types.SimpleNamespace(count=0, log=[], total=torch.zeros(1)), torch.nn.Linear(1, 1)
+
+            @smallops.fuse(strict=True)
+            def step(x):
+                agent.count += 1
+                agent.log.append(x.item())
+                agent.total.add_(1)
+                return torch.distributions.Normal(net(x), 1) if x > 0 else net(x).detach().numpy()
+
+            with smallops.profile() as profile:
+                for value in [1.0, 1.0, 1.0, 1.0, -1.0] * 4:
+                    step(torch.tensor([value]))
+            print(agent.count, len(agent.log), int(agent.total), profile.routes["numba"] > 10)
+        """
+        assert run_python(program, SMALLOPS_CHECK="1").stdout.split() == ["20", "20", "20", "True"]
 
     def test_the_check_finds_a_stale_result_and_passes_the_rest(self):
         program = """

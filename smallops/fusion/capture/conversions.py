@@ -103,6 +103,7 @@ class Conversions(NoConversions):
         )
 
     def rows(self, array: Array) -> list[object]:
+        self._state.loops.add(len(array))
         return [self._in_numpy(operator.getitem, (array, index), {}) for index in range(len(array))]
 
     # What the recorder asks

@@ -82,7 +82,7 @@ class DispatchMode(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
     def __exit__(self, *error: Any) -> None:
-        if self._recorder.is_too_long and not torch._C._len_torch_dispatch_stack():
+        if self._recorder.has_stopped_looking and not torch._C._len_torch_dispatch_stack():
             torch._C._push_on_torch_dispatch_stack(self)
         super().__exit__(*error)
 

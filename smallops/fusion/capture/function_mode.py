@@ -68,7 +68,7 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if self._recorder.is_too_long:  # much may be yet to come
+        if self._recorder.has_stopped_looking:
             self._below.step_aside()
             has_numbers = self._recorder.tape.has_symbolic_numbers
             return func(*plain(args), **plain(kwargs or {})) if has_numbers else func(*args, **kwargs or {})

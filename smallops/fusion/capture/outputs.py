@@ -1,11 +1,13 @@
 """Describes all that outlasts a recorded call: what it returns, its gradients, and what it stores."""
 
 import collections
+import itertools
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from smallops.dispatch.trees import items_in, leaves, rebuilt
@@ -16,6 +18,7 @@ from smallops.fusion.capture.numbers import pinned
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, ChangeError
 from smallops.fusion.capture.python.guards import ABSENT
+from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.graph.ir import Argument, Container, Effect, Input, Output
 
@@ -138,6 +141,18 @@ class Outputs:
             else:
                 self.views_of_inputs.append(tensor)
         return output
+
+
+def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:
+    """Yield what is wrong with the result of a run that has already failed, as far as that can be told."""
+    kind = type(value)
+    if issubclass(kind, (*objects.ATOMS, torch.Tensor, np.ndarray, torch.SymInt, torch.SymFloat)) or state.has(value):
+        return
+    if _is_tuple(value) or kind in _CONTAINERS:
+        for key, item in itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), 8 * depth):
+            yield from unmakeable(item, f"{name}[{key!r}]", state, depth - 1)
+    elif not objects.has_only_attributes(kind):
+        yield f"{name} is a {kind.__name__} that it cannot make again"
 
 
 def _is_tuple(value: object) -> bool:

@@ -79,6 +79,7 @@ class Recorder:
         place: The line of the user's code that is to blame.
         attempt: A block that gives up if it finds something that cannot be recorded.
         pinned_at, branched_at: Where it first relied on a changing number's value, and on a tensor's.
+        has_stopped_looking: Whether it has failed, and wants to hear of no other obstacle.
         conditions: The comparisons that led to the failure.
         noting_errors: A block that makes an op.
     """
@@ -95,7 +96,7 @@ class Recorder:
         self.pinned_at: Place | None = None
         self.branched_at: Place | None = None
         self.conditions: Arithmetic | None = None
-        self.survey = Survey()
+        self.survey, self.has_stopped_looking = Survey(), False
         self.state = State(arguments.replaceable, Variables(arguments.end, history, self.tape), self.tape)
         self.state.is_trial = undo is not None
         self.signals, self.generators, self.conversions = DeferredSignals(), Generators(), Conversions(self)
@@ -127,7 +128,8 @@ class Recorder:
             self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
             self.conditions = self.tape.conditions()
             self.survey.begin(self.place)
-        self.observer.give_up(self._onlooker if self.is_final and not self.is_too_long else None)
+            self.has_stopped_looking = for_now or self.is_too_long
+        self.observer.give_up(None if self.has_stopped_looking else self._onlooker)
         self.signals.deliver()  # the rest of the call may take any time, or wait for one
 
     def _onlooker(self) -> Instructions:

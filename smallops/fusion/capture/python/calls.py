@@ -80,7 +80,10 @@ class Calls:
             self.special(item, "__bool__")
             self.special(item, "__len__")
 
-    def iterate(self, item: object) -> None:
+    def iterate(self, item: Any) -> None:
+        if type(item) is range or type(item) is torch.Tensor:
+            with torch._C.DisableTorchFunction():
+                self.state.loops.add(len(item) if type(item) is range else sum(item.shape[:1]))
         if type(item) not in objects.PLAIN_ATOMS:
             self.state.special_methods(item)
             self.state.contents(item)

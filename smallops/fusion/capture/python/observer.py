@@ -17,6 +17,7 @@ from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.frames import ReadOnlySlots, Slots
 from smallops.fusion.capture.python.instructions import Action, Instructions, handler_of
 from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
+from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import Tracer
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
@@ -74,6 +75,11 @@ class Observer:
         self._tracer: Any = None
         self._has_started = self._has_failed = False
         self._instructions_left, self._looks_left = MAX_INSTRUCTIONS, 0
+
+    @property
+    def state(self) -> State:
+        """After a failure, it is the onlooker's."""
+        return self._state
 
     def start(self) -> None:
         self._tracer = Tracer(self)

@@ -43,6 +43,7 @@ class State:
     Attributes:
         found: By id. Classes and modules count as found without being here.
         without_variables: The ids of the dicts that may be classes', or that are read before the observer hears of it.
+        loops: The lengths of the ranges, tensors and arrays that it has looped over.
         in_library: Whether the instruction that is being observed is a library's.
         touches: What `repeat` was given, in the order of the last use of each.
     """
@@ -50,6 +51,7 @@ class State:
     def __init__(self, arguments: dict[int, object], variables: Variables, tape: Tape) -> None:
         """`arguments` has by slot the tensors, arrays and containers, for which a later call will have others."""
         self.found: dict[int, object] = {}
+        self.loops: set[int] = set()
         self.touches: dict[Hashable, Callable[[], object]] = {}
         self.in_library, self.is_trial, self.write_count = False, False, 0
         self.variables, self.changes, self._tape = variables, Changes(), tape
