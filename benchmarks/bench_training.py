@@ -1,6 +1,7 @@
-"""Whole training steps under `fuse`, against the same code run eagerly."""
+"""Whole training steps under `fuse`, against the same code run eagerly and against JAX."""
 
 import copy
+import functools
 import itertools
 
 import numpy as np
@@ -10,10 +11,13 @@ from torch.distributions import Categorical, Normal
 from torch.nn import functional
 
 import mlp
+import recurrent_cell
 import smallops
 from smallops.tuning.timing import statement
 
-from .races import _Races
+from .races import QUICK, _Races, peer
+
+_RATE = 1e-6  # so that a million steps on one batch leave the values typical
 
 
 def _network(*sizes, activation):
@@ -21,8 +25,11 @@ def _network(*sizes, activation):
     return nn.Sequential(*layers[:-1])
 
 
-def _steps(make_step, args, tunable=True):
-    """Return runners of one step, each with a model of its own, having checked that the fused one learns alike."""
+def _steps(make_step, args, tunable=True, in_jax=None):
+    """Return runners of one step, each with a model of its own, having checked that the fused one learns alike.
+
+    `in_jax` is the name of the same step in that module, and the relative tolerance for its first losses.
+    """
 
     def make(**options):
         torch.manual_seed(0)
@@ -33,17 +40,22 @@ def _steps(make_step, args, tunable=True):
         return [step(*args) for _ in range(4)]
 
     forms = {"smallops": smallops.fuse(make(), strict=True), "torch": make()}
-    torch.testing.assert_close(*map(losses, forms.values()), rtol=1e-3, atol=1e-4)
+    actual, expected = map(losses, forms.values())
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
     if tunable:
         forms["tuned torch"] = make(fused=True, validate=False)
-    return {rival: statement("step(*args)", step=form, args=args) for rival, form in forms.items()}
+    runners = {rival: statement("step(*args)", step=form, args=args) for rival, form in forms.items()}
+    if in_jax and (module := peer("benchmarks.in_jax")):
+        step = getattr(module, in_jax[0])(*make().networks, _RATE, args)
+        np.testing.assert_allclose(step(), expected[0], rtol=in_jax[1])
+        runners["JAX"] = statement("step()", step=step)
+    return runners
 
 
-# The rates are tiny, so that a million steps on one batch leave the values typical.
 def _ppo_step(fused=None, validate=None):
     actor, critic = (_network(4, 64, 64, outputs, activation=nn.Tanh) for outputs in (2, 1))
     parameters = [*actor.parameters(), *critic.parameters()]
-    optimizer = torch.optim.Adam(parameters, 1e-6, fused=fused)
+    optimizer = torch.optim.Adam(parameters, _RATE, fused=fused)
 
     def step(obs, action, old_log_prob, advantage, target):
         policy = Categorical(logits=actor(obs), validate_args=validate)
@@ -57,19 +69,21 @@ def _ppo_step(fused=None, validate=None):
         optimizer.step()
         return loss.detach()
 
+    step.networks = actor, critic
     return step
 
 
 def ppo_update():
-    return _steps(_ppo_step, (torch.randn(64, 4), torch.randint(2, (64,)), -torch.rand(64), *torch.randn(2, 64)))
+    batch = torch.randn(64, 4), torch.randint(2, (64,)), -torch.rand(64), *torch.randn(2, 64)
+    return _steps(_ppo_step, batch, in_jax=("ppo", 1e-4))
 
 
-def _sac_step(fused=None, validate=None):
-    actor = _network(3, 256, 256, 2, activation=nn.ReLU)
-    critics = nn.ModuleList(_network(4, 256, 256, 1, activation=nn.ReLU) for _ in range(2))
+def _sac_step(width, fused=None, validate=None):
+    actor = _network(3, width, width, 2, activation=nn.ReLU)
+    critics = nn.ModuleList(_network(4, width, width, 1, activation=nn.ReLU) for _ in range(2))
     targets, log_alpha = copy.deepcopy(critics), torch.zeros((), requires_grad=True)
     groups = critics.parameters(), actor.parameters(), [log_alpha]
-    optimizers = [torch.optim.Adam(each, 1e-6, fused=fused) for each in groups]
+    optimizers = [torch.optim.Adam(each, _RATE, fused=fused) for each in groups]
 
     def act(obs):
         mean, log_std = actor(obs).chunk(2, 1)
@@ -99,11 +113,58 @@ def _sac_step(fused=None, validate=None):
             torch._foreach_lerp_(list(targets.parameters()), list(critics.parameters()), 0.005)
         return losses
 
+    step.networks = actor, critics
     return step
 
 
-def sac_update():
-    return _steps(_sac_step, tuple(torch.randn(256, width) for width in (3, 1, 1, 3)))
+def sac_update(width, rows):
+    batch = tuple(torch.randn(rows, columns) for columns in (3, 1, 1, 3))
+    return _steps(functools.partial(_sac_step, width), batch, in_jax=("sac", 0.5))  # its noise is its own
+
+
+def _c51_step(fused=None, validate=None, atoms=51):
+    network = _network(4, 120, 84, 2 * atoms, activation=nn.ReLU)
+    target, support = copy.deepcopy(network), torch.linspace(-10, 10, atoms)
+    optimizer = torch.optim.Adam(network.parameters(), _RATE, fused=fused)
+
+    def step(obs, action, reward, next_obs):
+        rows = torch.arange(len(obs))
+        with torch.no_grad():
+            odds = target(next_obs).view(-1, 2, atoms).softmax(2)
+            odds = odds[rows, (odds * support).sum(2).argmax(1)]
+            place = ((reward + 0.99 * support).clamp(-10, 10) + 10) / (support[1] - support[0])
+            low, high = (each.clamp(0, atoms - 1) for each in (place.floor(), place.ceil()))
+            down, up, goal = (high + (low == high).float() - place) * odds, (place - low) * odds, torch.zeros_like(odds)
+            for row in range(len(goal)):
+                goal[row].index_add_(0, low[row].long(), down[row])
+                goal[row].index_add_(0, high[row].long(), up[row])
+        chosen = network(obs).view(-1, 2, atoms).softmax(2)[rows, action]
+        loss = -(goal * chosen.clamp(1e-5, 1 - 1e-5).log()).sum(1).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def c51_update():
+    return _steps(_c51_step, (torch.randn(128, 4), torch.randint(2, (128,)), torch.rand(128, 1), torch.randn(128, 4)))
+
+
+def _lstm_step():
+    model = recurrent_cell.LSTM(hidden=256)
+
+    def step(*args):
+        model.zero_grad()
+        (loss := model(*args)[0].square().mean()).backward()
+        return loss.detach()
+
+    return step
+
+
+def lstm_gradients():
+    return _steps(_lstm_step, recurrent_cell.inputs(128, 256, steps=2 if QUICK else 60), tunable=False)
 
 
 def _numpy_step(network, rate):
@@ -125,15 +186,23 @@ def _numpy_step(network, rate):
 
 def mlp_step():
     image, target = torch.rand(1, 784), torch.eye(10)[3:4]
-    runners = _steps(lambda: mlp.learner(mlp.classifier(), 1e-6), (image, target), tunable=False)
+    runners = _steps(lambda: mlp.learner(mlp.classifier(), _RATE), (image, target), tunable=False)
     arrays = {"image": image[0].numpy(), "target": target[0].numpy()}
-    return {**runners, "NumPy": statement("step(image, target)", step=_numpy_step(mlp.classifier(), 1e-6), **arrays)}
+    return {**runners, "NumPy": statement("step(image, target)", step=_numpy_step(mlp.classifier(), _RATE), **arrays)}
 
 
-CASES = {"PPO update": ppo_update, "MLP 784-200-10 step": mlp_step, "SAC update": sac_update}
+lstm_gradients.rounds = 7
+CASES = {
+    "PPO update": ppo_update,
+    "MLP 784-200-10 step": mlp_step,
+    "SAC update": functools.partial(sac_update, 256, 256),
+    "SAC update, 64-64, batch 100": functools.partial(sac_update, 64, 100),
+    "C51 update": c51_update,
+    "LayerNorm LSTM, forward and backward": lstm_gradients,
+}
 
 
-class Training(_Races, cases=CASES, rivals=["torch", "tuned torch", "NumPy"]):
+class Training(_Races, cases=CASES, rivals=["torch", "tuned torch", "NumPy", "JAX"]):
     def setup_cache(self):
         return self.measure()
 

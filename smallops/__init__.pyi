@@ -179,6 +179,26 @@ def atanh_(input: Tensor, /) -> Tensor:
     The arguments, the result and the errors are those of `torch.Tensor.atanh_`.
     """
 
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: _Number = 1, alpha: _Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """`addmm` for two batches of matrices.
+
+    The arguments, the result and the errors are those of `torch.baddbmm`.
+    """
+
+def baddbmm_(input: Tensor, /, batch1: Tensor, batch2: Tensor, *, beta: _Number = 1, alpha: _Number = 1) -> Tensor:
+    """`baddbmm`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.baddbmm_`.
+    """
+
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """A one with each of the given probabilities, and else a zero.
+
+    The arguments, the result and the errors are those of `torch.bernoulli`.
+    """
+
 def bitwise_and(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input & other`.
 
@@ -273,6 +293,12 @@ def ceil_(input: Tensor, /) -> Tensor:
     """`ceil`, in place.
 
     The arguments, the result and the errors are those of `torch.Tensor.ceil_`.
+    """
+
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Tensor | None = None) -> Tensor:
+    """Solve linear systems, given the Cholesky factors of their matrices.
+
+    The arguments, the result and the errors are those of `torch.cholesky_solve`.
     """
 
 def clamp(
@@ -389,6 +415,18 @@ def cumsum_(input: Tensor, /, dim: int, *, dtype: torch.dtype | None = None) -> 
     The arguments, the result and the errors are those of `torch.Tensor.cumsum_`.
     """
 
+def diag(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """A matrix with a vector on a diagonal, or a copy of a matrix's diagonal.
+
+    The arguments, the result and the errors are those of `torch.diag`.
+    """
+
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Matrices with the input's last dimension on a diagonal, and zeros elsewhere.
+
+    The arguments, the result and the errors are those of `torch.diag_embed`.
+    """
+
 def div(
     input: Tensor | _Number,
     other: Tensor | _Number,
@@ -490,10 +528,31 @@ def expm1_(input: Tensor, /) -> Tensor:
     The arguments, the result and the errors are those of `torch.Tensor.expm1_`.
     """
 
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A matrix with ones on its diagonal and zeros elsewhere.
+
+    The arguments, the result and the errors are those of `torch.eye`.
+    """
+
 def fill_(input: Tensor, /, value: Tensor | _Number) -> Tensor:
     """Overwrite with one value.
 
     The arguments, the result and the errors are those of `torch.Tensor.fill_`.
+    """
+
+def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
+    """A copy in the opposite order along some dimensions.
+
+    The arguments, the result and the errors are those of `torch.flip`.
     """
 
 def floor(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -586,10 +645,60 @@ def gt_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     The arguments, the result and the errors are those of `torch.Tensor.gt_`.
     """
 
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: _Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """A copy with `alpha` times the slices of `source` added to those that `index_select` would read.
+
+    The arguments, the result and the errors are those of `torch.index_add`.
+    """
+
+def index_add_(input: Tensor, /, dim: int, index: Tensor, source: Tensor, *, alpha: _Number = 1) -> Tensor:
+    """`index_add`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.index_add_`.
+    """
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """A copy with the slices that `index_select` would read replaced by those of `source`.
+
+    The arguments, the result and the errors are those of `torch.index_copy`.
+    """
+
+def index_copy_(input: Tensor, /, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`index_copy`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.index_copy_`.
+    """
+
+def index_fill(input: Tensor, dim: int, index: Tensor, value: _Number) -> Tensor:
+    """A copy with the slices that `index_select` would read set to one number.
+
+    The arguments, the result and the errors are those of `torch.index_fill`.
+    """
+
+def index_fill_(input: Tensor, /, dim: int, index: Tensor, value: _Number) -> Tensor:
+    """`index_fill`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.index_fill_`.
+    """
+
+def index_put(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: Literal[True]) -> Tensor:
+    """A copy with values added at some indices, as for the gradient of indexing. Masks are left to torch.
+
+    The arguments, the result and the errors are those of `torch.index_put`.
+    """
+
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The slices with the given indices along a dimension.
 
     The arguments, the result and the errors are those of `torch.index_select`.
+    """
+
+def inverse(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The inverse of each matrix.
+
+    The arguments, the result and the errors are those of `torch.inverse`.
     """
 
 def isfinite(input: Tensor) -> Tensor:
@@ -722,6 +831,22 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *,
     """The logarithm of the sum of exponentials.
 
     The arguments, the result and the errors are those of `torch.logsumexp`.
+    """
+
+def lstm(
+    input: Tensor,
+    hx: Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """What `nn.LSTM` calls. Dropout, projections, packed sequences and over 256 steps are left to torch.
+
+    The arguments, the result and the errors are those of `torch.lstm`.
     """
 
 def lt(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
@@ -893,6 +1018,18 @@ def norm(
     The arguments, the result and the errors are those of `torch.norm`.
     """
 
+def normal(mean: Tensor, std: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """Normal draws, given tensors of means and deviations. Numbers for those are left to torch.
+
+    The arguments, the result and the errors are those of `torch.normal`.
+    """
+
+def normal_(input: Tensor, /, *, generator: Generator | None = None) -> Tensor:
+    """Overwrite with standard normal draws. Over 15 of them, and other moments, are left to torch.
+
+    The arguments, the result and the errors are those of `torch.Tensor.normal_`.
+    """
+
 def ones(
     *size: int | Sequence[int],
     dtype: torch.dtype | None = None,
@@ -949,6 +1086,91 @@ def prod(
     """The product.
 
     The arguments, the result and the errors are those of `torch.prod`.
+    """
+
+def rand(
+    *size: int | Sequence[int],
+    generator: Generator | None = None,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of uniform draws from 0 to 1.
+
+    The arguments, the result and the errors are those of `torch.rand`.
+    """
+
+def rand_like(
+    input: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """A tensor of uniform draws from 0 to 1, like another that is contiguous.
+
+    The arguments, the result and the errors are those of `torch.rand_like`.
+    """
+
+def randint(
+    low: int = 0,
+    high: int | Sequence[int] | None = None,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Integers from `low` up to but not including `high`. Bounds beyond 2 ** 24 are left to torch.
+
+    The arguments, the result and the errors are those of `torch.randint`.
+    """
+
+def randn(
+    *size: int | Sequence[int],
+    generator: Generator | None = None,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of standard normal draws.
+
+    The arguments, the result and the errors are those of `torch.randn`.
+    """
+
+def randn_like(
+    input: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """A tensor of standard normal draws, like another that is contiguous.
+
+    The arguments, the result and the errors are those of `torch.randn_like`.
+    """
+
+def randperm(
+    n: int,
+    *,
+    generator: Generator | None = None,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The integers below `n`, in a random order.
+
+    The arguments, the result and the errors are those of `torch.randperm`.
     """
 
 def reciprocal(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -1055,6 +1277,36 @@ def scatter_add_(input: Tensor, /, dim: int, index: Tensor, src: Tensor) -> Tens
     """`scatter_add`, in place.
 
     The arguments, the result and the errors are those of `torch.Tensor.scatter_add_`.
+    """
+
+def scatter_reduce(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: Literal["sum", "prod", "amax", "amin"],
+    *,
+    include_self: Literal[True] = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`scatter_add` with another reduction. A mean, and leaving out the old elements, are left to torch.
+
+    The arguments, the result and the errors are those of `torch.scatter_reduce`.
+    """
+
+def scatter_reduce_(
+    input: Tensor,
+    /,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: Literal["sum", "prod", "amax", "amin"],
+    *,
+    include_self: Literal[True] = True,
+) -> Tensor:
+    """`scatter_reduce`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.scatter_reduce_`.
     """
 
 def searchsorted(
@@ -1229,7 +1481,7 @@ def tensor(
     device: torch.device | str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A copy of a NumPy array, a number or nested lists of numbers.
+    """A copy of a NumPy array, a number, or nested lists of either.
 
     The arguments, the result and the errors are those of `torch.tensor`.
     """
@@ -1257,6 +1509,30 @@ def topk(
     The arguments, the result and the errors are those of `torch.topk`.
     """
 
+def tril(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """The elements on and below a diagonal, and zeros above it.
+
+    The arguments, the result and the errors are those of `torch.tril`.
+    """
+
+def tril_(input: Tensor, /, diagonal: int = 0) -> Tensor:
+    """`tril`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.tril_`.
+    """
+
+def triu(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """The elements on and above a diagonal, and zeros below it.
+
+    The arguments, the result and the errors are those of `torch.triu`.
+    """
+
+def triu_(input: Tensor, /, diagonal: int = 0) -> Tensor:
+    """`triu`, in place.
+
+    The arguments, the result and the errors are those of `torch.Tensor.triu_`.
+    """
+
 def true_divide(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input / other`, in floating point.
 
@@ -1279,6 +1555,12 @@ def trunc_(input: Tensor, /) -> Tensor:
     """`trunc`, in place.
 
     The arguments, the result and the errors are those of `torch.Tensor.trunc_`.
+    """
+
+def uniform_(input: Tensor, /, *, generator: Generator | None = None) -> Tensor:
+    """Overwrite with uniform draws from 0 to 1. Other bounds are left to torch.
+
+    The arguments, the result and the errors are those of `torch.Tensor.uniform_`.
     """
 
 def var(

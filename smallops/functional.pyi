@@ -8,6 +8,12 @@ from torch import Tensor
 
 _Number: TypeAlias = int | float
 
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zero each element with probability `p`, and scale up the others.
+
+    The arguments, the result and the errors are those of `torch.nn.functional.dropout`.
+    """
+
 def elu(input: Tensor, alpha: _Number = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `alpha * expm1(input)` elsewhere.
 
@@ -94,6 +100,22 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(input, 0)`.
 
     The arguments, the result and the errors are those of `torch.nn.functional.relu`.
+    """
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The values, weighted by the softmax of the keys' products with each query. Dropout is left to torch.
+
+    The arguments, the result and the errors are those of `torch.nn.functional.scaled_dot_product_attention`.
     """
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:

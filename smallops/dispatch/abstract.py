@@ -28,7 +28,8 @@ class AbstractEvaluation:
 
     Numbers are `fill`, as are the elements of tensors other than masks: 1 suits a divisor, and 0 an index.
     Those in the slots of `zeros` are 0 in any case.
-    `smaller` gives layouts to use instead for large tensors that are only indexed.
+    `smaller` gives layouts to use instead for large tensors that are only indexed. If `invertible`, matrices have 2
+    on their diagonals.
     """
 
     def __init__(
@@ -39,8 +40,9 @@ class AbstractEvaluation:
         fill: int = 1,
         smaller: Mapping[Buffer, Buffer] | None = None,
         zeros: Collection[int] = (),
+        invertible: bool = False,
     ) -> None:
-        self._fill, self._smaller, self._zeros = fill, smaller or {}, zeros
+        self._fill, self._smaller, self._zeros, self._invertible = fill, smaller or {}, zeros, invertible
         self._tensors: dict[Buffer, tuple[torch.Tensor, int]] = {}  # with their versions before the call
         THREAD.default_dtypes.add(torch.get_default_dtype())
         try:
@@ -90,4 +92,6 @@ class AbstractEvaluation:
             tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
             value = (self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros
             torch.Tensor.fill_(tensor, value)  # under `accelerate`, `tensor.fill_` would have to be planned first
+            if self._invertible and buffer.rank > 1 and buffer.dtype.is_floating_point:
+                torch.Tensor.fill_(tensor.diagonal(0, -2, -1), 2)
             return tensor.requires_grad_() if buffer.requires_grad else tensor

@@ -125,7 +125,7 @@ class PlanBuilder(ProgramBuilder):
             raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
         buffer = Buffer(dtype, shape, dense_strides(shape), native.SCRATCH_SLOT, self.scratch_size)
         numel = self.max_length if self.polymorphic and shape else math.prod(shape)
-        self.scratch_size += round_up(numel * dtype.itemsize, 64)
+        self.scratch_size += round_up(numel * dtype.itemsize, native.CACHE_LINE)
         return buffer
 
     def operand(self, value: Buffer | NumberArgument | float, dtype: torch.dtype) -> Buffer:

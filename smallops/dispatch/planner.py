@@ -15,7 +15,7 @@ from smallops.dispatch.values import OffloadedError, UnsupportedError
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.abi.probe import DTYPE_CODES
 from smallops.native.abi.tags import HEADER_LENGTH, Tag
-from smallops.native.compiler.code_cache import CompilerUnavailableError
+from smallops.native.compiler.target import CompilerUnavailableError
 
 T = TypeVar("T")
 

@@ -106,16 +106,17 @@ class Separation(NamedTuple):
 
 
 class Pointwise(NamedTuple):
-    """Each element of a result is a compiled function of those of some operands."""
+    """Each element of a result is a compiled function of those of some operands, each taken in a dtype."""
 
     function: Callable[..., object]
     operands: tuple[object, ...]
+    dtypes: tuple[torch.dtype, ...]
 
     def applied_to(self, arguments: Mapping[int, object]) -> "Pointwise":
         """Put a call's own arguments, given by slot, in the place of their descriptions."""
         described = (Buffer, NumberArgument)
         given = (arguments[each.slot] if isinstance(each, described) else each for each in self.operands)
-        return Pointwise(self.function, tuple(given))
+        return self._replace(operands=tuple(given))
 
 
 @dataclass(frozen=True, eq=False)
@@ -314,7 +315,7 @@ def why_not_inlinable(program: Program) -> str:
         slots = {each.slot for each in objects if not isinstance(each, GeneratorArgument)}
         if step.kernel is steps.call_python and not slots.isdisjoint(shared):
             return "it hands an argument or a result to Python"
-    if not all(type(each) is Buffer for each in program.outputs):
+    if not all(each is None or type(each) is Buffer for each in program.outputs):
         return "it returns something other than tensors"
     return ""
 

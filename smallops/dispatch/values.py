@@ -91,6 +91,11 @@ class Buffer:
         """Keep at most so many elements along some dimensions."""
         return self.view(tuple(min(size, sizes.get(dim, size)) for dim, size in enumerate(self.shape)), self.strides)
 
+    def flipped(self, dim: int) -> Self:
+        """Only a copy may be given the result, since it has a negative stride."""
+        strides = tuple(-stride if each == dim else stride for each, stride in enumerate(self.strides))
+        return self.view(self.shape, strides, (self.shape[dim] - 1) * self.strides[dim])
+
     def reshape(self, *shape: int) -> Self:
         assert self.is_dense
         return self.view(shape, dense_strides(shape))

@@ -27,7 +27,7 @@ from smallops.fusion.graph.ir import Graph, Input, Layout, Output, copy_of
 from smallops.fusion.graph.passes import optimize
 from smallops.fusion.lowering.lower import lower
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
-from smallops.native.compiler.code_cache import CompilerUnavailableError
+from smallops.native.compiler.target import CompilerUnavailableError
 
 _VOCABULARY, _MAX_PLANS = (None,), 8
 _NO_GRAPH = "smallops.{} cannot be differentiated with `create_graph` or in a batch, since {}"

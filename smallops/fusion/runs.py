@@ -26,7 +26,7 @@ from smallops.fusion.families import Families, Sample, sizes_of
 from smallops.fusion.recording import Blueprint, Draft, Finished, draft_of
 from smallops.fusion.store import Store
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler.code_cache import CompilerUnavailableError
+from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import collector_paused
 
 NO_PLAN = (UnsupportedError, CompilerUnavailableError, ProbeError)

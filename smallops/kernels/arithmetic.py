@@ -12,6 +12,10 @@ def identity(x: Any) -> Any:
     return x
 
 
+def is_finite(x: Any) -> bool:
+    return x - x == 0
+
+
 def maximum(a: Any, b: Any) -> Any:
     return a if (a > b) | (a != a) else b
 

@@ -41,6 +41,8 @@ def with_number_exponent(general: Callable[..., Any]) -> Callable[..., Any]:
     def power(base: Any, exponent: float) -> Any:
         if exponent == 2:
             return base * base
+        if exponent == 1:
+            return base
         if exponent == 3:
             return base * base * base
         if exponent == 0.5:

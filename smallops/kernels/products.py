@@ -1,4 +1,4 @@
-"""Matrix products, blocked so that their sums stay in vector registers.
+"""Matrix products that read their operands where they lie: those of few rows or columns, and of integers.
 
 Each fills a dense `out` with one product, and `batched` repeats that over a grid. At an edge, a block
 repeats the last row or column instead of needing code of its own. A matrix is a pointer and its strides.
@@ -98,20 +98,6 @@ def _add_products(sums: Any, factor: Any, b: Any, at: int, count: int) -> tuple[
 
 
 def by_rows(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
-    """A block is six rows by two vectors."""
-    rows, columns, terms = sizes
-    width = lane_count(out)
-    for row in range(0, rows, 6):
-        a = _four(left[0], left[1], row, rows) + _four(left[0], left[1], row + 4, rows)
-        to, column = _four(out, columns, row, rows) + _four(out, columns, row + 4, rows), 0
-        while column + 2 * width <= columns:
-            _block(to, column, (a, left[2]), right, terms, (width, width))
-            column += 2 * width
-        if column < columns:
-            _block(to, column, (a, left[2]), right, terms, (columns - column, columns - column - width))
-
-
-def by_rows_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
     """Four rows of `right` at a time are scaled and added to the result, which reads them in order."""
     rows, columns, terms = sizes
     width, zero = lane_count(out), load_lanes(out, 0)
@@ -138,32 +124,3 @@ def _add_terms(total: Any, factors: Any, b: Any, at: int, count: int, terms: int
     total = add_product(total, factors[1], load_lanes(b[1] + at, count)) if terms > 1 else total
     total = add_product(total, factors[2], load_lanes(b[2] + at, count)) if terms > 2 else total
     return add_product(total, factors[3], load_lanes(b[3] + at, count)) if terms > 3 else total
-
-
-def _block(out: Any, column: int, left: Any, right: Matrix, terms: int, counts: tuple[int, int]) -> None:
-    (a, step), b = left, right[0] + column
-    width, zero, at = lane_count(b), load_lanes(b, 0), 0
-    first = second = third = fourth = fifth = sixth = (zero, zero)
-    for _ in range(terms):
-        lanes = load_lanes(b, counts[0]), load_lanes(b + width, counts[1])
-        first, second = _add_scaled(first, a[0] + at, lanes), _add_scaled(second, a[1] + at, lanes)
-        third, fourth = _add_scaled(third, a[2] + at, lanes), _add_scaled(fourth, a[3] + at, lanes)
-        fifth, sixth = _add_scaled(fifth, a[4] + at, lanes), _add_scaled(sixth, a[5] + at, lanes)
-        at, b = at + step, b + right[1]
-    _store(out[0] + column, counts, first)
-    _store(out[1] + column, counts, second)
-    _store(out[2] + column, counts, third)
-    _store(out[3] + column, counts, fourth)
-    _store(out[4] + column, counts, fifth)
-    _store(out[5] + column, counts, sixth)
-
-
-def _add_scaled(sums: Any, factor: Pointer[Any], lanes: Any) -> tuple[Any, Any]:
-    scale = broadcast_lanes(factor)
-    return add_product(sums[0], scale, lanes[0]), add_product(sums[1], scale, lanes[1])
-
-
-def _store(out: Pointer[Any], counts: tuple[int, int], sums: Any) -> None:
-    store_lanes(out, counts[0], sums[0])
-    if counts[1] > 0:
-        store_lanes(out + lane_count(out), counts[1], sums[1])

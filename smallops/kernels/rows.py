@@ -40,6 +40,23 @@ def float_total(row: Row, count: int) -> float:
     return total
 
 
+def column_totals(totals: Pointer[float], matrices: Row, count: int, rows: int, columns: int) -> None:
+    """Sum down the columns of several matrices, four rows at a time."""
+    for _ in range(count):
+        for column in range(columns):
+            totals[column] = 0
+        for _ in range(rows >> 2):
+            a, b, c, d = matrices, matrices + columns, matrices + 2 * columns, matrices + 3 * columns
+            for at in range(columns):
+                totals[at] += (np.float64(a[at]) + b[at]) + (np.float64(c[at]) + d[at])
+            matrices += 4 * columns
+        for _ in range(rows & 3):
+            for at in range(columns):
+                totals[at] += matrices[at]
+            matrices += columns
+        totals += columns
+
+
 def integer_total(row: Row, count: int) -> int:
     total = 0
     for index in range(count):
@@ -114,18 +131,6 @@ def variances(
             return DECLINED
         out[row], means[row] = sqrt(spread / freedom) if root else spread / freedom, centre
     return DONE
-
-
-def standardise(
-    out: Pointer[Any], means: Row, scales: Row, matrix: Row, rows: int, count: int, epsilon: Pointer[float]
-) -> None:
-    for row in range(rows):
-        centre, spread = moments(matrix, count)
-        scale = 1.0 / sqrt(like(matrix[0], spread / count) + epsilon[0])
-        means[row], scales[row] = centre, scale
-        for index in range(count):
-            out[index] = (matrix[index] - centre) * scale
-        out, matrix = out + count, matrix + count
 
 
 def _greatest(row: Row, count: int) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -11,7 +11,7 @@ from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels.arithmetic import maximum
 from smallops.kernels.floats import HALF, ONE
-from smallops.native.compiler.primitives import compiled, like
+from smallops.native.compiler.primitives import like
 from smallops.ops.elementwise import Formula, Map, built_on, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 from smallops.ops.transcendental import ERF, EXPM1, LOG1P_EXP, SIGMOID
@@ -24,11 +24,7 @@ _SMOOTH: dict[str, object] = {
 _SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-@compiled
-def _relu(x: Any) -> Any:
-    return maximum(x, like(x, 0))
-
-
+RELU = Formula(lambda x: maximum(x, like(x, 0)))
 LEAKY_RELU = Formula(lambda x, slope: x if x > 0 else x * slope)
 ELU = built_on(lambda expm1: lambda x, alpha: x if x >= 0 else expm1(x) * alpha, EXPM1)
 ELU_SCALING_ZERO = built_on(lambda expm1: lambda x, alpha: x if x > 0 else expm1(x) * alpha, EXPM1)
@@ -41,7 +37,7 @@ SOFTPLUS = built_on(
     lambda softplus: lambda x, beta, threshold: x if x * beta > threshold else softplus(x * beta) / beta, LOG1P_EXP
 )
 
-unary("relu", "`max(input, 0)`.", _relu, dtypes=NUMERIC, out=False)
+unary("relu", "`max(input, 0)`.", RELU, dtypes=NUMERIC, out=False)
 
 
 @elementwise(
@@ -49,7 +45,7 @@ unary("relu", "`max(input, 0)`.", _relu, dtypes=NUMERIC, out=False)
 )
 def relu(input: Buffer, inplace: bool = False) -> Map:
     """`max(input, 0)`."""
-    return Map(_relu, input)
+    return Map(RELU, input)
 
 
 @elementwise(

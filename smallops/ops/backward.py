@@ -25,7 +25,7 @@ def _through_sigmoid(grad: Any, y: Any) -> Any:
 
 
 @compiled
-def _through_threshold(grad: Any, x: Any, threshold: Any) -> Any:
+def through_threshold(grad: Any, x: Any, threshold: Any) -> Any:
     return like(grad, 0) if x <= threshold else grad
 
 
@@ -44,4 +44,4 @@ def sigmoid_backward(grad_output: Buffer, output: Buffer) -> Map:
 @elementwise("aten.threshold_backward", samples=lambda make: [sample(make(), make(), 0.5)], **_SHARED)
 def threshold_backward(grad_output: Buffer, input: Buffer, threshold: Number, /) -> Map:
     """The gradient through `relu`."""
-    return Map(_through_threshold, grad_output, input, threshold)
+    return Map(through_threshold, grad_output, input, threshold)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from smallops.dispatch.values import (
     Number,
     NumberArgument,
     UnsupportedError,
+    dense_strides,
     ndarray,
 )
 from smallops.kernels import construction
@@ -38,22 +40,36 @@ def put_numbers(plan: PlanBuilder, out: Buffer, numbers: Sequence[NumberArgument
     plan.run(kernel, out, FRAME, [number.slot for number in numbers], len(numbers))
 
 
-def _flattened(data: object) -> list[NumberArgument]:
-    if isinstance(data, list | tuple):
-        return [number for item in data for number in _flattened(item)]
-    if not isinstance(data, NumberArgument):
-        raise UnsupportedError("the data is not an array, a number or nested lists of numbers")
-    return [data]
+def _flattened(data: object) -> list[Any]:
+    return [leaf for item in data for leaf in _flattened(item)] if isinstance(data, list | tuple) else [data]
 
 
 def _from_data(plan: PlanBuilder, data: object) -> Buffer:
     if isinstance(data, ndarray):
         return copy_or_itself(plan, data)
-    numbers = _flattened(data)
-    out = results(plan, len(numbers))
-    if out.numel != len(numbers):
+    leaves = _flattened(data)
+    if leaves and all(isinstance(each, ndarray) for each in leaves):
+        return _from_arrays(plan, leaves)
+    if not all(isinstance(each, NumberArgument) for each in leaves):
+        raise UnsupportedError("the data is not an array, a number, or nested lists of either")
+    out = results(plan, len(leaves))
+    if out.numel != len(leaves):
         raise UnsupportedError("the lists are ragged")
-    put_numbers(plan, out, numbers)
+    put_numbers(plan, out, leaves)
+    return out
+
+
+def _from_arrays(plan: PlanBuilder, arrays: list[ndarray]) -> Buffer:
+    first, count = arrays[0], len(arrays)
+    if not first.rank or len({each.layout[:2] for each in arrays}) > 1:
+        raise UnsupportedError("the arrays differ in shape or dtype, or have no dimensions")
+    out = results(plan, count * first.numel)
+    # torch takes each element by way of a Python number, which rounds or refuses some other casts.
+    is_plain = out.dtype == first.dtype or (out.dtype.is_floating_point and first.dtype.is_floating_point)
+    if not is_plain or out.numel != count * first.numel:
+        raise UnsupportedError("the lists are ragged, or the elements are cast to or from integers")
+    for place, array in enumerate(arrays):
+        copy(plan, out.view(first.shape, dense_strides(first.shape), place * first.numel), array)
     return out
 
 
@@ -71,7 +87,7 @@ def tensor(
     device: Device | None = None,
     requires_grad: bool = False,
 ) -> Buffer:
-    """A copy of a NumPy array, a number or nested lists of numbers."""
+    """A copy of a NumPy array, a number, or nested lists of either."""
     return _from_data(plan, data)
 
 

@@ -12,9 +12,9 @@ from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import pooling
 from smallops.ops.arithmetic import ADD
+from smallops.ops.gemm import put_product
 from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, copy, dense, dense_target
-from smallops.ops.products import put_product
 from smallops.ops.registry import FLOATS
 
 _SHARED: dict[str, object] = {"dtypes": FLOATS, "out": False}

@@ -127,8 +127,8 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
         loop.map(formula.general, shortcut=(domain, formula.for_dtype(dtype)))
     else:
         loop.map(formula.for_dtype(dtype))
-    operands = tuple(each.operand if isinstance(each, As) else each for each in mapped.operands)
-    plan.formula = Pointwise(formula.general if domain else formula.for_dtype(dtype), operands)
+        operands = tuple(each.operand if isinstance(each, As) else each for each in mapped.operands)
+        plan.formula = Pointwise(formula.for_dtype(dtype), operands, tuple(wanted for _, wanted in inputs))
     return target
 
 

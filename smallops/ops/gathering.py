@@ -1,4 +1,4 @@
-"""Gathering and scattering by tensors of indices."""
+"""Gathering by tensors of indices."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.values import Buffer, Number, UnsupportedError, broadcast_shape
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.values import Buffer, UnsupportedError, broadcast_shape
 from smallops.kernels import indexing
 from smallops.native.compiler.primitives import compiled
-from smallops.ops.arithmetic import ADD
+from smallops.ops.elementwise import Scalar
 from smallops.ops.general import op, results
-from smallops.ops.iteration import Dimension, apply, coalesce, copy, dense, dense_target, grid, require
+from smallops.ops.iteration import Dimension, apply, coalesce, dense, dense_target, grid, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import sample_matrix
 
@@ -33,9 +33,9 @@ class Selection:
         with dense_target(plan, out) as target:
             plan.run(indexing.take, target, self._source, *self._arguments)
 
-    def put(self, plan: PlanBuilder, values: Buffer, accumulate: bool = False) -> None:
-        """Store dense values, or one value everywhere."""
-        kernel = indexing.put_kernel(ADD.general if accumulate else _replacement)
+    def put(self, plan: PlanBuilder, values: Buffer, combine: Scalar | None = None) -> None:
+        """Store dense values, or one value everywhere. `combine` is given the old element and the new."""
+        kernel = indexing.put_kernel(combine or _replacement)
         plan.run(kernel, self._source, values, values.numel > 1, *self._arguments)
 
     def _dimensions(self, dims: Sequence[int]) -> list[Dimension]:
@@ -59,7 +59,7 @@ def by_indices(plan: PlanBuilder, source: Buffer, indices: Mapping[int, Buffer],
     return Selection(source, range(first), offsets, [offsets.numel], inner)
 
 
-def _by_element(plan: PlanBuilder, source: Buffer, dim: int, index: Buffer) -> Selection:
+def by_element(plan: PlanBuilder, source: Buffer, dim: int, index: Buffer) -> Selection:
     """Select as `gather` does: each index replaces one coordinate of its own position."""
     source, index = (each if each.rank else each.unsqueeze(0) for each in (source, index))
     dim %= source.rank
@@ -84,14 +84,14 @@ def _add_offsets(
 
 
 def gather_into(plan: PlanBuilder, out: Buffer, source: Buffer, dim: int, index: Buffer) -> None:
-    _by_element(plan, source, dim, index).take(plan, out)
+    by_element(plan, source, dim, index).take(plan, out)
 
 
 def sample_indices(make: TensorMaker, limit: int, *shape: int) -> torch.Tensor:
     return (make(*shape, dtype=torch.float64) * limit).long()
 
 
-def _gather_samples(make: TensorMaker) -> list[Sample]:
+def gather_samples(make: TensorMaker) -> list[Sample]:
     matrix = sample_matrix(make)
     rows, columns = matrix.shape
     return [
@@ -100,48 +100,13 @@ def _gather_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(samples=_gather_samples, any_size=True)
+@op(samples=gather_samples, any_size=True)
 def gather(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, *, sparse_grad: bool = False) -> Buffer:
     """For each index, the element at its position but for the coordinate along `dim`."""
     smaller = input.narrowed(dict.fromkeys(range(input.rank), 1) | dict(enumerate(index.shape)))
     out = results(plan, index.numel, fill=0, smaller={input: smaller})
     gather_into(plan, out, input, dim, index)
     return out
-
-
-def _scatter(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, source: Any, accumulate: bool) -> Buffer:
-    out = results(plan, max(input.numel // 8, index.numel), fill=0)  # copying is the cheaper part
-    values = plan.operand(source, out.dtype).narrowed(dict(enumerate(index.shape or (1,))))
-    copy(plan, out, input)
-    _by_element(plan, out, dim, index).put(plan, dense(plan, values), accumulate)
-    return out
-
-
-def _scatter_samples(make: TensorMaker) -> list[Sample]:
-    return [sample(matrix, dim, index, make(*index.shape)) for (matrix, dim, index), _ in _gather_samples(make)]
-
-
-@op(
-    samples=lambda make: [*_scatter_samples(make), sample(*_gather_samples(make)[1].args, value=True)],
-    any_size=True,
-)
-def scatter(
-    plan: PlanBuilder,
-    input: Buffer,
-    dim: int,
-    index: Buffer,
-    src: Buffer | Number | None = None,
-    *,
-    value: Number | None = None,
-) -> Buffer:
-    """A copy with the elements that `gather` would read replaced. `reduce=` is left to torch."""
-    return _scatter(plan, input, dim, index, value if src is None else src, accumulate=False)
-
-
-@op(samples=_scatter_samples, any_size=True, accuracy=Accuracy.ROUNDING)
-def scatter_add(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, src: Buffer) -> Buffer:
-    """A copy with `src` added to the elements that `gather` would read."""
-    return _scatter(plan, input, dim, index, src, accumulate=True)
 
 
 def _look_up(plan: PlanBuilder, table: Buffer, dim: int, index: Buffer, rows_needed: int = 1) -> Buffer:
@@ -152,12 +117,12 @@ def _look_up(plan: PlanBuilder, table: Buffer, dim: int, index: Buffer, rows_nee
     return out
 
 
-def _index_select_samples(make: TensorMaker) -> list[Sample]:
+def index_select_samples(make: TensorMaker) -> list[Sample]:
     matrix = sample_matrix(make)
     return [sample(matrix, dim, sample_indices(make, size, size)) for dim, size in enumerate(matrix.shape)]
 
 
-@op(samples=_index_select_samples, any_size=True)
+@op(samples=index_select_samples, any_size=True)
 def index_select(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer) -> Buffer:
     """The slices with the given indices along a dimension."""
     return _look_up(plan, input, dim, index)

@@ -3,6 +3,7 @@
 A rule takes the plan as its first argument, gets its buffers from `results` and returns them.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,24 +36,28 @@ def results(
     numpy: bool = False,
     fill: int = 1,
     smaller: Mapping[Buffer, Buffer] | None = None,
+    invertible: bool = False,
+    reference: Callable[..., object] | None = None,
     **overrides: object,
 ) -> Any:
     """Check the work against the threshold, evaluate the call abstractly and return buffers for what it returns.
 
     The threshold is that of `dtype`, by default the result's. `numpy` says whether that route is open.
-    `fill` and `smaller` are those of `AbstractEvaluation`, and `overrides` replace keywords in it.
+    `fill`, `smaller` and `invertible` are those of `AbstractEvaluation`. In it, `overrides` replace keywords, and a
+    `reference` that gives the same layouts replaces an op that would draw.
     """
     call = plan.call
     if work == 0 or any(tensor.numel == 0 for tensor in call.tensors):
         raise UnsupportedError("there are no elements")
     plan.limit_work(work, dtype, numpy)  # before the abstract evaluation, which would do that work
-    reference = (call.op.functional or call.op).reference
-    expected = AbstractEvaluation(reference, call.args, {**call.inputs_by_keyword, **overrides}, fill, smaller).result
+    evaluate = functools.partial(AbstractEvaluation, args=call.args, fill=fill, smaller=smaller, invertible=invertible)
+    reference = reference or (call.op.functional or call.op).reference
+    expected = evaluate(reference, kwargs={**call.inputs_by_keyword, **overrides}).result
     tensors = _listed(expected)
     if dtype is None:
         plan.limit_work(work, tensors[0].dtype)
     if call.written is None:
-        buffers = [plan.result(tensor) for tensor in tensors]
+        buffers: list[Any] = [None if tensor is None else plan.result(tensor) for tensor in tensors]
     else:
         # The rule works in scratch memory, so that it can still decline, and `_lower` copies that out.
         buffers = [plan.scratch(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]
@@ -61,7 +66,7 @@ def results(
             raise UnsupportedError("the tensor that is written does not have the result's shape and dtype")
         if any(tensor.requires_grad for tensor in tensors):
             raise UnsupportedError("the result requires grad")
-        plan.evaluation = AbstractEvaluation(call.op.reference, call.args, {**call.kwargs, **overrides}, fill, smaller)
+        plan.evaluation = evaluate(call.op.reference, kwargs={**call.kwargs, **overrides})
     return buffers[0] if isinstance(expected, torch.Tensor) else type(expected)(buffers)
 
 

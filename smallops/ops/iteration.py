@@ -10,10 +10,12 @@ import torch
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import LENGTH
 from smallops.dispatch.values import Buffer, broadcast_shape
-from smallops.kernels import loops
+from smallops.kernels import loops, tiles
 from smallops.native.compiler.primitives import compiled
+from smallops.native.compiler.target import vectors
 
 _SHORTEST_ROW = 8  # shorter rows do not vectorise, so it pays to gather them first
+_SHORTEST_TRANSPOSED = 32
 
 
 class Dimension(NamedTuple):
@@ -42,9 +44,19 @@ def grid(dimensions: Sequence[Dimension]) -> list[int]:
 def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
     """Add a step that broadcasts and casts `source` into `target`."""
     *planes, rows, columns = _loops(plan, _in_memory_order(target, source))
+    if not planes and _is_worth_transposing(target, source, rows, columns):
+        kernel = tiles.transpose_kernel(vectors().size // target.dtype.itemsize)
+        plan.run(kernel, (target, rows.strides[0]), (source, columns.strides[1]), columns.size, rows.size, columns.size)
+        return
     if rows.size > 1 and columns.size < min(rows.size, _SHORTEST_ROW):
         rows, columns = columns, rows
     copy_along(plan, target, source, [*planes, rows, columns])
+
+
+def _is_worth_transposing(target: Buffer, source: Buffer, rows: Dimension, columns: Dimension) -> bool:
+    is_transpose = rows.size > 1 and (rows.strides[1], columns.strides[0]) == (1, 1) and columns.strides[1] > 1
+    is_large = is_transpose and min(rows.size, columns.size) >= _SHORTEST_TRANSPOSED
+    return is_large and target.dtype == source.dtype and target.dtype.is_floating_point
 
 
 def copy_along(plan: PlanBuilder, target: Buffer, source: Buffer, dimensions: Sequence[Dimension]) -> None:

@@ -153,6 +153,16 @@ def stack(plan: PlanBuilder, tensors: Sequence[Buffer], dim: int = 0) -> Buffer:
     return _join(plan, tensors, dim, new_dim=True)
 
 
+@op(samples=lambda make: [sample(make(), [0]), sample(sample_matrix(make), (0, -1))], out=False, is_method=False)
+def flip(plan: PlanBuilder, input: Buffer, dims: Sequence[int]) -> Buffer:
+    """A copy in the opposite order along some dimensions."""
+    out = results(plan, input.numel)
+    for dim in dims if input.rank else ():
+        input = input.flipped(dim % input.rank)
+    copy(plan, out, input)
+    return out
+
+
 @op(samples=lambda make: [sample(make(), 1), sample(sample_matrix(make), (1, -3), (0, 1))], out=False)
 def roll(plan: PlanBuilder, input: Buffer, shifts: Number | Sequence[Number], dims: int | Sequence[int] = ()) -> Buffer:
     """Elements moved along dimensions, with those that fall off one end put at the other."""

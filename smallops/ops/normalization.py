@@ -10,12 +10,11 @@ import torch
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
-from smallops.dispatch.values import Buffer, Number
-from smallops.kernels import rows
-from smallops.kernels.floats import multiply_add
+from smallops.dispatch.values import Buffer, Number, UnsupportedError
+from smallops.kernels import layer_norms, rows
 from smallops.ops.arithmetic import ADD
 from smallops.ops.general import op, results
-from smallops.ops.iteration import apply, dense_target
+from smallops.ops.iteration import apply, copy, dense, dense_target
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import Rows, reduce_rows, sample_matrix
 from smallops.ops.transcendental import EXP, LOG
@@ -50,12 +49,19 @@ def _log_totals(plan: PlanBuilder, shifted: Buffer) -> Buffer:
 
 def put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer, log: bool) -> None:
     """Add the steps that fill one dense matrix with the softmax of each row of another."""
-    _shift(plan, out, matrix)
     if log:
-        plan.run(rows.subtract_from_rows, out, _log_totals(plan, out), *out.shape)
+        put_log_softmax(plan, out, matrix)
     else:
+        _shift(plan, out, matrix)
         apply(plan, out, EXP.for_dtype(out.dtype), out)
         plan.run(rows.divide_by_total, out, *out.shape)
+
+
+def put_log_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> tuple[Buffer, Buffer]:
+    """Return the two amounts that were taken from each row."""
+    maxima = _shift(plan, out, matrix)
+    plan.run(rows.subtract_from_rows, out, totals := _log_totals(plan, out), *out.shape)
+    return maxima, totals
 
 
 def _softmax(plan: PlanBuilder, input: Buffer, dim: int, log: bool) -> Buffer:
@@ -149,9 +155,51 @@ def _put_layer_norm(
     plan: PlanBuilder, outs: Sequence[Buffer], view: Rows, weight: Buffer | None, bias: Buffer | None, eps: Number
 ) -> None:
     out, means, scales = outs
+    factors = (_per_column(plan, each, neutral, view) for each, neutral in ((weight, 1), (bias, 0)))
     with dense_target(plan, out) as target:
         sizes, epsilon = (view.count, view.length), plan.operand(eps, torch.float64)
-        plan.run(rows.standardise, target, means, scales, view.matrix(plan), *sizes, epsilon)
-        if weight or bias:
-            factors = plan.operand(weight or 1, out.dtype), plan.operand(bias or 0, out.dtype)
-            apply(plan, target, multiply_add, target, *factors)
+        plan.run(layer_norms.forward, target, (means, scales), view.matrix(plan), tuple(factors), sizes, epsilon)
+
+
+def _per_column(plan: PlanBuilder, given: Buffer | None, neutral: int, view: Rows) -> Buffer:
+    return dense(plan, given or plan.operand(neutral, view.source.dtype).expand((view.length,)))
+
+
+def _backward_samples(make: TensorMaker) -> list[Sample]:
+    x = sample_matrix(make)
+    rows, columns = x.shape
+    shared = make(rows, columns), x, [columns], make(rows, 1), make(rows, 1)
+    return [
+        sample(*shared, make(columns), make(columns), [True] * 3),
+        sample(*shared, None, None, [True, False, False]),
+    ]
+
+
+@op("aten.native_layer_norm_backward", samples=_backward_samples, returns="Any", out=False, **_SHARED)
+def native_layer_norm_backward(
+    plan: PlanBuilder,
+    grad_out: Buffer,
+    input: Buffer,
+    normalized_shape: Sequence[int],
+    mean: Buffer,
+    rstd: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    output_mask: Sequence[bool],
+) -> Returned:
+    """The gradients through `layer_norm`."""
+    view = Rows(input, range(-len(normalized_shape), 0))
+    are_alike = grad_out.shape == input.shape and mean.numel == rstd.numel == view.count
+    if not are_alike or len({each.dtype for each in plan.call.tensors}) > 1:
+        raise UnsupportedError("the operands differ in shape or dtype")
+    outs: Any = _results(plan, view)
+    totals = [plan.scratch(torch.float64, tuple(normalized_shape)) for _ in range(2)]
+    partial = (plan.scratch(input.dtype, (view.length,)) for _ in range(2))
+    given = dense(plan, grad_out), view.matrix(plan), _per_column(plan, weight, 1, view)
+    with dense_target(plan, outs[0] or plan.scratch(input.dtype, input.shape)) as target:
+        moments, sizes = (dense(plan, mean), dense(plan, rstd)), (view.count, view.length)
+        plan.run(layer_norms.backward, target, tuple(totals), tuple(partial), given, moments, sizes)
+    for out, total in zip(outs[1:], totals, strict=True):
+        if out:
+            copy(plan, out, total)
+    return outs

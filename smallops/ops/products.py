@@ -9,62 +9,26 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
-from smallops.dispatch.program import Operands
-from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError, broadcast_shape
-from smallops.kernels import products
+from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.native.compiler.primitives import compiled
-from smallops.ops.arithmetic import ADD, MUL
+from smallops.ops.arithmetic import MUL
+from smallops.ops.gemm import Epilogue, batch_of, put_product, transposed
 from smallops.ops.general import op, results
-from smallops.ops.iteration import RowLoop, apply, coalesce, dense, dense_target, grid, require
+from smallops.ops.iteration import RowLoop, apply, require
 from smallops.ops.registry import NUMERIC
 
 _SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC}
-# Finishing a dot product costs as much as a short one. For enough rows, it pays to transpose and go by rows.
-_SHORT_DOT, _WIDE = 128, 8
 
 
-def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer) -> Buffer:
+def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer, addend: Buffer | None = None) -> Buffer:
     """Plan the call's result as the product of two operands, by the rules of `torch.matmul`."""
     if not (left.rank and right.rank) or len({tensor.dtype for tensor in plan.call.tensors}) > 1:
         raise UnsupportedError("the operands are not vectors or matrices of one dtype")
     left = left.unsqueeze(0) if left.rank == 1 else left
     right = right.unsqueeze(1) if right.rank == 1 else right
-    out = results(plan, math.prod((*_batch(left, right), *left.shape[-2:], right.shape[-1])), left.dtype)
-    put_product(plan, out, left, right)
+    out = results(plan, math.prod((*batch_of(left, right), *left.shape[-2:], right.shape[-1])), left.dtype)
+    put_product(plan, out, left, right, Epilogue(addend))
     return out
-
-
-def put_product(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer) -> None:
-    """Add the steps that fill `out` with the product of two matrices, or of two batches of them."""
-    batch, terms, columns = _batch(left, right), left.shape[-1], right.shape[-1]
-    if right.rank == 2 and left.is_dense:  # one tall product rather than many
-        batch, left = (), left.reshape(left.numel // terms, terms)
-    if columns == 1:  # the transposed product has the same elements, and blocks run along its columns
-        left, right = _transposed(right), _transposed(left)
-    rows, columns = left.shape[-2], right.shape[-1]
-    short = terms <= min(_SHORT_DOT, 2 * rows) and columns >= _WIDE
-    if columns == 1 or (right.strides[-2] == 1 and terms > 1 and not short):
-        kernel = products.by_dots if rows > 2 else products.by_dots_row_by_row
-        left, right = _with_dense_rows(plan, left), _transposed(_with_dense_rows(plan, _transposed(right)))
-    else:
-        kernel = products.by_rows if rows > 2 and terms > 2 else products.by_rows_row_by_row
-        right = _with_dense_rows(plan, right)
-    outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
-    with dense_target(plan, out) as target:
-        matrices: list[Operands] = [(each, *each.strides[-2:]) for each in (left, right)]
-        plan.run(products.batched(kernel), target, *matrices, grid(outer), (rows, columns, terms))
-
-
-def _batch(*matrices: Buffer) -> tuple[int, ...]:
-    return broadcast_shape(each.without(each.rank - 2, each.rank - 1) for each in matrices)
-
-
-def _transposed(matrix: Buffer) -> Buffer:
-    return matrix.permute([*range(matrix.rank - 2), matrix.rank - 1, matrix.rank - 2])
-
-
-def _with_dense_rows(plan: PlanBuilder, matrix: Buffer) -> Buffer:
-    return matrix if matrix.strides[-1] == 1 else dense(plan, matrix)
 
 
 def _side(make: TensorMaker) -> int:
@@ -145,12 +109,27 @@ def addmm(
     plan: PlanBuilder, input: Buffer, mat1: Buffer, mat2: Buffer, *, beta: Number = 1, alpha: Number = 1
 ) -> Buffer:
     """`beta * input + alpha * (mat1 @ mat2)`."""
+    if not (isinstance(alpha, NumberArgument) or isinstance(beta, NumberArgument)):
+        return _matmul(plan, mat1, mat2, input)
     out = _matmul(plan, mat1, mat2)
     scale = plan.operand(alpha, out.dtype)
     if isinstance(alpha, NumberArgument):
         require(plan, _is_nonzero, scale)  # whether a zero alpha hides NaN is up to the BLAS
     apply(plan, out, _combination, out, scale, input, plan.operand(beta, out.dtype))
     return out
+
+
+def _baddbmm_samples(make: TensorMaker) -> list[Sample]:
+    first, second = ([_square(make, 2) for _ in range(3)] for _ in range(2))
+    return [sample(*first), sample(second[0][0], *second[1:], beta=2, alpha=3)]
+
+
+@op(samples=_baddbmm_samples, offloads=True, **_SHARED)
+def baddbmm(
+    plan: PlanBuilder, input: Buffer, batch1: Buffer, batch2: Buffer, *, beta: Number = 1, alpha: Number = 1
+) -> Buffer:
+    """`addmm` for two batches of matrices."""
+    return addmm(plan, input, batch1, batch2, beta=beta, alpha=alpha)
 
 
 @op(samples=lambda make: [sample(make(_side(make)), make(_side(make)))])
@@ -175,7 +154,4 @@ def linear(plan: PlanBuilder, input: Buffer, weight: Buffer, bias: Buffer | None
     """`input @ weight.T + bias`."""
     if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):
         raise UnsupportedError("the weight is not a matrix, or the bias is not a vector that matches it")
-    out = _matmul(plan, input, _transposed(weight))
-    if bias:
-        apply(plan, out, ADD.general, out, bias)
-    return out
+    return _matmul(plan, input, transposed(weight), bias)

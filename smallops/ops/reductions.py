@@ -14,13 +14,13 @@ from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import floats, rows
 from smallops.native.compiler.primitives import compiled, like
-from smallops.ops.arithmetic import POW_BY_NUMBER
+from smallops.ops.arithmetic import POW_BY_NUMBER, TRUE_DIVIDE
 from smallops.ops.elementwise import Scalar
 from smallops.ops.extremes import put_extremes
 from smallops.ops.general import op, results
-from smallops.ops.iteration import apply, dense_target
+from smallops.ops.iteration import apply, copy, dense_target
 from smallops.ops.registry import FLOATS
-from smallops.ops.rows import Rows, over_dims, over_one_dim, reduce_rows, sample_matrix
+from smallops.ops.rows import Rows, over_dims, over_one_dim, reduce_rows, sample_matrix, total_columns
 
 ROUNDING = Accuracy.ROUNDING
 
@@ -34,9 +34,16 @@ def _reduce(
     dtype: torch.dtype | None = None,
 ) -> Buffer:
     view = Rows(input, dim)
-    out = results(plan, view.work, input.dtype)
+    sums = of_floats in (rows.float_total, rows.mean) and input.dtype.is_floating_point and dtype is None
+    columns = view.as_columns() if sums else None  # as for the gradient of a bias
+    out = results(plan, input.numel if columns else view.work, input.dtype)
     if out.numel != view.count:
         raise UnsupportedError("no dimension is reduced")
+    if columns:
+        copy(plan, out, total_columns(plan, columns).reshape(*out.shape))
+        if of_floats is rows.mean:
+            apply(plan, out, TRUE_DIVIDE.general, out, plan.operand(view.length, out.dtype))
+        return out
     matrix = view.matrix(plan, dtype)
     with dense_target(plan, out) as target:
         reduce_rows(plan, target, of_floats if matrix.dtype.is_floating_point else of_integers or of_floats, matrix)

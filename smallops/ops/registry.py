@@ -41,6 +41,7 @@ def register(
     reference: str = "",
     returns: str = "Tensor",
     out: bool = True,
+    in_place: bool = True,
     accuracy: Accuracy = Accuracy.EXACT,
     dtypes: tuple[torch.dtype, ...] = EVERY_DTYPE,
     **fields: Any,
@@ -48,7 +49,8 @@ def register(
     """Add an op under each name, by default the rule's, and its in-place form if torch has one.
 
     `reference` is the dotted name of the torch function, where that does not follow from the op's.
-    `out` says whether the op takes `out=`. The rest are fields of `Op`.
+    `out` says whether the op takes `out=`, and `in_place` whether torch's in-place form is one of it.
+    The rest are fields of `Op`.
     """
     parameters = [_public(each) for each in inspect.signature(rule).parameters.values() if each.name != "plan"]
     out_parameter = _OUT if returns == "Tensor" else _OUT.replace(annotation="Any")
@@ -79,7 +81,7 @@ def register(
             **fields,
         )
         _add(op)
-        if reference_name == f"torch.{name}" and hasattr(torch.Tensor, f"{name}_"):
+        if in_place and reference_name == f"torch.{name}" and hasattr(torch.Tensor, f"{name}_"):
             _add(_in_place(op, parameters))
 
 

@@ -8,10 +8,11 @@ import torch
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer
-from smallops.kernels.rows import reduce_kernel
+from smallops.kernels.rows import column_totals, reduce_kernel
 from smallops.ops.iteration import dense
 
 _GATHERING_COST = 8  # gathering strided elements takes this many times as long as reading dense ones
+_FEWEST_COLUMNS = 8
 
 
 class Rows:
@@ -25,6 +26,15 @@ class Rows:
         self.length = math.prod(size for each, size in enumerate(source.shape) if each in named)
         self.count = source.numel // max(self.length, 1)
         self.work = source.numel * (1 if self.source.is_dense else _GATHERING_COST)
+        self._named, self._original = named, source
+
+    def as_columns(self) -> Buffer | None:
+        """Return dense matrices whose columns are these rows, if the tensor is that, and wide enough."""
+        source, first, last = self._original, min(self._named, default=0), max(self._named, default=0)
+        columns = math.prod(source.shape[last + 1 :])
+        if not source.is_dense or len(self._named) != last - first + 1 or columns < _FEWEST_COLUMNS:
+            return None
+        return source.reshape(math.prod(source.shape[:first]), self.length, columns)
 
     def matrix(self, plan: PlanBuilder, dtype: torch.dtype | None = None) -> Buffer:
         return dense(plan, self.source, dtype).reshape(self.count, self.length)
@@ -37,6 +47,13 @@ class Rows:
 def reduce_rows(plan: PlanBuilder, out: Buffer, reduce: Callable[..., object], matrix: Buffer) -> None:
     """Add a step that puts into `out`, which is dense, what `reduce` gives for each row."""
     plan.run(reduce_kernel(reduce), out, matrix, *matrix.shape)
+
+
+def total_columns(plan: PlanBuilder, matrices: Buffer) -> Buffer:
+    """Return in float64 the sum of each column of some dense matrices."""
+    totals = plan.scratch(torch.float64, (*matrices.shape[:-2], matrices.shape[-1]))
+    plan.run(column_totals, totals, matrices, math.prod(matrices.shape[:-2]), *matrices.shape[-2:])
+    return totals
 
 
 def sample_matrix(make: TensorMaker, dtype: torch.dtype | None = None) -> torch.Tensor:

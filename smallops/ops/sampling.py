@@ -1,16 +1,14 @@
-"""Random draws. The randomness is torch's, so a seed gives what it gives in torch."""
+"""Draws of indices from weights. The randomness is torch's, so a seed gives what it gives in torch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.program import Made
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import order, rows
 from smallops.native.compiler.primitives import compiled
@@ -19,6 +17,7 @@ from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows, sample_matrix
+from smallops.ops.stream import draw
 
 
 @compiled
@@ -29,17 +28,6 @@ def _is_weight(x: Any) -> bool:
 @compiled
 def _is_total(x: Any) -> bool:
     return (x > 0) & (x < 1e38)
-
-
-def draw(
-    plan: PlanBuilder, fill: Callable[..., object], noise: Buffer, generator: GeneratorArgument | None, *bounds: Made
-) -> None:
-    """Add a step that fills a new tensor by one of torch's random methods, such as `Tensor.normal_`."""
-    plan.begin_effects()
-    if generator:
-        plan.call_python(lambda source, *arguments: fill(*arguments, generator=source), generator, noise, *bounds)
-    else:
-        plan.call_python(fill, noise, *bounds)
 
 
 def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: GeneratorArgument | None) -> None:

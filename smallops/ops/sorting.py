@@ -49,7 +49,7 @@ def _sort(plan: PlanBuilder, input: Buffer, dim: int, descending: bool, stable: 
                 require(plan, order.tags_differ, lower, upper)
             apply(plan, found, order.index_of_tag, found)
         else:
-            ranks, ties = plan.scratch(keys.dtype, (32,)), plan.scratch(torch.int64, (view.length,))
+            ranks, ties = plan.scratch(keys.dtype, (64,)), plan.scratch(torch.int64, (view.length,))
             plan.check(order.sort_indices, found, keys, ranks, ties, keys.shape, stable)
         if values:
             put_values(plan, view.moved(values), matrix, found)

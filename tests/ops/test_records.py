@@ -56,7 +56,9 @@ def strided_like(tensor):
 
 
 # torch names the arguments of these by which overload is meant.
-@pytest.mark.parametrize("name", sorted(OPS.keys() - {"to", "zeros", "ones", "empty", "arange"}))
+@pytest.mark.parametrize(
+    "name", sorted(OPS.keys() - {"to", "zeros", "ones", "empty", "arange", "rand", "randn", "randint"})
+)
 def test_arguments_can_be_named_as_in_torch(name):
     args, kwargs = typical_sample(OPS[name], 5)
     bound = OPS[name].signature.bind(*args, **kwargs)
@@ -66,7 +68,7 @@ def test_arguments_can_be_named_as_in_torch(name):
     assert not isinstance(check(FUNCTIONS[name], *unnamed, **named), Exception)
 
 
-@pytest.mark.parametrize("name", sorted(OPS.keys() - {"item"}))
+@pytest.mark.parametrize("name", sorted(OPS.keys() - {"item", "normal_"}))  # their samples stay small
 def test_large_work_goes_to_torch(name):
     args, kwargs = typical_sample(OPS[name], 2 * thresholds.ceiling(OPS[name]))
     assert smallops.explain(FUNCTIONS[name], *args, **kwargs).route == "torch"

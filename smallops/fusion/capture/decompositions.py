@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,8 +10,6 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from smallops.native.abi.probe import DTYPES
-
-_MAX_LSTM_STEPS = 8
 
 aten = torch.ops.aten
 
@@ -43,12 +40,14 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         **{op: inspect.unwrap(decomposition_table[op]) for op in torchs if op in decomposition_table},
         # torch's own take about twice as many ops.
         aten.native_batch_norm.default: _batch_norm,
-        aten.native_layer_norm_backward.default: _layer_norm_backward,
         aten.huber_loss_backward.default: _huber_backward,
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
-        aten.split_with_sizes_copy.default: lambda *args: [each.clone() for each in aten.split_with_sizes(*args)],
+        aten.diagonal_copy.default: lambda *args: aten.diagonal(*args).clone(memory_format=torch.contiguous_format),
+        aten._safe_softmax.default: _safe_softmax,
+        aten.embedding_dense_backward.default: _embedding_backward,
         # torch's own end in a scatter that has no kernel.
         aten.select_backward.default: functools.partial(_placed, aten.select.int),
+        aten.diagonal_backward.default: functools.partial(_placed, aten.diagonal.default),
         aten.slice_backward.default: functools.partial(_placed, aten.slice.Tensor),
     }
 
@@ -72,25 +71,17 @@ def _batch_norm(
     return torch.addcmul(shift.view(by_channel), x, scale.view(by_channel)), x.new_empty(0), x.new_empty(0)
 
 
-def _layer_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    shape: Sequence[int],
-    mean: Tensor,
-    scale: Tensor,
-    weight: Tensor | None,
-    _: object,
-    wanted: list[bool],
-) -> tuple[Tensor | None, ...]:
-    inner, standard = tuple(range(-len(shape), 0)), (x - mean) * scale
-    scaled = grad if weight is None else grad * weight
-    centred = scaled - scaled.mean(inner, True) - standard * (scaled * standard).mean(inner, True)
-    sums = (
-        lambda: centred * scale,
-        lambda: (grad * standard).reshape(-1, *shape).sum(0),
-        lambda: grad.reshape(-1, *shape).sum(0),
-    )
-    return tuple(each() if needed else None for each, needed in zip(sums, wanted, strict=True))
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return x.softmax(dim, dtype).masked_fill((x == -torch.inf).all(dim, keepdim=True), 0)
+
+
+def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor | None:
+    if by_frequency:
+        return None
+    out = grad.new_zeros(rows, grad.shape[-1]).index_add_(0, indices.reshape(-1), grad.reshape(-1, grad.shape[-1]))
+    if padding >= 0:
+        out[padding].zero_()
+    return out
 
 
 def _huber_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
@@ -109,27 +100,3 @@ def _placed(select: OpOverload, grad: Tensor, shape: list[int], *place: int) -> 
     out = grad.new_zeros(shape)
     select(out, *place).copy_(grad)
     return out
-
-
-def is_short_lstm(input: object, state: object, weights: object, *options: object) -> bool:
-    """torch makes a whole LSTM one call of oneDNN, which costs more than a few steps of kernels do."""
-    if not (isinstance(input, Tensor) and isinstance(state, tuple | list) and isinstance(weights, list | tuple)):
-        return False
-    has_biases, layers, dropout, trains, is_bidirectional, is_batch_first = cast(tuple[int, ...], options)
-    is_plain = len(weights) == layers * (4 if has_biases else 2) and not (is_bidirectional or (dropout and trains))
-    return is_plain and input.dim() == 3 and 0 < input.size(int(is_batch_first)) * layers <= _MAX_LSTM_STEPS
-
-
-def lstm_by_cells(input: Tensor, state: list[Tensor], weights: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
-    _, layers, *_, is_batch_first = options
-    steps, last, count = list(input.unbind(int(is_batch_first))), [], len(weights) // layers
-    for layer in range(layers):
-        pair = [each[layer] for each in state]
-        for place, step in enumerate(steps):
-            pair = list(torch.lstm_cell(step, pair, *weights[layer * count : (layer + 1) * count]))
-            steps[place] = pair[0]
-        last.append(pair)
-    hidden, cells = zip(*last, strict=True)
-    # All three come from one autograd node, as oneDNN's do. Each more would cost a replay 15 microseconds.
-    output, *ends = aten.split_with_sizes_copy(torch.stack([*steps, *hidden, *cells]), [len(steps), layers, layers])
-    return output.transpose(0, 1) if is_batch_first else output, *ends

@@ -16,7 +16,7 @@ from smallops.dispatch.checking import set_version
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 from smallops.dispatch.values import is_plain, version_of
-from smallops.fusion.capture import sizes
+from smallops.fusion.capture import lstm, sizes
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import SymbolicNumber, pinned
@@ -29,7 +29,7 @@ from smallops.fusion.graph.templates import flat_call
 from smallops.ops import aten
 from smallops.ops.functions import FUNCTIONS
 
-RANDOM_FILLS = ("normal_", "uniform_")  # they have no kernel, but their numbers may change all the same
+RANDOM_FILLS = ("normal_", "uniform_")  # with numbers they have no kernel, but those may change all the same
 _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
 _VIEWS = {"view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze", "detach", "alias"}
 _VIEWS |= {"split", "split_with_sizes", "unbind"}
@@ -45,7 +45,7 @@ class _Traits:
         self.is_composite = is_aten and _has_kernel(func.name(), "CompositeImplicitAutograd")
         self.reads_values = torch.Tag.data_dependent_output in tags
         self.shape_depends_on_values = torch.Tag.dynamic_output_shape in tags
-        self.draws = torch.Tag.nondeterministic_seeded in tags
+        self.draws = torch.Tag.nondeterministic_seeded in tags and "attention_for_cpu" not in self.name  # no dropout
         op = aten.op_for(func) if is_aten else None
         fills = (op and op.numbers is NumberUse.NOT_IN_GRADIENT) or self.name in RANDOM_FILLS
         self.takes_numbers = torch.Tag.pointwise in tags or fills
@@ -132,6 +132,8 @@ class DispatchMode(TorchDispatchMode):
         tensors = tensors_in((args, kwargs))
         if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
             return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
+        if replacement := lstm.replacement_for(func, args):
+            return lambda: self._again(replacement, self._recorder, func, *args)
         if (parts := decomposition_of(func, tensors)) and not _trains(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._whole(func, args, kwargs, tensors)

@@ -16,7 +16,6 @@ from smallops.dispatch import modes
 from smallops.dispatch.op import NumberUse, Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.fusion.capture import sizes, training
-from smallops.fusion.capture.decompositions import is_short_lstm, lstm_by_cells
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
@@ -95,8 +94,6 @@ class FunctionMode(TorchFunctionMode):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
             args = (args[0] != 0,)  # so that only its truth is relied on
-        if func is torch.lstm and not kwargs and is_short_lstm(*args):
-            func = lstm_by_cells
         return recorder.script.call(self._make, func, args, kwargs)
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:

@@ -111,6 +111,8 @@ class Arithmetic(NamedTuple):
             for place, index in native.items()
         ]
 
+        latest = dict.fromkeys(native, (object(), b""))  # an optimizer's settings seldom change
+
         def work_out(numbers: Numbers) -> Numbers | None:
             forms, values = numbers
             try:
@@ -125,9 +127,12 @@ class Arithmetic(NamedTuple):
                     raise
                 return None  # recording again will raise it where it belongs
             for place, recorded, where in classes:
-                if _class_of(values[place]) != recorded:
-                    return None
-                forms[where] = number_forms(values[place])
+                value, packed = latest[place]
+                if value is not values[place]:
+                    if _class_of(values[place]) != recorded:
+                        return None
+                    _, packed = latest[place] = values[place], number_forms(values[place])
+                forms[where] = packed
             return numbers
 
         return work_out

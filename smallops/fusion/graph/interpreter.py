@@ -92,7 +92,7 @@ def run(graph: Graph, *args: object) -> object:
     numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*map(given.get, arithmetic.inputs.values())))
     objects = [numbers, *(find(root, given) for root in graph.inputs)]
     places: dict[Root | type[Symbol], int] = {Symbol: 0, **{root: at for at, root in enumerate(graph.inputs, 1)}}
-    for node in graph.nodes:
+    for node in (part for each in graph.nodes for part in ([each] if each.parts is None else each.parts)):
         function = node.op.reference if isinstance(node.op, Op) else node.op
         operands, options = resolver((node.args, node.kwargs), places)(objects)
         result = function(*operands, **options)

@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Pointwise
 from smallops.dispatch.trees import Kwargs, leaves, mapped
-from smallops.dispatch.values import dense_strides, extent
+from smallops.dispatch.values import Buffer, dense_strides, extent
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.probe import DTYPES
@@ -43,6 +43,11 @@ class Layout(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.extent * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements are consecutive, in row-major order."""
+        return Buffer(*self, slot=0).is_dense
 
     @property
     def is_compact(self) -> bool:
@@ -193,6 +198,8 @@ class Node:
         only_allocates: Whether it leaves its results' values unspecified, and so needs no step.
         gives: The place in the graph's `Arithmetic` of the Python value that it returns, if it reads a tensor.
         left_to_torch: Why it was not one of smallops' kernels that made it when it was recorded.
+        parts: If it is a *group*, the nodes that it stands for. Its op is then a rule, which is given a
+            `PlanBuilder`, its one result and its operands.
         reads: The roots of its operands, including those that it writes.
     """
 
@@ -208,6 +215,7 @@ class Node:
     only_allocates: bool = False
     gives: int | None = None
     left_to_torch: str = ""
+    parts: tuple["Node", ...] | None = None
     operands: list[object] = field(init=False, repr=False)
     reads: tuple[Root, ...] = field(init=False, repr=False)
     makes: tuple[Root, ...] = field(init=False, repr=False)

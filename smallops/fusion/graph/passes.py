@@ -1,20 +1,18 @@
 """The passes: each is a function from a graph to one that gives the same bits, errors and effects."""
 
 import collections
-import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import torch
-from torch._ops import OpOverload
 
 from smallops.dispatch.trees import tensors_in
+from smallops.fusion.graph.chains import fuse_chains
 from smallops.fusion.graph.interpreter import resolver
 from smallops.fusion.graph.ir import (
     Constant,
     Form,
     Graph,
-    Input,
     Layout,
     Node,
     Root,
@@ -23,8 +21,9 @@ from smallops.fusion.graph.ir import (
     as_array,
     assert_true,
 )
+from smallops.fusion.graph.products import fuse_epilogues, share_panels
 from smallops.fusion.graph.selection import kernel_call
-from smallops.ops import aten
+from smallops.fusion.graph.uses import may_write, memory_of
 
 _MAX_FOLDED_BYTES = 4096  # a larger constant takes as long to read as to make again
 
@@ -33,16 +32,18 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Drop each node that repeats an earlier one on the same values."""
     changed, nodes, roots = _changed_roots(graph), [], dict[Root, Root]()
     earlier: dict[Hashable, Node] = {}
-    writes = collections.Counter[Root | None]()  # so far, by `_memory`
+    writes = collections.Counter[Root | None]()  # so far, by `memory_of`
     for node in (each.substituted(roots) for each in graph.nodes):
         if _is_pure(node) and changed.isdisjoint(node.makes):
             operands = node.args[:1] if node.op is assert_true else (node.args, tuple(node.kwargs.items()))
-            first = earlier.setdefault((node.op, _key(operands), *(writes[_memory(root)] for root in node.reads)), node)
+            first = earlier.setdefault(
+                (node.op, _key(operands), *(writes[memory_of(root)] for root in node.reads)), node
+            )
             if first is not node and graph.escaping.isdisjoint(node.makes):  # each has its own memory
                 roots |= zip(node.makes, first.makes, strict=True)
                 continue
-        for root in _may_write(node):
-            writes[_memory(root)] += 1
+        for root in may_write(node):
+            writes[memory_of(root)] += 1
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
 
@@ -104,6 +105,9 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     eliminate_dead_code,
     prune_arithmetic,
     isolate_outputs,
+    fuse_epilogues,
+    share_panels,
+    fuse_chains,
 )
 
 
@@ -127,26 +131,8 @@ def _is_pure(node: Node) -> bool:
     return not (node.left_to_torch or node.writes or node.draws or node.only_allocates or node.gives is not None)
 
 
-def _may_write(node: Node) -> tuple[Root, ...]:
-    is_known = (
-        not node.left_to_torch or node.tells_python or (isinstance(node.op, OpOverload) and _has_honest_schema(node.op))
-    )
-    return node.writes if is_known else node.reads
-
-
-@functools.cache
-def _has_honest_schema(op: OpOverload) -> bool:
-    """Some, such as batch norm's, do not own up to a write. So only the plainest ops are taken at their word."""
-    return torch.Tag.pointwise in op.tags or op.overloadpacket is torch.ops.aten.normal or bool(aten.op_for(op))
-
-
 def _changed_roots(graph: Graph) -> set[Root]:
-    return {root for node in graph.nodes for root in _may_write(node)}
-
-
-def _memory(root: Root) -> Root | None:
-    """Any two inputs may overlap at some call, so they count as one."""
-    return None if isinstance(root, Input) else root
+    return {root for node in graph.nodes for root in may_write(node)}
 
 
 def _key(value: object) -> object:

@@ -9,8 +9,6 @@ from smallops.native.abi import plan as native
 from smallops.native.compiler.structs import round_up
 from smallops.native.runtime import steps
 
-_ALIGNMENT = 64
-
 
 class Arena:
     """Hands out ranges of scratch memory, the lowest that fits first."""
@@ -20,7 +18,7 @@ class Arena:
         self._taken: dict[int, int] = {}
 
     def take(self, size: int) -> int:
-        start, size = 0, round_up(max(size, 1), _ALIGNMENT)
+        start, size = 0, round_up(max(size, 1), native.CACHE_LINE)
         for other in sorted(self._taken):
             if start + size <= other:
                 break
@@ -47,22 +45,30 @@ class Memory:
             builder.new_slot()
         self.homes: dict[Root, Address] = {root: Address(root.argument or builder.new_slot()) for root in graph.inputs}
         self._constants: dict[Root, Address] = {}
+        self._overwritten: set[Root] = set()
 
-    def allocate(self, root: Root, as_tensor: bool, outputs: list[Output]) -> None:
+    def allocate(self, root: Root, as_tensor: bool, outputs: list[Output], over: Root | None = None) -> None:
+        """It may lie `over` a root in scratch memory that is about to be released."""
         if as_tensor:
             version, is_pooled = outputs[0].version if outputs else 0, not any(each.needs_grad for each in outputs)
             new = NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version, is_pooled=is_pooled)
             made = self._builder.make(steps.new_tensor, new)
             self.homes[root] = Address(made.slot)
+        elif over:
+            self.homes[root] = self.homes[over]
+            self._overwritten.add(over)
         else:
             self.homes[root] = Address(native.SCRATCH_SLOT, self.scratch.take(root.layout.nbytes))
 
+    def is_scratch(self, root: Root) -> bool:
+        return self.homes[root].slot == native.SCRATCH_SLOT
+
     def release(self, root: Root) -> None:
         slot, offset = self.homes.pop(root)
-        if slot == native.SCRATCH_SLOT:
-            self.scratch.give_back(offset)
-        else:
+        if slot != native.SCRATCH_SLOT:
             self._builder.drop(Made(slot))
+        elif root not in self._overwritten:
+            self.scratch.give_back(offset)
 
     def address_of(self, view: View) -> Address:
         root = view.root

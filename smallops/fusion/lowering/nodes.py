@@ -1,15 +1,19 @@
 """The steps of a graph's nodes."""
 
 import functools
-from typing import NamedTuple, cast
+from numbers import Real
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.op import Op
 from smallops.dispatch.program import FRAME, Address, Held, Made, Program, ProgramBuilder
-from smallops.dispatch.signature import by_slot
+from smallops.dispatch.signature import Call, by_slot
 from smallops.dispatch.trees import mapped
-from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, number_forms
+from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, UnsupportedError, number_forms
+from smallops.fusion.graph import chains
 from smallops.fusion.graph.ir import (
     Form,
     Graph,
@@ -30,7 +34,8 @@ from smallops.fusion.lowering.numbers import NumberLowering
 from smallops.fusion.lowering.paths import PathLowering
 from smallops.fusion.lowering.prologue import binding
 from smallops.fusion.lowering.torch_steps import Span, torch_call, torch_read
-from smallops.native.abi.plan import SCRATCH_SLOT, NumberForms
+from smallops.native.abi.plan import FIRST_ARGUMENT, SCRATCH_SLOT, NumberForms
+from smallops.native.abi.tags import FITS_ANY
 from smallops.native.runtime import paths, replay
 
 
@@ -61,7 +66,14 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
             return tensor(leaf.layout, isinstance(leaf, View) and leaf.requires_grad)
         return leaf.example if isinstance(leaf, Symbol) else leaf
 
+    program_of = functools.cache(_group_program)
+
     def for_node(node: Node) -> Choice:
+        if node.parts is not None:
+            operands = by_slot(node.args, node.kwargs)
+            described = tuple(_described(each, slot) for slot, each in operands.items())
+            program = program_of(node.op, node.makes[0].layout, described, tuple(node.kwargs))
+            return Choice(program, operands, threads=max((for_node(each).threads for each in node.parts), default=0))
         if node.op is take_window or node.op is put_window:
             return Choice()
         if node.left_to_torch or node.only_allocates or node.op is assert_true or node.tells_python:
@@ -76,6 +88,29 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         return Choice(decision.plan.program, operands, max(lengths, default=0), threads=decision.plan.layout.threads)
 
     return list(map(for_node, nodes))
+
+
+def _overwritable(node: Node) -> list[Root]:
+    """Return the operands that an elementwise node could store its result over, and so keep to memory in the cache."""
+    if not (node.formula or node.op is chains.elementwise) or node.may_raise or not node.makes:
+        return []
+    in_part = {each.root for each in node.operands if type(each) is View and not each.is_whole}
+    return [root for root in node.reads if root not in in_part and root.layout == node.makes[0].layout]
+
+
+def _described(operand: object, slot: int) -> object:
+    if type(operand) is View:
+        return Buffer(*operand.layout, slot)
+    value = operand.example if type(operand) is Symbol else operand
+    # The planner has seen to it that a part's numbers fit.
+    return NumberArgument(type(value), FITS_ANY, slot) if isinstance(value, Real) else value
+
+
+def _group_program(rule: Any, result: Layout, operands: tuple[object, ...], names: tuple[str, ...]) -> Program:
+    args, kwargs = operands[: len(operands) - len(names)], dict(zip(names[::-1], operands[::-1], strict=False))
+    plan = PlanBuilder(Call(cast(Op, rule), operands, {}, (), FIRST_ARGUMENT + len(operands), 0))
+    rule(plan, out := plan.result(result.new_tensor()), *args, **kwargs)
+    return plan.build(out)
 
 
 class NodeLowering:
@@ -105,8 +140,9 @@ class NodeLowering:
         tensors = {*graph.outputs, *(root for node, choice in pairs if choice.left_to_torch for root in node.reads)}
         for node, choice in pairs:
             self.paths.before(node)
+            spent = (each for each in _overwritable(node) if last_use.get(each) is node and memory.is_scratch(each))
             for root in () if choice.left_to_torch else node.makes:
-                memory.allocate(root, root in tensors, graph.outputs.get(root, []))
+                memory.allocate(root, root in tensors, graph.outputs.get(root, []), over=next(spent, None))
             first, leftovers = len(builder.steps), []
             if choice.program:
                 leftovers = self._inline(node, choice.program, choice)

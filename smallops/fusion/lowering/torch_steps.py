@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Address
 from smallops.dispatch.trees import leaves
 from smallops.fusion.graph.interpreter import Positions, resolver, store
-from smallops.fusion.graph.ir import Input, Layout, Node, Root, Symbol
+from smallops.fusion.graph.ir import Form, Input, Layout, Node, Root, Symbol, View
+from smallops.fusion.lowering.bindings import binding_for
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import SCRATCH_SLOT, Frame
 from smallops.native.interruptions import raise_if_from_a_signal
@@ -40,29 +42,26 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
     If it `hands_back`, it returns None rather than raise. The function then runs as written, so the error
     passes through its own `finally` and `with` blocks.
     """
-    op = node.op
-    function = (
-        op._op if isinstance(op, OpOverload) else FUNCTIONS[op.name].__smallops__.quiet if isinstance(op, Op) else op
-    )
-    args, kwargs = [resolver(each, places) for each in node.args], resolver(node.kwargs, places)
-    new = [place for place, view in enumerate(node.results) if view]
+    make, new = _caller(node, places), [place for place, view in enumerate(node.results) if view]
     found = {place for root, place in places.items() if isinstance(root, Input) and not root.is_array}
     layouts = [root.layout for root in node.makes]
     reshapes = as_roots and not all(view.is_whole for view in node.results if view)
+    is_one_tensor = node.results[:1] == node.results and bool(new) and not reshapes
 
     def call(*objects: Any) -> tuple[object, ...] | None:
-        if _other_threads():  # one may give a weight other memory while the op reads it, but an alias keeps the old
+        if found and _other_threads():  # one may give a weight other memory meanwhile, but an alias keeps the old
             objects = tuple(each.detach() if place in found else each for place, each in enumerate(objects))
         try:
-            with _below_autograd():
-                result = function(*[each(objects) for each in args], **kwargs(objects))
+            result = make(*objects)
         except Exception as error:
             raise_if_from_a_signal(error)
             if not hands_back:
                 raise
             return None
-        if isinstance(result, torch.Tensor) and new and not reshapes:
+        if is_one_tensor and type(result) is Tensor:
             return (result,)
+        if not new:
+            return ()
         returned: list[Any] = leaves(result)
         if len(returned) != len(node.results):
             return (None,) * len(new)
@@ -74,6 +73,33 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
         )
 
     return call
+
+
+def _caller(node: Node, places: Positions) -> Callable[..., object]:
+    """Return a function of the objects that makes the call, with as little Python around it as will do."""
+    op, args, kwargs = node.op, node.args, node.kwargs
+    function = FUNCTIONS[op.name].__smallops__.quiet if isinstance(op, Op) else op
+    function = binding_for(op, args, kwargs) if isinstance(op, OpOverload) else function
+    in_order = [root.whole for root in places if isinstance(root, Root) and not getattr(root, "is_array", False)]
+    rest = args[len(places) :]
+    if list(args[: len(places)]) == in_order and len(in_order) == len(places) and not _changes((rest, kwargs)):
+        make = (lambda *objects: function(*objects, *rest, **kwargs)) if rest or kwargs else function
+    else:
+        operands, options = [resolver(each, places) for each in args], resolver(kwargs, places)
+
+        def make(*objects: object) -> object:
+            return function(*[each(objects) for each in operands], **options(objects))
+
+    def below_autograd(*objects: object) -> object:
+        with _below_autograd():
+            return make(*objects)
+
+    needs_grad = any(isinstance(root, Input) and root.requires_grad for root in node.reads)
+    return below_autograd if needs_grad or node.writes or not isinstance(op, OpOverload) else make
+
+
+def _changes(operands: object) -> bool:
+    return any(isinstance(each, View | Form | Symbol) for each in leaves(operands))
 
 
 def torch_read(node: Node, places: Positions) -> Callable[..., object]:

@@ -11,6 +11,7 @@ from smallops.native.compiler.structs import Float32, Inline, Object, Pointer, P
 
 MAX_SLOTS = 1024
 MAX_ARGUMENT_SLOTS = 256
+CACHE_LINE = 64  # bytes. Scratch memory is aligned to it, so that no vector straddles two.
 STACK_SCRATCH = 8192  # bytes; a plan that needs more gets it from the heap
 
 # The first slots of every frame. The call's arguments follow, then the objects that the plan makes.
@@ -58,7 +59,7 @@ class Frame(Struct):
     uncounted: int  # the plan whose writes have yet to move the version counters
     signature_length: int
     signature: Annotated[Pointer[int], Inline(MAX_ARGUMENT_SLOTS * (1 + 2 * MAX_RANK))]
-    scratch: Annotated[Pointer[int], Inline(STACK_SCRATCH // 8)]
+    scratch: Annotated[Pointer[int], Inline((STACK_SCRATCH + CACHE_LINE) // 8)]
     temporary: Annotated[Pointer[int], Inline(MAX_SLOTS)]  # for C functions that take pointers
 
 

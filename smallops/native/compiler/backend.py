@@ -12,7 +12,7 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
-from smallops.native.compiler import intrinsics, lanes  # noqa: F401 - importing them teaches Numba
+from smallops.native.compiler import intrinsics, primitives, tiles
 
 # No reference counting and no exceptions: the code then needs nothing from Numba at run time.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -47,6 +47,8 @@ def _teach(part: object) -> None:
     if isinstance(part, FunctionType):
         inline = not getattr(part, "out_of_line", False)
         register_jitable(**_OPTIONS, forceinline=inline, no_cfunc_wrapper=True)(part)
+    elif isinstance(part, primitives.ZeroTile):
+        tiles.teach(part)
     else:
         intrinsics.teach(part)
     _taught.add(part)

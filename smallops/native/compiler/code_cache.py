@@ -8,25 +8,22 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
+from smallops.native.compiler import target
 from smallops.native.compiler.dependencies import Dependencies
 from smallops.native.compiler.primitives import link_name
 from smallops.native.compiler.structs import Struct, keep_forever
+from smallops.native.compiler.target import CompilerUnavailableError, llvm
 from smallops.native.files import replace_file
 from smallops.native.interruptions import fork_safe_lock, raise_if_from_a_signal
 
 if TYPE_CHECKING:
-    from llvmlite.binding import ExecutionEngine, TargetMachine
+    from llvmlite.binding import ExecutionEngine
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
 LOCK = fork_safe_lock()  # a child could never take the locks that Numba and LLVM hold meanwhile
-
-
-class CompilerUnavailableError(Exception):
-    """Numba is missing, broken or disabled."""
 
 
 def cache_directory() -> Path:
@@ -53,7 +50,7 @@ def is_writable() -> bool:
 
 def provide(name: str, address: int) -> None:
     """Give the address of an `External` to the code that is loaded from now on."""
-    _llvm().add_symbol(link_name(name), address)
+    llvm().add_symbol(link_name(name), address)
 
 
 @functools.cache
@@ -80,12 +77,12 @@ def _load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
         try:
             from smallops.native.compiler.backend import compile_object
 
-            code = compile_object(function, parameters, dependencies.items, symbol, _host_machine())
+            code = compile_object(function, parameters, dependencies.items, symbol, target.machine())
         except Exception as error:  # a new Numba may fail in any way, and torch still works
             raise_if_from_a_signal(error)
             raise CompilerUnavailableError(f"Numba cannot be used ({error})") from error
         _write(path, code)
-    engine.add_object_file(_llvm().ObjectFileRef.from_data(code))
+    engine.add_object_file(llvm().ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(symbol)
 
@@ -124,41 +121,19 @@ def _toolchain() -> str:
     here = Path(__file__)
     sources = [
         here.with_name(name).read_text()
-        for name in (here.name, "backend.py", "intrinsics.py", "lanes.py", "structs.py")
+        for name in (here.name, "backend.py", "intrinsics.py", "lanes.py", "tiles.py", "target.py", "structs.py")
     ]
     settings = sorted(
         item
         for item in os.environ.items()
         if item[0].startswith("NUMBA_") and not item[0].endswith(("_CACHE_DIR", "_THREADS"))
     )
-    versions = [sys.implementation.cache_tag, numba_version, _llvm().llvm_version_info]
-    return repr([*versions, _host(), settings, sources])
-
-
-@functools.cache
-def _llvm() -> ModuleType:
-    try:
-        import llvmlite.binding as llvm
-    except (ImportError, OSError) as error:
-        raise CompilerUnavailableError(f"llvmlite cannot be used ({error})") from error
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm
-
-
-def _host() -> tuple[str, str, str]:
-    llvm = _llvm()
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-def _host_machine() -> "TargetMachine":
-    triple, cpu, features = _host()
-    target = _llvm().Target.from_triple(triple)
-    return target.create_target_machine(cpu, features, opt=3, codemodel="jitdefault", jit=True)
+    versions = [sys.implementation.cache_tag, numba_version, llvm().llvm_version_info]
+    return repr([*versions, target.cpu(), settings, sources])
 
 
 @functools.cache
 def _engine() -> "ExecutionEngine":
-    engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _host_machine())
+    engine = llvm().create_mcjit_compiler(llvm().parse_assembly(""), target.machine())
     keep_forever(engine)
     return engine

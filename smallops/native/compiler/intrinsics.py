@@ -1,4 +1,4 @@
-"""Teaches Numba the structs, pointers and primitives. All hand-built IR is here and in `lanes`."""
+"""Teaches Numba the structs, pointers and primitives. All hand-built IR is here, in `lanes` and in `tiles`."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -8,16 +8,15 @@ from numba import types
 from numba.core.datamodel import DataModelManager
 from numba.extending import models, register_model
 
-from smallops.native.compiler import primitives
+from smallops.native.compiler import primitives, target
 from smallops.native.compiler.intrinsics import INT64, Emitter, PointerType, lowers, numba_type
 
-VECTOR_BYTES = 32
 INT32 = ir.IntType(32)
 
 
 class LanesType(types.Type):
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        self.element, self.count = dtype, VECTOR_BYTES // dtype.itemsize
+        self.element, self.count = dtype, target.vectors().size // dtype.itemsize
         self.is_float = dtype.kind == "f"
         bits = 8 * dtype.itemsize
         scalar = (ir.FloatType() if bits == 32 else ir.DoubleType()) if self.is_float else ir.IntType(bits)
@@ -47,36 +46,31 @@ def _mask(emit: Emitter, count: ir.Value, lanes: LanesType) -> ir.Value:
     return emit.builder.icmp_signed("<", positions, _splat(emit, emit.builder.trunc(count, INT32), lanes.count))
 
 
-@lowers(primitives.lane_count, lambda _: types.int64)
-def _lane_count(emit: Emitter, _: ir.Value) -> ir.Value:
-    return INT64(_lanes_of(emit.types[0]).count)
-
-
-@lowers(primitives.load_lanes, _lanes_of)
-def _load_lanes(emit: Emitter, pointer: ir.Value, count: ir.Value) -> ir.Value:
-    lanes = emit.returns
+def load(emit: Emitter, lanes: LanesType, pointer: ir.Value, count: ir.Value) -> ir.Value:
     arguments = [pointer, INT32(1), _mask(emit, count, lanes), ir.Constant(lanes.vector, None)]
     return emit.call(f"llvm.masked.load.{lanes.suffix}.p0", lanes.vector, arguments)
 
 
-@lowers(primitives.store_lanes, lambda *_: types.none)
-def _store_lanes(emit: Emitter, pointer: ir.Value, count: ir.Value, values: ir.Value) -> None:
-    lanes = emit.types[2]
-    emit.call(
-        f"llvm.masked.store.{lanes.suffix}.p0", ir.VoidType(), [values, pointer, INT32(1), _mask(emit, count, lanes)]
-    )
+def store(emit: Emitter, lanes: LanesType, pointer: ir.Value, count: ir.Value, values: ir.Value) -> None:
+    arguments = [values, pointer, INT32(1), _mask(emit, count, lanes)]
+    emit.call(f"llvm.masked.store.{lanes.suffix}.p0", ir.VoidType(), arguments)
 
 
-@lowers(primitives.broadcast_lanes, _lanes_of)
-def _broadcast_lanes(emit: Emitter, pointer: ir.Value) -> ir.Value:
-    return _splat(emit, emit.builder.load(emit.as_pointer(pointer, emit.returns.vector.element)), emit.returns.count)
+def broadcast(emit: Emitter, lanes: LanesType, pointer: ir.Value) -> ir.Value:
+    return _splat(emit, emit.builder.load(emit.as_pointer(pointer, lanes.vector.element)), lanes.count)
 
 
-@lowers(primitives.add_product, lambda total, *_: total)
-def _add_product(emit: Emitter, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
-    if emit.returns.is_float:
-        return emit.call(f"llvm.fmuladd.{emit.returns.suffix}", total.type, [a, b, total])
+def add_product(emit: Emitter, lanes: LanesType, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    if lanes.is_float:
+        return emit.call(f"llvm.fmuladd.{lanes.suffix}", total.type, [a, b, total])
     return emit.builder.add(total, emit.builder.mul(a, b))
+
+
+lowers(primitives.lane_count, lambda _: types.int64)(lambda emit, _: INT64(_lanes_of(emit.types[0]).count))
+lowers(primitives.load_lanes, _lanes_of)(lambda emit, *values: load(emit, emit.returns, *values))
+lowers(primitives.store_lanes, lambda *_: types.none)(lambda emit, *values: store(emit, emit.types[2], *values))
+lowers(primitives.broadcast_lanes, _lanes_of)(lambda emit, pointer: broadcast(emit, emit.returns, pointer))
+lowers(primitives.add_product, lambda total, *_: total)(lambda emit, *values: add_product(emit, emit.returns, *values))
 
 
 @lowers(primitives.count_if_less, lambda counts, *_: counts)

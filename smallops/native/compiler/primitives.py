@@ -40,6 +40,14 @@ class ArgumentReader(Primitive):
     parameters: tuple[object, ...]
 
 
+@dataclass(frozen=True)
+class ZeroTile(Primitive):
+    """Given a pointer, it returns a tile of zeros of that element: so many rows, each of so many vectors."""
+
+    rows: int
+    vectors: int
+
+
 def link_name(name: str) -> str:
     """Return the symbol under which native code knows an `External` or a struct's singleton."""
     return f"smallops.{name}"
@@ -85,6 +93,16 @@ add_product = Primitive("add_product")  # (total, a, b) -> total + a * b, lane b
 count_if_less = Primitive("count_if_less")  # (counts, a, b) -> counts + (a < b), for signed integers
 sum_lanes = Primitive("sum_lanes")  # (lanes) -> their sum
 store_sums = Primitive("store_sums")  # (pointer, count, tuple of lanes) stores the sum of each of the first `count`
+
+# A tile is a small matrix in registers. In memory it is at a *place*: a pointer, the stride of its dense rows,
+# and how many rows and columns there are. Further rows repeat the last, and further columns are zero and untouched.
+load_tile = Primitive("load_tile")  # (a tile of the same shape, *place) -> a tile
+store_tile = Primitive("store_tile")  # (tile, *place)
+# (tile, column, stride, rows, row) -> the tile plus the outer product of a column and a whole row, given as pointers
+add_outer_product = Primitive("add_outer_product")
+add_tiles = Primitive("add_tiles")
+gate_tile = Primitive("gate_tile")  # (tile, gate) -> the tile, with zeros where the gate is zero or negative
+transpose_tile = Primitive("transpose_tile")  # of a square one
 
 advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, each moved on
 # (pointers, steps, index, firsts or None) -> their elements, or for a step of 0 the one in `firsts`.

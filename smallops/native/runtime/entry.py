@@ -7,6 +7,7 @@ from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
 from smallops.native.abi.function import SIGHTINGS, UNTIL_PLANNED, Account, Function
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import (
+    CACHE_LINE,
     DECLINED,
     DONE,
     FAILED,
@@ -24,7 +25,7 @@ from smallops.native.abi.state import BUCKET_BITS, STATE
 from smallops.native.abi.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
 from smallops.native.compiler.primitives import call_address, on_stack, out_of_line
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
-from smallops.native.runtime import pool
+from smallops.native.runtime import pool, scratch
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.signature import read_call
 from smallops.native.runtime.steps import count_writes
@@ -174,14 +175,14 @@ def _overlaps(plan: PackedPlan, frame: Frame) -> bool:
 
 def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
     slots, objects = frame.slots, frame.slots + frame.argument_end
-    scratch = cpython.malloc(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
-    if not scratch:
+    memory = scratch.take(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
+    if not memory:
         cpython.raise_error(STATE.runtime_error, STATE.out_of_memory)
         return FAILED
     slots[ZERO_SLOT].data = 0
     slots[LENGTH_SLOT].data = frame.length
     slots[PLAN_SLOT].data = plan.constants.address
-    slots[SCRATCH_SLOT].data = scratch
+    slots[SCRATCH_SLOT].data = (memory + CACHE_LINE - 1) & -CACHE_LINE
     slots[FRAME_SLOT].data = frame.address
     frame.uncounted = plan.address
 
@@ -213,7 +214,7 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
         if objects[index].object:
             release(objects[index].object)
     if plan.scratch_size > STACK_SCRATCH:
-        cpython.free(scratch)
+        scratch.give_back(memory, pool.POOL.enabled)
     if status != FAILED and pool.needs_tidying():
         pool.tidy()
     return status

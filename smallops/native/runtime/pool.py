@@ -19,6 +19,7 @@ from smallops.native.abi.plan import Frame, Result
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import copy_bytes, out_of_line, same_bytes
 from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
+from smallops.native.runtime import scratch
 from smallops.native.runtime.hashing import mix, top_bits
 
 CAPACITY = 4096  # results
@@ -258,4 +259,7 @@ def on_collection(start: Object, generation: Object, oldest: Object, phase: Obje
     """A callback of `gc`, after three constants. It sweeps first, so that the collection frees what results held."""
     if cpython.compare(phase, start, cpython.EQUAL) != 1:
         return 0
-    return sweep(CAPACITY if cpython.dict_get(info, generation) == oldest else YOUNG_SWEEP)
+    is_full = cpython.dict_get(info, generation) == oldest
+    if is_full:
+        scratch.release()
+    return sweep(CAPACITY if is_full else YOUNG_SWEEP)

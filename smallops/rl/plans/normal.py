@@ -20,7 +20,7 @@ from smallops.ops.elementwise import Formula, built_on
 from smallops.ops.iteration import apply, computed, dense, require
 from smallops.ops.routine import Data, evaluate, new_like
 from smallops.ops.rows import reduce_rows, sample_matrix
-from smallops.ops.sampling import draw
+from smallops.ops.stream import draw
 from smallops.ops.transcendental import ATANH, LOG, LOG1P_EXP, TANH
 from smallops.rl.plans import checks
 

@@ -14,7 +14,7 @@ from smallops.kernels import storage
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import dense
 from smallops.ops.routine import Data, evaluate, new_like, write
-from smallops.ops.sampling import draw
+from smallops.ops.stream import draw
 from smallops.rl.plans import checks, rings
 
 MAX_PRIORITY = 1e290  # no sum of such priorities overflows

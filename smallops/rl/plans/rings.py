@@ -16,7 +16,7 @@ from smallops.native.compiler.primitives import compiled
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import computed, dense, require
 from smallops.ops.routine import Data, evaluate, new_like, write
-from smallops.ops.sampling import draw
+from smallops.ops.stream import draw
 from smallops.rl.plans import checks
 
 Smaller = dict[Buffer, Buffer]

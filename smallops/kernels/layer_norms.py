@@ -1,0 +1,66 @@
+"""Layer normalisation of dense rows, in both directions. Each row is finished while it is in the cache.
+
+Short sums are in the elements' own precision, which is twice as quick, and the sums of those in float64.
+"""
+
+from typing import Any
+
+from smallops.kernels.floats import multiply_add, sqrt
+from smallops.kernels.rows import BLOCK, Row
+from smallops.native.compiler.primitives import add_in_any_order, like
+from smallops.native.compiler.structs import Pointer
+
+Pair = tuple[Row, Row]
+ROW_BLOCK = 16
+
+
+def forward(out: Row, moments: Pair, x: Row, factors: Pair, sizes: tuple[int, int], epsilon: Pointer[float]) -> None:
+    (means, scales), (weights, biases), (rows, count) = moments, factors, sizes
+    for row in range(rows):
+        # From the first element, so that equal ones have just their own mean, and no spread.
+        mean = like(x[0], x[0] + _total_from(x, count, x[0], False) / count)
+        scale = like(mean, 1.0 / sqrt(like(mean, _total_from(x, count, mean, True) / count) + epsilon[0]))
+        means[row], scales[row] = mean, scale
+        for at in range(count):
+            out[at] = multiply_add((x[at] - mean) * scale, weights[at], biases[at])
+        out, x = out + count, x + count
+
+
+def _total_from(x: Row, count: int, origin: Any, squares: bool) -> float:
+    total = 0.0
+    for start in range(0, count, BLOCK):
+        block, part = x + start, like(origin, 0)
+        for at in range(min(count - start, BLOCK)):
+            distance = block[at] - origin
+            part = add_in_any_order(part, distance * distance if squares else distance)
+        total += part
+    return total
+
+
+def backward(
+    out: Row, totals: Pair, parts: Pair, given: tuple[Row, Row, Row], moments: Pair, sizes: tuple[int, int]
+) -> None:
+    """The `totals` become the gradients of the weights and of the biases. `parts` has room for a row of each."""
+    (grad, x, weights), (rows, count), (of_weights, of_biases) = given, sizes, parts
+    for at in range(count):
+        totals[0][at] = totals[1][at] = of_weights[at] = of_biases[at] = 0
+    for row in range(rows):
+        mean, scale, total, moment = moments[0][row], moments[1][row], 0.0, 0.0
+        for start in range(0, count, BLOCK):
+            plain = weighted = like(mean, 0)
+            for at in range(start, min(count, start + BLOCK)):
+                scaled = grad[at] * weights[at]
+                plain, weighted = add_in_any_order(plain, scaled), add_in_any_order(weighted, scaled * (x[at] - mean))
+            total, moment = total + plain, moment + weighted
+        shift, slope = like(mean, total / count), like(mean, moment / count * scale)
+        for at in range(count):
+            standard, through = (x[at] - mean) * scale, grad[at]
+            out[at] = (through * weights[at] - multiply_add(standard, slope, shift)) * scale
+            of_weights[at] += through * standard
+            of_biases[at] += through
+        if row % ROW_BLOCK == ROW_BLOCK - 1 or row == rows - 1:
+            for at in range(count):
+                totals[0][at] += of_weights[at]
+                totals[1][at] += of_biases[at]
+                of_weights[at] = of_biases[at] = 0
+        out, grad, x = out + count, grad + count, x + count

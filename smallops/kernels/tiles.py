@@ -1,0 +1,167 @@
+"""Float products of many rows, a tile of the result at a time.
+
+The right matrix is first *packed*: copied into panels as wide as a tile, padded with zeros. So the inner loop reads
+whole vectors in order, whatever the layout. A panel stays in the cache while every row of the left matrix passes it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from smallops.kernels.loops import offsets
+from smallops.kernels.products import Matrix, Sizes
+from smallops.native.compiler.primitives import (
+    ZeroTile,
+    add_outer_product,
+    add_tiles,
+    gate_tile,
+    load_lanes,
+    load_tile,
+    out_of_line,
+    store_lanes,
+    store_tile,
+    transpose_tile,
+)
+from smallops.native.compiler.structs import Pointer
+
+DEPTH = 256  # the terms in one panel
+ADDS, RECTIFIES, GATES = 1, 2, 4
+
+Rows = tuple[Pointer[Any], int]  # dense rows, and the stride between them
+# What becomes of the sums while they are in registers: some of the flags above, what to add, and the gate.
+Epilogue = tuple[int, Rows, Rows]
+
+
+class Tiling(NamedTuple):
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+@functools.cache
+def transpose_kernel(lanes: int) -> Callable[..., None]:
+    square = ZeroTile("zero_tile", lanes, 1)
+
+    def transpose(out: Rows, source: Rows, rows: int, columns: int, padded: int) -> None:
+        """Copy so many rows and columns of the source. The rows of `out` have room for `padded` elements."""
+        for row in range(0, rows, lanes):
+            height, room = min(rows - row, lanes), min(padded - row, lanes)
+            for column in range(0, columns, lanes):
+                start, to = source[0] + (row * source[1] + column), out[0] + (column * out[1] + row)
+                if columns - column >= lanes and room == lanes:
+                    tile = load_tile(square(start), start, source[1], height, lanes)
+                    store_tile(transpose_tile(tile), to, out[1], lanes, lanes)
+                else:
+                    for across in range(min(columns - column, lanes)):
+                        for down in range(room):
+                            to[across * out[1] + down] = start[min(down, height - 1) * source[1] + across]
+
+    return transpose
+
+
+@functools.cache
+def _panel_packer(tiling: Tiling) -> Callable[..., None]:
+    width, lanes, transpose = tiling.columns, tiling.lanes, transpose_kernel(tiling.lanes)
+
+    @out_of_line
+    def pack_panel(panel: Pointer[Any], right: Matrix, term: int, column: int, sizes: Sizes) -> None:
+        start = right[0] + (term * right[1] + column * right[2])
+        terms, columns = min(sizes[2] - term, DEPTH), min(sizes[1] - column, width)
+        if right[2] != 1:
+            transpose((panel, width), (start, right[2]), columns, terms, width)
+        elif columns == width:
+            for row in range(terms):
+                for at in range(0, width, lanes):
+                    store_lanes(panel + (row * width + at), lanes, load_lanes(start + (row * right[1] + at), lanes))
+        else:
+            for row in range(terms):
+                for at in range(0, width, lanes):
+                    values = load_lanes(start + (row * right[1] + at), columns - at)
+                    store_lanes(panel + (row * width + at), lanes, values)
+
+    return pack_panel
+
+
+@functools.cache
+def pack_kernel(tiling: Tiling) -> Callable[..., None]:
+    width, pack_panel = tiling.columns, _panel_packer(tiling)
+
+    def pack(panels: Pointer[Any], right: Matrix, sizes: Sizes) -> None:
+        for term in range(0, sizes[2], DEPTH):
+            for column in range(0, sizes[1], width):
+                pack_panel(panels, right, term, column, sizes)
+                panels += min(sizes[2] - term, DEPTH) * width
+
+    return pack
+
+
+@functools.cache
+def product_kernel(tiling: Tiling) -> Callable[..., None]:
+    """Return a loop over a grid of products. `panels` has all of them if `is_packed`, and else room for one."""
+    height, width, pack_panel = tiling.rows, tiling.columns, _panel_packer(tiling)
+    zeros = ZeroTile("zero_tile", tiling.rows, tiling.vectors)
+
+    def times_panel(out: Rows, left: Matrix, panel: Pointer[Any], sizes: Sizes, goes_on: bool, then: Epilogue) -> None:
+        (rows, columns, terms), (flags, addend, gate) = sizes, then
+        for row in range(0, rows, height):
+            count, a, b, sums = rows - row, left[0] + row * left[1], panel, zeros(panel)
+            for _ in range(terms):
+                sums = add_outer_product(sums, a, left[1], count, b)
+                a, b = a + left[2], b + width
+            to, extras = (out[0] + row * out[1], out[1]), (flags, _below(addend, row), _below(gate, row))
+            if columns >= width:  # masked stores are slow on some CPUs
+                _finish(sums, to, count, width, goes_on, extras)
+            else:
+                _finish(sums, to, count, columns, goes_on, extras)
+
+    def tiled_products(
+        out: Pointer[Any],
+        left: Matrix,
+        right: Matrix,
+        batch: Pointer[int],
+        sizes: Sizes,
+        panels: Pointer[Any],
+        is_packed: int,
+        then: Epilogue,
+    ) -> None:
+        (rows, columns, terms), (flags, addend, gate) = sizes, then
+        for point in range(batch[0]):
+            a, b = offsets(batch, point)
+            for term in range(0, terms, DEPTH):
+                part, depth = (left[0] + (a + term * left[2]), left[1], left[2]), min(terms - term, DEPTH)
+                for column in range(0, columns, width):
+                    if not is_packed:
+                        pack_panel(panels, (right[0] + b, right[1], right[2]), term, column, sizes)
+                    extras = (
+                        flags * (term + depth == terms),
+                        (addend[0] + column, addend[1]),
+                        (gate[0] + column, gate[1]),
+                    )
+                    times_panel(
+                        (out + column, columns), part, panels, (rows, columns - column, depth), term > 0, extras
+                    )
+                    panels += depth * width * is_packed
+            out += rows * columns
+
+    return tiled_products
+
+
+def _below(matrix: Rows, rows: int) -> Rows:
+    return matrix[0] + rows * matrix[1], matrix[1]
+
+
+def _finish(sums: Any, out: Rows, rows: int, columns: int, goes_on: bool, then: Epilogue) -> None:
+    flags, addend, gate = then
+    if goes_on:
+        sums = add_tiles(sums, load_tile(sums, out[0], out[1], rows, columns))
+    if flags & ADDS:
+        sums = add_tiles(sums, load_tile(sums, addend[0], addend[1], rows, columns))
+    if flags & RECTIFIES:
+        sums = gate_tile(sums, sums)
+    if flags & GATES:
+        sums = gate_tile(sums, load_tile(sums, gate[0], gate[1], rows, columns))
+    store_tile(sums, out[0], out[1], rows, columns)

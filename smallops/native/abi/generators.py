@@ -1,0 +1,61 @@
+"""torch's CPU generator, which is a Mersenne Twister behind a mutex, and the search for its fields."""
+
+import ctypes
+import platform
+import struct
+import sys
+from typing import Annotated
+
+import torch
+
+from smallops.native.abi.search import byte_at, expect, offset_of, word_at
+from smallops.native.compiler import code_cache
+from smallops.native.compiler.primitives import external
+from smallops.native.compiler.structs import WORD, Inline, Int32, Pointer, Struct, UInt32
+
+STATE_WORDS = 624
+_MUTEX_BYTES = {"x86_64": 40, "aarch64": 48}  # of glibc's
+
+
+class GeneratorImpl(Struct):
+    methods: int  # its virtual table, which tells it from a GPU's
+    mutex: Annotated[Pointer[int], Inline(1)]
+    left: Int32  # one more than the words that are unused
+    next: UInt32
+    state: Annotated[Pointer[UInt32], Inline(STATE_WORDS)]
+    spare_normal: float  # they are drawn in pairs
+    has_spare_normal: bool
+
+
+class PyGenerator(Struct):
+    impl: GeneratorImpl
+
+
+try_to_lock = external("pthread_mutex_trylock", Int32)  # returns zero if it could
+unlock = external("pthread_mutex_unlock")
+
+
+def probe() -> int:
+    """Place the fields, and return the CPU generator's virtual table. The draws themselves must then be verified."""
+    expect(sys.platform == "linux" and platform.machine() in _MUTEX_BYTES, "the generator's mutex")
+    generator, seed = torch.Generator(), 0x1234_5678_9ABC
+    impl, mutex = generator.manual_seed(seed)._cdata, 2 * WORD  # which follows the table and the reference counts
+    PyGenerator.place(impl=offset_of("a generator's state", impl, id(generator), torch.Generator.__basicsize__))
+    device = mutex + _MUTEX_BYTES[platform.machine()]
+    expect(not any(ctypes.string_at(impl + mutex, device - mutex)), "the generator's mutex")
+    expect(word_at(impl + device + WORD) == torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).raw_repr(), "its keys")
+    engine = device + 3 * WORD
+    expect(word_at(impl + engine) == seed, "the generator's seed")
+    state = engine + WORD + 12
+    spare = (state + 4 * STATE_WORDS + WORD - 1) // WORD * WORD + WORD  # after one of float32
+    fields = {"left": engine + WORD, "next": state - 4, "state": state, "spare_normal": spare}
+    GeneratorImpl.place(methods=0, mutex=mutex, has_spare_normal=spare + WORD, **fields)
+    expect(GeneratorImpl(impl).state[0] == seed & 0xFFFFFFFF and not byte_at(impl + spare + WORD), "its state")
+
+    first = torch.empty(1, dtype=torch.float64).normal_(generator=generator)
+    kept = word_at(impl + spare), byte_at(impl + spare + WORD)
+    [bits] = struct.unpack("q", first.normal_(generator=generator).numpy().tobytes())
+    expect(kept == (bits, 1), "the generator's spare normal")
+    for function in (try_to_lock, unlock):
+        code_cache.provide(function.name, ctypes.cast(ctypes.CDLL(None)[function.name], ctypes.c_void_p).value or 0)
+    return word_at(impl)

@@ -1,0 +1,47 @@
+"""Scratch memory that is too large for the stack.
+
+The largest block is kept for the next call, until a full collection. `malloc` would give a large one back to the
+system, and the page faults of a new one can take longer than the plan.
+"""
+
+from smallops.native.abi import cpython
+from smallops.native.abi.plan import CACHE_LINE
+from smallops.native.compiler.structs import Struct
+
+
+class Block(Struct):
+    """The start of an allocation."""
+
+    size: int
+
+
+class Kept(Struct):
+    block: Block  # null while a call has it
+
+
+KEPT = Kept.singleton()
+HEADER = Block.nbytes
+
+
+def take(size: int) -> int:
+    """Return the address of so many bytes, with a cache line to spare, or null."""
+    block, KEPT.block = KEPT.block, Block(0)
+    if not block or block.size < size:
+        cpython.free(block)
+        block = Block(cpython.malloc(HEADER + size + CACHE_LINE))
+        if not block:
+            return 0
+        block.size = size
+    return block.address + HEADER
+
+
+def give_back(address: int, keeps: int) -> None:
+    if keeps and not KEPT.block:
+        KEPT.block = Block(address - HEADER)
+    else:
+        cpython.free(address - HEADER)
+
+
+def release() -> None:
+    cpython.free(KEPT.block)
+    KEPT.block = Block(0)

@@ -1,0 +1,252 @@
+"""Random tensors. A seed gives what it gives in torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from smallops.dispatch.abstract import AbstractEvaluation
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.values import (
+    Buffer,
+    Device,
+    GeneratorArgument,
+    UnsupportedError,
+    broadcast_shape,
+)
+from smallops.native.compiler.primitives import compiled
+from smallops.native.runtime import draws
+from smallops.ops.arithmetic import ADD
+from smallops.ops.general import op, results
+from smallops.ops.iteration import apply, copy, dense, require
+from smallops.ops.registry import FLOATS, INTEGERS
+from smallops.ops.stream import draw, drawn_natively, is_native
+
+_EXACT = 1 << 24  # a float32 holds every integer up to this
+
+Source = Callable[[PlanBuilder, Buffer, GeneratorArgument | None], Buffer]  # gives draws for a buffer's elements
+
+
+def _results(plan: PlanBuilder, work: int, dtype: torch.dtype | None = None) -> Buffer:
+    """The abstract evaluation must leave the stream alone."""
+    return results(plan, work, dtype, generator=torch.Generator())
+
+
+def _check_floats(target: Buffer) -> None:
+    if not (target.dtype.is_floating_point and target.is_dense and target.numel):
+        raise UnsupportedError("the tensor is not contiguous, is not of floats, or has no elements")
+
+
+def _uniform(plan: PlanBuilder, like: Buffer, generator: GeneratorArgument | None) -> Buffer:
+    _check_floats(like)
+    return drawn_natively(plan, draws.SINGLES if like.dtype == torch.float32 else draws.DOUBLES, like.shape, generator)
+
+
+def _normal(plan: PlanBuilder, like: Buffer, generator: GeneratorArgument | None) -> Buffer:
+    _check_floats(like)
+    if like.numel <= draws.MAX_NORMALS and is_native(draws.NORMALS):
+        return drawn_natively(plan, draws.NORMALS, like.shape, generator)
+    return _by_torch(plan, torch.Tensor.normal_, like, generator)
+
+
+def _by_torch(
+    plan: PlanBuilder, fill: Callable[..., object], like: Buffer, generator: GeneratorArgument | None, *numbers: Buffer
+) -> Buffer:
+    draw(plan, fill, noise := plan.new(like.dtype, like.shape), generator, *map(plan.boxed, numbers))
+    return noise
+
+
+def _define_factories(name: str, contents: str, source: Source) -> None:
+    @op(
+        name,
+        summary=f"A tensor of {contents}.",
+        samples=lambda make: [sample(make.size, dtype=make.dtype), sample((2, 3), generator=torch.Generator())],
+        dtypes=FLOATS,
+        out=False,
+    )
+    def of_size(
+        plan: PlanBuilder,
+        *size: int | Sequence[int],
+        generator: GeneratorArgument | None = None,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Buffer:
+        out = _results(plan, math.prod(math.prod(each) if isinstance(each, Sequence) else each for each in size))
+        copy(plan, out, source(plan, out, generator))
+        return out
+
+    @op(
+        f"{name}_like",
+        summary=f"A tensor of {contents}, like another that is contiguous.",
+        samples=lambda make: [sample(make()), sample(make(2, 3), dtype=torch.float64)],
+        dtypes=FLOATS,
+        out=False,
+    )
+    def like(
+        plan: PlanBuilder,
+        input: Buffer,
+        *,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+        memory_format: torch.memory_format | None = None,
+    ) -> Buffer:
+        out = results(plan, input.numel, reference=torch.empty_like)
+        copy(plan, out, source(plan, out, None))
+        return out
+
+
+_define_factories("rand", "uniform draws from 0 to 1", _uniform)
+_define_factories("randn", "standard normal draws", _normal)
+
+
+def _fill(plan: PlanBuilder, target: Buffer, make: Callable[[], Buffer]) -> Buffer:
+    call = plan.call
+    _check_floats(target)
+    plan.limit_work(target.numel, target.dtype)
+    evaluation = AbstractEvaluation(call.op.reference, call.args, {**call.kwargs, "generator": torch.Generator()})
+    values = make()
+    plan.write(target, evaluation.version_bumps(target))
+    copy(plan, target, values)
+    return target
+
+
+@op(reference="torch.Tensor.uniform_", samples=lambda make: [sample(make())], dtypes=FLOATS, out=False)
+def uniform_(plan: PlanBuilder, input: Buffer, /, *, generator: GeneratorArgument | None = None) -> Buffer:
+    """Overwrite with uniform draws from 0 to 1. Other bounds are left to torch."""
+    return _fill(plan, input, lambda: _uniform(plan, input, generator))
+
+
+@op(
+    reference="torch.Tensor.normal_",
+    samples=lambda make: [sample(make(min(make.size, draws.MAX_NORMALS)))],
+    dtypes=FLOATS,
+    out=False,
+)
+def normal_(plan: PlanBuilder, input: Buffer, /, *, generator: GeneratorArgument | None = None) -> Buffer:
+    """Overwrite with standard normal draws. Over 15 of them, and other moments, are left to torch."""
+    if input.numel > draws.MAX_NORMALS or not is_native(draws.NORMALS):
+        raise UnsupportedError("torch draws so many in a way of its own")
+    return _fill(plan, input, lambda: _normal(plan, input, generator))
+
+
+@compiled
+def _is_deviation(x: Any) -> bool:
+    return x >= 0
+
+
+@compiled
+def _moved(noise: Any, deviation: Any, mean: Any) -> Any:
+    return noise * deviation + mean
+
+
+@op(
+    samples=lambda make: [sample(make(), make()), sample(make(2, 3), make(3))],
+    dtypes=FLOATS,
+    out=False,
+    in_place=False,
+)
+def normal(plan: PlanBuilder, mean: Buffer, std: Buffer, *, generator: GeneratorArgument | None = None) -> Buffer:
+    """Normal draws, given tensors of means and deviations. Numbers for those are left to torch."""
+    if mean.dtype != std.dtype:
+        raise UnsupportedError("the means and the deviations differ in dtype")
+    out = _results(plan, math.prod(broadcast_shape([mean, std])), mean.dtype)
+    require(plan, _is_deviation, std)
+    apply(plan, out, _moved, dense(plan, _normal(plan, out, generator), out.dtype), std, mean)
+    return out
+
+
+def _randint_samples(make: TensorMaker) -> list[Sample]:
+    return [sample(5, (make.size,), dtype=make.dtype), sample(-3, 100, (2, 3))]
+
+
+@op(samples=_randint_samples, dtypes=(*INTEGERS, *FLOATS), out=False)
+def randint(
+    plan: PlanBuilder,
+    low: int = 0,
+    high: int | Sequence[int] | None = None,
+    size: Sequence[int] | None = None,
+    *,
+    generator: GeneratorArgument | None = None,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Buffer:
+    """Integers from `low` up to but not including `high`. Bounds beyond 2 ** 24 are left to torch."""
+    if size is None or high is None:
+        low, high, size = 0, low, size if high is None else high  # type: ignore[assignment]
+    if not (isinstance(high, int) and isinstance(size, Sequence) and -_EXACT <= low < high <= _EXACT):
+        raise UnsupportedError("the bounds are not integers in order that a float32 can hold")
+    out = _results(plan, math.prod(size))
+    values = drawn_natively(plan, draws.INTEGERS, out.shape, generator, high - low)
+    if low:
+        apply(plan, values, ADD.general, values, plan.operand(low, values.dtype))
+    copy(plan, out, values)
+    return out
+
+
+@op(samples=lambda make: [sample(make.size, dtype=make.dtype), sample(5)], dtypes=(torch.int64, torch.int32, *FLOATS))
+def randperm(
+    plan: PlanBuilder,
+    n: int,
+    *,
+    generator: GeneratorArgument | None = None,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Buffer:
+    """The integers below `n`, in a random order."""
+    out = _results(plan, n)
+    if n > _EXACT or out.dtype == torch.uint8:
+        raise UnsupportedError("there are too many, or the dtype is narrow")
+    copy(plan, out, drawn_natively(plan, draws.PERMUTATION, out.shape, generator))
+    return out
+
+
+@compiled
+def _is_probability(x: Any) -> bool:
+    return (x >= 0) & (x <= 1)
+
+
+@compiled
+def _is_below(x: Any, limit: Any) -> bool:
+    return x < limit
+
+
+@op(samples=lambda make: [sample(make())], dtypes=FLOATS, out=False, in_place=False)
+def bernoulli(plan: PlanBuilder, input: Buffer, *, generator: GeneratorArgument | None = None) -> Buffer:
+    """A one with each of the given probabilities, and else a zero."""
+    _check_floats(input)
+    out = _results(plan, input.numel, input.dtype)
+    require(plan, _is_probability, input)
+    apply(plan, out, _is_below, _uniform(plan, out, generator), input)
+    return out
+
+
+@compiled
+def _dropped(x: Any, noise: Any, share: Any) -> Any:
+    return x * (noise / share)
+
+
+@op("functional.dropout", samples=lambda make: [sample(make()), sample(make(), 0.1, False)], dtypes=FLOATS, out=False)
+def dropout(plan: PlanBuilder, input: Buffer, p: float = 0.5, training: bool = True, inplace: bool = False) -> Buffer:
+    """Zero each element with probability `p`, and scale up the others."""
+    _check_floats(input)
+    if inplace or not 0 <= p < 1 or input.requires_grad:
+        raise UnsupportedError("it is in place, or `p` is not below 1")
+    if p == 0 or not training:
+        plan.limit_work(input.numel, input.dtype)
+        return input
+    out = results(plan, input.numel, input.dtype, reference=lambda input, *_, **__: input * torch.empty_like(input))
+    noise = _by_torch(plan, torch.Tensor.bernoulli_, out, None, plan.operand(1 - p, torch.float64))
+    apply(plan, out, _dropped, input, noise, plan.operand(1 - p, out.dtype))
+    return out

@@ -1,0 +1,187 @@
+"""Chooses how a matrix product is made, and adds its steps. Costs are rough counts of cycles."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.program import Operands
+from smallops.dispatch.values import Buffer, broadcast_shape
+from smallops.kernels import products, tiles
+from smallops.kernels.tiles import Tiling
+from smallops.native.compiler import target
+from smallops.native.compiler.structs import round_up
+from smallops.ops.activations import RELU
+from smallops.ops.arithmetic import ADD
+from smallops.ops.backward import through_threshold
+from smallops.ops.iteration import Dimension, apply, coalesce, dense, dense_target, grid
+
+_STEP_COST = 40
+
+
+class Epilogue(NamedTuple):
+    """What becomes of a product, in this order. It is zero where the `gate` is zero or negative."""
+
+    addend: Buffer | None = None
+    rectifies: bool = False
+    gate: Buffer | None = None
+
+
+class Method(NamedTuple):
+    """If it `is_transposed`, it multiplies the transposes in the other order."""
+
+    cost: float
+    kernel: Literal["dots", "rows", "tiles"]
+    is_transposed: bool
+
+
+def put_product(
+    plan: PlanBuilder,
+    out: Buffer,
+    left: Buffer,
+    right: Buffer,
+    then: Epilogue | None = None,
+    panels: Buffer | None = None,
+) -> None:
+    """Add the steps that fill `out` with the product of two matrices, or of two batches of them.
+
+    An epilogue gives the bits that separate ops would. `panels` is what `put_panels` has made of `right`.
+    """
+    batch, then = batch_of(left, right), then or Epilogue()
+    if right.rank == 2 and left.is_dense:  # one tall product rather than many
+        batch, left = (), left.reshape(left.numel // left.shape[-1], left.shape[-1])
+    _, kernel, is_transposed = method_for(left, right)
+    with dense_target(plan, out) as whole:
+        matrices = whole.reshape(*batch, left.shape[-2], right.shape[-1])
+        if is_transposed:
+            matrices, left, right = map(transposed, (matrices, right, left))
+        in_registers = None if kernel != "tiles" or is_transposed or batch else _in_rows(then, whole, matrices)
+        with dense_target(plan, matrices) as sums:
+            if kernel == "tiles":
+                _by_tiles(plan, sums, left, right, in_registers or Epilogue(), None if is_transposed else panels)
+            else:
+                _by_lines(plan, sums, left, right, by_dots=kernel == "dots")
+        if in_registers is None:
+            _put_epilogue(plan, whole, then)
+
+
+def method_for(left: Buffer, right: Buffer) -> Method:
+    (rows, _), columns = left.shape[-2:], right.shape[-1]
+    turning_back = _STEP_COST + 2 * rows * columns if min(rows, columns) > 1 else 0
+    return min(
+        *(Method(cost, kernel, False) for kernel, cost in _costs(left, right).items()),
+        *(
+            Method(cost + turning_back, kernel, True)
+            for kernel, cost in _costs(transposed(right), transposed(left)).items()
+        ),
+    )
+
+
+def _costs(left: Buffer, right: Buffer) -> dict[Any, float]:
+    (rows, terms), columns, tiling = left.shape[-2:], right.shape[-1], tiling_for(right)
+    across, along = (math.ceil(each / tiling.lanes) for each in (columns, terms))
+
+    def gathering(matrix: Buffer) -> int:
+        return 0 if _has_dense_rows(matrix) else _STEP_COST + math.prod(matrix.shape[-2:])
+
+    blocks = (round_up(rows, 3) if rows > 2 else 1.5 * rows) * math.ceil(columns / 4)
+    costs = {
+        "dots": blocks * (5 * along + 12) + gathering(left) + gathering(transposed(right)),
+        "rows": rows * math.ceil(terms / 4) * (7 * across + 8) + gathering(right),
+    }
+    if left.dtype.is_floating_point:
+        packing = 2 if _has_dense_rows(right) else 6 if right.strides[-2] == 1 else tiling.lanes
+        steps = round_up(rows, tiling.rows) * (terms + 3) + packing * terms
+        costs["tiles"] = _STEP_COST + round_up(across, tiling.vectors) * steps
+    return costs
+
+
+def tiling_for(right: Buffer) -> Tiling:
+    """The sums of a tile, one row of a panel and one factor must all fit in the registers."""
+    size, registers = target.vectors()
+    lanes = size // right.dtype.itemsize
+    if right.shape[-1] <= lanes:
+        return Tiling(8, 1, lanes)
+    return Tiling(6, 2, lanes) if registers < 32 else Tiling(8, 2, lanes) if size > 16 else Tiling(5, 4, lanes)
+
+
+def panel_size(right: Buffer) -> int:
+    """Return the number of elements in all the panels of a matrix."""
+    return right.shape[0] * round_up(right.shape[1], tiling_for(right).columns)
+
+
+def put_panels(plan: PlanBuilder, out: Buffer, right: Buffer) -> None:
+    right = _packable(plan, right)
+    plan.run(tiles.pack_kernel(tiling_for(right)), out, (right, *right.strides), (0, *right.shape[::-1]))
+
+
+def _by_tiles(
+    plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, then: Epilogue, panels: Buffer | None
+) -> None:
+    tiling = tiling_for(right)
+    room = panels or plan.scratch(out.dtype, (min(left.shape[-1], tiles.DEPTH), tiling.columns))
+    flags = tiles.ADDS * bool(then.addend) | tiles.RECTIFIES * then.rectifies | tiles.GATES * bool(then.gate)
+    extras = ((each, each.strides[0]) if each else (out, 0) for each in (then.addend, then.gate))
+    operands = _operands(out, left, right if panels else _packable(plan, right))
+    plan.run(tiles.product_kernel(tiling), *operands, room, int(bool(panels)), (flags, *extras))
+
+
+def _by_lines(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, by_dots: bool) -> None:
+    if by_dots:
+        kernel = products.by_dots if left.shape[-2] > 2 else products.by_dots_row_by_row
+        left, right = _with_dense_rows(plan, left), transposed(_with_dense_rows(plan, transposed(right)))
+    else:
+        kernel, right = products.by_rows, _with_dense_rows(plan, right)
+    plan.run(products.batched(kernel), *_operands(out, left, right))
+
+
+def _operands(out: Buffer, left: Buffer, right: Buffer) -> Operands:
+    batch = out.shape[:-2]
+    outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
+    matrices = ((each, *each.strides[-2:]) for each in (left, right))
+    return out, *matrices, grid(outer), (*out.shape[-2:], left.shape[-1])
+
+
+def _in_rows(then: Epilogue, out: Buffer, matrix: Buffer) -> Epilogue | None:
+    """Return the epilogue for the result as a matrix, if its operands then have dense rows."""
+
+    def as_matrix(operand: Buffer) -> Buffer | None:
+        spread = operand.expand(out.shape)
+        [*others, rows] = coalesce(out.shape[:-1], spread.strides[:-1]) or [Dimension(1, (0,))]
+        fits = not others and out.shape[-1:] == matrix.shape[-1:] and _has_dense_rows(spread)
+        return spread.view(matrix.shape, (*rows.strides, 1)) if fits else None
+
+    addend, gate = (each and as_matrix(each) for each in (then.addend, then.gate))
+    return (
+        Epilogue(addend, then.rectifies, gate)
+        if (bool(addend), bool(gate)) == (bool(then.addend), bool(then.gate))
+        else None
+    )
+
+
+def _put_epilogue(plan: PlanBuilder, out: Buffer, then: Epilogue) -> None:
+    if then.addend:
+        apply(plan, out, ADD.general, out, then.addend)
+    if then.rectifies:
+        apply(plan, out, RELU.general, out)
+    if then.gate:
+        apply(plan, out, through_threshold, out, then.gate, plan.operand(0, out.dtype))
+
+
+def batch_of(*matrices: Buffer) -> tuple[int, ...]:
+    return broadcast_shape(each.without(each.rank - 2, each.rank - 1) for each in matrices)
+
+
+def transposed(matrix: Buffer) -> Buffer:
+    return matrix.permute([*range(matrix.rank - 2), matrix.rank - 1, matrix.rank - 2])
+
+
+def _has_dense_rows(matrix: Buffer) -> bool:
+    return matrix.strides[-1] == 1 or matrix.shape[-1] == 1
+
+
+def _with_dense_rows(plan: PlanBuilder, matrix: Buffer) -> Buffer:
+    return matrix if _has_dense_rows(matrix) else dense(plan, matrix)
+
+
+def _packable(plan: PlanBuilder, matrix: Buffer) -> Buffer:
+    return matrix if 1 in matrix.strides[-2:] else dense(plan, matrix)
