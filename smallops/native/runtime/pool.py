@@ -207,7 +207,15 @@ def _watch(spare: Spare) -> None:
     POOL.watched[POOL.watch_hand], spare.watched = spare.address, True
     if oldest:
         oldest.watched = False
-        _doom_if_changed(oldest)
+        if oldest.tensor and not _is_only_lent(oldest):
+            _doom_if_changed(oldest)
+
+
+def _is_only_lent(spare: Spare) -> bool:
+    """Return whether a result is in use and pins nothing else. As a `.grad`, it differs from a new one just for now."""
+    tensor = PyTensor(spare.tensor)
+    is_bare = not (tensor.attributes or tensor.inline_attributes or tensor.impl.autograd)
+    return is_bare and _is_held(spare) and same_bytes(tensor.impl.storage, spare.storage)
 
 
 def _doom_if_changed(spare: Spare) -> None:
