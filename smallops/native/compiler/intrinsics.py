@@ -338,6 +338,12 @@ def _call_address(emit: Emitter, *values: ir.Value) -> ir.Value:
     return emit.builder.call(emit.builder.inttoptr(address, prototype.as_pointer()), words)
 
 
+@lowers(primitives.short_loops, lambda: types.none)
+def _short_loops(emit: Emitter) -> None:
+    for attribute in ("noimplicitfloat", "optsize"):
+        emit.builder.function.attributes.add(attribute)
+
+
 @lowers(primitives.as_status, lambda _: types.int64)
 def _as_status(emit: Emitter, value: ir.Value) -> ir.Value:
     return INT64(0) if emit.types[0] == types.none else emit.word(value, emit.types[0])

@@ -75,6 +75,9 @@ same_bytes = Primitive("same_bytes")  # (struct, pointer) -> whether the pointer
 copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to the pointer
 prefetch = Primitive("prefetch")  # (pointer) starts loading its element into the cache. Any address is safe.
 
+# () says that the calling function's loops are short, as over dimensions. Vectorised or unrolled, they are slower.
+short_loops = Primitive("short_loops")
+
 like = Primitive("like")  # (x, value) -> value in x's type; Numba reads a literal as 64 bits wide
 to_bits = Primitive("to_bits")  # (float) -> the integer of its width with its bits
 from_bits = Primitive("from_bits")  # (x, integer) -> the float of x's type with those bits
