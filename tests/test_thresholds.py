@@ -257,3 +257,16 @@ def test_a_change_within_a_block_lasts_as_long_as_it():
             thresholds.reset()
         assert thresholds.get("mul").numba == 7
     assert thresholds.get("mul") == before
+
+
+def test_the_defaults_fall_to_a_floor_with_more_threads():
+    thresholds.reset()
+    works = [thresholds.get("functional.linear", threads=threads).numba for threads in (1, 2, 4, 64, 1000)]
+    assert works == sorted(works, reverse=True)
+    assert works[-1] > 0.9 * works[-2] > 8 * 64 * 64
+
+
+def test_large_products_are_torchs_where_its_blas_may_be_quicker(monkeypatch):
+    monkeypatch.setattr(store.platform, "machine", lambda: "arm64")
+    thresholds.reset()
+    assert thresholds.get("mm", threads=1).numba == store.MOST_FOR_BLAS

@@ -18,16 +18,19 @@ from smallops.tuning import crossover
 from smallops.tuning.inputs import Maker, strided
 
 MARGIN = 0.75
-MOST_FOR_BLAS = 1 << 18  # on a CPU that torch's BLAS is tuned for, it wins sooner than on others
+MOST_ON_ONE_THREAD = 1 << 25  # multiply-adds. The kernels are near a core's peak, but they hold the GIL.
+WAKING = 2e-6  # the seconds that torch is taken to need to start and join its threads
 
 
 def effort_for(op: Op) -> crossover.Effort:
     """Stop where torch starts to use threads in earnest, except for ops that threads do not help."""
     if op.name.startswith("empty"):
         return crossover.QUICK._replace(largest=1 << 24)
-    if op.numpy or isinstance(op, Routine):
+    if op.numpy or isinstance(op, Routine) or op.name == "lstm":
         return crossover.QUICK._replace(largest=1 << 20, slowest=0.01)
-    return crossover.QUICK._replace(largest=1 << 16)
+    if torch.get_num_threads() > 1:
+        return crossover.QUICK._replace(largest=1 << 16)
+    return crossover.QUICK._replace(largest=1 << 17, slowest=0.002 if op.offloads else 0.0005)
 
 
 def forms(op: Op, dtype: torch.dtype) -> list[Callable[[int], Sample]]:
@@ -40,8 +43,11 @@ def forms(op: Op, dtype: torch.dtype) -> list[Callable[[int], Sample]]:
 def measure(op: Op) -> dict[Key, int]:
     overtaken: dict[Key, list[float]] = {}
     still_ahead: dict[Key, list[float]] = {}  # at the largest size tried, which only bounds the crossover
+    floors: dict[Key, float] = {}
     for form in (form for dtype in op.dtypes for form in forms(op, dtype)):
         if curve := crossover.measure(op, form, effort_for(op)):
+            if curve.threads == 1:  # that of the typical form, which comes first
+                floors = floors_of(curve) | floors
             for key, work in curve.entries().items():
                 last = curve.last_timed(key.route)
                 by_torch = key.route == "numpy" or curve.crossovers().numpy == work
@@ -50,23 +56,44 @@ def measure(op: Op) -> dict[Key, int]:
                 elif last and last.work > min(curve.points).work:
                     still_ahead.setdefault(key, []).append(work)
     # With nothing overtaken, the typical form's bound holds; for NumPy, that of the form that can use it most.
-    works = {key: bounds[0] if key.route == "numba" else max(bounds) for key, bounds in still_ahead.items()}
+    # A product's work grows faster with some forms than with others, so there too the greatest holds.
+    works = {key: max(each) if op.offloads or key.route == "numpy" else each[0] for key, each in still_ahead.items()}
     works |= {key: min(crossovers) for key, crossovers in overtaken.items()}
     if op.offloads:
-        works |= {key: min(work, MOST_FOR_BLAS) for key, work in works.items() if key.dtype.is_floating_point}
-    return {key: round_down(work) for key, work in works.items()}
+        most = MOST_ON_ONE_THREAD if torch.get_num_threads() == 1 else thresholds.MOST_FOR_BLAS
+        works |= {key: min(work, most) for key, work in works.items() if key.dtype.is_floating_point}
+    return {key: round_down(work) for key, work in (works | floors).items()}
+
+
+def floors_of(curve: crossover.Curve) -> dict[Key, float]:
+    """Return the work that each route does in the time that torch would take with any number of threads."""
+    points, floors = sorted(curve.points), {}
+    fixed = min(point.seconds["torch"] for point in points) + WAKING
+    for key in curve.entries():
+        timed = [(point.work, point.seconds[key.route]) for point in points if key.route in point.seconds]
+        works = [work * min(fixed / seconds, 1) for work, seconds in timed if seconds < 4 * fixed]
+        floors[key._replace(threads=thresholds.MANY_THREADS)] = max(works, default=0)
+    return floors
 
 
 def with_bounds(entries: dict[Key, int]) -> dict[Key, int]:
-    """Hold in-place forms to their ops' thresholds, whose timings are steadier, and two threads to one's."""
+    """Hold in-place forms to their ops' thresholds, whose timings are steadier, and more threads to fewer's.
+
+    A floor that is no lower than the threshold for two threads is left out.
+    """
 
     def bounds(key: Key) -> list[Key]:
         functional = OPS[key.op].functional or OPS[key.op]
-        return [
-            key._replace(op=op, threads=threads) for op in (key.op, functional.name) for threads in (key.threads, 1)
-        ]
+        counts = {key.threads, min(key.threads or 1, 2), 1}
+        return [key._replace(op=op, threads=threads) for op in (key.op, functional.name) for threads in counts]
 
-    return {key: min(entries[bound] for bound in bounds(key) if bound in entries) for key in entries}
+    bounded = {key: min(entries[bound] for bound in bounds(key) if bound in entries) for key in entries}
+    is_floor = thresholds.MANY_THREADS.__eq__
+    return {
+        key: work
+        for key, work in bounded.items()
+        if not is_floor(key.threads) or work < bounded.get(key._replace(threads=2), 0)
+    }
 
 
 def round_down(work: float) -> int:

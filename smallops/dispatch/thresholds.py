@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import shutil
 import sys
 import warnings
@@ -19,6 +20,8 @@ from smallops.native.abi.probe import DTYPES
 DEFAULTS_FILE = Path(__file__).with_name("default_thresholds.toml")
 _UNMEASURED = 256  # for an op or a dtype that the defaults lack
 _MEASURED_THREADS = 2
+MANY_THREADS = 1024  # under this count the defaults have their floors
+MOST_FOR_BLAS = 1 << 18  # multiply-adds, where torch's BLAS may be quicker than the one that was measured
 _SERIAL_WORK = 2048  # torch does this much work on one thread, however many it has
 
 listeners: list[Callable[[], None]] = []  # called after every change
@@ -137,11 +140,29 @@ def _work(key: Key) -> int | None:
     work = entries.get(key, entries.get(key._replace(threads=None)))
     if work is not None:
         return work
+    work = _default(key)
+    return min(work, MOST_FOR_BLAS) if work and _may_have_quicker_blas(key) else work
+
+
+def _default(key: Key) -> int | None:
+    """Take torch's time to be a fixed cost, and a part that its threads share perfectly.
+
+    The reciprocal of a crossover then lies on a line in that of the thread count. With ever more threads it falls to a
+    floor: the work that a kernel does within the fixed cost.
+    """
     assert key.threads
     work = _defaults().get(key._replace(threads=min(key.threads, _MEASURED_THREADS)))
-    if work is None or key.threads <= _MEASURED_THREADS:
+    if not work or key.threads <= _MEASURED_THREADS:
         return work
-    return max(min(work, _SERIAL_WORK), work * _MEASURED_THREADS // key.threads)  # as if torch scaled perfectly
+    least = max(_defaults().get(key._replace(threads=MANY_THREADS), work), min(work, _SERIAL_WORK))
+    return round(1 / (1 / least - (1 / least - 1 / work) * _MEASURED_THREADS / key.threads))
+
+
+def _may_have_quicker_blas(key: Key) -> bool:
+    """The defaults are from x86, where a core's peak is that of its vectors. Apple's cores have a matrix unit too."""
+    return (
+        OPS[key.op].offloads and key.dtype.is_floating_point and platform.machine().lower() not in ("x86_64", "amd64")
+    )
 
 
 @functools.cache

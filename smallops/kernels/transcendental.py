@@ -49,7 +49,7 @@ def tanh(x: Any) -> Any:
 
 
 def sigmoid(x: Any) -> Any:
-    small = exp(-fabs(x))
+    small = _exp_of_minus(fabs(x))
     return (small if x < 0 else ONE) / (ONE + small)
 
 
@@ -78,7 +78,7 @@ def log1p(x: Any) -> Any:
 
 def softplus(x: Any) -> Any:
     """`log1p(exp(x))`, overflowing where that does."""
-    small = exp(-fabs(x))
+    small = _exp_of_minus(fabs(x))
     s = small / (TWO + small)
     result = multiply_add(s, polynomial(s * s, LOG1P_SERIES), x if x > 0 else ZERO)
     return INF if x > LOG_MAX else result
@@ -95,6 +95,12 @@ def erf(x: Any) -> Any:
     exponent, fraction = _split_exp(polynomial(size - ONE, LOG_ERFC))
     large = ONE - (ONE + fraction) * _power_of_two(exponent)
     return copysign(large if size > ONE else small, x)
+
+
+def _exp_of_minus(size: Any) -> Any:
+    """The bits of `exp`, in fewer steps since it cannot overflow."""
+    exponent, fraction = _split_exp(F32(-104) if size > F32(104) else -size)
+    return (ONE + fraction) * _power_of_two(exponent + 64) * F32(2.0**-64)
 
 
 def _clamp(x: Any, low: Any, high: Any) -> Any:

@@ -54,6 +54,11 @@ def _results(plan: PlanBuilder, query: Buffer, key: Buffer, value: Buffer, dropo
     return results(plan, scores * (key.shape[-1] + value.shape[-1] + _SCORE_COST), query.dtype)
 
 
+def _check_dense_rows(*operands: Buffer) -> None:
+    if any(each.strides[-1:] != (1,) for each in operands):
+        raise UnsupportedError("the rows are not contiguous, as torch's kernel takes them to be")
+
+
 def _scale(plan: PlanBuilder, query: Buffer, scale: float | None) -> Buffer:
     if not (scale is None or 0 < scale < 1e30):
         raise UnsupportedError("the scale is not a positive number")
@@ -130,6 +135,7 @@ def flash_attention(
     scale: float | None = None,
 ) -> Returned:
     """`scaled_dot_product_attention`, with the logarithms of the softmax's totals for the backward pass."""
+    _check_dense_rows(query, key, value)
     out, log_totals = outs = _results(plan, query, key, value, dropout_p)
     _attend(plan, out, _scores(plan, query, key, _scale(plan, query, scale), attn_mask, is_causal), value, log_totals)
     return outs
@@ -163,6 +169,7 @@ def flash_attention_backward(
     forms = [(each.dtype, each.shape) for each in (grad_out, result, logsumexp.unsqueeze(logsumexp.rank))]
     if forms != [(query.dtype, (*query.shape[:-1], width)) for width in (*value.shape[-1:] * 2, 1)]:
         raise UnsupportedError("the gradient or the results are not those of such operands")
+    _check_dense_rows(query, key, value, result)
     of_query, of_key, of_value = outs = _results(plan, query, key, value, dropout_p)
     odds = _scores(plan, query, key, factor := _scale(plan, query, scale), attn_mask, is_causal)
     apply(plan, odds, SUB.general, odds, logsumexp.unsqueeze(logsumexp.rank))

@@ -146,6 +146,7 @@ def _linear_samples(make: TensorMaker) -> list[Sample]:
         sample(make(1, side), _square(make), make(side)),
         sample(make(3, side), make(5, side)),
         sample(make(side), _square(make)),
+        sample(_square(make), _square(make), make(side)),
     ]
 
 

@@ -41,9 +41,13 @@ EXACT = {
     "stack": "{d}",
     "where": "{x}, {v}",
     "multinomial": "1",
+    **dict.fromkeys(["tril", "triu", "diag", "rand_like", "randn_like"], ""),
+    "flip": "[{d}]",
+    "index_fill": "{d}, {i}, {n}",
 }
 WRITES = {
     **{f"{name}_": rest for name, rest in EXACT.items() if f"{name}_" in OPS},
+    "uniform_": "",
     "copy_": "{y}",
     "fill_": "{n}",
     "zero_": "",
@@ -55,6 +59,8 @@ CLOSE = {
     **dict.fromkeys(["sum", "var", "softmax", "log_softmax", "logsumexp", "cumsum"], "{d}"),
     "matmul": "{w}",
     "addcmul": "{y}, {y}",
+    "index_add": "{d}, {i}, {y}",
+    "scatter_reduce": "{d}, {j}, {y}, 'sum'",
 }
 VIEWS = ["{x}.transpose(0, -1)", "{x}[..., 1:]", "{x}[::2]", "{x}[0]", "{x}[None]", "{x}.detach()", "{x}.expand(3, -1)"]
 CONSTANTS = ["torch.ones_like({x})", "{x}.new_full((3,), 1)", "torch.tensor([2.0, 0.0, -1.0])"]  # for `fuse` to fold
@@ -204,7 +210,7 @@ class Program:
             index, _, value = rest.rpartition(", ")
             method = f"{x}[{index}] = {value}; {target} = (None" if index else f"({x}[{rest}]"
         else:
-            method = f"{x}.{name}({rest}" if first == x else function
+            method = f"{x}.{name}({rest}" if first == x and hasattr(torch.Tensor, name) else function
         mode = self._random.choice(MODES)
         method = method if name == "setitem" else f"{target} = {method}"
         return Line(f"{mode}{target} = {function}{end}", f"{mode}{method}{end}", target, slack)

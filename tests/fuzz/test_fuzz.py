@@ -4,7 +4,7 @@ import torch
 import smallops
 from smallops.fusion.capture.python.state import State
 from smallops.kernels import loops
-from tests.fuzz import fuzzer, gradients, sizes, state
+from tests.fuzz import fuzzer, gradients, records, sizes, state
 
 pytestmark = pytest.mark.native
 
@@ -13,6 +13,11 @@ def test_random_programs_agree_with_torch():
     *_, counts = fuzzer.fuzz(range(1000), fuse_one_in=4)
     assert counts["sampled calls", "numba"] > 2 * counts["sampled calls", "torch"]
     assert counts["fused", "numba"] > 200
+
+
+def test_random_samples_of_every_record_agree_with_torch():
+    routes = records.fuzz(range(600))
+    assert routes["numba"] > 2 * routes["torch"]
 
 
 def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):

@@ -179,12 +179,21 @@ def test_calls_that_need_no_copy_make_none():
         np.zeros(3, "i1,f4")["f1"],
         [[1], [2, 3]],
         [],
-        [np.zeros(2)],
+        [np.zeros(2), np.zeros(3)],
+        [np.zeros(2), np.zeros(2, np.float32)],
         "text",
     ],
 )
 def test_unusual_data_goes_to_torch(data):
     check(smallops.tensor, data, route="torch")
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_a_tensor_of_a_list_of_arrays(dtype):
+    arrays = [np.random.rand(2, 6)[:, ::2] for _ in range(4)]
+    check(smallops.tensor, arrays, dtype=dtype)
+    check(smallops.as_tensor, (arrays[:2], arrays[2:]), dtype=dtype)
+    check(smallops.tensor, arrays, dtype=torch.int64, route="torch")
 
 
 def test_requires_grad_goes_to_torch():

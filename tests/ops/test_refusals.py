@@ -49,7 +49,7 @@ def ranking(leaves=4, indices=INDEX, priority=1.0, filled=2, greatest=F64):
 OF_FORM = {
     "beyond the range of float32": [("round", sample(X, decimals=39))],
     "outside the range of the dtype": [("tensor", sample([300], dtype=torch.uint8))],
-    "nested lists of numbers": [("tensor", sample([tensor(1.0)]))],
+    "nested lists of either": [("tensor", sample([tensor(1.0)]))],
     "ragged": [("tensor", sample([[], [1.0]]))],
     "would be rounded": [("arange", sample(0, 1, 0.1)), ("arange", sample(0, 1, 0))],
     "bounds are not integers": [("arange", sample(0.5, 3, dtype=torch.int64))],

@@ -35,7 +35,9 @@ def compile_object(
             _teach(part)
         signature = numba.int64(*map(intrinsics.numba_type, parameters))
         compiled = numba.cfunc(signature, **_OPTIONS)(function)
-        module = llvm.parse_assembly(compiled.inspect_llvm())
+        module = llvm.parse_assembly(
+            compiled.inspect_llvm().replace("{ noinline }", "{ alwaysinline }")
+        )  # the wrapper's call
         module.get_function(compiled.native_name).name = symbol
         _keep_only(module, symbol, machine)
         return machine.emit_object(module)
@@ -61,6 +63,8 @@ def _keep_only(module: llvm.ModuleRef, symbol: str, machine: llvm.TargetMachine)
             value.linkage = "internal"
     passes = llvm.create_new_module_pass_manager()
     passes.add_ipsccp_pass()  # finds that no callee ever reports an exception
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()
     passes.add_strip_dead_prototype_pass()

@@ -29,6 +29,7 @@ Emit = Callable[..., "ir.Value | None"]  # given an `Emitter` and the arguments 
 
 BYTE, INT64 = ir.IntType(8), ir.IntType(64)
 ADDRESS = BYTE.as_pointer()
+_COMPARED_BYTES = 32
 
 
 class AddressType(types.Type):
@@ -225,9 +226,19 @@ def _on_stack(emit: Emitter, _: ir.Value) -> ir.Value:
 
 @lowers(primitives.same_bytes, lambda *_: types.boolean)
 def _same_bytes(emit: Emitter, struct: ir.Value, copy: ir.Value) -> ir.Value:
-    left, right = (emit.builder.load(emit.words_at(side, emit.types[0].native), align=WORD) for side in (struct, copy))
-    differing = emit.call(f"llvm.vector.reduce.or.v{left.type.count}i64", INT64, [emit.builder.xor(left, right)])
-    return emit.builder.icmp_unsigned("==", differing, INT64(0))
+    # Whole vectors, of which the last may overlap the one before.
+    size, builder = emit.types[0].native.nbytes, emit.builder
+    vector = ir.VectorType(INT64, min(size, _COMPARED_BYTES) // WORD)
+    differing, last = ir.Constant(vector, None), size - vector.count * WORD
+    for start in (*range(0, last, _COMPARED_BYTES), last):
+        sides = (
+            builder.load(emit.as_pointer(emit.offset(each, INT64(start)), vector), align=WORD)
+            for each in (struct, copy)
+        )
+        differing = builder.or_(differing, builder.xor(*sides))
+    return builder.icmp_unsigned(
+        "==", emit.call(f"llvm.vector.reduce.or.v{vector.count}i64", INT64, [differing]), INT64(0)
+    )
 
 
 @lowers(primitives.copy_bytes, lambda *_: types.none)

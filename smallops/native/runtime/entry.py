@@ -147,9 +147,9 @@ def _layout_of(plan: Object) -> PackedPlan:
 def _find_plan(function: Function, frame: Frame) -> Object:
     short_loops()
     signature, length, mixed, other = frame.signature, frame.signature_length, 0, 0
-    for index in range(length):  # two hashes take turns, so that neither waits for its last product
-        mixed, other = other, mix(mixed, signature[index])
-    frame.bucket = top_bits(mix(mixed, other), BUCKET_BITS)
+    for index in range(0, length - 1, 2):  # two hashes take turns, so that neither waits for its last product
+        mixed, other = mix(mixed, signature[index]), mix(other, signature[index + 1])
+    frame.bucket = top_bits(mix(mixed + signature[length - 1], other >> 1), BUCKET_BITS)
     if function.recordings:
         count, plans = PyList(function.recordings).length, PyList(function.recordings).items
     else:
@@ -157,10 +157,10 @@ def _find_plan(function: Function, frame: Frame) -> Object:
     for place in range(frame.next_plan, count):
         plan = _layout_of(plans[place])
         if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
-            index = 0
-            while index < length and plan.signature[index] == signature[index]:
-                index += 1
-            if index == length and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
+            differing = 0
+            for index in range(length):
+                differing |= plan.signature[index] ^ signature[index]
+            if not differing and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
                 frame.next_plan = place + 1
                 return plans[place]
     return 0

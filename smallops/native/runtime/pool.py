@@ -32,6 +32,7 @@ BUCKET_BITS = 12
 LOOKS = 3  # the spares tried before a new tensor is made
 WATCHED = 8
 PATIENCE = 2048  # misses in a row after which a bucket's results are taken to be kept for good
+LOOKING = 8  # from then on, one call in this many looks for a spare: old ones are seldom in the cache
 RECENT = 256  # a full pool admits a layout that missed within so many of its misses
 SAMPLING = 64  # of the results that seem not worth tracking, one in this many is, to notice if that changes
 YOUNG_SWEEP = 64  # young collections are frequent, so each looks at only this many results
@@ -91,7 +92,8 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     place = top_bits(mix(layout, frame.inference), BUCKET_BITS)
     bucket = POOL.buckets[place]
 
-    spare, looks = bucket.cursor if result.is_pooled else Spare(0), 0
+    is_worth_a_look = result.is_pooled and (bucket.misses < PATIENCE or bucket.misses % LOOKING == 0)
+    spare, looks = bucket.cursor if is_worth_a_look else Spare(0), 0
     if spare and _is_held(spare) and not _is_held(spare.previous):
         spare = spare.previous  # in `x = f(x)`, two results take turns
     while spare and looks < LOOKS:

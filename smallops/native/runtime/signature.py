@@ -37,7 +37,18 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     frame.inference = thread & tags.INFERENCE != 0
     frame.model = TensorImpl(0)
 
-    length, index, one_shape, any_tensor = tags.HEADER_LENGTH, 0, function.polymorphic != 0, False
+    # Most calls begin with tensors, and many have nothing else. For those this loop is a third shorter than the next.
+    index, one_shape = 0, function.polymorphic != 0
+    while index < positional and _is_tensor(arguments[index]):
+        slot = frame.slots[FIRST_ARGUMENT + index]
+        slot.object, slot.parameter = arguments[index], index
+        word = frame.signature[tags.HEADER_LENGTH + index] = read_tensor(function, slot, grad_mode)
+        if word < 0 and not fused:
+            return word
+        if word < 0:
+            break
+        one_shape, index = one_shape and _fits_model(frame, slot.impl), index + 1
+    length, any_tensor = tags.HEADER_LENGTH + index, index > 0
     while FIRST_ARGUMENT + index < frame.argument_end:  # the items of a sequence are added at the end
         slot, keyword = frame.slots[FIRST_ARGUMENT + index], 0
         if index < count:
@@ -49,8 +60,7 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
                 if slot.parameter < 0:
                     return tags.UNKNOWN_WORD
                 keyword = slot.parameter + 1
-        python_type = PyObject(slot.object).type
-        if python_type == STATE.tensor_type or python_type == STATE.parameter_type:
+        if _is_tensor(slot.object):
             word, any_tensor = read_tensor(function, slot, grad_mode), True
             one_shape = one_shape and word >= 0 and _fits_model(frame, slot.impl)
         else:
@@ -76,6 +86,10 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     frame.signature[2] = tags.tag(tags.THREAD, libtorch.default_dtype(), thread, outermost)
     frame.signature_length = length
     return 0
+
+
+def _is_tensor(item: Object) -> bool:
+    return PyObject(item).type == STATE.tensor_type or PyObject(item).type == STATE.parameter_type
 
 
 def _read_thread() -> int:

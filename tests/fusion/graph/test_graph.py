@@ -44,7 +44,7 @@ def test_a_node_knows_its_op_and_what_it_does():
 
 def test_a_formula_has_its_operands_in_its_own_order():
     [node] = captured(lambda x: 10 - x, X).nodes
-    function, (first, second) = node.formula
+    function, (first, second), _ = node.formula
     assert (first, type(second.root), function(first, 3)) == (10, Input, 7)
 
 
