@@ -55,6 +55,21 @@ def attention(context):
     return case()
 
 
+def torch_steps(op):
+    """What ops without a kernel cost within a plan."""
+
+    @form("f(x)")
+    def case():
+        def ten_times(x):
+            for _ in range(10):
+                x = op(x)
+            return x
+
+        return {"f": ten_times, "x": torch.eye(4)}
+
+    return case()
+
+
 CASES = {
     "nn.LSTM(16, 32), 1 step": functools.partial(lstm, 1),
     "nn.LSTM(16, 32), 30 steps": functools.partial(lstm, 30),
@@ -62,6 +77,8 @@ CASES = {
     "MultivariateNormal policy": multivariate_normal,
     "one-token attention, to itself": functools.partial(attention, 1),
     "one-token attention, to 16 tokens": functools.partial(attention, 16),
+    "ten of torch's steps, asinh": functools.partial(torch_steps, torch.asinh),
+    "ten of torch's steps, qr": functools.partial(torch_steps, lambda x: torch.linalg.qr(x).Q),
 }
 
 

@@ -1018,8 +1018,8 @@ def norm(
     The arguments, the result and the errors are those of `torch.norm`.
     """
 
-def normal(mean: Tensor, std: Tensor, *, generator: Generator | None = None) -> Tensor:
-    """Normal draws, given tensors of means and deviations. Numbers for those are left to torch.
+def normal(mean: Tensor | _Number, std: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """Normal draws, given a tensor of deviations. A number for that is left to torch.
 
     The arguments, the result and the errors are those of `torch.normal`.
     """

@@ -136,3 +136,27 @@ def one_hot(out: Pointer[int], classes: Pointer[int], count: int, width: int) ->
             return DECLINED
         out[index * width + classes[index]] = 1
     return DONE
+
+
+def negative_picks(
+    out: Pointer[Any], kept: Pointer[Any], source: Pointer[Any], classes: Pointer[int], sizes: Run, ignored: int
+) -> int:
+    """For each row, write its class's element with the other sign, and a 1 in `kept`. An ignored row gets zeros."""
+    rows, width = sizes
+    for row in range(rows):
+        chosen = classes[row]
+        if chosen != ignored and not 0 <= chosen < width:
+            return DECLINED
+        out[row], kept[row] = 0 if chosen == ignored else -source[row * width + chosen], chosen != ignored
+    return DONE
+
+
+def negative_spread(out: Pointer[Any], values: Pointer[Any], classes: Pointer[int], sizes: Run, ignored: int) -> int:
+    """The transpose of `negative_picks`, into rows of zeros."""
+    rows, width = sizes
+    for row in range(rows):
+        if classes[row] != ignored:
+            if not 0 <= classes[row] < width:
+                return DECLINED
+            out[row * width + classes[row]] = -values[row]
+    return DONE

@@ -15,6 +15,7 @@ from smallops.dispatch.values import (
     Buffer,
     Device,
     GeneratorArgument,
+    Number,
     UnsupportedError,
     broadcast_shape,
 )
@@ -148,14 +149,16 @@ def _moved(noise: Any, deviation: Any, mean: Any) -> Any:
 
 
 @op(
-    samples=lambda make: [sample(make(), make()), sample(make(2, 3), make(3))],
+    samples=lambda make: [sample(make(), make()), sample(make(2, 3), make(3)), sample(0.5, make())],
     dtypes=FLOATS,
     out=False,
     in_place=False,
 )
-def normal(plan: PlanBuilder, mean: Buffer, std: Buffer, *, generator: GeneratorArgument | None = None) -> Buffer:
-    """Normal draws, given tensors of means and deviations. Numbers for those are left to torch."""
-    if mean.dtype != std.dtype:
+def normal(
+    plan: PlanBuilder, mean: Buffer | Number, std: Buffer, *, generator: GeneratorArgument | None = None
+) -> Buffer:
+    """Normal draws, given a tensor of deviations. A number for that is left to torch."""
+    if (mean := plan.operand(mean, std.dtype)).dtype != std.dtype:
         raise UnsupportedError("the means and the deviations differ in dtype")
     out = _results(plan, math.prod(broadcast_shape([mean, std])), mean.dtype)
     require(plan, _is_deviation, std)

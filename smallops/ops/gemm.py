@@ -137,7 +137,7 @@ def _by_lines(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, by_do
 def _operands(out: Buffer, left: Buffer, right: Buffer) -> Operands:
     batch = out.shape[:-2]
     outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
-    matrices = ((each, *each.strides[-2:]) for each in (left, right))
+    matrices: list[Operands] = [(each, *each.strides[-2:]) for each in (left, right)]
     return out, *matrices, grid(outer), (*out.shape[-2:], left.shape[-1])
 
 

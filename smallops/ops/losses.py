@@ -1,21 +1,26 @@
-"""The regression losses of `smallops.functional`."""
+"""The regression losses of `smallops.functional`, and the heart of torch's classification losses."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
+
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Adapter, Sample, TensorMaker, sample
+from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
-from smallops.kernels import rows
+from smallops.kernels import indexing, rows
 from smallops.kernels.floats import HALF, fabs
 from smallops.native.compiler.primitives import compiled
+from smallops.ops.arithmetic import TRUE_DIVIDE
 from smallops.ops.elementwise import Scalar
+from smallops.ops.gathering import sample_indices
 from smallops.ops.general import op, results
-from smallops.ops.iteration import apply, require
+from smallops.ops.iteration import apply, computed, copy, dense, require
 from smallops.ops.registry import FLOATS
-from smallops.ops.rows import reduce_rows
+from smallops.ops.rows import reduce_rows, sample_matrix
 
 
 def _samples(make: TensorMaker) -> list[Sample]:
@@ -113,3 +118,66 @@ def huber_loss(
 ) -> Buffer:
     """Half the squared error, growing only linearly beyond `delta`."""
     return _loss(plan, _huber, input, target, reduction, delta)
+
+
+def _nll_results(plan: PlanBuilder, input: Buffer, target: Buffer, *others: Buffer) -> Any:
+    if (
+        input.rank != 2
+        or target.layout[:2] != (torch.int64, input.shape[:1])
+        or any(each.dtype != input.dtype for each in others)
+    ):
+        raise UnsupportedError("the input is not a matrix with one int64 class for each row")
+    return results(plan, input.numel, input.dtype, fill=0)
+
+
+def _nll_samples(make: TensorMaker) -> list[Sample]:
+    rows, columns = (matrix := sample_matrix(make)).shape
+    classes = sample_indices(make, columns, rows)
+    return [sample(matrix, classes, None, reduction, ignored) for reduction, ignored in ((1, -100), (0, 1), (2, 0))]
+
+
+@op("aten.nll_loss_forward", returns="Any", **_SHARED | {"samples": _nll_samples})
+def nll_loss(
+    plan: PlanBuilder, input: Buffer, /, target: Buffer, weight: None, reduction: Literal[0, 1, 2], ignore_index: int
+) -> Returned:
+    """The negative log-likelihood, and how many rows count. Weights are left to torch."""
+    out, count = outs = _nll_results(plan, input, target)
+    terms, kept = (plan.scratch(input.dtype, (1, target.numel)) for _ in range(2))
+    plan.check(indexing.negative_picks, terms, kept, dense(plan, input), dense(plan, target), input.shape, ignore_index)
+    if _REDUCTIONS[reduction] == "none":
+        copy(plan, out, terms.reshape(target.numel))
+        copy(plan, count, plan.operand(0, count.dtype))
+        return outs
+    for total, addends in ((out, terms), (count, kept)):
+        reduce_rows(plan, total, rows.float_total, addends)
+    if _REDUCTIONS[reduction] == "mean":
+        apply(plan, out, TRUE_DIVIDE.general, out, count)
+    return outs
+
+
+def _nll_backward_samples(make: TensorMaker) -> list[Sample]:
+    return [sample(make(1)[0] if args[3] else make(len(args[0])), *args, make(1)[0]) for args, _ in _nll_samples(make)]
+
+
+@op("aten.nll_loss_backward", **_SHARED | {"samples": _nll_backward_samples})
+def nll_loss_backward(
+    plan: PlanBuilder,
+    grad_output: Buffer,
+    input: Buffer,
+    /,
+    target: Buffer,
+    weight: None,
+    reduction: Literal[0, 1, 2],
+    ignore_index: int,
+    total_weight: Buffer,
+) -> Buffer:
+    """The gradient through `nll_loss`."""
+    out = _nll_results(plan, input, target, grad_output, total_weight)
+    if not out.is_dense or total_weight.rank or grad_output.rank > 1:
+        raise UnsupportedError("the gradients are not laid out as a recording's are")
+    if _REDUCTIONS[reduction] == "mean":
+        grad_output = computed(plan, out.dtype, TRUE_DIVIDE.general, grad_output, total_weight)
+    copy(plan, out, plan.operand(0, out.dtype))
+    values = dense(plan, grad_output.expand(target.shape))
+    plan.check(indexing.negative_spread, out, values, dense(plan, target), input.shape, ignore_index)
+    return out

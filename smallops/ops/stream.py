@@ -75,8 +75,6 @@ def is_native(kind: int) -> bool:
         step = Step.of(draws.draw, (id(ours), _methods(), kind, out, len(actual), _TRIAL_BOUND))
         arguments, slots = np.array(PackedOperands([step], b"").arguments), np.zeros(Slot.nbytes, np.uint8)
         ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2)(step.load())(arguments.ctypes.data, slots.ctypes.data)
-        if not (
-            np.array_equal(actual, expected) and np.array_equal(*(state_of(each).numpy() for each in (ours, theirs)))
-        ):
+        if not (np.array_equal(actual, expected) and np.array_equal(state_of(ours).numpy(), state_of(theirs).numpy())):
             return False
     return True

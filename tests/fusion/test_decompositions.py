@@ -118,6 +118,7 @@ SCATTERS = {
     "index_add": lambda x: torch.zeros(3, 3).index_add_(0, INDEX, x, alpha=2),
     "index_copy": lambda x: x.index_copy(0, INDEX[:2], x[1:]).index_fill(1, INDEX, 0.5),
     "diagonals": lambda x: x.diag(1).diag() + x.diagonal()[:2] + x.flip(0).tril()[1:, 1:],
+    "cross_entropy": lambda x: functional.cross_entropy(x, INDEX) + functional.nll_loss(x, INDEX, ignore_index=0),
     "layer_norm": lambda x: functional.layer_norm(x, [3]) * functional.layer_norm(x, [3], x[0]),
 }
 

@@ -83,10 +83,10 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs(name):
-    check(PROGRAMS[name], random(3, 4), in_torch=["flip"] * (name == "losses"))
+    check(PROGRAMS[name], random(3, 4))
 
 
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("losses", "foreach")])
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "foreach"])
 def test_programs_in_inference_mode(name):
     with torch.inference_mode():
         check(PROGRAMS[name], random(3, 4))
@@ -98,7 +98,7 @@ def test_unknown_and_large_ops_are_torch_steps():
         y[0] += 1
         return y.tanh(), (large * 2 + x[0, 0])[5:9] + 1, (x.half() * 2).float().neg(), x.cummax(0)
 
-    ops = {"eye", "_linalg_solve_ex", "_linalg_check_errors", "cosh", "mul", "add", "_to_copy", "cummax"}
+    ops = {"cosh", "mul", "add", "_to_copy", "cummax"}
     check(program, random(3, 4), random(200_000), in_torch=ops)
 
 
@@ -156,7 +156,7 @@ def test_distributions_draw_what_they_would():
         kinds = distributions.Categorical(logits=x), distributions.Normal(x, x.exp()), distributions.Normal(x, 0.5)
         return [(draw := kind.sample(), kind.log_prob(draw), kind.entropy()) for kind in kinds], torch.rand(2)
 
-    check(program, random(3, 4), in_torch=["normal", "rand"])
+    check(program, random(3, 4))
 
 
 def test_validation_raises_without_repeating_what_was_done():

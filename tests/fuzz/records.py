@@ -46,7 +46,8 @@ def run_one(seed, names):
     leaves, structure = tree_flatten(tuple(choose.choice(op.samples(make))))
     places = [place for place, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
     for place in places:
-        leaves[place] = relaid(leaves[place], choose) if choose.random() < 0.5 else leaves[place]
+        if choose.random() < 0.5 and "flash" not in op.name:  # torch's kernel takes the rows to be dense
+            leaves[place] = relaid(leaves[place], choose)
     if places and not op.name.startswith(TRUSTING) and choose.random() < 0.3:
         leaves[place] = spoiled(leaves[place := choose.choice(places)], choose)
     args, kwargs = tree_unflatten(leaves, structure)

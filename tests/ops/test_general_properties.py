@@ -32,8 +32,8 @@ def tamed(tensor):
     return tensor
 
 
-# With arbitrary values, these magnify rounding errors without bound, in torch too.
-SENSITIVE = ["solve", "inv", "cholesky", "layer_norm_backward", "cpu_backward"]
+# With arbitrary values, these magnify rounding errors without bound, in torch too. The last crashes torch.
+SENSITIVE = ["solve", "inv", "cholesky", "layer_norm_backward", "cpu_backward", "nll_loss_backward"]
 LAYOUT_EXCUSES = ["contiguous", "one run of memory", "shares the array", "laid out", "not dense", "gaps", "usual form"]
 
 
@@ -50,6 +50,8 @@ def test_samples_in_other_layouts_and_with_special_values(name, data):
         varied = data.draw(tensors(tensor.shape, tensor.dtype, writable=True))
         if data.draw(st.booleans()) or is_sensitive:  # otherwise its values may be special, or invalid as indices
             varied.copy_(tensor)
+        if "flash" in name and varied.stride(-1) != 1:  # torch never calls its kernel so, and that gives garbage
+            varied = varied.clone(memory_format=torch.contiguous_format)
         return varied if op.accuracy is Accuracy.EXACT else tamed(varied)
 
     args, kwargs = tree_map_only(torch.Tensor, vary, tuple(sample))

@@ -15,7 +15,7 @@ A, B = torch.randn(3, 5, 5, generator=GENERATOR), torch.randn(3, 5, 2, generator
 POSITIVE = A @ A.mT + torch.eye(5)
 WITHOUT_AN_ANSWER = {
     "zeros": torch.zeros(3, 3),
-    "a repeated row": torch.tensor([[1.0, 2, 3], [2, 5, 6], [1, 2, 3]]),
+    "a repeated row": torch.tensor([[1.0, 2, 1], [2, 5, 2], [1, 2, 1]]),
     "singular only in float32": torch.tensor([[3.0, 1], [1, 1 / 3]]),
     "the last of a batch": torch.stack([torch.eye(2), torch.ones(2, 2)]),
     "NaN": torch.tensor([[1.0, 0], [torch.nan, 1]]),

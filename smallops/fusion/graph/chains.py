@@ -16,6 +16,7 @@ from smallops.dispatch.values import Buffer, Number
 from smallops.fusion.graph.ir import Graph, Node, View
 from smallops.fusion.graph.uses import Uses
 from smallops.native.abi.probe import DTYPES
+from smallops.native.compiler.primitives import compiled
 from smallops.ops.iteration import RowLoop
 
 # Each kind of chain is a kernel of its own, which takes half a second to compile. So it must spare a call the storing
@@ -142,4 +143,4 @@ def _composed(links: tuple[_Link, ...], dtypes: tuple[torch.dtype, ...]) -> _For
         operands = (f"{names[dtype]}(x{each})" for each, dtype in zip(link.operands, link.dtypes, strict=True))
         lines.append(f"    x{place} = {names[link.dtype]}(link{place}({', '.join(operands)}))")
     exec("\n".join([*lines, f"    return x{place}"]), scope := {"__name__": __name__, **scope})
-    return _Formula(cast(Callable[..., object], scope["chain"]), dtypes)
+    return _Formula(compiled(cast(Callable[..., object], scope["chain"])), dtypes)

@@ -46,22 +46,22 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
     found = {place for root, place in places.items() if isinstance(root, Input) and not root.is_array}
     layouts = [root.layout for root in node.makes]
     reshapes = as_roots and not all(view.is_whole for view in node.results if view)
-    is_one_tensor = node.results[:1] == node.results and bool(new) and not reshapes
+    count = len(new) if len(new) == len(node.results) and not reshapes else -1  # if they can be passed on as they are
 
     def call(*objects: Any) -> tuple[object, ...] | None:
         if found and _other_threads():  # one may give a weight other memory meanwhile, but an alias keeps the old
             objects = tuple(each.detach() if place in found else each for place, each in enumerate(objects))
         try:
-            result = make(*objects)
+            result: Any = make(*objects)
         except Exception as error:
             raise_if_from_a_signal(error)
             if not hands_back:
                 raise
             return None
-        if is_one_tensor and type(result) is Tensor:
+        if count == 1 and type(result) is Tensor:
             return (result,)
-        if not new:
-            return ()
+        if not new or (isinstance(result, tuple) and len(result) == count):
+            return result if new else ()
         returned: list[Any] = leaves(result)
         if len(returned) != len(node.results):
             return (None,) * len(new)

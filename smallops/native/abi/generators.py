@@ -4,7 +4,7 @@ import ctypes
 import platform
 import struct
 import sys
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import torch
 
@@ -39,7 +39,10 @@ def probe() -> int:
     """Place the fields, and return the CPU generator's virtual table. The draws themselves must then be verified."""
     expect(sys.platform == "linux" and platform.machine() in _MUTEX_BYTES, "the generator's mutex")
     generator, seed = torch.Generator(), 0x1234_5678_9ABC
-    impl, mutex = generator.manual_seed(seed)._cdata, 2 * WORD  # which follows the table and the reference counts
+    impl, mutex = (
+        cast(Any, generator.manual_seed(seed))._cdata,
+        2 * WORD,
+    )  # which follows the table and the reference counts
     PyGenerator.place(impl=offset_of("a generator's state", impl, id(generator), torch.Generator.__basicsize__))
     device = mutex + _MUTEX_BYTES[platform.machine()]
     expect(not any(ctypes.string_at(impl + mutex, device - mutex)), "the generator's mutex")

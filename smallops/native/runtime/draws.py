@@ -31,18 +31,22 @@ def draw(source: Object, methods: int, kind: int, out: Pointer[float], count: in
             out[at] = (_word(generator) & 0xFFFFFF) * 2.0**-24
     elif kind == INTEGERS:
         for at in range(count):
-            out[at] = np.uint32(_word(generator)) % np.uint32(bound)
+            out[at] = _below(generator, bound)
     elif kind == PERMUTATION:
         for at in range(count):
             out[at] = at
         for at in range(count - 1):
-            other = at + int(np.uint32(_word(generator)) % np.uint32(count - at))
+            other = at + _below(generator, count - at)
             out[at], out[other] = out[other], out[at]
     else:
         for at in range(count):
             out[at] = _double(generator) if kind == DOUBLES else _normal(generator)
     unlock(generator.mutex)
     return DONE
+
+
+def _below(generator: GeneratorImpl, bound: int) -> int:
+    return int(np.uint32(_word(generator)) % np.uint32(bound))  # narrow, since that divides sooner
 
 
 def _normal(generator: GeneratorImpl) -> float:
