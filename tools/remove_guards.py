@@ -42,7 +42,10 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     **dict.fromkeys(("fusion/capture/*.py", "fusion/*.py"), _OF_RECORDING),
     "patching/*.py": ["patching/test_shortcuts.py", "patching/test_whole_calls.py"],
     "dispatch/*.py": ["dispatch/test_refusals.py"],
-    **{f"{folder}/*.py": ["ops/test_refusals.py"] for folder in ("kernels", "ops", "rl/plans")},
+    **{
+        f"{folder}/*.py": ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
+        for folder in ("kernels", "ops", "rl/plans")
+    },
     "optim/plans.py": ["ops/test_refusals.py"],
 }
 _REFUSAL = re.compile(

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import advance_each, load_each
+from smallops.native.compiler.primitives import advance_each, load_each, out_of_line, scalar_loops
 from smallops.native.compiler.structs import Pointer
 
 Inputs = tuple[Pointer[Any], ...]
+Dimension = tuple[int, int, int]  # a size, and the strides of a target and a source
 
 
 @functools.cache
@@ -76,28 +77,41 @@ def copy(
     target: Pointer[Any],
     source: Pointer[Any],
     planes: Pointer[int],
-    rows: tuple[int, int, int],
-    columns: tuple[int, int, int],
+    rows: Dimension,
+    columns: Dimension,
 ) -> None:
-    """Copy and cast between any two layouts. A dimension is its size and the two strides."""
+    """Copy and cast between any two layouts."""
     row_count, target_row, source_row = rows
     count, target_step, source_step = columns
     for plane in range(planes[0]):
         target_start, source_start = offsets(planes, plane)
         to, of = target + target_start, source + source_start
+        if target_step != 1 or not 0 <= source_step <= 1:
+            _copy_strided(to, of, rows, columns)
+            continue
         for _ in range(row_count):
-            if target_step == 1 and source_step == 1:
+            if source_step:
                 for column in range(count):
                     to[column] = of[column]
-            elif target_step == 1 and source_step == 0:
+            else:
                 value = of[0]
                 for column in range(count):
                     to[column] = value
-            else:
-                for column in range(count):
-                    to[column * target_step] = of[column * source_step]
             to += target_row
             of += source_row
+
+
+@out_of_line
+def _copy_strided(to: Pointer[Any], of: Pointer[Any], rows: Dimension, columns: Dimension) -> None:
+    scalar_loops()  # on AMD's cores, vector gathers and scatters take four times as long
+    count, to_step, of_step = columns
+    for row in range(rows[0]):
+        a, b = to + row * rows[1], of + row * rows[2]
+        for _ in range(count >> 1):
+            a[0], a[to_step] = b[0], b[of_step]
+            a, b = a + 2 * to_step, b + 2 * of_step
+        if count & 1:
+            a[0] = b[0]
 
 
 def offsets(grid: Pointer[int], index: int) -> tuple[int, int]:

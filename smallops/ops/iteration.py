@@ -149,6 +149,8 @@ class RowLoop:
             for source, (_, wanted), step in zip(sources, inputs, columns.strides[1:], strict=True)
         )
         self._rows, self._columns = _loops(plan, [self._out, *self._inputs])
+        pairs = zip((self._target, *sources), (self._out, *self._inputs), strict=True)
+        self.gathers = any(used is not given and any(given.strides) and not given.is_dense for given, used in pairs)
 
     def check(self, condition: Callable[..., object]) -> None:
         """Decline the call unless the condition holds for all the elements."""

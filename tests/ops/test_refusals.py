@@ -17,7 +17,7 @@ pytestmark = pytest.mark.native
 X, M, CUBE, EMPTY = ones(3), ones(3, 3), ones(3, 3, 3), ones(0)
 INDEX, MASK, ALL = tensor([0, 1]), tensor([True, False, True]), slice(None)
 IMAGE, FILTER, CONVOLUTION = ones(1, 1, 3, 3), ones(1, 1, 2, 2), (None, [1, 1], [0, 0], [1, 1])
-COUNT, F64 = tensor(0), torch.float64
+COUNT, F64, ATTENTION = tensor(0), torch.float64, "functional.scaled_dot_product_attention"
 
 
 def read_only(array):
@@ -45,9 +45,36 @@ def ranking(leaves=4, indices=INDEX, priority=1.0, filled=2, greatest=F64):
     return sample(ones(2 * leaves, dtype=F64), ones((), dtype=greatest), indices, ones(2) * priority, 0.5, filled)
 
 
+def lstm(steps=2, dropout=0.0, dtype=torch.float32):
+    state, weights = [ones(1, 1, 1)] * 2, [ones(4, 1)] * 2
+    return sample(ones(steps, 1, 1, dtype=dtype), state, weights, False, 1, dropout, True, False, False)
+
+
 # By the words of the reason. These follow from the signature.
 OF_FORM = {
     "beyond the range of float32": [("round", sample(X, decimals=39))],
+    "not square": [("linalg.inv", sample(ones(2, 3))), ("linalg.solve", sample(M, X.double()))],
+    "the matrix is not of floats": [("linalg.inv", sample(M.long()))],
+    "there is dropout, or the operands": [(ATTENTION, sample(M, M, M, dropout_p=0.5))],
+    "differ in their batches": [(ATTENTION, sample(CUBE, M, M)), (ATTENTION, sample(M, M, M[:2]))],
+    "differ in width": [(ATTENTION, sample(M, ones(3, 2), M))],
+    "scale is not a positive": [(ATTENTION, sample(M, M, M, scale=0.0))],
+    "the mask has another": [(ATTENTION, sample(M.double(), M.double(), M.double(), M))],
+    "dropout or a projection": [("lstm", lstm(dropout=0.5))],
+    "over 256 steps": [("lstm", lstm(steps=257))],
+    "do not suit the input": [("lstm", lstm(dtype=F64))],
+    "the tensor is not contiguous, is not of floats": [
+        ("rand_like", sample(ones(2, 3).T)),
+        ("uniform_", sample(INDEX)),
+        ("bernoulli", sample(ones(2, 3).T)),
+    ],
+    "in a way of its own": [("normal_", sample(ones(16)))],
+    "the deviations differ in dtype": [("normal", sample(X, X.double()))],
+    "not integers in order": [("randint", sample(1 << 30, (2,)))],
+    "the dtype is narrow": [("randperm", sample(3, dtype=torch.uint8))],
+    "`p` is not below 1": [("functional.dropout", sample(X, 1.0)), ("functional.dropout", sample(X, inplace=True))],
+    "not tensors of integers": [("index_put", sample(X, [MASK], tensor(1.0), True))],
+    "one int64 class": [("aten.nll_loss_forward", sample(X, COUNT, None, 1, -100))],
     "outside the range of the dtype": [("tensor", sample([300], dtype=torch.uint8))],
     "nested lists of either": [("tensor", sample([tensor(1.0)]))],
     "ragged": [("tensor", sample([[], [1.0]]))],
@@ -174,6 +201,14 @@ OF_VALUES = [
     ("multinomial", sample(zeros(2), 1)),
     ("addmm", sample(M, M, M, alpha=0)),
     ("var", sample(NAN)),
+    ("index_add", sample(X, 0, INDEX + 2, ones(2))),
+    ("index_copy", sample(X, 0, INDEX - 1, ones(2))),
+    ("index_fill", sample(X, 0, INDEX - 1, 2.0)),
+    ("index_put", sample(X, [INDEX + 2], ones(2), True)),
+    ("aten.nll_loss_forward", sample(M[:2], INDEX + 2, None, 1, -100)),
+    ("aten._linalg_check_errors", sample(tensor(1).int(), "linalg.inv", is_matrix=True)),
+    ("aten.linalg_lu_solve", sample(M, tensor([1, 2, 4]).int(), M)),
+    (ATTENTION, sample(M, M, M, zeros(3, 3, dtype=torch.bool))),
     ("sort", sample(ones(600))),
     ("sort", sample(ones(20))),
     ("topk", sample(ones(20), 2)),

@@ -15,7 +15,7 @@ from smallops.ops import aten
 
 NO_KERNEL = "there is no kernel for it"
 
-# Calling torch from within a plan costs several microseconds more than a program pays, so kernels win for longer.
+# Within a plan, torch's operands must be made tensors and its op can join no group, so kernels win for longer.
 _ALLOWANCE = 4
 
 

@@ -35,9 +35,8 @@ def compile_object(
             _teach(part)
         signature = numba.int64(*map(intrinsics.numba_type, parameters))
         compiled = numba.cfunc(signature, **_OPTIONS)(function)
-        module = llvm.parse_assembly(
-            compiled.inspect_llvm().replace("{ noinline }", "{ alwaysinline }")
-        )  # the wrapper's call
+        # Numba's wrapper calls the function with this attribute alone.
+        module = llvm.parse_assembly(compiled.inspect_llvm().replace("{ noinline }", "{ alwaysinline }"))
         module.get_function(compiled.native_name).name = symbol
         _keep_only(module, symbol, machine)
         return machine.emit_object(module)

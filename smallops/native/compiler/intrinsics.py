@@ -349,10 +349,12 @@ def _call_address(emit: Emitter, *values: ir.Value) -> ir.Value:
     return emit.builder.call(emit.builder.inttoptr(address, prototype.as_pointer()), words)
 
 
-@lowers(primitives.short_loops, lambda: types.none)
-def _short_loops(emit: Emitter) -> None:
-    for attribute in ("noimplicitfloat", "optsize"):
-        emit.builder.function.attributes.add(attribute)
+@lowers(primitives.scalar_loops, lambda: types.none)
+def _scalar_loops(emit: Emitter) -> None:
+    attributes = emit.builder.function.attributes
+    # A caller would inherit the first by inlining.
+    for attribute in ("noimplicitfloat", "optsize", *["noinline"] * ("alwaysinline" not in attributes)):
+        attributes.add(attribute)
 
 
 @lowers(primitives.as_status, lambda _: types.int64)

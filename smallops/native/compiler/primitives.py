@@ -75,8 +75,9 @@ same_bytes = Primitive("same_bytes")  # (struct, pointer) -> whether the pointer
 copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to the pointer
 prefetch = Primitive("prefetch")  # (pointer) starts loading its element into the cache. Any address is safe.
 
-# () says that the calling function's loops are short, as over dimensions. Vectorised or unrolled, they are slower.
-short_loops = Primitive("short_loops")
+# () keeps the calling function's loops from being vectorised: those over dimensions, and those that would gather.
+# Unless it is `out_of_line`, that holds for its callers too.
+scalar_loops = Primitive("scalar_loops")
 
 like = Primitive("like")  # (x, value) -> value in x's type; Numba reads a literal as 64 bits wide
 to_bits = Primitive("to_bits")  # (float) -> the integer of its width with its bits

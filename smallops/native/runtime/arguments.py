@@ -22,7 +22,7 @@ from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.abi.plan import MAX_ARGUMENT_SLOTS, Frame, Slot
 from smallops.native.abi.state import ARRAY_DTYPES, STATE
 from smallops.native.abi.tags import tag
-from smallops.native.compiler.primitives import out_of_line, short_loops, to_bits
+from smallops.native.compiler.primitives import out_of_line, scalar_loops, to_bits
 from smallops.native.compiler.structs import Object, Pointer
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -30,7 +30,7 @@ LAST_PARAMETER = 62  # later positions share its bit of `Function.number_paramet
 
 
 def read_tensor(function: Function, slot: Slot, grad_mode: int) -> int:
-    short_loops()
+    scalar_loops()
     impl = slot.impl = PyTensor(slot.object).impl
     flags = tags.INFERENCE if impl.keys == STATE.keys[1].tensor else 0
     if (not flags and impl.keys != STATE.keys[0].tensor) or impl.flags & STATE.wrapped_number_bit:
@@ -51,7 +51,7 @@ def read_tensor(function: Function, slot: Slot, grad_mode: int) -> int:
 
 def locate(slot: Slot) -> int:
     """Find the memory of the slot's tensor. Return zero, or why it may not be touched."""
-    short_loops()
+    scalar_loops()
     impl = slot.impl
     itemsize, storage, rank = STATE.itemsizes[impl.dtype & 0xFF], impl.storage, impl.rank
     if itemsize == 0:
@@ -111,7 +111,7 @@ def read_other(function: Function, frame: Frame, slot: Slot, nested: bool, paylo
 
 @out_of_line
 def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[int]) -> int:
-    short_loops()
+    scalar_loops()
     item = slot.object
     python_type, payload_length = PyObject(item).type, 0
     if function.recordings and PyType(python_type).flags & cpython.TUPLE_SUBCLASS:
@@ -147,7 +147,7 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
 
 
 def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
-    short_loops()
+    scalar_loops()
     array, code = PyArray(slot.object), -1
     for index in range(ARRAY_DTYPES):
         if STATE.array_dtypes[index].descriptor == array.descriptor:
@@ -171,7 +171,7 @@ def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
 
 def find_word(function: Function, item: Object) -> int:
     """Return an object's place in the function's vocabulary, or -1."""
-    short_loops()
+    scalar_loops()
     words = PyTuple(function.vocabulary)
     for place in range(words.length):
         if words.items[place] == item:

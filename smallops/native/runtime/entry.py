@@ -23,7 +23,7 @@ from smallops.native.abi.plan import (
 )
 from smallops.native.abi.state import BUCKET_BITS, STATE
 from smallops.native.abi.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
-from smallops.native.compiler.primitives import call_address, on_stack, out_of_line, short_loops
+from smallops.native.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.runtime import pool, scratch
 from smallops.native.runtime.hashing import mix, top_bits
@@ -61,7 +61,7 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
 
 @out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
 def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
-    short_loops()
+    scalar_loops()
     frame = on_stack(Frame)
     frame.wrong_turn = frame.next_plan = 0
     while True:
@@ -92,7 +92,7 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
 
 
 def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome) -> int:
-    short_loops()
+    scalar_loops()
     if not plan.returned_slot:
         return PLANNED_FOR_TORCH
     if function.dry == UNTIL_PLANNED:
@@ -145,7 +145,7 @@ def _layout_of(plan: Object) -> PackedPlan:
 
 
 def _find_plan(function: Function, frame: Frame) -> Object:
-    short_loops()
+    scalar_loops()
     signature, length, mixed, other = frame.signature, frame.signature_length, 0, 0
     for index in range(0, length - 1, 2):  # two hashes take turns, so that neither waits for its last product
         mixed, other = mix(mixed, signature[index]), mix(other, signature[index + 1])
@@ -167,7 +167,7 @@ def _find_plan(function: Function, frame: Frame) -> Object:
 
 
 def _overlaps(plan: PackedPlan, frame: Frame) -> bool:
-    short_loops()
+    scalar_loops()
     for index in range(plan.separation_count):
         pair = plan.separations[index]
         first, second = frame.slots[pair.first], frame.slots[pair.second]
@@ -178,7 +178,7 @@ def _overlaps(plan: PackedPlan, frame: Frame) -> bool:
 
 
 def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
-    short_loops()
+    scalar_loops()
     slots, objects = frame.slots, frame.slots + frame.argument_end
     memory = scratch.take(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
     if not memory:

@@ -17,7 +17,7 @@ from smallops.native.abi.cpython import PyObject
 from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_STORAGE_BYTES, PyTensor, TensorImpl
 from smallops.native.abi.plan import Frame, Result
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import copy_bytes, out_of_line, same_bytes, short_loops
+from smallops.native.compiler.primitives import copy_bytes, out_of_line, same_bytes, scalar_loops
 from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.runtime import scratch
 from smallops.native.runtime.hashing import mix, top_bits
@@ -76,7 +76,7 @@ POOL = Pool.singleton()
 
 def take(result: Result, frame: Frame) -> Object:
     """Return a new reference to a tensor with the result's layout, or null with an exception set."""
-    short_loops()
+    scalar_loops()
     tensor = _reuse_or_allocate(result, frame)
     if tensor and PyTensor(tensor).impl.counter:
         PyTensor(tensor).impl.counter.version = result.version
@@ -84,7 +84,7 @@ def take(result: Result, frame: Frame) -> Object:
 
 
 def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
-    short_loops()
+    scalar_loops()
     sizes, strides, numel = result.sizes, result.strides, result.numel
     if result.polymorphic:
         sizes, strides, numel = frame.model.sizes, frame.model.strides, frame.length
@@ -154,7 +154,7 @@ def _is_unchanged(spare: Spare) -> bool:
 
 
 def _has_layout(impl: TensorImpl, result: Result, sizes: Pointer[int], strides: Pointer[int], frame: Frame) -> bool:
-    short_loops()
+    scalar_loops()
     if impl.dtype != result.dtype or impl.rank != result.rank or impl.keys != STATE.keys[frame.inference].tensor:
         return False
     for dim in range(result.rank):

@@ -8,7 +8,7 @@ from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, STALE, Frame, Slot
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import out_of_line, short_loops
+from smallops.native.compiler.primitives import out_of_line, scalar_loops
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, UInt8
 from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
@@ -35,7 +35,7 @@ class Binding(Struct):
 
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
     """Add objects to the arguments."""
-    short_loops()
+    scalar_loops()
     for index in range(count):
         binding, slot = Binding(bindings.address + index * BINDING_BYTES), frame.slots[frame.argument_end]
         slot.object = _fetch(binding, frame)
@@ -78,7 +78,7 @@ def _fetch(binding: Binding, frame: Frame) -> Object:
 @out_of_line
 def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> bool:
     """Read a tuple, a list, a number or an array."""
-    short_loops()
+    scalar_loops()
     slot.impl, slot.parameter, layout = TensorImpl(0), 0, frame.temporary + 1
     if binding.tag == tags.LIST:  # which is only appended to
         return True
@@ -91,7 +91,7 @@ def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> 
 
 
 def _has_form(impl: TensorImpl, form: Binding) -> bool:
-    short_loops()
+    scalar_loops()
     same = impl.rank == form.rank and impl.dtype == form.dtype
     for dim in range(form.rank):
         same &= (impl.sizes[dim] == form.sizes[dim]) & (impl.strides[dim] == form.strides[dim])
@@ -117,7 +117,7 @@ def use_numbers(frame: Frame, source: int) -> int:
 
 def adopt(frame: Frame, target: int, source: int, place: int, form: Pointer[Any], addressed: int) -> int:
     """Put one of the tensors that a Python step returned in a slot. Decline if it is not of the recorded form."""
-    short_loops()
+    scalar_loops()
     slot = frame.slots[target]
     slot.object = PyTuple(frame.slots[source].object).items[place]
     hold(slot.object)

@@ -9,14 +9,14 @@ from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import short_loops
+from smallops.native.compiler.primitives import scalar_loops
 from smallops.native.compiler.structs import Object, Pointer
 from smallops.native.runtime.arguments import find_word, read_other, read_tensor
 
 
 def read_call(function: Function, arguments: Pointer[Object], positional: int, keywords: Object, frame: Frame) -> int:
     """Fill in the frame. Return zero, or why the call must go to torch."""
-    short_loops()
+    scalar_loops()
     thread = _read_thread()
     if thread < 0:
         return thread
@@ -106,7 +106,7 @@ def _read_thread() -> int:
 
 def _fits_model(frame: Frame, impl: TensorImpl) -> bool:
     """Return whether a tensor is 0-dim, or has the strides of a new tensor and the others' shape."""
-    short_loops()
+    scalar_loops()
     if impl.rank == 0:
         return True
     if not frame.model:
@@ -124,7 +124,7 @@ def _fits_model(frame: Frame, impl: TensorImpl) -> bool:
 
 
 def _write_layouts(frame: Frame, length: int) -> int:
-    short_loops()
+    scalar_loops()
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         impl = frame.slots[index].impl
         for dim in range(impl.rank if impl else 0):

@@ -9,7 +9,7 @@ from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, PackedPlan, Result, Slot
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import copy_bytes, short_loops
+from smallops.native.compiler.primitives import copy_bytes, scalar_loops
 from smallops.native.compiler.structs import WORD, Object, Pointer
 from smallops.native.runtime import pool
 from smallops.native.runtime.arguments import locate
@@ -76,7 +76,7 @@ def decline_if(question: Object) -> int:
 
 def count_writes(frame: Frame) -> None:
     """Move the version counters of the arguments that the plan writes, once."""
-    short_loops()
+    scalar_loops()
     plan, frame.uncounted = PackedPlan(frame.uncounted), 0
     for index in range(plan.write_count if plan else 0):
         impl = frame.slots[plan.writes[index].slot].impl
@@ -140,7 +140,7 @@ def hold_arguments(frame: Frame) -> None:
 
 def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
     """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer spans what the plan was made for."""
-    short_loops()
+    scalar_loops()
     intact = True
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         slot = frame.slots[index]
@@ -156,7 +156,7 @@ def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
 
 
 def _is_intact(slot: Slot) -> bool:
-    short_loops()
+    scalar_loops()
     if PyObject(slot.object).references == 1 or PyTensor(slot.object).impl.address != slot.impl.address:
         return False
     span = slot.end - slot.data
