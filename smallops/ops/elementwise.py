@@ -18,7 +18,7 @@ from smallops.dispatch.values import Buffer, Number, NumberArgument, Unsupported
 from smallops.ops.iteration import RowLoop
 from smallops.ops.registry import Rule, register
 
-_GATHERING_COST = 4  # how much longer a loop takes if an operand must first be copied to dense rows
+_GATHERING_COST = 16  # torch reads a strided operand where it lies, so it overtakes this much sooner for each
 
 Scalar = Callable[..., object]  # native code that maps elements to an element
 
@@ -120,7 +120,7 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
         raise UnsupportedError("there are no elements")
     loop = RowLoop(plan, target, expected.dtype, inputs)
     if loop.gathers:
-        plan.limit_work(_GATHERING_COST * target.numel, dtype)
+        plan.limit_work(_GATHERING_COST * loop.gathers * target.numel, dtype)
     if mapped.formula.integer_domain and not dtype.is_floating_point:
         loop.check(mapped.formula.integer_domain)
     if written is not None:

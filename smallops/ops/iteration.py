@@ -150,7 +150,7 @@ class RowLoop:
         )
         self._rows, self._columns = _loops(plan, [self._out, *self._inputs])
         pairs = zip((self._target, *sources), (self._out, *self._inputs), strict=True)
-        self.gathers = any(used is not given and any(given.strides) and not given.is_dense for given, used in pairs)
+        self.gathers = sum(used is not given and any(given.strides) and not given.is_dense for given, used in pairs)
 
     def check(self, condition: Callable[..., object]) -> None:
         """Decline the call unless the condition holds for all the elements."""

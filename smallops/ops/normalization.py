@@ -20,15 +20,17 @@ from smallops.ops.rows import Rows, reduce_rows, sample_matrix
 from smallops.ops.transcendental import EXP, LOG
 
 _SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
-_GATHERED = 2  # the work of rows that must be gathered and scattered, relative to that of dense ones
+_GATHERED = 8  # the work of rows that must be gathered and scattered, relative to that of dense ones
+_LEAST_BACKWARD_ROW = 128  # a shorter one takes about as long
 
 
 def _along_a_dim(make: TensorMaker) -> list[Sample]:
     return [sample(make(), 0), sample(sample_matrix(make), dim=-1), sample(sample_matrix(make), 0)]
 
 
-def _results(plan: PlanBuilder, view: Rows) -> Buffer:
-    return results(plan, view.source.numel * (1 if view.source.is_dense else _GATHERED), view.source.dtype)
+def _results(plan: PlanBuilder, view: Rows, least_row: int = 1) -> Buffer:
+    work = view.count * max(view.length, least_row) * (1 if view.source.is_dense else _GATHERED)
+    return results(plan, work, view.source.dtype)
 
 
 def _shift(plan: PlanBuilder, out: Buffer, matrix: Buffer, by_finite: bool = False) -> Buffer:
@@ -192,7 +194,7 @@ def native_layer_norm_backward(
     are_alike = grad_out.shape == input.shape and mean.numel == rstd.numel == view.count
     if not are_alike or len({each.dtype for each in plan.call.tensors}) > 1:
         raise UnsupportedError("the operands differ in shape or dtype")
-    outs: Any = _results(plan, view)
+    outs: Any = _results(plan, view, _LEAST_BACKWARD_ROW)
     totals = [plan.scratch(torch.float64, tuple(normalized_shape)) for _ in range(2)]
     partial = (plan.scratch(input.dtype, (view.length,)) for _ in range(2))
     given = dense(plan, grad_out), view.matrix(plan), _per_column(plan, weight, 1, view)

@@ -36,7 +36,7 @@ def _reduce(
     view = Rows(input, dim)
     sums = of_floats in (rows.float_total, rows.mean) and input.dtype.is_floating_point and dtype is None
     columns = view.as_columns() if sums else None  # as for the gradient of a bias
-    out = results(plan, input.numel if columns else view.work, input.dtype)
+    out = results(plan, -(-input.numel // 2) if columns else view.work, input.dtype)  # torch is slower down columns
     if out.numel != view.count:
         raise UnsupportedError("no dimension is reduced")
     if columns:
