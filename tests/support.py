@@ -218,3 +218,8 @@ def run_python(program, timeout=300, **environment):
     done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def is_taken_as_dense(name, tensor):
+    """torch never calls some of its kernels with other layouts, and they would give garbage."""
+    return "flash" in name or ("layer_norm_backward" in name and tensor.shape[-1:] == (1,))

@@ -39,14 +39,14 @@ def test_a_change_takes_effect_on_the_next_call():
     thresholds.set(smallops.mul, numba=99)
     check(smallops.mul, x, 2, route="torch")
     check(smallops.add, x, 2)
-    thresholds.set("mul", numba=400_000)
+    thresholds.set("mul", numba=16 * 400_000)  # a strided element counts as 16
     check(smallops.mul, x, 2)
     check(smallops.mul, large, 2)
 
 
-@pytest.mark.parametrize("x", [torch.ones(100), torch.ones(200)[::2]], ids=["polymorphic", "strided"])
-def test_a_new_thread_count_takes_effect_on_the_next_call(x):
-    thresholds.set("mul", numba=50, threads=2)
+@pytest.mark.parametrize(("x", "limit"), [(torch.ones(100), 50), (torch.ones(200)[::2], 16 * 50)])
+def test_a_new_thread_count_takes_effect_on_the_next_call(x, limit):
+    thresholds.set("mul", numba=limit, threads=2)
     for threads, route in ((1, "numba"), (2, "torch"), (1, "numba"), (3, "numba")):
         with torch_threads(threads):
             check(smallops.mul, x[:50], 2)

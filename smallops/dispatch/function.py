@@ -5,6 +5,7 @@ A function has next to no attributes, since a fused one passes them on to what i
 
 import functools
 import itertools
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -223,7 +224,8 @@ def untraced(function: Callable[..., T], *args: object) -> T:
 
 def _on_miss(caller: Handle, _: None, frame: int) -> object:
     thread, depth = recording.THREAD, recording.THREAD.depth
-    if depth >= _MAX_DEPTH and Function(id(caller)).recordings:
+    # While Python shuts down, torch aborts if it has to keep a storage's Python object.
+    if (depth >= _MAX_DEPTH or sys.is_finalizing()) and Function(id(caller)).recordings:
         return AS_WRITTEN
     try:
         thread.depth = depth + 1

@@ -194,12 +194,14 @@ def native_layer_norm_backward(
     are_alike = grad_out.shape == input.shape and mean.numel == rstd.numel == view.count
     if not are_alike or len({each.dtype for each in plan.call.tensors}) > 1:
         raise UnsupportedError("the operands differ in shape or dtype")
+    if not (mean.is_dense and rstd.is_dense):  # torch's kernel takes them to be
+        raise UnsupportedError("the moments are not dense")
     outs: Any = _results(plan, view, _LEAST_BACKWARD_ROW)
     totals = [plan.scratch(torch.float64, tuple(normalized_shape)) for _ in range(2)]
     partial = (plan.scratch(input.dtype, (view.length,)) for _ in range(2))
     given = dense(plan, grad_out), view.matrix(plan), _per_column(plan, weight, 1, view)
     with dense_target(plan, outs[0] or plan.scratch(input.dtype, input.shape)) as target:
-        moments, sizes = (dense(plan, mean), dense(plan, rstd)), (view.count, view.length)
+        moments, sizes = (mean, rstd), (view.count, view.length)
         plan.run(layer_norms.backward, target, tuple(totals), tuple(partial), given, moments, sizes)
     for out, total in zip(outs[1:], totals, strict=True):
         if out:

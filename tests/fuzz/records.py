@@ -15,7 +15,7 @@ from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.routine import Routine
 from smallops.tuning.inputs import Maker
-from tests.support import check
+from tests.support import check, is_taken_as_dense
 
 # torch itself reads beyond operands of these that are too small, and may crash.
 TRUSTING = ("aten.", "lstm")
@@ -46,7 +46,7 @@ def run_one(seed, names):
     leaves, structure = tree_flatten(tuple(choose.choice(op.samples(make))))
     places = [place for place, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
     for place in places:
-        if choose.random() < 0.5 and "flash" not in op.name:  # torch's kernel takes the rows to be dense
+        if choose.random() < 0.5 and not is_taken_as_dense(op.name, leaves[place]):
             leaves[place] = relaid(leaves[place], choose)
     if places and not op.name.startswith(TRUSTING) and choose.random() < 0.3:
         leaves[place] = spoiled(leaves[place := choose.choice(places)], choose)

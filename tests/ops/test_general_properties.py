@@ -15,7 +15,7 @@ from smallops.ops.functions import FUNCTIONS
 from smallops.tuning.inputs import Maker
 from tests import strategies
 from tests.strategies import tensors
-from tests.support import check_any_route
+from tests.support import check_any_route, is_taken_as_dense
 
 filled_shapes = st.lists(st.sampled_from([1, 2, 3, 4, 9]), min_size=1, max_size=4).filter(lambda s: math.prod(s) < 400)
 
@@ -34,6 +34,7 @@ def tamed(tensor):
 
 # With arbitrary values, these magnify rounding errors without bound, in torch too. The last crashes torch.
 SENSITIVE = ["solve", "inv", "cholesky", "layer_norm_backward", "cpu_backward", "nll_loss_backward"]
+SENSITIVE += ["convolution"]  # whether an infinite weight meets the padding depends on which kernel torch picks
 LAYOUT_EXCUSES = ["contiguous", "one run of memory", "shares the array", "laid out", "not dense", "gaps", "usual form"]
 
 
@@ -50,7 +51,7 @@ def test_samples_in_other_layouts_and_with_special_values(name, data):
         varied = data.draw(tensors(tensor.shape, tensor.dtype, writable=True))
         if data.draw(st.booleans()) or is_sensitive:  # otherwise its values may be special, or invalid as indices
             varied.copy_(tensor)
-        if "flash" in name and varied.stride(-1) != 1:  # torch never calls its kernel so, and that gives garbage
+        if is_taken_as_dense(name, varied):
             varied = varied.clone(memory_format=torch.contiguous_format)
         return varied if op.accuracy is Accuracy.EXACT else tamed(varied)
 
