@@ -17,13 +17,14 @@ from smallops.cli import common
 from smallops.dispatch.diagnostics import Profile, profile
 from smallops.patching.switch import accelerate
 
-_USAGE = "smallops run [-h] [--profile] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+_USAGE = "smallops run [-h] [--profile] [--no-record] (SCRIPT | -m MODULE) [ARGUMENT ...]"
 _run_module_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` calls
 
 
 def add_parser(commands: common.Commands) -> None:
     parser = commands.add_parser("run", usage=_USAGE, help="run a program with accelerate() on")
     parser.add_argument("--profile", action="store_true", help="end with what went fast, what did not, and why")
+    parser.add_argument("--no-record", action="store_true", help="do not record the methods of modules")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, as for python -m")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a file, and all that follows it is its arguments")
     parser.set_defaults(run=run)
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         raise common.CommandError(f"name a program to run: {_USAGE}")
     start = _as_module(arguments[0]) if is_module else _as_script(arguments[0])
     try:
-        accelerate()
+        accelerate(record=not options.no_record)
     except ValueError as error:
         raise common.CommandError(str(error)) from error
 

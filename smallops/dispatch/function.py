@@ -88,7 +88,7 @@ class Dispatcher:
         planning: One that returns it without touching the arguments' memory.
     """
 
-    def __init__(self, function: NativeFunction, name: str, reference: Callable[..., object]) -> None:
+    def __init__(self, function: NativeFunction | None, name: str, reference: Callable[..., object]) -> None:
         self.function, self.name, self.reference = function, name, reference
         self.stays_in_python, self._identity = False, next(_identities)
         self.quiet = Handle(self)
@@ -96,12 +96,13 @@ class Dispatcher:
 
     def connect(self, handle: Handle, settings: dict[str, int]) -> None:
         """Send a handle's calls to the entry."""
+        entry = startup.mode().entry
         _connect_callbacks()
         _connected.add(handle)
         epoch = None
         while epoch != STATE.epoch:  # another thread may be changing the thresholds
             epoch, own = STATE.epoch, {"identity": self._identity, "reference": id(self.reference)}
-            enable(handle, startup.mode().entry, **own | self.settings() | settings)
+            enable(handle, entry, **own | self.settings() | settings)
 
     def explain(self, args: Args, kwargs: Kwargs) -> Decision:
         return self.dry(*args, **kwargs) if untraced(startup.mode).entry else self.in_python(args, kwargs, True)[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,7 @@ _VOCABULARY, _MAX_PLANS = (None,), 8
 _NO_GRAPH = "smallops.{} cannot be differentiated with `create_graph` or in a batch, since {}"
 _PATIENCE = 16  # passes with `create_graph`
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_identities = itertools.count()
 _version_of = operator.attrgetter("_version")
 
 
@@ -90,11 +92,23 @@ class _Node:
         self.outputs, self.saved = _getter(backward.outputs), _getter(backward.saved + backward.checked)
         self.inputs = _getter(backward.inputs) if backward.inputs else lambda _: (_unused_leaf(),)
         self.saves, self.saved_count = bool(backward.saved), len(backward.saved)
+        self._identity = next(_identities)
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
         function = BackwardFunction(f"{self.attacher.name}.backward", self.backward)
         return functools.partial(_with_names, function) if hasattr(torch.Tensor, "rename") else function
+
+    def described(self, ctx: Any) -> tuple[object, ...]:
+        """For a pass that does not call `backward`, return a number that stands for the graph, and what that takes."""
+        if not (self.backward.graph and self.backward.inputs):
+            raise UnsupportedError("the node has no graph")
+        self.attacher.surplus -= 1
+        return self._identity, *(ctx.saved_tensors[: self.saved_count] if self.saves else ())
+
+    def release(self, ctx: Any) -> None:
+        if self.saves:
+            ctx.origin = None
 
     def in_torch(self, origin: list[Any], gradients: Sequence[torch.Tensor]) -> tuple[object, ...]:
         attacher = self.attacher
@@ -124,8 +138,8 @@ class Fused(torch.autograd.Function):
         if not node.backward.inputs:
             return None, None
         saved, origin = ctx.saved_tensors[: node.saved_count] if node.saves else (), ctx.origin
-        if node.saves and not _keeps_graph():
-            ctx.origin = None
+        if not _keeps_graph():
+            node.release(ctx)
         node.attacher.surplus -= 1
         if not torch.is_grad_enabled():
             return node.function(*gradients, *saved) or node.in_torch(origin, gradients)
@@ -172,16 +186,21 @@ class _BackwardDispatcher(Dispatcher):
             return pack(
                 None, arguments.signature, "torch", "a gradient is unusual, or a saved tensor has another layout"
             )
-        self.connect(self.quiet, {})
-        try:
-            with (unwatched := Unwatched()):
-                graph, guards = optimize(with_gradients(backward, layouts[:count])), Guards(())
-                lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
-            plan = pack(lowered.program, arguments.signature, "numba", lowered.summary, threads=lowered.threads)
-        except (UnsupportedError, CompilerUnavailableError) as error:
-            return pack(None, arguments.signature, "torch", str(error))
-        plan.objects += graph, guards
-        return plan
+        return plan_for(with_gradients(backward, layouts[:count]), arguments, self)
+
+
+def plan_for(graph: Graph, arguments: Arguments, dispatcher: Dispatcher) -> Plan:
+    """Return the plan of a graph that depends on nothing but its arguments."""
+    dispatcher.connect(dispatcher.quiet, {})
+    try:
+        with (unwatched := Unwatched()):
+            graph, guards = optimize(graph), Guards(())
+            lowered = lower(graph, guards, arguments.end, dispatcher.quiet, unwatched)
+        plan = pack(lowered.program, arguments.signature, "numba", lowered.summary, threads=lowered.threads)
+    except (UnsupportedError, CompilerUnavailableError) as error:
+        return pack(None, arguments.signature, "torch", str(error))
+    plan.objects += graph, guards
+    return plan
 
 
 def with_gradients(backward: Backward, layouts: Sequence[Layout]) -> Graph:

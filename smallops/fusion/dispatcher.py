@@ -30,18 +30,23 @@ _NEW_SIZES = "its arguments, or the tensors that it finds, keep changing in shap
 
 
 class FusedDispatcher(Dispatcher):
+    surveys = True  # whether a run that has met an obstacle goes on looking for others
+
     def __init__(self, function: NativeFunction, reference: Callable[..., object], strict: bool) -> None:
         super().__init__(function, f"fuse({getattr(reference, '__name__', type(reference).__name__)})", reference)
         self.strict, self.store, self.budget = strict, Store(self), Budget(strict)
         self._trial = Handle(self, dry=UNTIL_EFFECTS)  # a call through it is recorded if need be, and then taken back
         self._replaying = Handle(self, reference=id(_not_run))  # one through this is replayed, or else not made
-        self._runs = Runs(self.quiet, self.store, self._plan)
+        self._runs = Runs(self.quiet, self.store, self._plan, self.vet)
         self._reasons = collections.Counter[str]()  # the runs, by what led to each
         self._costly: Obstacle | None = None  # what to blame if the budget is spent, unless a warning has said it
 
     @functools.cached_property
     def _complaints(self) -> Complaints:
         return Complaints(self.name, first_line(self.reference), self.strict)
+
+    def vet(self, captured: run.Captured) -> None:
+        """Raise `UnrecordableError` to have calls like a recorded one run as written."""
 
     def connect(self, handle: Handle, settings: dict[str, int]) -> None:
         pays = handle is self.function or handle is self.quiet
@@ -137,6 +142,7 @@ class FusedDispatcher(Dispatcher):
         undo = checking.Snapshot() if caller is self._trial else None
         max_nodes = MAX_NODES if undo else self.budget.max_nodes
         recorder = Recorder(arguments, self._runs.history, max_nodes, self.strict, undo)
+        recorder.surveys = self.surveys
         result, (plan, is_confirmed) = self._runs.make(
             Call(recorder, arguments, candidate, undo, is_thorough=self.strict or undo is not None),
             functools.partial(self.record, recorder, arguments, is_trial=undo is not None),

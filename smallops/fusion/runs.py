@@ -58,8 +58,14 @@ class Call(NamedTuple):
 class Runs:
     """Those of one function, and what each leaves for the next."""
 
-    def __init__(self, function: Handle, store: Store, make_plan: Callable[[Blueprint, list[int]], Plan]) -> None:
-        self._function, self._store, self._make_plan = function, store, make_plan
+    def __init__(
+        self,
+        function: Handle,
+        store: Store,
+        make_plan: Callable[[Blueprint, list[int]], Plan],
+        vet: Callable[[run.Captured], None],
+    ) -> None:
+        self._function, self._store, self._make_plan, self._vet = function, store, make_plan, vet
         self.history, self.families = History(), Families()
         self._changed_state = False  # whether the latest was spoiled by that
 
@@ -132,6 +138,7 @@ class Runs:
     def _planned(self, call: Call, finished: Finished, result: object, sizes: tuple[int, ...]) -> Outcome:
         recorder, arguments, first = call.recorder, call.arguments, draft_of(call.candidate)
         captured, facts = run.graph_of(recorder, arguments, result), recorder.observer.facts
+        self._vet(captured)
         draft = Draft(finished.of_state, transcribe(captured.graph, recorder.state), captured.graph.branches)
         if first:
             draft.transcript.check_against(first.transcript)

@@ -19,14 +19,17 @@ class Patches:
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
         self._in_force = [True]  # a list, which torch.compile can make sense of in a closure
+        self.are_made = False
 
     def undo(self) -> None:
         self._in_force[0], self._in_force = False, [True]
+        self.are_made = False
         self._undoing.close()
 
     def afterwards(self, function: Callable[..., object], *args: object) -> None:
         """Call a function once the later patches have been taken back."""
         self._undoing.callback(function, *args)
+        self.are_made = True
 
     def set(self, owner: object, name: str, value: object) -> None:
         self.afterwards(_restore, owner, name, value, vars(owner).get(name, _ABSENT))

@@ -7,27 +7,36 @@ from typing import Any, TypeVar, cast
 
 from smallops.native import startup
 from smallops.native.interruptions import fork_safe_lock
-from smallops.patching import distributions, layers, methods, optimizers
+from smallops.patching import backward, children, distributions, functions, hot_methods, methods, modules, optimizers
 from smallops.patching.patches import Patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_FAMILIES = (modules, distributions, optimizers, methods, functions, backward)  # the first two have trials, in torch
+
 _lock = fork_safe_lock()
 _users: list["accelerate"] = []  # once for each open block
-_patches = Patches()
+_patches, _recording = Patches(), Patches()
 
 
 class accelerate(contextlib.AbstractContextManager[None]):
-    """Speed up torch code without editing it: tensors' operators and methods, stock layers, optimizers and more.
+    """Speed up torch code without editing it: its ops, its modules' hot methods, its backward passes and optimizers.
 
     >>> with accelerate():
     ...     doubled = 2 * torch.ones(5)
 
     It takes effect when it is called, in every thread. Used in a `with` block or as a decorator, it restores
     torch when the last such block or call ends. Otherwise it stays on. Outside native mode it does nothing.
+
+    Args:
+        record: Whether to record the methods of modules that are called often, as `fuse` would. While any block
+            that says no is open, none is recorded or replayed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, record: bool = True) -> None:
+        if not isinstance(record, bool):
+            raise TypeError(f"accelerate(): record must be a bool, not {type(record).__name__}")
+        self.record = record
         self._turn_on()
         self._awaits_block = True  # the first block takes over from the call
 
@@ -42,26 +51,43 @@ class accelerate(contextlib.AbstractContextManager[None]):
             self._awaits_block = False
             if self in _users:
                 _users.remove(self)
-            if not _users:
-                _patches.undo()
+            _follow_users()
 
     def __call__(self, function: F) -> F:
         self.__exit__()
 
         @functools.wraps(function)
         def accelerated(*args: object, **kwargs: object) -> Any:
-            with accelerate():
+            with accelerate(record=self.record):
                 return function(*args, **kwargs)
 
         return cast(F, accelerated)
 
     def _turn_on(self) -> None:
         with _lock:
-            if startup.mode().entry and not _users:
-                try:
-                    for family in (layers, distributions, optimizers, methods):  # the trials use torch's own methods
-                        family.install(_patches)
-                except BaseException:
-                    _patches.undo()
-                    raise
             _users.append(self)
+            try:
+                _follow_users()
+            except BaseException:
+                _users.remove(self)
+                _follow_users()
+                raise
+
+
+def _records() -> bool:
+    return bool(_users) and all(each.record for each in _users)
+
+
+def _follow_users() -> None:
+    """Make or take back the patches, as the open blocks ask."""
+    if not _records():
+        _recording.undo()
+    if not _users:
+        _patches.undo()
+    elif startup.mode().entry:
+        if not _patches.are_made:
+            for family in _FAMILIES:
+                family.install(_patches)
+            children.install(_patches, _records)
+        if _records() and not _recording.are_made:
+            hot_methods.install(_recording)

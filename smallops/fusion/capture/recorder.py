@@ -96,7 +96,7 @@ class Recorder:
         self.pinned_at: Place | None = None
         self.branched_at: Place | None = None
         self.conditions: Arithmetic | None = None
-        self.survey, self.has_stopped_looking = Survey(), False
+        self.survey, self.surveys, self.has_stopped_looking = Survey(), True, False
         self.state = State(arguments.replaceable, Variables(arguments.end, history, self.tape), self.tape)
         self.state.is_trial = undo is not None
         self.signals, self.generators, self.conversions = DeferredSignals(), Generators(), Conversions(self)
@@ -128,7 +128,7 @@ class Recorder:
             self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
             self.conditions = self.tape.conditions()
             self.survey.begin(self.place)
-            self.has_stopped_looking = for_now or self.is_too_long
+            self.has_stopped_looking = for_now or self.is_too_long or not self.surveys
         self.observer.give_up(None if self.has_stopped_looking else self._onlooker)
         self.signals.deliver()  # the rest of the call may take any time, or wait for one
 

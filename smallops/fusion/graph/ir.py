@@ -3,6 +3,7 @@
 A view op is no node. Each operand says which elements of which *root* it has, so aliasing is plain to see.
 """
 
+import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -67,6 +68,11 @@ class Layout(NamedTuple):
     def new_tensor(self) -> torch.Tensor:
         """Return one whose memory has never been touched, so that a huge one costs nothing."""
         return torch.empty(0, dtype=self.dtype).set_(torch.UntypedStorage(self.nbytes), 0, self.shape, self.strides)
+
+    def copied_from(self, address: int) -> torch.Tensor:
+        """Return a new tensor with the memory at an address."""
+        ctypes.memmove((tensor := self.new_tensor()).data_ptr(), address, self.nbytes)
+        return tensor
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -75,10 +75,15 @@ def pull_back(region: Region, gradients: Collection[torch.Tensor]) -> list[torch
         for edge, gradient in zip(node.next_functions, results, strict=False):
             if gradient is not None and (edge in wanted or edge[0] in wanted):
                 form = form_at(edge)
-                gradient = gradient if gradient.shape == torch.Size(form.shape) else gradient.sum_to_size(form.shape)
-                gradient = gradient if gradient.dtype is form.dtype else gradient.to(form.dtype)
+                gradient = fitted(gradient, torch.Size(form.shape), form.dtype)
                 found[edge] = found[edge] + gradient if edge in found else gradient
     return list(map(found.get, region.inputs))
+
+
+def fitted(gradient: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """Undo an op's broadcasting and promotion, which its node leaves to the engine."""
+    gradient = gradient if gradient.shape == shape else gradient.sum_to_size(shape)
+    return gradient if gradient.dtype is dtype else gradient.to(dtype)
 
 
 def form_at(edge: Edge) -> Any:

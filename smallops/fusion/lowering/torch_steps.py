@@ -14,7 +14,7 @@ from smallops.dispatch.op import Op
 from smallops.dispatch.program import Address
 from smallops.dispatch.trees import leaves
 from smallops.fusion.graph.interpreter import Positions, resolver, store
-from smallops.fusion.graph.ir import Form, Input, Layout, Node, Root, Symbol, View
+from smallops.fusion.graph.ir import Form, Input, Node, Root, Symbol, View
 from smallops.fusion.lowering.bindings import binding_for
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import SCRATCH_SLOT, Frame
@@ -129,7 +129,7 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
         # Copies, since a traceback could keep a tensor beyond the call.
         addresses = {root: scratch + offset for root, (slot, offset) in span.homes.items() if slot == SCRATCH_SLOT}
         objects = {
-            root: _copy_of(addresses[root], root.layout) if root in addresses else object_at(frame.slots[slot].object)
+            root: root.layout.copied_from(addresses[root]) if root in addresses else object_at(frame.slots[slot].object)
             for root, (slot, _) in span.homes.items()
         }
         places: dict[Root | type[Symbol], int] = {root: place for place, root in enumerate(objects)}
@@ -146,9 +146,3 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
         return True
 
     return take_over
-
-
-def _copy_of(address: int, layout: Layout) -> torch.Tensor:
-    tensor = layout.new_tensor()
-    ctypes.memmove(tensor.data_ptr(), address, layout.nbytes)
-    return tensor

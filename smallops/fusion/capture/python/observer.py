@@ -56,6 +56,11 @@ def _analyse(code: CodeType, _: int) -> _Code:
     return _Code(code)
 
 
+def arguments_of(frame: FrameType) -> list[Any]:
+    """Return what a running function's parameters hold. `f_locals` would make a copy that keeps its variables alive."""
+    return _analyse(frame.f_code, id(frame.f_code)).arguments(Slots(frame))
+
+
 class Observer:
     """Has `Instructions` look at each one that runs, and calls `on_obstacle` at the first that no replay could do."""
 

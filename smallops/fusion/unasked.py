@@ -1,0 +1,117 @@
+"""A fused function that nobody asked for. It never warns, and replays only what is plainly safe and will gain."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from smallops.dispatch.function import Handle, NativeFunction
+from smallops.dispatch.packing import Plan, pack
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.errors import Obstacle, UnrecordableError
+from smallops.fusion.capture.python.objects import ATOMS
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.run import Captured
+from smallops.fusion.complaints import Complaints
+from smallops.fusion.dispatcher import FusedDispatcher
+from smallops.fusion.recording import draft_of
+
+_MIN_OPS_WITH_GRAD = 3  # for fewer, making the autograd node takes longer than they do
+_MAX_LEFT_TO_TORCH = 1 << 14  # elements; beside such an op, overhead does not count
+_OPTIONS = (*ATOMS, torch.Size)
+
+
+class UnaskedFunction(NativeFunction):
+    """A method of one module, which it takes first. To whatever inspects it, it looks like that method."""
+
+    __smallops__: "UnaskedDispatcher"
+
+    def __init__(self, function: Callable[..., object], name: str, takes_grad: Callable[[], bool]) -> None:
+        functools.update_wrapper(self, function)
+        super().__init__(UnaskedDispatcher(self, function, name, takes_grad))
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_reference"), name)
+
+
+class UnaskedDispatcher(FusedDispatcher):
+    """`takes_grad` says whether results that need grad may be replayed.
+
+    Attributes:
+        obstacle: The latest reason for which a call runs as written.
+    """
+
+    surveys = False
+
+    def __init__(
+        self, function: NativeFunction, reference: Callable[..., object], name: str, takes_grad: Callable[[], bool]
+    ) -> None:
+        super().__init__(function, reference, strict=False)
+        self.name, self._takes_grad = name, takes_grad
+        self._complaints = self._silence = _Silence()
+
+    @property
+    def obstacle(self) -> Obstacle | None:
+        return self._silence.latest
+
+    @property
+    def replays(self) -> bool:
+        return any(plan.route != "torch" for plan in self.store.plans)
+
+    def vet(self, captured: Captured) -> None:
+        graph = captured.graph
+        if graph.gradients or graph.version_bumps or any(each.has_effects and each.writes for each in graph.nodes):
+            raise UnrecordableError("it writes to a tensor that it did not make, or runs a backward pass")
+        if graph.branches and any(node.draws for node in graph.nodes):
+            raise UnrecordableError("it both draws random numbers and reads a tensor's value")
+        in_torch = [node for node in graph.nodes if node.left_to_torch]
+        sizes = (root.layout.extent for node in in_torch for root in (*node.reads, *node.makes))
+        if 2 * len(in_torch) >= len(graph.nodes) or max(sizes, default=0) > _MAX_LEFT_TO_TORCH:
+            raise UnrecordableError("its work is large, or mostly has no kernels")
+        if captured.differentiable:
+            self._vet_differentiation(captured)
+
+    def _vet_differentiation(self, captured: Captured) -> None:
+        if not self._takes_grad():
+            raise UnrecordableError("its results need grad, and the program uses `create_graph`")
+        if len(captured.graph.nodes) < _MIN_OPS_WITH_GRAD:
+            raise UnrecordableError("its results need grad, and it makes too few ops to gain")
+        graph = captured.graph
+        returned = replace(graph, effects=()).outputs  # a replay's views of one tensor cannot be written to
+        if any(len(graph.outputs[root]) > 1 and any(each.needs_grad for each in its) for root, its in returned.items()):
+            raise UnrecordableError("it returns a tensor that needs grad and shares its memory with another")
+
+    def record(self, recorder: Recorder, arguments: Arguments, is_trial: bool) -> object:
+        others = [each for each in list(arguments.others.values())[1:] if not isinstance(each, _OPTIONS)]
+        if others and not arguments.obstacle:  # a guard would keep it alive
+            arguments.obstacle = f"it is given a {type(others[0]).__name__}"
+        return super().record(recorder, arguments, is_trial)
+
+    def _record(self, arguments: Arguments, caller: Handle) -> object:
+        try:
+            return super()._record(arguments, caller)
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """Hold no object that the module has replaced, nor any that only a refusal has read."""
+
+        def is_current(plan: Plan) -> bool:
+            draft = draft_of(plan)
+            return not draft or all(isinstance(each.expected, _OPTIONS) for each in draft.guards.broken())
+
+        store = self.store
+        store.candidates[:] = filter(is_current, store.candidates)
+        store.plans[:] = [
+            pack(None, plan.signature, "torch", plan.reason) if plan.route == "torch" else plan
+            for plan in filter(is_current, store.plans)
+        ]
+
+
+class _Silence(Complaints):
+    def __init__(self) -> None:
+        self.latest: Obstacle | None = None
+
+    def make(self, first: Obstacle, others: Sequence[Obstacle] = (), when: str = "") -> None:
+        self.latest = first

@@ -1,0 +1,516 @@
+"""Reads an autograd graph, and cuts it into segments in the order in which torch's engine would run its nodes.
+
+A *port* is one input of one node, where a gradient is summed. A segment's *key* is all that its work depends on
+besides its tensors. For each node it has three runs of words, each after its length: the ports of the inputs, the ports
+of the edges, and the rest. Ports are numbered within the segment, so that its key is the same wherever it recurs.
+"""
+
+from typing import Annotated
+
+from smallops.native.abi import cpython, libtorch
+from smallops.native.abi.autograd import (
+    FACTS,
+    OPTIONS_MASK,
+    AutogradMeta,
+    Edge,
+    InputMetadata,
+    Node,
+    SavedVariable,
+    wrap_node,
+    wrap_tensor,
+)
+from smallops.native.abi.cpython import PyBytes, PyFloat, PyList, PyObject, PyTuple
+from smallops.native.abi.libtorch import PyTensor
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops, to_bits
+from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct, Trailing
+from smallops.native.runtime.hashing import mix, top_bits
+
+# Why the pass is torch's.
+FAILED, HOOKED, UNKNOWN_NODE, UNUSUAL, TOO_LARGE, STALE = range(1, 7)
+
+# What is to be done with a kind of node.
+PLANNED, OPAQUE, LEAF, FUSED = range(4)
+
+MAX_NUMEL = 1 << 19  # beyond that, arithmetic is all that counts, and torch frees memory sooner
+TABLE_BITS = 18
+MAX_NODES, MAX_PORTS, MAX_KEY = 1 << (TABLE_BITS - 1), 1 << TABLE_BITS, 1 << 16
+MAX_SEGMENT, MAX_OPERANDS, MAX_FAN = 64, 200, 16
+NO_PORT = -1
+
+
+class Kind(Struct):
+    """A class of node."""
+
+    treatment: int
+    takes_numbers: int  # whether the Python numbers that it saves may change
+    max_idle_edges: int  # with more that lead nowhere, its work depends on something that it does not show
+    names: Object  # a tuple: its attributes other than tensors
+    saved_count: int
+    saved_offsets: Annotated[Pointer[int], Trailing]
+
+
+class Visit(Struct):
+    node: Node
+    owner: int  # the address of a pointer that owns it
+    waiting: int  # how many edges lead to it from nodes that have yet to run
+    first_port: int
+    home: int  # its place in the table
+
+
+class Port(Struct):
+    segment: int  # the latest that has used it, counted from one
+    number: int  # twice its place in that one, plus one if it came with a gradient
+    is_read: int
+
+
+class Wrapped(Struct):
+    """The element of a tensor that stands for a Python number."""
+
+    real: float
+    whole: int
+
+
+Wrapped.place(whole=0)
+
+
+class Items(Struct):
+    items: Annotated[Pointer[Object], Inline(5)]
+
+
+class Walk(Struct):
+    # Set once.
+    kinds: Object  # a dict of packed `Kind`s, by class
+    classify: Object  # given a node that is not in it, returns its `Kind` or None
+    variable: Object  # that name
+    # Set for each pass.
+    describe_fused: Object  # returns a number for what such a node does, and then its saved tensors
+    segments: Object  # a list, which gets tuples: a key, nodes, saved values, the ports that it takes and that it gives
+    leaves: Object  # one that gets tuples: a tensor, its node and its port
+
+    nodes: Object  # lists for the segment that is open
+    saved: Object
+    port_total: int
+    visit_count: int
+    ready_count: int
+    port_count: int
+    key_length: int
+    likenesses: Annotated[Pointer[int], Inline(MAX_SEGMENT)]
+    open_ports: Annotated[Pointer[int], Inline(MAX_KEY)]
+    key: Annotated[Pointer[int], Inline(MAX_KEY)]
+    ready: Annotated[Pointer[Object], Inline(MAX_NODES)]  # a heap of visits
+    table: Annotated[Pointer[Object], Inline(1 << TABLE_BITS)]  # of visits, by a hash of the node
+    visits: Annotated[Pointer[Visit], Inline(MAX_NODES)]
+    ports: Annotated[Pointer[Port], Inline(MAX_PORTS)]
+
+
+WALK = Walk.singleton()
+
+
+def walk(
+    root: Object, output_nr: int, segments: Object, leaves: Object, describe_fused: Object, nodes: Object, saved: Object
+) -> int:
+    """Fill some lists for a pass from a tensor, whose port is `output_nr`. Return zero, or why torch must make it."""
+    WALK.segments, WALK.leaves, WALK.describe_fused = segments, leaves, describe_fused
+    WALK.nodes, WALK.saved = nodes, saved
+    collecting = cpython.pause_collector()
+    WALK.visit_count = WALK.port_total = WALK.ready_count = WALK.port_count = WALK.key_length = 0
+    verdict = _discover(AutogradMeta(PyTensor(root).impl.autograd).grad_fn.address)
+    if not verdict:
+        WALK.ports[output_nr].segment = -1
+        verdict = _schedule()
+    for place in range(WALK.visit_count):
+        WALK.table[WALK.visits[place].home] = 0
+    if collecting:
+        cpython.resume_collector()
+    return verdict
+
+
+def release() -> int:
+    """Free the tensors that the latest walk's nodes have saved. Whoever calls this must still hold those nodes."""
+    for place in range(WALK.visit_count):
+        node = WALK.visits[place].node
+        call_address(node.virtual_functions[FACTS.release_variables], node.address)
+    return 0
+
+
+def _edge_count(node: Node) -> int:
+    return (node.edges_end - node.first_edge) // FACTS.edge_size
+
+
+def _edge(node: Node, place: int) -> Edge:
+    return Edge(node.first_edge + place * FACTS.edge_size)
+
+
+@out_of_line
+def _visit(owner: int) -> Visit:
+    """Return a node's record, which is made if need be, or null if there is no room."""
+    node = Edge(owner).node
+    home = top_bits(mix(0, node.address), TABLE_BITS)
+    while WALK.table[home]:
+        if Visit(WALK.table[home]).node.address == node.address:
+            return Visit(WALK.table[home])
+        home = (home + 1) & ((1 << TABLE_BITS) - 1)
+    if WALK.visit_count == MAX_NODES or WALK.port_total + node.input_count > MAX_PORTS:
+        return Visit(0)
+    visit = WALK.visits[WALK.visit_count]
+    visit.node, visit.owner, visit.waiting, visit.first_port, visit.home = node, owner, 0, WALK.port_total, home
+    for place in range(WALK.port_total, WALK.port_total + node.input_count):
+        WALK.ports[place].segment = WALK.ports[place].is_read = 0
+    WALK.table[home] = visit.address
+    WALK.visit_count += 1
+    WALK.port_total += node.input_count
+    return visit
+
+
+@out_of_line
+def _discover(owner: int) -> int:
+    """Find the nodes and count their dependencies. This makes no Python object, so it refuses quickly."""
+    scalar_loops()
+    if not _visit(owner):
+        return TOO_LARGE
+    done = 0
+    while done < WALK.visit_count:
+        node = WALK.visits[done].node
+        if node.pre_hooks or node.post_hooks or node.tensor_hooks or node.retaining_hooks:
+            return HOOKED
+        for place in range(_edge_count(node)):
+            edge = _edge(node, place)
+            if edge.node:
+                refusal = _check_form(edge.node.inputs[edge.input_nr])
+                visit = _visit(edge.address)
+                if refusal or not visit:
+                    return refusal if refusal else TOO_LARGE
+                visit.waiting += 1
+        done += 1
+    return 0
+
+
+def _check_form(form: InputMetadata) -> int:
+    scalar_loops()
+    options, numel = form.options & OPTIONS_MASK, 1
+    if (options != FACTS.float32 and options != FACTS.float64) or form.sizes.address != form.inline_sizes.address:
+        return UNUSUAL
+    for dim in range(form.rank):
+        numel *= form.sizes[dim]
+    return 0 if 0 <= numel <= MAX_NUMEL else TOO_LARGE
+
+
+def _is_sooner(first: Object, second: Object) -> bool:
+    return Visit(first).node.sequence_nr > Visit(second).node.sequence_nr
+
+
+def _push_ready(visit: Visit) -> None:
+    heap, place = WALK.ready, WALK.ready_count
+    WALK.ready_count += 1
+    while place and _is_sooner(visit.address, heap[(place - 1) >> 1]):
+        heap[place] = heap[(place - 1) >> 1]
+        place = (place - 1) >> 1
+    heap[place] = visit.address
+
+
+def _pop_ready() -> Visit:
+    WALK.ready_count -= 1
+    heap, count, place = WALK.ready, WALK.ready_count, 0
+    first, last = heap[0], heap[count]
+    while 2 * place + 1 < count:
+        child = 2 * place + 1
+        child += child + 1 < count and _is_sooner(heap[child + 1], heap[child])
+        if not _is_sooner(heap[child], last):
+            break
+        heap[place], place = heap[child], child
+    heap[place] = last
+    return Visit(first)
+
+
+@out_of_line
+def _schedule() -> int:
+    _push_ready(WALK.visits[0])
+    while WALK.ready_count:
+        visit = _pop_ready()
+        wrapper = wrap_node(visit.owner)
+        verdict = _take(visit, wrapper) if wrapper else FAILED
+        cpython.decref(wrapper)
+        if verdict:
+            return verdict
+    return _close()
+
+
+def _take(visit: Visit, wrapper: Object) -> int:
+    packed = cpython.find_in_dict(WALK.kinds, PyObject(wrapper).type)
+    if not packed:
+        packed = _call(WALK.classify, wrapper)
+        cpython.decref(packed)  # the dict has it now
+        if not packed or packed == STATE.none:
+            return UNKNOWN_NODE
+    kind = Kind(PyBytes(packed).content.address)
+    if kind.treatment == LEAF:
+        return _add_leaf(visit, wrapper)
+    fused = _call(WALK.describe_fused, wrapper) if kind.treatment == FUSED else STATE.none
+    if not fused:
+        return FAILED
+    verdict = _add_node(visit, wrapper, kind, fused)
+    if kind.treatment == FUSED:
+        cpython.decref(fused)
+    return verdict
+
+
+@out_of_line
+def _call(function: Object, argument: Object) -> Object:
+    arguments = on_stack(Items).items
+    arguments[0] = argument
+    return cpython.vectorcall(function, arguments, 1, 0)
+
+
+@out_of_line
+def _add_leaf(visit: Visit, wrapper: Object) -> int:
+    scalar_loops()
+    leaf = cpython.get_attribute(wrapper, WALK.variable)
+    if not leaf:
+        return FAILED
+    impl, form, kind = PyTensor(leaf).impl, visit.node.inputs[0], PyObject(leaf).type
+    is_usual = (kind == STATE.tensor_type or kind == STATE.parameter_type) and impl.keys == STATE.keys[0].tensor
+    is_usual = is_usual and impl.rank == form.rank and libtorch.requires_grad(impl)
+    for dim in range(form.rank if is_usual else 0):  # `.data` may have been assigned since
+        is_usual &= impl.sizes[dim] == form.sizes[dim]
+    is_usual &= STATE.itemsizes[impl.dtype & 0xFF] == (4 if form.options & OPTIONS_MASK == FACTS.float32 else 8)
+    if not is_usual or AutogradMeta(impl.autograd).hooks or AutogradMeta(impl.autograd).post_accumulate_hooks:
+        cpython.decref(leaf)
+        return HOOKED if is_usual else UNUSUAL
+    cpython.incref(wrapper)
+    items = on_stack(Items).items
+    items[0], items[1], items[2] = leaf, wrapper, cpython.new_int(visit.first_port)
+    return _append_tuple(WALK.leaves, items, 3)
+
+
+@out_of_line
+def _add_node(visit: Visit, wrapper: Object, kind: Kind, fused: Object) -> int:
+    scalar_loops()
+    node, is_fused, idle = visit.node, kind.treatment == FUSED, 0
+    edge_count, saved_count = _edge_count(node), PyTuple(fused).length - 1 if is_fused else kind.saved_count
+    for place in range(edge_count):
+        idle += not _edge(node, place).node
+    operands = node.input_count + edge_count + saved_count
+    is_opaque = kind.treatment == OPAQUE or idle > kind.max_idle_edges or operands > MAX_OPERANDS
+    is_alone = is_opaque or (not is_fused and max(node.input_count, edge_count) > MAX_FAN)
+
+    identity = cpython.int_bits(PyTuple(fused).items[0]) if is_fused else kind.address
+    likeness, count = _likeness(node, identity), PyList(WALK.nodes).length
+    is_full = count == MAX_SEGMENT or WALK.port_count + PyList(WALK.saved).length + operands > MAX_OPERANDS
+    repeats = False
+    for place in range(count):
+        repeats |= WALK.likenesses[place] == likeness
+    if (is_alone or is_full or repeats) and _close():
+        return FAILED
+    if WALK.key_length + 16 * operands >= MAX_KEY // 2:
+        return TOO_LARGE
+    WALK.likenesses[PyList(WALK.nodes).length] = likeness
+    if cpython.list_append(WALK.nodes, wrapper):
+        return FAILED
+
+    _put_wiring(visit)
+    start = WALK.key_length
+    _put(0)
+    _put(is_opaque)
+    _put(identity)
+    verdict = _put_fused_tensors(fused) if is_fused else _put_saved(node, kind, is_opaque)
+    for place in range(0 if is_opaque or verdict else PyTuple(kind.names).length):
+        value = cpython.get_attribute(wrapper, PyTuple(kind.names).items[place])
+        verdict = _put_value(value) if value else FAILED
+        cpython.decref(value)
+        if verdict:
+            break
+    for place in range(edge_count):
+        if _edge(node, place).node:
+            _put_form(_edge(node, place).node.inputs[_edge(node, place).input_nr])
+    WALK.key[start] = WALK.key_length - start - 1
+    return _close() if is_alone and not verdict else verdict
+
+
+def _likeness(node: Node, identity: int) -> int:
+    """A segment ends before a node like one that it has, so that the turns of a loop give the same few segments."""
+    scalar_loops()
+    form = node.inputs[0]
+    for dim in range(form.rank if node.input_count and form.sizes.address == form.inline_sizes.address else 0):
+        identity = mix(identity, form.sizes[dim])
+    return identity
+
+
+def _put(word: int) -> None:
+    WALK.key[WALK.key_length] = word
+    WALK.key_length += 1
+
+
+def _put_wiring(visit: Visit) -> None:
+    node = visit.node
+    _put(node.input_count)
+    for port in range(visit.first_port, visit.first_port + node.input_count):
+        _put_port(port)
+        WALK.ports[port].is_read = True
+    _put(_edge_count(node))
+    for place in range(_edge_count(node)):
+        edge = _edge(node, place)
+        if edge.node:
+            target = _visit(edge.address)
+            _put_port(target.first_port + edge.input_nr)
+            target.waiting -= 1
+            if not target.waiting:
+                _push_ready(target)
+        else:
+            _put(NO_PORT)
+
+
+@out_of_line
+def _put_port(place: int) -> None:
+    port, segment = WALK.ports[place], PyList(WALK.segments).length + 1
+    if port.segment != segment:
+        is_fed = port.segment != 0
+        port.segment, port.number = segment, 2 * WALK.port_count + is_fed
+        WALK.open_ports[WALK.port_count] = place
+        WALK.port_count += 1
+    _put(port.number)
+
+
+def _put_form(form: InputMetadata) -> None:
+    scalar_loops()
+    _put(form.options & OPTIONS_MASK)
+    _put(form.rank)
+    for dim in range(form.rank):
+        _put(form.sizes[dim])
+
+
+@out_of_line
+def _put_saved(node: Node, kind: Kind, is_opaque: bool) -> int:
+    """Check a node's saved tensors, and unless it is opaque, list them. The key gets the place of each in the list."""
+    scalar_loops()
+    _put(0 if is_opaque else kind.saved_count)
+    first = WALK.key_length
+    for place in range(kind.saved_count):
+        saved, position = SavedVariable(node.address + kind.saved_offsets[place]), PyList(WALK.saved).length
+        impl = saved.impl
+        if impl.address == FACTS.undefined:
+            if not saved.was_not_needed:
+                return STALE
+            position = NO_PORT
+        elif not impl.counter or impl.counter.version != saved.version:
+            return STALE
+        if is_opaque:
+            continue
+        for other in range(place):  # a recording could not tell which of the two an op was given
+            if SavedVariable(node.address + kind.saved_offsets[other]).impl.address == impl.address:
+                position = WALK.key[first + other]
+        _put(position)
+        if position == PyList(WALK.saved).length:
+            value = _number(saved) if kind.takes_numbers else 0
+            value = value if value else wrap_tensor(saved.address)
+            has_failed = not value or cpython.list_append(WALK.saved, value) != 0
+            cpython.decref(value)
+            if has_failed:
+                return FAILED
+    return 0
+
+
+def _number(saved: SavedVariable) -> Object:
+    """Return the float or the integer that a saved tensor wraps, or null."""
+    impl = saved.impl
+    if not impl.flags & STATE.wrapped_number_bit or STATE.itemsizes[impl.dtype & 0xFF] != WORD:
+        return 0
+    number = Wrapped(impl.storage.data)
+    return cpython.new_float(number.real) if impl.dtype == FACTS.double_code else cpython.new_int(number.whole)
+
+
+def _put_fused_tensors(fused: Object) -> int:
+    _put(PyTuple(fused).length - 1)
+    for place in range(1, PyTuple(fused).length):
+        _put(PyList(WALK.saved).length)
+        if cpython.list_append(WALK.saved, PyTuple(fused).items[place]):
+            return FAILED
+    return 0
+
+
+@out_of_line
+def _put_value(value: Object) -> int:
+    scalar_loops()
+    kind = PyObject(value).type
+    _put(kind)
+    if kind == STATE.tuple_type and PyTuple(value).length <= MAX_OPERANDS:
+        _put(PyTuple(value).length)
+        for place in range(PyTuple(value).length):
+            if _put_scalar(PyTuple(value).items[place]):
+                return UNUSUAL
+        return 0
+    return _put_scalar(value)
+
+
+@out_of_line
+def _put_scalar(value: Object) -> int:
+    kind = PyObject(value).type
+    if kind == STATE.int_type or kind == STATE.bool_type:
+        _put(cpython.int_bits(value))
+    elif kind == STATE.float_type:
+        _put(to_bits(PyFloat(value).value))
+    elif kind == STATE.str_type:
+        _put(cpython.hash_of(value))  # it is one of the few words that the op accepts
+    elif value != STATE.none:
+        return UNUSUAL
+    return 0
+
+
+@out_of_line
+def _close() -> int:
+    """End the open segment, if there is one."""
+    if not PyList(WALK.nodes).length:
+        return 0
+    items = on_stack(Items).items
+    items[0] = cpython.new_bytes(WALK.key, WALK.key_length * WORD)
+    items[1], items[2] = _emptied(WALK.nodes), _emptied(WALK.saved)
+    items[3], items[4] = _ports(True), _ports(False)
+    WALK.key_length = WALK.port_count = 0
+    return _append_tuple(WALK.segments, items, 5)
+
+
+def _emptied(items: Object) -> Object:
+    """Move a list's items to a new tuple."""
+    moved = cpython.new_tuple(PyList(items).length)
+    if moved:
+        for place in range(PyList(items).length):
+            PyTuple(moved).items[place] = PyList(items).items[place]
+        PyList(items).length = 0
+    return moved
+
+
+@out_of_line
+def _ports(are_taken: bool) -> Object:
+    """Return the ports that come to the open segment with a gradient, or else those that it leaves to later ones."""
+    scalar_loops()
+    chosen, count = WALK.key + WALK.key_length, 0
+    for place in range(WALK.port_count):
+        port = WALK.ports[WALK.open_ports[place]]
+        if port.number & 1 if are_taken else 1 - port.is_read:
+            chosen[count] = cpython.new_int(WALK.open_ports[place])
+            count += 1
+    return _tuple_of(chosen, count)
+
+
+@out_of_line
+def _tuple_of(items: Pointer[Object], count: int) -> Object:
+    """Take over some references. If one is null, return null."""
+    scalar_loops()
+    made = cpython.new_tuple(count)
+    is_whole = made != 0
+    for place in range(count):
+        is_whole &= items[place] != 0
+        if made:
+            PyTuple(made).items[place] = items[place]
+        else:
+            cpython.decref(items[place])
+    if not is_whole:
+        cpython.decref(made)
+    return made if is_whole else 0
+
+
+def _append_tuple(destination: Object, items: Pointer[Object], count: int) -> int:
+    made = _tuple_of(items, count)
+    has_failed = not made or cpython.list_append(destination, made) != 0
+    cpython.decref(made)
+    return FAILED if has_failed else 0

@@ -1,0 +1,69 @@
+"""Sends backward passes to `smallops.engine`, once torch has checked their arguments."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from smallops.dispatch import decisions
+from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.stock import is_stock
+from smallops.engine.passes import Engine
+from smallops.native.interruptions import fork_safe_lock
+from smallops.patching import hot_methods
+from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
+
+_ACCUMULATING = {"allow_unreachable": True, "accumulate_grad": True}
+_UNUSUAL = Decision("torch", "it has `create_graph`, `inputs` or several tensors")
+_NESTED = Decision("torch", "another backward pass is under way")
+
+_engine = Engine()
+_lock = fork_safe_lock()  # torch's engine adds to a `.grad` under a mutex, so none of its passes may overlap ours
+_under_way: list[None] = []
+
+
+def install(patches: Patches) -> None:
+    original = getattr(torch.autograd, "_engine_run_backward", None)
+    if original and is_stock(original):
+        patches.set(torch.autograd, "_engine_run_backward", _wrapped(original))
+
+
+def _wrapped(original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original)
+    @unseen_by_dynamo
+    def run_backward(*args: Any, **kwargs: object) -> object:
+        is_compiled = is_compiled_or_traced()
+        if args[3:4] == (True,):
+            hot_methods.note_create_graph()
+        with _lock:
+            _under_way.append(None)
+            try:
+                is_done = not is_compiled and kwargs == _ACCUMULATING and _made_by_plans(args)
+            except BaseException:
+                _under_way.pop()
+                raise
+        try:
+            return () if is_done else original(*args, **kwargs)
+        finally:
+            _under_way.pop()
+
+    return run_backward
+
+
+def _made_by_plans(args: tuple[Any, ...]) -> bool:
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    if compiler and getattr(compiler, "compiled_autograd_enabled", True):
+        decision = Decision.refusal(Reason.WATCHED)
+    elif len(_under_way) > 1 or torch._C._current_graph_task_id() >= 0:
+        decision = _NESTED
+    else:
+        match args:
+            case (root,), (gradient,), bool(keeps_graph), False, ():
+                decision = _engine.backward(root, gradient, keeps_graph)
+            case _:
+                decision = _UNUSUAL
+    if decisions.tallies:
+        decisions.record("backward", decision)
+    return decision.route != "torch"

@@ -1,0 +1,263 @@
+"""Finds the methods of modules in which a program makes its torch calls, and has them recorded.
+
+Every so many calls of torch's functions, `_sample` looks at the stack. It picks the outermost method of a module
+that has not been given up, and puts a `Switch` in that module's class. So cold code is never touched.
+"""
+
+import collections
+import functools
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from smallops.dispatch import checking, recording
+from smallops.dispatch.values import TENSOR_TYPES
+from smallops.fusion.capture.errors import Obstacle
+from smallops.fusion.capture.python import frames
+from smallops.fusion.capture.python.observer import arguments_of
+from smallops.fusion.unasked import UnaskedFunction
+from smallops.native.abi.search import ProbeError
+from smallops.native.compiler.structs import keep_forever
+from smallops.native.runtime.builtins import REDIRECTIONS
+from smallops.native.runtime.walk import MAX_NUMEL
+from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
+
+CALLS_BEFORE_RECORDING = 48  # about what one recording costs
+
+_MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
+_SETTLING_CALLS, _SAMPLES_TO_GIVE_UP = 4 * CALLS_BEFORE_RECORDING, 8
+_MAX_DECLINED = 1000
+_CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
+_SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ANCHOR = "_load_state_dict_post_hooks"
+
+
+class HotMethod:
+    """One method of one module.
+
+    Attributes:
+        function: Replays it, once it has been called often enough.
+        samples: How many have found it running as written, since it was found or first met an obstacle.
+    """
+
+    def __init__(self, switch: "Switch | None") -> None:
+        self.switch, self.calls, self.samples = switch, 0, 0
+        self.function: UnaskedFunction | None = None
+        self.watch: object = None  # a weak reference to the module
+        self._had_obstacle = False
+
+    def is_settling(self) -> bool:
+        """Count a sample. Return whether the method may yet be replayed soon, so that those it calls should wait."""
+        dispatcher = self.function.__smallops__ if self.function else None
+        if dispatcher and dispatcher.obstacle and not self._had_obstacle:
+            self._had_obstacle, self.samples = True, 0
+        self.samples += 1
+        if dispatcher and dispatcher.obstacle and self.samples > _SAMPLES_TO_GIVE_UP and not dispatcher.replays:
+            self.give_up(dispatcher.name, dispatcher.obstacle)
+        return bool(self.switch) and not self._had_obstacle and self.samples // 8 <= self.calls < _SETTLING_CALLS
+
+    def give_up(self, name: str, obstacle: Obstacle) -> None:
+        if len(DECLINED) < _MAX_DECLINED:
+            DECLINED[name] = obstacle
+        switch, self.switch, self.function = self.switch, None, None
+        if switch:
+            switch.forget(self)
+
+
+class HotMethods(dict[str, HotMethod]):
+    """Those of one module, by name.
+
+    Recordings refer to their module, so only the module may own them, or it would never be freed. They hang on one of
+    its dicts of hooks, where neither `vars` nor a state dict shows them. A copy or a pickle gets None.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self.anchor = vars(vars(module)[_ANCHOR])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()
+
+
+class Switch:
+    """Takes a method's place in its class. Looked up on the class itself, it gives the method as it was."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self._name, self._own = kind, name, vars(kind).get(name)
+        self._function = self._own or _inherited(kind, name)
+        self._methods: dict[int, weakref.ref[HotMethod]] = {}  # by the module's id
+
+    @unseen_by_dynamo
+    def __get__(self, module: object, owner: type | None = None) -> Any:
+        if module is None:
+            return self._as_it_was(owner or self._kind)
+        if is_compiled_or_traced() or not (found := self._methods.get(id(module))) or not (method := found()):
+            return types.MethodType(self._function, module)
+        method.calls += 1
+        if method.function is None:
+            if method.calls < CALLS_BEFORE_RECORDING:
+                return types.MethodType(self._function, module)
+            name = f"{type(module).__name__}.{self._name.replace('__call__', 'forward')}"
+            method.function = UnaskedFunction(self._function, name, _state.takes_grad)
+        return types.MethodType(method.function, module)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """cloudpickle copies a script's classes, with all that is in them."""
+        return next, (iter([self._as_it_was(self._kind)]),)
+
+    def add(self, module: Module) -> HotMethod:
+        method, key = HotMethod(self), id(module)
+        self._methods[key] = reference = weakref.ref(method)
+        # A shallow copy shares the module's hooks, and may keep them when another object has got its id.
+        method.watch = weakref.ref(module, lambda _: self._drop(key, reference))
+        setattr(self._kind, self._name, self)
+        _state.switches.add(self)
+        return method
+
+    def forget(self, method: HotMethod) -> None:
+        for key, reference in list(self._methods.items()):
+            if reference() in (method, None):
+                self._drop(key, reference)
+        if not self._methods:
+            self.remove()
+
+    def remove(self) -> None:
+        self._methods.clear()
+        if vars(self._kind).get(self._name) is self:  # or the program has since put in something of its own
+            if self._own:
+                setattr(self._kind, self._name, self._own)
+            else:
+                delattr(self._kind, self._name)
+
+    def _drop(self, key: int, reference: object) -> None:
+        if self._methods.get(key) is reference:
+            del self._methods[key]
+
+    def _as_it_was(self, owner: type) -> object:
+        return self._own or getattr(super(self._kind, owner), self._name)
+
+
+def _inherited(kind: Any, name: str) -> Callable[..., object]:
+    @functools.wraps(getattr(kind, name))
+    @unseen_by_dynamo
+    def _observed_inherited(self: object, /, *args: object, **kwargs: object) -> object:
+        return getattr(super(kind, self), name)(*args, **kwargs)
+
+    return _observed_inherited
+
+
+class _State:
+    def __init__(self) -> None:
+        self.switches = weakref.WeakSet[Switch]()
+        self.modules = weakref.WeakValueDictionary[int, HotMethods]()  # by the id of their dict of hooks
+        self.period, self.samples = _MIN_PERIOD, 0
+        self.is_on = self.has_met_create_graph = False
+
+    def takes_grad(self) -> bool:
+        return not self.has_met_create_graph
+
+    def clear(self) -> None:
+        for switch in list(self.switches):
+            switch.remove()
+        for methods in list(self.modules.values()):
+            methods.anchor.pop(__name__, None)
+        self.switches.clear()
+        self.modules.clear()
+        self.period = _MIN_PERIOD
+
+
+_state = _State()
+DECLINED: dict[str, Obstacle] = {}  # by the method's name, for a profile
+
+
+def install(patches: Patches) -> None:
+    try:
+        frames.offsets()
+    except ProbeError:  # nothing could be recorded
+        return
+    REDIRECTIONS.sampler = REDIRECTIONS.sampler or keep_forever(_sample)
+    patches.afterwards(_stop)
+    _state.is_on, REDIRECTIONS.countdown = True, _MIN_PERIOD
+
+
+def note_create_graph() -> None:
+    """A fused node can be differentiated twice only slowly and within limits, so from now on none is made unasked."""
+    if _state.is_on and not _state.has_met_create_graph:
+        _state.has_met_create_graph = True
+        _state.clear()
+
+
+def _stop() -> None:
+    _state.is_on = _state.has_met_create_graph = False
+    REDIRECTIONS.countdown = 0
+    _state.clear()
+
+
+@unseen_by_dynamo
+def _sample() -> None:
+    state = _state
+    state.samples += 1
+    REDIRECTIONS.countdown = (state.period + state.samples * state.samples % _JITTER) * state.is_on
+    is_ours = recording.THREAD.depth or not recording.THREAD.is_counted or checking.THREAD.is_checking
+    if is_compiled_or_traced() or is_ours or not state.is_on:
+        return
+    state.period = min(state.period + 1 + state.period // 16, _MAX_PERIOD)
+    for module, name, arguments in reversed(list(_methods_on(sys._getframe().f_back))):
+        methods = _methods_of(module)
+        if name not in methods:
+            methods[name] = _switch(type(module), name).add(module) if _is_small(module, arguments) else HotMethod(None)
+        if methods[name].is_settling():
+            state.period = _MIN_PERIOD
+            return
+
+
+def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Module, str, list[object]]]:
+    """Yield the modules whose methods are running, the innermost first, each with the method's name and arguments."""
+    while frame:
+        code, caller = frame.f_code, frame.f_back
+        name = code.co_name
+        if _may_be_hot(code):
+            module, *arguments = arguments_of(frame)
+            if issubclass(type(module), Module) and _is_method(module, name, code):
+                is_called = name == "forward" and caller is not None and _is_torchs_call(caller)
+                yield module, "__call__" if is_called else name, arguments
+        frame = caller
+
+
+def _may_be_hot(code: types.CodeType) -> bool:
+    is_method = code.co_argcount and "." in code.co_qualname and not code.co_qualname.startswith("Module.")
+    return bool(is_method and not code.co_name.startswith(("__", "<")) and not code.co_flags & _SUSPENDING)
+
+
+def _is_method(module: Any, name: str, code: types.CodeType) -> bool:
+    found = getattr(type(module), name, None)
+    is_whole = type(vars(module).get(_ANCHOR)) is collections.OrderedDict
+    return is_whole and inspect.isfunction(found) and getattr(inspect.unwrap(found), "__code__", None) is code
+
+
+def _is_torchs_call(frame: types.FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__") == "torch.utils._contextlib":  # such as `no_grad`'s wrapper
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name in _CALL_IMPL and frame.f_globals is vars(torch.nn.modules.module)
+
+
+def _methods_of(module: Module) -> HotMethods:
+    hooks = vars(module)[_ANCHOR]
+    if (methods := _state.modules.get(id(hooks))) is None:
+        methods = _state.modules[id(hooks)] = vars(hooks)[__name__] = HotMethods(module)
+    return methods
+
+
+def _switch(kind: type, name: str) -> Switch:
+    found = vars(kind).get(name)
+    return found if type(found) is Switch else Switch(kind, name)
+
+
+def _is_small(module: Module, arguments: list[object]) -> bool:
+    tensors = (*(each for each in arguments if isinstance(each, torch.Tensor)), *Module.parameters(module))
+    return all(type(each) in TENSOR_TYPES and each.is_cpu and each.numel() <= MAX_NUMEL for each in tensors)
