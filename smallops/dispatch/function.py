@@ -240,7 +240,7 @@ AS_WRITTEN: object = _on_miss  # from a fused function's `on_miss`, it has the e
 
 def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
     decision = decisions.decide(plan, verdict)
-    if isinstance(caller, NativeFunction):
+    if isinstance(caller, NativeFunction) and not recording.THREAD.depth:  # or the planner has made the call
         decisions.record(caller.__smallops__.name, decision)
     return decision
 

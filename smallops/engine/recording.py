@@ -27,9 +27,8 @@ def record(wiring: Wiring, nodes: Sequence[Any], arguments: Arguments) -> Graph:
         raise UnrecordableError(arguments.obstacle)
     # It works on copies, since tensors that share memory now may not at the next call.
     originals = arguments.tensors
-    arguments.tensors = copies = {
-        slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()
-    }
+    copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
+    arguments.tensors = copies
     recorder = Recorder(arguments, History(), MAX_NODES_AT_ONCE, stops=True, undo=None)
     numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
     mode = _SegmentMode(recorder, {id(copies[slot]): each for slot, each in originals.items()})

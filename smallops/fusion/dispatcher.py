@@ -30,7 +30,7 @@ _NEW_SIZES = "its arguments, or the tensors that it finds, keep changing in shap
 
 
 class FusedDispatcher(Dispatcher):
-    surveys = True  # whether a run that has met an obstacle goes on looking for others
+    is_asked = True
 
     def __init__(self, function: NativeFunction, reference: Callable[..., object], strict: bool) -> None:
         super().__init__(function, f"fuse({getattr(reference, '__name__', type(reference).__name__)})", reference)
@@ -142,7 +142,7 @@ class FusedDispatcher(Dispatcher):
         undo = checking.Snapshot() if caller is self._trial else None
         max_nodes = MAX_NODES if undo else self.budget.max_nodes
         recorder = Recorder(arguments, self._runs.history, max_nodes, self.strict, undo)
-        recorder.surveys = self.surveys
+        recorder.is_asked = self.is_asked
         result, (plan, is_confirmed) = self._runs.make(
             Call(recorder, arguments, candidate, undo, is_thorough=self.strict or undo is not None),
             functools.partial(self.record, recorder, arguments, is_trial=undo is not None),

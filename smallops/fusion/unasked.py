@@ -16,6 +16,7 @@ from smallops.fusion.capture.run import Captured
 from smallops.fusion.complaints import Complaints
 from smallops.fusion.dispatcher import FusedDispatcher
 from smallops.fusion.recording import draft_of
+from smallops.native.abi.plan import FIRST_ARGUMENT
 
 _MIN_OPS_WITH_GRAD = 3  # for fewer, making the autograd node takes longer than they do
 _MAX_LEFT_TO_TORCH = 1 << 14  # elements; beside such an op, overhead does not count
@@ -23,7 +24,7 @@ _OPTIONS = (*ATOMS, torch.Size)
 
 
 class UnaskedFunction(NativeFunction):
-    """A method of one module, which it takes first. To whatever inspects it, it looks like that method."""
+    """A method, whose recordings keep no argument but the first. To whatever inspects it, it looks like the method."""
 
     __smallops__: "UnaskedDispatcher"
 
@@ -42,7 +43,7 @@ class UnaskedDispatcher(FusedDispatcher):
         obstacle: The latest reason for which a call runs as written.
     """
 
-    surveys = False
+    is_asked = False
 
     def __init__(
         self, function: NativeFunction, reference: Callable[..., object], name: str, takes_grad: Callable[[], bool]
@@ -62,7 +63,7 @@ class UnaskedDispatcher(FusedDispatcher):
     def vet(self, captured: Captured) -> None:
         graph = captured.graph
         if graph.gradients or graph.version_bumps or any(each.has_effects and each.writes for each in graph.nodes):
-            raise UnrecordableError("it writes to a tensor that it did not make, or runs a backward pass")
+            raise UnrecordableError("it writes to a tensor that it did not make, or assigns a gradient")
         if graph.branches and any(node.draws for node in graph.nodes):
             raise UnrecordableError("it both draws random numbers and reads a tensor's value")
         in_torch = [node for node in graph.nodes if node.left_to_torch]
@@ -83,7 +84,9 @@ class UnaskedDispatcher(FusedDispatcher):
             raise UnrecordableError("it returns a tensor that needs grad and shares its memory with another")
 
     def record(self, recorder: Recorder, arguments: Arguments, is_trial: bool) -> object:
-        others = [each for each in list(arguments.others.values())[1:] if not isinstance(each, _OPTIONS)]
+        others = [
+            each for slot, each in arguments.others.items() if slot > FIRST_ARGUMENT and not isinstance(each, _OPTIONS)
+        ]
         if others and not arguments.obstacle:  # a guard would keep it alive
             arguments.obstacle = f"it is given a {type(others[0]).__name__}"
         return super().record(recorder, arguments, is_trial)

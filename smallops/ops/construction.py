@@ -145,6 +145,7 @@ def _define_filled(name: str, contents: str, value: int | None) -> None:
         samples=lambda make: [sample(make()), sample(make(), dtype=torch.bool)],
         out=False,
         polymorphic=True,
+        differentiable=False,
         uninitialised=value is None,
     )
     def like(
@@ -188,6 +189,7 @@ def full(
     samples=lambda make: [sample(make(), make(1).item())],
     out=False,
     polymorphic=True,
+    differentiable=False,
     numbers=NumberUse.NOT_IN_GRADIENT,
 )
 def full_like(

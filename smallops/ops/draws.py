@@ -87,6 +87,7 @@ def _define_factories(name: str, contents: str, source: Source) -> None:
         summary=f"A tensor of {contents}, like another that is contiguous.",
         samples=lambda make: [sample(make()), sample(make(2, 3), dtype=torch.float64)],
         dtypes=FLOATS,
+        differentiable=False,
         out=False,
     )
     def like(

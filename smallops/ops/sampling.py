@@ -48,7 +48,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [sample(make(), 1), sample(sample_matrix(make), 1, True), sample(sample_matrix(make), 5, replacement=True)]
 
 
-@op(samples=_samples, dtypes=FLOATS)
+@op(samples=_samples, dtypes=FLOATS, differentiable=False)
 def multinomial(
     plan: PlanBuilder,
     input: Buffer,

@@ -26,6 +26,7 @@ from smallops.patching.patches import Patches
 _BUILTIN = types.BuiltinFunctionType
 # These have no op, but may be all that a layer calls. Their calls only count towards a sample of `hot_methods`.
 _SAMPLED = ("conv1d", "conv2d", "embedding", "layer_norm", "gru", "gru_cell", "lstm_cell", "rnn_tanh", "rnn_tanh_cell")
+_SAMPLED += ("broadcast_tensors", "_is_all_true")  # those of distributions
 
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
 _function_of = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("PyCFunction_GetFunction", ctypes.pythonapi))
@@ -44,7 +45,7 @@ def install(patches: Patches) -> None:
     if not (offset := _field_offset()):
         return
     ours, ops = startup.load(redirect), {op.reference: op for op in reversed(redirected_ops())}
-    for builtin in (*ops, *(getattr(torch, name) for name in _SAMPLED)):
+    for builtin in (*ops, *(getattr(torch._VF, name) for name in _SAMPLED)):
         field = ctypes.c_int64.from_address(id(builtin) + offset)
         if type(builtin) is _BUILTIN and not field.value:
             if builtin not in _targets:  # the same one serves each time, and so keeps its plans

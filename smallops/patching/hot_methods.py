@@ -26,6 +26,7 @@ from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.walk import MAX_NUMEL
+from smallops.patching import distributions
 from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
 
 CALLS_BEFORE_RECORDING = 48  # about what one recording costs
@@ -39,7 +40,7 @@ _ANCHOR = "_load_state_dict_post_hooks"
 
 
 class HotMethod:
-    """One method of one module.
+    """One method of one module, or of all distributions of one class.
 
     Attributes:
         function: Replays it, once it has been called often enough.
@@ -49,6 +50,7 @@ class HotMethod:
     def __init__(self, switch: "Switch | None") -> None:
         self.switch, self.calls, self.samples = switch, 0, 0
         self.function: UnaskedFunction | None = None
+        self.replay: Callable[..., object] | None = None  # takes the method's place
         self.watch: object = None  # a weak reference to the module
         self._had_obstacle = False
 
@@ -65,7 +67,7 @@ class HotMethod:
     def give_up(self, name: str, obstacle: Obstacle) -> None:
         if len(DECLINED) < _MAX_DECLINED:
             DECLINED[name] = obstacle
-        switch, self.switch, self.function = self.switch, None, None
+        switch, self.switch, self.function, self.replay = self.switch, None, None, None
         if switch:
             switch.forget(self)
 
@@ -90,31 +92,37 @@ class Switch:
     def __init__(self, kind: type, name: str) -> None:
         self._kind, self._name, self._own = kind, name, vars(kind).get(name)
         self._function = self._own or _inherited(kind, name)
-        self._methods: dict[int, weakref.ref[HotMethod]] = {}  # by the module's id
+        self._methods: dict[int, weakref.ref[HotMethod]] = {}  # by the id of the module or the class
+        self._is_shared = not issubclass(kind, Module)
 
     @unseen_by_dynamo
-    def __get__(self, module: object, owner: type | None = None) -> Any:
-        if module is None:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
             return self._as_it_was(owner or self._kind)
-        if is_compiled_or_traced() or not (found := self._methods.get(id(module))) or not (method := found()):
-            return types.MethodType(self._function, module)
+        found = None if is_compiled_or_traced() else self._methods.get(id(owner if self._is_shared else instance))
+        if not (found and (method := found())):
+            return types.MethodType(self._function, instance)
         method.calls += 1
-        if method.function is None:
-            if method.calls < CALLS_BEFORE_RECORDING:
-                return types.MethodType(self._function, module)
-            name = f"{type(module).__name__}.{self._name.replace('__call__', 'forward')}"
-            method.function = UnaskedFunction(self._function, name, _state.takes_grad)
-        return types.MethodType(method.function, module)
+        if method.calls >= CALLS_BEFORE_RECORDING and not method.replay:
+            self._start_recording(method, type(instance))
+        return types.MethodType(method.replay or self._function, instance)
+
+    def _start_recording(self, method: HotMethod, kind: type) -> None:
+        name = f"{kind.__name__}.{self._name.replace('__call__', 'forward')}"
+        function = distributions.of_attributes(kind, self._function) if self._is_shared else self._function
+        method.function = method.replay = UnaskedFunction(function, name, _state.takes_grad)
+        if self._is_shared:
+            method.replay = functools.wraps(self._function)(distributions.as_method(method.function))
 
     def __reduce__(self) -> tuple[object, ...]:
         """cloudpickle copies a script's classes, with all that is in them."""
         return next, (iter([self._as_it_was(self._kind)]),)
 
-    def add(self, module: Module) -> HotMethod:
-        method, key = HotMethod(self), id(module)
+    def add(self, owner: object) -> HotMethod:
+        method, key = HotMethod(self), id(owner)
         self._methods[key] = reference = weakref.ref(method)
         # A shallow copy shares the module's hooks, and may keep them when another object has got its id.
-        method.watch = weakref.ref(module, lambda _: self._drop(key, reference))
+        method.watch = weakref.ref(owner, lambda _: self._drop(key, reference))
         setattr(self._kind, self._name, self)
         _state.switches.add(self)
         return method
@@ -155,6 +163,7 @@ class _State:
     def __init__(self) -> None:
         self.switches = weakref.WeakSet[Switch]()
         self.modules = weakref.WeakValueDictionary[int, HotMethods]()  # by the id of their dict of hooks
+        self.distributions: dict[type, dict[str, HotMethod]] = {}
         self.period, self.samples = _MIN_PERIOD, 0
         self.is_on = self.has_met_create_graph = False
 
@@ -168,6 +177,7 @@ class _State:
             methods.anchor.pop(__name__, None)
         self.switches.clear()
         self.modules.clear()
+        self.distributions.clear()
         self.period = _MIN_PERIOD
 
 
@@ -207,37 +217,40 @@ def _sample() -> None:
     if is_compiled_or_traced() or is_ours or not state.is_on:
         return
     state.period = min(state.period + 1 + state.period // 16, _MAX_PERIOD)
-    for module, name, arguments in reversed(list(_methods_on(sys._getframe().f_back))):
-        methods = _methods_of(module)
+    for instance, name, arguments in reversed(list(_methods_on(sys._getframe().f_back))):
+        kind, is_module = type(instance), isinstance(instance, Module)
+        methods = _methods_of(instance) if is_module else state.distributions.setdefault(kind, {})
         if name not in methods:
-            methods[name] = _switch(type(module), name).add(module) if _is_small(module, arguments) else HotMethod(None)
+            is_small = _are_small([*arguments, *(Module.parameters(instance) if is_module else ())])
+            methods[name] = _switch(kind, name).add(instance if is_module else kind) if is_small else HotMethod(None)
         if methods[name].is_settling():
             state.period = _MIN_PERIOD
             return
 
 
-def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Module, str, list[object]]]:
-    """Yield the modules whose methods are running, the innermost first, each with the method's name and arguments."""
+def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Any, str, list[object]]]:
+    """Yield the objects whose methods are running, the innermost first, each with the method's name and arguments."""
     while frame:
         code, caller = frame.f_code, frame.f_back
         name = code.co_name
         if _may_be_hot(code):
-            module, *arguments = arguments_of(frame)
-            if issubclass(type(module), Module) and _is_method(module, name, code):
-                is_called = name == "forward" and caller is not None and _is_torchs_call(caller)
-                yield module, "__call__" if is_called else name, arguments
+            instance, *arguments = arguments_of(frame)
+            if distributions.is_recordable(instance, name):
+                yield instance, name, arguments
+            elif issubclass(type(instance), Module) and _is_method(instance, name, code):
+                yield instance, "__call__" if name == "forward" and _is_torchs_call(caller) else name, arguments
         frame = caller
 
 
 def _may_be_hot(code: types.CodeType) -> bool:
     is_method = code.co_argcount and "." in code.co_qualname and not code.co_qualname.startswith("Module.")
-    return bool(is_method and not code.co_name.startswith(("__", "<")) and not code.co_flags & _SUSPENDING)
+    return bool(is_method and not code.co_flags & _SUSPENDING)
 
 
 def _is_method(module: Any, name: str, code: types.CodeType) -> bool:
     found = getattr(type(module), name, None)
-    is_whole = type(vars(module).get(_ANCHOR)) is collections.OrderedDict
-    return is_whole and inspect.isfunction(found) and getattr(inspect.unwrap(found), "__code__", None) is code
+    is_usual = type(vars(module).get(_ANCHOR)) is collections.OrderedDict and not name.startswith("__")
+    return is_usual and inspect.isfunction(found) and getattr(inspect.unwrap(found), "__code__", None) is code
 
 
 def _is_torchs_call(frame: types.FrameType | None) -> bool:
@@ -258,6 +271,6 @@ def _switch(kind: type, name: str) -> Switch:
     return found if type(found) is Switch else Switch(kind, name)
 
 
-def _is_small(module: Module, arguments: list[object]) -> bool:
-    tensors = (*(each for each in arguments if isinstance(each, torch.Tensor)), *Module.parameters(module))
+def _are_small(values: list[object]) -> bool:
+    tensors = (each for each in values if isinstance(each, torch.Tensor))
     return all(type(each) in TENSOR_TYPES and each.is_cpu and each.numel() <= MAX_NUMEL for each in tensors)

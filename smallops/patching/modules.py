@@ -1,8 +1,11 @@
-"""`Module.train`, and so `eval`, which RL libraries call at every step."""
+"""The walks over a module's children that programs make at every step: `train`, `eval` and `parameters`."""
 
 import copy
-from typing import Any
+import operator
+from collections.abc import Iterator
+from typing import Any, cast
 
+import torch
 from torch import nn
 from torch.nn import Module
 
@@ -11,6 +14,8 @@ from smallops.patching.patches import Patches
 from smallops.patching.verification import Shortcut, verified
 
 _STOCK_WALK = Module.__setattr__, Module.children, Module.named_children
+_naming_of = operator.attrgetter("named_parameters", "_named_members", "named_modules", "__eq__")
+_STOCK_NAMING = _naming_of(Module)
 _BLANK = vars(Module())
 
 
@@ -24,6 +29,36 @@ def _train(self: Any, mode: bool = True) -> object:
         if module is not None and (not is_plain or _train(module, mode) is NotImplemented):
             module.train(mode)
     return self
+
+
+def _parameters(self: Module, recurse: bool = True) -> object:
+    return _each_parameter(self) if recurse is True and isinstance(self, Module) else NotImplemented
+
+
+def _each_parameter(root: Any) -> Iterator[nn.Parameter]:
+    """It makes no names, which is most of what torch's does."""
+    modules, seen = dict[int, Any](), dict[int, object]()  # by id
+    if not _add_modules(root, modules):
+        yield from (parameter for _, parameter in root.named_parameters(recurse=True))
+        return
+    for module in modules.values():
+        for parameter in module._parameters.values():
+            if parameter is not None and id(parameter) not in seen:
+                yield seen.setdefault(id(parameter), parameter)
+
+
+def _add_modules(module: Any, found: dict[int, Any]) -> bool:
+    """Return whether they all list their members as torch's own do."""
+    own = module.__dict__
+    if not isinstance(module, Module) or _naming_of(type(module)) != _STOCK_NAMING:
+        return False
+    if "named_modules" in own or "named_parameters" in own or "_modules" not in own:
+        return False
+    found[id(module)] = module
+    for child in own["_modules"].values():
+        if child is not None and id(child) not in found and not _add_modules(child, found):
+            return False
+    return True
 
 
 def _example(kind: type[Module], *children: Module) -> Module:
@@ -40,9 +75,20 @@ def _trees() -> list[Args]:
     return [(tree(_example(nn.Tanh)), mode) for mode in (False, True)]
 
 
-TRAIN = Shortcut(Module, "train", _train, _trees, ("training",))
+def _owners() -> list[Args]:
+    tree = cast(Module, _trees()[0][0])
+    shared = nn.Parameter(torch.zeros(1))
+    for place, module in enumerate(tree.modules()):
+        module._parameters.update(weight=nn.Parameter(torch.zeros(place)), bias=None, shared=shared)
+    return [(tree,)]
+
+
+SHORTCUTS = (
+    Shortcut(Module, "train", _train, _trees, ("training",)),
+    Shortcut(Module, "parameters", _parameters, _owners),
+)
 
 
 def install(patches: Patches) -> None:
-    if verified([TRAIN]):
-        patches.set(Module, "train", patches.shortcut(_train, Module.train))
+    for each in verified(SHORTCUTS):
+        patches.set(Module, each.name, patches.shortcut(each.quick, each.original))

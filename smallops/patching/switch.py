@@ -7,12 +7,12 @@ from typing import Any, TypeVar, cast
 
 from smallops.native import startup
 from smallops.native.interruptions import fork_safe_lock
-from smallops.patching import backward, children, distributions, functions, hot_methods, methods, modules, optimizers
+from smallops.patching import backward, children, functions, hot_methods, methods, modules, optimizers
 from smallops.patching.patches import Patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FAMILIES = (modules, distributions, optimizers, methods, functions, backward)  # the first two have trials, in torch
+_FAMILIES = (modules, optimizers, methods, functions, backward)  # the first has trials, which use torch's own methods
 
 _lock = fork_safe_lock()
 _users: list["accelerate"] = []  # once for each open block

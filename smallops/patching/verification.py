@@ -59,7 +59,7 @@ def _agrees(shortcut: Shortcut) -> bool:
     recording.THREAD.is_counted = False
     try:
         quick, original = _outcomes(shortcut, shortcut.quick), _outcomes(shortcut, shortcut.original)
-        with _OwnRandomness():
+        with _InTorch():
             owner = next((args[0] for args in shortcut.trials()), shortcut.kind)
         return (
             _defaults(shortcut.quick) == _defaults(shortcut.original)
@@ -74,9 +74,8 @@ def _agrees(shortcut: Shortcut) -> bool:
 def _outcomes(shortcut: Shortcut, method: Callable[..., object]) -> list[object]:
     """Return for each trial its result or its kind of error, and the arguments as it left them."""
     outcomes: list[object] = []
-    with _OwnRandomness() as randomness:
+    with _InTorch():
         for args in list(shortcut.trials()):
-            randomness.generator.manual_seed(0)
             try:
                 result = method(*args)
             except (ValueError, RuntimeError, IndexError) as error:
@@ -88,11 +87,11 @@ def _outcomes(shortcut: Shortcut, method: Callable[..., object]) -> list[object]
 def _described(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.requires_grad, repr(value.tolist())
-    if isinstance(value, torch.nn.Module | torch.distributions.Distribution):
+    if isinstance(value, torch.nn.Module):
         return type(value), _described(vars(value))
     if isinstance(value, dict):
         return {key: _described(item) for key, item in value.items()}
-    return list(map(_described, value)) if isinstance(value, list | tuple) else value
+    return list(map(_described, value)) if isinstance(value, list | tuple | Iterator) else value
 
 
 def _defaults(function: Callable[..., object]) -> list[object]:
@@ -119,15 +118,10 @@ def _is_code(value: object) -> bool:
     return callable(value) or inspect.ismodule(value) or is_union
 
 
-class _OwnRandomness(TorchFunctionMode):
-    """Leaves the program's random stream alone. Being a mode, it also has smallops' ops go to torch uncompiled."""
-
-    def __init__(self) -> None:
-        self.generator = torch.Generator().manual_seed(0)
+class _InTorch(TorchFunctionMode):
+    """Being a mode, it has smallops' ops go to torch uncompiled."""
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        kwargs = kwargs or {}
-        draws = getattr(func, "__name__", "") == "multinomial"
-        return func(*args, **{**kwargs, "generator": self.generator} if draws else kwargs)
+        return func(*args, **kwargs or {})

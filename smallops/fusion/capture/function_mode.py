@@ -251,6 +251,8 @@ class FunctionMode(TorchFunctionMode):
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
             recorder.tracker.touch_gradient(args[0])
         elif name in ("backward", "grad"):
+            if not recorder.is_asked:
+                raise UnrecordableError("it runs a backward pass")
             training.check_graph(recorder.tracker, leaves(args[0]), accumulates=name == "backward")
             recorder.switches.differentiates(recorder.tracker.leaves)
 

@@ -80,6 +80,7 @@ class Recorder:
         attempt: A block that gives up if it finds something that cannot be recorded.
         pinned_at, branched_at: Where it first relied on a changing number's value, and on a tensor's.
         has_stopped_looking: Whether it has failed, and wants to hear of no other obstacle.
+        is_asked: Whether the user has asked for it. If not, it stops at the first obstacle, and a backward pass is one.
         conditions: The comparisons that led to the failure.
         noting_errors: A block that makes an op.
     """
@@ -96,7 +97,7 @@ class Recorder:
         self.pinned_at: Place | None = None
         self.branched_at: Place | None = None
         self.conditions: Arithmetic | None = None
-        self.survey, self.surveys, self.has_stopped_looking = Survey(), True, False
+        self.survey, self.is_asked, self.has_stopped_looking = Survey(), True, False
         self.state = State(arguments.replaceable, Variables(arguments.end, history, self.tape), self.tape)
         self.state.is_trial = undo is not None
         self.signals, self.generators, self.conversions = DeferredSignals(), Generators(), Conversions(self)
@@ -128,7 +129,7 @@ class Recorder:
             self.failure, self.is_final, self.place = reason, not for_now, self.place or user_place()
             self.conditions = self.tape.conditions()
             self.survey.begin(self.place)
-            self.has_stopped_looking = for_now or self.is_too_long or not self.surveys
+            self.has_stopped_looking = for_now or self.is_too_long or not self.is_asked
         self.observer.give_up(None if self.has_stopped_looking else self._onlooker)
         self.signals.deliver()  # the rest of the call may take any time, or wait for one
 
