@@ -14,7 +14,8 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from smallops.cli import common
-from smallops.dispatch.diagnostics import Profile, profile
+from smallops.cli.report import Report
+from smallops.dispatch.decisions import counted_in
 from smallops.patching.switch import accelerate
 
 _USAGE = "smallops run [-h] [--profile] [--no-record] (SCRIPT | -m MODULE) [ARGUMENT ...]"
@@ -43,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
         raise common.CommandError(str(error)) from error
 
     sys.argv, sys.modules["__main__"] = arguments, types.ModuleType("__main__")
-    with profile() if options.profile else contextlib.nullcontext() as counts:
+    with counted_in(Report()) if options.profile else contextlib.nullcontext() as counts:
         try:
             start()
         except (Exception, KeyboardInterrupt) as error:
@@ -54,7 +55,8 @@ def run(options: argparse.Namespace) -> int:
             return 130 if isinstance(error, KeyboardInterrupt) else 1
         finally:
             if counts:
-                _report(counts)
+                sys.stdout.flush()
+                print(f"\n{counts}", file=sys.stderr)
     return 0
 
 
@@ -82,10 +84,3 @@ def _as_script(path: str) -> Callable[[], object]:
 def _search_first(folder: str) -> None:
     if not sys.flags.safe_path:
         sys.path[0] = folder
-
-
-def _report(counts: Profile) -> None:
-    total = counts.routes.total()
-    fast = total - counts.routes["torch"]
-    sys.stdout.flush()
-    print(f"\nsmallops: {fast:,} of the {total:,} calls that it saw went fast.\n{counts}", file=sys.stderr)

@@ -91,7 +91,7 @@ class AbstractEvaluation:
         with contextlib.nullcontext() if same_mode else torch.inference_mode(buffer.inference):
             tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
             value = (self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros
-            torch.Tensor.fill_(tensor, value)  # under `accelerate`, `tensor.fill_` would have to be planned first
+            tensor.fill_(value)
             if self._invertible and buffer.rank > 1 and buffer.dtype.is_floating_point:
-                torch.Tensor.fill_(tensor.diagonal(0, -2, -1), 2)
+                tensor.diagonal(0, -2, -1).fill_(2)
             return tensor.requires_grad_() if buffer.requires_grad else tensor

@@ -1,16 +1,19 @@
 """Puts the entry's verdicts into words, and counts them while a profile is open."""
 
+import contextlib
 import enum
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from smallops.dispatch import recording
 from smallops.dispatch.packing import Plan
 from smallops.native.abi import tags
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import DECLINED
+
+T = TypeVar("T", bound="Tally")
 
 
 class Reason(enum.Enum):
@@ -98,8 +101,20 @@ class Tally:
     def __init__(self) -> None:
         self.calls: Counter[tuple[str, str, str]] = Counter()  # by op, route and reason
 
+    def count(self, name: str, decision: Decision) -> None:
+        self.calls[name, decision.route, decision.reason] += 1
+
 
 tallies: list[Tally] = []  # one for each open profile; the entry reports while there are any
+
+
+@contextlib.contextmanager
+def counted_in(tally: T) -> Iterator[T]:
+    tallies.append(tally)
+    try:
+        yield tally
+    finally:
+        tallies.remove(tally)
 
 
 def decide(plan: Plan | None, verdict: int) -> Decision:
@@ -111,4 +126,4 @@ def decide(plan: Plan | None, verdict: int) -> Decision:
 def record(name: str, decision: Decision) -> None:
     """Count a call, unless it is part of a fused call that is being recorded."""
     for tally in tuple(tallies) if recording.THREAD.is_counted and not recording.THREAD.recorder else ():
-        tally.calls[name, decision.route, decision.reason] += 1
+        tally.count(name, decision)

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from smallops.dispatch import decisions
 from smallops.dispatch.decisions import Decision
@@ -42,8 +42,7 @@ class Profile(decisions.Tally):
         return "\n".join("{:{}}  {:{}}  {:{}}  {:>{}}".format(*sum(zip(row, widths, strict=True), ())) for row in rows)
 
 
-@contextlib.contextmanager
-def profile() -> Iterator[Profile]:
+def profile() -> contextlib.AbstractContextManager[Profile]:
     """Count the smallops calls of every thread, by op, route and reason.
 
     >>> with profile() as p:
@@ -53,9 +52,4 @@ def profile() -> Iterator[Profile]:
 
     Counting changes no route, but makes each call about two microseconds slower.
     """
-    result = Profile()
-    decisions.tallies.append(result)
-    try:
-        yield result
-    finally:
-        decisions.tallies.remove(result)
+    return decisions.counted_in(Profile())

@@ -172,8 +172,16 @@ class OpDispatcher(Dispatcher):
             "budget": _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED,
         }
 
-    def on_miss(self, frame: Frame, caller: Handle) -> None:
-        plan_call(self.op, frame)
+    def on_miss(self, frame: Frame, caller: Handle) -> object:
+        thread, was_planning = recording.THREAD, recording.THREAD.is_planning
+        if was_planning and self.op.stands_in:  # a planner that calls torch wants to know what torch does
+            return AS_WRITTEN
+        try:
+            thread.is_planning = True
+            plan_call(self.op, frame)
+        finally:
+            thread.is_planning = was_planning
+        return None
 
 
 class OpFunction(NativeFunction):
@@ -235,7 +243,7 @@ def _on_miss(caller: Handle, _: None, frame: int) -> object:
         thread.depth = depth
 
 
-AS_WRITTEN: object = _on_miss  # from a fused function's `on_miss`, it has the entry call the reference
+AS_WRITTEN: object = _on_miss  # from `on_miss`, it has the entry call the reference
 
 
 def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:

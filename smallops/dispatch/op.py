@@ -8,7 +8,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -105,6 +105,7 @@ class Op:
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
         pinned: Crossovers to use instead of the thresholds, in a copy made for measuring.
+        stands_in: Whether this is a copy that gets the calls of its reference, under `accelerate`.
         inlined: Whether this is a copy made for recordings, whose programs go into longer ones.
         allowance: How many times its `numba` threshold such a copy takes on.
     """
@@ -133,10 +134,14 @@ class Op:
     ignores_grad: bool = False
     portable: bool = False
     pinned: Crossovers | None = None
+    stands_in: bool = False
     inlined: bool = False
     allowance: int = 1
 
     constants: ClassVar[tuple[object, ...]] = _CONSTANTS  # the objects that an option may be
+
+    def in_place_of(self, reference: Callable[..., Any]) -> Op:
+        return replace(self, reference=reference, ignores_grad=not self.differentiable, stands_in=True)
 
     @property
     def routes(self) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ class ActiveRecording(Protocol):
 class _Thread(threading.local):
     recorder: ActiveRecording | None = None
     is_counted = True  # whether profiles count its calls
+    is_planning = False
     depth = 0  # how many calls that the entry found no plan for are under way
 
 

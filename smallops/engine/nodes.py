@@ -28,7 +28,7 @@ _HAND_WRITTEN = ("CopySlices", "CopyBackwards")
 _MAX_OFFSET = 1 << 12
 
 KINDS: dict[type, bytes] = {}
-FUSED_NODE: type = Fused._backward_cls  # type: ignore[attr-defined]
+FUSED_NODE: Any = Fused._backward_cls
 
 
 def classify(node: Any) -> bytes | None:

@@ -28,10 +28,10 @@ def record(wiring: Wiring, nodes: Sequence[Any], arguments: Arguments) -> Graph:
     # It works on copies, since tensors that share memory now may not at the next call.
     originals = arguments.tensors
     copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
-    arguments.tensors = copies
+    arguments.tensors, arguments.replaceable = copies, {}
     recorder = Recorder(arguments, History(), MAX_NODES_AT_ONCE, stops=True, undo=None)
     numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
-    mode = _SegmentMode(recorder, {id(copies[slot]): each for slot, each in originals.items()})
+    mode = _SegmentMode(recorder, by_copy := {id(copies[slot]): each for slot, each in originals.items()})
     try:
         with mode:
             results = wiring.pull_back(nodes, list((arguments.objects | copies | numbers).values()), mode.call)
@@ -42,7 +42,7 @@ def record(wiring: Wiring, nodes: Sequence[Any], arguments: Arguments) -> Graph:
         return Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes), result)
     finally:
         recorder.tracker.forget_storages()
-        recorder.tracker.inputs.clear()
+        by_copy.clear()  # the rest waits for the collector
 
 
 class _SegmentMode(DispatchMode):
@@ -105,7 +105,7 @@ def _spliced(recorder: Recorder, backward: Backward, gradients: list[Tensor], sa
                 recorder.nodes.append(copy_of(view, roots.get(root, root)))
         recorder.nodes += (node.substituted(roots) for node in graph.nodes)
         views = (each.view if each else None for each in results)
-        return [each and tensors[each.root].as_strided(*each.layout[1:], each.start) for each in views]
+        return [tensors[each.root].as_strided(*each.layout[1:], each.start) if each else None for each in views]
 
 
 def _outputs(recorder: Recorder, gradients: Gradients) -> tuple[Output | None, ...]:

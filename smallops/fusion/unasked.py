@@ -1,6 +1,5 @@
 """A fused function that nobody asked for. It never warns, and replays only what is plainly safe and will gain."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -24,16 +23,12 @@ _OPTIONS = (*ATOMS, torch.Size)
 
 
 class UnaskedFunction(NativeFunction):
-    """A method, whose recordings keep no argument but the first. To whatever inspects it, it looks like the method."""
+    """Its recordings keep no argument but the first, which for a method is its object."""
 
     __smallops__: "UnaskedDispatcher"
 
     def __init__(self, function: Callable[..., object], name: str, takes_grad: Callable[[], bool]) -> None:
-        functools.update_wrapper(self, function)
         super().__init__(UnaskedDispatcher(self, function, name, takes_grad))
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(object.__getattribute__(self, "_reference"), name)
 
 
 class UnaskedDispatcher(FusedDispatcher):

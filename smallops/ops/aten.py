@@ -29,8 +29,12 @@ def call_for(overload: OpOverload, args: tuple[object, ...], kwargs: Kwargs) -> 
     if not (found := _find(overload)):
         return None
     (op, adapter), kwargs = found, {key: value for key, value in kwargs.items() if key != "pin_memory" or value}
+    return (op, given) if (given := adapted(adapter, args, kwargs)) else None
+
+
+def adapted(adapter: Adapter | None, args: tuple[object, ...], kwargs: Kwargs) -> Sample | None:
     try:
-        adapted = adapter(sample, *args, **kwargs) if adapter else Sample(args, kwargs)
+        given = adapter(sample, *args, **kwargs) if adapter else Sample(args, dict(kwargs))
     except (TypeError, IndexError):  # it has options that the adapter does not know
         return None
-    return (op, adapted) if isinstance(adapted, Sample) else None
+    return given if isinstance(given, Sample) else None

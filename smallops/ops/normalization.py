@@ -115,6 +115,7 @@ def _layer_norm_samples(make: TensorMaker) -> list[Sample]:
     accuracy=Accuracy.ROUNDING,
     dtypes=FLOATS,
     out=False,
+    aten={"layer_norm.default": lambda layer_norm, *args: layer_norm(*args[:5])},
 )
 def layer_norm(
     plan: PlanBuilder,

@@ -7,6 +7,7 @@ stays null, gets the calls that go to torch.
 
 import ctypes
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,19 +15,23 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch.abstract import AbstractEvaluation
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction
-from smallops.dispatch.op import Op
+from smallops.dispatch.op import Adapter, Op
+from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
 from smallops.native.abi.search import ProbeError, expect, offset_of, word_at
 from smallops.native.compiler.structs import WORD, keep_forever
 from smallops.native.runtime.builtins import REDIRECTIONS, redirect
-from smallops.ops import OPS
+from smallops.ops import OPS, aten
 from smallops.patching.patches import Patches
 
 _BUILTIN = types.BuiltinFunctionType
 # These have no op, but may be all that a layer calls. Their calls only count towards a sample of `hot_methods`.
-_SAMPLED = ("conv1d", "conv2d", "embedding", "layer_norm", "gru", "gru_cell", "lstm_cell", "rnn_tanh", "rnn_tanh_cell")
-_SAMPLED += ("broadcast_tensors", "_is_all_true")  # those of distributions
+_SAMPLED: tuple[str, ...] = ("conv1d", "conv2d", "gru", "gru_cell", "lstm_cell", "rnn_tanh", "rnn_tanh_cell")
+_SAMPLED += ("broadcast_tensors", "_is_all_true")
+_MAX_DUMMY = 1 << 20  # elements
 
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
 _function_of = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("PyCFunction_GetFunction", ctypes.pythonapi))
@@ -35,27 +40,55 @@ _self_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCFunction_Ge
 _targets: dict[Callable[..., object], Callable[..., object]] = {}
 
 
-def redirected_ops() -> list[Op]:
-    """Return those that stand for a builtin of torch's."""
-    builtins = (op for op in OPS.values() if type(op.reference) is _BUILTIN)
-    return [op for op in builtins if str(op.reference.__module__).partition(".")[0] == "torch"]
+@functools.cache
+def redirected() -> dict[Any, Op]:
+    """Return the op behind each builtin. A function of `F` that is Python is served by the builtin that it calls."""
+    found = {}
+    for op in OPS.values():
+        if type(op.reference) is _BUILTIN and str(op.reference.__module__).partition(".")[0] == "torch":
+            found[op.reference] = op
+        elif op.functional and op.is_method and type(builtin := getattr(torch, op.name, None)) is _BUILTIN:
+            found[builtin] = op
+        elif op.name.startswith("functional."):
+            for name, adapter in ((key.partition(".")[0], each) for key, each in op.aten.items()):
+                found[getattr(torch._C._nn, name, None) or getattr(torch, name)] = _adapted(op, name, adapter)
+    return found
+
+
+def _adapted(op: Op, name: str, adapter: Adapter | None) -> Op:
+    """Return a record with the parameters of an ATen op."""
+
+    def lower(plan: PlanBuilder) -> object:
+        call = plan.call
+        if call.kwargs or any(each.numel > _MAX_DUMMY for each in call.tensors):
+            raise UnsupportedError("it has keywords, or a tensor is large")
+        AbstractEvaluation(call.op.reference, call.args, {}, fill=0 if op.any_size else 1)  # 0 suits an index
+        if not (given := aten.adapted(adapter, call.args, {})):
+            raise UnsupportedError("it has options that there is no kernel for")
+        plan.call = replace(call, op=op, args=given.args, kwargs=given.kwargs)
+        return op.lower(plan)
+
+    arguments = getattr(torch.ops.aten, name).default._schema.arguments
+    parameters = [inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_ONLY) for each in arguments]
+    return replace(op, lower=lower, signature=inspect.Signature(parameters))
 
 
 def install(patches: Patches) -> None:
     if not (offset := _field_offset()):
         return
-    ours, ops = startup.load(redirect), {op.reference: op for op in reversed(redirected_ops())}
+    ours, ops = startup.load(redirect), redirected()
     for builtin in (*ops, *(getattr(torch._VF, name) for name in _SAMPLED)):
         field = ctypes.c_int64.from_address(id(builtin) + offset)
         if type(builtin) is _BUILTIN and not field.value:
             if builtin not in _targets:  # the same one serves each time, and so keeps its plans
-                _targets[builtin] = _function(ops[builtin]) if builtin in ops else _copy(builtin)
+                _targets[builtin] = _function(ops[builtin], builtin) if builtin in ops else _copy(builtin)
             patches.afterwards(_clear, field, ours)
             field.value = ours
 
 
-def _function(op: Op) -> OpFunction:
-    return OpFunction(replace(op, reference=_copy(op.reference), ignores_grad=not op.differentiable), op.reference_name)
+def _function(op: Op, builtin: Any) -> OpFunction:
+    name = f"torch.{op.name}" if op.functional else op.reference_name
+    return OpFunction(op.in_place_of(_copy(builtin)), name)
 
 
 def _clear(field: ctypes.c_int64, ours: int) -> None:

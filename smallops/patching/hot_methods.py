@@ -14,10 +14,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from smallops.dispatch import checking, recording
+from smallops.dispatch.function import untraced
 from smallops.dispatch.values import TENSOR_TYPES
+from smallops.fusion.budget import PATCHES
 from smallops.fusion.capture.errors import Obstacle
 from smallops.fusion.capture.python import frames
 from smallops.fusion.capture.python.observer import arguments_of
@@ -32,7 +35,7 @@ from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_
 CALLS_BEFORE_RECORDING = 48  # about what one recording costs
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
-_SETTLING_CALLS, _SAMPLES_TO_GIVE_UP = 4 * CALLS_BEFORE_RECORDING, 8
+_SETTLING_CALLS, _CALLS_BETWEEN_REVIEWS = 4 * CALLS_BEFORE_RECORDING, 64
 _MAX_DECLINED = 1000
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -43,33 +46,58 @@ class HotMethod:
     """One method of one module, or of all distributions of one class.
 
     Attributes:
-        function: Replays it, once it has been called often enough.
-        samples: How many have found it running as written, since it was found or first met an obstacle.
+        switch: It is None once the method has been given up.
+        replay: Takes the method's place, once that has been called often enough.
+        samples: How many have found it running as written.
     """
 
     def __init__(self, switch: "Switch | None") -> None:
         self.switch, self.calls, self.samples = switch, 0, 0
-        self.function: UnaskedFunction | None = None
-        self.replay: Callable[..., object] | None = None  # takes the method's place
+        self.replay: Replay | None = None
         self.watch: object = None  # a weak reference to the module
-        self._had_obstacle = False
+        self._seems_hopeless = False
 
     def is_settling(self) -> bool:
         """Count a sample. Return whether the method may yet be replayed soon, so that those it calls should wait."""
-        dispatcher = self.function.__smallops__ if self.function else None
-        if dispatcher and dispatcher.obstacle and not self._had_obstacle:
-            self._had_obstacle, self.samples = True, 0
         self.samples += 1
-        if dispatcher and dispatcher.obstacle and self.samples > _SAMPLES_TO_GIVE_UP and not dispatcher.replays:
-            self.give_up(dispatcher.name, dispatcher.obstacle)
-        return bool(self.switch) and not self._had_obstacle and self.samples // 8 <= self.calls < _SETTLING_CALLS
+        has_failed = not self.switch or (self.replay is not None and self.replay.dispatcher.obstacle is not None)
+        return not has_failed and self.samples // 8 <= self.calls < _SETTLING_CALLS
 
-    def give_up(self, name: str, obstacle: Obstacle) -> None:
-        if len(DECLINED) < _MAX_DECLINED:
-            DECLINED[name] = obstacle
-        switch, self.switch, self.function, self.replay = self.switch, None, None, None
-        if switch:
+    def review(self) -> None:
+        """Give the method up if, twice in a row, it has met an obstacle and no call of it can be replayed."""
+        dispatcher = self.replay.dispatcher if self.replay is not None else None
+        obstacle = dispatcher.obstacle if dispatcher and not dispatcher.replays else None
+        if dispatcher and obstacle and self._seems_hopeless and (switch := self.switch):
+            if len(DECLINED) < _MAX_DECLINED:
+                DECLINED[dispatcher.name] = obstacle
+            self.switch = self.replay = None
             switch.forget(self)
+        self._seems_hopeless = obstacle is not None
+
+
+class Replay:
+    """Calls a method by way of its recordings. To whatever inspects it, it is that method."""
+
+    def __init__(self, method: Callable[..., object], kind: type, name: str) -> None:
+        functools.update_wrapper(self, method)
+        is_module = issubclass(kind, Module)
+        function = method if is_module else distributions.of_attributes(kind, method)
+        unasked = UnaskedFunction(function, f"{kind.__name__}.{name.replace('__call__', 'forward')}", _state.takes_grad)
+        self._method, self.dispatcher = method, unasked.__smallops__
+        self._replay = unasked if is_module else distributions.as_method(unasked)
+        self._in_force = _state.in_force
+
+    @unseen_by_dynamo
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        # A program may keep a bound method, and compile it later.
+        return (self._method if is_compiled_or_traced() or not self._in_force[0] else self._replay)(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return types.FunctionType  # `inspect`, and so torch's compilers, find source code only for one
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_method"), name)
 
 
 class HotMethods(dict[str, HotMethod]):
@@ -99,20 +127,16 @@ class Switch:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._as_it_was(owner or self._kind)
-        found = None if is_compiled_or_traced() else self._methods.get(id(owner if self._is_shared else instance))
+        is_watched = is_dynamo_compiling() or recording.THREAD.recorder
+        found = None if is_watched else self._methods.get(id(owner if self._is_shared else instance))
         if not (found and (method := found())):
             return types.MethodType(self._function, instance)
         method.calls += 1
-        if method.calls >= CALLS_BEFORE_RECORDING and not method.replay:
-            self._start_recording(method, type(instance))
-        return types.MethodType(method.replay or self._function, instance)
-
-    def _start_recording(self, method: HotMethod, kind: type) -> None:
-        name = f"{kind.__name__}.{self._name.replace('__call__', 'forward')}"
-        function = distributions.of_attributes(kind, self._function) if self._is_shared else self._function
-        method.function = method.replay = UnaskedFunction(function, name, _state.takes_grad)
-        if self._is_shared:
-            method.replay = functools.wraps(self._function)(distributions.as_method(method.function))
+        if method.replay is None and method.calls >= CALLS_BEFORE_RECORDING:
+            method.replay = Replay(self._function, type(instance), self._name)
+        elif not method.calls % _CALLS_BETWEEN_REVIEWS:
+            untraced(method.review)
+        return types.MethodType(self._function if method.replay is None else method.replay, instance)
 
     def __reduce__(self) -> tuple[object, ...]:
         """cloudpickle copies a script's classes, with all that is in them."""
@@ -123,7 +147,9 @@ class Switch:
         self._methods[key] = reference = weakref.ref(method)
         # A shallow copy shares the module's hooks, and may keep them when another object has got its id.
         method.watch = weakref.ref(owner, lambda _: self._drop(key, reference))
-        setattr(self._kind, self._name, self)
+        if vars(self._kind).get(self._name) is not self:
+            PATCHES.count += 1
+            setattr(self._kind, self._name, self)
         _state.switches.add(self)
         return method
 
@@ -137,6 +163,7 @@ class Switch:
     def remove(self) -> None:
         self._methods.clear()
         if vars(self._kind).get(self._name) is self:  # or the program has since put in something of its own
+            PATCHES.count += 1
             if self._own:
                 setattr(self._kind, self._name, self._own)
             else:
@@ -165,12 +192,14 @@ class _State:
         self.modules = weakref.WeakValueDictionary[int, HotMethods]()  # by the id of their dict of hooks
         self.distributions: dict[type, dict[str, HotMethod]] = {}
         self.period, self.samples = _MIN_PERIOD, 0
+        self.in_force = [True]  # for the replays that there are now
         self.is_on = self.has_met_create_graph = False
 
     def takes_grad(self) -> bool:
         return not self.has_met_create_graph
 
     def clear(self) -> None:
+        self.in_force[0], self.in_force = False, [True]
         for switch in list(self.switches):
             switch.remove()
         for methods in list(self.modules.values()):

@@ -41,9 +41,7 @@ class Method(OpFunction):
 
     def __init__(self, name: str, op: Op, reference: Any) -> None:
         lower = _truth if name == "__bool__" else op.lower
-        super().__init__(
-            replace(op, reference=reference, lower=lower, ignores_grad=not op.differentiable), f"Tensor.{name}"
-        )
+        super().__init__(replace(op.in_place_of(reference), lower=lower), f"Tensor.{name}")
         self.__name__ = name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

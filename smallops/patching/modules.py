@@ -37,7 +37,7 @@ def _parameters(self: Module, recurse: bool = True) -> object:
 
 def _each_parameter(root: Any) -> Iterator[nn.Parameter]:
     """It makes no names, which is most of what torch's does."""
-    modules, seen = dict[int, Any](), dict[int, object]()  # by id
+    modules, seen = dict[int, Any](), dict[int, nn.Parameter]()  # by id
     if not _add_modules(root, modules):
         yield from (parameter for _, parameter in root.named_parameters(recurse=True))
         return

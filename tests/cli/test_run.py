@@ -36,7 +36,9 @@ def test_an_error_is_shown_as_python_would_and_the_profile_follows(run):
     assert done.returncode == 1
     assert "FileNotFoundError" in traceback
     assert "smallops" not in traceback.replace("test_an_error", "")
-    assert table.startswith("2 of the 3 calls")
+    assert table.startswith("3 of the 5 calls")
+    assert ". 1 x Tensor.__mul__, in <module> (program.py, line 6)" in table
+    assert "use `torch.no_grad()`" in table
     assert "a tensor requires grad" in table
 
 

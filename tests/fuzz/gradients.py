@@ -39,7 +39,7 @@ SMOOTH = [
 ]
 
 
-class _Formula:
+class Formula:
     def __init__(self, choose, depth):
         self._choose, self._depth = choose, depth
 
@@ -49,7 +49,7 @@ class _Formula:
         depth = self._depth if placeholder == "x" else self._choose(range(self._depth + 1))
         if not depth:
             return self._choose(["u", "w", "w", "x"])
-        return self._choose(SMOOTH if depth > 2 else KINKED).format_map(_Formula(self._choose, depth - 1))
+        return self._choose(SMOOTH if depth > 2 else KINKED).format_map(Formula(self._choose, depth - 1))
 
 
 # Where the backward pass is, and what is around the formula {f}. Only `step` is fused, and `call` is what is compared.
@@ -96,7 +96,7 @@ FORMS = [
 def check(seed):
     """Return how many of a program's calls were replays."""
     choose = random.Random(seed).choice
-    formulas = {name: _Formula(choose, choose(depths))["x"] for name, depths in (("f", [1, 2, 3, 4]), ("g", [1, 2]))}
+    formulas = {name: Formula(choose, choose(depths))["x"] for name, depths in (("f", [1, 2, 3, 4]), ("g", [1, 2]))}
     text = textwrap.dedent(FORMS[seed % len(FORMS)]).format(**formulas)
 
     def matrix():

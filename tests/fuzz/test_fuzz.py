@@ -4,7 +4,7 @@ import torch
 import smallops
 from smallops.fusion.capture.python.state import State
 from smallops.kernels import loops
-from tests.fuzz import fuzzer, gradients, records, sizes, state
+from tests.fuzz import fuzzer, gradients, records, sizes, state, unmodified
 
 pytestmark = pytest.mark.native
 
@@ -38,6 +38,12 @@ def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):
 def test_random_backward_passes_agree_with_torch():
     replays = gradients.fuzz(range(80))
     assert sum(count * programs for count, programs in replays.items()) > 250
+
+
+def test_random_modules_train_alike_under_accelerate():
+    counts = unmodified.fuzz(range(30))
+    assert counts["backward", True] > 100
+    assert counts["Net.forward", True] > 100
 
 
 def test_random_programs_of_changing_sizes_agree_with_torch():

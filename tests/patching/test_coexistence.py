@@ -153,7 +153,7 @@ def test_a_compiler_that_is_first_imported_under_it():
 
 def test_fuse():
     net = Net()
-    with smallops.accelerate(), torch.no_grad():
+    with smallops.accelerate(record=False), torch.no_grad():
         check_fused(lambda x: work(net, x + 0), X)
 
 

@@ -53,7 +53,7 @@ def test_methods_take_the_fast_route(name):
         (lambda x: bool(x), "torch"),
         (lambda x: (x[x > 0], x[torch.tensor([2, 0])], x[None, torch.tensor([1])]), MIXED),
         (lambda x: x[torch.tensor([2, 0])], "numba"),
-        (lambda x: x[torch.tensor([3])], "torch"),
+        (lambda x: x[torch.tensor([3])], MIXED),
         (lambda x: operator.setitem(x, 1, 7), "numba"),
         (lambda x: operator.setitem(x, 3, 7), "torch"),
         (lambda x: operator.delitem(x, 1), UNSEEN),
@@ -85,6 +85,6 @@ def test_with_smallops_check():
             x = torch.ones(3)
             x += x * 2
             x[0] = 1
-        assert x.tolist() == [1, 3, 3] and profile.routes["numba"] == 3
+        assert x.tolist() == [1, 3, 3] and profile.routes["numba"] == 4
     """
     run_python(program, SMALLOPS_CHECK="1")

@@ -22,14 +22,15 @@ def state():
     gc.collect()
     roots = torch.Tensor, nn.Module, torch.optim.Optimizer, torch.distributions.Distribution
     classes = set().union(*map(family, roots))
-    modules = torch, nn.functional, nn.utils, nn.utils.clip_grad
+    modules = torch, torch.autograd, nn.functional, nn.utils, nn.utils.clip_grad
     attributes = {each: {name: id(value) for name, value in vars(each).items()} for each in (*classes, *modules)}
     return attributes, {each: [_get_slot(each, slot) for slot in range(1, 82)] for each in classes}
 
 
 def is_on():
+    x = torch.ones(3)
     with smallops.profile() as profile:
-        assert (2 * torch.ones(3)).tolist() == [2, 2, 2]
+        assert (2 * x).tolist() == [2, 2, 2]
     return profile.routes == {"numba": 1}
 
 
@@ -101,7 +102,7 @@ def test_called_once_it_stays_on_and_imports_no_compiler():
             gc.collect()
         with smallops.profile() as profile:
             torch.ones(3) * 2
-        assert profile.routes == {"numba": 1} and "torch._dynamo" not in sys.modules
+        assert profile.routes == {"numba": 2} and "torch._dynamo" not in sys.modules
     """)
 
 
@@ -142,7 +143,7 @@ def test_as_a_decorator():
     [
         (torch.optim.Optimizer, "zero_grad"),
         (torch.optim.SGD, "step"),
-        (torch.distributions.Categorical, "sample"),
+        (torch.autograd, "_engine_run_backward"),
         (nn.Module, "train"),
         (nn.utils, "clip_grad_norm_"),
         (nn.utils.clip_grad, "clip_grad_value_"),

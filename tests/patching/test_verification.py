@@ -6,14 +6,13 @@ import textwrap
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Categorical, Normal
 
 import smallops
-from smallops.patching import distributions, layers, verification
+from smallops.patching import modules, verification
 
 pytestmark = pytest.mark.native
 
-EVERY = [*layers.FORWARDS, *layers.CALLS, layers.TRAIN, *distributions.SHORTCUTS]
+EVERY = list(modules.SHORTCUTS)
 
 
 @pytest.fixture(autouse=True)
@@ -52,46 +51,20 @@ def test_the_program_notices_no_trial(monkeypatch):
     on_parameter = nn.modules.module.register_module_parameter_registration_hook(lambda *_: heard.append(2))
     monkeypatch.setattr(nn.Linear, "reset_parameters", lambda _: heard.append(torch.randn(1)))
     with hook, on_parameter, smallops.profile() as profile, torch.inference_mode(), torch.device("meta"):
-        assert patched(nn.Linear, "__call__")
+        assert patched(nn.Module, "parameters")
     assert (heard, profile.routes, torch.get_rng_state().equal(state)) == ([], {}, True)
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "old", "new", "shortcut"),
+    ("name", "old", "new"),
     [
-        (nn.Linear, "forward", "F.linear(input", "F.linear(2 * input", "__call__"),
-        (nn.Linear, "forward", "self.bias", "self.bias if self.in_features < 9 else None", "__call__"),
-        (nn.Tanh, "forward", "input: Tensor", "input: Tensor, scale=1", "__call__"),
-        (nn.ReLU, "forward", "self.inplace", "False", "__call__"),
-        (nn.Sequential, "forward", "in self:", "in self[:1]:", "__call__"),
-        (nn.Module, "train", "module.train(mode)", "module.train(True)", "train"),
-        (Categorical, "__init__", "self._num_events =", "self._cache = None; self._num_events =", "__init__"),
-        (Categorical, "sample", "self.probs.", "(1 - self.probs).", "sample"),
-        (Categorical, "log_prob", "value.long()", "value.long().clamp(max=1)", "log_prob"),
-        (Normal, "__init__", "broadcast_all(loc, scale)", "broadcast_all(loc, scale + 1e-3)", "__init__"),
+        ("train", "module.train(mode)", "module.train(True)"),
+        ("train", "self.training = mode", "self.training = mode and self._is_full_backward_hook is None"),
+        ("parameters", "recurse=recurse", "recurse=recurse, remove_duplicate=False"),
     ],
 )
-def test_a_method_that_differs_is_left_alone(release, kind, name, old, new, shortcut):
-    release(kind, name, old, old)
-    assert patched(kind, shortcut)
-    release(kind, name, old, new)
-    assert not patched(kind, shortcut)
-    assert patched(nn.Sigmoid, "__call__")
-
-
-@pytest.mark.parametrize("hooks", [{}, {0: print}])  # a global one rules out the trial
-def test_a_new_kind_of_hook_leaves_every_layer_alone(release, monkeypatch, hooks):
-    monkeypatch.setattr(nn.modules.module, "_global_forward_hooks", hooks)
-    monkeypatch.setattr(nn.Module, "_new_hooks", (), raising=False)
-    release(nn.Module, "_call_impl", "or self._forward_hooks", "or self._new_hooks or self._forward_hooks")
-    assert not patched(nn.Sigmoid, "__call__")
-
-
-def test_stricter_validation_is_kept(monkeypatch):
-    monkeypatch.setitem(Normal.arg_constraints, "loc", torch.distributions.constraints.interval(-1e30, 1e30))
-    assert not patched(Normal, "__init__")
-
-
-def test_a_forward_that_is_not_python(monkeypatch):
-    monkeypatch.setattr(nn.Tanh, "forward", staticmethod(torch.Tensor.tanh))
-    assert not patched(nn.Tanh, "__call__")
+def test_a_method_that_differs_is_left_alone(release, name, old, new):
+    release(nn.Module, name, old, old)
+    assert patched(nn.Module, name)
+    release(nn.Module, name, old, new)
+    assert not patched(nn.Module, name)

@@ -86,6 +86,8 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
             if not planned:
                 return FAILED
             cpython.decref(planned)
+            if planned == STATE.planner:  # it gives itself to refuse
+                return UNRECORDED
             frame.next_plan = 0
         else:
             return EVER_CHANGING

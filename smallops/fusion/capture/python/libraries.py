@@ -57,7 +57,7 @@ _SKIPPED = (
 _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
     "smallops/fusion/capture/python/libraries.py:as_written",
     "smallops/fusion/capture/python/substitutes.py:_observed",
-    "smallops/patching/hot_methods.py:_inherited.",
+    *("smallops/patching/hot_methods.py:_inherited.", "smallops/patching/hot_methods.py:Replay.__call__"),
     *("smallops/fusion/decorator.py", "smallops/fusion/fused.py:Fused.__"),
 )
 _OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnings", "WarningMessage.")

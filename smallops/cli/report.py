@@ -1,0 +1,69 @@
+"""What `smallops run --profile` ends with: the calls that were counted, and those of them that stayed slow."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.diagnostics import Profile
+from smallops.fusion.capture.python.libraries import is_library
+from smallops.patching.hot_methods import DECLINED
+
+_MAX_ENTRIES = 5
+_OPS_PER_PASS = 50  # about how many calls take as long as a backward pass
+
+_ADVICE = {
+    Reason.NEEDS_GRAD: "If they need no gradient, use `torch.no_grad()`. If they do, move them into a function with "
+    "`@smallops.fuse`, or into a method of a module.",
+    Reason.WATCHED: "Leave that mode out of the loop if you can.",
+    Reason.TOO_LARGE: "That is arithmetic, not overhead. `smallops tune` may move the threshold.",
+    Reason.UNRECORDED: "Keep the shapes of its arguments and the module's attributes the same from call to call.",
+    Reason.UNKNOWN_TYPE: "Give them plain tensors and numbers.",
+    Reason.UNUSUAL_DTYPE: "Use float32, float64, int64, int32, uint8 or bool.",
+    Reason.UNUSUAL_TENSOR: "Tiny work is quickest on the CPU.",
+}
+_FOR_BACKWARD = "Avoid that, or put `@smallops.fuse` on the whole training step."
+_OTHERWISE = "Within a function with `@smallops.fuse`, the ops around them would still be fast."
+
+Place = tuple[str, int, str]  # a function's file, first line and name
+
+
+class Report(Profile):
+    def __init__(self) -> None:
+        super().__init__()
+        self._slow: dict[tuple[Place, str, str], Counter[str]] = {}  # by place, reason and advice: the calls of each op
+
+    def count(self, name: str, decision: Decision) -> None:
+        super().count(name, decision)
+        if decision.route == "torch":
+            advice = _FOR_BACKWARD if name == "backward" else _ADVICE.get(decision.cause or Reason.DECLINED, _OTHERWISE)
+            self._slow.setdefault((_caller(), decision.reason, advice), Counter())[name] += 1
+
+    def __str__(self) -> str:
+        total = self.routes.total()
+        summary = f"smallops: {total - self.routes['torch']:,} of the {total:,} calls that it saw went fast."
+        return "\n".join([summary, super().__str__(), *self._ranking(), *_declined()])
+
+    def _ranking(self) -> Iterator[str]:
+        ranked = sorted(self._slow.items(), key=lambda item: -item[1].total() - _OPS_PER_PASS * item[1]["backward"])
+        yield from ["\nWhat stayed slow, the most first:"] * bool(ranked)
+        for rank, (((file, line, function), reason, advice), calls) in enumerate(ranked[:_MAX_ENTRIES], 1):
+            names = ", ".join(name for name, _ in calls.most_common(3)) + " and others" * (len(calls) > 3)
+            yield f"{rank}. {calls.total():,} x {names}, in {function} ({os.path.basename(file)}, line {line})"
+            yield f"   Why: {reason}.\n   {advice}"
+
+
+def _declined() -> Iterator[str]:
+    yield from ["\nMethods that are called often, but were not recorded:"] * bool(DECLINED)
+    for name, (reason, place) in list(DECLINED.items())[:_MAX_ENTRIES]:
+        yield f"   {name}: {reason}" + (f" ({os.path.basename(place[0])}, line {place[1]})" if place else "")
+
+
+def _caller() -> Place:
+    """Return the innermost function that is not torch's, smallops' or Python's."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_library(frame.f_code):
+        frame = frame.f_back
+    code = frame.f_code
+    return code.co_filename, frame.f_lineno if code.co_name == "<module>" else code.co_firstlineno, code.co_qualname

@@ -1,0 +1,355 @@
+"""Backward passes under `accelerate`: by plans where that is safe, and otherwise torch's."""
+
+import gc
+import re
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import smallops
+from smallops.engine import nodes, passes
+from smallops.native.abi import autograd
+from smallops.native.abi.search import ProbeError
+from tests.patching.support import impatient, reasons
+from tests.support import run_python
+
+pytestmark = pytest.mark.native
+
+BY_PLANS = {"it runs by plans"}
+INDEX = torch.tensor([2, 0, 2])
+
+# Each takes two square matrices and 0 or 1. The two variants build graphs that differ in as little as possible.
+FORMULAS = """
+x.abs() + y.neg() * k - x.sub(y, alpha=k + 1) + (k - x) + torch.rsub(x, y)
+torch.addcdiv(x, y, x * x + 1, value=k + 1) + torch.addcmul(x, y, y, value=k + 2)
+torch.addmm(x[0], x, y, beta=k + 1, alpha=2) + torch.addmv(x[1], x, y[k], alpha=k + 1)
+x[...].amax(k) + y.amin(k, True) + x.max(k)[0] + y.min(k)[0] + x.max() + y.min()
+x.atan2(y) + x.tanh().div(2).atanh() + x.cos() + y.sin() + x.erf() + x.exp() + y.expm1()
+torch.baddbmm(x, x[None], y[None], alpha=k + 1) + x[None].bmm(y[None]) + x.mm(y) + x.mv(y[k]) + x[0].dot(y[k])
+F.binary_cross_entropy(x.sigmoid(), y.sigmoid().detach()) + F.binary_cross_entropy_with_logits(x, y.detach())
+torch.cat([x, y], k) * torch.cat([y.detach(), x], k)
+torch.cat([x[: k + 1], y[k + 1 :].detach()]) + torch.stack([x, y.detach(), y], k).sum(k)
+x.clamp(-0.5, k / 2) + y.clamp_max(k) + x.clamp_min(k) + x.clamp(y - 1, y + k) + x.clone().cumsum(k)
+x[k].diag_embed() + y.diagonal(k).sum() + x.flip(k) + y.tril(k) + x.triu(-k) + x[0].repeat(3, 1)
+x / (y * y + 1) + x / (k + 2) + x.div(y, rounding_mode="floor") + 3 / (y * y + 1) + torch.div(k, y * y + 1)
+F.elu(x, k + 1.0) + F.gelu(y, approximate=["none", "tanh"][k]) + F.hardtanh(x, -1, k) + F.leaky_relu(x, k / 2)
+F.logsigmoid(x) + F.silu(y) + F.softplus(x, k + 1) + x.relu() + torch.ops.aten._safe_softmax(y, k)
+F.embedding(INDEX, x, padding_idx=2 * k) + y.gather(k, INDEX.expand(3, 3)) + x.index_select(k, INDEX)
+F.huber_loss(x, y, delta=k + 1.0) + F.smooth_l1_loss(x, y, beta=k + 1) + F.mse_loss(x, y, reduction=["sum", "mean"][k])
+F.cross_entropy(x, INDEX, ignore_index=k) + y.log_softmax(k) + x.softmax(k) + y.logsumexp(k)
+x.lerp(y, k / 2) + x.lerp(y, x) + x.norm(2, k) + (y * y + 1).log() + (x * x).log1p() + x.masked_fill(y > 0, k)
+x.maximum(y) + x.minimum(y * k) + x.mean(k) + y.mean() + x.std(k) + y.var(1, correction=k) + x.where(y > k, y)
+F.layer_norm(x, (3,), y[0], y[1] if k else None) + (x * x + 1).rsqrt() + (y * y + 1).sqrt()
+x ** (k + 2) + (k + 2) ** y + (x * x + 1) ** y + x.permute(k, 1 - k) + y.t() + x.transpose(0, k)
+x.T.reshape(9).view(3, 3) + y[:, k : k + 1].expand(3, 3) + x[k, None].squeeze(0) + y.double().float()
+x.split(1, k)[2] + y.split([1, 2], k)[0] + x.unbind(k)[1] + y.unsafe_split(1, k)[0]
+x.unsafe_split_with_sizes([1, 2], k)[0] + torch.ops.aten._reshape_alias(y, (3, 3), (3, 1)) + torch.ops.aten.alias(x)
+(x * x if k else x * y) + (x[0] * x[k]) + (y.tanh() * y.tanh() if k else (z := y.tanh()) * z)
+(x.detach() if k else x) * y + x.sum() * (y if k else y[0]) * (1 if k else 2.5)
+""".strip().splitlines()
+
+
+def gradients(formula, k, seed, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    x, y = (torch.randn(3, 3, generator=generator, dtype=dtype, requires_grad=True) for _ in range(2))
+    result = eval(formula, {**globals(), "x": x, "y": y, "k": k})
+    result.backward(torch.randn(result.shape, generator=generator, dtype=result.dtype))
+    return x.grad, y.grad
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_plans_give_torchs_gradients(formula):
+    calls = [(k, seed) for seed in range(3) for k in (0, 1)]
+    expected = [gradients(formula, *each) for each in calls]
+    with impatient():
+        found = [gradients(formula, *each) for each in calls[:4]]
+        with smallops.profile() as profile:
+            found += [gradients(formula, *each) for each in calls[4:]]
+    assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert reasons(profile, "backward") == BY_PLANS
+
+
+def test_those_formulas_have_every_kind_of_node_that_is_planned():
+    x = torch.ones(3, 3, requires_grad=True)
+    pending = [eval(each, {**globals(), "x": x, "y": x, "k": k}).grad_fn for each in FORMULAS for k in (0, 1)]
+    for node in pending:  # it grows meanwhile
+        pending += (each for each, _ in node.next_functions if each)
+    assert {re.sub(r"Backward\d", "", each.name()) for each in pending} >= nodes.PLANNED_OPS
+
+
+def both_ways(step, expected_reasons=BY_PLANS, count=4):
+    """Compare the outcomes of some calls, each of which is given its number and a new leaf."""
+
+    def outcome(number):
+        torch.manual_seed(number)
+        leaf = torch.randn(3, 3, requires_grad=True)
+        try:
+            return step(leaf, number), leaf.grad
+        except RuntimeError as error:
+            errors.append(str(error)[:60])
+            return None, leaf.grad
+
+    errors = []
+    expected = list(map(outcome, range(count)))
+    with impatient():
+        found = list(map(outcome, range(count - 1)))
+        with smallops.profile() as profile:
+            found.append(outcome(count - 1))
+    assert_close(found, expected)
+    assert errors[: len(errors) // 2] == errors[len(errors) // 2 :]
+    assert len(seen := reasons(profile, "backward")) == len(expected_reasons)
+    assert all(any(words in each for each in seen) for words in expected_reasons), seen
+    return errors
+
+
+def test_parts_of_a_concatenation_that_its_node_hides():
+    def step(x, number):
+        before = 1 + number % 2
+        (torch.cat([torch.ones(before, 3), x, torch.ones(3 - before, 3)]) * torch.arange(6)[:, None]).sum().backward()
+
+    both_ways(step, ["some of its nodes"])
+
+
+def test_nodes_without_plans_are_called():
+    def step(x, _):
+        y = x.cosh()[INDEX] * True
+        y[0] = x[1].sort()[0]
+        y.tanh().square().mean().exp().neg().abs().backward()
+
+    both_ways(step, ["some of its nodes"])
+
+
+def test_numbers_that_change_need_no_new_plan():
+    both_ways(lambda x, number: (x * (number + 0.5) / (number + 1)).sum().backward())
+
+
+def test_a_longer_episode_needs_no_new_plan():
+    def step(x, number):
+        state, total = torch.ones(1, 3), 0
+        for _ in range(6 + 20 * number):
+            state = (state @ x).tanh() / 2
+            total = total + state.sum() * 0.9
+        total.backward()
+
+    both_ways(step)
+
+
+def test_fused_nodes_join_the_plans():
+    torch.manual_seed(0)
+    cell = nn.GRUCell(3, 3)
+    fused = smallops.fuse(lambda x, h: (cell(x, h), *(x * h).unbind()))
+
+    def step(x, _):
+        cell.zero_grad()
+        state = torch.ones(3, 3)
+        for _ in range(4):
+            state, _, row, _ = fused(x, state)
+        (state.sum() + row.square().sum()).backward()
+        return [each.grad for each in cell.parameters()]
+
+    both_ways(step)
+
+
+def test_gradients_accumulate_in_place_and_are_each_their_own():
+    def step(x, _):
+        other, strided = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3).T.requires_grad_()
+        (x + other + strided).sum().backward()
+        first = x.grad
+        (x * 2).sum().backward()
+        return other.grad, x.grad is first, strided.grad.stride(), first._base is None
+
+    both_ways(step)
+
+
+def test_saved_tensors_are_freed_unless_the_graph_is_retained():
+    def step(x, _):
+        factor = torch.full((3, 3), 2.0) + x.detach()
+        loss, storage = (x * factor).sum(), weakref.ref(factor.untyped_storage())
+        del factor
+        loss.backward(retain_graph=True)
+        assert storage() is not None
+        loss.backward()
+        gc.collect()
+        assert storage() is None
+        loss.backward()
+
+    assert "second time" in both_ways(step, ["by plans", "has been freed"])[0]
+
+
+def test_a_saved_tensor_that_has_been_written_to():
+    def step(x, number):
+        loss = (y := x.exp()).sum()
+        if number == 3:
+            y.detach().add_(1)
+        loss.backward()
+
+    assert "one of the variables" in both_ways(step, ["written to"])[0]
+
+
+def test_an_error_of_a_node_is_torchs_own():
+    def step(x, number):
+        loss = (x.tanh().square().sin()[index := INDEX.clone()]).sum().neg()
+        index.add_(0) if number == 3 else None
+        loss.backward()
+
+    assert "one of the variables" in both_ways(step, ["a node fails"])[0]
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, grad: 2 * grad)
+
+
+def accumulator(x):
+    return torch.autograd.graph.get_gradient_edge(x).node
+
+
+HOOKS = {
+    "leaf": lambda x, y: x.register_hook(lambda grad: grad * 2),
+    "after accumulating": lambda x, y: x.register_post_accumulate_grad_hook(lambda x: x.grad.mul_(2) is x or None),
+    "intermediate": lambda x, y: y.register_hook(lambda grad: grad * 2),
+    "retained": lambda x, y: y.retain_grad(),
+    "before a node": lambda x, y: y.grad_fn.register_prehook(lambda grads: (grads[0] * 2,)),
+    "after a node": lambda x, y: y.grad_fn.register_hook(lambda grads, _: (grads[0] * 2,)),
+    "on a leaf's node": lambda x, y: accumulator(x).register_prehook(lambda grads: (grads[0] * 2,)),
+    "saved": lambda x, y: y.grad_fn._raw_saved_result.register_hooks(torch.clone, lambda saved: saved * 2),
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_hook_that_comes_after_the_plan(hook):
+    def step(x, number):
+        loss = (y := x.exp()).square().sum()
+        if number == 3:
+            HOOKS[hook](x, y)
+        loss.backward()
+        return y.grad if y.retains_grad else None
+
+    both_ways(step, ["hook"])
+
+
+def sparse(x):
+    F.embedding(INDEX, x, sparse=True).tanh().sum().backward()
+    x.grad = x.grad.to_dense()
+
+
+def resized(x):
+    loss = (x + 1).sum()
+    x.data = torch.ones(2)
+    loss.backward()
+    x.grad = None
+
+
+def frozen(x):
+    loss = (x + 1).sum()
+    x.requires_grad_(False)
+    loss.backward()
+
+
+def within(context):
+    def step(x):
+        loss = x.exp().sum()
+        with context():
+            loss.backward()
+
+    return step
+
+
+UNUSUAL = {
+    "a Function": (lambda x: Doubled.apply(x).sum().backward(), "not torch's own"),
+    "checkpoint": (lambda x: checkpoint(torch.exp, x, use_reentrant=False).sum().backward(), "has hooks"),
+    "half": (lambda x: x.half().float().sum().backward(), "float32 or float64"),
+    "complex": (lambda x: (x * 1j).abs().sum().backward(), "float32 or float64"),
+    "large": (lambda x: x.expand(1 << 16, 3, 3).sum().backward(), "too large"),
+    "sparse": (sparse, ""),
+    "resized": (resized, "float32 or float64"),
+    "frozen": (frozen, "float32 or float64"),
+    "inputs": (lambda x: x.sum().backward(inputs=[x]), "`inputs`"),
+    "two roots": (lambda x: torch.autograd.backward([x.sum(), x.mean()]), "several"),
+    "a leaf": (lambda x: x.backward(torch.ones(3, 3)), "float32 or float64"),
+    "anomaly mode": (within(lambda: torch.autograd.set_detect_anomaly(True)), "anomaly"),
+    "a profiler": (within(torch.autograd.profiler.profile), "profiler"),
+}
+
+
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_an_unusual_pass_is_torchs(case):
+    step, words = UNUSUAL[case]
+    both_ways(lambda x, _: step(x), [words])
+
+
+def test_a_leaf_with_a_dtype_for_its_gradient():
+    def step(x, number):
+        x.grad_dtype = torch.float64 if number == 3 else torch.float32
+        x.exp().sum().backward()
+
+    if hasattr(torch.Tensor, "grad_dtype"):
+        both_ways(step, ["float32 or float64"])
+
+
+def test_threads_that_share_a_weight_lose_nothing():
+    weight = torch.zeros(64, 64, requires_grad=True)
+
+    def work(kind):
+        for _ in range(300):
+            kind(weight + 1).sum().backward()
+
+    with impatient():
+        threads = [threading.Thread(target=work, args=[each]) for each in (torch.clone, torch.clone, Doubled.apply)]
+        [each.start() for each in threads], [each.join() for each in threads]
+    assert weight.grad.eq(1200).all()
+
+
+def test_a_pass_keeps_nothing_alive():
+    with impatient():
+        for _ in range(4):
+            x = torch.ones(3, requires_grad=True)
+            (x * x).sum().backward()
+            leaf = weakref.ref(x)
+            del x
+            assert leaf() is None
+
+
+def test_graphs_that_never_recur_are_seldom_read(monkeypatch):
+    x, walks, attempt = torch.ones(3, requires_grad=True), [], passes.Engine._attempt
+    monkeypatch.setattr(passes.Engine, "_attempt", lambda *args: walks.append(1) or attempt(*args))
+    with smallops.accelerate():
+        for size in range(2, 3000):
+            x.expand(size, 3).sum().backward()
+    assert len(walks) < 750
+
+
+@pytest.mark.parametrize("step", ["_probe_edges", "_probe_hooks", "symbol_address"])
+def test_if_the_probe_fails_every_pass_is_torchs(step, monkeypatch):
+    def fail(*_):
+        raise ProbeError("it failed")
+
+    monkeypatch.setattr(autograd, step, fail)
+    monkeypatch.setattr(passes, "_native", passes._native.__wrapped__)
+    both_ways(lambda x, _: x.exp().sum().backward(), ["cannot read"])
+
+
+def test_checking_notices_a_wrong_gradient():
+    program = """
+        import torch, pytest
+        from smallops.engine import passes
+        from tests.patching.support import impatient
+        x, run = torch.ones(3, requires_grad=True), passes.Engine._run
+        def spoiled(self, segments, stretches, gradients):
+            borrowed = run(self, segments, stretches, gradients)
+            gradients.update({port: each * 2 for port, each in gradients.items()})
+            return borrowed
+        with impatient():
+            for _ in range(3):
+                x.exp().sum().backward()
+            passes.Engine._run = spoiled
+            with pytest.raises(AssertionError, match="backward disagrees"):
+                x.exp().sum().backward()
+    """
+    run_python(program, SMALLOPS_CHECK="1")

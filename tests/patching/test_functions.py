@@ -1,0 +1,82 @@
+"""The functions of `torch` and `torch.nn.functional` under `accelerate`."""
+
+import numpy as np
+import pytest
+import torch
+from torch import cat
+from torch.nn import functional
+
+import smallops
+from smallops.native.abi.search import ProbeError, word_at
+from smallops.ops.functions import FUNCTIONS
+from smallops.patching import functions
+from smallops.tuning.inputs import Maker
+from tests.support import check_accelerated
+
+X = torch.linspace(-2, 2, 8).view(2, 4)
+
+
+OPS = {op.name: builtin for builtin, op in functions.redirected().items() if not op.uninitialised}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_each_takes_the_route_of_its_op(name):
+    op = FUNCTIONS[name].__smallops__.op
+    args, kwargs = op.samples(Maker(9, op.dtypes[0]))[0]
+    route = smallops.explain(FUNCTIONS[op.name], *args, **kwargs).route
+    check_accelerated(OPS[name] if op.functional else op.reference, *args, **kwargs, route=route)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: cat([X, X], dim=1),  # a name that was imported beforehand
+        lambda: functional.relu(X),
+        lambda: functional.softmax(X, 1),
+        lambda: torch.tensor([[1.0, 2.0]]),
+        lambda: torch.as_tensor(np.ones(3), dtype=torch.float32),
+        lambda: torch.zeros(*[2, 3], **{"dtype": torch.int64}),  # noqa: PIE804
+        lambda: list(map(torch.tanh, [X])),
+    ],
+)
+def test_any_way_of_calling_is_redirected(call):
+    check_accelerated(call, route="numba")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.cat([X, X[0]]),
+        lambda: torch.tanh(),
+        lambda: torch.tanh(X, other=1),
+        lambda: torch.tanh(X.half()),
+        lambda: torch.zeros(2, requires_grad=True),
+        lambda: torch.tensor("a"),
+        lambda: torch._C._nn.elu(X, 1.0, 2.0),
+        lambda: torch._C._nn.mse_loss(X, X, 0.5),
+    ],
+)
+def test_the_rest_is_torchs(call):
+    check_accelerated(call, route="torch")
+
+
+def test_every_byte_is_put_back():
+    def words():
+        builtins = functions.redirected()
+        return [word_at(id(each) + at) for each in builtins for at in range(8, type(each).__basicsize__, 8)]
+
+    before = words()
+    with smallops.accelerate():
+        torch.tanh(X)
+    assert words() == before
+
+
+def test_they_stay_torchs_if_the_probe_fails(monkeypatch):
+    def fail(*_):
+        raise ProbeError
+
+    monkeypatch.setattr(functions, "expect", fail)
+    monkeypatch.setattr(functions, "_field_offset", functions._field_offset.__wrapped__)
+    with smallops.accelerate(), smallops.profile() as profile:
+        assert torch.neg(X).equal(0 - X)
+    assert all(name.startswith("Tensor.") for name, _, _ in profile.calls)

@@ -1,0 +1,317 @@
+"""The methods that `accelerate` records by itself."""
+
+import contextlib
+import copy
+import gc
+import inspect
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import distributions, nn
+from torch.testing import assert_close
+
+import smallops
+from smallops.patching import hot_methods
+from tests.patching.support import if_native, impatient, replayed
+from tests.patching.test_coexistence import TOOLS
+from tests.patching.test_whole_calls import CHANGES
+from tests.support import run_python
+
+X = torch.linspace(-2, 2, 8).view(2, 4)
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+
+    def forward(self, x):
+        return self.body(x).tanh() * 2
+
+    def act(self, x):
+        policy = distributions.Categorical(logits=self(x))
+        return policy.log_prob(policy.sample())
+
+    def noisy(self, x):
+        print(end="")
+        return self(x)
+
+
+def warm(call, count=40):
+    return [call() for _ in range(count)]
+
+
+def both_ways(make_call, names, count=40):
+    """Compare a run with a plain one, and see which methods end up replayed."""
+    torch.manual_seed(0)
+    expected = warm(make_call(), count), torch.rand(1)
+    with impatient():
+        torch.manual_seed(0)
+        found = warm(call := make_call(), count), torch.rand(1)
+        assert replayed(call) == if_native(*names)
+    assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def training(agent, function):
+    def step():
+        agent.zero_grad()
+        (loss := function(torch.randn(2, 4)).sum()).backward()
+        with torch.no_grad():
+            [each.sub_(each.grad, alpha=0.01) for each in agent.parameters()]
+        return loss.detach()
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [("__call__", "forward"), ("forward", "forward"), ("act", "act"), ("noisy", "forward")]
+)
+def test_the_outermost_that_can_be_is_recorded(method, name):
+    both_ways(lambda: training(agent := Agent(), lambda x: getattr(agent, method)(x)), [f"Agent.{name}"])
+
+
+def test_with_the_usual_patience():
+    agent = Agent()
+    with smallops.accelerate():
+        warm(lambda: agent.act(X), 20)
+        assert not replayed(lambda: agent.act(X))
+        warm(lambda: agent.act(X), 100)
+        assert replayed(lambda: agent.act(X)) == if_native("Agent.act")
+        with smallops.accelerate(record=False):
+            assert not replayed(lambda: warm(lambda: agent.act(X), 200))
+            assert "act" in vars(Agent) and inspect.isfunction(vars(Agent)["act"])  # noqa: PT018
+
+
+def test_record_must_be_a_bool():
+    with pytest.raises(TypeError, match="record must be a bool"):
+        smallops.accelerate(record="no")
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_change_after_the_recording_is_seen(change, monkeypatch):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    with impatient():
+        before = warm(lambda: net(X))[-1]
+        assert replayed(lambda: net(X)) == if_native("Sequential.forward")
+        CHANGES[change](net, monkeypatch)
+        after = warm(lambda: net(X), 4)
+    assert_close(after, warm(lambda: net(X), 4))
+    assert not after[0].equal(before)
+
+
+class Counting(Agent):
+    def forward(self, x):
+        self.count.add_(1)
+        return self.body(x) * self.count
+
+
+class Learning(Agent):
+    def forward(self, x):
+        self.body(x).sum().backward()
+        return self.body[0].bias.grad.clone()
+
+
+class Splitting(Agent):
+    def forward(self, x):
+        return self.body(x).split([1, 2], 1)
+
+
+@pytest.mark.parametrize("kind", [Counting, Learning, Splitting])
+def test_what_a_replay_would_change_is_left_to_the_layers_within(kind):
+    def make_call():
+        agent = kind()
+        agent.register_buffer("count", torch.zeros(()))
+        return lambda: agent(X)
+
+    both_ways(make_call, ["Sequential.forward"])
+
+
+def test_each_module_of_a_class_has_its_own():
+    def make_call():
+        first = Agent()
+        second, third = copy.deepcopy(first), copy.copy(first)
+        nn.init.ones_(second.body[0].bias)
+        vars(third)["body"] = torch.neg
+        return lambda: (first(X), second(X), third(X))
+
+    both_ways(make_call, ["Agent.forward"])
+
+
+def test_a_program_that_uses_create_graph_keeps_torchs_nodes():
+    agent, x = Agent(), X.clone().requires_grad_()
+    with impatient():
+        warm(lambda: agent(x))
+        torch.autograd.grad(agent(x).sum(), x, create_graph=True)
+        assert warm(lambda: agent(x))[-1].grad_fn.name() == "MulBackward0"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: distributions.Categorical(x.softmax(-1)),
+        lambda x: distributions.Categorical(logits=x),
+        lambda x: distributions.Normal(x, x.exp()),
+        lambda x: distributions.Normal(x, 0.5),
+        lambda x: distributions.Bernoulli(logits=x),
+        lambda x: distributions.Beta(x.exp(), x.exp()),
+        lambda x: distributions.Independent(distributions.Normal(x, x.exp()), 1),
+    ],
+)
+def test_distributions_outside_any_module(make):
+    def call():
+        (x := torch.randn(2, 3).requires_grad_()).grad = None
+        policy = make(x)
+        action = policy.sample()
+        (policy.log_prob(action).sum() + policy.entropy().sum()).backward()
+        return action, x.grad, {name: each for name, each in vars(policy).items() if torch.is_tensor(each)}
+
+    torch.manual_seed(0)
+    expected = warm(call)
+    with impatient():
+        torch.manual_seed(0)
+        assert_close(warm(call), expected, rtol=1e-4, atol=1e-5)
+        assert bool(replayed(call)) == bool(if_native(""))
+
+
+def test_an_invalid_distribution_gets_torchs_error():
+    with impatient():
+        warm(lambda: distributions.Categorical(torch.ones(3)).log_prob(torch.tensor(1)))
+        with pytest.raises(ValueError, match="Expected parameter probs"):
+            distributions.Categorical(torch.tensor([1.0, -2.0, 4.0]))
+        with pytest.raises(ValueError, match="within the support"):
+            distributions.Categorical(torch.ones(3)).log_prob(torch.tensor(3))
+
+
+def test_no_model_tensor_or_class_is_kept_alive():
+    class Local(Agent):
+        pass
+
+    with impatient():
+        agent, x = Local(), X.clone()
+        warm(training(agent, lambda _: agent.act(x)))  # noqa: F821
+        assert replayed(lambda: agent.act(x)) == if_native("Local.act")  # noqa: F821
+        argument = weakref.ref(x)
+        del x
+        gc.collect()
+        assert argument() is None
+
+        replaced, agent.body = weakref.ref(agent.body), nn.Linear(4, 3)
+        warm(lambda: agent.act(X))  # noqa: F821
+        gc.collect()
+        assert replaced() is None
+
+        others = weakref.ref(agent), weakref.ref(agent.body.weight), weakref.ref(Local)
+        del agent, Local
+        gc.collect(), gc.collect()
+        assert [each() for each in others] == [None] * 3
+
+
+def test_the_module_and_its_class_look_as_they_did():
+    agent, members = Agent(), dict(vars(Agent))
+    names, saved, signature = set(vars(agent)), pickle.dumps(agent), inspect.signature(agent.act)
+    with impatient():
+        warm(lambda: (agent.act(X), agent(X)))
+        assert (set(vars(agent)), Agent.act, Agent.__call__) == (names, members["act"], nn.Module.__call__)
+        assert (agent.act.__name__, inspect.signature(agent.act), agent.act) == ("act", signature, agent.act)
+        assert_close(pickle.loads(pickle.dumps(agent.act)).__self__(X), copy.deepcopy(agent)(X))
+        kept = agent.act
+    assert (dict(vars(Agent)), "__call__" in vars(nn.Sequential), len(pickle.dumps(agent))) == (
+        members,
+        False,
+        len(saved),
+    )
+    assert kept(X).shape == (2,)
+
+
+@pytest.mark.native
+def test_a_scripts_model_goes_through_cloudpickle_without_smallops(tmp_path):
+    pytest.importorskip("cloudpickle")
+    saving = f"""
+        import cloudpickle, torch
+        from tests.patching.support import impatient, replayed
+        class Net(torch.nn.Module):
+            def forward(self, x): return torch.tanh(x) + 1
+            def twice(self, x): return torch.tanh(x) * 2
+        net, x = Net(), torch.zeros(1)
+        with impatient():
+            for _ in range(40): names = replayed(lambda: (net(x), net.twice(x)))
+            assert names == {{"Net.forward", "Net.twice"}}
+            open({str(tmp_path / "net")!r}, "wb").write(cloudpickle.dumps(net))
+    """
+    loading = f"""
+        import pickle, sys, torch
+        sys.modules["smallops"] = None
+        net = pickle.load(open({str(tmp_path / "net")!r}, "rb"))
+        assert (net(torch.zeros(1)), net.twice(torch.zeros(1))) == (1, 0)
+    """
+    run_python(saving), run_python(loading)
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@torch.no_grad()
+def test_compilers_and_transforms_take_a_recorded_module(tool):
+    def program(context):
+        torch.compiler.reset()
+        with context():
+            agent = Agent()
+            warm(lambda: (agent(X), agent.forward(X), agent.body(X)))
+            made = TOOLS[tool](agent)
+            return made(X * 2), [str(node.target) for node in made.graph.nodes] if "fx" in tool else None
+
+    (result, graph), (expected, expected_graph) = program(impatient), program(contextlib.nullcontext)
+    assert_close(result, expected)
+    assert graph == expected_graph
+
+
+def test_a_fused_function_takes_a_recorded_module():
+    agent = Agent()
+    fused = smallops.fuse(lambda x: agent(x) + 1, strict=True)
+    with impatient():
+        kept = warm(lambda: (agent(X), agent.__call__))[-1][1]
+        assert_close(warm(lambda: fused(X), 3)[-1], kept(X) + 1)
+        through_it = smallops.fuse(lambda x: kept(x), strict=True)
+        warm(lambda: through_it(X), 3)
+        agent.body[1] = nn.Sigmoid()
+        assert_close(through_it(X), agent.body(X).tanh() * 2)
+        warm(lambda: fused(X), 3)
+        assert replayed(lambda: fused(X)) == if_native("fuse(<lambda>)")
+
+
+@pytest.mark.native
+def test_a_method_that_is_given_up_gets_its_class_back():
+    agent = Agent()
+    with impatient():
+        warm(lambda: agent.noisy(X))
+        assert inspect.isfunction(vars(Agent)["noisy"])
+    assert "print" in hot_methods.DECLINED["Agent.noisy"].reason
+
+
+@pytest.mark.native
+def test_checking_covers_functions_and_recordings():
+    program = """
+        import pytest, torch
+        from smallops.dispatch import checking
+        from tests.patching.support import impatient
+        from tests.patching.test_hot_methods import Agent, X, training, warm
+        names, compare = set(), checking.beside_torch
+        checking.beside_torch = lambda name, *args: names.add(name) or compare(name, *args)
+        with impatient():
+            warm(training(agent := Agent(), lambda x: agent.act(torch.neg(x))))
+        assert names >= {"torch.neg", "Agent.act", "backward"}, names
+    """
+    run_python(program, SMALLOPS_CHECK="1")
+
+
+def test_changing_classes_does_not_spend_a_fused_functions_budget():
+    agent = Agent()
+    fused = smallops.fuse(lambda x: agent(x) + 1)
+    for _ in range(12):
+        with impatient():
+            warm(lambda: (agent(X), fused(X)), 4)
+    warm(lambda: fused(X), 3)
+    assert replayed(lambda: fused(X)) == if_native("fuse(<lambda>)")
