@@ -40,7 +40,8 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "fusion/graph/*.py": ["fusion/graph"],
     "fusion/lowering/*.py": ["fusion/graph", "fusion/test_programs.py", "fusion/test_staleness.py"],
     **dict.fromkeys(("fusion/capture/*.py", "fusion/*.py"), _OF_RECORDING),
-    "patching/*.py": ["patching/test_shortcuts.py", "patching/test_whole_calls.py"],
+    "patching/*.py": ["patching"],
+    "engine/*.py": ["patching/test_backward.py"],
     "dispatch/*.py": ["dispatch/test_refusals.py"],
     **{
         f"{folder}/*.py": ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]

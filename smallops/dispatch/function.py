@@ -25,6 +25,7 @@ from smallops.native.abi.function import UNTIL_EFFECTS, UNTIL_PLANNED, Function,
 from smallops.native.abi.plan import Frame
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.structs import keep_forever
+from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.entry import PLAN_PRICE
 
 T = TypeVar("T")
@@ -231,6 +232,16 @@ def untraced(function: Callable[..., T], *args: object) -> T:
         _set_frame_evaluator(evaluator)
 
 
+def unsampled(function: Callable[..., T], *args: object) -> T:
+    """Call a function whose calls of torch must not move `accelerate`'s samples, since a warm process skips it."""
+    countdown = REDIRECTIONS.countdown
+    try:
+        return function(*args)
+    finally:
+        if countdown > 0:
+            REDIRECTIONS.countdown = countdown
+
+
 def _on_miss(caller: Handle, _: None, frame: int) -> object:
     thread, depth = recording.THREAD, recording.THREAD.depth
     # While Python shuts down, torch aborts if it has to keep a storage's Python object.
@@ -238,7 +249,7 @@ def _on_miss(caller: Handle, _: None, frame: int) -> object:
         return AS_WRITTEN
     try:
         thread.depth = depth + 1
-        return untraced(caller.__smallops__.on_miss, Frame(frame), caller)
+        return unsampled(untraced, caller.__smallops__.on_miss, Frame(frame), caller)
     finally:
         thread.depth = depth
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from smallops.dispatch import checking, modes
+from smallops.dispatch import checking, modes, recording
 from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.function import unsampled
 from smallops.dispatch.values import TENSOR_TYPES, is_plain
 from smallops.engine import nodes
 from smallops.engine.segments import Segment, Segments
@@ -19,6 +20,7 @@ from smallops.native import startup
 from smallops.native.abi import autograd
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler import code_cache
+from smallops.native.compiler.primitives import External
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import raise_if_from_a_signal
@@ -180,9 +182,14 @@ def _check(root: Tensor, gradient: Tensor, found: list[tuple[Tensor, Tensor | No
         checking.beside_torch("backward", lambda: [each for _, each in found], in_torch, checking.Snapshot(), False)
 
 
+def _probe() -> dict[External, int]:
+    recording.THREAD.is_counted = False
+    return autograd.probe()
+
+
 class _Native:
     def __init__(self) -> None:
-        for function, address in startup.in_new_thread(autograd.probe).items():
+        for function, address in unsampled(startup.in_new_thread, _probe).items():
             code_cache.provide(function.name, address)
         WALK.kinds, WALK.classify, WALK.variable = map(keep_forever, (nodes.KINDS, nodes.classify, "variable"))
         word, item = ctypes.c_int64, ctypes.py_object

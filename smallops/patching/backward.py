@@ -30,6 +30,11 @@ def install(patches: Patches) -> None:
         patches.set(torch.autograd, "_engine_run_backward", _wrapped(original))
 
 
+def restart() -> None:
+    global _engine
+    _engine = Engine()
+
+
 def _wrapped(original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
     @unseen_by_dynamo

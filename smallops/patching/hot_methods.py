@@ -207,7 +207,7 @@ class _State:
         self.switches.clear()
         self.modules.clear()
         self.distributions.clear()
-        self.period = _MIN_PERIOD
+        self.period, self.samples = _MIN_PERIOD, 0
 
 
 _state = _State()
@@ -221,7 +221,14 @@ def install(patches: Patches) -> None:
         return
     REDIRECTIONS.sampler = REDIRECTIONS.sampler or keep_forever(_sample)
     patches.afterwards(_stop)
-    _state.is_on, REDIRECTIONS.countdown = True, _MIN_PERIOD
+    _state.is_on = True
+    restart()
+
+
+def restart() -> None:
+    """Forget every method, and count as at the start."""
+    _state.clear()
+    _state.has_met_create_graph, REDIRECTIONS.countdown = False, _MIN_PERIOD * _state.is_on
 
 
 def note_create_graph() -> None:
@@ -232,19 +239,18 @@ def note_create_graph() -> None:
 
 
 def _stop() -> None:
-    _state.is_on = _state.has_met_create_graph = False
-    REDIRECTIONS.countdown = 0
-    _state.clear()
+    _state.is_on = False
+    restart()
 
 
 @unseen_by_dynamo
 def _sample() -> None:
     state = _state
-    state.samples += 1
     REDIRECTIONS.countdown = (state.period + state.samples * state.samples % _JITTER) * state.is_on
     is_ours = recording.THREAD.depth or not recording.THREAD.is_counted or checking.THREAD.is_checking
     if is_compiled_or_traced() or is_ours or not state.is_on:
         return
+    state.samples += 1
     state.period = min(state.period + 1 + state.period // 16, _MAX_PERIOD)
     for instance, name, arguments in reversed(list(_methods_on(sys._getframe().f_back))):
         kind, is_module = type(instance), isinstance(instance, Module)

@@ -7,12 +7,13 @@ from typing import Any, TypeVar, cast
 
 from smallops.native import startup
 from smallops.native.interruptions import fork_safe_lock
-from smallops.patching import backward, children, functions, hot_methods, methods, modules, optimizers
+from smallops.patching import backward, children, functions, hot_methods, methods, modules, optimizers, restarts
 from smallops.patching.patches import Patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FAMILIES = (modules, optimizers, methods, functions, backward)  # the first has trials, which use torch's own methods
+# The first has trials, which use torch's own methods.
+_FAMILIES = (modules, optimizers, methods, functions, backward, restarts)
 
 _lock = fork_safe_lock()
 _users: list["accelerate"] = []  # once for each open block

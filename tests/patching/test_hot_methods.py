@@ -315,3 +315,22 @@ def test_changing_classes_does_not_spend_a_fused_functions_budget():
             warm(lambda: (agent(X), fused(X)), 4)
     warm(lambda: fused(X), 3)
     assert replayed(lambda: fused(X)) == if_native("fuse(<lambda>)")
+
+
+@pytest.mark.parametrize("seed_first", [True, False])
+def test_two_seeded_runs_in_one_process_give_the_same_bits(seed_first):
+    def run():
+        agent = copy.deepcopy(original)
+        torch.manual_seed(1) if seed_first else None
+        optimizer = torch.optim.Adam(agent.parameters())
+        None if seed_first else torch.manual_seed(1)
+        for _ in range(120):
+            optimizer.zero_grad()
+            policy = distributions.Normal(agent(torch.randn(5, 4)), 0.5)
+            policy.log_prob(policy.sample()).tanh().mean().backward()
+            optimizer.step()
+        return agent.state_dict()
+
+    original = Agent()
+    with smallops.accelerate():
+        assert_close(run(), run(), rtol=0, atol=0)

@@ -1,0 +1,37 @@
+"""Makes two seeded runs in one process give the same bits.
+
+A plan rounds otherwise than torch's nodes, and it takes some calls to earn one. So a second run must start with no
+plans, as the first did. A run starts with a seed and a new optimizer, in either order. A seed alone is not enough,
+since some programs set one for every episode.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.optim import Optimizer
+
+from smallops.patching import backward, hot_methods
+from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
+
+_latest = [""]  # which of the two events came last
+
+
+def install(patches: Patches) -> None:
+    # These are called by `torch.manual_seed` and by each optimizer's constructor, and by little else.
+    for owner, name in ((torch.random, "_seed_custom_device"), (Optimizer, "_patch_step_function")):
+        if original := getattr(owner, name, None):
+            patches.set(owner, name, _noting(name, original))
+
+
+def _noting(event: str, original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original)
+    @unseen_by_dynamo
+    def noted(*args: object, **kwargs: object) -> object:
+        if not is_compiled_or_traced() and _latest[0] != event:
+            _latest[0] = event
+            backward.restart()
+            hot_methods.restart()
+        return original(*args, **kwargs)
+
+    return noted
