@@ -35,6 +35,7 @@ _NO_GRAPH = "smallops.{} cannot be differentiated with `create_graph` or in a ba
 _PATIENCE = 16  # passes with `create_graph`
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _identities = itertools.count()
+_detach = torch._C.TensorBase.detach
 _version_of = operator.attrgetter("_version")
 
 
@@ -127,7 +128,10 @@ class Fused(torch.autograd.Function):
     def forward(ctx: Any, call: Any, *_: torch.Tensor) -> Any:
         node, objects, ctx.origin = call
         ctx.node = node
-        ctx.save_for_backward(*node.saved(objects))
+        saved = list(node.saved(objects))
+        for place in node.backward.pinned:
+            saved[place] = _detach(saved[place])
+        ctx.save_for_backward(*saved)
         return node.outputs(objects)
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -134,7 +135,8 @@ class FusedDispatcher(Dispatcher):
         return checking.NOT_RUN
 
     def _plan(self, blueprint: Blueprint, signature: list[int]) -> Plan:
-        return blueprint.plan(signature, self.quiet, functools.partial(self._retire, signature))
+        retire = weakref.WeakMethod(self._retire)  # or any result would keep the function alive, and all that it reads
+        return blueprint.plan(signature, self.quiet, lambda: method(signature) if (method := retire()) else None)
 
     def _record(self, arguments: Arguments, caller: Handle) -> object:
         payments, discoveries = self.budget.payments, self._runs.history.discoveries

@@ -70,7 +70,7 @@ class UnaskedDispatcher(FusedDispatcher):
 
     def _vet_differentiation(self, captured: Captured) -> None:
         if not self._takes_grad():
-            raise UnrecordableError("its results need grad, and the program uses `create_graph`")
+            raise UnrecordableError("its results need grad, and the program differentiates twice or in part")
         if len(captured.graph.nodes) < _MIN_OPS_WITH_GRAD:
             raise UnrecordableError("its results need grad, and it makes too few ops to gain")
         graph = captured.graph

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from smallops.dispatch import decisions
+from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.stock import is_stock
 from smallops.engine.passes import Engine
@@ -21,7 +21,7 @@ _NESTED = Decision("torch", "another backward pass is under way")
 
 _engine = Engine()
 _lock = fork_safe_lock()  # torch's engine adds to a `.grad` under a mutex, so none of its passes may overlap ours
-_under_way: list[None] = []
+_under_way: set[object] = set()
 
 
 def install(patches: Patches) -> None:
@@ -39,20 +39,16 @@ def _wrapped(original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
     @unseen_by_dynamo
     def run_backward(*args: Any, **kwargs: object) -> object:
-        is_compiled = is_compiled_or_traced()
-        if args[3:4] == (True,):
-            hot_methods.note_create_graph()
-        with _lock:
-            _under_way.append(None)
-            try:
-                is_done = not is_compiled and kwargs == _ACCUMULATING and _made_by_plans(args)
-            except BaseException:
-                _under_way.pop()
-                raise
+        may_plan, this_pass = not is_compiled_or_traced() and kwargs == _ACCUMULATING, object()
+        if any(args[3:5]) and not checking.THREAD.is_checking:  # `create_graph` and `inputs`
+            hot_methods.keep_torchs_nodes()
         try:
+            with _lock:
+                _under_way.add(this_pass)
+                is_done = may_plan and _made_by_plans(args)
             return () if is_done else original(*args, **kwargs)
         finally:
-            _under_way.pop()
+            _under_way.discard(this_pass)
 
     return run_backward
 

@@ -39,7 +39,7 @@ _SETTLING_CALLS, _CALLS_BETWEEN_REVIEWS = 4 * CALLS_BEFORE_RECORDING, 64
 _MAX_DECLINED = 1000
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_ANCHOR = "_load_state_dict_post_hooks"
+_ANCHOR, _KEY = "_load_state_dict_post_hooks", "_recordings"
 
 
 class HotMethod:
@@ -95,6 +95,12 @@ class Replay:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return types.FunctionType  # `inspect`, and so torch's compilers, find source code only for one
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._method  # so that a bound method equals an earlier one
+
+    def __hash__(self) -> int:
+        return hash(self._method)
 
     def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_method"), name)
@@ -193,17 +199,17 @@ class _State:
         self.distributions: dict[type, dict[str, HotMethod]] = {}
         self.period, self.samples = _MIN_PERIOD, 0
         self.in_force = [True]  # for the replays that there are now
-        self.is_on = self.has_met_create_graph = False
+        self.is_on = self.needs_torchs_nodes = False
 
     def takes_grad(self) -> bool:
-        return not self.has_met_create_graph
+        return not self.needs_torchs_nodes
 
     def clear(self) -> None:
         self.in_force[0], self.in_force = False, [True]
         for switch in list(self.switches):
             switch.remove()
         for methods in list(self.modules.values()):
-            methods.anchor.pop(__name__, None)
+            methods.anchor.pop(_KEY, None)
         self.switches.clear()
         self.modules.clear()
         self.distributions.clear()
@@ -228,13 +234,13 @@ def install(patches: Patches) -> None:
 def restart() -> None:
     """Forget every method, and count as at the start."""
     _state.clear()
-    _state.has_met_create_graph, REDIRECTIONS.countdown = False, _MIN_PERIOD * _state.is_on
+    _state.needs_torchs_nodes, REDIRECTIONS.countdown = False, _MIN_PERIOD * _state.is_on
 
 
-def note_create_graph() -> None:
-    """A fused node can be differentiated twice only slowly and within limits, so from now on none is made unasked."""
-    if _state.is_on and not _state.has_met_create_graph:
-        _state.has_met_create_graph = True
+def keep_torchs_nodes() -> None:
+    """From now on, record no method that needs grad: a fused node is slow in `create_graph`, and all or nothing."""
+    if _state.is_on and not _state.needs_torchs_nodes:
+        _state.needs_torchs_nodes = True
         _state.clear()
 
 
@@ -283,7 +289,8 @@ def _may_be_hot(code: types.CodeType) -> bool:
 
 
 def _is_method(module: Any, name: str, code: types.CodeType) -> bool:
-    found = getattr(type(module), name, None)
+    found = inspect.getattr_static(type(module), name, None)
+    found = getattr(type(module), name) if type(found) is Switch else found
     is_usual = type(vars(module).get(_ANCHOR)) is collections.OrderedDict and not name.startswith("__")
     return is_usual and inspect.isfunction(found) and getattr(inspect.unwrap(found), "__code__", None) is code
 
@@ -297,7 +304,7 @@ def _is_torchs_call(frame: types.FrameType | None) -> bool:
 def _methods_of(module: Module) -> HotMethods:
     hooks = vars(module)[_ANCHOR]
     if (methods := _state.modules.get(id(hooks))) is None:
-        methods = _state.modules[id(hooks)] = vars(hooks)[__name__] = HotMethods(module)
+        methods = _state.modules[id(hooks)] = vars(hooks)[_KEY] = HotMethods(module)
     return methods
 
 

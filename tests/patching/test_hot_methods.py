@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import inspect
 import pickle
@@ -194,6 +195,7 @@ def test_no_model_tensor_or_class_is_kept_alive():
     with impatient():
         agent, x = Local(), X.clone()
         warm(training(agent, lambda _: agent.act(x)))  # noqa: F821
+        (logged := agent.act(X).sum()).backward()
         assert replayed(lambda: agent.act(x)) == if_native("Local.act")  # noqa: F821
         argument = weakref.ref(x)
         del x
@@ -209,15 +211,17 @@ def test_no_model_tensor_or_class_is_kept_alive():
         del agent, Local
         gc.collect(), gc.collect()
         assert [each() for each in others] == [None] * 3
+        assert logged.grad_fn
 
 
 def test_the_module_and_its_class_look_as_they_did():
     agent, members = Agent(), dict(vars(Agent))
-    names, saved, signature = set(vars(agent)), pickle.dumps(agent), inspect.signature(agent.act)
+    names, saved, signature, bound = set(vars(agent)), pickle.dumps(agent), inspect.signature(agent.act), agent.act
     with impatient():
         warm(lambda: (agent.act(X), agent(X)))
         assert (set(vars(agent)), Agent.act, Agent.__call__) == (names, members["act"], nn.Module.__call__)
-        assert (agent.act.__name__, inspect.signature(agent.act), agent.act) == ("act", signature, agent.act)
+        assert (agent.act.__name__, inspect.signature(agent.act), agent.act) == ("act", signature, bound)
+        assert b"smallops" not in pickle.dumps(agent)
         assert_close(pickle.loads(pickle.dumps(agent.act)).__self__(X), copy.deepcopy(agent)(X))
         kept = agent.act
     assert (dict(vars(Agent)), "__call__" in vars(nn.Sequential), len(pickle.dumps(agent))) == (
@@ -334,3 +338,54 @@ def test_two_seeded_runs_in_one_process_give_the_same_bits(seed_first):
     original = Agent()
     with smallops.accelerate():
         assert_close(run(), run(), rtol=0, atol=0)
+
+
+def swapping_a_weight(net, x):
+    weight, full = net[2].weight, net[2].weight.data
+    weight.data = full.sign()
+    y = net(x)
+    weight.data = full
+    y.sum().backward()
+
+
+def swapping_what_torch_saves_whole(net, x):
+    y = net(x)
+    x.data = torch.ones(2, 4)
+    y.sum().backward()
+
+
+def writing_to_the_result(net, x):
+    (y := net(x)).data.clamp_(0.1, 0.3)
+    y.log().sum().backward()
+
+
+def going_back_in_parts(net, x):
+    y = net(x).sum()
+    y.backward(inputs=list(net[2].parameters()), retain_graph=True)
+    net[0].bias.grad = torch.autograd.grad(y, net[0].bias)[0]
+
+
+@pytest.mark.parametrize(
+    "step", [swapping_a_weight, swapping_what_torch_saves_whole, writing_to_the_result, going_back_in_parts]
+)
+def test_what_happens_between_the_two_directions(step):
+    def make_call():
+        net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1), nn.Sigmoid(), nn.Flatten(0))
+
+        def call():
+            net.zero_grad()
+            step(net, torch.randn(2, 4))
+            return [each.grad for each in net.parameters()]
+
+        return call
+
+    both_ways(make_call, [] if step is going_back_in_parts else ["Sequential.forward"])
+
+
+def test_a_static_method_stays_one():
+    class WithLoss(Agent):
+        @staticmethod
+        def loss(net, x):
+            return torch.tanh(net(x)).sum()
+
+    both_ways(lambda: functools.partial(lambda agent: agent.loss(agent, X), WithLoss()), ["WithLoss.forward"])

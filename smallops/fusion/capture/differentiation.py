@@ -90,7 +90,7 @@ class Differentiator:
             if self._recorder.failure:
                 raise UnrecordableError(f"its backward pass fails: {error}") from None
             return ends._replace(error=str(error))
-        return self._separated(ends._replace(gradients=roots), nodes, results)
+        return self._separated(ends._replace(gradients=roots), nodes, results, region)
 
     def _record(self, region: Region, gradients: list[torch.Tensor]) -> tuple[list[Node], list[Output | None]]:
         recorder, start = self._recorder, len(self._recorder.nodes)
@@ -111,7 +111,9 @@ class Differentiator:
             None if each is None else Output(view(each), False, False, False, 0, id(each), True) for each in results
         ]
 
-    def _separated(self, backward: Backward, nodes: list[Node], results: list[Output | None]) -> Backward:
+    def _separated(
+        self, backward: Backward, nodes: list[Node], results: list[Output | None], region: Region
+    ) -> Backward:
         """Give the nodes of a backward pass a graph of their own."""
         own = {*backward.gradients, *(root for node in nodes for root in node.makes)}
         for node in nodes:
@@ -122,13 +124,21 @@ class Differentiator:
         homes: dict[Root, tuple[Root, int]] = {
             root: (root, 0) for root in needed if isinstance(root, Input) and not root.is_array
         }
+        # The caller may write to a result through `.data`, and torch's nodes would see that.
+        near = [each for each in self._results if self._objects[each] in (*backward.inputs, *backward.outputs)]
+        shared = {each.view.root: each for each in near if each.view.root in needed and _has_all(each.view)}
+        homes |= {root: (root, 0) for root in shared}
         homes |= self._packed([root for root in needed if root not in homes])
         saved = list(dict.fromkeys(root for root, _ in homes.values()))
         first = FIRST_ARGUMENT + len(backward.gradients)
         if first + len(saved) >= MAX_ARGUMENT_SLOTS:
             raise UnrecordableError("its backward pass needs too many of the tensors that it found")
         inputs = {
-            root: Input(root.layout, getattr(root, "name", f"saved{slot - first}"), slot)
+            root: Input(
+                (shared[root].view if root in shared else root).layout,
+                getattr(root, "name", f"saved{slot - first}"),
+                slot,
+            )
             for slot, root in enumerate(saved, first)
         }
 
@@ -150,12 +160,12 @@ class Differentiator:
             for each in nodes
         ]
         result = Container((None,) * (1 + len(results)), (None, *map(moved, results)))  # as `backward` returns them
-        near = {*backward.inputs, *backward.outputs}
-        checked = [
-            self._objects[each] for each in self._results if each.view.root in homes and self._objects[each] in near
-        ]
+        checked = [self._objects[each] for each in near if each.view.root in homes and each not in shared.values()]
+        as_they_are, found = {id(each): each for each in regions.saved_in(region)}, self._tracker.inputs
+        pinned = (isinstance(root, Input) and id(found[root].tensor) not in as_they_are for root in saved)
         return backward._replace(
-            saved=tuple(self._position(Output.whole(root)) for root in saved),
+            saved=tuple(self._position(shared.get(root) or Output.whole(root)) for root in saved),
+            pinned=tuple(itertools.compress(itertools.count(), pinned)),
             checked=tuple(checked),
             graph=Graph(tuple(inputs.values()), Arithmetic(), tuple(nodes), result),
         )
@@ -210,3 +220,7 @@ class Differentiator:
             copies |= {inputs[place]} if type(source) is Root else set()
         calls = Arithmetic((None,) * end.places, inputs, tuple(writer.operations[: end.operations]))
         return Script(calls, tuple(each or 0 for each in results), frozenset(copies), tuple(generators))
+
+
+def _has_all(view: View) -> bool:
+    return view.start == 0 and view.layout.is_compact and view.layout.extent == view.root.layout.extent

@@ -144,7 +144,7 @@ class Recorder:
 
     def clear(self) -> None:
         self.nodes.clear()
-        self.script.operations.clear()
+        self.script.clear()
         self.observer.clear()
 
     def undo(self) -> None:

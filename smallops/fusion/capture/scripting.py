@@ -44,6 +44,10 @@ class ScriptWriter:
         self._marks: list[Mark] = []
         self._count, self._is_within_a_call = 0, False
 
+    def clear(self) -> None:
+        self.operations.clear()
+        self._places.clear()
+
     def spoil(self, reason: str) -> None:
         self.failure = self.failure or reason
 

@@ -180,6 +180,7 @@ class Tracker:
     def forget_storages(self) -> None:
         """Their finalizers are Python, which would swallow the exception of a signal that came while one ran."""
         self._storages.clear()
+        self._known.clear()  # now, since a view counts as a user of its base
 
 
 def _name_of(slot: int) -> str:

@@ -14,6 +14,7 @@ class Backward(NamedTuple):
     Attributes:
         inputs, outputs: The tensors that it connects.
         saved: Those that its graph takes, after the gradients.
+        pinned: The places among those of which torch saves views, which keep their memory if `.data` is assigned.
         checked: Others that torch would have saved, and so must not have been written to.
         gradients: The roots that the graph expects the outputs' gradients in.
         graph: It returns the inputs' gradients.
@@ -27,6 +28,7 @@ class Backward(NamedTuple):
     gradients: tuple[Root, ...] = ()
     graph: Graph | None = None
     error: str = ""
+    pinned: tuple[int, ...] = ()
 
 
 class Script(NamedTuple):

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from smallops.dispatch.trees import tensors_in
+
 T = TypeVar("T")
 Edge = tuple[Any, int]  # a node, and one of the tensors that it made
 
@@ -78,6 +80,13 @@ def pull_back(region: Region, gradients: Collection[torch.Tensor]) -> list[torch
                 gradient = fitted(gradient, torch.Size(form.shape), form.dtype)
                 found[edge] = found[edge] + gradient if edge in found else gradient
     return list(map(found.get, region.inputs))
+
+
+def saved_in(region: Region) -> list[torch.Tensor]:
+    names = ((node, name) for node in region.nodes for name in dir(type(node)) if name.startswith("_raw_saved_"))
+    return tensors_in(
+        [node.saved_tensors if isinstance(node, BackwardCFunction) else getattr(node, name[4:]) for node, name in names]
+    )
 
 
 def fitted(gradient: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
