@@ -14,6 +14,7 @@ from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.run import Captured
 from smallops.fusion.complaints import Complaints
 from smallops.fusion.dispatcher import FusedDispatcher
+from smallops.fusion.graph.ir import Input
 from smallops.fusion.recording import draft_of
 from smallops.native.abi.plan import FIRST_ARGUMENT
 
@@ -57,7 +58,7 @@ class UnaskedDispatcher(FusedDispatcher):
 
     def vet(self, captured: Captured) -> None:
         graph = captured.graph
-        if graph.gradients or graph.version_bumps or any(each.has_effects and each.writes for each in graph.nodes):
+        if graph.gradients or any(isinstance(root, Input) for node in graph.nodes for root in node.writes):
             raise UnrecordableError("it writes to a tensor that it did not make, or assigns a gradient")
         if graph.branches and any(node.draws for node in graph.nodes):
             raise UnrecordableError("it both draws random numbers and reads a tensor's value")

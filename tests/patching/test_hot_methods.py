@@ -75,6 +75,15 @@ def test_the_outermost_that_can_be_is_recorded(method, name):
     both_ways(lambda: training(agent := Agent(), lambda x: getattr(agent, method)(x)), [f"Agent.{name}"])
 
 
+def test_dropout_is_recorded():
+    def make_call():
+        agent = Agent()
+        agent.body.insert(1, nn.Dropout())
+        return training(agent, agent)
+
+    both_ways(make_call, ["Agent.forward"])
+
+
 def test_with_the_usual_patience():
     agent = Agent()
     with smallops.accelerate():
