@@ -265,7 +265,8 @@ def _sample() -> None:
             is_small = _are_small([*arguments, *(Module.parameters(instance) if is_module else ())])
             methods[name] = _switch(kind, name).add(instance if is_module else kind) if is_small else HotMethod(None)
         if methods[name].is_settling():
-            state.period = _MIN_PERIOD
+            if methods[name].calls:  # or it may be of a module that is made for each call
+                state.period = _MIN_PERIOD
             return
 
 

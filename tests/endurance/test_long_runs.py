@@ -50,7 +50,7 @@ def test_memory_and_reference_counts_stay_flat(calls):
             gc.collect()
             return [sys.getrefcount(each) for each in (x, index, number, leaf, outside, fused, smallops.mul)]
         with smallops.accelerate():
-            for round in range(100):
+            for round in range(400):  # until the distribution's constructor has been recorded
                 thousand_calls(round)
             before, references = memory(), counts()
             for round in range({calls} // 1000):

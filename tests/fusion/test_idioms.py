@@ -160,7 +160,7 @@ IDIOMS = {
 @pytest.mark.parametrize("accelerated", [False, True])
 @torch.no_grad()
 def test_it_is_replayed(name, accelerated):
-    with smallops.accelerate() if accelerated else contextlib.nullcontext():
+    with smallops.accelerate(record=False) if accelerated else contextlib.nullcontext():
         check(IDIOMS[name], torch.linspace(-1, 1, 12).view(3, 4))
 
 

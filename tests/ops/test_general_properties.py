@@ -35,6 +35,7 @@ def tamed(tensor):
 # With arbitrary values, these magnify rounding errors without bound, in torch too. The last crashes torch.
 SENSITIVE = ["solve", "inv", "cholesky", "layer_norm_backward", "cpu_backward", "nll_loss_backward"]
 SENSITIVE += ["convolution"]  # whether an infinite weight meets the padding depends on which kernel torch picks
+SENSITIVE += ["update_moments"]  # its count is never negative
 LAYOUT_EXCUSES = ["contiguous", "one run of memory", "shares the array", "laid out", "not dense", "gaps", "usual form"]
 
 
