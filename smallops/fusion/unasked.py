@@ -7,6 +7,7 @@ import torch
 
 from smallops.dispatch.function import Handle, NativeFunction
 from smallops.dispatch.packing import Plan, pack
+from smallops.fusion.budget import Run
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.errors import Obstacle, UnrecordableError
 from smallops.fusion.capture.python.objects import ATOMS
@@ -90,6 +91,10 @@ class UnaskedDispatcher(FusedDispatcher):
     def _record(self, arguments: Arguments, caller: Handle) -> object:
         try:
             return super()._record(arguments, caller)
+        except Exception:  # which may happen at every call
+            self.budget.pay(Run(tuple(arguments.signature), confirms=False, is_promising=False, sets_up=False))
+            self._silence.make(Obstacle("it raises an error"))
+            raise
         finally:
             self._let_go()
 

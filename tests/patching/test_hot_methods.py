@@ -398,3 +398,13 @@ def test_a_static_method_stays_one():
             return torch.tanh(net(x)).sum()
 
     both_ways(lambda: functools.partial(lambda agent: agent.loss(agent, X), WithLoss()), ["WithLoss.forward"])
+
+
+@pytest.mark.native
+def test_a_method_that_keeps_raising_is_given_up():
+    agent = Agent()
+    with impatient():
+        for _ in range(40):
+            with pytest.raises(ValueError, match="logits"):
+                agent.act(X * torch.nan)
+        assert inspect.isfunction(vars(Agent)["act"])
