@@ -23,8 +23,14 @@ def _runs(name, steps, rival):
         yield loop, time.perf_counter() - start
 
 
+def _first_twice(runs):
+    """A race begins with a run to warm up and one to count repetitions. One process serves for both."""
+    yield from [next(runs)] * 2
+    yield from runs
+
+
 def _cases(name, steps):
-    shared = {rival: itertools.tee(_runs(name, steps, rival)) for rival in _RIVALS}
+    shared = {rival: itertools.tee(_first_twice(_runs(name, steps, rival))) for rival in _RIVALS}
 
     def case_for(part):
         def case():
