@@ -29,7 +29,7 @@ class UnaskedFunction(NativeFunction):
 
     __smallops__: "UnaskedDispatcher"
 
-    def __init__(self, function: Callable[..., object], name: str, takes_grad: Callable[[], bool]) -> None:
+    def __init__(self, function: Callable[..., object], name: str, takes_grad: bool) -> None:
         super().__init__(UnaskedDispatcher(self, function, name, takes_grad))
 
 
@@ -42,9 +42,7 @@ class UnaskedDispatcher(FusedDispatcher):
 
     is_asked = False
 
-    def __init__(
-        self, function: NativeFunction, reference: Callable[..., object], name: str, takes_grad: Callable[[], bool]
-    ) -> None:
+    def __init__(self, function: NativeFunction, reference: Callable[..., object], name: str, takes_grad: bool) -> None:
         super().__init__(function, reference, strict=False)
         self.name, self._takes_grad = name, takes_grad
         self._complaints = self._silence = _Silence()
@@ -71,7 +69,7 @@ class UnaskedDispatcher(FusedDispatcher):
             self._vet_differentiation(captured)
 
     def _vet_differentiation(self, captured: Captured) -> None:
-        if not self._takes_grad():
+        if not self._takes_grad:
             raise UnrecordableError("its results need grad, and the program differentiates twice or in part")
         if len(captured.graph.nodes) < _MIN_OPS_WITH_GRAD:
             raise UnrecordableError("its results need grad, and it makes too few ops to gain")

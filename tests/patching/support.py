@@ -4,7 +4,7 @@ import pytest
 
 import smallops
 from smallops.engine import passes, segments
-from smallops.patching import backward, hot_methods
+from smallops.patching import backward, hot_methods, interceptors
 from tests.support import NATIVE
 
 
@@ -16,9 +16,10 @@ def impatient(record=True):
         patch.setattr(backward, "_engine", passes.Engine())
         for name in ("_MIN_PATIENCE", "_MAX_PATIENCE"):
             patch.setattr(segments, name, 0)
-        for name, value in {"CALLS_BEFORE_RECORDING": 1, "_MIN_PERIOD": 1, "_MAX_PERIOD": 1, "_JITTER": 1}.items():
+        for name, value in {"_MIN_PERIOD": 1, "_MAX_PERIOD": 1, "_JITTER": 1}.items():
             patch.setattr(hot_methods, name, value)
-        patch.setattr(hot_methods, "_CALLS_BETWEEN_REVIEWS", 8)
+        patch.setattr(interceptors, "CALLS_BEFORE_RECORDING", 1)
+        patch.setattr(interceptors, "_CALLS_BETWEEN_REVIEWS", 8)
         with smallops.accelerate(record=record):
             yield
 

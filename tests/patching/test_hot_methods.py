@@ -14,7 +14,7 @@ from torch import distributions, nn
 from torch.testing import assert_close
 
 import smallops
-from smallops.patching import hot_methods
+from smallops.patching import interceptors
 from tests.patching.support import if_native, impatient, replayed
 from tests.patching.test_coexistence import TOOLS
 from tests.patching.test_whole_calls import CHANGES
@@ -301,7 +301,7 @@ def test_a_method_that_is_given_up_gets_its_class_back():
     with impatient():
         warm(lambda: agent.noisy(X))
         assert inspect.isfunction(vars(Agent)["noisy"])
-    assert "print" in hot_methods.DECLINED["Agent.noisy"].reason
+    assert "print" in interceptors.DECLINED["Agent.noisy"].reason
 
 
 @pytest.mark.native
@@ -408,3 +408,11 @@ def test_a_method_that_keeps_raising_is_given_up():
             with pytest.raises(ValueError, match="logits"):
                 agent.act(X * torch.nan)
         assert inspect.isfunction(vars(Agent)["act"])
+
+
+def test_a_class_that_cannot_be_changed_runs_as_written():
+    class Frozen(type):
+        def __setattr__(cls, name, value):
+            raise TypeError(name)
+
+    both_ways(lambda: functools.partial(Frozen("Fixed", (Agent,), {})(), X), ["Sequential.forward"])
