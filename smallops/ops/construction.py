@@ -46,6 +46,8 @@ def _flattened(data: object) -> list[Any]:
 
 def _from_data(plan: PlanBuilder, data: object) -> Buffer:
     if isinstance(data, ndarray):
+        if not data.numel:  # a dummy would have other strides
+            raise UnsupportedError("there are no elements")
         return copy_or_itself(plan, data)
     leaves = _flattened(data)
     if leaves and all(isinstance(each, ndarray) for each in leaves):
@@ -99,9 +101,25 @@ def as_tensor(
     if isinstance(data, ndarray) and dtype in (None, data.dtype):
         plan.limit_work(data.numel, data.dtype)
         AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs)
-        plan.route, plan.reason = "torch", "the result shares the array's memory, so it comes from `torch.from_numpy`"
-        return plan.call_python(torch.from_numpy, data)
+        return _shared(plan, data)
     return copy_or_itself(plan, data) if isinstance(data, Buffer) else _from_data(plan, data)
+
+
+def _shared(plan: PlanBuilder, array: ndarray) -> Returned:
+    plan.route, plan.reason = "torch", "the result shares the array's memory, so it comes from `torch.from_numpy`"
+    return plan.call_python(torch.from_numpy, array)
+
+
+def lower_legacy_constructor(plan: PlanBuilder) -> Returned:
+    """`Tensor(data)` and `FloatTensor(data)` are `as_tensor` with a dtype, unless the data could be a size."""
+    match plan.call.args, plan.call.kwargs:
+        case [ndarray() as array], options if array.rank and array.numel and not (options or array.read_only):
+            plan.limit_work(array.numel, array.dtype)
+            result = AbstractEvaluation(plan.call.op.reference, [array], {}).result
+            return _from_data(plan, array) if result.untyped_storage().resizable() else _shared(plan, array)
+        case [list() as data], options if not (options or plan.call.tensors):
+            return _from_data(plan, data)
+    raise UnsupportedError("it is not given just an array, or a list of numbers")
 
 
 def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:

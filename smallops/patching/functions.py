@@ -21,16 +21,19 @@ from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Adapter, Op
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
+from smallops.native.abi.cpython import HAVE_VECTORCALL
 from smallops.native.abi.search import ProbeError, expect, offset_of, word_at
 from smallops.native.compiler.structs import WORD, keep_forever
 from smallops.native.runtime.builtins import REDIRECTIONS, redirect
 from smallops.ops import OPS, aten
+from smallops.ops.construction import lower_legacy_constructor
 from smallops.patching.patches import Patches
 
 _BUILTIN = types.BuiltinFunctionType
 # These have no op, but may be all that a layer calls. Their calls only count towards a sample of `hot_methods`.
 _SAMPLED: tuple[str, ...] = ("conv1d", "conv2d", "gru", "gru_cell", "lstm_cell", "rnn_tanh", "rnn_tanh_cell")
 _SAMPLED += ("broadcast_tensors", "_is_all_true")
+_CONSTRUCTORS = ("Tensor", "FloatTensor", "DoubleTensor", "LongTensor")  # a class has such a field too
 _MAX_DUMMY = 1 << 20  # elements
 
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -74,21 +77,39 @@ def _adapted(op: Op, name: str, adapter: Adapter | None) -> Op:
 
 
 def install(patches: Patches) -> None:
-    if not (offset := _field_offset()):
+    if not _offset_field():
         return
     ours, ops = startup.load(redirect), redirected()
     for builtin in (*ops, *(getattr(torch._VF, name) for name in _SAMPLED)):
-        field = ctypes.c_int64.from_address(id(builtin) + offset)
-        if type(builtin) is _BUILTIN and not field.value:
+        if type(builtin) is _BUILTIN and (field := _field_of(builtin)) is not None:
             if builtin not in _targets:  # the same one serves each time, and so keeps its plans
                 _targets[builtin] = _function(ops[builtin], builtin) if builtin in ops else _copy(builtin)
-            patches.afterwards(_clear, field, ours)
-            field.value = ours
+            _fill(patches, field, ours)
+    for name in _CONSTRUCTORS if {"__new__", "__init__"}.isdisjoint(vars(torch.Tensor)) else ():
+        kind = getattr(torch, name)
+        if (field := _field_of(kind)) is not None:
+            if kind not in _targets:
+                op = replace(OPS["as_tensor"], lower=lower_legacy_constructor)
+                _targets[kind] = OpFunction(op.in_place_of(functools.partial(type.__call__, kind)), f"torch.{name}")
+            _fill(patches, field, ours)
 
 
 def _function(op: Op, builtin: Any) -> OpFunction:
     name = f"torch.{op.name}" if op.functional else op.reference_name
     return OpFunction(op.in_place_of(_copy(builtin)), name)
+
+
+def _field_of(target: object) -> ctypes.c_int64 | None:
+    """Return an object's `vectorcall`, if it has one that is null."""
+    if not type(target).__flags__ & HAVE_VECTORCALL:
+        return None
+    field = ctypes.c_int64.from_address(id(target) + word_at(id(type(target)) + _offset_field()))
+    return None if field.value else field
+
+
+def _fill(patches: Patches, field: ctypes.c_int64, ours: int) -> None:
+    patches.afterwards(_clear, field, ours)
+    field.value = ours
 
 
 def _clear(field: ctypes.c_int64, ours: int) -> None:
@@ -102,8 +123,8 @@ def _copy(builtin: Any) -> Callable[..., object]:
 
 
 @functools.cache
-def _field_offset() -> int:
-    """Return where a builtin has its `vectorcall`, once redirecting one of Python's own has worked. Or else zero."""
+def _offset_field() -> int:
+    """Return where a class keeps the offset of its instances' `vectorcall`, once a trial has worked. Or else zero."""
     REDIRECTIONS.targets = keep_forever(_targets)
     try:
         definition = word_at(id(len) + object.__basicsize__)
@@ -111,7 +132,7 @@ def _field_offset() -> int:
         offset = _BUILTIN.__basicsize__ - WORD
         trial, with_field = _copy(OPS["cat"].reference), _copy(len)
         expect(word_at(id(trial) + offset) == 0 != word_at(id(with_field) + offset), "a builtin's `vectorcall`")
-        expect(offset_of("the offset of `vectorcall`", offset, id(_BUILTIN), 8 * WORD), "a builtin's `vectorcall`")
+        place = offset_of("the offset of `vectorcall`", offset, id(_BUILTIN), 8 * WORD)
         _targets[trial] = dict
         try:
             ctypes.c_int64.from_address(id(trial) + offset).value = startup.load(redirect)
@@ -120,4 +141,4 @@ def _field_offset() -> int:
             del _targets[trial]
     except (ProbeError, TypeError):
         return 0
-    return offset
+    return place

@@ -11,7 +11,7 @@ from smallops.native.abi.search import ProbeError, word_at
 from smallops.ops.functions import FUNCTIONS
 from smallops.patching import functions
 from smallops.tuning.inputs import Maker
-from tests.support import check_accelerated
+from tests.support import EITHER, check_accelerated
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
 
@@ -52,12 +52,33 @@ def test_any_way_of_calling_is_redirected(call):
         lambda: torch.tanh(X.half()),
         lambda: torch.zeros(2, requires_grad=True),
         lambda: torch.tensor("a"),
+        lambda: torch.tensor(np.ones((2, 3))[:0]),
         lambda: torch._C._nn.elu(X, 1.0, 2.0),
         lambda: torch._C._nn.mse_loss(X, X, 0.5),
     ],
 )
 def test_the_rest_is_torchs(call):
     check_accelerated(call, route="torch")
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, torch.FloatTensor, torch.DoubleTensor, torch.LongTensor])
+def test_the_legacy_constructors(kind):
+    check_accelerated(kind, [[2, 3]], route="numba")
+    check_accelerated(kind, np.array([True, False]), route="numba")
+    arrays = [np.linspace(-3, 3, 6).astype(each).reshape(2, 3) for each in ("f4", "f8", "i8", "i4")]
+    arrays += [arrays[0].T, arrays[1][:, ::2], arrays[2][0], np.array([np.nan, 1e300]), arrays[0][:0]]
+    others = [(2, 3), [], [1.5, True], [[1], [2, 3]], [2**62], [np.nan], [X[0, 0]], arrays[:1], X, "a", None]
+    for data in (*arrays, *others):
+        check_accelerated(lambda data=data: kind(data), route=EITHER)
+    for size in (3, torch.Size([2, 3]), np.array(2)):
+        check_accelerated(lambda size=size: kind(size).shape, route="torch")
+
+    def shares():
+        return [np.shares_memory(kind(each).numpy(), each) for each in arrays]
+
+    expected = shares()
+    with smallops.accelerate():
+        assert shares() == expected
 
 
 def test_every_byte_is_put_back():
@@ -76,7 +97,7 @@ def test_they_stay_torchs_if_the_probe_fails(monkeypatch):
         raise ProbeError
 
     monkeypatch.setattr(functions, "expect", fail)
-    monkeypatch.setattr(functions, "_field_offset", functions._field_offset.__wrapped__)
+    monkeypatch.setattr(functions, "_offset_field", functions._offset_field.__wrapped__)
     with smallops.accelerate(), smallops.profile() as profile:
         assert torch.neg(X).equal(0 - X)
     assert all(name.startswith("Tensor.") for name, _, _ in profile.calls)
