@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 # Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
 _PLANS_IN_BUDGET = 4096
+_PLANS_OF_A_STAND_IN = 256  # whatever its bits, since its caller never asked to wait for a plan
 _MAX_DEPTH = 4  # of calls being planned or recorded within each other: each takes 100 KB of the stack
 UNLIMITED = 1 << 62
 
@@ -170,7 +171,7 @@ class OpDispatcher(Dispatcher):
             "polymorphic": op.polymorphic,
             "ignores_grad": op.ignores_grad,
             "max_numel": UNLIMITED if op.any_size or ceiling is None else ceiling,
-            "budget": _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED,
+            "budget": _budget_of(op),
         }
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
@@ -230,6 +231,18 @@ def untraced(function: Callable[..., T], *args: object) -> T:
         return function(*args)
     finally:
         _set_frame_evaluator(evaluator)
+
+
+def _budget_of(op: Op) -> int:
+    if op.stands_in:
+        return _PLANS_OF_A_STAND_IN * PLAN_PRICE
+    return _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED
+
+
+def refill_stand_ins() -> None:
+    for handle in list(_connected):
+        if type(dispatcher := handle.__smallops__) is OpDispatcher and dispatcher.op.stands_in:
+            Function(id(handle)).budget = _budget_of(dispatcher.op)
 
 
 def unsampled(function: Callable[..., T], *args: object) -> T:

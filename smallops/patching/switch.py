@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from smallops.dispatch.function import refill_stand_ins
 from smallops.native import startup
 from smallops.native.interruptions import fork_safe_lock
 from smallops.patching import backward, children, functions, hot_methods, methods, modules, optimizers, restarts
@@ -87,6 +88,7 @@ def _follow_users() -> None:
         _patches.undo()
     elif startup.mode().entry:
         if not _patches.are_made:
+            refill_stand_ins()
             for family in _FAMILIES:
                 family.install(_patches)
             children.install(_patches, _records)
