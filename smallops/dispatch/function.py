@@ -37,7 +37,7 @@ _MAX_DEPTH = 4  # of calls being planned or recorded within each other: each tak
 UNLIMITED = 1 << 62
 
 _identities = itertools.count(1)
-_connected: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_connected: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
 _set_frame_evaluator = eval_frame.set_eval_frame
 
 
@@ -100,7 +100,7 @@ class Dispatcher:
         """Send a handle's calls to the entry."""
         entry = startup.mode().entry
         _connect_callbacks()
-        _connected.add(handle)
+        _connected[id(handle)] = handle
         epoch = None
         while epoch != STATE.epoch:  # another thread may be changing the thresholds
             epoch, own = STATE.epoch, {"identity": self._identity, "reference": id(self.reference)}
@@ -239,8 +239,13 @@ def _budget_of(op: Op) -> int:
     return _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED
 
 
+def _connected_handles() -> list[Handle]:
+    """Other threads may add some meanwhile."""
+    return [handle for each in _connected.valuerefs() if (handle := each()) is not None]
+
+
 def refill_stand_ins() -> None:
-    for handle in list(_connected):
+    for handle in _connected_handles():
         if type(dispatcher := handle.__smallops__) is OpDispatcher and dispatcher.op.stands_in:
             Function(id(handle)).budget = _budget_of(dispatcher.op)
 
@@ -279,7 +284,7 @@ def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
 
 def _on_new_thresholds() -> None:
     cache.invalidate()
-    for handle in list(_connected):
+    for handle in _connected_handles():
         Function(id(handle)).vectorcall = 0  # its next call connects it afresh
 
 

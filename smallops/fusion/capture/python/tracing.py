@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.native.interruptions import fork_safe_lock
 
+_installing = fork_safe_lock()  # `settrace` raises if an audit hook lets another thread into it
 _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
 _mute, _unmute = (
     ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
@@ -60,19 +61,22 @@ class _TraceFunction:
         self._listener, self._displaced = listener, sys.gettrace()
         self._open_frames, self._is_on, self.is_complete = 0, True, True
         self._hook = self._on_call
-        sys.settrace(self._hook)
+        with _installing:
+            sys.settrace(self._hook)
 
     def stop(self) -> None:
         if self._is_on:
             self._is_on, is_installed = False, sys.gettrace() is self._hook
             self.is_complete &= is_installed and not self._open_frames
             if is_installed or sys.gettrace() is None:  # an exception in a hook removes it
-                sys.settrace(self._displaced)
+                with _installing:
+                    sys.settrace(self._displaced)
 
     def _on_call(self, frame: FrameType, event: Any, argument: object) -> Any:
         theirs: Any = self._displaced and self._displaced(frame, event, argument)
         if self._displaced:
-            sys.settrace(self._hook)  # coverage puts itself back
+            with _installing:
+                sys.settrace(self._hook)  # coverage puts itself back
         if not (wanted := self._listener.enters(frame)):
             return theirs
         had_opcodes = frame.f_trace_opcodes
