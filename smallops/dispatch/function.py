@@ -36,6 +36,7 @@ _PLANS_OF_A_STAND_IN = 256  # whatever its bits, since its caller never asked to
 _MAX_DEPTH = 4  # of calls being planned or recorded within each other: each takes 100 KB of the stack
 UNLIMITED = 1 << 62
 
+_ONLY_NONE = (None,)  # a vocabulary
 _identities = itertools.count(1)
 _connected: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
 _set_frame_evaluator = eval_frame.set_eval_frame
@@ -231,6 +232,12 @@ def untraced(function: Callable[..., T], *args: object) -> T:
         return function(*args)
     finally:
         _set_frame_evaluator(evaluator)
+
+
+def settings_for_plans(plans: list[Plan]) -> dict[str, int]:
+    """Return the `Dispatcher.settings` of a function that has a list of plans of its own, rather than an op."""
+    own = {"vocabulary": id(_ONLY_NONE), "recordings": id(plans)}
+    return own | {"number_parameters": -1, "max_numel": UNLIMITED}
 
 
 def _budget_of(op: Op) -> int:

@@ -26,10 +26,11 @@ from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.runtime import walk
 from smallops.native.runtime.walk import WALK
+from smallops.ops.registry import FLOATS
 
 _WARM_UP = 4  # passes before anything is loaded
 _MAX_PAUSE, _MISSES_PER_PAUSE = 15, 64  # a walk takes a few hundredths of a step, so stop walking when it never pays
-_DTYPES = (torch.float32, torch.float64)
+_HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 
 _BY_PLANS, _PARTLY = Decision("numba", "it runs by plans"), Decision("numba", "some of its nodes are torch's")
 _NEW = Decision("torch", "its graph has not come often enough yet")
@@ -134,9 +135,6 @@ class Engine:
         return borrowed
 
 
-_HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
-
-
 class _FusedNodes(list[Any]):
     """Those that one walk has met."""
 
@@ -155,7 +153,7 @@ def _why_not(root: Tensor, gradient: Tensor) -> Decision | None:
     if torch.is_anomaly_enabled() or torch._C._autograd._profiler_enabled():
         return _DEBUGGED
     is_usual = type(root) is Tensor and type(gradient) in TENSOR_TYPES and is_plain(root) and is_plain(gradient)
-    if not (is_usual and root.grad_fn and root.dtype is gradient.dtype in _DTYPES and root.shape == gradient.shape):
+    if not (is_usual and root.grad_fn and root.dtype is gradient.dtype in FLOATS and root.shape == gradient.shape):
         return _REFUSALS[walk.UNUSUAL]
     return None
 

@@ -18,7 +18,7 @@ from smallops.fusion.capture.numbers import is_symbolic, pinned
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.graph.backward import Backward
-from smallops.fusion.graph.ir import Container, Graph, Input, Layout, Output, Root, View, copy_of
+from smallops.fusion.graph.ir import Container, Graph, Layout, Output, Root, View, copy_of
 
 
 def record(wiring: Wiring, nodes: Sequence[Any], arguments: Arguments) -> Graph:
@@ -115,7 +115,7 @@ def _outputs(recorder: Recorder, gradients: Gradients) -> tuple[Output | None, .
     def own(view: View) -> Output:
         root, layout = view.root, Layout.dense(view.dtype, view.layout.shape)
         has_all = view.layout.is_dense and layout.extent == root.layout.extent
-        if isinstance(root, Input) or not has_all or root not in unused or (root in by_torch and root.layout != layout):
+        if not has_all or root not in unused or (root in by_torch and root.layout != layout):
             recorder.nodes.append(copy_of(view, root := Root(layout)))
         unused.discard(root)
         return replace(Output.whole(root), view=View(root, layout, 0))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from smallops.dispatch.function import AS_WRITTEN, UNLIMITED, Dispatcher, Handle
+from smallops.dispatch.function import AS_WRITTEN, UNLIMITED, Dispatcher, Handle, settings_for_plans
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.values import is_plain
 from smallops.engine import recording
@@ -14,7 +14,6 @@ from smallops.fusion.capture.errors import UnrecordableError
 from smallops.native.abi.plan import Frame
 from smallops.native.interruptions import collector_paused
 
-_VOCABULARY = (None,)
 _MAX_SEGMENTS, _MAX_PLANS = 4096, 8
 _MIN_PATIENCE, _MAX_PATIENCE = 12, 200  # a plan costs about as much as a hundred passes save
 
@@ -80,8 +79,7 @@ class _SegmentDispatcher(Dispatcher):
         self._nodes: Sequence[Any] = ()
 
     def settings(self) -> dict[str, int]:
-        own = {"vocabulary": id(_VOCABULARY), "recordings": id(self.plans)}
-        return own | {"number_parameters": -1, "max_numel": UNLIMITED}
+        return settings_for_plans(self.plans)
 
     def learn(self, nodes: Sequence[Any], args: Sequence[Any]) -> None:
         self._nodes = nodes

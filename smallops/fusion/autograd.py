@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision
-from smallops.dispatch.function import UNLIMITED, Dispatcher, Handle, NativeFunction
+from smallops.dispatch.function import Dispatcher, Handle, NativeFunction, settings_for_plans
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.trees import Args, Kwargs
@@ -30,7 +30,7 @@ from smallops.fusion.lowering.lower import lower
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.compiler.target import CompilerUnavailableError
 
-_VOCABULARY, _MAX_PLANS = (None,), 8
+_MAX_PLANS = 8
 _NO_GRAPH = "smallops.{} cannot be differentiated with `create_graph` or in a batch, since {}"
 _PATIENCE = 16  # passes with `create_graph`
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -173,7 +173,7 @@ class _BackwardDispatcher(Dispatcher):
         self._backward, self._plans = backward, list[Plan]()
 
     def settings(self) -> dict[str, int]:
-        return {"vocabulary": id(_VOCABULARY), "recordings": id(self._plans), "max_numel": UNLIMITED}
+        return settings_for_plans(self._plans)
 
     def checked(self, decision: Decision, args: Args, kwargs: Kwargs) -> tuple[Decision, object]:
         return decision, self.beside_torch(checking.Snapshot, args, kwargs, False)

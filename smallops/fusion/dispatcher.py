@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision, Reason
-from smallops.dispatch.function import AS_WRITTEN, UNLIMITED, Dispatcher, Handle, NativeFunction
+from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, NativeFunction, settings_for_plans
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, PATCHES, Budget, Run
@@ -26,7 +26,6 @@ from smallops.fusion.store import Store
 from smallops.native.abi.function import UNTIL_EFFECTS, Function
 from smallops.native.abi.plan import Frame
 
-_VOCABULARY = (None,)
 _NEW_SIZES = "its arguments, or the tensors that it finds, keep changing in shape, dtype or layout"
 
 
@@ -55,8 +54,7 @@ class FusedDispatcher(Dispatcher):
         super().connect(handle, {"account": self.budget.account.address} if pays else settings)
 
     def settings(self) -> dict[str, int]:
-        own = {"vocabulary": id(_VOCABULARY), "recordings": id(self.store.plans)}
-        return own | {"number_parameters": -1, "max_numel": UNLIMITED}
+        return settings_for_plans(self.store.plans)
 
     def explain(self, args: Args, kwargs: Kwargs) -> Decision:
         decision = super().explain(args, kwargs)

@@ -284,13 +284,13 @@ def test_an_unusual_pass_is_torchs(case):
     both_ways(lambda x, _: step(x), [words])
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no `grad_dtype`")
 def test_a_leaf_with_a_dtype_for_its_gradient():
     def step(x, number):
         x.grad_dtype = torch.float64 if number == 3 else torch.float32
         x.exp().sum().backward()
 
-    if hasattr(torch.Tensor, "grad_dtype"):
-        both_ways(step, ["float32 or float64"])
+    both_ways(step, ["float32 or float64"])
 
 
 def test_threads_that_share_a_weight_lose_nothing():
