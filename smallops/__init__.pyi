@@ -628,7 +628,7 @@ def ge_(input: Tensor, /, other: Tensor | _Number) -> Tensor:
     """
 
 def getitem(input: Tensor, index: Any, /) -> Tensor:
-    """`input[index]`, by tensors or lists of indices, or by a mask. Views are left to torch.
+    """`input[index]`, by tensors, arrays or lists of indices, or by a mask. Views are left to torch.
 
     The arguments, the result and the errors are those of `operator.getitem`.
     """
@@ -1325,7 +1325,7 @@ def searchsorted(
     """
 
 def setitem(input: Tensor, index: Any, value: Tensor | _Number, /) -> None:
-    """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask.
+    """`input[index] = value`, by integers, a slice, tensors, arrays or lists of indices, or a mask.
 
     The arguments, the result and the errors are those of `operator.setitem`.
     """

@@ -93,6 +93,7 @@ class _Node:
         self.outputs, self.saved = _getter(backward.outputs), _getter(backward.saved + backward.checked)
         self.inputs = _getter(backward.inputs) if backward.inputs else lambda _: (_unused_leaf(),)
         self.saves, self.saved_count = bool(backward.saved), len(backward.saved)
+        self.pinned = backward.pinned
         self._identity = next(_identities)
 
     @functools.cached_property
@@ -128,10 +129,12 @@ class Fused(torch.autograd.Function):
     def forward(ctx: Any, call: Any, *_: torch.Tensor) -> Any:
         node, objects, ctx.origin = call
         ctx.node = node
-        saved = list(node.saved(objects))
-        for place in node.backward.pinned:
-            saved[place] = _detach(saved[place])
-        ctx.save_for_backward(*saved)
+        saved = node.saved(objects)
+        if node.pinned:
+            saved = list(saved)
+            for place in node.pinned:
+                saved[place] = _detach(saved[place])
+        ctx.to_save = tuple(saved)  # as `save_for_backward` does
         return node.outputs(objects)
 
     @staticmethod

@@ -111,9 +111,10 @@ def _is_integer(entry: object) -> bool:
     return isinstance(entry, NumberArgument) and entry.kind in (int, np.int64)
 
 
-def _is_index_tensor(entry: object) -> bool:
-    # torch takes a 0-dim tensor for an integer, and so gives a view.
-    return type(entry) is Buffer and entry.rank > 0 and entry.dtype in (torch.int64, torch.int32)
+def _is_index_tensor(entry: Any) -> bool:
+    # torch takes a 0-dim tensor for an integer, and so gives a view. It warns of an array that is read-only.
+    is_usual = isinstance(entry, Buffer) and entry.rank > 0 and not entry.read_only
+    return is_usual and entry.dtype in (torch.int64, torch.int32)
 
 
 def _as_buffer(plan: PlanBuilder, entry: Any) -> Buffer:
@@ -173,7 +174,7 @@ def _index(indices: list[object]) -> tuple[object, ...]:
     aten={"index.Tensor": lambda getitem, input, indices: getitem(input, _index(indices))},
 )
 def getitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, /) -> Buffer:
-    """`input[index]`, by tensors or lists of indices, or by a mask. Views are left to torch."""
+    """`input[index]`, by tensors, arrays or lists of indices, or by a mask. Views are left to torch."""
     if _is_mask(index):
         selection, found = _by_mask(plan, input, index)
         if input.strides != dense_strides(input.shape):
@@ -219,7 +220,7 @@ def _index_put(
     aten={"index_put_.default": _index_put},
 )
 def setitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, value: Buffer | Number, /) -> None:
-    """`input[index] = value`, by integers, a slice, tensors or lists of indices, or a mask."""
+    """`input[index] = value`, by integers, a slice, tensors, arrays or lists of indices, or a mask."""
     corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
     # torch has its say on the tensor and on the kind of number. The shapes are checked below.
     whole = [input, ..., 0 if isinstance(value, Buffer) else value]

@@ -91,6 +91,29 @@ def test_each_result_is_differentiated_by_itself():
     compare(Heads(), use)
 
 
+@pytest.mark.parametrize("second", [0, 1])
+def test_results_that_share_only_a_cat_need_no_node_for_it(second):
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.output, self.state = nn.Linear(5, 2), nn.Linear(5, 2)
+
+        def forward(self, x, hidden):
+            both = torch.cat((x, hidden.view(4, 2)), 1)
+            return self.output(both).tanh(), self.state(both).tanh()
+
+    def use(f, _, x, hidden):
+        results = f(x, hidden)
+        results[1 - second].sum().backward()
+        results[second].square().sum().backward()
+
+    args = torch.randn(4, 3), torch.randn(8, requires_grad=True)
+    compare(Cell(), use, *args)
+    if NATIVE:
+        edges = recorded(Cell(), *args)(*args)[second].grad_fn.next_functions
+        assert {node.name() for node, _ in edges} == {"torch::autograd::AccumulateGrad"}
+
+
 def test_a_result_that_another_is_made_of_has_its_whole_gradient():
     class Chained(nn.Linear):
         def forward(self, x):

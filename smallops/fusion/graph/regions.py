@@ -1,7 +1,8 @@
 """Cuts an autograd graph into regions, each of which can be one node without anyone's being able to tell.
 
 A region ends at each tensor that the caller gets, and wherever the ways back from two of those meet. So a backward
-pass reaches, checks and frees just what it would have, and finds the same gradient at each of those tensors.
+pass reaches, checks and frees just what it would have, and finds the same gradient at each of those tensors. Where the
+rest of the way only moves gradients, as through the `cat` that starts a recurrent cell, each region has it to itself.
 """
 
 import contextlib
@@ -15,6 +16,11 @@ from smallops.dispatch.trees import tensors_in
 
 T = TypeVar("T")
 Edge = tuple[Any, int]  # a node, and one of the tensors that it made
+
+# These nodes save no tensor, so no pass can tell whether another has been through them.
+_MOVES = tuple(
+    f"{op}Backward" for op in ("Cat", "Stack", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Transpose", "T")
+)
 
 
 class Region(NamedTuple):
@@ -37,14 +43,17 @@ def partition(results: Collection[Edge], inputs: Collection[Edge]) -> list[Regio
             nodes.add(node)
             pending += (edge[0] for edge in node.next_functions if edge[0] is not None and edge not in inputs)
     edges: dict[Any, list[Edge]] = {}  # of the nodes that lead to an input or a result
+    shareable: set[Any] = set()
     for node in sorted(nodes, key=lambda each: each._sequence_nr()):
         if (useful := [edge for edge in node.next_functions if edge in inputs or edge[0] in edges]) or node in visible:
             edges[node] = useful
+            if node.name().startswith(_MOVES) and all(edge in inputs or edge[0] in shareable for edge in useful):
+                shareable |= {node} - visible
 
     regions: list[Region] = []
     users: dict[Any, dict[int, None]] = {node: {} for node in edges}  # the places of the regions that lead to each
     for node in reversed(edges):
-        if node in visible or len(users[node]) > 1:
+        if node in visible or (len(users[node]) > 1 and node not in shareable):
             regions.append(Region([], [], []))
             users[node] = {len(regions) - 1: None}
         for place in users[node]:

@@ -79,7 +79,7 @@ class OutputLowering:
         return self._builder.call_python(make, root)
 
 
-def _doer(effects: Sequence[Effect]) -> Callable[..., None]:
+def _doer(effects: Sequence[Effect]) -> Callable[..., object]:
     """Return a function of the operands that change, which has all the effects. One call is quicker than many."""
     calls, start = list[tuple[Callable[..., object], slice]](), 0
     for _, function, operands in effects:
@@ -90,6 +90,8 @@ def _doer(effects: Sequence[Effect]) -> Callable[..., None]:
         else:
             bound = functools.partial(_call_with, function, operands, changing)
         calls.append((bound, slice(start, start := start + len(changing))))
+    if len(calls) == 1:
+        return calls[0][0]
 
     def do(*values: object) -> None:
         for call, part in calls:

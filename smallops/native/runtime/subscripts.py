@@ -19,7 +19,7 @@ SUBSCRIPTS = Subscripts.singleton()
 
 
 def get_item(tensor: Object, index: Object) -> Object:
-    if not _holds_a_tensor(index):  # the result is then most likely a view, which only torch can make
+    if not _holds_indices(index):  # the result is then most likely a view, which only torch can make
         return call_address(SUBSCRIPTS.torch_get, tensor, index)
     arguments = on_stack(CallbackArguments).items
     arguments[0], arguments[1] = tensor, index
@@ -36,9 +36,13 @@ def set_item(tensor: Object, index: Object, value: Object) -> int:
     return 0 if result else -1
 
 
-def _holds_a_tensor(index: Object) -> bool:
-    found = PyObject(index).type == STATE.tensor_type
+def _holds_indices(index: Object) -> bool:
+    found = _is_tensor_or_array(index)
     if PyObject(index).type == STATE.tuple_type:
         for place in range(PyTuple(index).length):
-            found |= PyObject(PyTuple(index).items[place]).type == STATE.tensor_type
+            found |= _is_tensor_or_array(PyTuple(index).items[place])
     return found
+
+
+def _is_tensor_or_array(item: Object) -> bool:
+    return PyObject(item).type == STATE.tensor_type or PyObject(item).type == STATE.array_type
