@@ -48,16 +48,18 @@ def test_the_printed_graph_and_plan_are_current(capsys):
     assert guards.sub("", capsys.readouterr().out) == guards.sub("", printed)
 
 
-def test_the_ops_that_the_manual_adds_work():
+def test_the_ops_that_the_manual_adds_work(tmp_path):
     samples = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    (tmp_path / "added.py").write_text("".join(samples))
     program = f"""
+        import runpy
         from smallops.dispatch.function import OpFunction
         from smallops.ops import OPS
         from smallops.tuning.inputs import Maker
         from tests.support import check
 
         before = set(OPS)
-        exec({"".join(samples)!r}, {{}})
+        runpy.run_path({str(tmp_path / "added.py")!r})
         for name in sorted(OPS.keys() - before):
             for dtype in OPS[name].dtypes:
                 args, kwargs = OPS[name].samples(Maker(20, dtype))[0]

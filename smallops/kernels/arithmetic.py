@@ -52,28 +52,20 @@ def floor_divide_from(rest: Any, a: Any, b: Any) -> Any:
     return whole + ONE if quotient - whole > HALF else whole
 
 
-def floor_divide_integer(a: int, b: int) -> int:
-    return -a if b == -1 else a // b  # the CPU traps on the least integer divided by -1
-
-
-def remainder_integer(a: int, b: int) -> int:
-    return 0 if b == -1 else a % b
-
-
 def trunc_divide_integer(a: int, b: int) -> int:
-    return floor_divide_integer(a, b) + ((remainder_integer(a, b) != 0) & ((a < 0) != (b < 0)))
+    return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
 
 
 def pow_integer(base: int, exponent: int) -> int:
     if exponent < 0:
         return 0 if abs(base) != 1 else base if exponent & 1 else 1
-    result, factor = np.uint64(1), np.uint64(base)  # unsigned, since these wrap around
-    while exponent:
-        if exponent & 1:
+    result, factor, bits = 1, int(base), int(exponent)  # either may be a bool
+    while bits:
+        if bits & 1:
             result *= factor
         factor *= factor
-        exponent >>= 1
-    return int(np.int64(result))
+        bits >>= 1
+    return result
 
 
 def lerp(start: Any, end: Any, weight: Any) -> Any:

@@ -102,8 +102,8 @@ def copy(
 
 
 @out_of_line
+@scalar_loops  # on AMD's cores, vector gathers and scatters take four times as long
 def _copy_strided(to: Pointer[Any], of: Pointer[Any], rows: Dimension, columns: Dimension) -> None:
-    scalar_loops()  # on AMD's cores, vector gathers and scatters take four times as long
     count, to_step, of_step = columns
     for row in range(rows[0]):
         a, b = to + row * rows[1], of + row * rows[2]

@@ -12,7 +12,7 @@ import numpy as np
 from smallops.kernels.floats import ONE, sqrt
 from smallops.kernels.order import ordered_bits
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import add_in_any_order, from_bits, like, to_bits
+from smallops.native.compiler.primitives import add_in_any_order, from_bits, like, optimized_twice, to_bits
 from smallops.native.compiler.structs import Pointer
 
 Row = Pointer[Any]
@@ -23,6 +23,7 @@ BLOCK = 512  # a sum of sums of this many errs far less than one long sum
 def reduce_kernel(reduce: Callable[[Row, int], Any]) -> Callable[..., None]:
     """Return a loop that reduces each row to one element."""
 
+    @optimized_twice  # or each row would be asked how short it is
     def reduce_rows(out: Pointer[Any], matrix: Row, rows: int, count: int) -> None:
         for row in range(rows):
             out[row] = reduce(matrix + row * count, count)
@@ -81,10 +82,10 @@ def float_product(row: Row, count: int) -> float:
     return product
 
 
-def integer_product(row: Row, count: int) -> Any:
-    product = np.uint64(1)  # unsigned, since it wraps around
+def integer_product(row: Row, count: int) -> int:
+    product = 1
     for index in range(count):
-        product *= np.uint64(row[index])
+        product *= row[index]
     return product
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from smallops.kernels.floats import HALF, INF, NAN, ONE, TWO, ZERO, copysign, fabs, libm_exp, multiply_add
-from smallops.native.compiler.primitives import from_bits, polynomial, to_bits
+from smallops.native.compiler.primitives import from_bits, optimized_twice, polynomial, to_bits
 
 F32 = np.float32
 
@@ -58,6 +58,7 @@ def sigmoid_float64(x: Any) -> Any:
     return (small if x < 0 else ONE) / (ONE + small)
 
 
+@optimized_twice
 def log(x: Any) -> Any:
     tiny = x < SMALLEST_NORMAL
     bits = to_bits(x * F32(2**23) if tiny else x)
@@ -108,6 +109,7 @@ def _clamp(x: Any, low: Any, high: Any) -> Any:
     return high if raised > high else raised
 
 
+@optimized_twice  # or its constants are loaded again for each vector
 def _split_exp(x: Any) -> tuple[Any, Any]:
     """Return n and f such that exp(x) = 2**n * (1 + f)."""
     shifted = multiply_add(x, LOG2_E, ROUNDER)

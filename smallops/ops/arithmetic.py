@@ -34,14 +34,14 @@ FLOOR_DIVIDE = Formula(
     lambda a, b: arithmetic.floor_divide_from(floats.libm_fmod(a, b), a, b),
     float32=lambda a, b: arithmetic.floor_divide_from(arithmetic.fmod_float32(a, b), a, b),
     float32_domain=arithmetic.has_small_quotient,
-    integer=arithmetic.floor_divide_integer,
+    integer=lambda a, b: a // b,
     integer_domain=_nonzero_divisor,
 )
 REMAINDER = Formula(
     lambda a, b: arithmetic.remainder_from(floats.libm_fmod(a, b), b),
     float32=lambda a, b: arithmetic.remainder_from(arithmetic.fmod_float32(a, b), b),
     float32_domain=arithmetic.has_small_quotient,
-    integer=arithmetic.remainder_integer,
+    integer=lambda a, b: a % b,
     integer_domain=_nonzero_divisor,
 )
 

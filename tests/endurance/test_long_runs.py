@@ -178,12 +178,10 @@ def test_a_fork_and_a_time_out_while_a_kernel_compiles():
         x, compiling, compile_object = torch.ones(3), threading.Event(), backend.compile_object
         smallops.neg(x)
         def slowly(*args):
-            from numba.core.compiler_lock import global_compiler_lock
-            with global_compiler_lock:
-                compiling.set()
-                time.sleep(0.5)
-                return compile_object(*args)
-        code_cache._read, backend.compile_object = lambda _: None, slowly
+            compiling.set()
+            time.sleep(0.5)
+            return compile_object(*args)
+        code_cache.read, backend.compile_object = lambda _: None, slowly
 
         threading.Thread(target=smallops.abs, args=[x]).start()
         compiling.wait()

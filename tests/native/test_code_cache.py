@@ -19,17 +19,22 @@ from smallops.native.compiler import code_cache
 from smallops.native.compiler.structs import native_type
 import callee
 
+address = code_cache.load(callee.scaled_by(int(os.environ["FACTOR"])), (native_type(int),))
+has_compiled = "smallops.native.compiler.backend" in sys.modules
+print("compiled" if has_compiled else "cached", ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(10))
+"""
+CALLEE = """
+STEP = 0
+def shift(x):
+    return x + STEP
 def scaled_by(factor):
-    return lambda x: callee.shift(x) * factor
-
-address = code_cache.load(scaled_by(int(os.environ["FACTOR"])), (native_type(int),))
-print("compiled" if "numba" in sys.modules else "cached", ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(10))
+    return lambda x: shift(x) * factor
 """
 
 
 @pytest.fixture
 def environment(tmp_path):
-    (tmp_path / "callee.py").write_text("STEP = 0\ndef shift(x):\n    return x + STEP\n")
+    (tmp_path / "callee.py").write_text(CALLEE)
     return {"MODULES": str(tmp_path), "SMALLOPS_CACHE_DIR": str(tmp_path / "cache"), "FACTOR": "2"}
 
 
@@ -48,10 +53,17 @@ def test_closures_of_one_factory_are_told_apart(environment):
 
 def test_editing_a_callee_or_its_constant_outdates_the_caller(environment, tmp_path):
     assert run(environment) == "compiled 20"
-    (tmp_path / "callee.py").write_text("STEP = 1\ndef shift(x):\n    return x + STEP\n")
+    (tmp_path / "callee.py").write_text(CALLEE.replace("0", "1"))
     assert run(environment) == "compiled 22"
-    (tmp_path / "callee.py").write_text("STEP = 1\ndef shift(x):\n    return x - STEP\n")
+    (tmp_path / "callee.py").write_text(CALLEE.replace("0", "1").replace("+", "-"))
     assert run(environment) == "compiled 18"
+
+
+def test_a_file_that_is_edited_after_its_import_is_not_compiled(environment):
+    edit = f"import callee; open(callee.__file__, 'w').write({CALLEE.replace('+', '-')!r})"
+    program = PROGRAM.replace("import callee", edit)
+    failed = subprocess.run([sys.executable, "-c", program], env=os.environ | environment, capture_output=True)
+    assert b"the source of shift is missing" in failed.stderr
 
 
 def test_a_damaged_file_is_replaced(environment, tmp_path):
@@ -109,14 +121,32 @@ def test_processes_may_write_at_once(environment):
     assert [run(environment, FACTOR=factor) for factor in "23"] == ["cached 20", "cached 30"]
 
 
-def test_cold_and_warm_give_the_same_bits_and_warm_needs_no_numba(tmp_path):
+def test_cold_and_warm_give_the_same_bits_and_warm_needs_no_compiler(tmp_path):
     program = """
         import sys, torch, smallops
         x = torch.linspace(-3, 3, 37)
         with smallops.profile() as profile:
             print([smallops.tanh(x).tolist() for _ in range(2)])
-        print(dict(profile.routes), "numba" in sys.modules)
+        print(dict(profile.routes), "smallops.native.compiler.backend" in sys.modules)
     """
     cold, warm = (run_python(program, SMALLOPS_CACHE_DIR=str(tmp_path)).stdout.splitlines() for _ in range(2))
     assert cold[0] == warm[0]
     assert (cold[1], warm[1]) == ("{'numba': 2} True", "{'numba': 2} False")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_wait_is_explained_once_and_only_on_a_terminal(is_terminal, tmp_path):
+    program = f"""
+        import os, pty, sys, torch, smallops
+        from smallops.native.compiler import code_cache
+        reader, writer = pty.openpty() if {is_terminal} else os.pipe()
+        sys.stderr, code_cache._PATIENCE = open(writer, "w"), 0.01
+        smallops.neg(smallops.abs(torch.ones(3)))
+        print("end", file=sys.stderr, flush=True)
+        text = b""
+        while b"end" not in text.split():
+            text += os.read(reader, 1000)
+        print(text.count(b"smallops: compiling kernels"))
+    """
+    cold, warm = (int(run_python(program, SMALLOPS_CACHE_DIR=str(tmp_path)).stdout) for _ in range(2))
+    assert (cold, warm) == (is_terminal, 0)

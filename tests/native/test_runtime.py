@@ -53,7 +53,6 @@ def test_numba_disabled():
 @pytest.mark.parametrize(
     ("setup", "cause"),
     [
-        ("import sys; sys.modules['numba'] = None", "Numba cannot be used"),
         ("import sys; sys.modules['llvmlite'] = None", "llvmlite cannot be used"),
         (
             "from smallops.native.abi import libtorch as t; t.SYMBOLS[t.wrap_handle] = ('c10', 'gone')",
@@ -69,13 +68,17 @@ def test_a_failure_ends_in_portable_mode_with_one_warning(setup, cause):
     assert cause in printed
 
 
-def test_a_numba_that_fails_to_import(tmp_path):
-    (tmp_path / "numba").mkdir()
-    (tmp_path / "numba" / "_version.py").write_text("")
-    (tmp_path / "numba" / "__init__.py").write_text("raise ImportError('needs an older NumPy')")
-    printed = outcome(f"import sys; sys.path.insert(0, {str(tmp_path)!r})")
-    assert printed.startswith("torch 1 smallops is in portable mode")
-    assert "needs an older NumPy" in printed
+def test_ops_need_only_llvmlite_of_numba(tmp_path):
+    assert outcome("import sys; sys.modules['numba'] = None", SMALLOPS_CACHE_DIR=str(tmp_path)).startswith("numba 0")
+
+
+def test_numbas_settings_change_no_kernel(tmp_path):
+    assert outcome(SMALLOPS_CACHE_DIR=str(tmp_path), NUMBA_OPT="0", NUMBA_LOOP_VECTORIZE="0").startswith("numba 0")
+    compiled = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path in compiled:
+        path.unlink()
+    outcome(SMALLOPS_CACHE_DIR=str(tmp_path))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == compiled
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from smallops.dispatch.op import Op
 from smallops.dispatch.program import Program
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
+from smallops.fusion.budget import MAX_NODES_AT_ONCE
 from smallops.fusion.capture import training
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.conversions import Conversions
@@ -40,6 +41,7 @@ from smallops.fusion.graph.selection import NO_KERNEL, KernelCall, kernel_call
 from smallops.fusion.graph.templates import flat_call
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.interruptions import DeferredSignals
+from smallops.native.notices import say_once
 from smallops.ops.functions import FUNCTIONS
 
 T = TypeVar("T")
@@ -298,6 +300,8 @@ class Recorder:
             self.add(following)
         if node.op is expect:
             self.branched_at = self.branched_at or user_place()
+        if MAX_NODES_AT_ONCE < len(self.nodes) <= self._max_nodes:
+            say_once("recording a function of thousands of ops, which takes seconds. Later calls are replayed")
         if len(self.nodes) > self._max_nodes:
             self.is_too_long = True
             raise UnrecordableError(f"it makes more than {self._max_nodes:,} ops")

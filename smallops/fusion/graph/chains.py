@@ -142,5 +142,6 @@ def _composed(links: tuple[_Link, ...], dtypes: tuple[torch.dtype, ...]) -> _For
         scope[f"link{place}"] = link.function
         operands = (f"{names[dtype]}(x{each})" for each, dtype in zip(link.operands, link.dtypes, strict=True))
         lines.append(f"    x{place} = {names[link.dtype]}(link{place}({', '.join(operands)}))")
-    exec("\n".join([*lines, f"    return x{place}"]), scope := {"__name__": __name__, **scope})
+    exec(source := "\n".join([*lines, f"    return x{place}"]), scope := {"__name__": __name__, **scope})
+    vars(scope["chain"])["source"] = source  # for the compiler, since it is in no file
     return _Formula(compiled(cast(Callable[..., object], scope["chain"])), dtypes)

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from smallops.native.abi.libtorch import MAX_RANK, TensorImpl
 from smallops.native.compiler import code_cache
-from smallops.native.compiler.primitives import ArgumentReader, as_status, compiled
+from smallops.native.compiler.primitives import ArgumentReader, compiled
 from smallops.native.compiler.structs import Float32, Inline, Object, Pointer, PointerTo, Struct, Trailing
 
 MAX_SLOTS = 1024
@@ -129,12 +129,12 @@ class PackedPlan(Struct):
 
 
 @functools.cache
-def load_step(kernel: Callable[..., object], parameters: tuple[object, ...]) -> int:
+def load_step(kernel: Callable[..., Any], parameters: tuple[object, ...]) -> int:
     """Return the address of a routine that calls `kernel` with a step's arguments."""
     read_arguments = ArgumentReader("read_arguments", parameters)
 
     @compiled
     def step(arguments: Pointer[Argument], slots: Pointer[Slot]) -> int:
-        return as_status(kernel(*read_arguments(arguments, slots)))
+        return kernel(*read_arguments(arguments, slots))  # None becomes zero
 
     return code_cache.load(step, (PointerTo(Argument), PointerTo(Slot)))

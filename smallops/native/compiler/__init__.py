@@ -1,1 +1,1 @@
-"""Compiles plain Python functions with Numba, and caches the machine code. `code_cache.load` is the way in."""
+"""Compiles plain Python functions with LLVM, and caches the machine code. `code_cache.load` is the way in."""

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import os
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import FunctionType
+from typing import TYPE_CHECKING, cast
 
 from smallops.native.compiler import target
 from smallops.native.compiler.dependencies import Dependencies
@@ -17,13 +18,16 @@ from smallops.native.compiler.structs import Struct, keep_forever
 from smallops.native.compiler.target import CompilerUnavailableError, llvm
 from smallops.native.files import replace_file
 from smallops.native.interruptions import fork_safe_lock, raise_if_from_a_signal
+from smallops.native.notices import say_once
 
 if TYPE_CHECKING:
     from llvmlite.binding import ExecutionEngine
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
+_PATIENCE = 1.0  # seconds of compiling, after which a terminal is told
 
 LOCK = fork_safe_lock()  # a child could never take the locks that Numba and LLVM hold meanwhile
+_seconds_compiling = 0.0
 
 
 def cache_directory() -> Path:
@@ -62,7 +66,7 @@ def load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
 
 def _load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
     dependencies = Dependencies(function, parameters)
-    key = hashlib.sha256("\n".join([_toolchain(), *dependencies.description]).encode()).hexdigest()[:40]
+    key = key_for([_toolchain(), *dependencies.description])
     symbol = link_name(key)
     for item in dependencies.items:
         if isinstance(item, Struct):
@@ -71,65 +75,58 @@ def _load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
     engine = _engine()
     if address := engine.get_function_address(symbol):
         return address
-    path = cache_directory() / f"{key}.bin"
-    code = _read(path)
-    if code is None:
-        try:
-            from smallops.native.compiler.backend import compile_object
-
-            code = compile_object(function, parameters, dependencies.items, symbol, target.machine())
-        except Exception as error:  # a new Numba may fail in any way, and torch still works
-            raise_if_from_a_signal(error)
-            raise CompilerUnavailableError(f"Numba cannot be used ({error})") from error
-        _write(path, code)
+    if (code := read(key)) is None:
+        write(key, code := _compile(cast(FunctionType, function), parameters, symbol))
     engine.add_object_file(llvm().ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(symbol)
 
 
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
+def _compile(function: FunctionType, parameters: tuple[object, ...], symbol: str) -> bytes:
+    global _seconds_compiling
+    if _seconds_compiling > _PATIENCE:
+        say_once(f"compiling kernels for this machine. Later runs will find them in {cache_directory()}")
+    start = time.perf_counter()
+    try:
+        from smallops.native.compiler.backend import compile_object
+
+        return compile_object(function, parameters, symbol, target.machine())
+    except Exception as error:  # a new LLVM may fail in any way, and torch still works
+        raise_if_from_a_signal(error)
+        raise CompilerUnavailableError(f"a kernel cannot be compiled ({error})") from error
+    finally:
+        _seconds_compiling += time.perf_counter() - start
 
 
-def _read(path: Path) -> bytes | None:
+def key_for(description: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(description).encode()).hexdigest()[:40]
+
+
+def read(key: str) -> bytes | None:
     """Return the cached code, unless it is missing, damaged or another function's."""
     try:
-        content = path.read_bytes()
+        content = (cache_directory() / f"{key}.bin").read_bytes()
     except OSError:
         return None
     checksum, code = content[:_CHECKSUM_SIZE], content[_CHECKSUM_SIZE:]
-    return code if checksum == _checksum(path, code) else None
+    return code if checksum == _checksum(key, code) else None
 
 
-def _write(path: Path, code: bytes) -> None:
+def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):  # where the cache cannot be written, smallops works without it
-        replace_file(path, _checksum(path, code) + code)
+        replace_file(cache_directory() / f"{key}.bin", _checksum(key, code) + code)
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
 
 
 @functools.cache
 def _toolchain() -> str:
-    """Describe all that shapes object code besides its source, without importing Numba."""
-    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
-        raise CompilerUnavailableError("NUMBA_DISABLE_JIT is set")
-    try:
-        numba = importlib.util.find_spec("numba")
-        if numba is None or numba.origin is None:
-            raise ImportError("it is not installed")
-        numba_version = Path(numba.origin).with_name("_version.py").read_text()
-    except (ImportError, OSError, ValueError) as error:
-        raise CompilerUnavailableError(f"Numba cannot be used ({error})") from error
-    here = Path(__file__)
-    sources = [
-        here.with_name(name).read_text()
-        for name in (here.name, "backend.py", "intrinsics.py", "lanes.py", "tiles.py", "target.py", "structs.py")
-    ]
-    settings = sorted(
-        item
-        for item in os.environ.items()
-        if item[0].startswith("NUMBA_") and not item[0].endswith(("_CACHE_DIR", "_THREADS"))
-    )
-    versions = [sys.implementation.cache_tag, numba_version, llvm().llvm_version_info]
-    return repr([*versions, target.cpu(), settings, sources])
+    """Describe all that shapes object code besides its source."""
+    compiler = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    versions = [sys.implementation.cache_tag, llvm().llvm_version_info]
+    return repr([*versions, target.cpu(), hashlib.sha256(b"".join(compiler)).hexdigest()])
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Finds everything that a native function is made of, for the compiler and for the cache key."""
+"""Finds everything that a native function is made of, for the cache key."""
 
 import dis
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ class Dependencies:
 
 def _take_apart(item: object) -> tuple[str, list[object]]:
     if isinstance(item, FunctionType):
-        return f"{_describe_code(item.__code__)} {item.__defaults__} {vars(item)}", list(_references(item))
+        return f"{describe_code(item.__code__)} {vars(item)}", list(_references(item))
     if isinstance(item, Struct):
         return "singleton", [type(item)]
     if isinstance(item, type) and issubclass(item, Struct):
@@ -51,8 +51,6 @@ def _take_apart(item: object) -> tuple[str, list[object]]:
         return "reader", [item.parameters]
     if isinstance(item, tuple):
         return f"tuple of {len(item)}", list(item)
-    if isinstance(item, np.ndarray):
-        return f"{item.dtype} {item.shape} {item.tobytes().hex()}", []
     if isinstance(item, np.generic):
         return f"{item.dtype} {item.tobytes().hex()}", []
     if isinstance(item, _SELF_DESCRIBING):
@@ -60,10 +58,9 @@ def _take_apart(item: object) -> tuple[str, list[object]]:
     raise TypeError(f"native code cannot refer to {item!r}")
 
 
-def _describe_code(code: CodeType) -> str:
-    if any(isinstance(constant, CodeType) for constant in code.co_consts):
-        raise TypeError(f"native code cannot hold nested functions or comprehensions, as {code.co_name} does")
-    return f"{code.co_argcount} {code.co_code.hex()} {code.co_names} {code.co_freevars} {code.co_consts}"
+def describe_code(code: CodeType) -> str:
+    names = code.co_varnames, code.co_freevars, code.co_names
+    return f"{code.co_argcount} {code.co_code.hex()} {names} {code.co_consts}"
 
 
 def _references(function: FunctionType) -> Iterator[object]:

@@ -1,6 +1,6 @@
-"""What native code can do beyond Numba's Python. `intrinsics` gives these their meaning.
+"""What native code can do beyond Python. `intrinsics`, `lanes` and `tiles` give these their meaning.
 
-They are declared apart from it so that a process with a warm cache never imports Numba.
+They are declared apart from those, so that a process with a warm cache never imports the compiler.
 """
 
 from dataclasses import dataclass
@@ -64,8 +64,20 @@ def compiled(function: F) -> F:
 
 
 def out_of_line(function: F) -> F:
-    """Exempt a native function from forced inlining: it is rarely run, or has a large stack frame."""
+    """Exempt a native function from inlining: it is rarely run, or has a large stack frame. It may return one word."""
     function.out_of_line = True  # type: ignore[attr-defined]
+    return function
+
+
+def scalar_loops(function: F) -> F:
+    """Keep a native function's loops from being vectorised or unrolled: those over dimensions, or that would gather."""
+    function.scalar_loops = True  # type: ignore[attr-defined]
+    return function
+
+
+def optimized_twice(function: F) -> F:
+    """Have LLVM tidy the loops that it has vectorised, in any kernel that uses this. It doubles the time to compile."""
+    function.optimized_twice = True  # type: ignore[attr-defined]
     return function
 
 
@@ -75,11 +87,7 @@ same_bytes = Primitive("same_bytes")  # (struct, pointer) -> whether the pointer
 copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to the pointer
 prefetch = Primitive("prefetch")  # (pointer) starts loading its element into the cache. Any address is safe.
 
-# () keeps the calling function's loops from being vectorised: those over dimensions, and those that would gather.
-# Unless it is `out_of_line`, that holds for its callers too.
-scalar_loops = Primitive("scalar_loops")
-
-like = Primitive("like")  # (x, value) -> value in x's type; Numba reads a literal as 64 bits wide
+like = Primitive("like")  # (x, value) -> value in x's type; a literal is 64 bits wide
 to_bits = Primitive("to_bits")  # (float) -> the integer of its width with its bits
 from_bits = Primitive("from_bits")  # (x, integer) -> the float of x's type with those bits
 polynomial = Primitive("polynomial")  # (x, coefficients from the constant up) -> its value in x's type
@@ -95,7 +103,6 @@ store_lanes = Primitive("store_lanes")  # (pointer, count, lanes)
 broadcast_lanes = Primitive("broadcast_lanes")  # (pointer) -> lanes that all hold its element
 add_product = Primitive("add_product")  # (total, a, b) -> total + a * b, lane by lane
 count_if_less = Primitive("count_if_less")  # (counts, a, b) -> counts + (a < b), for signed integers
-sum_lanes = Primitive("sum_lanes")  # (lanes) -> their sum
 store_sums = Primitive("store_sums")  # (pointer, count, tuple of lanes) stores the sum of each of the first `count`
 
 # A tile is a small matrix in registers. In memory it is at a *place*: a pointer, the stride of its dense rows,
@@ -113,5 +120,3 @@ advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, 
 # The compiler may assume that a store changes none that is still to be read, which lets a loop
 # vectorise even when it works in place.
 load_each = Primitive("load_each")
-
-as_status = Primitive("as_status")  # (an integer or None) -> the integer or 0

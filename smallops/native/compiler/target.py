@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class CompilerUnavailableError(Exception):
-    """Numba is missing, broken or disabled."""
+    """llvmlite is missing, broken or disabled, or a function cannot be compiled."""
 
 
 class Vectors(NamedTuple):
@@ -20,6 +20,8 @@ class Vectors(NamedTuple):
 
 @functools.cache
 def llvm() -> ModuleType:
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+        raise CompilerUnavailableError("NUMBA_DISABLE_JIT is set")
     try:
         import llvmlite.binding as binding
     except (ImportError, OSError) as error:

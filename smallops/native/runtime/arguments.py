@@ -30,7 +30,6 @@ LAST_PARAMETER = 62  # later positions share its bit of `Function.number_paramet
 
 
 def read_tensor(function: Function, slot: Slot, grad_mode: int) -> int:
-    scalar_loops()
     impl = slot.impl = PyTensor(slot.object).impl
     flags = tags.INFERENCE if impl.keys == STATE.keys[1].tensor else 0
     if (not flags and impl.keys != STATE.keys[0].tensor) or impl.flags & STATE.wrapped_number_bit:
@@ -49,9 +48,9 @@ def read_tensor(function: Function, slot: Slot, grad_mode: int) -> int:
     return refusal if refusal else tag(tags.TENSOR, impl.dtype, flags, impl.rank)
 
 
+@scalar_loops
 def locate(slot: Slot) -> int:
     """Find the memory of the slot's tensor. Return zero, or why it may not be touched."""
-    scalar_loops()
     impl = slot.impl
     itemsize, storage, rank = STATE.itemsizes[impl.dtype & 0xFF], impl.storage, impl.rank
     if itemsize == 0:
@@ -110,8 +109,8 @@ def read_other(function: Function, frame: Frame, slot: Slot, nested: bool, paylo
 
 
 @out_of_line
+@scalar_loops
 def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[int]) -> int:
-    scalar_loops()
     item = slot.object
     python_type, payload_length = PyObject(item).type, 0
     if function.recordings and PyType(python_type).flags & cpython.TUPLE_SUBCLASS:
@@ -146,8 +145,8 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
     return tag(kind, 0, 0, count) | payload_length << tags.PAYLOAD_SHIFT
 
 
+@scalar_loops
 def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
-    scalar_loops()
     array, code = PyArray(slot.object), -1
     for index in range(ARRAY_DTYPES):
         if STATE.array_dtypes[index].descriptor == array.descriptor:
@@ -169,9 +168,9 @@ def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
     return tag(tags.ARRAY, code, flags, array.rank) | 2 * array.rank << tags.PAYLOAD_SHIFT
 
 
+@scalar_loops
 def find_word(function: Function, item: Object) -> int:
     """Return an object's place in the function's vocabulary, or -1."""
-    scalar_loops()
     words = PyTuple(function.vocabulary)
     for place in range(words.length):
         if words.items[place] == item:

@@ -60,8 +60,8 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
 
 
 @out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
+@scalar_loops
 def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
-    scalar_loops()
     frame = on_stack(Frame)
     frame.wrong_turn = frame.next_plan = 0
     while True:
@@ -94,7 +94,6 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
 
 
 def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome) -> int:
-    scalar_loops()
     if not plan.returned_slot:
         return PLANNED_FOR_TORCH
     if function.dry == UNTIL_PLANNED:
@@ -146,8 +145,8 @@ def _layout_of(plan: Object) -> PackedPlan:
     return PackedPlan(PyBytes(plan).content.address)
 
 
+@scalar_loops
 def _find_plan(function: Function, frame: Frame) -> Object:
-    scalar_loops()
     signature, length, mixed, other = frame.signature, frame.signature_length, 0, 0
     for index in range(0, length - 1, 2):  # two hashes take turns, so that neither waits for its last product
         mixed, other = mix(mixed, signature[index]), mix(other, signature[index + 1])
@@ -168,8 +167,8 @@ def _find_plan(function: Function, frame: Frame) -> Object:
     return 0
 
 
+@scalar_loops
 def _overlaps(plan: PackedPlan, frame: Frame) -> bool:
-    scalar_loops()
     for index in range(plan.separation_count):
         pair = plan.separations[index]
         first, second = frame.slots[pair.first], frame.slots[pair.second]
@@ -179,8 +178,8 @@ def _overlaps(plan: PackedPlan, frame: Frame) -> bool:
     return False
 
 
+@scalar_loops
 def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
-    scalar_loops()
     slots, objects = frame.slots, frame.slots + frame.argument_end
     memory = scratch.take(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
     if not memory:

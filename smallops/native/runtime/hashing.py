@@ -1,12 +1,10 @@
 """A multiplicative hash, for the plan cache and the pool."""
 
-import numpy as np
-
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_ODD = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
 def mix(state: int, word: int) -> int:
-    return int(np.int64((np.uint64(state) ^ np.uint64(word)) * _ODD))  # unsigned, so that it may wrap
+    return (state ^ word) * _ODD
 
 
 def top_bits(state: int, count: int) -> int:

@@ -76,15 +76,14 @@ POOL = Pool.singleton()
 
 def take(result: Result, frame: Frame) -> Object:
     """Return a new reference to a tensor with the result's layout, or null with an exception set."""
-    scalar_loops()
     tensor = _reuse_or_allocate(result, frame)
     if tensor and PyTensor(tensor).impl.counter:
         PyTensor(tensor).impl.counter.version = result.version
     return tensor
 
 
+@scalar_loops
 def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
-    scalar_loops()
     sizes, strides, numel = result.sizes, result.strides, result.numel
     if result.polymorphic:
         sizes, strides, numel = frame.model.sizes, frame.model.strides, frame.length
@@ -153,8 +152,8 @@ def _is_unchanged(spare: Spare) -> bool:
     return not impl.counter or impl.counter.references == STATE.unshared_counter
 
 
+@scalar_loops
 def _has_layout(impl: TensorImpl, result: Result, sizes: Pointer[int], strides: Pointer[int], frame: Frame) -> bool:
-    scalar_loops()
     if impl.dtype != result.dtype or impl.rank != result.rank or impl.keys != STATE.keys[frame.inference].tensor:
         return False
     for dim in range(result.rank):

@@ -33,9 +33,9 @@ class Binding(Struct):
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]  # an array's are in bytes
 
 
+@scalar_loops
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
     """Add objects to the arguments."""
-    scalar_loops()
     for index in range(count):
         binding, slot = Binding(bindings.address + index * BINDING_BYTES), frame.slots[frame.argument_end]
         slot.object = _fetch(binding, frame)
@@ -76,9 +76,9 @@ def _fetch(binding: Binding, frame: Frame) -> Object:
 
 
 @out_of_line
+@scalar_loops
 def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> bool:
     """Read a tuple, a list, a number or an array."""
-    scalar_loops()
     slot.impl, slot.parameter, layout = TensorImpl(0), 0, frame.temporary + 1
     if binding.tag == tags.LIST:  # which is only appended to
         return True
@@ -90,8 +90,8 @@ def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> 
     return same
 
 
+@scalar_loops
 def _has_form(impl: TensorImpl, form: Binding) -> bool:
-    scalar_loops()
     same = impl.rank == form.rank and impl.dtype == form.dtype
     for dim in range(form.rank):
         same &= (impl.sizes[dim] == form.sizes[dim]) & (impl.strides[dim] == form.strides[dim])
@@ -117,7 +117,6 @@ def use_numbers(frame: Frame, source: int) -> int:
 
 def adopt(frame: Frame, target: int, source: int, place: int, form: Pointer[Any], addressed: int) -> int:
     """Put one of the tensors that a Python step returned in a slot. Decline if it is not of the recorded form."""
-    scalar_loops()
     slot = frame.slots[target]
     slot.object = PyTuple(frame.slots[source].object).items[place]
     hold(slot.object)
@@ -166,10 +165,14 @@ def fallback(frame: Frame, target: int, function: Object, slots: Pointer[int], e
         status = steps.call_python(frame, target, function, 1, slots, errors)
     if status == DONE and not cpython.is_true(frame.slots[target].object):
         status = DECLINED
-    for slot in (slots[0], target):
-        cpython.decref(frame.slots[slot].object)
-        frame.slots[slot].object = 0
+    _empty(frame.slots[slots[0]])
+    _empty(frame.slots[target])
     return status
+
+
+def _empty(slot: Slot) -> None:
+    cpython.decref(slot.object)
+    slot.object = 0
 
 
 BINDING_BYTES = Binding.nbytes

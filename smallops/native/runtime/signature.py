@@ -14,9 +14,9 @@ from smallops.native.compiler.structs import Object, Pointer
 from smallops.native.runtime.arguments import find_word, read_other, read_tensor
 
 
+@scalar_loops
 def read_call(function: Function, arguments: Pointer[Object], positional: int, keywords: Object, frame: Frame) -> int:
     """Fill in the frame. Return zero, or why the call must go to torch."""
-    scalar_loops()
     thread = _read_thread()
     if thread < 0:
         return thread
@@ -104,9 +104,9 @@ def _read_thread() -> int:
     return (tags.GRAD if state.modes & STATE.grad_bit else 0) | (tags.INFERENCE if inference else 0)
 
 
+@scalar_loops
 def _fits_model(frame: Frame, impl: TensorImpl) -> bool:
     """Return whether a tensor is 0-dim, or has the strides of a new tensor and the others' shape."""
-    scalar_loops()
     if impl.rank == 0:
         return True
     if not frame.model:
@@ -123,8 +123,8 @@ def _fits_model(frame: Frame, impl: TensorImpl) -> bool:
     return True
 
 
+@scalar_loops
 def _write_layouts(frame: Frame, length: int) -> int:
-    scalar_loops()
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         impl = frame.slots[index].impl
         for dim in range(impl.rank if impl else 0):

@@ -74,9 +74,9 @@ def decline_if(question: Object) -> int:
     return status
 
 
+@scalar_loops
 def count_writes(frame: Frame) -> None:
     """Move the version counters of the arguments that the plan writes, once."""
-    scalar_loops()
     plan, frame.uncounted = PackedPlan(frame.uncounted), 0
     for index in range(plan.write_count if plan else 0):
         impl = frame.slots[plan.writes[index].slot].impl
@@ -138,9 +138,9 @@ def hold_arguments(frame: Frame) -> None:
         cpython.hold(frame.slots[index].object)  # a list may lose its items
 
 
+@scalar_loops
 def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
     """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer spans what the plan was made for."""
-    scalar_loops()
     intact = True
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         slot = frame.slots[index]
@@ -156,7 +156,6 @@ def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
 
 
 def _is_intact(slot: Slot) -> bool:
-    scalar_loops()
     if PyObject(slot.object).references == 1 or PyTensor(slot.object).impl.address != slot.impl.address:
         return False
     span = slot.end - slot.data

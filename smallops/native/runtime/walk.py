@@ -164,9 +164,9 @@ def _visit(owner: int) -> Visit:
 
 
 @out_of_line
+@scalar_loops
 def _discover(owner: int) -> int:
     """Find the nodes and count their dependencies. This makes no Python object, so it refuses quickly."""
-    scalar_loops()
     if not _visit(owner):
         return TOO_LARGE
     done = 0
@@ -186,8 +186,8 @@ def _discover(owner: int) -> int:
     return 0
 
 
+@scalar_loops
 def _check_form(form: InputMetadata) -> int:
-    scalar_loops()
     options, numel = form.options & OPTIONS_MASK, 1
     if (options != FACTS.float32 and options != FACTS.float64) or form.sizes.address != form.inline_sizes.address:
         return UNUSUAL
@@ -263,8 +263,8 @@ def _call(function: Object, argument: Object) -> Object:
 
 
 @out_of_line
+@scalar_loops
 def _add_leaf(visit: Visit, wrapper: Object) -> int:
-    scalar_loops()
     leaf = cpython.get_attribute(wrapper, WALK.variable)
     if not leaf:
         return FAILED
@@ -284,8 +284,8 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
 
 
 @out_of_line
+@scalar_loops
 def _add_node(visit: Visit, wrapper: Object, kind: Kind, fused: Object) -> int:
-    scalar_loops()
     node, is_fused, idle = visit.node, kind.treatment == FUSED, 0
     edge_count, saved_count = _edge_count(node), PyTuple(fused).length - 1 if is_fused else kind.saved_count
     for place in range(edge_count):
@@ -327,9 +327,9 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind, fused: Object) -> int:
     return _close() if is_alone and not verdict else verdict
 
 
+@scalar_loops
 def _likeness(node: Node, identity: int) -> int:
     """A segment ends before a node like one that it has, so that the turns of a loop give the same few segments."""
-    scalar_loops()
     form = node.inputs[0]
     for dim in range(form.rank if node.input_count and form.sizes.address == form.inline_sizes.address else 0):
         identity = mix(identity, form.sizes[dim])
@@ -371,8 +371,8 @@ def _put_port(place: int) -> None:
     _put(port.number)
 
 
+@scalar_loops
 def _put_form(form: InputMetadata) -> None:
-    scalar_loops()
     _put(form.options & OPTIONS_MASK)
     _put(form.rank)
     for dim in range(form.rank):
@@ -380,9 +380,9 @@ def _put_form(form: InputMetadata) -> None:
 
 
 @out_of_line
+@scalar_loops
 def _put_saved(node: Node, kind: Kind, is_opaque: bool) -> int:
     """Check a node's saved tensors, and unless it is opaque, list them. The key gets the place of each in the list."""
-    scalar_loops()
     _put(0 if is_opaque else kind.saved_count)
     first = WALK.key_length
     for place in range(kind.saved_count):
@@ -429,8 +429,8 @@ def _put_fused_tensors(fused: Object) -> int:
 
 
 @out_of_line
+@scalar_loops
 def _put_value(value: Object) -> int:
-    scalar_loops()
     kind = PyObject(value).type
     _put(kind)
     if kind == STATE.tuple_type and PyTuple(value).length <= MAX_OPERANDS:
@@ -480,9 +480,9 @@ def _emptied(items: Object) -> Object:
 
 
 @out_of_line
+@scalar_loops
 def _ports(are_taken: bool) -> Object:
     """Return the ports that come to the open segment with a gradient, or else those that it leaves to later ones."""
-    scalar_loops()
     chosen, count = WALK.key + WALK.key_length, 0
     for place in range(WALK.port_count):
         port = WALK.ports[WALK.open_ports[place]]
@@ -493,9 +493,9 @@ def _ports(are_taken: bool) -> Object:
 
 
 @out_of_line
+@scalar_loops
 def _tuple_of(items: Pointer[Object], count: int) -> Object:
     """Take over some references. If one is null, return null."""
-    scalar_loops()
     made = cpython.new_tuple(count)
     is_whole = made != 0
     for place in range(count):
