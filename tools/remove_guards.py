@@ -36,7 +36,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/entry.py": _OF_CALLS,
     "native/runtime/guards.py": _OF_STATE,
     "fusion/capture/python/*.py": _OF_STATE,
-    "jit.py": ["fusion/test_kernel.py"],
+    "jit/*.py": ["jit"],
     "fusion/graph/*.py": ["fusion/graph"],
     "fusion/lowering/*.py": ["fusion/graph", "fusion/test_programs.py", "fusion/test_staleness.py"],
     **dict.fromkeys(("fusion/capture/*.py", "fusion/*.py"), _OF_RECORDING),

@@ -1,4 +1,4 @@
-"""What may be watching or changing this thread's torch calls. The entry's own test is `signature._read_thread`."""
+"""What may be watching or changing this thread's torch calls. The entry's own test is `signature.read_thread`."""
 
 from contextlib import AbstractContextManager
 from typing import NamedTuple

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 from smallops.native.abi import probe, verify
 from smallops.native.compiler import code_cache
-from smallops.native.compiler.structs import native_type
+from smallops.native.compiler.structs import keep_forever, native_type
 from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
 from smallops.native.runtime import entry, pool
 
 T = TypeVar("T")
 
 MODES = ("native", "portable", "off")
-_OLDEST_GENERATION = 2
+_OLDEST_GENERATION, _FASTCALL = 2, 0x80
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,21 @@ def load(function: Callable[..., int]) -> int:
     annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
     parameters: tuple[object, ...] = tuple(map(native_type, annotations))
     return code_cache.load(function, parameters)
+
+
+def builtin(function: Callable[..., int], bound: object) -> Callable[..., Any]:
+    """Return a native function of an object, a pointer to arguments and their count, for Python to call quickly."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return make(("PyCFunction_NewEx", ctypes.pythonapi))(_definition(function), bound, None)
+
+
+@functools.cache
+def _definition(function: Callable[..., int]) -> int:
+    """Return the address of a `PyMethodDef`."""
+    name = ctypes.create_string_buffer(function.__name__.encode())
+    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), load(function), _FASTCALL, 0)
+    keep_forever((name, definition))
+    return ctypes.addressof(definition)
 
 
 def in_new_thread(work: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from smallops.native.compiler.primitives import compiled, external
-from smallops.native.compiler.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt32
+from smallops.native.compiler.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt8, UInt32
 
 
 class PyObject(Struct):
@@ -39,6 +39,13 @@ class PySlice(Struct):
     items: Annotated[Pointer[Object], Inline(3)]  # start, stop and step
 
 
+class PyDescriptor(Struct):
+    """A NumPy dtype. Equal ones need not be one object: each pickle has its own."""
+
+    byte_order: UInt8
+    number: Int32
+
+
 class PyArray(Struct):
     """A NumPy array."""
 
@@ -46,7 +53,7 @@ class PyArray(Struct):
     rank: Int32
     sizes: Pointer[int]
     strides: Pointer[int]  # in bytes
-    descriptor: Object
+    descriptor: PyDescriptor
     flags: Int32
 
 
@@ -66,6 +73,7 @@ METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rath
 TUPLE_SUBCLASS = 1 << 26
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
 ALIGNED, WRITEABLE = 0x100, 0x400  # array flags
+BIG_ENDIAN = ord(">")
 EQUAL = 2  # a comparison
 ARGUMENT_COUNT = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
 
@@ -98,6 +106,10 @@ malloc = external("PyMem_RawMalloc", int)
 free = external("PyMem_RawFree")
 pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
 resume_collector = external("PyGC_Enable")
+
+new_array = external("PyArray_NewFromDescr", Object)  # each of these two takes over a reference
+set_array_base = external("PyArray_SetBaseObject", Int32)
+NUMPY_API = {new_array: 94, set_array_base: 282}  # their places in NumPy's table, which never change
 
 
 @compiled

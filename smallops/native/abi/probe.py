@@ -5,6 +5,7 @@ has been identified, and `verify` then checks all the findings against torch's p
 """
 
 import ctypes
+import importlib
 import struct
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ from smallops.native.abi.cpython import (
     NumpyScalar,
     PyArray,
     PyBytes,
+    PyDescriptor,
     PyDict,
     PyFloat,
     PyList,
@@ -50,7 +52,7 @@ from smallops.native.abi.search import (
     offset_set_by,
     word_at,
 )
-from smallops.native.abi.state import STATE
+from smallops.native.abi.state import ARRAY_DTYPES, STATE
 from smallops.native.compiler.primitives import External
 from smallops.native.compiler.structs import WORD
 
@@ -105,9 +107,13 @@ def symbol_address(library: str, *symbols: str) -> int:
 def _find_functions() -> dict[External, int]:
     functions = {function: symbol_address(*place) for function, place in libtorch.SYMBOLS.items()}
     for function in vars(cpython).values():
-        if isinstance(function, External):
+        if isinstance(function, External) and function not in cpython.NUMPY_API:
             functions[function] = ctypes.cast(ctypes.pythonapi[function.name], ctypes.c_void_p).value or 0
-    return functions
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    table = unwrap(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+    return functions | {function: word_at(table + WORD * place) for function, place in cpython.NUMPY_API.items()}
 
 
 def _probe_python() -> None:
@@ -179,6 +185,11 @@ def _probe_numpy() -> None:
         descriptor=find("dtype", lambda word: word == id(array.dtype)),
         flags=find("flags", lambda word: word & 0xFFFFFFFF == array.flags.num),
     )
+    swapped, fields = np.dtype(">f8"), range(object.__basicsize__ + WORD, object.__basicsize__ + 2 * WORD)
+    PyDescriptor.place(
+        byte_order=first("a dtype's byte order", fields, lambda at: byte_at(id(swapped) + at) == cpython.BIG_ENDIAN),
+        number=first("a dtype's number", fields[::4], lambda at: word_at(id(swapped) + at) & 0xFFFFFFFF == swapped.num),
+    )
 
 
 def _probe_tensor() -> None:
@@ -194,11 +205,14 @@ def _probe_tensor() -> None:
     found = {name: offset_of(f"a tensor's {name}", value, view._cdata, MAX_IMPL_BYTES) for name, value in known.items()}
     expect(found["strides"] - found["sizes"] == MAX_RANK * WORD, "the room for a tensor's sizes")
     TensorImpl.place(**found, rank=found["sizes"] - WORD, dtype=found["numel"] + WORD)
-    for index, (dtype, native) in enumerate(DTYPES.items()):
+    for dtype, native in DTYPES.items():
         sample = torch.zeros(1, dtype=dtype)
         DTYPE_CODES[dtype] = byte_at(sample._cdata + found["numel"] + WORD)
         STATE.itemsizes[DTYPE_CODES[dtype]] = native.itemsize
-        STATE.array_dtypes[index].descriptor, STATE.array_dtypes[index].code = id(native), DTYPE_CODES[dtype]
+        STATE.descriptors[DTYPE_CODES[dtype]] = id(native)
+    codes = {int(np.dtype(char).num): TORCH_DTYPES.get(np.dtype(char)) for char in np.typecodes["All"]}
+    for number in range(ARRAY_DTYPES):
+        STATE.array_codes[number] = DTYPE_CODES[ours] if (ours := codes.get(number)) else -1
 
 
 def _probe_tensor_object() -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 
 DTYPE_CODES = 256
-ARRAY_DTYPES = 6
+ARRAY_DTYPES = 24  # NumPy's own numbers for its dtypes are below this
 BUCKET_BITS = 13
 
 
@@ -15,11 +15,6 @@ class KeySets(Struct):
     tensor: int
     included: int
     excluded: int
-
-
-class ArrayDtype(Struct):
-    descriptor: Object  # a NumPy dtype
-    code: int  # torch's number for it
 
 
 class Globals(Struct):
@@ -55,7 +50,8 @@ class Globals(Struct):
     unshared_counter: int  # `VersionCounter.references`
     keys: Annotated[Pointer[KeySets], Inline(2)]  # outside inference mode, and in it
     itemsizes: Annotated[Pointer[int], Inline(DTYPE_CODES)]  # zero where there are no kernels
-    array_dtypes: Annotated[Pointer[ArrayDtype], Inline(ARRAY_DTYPES)]
+    descriptors: Annotated[Pointer[Object], Inline(DTYPE_CODES)]  # NumPy's dtypes
+    array_codes: Annotated[Pointer[int], Inline(ARRAY_DTYPES)]  # torch's numbers by NumPy's, or -1
 
     # Set by the dispatcher.
     buckets: Pointer[Object]  # tuples of plans, by the hash of their signature

@@ -18,6 +18,7 @@ from smallops.native.abi.cpython import (
     NumpyScalar,
     PyArray,
     PyBytes,
+    PyDescriptor,
     PyDict,
     PyFloat,
     PyList,
@@ -80,9 +81,12 @@ def _verify_numpy() -> None:
         expect(getattr(NumpyScalar(id(scalar)), scalar.dtype.name) == scalar, "a NumPy scalar's value")
     for array in (np.zeros((4, 6))[1:, ::2].T, np.broadcast_to(np.int32(1), (2, 3))):
         view = PyArray(id(array))
-        expect((view.data, view.rank, view.descriptor) == (array.ctypes.data, 2, id(array.dtype)), "an array")
+        expect((view.data, view.rank, view.descriptor.address) == (array.ctypes.data, 2, id(array.dtype)), "an array")
         expect([*view.sizes.read(2), *view.strides.read(2)] == [*array.shape, *array.strides], "an array's layout")
         expect(view.flags & ALIGNED and bool(view.flags & WRITEABLE) == array.flags.writeable, "an array's flags")
+    for dtype in map(np.dtype, ("?", "f4", ">i8")):
+        described = PyDescriptor(id(dtype))
+        expect((described.number, chr(described.byte_order)) == (dtype.num, dtype.byteorder), "an array's dtype")
 
 
 def _varied_tensors() -> Iterator[torch.Tensor]:

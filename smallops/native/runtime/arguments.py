@@ -29,7 +29,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 LAST_PARAMETER = 62  # later positions share its bit of `Function.number_parameters`
 
 
-def read_tensor(function: Function, slot: Slot, grad_mode: int) -> int:
+def read_tensor(slot: Slot, max_numel: int, grad_mode: int) -> int:
     impl = slot.impl = PyTensor(slot.object).impl
     flags = tags.INFERENCE if impl.keys == STATE.keys[1].tensor else 0
     if (not flags and impl.keys != STATE.keys[0].tensor) or impl.flags & STATE.wrapped_number_bit:
@@ -42,7 +42,7 @@ def read_tensor(function: Function, slot: Slot, grad_mode: int) -> int:
         # A dual tensor looks like any other, and a view can take its tangent from its base.
         if cpython.dict_get(STATE.forward_ad_globals, STATE.forward_ad_level) != STATE.no_forward_ad:
             return tags.FORWARD_AD
-    if impl.numel > function.max_numel:
+    if impl.numel > max_numel:
         return tags.TOO_LARGE
     refusal = locate(slot)
     return refusal if refusal else tag(tags.TENSOR, impl.dtype, flags, impl.rank)
@@ -147,10 +147,9 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
 
 @scalar_loops
 def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
-    array, code = PyArray(slot.object), -1
-    for index in range(ARRAY_DTYPES):
-        if STATE.array_dtypes[index].descriptor == array.descriptor:
-            code = STATE.array_dtypes[index].code
+    array = PyArray(slot.object)
+    number, is_swapped = array.descriptor.number, array.descriptor.byte_order == cpython.BIG_ENDIAN
+    code = STATE.array_codes[number] if 0 <= number < ARRAY_DTYPES and not is_swapped else -1
     if code < 0 or array.rank > MAX_RANK or not array.flags & cpython.ALIGNED:
         return tags.UNUSUAL_ARRAY
     itemsize, extent, numel = STATE.itemsizes[code], STATE.itemsizes[code], 1

@@ -45,7 +45,7 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
         if binding.type and kind != binding.type:
             return STALE
         if kind == STATE.tensor_type or kind == STATE.parameter_type:
-            fits = read_tensor(Function(function), slot, 0) == binding.tag and _has_form(slot.impl, binding)
+            fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag and _has_form(slot.impl, binding)
         else:
             fits = binding.type != 0 and _is_like(Function(function), frame, slot, binding)
         if not fits:

@@ -17,7 +17,7 @@ from smallops.native.runtime.arguments import find_word, read_other, read_tensor
 @scalar_loops
 def read_call(function: Function, arguments: Pointer[Object], positional: int, keywords: Object, frame: Frame) -> int:
     """Fill in the frame. Return zero, or why the call must go to torch."""
-    thread = _read_thread()
+    thread = read_thread()
     if thread < 0:
         return thread
     if function.ignores_grad:
@@ -39,10 +39,10 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
 
     # Most calls begin with tensors, and many have nothing else. For those this loop is a third shorter than the next.
     index, one_shape = 0, function.polymorphic != 0
-    while index < positional and _is_tensor(arguments[index]):
+    while index < positional and is_tensor(arguments[index]):
         slot = frame.slots[FIRST_ARGUMENT + index]
         slot.object, slot.parameter = arguments[index], index
-        word = frame.signature[tags.HEADER_LENGTH + index] = read_tensor(function, slot, grad_mode)
+        word = frame.signature[tags.HEADER_LENGTH + index] = read_tensor(slot, function.max_numel, grad_mode)
         if word < 0 and not fused:
             return word
         if word < 0:
@@ -60,8 +60,8 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
                 if slot.parameter < 0:
                     return tags.UNKNOWN_WORD
                 keyword = slot.parameter + 1
-        if _is_tensor(slot.object):
-            word, any_tensor = read_tensor(function, slot, grad_mode), True
+        if is_tensor(slot.object):
+            word, any_tensor = read_tensor(slot, function.max_numel, grad_mode), True
             one_shape = one_shape and word >= 0 and _fits_model(frame, slot.impl)
         else:
             word = read_other(function, frame, slot, index >= count, frame.signature + (length + 1))
@@ -88,11 +88,11 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     return 0
 
 
-def _is_tensor(item: Object) -> bool:
+def is_tensor(item: Object) -> bool:
     return PyObject(item).type == STATE.tensor_type or PyObject(item).type == STATE.parameter_type
 
 
-def _read_thread() -> int:
+def read_thread() -> int:
     # Dispatch modes, tracing, autocast and function transforms all change the thread's keys.
     state = libtorch.thread_state()
     inference = state.modes & STATE.inference_bit != 0

@@ -37,8 +37,7 @@ class Trust(enum.Enum):
 # Library code whose effect is accounted for in another way. All other code is observed, a library's like the program's.
 _SKIPPED = (
     # The recording itself.
-    *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion")),
-    "smallops/jit.py",
+    *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion", "jit")),
     # It leads to the recording's modes, which see the op.
     *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py"),
     *("torch/autograd/graph.py:_engine_run_backward", "torch/autograd/graph.py:saved_tensors_hooks."),
@@ -70,7 +69,7 @@ _OPAQUE = (
     *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),  # and the filters
     "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
     *("smallops/dispatch/function.py:Dispatcher.connect", "torch/_library/simple_registry.py"),  # they set up a route
-    *("smallops/jit.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
+    *("smallops/jit/decorator.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
     "torch/_dynamo/utils.py:ExactWeakKeyDictionary.",  # once anything has been compiled, it lists every live module
     "python/typing.py:_tp_cache.",  # it gives an equal type, be that cached or not
 )

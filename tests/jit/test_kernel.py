@@ -1,6 +1,8 @@
 import pickle
+import sys
 import types
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 import smallops
 import spans
-from smallops import jit
+from smallops.jit import arrays
 from tests.fusion.support import check, warns_once
+from tests.support import NATIVE
 
 SHIFT = 1
 
@@ -40,6 +43,29 @@ def test_it_works_on_the_tensors_own_memory():
     assert first.equal(out[0])
     assert first.data_ptr() != out.data_ptr()
     assert all(each.untyped_storage().resizable() for each in (x, out, first))
+
+
+@pytest.mark.parametrize("dtype", arrays.TYPE_CODES)
+def test_later_calls_skip_the_checks_in_python_and_do_the_same(dtype, monkeypatch):
+    @smallops.kernel
+    def transfer(source, target, times=2, label=None):
+        target[...] = source.T
+        return source[0], times * 2, label
+
+    source, target = torch.arange(12).view(3, 4).to(dtype)[1:, ::2], torch.zeros(2, 2, dtype=dtype)
+    transfer(source, target), transfer(source, target, np.int64(1), "a")
+    if NATIVE and dtype not in (torch.int8, torch.int16, torch.complex64, torch.complex128):
+        monkeypatch.setattr(arrays, "as_array", None)
+    references = sys.getrefcount(source), sys.getrefcount(target)
+    for version in range(3, 9, 2):
+        first, times, _ = transfer(source, target)
+        assert (first.tolist(), first.dtype, times) == (source[0].tolist(), dtype, 4)
+        assert transfer(source, label="a", target=target, times=np.int64(3))[1:] == (6, "a")
+        assert (target.tolist(), source._version, target._version) == (source.T.tolist(), 0, version + 1)
+    assert (sys.getrefcount(source), sys.getrefcount(target)) == references
+    assert first.data_ptr() != source.data_ptr()
+    with pytest.raises(TypeError, match="target"):
+        transfer(source)
 
 
 def test_writes_of_every_kind_are_counted():
@@ -73,6 +99,7 @@ def test_bounds_are_checked():
 
 def test_what_it_refuses():
     x = torch.ones(3, requires_grad=True)
+    pick(torch.ones(3), 0), running_total(torch.ones(1, 1), torch.ones(1, 1))  # so that native code sees the rest
     with pytest.raises(RuntimeError, match=r"pick\(\): x requires grad"):
         pick(x, 0)
     with torch.no_grad():
@@ -83,8 +110,10 @@ def test_what_it_refuses():
         torch.vmap(lambda row: pick(row, 0))(torch.ones(2, 2))
     with torch.inference_mode():
         frozen = torch.ones(1, 1)
-    with pytest.raises(RuntimeError, match="inference tensor"):
         running_total(torch.ones(1, 1), frozen)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="inference tensor"):
+            running_total(torch.ones(1, 1), frozen)
     short = torch.ones(100)
     short.untyped_storage().resize_(4)
     with pytest.raises(RuntimeError, match="x reaches beyond"):
@@ -105,10 +134,35 @@ def test_awkward_tensors_and_a_changed_global(monkeypatch):
 def test_a_tensor_elsewhere_crosses_once_each_way(monkeypatch):
     x, crossings = torch.ones(2, 2), []
     running_total(x.clone(), x.clone())
-    monkeypatch.setattr(jit, "is_plain", lambda _: False)
-    monkeypatch.setattr(jit, "to_host", lambda each: crossings.append(each) or each.clone())
+    monkeypatch.setattr(running_total._version, "for_a_call", lambda *_: None)
+    monkeypatch.setattr(arrays, "is_plain", lambda _: False)
+    monkeypatch.setattr(arrays, "to_host", lambda each: crossings.append(each) or each.clone())
     running_total(x, x)
     assert (len(crossings), x._version, x.tolist()) == (1, 1, [[1, 2], [3, 4]])
+
+
+@pytest.mark.parametrize("first_is_copied", [True, False])
+def test_writes_through_tensors_that_share_memory_and_must_be_copied(first_is_copied):
+    @smallops.kernel
+    def write_both(a, b):
+        a[0], b[-1] = 1, 2
+
+    @smallops.kernel
+    def pass_on(a, b):
+        a[1] = 5
+        return b[0]
+
+    x = torch.zeros(4)
+    write_both(x[:3]._neg_view() if first_is_copied else x[:3], x._neg_view())
+    assert x.tolist() == [-1 if first_is_copied else 1, 0, 0, -2]
+    assert pass_on(x._neg_view(), x[1:]._neg_view()) == 5 == -x[1]
+
+
+def test_numbas_generator_is_seeded_within_a_kernel_or_given_to_it():
+    seed, draw = smallops.kernel(lambda number: np.random.seed(number)), smallops.kernel(lambda: np.random.rand())
+    assert [(seed(0), draw())[1] for _ in range(2)] == [np.random.RandomState(0).rand()] * 2
+    draw_from = smallops.kernel(lambda generator: generator.random())
+    assert draw_from(np.random.default_rng(0)) == np.random.default_rng(0).random()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -152,18 +206,21 @@ def test_span_selection(suppress, sort):
 def test_all_that_numba_freezes_is_watched():
     settings = types.ModuleType("settings")
     settings.scale, settings.itself = 1, settings
+    settings.helper = numba.njit(eval("lambda: offset", helpers := {"offset": 0}))
     variables = {"settings": settings, "shift": 0, "tables": (np.zeros(1),)}
     text = "lambda x: x[0] * settings.itself.scale + sum([shift for _ in range(1)]) + tables[0][0]"
+    text += " + settings.helper()"
     function, x = smallops.kernel(eval(text, variables)), torch.ones(1)
     seen = [function(x)]
     for change in (
         lambda: setattr(settings, "scale", 2),
         lambda: variables.update(shift=1),
         lambda: variables["tables"][0].fill(1),
+        lambda: helpers.update(offset=1),
     ):
         change()
         seen.append(function(x))
-    assert seen == [1, 2, 3, 4]
+    assert seen == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("find", [lambda x: x.copy() if x[0] else None, lambda x: [x.copy() for _ in range(x[0])]])

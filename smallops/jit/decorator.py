@@ -1,0 +1,234 @@
+"""The decorator, and what a kernel does at each call."""
+
+import contextlib
+import functools
+import inspect
+import operator
+import re
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from smallops.dispatch import modes, recording
+from smallops.dispatch.trees import Args, leaves, mapped
+from smallops.dispatch.values import TENSOR_TYPES, dtype_name
+from smallops.fusion.capture.numbers import plain
+from smallops.fusion.pickling import reduced
+from smallops.jit import arrays
+from smallops.jit.frozen import Frozen, Jitted, as_jitted
+from smallops.native import startup
+from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.native.runtime.arrays import for_a_call, for_a_step
+from smallops.ops.functions import FUNCTIONS
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_is_excluded, _COUNTING_KEY = torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.ADInplaceOrView
+_copy_of_array = FUNCTIONS["tensor"].__smallops__.quiet
+
+
+@overload
+def kernel(function: F, /, *, check_bounds: bool = True) -> F: ...
+@overload
+def kernel(*, check_bounds: bool = True) -> Callable[[F], F]: ...
+def kernel(function: object = None, /, *, check_bounds: bool = True) -> object:
+    """Compile a function of scalar loops with Numba, to be called on tensors.
+
+    >>> @kernel
+    ... def running_max(x):
+    ...     out = np.empty_like(x)
+    ...     for i in range(len(x)):
+    ...         out[i] = x[i] if i == 0 else max(out[i - 1], x[i])
+    ...     return out
+
+    It sees each tensor as a NumPy array on the same memory, and may write to it. The arrays that it returns
+    become tensors. An index out of range raises `IndexError`; without `check_bounds` it may crash the process.
+    """
+    if function is None:
+        return functools.partial(kernel, check_bounds=check_bounds)
+    if not isinstance(function, types.FunctionType):
+        raise TypeError(f"kernel(): function must be a Python function, not {type(function).__name__}")
+    return Kernel(function, check_bounds)
+
+
+class Kernel:
+    def __init__(self, function: types.FunctionType, check_bounds: bool) -> None:
+        functools.update_wrapper(self, function)
+        self._jitted, self._signature = Jitted(function, {"boundscheck": check_bounds}), inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
+            raise TypeError(f"kernel(): {function.__name__} must not take *args or **kwargs")
+        self._name, self._names = function.__name__, [each.name for each in parameters]
+        self._defaults, self._pickers = [each.default for each in parameters], functools.cache(self._picker)
+        self._version: _Version | None = None
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        if kwargs or len(args) != len(self._names):
+            args = self._pickers(len(args), *kwargs)((*args, *kwargs.values(), *self._defaults))
+        version = self._current()
+        viewed = version.for_a_call(*args)
+        if type(viewed) is tuple:
+            result = version.function(*viewed)
+            return None if result is None else arrays.with_tensors(result, _copy_of_array)
+        with torch._C.DisableTorchFunction():
+            for name, tensor in self._tensors(args):
+                self._check(name, tensor)
+        if not (recorder := recording.current()):
+            return self._run_and_learn(version, args, viewed, counts_writes=not _is_excluded(_COUNTING_KEY))
+        names = recorder.call_unwatched(self._compile, version, plain(args))
+        written = [tensor for name, tensor in self._tensors(args) if name in names]
+        result = recorder.call_out(self._name, self._step, args, written)
+        if version.may_return_more(leaves(result)):
+            recorder.give_up("a kernel returns None or an empty list where another call may return more")
+        return result
+
+    def __reduce__(self) -> Any:
+        return reduced(self, self._jitted.function, self._jitted.options["boundscheck"])
+
+    @property
+    def _numba_type_(self) -> object:
+        """Lets a function that Numba compiles call it."""
+        return self._current().function._numba_type_
+
+    def _picker(self, count: int, *keywords: str) -> Callable[[tuple[object, ...]], tuple[object, ...]]:
+        """Return what puts a call's arguments, followed by the defaults, in order. Binding them each time is slow."""
+        bound = self._signature.bind(*range(count), **{name: at for at, name in enumerate(keywords, count)})
+        places = [bound.arguments.get(name, at) for at, name in enumerate(self._names, count + len(keywords))]
+        return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
+
+    def _current(self) -> "_Version":
+        """Numba freezes the variables that a function uses, so a change of one starts afresh."""
+        version = self._version
+        if version and version.frozen.is_current():
+            return version
+        if version and (frozen := Frozen(self._jitted)).means_the_same_as(version.frozen):
+            version.frozen = frozen
+        else:
+            version = self._version = _Version(self._jitted)
+        return version
+
+    def _tensors(self, args: Args) -> list[tuple[str, torch.Tensor]]:
+        pairs = zip(self._names, args, strict=True)
+        return [(name, each) for name, value in pairs for each in leaves(value) if isinstance(each, torch.Tensor)]
+
+    def _check(self, name: str, tensor: torch.Tensor) -> None:
+        what = f"{self._name}(): {name}"
+        if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
+            raise RuntimeError(f"{what} requires grad, but a kernel has no gradient: detach it, or use torch.no_grad()")
+        if modes.is_intercepted():
+            raise RuntimeError(f"{what} is being traced or transformed, but torch cannot see what a kernel does")
+        is_dense = type(tensor) in TENSOR_TYPES and tensor.layout is torch.strided and not tensor.is_meta
+        if not is_dense or tensor.dtype not in arrays.TYPE_CODES:
+            dtypes = ", ".join(map(dtype_name, arrays.TYPE_CODES))
+            raise TypeError(f"{what} must be a plain, dense tensor of one of the dtypes {dtypes}")
+
+    def _step(self, *args: object) -> object:
+        """Inside a fused plan, as inside one of torch's ops, whoever is above counts the writes."""
+        version, counts_writes = self._current(), not _is_excluded(_COUNTING_KEY)
+        viewed = None if counts_writes else version.for_a_step(*args)
+        if type(viewed) is tuple:
+            return arrays.with_tensors(version.function(*viewed), _maker("cpu"))
+        return self._run_and_learn(version, args, viewed, counts_writes)
+
+    def _run_and_learn(self, version: "_Version", args: Args, form: int | None, counts_writes: bool) -> object:
+        """Make any call. If native code has given its `form`, the next call like it will not come here."""
+        tensors, names = self._tensors(args), self._compile(version, args)
+        written = {id(tensor): tensor for name, tensor in tensors if name in names}
+        is_illegal = not torch.is_inference_mode_enabled() and any(each.is_inference() for each in written.values())
+        if counts_writes and is_illegal:
+            raise RuntimeError(f"{self._name}() writes to an inference tensor outside inference mode")
+        if form is not None:
+            version.masks[form] = sum(1 << place for place, name in enumerate(self._names) if name in names)
+        if counts_writes:
+            torch.autograd.graph.increment_version(written.values())
+        with arrays.on_host([tensor for _, tensor in tensors], written) as hosts:
+            hosted = mapped(lambda each: hosts.get(id(each), each), args)
+            result = version.function(*self._arrays(version, hosted, names))
+        device = next((tensor.device for _, tensor in tensors if not tensor.is_cpu), "cpu")
+        return arrays.with_tensors(result, _maker(device))
+
+    def _arrays(self, version: "_Version", args: Args, written: set[str]) -> list[object]:
+        pairs = zip(self._names, mapped(version.with_checks, args), strict=True)
+        return [arrays.as_array(name, value, name in written) for name, value in pairs]
+
+    def _compile(self, version: "_Version", args: Args) -> set[str]:
+        """Compile for some arguments if need be, and return the names of those that it writes to.
+
+        The others are read-only arrays, so the compiler itself proves that it leaves them alone.
+        """
+        if not version.is_compiled:
+            return set(self._names)
+        if (form := _form(args)) not in version.written:
+            from smallops.jit import compiling
+
+            likely = compiling.assigned(self._jitted.function)
+            others = dict.fromkeys(name for name, _ in self._tensors(args) if name not in likely)
+            guesses = [likely, *(likely | {name} for name in others), set(self._names)]
+            with arrays.on_host([tensor for _, tensor in self._tensors(args)], ()) as hosts:
+                hosted = mapped(lambda each: hosts.get(id(each), each), args)
+                choices = [self._arrays(version, hosted, each) for each in guesses]
+            version.written[form] = guesses[compiling.compile_first(version.function, choices)]
+        return version.written[form]
+
+
+class _Version:
+    """A kernel as it is for some values of its variables.
+
+    Attributes:
+        written: The names of the arguments that it writes to, by their `_form`.
+        masks: The same for native code.
+    """
+
+    def __init__(self, jitted: Jitted) -> None:
+        self.frozen, self._checks_bounds = Frozen(jitted), jitted.options["boundscheck"]
+        self.function: Any = jitted.function
+        self.written, self.masks, self._helpers = dict[object, set[str]](), dict[int, int](), dict[object, _Version]()
+        with contextlib.suppress(ImportError):  # it then runs as plain Python
+            from smallops.jit import compiling
+
+            self.function = compiling.dispatcher_for(jitted, self.frozen)
+        self.is_compiled = self.function is not jitted.function
+        self.for_a_call, self.for_a_step = (_viewer(each, self.masks) for each in (for_a_call, for_a_step))
+
+    def with_checks(self, argument: object) -> object:
+        """A helper may also come as an argument."""
+        if not (self._checks_bounds and self.is_compiled and (jitted := as_jitted(argument))):
+            return argument
+        if argument not in self._helpers:
+            self._helpers[argument] = _Version(jitted._replace(options={**jitted.options, "boundscheck": True}))
+        return self._helpers[argument].function
+
+    def may_return_more(self, returned: list[object]) -> bool:
+        """A replay checks the tensors that a kernel returns, but not the places where it returned none."""
+        kinds = [str(each.return_type) for each in getattr(self.function, "nopython_signatures", ())]
+        varies = not kinds or any(re.search("optional|list", kind, re.IGNORECASE) for kind in kinds)
+        return varies and (not returned or any(each is None for each in returned))
+
+
+def _viewer(function: Callable[..., int], masks: dict[int, int]) -> Callable[..., Any]:
+    with contextlib.suppress(CompilerUnavailableError):
+        if startup.mode().entry:
+            return startup.builtin(function, masks)
+    return lambda *_: None
+
+
+def _maker(device: torch.device | str) -> Callable[[Any], torch.Tensor]:
+    return functools.partial(torch.tensor, device=device)
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return modes.may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _form(value: object) -> object:
+    """Return what decides which branches of a function Numba compiles."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_form, value))
+    return (value.dtype, value.ndim) if isinstance(value, torch.Tensor | np.ndarray) else type(value)

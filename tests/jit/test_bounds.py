@@ -1,0 +1,99 @@
+"""An index that is far out of range raises an error, by whatever way a kernel gets to use it."""
+
+import sys
+
+import numba
+import numpy as np
+import pytest
+import torch
+from numba.extending import register_jitable
+from numpy.lib.stride_tricks import as_strided
+
+import smallops
+
+FAR = 10**11
+here = sys.modules[__name__]
+
+
+@numba.njit
+def put(x, at):
+    x[at] = 1
+
+
+@numba.njit("void(float32[::1], int64)", fastmath=True)
+def put_typed(x, at):
+    x[at] = 1
+
+
+@register_jitable
+def put_flat(x, at):
+    x.flat[at] = 1
+
+
+@numba.njit
+def put_after(x, at, steps):
+    if steps:
+        put_after(x, at, steps - 1)
+    else:
+        x[at] = 1
+
+
+def by_flat(x, at):
+    x.flat[at] = 1
+
+
+def by_a_constant(x, at):
+    if at:
+        x.flat[10**11] = 1
+
+
+def by_indices(x, at):
+    x[np.array([at])] = 1
+
+
+def by_strides(x, at):
+    as_strided(x, (2,), (4 * at,))[1] = 1
+
+
+def in_a_closure(helper):
+    return lambda x, at: helper(x, at)
+
+
+WAYS = {
+    "flat": by_flat,
+    "flat, with a constant": by_a_constant,
+    "reading flat": lambda x, at: x[::2].flat[at],
+    "indices": by_indices,
+    "as_strided": by_strides,
+    "take": lambda x, at: np.take(x, at),
+    "a helper": lambda x, at: put(x, at),
+    "a helper with a signature": lambda x, at: put_typed(x, at),
+    "a helper in a module": lambda x, at: here.put(x, at),
+    "a helper in a closure": in_a_closure(put),
+    "a recursive helper": lambda x, at: put_after(x, at, 2),
+    "an overload": lambda x, at: put_flat(x, at),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compiled_without_checks():
+    put(np.zeros(3, np.float32), 0)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_index_out_of_range(way):
+    function, x = smallops.kernel(WAYS[way]), torch.zeros(3)
+    function(x, 0)
+    for index in (FAR, -FAR, 3):
+        with pytest.raises(IndexError):
+            function(x, index)
+
+
+def test_a_helper_that_is_an_argument():
+    with pytest.raises(IndexError):
+        smallops.kernel(lambda helper, x: helper(x, FAR))(put, torch.zeros(3))
+
+
+def test_the_programs_own_functions_are_compiled_as_before():
+    smallops.kernel(by_flat)(torch.zeros(3), 0)
+    assert numba.njit(lambda x: x[:1][1])(np.arange(2)) == 1
