@@ -7,26 +7,29 @@ Each op takes the arguments of torch's function of its name and returns the same
 gradient runs as native code; everything else goes to torch. `explain` and `profile` tell which.
 """
 
-from smallops import functional, linalg, optim, rl, thresholds
-from smallops.dispatch.diagnostics import explain, profile
-from smallops.fusion.decorator import fuse
-from smallops.jit import kernel
-from smallops.ops.functions import namespace as _namespace
-from smallops.patching.switch import accelerate
+import os as _os
+import sys as _sys
 
 __version__ = "0.1.0"
-__all__ = [
-    "accelerate",
-    "explain",
-    "functional",
-    "fuse",
-    "kernel",
-    "linalg",
-    "optim",
-    "profile",
-    "rl",
-    "thresholds",
-    *_namespace(""),
-]
 
-globals().update(_namespace(""))
+
+def _load() -> None:
+    del globals()["__getattr__"]
+    import smallops._api  # noqa: F401
+
+
+def __getattr__(name: str) -> object:
+    if name.startswith("_") and name != "__all__":  # as when something looks through all modules
+        raise AttributeError(name)
+    _load()
+    return getattr(_sys.modules[__name__], name)
+
+
+def _is_smallops_run() -> bool:
+    """Its program must be the first to import torch, which reads variables such as `OMP_NUM_THREADS` then."""
+    command = _sys.orig_argv[-len(_sys.argv) :]
+    return command[1:2] == ["run"] and _os.path.basename(command[0]) in ("smallops", "smallops.exe")
+
+
+if not _is_smallops_run():
+    _load()

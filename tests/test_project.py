@@ -1,5 +1,6 @@
 """The generated files, the types and the documentation agree with the code."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -17,6 +18,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_generated_files_are_current():
     for path, content in generated_files().items():
         assert path.read_text() == content, "run `make generate`"
+
+
+def test_own_tensors_do_not_follow_the_default_tensor_type():
+    """It may be CUDA's, which needs a GPU to test."""
+    factories = r"torch\.(empty|empty_strided|zeros|ones|full)"
+    packages = (ROOT / "smallops" / name for name in ("native", "dispatch", "engine", "fusion", "patching", "jit"))
+    for path in (path for package in packages for path in package.rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and re.fullmatch(factories, ast.unparse(node.func)):
+                assert "device" in (each.arg for each in node.keywords), f"{path}, line {node.lineno}"
 
 
 def test_editors_see_the_types(tmp_path):

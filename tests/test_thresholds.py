@@ -183,6 +183,7 @@ def test_an_edited_file_reads_the_same(content, start_with):
         (FILE + "#" * 2**20, "larger than"),
         (FILE + "a = " + "[" * 9999, "not valid TOML"),
         (FILE.replace("version = 1", "version = 2"), "newer smallops"),
+        (FILE.replace("version = 1", 'version = "1"'), "must be a whole number without quotes"),
         (FILE + "mull = 1", "unknown op 'mull'"),
         (FILE + "MUL = 1", "twice"),
         (FILE + "add = -1", "numba.add: numba must be a whole number"),
@@ -270,3 +271,13 @@ def test_large_products_are_torchs_where_its_blas_may_be_quicker(monkeypatch):
     monkeypatch.setattr(store.platform, "machine", lambda: "arm64")
     thresholds.reset()
     assert thresholds.get("mm", threads=1).numba == store.MOST_FOR_BLAS
+
+
+def test_a_tiny_layer_is_native_with_any_number_of_threads():
+    thresholds.reset()
+    assert thresholds.get("functional.linear", threads=64).numba >= 64 * 64
+
+
+@pytest.mark.native
+def test_cpus_that_have_no_name_are_told_apart_by_their_cores():
+    assert "neoverse-n1" in store.other_hardware(store.threshold_file.Contents(machine={"core": "neoverse-n1"}))

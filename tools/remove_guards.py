@@ -34,6 +34,9 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/arguments.py": _OF_CALLS,
     "native/runtime/signature.py": _OF_CALLS,
     "native/runtime/entry.py": _OF_CALLS,
+    "native/runtime/arrays.py": ["jit/test_kernel.py"],
+    "native/runtime/walk.py": ["patching/test_backward.py"],
+    "native/runtime/graph_order.py": ["patching/test_backward.py"],
     "native/runtime/guards.py": _OF_STATE,
     "fusion/capture/python/*.py": _OF_STATE,
     "jit/*.py": ["jit"],
@@ -51,6 +54,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
 }
 _REFUSAL = re.compile(
     r"return (tags\.[A-Z_]+|OVERLAP|STALE|DECLINED|False|NotImplemented|(original|super\(kind, self\).__call__)\(.*)$"
+    r"|return (HOOKED|UNUSUAL|TOO_LARGE|UNKNOWN_NODE|_none\(\)|_REFUSALS.*|_WATCHED|_DEBUGGED)$"
     r"|raise Un(recordable|supported)Error|[\w.]+\.give_up\("
 )
 _CHECK = re.compile(

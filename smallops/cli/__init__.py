@@ -1,20 +1,23 @@
 """The `smallops` command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 from smallops import __version__
-from smallops.cli import bench, doctor, run, tune, warmup
-from smallops.cli.common import CommandError
+from smallops.cli.errors import CommandError
+
+_COMMANDS = ("bench", "tune", "doctor", "warmup", "run")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="smallops", description="torch's small operations without its overhead")
     parser.add_argument("--version", action="version", version=f"smallops {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (bench, tune, doctor, warmup, run):
-        command.add_parser(commands)
+    argv = sys.argv[1:] if argv is None else list(argv)
+    for name in ["run"] if argv[:1] == ["run"] else _COMMANDS:  # the others import torch
+        importlib.import_module(f"smallops.cli.{name}").add_parser(commands)
     options = parser.parse_args(argv)
     try:
         return options.run(options)

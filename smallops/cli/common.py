@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from smallops.cli.errors import CommandError
 from smallops.dispatch.op import Op
 from smallops.dispatch.threshold_file import DTYPES_BY_NAME, check_name
 from smallops.native import startup
@@ -27,10 +28,6 @@ class Commands(Protocol):
     def add_parser(
         self, name: str, *, help: str, description: str = ..., usage: str = ...
     ) -> argparse.ArgumentParser: ...
-
-
-class CommandError(Exception):
-    """The command cannot go on. The message is for the user."""
 
 
 def new_console() -> Console:

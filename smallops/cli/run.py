@@ -1,4 +1,4 @@
-"""`smallops run`: a program under `accelerate`."""
+"""`smallops run`: a program under `accelerate`. It leaves importing torch to the program."""
 
 import argparse
 import builtins
@@ -11,18 +11,17 @@ import sys
 import types
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
+from multiprocessing import spawn
 from typing import Any
 
-from smallops.cli import common
-from smallops.cli.report import Report
-from smallops.dispatch.decisions import counted_in
-from smallops.patching.switch import accelerate
+from smallops.cli.errors import CommandError
+from smallops.patching import children
 
 _USAGE = "smallops run [-h] [--profile] [--no-record] (SCRIPT | -m MODULE) [ARGUMENT ...]"
 _run_module_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` calls
 
 
-def add_parser(commands: common.Commands) -> None:
+def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("run", usage=_USAGE, help="run a program with accelerate() on")
     parser.add_argument("--profile", action="store_true", help="end with what went fast, what did not, and why")
     parser.add_argument("--no-record", action="store_true", help="do not record the methods of modules")
@@ -36,15 +35,12 @@ def run(options: argparse.Namespace) -> int:
     arguments = options.module + options.script if is_module else options.script
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     if not arguments:
-        raise common.CommandError(f"name a program to run: {_USAGE}")
+        raise CommandError(f"name a program to run: {_USAGE}")
     start = _as_module(arguments[0]) if is_module else _as_script(arguments[0])
-    try:
-        accelerate(record=not options.no_record)
-    except ValueError as error:
-        raise common.CommandError(str(error)) from error
-
     sys.argv, sys.modules["__main__"] = arguments, types.ModuleType("__main__")
-    with counted_in(Report()) if options.profile else contextlib.nullcontext() as counts:
+    spawn.get_preparation_data = children.instructing(lambda: not options.no_record)  # type: ignore[assignment]
+    with contextlib.ExitStack() as at_the_end:
+        children.await_torch(not options.no_record, lambda: _profile(at_the_end) if options.profile else None)
         try:
             start()
         except (Exception, KeyboardInterrupt) as error:
@@ -53,11 +49,16 @@ def run(options: argparse.Namespace) -> int:
                 frames = frames.tb_next
             sys.excepthook(type(error), error.with_traceback(frames), frames)
             return 130 if isinstance(error, KeyboardInterrupt) else 1
-        finally:
-            if counts:
-                sys.stdout.flush()
-                print(f"\n{counts}", file=sys.stderr)
     return 0
+
+
+def _profile(at_the_end: contextlib.ExitStack) -> None:
+    from smallops.cli.report import Report
+    from smallops.dispatch.decisions import counted_in
+
+    counts = at_the_end.enter_context(counted_in(Report()))
+    at_the_end.callback(lambda: print(f"\n{counts}", file=sys.stderr))
+    at_the_end.callback(lambda: sys.stdout.flush())
 
 
 def _as_module(name: str) -> Callable[[], object]:

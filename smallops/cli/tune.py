@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 
 from smallops.cli import common
-from smallops.cli.common import CommandError
+from smallops.cli.errors import CommandError
 from smallops.dispatch import machine, offload, threshold_file, thresholds
 from smallops.dispatch.threshold_file import Contents, Key
 from smallops.dispatch.values import dtype_name
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         curves = _measure(console, options)
         new = Contents(
             {key: work for curve in curves for key, work in _entries(curve).items()},
-            machine.hardware() | machine.versions(),
+            machine.hardware() | machine.versions() | (machine.gpu() if options.cuda else {}),
         )
     if not new.entries:
         raise CommandError("asv recorded none of those cases" if options.from_asv else common.NO_KERNELS)

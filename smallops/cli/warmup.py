@@ -8,11 +8,15 @@ from collections.abc import Iterator
 import torch
 
 from smallops.cli import common
+from smallops.cli.errors import CommandError
 from smallops.dispatch.op import Op, Sample, sample
 from smallops.native.compiler import code_cache
 from smallops.ops import OPS
+from smallops.patching.switch import accelerate
 from smallops.tuning.crossover import pinned
 from smallops.tuning.inputs import Maker, strided
+
+_STEPS = 300  # enough for `accelerate` to record and plan
 
 
 def add_parser(commands: common.Commands) -> None:
@@ -26,9 +30,9 @@ def run(options: argparse.Namespace) -> int:
     console, folder = common.new_console(), code_cache.cache_directory()
     cases = [(op, dtype) for op in common.selected_ops(options) for dtype in common.selected_dtypes(options, op)]
     if not cases:
-        raise common.CommandError(common.NO_KERNELS)
+        raise CommandError(common.NO_KERNELS)
     if not code_cache.is_writable():
-        raise common.CommandError(f"cannot write to {folder}: set SMALLOPS_CACHE_DIR to a folder that can be")
+        raise CommandError(f"cannot write to {folder}: set SMALLOPS_CACHE_DIR to a folder that can be")
     before = len(code_cache.cached_files())
     common.start(console, must_be_native=True)
     for op, dtype in common.with_progress(console, "Compiling", cases):
@@ -40,9 +44,18 @@ def run(options: argparse.Namespace) -> int:
         copy = pinned(OPS["copy_"], "numba")
         for pair in itertools.product(common.selected_dtypes(options, OPS["copy_"]), repeat=2):
             copy.__smallops__.explain(tuple(torch.ones(2, dtype=dtype) for dtype in pair), {})
+        _train_a_little()
     total = len(code_cache.cached_files())
     console.print(f"Added {total - before} files to {folder}, which now has {total}.", markup=False)
     return 0
+
+
+def _train_a_little() -> None:
+    """Recordings and backward passes have native code that no single op uses."""
+    network = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2))
+    with accelerate():
+        for _ in range(_STEPS):
+            torch.distributions.Categorical(logits=network(torch.ones(64, 4))).entropy().mean().backward()
 
 
 def _calls(op: Op, dtype: torch.dtype, size: int) -> Iterator[Sample]:

@@ -89,7 +89,7 @@ class AbstractEvaluation:
     def _tensor(self, buffer: Buffer) -> torch.Tensor:
         same_mode = buffer.inference == torch.is_inference_mode_enabled()
         with contextlib.nullcontext() if same_mode else torch.inference_mode(buffer.inference):
-            tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype)
+            tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device="cpu")
             value = (self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros
             tensor.fill_(value)
             if self._invertible and buffer.rank > 1 and buffer.dtype.is_floating_point:

@@ -114,7 +114,7 @@ def beside_torch(
 def _copy(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    return torch.tensor(value) if isinstance(value, float | np.floating | np.ndarray) else value
+    return torch.tensor(value, device="cpu") if isinstance(value, float | np.floating | np.ndarray) else value
 
 
 def _compare(ours: object, theirs: object, exact: bool) -> None:

@@ -118,6 +118,8 @@ def counted_in(tally: T) -> Iterator[T]:
 
 
 def decide(plan: Plan | None, verdict: int) -> Decision:
+    if plan and plan.route == "cuda" and verdict == DECLINED:
+        return Decision("torch", "the GPU did not take it: it is full, TF32 is allowed, or the call is an error", plan)
     if plan is None or (verdict in _BY_VERDICT and plan.route != "torch"):
         return Decision.refusal(_BY_VERDICT[verdict], plan)
     return Decision(plan.route, plan.reason, plan)

@@ -7,10 +7,20 @@ from pathlib import Path
 
 import torch
 
+from smallops.native.compiler.target import CompilerUnavailableError, llvm
+
 
 def hardware() -> dict[str, str]:
     """Return what must be the same for thresholds to carry over."""
-    return {"cpu": _cpu_name(), "instructions": torch.backends.cpu.get_cpu_capability()}
+    found = {"cpu": _cpu_name(), "instructions": torch.backends.cpu.get_cpu_capability()}
+    with contextlib.suppress(CompilerUnavailableError):
+        found["core"] = llvm().get_host_cpu_name()  # Linux has no name for an Arm CPU
+    return found
+
+
+def gpu() -> dict[str, str]:
+    """It is recorded but never compared, since asking starts CUDA, after which a process cannot fork."""
+    return {"gpu": torch.cuda.get_device_name()}
 
 
 def versions() -> dict[str, str]:

@@ -13,19 +13,16 @@ def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cuda()
 
 
-def on_gpu(reference: Callable[..., torch.Tensor], keywords: Sequence[str], *values: object) -> torch.Tensor:
-    """Call `reference`. The last values are those of the keywords."""
-
-    def call(values: Sequence[object]) -> torch.Tensor:
-        positional = len(values) - len(keywords)
-        return reference(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
-
-    if not _rounds_to_tf32():
-        try:
-            return call([to_gpu(value) if isinstance(value, torch.Tensor) else value for value in values]).cpu()
-        except RuntimeError:
-            pass  # out of memory, say; if the call itself is at fault, the CPU raises its own error below
-    return call(values)
+def on_gpu(reference: Callable[..., torch.Tensor], keywords: Sequence[str], *values: object) -> torch.Tensor | None:
+    """Call `reference`, or return None to leave the call to the CPU. The last values are those of the keywords."""
+    if _rounds_to_tf32():
+        return None
+    positional = len(values) - len(keywords)
+    try:
+        moved = [to_gpu(value) if isinstance(value, torch.Tensor) else value for value in values]
+        return reference(*moved[:positional], **dict(zip(keywords, moved[positional:], strict=True))).cpu()
+    except RuntimeError:  # out of memory, say. If the call itself is at fault, the CPU raises its own error.
+        return None
 
 
 def _rounds_to_tf32() -> bool:

@@ -9,13 +9,14 @@ from smallops.dispatch import abstract, cache, offload
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.packing import Plan, pack
-from smallops.dispatch.program import Made, Program, Returned, why_not_inlinable
+from smallops.dispatch.program import FRAME, Made, Program, Returned, why_not_inlinable
 from smallops.dispatch.signature import decode
 from smallops.dispatch.values import OffloadedError, UnsupportedError
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.abi.probe import DTYPE_CODES
 from smallops.native.abi.tags import HEADER_LENGTH, Tag
 from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.native.runtime.replay import decline_if_none
 
 T = TypeVar("T")
 
@@ -71,7 +72,9 @@ def _offload(builder: PlanBuilder, reason: str) -> Made:
     builder.route, builder.reason = "cuda", reason
     builder.begin_effects()  # so that explaining does not run it
     arguments = (Made(FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
-    return builder.call_python(functools.partial(offload.on_gpu, call.op.reference, tuple(call.kwargs)), *arguments)
+    result = builder.call_python(functools.partial(offload.on_gpu, call.op.reference, tuple(call.kwargs)), *arguments)
+    builder.run(decline_if_none, FRAME, result)
+    return result
 
 
 @functools.cache

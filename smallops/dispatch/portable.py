@@ -53,7 +53,7 @@ class _Runner:
             if start < other_end and other_start < end and not (may_coincide and start == other_start):
                 return Reason.OVERLAP, None
         slots = (ctypes.c_int64 * (program.slot_end * _SLOT_WORDS))()
-        scratch = torch.empty(program.scratch_size, dtype=torch.uint8)
+        scratch = torch.empty(program.scratch_size, dtype=torch.uint8, device="cpu")
         slots[native.SCRATCH_SLOT * _SLOT_WORDS + _DATA] = scratch.data_ptr()
         slots[native.PLAN_SLOT * _SLOT_WORDS + _DATA] = self._constants
         for slot, (start, _) in call.spans.items():
@@ -72,7 +72,7 @@ def _make(step: Step, objects: dict[int, object], slots: "ctypes.Array[ctypes.c_
     """Do what a kernel of `steps` does."""
     match step.kernel, *step.operands:
         case steps.new_tensor, NewTensor(buffer):
-            tensor = torch.empty(buffer.shape, dtype=buffer.dtype)
+            tensor = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu")
             slots[step.target * _SLOT_WORDS + _DATA] = tensor.data_ptr()
             return tensor
         case steps.new_array, Held(empty), Held(tuple(layout)) if callable(empty):

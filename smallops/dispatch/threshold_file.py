@@ -63,8 +63,10 @@ def read(path: Path, ops: Collection[str] | None) -> Contents:
     """Return a file's contents, or raise `ValueError` with the cause. `ops` are the names that may occur."""
     leaves = _parse(path)
     version = dict(leaves).get(("version",))
-    if type(version) is not int or version < 1:
+    if version is None:
         raise ValueError(f"it needs the line `version = {VERSION}` at the top")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its version must be a whole number without quotes, as in `version = 1`, not {version!r}")
     if version > VERSION:
         raise ValueError(f"it has format version {version}, from a newer smallops; this one reads up to {VERSION}")
     contents = Contents()

@@ -24,7 +24,7 @@ from smallops.native.compiler.primitives import External
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import raise_if_from_a_signal
-from smallops.native.runtime import walk
+from smallops.native.runtime import graph_order, walk
 from smallops.native.runtime.walk import WALK
 from smallops.ops.registry import FLOATS
 
@@ -37,12 +37,12 @@ _NEW = Decision("torch", "its graph has not come often enough yet")
 _WATCHED = Decision.refusal(Reason.WATCHED)
 _DEBUGGED = Decision("torch", "anomaly mode or a profiler is on")
 _REFUSALS = {
-    walk.FAILED: Decision("torch", "a node fails, or gives a gradient that is not plain and dense"),
-    walk.HOOKED: Decision("torch", "a tensor or a node has a hook, or retains its gradient"),
-    walk.UNKNOWN_NODE: Decision("torch", "a node is not torch's own, as that of an `autograd.Function`"),
-    walk.UNUSUAL: Decision("torch", "a tensor is not a plain, dense float32 or float64 one on the CPU"),
-    walk.TOO_LARGE: Decision("torch", "a tensor or the graph is too large to gain"),
-    walk.STALE: Decision("torch", "a saved tensor has hooks, or has been freed or written to"),
+    graph_order.FAILED: Decision("torch", "a node fails, or gives a gradient that is not plain and dense"),
+    graph_order.HOOKED: Decision("torch", "a tensor or a node has a hook, or retains its gradient"),
+    graph_order.UNKNOWN_NODE: Decision("torch", "a node is not torch's own, as that of an `autograd.Function`"),
+    graph_order.UNUSUAL: Decision("torch", "a tensor is not a plain, dense float32 or float64 one on the CPU"),
+    graph_order.TOO_LARGE: Decision("torch", "a tensor or the graph is too large to gain"),
+    graph_order.STALE: Decision("torch", "a saved tensor has hooks, or has been freed or written to"),
 }
 
 
@@ -89,7 +89,7 @@ class Engine:
                 if verdict := native.walk(root, root.output_nr, stretches, leaves, fused.describe, [], []):
                     return _REFUSALS[verdict]
                 if _HAS_GRAD_DTYPE and any(leaf.grad_dtype is not leaf.dtype for leaf, _, _ in leaves):
-                    return _REFUSALS[walk.UNUSUAL]
+                    return _REFUSALS[graph_order.UNUSUAL]
                 segments = [self._segments[each[0]] for each in stretches]
                 if not self._is_worth_running(segments, stretches):
                     return _NEW
@@ -97,7 +97,7 @@ class Engine:
                 borrowed = self._run(segments, stretches, gradients)
             except Exception as error:
                 raise_if_from_a_signal(error)
-                return _REFUSALS[walk.FAILED]
+                return _REFUSALS[graph_order.FAILED]
             if startup.mode().checks:
                 _check(root, gradient, [(leaf, gradients[port]) for leaf, _, port in leaves])
             _accumulate(leaves, gradients, borrowed)
@@ -154,7 +154,7 @@ def _why_not(root: Tensor, gradient: Tensor) -> Decision | None:
         return _DEBUGGED
     is_usual = type(root) is Tensor and type(gradient) in TENSOR_TYPES and is_plain(root) and is_plain(gradient)
     if not (is_usual and root.grad_fn and root.dtype is gradient.dtype in FLOATS and root.shape == gradient.shape):
-        return _REFUSALS[walk.UNUSUAL]
+        return _REFUSALS[graph_order.UNUSUAL]
     return None
 
 
@@ -192,7 +192,7 @@ class _Native:
         WALK.kinds, WALK.classify, WALK.variable = map(keep_forever, (nodes.KINDS, nodes.classify, "variable"))
         word, item = ctypes.c_int64, ctypes.py_object
         self.walk = ctypes.PYFUNCTYPE(word, item, word, *[item] * 5)(startup.load(walk.walk))
-        self.release = ctypes.PYFUNCTYPE(word)(startup.load(walk.release))
+        self.release = ctypes.PYFUNCTYPE(word)(startup.load(graph_order.release))
 
 
 @functools.cache

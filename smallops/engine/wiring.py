@@ -83,7 +83,7 @@ def materialized(node: Any, gradients: Gradients) -> list[torch.Tensor]:
 
     def zeros(place: int) -> torch.Tensor:
         form = form_at((node, place))
-        return torch.zeros(form.shape, dtype=form.dtype)
+        return torch.zeros(form.shape, dtype=form.dtype, device="cpu")
 
     return [zeros(place) if each is None else each for place, each in enumerate(gradients)]
 

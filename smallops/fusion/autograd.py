@@ -287,7 +287,7 @@ def _rewound(states: list[tuple[torch.Generator, torch.Tensor]]) -> Iterator[Non
 @functools.cache
 def _unused_leaf() -> torch.Tensor:
     """A node needs some input that needs grad, even if none of the caller's leads to it."""
-    return torch.zeros((), requires_grad=True)
+    return torch.zeros((), requires_grad=True, device="cpu")
 
 
 def _getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -39,16 +39,25 @@ def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], 
     return DONE if finite else DECLINED
 
 
-def merge_moments(moments: Moments, added: Moments, width: int) -> None:
-    (means, variances, count), (added_means, added_variances, added_count) = moments, added
-    total = count[0] + added_count[0]
+def merge_moments(added: Moments, held: Moments, width: int) -> int:
+    """Replace the added moments by those of all the samples. Decline unless they are finite."""
+    (means, variances, count), (added_means, added_variances, added_count) = held, added
+    total, finite = count[0] + added_count[0], True
     share = added_count[0] / max(total, 1)
     rest = count[0] / total if total else 1.0
     for column in range(width):
         shift = added_means[column] - means[column]
-        means[column] += shift * share
-        variances[column] = variances[column] * rest + added_variances[column] * share + shift * share * (shift * rest)
-    count[0] = total
+        variance = variances[column] * rest + added_variances[column] * share + shift * share * (shift * rest)
+        added_means[column], added_variances[column] = means[column] + shift * share, variance
+        finite &= variance - variance == 0
+    added_count[0] = total
+    return DONE if finite else DECLINED
+
+
+def copy_moments(target: Moments, source: Moments, width: int) -> None:
+    for column in range(width):
+        target[0][column], target[1][column] = source[0][column], source[1][column]
+    target[2][0] = source[2][0]
 
 
 def standardise_kept(

@@ -12,14 +12,17 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from smallops.native.abi import probe, verify
+from smallops.native.abi.search import ProbeError
 from smallops.native.compiler import code_cache
 from smallops.native.compiler.structs import keep_forever, native_type
+from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
 from smallops.native.runtime import entry, pool
 
 T = TypeVar("T")
 
 MODES = ("native", "portable", "off")
+_EXPLAINED = ProbeError, CompilerUnavailableError
 _OLDEST_GENERATION, _FASTCALL = 2, 0x80
 
 
@@ -69,7 +72,7 @@ def _choose() -> tuple[Mode, bool]:
         return Mode("native", entry=_start(reuse), checks=checks), False
     except Exception as error:  # whatever went wrong, torch still works
         raise_if_from_a_signal(error)
-        return Mode("portable", str(error) or repr(error)), True
+        return Mode("portable", str(error) if isinstance(error, _EXPLAINED) else repr(error)), True
 
 
 def _setting(variable: str, choices: tuple[str, ...]) -> str:

@@ -73,7 +73,7 @@ def elu(input: Buffer, alpha: Number = 1.0, inplace: bool = False) -> Map:
 
 def _elu_scales_zero() -> bool:
     """Older releases of torch do, which shows if `alpha` is negative or not finite."""
-    return math.isnan(torch.nn.functional.elu(torch.zeros((), dtype=torch.float32), math.inf))
+    return math.isnan(torch.nn.functional.elu(torch.zeros((), dtype=torch.float32, device="cpu"), math.inf))
 
 
 @elementwise("functional.silu", **_SMOOTH, aten={"silu.default": None})

@@ -257,7 +257,7 @@ def solve_ex(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True, chec
 @functools.cache
 def _factors_transposes() -> bool:
     """Some releases of torch do, to save copying a contiguous matrix. Their backward pass counts on it."""
-    matrix = torch.tensor([[4.0, 1.0], [2.0, 4.0]], dtype=torch.float32)
+    matrix = torch.tensor([[4.0, 1.0], [2.0, 4.0]], dtype=torch.float32, device="cpu")
     return torch.ops.aten._linalg_solve_ex(matrix, matrix)[1].tolist()[0][1] == 2
 
 

@@ -20,11 +20,11 @@ from smallops.native.runtime import draws
 
 _TRIAL_BOUND = 1_000_003
 _TRIALS: dict[int, Callable[[torch.Generator], torch.Tensor]] = {
-    draws.SINGLES: lambda source: torch.rand(700, dtype=torch.float32, generator=source),
-    draws.DOUBLES: lambda source: torch.rand(700, dtype=torch.float64, generator=source),
-    draws.NORMALS: lambda source: torch.randn(draws.MAX_NORMALS, dtype=torch.float64, generator=source),
-    draws.INTEGERS: lambda source: torch.randint(_TRIAL_BOUND, (700,), generator=source),
-    draws.PERMUTATION: lambda source: torch.randperm(700, generator=source),
+    draws.SINGLES: lambda source: torch.rand(700, dtype=torch.float32, generator=source, device="cpu"),
+    draws.DOUBLES: lambda source: torch.rand(700, dtype=torch.float64, generator=source, device="cpu"),
+    draws.NORMALS: lambda source: torch.randn(draws.MAX_NORMALS, dtype=torch.float64, generator=source, device="cpu"),
+    draws.INTEGERS: lambda source: torch.randint(_TRIAL_BOUND, (700,), generator=source, device="cpu"),
+    draws.PERMUTATION: lambda source: torch.randperm(700, generator=source, device="cpu"),
 }
 
 

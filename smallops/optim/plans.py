@@ -38,6 +38,8 @@ def _each_row(plan: PlanBuilder, rows: ParameterRows, counts_steps: bool) -> Ite
             raise UnsupportedError("a gradient or a state differs from its parameter in shape or dtype")
         if not all(each.permute(order).is_dense for each in elements) or (counts_steps and state[0].numel != 1):
             raise UnsupportedError("a state is not laid out like its parameter")
+        if plan.evaluation.version_bumps(grad):  # as Nesterov momentum does with `foreach`
+            raise UnsupportedError("torch changes the gradient too")
         write(plan, param, *state, beside=[param, grad, *state])
         yield [param, dense(plan, grad.permute(order)), *state]
 

@@ -1,4 +1,4 @@
-"""Has the processes that `multiprocessing` spawns turn `accelerate` on, once they have imported torch.
+"""Has a program, and the processes that `multiprocessing` spawns, turn `accelerate` on once they have imported torch.
 
 A child runs this file by its path, so that one which never uses torch imports neither that nor smallops.
 """
@@ -7,7 +7,6 @@ import builtins
 import functools
 import runpy
 import sys
-import threading
 from collections.abc import Callable
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
@@ -25,38 +24,42 @@ class _Instruction:
 
 
 def install(patches: "Patches", records: Callable[[], bool]) -> None:
+    patches.set(spawn, "get_preparation_data", instructing(records))
+
+
+def instructing(records: Callable[[], bool]) -> Callable[[str], dict[str, Any]]:
+    """Return what is to take the place of `spawn.get_preparation_data`."""
     original = spawn.get_preparation_data
 
     @functools.wraps(original)
     def get_preparation_data(name: str) -> dict[str, Any]:
         return original(name) | {"smallops": _Instruction(records())}  # the child ignores a key that it does not know
 
-    patches.set(spawn, "get_preparation_data", get_preparation_data)
+    return get_preparation_data
 
 
-def _await_torch(record: bool, builtins: Any = builtins, modules: dict[str, Any] = sys.modules) -> None:
-    """Act between imports, when no module is half made. It uses no globals, since `run_path` may clear them."""
-    original, importing, get_ident = builtins.__import__, set[int](), threading.get_ident
-    waiting = [True]
+def await_torch(
+    record: bool, then: Callable[[], object] = object, builtins: Any = builtins, modules: dict[str, Any] = sys.modules
+) -> None:
+    """Turn `accelerate` on after the import that brings in torch. It uses no globals, which `run_path` may clear."""
+    original, waiting = builtins.__import__, [True]
+
+    def is_half_made(name: str) -> bool:
+        is_needed = name.partition(".")[0] in ("torch", "smallops")
+        return is_needed and getattr(getattr(modules.get(name), "__spec__", None), "_initializing", False)
 
     def watched_import(*args: Any, **kwargs: Any) -> Any:
-        if not waiting or (thread := get_ident()) in importing:
-            return original(*args, **kwargs)
-        importing.add(thread)
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            importing.discard(thread)
-        specs = (getattr(modules.get(name), "__spec__", None) for name in ("torch", "smallops"))
-        if "torch" in modules and not any(getattr(each, "_initializing", False) for each in specs) and waiting:
+        result = original(*args, **kwargs)
+        if waiting and "torch" in modules and not (is_half_made("torch") or any(map(is_half_made, list(modules)))):
             waiting.clear()
             if builtins.__import__ is watched_import:
                 builtins.__import__ = original
             original("smallops").accelerate(record=record)
+            then()
         return result
 
     builtins.__import__ = watched_import
 
 
 if __name__ == "smallops child":
-    _await_torch(globals()["RECORD"])
+    await_torch(globals()["RECORD"])

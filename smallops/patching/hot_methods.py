@@ -23,7 +23,7 @@ from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.runtime.builtins import REDIRECTIONS
-from smallops.native.runtime.walk import MAX_NUMEL
+from smallops.native.runtime.graph_order import MAX_NUMEL
 from smallops.patching import distributions
 from smallops.patching.interceptors import HotMethod, Interceptor, Terms
 from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo

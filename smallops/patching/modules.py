@@ -77,9 +77,9 @@ def _trees() -> list[Args]:
 
 def _owners() -> list[Args]:
     tree = cast(Module, _trees()[0][0])
-    shared = nn.Parameter(torch.zeros(1))
+    shared = nn.Parameter(torch.zeros(1, device="cpu"))
     for place, module in enumerate(tree.modules()):
-        module._parameters.update(weight=nn.Parameter(torch.zeros(place)), bias=None, shared=shared)
+        module._parameters.update(weight=nn.Parameter(torch.zeros(place, device="cpu")), bias=None, shared=shared)
     return [(tree,)]
 
 

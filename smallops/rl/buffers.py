@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from smallops.ops.functions import FUNCTIONS
 from smallops.ops.routine import Array, as_tensor
 from smallops.rl import checks, rings
 from smallops.rl.rings import append_
-from smallops.rl.state import Stateful, environments, lazy_zeros, zeros
+from smallops.rl.state import Stateful, environments, lazy_zeros, padded, zeros
 
+_PICKLE_VERSION = 2
 _item = FUNCTIONS["item"]
 
 
@@ -60,6 +62,23 @@ class Ring(Stateful):
     def clear(self) -> None:
         """Forget all that was added."""
         self._added.zero_()
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the rows that are not filled. Version 1 had them all, and no number."""
+        count = len(self)
+        fields = tuple(each if count == self._capacity else each[:count].clone() for each in self._fields)
+        return vars(self) | {"_fields": fields, "_pickle_version": _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (version := vars(self).pop("_pickle_version", 1)) > _PICKLE_VERSION:
+            raise ValueError(f"the buffer was pickled in format version {version}, by a newer smallops")
+        self._fields = tuple(padded(each, self._capacity) for each in self._fields)
 
     def _ordered(self, values: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
         if not values and tuple(named) == self._names:

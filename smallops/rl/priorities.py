@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -12,7 +13,7 @@ from smallops.rl import checks, rings
 from smallops.rl.buffers import Ring
 from smallops.rl.plans import priorities as plans
 from smallops.rl.plans.priorities import MAX_PRIORITY
-from smallops.rl.state import lazy_zeros, zeros
+from smallops.rl.state import lazy_zeros, padded, zeros
 
 
 class PrioritizedReplayBuffer(Ring):
@@ -34,7 +35,7 @@ class PrioritizedReplayBuffer(Ring):
     ) -> None:
         self._alpha = checks.fraction(alpha=alpha)
         super().__init__((checks.count(capacity=capacity),), fields, numpy, device)
-        self._tree = lazy_zeros((2 << (self.capacity - 1).bit_length(),), torch.float64, self._added.device)
+        self._tree = lazy_zeros((2 * self._leaf_count,), torch.float64, self._added.device)
         self._greatest = zeros((), torch.float64, device).fill_(1)
 
     def add(self, /, *values: Array, mask: Array | None = None, **named: Array) -> None:
@@ -67,13 +68,28 @@ class PrioritizedReplayBuffer(Ring):
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         super().load_state_dict(state)
-        width = len(self._tree) // 2
-        self._tree[width + len(self) :] = 0
+        self._tree[self._leaf_count + len(self) :] = 0
+        self._sum_up()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tree": self._state(None)["weights"].clone()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._tree = padded(self._tree, 2 * self._leaf_count, start=self._leaf_count)
+        self._sum_up()
+
+    @property
+    def _leaf_count(self) -> int:
+        return 1 << (self.capacity - 1).bit_length()
+
+    def _sum_up(self) -> None:
+        width = self._leaf_count
         while width := width // 2:
             self._tree[width : 2 * width] = self._tree[2 * width : 4 * width].view(-1, 2).sum(1)
 
     def _state(self, saved: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
-        leaves = self._tree[len(self._tree) // 2 :][: self._filled(saved)]
+        leaves = self._tree[self._leaf_count :][: self._filled(saved)]
         return {**super()._state(saved), "weights": leaves, "greatest_weight": self._greatest}
 
 

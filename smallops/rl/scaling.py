@@ -13,6 +13,8 @@ from smallops.rl import checks
 from smallops.rl.plans import scaling as plans
 from smallops.rl.state import Stateful, environments, zeros
 
+_NO_SHIFT = zeros((), torch.float64, "cpu")
+
 
 class RunningMeanStd(Stateful):
     """The mean and variance of all the samples seen so far, in float64.
@@ -51,7 +53,7 @@ class RunningMeanStd(Stateful):
             raise TypeError(f"other must be a RunningMeanStd, not {type(other).__name__}")
         checks.has_shape(self.mean.shape, "of these statistics", other=other.mean)
         theirs = (each.to(self.mean.device) for each in (other.mean, other.var, other.count))
-        _merge_(self.mean, self.var, self.count, *theirs)
+        _merge_("other", (self.mean, self.var, self.count), *theirs)
 
     def _state(self, saved: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
         return {"mean": self.mean, "var": self.var, "count": self.count}
@@ -92,6 +94,10 @@ class RewardScaler(Stateful):
         state, numbers = (self._returns, held.mean, held.var, held.count), (self.gamma, held.epsilon, self.clip)
         return scale_rewards_(*state, rewards, terminated, truncated, mask, *numbers)
 
+    def normalize(self, rewards: Array) -> Array:
+        """Return rewards of any shape scaled by the statistics so far, and change nothing. It is for evaluation."""
+        return standardize(_NO_SHIFT, self.statistics.var, rewards, self.statistics.epsilon, self.clip)
+
     def _state(self, saved: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
         return {**self.statistics._state(saved), "returns": self._returns}
 
@@ -117,19 +123,21 @@ def _batch_shape(samples: Tensor, mean: Tensor) -> tuple[int, ...]:
     return batch
 
 
-def _moments(name: str, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     mean = rows.sum(0) / max(len(rows), 1)
     var = (rows - mean).square().sum(0) / max(len(rows), 1)
-    if not var.isfinite().all():
-        raise ValueError(f"{name} must be finite: one NaN would spoil the statistics for good")
     return mean, var, torch.tensor(len(rows), device=rows.device)
 
 
-def _merge_(mean: Tensor, var: Tensor, count: Tensor, other_mean: Tensor, other_var: Tensor, added: Tensor) -> None:
+def _merge_(name: str, held: Sequence[Tensor], other_mean: Tensor, other_var: Tensor, added: Tensor) -> None:
     """The parallel update of Chan et al. (1979), which subtracts no large squares."""
+    mean, var, count = held
     total, shift = count + added, other_mean - mean
     share, rest = added.double() / total.clamp(min=1), (count.double() / total).nan_to_num(1)
-    var.copy_(var * rest + other_var * share + shift * share * (shift * rest))
+    merged = var * rest + other_var * share + shift * share * (shift * rest)
+    if not merged.isfinite().all():
+        raise ValueError(f"{name} must be finite and give a finite variance, or the statistics are spoiled for good")
+    var.copy_(merged)
     mean.copy_(mean + shift * share)
     count.copy_(total)
 
@@ -140,7 +148,7 @@ def update_moments_(mean: Tensor, var: Tensor, count: Tensor, samples: Array, ma
     batch = _batch_shape(samples, mean)
     checks.has_shape(batch, "of the batch", mask=mask)
     rows = samples.to(mean).reshape(math.prod(batch), *mean.shape)
-    _merge_(mean, var, count, *_moments("samples", rows if mask is None else rows[mask.flatten() != 0]))
+    _merge_("samples", (mean, var, count), *_moments(rows if mask is None else rows[mask.flatten() != 0]))
 
 
 @routine(plans.standardize, plans.standardize_samples)
@@ -169,7 +177,7 @@ def scale_rewards_(
     gamma, clip = checks.fraction(gamma=gamma), checks.positive(clip=clip)
     kept, ended = checks.step(returns, rewards, terminated, truncated, mask)
     dtype, grown = checks.float_dtype(rewards), (returns * gamma + rewards.to(returns)).where(kept, returns)
-    _merge_(mean, var, count, *_moments("rewards", grown[kept]))
+    _merge_("rewards", (mean, var, count), *_moments(grown[kept]))
     returns.copy_(grown.masked_fill(ended & kept, 0))
     scaled = (rewards.double() / (var.to(rewards.device) + epsilon).sqrt()).clamp(-clip, clip)
     return scaled.where(kept.to(rewards.device), 0).to(dtype)

@@ -77,6 +77,15 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     return zeros((0,), dtype, device).set_(memory).resize_(shape)
 
 
+def padded(rows: Tensor, count: int, start: int = 0) -> Tensor:
+    """Return `count` rows, of which some are given and the rest are zeros."""
+    if len(rows) == count:
+        return rows
+    whole = lazy_zeros((count, *rows.shape[1:]), rows.dtype, rows.device)
+    whole[start : start + len(rows)] = rows
+    return whole
+
+
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
     with torch.inference_mode(False):  # or it could be changed only in inference mode
         return torch.zeros(shape, dtype=dtype, device=device)

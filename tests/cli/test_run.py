@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,3 +51,20 @@ def test_a_missing_program(run, args, message):
     assert done.returncode == 1
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("command", [[sys.executable, "-m", "smallops"], [Path(sys.executable).with_name("smallops")]])
+def test_the_program_is_the_first_to_import_torch(command, tmp_path):
+    (tmp_path / "program.py").write_text("import os; os.environ['OMP_NUM_THREADS'] = '1'; import work")
+    (tmp_path / "work.py").write_text("import torch; torch.ones(1) * 2; print(torch.get_num_threads())")
+    done = subprocess.run([*command, "run", "--profile", "program.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "1\n"
+    assert "smallops: 2 of the 2 calls" in done.stderr
+
+
+@pytest.mark.parametrize("line", ["import smallops", "from smallops import *", "from smallops.rl import gae"])
+def test_a_program_that_imports_smallops_first(run, line, tmp_path):
+    (tmp_path / "own.py").write_text(f"{line}\nimport smallops\nprint(smallops.ones(1) * 2)")
+    done = run("--profile", "own.py")
+    assert done.stdout == "tensor([2.])\n"
+    assert "Tensor.__mul__" in done.stderr

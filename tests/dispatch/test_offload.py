@@ -74,7 +74,11 @@ def test_running_out_of_memory_falls_back_to_the_cpu(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(offload, "to_gpu", full)
-    assert check(smallops.mm, LARGE, LARGE, route="cuda").equal(LARGE @ LARGE)
+    with smallops.profile() as profile:
+        assert all(smallops.mm(LARGE, LARGE).equal(LARGE @ LARGE) for _ in range(2))
+    [(_, route, reason)] = profile.calls
+    assert route == "torch"
+    assert "the GPU did not take it" in reason
 
 
 @pytest.mark.usefixtures("moved")

@@ -100,6 +100,18 @@ def test_the_first_call_may_come_in_any_mode(context):
     assert outcome(setup).startswith("numba 0")
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_default_dtype_may_have_no_kernels(dtype):
+    setup = f"""
+        import torch, smallops
+        x = torch.ones(3)
+        torch.set_default_dtype(torch.{dtype})
+        assert smallops.explain(smallops.mul, x, x).route == "numba"
+        torch.set_default_dtype(torch.float32)
+    """
+    assert outcome(setup).startswith("numba 0")
+
+
 def test_threads_may_start_at_once():
     run_python("""
         import torch, smallops

@@ -1,6 +1,7 @@
 # ruff: noqa: B023 - each closure is used within its own turn of the loop
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -269,3 +270,16 @@ def test_a_late_sparse_gradient_leaves_the_group_as_it_was(name):
     ours, theirs = (after_a_change(library, name, make_sparse, count=40) for library in (optim, torch.optim))
     assert ours[0] is theirs[0] is RuntimeError
     assert_close(ours[1], theirs[1])
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, smallops.fuse])
+def test_a_step_that_changes_the_gradients_in_torch(wrap):
+    optimizers = both("SGD", momentum=0.9, nesterov=True, foreach=True)
+    for optimizer, run in zip(optimizers, (wrap(lambda: optimizers[0].step()), optimizers[1].step), strict=True):
+        for param in held(optimizer):
+            param.grad = torch.ones_like(param)
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(6):
+                run()
+    assert_close(*([param.grad for param in held(each)] for each in optimizers))
+    assert_same(*optimizers)

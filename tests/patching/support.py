@@ -1,11 +1,16 @@
 import contextlib
 
 import pytest
+import torch
+from torch import distributions, nn
+from torch.testing import assert_close
 
 import smallops
 from smallops.engine import passes, segments
 from smallops.patching import backward, hot_methods, interceptors
 from tests.support import NATIVE
+
+X = torch.linspace(-2, 2, 8).view(2, 4)
 
 
 @contextlib.contextmanager
@@ -37,3 +42,47 @@ def replayed(call):
 
 def if_native(*names):
     return set(names if NATIVE else ())
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+
+    def forward(self, x):
+        return self.body(x).tanh() * 2
+
+    def act(self, x):
+        policy = distributions.Categorical(logits=self(x))
+        return policy.log_prob(policy.sample())
+
+    def noisy(self, x):
+        print(end="")
+        return self(x)
+
+
+def warm(call, count=40):
+    return [call() for _ in range(count)]
+
+
+def both_ways(make_call, names, count=40):
+    """Compare a run with a plain one, and see which methods end up replayed."""
+    torch.manual_seed(0)
+    expected = warm(make_call(), count), torch.rand(1)
+    with impatient():
+        torch.manual_seed(0)
+        found = warm(call := make_call(), count), torch.rand(1)
+        assert replayed(call) == if_native(*names)
+    assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def training(agent, function):
+    def step():
+        agent.zero_grad()
+        (loss := function(torch.randn(2, 4)).sum()).backward()
+        with torch.no_grad():
+            [each.sub_(each.grad, alpha=0.01) for each in agent.parameters()]
+        return loss.detach()
+
+    return step

@@ -1,12 +1,8 @@
 """The methods that `accelerate` records by itself."""
 
-import contextlib
 import copy
 import functools
-import gc
 import inspect
-import pickle
-import weakref
 
 import pytest
 import torch
@@ -15,57 +11,11 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.patching import interceptors
-from tests.patching.support import if_native, impatient, replayed
-from tests.patching.test_coexistence import TOOLS
+from tests.patching.support import Agent, X, both_ways, if_native, impatient, replayed, training, warm
 from tests.patching.test_whole_calls import CHANGES
 from tests.support import run_python
 
-X = torch.linspace(-2, 2, 8).view(2, 4)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::DeprecationWarning")
-
-
-class Agent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.body = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
-
-    def forward(self, x):
-        return self.body(x).tanh() * 2
-
-    def act(self, x):
-        policy = distributions.Categorical(logits=self(x))
-        return policy.log_prob(policy.sample())
-
-    def noisy(self, x):
-        print(end="")
-        return self(x)
-
-
-def warm(call, count=40):
-    return [call() for _ in range(count)]
-
-
-def both_ways(make_call, names, count=40):
-    """Compare a run with a plain one, and see which methods end up replayed."""
-    torch.manual_seed(0)
-    expected = warm(make_call(), count), torch.rand(1)
-    with impatient():
-        torch.manual_seed(0)
-        found = warm(call := make_call(), count), torch.rand(1)
-        assert replayed(call) == if_native(*names)
-    assert_close(found, expected, rtol=1e-4, atol=1e-5)
-
-
-def training(agent, function):
-    def step():
-        agent.zero_grad()
-        (loss := function(torch.randn(2, 4)).sum()).backward()
-        with torch.no_grad():
-            [each.sub_(each.grad, alpha=0.01) for each in agent.parameters()]
-        return loss.detach()
-
-    return step
 
 
 @pytest.mark.parametrize(
@@ -82,6 +32,14 @@ def test_dropout_is_recorded():
         return training(agent, agent)
 
     both_ways(make_call, ["Agent.forward"])
+
+
+def test_a_layers_setting_may_be_a_buffer():
+    layer = nn.LeakyReLU(nn.Buffer(torch.tensor(0.1)))
+    with impatient():
+        warm(lambda: assert_close(layer(X), X.where(X > 0, X / 10)))
+        layer.negative_slope.fill_(0.5)
+        warm(lambda: assert_close(layer(X), X.where(X > 0, X / 2)))
 
 
 def test_with_the_usual_patience():
@@ -197,104 +155,6 @@ def test_an_invalid_distribution_gets_torchs_error():
             distributions.Categorical(torch.ones(3)).log_prob(torch.tensor(3))
 
 
-def test_no_model_tensor_or_class_is_kept_alive():
-    class Local(Agent):
-        pass
-
-    with impatient():
-        agent, x = Local(), X.clone()
-        warm(training(agent, lambda _: agent.act(x)))  # noqa: F821
-        (logged := agent.act(X).sum()).backward()
-        assert replayed(lambda: agent.act(x)) == if_native("Local.act")  # noqa: F821
-        argument = weakref.ref(x)
-        del x
-        gc.collect()
-        assert argument() is None
-
-        replaced, agent.body = weakref.ref(agent.body), nn.Linear(4, 3)
-        warm(lambda: agent.act(X))  # noqa: F821
-        gc.collect()
-        assert replaced() is None
-
-        others = weakref.ref(agent), weakref.ref(agent.body.weight), weakref.ref(Local)
-        del agent, Local
-        gc.collect(), gc.collect()
-        assert [each() for each in others] == [None] * 3
-        assert logged.grad_fn
-
-
-def test_the_module_and_its_class_look_as_they_did():
-    agent, members = Agent(), dict(vars(Agent))
-    names, saved, signature, bound = set(vars(agent)), pickle.dumps(agent), inspect.signature(agent.act), agent.act
-    with impatient():
-        warm(lambda: (agent.act(X), agent(X)))
-        assert (set(vars(agent)), Agent.act, Agent.__call__) == (names, members["act"], nn.Module.__call__)
-        assert (agent.act.__name__, inspect.signature(agent.act), agent.act) == ("act", signature, bound)
-        assert b"smallops" not in pickle.dumps(agent)
-        assert_close(pickle.loads(pickle.dumps(agent.act)).__self__(X), copy.deepcopy(agent)(X))
-        kept = agent.act
-    assert (dict(vars(Agent)), "__call__" in vars(nn.Sequential), len(pickle.dumps(agent))) == (
-        members,
-        False,
-        len(saved),
-    )
-    assert kept(X).shape == (2,)
-
-
-@pytest.mark.native
-def test_a_scripts_model_goes_through_cloudpickle_without_smallops(tmp_path):
-    pytest.importorskip("cloudpickle")
-    saving = f"""
-        import cloudpickle, torch
-        from tests.patching.support import impatient, replayed
-        class Net(torch.nn.Module):
-            def forward(self, x): return torch.tanh(x) + 1
-            def twice(self, x): return torch.tanh(x) * 2
-        net, x = Net(), torch.zeros(1)
-        with impatient():
-            for _ in range(40): names = replayed(lambda: (net(x), net.twice(x)))
-            assert names == {{"Net.forward", "Net.twice"}}
-            open({str(tmp_path / "net")!r}, "wb").write(cloudpickle.dumps(net))
-    """
-    loading = f"""
-        import pickle, sys, torch
-        sys.modules["smallops"] = None
-        net = pickle.load(open({str(tmp_path / "net")!r}, "rb"))
-        assert (net(torch.zeros(1)), net.twice(torch.zeros(1))) == (1, 0)
-    """
-    run_python(saving), run_python(loading)
-
-
-@pytest.mark.parametrize("tool", TOOLS)
-@torch.no_grad()
-def test_compilers_and_transforms_take_a_recorded_module(tool):
-    def program(context):
-        torch.compiler.reset()
-        with context():
-            agent = Agent()
-            warm(lambda: (agent(X), agent.forward(X), agent.body(X)))
-            made = TOOLS[tool](agent)
-            return made(X * 2), [str(node.target) for node in made.graph.nodes] if "fx" in tool else None
-
-    (result, graph), (expected, expected_graph) = program(impatient), program(contextlib.nullcontext)
-    assert_close(result, expected)
-    assert graph == expected_graph
-
-
-def test_a_fused_function_takes_a_recorded_module():
-    agent = Agent()
-    fused = smallops.fuse(lambda x: agent(x) + 1, strict=True)
-    with impatient():
-        kept = warm(lambda: (agent(X), agent.__call__))[-1][1]
-        assert_close(warm(lambda: fused(X), 3)[-1], kept(X) + 1)
-        through_it = smallops.fuse(lambda x: kept(x), strict=True)
-        warm(lambda: through_it(X), 3)
-        agent.body[1] = nn.Sigmoid()
-        assert_close(through_it(X), agent.body(X).tanh() * 2)
-        warm(lambda: fused(X), 3)
-        assert replayed(lambda: fused(X)) == if_native("fuse(<lambda>)")
-
-
 @pytest.mark.native
 def test_a_method_that_is_given_up_gets_its_class_back():
     agent = Agent()
@@ -310,7 +170,7 @@ def test_checking_covers_functions_and_recordings():
         import pytest, torch
         from smallops.dispatch import checking
         from tests.patching.support import impatient
-        from tests.patching.test_hot_methods import Agent, X, training, warm
+        from tests.patching.support import Agent, X, training, warm
         names, compare = set(), checking.beside_torch
         checking.beside_torch = lambda name, *args: names.add(name) or compare(name, *args)
         with impatient():

@@ -311,3 +311,16 @@ def test_only_tensors_and_arrays_are_checked_for_overlap():
     fields, added = [torch.zeros(4), torch.zeros(4), torch.zeros(4, dtype=torch.bool)], tensor(0)
     plan = smallops.explain(rl.rings.append_, fields, added, [tensor(1.0), 2.0, np.True_], None, True).plan.layout
     assert len({plan.separations[place].second for place in range(plan.separation_count)}) == 1
+
+
+@pytest.mark.parametrize(
+    "make", [rl.ReplayBuffer, rl.PrioritizedReplayBuffer, lambda rows, fields: rl.RolloutBuffer(rows, 3, fields)]
+)
+def test_a_pickle_holds_only_the_rows_that_are_filled(make):
+    buffer = add(make(10**6, FIELDS), [1, 2, 3])
+    loaded = pickle.loads(pickled := pickle.dumps(buffer))
+    assert len(pickled) < 5000
+    assert_close(*(vars(add(each, [4, 5, 6]))["_fields"] for each in (loaded, buffer)))
+    assert_close(*(getattr(each, "_tree", None) for each in (loaded, buffer)))
+    assert vars(loaded).keys() == vars(buffer).keys()
+    assert len(add(copy.copy(buffer), [7, 8, 9])) == len(buffer) > len(loaded)

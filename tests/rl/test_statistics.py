@@ -72,6 +72,30 @@ def test_reward_scaling_and_episodes_agree_with_a_plain_loop():
         np.testing.assert_allclose(tracker.returns, [sum(episode) for episode in finished[-7:]])
 
 
+def test_rewards_are_scaled_for_evaluation_without_being_counted():
+    scaler = rl.RewardScaler(2, gamma=0.9, clip=3)
+    scaled, before = scaler.scale(np.array([1.0, 5.0]), np.zeros(2, bool)), scaler.state_dict()
+    with routed("numba"):
+        assert scaler.normalize(np.array([1.0, 5.0])).tolist() == scaled.tolist()
+        assert scaler.normalize(tensor([[-100.0]])).tolist() == [[-3]]
+        assert scaler.normalize(1.0) == scaled[0]
+    assert_close(scaler.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "longlong", "bool"])
+def test_an_array_that_was_pickled_is_as_good_as_any(dtype):
+    array = pickle.loads(pickle.dumps(np.array([1, 0, 1], dtype)))
+    buffer, statistics = rl.ReplayBuffer(4, {"x": array.dtype}), rl.RunningMeanStd()
+    with routed("numba"):
+        buffer.add(array), statistics.update(array)
+    assert (buffer["x"].tolist(), statistics.mean) == ([1, 0, 1], 2 / 3)
+
+
+@pytest.mark.native
+def test_an_array_in_the_other_byte_order_is_not_read_as_it_lies():
+    assert smallops.explain(smallops.tensor, np.ones(3, ">f4")).route == "torch"
+
+
 def test_one_environment_gives_plain_numbers():
     tracker = rl.EpisodeTracker()
     with routed("numba"):
@@ -88,9 +112,20 @@ def test_normalising_advantages():
     assert torch.autograd.gradcheck(rl.normalize_advantages, values.double().requires_grad_())
 
 
+def after(holder, call):
+    call(holder)
+    return holder
+
+
+FAR = after(rl.RunningMeanStd(), lambda it: it.update(1e200))
+
+
 @pytest.mark.parametrize(
     ("holder", "call", "message"),
     [
+        (copy.deepcopy(FAR), lambda it: it.update(-1e200), "finite"),
+        (after(rl.RunningMeanStd(), lambda it: it.update(-1e200)), lambda it: it.merge(FAR), "other must"),
+        (after(rl.RewardScaler(gamma=0), lambda it: it.scale(1e200, False)), lambda it: it.scale(-1e200, 0), "finite"),
         (rl.RunningMeanStd(2), lambda it: it.update(torch.ones(2, 3)), "must end in"),
         (rl.RunningMeanStd(2), lambda it: it.update(tensor([1, math.nan])), "finite"),
         (rl.RunningMeanStd(2), lambda it: it.update(torch.ones(3, 2), mask=torch.ones(2)), "mask"),

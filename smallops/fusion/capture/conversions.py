@@ -157,7 +157,7 @@ class Conversions(NoConversions):
             else:
                 state.contents(array)
                 kept = recorder.tracker.add_constant(
-                    torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+                    torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu").copy_(tensor)
                 )
                 if not kept.layout.is_compact and tensor.numel():
                     raise UnrecordableError("it makes a tensor of a NumPy array that has gaps")

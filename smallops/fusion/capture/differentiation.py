@@ -80,7 +80,7 @@ class Differentiator:
         ends = Backward(
             tuple(map(self._edges.__getitem__, region.inputs)), tuple(map(self._edges.__getitem__, region.outputs))
         )
-        gradients = [torch.ones(each.shape, dtype=each.dtype) for each in layouts]
+        gradients = [torch.ones(each.shape, dtype=each.dtype, device="cpu") for each in layouts]
         roots = tuple(self._tracker.add_result(each, []) or Root(Layout.of(each)) for each in gradients)
         try:
             nodes, results = self._record(region, gradients)

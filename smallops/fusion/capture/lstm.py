@@ -39,7 +39,7 @@ def _workspace(recorder: Recorder, op: OpOverload, args: tuple[object, ...]) -> 
     """Return oneDNN's, since torch may differentiate the call that is being recorded. The graph never fills it."""
     with recorder.unwatched, torch.enable_grad():
         filled = op(*args)[3]
-    workspace = torch.empty(filled.shape, dtype=filled.dtype)
+    workspace = torch.empty(filled.shape, dtype=filled.dtype, device="cpu")
     with recorder.unwatched:
         workspace.data.copy_(filled)
     return workspace

@@ -73,7 +73,7 @@ def facts_of(nodes: Iterable[Node]) -> Iterator[Fact]:
 def _made(op: OpOverload | Op, args: Args, kwargs: Kwargs) -> list[Layout]:
     def dummy(value: Any) -> Any:
         if type(value) is Layout:
-            memory = torch.full((value.extent,), int(value.dtype.is_floating_point), dtype=value.dtype)
+            memory = torch.full((value.extent,), int(value.dtype.is_floating_point), dtype=value.dtype, device="cpu")
             return memory.as_strided(value.shape, value.strides)
         return list(map(dummy, value)) if type(value) in (list, tuple) else value
 

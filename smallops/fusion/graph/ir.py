@@ -67,7 +67,8 @@ class Layout(NamedTuple):
 
     def new_tensor(self) -> torch.Tensor:
         """Return one whose memory has never been touched, so that a huge one costs nothing."""
-        return torch.empty(0, dtype=self.dtype).set_(torch.UntypedStorage(self.nbytes), 0, self.shape, self.strides)
+        storage = torch.UntypedStorage(self.nbytes, device="cpu")
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape, self.strides)
 
     def copied_from(self, address: int) -> torch.Tensor:
         """Return a new tensor with the memory at an address."""

@@ -113,7 +113,7 @@ def outside_any_pass(function: Callable[[], T]) -> T:
     """A node leaves out the gradients that the pass under way does not need. Within a new, full one it needs all."""
     if torch._C._current_graph_task_id() < 0:
         return function()
-    results, leaf, grad_mode = list[T](), torch.zeros((), requires_grad=True), torch.is_grad_enabled()
+    results, leaf, grad_mode = list[T](), torch.zeros((), requires_grad=True, device="cpu"), torch.is_grad_enabled()
     torch._C._vmapmode_increment_nesting()
     depth = torch._C._vmapmode_decrement_nesting()
 

@@ -55,7 +55,7 @@ def probe() -> int:
     GeneratorImpl.place(methods=0, mutex=mutex, has_spare_normal=spare + WORD, **fields)
     expect(GeneratorImpl(impl).state[0] == seed & 0xFFFFFFFF and not byte_at(impl + spare + WORD), "its state")
 
-    first = torch.empty(1, dtype=torch.float64).normal_(generator=generator)
+    first = torch.empty(1, dtype=torch.float64, device="cpu").normal_(generator=generator)
     kept = word_at(impl + spare), byte_at(impl + spare + WORD)
     [bits] = struct.unpack("q", first.normal_(generator=generator).numpy().tobytes())
     expect(kept == (bits, 1), "the generator's spare normal")

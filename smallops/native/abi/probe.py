@@ -51,6 +51,7 @@ from smallops.native.abi.search import (
     offset_of,
     offset_set_by,
     word_at,
+    zeros,
 )
 from smallops.native.abi.state import ARRAY_DTYPES, STATE
 from smallops.native.compiler.primitives import External
@@ -193,7 +194,7 @@ def _probe_numpy() -> None:
 
 
 def _probe_tensor() -> None:
-    view = torch.zeros(999, dtype=torch.float32).as_strided((7, 11, 2), (13, 5, 19), 17)
+    view = zeros(999).as_strided((7, 11, 2), (13, 5, 19), 17)
     known = {
         "storage": view.untyped_storage()._cdata,
         "sizes": 7,
@@ -206,7 +207,7 @@ def _probe_tensor() -> None:
     expect(found["strides"] - found["sizes"] == MAX_RANK * WORD, "the room for a tensor's sizes")
     TensorImpl.place(**found, rank=found["sizes"] - WORD, dtype=found["numel"] + WORD)
     for dtype, native in DTYPES.items():
-        sample = torch.zeros(1, dtype=dtype)
+        sample = zeros(1, dtype=dtype)
         DTYPE_CODES[dtype] = byte_at(sample._cdata + found["numel"] + WORD)
         STATE.itemsizes[DTYPE_CODES[dtype]] = native.itemsize
         STATE.descriptors[DTYPE_CODES[dtype]] = id(native)
@@ -216,12 +217,12 @@ def _probe_tensor() -> None:
 
 
 def _probe_tensor_object() -> None:
-    tensor, size = torch.zeros(1), torch.Tensor.__basicsize__
+    tensor, size = zeros(1), torch.Tensor.__basicsize__
     before = [-4 * WORD, -3 * WORD] if torch.Tensor.__dictoffset__ < 0 else []  # CPython keeps some fields there
     around = [*before, *range(0, size, WORD)]
     attributes = inline = offset_set_by("a tensor's attributes", lambda: vars(tensor), id(tensor), around)
     if torch.Tensor.__flags__ & cpython.INLINE_VALUES:
-        marked = torch.zeros(1)
+        marked = zeros(1)
         clear = [offset for offset in range(size, size + WORD) if byte_at(id(marked) + offset) == 0]
         marked.mark = 1  # type: ignore[attr-defined]
         inline = first("a tensor's inline attributes", clear, lambda offset: byte_at(id(marked) + offset) == 1)
@@ -234,7 +235,7 @@ def _probe_tensor_object() -> None:
 
 
 def _probe_storage() -> None:
-    tensor = torch.zeros(999, dtype=torch.uint8)
+    tensor = zeros(999, dtype=torch.uint8)
     storage = tensor.untyped_storage()
     known = {"data": storage.data_ptr(), "capacity": 999, "python_object": id(storage)}
     found = {
@@ -250,11 +251,11 @@ def _probe_storage() -> None:
 
 def _probe_autograd() -> None:
     pointers = range(TensorImpl.fields["storage"].offset + WORD, TensorImpl.fields["rank"].offset, WORD)
-    leaf, tensor = torch.zeros(1), torch.zeros(1)
+    leaf, tensor = zeros(1), zeros(1)
     autograd = offset_set_by("a tensor's autograd record", leaf.requires_grad_, leaf._cdata, pointers)
 
     with torch.inference_mode():
-        unversioned = torch.zeros(1)
+        unversioned = zeros(1)
     alias = tensor.detach()
 
     def is_counter(offset: int) -> bool:
@@ -271,7 +272,7 @@ def _probe_autograd() -> None:
 
     # A Python number saved for backward comes back as a tensor that still promotes like a number.
     product = leaf * 2.0
-    wrapped, ordinary = product.grad_fn._saved_other, torch.tensor(2.0, dtype=torch.float64)  # type: ignore[union-attr]
+    wrapped, ordinary = product.grad_fn._saved_other, zeros(dtype=torch.float64)  # type: ignore[union-attr]
     after_dtype = range(TensorImpl.fields["dtype"].offset + 2, TensorImpl.fields["keys"].offset)
 
     def extra_bits(offset: int) -> int:
@@ -313,7 +314,7 @@ def _probe_thread(get_state: int) -> None:
     for inference in (False, True):
         with torch.inference_mode(inference):
             usual = STATE.keys[inference]
-            usual.tensor = torch._C._dispatch_keys(torch.zeros(1)).raw_repr()
+            usual.tensor = torch._C._dispatch_keys(zeros(1)).raw_repr()
             usual.included, usual.excluded = state.included_keys, state.excluded_keys
             gained = state.modes & ~without_grad
     STATE.inference_bit = gained & -gained  # higher bits may be padding

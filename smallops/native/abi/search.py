@@ -4,6 +4,8 @@ import ctypes
 import os
 from collections.abc import Callable, Iterable
 
+import torch
+
 from smallops.native.compiler.structs import WORD
 
 
@@ -54,3 +56,8 @@ def offset_set_by(subject: str, change: Callable[[], object], base: int, offsets
     null = [offset for offset in offsets if word_at(base + offset) == 0]
     _kept_alive = change()
     return first(subject, null, lambda offset: word_at(base + offset))
+
+
+def zeros(*shape: int, dtype: torch.dtype = torch.float32, requires_grad: bool = False) -> torch.Tensor:
+    """Make a tensor to search, whatever the program's default dtype and tensor type."""
+    return torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)

@@ -29,7 +29,7 @@ from smallops.native.abi.cpython import (
 )
 from smallops.native.abi.libtorch import PyTensor, StorageImpl, ThreadState
 from smallops.native.abi.probe import DTYPE_CODES, holds_included_keys
-from smallops.native.abi.search import byte_at, expect, is_readable
+from smallops.native.abi.search import byte_at, expect, is_readable, zeros
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import External
 
@@ -40,7 +40,7 @@ def verify(functions: dict[External, int]) -> None:
     _verify_numpy()
     for tensor in _varied_tensors():
         _verify_tensor(tensor, functions)
-    number = (torch.zeros(1, requires_grad=True) * 2.0).grad_fn._saved_other  # type: ignore[union-attr]
+    number = (zeros(1, requires_grad=True) * 2.0).grad_fn._saved_other  # type: ignore[union-attr]
     expect(PyTensor(id(number)).impl.flags & STATE.wrapped_number_bit, "a tensor's wrapped-number flag")
     _verify_signs_of_use()
     _verify_thread(functions)
@@ -91,13 +91,13 @@ def _verify_numpy() -> None:
 
 def _varied_tensors() -> Iterator[torch.Tensor]:
     for dtype in DTYPE_CODES:
-        yield torch.zeros((), dtype=dtype)
-        yield torch.zeros(4, 9, dtype=dtype)[1:, 2::3].t()
-    weight = torch.nn.Parameter(torch.zeros(3, 2))
-    yield from (weight, weight * 2, weight[1], torch.zeros(0, 3), torch.zeros(3).add_(1).expand(2, 3))
-    yield torch.zeros(2, 3, 1, 5, 4).permute(4, 0, 3, 1, 2)
+        yield zeros(dtype=dtype)
+        yield zeros(4, 9, dtype=dtype)[1:, 2::3].t()
+    weight = torch.nn.Parameter(zeros(3, 2))
+    yield from (weight, weight * 2, weight[1], zeros(0, 3), zeros(3).add_(1).expand(2, 3))
+    yield zeros(2, 3, 1, 5, 4).permute(4, 0, 3, 1, 2)
     with torch.inference_mode():
-        unversioned = torch.zeros(6)
+        unversioned = zeros(6)
     yield unversioned
 
 
@@ -132,7 +132,7 @@ def _verify_tensor(tensor: torch.Tensor, functions: dict[External, int]) -> None
 
 def _verify_signs_of_use() -> None:
     """The pool must be able to see each way in which a result is still in use."""
-    tensor = torch.zeros(3)
+    tensor = zeros(3)
     view = PyTensor(id(tensor))
     impl = view.impl
 
@@ -175,8 +175,9 @@ def _verify_thread(functions: dict[External, int]) -> None:
         inside = _call(mode_enabled, ctypes.c_bool)
     expect(inside and not _call(mode_enabled, ctypes.c_bool), "function modes")
     expect(_call(functions[libtorch.thread_count], ctypes.c_int32) == torch.get_num_threads(), "the thread count")
-    expect(_call(functions[libtorch.default_key], ctypes.c_uint16) == STATE.cpu_key, "the default tensor type")
-    default = torch.empty(())
+    is_cpu = _call(functions[libtorch.default_key], ctypes.c_uint16) == STATE.cpu_key
+    expect(is_cpu == (torch._C._get_default_device() == "cpu"), "the default tensor type")
+    default = torch.empty((), device="cpu")
     expect(
         _call(functions[libtorch.default_dtype], ctypes.c_uint8) == PyTensor(id(default)).impl.dtype,
         "the default dtype",

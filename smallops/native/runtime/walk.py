@@ -1,8 +1,8 @@
-"""Reads an autograd graph, and cuts it into segments in the order in which torch's engine would run its nodes.
+"""Cuts an autograd graph into segments, in the order of `graph_order`, and writes down the key of each.
 
-A *port* is one input of one node, where a gradient is summed. A segment's *key* is all that its work depends on
-besides its tensors. For each node it has three runs of words, each after its length: the ports of the inputs, the ports
-of the edges, and the rest. Ports are numbered within the segment, so that its key is the same wherever it recurs.
+A segment's *key* is all that its work depends on besides its tensors. For each node it has three runs of words, each
+after its length: the ports of the inputs, the ports of the edges, and the rest. Ports are numbered within the segment,
+so that its key is the same wherever it recurs.
 """
 
 from typing import Annotated
@@ -12,7 +12,6 @@ from smallops.native.abi.autograd import (
     FACTS,
     OPTIONS_MASK,
     AutogradMeta,
-    Edge,
     InputMetadata,
     Node,
     SavedVariable,
@@ -22,19 +21,28 @@ from smallops.native.abi.autograd import (
 from smallops.native.abi.cpython import PyBytes, PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops, to_bits
+from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
 from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct, Trailing
-from smallops.native.runtime.hashing import mix, top_bits
-
-# Why the pass is torch's.
-FAILED, HOOKED, UNKNOWN_NODE, UNUSUAL, TOO_LARGE, STALE = range(1, 7)
+from smallops.native.runtime import graph_order
+from smallops.native.runtime.graph_order import (
+    FAILED,
+    HOOKED,
+    MAX_PORTS,
+    ORDER,
+    STALE,
+    TOO_LARGE,
+    UNKNOWN_NODE,
+    UNUSUAL,
+    Visit,
+    edge_at,
+    edge_count,
+)
+from smallops.native.runtime.hashing import mix
 
 # What is to be done with a kind of node.
 PLANNED, OPAQUE, LEAF, FUSED = range(4)
 
-MAX_NUMEL = 1 << 19  # beyond that, arithmetic is all that counts, and torch frees memory sooner
-TABLE_BITS = 18
-MAX_NODES, MAX_PORTS, MAX_KEY = 1 << (TABLE_BITS - 1), 1 << TABLE_BITS, 1 << 16
+MAX_KEY = 1 << 16
 MAX_SEGMENT, MAX_OPERANDS, MAX_FAN = 64, 200, 16
 NO_PORT = -1
 
@@ -48,14 +56,6 @@ class Kind(Struct):
     names: Object  # a tuple: its attributes other than tensors
     saved_count: int
     saved_offsets: Annotated[Pointer[int], Trailing]
-
-
-class Visit(Struct):
-    node: Node
-    owner: int  # the address of a pointer that owns it
-    waiting: int  # how many edges lead to it from nodes that have yet to run
-    first_port: int
-    home: int  # its place in the table
 
 
 class Port(Struct):
@@ -90,23 +90,18 @@ class Walk(Struct):
 
     nodes: Object  # lists for the segment that is open
     saved: Object
-    port_total: int
-    visit_count: int
-    ready_count: int
     port_count: int
     key_length: int
     likenesses: Annotated[Pointer[int], Inline(MAX_SEGMENT)]
     open_ports: Annotated[Pointer[int], Inline(MAX_KEY)]
     key: Annotated[Pointer[int], Inline(MAX_KEY)]
-    ready: Annotated[Pointer[Object], Inline(MAX_NODES)]  # a heap of visits
-    table: Annotated[Pointer[Object], Inline(1 << TABLE_BITS)]  # of visits, by a hash of the node
-    visits: Annotated[Pointer[Visit], Inline(MAX_NODES)]
     ports: Annotated[Pointer[Port], Inline(MAX_PORTS)]
 
 
 WALK = Walk.singleton()
 
 
+@scalar_loops
 def walk(
     root: Object, output_nr: int, segments: Object, leaves: Object, describe_fused: Object, nodes: Object, saved: Object
 ) -> int:
@@ -114,120 +109,23 @@ def walk(
     WALK.segments, WALK.leaves, WALK.describe_fused = segments, leaves, describe_fused
     WALK.nodes, WALK.saved = nodes, saved
     collecting = cpython.pause_collector()
-    WALK.visit_count = WALK.port_total = WALK.ready_count = WALK.port_count = WALK.key_length = 0
-    verdict = _discover(AutogradMeta(PyTensor(root).impl.autograd).grad_fn.address)
+    WALK.port_count = WALK.key_length = 0
+    verdict = graph_order.discover(AutogradMeta(PyTensor(root).impl.autograd).grad_fn.address)
     if not verdict:
+        for port in range(ORDER.port_total):
+            WALK.ports[port].segment = WALK.ports[port].is_read = 0
         WALK.ports[output_nr].segment = -1
         verdict = _schedule()
-    for place in range(WALK.visit_count):
-        WALK.table[WALK.visits[place].home] = 0
+    graph_order.end()
     if collecting:
         cpython.resume_collector()
     return verdict
 
 
-def release() -> int:
-    """Free the tensors that the latest walk's nodes have saved. Whoever calls this must still hold those nodes."""
-    for place in range(WALK.visit_count):
-        node = WALK.visits[place].node
-        call_address(node.virtual_functions[FACTS.release_variables], node.address)
-    return 0
-
-
-def _edge_count(node: Node) -> int:
-    return (node.edges_end - node.first_edge) // FACTS.edge_size
-
-
-def _edge(node: Node, place: int) -> Edge:
-    return Edge(node.first_edge + place * FACTS.edge_size)
-
-
-@out_of_line
-def _visit(owner: int) -> Visit:
-    """Return a node's record, which is made if need be, or null if there is no room."""
-    node = Edge(owner).node
-    home = top_bits(mix(0, node.address), TABLE_BITS)
-    while WALK.table[home]:
-        if Visit(WALK.table[home]).node.address == node.address:
-            return Visit(WALK.table[home])
-        home = (home + 1) & ((1 << TABLE_BITS) - 1)
-    if WALK.visit_count == MAX_NODES or WALK.port_total + node.input_count > MAX_PORTS:
-        return Visit(0)
-    visit = WALK.visits[WALK.visit_count]
-    visit.node, visit.owner, visit.waiting, visit.first_port, visit.home = node, owner, 0, WALK.port_total, home
-    for place in range(WALK.port_total, WALK.port_total + node.input_count):
-        WALK.ports[place].segment = WALK.ports[place].is_read = 0
-    WALK.table[home] = visit.address
-    WALK.visit_count += 1
-    WALK.port_total += node.input_count
-    return visit
-
-
-@out_of_line
-@scalar_loops
-def _discover(owner: int) -> int:
-    """Find the nodes and count their dependencies. This makes no Python object, so it refuses quickly."""
-    if not _visit(owner):
-        return TOO_LARGE
-    done = 0
-    while done < WALK.visit_count:
-        node = WALK.visits[done].node
-        if node.pre_hooks or node.post_hooks or node.tensor_hooks or node.retaining_hooks:
-            return HOOKED
-        for place in range(_edge_count(node)):
-            edge = _edge(node, place)
-            if edge.node:
-                refusal = _check_form(edge.node.inputs[edge.input_nr])
-                visit = _visit(edge.address)
-                if refusal or not visit:
-                    return refusal if refusal else TOO_LARGE
-                visit.waiting += 1
-        done += 1
-    return 0
-
-
-@scalar_loops
-def _check_form(form: InputMetadata) -> int:
-    options, numel = form.options & OPTIONS_MASK, 1
-    if (options != FACTS.float32 and options != FACTS.float64) or form.sizes.address != form.inline_sizes.address:
-        return UNUSUAL
-    for dim in range(form.rank):
-        numel *= form.sizes[dim]
-    return 0 if 0 <= numel <= MAX_NUMEL else TOO_LARGE
-
-
-def _is_sooner(first: Object, second: Object) -> bool:
-    return Visit(first).node.sequence_nr > Visit(second).node.sequence_nr
-
-
-def _push_ready(visit: Visit) -> None:
-    heap, place = WALK.ready, WALK.ready_count
-    WALK.ready_count += 1
-    while place and _is_sooner(visit.address, heap[(place - 1) >> 1]):
-        heap[place] = heap[(place - 1) >> 1]
-        place = (place - 1) >> 1
-    heap[place] = visit.address
-
-
-def _pop_ready() -> Visit:
-    WALK.ready_count -= 1
-    heap, count, place = WALK.ready, WALK.ready_count, 0
-    first, last = heap[0], heap[count]
-    while 2 * place + 1 < count:
-        child = 2 * place + 1
-        child += child + 1 < count and _is_sooner(heap[child + 1], heap[child])
-        if not _is_sooner(heap[child], last):
-            break
-        heap[place], place = heap[child], child
-    heap[place] = last
-    return Visit(first)
-
-
 @out_of_line
 def _schedule() -> int:
-    _push_ready(WALK.visits[0])
-    while WALK.ready_count:
-        visit = _pop_ready()
+    while ORDER.ready_count:
+        visit = graph_order.pop_ready()
         wrapper = wrap_node(visit.owner)
         verdict = _take(visit, wrapper) if wrapper else FAILED
         cpython.decref(wrapper)
@@ -287,12 +185,12 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
 @scalar_loops
 def _add_node(visit: Visit, wrapper: Object, kind: Kind, fused: Object) -> int:
     node, is_fused, idle = visit.node, kind.treatment == FUSED, 0
-    edge_count, saved_count = _edge_count(node), PyTuple(fused).length - 1 if is_fused else kind.saved_count
-    for place in range(edge_count):
-        idle += not _edge(node, place).node
-    operands = node.input_count + edge_count + saved_count
+    edges, saved_count = edge_count(node), PyTuple(fused).length - 1 if is_fused else kind.saved_count
+    for place in range(edges):
+        idle += not edge_at(node, place).node
+    operands = node.input_count + edges + saved_count
     is_opaque = kind.treatment == OPAQUE or idle > kind.max_idle_edges or operands > MAX_OPERANDS
-    is_alone = is_opaque or (not is_fused and max(node.input_count, edge_count) > MAX_FAN)
+    is_alone = is_opaque or (not is_fused and max(node.input_count, edges) > MAX_FAN)
 
     identity = cpython.int_bits(PyTuple(fused).items[0]) if is_fused else kind.address
     likeness, count = _likeness(node, identity), PyList(WALK.nodes).length
@@ -320,9 +218,9 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind, fused: Object) -> int:
         cpython.decref(value)
         if verdict:
             break
-    for place in range(edge_count):
-        if _edge(node, place).node:
-            _put_form(_edge(node, place).node.inputs[_edge(node, place).input_nr])
+    for place in range(edges):
+        if edge_at(node, place).node:
+            _put_form(edge_at(node, place).node.inputs[edge_at(node, place).input_nr])
     WALK.key[start] = WALK.key_length - start - 1
     return _close() if is_alone and not verdict else verdict
 
@@ -347,15 +245,11 @@ def _put_wiring(visit: Visit) -> None:
     for port in range(visit.first_port, visit.first_port + node.input_count):
         _put_port(port)
         WALK.ports[port].is_read = True
-    _put(_edge_count(node))
-    for place in range(_edge_count(node)):
-        edge = _edge(node, place)
+    _put(edge_count(node))
+    for place in range(edge_count(node)):
+        edge = edge_at(node, place)
         if edge.node:
-            target = _visit(edge.address)
-            _put_port(target.first_port + edge.input_nr)
-            target.waiting -= 1
-            if not target.waiting:
-                _push_ready(target)
+            _put_port(graph_order.follow(edge))
         else:
             _put(NO_PORT)
 

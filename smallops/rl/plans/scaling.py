@@ -22,12 +22,14 @@ from smallops.rl.plans import checks
 Moments = tuple[Buffer, Buffer, Buffer]
 
 
-def _moments_of(plan: PlanBuilder, held: Moments, samples: Buffer, kept: Buffer) -> Moments:
+def _merged(plan: PlanBuilder, held: Moments, samples: Buffer, kept: Buffer) -> Moments:
+    """Return, in scratch memory, what some moments become with more samples."""
     mean, var, count = held
     checks.state(mean.shape, torch.float64, mean, var)
     checks.state((), torch.int64, count)
     found = plan.scratch(mean.dtype, mean.shape), plan.scratch(mean.dtype, mean.shape), plan.scratch(count.dtype, ())
     plan.check(statistics.column_moments, found, dense(plan, samples), kept, kept.numel, mean.numel)
+    plan.check(statistics.merge_moments, found, held, mean.numel)
     return found
 
 
@@ -64,9 +66,9 @@ def update_moments_(
 ) -> None:
     evaluate(plan, samples.numel, checks.float_dtype(samples))
     held = mean, var, count
-    added = _moments_of(plan, held, samples, checks.kept(plan, mask, samples.shape[: samples.rank - mean.rank]))
+    merged = _merged(plan, held, samples, checks.kept(plan, mask, samples.shape[: samples.rank - mean.rank]))
     write(plan, *held)
-    plan.run(statistics.merge_moments, held, added, mean.numel)
+    plan.run(statistics.copy_moments, held, merged, mean.numel)
 
 
 def standardize(plan: PlanBuilder, mean: Buffer, var: Buffer, samples: Data, epsilon: Number, clip: Number) -> Buffer:
@@ -96,9 +98,9 @@ def scale_rewards_(
     discount, limits = checks.fraction(plan, gamma), (plan.operand(epsilon, torch.float64), checks.positive(plan, clip))
     held, kept = (mean, var, count), checks.kept(plan, mask, rewards.shape)
     grown = computed(plan, torch.float64, _grown, returns, rewards, discount, kept)
-    added = _moments_of(plan, held, grown, kept)
+    merged = _merged(plan, held, grown, kept)
     write(plan, returns, *held)
-    plan.run(statistics.merge_moments, held, added, 1)
+    plan.run(statistics.copy_moments, held, merged, 1)
     apply(plan, returns, _carried, grown, checks.ended(plan, terminated, truncated), kept)
     apply(plan, out, _scaled, rewards, var, *limits, kept)
     return out

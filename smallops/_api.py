@@ -1,0 +1,24 @@
+"""Importing this gives `smallops` all that it exports."""
+
+import smallops
+from smallops import functional, linalg, optim, rl, thresholds
+from smallops.dispatch.diagnostics import explain, profile
+from smallops.fusion.decorator import fuse
+from smallops.jit import kernel
+from smallops.ops.functions import namespace
+from smallops.patching.switch import accelerate
+
+_EXPORTS = {
+    "accelerate": accelerate,
+    "explain": explain,
+    "functional": functional,
+    "fuse": fuse,
+    "kernel": kernel,
+    "linalg": linalg,
+    "optim": optim,
+    "profile": profile,
+    "rl": rl,
+    "thresholds": thresholds,
+    **namespace(""),
+}
+vars(smallops).update(_EXPORTS, __all__=list(_EXPORTS))
