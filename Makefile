@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The type stubs and the op table, from the op records.
+# The type stubs, the op table and the reference of rl and optim.
 generate: $(READY)
 	$(BIN)/python -m tools.generate
 

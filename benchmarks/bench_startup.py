@@ -1,4 +1,4 @@
-"""What a new process waits for, beyond `import torch`, and what smallops itself holds in memory."""
+"""What a new process waits for, one thing after another, and what smallops itself holds in memory."""
 
 import json
 import os
@@ -7,14 +7,19 @@ import sys
 import tempfile
 
 STARTUP = """
-import json, time, torch
+import json, time
+begun = time.perf_counter()
+import torch
 a = torch.ones(5)
 start = time.perf_counter()
 import smallops
 smallops.mul(a, a)
 first = time.perf_counter()
 smallops.tanh(a)
-print(json.dumps({"first result": first - start, "further kernel": time.perf_counter() - first}))
+further = time.perf_counter()
+smallops.kernel(lambda x: x[0])(a)
+times = start - begun, first - start, further - first, time.perf_counter() - further
+print(json.dumps(dict(zip(["import torch", "first result", "further kernel", "first @kernel"], times))))
 """
 
 # Fills the plan cache several times over, and the pool with results of many sizes.
@@ -44,7 +49,7 @@ def _run(program, **environment):
 
 
 class Startup:
-    params = (["cold", "warm"], ["first result", "further kernel"])
+    params = (["cold", "warm"], ["import torch", "first result", "further kernel", "first @kernel"])
     param_names = ("cache", "until")
 
     def setup_cache(self):

@@ -13,16 +13,13 @@ import sys as _sys
 __version__ = "0.1.0"
 
 
-def _load() -> None:
-    del globals()["__getattr__"]
-    import smallops._api  # noqa: F401
-
-
 def __getattr__(name: str) -> object:
-    if name.startswith("_") and name != "__all__":  # as when something looks through all modules
-        raise AttributeError(name)
-    _load()
-    return getattr(_sys.modules[__name__], name)
+    """It is needed only until `_api` has been imported, which removes it."""
+    if not name.startswith("_") or name == "__all__":  # others are asked for by whatever looks through all modules
+        import smallops._api  # noqa: F401
+    if name not in globals():
+        raise AttributeError(f"module 'smallops' has no attribute {name!r}")
+    return globals()[name]
 
 
 def _is_smallops_run() -> bool:
@@ -32,4 +29,4 @@ def _is_smallops_run() -> bool:
 
 
 if not _is_smallops_run():
-    _load()
+    from smallops import _api  # noqa: F401

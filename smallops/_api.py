@@ -22,3 +22,4 @@ _EXPORTS = {
     **namespace(""),
 }
 vars(smallops).update(_EXPORTS, __all__=list(_EXPORTS))
+del vars(smallops)["__getattr__"]

@@ -1,4 +1,4 @@
-"""Writes the type stubs and the op table from the op records: `make generate`."""
+"""Writes the type stubs and the op table from the op records, and the reference from docstrings: `make generate`."""
 
 import inspect
 import re
@@ -12,6 +12,7 @@ from smallops.ops import OPS
 from smallops.ops.functions import namespace
 from smallops.ops.registry import EVERY_DTYPE
 from smallops.ops.routine import Routine
+from tools import reference
 
 ROOT = Path(__file__).parent.parent
 TABLE_MARK = "<!-- The rest is written by `make generate`. -->\n"
@@ -89,10 +90,11 @@ def _dtypes(op: Op) -> str:
 
 
 def generated_files() -> dict[Path, str]:
-    page = ROOT / "docs" / "ops.md"
-    introduction, _ = page.read_text().split(TABLE_MARK)
-    stubs = {ROOT / "smallops" / f"{module or '__init__'}.pyi": stub(module) for module in ("", "functional", "linalg")}
-    return {**stubs, page: f"{introduction}{TABLE_MARK}\n{op_table()}"}
+    files = {ROOT / "smallops" / f"{module or '__init__'}.pyi": stub(module) for module in ("", "functional", "linalg")}
+    for page, text in {ROOT / "docs" / "ops.md": op_table(), ROOT / "docs" / "reference.md": reference.page()}.items():
+        introduction, _ = page.read_text().split(TABLE_MARK)
+        files[page] = f"{introduction}{TABLE_MARK}\n{text}"
+    return files
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Bounds checks for all that Numba compiles along with a kernel. Its own option covers only one function's arrays."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,17 +25,25 @@ def checked_everywhere() -> Iterator[None]:
 
 
 def _lower_with_checks(lower: Any, inst: Any) -> None:
-    access = inst.value if isinstance(inst, ir.Assign) else inst
-    op = access.op if isinstance(access, ir.Expr) else None
-    if op in ("getitem", "static_getitem") or isinstance(access, ir.SetItem | ir.StaticSetItem):
-        container = access.value if op else access.target
-        if isinstance(lower.typeof(container.name), types.NumpyFlatType):
-            index = access.index if type(access.index) is ir.Var else access.index_var  # it may be a constant
-            _emit_call(lower, _check_flat, container, index)
+    function, operands = _as_call(lower, inst.value if isinstance(inst, ir.Assign) else inst)
+    is_subscript = function is operator.getitem or function is operator.setitem
+    if is_subscript and isinstance(lower.typeof(operands[0].name), types.NumpyFlatType):
+        _emit_call(lower, _check_flat, *operands[:2])
     _lower_inst(lower, inst)
-    callee = getattr(lower.typeof(access.func.name), "typing_key", None) if op == "call" else None
-    if callee is np.lib.stride_tricks.as_strided:
-        _emit_call(lower, _check_view, inst.target, access.args[0] if access.args else dict(access.kws)["x"])
+    if function is np.lib.stride_tricks.as_strided:
+        _emit_call(lower, _check_view, inst.target, operands[0])
+
+
+def _as_call(lower: Any, node: Any) -> tuple[object, list[Any]]:
+    """Return the function that a piece of Numba's IR stands for, and its first operands."""
+    op = node.op if isinstance(node, ir.Expr) else None
+    if op == "call":
+        return getattr(lower.typeof(node.func.name), "typing_key", None), [*node.args, dict(node.kws).get("x")]
+    if op in ("getitem", "static_getitem"):
+        return operator.getitem, [node.value, node.index if op == "getitem" else node.index_var]
+    if isinstance(node, ir.SetItem | ir.StaticSetItem):
+        return operator.setitem, [node.target, node.index if isinstance(node, ir.SetItem) else node.index_var]
+    return None, []
 
 
 def _emit_call(lower: Any, function: object, *variables: Any) -> None:

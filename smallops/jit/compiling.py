@@ -33,7 +33,7 @@ def dispatcher_for(jitted: Jitted, frozen: Frozen) -> Any:
     """Return a function that compiles itself for the arguments that it gets."""
     if config.DISABLE_JIT:
         return jitted.function
-    dispatcher = _Copies(frozen.digest).function(jitted, jitted.options["boundscheck"])
+    dispatcher = _Copies().function(jitted, bool(jitted.options["boundscheck"]))
     dispatcher._cache = _DiskCache(frozen, jitted.options["boundscheck"])
     return dispatcher
 
@@ -52,20 +52,23 @@ class _Dispatcher(CPUDispatcher):
 class _Copies:
     """Copies of a kernel and of its helpers, since the program's own may have been compiled without bounds checks."""
 
-    def __init__(self, digest: str) -> None:
-        self._digest, self._made = digest, dict[object, Any]()
+    def __init__(self) -> None:
+        self._made: dict[object, Any] = {}
 
     def function(self, jitted: Jitted, checks: bool) -> Any:
         original, options, signatures = jitted
         if (key := (original, checks, repr((options, signatures)))) in self._made:
             return self._made[key]
-        variables: dict[str, object] = {"__name__": __name__}
+        variables: dict[str, object] = {"__name__": original.__globals__.get("__name__")}
         cells = tuple(types.CellType() for _ in original.__closure__ or ())
         function = types.FunctionType(original.__code__, variables, original.__name__, original.__defaults__, cells)
         # Numba names machine code after its function, and would confuse cached code with other code of that name.
-        function.__qualname__ = f"{self._digest[:20]}_{len(self._made)}.{original.__name__}"
+        function.__qualname__ = f"{Frozen(jitted).digest[:20]}_{checks:d}.{original.__name__}"
         options = {**options, "boundscheck": checks or options.get("boundscheck"), "nopython": True}
-        dispatcher = self._made[key] = _Dispatcher(function, options.pop("locals", {}), options)
+        if checks:
+            options.pop("parallel", None)  # an error in another thread would be lost
+        pipeline = options.pop("pipeline_class", compiler.Compiler)
+        dispatcher = self._made[key] = _Dispatcher(function, options.pop("locals", {}), options, pipeline)
         for name in original.__globals__.keys() & global_names(original.__code__):
             variables[name] = self._value(original.__globals__[name], checks)
         for cell, its_own in zip(cells, original.__closure__ or (), strict=True):
@@ -118,7 +121,7 @@ class _DiskCache(NullCache):
 
     def _key(self, signature: Any, context: Any) -> str | None:
         context.refresh()
-        if self._frozen.strangers or not _is_plain(signature) or _has_extensions():
+        if self._frozen.has_a_stranger or not _is_plain(signature) or _has_extensions():
             return None
         versions = sys.implementation.cache_tag, numba.__version__, np.__version__, context.codegen().magic_tuple()
         settings = [self._checks_bounds or config.BOUNDSCHECK, *(getattr(config, name, None) for name in _SETTINGS)]

@@ -201,7 +201,7 @@ class _Version:
         """A helper may also come as an argument."""
         if not (self._checks_bounds and self.is_compiled and (jitted := as_jitted(argument))):
             return argument
-        if argument not in self._helpers:
+        if argument not in self._helpers or not self._helpers[argument].frozen.is_current():
             self._helpers[argument] = _Version(jitted._replace(options={**jitted.options, "boundscheck": True}))
         return self._helpers[argument].function
 

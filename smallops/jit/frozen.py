@@ -35,7 +35,9 @@ def as_jitted(value: Any) -> Jitted | None:
     """Return what a `kernel` or a function under `numba.njit` was made of."""
     if type(value).__name__ == "CPUDispatcher":
         fixed = () if value._can_compile else tuple(each.signature for each in value.overloads.values())
-        return Jitted(value.py_func, {**value.targetoptions, "locals": value.locals}, fixed)
+        pipeline = value._compiler.pipeline_class
+        own = {} if pipeline.__module__.startswith("numba.") else {"pipeline_class": pipeline}
+        return Jitted(value.py_func, {**value.targetoptions, "locals": value.locals, **own}, fixed)
     return value._jitted if type(value).__module__ == "smallops.jit.decorator" else None
 
 
@@ -53,17 +55,18 @@ class Frozen:
     """The values that a function has now.
 
     Attributes:
-        digest: It differs whenever the compiled code could, unless that is due to one of the `strangers`.
-        strangers: The values whose meaning to Numba is not known, such as the program's classes.
+        digest: It differs whenever the compiled code could, unless there is a stranger.
+        has_a_stranger: Whether there is a value whose meaning to Numba is not known, such as a class of the program's.
     """
 
     def __init__(self, jitted: Jitted) -> None:
-        self.strangers: list[object] = []
-        self._readers: list[Callable[[], object]] = []
-        self._values: list[object] = []
-        self._arrays: list[tuple[np.ndarray[Any, Any], bytes]] = []
-        self._seen: dict[object, int] = {}
-        self.digest = hashlib.sha256(repr(list(self._function(jitted))).encode()).hexdigest()
+        self._names: set[str] = set()  # that any of the functions may look up in a module, since they pass those on
+        self._looked_up: tuple[str, ...] | None = None
+        while self._looked_up != (names := tuple(sorted(self._names))):
+            self.has_a_stranger, self._looked_up, self._seen = False, names, dict[int, int]()
+            self._readers, self._values = list[Callable[[], object]](), list[object]()
+            self._arrays: list[tuple[np.ndarray[Any, Any], bytes]] = []
+            self.digest = hashlib.sha256(repr(list(self._function(jitted))).encode()).hexdigest()
 
     def is_current(self) -> bool:
         """Return whether each name is still bound to the same object, and no array has been written to."""
@@ -72,7 +75,9 @@ class Frozen:
         return not self._arrays or all(array.tobytes() == content for array, content in self._arrays)
 
     def means_the_same_as(self, other: "Frozen") -> bool:
-        return self.digest == other.digest and all(map(operator.is_, self.strangers, other.strangers))
+        """Only numbers and strings may be other objects. Of any other, later compilations would read the old one."""
+        pairs = zip(self._values, other._values, strict=False)
+        return self.digest == other.digest and all(a is b or isinstance(a, (*_ATOMS, np.number)) for a, b in pairs)
 
     def _read(self, function: Callable[..., object], *args: object) -> Any:
         self._readers.append(reader := functools.partial(function, *args))
@@ -82,39 +87,41 @@ class Frozen:
     def _function(self, jitted: Jitted) -> Iterator[object]:
         function, options, signatures = jitted
         code = self._read(getattr, function, "__code__")
-        yield repr(sorted(options.items())), repr(signatures), *map(_description, nested(code))
+        self._names.update(name for inner in nested(code) for name in inner.co_names)
+        self.has_a_stranger |= "pipeline_class" in options
+        yield function.__globals__.get("__name__"), repr((sorted(options.items()), signatures))
+        yield from map(_description, nested(code))
         values = [self._read(function.__globals__.get, name, NotImplemented) for name in global_names(code)]
         values += (self._read(stored_attribute, cell, "cell_contents") for cell in function.__closure__ or ())
-        names = tuple(sorted({name for inner in nested(code) for name in inner.co_names}))
-        yield from self._value((*values, function.__defaults__), names)
+        yield from self._value((*values, function.__defaults__))
 
-    def _value(self, value: Any, names: tuple[str, ...]) -> Iterator[object]:
-        """`names` are those that may be looked up in a module."""
+    def _value(self, value: Any) -> Iterator[object]:
         if type(value) in _ATOMS or value is NotImplemented or isinstance(value, np.dtype):
             yield repr(value)
         elif isinstance(value, np.generic):
             yield repr(value.dtype), value.tobytes()
         elif isinstance(value, tuple):
-            self.strangers += [type(value)] * (type(value) is not tuple)
-            yield [list(self._value(item, names)) for item in value]
-        elif type(value) is np.ndarray and (value.nbytes <= _MAX_COPIED_BYTES or not value.flags.forc):
+            self.has_a_stranger |= type(value) is not tuple
+            yield [list(self._value(item)) for item in value]
+        elif isinstance(value, np.ndarray) and (value.nbytes <= _MAX_COPIED_BYTES or not value.flags.forc):
             self._arrays.append((value, content := value.tobytes()))
-            yield repr(value.dtype), value.shape, value.strides, content
+            yield repr((type(value), value.dtype)), value.shape, value.strides, content
         elif (jitted := as_jitted(value)) or is_own_module(value):
-            is_new = (key := (id(value), () if jitted else names)) not in self._seen
-            yield self._seen.setdefault(key, len(self._seen))
-            if is_new and jitted:
-                yield list(self._function(jitted))
-            elif is_new:
-                attributes = tuple(self._read(vars(value).get, name, NotImplemented) for name in names)
-                yield from self._value(attributes, names)
+            is_new = id(value) not in self._seen
+            yield self._seen.setdefault(id(value), len(self._seen))
+            if is_new:
+                yield list(self._function(jitted) if jitted else self._module(value))
         elif isinstance(value, types.ModuleType):
             yield "module", value.__name__
         else:
             name = str(getattr(value, "__name__", ""))
             homes = [module.__name__ for module in _LIBRARIES if vars(module).get(name) is value]
-            self.strangers += [value] * (not homes)
+            self.has_a_stranger |= not homes
             yield homes, name
+
+    def _module(self, module: types.ModuleType) -> Iterator[object]:
+        self.has_a_stranger |= type(module) is not types.ModuleType or "__getattr__" in vars(module)
+        return self._value(tuple(self._read(vars(module).get, name, NotImplemented) for name in self._looked_up or ()))
 
 
 def _description(code: types.CodeType) -> object:

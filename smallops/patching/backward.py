@@ -15,7 +15,8 @@ from smallops.native.interruptions import fork_safe_lock
 from smallops.patching import hot_methods
 from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
 
-_ACCUMULATING = {"allow_unreachable": True, "accumulate_grad": True}
+_OLD_OPTIONS = {"allow_unreachable": True, "accumulate_grad": True}
+_ACCUMULATING = _OLD_OPTIONS, _OLD_OPTIONS | {"disallow_implicit_grad_accumulation": False}  # as torch 2.16 has them
 _UNUSUAL = Decision("torch", "it has `create_graph`, `inputs` or several tensors")
 _NESTED = Decision("torch", "another backward pass is under way")
 
@@ -39,7 +40,7 @@ def _wrapped(original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
     @unseen_by_dynamo
     def run_backward(*args: Any, **kwargs: object) -> object:
-        may_plan, this_pass = not is_compiled_or_traced() and kwargs == _ACCUMULATING, object()
+        may_plan, this_pass = not is_compiled_or_traced() and kwargs in _ACCUMULATING, object()
         if any(args[3:5]) and not checking.THREAD.is_checking:  # `create_graph` and `inputs`
             hot_methods.keep_torchs_nodes()
         try:

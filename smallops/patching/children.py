@@ -3,10 +3,8 @@
 A child runs this file by its path, so that one which never uses torch imports neither that nor smallops.
 """
 
-import builtins
 import functools
 import runpy
-import sys
 from collections.abc import Callable
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
@@ -38,27 +36,44 @@ def instructing(records: Callable[[], bool]) -> Callable[[str], dict[str, Any]]:
     return get_preparation_data
 
 
-def await_torch(
-    record: bool, then: Callable[[], object] = object, builtins: Any = builtins, modules: dict[str, Any] = sys.modules
-) -> None:
+def await_torch(record: bool, then: Callable[[], object] = object) -> None:
     """Turn `accelerate` on after the import that brings in torch. It uses no globals, which `run_path` may clear."""
-    original, waiting = builtins.__import__, [True]
+    import builtins
+    import importlib
+    import sys
 
-    def is_half_made(name: str) -> bool:
-        is_needed = name.partition(".")[0] in ("torch", "smallops")
-        return is_needed and getattr(getattr(modules.get(name), "__spec__", None), "_initializing", False)
+    originals = {(builtins, "__import__"): builtins.__import__, (importlib, "import_module"): importlib.import_module}
+    waiting = [True]
 
-    def watched_import(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if waiting and "torch" in modules and not (is_half_made("torch") or any(map(is_half_made, list(modules)))):
-            waiting.clear()
-            if builtins.__import__ is watched_import:
-                builtins.__import__ = original
-            original("smallops").accelerate(record=record)
-            then()
-        return result
+    def is_half_made() -> bool:
+        frame: Any = sys._getframe()
+        while frame:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if frame.f_code.co_name == "<module>" and package in ("torch", "smallops"):
+                return True
+            frame = frame.f_back
+        return False
 
-    builtins.__import__ = watched_import
+    def start() -> None:
+        waiting.clear()
+        for (module, name), original in originals.items():
+            if getattr(getattr(module, name), "__wrapped__", None) is original:
+                setattr(module, name, original)
+        importlib.import_module("smallops").accelerate(record=record)
+        then()
+
+    def watched(original: Any) -> Any:
+        def watched_import(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if waiting and "torch._C" in sys.modules and not is_half_made():
+                start()
+            return result
+
+        vars(watched_import)["__wrapped__"] = original
+        return watched_import
+
+    for (module, name), original in originals.items():
+        setattr(module, name, watched(original))
 
 
 if __name__ == "smallops child":

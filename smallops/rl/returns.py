@@ -142,9 +142,11 @@ def lambda_returns(
     time_dim: int = 0,
     mask: Array | None = None,
 ) -> Array:
-    """Return the targets of TD(lambda) (Sutton, 1988). The arguments are those of `gae`.
+    """Return the targets of TD(lambda) (Sutton, 1988).
 
-    returns[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * returns[t + 1])
+        returns[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * returns[t + 1])
+
+    The arguments are those of `gae`.
     """
     gamma, lam = checks.fraction(gamma=gamma), checks.fraction(lam=lam)
     rollout = _Rollout(terminated, truncated, mask, rewards=rewards, next_values=next_values)

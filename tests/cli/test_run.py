@@ -68,3 +68,20 @@ def test_a_program_that_imports_smallops_first(run, line, tmp_path):
     done = run("--profile", "own.py")
     assert done.stdout == "tensor([2.])\n"
     assert "Tensor.__mul__" in done.stderr
+
+
+LAZILY = """
+spec = importlib.util.find_spec("torch")
+spec.loader = importlib.util.LazyLoader(spec.loader)
+torch = sys.modules["torch"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(torch)
+import json
+torch.Tensor
+import csv
+"""
+
+
+@pytest.mark.parametrize("lines", ["torch = importlib.import_module('torch')", LAZILY])
+def test_other_ways_to_import_torch(run, lines, tmp_path):
+    (tmp_path / "own.py").write_text(f"import importlib.util, sys\n{lines}\ntorch.ones(1) * 2")
+    assert "smallops: 2 of the 2 calls" in run("--profile", "own.py").stderr

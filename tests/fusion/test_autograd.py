@@ -110,8 +110,8 @@ def test_results_that_share_only_a_cat_need_no_node_for_it(second):
     args = torch.randn(4, 3), torch.randn(8, requires_grad=True)
     compare(Cell(), use, *args)
     if NATIVE:
-        edges = recorded(Cell(), *args)(*args)[second].grad_fn.next_functions
-        assert {node.name() for node, _ in edges} == {"torch::autograd::AccumulateGrad"}
+        result = recorded(Cell(), *args)(*args)[second]
+        assert {node.name() for node, _ in result.grad_fn.next_functions} == {"torch::autograd::AccumulateGrad"}
 
 
 def test_a_result_that_another_is_made_of_has_its_whole_gradient():

@@ -1,4 +1,4 @@
-"""What a recording cannot follow, and what a replay leaves out. docs/fuse.md lists the same."""
+"""What a recording cannot follow, and what a replay leaves out. docs/fuse-limits.md lists the same."""
 
 import contextlib
 import itertools

@@ -1,5 +1,6 @@
 """An index that is far out of range raises an error, by whatever way a kernel gets to use it."""
 
+import operator
 import sys
 
 import numba
@@ -38,6 +39,14 @@ def put_after(x, at, steps):
         x[at] = 1
 
 
+@numba.njit(parallel=True)
+def total_from(x, at):
+    total = 0.0
+    for step in numba.prange(2):
+        total += x[at + step]
+    return total
+
+
 def by_flat(x, at):
     x.flat[at] = 1
 
@@ -63,6 +72,8 @@ WAYS = {
     "flat": by_flat,
     "flat, with a constant": by_a_constant,
     "reading flat": lambda x, at: x[::2].flat[at],
+    "flat, by a function": lambda x, at: operator.getitem(x.flat, at),
+    "a parallel helper": lambda x, at: total_from(x, at),
     "indices": by_indices,
     "as_strided": by_strides,
     "take": lambda x, at: np.take(x, at),

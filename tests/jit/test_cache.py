@@ -71,3 +71,25 @@ numba.extending.overload(np.einsum)(lambda x: lambda x: STEP)
 run(smallops.kernel(lambda x: np.einsum(x)))
 """
     assert [run(program, STEP=step) for step in "12"] == [["1:True"] * 2, ["2:True"] * 2]
+
+
+def test_helpers_of_one_name_are_not_confused_in_a_later_process(run):
+    program = """
+def sum_of(step):
+    return numba.njit("i8(i8)")(lambda n: np.sort(np.arange(n + 2) * step).sum())
+first, second = sum_of(1), sum_of(100)
+run(smallops.kernel(lambda x: first(x[0]) - second(x[0])))
+"""
+    assert {run(program, PYTHONHASHSEED=seed)[0].split(":")[0] for seed in "14"} == {"-297"}
+
+
+def test_a_modules_attribute_that_is_reached_in_another_way(run):
+    program = """
+import types
+lazy, helpers.GAIN = types.ModuleType("lazy"), int(os.environ["GAIN"])
+lazy.__getattr__ = lambda name: getattr(helpers, name)
+gain_of = numba.njit(lambda module: module.GAIN)
+run(smallops.kernel(lambda x: gain_of(helpers)))
+run(smallops.kernel(lambda x: lazy.GAIN))
+"""
+    assert [run(program, GAIN=gain) for gain in "12"] == [["1:True"] * 2, ["2:True"] * 2]

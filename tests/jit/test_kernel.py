@@ -1,3 +1,4 @@
+import math
 import pickle
 import sys
 import types
@@ -221,6 +222,33 @@ def test_all_that_numba_freezes_is_watched():
         change()
         seen.append(function(x))
     assert seen == [1, 2, 3, 4, 5]
+
+
+def test_a_kernel_that_is_an_argument_follows_its_globals(monkeypatch):
+    apply, x = smallops.kernel(lambda function, x: function(x, 0)[0]), torch.ones(1)
+    assert apply(pick, x) == 3
+    monkeypatch.setitem(globals(), "SHIFT", 10)
+    assert apply(pick, x) == 12
+
+
+def test_a_global_array_that_is_replaced_by_a_copy_or_is_of_a_subclass():
+    variables = {"weights": (old := np.ones(1)), "records": np.rec.array([(1.0,)], dtype=[("a", "f8")])}
+    function = smallops.kernel(eval("lambda x: x[0] * weights[0] * records[0].a", variables))
+    assert function(torch.ones(1)) == 1
+    variables["weights"], old[:] = old.copy(), 5
+    assert function(torch.ones(1).double()) == 1
+    variables["records"].a[0] = 4
+    assert function(torch.ones(1)) == 4
+
+
+def test_object_mode_sees_the_programs_globals():
+    @smallops.kernel
+    def exact_total(x):
+        with numba.objmode(total="float64"):
+            total = math.fsum(x)
+        return total  # noqa: RET504
+
+    assert exact_total(torch.ones(2)) == 2
 
 
 @pytest.mark.parametrize("find", [lambda x: x.copy() if x[0] else None, lambda x: [x.copy() for _ in range(x[0])]])

@@ -74,7 +74,7 @@ class _Call:
         definition = definition_of(self._function)
         if hasattr(self._function, "optimized_twice"):
             self._module.rounds = 2
-        names = [each.arg for each in definition.args.args]
+        names = [each.arg for each in (*definition.args.posonlyargs, *definition.args.args)]
         if rest := definition.args.vararg:
             self._variables[rest.arg], arguments = arguments[len(names) :], arguments[: len(names)]
         self._variables.update(zip(names, arguments, strict=True))
