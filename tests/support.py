@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -145,7 +146,8 @@ def check(function, *args, route="numba", accuracy=None, **kwargs):
     error, so must smallops, and that is returned. With `route=None`, any route will do.
     """
     op = function.__smallops__.op
-    accuracy = accuracy or (Accuracy.ROUNDING if "alpha" in kwargs else op.accuracy)
+    is_rough = op.name.startswith("erf") and platform.machine() in ("aarch64", "arm64")  # torch's own, near zero
+    accuracy = accuracy or (Accuracy.ROUNDING if "alpha" in kwargs or is_rough else op.accuracy)
     tolerance = {"accuracy": accuracy, "scale": _scale(args, kwargs), "single": _rounds_to_float32(op, args, kwargs)}
     expected = Observation(op.reference, args, kwargs)
     for _ in range(3):

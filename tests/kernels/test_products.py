@@ -11,7 +11,8 @@ from smallops import thresholds
 from smallops.dispatch.values import Buffer
 from smallops.kernels.tiles import DEPTH
 from smallops.ops import gemm
-from tests.support import routed
+from tests.support import routed, run_python
+from tools.generate import ROOT
 
 pytestmark = pytest.mark.native
 
@@ -86,3 +87,16 @@ def test_a_transposing_copy(shape, dtype):
     with routed("numba"):
         smallops.copy_(memory[:, :-3], source)
     assert memory.equal(torch.nn.functional.pad(source, (0, 3)))
+
+
+def test_vectors_of_two_elements_as_on_arm():
+    program = """
+        import torch, smallops
+        from tests.support import routed
+        for dtype in (torch.float64, torch.int64):
+            left, right = torch.arange(90).view(3, 30).to(dtype), torch.arange(210).view(7, 30).to(dtype).T
+            with routed("numba"):
+                ours = smallops.mm(left, right), smallops.mm(left[:1], right)
+            torch.testing.assert_close(ours, (left @ right, left[:1] @ right), rtol=0, atol=0)
+    """
+    run_python(program, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="", PYTHONPATH=str(ROOT))

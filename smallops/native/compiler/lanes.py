@@ -108,4 +108,6 @@ def _sums(builder: ir.IRBuilder, vectors: list[ir.Value], kind: Vector) -> ir.Va
         pairs = zip(vectors[::2], vectors[1::2], strict=False)
         vectors = [halves(a, b, 2 * count) for a, b in pairs] or [halves(vectors[0], vectors[0], count)]
         group //= 2
+    if len(vectors) > 1:  # there are more sums than lanes
+        return builder.shuffle_vector(*vectors, positions(range(2 * kind.count)))
     return vectors[0]
