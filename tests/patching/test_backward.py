@@ -273,6 +273,11 @@ UNUSUAL = {
     "inputs": (lambda x: x.sum().backward(inputs=[x]), "`inputs`"),
     "two roots": (lambda x: torch.autograd.backward([x.sum(), x.mean()]), "several"),
     "a leaf": (lambda x: x.backward(torch.ones(3, 3)), "float32 or float64"),
+    "six dimensions": (lambda x: x.view(1, 1, 1, 1, 3, 3).exp().sum().backward(), "float32 or float64"),
+    "a negated gradient": (lambda x: x.exp().backward(torch.ones(3, 3)._neg_view()), "float32 or float64"),
+    "a wider gradient": (lambda x: x.exp().backward(torch.ones(3, 3).double()), "float32 or float64"),
+    "autocast": (within(lambda: torch.autocast("cpu")), "autocast"),
+    "inference mode": (within(torch.inference_mode), "mode"),
     "anomaly mode": (within(lambda: torch.autograd.set_detect_anomaly(True)), "anomaly"),
     "a profiler": (within(torch.autograd.profiler.profile), "profiler"),
 }
