@@ -28,16 +28,19 @@ lint: $(READY)
 generate: $(READY)
 	$(BIN)/python -m tools.generate
 
+# Otherwise asv imports torch again for each case. Windows cannot fork, so this is not in asv.conf.json.
+FORKING := --launch-method=forkserver
+
 # The asv suite on the working tree. For one pass without statistics: make asv ASV_FLAGS=--quick
 asv: $(READY)
 	$(BIN)/asv machine --yes > /dev/null
-	$(BIN)/asv run --python=same --show-stderr $(ASV_FLAGS)
+	$(BIN)/asv run $(FORKING) --python=same --show-stderr $(ASV_FLAGS)
 
 # The suite on a range of commits, each built in asv's own environment, and the site in .asv/html.
 RANGE ?= HEAD^!
 asv-history: $(READY)
 	$(BIN)/asv machine --yes > /dev/null
-	$(BIN)/asv run --show-stderr $(ASV_FLAGS) '$(RANGE)'
+	$(BIN)/asv run $(FORKING) --show-stderr $(ASV_FLAGS) '$(RANGE)'
 	$(BIN)/asv publish
 
 $(INSTALLED): pyproject.toml

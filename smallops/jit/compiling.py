@@ -111,7 +111,7 @@ class _DiskCache(NullCache):
     def load_overload(self, signature: Any, context: Any) -> object:
         if (key := self._key(signature, context)) and (code := code_cache.read(key)):
             return compiler.CompileResult._rebuild(context, *pickle.loads(code))
-        say_once("compiling a kernel with Numba, which takes a second or more")
+        say_once("compiling a kernel with Numba, which takes about a second")
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
