@@ -26,6 +26,7 @@ from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.notices import say_once
 
 _SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT", "ENABLE_AVX")
+_RECURSION = ".numba.unresolved$"  # marks a call that Numba links late, and fails to link in cached code
 _PLAIN_TYPES = tuple(getattr(numba.types, name) for name in ("Array", "Number", "Boolean", "NoneType", "UnicodeType"))
 
 
@@ -116,7 +117,8 @@ class _DiskCache(NullCache):
 
     def save_overload(self, signature: Any, result: Any) -> None:
         key = self._key(signature, result.target_context)
-        if key and not (result.lifted or result.library.has_dynamic_globals):  # which hold this process's addresses
+        has_addresses = result.lifted or result.library.has_dynamic_globals  # which are this process's
+        if key and not has_addresses and _RECURSION not in result.library.get_llvm_str():
             code_cache.write(key, serialize.dumps(result._reduce()))
 
     def _key(self, signature: Any, context: Any) -> str | None:

@@ -93,3 +93,13 @@ run(smallops.kernel(lambda x: gain_of(helpers)))
 run(smallops.kernel(lambda x: lazy.GAIN))
 """
     assert [run(program, GAIN=gain) for gain in "12"] == [["1:True"] * 2, ["2:True"] * 2]
+
+
+def test_recursion_works_in_a_later_process(run):
+    program = """
+@numba.njit
+def factorial(n):
+    return n * factorial(n - 1) if n else 1
+run(smallops.kernel(lambda x: factorial(x[0] + 3)))
+"""
+    assert [run(program), run(program)] == [["24:True"]] * 2
