@@ -8,6 +8,7 @@ import hashlib
 import math
 import operator
 import random
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -88,8 +89,10 @@ class Frozen:
         function, options, signatures = jitted
         code = self._read(getattr, function, "__code__")
         self._names.update(name for inner in nested(code) for name in inner.co_names)
-        self.has_a_stranger |= "pipeline_class" in options
-        yield function.__globals__.get("__name__"), repr((sorted(options.items()), signatures))
+        home = function.__globals__.get("__name__")  # which Numba imports when it loads the code
+        is_importable = getattr(sys.modules.get(home), "__dict__", None) is function.__globals__
+        self.has_a_stranger |= "pipeline_class" in options or not is_importable
+        yield home, repr((sorted(options.items()), signatures))
         yield from map(_description, nested(code))
         values = [self._read(function.__globals__.get, name, NotImplemented) for name in global_names(code)]
         values += (self._read(stored_attribute, cell, "cell_contents") for cell in function.__closure__ or ())

@@ -95,11 +95,15 @@ run(smallops.kernel(lambda x: lazy.GAIN))
     assert [run(program, GAIN=gain) for gain in "12"] == [["1:True"] * 2, ["2:True"] * 2]
 
 
-def test_recursion_works_in_a_later_process(run):
+def test_what_numba_could_not_load_works_in_a_later_process(run):
     program = """
 @numba.njit
-def factorial(n):
-    return n * factorial(n - 1) if n else 1
-run(smallops.kernel(lambda x: factorial(x[0] + 3)))
+def count_down(x, steps):
+    if steps:
+        count_down(x, steps - 1)
+    else:
+        x[0] = 7
+run(smallops.kernel(lambda x: (count_down(x, 2), x[0])[1]))
+run(smallops.kernel(eval("lambda x: x[0]", {})))
 """
-    assert [run(program), run(program)] == [["24:True"]] * 2
+    assert [run(program), run(program)] == [["7:True", "1:True"]] * 2
