@@ -47,3 +47,13 @@ def rebuilt(container: Any, items: Sequence[object]) -> Any:
     if isinstance(container, dict):
         return type(container)(zip(container, items, strict=True))
     return container._make(items) if hasattr(container, "_make") else type(container)(items)
+
+
+def getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Unlike `itemgetter`, it always gives a sequence."""
+    start = positions[0] if positions else 0
+    return (
+        operator.itemgetter(*positions)
+        if len(positions) > 1
+        else operator.itemgetter(slice(start, start + len(positions)))
+    )

@@ -17,7 +17,7 @@ from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import Dispatcher, Handle, NativeFunction, settings_for_plans
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
-from smallops.dispatch.trees import Args, Kwargs
+from smallops.dispatch.trees import Args, Kwargs, getter
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.python.guards import Guards
@@ -53,8 +53,8 @@ class Attacher:
         self.origins: list[int] = []
         if isinstance(script, Script):
             self.origins = sorted({*sources, *script.calls.inputs.values(), *(at for _, at in script.generators)})
-        self._origins = _getter(self.origins)
-        self._counted = _getter([at for at in self.origins if _has_a_version(objects[at])])
+        self._origins = getter(self.origins)
+        self._counted = getter([at for at in self.origins if _has_a_version(objects[at])])
 
     def __call__(self, *objects: Any) -> None:
         counted = self._counted(objects)
@@ -90,10 +90,9 @@ class Attacher:
 class _Node:
     def __init__(self, attacher: Attacher, place: int, backward: Backward) -> None:
         self.attacher, self.place, self.backward = attacher, place, backward
-        self.outputs, self.saved = _getter(backward.outputs), _getter(backward.saved + backward.checked)
-        self.inputs = _getter(backward.inputs) if backward.inputs else lambda _: (_unused_leaf(),)
+        self.outputs, self.saved = getter(backward.outputs), getter(backward.saved + backward.checked)
+        self.inputs = getter(backward.inputs) if backward.inputs else lambda _: (_unused_leaf(),)
         self.saves, self.saved_count = bool(backward.saved), len(backward.saved)
-        self.pinned = backward.pinned
         self._identity = next(_identities)
 
     @functools.cached_property
@@ -130,9 +129,9 @@ class Fused(torch.autograd.Function):
         node, objects, ctx.origin = call
         ctx.node = node
         saved = node.saved(objects)
-        if node.pinned:
+        if pinned := node.backward.pinned:
             saved = list(saved)
-            for place in node.pinned:
+            for place in pinned:
                 saved[place] = _detach(saved[place])
         ctx.to_save = tuple(saved)  # as `save_for_backward` does
         return node.outputs(objects)
@@ -288,13 +287,3 @@ def _rewound(states: list[tuple[torch.Generator, torch.Tensor]]) -> Iterator[Non
 def _unused_leaf() -> torch.Tensor:
     """A node needs some input that needs grad, even if none of the caller's leads to it."""
     return torch.zeros((), requires_grad=True, device="cpu")
-
-
-def _getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Unlike `itemgetter`, it always gives a sequence."""
-    start = positions[0] if positions else 0
-    return (
-        operator.itemgetter(*positions)
-        if len(positions) > 1
-        else operator.itemgetter(slice(start, start + len(positions)))
-    )

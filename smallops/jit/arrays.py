@@ -2,14 +2,14 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from smallops.dispatch.trees import mapped, rebuilt
+from smallops.dispatch.trees import Args, mapped, rebuilt, tensors_in
 from smallops.dispatch.values import is_plain
 from smallops.fusion.graph.ir import Layout
 
@@ -53,8 +53,9 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def on_host(tensors: Sequence[Tensor], written: Collection[int]) -> Iterator[dict[int, Tensor]]:
-    """Give plain CPU tensors, by the ids of some others. What is done to those that are `written` is copied back."""
+def on_host(args: Args, written: Collection[int]) -> Iterator[Args]:
+    """Give some arguments with plain CPU tensors. What is done to those whose ids are `written` is copied back."""
+    tensors = tensors_in(args)
     groups: dict[object, dict[int, Tensor]] = {}
     for each in tensors:
         if not is_plain(each) and each.numel():
@@ -64,7 +65,7 @@ def on_host(tensors: Sequence[Tensor], written: Collection[int]) -> Iterator[dic
     with contextlib.ExitStack() as afterwards:
         for group in groups.values():
             hosts |= _hosted(group, afterwards if any(key in written for key in group) else None)
-        yield hosts
+        yield mapped(lambda each: hosts.get(id(each), each), args)
 
 
 def _hosted(group: dict[int, Tensor], afterwards: contextlib.ExitStack | None) -> dict[int, Tensor]:

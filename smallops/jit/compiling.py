@@ -127,8 +127,12 @@ class _DiskCache(NullCache):
             return None
         versions = sys.implementation.cache_tag, numba.__version__, np.__version__, context.codegen().magic_tuple()
         settings = [self._checks_bounds or config.BOUNDSCHECK, *(getattr(config, name, None) for name in _SETTINGS)]
-        own = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
-        return code_cache.key_for([self._frozen.digest, repr((signature, versions, settings)), *own])
+        return code_cache.key_for([self._frozen.digest, repr((signature, versions, settings)), *_own_sources()])
+
+
+@functools.cache
+def _own_sources() -> list[str]:
+    return [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 
 def _is_plain(kind: Any) -> bool:

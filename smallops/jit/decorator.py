@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import operator
 import re
 import types
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from smallops.dispatch import modes, recording
-from smallops.dispatch.trees import Args, leaves, mapped
+from smallops.dispatch.trees import Args, getter, leaves, mapped
 from smallops.dispatch.values import TENSOR_TYPES, dtype_name
 from smallops.fusion.capture.numbers import plain
 from smallops.fusion.pickling import reduced
@@ -97,11 +96,11 @@ class Kernel:
         """Lets a function that Numba compiles call it."""
         return self._current().function._numba_type_
 
-    def _picker(self, count: int, *keywords: str) -> Callable[[tuple[object, ...]], tuple[object, ...]]:
+    def _picker(self, count: int, *keywords: str) -> Callable[[Args], Any]:
         """Return what puts a call's arguments, followed by the defaults, in order. Binding them each time is slow."""
         bound = self._signature.bind(*range(count), **{name: at for at, name in enumerate(keywords, count)})
         places = [bound.arguments.get(name, at) for at, name in enumerate(self._names, count + len(keywords))]
-        return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
+        return getter(places)
 
     def _current(self) -> "_Version":
         """Numba freezes the variables that a function uses, so a change of one starts afresh."""
@@ -148,8 +147,7 @@ class Kernel:
             version.masks[form] = sum(1 << place for place, name in enumerate(self._names) if name in names)
         if counts_writes:
             torch.autograd.graph.increment_version(written.values())
-        with arrays.on_host([tensor for _, tensor in tensors], written) as hosts:
-            hosted = mapped(lambda each: hosts.get(id(each), each), args)
+        with arrays.on_host(args, written) as hosted:
             result = version.function(*self._arrays(version, hosted, names))
         device = next((tensor.device for _, tensor in tensors if not tensor.is_cpu), "cpu")
         return arrays.with_tensors(result, _maker(device))
@@ -171,8 +169,7 @@ class Kernel:
             likely = compiling.assigned(self._jitted.function)
             others = dict.fromkeys(name for name, _ in self._tensors(args) if name not in likely)
             guesses = [likely, *(likely | {name} for name in others), set(self._names)]
-            with arrays.on_host([tensor for _, tensor in self._tensors(args)], ()) as hosts:
-                hosted = mapped(lambda each: hosts.get(id(each), each), args)
+            with arrays.on_host(args, ()) as hosted:
                 choices = [self._arrays(version, hosted, each) for each in guesses]
             version.written[form] = guesses[compiling.compile_first(version.function, choices)]
         return version.written[form]

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smallops.fusion.capture.python.bytecode import nested
 from smallops.fusion.capture.python.libraries import is_library_namespace
 from smallops.fusion.capture.python.objects import stored_attribute
+from smallops.native.compiler.dependencies import nested
 
 _MAX_COPIED_BYTES = 10**6  # Numba copies a contiguous array only up to this size, and else reads it where it lies
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)

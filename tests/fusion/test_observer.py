@@ -18,6 +18,7 @@ from torch.nn import functional
 
 import smallops
 from smallops.fusion.capture.python import bytecode
+from smallops.native.compiler.dependencies import nested
 from smallops.native.interruptions import collector_paused
 from tests.fusion.support import assert_follows, replayed, settle, warns_once
 
@@ -126,7 +127,7 @@ def test_a_debugger_that_stops_inside_and_goes_on(monkeypatch):
 
 @pytest.mark.parametrize("module", [argparse, asyncio.base_events, dataclasses, nn.modules.module])
 def test_the_stack_is_as_deep_on_every_path_and_within_the_frame(module):
-    for code in bytecode.nested(compile(inspect.getsource(module), "source", "exec")):
+    for code in nested(compile(inspect.getsource(module), "source", "exec")):
         listed = list(dis.get_instructions(code))
         depths = bytecode.stack_depths(code, listed)
         assert 0 <= min(depths.values()) <= max(depths.values()) <= code.co_stacksize

@@ -195,6 +195,15 @@ def test_inside_a_fused_function():
         smallops.fuse(lambda x: positives(x.add_(1)))(torch.ones(2))
 
 
+@pytest.mark.native
+def test_a_replay_views_the_tensors_natively(monkeypatch):
+    fused, x = smallops.fuse(lambda x: pick(x + 1, 0) * 2, strict=True), torch.ones(1)
+    for _ in range(5):
+        fused(x)
+    monkeypatch.setattr(arrays, "as_array", None)
+    assert fused(x + 1).tolist() == [14]
+
+
 @pytest.mark.parametrize("suppress", [False, True])
 @pytest.mark.parametrize("sort", [False, True])
 def test_span_selection(suppress, sort):

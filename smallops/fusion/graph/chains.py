@@ -19,7 +19,7 @@ from smallops.native.abi.probe import DTYPES
 from smallops.native.compiler.primitives import compiled
 from smallops.ops.iteration import RowLoop
 
-# Each kind of chain is a kernel of its own, which takes half a second to compile. So it must spare a call the storing
+# Each kind of chain is a kernel of its own, which has to be compiled. So it must spare a call the storing
 # and loading of this many elements, which is a few microseconds.
 MIN_SAVING = 1 << 15
 MIN_ROW = 64  # an operand with shorter rows would keep the whole loop from vectorising

@@ -63,6 +63,14 @@ def describe_code(code: CodeType) -> str:
     return f"{code.co_argcount} {code.co_code.hex()} {names} {code.co_consts}"
 
 
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield some code, and that of the functions within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
 def _references(function: FunctionType) -> Iterator[object]:
     cells = (cell.cell_contents for cell in function.__closure__ or ())
     closure = dict(zip(function.__code__.co_freevars, cells, strict=True))

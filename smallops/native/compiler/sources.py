@@ -3,10 +3,9 @@
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
 from types import CodeType, FunctionType
 
-from smallops.native.compiler.dependencies import describe_code
+from smallops.native.compiler.dependencies import describe_code, nested
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -35,17 +34,10 @@ def _definitions(source: str) -> dict[str, Definition]:
             node.lineno = node.end_lineno = spare_line
             node.col_offset = 0
             by_line[spare_line] = node
-    codes = _nested(compile(tree, "<native>", "exec", dont_inherit=True))
+    codes = nested(compile(tree, "<native>", "exec", dont_inherit=True))
     return {describe_code(each): by_line[each.co_firstlineno] for each in codes if _is_definition(each, by_line)}
 
 
 def _is_definition(code: CodeType, by_line: dict[int, Definition]) -> bool:
     node = by_line.get(code.co_firstlineno)
     return node is not None and code.co_name == getattr(node, "name", "<lambda>")
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield each
-            yield from _nested(each)

@@ -27,8 +27,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from smallops.fusion.capture.python.bytecode import nested
 from smallops.fusion.capture.python.objects import DICT_VIEWS, PLAIN_ATOMS, can_change
+from smallops.native.compiler.dependencies import nested
 
 _NUMPY_CORE = ("numpy.core._multiarray_umath", "numpy._core._multiarray_umath")
 _BUILTINS = "abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"

@@ -88,14 +88,6 @@ def parameter_count(code: types.CodeType) -> int:
     return code.co_argcount + code.co_kwonlyargcount + starred
 
 
-def nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield some code, and that of the functions within it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested(constant)
-
-
 class Clause(enum.Enum):
     EXCEPT = enum.auto()
     FINALLY = enum.auto()
