@@ -69,6 +69,10 @@ def _five_layers():
     return {"f": _net(4, 32, 32, 32, 32, 2), "x": torch.randn(16, 4)}
 
 
+def _policy():
+    return {"f": _net(4, 64, 64, 2), "x": torch.randn(1, 4)}
+
+
 def _hollow(net):
     """What autograd alone costs: one node that does no more than allocate its results."""
     weights = list(net.parameters())
@@ -298,6 +302,9 @@ def second_derivative():
 
 CASES = {
     "array in, sampled action out": acting,
+    "policy at batch 1, forward with grad": form("f(x)")(_policy),
+    "policy at batch 1, forward, sum and backward": form("f(x).sum().backward()")(_policy),
+    "policy at batch 1, the same after zero_grad": form("f.zero_grad(); f(x).sum().backward()")(_policy),
     "five layers, zero_grad, forward, mse_loss and backward": forward_and_backward,
     "five layers, forward, sum and backward": form("f(x).sum().backward()")(_five_layers),
     "five layers, the same with a hollow node in the place of fuse": form("f(x).sum().backward()", wrap=_hollow)(

@@ -23,7 +23,7 @@ def test_generated_files_are_current():
 def test_own_tensors_do_not_follow_the_default_tensor_type():
     """It may be CUDA's, which needs a GPU to test."""
     factories = r"torch\.(empty|empty_strided|zeros|ones|full)"
-    packages = (ROOT / "smallops" / name for name in ("native", "dispatch", "engine", "fusion", "patching", "jit"))
+    packages = (ROOT / "smallops" / name for name in ("native", "dispatch", "autograd", "fusion", "patching", "jit"))
     for path in (path for package in packages for path in package.rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and re.fullmatch(factories, ast.unparse(node.func)):

@@ -26,7 +26,7 @@ _OF_STATE = [
     "fuzz/test_fuzz.py",
 ]
 _OF_RECORDING = [f"fusion/test_{each}.py" for each in ("refusals", "effects", "staleness", "limits", "capture")]
-_OF_RECORDING += [f"fusion/test_{each}.py" for each in ("autograd", "conversions", "values", "stores", "sizes")]
+_OF_RECORDING += [f"fusion/test_{each}.py" for each in ("conversions", "values", "stores", "sizes")]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/runtime/pool.py": ["native/test_pool.py"],
     "native/runtime/steps.py": ["dispatch/test_plans.py"],
@@ -35,8 +35,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/signature.py": _OF_CALLS,
     "native/runtime/entry.py": _OF_CALLS,
     "native/runtime/arrays.py": ["jit/test_kernel.py"],
-    "native/runtime/walk.py": ["patching/test_backward.py"],
-    "native/runtime/graph_order.py": ["patching/test_backward.py"],
+    "native/runtime/autograd/*.py": ["autograd"],
     "native/runtime/guards.py": _OF_STATE,
     "fusion/capture/python/*.py": _OF_STATE,
     "jit/*.py": ["jit"],
@@ -44,7 +43,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "fusion/lowering/*.py": ["fusion/graph", "fusion/test_programs.py", "fusion/test_staleness.py"],
     **dict.fromkeys(("fusion/capture/*.py", "fusion/*.py"), _OF_RECORDING),
     "patching/*.py": ["patching"],
-    "engine/*.py": ["patching/test_backward.py"],
+    "autograd/*.py": ["autograd"],
     "dispatch/*.py": ["dispatch/test_refusals.py"],
     **{
         f"{folder}/*.py": ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
@@ -54,7 +53,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
 }
 _REFUSAL = re.compile(
     r"return (tags\.[A-Z_]+|OVERLAP|STALE|DECLINED|False|NotImplemented|(original|super\(kind, self\).__call__)\(.*)$"
-    r"|return (HOOKED|UNUSUAL|TOO_LARGE|UNKNOWN_NODE|_none\(\)|_REFUSALS.*|_WATCHED|_DEBUGGED)$"
+    r"|return (HOOKED|ALIASED|PARTIAL|UNUSUAL|TOO_LARGE|UNKNOWN_NODE|_none\(\)|_REFUSALS.*|_WATCHED|_DEBUGGED)$"
     r"|raise Un(recordable|supported)Error|[\w.]+\.give_up\("
 )
 _CHECK = re.compile(

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -109,6 +109,12 @@ def beside_torch(
         except AssertionError as difference:
             raise AssertionError(f"smallops' {name} disagrees with torch about a {part}. {difference}") from None
     return result
+
+
+def compare_gradients(name: str, found: Sequence[object], in_torch: Callable[[], Sequence[object]]) -> None:
+    """Raise `AssertionError` unless torch's nodes give the gradients that a plan has given."""
+    with in_progress():
+        beside_torch(name, lambda: list(found), lambda: list(in_torch()), Snapshot(), False)
 
 
 def _copy(value: object) -> object:

@@ -234,6 +234,17 @@ def untraced(function: Callable[..., T], *args: object) -> T:
         _set_frame_evaluator(evaluator)
 
 
+def unseen_by_dynamo(function: Callable[..., object]) -> Any:
+    """Have torch.compile skip a function's own frames, as it skips those of the torch code that this replaces."""
+    frames: Any = eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    else:
+        actions = frames._FrameAction
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
+
+
 def settings_for_plans(plans: list[Plan]) -> dict[str, int]:
     """Return the `Dispatcher.settings` of a function that has a list of plans of its own, rather than an op."""
     own = {"vocabulary": id(_ONLY_NONE), "recordings": id(plans)}

@@ -9,6 +9,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 
+from smallops.native.abi.libtorch import TensorImpl
+from smallops.native.abi.state import STATE
 from smallops.native.abi.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
 from smallops.native.runtime.arguments import FLOAT32_MAX
 
@@ -184,3 +186,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's elements are what its strides point to on the CPU."""
     unusual = tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
     return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or torch._is_functional_tensor(tensor))
+
+
+def counter_of(tensor: torch.Tensor) -> int:
+    """Return the address of a tensor's version counter, which is zero for an inference tensor."""
+    return TensorImpl(tensor._cdata).counter.address
+
+
+def is_wrapped_number(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is one that torch has made of a Python number."""
+    return bool(TensorImpl(tensor._cdata).flags & STATE.wrapped_number_bit)

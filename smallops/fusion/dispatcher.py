@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
+from smallops.autograd.watching import Watcher
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, NativeFunction, settings_for_plans
@@ -142,7 +143,7 @@ class FusedDispatcher(Dispatcher):
         why, broken = self._why_recorded(arguments, candidate)
         undo = checking.Snapshot() if caller is self._trial else None
         max_nodes = MAX_NODES if undo else self.budget.max_nodes
-        recorder = Recorder(arguments, self._runs.history, max_nodes, self.strict, undo)
+        recorder = Recorder(arguments, self._runs.history, max_nodes, self.strict, undo, Watcher)
         recorder.is_asked = self.is_asked
         result, (plan, is_confirmed) = self._runs.make(
             Call(recorder, arguments, candidate, undo, is_thorough=self.strict or undo is not None),
@@ -195,7 +196,10 @@ class FusedDispatcher(Dispatcher):
         return "a number, a tensor's form or the path has changed", ""
 
     def _retire(self, signature: list[int]) -> None:
-        reason = "most backward passes through it make a graph, which only torch can: fuse the whole step instead"
+        reason = (
+            "backward passes through it keep needing torch's own nodes, as hooks and `create_graph` do: "
+            "fuse the whole step instead"
+        )
         self.store.retire(signature, reason)
         if not self.strict:
             self._complaints.make(Obstacle(reason))

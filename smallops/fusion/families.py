@@ -20,7 +20,7 @@ from smallops.fusion.capture.sizes import facts_of
 from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.fitting import Fit, Maker, MisfitError, Size
-from smallops.fusion.graph.ir import Graph, Node, Variable, expect
+from smallops.fusion.graph.ir import Graph, Variable, expect
 from smallops.fusion.recording import Blueprint
 from smallops.native.interruptions import raise_if_from_a_signal
 
@@ -54,16 +54,14 @@ class Family:
             raise MisfitError
         self._place = min(changing, key=lambda place: max(dims[place]) - min(dims[place]))  # others may be multiples
         fit, self._last = Fit(dims[self._place]), samples[-1].blueprint
-        facts = [[*each.facts, *facts_of(_nodes_of(each.blueprint))] for each in samples]
+        facts = [[*each.facts, *facts_of(each.blueprint.graph.nodes)] for each in samples]
         if fit.varying([each.fixed for each in samples]) or len(set(map(len, facts))) > 1:
             raise MisfitError
         self._sizes = fit.maker([each.sizes for each in samples])
         self._signature = fit.maker([each.signature for each in samples], may_curve=True)
         graphs = [_with_numbers_of(self._last.graph, each.blueprint.graph) for each in samples]
-        self._graph, self._differentiation = (
-            fit.maker(graphs),
-            fit.maker([each.blueprint.differentiation for each in samples]),
-        )
+        self._graph = fit.maker(graphs)
+        self._history = fit.maker([each.blueprint.history for each in samples])
         with Unwatched():
             self._checks = list(_checks(fit, zip(*facts, strict=True)))
 
@@ -86,7 +84,7 @@ class Family:
                     _is_close(function(*operands(size)), result(size)) for function, operands, result in self._checks
                 ):
                     return None
-            return self._last._replace(graph=self._graph(size), differentiation=self._differentiation(size))
+            return self._last._replace(graph=self._graph(size), history=self._history(size))
         except Exception as error:  # such as torch's for a view, which the call as written will raise too
             raise_if_from_a_signal(error)
             return None
@@ -174,12 +172,6 @@ def sizes_of(arguments: Iterable[object], variables: Sequence[Variable]) -> Size
 
 def _is_degenerate(sample: Sample, other: Sample) -> bool:
     return any(size < min(2, others) for size, others in zip(sample.sizes, other.sizes, strict=False))
-
-
-def _nodes_of(blueprint: Blueprint) -> Iterator[Node]:
-    yield from blueprint.graph.nodes
-    for backward in blueprint.differentiation.nodes if blueprint.differentiation else ():
-        yield from backward.graph.nodes if backward.graph else ()
 
 
 def _with_numbers_of(model: Graph, graph: Graph) -> Graph:

@@ -1,23 +1,24 @@
 """A recording: from a captured graph, through the passes and lowering, to a plan and what is known of it."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from smallops.autograd.attaching import attach
+from smallops.autograd.describing import describe
+from smallops.autograd.history import History
 from smallops.dispatch.decisions import RoutedOp
 from smallops.dispatch.function import Handle
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
-from smallops.fusion.autograd import Attacher, with_gradients
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.differentiation import Differentiator
 from smallops.fusion.capture.python.guards import Guards
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.run import Captured, guards_of
 from smallops.fusion.checking import Footprint, footprint_of
 from smallops.fusion.confirmation import Transcript
-from smallops.fusion.graph.backward import Differentiation
-from smallops.fusion.graph.ir import Effect, Graph
+from smallops.fusion.graph.ir import Graph
 from smallops.fusion.graph.passes import optimize
 from smallops.fusion.graph.printing import Printer
 from smallops.fusion.lowering import printing
@@ -46,12 +47,7 @@ class Recording(Draft):
         )
 
     def listing(self) -> str:
-        parts = [f"# graph\n{Printer(self.graph).graph()}", f"# plan\n{printing.show(self.lowered)}"]
-        for attacher in (each.function for each in self.graph.effects if isinstance(each.function, Attacher)):
-            for node in (each for each in attacher.differentiation.nodes if each.graph):
-                graph = optimize(with_gradients(node, [root.layout for root in node.gradients]))
-                parts.append(f"# backward\n{Printer(graph).graph()}")
-        return "\n\n".join(parts)
+        return f"# graph\n{Printer(self.graph).graph()}\n\n# plan\n{printing.show(self.lowered)}"
 
 
 def draft_of(plan: Plan | None) -> Draft | None:
@@ -67,12 +63,13 @@ class Blueprint(NamedTuple):
 
     Attributes:
         graph: It is before the passes.
+        history: That of its results, if any need grad.
         guards: Those of the state and of the arguments.
         types: The signature has the addresses of some.
     """
 
     graph: Graph
-    differentiation: Differentiation | None
+    history: History | None
     draft: Draft
     guards: Guards
     footprint: Footprint
@@ -82,12 +79,10 @@ class Blueprint(NamedTuple):
     def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
         """`function` is a handle on the fused function."""
         graph, draft = self.graph, self.draft
-        if self.differentiation:
-            attacher = Attacher(function.__smallops__.name, self.differentiation, on_slow)
-            graph = replace(graph, effects=(*graph.effects, Effect("autograd", attacher, self.differentiation.objects)))
+        attaching = self.history and functools.partial(attach, self.history, function.__smallops__.name, on_slow)
         with (unwatched := Unwatched()):
             graph = optimize(graph)
-            lowered = lower(graph, self.guards, self.argument_end, function, unwatched)
+            lowered = lower(graph, self.guards, self.argument_end, function, unwatched, attaching)
         plan = pack(lowered.program, signature, "numba", lowered.summary, threads=lowered.threads)
         plan.objects += graph, self.guards, self.types
         plan.recording = Recording(draft.guards, draft.transcript, draft.branches, graph, lowered, self.footprint)
@@ -103,13 +98,15 @@ class Finished(NamedTuple):
     function: Handle
 
     def blueprint(self, captured: Captured, draft: Draft) -> Blueprint:
-        recorder, arguments, graph, differentiation = self.recorder, self.arguments, captured.graph, None
-        if captured.differentiable:
-            differentiation = Differentiator(recorder, captured.differentiable).differentiation()
+        recorder, arguments, graph, history = self.recorder, self.arguments, captured.graph, None
+        if captured.needs_grad:
+            history = describe(recorder, captured.results)
             inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes)
-            graph = replace(graph, inputs=inputs, arithmetic=recorder.tape.finish(), nodes=nodes)
+            graph = replace(
+                graph, inputs=inputs, arithmetic=recorder.tape.finish(), nodes=nodes, attached=history.tensors
+            )
         guards, footprint = guards_of(recorder, arguments, self.of_state), footprint_of(recorder, graph)
-        return Blueprint(graph, differentiation, draft, guards, footprint, arguments.end, arguments.types)
+        return Blueprint(graph, history, draft, guards, footprint, arguments.end, arguments.types)
 
     def candidate(self, graph: Graph, draft: Draft) -> Plan:
         """Return a plan that only tells whether another call is like this one. Most of the work waits for that."""

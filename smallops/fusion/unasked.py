@@ -1,7 +1,6 @@
 """A fused function that nobody asked for. It never warns, and replays only what is plainly safe and will gain."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -29,12 +28,12 @@ class UnaskedFunction(NativeFunction):
 
     __smallops__: "UnaskedDispatcher"
 
-    def __init__(self, function: Callable[..., object], name: str, takes_grad: bool) -> None:
-        super().__init__(UnaskedDispatcher(self, function, name, takes_grad))
+    def __init__(self, function: Callable[..., object], name: str) -> None:
+        super().__init__(UnaskedDispatcher(self, function, name))
 
 
 class UnaskedDispatcher(FusedDispatcher):
-    """`takes_grad` says whether results that need grad may be replayed.
+    """Declines more than `fuse` does, and says nothing.
 
     Attributes:
         obstacle: The latest reason for which a call runs as written.
@@ -42,9 +41,9 @@ class UnaskedDispatcher(FusedDispatcher):
 
     is_asked = False
 
-    def __init__(self, function: NativeFunction, reference: Callable[..., object], name: str, takes_grad: bool) -> None:
+    def __init__(self, function: NativeFunction, reference: Callable[..., object], name: str) -> None:
         super().__init__(function, reference, strict=False)
-        self.name, self._takes_grad = name, takes_grad
+        self.name = name
         self._complaints = self._silence = _Silence()
 
     @property
@@ -65,18 +64,8 @@ class UnaskedDispatcher(FusedDispatcher):
         sizes = (root.layout.extent for node in in_torch for root in (*node.reads, *node.makes))
         if 2 * len(in_torch) >= len(graph.nodes) or max(sizes, default=0) > _MAX_LEFT_TO_TORCH:
             raise UnrecordableError("its work is large, or mostly has no kernels")
-        if captured.differentiable:
-            self._vet_differentiation(captured)
-
-    def _vet_differentiation(self, captured: Captured) -> None:
-        if not self._takes_grad:
-            raise UnrecordableError("its results need grad, and the program differentiates twice or in part")
-        if len(captured.graph.nodes) < _MIN_OPS_WITH_GRAD:
+        if captured.needs_grad and len(graph.nodes) < _MIN_OPS_WITH_GRAD:
             raise UnrecordableError("its results need grad, and it makes too few ops to gain")
-        graph = captured.graph
-        returned = replace(graph, effects=()).outputs  # a replay's views of one tensor cannot be written to
-        if any(len(graph.outputs[root]) > 1 and any(each.needs_grad for each in its) for root, its in returned.items()):
-            raise UnrecordableError("it returns a tensor that needs grad and shares its memory with another")
 
     def record(self, recorder: Recorder, arguments: Arguments, is_trial: bool) -> object:
         others = [

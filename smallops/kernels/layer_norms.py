@@ -1,12 +1,14 @@
 """Layer normalisation of dense rows, in both directions. Each row is finished while it is in the cache.
 
 Short sums are in the elements' own precision, which is twice as quick, and the sums of those in float64.
+Where a sum is not finite, the kernels decline: which elements then come out as NaN depends on the order of the terms.
 """
 
 from typing import Any
 
 from smallops.kernels.floats import multiply_add, sqrt
 from smallops.kernels.rows import BLOCK, Row
+from smallops.native.abi.plan import DECLINED, DONE
 from smallops.native.compiler.primitives import add_in_any_order, like
 from smallops.native.compiler.structs import Pointer
 
@@ -14,16 +16,19 @@ Pair = tuple[Row, Row]
 ROW_BLOCK = 16
 
 
-def forward(out: Row, moments: Pair, x: Row, factors: Pair, sizes: tuple[int, int], epsilon: Pointer[float]) -> None:
+def forward(out: Row, moments: Pair, x: Row, factors: Pair, sizes: tuple[int, int], epsilon: Pointer[float]) -> int:
     (means, scales), (weights, biases), (rows, count) = moments, factors, sizes
     for row in range(rows):
         # From the first element, so that equal ones have just their own mean, and no spread.
         mean = like(x[0], x[0] + _total_from(x, count, x[0], False) / count)
         scale = like(mean, 1.0 / sqrt(like(mean, _total_from(x, count, mean, True) / count) + epsilon[0]))
+        if mean - mean + (scale - scale) != 0:
+            return DECLINED
         means[row], scales[row] = mean, scale
         for at in range(count):
             out[at] = multiply_add((x[at] - mean) * scale, weights[at], biases[at])
         out, x = out + count, x + count
+    return DONE
 
 
 def _total_from(x: Row, count: int, origin: Any, squares: bool) -> float:
@@ -39,7 +44,7 @@ def _total_from(x: Row, count: int, origin: Any, squares: bool) -> float:
 
 def backward(
     out: Row, totals: Pair, parts: Pair, given: tuple[Row, Row, Row], moments: Pair, sizes: tuple[int, int]
-) -> None:
+) -> int:
     """The `totals` become the gradients of the weights and of the biases. `parts` has room for a row of each."""
     (grad, x, weights), (rows, count), (of_weights, of_biases) = given, sizes, parts
     for at in range(count):
@@ -53,6 +58,8 @@ def backward(
                 plain, weighted = add_in_any_order(plain, scaled), add_in_any_order(weighted, scaled * (x[at] - mean))
             total, moment = total + plain, moment + weighted
         shift, slope = like(mean, total / count), like(mean, moment / count * scale)
+        if shift - shift + (slope - slope) != 0:
+            return DECLINED
         for at in range(count):
             standard, through = (x[at] - mean) * scale, grad[at]
             out[at] = (through * weights[at] - multiply_add(standard, slope, shift)) * scale
@@ -64,3 +71,4 @@ def backward(
                 totals[1][at] += of_biases[at]
                 of_weights[at] = of_biases[at] = 0
         out, grad, x = out + count, grad + count, x + count
+    return DONE

@@ -1,7 +1,4 @@
-"""The backward pass of one layer of an LSTM. torch's needs a workspace that only oneDNN can fill, so this is a routine.
-
-It makes the forward pass again, which is quicker than keeping its gates as tensors.
-"""
+"""The backward pass of one layer of an LSTM. It is a routine, since torch's needs oneDNN's workspace."""
 
 from __future__ import annotations
 
@@ -25,19 +22,29 @@ from smallops.ops.transcendental import TANH
 
 
 def _rule(
-    plan: PlanBuilder, input: Buffer, state: Sequence[Buffer], weights: Sequence[Buffer], grads: Sequence[Buffer]
+    plan: PlanBuilder,
+    input: Buffer,
+    weights: Sequence[Buffer],
+    gates: Buffer,
+    hidden: Buffer,
+    cells: Buffer,
+    grads: Sequence[Buffer],
 ) -> Returned:
-    if input.rank != 3 or (len(state), len(grads)) != (2, 3) or len(weights) not in (2, 4):
+    if input.rank != 3 or hidden.rank != 3 or (len(weights), len(grads)) != (2, 3):
         raise UnsupportedError("the operands are not those of one layer")
-    lstm.check_layer(input, state, weights)
-    (steps, rows, _), width, dtype = input.shape, state[0].shape[-1], input.dtype
-    shapes = (steps, rows, width), (rows, width), (rows, width)
-    if steps > lstm.MAX_STEPS or [each.layout[:2] for each in grads] != [(dtype, shape) for shape in shapes]:
-        raise UnsupportedError(f"there are over {lstm.MAX_STEPS} steps, or the gradients do not suit the layer")
+    (steps, rows, _), width, dtype = input.shape, hidden.shape[-1], input.dtype
+    lstm.check_layer(input, [at_step(hidden, 0)] * 2, weights)
+    sequence, state = (steps, rows, width), (rows, width)
+    shapes = (steps, rows, 4 * width), sequence, (steps + 1, rows, width), sequence, state, state
+    forms = [each.layout[:2] for each in (gates, hidden, cells, *grads)]
+    if steps > lstm.MAX_STEPS or forms != [(dtype, shape) for shape in shapes]:
+        raise UnsupportedError(f"there are over {lstm.MAX_STEPS} steps, or the other tensors do not suit the layer")
     outs = tuple(new_like(plan, each) for each in evaluate(plan, lstm.work_of(input, weights), dtype))
     of_input, of_hidden, of_cell, *of_weights, of_bias = outs
-    gates, hidden, cells = lstm.put_layer(plan, input := dense(plan, input), state, weights)
-    squashed, of_outputs = computed(plan, dtype, TANH.for_dtype(dtype), lstm.later_steps(cells)), dense(plan, grads[0])
+    input, hidden, cells, of_outputs = (dense(plan, each) for each in (input, hidden, cells, grads[0]))
+    squashed = computed(plan, dtype, TANH.for_dtype(dtype), lstm.later_steps(cells))
+    activated, gates = gates, plan.scratch(dtype, gates.shape)
+    copy(plan, gates, activated)
     copy(plan, of_hidden, grads[1])
     copy(plan, of_cell, grads[2])
     multiply = lstm.multiplier(plan, at_step(gates, 0), weights[1], steps)
@@ -54,36 +61,33 @@ def _rule(
 
 
 def _samples(make: TensorMaker) -> list[Sample]:
-    def with_rows(rows: int, count: int) -> Sample:
+    def with_rows(rows: int) -> Sample:
         width = lstm.sample_width(make)
-        state, grads = tuple(make(2, rows, width)), [make(4, rows, width), *make(2, rows, width)]
-        return sample(make(4, rows, 3), state, lstm.sample_layer(make, 3, width)[:count], grads)
+        kept = make(4, rows, 4 * width), make(4, rows, width), make(5, rows, width)
+        grads = [make(4, rows, width), *make(2, rows, width)]
+        return sample(make(4, rows, 3), lstm.sample_layer(make, 3, width)[:2], *kept, grads)
 
-    return [with_rows(1, 4), with_rows(5, 2)]
+    return [with_rows(1), with_rows(5)]
 
 
 @routine(_rule, _samples, ignores_grad=True, portable=False)
 def lstm_backward(
-    input: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], grads: Sequence[Tensor]
+    input: Tensor, weights: Sequence[Tensor], gates: Tensor, hidden: Tensor, cells: Tensor, grads: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    """Return the gradients of the input, the hidden state, the cell, the two weights and either bias.
+    """Return the gradients of the input, the first hidden state, the first cell, the two weights and either bias.
 
-    `grads` are those of the output, the last hidden state and the last cell.
+    `hidden` has the state before each step, and `cells` also the one after the last. `grads` are those of the output,
+    the last hidden state and the last cell.
     """
-    (hidden, cell), history = state, []
-    for share in torch.nn.functional.linear(input, weights[0], weights[2] + weights[3] if weights[2:] else None):
-        admit, forget, new, emit = (share + hidden @ weights[1].T).chunk(4, 1)
-        admit, forget, new, emit = admit.sigmoid(), forget.sigmoid(), new.tanh(), emit.sigmoid()
-        level = (after := forget * cell + admit * new).tanh()
-        history.append((hidden, cell, admit, forget, new, emit, level))
-        hidden, cell = emit * level, after
     (of_outputs, of_hidden, of_cell), sums = grads, []
-    for grad, (_, cell, admit, forget, new, emit, level) in zip(of_outputs.flip(0), reversed(history), strict=True):
-        of_hidden = of_hidden + grad
+    for step in reversed(range(len(input))):
+        (admit, forget, new, emit), level = gates[step].chunk(4, 1), cells[step + 1].tanh()
+        of_hidden = of_hidden + of_outputs[step]
         of_cell = of_cell + of_hidden * emit * (1 - level * level)
-        slopes = new * admit * (1 - admit), cell * forget * (1 - forget), admit * (1 - new * new)
+        slopes = new * admit * (1 - admit), cells[step] * forget * (1 - forget), admit * (1 - new * new)
         sums.append(torch.cat([*(of_cell * each for each in slopes), of_hidden * level * emit * (1 - emit)], 1))
         of_hidden, of_cell = sums[-1] @ weights[1], of_cell * forget
-    flat, earlier = torch.cat(sums[::-1]), torch.cat([each[0] for each in history])
+    flat = torch.cat(sums[::-1])
     of_input = (flat @ weights[0]).view(input.shape).clone()
-    return of_input, of_hidden, of_cell.contiguous(), flat.T @ input.flatten(0, 1), flat.T @ earlier, flat.sum(0)
+    of_weights = (flat.T @ each.flatten(0, 1) for each in (input, hidden))
+    return of_input, of_hidden, of_cell.contiguous(), *of_weights, flat.sum(0)

@@ -161,7 +161,7 @@ def _put_layer_norm(
     factors = (_per_column(plan, each, neutral, view) for each, neutral in ((weight, 1), (bias, 0)))
     with dense_target(plan, out) as target:
         sizes, epsilon = (view.count, view.length), plan.operand(eps, torch.float64)
-        plan.run(layer_norms.forward, target, (means, scales), view.matrix(plan), tuple(factors), sizes, epsilon)
+        plan.check(layer_norms.forward, target, (means, scales), view.matrix(plan), tuple(factors), sizes, epsilon)
 
 
 def _per_column(plan: PlanBuilder, given: Buffer | None, neutral: int, view: Rows) -> Buffer:
@@ -203,7 +203,7 @@ def native_layer_norm_backward(
     given = dense(plan, grad_out), view.matrix(plan), _per_column(plan, weight, 1, view)
     with dense_target(plan, outs[0] or plan.scratch(input.dtype, input.shape)) as target:
         moments, sizes = (mean, rstd), (view.count, view.length)
-        plan.run(layer_norms.backward, target, tuple(totals), tuple(partial), given, moments, sizes)
+        plan.check(layer_norms.backward, target, tuple(totals), tuple(partial), given, moments, sizes)
     for out, total in zip(outs[1:], totals, strict=True):
         if out:
             copy(plan, out, total)

@@ -16,17 +16,18 @@ import torch
 from torch.nn import Module
 
 from smallops.dispatch import checking, recording
+from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.capture.python import frames
 from smallops.fusion.capture.python.observer import arguments_of
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.interruptions import raise_if_from_a_signal
+from smallops.native.runtime.autograd.walk import MAX_NUMEL
 from smallops.native.runtime.builtins import REDIRECTIONS
-from smallops.native.runtime.graph_order import MAX_NUMEL
 from smallops.patching import distributions
 from smallops.patching.interceptors import HotMethod, Interceptor, Terms
-from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
+from smallops.patching.patches import Patches, is_compiled_or_traced
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
@@ -51,8 +52,8 @@ class HotMethods(dict[str, HotMethod]):
 class Sampler:
     """What the samples have found since it was made."""
 
-    def __init__(self, takes_grad: bool) -> None:
-        self.terms, self._period, self._samples = Terms(takes_grad), _MIN_PERIOD, 0
+    def __init__(self) -> None:
+        self.terms, self._period, self._samples = Terms(), _MIN_PERIOD, 0
         self._interceptors = weakref.WeakSet[Interceptor]()
         self._modules = weakref.WeakValueDictionary[int, HotMethods]()  # by the id of their dict of hooks
         self._distributions: dict[type, dict[str, HotMethod]] = {}
@@ -108,19 +109,13 @@ def install(patches: Patches) -> None:
         return
     REDIRECTIONS.sampler = REDIRECTIONS.sampler or keep_forever(_sample)
     patches.afterwards(_replace_sampler, None)
-    _replace_sampler(Sampler(takes_grad=True))
+    _replace_sampler(Sampler())
 
 
 def restart() -> None:
     """Forget every method, and count as at the start."""
     if _sampler:
-        _replace_sampler(Sampler(takes_grad=True))
-
-
-def keep_torchs_nodes() -> None:
-    """From now on, record no method that needs grad: a fused node is slow in `create_graph`, and all or nothing."""
-    if _sampler and _sampler.terms.takes_grad:
-        _replace_sampler(Sampler(takes_grad=False))
+        _replace_sampler(Sampler())
 
 
 def _replace_sampler(new: Sampler | None) -> None:

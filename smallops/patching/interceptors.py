@@ -11,12 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from smallops.dispatch import recording
-from smallops.dispatch.function import untraced
+from smallops.dispatch.function import unseen_by_dynamo, untraced
 from smallops.fusion.budget import PATCHES
 from smallops.fusion.capture.errors import Obstacle
 from smallops.fusion.unasked import UnaskedFunction
 from smallops.patching import distributions
-from smallops.patching.patches import is_compiled_or_traced, unseen_by_dynamo
+from smallops.patching.patches import is_compiled_or_traced
 
 CALLS_BEFORE_RECORDING = 48  # about what one recording costs
 
@@ -30,7 +30,6 @@ DECLINED: dict[str, Obstacle] = {}  # by the method's name, for a profile
 class Terms:
     """Those on which methods are replayed. A program may keep a `Replay` after they have ended."""
 
-    takes_grad: bool
     is_in_force: bool = True
 
 
@@ -74,7 +73,7 @@ class Replay:
         functools.update_wrapper(self, method)
         is_module = issubclass(kind, Module)
         function = method if is_module else distributions.of_attributes(kind, method)
-        unasked = UnaskedFunction(function, f"{kind.__name__}.{name.replace('__call__', 'forward')}", terms.takes_grad)
+        unasked = UnaskedFunction(function, f"{kind.__name__}.{name.replace('__call__', 'forward')}")
         self._method, self.dispatcher = method, unasked.__smallops__
         self._replay = unasked if is_module else distributions.as_method(unasked)
         self._terms = terms

@@ -8,6 +8,7 @@ from typing import Any
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
+from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.modes import is_traced
 from smallops.dispatch.stock import is_stock
 
@@ -58,16 +59,6 @@ class Patches:
         original = getattr(kind, name)
         if is_stock(original):
             self.set(kind, name, self.shortcut(quick, original, kind))
-
-
-def unseen_by_dynamo(function: Callable[..., object]) -> Any:
-    """Have torch.compile skip a function's own frames, as it skips those of the torch code that this replaces."""
-    if hasattr(_frames, "skip_code"):
-        _frames.skip_code(function.__code__)
-    else:
-        actions = _frames._FrameAction
-        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-    return function
 
 
 @unseen_by_dynamo

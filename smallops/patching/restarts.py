@@ -11,8 +11,10 @@ from collections.abc import Callable
 import torch
 from torch.optim import Optimizer
 
-from smallops.patching import backward, hot_methods
-from smallops.patching.patches import Patches, is_compiled_or_traced, unseen_by_dynamo
+from smallops.autograd import gate
+from smallops.dispatch.function import unseen_by_dynamo
+from smallops.patching import hot_methods
+from smallops.patching.patches import Patches, is_compiled_or_traced
 
 _latest = [""]  # which of the two events came last
 
@@ -30,7 +32,7 @@ def _noting(event: str, original: Callable[..., object]) -> Callable[..., object
     def noted(*args: object, **kwargs: object) -> object:
         if not is_compiled_or_traced() and _latest[0] != event:
             _latest[0] = event
-            backward.restart()
+            gate.forget_plans()
             hot_methods.restart()
         return original(*args, **kwargs)
 

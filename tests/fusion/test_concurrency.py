@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import signal
 import sys
 import threading
@@ -121,6 +122,7 @@ def test_every_exception_of_a_signal_handler_is_raised(handler):
     fused = smallops.fuse(lambda: (optimizer.zero_grad(), net(x).sum().backward(), optimizer.step()), strict=True)
     for _ in range(3):
         fused()
+    gc.collect()  # or a finalizer of another test's garbage could swallow the exception
 
     def until_it_fires():
         while signal.getitimer(signal.ITIMER_REAL)[0]:

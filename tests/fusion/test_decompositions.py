@@ -17,7 +17,6 @@ LOSSES = {
     "huber": lambda x: functional.huber_loss(x, torch.ones_like(x)),
     "smooth_l1": lambda x: functional.smooth_l1_loss(x, torch.ones_like(x)),
     "leaky_relu": functional.leaky_relu,
-    "hardtanh": functional.hardtanh,
     "softplus": functional.softplus,
     "layer_norm": lambda x: functional.layer_norm(x, (4,)).exp(),
     "select": lambda x: x[:, 1],
@@ -70,7 +69,9 @@ def test_an_lstm_whose_loss_is_outside(options):
     for call in range(6):  # torch differentiates the first two, which are recorded
         with replayed() if call > 2 else contextlib.nullcontext():
             losses = [each(x + call)[call % 2][0].sum() for each in (fused, lstm)]
-            assert_close(*(torch.autograd.grad(each, lstm.weight_hh_l0) for each in losses), **CLOSE)
+            assert_close(
+                *(torch.autograd.grad(each, list(lstm.parameters()), allow_unused=True) for each in losses), **CLOSE
+            )
 
 
 def test_a_long_lstm_is_torchs_in_both_directions():

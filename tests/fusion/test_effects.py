@@ -216,7 +216,7 @@ def test_a_hook_on_a_parameters_node(register):
     with replayed():
         fused(X)
     node = get_gradient_edge(weight).node
-    with getattr(node, register)(lambda *_: calls.append(1)), warns_once("node in the graph has a hook"):
+    with getattr(node, register)(lambda *_: calls.append(1)), warns_once("has a gradient hook"):
         for _ in range(3):
             fused(X)
     assert len(calls) == 3

@@ -108,7 +108,7 @@ def test_clipping(clip, set_to_none):
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.ReLU(), nn.Sigmoid(), nn.LeakyReLU(), nn.SiLU(), nn.Softplus(), nn.Hardtanh(), nn.LayerNorm(8), nn.Softmax(1)],
+    [nn.ReLU(), nn.Sigmoid(), nn.LeakyReLU(), nn.SiLU(), nn.Softplus(), nn.LayerNorm(8), nn.Softmax(1)],
     ids=str,
 )
 def test_backward_kernels_of_layers(layer):

@@ -2,9 +2,12 @@ import pytest
 import torch
 
 import smallops
+from smallops.autograd import fused
 from smallops.fusion.capture.python.state import State
 from smallops.kernels import loops
-from tests.fuzz import fuzzer, gradients, records, sizes, state, unmodified
+from tests.fuzz import fuzzer, gradients, records, sizes, state, surprises, unmodified
+from tests.support import run_python
+from tools.generate import ROOT
 
 pytestmark = pytest.mark.native
 
@@ -38,6 +41,28 @@ def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):
 def test_random_backward_passes_agree_with_torch():
     replays = gradients.fuzz(range(80))
     assert sum(count * programs for count, programs in replays.items()) > 250
+
+
+def test_random_surprises_to_trained_modules_agree_with_torch():
+    counts = surprises.fuzz(range(150))
+    assert all(counts[way, True] > 40 for way in ("fuse", "accelerate", "both")), counts
+
+
+def test_the_surprises_notice_a_node_that_does_not_give_way(monkeypatch):
+    monkeypatch.setattr(fused, "expand", lambda _: None)
+    with pytest.raises(AssertionError, match="seed"):
+        surprises.fuzz(range(30))
+
+
+def test_gradients_agree_with_torch_at_ties_zeros_infinities_and_nan():
+    """It needs a process of its own, since importing torch's samples freezes the flags of `torch.backends`."""
+    program = """
+        from tests.fuzz import formulas
+        counts, failures = formulas.fuzz(2, [*formulas.OTHERS, *formulas.COMMON])
+        assert not failures, failures
+        assert len(counts) > 70, counts
+    """
+    run_python(program, timeout=900, PYTHONPATH=str(ROOT))
 
 
 def test_random_modules_train_alike_under_accelerate():

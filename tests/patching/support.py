@@ -6,8 +6,8 @@ from torch import distributions, nn
 from torch.testing import assert_close
 
 import smallops
-from smallops.engine import passes, segments
-from smallops.patching import backward, hot_methods, interceptors
+from smallops.autograd import engine, gate
+from smallops.patching import hot_methods, interceptors
 from tests.support import NATIVE
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
@@ -17,15 +17,15 @@ X = torch.linspace(-2, 2, 8).view(2, 4)
 def impatient(record=True):
     """`accelerate`, with a new engine, and with plans and recordings made after a few calls."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "_WARM_UP", 0)
-        patch.setattr(backward, "_engine", passes.Engine())
+        patch.setattr(engine, "_WARM_UP", 0)
         for name in ("_MIN_PATIENCE", "_MAX_PATIENCE"):
-            patch.setattr(segments, name, 0)
+            patch.setattr(engine, name, 0)
         for name, value in {"_MIN_PERIOD": 1, "_MAX_PERIOD": 1, "_JITTER": 1}.items():
             patch.setattr(hot_methods, name, value)
         patch.setattr(interceptors, "CALLS_BEFORE_RECORDING", 1)
         patch.setattr(interceptors, "_CALLS_BETWEEN_REVIEWS", 8)
         with smallops.accelerate(record=record):
+            gate.forget_plans()
             yield
 
 

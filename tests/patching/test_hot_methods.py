@@ -84,12 +84,7 @@ class Learning(Agent):
         return self.body[0].bias.grad.clone()
 
 
-class Splitting(Agent):
-    def forward(self, x):
-        return self.body(x).split([1, 2], 1)
-
-
-@pytest.mark.parametrize("kind", [Counting, Learning, Splitting])
+@pytest.mark.parametrize("kind", [Counting, Learning])
 def test_what_a_replay_would_change_is_left_to_the_layers_within(kind):
     def make_call():
         agent = kind()
@@ -110,12 +105,27 @@ def test_each_module_of_a_class_has_its_own():
     both_ways(make_call, ["Agent.forward"])
 
 
-def test_a_program_that_uses_create_graph_keeps_torchs_nodes():
-    agent, x = Agent(), X.clone().requires_grad_()
+def test_a_method_that_returns_views_of_one_tensor():
+    class Splitting(Agent):
+        def forward(self, x):
+            return self.body(x).split([1, 2], 1)
+
+    def make_call():
+        agent = Splitting()
+        return lambda: agent(X)
+
+    both_ways(make_call, ["Splitting.forward"])
+
+
+@pytest.mark.native
+def test_only_a_method_that_keeps_needing_torchs_nodes_gets_them():
+    agent, other, x = Agent(), Agent(), X.clone().requires_grad_()
     with impatient():
-        warm(lambda: agent(x))
+        warm(lambda: (agent(x), other(x)))
         torch.autograd.grad(agent(x).sum(), x, create_graph=True)
-        assert warm(lambda: agent(x))[-1].grad_fn.name() == "MulBackward0"
+        assert warm(lambda: agent(x))[-1].grad_fn.name() == "FusedBackward"
+        warm(lambda: torch.autograd.grad(agent(x).sum(), x, create_graph=True), 80)
+        assert [each(x).grad_fn.name() for each in (agent, other)] == ["MulBackward0", "FusedBackward"]
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ class Conversions(NoConversions):
             and function.__name__ == "apply"
             and is_known_function(function.__self__)
         ):
-            return lambda *_, **__: call_muted(self._recorder.script.call, call_unmuted, function, args, kwargs)
+            return lambda *_, **__: call_muted(self._recorder.autograd.noting, call_unmuted, function, args, kwargs)
         handler = self._handler_of(function, args, kwargs)
         return handler and (lambda *_, **__: call_muted(self._attempt, handler, function, args, kwargs))
 

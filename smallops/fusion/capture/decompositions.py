@@ -32,7 +32,6 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         aten._log_softmax_backward_data.default,
         aten.mse_loss_backward.default,
         aten.leaky_relu_backward.default,
-        aten.hardtanh_backward.default,
         aten.softplus_backward.default,
     )
     return {

@@ -1,8 +1,9 @@
 """The mode through which a recording sees, below autograd, every op that computes, the backward pass included."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -81,6 +82,18 @@ class DispatchMode(TorchDispatchMode):
         if torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is self:
             torch._C._pop_torch_dispatch_stack(None)
 
+    @contextlib.contextmanager
+    def aside_for(self, function: str) -> Iterator[None]:
+        """Leave the stack during a call that is not recorded, if that would give or check otherwise under a mode."""
+        count = torch._C._len_torch_dispatch_stack()
+        if function in ("backward", "grad", "quantile", "nanquantile"):
+            self.step_aside()
+        try:
+            yield
+        finally:
+            if torch._C._len_torch_dispatch_stack() < count and not self._recorder.has_stopped_looking:
+                torch._C._push_on_torch_dispatch_stack(self)
+
     def __exit__(self, *error: Any) -> None:
         if self._recorder.has_stopped_looking and not torch._C._len_torch_dispatch_stack():
             torch._C._push_on_torch_dispatch_stack(self)
@@ -96,19 +109,25 @@ class DispatchMode(TorchDispatchMode):
         recorder = self._recorder
         recorder.signals.raise_if_interrupted()
         with torch._C.DisableTorchFunction():
-            run: Callable[[], object] | None = None
-            if not recorder.failure:
-                with recorder.attempt:
-                    run = self._prepare(func, args, kwargs)
-            else:
-                recorder.survey.look(_check_op, func, args)
-            with recorder.noting_errors:
-                result = func(*args, **kwargs) if run is None else run()
-            traits = _traits(func)
-            if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
-                counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
-                torch.autograd.graph.increment_version(counted)
-            return result
+            if replacement := recorder.autograd.replacement_for(func, args):
+                return self._again(replacement, *args)
+            return recorder.autograd.noting(self._make, func, args, kwargs)
+
+    def _make(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        recorder = self._recorder
+        run: Callable[[], object] | None = None
+        if not recorder.failure:
+            with recorder.attempt:
+                run = self._prepare(func, args, kwargs)
+        else:
+            recorder.survey.look(_check_op, func, args)
+        with recorder.noting_errors:
+            result = func(*args, **kwargs) if run is None else run()
+        traits = _traits(func)
+        if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
+            counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
+            torch.autograd.graph.increment_version(counted)
+        return result
 
     def _prepare(self, func: OpOverload, args: Any, kwargs: Kwargs) -> Callable[[], object] | None:
         """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""

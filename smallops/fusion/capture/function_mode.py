@@ -39,6 +39,7 @@ _ESCAPES = {
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
     *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
 }
+_READING_A_TENSOR_OPTION = {"tensor_split", "quantile", "nanquantile"}
 _READS, _SUBSCRIPTS = {"item", "tolist", "numpy"}, {"__getitem__", "__setitem__"}
 _COMPILED = {
     types.BuiltinFunctionType,
@@ -75,7 +76,8 @@ class FunctionMode(TorchFunctionMode):
             call_muted(
                 self._recorder.survey.look, _check_call, name_of(func), args, kwargs or {}, leaves((args, kwargs))
             )
-            return func(*plain(args), **plain(kwargs or {}))
+            with self._below.aside_for(name_of(func)):
+                return func(*plain(args), **plain(kwargs or {}))
         return call_muted(self._call, func, args, kwargs or {})
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> object:
@@ -84,7 +86,8 @@ class FunctionMode(TorchFunctionMode):
         with recorder.attempt:
             self._inspect(func, name, args, kwargs, given)
         if recorder.failure:
-            return call_unmuted(func, plain(args), plain(kwargs))
+            with self._below.aside_for(name):
+                return call_unmuted(func, plain(args), plain(kwargs))
         with recorder.attempt:
             if name in _READS and (value := self._read(name, args[0], kwargs)) is not None:
                 return value
@@ -94,7 +97,7 @@ class FunctionMode(TorchFunctionMode):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
             args = (args[0] != 0,)  # so that only its truth is relied on
-        return recorder.script.call(self._make, func, args, kwargs)
+        return self._make(func, args, kwargs)
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:
         recorder, below, name = self._recorder, self._below, name_of(func)
@@ -246,19 +249,17 @@ class FunctionMode(TorchFunctionMode):
             recorder.switches.builds_a_graph()
         if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
             raise UnrecordableError("it assigns to `.data`")
-        if name in ("grad", "grad=", "_grad", "_grad=", "backward") and (name == "backward" or not kwargs):
-            recorder.script.spoil("it uses or assigns gradients")
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
             recorder.tracker.touch_gradient(args[0])
         elif name in ("backward", "grad"):
             if not recorder.is_asked:
                 raise UnrecordableError("it runs a backward pass")
-            training.check_graph(recorder.tracker, leaves(args[0]), accumulates=name == "backward")
-            recorder.switches.differentiates(recorder.tracker.leaves)
+            creates_graph = bool(kwargs.get("create_graph"))
+            recorder.autograd.before_pass(leaves(args[0]), name == "backward", creates_graph)
 
 
 def _check_call(name: str, args: Args, kwargs: Kwargs, given: list[object]) -> None:
-    if name in _ESCAPES or (name == "tensor_split" and len(tensors_in(given)) > 1):
+    if name in _ESCAPES or (name in _READING_A_TENSOR_OPTION and len(tensors_in(given)) > 1):
         raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
     if any(issubclass(type(each), np.ndarray) and type(each) is not np.ndarray for each in given):
         raise UnrecordableError("it gives torch an array of a subclass of NumPy's")

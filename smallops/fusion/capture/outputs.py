@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from smallops.dispatch.trees import items_in, leaves, rebuilt
-from smallops.dispatch.values import version_of
+from smallops.dispatch.values import counter_of, version_of
 from smallops.fusion.capture.arguments import Arguments, contents_of, set_contents
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import pinned
@@ -20,7 +20,7 @@ from smallops.fusion.capture.python.changes import Change, ChangeError
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.graph.ir import Argument, Container, Effect, Input, Output
+from smallops.fusion.graph.ir import Argument, Container, Effect, Input, Output, Root
 
 _CONTAINERS = (list, dict, collections.OrderedDict)
 _MAX_OBJECTS = 5_000
@@ -30,15 +30,15 @@ class Outputs:
     """What is one object in the call is one in its description.
 
     Attributes:
-        differentiable: The new tensors among them that need grad.
-        views_of_inputs: The others that do.
+        tensors: Those that the call has made, with the bases of the views that need grad.
     """
 
     def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
         self._recorder, self._arguments = recorder, arguments
         self._containers: dict[int, Container | None] = {}  # by id; None while its items are being described
-        self.views_of_inputs: list[torch.Tensor] = []
-        self.differentiable: dict[Output, torch.Tensor] = {}
+        self._counters: dict[Root, list[int]] = {}  # the version counters of the tensors on each root
+        self._described: dict[int, Output] = {}  # by id
+        self.tensors: dict[Output, torch.Tensor] = {}
 
     def gradients(self) -> tuple[tuple[Input, object], ...]:
         tracker = self._recorder.tracker
@@ -117,30 +117,54 @@ class Outputs:
         return key
 
     def _describe_tensor(self, tensor: torch.Tensor, name: str) -> Output:
+        if id(tensor) not in self._described:
+            self._described[id(tensor)] = output = self._new_output(tensor, name)
+            if not output.is_input:
+                self.tensors[output] = tensor
+        return self._described[id(tensor)]
+
+    def _new_output(self, tensor: torch.Tensor, name: str) -> Output:
         view = self._recorder.tracker.view(tensor)
         found = self._recorder.tracker.inputs[view.root].tensor if isinstance(view.root, Input) else None
-        is_input = tensor is found
-        if not is_input and type(tensor) is not torch.Tensor:
+        output = Output(view, tensor is found, tensor.is_inference(), False, version_of(tensor), id(tensor))
+        if output.is_input:
+            return output
+        if type(tensor) is not torch.Tensor:
             raise UnrecordableError(f"{name} is a new {type(tensor).__name__}")
-        if not is_input and vars(tensor):
+        if vars(tensor):
             raise UnrecordableError(f"{name} is a new tensor that has Python attributes")
-        tracked = found is not None and tensor._is_view()
-        if found is not None and tracked and found.requires_grad and not tensor.requires_grad:
-            tracked = False  # it is a view of a detached one
-        output = Output(view, is_input, tensor.is_inference(), tracked, version_of(tensor), id(tensor))
-        if tensor.requires_grad and not is_input and (torch.is_grad_enabled() or found is None):
-            if tensor.grad_fn is None or not torch.is_grad_enabled():
-                raise UnrecordableError(
-                    f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
-                )
-            if found is None:
-                output = replace(output, needs_grad=True)
-                self.differentiable[output] = tensor
-            elif not (found.requires_grad and tensor._base is (found._base if found._is_view() else found)):
-                raise UnrecordableError(f"{name} needs grad, and is a view of a tensor that did not")
-            else:
-                self.views_of_inputs.append(tensor)
-        return output
+        if tensor.requires_grad and (torch.is_grad_enabled() or found is None):
+            output = replace(output, needs_grad=True, is_derived=tensor._is_view())
+            self._check_history(tensor, found, name)
+        elif found is not None and tensor._is_view():  # unless it is a view of a detached one
+            output = replace(output, tracked=tensor.requires_grad or not found.requires_grad)
+        return output if output.is_derived else self._with_version(output, tensor, found, name)
+
+    def _check_history(self, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> None:
+        try:
+            is_leaf = tensor.grad_fn is None
+        except RuntimeError:
+            raise UnrecordableError(f"{name} is a view that autograd can no longer follow") from None
+        if is_leaf or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            raise UnrecordableError(f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it")
+        if found is None:
+            if tensor._base is not None:
+                self._describe_tensor(tensor._base, f"the base of {name}")
+        elif not (found.requires_grad and tensor._base is (found._base if found._is_view() else found)):
+            raise UnrecordableError(f"{name} needs grad, and is a view of a tensor that did not")
+
+    def _with_version(self, output: Output, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> Output:
+        """Tensors on one root share its version counter, except for such as `x.data`."""
+        root, counter = output.view.root, counter_of(tensor)
+        if isinstance(root, Input) and root.is_array:
+            return output
+        first, *others = counters = self._counters.setdefault(root, [counter if found is None else counter_of(found)])
+        if counter in (first, 0):
+            return output
+        if counter in others:
+            raise UnrecordableError(f"{name} shares its memory and its version with only some of its other results")
+        counters.append(counter)
+        return replace(output, tracked=False, has_own_version=True)
 
 
 def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:

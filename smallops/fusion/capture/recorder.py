@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 from torch.optim import Optimizer
 
 from smallops.dispatch.checking import Snapshot, state_of
@@ -31,9 +32,8 @@ from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators, Switches
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.python.variables import History, Variables
-from smallops.fusion.capture.scripting import ScriptWriter
 from smallops.fusion.capture.survey import Survey
-from smallops.fusion.capture.tracking import Tracker
+from smallops.fusion.capture.tracking import Tracker, Workspaces
 from smallops.fusion.capture.windows import Windows
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.ir import Form, Node, View, expect
@@ -71,6 +71,23 @@ class Draft(NamedTuple):
     call: KernelCall | None
 
 
+class AutogradWatcher(Protocol):
+    """The part of a recording that follows autograd. See `smallops.autograd.watching`."""
+
+    calling: Any
+
+    def replacement_for(self, op: OpOverload, args: Args) -> Callable[..., object] | None:
+        """Return what to call in place of an op that a backward pass makes only because a mode is on."""
+
+    def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Have `make` make an op or apply a known `Function`, and note the node that autograd gives it."""
+
+    def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
+        """Raise `UnrecordableError` unless a backward pass from some tensors can be recorded."""
+
+    def clear(self) -> None: ...
+
+
 class Recorder:
     """One call's recording.
 
@@ -88,7 +105,13 @@ class Recorder:
     """
 
     def __init__(
-        self, arguments: Arguments, history: History, max_nodes: int, stops: bool, undo: Snapshot | None
+        self,
+        arguments: Arguments,
+        history: History,
+        max_nodes: int,
+        stops: bool,
+        undo: Snapshot | None,
+        watcher: Callable[["Recorder"], AutogradWatcher],
     ) -> None:
         self._stops, self._undo = stops, undo
         self.nodes: list[Node] = []
@@ -109,7 +132,8 @@ class Recorder:
         )
         self.tracker = Tracker(arguments.tensors, self.state, undo)
         self.windows = Windows(self.tape, self.tracker, self.nodes)
-        self.script = ScriptWriter(self.tape, self.tracker, self.nodes)
+        self.autograd = watcher(self)
+        self.workspaces = Workspaces()
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
         self._has_effects = self._can_skip_cleanup = self.is_too_long = False
@@ -146,7 +170,8 @@ class Recorder:
 
     def clear(self) -> None:
         self.nodes.clear()
-        self.script.clear()
+        self.autograd.clear()
+        self.workspaces.clear()
         self.observer.clear()
 
     def undo(self) -> None:
@@ -334,13 +359,11 @@ class Recorder:
         if needs_grad and not op.ignores_grad:
             return call_unmuted(in_torch, args, kwargs)  # which is then recorded op by op
         draft = functools.partial(self.draft, op.name, op, args, kwargs, tensors * op.writes, op.draws)
-        return self.script.call(
-            functools.partial(self._call_whole, draft), FUNCTIONS[op.name].__smallops__.quiet, args, kwargs
-        )
+        return self._call_whole(draft, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
 
     def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
         draft = functools.partial(self.draft, name, function, args, {}, written, False, "it is a kernel")
-        result = call_muted(self.script.call, functools.partial(self._call_whole, draft), function, args, {})
+        result = call_muted(self._call_whole, draft, function, args, {})
         if result is not None and self._has_effects:
             self.give_up("a kernel, whose result may change shape, writes or comes after a write or a random draw")
         return result

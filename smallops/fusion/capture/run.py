@@ -1,6 +1,5 @@
 """One recorded run of a function, from its call to its graph and its guards."""
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -14,12 +13,11 @@ from smallops.fusion.capture.function_mode import FunctionMode
 from smallops.fusion.capture.numbers import plain
 from smallops.fusion.capture.outputs import Outputs
 from smallops.fusion.capture.python import frames
-from smallops.fusion.capture.python.guards import ABSENT, Guard, Guards, field_offset
+from smallops.fusion.capture.python.guards import Guard, Guards
 from smallops.fusion.capture.python.libraries import as_written, first_line
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.replacing import Replacer
-from smallops.fusion.capture.training import HOOKS, check_results
 from smallops.fusion.graph.ir import Graph, Output
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import guards as kinds
@@ -29,7 +27,11 @@ T = TypeVar("T")
 
 class Captured(NamedTuple):
     graph: Graph
-    differentiable: dict[Output, torch.Tensor]  # the new tensors that need grad and outlast the call
+    results: dict[Output, torch.Tensor]  # the new tensors that outlast the call
+
+    @property
+    def needs_grad(self) -> bool:
+        return any(each.needs_grad for each in self.results)
 
 
 def run(recorder: Recorder, function: Callable[..., object], arguments: Arguments, history: History) -> object:
@@ -62,12 +64,11 @@ def graph_of(recorder: Recorder, arguments: Arguments, result: object) -> Captur
         result=described,
         gradients=gradients,
         version_bumps=tuple(tracker.version_bumps().items()),
+        shared_versions=tracker.shared_versions() if recorder.switches.has_built_a_graph else (),
         effects=effects,
         variables=tuple(recorder.state.variables.listed),
     )
-    if outputs.differentiable:
-        check_results(tracker, outputs.differentiable.values(), outputs.views_of_inputs)
-    return Captured(graph, outputs.differentiable)
+    return Captured(graph, outputs.tensors)
 
 
 def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards) -> Guards:
@@ -85,14 +86,6 @@ def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards) -> Gua
             state.argument_stored(holder, "grad", grad)
         else:
             guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", expected=grad))
-    for leaf, name in itertools.product(tracker.leaves, HOOKS):
-        hooks = getattr(leaf, name)
-        if state.is_argument(leaf):
-            state.argument_stored(leaf, "is_leaf", True)
-            state.argument_stored(leaf, name, hooks)
-        else:
-            guards.append(Guard(kinds.FIELD, leaf, None, field_offset(name), ABSENT if hooks is None else hooks))
-        guards += [Guard(kinds.LENGTH, hooks, position=len(hooks))] if hooks is not None else []
     return Guards([*state.argument_guards(), *guards])
 
 

@@ -8,11 +8,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from smallops.dispatch.checking import Snapshot
-from smallops.dispatch.values import TENSOR_TYPES, is_plain, version_of
+from smallops.dispatch.values import TENSOR_TYPES, counter_of, is_plain, version_of
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.graph.ir import Constant, Input, Layout, Root, View
-from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.abi.plan import FIRST_ARGUMENT
 
 
@@ -30,7 +29,6 @@ class Tracker:
     Attributes:
         writes: How many ops have written to each input.
         gradients: For each tensor whose `.grad` the function touches, what that was before.
-        leaves: Those that a backward pass reaches.
     """
 
     def __init__(self, arguments: dict[int, torch.Tensor], state: State, undo: Snapshot | None) -> None:
@@ -38,7 +36,6 @@ class Tracker:
         self.inputs: dict[Input, Found] = {}
         self.writes = collections.Counter[Input]()
         self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
-        self.leaves: set[torch.Tensor] = set()
         self.before_lookup: Callable[[torch.Tensor], None] = lambda _: None
         self._undo, self._state = undo, state
         self._offsets: dict[Root, int] = {}  # in their storages
@@ -119,6 +116,10 @@ class Tracker:
     def is_input(self, tensor: torch.Tensor) -> bool:
         return isinstance(root := self.root(tensor), Input) and self.inputs[root].tensor is tensor
 
+    def has_seen(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor on an input's memory is that input, or was made of it in this call."""
+        return id(tensor) in self._known
+
     def input_of(self, tensor: torch.Tensor) -> Input:
         root = self.root(tensor)
         assert isinstance(root, Input)
@@ -165,11 +166,20 @@ class Tracker:
             if moved or form != (root.layout, self._offsets[root], grad_fn):
                 raise UnrecordableError("it changes the shape, the memory or the autograd state of a tensor")
 
+    def shared_versions(self) -> tuple[tuple[Input, Input, bool], ...]:
+        """Return the pairs of inputs for which a later call could differ in whether writing to one counts for both."""
+        pairs = ((written, other) for written in self.writes for other in self.inputs if other is not written)
+        return tuple(
+            (a, b, counter_of(self.inputs[a].tensor) == counter_of(self.inputs[b].tensor))
+            for a, b in pairs
+            if (a.argument or b.argument) and not (a.is_array or b.is_array)
+        )
+
     def version_bumps(self) -> dict[Input, int]:
         """Return how a plan can move each version counter as far as the recorded call did."""
         by_counter, bumps = collections.defaultdict[int, list[Input]](list), dict[Input, int]()
         for root in sorted(self.inputs, key=lambda each: not self.writes[each]):
-            by_counter[TensorImpl(self.inputs[root].tensor._cdata).counter.address].append(root)
+            by_counter[counter_of(self.inputs[root].tensor)].append(root)
         for first, *others in by_counter.values():
             left = version_of(self.inputs[first].tensor) - self.inputs[first].version
             for root in (*others, first):  # each gets its own share, since in another call they may not be views of one
@@ -181,6 +191,23 @@ class Tracker:
         """Their finalizers are Python, which would swallow the exception of a signal that came while one ran."""
         self._storages.clear()
         self._known.clear()  # now, since a view counts as a user of its base
+
+
+class Workspaces:
+    """The tensors that a recording has in place of each workspace that only one of torch's libraries could fill."""
+
+    def __init__(self) -> None:
+        self._by_storage: dict[int, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
+
+    def add(self, workspace: torch.Tensor, parts: tuple[torch.Tensor, ...]) -> None:
+        self._by_storage[workspace.untyped_storage()._cdata] = workspace, parts
+
+    def get(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return nothing for any other tensor."""
+        return self._by_storage.get(tensor.untyped_storage()._cdata, (None, ()))[1]
+
+    def clear(self) -> None:
+        self._by_storage.clear()
 
 
 def _name_of(slot: int) -> str:

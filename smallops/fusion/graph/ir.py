@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._ops import OpOverload
@@ -264,7 +264,12 @@ def copy_of(view: View, root: Root | None = None) -> Node:
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """A tensor that outlasts the call."""
+    """A tensor that outlasts the call.
+
+    Attributes:
+        is_derived: Whether it is a view that needs grad, which torch makes of its base once that has its node.
+        has_own_version: Whether it has another version counter than its root, as `x.data` has.
+    """
 
     view: View
     is_input: bool  # the very object
@@ -273,6 +278,8 @@ class Output:
     version: int
     identity: int  # two objects may be alike in all else
     needs_grad: bool = False
+    is_derived: bool = False
+    has_own_version: bool = False
 
     @classmethod
     def whole(cls, root: Root) -> "Output":
@@ -312,6 +319,8 @@ class Graph:
         result: An `Output`, a `Symbol`, an `Argument`, a `Container` of such things, or an object to return as it is.
         gradients: The inputs whose `.grad` it assigns, each with an `Output` or None.
         version_bumps: How far it moves the version counters of inputs.
+        shared_versions: Pairs of inputs, each with whether they must have one version counter or must not.
+        attached: The tensors that get autograd nodes after the last node, and those that these lead to or keep.
         effects: What it does after the last node.
         variables: They take the slots after the arguments.
     """
@@ -324,6 +333,8 @@ class Graph:
     version_bumps: tuple[tuple[Input, int], ...] = ()
     effects: tuple[Effect, ...] = ()
     variables: tuple[Variable, ...] = ()
+    shared_versions: tuple[tuple[Input, Input, bool], ...] = ()
+    attached: tuple[Output, ...] = ()
 
     @property
     def branches(self) -> bool:
@@ -334,7 +345,7 @@ class Graph:
     def lasting(self) -> list[object]:
         """The leaves of all that outlasts a call."""
         grads, operands = (grad for _, grad in self.gradients), (each.operands for each in self.effects)
-        pending, found, seen = [self.result, *grads, *itertools.chain(*operands)], [], set()
+        pending, found, seen = [self.result, *grads, *itertools.chain(*operands), *self.attached], [], set()
         for value in pending:  # it grows meanwhile
             if type(value) is not Container:
                 found.append(value)
@@ -345,9 +356,9 @@ class Graph:
 
     @functools.cached_property
     def outputs(self) -> Mapping[Root, list[Output]]:
-        """The tensors that outlast a call, by their roots."""
+        """The tensors that outlast a call, by their roots. Those that are derived from others are left out."""
         by_root: dict[Root, list[Output]] = {}
-        for output in dict.fromkeys(each for each in self.lasting if type(each) is Output):
+        for output in dict.fromkeys(each for each in self.lasting if type(each) is Output and not each.is_derived):
             by_root.setdefault(output.view.root, []).append(output)
         return by_root
 
@@ -365,10 +376,11 @@ class Graph:
             return Container(old.blank, tuple(map(changed, old.items)), attributes)
 
         def changed(value: object) -> object:
-            if type(value) is Output and value.view.root in views:
+            if type(value) is Output and value.view.root in views and not value.is_derived:
                 return replace(value, view=views[value.view.root])
             return changed_container(value) if type(value) is Container else value
 
         gradients = tuple((holder, changed(grad)) for holder, grad in self.gradients)
         effects = tuple(each._replace(operands=tuple(map(changed, each.operands))) for each in self.effects)
-        return replace(self, result=changed(self.result), gradients=gradients, effects=effects)
+        attached = cast(tuple[Output, ...], tuple(map(changed, self.attached)))
+        return replace(self, result=changed(self.result), gradients=gradients, effects=effects, attached=attached)

@@ -9,7 +9,7 @@ from smallops.fusion.lowering import prologue, torch_steps
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.nodes import NodeLowering, choose
 from smallops.fusion.lowering.numbers import NumberLowering
-from smallops.fusion.lowering.outputs import OutputLowering
+from smallops.fusion.lowering.outputs import Attach, OutputLowering
 from smallops.fusion.lowering.prologue import PackedGuards
 from smallops.fusion.lowering.torch_steps import Span
 from smallops.native.runtime import paths, replay
@@ -26,7 +26,14 @@ class Lowered(NamedTuple):
         return f"it is one plan of {len(self.spans)} ops" + f", {in_torch} of them torch's" * bool(in_torch)
 
 
-def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: object, unwatched: Unwatched) -> Lowered:
+def lower(
+    graph: Graph,
+    guards: PackedGuards,
+    argument_end: int,
+    function: object,
+    unwatched: Unwatched,
+    attach: Attach | None = None,
+) -> Lowered:
     """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
 
     `function` is a handle on the fused function, and `argument_end` the first slot after its arguments.
@@ -36,7 +43,7 @@ def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: objec
     numbers = NumberLowering(builder, graph)
     nodes = NodeLowering(builder, memory, numbers, graph, choices := choose(graph.nodes, unwatched))
     nodes.lower()
-    returned = OutputLowering(builder, memory, numbers, graph).lower()
+    returned = OutputLowering(builder, memory, numbers, graph, nodes.spans).lower(attach)
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
     builder.scratch_size = memory.scratch.size
 
@@ -46,6 +53,7 @@ def lower(graph: Graph, guards: PackedGuards, argument_end: int, function: objec
         builder.run(paths.skip_if_wrong, FRAME, turns, len(turns))
     _check_circumstances(builder, graph, guards, memory, numbers, function)
     prologue.check_apart(builder, nodes.separations)
+    prologue.check_versions(builder, graph.shared_versions, memory)
     builder.begin_effects()  # so a dry call runs nothing more
     with_steps = [span for span in nodes.spans if span.end > span.first]
     take_over = torch_steps.fallback(with_steps, len(builder.steps), numbers.slot)

@@ -2,29 +2,60 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
+from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.graph import interpreter
-from smallops.fusion.graph.ir import Argument, Container, Effect, Graph, Input, Output, Symbol, View
+from smallops.fusion.graph.ir import Argument, Container, Effect, Graph, Input, Output, Symbol
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.numbers import NumberLowering
+from smallops.fusion.lowering.torch_steps import Span
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.runtime import replay, steps
 
 _CHANGING = (Output, Container, Symbol, Argument)
 
 
+class Attached:
+    """The slots of a graph's `attached` tensors, by position. Those that are derived have to be put here."""
+
+    def __init__(self, outputs: Sequence[Output], made: dict[Any, Made], make: Callable[[Output], Made]) -> None:
+        self._outputs, self._made, self._make = outputs, made, make
+
+    def __getitem__(self, position: int) -> Made:
+        if (output := self._outputs[position]).is_derived and output not in self._made:
+            raise UnsupportedError("its backward pass needs a view that it returns, but no gradient of that")
+        return self._make(output)
+
+    def __setitem__(self, position: int, made: Made) -> None:
+        self._made[self._outputs[position]] = made
+
+
+Attach = Callable[[ProgramBuilder, Attached], None]  # adds the steps that give results their autograd nodes
+
+
 class OutputLowering:
-    def __init__(self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering, graph: Graph) -> None:
+    def __init__(
+        self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering, graph: Graph, spans: list[Span]
+    ) -> None:
         self._graph = graph
         self._builder, self._memory, self._numbers = builder, memory, numbers
         self._made: dict[Output | Container | Symbol, Made] = {}
         self._remade: dict[Made, Made] = {}  # copies in the other mode, by their originals
+        self._made_by_torch = {root for span in spans if span.left_to_torch for root in span.node.makes}
 
-    def lower(self) -> Made:
-        builder, graph, returned = self._builder, self._graph, self._make(self._graph.result)
+    def lower(self, attach: Attach | None) -> Made:
+        builder, graph = self._builder, self._graph
+        if attach:
+            builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
+            for output in sorted(graph.attached, key=lambda each: not each.needs_grad):  # which get their roots
+                if not output.is_derived:
+                    self._make(output)
+            attach(builder, Attached(graph.attached, self._made, self._make))
+        returned = self._make(graph.result)
         for holder, grad in [(holder, self._make(grad)) for holder, grad in graph.gradients]:
             builder.run(replay.set_attribute, FRAME, Made(self._memory.homes[holder].slot), Held("grad"), grad)
         if graph.effects:
@@ -34,7 +65,6 @@ class OutputLowering:
                 type(each) is Argument and each.slot < builder.argument_end for each in operands
             ):  # which may lose the last reference to an argument
                 builder.tuple_of(tuple, list(map(Made, range(FIRST_ARGUMENT, builder.argument_end))))
-            builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
             builder.call_python(_doer(graph.effects), *made)
         return returned
 
@@ -63,7 +93,7 @@ class OutputLowering:
         if output.is_input:
             return root
         if isinstance(view.root, Input):
-            return self._builder.call_python(_viewer(view, output.tracked), root)
+            return self._builder.call_python(_viewer(output), root)
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
         if output.inference != torch.is_inference_mode_enabled():
             if root not in self._remade:
@@ -71,12 +101,11 @@ class OutputLowering:
                     torch.inference_mode(output.inference)(torch.clone), root
                 )
             root = self._remade[root]
-        if view.is_whole and root not in self._made.values():
+        # What torch has made may be a view, or belong to the pool, and neither can be given a node.
+        can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
+        if view.is_whole and can_be_root and root not in self._made.values():
             return root
-        make = _viewer(view, tracked=False)
-        if output.needs_grad and len(self._graph.outputs[view.root]) == 1:  # autograd would forbid writing to a view
-            return self._builder.call_python(lambda root: make(root).detach(), root)
-        return self._builder.call_python(make, root)
+        return self._builder.call_python(_viewer(output), root)
 
 
 def _doer(effects: Sequence[Effect]) -> Callable[..., object]:
@@ -107,11 +136,16 @@ def _call_with(function: Callable[..., object], operands: Sequence[object], plac
     function(*given)
 
 
-def _viewer(view: View, tracked: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
     """Return how to make a returned tensor of its root's, where that is not the root's itself."""
+    view = output.view
     build = interpreter.resolver(view, {view.root: 0})
     if isinstance(view.root, Input) and view.root.is_array:
-        return lambda array: build([array]).detach()
-    if tracked and view.is_whole:
-        return torch.ops.aten.alias.default
-    return lambda root: build([root if tracked else root.detach()])
+        return torch.from_numpy if view.is_whole and view.layout.is_dense else lambda array: build([array]).detach()
+    if output.has_own_version:
+        return lambda root: build([root.detach()]).data
+    if output.tracked:
+        return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
+    if view.is_whole:
+        return torch._C.TensorBase.detach
+    return (lambda root: build([root]).detach()) if output.needs_grad else lambda root: build([root.detach()])

@@ -55,6 +55,14 @@ def check_apart(builder: ProgramBuilder, pairs: Collection[tuple[int, int]]) -> 
         builder.run(replay.check_apart, FRAME, [slot for pair in pairs for slot in pair], len(pairs))
 
 
+def check_versions(builder: ProgramBuilder, pairs: Collection[tuple[Input, Input, bool]], memory: Memory) -> None:
+    if pairs:
+        words = [
+            word for a, b, are_shared in pairs for word in (memory.homes[a].slot, memory.homes[b].slot, are_shared)
+        ]
+        builder.run(replay.check_versions, FRAME, words, len(pairs))
+
+
 def binding(layout: Layout, **fields: int) -> list[int]:
     dtype, shape, strides = layout
     return replay.Binding.pack(dtype=DTYPE_CODES[dtype], rank=len(shape), sizes=shape, strides=strides, **fields)

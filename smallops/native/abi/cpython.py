@@ -67,10 +67,11 @@ class PyType(Struct):
     flags: UInt32
 
 
-INLINE_VALUES = 1 << 2  # a type flag, like the next three
+INLINE_VALUES = 1 << 2  # a type flag, like the next four
 HAVE_VECTORCALL = 1 << 11
 METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rather than bound to it
 TUPLE_SUBCLASS = 1 << 26
+DICT_SUBCLASS = 1 << 29
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
 ALIGNED, WRITEABLE = 0x100, 0x400  # array flags
 BIG_ENDIAN = ord(">")
@@ -80,6 +81,7 @@ ARGUMENT_COUNT = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
 incref = external("Py_IncRef")  # these two accept null
 decref = external("Py_DecRef")
 vectorcall = external("PyObject_Vectorcall", Object)
+call = external("PyObject_Call", Object)
 compare = external("PyObject_RichCompareBool", Int32)
 is_true = external("PyObject_IsTrue", Int32)
 dict_get = external("PyDict_GetItem", Object)

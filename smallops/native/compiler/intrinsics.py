@@ -221,7 +221,11 @@ def _external(emit: Emitter, function: primitives.External, *items: Item) -> Val
     arguments = [each.ir if each.type is FLOAT else emit.word(each) for each in values]
     stored = np.dtype(np.uint8) if kind is BOOL else kind
     returns = ir.VoidType() if kind is None else ir_type(stored)
+    if function.returns_in_place:
+        arguments[0] = emit.builder.inttoptr(arguments[0], BYTE.as_pointer())
     result = emit.call(primitives.link_name(function.name), returns, arguments)
+    if function.returns_in_place:  # Arm has a register of its own for that address
+        result.callee.args[0].add_attribute("sret")
     return None if kind is None else emit.widened(Value(stored, result), kind)
 
 

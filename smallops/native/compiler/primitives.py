@@ -28,9 +28,13 @@ class FloatFunction(Primitive):
 
 @dataclass(frozen=True)
 class External(Primitive):
-    """A C function, linked by name when the code is loaded so that no address is ever cached."""
+    """A C function, linked by name when the code is loaded so that no address is ever cached.
+
+    With `returns_in_place`, it returns a C++ object, and its first argument is the address at which to make that.
+    """
 
     returns: object
+    returns_in_place: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,8 @@ def link_name(name: str) -> str:
     return f"smallops.{name}"
 
 
-def external(name: str, returns: object = None) -> External:
-    return External(name, None if returns is None else native_type(returns))
+def external(name: str, returns: object = None, returns_in_place: bool = False) -> External:
+    return External(name, None if returns is None else native_type(returns), returns_in_place)
 
 
 def compiled(function: F) -> F:

@@ -29,6 +29,7 @@ SAME_ARGUMENTS = 12  # whether the slot `key` holds the same object is `expected
 ARGUMENT_ATTRIBUTE = 13  # in its instance dict
 ARGUMENT_STORED = 14  # like `ATTRIBUTE`
 ARGUMENT_TYPE = 15
+ARGUMENT_CALL = 16  # what the holder, a native function that cannot fail, returns for it
 
 
 class PackedGuard(Struct):
@@ -147,6 +148,11 @@ def _holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
             return (found == frame.slots[guard.key].object) == (guard.expected != 0)
         if kind == ARGUMENT_TYPE:
             return PyObject(found).type == guard.expected
+        if kind == ARGUMENT_CALL:
+            cells[0] = found
+            found = cpython.vectorcall(holder, cells, 1, 0)
+            cpython.decref(found)  # it is only compared by its address
+            return found == guard.expected
         if kind == ARGUMENT_ATTRIBUTE:
             attributes = _instance_dict(found)
             found = cpython.find_in_dict(attributes, guard.key) if attributes else 0

@@ -45,7 +45,7 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
         if binding.type and kind != binding.type:
             return STALE
         if kind == STATE.tensor_type or kind == STATE.parameter_type:
-            fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag and _has_form(slot.impl, binding)
+            fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag and has_form(slot.impl, binding)
         else:
             fits = binding.type != 0 and _is_like(Function(function), frame, slot, binding)
         if not fits:
@@ -91,7 +91,7 @@ def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> 
 
 
 @scalar_loops
-def _has_form(impl: TensorImpl, form: Binding) -> bool:
+def has_form(impl: TensorImpl, form: Binding) -> bool:
     same = impl.rank == form.rank and impl.dtype == form.dtype
     for dim in range(form.rank):
         same &= (impl.sizes[dim] == form.sizes[dim]) & (impl.strides[dim] == form.strides[dim])
@@ -102,6 +102,15 @@ def check_apart(frame: Frame, pairs: Pointer[int], count: int) -> int:
     for index in range(count):
         first, second = frame.slots[pairs[2 * index]], frame.slots[pairs[2 * index + 1]]
         if first.data < second.end and second.data < first.end:
+            return STALE
+    return DONE
+
+
+def check_versions(frame: Frame, triples: Pointer[int], count: int) -> int:
+    """Each triple is the slots of two tensors, and whether they must share a version counter or must not."""
+    for index in range(0, 3 * count, 3):
+        first, second = frame.slots[triples[index]].impl, frame.slots[triples[index + 1]].impl
+        if (first.counter.address == second.counter.address) != (triples[index + 2] != 0):
             return STALE
     return DONE
 
@@ -125,7 +134,7 @@ def adopt(frame: Frame, target: int, source: int, place: int, form: Pointer[Any]
     if PyObject(slot.object).type != STATE.tensor_type:
         return DECLINED
     slot.impl = PyTensor(slot.object).impl
-    return DONE if _has_form(slot.impl, Binding(form.address)) and locate(slot) == 0 else DECLINED
+    return DONE if has_form(slot.impl, Binding(form.address)) and locate(slot) == 0 else DECLINED
 
 
 def copy_window(

@@ -1,15 +1,12 @@
 """What a recording relies on, laid out for `native.runtime.guards`, which alone says whether it holds."""
 
 import array
-import collections
 import ctypes
 import functools
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-
-import torch
 
 from smallops.fusion.capture.python.libraries import is_library_namespace
 from smallops.native import startup
@@ -97,14 +94,11 @@ def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object
 
 @functools.cache
 def field_offset(name: str) -> int:
-    """Return where a function keeps an attribute, a cell its contents, a tensor its hooks, or any object its type."""
+    """Return where a function keeps an attribute, a cell its contents, or any object its type."""
 
     def function(_: object = None, *, __: object = None) -> None: ...
 
     holder: object = types.CellType(object()) if name == "cell_contents" else function
-    if name.endswith("_hooks"):
-        with torch.inference_mode(False):
-            setattr(holder := torch.ones((), device="cpu", requires_grad=True), name, collections.OrderedDict())
     return offset_of(name, id(getattr(holder, name)), id(holder), type(holder).__basicsize__)
 
 

@@ -37,7 +37,7 @@ class Trust(enum.Enum):
 # Library code whose effect is accounted for in another way. All other code is observed, a library's like the program's.
 _SKIPPED = (
     # The recording itself.
-    *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion", "jit")),
+    *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion", "autograd", "jit")),
     # It leads to the recording's modes, which see the op.
     *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py"),
     *("torch/autograd/graph.py:_engine_run_backward", "torch/autograd/graph.py:saved_tensors_hooks."),

@@ -236,6 +236,12 @@ class State:
             (slot, kinds.ARGUMENT_STORED, name), Guard(kinds.ARGUMENT_STORED, None, name, slot, value)
         )
 
+    def argument_call(self, tensor: torch.Tensor, function: Callable[[torch.Tensor], bool], source: str) -> None:
+        """Guard what a native function says of an argument."""
+        slot = self._slots[id(tensor)]
+        guard = Guard(kinds.ARGUMENT_CALL, function, None, slot, function(tensor), source)
+        self._argument_guards.setdefault((slot, kinds.ARGUMENT_CALL, source), guard)
+
     def identity(self, item: object, beside: object = ABSENT) -> None:
         """Note that it matters whether this very object is an argument: any one, or the one that it is `beside`."""
         if beside is ABSENT or type(beside) not in objects.PLAIN_ATOMS:

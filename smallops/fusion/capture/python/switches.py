@@ -3,19 +3,14 @@
 import ctypes
 import threading
 import warnings
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.graph import get_gradient_edge
-from torch.utils.hooks import RemovableHandle
 
 from smallops.dispatch.checking import state_of
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.python.guards import Guard
 from smallops.fusion.capture.python.state import State
-from smallops.native.runtime import guards as kinds
 
 
 class Generators:
@@ -60,21 +55,20 @@ class Switches:
     def __init__(self, state: State) -> None:
         self._state, self._before = state, _modes()
         self._saving_hooks = saved_tensors_hooks(True)
+        self.has_built_a_graph = False
 
     def builds_a_graph(self) -> None:
+        self.has_built_a_graph = True
         self._state.result_outside(saved_tensors_hooks, (True,), "saved_tensors_hooks")
         if self._saving_hooks:
             raise UnrecordableError("it is called within `saved_tensors_hooks`")
+        self.avoids_anomaly_mode()
 
-    def differentiates(self, leaves: Iterable[torch.Tensor]) -> None:
+    def avoids_anomaly_mode(self) -> None:
+        """In that mode each node notes the line that made it, and checks its gradients."""
         self._state.result_outside(torch.is_anomaly_enabled, (), "torch.is_anomaly_enabled()")
         if torch.is_anomaly_enabled():
-            raise UnrecordableError("it differentiates in anomaly mode")
-        are_hooked = _NodeHooks(leaves).exist
-        guard = Guard(kinds.CALL, are_hooked, (), 0, are_hooked(), "the hooks of a parameter's node")
-        self._state.rely_on(guard if guard.expected else guard._replace(changes_with=RemovableHandle))
-        if guard.expected:
-            raise UnrecordableError("a parameter's node in the graph has a hook")
+            raise UnrecordableError("it builds or differentiates a graph in anomaly mode")
 
     def fills_new_memory(self) -> bool:
         """Return whether `empty` gives NaN."""
@@ -108,32 +102,6 @@ def guard_settings(state: State, file: str) -> None:
     read, source = SETTINGS[file]
     state.result(state.find(read, source), read, (), source)
     state.write(read, None, is_certain=False)
-
-
-class _NodeHooks:
-    """Only registering a hook on a node shows whether it has others. So this looks when any hook has been made."""
-
-    _own_handles: ClassVar[int] = 0
-
-    def __init__(self, leaves: Iterable[torch.Tensor]) -> None:
-        self._leaves, self._handles_when_clear = list(leaves), -1
-
-    def exist(self) -> bool:
-        handles = RemovableHandle.next_id - self._own_handles
-        if handles != self._handles_when_clear and not any(map(self._has_hook, self._leaves)):
-            self._handles_when_clear = handles
-        return handles != self._handles_when_clear
-
-    @staticmethod
-    def _has_hook(leaf: torch.Tensor) -> bool:
-        if not leaf.requires_grad:
-            return False
-        node, counts = get_gradient_edge(leaf).node, []
-        for register in (node.register_hook, node.register_prehook):
-            with register(lambda *_: None) as handle:
-                _NodeHooks._own_handles += 1
-                counts.append(len(handle.hooks_dict_ref() or ()))
-        return max(counts) > 1
 
 
 def _refuses_to_disable_hooks(_: bool) -> bool:

@@ -92,7 +92,7 @@ def test_each_result_is_differentiated_by_itself():
 
 
 @pytest.mark.parametrize("second", [0, 1])
-def test_results_that_share_only_a_cat_need_no_node_for_it(second):
+def test_results_that_share_only_a_cat_can_each_be_differentiated(second):
     class Cell(nn.Module):
         def __init__(self):
             super().__init__()
@@ -109,9 +109,6 @@ def test_results_that_share_only_a_cat_need_no_node_for_it(second):
 
     args = torch.randn(4, 3), torch.randn(8, requires_grad=True)
     compare(Cell(), use, *args)
-    if NATIVE:
-        result = recorded(Cell(), *args)(*args)[second]
-        assert {node.name() for node, _ in result.grad_fn.next_functions} == {"torch::autograd::AccumulateGrad"}
 
 
 def test_a_result_that_another_is_made_of_has_its_whole_gradient():
@@ -309,12 +306,19 @@ def test_a_gradient_of_a_gradient_past_a_block_without_grad():
     compare(Program(body), use)
 
 
-@pytest.mark.native
 def test_a_gradient_of_a_gradient_after_a_write_that_no_version_shows():
-    y = recorded(net := mlp(), x := torch.ones(4, 3))(x)
-    net[0].weight.data.add_(1)
-    with pytest.raises(RuntimeError, match="no longer give"):
-        grad(y.sum(), net[2].weight, create_graph=True)
+    def use(f, net, x):
+        y = f(x)
+        net[2].weight.data.add_(1)
+        [slope] = grad(y.square().sum(), net[0].weight, create_graph=True)
+        slope.square().sum().backward()
+
+    compare(mlp(), use)
+
+
+@pytest.mark.parametrize("body", [lambda net, x, y: (row := net.weight[0], row * y), lambda _, x, y: torch.var_mean(y)])
+def test_results_of_one_node_or_of_a_view_of_a_weight(body):
+    compare(Program(body), lambda f, _, x: f(x)[1].sin().sum().backward())
 
 
 def test_a_result_with_gaps_can_be_written_to():
@@ -324,9 +328,9 @@ def test_a_result_with_gaps_can_be_written_to():
 @pytest.mark.parametrize(
     ("reason", "body"),
     [
-        ("another is made of it", lambda net, x, y: (row := net.weight[0], row * y)),
         ("then turns off", lambda net, x, y: (net.bias.requires_grad_(False), y)),
-        ("several outputs", lambda net, x, y: torch.var_mean(y)),
+        ("gradient of ProdBackward", lambda net, x, y: y.prod()),
+        ("a view that it wrote to", lambda net, x, y: y[0].tanh_()),
     ],
 )
 def test_graphs_that_a_replay_could_not_give(reason, body):

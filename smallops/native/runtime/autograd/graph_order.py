@@ -5,25 +5,24 @@ A *port* is one input of one node, where a gradient is summed. The ports of a gr
 
 from typing import Annotated
 
-from smallops.native.abi.autograd import FACTS, OPTIONS_MASK, Edge, InputMetadata, Node
+from smallops.native.abi.autograd import FACTS, Edge, Node
 from smallops.native.compiler.primitives import call_address, out_of_line, scalar_loops
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
+from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.hashing import mix, top_bits
 
-# Why the pass is torch's.
-FAILED, HOOKED, UNKNOWN_NODE, UNUSUAL, TOO_LARGE, STALE = range(1, 7)
-
-MAX_NUMEL = 1 << 19  # beyond that, arithmetic is all that counts, and torch frees memory sooner
 TABLE_BITS = 18
-MAX_NODES, MAX_PORTS = 1 << (TABLE_BITS - 1), 1 << TABLE_BITS
+MAX_NODES = 1 << (TABLE_BITS - 1)
+MAX_PORTS = 1 << TABLE_BITS
 
 
 class Visit(Struct):
     node: Node
-    owner: int  # the address of a pointer that owns it
+    owner: int
     waiting: int  # how many edges lead to it from nodes that have yet to run
     first_port: int
     home: int  # its place in the table
+    is_wanted: int  # in a pass to only some inputs, whether it is one or leads to one
 
 
 class Order(Struct):
@@ -38,27 +37,37 @@ class Order(Struct):
 ORDER = Order.singleton()
 
 
-def edge_count(node: Node) -> int:
-    return (node.edges_end - node.first_edge) // FACTS.edge_size
+def begin() -> None:
+    ORDER.visit_count = ORDER.port_total = ORDER.ready_count = 0
 
 
-def edge_at(node: Node, place: int) -> Edge:
-    return Edge(node.first_edge + place * FACTS.edge_size)
+def _home_of(node: Node) -> int:
+    home = top_bits(mix(0, node.address), TABLE_BITS)
+    while ORDER.table[home] and Visit(ORDER.table[home]).node.address != node.address:
+        home = (home + 1) & ((1 << TABLE_BITS) - 1)
+    return home
+
+
+def visit_of(node: Node) -> Visit:
+    """Return a node's record, or null if it is not in the graph."""
+    return Visit(ORDER.table[_home_of(node)])
 
 
 @out_of_line
-def _visit(owner: int) -> Visit:
+def add(owner: int) -> Visit:
     """Return a node's record, which is made if need be, or null if there is no room."""
     node = Edge(owner).node
-    home = top_bits(mix(0, node.address), TABLE_BITS)
-    while ORDER.table[home]:
-        if Visit(ORDER.table[home]).node.address == node.address:
-            return Visit(ORDER.table[home])
-        home = (home + 1) & ((1 << TABLE_BITS) - 1)
+    home = _home_of(node)
+    if ORDER.table[home]:
+        return Visit(ORDER.table[home])
     if ORDER.visit_count == MAX_NODES or ORDER.port_total + node.input_count > MAX_PORTS:
         return Visit(0)
     visit = ORDER.visits[ORDER.visit_count]
-    visit.node, visit.owner, visit.waiting, visit.first_port, visit.home = node, owner, 0, ORDER.port_total, home
+    visit.node = node
+    visit.owner = owner
+    visit.waiting = visit.is_wanted = 0
+    visit.first_port = ORDER.port_total
+    visit.home = home
     ORDER.table[home] = visit.address
     ORDER.visit_count += 1
     ORDER.port_total += node.input_count
@@ -67,37 +76,23 @@ def _visit(owner: int) -> Visit:
 
 @out_of_line
 @scalar_loops
-def discover(owner: int) -> int:
-    """Find the nodes and count their dependencies. This makes no Python object, so it refuses quickly."""
-    ORDER.visit_count = ORDER.port_total = ORDER.ready_count = 0
-    if not _visit(owner):
-        return TOO_LARGE
-    _push_ready(ORDER.visits[0])
-    done = 0
+def discover(min_depth: int) -> bool:
+    """Find all that the nodes which have been added lead to, down to some depth. Return whether there was room."""
+    done, root_count = 0, ORDER.visit_count
     while done < ORDER.visit_count:
         node = ORDER.visits[done].node
-        if node.pre_hooks or node.post_hooks or node.tensor_hooks or node.retaining_hooks:
-            return HOOKED
         for place in range(edge_count(node)):
             edge = edge_at(node, place)
-            if edge.node:
-                refusal = _check_form(edge.node.inputs[edge.input_nr])
-                visit = _visit(edge.address)
-                if refusal or not visit:
-                    return refusal if refusal else TOO_LARGE
+            if edge.node and edge.node.topological_nr >= min_depth:
+                visit = add(edge.address)
+                if not visit:
+                    return False
                 visit.waiting += 1
         done += 1
-    return 0
-
-
-@scalar_loops
-def _check_form(form: InputMetadata) -> int:
-    options, numel = form.options & OPTIONS_MASK, 1
-    if (options != FACTS.float32 and options != FACTS.float64) or form.sizes.address != form.inline_sizes.address:
-        return UNUSUAL
-    for dim in range(form.rank):
-        numel *= form.sizes[dim]
-    return 0 if 0 <= numel <= MAX_NUMEL else TOO_LARGE
+    for place in range(root_count):
+        if not ORDER.visits[place].waiting:
+            _push_ready(ORDER.visits[place])
+    return True
 
 
 def _is_sooner(first: Object, second: Object) -> bool:
@@ -127,13 +122,12 @@ def pop_ready() -> Visit:
     return Visit(first)
 
 
-def follow(edge: Edge) -> int:
-    """Note that a node which has run has this edge. Return the port to which it leads."""
-    target = _visit(edge.address)
+@out_of_line
+def follow(target: Visit) -> None:
+    """Note that a node which has run has an edge to this one."""
     target.waiting -= 1
     if not target.waiting:
         _push_ready(target)
-    return target.first_port + edge.input_nr
 
 
 def end() -> None:

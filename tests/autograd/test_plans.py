@@ -1,6 +1,7 @@
 """Backward passes under `accelerate`: by plans where that is safe, and otherwise torch's."""
 
 import gc
+import pickle
 import re
 import threading
 import weakref
@@ -13,9 +14,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import smallops
-from smallops.engine import nodes, passes
-from smallops.native.abi import autograd
+from smallops.autograd import cpp, engine, formulas
+from smallops.native.abi import autograd_probe
 from smallops.native.abi.search import ProbeError
+from tests.fusion.support import replayed, warns_once
 from tests.patching.support import impatient, reasons
 from tests.support import run_python
 
@@ -80,7 +82,7 @@ def test_those_formulas_have_every_kind_of_node_that_is_planned():
     pending = [eval(each, {**globals(), "x": x, "y": x, "k": k}).grad_fn for each in FORMULAS for k in (0, 1)]
     for node in pending:  # it grows meanwhile
         pending += (each for each, _ in node.next_functions if each)
-    assert {re.sub(r"Backward\d", "", each.name()) for each in pending} >= nodes.PLANNED_OPS
+    assert {re.sub(r"Backward\d", "", each.name()) for each in pending} >= formulas.SELF_DESCRIBING
 
 
 def both_ways(step, expected_reasons=BY_PLANS, count=4):
@@ -192,13 +194,13 @@ def test_a_saved_tensor_that_has_been_written_to():
     assert "one of the variables" in both_ways(step, ["written to"])[0]
 
 
-def test_an_error_of_a_node_is_torchs_own():
+def test_a_saved_list_that_has_been_written_to():
     def step(x, number):
         loss = (x.tanh().square().sin()[index := INDEX.clone()]).sum().neg()
         index.add_(0) if number == 3 else None
         loss.backward()
 
-    assert "one of the variables" in both_ways(step, ["a node fails"])[0]
+    assert "one of the variables" in both_ways(step, ["written to"])[0]
 
 
 class Doubled(torch.autograd.Function):
@@ -322,8 +324,8 @@ def test_a_pass_keeps_nothing_alive():
 
 
 def test_graphs_that_never_recur_are_seldom_read(monkeypatch):
-    x, walks, attempt = torch.ones(3, requires_grad=True), [], passes.Engine._attempt
-    monkeypatch.setattr(passes.Engine, "_attempt", lambda *args: walks.append(1) or attempt(*args))
+    x, walks, attempt = torch.ones(3, requires_grad=True), [], engine.Engine._attempt
+    monkeypatch.setattr(engine.Engine, "_attempt", lambda *args: walks.append(1) or attempt(*args))
     with smallops.accelerate():
         for size in range(2, 3000):
             x.expand(size, 3).sum().backward()
@@ -335,17 +337,18 @@ def test_if_the_probe_fails_every_pass_is_torchs(step, monkeypatch):
     def fail(*_):
         raise ProbeError("it failed")
 
-    monkeypatch.setattr(autograd, step, fail)
-    monkeypatch.setattr(passes, "_native", passes._native.__wrapped__)
+    monkeypatch.setattr(autograd_probe, step, fail)
+    monkeypatch.setattr(cpp, "_probed", cpp._probed.__wrapped__)
+    monkeypatch.setattr(engine, "_native", engine._native.__wrapped__)
     both_ways(lambda x, _: x.exp().sum().backward(), ["cannot read"])
 
 
 def test_checking_notices_a_wrong_gradient():
     program = """
         import torch, pytest
-        from smallops.engine import passes
+        from smallops.autograd import engine
         from tests.patching.support import impatient
-        x, run = torch.ones(3, requires_grad=True), passes.Engine._run
+        x, run = torch.ones(3, requires_grad=True), engine.Engine._run
         def spoiled(self, segments, stretches, gradients):
             borrowed = run(self, segments, stretches, gradients)
             gradients.update({port: each * 2 for port, each in gradients.items()})
@@ -353,8 +356,107 @@ def test_checking_notices_a_wrong_gradient():
         with impatient():
             for _ in range(3):
                 x.exp().sum().backward()
-            passes.Engine._run = spoiled
+            engine.Engine._run = spoiled
             with pytest.raises(AssertionError, match="backward disagrees"):
                 x.exp().sum().backward()
     """
     run_python(program, SMALLOPS_CHECK="1")
+
+
+def test_a_function_that_wrote_to_a_view_runs_once_for_each_pass():
+    class Counted(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (ctx.mark_dirty(x), x.mul_(2))[1])
+        backward = staticmethod(lambda _, grad: (calls.append(1), 2 * grad)[1])
+
+    def step(x, _):
+        calls.clear()
+        rows = F.embedding(INDEX, x, sparse=True) * 1
+        Counted.apply(rows[0])
+        rows.tanh().sum().backward()
+        x.grad = x.grad.to_dense()
+        return len(calls)
+
+    calls = []
+    both_ways(step, ["not torch's own"])
+
+
+def test_a_checkpoint_whose_block_saves_only_a_list_runs_twice():
+    def step(x, _):
+        calls = []
+        checkpoint(lambda x: calls.append(1) or x[INDEX], x * 1, use_reentrant=False).tanh().sum().backward()
+        return len(calls)
+
+    both_ways(step, ["has hooks"])
+
+
+@pytest.mark.parametrize(
+    "alias", [lambda grad: grad, lambda grad: grad.data, lambda grad: torch.from_numpy(grad.numpy())]
+)
+def test_a_saved_gradient_that_the_pass_adds_to(alias):
+    def step(x, _):
+        other, x.grad = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3)
+        ((other * alias(x.grad)).sum() + (x * 2).sum()).backward()
+        return other.grad
+
+    both_ways(step, ["shares memory with a `.grad`"])
+
+
+def test_a_gradient_that_is_given_and_that_the_pass_adds_to():
+    def step(x, _):
+        other, x.grad = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3)
+        (other.clone() + x).backward(x.grad)
+        return other.grad
+
+    both_ways(step, ["shares memory with a `.grad`"])
+
+
+def test_a_model_that_was_unpickled_has_no_hooks():
+    both_ways(lambda x, _: (x * pickle.loads(pickle.dumps(nn.Parameter(torch.ones(3))))).sum().backward())
+
+
+@pytest.mark.parametrize("op", ["max", "min", "median"])
+def test_an_infinite_gradient_goes_only_to_the_extreme(op):
+    def step(x):
+        getattr(x, op)().sqrt().backward()
+        return x.grad
+
+    last = {"max": [0.0, -1, -2], "min": [0.0, 1, 2], "median": [0.0, -1, 2]}[op]
+    fused, inner = smallops.fuse(step), smallops.fuse(lambda x: getattr(x, op)().sqrt() * 1)
+    with impatient():
+        for call in (step, fused, lambda x: inner(x).backward() or x.grad):
+            for values in [[4.0, 3, 5]] * 4 + [last]:
+                found = call(torch.tensor(values, requires_grad=True))
+            assert found.tolist() == [torch.inf, 0, 0]
+
+
+def test_a_backward_pass_that_cannot_be_recorded_is_made_without_a_mode():
+    def step(x):
+        x.prod().backward()
+        return x.grad
+
+    values = [torch.inf, 2, 3]
+    with warns_once("ProdBackward"):
+        found = smallops.fuse(step)(torch.tensor(values, requires_grad=True))
+    assert_close(found, step(torch.tensor(values, requires_grad=True)), equal_nan=True)
+
+
+def test_a_hook_on_the_node_of_an_argument_of_a_fused_step():
+    fused = smallops.fuse(lambda x: (x * 2).sum().backward())
+    for _ in range(4):
+        fused(torch.ones(2, requires_grad=True))
+    node = accumulator(x := torch.ones(2, requires_grad=True))
+    node.register_prehook(lambda grads: (grads[0] * 10,))
+    with warns_once("has a gradient hook"):
+        fused(x)
+    assert x.grad.tolist() == [20, 20]
+    with replayed():
+        fused(torch.ones(2, requires_grad=True))
+
+
+def test_a_very_deep_graph_can_be_freed():
+    def step(x, _):
+        for _ in range(60_000):
+            x = -x
+        x.sum().backward()
+
+    both_ways(step, ["too large"], count=2)

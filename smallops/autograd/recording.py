@@ -2,38 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from smallops.autograd.cpp import Node
+from smallops.autograd.rebuilding import Kept
+from smallops.autograd.watching import Watcher
+from smallops.autograd.wiring import Gradients, Wiring, call_torchs
+from smallops.dispatch.recording import THREAD
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
-from smallops.engine.nodes import FUSED_NODE
-from smallops.engine.wiring import Gradients, Wiring, call_node, materialized
-from smallops.fusion.budget import MAX_NODES_AT_ONCE
+from smallops.dispatch.values import version_of
+from smallops.fusion.budget import MAX_NODES
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.dispatch_mode import DispatchMode
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import is_symbolic, pinned
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.graph.backward import Backward
 from smallops.fusion.graph.ir import Container, Graph, Layout, Output, Root, View, copy_of
 
 
-def record(wiring: Wiring, nodes: Sequence[Any], arguments: Arguments) -> Graph:
-    """Each result of the graph is a dense tensor of its own, which can become a `.grad`."""
+def record(wiring: Wiring, nodes: Sequence[Node], arguments: Arguments) -> Graph:
+    """Return a graph each of whose results is a dense tensor of its own. Call it `in_clean_thread`."""
     if arguments.obstacle:
         raise UnrecordableError(arguments.obstacle)
     # It works on copies, since tensors that share memory now may not at the next call.
     originals = arguments.tensors
     copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
     arguments.tensors, arguments.replaceable = copies, {}
-    recorder = Recorder(arguments, History(), MAX_NODES_AT_ONCE, stops=True, undo=None)
+    recorder = Recorder(arguments, History(), MAX_NODES, stops=True, undo=None, watcher=Watcher)
     numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
     mode = _SegmentMode(recorder, by_copy := {id(copies[slot]): each for slot, each in originals.items()})
     try:
-        with mode:
+        THREAD.recorder = recorder
+        with torch.no_grad(), mode:
             results = wiring.pull_back(nodes, list((arguments.objects | copies | numbers).values()), mode.call)
         if any(node.has_effects or node.tells_python for node in recorder.nodes):
             raise UnrecordableError("it depends on values or has effects")
@@ -41,6 +46,7 @@ def record(wiring: Wiring, nodes: Sequence[Any], arguments: Arguments) -> Graph:
         result = Container((None,) * len(outputs), outputs)
         return Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes), result)
     finally:
+        THREAD.recorder = None
         recorder.tracker.forget_storages()
         by_copy.clear()  # the rest waits for the collector
 
@@ -52,16 +58,22 @@ class _SegmentMode(DispatchMode):
         super().__init__(recorder)
         self._originals, self._saved = originals, list[tuple[Tensor, Tensor]]()
 
-    def call(self, node: Any, gradients: Gradients, saved: list[Any]) -> Gradients:
-        if type(node) is FUSED_NODE:
-            return _spliced(self._recorder, node.node.backward, materialized(node, gradients), saved)
+    def call(self, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
+        if hasattr(type(node), "torchs_nodes"):
+            with self._recorder.unwatched, torch.enable_grad():
+                # Some formulas ask a saved tensor whether it needs grad.
+                kept = [each.detach().requires_grad_(self._originals[id(each)].requires_grad) for each in saved]
+                wiring, nodes = node.torchs_nodes([Kept(each, version_of(each)) for each in kept])
+            return wiring.pull_back(nodes, gradients, self.call)
         self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
         self.numbers, self.matches = list(filter(is_symbolic, saved)), []
+        self._recorder.autograd.calling = node
         try:
-            return call_node(node, gradients, saved)
+            return call_torchs(node, gradients)
         finally:
             pinned(self.numbers if not self.matches else ())
             self._saved, self.numbers = [], []
+            self._recorder.autograd.calling = None
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -82,30 +94,6 @@ class _SegmentMode(DispatchMode):
 
 def _memory_of(tensor: Tensor) -> object:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), Layout.of(tensor)
-
-
-def _spliced(recorder: Recorder, backward: Backward, gradients: list[Tensor], saved: list[Tensor]) -> Gradients:
-    """Add the graph that a fused node has already, and return tensors that stand for its results."""
-    graph, tracker = cast(Graph, backward.graph), recorder.tracker
-    results = cast(tuple[Output | None, ...], cast(Container, graph.result).items[1:])
-    with recorder.unwatched:
-        roots: dict[Root, Root] = dict(zip(graph.inputs, map(tracker.root, saved), strict=True))
-        if any(old.layout != new.layout for old, new in roots.items()):
-            raise UnrecordableError("a saved tensor has another layout")
-        tensors = {each.view.root: each.view.root.layout.new_tensor() for each in results if each}
-        if not all(type(root) is Root for root in tensors):
-            raise UnrecordableError("a gradient is constant")
-        roots |= {root: cast(Root, tracker.add_result(tensor.zero_(), [])) for root, tensor in tensors.items()}
-
-        written = {root for node in graph.nodes for root in node.writes}
-        for root, view in zip(backward.gradients, map(tracker.view, gradients), strict=True):
-            if view.is_whole and view.layout == root.layout and root not in written and root not in roots:
-                roots[root] = view.root
-            else:
-                recorder.nodes.append(copy_of(view, roots.get(root, root)))
-        recorder.nodes += (node.substituted(roots) for node in graph.nodes)
-        views = (each.view if each else None for each in results)
-        return [tensors[each.root].as_strided(*each.layout[1:], each.start) if each else None for each in views]
 
 
 def _outputs(recorder: Recorder, gradients: Gradients) -> tuple[Output | None, ...]:

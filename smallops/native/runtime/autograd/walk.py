@@ -14,48 +14,27 @@ from smallops.native.abi.autograd import (
     AutogradMeta,
     InputMetadata,
     Node,
+    PyFunction,
     SavedVariable,
     wrap_node,
     wrap_tensor,
 )
-from smallops.native.abi.cpython import PyBytes, PyFloat, PyList, PyObject, PyTuple
+from smallops.native.abi.cpython import PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
-from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct, Trailing
-from smallops.native.runtime import graph_order
-from smallops.native.runtime.graph_order import (
-    FAILED,
-    HOOKED,
-    MAX_PORTS,
-    ORDER,
-    STALE,
-    TOO_LARGE,
-    UNKNOWN_NODE,
-    UNUSUAL,
-    Visit,
-    edge_at,
-    edge_count,
-)
+from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
+from smallops.native.runtime.autograd import graph_order, survey
+from smallops.native.runtime.autograd.edges import edge_at, edge_count
+from smallops.native.runtime.autograd.fused_node import region_of
+from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
+from smallops.native.runtime.autograd.survey import FAILED, LEAF, PLANNED, PYTHON, TOO_LARGE, UNUSUAL, Kind
 from smallops.native.runtime.hashing import mix
 
-# What is to be done with a kind of node.
-PLANNED, OPAQUE, LEAF, FUSED = range(4)
-
+MAX_NUMEL = 1 << 19  # beyond that, arithmetic is all that counts, and torch frees memory sooner
 MAX_KEY = 1 << 16
 MAX_SEGMENT, MAX_OPERANDS, MAX_FAN = 64, 200, 16
 NO_PORT = -1
-
-
-class Kind(Struct):
-    """A class of node."""
-
-    treatment: int
-    takes_numbers: int  # whether the Python numbers that it saves may change
-    max_idle_edges: int  # with more that lead nowhere, its work depends on something that it does not show
-    names: Object  # a tuple: its attributes other than tensors
-    saved_count: int
-    saved_offsets: Annotated[Pointer[int], Trailing]
 
 
 class Port(Struct):
@@ -79,12 +58,8 @@ class Items(Struct):
 
 
 class Walk(Struct):
-    # Set once.
-    kinds: Object  # a dict of packed `Kind`s, by class
-    classify: Object  # given a node that is not in it, returns its `Kind` or None
     variable: Object  # that name
     # Set for each pass.
-    describe_fused: Object  # returns a number for what such a node does, and then its saved tensors
     segments: Object  # a list, which gets tuples: a key, nodes, saved values, the ports that it takes and that it gives
     leaves: Object  # one that gets tuples: a tensor, its node and its port
 
@@ -102,24 +77,56 @@ WALK = Walk.singleton()
 
 
 @scalar_loops
-def walk(
-    root: Object, output_nr: int, segments: Object, leaves: Object, describe_fused: Object, nodes: Object, saved: Object
-) -> int:
-    """Fill some lists for a pass from a tensor, whose port is `output_nr`. Return zero, or why torch must make it."""
-    WALK.segments, WALK.leaves, WALK.describe_fused = segments, leaves, describe_fused
-    WALK.nodes, WALK.saved = nodes, saved
-    collecting = cpython.pause_collector()
+def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
+    """A builtin that returns zero, or why torch must make a pass.
+
+    It takes a tensor, a tuple of its gradient, and six lists to fill: two for the `Survey`, and four for the `Walk`.
+    The tensor's port is its `output_nr`.
+    """
+    root = AutogradMeta(PyTensor(arguments[0]).impl.autograd)
+    WALK.segments, WALK.leaves, WALK.nodes, WALK.saved = arguments[4], arguments[5], arguments[6], arguments[7]
     WALK.port_count = WALK.key_length = 0
-    verdict = graph_order.discover(AutogradMeta(PyTensor(root).impl.autograd).grad_fn.address)
+    collecting = cpython.pause_collector()
+    graph_order.begin()
+    is_shallow = Node(root.grad_fn[0]).topological_nr <= survey.MAX_WRAPPED_DEPTH
+    has_room = is_shallow and bool(graph_order.add(root.grad_fn.address)) and graph_order.discover(0)
+    verdict = _check_forms() if has_room else TOO_LARGE
+    if not verdict:
+        verdict = survey.inspect(arguments[2], arguments[3], PyTuple(arguments[1]), True)
     if not verdict:
         for port in range(ORDER.port_total):
             WALK.ports[port].segment = WALK.ports[port].is_read = 0
-        WALK.ports[output_nr].segment = -1
+        WALK.ports[root.output_nr].segment = -1
         verdict = _schedule()
     graph_order.end()
     if collecting:
         cpython.resume_collector()
-    return verdict
+    if verdict == FAILED:
+        cpython.clear_error()
+    return cpython.new_int(verdict)
+
+
+@out_of_line
+@scalar_loops
+def _check_forms() -> int:
+    for visit in range(ORDER.visit_count):
+        node = ORDER.visits[visit].node
+        for place in range(edge_count(node)):
+            edge = edge_at(node, place)
+            refusal = _check_form(edge.node.inputs[edge.input_nr]) if edge.node else 0
+            if refusal:
+                return refusal
+    return 0
+
+
+@scalar_loops
+def _check_form(form: InputMetadata) -> int:
+    options, numel = form.options & OPTIONS_MASK, 1
+    if (options != FACTS.float32 and options != FACTS.float64) or form.sizes.address != form.inline_sizes.address:
+        return UNUSUAL
+    for dim in range(form.rank):
+        numel *= form.sizes[dim]
+    return 0 if 0 <= numel <= MAX_NUMEL else TOO_LARGE
 
 
 @out_of_line
@@ -135,29 +142,8 @@ def _schedule() -> int:
 
 
 def _take(visit: Visit, wrapper: Object) -> int:
-    packed = cpython.find_in_dict(WALK.kinds, PyObject(wrapper).type)
-    if not packed:
-        packed = _call(WALK.classify, wrapper)
-        cpython.decref(packed)  # the dict has it now
-        if not packed or packed == STATE.none:
-            return UNKNOWN_NODE
-    kind = Kind(PyBytes(packed).content.address)
-    if kind.treatment == LEAF:
-        return _add_leaf(visit, wrapper)
-    fused = _call(WALK.describe_fused, wrapper) if kind.treatment == FUSED else STATE.none
-    if not fused:
-        return FAILED
-    verdict = _add_node(visit, wrapper, kind, fused)
-    if kind.treatment == FUSED:
-        cpython.decref(fused)
-    return verdict
-
-
-@out_of_line
-def _call(function: Object, argument: Object) -> Object:
-    arguments = on_stack(Items).items
-    arguments[0] = argument
-    return cpython.vectorcall(function, arguments, 1, 0)
+    kind = survey.kind_of(visit.node)
+    return _add_leaf(visit, wrapper) if kind.treatment == LEAF else _add_node(visit, wrapper, kind)
 
 
 @out_of_line
@@ -172,9 +158,9 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
     for dim in range(form.rank if is_usual else 0):  # `.data` may have been assigned since
         is_usual &= impl.sizes[dim] == form.sizes[dim]
     is_usual &= STATE.itemsizes[impl.dtype & 0xFF] == (4 if form.options & OPTIONS_MASK == FACTS.float32 else 8)
-    if not is_usual or AutogradMeta(impl.autograd).hooks or AutogradMeta(impl.autograd).post_accumulate_hooks:
+    if not is_usual:
         cpython.decref(leaf)
-        return HOOKED if is_usual else UNUSUAL
+        return UNUSUAL
     cpython.incref(wrapper)
     items = on_stack(Items).items
     items[0], items[1], items[2] = leaf, wrapper, cpython.new_int(visit.first_port)
@@ -183,16 +169,19 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
 
 @out_of_line
 @scalar_loops
-def _add_node(visit: Visit, wrapper: Object, kind: Kind, fused: Object) -> int:
-    node, is_fused, idle = visit.node, kind.treatment == FUSED, 0
-    edges, saved_count = edge_count(node), PyTuple(fused).length - 1 if is_fused else kind.saved_count
+def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
+    node, is_fused, idle = visit.node, kind.treatment == PYTHON, 0
+    edges, saved_count = (
+        edge_count(node),
+        region_of(PyFunction(wrapper)).operand_count if is_fused else kind.saved_count,
+    )
     for place in range(edges):
         idle += not edge_at(node, place).node
     operands = node.input_count + edges + saved_count
-    is_opaque = kind.treatment == OPAQUE or idle > kind.max_idle_edges or operands > MAX_OPERANDS
+    is_opaque = not (is_fused or kind.treatment == PLANNED) or idle > kind.max_idle_edges or operands > MAX_OPERANDS
     is_alone = is_opaque or (not is_fused and max(node.input_count, edges) > MAX_FAN)
 
-    identity = cpython.int_bits(PyTuple(fused).items[0]) if is_fused else kind.address
+    identity = region_of(PyFunction(wrapper)).identity if is_fused else kind.address
     likeness, count = _likeness(node, identity), PyList(WALK.nodes).length
     is_full = count == MAX_SEGMENT or WALK.port_count + PyList(WALK.saved).length + operands > MAX_OPERANDS
     repeats = False
@@ -211,7 +200,7 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind, fused: Object) -> int:
     _put(0)
     _put(is_opaque)
     _put(identity)
-    verdict = _put_fused_tensors(fused) if is_fused else _put_saved(node, kind, is_opaque)
+    verdict = _put_kept(PyFunction(wrapper), saved_count) if is_fused else _put_saved(node, kind, is_opaque)
     for place in range(0 if is_opaque or verdict else PyTuple(kind.names).length):
         value = cpython.get_attribute(wrapper, PyTuple(kind.names).items[place])
         verdict = _put_value(value) if value else FAILED
@@ -249,7 +238,9 @@ def _put_wiring(visit: Visit) -> None:
     for place in range(edge_count(node)):
         edge = edge_at(node, place)
         if edge.node:
-            _put_port(graph_order.follow(edge))
+            target = graph_order.visit_of(edge.node)
+            graph_order.follow(target)
+            _put_port(target.first_port + edge.input_nr)
         else:
             _put(NO_PORT)
 
@@ -276,32 +267,30 @@ def _put_form(form: InputMetadata) -> None:
 @out_of_line
 @scalar_loops
 def _put_saved(node: Node, kind: Kind, is_opaque: bool) -> int:
-    """Check a node's saved tensors, and unless it is opaque, list them. The key gets the place of each in the list."""
-    _put(0 if is_opaque else kind.saved_count)
+    """List a node's saved tensors, unless it is opaque. The key gets the place of each in the list."""
+    count = 0 if is_opaque else kind.saved_count
+    _put(count)
     first = WALK.key_length
-    for place in range(kind.saved_count):
-        saved, position = SavedVariable(node.address + kind.saved_offsets[place]), PyList(WALK.saved).length
+    for place in range(count):
+        saved = SavedVariable(node.address + kind.saved_offsets[place])
         impl = saved.impl
-        if impl.address == FACTS.undefined:
-            if not saved.was_not_needed:
-                return STALE
-            position = NO_PORT
-        elif not impl.counter or impl.counter.version != saved.version:
-            return STALE
-        if is_opaque:
-            continue
+        position = NO_PORT if impl.address == FACTS.undefined else PyList(WALK.saved).length
         for other in range(place):  # a recording could not tell which of the two an op was given
             if SavedVariable(node.address + kind.saved_offsets[other]).impl.address == impl.address:
                 position = WALK.key[first + other]
         _put(position)
         if position == PyList(WALK.saved).length:
             value = _number(saved) if kind.takes_numbers else 0
-            value = value if value else wrap_tensor(saved.address)
-            has_failed = not value or cpython.list_append(WALK.saved, value) != 0
-            cpython.decref(value)
-            if has_failed:
+            if _list_saved(value if value else wrap_tensor(saved.address)):
                 return FAILED
     return 0
+
+
+def _list_saved(value: Object) -> bool:
+    """Take over a reference, which may be null. Return whether that failed."""
+    has_failed = not value or cpython.list_append(WALK.saved, value) != 0
+    cpython.decref(value)
+    return has_failed
 
 
 def _number(saved: SavedVariable) -> Object:
@@ -313,11 +302,12 @@ def _number(saved: SavedVariable) -> Object:
     return cpython.new_float(number.real) if impl.dtype == FACTS.double_code else cpython.new_int(number.whole)
 
 
-def _put_fused_tensors(fused: Object) -> int:
-    _put(PyTuple(fused).length - 1)
-    for place in range(1, PyTuple(fused).length):
+@scalar_loops
+def _put_kept(context: PyFunction, count: int) -> int:
+    _put(count)
+    for place in range(count):
         _put(PyList(WALK.saved).length)
-        if cpython.list_append(WALK.saved, PyTuple(fused).items[place]):
+        if _list_saved(wrap_tensor(context.saved[0].begin + place * FACTS.saved_size)):
             return FAILED
     return 0
 

@@ -1,0 +1,1 @@
+"""All that concerns backward passes: the nodes that replays make, and the plans that stand for torch's nodes."""

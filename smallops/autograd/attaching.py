@@ -1,0 +1,100 @@
+"""The steps with which a replay gives its results their place in autograd's graph."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import torch
+
+from smallops.autograd import cpp, gate, history
+from smallops.autograd.fused import Account, FusedRegion, Identity
+from smallops.autograd.history import FusedStep, History, StandIn, ViewStep
+from smallops.autograd.origins import strided_view
+from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
+from smallops.fusion.graph.ir import Form
+from smallops.fusion.lowering.bindings import binding_for
+from smallops.fusion.lowering.outputs import Attached
+from smallops.native.abi.autograd import FACTS
+from smallops.native.runtime import replay
+from smallops.native.runtime.autograd import fused_node
+from smallops.native.runtime.autograd.fused_node import OF_A_TENSOR
+
+
+def attach(
+    described: History, name: str, on_loss: Callable[[], None], builder: ProgramBuilder, tensors: Attached
+) -> None:
+    """Add the steps. `on_loss` is called if the nodes that they make keep having to give way to torch's."""
+    gate.install()
+    _Lowering(described, Account(name, on_loss), builder, tensors).lower()
+
+
+class _Lowering:
+    def __init__(self, described: History, account: Account, builder: ProgramBuilder, tensors: Attached) -> None:
+        self._history, self._account, self._builder, self._tensors = described, account, builder, tensors
+        self._made: list[Made] = []  # by each step: a node, a view or a list of views
+        self._views: dict[history.Made, Made] = {}
+        self._numbers = builder.new_slot()
+
+    def lower(self) -> None:
+        builder = self._builder
+        for position in self._history.new_leaves:
+            builder.call_python(torch._C.TensorBase.requires_grad_, self._tensors[position])
+        builder.run(fused_node.reserve_numbers, FRAME, self._numbers, self._history.rank_end)
+        for step in self._history.steps:
+            if isinstance(step, FusedStep):
+                self._add_node(step)
+            else:
+                self._add_views(step)
+
+    def _add_node(self, step: FusedStep) -> None:
+        builder, region = self._builder, FusedRegion.of(step.region, len(step.kept), self._account)
+        edges = [word for source in step.edges for word in self._edge(source)]
+        kept, results = (
+            [word for position, detail in pairs for word in (self._tensors[position].slot, detail)]
+            for pairs in (step.kept, step.results)
+        )
+        if FACTS.can_make_nodes:
+            node = builder.make(fused_node.new_node, Held(region))
+        else:
+            node = builder.call_python(_node_maker(region))
+            builder.run(fused_node.adopt_node, FRAME, node)
+        builder.run(fused_node.connect, FRAME, node, Held(region), self._numbers, edges, kept, [*results, 0])
+        self._made.append(node)
+
+    def _edge(self, source: int | history.Made | None) -> tuple[int, int]:
+        if source is None:
+            return self._builder.make(replay.put_object, Held(cpp.unused_leaf())).slot, OF_A_TENSOR
+        if isinstance(source, history.Made) and isinstance(self._history.steps[source.step], FusedStep):
+            return self._made[source.step].slot, source.output_nr
+        return self._tensor(source).slot, OF_A_TENSOR
+
+    def _add_views(self, step: ViewStep) -> None:
+        _, op, (source, *args), kwargs, *_ = step.recipe
+        assert isinstance(source, StandIn)
+        function = op if op is strided_view else binding_for(op, (Form(source.layout), *args), kwargs)  # type: ignore[arg-type]
+        place = len(self._made)
+        self._made.append(
+            self._builder.call_python(lambda tensor: function(tensor, *args, **kwargs), self._tensor(step.source))
+        )
+        first = self._tensor(history.Made(place, 0))
+        self._builder.run(fused_node.renumber, FRAME, first, self._numbers, step.recipe.rank)
+        for position, output_nr in step.results:
+            self._tensors[position] = self._tensor(history.Made(place, output_nr))
+
+    def _tensor(self, source: int | history.Made) -> Made:
+        if isinstance(source, int):
+            return self._tensors[source]
+        made, step = self._made[source.step], self._history.steps[source.step]
+        assert isinstance(step, ViewStep)
+        if not isinstance(step.recipe.results, list):
+            return made
+        if source not in self._views:
+            self._views[source] = self._builder.call_python(operator.itemgetter(source.output_nr), made)
+        return self._views[source]
+
+
+def _node_maker(region: FusedRegion) -> Callable[[], torch.Tensor]:
+    """Return how to have torch make a node for `adopt_node`, where native code cannot."""
+    leaves = [cpp.unused_leaf()] * max(region.description.edge_count, 1)
+    make = functools.partial(super(torch.autograd.Function, Identity).apply, *leaves, region.results)
+    return lambda: make()[0]

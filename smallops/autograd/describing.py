@@ -1,0 +1,234 @@
+"""Describes the autograd graph that a recorded call has left behind, as a `History`."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+from torch._ops import OpOverload
+
+from smallops.autograd import cpp, formulas, lstm, rebuilding
+from smallops.autograd.cpp import Edge, Node
+from smallops.autograd.history import (
+    HIDDEN_LEAF,
+    OUTSIDE,
+    FusedStep,
+    History,
+    Link,
+    Made,
+    Recipe,
+    Region,
+    Saved,
+    StandIn,
+    ViewStep,
+)
+from smallops.autograd.keeping import Keeper, Reachable
+from smallops.autograd.origins import Operand, Origins, strided_view
+from smallops.autograd.regions import partition
+from smallops.autograd.watching import Watcher
+from smallops.dispatch.trees import mapped
+from smallops.dispatch.values import is_wrapped_number, version_of
+from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.graph.ir import Input, Layout, Output
+
+
+def describe(recorder: Recorder, results: dict[Output, Tensor]) -> History:
+    """`results` are all the tensors that the call has made and that outlast it."""
+    cpp.load()
+    assert isinstance(recorder.autograd, Watcher)
+    history = _Graph(recorder, recorder.autograd.origins, results).history()
+
+    def verify() -> None:
+        for step in history.steps:
+            if isinstance(step, FusedStep):
+                rebuilding.verify(step.region)
+
+    cpp.in_clean_thread(verify)
+    return history
+
+
+class _Slot(NamedTuple):
+    """A tensor that a node has saved, with the history that it would be unpacked with."""
+
+    tensor: Tensor | None  # None if it has been written to since
+    edge: Edge | None = None
+    is_result: bool = False
+
+
+class _Graph:
+    """The nodes between a call's inputs and its results.
+
+    Attributes:
+        inputs: The positions of the inputs that need grad, by their edges.
+        steps: The place of the step that makes each node.
+    """
+
+    def __init__(self, recorder: Recorder, origins: Origins, results: dict[Output, Tensor]) -> None:
+        self.recorder, self.origins = recorder, origins
+        self.reachable = Reachable(recorder, results)
+        self._positions: dict[Output, int] = {}
+        self._found = {root: each.tensor for root, each in recorder.tracker.inputs.items() if each.tensor.requires_grad}
+        self.inputs = {cpp.edge_of(tensor): self.position(Output.whole(root)) for root, tensor in self._found.items()}
+        self._results = {origins.edge_of(tensor): output for output, tensor in results.items() if output.needs_grad}
+        self.steps: dict[Node, int] = {}
+        self.rank_end = 0
+
+    def position(self, output: Output) -> int:
+        return self._positions.setdefault(output, len(self._positions))
+
+    def history(self) -> History:
+        views = dict.fromkeys(self._view_nodes())
+        regions = partition({edge[0]: None for edge in self._results if edge} | views, self.is_inside)
+        self.steps = {node: place for place, nodes in enumerate(regions) for node in nodes}
+        steps = [self._view_step(nodes[0]) if nodes[0] in views else _Region(self, nodes).step() for nodes in regions]
+        new_leaves = tuple(self.position(Output.whole(root)) for root in self._found if not root.requires_grad)
+        return History(tuple(self._positions), tuple(steps), self.rank_end, new_leaves)
+
+    def is_inside(self, edge: Edge) -> bool:
+        """Return whether an edge leads to one of the call's own nodes. Those of leaves are not counted."""
+        if edge in self.inputs:
+            return False
+        if type(edge[0]).__name__ != "AccumulateGrad":
+            return bool(self.origins.of(edge[0]))
+        tracker, leaf = self.recorder.tracker, edge[0].variable
+        if tracker.is_input(leaf):
+            raise UnrecordableError("a result depends on a tensor whose `requires_grad` it then turns off")
+        if isinstance(tracker.root(leaf), Input) and not tracker.has_seen(leaf):
+            raise UnrecordableError("a result that needs grad comes by way of the base of a view that it was given")
+        return False
+
+    def source_of(self, edge: Edge) -> int | Made:
+        return self.inputs[edge] if edge in self.inputs else Made(self.steps[edge[0]], edge[1])
+
+    def results_of(self, node: Node) -> tuple[tuple[int, int], ...]:
+        edges = ((node, place) for place in range(len(node._input_metadata)))
+        return tuple((self.position(self._results[edge]), edge[1]) for edge in edges if edge in self._results)
+
+    def rank_of(self, node: Node) -> int:
+        rank = node._sequence_nr() - self.origins.first_number
+        self.rank_end = max(self.rank_end, rank + 1)
+        return rank
+
+    def _view_nodes(self) -> Iterator[Node]:
+        """Yield the nodes between each result that is a view and its base."""
+        bases = {edge for edge, output in self._results.items() if not output.is_derived}
+        for edge in self._results:
+            while edge and edge not in bases and edge not in self.inputs:
+                op = self.origins.of(edge[0]).op
+                if not (op is strided_view or (isinstance(op, OpOverload) and op.is_view)):
+                    raise UnrecordableError("a result that needs grad is a view that autograd has lost track of")
+                yield edge[0]
+                [edge] = cpp.edges_of(edge[0])
+
+    def _view_step(self, node: Node) -> ViewStep:
+        [edge], (op, (source, *args), kwargs, results) = cpp.edges_of(node), self.origins.of(node)
+        assert isinstance(source, Operand)
+        recipe = Recipe(type(node), op, (StandIn(source.layout, None), *args), kwargs, results, (), self.rank_of(node))
+        base = self._results.get(edge)
+        return ViewStep(recipe, self.position(base) if base else self.source_of(edge), self.results_of(node))
+
+
+class _Region:
+    """Describes the nodes of one region."""
+
+    def __init__(self, graph: _Graph, nodes: list[Node]) -> None:
+        self._graph, self._length = graph, len(nodes)
+        self._places = {node: place for place, node in enumerate(nodes)}
+        self._edges: dict[Edge | None, int] = {}  # the fused node's. None stands for all hidden leaves.
+        for node in nodes:
+            formulas.check(node)
+            for edge in cpp.edges_of(node):
+                if edge[0] is not None and edge[0] not in self._places:
+                    is_hidden = edge not in graph.inputs and edge[0] not in graph.steps
+                    self._edges.setdefault(None if is_hidden else edge, len(self._edges))
+
+    def step(self) -> FusedStep:
+        graph = self._graph
+        slots: dict[Node, list[_Slot | None] | None] = {}
+        while len(slots) < len(self._places):  # which grows by the nodes that only saved tensors lead to
+            node = list(self._places)[len(slots)]
+            slots[node] = self._slots_of(node)
+            for edge in (*cpp.edges_of(node), *(each.edge for each in slots[node] or () if each and each.edge)):
+                self._link(edge)
+        tensors = [each.tensor for its in slots.values() for each in its or () if each and each.tensor is not None]
+        keeper = Keeper(graph.recorder, graph.reachable, graph.position, tensors)
+        recipes = tuple(self._recipe(node, its, keeper) for node, its in slots.items())
+
+        head = next(iter(self._places))
+        results = tuple(Layout.dense(form.dtype, form.shape) for form in head._input_metadata)
+        if not all(each.is_addressable for each in results):
+            raise UnrecordableError("a result needs grad, and has more dimensions or another dtype than kernels take")
+        roots, kept = keeper.finish(len(results))
+        region = Region(recipes, self._length, len(self._edges), results, roots)
+        edges = tuple(edge and graph.source_of(edge) for edge in self._edges)
+        return FusedStep(region, edges, kept, graph.results_of(head))
+
+    def _link(self, edge: Edge) -> Link | None:
+        if edge[0] is None:
+            return None
+        if edge in self._edges:
+            return Link(OUTSIDE, self._edges[edge])
+        if edge[0] not in self._places:
+            if edge in self._graph.inputs or edge[0] in self._graph.steps:
+                raise UnrecordableError("its backward pass needs a view that it wrote to, and that outlasts the call")
+            if not self._graph.is_inside(edge):
+                return Link(HIDDEN_LEAF)
+        return Link(self._places.setdefault(edge[0], len(self._places)), edge[1])
+
+    def _recipe(self, node: Node, slots: list[_Slot | None] | None, keeper: Keeper) -> Recipe:
+        edges, (op, args, kwargs, results) = cpp.edges_of(node), self._graph.origins.of(node)
+        of_leaves = {id(each.variable): (each, 0) for each, _ in edges if type(each).__name__ == "AccumulateGrad"}
+
+        def stand_in(leaf: object) -> object:
+            if not isinstance(leaf, Operand):
+                return leaf
+            if leaf.history is None:
+                return StandIn(leaf.layout, None, leaf.part)
+            edge = leaf.history if isinstance(leaf.history, tuple) else of_leaves.get(id(leaf.history))
+            return StandIn(leaf.layout, self._link(edge) if edge and edge in edges else Link(HIDDEN_LEAF), leaf.part)
+
+        def saved(slot: _Slot) -> Saved:
+            if slot.tensor is None:
+                return Saved(None)
+            link = slot.edge and self._link(slot.edge)
+            return keeper.place_of(slot.tensor, slot.is_result)._replace(link=link, is_result=slot.is_result)
+
+        operands = mapped(stand_in, (args, kwargs))
+        links, rank = tuple(map(self._link, edges)), self._graph.rank_of(node)
+        contents = tuple(each and saved(each) for each in slots or ())
+        return Recipe(type(node), op, *operands, results, links, rank, contents, is_freed=slots is None)
+
+    def _slots_of(self, node: Node) -> list[_Slot | None] | None:
+        """Return None if the node has been freed."""
+        if (inner := cpp.unwrapped(node)) is None:
+            return None
+        found: list[_Slot | None] = []
+        for name in lstm.SAVED if type(inner).__name__ == lstm.NODE else cpp.saved_names(type(inner)):
+            try:
+                slots = cpp.slots_of(inner, name)
+            except RuntimeError:
+                return None
+            pairs = [(slot, cpp.tensor_in(slot)) for slot in slots]
+            if any(tensor is None and not slot.was_not_needed for slot, tensor in pairs):
+                return None
+            if any(tensor is not None and version_of(tensor) != slot.version for slot, tensor in pairs):
+                found += [_Slot(None)] * len(slots)
+                continue
+            for (_, tensor), unpacked in zip(pairs, cpp.unpacked(inner, name), strict=True):
+                found += self._contents(tensor, unpacked)
+        return found
+
+    def _contents(self, tensor: Tensor | None, unpacked: Tensor) -> list[_Slot | None]:
+        """Return what takes the place of one slot: more than one thing only for an LSTM's workspace."""
+        graph = self._graph
+        if tensor is None or is_wrapped_number(tensor):
+            return [None]
+        if parts := graph.recorder.workspaces.get(tensor):
+            return list(map(_Slot, parts))
+        if unpacked is not tensor:
+            # The pointer to a result's node is weak. Where nothing else keeps that alive, torch takes the op's own.
+            edge = (unpacked.grad_fn, unpacked.output_nr) if unpacked.grad_fn in graph.steps else None
+            return [_Slot(tensor, edge, is_result=True)]
+        if id(tensor) in graph.reachable.by_id or not tensor.requires_grad:
+            return [_Slot(tensor)]
+        return [_Slot(tensor, graph.origins.edge_of(tensor))]

@@ -1,0 +1,257 @@
+"""One backward pass: whether it can go by plans, and making it so.
+
+Nothing changes until every gradient has been worked out. So whatever goes wrong before that, torch can start afresh.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from smallops.autograd import cpp, nodes
+from smallops.autograd.cpp import Node
+from smallops.autograd.fused import FusedBackward, register_class
+from smallops.autograd.segments import Segment
+from smallops.autograd.wiring import Gradients, Wiring, call_torchs, is_opaque
+from smallops.dispatch import checking, modes
+from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.function import UNLIMITED
+from smallops.dispatch.values import TENSOR_TYPES, is_plain
+from smallops.native import startup
+from smallops.native.abi.search import ProbeError
+from smallops.native.compiler.structs import keep_forever
+from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.native.interruptions import raise_if_from_a_signal
+from smallops.native.runtime.autograd import graph_order, survey, walk
+from smallops.native.runtime.autograd.walk import WALK
+from smallops.ops.functions import FUNCTIONS
+from smallops.ops.registry import FLOATS
+
+_WARM_UP = 4  # passes before anything is loaded
+_MAX_PAUSE, _MISSES_PER_PAUSE = 15, 64  # a walk takes a few hundredths of a step, so stop walking when it never pays
+_MAX_SEGMENTS = 4096
+_MIN_PATIENCE, _MAX_PATIENCE = 12, 200  # a plan costs about as much as a hundred passes save
+_HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
+
+_add = FUNCTIONS["add_"].__smallops__.quiet
+
+_BY_PLANS, _PARTLY = Decision("numba", "it runs by plans"), Decision("numba", "some of its nodes are torch's")
+_NEW = Decision("torch", "its graph has not come often enough yet")
+_WATCHED = Decision.refusal(Reason.WATCHED)
+_DEBUGGED = Decision("torch", "anomaly mode or a profiler is on")
+_REFUSALS = {
+    survey.FAILED: Decision("torch", "a node fails, or gives a gradient that is not plain and dense"),
+    survey.HOOKED: Decision("torch", "a tensor or a node has a hook, or retains its gradient"),
+    survey.UNKNOWN_NODE: Decision("torch", "a node is not torch's own, as that of an `autograd.Function`"),
+    survey.UNUSUAL: Decision("torch", "a tensor is not a plain, dense float32 or float64 one on the CPU"),
+    survey.TOO_LARGE: Decision("torch", "a tensor or the graph is too large to gain"),
+    survey.STALE: Decision("torch", "a saved tensor has hooks, or has been freed or written to"),
+    survey.ALIASED: Decision("torch", "it needs a tensor that shares memory with a `.grad` which it adds to"),
+}
+
+
+Leaf = tuple[Tensor, Node, int]  # with its node and its port
+
+
+class Stretch(NamedTuple):
+    """What the walk says of one segment of one graph."""
+
+    key: bytes
+    nodes: tuple[Any, ...]
+    saved: tuple[Any, ...]
+    taken: tuple[int, ...]
+    given: tuple[int, ...]
+
+
+class _Recurrence:
+    """What is known of the stretches of one key.
+
+    Attributes:
+        replay: Takes a segment's arguments, and returns its gradients, or None if no plan fits.
+        wait: How many more times torch's nodes are to run before a plan is made.
+    """
+
+    __slots__ = ("_key", "_segment", "_wiring", "has_plan", "replay", "wait")
+
+    def __init__(self, key: bytes, patience: int) -> None:
+        self._key = key
+        self._wiring: Wiring | None = None
+        self._segment: Segment | None = None
+        self.has_plan = False
+        self.replay: Callable[..., Gradients | None] = lambda *_: None
+        self.wait = UNLIMITED if is_opaque(key) else patience
+
+    def node_by_node(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
+        wiring = self._wiring = self._wiring or Wiring.of_key(self._key, its_nodes)
+        results = wiring.pull_back(its_nodes, args, _call)
+        if not all(each is None or is_plain(each) for each in results):
+            raise _UnusualGradientError
+        return results
+
+    def make_plan(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> None:
+        """Call it after `node_by_node`, which has shown that the nodes raise no error."""
+        assert self._wiring
+        segment = self._segment = self._segment or Segment(self._wiring)
+        self.wait = UNLIMITED
+        segment.learn(its_nodes, args)
+        self.has_plan = bool(segment.reason)
+        self.replay = segment.quiet
+        self.wait = _MIN_PATIENCE << 2 * len(segment.plans)
+
+
+class _Recurrences(dict[bytes, _Recurrence]):
+    """The more plans there have been, the more often a new segment must come to get one."""
+
+    plans_made = 0
+
+    def __missing__(self, key: bytes) -> _Recurrence:
+        if len(self) >= _MAX_SEGMENTS:  # keep the latest of those that have plans
+            kept = [item for item in self.items() if item[1].has_plan][-_MAX_SEGMENTS // 2 :]
+            self.clear()
+            self.update(kept)
+        return self.setdefault(key, _Recurrence(key, min(_MIN_PATIENCE + self.plans_made // 2, _MAX_PATIENCE)))
+
+
+class _UnusualGradientError(Exception):
+    """One that is sparse, say. The pass starts again in torch."""
+
+
+class Engine:
+    """Only one thread may use it at a time, and no other pass may be under way."""
+
+    def __init__(self) -> None:
+        self._segments = _Recurrences()
+        self._pause, self._misses, self._latest = _WARM_UP, 0, _NEW
+
+    def backward(self, root: Tensor, gradient: Tensor, keeps_graph: bool) -> Decision:
+        """Make the pass, unless the decision is for torch."""
+        if self._pause:
+            self._pause -= 1
+            return self._latest
+        decision = _why_not(root, gradient) or self._attempt(root, gradient, keeps_graph)
+        self._misses = self._misses + 1 if decision.route == "torch" else 0
+        self._pause, self._latest = self._interval - 1, decision
+        return decision
+
+    @property
+    def _interval(self) -> int:
+        return 1 + min(self._misses // _MISSES_PER_PAUSE, _MAX_PAUSE)
+
+    def _attempt(self, root: Tensor, gradient: Tensor, keeps_graph: bool) -> Decision:
+        if isinstance(native := _native(), Decision):
+            return native
+        grad_mode = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            try:
+                verdict, stretches, leaves = _walk(native, root, gradient)
+                if verdict:
+                    return _REFUSALS[verdict]
+                if _HAS_GRAD_DTYPE and any(leaf.grad_dtype is not leaf.dtype for leaf, _, _ in leaves):
+                    return _REFUSALS[survey.UNUSUAL]
+                segments = [self._segments[each[0]] for each in stretches]
+                if not self._is_worth_running(segments, stretches):
+                    return _NEW
+                gradients = {root.output_nr: gradient}
+                borrowed = self._run(segments, stretches, gradients)
+            except Exception as error:
+                raise_if_from_a_signal(error)
+                return _REFUSALS[survey.FAILED]
+            if startup.mode().checks:
+                _check(root, gradient, [(leaf, gradients[port]) for leaf, _, port in leaves])
+            _accumulate(leaves, gradients, borrowed)
+            if not keeps_graph:
+                cpp.callable_of(graph_order.release)()
+        finally:
+            torch._C._set_grad_enabled(grad_mode)
+        return _PARTLY if borrowed else _BY_PLANS
+
+    def _is_worth_running(self, segments: list[_Recurrence], stretches: list[Stretch]) -> bool:
+        """Outside torch's engine, a node without a plan takes a little longer."""
+        if all(each.has_plan for each in segments):
+            return True
+        balance = sum(len(its[1]) * (2 if each.has_plan else -1) for each, its in zip(segments, stretches, strict=True))
+        if balance >= 0 or any(each.wait <= 0 for each in segments):
+            return True
+        for each in segments:
+            each.wait -= self._interval
+        return False
+
+    def _run(self, segments: list[_Recurrence], stretches: list[Stretch], gradients: dict[int, Any]) -> set[int]:
+        """Take the gradients to the leaves' ports. Return the ports to which torch's nodes have given any."""
+        take, borrowed = gradients.pop, set[int]()
+        for segment, (_, its_nodes, saved, taken, given) in zip(segments, stretches, strict=True):
+            args = (*map(take, taken), *saved)
+            if (results := segment.replay(*args)) is None:
+                results = segment.node_by_node(its_nodes, args)
+                borrowed.update(given)
+                segment.wait -= 1
+                if segment.wait < 0:
+                    self._segments.plans_made += 1
+                    segment.make_plan(its_nodes, args)
+            gradients.update(zip(given, results, strict=True))
+        return borrowed
+
+
+def is_debugged() -> bool:
+    return torch.is_anomaly_enabled() or torch._C._autograd._profiler_enabled()
+
+
+def _walk(native: Callable[..., int], root: Tensor, gradient: Tensor) -> tuple[int, list[Stretch], list[Leaf]]:
+    """Return zero or one of `_REFUSALS`, and what the pass is made of."""
+    strangers: list[Node] = []
+    verdict = native(root, (gradient,), [], strangers, stretches := [], leaves := [], [], [])  # type: ignore[var-annotated]
+    if strangers:
+        nodes.classify(strangers)
+        verdict = native(root, (gradient,), [], [], stretches, leaves, [], [])
+    return verdict, stretches, leaves
+
+
+def _call(node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
+    return node.pull_back(gradients, saved) if type(node) is FusedBackward else call_torchs(node, gradients)
+
+
+def _why_not(root: Tensor, gradient: Tensor) -> Decision | None:
+    if modes.is_watched() or torch.is_inference_mode_enabled():
+        return _WATCHED
+    if is_debugged():
+        return _DEBUGGED
+    is_usual = type(root) is Tensor and type(gradient) in TENSOR_TYPES and is_plain(root) and is_plain(gradient)
+    if not (is_usual and root.grad_fn and root.dtype is gradient.dtype in FLOATS and root.shape == gradient.shape):
+        return _REFUSALS[survey.UNUSUAL]
+    return None
+
+
+def _accumulate(leaves: list[Leaf], gradients: dict[int, Any], borrowed: set[int]) -> None:
+    """A plan's result is a dense tensor that nothing else has. torch's own node deals with any other."""
+    for leaf, node, port in leaves:
+        if (gradient := gradients[port]) is None:
+            continue
+        if (earlier := leaf.grad) is None and port not in borrowed and leaf.is_contiguous():
+            leaf.grad = gradient
+        elif type(earlier) is Tensor and not earlier.is_sparse:
+            _add(earlier, gradient)
+        else:
+            node(gradient)
+
+
+def _check(root: Tensor, gradient: Tensor, found: list[tuple[Tensor, Tensor | None]]) -> None:
+    def in_torch() -> Gradients:
+        leaves = [leaf for leaf, _ in found]
+        return list(torch.autograd.grad(root, leaves, gradient, retain_graph=True, allow_unused=True))
+
+    checking.compare_gradients("backward", [each for _, each in found], in_torch)
+
+
+@functools.cache
+def _native() -> Callable[..., int] | Decision:
+    try:
+        cpp.load()
+        register_class()
+        WALK.variable = keep_forever("variable")
+        cpp.callable_of(graph_order.release)
+        return startup.builtin(walk.walk, None)
+    except (ProbeError, CompilerUnavailableError) as error:  # torch's engine still works
+        return Decision("torch", str(error))

@@ -1,0 +1,198 @@
+"""Where every backward pass begins: it goes by plans, or to torch with its fused nodes, or to torch without them.
+
+torch's engine cannot take a change to the graph once it has begun. So this is the last moment for a fused node to
+expand. The C function behind `run_backward` is replaced, which leaves all of torch's Python objects as they are.
+"""
+
+import ctypes
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from smallops.autograd import cpp, engine, fused, nodes, passes
+from smallops.autograd.cpp import Node
+from smallops.autograd.engine import Engine
+from smallops.dispatch import decisions
+from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.function import unseen_by_dynamo, untraced
+from smallops.dispatch.trees import Args, Kwargs
+from smallops.native import startup
+from smallops.native.abi.autograd_probe import owner_of
+from smallops.native.abi.search import ProbeError, expect, word_at
+from smallops.native.compiler.structs import WORD, keep_forever
+from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.native.runtime.autograd import gate as native
+from smallops.native.runtime.autograd import survey
+from smallops.native.runtime.autograd.gate import GATE
+
+_UNUSUAL = Decision("torch", "it has `create_graph`, `inputs` or several tensors")
+_NESTED = Decision("torch", "another backward pass is under way")
+_METHOD_WORDS = 4  # in a `PyMethodDef`: the name, the function, the flags and the docstring
+
+_engine: Engine | None = None  # that of `accelerate`
+
+
+def install() -> None:
+    """Have every pass come here from now on, or raise `ProbeError` or `CompilerUnavailableError`."""
+    cpp.load()
+    fused.register_class()
+    _surveyor()
+    _redirect()
+
+
+def plan_passes(are_planned: bool) -> None:
+    """Turn backward plans on, with none made yet, or off."""
+    global _engine
+    _engine = Engine() if are_planned else None
+    try:
+        if are_planned:
+            _redirect()
+    except (ProbeError, CompilerUnavailableError):  # torch's engine still works
+        _engine = None
+
+
+def forget_plans() -> None:
+    plan_passes(_engine is not None)
+
+
+def _redirect() -> None:
+    with passes.LOCK:
+        _torchs()
+
+
+@functools.cache
+def _torchs() -> Callable[..., object]:
+    """Put the gate in the place of `run_backward`, and return a copy of what was there."""
+    method = torch._C._ImperativeEngine.run_backward
+    bound = method.__get__(torch.autograd.Variable._execution_engine)
+    api: Any = ctypes.pythonapi
+    function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("PyCFunction_GetFunction", api))(bound)
+    definition = word_at(id(bound) + object.__basicsize__)
+    expect(word_at(definition + WORD) == function and word_at(definition + 2 * WORD) & 0xFFFF == 3, "`run_backward`")
+    words = (ctypes.c_int64 * _METHOD_WORDS).from_address(definition)
+    keep_forever(copy := (ctypes.c_int64 * _METHOD_WORDS)(*words))
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    original = make(("PyCFunction_NewEx", api))(copy, bound.__self__, None)
+    GATE.handler = keep_forever(functools.partial(_run_backward, original))
+    words[1] = startup.load(native.run_backward)
+    return original
+
+
+@unseen_by_dynamo
+def _run_backward(torchs: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    staying: list[Node] = []
+    try:
+        with passes.LOCK:
+            passes.UNDER_WAY[id(staying)] = threading.get_ident(), staying
+            call = untraced(_begin, args, kwargs, staying) if _engine or fused.ACCOUNTS else (args, kwargs)
+        return torchs(*call[0], **call[1]) if call else ()
+    finally:
+        passes.UNDER_WAY.pop(id(staying), None)
+
+
+def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwargs] | None:
+    """Make a pass by plans, or else make its graph ready for torch and return the arguments for that."""
+    try:
+        roots, gradients, keeps_graph, is_plain, inputs, accumulates = _read(*args, **kwargs)
+    except TypeError:  # torch raises it too
+        return args, kwargs
+    is_simple = is_plain and not inputs and len(roots) == len(gradients) == 1 and type(keeps_graph) is bool
+    if _engine and accumulates:
+        decision = _why_not() or (_engine.backward(roots[0], gradients[0], keeps_graph) if is_simple else _UNUSUAL)
+        if decisions.tallies:
+            decisions.record("backward", decision)
+        if decision.route != "torch":
+            return None
+    if not fused.ACCOUNTS:
+        return args, kwargs
+
+    verdict = _survey(roots, gradients, inputs, staying)
+    is_harmless = not verdict or (verdict == survey.PARTIAL and keeps_graph)  # then the rest is only wasted work
+    if staying and not (is_plain and is_harmless and not engine.is_debugged() and not _is_compiled()):
+        found, staying[:] = staying.copy(), ()
+        fused.expand(found)
+    if staying and is_simple and accumulates and not (_engine or _why_not()):
+        account = staying[0].region.account
+        own = account.engine = account.engine or Engine()
+        if (decision := own.backward(roots[0], gradients[0], keeps_graph)).route != "torch":
+            if decisions.tallies:
+                decisions.record(account.name, decision)
+            return None
+    if accumulates and inputs and (heads := _heads_behind(inputs)):
+        inputs += heads
+        return (args, {**kwargs, "inputs": inputs}) if "inputs" in kwargs else ((*args[:4], inputs, *args[5:]), kwargs)
+    return args, kwargs
+
+
+def _read(
+    tensors: Any,
+    grad_tensors: Any,
+    keep_graph: Any,
+    create_graph: Any,
+    inputs: Any = (),
+    allow_unreachable: Any = False,
+    accumulate_grad: Any = False,
+    **options: Any,
+) -> tuple[tuple[Any, ...], tuple[Any, ...], Any, bool, tuple[Any, ...], Any]:
+    """Take the arguments of `run_backward`. A *plain* pass makes no graph, and has no option of a later release."""
+    if not (isinstance(tensors, tuple) and isinstance(grad_tensors, tuple) and isinstance(inputs, tuple)):
+        raise TypeError
+    return tensors, grad_tensors, keep_graph, not (create_graph or any(options.values())), inputs, accumulate_grad
+
+
+def _why_not() -> Decision | None:
+    """Return why the thread can make no pass by plans just now."""
+    if _is_compiled():
+        return Decision.refusal(Reason.WATCHED)
+    # torch's engine adds to a `.grad` under a mutex, which ours does not take.
+    return _NESTED if len(passes.UNDER_WAY) > 1 or torch._C._current_graph_task_id() >= 0 else None
+
+
+def _survey(roots: Args, gradients: Args, inputs: Args, found: list[Node]) -> int:
+    """Add the fused nodes of a pass to a list. Return zero if they can stay, or else why not."""
+    look, strangers = _surveyor(), list[Node]()
+    verdict = look(found, strangers, roots, gradients, inputs)
+    if verdict == survey.UNREADABLE or strangers:
+        held = list(_nodes_of(roots))
+        owners = tuple(map(owner_of, held))
+        look([], strangers, owners, gradients, inputs)
+        nodes.classify(strangers)
+        found.clear()
+        verdict = look(found, [], owners, gradients, inputs)
+    if verdict == survey.TOO_LARGE:  # any may be in it
+        found[:] = [each for each in gc.get_objects() if type(each) is fused.FusedBackward]
+    return verdict
+
+
+def _heads_behind(inputs: Sequence[object]) -> tuple[GradientEdge, ...]:
+    """`backward` runs the node of each of its `inputs`. For a fused node that has expanded, that means the head too."""
+    expanded = (node for node in _nodes_of(inputs) if type(node) is fused.FusedBackward and not node.is_fused)
+    return tuple(GradientEdge(node.head(), 0) for node in expanded)
+
+
+@functools.cache
+def _surveyor() -> Callable[..., int]:
+    return startup.builtin(survey.survey, None)
+
+
+def _is_compiled() -> bool:
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(compiler and getattr(compiler, "compiled_autograd_enabled", True))
+
+
+def _nodes_of(roots: Sequence[object]) -> Iterator[Node]:
+    """Yield the nodes of some tensors and edges. torch will find for itself whatever is wrong with them."""
+    for root in roots:
+        try:
+            with torch._C.DisableTorchFunction():
+                node = root.node if isinstance(root, GradientEdge) else root.grad_fn  # type: ignore[attr-defined]
+            if isinstance(node, torch.autograd.graph.Node) and cpp.edges_of(node) is not None:
+                yield node
+        except (AttributeError, RuntimeError):
+            continue

@@ -1,0 +1,148 @@
+"""Notes which op made each autograd node of a call that is being recorded, so that the node can be made again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from smallops.autograd.cpp import Edge, Node
+from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
+from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.graph.ir import Form, Input, Layout
+from smallops.native.runtime.autograd.survey import MAX_WRAPPED_DEPTH
+
+_MAX_NODES = 2 * MAX_WRAPPED_DEPTH  # which seldom all lie in one chain, and which the stack could still take
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor as an op got it.
+
+    Attributes:
+        history: Its edge, or the tensor itself if it is a leaf, or None if it needs no grad.
+        part: If the op wrote to a view, the rest describes the base, and this has the arguments of `strided_view`.
+    """
+
+    layout: Layout
+    history: Edge | Tensor | None
+    part: tuple[object, ...] = ()
+
+
+class Origin(NamedTuple):
+    """A call with an `Operand` for each tensor, and a `Form` for each that it returned."""
+
+    op: Callable[..., Any]
+    args: Args
+    kwargs: Kwargs
+    results: object = None
+
+
+def strided_view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], start: int) -> Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + start)
+
+
+class Origins:
+    """A mode sees an op before autograd has given its results their node. So each op is noted when the next begins.
+
+    Attributes:
+        first_number: No node of the call has a lower sequence number.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._origins: dict[Node, Origin] = {}
+        self._latest: tuple[Origin, list[Tensor]] | None = None
+        self._is_within_an_op = False
+        self.first_number = torch.autograd._get_sequence_nr()
+
+    def of(self, node: Node) -> Origin:
+        self._settle()
+        if node not in self._origins:
+            raise UnrecordableError(
+                f"a result that needs grad comes by way of {node.name()}, which none of its ops made"
+            )
+        return self._origins[node]
+
+    def clear(self) -> None:
+        self._origins.clear()
+        self._latest = None
+
+    def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Have `make` make an op."""
+        recorder, operands = self._recorder, None
+        if self._is_within_an_op or recorder.failure:
+            return make(op, args, kwargs)
+        with torch._C.DisableTorchFunction(), recorder.attempt:
+            self._settle()
+            if len(self._origins) > _MAX_NODES:
+                raise UnrecordableError(f"it makes more than {_MAX_NODES:,} autograd nodes")
+            if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs))):
+                operands = self._operands(op, args, kwargs)
+        self._is_within_an_op = True
+        try:
+            result = make(op, args, kwargs)
+        finally:
+            self._is_within_an_op = False
+        if operands and not recorder.failure:
+            with torch._C.DisableTorchFunction():
+                forms = mapped(lambda leaf: Form(Layout.of(leaf)) if isinstance(leaf, Tensor) else leaf, result)
+                given_a_node = cast(Tensor, args[0])._base if _writes_to_a_view(op, args) else result
+            self._latest = Origin(op, *operands, forms), tensors_in(given_a_node)
+        return result
+
+    def edge_of(self, tensor: Tensor) -> Edge | None:
+        """Return that of a tensor which is no leaf.
+
+        After a write to a view's base, torch gives the view a new node without making an op. That is noted here.
+        """
+        self._settle()
+        try:
+            node = tensor.grad_fn
+        except RuntimeError:
+            raise UnrecordableError("it uses a view that autograd can no longer follow") from None
+        if node is None:
+            return None
+        is_renewed = node not in self._origins and type(node).__name__ == "AsStridedBackward0"
+        base = tensor._base if is_renewed else None
+        if base is not None and not isinstance(self._recorder.tracker.root(tensor), Input):
+            self._origins[node] = Origin(strided_view, (self._operand(base), *_place_in(base, tensor)), {})
+        return node, tensor.output_nr
+
+    def _settle(self) -> None:
+        if self._latest:
+            (origin, results), self._latest = self._latest, None
+            for node in (each.grad_fn for each in results):
+                if node is not None and node._sequence_nr() >= self.first_number:
+                    self._origins.setdefault(node, origin)
+
+    def _operands(self, op: object, args: Any, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        def described(leaf: object) -> object:
+            return self._operand(leaf) if isinstance(leaf, Tensor) else leaf
+
+        operands, options = mapped(described, (args, kwargs))
+        if _writes_to_a_view(op, args):
+            base = self._operand(args[0]._base)
+            operands = Operand(base.layout, base.history, _place_in(args[0]._base, args[0])), *operands[1:]
+        return operands, options
+
+    def _operand(self, tensor: Tensor) -> Operand:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise UnrecordableError("it uses a tensor that is not a plain, dense one on the CPU")
+        return Operand(Layout.of(tensor), (self.edge_of(tensor) or tensor) if tensor.requires_grad else None)
+
+
+def writes_to_first(op: object) -> bool:
+    alias = op._schema.arguments[0].alias_info if isinstance(op, OpOverload) else None
+    return alias is not None and alias.is_write
+
+
+def _writes_to_a_view(op: object, args: Args) -> bool:
+    return bool(args) and isinstance(args[0], Tensor) and args[0]._is_view() and writes_to_first(op)
+
+
+def _place_in(base: Tensor, view: Tensor) -> tuple[object, ...]:
+    return tuple(view.shape), view.stride(), view.storage_offset() - base.storage_offset()

@@ -1,0 +1,162 @@
+"""Makes torch's own nodes for a region, around the tensors that its fused node has kept. Nothing is computed.
+
+Each op is called on blank tensors, under a mode that hands back blank results. Autograd lies above the mode, so it
+makes its usual node. The blanks that the node has saved are then exchanged for the kept tensors.
+The thread must be in no mode: see `cpp.in_clean_thread`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from smallops.autograd import cpp, lstm
+from smallops.autograd.cpp import Edge, Node
+from smallops.autograd.history import HIDDEN_LEAF, OUTSIDE, Link, Recipe, Region, Saved, StandIn
+from smallops.autograd.origins import strided_view, writes_to_first
+from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
+from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.graph.ir import Form
+from smallops.native.abi import autograd, autograd_probe
+from smallops.native.abi.autograd import SavedVariable
+from smallops.native.abi.autograd_probe import address_of
+
+
+class Kept(NamedTuple):
+    """A tensor, and how it was when it was saved."""
+
+    tensor: Tensor
+    version: int
+    was_leaf: bool = True
+
+
+def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> list[Node]:
+    """Return the nodes that a backward pass runs, in their order. With nothing `kept`, they have been freed.
+
+    They have the fused node's edges, and a saved result of the head has the fused node for its history.
+    """
+    graph = _Graph(region, cpp.edges_of(fused))
+    first_number = fused._sequence_nr() - region.nodes[0].rank
+    for recipe, node in zip(region.nodes, graph.nodes, strict=True):
+        autograd.Node(address_of(node)).sequence_nr = first_number + recipe.rank
+    for place, (recipe, node) in enumerate(zip(region.nodes, graph.nodes, strict=True)):
+        if recipe.is_freed or (kept is None and place < region.length):
+            autograd_probe.release(address_of(node))
+        elif kept is not None:
+            inner = cpp.unwrapped(node)
+            for slot, saved in zip(cpp.all_slots_of(inner), recipe.saved, strict=True):
+                if saved:
+                    edge = (fused, saved.link.input_nr) if saved.link and saved.link.node == 0 else None
+                    _fill(slot, saved, region, kept, edge or graph.edge(saved.link), inner)
+    return graph.nodes[: region.length]
+
+
+def verify(region: Region) -> None:
+    """Raise `UnrecordableError` unless a region's recipes give nodes like the ones that were recorded."""
+    leaves = [cpp.unused_leaf().detach().requires_grad_() for _ in range(region.edge_count)]
+    try:
+        graph = _Graph(region, list(map(cpp.edge_of, leaves)))
+    except (RuntimeError, TypeError) as error:
+        raise UnrecordableError(f"torch cannot make its autograd nodes again: {error}") from None
+    for recipe, node in zip(region.nodes, graph.nodes, strict=True):
+        is_alike = type(node) is recipe.kind or recipe.kind.__name__ == lstm.NODE
+        edges = cpp.edges_of(node) if is_alike else ()
+        is_alike = is_alike and len(edges) == len(recipe.links)
+        is_alike = is_alike and all(map(graph.leads_along, edges, recipe.links))
+        if not is_alike or not (recipe.is_freed or len(cpp.all_slots_of(cpp.unwrapped(node))) == len(recipe.saved)):
+            raise UnrecordableError(f"torch does not make its {recipe.kind.__name__} in the same way again")
+
+
+class _Graph:
+    """A region's nodes, with blanks for all that they save."""
+
+    def __init__(self, region: Region, outside: Sequence[Edge]) -> None:
+        self._outside = outside
+        self._holders: list[object] = []  # in older releases, only a tensor keeps a Python node alive
+        self.nodes: list[Node] = [None] * len(region.nodes)
+        pending = [*range(len(region.nodes) - 1, region.length - 1, -1), *range(region.length)]
+        while pending:
+            recipe = region.nodes[pending[-1]]
+            missing = [each.node for each in recipe.links if each and each.node >= 0 and not self.nodes[each.node]]
+            if missing:
+                pending += missing
+            elif self.nodes[place := pending.pop()] is None:
+                self.nodes[place] = self._make(recipe)
+
+    def edge(self, link: Link | None) -> Edge | None:
+        if link is None or link.node == HIDDEN_LEAF:
+            return None
+        return self._outside[link.input_nr] if link.node == OUTSIDE else (self.nodes[link.node], link.input_nr)
+
+    def leads_along(self, edge: Edge, link: Link | None) -> bool:
+        if link and link.node == HIDDEN_LEAF:
+            return type(edge[0]).__name__ == "AccumulateGrad"
+        return edge == self.edge(link) if link else edge[0] is None
+
+    def _make(self, recipe: Recipe) -> Node:
+        args, kwargs = mapped(self._operand, (recipe.args, recipe.kwargs))
+        if recipe.kind.__name__ == lstm.NODE:
+            results: object = lstm.Layer.apply(*args, mapped(_blank, recipe.results), len(recipe.saved))
+        elif recipe.op is strided_view:
+            results = strided_view(*args)  # type: ignore[arg-type]
+        else:
+            with _HandingBack(recipe):
+                results = recipe.op(*args, **kwargs)
+        tensors = [each._base if recipe.kind.__name__ == "CopySlices" else each for each in tensors_in(results)]
+        self._holders += tensors
+        return next((each.grad_fn for each in tensors if each is not None and each.grad_fn is not None), None)
+
+    def _operand(self, leaf: object) -> object:
+        if not isinstance(leaf, StandIn):
+            return leaf
+        blank = _with_history(leaf.layout.new_tensor(), leaf.link, self.edge(leaf.link))
+        return strided_view(blank, *leaf.part) if leaf.part else blank  # type: ignore[arg-type]
+
+
+class _HandingBack(TorchDispatchMode):
+    """Answers one op without making it. Views compute nothing, and autograd's own copies are of blanks."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self._recipe = recipe
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        is_answered = func is self._recipe.op or not isinstance(self._recipe.op, OpOverload)  # as in a `Function`
+        if not is_answered or func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs or {})
+        return args[0] if writes_to_first(func) else mapped(_blank, self._recipe.results)
+
+
+def _blank(leaf: Any) -> Any:
+    return leaf.layout.new_tensor().detach() if isinstance(leaf, Form) else leaf
+
+
+def _with_history(tensor: Tensor, link: Link | None, edge: Edge | None) -> Tensor:
+    return cpp.with_history(tensor, edge) if edge else tensor.detach().requires_grad_(link is not None)
+
+
+def _fill(
+    slot: SavedVariable, saved: Saved, region: Region, kept: Sequence[Kept], edge: Edge | None, own: Node
+) -> None:
+    if saved.view is None:  # the call wrote to it after it was saved
+        slot.version -= 1
+        return
+    tensor, version, was_leaf = kept[region.kept.index(saved.view.root)]
+    if not saved.is_itself:
+        tensor = strided_view(tensor.detach(), *saved.view.layout[1:], saved.view.start)
+        tensor = _with_history(tensor, saved.link, edge or ((own, 0) if saved.is_result else None))
+    if saved.base is not None and len(kept) > len(region.kept):
+        vars(tensor)["base"] = kept[len(region.kept) + saved.base].tensor
+    cpp.save_over(slot, tensor, saved.is_result)
+    slot.version = version
+    if saved.is_itself:
+        slot.was_leaf = was_leaf

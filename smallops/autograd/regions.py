@@ -1,0 +1,48 @@
+"""Cuts an autograd graph into regions, each of which a plain backward pass runs and frees whole or not at all.
+
+A region begins at the node of each tensor that the caller gets, and wherever the ways back from two of those meet.
+"""
+
+import collections
+import heapq
+from collections.abc import Callable, Collection, Iterator
+
+from smallops.autograd.cpp import Edge, Node, edges_of
+
+
+def partition(visible: Collection[Node], is_inside: Callable[[Edge], bool]) -> list[list[Node]]:
+    """Return the regions, each after those that it leads to. Each has its nodes in the order in which they run."""
+    regions: list[list[Node]] = []
+    users = collections.defaultdict[Node, set[int]](set)  # the places of the regions that lead to each node
+    for node in _in_running_order(visible, is_inside):
+        if node in visible or len(users[node]) > 1:
+            regions.append([])
+            users[node] = {len(regions) - 1}
+        [place] = users[node]
+        regions[place].append(node)
+        for target in _targets(node, is_inside):
+            users[target].add(place)
+    return regions[::-1]
+
+
+def _in_running_order(roots: Collection[Node], is_inside: Callable[[Edge], bool]) -> Iterator[Node]:
+    """Sequence numbers alone will not do, since a view may get its node after the op that uses it has got one."""
+    waiting = dict.fromkeys(roots, 0)
+    pending = list(waiting)
+    while pending:
+        for target in _targets(pending.pop(), is_inside):
+            if target not in waiting:
+                pending.append(target)
+            waiting[target] = waiting.get(target, 0) + 1
+    nodes = {-node._sequence_nr(): node for node in waiting}
+    ready = sorted(key for key, node in nodes.items() if not waiting[node])
+    while ready:
+        yield (node := nodes[heapq.heappop(ready)])
+        for target in _targets(node, is_inside):
+            waiting[target] -= 1
+            if not waiting[target]:
+                heapq.heappush(ready, -target._sequence_nr())
+
+
+def _targets(node: Node, is_inside: Callable[[Edge], bool]) -> list[Node]:
+    return [edge[0] for edge in edges_of(node) if edge[0] is not None and is_inside(edge)]

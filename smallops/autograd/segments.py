@@ -1,0 +1,83 @@
+"""A stretch of an autograd graph that may recur, and its plans."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from smallops.autograd import cpp, recording
+from smallops.autograd.cpp import Node
+from smallops.autograd.wiring import Gradients, Wiring
+from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, settings_for_plans
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.packing import Plan, pack
+from smallops.dispatch.values import UnsupportedError
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.python.guards import Guards
+from smallops.fusion.graph.passes import optimize
+from smallops.fusion.lowering.lower import lower
+from smallops.native.abi.plan import Frame
+from smallops.native.compiler.target import CompilerUnavailableError
+
+_MAX_PLANS = 8
+
+
+class Segment(Dispatcher):
+    """Has a plan for each form that its arguments have come in: gradients, and then the nodes' saved values.
+
+    Attributes:
+        quiet: Returns the gradients that the nodes give, or None if no plan fits.
+    """
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(None, "backward", _no_result)
+        self.wiring = wiring
+        self.plans: list[Plan] = []
+
+    @property
+    def reason(self) -> str:
+        """What a profile says of a call that a plan has made."""
+        return next((plan.reason for plan in self.plans if plan.route != "torch"), "")
+
+    def settings(self) -> dict[str, int]:
+        return settings_for_plans(self.plans)
+
+    def learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> None:
+        """Make a plan for arguments like these, unless that has been tried."""
+        _Lesson(self, nodes)(*args)
+
+    def replay_or_learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients | None:
+        if (results := self.quiet(*args)) is not None:
+            return results
+        self.learn(nodes, args)
+        return self.quiet(*args)
+
+    def on_miss(self, frame: Frame, caller: Handle) -> object:
+        if isinstance(caller, _Lesson):
+            arguments = Arguments(frame)
+            plan = cpp.in_clean_thread(lambda: self._plan(caller.nodes, arguments))
+            self.plans[:] = plan, *self.plans[: _MAX_PLANS - 1]
+        return AS_WRITTEN
+
+    def _plan(self, nodes: Sequence[Node], arguments: Arguments) -> Plan:
+        self.connect(self.quiet, {})
+        try:
+            graph, guards = recording.record(self.wiring, nodes, arguments), Guards(())
+            with (unwatched := Unwatched()):
+                graph = optimize(graph)
+                lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
+            plan = pack(lowered.program, arguments.signature, "numba", lowered.summary, threads=lowered.threads)
+        except (RuntimeError, UnsupportedError, CompilerUnavailableError) as error:  # torch will raise any of its own
+            return pack(None, arguments.signature, "torch", str(error))
+        plan.objects += graph, guards
+        return plan
+
+
+class _Lesson(Handle):
+    """A call through this makes the plan that it lacks, from some nodes."""
+
+    def __init__(self, segment: Segment, nodes: Sequence[Node]) -> None:
+        super().__init__(segment)
+        self.nodes = nodes
+
+
+def _no_result(*_: object) -> None:
+    return None

@@ -1,0 +1,85 @@
+"""What autograd's part is in a recording: which ops made the nodes, and whether a backward pass within it is safe."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch._ops import OpOverload
+
+from smallops.autograd import cpp, formulas
+from smallops.autograd.cpp import Node
+from smallops.autograd.origins import Origins
+from smallops.dispatch.trees import Args, Kwargs
+from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.python.guards import Guard
+from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.graph.ir import Input
+from smallops.native import startup
+from smallops.native.abi.search import ProbeError
+from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.native.runtime import guards
+from smallops.native.runtime.autograd.hooks import any_leaf_has_hooks
+
+
+class Watcher:
+    """The `AutogradWatcher` of one recording.
+
+    Attributes:
+        calling: The node that is being called outside torch's engine, if any.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.origins = Origins(recorder)
+        self.calling: Node | None = None
+
+    def clear(self) -> None:
+        self.origins.clear()
+
+    def replacement_for(self, op: OpOverload, args: Args) -> Callable[..., object] | None:
+        return formulas.as_without_a_mode(op, args, self.calling)
+
+    def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        return self.origins.noting(make, op, args, kwargs)
+
+    def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
+        """Make sure that all of a backward pass is torch's own ops, on a graph made in this call."""
+        tracker, leaves = self._recorder.tracker, []
+        try:
+            cpp.load()
+            for node in self._nodes_from(outputs):
+                if type(node).__name__ != "AccumulateGrad":
+                    formulas.check(node, creates_graph)
+                    continue
+                if isinstance(tracker.root(node.variable), Input):
+                    leaves.append(node.variable)
+                if accumulates:
+                    tracker.touch_gradient(node.variable)
+            self._recorder.switches.avoids_anomaly_mode()
+            self._rely_on_no_hooks(leaves)
+        except (ProbeError, CompilerUnavailableError) as error:
+            raise UnrecordableError(str(error)) from None
+
+    def _nodes_from(self, outputs: list[object]) -> Iterable[Node]:
+        outside = {found.grad_fn for found in self._recorder.tracker.inputs.values()}
+        pending: list[Node] = [getattr(each, "grad_fn", None) for each in outputs]
+        if None in pending:
+            raise UnrecordableError("it differentiates something that no op has made")
+        seen = set(pending)
+        while pending:
+            if (node := pending.pop()) in outside:
+                raise UnrecordableError("it differentiates a graph that was made before the call")
+            yield node
+            following = dict.fromkeys(each for each, _ in cpp.edges_of(node) if each is not None and each not in seen)
+            seen.update(following)
+            pending += following
+
+    def _rely_on_no_hooks(self, leaves: list[torch.Tensor]) -> None:
+        state, source = self._recorder.state, "the hooks of a parameter"
+        of_found = startup.builtin(any_leaf_has_hooks, tuple(each for each in leaves if not state.is_argument(each)))
+        of_one = startup.builtin(any_leaf_has_hooks, ())
+        state.rely_on(Guard(guards.CALL, of_found, (), 0, of_found(), source))
+        for leaf in filter(state.is_argument, leaves):
+            state.argument_stored(leaf, "is_leaf", True)
+            state.argument_call(leaf, of_one, source)
+        if of_one(*leaves):
+            raise UnrecordableError("a parameter, or its node in the graph, has a gradient hook")

@@ -1,0 +1,1 @@
+"""Native code that reads autograd's graph, and that adds nodes to it."""

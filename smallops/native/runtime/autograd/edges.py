@@ -1,0 +1,66 @@
+"""Reads and copies the edges of autograd's graph.
+
+How a node's owners are counted differs between releases of torch. So torch itself copies and drops every edge.
+"""
+
+from typing import Annotated
+
+from smallops.native.abi.autograd import FACTS, AutogradMeta, Edge, Node, gradient_edge, set_gradient_edge
+from smallops.native.abi.libtorch import PyTensor, TensorImpl
+from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops
+from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
+
+
+class Tensor(Struct):
+    """An `at::Tensor`."""
+
+    impl: TensorImpl
+
+
+class Pointee(Struct):
+    """The words of a smart pointer, or room for an edge."""
+
+    words: Annotated[Pointer[int], Inline(3)]
+
+
+def edge_count(node: Node) -> int:
+    return (node.edges[0].end - node.edges[0].begin) // FACTS.edge_size
+
+
+def edge_at(node: Node, place: int) -> Edge:
+    return Edge(node.edges[0].begin + place * FACTS.edge_size)
+
+
+def borrowed(tensor: Object) -> Tensor:
+    """Return a C++ tensor for a Python one. It is on the caller's stack, and owns nothing."""
+    reference = on_stack(Tensor)
+    reference.impl = PyTensor(tensor).impl
+    return reference
+
+
+@out_of_line
+@scalar_loops
+def construct_edge(target: Edge, owner: int, input_nr: int) -> None:
+    """Make an edge to a node in raw memory."""
+    carrier = AutogradMeta(PyTensor(FACTS.carrier).impl.autograd)
+    for word in range(FACTS.pointer_words):
+        carrier.grad_fn[word] = Pointee(owner).words[word]
+    carrier.output_nr = input_nr
+    gradient_edge(target, borrowed(FACTS.carrier))
+    for word in range(FACTS.pointer_words):
+        carrier.grad_fn[word] = 0
+
+
+@out_of_line
+def drop_edge(edge: Edge) -> None:
+    """Make an edge null. Its node must have another owner."""
+    set_gradient_edge(borrowed(FACTS.carrier), edge)
+    set_gradient_edge(borrowed(FACTS.carrier), edge)
+
+
+def set_history(tensor: Object, owner: int, output_nr: int) -> int:
+    """Make a tensor that is no view, and has no `grad_fn` yet, a result of a node."""
+    edge = Edge(on_stack(Pointee).address)
+    construct_edge(edge, owner, output_nr)
+    set_gradient_edge(borrowed(tensor), edge)
+    return 0

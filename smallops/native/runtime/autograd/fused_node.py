@@ -1,0 +1,232 @@
+"""The steps that give a replay's results their autograd nodes.
+
+A fused node is one of torch's Python nodes, filled in here as `Function.apply` would, in a tenth of the time.
+"""
+
+from typing import Annotated, Any
+
+from smallops.native.abi import cpython
+from smallops.native.abi.autograd import (
+    FACTS,
+    AutogradMeta,
+    Edge,
+    Node,
+    PyFunction,
+    SavedVariable,
+    Vector,
+    c_malloc,
+    construct_input_metadata,
+    construct_saved_variable,
+    gradient_edge,
+    next_sequence_nr,
+    operator_new,
+    tensor_data,
+    variable_data,
+    wrap_node,
+)
+from smallops.native.abi.cpython import PyBytes, PyTuple
+from smallops.native.abi.libtorch import PyTensor, delete_handle
+from smallops.native.abi.plan import DONE, FAILED, Frame
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.primitives import out_of_line, scalar_loops
+from smallops.native.compiler.structs import WORD, Object, Pointer, Struct, Trailing
+from smallops.native.runtime.autograd.edges import borrowed, construct_edge, drop_edge, edge_at, edge_count, set_history
+from smallops.native.runtime.guards import Word
+from smallops.native.runtime.replay import Binding
+
+# How a node keeps a tensor.
+ITSELF = 0
+ALIAS = 1  # another tensor on its memory, with its version counter
+UNVERSIONED = 2  # one with a counter of its own
+BASE = 3  # the tensor that a view of it would keep alive
+
+OF_A_TENSOR = -1  # in place of an edge's input, where its slot holds a tensor rather than a node
+
+
+class Credit(Struct):
+    """How many fused nodes a recording has made, less a price for each that had to give way to torch's."""
+
+    balance: int
+
+
+class PackedRegion(Struct):
+    """What the fused nodes of one region have in common."""
+
+    identity: int
+    is_sound: int  # whether the recorded call left all that it saved intact
+    rank: int  # of its last node, among all that the call makes
+    node_count: int
+    credit: Credit
+    results: Object  # a tuple of tensors with the forms of the node's results
+    edge_count: int
+    kept_count: int
+    operand_count: int  # how many of the kept tensors, from the first, the backward pass reads
+    forms: Annotated[Pointer[Binding], Trailing]  # of those
+
+
+def region_of(context: PyFunction) -> PackedRegion:
+    return PackedRegion(PyBytes(context.region).content.address)
+
+
+def context_of(owner: int) -> PyFunction:
+    """Return the Python object of a node that is written in Python."""
+    context = wrap_node(owner)
+    cpython.release(context)  # the node has it
+    return PyFunction(context)
+
+
+@scalar_loops
+def reserve_numbers(frame: Frame, target: int, count: int) -> None:
+    """Take the sequence numbers that torch's nodes would have had. The slot's data gets the first."""
+    frame.slots[target].data = next_sequence_nr()
+    for _ in range(count - 1):
+        next_sequence_nr()
+
+
+def renumber(frame: Frame, view: int, numbers: int, rank: int) -> None:
+    node = Node(AutogradMeta(PyTensor(frame.slots[view].object).impl.autograd).grad_fn[0])
+    node.sequence_nr = frame.slots[numbers].data + rank
+
+
+@scalar_loops
+def new_node(frame: Frame, target: int, region: Object) -> int:
+    """Make a node with null edges. The slot's data gets an owner of it."""
+    collecting = cpython.pause_collector()
+    made = frame.slots[target].object = cpython.vectorcall(FACTS.fused_class, 0, 0, 0)
+    if collecting:
+        cpython.resume_collector()
+    if not made:
+        return FAILED
+    context, packed = PyFunction(made), PackedRegion(PyBytes(region).content.address)
+    node, results = Node(context.owner[0]), PyTuple(packed.results)
+    frame.slots[target].data = context.owner.address
+    context.materializes_grads = 0
+
+    _allocate(node.edges[0], packed.edge_count * FACTS.edge_size)
+    for place in range(packed.edge_count):
+        edge_at(node, place).node = Node(0)
+    bits, words = context.is_tensor_input[0], packed.edge_count // 64 + 1
+    bits.begin = operator_new(words * WORD)
+    bits.end = bits.begin + (words - 1) * WORD
+    bits.end_bit = packed.edge_count % 64
+    bits.capacity_end = bits.end + WORD
+    for address in range(bits.begin, bits.capacity_end, WORD):
+        Word(address).value = -1
+
+    if results.length > node.input_capacity:
+        node.input_memory = c_malloc(results.length * FACTS.metadata_size)
+        node.input_capacity = results.length
+    for place in range(results.length):
+        construct_input_metadata(node.inputs[place], borrowed(results.items[place]))
+    node.input_count = results.length
+    return DONE
+
+
+@scalar_loops
+def adopt_node(frame: Frame, source: int) -> None:
+    """Do what `new_node` does, given a result of a node that torch has made, whose edges lead to a lasting leaf."""
+    owner = AutogradMeta(PyTensor(frame.slots[source].object).impl.autograd).grad_fn
+    frame.slots[source].data = owner.address
+    for place in range(edge_count(Node(owner[0]))):
+        drop_edge(edge_at(Node(owner[0]), place))
+
+
+@scalar_loops
+def connect(
+    frame: Frame, source: int, region: Object, numbers: int, edges: Pointer[int], kept: Pointer[int], results: Any
+) -> int:
+    """Fill in a new node. Each table has pairs: a slot, and an input, a way to keep, or an output.
+
+    The table of results ends with a zero.
+    """
+    slots, owner = frame.slots, frame.slots[source].data
+    node, packed = Edge(owner).node, PackedRegion(PyBytes(region).content.address)
+    context = context_of(owner)
+    cpython.hold(region)
+    context.region = region
+
+    depth = 0
+    for place in range(packed.edge_count):
+        edge, slot, input_nr = edge_at(node, place), slots[edges[2 * place]], edges[2 * place + 1]
+        if input_nr != OF_A_TENSOR:
+            construct_edge(edge, slot.data, input_nr)
+        elif is_up_to_date(slot.object):
+            gradient_edge(edge, borrowed(slot.object))
+        else:
+            return FAILED
+        depth = max(depth, edge.node.topological_nr if edge.node else 0)
+    node.topological_nr = depth + packed.node_count + 1  # which leaves room for torch's nodes
+    node.sequence_nr = slots[numbers].data + packed.rank
+
+    saved = context.saved[0]
+    _allocate(saved, packed.kept_count * FACTS.saved_size)
+    for place in range(packed.kept_count):
+        _keep(SavedVariable(saved.begin + place * FACTS.saved_size), slots[kept[2 * place]].object, kept[2 * place + 1])
+    while results[0]:
+        set_history(slots[results[0]].object, owner, results[1])
+        results += 2
+    packed.credit.balance += 1
+    return DONE
+
+
+def _allocate(vector: Vector, size: int) -> None:
+    if size:
+        vector.begin = operator_new(size)
+        vector.end = vector.capacity_end = vector.begin + size
+
+
+def is_up_to_date(tensor: Object) -> bool:
+    """torch renews a view's node when that is next asked for, and may raise an error. Only Python can catch it."""
+    meta = AutogradMeta(PyTensor(tensor).impl.autograd)
+    if not meta or meta.virtual_functions == FACTS.plain_meta:
+        return True
+    node = cpython.get_attribute(tensor, FACTS.grad_fn_name)
+    cpython.decref(node)
+    return node != 0
+
+
+@out_of_line
+def _keep(target: SavedVariable, tensor: Object, way: int) -> None:
+    if way == ITSELF:
+        construct_saved_variable(target, borrowed(tensor), False, False)
+    elif way == BASE:
+        base = cpython.get_attribute(tensor, FACTS.base_name)
+        construct_saved_variable(target, borrowed(base if base and base != STATE.none else tensor), False, False)
+        cpython.decref(base)
+    else:
+        alias = operator_new(WORD)
+        if way == ALIAS:
+            tensor_data(alias, borrowed(tensor))
+        else:
+            variable_data(alias, borrowed(tensor))
+        construct_saved_variable(target, alias, False, False)
+        delete_handle(alias)
+
+
+def save_over(target: SavedVariable, spare: SavedVariable, tensor: Object, is_result: int) -> int:
+    """Put a tensor in a node's slot. An unused slot of another node takes what was there, to be freed with that.
+
+    A result is saved as that of an op which wrote to a view is, with a weak pointer to its node. That may be any.
+    """
+    construct_saved_variable(spare, borrowed(tensor), is_result, is_result)
+    _swap_words(target.address, spare.address, FACTS.saved_size)
+    return 0
+
+
+def swap_nodes(first: PyFunction, second: PyFunction) -> int:
+    """Exchange the edges of two Python nodes, and all that they have saved. Each keeps its hooks and its numbers."""
+    _swap_words(Node(first.owner[0]).edges.address, Node(second.owner[0]).edges.address, VECTOR_BYTES)
+    start = first.address + HEADER_BYTES
+    _swap_words(start, second.address + HEADER_BYTES, first.owner.address - start)
+    return 0
+
+
+@scalar_loops
+def _swap_words(first: int, second: int, size: int) -> None:
+    for offset in range(0, size, WORD):
+        one, other = Word(first + offset), Word(second + offset)
+        one.value, other.value = other.value, one.value
+
+
+HEADER_BYTES = object.__basicsize__
+VECTOR_BYTES = Vector.nbytes

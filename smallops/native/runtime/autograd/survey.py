@@ -1,0 +1,362 @@
+"""Looks over the graph of a backward pass for anything that could tell a plan from torch's nodes.
+
+A plan does the work of several nodes before any leaf gets its gradient. That shows if Python runs in the pass, if the
+pass fails part of the way, or if adding to a `.grad` changes what a later node reads. No Python runs here.
+"""
+
+from typing import Annotated
+
+from smallops.native.abi import cpython
+from smallops.native.abi.autograd import (
+    FACTS,
+    AccumulateGrad,
+    AutogradMeta,
+    CopySlices,
+    Edge,
+    Node,
+    SavedVariable,
+    Vector,
+    wrap_node,
+)
+from smallops.native.abi.cpython import PyObject, PyTuple
+from smallops.native.abi.libtorch import PyTensor, TensorImpl
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.primitives import out_of_line, scalar_loops
+from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, Trailing
+from smallops.native.runtime.autograd import graph_order
+from smallops.native.runtime.autograd.edges import edge_at, edge_count
+from smallops.native.runtime.autograd.fused_node import context_of, is_up_to_date, region_of
+from smallops.native.runtime.autograd.graph_order import MAX_NODES, ORDER, Visit
+from smallops.native.runtime.autograd.hooks import node_has_hooks, tensor_has_hooks
+from smallops.native.runtime.hashing import mix, top_bits
+from smallops.native.runtime.replay import has_form
+from smallops.native.runtime.signature import is_tensor, read_thread
+
+# Why a pass needs torch's own nodes and engine.
+FAILED, HOOKED, UNKNOWN_NODE, UNUSUAL, TOO_LARGE, STALE, ALIASED, PARTIAL, UNREADABLE = range(1, 10)
+
+# What is to be done with a class of node.
+PLANNED = 0
+OPAQUE = 1  # it is torch's own, but no plan can stand for it
+WRAPPER = 2  # `CopySlices`, which is opaque too
+LEAF = 3
+PYTHON = 4  # only a fused one is understood
+FOREIGN = 5
+
+KIND_BITS = 12
+MAX_COMPARISONS = 1 << 22
+MAX_STRANGERS = 1024
+# A node keeps the Python object that it is once given, and torch frees a chain of such nodes by recursion.
+MAX_WRAPPED_DEPTH = 10_000
+
+
+class Kind(Struct):
+    """A class of node."""
+
+    virtual_functions: int
+    treatment: int
+    takes_numbers: int  # whether the Python numbers that it saves may change
+    max_idle_edges: int  # with more that lead nowhere, its work depends on something that it does not show
+    names: Object  # a tuple: its attributes other than tensors
+    sparse_option: Object  # the one of those, if any, that makes its first gradient sparse
+    saved_count: int
+    saved_offsets: Annotated[Pointer[int], Trailing]
+    list_count: int
+    list_offsets: Annotated[Pointer[int], Trailing]  # of its vectors of saved tensors
+
+
+class Survey(Struct):
+    kinds: Annotated[Pointer[Object], Inline(1 << KIND_BITS)]  # by a hash of the virtual functions
+    # Set for each pass.
+    fused: Object  # a list, which gets the fused nodes
+    strangers: Object  # one that gets a node of each class whose `Kind` is not known yet
+    stranger_count: int
+    stranger_classes: Annotated[Pointer[int], Inline(MAX_STRANGERS)]
+    comparisons: int
+    gradient_count: int
+    gradients: Annotated[Pointer[Object], Inline(MAX_NODES)]  # the `TensorImpl`s that the pass will add to
+    schedule: Annotated[Pointer[Object], Inline(MAX_NODES)]
+
+
+SURVEY = Survey.singleton()
+
+
+def _place_of(virtual_functions: int) -> int:
+    place = top_bits(mix(0, virtual_functions), KIND_BITS)
+    while SURVEY.kinds[place] and Kind(SURVEY.kinds[place]).virtual_functions != virtual_functions:
+        place = (place + 1) & ((1 << KIND_BITS) - 1)
+    return place
+
+
+def kind_of(node: Node) -> Kind:
+    return Kind(SURVEY.kinds[_place_of(node.virtual_functions.address)])
+
+
+def add_kind(kind: Kind) -> int:
+    SURVEY.kinds[_place_of(kind.virtual_functions)] = kind.address
+    return 0
+
+
+@scalar_loops
+def survey(_: Object, arguments: Pointer[Object], count: int) -> Object:
+    """A builtin for a pass that torch's engine will make. It returns zero if the fused nodes can stay, or else why not.
+
+    It takes two lists to fill, and tuples of the roots, of their gradients and of the inputs. A root is a tensor or an
+    owner. The verdict is `UNREADABLE` for anything else.
+    """
+    collecting = cpython.pause_collector()
+    graph_order.begin()
+    inputs = PyTuple(arguments[4])
+    depth = _min_depth(inputs)
+    verdict = _add_roots(PyTuple(arguments[2]))
+    if not verdict and not graph_order.discover(max(depth, 0)):
+        verdict = TOO_LARGE
+    if not verdict:
+        verdict = inspect(arguments[0], arguments[1], PyTuple(arguments[3]), False)
+    if not verdict and (depth < 0 or read_thread() < 0):  # as in `vmap`
+        verdict = UNUSUAL
+    if not verdict and inputs.length:
+        verdict = _check_wanted(inputs)
+    graph_order.end()
+    if collecting:
+        cpython.resume_collector()
+    return cpython.new_int(verdict) if verdict != FAILED else 0
+
+
+@scalar_loops
+def _add_roots(roots: PyTuple) -> int:
+    for place in range(roots.length):
+        root = roots.items[place]
+        if PyObject(root).type == STATE.int_type:
+            owner = cpython.int_bits(root)
+        elif _is_readable(root):
+            meta = AutogradMeta(PyTensor(root).impl.autograd)
+            owner = meta.grad_fn.address if meta and meta.grad_fn[0] else 0
+        else:
+            return UNREADABLE
+        if owner and not graph_order.add(owner):
+            return TOO_LARGE
+    return 0
+
+
+@out_of_line
+def _is_readable(item: Object) -> bool:
+    """Return whether something is a plain tensor, whose node is now up to date."""
+    is_readable = is_tensor(item) and read_thread() >= 0 and is_up_to_date(item)
+    cpython.clear_error()
+    return is_readable
+
+
+@out_of_line
+@scalar_loops
+def inspect(fused: Object, strangers: Object, given: PyTuple, is_thorough: bool) -> int:
+    """Look at every node that has been discovered. Return zero, or the first reason to leave the pass to torch.
+
+    In torch's engine only the fused nodes change the order of work. So others' tensors count only if `is_thorough`.
+    """
+    SURVEY.fused, SURVEY.strangers = fused, strangers
+    SURVEY.stranger_count = SURVEY.gradient_count = SURVEY.comparisons = verdict = 0
+    for place in range(ORDER.visit_count):
+        node = ORDER.visits[place].node
+        kind = kind_of(node)
+        if kind and kind.treatment == LEAF:
+            found = _inspect_leaf(AccumulateGrad(node.address).leaf)
+            verdict = verdict if verdict else found
+    for place in range(given.length):
+        verdict = verdict if verdict else _inspect_gradient(given.items[place])
+    for place in range(ORDER.visit_count):
+        owner, found = ORDER.visits[place].owner, 0
+        while owner:  # a node, and then any that it wraps
+            node = Edge(owner).node
+            kind = kind_of(node)
+            found = found if found and kind else _inspect_node(owner, kind, is_thorough)
+            owner = CopySlices(node.address).wrapped.address if kind and kind.treatment == WRAPPER else 0
+            if owner and not Edge(owner).node:
+                owner, found = 0, STALE
+        verdict = verdict if verdict and found != FAILED else found
+    return verdict
+
+
+def _inspect_gradient(gradient: Object) -> int:
+    if gradient == STATE.none:
+        return 0
+    is_dense = is_tensor(gradient) and bool(PyTensor(gradient).impl.storage)
+    return _check_apart(PyTensor(gradient).impl) if is_dense else UNUSUAL
+
+
+def _inspect_leaf(leaf: TensorImpl) -> int:
+    meta = AutogradMeta(leaf.autograd)
+    if meta.grad.address != FACTS.undefined:
+        if meta.grad.keys != STATE.keys[0].tensor and leaf.keys == STATE.keys[0].tensor:
+            return UNUSUAL
+        SURVEY.gradients[SURVEY.gradient_count] = meta.grad.address
+        SURVEY.gradient_count += 1
+    return HOOKED if tensor_has_hooks(meta) else 0
+
+
+@out_of_line
+@scalar_loops
+def _inspect_node(owner: int, kind: Kind, is_thorough: bool) -> int:
+    node, verdict = Edge(owner).node, 0
+    if not kind:
+        return _note_stranger(owner)
+    if kind.treatment == PYTHON:
+        verdict = _inspect_python_node(owner)
+    if verdict == FAILED:
+        return FAILED
+    if node_has_hooks(node) or (is_thorough and node.retaining_hooks):
+        return HOOKED
+    if kind.treatment == FOREIGN:
+        return UNKNOWN_NODE
+    if kind.sparse_option and _gives_sparse_to_a_node(owner, kind):
+        return UNUSUAL
+    for place in range(kind.saved_count):
+        saved = SavedVariable(node.address + kind.saved_offsets[place])
+        verdict = verdict if verdict else _inspect_saved(saved, is_thorough)
+    for place in range(kind.list_count):
+        verdict = verdict if verdict else _inspect_list(Vector(node.address + kind.list_offsets[place]), is_thorough)
+    return verdict
+
+
+def _gives_sparse_to_a_node(owner: int, kind: Kind) -> bool:
+    """A leaf can take a sparse gradient, but most nodes fail at one."""
+    target = edge_at(Edge(owner).node, 0).node
+    if not target or (bool(kind_of(target)) and kind_of(target).treatment == LEAF):
+        return False
+    if Edge(owner).node.topological_nr > MAX_WRAPPED_DEPTH:
+        return True
+    wrapper = wrap_node(owner)
+    option = cpython.get_attribute(wrapper, kind.sparse_option) if wrapper else 0
+    is_sparse = not option or cpython.is_true(option) != 0
+    cpython.clear_error()
+    cpython.decref(option)
+    cpython.decref(wrapper)
+    return is_sparse
+
+
+@scalar_loops
+def _inspect_python_node(owner: int) -> int:
+    context = context_of(owner)
+    if PyObject(context.address).type != FACTS.fused_class or not context.region:
+        return UNKNOWN_NODE
+    if cpython.list_append(SURVEY.fused, context.address):
+        return FAILED
+    region = region_of(context)
+    if context.is_freed or not region.is_sound:
+        return STALE
+    verdict = _inspect_list(context.saved[0], True) if region.kept_count else 0
+    for place in range(0 if verdict else region.operand_count):  # `.data` may have been assigned since
+        impl = SavedVariable(context.saved[0].begin + place * FACTS.saved_size).impl
+        if not has_form(impl, region.forms[place]):
+            return UNUSUAL
+    return verdict
+
+
+@out_of_line
+@scalar_loops
+def _inspect_list(tensors: Vector, reads_tensors: bool) -> int:
+    verdict = STALE if tensors.begin == tensors.end else 0
+    for address in range(tensors.begin, tensors.end, FACTS.saved_size):
+        verdict = verdict if verdict else _inspect_saved(SavedVariable(address), reads_tensors)
+    return verdict
+
+
+def _inspect_saved(saved: SavedVariable, reads_tensor: bool) -> int:
+    impl = saved.impl
+    if impl.address == FACTS.undefined:
+        return 0 if saved.was_not_needed else STALE
+    if not reads_tensor:
+        return 0
+    if not impl.counter or impl.counter.version != saved.version:
+        return STALE
+    if saved.is_original and not saved.was_leaf and not _has_history(impl):  # after `detach_`
+        return STALE
+    return _check_apart(impl) if impl.keys == STATE.keys[0].tensor else UNUSUAL
+
+
+def _has_history(impl: TensorImpl) -> bool:
+    return impl.autograd != 0 and AutogradMeta(impl.autograd).grad_fn[0] != 0
+
+
+@scalar_loops
+def _check_apart(read: TensorImpl) -> int:
+    """Make sure that adding to the leaves' gradients changes neither the memory of a tensor nor its version."""
+    SURVEY.comparisons += SURVEY.gradient_count
+    if SURVEY.comparisons > MAX_COMPARISONS:
+        return UNUSUAL
+    for place in range(SURVEY.gradient_count):
+        written = TensorImpl(SURVEY.gradients[place])
+        if written.counter.address == read.counter.address:
+            return ALIASED
+        one, other = written.storage, read.storage
+        if one and other and one.data < other.data + other.capacity and other.data < one.data + one.capacity:
+            return ALIASED
+    return 0
+
+
+@out_of_line
+@scalar_loops
+def _note_stranger(owner: int) -> int:
+    """The first node of a class may have been freed, and so not show its layout. Then a later pass has to."""
+    table, is_noted = Edge(owner).node.virtual_functions.address, SURVEY.stranger_count == MAX_STRANGERS
+    for place in range(SURVEY.stranger_count):
+        is_noted |= SURVEY.stranger_classes[place] == table
+    if is_noted:
+        return UNKNOWN_NODE
+    SURVEY.stranger_classes[SURVEY.stranger_count] = table
+    SURVEY.stranger_count += 1
+    wrapper = wrap_node(owner)
+    has_failed = not wrapper or cpython.list_append(SURVEY.strangers, wrapper) != 0
+    cpython.decref(wrapper)
+    return FAILED if has_failed else UNKNOWN_NODE
+
+
+def _node_of(tensor: Object) -> Node:
+    """A leaf's may have died, or never have been made."""
+    meta = AutogradMeta(PyTensor(tensor).impl.autograd)
+    if not meta:
+        return Node(0)
+    return Node(meta.grad_fn[0] if meta.grad_fn[0] else meta.accumulator[0])
+
+
+@scalar_loops
+def _min_depth(inputs: PyTuple) -> int:
+    """Return a depth below which torch's engine does not look, since no node there can lead to an input.
+
+    It is negative if an input is an edge, or is unusual.
+    """
+    depth = 1 << 62 if inputs.length else 0
+    for place in range(inputs.length):
+        if not _is_readable(inputs.items[place]):
+            return -1
+        meta = AutogradMeta(PyTensor(inputs.items[place]).impl.autograd)
+        depth = min(depth, Node(meta.grad_fn[0]).topological_nr if meta and meta.grad_fn[0] else 0)
+    return depth
+
+
+@out_of_line
+@scalar_loops
+def _check_wanted(inputs: PyTuple) -> int:
+    """In a pass to only some inputs, make sure that torch would run all the nodes of each fused one, or none."""
+    for place in range(inputs.length):
+        visit = graph_order.visit_of(_node_of(inputs.items[place]))
+        if visit:
+            visit.is_wanted = True
+    count = 0
+    while ORDER.ready_count:
+        visit = graph_order.pop_ready()
+        SURVEY.schedule[count] = visit.address
+        count += 1
+        for place in range(edge_count(visit.node)):
+            target = graph_order.visit_of(edge_at(visit.node, place).node)
+            if target:
+                graph_order.follow(target)
+    for turn in range(count - 1, -1, -1):
+        visit, wanted = Visit(SURVEY.schedule[turn]), 0
+        for place in range(edge_count(visit.node)):
+            target = graph_order.visit_of(edge_at(visit.node, place).node)
+            wanted += bool(target) and target.is_wanted != 0
+        visit.is_wanted |= wanted != 0
+        if visit.is_wanted and wanted < edge_count(visit.node) and kind_of(visit.node).treatment == PYTHON:
+            return PARTIAL
+    return 0

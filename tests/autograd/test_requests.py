@@ -1,0 +1,494 @@
+"""Whatever is asked of the gradients of a model that has long been replayed, the answer is torch's."""
+
+import contextlib
+import copy
+import gc
+import pickle
+import threading
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import smallops
+from smallops.autograd import cpp, gate
+from smallops.native.abi import autograd_probe
+from smallops.native.abi.autograd import FACTS
+from smallops.native.abi.search import ProbeError
+from tests.fusion.support import recorded, replayed, warns_once
+from tests.patching.support import impatient
+from tests.support import NATIVE, run_python
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+
+
+class Net(nn.Module):
+    """`body` is its `forward`."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
+        self.head, self.other, self.lstm = nn.Linear(8, 4), nn.Linear(4, 4), nn.LSTM(4, 3, bidirectional=True)
+        self.body, self.mean = body, torch.zeros(4)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def plain(net, x):
+    return net.head(net.trunk(x))
+
+
+def with_features(net, x):
+    return net.head(features := net.trunk(x)), features
+
+
+def first_of(results):
+    return results[0] if isinstance(results, tuple) else results
+
+
+def is_fused(tensor):
+    return type((tensor if tensor._base is None else tensor._base).grad_fn).__name__ == "FusedBackward"
+
+
+@pytest.fixture(params=["fuse", "accelerate"])
+def agree(request):
+    """Give a function which asserts that `use` finds the same with and without smallops, once that has settled."""
+
+    def outcome(body, use, given, is_fast):
+        torch.manual_seed(0)
+        net, given = Net(body), copy.deepcopy(given)
+        call = smallops.fuse(net) if is_fast and request.param == "fuse" else net
+        for _ in range(24):
+            net.zero_grad()
+            (result := first_of(call(given))).sum().backward()
+        assert is_fused(result) == (is_fast and NATIVE)
+        net.zero_grad()
+        return use(call, net, given), [each.grad for each in net.parameters()], torch.rand(())
+
+    def compare(body, use, given=X):
+        expected = outcome(body, use, given, is_fast=False)
+        with impatient() if request.param == "accelerate" else contextlib.nullcontext():
+            found = outcome(body, use, given, is_fast=True)
+        assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+        return found[0]
+
+    return compare
+
+
+def raises(function):
+    try:
+        function()
+    except RuntimeError:
+        return True
+    return False
+
+
+# Undefined gradients
+
+
+class Dropping(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, grad: None)
+
+
+def test_an_undefined_gradient_stays_undefined(agree):
+    def use(call, net, x):
+        first, second = call(x)
+        (Dropping.apply(first).sum() + second.sum()).backward()
+        return net.head.weight.grad is None
+
+    assert agree(lambda net, x: (plain(net, x), net.other(x).tanh() * 2), use)
+
+
+def test_an_unused_head_keeps_its_weights_under_ddp(tmp_path):
+    program = f"""
+        import smallops, torch
+        from tests.autograd.test_requests import Net, X, plain
+        torch.distributed.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=0, world_size=1)
+        net = Net(lambda net, x: (plain(net, x), net.other(x).tanh() * 2))
+        before = net.other.weight.clone()
+        with smallops.accelerate():
+            model = torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+            optimizer = torch.optim.AdamW(net.parameters(), 0.01, weight_decay=0.1)
+            for _ in range(300):
+                optimizer.zero_grad()
+                model(X)[0].square().mean().backward()
+                optimizer.step()
+        assert net.other.weight.grad is None and net.other.weight.equal(before)
+    """
+    run_python(program, GLOO_SOCKET_IFNAME="lo")
+
+
+# Nothing is computed again
+
+
+def test_a_batch_of_gradients_after_the_input_has_been_overwritten(agree):
+    def use(call, net, obs):
+        results = []
+        for step in range(4):
+            obs.numpy()[:] = step
+            results.append(call(obs).sum())
+        return grad(torch.stack(results), net.trunk[0].weight, torch.eye(4), is_grads_batched=True)
+
+    agree(lambda net, obs: plain(net, obs.float()), use, X.double())
+
+
+def test_a_second_derivative_after_a_write_to_what_was_only_read(agree):
+    def use(call, net, x):
+        result = call(x)
+        net.mean.lerp_(x[0], 0.5)
+        [slope] = grad(result.square().sum(), net.head.weight, create_graph=True)
+        slope.square().sum().backward()
+
+    agree(lambda net, x: plain(net, x - net.mean), use)
+
+
+def test_a_jacobian_in_one_batch_keeps_the_dropout_mask(agree):
+    def use(call, _, x):
+        result, rows = call(x.requires_grad_()), torch.eye(12).view(12, 3, 4)
+        by_vmap = torch.vmap(lambda row: grad(result, x, row, retain_graph=True)[0])(rows)
+        return by_vmap, torch.autograd.functional.jacobian(call, x, vectorize=True)
+
+    agree(lambda net, x: net.head(F.dropout(net.trunk(x))), use, X.clone().requires_grad_())
+
+
+# One node in the place of several
+
+
+def test_a_product_with_the_hessian_at_a_result(agree):
+    def use(call, _, x):
+        output, features = call(x)
+        [slope] = grad(output.square().sum() + features.sum(), x, create_graph=True)
+        return grad(slope.square().sum(), features)
+
+    agree(with_features, use, X.clone().requires_grad_())
+
+
+def test_a_hook_on_a_node_acts_on_the_last_op(agree):
+    def use(call, _, x):
+        (result := call(x)).grad_fn.register_hook(lambda grads, _: tuple(each.clamp(-0.1, 0.1) for each in grads))
+        (result * 5).sum().backward()
+
+    agree(plain, use)
+
+
+def test_the_graph_behind_a_node_is_torchs(agree):
+    def use(call, _, x):
+        node = call(x).grad_fn
+        names = [each.name() for each, _ in node.next_functions]
+        assert names == ["torch::autograd::AccumulateGrad", "TanhBackward0", "TBackward0"]
+        assert "_saved_mat1" in dir(node)
+        return node._saved_mat1, node.next_functions[1][0]._saved_result, node(torch.ones(3, 4))
+
+    agree(plain, use)
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_a_pass_to_one_branch_frees_only_that(agree, accumulates):
+    def use(call, net, x):
+        loss = call(x).sum()
+        ask = (lambda each: loss.backward(inputs=each)) if accumulates else (lambda each: grad(loss, each))
+        return [ask([each]) for each in (net.head.weight, net.other.weight)], raises(lambda: ask([net.head.weight]))
+
+    assert agree(lambda net, x: plain(net, x) + net.other(x), use)[1]
+
+
+def test_views_of_one_result_can_be_written_to(agree):
+    def body(net, x):
+        result = plain(net, x)
+        net.left, net.right = result[:, :2], result[:, 2:]
+        return result
+
+    def use(call, net, x):
+        call(x)
+        (net.left.clamp_(-0.1, 0.1) * net.right.clone()).sum().backward()
+
+    agree(body, use)
+
+
+def test_one_of_several_views_from_one_op_cannot_be_written_to(agree):
+    assert agree(lambda net, x: plain(net, x).unbind(), lambda call, _, x: raises(lambda: call(x)[0].add_(1)))
+
+
+@pytest.mark.parametrize("are_early", [False, True])
+def test_hooks_on_parameters_run_in_torchs_order(agree, are_early):
+    def use(call, net, x):
+        results = None if are_early else call(x)
+        for each in net.parameters():
+            each.register_hook(lambda grad: grad + torch.randn_like(grad))
+        sum(each.sum() for each in results or call(x)).backward()
+
+    def body(net, x):
+        logits, value = plain(net, x), net.other(x)
+        return logits.log_softmax(1), value.tanh()
+
+    agree(body, use)
+
+
+# What is saved
+
+
+def test_a_write_by_numpy_to_a_saved_result(agree):
+    def body(net, x):
+        action = (mean := plain(net, x)).detach() * 9
+        return (action * mean).sum(), action
+
+    def use(call, _, x):
+        loss, action = call(x)
+        np.clip(action.numpy(), -0.1, 0.1, out=action.numpy())
+        loss.backward()
+
+    agree(body, use)
+
+
+@pytest.mark.parametrize(
+    ("shrink", "count"),
+    [
+        (lambda frame: frame[::10, ::10].mean(-1), 0),
+        (lambda frame: frame[:3, :4, 0], 30),
+        (lambda frame: frame[0].T, 30),
+    ],
+)
+def test_an_input_lives_as_long_as_in_torch(agree, shrink, count):
+    def use(call, _, frame):
+        frames = [torch.from_numpy(frame.numpy().copy()) for _ in range(30)]
+        results, references = list(map(call, frames)), list(map(weakref.ref, frames))
+        del frames
+        before = sum(each() is not None for each in references)
+        torch.stack(results).sum().backward()
+        return before, sum(each() is not None for each in references)
+
+    given = torch.ones(30, 40, 2) if count == 0 else torch.ones(3, 4, 3)
+    assert agree(lambda net, frame: plain(net, shrink(frame)), use, given) == (count, 0)
+
+
+def test_a_state_that_is_detached_does_not_keep_its_graph(agree):
+    def use(call, _, x):
+        reference = weakref.ref(earlier := call(x))
+        later = call(earlier)
+        del earlier
+        return reference() is None, later.sum().backward()
+
+    assert agree(lambda net, x: plain(net, x.detach()), use, X.clone().requires_grad_())[0]
+
+
+def test_a_write_to_an_argument_that_shares_a_version_with_a_saved_one():
+    weight, buffer = torch.ones(2, requires_grad=True), torch.ones(4)
+    fused = recorded(lambda x, y: (x * weight, y.add_(1))[0], torch.ones(2), torch.ones(2))
+    for _ in range(4):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            fused(buffer[:2], buffer[2:]).sum().backward()
+    with replayed():
+        fused(torch.ones(2), torch.ones(2)).sum().backward()
+
+
+def test_a_gradient_that_the_graph_has_saved(agree):
+    def use(call, net, x):
+        net.head.bias.grad = x[0]
+        return raises(lambda: call(x).sum().backward())
+
+    assert agree(plain, use)
+
+
+def test_the_loss_of_a_whole_step_cannot_be_differentiated_again():
+    net = Net(plain)
+    step = recorded(lambda x: ((loss := net(x).sum()).backward(), loss)[1], X)
+    with pytest.raises(RuntimeError, match="a second time"):
+        step(X).backward()
+
+
+# oneDNN's LSTM, whose node smallops has to stand in for
+
+
+def recurrent(net, x):
+    output, (_, cell) = net.lstm(x[:, None])
+    return output, cell
+
+
+LSTM_USES = {
+    "a hook": lambda net, x, results: net.lstm.weight_hh_l0.register_hook(lambda grad: grad * 2),
+    "a write to the input": lambda net, x, results: x.data.add_(1),
+    "a write to the weights": lambda net, x, results: [each.data.add_(0.5) for each in net.lstm.parameters()],
+    "a write and a hook": lambda net, x, results: (x.data.add_(1), results[0].register_hook(lambda grad: grad * 2)),
+    "a second derivative": lambda net, x, results: (
+        sum(grad(results[0].sum(), net.lstm.weight_ih_l0_reverse, create_graph=True)[0].square())
+        .sum()
+        .backward(retain_graph=True)
+    ),
+    "a batch": lambda net, x, results: x.data.add_(
+        grad(results[1], net.lstm.weight_ih_l0, torch.ones(2, 2, 1, 3), True, is_grads_batched=True)[0].sum()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LSTM_USES)
+def test_an_lstm(agree, name):
+    def use(call, net, x):
+        LSTM_USES[name](net, x, results := call(x))
+        (results[0].square().sum() + results[1].sum()).backward()
+
+    agree(recurrent, use)
+
+
+# Passes that begin elsewhere
+
+
+def test_a_pass_that_is_given_to_the_engine_by_keywords(agree):
+    def use(call, net, x):
+        options = {"keep_graph": True, "create_graph": True, "allow_unreachable": False, "accumulate_grad": False}
+        run = torch.autograd.Variable._execution_engine.run_backward
+        [slope] = run(tensors=(call(x),), grad_tensors=(X,), inputs=(net.trunk[0].weight,), **options)
+        slope.square().sum().backward()
+
+    agree(plain, use)
+
+
+def test_a_pass_from_an_edge_to_an_edge(agree):
+    def use(call, _, x):
+        output, features = results = call(x)
+        edges = map(torch.autograd.graph.get_gradient_edge, results)
+        return grad(*edges, torch.ones_like(output)), grad(features.sum(), x)
+
+    agree(with_features, use, X.clone().requires_grad_())
+
+
+def test_a_pass_that_cpp_begins(agree):
+    with warnings.catch_warnings(action="ignore"):
+        source = "def slope(y: Tensor, x: Tensor):\n  return torch.autograd.grad([y], [x], create_graph=True)[0]\n"
+        unit = torch.jit.CompilationUnit(source)
+
+    def use(call, _, x):
+        output, features = call(x)
+        return grad(unit.slope(output.square().sum(), x).square().sum(), [x, features])
+
+    agree(with_features, use, X.clone().requires_grad_())
+
+
+@pytest.mark.filterwarnings("ignore:smallops.*saved_tensors_hooks")
+def test_a_pass_within_a_checkpoint(agree):
+    def use(call, _, x):
+        for is_reentrant in (False, True):
+            torch.utils.checkpoint.checkpoint(torch.sin, call(x), use_reentrant=is_reentrant).sum().backward()
+            torch.utils.checkpoint.checkpoint(call, call(x), use_reentrant=is_reentrant).sum().backward()
+
+    agree(plain, use, X.clone().requires_grad_())
+
+
+def test_compiled_autograd(agree):
+    def use(call, _, x):
+        loss = call(x).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+
+    agree(plain, use)
+
+
+# The nodes themselves
+
+
+def test_threads_that_go_back_through_one_node_while_it_expands():
+    net = Net(plain)
+    fused, [expected] = recorded(net, X), grad(net(X).sum(), net.head.weight)
+    wanted, found = [*net.trunk.parameters(), *net.head.parameters()], []
+
+    def work(loss, makes_graph):
+        found.extend(grad(loss, wanted, retain_graph=True, create_graph=makes_graph)[-2] for _ in range(10))
+
+    for _ in range(10):
+        loss = fused(X).sum()
+        threads = [threading.Thread(target=work, args=(loss, each)) for each in (False, False, True)]
+        [each.start() for each in threads], [each.join() for each in threads]
+    assert_close(found, [expected] * 300)
+
+
+@pytest.mark.parametrize("length", [50_000, 140_000])
+def test_a_long_chain_of_nodes_can_be_differentiated_and_dropped(length):
+    weight = torch.ones(2, requires_grad=True)
+    fused, state = recorded(lambda state: state * weight, weight * 1), weight * 1
+    for _ in range(length):
+        state = fused(state)
+    if length < 100_000:
+        state.sum().backward(retain_graph=True)
+        assert weight.grad.tolist() == [length + 1] * 2
+    del state
+
+
+@pytest.mark.native
+def test_a_graph_too_large_for_the_survey():
+    net, order = Net(plain), []
+    total = recorded(net, X)(X)
+    for _ in range(140_000):
+        total = -total
+    for name, each in net.named_parameters():
+        each.register_hook(lambda _, name=name: order.append(name))
+    total.sum().backward()
+    net(X).sum().backward()
+    assert order[:6] == order[6:]
+
+
+def test_hooks_that_were_removed_or_unpickled_do_not_count():
+    net = pickle.loads(pickle.dumps(Net(plain)))
+    net.head.bias.register_hook(print).remove()
+    net.head.bias.register_post_accumulate_grad_hook(print).remove()
+    fused = recorded(net, X)
+    with replayed():
+        for _ in range(40):
+            fused(X).sum().backward()
+
+
+def test_a_hook_that_is_there_at_every_pass_sends_the_function_back_to_torch():
+    net = Net(plain)
+    net.head.bias.register_hook(lambda grad: grad)
+    fused = recorded(net, X)
+    with warns_once("keep needing torch's own nodes"):
+        for _ in range(40):
+            fused(X).sum().backward()
+    assert not is_fused(fused(X))
+
+
+@pytest.mark.native
+def test_where_native_code_cannot_make_a_node_torch_does(agree, monkeypatch):
+    def use(call, _, x):
+        call(x)[0].sum().backward()
+        grad(call(x)[0].square().sum(), x, create_graph=True)[0].sum().backward()
+
+    cpp.load()
+    monkeypatch.setattr(FACTS, "can_make_nodes", False, raising=False)
+    agree(with_features, use, X.clone().requires_grad_())
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("step", ["_probe_leaves", "_probe_python_nodes", "_probe_copy_slices", "symbol_address"])
+def test_if_the_probe_fails_a_function_with_gradients_runs_as_written(step, monkeypatch):
+    def fail(*_):
+        raise ProbeError("it failed")
+
+    gate.install()
+    monkeypatch.setattr(autograd_probe, step, fail)
+    monkeypatch.setattr(cpp, "_probed", cpp._probed.__wrapped__)
+    net = Net(plain)
+    for fused in map(smallops.fuse, (net, lambda x: net(x).sum().backward())):
+        with warns_once("cannot read this torch's graphs"):
+            [fused(X) for _ in range(4)]
+
+
+@pytest.mark.native
+def test_nodes_leak_nothing():
+    net, x = Net(lambda net, x: (*plain(net, x).unbind(), net.trunk(x).T)), X.clone().requires_grad_()
+    fused = recorded(net, x)
+
+    def counts(calls, makes_graph):
+        for _ in range(calls):
+            grad(sum(each.sum() for each in fused(x)), x, create_graph=makes_graph, retain_graph=True)
+        gc.collect()
+        uses = [torch._C._storage_Use_Count(each.untyped_storage()._cdata) for each in (x, *net.parameters())]
+        return uses, [each._use_count() for each in (x, *net.parameters())]
+
+    assert counts(200, False) == counts(200, False) == counts(2, True)
