@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from smallops.autograd import cpp, passes
 from smallops.autograd.cpp import Node
@@ -115,7 +114,7 @@ def _forwarded(name: str) -> Any:
     return property(lambda node: getattr(node.head(), name))
 
 
-class FusedBackward(BackwardCFunction):
+class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
     """Stands for a region of torch's nodes, and runs their backward pass as a plan.
 
     If anything else is asked of it, it *expands*: it makes those nodes, and from then on only passes its gradients to
@@ -125,8 +124,6 @@ class FusedBackward(BackwardCFunction):
     __slots__ = ("account", "region")
     region: FusedRegion  # until it has expanded
     account: Account  # from then on
-    _forward_cls = Identity
-    _autograd_function_id = getattr(Identity._backward_cls, "_autograd_function_id", 0)
 
     @property
     def is_fused(self) -> bool:
@@ -204,8 +201,8 @@ def expand(nodes: Iterable[FusedBackward]) -> None:
 
     def passing_to_torchs(node: FusedBackward) -> Tensor:
         region = node.region
-        head = rebuild(region.description, node, node._kept())[0]
-        results = [cpp.with_history(each, (head, place)) for place, each in enumerate(region.results)]
+        torchs = rebuild(region.description, node, node._kept())
+        results = [cpp.with_history(each, (torchs[0], place)) for place, each in enumerate(region.results)]
         return Identity.apply(*results, results)[0]
 
     with passes.LOCK:

@@ -33,7 +33,13 @@ class Kept(NamedTuple):
     was_leaf: bool = True
 
 
-def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> list[Node]:
+class Nodes(list[Node]):
+    """Some nodes, with results of theirs. In older releases, only a result keeps a Python node alive."""
+
+    results: list[Tensor]
+
+
+def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> Nodes:
     """Return the nodes that a backward pass runs, in their order. With nothing `kept`, they have been freed.
 
     They have the fused node's edges, and a saved result of the head has the fused node for its history.
@@ -51,7 +57,8 @@ def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> list[No
                 if saved:
                     edge = (fused, saved.link.input_nr) if saved.link and saved.link.node == 0 else None
                     _fill(slot, saved, region, kept, edge or graph.edge(saved.link), inner)
-    return graph.nodes[: region.length]
+    del graph.nodes[region.length :]
+    return graph.nodes
 
 
 def verify(region: Region) -> None:
@@ -75,8 +82,8 @@ class _Graph:
 
     def __init__(self, region: Region, outside: Sequence[Edge]) -> None:
         self._outside = outside
-        self._holders: list[object] = []  # in older releases, only a tensor keeps a Python node alive
-        self.nodes: list[Node] = [None] * len(region.nodes)
+        self.nodes = Nodes([None] * len(region.nodes))
+        self.nodes.results = []
         pending = [*range(len(region.nodes) - 1, region.length - 1, -1), *range(region.length)]
         while pending:
             recipe = region.nodes[pending[-1]]
@@ -106,7 +113,7 @@ class _Graph:
             with _HandingBack(recipe):
                 results = recipe.op(*args, **kwargs)
         tensors = [each._base if recipe.kind.__name__ == "CopySlices" else each for each in tensors_in(results)]
-        self._holders += tensors
+        self.nodes.results += filter(torch.is_tensor, tensors)
         return next((each.grad_fn for each in tensors if each is not None and each.grad_fn is not None), None)
 
     def _operand(self, leaf: object) -> object:

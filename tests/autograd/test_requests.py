@@ -20,7 +20,7 @@ import smallops
 from smallops.autograd import cpp, gate
 from smallops.native.abi import autograd_probe
 from smallops.native.abi.autograd import FACTS
-from smallops.native.abi.search import ProbeError
+from smallops.native.abi.search import ProbeError, word_at
 from tests.fusion.support import recorded, replayed, warns_once
 from tests.patching.support import impatient
 from tests.support import NATIVE, run_python
@@ -181,7 +181,7 @@ def test_a_hook_on_a_node_acts_on_the_last_op(agree):
 
 def test_the_graph_behind_a_node_is_torchs(agree):
     def use(call, _, x):
-        node = call(x).grad_fn
+        node = (_result := call(x)).grad_fn  # in older releases, a Python node needs a tensor to keep it
         names = [each.name() for each, _ in node.next_functions]
         assert names == ["torch::autograd::AccumulateGrad", "TanhBackward0", "TBackward0"]
         assert "_saved_mat1" in dir(node)
@@ -390,6 +390,18 @@ def test_compiled_autograd(agree):
     agree(plain, use)
 
 
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_creation_hook"), reason="this torch has no such hooks")
+@pytest.mark.filterwarnings("ignore:smallops.*node_creation_hook")
+def test_a_hook_that_hears_of_each_new_node(agree):
+    def use(call, _, x):
+        heard = []
+        with torch.autograd.graph.node_creation_hook(heard.append):
+            call(x)
+        return len(heard)
+
+    assert agree(plain, use) == 8
+
+
 # The nodes themselves
 
 
@@ -488,7 +500,6 @@ def test_nodes_leak_nothing():
         for _ in range(calls):
             grad(sum(each.sum() for each in fused(x)), x, create_graph=makes_graph, retain_graph=True)
         gc.collect()
-        uses = [torch._C._storage_Use_Count(each.untyped_storage()._cdata) for each in (x, *net.parameters())]
-        return uses, [each._use_count() for each in (x, *net.parameters())]
+        return [(each._use_count(), word_at(each.untyped_storage()._cdata + 8)) for each in (x, *net.parameters())]
 
     assert counts(200, False) == counts(200, False) == counts(2, True)

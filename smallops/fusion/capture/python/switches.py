@@ -1,8 +1,10 @@
 """The state that libraries keep out of the observer's sight: torch's generators, modes and hooks, and some settings."""
 
 import ctypes
+import functools
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ import torch
 from smallops.dispatch.checking import state_of
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python.state import State
+from smallops.native.abi.probe import symbol_address
+from smallops.native.abi.search import ProbeError
 
 
 class Generators:
@@ -62,6 +66,10 @@ class Switches:
         self._state.result_outside(saved_tensors_hooks, (True,), "saved_tensors_hooks")
         if self._saving_hooks:
             raise UnrecordableError("it is called within `saved_tensors_hooks`")
+        if has_no_hooks := _node_creation_query():
+            self._state.result_outside(has_no_hooks, (), "node_creation_hook")
+            if not has_no_hooks():
+                raise UnrecordableError("it is called within `node_creation_hook`")
         self.avoids_anomaly_mode()
 
     def avoids_anomaly_mode(self) -> None:
@@ -102,6 +110,17 @@ def guard_settings(state: State, file: str) -> None:
     read, source = SETTINGS[file]
     state.result(state.find(read, source), read, (), source)
     state.write(read, None, is_certain=False)
+
+
+@functools.cache
+def _node_creation_query() -> Callable[[], bool] | None:
+    """Return how to ask whether no hook is to hear of new nodes, in the releases that have such hooks."""
+    if not hasattr(torch.autograd.graph, "node_creation_hook"):
+        return None
+    try:
+        return ctypes.PYFUNCTYPE(ctypes.c_bool)(symbol_address("torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv"))
+    except ProbeError as error:
+        raise UnrecordableError(str(error)) from None
 
 
 def _refuses_to_disable_hooks(_: bool) -> bool:

@@ -223,9 +223,14 @@ def swap_nodes(first: PyFunction, second: PyFunction) -> int:
 
 @scalar_loops
 def _swap_words(first: int, second: int, size: int) -> None:
+    """A small vector points to its own storage, so such a pointer moves with the words."""
     for offset in range(0, size, WORD):
         one, other = Word(first + offset), Word(second + offset)
-        one.value, other.value = other.value, one.value
+        one.value, other.value = _moved(other.value, second, first, size), _moved(one.value, first, second, size)
+
+
+def _moved(word: int, old: int, new: int, size: int) -> int:
+    return word - old + new if old <= word < old + size else word
 
 
 HEADER_BYTES = object.__basicsize__
