@@ -9,8 +9,8 @@ import torch
 from smallops.autograd import cpp, gate, history
 from smallops.autograd.fused import Account, FusedRegion, Identity
 from smallops.autograd.history import FusedStep, History, StandIn, ViewStep
-from smallops.autograd.origins import strided_view
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
+from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Form
 from smallops.fusion.lowering.bindings import binding_for
 from smallops.fusion.lowering.outputs import Attached

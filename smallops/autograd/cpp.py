@@ -21,6 +21,8 @@ T = TypeVar("T")
 Node: TypeAlias = Any  # torch has a class for each op, and no common base
 Edge: TypeAlias = tuple[Node, int]  # a node, and one of the tensors that it made
 
+_Wrapping = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int64)
+
 
 def load() -> None:
     """Probe autograd's structs, once. Raise `ProbeError` if they are not as expected."""
@@ -57,7 +59,7 @@ def callable_of(function: Callable[..., int]) -> Callable[..., int]:
 
 def _wrapped(wrap: Any, address: int) -> Any:
     functions: Any = _probed()
-    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int64)(functions[wrap])(address)
+    return _Wrapping(functions[wrap])(address)
 
 
 # Edges
@@ -74,6 +76,11 @@ def edge_of(tensor: torch.Tensor) -> Edge:
         with torch.enable_grad():
             node = torch.autograd.graph.get_gradient_edge(tensor).node
     return node, tensor.output_nr
+
+
+def leads_nowhere(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is a view, made without grad, of one that needs grad. It says that it does too."""
+    return tensor._base is not None and tensor._base.requires_grad and tensor.grad_fn is None
 
 
 def form_at(edge: Edge) -> Any:

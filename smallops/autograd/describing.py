@@ -10,6 +10,7 @@ from smallops.autograd import cpp, formulas, lstm, rebuilding
 from smallops.autograd.cpp import Edge, Node
 from smallops.autograd.history import (
     HIDDEN_LEAF,
+    NOWHERE,
     OUTSIDE,
     FusedStep,
     History,
@@ -22,13 +23,14 @@ from smallops.autograd.history import (
     ViewStep,
 )
 from smallops.autograd.keeping import Keeper, Reachable
-from smallops.autograd.origins import Operand, Origins, strided_view
+from smallops.autograd.origins import Operand, Origins
 from smallops.autograd.regions import partition
-from smallops.autograd.watching import Watcher
+from smallops.autograd.watching import NO_NODE, Watcher
 from smallops.dispatch.trees import mapped
 from smallops.dispatch.values import is_wrapped_number, version_of
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Input, Layout, Output
 
 
@@ -68,6 +70,8 @@ class _Graph:
         self.reachable = Reachable(recorder, results)
         self._positions: dict[Output, int] = {}
         self._found = {root: each.tensor for root, each in recorder.tracker.inputs.items() if each.tensor.requires_grad}
+        if any(map(cpp.leads_nowhere, self._found.values())):
+            raise UnrecordableError(NO_NODE)
         self.inputs = {cpp.edge_of(tensor): self.position(Output.whole(root)) for root, tensor in self._found.items()}
         self._results = {origins.edge_of(tensor): output for output, tensor in results.items() if output.needs_grad}
         self.steps: dict[Node, int] = {}
@@ -182,15 +186,15 @@ class _Region:
         def stand_in(leaf: object) -> object:
             if not isinstance(leaf, Operand):
                 return leaf
-            if leaf.history is None:
-                return StandIn(leaf.layout, None, leaf.part)
+            if leaf.history is None or leaf.leads_nowhere:
+                return StandIn(leaf.layout, Link(NOWHERE) if leaf.leads_nowhere else None, leaf.part)
             edge = leaf.history if isinstance(leaf.history, tuple) else of_leaves.get(id(leaf.history))
             return StandIn(leaf.layout, self._link(edge) if edge and edge in edges else Link(HIDDEN_LEAF), leaf.part)
 
         def saved(slot: _Slot) -> Saved:
             if slot.tensor is None:
                 return Saved(None)
-            link = slot.edge and self._link(slot.edge)
+            link = slot.edge and (self._link(slot.edge) or Link(NOWHERE))
             return keeper.place_of(slot.tensor, slot.is_result)._replace(link=link, is_result=slot.is_result)
 
         operands = mapped(stand_in, (args, kwargs))
@@ -231,4 +235,6 @@ class _Region:
             return [_Slot(tensor, edge, is_result=True)]
         if id(tensor) in graph.reachable.by_id or not tensor.requires_grad:
             return [_Slot(tensor)]
-        return [_Slot(tensor, graph.origins.edge_of(tensor))]
+        if cpp.leads_nowhere(tensor):
+            return [_Slot(tensor, (None, 0))]
+        return [_Slot(tensor, graph.origins.edge_of(tensor) or cpp.edge_of(tensor))]

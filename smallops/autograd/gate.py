@@ -71,14 +71,12 @@ def _torchs() -> Callable[..., object]:
     """Put the gate in the place of `run_backward`, and return a copy of what was there."""
     method = torch._C._ImperativeEngine.run_backward
     bound = method.__get__(torch.autograd.Variable._execution_engine)
-    api: Any = ctypes.pythonapi
-    function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("PyCFunction_GetFunction", api))(bound)
+    function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("PyCFunction_GetFunction", ctypes.pythonapi))(bound)
     definition = word_at(id(bound) + object.__basicsize__)
     expect(word_at(definition + WORD) == function and word_at(definition + 2 * WORD) & 0xFFFF == 3, "`run_backward`")
     words = (ctypes.c_int64 * _METHOD_WORDS).from_address(definition)
     keep_forever(copy := (ctypes.c_int64 * _METHOD_WORDS)(*words))
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    original = make(("PyCFunction_NewEx", api))(copy, bound.__self__, None)
+    original = startup.new_builtin(copy, bound.__self__, None)
     GATE.handler = keep_forever(functools.partial(_run_backward, original))
     words[1] = startup.load(native.run_backward)
     return original
@@ -87,13 +85,14 @@ def _torchs() -> Callable[..., object]:
 @unseen_by_dynamo
 def _run_backward(torchs: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     staying: list[Node] = []
+    key = id(staying)
+    passes.UNDER_WAY[key] = threading.get_ident(), staying
     try:
         with passes.LOCK:
-            passes.UNDER_WAY[id(staying)] = threading.get_ident(), staying
             call = untraced(_begin, args, kwargs, staying) if _engine or fused.ACCOUNTS else (args, kwargs)
         return torchs(*call[0], **call[1]) if call else ()
     finally:
-        passes.UNDER_WAY.pop(id(staying), None)
+        del passes.UNDER_WAY[key]  # without a call, at which Ctrl-C could strike
 
 
 def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwargs] | None:

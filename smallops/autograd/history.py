@@ -12,6 +12,7 @@ from smallops.fusion.graph.ir import Layout, Output, Root, View
 
 OUTSIDE = -1
 HIDDEN_LEAF = -2
+NOWHERE = -3
 
 
 class Link(NamedTuple):
@@ -19,7 +20,8 @@ class Link(NamedTuple):
 
     Attributes:
         node: A place among the region's nodes. With `OUTSIDE`, `input_nr` is a place among the fused node's edges.
-            `HIDDEN_LEAF` is a leaf that the call made, and that the program cannot reach.
+            `HIDDEN_LEAF` is a leaf that the call made, and that the program cannot reach. `NOWHERE` is the history
+            of a view that was made without grad, of a tensor that needs it: autograd gives it a null edge.
     """
 
     node: int

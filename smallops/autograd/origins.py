@@ -1,17 +1,18 @@
 """Notes which op made each autograd node of a call that is being recorded, so that the node can be made again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from smallops.autograd.cpp import Edge, Node
+from smallops.autograd.cpp import Edge, Node, leads_nowhere
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Form, Input, Layout
 from smallops.native.runtime.autograd.survey import MAX_WRAPPED_DEPTH
 
@@ -24,11 +25,13 @@ class Operand:
 
     Attributes:
         history: Its edge, or the tensor itself if it is a leaf, or None if it needs no grad.
+        leads_nowhere: See `cpp.leads_nowhere`.
         part: If the op wrote to a view, the rest describes the base, and this has the arguments of `strided_view`.
     """
 
     layout: Layout
     history: Edge | Tensor | None
+    leads_nowhere: bool = False
     part: tuple[object, ...] = ()
 
 
@@ -39,10 +42,6 @@ class Origin(NamedTuple):
     args: Args
     kwargs: Kwargs
     results: object = None
-
-
-def strided_view(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], start: int) -> Tensor:
-    return base.as_strided(shape, strides, base.storage_offset() + start)
 
 
 class Origins:
@@ -126,13 +125,15 @@ class Origins:
         operands, options = mapped(described, (args, kwargs))
         if _writes_to_a_view(op, args):
             base = self._operand(args[0]._base)
-            operands = Operand(base.layout, base.history, _place_in(args[0]._base, args[0])), *operands[1:]
+            operands = replace(base, part=_place_in(args[0]._base, args[0])), *operands[1:]
         return operands, options
 
     def _operand(self, tensor: Tensor) -> Operand:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UnrecordableError("it uses a tensor that is not a plain, dense one on the CPU")
-        return Operand(Layout.of(tensor), (self.edge_of(tensor) or tensor) if tensor.requires_grad else None)
+        if not tensor.requires_grad:
+            return Operand(Layout.of(tensor), None)
+        return Operand(Layout.of(tensor), self.edge_of(tensor) or tensor, leads_nowhere(tensor))
 
 
 def writes_to_first(op: object) -> bool:

@@ -15,10 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.autograd import cpp, lstm
 from smallops.autograd.cpp import Edge, Node
-from smallops.autograd.history import HIDDEN_LEAF, OUTSIDE, Link, Recipe, Region, Saved, StandIn
-from smallops.autograd.origins import strided_view, writes_to_first
+from smallops.autograd.history import HIDDEN_LEAF, NOWHERE, OUTSIDE, Link, Recipe, Region, Saved, StandIn
+from smallops.autograd.origins import writes_to_first
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
 from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Form
 from smallops.native.abi import autograd, autograd_probe
 from smallops.native.abi.autograd import SavedVariable
@@ -94,7 +95,7 @@ class _Graph:
                 self.nodes[place] = self._make(recipe)
 
     def edge(self, link: Link | None) -> Edge | None:
-        if link is None or link.node == HIDDEN_LEAF:
+        if link is None or link.node in (HIDDEN_LEAF, NOWHERE):
             return None
         return self._outside[link.input_nr] if link.node == OUTSIDE else (self.nodes[link.node], link.input_nr)
 
@@ -148,7 +149,11 @@ def _blank(leaf: Any) -> Any:
 
 
 def _with_history(tensor: Tensor, link: Link | None, edge: Edge | None) -> Tensor:
-    return cpp.with_history(tensor, edge) if edge else tensor.detach().requires_grad_(link is not None)
+    if edge:
+        return cpp.with_history(tensor, edge)
+    leaf = tensor.detach().requires_grad_(link is not None)
+    with torch.no_grad():
+        return leaf[...] if link and link.node == NOWHERE else leaf
 
 
 def _fill(

@@ -35,7 +35,7 @@ def record(wiring: Wiring, nodes: Sequence[Node], arguments: Arguments) -> Graph
     arguments.tensors, arguments.replaceable = copies, {}
     recorder = Recorder(arguments, History(), MAX_NODES, stops=True, undo=None, watcher=Watcher)
     numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
-    mode = _SegmentMode(recorder, by_copy := {id(copies[slot]): each for slot, each in originals.items()})
+    mode = _SegmentMode(recorder, originals_by_copy := {id(copies[slot]): each for slot, each in originals.items()})
     try:
         THREAD.recorder = recorder
         with torch.no_grad(), mode:
@@ -47,8 +47,8 @@ def record(wiring: Wiring, nodes: Sequence[Node], arguments: Arguments) -> Graph
         return Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes), result)
     finally:
         THREAD.recorder = None
-        recorder.tracker.forget_storages()
-        by_copy.clear()  # the rest waits for the collector
+        recorder.let_go()
+        originals_by_copy.clear()
 
 
 class _SegmentMode(DispatchMode):

@@ -1,5 +1,6 @@
 """What autograd's part is in a recording: which ops made the nodes, and whether a backward pass within it is safe."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 
 import torch
@@ -17,7 +18,10 @@ from smallops.native import startup
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime import guards
+from smallops.native.runtime.autograd.fused_node import has_node
 from smallops.native.runtime.autograd.hooks import any_leaf_has_hooks
+
+NO_NODE = "it uses a view that was made without grad, of a tensor that needs grad: detach it"
 
 
 class Watcher:
@@ -46,6 +50,8 @@ class Watcher:
         tracker, leaves = self._recorder.tracker, []
         try:
             cpp.load()
+            if any(cpp.leads_nowhere(each.tensor) for each in tracker.inputs.values()):
+                raise UnrecordableError(NO_NODE)
             for node in self._nodes_from(outputs):
                 if type(node).__name__ != "AccumulateGrad":
                     formulas.check(node, creates_graph)
@@ -58,6 +64,15 @@ class Watcher:
             self._rely_on_no_hooks(leaves)
         except (ProbeError, CompilerUnavailableError) as error:
             raise UnrecordableError(str(error)) from None
+
+    def guard_arguments(self) -> None:
+        """The signature says which arguments need grad, but not whether each has a node."""
+        state = self._recorder.state
+        with contextlib.suppress(ProbeError):  # then nothing that needs grad is replayed
+            cpp.load()
+            for root, found in self._recorder.tracker.inputs.items():
+                if root.requires_grad and state.is_argument(found.tensor):
+                    state.argument_call(found.tensor, startup.builtin(has_node, None), f"{root.name}.grad_fn")
 
     def _nodes_from(self, outputs: list[object]) -> Iterable[Node]:
         outside = {found.grad_fn for found in self._recorder.tracker.inputs.values()}

@@ -97,7 +97,7 @@ class Runs:
                 call.undo.restore()
                 recorder.undo()
                 arguments.undo()
-            recorder.tracker.forget_storages()
+            recorder.let_go()
             recorder.signals.deliver()
         return held[0], outcome
 

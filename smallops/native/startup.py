@@ -25,6 +25,11 @@ MODES = ("native", "portable", "off")
 _EXPLAINED = ProbeError, CompilerUnavailableError
 _OLDEST_GENERATION, _FASTCALL = 2, 0x80
 
+# Takes the address of a `PyMethodDef`, the object that it is bound to, and None.
+new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -109,8 +114,7 @@ def load(function: Callable[..., int]) -> int:
 
 def builtin(function: Callable[..., int], bound: object) -> Callable[..., Any]:
     """Return a native function of an object, a pointer to arguments and their count, for Python to call quickly."""
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return make(("PyCFunction_NewEx", ctypes.pythonapi))(_definition(function), bound, None)
+    return new_builtin(_definition(function), bound, None)
 
 
 @functools.cache

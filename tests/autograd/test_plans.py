@@ -460,3 +460,15 @@ def test_a_very_deep_graph_can_be_freed():
         x.sum().backward()
 
     both_ways(step, ["too large"], count=2)
+
+
+def test_an_argument_of_a_fused_step_that_was_sliced_without_grad():
+    weight = torch.ones(2, requires_grad=True)
+    fused = smallops.fuse(lambda x: (x * weight).sum().backward())
+    for _ in range(4):
+        fused(torch.ones(2, requires_grad=True))
+    with torch.no_grad():
+        view = torch.ones(4, requires_grad=True)[:2]
+    with warns_once("made without grad"):
+        fused(view)
+    assert view.grad is None

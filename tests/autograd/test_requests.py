@@ -217,6 +217,42 @@ def test_one_of_several_views_from_one_op_cannot_be_written_to(agree):
     assert agree(lambda net, x: plain(net, x).unbind(), lambda call, _, x: raises(lambda: call(x)[0].add_(1)))
 
 
+@pytest.mark.parametrize("parts", [lambda table: (table, table[0]), lambda table: (table[:2], table[1:])])
+def test_results_without_grad_stay_views_of_each_other(agree, parts):
+    def use(call, net, x):
+        _, first, second = call(x)
+        second.add_(net.head.bias)
+        first.sum().backward()
+
+    agree(lambda net, x: (plain(net, x), *parts(x * 2)), use)
+
+
+def test_a_detached_slice_is_no_view(agree):
+    agree(lambda net, x: (y := plain(net, x), y[:, -1].detach()), lambda call, _, x: call(x)[1].detach_())
+
+
+@pytest.mark.filterwarnings("ignore:smallops.*made without grad")
+def test_an_argument_that_was_sliced_without_grad(agree):
+    def use(call, _, x):
+        with torch.no_grad():
+            view = x[:]
+        x.grad = None
+        for _ in range(3):
+            call(view).sum().backward()
+        return x.grad
+
+    assert agree(plain, use, X.clone().requires_grad_()) is None
+
+
+def test_a_weight_that_it_slices_without_grad(agree):
+    def body(net, x):
+        with torch.no_grad():
+            row = net.other.weight[0]
+        return plain(net, x) * row
+
+    agree(body, lambda call, net, x: grad(call(x).square().sum(), net.head.bias, create_graph=True))
+
+
 @pytest.mark.parametrize("are_early", [False, True])
 def test_hooks_on_parameters_run_in_torchs_order(agree, are_early):
     def use(call, net, x):

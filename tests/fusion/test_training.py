@@ -297,7 +297,7 @@ ANNEALED = {
         lambda w, c: w.clamp(1 - c, 1 + c) + w.clamp(min=c) + w.clamp(c, 1.5) + w.clamp_max(c),
         gradient_at(1.0) == gradient_at(torch.ones(())),
     ),
-    "lerp": (lambda w, c: torch.lerp(w.square(), w, c), True),
+    "lerp": (lambda w, c: torch.lerp(w.square(), w, c), False),
     "sums": (lambda w, c: (w + c) * (c - w) * w.where(w > c, c) * w.masked_fill(w < c, c), True),
     "0-dim": (lambda w, c: w.sum() * c, True),
     "integer": (lambda w, c: w * round(c * 8), True),

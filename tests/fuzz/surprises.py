@@ -8,7 +8,6 @@ into a log: values, `None`s, the types of errors, the order of hooks, and what i
 
 import collections
 import contextlib
-import gc
 import random
 import sys
 import warnings
@@ -21,7 +20,6 @@ from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import smallops
-from tests.fusion.support import recordings
 from tests.fuzz.gradients import KINKED, SMOOTH, VALUES
 from tests.patching.support import impatient
 
@@ -29,7 +27,7 @@ from tests.patching.support import impatient
 STATEMENTS = [
     *("{v} = {x} * 1; {v}[0].mul_({y}[1])", "{v} = {x} + 0; {v}[:, 1] = {y}[2]", "{v} = ({x} + {y}).relu_()"),
     *("{v} = {x} + 0; {v}[1].relu_()", "{v} = ({x} - 1).mul_({y})", "{v} = {x}.data * {y}", "{v} = {x}.detach()"),
-    *("{v} = torch.stack({x}.unbind()[::-1])", "{v} = {x}.view(9).view(3, 3)", "{v} = {x}[index[0]]"),
+    *("{v} = torch.stack({x}.unbind()[::-1])", "{v} = {x}.reshape(9).view(3, 3)", "{v} = {x}[index[0]]"),
     *("{v} = {x}.max(0)[0] * {y}", "{v} = {x}.max() * {y}", "{v} = {x}[0].expand(3, 3)", "{v} = {x}.T @ {y}"),
     "{v} = torch.zeros(3, 3, dtype=x.dtype); {v}[1] = {x}[0]; {v}[2] += {y}[0]",
     "{v} = {x} * torch.ones(3, dtype=x.dtype, requires_grad=True)",
@@ -37,10 +35,12 @@ STATEMENTS = [
     "{v} = {x} * torch.from_numpy(array).float()",
     "{v} = {x} * ({y} > 0)",
     "with torch.no_grad(): {v} = {x} * {y}",
+    "with torch.no_grad(): row = w[0]\n        {v} = {x} * row",
     "{v} = {x} + 0; {v}, _ = {v} * {y}, {v}.add_(1)",  # which spoils what the product saved
 ]
 INEXACT = ["{v} = {x} + 0; {v}[1].tanh_()", "{v} = ({x} + 0).sigmoid_()", "{v} = {x}.tanh().T"]
 RESULTS = ["{x}"] * 8 + ["{x}[1]", "{x}[:, :2]", "{x}.T", "{x}.unbind()[2]", "{x}.sum()", "{x}.detach()", "{x}.data"]
+RESULTS_WITHOUT_GRAD = ["(pair := {x}.detach() * 2), pair[0]", "{x}[:, 1].detach()"]
 NUMBERS = ["0.5", "2", "c"]
 
 
@@ -55,7 +55,8 @@ def program_of(chance):
         names.append(name)
         exact += [name] * is_exact
     lines.append(f"last = torch.mul({names[-1]}, {chance.choice(['u', 'w'])}) + {chance.choice(names)}")
-    others = [chance.choice(RESULTS).format(x=chance.choice([*names[1:], "last"])) for _ in range(chance.randrange(3))]
+    kinds = RESULTS + RESULTS_WITHOUT_GRAD
+    others = [chance.choice(kinds).format(x=chance.choice([*names[1:], "last"])) for _ in range(chance.randrange(3))]
     results = ", ".join([chance.choice(RESULTS[:-2]).format(x="last"), *others])
     body = "".join(f"        {line}\n" for line in ["u, w = self.u, self.w", *lines, f"return [{results}]"])
     return f"class Net(torch.nn.Module):\n    def forward(self, x, array, c):\n{body}"
@@ -97,14 +98,11 @@ class Step:
             with self.during_call:
                 for name in before:
                     self.attempt(name)
-                with recordings() as recorded:
-                    self.results = self.call(self.x, self.array, self.chance.choice(VALUES))
+                self.results = self.call(self.x, self.array, self.chance.choice(VALUES))
             self.note("results", [(each, each.requires_grad, each.is_leaf) for each in self.results])
             for name in (*between, *passes):
                 self.attempt(name)
                 self.attempt("gradients")
-                if recorded and self.watched:  # what a recording has used waits for the collector
-                    gc.collect()
                 self.note("alive", [is_alive() for is_alive in self.watched])
             self.note("drawn", torch.rand(()))
             self.net.requires_grad_()
@@ -152,6 +150,10 @@ class Step:
     def before_saved_tensors_hooks(self):
         self.during_call.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved * 2))
 
+    def before_an_input_without_a_node(self):
+        with torch.no_grad():
+            self.x = self.leaf.requires_grad_()[:]
+
     def before_a_frozen_weight(self):
         self.weight().requires_grad_(False)
 
@@ -197,6 +199,11 @@ class Step:
     def with_a_write_that_needs_grad(self):
         self.result().mul_(self.weight()[0, 0])
 
+    def with_a_write_that_gives_a_result_grad(self):
+        result = self.chance.choice(self.results)
+        if any(each is result._base or each._base is result for each in self.results):
+            result.add_(self.weight()[0, 0])
+
     def with_a_write_to_a_weight(self):
         self.chance.choice([(weight := self.weight()).detach(), weight.data]).add_(0.5)
 
@@ -204,7 +211,8 @@ class Step:
         self.weight().data = torch.from_numpy(self.matrix())
 
     def with_a_result_detached(self):
-        self.result().detach_()
+        if (result := self.result()).requires_grad:
+            result.detach_()
 
     def with_an_undefined_gradient(self):
         place = self.chance.randrange(len(self.results))
@@ -221,16 +229,14 @@ class Step:
 
     def with_the_input_dropped(self):
         if self.x is not None:
-            self._watch(self.x)
+            reference, storage = weakref.ref(self.x), StorageWeakRef(self.x.untyped_storage())
+            self.watched += lambda: reference() is not None, lambda: not storage.expired()
         self.x = self.leaf = None
 
     def with_a_result_dropped(self):
         if len(self.results) > 1 and (result := self.results.pop(0)).requires_grad:
-            self._watch(result)
-
-    def _watch(self, tensor):
-        reference, storage = weakref.ref(tensor), StorageWeakRef(tensor.untyped_storage())
-        self.watched += lambda: reference() is not None, lambda: not storage.expired()
+            reference = weakref.ref(result)
+            self.watched.append(lambda: reference() is not None)
 
     def pass_plain(self):
         self.loss().backward()
@@ -340,6 +346,5 @@ def fuzz(seeds):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    gc.freeze()
     first, count = map(int, sys.argv[1:])
     print("Programs by their way, and by whether they had a fused node:", dict(fuzz(range(first, first + count))))

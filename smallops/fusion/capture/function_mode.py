@@ -223,9 +223,9 @@ class FunctionMode(TorchFunctionMode):
             return args, kwargs
         numbers = [cast(float, plain(each)) for each in given if isinstance(each, KINDS)]
         fit = not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
-        fit &= len(tensors) == 1 or "weight" in parameters  # torch mixes numbers and tensors by reading the tensors
+        fit &= len(tensors) == 1  # torch mixes numbers and tensors by reading the tensors
         fit &= parameters.isdisjoint(("min", "max")) or training.clamps_agree_at_bounds()
-        if not (use is NumberUse.LIKE_A_TENSOR and fit and kwargs.keys() <= {"other", "min", "max", "weight"}):
+        if not (use is NumberUse.LIKE_A_TENSOR and fit and kwargs.keys() <= {"other", "min", "max"}):
             return pinned(args), pinned(kwargs)
 
         def as_tensor(value: object) -> object:

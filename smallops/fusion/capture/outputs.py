@@ -38,6 +38,7 @@ class Outputs:
         self._containers: dict[int, Container | None] = {}  # by id; None while its items are being described
         self._counters: dict[Root, list[int]] = {}  # the version counters of the tensors on each root
         self._described: dict[int, Output] = {}  # by id
+        self._bases: list[torch.Tensor] = []  # kept, so that their ids stay unique
         self.tensors: dict[Output, torch.Tensor] = {}
 
     def gradients(self) -> tuple[tuple[Input, object], ...]:
@@ -136,8 +137,11 @@ class Outputs:
         if tensor.requires_grad and (torch.is_grad_enabled() or found is None):
             output = replace(output, needs_grad=True, is_derived=tensor._is_view())
             self._check_history(tensor, found, name)
-        elif found is not None and tensor._is_view():  # unless it is a view of a detached one
-            output = replace(output, tracked=tensor.requires_grad or not found.requires_grad)
+        elif found is not None and tensor._base is _base_of(found):
+            output = replace(output, tracked=True)
+        elif tensor._base is not None:
+            self._bases.append(tensor._base)
+            output = replace(output, view_of=id(tensor._base))
         return output if output.is_derived else self._with_version(output, tensor, found, name)
 
     def _check_history(self, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> None:
@@ -150,7 +154,7 @@ class Outputs:
         if found is None:
             if tensor._base is not None:
                 self._describe_tensor(tensor._base, f"the base of {name}")
-        elif not (found.requires_grad and tensor._base is (found._base if found._is_view() else found)):
+        elif not (found.requires_grad and tensor._base is _base_of(found)):
             raise UnrecordableError(f"{name} needs grad, and is a view of a tensor that did not")
 
     def _with_version(self, output: Output, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> Output:
@@ -164,7 +168,7 @@ class Outputs:
         if counter in others:
             raise UnrecordableError(f"{name} shares its memory and its version with only some of its other results")
         counters.append(counter)
-        return replace(output, tracked=False, has_own_version=True)
+        return replace(output, tracked=False, view_of=0, has_own_version=True)
 
 
 def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:
@@ -177,6 +181,11 @@ def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[
             yield from unmakeable(item, f"{name}[{key!r}]", state, depth - 1)
     elif not objects.has_only_attributes(kind):
         yield f"{name} is a {kind.__name__} that it cannot make again"
+
+
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return what a view of a tensor would have for its base."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def _is_tuple(value: object) -> bool:

@@ -85,6 +85,9 @@ class AutogradWatcher(Protocol):
     def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
         """Raise `UnrecordableError` unless a backward pass from some tensors can be recorded."""
 
+    def guard_arguments(self) -> None:
+        """Add what a graph relies on in the arguments, besides their signature."""
+
     def clear(self) -> None: ...
 
 
@@ -173,6 +176,15 @@ class Recorder:
         self.autograd.clear()
         self.workspaces.clear()
         self.observer.clear()
+
+    def let_go(self) -> None:
+        """Drop the program's tensors and objects. The parts refer to each other, so they wait for the collector.
+
+        Call it while signals still wait: a finalizer in Python would swallow a handler's exception.
+        """
+        self.clear()
+        for part in (self.tracker, self.conversions, self.state.variables, self.state.changes, self.state):
+            vars(part).clear()
 
     def undo(self) -> None:
         """Take back what a trial has done that its snapshot does not cover."""

@@ -75,6 +75,8 @@ def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards) -> Gua
     """Return all that a run relied on, besides its signature, its inputs' forms and its arithmetic."""
     tracker, state = recorder.tracker, recorder.state
     state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))
+    if recorder.switches.has_built_a_graph:
+        recorder.autograd.guard_arguments()
     guards = [*arguments.guards(recorder.tape.inputs.values()), *of_state]
     bound = {root.gradient_of for root in tracker.inputs}
     for holder, grad in tracker.gradients.items():

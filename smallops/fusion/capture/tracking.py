@@ -187,11 +187,6 @@ class Tracker:
                     bumps[root], left = share, left - share
         return bumps
 
-    def forget_storages(self) -> None:
-        """Their finalizers are Python, which would swallow the exception of a signal that came while one ran."""
-        self._storages.clear()
-        self._known.clear()  # now, since a view counts as a user of its base
-
 
 class Workspaces:
     """The tensors that a recording has in place of each workspace that only one of torch's libraries could fill."""

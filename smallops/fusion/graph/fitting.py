@@ -32,7 +32,13 @@ _BY_VALUE = (
     types.BuiltinMethodType,
     types.MethodWrapperType,
 )
-_FREE = {(Symbol, "example"), (Output, "identity"), (Node, "left_to_torch")}  # they may differ in any way
+# These may differ in any way.
+_FREE = {
+    (Symbol, "example"),
+    (Output, "identity"),
+    (Output, "view_of"),
+    (Node, "left_to_torch"),
+}
 _CURVED = {(View, "start"), (Variable, "form")}
 
 

@@ -43,7 +43,7 @@ def resolver(value: object, places: Positions) -> Resolver:
             return lambda objects: torch.from_numpy(objects[at]).as_strided(shape, strides, start)
         if value.is_whole:
             return lambda objects: objects[at]
-        return lambda objects: objects[at].as_strided(shape, strides, objects[at].storage_offset() + start)
+        return lambda objects: strided_view(objects[at], shape, strides, start)
     if isinstance(value, Form):
         return lambda _: value.layout.new_tensor()
     if isinstance(value, Symbol):
@@ -52,6 +52,11 @@ def resolver(value: object, places: Positions) -> Resolver:
         parts = [resolver(item, places) for item in items_in(value)]
         return lambda objects: rebuilt(value, [part(objects) for part in parts])
     return lambda _: value
+
+
+def strided_view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], start: int) -> torch.Tensor:
+    """Return a view that begins so many elements after its base does."""
+    return base.as_strided(shape, strides, base.storage_offset() + start)
 
 
 def store(view: View, root: torch.Tensor, result: torch.Tensor) -> None:

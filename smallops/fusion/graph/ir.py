@@ -268,6 +268,7 @@ class Output:
 
     Attributes:
         is_derived: Whether it is a view that needs grad, which torch makes of its base once that has its node.
+        view_of: The `identity` of its base, if it is any other view but not one of an input.
         has_own_version: Whether it has another version counter than its root, as `x.data` has.
     """
 
@@ -279,6 +280,7 @@ class Output:
     identity: int  # two objects may be alike in all else
     needs_grad: bool = False
     is_derived: bool = False
+    view_of: int = 0
     has_own_version: bool = False
 
     @classmethod

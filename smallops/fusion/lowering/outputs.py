@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.graph import interpreter
+from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Argument, Container, Effect, Graph, Input, Output, Symbol
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.numbers import NumberLowering
@@ -92,6 +94,9 @@ class OutputLowering:
         view, root = output.view, Made(self._memory.homes[output.view.root].slot)
         if output.is_input:
             return root
+        if base := self._shared_base(output):
+            shape, strides, start = *view.layout[1:], view.start - base.view.start
+            return self._builder.call_python(lambda its: strided_view(its, shape, strides, start), self._make(base))
         if isinstance(view.root, Input):
             return self._builder.call_python(_viewer(output), root)
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
@@ -106,6 +111,14 @@ class OutputLowering:
         if view.is_whole and can_be_root and root not in self._made.values():
             return root
         return self._builder.call_python(_viewer(output), root)
+
+    def _shared_base(self, output: Output) -> Output | None:
+        """Return a view's base, if that or another view of it outlasts the call too. Autograd follows such links."""
+        others = [each for each in self._graph.outputs[output.view.root] if each != output and output.view_of]
+        if any(each.view_of == output.view_of or each.identity == output.view_of for each in others):
+            hidden = replace(output, view=output.view.root.whole, identity=output.view_of, view_of=0)
+            return next((each for each in others if each.identity == output.view_of), hidden)
+        return None
 
 
 def _doer(effects: Sequence[Effect]) -> Callable[..., object]:
@@ -148,4 +161,4 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
         return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
     if view.is_whole:
         return torch._C.TensorBase.detach
-    return (lambda root: build([root]).detach()) if output.needs_grad else lambda root: build([root.detach()])
+    return (lambda root: build([root.detach()])) if output.view_of else lambda root: build([root.detach()]).detach()

@@ -35,6 +35,7 @@ _MAX_METADATA_BYTES = 160
 _MAX_RECORD_BYTES = 200
 _MAX_VIRTUAL_FUNCTIONS = 12
 
+_Method = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
 FunctionBase: Any = torch._C._FunctionBase
 
 
@@ -203,7 +204,7 @@ def _probe_release() -> None:
 
 def release(node: int) -> None:
     """Have the node at an address free what it has saved, as the engine does after running it."""
-    ctypes.PYFUNCTYPE(None, ctypes.c_int64)(Node(node).virtual_functions[FACTS.release_variables])(node)
+    _Method(Node(node).virtual_functions[FACTS.release_variables])(node)
 
 
 class _Saving(torch.autograd.Function):

@@ -118,9 +118,10 @@ def _node_creation_query() -> Callable[[], bool] | None:
     if not hasattr(torch.autograd.graph, "node_creation_hook"):
         return None
     try:
-        return ctypes.PYFUNCTYPE(ctypes.c_bool)(symbol_address("torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv"))
+        address = symbol_address("torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv")
     except ProbeError as error:
         raise UnrecordableError(str(error)) from None
+    return functools.partial(ctypes.PYFUNCTYPE(ctypes.c_bool)(address))  # which can be hashed
 
 
 def _refuses_to_disable_hooks(_: bool) -> bool:

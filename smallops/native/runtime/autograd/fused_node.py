@@ -25,7 +25,7 @@ from smallops.native.abi.autograd import (
     wrap_node,
 )
 from smallops.native.abi.cpython import PyBytes, PyTuple
-from smallops.native.abi.libtorch import PyTensor, delete_handle
+from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import out_of_line, scalar_loops
@@ -183,6 +183,18 @@ def is_up_to_date(tensor: Object) -> bool:
     node = cpython.get_attribute(tensor, FACTS.grad_fn_name)
     cpython.decref(node)
     return node != 0
+
+
+def has_node(_: Object, arguments: Pointer[Object], count: int) -> Object:
+    """A builtin that is False for a view which `cpp.leads_nowhere`, or which autograd can no longer follow."""
+    is_sound = is_up_to_date(arguments[0])
+    meta = AutogradMeta(PyTensor(arguments[0]).impl.autograd)
+    if is_sound and meta and meta.virtual_functions != FACTS.plain_meta and not meta.grad_fn[0]:
+        base = cpython.get_attribute(arguments[0], FACTS.base_name)
+        is_sound = base != 0 and (base == STATE.none or not requires_grad(PyTensor(base).impl))
+        cpython.decref(base)
+    cpython.clear_error()
+    return cpython.new_bool(is_sound)
 
 
 @out_of_line
