@@ -133,7 +133,7 @@ def test_finalizers_may_call_smallops_whatever_it_is_doing(tmp_path):
                     Cycle()
         wanted = True
         Cycle()
-        gc.set_threshold(300)
+        gc.set_threshold(100)
         other = smallops.fuse(lambda y: (y - 1).abs())
         assert all(other(smallops.neg(torch.ones(n))).tolist() == [2] * n for n in range(1, 20) for _ in range(2))
         wanted = False
