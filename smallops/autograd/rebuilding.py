@@ -48,7 +48,7 @@ def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> Nodes:
     graph = _Graph(region, cpp.edges_of(fused))
     first_number = fused._sequence_nr() - region.nodes[0].rank
     for recipe, node in zip(region.nodes, graph.nodes, strict=True):
-        autograd.Node(address_of(node)).sequence_nr = first_number + recipe.rank
+        _renumber(node, first_number + recipe.rank)
     for place, (recipe, node) in enumerate(zip(region.nodes, graph.nodes, strict=True)):
         if recipe.is_freed or (kept is None and place < region.length):
             autograd_probe.release(address_of(node))
@@ -142,6 +142,15 @@ class _HandingBack(TorchDispatchMode):
         if not is_answered or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs or {})
         return args[0] if writes_to_first(func) else mapped(_blank, self._recipe.results)
+
+
+def _renumber(node: Node, number: int) -> None:
+    """A gradient of a gradient can lead to what `CopySlices` wraps, and on to the view's node. Both must wait for it."""
+    autograd.Node(address_of(node)).sequence_nr = number
+    if (inner := cpp.unwrapped(node)) is not node:
+        autograd.Node(address_of(inner)).sequence_nr = number - 1
+        if (view := cpp.edges_of(inner)[0][0]) is not None:
+            autograd.Node(address_of(view)).sequence_nr = number - 2
 
 
 def _blank(leaf: Any) -> Any:

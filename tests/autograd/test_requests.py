@@ -171,6 +171,19 @@ def test_a_product_with_the_hessian_at_a_result(agree):
     agree(with_features, use, X.clone().requires_grad_())
 
 
+def test_a_second_derivative_through_writes_to_views(agree):
+    def body(net, x):
+        (first := net.other(x) + 0)[1].relu_()
+        (second := (between := first * 2) + 0)[1].relu_()
+        return second * second + first, between
+
+    def use(call, net, x):
+        [slope] = grad(call(x)[0].square().sum(), net.other.weight, create_graph=True)
+        return grad(slope.square().sum(), net.other.weight)
+
+    agree(body, use)
+
+
 def test_a_hook_on_a_node_acts_on_the_last_op(agree):
     def use(call, _, x):
         (result := call(x)).grad_fn.register_hook(lambda grads, _: tuple(each.clamp(-0.1, 0.1) for each in grads))
