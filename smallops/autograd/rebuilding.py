@@ -145,7 +145,7 @@ class _HandingBack(TorchDispatchMode):
 
 
 def _renumber(node: Node, number: int) -> None:
-    """A gradient of a gradient can lead to what `CopySlices` wraps, and on to the view's node. Both must wait for it."""
+    """A second derivative can lead to what `CopySlices` wraps, and on to the view's node. Both must wait for it."""
     autograd.Node(address_of(node)).sequence_nr = number
     if (inner := cpp.unwrapped(node)) is not node:
         autograd.Node(address_of(inner)).sequence_nr = number - 1

@@ -240,6 +240,16 @@ def test_results_without_grad_stay_views_of_each_other(agree, parts):
     agree(lambda net, x: (plain(net, x), *parts(x * 2)), use)
 
 
+@pytest.mark.parametrize("part", [lambda table: table[1], lambda table: table[None], lambda table: table[:]])
+def test_a_view_without_grad_that_is_given_some_has_a_views_node(agree, part):
+    def use(call, net, x):
+        view = call(x)[1].mul_(net.head.bias[0])
+        view.sum().backward()
+        return grad(view.sum(), view), view.sum().backward(inputs=[view]), view.grad
+
+    agree(lambda net, x: (plain(net, x), part(x * 2)), lambda *args: use(*args)[::2])
+
+
 def test_a_detached_slice_is_no_view(agree):
     agree(lambda net, x: (y := plain(net, x), y[:, -1].detach()), lambda call, _, x: call(x)[1].detach_())
 

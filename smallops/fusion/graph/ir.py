@@ -269,6 +269,7 @@ class Output:
     Attributes:
         is_derived: Whether it is a view that needs grad, which torch makes of its base once that has its node.
         view_of: The `identity` of its base, if it is any other view but not one of an input.
+        can_gain_grad: Whether it is such a view, and torch allows a write that gives it and its base a history.
         has_own_version: Whether it has another version counter than its root, as `x.data` has.
     """
 
@@ -281,6 +282,7 @@ class Output:
     needs_grad: bool = False
     is_derived: bool = False
     view_of: int = 0
+    can_gain_grad: bool = False
     has_own_version: bool = False
 
     @classmethod

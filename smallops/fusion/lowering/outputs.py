@@ -108,7 +108,7 @@ class OutputLowering:
             root = self._remade[root]
         # What torch has made may be a view, or belong to the pool, and neither can be given a node.
         can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
-        if view.is_whole and can_be_root and root not in self._made.values():
+        if view.is_whole and can_be_root and not output.can_gain_grad and root not in self._made.values():
             return root
         return self._builder.call_python(_viewer(output), root)
 
@@ -116,7 +116,9 @@ class OutputLowering:
         """Return a view's base, if that or another view of it outlasts the call too. Autograd follows such links."""
         others = [each for each in self._graph.outputs[output.view.root] if each != output and output.view_of]
         if any(each.view_of == output.view_of or each.identity == output.view_of for each in others):
-            hidden = replace(output, view=output.view.root.whole, identity=output.view_of, view_of=0)
+            hidden = replace(
+                output, view=output.view.root.whole, identity=output.view_of, view_of=0, can_gain_grad=False
+            )
             return next((each for each in others if each.identity == output.view_of), hidden)
         return None
 
@@ -160,5 +162,7 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
     if output.tracked:
         return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
     if view.is_whole:
+        if output.can_gain_grad:
+            return lambda root: root.detach()[...]
         return torch._C.TensorBase.detach
     return (lambda root: build([root.detach()])) if output.view_of else lambda root: build([root.detach()]).detach()
