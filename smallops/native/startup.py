@@ -5,19 +5,22 @@ import functools
 import gc
 import inspect
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from smallops.native.abi import probe, verify
+import torch
+
+from smallops.native.abi import finalizers, probe, verify
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler import code_cache
 from smallops.native.compiler.structs import keep_forever, native_type
 from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
-from smallops.native.runtime import entry, pool
+from smallops.native.runtime import entry, pool, scratch
 
 T = TypeVar("T")
 
@@ -97,10 +100,12 @@ def _start(reuse: bool) -> int:
         code_cache.provide(function.name, address)
 
     address = load(entry.entry)
-    if reuse:
+    # A debug build of Python insists that the collector knows of a revived object.
+    if reuse and not (finalizers.has_one(torch.Tensor) or hasattr(sys, "gettotalrefcount")):
+        finalizers.install(torch.Tensor, load(pool.on_death))
         # In Python, the callback would swallow the exception of any signal that came while it ran.
-        callback = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 5)(load(pool.on_collection))
-        gc.callbacks.append(functools.partial(callback, "start", "generation", _OLDEST_GENERATION))
+        callback = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 4)(load(scratch.on_collection))
+        gc.callbacks.append(functools.partial(callback, "generation", _OLDEST_GENERATION))
         pool.POOL.enabled = True
     return address
 

@@ -63,7 +63,7 @@ def program_of(chance):
 
 
 class Undefined(torch.autograd.Function):
-    forward = staticmethod(lambda _, x: torch.from_numpy(x.detach().numpy().copy()))  # which no pool would keep
+    forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, grad: None)
 
 
@@ -74,7 +74,7 @@ class Step:
         self.net, self.call, self.chance, self.log = net, call, chance, log
         self.undo, self.during_call = contextlib.ExitStack(), contextlib.ExitStack()
         self.array, self.memory = self.matrix(), self.matrix()
-        self.leaf = self.x = torch.from_numpy(self.memory)  # which no pool would keep
+        self.leaf = self.x = torch.from_numpy(self.memory)
         self.results, self.watched = [], []
 
     def matrix(self):

@@ -1,13 +1,13 @@
-"""A result is handed out again only when nothing can reach it and nothing has changed it."""
+"""A result dies when it would in torch. It is handed out again only if nothing has changed it."""
 
 import gc
 import itertools
-import sys
 import threading
 import weakref
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import dlpack
 
 import smallops
@@ -142,10 +142,60 @@ def test_an_attribute_is_noticed_wherever_python_keeps_it(ones):
     assert not hasattr(smallops.mul(ones, 1.0), "note")
 
 
-def test_a_weak_reference_never_sees_a_later_result(ones):
-    reference = weakref.ref(smallops.mul(ones, 2.0))
-    _results = later_results(ones)
-    assert reference() is None
+def test_weak_references_die_with_the_result(ones):
+    cache, heard = weakref.WeakValueDictionary(), []
+    for step in range(5):
+        cache["latest"] = smallops.mul(ones, step)
+        weakref.finalize(smallops.mul(ones, step), heard.append, step)
+        storage = StorageWeakRef(smallops.mul(ones, step).untyped_storage())
+        assert (len(cache), heard[-1], storage.expired()) == (0, step, True)
+
+
+def test_the_collector_does_not_list_a_spare(ones):
+    address = id(smallops.mul(ones, 2.0))
+    assert address not in map(id, gc.get_objects())
+    assert (id(result := smallops.mul(ones, 2.0)), gc.is_tracked(result), gc.is_finalized(result)) == (
+        address,
+        True,
+        False,
+    )
+
+
+def test_a_result_that_a_finalizer_saves_from_a_dead_cycle_keeps_its_values(ones):
+    saved = []
+
+    class Holder:
+        def __del__(self):
+            saved.append(self.result)
+
+    holder = Holder()
+    holder.result, holder.cycle = smallops.mul(ones, 2.0), holder
+    del holder
+    gc.collect()
+    later_results(ones)
+    assert saved[0].eq(2).all()
+    assert gc.is_tracked(saved[0])
+
+
+def test_a_gradient_from_a_hook_is_taken_over_as_in_torch(ones):
+    leaf, addresses = ones.clone().requires_grad_(), []
+    leaf.register_hook(lambda grad: [result := smallops.mul(ones, 2.0), addresses.append(result.data_ptr())][0])
+    leaf.sum().backward()
+    assert [leaf.grad.data_ptr()] == addresses
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_program_may_give_tensors_a_finalizer_of_its_own(place):
+    lines = ["[smallops.neg(x) for _ in range(5)]"]
+    lines.insert(place, "torch.Tensor.__del__ = lambda _: deaths.append(1)")
+    run_python(f"""
+        import torch, smallops
+        x, deaths = torch.ones(3), []
+        {"; ".join(lines)}
+        deaths.clear()
+        assert all(smallops.neg(x).tolist() == [-1] * 3 for _ in range(20))
+        assert len(deaths) >= 20
+    """)
 
 
 def test_a_shared_version_counter_is_not_reused(ones):
@@ -169,35 +219,12 @@ def test_layouts_with_the_same_sizes_are_kept_apart():
             assert smallops.mul(source, 2.0).stride() == source.stride()
 
 
-def pin_something(source):
-    """Drop a result whose graph holds a tensor, and return a weak reference to that tensor."""
-    weight = torch.ones(1, requires_grad=True)
-    result = smallops.mul(source, 2.0)
+def test_a_results_graph_dies_with_it(ones):
+    result, weight = smallops.mul(ones, 2.0), torch.ones(1, requires_grad=True)
     result += weight
-    return weakref.ref(weight)
-
-
-@pytest.fixture
-def _no_collections():
-    gc.disable()
-    yield
-    gc.enable()
-
-
-@pytest.mark.usefixtures("_no_collections")
-@pytest.mark.parametrize(
-    "then",
-    [
-        lambda ones: smallops.mul(ones, 2.0),
-        lambda ones: gc.collect(),
-        lambda ones: [smallops.mul(source, 2.0) for source in [torch.ones(next(_sizes), 1, 1, 1)] * (pool.WATCHED + 2)],
-    ],
-    ids=["the next scan", "a collection", "results of other shapes"],
-)
-def test_a_changed_result_is_let_go(then, ones):
-    pinned = pin_something(ones)
-    then(ones)
-    assert pinned() is None
+    reference = weakref.ref(weight)
+    del result, weight
+    assert reference() is None
 
 
 def test_layouts_that_share_a_bucket_are_kept_apart():
@@ -206,17 +233,17 @@ def test_layouts_that_share_a_bucket_are_kept_apart():
         from smallops.native.runtime.pool import POOL, BUCKET_BITS
         with torch.inference_mode():
             unversioned = torch.ones(2, 3)
-        others = torch.ones(2, 3).double(), torch.ones(1, 3), unversioned
+        kept, others = [], (torch.ones(2, 3).double(), torch.ones(1, 3), unversioned)
         for other in (*others, torch.ones(3, 2).T, torch.ones(2, 3, 1)):
-            for place in range(1 << BUCKET_BITS):
-                POOL.buckets[place].cursor = 0
             with torch.inference_mode(other.is_inference()):
                 dropped = id(smallops.neg(other))
-            [spare] = (each for at in range(POOL.opened) if (each := POOL.spares[at]).tensor == dropped)
+            [spare] = (each for at in range(POOL.opened) if (each := POOL.records[at]).tensor == dropped)
             for place in range(1 << BUCKET_BITS):  # as if every layout had the same hash
-                POOL.buckets[place].cursor = spare
-            result = smallops.neg(torch.ones(2, 3))
-            assert id(result) != dropped, other
+                POOL.buckets[place].top = spare
+            kept.append(smallops.neg(torch.ones(2, 3)))
+            assert id(kept[-1]) != dropped, other
+            for place in range(1 << BUCKET_BITS):
+                POOL.buckets[place].top = 0
     """)
 
 
@@ -236,7 +263,7 @@ def test_reuse_resumes_after_a_long_run_of_kept_results(ones):
     del kept
     for _ in range(pool.SAMPLING):
         smallops.mul(ones, 2.0)
-    assert sys.getrefcount(smallops.mul(ones, 2.0)) > sys.getrefcount(torch.mul(ones, 2.0))
+    assert has_a_record(smallops.mul(ones, 2.0))
 
 
 def test_the_pool_is_bounded():
@@ -247,8 +274,8 @@ def test_the_pool_is_bounded():
         assert pool.POOL.size <= pool.MAX_BYTES
 
 
-def is_tracked(result):
-    return any(pool.POOL.spares[place].tensor == id(result) for place in range(pool.POOL.opened))
+def has_a_record(result):
+    return any(pool.POOL.records[place].tensor == id(result) for place in range(pool.POOL.opened))
 
 
 def test_a_full_pool_admits_the_layouts_that_recur(ones):
@@ -256,15 +283,14 @@ def test_a_full_pool_admits_the_layouts_that_recur(ones):
     for length in [*range(20_000, 20_100), *range(3000, 3000 + pool.RECENT)]:
         smallops.mul(source[:length], 2.0)
     novel = [smallops.mul(source[:length], 2.0) for length in range(25_000, 25_020)]
-    assert sum(map(is_tracked, novel)) < 10
-    assert is_tracked(smallops.mul(source[:25_000], 2.0))
+    assert sum(map(has_a_record, novel)) < 10
+    assert has_a_record(smallops.mul(source[:25_000], 2.0))
 
 
-def test_finalizers_may_call_ops_while_results_are_let_go(ones):
+def test_finalizers_may_call_ops_while_results_die(ones):
     seen = []
     for _ in range(50):
         weakref.finalize(smallops.mul(ones, 2.0), lambda: seen.append(smallops.mul(ones, 3.0)))
-    gc.collect()
     assert len({id(result) for result in seen}) == 50
     assert all(result.eq(3).all() for result in seen)
 
@@ -289,10 +315,12 @@ def test_threads_never_share_a_result(ones):
 
 def test_reuse_can_be_turned_off():
     program = """
-        import gc, weakref, torch, smallops
+        import gc, torch, smallops
+        from smallops.native.runtime.pool import POOL
         callbacks = list(gc.callbacks)
         assert smallops.explain(smallops.mul, torch.ones(3), 2).route == "numba"
-        assert weakref.ref(smallops.mul(torch.ones(3), 2))() is None
+        smallops.mul(torch.ones(3), 2)
+        assert not POOL.count
         assert gc.callbacks == callbacks
     """
     run_python(program, SMALLOPS_REUSE="0")

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch.checking import set_version
 from smallops.dispatch.op import NumberUse
-from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
+from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 from smallops.dispatch.values import is_plain, version_of
 from smallops.fusion.capture import lstm, sizes
 from smallops.fusion.capture.decompositions import decomposition_of
@@ -212,10 +212,7 @@ class DispatchMode(TorchDispatchMode):
             result = call.run()
         for tensor, version in zip(written, versions, strict=True):  # the layers above this mode count the write
             set_version(tensor, version)
-        if written or not torch.is_grad_enabled():
-            return written[0] if len(written) == 1 else result
-        with self._recorder.unwatched:  # a result that the pool has would keep its graph alive
-            return mapped(lambda each: each.detach() if isinstance(each, Tensor) else each, result)
+        return written[0] if len(written) == 1 else result
 
     def _add(self, node: Node, traits: _Traits, result: Any) -> None:
         if traits.is_uninitialised and all(_needs_only_memory(each.layout) for each in node.makes):

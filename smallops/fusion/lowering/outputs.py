@@ -106,7 +106,7 @@ class OutputLowering:
                     torch.inference_mode(output.inference)(torch.clone), root
                 )
             root = self._remade[root]
-        # What torch has made may be a view, or belong to the pool, and neither can be given a node.
+        # What torch has made may be a view, which cannot be given a node.
         can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
         if view.is_whole and can_be_root and not output.can_gain_grad and root not in self._made.values():
             return root

@@ -108,6 +108,8 @@ malloc = external("PyMem_RawMalloc", int)
 free = external("PyMem_RawFree")
 pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
 resume_collector = external("PyGC_Enable")
+track = external("PyObject_GC_Track")
+untrack = external("PyObject_GC_UnTrack")
 
 new_array = external("PyArray_NewFromDescr", Object)  # each of these two takes over a reference
 set_array_base = external("PyArray_SetBaseObject", Int32)

@@ -79,7 +79,7 @@ class Result(Struct):
     """The layout of a new tensor. Its elements are dense."""
 
     polymorphic: int  # if set, the sizes and strides are the frame's model's
-    is_pooled: int  # not if it is about to get a graph, which the pool would keep alive
+    is_pooled: int  # not if it is about to get a graph, with which it could not be reused
     dtype: int
     rank: int
     numel: int

@@ -1,25 +1,22 @@
-"""Makes results, and hands a dropped one out again: that is ten times cheaper than a new tensor.
+"""Makes results, and hands a dead one out again: that is ten times cheaper than a new tensor.
 
-The pool keeps a reference to each result that it tracks, and a copy of its C++ structs as they
-were when new. A result is reused only if nothing else refers to it and the copies still match.
+The pool keeps a *record* of a new result: a copy of its C++ structs, but no reference to it. As the tensor dies,
+`on_death` revives it as a *spare* if the copies still match and it has no attribute or weak reference. So nothing
+can reach a spare, and a spare keeps nothing alive. The spares of one layout form a stack in a *bucket*.
 
-Results of one layout form a ring in a *bucket*. Its cursor rests on the latest one handed out, so
-that it tries that one first (a temporary) and then the oldest (a rollout dropped all at once).
-
-Letting go of a tensor can run any Python code, so `take` only marks spares as doomed, and `tidy`
-releases them once the plan has run. The GIL guards all of this.
+torch lets other threads run while it frees a tensor, so `take` frees none, and `tidy` does once the plan has run.
+The GIL guards all of this.
 """
 
 from typing import Annotated
 
-from smallops.native.abi import cpython, libtorch
+from smallops.native.abi import cpython, finalizers, libtorch
 from smallops.native.abi.cpython import PyObject
 from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_STORAGE_BYTES, PyTensor, TensorImpl
 from smallops.native.abi.plan import Frame, Result
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import copy_bytes, out_of_line, same_bytes, scalar_loops
 from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
-from smallops.native.runtime import scratch
 from smallops.native.runtime.hashing import mix, top_bits
 
 CAPACITY = 4096  # results
@@ -27,30 +24,36 @@ MAX_BYTES = 5 << 20  # results of ever new sizes fragment the heap to several ti
 MAX_RESULT_BYTES = 512 << 10
 TENSOR_OVERHEAD = 640  # the bytes that a tensor takes beside its elements
 
-
 BUCKET_BITS = 12
+CHAIN_BITS = 13
 LOOKS = 3  # the spares tried before a new tensor is made
-WATCHED = 8
 PATIENCE = 2048  # misses in a row after which a bucket's results are taken to be kept for good
-LOOKING = 8  # from then on, one call in this many looks for a spare: old ones are seldom in the cache
 RECENT = 256  # a full pool admits a layout that missed within so many of its misses
-SAMPLING = 64  # of the results that seem not worth tracking, one in this many is, to notice if that changes
-YOUNG_SWEEP = 64  # young collections are frequent, so each looks at only this many results
+SAMPLING = 64  # of the results that seem not worth a record, one in this many gets one, to notice if that changes
 
 
-class Spare(Struct):
+class Record(Struct):
+    """It may outlast its tensor, whose finalizer the collector can use up. Another that matches it is as good."""
+
+    next_by_address: "Record"
     tensor: Object  # null while the record is vacant
-    bucket: int  # -1 once doomed
-    previous: "Spare"
-    next: "Spare"  # on its ring, or among the vacant or the doomed
+    impl_address: int
+    next: "Record"  # in its bucket, or among the vacant
+    link: int  # the address of its `Link` there; null unless the tensor is a spare
+    bucket: int
     size: int
-    watched: bool
     impl: Annotated[Pointer[int], Inline(MAX_IMPL_BYTES // WORD)]
     storage: Annotated[Pointer[int], Inline(MAX_STORAGE_BYTES // WORD)]
 
 
+class Link(Struct):
+    """The word of a list that points to a record: its head, or a field of the record before."""
+
+    record: Record
+
+
 class Bucket(Struct):
-    cursor: Spare
+    top: Record
     misses: int
     last_miss: int
 
@@ -60,18 +63,17 @@ class Pool(Struct):
     count: int
     size: int  # in bytes
     misses: int
-    vacant: Spare
-    doomed: Spare
+    vacant: Record
     opened: int  # the records that have ever been used
     eviction_hand: int
-    sweep_hand: int
-    watch_hand: int
-    watched: Annotated[Pointer[int], Inline(WATCHED)]
+    chains: Annotated[Pointer[int], Inline(1 << CHAIN_BITS)]  # of records, by the hash of their tensor's address
     buckets: Annotated[Pointer[Bucket], Inline(1 << BUCKET_BITS)]
-    spares: Annotated[Pointer[Spare], Inline(CAPACITY)]
+    records: Annotated[Pointer[Record], Inline(CAPACITY)]
 
 
 POOL = Pool.singleton()
+NEXT, NEXT_BY_ADDRESS = Record.fields["next"].offset, Record.fields["next_by_address"].offset
+TOP = Bucket.fields["top"].offset
 
 
 def take(result: Result, frame: Frame) -> Object:
@@ -91,31 +93,32 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     place = top_bits(mix(layout, frame.inference), BUCKET_BITS)
     bucket = POOL.buckets[place]
 
-    is_worth_a_look = result.is_pooled and (bucket.misses < PATIENCE or bucket.misses % LOOKING == 0)
-    spare, looks = bucket.cursor if is_worth_a_look else Spare(0), 0
-    if spare and _is_held(spare) and not _is_held(spare.previous):
-        spare = spare.previous  # in `x = f(x)`, two results take turns
+    spare, looks = bucket.top if result.is_pooled else Record(0), 0
     while spare and looks < LOOKS:
-        following, impl = spare.next, PyTensor(spare.tensor).impl
-        dropped = not _is_held(spare)
-        if dropped and not _is_unchanged(spare):
-            _doom(spare)
-            spare = following if bucket.cursor else bucket.cursor
-        elif dropped and _has_layout(impl, result, sizes, strides, frame):
-            if looks:
-                bucket.cursor = spare
+        if _has_layout(TensorImpl(spare.impl_address), result, sizes, strides, frame):
+            _unstack(spare)
             bucket.misses = 0
-            PyObject(spare.tensor).references += 1
-            if not spare.watched:
-                _watch(spare)
+            finalizers.rearm(spare.tensor)
+            cpython.track(spare.tensor)
             return spare.tensor
-        else:
-            bucket.cursor, spare, looks = spare, following, looks + 1
+        spare, looks = spare.next, looks + 1
 
     tensor = _allocate(result, sizes, strides, frame)
     if tensor and result.is_pooled and POOL.enabled and _admits(bucket, _size(tensor)):
-        _track(tensor, place)
+        _remember(tensor, place)
     return tensor
+
+
+def on_death(tensor: Object) -> int:
+    """The finalizer of every `Tensor`. The collector calls it too, for one that a dead cycle still refers to."""
+    record = _link_to(tensor).record
+    if record and PyObject(tensor).references == 1 and _is_unchanged(record):
+        PyObject(tensor).references += 1
+        cpython.untrack(tensor)  # or `gc.get_objects` would give it away
+        _stack(record)
+    elif record:
+        _forget(record)
+    return 0
 
 
 def _admits(bucket: Bucket, size: int) -> bool:
@@ -134,20 +137,16 @@ def _size(tensor: Object) -> int:
     return PyTensor(tensor).impl.storage.capacity + TENSOR_OVERHEAD
 
 
-def _is_held(spare: Spare) -> bool:
-    return PyObject(spare.tensor).references > 1
-
-
-def _is_unchanged(spare: Spare) -> bool:
+def _is_unchanged(record: Record) -> bool:
     """Return whether a result differs from a new one in its values and version at most."""
-    tensor = PyTensor(spare.tensor)
-    if PyObject(spare.tensor).type != STATE.tensor_type or tensor.weak_references:
+    tensor = PyTensor(record.tensor)
+    if PyObject(record.tensor).type != STATE.tensor_type or tensor.weak_references:
         return False
-    if tensor.attributes or tensor.inline_attributes:
+    if tensor.attributes or tensor.inline_attributes or tensor.impl.address != record.impl_address:
         return False
     impl = tensor.impl
     # The structs hold their own reference counts, so these also notice views and exports.
-    if not (same_bytes(impl, spare.impl) and same_bytes(impl.storage, spare.storage)):
+    if not (same_bytes(impl, record.impl) and same_bytes(impl.storage, record.storage)):
         return False
     return not impl.counter or impl.counter.references == STATE.unshared_counter
 
@@ -178,100 +177,72 @@ def _allocate(result: Result, sizes: Pointer[int], strides: Pointer[int], frame:
 
 
 @out_of_line
-def _track(tensor: Object, place: int) -> None:
+def _remember(tensor: Object, place: int) -> None:
     impl = PyTensor(tensor).impl
+    if _link_to(tensor).record:
+        _forget(_link_to(tensor).record)
     if impl.storage.capacity > MAX_RESULT_BYTES or POOL.count == CAPACITY:
         return
-    spare = POOL.vacant
-    if spare:
-        POOL.vacant = spare.next
+    record = POOL.vacant
+    if record:
+        POOL.vacant = record.next
     else:
-        spare = POOL.spares[POOL.opened]
+        record = POOL.records[POOL.opened]
         POOL.opened += 1
-    PyObject(tensor).references += 1
-    spare.tensor, spare.bucket, spare.size = tensor, place, _size(tensor)
-    copy_bytes(impl, spare.impl)
-    copy_bytes(impl.storage, spare.storage)
+    record.next_by_address = Record(0)
+    _link_to(tensor).record = record
+    record.tensor, record.impl_address, record.bucket, record.size = tensor, impl.address, place, _size(tensor)
+    copy_bytes(impl, record.impl)
+    copy_bytes(impl.storage, record.storage)
     POOL.count += 1
-    POOL.size += spare.size
-
-    bucket = POOL.buckets[place]
-    spare.previous = bucket.cursor if bucket.cursor else spare
-    spare.next = bucket.cursor.next if bucket.cursor else spare
-    spare.previous.next = spare.next.previous = bucket.cursor = spare
-    if not spare.watched:
-        _watch(spare)
+    POOL.size += record.size
 
 
 @out_of_line
-def _watch(spare: Spare) -> None:
-    """Queue a result for one more look soon, in case its bucket is never visited again."""
-    POOL.watch_hand = (POOL.watch_hand + 1) % WATCHED
-    oldest = Spare(POOL.watched[POOL.watch_hand])
-    POOL.watched[POOL.watch_hand], spare.watched = spare.address, True
-    if oldest:
-        oldest.watched = False
-        if oldest.tensor and not _is_only_lent(oldest):
-            _doom_if_changed(oldest)
+def _forget(record: Record) -> None:
+    _link_to(record.tensor).record = record.next_by_address
+    record.tensor, record.next, POOL.vacant = 0, POOL.vacant, record
+    POOL.count -= 1
+    POOL.size -= record.size
 
 
-def _is_only_lent(spare: Spare) -> bool:
-    """Return whether a result is in use and pins nothing else. As a `.grad`, it differs from a new one just for now."""
-    tensor = PyTensor(spare.tensor)
-    is_bare = not (tensor.attributes or tensor.inline_attributes or tensor.impl.autograd)
-    return is_bare and _is_held(spare) and same_bytes(tensor.impl.storage, spare.storage)
+@scalar_loops
+def _link_to(tensor: Object) -> Link:
+    """Return the link to a tensor's record, or else the null one at the end of its chain."""
+    link = Link(POOL.chains.address + WORD * top_bits(mix(0, tensor), CHAIN_BITS))
+    while link.record and link.record.tensor != tensor:
+        link = Link(link.record.address + NEXT_BY_ADDRESS)
+    return link
 
 
-def _doom_if_changed(spare: Spare) -> None:
-    # A changed result can pin much more than itself: a whole autograd graph, say.
-    if spare.tensor and spare.bucket >= 0 and not _is_unchanged(spare):
-        _doom(spare)
+def _stack(record: Record) -> None:
+    bucket = POOL.buckets[record.bucket]
+    record.link, record.next, bucket.top = bucket.address + TOP, bucket.top, record
+    if record.next:
+        record.next.link = record.address + NEXT
 
 
-@out_of_line
-def _doom(spare: Spare) -> None:
-    bucket = POOL.buckets[spare.bucket]
-    spare.previous.next, spare.next.previous = spare.next, spare.previous
-    if bucket.cursor.address == spare.address:
-        bucket.cursor = Spare(0) if spare.next.address == spare.address else spare.previous
-    spare.bucket, spare.next, POOL.doomed = -1, POOL.doomed, spare
+def _unstack(record: Record) -> None:
+    Link(record.link).record = record.next
+    if record.next:
+        record.next.link = record.link
+    record.link = 0
 
 
 def needs_tidying() -> bool:
-    return bool(POOL.doomed) or POOL.count == CAPACITY or POOL.size > MAX_BYTES
+    return POOL.count == CAPACITY or POOL.size > MAX_BYTES
 
 
 @out_of_line
 def tidy() -> None:
-    """Release the doomed, and others until there is room. Any Python code may run meanwhile."""
+    """Forget results, and free those that are spares, until there is room. Other threads may run meanwhile."""
     while needs_tidying():
-        spare = POOL.doomed
-        if spare:
-            tensor = spare.tensor
-            POOL.doomed, spare.tensor, spare.next, POOL.vacant = spare.next, 0, POOL.vacant, spare
-            POOL.count -= 1
-            POOL.size -= spare.size
+        POOL.eviction_hand = (POOL.eviction_hand + 1) % POOL.opened
+        record = POOL.records[POOL.eviction_hand]
+        tensor, is_spare = record.tensor, record.link != 0
+        if is_spare:
+            _unstack(record)
+        if tensor:
+            _forget(record)
+        if is_spare:
             cpython.decref(tensor)
-        else:
-            POOL.eviction_hand = (POOL.eviction_hand + 1) % POOL.opened
-            if POOL.spares[POOL.eviction_hand].tensor:
-                _doom(POOL.spares[POOL.eviction_hand])
-
-
-def sweep(count: int) -> int:
-    """Look at the next `count` records, and release the changed results."""
-    for _ in range(min(count, POOL.opened)):
-        POOL.sweep_hand = (POOL.sweep_hand + 1) % POOL.opened
-        _doom_if_changed(POOL.spares[POOL.sweep_hand])
-    tidy()
-    return 0
-
-
-def on_collection(start: Object, generation: Object, oldest: Object, phase: Object, info: Object) -> int:
-    """A callback of `gc`, after three constants. It sweeps first, so that the collection frees what results held."""
-    if cpython.compare(phase, start, cpython.EQUAL) != 1:
-        return 0
-    is_full = cpython.dict_get(info, generation) == oldest
-    if is_full:
-        scratch.release()
-    return sweep(CAPACITY if is_full else YOUNG_SWEEP)

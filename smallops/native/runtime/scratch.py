@@ -6,7 +6,7 @@ system, and the page faults of a new one can take longer than the plan.
 
 from smallops.native.abi import cpython
 from smallops.native.abi.plan import CACHE_LINE
-from smallops.native.compiler.structs import Struct
+from smallops.native.compiler.structs import Object, Struct
 
 
 class Block(Struct):
@@ -42,6 +42,9 @@ def give_back(address: int, keeps: int) -> None:
         cpython.free(address - HEADER)
 
 
-def release() -> None:
-    cpython.free(KEPT.block)
-    KEPT.block = Block(0)
+def on_collection(generation: Object, oldest: Object, phase: Object, info: Object) -> int:
+    """A callback of `gc`, after two constants."""
+    if cpython.dict_get(info, generation) == oldest:
+        cpython.free(KEPT.block)
+        KEPT.block = Block(0)
+    return 0
