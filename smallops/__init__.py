@@ -13,17 +13,8 @@ import sys as _sys
 __version__ = "0.1.0"
 
 
-def __getattr__(name: str) -> object:
-    """It is needed only until `_api` has been imported, which removes it."""
-    if not name.startswith("_") or name == "__all__":  # others are asked for by whatever looks through all modules
-        import smallops._api  # noqa: F401
-    if name not in globals():
-        raise AttributeError(f"module 'smallops' has no attribute {name!r}")
-    return globals()[name]
-
-
 def _is_smallops_run() -> bool:
-    """Its program must be the first to import torch, which reads variables such as `OMP_NUM_THREADS` then."""
+    """That only starts another process, so it need not wait for torch."""
     command = _sys.orig_argv[-len(_sys.argv) :]
     return command[1:2] == ["run"] and _os.path.basename(command[0]) in ("smallops", "smallops.exe")
 

@@ -22,4 +22,3 @@ _EXPORTS = {
     **namespace(""),
 }
 vars(smallops).update(_EXPORTS, __all__=list(_EXPORTS))
-del vars(smallops)["__getattr__"]

@@ -1,11 +1,14 @@
 """What `smallops run --profile` ends with: the calls that were counted, and those of them that stayed slow."""
 
+import atexit
+import contextlib
+import multiprocessing
 import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
 
-from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.decisions import Decision, Reason, tallies
 from smallops.dispatch.diagnostics import Profile
 from smallops.fusion.capture.python.libraries import is_library
 from smallops.patching.interceptors import DECLINED
@@ -52,6 +55,20 @@ class Report(Profile):
             names = ", ".join(name for name, _ in calls.most_common(3)) + " and others" * (len(calls) > 3)
             yield f"{rank}. {calls.total():,} x {names}, in {function} ({os.path.basename(file)}, line {line})"
             yield f"   Why: {reason}.\n   {advice}"
+
+
+def print_at_exit() -> None:
+    """Count all calls from now on. A process that `fork` or `multiprocessing` makes prints nothing."""
+    tallies.append(report := Report())
+    process = os.getpid()
+
+    @atexit.register
+    def _print() -> None:
+        tallies.remove(report)
+        if process == os.getpid() and not multiprocessing.parent_process():
+            with contextlib.suppress(ValueError, OSError):  # the program may have closed it
+                sys.stdout.flush()
+            print(f"\n{report}", file=sys.stderr)
 
 
 def _declined() -> Iterator[str]:

@@ -1,87 +1,69 @@
-"""`smallops run`: a program under `accelerate`. It leaves importing torch to the program."""
+"""`smallops run`: starts Python or a command, with a hook that every Python below it inherits."""
 
 import argparse
-import builtins
-import contextlib
-import io
+import itertools
 import os
-import pkgutil
-import runpy
+import re
+import shutil
+import signal
+import subprocess
 import sys
-import types
-from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
-from multiprocessing import spawn
-from typing import Any
+import sysconfig
+from pathlib import Path
 
 from smallops.cli.errors import CommandError
-from smallops.patching import children
 
-_USAGE = "smallops run [-h] [--profile] [--no-record] (SCRIPT | -m MODULE) [ARGUMENT ...]"
-_run_module_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` calls
+_USAGE = "smallops run [-h] [--profile] [--no-record] (what you would give python | COMMAND [ARGUMENT ...])"
+_FLAGS = {
+    "--profile": "end with what went fast, what did not, and why",
+    "--no-record": "do not record the methods of modules",
+}
+_HOOK_FOLDER = Path(__file__).parents[1] / "patching" / "hook"
+_SWITCHES = re.compile(r"(-[bBdEiIOPqRsSuvx]+)m?")  # Python's options that take no value
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("run", usage=_USAGE, help="run a program with accelerate() on")
-    parser.add_argument("--profile", action="store_true", help="end with what went fast, what did not, and why")
-    parser.add_argument("--no-record", action="store_true", help="do not record the methods of modules")
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, as for python -m")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="a file, and all that follows it is its arguments")
+    for flag, meaning in _FLAGS.items():
+        parser.add_argument(flag, action="append_const", const=flag, dest="flags", default=[], help=meaning)
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="such as train.py, -u -m trainer or torchrun ...")
     parser.set_defaults(run=run)
 
 
+def separated(arguments: list[str]) -> list[str]:
+    """Put `--` after the flags of `run` itself, since `argparse` would take Python's for unknown ones."""
+    own = list(itertools.takewhile([*_FLAGS, "-h", "--help"].__contains__, arguments))
+    rest = arguments[len(own) :]
+    return [*own, *(rest if rest[:1] == ["--"] else ["--", *rest])]
+
+
 def run(options: argparse.Namespace) -> int:
-    is_module = options.module is not None
-    arguments = options.module + options.script if is_module else options.script
-    arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
+    arguments = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not arguments:
         raise CommandError(f"name a program to run: {_USAGE}")
-    start = _as_module(arguments[0]) if is_module else _as_script(arguments[0])
-    sys.argv, sys.modules["__main__"] = arguments, types.ModuleType("__main__")
-    spawn.get_preparation_data = children.instructing(lambda: not options.no_record)  # type: ignore[assignment]
-    with contextlib.ExitStack() as at_the_end:
-        children.await_torch(not options.no_record, lambda: _profile(at_the_end) if options.profile else None)
-        try:
-            start()
-        except (Exception, KeyboardInterrupt) as error:
-            frames = error.__traceback__
-            while frames and frames.tb_frame.f_code.co_filename == __file__:
-                frames = frames.tb_next
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
-    return 0
+    command = _as_command(*arguments) or _as_python(arguments)
+    path = os.pathsep.join(filter(None, [str(_HOOK_FOLDER), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"PYTHONPATH": path, "SMALLOPS_RUN_FLAGS": " ".join(options.flags)}
+    if sys.platform == "win32":  # which cannot replace a process
+        signal.signal(signal.SIGINT, lambda *_: None)
+        return subprocess.call(command, env=variables)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    return os.execve(command[0], command, variables)
 
 
-def _profile(at_the_end: contextlib.ExitStack) -> None:
-    from smallops.cli.report import Report
-    from smallops.dispatch.decisions import counted_in
-
-    counts = at_the_end.enter_context(counted_in(Report()))
-    at_the_end.callback(lambda: print(f"\n{counts}", file=sys.stderr))
-    at_the_end.callback(lambda: sys.stdout.flush())
+def _as_command(name: str, *arguments: str) -> list[str] | None:
+    """Return None if the name is for Python. A command beside this Python comes before one on the `PATH`."""
+    is_a_script = Path(name).suffix == ".py" or (os.path.exists(name) and not os.path.dirname(name))
+    found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    return [found, *arguments] if found and not is_a_script else None
 
 
-def _as_module(name: str) -> Callable[[], object]:
-    _search_first(os.getcwd())
-    return lambda: _run_module_as_main(name)
-
-
-def _as_script(path: str) -> Callable[[], object]:
-    if pkgutil.get_importer(path) is not None:  # a folder or a zip file
-        _search_first(os.path.abspath(path))
-        return lambda: _run_module_as_main("__main__", False)
-    with io.open_code(path := os.path.abspath(path)) as file:
-        source = file.read()
-    _search_first(os.path.dirname(os.path.realpath(path)))
-
-    def start() -> None:
-        variables = vars(sys.modules["__main__"])
-        variables.update(__file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path))
-        exec(compile(source, path, "exec", dont_inherit=True), variables)
-
-    return start
-
-
-def _search_first(folder: str) -> None:
-    if not sys.flags.safe_path:
-        sys.path[0] = folder
+def _as_python(arguments: list[str]) -> list[str]:
+    """The options in `python -u -m smallops run` hold for the program too."""
+    given = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "-m"]
+    given = [match[1] if (match := _SWITCHES.fullmatch(each)) else each for each in given]
+    for option in [*filter(_SWITCHES.fullmatch, given), *itertools.takewhile(_SWITCHES.fullmatch, arguments)]:
+        if set(option) & set("EIS"):
+            raise CommandError(f"with {option}, Python would skip the hook: call smallops.accelerate() in the program")
+    return [sys.executable, *given, *arguments]

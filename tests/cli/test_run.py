@@ -1,6 +1,10 @@
+import os
+import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -21,7 +25,11 @@ def run(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "neighbour.py").write_text("")
     command = [sys.executable, "-m", "smallops", "run"]
-    return lambda *args: subprocess.run([*command, *args], cwd=tmp_path, capture_output=True, text=True)
+    return lambda *args, **variables: outcome([*command, *args], tmp_path, **variables)
+
+
+def outcome(command, folder, **variables):
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=300)
 
 
 @pytest.mark.parametrize("target", [["program.py"], ["-m", "program"]])
@@ -44,11 +52,17 @@ def test_an_error_is_shown_as_python_would_and_the_profile_follows(run):
 
 
 @pytest.mark.parametrize(
-    ("args", "message"), [([], "name a program"), (["absent.py"], "absent.py"), (["-m", "absent"], "absent")]
+    ("args", "status", "message"),
+    [
+        ([], 1, "name a program"),
+        (["absent.py"], 2, "absent.py"),
+        (["-m", "absent"], 1, "absent"),
+        (["-uI", "program.py"], 1, "with -uI"),
+    ],
 )
-def test_a_missing_program(run, args, message):
+def test_a_program_that_cannot_run(run, args, status, message):
     done = run(*args)
-    assert done.returncode == 1
+    assert done.returncode == status
     assert message in done.stderr
     assert "Traceback" not in done.stderr
 
@@ -85,3 +99,110 @@ import csv
 def test_other_ways_to_import_torch(run, lines, tmp_path):
     (tmp_path / "own.py").write_text(f"import importlib.util, sys\n{lines}\ntorch.ones(1) * 2")
     assert "smallops: 2 of the 2 calls" in run("--profile", "own.py").stderr
+
+
+SELF_PORTRAIT = """
+import sys, warnings
+print(sys.flags, sys.argv, sys.path, sorted(sys.modules))
+print(sorted(vars()), type(__builtins__), sys._getframe().f_back is None)
+import deprecated, absent
+"""
+
+
+@pytest.mark.parametrize(
+    "args",
+    [["own.py", "-h"], ["-u", "-O", "-m", "own"], ["-W", "always", "-c", SELF_PORTRAIT, "--profile"], ["--", "own.py"]],
+)
+def test_a_program_without_torch_finds_nothing_else_than_under_python(run, args, tmp_path):
+    (tmp_path / "own.py").write_text(SELF_PORTRAIT)
+    (tmp_path / "deprecated.py").write_text("import warnings; warnings.warn('old', stacklevel=2)")
+    ours, pythons = run(*args), outcome([sys.executable, *args], tmp_path)
+    assert "No module named 'absent'" in ours.stderr
+    assert (ours.returncode, ours.stdout, ours.stderr) == (pythons.returncode, pythons.stdout, pythons.stderr)
+
+
+@pytest.mark.parametrize("options", [["-O", "-m"], ["-Om"], ["-X", "utf8", "-Om"]])
+def test_the_options_of_the_python_that_runs_smallops_hold(options, tmp_path):
+    done = outcome([sys.executable, *options, "smallops", "run", "-c", "print(__debug__)"], tmp_path)
+    assert done.stdout == "False\n"
+
+
+def test_ctrl_c_ends_it_by_the_signal(run):
+    assert run("-c", "import torch, signal; signal.raise_signal(signal.SIGINT)").returncode == -signal.SIGINT
+
+
+@pytest.mark.parametrize("body", ["print('own')", "import absent"])
+def test_the_users_sitecustomize_runs(run, body, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(body)
+    args = ["-c", "import sys; print(sys.modules.get('sitecustomize'))"]
+    ours, pythons = (
+        run(*args, PYTHONPATH=str(tmp_path)),
+        outcome([sys.executable, *args], tmp_path, PYTHONPATH=str(tmp_path)),
+    )
+    launchers = outcome([sys.executable, "-c", ""], tmp_path, PYTHONPATH=str(tmp_path))  # which is a Python too
+    assert (ours.stdout, ours.stderr) == (launchers.stdout + pythons.stdout, launchers.stderr + pythons.stderr)
+
+
+REPORT = "import torch; print(type(vars(torch.Tensor).get('mul')).__name__)"
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["python", "-c", REPORT],
+        ["-c", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {REPORT!r}])"],
+        ["./start.sh"],
+        ["smallops", "run", "own.py"],
+    ],
+    ids=["a command", "a child", "a shell script", "itself"],
+)
+def test_every_python_below_it_is_accelerated(run, args, tmp_path):
+    (tmp_path / "own.py").write_text(REPORT)
+    (tmp_path / "start.sh").write_text(f"#!/bin/sh\n'{sys.executable}' own.py")
+    (tmp_path / "start.sh").chmod(0o755)
+    done = run(*args)
+    assert (done.stdout, done.stderr) == ("Method\n", "")
+
+
+def test_a_python_that_lacks_smallops_is_left_alone(run, tmp_path):
+    venv.create(tmp_path / "other")
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text("from . import _C")
+    (tmp_path / "torch" / "_C.py").write_text("")
+    done = run("other/bin/python", "-c", "import torch; print('imported')", PYTHONPATH="")
+    assert (done.stdout, done.stderr) == ("imported\n", "")
+
+
+def test_a_spawned_child_sends_back_an_object_of_the_scripts(run, tmp_path):
+    (tmp_path / "own.py").write_text(
+        dedent("""
+        import dataclasses, multiprocessing, torch
+        @dataclasses.dataclass
+        class Score:
+            value: float
+        def work(x):
+            return Score((torch.ones(1) * x).item())
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.map(work, [2]))
+        """)
+    )
+    done = run("--profile", "own.py")
+    assert (done.stdout, done.stderr.count("calls that it saw")) == ("[Score(value=2.0)]\n", 1)
+
+
+def test_another_thread_imports_while_torch_is_being_imported(run, tmp_path):
+    (tmp_path / "own.py").write_text(
+        dedent(f"""
+        import sys, threading, time
+        def other():
+            while "torch._C" not in sys.modules:
+                time.sleep(0.001)
+            import asyncio
+        (thread := threading.Thread(target=other)).start()
+        {REPORT}
+        thread.join()
+        """)
+    )
+    done = run("own.py")
+    assert (done.stdout, done.stderr) == ("Method\n", "")
