@@ -250,6 +250,14 @@ def test_a_view_without_grad_that_is_given_some_has_a_views_node(agree, part):
     agree(lambda net, x: (plain(net, x), part(x * 2)), lambda *args: use(*args)[::2])
 
 
+@pytest.mark.parametrize("part", [lambda table: table.unbind()[1], torch.no_grad()(lambda table: table[1])])
+def test_a_view_without_grad_forbids_the_writes_that_torchs_does(agree, part):
+    def body(net, x):
+        return plain(net, x), part(table := x * 2), table
+
+    assert agree(body, lambda call, net, x: raises(lambda: call(x)[1].mul_(net.head.bias[0])))
+
+
 def test_a_detached_slice_is_no_view(agree):
     agree(lambda net, x: (y := plain(net, x), y[:, -1].detach()), lambda call, _, x: call(x)[1].detach_())
 

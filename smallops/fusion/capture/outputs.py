@@ -141,8 +141,7 @@ class Outputs:
             output = replace(output, tracked=True)
         elif tensor._base is not None:
             self._bases.append(tensor._base)
-            is_free = torch._C._autograd._get_creation_meta(tensor) == torch._C._autograd.CreationMeta.DEFAULT
-            output = replace(output, view_of=id(tensor._base), can_gain_grad=is_free)
+            output = replace(output, view_of=id(tensor._base), creation=torch._C._autograd._get_creation_meta(tensor))
         return output if output.is_derived else self._with_version(output, tensor, found, name)
 
     def _check_history(self, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> None:
@@ -169,7 +168,7 @@ class Outputs:
         if counter in others:
             raise UnrecordableError(f"{name} shares its memory and its version with only some of its other results")
         counters.append(counter)
-        return replace(output, tracked=False, view_of=0, can_gain_grad=False, has_own_version=True)
+        return replace(output, tracked=False, view_of=0, creation=None, has_own_version=True)
 
 
 def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:

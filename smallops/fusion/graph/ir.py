@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch._C._autograd import CreationMeta
 from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
@@ -269,7 +270,7 @@ class Output:
     Attributes:
         is_derived: Whether it is a view that needs grad, which torch makes of its base once that has its node.
         view_of: The `identity` of its base, if it is any other view but not one of an input.
-        can_gain_grad: Whether it is such a view, and torch allows a write that gives it and its base a history.
+        creation: How such a view was made, by which torch allows or forbids a write that gives it a history.
         has_own_version: Whether it has another version counter than its root, as `x.data` has.
     """
 
@@ -282,8 +283,13 @@ class Output:
     needs_grad: bool = False
     is_derived: bool = False
     view_of: int = 0
-    can_gain_grad: bool = False
+    creation: CreationMeta | None = None
     has_own_version: bool = False
+
+    @property
+    def can_gain_grad(self) -> bool:
+        """Whether it is a view through which a write may give its base a history."""
+        return self.creation == CreationMeta.DEFAULT
 
     @classmethod
     def whole(cls, root: Root) -> "Output":

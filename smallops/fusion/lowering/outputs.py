@@ -95,8 +95,7 @@ class OutputLowering:
         if output.is_input:
             return root
         if base := self._shared_base(output):
-            shape, strides, start = *view.layout[1:], view.start - base.view.start
-            return self._builder.call_python(lambda its: strided_view(its, shape, strides, start), self._make(base))
+            return self._builder.call_python(_view_maker(output, view.start - base.view.start), self._make(base))
         if isinstance(view.root, Input):
             return self._builder.call_python(_viewer(output), root)
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
@@ -116,9 +115,7 @@ class OutputLowering:
         """Return a view's base, if that or another view of it outlasts the call too. Autograd follows such links."""
         others = [each for each in self._graph.outputs[output.view.root] if each != output and output.view_of]
         if any(each.view_of == output.view_of or each.identity == output.view_of for each in others):
-            hidden = replace(
-                output, view=output.view.root.whole, identity=output.view_of, view_of=0, can_gain_grad=False
-            )
+            hidden = replace(output, view=output.view.root.whole, identity=output.view_of, view_of=0, creation=None)
             return next((each for each in others if each.identity == output.view_of), hidden)
         return None
 
@@ -161,8 +158,21 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
         return lambda root: build([root.detach()]).data
     if output.tracked:
         return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
-    if view.is_whole:
-        if output.can_gain_grad:
-            return lambda root: root.detach()[...]
-        return torch._C.TensorBase.detach
-    return (lambda root: build([root.detach()])) if output.view_of else lambda root: build([root.detach()]).detach()
+    if output.can_gain_grad or (output.view_of and not view.is_whole):
+        make = _view_maker(output, view.start)
+        return lambda root: make(root.detach())
+    return torch._C.TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()
+
+
+def _view_maker(output: Output, start: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return how to make a view without grad of its base, with torch's rules for writing to it."""
+    (_, shape, strides), creation = output.view.layout, output.creation
+    assert creation is not None
+
+    def make(base: torch.Tensor) -> torch.Tensor:
+        view = strided_view(base, shape, strides, start)
+        if view._is_view():  # which torch does not note of an inference tensor
+            torch._C._autograd._set_creation_meta(view, creation)
+        return view
+
+    return make
