@@ -1,6 +1,7 @@
 """Bounds checks for all that Numba compiles along with a kernel. Its own option covers only one function's arrays."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -9,19 +10,22 @@ import numpy as np
 from numba import types
 from numba.core import config, ir
 from numba.core.lowering import Lower
+from numba.np import npyimpl
 
-_lower_inst = Lower.lower_inst
+from smallops.jit import stack
+
+_lower_inst, _lower_ufunc = Lower.lower_inst, npyimpl.numpy_ufunc_kernel
 
 
 @contextlib.contextmanager
 def checked_everywhere() -> Iterator[None]:
     """Hold Numba's lock for this, so that no other thread compiles meanwhile."""
-    before = config.BOUNDSCHECK, Lower.lower_inst
+    before = config.BOUNDSCHECK, Lower.lower_inst, npyimpl.numpy_ufunc_kernel
     try:
-        config.BOUNDSCHECK, Lower.lower_inst = 1, _lower_with_checks
+        config.BOUNDSCHECK, Lower.lower_inst, npyimpl.numpy_ufunc_kernel = 1, _lower_with_checks, _ufunc_with_checks
         yield
     finally:
-        config.BOUNDSCHECK, Lower.lower_inst = before
+        config.BOUNDSCHECK, Lower.lower_inst, npyimpl.numpy_ufunc_kernel = before
 
 
 def _lower_with_checks(lower: Any, inst: Any) -> None:
@@ -29,9 +33,27 @@ def _lower_with_checks(lower: Any, inst: Any) -> None:
     is_subscript = function is operator.getitem or function is operator.setitem
     if is_subscript and isinstance(lower.typeof(operands[0].name), types.NumpyFlatType):
         _emit_call(lower, _check_flat, *operands[:2])
+    if _is_recursive(lower, inst):
+        stack.emit_check(lower.context, lower.builder)
     _lower_inst(lower, inst)
     if function is np.lib.stride_tricks.as_strided:
         _emit_call(lower, _check_view, inst.target, operands[0])
+
+
+def _ufunc_with_checks(context: Any, builder: Any, signature: Any, args: Any, ufunc: Any, kernel: Any) -> Any:
+    """Numba loops over an output that it is given, as in `a += b`, whatever the shapes of the other operands."""
+    operands = enumerate(zip(signature.args, args, strict=True))
+    arrays = {place: (kind, value) for place, (kind, value) in operands if isinstance(kind, types.Array)}
+    for output, other in itertools.permutations(arrays, 2):
+        if output >= ufunc.nin:
+            kinds, values = zip(arrays[other], arrays[output], strict=True)
+            context.compile_internal(builder, _check_broadcast, types.none(*kinds), values)
+    return _lower_ufunc(context, builder, signature, args, ufunc, kernel)
+
+
+def _is_recursive(lower: Any, inst: Any) -> bool:
+    is_call = isinstance(inst, ir.Assign) and isinstance(inst.value, ir.Expr) and inst.value.op == "call"
+    return is_call and isinstance(lower.typeof(inst.value.func.name), types.RecursiveCall)
 
 
 def _as_call(lower: Any, node: Any) -> tuple[object, list[Any]]:
@@ -55,6 +77,13 @@ def _emit_call(lower: Any, function: object, *variables: Any) -> None:
 def _check_flat(flat: Any, index: int) -> None:
     if not 0 <= index < len(flat):  # Numba does not count a negative one from the end
         raise IndexError("the index of `flat` is negative or out of bounds")
+
+
+def _check_broadcast(operand: Any, output: Any) -> None:
+    sizes, room = (1, *operand.shape), (1, *output.shape)  # Numba cannot index an empty tuple
+    for back in range(1, len(sizes)):
+        if back == len(room) or sizes[-back] not in (1, room[-back]):
+            raise ValueError("an operand cannot be broadcast to the shape of the output")
 
 
 def _check_view(view: Any, source: Any) -> None:

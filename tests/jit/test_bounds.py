@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from textwrap import dedent
 
 import numba
 import numpy as np
@@ -11,6 +12,7 @@ from numba.extending import register_jitable
 from numpy.lib.stride_tricks import as_strided
 
 import smallops
+from tests.support import run_python
 
 FAR = 10**11
 here = sys.modules[__name__]
@@ -108,3 +110,75 @@ def test_a_helper_that_is_an_argument():
 def test_the_programs_own_functions_are_compiled_as_before():
     smallops.kernel(by_flat)(torch.zeros(3), 0)
     assert numba.njit(lambda x: x[:1][1])(np.arange(2)) == 1
+
+
+def add_in_place(a, b):
+    a += b
+
+
+def add_a_product(a, b):
+    a += b * 2
+
+
+def add_into(a, b):
+    np.add(b, b, a)
+
+
+def add_through_a_helper(a, b):
+    add_helper(a, b)
+
+
+add_helper = numba.njit(add_in_place)
+
+
+@pytest.mark.parametrize("function", [add_in_place, add_a_product, add_into, add_through_a_helper])
+def test_an_operand_must_fit_the_output(function):
+    kernel = smallops.kernel(function)
+    for shapes in [((6,), (2,)), ((2,), (6,)), ((1,), (0,)), ((1,), (3,)), ((2, 3), (2,))]:
+        a, b = map(torch.ones, shapes)
+        with pytest.raises(ValueError, match="broadcast"):
+            kernel(a, b)
+        assert a.eq(1).all()
+    for shapes in [((6,), (6,)), ((6,), (1,)), ((0,), (1,)), ((2, 3), (3,))]:
+        a, b = map(torch.ones, shapes)
+        function(expected := a.numpy().copy(), b.numpy())
+        kernel(a, b)
+        assert a.tolist() == expected.tolist()
+
+
+def test_two_outputs_must_have_one_shape():
+    kernel = smallops.kernel(lambda x, whole, rest: np.divmod(x, x, whole, rest))
+    with pytest.raises(ValueError, match="broadcast"):
+        kernel(torch.ones(6), torch.ones(6), torch.ones(1))
+
+
+def test_deep_recursion_raises_an_error_in_any_thread(tmp_path):
+    (tmp_path / "filling.py").write_text(
+        dedent("""
+        import smallops
+
+        @smallops.kernel
+        def fill(cells, at):
+            if not 0 <= at < len(cells) or cells[at]:
+                return 0
+            cells[at] = 1
+            return 1 + fill(cells, at + 1) + fill(cells, at - 1)
+        """)
+    )
+    program = """
+        import threading, pytest, torch
+        from filling import fill
+        done = []
+        def work(depth):
+            for _ in range(2):
+                assert fill(torch.zeros(depth), 0) == depth
+                pytest.raises(RecursionError, fill, torch.zeros(30_000_000, dtype=torch.uint8), 0)
+            done.append(depth)
+        work(5000)
+        threading.stack_size(1 << 19)
+        (thread := threading.Thread(target=work, args=[300])).start()
+        thread.join()
+        assert done == [5000, 300]
+    """
+    for _cached in (False, True):
+        run_python(program, PYTHONPATH=str(tmp_path))
