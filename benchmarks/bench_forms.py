@@ -73,17 +73,6 @@ def _policy():
     return {"f": _net(4, 64, 64, 2), "x": torch.randn(1, 4)}
 
 
-def _hollow(net):
-    """What autograd alone costs: one node that does no more than allocate its results."""
-    weights = list(net.parameters())
-
-    class Hollow(torch.autograd.Function):
-        forward = staticmethod(lambda _, x, *weights: torch.empty(16, 2))
-        backward = staticmethod(lambda _, grad: (None, *map(torch.empty_like, weights)))
-
-    return lambda x: Hollow.apply(x, *weights)
-
-
 @form("torch.stack([f(x) for _ in range(20)]).sum().backward()")
 def outstanding_calls():
     net = _net(4, 32, 32, 2)
@@ -307,9 +296,6 @@ CASES = {
     "policy at batch 1, the same after zero_grad": form("f.zero_grad(); f(x).sum().backward()")(_policy),
     "five layers, zero_grad, forward, mse_loss and backward": forward_and_backward,
     "five layers, forward, sum and backward": form("f(x).sum().backward()")(_five_layers),
-    "five layers, the same with a hollow node in the place of fuse": form("f(x).sum().backward()", wrap=_hollow)(
-        _five_layers
-    ),
     "20 calls, then one backward pass": outstanding_calls,
     "arrays in and out": arrays,
     "lists in and out": lists,
