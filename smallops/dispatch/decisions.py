@@ -19,7 +19,10 @@ T = TypeVar("T", bound="Tally")
 class Reason(enum.Enum):
     """Why a call goes to torch although no plan says so: the entry's verdict, and the words for it."""
 
-    WATCHED = tags.WATCHED, "a torch mode, a tracer, autocast, a function transform or another default device is active"
+    WATCHED = (
+        tags.WATCHED,
+        "a torch mode, a tracer, a profiler, autocast, a function transform or another default device is active",
+    )
     UNKNOWN_TYPE = (
         tags.UNKNOWN_TYPE,
         "an argument is of a kind that smallops leaves alone, such as a subclass or another dtype",

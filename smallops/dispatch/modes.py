@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch import recording
@@ -14,8 +14,10 @@ is_transformed = torch._C._are_functorch_transforms_active  # by `vmap`, `grad` 
 
 
 def is_traced() -> bool:
-    """Return whether a mode or a tracer expects to see torch's own code make its calls."""
-    return bool(_is_torch_function_mode_enabled() or _len_torch_dispatch_stack() or _is_tracing())
+    """Return whether a mode, a tracer or a profiler expects to see torch's own code make its calls."""
+    return profiler._is_profiler_enabled or bool(
+        _is_torch_function_mode_enabled() or _len_torch_dispatch_stack() or _is_tracing()
+    )
 
 
 def is_intercepted() -> bool:

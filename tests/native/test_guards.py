@@ -198,9 +198,11 @@ def test_autocast_goes_to_torch():
         check(smallops.mul, torch.ones(3), 2, route="torch")
 
 
-def test_the_profiler_changes_no_route():
-    with torch.profiler.profile():
-        check(smallops.mul, torch.ones(3), 2)
+def test_the_profiler_sees_single_ops():
+    check(smallops.mul, x := torch.ones(3), 2)
+    with torch.profiler.profile() as profile, routed("torch"):
+        smallops.mul(x, 2)
+    assert "aten::mul" in [each.name for each in profile.events()]
 
 
 def test_overlap():

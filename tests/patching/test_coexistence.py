@@ -1,5 +1,6 @@
 """The rest of torch works under `accelerate` as it does without."""
 
+import collections
 import copy
 import io
 import pickle
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import smallops
 from smallops.patching import patches
 from tests.fusion.support import check as check_fused
+from tests.patching.support import Agent, impatient, warm
 from tests.support import jit, run_python
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
@@ -149,6 +151,27 @@ def test_a_compiler_that_is_first_imported_under_it():
         assert during == graphs(), (during, graphs())
     """
     run_python(program)
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_torchs_profiler_lists_every_op_of_a_settled_training_step(fuses):
+    def listed(fuses):
+        optimizer = torch.optim.Adam((agent := Agent()).parameters())
+        forward = smallops.fuse(agent) if fuses else agent
+
+        def step():
+            optimizer.zero_grad()
+            forward(torch.ones(2, 4) * 2).sum().backward()
+            optimizer.step()
+
+        warm(step)
+        with torch.profiler.profile() as profile:
+            step()
+        return collections.Counter(each.name for each in profile.events())
+
+    expected = listed(fuses=False)
+    with impatient():
+        assert listed(fuses) == expected
 
 
 def test_fuse():

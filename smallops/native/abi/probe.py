@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from smallops.native.abi import cpython, libtorch
 from smallops.native.abi.cpython import (
@@ -69,7 +69,7 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 TORCH_DTYPES = {native: dtype for dtype, native in DTYPES.items()}
 DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
 
-_FORWARD_AD_LEVEL = "_current_level"
+_FORWARD_AD_LEVEL, _PROFILER_FLAG = "_current_level", "_is_profiler_enabled"
 _THREAD_DATA = 1 << 14  # bytes that are searched to either side
 _OUT_OF_MEMORY = "not enough memory for the result or for scratch space"
 
@@ -161,12 +161,16 @@ def _probe_python() -> None:
         "out_of_memory": _OUT_OF_MEMORY,
         "forward_ad_globals": vars(forward_ad),
         "forward_ad_level": _FORWARD_AD_LEVEL,
+        "profiler_globals": vars(profiler),
+        "profiler_flag": _PROFILER_FLAG,
+        "true": True,
         "no_forward_ad": -1,  # CPython has only one of each small integer
     }
     for name, value in objects.items():
         setattr(STATE, name, id(value))
     STATE.cpu_key = torch._C.DispatchKey.CPU.value
     expect(isinstance(vars(forward_ad).get(_FORWARD_AD_LEVEL), int), "the forward AD level")
+    expect(isinstance(vars(profiler).get(_PROFILER_FLAG), bool), "the profiler's flag")
 
 
 def _probe_numpy() -> None:

@@ -41,6 +41,9 @@ class Globals(Struct):
     forward_ad_globals: Object
     forward_ad_level: Object  # a key of those globals
     no_forward_ad: Object  # its usual value
+    profiler_globals: Object
+    profiler_flag: Object  # a key of those globals
+    true: Object
     runtime_error: Object
     out_of_memory: Object  # a message
     cpu_key: int

@@ -3,7 +3,7 @@
 No Python code runs here, so what is read stays true until the plan has run.
 """
 
-from smallops.native.abi import libtorch, tags
+from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import TensorImpl
@@ -100,6 +100,8 @@ def read_thread() -> int:
     if state.included_keys != usual.included or state.excluded_keys != usual.excluded:
         return tags.WATCHED
     if libtorch.function_mode_enabled():
+        return tags.WATCHED
+    if cpython.find_in_dict(STATE.profiler_globals, STATE.profiler_flag) == STATE.true:
         return tags.WATCHED
     return (tags.GRAD if state.modes & STATE.grad_bit else 0) | (tags.INFERENCE if inference else 0)
 
