@@ -28,6 +28,7 @@ _BY_VALUE = (
     frozenset,
     np.generic,
     torch.device,
+    torch._C._autograd.CreationMeta,
     types.MethodType,
     types.BuiltinMethodType,
     types.MethodWrapperType,
