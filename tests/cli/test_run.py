@@ -128,7 +128,9 @@ def test_the_options_of_the_python_that_runs_smallops_hold(options, tmp_path):
 
 
 def test_ctrl_c_ends_it_by_the_signal(run):
-    assert run("-c", "import torch, signal; signal.raise_signal(signal.SIGINT)").returncode == -signal.SIGINT
+    heeding = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a shell's background job ignores it
+    done = run("-c", f"import torch, signal; {heeding}; signal.raise_signal(signal.SIGINT)")
+    assert done.returncode == -signal.SIGINT
 
 
 @pytest.mark.parametrize("body", ["print('own')", "import absent"])

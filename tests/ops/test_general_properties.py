@@ -36,6 +36,7 @@ def tamed(tensor):
 SENSITIVE = ["solve", "inv", "cholesky", "layer_norm_backward", "cpu_backward", "nll_loss_backward"]
 SENSITIVE += ["convolution"]  # whether an infinite weight meets the padding depends on which kernel torch picks
 SENSITIVE += ["update_moments"]  # its count is never negative
+SENSITIVE += ["lstm_backward"]  # its gates are never beyond one, where they would magnify errors at each step
 LAYOUT_EXCUSES = ["contiguous", "one run of memory", "shares the array", "laid out", "not dense", "gaps", "usual form"]
 
 
