@@ -19,7 +19,7 @@ from smallops.fusion.budget import MAX_NODES
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.dispatch_mode import DispatchMode
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import is_symbolic, pinned
+from smallops.fusion.capture.python.modes import DISPATCH_MODES
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.graph.ir import Container, Graph, Layout, Output, Root, View, copy_of
@@ -38,7 +38,8 @@ def record(wiring: Wiring, nodes: Sequence[Node], arguments: Arguments) -> Graph
     mode = _SegmentMode(recorder, originals_by_copy := {id(copies[slot]): each for slot, each in originals.items()})
     try:
         THREAD.recorder = recorder
-        with torch.no_grad(), mode:
+        DISPATCH_MODES.push(mode)
+        with torch.no_grad():
             results = wiring.pull_back(nodes, list((arguments.objects | copies | numbers).values()), mode.call)
         if any(node.has_effects or node.tells_python for node in recorder.nodes):
             raise UnrecordableError("it depends on values or has effects")
@@ -46,6 +47,7 @@ def record(wiring: Wiring, nodes: Sequence[Node], arguments: Arguments) -> Graph
         result = Container((None,) * len(outputs), outputs)
         return Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes), result)
     finally:
+        DISPATCH_MODES.remove(mode)
         THREAD.recorder = None
         recorder.let_go()
         originals_by_copy.clear()
@@ -66,12 +68,12 @@ class _SegmentMode(DispatchMode):
                 wiring, nodes = node.torchs_nodes([Kept(each, version_of(each)) for each in kept])
             return wiring.pull_back(nodes, gradients, self.call)
         self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
-        self.numbers, self.matches = list(filter(is_symbolic, saved)), []
+        self.numbers, self.matches = list(filter(self._recorder.tape.is_symbolic, saved)), []
         self._recorder.autograd.calling = node
         try:
             return call_torchs(node, gradients)
         finally:
-            pinned(self.numbers if not self.matches else ())
+            self._recorder.tape.pin(self.numbers if not self.matches else ())
             self._saved, self.numbers = [], []
             self._recorder.autograd.calling = None
 

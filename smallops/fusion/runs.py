@@ -83,6 +83,8 @@ class Runs:
                     self.families.note_loops(sizes, recorder.state.loops)
                     outcome = self._outcome(call, result, sizes)
                 finally:
+                    if call.undo:
+                        arguments.undo()
                     result = run.withdraw(recorder, arguments, result)
                 recorder.clear()  # now, or the collector would first go through it all
         except BaseException as error:
@@ -91,15 +93,12 @@ class Runs:
                 raise interrupt from None
             raise
         finally:
-            held, result = [result], None  # where `withdraw` can replace it
-            recorder.tape.withdraw()
             if call.undo:
                 call.undo.restore()
                 recorder.undo()
-                arguments.undo()
             recorder.let_go()
             recorder.signals.deliver()
-        return held[0], outcome
+        return result, outcome
 
     def _outcome(self, call: Call, result: object, sizes: tuple[int, ...]) -> Outcome:
         recorder, arguments = call.recorder, call.arguments
@@ -157,7 +156,6 @@ class Runs:
         """Once may be lazy initialisation. Twice, it is what the function does."""
         is_ours = bool(change and (recorder.failure or (change.is_ours and not change.fills_a_cache)))
         again, self._changed_state = self._changed_state, is_ours
-        self.history.allows_symbolic_numbers = not is_ours
         if change is None:
             return
         recorder.is_final = again and is_ours

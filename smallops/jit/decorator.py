@@ -16,7 +16,6 @@ from torch.compiler import is_dynamo_compiling
 from smallops.dispatch import modes, recording
 from smallops.dispatch.trees import Args, getter, leaves, mapped
 from smallops.dispatch.values import TENSOR_TYPES, dtype_name
-from smallops.fusion.capture.numbers import plain
 from smallops.fusion.pickling import reduced
 from smallops.jit import arrays
 from smallops.jit.frozen import Frozen, Jitted, as_jitted
@@ -81,7 +80,7 @@ class Kernel:
                 self._check(name, tensor)
         if not (recorder := recording.current()):
             return self._run_and_learn(version, args, viewed, counts_writes=not _is_excluded(_COUNTING_KEY))
-        names = recorder.call_unwatched(self._compile, version, plain(args))
+        names = recorder.call_unwatched(self._compile, version, args)
         written = [tensor for name, tensor in self._tensors(args) if name in names]
         result = recorder.call_out(self._name, self._step, args, written)
         if version.may_return_more(leaves(result)):

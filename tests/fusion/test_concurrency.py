@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -201,3 +202,31 @@ def test_ctrl_c_stops_a_recording_at_once():
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     assert x < 40_000
     assert not torch._C._len_torch_dispatch_stack()
+
+
+def by_item(stats):
+    stats["steps"] += 1
+
+
+def by_attribute(stats):
+    stats["tally"].steps = (stats["tally"].steps + 1) % 10**9
+
+
+@pytest.mark.parametrize("count", [by_item, by_attribute])
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_a_recorded_call_loses_no_update(count):
+    def program(x):
+        count(stats)
+        return x + 1
+
+    def work():
+        count(stats)
+        others.append(1)
+
+    stats, others = {"steps": 0, "tally": types.SimpleNamespace(steps=0)}, []
+    with meanwhile(work):
+        interval = sys.getswitchinterval()
+        for _ in range(15):
+            settle(smallops.fuse(program), X)
+        assert sys.getswitchinterval() == interval
+    assert stats["steps"] + stats["tally"].steps == 30 + len(others) > 60

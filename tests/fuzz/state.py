@@ -8,7 +8,6 @@ the state must agree, whether `fuse` has warned or not.
 
 import collections
 import functools
-import gc
 import random
 import re
 import sys
@@ -174,5 +173,4 @@ def _fused(replays, function):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    gc.freeze()  # a call that raises has the whole heap searched for its symbolic numbers
     print(dict(fuzz(range(first, first + count))))

@@ -1,7 +1,7 @@
 """The arguments of a call of a fused function, read back from the entry's frame."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ import torch
 from smallops.dispatch.decisions import decide
 from smallops.dispatch.signature import read_tags
 from smallops.dispatch.trees import rebuilt
-from smallops.fusion.capture.numbers import KINDS, plain
+from smallops.fusion.capture.numbers import KINDS
 from smallops.fusion.capture.python.guards import Guard
+from smallops.fusion.capture.python.locations import Location
 from smallops.native.abi import tags
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
@@ -91,10 +92,12 @@ class Arguments:
                 continue
             if isinstance(container, tuple):
                 objects[slot] = rebuilt(container, new)
-            elif type(container) is dict:
-                container.update(zip(list(container), new, strict=True))
-            elif type(container) is list:
-                container[:] = new
+                continue
+            for index, item in enumerate(items):
+                is_dict = type(container) is dict
+                kind, key = (kinds.LOOKUP, self.objects[item - 1]) if is_dict else (kinds.ITEM, index)
+                if objects[item] is not self.objects[item]:
+                    Location(kind, container, key).swap(self.objects[item], objects[item])
         self._contents = self._current_contents()
         args = [objects[slot] for slot in self._positional]
         return args, {name: objects[slot] for name, slot in self._keywords.items()}
@@ -117,15 +120,9 @@ class Arguments:
         now = self._current_contents()
         return [slot for slot, items in self._contents.items() if list(map(id, items)) != list(map(id, now[slot]))]
 
-    def replace(self, replaced: Callable[[Any], Any]) -> None:
-        """Apply a function to the lists and dicts, and to what is remembered of them."""
-        for container in self.containers.values():
-            replaced(container)
-        self._contents = replaced(self._contents)
-
     def undo(self) -> None:
-        for slot, items in self._contents.items():
-            set_contents(self.containers[slot], *plain(items))
+        for slot in self.changed():
+            set_contents(self.containers[slot], *self._contents[slot])
 
     def _current_contents(self) -> dict[int, list[object]]:
         return {slot: contents_of(each) for slot, each in self.containers.items()}

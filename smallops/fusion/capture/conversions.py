@@ -15,7 +15,7 @@ import torch
 
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
+from smallops.fusion.capture.numbers import KINDS
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.instructions import NoConversions
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
@@ -44,8 +44,11 @@ _NUMPY = {
     if hasattr(owner, name)
 } | dict.fromkeys((np.linalg.norm, np.float32, np.float64, np.int64), "")
 _MAY_RETURN_THEIR_OPERAND = {*_VIEWING.split(), "array", "astype", ""}
-_OF_NUMBERS = {float, int, min, max, *(each for each in vars(math).values() if callable(each))}
+_OF_SEQUENCES = {sum, min, max, any, all, math.prod, math.fsum}
+_OF_NUMBERS = {float, int, abs, round, pow, min, max, *(each for each in vars(math).values() if callable(each))}
+_OF_NUMBERS |= {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")}
 _OF_NUMBERS -= {math.frexp, math.modf}  # which give tuples
+_SCALARS = (int, float, np.integer, np.floating, np.bool_)
 _TYPED: list[Any] = [getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Byte", "Bool")]
 _LEGACY = {torch.Tensor: None} | {each: each.dtype for each in _TYPED}
 _CALLABLES = (
@@ -93,14 +96,20 @@ class Conversions(NoConversions):
         varies = self._tape.varies(array) or (self._state.has(array) and any(map(self._tape.varies, parts)))
         return varies and all(map(_is_data, parts))
 
-    def takes_operands(self, left: object, right: object, is_in_place: bool) -> bool:
-        varies = any(map(self._tape.varies, (left, right)))
-        return varies and _is_data(left) and _is_data(right) and not (is_in_place and type(left) is np.ndarray)
+    def takes_operands(self, left: object, right: object, is_in_place: bool, is_comparison: bool) -> bool:
+        if not ((self._tape.varies(left) or self._tape.varies(right)) and _is_data(left) and _is_data(right)):
+            return False
+        if np.ndarray in (type(left), type(right)):
+            return not (is_in_place and type(left) is np.ndarray)
+        return is_comparison or (isinstance(left, _SCALARS) and isinstance(right, _SCALARS))
 
     def operand(self, value: object) -> object:
-        return _Operand(
-            lambda function, *others: call_muted(self._attempt, self._in_numpy, function, (value, *others), {})
-        )
+        def apply(function: Callable[..., object], *others: object) -> object:
+            if np.ndarray in map(type, (value, *others)):
+                return self._attempt(self._in_numpy, function, (value, *others), {})
+            return self._tape.compute(function, value, *others)
+
+        return _Operand(functools.partial(call_muted, apply))
 
     def rows(self, array: Array) -> list[object]:
         self._state.loops.add(len(array))
@@ -179,8 +188,12 @@ class Conversions(NoConversions):
             return self._to_tensor if is_one and type(args[0]) in kinds else None
         if function in (float, int) and is_one and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
             return self._to_number
+        if function in _OF_SEQUENCES and args and type(args[0]) in (list, tuple) and not kwargs:
+            given = [*args[0], *args[1:]]  # type: ignore[misc]
+            are_numbers = all(type(each) in (*KINDS, bool) for each in given)
+            return self._in_numpy if are_numbers and any(map(self._tape.varies, given)) else None
         if function in _OF_NUMBERS or function is bool:
-            are_numbers = not kwargs and all(isinstance(each, KINDS) for each in args)
+            are_numbers = not kwargs and all(type(each) in (*KINDS, bool) for each in args)
             is_array = is_one and function in (float, int, bool) and type(args[0]) is np.ndarray
             return self._in_numpy if (are_numbers or is_array) and any(map(self._tape.varies, args)) else None
         if function in _NUMPY or (type(function) is np.ufunc and (len(args), function.nout) == (function.nin, 1)):
@@ -199,7 +212,7 @@ class Conversions(NoConversions):
         if not self._recorder.failure:
             with self._recorder.attempt:
                 return handler(function, args, kwargs)
-        return function(*plain(args), **plain(kwargs))
+        return function(*args, **kwargs)
 
     def _to_tensor(self, function: Any, args: Any, _: Kwargs) -> torch.Tensor:
         if function is torch.from_numpy:
@@ -210,22 +223,16 @@ class Conversions(NoConversions):
         with torch._C.DisableTorchFunction(), self._recorder.unwatched, self._recorder.noting_errors:
             kind(args[0].detach())  # for torch's own errors
         value = args[0].item()
-        return (
-            value
-            if type(plain(value)) is kind
-            else self._tape.compute(kind, value)
-            if is_symbolic(value)
-            else kind(value)
-        )
+        return value if type(value) is kind else self._tape.compute(kind, value)
 
     def _in_numpy(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> Any:
         tape, given = self._tape, leaves((args, kwargs))
         arrays = [each for each in given if type(each) is np.ndarray]
-        if not arrays and function in _OF_NUMBERS:
+        if not arrays and function in _OF_NUMBERS and len(given) == len(args) and type(args[0]) not in (list, tuple):
             return tape.compute(function, *args)
-        args = mapped(lambda leaf: pinned(leaf) if type(leaf) is slice else leaf, args)
+        args = mapped(lambda leaf: tape.pinned(leaf) if type(leaf) is slice else leaf, args)
         with self._recorder.noting_errors:
-            result = function(*plain(args), **plain(kwargs))
+            result = function(*args, **kwargs)
         with self._recorder.attempt:
             self._check_unwritten(arrays)
             if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
@@ -235,7 +242,7 @@ class Conversions(NoConversions):
             )
             # One that the call made may be changed later. One that it found is read at each call.
             operands = [each if tape.varies(each) or self._state.has(each) else each.copy() for each in operands]
-            is_steady = not any(map(is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
+            is_steady = not any(map(tape.is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
             result = tape.compute(call, *operands, may_raise=not (is_steady and arrays) or function is int)
             if type(result) is np.ndarray and not is_steady:
                 tape.compute(_form_of_array, result)
@@ -279,7 +286,7 @@ def _is_data(value: Any) -> bool:
     if type(value) is np.ndarray:
         return not value.dtype.hasobject
     is_dtype = isinstance(value, np.dtype) or (type(value) is type and value in objects.PLAIN_ATOMS)
-    return is_symbolic(value) or type(value) in objects.PLAIN_ATOMS or is_dtype
+    return type(value) in objects.PLAIN_ATOMS or is_dtype
 
 
 def _any_varies(tape: Any, values: Args) -> bool:

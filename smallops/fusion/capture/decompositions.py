@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from smallops.fusion.capture.attention import attention, encoder_layer
 from smallops.native.abi.probe import DTYPES
 
 aten = torch.ops.aten
@@ -42,6 +43,8 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         aten.huber_loss_backward.default: _huber_backward,
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
         aten.diagonal_copy.default: lambda *args: aten.diagonal(*args).clone(memory_format=torch.contiguous_format),
+        aten._native_multi_head_attention.default: attention,
+        aten._transformer_encoder_layer_fwd.default: encoder_layer,
         aten._safe_softmax.default: _safe_softmax,
         aten.embedding_dense_backward.default: _embedding_backward,
         # torch's own end in a scatter that has no kernel.

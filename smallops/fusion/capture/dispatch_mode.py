@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +17,12 @@ from smallops.dispatch.checking import set_version
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 from smallops.dispatch.values import is_plain, version_of
+from smallops.dispatch.warned import listening
 from smallops.fusion.capture import lstm, sizes
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import SymbolicNumber, pinned
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
+from smallops.fusion.capture.python.modes import DISPATCH_MODES
 from smallops.fusion.capture.python.tracing import call_muted
 from smallops.fusion.capture.recorder import Recorder, without_values
 from smallops.fusion.graph.ir import Layout, Node, Root, assert_true, expect
@@ -34,6 +35,7 @@ RANDOM_FILLS = ("normal_", "uniform_")  # with numbers they have no kernel, but 
 _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
 _VIEWS = {"view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze", "detach", "alias"}
 _VIEWS |= {"split", "split_with_sizes", "unbind"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
@@ -70,34 +72,17 @@ class DispatchMode(TorchDispatchMode):
         super().__init__()
         self._recorder, self._validities = recorder, set[Root]()
         self.within_function = False
-        self.numbers: list[SymbolicNumber] = []  # the symbolic numbers that the current torch function was given
-        self.matches: list[SymbolicNumber] = []  # those that its ops were
+        self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
+        self.matches: list[Any] = []  # those that its ops were
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use would import it
 
-    def step_aside(self) -> None:
-        """Leave the stack of modes until the block ends, if it is the only one there."""
-        if torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is self:
-            torch._C._pop_torch_dispatch_stack(None)
-
-    @contextlib.contextmanager
-    def aside_for(self, function: str) -> Iterator[None]:
+    def aside_for(self, function: str) -> contextlib.AbstractContextManager[None]:
         """Leave the stack during a call that is not recorded, if that would give or check otherwise under a mode."""
-        count = torch._C._len_torch_dispatch_stack()
-        if function in ("backward", "grad", "quantile", "nanquantile"):
-            self.step_aside()
-        try:
-            yield
-        finally:
-            if torch._C._len_torch_dispatch_stack() < count and not self._recorder.has_stopped_looking:
-                torch._C._push_on_torch_dispatch_stack(self)
-
-    def __exit__(self, *error: Any) -> None:
-        if self._recorder.has_stopped_looking and not torch._C._len_torch_dispatch_stack():
-            torch._C._push_on_torch_dispatch_stack(self)
-        super().__exit__(*error)
+        is_needed = self._recorder.has_stopped_looking or function in ("backward", "grad", "quantile", "nanquantile")
+        return DISPATCH_MODES.without(self) if is_needed else contextlib.nullcontext()
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -122,7 +107,7 @@ class DispatchMode(TorchDispatchMode):
         else:
             recorder.survey.look(_check_op, func, args)
         with recorder.noting_errors:
-            result = func(*args, **kwargs) if run is None else run()
+            result = self._in_torch(func, args, kwargs) if run is None else run()
         traits = _traits(func)
         if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
             counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
@@ -137,7 +122,7 @@ class DispatchMode(TorchDispatchMode):
             return None
         _check_op(func, args)
         if traits.is_composite:
-            return lambda: self._again(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return lambda: self._again(self._listening(func._op_dk), _COMPOSITE, *args, **kwargs)
         if name in _ONLY_FORM:
             return None
         if name == "lift_fresh":
@@ -166,14 +151,23 @@ class DispatchMode(TorchDispatchMode):
             self._recorder.note_views(args[0], result if type(result) is list else [result])
         return result
 
+    def _in_torch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        return self._listening(func._op)(*args, **kwargs)
+
+    def _listening(self, function: Callable[..., object]) -> Callable[..., object]:
+        return listening(function, self._recorder.on_warning)
+
     def _again(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
-        with self:
+        DISPATCH_MODES.push(self)
+        try:
             return function(*args, **kwargs)
+        finally:
+            DISPATCH_MODES.remove(self)
 
     def _decomposed(
         self, func: OpOverload, parts: Callable[..., object], args: Args, kwargs: Kwargs, tensors: list[Tensor]
     ) -> object:
-        expected, count = func(*args, **kwargs), len(self._recorder.nodes)
+        expected, count = self._in_torch(func, args, kwargs), len(self._recorder.nodes)
         result = self._again(parts, *args, **kwargs)
         if self._recorder.failure or _layouts(result) == _layouts(expected):
             return expected if self._recorder.failure else result
@@ -193,7 +187,7 @@ class DispatchMode(TorchDispatchMode):
         source = Layout.of(tensors[0]) if recorder.observer.facts and tensors else None  # which the op may change
 
         def run() -> object:
-            result = self._run_natively(call, written) if call else func(*args, **kwargs)
+            result = self._run_natively(call, written) if call else self._in_torch(func, args, kwargs)
             with recorder.attempt:
                 if written and (_layouts(written) != layouts or traits.name == "set_"):
                     raise UnrecordableError(f"`{traits.name}` resizes a tensor")
@@ -235,9 +229,11 @@ class DispatchMode(TorchDispatchMode):
         def restored(key: int | str, value: object) -> object:
             if type(value) in (int, float) and any(word in kinds[key] for word in ("Tensor", "number", "float")):
                 for number in self.numbers:
-                    if number.value == value and isinstance(number.value, int | np.integer) == isinstance(value, int):
+                    if number == value and isinstance(number, int | np.integer) == isinstance(value, int):
                         self.matches.append(number)
-                        return number if type(number.value) is type(value) else number.tape.compute(type(value), number)
+                        return (
+                            number if type(number) is type(value) else self._recorder.tape.compute(type(value), number)
+                        )
             return value
 
         return tuple(restored(*each) for each in enumerate(args)), {key: restored(key, kwargs[key]) for key in kwargs}
@@ -256,7 +252,7 @@ class DispatchMode(TorchDispatchMode):
         if name != "_local_scalar_dense" or args[0].dtype is not torch.bool:
             op, operands = flat_call(func, args, kwargs, torch.is_tensor)
             value = recorder.read(name, torch._C.TensorBase.item if name == "_local_scalar_dense" else op, *operands)
-            return functools.partial(pinned, value)
+            return functools.partial(recorder.tape.pinned, value)
         view, outcome = recorder.windows.view(args[0]), args[0].item()
         if view.root not in self._validities:
             node = functools.partial(Node, "branch", expect, (view, outcome))

@@ -15,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 from smallops.dispatch import modes
 from smallops.dispatch.op import NumberUse, Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
+from smallops.dispatch.warned import listening
 from smallops.fusion.capture import sizes, training
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import KINDS, is_symbolic, pinned, plain
+from smallops.fusion.capture.numbers import KINDS
 from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.capture.python.switches import saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
@@ -63,37 +64,38 @@ _OPS = {
 class FunctionMode(TorchFunctionMode):
     def __init__(self, recorder: Recorder, below: DispatchMode) -> None:
         super().__init__()
-        self._recorder, self._below = recorder, below
+        self._recorder, self._below, self._tape = recorder, below, recorder.tape
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if self._recorder.has_stopped_looking:
-            self._below.step_aside()
-            has_numbers = self._recorder.tape.has_symbolic_numbers
-            return func(*plain(args), **plain(kwargs or {})) if has_numbers else func(*args, **kwargs or {})
         if self._recorder.failure:
-            call_muted(
-                self._recorder.survey.look, _check_call, name_of(func), args, kwargs or {}, leaves((args, kwargs))
-            )
-            with self._below.aside_for(name_of(func)):
-                return func(*plain(args), **plain(kwargs or {}))
+            name, given = name_of(func), leaves((args, kwargs))
+            call_muted(self._recorder.survey.look, _check_call, name, args, kwargs or {}, given)
+            with self._below.aside_for(name):
+                return self._listening(func)(*args, **kwargs or {})
         return call_muted(self._call, func, args, kwargs or {})
+
+    def _listening(self, func: Callable[..., object]) -> Callable[..., object]:
+        return listening(func, self._recorder.on_warning)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> object:
         recorder, name = self._recorder, name_of(func)
         given = leaves((args, kwargs))
+        self._tape.receive(given)
         with recorder.attempt:
             self._inspect(func, name, args, kwargs, given)
         if recorder.failure:
             with self._below.aside_for(name):
-                return call_unmuted(func, plain(args), plain(kwargs))
+                return call_unmuted(self._listening(func), args, kwargs)
         with recorder.attempt:
             if name in _READS and (value := self._read(name, args[0], kwargs)) is not None:
                 return value
             if name in _SUBSCRIPTS and not _needs_grad(given):
                 args = args[0], self._with_numbers(args[1]), *args[2:]
-            if np.ndarray in map(type, given) or (name in _TAKING_DATA and any(map(is_symbolic, given))):
+            if name in ("tensor", "as_tensor") and len(args) == 1 and self._can_fill_with(args[0], kwargs):
+                func, args = torch.full, ((), *args)
+            elif np.ndarray in map(type, given) or (name in _TAKING_DATA and any(map(self._tape.is_symbolic, given))):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
             args = (args[0] != 0,)  # so that only its truth is relied on
@@ -101,40 +103,46 @@ class FunctionMode(TorchFunctionMode):
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:
         recorder, below, name = self._recorder, self._below, name_of(func)
-        if name in ("tensor", "as_tensor") and len(args) == 1 and _stands_for_a_python_number(args[0]):
-            func, name, args = torch.full, "full", ((), *args)
-        if name in _SUBSCRIPTS and is_window_key(key := _parts(args[1])) and not _needs_grad(leaves(args)):
+        if name in _SUBSCRIPTS and is_window_key(self._tape, key := _parts(args[1])) and not _needs_grad(leaves(args)):
             window = self._window(args[0], key)
             return window if name == "__getitem__" else self._make(func, (window, ..., args[2]), {})
         numbers, values = [], (args, kwargs)
         given = leaves(values)
-        if recorder.tape.has_symbolic_numbers and any(is_symbolic(each) or type(each) is slice for each in given):
+        if self._tape.symbolic_in(given):
             args, kwargs = self._followable(name, args, kwargs)
-            numbers, values = [each for each in leaves((args, kwargs)) if is_symbolic(each)], plain((args, kwargs))
+            numbers, values = self._tape.symbolic_in((args, kwargs)), self._tape.plain((args, kwargs))
         outer = below.within_function, below.numbers, below.matches
         below.within_function, below.numbers, below.matches = True, numbers, []
         try:
             if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return recorder.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
-            return func(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(func, *values)
+            call = self._listening(func)
+            return call(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(call, *values)
         except Exception:  # which the function may catch
             if recorder.observer.facts:
                 recorder.observer.facts.fixed([each.shape for each in tensors_in(given)], given)
             raise
         finally:
             if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
-                pinned(numbers)  # since it is not certain which went where
+                self._tape.pin(numbers)  # since it is not certain which went where
             below.within_function, below.numbers, below.matches = outer
+
+    def _can_fill_with(self, value: Any, options: Kwargs) -> bool:
+        """Return whether `full` makes the same of a number as `tensor` does. It minds an overflow more."""
+        if not (self._tape.is_symbolic(value) and type(value) in (int, float)):
+            return False
+        dtype = options.get("dtype") or (torch.get_default_dtype() if type(value) is float else torch.int64)
+        if dtype is torch.float32:
+            return self._tape.compute(_fits_float32, value, may_raise=False)
+        return dtype is torch.float64 or (dtype is torch.int64 and type(value) is int)
 
     def _window(self, base: Tensor, key: tuple[Any, ...]) -> object:
         recorder = self._recorder
-        known = tuple(
-            slice(*plain((each.start, each.stop, each.step))) if type(each) is slice else plain(each) for each in key
-        )
+        known = self._tape.plain(key)
         try:
             view = cast(Tensor, call_unmuted(Tensor.__getitem__, (base, known), {}))
         except Exception:  # which the function may catch
-            pinned(key)
+            self._tape.pin(key)
             raise
         if not recorder.failure:
             with recorder.attempt:
@@ -180,7 +188,7 @@ class FunctionMode(TorchFunctionMode):
             elif _are_alike_arrays(args[0]):
                 rows = torch.stack(list(map(recorder.conversions.tensor_of, args[0])))
                 func, args, kwargs = torch.asarray, (rows,), {"requires_grad": False} | kwargs
-            elif type(args[0]) in (list, tuple) and not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
+            elif not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
                 func, args, kwargs = Tensor.detach, (recorder.convert(func, args, kwargs),), {}
         if np.ndarray in map(type, leaves((args, kwargs))):
             raise UnrecordableError(
@@ -193,7 +201,7 @@ class FunctionMode(TorchFunctionMode):
             return self._recorder.conversions.tensor_of(index)
         if (
             type(index) is list
-            and any(map(is_symbolic, index))
+            and any(map(self._tape.is_symbolic, index))
             and all(isinstance(each, int | np.int64) for each in index)
         ):
             return self._recorder.convert(torch.tensor, (index,), {})
@@ -204,13 +212,13 @@ class FunctionMode(TorchFunctionMode):
         given = leaves((args, kwargs))
         op = _op_of(name)
         use = op.numbers if op else NumberUse.OPERAND if f"{name.strip('_')}_" in RANDOM_FILLS else NumberUse.UNKNOWN
-        if use is NumberUse.UNKNOWN or not any(map(is_symbolic, given)):
-            return pinned(args), pinned(kwargs)
+        if use is NumberUse.UNKNOWN or not any(map(self._tape.is_symbolic, given)):
+            return self._tape.pinned((args, kwargs))
         # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
-        constants = [each for each in given if type(each) in KINDS]
+        constants = [each for each in given if type(each) in KINDS and not self._tape.is_symbolic(each)]
 
         def if_plain_to_see(value: object) -> object:
-            return value if is_symbolic(value) and value.value not in constants else pinned(value)
+            return value if self._tape.is_symbolic(value) and value not in constants else self._tape.pinned(value)
 
         args, kwargs = tuple(map(if_plain_to_see, args)), {key: if_plain_to_see(kwargs[key]) for key in kwargs}
         tensors = tensors_in(given)
@@ -221,12 +229,13 @@ class FunctionMode(TorchFunctionMode):
         is_scaled = "alpha" in parameters and ("alpha" in kwargs or len(args) != 2)
         if use is NumberUse.NOT_IN_GRADIENT and not is_scaled:
             return args, kwargs
-        numbers = [cast(float, plain(each)) for each in given if isinstance(each, KINDS)]
-        fit = not any(FLOAT32_MAX < abs(each) < np.inf for each in numbers)
+        numbers = [cast(float, each) for each in given if isinstance(each, KINDS)]
+        fit = all(map(_fits_float32, numbers))
+        fit &= not saved_tensors_hooks(True)  # which would hear of one more tensor
         fit &= len(tensors) == 1  # torch mixes numbers and tensors by reading the tensors
         fit &= parameters.isdisjoint(("min", "max")) or training.clamps_agree_at_bounds()
         if not (use is NumberUse.LIKE_A_TENSOR and fit and kwargs.keys() <= {"other", "min", "max"}):
-            return pinned(args), pinned(kwargs)
+            return self._tape.pinned((args, kwargs))
 
         def as_tensor(value: object) -> object:
             if not isinstance(value, KINDS):
@@ -303,8 +312,8 @@ def _op_of(name: str) -> Op | None:
     return _OPS.get(bare) or (_OPS.get(bare[1:]) if name.startswith(("__r", "__i")) else None)
 
 
-def _stands_for_a_python_number(value: object) -> bool:
-    return is_symbolic(value) and type(value.value) in (int, float)
+def _fits_float32(number: float) -> bool:
+    return not FLOAT32_MAX < abs(number) < np.inf
 
 
 def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:

@@ -1,62 +1,65 @@
-"""Numbers that change between calls. While recording, a symbolic number takes the place of each."""
+"""Numbers that change between calls, and the arithmetic that a recorded call does on them.
 
-import math
+A *symbolic number* is a real `int`, `float` or NumPy scalar that no other code had: a copy, known by its identity. So
+it is right wherever the program puts it. In return, the observer must account for each use of one, or else *pin* it.
+"""
+
+import ctypes
 import operator
-import threading
-import weakref
-from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 import numpy as np
-import torch
 
-from smallops.dispatch.trees import mapped
-from smallops.fusion.capture.replacing import replace_everywhere, replace_in_dict
+from smallops.dispatch.trees import leaves, mapped
 from smallops.fusion.graph.arithmetic import Arithmetic, Operation
 from smallops.fusion.graph.ir import Symbol
 
 T = TypeVar("T")
 
 KINDS = (int, float, np.int64, np.float32, np.float64)
-_FLOATS: Any = (float, np.floating)
-_NEVER_RAISING = {
-    *(
-        getattr(operator, name)
-        for name in ("add", "sub", "mul", "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne")
-    ),
-    *(bool, float, type),
-}
+
+_SAFE_OPERATORS = ("add", "sub", "mul", "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne")
+_NEVER_RAISING = {bool, float, type, abs, *(getattr(operator, name) for name in _SAFE_OPERATORS)}
 
 
 class Tape:
     """The arithmetic that a function does on changing numbers and arrays, and the outcomes that it relies on.
 
-    A changing array is a real one, known by its identity.
+    Each value has a *place*.
+
+    Attributes:
+        inputs: By place, the slots of the arguments and variables.
+        numbers, arrays: By id, the places of those that change.
+        lent: The places of the numbers that are on their way to a torch function. See `lend`.
     """
 
-    def __init__(self, on_pin: Callable[[], None]) -> None:
+    def __init__(self, on_pin: Callable[[], None] = lambda: None) -> None:
         self.values: list[Any] = []
-        self.inputs: dict[int, int] = {}  # slots, by place
-        self.arrays: dict[int, int] = {}  # places, by id
+        self.inputs: dict[int, int] = {}
+        self.numbers: dict[int, int] = {}
+        self.arrays: dict[int, int] = {}
+        self.lent: set[int] = set()
+        self._on_pin = on_pin
         self._reads: list[int] = []
         self._operations: list[Operation] = []
         self._outcomes: list[int] = []
         self._changing: set[int] = set()
+        self._typed: set[int] = set()
+        self._copies: list[object] = []  # kept, so that their ids stay unique
         self._lists: dict[int, tuple[int, list[object], list[object]]] = {}  # by id: its place, itself and its items
-        self._on_pin, self._thread = on_pin, threading.get_ident()
-        self._symbolic_numbers: list[weakref.ref[SymbolicNumber]] = []
 
-    @property
-    def is_open(self) -> bool:
-        """To another thread that finds one, and once the call is over, a symbolic number is just its value."""
-        return self._thread == threading.get_ident()
-
-    @property
-    def has_symbolic_numbers(self) -> bool:
-        return bool(self._symbolic_numbers)
+    def is_symbolic(self, value: object) -> bool:
+        return id(value) in self.numbers
 
     def varies(self, value: object) -> bool:
-        return is_symbolic(value) or id(value) in self.arrays
+        return id(value) in self.numbers or id(value) in self.arrays
+
+    def symbolic_in(self, value: object) -> list[Any]:
+        """Return the symbolic numbers in nested containers and slices."""
+        return list(filter(self.is_symbolic, _atoms(value))) if self.numbers else []
+
+    # Making them
 
     def input(self, slot: int, value: object) -> object:
         self.inputs[len(self.values)] = slot
@@ -69,9 +72,6 @@ class Tape:
 
     def compute(self, function: Callable[..., object], *operands: object, may_raise: bool | None = None) -> Any:
         """Return a symbolic number if the result is a number. Any other but an array must be the same at each call."""
-        if not self.is_open:
-            tapes = [each.tape for each in operands if is_symbolic(each) and each.tape.is_open]
-            return tapes[0].compute(function, *operands) if tapes else function(*plain(operands))
         places = tuple(map(self.place_of, operands))
         try:
             result = function(*(self.values[each] for each in places))
@@ -84,11 +84,14 @@ class Tape:
         self._operations.append(Operation(place := self._add(result), function, places, may_raise))
         return self._tracked(place)
 
+    # Accounting for their uses
+
     def place_of(self, value: object) -> int:
-        """A symbolic number that an earlier recording left behind is a constant like any other."""
-        if is_symbolic(value):
-            return value.place if value.tape is self else self._add(value.value)
-        return self.arrays[id(value)] if id(value) in self.arrays else self._add(value)
+        place = self.numbers.get(id(value), self.arrays.get(id(value)))
+        if place is None:
+            return self._add(value)
+        self.lent.discard(place)
+        return place
 
     def symbol(self, value: object) -> Symbol:
         place = self.place_of(value)
@@ -101,12 +104,41 @@ class Tape:
             return None
         return Symbol(place, None) if all(type(each) is not list or self.whole_list(each) for each in before) else None
 
-    def pin(self, place: int) -> object:
-        """Return a plain value, to which the recording is then tied."""
-        if self.is_open:
-            self._on_pin()
-            self._outcomes.append(place)
-        return self.values[place]
+    def pin(self, value: object) -> None:
+        """Tie the recording to the present values of the symbolic numbers in something."""
+        for number in self.symbolic_in(value):
+            self._pin(self.place_of(number))
+
+    def pin_type(self, value: object) -> None:
+        """A result's type may depend on values, as that of `2 ** n` does."""
+        if self.is_symbolic(value) and id(value) not in self._typed:
+            self._typed.add(id(value))
+            lent = self.lent.copy()
+            self.compute(type, value)
+            self.lent = lent
+
+    def pinned(self, value: T) -> T:
+        self.pin(value)
+        return self.plain(value)
+
+    def plain(self, value: T) -> T:
+        """Return something with the originals in place of its symbolic numbers. The caller must account for them."""
+        return mapped(self._original, value) if self.numbers else value
+
+    def lend(self, number: object) -> None:
+        """Note that a number is given to torch. Unless a mode then `receive`s it, `settle` will pin it."""
+        self.lent.add(self.numbers[id(number)])
+
+    def receive(self, values: object) -> None:
+        if self.lent:
+            self.lent -= {self.numbers[id(each)] for each in self.symbolic_in(values)}
+
+    def settle(self) -> None:
+        for place in sorted(self.lent):
+            self._pin(place)
+        self.lent.clear()
+
+    # Afterwards
 
     def conditions(self) -> Arithmetic:
         """Return just the comparisons so far, which have led the call to where it is."""
@@ -118,24 +150,26 @@ class Tape:
         values = tuple(None if id(each) in self.arrays else each for each in self.values)
         return Arithmetic(values, dict(self.inputs), tuple(self._operations), tuple(self._outcomes), tuple(self._reads))
 
-    def withdraw(self) -> None:
-        """Put plain numbers in place of any symbolic numbers that the function has stored."""
-        self._thread = 0  # so that any which cannot be replaced are at least right
-        self._lists.clear()
-        for symbolic_number in [each for each in map(operator.call, self._symbolic_numbers) if each is not None]:
-            replace_everywhere(symbolic_number, symbolic_number.value)
+    def _pin(self, place: int) -> None:
+        self._on_pin()
+        self._outcomes.append(place)
+
+    def _original(self, leaf: object) -> object:
+        if type(leaf) is slice and self.symbolic_in(leaf):
+            return slice(*self.plain((leaf.start, leaf.stop, leaf.step)))
+        return self.values[self.numbers[id(leaf)]] if id(leaf) in self.numbers else leaf
 
     def _add(self, value: object) -> int:
-        self.values.append(value)
+        self.values.append(self._original(value))
         return len(self.values) - 1
 
     def _tracked(self, place: int) -> object:
         value = self.values[place]
         self._changing.add(place)
         if type(value) in KINDS:
-            symbolic_number = (_Float if isinstance(value, _FLOATS) else _Int)(self, place)
-            self._symbolic_numbers.append(weakref.ref(symbolic_number))
-            return symbolic_number
+            self._copies.append(copy := _copy_of(value))
+            self.numbers[id(copy)] = place
+            return copy
         if type(value) is np.ndarray:
             self.arrays.setdefault(id(value), place)
         elif type(value) is list:
@@ -152,103 +186,31 @@ class Tape:
         return self._tracked(found)
 
 
-class SymbolicNumber:
-    """Acts as a number, and notes how it is used. It is no subclass of one, or C code could read it unseen."""
-
-    def __init__(self, tape: Tape, place: int) -> None:
-        self.tape, self.place, self.value = tape, place, tape.values[place]
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.value)
-
-    def __bool__(self) -> bool:
-        return self.tape.compute(bool, self)
-
-    def __deepcopy__(self, _: object = None) -> "SymbolicNumber":
-        return self
-
-    __copy__ = __deepcopy__
-
-    def __reduce_ex__(self, _: object) -> Any:
-        return type(self.value), (self.tape.pin(self.place),)
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("__") or not hasattr(self.value, name):
-            raise AttributeError(name)
-        return getattr(self.tape.pin(self.place), name)
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **kwargs: object) -> object:
-        if method == "__call__" and not kwargs and all(isinstance(each, KINDS) for each in inputs):
-            return self.tape.compute(ufunc, *inputs)
-        return getattr(ufunc, method)(*pinned(inputs), **kwargs)
+def _atoms(value: object) -> Iterator[object]:
+    for leaf in leaves(value):
+        parts: Iterable[object] = _atoms((leaf.start, leaf.stop, leaf.step)) if type(leaf) is slice else [leaf]
+        yield from parts
 
 
-def _operator(function: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
-    def method(self: SymbolicNumber, *others: object) -> object:
-        if all(isinstance(other, (*KINDS, bool)) for other in others):
-            return self.tape.compute(function, *((*others, self) if reflected else (self, *others)))
-        if self.tape.varies(others[0]):
-            return self.tape.compute(function, *((*others, self) if reflected else (self, *others)))
-        return NotImplemented if isinstance(others[0], torch.Tensor) else _plainly(function, reflected)(self, *others)
+class _Integer(int):
+    """Unlike a small `int`, each is a new object."""
 
-    return method
+    __slots__ = ()
 
 
-def _plainly(function: Callable[..., object], reflected: bool = False) -> Callable[..., object]:
-    return lambda *args, **kwargs: function(*pinned(args[::-1] if reflected else args), **kwargs)
+_OneDigit = ctypes.c_char * (int.__basicsize__ + int.__itemsize__ - object.__basicsize__)
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
-    setattr(SymbolicNumber, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-    setattr(SymbolicNumber, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
-    setattr(SymbolicNumber, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-for _function in (round, math.floor, math.ceil, math.trunc):
-    setattr(SymbolicNumber, f"__{_function.__name__}__", _operator(_function))
-for _plain in (float, int, complex, hash, repr, str, format, divmod, operator.index, np.array):
-    setattr(SymbolicNumber, f"__{_plain.__name__}__", _plainly(_plain))
-SymbolicNumber.__rdivmod__ = _plainly(divmod, reflected=True)  # type: ignore[attr-defined]
-
-
-# torch's argument parser accepts its own symbolic numbers wherever it does plain ones.
-class _Float(SymbolicNumber, torch.SymFloat):
-    pass
-
-
-class _Int(SymbolicNumber, torch.SymInt):
-    pass
-
-
-def is_symbolic(value: object) -> TypeGuard[SymbolicNumber]:
-    return type(value) in (_Float, _Int)
-
-
-def plain(value: T) -> T:
-    """Replace the symbolic numbers in nested containers by their values. The caller must account for them."""
-    return mapped(lambda leaf: leaf.value if is_symbolic(leaf) else leaf, value)
-
-
-def pinned(value: object) -> Any:
-    def pin(leaf: object) -> object:
-        if isinstance(leaf, slice):
-            return slice(*pinned((leaf.start, leaf.stop, leaf.step)))
-        return leaf.tape.pin(leaf.place) if is_symbolic(leaf) else leaf
-
-    return mapped(pin, value)
-
-
-def pinned_in_place(value: Any, seen: frozenset[int] = frozenset()) -> object:
-    """Like `pinned`, but a list or a dict stays the same object, since whoever is given it may change it."""
-    if type(value) not in (tuple, list, dict) or id(value) in seen:
-        return pinned(value) if is_symbolic(value) or type(value) is slice else value
-    old = list(value.values() if type(value) is dict else value)
-    new = [pinned_in_place(item, seen | {id(value)}) for item in old]
-    if type(value) is tuple:
-        return value if all(map(operator.is_, old, new)) else tuple(new)
-    for key, before, item in zip(list(value) if type(value) is dict else range(len(old)), old, new, strict=True):
-        if item is not before:
-            value[key] = item
-    for key in [key for key in value if is_symbolic(key)] if type(value) is dict else ():
-        replace_in_dict(value, key, pinned(key))
-    return value
+def _copy_of(number: Any) -> object:
+    """Return an equal number of the same type that is another object."""
+    if isinstance(number, np.generic):
+        return number.copy()
+    negated = -number
+    copy, again = -negated, -negated
+    if copy is not again:
+        return copy
+    # CPython has one object for each small integer. So make a larger one, and give it the other's value.
+    copy, model = number + 1000, _Integer(number)
+    target, source = (_OneDigit.from_address(id(each) + object.__basicsize__) for each in (copy, model))
+    target.raw = source.raw
+    return copy

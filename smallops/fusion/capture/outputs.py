@@ -14,7 +14,6 @@ from smallops.dispatch.trees import items_in, leaves, rebuilt
 from smallops.dispatch.values import counter_of, version_of
 from smallops.fusion.capture.arguments import Arguments, contents_of, set_contents
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import pinned
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, ChangeError
 from smallops.fusion.capture.python.guards import ABSENT
@@ -112,7 +111,7 @@ class Outputs:
         return Container(blank, items, {key: self.describe(attributes[key], f"{name}.{key}") for key in attributes})
 
     def _describe_key(self, key: object, name: str) -> object:
-        key = pinned(key)
+        key = self._recorder.tape.pinned(key)
         if not all(isinstance(each, objects.ATOMS) or self._recorder.state.has(each) for each in leaves(key)):
             raise UnrecordableError(f"{name} has a key that it cannot make again, a {type(key).__name__}")
         return key
@@ -174,7 +173,7 @@ class Outputs:
 def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:
     """Yield what is wrong with the result of a run that has already failed, as far as that can be told."""
     kind = type(value)
-    if issubclass(kind, (*objects.ATOMS, torch.Tensor, np.ndarray, torch.SymInt, torch.SymFloat)) or state.has(value):
+    if issubclass(kind, (*objects.ATOMS, torch.Tensor, np.ndarray)) or state.has(value):
         return
     if _is_tuple(value) or kind in _CONTAINERS:
         for key, item in itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), 8 * depth):

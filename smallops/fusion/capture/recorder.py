@@ -1,6 +1,7 @@
 """Makes each op of a call that is being recorded, by the kernel that will replay it, and adds its node."""
 
 import functools
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -12,16 +13,17 @@ from torch.optim import Optimizer
 from smallops.dispatch.checking import Snapshot, state_of
 from smallops.dispatch.decisions import Reason
 from smallops.dispatch.modes import Unwatched
-from smallops.dispatch.op import Op
+from smallops.dispatch.op import Op, parameters_taking
 from smallops.dispatch.program import Program
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
+from smallops.dispatch.values import ndarray
 from smallops.fusion.budget import MAX_NODES_AT_ONCE
 from smallops.fusion.capture import training
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import Tape, is_symbolic, pinned, plain
+from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.handlers import enclosing_blocks
@@ -32,6 +34,7 @@ from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators, Switches
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.python.variables import History, Variables
+from smallops.fusion.capture.python.warning import Warner
 from smallops.fusion.capture.survey import Survey
 from smallops.fusion.capture.tracking import Tracker, Workspaces
 from smallops.fusion.capture.windows import Windows
@@ -131,7 +134,9 @@ class Recorder:
         self.signals, self.generators, self.conversions = DeferredSignals(), Generators(), Conversions(self)
         self.switches, self._calls = Switches(self.state), Calls(self.state, self.generators)
         self.observer = Observer(
-            Instructions(self._calls, self.tape, self.conversions), self._on_obstacle, self.survey.add
+            Instructions(self._calls, self.conversions, Warner(self.state, self._on_obstacle, self.on_warning)),
+            self._on_obstacle,
+            self.survey.add,
         )
         self.tracker = Tracker(arguments.tensors, self.state, undo)
         self.windows = Windows(self.tape, self.tracker, self.nodes)
@@ -164,8 +169,7 @@ class Recorder:
 
     def _onlooker(self) -> Instructions:
         """Return what observes the rest of a call that has failed. Nothing that it notes is used."""
-        tape = Tape(lambda: None)
-        return Instructions(Calls(self.state.aside(tape), Generators()), tape, NoConversions())
+        return Instructions(Calls(self.state.aside(), Generators()), NoConversions())
 
     def note_facts(self) -> None:
         """Have the run note what is needed to make plans for other sizes."""
@@ -220,7 +224,7 @@ class Recorder:
                 if id(leaf) not in views:
                     views[id(leaf)] = self.windows.view(leaf, isinstance(op, Op) and leaf.requires_grad)
                 return views[id(leaf)]
-            if is_symbolic(leaf):
+            if self.tape.is_symbolic(leaf):
                 return self.tape.symbol(leaf)
             if isinstance(leaf, np.ndarray):
                 raise UnrecordableError(
@@ -238,8 +242,8 @@ class Recorder:
         if call and program:
             given = by_slot(call.args, call.kwargs)
             for slot in given if self.tape.values else ():
-                if is_symbolic(given[slot]) and not program.reads_number(slot):
-                    pinned(given[slot])
+                if self.tape.is_symbolic(given[slot]) and not program.reads_number(slot):
+                    self.tape.pin(given[slot])
             if isinstance(op, Op):
                 written = tensors_in([given[slot] for slot, _ in program.writes])
             elif not (written or program.may_decline):  # so torch will never want the elements either
@@ -263,17 +267,14 @@ class Recorder:
             formula=formula,
             left_to_torch=excuse,
         )
-        return Draft(node, self._plain(call) if program else None)
+        return Draft(node, self.tape.plain(call) if program else None)
 
     def _program_of(self, call: KernelCall) -> tuple[Program | None, str]:
         """Return the program that will make a call, or else why there is none."""
         with self.unwatched:
-            decision = self._plain(call).ask(call.dispatcher.dry, self.unwatched)
+            decision = self.tape.plain(call).ask(call.dispatcher.dry, self.unwatched)
         program = decision.plan.program if decision.plan and decision.route == "numba" else None
         return (program, "") if program else (None, decision.reason)
-
-    def _plain(self, value: T) -> T:
-        return plain(value) if self.tape.values else value
 
     def _generator(self, given: Any) -> torch.Generator:
         """An op is given another Python object than the function has."""
@@ -326,7 +327,7 @@ class Recorder:
 
     def convert(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Make and record a call that makes a tensor of changing numbers."""
-        call, numbers = flat_call(function, args, kwargs, is_symbolic)
+        call, numbers = flat_call(function, args, kwargs, self.tape.is_symbolic)
         draft = functools.partial(self.draft, "tensor", call, numbers, {}, [], False, "it reads Python objects")
         return self._call_whole(draft, call, numbers, {})
 
@@ -361,7 +362,7 @@ class Recorder:
 
     def splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         if self.failure:
-            return in_torch(*plain(args), **plain(kwargs))
+            return in_torch(*args, **kwargs)
         return call_muted(self._splice, op, in_torch, args, kwargs)
 
     def _splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
@@ -369,9 +370,19 @@ class Recorder:
             tensors = tensors_in((args, kwargs))
             needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if needs_grad and not op.ignores_grad:
+            self._follow_numbers(op, in_torch, args, kwargs)
             return call_unmuted(in_torch, args, kwargs)  # which is then recorded op by op
         draft = functools.partial(self.draft, op.name, op, args, kwargs, tensors * op.writes, op.draws)
         return self._call_whole(draft, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
+
+    def _follow_numbers(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+        """Have the observer see what a routine's torch version does with its numbers."""
+        if not self.tape.symbolic_in((args, kwargs)):
+            return
+        self.state.find(inspect.unwrap(in_torch), op.name)
+        given = dict(zip(op.signature.parameters, args, strict=False)) | dict(kwargs)
+        self.tape.pin([given.get(name) for name in parameters_taking(op.rule, ndarray)])  # which become tensors first
+        self.tape.receive((args, kwargs))
 
     def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
         draft = functools.partial(self.draft, name, function, args, {}, written, False, "it is a kernel")
@@ -400,7 +411,7 @@ class Recorder:
                 with self.attempt:
                     draft = make_draft()
             with self.noting_errors:
-                result = draft.call.run() if draft and draft.call else function(*plain(args), **plain(kwargs))
+                result = draft.call.run() if draft and draft.call else function(*args, **kwargs)
             if draft and not self.failure:
                 with self.attempt:
                     self.add(self.finish(draft.node, result, tensors_in((args, kwargs))))
@@ -409,6 +420,10 @@ class Recorder:
     def _on_error(self, _: BaseException) -> None:
         """The function may catch an op's error, and would then have branched on values."""
         self._fail("it catches an error of an op")
+
+    def on_warning(self) -> None:
+        """Most of torch's come only once in a process."""
+        self._fail("it calls an op that gives a warning", for_now=True)
 
     def _on_pin(self) -> None:
         self.pinned_at = self.pinned_at or (None if self.failure else user_place())

@@ -10,7 +10,6 @@ from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.dispatch_mode import DispatchMode
 from smallops.fusion.capture.function_mode import FunctionMode
-from smallops.fusion.capture.numbers import plain
 from smallops.fusion.capture.outputs import Outputs
 from smallops.fusion.capture.python import frames
 from smallops.fusion.capture.python.guards import Guard, Guards
@@ -41,7 +40,7 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
         recorder.give_up(obstacle)
         return as_written(function, *arguments.call({}))
     numbers = arguments.numbers.items()
-    changing = {slot: each for slot, each in numbers if history.is_changing_number(arguments.names[slot], each)}
+    changing = {slot: each for slot, each in numbers if history.has_changed(arguments.names[slot], each)}
     symbolic = {slot: recorder.tape.input(slot, each) for slot, each in (changing | arguments.arrays).items()}
     for root in (function, *arguments.others.values()):
         recorder.state.find(root, "an argument", until_named=True)
@@ -92,29 +91,34 @@ def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards) -> Gua
 
 
 def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
-    """Put plain numbers in the place of the symbolic ones, wherever those have got to. Return the result so."""
+    """Put the originals in the place of the symbolic numbers. Return the result so."""
     state = recorder.state
     state.variables.put_back()
     recorder.windows.clear()
-    if recorder.tape.has_symbolic_numbers:
-        replacer = Replacer(state.has, plain)
-        state.changes.replace(replacer.replaced)
-        arguments.replace(replacer.replaced)
-        result = replacer.replaced(result)
-    return result
+    if not recorder.tape.numbers:
+        return result
+    replacer = Replacer(recorder.tape, state.has)
+    for location in state.changes.locations():
+        replacer.replace_in(location)
+    for container in arguments.containers.values():
+        replacer.replaced(container)
+    return replacer.replaced(result)
 
 
 def _watched(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call a function within the modes that see its ops, and with the observer of its Python."""
-    below, outer = DispatchMode(recorder), recording.THREAD.recorder
-    with below, FunctionMode(recorder, below):
-        try:
-            recording.THREAD.recorder = recorder
-            recorder.observer.start()
-            result = as_written(function, args, kwargs)
-        finally:
-            has_seen_all, recording.THREAD.recorder = recorder.observer.stop(), outer
+    below, outer, observer = DispatchMode(recorder), recording.THREAD.recorder, recorder.observer
+    try:
+        observer.modes.enter(FunctionMode(recorder, below), below)
+        recording.THREAD.recorder = recorder
+        observer.start()
+        result = as_written(function, args, kwargs)
+    finally:
+        has_seen_all = observer.stop()
+        recording.THREAD.recorder = outer
+        observer.modes.leave()
     if not recorder.failure:
+        recorder.tape.settle()
         with recorder.attempt:
             recorder.switches.check()
             recorder.generators.check()

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
-from smallops.fusion.capture.numbers import KINDS, is_symbolic, plain
+from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python.facts import Fact, Facts
 from smallops.fusion.graph.ir import Form, Layout, Node, Symbol, View
 from smallops.ops import OPS
@@ -42,9 +42,9 @@ def note_function(facts: Facts, function: Callable[..., object], name: str, args
     if name in _SIZES and facts.is_consuming:
         facts.fixed(shapes)
     elif name in _DECIDING:
-        note_view(facts, function, Layout.of(tensors_in(given)[0]), plain(args[1:]), plain(kwargs))
+        note_view(facts, function, Layout.of(tensors_in(given)[0]), *facts.tape.plain((args[1:], kwargs)))
     elif name in ("__getitem__", "__setitem__"):  # torch makes no op for a slice that takes all
-        key = tuple(map(_basic, args[1] if type(args[1]) is tuple else [args[1]]))
+        key = tuple(_basic(facts.tape, each) for each in (args[1] if type(args[1]) is tuple else [args[1]]))
         note_view(facts, operator.getitem, Layout.of(tensors_in(given)[0]), (key,), {})
     elif name in _BY_BATCH:
         facts.fixed([each[1:] for each in shapes], given)
@@ -93,7 +93,7 @@ def _viewed(op: Callable[..., object], layout: Layout, args: Args, kwargs: Kwarg
     return [described(each) if isinstance(each, torch.Tensor) else each for each in results]
 
 
-def _basic(index: object) -> object:
-    if type(index) is slice:
-        return slice(*plain((index.start, index.stop, index.step)))
-    return 0 if is_symbolic(index) else index if index is None or index is ... or type(index) is int else slice(None)
+def _basic(tape: Tape, index: object) -> object:
+    if tape.is_symbolic(index):
+        return 0
+    return tape.plain(index) if index is None or index is ... or type(index) in (int, slice) else slice(None)

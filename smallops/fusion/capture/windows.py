@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.fusion.capture.numbers import SymbolicNumber, Tape, is_symbolic, pinned, plain
+from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Input, Layout, Node, Root, View, put_window, take_window
 
@@ -24,7 +24,7 @@ class _Window:
 
     base: torch.Tensor
     root: Root
-    start: SymbolicNumber  # in the root
+    start: float  # in the root: a symbolic number
     offset: int  # in the storage, in this call
     layout: Layout
     copy: tuple[int, Node] | None = None  # the node whose copy is still good, and its place
@@ -42,10 +42,10 @@ class Windows:
         """Take note of a view that a key with symbolic numbers has given."""
         layout, (root, start) = Layout.of(view), ((found := self._tracker.view(view)).root, found.start)
         if not (layout.is_compact and root.layout.is_addressable and self._tracker.root(base) is root):
-            pinned(key)
+            self._tape.pin(key)
             return
-        parts, numbers = _changing_parts(base, key)
-        locate = functools.partial(_start, parts, start - _start(parts, 0, *plain(numbers)))
+        parts, numbers = _changing_parts(self._tape, base, key)
+        locate = functools.partial(_start, parts, start - _start(parts, 0, *numbers))
         flat = Layout.dense(layout.dtype, [layout.extent])
         window = _Window(base, root, self._tape.compute(locate, *numbers), int(view.storage_offset()), flat)
         self._open[window] = view.untyped_storage()._cdata
@@ -119,28 +119,28 @@ class Windows:
             return
         storage, known = tensor.untyped_storage()._cdata, self._views.get(id(tensor))
         for window in [each for each, at in self._open.items() if at == storage and (not known or known[1] is each)]:
-            pinned(window.start)
+            self._tape.pin(window.start)
             del self._open[window]
 
 
-def is_window_key(key: tuple[object, ...]) -> bool:
+def is_window_key(tape: Tape, key: tuple[object, ...]) -> bool:
     """Return whether a key gives a view, and has symbolic numbers that only say where that begins."""
-    if any(type(each) is slice and is_symbolic(each.step) for each in key):
+    if any(type(each) is slice and tape.is_symbolic(each.step) for each in key):
         return False
     atoms = [atom for each in key for atom in ((each.start, each.stop) if type(each) is slice else [each])]
-    are_basic = all(each is None or each is ... or type(plain(each)) in (int, np.int64) for each in atoms)
-    return are_basic and any(map(is_symbolic, atoms))
+    are_basic = all(each is None or each is ... or type(each) in (int, np.int64) for each in atoms)
+    return are_basic and any(map(tape.is_symbolic, atoms))
 
 
-def _changing_parts(base: torch.Tensor, key: tuple[Any, ...]) -> tuple[list[_Part], list[object]]:
+def _changing_parts(tape: Tape, base: torch.Tensor, key: tuple[Any, ...]) -> tuple[list[_Part], list[object]]:
     parts, numbers, dim = list[_Part](), list[object](), 0
     for part in key:
-        if is_symbolic(part):
+        if tape.is_symbolic(part):
             parts.append((range(base.size(dim)), base.stride(dim), None))
             numbers += part, None, None
-        elif type(part) is slice and (is_symbolic(part.start) or is_symbolic(part.stop)):
+        elif type(part) is slice and (tape.is_symbolic(part.start) or tape.is_symbolic(part.stop)):
             indices, bounds = range(base.size(dim)), [part.start, part.stop, part.step]
-            parts.append((indices, base.stride(dim), len(indices[slice(*plain(bounds))])))
+            parts.append((indices, base.stride(dim), len(indices[part])))
             numbers += bounds
         dim += (
             base.dim() - sum(each is not None and each is not ... for each in key) if part is ... else part is not None

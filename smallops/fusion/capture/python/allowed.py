@@ -27,7 +27,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from smallops.fusion.capture.python.objects import DICT_VIEWS, PLAIN_ATOMS, can_change
+from smallops.fusion.capture.python.objects import DICT_VIEWS, PLAIN_ATOMS
 from smallops.native.compiler.dependencies import nested
 
 _NUMPY_CORE = ("numpy.core._multiarray_umath", "numpy._core._multiarray_umath")
@@ -61,28 +61,6 @@ _MODULES_OF_CLASSES = {"itertools", "_collections", "_json", "_hashlib", "torch.
 # Making one is harmless, and what is then done with it is looked at.
 _WATCHED_CLASSES = (operator.attrgetter, operator.methodcaller, random.Random.__base__, torch.Generator)
 
-# These pass a number on or use its operators, so they work on a symbolic number. All others are given plain numbers.
-_TAKING_SYMBOLIC_NUMBERS = {
-    *(
-        abs,
-        all,
-        any,
-        bool,
-        len,
-        round,
-        sum,
-        setattr,
-        math.prod,
-        math.floor,
-        math.ceil,
-        math.trunc,
-        "_operator",
-        "itertools",
-    ),
-    *(object, tuple, list, dict, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, slice),
-    collections.deque,
-    *(enumerate, zip, reversed, next, super, functools.partial, np.ufunc, torch._C.TensorBase, itertools.chain),
-}
 # Other callables take their place where they are given something that changes.
 CONVERSIONS = {float, int, torch.from_numpy}
 # They call their arguments.
@@ -146,20 +124,6 @@ def is_pure(function: Callable[..., object]) -> bool:
     if _EXCEPTIONS.fullmatch(function.__name__):
         return False
     return is_pure_class(owner) if isinstance(owner, type) else function in _FUNCTIONS or owner in _MODULES
-
-
-def takes_symbolic_numbers(function: Callable[..., object], count: int) -> bool:
-    if function is pow or function is collections.deque:
-        return count == (2 if function is pow else 1)
-    if hasattr(type(function), "_numba_type_"):
-        return not hasattr(function, "py_func")  # a kernel does
-    if (
-        can_change(function)
-        if isinstance(function, type)
-        else is_covered(function) or is_torch_op(function) or gives_values(function)
-    ):
-        return True
-    return function in _TAKING_SYMBOLIC_NUMBERS or owner_of(function) in _TAKING_SYMBOLIC_NUMBERS
 
 
 def is_arithmetic(function: types.FunctionType) -> bool:

@@ -83,6 +83,7 @@ def write(state: State, holder: Any, name: str, *value: object) -> NextStep:
     else:
         if state.is_changing_array(holder):
             state.contents(holder)
+        state.tape.pin(value)
         _stored(state, holder, name)
         state.write(holder, name)
         state.write(holder, is_certain=False)

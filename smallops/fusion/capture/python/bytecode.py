@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 HAS_PRECALL = "PRECALL" in dis.opmap  # which then comes first, and sees the operands of each `CALL`
+SUBSCRIPT = 26  # among the binary operators
 UNARY_POSITIVE = 5  # among the intrinsic functions
 
 _NO_FALL_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")

@@ -4,8 +4,8 @@ import collections
 import functools
 import gc
 import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -34,8 +34,10 @@ class Calls:
     """Each method looks at what is about to happen, and raises `UnrecordableError` if no replay could stand for it."""
 
     def __init__(self, state: State, generators: Generators) -> None:
-        self.state, self.generators = state, generators
-        self.caches_results = False  # whether what a function returns may end up where it cannot be replaced
+        self.state = state
+        self.tape = state.tape
+        self.generators = generators
+        self.caches_results = False  # whether what a function returns may be kept for later calls
         self._attributes_read: set[tuple[int, int, str]] = set()
 
     # What the interpreter asks of objects
@@ -54,6 +56,9 @@ class Calls:
 
     def get_attribute(self, holder: object, name: str) -> None:
         state, kind = self.state, type(holder)
+        if self.tape.is_symbolic(holder):
+            self.tape.pin_type(holder)
+            self.tape.pin(holder if name != "__class__" and _is_field(kind, name) else None)
         if type(name) is str and kind not in _STANDING_FOR_ANOTHER:
             subject = id(holder) if state.has(holder) or state.is_argument(holder) else 0  # or only its class counts
             if (subject, id(kind), name) in self._attributes_read:
@@ -76,6 +81,8 @@ class Calls:
             self.state.length(item)
         elif is_length and self.state.is_changing_array(item):
             pass  # its form is known
+        elif self.tape.is_symbolic(item):
+            self.tape.compute(bool, item)
         elif type(item) not in objects.PLAIN_ATOMS:
             self.special(item, "__bool__")
             self.special(item, "__len__")
@@ -87,6 +94,8 @@ class Calls:
         if type(item) not in objects.PLAIN_ATOMS:
             self.state.special_methods(item)
             self.state.contents(item)
+        else:
+            self.tape.pin(item)  # such as where `enumerate` starts
 
     def compare_identities(self, first: object, second: object) -> None:
         for one, other in ((first, second), (second, first)):
@@ -97,23 +106,22 @@ class Calls:
         for each in operands:
             if type(each) not in objects.PLAIN_ATOMS:
                 self.state.contents(each)
-                self.hand_over([each])
+        self.hand_over(operands)
 
-    def hand_over(self, values: Any, freely: bool = False, seen: frozenset[int] | set[int] = frozenset()) -> None:
+    def hand_over(self, values: Iterable[object], freely: bool = False) -> None:
         """Compiled code is given some values, and may apply operators to all that they hold.
 
         If it is given them `freely`, it may also call them, change them or read their hidden state.
         """
-        for value in values:
-            kind = type(value)
-            if kind is torch.Tensor or kind is torch.nn.Parameter:
-                self.state.special_methods(value)
-            elif kind not in objects.PLAIN_ATOMS and id(value) not in seen:
-                seen = seen if isinstance(seen, set) else set()
-                seen.add(id(value))
-                self.hand_over(self._look_into(value, freely), freely, seen)
+        for number in self.guard_all(values, freely):
+            self.tape.pin(number)
 
-    def hand_to_torch(self, values: Any) -> None:
+    def lend(self, values: Iterable[object], freely: bool = False) -> None:
+        """Like `hand_over`, but the code is expected to pass its numbers on to the recording."""
+        for number in self.guard_all(values, freely):
+            self.tape.lend(number)
+
+    def hand_to_torch(self, values: Iterable[Any]) -> None:
         """The function mode will see any array among them, and have it read at each call."""
         for value in values:
             kind = type(value)
@@ -122,8 +130,22 @@ class Calls:
             elif kind is tuple or (kind is list and all(type(each) is np.ndarray for each in value)):
                 self.state.contents(value)
                 self.hand_to_torch(value)
-            elif kind is not np.ndarray and kind not in objects.PLAIN_ATOMS:
-                self.hand_over([value])
+            elif kind is not np.ndarray and (kind not in objects.PLAIN_ATOMS or self.tape.is_symbolic(value)):
+                self.lend([value])
+
+    def guard_all(self, values: Iterable[object], freely: bool = False) -> list[object]:
+        """Guard some values and all that they hold. Return the symbolic numbers among those."""
+        numbers, seen, pending = [], set(), list(values)
+        for value in pending:  # it grows meanwhile
+            kind = type(value)
+            if kind is torch.Tensor or kind is torch.nn.Parameter:
+                self.state.special_methods(value)
+            elif kind in objects.PLAIN_ATOMS:
+                numbers += [value] * self.tape.is_symbolic(value)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                pending += self._look_into(value, freely)
+        return numbers
 
     def _look_into(self, value: object, freely: bool) -> list[object]:
         """Guard one object, and return what it holds."""
@@ -157,8 +179,10 @@ class Calls:
         given = (*args, *kwargs.values())
         if model := models.MODELS.get(function):
             model(self, *args, **kwargs)
-        elif function in allowed.NOT_LOOKING or allowed.is_covered(function):
+        elif function in allowed.NOT_LOOKING:
             pass
+        elif allowed.is_covered(function):
+            self.tape.pin(() if function.__name__.startswith("_has_torch_function") else given)
         elif function in allowed.ITERATING and (function is not iter or len(args) == 1):
             for each in given:
                 self.iterate(each)
@@ -222,6 +246,10 @@ class Calls:
             allowed.is_torch_op(function) or allowed.is_pure(function)
         )
 
+    def is_pythons(self, kind: object) -> bool:
+        """Return whether something is a class whose objects are made by Python code alone."""
+        return issubclass(type(kind), type) and set(self._compiled_bases(cast(type, kind))) <= {object}
+
     def name(self, callee: object, receiver: object = None) -> str:
         """Return how the program would write a callable."""
         name = getattr(callee, "__name__", "")
@@ -234,6 +262,9 @@ class Calls:
     def _construct(self, kind: type, given: tuple[object, ...]) -> None:
         if kind is type and len(given) == 1:
             self.state.type_of(given[0])
+            return
+        if kind is dict and len(given) == 1 and type(given[0]) is dict:
+            self.iterate(given[0])
             return
         for base in self._compiled_bases(kind):
             if not allowed.can_construct(base):
@@ -248,6 +279,11 @@ class Calls:
         methods = [self.state.class_attribute(kind, name) for name in ("__new__", "__init__")]
         owners = [allowed.owner_of(each) for each in methods if issubclass(type(each), _COMPILED)]
         return [owner if isinstance(owner, type) else kind for owner in owners]
+
+
+def _is_field(kind: type, name: str) -> bool:
+    """A method reads its number only once it is called."""
+    return type(objects.class_attribute(kind, name)) in (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
 def _unbound(function: Any, args: tuple[object, ...]) -> tuple[object, tuple[object, ...]]:

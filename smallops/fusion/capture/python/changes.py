@@ -1,15 +1,14 @@
 """What a recorded call changes of Python's state. A replay can assign to a location, and append to a list."""
 
 import collections
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import plain
 from smallops.fusion.capture.python.guards import ABSENT, Guard
 from smallops.fusion.capture.python.libraries import Place
 from smallops.fusion.capture.python.locations import Location, Where
-from smallops.fusion.graph.arithmetic import is_equal
 from smallops.native.runtime import guards as kinds
 
 
@@ -52,7 +51,7 @@ class Appending(NamedTuple):
         """Return whether nothing else has been done to the container."""
         expected = collections.deque([*self.before, *self.items], getattr(self.container, "maxlen", None))
         found = list(self.base.__iter__(self.container))
-        return len(found) == len(expected) and all(map(_is_same, found, expected))
+        return len(found) == len(expected) and all(map(operator.is_, found, expected))
 
     @property
     def base(self) -> Any:
@@ -127,20 +126,17 @@ class Changes:
         is_new = write is not None and write.fills_a_cache and guard.expected is ABSENT and guard.key is not None
         return (write or Change(""))._replace(source=guard.source, fills_a_cache=is_new)
 
-    def replace(self, replaced: Callable[[Any], object]) -> None:
-        """Apply a function to all that the call has stored."""
-        for location, *_ in self.assignments.values():
-            if (new := replaced(old := location.get())) is not old:
-                location.set(new)
+    def locations(self) -> Iterator[Location]:
+        """Yield those in which the call has stored something, as far as they can be told."""
+        yield from (each.location for each in self.assignments.values())
         for each in self.appendings.values():
-            for index in range(-min(len(each.items), each.base.__len__(each.container)), 0):
-                each.base.__setitem__(each.container, index, replaced(each.base.__getitem__(each.container, index)))
-            each.items.clear()
+            end = list.__len__(each.container) if each.base is list else 0
+            yield from (Location(kinds.ITEM, each.container, at) for at in range(max(end - len(each.items), 0), end))
 
     def undo(self) -> None:
         for appending in self.appendings.values():
             appending.base.clear(appending.container)
-            appending.base.extend(appending.container, plain(list(appending.before)))
+            appending.base.extend(appending.container, appending.before)
         for location, before, *_ in self.assignments.values():
             if location.kind != kinds.ITEM or location.get() is not ABSENT:
                 location.set(before)
@@ -151,8 +147,3 @@ class Changes:
     def _assignment(self, where: Where, guard: Guard) -> Assignment | None:
         is_entry = guard.kind in (kinds.ENTRY, kinds.KEY) and type(guard.key).__hash__ is not None
         return self.assignments.get((where[0], kinds.LOOKUP, guard.key) if is_entry else where)
-
-
-def _is_same(found: object, expected: object) -> bool:
-    """A symbolic number may have been given its plain value meanwhile."""
-    return found is expected or (type(found) in (int, float) and is_equal(found, plain(expected)))

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from smallops.fusion.capture.numbers import is_symbolic
 from smallops.fusion.capture.python import allowed, objects
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calls import Calls
@@ -78,6 +77,7 @@ class Facts:
     def __init__(self, calls: Calls) -> None:
         self.listed: list[Fact] = []
         self.is_consuming = False
+        self.tape = calls.tape
         self._calls, self._consumers = calls, set[int]()  # the ids of the frames that have called such code
 
     def fixed(self, *values: object) -> None:
@@ -124,9 +124,12 @@ class Facts:
             )
 
     def _operate(self, function: Callable[..., object], *operands: Any) -> None:
-        if any(is_symbolic(each) or issubclass(type(each), torch.Tensor) for each in operands) or not operands:
+        if (
+            any(self.tape.is_symbolic(each) or issubclass(type(each), torch.Tensor) for each in operands)
+            or not operands
+        ):
             return  # a number becomes an operand in the graph
-        if all(map(_is_data, operands)):
+        if all(map(_is_data, operands)) and not self.tape.symbolic_in(operands):
             self.listed.append(Fact(function, tuple(map(_copied, operands))))
         elif not (function is operator.add and _SEQUENCES.issuperset(map(type, operands))):
             self.fixed(operands)
@@ -157,7 +160,7 @@ class Facts:
     def _numbers_in(self, value: Any, seen: set[int]) -> Iterator[object]:
         kind = type(value)
         if kind in _NUMBERS:
-            yield value
+            yield from () if self.tape.is_symbolic(value) else [value]
         elif kind is range:
             yield from (value.start, value.stop, value.step)
         elif kind is torch.Size:
@@ -167,7 +170,7 @@ class Facts:
             parts = [*objects.items_of(value), *objects.parts(value)]
             if issubclass(kind, Iterator) and kind is not types.GeneratorType:
                 parts += gc.get_referents(value)
-            elif objects.has_only_attributes(kind) and not is_symbolic(value):
+            elif objects.has_only_attributes(kind):
                 parts += objects.attributes_of(value).values()
             for part in parts:
                 yield from self._numbers_in(part, seen)

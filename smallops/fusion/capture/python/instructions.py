@@ -1,7 +1,9 @@
 """What each of Python's instructions reads and writes, given its operands. One that is not known is an obstacle."""
 
+import functools
 import importlib.util
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -10,14 +12,17 @@ import numpy as np
 import torch
 
 from smallops.dispatch.trees import Args, Kwargs, items_in, leaves
+from smallops.dispatch.warned import is_stand_in
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import KINDS, Tape, is_symbolic, pinned, pinned_in_place
+from smallops.fusion.capture.numbers import KINDS
 from smallops.fusion.capture.python import allowed, attributes, bytecode, objects, substitutes
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.frames import EMPTY, Slots
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.locations import Location
+from smallops.fusion.capture.python.tracing import call_muted
+from smallops.fusion.capture.python.warning import Warner
 from smallops.native.runtime import guards as kinds
 from smallops.optim.optimizers import replacement_for
 
@@ -31,10 +36,14 @@ _HARMLESS = (
     *("RAISE_VARARGS", "RERAISE", "CHECK_E", "PREP_RERAISE_STAR", "WITH_EXCEPT_START", "CLEANUP_THROW"),
     *("FOR_ITER", "SEND"),  # the iterator was looked at when it was got
 )
-_SUBSCRIPT, _IN_PLACE = 26, range(13, 26)  # among the binary operators
-_CONVERSIONS = ("__index__", "__int__", "__float__", "__hash__")
+_IN_PLACE = range(13, 26)  # among the binary operators
+# The interpreter itself reads the numbers that these return.
+_CONVERTING = "index int float complex hash len length_hint eq ne lt le gt ge"
+_CONVERSIONS = [f"__{name}__" for name in _CONVERTING.split()]
+_PASSING_ON = (tuple, tuple.__new__, list, next, getattr)  # what the Python that they call returns
 _TESTS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT")  # they take an operand only for its truth
 _BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType)
+_OF_A_WARNING = {"message", "category", "stacklevel", "source"}
 _HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
 
 Action = Callable[["Instructions", FrameType, Slots, Instruction], None]
@@ -51,7 +60,7 @@ class NoConversions:
     def takes_index(self, array: object, key: object) -> bool:
         return False
 
-    def takes_operands(self, left: object, right: object, is_in_place: bool) -> bool:
+    def takes_operands(self, left: object, right: object, is_in_place: bool, is_comparison: bool) -> bool:
         return False
 
     def operand(self, value: object) -> object:
@@ -65,27 +74,32 @@ class NoConversions:
 class Instructions:
     """A handler runs just before its instruction."""
 
-    def __init__(self, calls: Calls, tape: Tape, conversions: NoConversions) -> None:
-        self.calls, self._state, self._tape, self._conversions = calls, calls.state, tape, conversions
+    def __init__(self, calls: Calls, conversions: NoConversions, warner: Warner | None = None) -> None:
+        self._warner = warner
+        self.calls = calls
+        self._state = calls.state
+        self._tape = calls.tape
+        self._conversions = conversions
         self._covered: dict[int, object] = {}  # the commonest builtins, by id, whose later calls need less of a look
         self._torch_ops: dict[int, object] = {}
-        self._in_compiled_code: set[int] = set()  # the frames whose latest call may work on what it calls back for
+        self._in_compiled_code: set[int] = set()  # the frames whose instruction may work on what it calls back for
         self._has_lazy_consumers = False
+        self._lender = 0  # the frame whose instruction has lent numbers to torch
 
-    @property
-    def has_symbolic_numbers(self) -> bool:
-        return self._tape.has_symbolic_numbers
+    def look(self, handler: Action, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self._in_compiled_code.discard(id(frame))
+        if not self._tape.lent:
+            self._lender = id(frame)
+        elif id(frame) == self._lender or not self._state.in_library:
+            self._tape.settle()
+            self._lender = id(frame)
+        handler(self, frame, slots, instruction)
 
-    def pin_arguments(self, slots: Slots, instruction: Instruction) -> None:
-        """Give plain numbers to an instruction that may pass them to compiled code."""
-        handler = _HANDLERS.get(instruction.name) if self.has_symbolic_numbers else None
-        if handler in (Instructions._call, Instructions._call_starred):
-            for index in call_operands(slots, instruction)[1:]:
-                slots[index] = pinned_in_place(slots[index])
-        elif handler is Instructions._give_back:
-            slots[instruction.top - 1] = pinned_in_place(slots[instruction.top - 1])
-        elif handler is Instructions._load_attribute and is_symbolic(holder := slots[instruction.top - 1]):
-            slots[instruction.top - 1] = pinned(holder)
+    def compare_originals(self, slots: Slots, instruction: Instruction) -> None:
+        """Have an `is` give what it would if symbolic numbers were no copies."""
+        for index in range(instruction.top - 2, instruction.top):
+            if self._tape.is_symbolic(slots[index]):
+                slots[index] = self._tape.plain(slots[index])
 
     # Variables
 
@@ -117,8 +131,7 @@ class Instructions:
     # Attributes and items
 
     def _load_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        if is_symbolic(holder := slots[instruction.top - 1]):
-            holder = slots[instruction.top - 1] = _for_lookup(instruction.argument, holder)
+        holder = slots[instruction.top - 1]
         if id(holder) in self._tape.arrays and instruction.argument == "T":
             slots[instruction.top - 1] = self._conversions.operand(holder)
         else:
@@ -158,21 +171,37 @@ class Instructions:
     def _binary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         left, right = _operands(slots, instruction, 2)
         is_arithmetic = instruction.name == "BINARY_OP"
-        if is_arithmetic and instruction.number == _SUBSCRIPT:
+        if is_arithmetic and instruction.number == bytecode.SUBSCRIPT:
             self._load_item(frame, slots, instruction)
             return
         is_in_place = is_arithmetic and instruction.number in _IN_PLACE
-        if np.ndarray in (type(left), type(right)) and self._conversions.takes_operands(left, right, is_in_place):
+        is_comparison = not is_arithmetic
+        if self._conversions.takes_operands(left, right, is_in_place, is_comparison):
             slots[instruction.top - 2] = self._conversions.operand(left)
         elif is_in_place and type(left) is list and type(right) in (list, tuple):
             self.calls.call(list.extend, (left, right), {})
+        elif is_arithmetic and type(left) is type(right) and type(left) in (list, tuple):  # it can only join them
+            self.calls.iterate(left)
+            self.calls.iterate(right)
         else:
-            self.calls.operate(left, right)
+            self._operate(left, right)
             if is_in_place:
                 self._state.write(left)
 
+    def _operate(self, left: object, right: object) -> None:
+        number, other = (left, right) if self._tape.is_symbolic(left) else (right, left)
+        if not self._tape.is_symbolic(number):
+            self.calls.operate(left, right)
+        elif issubclass(type(other), torch.Tensor):
+            self.calls.hand_to_torch((left, right))
+        elif type(number) in (int, float) and objects.has_only_attributes(type(other)):  # whose methods are observed
+            self.calls.operate(other)
+        else:
+            self.calls.operate(left, right)
+
     def _unary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        if id(operand := slots[instruction.top - 1]) in self._tape.arrays and "FORMAT" not in instruction.name:
+        operand = slots[instruction.top - 1]
+        if self._tape.varies(operand) and not instruction.name.startswith(("FORMAT", "CONVERT")):
             slots[instruction.top - 1] = self._conversions.operand(operand)
         else:
             self.calls.operate(operand)
@@ -183,14 +212,16 @@ class Instructions:
 
     def _contains(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         item, container = _operands(slots, instruction, 2)
+        self._in_compiled_code.add(id(frame))
         if type(container) is not dict and self._state.special_method(container, "__contains__") is ABSENT:
             self.calls.operate(item, container)
         self.calls.special(container, "__contains__", item)
 
     def _is(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         operands = _operands(slots, instruction, 2)
-        if self.has_symbolic_numbers and all(is_symbolic(each) or type(each) in KINDS for each in operands):
-            slots[instruction.top - 2], slots[instruction.top - 1] = pinned(operands)
+        if operands[0] is not operands[1] and all(type(each) in KINDS for each in operands):
+            self._tape.pin(operands)
+            self.compare_originals(slots, instruction)
         self.calls.compare_identities(*operands)
 
     def _measure(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
@@ -212,16 +243,26 @@ class Instructions:
     def _loop(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         """It only counts, so that no loop goes on for ever while signals wait. And `Facts` hears of it."""
 
+    def _hash(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        count = instruction.number if instruction.name.startswith("BUILD") else 1
+        step = 2 if "MAP" in instruction.name else 1
+        self._tape.pin(_operands(slots, instruction, count * step)[::step] if self._tape.numbers else ())
+
+    def _hash_all(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        self._iterate(frame, slots, instruction)
+        self._in_compiled_code.add(id(frame))
+        self.calls.hand_over([slots[instruction.top - 1]])
+
     def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        """The caller may be compiled code, such as `sum`."""
-        _pin_conversion(slots, instruction)
-        if self.calls.caches_results and self.has_symbolic_numbers:
-            slots[instruction.top - 1] = pinned_in_place(slots[instruction.top - 1])
-        is_for_python = not (self._has_lazy_consumers or id(frame.f_back) in self._in_compiled_code)
-        if is_for_python and self._tape.arrays:
-            self.calls.hand_over(each for each in leaves(slots[instruction.top - 1]) if not self._tape.varies(each))
-        else:
-            self.calls.hand_over([slots[instruction.top - 1]])
+        """The caller may be compiled code, such as `max`."""
+        value, caller = slots[instruction.top - 1], frame.f_back or frame
+        if self._has_lazy_consumers or id(caller) in self._in_compiled_code:
+            self.calls.hand_over([value])
+            return
+        parts = [each for each in leaves(value) if id(each) not in self._tape.arrays] if self._tape.arrays else [value]
+        numbers = self.calls.guard_all(parts)
+        if numbers and (self.calls.caches_results or is_stand_in(caller.f_code) or _is_conversion(slots)):
+            self._tape.pin(numbers)
 
     def _with(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.special(manager := slots[instruction.top - 1], "__enter__")
@@ -248,10 +289,11 @@ class Instructions:
         operands = slots.read(end - instruction.number - 2, end)
         function = operands[1] if operands[0] is EMPTY else operands[0]
         if id(function) in self._torch_ops:
+            self._in_compiled_code.add(id(frame))
             self.calls.hand_to_torch([each for each in operands if each is not function and each is not EMPTY])
+            self._listen(slots, end - instruction.number - 2 + (operands[0] is EMPTY))
             return
-        self._in_compiled_code.discard(id(frame))
-        if _is_plain_function(function) or id(function) in self._covered:
+        if _is_plain_function(function) or (id(function) in self._covered and not self._tape.numbers):
             return
         if allowed.is_covered(function):
             self._covered[id(function)] = function
@@ -270,6 +312,12 @@ class Instructions:
             for index in indices:
                 slots[index] = adapt(slots[index])
         self._observe_call(frame, slots, slots[callee], *arguments())
+        if id(function) in self._torch_ops:
+            self._listen(slots, callee)
+
+    def _listen(self, slots: Slots, callee: int) -> None:
+        if self._warner:
+            slots[callee] = self._warner.listened_to(slots[callee])
 
     def _call_starred(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         callee, positional, *named = call_operands(slots, instruction)
@@ -278,7 +326,6 @@ class Instructions:
             slots[callee] = substitutes.called_from_python(slots[callee])
             return
         args, kwargs = tuple(slots[positional]), slots[named[0]] if named else {}
-        self._in_compiled_code.discard(id(frame))
         if self._converts(slots, callee, args, kwargs):
             return
         if adapt := self._substitute(frame, slots, callee, args, kwargs):
@@ -298,9 +345,14 @@ class Instructions:
             self.calls.call(function, args, kwargs)
 
     def _converts(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> bool:
-        """If a call takes values between tensors, arrays and numbers, put one in its slot that is recorded."""
+        """If a call warns, or converts between tensors, arrays and numbers, put one in its slot that is recorded."""
+        if slots[callee] is warnings.warn and kwargs.keys() <= _OF_A_WARNING:
+            self.calls.hand_over((args, kwargs))
+            if warner := self._warner:
+                slots[callee] = lambda *_, **__: call_muted(functools.partial(warner.warn, *args, **kwargs))
+            return True
         if other := self._conversions.substitute(slots[callee], args, kwargs):
-            self.calls.hand_over(each for each in self._looked_into((args, kwargs)) if type(each) is not np.ndarray)
+            self.calls.lend(each for each in self._looked_into((args, kwargs)) if type(each) is not np.ndarray)
             slots[callee] = other
         return other is not None
 
@@ -319,9 +371,14 @@ class Instructions:
         function = slots[callee]
         target, args, _ = self.calls.resolve(function, args, kwargs)
         is_method = type(function) is types.MethodType and function.__func__ is target
-        if type(target) is not types.FunctionType and target not in (tuple, list):
+        if (function is sum or function is dict) and not kwargs:
+            has_numbers = bool(self._tape.symbolic_in(args))
+            if consumer := substitutes.for_consumer(function, args, has_numbers):
+                slots[callee] = consumer
+                return None
+        if type(target) is not types.FunctionType and not (target in _PASSING_ON or self.calls.is_pythons(target)):
             self._in_compiled_code.add(id(frame))
-            self._has_lazy_consumers |= target in allowed.LAZY and not self._state.in_library
+            self._has_lazy_consumers |= _is_lazy_consumer(target, args) and not self._state.in_library
         if type(target) is types.FunctionType:
             other = self._replacement(target, args) if function is target or is_method else None
             if other is not None:
@@ -334,14 +391,6 @@ class Instructions:
             return lambda value: substitutes.called_from_python(value) if value is args[0] else value
         elif target in allowed.HIGHER_ORDER:
             return self._observable
-        elif self.has_symbolic_numbers and target in (type, isinstance, hasattr, type.__instancecheck__):
-            return _with_known_type
-        elif self.has_symbolic_numbers and target is getattr:
-            return lambda value: _for_lookup(args[1], value) if value is args[0] and is_symbolic(value) else value
-        elif self.has_symbolic_numbers and not allowed.takes_symbolic_numbers(
-            function if target is ABSENT else target, len(args)
-        ):
-            return pinned_in_place
         return None
 
     def _replacement(self, function: Any, args: Args) -> Any:
@@ -377,9 +426,11 @@ _HANDLERS: dict[str, Action] = {
         Instructions._contains: "CONTAINS_OP",
         Instructions._is: "IS_OP",
         Instructions._measure: "UNARY_NOT TO_BOOL GET_LEN MATCH_MAPPING MATCH_SEQUENCE",
-        Instructions._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE",
+        Instructions._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND",
+        Instructions._hash: "BUILD_SET BUILD_MAP SET_ADD MAP_ADD",
+        Instructions._hash_all: "SET_UPDATE",
         Instructions._merge: "DICT_MERGE DICT_UPDATE",
-        Instructions._loop: "JUMP_BACKWARD BUILD_SET BUILD_MAP SET_ADD MAP_ADD",
+        Instructions._loop: "JUMP_BACKWARD",
         Instructions._give_back: "RETURN_VALUE YIELD_VALUE",
         Instructions._with: "BEFORE_WITH LOAD_SPECIAL",
         Instructions._match_class: "MATCH_CLASS",
@@ -415,6 +466,10 @@ def call_operands(slots: Slots, instruction: Instruction) -> list[int]:
     return [index for index in range(end - count, end) if slots[index] is not EMPTY]
 
 
+def is_call(instruction: Instruction) -> bool:
+    return _HANDLERS.get(instruction.name) in (Instructions._call, Instructions._call_starred)
+
+
 def _is_plain_function(function: object) -> bool:
     """Return whether it is written in Python, and is no wrapper of the kind that may be redirected."""
     function = function.__func__ if type(function) is types.MethodType else function
@@ -425,25 +480,16 @@ def _subscript(operands: list[object]) -> object:
     return operands[0] if len(operands) == 1 else slice(*operands)
 
 
-def _pin_conversion(slots: Slots, instruction: Instruction) -> None:
-    """Python insists that `__index__` and its like return a real number."""
-    if not is_symbolic(value := slots[instruction.top - 1]) or slots.function.__code__.co_argcount != 1:
-        return
-    if any(objects.class_attribute(type(slots[0]), name) is slots.function for name in _CONVERSIONS):
-        slots[instruction.top - 1] = pinned(value)
+def _is_conversion(slots: Slots) -> bool:
+    """Return whether a frame is that of a method such as `__index__`."""
+    if not slots.function.__code__.co_argcount:
+        return False
+    kind = type(objects.contents_of(slots[0]))
+    return any(objects.class_attribute(kind, name) is slots.function for name in _CONVERSIONS)
 
 
-def _with_known_type(value: object) -> object:
-    if not is_symbolic(value):
-        return value
-    value.tape.compute(type, value)
-    return value.value
-
-
-def _for_lookup(name: str, symbolic_number: Any) -> object:
-    """Return its number. Only an attribute that the number has, other than its class, depends on the value."""
-    return (
-        pinned(symbolic_number)
-        if name != "__class__" and hasattr(symbolic_number.value, name)
-        else _with_known_type(symbolic_number)
-    )
+def _is_lazy_consumer(function: object, args: Args) -> bool:
+    """Return whether a call makes an iterator whose compiled code will work on what Python gives it."""
+    if function is map and args:
+        return not (_is_plain_function(args[0]) or args[0] is float or args[0] is int)
+    return function in allowed.LAZY

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from smallops.dispatch.trees import Args, Kwargs
+from smallops.dispatch.warned import is_stand_in
 
 Place = tuple[str, int]  # a file and a line
 
@@ -55,6 +56,7 @@ _SKIPPED = (
     *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),
 )
 _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
+    *("python/collections/__init__.py:namedtuple.<locals>._", "torch/overrides.py:_get_current_function_mode"),
     "smallops/fusion/capture/python/libraries.py:as_written",
     "smallops/fusion/capture/python/substitutes.py:_observed",
     *("smallops/patching/interceptors.py:_inherited.", "smallops/patching/interceptors.py:Replay.__call__"),
@@ -98,6 +100,8 @@ def is_library_namespace(namespace: dict[Any, object]) -> bool:
 
 
 def trust_in(code: CodeType) -> Trust:
+    if is_stand_in(code):
+        return Trust.SKIPPED
     if (path := library_path(code.co_filename)) is None:
         return Trust.OBSERVED
     name = f"{path}:{code.co_qualname}"

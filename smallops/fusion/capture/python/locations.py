@@ -1,7 +1,10 @@
 """A place in Python's state that holds one value: a dict's entry, a list's item, a cell or an object's slot."""
 
 import collections
+import contextlib
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -35,6 +38,12 @@ class Location(NamedTuple):
         else:
             self.setter()(value)
 
+    def swap(self, old: object, new: object) -> None:
+        """Assign a value unless another thread has changed the old one. No Python runs between the test and that."""
+        is_unchanged = map(operator.is_, map(operator.call, [self._getter()]), [old])
+        with contextlib.suppress(LookupError, AttributeError, ValueError):  # it has been deleted
+            any(map(self.setter(), itertools.compress([new], is_unchanged)))
+
     def setter(self) -> Callable[[object], object]:
         """It runs none of the holder's Python, as the part of the recorded call that got this far did not."""
         kind, holder, key = self
@@ -52,6 +61,12 @@ class Location(NamedTuple):
         if kind == kinds.FIELD:
             return Guard(kind, holder, None, field_offset(key), value, source)
         return Guard(kind, holder, None, key, value, source) if kind == kinds.ITEM else Guard(*self, 0, value, source)
+
+    def _getter(self) -> Callable[[], object]:
+        kind, holder, key = self
+        if kind == kinds.LOOKUP:
+            return functools.partial(dict.get, holder, key, ABSENT)
+        return functools.partial(list.__getitem__ if kind == kinds.ITEM else object.__getattribute__, holder, key)
 
     def _member(self) -> Any:
         return objects.class_attribute(type(self.holder), self.key)

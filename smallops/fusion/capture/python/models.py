@@ -9,11 +9,9 @@ import itertools
 import logging
 import operator
 import random
-import re
 import string
 import sys
 import types
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -22,8 +20,7 @@ import numpy as np
 import torch
 
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import is_symbolic, pinned
-from smallops.fusion.capture.python import allowed, attributes, objects, switches
+from smallops.fusion.capture.python import allowed, attributes, objects
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.locations import Location
 from smallops.fusion.capture.python.state import State
@@ -40,7 +37,9 @@ _ASSIGNING = {"__setitem__", "__delitem__", "setdefault", "pop"}
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
 REFLECTIVE = {"__getattribute__", "__setattr__", "__delattr__", *_COPYING}
 _STORING = {"append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "__setitem__", "__delitem__"}
+_KEEPING_THEIR_LAST = {"append", "appendleft", "extend", "insert", "__setitem__"}  # argument, without reading it
 _SHALLOW = {*_STORING, "__iter__", "__reversed__", "__len__", "__getitem__", "keys", "values", "items", "copy"}
+_SHALLOW |= {"reverse", "rotate"}
 # These only tell which line to blame. Whether anything has changed is judged by the guards.
 _CHANGING = {*_STORING, "add", "discard", "extend", "move_to_end", "remove", "reverse", "rotate", "sort", "update"}
 
@@ -52,6 +51,7 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
     """Return False unless more is known of a method than whether it is pure."""
     state, kind = calls.state, type(receiver)
     if name == "__getattribute__" and len(args) == 1:
+        calls.tape.pin(receiver if calls.tape.is_symbolic(receiver) else None)
         calls.follow(attributes.read(state, receiver, args[0]))
     elif name in ("__setattr__", "__delattr__") and args:
         calls.follow(attributes.write(state, receiver, *args))
@@ -72,6 +72,7 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
     elif owner is types.GeneratorType:
         state.contents(receiver)
     elif owner is random.Random.__base__:  # one that the call makes and seeds is as good as a constant
+        calls.hand_over(args)
         return not state.has(receiver) and (name != "seed" or (bool(args) and args[0] is not None))
     elif kind is torch._C.ScriptFunction and name == "__call__":
         calls.hand_over(args)
@@ -87,7 +88,7 @@ def _of_a_dict(calls: "Calls", name: str, mapping: dict[object, object], *args: 
     if not args or name not in (*LOOKING_UP, *_ASSIGNING):
         _of_a_container(calls, name, mapping, *args)
         return
-    calls.hand_over([key := _as_key(args[0])])
+    calls.hand_over([key := args[0]])
     is_plain = objects.is_plain_key(key)
     is_new = not (name == "__setitem__" and is_plain) and state.entry(mapping, key) is ABSENT
     may_add = name == "setdefault" or (name == "__getitem__" and issubclass(type(mapping), collections.defaultdict))
@@ -113,7 +114,8 @@ def _update(calls: "Calls", mapping: dict[object, object], /, *args: Any, **kwar
 
 def _of_a_container(calls: "Calls", name: str, container: Any, *args: Any) -> None:
     state, kind = calls.state, type(container)
-    index = _as_key(args[0]) if name in ("__getitem__", "__setitem__") and issubclass(kind, list) else None
+    index = args[0] if name in ("__getitem__", "__setitem__") and issubclass(kind, list) else None
+    calls.tape.pin(args[:-1] if name in _KEEPING_THEIR_LAST else args)
     if name == "__len__" and issubclass(kind, list | dict):
         state.length(container)
     elif name == "__getitem__" and type(index) is int:
@@ -141,10 +143,6 @@ def _can_be_kept(state: State, key: Any) -> bool:
     return type(key) in objects.PLAIN_ATOMS or state.has(key)
 
 
-def _as_key(value: object) -> Any:
-    return pinned(value) if is_symbolic(value) or type(value) is tuple else value
-
-
 # Functions
 
 
@@ -152,6 +150,7 @@ def query(calls: "Calls", function: Callable[..., object], args: tuple[object, .
     """It tells a setting, so asking again is a guard."""
     if any(issubclass(type(each), torch.Tensor) for each in args):
         return  # every tensor of a recording is a plain one
+    calls.tape.pin((args, kwargs))
     ask = functools.partial(function, **kwargs) if kwargs else function
     if not objects.is_plain_key(args) or type(ask(*args)) not in objects.PLAIN_ATOMS:
         raise UnrecordableError(f"it calls `{calls.name(function)}`, whose answer it cannot watch")
@@ -160,7 +159,7 @@ def query(calls: "Calls", function: Callable[..., object], args: tuple[object, .
 
 def compiled_by_numba(calls: "Calls", function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """A kernel is a step of the plan. Numba freezes the variables of any other function, so its names tell all."""
-    calls.hand_over((args, kwargs), freely=True)
+    calls.lend((args, kwargs), freely=True)
     if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
         raise UnrecordableError(f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`")
 
@@ -173,6 +172,7 @@ def _accessor(name: str, calls: "Calls", member: property, holder: object, *valu
 
 
 def _stored(calls: "Calls", member: Any, holder: object, *_: object) -> None:
+    calls.tape.pin(holder if calls.tape.is_symbolic(holder) else None)
     calls.follow(attributes.read(calls.state, holder, member.__name__))
 
 
@@ -189,6 +189,7 @@ def _is_instance(calls: "Calls", item: Any, kinds: object) -> None:
 def _identity(calls: "Calls", item: object) -> None:
     """A library takes it only to hash a tensor, and `State.identity` sees to that."""
     calls.state.tie(item)
+    calls.tape.pin(item if calls.tape.is_symbolic(item) and not calls.state.in_library else None)
     if calls.state.is_argument(item) and not calls.state.in_library:
         calls.state.find(item, "an argument")  # which ties the recording to that very tensor
 
@@ -207,7 +208,8 @@ def _format(calls: "Calls", template: str, /, *args: object, **kwargs: object) -
         if len(names) > 1 or (names and "[" in field):
             raise UnrecordableError(f"it has `str.format` look up `{field}`")
         for name in names:
-            calls.get_attribute(kwargs[first] if first.isidentifier() else args[int(first or place)], name)
+            calls.get_attribute(holder := kwargs[first] if first.isidentifier() else args[int(first or place)], name)
+            calls.operate(objects.attributes_of(holder).get(name))
 
 
 def _dereference(calls: "Calls", reference: object) -> None:
@@ -226,7 +228,8 @@ def _set_context_variable(calls: "Calls", variable: object, _: object) -> None:
 
 def _cached(calls: "Calls", function: Any, /, *args: object, **kwargs: object) -> None:
     """A hit depends on the cache alone. A replay makes it again if that decides which entry will be evicted."""
-    state, args, kwargs = calls.state, _as_key(args), pinned(kwargs)
+    state = calls.state
+    args, kwargs = calls.tape.pinned((args, kwargs))
     if not state.has(function):
         return
     cache, mark = _cache_of(function)
@@ -276,18 +279,6 @@ def _set_state(calls: "Calls", generator: torch.Generator, state: object) -> Non
     calls.generators.set_state(generator, state, is_old=calls.state.has(state) or calls.state.is_argument(state))
 
 
-def _warn(calls: "Calls", message: object, category: Any = None, *_: object, **__: object) -> None:
-    """Under most filters, only the first call would show it."""
-    category = type(message) if isinstance(message, Warning) else category or UserWarning
-    switches.guard_settings(calls.state, "python/warnings.py")
-    for action, text, kind, module, line in switches.warning_filters():
-        if issubclass(category, kind) and (text is None or re.match(text, str(message))):
-            if action in ("always", "all"):
-                raise UnrecordableError("it gives a warning, which the filters show at each call")
-            if module is None and not line:
-                break
-
-
 MODELS: dict[object, Callable[..., None]] = {
     getattr: lambda calls, holder, name, *_: calls.get_attribute(holder, name),
     hasattr: lambda calls, holder, name: calls.get_attribute(holder, name),
@@ -316,5 +307,4 @@ MODELS: dict[object, Callable[..., None]] = {
     objects.CACHED_FUNCTION.__call__: _cached,
     torch.Generator.get_state: lambda calls, generator: calls.generators.get_state(generator),
     torch.Generator.set_state: _set_state,
-    warnings.warn: _warn,
 }

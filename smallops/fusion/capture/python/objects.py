@@ -88,6 +88,11 @@ def stored_attribute(holder: object, name: str) -> object:
         return ABSENT
 
 
+def contents_of(variable: object) -> object:
+    """Return what one of a frame's variables holds. One that a closure uses lies in a cell."""
+    return stored_attribute(variable, "cell_contents") if type(variable) is types.CellType else variable
+
+
 def attributes_of(item: object) -> dict[Any, object]:
     """Return what an object has in its dict and its `__slots__`."""
     members: Any = (each for base in bases(type(item)) if can_change(base) for each in class_dict(base).values())

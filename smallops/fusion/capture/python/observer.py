@@ -10,15 +10,18 @@ from torch.nn import Module
 from torch.nn.modules import module as modules
 from torch.overrides import handle_torch_function
 
+from smallops.dispatch.recording import THREAD
+from smallops.dispatch.warned import is_stand_in
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.python import attributes, bytecode, objects, switches
+from smallops.fusion.capture.python import attributes, bytecode, modes, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.frames import ReadOnlySlots, Slots
-from smallops.fusion.capture.python.instructions import Action, Instructions, handler_of
+from smallops.fusion.capture.python.instructions import Action, Instructions, call_operands, handler_of, is_call
 from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import Tracer
+from smallops.fusion.capture.python.updates import HOLDS, updates_in
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 
@@ -36,7 +39,9 @@ class _Code:
         self.code, self.trust, self.library = code, trust_in(code), library_path(code.co_filename) or ""
         self.parameters = code.co_varnames[: bytecode.parameter_count(code)]
         self.leads_to_a_mode = self.library.startswith("smallops/") or code is handle_torch_function.__code__
+        self.leads_to_a_mode |= is_stand_in(code)
         self.inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
+        self.may_know_of_modes = modes.may_know(code)
         self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
 
     @functools.cached_property
@@ -45,9 +50,14 @@ class _Code:
         start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
         return {offset: (handler, each) for offset, each in listed if offset > start and (handler := handler_of(each))}
 
+    @functools.cached_property
+    def updates(self) -> dict[int, int]:
+        """By the offset of its read, that of each update's last write."""
+        return {} if self.library else dict(updates_in(bytecode.instructions(self.code).items()))
+
     def arguments(self, slots: Slots) -> list[object]:
         values = enumerate(slots.read(0, len(self.parameters)))
-        return [_contents(value) if index in self.cells else value for index, value in values]
+        return [objects.contents_of(value) if index in self.cells else value for index, value in values]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,6 +79,9 @@ class Observer:
     ) -> None:
         self._instructions, self._on_obstacle, self._on_another = instructions, on_obstacle, on_another
         self._onlooker: Instructions | None = None
+        self.modes = modes.Modes()
+        self._has_left_the_modes = False
+        self._update: tuple[int, range] | None = None  # the frame and the offsets from which other threads are kept
         self._calls, self._state = instructions.calls, instructions.calls.state
         self._codes: dict[int, _Code] = {}
         self._frames: dict[int, tuple[_Code, Trust, Slots | None]] = {}  # by id, until another frame takes that
@@ -91,6 +104,7 @@ class Observer:
 
     def stop(self) -> bool:
         """Return whether it has seen all that ran. A debugger can keep it from that."""
+        self._end_update()
         if self._tracer:
             self._tracer.stop()
         return self._has_started and self._tracer.is_complete
@@ -100,15 +114,14 @@ class Observer:
 
     def note_op(self) -> None:
         self._instructions_left = MAX_INSTRUCTIONS
+        self._end_update()
 
     def give_up(self, onlooker: Callable[[], Instructions] | None) -> None:
-        """The rest runs as written. It is followed to keep symbolic numbers from compiled code, and for an onlooker."""
+        """Have the rest of the call run as written, once any onlooker has seen enough."""
         if onlooker and not self._has_failed and self._instructions_left > 0:
             self._onlooker, self._looks_left = onlooker(), _MAX_LOOKS
             self._calls, self._state = self._onlooker.calls, self._onlooker.calls.state
         self._has_failed = True
-        if not (self._onlooker or self._instructions.has_symbolic_numbers) or self._instructions_left < 0:
-            self.stop()
 
     # What the tracer reports
 
@@ -151,24 +164,51 @@ class Observer:
             return False
         handler, instruction = known.handlers[offset]
         self._state.in_library = bool(known.library)
+        if self._update and id(frame) == self._update[0] and offset not in self._update[1]:
+            self._end_update()
+        if not self._update and offset in known.updates and HOLDS.begin():
+            self._update = id(frame), range(offset, known.updates[offset] + 1)
         self._instructions_left -= 1
-        if self._instructions_left < 0:
+        if self._instructions_left == -1:
             self._on_obstacle(f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops")
         if not self._has_failed:
             if self.facts:
                 self._attempt(self.facts.note, frame, slots, instruction)
-            self._attempt(handler, self._instructions, frame, slots, instruction)
+            self._attempt(self._instructions.look, handler, frame, slots, instruction)
         elif self._onlooker:
-            self._attempt(handler, self._onlooker, frame, ReadOnlySlots(frame), instruction)
+            self._attempt(self._onlooker.look, handler, frame, ReadOnlySlots(frame), instruction)
             self._looks_left -= 1
-            if not self._looks_left:
+            if not self._looks_left or self._instructions_left < 0:
                 self._onlooker = None
-                self.give_up(None)
         if self._has_failed:
-            self._instructions.pin_arguments(slots, instruction)
+            self._after_a_failure(slots, instruction)
+        if not (known.may_know_of_modes or self._has_left_the_modes):
+            self._hide_the_modes(slots, instruction)
         return True
 
-    def _attempt(self, look: Callable[..., None], *args: object) -> None:
+    def _hide_the_modes(self, slots: Slots, instruction: Instruction) -> None:
+        """A query may be called, or be given to `map` or the like."""
+        for index in call_operands(slots, instruction) if is_call(instruction) else ():
+            if id(slots[index]) in modes.QUERIES:
+                slots[index] = self.modes.hidden_from(slots[index])
+
+    def _after_a_failure(self, slots: Slots, instruction: Instruction) -> None:
+        """Once the modes are gone, only `is` could still tell a symbolic number from its original."""
+        if instruction.name == "IS_OP":
+            self._instructions.compare_originals(slots, instruction)
+        if not (self._onlooker or self._has_left_the_modes) and self.modes.leave():
+            self._has_left_the_modes = True
+            THREAD.recorder = None
+        is_needed = self._instructions.calls.tape.numbers and self._instructions_left > 0
+        if self._has_left_the_modes and not (is_needed or self._update):
+            self.stop()
+
+    def _end_update(self) -> None:
+        if self._update:
+            self._update = None
+            HOLDS.end()
+
+    def _attempt(self, look: Callable[..., object], *args: object) -> None:
         try:
             if not self._has_failed or self._onlooker:
                 look(*args)
@@ -184,7 +224,7 @@ class Observer:
         if not self._has_started:
             return True
         if id(known.code) in _OF_A_MODULE:  # a loop over layers repeats these more than anything else
-            module = _contents(slots[0])
+            module = objects.contents_of(slots[0])
             key = id(module), slots[1] if known.code is _MODULE_LOOKUP else id(known.code), self._state.write_count
             if key in self._repeated:
                 return id(module) in self._state.found
@@ -229,7 +269,7 @@ class Observer:
         function = slots.function
         if id(function) in self._state.found:  # so that the function within a decorator is observed
             for variable, cell in zip(known.code.co_freevars, function.__closure__ or (), strict=True):
-                self._state.special_methods(self._state.find(_contents(cell), variable))
+                self._state.special_methods(self._state.find(objects.contents_of(cell), variable))
 
 
 def _only_calls_forward(module: object) -> bool:
@@ -240,7 +280,3 @@ def _only_calls_forward(module: object) -> bool:
     is_plain = type(forward) is types.FunctionType and not vars(forward) and "forward" not in own
     is_hooked = any(own.get(name) or getattr(modules, f"_global{name}") for name in hooks)
     return is_plain and not (is_hooked or own.get("_compiled_call_impl"))
-
-
-def _contents(cell: object) -> object:
-    return objects.stored_attribute(cell, "cell_contents") if type(cell) is types.CellType else cell

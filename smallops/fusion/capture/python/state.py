@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import KINDS, Tape, is_symbolic, pinned
+from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, Changes
 from smallops.fusion.capture.python.guards import ABSENT, Guard, Guards, entries, field_offset
@@ -54,7 +54,7 @@ class State:
         self.loops: set[int] = set()
         self.touches: dict[Hashable, Callable[[], object]] = {}
         self.in_library, self.is_trial, self.write_count = False, False, 0
-        self.variables, self.changes, self._tape = variables, Changes(), tape
+        self.variables, self.changes, self.tape = variables, Changes(), tape
         self._by_slot = dict(arguments)
         self._slots = {id(each): slot for slot, each in reversed(arguments.items())}
         self._argument_guards: dict[Hashable, Guard] = {}
@@ -70,8 +70,9 @@ class State:
         self.without_variables: set[int] = set()
         self._memories: dict[str, range] = {}
 
-    def aside(self, tape: Tape) -> "State":
+    def aside(self) -> "State":
         """Return another that knows the same objects, and that has no variables."""
+        tape = Tape()
         other = State({}, Variables(0, None, tape), tape)
         other.found, other._sources = dict(self.found), dict(self._sources)
         return other
@@ -127,7 +128,7 @@ class State:
             self.find(item, self.source(item))
 
     def is_changing_array(self, item: object) -> bool:
-        return id(item) in self._tape.arrays
+        return id(item) in self.tape.arrays
 
     def is_tied(self, item: object) -> bool:
         return id(item) in self.found and self.slot_of(item) in self.variables.objects
@@ -136,6 +137,7 @@ class State:
 
     def type_of(self, item: object) -> type:
         kind = type(item)
+        self.tape.pin_type(item)
         if self.is_argument(item):  # a signature does not tell a parameter from a tensor
             slot = self._slots[id(item)]
             self._argument_guards.setdefault(slot, Guard(kinds.ARGUMENT_TYPE, None, None, slot, kind))
@@ -456,8 +458,8 @@ class State:
                 yield location, value, change
 
     def _add(self, subject: object, key: Hashable, guard: Guard) -> None:
-        if self._tape.has_symbolic_numbers and (is_symbolic(guard.expected) or type(guard.expected) is tuple):
-            guard = guard._replace(expected=pinned(guard.expected))  # it came by another way than a variable's own
+        if self.tape.is_symbolic(guard.expected):
+            self.tape.pin(guard.expected)  # it came by another way than a variable's own
         if self._guards.setdefault((id(subject), guard.kind, key), guard) is guard:
             self.find(guard.expected, guard.source)
             self._limit(0)

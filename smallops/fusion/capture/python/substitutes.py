@@ -4,11 +4,12 @@ import contextlib
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.nn.utils import parametrize
 
+from smallops.dispatch.trees import Args
 from smallops.fusion.capture.python.libraries import library_path
 
 _parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__wrapped__"])
@@ -25,6 +26,15 @@ def in_python(function: Any) -> Callable[..., object] | None:
             _observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {})
         )
     return None
+
+
+def for_consumer(function: object, args: Args, has_symbolic_numbers: bool) -> Callable[..., object] | None:
+    """Return one for a builtin that would otherwise pin the symbolic numbers in its one argument."""
+    if len(args) != 1 or not (has_symbolic_numbers or type(args[0]) in (types.GeneratorType, zip, map)):
+        return None
+    if function is sum:
+        return _observed_sum
+    return _observed_dict if function is dict and type(args[0]) in (types.GeneratorType, zip, list) else None
 
 
 def for_wrapper(function: types.FunctionType) -> object:
@@ -57,6 +67,30 @@ def is_substitute(value: object) -> bool:
 
 def _observed_call(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     return function(*args, **kwargs)
+
+
+def _observed_sum(items: Iterable[Any], /) -> object:
+    """Python adds the leading numbers in a way of its own, which loses less to rounding."""
+    numbers: list[float] = []
+    rest = iter(items)
+    for first in rest:
+        if type(first) is not float and type(first) is not int:
+            total = sum(numbers, 0) + first
+            for item in rest:
+                total = total + item
+            return total
+        numbers.append(first)
+    return sum(numbers, 0)
+
+
+def _observed_dict(pairs: Iterable[Any], /) -> object:
+    made = {}
+    for pair in pairs:
+        if type(pair) is tuple and len(pair) == 2:
+            made[pair[0]] = pair[1]
+        else:
+            made.update([pair])
+    return made
 
 
 def _observed_attrgetter(paths: tuple[str, ...], holder: object, /) -> object:

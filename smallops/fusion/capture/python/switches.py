@@ -106,10 +106,12 @@ SETTINGS = {
 }
 
 
-def guard_settings(state: State, file: str) -> None:
+def guard_settings(state: State, file: str) -> object:
+    """Return them as they were at the start of the call."""
     read, source = SETTINGS[file]
-    state.result(state.find(read, source), read, (), source)
+    before = state.result(state.find(read, source), read, (), source)
     state.write(read, None, is_certain=False)
+    return before
 
 
 @functools.cache

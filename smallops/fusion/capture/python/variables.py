@@ -25,11 +25,10 @@ class History:
     """Which of a function's arguments and locations have had two values.
 
     Attributes:
-        allows_symbolic_numbers: Not if the latest call may have stored one in a place that is not known.
+        discoveries: How many have.
     """
 
     def __init__(self) -> None:
-        self.allows_symbolic_numbers = True
         self.discoveries = 0
         self._first: dict[Hashable, object] = {}
         self._changing: set[Hashable] = set()
@@ -41,9 +40,6 @@ class History:
             self._changing.add(where)
             self.discoveries += 1
         return where in self._changing
-
-    def is_changing_number(self, where: Hashable, value: object) -> bool:
-        return self.has_changed(where, value) and self.allows_symbolic_numbers
 
 
 class Taken(NamedTuple):
@@ -58,7 +54,7 @@ class Variables:
 
     Attributes:
         listed, objects: Each one, and by slot what it holds in this call.
-        taken: The locations that hold them. While the call runs, a number's has a symbolic number.
+        taken: The locations that hold them. While the call runs, a number's has its symbolic copy.
     """
 
     def __init__(self, first_slot: int, history: History | None, tape: Tape) -> None:
@@ -73,7 +69,7 @@ class Variables:
         if not self._history or len(self.listed) >= MAX_VARIABLES or not (kind in _SIMPLE or issubclass(kind, tuple)):
             return False
         if kind in KINDS:
-            is_changing = self._history.is_changing_number(location.where, value)
+            is_changing = self._history.has_changed(location.where, value)
             is_a_librarys = is_changing and location.kind == kinds.LOOKUP and is_library_namespace(location.holder)
             return is_changing and not is_a_librarys and bool(form_of(value))
         if kind is np.ndarray:
@@ -95,15 +91,15 @@ class Variables:
         given = self._tape.input(start, value) if is_worked_on else value
         self.taken[location.where] = Taken(location, value, given, source)
         if given is not value:
-            location.set(given)
+            location.swap(value, given)
         return list(range(start, self._first_slot + len(self.listed)))
 
     def put_back(self) -> None:
         """Take out the symbolic numbers that are still where they were put."""
         while self.taken:
             location, original, given, _ = self.taken.popitem()[1]
-            if given is not original and location.get() is given:
-                location.set(original)
+            if given is not original:
+                location.swap(given, original)
 
     def _add(self, kind: int, holder: object, key: object, value: object, source: str) -> None:
         slot = self._first_slot + len(self.listed)

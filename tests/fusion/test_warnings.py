@@ -1,0 +1,94 @@
+"""A warning that Python or torch would give is given, as often and from the same line."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import smallops
+from tests.fusion.support import replayed
+from tests.support import run_python
+
+pytestmark = pytest.mark.native
+
+X = torch.ones(2, 2)
+
+
+def own(x):
+    warnings.warn("mine", stacklevel=1)
+    return x + 1
+
+
+def blaming_the_caller(x):
+    warnings.warn("yours", FutureWarning, stacklevel=2)
+    return x + 1
+
+
+def silenced(x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return own(x)
+
+
+def collecting(x):
+    with warnings.catch_warnings(record=True) as caught:
+        own(x)
+    return x + len(caught)
+
+
+REPLAYED = [own, blaming_the_caller, lambda x: blaming_the_caller(x) + 1, lambda x: F.softmax(x), silenced]
+AS_WRITTEN = [
+    collecting,
+    lambda x: x[:1].std(0),
+    lambda x: torch.add(x, 1, out=torch.ones(1)),
+    lambda x: x[torch.ones(2, dtype=torch.uint8)],
+    lambda x: torch.range(0, 1) + x,
+]
+
+
+def given(function, action, last=contextlib.nullcontext):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter(action)
+        warnings.filterwarnings("ignore", "smallops")
+        for place in range(6):
+            with last() if place == 5 else contextlib.nullcontext():
+                function(X)
+    return [(str(each.message), each.category, each.filename, each.lineno) for each in caught]
+
+
+@pytest.mark.parametrize("action", ["always", "default", "ignore"])
+@pytest.mark.parametrize("program", REPLAYED + AS_WRITTEN)
+def test_the_same_warnings(program, action):
+    fused, last = smallops.fuse(program), replayed if program in REPLAYED else contextlib.nullcontext
+    assert given(fused, action, last) == given(program, action)
+    assert given(fused, "always") == given(program, "always")
+
+
+@pytest.mark.parametrize("program", [each for each in REPLAYED + AS_WRITTEN if each is not silenced])
+def test_warnings_that_become_errors(program):
+    given(fused := smallops.fuse(program), "ignore")
+    for _ in range(3):
+        with pytest.raises(Warning, match=r"^(?!smallops)"):
+            given(fused, "error")
+
+
+def test_one_that_torch_gives_once():
+    program = """
+        import pytest, torch, warnings, smallops
+        from tests.fusion.support import replayed
+        fused, x = smallops.fuse(lambda x: torch.tensor(x) + 1), torch.ones(2)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(4):
+                fused(x)
+            with replayed():
+                fused(x)
+        assert [each.filename for each in caught] == ["<string>"], [str(each) for each in caught]
+        torch.set_warn_always(True)
+        for function in (fused, smallops.tensor):
+            with pytest.warns(UserWarning, match="copy construct"):
+                function(x)
+    """
+    run_python(program)
