@@ -27,10 +27,12 @@ _OF_STATE = [
 ]
 _OF_RECORDING = [f"fusion/test_{each}.py" for each in ("refusals", "effects", "staleness", "limits", "capture")]
 _OF_RECORDING += [f"fusion/test_{each}.py" for each in ("conversions", "values", "stores", "sizes")]
+_OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py"]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/runtime/pool.py": ["native/test_pool.py"],
     "native/runtime/steps.py": ["dispatch/test_plans.py"],
     "native/runtime/replay.py": ["fusion/test_replay.py"],
+    **{f"native/runtime/{each}.py": _OF_TRANSACTIONS for each in ("journal", "backups", "marks", "commit")},
     "native/runtime/arguments.py": _OF_CALLS,
     "native/runtime/signature.py": _OF_CALLS,
     "native/runtime/entry.py": _OF_CALLS,
@@ -40,7 +42,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "fusion/capture/python/*.py": _OF_STATE,
     "jit/*.py": ["jit"],
     "fusion/graph/*.py": ["fusion/graph"],
-    "fusion/lowering/*.py": ["fusion/graph", "fusion/test_programs.py", "fusion/test_staleness.py"],
+    "fusion/lowering/*.py": ["fusion/graph", *_OF_TRANSACTIONS, "fusion/test_programs.py", "fusion/test_staleness.py"],
     **dict.fromkeys(("fusion/capture/*.py", "fusion/*.py"), _OF_RECORDING),
     "patching/*.py": ["patching"],
     "autograd/*.py": ["autograd"],

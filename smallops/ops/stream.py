@@ -54,6 +54,11 @@ def drawn_natively(
     return values
 
 
+def can_rewind(generator: torch.Generator) -> bool:
+    """Return whether native code knows where a generator keeps its state."""
+    return is_native(draws.SINGLES) and generators.PyGenerator(id(generator)).impl.methods == _methods()
+
+
 @functools.cache
 def _methods() -> int:
     try:

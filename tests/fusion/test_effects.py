@@ -381,15 +381,12 @@ def test_cleanup_runs_after_an_error(program, size):
 
 
 @pytest.mark.parametrize("program", [with_finally, with_manager])
-def test_cleanup_after_a_write_runs_as_written(program):
+def test_cleanup_runs_after_a_write_and_an_error(program):
     table, calls = torch.ones(3), torch.zeros(())
-    fused = smallops.fuse(lambda index: program(table.add_(1), index, calls))
-    with warns_once("an error would skip"):
-        for _ in range(3):
-            fused(torch.tensor([0]))
+    fused = recorded(lambda index: program(table.add_(1), index, calls), torch.tensor([0]))
     with pytest.raises(IndexError):
         fused(torch.tensor([3]))
-    assert (calls, table[0]) == (4, 5)
+    assert (calls, table[0]) == (5, 6)
 
 
 @pytest.mark.parametrize("writes", [False, True])

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import queue
 import random
-import types
 
 import numpy as np
 import pytest
@@ -34,13 +33,6 @@ def catches_later(x):
         with torch.no_grad():
             return torch.rand(8)[x.long() * 2 - 8]
     except (KeyError, IndexError):
-        return x
-
-
-def catches_anything_later(x):
-    try:
-        return torch.rand(8)[x.long() * 2 - 8]
-    except:  # noqa: E722
         return x
 
 
@@ -106,8 +98,7 @@ NOTICED = {
     "`random.random`": lambda: lambda x: x + random.random(),
     "rand`": lambda: lambda x: x + np.random.rand(),
     "catches an error of": lambda: catches,
-    "catches the errors of": lambda: catches_later,
-    "catches the errors of an": lambda: catches_anything_later,
+    "catches an error of an": lambda: catches_later,
     "catches an error": lambda: suppresses,
     "default_rng": lambda: lambda x: x + (np.random.default_rng().random() < 2),
     "its result is a Pair": lambda: lambda x: Pair(x + 1, x),
@@ -224,21 +215,6 @@ def test_a_scripted_module_keeps_its_state_out_of_sight():
 
 @pytest.mark.native
 class TestWhatAReplayLeavesOut:
-    def test_an_error_after_an_effect_leaves_python_state_as_the_call_found_it(self):
-        holder = types.SimpleNamespace(busy=False)
-
-        def program(x, index):
-            holder.busy = True
-            result = x.add_(1)[index]
-            holder.busy = False
-            return result
-
-        fused = smallops.fuse(program, strict=True)
-        settle(fused, torch.ones(2), torch.tensor([0]))
-        with pytest.raises(IndexError):
-            fused(torch.ones(2), torch.tensor([2]))
-        assert not holder.busy
-
     def test_the_check_repeats_no_effect_on_any_path(self):
         program = """
             import types, torch, smallops

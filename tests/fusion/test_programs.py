@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import smallops
 from smallops import rl
 from tests.fusion.support import CLOSE, check, pair, recordings, replayed, settle
-from tests.support import NATIVE, jit
+from tests.support import jit
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -173,7 +173,7 @@ def test_validation_raises_without_repeating_what_was_done():
     with pytest.raises(ValueError, match="logits"):
         program(torch.full((4,), math.nan), tensor(3))
     assert calls == 2
-    with pytest.raises(ValueError, match="test_programs.py" if NATIVE else "support"):
+    with pytest.raises(ValueError, match="support"):
         program(random(4), tensor(4))
     assert calls == 3
 

@@ -142,7 +142,6 @@ REFUSED = {
     "Python function Twice": [finding(weight, lambda _, w: Twice.apply(w).sum().backward())],
     "made before the call": [finding(lambda: weight() * 2, lambda _, y: y.sum().backward())],
     "gradient hook": [finding(hooked_weight, lambda _, w: w.sum().backward())],
-    "whose result may change shape": [finding(lambda: smallops.kernel(lambda x: x.copy()), lambda x, f: f(x.neg_()))],
 }
 
 
@@ -176,10 +175,10 @@ def test_a_check_that_fails_while_recording_is_not_relied_on():
     assert [fused(torch.tensor(value)) for value in (-1.0, 1.0, 2.0)] == [0, 2, 3]
 
 
-def test_a_failed_check_after_a_write_does_not_run_the_function_again():
+def test_a_failed_check_after_a_write_does_not_write_twice():
     fused = smallops.fuse(lambda x: torch.distributions.Normal(x, x.sub_(1)).mean + 1, strict=True)
     settle(fused, x := torch.tensor(3.0))
-    with pytest.raises(ValueError, match="line"):
+    with pytest.raises(ValueError, match="scale"):
         fused(x)
     assert x == 0
 

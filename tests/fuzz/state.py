@@ -33,6 +33,15 @@ _DETOURS = (
     ),
 )
 
+# Ops that fail when the index is 2, after writes and draws.
+_FAILURES = (
+    "x = x + total[index]",
+    "x = x + total.add_(torch.randint(3, (2,)))[index]",
+    "total[1:].add_(1)\ntotal[index] = x",
+    "try:\n    x = x + total.add_(1)[index]\nexcept IndexError:\n    k -= 1\nfinally:\n    total.mul_(2)",
+    "total.add_(torch.randint(3, (2,)))\ntorch.distributions.Normal(x, 1.0 - index)",
+)
+
 
 class Program:
     def __init__(self, seed):
@@ -42,16 +51,22 @@ class Program:
         self._writes = self._random.random() < 0.35
         names = ", ".join(self._places)
         body = [self._statement() for _ in range(self._random.randint(1, 3))]
+        fails = self._random.random() < 0.3
+        if fails:
+            body = [*body, self._random.choice(_FAILURES), self._statement()]
         self.source = "\n".join(
             [
                 *(self._fill(place.setup, name) for name, place in self._places.items()),
-                f"def function(x, n):\n    global {names}\n    k = 0\n{_indent(*body)}\n    return x + k",
+                "total = torch.zeros(2, dtype=torch.float64)",
+                f"def function(x, n, index):\n    global {names}\n    k = 0\n{_indent(*body)}\n    return x + k",
             ]
         )
         self.looks = [self._fill(place.reads[0], name) for name, place in self._places.items()]
+        self.looks += "total", "total._version", "torch.rand(1)"
         self.changes = [self._change() if self._random.random() < 0.25 else "" for _ in range(CALLS)]
         varies = self._random.random() < 0.3
         self.numbers = [self._random.randint(1, 3) if varies else 1 for _ in range(CALLS)]
+        self.indices = [2 * (fails and self._random.random() < 0.25) for _ in range(CALLS)]
 
     def _fill(self, template, name, value=""):
         return template.replace("@", name).replace("$", value)
@@ -104,10 +119,11 @@ class Program:
             case _:
                 return self._change()
 
+    def calls(self):
+        return zip(self.changes, self.numbers, self.indices, strict=True)
+
     def __str__(self):
-        return "\n".join(
-            [self.source, *(f"# {change}; n = {n}" for change, n in zip(self.changes, self.numbers, strict=True))]
-        )
+        return "\n".join([self.source, *(f"# {change}; n = {n}; index = {index}" for change, n, index in self.calls())])
 
 
 def _indent(*statements):
@@ -135,9 +151,10 @@ def run(program, wrap):
     """Return what each call gave, and what the places held after it."""
     exec(program.source, world := dict(_common()))
     function, history = wrap(world["function"]), []
-    for change, n in zip(program.changes, program.numbers, strict=True):
+    torch.manual_seed(0)
+    for change, n, index in program.calls():
         _outcome(exec, change, world)
-        history.append(_outcome(function, torch.ones(1, dtype=torch.float64), n))
+        history.append(_outcome(function, torch.ones(1, dtype=torch.float64), n, torch.tensor([index])))
     return history + [_outcome(eval, look, world) for look in program.looks]
 
 

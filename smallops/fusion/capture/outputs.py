@@ -3,7 +3,7 @@
 import collections
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from smallops.dispatch.trees import items_in, leaves, rebuilt
 from smallops.dispatch.values import counter_of, version_of
-from smallops.fusion.capture.arguments import Arguments, contents_of, set_contents
+from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import pinned
 from smallops.fusion.capture.python import objects
@@ -20,7 +20,8 @@ from smallops.fusion.capture.python.changes import Change, ChangeError
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.graph.ir import Argument, Container, Effect, Input, Output, Root
+from smallops.fusion.graph.ir import Argument, Container, Effect, Input, Output, Place, Root
+from smallops.native.runtime import guards as kinds
 
 _CONTAINERS = (list, dict, collections.OrderedDict)
 _MAX_OBJECTS = 5_000
@@ -53,19 +54,55 @@ class Outputs:
                 operands = self.describe(tensor, root.name), tensor.requires_grad
                 yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
         for location, value, change in state.assigned():
+            place = Place(location.kind, location.holder, location.key)
             if value is ABSENT or location.where in state.changes.reinserted:
-                yield Effect(f"del {change.source}", location.deleter())
+                yield Effect(f"del {change.source}", location.deleter(), (), place)
             if value is not ABSENT:
-                yield Effect(change.source, location.setter(), self._stored([value], change))
+                yield Effect(change.source, location.setter(), self._stored([value], change), place)
+        for slot in self._arguments.changed():
+            container = self._arguments.containers[slot]
+            yield from (self._dict_changes if type(container) is dict else self._list_changes)(slot, container)
+        # These come last, since a full deque may free a tensor, which lets other threads run.
         for each in state.changes.appendings.values():
             container = self.describe(each.container, each.change.source)
+            place = Place(kinds.LENGTH, container)
             for item in self._stored(each.items, each.change):
-                yield Effect(f"{each.change.source}.append", each.base.append, (container, item))
-        for slot in self._arguments.changed():
-            change = Change(self._arguments.shown(slot), is_ours=True)
-            contents = self._stored(contents_of(self._arguments.containers[slot]), change)
-            yield Effect(change.source, set_contents, (Argument(slot), *contents))
+                yield Effect(f"{each.change.source}.append", each.base.append, (container, item), place)
         yield from (Effect("", touch) for touch in state.touches.values())
+
+    def _list_changes(self, slot: int, items: list[object]) -> Iterator[Effect]:
+        """Only the items of an argument that differ are assigned, since other threads may change the rest."""
+        given = self._arguments.given_items(slot)
+        for (index, old, was), new in zip(given, items, strict=False):
+            if new is not old:
+                yield self._change(slot, list.__setitem__, [index, new], kinds.ITEM, was)
+        for index, _, was in reversed(given[len(items) :]):
+            yield self._change(slot, list.__delitem__, [index], kinds.ITEM, was)
+        for new in items[len(given) :]:
+            yield self._change(slot, list.append, [new], kinds.LENGTH, None)
+
+    def _dict_changes(self, slot: int, mapping: dict[object, object]) -> Iterator[Effect]:
+        """An entry that has moved to the end is deleted, and then inserted again."""
+        entries, given = collections.deque(mapping.items()), self._arguments.given_items(slot)
+        for key, old, was in given:
+            if not entries or entries[0][0] is not key:
+                yield self._change(slot, dict.__delitem__, [key], kinds.LOOKUP, was)
+            elif (new := entries.popleft()[1]) is not old:
+                yield self._change(slot, dict.__setitem__, [key, new], kinds.LOOKUP, was)
+        old_keys = {key for key, _, _ in given if objects.is_plain_key(key)}
+        for key, new in entries:
+            was = None if objects.is_plain_key(key) and key in old_keys else 0
+            yield self._change(slot, dict.__setitem__, [key, new], kinds.LOOKUP, was)
+
+    def _change(
+        self, slot: int, function: Callable[..., object], operands: list[object], kind: int, was: int | None
+    ) -> Effect:
+        """Return an effect on an argument. Unless it is an append, the first operand is a key or an index."""
+        change = Change(self._arguments.shown(slot), is_ours=True)
+        described = self._stored(operands, change)
+        is_at_a_key = kind != kinds.LENGTH and described[0] is operands[0] and objects.is_plain_key(operands[0])
+        place = Place(kind, Argument(slot), operands[0], was) if is_at_a_key else Place(kinds.LENGTH, Argument(slot))
+        return Effect(change.source, function, (Argument(slot), *described), place)
 
     def describe(self, value: object, name: str) -> object:
         """`name` is how a message would call it."""

@@ -166,10 +166,10 @@ class Symbol:
     example: object = field(compare=False)
 
 
-def assert_true(flag: torch.Tensor, place: str) -> None:
-    """The op of a node that validates."""
+def assert_true(flag: torch.Tensor) -> None:
+    """The op of a node that validates. If it fails, the function runs as written and raises its own error."""
     if not flag:
-        raise ValueError(f"a value is outside what a distribution or a function allows, at {place}")
+        raise ValueError("the graph was recorded for valid values")
 
 
 def as_array(tensor: torch.Tensor) -> object:
@@ -201,6 +201,7 @@ class Node:
         results: For each leaf of what it returns, the view of a new root, or else None.
         writes: The roots that it changes.
         may_raise: Whether there are values for which it is an error.
+        follows_python: Whether the call may by then have changed Python's state or a `.grad`, or be within a block.
         draws: Whether it moves a random generator.
         formula: How an elementwise op works out one element.
         only_allocates: Whether it leaves its results' values unspecified, and so needs no step.
@@ -218,6 +219,7 @@ class Node:
     results: tuple[View | None, ...] = ()
     writes: tuple[Root, ...] = ()
     may_raise: bool = False
+    follows_python: bool = False
     draws: bool = False
     formula: Pointwise | None = None
     only_allocates: bool = False
@@ -313,12 +315,30 @@ class Argument:
     slot: int
 
 
+class Place(NamedTuple):
+    """Where in Python's state an effect makes its change. For an append, it is the container's length.
+
+    Attributes:
+        kind, holder, key: As for a `Variable`. The holder may be an `Argument`.
+        was: For an item of an argument, the slot of what was there at the start of the call, or zero for nothing.
+    """
+
+    kind: int
+    holder: object
+    key: Any = None
+    was: int | None = None
+
+
 class Effect(NamedTuple):
-    """A change to Python's state, such as an assignment: a function, and operands like a graph's `result`."""
+    """A change to Python's state, such as an assignment: a function, and operands like a graph's `result`.
+
+    The function should be compiled, so that no other thread runs between one effect and the next.
+    """
 
     name: str
     function: Callable[..., object]
     operands: tuple[object, ...] = ()
+    place: Place | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,6 @@ from smallops.fusion.graph.ir import (
     Symbol,
     View,
     as_array,
-    assert_true,
 )
 from smallops.fusion.graph.products import fuse_epilogues, share_panels
 from smallops.fusion.graph.selection import kernel_call
@@ -35,7 +34,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     writes = collections.Counter[Root | None]()  # so far, by `memory_of`
     for node in (each.substituted(roots) for each in graph.nodes):
         if _is_pure(node) and changed.isdisjoint(node.makes):
-            operands = node.args[:1] if node.op is assert_true else (node.args, tuple(node.kwargs.items()))
+            operands = node.args, tuple(node.kwargs.items())
             first = earlier.setdefault(
                 (node.op, _key(operands), *(writes[memory_of(root)] for root in node.reads)), node
             )

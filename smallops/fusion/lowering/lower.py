@@ -6,8 +6,10 @@ from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Objects, Program, ProgramBuilder, Step
 from smallops.fusion.graph.ir import Graph
 from smallops.fusion.lowering import prologue, torch_steps
+from smallops.fusion.lowering.choices import choose
+from smallops.fusion.lowering.commit import CommitLowering
 from smallops.fusion.lowering.memory import Memory
-from smallops.fusion.lowering.nodes import NodeLowering, choose
+from smallops.fusion.lowering.nodes import NodeLowering
 from smallops.fusion.lowering.numbers import NumberLowering
 from smallops.fusion.lowering.outputs import Attach, OutputLowering
 from smallops.fusion.lowering.prologue import PackedGuards
@@ -41,19 +43,25 @@ def lower(
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
     numbers = NumberLowering(builder, graph)
-    nodes = NodeLowering(builder, memory, numbers, graph, choices := choose(graph.nodes, unwatched))
+    choices, commit = choose(graph.nodes, unwatched), CommitLowering(graph, guards)
+    nodes = NodeLowering(builder, memory, numbers, graph, choices, commit.may_conflict)
     nodes.lower()
-    returned = OutputLowering(builder, memory, numbers, graph, nodes.spans).lower(attach)
+    outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans)
+    returned = outputs.lower(attach)
+    commit.lower(builder, memory, outputs.make, nodes.transaction.flag_for_conflicts)
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
     builder.scratch_size = memory.scratch.size
 
     # The prologue is made last, since it checks what those steps rely on.
     body, builder.steps = builder.steps, []
-    if turns := nodes.paths.turns:
+    if turns := nodes.turns:
         builder.run(paths.skip_if_wrong, FRAME, turns, len(turns))
     _check_circumstances(builder, graph, guards, memory, numbers, function)
     prologue.check_apart(builder, nodes.separations)
     prologue.check_versions(builder, graph.shared_versions, memory)
+    nodes.transaction.admit()
+    if graph.effects or any(step.operands[-1:] == (CHANGED_DURING_CALL,) for step in (*builder.steps, *body)):
+        builder.steps.insert(0, prologue.hold_arguments(builder))
     builder.begin_effects()  # so a dry call runs nothing more
     with_steps = [span for span in nodes.spans if span.end > span.first]
     take_over = torch_steps.fallback(with_steps, len(builder.steps), numbers.slot)

@@ -1,6 +1,9 @@
 """The steps that do a graph's Python arithmetic, and where the values are meanwhile."""
 
+import torch
+
 from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Address, Held, Made, Objects, ProgramBuilder
+from smallops.dispatch.values import Buffer
 from smallops.fusion.graph.arithmetic import AT_START
 from smallops.fusion.graph.ir import Graph, Symbol
 from smallops.native.abi.plan import NumberForms
@@ -31,6 +34,10 @@ class NumberLowering:
     def forms_of(self, symbol: Symbol) -> Address:
         return Address(self.slot, self._native[symbol.place] * NumberForms.nbytes)
 
+    def double_of(self, symbol: Symbol) -> Buffer:
+        slot, offset = self.forms_of(symbol)
+        return Buffer(torch.float64, (), (), slot, offset + NumberForms.fields["double"].offset)
+
     def object_of(self, symbol: Symbol) -> Made:
         if symbol.place in self._own_slots:
             return self._own_slots[symbol.place]
@@ -51,12 +58,12 @@ class NumberLowering:
             self._builder.run(steps.call_python, FRAME, target, begin, len(inputs.items), inputs, CHANGED_DURING_CALL)
             self._builder.run(replay.use_numbers, FRAME, target)
 
-    def take(self, read: int, value: Made) -> Made | None:
+    def take(self, read: int, value: Made, raises: bool) -> Made | None:
         """Do the stage of a value that was read, if it has one. Return an object that is None if that fails."""
         if read not in self._used and read in self._wanted:
             self._own_slots[read] = value
             return None
-        take = self._arithmetic.reader(read, self._stages[read], self._native_in(read))
+        take = self._arithmetic.reader(read, self._stages[read], self._native_in(read), raises)
         verdict = self._builder.call_python(take, Made(self.slot), value) if read in self._used else None
         self._builder.drop(value)
         return verdict

@@ -1,6 +1,5 @@
 """The steps that make what a fused call returns, and that do what it does to Python's state."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,14 +10,11 @@ from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.interpreter import strided_view
-from smallops.fusion.graph.ir import Argument, Container, Effect, Graph, Input, Output, Symbol
+from smallops.fusion.graph.ir import Argument, Container, Graph, Input, Output, Symbol
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.numbers import NumberLowering
 from smallops.fusion.lowering.torch_steps import Span
-from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.runtime import replay, steps
-
-_CHANGING = (Output, Container, Symbol, Argument)
 
 
 class Attached:
@@ -55,22 +51,11 @@ class OutputLowering:
             builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
             for output in sorted(graph.attached, key=lambda each: not each.needs_grad):  # which get their roots
                 if not output.is_derived:
-                    self._make(output)
-            attach(builder, Attached(graph.attached, self._made, self._make))
-        returned = self._make(graph.result)
-        for holder, grad in [(holder, self._make(grad)) for holder, grad in graph.gradients]:
-            builder.run(replay.set_attribute, FRAME, Made(self._memory.homes[holder].slot), Held("grad"), grad)
-        if graph.effects:
-            operands = [each for effect in graph.effects for each in effect.operands if type(each) in _CHANGING]
-            made = list(map(self._make, operands))
-            if any(
-                type(each) is Argument and each.slot < builder.argument_end for each in operands
-            ):  # which may lose the last reference to an argument
-                builder.tuple_of(tuple, list(map(Made, range(FIRST_ARGUMENT, builder.argument_end))))
-            builder.call_python(_doer(graph.effects), *made)
-        return returned
+                    self.make(output)
+            attach(builder, Attached(graph.attached, self._made, self.make))
+        return self.make(graph.result)
 
-    def _make(self, value: object) -> Made:
+    def make(self, value: object) -> Made:
         if type(value) is Argument:
             return Made(value.slot)
         if not (type(value) is Output or type(value) is Container or type(value) is Symbol):
@@ -85,7 +70,7 @@ class OutputLowering:
         return self._made[value]
 
     def _make_container(self, container: Container) -> Made:
-        blank, parts = container.blank, list(map(self._make, (*container.items, *container.attributes.values())))
+        blank, parts = container.blank, list(map(self.make, (*container.items, *container.attributes.values())))
         if type(blank) is tuple or (isinstance(blank, tuple) and hasattr(blank, "n_sequence_fields")):
             return self._builder.tuple_of(type(blank), parts)
         return self._builder.call_python(interpreter.maker(container), *parts)
@@ -95,7 +80,7 @@ class OutputLowering:
         if output.is_input:
             return root
         if base := self._shared_base(output):
-            return self._builder.call_python(_view_maker(output, view.start - base.view.start), self._make(base))
+            return self._builder.call_python(_view_maker(output, view.start - base.view.start), self.make(base))
         if isinstance(view.root, Input):
             return self._builder.call_python(_viewer(output), root)
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
@@ -118,34 +103,6 @@ class OutputLowering:
             hidden = replace(output, view=output.view.root.whole, identity=output.view_of, view_of=0, creation=None)
             return next((each for each in others if each.identity == output.view_of), hidden)
         return None
-
-
-def _doer(effects: Sequence[Effect]) -> Callable[..., object]:
-    """Return a function of the operands that change, which has all the effects. One call is quicker than many."""
-    calls, start = list[tuple[Callable[..., object], slice]](), 0
-    for _, function, operands in effects:
-        changing = [place for place, each in enumerate(operands) if type(each) in _CHANGING]
-        first = changing[0] if changing else len(operands)
-        if len(changing) == len(operands) - first:
-            bound: Callable[..., object] = functools.partial(function, *operands[:first])
-        else:
-            bound = functools.partial(_call_with, function, operands, changing)
-        calls.append((bound, slice(start, start := start + len(changing))))
-    if len(calls) == 1:
-        return calls[0][0]
-
-    def do(*values: object) -> None:
-        for call, part in calls:
-            call(*values[part])
-
-    return do
-
-
-def _call_with(function: Callable[..., object], operands: Sequence[object], places: list[int], *values: object) -> None:
-    given = list(operands)
-    for place, value in zip(places, values, strict=True):
-        given[place] = value
-    function(*given)
 
 
 def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:

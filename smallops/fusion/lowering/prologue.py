@@ -1,22 +1,35 @@
 """The steps that come first, and that find out whether the plan holds for a call. If not, the next is tried."""
 
 import types
-from collections.abc import Collection
-from typing import Protocol
+from collections.abc import Collection, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 
-from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, ProgramBuilder
+from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Objects, ProgramBuilder, Step
 from smallops.fusion.graph.forms import form_of
 from smallops.fusion.graph.ir import Input, Layout, Variable
 from smallops.fusion.lowering.memory import Memory
 from smallops.native.abi import tags
+from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.abi.probe import DTYPE_CODES
 from smallops.native.compiler.structs import WORD, joined
-from smallops.native.runtime import guards, replay
+from smallops.native.runtime import guards, replay, steps
 
-_GRAD = "grad"  # it lives as long as this module, so a plan can have its address
+GRAD = "grad"  # it lives as long as this module, so a plan can have its address
 _CELL_CONTENTS = types.CellType.__basicsize__ - WORD
+
+
+class PackedGuard(Protocol):
+    @property
+    def kind(self) -> int: ...
+    @property
+    def holder(self) -> object: ...
+    @property
+    def key(self) -> Any: ...
+    @property
+    def expected(self) -> Any: ...
+    def words(self) -> tuple[int, ...]: ...
 
 
 class PackedGuards(Protocol):
@@ -26,6 +39,13 @@ class PackedGuards(Protocol):
     def has_calls(self) -> bool: ...
     @property
     def location(self) -> tuple[int, int]: ...
+    def __iter__(self) -> Iterator[PackedGuard]: ...
+
+
+def hold_arguments(builder: ProgramBuilder) -> Step:
+    """Return a step that keeps the arguments alive. An effect or another thread may take one out of its list."""
+    slots = Objects(tuple(map(Made, range(FIRST_ARGUMENT, builder.argument_end))))
+    return Step.of(steps.pack, (Held(tuple), len(slots.items), slots), builder.new_slot(unused=True))
 
 
 def check_guards(builder: ProgramBuilder, packed: PackedGuards) -> None:
@@ -77,12 +97,17 @@ def _binding_of(root: Input, memory: Memory) -> list[int]:
     tag = tags.tag(tags.TENSOR, DTYPE_CODES[root.layout.dtype], flags, len(root.layout.shape))
     if root.gradient_of:
         owner = memory.homes[root.gradient_of].slot
-        return binding(root.layout, kind=guards.ATTRIBUTE, slot=owner, key=id(_GRAD), tag=tag)
+        return binding(root.layout, kind=guards.ATTRIBUTE, slot=owner, key=id(GRAD), tag=tag)
     return binding(root.layout, kind=replay.HOLDER, holder=id(root.holder), tag=tag)
 
 
 def _binding_of_variable(variable: Variable) -> list[int]:
     *_, kind, holder, key, python_type, form = variable
-    where = {"slot": holder} if kind == replay.TUPLE_ITEM else {"holder": id(holder), "key": id(key)}
+    where = {"slot": holder} if kind == replay.TUPLE_ITEM else {"holder": id(holder)}
+    return replay.Binding.pack(type=id(python_type), **where, **whereabouts(kind, key), **form)
+
+
+def whereabouts(kind: int, key: Any) -> dict[str, int]:
+    """Return the fields of a `Binding` that say where in its holder an object is."""
     position = _CELL_CONTENTS if kind == guards.FIELD else key if kind in (guards.ITEM, replay.TUPLE_ITEM) else 0
-    return replay.Binding.pack(kind=kind, position=position, type=id(python_type), **where, **form)
+    return {"kind": kind, "key": id(key), "position": position}

@@ -16,6 +16,7 @@ from smallops.dispatch.trees import leaves
 from smallops.fusion.graph.interpreter import Positions, resolver, store
 from smallops.fusion.graph.ir import Form, Input, Node, Root, Symbol, View
 from smallops.fusion.lowering.bindings import binding_for
+from smallops.fusion.lowering.reversibility import Recovery
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import SCRATCH_SLOT, Frame
 from smallops.native.interruptions import raise_if_from_a_signal
@@ -33,14 +34,14 @@ class Span(NamedTuple):
     node: Node
     left_to_torch: str
     homes: Mapping[Root, Address]
-    after_effects: bool
+    recovery: Recovery
 
 
 def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool = True) -> Callable[..., Any]:
     """Return a function that makes a node's call, and returns the new tensors, by default in their roots' layouts.
 
-    If it `hands_back`, it returns None rather than raise. The function then runs as written, so the error
-    passes through its own `finally` and `with` blocks.
+    If it `hands_back`, it returns None rather than raise. The call is then taken back and runs as written, so the
+    error passes through its own `except`, `finally` and `with` blocks.
     """
     make, new = _caller(node, places), [place for place, view in enumerate(node.results) if view]
     found = {place for root, place in places.items() if isinstance(root, Input) and not root.is_array}
@@ -113,16 +114,21 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
     """Return the function that takes over when a step declines. The spans count from the step `start`.
 
     torch makes that one op, so it raises its own error or gives its own answer, and the plan goes on.
-    Only a call that has had no effects yet can be handed back whole.
+    Otherwise the function returns False, and the call is handed back whole.
     """
     firsts = [start + span.first for span in spans]
 
     def take_over(address: int) -> bool:
         frame = Frame(address)
-        span = spans[bisect.bisect_right(firsts, frame.next_step - 1) - 1]
-        node = span.node
-        if span.left_to_torch:
-            if not span.after_effects:
+        place = bisect.bisect_right(firsts, frame.next_step - 1) - 1
+        if place < 0 or frame.next_step > start + spans[place].end:  # the prologue or the commit has declined
+            return False
+        node = (span := spans[place]).node
+        if span.recovery is Recovery.HAND_BACK:
+            frame.settled = 0  # a node's steps decline before they have any effect
+            return False
+        if span.left_to_torch or node.gives is not None:
+            if span.recovery is Recovery.RETRY:
                 return False
             raise RuntimeError(f"{node.name} gave a result of another shape than when smallops.fuse recorded it")
         scratch = frame.slots[SCRATCH_SLOT].data
@@ -133,7 +139,7 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
             for root, (slot, _) in span.homes.items()
         }
         places: dict[Root | type[Symbol], int] = {root: place for place, root in enumerate(objects)}
-        call = torch_call(node, places | {Symbol: len(places)}, hands_back=not span.after_effects, as_roots=False)
+        call = torch_call(node, places | {Symbol: len(places)}, span.recovery is Recovery.RETRY, as_roots=False)
         results = call(*objects.values(), numbers and object_at(frame.slots[numbers].object))
         if results is None:
             return False

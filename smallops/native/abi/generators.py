@@ -14,6 +14,7 @@ from smallops.native.compiler.primitives import external
 from smallops.native.compiler.structs import WORD, Inline, Int32, Pointer, Struct, UInt32
 
 STATE_WORDS = 624
+MAX_STREAM_WORDS = STATE_WORDS // 2 + 8  # of 64 bits
 _MUTEX_BYTES = {"x86_64": 40, "aarch64": 48}  # of glibc's
 
 
@@ -25,6 +26,8 @@ class GeneratorImpl(Struct):
     state: Annotated[Pointer[UInt32], Inline(STATE_WORDS)]
     spare_normal: float  # they are drawn in pairs
     has_spare_normal: bool
+    stream: Annotated[Pointer[int], Inline(1)]  # all that a draw or a seed changes lies from here to the next
+    stream_end: Annotated[Pointer[int], Inline(1)]
 
 
 class PyGenerator(Struct):
@@ -52,6 +55,7 @@ def probe() -> int:
     state = engine + WORD + 12
     spare = (state + 4 * STATE_WORDS + WORD - 1) // WORD * WORD + WORD  # after one of float32
     fields = {"left": engine + WORD, "next": state - 4, "state": state, "spare_normal": spare}
+    fields |= {"stream": engine, "stream_end": spare + 2 * WORD}
     GeneratorImpl.place(methods=0, mutex=mutex, has_spare_normal=spare + WORD, **fields)
     expect(GeneratorImpl(impl).state[0] == seed & 0xFFFFFFFF and not byte_at(impl + spare + WORD), "its state")
 

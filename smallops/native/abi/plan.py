@@ -17,7 +17,7 @@ STACK_SCRATCH = 8192  # bytes; a plan that needs more gets it from the heap
 # The first slots of every frame. The call's arguments follow, then the objects that the plan makes.
 ZERO_SLOT, LENGTH_SLOT, PLAN_SLOT, SCRATCH_SLOT, FRAME_SLOT, FIRST_ARGUMENT = range(6)
 
-# What a step returns. The call can be given up only before the plan's first effect.
+# What a step returns. A call can be given up only while it has had no effect, or can be taken back.
 FAILED = -1  # a Python exception is set
 DONE = 0
 DECLINED = 1  # torch gets the call, unless the plan has a fallback
@@ -57,6 +57,10 @@ class Frame(Struct):
     next_step: int  # during a fallback, which sets it
     wrong_turn: int  # the latest turn of a recorded path that this call did not take
     uncounted: int  # the plan whose writes have yet to move the version counters
+    journal: int  # its latest entry, or null
+    settled: int  # whether a replay can no longer be taken back
+    made_writes: int  # if so, the address of the `Write`s that it has made
+    made_write_count: int
     signature_length: int
     signature: Annotated[Pointer[int], Inline(MAX_ARGUMENT_SLOTS * (1 + 2 * MAX_RANK))]
     scratch: Annotated[Pointer[int], Inline((STACK_SCRATCH + CACHE_LINE) // 8)]

@@ -102,7 +102,7 @@ def _check_group(group: Group, frame: Frame) -> int:
     cells, version = on_stack(Cursor).cells, group.word[0]
     for index in range(group.count):
         guard = PackedGuard(group.guards + index * GUARD_BYTES)
-        status = _check_call(guard) if guard.kind == CALL else DONE if _holds(guard, frame, cells) else STALE
+        status = _check_call(guard) if guard.kind == CALL else DONE if holds(guard, frame, cells) else STALE
         if status != DONE:
             return status
     if group.is_version and version:
@@ -110,7 +110,7 @@ def _check_group(group: Group, frame: Frame) -> int:
     return DONE
 
 
-def _holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
+def holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
     kind, holder = guard.kind, guard.holder
     if kind == FIELD:
         found = Word(holder + guard.position).value
@@ -120,7 +120,7 @@ def _holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
         found = cpython.find_in_dict(holder, guard.key)
     elif (kind == ENTRY) | (kind == KEY):
         cells[0] = guard.position
-        if not cpython.dict_next(holder, cells, cells + 1, cells + 2) or not _is_same(cells[1], guard.key):
+        if not cpython.dict_next(holder, cells, cells + 1, cells + 2) or not is_same(cells[1], guard.key):
             return False
         found = cells[2] if kind == ENTRY else 0
     elif kind == ITEM:
@@ -137,7 +137,7 @@ def _holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
         found = cpython.get_attribute(holder if kind == ATTRIBUTE else frame.slots[guard.position].object, guard.key)
         if not found:
             cpython.clear_error()
-        same = _is_same(found, guard.expected)
+        same = is_same(found, guard.expected)
         cpython.decref(found)
         return same
     else:
@@ -156,7 +156,7 @@ def _holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
         if kind == ARGUMENT_ATTRIBUTE:
             attributes = _instance_dict(found)
             found = cpython.find_in_dict(attributes, guard.key) if attributes else 0
-    return _is_same(found, guard.expected)
+    return is_same(found, guard.expected)
 
 
 def _instance_dict(item: Object) -> Object:
@@ -169,12 +169,12 @@ def _check_call(guard: PackedGuard) -> int:
     found = cpython.vectorcall(guard.holder, PyTuple(guard.key).items, PyTuple(guard.key).length, 0)
     if not found:
         return FAILED
-    same = _is_same(found, guard.expected)
+    same = is_same(found, guard.expected)
     cpython.decref(found)
     return DONE if same else STALE
 
 
-def _is_same(found: Object, expected: Object) -> bool:
+def is_same(found: Object, expected: Object) -> bool:
     """Return whether one value can stand for another: it is that object, or an equal number, string or tuple."""
     return found == expected or _is_equal(found, expected)
 

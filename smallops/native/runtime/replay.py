@@ -6,7 +6,7 @@ from smallops.native.abi import cpython, tags
 from smallops.native.abi.cpython import PyList, PyObject, PyTuple, hold
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
-from smallops.native.abi.plan import DECLINED, DONE, FAILED, STALE, Frame, Slot
+from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, Slot
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import out_of_line, scalar_loops
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, UInt8
@@ -38,7 +38,7 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
     """Add objects to the arguments."""
     for index in range(count):
         binding, slot = Binding(bindings.address + index * BINDING_BYTES), frame.slots[frame.argument_end]
-        slot.object = _fetch(binding, frame)
+        slot.object = fetch(binding, frame)
         if not slot.object:
             return STALE
         kind = PyObject(slot.object).type
@@ -54,7 +54,7 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
     return DONE
 
 
-def _fetch(binding: Binding, frame: Frame) -> Object:
+def fetch(binding: Binding, frame: Frame) -> Object:
     """Return a new reference, or null."""
     kind, found = binding.kind, binding.holder if binding.holder else frame.slots[binding.slot].object
     if kind == guards.ATTRIBUTE:
@@ -149,10 +149,6 @@ def copy_window(
 def put_object(frame: Frame, target: int, item: Object) -> None:
     hold(item)
     frame.slots[target].object = item
-
-
-def set_attribute(frame: Frame, holder: int, name: Object, source: int) -> int:
-    return FAILED if cpython.set_attribute(frame.slots[holder].object, name, frame.slots[source].object) else DONE
 
 
 def require_true(flag: Pointer[bool]) -> int:

@@ -7,12 +7,14 @@ import numpy as np
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
-from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, PackedPlan, Result, Slot
+from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, PackedPlan, Result, Slot, Write
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import copy_bytes, scalar_loops
 from smallops.native.compiler.structs import WORD, Object, Pointer
 from smallops.native.runtime import pool
 from smallops.native.runtime.arguments import locate
+
+WRITE_BYTES = Write.nbytes
 
 
 def box_float(frame: Frame, target: int, value: Pointer[Any]) -> int:
@@ -74,14 +76,20 @@ def decline_if(question: Object) -> int:
     return status
 
 
-@scalar_loops
 def count_writes(frame: Frame) -> None:
     """Move the version counters of the arguments that the plan writes, once."""
     plan, frame.uncounted = PackedPlan(frame.uncounted), 0
-    for index in range(plan.write_count if plan else 0):
-        impl = frame.slots[plan.writes[index].slot].impl
+    if plan:
+        move_versions(frame, plan.writes[0], plan.write_count, 1)
+
+
+@scalar_loops
+def move_versions(frame: Frame, first: Write, count: int, direction: int) -> None:
+    for index in range(count):
+        write = Write(first.address + index * WRITE_BYTES)
+        impl = frame.slots[write.slot].impl
         if impl and impl.counter:
-            impl.counter.version += plan.writes[index].version_bumps
+            impl.counter.version += direction * write.version_bumps
 
 
 def _put(frame: Frame, target: int, item: Object) -> int:
@@ -148,6 +156,7 @@ def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
         cpython.release(slot.object)
     if intact:
         return status
+    frame.journal = 0  # its backups are of memory that may be gone
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         frame.slots[index].impl = TensorImpl(0)
     if status != FAILED:

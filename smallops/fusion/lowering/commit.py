@@ -1,0 +1,84 @@
+"""The step that assigns a replay's gradients and makes its effects, unless another thread has come first."""
+
+from collections.abc import Callable
+from typing import Any
+
+from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
+from smallops.fusion.graph.ir import Argument, Container, Effect, Graph, Output, Place, Symbol, Variable
+from smallops.fusion.lowering.memory import Memory
+from smallops.fusion.lowering.prologue import GRAD, PackedGuard, PackedGuards, whereabouts
+from smallops.native.compiler.structs import joined
+from smallops.native.runtime import commit, guards, replay
+
+_CHANGING = (Output, Container, Symbol, Argument)
+_OF_A_PLACE = (guards.LOOKUP, guards.ENTRY, guards.KEY, guards.ITEM, guards.FIELD, guards.ATTRIBUTE, guards.LENGTH)
+
+
+class CommitLowering:
+    """What the call has read of the places that it changes, and on its way to them, is checked once more.
+
+    Attributes:
+        may_conflict: Whether it changes a place that it has read, so that it could lose another thread's update.
+    """
+
+    def __init__(self, graph: Graph, packed: PackedGuards) -> None:
+        self._graph = graph
+        places = [each.place for each in graph.effects if each.place]
+        self._holders = {_identity(each.holder) for each in places}
+        self._entries = {(_identity(each.holder), each.key) for each in places if each.kind == guards.LOOKUP}
+        self._assigned = {(each.kind, _identity(each.holder), each.key) for each in places}
+
+        candidates = [each for each in packed if each.kind in _OF_A_PLACE] if places else []
+        updated = list(filter(self._is_about_a_change, candidates))
+        self._guards = updated + [each for each in candidates if id(each.expected) in self._holders]
+        updated_variables = list(filter(self._is_assigned, graph.variables))
+        logs = [each for each in graph.variables if Argument(each.slot) in self._holders]
+        variables = [Place(each.kind, each.holder, each.key, each.slot) for each in (*updated_variables, *logs)]
+        self._places = [each for each in places if each.kind != guards.LENGTH] + variables
+        self.may_conflict = bool(updated or updated_variables or any(each.was is not None for each in places))
+
+    def lower(
+        self, builder: ProgramBuilder, memory: Memory, make: Callable[[object], Made], flag: bytearray | None
+    ) -> None:
+        """`make` gives the slot of an operand, and `flag` is to be set at a conflict."""
+        graph = self._graph
+        if not (graph.gradients or graph.effects):
+            return
+
+        def call(effect: Effect) -> list[int]:
+            operands = [-make(each).slot if type(each) in _CHANGING else id(each) for each in effect.operands]
+            return [id(effect.function), len(operands), *operands]
+
+        words = commit.Commit.pack(
+            shuns_threads=id(flag) if flag else 0,
+            guard_count=len(self._guards),
+            guards=[word for each in self._guards for word in each.words()],
+            place_count=len(self._places),
+            places=joined(map(_packed, self._places)),
+            gradient_count=len(graph.gradients),
+            gradients=joined([memory.homes[holder].slot, make(grad).slot] for holder, grad in graph.gradients),
+            call_count=len(graph.effects),
+            calls=joined(map(call, graph.effects)),
+        )
+        builder.run(commit.commit, FRAME, words, Held(GRAD), Held(flag))
+
+    def _is_about_a_change(self, guard: PackedGuard) -> bool:
+        if guard.kind == guards.LOOKUP:
+            return (id(guard.holder), guard.key) in self._entries
+        if guard.kind == guards.ATTRIBUTE:
+            return (guard.kind, id(guard.holder), guard.key) in self._assigned
+        return id(guard.holder) in self._holders
+
+    def _is_assigned(self, variable: Variable) -> bool:
+        return (variable.kind, id(variable.holder), variable.key) in self._assigned
+
+
+def _identity(holder: object) -> object:
+    return holder if type(holder) is Argument else id(holder)
+
+
+def _packed(place: Place) -> list[int]:
+    holder: Any = place.holder
+    where = {"slot": holder.slot} if type(holder) is Argument else {"holder": id(holder)}
+    expected = commit.ANYTHING if place.was is None else place.was
+    return [expected, *replay.Binding.pack(**where, **whereabouts(place.kind, place.key))]

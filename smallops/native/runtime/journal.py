@@ -1,0 +1,69 @@
+"""A replay is a transaction: it keeps a *journal* of how to take back each write and draw, until it is *settled*.
+
+The entries lie in scratch memory, each with a link to the one before.
+"""
+
+from smallops.native.abi import cpython
+from smallops.native.abi.plan import DECLINED, DONE, Frame, PackedPlan, Write
+from smallops.native.compiler.primitives import call_address, out_of_line
+from smallops.native.compiler.structs import Object, Pointer, Struct
+from smallops.native.runtime.steps import move_versions
+
+
+class Entry(Struct):
+    """The start of an entry. `undo` takes the frame, the entry and the plan's status, and returns the status."""
+
+    previous: "Entry"
+    undo: int
+
+
+def add(frame: Frame, address: int, undo: int) -> None:
+    entry = Entry(address)
+    entry.previous, entry.undo = Entry(frame.journal), undo
+    frame.journal = address
+
+
+def settle(frame: Frame, writes: Pointer[int], count: int) -> None:
+    """From here on nothing is taken back. Should the plan fail, so many `Write`s have been made."""
+    frame.settled, frame.made_writes, frame.made_write_count = 1, writes.address, count
+
+
+def settle_if_alone(frame: Frame, writes: Pointer[int], count: int) -> None:
+    """Only another thread could still give cause to take the call back."""
+    if frame.settled or not has_other_threads():
+        settle(frame, writes, count)
+
+
+@out_of_line
+def abandon(plan: PackedPlan, frame: Frame, status: int) -> int:
+    """Leave no trace of a replay that has not reached its end, or if it is settled, count the writes that it made."""
+    are_counted, frame.uncounted = not frame.uncounted, 0
+    if frame.settled:
+        if not are_counted:
+            move_versions(frame, Write(frame.made_writes), frame.made_write_count, 1)
+        return status
+    if are_counted:
+        move_versions(frame, plan.writes[0], plan.write_count, -1)
+    entry = Entry(frame.journal)
+    while entry:
+        status = call_address(entry.undo, frame, entry, status)
+        entry = entry.previous
+    return status
+
+
+def admit(shuns_threads: Object) -> int:
+    """Decline while there are other threads, if the plan's flag is set."""
+    return DECLINED if flag_of(shuns_threads).is_set and has_other_threads() else DONE
+
+
+class Flag(Struct):
+    is_set: bool
+
+
+def flag_of(memory: Object) -> Flag:
+    return Flag(cpython.bytes_in(memory))
+
+
+def has_other_threads() -> bool:
+    own = cpython.current_thread()
+    return cpython.first_thread(cpython.current_interpreter()) != own or cpython.next_thread(own) != 0

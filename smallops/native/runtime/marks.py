@@ -1,0 +1,104 @@
+"""The journal's entries for draws: a copy of a generator, to which it is rewound unless another thread has drawn."""
+
+from typing import Annotated, Any
+
+from smallops.native.abi import cpython
+from smallops.native.abi.generators import (
+    MAX_STREAM_WORDS,
+    STATE_WORDS,
+    GeneratorImpl,
+    PyGenerator,
+    try_to_lock,
+    unlock,
+)
+from smallops.native.abi.plan import DECLINED, STALE, Frame
+from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
+from smallops.native.runtime import journal
+
+
+class Mark(Struct):
+    entry: Annotated[Pointer[int], Inline(journal.Entry.nbytes // WORD)]
+    generator: GeneratorImpl
+    shuns_threads: Object  # the plan's flag
+    is_shared: int  # whether another thread has drawn since
+    is_drawing: int  # whether one of the plan's nodes is, since that may fail half way
+    left: int  # where the plan's latest draw left the generator, like the next
+    position: int
+    stream: Annotated[Pointer[int], Inline(MAX_STREAM_WORDS)]
+
+
+class Appetite(Struct):
+    """How many words a node takes from a generator, modulo the size of its state."""
+
+    is_known: int
+    words: int
+
+
+def mark(frame: Frame, memory: Pointer[Any], undo: int, source: Object, shuns_threads: Object) -> None:
+    if frame.settled:
+        return
+    entry, generator = Mark(memory.address), PyGenerator(source).impl
+    entry.generator, entry.shuns_threads = generator, shuns_threads
+    entry.is_shared = try_to_lock(generator.mutex)
+    if not entry.is_shared:
+        _copy_stream(entry.stream, generator.stream, generator)
+        _note_position(entry)
+        unlock(generator.mutex)
+    entry.is_drawing = 1
+    journal.add(frame, entry.address, undo)
+
+
+def before_draw(frame: Frame, memory: Pointer[Any]) -> None:
+    if not frame.settled:
+        entry = Mark(memory.address)
+        entry.is_shared |= _has_moved(entry)
+        entry.is_drawing = 1
+
+
+def after_draw(frame: Frame, memory: Pointer[Any], appetite: Object) -> None:
+    """Other threads run while torch draws. A node that always takes as many words has an `Appetite`, which tells."""
+    if frame.settled:
+        return
+    entry = Mark(memory.address)
+    if appetite and not entry.is_shared:
+        usual, words = Appetite(cpython.bytes_in(appetite)), entry.left - entry.generator.left + STATE_WORDS
+        words %= STATE_WORDS
+        if not usual.is_known or not journal.has_other_threads():
+            usual.is_known, usual.words = 1, words
+        entry.is_shared = words != usual.words
+    _note_position(entry)
+    entry.is_drawing = 0
+
+
+def rewind(frame: Frame, entry: Mark, status: int) -> int:
+    """Without rewinding, a plan that is left at a branch would throw away just the draws that lead elsewhere."""
+    generator = entry.generator
+    if not entry.is_shared and not try_to_lock(generator.mutex):
+        is_ours = not _has_moved(entry) or (entry.is_drawing != 0 and not journal.has_other_threads())
+        if is_ours:
+            _copy_stream(generator.stream, entry.stream, generator)
+        unlock(generator.mutex)
+        if is_ours:
+            return status
+    if status != STALE:
+        return status
+    journal.flag_of(entry.shuns_threads).is_set = True
+    return DECLINED
+
+
+def _copy_stream(target: Pointer[int], source: Pointer[int], generator: GeneratorImpl) -> None:
+    for at in range((generator.stream_end.address - generator.stream.address) // WORD):
+        target[at] = source[at]
+
+
+def _note_position(entry: Mark) -> None:
+    entry.left, entry.position = entry.generator.left, _position(entry.generator)
+
+
+def _has_moved(entry: Mark) -> bool:
+    return entry.left != entry.generator.left or entry.position != _position(entry.generator)
+
+
+def _position(generator: GeneratorImpl) -> int:
+    """Each new block of words, and each seed, changes the first."""
+    return 2 * generator.state[0] + generator.has_spare_normal
