@@ -25,7 +25,7 @@ from smallops.native.abi.state import BUCKET_BITS, STATE
 from smallops.native.abi.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
 from smallops.native.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
-from smallops.native.runtime import pool, scratch
+from smallops.native.runtime import journal, pool, scratch
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.signature import read_call
 from smallops.native.runtime.steps import count_writes
@@ -191,6 +191,7 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
     slots[SCRATCH_SLOT].data = (memory + CACHE_LINE - 1) & -CACHE_LINE
     slots[FRAME_SLOT].data = frame.address
     frame.uncounted = plan.address
+    frame.journal = frame.settled = 0
 
     status = DONE
     for index in range(plan.object_count):
@@ -211,6 +212,8 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
             status = _take_step(plan, plan.step_count, frame)
             done = frame.next_step
 
+    if status != DONE and plan.has_fallback:
+        status = journal.abandon(plan, frame, status)
     if not dry and (status == DONE or (status != STALE and done > plan.harmless_step_count + 1)):
         count_writes(frame)
     if status == DONE and not dry:
