@@ -117,6 +117,12 @@ class Arguments:
         now = self._current_contents()
         return [slot for slot, items in self._contents.items() if list(map(id, items)) != list(map(id, now[slot]))]
 
+    def given_items(self, slot: int) -> list[tuple[object, object, int | None]]:
+        """Return the key or index, the value and the slot, if known, of each item that a container came with."""
+        before, is_dict = self._contents[slot], type(self.containers[slot]) is dict
+        keys, values = (before[::2], before[1::2]) if is_dict else (range(len(before)), before)
+        return list(zip(keys, values, self._items.get(slot) or [None] * len(values), strict=True))
+
     def replace(self, replaced: Callable[[Any], Any]) -> None:
         """Apply a function to the lists and dicts, and to what is remembered of them."""
         for container in self.containers.values():
