@@ -81,7 +81,7 @@ class Arithmetic(NamedTuple):
         Native steps read `count` numbers in all. `native` has the index among them of each place in this stage.
         """
         start, inputs, size = list(self.values), list(self.inputs), count * NumberForms.nbytes
-        work_out = self._worker(stage, native)
+        work_out = self._worker(stage, native, raises=False)
 
         def begin(*arguments: object) -> Numbers | None:
             values = start.copy()
@@ -91,9 +91,14 @@ class Arithmetic(NamedTuple):
 
         return begin
 
-    def reader(self, read: int, stage: Stage, native: Mapping[int, int]) -> Callable[[Numbers, object], Numbers | None]:
-        """Return a function that takes in a value that was read, and does its stage."""
-        work_out = self._worker(stage, native)
+    def reader(
+        self, read: int, stage: Stage, native: Mapping[int, int], raises: bool = False
+    ) -> Callable[[Numbers, object], Numbers | None]:
+        """Return a function that takes in a value that was read, and does its stage.
+
+        Unless it `raises`, it gives None for an error, such as a warning of NumPy's that the filters make one.
+        """
+        work_out = self._worker(stage, native, raises)
 
         def take(numbers: Numbers, value: object) -> Numbers | None:
             numbers[1][read] = value
@@ -101,7 +106,7 @@ class Arithmetic(NamedTuple):
 
         return take
 
-    def _worker(self, stage: Stage, native: Mapping[int, int]) -> Callable[[Numbers], Numbers | None]:
+    def _worker(self, stage: Stage, native: Mapping[int, int], raises: bool) -> Callable[[Numbers], Numbers | None]:
         operations = [operation[:3] for operation in stage.operations]
         outcomes = [(place, self.values[place]) for place in stage.outcomes]
         width = NumberForms.nbytes
@@ -123,9 +128,9 @@ class Arithmetic(NamedTuple):
                         return None
             except Exception as error:
                 raise_if_from_a_signal(error)
-                if not stage.may_fail:
+                if raises:
                     raise
-                return None  # recording again will raise it where it belongs
+                return None  # the function itself will raise it where it belongs
             for place, recorded, where in classes:
                 value, packed = latest[place]
                 if value is not values[place]:
