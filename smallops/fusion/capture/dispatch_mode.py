@@ -21,7 +21,7 @@ from smallops.fusion.capture import lstm, sizes
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import SymbolicNumber, pinned
-from smallops.fusion.capture.python.libraries import library_path, recorded_frames, user_place
+from smallops.fusion.capture.python.libraries import library_path, recorded_frames
 from smallops.fusion.capture.python.tracing import call_muted
 from smallops.fusion.capture.recorder import Recorder, without_values
 from smallops.fusion.graph.ir import Layout, Node, Root, assert_true, expect
@@ -263,8 +263,7 @@ class DispatchMode(TorchDispatchMode):
         else:
             if not outcome:
                 recorder.give_up("a value is not valid", for_now=True)
-            place = "{}, line {}".format(*user_place() or "??")
-            node = functools.partial(Node, "assert", assert_true, (view, place), may_raise=True)
+            node = functools.partial(Node, "assert", assert_true, (view,), may_raise=True)
         recorder.add(recorder.finish(node, None, []))
         return lambda: outcome
 

@@ -24,7 +24,6 @@ from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape, is_symbolic, pinned, plain
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.facts import Facts
-from smallops.fusion.capture.python.handlers import enclosing_blocks
 from smallops.fusion.capture.python.instructions import Instructions, NoConversions
 from smallops.fusion.capture.python.libraries import Place, library_entered, user_place
 from smallops.fusion.capture.python.observer import Observer
@@ -139,7 +138,7 @@ class Recorder:
         self.workspaces = Workspaces()
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(str(error)), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
-        self._has_effects = self._can_skip_cleanup = self.is_too_long = False
+        self.is_too_long = False
         self._max_nodes = max_nodes
         self.unwatched = Unwatched()
 
@@ -296,10 +295,10 @@ class Recorder:
             self.tracker.add_result(each, operands) if is_new else None
             for each, is_new in zip(returned, are_new, strict=True)
         ]
-        node = make_node(results=tuple(root.whole if root else None for root in roots))
+        results = tuple(root.whole if root else None for root in roots)
+        node = make_node(results=results, follows_python=self._has_done_more_than_ops())
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
             raise UnrecordableError(f"{node.name} gives a value of a tensor to Python")
-        self._check_blocks(node)
         if node.draws:
             self.generators.drew()
         self.observer.note_op()
@@ -333,7 +332,6 @@ class Recorder:
     def add(self, node: Node) -> None:
         self.nodes.append(node)
         for following in self.windows.after(node):
-            self._check_blocks(following)
             self.add(following)
         if node.op is expect:
             self.branched_at = self.branched_at or user_place()
@@ -343,19 +341,10 @@ class Recorder:
             self.is_too_long = True
             raise UnrecordableError(f"it makes more than {self._max_nodes:,} ops")
 
-    def _check_blocks(self, node: Node) -> None:
-        """A replay that fails before any effect has the function run as written. After one, it can only raise."""
-        if not self.observer.has_met_blocks:
-            self._has_effects |= node.has_effects
-            return
-        blocks = enclosing_blocks()
-        if node.has_effects and blocks.is_cleanup and self._can_skip_cleanup:
-            raise UnrecordableError("it writes or draws in a `finally` or an `__exit__`, which an error would skip")
-        self._has_effects |= node.has_effects
-        is_exposed = node.may_raise and self._has_effects
-        if is_exposed and blocks.reacts:
-            raise UnrecordableError("it catches the errors of an op that comes after a write or a draw")
-        self._can_skip_cleanup |= is_exposed and blocks.cleans_up
+    def _has_done_more_than_ops(self) -> bool:
+        """Return whether an error now would leave more behind than writes and draws, or reach the program's code."""
+        has_changed_state = self.state.write_count or self.state.changes.appendings
+        return bool(has_changed_state or self.tracker.gradients or self.observer.has_met_blocks)
 
     # What smallops' own functions ask for
 
@@ -375,10 +364,7 @@ class Recorder:
 
     def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
         draft = functools.partial(self.draft, name, function, args, {}, written, False, "it is a kernel")
-        result = call_muted(self._call_whole, draft, function, args, {})
-        if result is not None and self._has_effects:
-            self.give_up("a kernel, whose result may change shape, writes or comes after a write or a random draw")
-        return result
+        return call_muted(self._call_whole, draft, function, args, {})
 
     def live_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         return call_muted(self._live_groups, optimizer)

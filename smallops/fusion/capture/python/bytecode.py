@@ -1,12 +1,9 @@
-"""What a code object's bytecode says of its stack and of its exception handlers."""
+"""What a code object's bytecode says of its stack."""
 
 import dis
-import enum
-import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 HAS_PRECALL = "PRECALL" in dis.opmap  # which then comes first, and sees the operands of each `CALL`
@@ -15,7 +12,6 @@ UNARY_POSITIVE = 5  # among the intrinsic functions
 _NO_FALL_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _JUMPS = frozenset(dis.hasjrel)
 _GENERATORS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_ENDS_OF_A_STATEMENT = ("POP_TOP", "STORE", "DELETE", "RERAISE", "RETURN", "POP_EXCEPT")
 
 
 class Instruction(NamedTuple):
@@ -86,56 +82,6 @@ def variable_names(code: types.CodeType) -> list[str]:
 def parameter_count(code: types.CodeType) -> int:
     starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     return code.co_argcount + code.co_kwonlyargcount + starred
-
-
-class Clause(enum.Enum):
-    EXCEPT = enum.auto()
-    FINALLY = enum.auto()
-    WITH = enum.auto()
-
-
-class Handler(NamedTuple):
-    """A clause that an error would reach.
-
-    Attributes:
-        top: As for an `Instruction`, once the stack has been unwound. A `with` keeps its manager just below.
-        lines: Those that it runs.
-        branches: Whether what it runs depends on a condition.
-    """
-
-    clause: Clause
-    top: int
-    lines: frozenset[int]
-    branches: bool
-
-
-@functools.lru_cache(maxsize=1024)
-def handlers(code: types.CodeType) -> dict[int, list[Handler]]:
-    """Return the clauses that cover each offset, the innermost first."""
-    covering = {offset: entry for entry in _exception_table(code) for offset in range(entry.start, entry.end, 2)}
-    listed = list(dis.get_instructions(code)) if covering else []
-
-    def chain(offset: int) -> Iterator[Any]:
-        while entry := covering.get(offset):
-            yield entry
-            offset = entry.target
-
-    @functools.cache
-    def handler(target: int, depth: int) -> Handler | None:
-        first, *rest = (each.opname for each in listed if each.offset >= target)
-        if first != "PUSH_EXC_INFO":  # the compiler's own, which only tidies up
-            return None
-        # A clause's body is what the handler of its own errors covers.
-        body = [each for each in listed if covering[target].target in (entry.target for entry in chain(each.offset))]
-        lines = frozenset(each.positions.lineno for each in body if each.positions and each.positions.lineno)
-        decisive = next(name for name in rest if name.endswith("_MATCH") or name.startswith(_ENDS_OF_A_STATEMENT))
-        clause = Clause.EXCEPT if rest[0] == "POP_TOP" or decisive.endswith("_MATCH") else Clause.FINALLY
-        clause = Clause.WITH if rest[0] == "WITH_EXCEPT_START" else clause
-        return Handler(clause, len(variable_names(code)) + depth, lines, any("_IF_" in each.opname for each in body))
-
-    return {
-        offset: [each for entry in chain(offset) if (each := handler(entry.target, entry.depth))] for offset in covering
-    }
 
 
 def _exception_table(code: types.CodeType) -> list[Any]:
