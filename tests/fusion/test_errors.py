@@ -319,3 +319,19 @@ def test_changes_to_a_dict_among_the_arguments(change):
         assert_close(fused(ours, TABLE), change(theirs, TABLE))
     assert list(ours) == list(theirs)
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("width", [200, 1500])
+def test_a_training_step_needs_no_backup_of_its_weights(width):
+    net, target = nn.Linear(width, width), nn.Linear(width, width)
+    optimizer = smallops.optim.Adam(net.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        net(x).sum().backward()
+        optimizer.step()
+        rl.polyak_update_(target, net, 0.1)
+
+    fused, x = smallops.fuse(step, strict=True), torch.ones(width)
+    fused(x)
+    assert smallops.explain(fused, x).plan.layout.scratch_size < 3 * net.weight.nbytes

@@ -162,6 +162,17 @@ def test_a_list_or_a_dict_that_is_swapped_for_a_new_one(midway):
     assert (len(agent.log), list(agent.stats)) == (2, ["last"])
 
 
+def test_a_gradient_from_another_threads_pass(midway):
+    weight = torch.ones(1, requires_grad=True)
+    fused = smallops.fuse(lambda x: (weight * x.sign().cosh().floor()).sum().backward(), strict=True)
+    for _ in range(3):
+        fused(X)
+        weight.grad = None
+    midway.append(lambda: (weight * 10).sum().backward())
+    fused(X)
+    assert weight.grad == 11
+
+
 def test_a_conflict_takes_back_writes_draws_and_versions(midway):
     (count, read), total, weight = in_a_cell(), torch.zeros(1), torch.ones(1, requires_grad=True)
     fused = warmed(lambda x: (count(), total.add_(torch.rand(1)), x.cosh() * weight), X)

@@ -12,6 +12,7 @@ from smallops.native.runtime import commit, guards, replay
 
 _CHANGING = (Output, Container, Symbol, Argument)
 _OF_A_PLACE = (guards.LOOKUP, guards.ENTRY, guards.KEY, guards.ITEM, guards.FIELD, guards.ATTRIBUTE, guards.LENGTH)
+_STORED = (guards.ATTRIBUTE, guards.ARGUMENT_STORED)
 
 
 class CommitLowering:
@@ -31,6 +32,8 @@ class CommitLowering:
         candidates = [each for each in packed if each.kind in _OF_A_PLACE] if places else []
         updated = list(filter(self._is_about_a_change, candidates))
         self._guards = updated + [each for each in candidates if id(each.expected) in self._holders]
+        if graph.gradients:  # another thread's backward pass may have made one meanwhile
+            self._guards += [each for each in packed if each.kind in _STORED and each.key == GRAD]
         updated_variables = list(filter(self._is_assigned, graph.variables))
         logs = [each for each in graph.variables if Argument(each.slot) in self._holders]
         variables = [Place(each.kind, each.holder, each.key, each.slot) for each in (*updated_variables, *logs)]

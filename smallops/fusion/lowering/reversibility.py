@@ -20,8 +20,11 @@ MAX_BACKUP_BYTES = 64 << 20  # of all of a plan's backups
 MAX_SPARSE_BYTES = 64 << 10  # of one whose node may change only a few of its elements
 _MAX_EXCESS = 4  # such a backup is still in proportion if it has so many times the elements that the node reads
 
-_FILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
-_UPDATES = {"adam_", "sgd_", "rmsprop_"}  # only settings that their constructors refuse make these fail
+_FILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_", "addmm_"}
+# Routines that change all the elements which they are given. Only settings that are never valid make the first fail.
+_UPDATES = {"optim.adam_", "optim.sgd_", "optim.rmsprop_", "optim.clip_values_", "rl.blend_"}
+_DENSE_ROUTINES = {*_UPDATES, "optim.clip_norm_", "rl.update_moments_"}
+# These ops have a result for any floats.
 _TOTAL = {"mm", "addmm", "bmm", "convolution", "convolution_backward", "sum", "mean", "clone", "copy_", "zero_"}
 
 
@@ -61,7 +64,7 @@ class Reversibility:
 
     def __init__(self, pairs: Sequence[tuple[Node, Choice]], may_leave: Callable[[Node], bool]) -> None:
         self._pairs, self._may_leave = pairs, may_leave
-        self._failures = [place for place, (node, _) in enumerate(pairs) if may_leave(node) or _may_fail(node)]
+        self._failures = [place for place, pair in enumerate(pairs) if may_leave(pair[0]) or _may_fail(*pair)]
         self.point_of_no_return = self._first_irreversible()
 
     def reach(self, may_conflict: bool, is_all_exposed: bool) -> Reach:
@@ -122,7 +125,7 @@ def written_by(node: Node, choice: Choice) -> list[Written]:
     elif isinstance(node.op, OpOverload) and len(node.writes) == 1 and node.name.endswith("_"):
         views, is_exact = views[:1], True
     views = [each for each in dict.fromkeys(views) if isinstance(each.root, Input) and each.layout.extent]
-    return [Written(view, not (is_exact and _changes_all(node, view))) for view in views]
+    return [Written(view, not (is_exact and _changes_all(node))) for view in views]
 
 
 def row_writes(choice: Choice) -> list[Step]:
@@ -142,8 +145,13 @@ def _target(step: Step) -> Buffer:
     return cast(Buffer, step.operands[0])
 
 
-def _may_fail(node: Node) -> bool:
-    """Capture takes every op that is torch's to be one that may raise. Here that would cost large backups."""
+def _may_fail(node: Node, choice: Choice) -> bool:
+    """Capture's `may_raise` errs on the safe side, which here would cost large backups."""
+    if node.may_raise and choice.program and not node.draws:  # a check of constants has passed once and for all
+        checked = (each for step in choice.program.steps[: choice.program.harmless] for each in step.flat_operands())
+        return any(
+            type(choice.operands.get(each.slot)) in (View, Symbol) for each in checked if isinstance(each, Buffer)
+        )
     if not (node.may_raise and node.left_to_torch):
         return node.may_raise
     if not isinstance(node.op, OpOverload):
@@ -153,19 +161,16 @@ def _may_fail(node: Node) -> bool:
     return not (is_plain and not node.draws and (node.name in _TOTAL or torch.Tag.pointwise in node.op.tags))
 
 
-def _changes_all(node: Node, view: View) -> bool:
+def _changes_all(node: Node) -> bool:
     if isinstance(node.op, OpOverload):
         is_elementwise = torch.Tag.pointwise in node.op.tags and not node.name.startswith("masked")
         return is_elementwise or node.name in _FILLS
-    return isinstance(node.op, Op) and (node.name in _UPDATES or _count(view) <= max(_counts_read(node), default=1))
+    return isinstance(node.op, Op) and node.name in _DENSE_ROUTINES
 
 
 def _is_out_of_proportion(node: Node, view: View) -> bool:
-    return _bytes_of(view) > MAX_SPARSE_BYTES and _count(view) > _MAX_EXCESS * sum(_counts_read(node))
-
-
-def _counts_read(node: Node) -> list[int]:
-    return [_count(each) for each in node.operands if type(each) is View and each.root not in node.writes]
+    read = sum(_count(each) for each in node.operands if type(each) is View and each.root not in node.writes)
+    return _bytes_of(view) > MAX_SPARSE_BYTES and _count(view) > _MAX_EXCESS * read
 
 
 def _count(view: View) -> int:
