@@ -25,20 +25,20 @@ from smallops.autograd.history import (
 from smallops.autograd.keeping import Keeper, Reachable
 from smallops.autograd.origins import Operand, Origins
 from smallops.autograd.regions import partition
-from smallops.autograd.watching import NO_NODE, Watcher
+from smallops.autograd.watching import NO_NODE
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import mapped
 from smallops.dispatch.values import is_wrapped_number, version_of
-from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.lstm import Lstms
+from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Input, Layout, Output
 
 
-def describe(recorder: Recorder, results: dict[Output, Tensor]) -> History:
+def describe(nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor]) -> History:
     """`results` are all the tensors that the call has made and that outlast it."""
     cpp.load()
-    assert isinstance(recorder.autograd, Watcher)
-    history = _Graph(recorder, recorder.autograd.origins, results).history()
+    history = _Graph(nodes, lstms, origins, results).history()
 
     def verify() -> None:
         for step in history.steps:
@@ -65,13 +65,15 @@ class _Graph:
         steps: The place of the step that makes each node.
     """
 
-    def __init__(self, recorder: Recorder, origins: Origins, results: dict[Output, Tensor]) -> None:
-        self.recorder, self.origins = recorder, origins
-        self.reachable = Reachable(recorder, results)
+    def __init__(self, nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor]) -> None:
+        self.nodes = nodes
+        self.lstms = lstms
+        self.origins = origins
+        self.reachable = Reachable(nodes, results)
         self._positions: dict[Output, int] = {}
-        self._found = {root: each.tensor for root, each in recorder.tracker.inputs.items() if each.tensor.requires_grad}
+        self._found = {root: each.tensor for root, each in nodes.tracker.inputs.items() if each.tensor.requires_grad}
         if any(map(cpp.leads_nowhere, self._found.values())):
-            raise UnrecordableError(NO_NODE)
+            raise UnrecordableError(Code.GRADIENT, NO_NODE)
         self.inputs = {cpp.edge_of(tensor): self.position(Output.whole(root)) for root, tensor in self._found.items()}
         self._results = {origins.edge_of(tensor): output for output, tensor in results.items() if output.needs_grad}
         self.steps: dict[Node, int] = {}
@@ -94,11 +96,15 @@ class _Graph:
             return False
         if type(edge[0]).__name__ != "AccumulateGrad":
             return bool(self.origins.of(edge[0]))
-        tracker, leaf = self.recorder.tracker, edge[0].variable
+        tracker, leaf = self.nodes.tracker, edge[0].variable
         if tracker.is_input(leaf):
-            raise UnrecordableError("a result depends on a tensor whose `requires_grad` it then turns off")
+            raise UnrecordableError(
+                Code.GRADIENT, "a result depends on a tensor whose `requires_grad` it then turns off"
+            )
         if isinstance(tracker.root(leaf), Input) and not tracker.has_seen(leaf):
-            raise UnrecordableError("a result that needs grad comes by way of the base of a view that it was given")
+            raise UnrecordableError(
+                Code.GRADIENT, "a result that needs grad comes by way of the base of a view that it was given"
+            )
         return False
 
     def source_of(self, edge: Edge) -> int | Made:
@@ -120,7 +126,9 @@ class _Graph:
             while edge and edge not in bases and edge not in self.inputs:
                 op = self.origins.of(edge[0]).op
                 if not (op is strided_view or (isinstance(op, OpOverload) and op.is_view)):
-                    raise UnrecordableError("a result that needs grad is a view that autograd has lost track of")
+                    raise UnrecordableError(
+                        Code.GRADIENT, "a result that needs grad is a view that autograd has lost track of"
+                    )
                 yield edge[0]
                 [edge] = cpp.edges_of(edge[0])
 
@@ -155,13 +163,15 @@ class _Region:
             for edge in (*cpp.edges_of(node), *(each.edge for each in slots[node] or () if each and each.edge)):
                 self._link(edge)
         tensors = [each.tensor for its in slots.values() for each in its or () if each and each.tensor is not None]
-        keeper = Keeper(graph.recorder, graph.reachable, graph.position, tensors)
+        keeper = Keeper(graph.nodes, graph.reachable, graph.position, tensors)
         recipes = tuple(self._recipe(node, its, keeper) for node, its in slots.items())
 
         head = next(iter(self._places))
         results = tuple(Layout.dense(form.dtype, form.shape) for form in head._input_metadata)
         if not all(each.is_addressable for each in results):
-            raise UnrecordableError("a result needs grad, and has more dimensions or another dtype than kernels take")
+            raise UnrecordableError(
+                Code.UNUSUAL_TENSOR, "a result needs grad, and has more dimensions or another dtype than kernels take"
+            )
         roots, kept = keeper.finish(len(results))
         region = Region(recipes, self._length, len(self._edges), results, roots)
         edges = tuple(edge and graph.source_of(edge) for edge in self._edges)
@@ -174,7 +184,9 @@ class _Region:
             return Link(OUTSIDE, self._edges[edge])
         if edge[0] not in self._places:
             if edge in self._graph.inputs or edge[0] in self._graph.steps:
-                raise UnrecordableError("its backward pass needs a view that it wrote to, and that outlasts the call")
+                raise UnrecordableError(
+                    Code.GRADIENT, "its backward pass needs a view that it wrote to, and that outlasts the call"
+                )
             if not self._graph.is_inside(edge):
                 return Link(HIDDEN_LEAF)
         return Link(self._places.setdefault(edge[0], len(self._places)), edge[1])
@@ -227,7 +239,7 @@ class _Region:
         graph = self._graph
         if tensor is None or is_wrapped_number(tensor):
             return [None]
-        if parts := graph.recorder.workspaces.get(tensor):
+        if parts := graph.lstms.parts_of(tensor):
             return list(map(_Slot, parts))
         if unpacked is not tensor:
             # The pointer to a result's node is weak. Where nothing else keeps that alive, torch takes the op's own.

@@ -17,8 +17,8 @@ from torch.autograd.function import BackwardCFunction
 
 from smallops.autograd import cpp
 from smallops.autograd.cpp import Node
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args
-from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.training import is_known_function
 
 # The work of each of these follows from its `_saved_` attributes and from the forms of its inputs and its edges.
@@ -71,12 +71,14 @@ def check(node: Node, creates_graph: bool = False) -> None:
         return
     if isinstance(node, BackwardCFunction):
         if not is_known_function(function := cast(Any, node)._forward_cls):
-            raise UnrecordableError(f"it differentiates the Python function {function.__name__}")
+            raise UnrecordableError(Code.HOOK, f"it differentiates the Python function {function.__name__}")
         return
     name = type(node).__name__
     is_listed = op_of(type(node)) in RECORDABLE or type(node) is getattr(torch._C._functions, "CopyBackwards", None)
     if not is_listed or (creates_graph and name in _SHARING_AMONG_TIES):
-        raise UnrecordableError(f"it needs the gradient of {node.name()}, which a recording cannot follow")
+        raise UnrecordableError(
+            Code.GRADIENT, f"it needs the gradient of {node.name()}, which a recording cannot follow"
+        )
 
 
 def as_without_a_mode(op: OpOverload, args: Args, node: Node | None) -> Callable[..., Tensor] | None:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from smallops.autograd.history import Saved
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.values import counter_of
-from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.graph.ir import Input, Layout, Node, Output, Root, View, as_array
 from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS
 from smallops.native.runtime.autograd.fused_node import ALIAS, BASE, ITSELF, UNVERSIONED
@@ -26,30 +26,30 @@ _MAX_UNPACKED = 64
 class Reachable:
     """The tensors and the memory that the program can reach after the call."""
 
-    def __init__(self, recorder: Recorder, results: dict[Output, Tensor]) -> None:
-        inputs = {Output.whole(root): found.tensor for root, found in recorder.tracker.inputs.items()}
+    def __init__(self, nodes: Nodes, results: dict[Output, Tensor]) -> None:
+        inputs = {Output.whole(root): found.tensor for root, found in nodes.tracker.inputs.items()}
         self.tensors = {each: tensor for each, tensor in inputs.items() if not _is_array(each.view.root)} | results
         self.by_id = {id(tensor): output for output, tensor in self.tensors.items()}
         self.by_root: dict[Root, list[Output]] = {each.view.root: [] for each in inputs}
-        self.by_root |= {root: [] for node in recorder.nodes if node.op is as_array for root in node.reads}
+        self.by_root |= {root: [] for node in nodes.listed if node.op is as_array for root in node.reads}
         for output in self.tensors:
             self.by_root.setdefault(output.view.root, []).append(output)
 
 
 class Keeper:
-    """Collects what one fused node keeps. It adds the nodes that fill the packs to the recorder's."""
+    """Collects what one fused node keeps. It adds the nodes that fill the packs to the call's."""
 
     def __init__(
-        self, recorder: Recorder, reachable: Reachable, position: Callable[[Output], int], saved: Sequence[Tensor]
+        self, nodes: Nodes, reachable: Reachable, position: Callable[[Output], int], saved: Sequence[Tensor]
     ) -> None:
         """`saved` has all the tensors that `place_of` will be asked about."""
-        self._recorder, self._reachable, self._position = recorder, reachable, position
+        self._nodes, self._reachable, self._position = nodes, reachable, position
         self._kept: dict[tuple[Output, int], Root] = {}  # by the tensor and the way in which it is kept
         self._bases: dict[Output, int] = {}
         self._packs: dict[Root, tuple[Root, int]] = {}  # where each packed root is, and from which element
-        roots = dict.fromkeys(recorder.tracker.view(each).root for each in saved)
+        roots = dict.fromkeys(nodes.tracker.view(each).root for each in saved)
         if not all(root.layout.is_addressable for root in roots):
-            raise UnrecordableError("its backward pass needs a tensor that kernels do not take")
+            raise UnrecordableError(Code.GRADIENT, "its backward pass needs a tensor that kernels do not take")
         private = [root for root in roots if root not in reachable.by_root and root.layout.extent]
         large = [root for root in private if root.layout.nbytes > _MAX_PACKED_BYTES][:_MAX_UNPACKED]
         self._pack([root for root in private if root not in large])
@@ -58,7 +58,7 @@ class Keeper:
         """Return where a saved tensor will be found. Its `base` is counted from the first base."""
         if not is_result and (itself := self._reachable.by_id.get(id(tensor))):
             return Saved(self._keep(itself, ITSELF).whole, is_itself=True)
-        view = self._recorder.tracker.view(tensor)
+        view = self._nodes.tracker.view(tensor)
         if view.root not in self._reachable.by_root:
             home, start = self._packs.get(view.root, (view.root, 0))
             return Saved(View(self._keep(Output.whole(home), ITSELF), view.layout, start + view.start))
@@ -68,7 +68,9 @@ class Keeper:
     def finish(self, gradient_count: int) -> tuple[tuple[Root, ...], tuple[tuple[int, int], ...]]:
         """Return `Region.kept` and `FusedStep.kept`."""
         if FIRST_ARGUMENT + gradient_count + len(self._kept) >= MAX_ARGUMENT_SLOTS:
-            raise UnrecordableError("its backward pass needs too many of the tensors that it found or returned")
+            raise UnrecordableError(
+                Code.LIMIT, "its backward pass needs too many of the tensors that it found or returned"
+            )
         ways = [*self._kept, *((output, BASE) for output in self._bases)]
         return tuple(self._kept.values()), tuple((self._position(output), way) for output, way in ways)
 
@@ -83,10 +85,14 @@ class Keeper:
             return whole, ALIAS
         if _is_array(root):  # each tensor that is made of it has a counter of its own
             if sharing:
-                raise UnrecordableError("it returns part of an array as a tensor, and its backward pass needs more")
+                raise UnrecordableError(
+                    Code.GRADIENT, "it returns part of an array as a tensor, and its backward pass needs more"
+                )
             return Output(root.whole, False, inference=False, tracked=False, version=0, identity=0), ITSELF
         if any(each.has_own_version for each in sharing):
-            raise UnrecordableError("its backward pass needs a tensor that shares memory with several of its results")
+            raise UnrecordableError(
+                Code.GRADIENT, "its backward pass needs a tensor that shares memory with several of its results"
+            )
         return Output.whole(root), ALIAS if sharing else UNVERSIONED
 
     def _base_of(self, tensor: Tensor, root: Root) -> int | None:
@@ -106,7 +112,7 @@ class Keeper:
                 starts = [0, *itertools.accumulate(root.layout.extent for root in some)]
                 pack = Root(Layout.dense(dtype, starts[-1:]))
                 parts = [View(root, Layout.dense(dtype, [root.layout.extent]), 0) for root in some]
-                self._recorder.nodes.append(Node("cat", torch.ops.aten.cat.default, (parts,), results=(pack.whole,)))
+                self._nodes.listed.append(Node("cat", torch.ops.aten.cat.default, (parts,), results=(pack.whole,)))
                 self._packs |= {root: (pack, start) for root, start in zip(some, starts, strict=False)}
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from smallops.autograd.cpp import Edge, Node, leads_nowhere
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
-from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.status import Status
+from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Form, Input, Layout
 from smallops.native.runtime.autograd.survey import MAX_WRAPPED_DEPTH
@@ -51,8 +52,9 @@ class Origins:
         first_number: No node of the call has a lower sequence number.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, status: Status, tracker: Tracker) -> None:
+        self._status = status
+        self._tracker = tracker
         self._origins: dict[Node, Origin] = {}
         self._latest: tuple[Origin, list[Tensor]] | None = None
         self._is_within_an_op = False
@@ -62,7 +64,7 @@ class Origins:
         self._settle()
         if node not in self._origins:
             raise UnrecordableError(
-                f"a result that needs grad comes by way of {node.name()}, which none of its ops made"
+                Code.GRADIENT, f"a result that needs grad comes by way of {node.name()}, which none of its ops made"
             )
         return self._origins[node]
 
@@ -72,13 +74,13 @@ class Origins:
 
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Have `make` make an op."""
-        recorder, operands = self._recorder, None
-        if self._is_within_an_op or recorder.failure:
+        operands = None
+        if self._is_within_an_op or self._status.obstacle:
             return make(op, args, kwargs)
-        with torch._C.DisableTorchFunction(), recorder.attempt:
+        with torch._C.DisableTorchFunction(), self._status.attempt:
             self._settle()
             if len(self._origins) > _MAX_NODES:
-                raise UnrecordableError(f"it makes more than {_MAX_NODES:,} autograd nodes")
+                raise UnrecordableError(Code.LIMIT, f"it makes more than {_MAX_NODES:,} autograd nodes")
             if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs))):
                 operands = self._operands(op, args, kwargs)
         self._is_within_an_op = True
@@ -86,7 +88,7 @@ class Origins:
             result = make(op, args, kwargs)
         finally:
             self._is_within_an_op = False
-        if operands and not recorder.failure:
+        if operands and not self._status.obstacle:
             with torch._C.DisableTorchFunction():
                 forms = mapped(lambda leaf: Form(Layout.of(leaf)) if isinstance(leaf, Tensor) else leaf, result)
                 given_a_node = cast(Tensor, args[0])._base if _writes_to_a_view(op, args) else result
@@ -102,12 +104,12 @@ class Origins:
         try:
             node = tensor.grad_fn
         except RuntimeError:
-            raise UnrecordableError("it uses a view that autograd can no longer follow") from None
+            raise UnrecordableError(Code.GRADIENT, "it uses a view that autograd can no longer follow") from None
         if node is None:
             return None
         is_renewed = node not in self._origins and type(node).__name__ == "AsStridedBackward0"
         base = tensor._base if is_renewed else None
-        if base is not None and not isinstance(self._recorder.tracker.root(tensor), Input):
+        if base is not None and not isinstance(self._tracker.root(tensor), Input):
             self._origins[node] = Origin(strided_view, (self._operand(base), *_place_in(base, tensor)), {})
         return node, tensor.output_nr
 
@@ -130,7 +132,7 @@ class Origins:
 
     def _operand(self, tensor: Tensor) -> Operand:
         if tensor.layout is not torch.strided or tensor.is_nested:
-            raise UnrecordableError("it uses a tensor that is not a plain, dense one on the CPU")
+            raise UnrecordableError(Code.UNUSUAL_TENSOR, "it uses a tensor that is not a plain, dense one on the CPU")
         if not tensor.requires_grad:
             return Operand(Layout.of(tensor), None)
         return Operand(Layout.of(tensor), self.edge_of(tensor) or tensor, leads_nowhere(tensor))

@@ -17,8 +17,8 @@ from smallops.autograd import cpp, lstm
 from smallops.autograd.cpp import Edge, Node
 from smallops.autograd.history import HIDDEN_LEAF, NOWHERE, OUTSIDE, Link, Recipe, Region, Saved, StandIn
 from smallops.autograd.origins import writes_to_first
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
-from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Form
 from smallops.native.abi import autograd, autograd_probe
@@ -68,14 +68,16 @@ def verify(region: Region) -> None:
     try:
         graph = _Graph(region, list(map(cpp.edge_of, leaves)))
     except (RuntimeError, TypeError) as error:
-        raise UnrecordableError(f"torch cannot make its autograd nodes again: {error}") from None
+        raise UnrecordableError(Code.GRADIENT, f"torch cannot make its autograd nodes again: {error}") from None
     for recipe, node in zip(region.nodes, graph.nodes, strict=True):
         is_alike = type(node) is recipe.kind or recipe.kind.__name__ == lstm.NODE
         edges = cpp.edges_of(node) if is_alike else ()
         is_alike = is_alike and len(edges) == len(recipe.links)
         is_alike = is_alike and all(map(graph.leads_along, edges, recipe.links))
         if not is_alike or not (recipe.is_freed or len(cpp.all_slots_of(cpp.unwrapped(node))) == len(recipe.saved)):
-            raise UnrecordableError(f"torch does not make its {recipe.kind.__name__} in the same way again")
+            raise UnrecordableError(
+                Code.GRADIENT, f"torch does not make its {recipe.kind.__name__} in the same way again"
+            )
 
 
 class _Graph:

@@ -9,10 +9,13 @@ from torch._ops import OpOverload
 from smallops.autograd import cpp, formulas
 from smallops.autograd.cpp import Node
 from smallops.autograd.origins import Origins
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs
-from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python.guards import Guard
-from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.python.state import State
+from smallops.fusion.capture.python.switches import Switches
+from smallops.fusion.capture.status import Status
+from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Input
 from smallops.native import startup
 from smallops.native.abi.search import ProbeError
@@ -31,9 +34,11 @@ class Watcher:
         calling: The node that is being called outside torch's engine, if any.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.origins = Origins(recorder)
+    def __init__(self, status: Status, tracker: Tracker, state: State, switches: Switches) -> None:
+        self._tracker = tracker
+        self._state = state
+        self._switches = switches
+        self.origins = Origins(status, tracker)
         self.calling: Node | None = None
 
     def clear(self) -> None:
@@ -47,11 +52,11 @@ class Watcher:
 
     def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
         """Make sure that all of a backward pass is torch's own ops, on a graph made in this call."""
-        tracker, leaves = self._recorder.tracker, []
+        tracker, leaves = self._tracker, []
         try:
             cpp.load()
             if any(cpp.leads_nowhere(each.tensor) for each in tracker.inputs.values()):
-                raise UnrecordableError(NO_NODE)
+                raise UnrecordableError(Code.GRADIENT, NO_NODE)
             for node in self._nodes_from(outputs):
                 if type(node).__name__ != "AccumulateGrad":
                     formulas.check(node, creates_graph)
@@ -60,36 +65,36 @@ class Watcher:
                     leaves.append(node.variable)
                 if accumulates:
                     tracker.touch_gradient(node.variable)
-            self._recorder.switches.avoids_anomaly_mode()
+            self._switches.avoids_anomaly_mode()
             self._rely_on_no_hooks(leaves)
         except (ProbeError, CompilerUnavailableError) as error:
-            raise UnrecordableError(str(error)) from None
+            raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
 
     def guard_arguments(self) -> None:
         """The signature says which arguments need grad, but not whether each has a node."""
-        state = self._recorder.state
+        state = self._state
         with contextlib.suppress(ProbeError):  # then nothing that needs grad is replayed
             cpp.load()
-            for root, found in self._recorder.tracker.inputs.items():
+            for root, found in self._tracker.inputs.items():
                 if root.requires_grad and state.is_argument(found.tensor):
                     state.argument_call(found.tensor, startup.builtin(has_node, None), f"{root.name}.grad_fn")
 
     def _nodes_from(self, outputs: list[object]) -> Iterable[Node]:
-        outside = {found.grad_fn for found in self._recorder.tracker.inputs.values()}
+        outside = {found.grad_fn for found in self._tracker.inputs.values()}
         pending: list[Node] = [getattr(each, "grad_fn", None) for each in outputs]
         if None in pending:
-            raise UnrecordableError("it differentiates something that no op has made")
+            raise UnrecordableError(Code.OUTER_GRAPH, "it differentiates something that no op has made")
         seen = set(pending)
         while pending:
             if (node := pending.pop()) in outside:
-                raise UnrecordableError("it differentiates a graph that was made before the call")
+                raise UnrecordableError(Code.OUTER_GRAPH, "it differentiates a graph that was made before the call")
             yield node
             following = dict.fromkeys(each for each, _ in cpp.edges_of(node) if each is not None and each not in seen)
             seen.update(following)
             pending += following
 
     def _rely_on_no_hooks(self, leaves: list[torch.Tensor]) -> None:
-        state, source = self._recorder.state, "the hooks of a parameter"
+        state, source = self._state, "the hooks of a parameter"
         of_found = startup.builtin(any_leaf_has_hooks, tuple(each for each in leaves if not state.is_argument(each)))
         of_one = startup.builtin(any_leaf_has_hooks, ())
         state.rely_on(Guard(guards.CALL, of_found, (), 0, of_found(), source))
@@ -97,4 +102,4 @@ class Watcher:
             state.argument_stored(leaf, "is_leaf", True)
             state.argument_call(leaf, of_one, source)
         if of_one(*leaves):
-            raise UnrecordableError("a parameter, or its node in the graph, has a gradient hook")
+            raise UnrecordableError(Code.HOOK, "a parameter, or its node in the graph, has a gradient hook")

@@ -73,7 +73,7 @@ def print_at_exit() -> None:
 
 def _declined() -> Iterator[str]:
     yield from ["\nMethods that are called often, but were not recorded:"] * bool(DECLINED)
-    for name, (reason, place) in list(DECLINED.items())[:_MAX_ENTRIES]:
+    for name, (_, reason, place) in list(DECLINED.items())[:_MAX_ENTRIES]:
         yield f"   {name}: {reason}" + (f" ({os.path.basename(place[0])}, line {place[1]})" if place else "")
 
 

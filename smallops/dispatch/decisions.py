@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from smallops.dispatch import recording
+from smallops.dispatch.obstacles import Code
 from smallops.dispatch.packing import Plan
 from smallops.native.abi import tags
 from smallops.native.abi.libtorch import MAX_RANK
@@ -42,9 +43,8 @@ class Reason(enum.Enum):
     OVERLAP = tags.OVERLAP, "the tensor that is written overlaps another argument"
     UNRECORDED = tags.UNRECORDED, "no recording fits the call"
     DECLINED = DECLINED, "a value is one that torch must handle: it may be an error"
-    FILLED_A_CACHE = None, "it adds an entry"  # to a library's cache, so the next call may be recorded
 
-    def __init__(self, verdict: int | None, text: str) -> None:
+    def __init__(self, verdict: int, text: str) -> None:
         self.verdict, self.text = verdict, text
 
 
@@ -67,12 +67,13 @@ class Described(Protocol):
 
 @dataclass(frozen=True)
 class Decision:
-    """Where a call goes, and why. `reason` is for people, and `cause` for code."""
+    """Where a call goes, and why. `reason` is for people. If a fused function runs as written, `code` says why."""
 
     route: str
     reason: str
     plan: Plan | None = field(default=None, compare=False, repr=False)
     cause: Reason | None = field(default=None, compare=False, repr=False)
+    code: Code | None = field(default=None, compare=False, repr=False)
     recordings: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)  # so far, by reason
 
     @classmethod
@@ -125,7 +126,7 @@ def decide(plan: Plan | None, verdict: int) -> Decision:
         return Decision("torch", "the GPU did not take it: it is full, TF32 is allowed, or the call is an error", plan)
     if plan is None or (verdict in _BY_VERDICT and plan.route != "torch"):
         return Decision.refusal(_BY_VERDICT[verdict], plan)
-    return Decision(plan.route, plan.reason, plan)
+    return Decision(plan.route, plan.reason, plan, code=plan.code)
 
 
 def record(name: str, decision: Decision) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from smallops.dispatch.obstacles import Code
 from smallops.dispatch.program import FRAME, Held, Made, NewTensor, Objects, Operand, Program, RunTime, Step
 from smallops.dispatch.values import Buffer
 from smallops.native.abi import plan as native
@@ -27,6 +28,7 @@ class Plan(bytes):
     dtype: torch.dtype | None = None  # by which its threshold was looked up
     program: Program | None = None  # if that will be needed again
     recording: object = None  # what a fused function knows of it
+    code: Code | None = None  # why a fused function runs as written
     origin: object = None  # what a fused function worked it out from, if it was not recorded
 
     @property

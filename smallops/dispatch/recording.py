@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from smallops.dispatch.obstacles import Code
 from smallops.dispatch.op import Op
 from smallops.dispatch.trees import Args, Kwargs
 
@@ -25,8 +26,8 @@ class ActiveRecording(Protocol):
     def live_groups(self, optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
         """Return an optimizer's groups, with symbolic numbers for their settings."""
 
-    def give_up(self, reason: str, for_now: bool = False) -> None:
-        """Let the call go on unrecorded. `for_now` says that the next may well be recordable."""
+    def give_up(self, code: Code, reason: str) -> None:
+        """Let the call go on unrecorded."""
 
 
 class _Thread(threading.local):

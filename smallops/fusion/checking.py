@@ -13,7 +13,9 @@ from smallops.dispatch.trees import Args, Kwargs, tensors_in
 from smallops.fusion.capture.arguments import contents_of, set_contents
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.locations import Location
-from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.python.state import State
+from smallops.fusion.capture.python.switches import Generators
+from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.forms import form_of
@@ -35,15 +37,12 @@ class Footprint(NamedTuple):
     containers: list[Any]
 
 
-def footprint_of(recorder: Recorder, graph: Graph) -> Footprint:
-    state = recorder.state
-    holders = [each for each in recorder.tracker.gradients if not state.is_argument(each)]
+def footprint_of(tracker: Tracker, state: State, generators: Generators, graph: Graph) -> Footprint:
+    holders = [each for each in tracker.gradients if not state.is_argument(each)]
     locations = [each.location for each in state.changes.assignments.values()]
     containers = [each.container for each in state.changes.appendings.values() if state.has(each.container)]
     inputs = Graph(graph.inputs, Arithmetic(), variables=graph.variables)
-    return Footprint(
-        inputs, set(recorder.tracker.writes), recorder.generators.watched(), holders, locations, containers
-    )
+    return Footprint(inputs, set(tracker.writes), generators.watched(), holders, locations, containers)
 
 
 class CallSnapshot(Snapshot):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.graph.ir import Constant, Container, Graph, Input, Output, Root, Symbol, View, expect
 
@@ -24,7 +24,9 @@ class Transcript(NamedTuple):
         """Given that of a run whose guards held. Reads may differ for good reason, as when a cache was cold."""
         if self[:2] == first[:2] and self.ops != first.ops:
             name = next(ours[0] for ours, theirs in zip(self.ops, first.ops, strict=False) if ours != theirs)
-            raise UnrecordableError(f"two runs differed at `{name}`, although nothing that it can watch had changed")
+            raise UnrecordableError(
+                Code.HIDDEN_STATE, f"two runs differed at `{name}`, although nothing that it can watch had changed"
+            )
 
 
 def transcribe(graph: Graph, state: State) -> Transcript:

@@ -31,17 +31,12 @@ _MIN_LOOP = 5  # a shorter one may well equal a size by chance
 
 
 class Sample(NamedTuple):
-    """A run that noted its facts.
-
-    Attributes:
-        fixed: The arguments that it relies on, other than by their forms.
-    """
+    """A run that noted its facts."""
 
     blueprint: Blueprint
-    facts: list[Fact]
+    facts: Sequence[Fact]
     sizes: Sizes
     signature: list[int]
-    fixed: dict[int, object]
 
 
 class Family:
@@ -55,7 +50,7 @@ class Family:
         self._place = min(changing, key=lambda place: max(dims[place]) - min(dims[place]))  # others may be multiples
         fit, self._last = Fit(dims[self._place]), samples[-1].blueprint
         facts = [[*each.facts, *facts_of(each.blueprint.graph.nodes)] for each in samples]
-        if fit.varying([each.fixed for each in samples]) or len(set(map(len, facts))) > 1:
+        if fit.varying([each.blueprint.circumstances.fixed for each in samples]) or len(set(map(len, facts))) > 1:
             raise MisfitError
         self._sizes = fit.maker([each.sizes for each in samples])
         self._signature = fit.maker([each.signature for each in samples], may_curve=True)
@@ -118,7 +113,7 @@ class Families:
             and len(self._first[0]) == len(sizes)
         )
 
-    def note_loops(self, sizes: Sizes, lengths: set[int]) -> None:
+    def note_loops(self, sizes: Sizes, lengths: frozenset[int]) -> None:
         """Be told of a run's arguments and loops, whatever came of it."""
         if self._first is None:
             self._looped = {place: size for place, size in enumerate(sizes) if size >= _MIN_LOOP and size in lengths}

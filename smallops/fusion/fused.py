@@ -5,8 +5,10 @@ import types
 from collections.abc import Callable
 
 from smallops.dispatch.function import NativeFunction
+from smallops.fusion.capture.python.libraries import first_line
 from smallops.fusion.dispatcher import FusedDispatcher
 from smallops.fusion.pickling import reduced
+from smallops.fusion.policy import Policy
 
 
 class Fused(NativeFunction):
@@ -16,7 +18,9 @@ class Fused(NativeFunction):
 
     def __init__(self, function: Callable[..., object], strict: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        super().__init__(FusedDispatcher(self, function, strict))
+        name = f"fuse({getattr(function, '__name__', type(function).__name__)})"
+        policy = Policy(name, functools.partial(first_line, function), strict)
+        super().__init__(FusedDispatcher(self, name, function, policy))
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         binds = instance is not None and isinstance(self._reference, types.FunctionType)

@@ -1,28 +1,31 @@
 """A recording: from a captured graph, through the passes and lowering, to a plan and what is known of it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from smallops.autograd.attaching import attach
-from smallops.autograd.describing import describe
 from smallops.autograd.history import History
 from smallops.dispatch.decisions import RoutedOp
 from smallops.dispatch.function import Handle
 from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan, pack
-from smallops.fusion.capture.arguments import Arguments
+from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture.python.guards import Guards
-from smallops.fusion.capture.recorder import Recorder
-from smallops.fusion.capture.run import Captured, guards_of
-from smallops.fusion.checking import Footprint, footprint_of
+from smallops.fusion.checking import Footprint
 from smallops.fusion.confirmation import Transcript
 from smallops.fusion.graph.ir import Graph
 from smallops.fusion.graph.passes import optimize
 from smallops.fusion.graph.printing import Printer
 from smallops.fusion.lowering import printing
 from smallops.fusion.lowering.lower import Lowered, lower, lower_refusal
+from smallops.native.abi.search import ProbeError
+from smallops.native.compiler.target import CompilerUnavailableError
+
+NO_PLAN = (UnsupportedError, CompilerUnavailableError, ProbeError)
 
 
 @dataclass(frozen=True)
@@ -58,73 +61,72 @@ def recording_of(plan: Plan | None) -> Recording | None:
     return plan.recording if plan and isinstance(plan.recording, Recording) else None
 
 
+class Circumstances(NamedTuple):
+    """All that a call relied on, besides its signature.
+
+    Attributes:
+        graph: It has the inputs, the variables and the arithmetic, but no nodes.
+        guards: Those of the state and of the arguments.
+        types: The signature has the addresses of some.
+        fixed: By slot, the arguments that it relies on, other than by their forms.
+    """
+
+    graph: Graph
+    guards: Guards
+    argument_end: int
+    types: list[type]
+    fixed: dict[int, object]
+
+    def candidate(self, signature: list[int], function: Handle, draft: Draft) -> Plan:
+        """Return a plan that only tells whether another call is like this one. Most of the work waits for that."""
+        plan = self.only_checked(signature, function, "numba", "")
+        plan.recording = draft
+        return plan
+
+    def only_checked(self, signature: list[int], function: Handle, route: str, reason: str) -> Plan:
+        plan = pack(lower_refusal(self.graph, self.guards, self.argument_end, function), signature, route, reason)
+        plan.objects.append(self)
+        return plan
+
+
 class Blueprint(NamedTuple):
     """All that a plan is made of.
 
     Attributes:
         graph: It is before the passes.
         history: That of its results, if any need grad.
-        guards: Those of the state and of the arguments.
-        types: The signature has the addresses of some.
     """
 
     graph: Graph
     history: History | None
     draft: Draft
-    guards: Guards
+    circumstances: Circumstances
     footprint: Footprint
-    argument_end: int
-    types: list[type]
 
     def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
         """`function` is a handle on the fused function."""
-        graph, draft = self.graph, self.draft
+        draft, (_, guards, argument_end, _, _) = self.draft, self.circumstances
         attaching = self.history and functools.partial(attach, self.history, function.__smallops__.name, on_slow)
         with (unwatched := Unwatched()):
-            graph = optimize(graph)
-            lowered = lower(graph, self.guards, self.argument_end, function, unwatched, attaching)
+            graph = optimize(self.graph)
+            lowered = lower(graph, guards, argument_end, function, unwatched, attaching)
         plan = pack(lowered.program, signature, "numba", lowered.summary, threads=lowered.threads)
-        plan.objects += graph, self.guards, self.types
+        plan.objects += graph, self.circumstances
         plan.recording = Recording(draft.guards, draft.transcript, draft.branches, graph, lowered, self.footprint)
         return plan
 
 
-class Finished(NamedTuple):
-    """A run that has returned, and what can be made of it."""
+def refusal(
+    obstacle: Obstacle, signature: list[int], circumstances: Circumstances | None = None, function: Handle | None = None
+) -> Plan:
+    """Return a plan that has calls run as written: in some circumstances, or else all of a signature."""
+    plan = pack(None, signature, "torch", obstacle.reason)
+    with contextlib.suppress(*NO_PLAN):
+        if circumstances and function:
+            plan = circumstances.only_checked(signature, function, "torch", obstacle.reason)
+    plan.code = obstacle.code
+    return plan
 
-    recorder: Recorder
-    arguments: Arguments
-    of_state: Guards
-    function: Handle
 
-    def blueprint(self, captured: Captured, draft: Draft) -> Blueprint:
-        recorder, arguments, graph, history = self.recorder, self.arguments, captured.graph, None
-        if captured.needs_grad:
-            history = describe(recorder, captured.results)
-            inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes)
-            graph = replace(
-                graph, inputs=inputs, arithmetic=recorder.tape.finish(), nodes=nodes, attached=history.tensors
-            )
-        guards, footprint = guards_of(recorder, arguments, self.of_state), footprint_of(recorder, graph)
-        return Blueprint(graph, history, draft, guards, footprint, arguments.end, arguments.types)
-
-    def candidate(self, graph: Graph, draft: Draft) -> Plan:
-        """Return a plan that only tells whether another call is like this one. Most of the work waits for that."""
-        plan = self._only_guards(Graph(graph.inputs, graph.arithmetic, variables=graph.variables), "numba", "")
-        plan.recording = draft
-        return plan
-
-    def refusing(self) -> Plan:
-        """Return a plan that has the function run as written, for as long as what prevented recording may be so."""
-        recorder, variables = self.recorder, tuple(self.recorder.state.variables.listed)
-        graph = Graph(
-            tuple(recorder.tracker.inputs), recorder.conditions or recorder.tape.conditions(), variables=variables
-        )
-        return self._only_guards(graph, "torch", recorder.failure)
-
-    def _only_guards(self, graph: Graph, route: str, reason: str) -> Plan:
-        guards = guards_of(self.recorder, self.arguments, self.of_state)
-        program = lower_refusal(graph, guards, self.arguments.end, self.function)
-        plan = pack(program, self.arguments.signature, route, reason)
-        plan.objects += graph, guards, self.arguments.types
-        return plan
+def obstacle_of(error: Exception) -> Obstacle:
+    return error.obstacle if isinstance(error, UnrecordableError) else Obstacle(Code.UNSUPPORTED, str(error))

@@ -1,7 +1,7 @@
 """The plans of one fused function."""
 
 from smallops.dispatch.function import Dispatcher, Handle
-from smallops.dispatch.packing import Plan, pack
+from smallops.dispatch.packing import Plan
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.budget import MAX_ALIKE, MAX_RECORDINGS
 from smallops.fusion.capture.arguments import Arguments
@@ -58,10 +58,10 @@ class Store:
         origin = family, family.sizes_of(arguments)
         return any(each.origin == origin and each.signature == arguments.signature for each in self.plans)
 
-    def retire(self, signature: list[int], reason: str) -> None:
-        """Have all calls of a signature run as written."""
-        self.plans[:] = [each for each in self.plans if each.signature != signature]
-        self.keep(pack(None, signature, "torch", reason))
+    def replace_all(self, plan: Plan) -> None:
+        """Have a plan take the place of all of its signature."""
+        self.plans[:] = [each for each in self.plans if each.signature != plan.signature]
+        self.keep(plan)
 
 
 def _precedence(plan: Plan) -> float:

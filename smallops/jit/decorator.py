@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from smallops.dispatch import modes, recording
+from smallops.dispatch.obstacles import Code
 from smallops.dispatch.trees import Args, getter, leaves, mapped
 from smallops.dispatch.values import TENSOR_TYPES, dtype_name
 from smallops.fusion.pickling import reduced
@@ -84,7 +85,7 @@ class Kernel:
         written = [tensor for name, tensor in self._tensors(args) if name in names]
         result = recorder.call_out(self._name, self._step, args, written)
         if version.may_return_more(leaves(result)):
-            recorder.give_up("a kernel returns None or an empty list where another call may return more")
+            recorder.give_up(Code.RESULT, "a kernel returns None or an empty list where another call may return more")
         return result
 
     def __reduce__(self) -> Any:

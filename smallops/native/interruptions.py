@@ -46,16 +46,19 @@ def _python_handlers() -> dict[int, Any]:
     return {number: handler for number in range(1, signal.NSIG) if callable(handler := _signal.getsignal(number))}
 
 
-class DeferredSignals:
-    """Makes Python's signal handlers wait until `deliver`, as they do during any one native call."""
+class Interruptions:
+    """Makes Python's signal handlers and its collector wait until `deliver`, as they do during any one native call."""
 
     def __init__(self) -> None:
         self._handlers = _python_handlers() if threading.current_thread() is threading.main_thread() else {}
         self._pending: dict[int, FrameType | None] = {}
         self._is_deferring = False
+        self._was_collecting = False
 
     def defer(self) -> None:
         self._is_deferring = True
+        self._was_collecting = gc.isenabled()
+        gc.disable()
         for number in self._handlers:
             _set_python_handler(number, self._on_signal)
 
@@ -67,6 +70,9 @@ class DeferredSignals:
 
     def deliver(self) -> None:
         """Put the handlers back, and call each whose signal came meanwhile. Any of them may raise."""
+        if self._was_collecting:
+            self._was_collecting = False
+            gc.enable()
         with contextlib.ExitStack() as steps:  # which takes them in reverse, and all of them
             for number in self._handlers if self._is_deferring else ():
                 steps.callback(self._call_if_pending, number)

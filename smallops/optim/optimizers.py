@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from smallops.dispatch import recording
+from smallops.dispatch.obstacles import Code
 from smallops.dispatch.stock import is_stock
 from smallops.optim import updates
 from smallops.optim.stepping import has_listeners, step_method, zero_grad
@@ -61,5 +62,5 @@ def _unless_hooked(
     if not has_listeners(optimizer):
         return quick(optimizer, *args, **kwargs)
     if recorder := recording.current():
-        recorder.give_up("it steps an optimizer that has hooks")
+        recorder.give_up(Code.HOOK, "it steps an optimizer that has hooks")
     return original(optimizer, *args, **kwargs)

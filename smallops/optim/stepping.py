@@ -13,6 +13,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from smallops.dispatch import diagnostics, recording
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import Explainer
+from smallops.dispatch.obstacles import Code
 from smallops.dispatch.trees import Kwargs
 from smallops.ops.functions import FUNCTIONS
 from smallops.optim.updates import Update
@@ -36,7 +37,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
         recorder = recording.current()
         if _is_for_torch(self):
             if recorder:
-                recorder.give_up(_FOR_TORCH)
+                recorder.give_up(Code.HOOK, _FOR_TORCH)
             return torch_step(self, closure)
         loss = None
         if closure is not None:
@@ -48,7 +49,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
             calls = None
         if calls is None:
             if recorder:
-                recorder.give_up("a parameter has no optimizer state yet", for_now=True)
+                recorder.give_up(Code.SETTING_UP, "a parameter has no optimizer state yet")
             torch_step(self)
         for routine, rows, settings in calls or ():
             # A sparse gradient may be an error, which torch raises before it changes any of the group.

@@ -12,8 +12,8 @@ from torch.nn import Module
 
 from smallops.dispatch import recording
 from smallops.dispatch.function import unseen_by_dynamo, untraced
+from smallops.dispatch.obstacles import Obstacle
 from smallops.fusion.budget import PATCHES
-from smallops.fusion.capture.errors import Obstacle
 from smallops.fusion.unasked import UnaskedFunction
 from smallops.patching import distributions
 from smallops.patching.patches import is_compiled_or_traced

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 import smallops
-from smallops.fusion.dispatcher import FusedDispatcher
+from smallops.fusion import lifecycle
 from smallops.fusion.graph import passes
 from tests.support import NATIVE, duplicate
 
@@ -133,9 +133,9 @@ def captured(function, *args, earlier=None):
 @contextlib.contextmanager
 def recordings():
     """Give a list that gains an item for each call in the block that is recorded."""
-    made, original = [], FusedDispatcher.record
+    made, original = [], lifecycle.capture
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FusedDispatcher, "record", lambda *args, **kwargs: made.append(1) or original(*args, **kwargs))
+        patch.setattr(lifecycle, "capture", lambda *args, **kwargs: made.append(1) or original(*args, **kwargs))
         yield made
 
 

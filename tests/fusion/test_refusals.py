@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import smallops
 from smallops import rl
 from smallops.dispatch.function import OpFunction
-from smallops.fusion import budget, dispatcher
+from smallops.dispatch.obstacles import UnrecordableError
+from smallops.fusion import budget, lifecycle
 from smallops.fusion.capture.dispatch_mode import _interleave
-from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import call_muted
@@ -154,7 +154,7 @@ def test_the_reason_is_its_own(words, make):
 
 def test_too_many_ops(monkeypatch):
     monkeypatch.setattr(budget, "MAX_NODES", 2)
-    monkeypatch.setattr(dispatcher, "MAX_NODES", 2)
+    monkeypatch.setattr(lifecycle, "MAX_NODES", 2)
     with pytest.raises(RuntimeError, match="more than 2 ops"):
         smallops.fuse(lambda x: x + 1 + 1 + 1, strict=True)(torch.ones(2))
 

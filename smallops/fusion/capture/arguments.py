@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from smallops.dispatch.decisions import decide
+from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.dispatch.signature import read_tags
 from smallops.dispatch.trees import rebuilt
 from smallops.fusion.capture.numbers import KINDS
@@ -68,12 +69,13 @@ class Arguments:
         }
         self._contents = self._current_contents()
 
-        self.obstacle = ""
+        self.obstacle: Obstacle | None = None
         for slot, tag in found.items():
             if tag.kind == tags.OBJECT and -tag.detail not in _OPAQUE:
-                self.obstacle = f"{decide(None, -tag.detail).reason} ({self.shown(slot)})"
+                code = Code.LIMIT if -tag.detail == tags.TOO_MANY_ARGUMENTS else Code.UNUSUAL_TENSOR
+                self.obstacle = Obstacle(code, f"{decide(None, -tag.detail).reason} ({self.shown(slot)})")
             elif tag.kind == tags.OBJECT and isinstance(self.objects[slot], torch.Tensor):
-                self.obstacle = f"{self.shown(slot)} is of a subclass of Tensor"
+                self.obstacle = Obstacle(Code.UNUSUAL_TENSOR, f"{self.shown(slot)} is of a subclass of Tensor")
         self.types = [type(each) for each in self.objects.values()]  # the signature holds some of their addresses
 
     def shown(self, slot: int) -> str:

@@ -7,27 +7,25 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import KINDS
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.instructions import NoConversions
+from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
-from smallops.fusion.capture.training import is_known_function
+from smallops.fusion.capture.sharing import Array
+from smallops.fusion.capture.training import AutogradWatcher, is_known_function
 from smallops.fusion.graph.forms import form_of
 from smallops.fusion.graph.ir import Node, Root
 from smallops.fusion.graph.templates import flat_call
-
-if TYPE_CHECKING:
-    from smallops.fusion.capture.recorder import Recorder
-
-Array = np.ndarray[Any, Any]
 
 # NumPy's functions and methods that change nothing, and whose results' shapes do not depend on the elements.
 _VIEWING = (
@@ -63,13 +61,16 @@ _CALLABLES = (
 
 
 class Conversions(NoConversions):
-    def __init__(self, recorder: "Recorder") -> None:
-        self._recorder, self._tape, self._state = recorder, recorder.tape, recorder.state
+    def __init__(self, nodes: Nodes, state: State, autograd: AutogradWatcher) -> None:
+        self._nodes = nodes
+        self._status = nodes.status
+        self._tape = nodes.tape
+        self._tracker = nodes.tracker
+        self._shared = nodes.shared
+        self._state = state
+        self._autograd = autograd
         self._tensors: dict[int, tuple[Array, torch.Tensor]] = {}  # by the ids of their arrays
         self._bases: dict[int, Array] = {}  # of the views that are the same at each call
-        self._shared: list[tuple[Root, Array]] = []
-        self._written: list[Array] = []
-        self._constants: dict[Root, tuple[Array, bytes]] = {}
 
     # What the observer asks
 
@@ -83,7 +84,7 @@ class Conversions(NoConversions):
             and function.__name__ == "apply"
             and is_known_function(function.__self__)
         ):
-            return lambda *_, **__: call_muted(self._recorder.autograd.noting, call_unmuted, function, args, kwargs)
+            return lambda *_, **__: call_muted(self._autograd.noting, call_unmuted, function, args, kwargs)
         handler = self._handler_of(function, args, kwargs)
         return handler and (lambda *_, **__: call_muted(self._attempt, handler, function, args, kwargs))
 
@@ -115,7 +116,7 @@ class Conversions(NoConversions):
         self._state.loops.add(len(array))
         return [self._in_numpy(operator.getitem, (array, index), {}) for index in range(len(array))]
 
-    # What the recorder asks
+    # What the function mode asks
 
     def tensor_of(self, array: Array) -> torch.Tensor:
         """Return a tensor on an array's own memory, which the recording knows."""
@@ -127,33 +128,15 @@ class Conversions(NoConversions):
             self._tensors[id(array)] = array, self._new_root(array)
         return self._tensors[id(array)][1].detach()
 
-    def share(self, root: Root, array: Array) -> None:
-        """Note that NumPy has some of a root's memory."""
-        self._shared.append((root, array))
-
-    def note_write(self, root: Root) -> None:
-        """NumPy's part of a replay runs as early as it can, so it must not need what a node writes."""
-        for array in [array for each, array in self._shared if each is root]:
-            is_own = array.flags.owndata and self._tape.varies(array)
-            is_hidden = id(array) in self._tensors and type(root) is Root and not is_own
-            if is_hidden or any(each is not root and np.may_share_memory(array, other) for each, other in self._shared):
-                raise UnrecordableError("it writes to a tensor whose memory is a NumPy array's")
-            self._written.append(array)
-
-    def check_constants(self, roots: Collection[Root] | None = None) -> None:
-        used = (each for root, each in self._constants.items() if roots is None or root in roots)
-        if self._constants and any(array.tobytes() != content for array, content in used):
-            raise UnrecordableError("it changes a NumPy array that it has made a tensor of")
-
     def _new_root(self, array: Array) -> torch.Tensor:
-        recorder, state = self._recorder, self._state
-        with recorder.unwatched, recorder.noting_errors:
+        state = self._state
+        with self._nodes.unwatched, self._status.noting_errors:
             tensor = torch.from_numpy(array)
             slot = state.slot_of(array)
             if form_of(array) and (slot or state.has(array)):
-                recorder.tracker.add_array(tensor, array, slot)
+                self._tracker.add_array(tensor, array, slot)
             elif self._tape.varies(array):
-                self._check_unwritten([array])
+                self._shared.check_unwritten([array])
                 node = functools.partial(
                     Node,
                     "from_numpy",
@@ -162,21 +145,22 @@ class Conversions(NoConversions):
                     may_raise=True,
                     left_to_torch="NumPy works out its operand",
                 )
-                recorder.add(recorder.finish(node, tensor, []))
+                self._nodes.add(self._nodes.finish(node, tensor, []))
             else:
                 state.contents(array)
-                kept = recorder.tracker.add_constant(
+                kept = self._tracker.add_constant(
                     torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu").copy_(tensor)
                 )
                 if not kept.layout.is_compact and tensor.numel():
-                    raise UnrecordableError("it makes a tensor of a NumPy array that has gaps")
-                recorder.add(
-                    recorder.finish(
+                    raise UnrecordableError(Code.NUMPY, "it makes a tensor of a NumPy array that has gaps")
+                self._nodes.add(
+                    self._nodes.finish(
                         functools.partial(Node, "clone", torch.ops.aten.clone.default, (kept.whole,)), tensor, []
                     )
                 )
-                self._constants[recorder.tracker.root(tensor)] = array, array.tobytes()
-            self.share(recorder.tracker.root(tensor), array)
+                self._shared.add_constant(self._tracker.root(tensor), array)
+            root, is_own = self._tracker.root(tensor), array.flags.owndata and self._tape.varies(array)
+            self._shared.share(root, array, is_copied=type(root) is Root and not is_own)
         return tensor
 
     # Handlers
@@ -209,8 +193,8 @@ class Conversions(NoConversions):
     def _attempt(
         self, handler: Callable[..., object], function: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
-        if not self._recorder.failure:
-            with self._recorder.attempt:
+        if not self._status.obstacle:
+            with self._status.attempt:
                 return handler(function, args, kwargs)
         return function(*args, **kwargs)
 
@@ -220,7 +204,7 @@ class Conversions(NoConversions):
         return torch.as_tensor(args[0], dtype=_LEGACY[function] or torch.get_default_dtype())
 
     def _to_number(self, kind: Any, args: Any, _: Kwargs) -> object:
-        with torch._C.DisableTorchFunction(), self._recorder.unwatched, self._recorder.noting_errors:
+        with torch._C.DisableTorchFunction(), self._nodes.unwatched, self._status.noting_errors:
             kind(args[0].detach())  # for torch's own errors
         value = args[0].item()
         return value if type(value) is kind else self._tape.compute(kind, value)
@@ -231,12 +215,12 @@ class Conversions(NoConversions):
         if not arrays and function in _OF_NUMBERS and len(given) == len(args) and type(args[0]) not in (list, tuple):
             return tape.compute(function, *args)
         args = mapped(lambda leaf: tape.pinned(leaf) if type(leaf) is slice else leaf, args)
-        with self._recorder.noting_errors:
+        with self._status.noting_errors:
             result = function(*args, **kwargs)
-        with self._recorder.attempt:
-            self._check_unwritten(arrays)
+        with self._status.attempt:
+            self._shared.check_unwritten(arrays)
             if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
-                raise UnrecordableError("it has NumPy write to an array")
+                raise UnrecordableError(Code.NUMPY, "it has NumPy write to an array")
             call, operands = flat_call(
                 function, args, kwargs, lambda leaf: tape.varies(leaf) or type(leaf) is np.ndarray
             )
@@ -255,10 +239,6 @@ class Conversions(NoConversions):
         is_view = result is not base and result.dtype == base.dtype and np.may_share_memory(result, base)
         if is_view and self._state.slot_of(base):
             self._bases[id(result)] = base
-
-    def _check_unwritten(self, arrays: list[Array]) -> None:
-        if any(np.may_share_memory(array, written) for array in arrays for written in self._written):
-            raise UnrecordableError("it has NumPy read what it has written through a tensor")
 
 
 class _Operand:

@@ -14,20 +14,26 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch.checking import set_version
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import NumberUse
-from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
+from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import is_plain, version_of
 from smallops.dispatch.warned import listening
-from smallops.fusion.capture import lstm, sizes
+from smallops.fusion.capture import sizes
 from smallops.fusion.capture.decompositions import decomposition_of
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.lstm import Lstms
+from smallops.fusion.capture.nodes import Nodes, without_values
+from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames
 from smallops.fusion.capture.python.modes import DISPATCH_MODES
+from smallops.fusion.capture.python.switches import Switches
 from smallops.fusion.capture.python.tracing import call_muted
-from smallops.fusion.capture.recorder import Recorder, without_values
+from smallops.fusion.capture.status import Outlook
+from smallops.fusion.capture.training import AutogradWatcher
 from smallops.fusion.graph.ir import Layout, Node, Root, assert_true, expect
 from smallops.fusion.graph.selection import NO_KERNEL, KernelCall
 from smallops.fusion.graph.templates import flat_call
+from smallops.native.interruptions import Interruptions
 from smallops.ops import aten
 from smallops.ops.functions import FUNCTIONS
 
@@ -68,9 +74,33 @@ _traits = functools.cache(_Traits)
 
 
 class DispatchMode(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
+    """That of one recording.
+
+    Attributes:
+        operand_for: Gives what an op gets in the place of each of its operands, if that may be something else.
+    """
+
+    def __init__(
+        self,
+        nodes: Nodes,
+        autograd: AutogradWatcher,
+        lstms: Lstms,
+        switches: Switches,
+        interruptions: Interruptions,
+        facts: Facts | None,
+    ) -> None:
         super().__init__()
-        self._recorder, self._validities = recorder, set[Root]()
+        self._nodes = nodes
+        self._status = nodes.status
+        self._tape = nodes.tape
+        self._tracker = nodes.tracker
+        self._autograd = autograd
+        self._lstms = lstms
+        self._switches = switches
+        self._interruptions = interruptions
+        self._facts = facts
+        self._validities: set[Root] = set()
+        self.operand_for: Callable[[object], object] | None = None
         self.within_function = False
         self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
         self.matches: list[Any] = []  # those that its ops were
@@ -81,32 +111,30 @@ class DispatchMode(TorchDispatchMode):
 
     def aside_for(self, function: str) -> contextlib.AbstractContextManager[None]:
         """Leave the stack during a call that is not recorded, if that would give or check otherwise under a mode."""
-        is_needed = self._recorder.has_stopped_looking or function in ("backward", "grad", "quantile", "nanquantile")
+        is_needed = not self._status.is_surveying or function in ("backward", "grad", "quantile", "nanquantile")
         return DISPATCH_MODES.without(self) if is_needed else contextlib.nullcontext()
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        call = func, args, kwargs or {}
-        return call_muted(self._call, *call)
+        operands = args, kwargs or {}
+        return call_muted(self._call, func, *mapped(self.operand_for, operands) if self.operand_for else operands)
 
     def _call(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        recorder = self._recorder
-        recorder.signals.raise_if_interrupted()
+        self._interruptions.raise_if_interrupted()
         with torch._C.DisableTorchFunction():
-            if replacement := recorder.autograd.replacement_for(func, args):
+            if replacement := self._autograd.replacement_for(func, args):
                 return self._again(replacement, *args)
-            return recorder.autograd.noting(self._make, func, args, kwargs)
+            return self._autograd.noting(self._make, func, args, kwargs)
 
     def _make(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        recorder = self._recorder
         run: Callable[[], object] | None = None
-        if not recorder.failure:
-            with recorder.attempt:
+        if not self._status.obstacle:
+            with self._status.attempt:
                 run = self._prepare(func, args, kwargs)
         else:
-            recorder.survey.look(_check_op, func, args)
-        with recorder.noting_errors:
+            self._status.survey(_check_op, func, args)
+        with self._status.noting_errors:
             result = self._in_torch(func, args, kwargs) if run is None else run()
         traits = _traits(func)
         if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
@@ -136,8 +164,8 @@ class DispatchMode(TorchDispatchMode):
         tensors = tensors_in((args, kwargs))
         if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
             return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
-        if replacement := lstm.replacement_for(func, args):
-            return lambda: self._again(replacement, self._recorder, func, *args)
+        if replacement := self._lstms.replacement_for(func, args):
+            return lambda: self._again(replacement, *args)
         if (parts := decomposition_of(func, tensors)) and not _trains(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._whole(func, args, kwargs, tensors)
@@ -145,17 +173,17 @@ class DispatchMode(TorchDispatchMode):
     def _view(self, func: OpOverload, args: Any, kwargs: Kwargs) -> object:
         """A view needs no node. These are nearly half of all ops, so they take a short way."""
         result = func(*args, **kwargs)
-        if facts := self._recorder.observer.facts:
+        if facts := self._facts:
             sizes.note_view(facts, func, Layout.of(args[0]), args[1:], kwargs)
-        with self._recorder.attempt:
-            self._recorder.note_views(args[0], result if type(result) is list else [result])
+        with self._status.attempt:
+            self._nodes.note_views(args[0], result if type(result) is list else [result])
         return result
 
     def _in_torch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         return self._listening(func._op)(*args, **kwargs)
 
     def _listening(self, function: Callable[..., object]) -> Callable[..., object]:
-        return listening(function, self._recorder.on_warning)
+        return listening(function, self._status.on_warning)
 
     def _again(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         DISPATCH_MODES.push(self)
@@ -167,34 +195,38 @@ class DispatchMode(TorchDispatchMode):
     def _decomposed(
         self, func: OpOverload, parts: Callable[..., object], args: Args, kwargs: Kwargs, tensors: list[Tensor]
     ) -> object:
-        expected, count = self._in_torch(func, args, kwargs), len(self._recorder.nodes)
+        expected, count = self._in_torch(func, args, kwargs), len(self._nodes.listed)
         result = self._again(parts, *args, **kwargs)
-        if self._recorder.failure or _layouts(result) == _layouts(expected):
-            return expected if self._recorder.failure else result
-        del self._recorder.nodes[count:]
+        if self._status.obstacle or _layouts(result) == _layouts(expected):
+            return expected if self._status.obstacle else result
+        del self._nodes.listed[count:]
         return self._whole(func, args, kwargs, tensors)()
 
     def _whole(self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Callable[[], object]:
-        recorder, traits = self._recorder, _traits(func)
-        if recorder.state.is_trial and traits.only_views and not func.is_view and recorder.tracker.is_input(tensors[0]):
-            raise UnrecordableError(f"`{traits.name}` changes the shape of a tensor that it did not make")
+        traits = _traits(func)
+        if self._status.is_trial and traits.only_views and not func.is_view and self._tracker.is_input(tensors[0]):
+            raise UnrecordableError(
+                Code.TENSOR_METADATA, f"`{traits.name}` changes the shape of a tensor that it did not make"
+            )
         is_free = traits.only_views or traits.is_uninitialised
         written = [] if traits.only_views else _written(func, traits.name, args, kwargs)
         marked, named = (args, kwargs) if is_free else self._with_symbolic_numbers(func, args, kwargs)
         excuse = NO_KERNEL if is_free else ""  # a view gets no node, and an allocation seldom a step
-        node, call = recorder.draft(traits.name, func, marked, named, written, traits.draws, excuse)
+        node, call = self._nodes.draft(traits.name, func, marked, named, written, traits.draws, excuse)
         layouts = _layouts(written) if written else []
-        source = Layout.of(tensors[0]) if recorder.observer.facts and tensors else None  # which the op may change
+        source = Layout.of(tensors[0]) if self._facts and tensors else None  # which the op may change
 
         def run() -> object:
             result = self._run_natively(call, written) if call else self._in_torch(func, args, kwargs)
-            with recorder.attempt:
+            with self._status.attempt:
                 if written and (_layouts(written) != layouts or traits.name == "set_"):
-                    raise UnrecordableError(f"`{traits.name}` resizes a tensor")
-                made = recorder.finish(functools.partial(node, may_raise=False) if is_free else node, result, tensors)
+                    raise UnrecordableError(Code.TENSOR_METADATA, f"`{traits.name}` resizes a tensor")
+                made = self._nodes.finish(
+                    functools.partial(node, may_raise=False) if is_free else node, result, tensors
+                )
                 if made.makes or written or (result is None and not traits.only_views):
                     self._add(made, traits, result)
-                elif facts := recorder.observer.facts:
+                elif facts := self._facts:
                     sizes.note_view(facts, func, source, args[1:], kwargs)
             return result
 
@@ -202,7 +234,7 @@ class DispatchMode(TorchDispatchMode):
 
     def _run_natively(self, call: KernelCall, written: list[Tensor]) -> object:
         versions = list(map(version_of, written))
-        with self._recorder.unwatched:
+        with self._nodes.unwatched:
             result = call.run()
         for tensor, version in zip(written, versions, strict=True):  # the layers above this mode count the write
             set_version(tensor, version)
@@ -211,11 +243,11 @@ class DispatchMode(TorchDispatchMode):
     def _add(self, node: Node, traits: _Traits, result: Any) -> None:
         if traits.is_uninitialised and all(_needs_only_memory(each.layout) for each in node.makes):
             args = without_values(node.args, node.operands)
-            self._recorder.add(replace(node, args=args, only_allocates=True, left_to_torch=""))
-            if self._recorder.switches.fills_new_memory():
+            self._nodes.add(replace(node, args=args, only_allocates=True, left_to_torch=""))
+            if self._switches.fills_new_memory():
                 self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
             return
-        self._recorder.add(node)
+        self._nodes.add(node)
         if traits.name == "_is_all_true" or (traits.name == "all" and _is_validating()):
             self._validities.update(node.makes)
 
@@ -231,9 +263,7 @@ class DispatchMode(TorchDispatchMode):
                 for number in self.numbers:
                     if number == value and isinstance(number, int | np.integer) == isinstance(value, int):
                         self.matches.append(number)
-                        return (
-                            number if type(number) is type(value) else self._recorder.tape.compute(type(value), number)
-                        )
+                        return number if type(number) is type(value) else self._tape.compute(type(value), number)
             return value
 
         return tuple(restored(*each) for each in enumerate(args)), {key: restored(key, kwargs[key]) for key in kwargs}
@@ -241,35 +271,36 @@ class DispatchMode(TorchDispatchMode):
     def _constant(self, tensor: Tensor) -> Callable[[], Tensor]:
         if not self.within_function:
             raise UnrecordableError(
-                "it makes a tensor with a legacy constructor, or of an array in a way that it cannot see"
+                Code.RAW_VALUES,
+                "it makes a tensor with a legacy constructor, or of an array in a way that it cannot see",
             )
-        self._recorder.tracker.add_constant(kept := tensor.clone())
+        self._tracker.add_constant(kept := tensor.clone())
         return lambda: self._again(kept.clone)
 
     def _read(self, func: OpOverload, args: Any, kwargs: Kwargs) -> Callable[[], object]:
         """A read that validates becomes an assertion. Any other steers the function."""
-        recorder, name = self._recorder, _traits(func).name
+        name = _traits(func).name
         if name != "_local_scalar_dense" or args[0].dtype is not torch.bool:
             op, operands = flat_call(func, args, kwargs, torch.is_tensor)
-            value = recorder.read(name, torch._C.TensorBase.item if name == "_local_scalar_dense" else op, *operands)
-            return functools.partial(recorder.tape.pinned, value)
-        view, outcome = recorder.windows.view(args[0]), args[0].item()
+            value = self._nodes.read(name, torch._C.TensorBase.item if name == "_local_scalar_dense" else op, *operands)
+            return functools.partial(self._tape.pinned, value)
+        view, outcome = self._nodes.windows.view(args[0]), args[0].item()
         if view.root not in self._validities:
             node = functools.partial(Node, "branch", expect, (view, outcome))
         else:
             if not outcome:
-                recorder.give_up("a value is not valid", for_now=True)
+                self._status.give_up(Obstacle(Code.ERROR, "a value is not valid"), Outlook.PASSING)
             node = functools.partial(Node, "assert", assert_true, (view,), may_raise=True)
-        recorder.add(recorder.finish(node, None, []))
+        self._nodes.add(self._nodes.finish(node, None, []))
         return lambda: outcome
 
 
 def _check_op(func: OpOverload, args: Any) -> None:
     traits = _traits(func)
     if func.namespace not in ("aten", "profiler"):
-        raise UnrecordableError(f"it calls {func}")
+        raise UnrecordableError(Code.UNKNOWN_OP, f"it calls {func}")
     if traits.shape_depends_on_values and not traits.is_composite and (traits.name != "index" or _has_mask(args[1])):
-        raise UnrecordableError(f"the shape that `{traits.name}` gives depends on values")
+        raise UnrecordableError(Code.DYNAMIC_SHAPE, f"the shape that `{traits.name}` gives depends on values")
 
 
 def _layouts(value: object) -> list[object]:

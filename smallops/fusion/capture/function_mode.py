@@ -13,17 +13,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from smallops.dispatch import modes
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import NumberUse, Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.warned import listening
 from smallops.fusion.capture import sizes, training
+from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import KINDS
+from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.objects import PLAIN_ATOMS
-from smallops.fusion.capture.python.switches import saved_tensors_hooks
+from smallops.fusion.capture.python.switches import Switches, saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
-from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.splicing import Splicer
+from smallops.fusion.capture.training import AutogradWatcher
 from smallops.fusion.capture.windows import is_window_key
 from smallops.fusion.graph.forms import form_of
 from smallops.fusion.graph.ir import as_array
@@ -62,33 +66,51 @@ _OPS = {
 
 
 class FunctionMode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, below: DispatchMode) -> None:
+    def __init__(
+        self,
+        nodes: Nodes,
+        below: DispatchMode,
+        conversions: Conversions,
+        splicer: Splicer,
+        autograd: AutogradWatcher,
+        switches: Switches,
+        facts: Facts | None,
+    ) -> None:
         super().__init__()
-        self._recorder, self._below, self._tape = recorder, below, recorder.tape
+        self._nodes = nodes
+        self._status = nodes.status
+        self._tape = nodes.tape
+        self._tracker = nodes.tracker
+        self._below = below
+        self._conversions = conversions
+        self._splicer = splicer
+        self._autograd = autograd
+        self._switches = switches
+        self._facts = facts
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if self._recorder.failure:
+        if self._status.obstacle:
             name, given = name_of(func), leaves((args, kwargs))
-            call_muted(self._recorder.survey.look, _check_call, name, args, kwargs or {}, given)
+            call_muted(self._status.survey, _check_call, name, args, kwargs or {}, given)
             with self._below.aside_for(name):
                 return self._listening(func)(*args, **kwargs or {})
         return call_muted(self._call, func, args, kwargs or {})
 
     def _listening(self, func: Callable[..., object]) -> Callable[..., object]:
-        return listening(func, self._recorder.on_warning)
+        return listening(func, self._status.on_warning)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> object:
-        recorder, name = self._recorder, name_of(func)
+        name = name_of(func)
         given = leaves((args, kwargs))
         self._tape.receive(given)
-        with recorder.attempt:
+        with self._status.attempt:
             self._inspect(func, name, args, kwargs, given)
-        if recorder.failure:
+        if self._status.obstacle:
             with self._below.aside_for(name):
                 return call_unmuted(self._listening(func), args, kwargs)
-        with recorder.attempt:
+        with self._status.attempt:
             if name in _READS and (value := self._read(name, args[0], kwargs)) is not None:
                 return value
             if name in _SUBSCRIPTS and not _needs_grad(given):
@@ -102,7 +124,7 @@ class FunctionMode(TorchFunctionMode):
         return self._make(func, args, kwargs)
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:
-        recorder, below, name = self._recorder, self._below, name_of(func)
+        below, name = self._below, name_of(func)
         if name in _SUBSCRIPTS and is_window_key(self._tape, key := _parts(args[1])) and not _needs_grad(leaves(args)):
             window = self._window(args[0], key)
             return window if name == "__getitem__" else self._make(func, (window, ..., args[2]), {})
@@ -114,13 +136,13 @@ class FunctionMode(TorchFunctionMode):
         outer = below.within_function, below.numbers, below.matches
         below.within_function, below.numbers, below.matches = True, numbers, []
         try:
-            if name == "one_hot" and not recorder.failure and kwargs.get("num_classes", args[-1]) is not args[0]:
-                return recorder.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
+            if name == "one_hot" and not self._status.obstacle and kwargs.get("num_classes", args[-1]) is not args[0]:
+                return self._splicer.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             call = self._listening(func)
             return call(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(call, *values)
         except Exception:  # which the function may catch
-            if recorder.observer.facts:
-                recorder.observer.facts.fixed([each.shape for each in tensors_in(given)], given)
+            if self._facts:
+                self._facts.fixed([each.shape for each in tensors_in(given)], given)
             raise
         finally:
             if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
@@ -137,16 +159,15 @@ class FunctionMode(TorchFunctionMode):
         return dtype is torch.float64 or (dtype is torch.int64 and type(value) is int)
 
     def _window(self, base: Tensor, key: tuple[Any, ...]) -> object:
-        recorder = self._recorder
         known = self._tape.plain(key)
         try:
             view = cast(Tensor, call_unmuted(Tensor.__getitem__, (base, known), {}))
         except Exception:  # which the function may catch
             self._tape.pin(key)
             raise
-        if not recorder.failure:
-            with recorder.attempt:
-                recorder.windows.open(base, key, view)
+        if not self._status.obstacle:
+            with self._status.attempt:
+                self._nodes.windows.open(base, key, view)
         return view
 
     def _with_numbers(self, key: object) -> object:
@@ -159,52 +180,52 @@ class FunctionMode(TorchFunctionMode):
 
     def _read(self, name: str, tensor: Tensor, options: Kwargs) -> object:
         """Return what Python gets of a tensor's values, or None to have torch make the call."""
-        recorder = self._recorder
         if name == "item":  # a bool is a branch
             is_number = tensor.numel() == 1 and tensor.dtype is not torch.bool
-            return recorder.read(name, _TensorBase.item, tensor) if is_number else None
+            return self._nodes.read(name, _TensorBase.item, tensor) if is_number else None
         if name == "tolist":
             if tensor.numel() > MAX_LIST:
-                raise UnrecordableError(f"it makes a list of more than {MAX_LIST:,} of a tensor's values")
-            return recorder.read(name, _TensorBase.tolist, tensor)
+                raise UnrecordableError(Code.LIMIT, f"it makes a list of more than {MAX_LIST:,} of a tensor's values")
+            return self._nodes.read(name, _TensorBase.tolist, tensor)
         if tensor.dtype not in DTYPES or (
             tensor.requires_grad and torch.is_grad_enabled() and not options.get("force")
         ):
-            raise UnrecordableError("it uses `.numpy` on a tensor that needs grad, or whose dtype has no kernels")
-        recorder.conversions.share(recorder.tracker.root(tensor), array := recorder.read(name, as_array, tensor))
+            raise UnrecordableError(
+                Code.NUMPY, "it uses `.numpy` on a tensor that needs grad, or whose dtype has no kernels"
+            )
+        self._nodes.shared.share(self._tracker.root(tensor), array := self._nodes.read(name, as_array, tensor))
         return array
 
     def _with_tensors(self, name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Return the same call with tensors for its arrays, and for its lists of changing numbers."""
-        recorder = self._recorder
         if name in _SUBSCRIPTS:
             key = tuple(map(self._as_index, args[1])) if type(args[1]) is tuple else self._as_index(args[1])
             args = args[0], key, *args[2:]
         elif name in ("tensor", "as_tensor", "asarray") and len(args) == 1 and kwargs.keys() <= _OPTIONS:
             if type(args[0]) is np.ndarray:
                 options = {"copy": True} if name == "tensor" else {}
-                func, args, kwargs = torch.asarray, (recorder.conversions.tensor_of(args[0]),), kwargs | options
+                func, args, kwargs = torch.asarray, (self._conversions.tensor_of(args[0]),), kwargs | options
                 kwargs = {"requires_grad": False} | kwargs
             elif _are_alike_arrays(args[0]):
-                rows = torch.stack(list(map(recorder.conversions.tensor_of, args[0])))
+                rows = torch.stack(list(map(self._conversions.tensor_of, args[0])))
                 func, args, kwargs = torch.asarray, (rows,), {"requires_grad": False} | kwargs
             elif not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
-                func, args, kwargs = Tensor.detach, (recorder.convert(func, args, kwargs),), {}
+                func, args, kwargs = Tensor.detach, (self._nodes.convert(func, args, kwargs),), {}
         if np.ndarray in map(type, leaves((args, kwargs))):
             raise UnrecordableError(
-                f"it gives `{name}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
+                Code.NUMPY, f"it gives `{name}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
             )
         return func, args, kwargs
 
     def _as_index(self, index: object) -> object:
         if type(index) is np.ndarray:
-            return self._recorder.conversions.tensor_of(index)
+            return self._conversions.tensor_of(index)
         if (
             type(index) is list
             and any(map(self._tape.is_symbolic, index))
             and all(isinstance(each, int | np.int64) for each in index)
         ):
-            return self._recorder.convert(torch.tensor, (index,), {})
+            return self._nodes.convert(torch.tensor, (index,), {})
         return index
 
     def _followable(self, name: str, args: Args, kwargs: Kwargs) -> tuple[object, object]:
@@ -245,35 +266,36 @@ class FunctionMode(TorchFunctionMode):
         return mapped(as_tensor, (args, kwargs))
 
     def _inspect(self, func: Any, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
-        recorder = self._recorder
         tensors = tensors_in(given)
         _check_call(name, args, kwargs, given)
         if modes.changes_ops() or not torch._C._len_torch_dispatch_stack():
-            raise UnrecordableError("it enters a torch mode, a function transform or autocast")
+            raise UnrecordableError(Code.MODE, "it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
-            recorder.tracker.meet(tensor)
-        if recorder.observer.facts:
-            sizes.note_function(recorder.observer.facts, func, name, args, kwargs)
+            self._tracker.meet(tensor)
+        if self._facts:
+            sizes.note_function(self._facts, func, name, args, kwargs)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            recorder.switches.builds_a_graph()
-        if name == "data=" and len(set(map(recorder.tracker.view, args))) > 1:  # `p.data -= x` is fine
-            raise UnrecordableError("it assigns to `.data`")
+            self._switches.builds_a_graph()
+        if name == "data=" and len(set(map(self._tracker.view, args))) > 1:  # `p.data -= x` is fine
+            raise UnrecordableError(Code.TENSOR_METADATA, "it assigns to `.data`")
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
-            recorder.tracker.touch_gradient(args[0])
+            self._tracker.touch_gradient(args[0])
         elif name in ("backward", "grad"):
-            if not recorder.is_asked:
-                raise UnrecordableError("it runs a backward pass")
+            if not self._status.is_asked:
+                raise UnrecordableError(Code.SIDE_EFFECT, "it runs a backward pass")
             creates_graph = bool(kwargs.get("create_graph"))
-            recorder.autograd.before_pass(leaves(args[0]), name == "backward", creates_graph)
+            self._autograd.before_pass(leaves(args[0]), name == "backward", creates_graph)
 
 
 def _check_call(name: str, args: Args, kwargs: Kwargs, given: list[object]) -> None:
     if name in _ESCAPES or (name in _READING_A_TENSOR_OPTION and len(tensors_in(given)) > 1):
-        raise UnrecordableError(f"it uses `.{name}`, which a recording cannot follow")
+        raise UnrecordableError(Code.RAW_VALUES, f"it uses `.{name}`, which a recording cannot follow")
     if any(issubclass(type(each), np.ndarray) and type(each) is not np.ndarray for each in given):
-        raise UnrecordableError("it gives torch an array of a subclass of NumPy's")
+        raise UnrecordableError(Code.NUMPY, "it gives torch an array of a subclass of NumPy's")
     if name in _TAKING_DATA and any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
-        raise UnrecordableError("it makes a tensor of a list of tensors, which reads them: use `torch.stack`")
+        raise UnrecordableError(
+            Code.RAW_VALUES, "it makes a tensor of a list of tensors, which reads them: use `torch.stack`"
+        )
 
 
 def name_of(func: Any) -> str:

@@ -1,5 +1,6 @@
 """Records the layers that torch gives to oneDNN as calls of smallops' LSTM."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -7,49 +8,65 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from smallops.fusion.capture.recorder import Recorder
+from smallops.dispatch.modes import Unwatched
+from smallops.fusion.capture.splicing import Splicer
 from smallops.ops import OPS, lstm
 from smallops.ops.lstm_backward import lstm_backward
 from smallops.ops.lstm_forward import lstm_forward
 
+_FORWARD, _BACKWARD = "mkldnn_rnn_layer.default", "mkldnn_rnn_layer_backward.default"
 _MAX_WORK = 1 << 24  # for more, oneDNN is as quick
 
 
-def replacement_for(op: OpOverload, args: Any) -> Callable[..., object] | None:
-    """A layer's two directions are replaced together or not at all, since a replay leaves the workspace empty."""
-    found = _REPLACEMENTS.get(op.__name__)
-    if not found or args[0].dtype is not torch.float32 or args[0].dim() != 3 or not args[0].numel():
-        return None
-    return found if len(args[0]) <= lstm.MAX_STEPS and lstm.work_of(args[0], args[1:3]) <= _MAX_WORK else None
+class Lstms:
+    """Those of one recording, and the tensors that it has in place of each workspace that only oneDNN could fill."""
 
+    def __init__(self, splicer: Splicer, unwatched: Unwatched) -> None:
+        self._splicer = splicer
+        self._unwatched = unwatched
+        self._workspaces: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}  # by storage
 
-def _forward(recorder: Recorder, op: OpOverload, *args: Any) -> tuple[Tensor | None, ...]:
-    input, *weights, hidden, cell = operands = [each.detach() for each in args[:7]]
-    reverse, has_biases = args[7], args[12]
-    sequence, weights = _in_order(input, reverse), weights[: 4 if has_biases else 2]
-    if not torch.is_grad_enabled():
-        given = sequence, (hidden[None], cell[None]), weights, has_biases, 1, 0.0, False, False, False
-        output, *lasts = cast(Any, recorder.splice(OPS["lstm"], OPS["lstm"].reference, given, {}))
-        return _in_order(output, reverse), *(each[0].clone() for each in lasts), None
-    output, gates, cells = lstm_forward(sequence, (hidden, cell), weights)
-    workspace = _workspace(recorder, op, (*operands, *args[7:]))
-    # Going backwards, oneDNN's own workspace has copies of the input and the hidden states too.
-    recorder.workspaces.add(workspace, (gates, cells, *((sequence, hidden.clone(), output) if reverse else ())))
-    return _in_order(output, reverse), output[-1].clone(), cells[-1].clone(), workspace
+    def replacement_for(self, op: OpOverload, args: Any) -> Callable[..., object] | None:
+        """A layer's two directions are replaced together or not at all, since a replay leaves the workspace empty."""
+        if op.__name__ not in (_FORWARD, _BACKWARD):
+            return None
+        input = args[0]
+        if input.dtype is not torch.float32 or input.dim() != 3 or not input.numel():
+            return None
+        if len(input) > lstm.MAX_STEPS or lstm.work_of(input, args[1:3]) > _MAX_WORK:
+            return None
+        return functools.partial(self._forward, op) if op.__name__ == _FORWARD else self._backward
 
+    def parts_of(self, workspace: Tensor) -> tuple[Tensor, ...]:
+        """Return nothing for any other tensor."""
+        return self._workspaces.get(workspace.untyped_storage()._cdata, (None, ()))[1]
 
-def _workspace(recorder: Recorder, op: OpOverload, args: tuple[object, ...]) -> Tensor:
-    """Return oneDNN's, since torch may differentiate the call that is being recorded. The graph never fills it."""
-    with recorder.unwatched, torch.enable_grad():
-        filled = op(*args)[3]
-    workspace = torch.empty(filled.shape, dtype=filled.dtype, device="cpu")
-    with recorder.unwatched:
-        workspace.data.copy_(filled)
-    return workspace
+    def _forward(self, op: OpOverload, *args: Any) -> tuple[Tensor | None, ...]:
+        input, *weights, hidden, cell = operands = [each.detach() for each in args[:7]]
+        reverse, has_biases = args[7], args[12]
+        sequence, weights = _in_order(input, reverse), weights[: 4 if has_biases else 2]
+        if not torch.is_grad_enabled():
+            given = sequence, (hidden[None], cell[None]), weights, has_biases, 1, 0.0, False, False, False
+            output, *lasts = cast(Any, self._splicer.splice(OPS["lstm"], OPS["lstm"].reference, given, {}))
+            return _in_order(output, reverse), *(each[0].clone() for each in lasts), None
+        output, gates, cells = lstm_forward(sequence, (hidden, cell), weights)
+        workspace = self._workspace(op, (*operands, *args[7:]))
+        # Going backwards, oneDNN's own workspace has copies of the input and the hidden states too.
+        parts = gates, cells, *((sequence, hidden.clone(), output) if reverse else ())
+        self._workspaces[workspace.untyped_storage()._cdata] = workspace, parts
+        return _in_order(output, reverse), output[-1].clone(), cells[-1].clone(), workspace
 
+    def _workspace(self, op: OpOverload, args: tuple[object, ...]) -> Tensor:
+        """Return oneDNN's, since torch may differentiate the call that is being recorded. The graph never fills it."""
+        with self._unwatched, torch.enable_grad():
+            filled = op(*args)[3]
+        workspace = torch.empty(filled.shape, dtype=filled.dtype, device="cpu")
+        with self._unwatched:
+            workspace.data.copy_(filled)
+        return workspace
 
-def _backward(recorder: Recorder, _: OpOverload, *args: Any) -> tuple[Tensor, ...]:
-    return gradients(args[:7], args[7:10], args[10:13], recorder.workspaces.get(args[-1]), reverse=args[13])
+    def _backward(self, *args: Any) -> tuple[Tensor, ...]:
+        return gradients(args[:7], args[7:10], args[10:13], self.parts_of(args[-1]), reverse=args[13])
 
 
 def gradients(
@@ -74,6 +91,3 @@ def gradients(
 
 def _in_order(sequence: Tensor, reverse: bool) -> Tensor:
     return sequence.flip(0) if reverse else sequence
-
-
-_REPLACEMENTS = {"mkldnn_rnn_layer.default": _forward, "mkldnn_rnn_layer_backward.default": _backward}

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import items_in, leaves, rebuilt
 from smallops.dispatch.values import counter_of, version_of
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, ChangeError
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
-from smallops.fusion.capture.recorder import Recorder
+from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Argument, Container, Effect, Input, Output, Place, Root
 from smallops.native.runtime import guards as kinds
 
@@ -33,8 +33,11 @@ class Outputs:
         tensors: Those that the call has made, with the bases of the views that need grad.
     """
 
-    def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
-        self._recorder, self._arguments = recorder, arguments
+    def __init__(self, tracker: Tracker, state: State, arguments: Arguments) -> None:
+        self._tracker = tracker
+        self._state = state
+        self._tape = state.tape
+        self._arguments = arguments
         self._containers: dict[int, Container | None] = {}  # by id; None while its items are being described
         self._counters: dict[Root, list[int]] = {}  # the version counters of the tensors on each root
         self._described: dict[int, Output] = {}  # by id
@@ -42,13 +45,13 @@ class Outputs:
         self.tensors: dict[Output, torch.Tensor] = {}
 
     def gradients(self) -> tuple[tuple[Input, object], ...]:
-        tracker = self._recorder.tracker
+        tracker = self._tracker
         changed = [holder for holder, before in tracker.gradients.items() if holder.grad is not before]
         return tuple((tracker.input_of(holder), self.describe(holder.grad, "a gradient")) for holder in changed)
 
     def effects(self) -> Iterator[Effect]:
-        state = self._recorder.state
-        for root, (tensor, _, _) in self._recorder.tracker.inputs.items():
+        state = self._state
+        for root, (tensor, _, _) in self._tracker.inputs.items():
             if tensor.requires_grad != root.requires_grad:
                 operands = self.describe(tensor, root.name), tensor.requires_grad
                 yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
@@ -105,7 +108,7 @@ class Outputs:
 
     def describe(self, value: object, name: str) -> object:
         """`name` is how a message would call it."""
-        tape, state = self._recorder.tape, self._recorder.state
+        tape, state = self._tape, self._state
         if tape.varies(value):
             return tape.symbol(value)
         if isinstance(value, torch.Tensor):
@@ -125,7 +128,7 @@ class Outputs:
             self._containers[id(value)] = None
             self._containers[id(value)] = self._describe_container(value, name)
         if (container := self._containers.get(id(value))) is None:
-            raise UnrecordableError(f"{name} is a {type(value).__name__} that it cannot make again")
+            raise UnrecordableError(Code.RESULT, f"{name} is a {type(value).__name__} that it cannot make again")
         return container
 
     def _stored(self, values: list[object], change: Change) -> tuple[object, ...]:
@@ -148,9 +151,9 @@ class Outputs:
         return Container(blank, items, {key: self.describe(attributes[key], f"{name}.{key}") for key in attributes})
 
     def _describe_key(self, key: object, name: str) -> object:
-        key = self._recorder.tape.pinned(key)
-        if not all(isinstance(each, objects.ATOMS) or self._recorder.state.has(each) for each in leaves(key)):
-            raise UnrecordableError(f"{name} has a key that it cannot make again, a {type(key).__name__}")
+        key = self._tape.pinned(key)
+        if not all(isinstance(each, objects.ATOMS) or self._state.has(each) for each in leaves(key)):
+            raise UnrecordableError(Code.RESULT, f"{name} has a key that it cannot make again, a {type(key).__name__}")
         return key
 
     def _describe_tensor(self, tensor: torch.Tensor, name: str) -> Output:
@@ -161,15 +164,15 @@ class Outputs:
         return self._described[id(tensor)]
 
     def _new_output(self, tensor: torch.Tensor, name: str) -> Output:
-        view = self._recorder.tracker.view(tensor)
-        found = self._recorder.tracker.inputs[view.root].tensor if isinstance(view.root, Input) else None
+        view = self._tracker.view(tensor)
+        found = self._tracker.inputs[view.root].tensor if isinstance(view.root, Input) else None
         output = Output(view, tensor is found, tensor.is_inference(), False, version_of(tensor), id(tensor))
         if output.is_input:
             return output
         if type(tensor) is not torch.Tensor:
-            raise UnrecordableError(f"{name} is a new {type(tensor).__name__}")
+            raise UnrecordableError(Code.RESULT, f"{name} is a new {type(tensor).__name__}")
         if vars(tensor):
-            raise UnrecordableError(f"{name} is a new tensor that has Python attributes")
+            raise UnrecordableError(Code.RESULT, f"{name} is a new tensor that has Python attributes")
         if tensor.requires_grad and (torch.is_grad_enabled() or found is None):
             output = replace(output, needs_grad=True, is_derived=tensor._is_view())
             self._check_history(tensor, found, name)
@@ -184,14 +187,16 @@ class Outputs:
         try:
             is_leaf = tensor.grad_fn is None
         except RuntimeError:
-            raise UnrecordableError(f"{name} is a view that autograd can no longer follow") from None
+            raise UnrecordableError(Code.RESULT, f"{name} is a view that autograd can no longer follow") from None
         if is_leaf or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            raise UnrecordableError(f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it")
+            raise UnrecordableError(
+                Code.RESULT, f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
+            )
         if found is None:
             if tensor._base is not None:
                 self._describe_tensor(tensor._base, f"the base of {name}")
         elif not (found.requires_grad and tensor._base is _base_of(found)):
-            raise UnrecordableError(f"{name} needs grad, and is a view of a tensor that did not")
+            raise UnrecordableError(Code.RESULT, f"{name} needs grad, and is a view of a tensor that did not")
 
     def _with_version(self, output: Output, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> Output:
         """Tensors on one root share its version counter, except for such as `x.data`."""
@@ -202,7 +207,9 @@ class Outputs:
         if counter in (first, 0):
             return output
         if counter in others:
-            raise UnrecordableError(f"{name} shares its memory and its version with only some of its other results")
+            raise UnrecordableError(
+                Code.RESULT, f"{name} shares its memory and its version with only some of its other results"
+            )
         counters.append(counter)
         return replace(output, tracked=False, view_of=0, creation=None, has_own_version=True)
 

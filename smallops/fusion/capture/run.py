@@ -1,43 +1,50 @@
-"""One recorded run of a function, from its call to its graph and its guards."""
+"""Calls a function while a recorder watches, and leaves the program as the call alone would have."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
-from smallops.dispatch import recording
+from smallops.dispatch.obstacles import Code, Obstacle
+from smallops.dispatch.recording import THREAD
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.dispatch_mode import DispatchMode
-from smallops.fusion.capture.function_mode import FunctionMode
-from smallops.fusion.capture.outputs import Outputs
 from smallops.fusion.capture.python import frames
-from smallops.fusion.capture.python.guards import Guard, Guards
 from smallops.fusion.capture.python.libraries import as_written, first_line
+from smallops.fusion.capture.python.modes import DISPATCH_MODES, FUNCTION_MODES
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder
 from smallops.fusion.capture.replacing import Replacer
-from smallops.fusion.graph.ir import Graph, Output
+from smallops.fusion.capture.status import Outlook
 from smallops.native.abi.search import ProbeError
-from smallops.native.runtime import guards as kinds
 
 T = TypeVar("T")
 
 
-class Captured(NamedTuple):
-    graph: Graph
-    results: dict[Output, torch.Tensor]  # the new tensors that outlast the call
-
-    @property
-    def needs_grad(self) -> bool:
-        return any(each.needs_grad for each in self.results)
+@contextlib.contextmanager
+def undisturbed(recorder: Recorder) -> Iterator[None]:
+    """Keep signal handlers and finalizers out of a recording, and let go of the program's objects after it."""
+    grad_mode, earlier = torch.is_grad_enabled(), sys.exception()
+    try:
+        recorder.interruptions.defer()
+        yield
+    except BaseException as error:
+        if interrupt := _interrupt_behind(error, earlier):
+            _clean_up(interrupt, grad_mode)
+            raise interrupt from None
+        raise
+    finally:
+        recorder.let_go()
+        recorder.interruptions.deliver()
 
 
 def run(recorder: Recorder, function: Callable[..., object], arguments: Arguments, history: History) -> object:
     """Call a function, with symbolic numbers for the arguments that have had two values."""
     if obstacle := arguments.obstacle or _why_python_cannot_be_observed():
-        recorder.place = first_line(function)
-        recorder.give_up(obstacle)
+        recorder.status.give_up(obstacle._replace(place=first_line(function)))
         return as_written(function, *arguments.call({}))
     numbers = arguments.numbers.items()
     changing = {slot: each for slot, each in numbers if history.has_changed(arguments.names[slot], each)}
@@ -47,54 +54,10 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
     return _watched(recorder, function, *arguments.call(symbolic))
 
 
-def graph_of(recorder: Recorder, arguments: Arguments, result: object) -> Captured:
-    """Return the graph of a run that met no obstacle, unless what it has left behind is one."""
-    tracker, outputs = recorder.tracker, Outputs(recorder, arguments)
-    tracker.check_inputs()
-    recorder.conversions.check_constants()
-    for root in tracker.writes:
-        recorder.state.check_apart(tracker.inputs[root].tensor)
-    effects, gradients = tuple(outputs.effects()), outputs.gradients()
-    described = outputs.describe(result, "its result")
-    graph = Graph(
-        inputs=tuple(tracker.inputs),
-        arithmetic=recorder.tape.finish(),
-        nodes=tuple(recorder.nodes),
-        result=described,
-        gradients=gradients,
-        version_bumps=tuple(tracker.version_bumps().items()),
-        shared_versions=tracker.shared_versions() if recorder.switches.has_built_a_graph else (),
-        effects=effects,
-        variables=tuple(recorder.state.variables.listed),
-    )
-    return Captured(graph, outputs.tensors)
-
-
-def guards_of(recorder: Recorder, arguments: Arguments, of_state: Guards) -> Guards:
-    """Return all that a run relied on, besides its signature, its inputs' forms and its arithmetic."""
-    tracker, state = recorder.tracker, recorder.state
-    state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))
-    if recorder.switches.has_built_a_graph:
-        recorder.autograd.guard_arguments()
-    guards = [*arguments.guards(recorder.tape.inputs.values()), *of_state]
-    bound = {root.gradient_of for root in tracker.inputs}
-    for holder, grad in tracker.gradients.items():
-        if state.is_argument(holder):
-            state.argument_stored(holder, "is_leaf", holder.is_leaf)
-        if tracker.input_of(holder) in bound:
-            continue
-        if state.is_argument(holder):
-            state.argument_stored(holder, "grad", grad)
-        else:
-            guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", expected=grad))
-    return Guards([*state.argument_guards(), *guards])
-
-
 def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
     """Put the originals in the place of the symbolic numbers. Return the result so."""
     state = recorder.state
     state.variables.put_back()
-    recorder.windows.clear()
     if not recorder.tape.numbers:
         return result
     replacer = Replacer(recorder.tape, state.has)
@@ -107,29 +70,48 @@ def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
 
 def _watched(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call a function within the modes that see its ops, and with the observer of its Python."""
-    below, outer, observer = DispatchMode(recorder), recording.THREAD.recorder, recorder.observer
+    status, observer, outer = recorder.status, recorder.observer, THREAD.recorder
     try:
-        observer.modes.enter(FunctionMode(recorder, below), below)
-        recording.THREAD.recorder = recorder
-        observer.start()
+        observer.modes.enter(recorder.function_mode, recorder.dispatch_mode)
+        THREAD.recorder = recorder.splicer
+        observer.start(recorder.instructions)
         result = as_written(function, args, kwargs)
     finally:
         has_seen_all = observer.stop()
-        recording.THREAD.recorder = outer
+        THREAD.recorder = outer
         observer.modes.leave()
-    if not recorder.failure:
+    if not status.obstacle:
         recorder.tape.settle()
-        with recorder.attempt:
+        with status.attempt:
             recorder.switches.check()
             recorder.generators.check()
-    if not (has_seen_all or recorder.failure):
-        recorder.give_up("a debugger keeps it from being observed", for_now=True)
+    if not (has_seen_all or status.obstacle):
+        status.give_up(Obstacle(Code.UNSUPPORTED, "a debugger keeps it from being observed"), Outlook.PASSING)
     return result
 
 
-def _why_python_cannot_be_observed() -> str:
+def _why_python_cannot_be_observed() -> Obstacle | None:
     try:
         frames.offsets()
     except ProbeError as error:
-        return f"this release of Python cannot be observed: {error}"
-    return ""
+        return Obstacle(Code.UNSUPPORTED, f"this release of Python cannot be observed: {error}")
+    return None
+
+
+def _interrupt_behind(error: BaseException | None, earlier: BaseException | None) -> KeyboardInterrupt | None:
+    """An interrupt can make leaving a mode fail in turn. The `earlier` exception is one that the caller is handling."""
+    while error is not None and error is not earlier:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        error = error.__context__
+    return None
+
+
+def _clean_up(interrupt: KeyboardInterrupt, grad_mode: bool) -> None:
+    """Once signals no longer wait, one may strike between a change to the thread and the `try` that would undo it."""
+    traceback.clear_frames(interrupt.__traceback__)  # which finishes the context managers that it left half way
+    for stack in (DISPATCH_MODES, FUNCTION_MODES):
+        while stack.length():
+            stack.pop()
+    torch.set_grad_enabled(grad_mode)
+    THREAD.recorder = None

@@ -8,8 +8,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from smallops.dispatch.checking import Snapshot
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.values import TENSOR_TYPES, counter_of, is_plain, version_of
-from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.graph.ir import Constant, Input, Layout, Root, View
 from smallops.native.abi.plan import FIRST_ARGUMENT
@@ -73,14 +73,14 @@ class Tracker:
     def add_result(self, tensor: torch.Tensor, operands: list[torch.Tensor]) -> Root | None:
         """Take note of what a call returned. Return a new root, unless it is a view of an operand."""
         if not is_plain(tensor):
-            raise UnrecordableError("it makes a tensor that is not a plain, dense one on the CPU")
+            raise UnrecordableError(Code.UNUSUAL_TENSOR, "it makes a tensor that is not a plain, dense one on the CPU")
         storage = StorageWeakRef(tensor.untyped_storage())
         for source in operands:
             if source.untyped_storage()._cdata == storage.cdata:
                 self.add_view(tensor, source)
                 return None
         if storage.cdata in self._storages:
-            raise UnrecordableError("an op returns memory that is already in use")
+            raise UnrecordableError(Code.TENSOR_METADATA, "an op returns memory that is already in use")
         root = Root(Layout.of(tensor))
         self._storages[storage.cdata], self._offsets[root] = (storage, root), int(tensor.storage_offset())
         return root
@@ -110,7 +110,7 @@ class Tracker:
         plain = type(tensor) in TENSOR_TYPES and is_plain(tensor)
         root = self._storages.get(tensor.untyped_storage()._cdata, (None, None))[1] if plain else None
         if root is None:
-            raise UnrecordableError("it uses a tensor from a place that smallops cannot watch")
+            raise UnrecordableError(Code.HIDDEN_STATE, "it uses a tensor from a place that smallops cannot watch")
         return root
 
     def is_input(self, tensor: torch.Tensor) -> bool:
@@ -129,7 +129,9 @@ class Tracker:
         root, layout = self.root(tensor), Layout.of(tensor)
         start = int(tensor.storage_offset()) - self._offsets[root] if layout.extent else 0
         if layout.dtype != root.layout.dtype or start < 0 or start + layout.extent > root.layout.extent:
-            raise UnrecordableError("it views a tensor as another dtype, or beyond its own elements")
+            raise UnrecordableError(
+                Code.TENSOR_METADATA, "it views a tensor as another dtype, or beyond its own elements"
+            )
         return View(root, layout, start, requires_grad)
 
     def write(self, tensor: torch.Tensor) -> Root:
@@ -147,7 +149,7 @@ class Tracker:
         if not isinstance(root, Input) or holder in self.gradients:
             return
         if holder is not self.inputs[root].tensor:
-            raise UnrecordableError("it uses the gradient of a view")
+            raise UnrecordableError(Code.GRADIENT, "it uses the gradient of a view")
         grad = self.gradients[holder] = holder.grad
         if self._undo:
             self._undo.grads.append((holder, grad))
@@ -164,7 +166,9 @@ class Tracker:
             moved = self._storages.get(tensor.untyped_storage()._cdata) is None
             form = Layout.of(tensor), tensor.storage_offset(), tensor.grad_fn
             if moved or form != (root.layout, self._offsets[root], grad_fn):
-                raise UnrecordableError("it changes the shape, the memory or the autograd state of a tensor")
+                raise UnrecordableError(
+                    Code.TENSOR_METADATA, "it changes the shape, the memory or the autograd state of a tensor"
+                )
 
     def shared_versions(self) -> tuple[tuple[Input, Input, bool], ...]:
         """Return the pairs of inputs for which a later call could differ in whether writing to one counts for both."""
@@ -188,28 +192,13 @@ class Tracker:
         return bumps
 
 
-class Workspaces:
-    """The tensors that a recording has in place of each workspace that only one of torch's libraries could fill."""
-
-    def __init__(self) -> None:
-        self._by_storage: dict[int, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
-
-    def add(self, workspace: torch.Tensor, parts: tuple[torch.Tensor, ...]) -> None:
-        self._by_storage[workspace.untyped_storage()._cdata] = workspace, parts
-
-    def get(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Return nothing for any other tensor."""
-        return self._by_storage.get(tensor.untyped_storage()._cdata, (None, ()))[1]
-
-    def clear(self) -> None:
-        self._by_storage.clear()
-
-
 def _name_of(slot: int) -> str:
     return f"arg{slot - FIRST_ARGUMENT}"
 
 
 def _checked_layout(tensor: torch.Tensor) -> Layout:
     if type(tensor) not in TENSOR_TYPES or not is_plain(tensor) or not Layout.of(tensor).is_addressable:
-        raise UnrecordableError("it uses a tensor that is not on the CPU, or of a type or a dtype without kernels")
+        raise UnrecordableError(
+            Code.UNUSUAL_TENSOR, "it uses a tensor that is not on the CPU, or of a type or a dtype without kernels"
+        )
     return Layout.of(tensor)

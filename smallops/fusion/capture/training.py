@@ -3,15 +3,38 @@
 import functools
 import inspect
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
+from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.python.libraries import library_path
 from smallops.fusion.capture.python.state import State
+
+
+class AutogradWatcher(Protocol):
+    """The part of a recording that follows autograd. See `smallops.autograd.watching`."""
+
+    calling: Any
+
+    def replacement_for(self, op: OpOverload, args: Args) -> Callable[..., object] | None:
+        """Return what to call in place of an op that a backward pass makes only because a mode is on."""
+
+    def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Have `make` make an op or apply a known `Function`, and note the node that autograd gives it."""
+
+    def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
+        """Raise `UnrecordableError` unless a backward pass from some tensors can be recorded."""
+
+    def guard_arguments(self) -> None:
+        """Add what a graph relies on in the arguments, besides their signature."""
+
+    def clear(self) -> None: ...
 
 
 def is_known_function(function: Any) -> bool:

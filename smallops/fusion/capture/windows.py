@@ -102,10 +102,6 @@ class Windows:
             for each, copy in written
         ]
 
-    def clear(self) -> None:
-        self._open.clear()
-        self._views.clear()
-
     def _windows(self) -> set[_Window]:
         return {window for _, window in self._views.values() if window}
 

@@ -8,9 +8,10 @@ from typing import NamedTuple, cast
 import torch
 from torch._ops import OpOverload
 
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Step
-from smallops.dispatch.values import Buffer, UnsupportedError
+from smallops.dispatch.values import Buffer
 from smallops.fusion.graph.ir import Input, Node, Symbol, View, assert_true, put_window
 from smallops.fusion.lowering.choices import Choice
 from smallops.kernels import storage
@@ -106,7 +107,9 @@ class Reversibility:
                 reason = f"`{node.name}` may then fail after an assignment, an append, a `try` or a `with`"
             else:
                 continue
-            raise UnsupportedError(f"`{culprit.name}` {done}, which a replay cannot take back, and {reason}")
+            raise UnrecordableError(
+                Code.IRREVERSIBLE, f"`{culprit.name}` {done}, which a replay cannot take back, and {reason}"
+            )
 
 
 def generator_of(node: Node) -> torch.Generator:

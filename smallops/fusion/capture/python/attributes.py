@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.locations import Location
@@ -116,7 +116,7 @@ def own_dict(state: State, holder: Any) -> dict[Any, object] | None:
 def _need_identity(state: State, holder: object, reason: str) -> None:
     state.tie(holder)
     if state.is_argument(holder) and not state.is_tied(holder):
-        raise UnrecordableError(reason)
+        raise UnrecordableError(Code.TENSOR_ATTRIBUTE, reason)
 
 
 def _own(state: State, holder: Any, name: str) -> object:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from smallops.dispatch.function import NativeFunction, OpFunction
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.python import allowed, attributes, models, objects, substitutes
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
@@ -165,7 +165,9 @@ class Calls:
         if is_hidden and issubclass(kind, Iterator) and kind is not types.GeneratorType:
             return gc.get_referents(value)
         if freely and callable(value) and not self.is_harmless(value):
-            raise UnrecordableError(f"it has compiled code call `{self.name(value)}`, which it cannot watch")
+            raise UnrecordableError(
+                Code.COMPILED_CALL, f"it has compiled code call `{self.name(value)}`, which it cannot watch"
+            )
         if freely and issubclass(kind, (dict, np.ndarray, *objects.SEQUENCES)):
             state.write(value, is_certain=False)
         return objects.items_of(value) + objects.parts(value)
@@ -189,14 +191,16 @@ class Calls:
         elif issubclass(type(function), type):
             self._construct(function, args if function in _OF_KEYWORDS else given)
         elif allowed.gives_values(function) and not torch._C._is_torch_function_mode_enabled():
-            raise UnrecordableError(f"it uses `.{function.__name__}`, which a recording cannot follow")
+            raise UnrecordableError(Code.RAW_VALUES, f"it uses `.{function.__name__}`, which a recording cannot follow")
         elif allowed.is_torch_op(function) or allowed.gives_values(function):
             self.hand_to_torch(given)
         elif allowed.is_query(function):
             models.query(self, function, args, kwargs)
         elif not (args and models.method(self, allowed.owner_of(function), function.__name__, *args)):
             if not allowed.is_pure(function):
-                raise UnrecordableError(f"it calls `{self.name(callee, *args[:1])}`, which a replay would not")
+                raise UnrecordableError(
+                    Code.COMPILED_CALL, f"it calls `{self.name(callee, *args[:1])}`, which a replay would not"
+                )
             self.hand_over(given, freely=True)
 
     def resolve(self, function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Resolved:
@@ -268,7 +272,9 @@ class Calls:
             return
         for base in self._compiled_bases(kind):
             if not allowed.can_construct(base):
-                raise UnrecordableError(f"it makes a `{self.state.source(kind)}`, whose state it cannot watch")
+                raise UnrecordableError(
+                    Code.HIDDEN_STATE, f"it makes a `{self.state.source(kind)}`, whose state it cannot watch"
+                )
             if issubclass(base, Iterator | collections.defaultdict):
                 self.hand_over(given, freely=True)
             elif base is not object:

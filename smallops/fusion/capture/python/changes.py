@@ -5,9 +5,8 @@ import operator
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.dispatch.obstacles import Code, Place, UnrecordableError
 from smallops.fusion.capture.python.guards import ABSENT, Guard
-from smallops.fusion.capture.python.libraries import Place
 from smallops.fusion.capture.python.locations import Location, Where
 from smallops.native.runtime import guards as kinds
 
@@ -30,7 +29,7 @@ class ChangeError(UnrecordableError):
     """A replay could not make the value that the call stores."""
 
     def __init__(self, change: Change, reason: str) -> None:
-        super().__init__(reason)
+        super().__init__(Code.RESULT, reason)
         self.change = change
 
 

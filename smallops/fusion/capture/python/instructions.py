@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, items_in, leaves
 from smallops.dispatch.warned import is_stand_in
-from smallops.fusion.capture.errors import UnrecordableError
-from smallops.fusion.capture.numbers import KINDS
+from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import allowed, attributes, bytecode, objects, substitutes
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calls import Calls
@@ -95,12 +95,6 @@ class Instructions:
             self._lender = id(frame)
         handler(self, frame, slots, instruction)
 
-    def compare_originals(self, slots: Slots, instruction: Instruction) -> None:
-        """Have an `is` give what it would if symbolic numbers were no copies."""
-        for index in range(instruction.top - 2, instruction.top):
-            if self._tape.is_symbolic(slots[index]):
-                slots[index] = self._tape.plain(slots[index])
-
     # Variables
 
     def _load_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
@@ -140,7 +134,7 @@ class Instructions:
     def _load_super_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         function, kind, holder = _operands(slots, instruction, 3)
         if function is not super:
-            raise UnrecordableError("it has redefined `super`")
+            raise UnrecordableError(Code.UNSUPPORTED, "it has redefined `super`")
         self.calls.follow(attributes.read_past(self._state, kind, holder, instruction.argument))
 
     def _store_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
@@ -221,7 +215,7 @@ class Instructions:
         operands = _operands(slots, instruction, 2)
         if operands[0] is not operands[1] and all(type(each) in KINDS for each in operands):
             self._tape.pin(operands)
-            self.compare_originals(slots, instruction)
+            compare_originals(self._tape, slots, instruction)
         self.calls.compare_identities(*operands)
 
     def _measure(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
@@ -280,7 +274,7 @@ class Instructions:
         self.calls.get_attribute(subject, "get")
 
     def _unknown(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        raise UnrecordableError(f"it cannot follow Python's instruction {instruction.name}")
+        raise UnrecordableError(Code.UNSUPPORTED, f"it cannot follow Python's instruction {instruction.name}")
 
     # Calls
 
@@ -464,6 +458,13 @@ def call_operands(slots: Slots, instruction: Instruction) -> list[int]:
     end = instruction.top - (instruction.name == "CALL_KW")
     count = bytecode.starred_call_operands(instruction) if instruction.name.endswith("EX") else instruction.number + 2
     return [index for index in range(end - count, end) if slots[index] is not EMPTY]
+
+
+def compare_originals(tape: Tape, slots: Slots, instruction: Instruction) -> None:
+    """Have an `is` give what it would if symbolic numbers were no copies."""
+    for index in range(instruction.top - 2, instruction.top):
+        if tape.is_symbolic(slots[index]):
+            slots[index] = tape.plain(slots[index])
 
 
 def is_call(instruction: Instruction) -> bool:

@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.dispatch.obstacles import Place
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.warned import is_stand_in
-
-Place = tuple[str, int]  # a file and a line
 
 _STANDARD, _TORCH, _NUMPY = (os.path.dirname(module.__file__ or "") for module in (os, torch, np))
 _SMALLOPS = str(Path(__file__).parents[3])

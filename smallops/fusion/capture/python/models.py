@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.python import allowed, attributes, objects
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.locations import Location
@@ -77,7 +77,9 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
     elif kind is torch._C.ScriptFunction and name == "__call__":
         calls.hand_over(args)
         if any(map(receiver.inlined_graph.findAllNodes, ("prim::Print", "aten::manual_seed", "aten::save"))):
-            raise UnrecordableError(f"the scripted function `{receiver.name}` prints, saves or seeds")
+            raise UnrecordableError(
+                Code.COMPILED_CALL, f"the scripted function `{receiver.name}` prints, saves or seeds"
+            )
     else:
         return receiver is vars(logging)["_lock"]  # it protects only what is guarded anyway
     return True
@@ -153,7 +155,7 @@ def query(calls: "Calls", function: Callable[..., object], args: tuple[object, .
     calls.tape.pin((args, kwargs))
     ask = functools.partial(function, **kwargs) if kwargs else function
     if not objects.is_plain_key(args) or type(ask(*args)) not in objects.PLAIN_ATOMS:
-        raise UnrecordableError(f"it calls `{calls.name(function)}`, whose answer it cannot watch")
+        raise UnrecordableError(Code.COMPILED_CALL, f"it calls `{calls.name(function)}`, whose answer it cannot watch")
     calls.state.result_outside(ask, args, f"{calls.name(function)}()")
 
 
@@ -161,7 +163,9 @@ def compiled_by_numba(calls: "Calls", function: object, args: tuple[object, ...]
     """A kernel is a step of the plan. Numba freezes the variables of any other function, so its names tell all."""
     calls.lend((args, kwargs), freely=True)
     if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
-        raise UnrecordableError(f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`")
+        raise UnrecordableError(
+            Code.COMPILED_CALL, f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`"
+        )
 
 
 def _accessor(name: str, calls: "Calls", member: property, holder: object, *value: object) -> None:
@@ -197,7 +201,7 @@ def _identity(calls: "Calls", item: object) -> None:
 def _current_exception(calls: "Calls") -> None:
     """A library asks only so as to pass it on. The program could be asking about its caller's."""
     if not calls.state.in_library:
-        raise UnrecordableError("it asks which exception is being handled")
+        raise UnrecordableError(Code.HIDDEN_STATE, "it asks which exception is being handled")
 
 
 def _format(calls: "Calls", template: str, /, *args: object, **kwargs: object) -> None:
@@ -206,7 +210,7 @@ def _format(calls: "Calls", template: str, /, *args: object, **kwargs: object) -
     for place, field in enumerate(fields):
         first, *names = field.split(".")
         if len(names) > 1 or (names and "[" in field):
-            raise UnrecordableError(f"it has `str.format` look up `{field}`")
+            raise UnrecordableError(Code.HIDDEN_STATE, f"it has `str.format` look up `{field}`")
         for name in names:
             calls.get_attribute(holder := kwargs[first] if first.isidentifier() else args[int(first or place)], name)
             calls.operate(objects.attributes_of(holder).get(name))

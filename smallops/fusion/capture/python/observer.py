@@ -10,18 +10,29 @@ from torch.nn import Module
 from torch.nn.modules import module as modules
 from torch.overrides import handle_torch_function
 
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.recording import THREAD
 from smallops.dispatch.warned import is_stand_in
-from smallops.fusion.capture.errors import UnrecordableError
 from smallops.fusion.capture.python import attributes, bytecode, modes, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
+from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.frames import ReadOnlySlots, Slots
-from smallops.fusion.capture.python.instructions import Action, Instructions, call_operands, handler_of, is_call
+from smallops.fusion.capture.python.instructions import (
+    Action,
+    Instructions,
+    NoConversions,
+    call_operands,
+    compare_originals,
+    handler_of,
+    is_call,
+)
 from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
 from smallops.fusion.capture.python.state import State
+from smallops.fusion.capture.python.switches import Generators
 from smallops.fusion.capture.python.tracing import Tracer
 from smallops.fusion.capture.python.updates import HOLDS, updates_in
+from smallops.fusion.capture.status import Status
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 
@@ -72,34 +83,39 @@ def arguments_of(frame: FrameType) -> list[Any]:
 
 
 class Observer:
-    """Has `Instructions` look at each one that runs, and calls `on_obstacle` at the first that no replay could do."""
+    """Has `Instructions` look at each one that runs, and gives up at the first that no replay could do.
 
-    def __init__(
-        self, instructions: Instructions, on_obstacle: Callable[[str], None], on_another: Callable[[str], None]
-    ) -> None:
-        self._instructions, self._on_obstacle, self._on_another = instructions, on_obstacle, on_another
-        self._onlooker: Instructions | None = None
+    Attributes:
+        has_met_blocks: Whether any code so far has a `try` or a `with` that matters.
+    """
+
+    def __init__(self, status: Status, calls: Calls, facts: Facts | None) -> None:
+        self._status = status
+        self._tape = calls.tape
+        self._facts = facts
+        self._follow(Instructions(calls, NoConversions()))
         self.modes = modes.Modes()
         self._has_left_the_modes = False
         self._update: tuple[int, range] | None = None  # the frame and the offsets from which other threads are kept
-        self._calls, self._state = instructions.calls, instructions.calls.state
         self._codes: dict[int, _Code] = {}
         self._frames: dict[int, tuple[_Code, Trust, Slots | None]] = {}  # by id, until another frame takes that
         self._guarded_functions: set[int] = set()
         self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
         self._repeated: set[tuple[int, object, int]] = set()
-        self.facts: Facts | None = None  # if they are wanted
-        self.has_met_blocks = False  # whether any code so far has a `try` or a `with` that matters
+        self.has_met_blocks = False
         self._tracer: Any = None
-        self._has_started = self._has_failed = False
-        self._instructions_left, self._looks_left = MAX_INSTRUCTIONS, 0
+        self._has_started = False
+        self._is_looking = True
+        self._instructions_left = MAX_INSTRUCTIONS
+        self._looks_left = _MAX_LOOKS
 
     @property
     def state(self) -> State:
-        """After a failure, it is the onlooker's."""
+        """After a failure, it is that of the survey."""
         return self._state
 
-    def start(self) -> None:
+    def start(self, instructions: Instructions) -> None:
+        self._follow(instructions)
         self._tracer = Tracer(self)
 
     def stop(self) -> bool:
@@ -109,19 +125,20 @@ class Observer:
             self._tracer.stop()
         return self._has_started and self._tracer.is_complete
 
-    def clear(self) -> None:
-        self._frames.clear()
-
     def note_op(self) -> None:
         self._instructions_left = MAX_INSTRUCTIONS
         self._end_update()
 
-    def give_up(self, onlooker: Callable[[], Instructions] | None) -> None:
-        """Have the rest of the call run as written, once any onlooker has seen enough."""
-        if onlooker and not self._has_failed and self._instructions_left > 0:
-            self._onlooker, self._looks_left = onlooker(), _MAX_LOOKS
-            self._calls, self._state = self._onlooker.calls, self._onlooker.calls.state
-        self._has_failed = True
+    def give_up(self) -> None:
+        """Have the rest of the call run as written, once any survey has seen enough. Nothing that it notes is used."""
+        self._is_looking = self._status.is_surveying and self._instructions_left > 0
+        if self._is_looking:
+            self._follow(Instructions(Calls(self._state.aside(), Generators()), NoConversions()))
+
+    def _follow(self, instructions: Instructions) -> None:
+        self._instructions = instructions
+        self._calls = instructions.calls
+        self._state = instructions.calls.state
 
     # What the tracer reports
 
@@ -170,17 +187,15 @@ class Observer:
             self._update = id(frame), range(offset, known.updates[offset] + 1)
         self._instructions_left -= 1
         if self._instructions_left == -1:
-            self._on_obstacle(f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops")
-        if not self._has_failed:
-            if self.facts:
-                self._attempt(self.facts.note, frame, slots, instruction)
-            self._attempt(self._instructions.look, handler, frame, slots, instruction)
-        elif self._onlooker:
-            self._attempt(self._onlooker.look, handler, frame, ReadOnlySlots(frame), instruction)
-            self._looks_left -= 1
-            if not self._looks_left or self._instructions_left < 0:
-                self._onlooker = None
-        if self._has_failed:
+            reason = f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops"
+            self._status.give_up_in_python(Obstacle(Code.LIMIT, reason))
+        if self._facts and not self._status.obstacle:
+            self._attempt(self._facts.note, frame, slots, instruction)
+        is_surveyed = self._status.obstacle and self._is_looking
+        self._attempt(
+            self._instructions.look, handler, frame, ReadOnlySlots(frame) if is_surveyed else slots, instruction
+        )
+        if self._status.obstacle:
             self._after_a_failure(slots, instruction)
         if not (known.may_know_of_modes or self._has_left_the_modes):
             self._hide_the_modes(slots, instruction)
@@ -194,12 +209,14 @@ class Observer:
 
     def _after_a_failure(self, slots: Slots, instruction: Instruction) -> None:
         """Once the modes are gone, only `is` could still tell a symbolic number from its original."""
+        self._looks_left -= 1
+        self._is_looking &= self._looks_left > 0 and self._instructions_left > 0
         if instruction.name == "IS_OP":
-            self._instructions.compare_originals(slots, instruction)
-        if not (self._onlooker or self._has_left_the_modes) and self.modes.leave():
+            compare_originals(self._tape, slots, instruction)
+        if not (self._is_looking or self._has_left_the_modes) and self.modes.leave():
             self._has_left_the_modes = True
             THREAD.recorder = None
-        is_needed = self._instructions.calls.tape.numbers and self._instructions_left > 0
+        is_needed = self._tape.numbers and self._instructions_left > 0
         if self._has_left_the_modes and not (is_needed or self._update):
             self.stop()
 
@@ -210,15 +227,16 @@ class Observer:
 
     def _attempt(self, look: Callable[..., object], *args: object) -> None:
         try:
-            if not self._has_failed or self._onlooker:
+            if self._is_looking:
                 look(*args)
             return
         except UnrecordableError as error:
-            reason = str(error)
+            obstacle = error.obstacle
         except Exception as error:  # most likely the instruction is about to raise its own
-            reason = "" if self._has_failed else f"it cannot follow a line ({type(error).__name__}: {error})"
-        if reason:
-            (self._on_another if self._has_failed else self._on_obstacle)(reason)
+            if self._status.obstacle:
+                return
+            obstacle = Obstacle(Code.ERROR, f"it cannot follow a line ({type(error).__name__}: {error})")
+        (self._status.add_another if self._status.obstacle else self._status.give_up_in_python)(obstacle)
 
     def _can_skip(self, slots: Slots, known: _Code, caller_trust: Trust) -> bool:
         if not self._has_started:

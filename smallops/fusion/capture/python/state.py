@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, Changes
@@ -227,7 +227,7 @@ class State:
     def argument_attribute(self, tensor: torch.Tensor, name: str) -> None:
         """Other tensors will come in the place of an argument, so it must have no such Python attribute."""
         if name in (objects.instance_dict(tensor) or ()):
-            raise UnrecordableError(f"it uses the Python attribute `{name}` of an argument")
+            raise UnrecordableError(Code.TENSOR_ATTRIBUTE, f"it uses the Python attribute `{name}` of an argument")
         slot = self._slots[id(tensor)]
         self._argument_guards[slot, name] = Guard(kinds.ARGUMENT_ATTRIBUTE, None, name, slot)
 
@@ -329,13 +329,15 @@ class State:
         if issubclass(kind, objects.DICT_VIEWS):
             self.contents(*objects.parts(item))
         if self.is_changing_array(item):
-            raise UnrecordableError("it uses a NumPy array that changes, in a way that a recording cannot follow")
+            raise UnrecordableError(
+                Code.NUMPY, "it uses a NumPy array that changes, in a way that a recording cannot follow"
+            )
         if id(item) not in self.found or id(item) in self._whole or issubclass(kind, torch.Tensor):
             return
         if issubclass(kind, (dict, *objects.SEQUENCES)):
             self._container(item)
         elif issubclass(kind, Iterator) and kind not in objects.PROXIES:
-            raise UnrecordableError(f"it uses the iterator `{self.source(item)}`")
+            raise UnrecordableError(Code.HIDDEN_STATE, f"it uses the iterator `{self.source(item)}`")
         elif objects.hides_state(kind):
             self._memory(item)
         else:
@@ -369,7 +371,9 @@ class State:
             return
         is_for_good = is_certain and not (by_library or self.in_library or issubclass(type(holder), torch.Tensor))
         if self.is_trial and is_for_good:
-            raise UnrecordableError(f"it changes `{self.source(holder)}` in a way that `explain` could not take back")
+            raise UnrecordableError(
+                Code.STATE_CHANGE, f"it changes `{self.source(holder)}` in a way that `explain` could not take back"
+            )
         self.write_count += 1
         change = Change("", user_place(), True, by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
@@ -427,7 +431,7 @@ class State:
         start, size = written.untyped_storage().data_ptr(), written.untyped_storage().nbytes()
         for source, addresses in self._memories.items():
             if start < addresses.stop and addresses.start < start + size:
-                raise UnrecordableError(f"it reads `{source}`, whose memory it also writes as a tensor")
+                raise UnrecordableError(Code.NUMPY, f"it reads `{source}`, whose memory it also writes as a tensor")
 
     def argument_guards(self) -> list[Guard]:
         guards = dict(self._argument_guards)
@@ -466,7 +470,7 @@ class State:
 
     def _limit(self, more: int) -> None:
         if len(self._guards) + more > MAX_GUARDS:
-            raise UnrecordableError(f"it reads more than {MAX_GUARDS:,} Python values")
+            raise UnrecordableError(Code.LIMIT, f"it reads more than {MAX_GUARDS:,} Python values")
 
     def _container(self, item: Any) -> None:
         kind, source = type(item), self._shown(item)
@@ -513,9 +517,11 @@ class State:
     def _memory(self, item: object) -> None:
         source, memory = self.source(item), objects.memory_of(item)
         if memory is None:
-            raise UnrecordableError(f"it uses `{source}`, a {type(item).__name__} whose state it cannot watch")
+            raise UnrecordableError(
+                Code.HIDDEN_STATE, f"it uses `{source}`, a {type(item).__name__} whose state it cannot watch"
+            )
         if memory.nbytes > MAX_ARRAY_BYTES:
-            raise UnrecordableError(f"it uses the array `{source}`, which is too large to watch")
+            raise UnrecordableError(Code.LIMIT, f"it uses the array `{source}`, which is too large to watch")
         self.result(item, objects.snapshot_of_memory, (item,), source)
         self._memories[source] = objects.bounds(memory)
         for each in memory.flat if getattr(memory, "dtype", None) == object else ():  # noqa: E721

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from smallops.dispatch.checking import state_of
-from smallops.fusion.capture.errors import UnrecordableError
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.python.state import State
 from smallops.native.abi.probe import symbol_address
 from smallops.native.abi.search import ProbeError
@@ -40,7 +40,9 @@ class Generators:
         """Call this before a draw, and at the end."""
         moved = any(_bytes_of(state_of(generator)) != state for generator, state in self._states.items())
         if moved and (self._was_set or threading.active_count() == 1):  # or else it was another thread's draw
-            raise UnrecordableError("it moves a random generator by other means than a draw, as `checkpoint` does")
+            raise UnrecordableError(
+                Code.GENERATOR, "it moves a random generator by other means than a draw, as `checkpoint` does"
+            )
 
     def get_state(self, generator: torch.Generator) -> None:
         self.watch(generator)
@@ -50,7 +52,7 @@ class Generators:
         """Going back is harmless if nothing is drawn there, and `check` will tell."""
         self._was_set = True
         if is_old or type(state) is not torch.Tensor or (generator, _bytes_of(state)) not in self._saved:
-            raise UnrecordableError("it sets the state of a random generator")
+            raise UnrecordableError(Code.GENERATOR, "it sets the state of a random generator")
 
 
 class Switches:
@@ -65,18 +67,18 @@ class Switches:
         self.has_built_a_graph = True
         self._state.result_outside(saved_tensors_hooks, (True,), "saved_tensors_hooks")
         if self._saving_hooks:
-            raise UnrecordableError("it is called within `saved_tensors_hooks`")
+            raise UnrecordableError(Code.MODE, "it is called within `saved_tensors_hooks`")
         if has_no_hooks := _node_creation_query():
             self._state.result_outside(has_no_hooks, (), "node_creation_hook")
             if not has_no_hooks():
-                raise UnrecordableError("it is called within `node_creation_hook`")
+                raise UnrecordableError(Code.MODE, "it is called within `node_creation_hook`")
         self.avoids_anomaly_mode()
 
     def avoids_anomaly_mode(self) -> None:
         """In that mode each node notes the line that made it, and checks its gradients."""
         self._state.result_outside(torch.is_anomaly_enabled, (), "torch.is_anomaly_enabled()")
         if torch.is_anomaly_enabled():
-            raise UnrecordableError("it builds or differentiates a graph in anomaly mode")
+            raise UnrecordableError(Code.MODE, "it builds or differentiates a graph in anomaly mode")
 
     def fills_new_memory(self) -> bool:
         """Return whether `empty` gives NaN."""
@@ -88,7 +90,7 @@ class Switches:
 
     def check(self) -> None:
         if _modes() != self._before:
-            raise UnrecordableError("it leaves grad mode or another of torch's settings changed")
+            raise UnrecordableError(Code.MODE, "it leaves grad mode or another of torch's settings changed")
 
 
 def warning_filters() -> tuple[Any, ...]:
@@ -122,7 +124,7 @@ def _node_creation_query() -> Callable[[], bool] | None:
     try:
         address = symbol_address("torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv")
     except ProbeError as error:
-        raise UnrecordableError(str(error)) from None
+        raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
     return functools.partial(ctypes.PYFUNCTYPE(ctypes.c_bool)(address))  # which can be hashed
 
 

@@ -9,24 +9,25 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.dispatch.warned import listening, program_frames
 from smallops.fusion.capture.python import switches
 from smallops.fusion.capture.python.libraries import recorded_frames
 from smallops.fusion.capture.python.state import State
+from smallops.fusion.capture.status import Status
 
 
 class Warner:
     """The filters are guarded, so a warning that is no error now is none in a replay."""
 
-    def __init__(self, state: State, on_obstacle: Callable[[str], None], on_torchs: Callable[[], None]) -> None:
-        self._on_torchs = on_torchs
+    def __init__(self, state: State, status: Status) -> None:
         self._state = state
-        self._on_obstacle = on_obstacle
+        self._status = status
         self._outer_filters = warnings.filters
 
     def listened_to(self, builtin: Callable[..., object]) -> Callable[..., object]:
         """Return what to call for a function of torch's. Not all of them come to the function mode."""
-        return listening(builtin, self._on_torchs)
+        return listening(builtin, self._status.on_warning)
 
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, source: object = None) -> None:
         """Take the place of `warnings.warn`, for whose `stacklevel` the recording's own frames must not count."""
@@ -34,13 +35,15 @@ class Warner:
         try:
             warnings.warn(message, category, _distance(sys._getframe(), frames[-1]) + 1, source)
         except Warning:
-            self._on_obstacle("it gives a warning, which the filters make an error")
+            self._status.give_up_in_python(
+                Obstacle(Code.WARNING, "it gives a warning, which the filters make an error")
+            )
             raise
         before = switches.guard_settings(self._state, "python/warnings.py")
         if warnings.filters is self._outer_filters and switches.warning_filters() == before and source is None:
             self._state.repeat(object(), _repetition(message, category, frames))
         elif not _is_ignored(message, category):
-            self._on_obstacle("it gives a warning under filters of its own")
+            self._status.give_up_in_python(Obstacle(Code.WARNING, "it gives a warning under filters of its own"))
 
 
 def _repetition(message: Any, category: Any, frames: list[FrameType]) -> Callable[[], None]:

@@ -1,0 +1,61 @@
+"""Why a call of a fused function runs as written: a code that stays the same, and a sentence that may change."""
+
+import enum
+from typing import NamedTuple
+
+Place = tuple[str, int]  # a file and a line
+
+
+class Code(enum.StrEnum):
+    """A kind of obstacle. The manual lists them, and programs may test for them."""
+
+    # What a function does with tensors
+    DYNAMIC_SHAPE = "dynamic-shape"
+    RAW_VALUES = "raw-values"
+    UNKNOWN_OP = "unknown-op"
+    UNUSUAL_TENSOR = "unusual-tensor"
+    TENSOR_METADATA = "tensor-metadata"
+    TENSOR_ATTRIBUTE = "tensor-attribute"
+    NUMPY = "numpy"
+    GENERATOR = "generator"
+    MODE = "mode"
+
+    # With autograd
+    OUTER_GRAPH = "outer-graph"
+    GRADIENT = "gradient"
+    HOOK = "hook"
+
+    # With Python
+    COMPILED_CALL = "compiled-call"
+    HIDDEN_STATE = "hidden-state"
+    STATE_CHANGE = "state-change"
+    RESULT = "result"
+    ERROR = "error"
+    WARNING = "warning"
+    IRREVERSIBLE = "irreversible"
+
+    # What passes
+    SETTING_UP = "setting-up"
+    FILLS_A_CACHE = "fills-a-cache"
+
+    # What recording costs
+    KEEPS_CHANGING = "keeps-changing"
+    TOO_MANY_OPS = "too-many-ops"
+    LIMIT = "limit"
+    NO_GAIN = "no-gain"
+    SIDE_EFFECT = "side-effect"  # which only `accelerate` declines
+    UNSUPPORTED = "unsupported"
+
+
+class Obstacle(NamedTuple):
+    code: Code
+    reason: str
+    place: Place | None = None  # of the user's code that is to blame
+
+
+class UnrecordableError(RuntimeError):
+    """A call cannot be fused."""
+
+    def __init__(self, code: Code, reason: str) -> None:
+        super().__init__(reason)
+        self.obstacle = Obstacle(code, reason)

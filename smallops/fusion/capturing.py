@@ -1,0 +1,188 @@
+"""Makes a call while recording it, and says what came of that: `Captured` or `Refused`."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from smallops.autograd.describing import describe
+from smallops.autograd.watching import Watcher
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
+from smallops.fusion.capture import run
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.outputs import Outputs, unmakeable
+from smallops.fusion.capture.python.changes import Change, ChangeError
+from smallops.fusion.capture.python.guards import Guard, Guards
+from smallops.fusion.capture.python.variables import History
+from smallops.fusion.capture.recorder import Recorder, Settings
+from smallops.fusion.capture.status import Outlook
+from smallops.fusion.checking import footprint_of
+from smallops.fusion.confirmation import transcribe
+from smallops.fusion.families import sizes_of
+from smallops.fusion.graph.arithmetic import Arithmetic
+from smallops.fusion.graph.ir import Graph
+from smallops.fusion.outcomes import Captured, Clues, Refused
+from smallops.fusion.recording import NO_PLAN, Blueprint, Circumstances, Draft, obstacle_of
+from smallops.native.runtime import guards as kinds
+
+
+def capture(
+    function: Callable[..., object], arguments: Arguments, history: History, settings: Settings, is_thorough: bool
+) -> tuple[object, Captured | Refused]:
+    """Return the call's result too. Only if it `is_thorough` is there a blueprint, which takes time to make."""
+    recorder, result = Recorder(arguments, history, settings, Watcher), None
+    reading = _Reading(recorder, arguments)
+    with run.undisturbed(recorder):
+        try:
+            try:
+                result = run.run(recorder, function, arguments, history)
+            except UnrecordableError:  # which stops a strict call or a trial at its obstacle
+                if not (obstacle := recorder.status.obstacle):
+                    raise
+                if not settings.undo:
+                    return None, Refused(obstacle, Outlook.LASTING, reading.clues())
+            outcome = reading.outcome(result, is_thorough)
+        finally:
+            if settings.undo:
+                arguments.undo()
+            result = run.withdraw(recorder, arguments, result)
+            if settings.undo:
+                settings.undo.restore()
+                recorder.undo()
+    return result, outcome
+
+
+class _Reading:
+    """Reads a recorder's parts once the call has ended."""
+
+    def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
+        self._recorder = recorder
+        self._arguments = arguments
+        self._status = recorder.status
+        self._sizes = sizes_of(arguments.objects.values(), ())  # now, since the call may change them
+        self._conditions: Arithmetic | None = None
+        recorder.status.on_failure = self._on_failure
+
+    def outcome(self, result: object, is_thorough: bool) -> Captured | Refused:
+        obstacle, state, change = self._status.obstacle, self._recorder.state, None
+        if obstacle and self._status.outlook is not Outlook.LASTING:
+            return Refused(obstacle, self._status.outlook, self.clues())
+        try:
+            of_state = state.finish()
+            change = state.change(of_state.broken())
+        except NO_PLAN as error:
+            return Refused(obstacle_of(error), Outlook.LASTING, self.clues())
+        try:
+            if not (obstacle or change):
+                return self._captured(result, of_state, is_thorough)
+        except ChangeError as error:
+            change, obstacle = error.change, error.obstacle._replace(place=error.change.place)
+        except (UnrecordableError, *NO_PLAN) as error:
+            obstacle = obstacle_of(error)
+        return self._refused(result, of_state, obstacle, change)
+
+    def _on_failure(self) -> None:
+        self._conditions = self._recorder.tape.conditions()
+        self._recorder.observer.give_up()
+        self._recorder.interruptions.deliver()  # the rest of the call may take any time, or wait for a signal
+
+    def clues(self) -> Clues:
+        status, state = self._status, self._recorder.state
+        has_compared = bool((self._conditions or self._recorder.tape.conditions()).outcomes)
+        return Clues(self._sizes, frozenset(state.loops), status.pinned_at, status.branched_at, has_compared)
+
+    def _captured(self, result: object, of_state: Guards, is_thorough: bool) -> Captured:
+        recorder, arguments = self._recorder, self._arguments
+        outputs = Outputs(recorder.tracker, recorder.state, arguments)
+        graph = whole = self._graph(outputs, result)
+        draft = Draft(of_state, transcribe(graph, recorder.state), graph.branches)
+        needs_grad, history = any(each.needs_grad for each in outputs.tensors), None
+        if is_thorough and needs_grad:
+            assert isinstance(recorder.autograd, Watcher)
+            history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors)
+            inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes.listed)
+            whole = replace(graph, inputs=inputs, nodes=nodes, attached=history.tensors)
+            whole = replace(whole, arithmetic=recorder.tape.finish())
+        circumstances, blueprint = self._circumstances(of_state, graph.arithmetic), None
+        if is_thorough:
+            footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
+            blueprint = Blueprint(whole, history, draft, circumstances, footprint)
+        return Captured(
+            graph=graph,
+            draft=draft,
+            needs_grad=needs_grad,
+            circumstances=circumstances,
+            conditions=recorder.tape.conditions(),
+            blueprint=blueprint,
+            facts=tuple(recorder.facts.listed) if recorder.facts else None,
+            sizes=self._sizes + sizes_of(recorder.state.variables.objects.values(), ()),
+            clues=self.clues(),
+        )
+
+    def _graph(self, outputs: Outputs, result: object) -> Graph:
+        """Raise `UnrecordableError` if what the call has left behind is an obstacle."""
+        recorder, tracker = self._recorder, self._recorder.tracker
+        tracker.check_inputs()
+        recorder.nodes.shared.check_constants()
+        for root in tracker.writes:
+            recorder.state.check_apart(tracker.inputs[root].tensor)
+        effects = tuple(outputs.effects())
+        gradients = outputs.gradients()
+        described = outputs.describe(result, "its result")
+        return Graph(
+            inputs=tuple(tracker.inputs),
+            arithmetic=recorder.tape.finish(),
+            nodes=tuple(recorder.nodes.listed),
+            result=described,
+            gradients=gradients,
+            version_bumps=tuple(tracker.version_bumps().items()),
+            shared_versions=tracker.shared_versions() if recorder.switches.has_built_a_graph else (),
+            effects=effects,
+            variables=tuple(recorder.state.variables.listed),
+        )
+
+    def _refused(self, result: object, of_state: Guards, obstacle: Obstacle | None, change: Change | None) -> Refused:
+        reasons = itertools.islice(unmakeable(result, "its result", self._recorder.observer.state), 3)
+        of_result = (Obstacle(Code.RESULT, each) for each in reasons if not (obstacle and each == obstacle.reason))
+        others = *self._status.others, *of_result
+        if change:  # the guards do not say how the call began, so they are of no use
+            is_ours = obstacle or (change.is_ours and not change.fills_a_cache)
+            outlook = Outlook.SUSPECT if is_ours else Outlook.PASSING
+            return Refused(obstacle or _obstacle_of_change(change), outlook, self.clues(), others)
+        assert obstacle
+        try:
+            conditions = self._conditions or self._recorder.tape.conditions()
+            circumstances = None if self._arguments.obstacle else self._circumstances(of_state, conditions)
+        except NO_PLAN:
+            circumstances = None
+        return Refused(obstacle, Outlook.LASTING, self.clues(), others, circumstances)
+
+    def _circumstances(self, of_state: Guards, arithmetic: Arithmetic) -> Circumstances:
+        """Return all that the call relied on, besides its signature."""
+        recorder, arguments = self._recorder, self._arguments
+        tracker, state = recorder.tracker, recorder.state
+        state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))
+        if recorder.switches.has_built_a_graph:
+            recorder.autograd.guard_arguments()
+        guards = [*arguments.guards(recorder.tape.inputs.values()), *of_state]
+        bound = {root.gradient_of for root in tracker.inputs}
+        for holder, grad in tracker.gradients.items():
+            if state.is_argument(holder):
+                state.argument_stored(holder, "is_leaf", holder.is_leaf)
+            if tracker.input_of(holder) in bound:
+                continue
+            if state.is_argument(holder):
+                state.argument_stored(holder, "grad", grad)
+            else:
+                guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", expected=grad))
+        graph = Graph(tuple(tracker.inputs), arithmetic, variables=tuple(state.variables.listed))
+        fixed = {slot: each for slot, each in arguments.others.items() if slot not in recorder.tape.inputs.values()}
+        return Circumstances(graph, Guards([*state.argument_guards(), *guards]), arguments.end, arguments.types, fixed)
+
+
+def _obstacle_of_change(change: Change) -> Obstacle:
+    if not change.is_ours:
+        return Obstacle(Code.STATE_CHANGE, f"something else changes `{change.source}` during the call", change.place)
+    if change.fills_a_cache:
+        return Obstacle(Code.FILLS_A_CACHE, f"it adds an entry ({change.source})", change.place)
+    reason = f"it changes Python state ({change.source}) in a way that a replay cannot"
+    return Obstacle(Code.STATE_CHANGE, reason, change.place)

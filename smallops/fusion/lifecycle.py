@@ -1,0 +1,282 @@
+"""The life of a kind of call of a fused function: when it is recorded, what plan it gets, and what that costs.
+
+A *kind* is a signature with the guards that a call of it needed. Each recorded call moves its kind on:
+
+    UNSEEN --captured--> CANDIDATE --captured alike--> REPLAYED
+      |  ^                   |
+      |  '---- passing ------+-- refused, for good or twice in a row --> REFUSED
+      '--- too long for now --> POSTPONED
+
+The entry does the rest. It replays a call or runs it as written by its kind's plan, and comes here only if none fits.
+"""
+
+import collections
+import enum
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from smallops.dispatch import checking, decisions
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
+from smallops.dispatch.packing import Plan
+from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, Budget, Run
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.python.variables import History
+from smallops.fusion.capture.recorder import Settings
+from smallops.fusion.capture.status import Outlook
+from smallops.fusion.capturing import capture
+from smallops.fusion.families import Families, Sample, sizes_of
+from smallops.fusion.outcomes import Captured, Clues, Refused
+from smallops.fusion.policy import Policy
+from smallops.fusion.recording import NO_PLAN, Blueprint, draft_of, obstacle_of, refusal
+from smallops.fusion.store import Store
+from smallops.native.abi.plan import Frame
+from smallops.native.interruptions import collector_paused
+
+_NEW_SIZES = "its arguments, or the tensors that it finds, keep changing in shape, dtype or layout"
+_NEEDS_TORCHS_NODES = (
+    "backward passes through it keep needing torch's own nodes, as hooks and `create_graph` do: "
+    "fuse the whole step instead"
+)
+
+
+class Stage(enum.Enum):
+    UNSEEN = enum.auto()
+    CANDIDATE = enum.auto()
+    REPLAYED = enum.auto()
+    REFUSED = enum.auto()
+    POSTPONED = enum.auto()
+
+
+class Move(NamedTuple):
+    """Where a recorded call leaves its kind, with the plan for that."""
+
+    stage: Stage
+    outcome: Captured | Refused
+    plan: Plan | None = None
+
+
+class Lifecycle:
+    """That of all the calls of one function.
+
+    Attributes:
+        reasons: How many calls have been recorded, by what led to each.
+        costly: What to blame if the budget is spent, unless a warning has said it.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, policy: Policy) -> None:
+        self._dispatcher = dispatcher
+        self._policy = policy
+        self.store = Store(dispatcher)
+        self.budget = Budget(policy.is_strict)
+        self.replaying = Handle(dispatcher, reference=id(_not_run))  # a call through it is replayed, or else not made
+        self.reasons = collections.Counter[str]()
+        self.costly: Obstacle | None = None
+        self._history = History()
+        self._families = Families()
+        self._was_suspect = False  # whether the latest recorded call was
+
+    def on_miss(self, frame: Frame, is_counted: bool) -> object:
+        """Make a call that no plan fits, or return `AS_WRITTEN`. If it `is_counted`, profiles hear of it."""
+        if not self._is_due(frame):
+            return AS_WRITTEN
+        arguments, bucket = Arguments(frame), frame.bucket
+        if not self._policy.is_strict and self._families.finds_a_loop(arguments):
+            self.budget.expect_families(False)
+            return AS_WRITTEN
+        result = self._derive(arguments, bucket, is_counted)
+        return self._record(arguments, is_counted) if result is checking.NOT_RUN else result
+
+    def on_trial(self, arguments: Arguments) -> Decision:
+        """Record a call and take it back, as `explain` does."""
+        settings = self._settings(arguments)._replace(max_nodes=MAX_NODES, undo=checking.Snapshot())
+        _, (stage, outcome, plan) = self._run(arguments, settings, self.store.fitting_candidate(*arguments.call({})))
+        if isinstance(outcome, Refused):
+            return Decision("torch", outcome.obstacle.reason, plan, code=outcome.obstacle.code)
+        assert plan
+        self.store.keep(plan, as_candidate=stage is Stage.CANDIDATE)
+        return Decision(plan.route, plan.reason, plan)
+
+    # Before a call is recorded
+
+    def _is_due(self, frame: Frame) -> bool:
+        """If calls are run as written for want of budget, and that is more than a passing thing, say why."""
+        budget = self.budget
+        if budget.account.is_due and budget.count_sizes(sizes_of((), self._families.variables)):
+            return True
+        if budget.is_spent and budget.take_grace():
+            draft = draft_of(self.store.fitting_candidate(*Arguments(frame).call({})))
+            return draft is not None and not draft.branches
+        if budget.is_spent:
+            budget.silence()
+            if self.costly:
+                self._policy.complain(self.costly, when=" where no recording fits")
+        elif budget.has_met_many_sizes:
+            budget.silence()
+            self._policy.complain(Obstacle(Code.KEEPS_CHANGING, _NEW_SIZES), when=" until a call has come often")
+        return False
+
+    def _derive(self, arguments: Arguments, bucket: int, is_counted: bool) -> object:
+        """Replay a call by a plan that is worked out from other sizes, if there can be one."""
+        for family in tuple(self._families.found):
+            if self.store.has_plan_from(family, arguments) or not (blueprint := family.blueprint(arguments)):
+                continue
+            try:
+                plan = self._lower(blueprint, arguments.signature)
+            except (UnrecordableError, *NO_PLAN):
+                continue
+            plan.reason += ", worked out from other sizes"
+            self.store.keep_derived(plan, family, arguments)
+            self.budget.pay_for_deriving(bucket)
+            args, kwargs = arguments.call({})
+            if (result := self.replaying(*args, **kwargs)) is not checking.NOT_RUN:
+                if is_counted:
+                    decisions.record(self._dispatcher.name, Decision(plan.route, plan.reason, plan))
+                return result
+        return checking.NOT_RUN
+
+    def _settings(self, arguments: Arguments) -> Settings:
+        policy, notes_facts = self._policy, self._families.wants_a_sample(arguments)
+        return Settings(self.budget.max_nodes, policy.is_asked, policy.is_strict, notes_facts=notes_facts)
+
+    def _why_recorded(self, arguments: Arguments, candidate: Plan | None) -> tuple[str, str]:
+        """Return the reason, and the source of the guard that has broken, if one has."""
+        earlier = next(filter(None, map(draft_of, self.store.alike(arguments.signature))), None)
+        if earlier is None:
+            is_new = self.store.plans or self.store.candidates
+            return "its arguments have a new form" if is_new else "there was no recording yet", ""
+        if not candidate and (broken := earlier.guards.broken()):
+            return f"`{broken[0].source}` has changed", broken[0].source
+        return "a number, a tensor's form or the path has changed", ""
+
+    # Recording it
+
+    def _record(self, arguments: Arguments, is_counted: bool) -> object:
+        signature = tuple(arguments.signature)
+        payments, discoveries = self.budget.payments, self._history.discoveries
+        candidate = self.store.fitting_candidate(*arguments.call({}))
+        why, broken = self._why_recorded(arguments, candidate)
+        arguments.obstacle = arguments.obstacle or self._policy.vet_arguments(arguments)
+        try:
+            result, move = self._run(arguments, self._settings(arguments), candidate)
+        except Exception:
+            if not self._policy.is_asked:  # it may raise at every call
+                self.budget.pay(Run(signature, confirms=False, is_promising=False, sets_up=False))
+                self._policy.complain(Obstacle(Code.ERROR, "it raises an error"))
+            raise
+        self._keep(move)
+        if move.stage is not Stage.POSTPONED:
+            self._report(move, "a second run checks the first" if move.stage is Stage.REPLAYED else why, is_counted)
+            if payments == self.budget.payments:  # threads that record side by side pay once
+                self._pay(move, signature, broken, has_discovered=self._history.discoveries > discoveries)
+        return result
+
+    def _run(self, arguments: Arguments, settings: Settings, candidate: Plan | None) -> tuple[object, Move]:
+        """The `candidate` is the plan of an earlier run whose guards hold for this call."""
+        wants_a_plan = settings.is_strict or settings.undo is not None  # so as to find all that stands in the way
+        is_thorough = wants_a_plan or settings.notes_facts or candidate is not None
+        result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, is_thorough)
+        self._dispatcher.connect(self._dispatcher.quiet, {})
+        self._families.note_loops(outcome.clues.sizes, outcome.clues.loops)
+        with collector_paused():  # planning makes many objects and next to no garbage
+            try:
+                if isinstance(outcome, Captured):
+                    move = self._on_captured(outcome, arguments, candidate, wants_a_plan)
+            except (UnrecordableError, *NO_PLAN) as error:
+                assert isinstance(outcome, Captured)
+                outcome = outcome.refused(obstacle_of(error))
+            if isinstance(outcome, Refused):
+                move = self._on_refused(outcome, arguments, settings)
+        self.budget.expect_families(self._families.are_likely)
+        return result, move
+
+    def _on_captured(
+        self, captured: Captured, arguments: Arguments, candidate: Plan | None, wants_a_plan: bool
+    ) -> Move:
+        signature, first, blueprint = arguments.signature, draft_of(candidate), captured.blueprint
+        self._was_suspect = False
+        self._policy.vet(captured)
+        if first:
+            captured.draft.transcript.check_against(first.transcript)
+        is_confirmed = self.store.take_candidates(signature, captured.draft.transcript) and first is not None
+        self._families.note_run(captured.graph, captured.sizes)
+        if blueprint and captured.facts is not None:
+            self._families.add(Sample(blueprint, captured.facts, captured.sizes, signature))
+        if blueprint and (is_confirmed or wants_a_plan):
+            return Move(
+                Stage.REPLAYED if is_confirmed else Stage.CANDIDATE, captured, self._lower(blueprint, signature)
+            )
+        plan = captured.circumstances.candidate(signature, self._dispatcher.quiet, captured.draft)
+        return Move(Stage.CANDIDATE, captured, plan)
+
+    def _on_refused(self, refused: Refused, arguments: Arguments, settings: Settings) -> Move:
+        if refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES:
+            return Move(Stage.POSTPONED, refused)
+        was_suspect, self._was_suspect = self._was_suspect, refused.outlook is Outlook.SUSPECT
+        if refused.outlook is Outlook.PASSING or (self._was_suspect and not was_suspect):
+            return Move(Stage.UNSEEN, refused)
+        circumstances = refused.circumstances if self._policy.is_asked else None
+        plan = refusal(refused.obstacle, arguments.signature, circumstances, self._dispatcher.quiet)
+        return Move(Stage.REFUSED, refused, plan)
+
+    def _lower(self, blueprint: Blueprint, signature: list[int]) -> Plan:
+        retire = weakref.WeakMethod(self._retire)  # or any result would keep the function alive
+        on_slow: Callable[[], None] = lambda: method(signature) if (method := retire()) else None  # noqa: E731
+        return blueprint.plan(signature, self._dispatcher.quiet, on_slow)
+
+    # Afterwards
+
+    def _keep(self, move: Move) -> None:
+        stage, outcome, plan = move
+        if stage is Stage.POSTPONED:
+            assert isinstance(outcome, Refused)
+            self.budget.postpone()
+            obstacle = outcome.obstacle._replace(reason=f"{outcome.obstacle.reason}, which take long to record")
+            self._policy.complain(obstacle, when=f" for its next {CALLS_BEFORE_A_LONG_RUN} calls")
+        elif plan and not (stage is Stage.REFUSED and self._policy.is_strict):  # so that the next call raises too
+            self.store.keep(plan, as_candidate=stage is Stage.CANDIDATE)
+
+    def _report(self, move: Move, why: str, is_counted: bool) -> None:
+        stage, outcome, plan = move
+        self.reasons[why] += 1
+        decision = Decision("numba", f"it is recorded: {why}")
+        if isinstance(outcome, Refused):
+            decision = Decision("torch", outcome.obstacle.reason, plan, code=outcome.obstacle.code)
+        if is_counted:
+            decisions.record(self._dispatcher.name, decision)
+        if stage is Stage.REFUSED and isinstance(outcome, Refused):
+            has_other_paths = outcome.clues.branched_at or outcome.clues.has_compared
+            self._policy.complain(outcome.obstacle, outcome.others, " on one path" if has_other_paths else "")
+
+    def _pay(self, move: Move, signature: tuple[int, ...], broken: str, has_discovered: bool) -> None:
+        stage, outcome, _ = move
+        is_promising = (has_discovered or not broken) and not outcome.clues.pinned_at
+        self.budget.pay(Run(signature, stage is Stage.REPLAYED, is_promising, sets_up=stage is Stage.UNSEEN))
+        obstacle = outcome.obstacle if isinstance(outcome, Refused) else None
+        self.costly = None if stage is Stage.REFUSED else _cause_of_cost(outcome.clues, obstacle, broken)
+
+    def _retire(self, signature: list[int]) -> None:
+        obstacle = Obstacle(Code.HOOK, _NEEDS_TORCHS_NODES)
+        self.store.replace_all(refusal(obstacle, signature))
+        if not self._policy.is_strict:
+            self._policy.complain(obstacle)
+
+
+def _cause_of_cost(clues: Clues, obstacle: Obstacle | None, broken: str) -> Obstacle:
+    if clues.pinned_at:
+        reason, place = "a number that keeps changing is used as a plain Python value", clues.pinned_at
+    elif obstacle:
+        return obstacle
+    elif broken:
+        reason, place = f"`{broken}` keeps changing", None
+    elif clues.branched_at:
+        reason, place = "it takes too many different paths", clues.branched_at
+    else:
+        reason, place = "its arguments, or the tensors that it finds, keep changing in shape or identity", None
+    return Obstacle(Code.KEEPS_CHANGING, reason, place)
+
+
+def _not_run(*_: object, **__: object) -> object:
+    return checking.NOT_RUN
