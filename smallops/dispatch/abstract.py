@@ -5,7 +5,6 @@ The dummies hold one harmless value, so errors that depend on values are left to
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, UnsupportedError, ndarray
-from smallops.dispatch.warned import listening
+from smallops.dispatch.warned import Overheard, listening
 from smallops.native.interruptions import raise_if_from_a_signal
 
 
@@ -47,19 +46,25 @@ class AbstractEvaluation:
         self._fill, self._smaller, self._zeros, self._invertible = fill, smaller or {}, zeros, invertible
         self._tensors: dict[Buffer, tuple[torch.Tensor, int]] = {}  # with their versions before the call
         THREAD.default_dtypes.add(torch.get_default_dtype())
-        warnings: list[None] = []
+        heard: list[Overheard] = []
+        evaluate = listening(function, heard.append)
+
+        def run() -> Any:
+            return evaluate(*map(self._dummy, args), **{name: self._dummy(value) for name, value in kwargs.items()})
+
         try:
-            self.result = listening(function, functools.partial(warnings.append, None))(
-                *map(self._dummy, args), **{name: self._dummy(value) for name, value in kwargs.items()}
-            )
-        except Warning:  # torch gives some only once, so the call itself may not raise it again
-            raise
+            self.result = run()
+            if first := heard.copy():
+                run()
         except Exception as error:
             raise_if_from_a_signal(error)
             raise UnsupportedError(f"torch raises {type(error).__name__} for such arguments") from error
         finally:
             THREAD.default_dtypes.add(torch.get_default_dtype())
-        if warnings:
+        for each in first:
+            if heard.count(each) == 1:  # torch gives it once in a process, so the call itself will not
+                each.give()
+        if first:
             raise UnsupportedError("torch warns of such arguments")
         if self.result is NotImplemented:
             raise UnsupportedError("torch has no such operator for such arguments")

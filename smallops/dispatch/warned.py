@@ -1,75 +1,110 @@
-"""Tells whether a call of torch's compiled code gives a warning, whatever the filters do with that.
+"""Overhears the warnings that one call of torch's compiled code gives, whatever the filters would do with them.
 
-Python takes a warning's file, line and registry from the calling frame. So the call is made from a frame that has the
-program's own. `catch_warnings` would affect every thread, and make warnings that have been shown come again.
+`catch_warnings` would affect every thread, and make warnings that have been shown come again. Instead the call is made
+from a frame of its own, in whose globals Python looks for a registry of warnings. That adds a filter for a moment.
 """
 
-import functools
 import os
 import sys
+import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from torch.overrides import handle_torch_function
 
-_SMALLOPS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_REGISTRY, _NAME = "__warningregistry__", "<smallops>"
+from smallops.dispatch.trees import Args, Kwargs
 
-_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__  # one line, which is its first
+_SMALLOPS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Overheard(NamedTuple):
+    message: str
+    category: type[Warning]
+
+    def give(self) -> None:
+        """Give it after all, from the program's present line."""
+        warn_as_the_program(self.message, self.category)
+
+
+class _Thread(threading.local):
+    heard: list[Overheard]
+
+
+_THREAD = _Thread()
+
+
+class _Filter:
+    """Stands for both the message and the category in a filter, which takes one warning of this thread's."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._filters = cast(list[object], warnings.filters)
+        self._entry = "ignore", self, self, None, 0
+        self._message = ""
+        self._filters.insert(0, self._entry)
+
+    def match(self, message: str) -> bool:
+        if is_ours := threading.get_ident() == self._thread:
+            self._message = message
+        return is_ours
+
+    def __subclasscheck__(self, category: type[Warning]) -> bool:
+        if is_ours := threading.get_ident() == self._thread:
+            self._filters.remove(self._entry)
+            _THREAD.heard.append(Overheard(self._message, category))
+        return is_ours
 
 
 class _RegistryKey(str):
-    """Python compares it with the real name whenever a warning is given."""
-
     __hash__ = str.__hash__
-    on_lookup: Callable[[], None]
 
     def __eq__(self, other: object) -> bool:
-        self.on_lookup()
-        return str.__eq__(self, other)
+        _Filter()
+        return True
 
 
-def listening(function: Callable[..., object], on_warning: Callable[[], None]) -> Callable[..., Any]:
-    """Return a function that makes a call as if from the program's present line."""
-    frame = next(program_frames(sys._getframe(1)), None)
-    if frame is None:
-        return function
-    key, theirs = _RegistryKey(_REGISTRY), frame.f_globals
-    namespace: dict[str, object] = {"__name__": theirs.get("__name__", "<string>"), key: None}
-    namespace["__builtins__"] = frame.f_builtins  # compiled code may import something
-    call = types.FunctionType(_code_at(frame.f_code.co_filename, frame.f_lineno or 1), namespace)
+def _call(function: Callable[..., object], args: Args, kwargs: Kwargs) -> Any:
+    return function(*args, **kwargs)
 
-    def on_lookup() -> None:
-        namespace[key] = theirs.setdefault(_REGISTRY, {})
-        on_warning()
+
+CALLING = _call.__code__
+_GLOBALS = {"__name__": __name__, "__builtins__": __builtins__, _RegistryKey("__warningregistry__"): None}
+_call_apart = types.FunctionType(CALLING, _GLOBALS)
+
+
+def listening(function: Callable[..., object], on_warning: Callable[[Overheard], object]) -> Callable[..., Any]:
+    """Return a function that makes a call, and then passes on its warnings instead of giving them."""
 
     def listened(*args: object, **kwargs: object) -> object:
-        key.on_lookup = on_lookup
+        outer, _THREAD.heard = getattr(_THREAD, "heard", []), []
         try:
-            return call(function, args, kwargs)
+            return _call_apart(function, args, kwargs)
         finally:
-            del key.on_lookup  # which closes a cycle
+            heard, _THREAD.heard = _THREAD.heard, outer
+            for each in heard:
+                on_warning(each)
 
     return listened
 
 
-def is_stand_in(code: types.CodeType) -> bool:
-    """Return whether some code is that from which `listening` makes a call."""
-    return code.co_name == _NAME
-
-
-def program_frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    """Yield those that there would be without smallops and its modes, from one outwards."""
+def program_frames() -> Iterator[types.FrameType]:
+    """Yield those that there would be without smallops and its modes, the innermost first."""
+    frame = sys._getframe().f_back
     while frame:
-        code = frame.f_code
-        if code is handle_torch_function.__code__:
+        if frame.f_code is handle_torch_function.__code__:
             frame = frame.f_back or frame  # the mode has called this function again
-        elif not (code.co_filename.startswith(_SMALLOPS) or is_stand_in(code)):
+        elif not frame.f_code.co_filename.startswith(_SMALLOPS):
             yield frame
         frame = frame.f_back
 
 
-@functools.lru_cache(maxsize=4096)
-def _code_at(file: str, line: int) -> types.CodeType:
-    return _CALL.replace(co_filename=file, co_firstlineno=line, co_name=_NAME, co_qualname=_NAME)
+def warn_as_the_program(message: Any, category: Any, stacklevel: int = 1, source: object = None) -> None:
+    """Do as `warnings.warn`, counting only the `program_frames`."""
+    blamed = next((each for level, each in enumerate(program_frames(), 1) if level >= stacklevel), None)
+    level, frame = 1, cast(types.FrameType | None, sys._getframe())
+    while frame and frame is not blamed:
+        level, frame = level + 1, frame.f_back
+    del frame  # which may be this one
+    warnings.warn(message, category, level, source)

@@ -12,7 +12,8 @@ class Transcript(NamedTuple):
 
     Attributes:
         path: The outcome of each test of a tensor's value or of a changing number.
-        reads: The Python values that it read, what it did with numbers, and how many tensors it found and wrote.
+        reads: The Python values that it read, what it did with numbers, how many tensors it found and wrote, and its
+            warnings, most of which torch gives only once.
         ops: Each op with a hash of its operands and constants, and lastly what it returned and stored.
     """
 
@@ -67,4 +68,4 @@ def transcribe(graph: Graph, state: State) -> Transcript:
     ops.append(("return", hash(repr(shown([graph.result, *gradients, *(each.operands for each in graph.effects)])))))
     arithmetic, writes = graph.arithmetic, (len(graph.inputs), sorted(bumps for _, bumps in graph.version_bumps))
     path = *(node.args[1] for node in graph.nodes if node.op is expect), arithmetic.shown(arithmetic.outcomes)
-    return Transcript(path, (state.sources(), arithmetic.outline(), writes), ops)
+    return Transcript(path, (state.sources(), arithmetic.outline(), writes, state.warnings), ops)

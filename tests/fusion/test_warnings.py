@@ -39,12 +39,12 @@ def collecting(x):
 
 
 REPLAYED = [own, blaming_the_caller, lambda x: blaming_the_caller(x) + 1, lambda x: F.softmax(x), silenced]
+REPLAYED += [lambda x: torch.range(0, 1) + x, lambda x: torch.tensor(x) + 1]
 AS_WRITTEN = [
     collecting,
     lambda x: x[:1].std(0),
     lambda x: torch.add(x, 1, out=torch.ones(1)),
     lambda x: x[torch.ones(2, dtype=torch.uint8)],
-    lambda x: torch.range(0, 1) + x,
 ]
 
 
@@ -74,21 +74,31 @@ def test_warnings_that_become_errors(program):
             given(fused, "error")
 
 
-def test_one_that_torch_gives_once():
-    program = """
+@pytest.mark.parametrize("call", ["x.flip(0).T", "torch.meshgrid(x[0, 0], x[0, 0])[0] + 1"])
+def test_one_that_torch_gives_once(call):
+    program = f"""
         import pytest, torch, warnings, smallops
         from tests.fusion.support import replayed
-        fused, x = smallops.fuse(lambda x: torch.tensor(x) + 1), torch.ones(2)
+        fused, x = smallops.fuse(lambda x: {call}), torch.ones(2, 2, 2)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            for _ in range(4):
+            for _ in range(3):
                 fused(x)
             with replayed():
                 fused(x)
-        assert [each.filename for each in caught] == ["<string>"], [str(each) for each in caught]
+        assert len(caught) == 1 and "smallops" not in caught[0].filename, [str(each) for each in caught]
         torch.set_warn_always(True)
-        for function in (fused, smallops.tensor):
-            with pytest.warns(UserWarning, match="copy construct"):
-                function(x)
+        with pytest.warns(UserWarning):
+            fused(x)
     """
     run_python(program)
+
+
+@pytest.mark.parametrize("action", ["always", "default"])
+def test_single_ops(action):
+    def program(x):
+        return torch.tensor(x), torch.add(x, 1, out=torch.ones(1)), x[:1].var(0)
+
+    expected = given(program, action)
+    with smallops.accelerate():
+        assert given(program, action) == expected

@@ -18,7 +18,6 @@ from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import is_plain, version_of
-from smallops.dispatch.warned import listening
 from smallops.fusion.capture import sizes
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.lstm import Lstms
@@ -135,7 +134,7 @@ class DispatchMode(TorchDispatchMode):
         else:
             self._status.survey(_check_op, func, args)
         with self._status.noting_errors:
-            result = self._in_torch(func, args, kwargs) if run is None else run()
+            result = func(*args, **kwargs) if run is None else run()
         traits = _traits(func)
         if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
             counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
@@ -150,7 +149,7 @@ class DispatchMode(TorchDispatchMode):
             return None
         _check_op(func, args)
         if traits.is_composite:
-            return lambda: self._again(self._listening(func._op_dk), _COMPOSITE, *args, **kwargs)
+            return lambda: self._again(func._op_dk, _COMPOSITE, *args, **kwargs)
         if name in _ONLY_FORM:
             return None
         if name == "lift_fresh":
@@ -179,12 +178,6 @@ class DispatchMode(TorchDispatchMode):
             self._nodes.note_views(args[0], result if type(result) is list else [result])
         return result
 
-    def _in_torch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        return self._listening(func._op)(*args, **kwargs)
-
-    def _listening(self, function: Callable[..., object]) -> Callable[..., object]:
-        return listening(function, self._status.on_warning)
-
     def _again(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         DISPATCH_MODES.push(self)
         try:
@@ -195,7 +188,7 @@ class DispatchMode(TorchDispatchMode):
     def _decomposed(
         self, func: OpOverload, parts: Callable[..., object], args: Args, kwargs: Kwargs, tensors: list[Tensor]
     ) -> object:
-        expected, count = self._in_torch(func, args, kwargs), len(self._nodes.listed)
+        expected, count = func(*args, **kwargs), len(self._nodes.listed)
         result = self._again(parts, *args, **kwargs)
         if self._status.obstacle or _layouts(result) == _layouts(expected):
             return expected if self._status.obstacle else result
@@ -217,7 +210,7 @@ class DispatchMode(TorchDispatchMode):
         source = Layout.of(tensors[0]) if self._facts and tensors else None  # which the op may change
 
         def run() -> object:
-            result = self._run_natively(call, written) if call else self._in_torch(func, args, kwargs)
+            result = self._run_natively(call, written) if call else func(*args, **kwargs)
             with self._status.attempt:
                 if written and (_layouts(written) != layouts or traits.name == "set_"):
                     raise UnrecordableError(Code.TENSOR_METADATA, f"`{traits.name}` resizes a tensor")

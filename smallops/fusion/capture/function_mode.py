@@ -16,7 +16,6 @@ from smallops.dispatch import modes
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import NumberUse, Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
-from smallops.dispatch.warned import listening
 from smallops.fusion.capture import sizes, training
 from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
@@ -26,6 +25,7 @@ from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.capture.python.switches import Switches, saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
+from smallops.fusion.capture.python.warning import Warner
 from smallops.fusion.capture.splicing import Splicer
 from smallops.fusion.capture.training import AutogradWatcher
 from smallops.fusion.capture.windows import is_window_key
@@ -74,6 +74,7 @@ class FunctionMode(TorchFunctionMode):
         splicer: Splicer,
         autograd: AutogradWatcher,
         switches: Switches,
+        warner: Warner,
         facts: Facts | None,
     ) -> None:
         super().__init__()
@@ -86,6 +87,7 @@ class FunctionMode(TorchFunctionMode):
         self._splicer = splicer
         self._autograd = autograd
         self._switches = switches
+        self._warner = warner
         self._facts = facts
 
     def __torch_function__(
@@ -95,11 +97,8 @@ class FunctionMode(TorchFunctionMode):
             name, given = name_of(func), leaves((args, kwargs))
             call_muted(self._status.survey, _check_call, name, args, kwargs or {}, given)
             with self._below.aside_for(name):
-                return self._listening(func)(*args, **kwargs or {})
+                return self._warner.listened_to(func)(*args, **kwargs or {})
         return call_muted(self._call, func, args, kwargs or {})
-
-    def _listening(self, func: Callable[..., object]) -> Callable[..., object]:
-        return listening(func, self._status.on_warning)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> object:
         name = name_of(func)
@@ -109,7 +108,7 @@ class FunctionMode(TorchFunctionMode):
             self._inspect(func, name, args, kwargs, given)
         if self._status.obstacle:
             with self._below.aside_for(name):
-                return call_unmuted(self._listening(func), args, kwargs)
+                return call_unmuted(self._warner.listened_to(func), args, kwargs)
         with self._status.attempt:
             if name in _READS and (value := self._read(name, args[0], kwargs)) is not None:
                 return value
@@ -138,7 +137,7 @@ class FunctionMode(TorchFunctionMode):
         try:
             if name == "one_hot" and not self._status.obstacle and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return self._splicer.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
-            call = self._listening(func)
+            call = self._warner.listened_to(func)
             return call(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(call, *values)
         except Exception:  # which the function may catch
             if self._facts:

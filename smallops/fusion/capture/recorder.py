@@ -60,6 +60,7 @@ class Recorder:
         state.is_trial = status.is_trial
         self.generators = Generators()
         self.switches = Switches(state)
+        warner = Warner(state, status)
         calls = Calls(state, self.generators)
         self.facts = Facts(calls) if settings.notes_facts else None
         self.observer = Observer(status, calls, self.facts)
@@ -75,9 +76,9 @@ class Recorder:
         self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions, self.facts)
         self._conversions = conversions = Conversions(nodes, state, autograd)
         self.function_mode = FunctionMode(
-            nodes, self.dispatch_mode, conversions, self.splicer, autograd, self.switches, self.facts
+            nodes, self.dispatch_mode, conversions, self.splicer, autograd, self.switches, warner, self.facts
         )
-        self.instructions = Instructions(calls, conversions, Warner(state, status))
+        self.instructions = Instructions(calls, conversions, warner)
 
     def undo(self) -> None:
         """Take back what a trial has done that its snapshot does not cover."""

@@ -97,10 +97,6 @@ class Status:
         ):
             self.others.append(obstacle._replace(place=place))
 
-    def on_warning(self) -> None:
-        """torch gives most of its warnings only once in a process."""
-        self.note(Obstacle(Code.WARNING, "it calls an op that gives a warning"), Outlook.SUSPECT)
-
     def on_pin(self) -> None:
         self.pinned_at = self.pinned_at or (None if self.obstacle else user_place())
 

@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
+from smallops.dispatch.warned import Overheard, listening
 from smallops.fusion.graph.ir import Form, Symbol, View
 from smallops.native.interruptions import raise_if_from_a_signal
 
@@ -42,11 +43,12 @@ def _example(leaf: object) -> object:
 
 
 def _first_op(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+    heard: list[Overheard] = []
     try:
         with _Intercepting():
-            function(*args, **kwargs)
+            listening(function, heard.append)(*args, **kwargs)
     except _InterceptedError as call:
-        return _described(*call.args)
+        return None if heard else _described(*call.args)
     except Exception as error:  # it takes other arguments
         raise_if_from_a_signal(error)
     return None

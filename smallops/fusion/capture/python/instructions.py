@@ -13,7 +13,7 @@ import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, items_in, leaves
-from smallops.dispatch.warned import is_stand_in
+from smallops.dispatch.warned import CALLING
 from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import allowed, attributes, bytecode, objects, substitutes
 from smallops.fusion.capture.python.bytecode import Instruction
@@ -255,7 +255,7 @@ class Instructions:
             return
         parts = [each for each in leaves(value) if id(each) not in self._tape.arrays] if self._tape.arrays else [value]
         numbers = self.calls.guard_all(parts)
-        if numbers and (self.calls.caches_results or is_stand_in(caller.f_code) or _is_conversion(slots)):
+        if numbers and (self.calls.caches_results or caller.f_code is CALLING or _is_conversion(slots)):
             self._tape.pin(numbers)
 
     def _with(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:

@@ -18,7 +18,6 @@ import torch
 
 from smallops.dispatch.obstacles import Place
 from smallops.dispatch.trees import Args, Kwargs
-from smallops.dispatch.warned import is_stand_in
 
 _STANDARD, _TORCH, _NUMPY = (os.path.dirname(module.__file__ or "") for module in (os, torch, np))
 _SMALLOPS = str(Path(__file__).parents[3])
@@ -99,8 +98,6 @@ def is_library_namespace(namespace: dict[Any, object]) -> bool:
 
 
 def trust_in(code: CodeType) -> Trust:
-    if is_stand_in(code):
-        return Trust.SKIPPED
     if (path := library_path(code.co_filename)) is None:
         return Trust.OBSERVED
     name = f"{path}:{code.co_qualname}"

@@ -12,7 +12,6 @@ from torch.overrides import handle_torch_function
 
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.recording import THREAD
-from smallops.dispatch.warned import is_stand_in
 from smallops.fusion.capture.python import attributes, bytecode, modes, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calls import Calls
@@ -50,7 +49,6 @@ class _Code:
         self.code, self.trust, self.library = code, trust_in(code), library_path(code.co_filename) or ""
         self.parameters = code.co_varnames[: bytecode.parameter_count(code)]
         self.leads_to_a_mode = self.library.startswith("smallops/") or code is handle_torch_function.__code__
-        self.leads_to_a_mode |= is_stand_in(code)
         self.inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
         self.may_know_of_modes = modes.may_know(code)
         self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]

@@ -53,6 +53,7 @@ class State:
         self.found: dict[int, object] = {}
         self.loops: set[int] = set()
         self.touches: dict[Hashable, Callable[[], object]] = {}
+        self.warnings: list[str] = []
         self.in_library, self.is_trial, self.write_count = False, False, 0
         self.variables, self.changes, self.tape = variables, Changes(), tape
         self._by_slot = dict(arguments)
@@ -386,6 +387,11 @@ class State:
         """Have each replay make a call that marks something as used last."""
         self.touches.pop(key, None)
         self.touches[key] = touch
+
+    def warn(self, message: str, give: Callable[[], object]) -> None:
+        """Have each replay give a warning."""
+        self.warnings.append(message)
+        self.repeat(len(self.warnings), give)
 
     # Afterwards
 

@@ -1,20 +1,21 @@
-"""The warnings of a recorded call. A replay gives those of `warnings.warn` again. torch's own stop the recording."""
+"""The warnings of a recorded call. A replay gives them again, unless they come from within an op."""
 
 import functools
 import itertools
 import re
-import sys
 import warnings
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from smallops.dispatch.obstacles import Code, Obstacle
-from smallops.dispatch.warned import listening, program_frames
+from smallops.dispatch.warned import Overheard, listening, program_frames, warn_as_the_program
 from smallops.fusion.capture.python import switches
 from smallops.fusion.capture.python.libraries import recorded_frames
 from smallops.fusion.capture.python.state import State
-from smallops.fusion.capture.status import Status
+from smallops.fusion.capture.python.tracing import call_muted
+from smallops.fusion.capture.status import Outlook, Status
+
+_FROM_WITHIN_AN_OP = "(Triggered internally at"
 
 
 class Warner:
@@ -26,29 +27,36 @@ class Warner:
         self._outer_filters = warnings.filters
 
     def listened_to(self, builtin: Callable[..., object]) -> Callable[..., object]:
-        """Return what to call for a function of torch's. Not all of them come to the function mode."""
-        return listening(builtin, self._status.on_warning)
+        """Return what to call for a function of torch's."""
+        return listening(builtin, functools.partial(call_muted, self._on_torchs))
+
+    def _on_torchs(self, heard: Overheard) -> None:
+        """One from within an op may depend on values, or come only once in a process."""
+        if _FROM_WITHIN_AN_OP in heard.message:
+            self._status.note(Obstacle(Code.WARNING, "it calls an op that gives a warning"), Outlook.SUSPECT)
+        self.warn(*heard)
 
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, source: object = None) -> None:
         """Take the place of `warnings.warn`, for whose `stacklevel` the recording's own frames must not count."""
-        frames = list(itertools.islice(program_frames(sys._getframe()), max(stacklevel, 1)))
         try:
-            warnings.warn(message, category, _distance(sys._getframe(), frames[-1]) + 1, source)
+            warn_as_the_program(message, category, stacklevel, source)
         except Warning:
             self._status.give_up_in_python(
                 Obstacle(Code.WARNING, "it gives a warning, which the filters make an error")
             )
             raise
+        if self._status.obstacle:
+            return
         before = switches.guard_settings(self._state, "python/warnings.py")
         if warnings.filters is self._outer_filters and switches.warning_filters() == before and source is None:
-            self._state.repeat(object(), _repetition(message, category, frames))
+            self._state.warn(str(message), _repetition(message, category, stacklevel))
         elif not _is_ignored(message, category):
             self._status.give_up_in_python(Obstacle(Code.WARNING, "it gives a warning under filters of its own"))
 
 
-def _repetition(message: Any, category: Any, frames: list[FrameType]) -> Callable[[], None]:
-    """The last frame is the one that is blamed. If it lies outside the function, a replay must find it afresh."""
-    within = recorded_frames()
+def _repetition(message: Any, category: Any, stacklevel: int) -> Callable[[], None]:
+    """If the frame that is blamed lies outside the function, a replay must find it afresh."""
+    frames, within = list(itertools.islice(program_frames(), max(stacklevel, 1))), recorded_frames()
     if beyond := sum(each not in within for each in frames):
         return functools.partial(warnings.warn, message, category, beyond)
     frame = frames[-1]
@@ -63,10 +71,3 @@ def _is_ignored(message: object, category: Any) -> bool:
         if issubclass(category, kind) and (text is None or re.match(text, str(message))):
             return bool(action == "ignore" and module is None and not line)
     return False
-
-
-def _distance(inner: FrameType | None, outer: FrameType) -> int:
-    count = 0
-    while inner and inner is not outer:
-        inner, count = inner.f_back, count + 1
-    return count
