@@ -195,10 +195,6 @@ class Engine:
         return borrowed
 
 
-def is_debugged() -> bool:
-    return torch.is_anomaly_enabled() or torch._C._autograd._profiler_enabled()
-
-
 def _walk(native: Callable[..., int], root: Tensor, gradient: Tensor) -> tuple[int, list[Stretch], list[Leaf]]:
     """Return zero or one of `_REFUSALS`, and what the pass is made of."""
     strangers: list[Node] = []
@@ -216,7 +212,7 @@ def _call(node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
 def _why_not(root: Tensor, gradient: Tensor) -> Decision | None:
     if modes.is_watched() or torch.is_inference_mode_enabled():
         return _WATCHED
-    if is_debugged():
+    if modes.is_autograd_inspected():
         return _DEBUGGED
     is_usual = type(root) is Tensor and type(gradient) in TENSOR_TYPES and is_plain(root) and is_plain(gradient)
     if not (is_usual and root.grad_fn and root.dtype is gradient.dtype in FLOATS and root.shape == gradient.shape):

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
-from smallops.autograd import cpp, engine, fused, nodes, passes
+from smallops.autograd import cpp, fused, nodes, passes
 from smallops.autograd.cpp import Node
 from smallops.autograd.engine import Engine
-from smallops.dispatch import decisions
+from smallops.dispatch import decisions, modes
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import unseen_by_dynamo, untraced
 from smallops.dispatch.trees import Args, Kwargs
@@ -77,6 +77,7 @@ def _torchs() -> Callable[..., object]:
     words = (ctypes.c_int64 * _METHOD_WORDS).from_address(definition)
     keep_forever(copy := (ctypes.c_int64 * _METHOD_WORDS)(*words))
     original = startup.new_builtin(copy, bound.__self__, None)
+    startup.lend_levels(_run_backward)
     GATE.handler = keep_forever(functools.partial(_run_backward, original))
     words[1] = startup.load(native.run_backward)
     return original
@@ -113,7 +114,7 @@ def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwarg
 
     verdict = _survey(roots, gradients, inputs, staying)
     is_harmless = not verdict or (verdict == survey.PARTIAL and keeps_graph)  # then the rest is only wasted work
-    if staying and not (is_plain and is_harmless and not engine.is_debugged() and not _is_compiled()):
+    if staying and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not _is_compiled()):
         found, staying[:] = staying.copy(), ()
         fused.expand(found)
     if staying and is_simple and accumulates and not (_engine or _why_not()):

@@ -23,6 +23,7 @@ class Reason(enum.Enum):
         tags.WATCHED,
         "a torch mode, a tracer, a profiler, autocast, a function transform or another default device is active",
     )
+    DEBUGGED = tags.DEBUGGED, "a debugger or another trace function is active"
     UNKNOWN_TYPE = (
         tags.UNKNOWN_TYPE,
         "an argument is of a kind that smallops leaves alone, such as a subclass or another dtype",

@@ -100,11 +100,12 @@ class Dispatcher:
     def connect(self, handle: Handle, settings: dict[str, int]) -> None:
         """Send a handle's calls to the entry."""
         entry = startup.mode().entry
-        _connect_callbacks()
+        connect_callbacks()
         _connected[id(handle)] = handle
         epoch = None
         while epoch != STATE.epoch:  # another thread may be changing the thresholds
             epoch, own = STATE.epoch, {"identity": self._identity, "reference": id(self.reference)}
+            own["yields_to_debuggers"] = self.function is not None
             enable(handle, entry, **own | self.settings() | settings)
 
     def explain(self, args: Args, kwargs: Kwargs) -> Decision:
@@ -307,7 +308,9 @@ def _on_new_thresholds() -> None:
 
 
 @functools.cache
-def _connect_callbacks() -> None:
+def connect_callbacks() -> None:
+    for function in (_on_miss, _on_verdict, NativeFunction.__call__, Handle.__call__):
+        startup.lend_levels(function)
     thresholds.listeners.append(_on_new_thresholds)
     cache.connect()
     STATE.planner, STATE.reporter = keep_forever(_on_miss), keep_forever(_on_verdict)

@@ -1,5 +1,6 @@
-"""What may be watching or changing this thread's torch calls. The entry's own test is `signature.read_thread`."""
+"""What may be watching or changing this thread's torch calls. The entry's own tests are in `signature`."""
 
+import sys
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -11,6 +12,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from smallops.dispatch import recording
 
 is_transformed = torch._C._are_functorch_transforms_active  # by `vmap`, `grad` and their kin
+
+
+def is_profiled() -> bool:
+    """Return whether torch's profiler is on, in any thread."""
+    return profiler._is_profiler_enabled
+
+
+def is_autograd_inspected() -> bool:
+    """Return whether anomaly mode or a profiler, even one that C++ has started, expects torch's own nodes to run."""
+    return torch.is_anomaly_enabled() or torch._C._autograd._profiler_enabled()
+
+
+def is_debugged() -> bool:
+    """Return whether a debugger may be active. Any trace function counts, since nothing tells a debugger's apart."""
+    monitoring = getattr(sys, "monitoring", None)
+    return sys.gettrace() is not None or bool(monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID) is not None)
 
 
 def is_traced() -> bool:

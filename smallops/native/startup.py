@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from smallops.native.abi import finalizers, probe, verify
+from smallops.native.abi import finalizers, gil, probe, vectorcalls, verify
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler import code_cache
 from smallops.native.compiler.structs import keep_forever, native_type
 from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
-from smallops.native.runtime import entry, pool, scratch
+from smallops.native.runtime import entry, loans, pool, scratch
 
 T = TypeVar("T")
 
@@ -96,10 +96,12 @@ def _start(reuse: bool) -> int:
     functions = in_new_thread(probe.probe)
     in_new_thread(lambda: verify.verify(functions))
     verify.verify_other_thread(functions)
+    in_new_thread(gil.probe)
     for function, address in functions.items():
         code_cache.provide(function.name, address)
 
     address = load(entry.entry)
+    load(loans.run_on_loan)  # now, when a failure to compile still leads to portable mode
     # A debug build of Python insists that the collector knows of a revived object.
     if reuse and not (finalizers.has_one(torch.Tensor) or hasattr(sys, "gettotalrefcount")):
         finalizers.install(torch.Tensor, load(pool.on_death))
@@ -115,6 +117,11 @@ def load(function: Callable[..., int]) -> int:
     annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
     parameters: tuple[object, ...] = tuple(map(native_type, annotations))
     return code_cache.load(function, parameters)
+
+
+def lend_levels(function: Callable[..., object]) -> None:
+    """Keep a Python function from using up the program's recursion limit, when compiled code or `f(*args)` calls it."""
+    vectorcalls.set_routine(function, load(loans.run_on_loan))
 
 
 def builtin(function: Callable[..., int], bound: object) -> Callable[..., Any]:

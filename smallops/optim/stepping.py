@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from smallops.dispatch import diagnostics, recording
+from smallops.dispatch import diagnostics, modes, recording
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import Explainer
 from smallops.dispatch.trees import Kwargs
@@ -89,7 +88,7 @@ def has_listeners(optimizer: Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or profiler._is_profiler_enabled
+        or modes.is_profiled()
     )
 
 

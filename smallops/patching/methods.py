@@ -57,6 +57,7 @@ def _truth(plan: PlanBuilder) -> Made:
 
 def install(patches: Patches) -> None:
     cpython.PyType(id(Method)).flags |= cpython.METHOD_DESCRIPTOR
+    startup.lend_levels(Method.__get__)
     for name in METHODS:
         if is_stock(original := inspect.getattr_static(Tensor, name, None)):  # or the program has patched it
             patches.set(Tensor, name, _method(name, original))

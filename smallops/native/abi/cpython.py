@@ -67,6 +67,13 @@ class PyType(Struct):
     flags: UInt32
 
 
+class PyThread(Struct):
+    """A thread's state. The levels are those of Python's recursion."""
+
+    levels_left: Int32
+    max_levels: Int32
+
+
 INLINE_VALUES = 1 << 2  # a type flag, like the next four
 HAVE_VECTORCALL = 1 << 11
 METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rather than bound to it
@@ -110,6 +117,12 @@ pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
 resume_collector = external("PyGC_Enable")
 track = external("PyObject_GC_Track")
 untrack = external("PyObject_GC_UnTrack")
+current_thread = external("PyThreadState_Get", PyThread)
+recursion_limit = external("Py_GetRecursionLimit", Int32)
+mute_tracing = external("PyThreadState_EnterTracing")
+unmute_tracing = external("PyThreadState_LeaveTracing")
+release_gil = external("PyEval_SaveThread", PyThread)
+take_gil = external("PyEval_RestoreThread")
 
 new_array = external("PyArray_NewFromDescr", Object)  # each of these two takes over a reference
 set_array_base = external("PyArray_SetBaseObject", Int32)

@@ -33,6 +33,7 @@ class Function(Struct):
     reference: Object  # gets the calls that go to torch
     vocabulary: Object  # a tuple: the parameters' names, then the constants that options may be
     recordings: Object  # of a fused function only: the list of its plans
+    yields_to_debuggers: int  # whether its recordings stand for lines at which a debugger may want to stop
     number_parameters: int  # a bit for each parameter whose numbers are read at run time
     polymorphic: int  # whether dense operands of one shape share a plan whatever that shape is
     ignores_grad: int  # whether it works as if grad mode were off

@@ -12,13 +12,14 @@ import sysconfig
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad, profiler
 
-from smallops.native.abi import cpython, libtorch
+from smallops.native.abi import cpython, libtorch, vectorcalls
 from smallops.native.abi.cpython import (
     NumpyScalar,
     PyArray,
@@ -29,6 +30,7 @@ from smallops.native.abi.cpython import (
     PyList,
     PyObject,
     PySlice,
+    PyThread,
     PyTuple,
     PyType,
 )
@@ -71,6 +73,8 @@ DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
 
 _FORWARD_AD_LEVEL, _PROFILER_FLAG = "_current_level", "_is_profiler_enabled"
 _THREAD_DATA = 1 << 14  # bytes that are searched to either side
+_THREAD_STATE = 128  # bytes that are searched
+_NO_ARGUMENTS, _ONE_ARGUMENT = 4, 8  # a builtin's flags
 _OUT_OF_MEMORY = "not enough memory for the result or for scratch space"
 
 
@@ -85,6 +89,8 @@ def probe() -> dict[External, int]:
         raise ProbeError("it needs a 64-bit little-endian machine")
     functions = _find_functions()
     _probe_python()
+    _probe_recursion(functions[cpython.current_thread])
+    _probe_debuggers()
     _probe_numpy()
     _probe_tensor()
     _probe_tensor_object()
@@ -168,9 +174,39 @@ def _probe_python() -> None:
     }
     for name, value in objects.items():
         setattr(STATE, name, id(value))
+    STATE.usual_vectorcall = vectorcalls.usual_routine()
     STATE.cpu_key = torch._C.DispatchKey.CPU.value
     expect(isinstance(vars(forward_ad).get(_FORWARD_AD_LEVEL), int), "the forward AD level")
     expect(isinstance(vars(profiler).get(_PROFILER_FLAG), bool), "the profiler's flag")
+
+
+def _probe_recursion(get_state: int) -> None:
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(get_state)()
+    numbers = (ctypes.c_int32 * (_THREAD_STATE // 4)).from_address(address)
+    here, deeper = numbers[:], (lambda: numbers[:])()
+
+    def counts_down_from_the_limit(offset: int) -> bool:
+        return bool(deeper[offset // 4] == here[offset // 4] - 1 and here[offset // 4 + 1] == sys.getrecursionlimit())
+
+    left = first("a thread's levels of recursion", range(0, _THREAD_STATE - 4, 4), counts_down_from_the_limit)
+    PyThread.place(levels_left=left, max_levels=left + 4)
+
+
+def _probe_debuggers() -> None:
+    STATE.get_trace = _code_of(sys.gettrace, _NO_ARGUMENTS)
+    if monitoring := getattr(sys, "monitoring", None):
+        STATE.get_tool = _code_of(monitoring.get_tool, _ONE_ARGUMENT)
+        STATE.debugger_tool = id(monitoring.DEBUGGER_ID)
+
+
+def _code_of(builtin: object, flags: int) -> int:
+    """Return the address of a builtin's C function, which must take its arguments as the flags say."""
+
+    def read(part: str, kind: Any) -> int:
+        return ctypes.PYFUNCTYPE(kind, ctypes.py_object)((f"PyCFunction_Get{part}", ctypes.pythonapi))(builtin)
+
+    expect(type(builtin) is BuiltinFunctionType and read("Flags", ctypes.c_int) == flags, repr(builtin))
+    return read("Function", ctypes.c_int64)
 
 
 def _probe_numpy() -> None:

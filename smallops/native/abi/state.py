@@ -46,6 +46,10 @@ class Globals(Struct):
     true: Object
     runtime_error: Object
     out_of_memory: Object  # a message
+    usual_vectorcall: int  # that of a Python function
+    get_trace: int  # the C function behind `sys.gettrace`
+    get_tool: int  # the one behind `sys.monitoring.get_tool`, if there is one
+    debugger_tool: Object  # its argument
     cpu_key: int
     grad_bit: int  # of `ThreadState.modes`
     inference_bit: int

@@ -42,7 +42,8 @@ FITS_ANY, FITS_32_BITS, FITS_64_BITS = range(3)  # a number's magnitude
     OVERLAP,
     UNRECORDED,
     PLANNED_FOR_TORCH,
-) = range(-2, -19, -1)
+    DEBUGGED,
+) = range(-2, -20, -1)
 
 
 class Tag(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.native.abi import libtorch
+from smallops.native.abi import cpython, libtorch
 from smallops.native.abi.cpython import (
     ALIGNED,
     INLINE_VALUES,
@@ -24,6 +24,7 @@ from smallops.native.abi.cpython import (
     PyList,
     PyObject,
     PySlice,
+    PyThread,
     PyTuple,
     PyType,
 )
@@ -37,6 +38,7 @@ from smallops.native.compiler.primitives import External
 def verify(functions: dict[External, int]) -> None:
     """Raise `ProbeError` unless every finding holds. The thread must be in torch's default state."""
     _verify_python()
+    _verify_recursion(functions)
     _verify_numpy()
     for tensor in _varied_tensors():
         _verify_tensor(tensor, functions)
@@ -74,6 +76,16 @@ def _verify_python() -> None:
     expect(PyType(id(torch.Tensor)).flags == torch.Tensor.__flags__, "a type's flags")
     expect(PyObject(id(items)).type == id(list), "an object's type")
     expect(PyObject(id(items)).references == 1 <= sys.getrefcount(items) <= 2, "an object's reference count")
+
+
+def _verify_recursion(functions: dict[External, int]) -> None:
+    thread = PyThread(_call(functions[cpython.current_thread], ctypes.c_void_p))
+
+    def levels_left(depth: int) -> int:
+        return levels_left(depth - 1) if depth else thread.levels_left
+
+    expect(thread.max_levels == sys.getrecursionlimit(), "a thread's limit of recursion")
+    expect(0 < levels_left(5) + 5 == levels_left(0) < thread.max_levels, "a thread's levels of recursion")
 
 
 def _verify_numpy() -> None:

@@ -2,6 +2,7 @@
 
 from smallops.native.abi import cpython
 from smallops.native.compiler.structs import Object, Pointer, Struct
+from smallops.native.runtime.loans import call_unheard
 
 
 class Redirections(Struct):
@@ -16,9 +17,6 @@ REDIRECTIONS = Redirections.singleton()
 def redirect(builtin: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     """A CPython vectorcall function."""
     REDIRECTIONS.countdown -= 1
-    if REDIRECTIONS.countdown == 0:
-        result = cpython.vectorcall(REDIRECTIONS.sampler, arguments, 0, 0)
-        if not result:
-            return 0
-        cpython.decref(result)
+    if REDIRECTIONS.countdown == 0 and not call_unheard(REDIRECTIONS.sampler, arguments, 0):
+        return 0
     return cpython.vectorcall(cpython.find_in_dict(REDIRECTIONS.targets, builtin), arguments, count, keywords)

@@ -29,6 +29,7 @@ from smallops.native.runtime import pool, scratch
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.signature import read_call
 from smallops.native.runtime.steps import count_writes
+from smallops.native.runtime.turns import let_others_run
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
 REPLAY_CREDIT = 4
@@ -47,6 +48,7 @@ class CallbackArguments(Struct):
 
 def entry(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     """A CPython vectorcall function."""
+    let_others_run()
     outcome = on_stack(Outcome)
     outcome.plan = outcome.result = 0
     verdict = _attempt(function, arguments, count & cpython.ARGUMENT_COUNT, keywords, outcome)

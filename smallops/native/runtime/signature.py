@@ -9,7 +9,7 @@ from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import scalar_loops
+from smallops.native.compiler.primitives import call_address, scalar_loops
 from smallops.native.compiler.structs import Object, Pointer
 from smallops.native.runtime.arguments import find_word, read_other, read_tensor
 
@@ -28,6 +28,8 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     frame.argument_end = FIRST_ARGUMENT + count
     fused, grad_mode = function.recordings != 0, thread & tags.GRAD
     if fused:
+        if function.yields_to_debuggers and is_debugged():
+            return tags.DEBUGGED
         grad_mode = 0  # only recording can tell whether a graph is needed
         if count > positional:  # any keyword may come, so their names are one more argument
             names = frame.slots[frame.argument_end]
@@ -104,6 +106,19 @@ def read_thread() -> int:
     if cpython.find_in_dict(STATE.profiler_globals, STATE.profiler_flag) == STATE.true:
         return tags.WATCHED
     return (tags.GRAD if state.modes & STATE.grad_bit else 0) | (tags.INFERENCE if inference else 0)
+
+
+def is_debugged() -> bool:
+    """Return whether a debugger may be active. Any trace function counts, since nothing tells a debugger's apart."""
+    if _gives_something(STATE.get_trace, 0):
+        return True
+    return STATE.get_tool != 0 and _gives_something(STATE.get_tool, STATE.debugger_tool)
+
+
+def _gives_something(builtin: int, argument: Object) -> bool:
+    answer = call_address(builtin, 0, argument)  # neither of the two looks at its module, or fails
+    cpython.release(answer)
+    return answer != STATE.none
 
 
 @scalar_loops

@@ -11,7 +11,7 @@ from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Fra
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import copy_bytes, scalar_loops
 from smallops.native.compiler.structs import WORD, Object, Pointer
-from smallops.native.runtime import pool
+from smallops.native.runtime import loans, pool
 from smallops.native.runtime.arguments import locate
 
 
@@ -109,7 +109,9 @@ def call_python(frame: Frame, target: int, function: Object, count: int, slots: 
     for index in range(count):
         frame.temporary[index] = frame.slots[slots[index]].object
     hold_arguments(frame)
+    raised_limit = loans.lend()
     result = frame.slots[target].object = cpython.vectorcall(function, frame.temporary, count, 0)
+    loans.take_back(raised_limit)
     return find_arguments_again(frame, DONE if result else FAILED, errors)
 
 

@@ -1,0 +1,106 @@
+"""Finds the parts of the GIL that show whether a thread waits for it. Without them, smallops never hands it over."""
+
+import ctypes
+import struct
+import sys
+import threading
+import time
+from typing import Any
+
+from smallops.native.abi.search import ProbeError, expect, first, is_readable, word_at
+from smallops.native.compiler.structs import WORD, Pointer, Struct, UInt32
+
+_SEARCHED = 1 << 14  # bytes of the interpreter's state, and of the runtime's
+_CONDITION_BYTES = 48
+_MAX_WAITER_UNIT = 64  # a word that changes by more than this is no count
+_MAX_THREADS = 1 << 12
+
+
+class Gil(Struct):
+    waiters: Pointer[UInt32]  # the word in which the GIL's condition variable counts them
+    one_waiter: int  # the bits below this are flags
+    switches: Pointer[int]  # how often the GIL has gone to another thread
+    turn: int  # that number, when the holder was last seen to be new
+    turn_began: int  # in nanoseconds
+    clock: int
+    clock_gettime: int  # these two are C functions, which not every system has
+    sched_yield: int
+
+
+GIL = Gil.singleton()
+
+
+def probe() -> bool:
+    """Fill in `GIL`, and return whether that has worked. If not, no thread will ever seem to wait."""
+    GIL.waiters = GIL.address  # type: ignore[assignment]
+    GIL.one_waiter = 1 << 32
+    try:
+        expect(sys.platform == "linux", "the system")
+        switches = _find_gil() + 3 * WORD  # after the interval, the holder and whether it is locked
+        before = word_at(switches)
+        offset, one_waiter = _count_in_a_condition()
+        expect(0 < before < word_at(switches), "the GIL's count of switches")
+        waiters = switches + WORD + offset
+        expect(ctypes.c_uint32.from_address(waiters).value // one_waiter <= _MAX_THREADS, "the GIL's waiters")
+        GIL.clock_gettime, GIL.sched_yield = _address_of("clock_gettime"), _address_of("sched_yield")
+    except (ProbeError, AttributeError):
+        return False
+    GIL.clock = time.CLOCK_MONOTONIC
+    GIL.switches, GIL.waiters = switches, waiters  # type: ignore[assignment]
+    GIL.one_waiter = one_waiter
+    return True
+
+
+def _address_of(symbol: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[symbol], ctypes.c_void_p).value or 0
+
+
+def _find_gil() -> int:
+    """It lies in the interpreter's state, or before Python 3.12 in the runtime's."""
+    thread, interpreter = (
+        ctypes.PYFUNCTYPE(ctypes.c_int64)((name, ctypes.pythonapi))()
+        for name in ("PyThreadState_Get", "PyInterpreterState_Get")
+    )
+    held_by_this_thread = struct.pack("Qqi", round(sys.getswitchinterval() * 1e6), thread, 1)
+    for base in (interpreter, _address_of("_PyRuntime")):
+        if all(is_readable(base + offset) for offset in range(0, _SEARCHED + 1, 4096)):
+            offset = ctypes.string_at(base, _SEARCHED).find(held_by_this_thread)
+            if offset >= 0:
+                return base + offset
+    raise ProbeError("the GIL was not found")
+
+
+def _count_in_a_condition() -> tuple[int, int]:
+    """Return where a condition variable counts its waiters, and what each adds, from a trial with one of our own."""
+    condition = (ctypes.c_uint32 * 32)()
+    libc: Any = ctypes.CDLL(None)
+    libc.pthread_cond_init(condition, None)
+    # glibc also counts them in two groups, which take turns.
+    one, other = (_words_with_a_waiter(libc, condition) for _ in range(2))
+
+    def counts(offset: int) -> bool:
+        return condition[offset // 4] == 0 < one[offset // 4] == other[offset // 4] <= _MAX_WAITER_UNIT
+
+    offset = first("a condition's waiters", range(0, _CONDITION_BYTES, 4), counts)
+    return offset, one[offset // 4]
+
+
+def _words_with_a_waiter(libc: Any, condition: Any) -> list[int]:
+    mutex, has_mutex = (ctypes.c_uint64 * 16)(), threading.Event()
+    libc.pthread_mutex_init(mutex, None)
+
+    def wait() -> None:
+        libc.pthread_mutex_lock(mutex)
+        has_mutex.set()
+        libc.pthread_cond_wait(condition, mutex)
+        libc.pthread_mutex_unlock(mutex)
+
+    waiter = threading.Thread(target=wait, name="smallops probe", daemon=True)
+    waiter.start()
+    has_mutex.wait()
+    libc.pthread_mutex_lock(mutex)  # the waiter lets go of it only by waiting
+    words = condition[:]
+    libc.pthread_cond_signal(condition)
+    libc.pthread_mutex_unlock(mutex)
+    waiter.join()
+    return words
