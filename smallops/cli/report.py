@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from smallops.dispatch.decisions import Decision, Reason, tallies
 from smallops.dispatch.diagnostics import Profile
 from smallops.fusion.capture.python.libraries import is_library
-from smallops.patching.interceptors import DECLINED
+from smallops.patching.hooks import DECLINED
 
 _MAX_ENTRIES = 5
 _OPS_PER_PASS = 50  # about how many calls take as long as a backward pass

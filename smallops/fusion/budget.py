@@ -23,15 +23,6 @@ _PATIENCE_TO_RECORD, _PATIENCE_TO_DERIVE = 64, 12  # about what each costs, in c
 _SIZES_TO_WARN, _GRACE = 10, 8
 
 
-class _Patches:
-    """How often `accelerate` has changed a class. That breaks guards, through no fault of the function's."""
-
-    count = 0
-
-
-PATCHES = _Patches()
-
-
 class Run(NamedTuple):
     """What a recording run came to.
 

@@ -12,7 +12,7 @@ from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, NativeFunction, settings_for_plans
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.trees import Args, Kwargs
-from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, PATCHES, Budget, Run
+from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, Budget, Run
 from smallops.fusion.capture import run
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.errors import Obstacle, UnrecordableError
@@ -39,7 +39,6 @@ class FusedDispatcher(Dispatcher):
         self._trial = Handle(self, dry=UNTIL_EFFECTS)  # a call through it is recorded if need be, and then taken back
         self._replaying = Handle(self, reference=id(_not_run))  # one through this is replayed, or else not made
         self._runs = Runs(self.quiet, self.store, self._plan, self.vet)
-        self._patches = PATCHES.count  # at the latest run
         self._reasons = collections.Counter[str]()  # the runs, by what led to each
         self._costly: Obstacle | None = None  # what to blame if the budget is spent, unless a warning has said it
 
@@ -170,8 +169,7 @@ class FusedDispatcher(Dispatcher):
         if plan and recorder.failure:
             when = " on one path" * bool(recorder.branched_at or (recorder.conditions and recorder.conditions.outcomes))
             self._complaints.make(Obstacle(recorder.failure, recorder.place), recorder.survey.obstacles, when)
-        is_free, self._patches = bool(broken) and self._patches != PATCHES.count, PATCHES.count
-        if payments == self.budget.payments and not is_free:  # threads that record side by side pay once
+        if payments == self.budget.payments:  # threads that record side by side pay once
             is_promising = (self._runs.history.discoveries > discoveries or not broken) and not recorder.pinned_at
             self.budget.pay(Run(tuple(arguments.signature), is_confirmed, is_promising, plan is None))
             self._costly = None if plan and recorder.failure and not self.strict else _cause_of_cost(recorder, broken)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from smallops.native.abi import finalizers, gil, probe, vectorcalls, verify
+from smallops.native.abi.function import callable_for
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler import code_cache
 from smallops.native.compiler.structs import keep_forever, native_type
@@ -106,7 +107,7 @@ def _start(reuse: bool) -> int:
     if reuse and not (finalizers.has_one(torch.Tensor) or hasattr(sys, "gettotalrefcount")):
         finalizers.install(torch.Tensor, load(pool.on_death))
         # In Python, the callback would swallow the exception of any signal that came while it ran.
-        callback = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 4)(load(scratch.on_collection))
+        callback = callable_for(load(scratch.on_collection))
         gc.callbacks.append(functools.partial(callback, "generation", _OLDEST_GENERATION))
         pool.POOL.enabled = True
     return address

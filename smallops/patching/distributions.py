@@ -9,7 +9,10 @@ from typing import Any
 
 from torch.distributions import Distribution
 
+from smallops.dispatch.checking import NOT_RUN
 from smallops.dispatch.stock import is_stock
+from smallops.native import startup
+from smallops.native.abi.function import Function
 
 METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
 
@@ -33,12 +36,20 @@ def of_attributes(kind: type, method: Callable[..., object]) -> Callable[..., tu
 
 
 def as_method(function: Callable[..., Any]) -> Callable[..., object]:
-    """Undo `of_attributes`."""
+    """Undo `of_attributes`. A call that is neither replayed nor recorded gives `NOT_RUN`, and is left to the caller."""
 
     def method(self: object, /, *args: object, **kwargs: object) -> object:
         attributes = self.__dict__
-        result, assigned = function(attributes, *args, **kwargs)
+        if (outcome := function(attributes, *args, **kwargs)) is NOT_RUN:
+            return NOT_RUN
+        result, assigned = outcome
         attributes.update(assigned)
         return result
 
+    Function(id(function)).reference = id(_not_run)
+    startup.lend_levels(method)
     return method
+
+
+def _not_run(*_: object, **__: object) -> object:
+    return NOT_RUN

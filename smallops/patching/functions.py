@@ -90,7 +90,7 @@ def install(patches: Patches) -> None:
         if (field := _field_of(kind)) is not None:
             if kind not in _targets:
                 op = replace(OPS["as_tensor"], lower=lower_legacy_constructor)
-                _targets[kind] = OpFunction(op.in_place_of(functools.partial(type.__call__, kind)), f"torch.{name}")
+                _targets[kind] = OpFunction(op.in_place_of(vars(type)["__call__"].__get__(kind)), f"torch.{name}")
             _fill(patches, field, ours)
 
 

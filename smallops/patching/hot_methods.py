@@ -1,62 +1,43 @@
 """Finds the methods of modules in which a program makes its torch calls, and has them recorded.
 
 Every so many calls of torch's functions, `_sample` looks at the stack. It picks the outermost method of a module
-that has not been given up, and puts an `Interceptor` in that module's class. So cold code is never touched.
+that has not been given up, and hooks its function. So cold code is never touched.
 """
 
-import collections
 import inspect
 import sys
 import types
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from smallops.dispatch import checking, recording
+from smallops.dispatch import checking, modes, recording
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.capture.python import frames
 from smallops.fusion.capture.python.observer import arguments_of
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.structs import keep_forever
+from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.runtime.autograd.walk import MAX_NUMEL
 from smallops.native.runtime.builtins import REDIRECTIONS
-from smallops.patching import distributions
-from smallops.patching.interceptors import HotMethod, Interceptor, Terms
+from smallops.patching import distributions, hooks, inlining
+from smallops.patching.hooks import HotMethod
 from smallops.patching.patches import Patches, is_compiled_or_traced
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_ANCHOR, _KEY = "_load_state_dict_post_hooks", "_recordings"
-
-
-class HotMethods(dict[str, HotMethod]):
-    """Those of one module, by name.
-
-    Recordings refer to their module, so only the module may own them, or it would never be freed. They hang on one of
-    its dicts of hooks, where neither `vars` nor a state dict shows them. A copy or a pickle gets None.
-    """
-
-    def __init__(self, module: Module) -> None:
-        self.anchor = vars(vars(module)[_ANCHOR])
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(None), ()
 
 
 class Sampler:
-    """What the samples have found since it was made."""
+    """When to take the next sample."""
 
     def __init__(self) -> None:
-        self.terms, self._period, self._samples = Terms(), _MIN_PERIOD, 0
-        self._interceptors = weakref.WeakSet[Interceptor]()
-        self._modules = weakref.WeakValueDictionary[int, HotMethods]()  # by the id of their dict of hooks
-        self._distributions: dict[type, dict[str, HotMethod]] = {}
+        self._period, self._samples = _MIN_PERIOD, 0
 
     @property
     @unseen_by_dynamo
@@ -68,35 +49,10 @@ class Sampler:
         self._samples += 1
         self._period = min(self._period + 1 + self._period // 16, _MAX_PERIOD)
         for instance, name, arguments in reversed(list(_methods_on(frame))):
-            if (method := self._method(instance, name, arguments)).is_settling():
-                if method.calls:  # or it may be of a module that is made for each call
+            if (method := _hot_method(instance, name, arguments)) and method.is_settling():
+                if method.record.calls:  # or it may be of a module that is made for each call
                     self._period = _MIN_PERIOD
                 return
-
-    def undo(self) -> None:
-        self.terms.is_in_force = False
-        for interceptor in list(self._interceptors):
-            interceptor.remove()
-        for methods in list(self._modules.values()):
-            methods.anchor.pop(_KEY, None)
-
-    def _method(self, instance: object, name: str, arguments: list[object]) -> HotMethod:
-        kind, module = type(instance), instance if isinstance(instance, Module) else None
-        methods = self._distributions.setdefault(kind, {}) if module is None else self._methods_of(module)
-        if name not in methods:
-            methods[name] = HotMethod(None)
-            if _are_small([*arguments, *(() if module is None else Module.parameters(module))]):
-                found = vars(kind).get(name)
-                interceptor = found if type(found) is Interceptor else Interceptor(kind, name, self.terms)
-                self._interceptors.add(interceptor)
-                methods[name] = interceptor.add(kind if module is None else module)
-        return methods[name]
-
-    def _methods_of(self, module: Module) -> HotMethods:
-        hooks = vars(module)[_ANCHOR]
-        if (methods := self._modules.get(id(hooks))) is None:
-            methods = self._modules[id(hooks)] = vars(hooks)[_KEY] = HotMethods(module)
-        return methods
 
 
 _sampler: Sampler | None = None
@@ -105,7 +61,8 @@ _sampler: Sampler | None = None
 def install(patches: Patches) -> None:
     try:
         frames.offsets()
-    except ProbeError:  # nothing could be recorded
+        hooks.prepare()
+    except (ProbeError, CompilerUnavailableError):  # nothing could be recorded
         return
     REDIRECTIONS.sampler = REDIRECTIONS.sampler or keep_forever(_sample)
     patches.afterwards(_replace_sampler, None)
@@ -120,9 +77,10 @@ def restart() -> None:
 
 def _replace_sampler(new: Sampler | None) -> None:
     global _sampler
-    old, _sampler, REDIRECTIONS.countdown = _sampler, new, new.countdown if new else 0
-    if old:
-        old.undo()
+    with hooks.locked():
+        _sampler = new
+        REDIRECTIONS.countdown = new.countdown if new else 0
+        hooks.remove_all()
 
 
 @unseen_by_dynamo
@@ -131,11 +89,28 @@ def _sample() -> None:
         return
     REDIRECTIONS.countdown = sampler.countdown
     is_ours = recording.THREAD.depth or not recording.THREAD.is_counted or checking.THREAD.is_checking
-    if not (is_ours or is_compiled_or_traced()):
+    if not (is_ours or is_compiled_or_traced() or modes.is_debugged()):
         try:
-            sampler.look_at(sys._getframe().f_back)
+            with hooks.locked():
+                if sampler is _sampler:
+                    sampler.look_at(sys._getframe().f_back)
         except Exception as error:  # the program's objects may resist inspection in any way, and it never asked for it
             raise_if_from_a_signal(error)
+
+
+def _hot_method(instance: object, name: str, arguments: list[object]) -> HotMethod | None:
+    """Return the method's record, having hooked its function if this is the first sample to find it."""
+    kind, module = type(instance), instance if isinstance(instance, Module) else None
+    owner, function = kind if module is None else module, inspect.getattr_static(kind, name)
+    if type(function) is not types.FunctionType:
+        return None
+    hook = hooks.hook_of(function, goes_by_class=module is None, was_inlined=name != "__call__")
+    if (method := hook.methods.get(id(owner))) is None:
+        is_wanted = _are_small([*arguments, *(() if module is None else Module.parameters(module))])
+        method = hook.add(owner, f"{kind.__name__}.{name.replace('__call__', 'forward')}", is_wanted)
+    if method.record.is_wanted:
+        inlining.prevent(kind, name)
+    return method
 
 
 def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Any, str, list[object]]]:
@@ -159,8 +134,7 @@ def _may_be_hot(code: types.CodeType) -> bool:
 
 def _is_method(module: Any, name: str, code: types.CodeType) -> bool:
     found = inspect.getattr_static(type(module), name, None)
-    found = getattr(type(module), name) if type(found) is Interceptor else found
-    is_usual = type(vars(module).get(_ANCHOR)) is collections.OrderedDict and not name.startswith("__")
+    is_usual = "_parameters" in vars(module) and not name.startswith("__")
     return is_usual and inspect.isfunction(found) and getattr(inspect.unwrap(found), "__code__", None) is code
 
 

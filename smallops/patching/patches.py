@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.modes import is_traced
 from smallops.dispatch.stock import is_stock
+from smallops.native import startup
 
 _ABSENT = object()
 _frames: Any = eval_frame
@@ -44,21 +45,31 @@ class Patches:
         """
         in_force = self._in_force
 
-        @functools.wraps(original)
-        @unseen_by_dynamo
-        def patched(*args: object, **kwargs: object) -> object:
+        def attempt(*args: object, **kwargs: object) -> object:
             if is_compiled_or_traced() or not in_force[0] or (kind and not (args and type(args[0]) is kind)):
                 return original(*args, **kwargs)
             result = quick(*args, **kwargs)
             return original(*args, **kwargs) if result is NotImplemented else result
 
-        return patched
+        return in_place_of(original, attempt)
 
     def method(self, kind: type, name: str, quick: Callable[..., object]) -> None:
         """Give a method a shortcut, unless the program has patched it."""
         original = getattr(kind, name)
         if is_stock(original):
             self.set(kind, name, self.shortcut(quick, original, kind))
+
+
+def in_place_of(original: Callable[..., object], function: Callable[..., object]) -> Any:
+    """Return one that looks like the original, and calls a function without using up the program's recursion limit."""
+    startup.lend_levels(unseen_by_dynamo(function))
+
+    @functools.wraps(original)
+    @unseen_by_dynamo
+    def patched(*args: object, **kwargs: object) -> object:
+        return function(*args, **kwargs)  # Python 3.11 would give no loan to a plain call
+
+    return patched
 
 
 @unseen_by_dynamo

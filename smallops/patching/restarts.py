@@ -5,16 +5,14 @@ plans, as the first did. A run starts with a seed and a new optimizer, in either
 since some programs set one for every episode.
 """
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch.optim import Optimizer
 
 from smallops.autograd import gate
-from smallops.dispatch.function import unseen_by_dynamo
 from smallops.patching import hot_methods
-from smallops.patching.patches import Patches, is_compiled_or_traced
+from smallops.patching.patches import Patches, in_place_of, is_compiled_or_traced
 
 _latest = [""]  # which of the two events came last
 
@@ -27,8 +25,6 @@ def install(patches: Patches) -> None:
 
 
 def _noting(event: str, original: Callable[..., object]) -> Callable[..., object]:
-    @functools.wraps(original)
-    @unseen_by_dynamo
     def noted(*args: object, **kwargs: object) -> object:
         if not is_compiled_or_traced() and _latest[0] != event:
             _latest[0] = event
@@ -36,4 +32,4 @@ def _noting(event: str, original: Callable[..., object]) -> Callable[..., object
             hot_methods.restart()
         return original(*args, **kwargs)
 
-    return noted
+    return in_place_of(original, noted)

@@ -60,6 +60,7 @@ def test_a_trace_function_still_hears_of_each_line(monkeypatch):
     finally:
         sys.settrace(before)
     assert events == [("call", 0), ("line", 1), ("line", 2), ("return", 2)] * 2
+    settle(fused, X)
     assert_guards_its_global(fused, monkeypatch)
 
 
@@ -99,6 +100,7 @@ def test_coverage_still_finds_the_lines(monkeypatch):
     with measurement.collect():
         after = caller()
     assert {first + 1, first + 2, after} <= set(measurement.get_data().lines(__file__))
+    settle(fused, X)
     assert_guards_its_global(fused, monkeypatch)
 
 

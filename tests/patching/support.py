@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.autograd import engine, gate
-from smallops.patching import hot_methods, interceptors
+from smallops.native.abi import vectorcalls
+from smallops.patching import hooks, hot_methods
 from tests.support import NATIVE
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
@@ -22,8 +23,8 @@ def impatient(record=True):
             patch.setattr(engine, name, 0)
         for name, value in {"_MIN_PERIOD": 1, "_MAX_PERIOD": 1, "_JITTER": 1}.items():
             patch.setattr(hot_methods, name, value)
-        patch.setattr(interceptors, "CALLS_BEFORE_RECORDING", 1)
-        patch.setattr(interceptors, "_CALLS_BETWEEN_REVIEWS", 8)
+        patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 1)
+        patch.setattr(hooks, "_CALLS_BETWEEN_REVIEWS", 8)
         with smallops.accelerate(record=record):
             gate.forget_plans()
             yield
@@ -38,6 +39,10 @@ def replayed(call):
     with smallops.profile() as profile:
         call()
     return {name for name, _, reason in profile.calls if "one plan" in reason and not name.endswith(".backward")}
+
+
+def is_hooked(function):
+    return vectorcalls.routine_of(function) != vectorcalls.usual_routine()
 
 
 def if_native(*names):

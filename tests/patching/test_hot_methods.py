@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import inspect
+import sys
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ from torch import distributions, nn
 from torch.testing import assert_close
 
 import smallops
-from smallops.patching import interceptors
-from tests.patching.support import Agent, X, both_ways, if_native, impatient, replayed, training, warm
+from smallops.patching import hooks
+from tests.patching.support import Agent, X, both_ways, if_native, impatient, is_hooked, replayed, training, warm
 from tests.patching.test_whole_calls import CHANGES
 from tests.support import run_python
 
@@ -19,10 +19,83 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::Deprec
 
 
 @pytest.mark.parametrize(
-    ("method", "name"), [("__call__", "forward"), ("forward", "forward"), ("act", "act"), ("noisy", "forward")]
+    ("call", "name"),
+    [
+        (lambda agent, x: agent(x), "forward"),
+        (lambda agent, x: agent.forward(x), "forward"),
+        (lambda agent, x: agent.act(x), "act"),
+        (lambda agent, x: agent.act(x=x), "act"),
+        (lambda agent, x: agent.act(*[x]), "act"),
+        (lambda agent, x: agent.noisy(x), "forward"),
+    ],
 )
-def test_the_outermost_that_can_be_is_recorded(method, name):
-    both_ways(lambda: training(agent := Agent(), lambda x: getattr(agent, method)(x)), [f"Agent.{name}"])
+def test_the_outermost_that_can_be_is_recorded(call, name):
+    def make_call():
+        agent = Agent()
+        return training(agent, lambda x: call(agent, x))
+
+    both_ways(make_call, [f"Agent.{name}"])
+
+
+@pytest.mark.native
+def test_a_bound_method_that_the_program_holds():
+    act = Agent().act
+    with impatient():
+        warm(lambda: act(X), 120)
+        # Python 3.11 runs it within its own loop, so there only what it calls is recorded.
+        assert ("Agent.act" if sys.version_info >= (3, 12) else "Agent.forward") in replayed(lambda: act(X))
+
+
+@pytest.mark.native
+def test_subclasses_and_super():
+    class Louder(Agent):
+        def act(self, x):
+            return super().act(x) * 2
+
+    def make_call():
+        agent, louder, later = Agent(), Louder(), []
+
+        def call():
+            later[:] = later or [type("Later", (Agent,), {})()]
+            return agent.act(X), louder.act(X), later[0].act(X)
+
+        return call
+
+    both_ways(make_call, ["Agent.act", "Louder.act", "Later.act"])
+
+
+@pytest.mark.native
+def test_replays_go_on_after_a_getattr_is_assigned(monkeypatch):
+    agent = Agent()
+    with impatient():
+        warm(lambda: agent.act(X))
+        monkeypatch.setattr(Agent, "__getattr__", nn.Module.__getattr__, raising=False)
+        warm(lambda: agent.act(X))
+        assert replayed(lambda: agent.act(X)) == {"Agent.act"}
+
+
+@pytest.mark.native
+def test_a_constructor_is_replayed_where_python_has_specialised_its_call():
+    def call():
+        return distributions.Normal(X, X.exp())
+
+    warm(call)
+    with impatient():
+        warm(call, 200)
+        assert replayed(call) == {"Normal.__init__"}
+
+
+def test_code_that_is_replaced_in_place_takes_effect():
+    class Edited(Agent):
+        def scale(self, x):
+            return torch.tanh(x) * 2
+
+    agent = Edited()
+    with impatient():
+        warm(lambda: agent.scale(X))
+        assert replayed(lambda: agent.scale(X)) == if_native("Edited.scale")
+        Edited.scale.__code__ = (lambda self, x: torch.tanh(x) * 3).__code__
+        assert_close(warm(lambda: agent.scale(X), 4), [X.tanh() * 3] * 4)
 
 
 def test_dropout_is_recorded():
@@ -51,7 +124,7 @@ def test_with_the_usual_patience():
         assert replayed(lambda: agent.act(X)) == if_native("Agent.act")
         with smallops.accelerate(record=False):
             assert not replayed(lambda: warm(lambda: agent.act(X), 200))
-            assert "act" in vars(Agent) and inspect.isfunction(vars(Agent)["act"])  # noqa: PT018
+            assert not is_hooked(Agent.act)
 
 
 def test_record_must_be_a_bool():
@@ -166,12 +239,12 @@ def test_an_invalid_distribution_gets_torchs_error():
 
 
 @pytest.mark.native
-def test_a_method_that_is_given_up_gets_its_class_back():
+def test_a_method_that_is_given_up_is_unhooked():
     agent = Agent()
     with impatient():
         warm(lambda: agent.noisy(X))
-        assert inspect.isfunction(vars(Agent)["noisy"])
-    assert "print" in interceptors.DECLINED["Agent.noisy"].reason
+        assert not is_hooked(Agent.noisy)
+    assert "print" in hooks.DECLINED["Agent.noisy"].reason
 
 
 @pytest.mark.native
@@ -190,7 +263,7 @@ def test_checking_covers_functions_and_recordings():
     run_python(program, SMALLOPS_CHECK="1")
 
 
-def test_changing_classes_does_not_spend_a_fused_functions_budget():
+def test_hooking_methods_does_not_spend_a_fused_functions_budget():
     agent = Agent()
     fused = smallops.fuse(lambda x: agent(x) + 1)
     for _ in range(12):
@@ -277,12 +350,12 @@ def test_a_method_that_keeps_raising_is_given_up():
         for _ in range(40):
             with pytest.raises(ValueError, match="logits"):
                 agent.act(X * torch.nan)
-        assert inspect.isfunction(vars(Agent)["act"])
+        assert not is_hooked(Agent.act)
 
 
-def test_a_class_that_cannot_be_changed_runs_as_written():
+def test_a_class_that_cannot_be_changed_is_recorded_too():
     class Frozen(type):
         def __setattr__(cls, name, value):
             raise TypeError(name)
 
-    both_ways(lambda: functools.partial(Frozen("Fixed", (Agent,), {})(), X), ["Sequential.forward"])
+    both_ways(lambda: functools.partial(Frozen("Fixed", (Agent,), {})(), X), ["Fixed.forward"])

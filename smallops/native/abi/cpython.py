@@ -123,6 +123,16 @@ mute_tracing = external("PyThreadState_EnterTracing")
 unmute_tracing = external("PyThreadState_LeaveTracing")
 release_gil = external("PyEval_SaveThread", PyThread)
 take_gil = external("PyEval_RestoreThread")
+get_local = external("PyThread_tss_get", int)
+set_local = external("PyThread_tss_set", Int32)  # returns non-zero on failure
+routine_of = external("PyVectorcall_Function", int)
+new_method = external("PyMethod_New", Object)
+method_function = external("PyMethod_Function", Object)  # these three lend their results
+method_self = external("PyMethod_Self", Object)
+current_frame = external("PyEval_GetFrame", Object)
+frame_code = external("PyFrame_GetCode", Object)
+frame_offset = external("PyFrame_GetLasti", Int32)
+bytecode_of = external("PyCode_GetCode", Object)
 
 new_array = external("PyArray_NewFromDescr", Object)  # each of these two takes over a reference
 set_array_base = external("PyArray_SetBaseObject", Int32)

@@ -43,7 +43,12 @@ class Function(Struct):
     dry: int  # zero, or how far to go before it reports on the call instead of making it
 
 
-Function.place(**{name: object.__basicsize__ + field.offset for name, field in Function.fields.items()})
+def place_in_object(struct: type[Struct]) -> None:
+    """Move a struct's fields past the header of a Python object."""
+    struct.place(**{name: object.__basicsize__ + field.offset for name, field in struct.fields.items()})
+
+
+place_in_object(Function)
 
 
 class _MemberDef(ctypes.Structure):
@@ -70,19 +75,20 @@ class _TypeSpec(ctypes.Structure):
     )
 
 
-def _make_base() -> Any:
-    """Make a class whose instances hold a `Function`. This uses CPython's stable ABI alone."""
+def class_holding(struct: type[Struct]) -> Any:
+    """Make a class whose instances hold a struct, zeroed at first. This uses CPython's stable ABI alone."""
     ssize_t, read_only, members_slot, subclassable = 19, 1, 72, 1 << 10
-    offset = Function.fields["vectorcall"].offset
-    members = (_MemberDef * 2)(_MemberDef(b"__vectorcalloffset__", ssize_t, offset, read_only))
+    members = (_MemberDef * 2)()
+    if field := struct.fields.get("vectorcall"):
+        members[0] = _MemberDef(b"__vectorcalloffset__", ssize_t, field.offset, read_only)
     slots = (_TypeSlot * 2)(_TypeSlot(members_slot, ctypes.addressof(members)))
-    spec = _TypeSpec(b"smallops.native.abi.function.NativeCallable", Function.nbytes, 0, subclassable, slots)
+    spec = _TypeSpec(f"{__name__}.Native{struct.__name__}".encode(), struct.nbytes, 0, subclassable, slots)
     return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(("PyType_FromSpec", ctypes.pythonapi))(
         ctypes.byref(spec)
     )
 
 
-NativeCallable = _make_base()
+NativeCallable: Any = class_holding(Function)
 
 
 def enable(function: object, entry: int, **fields: int) -> None:
@@ -93,3 +99,13 @@ def enable(function: object, entry: int, **fields: int) -> None:
     record.vectorcall = entry
     # CPython ignores the slot in a class with a Python `__call__`, which torch.compile needs.
     cpython.PyType(id(type(function))).flags |= cpython.HAVE_VECTORCALL
+
+
+class _Routine(NativeCallable):
+    __call__ = None  # CPython insists that a class with a `vectorcall` has the slot
+
+
+def callable_for(routine: int) -> Any:
+    """Return an object whose calls go to a vectorcall function. Unlike a builtin's, they take no level of recursion."""
+    enable(function := _Routine(), routine)
+    return function

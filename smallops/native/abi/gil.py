@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any
 
-from smallops.native.abi.search import ProbeError, expect, first, is_readable, word_at
+from smallops.native.abi.search import ProbeError, expect, first, is_readable, python_symbol, word_at
 from smallops.native.compiler.structs import WORD, Pointer, Struct, UInt32
 
 _SEARCHED = 1 << 14  # bytes of the interpreter's state, and of the runtime's
@@ -42,17 +42,13 @@ def probe() -> bool:
         expect(0 < before < word_at(switches), "the GIL's count of switches")
         waiters = switches + WORD + offset
         expect(ctypes.c_uint32.from_address(waiters).value // one_waiter <= _MAX_THREADS, "the GIL's waiters")
-        GIL.clock_gettime, GIL.sched_yield = _address_of("clock_gettime"), _address_of("sched_yield")
+        GIL.clock_gettime, GIL.sched_yield = python_symbol("clock_gettime"), python_symbol("sched_yield")
     except (ProbeError, AttributeError):
         return False
     GIL.clock = time.CLOCK_MONOTONIC
     GIL.switches, GIL.waiters = switches, waiters  # type: ignore[assignment]
     GIL.one_waiter = one_waiter
     return True
-
-
-def _address_of(symbol: str) -> int:
-    return ctypes.cast(ctypes.pythonapi[symbol], ctypes.c_void_p).value or 0
 
 
 def _find_gil() -> int:
@@ -62,7 +58,7 @@ def _find_gil() -> int:
         for name in ("PyThreadState_Get", "PyInterpreterState_Get")
     )
     held_by_this_thread = struct.pack("Qqi", round(sys.getswitchinterval() * 1e6), thread, 1)
-    for base in (interpreter, _address_of("_PyRuntime")):
+    for base in (interpreter, python_symbol("_PyRuntime")):
         if all(is_readable(base + offset) for offset in range(0, _SEARCHED + 1, 4096)):
             offset = ctypes.string_at(base, _SEARCHED).find(held_by_this_thread)
             if offset >= 0:

@@ -38,6 +38,12 @@ def is_readable(address: int) -> bool:
         os.close(writer)
 
 
+def python_symbol(name: str) -> int:
+    """Return the address of something that the interpreter, or a library which it links to, exports."""
+    expect(hasattr(ctypes.pythonapi, name), name)
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+
+
 def first(subject: str, offsets: Iterable[int], matches: Callable[[int], object]) -> int:
     """Return the first offset that matches. Nothing beyond it is read."""
     for offset in offsets:

@@ -5,41 +5,49 @@ from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import call_address
 from smallops.native.compiler.structs import Object, Pointer
 
-LOAN = 400  # levels; compiling a kernel or importing the compiler takes most of them
+LOAN = 300  # levels; importing the compiler or compiling a kernel takes the most
 _AMPLE = 1 << 30  # a limit above this needs no loan, and might overflow
 
 
 def run_on_loan(function: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     """A CPython vectorcall function, for a Python function of smallops'."""
-    raised_limit = lend()
+    loan = lend()
     result = call_address(STATE.usual_vectorcall, function, arguments, count, keywords)
-    take_back(raised_limit)
+    take_back(loan)
     return result
 
 
 def call_unheard(callback: Object, arguments: Pointer[Object], count: int) -> bool:
     """Make a call on loan, of which no debugger or profiler hears. Return False if it has raised an error."""
-    thread, raised_limit = cpython.current_thread(), lend()
+    thread = cpython.current_thread()
+    loan = lend()
     cpython.mute_tracing(thread)
     result = cpython.vectorcall(callback, arguments, count, 0)
     cpython.unmute_tracing(thread)
-    take_back(raised_limit)
+    take_back(loan)
     cpython.decref(result)
     return result != 0
 
 
-def lend() -> int:
-    """Return the thread's new limit, or zero if it has a loan already: endless recursion must still end in an error."""
+def lend() -> tuple[int, int]:
+    """Return the thread's new limit, and how many of its levels are hidden. `take_back` must follow.
+
+    Both are zero if it has a loan already, since endless recursion must still end in an error.
+    """
     thread, limit = cpython.current_thread(), cpython.recursion_limit()
     if thread.max_levels > limit or limit > _AMPLE:
-        return 0
-    thread.levels_left += limit + LOAN - thread.max_levels
+        return 0, 0
+    depth = thread.max_levels - thread.levels_left
+    hidden = min(depth, LOAN)  # Python 3.11's `compile` compares the depth with the interpreter's limit
     thread.max_levels = limit + LOAN
-    return limit + LOAN
+    thread.levels_left = limit + LOAN - (depth - hidden)
+    return limit + LOAN, hidden
 
 
-def take_back(raised_limit: int) -> None:
+def take_back(loan: tuple[int, int]) -> None:
+    raised_limit, hidden = loan
     thread = cpython.current_thread()
-    if thread.max_levels == raised_limit:  # or `setrecursionlimit` has ended the loan
+    thread.levels_left -= hidden
+    if thread.max_levels == raised_limit:  # or `setrecursionlimit` has replaced it
         thread.levels_left -= LOAN
         thread.max_levels -= LOAN

@@ -6,7 +6,8 @@ system, and the page faults of a new one can take longer than the plan.
 
 from smallops.native.abi import cpython
 from smallops.native.abi.plan import CACHE_LINE
-from smallops.native.compiler.structs import Object, Struct
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.structs import Object, Pointer, Struct
 
 
 class Block(Struct):
@@ -42,9 +43,10 @@ def give_back(address: int, keeps: int) -> None:
         cpython.free(address - HEADER)
 
 
-def on_collection(generation: Object, oldest: Object, phase: Object, info: Object) -> int:
-    """A callback of `gc`, after two constants."""
-    if cpython.dict_get(info, generation) == oldest:
+def on_collection(callback: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
+    """A CPython vectorcall function. It takes "generation" and the oldest one, and then what `gc` gives a callback."""
+    if cpython.dict_get(arguments[3], arguments[0]) == arguments[1]:
         cpython.free(KEPT.block)
         KEPT.block = Block(0)
-    return 0
+    cpython.hold(STATE.none)
+    return STATE.none

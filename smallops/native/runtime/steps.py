@@ -109,9 +109,9 @@ def call_python(frame: Frame, target: int, function: Object, count: int, slots: 
     for index in range(count):
         frame.temporary[index] = frame.slots[slots[index]].object
     hold_arguments(frame)
-    raised_limit = loans.lend()
+    loan = loans.lend()
     result = frame.slots[target].object = cpython.vectorcall(function, frame.temporary, count, 0)
-    loans.take_back(raised_limit)
+    loans.take_back(loan)
     return find_arguments_again(frame, DONE if result else FAILED, errors)
 
 

@@ -4,7 +4,8 @@ from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import call_address, on_stack
-from smallops.native.compiler.structs import Object, Struct
+from smallops.native.compiler.structs import Object, Pointer, Struct
+from smallops.native.runtime import loans
 from smallops.native.runtime.entry import CallbackArguments
 
 
@@ -23,7 +24,7 @@ def get_item(tensor: Object, index: Object) -> Object:
         return call_address(SUBSCRIPTS.torch_get, tensor, index)
     arguments = on_stack(CallbackArguments).items
     arguments[0], arguments[1] = tensor, index
-    return cpython.vectorcall(SUBSCRIPTS.get, arguments, 2, 0)
+    return _call(SUBSCRIPTS.get, arguments, 2)
 
 
 def set_item(tensor: Object, index: Object, value: Object) -> int:
@@ -31,9 +32,16 @@ def set_item(tensor: Object, index: Object, value: Object) -> int:
         return call_address(SUBSCRIPTS.torch_set, tensor, index, value)
     arguments = on_stack(CallbackArguments).items
     arguments[0], arguments[1], arguments[2] = tensor, index, value
-    result = cpython.vectorcall(SUBSCRIPTS.set, arguments, 3, 0)
+    result = _call(SUBSCRIPTS.set, arguments, 3)
     cpython.decref(result)
     return 0 if result else -1
+
+
+def _call(method: Object, arguments: Pointer[Object], count: int) -> Object:
+    loan = loans.lend()  # torch's own slot takes no level of recursion, and a call of its method does
+    result = cpython.vectorcall(method, arguments, count, 0)
+    loans.take_back(loan)
+    return result
 
 
 def _holds_indices(index: Object) -> bool:

@@ -41,7 +41,7 @@ _SKIPPED = (
     # It leads to the recording's modes, which see the op.
     *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py"),
     *("torch/autograd/graph.py:_engine_run_backward", "torch/autograd/graph.py:saved_tensors_hooks."),
-    *(f"smallops/patching/{name}.py" for name in ("methods", "hot_methods", "interceptors")),
+    *(f"smallops/patching/{name}.py" for name in ("methods", "hot_methods", "hooks")),
     "torch/utils/_python_dispatch.py:is_in_",
     # It sets one of torch's switches for a block, and `switches` checks that it is put back.
     *("torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py:autocast.__", "numpy/_core/_ufunc_config.py"),
@@ -57,7 +57,6 @@ _SKIPPED = (
 _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
     "smallops/fusion/capture/python/libraries.py:as_written",
     "smallops/fusion/capture/python/substitutes.py:_observed",
-    *("smallops/patching/interceptors.py:_inherited.", "smallops/patching/interceptors.py:Replay.__call__"),
     *("smallops/fusion/decorator.py", "smallops/fusion/fused.py:Fused.__"),
 )
 _OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnings", "WarningMessage.")

@@ -1,0 +1,196 @@
+"""Hooks the function behind a hot method, so that its calls are counted and in time replayed.
+
+The function stays the same object, and nothing is stored in its class or in a module. Native code finds a call's
+`HotMethod` by the ids of the function and of the method's *owner*: a module, or a class of distributions.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn import Module
+
+from smallops.dispatch import checking
+from smallops.dispatch.function import unseen_by_dynamo, untraced
+from smallops.fusion.capture.errors import Obstacle
+from smallops.fusion.unasked import UnaskedFunction
+from smallops.native import startup
+from smallops.native.abi import vectorcalls
+from smallops.native.abi.function import class_holding
+from smallops.native.abi.search import expect, python_symbol
+from smallops.native.abi.state import STATE
+from smallops.native.compiler.structs import keep_forever
+from smallops.native.interruptions import fork_safe_lock
+from smallops.native.runtime.hooks import HOOKS, HookRecord, MethodRecord, intercept
+from smallops.patching import distributions, inlining
+
+CALLS_BEFORE_RECORDING = 48  # about what one recording costs
+
+_SETTLING_CALLS, _CALLS_BETWEEN_REVIEWS = 4 * CALLS_BEFORE_RECORDING, 64
+_MAX_DECLINED = 1000
+
+DECLINED: dict[str, Obstacle] = {}  # by the method's name, for a profile
+
+_lock = fork_safe_lock()
+_hooks: dict[int, "Hook"] = {}  # by the function's id
+
+_HoldsHook: Any = class_holding(HookRecord)
+_HoldsMethod: Any = class_holding(MethodRecord)
+
+
+class Hook(_HoldsHook):
+    """One function, and those whose hot method it is or has been. It is installed while any of those is wanted."""
+
+    def __init__(self, function: Callable[..., object], goes_by_class: bool, was_inlined: bool) -> None:
+        self.function = _reference(function, _hooks)
+        self.methods: dict[int, HotMethod] = {}
+        self.record = record = HookRecord(id(self))
+        record.methods = id(self.methods)
+        record.goes_by_class = goes_by_class
+        record.was_inlined = was_inlined
+
+    def add(self, owner: object, name: str, is_wanted: bool) -> "HotMethod":
+        method = self.methods[id(owner)] = HotMethod(self, owner, name)
+        if is_wanted and self.record.goes_by_class == isinstance(owner, type):
+            method.record.is_wanted = self._replace_routine(STATE.usual_vectorcall, startup.load(intercept))
+        return method
+
+    def listed(self) -> list["HotMethod"]:
+        return list(self.methods.copy().values())  # an owner may die meanwhile
+
+    def give_up(self, methods: list["HotMethod"]) -> None:
+        with locked():
+            for method in methods:
+                method.record.is_wanted = False
+                method.set_replay(None, None)
+            if not any(each.record.is_wanted for each in self.listed()):
+                self._replace_routine(startup.load(intercept), STATE.usual_vectorcall)
+
+    def _replace_routine(self, old: int, new: int) -> bool:
+        """Return whether the function now has the new one. It is left alone if another tool has hooked it."""
+        if (function := self.function()) is None:
+            return False
+        if vectorcalls.routine_of(function) == old:
+            vectorcalls.set_routine(function, new)
+        return bool(vectorcalls.routine_of(function) == new)
+
+
+class HotMethod(_HoldsMethod):
+    """One method of one owner.
+
+    Attributes:
+        unasked: Has its recordings, once it has been called often enough.
+        samples: How many have found it running as written.
+    """
+
+    def __init__(self, hook: Hook, owner: object, name: str) -> None:
+        self._hook = weakref.ref(hook)
+        self._owner = _reference(owner, hook.methods)
+        self._seems_hopeless = False
+        self._replay: object = None
+        self.name, self.samples = name, 0
+        self.unasked: UnaskedFunction | None = None
+        self.record = MethodRecord(id(self))
+        self.record.next_review = CALLS_BEFORE_RECORDING
+
+    def is_settling(self) -> bool:
+        """Count a sample. Return whether the method may yet be replayed soon, so that those it calls should wait."""
+        self.samples += 1
+        has_obstacle = (unasked := self.unasked) is not None and unasked.__smallops__.obstacle is not None
+        is_hopeful = bool(self.record.is_wanted) and not has_obstacle
+        return is_hopeful and self.samples // 8 <= self.record.calls < _SETTLING_CALLS
+
+    def review(self) -> None:
+        """Make its replay. Later, give it up if twice in a row it has met an obstacle and no call can be replayed."""
+        record, hook = self.record, self._hook()
+        record.next_review = (record.calls // _CALLS_BETWEEN_REVIEWS + 1) * _CALLS_BETWEEN_REVIEWS
+        if hook is None:
+            return
+        if (unasked := self.unasked) is None:
+            self._make_replay(hook.function())
+            return
+        obstacle = None if unasked.__smallops__.replays else unasked.__smallops__.obstacle
+        if obstacle and self._seems_hopeless:
+            self.decline(obstacle)
+            hook.give_up([self])
+        self._seems_hopeless = obstacle is not None
+
+    def decline(self, obstacle: Obstacle) -> None:
+        if len(DECLINED) < _MAX_DECLINED:
+            DECLINED[self.name] = obstacle
+
+    def set_replay(self, replay: object, unasked: UnaskedFunction | None) -> None:
+        self.record.replay = 0  # before the old one is freed
+        self._replay, self.unasked = replay, unasked
+        self.record.replay = 0 if replay is None else id(replay)
+
+    def _make_replay(self, function: Callable[..., object]) -> None:
+        owner = self._owner()
+        is_module = issubclass(type(owner), Module)
+        unasked = UnaskedFunction(function if is_module else distributions.of_attributes(owner, function), self.name)
+        if not startup.mode().checks:  # now, or its first call would run within frames of smallops'
+            unasked.__smallops__.connect(unasked, {})
+        replay = unasked if is_module else distributions.as_method(unasked)
+        with locked():
+            if self.record.is_wanted and self.unasked is None:
+                self.set_replay(replay, unasked)
+
+
+def locked() -> contextlib.AbstractContextManager[object]:
+    """Return a block in which to add methods or give them up. At shutdown, a daemon thread may have died in one."""
+    return contextlib.nullcontext() if sys.is_finalizing() else _lock
+
+
+def hook_of(function: Callable[..., object], goes_by_class: bool, was_inlined: bool) -> Hook:
+    if id(function) not in _hooks:
+        _hooks[id(function)] = Hook(function, goes_by_class, was_inlined)
+    return _hooks[id(function)]
+
+
+def remove_all() -> None:
+    with locked():
+        while _hooks:
+            _, hook = _hooks.popitem()
+            hook.give_up(hook.listed())
+            hook.methods.clear()
+        inlining.restore()
+
+
+@functools.cache
+def prepare() -> None:
+    """Load the native code, or raise `ProbeError` or `CompilerUnavailableError`."""
+    HOOKS.get_evaluator = python_symbol("_PyInterpreterState_GetEvalFrameFunc")
+    HOOKS.usual_evaluator = python_symbol("_PyEval_EvalFrameDefault")
+    HOOKS.interpreter = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyInterpreterState_Get", ctypes.pythonapi))()
+    HOOKS.innermost = key = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_tss_alloc", ctypes.pythonapi))()
+    create = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64)(("PyThread_tss_create", ctypes.pythonapi))
+    expect(key and create(key) == 0, "a thread-local variable")
+    HOOKS.by_function = keep_forever(_hooks)
+    HOOKS.review = keep_forever(HotMethod.review)
+    HOOKS.on_deep_nesting = keep_forever(_on_deep_nesting)
+    HOOKS.not_run = keep_forever(checking.NOT_RUN)
+    startup.load(intercept)
+    inlining.slot_to_fill()
+
+
+@unseen_by_dynamo
+def _on_deep_nesting(hook: Hook, method: HotMethod | None) -> None:
+    untraced(_give_up_nested, hook, method)
+
+
+def _give_up_nested(hook: Hook, method: HotMethod | None) -> None:
+    """Deep recursion must not run out of C stack where Python's own would not."""
+    methods = [method] if method and not hook.record.was_inlined else hook.listed()
+    for each in methods:
+        if each.record.is_wanted:
+            each.decline(Obstacle("its calls nest too deeply"))
+    hook.give_up(methods)
+
+
+def _reference(item: object, table: dict[int, Any]) -> Callable[[], Any]:
+    """Return a weak one, which drops the item's entry as it dies. No Python runs then, which could swallow a Ctrl-C."""
+    return weakref.ref(item, functools.partial(table.pop, id(item)))

@@ -1,0 +1,81 @@
+"""Keeps CPython from running a hooked function within its own loop, where it would skip the hook.
+
+Python 3.11 does that for `obj.method(x)`, and releases from 3.13 on for `__init__`. Neither does if the class has a
+routine of its own in a certain slot. Python code cannot see a slot, and a subclass gets its own afresh.
+"""
+
+import ctypes
+import functools
+import sys
+import types
+import weakref
+from typing import NamedTuple
+
+from smallops.native import startup
+from smallops.native.abi import vectorcalls
+from smallops.native.abi.function import callable_for
+from smallops.native.abi.search import offset_of
+from smallops.native.compiler.structs import keep_forever
+from smallops.native.runtime import hooks, inlining
+from smallops.native.runtime.inlining import INLINING
+
+_ALLOCATE, _GET_ATTRIBUTE = 47, 58  # the numbers of the slots in CPython's stable ABI
+_get_slot = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+_forget_specialisations = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
+
+_changed: dict[int, weakref.ref[type]] = {}  # by id
+
+
+class _Slot(NamedTuple):
+    offset: int
+    replacements: dict[int, int]  # our routine for each that a class written in Python usually has there
+
+
+class _WithGetattr:
+    def __getattr__(self, name: str) -> object:
+        raise AttributeError(name)
+
+
+def prevent(kind: type, name: str) -> None:
+    """CPython fills a slot afresh when a special method is assigned, so this may be needed again."""
+    is_inlined = name == "__init__" if vectorcalls.ARE_ALWAYS_HONOURED else not name.startswith("__")
+    if is_inlined and (slot := slot_to_fill()) and _replace(kind, slot.offset, slot.replacements):
+        _changed[id(kind)] = weakref.ref(kind, functools.partial(_changed.pop, id(kind)))
+
+
+def restore() -> None:
+    while _changed:
+        if (kind := _changed.popitem()[1]()) is not None and (slot := slot_to_fill()):
+            _replace(kind, slot.offset, {ours: theirs for theirs, ours in slot.replacements.items()})
+
+
+def _replace(kind: type, offset: int, replacements: dict[int, int]) -> bool:
+    field = ctypes.c_int64.from_address(id(kind) + offset)
+    if (routine := replacements.get(field.value)) is None:
+        return False
+    field.value = routine
+    _forget_specialisations(kind)
+    return True
+
+
+@functools.cache
+def slot_to_fill() -> _Slot | None:
+    """Load the native code, or raise `ProbeError` or `CompilerUnavailableError`."""
+    if sys.version_info >= (3, 13):
+        INLINING.allocate = usual = _get_slot(_WithGetattr, _ALLOCATE)
+        return _Slot(_offset_of(usual), {usual: startup.load(inlining.allocate)})
+    if vectorcalls.ARE_ALWAYS_HONOURED:
+        return None
+    INLINING.caller = keep_forever(callable_for(startup.load(inlining.call_first)))
+    INLINING.method_type = id(types.MethodType)
+    INLINING.intercept = startup.load(hooks.intercept)
+    INLINING.with_getattr = _get_slot(_WithGetattr, _GET_ATTRIBUTE)
+    replacements = {
+        _get_slot(object, _GET_ATTRIBUTE): startup.load(inlining.look_up),
+        INLINING.with_getattr: startup.load(inlining.look_up_with_getattr),
+    }
+    return _Slot(_offset_of(INLINING.with_getattr), replacements)
+
+
+def _offset_of(routine: int) -> int:
+    return offset_of("a class's slot", routine, id(_WithGetattr), type.__basicsize__)
