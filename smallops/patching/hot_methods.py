@@ -5,6 +5,7 @@ that has not been given up, and hooks its function. So cold code is never touche
 """
 
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from smallops.patching.hooks import HotMethod
 from smallops.patching.patches import Patches, is_compiled_or_traced
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
+_MAX_METHODS = 64  # that a sample looks at, from the outermost in
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -48,7 +50,7 @@ class Sampler:
     def look_at(self, frame: types.FrameType | None) -> None:
         self._samples += 1
         self._period = min(self._period + 1 + self._period // 16, _MAX_PERIOD)
-        for instance, name, arguments in reversed(list(_methods_on(frame))):
+        for instance, name, arguments in itertools.islice(_methods_on(frame), _MAX_METHODS):
             if (method := _hot_method(instance, name, arguments)) and method.is_settling():
                 if method.record.calls:  # or it may be of a module that is made for each call
                     self._period = _MIN_PERIOD
@@ -114,17 +116,18 @@ def _hot_method(instance: object, name: str, arguments: list[object]) -> HotMeth
 
 
 def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Any, str, list[object]]]:
-    """Yield the objects whose methods are running, the innermost first, each with the method's name and arguments."""
+    """Yield the objects whose methods are running, the outermost first, each with the method's name and arguments."""
+    stack = []
     while frame:
-        code, caller = frame.f_code, frame.f_back
-        name = code.co_name
-        if _may_be_hot(code):
-            instance, *arguments = arguments_of(frame)
-            if distributions.is_recordable(instance, name):
-                yield instance, name, arguments
-            elif issubclass(type(instance), Module) and _is_method(instance, name, code):
-                yield instance, "__call__" if name == "forward" and _is_torchs_call(caller) else name, arguments
-        frame = caller
+        stack.append(frame)
+        frame = frame.f_back
+    for running in (each for each in reversed(stack) if _may_be_hot(each.f_code)):
+        name = running.f_code.co_name
+        instance, *arguments = arguments_of(running)
+        if distributions.is_recordable(instance, name):
+            yield instance, name, arguments
+        elif issubclass(type(instance), Module) and _is_method(instance, name, running.f_code):
+            yield instance, "__call__" if name == "forward" and _is_torchs_call(running.f_back) else name, arguments
 
 
 def _may_be_hot(code: types.CodeType) -> bool:

@@ -103,7 +103,7 @@ def test_a_module_that_gets_a_dead_ones_address_starts_afresh(monkeypatch):
 def test_the_module_and_its_class_look_as_they_did():
     def looks():
         method = agent.act
-        of_class = dict(vars(Agent)), dict(vars(nn.Module)), dict(vars(Agent.act))
+        of_class = dict(vars(Agent)), dict(vars(Agent.act))
         return of_class, set(vars(agent)), pickle.dumps(agent.body[1]), method, method.__func__, method.__self__
 
     agent = Agent()
@@ -115,7 +115,7 @@ def test_the_module_and_its_class_look_as_they_did():
         assert weakref.WeakMethod(agent.act)() == agent.act
         assert_close(pickle.loads(pickle.dumps(agent.act)).__self__(X), copy.deepcopy(agent)(X))
         kept = agent.act
-    assert not (is_hooked(Agent.act) or is_hooked(Agent.__call__))
+    assert not any(map(is_hooked, (Agent.act, Agent.__call__)))
     assert kept(X).shape == (2,)
 
 

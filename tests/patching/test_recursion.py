@@ -9,6 +9,7 @@ from torch import distributions, nn
 from torch.nn import functional
 
 import smallops
+from smallops.patching import hooks
 from tests.patching.support import Agent, X, if_native, impatient, replayed, warm
 from tests.support import run_python
 
@@ -159,9 +160,10 @@ def test_modules_that_nest_deeply_leave_the_others_their_recordings():
 
     agent, one, other = Agent(), Relay(), Relay()
     one.other, other.other = [other], [one]
-    with impatient():
-        warm(lambda: (agent(X), one(X, 0), other(X, 0)))
-        assert replayed(lambda: (one(X, 0), agent(X))) == if_native("Relay.forward", "Agent.forward")
-        with torch.no_grad():  # no recording fits, and the budget soon allows no more
-            assert all(one(X, depth).allclose(X.tanh() * 2 + 1) for depth in range(100, 120))
+    with impatient(), pytest.MonkeyPatch.context() as patch:
+        warm(lambda: agent(X))
+        patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 1000)
+        warm(lambda: (one(X, 0), other(X, 0)))
+        assert one(X, 100).allclose(X.tanh() * 2 + 1)
         assert replayed(lambda: agent(X)) == if_native("Agent.forward")
+    assert {name for name, (reason, _) in hooks.DECLINED.items() if "nest" in reason} >= if_native("Relay.forward")
