@@ -5,6 +5,7 @@ plans, as the first did. A run starts with a seed and a new optimizer, in either
 since some programs set one for every episode.
 """
 
+import importlib
 from collections.abc import Callable
 
 import torch
@@ -14,12 +15,14 @@ from smallops.autograd import gate
 from smallops.patching import hot_methods
 from smallops.patching.patches import Patches, in_place_of, is_compiled_or_traced
 
+_NEW_OPTIMIZER = "_patch_step_function"
+
 _latest = [""]  # which of the two events came last
 
 
 def install(patches: Patches) -> None:
     # These are called by `torch.manual_seed` and by each optimizer's constructor, and by little else.
-    for owner, name in ((torch.random, "_seed_custom_device"), (Optimizer, "_patch_step_function")):
+    for owner, name in ((torch.random, "_seed_custom_device"), (Optimizer, _NEW_OPTIMIZER)):
         if original := getattr(owner, name, None):
             patches.set(owner, name, _noting(name, original))
 
@@ -28,6 +31,8 @@ def _noting(event: str, original: Callable[..., object]) -> Callable[..., object
     def noted(*args: object, **kwargs: object) -> object:
         if not is_compiled_or_traced() and _latest[0] != event:
             _latest[0] = event
+            if event == _NEW_OPTIMIZER:  # which is about to import this, and in some releases that calls ops
+                importlib.import_module("torch._dynamo")
             gate.forget_plans()
             hot_methods.restart()
         return original(*args, **kwargs)

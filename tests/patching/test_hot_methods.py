@@ -3,6 +3,8 @@
 import copy
 import functools
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import distributions, nn
 from torch.testing import assert_close
 
 import smallops
+from smallops.native.runtime.hooks import MAX_NESTING
 from smallops.patching import hooks
 from tests.patching.support import Agent, X, both_ways, if_native, impatient, is_hooked, replayed, training, warm
 from tests.patching.test_whole_calls import CHANGES
@@ -359,3 +362,35 @@ def test_a_class_that_cannot_be_changed_is_recorded_too():
             raise TypeError(name)
 
     both_ways(lambda: functools.partial(Frozen("Fixed", (Agent,), {})(), X), ["Fixed.forward"])
+
+
+@pytest.mark.native
+def test_many_threads_within_one_method_are_not_taken_for_deep_nesting():
+    class Waiting(Agent):
+        def pause(self, x, barrier=None):
+            return barrier.wait(60) if barrier else torch.tanh(x) * 2
+
+    agent, barrier = Waiting(), threading.Barrier(MAX_NESTING + 10)
+    with impatient(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 200)
+        warm(lambda: agent.pause(X))
+        with ThreadPoolExecutor(barrier.parties) as pool:
+            assert len(set(pool.map(lambda _: agent.pause(X, barrier), range(barrier.parties)))) == barrier.parties
+        warm(lambda: agent.pause(X), 200)
+        assert replayed(lambda: agent.pause(X)) == {"Waiting.pause"}
+
+
+@torch.no_grad()
+def test_threads_call_a_method_while_its_hook_comes_and_goes():
+    def work(_):
+        with torch.no_grad():
+            return all(each.allclose(expected, atol=1e-6) for each in warm(lambda: agent.forward(X), 3000))
+
+    agent = Agent()
+    expected = agent(X)
+    with ThreadPoolExecutor(3) as pool:
+        futures = [pool.submit(work, each) for each in range(3)]
+        while not all(each.done() for each in futures):
+            with impatient():
+                warm(lambda: agent.forward(X), 20)
+    assert all(each.result() for each in futures)
