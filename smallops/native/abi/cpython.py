@@ -67,6 +67,13 @@ class PyType(Struct):
     flags: UInt32
 
 
+class PyThread(Struct):
+    """A thread's state. The levels are those of Python's recursion."""
+
+    levels_left: Int32
+    max_levels: Int32
+
+
 INLINE_VALUES = 1 << 2  # a type flag, like the next four
 HAVE_VECTORCALL = 1 << 11
 METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rather than bound to it
@@ -115,6 +122,22 @@ first_thread = external("PyInterpreterState_ThreadHead", int)
 next_thread = external("PyThreadState_Next", int)
 track = external("PyObject_GC_Track")
 untrack = external("PyObject_GC_UnTrack")
+current_thread = external("PyThreadState_Get", PyThread)
+recursion_limit = external("Py_GetRecursionLimit", Int32)
+mute_tracing = external("PyThreadState_EnterTracing")
+unmute_tracing = external("PyThreadState_LeaveTracing")
+release_gil = external("PyEval_SaveThread", PyThread)
+take_gil = external("PyEval_RestoreThread")
+get_local = external("PyThread_tss_get", int)
+set_local = external("PyThread_tss_set", Int32)  # returns non-zero on failure
+routine_of = external("PyVectorcall_Function", int)
+new_method = external("PyMethod_New", Object)
+method_function = external("PyMethod_Function", Object)  # these three lend their results
+method_self = external("PyMethod_Self", Object)
+current_frame = external("PyEval_GetFrame", Object)
+frame_code = external("PyFrame_GetCode", Object)
+frame_offset = external("PyFrame_GetLasti", Int32)
+bytecode_of = external("PyCode_GetCode", Object)
 
 new_array = external("PyArray_NewFromDescr", Object)  # each of these two takes over a reference
 set_array_base = external("PyArray_SetBaseObject", Int32)
