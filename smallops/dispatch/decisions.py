@@ -21,7 +21,8 @@ class Reason(enum.Enum):
 
     WATCHED = (
         tags.WATCHED,
-        "a torch mode, a tracer, a profiler, autocast, a function transform or another default device is active",
+        "a torch mode, a tracer, a profiler, autocast, a function transform, the flushing of denormals "
+        "or another default device is active",
     )
     UNKNOWN_TYPE = (
         tags.UNKNOWN_TYPE,

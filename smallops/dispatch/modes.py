@@ -9,6 +9,7 @@ from torch.autograd import forward_ad, profiler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch import recording
+from smallops.native.runtime.denormals import flushes_denormals
 
 is_transformed = torch._C._are_functorch_transforms_active  # by `vmap`, `grad` and their kin
 
@@ -37,7 +38,7 @@ def may_have_tangents() -> bool:
 
 def is_watched() -> bool:
     """Return whether every call must reach torch."""
-    return is_traced() or changes_ops() or may_have_tangents()
+    return is_traced() or changes_ops() or may_have_tangents() or flushes_denormals()
 
 
 class _Outer(NamedTuple):
