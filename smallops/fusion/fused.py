@@ -7,9 +7,10 @@ from collections.abc import Callable
 from smallops.dispatch.function import NativeFunction
 from smallops.fusion.dispatcher import FusedDispatcher
 from smallops.fusion.pickling import reduced
+from smallops.fusion.reloading import Reloadable, show_to_reloaders
 
 
-class Fused(NativeFunction):
+class Fused(NativeFunction, Reloadable):
     """Attributes that do not begin with an underscore are those of what it wraps."""
 
     __smallops__: FusedDispatcher
@@ -17,6 +18,7 @@ class Fused(NativeFunction):
     def __init__(self, function: Callable[..., object], strict: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__(FusedDispatcher(self, function, strict))
+        show_to_reloaders(function)
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         binds = instance is not None and isinstance(self._reference, types.FunctionType)

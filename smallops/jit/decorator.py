@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import re
 import types
 from collections.abc import Callable
@@ -14,12 +13,14 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from smallops.dispatch import modes, recording
-from smallops.dispatch.trees import Args, getter, leaves, mapped
+from smallops.dispatch.trees import Args, leaves, mapped
 from smallops.dispatch.values import TENSOR_TYPES, dtype_name
 from smallops.fusion.capture.numbers import plain
 from smallops.fusion.pickling import reduced
+from smallops.fusion.reloading import Reloadable, show_to_reloaders
 from smallops.jit import arrays
 from smallops.jit.frozen import Frozen, Jitted, as_jitted
+from smallops.jit.parameters import Parameters
 from smallops.native import startup
 from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime.arrays import for_a_call, for_a_step
@@ -55,34 +56,31 @@ def kernel(function: object = None, /, *, check_bounds: bool = True) -> object:
     return Kernel(function, check_bounds)
 
 
-class Kernel:
+class Kernel(Reloadable):
     def __init__(self, function: types.FunctionType, check_bounds: bool) -> None:
         functools.update_wrapper(self, function)
-        self._jitted, self._signature = Jitted(function, {"boundscheck": check_bounds}), inspect.signature(function)
-        parameters = self._signature.parameters.values()
-        if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
-            raise TypeError(f"kernel(): {function.__name__} must not take *args or **kwargs")
-        self._name, self._names = function.__name__, [each.name for each in parameters]
-        self._defaults, self._pickers = [each.default for each in parameters], functools.cache(self._picker)
+        Parameters(function)  # which refuses some
+        self._jitted, self._name = Jitted(function, {"boundscheck": check_bounds}), function.__name__
         self._version: _Version | None = None
+        show_to_reloaders(function)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        if kwargs or len(args) != len(self._names):
-            args = self._pickers(len(args), *kwargs)((*args, *kwargs.values(), *self._defaults))
-        version = self._current()
+        version = self.current_version()
+        if kwargs or len(args) != len(version.parameters.names):
+            args = version.parameters.in_order(args, kwargs)
         viewed = version.for_a_call(*args)
         if type(viewed) is tuple:
             result = version.function(*viewed)
             return None if result is None else arrays.with_tensors(result, _copy_of_array)
         with torch._C.DisableTorchFunction():
-            for name, tensor in self._tensors(args):
+            for name, tensor in version.tensors(args):
                 self._check(name, tensor)
         if not (recorder := recording.current()):
             return self._run_and_learn(version, args, viewed, counts_writes=not _is_excluded(_COUNTING_KEY))
         names = recorder.call_unwatched(self._compile, version, plain(args))
-        written = [tensor for name, tensor in self._tensors(args) if name in names]
+        written = [tensor for name, tensor in version.tensors(args) if name in names]
         result = recorder.call_out(self._name, self._step, args, written)
         if version.may_return_more(leaves(result)):
             recorder.give_up("a kernel returns None or an empty list where another call may return more")
@@ -94,16 +92,10 @@ class Kernel:
     @property
     def _numba_type_(self) -> object:
         """Lets a function that Numba compiles call it."""
-        return self._current().function._numba_type_
+        return self.current_version().function._numba_type_
 
-    def _picker(self, count: int, *keywords: str) -> Callable[[Args], Any]:
-        """Return what puts a call's arguments, followed by the defaults, in order. Binding them each time is slow."""
-        bound = self._signature.bind(*range(count), **{name: at for at, name in enumerate(keywords, count)})
-        places = [bound.arguments.get(name, at) for at, name in enumerate(self._names, count + len(keywords))]
-        return getter(places)
-
-    def _current(self) -> "_Version":
-        """Numba freezes the variables that a function uses, so a change of one starts afresh."""
+    def current_version(self) -> "_Version":
+        """Numba freezes a function's code and the variables that it uses, so a change of one starts afresh."""
         version = self._version
         if version and version.frozen.is_current():
             return version
@@ -112,10 +104,6 @@ class Kernel:
         else:
             version = self._version = _Version(self._jitted)
         return version
-
-    def _tensors(self, args: Args) -> list[tuple[str, torch.Tensor]]:
-        pairs = zip(self._names, args, strict=True)
-        return [(name, each) for name, value in pairs for each in leaves(value) if isinstance(each, torch.Tensor)]
 
     def _check(self, name: str, tensor: torch.Tensor) -> None:
         what = f"{self._name}(): {name}"
@@ -130,7 +118,7 @@ class Kernel:
 
     def _step(self, *args: object) -> object:
         """Inside a fused plan, as inside one of torch's ops, whoever is above counts the writes."""
-        version, counts_writes = self._current(), not _is_excluded(_COUNTING_KEY)
+        version, counts_writes = self.current_version(), not _is_excluded(_COUNTING_KEY)
         viewed = None if counts_writes else version.for_a_step(*args)
         if type(viewed) is tuple:
             return arrays.with_tensors(version.function(*viewed), _maker("cpu"))
@@ -138,13 +126,15 @@ class Kernel:
 
     def _run_and_learn(self, version: "_Version", args: Args, form: int | None, counts_writes: bool) -> object:
         """Make any call. If native code has given its `form`, the next call like it will not come here."""
-        tensors, names = self._tensors(args), self._compile(version, args)
+        tensors, names = version.tensors(args), self._compile(version, args)
         written = {id(tensor): tensor for name, tensor in tensors if name in names}
         is_illegal = not torch.is_inference_mode_enabled() and any(each.is_inference() for each in written.values())
         if counts_writes and is_illegal:
             raise RuntimeError(f"{self._name}() writes to an inference tensor outside inference mode")
         if form is not None:
-            version.masks[form] = sum(1 << place for place, name in enumerate(self._names) if name in names)
+            version.masks[form] = sum(
+                1 << place for place, name in enumerate(version.parameters.names) if name in names
+            )
         if counts_writes:
             torch.autograd.graph.increment_version(written.values())
         with arrays.on_host(args, written) as hosted:
@@ -153,7 +143,7 @@ class Kernel:
         return arrays.with_tensors(result, _maker(device))
 
     def _arrays(self, version: "_Version", args: Args, written: set[str]) -> list[object]:
-        pairs = zip(self._names, mapped(version.with_checks, args), strict=True)
+        pairs = zip(version.parameters.names, mapped(version.with_checks, args), strict=True)
         return [arrays.as_array(name, value, name in written) for name, value in pairs]
 
     def _compile(self, version: "_Version", args: Args) -> set[str]:
@@ -162,13 +152,13 @@ class Kernel:
         The others are read-only arrays, so the compiler itself proves that it leaves them alone.
         """
         if not version.is_compiled:
-            return set(self._names)
+            return set(version.parameters.names)
         if (form := _form(args)) not in version.written:
             from smallops.jit import compiling
 
             likely = compiling.assigned(self._jitted.function)
-            others = dict.fromkeys(name for name, _ in self._tensors(args) if name not in likely)
-            guesses = [likely, *(likely | {name} for name in others), set(self._names)]
+            others = dict.fromkeys(name for name, _ in version.tensors(args) if name not in likely)
+            guesses = [likely, *(likely | {name} for name in others), set(version.parameters.names)]
             with arrays.on_host(args, ()) as hosted:
                 choices = [self._arrays(version, hosted, each) for each in guesses]
             version.written[form] = guesses[compiling.compile_first(version.function, choices)]
@@ -176,7 +166,7 @@ class Kernel:
 
 
 class _Version:
-    """A kernel as it is for some values of its variables.
+    """A kernel as it is for some code, and some values of its variables.
 
     Attributes:
         written: The names of the arguments that it writes to, by their `_form`.
@@ -185,6 +175,7 @@ class _Version:
 
     def __init__(self, jitted: Jitted) -> None:
         self.frozen, self._checks_bounds = Frozen(jitted), jitted.options["boundscheck"]
+        self._source = jitted.function
         self.function: Any = jitted.function
         self.written, self.masks, self._helpers = dict[object, set[str]](), dict[int, int](), dict[object, _Version]()
         with contextlib.suppress(ImportError):  # it then runs as plain Python
@@ -193,6 +184,15 @@ class _Version:
             self.function = compiling.dispatcher_for(jitted, self.frozen)
         self.is_compiled = self.function is not jitted.function
         self.for_a_call, self.for_a_step = (_viewer(each, self.masks) for each in (for_a_call, for_a_step))
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        """A helper's are never asked for, and may be of any kind."""
+        return Parameters(self._source)
+
+    def tensors(self, args: Args) -> list[tuple[str, torch.Tensor]]:
+        pairs = zip(self.parameters.names, args, strict=True)
+        return [(name, each) for name, value in pairs for each in leaves(value) if isinstance(each, torch.Tensor)]
 
     def with_checks(self, argument: object) -> object:
         """A helper may also come as an argument."""

@@ -87,7 +87,9 @@ class Frozen:
 
     def _function(self, jitted: Jitted) -> Iterator[object]:
         function, options, signatures = jitted
-        code = self._read(getattr, function, "__code__")
+        code, defaults = (self._read(getattr, function, name) for name in ("__code__", "__defaults__"))
+        if code.co_kwonlyargcount:
+            self._read(getattr, function, "__kwdefaults__")
         self._names.update(name for inner in nested(code) for name in inner.co_names)
         home = function.__globals__.get("__name__")  # which Numba imports when it loads the code
         is_importable = getattr(sys.modules.get(home), "__dict__", None) is function.__globals__
@@ -96,7 +98,7 @@ class Frozen:
         yield from map(_description, nested(code))
         values = [self._read(function.__globals__.get, name, NotImplemented) for name in global_names(code)]
         values += (self._read(stored_attribute, cell, "cell_contents") for cell in function.__closure__ or ())
-        yield from self._value((*values, function.__defaults__))
+        yield from self._value((*values, defaults))
 
     def _value(self, value: Any) -> Iterator[object]:
         if type(value) in _ATOMS or value is NotImplemented or isinstance(value, np.dtype):
