@@ -163,6 +163,8 @@ def compiled_by_numba(calls: "Calls", function: object, args: tuple[object, ...]
     calls.hand_over((args, kwargs), freely=True)
     if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
         raise UnrecordableError(f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`")
+    if calls.state.has(function) and (version := getattr(function, "current_version", None)):
+        calls.state.result(function, version, (), calls.name(function))  # which decides its defaults and its writes
 
 
 def _accessor(name: str, calls: "Calls", member: property, holder: object, *value: object) -> None:
