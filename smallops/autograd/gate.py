@@ -165,6 +165,7 @@ def _survey(roots: Args, gradients: Args, inputs: Args, found: list[Node]) -> in
         found.clear()
         verdict = look(found, [], owners, gradients, inputs)
     if verdict == survey.TOO_LARGE:  # any may be in it
+        gc.collect()  # or garbage would be charged for, depending on when the collector last ran
         found[:] = _nodes_of([GradientEdge(each, 0) for each in gc.get_objects() if type(each) is fused.FusedBackward])
     return verdict
 
