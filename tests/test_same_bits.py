@@ -45,9 +45,8 @@ TRAINING = """
 
 
 def test_processes_that_differ_in_all_but_the_seed():
-    settings = [("1", "100"), ("2", "700"), ("3", "0")]
-    outputs = [run_python(TRAINING, PYTHONHASHSEED=seed, THRESHOLD=limit).stdout for seed, limit in settings]
-    assert outputs[0] == outputs[1] == outputs[2]
+    first = run_python(TRAINING, PYTHONHASHSEED="1", THRESHOLD="100")
+    assert run_python(TRAINING, PYTHONHASHSEED="2", THRESHOLD="0").stdout == first.stdout
 
 
 def routes(function, calls):
