@@ -22,7 +22,8 @@ class Reason(enum.Enum):
 
     WATCHED = (
         tags.WATCHED,
-        "a torch mode, a tracer, a profiler, autocast, a function transform or another default device is active",
+        "a torch mode, a tracer, a profiler, autocast, a function transform, the flushing of denormals "
+        "or another default device is active",
     )
     DEBUGGED = tags.DEBUGGED, "a debugger or another trace function is active"
     UNKNOWN_TYPE = (

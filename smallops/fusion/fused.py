@@ -9,9 +9,10 @@ from smallops.fusion.capture.python.libraries import first_line
 from smallops.fusion.dispatcher import FusedDispatcher
 from smallops.fusion.pickling import reduced
 from smallops.fusion.policy import Policy
+from smallops.fusion.reloading import Reloadable, show_to_reloaders
 
 
-class Fused(NativeFunction):
+class Fused(NativeFunction, Reloadable):
     """Attributes that do not begin with an underscore are those of what it wraps."""
 
     __smallops__: FusedDispatcher
@@ -21,6 +22,7 @@ class Fused(NativeFunction):
         name = f"fuse({getattr(function, '__name__', type(function).__name__)})"
         policy = Policy(name, functools.partial(first_line, function), strict)
         super().__init__(FusedDispatcher(self, name, function, policy))
+        show_to_reloaders(function)
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         binds = instance is not None and isinstance(self._reference, types.FunctionType)
