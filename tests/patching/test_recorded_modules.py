@@ -52,7 +52,7 @@ def test_no_model_or_class_is_kept_alive():
         warm(training(agent, lambda x: agent.act(x)))  # noqa: F821
         (logged := agent.act(X).sum()).backward()
         assert replayed(lambda: agent.act(X)) == if_native("Local.act")  # noqa: F821
-        others = weakref.ref(agent), weakref.ref(agent.body[0].weight), weakref.ref(Local)
+        others = weakref.ref(agent), weakref.ref(agent.body), weakref.ref(Local)
         del agent, Local
         gc.collect(), gc.collect()
         assert [each() for each in others] == [None] * 3
