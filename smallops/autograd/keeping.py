@@ -96,7 +96,7 @@ class Keeper:
         return Output.whole(root), ALIAS if sharing else UNVERSIONED
 
     def _base_of(self, tensor: Tensor, root: Root) -> int | None:
-        """A saved view keeps its base alive. A recording does that for a tensor which it found."""
+        """A saved view keeps its base alive. One that the call found is left to whatever holds it."""
         if tensor._base is None or (isinstance(root, Input) and root.holder is not None):
             return None
         for output in self._reachable.by_root[root]:

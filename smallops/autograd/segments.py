@@ -11,7 +11,7 @@ from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.python.guards import Guards
+from smallops.fusion.capture.python.checker import Checker
 from smallops.fusion.graph.passes import optimize
 from smallops.fusion.lowering.lower import lower
 from smallops.native.abi.plan import Frame
@@ -60,7 +60,7 @@ class Segment(Dispatcher):
     def _plan(self, nodes: Sequence[Node], arguments: Arguments) -> Plan:
         self.connect(self.quiet, {})
         try:
-            graph, guards = recording.record(self.wiring, nodes, arguments), Guards(())
+            graph, guards = recording.record(self.wiring, nodes, arguments), Checker(())
             with (unwatched := Unwatched()):
                 graph = optimize(graph)
                 lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)

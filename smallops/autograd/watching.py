@@ -11,7 +11,6 @@ from smallops.autograd.cpp import Node
 from smallops.autograd.origins import Origins
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs
-from smallops.fusion.capture.python.guards import Guard
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Switches
 from smallops.fusion.capture.status import Status
@@ -20,9 +19,8 @@ from smallops.fusion.graph.ir import Input
 from smallops.native import startup
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.target import CompilerUnavailableError
-from smallops.native.runtime import guards
 from smallops.native.runtime.autograd.fused_node import has_node
-from smallops.native.runtime.autograd.hooks import any_leaf_has_hooks
+from smallops.native.runtime.autograd.hooks import leaf_has_hooks
 
 NO_NODE = "it uses a view that was made without grad, of a tensor that needs grad: detach it"
 
@@ -70,14 +68,15 @@ class Watcher:
         except (ProbeError, CompilerUnavailableError) as error:
             raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
 
-    def guard_arguments(self) -> None:
-        """The signature says which arguments need grad, but not whether each has a node."""
+    def guard_inputs(self) -> None:
+        """A plan checks which inputs need grad, but not whether each has a node. A parameter has none."""
         state = self._state
         with contextlib.suppress(ProbeError):  # then nothing that needs grad is replayed
             cpp.load()
             for root, found in self._tracker.inputs.items():
-                if root.requires_grad and state.is_argument(found.tensor):
-                    state.argument_call(found.tensor, startup.builtin(has_node, None), f"{root.name}.grad_fn")
+                is_parameter = type(found.tensor) is torch.nn.Parameter and found.grad_fn is None
+                if root.requires_grad and (state.is_argument(found.tensor) or not is_parameter):
+                    state.query(found.tensor, startup.builtin(has_node, None), f"{root.name}.grad_fn")
 
     def _nodes_from(self, outputs: list[object]) -> Iterable[Node]:
         outside = {found.grad_fn for found in self._tracker.inputs.values()}
@@ -95,11 +94,10 @@ class Watcher:
 
     def _rely_on_no_hooks(self, leaves: list[torch.Tensor]) -> None:
         state, source = self._state, "the hooks of a parameter"
-        of_found = startup.builtin(any_leaf_has_hooks, tuple(each for each in leaves if not state.is_argument(each)))
-        of_one = startup.builtin(any_leaf_has_hooks, ())
-        state.rely_on(Guard(guards.CALL, of_found, (), 0, of_found(), source))
-        for leaf in filter(state.is_argument, leaves):
-            state.argument_stored(leaf, "is_leaf", True)
-            state.argument_call(leaf, of_one, source)
-        if of_one(*leaves):
+        has_hooks = startup.builtin(leaf_has_hooks, None)
+        for leaf in leaves:
+            if state.is_argument(leaf):
+                state.argument_stored(leaf, "is_leaf", True)
+            state.query(leaf, has_hooks, source)
+        if any(map(has_hooks, leaves)):
             raise UnrecordableError(Code.HOOK, "a parameter, or its node in the graph, has a gradient hook")

@@ -263,6 +263,12 @@ def _connected_handles() -> list[Handle]:
     return [handle for each in _connected.valuerefs() if (handle := each()) is not None]
 
 
+def connect_early(function: NativeFunction) -> None:
+    """Have even a function's first call go without frames of smallops', which a warning would name as its line."""
+    if not startup.mode().checks:
+        function.__smallops__.connect(function, {})
+
+
 def refill_stand_ins() -> None:
     for handle in _connected_handles():
         if type(dispatcher := handle.__smallops__) is OpDispatcher and dispatcher.op.stands_in:

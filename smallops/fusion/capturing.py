@@ -11,7 +11,8 @@ from smallops.fusion.capture import run
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.outputs import Outputs, unmakeable
 from smallops.fusion.capture.python.changes import Change, ChangeError
-from smallops.fusion.capture.python.guards import Guard, Guards
+from smallops.fusion.capture.python.checker import Checker, broken_among
+from smallops.fusion.capture.python.guards import Guard
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder, Settings
 from smallops.fusion.capture.status import Outlook
@@ -67,52 +68,54 @@ class _Reading:
         if obstacle and self._status.outlook is not Outlook.LASTING:
             return Refused(obstacle, self._status.outlook, self.clues())
         try:
-            of_state = state.finish()
-            change = state.change(of_state.broken())
+            state.finish()
+            change = state.change(broken_among(state.guards()))
         except NO_PLAN as error:
             return Refused(obstacle_of(error), Outlook.LASTING, self.clues())
         try:
             if not (obstacle or change):
-                return self._captured(result, of_state, is_thorough)
+                return self._captured(result, is_thorough)
         except ChangeError as error:
             change, obstacle = error.change, error.obstacle._replace(place=error.change.place)
         except (UnrecordableError, *NO_PLAN) as error:
             obstacle = obstacle_of(error)
-        return self._refused(result, of_state, obstacle, change)
+        return self._refused(result, obstacle, change)
 
     def _on_failure(self) -> None:
-        self._conditions = self._recorder.tape.conditions()
+        self._conditions = self._conditions_so_far()
         self._recorder.observer.give_up()
         self._recorder.interruptions.deliver()  # the rest of the call may take any time, or wait for a signal
 
+    def _conditions_so_far(self) -> Arithmetic:
+        return self._recorder.tape.conditions(self._recorder.state.referring)
+
     def clues(self) -> Clues:
         status, state = self._status, self._recorder.state
-        has_compared = bool((self._conditions or self._recorder.tape.conditions()).outcomes)
+        has_compared = bool((self._conditions or self._conditions_so_far()).outcomes)
         return Clues(self._sizes, frozenset(state.loops), status.pinned_at, status.branched_at, has_compared)
 
-    def _captured(self, result: object, of_state: Guards, is_thorough: bool) -> Captured:
+    def _captured(self, result: object, is_thorough: bool) -> Captured:
         recorder, arguments = self._recorder, self._arguments
         outputs = Outputs(recorder.tracker, recorder.state, arguments)
         graph = whole = self._graph(outputs, result)
-        draft = Draft(of_state, transcribe(graph, recorder.state), graph.branches)
+        transcript, conditions = transcribe(graph, recorder.state), self._conditions_so_far()
         needs_grad, history = any(each.needs_grad for each in outputs.tensors), None
         if is_thorough and needs_grad:
             assert isinstance(recorder.autograd, Watcher)
             history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors)
             inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes.listed)
             whole = replace(graph, inputs=inputs, nodes=nodes, attached=history.tensors)
-            whole = replace(whole, arithmetic=recorder.tape.finish())
-        circumstances, blueprint = self._circumstances(of_state, graph.arithmetic), None
-        if is_thorough:
-            footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
-            blueprint = Blueprint(whole, history, draft, circumstances, footprint)
+            whole = replace(whole, arithmetic=recorder.tape.finish(recorder.state.referring))
+        footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
+        circumstances = self._circumstances(graph.arithmetic)
+        draft = Draft(circumstances.guards, transcript, graph.branches)
         return Captured(
             graph=graph,
             draft=draft,
             needs_grad=needs_grad,
             circumstances=circumstances,
-            conditions=recorder.tape.conditions(),
-            blueprint=blueprint,
+            conditions=conditions,
+            blueprint=Blueprint(whole, history, draft, circumstances, footprint) if is_thorough else None,
             facts=tuple(recorder.facts.listed) if recorder.facts else None,
             sizes=self._sizes + sizes_of(recorder.state.variables.objects.values(), ()),
             clues=self.clues(),
@@ -130,17 +133,17 @@ class _Reading:
         described = outputs.describe(result, "its result")
         return Graph(
             inputs=tuple(tracker.inputs),
-            arithmetic=recorder.tape.finish(),
+            arithmetic=recorder.tape.finish(recorder.state.referring),
             nodes=tuple(recorder.nodes.listed),
             result=described,
             gradients=gradients,
             version_bumps=tuple(tracker.version_bumps().items()),
             shared_versions=tracker.shared_versions() if recorder.switches.has_built_a_graph else (),
             effects=effects,
-            variables=tuple(recorder.state.variables.listed),
+            variables=recorder.state.listed_variables(),
         )
 
-    def _refused(self, result: object, of_state: Guards, obstacle: Obstacle | None, change: Change | None) -> Refused:
+    def _refused(self, result: object, obstacle: Obstacle | None, change: Change | None) -> Refused:
         reasons = itertools.islice(unmakeable(result, "its result", self._recorder.observer.state), 3)
         of_result = (Obstacle(Code.RESULT, each) for each in reasons if not (obstacle and each == obstacle.reason))
         others = *self._status.others, *of_result
@@ -150,20 +153,20 @@ class _Reading:
             return Refused(obstacle or _obstacle_of_change(change), outlook, self.clues(), others)
         assert obstacle
         try:
-            conditions = self._conditions or self._recorder.tape.conditions()
-            circumstances = None if self._arguments.obstacle else self._circumstances(of_state, conditions)
+            conditions = self._conditions or self._conditions_so_far()
+            circumstances = None if self._arguments.obstacle else self._circumstances(conditions)
         except NO_PLAN:
             circumstances = None
         return Refused(obstacle, Outlook.LASTING, self.clues(), others, circumstances)
 
-    def _circumstances(self, of_state: Guards, arithmetic: Arithmetic) -> Circumstances:
-        """Return all that the call relied on, besides its signature."""
+    def _circumstances(self, arithmetic: Arithmetic) -> Circumstances:
+        """Return all that the call relied on, besides its signature. From here on, no reference holds its object."""
         recorder, arguments = self._recorder, self._arguments
         tracker, state = recorder.tracker, recorder.state
         state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))
         if recorder.switches.has_built_a_graph:
-            recorder.autograd.guard_arguments()
-        guards = [*arguments.guards(recorder.tape.inputs.values()), *of_state]
+            recorder.autograd.guard_inputs()
+        guards = [*state.guards(), *arguments.guards(recorder.tape.inputs.values())]
         bound = {root.gradient_of for root in tracker.inputs}
         for holder, grad in tracker.gradients.items():
             if state.is_argument(holder):
@@ -173,10 +176,12 @@ class _Reading:
             if state.is_argument(holder):
                 state.argument_stored(holder, "grad", grad)
             else:
-                guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", expected=grad))
-        graph = Graph(tuple(tracker.inputs), arithmetic, variables=tuple(state.variables.listed))
-        fixed = {slot: each for slot, each in arguments.others.items() if slot not in recorder.tape.inputs.values()}
-        return Circumstances(graph, Guards([*state.argument_guards(), *guards]), arguments.end, arguments.types, fixed)
+                guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", 0, grad, f"{state.source(holder)}.grad"))
+        graph = Graph(tuple(tracker.inputs), arithmetic, variables=state.listed_variables())
+        changing = recorder.tape.inputs.values()
+        fixed = {slot: state.referring(each) for slot, each in arguments.others.items() if slot not in changing}
+        checker = Checker([*state.argument_guards(), *guards], state.holdings())
+        return Circumstances(graph, checker, arguments.end, arguments.types, fixed)
 
 
 def _obstacle_of_change(change: Change) -> Obstacle:

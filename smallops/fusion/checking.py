@@ -20,6 +20,7 @@ from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.forms import form_of
 from smallops.fusion.graph.ir import Graph, Root
+from smallops.fusion.graph.references import Reference
 
 
 class Footprint(NamedTuple):
@@ -32,15 +33,18 @@ class Footprint(NamedTuple):
     graph: Graph  # with no nodes
     written: set[Root]
     generators: list[torch.Generator]
-    holders: list[torch.Tensor]  # of the gradients that it touches
-    locations: list[Location]
-    containers: list[Any]
+    holders: list[Reference]  # of the gradients that it touches
+    locations: list[Location]  # whose holders are references
+    containers: list[Reference]
 
 
 def footprint_of(tracker: Tracker, state: State, generators: Generators, graph: Graph) -> Footprint:
-    holders = [each for each in tracker.gradients if not state.is_argument(each)]
-    locations = [each.location for each in state.changes.assignments.values()]
-    containers = [each.container for each in state.changes.appendings.values() if state.has(each.container)]
+    holders = [root.holder for root in map(tracker.input_of, tracker.gradients) if root.holder]
+    assigned = (each.location for each in state.changes.assignments.values())
+    locations = [each._replace(holder=state.refer(each.holder)) for each in assigned]
+    containers = [
+        state.refer(each.container) for each in state.changes.appendings.values() if state.has(each.container)
+    ]
     inputs = Graph(graph.inputs, Arithmetic(), variables=graph.variables)
     return Footprint(inputs, set(tracker.writes), generators.watched(), holders, locations, containers)
 
@@ -51,8 +55,9 @@ class CallSnapshot(Snapshot):
     def __init__(self, footprints: list[Footprint], args: Args, kwargs: Kwargs) -> None:
         super().__init__(generator for each in footprints for generator in each.generators)
         given = by_slot(args, kwargs)
-        self._locations = [(location, location.get()) for each in footprints for location in each.locations]
-        containers = [container for each in footprints for container in each.containers]
+        locations = [at._replace(holder=at.holder.get()) for each in footprints for at in each.locations]
+        self._locations = [(each, each.get()) for each in locations if each.holder is not None]
+        containers = _objects_of(container for each in footprints for container in each.containers)
         for values in (interpreter.with_variables(each.graph.variables, given).values() for each in footprints):
             containers += (each for each in values if type(each) in (list, dict))
         self._containers = [(each, contents_of(each)) for each in containers]
@@ -64,7 +69,7 @@ class CallSnapshot(Snapshot):
             *(each for footprint in footprints for each in _inputs(footprint.graph, given, footprint.written)),
         ]
         found += (each for footprint in footprints for each in _inputs(footprint.graph, given))
-        holders = [*(each for footprint in footprints for each in footprint.holders), *found]
+        holders = [*_objects_of(each for footprint in footprints for each in footprint.holders), *found]
         self.grads = [(holder, holder.grad) for holder in holders if holder.is_leaf]
         self._flags = [(each, each.requires_grad) for each in found if each.is_leaf]
         for tensor in {id(each): each for each in tensors_in((written, [grad for _, grad in self.grads]))}.values():
@@ -85,6 +90,11 @@ class CallSnapshot(Snapshot):
         for container, _ in self._containers:
             stored += (None if id(each) in self._old else each for each in contents_of(container))
         return super().parts(list(_opened([result], set()))) | {"value that it stores": list(_opened(stored, set()))}
+
+
+def _objects_of(references: Iterable[Reference]) -> list[Any]:
+    """A recording may be for other circumstances, in which case some are not there."""
+    return [item for each in references if (item := each.get()) is not None]
 
 
 def _opened(values: Iterable[object], seen: set[int]) -> Iterator[object]:

@@ -35,7 +35,7 @@ def transcribe(graph: Graph, state: State) -> Transcript:
 
     def origin(root: Root) -> object:
         if isinstance(root, Input):
-            return ("grad", origin(root.gradient_of)) if root.gradient_of else root.argument or id(root.holder)
+            return ("grad", origin(root.gradient_of)) if root.gradient_of else root.argument or root.name
         return root.tensor.tolist() if isinstance(root, Constant) else None
 
     def shown(value: object) -> object:
@@ -43,7 +43,7 @@ def transcribe(graph: Graph, state: State) -> Transcript:
             first_use = () if value.root in numbers else (origin(value.root),)
             return numbers.setdefault(value.root, len(numbers)), *first_use, *value.layout[1:], value.start
         if state.has(value) and type(value) is not tuple:
-            return id(value)
+            return state.source(value)
         if type(value) is tuple or type(value) is list:
             return list(map(shown, value))
         if type(value) is dict:

@@ -45,7 +45,7 @@ class Family:
     def __init__(self, samples: Sequence[Sample]) -> None:
         dims = list(zip(*(each.sizes for each in samples), strict=True))
         changing = [place for place, dim in enumerate(dims) if len(set(dim)) == len(samples)]
-        if not changing or not all(each.blueprint.draft.guards.all_hold() for each in samples):
+        if not changing or any(each.blueprint.draft.guards.first_broken() is not None for each in samples):
             raise MisfitError
         self._place = min(changing, key=lambda place: max(dims[place]) - min(dims[place]))  # others may be multiples
         fit, self._last = Fit(dims[self._place]), samples[-1].blueprint
@@ -71,7 +71,7 @@ class Family:
             if (
                 self._sizes(size) != sizes
                 or self._signature(size) != arguments.signature
-                or not self._last.draft.guards.all_hold()
+                or self._last.draft.guards.first_broken() is not None
             ):
                 return None
             with Unwatched():

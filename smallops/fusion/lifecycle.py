@@ -147,8 +147,8 @@ class Lifecycle:
         if earlier is None:
             is_new = self.store.plans or self.store.candidates
             return "its arguments have a new form" if is_new else "there was no recording yet", ""
-        if not candidate and (broken := earlier.guards.broken()):
-            return f"`{broken[0].source}` has changed", broken[0].source
+        if not candidate and (broken := earlier.guards.first_broken()):
+            return f"`{broken}` has changed", broken
         return "a number, a tensor's form or the path has changed", ""
 
     # Recording it

@@ -14,7 +14,7 @@ from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.values import UnsupportedError
-from smallops.fusion.capture.python.guards import Guards
+from smallops.fusion.capture.python.checker import Checker
 from smallops.fusion.checking import Footprint
 from smallops.fusion.confirmation import Transcript
 from smallops.fusion.graph.ir import Graph
@@ -32,7 +32,7 @@ NO_PLAN = (UnsupportedError, CompilerUnavailableError, ProbeError)
 class Draft:
     """What outlasts a run that no other has yet confirmed. It holds none of the arguments."""
 
-    guards: Guards  # of the Python state
+    guards: Checker
     transcript: Transcript
     branches: bool  # whether its guards may hold for a call that takes another path
 
@@ -72,7 +72,7 @@ class Circumstances(NamedTuple):
     """
 
     graph: Graph
-    guards: Guards
+    guards: Checker
     argument_end: int
     types: list[type]
     fixed: dict[int, object]

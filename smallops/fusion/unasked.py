@@ -1,14 +1,14 @@
 """A fused function that nobody asked for. It never warns, and replays only what is plainly safe and will gain."""
 
-import functools
+import weakref
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
 from smallops.dispatch.function import NativeFunction
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.python.libraries import first_line
 from smallops.fusion.capture.python.objects import ATOMS
 from smallops.fusion.dispatcher import FusedDispatcher
 from smallops.fusion.graph.ir import Input
@@ -22,18 +22,28 @@ _OPTIONS = (*ATOMS, torch.Size)
 
 
 class UnaskedFunction(NativeFunction):
-    """Its recordings keep no argument but the first, which for a method is its object."""
+    """It does not keep its function alive, since that may lead to the very module whose death is to free it."""
 
     __smallops__: "UnaskedDispatcher"
 
     def __init__(self, function: Callable[..., object], name: str) -> None:
         super().__init__(UnaskedDispatcher(self, function, name))
 
+    _reference = property(lambda self: self.__smallops__.reference, lambda *_: None)
+
 
 class UnaskedDispatcher(FusedDispatcher):
     def __init__(self, function: NativeFunction, reference: Callable[..., object], name: str) -> None:
-        self._policy = _Cautious(name, functools.partial(first_line, reference), is_strict=False)
+        self._policy = _Cautious()
         super().__init__(function, name, reference, self._policy)
+
+    @property
+    def reference(self) -> Callable[..., object]:
+        return cast(Callable[..., object], self._function())
+
+    @reference.setter
+    def reference(self, function: Callable[..., object]) -> None:
+        self._function = weakref.ref(function)
 
     @property
     def obstacle(self) -> Obstacle | None:
@@ -49,7 +59,10 @@ class _Cautious(Policy):
     """Declines more than `fuse` does, and says nothing."""
 
     is_asked = False
-    latest: Obstacle | None = None
+    is_strict = False
+
+    def __init__(self) -> None:
+        self.latest: Obstacle | None = None
 
     def vet_arguments(self, arguments: Arguments) -> Obstacle | None:
         others = (each for slot, each in arguments.others.items() if slot > FIRST_ARGUMENT)

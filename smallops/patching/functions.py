@@ -17,7 +17,7 @@ import torch
 
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.function import OpFunction
+from smallops.dispatch.function import OpFunction, connect_early
 from smallops.dispatch.op import Adapter, Op
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
@@ -90,13 +90,18 @@ def install(patches: Patches) -> None:
         if (field := _field_of(kind)) is not None:
             if kind not in _targets:
                 op = replace(OPS["as_tensor"], lower=lower_legacy_constructor)
-                _targets[kind] = OpFunction(op.in_place_of(vars(type)["__call__"].__get__(kind)), f"torch.{name}")
+                _targets[kind] = _stand_in(op, vars(type)["__call__"].__get__(kind), f"torch.{name}")
             _fill(patches, field, ours)
 
 
 def _function(op: Op, builtin: Any) -> OpFunction:
     name = f"torch.{op.name}" if op.functional else op.reference_name
-    return OpFunction(op.in_place_of(_copy(builtin)), name)
+    return _stand_in(op, _copy(builtin), name)
+
+
+def _stand_in(op: Op, reference: Callable[..., object], name: str) -> OpFunction:
+    connect_early(function := OpFunction(op.in_place_of(reference), name))
+    return function
 
 
 def _field_of(target: object) -> ctypes.c_int64 | None:

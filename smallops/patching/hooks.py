@@ -15,7 +15,7 @@ from typing import Any
 from torch.nn import Module
 
 from smallops.dispatch import checking
-from smallops.dispatch.function import unseen_by_dynamo, untraced
+from smallops.dispatch.function import connect_early, unseen_by_dynamo, untraced
 from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.fusion.unasked import UnaskedFunction
 from smallops.native import startup
@@ -92,6 +92,7 @@ class HotMethod(_HoldsMethod):
         self._owner = _reference(owner, hook.methods)
         self._seems_hopeless = False
         self._replay: object = None
+        self._adapter: Callable[..., object] | None = None  # which a distribution's method is recorded through
         self.name, self.samples = name, 0
         self.unasked: UnaskedFunction | None = None
         self.record = MethodRecord(id(self))
@@ -131,9 +132,9 @@ class HotMethod(_HoldsMethod):
     def _make_replay(self, function: Callable[..., object]) -> None:
         owner = self._owner()
         is_module = issubclass(type(owner), Module)
-        unasked = UnaskedFunction(function if is_module else distributions.of_attributes(owner, function), self.name)
-        if not startup.mode().checks:  # now, or its first call would run within frames of smallops'
-            unasked.__smallops__.connect(unasked, {})
+        self._adapter = None if is_module else distributions.of_attributes(owner, function)
+        unasked = UnaskedFunction(self._adapter or function, self.name)
+        connect_early(unasked)
         replay = unasked if is_module else distributions.as_method(unasked)
         with locked():
             if self.record.is_wanted and self.unasked is None:

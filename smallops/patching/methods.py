@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.function import OpFunction
+from smallops.dispatch.function import OpFunction, connect_early
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Made
 from smallops.dispatch.stock import is_stock
@@ -43,6 +43,7 @@ class Method(OpFunction):
         lower = _truth if name == "__bool__" else op.lower
         super().__init__(replace(op.in_place_of(reference), lower=lower), f"Tensor.{name}")
         self.__name__ = name
+        connect_early(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._reference.__get__(instance, owner)

@@ -18,12 +18,9 @@ from smallops.native.interruptions import collector_paused
 from smallops.patching import hooks
 from tests.patching.support import Agent, X, if_native, impatient, is_hooked, replayed, training, warm
 from tests.patching.test_coexistence import TOOLS
-from tests.support import NATIVE, run_python
+from tests.support import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::DeprecationWarning")
-
-
-HELD_BY_GUARDS = pytest.mark.xfail(NATIVE, reason="a recording's guards hold its module strongly")
 
 
 def test_no_argument_or_replaced_layer_is_kept_alive():
@@ -42,7 +39,6 @@ def test_no_argument_or_replaced_layer_is_kept_alive():
         assert replaced() is None
 
 
-@HELD_BY_GUARDS
 def test_no_model_or_class_is_kept_alive():
     class Local(Agent):
         pass
@@ -59,7 +55,6 @@ def test_no_model_or_class_is_kept_alive():
         assert logged.grad_fn
 
 
-@HELD_BY_GUARDS
 def test_a_dropped_agent_is_freed_at_once():
     with impatient(), collector_paused():
         agent = Agent()

@@ -76,7 +76,7 @@ class Arguments:
                 self.obstacle = Obstacle(code, f"{decide(None, -tag.detail).reason} ({self.shown(slot)})")
             elif tag.kind == tags.OBJECT and isinstance(self.objects[slot], torch.Tensor):
                 self.obstacle = Obstacle(Code.UNUSUAL_TENSOR, f"{self.shown(slot)} is of a subclass of Tensor")
-        self.types = [type(each) for each in self.objects.values()]  # the signature holds some of their addresses
+        self.types = [type(each) for each in self.replaceable.values()]  # the signature holds some of their addresses
 
     def shown(self, slot: int) -> str:
         holder = next((each for each, items in self._items.items() if slot in items), 0)

@@ -140,14 +140,19 @@ class Tape:
 
     # Afterwards
 
-    def conditions(self) -> Arithmetic:
+    def conditions(self, referring: Callable[[object], object]) -> Arithmetic:
         """Return just the comparisons so far, which have led the call to where it is."""
         outcomes = tuple(place for place in self._outcomes if type(self.values[place]) in (bool, np.bool_))
         operations = tuple(each._replace(may_raise=False) for each in self._operations)
-        return self.finish()._replace(operations=operations, outcomes=outcomes).pruned(())
+        return self.finish(referring)._replace(operations=operations, outcomes=outcomes).pruned(())
 
-    def finish(self) -> Arithmetic:
-        values = tuple(None if id(each) in self.arrays else each for each in self.values)
+    def finish(self, referring: Callable[[object], object] = lambda value: value) -> Arithmetic:
+        """`referring` gives what is to stand for a constant."""
+        changing = self._changing
+        values = tuple(
+            None if id(each) in self.arrays else each if place in changing else referring(each)
+            for place, each in enumerate(self.values)
+        )
         return Arithmetic(values, dict(self.inputs), tuple(self._operations), tuple(self._outcomes), tuple(self._reads))
 
     def _pin(self, place: int) -> None:

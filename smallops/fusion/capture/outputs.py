@@ -53,14 +53,16 @@ class Outputs:
         state = self._state
         for root, (tensor, _, _) in self._tracker.inputs.items():
             if tensor.requires_grad != root.requires_grad:
-                operands = self.describe(tensor, root.name), tensor.requires_grad
+                operands: tuple[object, ...] = self.describe(tensor, root.name), tensor.requires_grad
                 yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
         for location, value, change in state.assigned():
-            place = Place(location.kind, location.holder, location.key)
+            place = Place(location.kind, holder := state.refer(location.holder), location.key)
             if value is ABSENT or location.where in state.changes.reinserted:
-                yield Effect(f"del {change.source}", location.deleter(), (), place)
+                function, operands = location.deleter()
+                yield Effect(f"del {change.source}", function, (holder, *operands), place)
             if value is not ABSENT:
-                yield Effect(change.source, location.setter(), self._stored([value], change), place)
+                function, operands = location.setter()
+                yield Effect(change.source, function, (holder, *operands, *self._stored([value], change)), place)
         for slot in self._arguments.changed():
             container = self._arguments.containers[slot]
             yield from (self._dict_changes if type(container) is dict else self._list_changes)(slot, container)
@@ -116,12 +118,10 @@ class Outputs:
         if state.slot_of(value) and type(value) in (list, dict):
             return Argument(state.slot_of(value))
         is_dead = type(value) is weakref.ref and value() is None
-        if (
-            (isinstance(value, (*objects.ATOMS, torch.Size)) and not any(map(tape.varies, leaves(value))))
-            or state.has(value)
-            or is_dead
-        ):
+        if is_dead or (isinstance(value, (*objects.ATOMS, torch.Size)) and not any(map(tape.varies, leaves(value)))):
             return value
+        if state.has(value):
+            return state.refer(value)
         if symbol := tape.whole_list(value):
             return symbol
         if id(value) not in self._containers and len(self._containers) < _MAX_OBJECTS:

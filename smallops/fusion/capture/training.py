@@ -31,8 +31,8 @@ class AutogradWatcher(Protocol):
     def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
         """Raise `UnrecordableError` unless a backward pass from some tensors can be recorded."""
 
-    def guard_arguments(self) -> None:
-        """Add what a graph relies on in the arguments, besides their signature."""
+    def guard_inputs(self) -> None:
+        """Add what a graph relies on in the inputs, besides their forms."""
 
     def clear(self) -> None: ...
 
@@ -67,11 +67,15 @@ def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, object]:
         if state.guards_entry(group, key) or not _is_setting(value):
             return state.entry(group, key)
         if not isinstance(value, tuple | list):
-            return tape.compute(functools.partial(operator.getitem, group, key))
-        return [tape.compute(lambda place=place: group[key][place]) for place in range(len(value))]
+            return tape.compute(operator.getitem, group, key)
+        return [tape.compute(_item_of_setting, group, key, place) for place in range(len(value))]
 
     state.length(group)
     return {key: read(key, value) for key, value in group.items()}
+
+
+def _item_of_setting(group: dict[str, Any], key: str, place: int) -> object:
+    return group[key][place]
 
 
 def _is_setting(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smallops.dispatch.values import number_forms
+from smallops.fusion.graph.references import Reference
 from smallops.native.abi.plan import NumberForms
 from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.runtime.arguments import FLOAT32_MAX
@@ -41,7 +42,8 @@ class Arithmetic(NamedTuple):
     """Each value has a *place*.
 
     Attributes:
-        values: By place, as they were when recorded. An array that changes is None.
+        values: By place, as they were when recorded. An array that changes is None, and one of the program's
+            objects is a `Reference`.
         inputs: The slots of the arguments and variables that go in some places.
         outcomes: The places whose values steered the call, and so must be the same at each.
         reads: The places that nodes fill with the values of tensors.
@@ -75,12 +77,18 @@ class Arithmetic(NamedTuple):
         inputs = {place: slot for place, slot in self.inputs.items() if place in live}
         return self._replace(inputs=inputs, operations=tuple(reversed(operations)))
 
-    def starter(self, stage: Stage, native: Mapping[int, int], count: int) -> Callable[..., Numbers | None]:
-        """Return a function of the inputs that does the first stage, or gives None if the graph does not hold for them.
+    def references(self) -> dict[int, Reference]:
+        """Return by place those that the operations use."""
+        used = {place for each in self.operations for place in each.operands}
+        return {place: each for place, each in enumerate(self.values) if type(each) is Reference and place in used}
 
+    def starter(self, stage: Stage, native: Mapping[int, int], count: int) -> Callable[..., Numbers | None]:
+        """Return a function that does the first stage, or gives None if the graph does not hold.
+
+        It takes the inputs, and then the objects of the `references`.
         Native steps read `count` numbers in all. `native` has the index among them of each place in this stage.
         """
-        start, inputs, size = list(self.values), list(self.inputs), count * NumberForms.nbytes
+        start, inputs, size = list(self.values), [*self.inputs, *self.references()], count * NumberForms.nbytes
         work_out = self._worker(stage, native, raises=False)
 
         def begin(*arguments: object) -> Numbers | None:

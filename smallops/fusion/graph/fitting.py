@@ -18,6 +18,7 @@ import torch
 from smallops.dispatch.trees import rebuilt
 from smallops.fusion.graph.arithmetic import is_equal
 from smallops.fusion.graph.ir import Container, Layout, Node, Output, Root, Symbol, Variable, View
+from smallops.fusion.graph.references import Reference
 
 _BY_VALUE = (
     str,
@@ -217,6 +218,8 @@ def _put_together(model: Any, parts: list[Any]) -> object:
 def _is_alike(a: Any, b: Any) -> bool:
     if type(a) is torch.Tensor:  # a constant
         return bool(a.dtype is b.dtype and repr(a.tolist()) == repr(b.tolist()))
+    if type(a) is Reference:
+        return a.get() is b.get()
     if type(a) is operator.itemgetter:
         return repr(a) == repr(b)
     return a is b or (isinstance(a, _BY_VALUE) and bool(is_equal(a, b)))

@@ -25,6 +25,7 @@ from smallops.fusion.graph.ir import (
     Variable,
     View,
 )
+from smallops.fusion.graph.references import resolved
 from smallops.native.runtime import guards, replay
 
 # Makes a value again from some objects: a tensor for each root, and the `Numbers`.
@@ -94,7 +95,8 @@ def run(graph: Graph, *args: object) -> object:
     """Do what the recorded function would, op by op. The arguments may be tensors, numbers, tuples and lists."""
     given, arithmetic = with_variables(graph.variables, by_slot(args, {})), graph.arithmetic
     stages, _ = arithmetic.stages()
-    numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*map(given.get, arithmetic.inputs.values())))
+    inputs = *map(given.get, arithmetic.inputs.values()), *map(resolved, arithmetic.references().values())
+    numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*inputs))
     objects = [numbers, *(find(root, given) for root in graph.inputs)]
     places: dict[Root | type[Symbol], int] = {Symbol: 0, **{root: at for at, root in enumerate(graph.inputs, 1)}}
     for node in (part for each in graph.nodes for part in ([each] if each.parts is None else each.parts)):
@@ -122,7 +124,7 @@ def run(graph: Graph, *args: object) -> object:
             return given[value.slot]
         if type(value) is Output or type(value) is Symbol:
             return resolver(value.view if type(value) is Output else value, places)(objects)
-        return value
+        return resolved(value)
 
     for holder, grad in graph.gradients:
         find(holder, given).grad = made(grad)
@@ -147,7 +149,7 @@ def with_variables(variables: Sequence[Variable], arguments: Mapping[int, object
 
 def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
     """Like the entry, run none of the holder's own code. Return None if there is nothing."""
-    _, _, kind, holder, key, *_ = variable
+    kind, holder, key = variable.kind, resolved(variable.holder), variable.key
     try:
         if kind in (guards.FIELD, guards.ATTRIBUTE):
             return object.__getattribute__(holder, key)
@@ -161,4 +163,4 @@ def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
 def find(root: Input, given: Mapping[int, object]) -> Any:
     if root.gradient_of:
         return find(root.gradient_of, given).grad
-    return given[root.argument] if root.argument else root.holder
+    return given[root.argument] if root.argument else resolved(root.holder)

@@ -19,6 +19,7 @@ from smallops.dispatch.program import Pointwise
 from smallops.dispatch.trees import Kwargs, leaves, mapped
 from smallops.dispatch.values import Buffer, dense_strides, extent
 from smallops.fusion.graph.arithmetic import Arithmetic
+from smallops.fusion.graph.references import Reference
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.probe import DTYPES
 
@@ -97,7 +98,7 @@ class Input(Root):
 
     name: str
     argument: int = 0
-    holder: object = None
+    holder: Reference | None = None
     gradient_of: "Input | None" = None
     inference: bool = False
     requires_grad: bool = False
@@ -108,7 +109,8 @@ class Variable(NamedTuple):
     """A value in Python's state that is read at each call, and is then like one more argument.
 
     Attributes:
-        kind, holder, key: Where it is, as for a `Binding`. The holder of a tuple's item is that tuple's slot.
+        kind, holder, key: Where it is, as for a `Binding`. The holder is a `Reference`, or for a tuple's item that
+            tuple's slot.
         form: The fields of a `Binding` that say what it must be like.
     """
 
@@ -346,7 +348,7 @@ class Graph:
     """All that a call does.
 
     Attributes:
-        result: An `Output`, a `Symbol`, an `Argument`, a `Container` of such things, or an object to return as it is.
+        result: An `Output`, a `Symbol`, an `Argument`, a `Reference`, a `Container` of such things, or a constant.
         gradients: The inputs whose `.grad` it assigns, each with an `Output` or None.
         version_bumps: How far it moves the version counters of inputs.
         shared_versions: Pairs of inputs, each with whether they must have one version counter or must not.

@@ -45,7 +45,8 @@ class Printer:
         for node in graph.nodes:
             lines += [self.node(node), *(() if node.gives is None else self._stage(stages[node.gives]))]
         lines += [f"{holder.name}.grad = {self._shown(grad)!r}" for holder, grad in graph.gradients]
-        lines += [f"{name} <- {repr(self._shown(operands))[1:-1]}" for name, _, operands, _ in graph.effects if name]
+        for name, _, operands, _ in (each for each in graph.effects if each.name):
+            lines.append(name if name.startswith("del ") else f"{name} <- {self._shown(operands[-1])!r}")
         return "\n".join([*lines, f"return {self._shown(graph.result)!r}"])
 
     def _stage(self, stage: Stage) -> list[str]:

@@ -1,16 +1,16 @@
 """The step that assigns a replay's gradients and makes its effects, unless another thread has come first."""
 
 from collections.abc import Callable
-from typing import Any
 
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.fusion.graph.ir import Argument, Container, Effect, Graph, Output, Place, Symbol, Variable
+from smallops.fusion.graph.references import Reference
 from smallops.fusion.lowering.memory import Memory
-from smallops.fusion.lowering.prologue import GRAD, PackedGuard, PackedGuards, whereabouts
+from smallops.fusion.lowering.prologue import GRAD, Guard, PackedGuards, whereabouts
 from smallops.native.compiler.structs import joined
 from smallops.native.runtime import commit, guards, replay
 
-_CHANGING = (Output, Container, Symbol, Argument)
+_CHANGING = (Output, Container, Symbol, Argument, Reference)
 _OF_A_PLACE = (guards.LOOKUP, guards.ENTRY, guards.KEY, guards.ITEM, guards.FIELD, guards.ATTRIBUTE, guards.LENGTH)
 _STORED = (guards.ATTRIBUTE, guards.ARGUMENT_STORED)
 
@@ -33,7 +33,7 @@ class CommitLowering:
         updated = list(filter(self._is_about_a_change, candidates))
         self._guards = updated + [each for each in candidates if id(each.expected) in self._holders]
         if graph.gradients:  # another thread's backward pass may have made one meanwhile
-            self._guards += [each for each in packed if each.kind in _STORED and each.key == GRAD]
+            self._guards += [each for each in packed if each.kind in _STORED and each.key.get() == GRAD]
         updated_variables = list(filter(self._is_assigned, graph.variables))
         logs = [each for each in graph.variables if Argument(each.slot) in self._holders]
         variables = [Place(each.kind, each.holder, each.key, each.slot) for each in (*updated_variables, *logs)]
@@ -52,12 +52,19 @@ class CommitLowering:
             operands = [-make(each).slot if type(each) in _CHANGING else id(each) for each in effect.operands]
             return [id(effect.function), len(operands), *operands]
 
+        def operand(reference: Reference | None) -> int:
+            return 0 if reference is None else reference.cell if reference.is_kept else make(reference).slot
+
+        def words_of(guard: Guard) -> list[int]:
+            objects = {name: operand(getattr(guard, name)) for name in ("holder", "key", "expected")}
+            return guards.PackedGuard.pack(kind=guard.kind, position=guard.position, **objects)
+
         words = commit.Commit.pack(
             shuns_threads=id(flag) if flag else 0,
             guard_count=len(self._guards),
-            guards=[word for each in self._guards for word in each.words()],
+            guards=[word for each in self._guards for word in words_of(each)],
             place_count=len(self._places),
-            places=joined(map(_packed, self._places)),
+            places=joined(_packed(each, make(each.holder).slot) for each in self._places),
             gradient_count=len(graph.gradients),
             gradients=joined([memory.homes[holder].slot, make(grad).slot] for holder, grad in graph.gradients),
             call_count=len(graph.effects),
@@ -65,11 +72,11 @@ class CommitLowering:
         )
         builder.run(commit.commit, FRAME, words, Held(GRAD), Held(flag))
 
-    def _is_about_a_change(self, guard: PackedGuard) -> bool:
+    def _is_about_a_change(self, guard: Guard) -> bool:
         if guard.kind == guards.LOOKUP:
-            return (id(guard.holder), guard.key) in self._entries
+            return (id(guard.holder), guard.key.get()) in self._entries
         if guard.kind == guards.ATTRIBUTE:
-            return (guard.kind, id(guard.holder), guard.key) in self._assigned
+            return (guard.kind, id(guard.holder), guard.key.get()) in self._assigned
         return id(guard.holder) in self._holders
 
     def _is_assigned(self, variable: Variable) -> bool:
@@ -80,8 +87,6 @@ def _identity(holder: object) -> object:
     return holder if type(holder) is Argument else id(holder)
 
 
-def _packed(place: Place) -> list[int]:
-    holder: Any = place.holder
-    where = {"slot": holder.slot} if type(holder) is Argument else {"holder": id(holder)}
+def _packed(place: Place, slot_of_holder: int) -> list[int]:
     expected = commit.ANYTHING if place.was is None else place.was
-    return [expected, *replay.Binding.pack(**where, **whereabouts(place.kind, place.key))]
+    return [expected, *replay.Binding.pack(slot=slot_of_holder, **whereabouts(place.kind, place.key))]

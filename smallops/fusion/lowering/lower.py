@@ -90,7 +90,6 @@ def _check_circumstances(
     numbers: NumberLowering,
     function: object,
 ) -> None:
-    prologue.bind_variables(builder, graph.variables, function)
-    prologue.check_guards(builder, guards)
+    numbers.hold_references(memory)
+    prologue.find_objects(builder, graph, guards, memory, function)
     numbers.begin()
-    prologue.bind_inputs(builder, graph.inputs, memory, function)

@@ -5,6 +5,7 @@ import ctypes
 from smallops.dispatch.program import Address, Made, NewTensor, ProgramBuilder
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.fusion.graph.ir import Constant, Graph, Output, Root, View
+from smallops.fusion.graph.references import Reference
 from smallops.native.abi import plan as native
 from smallops.native.compiler.structs import round_up
 from smallops.native.runtime import steps
@@ -36,6 +37,7 @@ class Memory:
 
     Attributes:
         homes: In the scratch slot a root is only memory, and in any other a tensor.
+        held: The program's objects that the plan needs in slots, besides its inputs.
     """
 
     def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
@@ -44,8 +46,14 @@ class Memory:
         for _ in graph.variables:
             builder.new_slot()
         self.homes: dict[Root, Address] = {root: Address(root.argument or builder.new_slot()) for root in graph.inputs}
+        self.held: dict[Reference, Made] = {}
         self._constants: dict[Root, Address] = {}
         self._overwritten: set[Root] = set()
+
+    def slot_of(self, reference: Reference) -> Made:
+        if reference not in self.held:
+            self.held[reference] = Made(self._builder.new_slot(unused=True))
+        return self.held[reference]
 
     def allocate(self, root: Root, as_tensor: bool, outputs: list[Output], over: Root | None = None) -> None:
         """It may lie `over` a root in scratch memory that is about to be released."""

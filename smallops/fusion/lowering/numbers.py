@@ -6,6 +6,7 @@ from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Address, Held,
 from smallops.dispatch.values import Buffer
 from smallops.fusion.graph.arithmetic import AT_START
 from smallops.fusion.graph.ir import Graph, Symbol
+from smallops.fusion.lowering.memory import Memory
 from smallops.native.abi.plan import NumberForms
 from smallops.native.runtime import replay, steps
 
@@ -24,6 +25,7 @@ class NumberLowering:
         self._used |= {*arithmetic.outcomes, *(each for step in arithmetic.operations for each in step.operands)}
         self._wanted = {each.place for each in graph.lasting if type(each) is Symbol}
         self._own_slots = {place: Made(slot) for place, slot in arithmetic.inputs.items()}
+        self._found: list[Made] = []
         self._native: dict[int, int] = {}  # by place, the index of its forms
         self.slot = builder.new_slot() if self._used or arithmetic.operations else 0
 
@@ -50,11 +52,14 @@ class NumberLowering:
     def outcomes(self, read: int) -> str:
         return self._arithmetic.shown(self._stages[read].outcomes)
 
+    def hold_references(self, memory: Memory) -> None:
+        self._found = list(map(memory.slot_of, self._arithmetic.references().values()))
+
     def begin(self) -> None:
         if self.slot:
             arithmetic, target = self._arithmetic, Made(self.slot)
             begin = Held(arithmetic.starter(self._stages[AT_START], self._native_in(AT_START), len(self._native)))
-            inputs = Objects(tuple(map(Made, arithmetic.inputs.values())))
+            inputs = Objects((*map(Made, arithmetic.inputs.values()), *self._found))
             self._builder.run(steps.call_python, FRAME, target, begin, len(inputs.items), inputs, CHANGED_DURING_CALL)
             self._builder.run(replay.use_numbers, FRAME, target)
 

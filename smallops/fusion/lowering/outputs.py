@@ -11,6 +11,7 @@ from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Argument, Container, Graph, Input, Output, Symbol
+from smallops.fusion.graph.references import Reference
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.numbers import NumberLowering
 from smallops.fusion.lowering.torch_steps import Span
@@ -58,6 +59,8 @@ class OutputLowering:
     def make(self, value: object) -> Made:
         if type(value) is Argument:
             return Made(value.slot)
+        if type(value) is Reference:
+            return self._memory.slot_of(value)
         if not (type(value) is Output or type(value) is Container or type(value) is Symbol):
             return self._builder.make(replay.put_object, Held(value))
         if value not in self._made:

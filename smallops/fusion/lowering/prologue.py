@@ -7,8 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Objects, ProgramBuilder, Step
+from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.graph.forms import form_of
-from smallops.fusion.graph.ir import Input, Layout, Variable
+from smallops.fusion.graph.ir import Graph, Input, Layout, Variable
+from smallops.fusion.graph.references import resolved
 from smallops.fusion.lowering.memory import Memory
 from smallops.native.abi import tags
 from smallops.native.abi.plan import FIRST_ARGUMENT
@@ -20,26 +22,27 @@ GRAD = "grad"  # it lives as long as this module, so a plan can have its address
 _CELL_CONTENTS = types.CellType.__basicsize__ - WORD
 
 
-class PackedGuard(Protocol):
+class Guard(Protocol):
+    """One that is about a place in Python's state, with references for its objects."""
+
     @property
     def kind(self) -> int: ...
     @property
-    def holder(self) -> object: ...
+    def holder(self) -> Any: ...
     @property
     def key(self) -> Any: ...
     @property
+    def position(self) -> int: ...
+    @property
     def expected(self) -> Any: ...
-    def words(self) -> tuple[int, ...]: ...
 
 
 class PackedGuards(Protocol):
-    """The guards of Python's state, as `native.runtime.guards` reads them."""
+    """A recording's guards, as `native.runtime.guards` reads them."""
 
     @property
-    def has_calls(self) -> bool: ...
-    @property
-    def location(self) -> tuple[int, int]: ...
-    def __iter__(self) -> Iterator[PackedGuard]: ...
+    def phases(self) -> tuple[tuple[int, int, int], ...]: ...
+    def __iter__(self) -> Iterator[Guard]: ...
 
 
 def hold_arguments(builder: ProgramBuilder) -> Step:
@@ -48,21 +51,21 @@ def hold_arguments(builder: ProgramBuilder) -> Step:
     return Step.of(steps.pack, (Held(tuple), len(slots.items), slots), builder.new_slot(unused=True))
 
 
-def check_guards(builder: ProgramBuilder, packed: PackedGuards) -> None:
-    if packed.has_calls:
-        builder.run(guards.check_with_calls, FRAME, *packed.location, CHANGED_DURING_CALL)
-    else:
-        builder.run(guards.check, FRAME, *packed.location)
+def find_objects(builder: ProgramBuilder, graph: Graph, packed: PackedGuards, memory: Memory, function: object) -> None:
+    """Check the guards, and put in slots what the plan needs. No Python may run until the last of those is there.
 
-
-def bind_variables(builder: ProgramBuilder, variables: Collection[Variable], function: object) -> None:
-    """They come before the guards, which treat them as arguments."""
-    _bind(builder, list(map(_binding_of_variable, variables)), function)
-
-
-def bind_inputs(builder: ProgramBuilder, inputs: Collection[Input], memory: Memory, function: object) -> None:
-    """Find the inputs that have no slot yet, and check them as the entry of `function` would."""
-    _bind(builder, [_binding_of(root, memory) for root in inputs if not root.argument], function)
+    `function` is a handle whose entry would check the inputs in the same way.
+    """
+    of_state, of_arguments, calls = packed.phases
+    builder.run(guards.check, FRAME, *of_state)
+    _bind(builder, list(map(_binding_of_variable, graph.variables)), function)
+    if of_arguments[-1]:  # variables count as arguments
+        builder.run(guards.check, FRAME, *of_arguments)
+    _bind(builder, [_binding_of(root, memory) for root in graph.inputs if not root.argument], function)
+    if pairs := [[made.slot, reference.cell] for reference, made in memory.held.items()]:
+        builder.run(replay.hold_found, FRAME, joined(pairs), len(pairs))
+    if calls[-1]:
+        builder.run(guards.check_calls, FRAME, *calls, CHANGED_DURING_CALL)
 
 
 def _bind(builder: ProgramBuilder, bindings: list[list[int]], function: object) -> None:
@@ -89,21 +92,22 @@ def binding(layout: Layout, **fields: int) -> list[int]:
 
 
 def _binding_of(root: Input, memory: Memory) -> list[int]:
+    cell = root.holder.cell if root.holder else 0
     if root.is_array:
-        return replay.Binding.pack(
-            kind=replay.HOLDER, holder=id(root.holder), type=id(np.ndarray), **form_of(root.holder)
-        )
+        if (array := resolved(root.holder)) is None:
+            raise UnsupportedError("an array that it has used is gone")
+        return replay.Binding.pack(kind=replay.HOLDER, holder=cell, type=id(np.ndarray), **form_of(array))
     flags = tags.INFERENCE * root.inference | tags.GRAD * root.requires_grad
     tag = tags.tag(tags.TENSOR, DTYPE_CODES[root.layout.dtype], flags, len(root.layout.shape))
     if root.gradient_of:
         owner = memory.homes[root.gradient_of].slot
         return binding(root.layout, kind=guards.ATTRIBUTE, slot=owner, key=id(GRAD), tag=tag)
-    return binding(root.layout, kind=replay.HOLDER, holder=id(root.holder), tag=tag)
+    return binding(root.layout, kind=replay.HOLDER, holder=cell, tag=tag)
 
 
 def _binding_of_variable(variable: Variable) -> list[int]:
     *_, kind, holder, key, python_type, form = variable
-    where = {"slot": holder} if kind == replay.TUPLE_ITEM else {"holder": id(holder)}
+    where = {"slot": holder} if kind == replay.TUPLE_ITEM else {"holder": holder.cell}
     return replay.Binding.pack(type=id(python_type), **where, **whereabouts(kind, key), **form)
 
 

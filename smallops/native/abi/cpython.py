@@ -117,7 +117,6 @@ free = external("PyMem_RawFree")
 pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
 resume_collector = external("PyGC_Enable")
 current_interpreter = external("PyInterpreterState_Get", int)
-current_thread = external("PyThreadState_Get", int)
 first_thread = external("PyInterpreterState_ThreadHead", int)
 next_thread = external("PyThreadState_Next", int)
 track = external("PyObject_GC_Track")

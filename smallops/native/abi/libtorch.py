@@ -53,6 +53,7 @@ class ThreadState(Struct):
 
 thread_state = external("thread_state", ThreadState)
 function_mode_enabled = external("function_mode_enabled", bool)
+warns_always = external("warns_always", bool)
 default_dtype = external("default_dtype", UInt8)
 default_key = external("default_key", UInt16)  # `set_default_tensor_type` can make it CUDA's
 thread_count = external("thread_count", Int32)
@@ -69,6 +70,7 @@ SYMBOLS = {
         "_ZN2at4impl27torch_function_mode_enabledEv",
         "?torch_function_mode_enabled@impl@at@@YA_NXZ",
     ),
+    warns_always: ("c10", "_ZN3c1012WarningUtils14get_warnAlwaysEv", "?get_warnAlways@WarningUtils@c10@@YA_NXZ"),
     default_dtype: (
         "c10",
         "_ZN3c1031get_default_dtype_as_scalartypeEv",

@@ -75,7 +75,7 @@ def _keep(replaced: Object, item: Object) -> int:
 def _is_unchanged(frame: Frame, changes: Commit) -> bool:
     same, cells = True, on_stack(guards.Cursor).cells
     for index in range(changes.guard_count):
-        same = same and guards.holds(changes.guards[index], frame, cells)
+        same = same and guards.holds(changes.guards[index], frame, guards.Table(0), cells)
     for index in range(changes.place_count):
         expected = changes.places[index * PLACE_WORDS]
         if same and expected != ANYTHING:

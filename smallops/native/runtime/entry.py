@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from smallops.native.abi import cpython, libtorch
+from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
 from smallops.native.abi.function import SIGHTINGS, UNTIL_PLANNED, Account, Function
 from smallops.native.abi.libtorch import PyTensor
@@ -118,6 +118,7 @@ def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
 
 
 def _is_worth_asking(account: Account, frame: Frame) -> bool:
+    frame.bucket = _repeatable_bucket(frame)
     sightings = account.sightings + frame.bucket % SIGHTINGS
     account.unsettled += sightings[0] == 0
     account.credit += 1
@@ -125,6 +126,21 @@ def _is_worth_asking(account: Account, frame: Frame) -> bool:
     account.misses += 1
     account.is_due = account.credit >= 0 and is_common(account, sightings[0], account.unsettled)
     return account.is_due != 0 or account.unsettled >= account.alarm
+
+
+@scalar_loops
+def _repeatable_bucket(frame: Frame) -> int:
+    """Signatures that share a count are due sooner, so which of them do must be the same in every run.
+
+    So this leaves out the function's identity, the epoch, and the address of a class that follows each tuple's tag.
+    """
+    mixed = previous = 0
+    for index in range(tags.HEADER_LENGTH - 1, frame.signature_length):
+        word = frame.signature[index]
+        if previous & 0xFF != tags.TUPLE or previous >> tags.PAYLOAD_SHIFT != 1:
+            mixed = mix(mixed ^ mixed >> 32, word)
+        previous = word
+    return top_bits(mixed, BUCKET_BITS)
 
 
 def is_common(account: Account, sightings: int, kinds: int) -> bool:

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import NumpyScalar, PyFloat, PyList, PyObject, PyTuple
-from smallops.native.abi.plan import DONE, FAILED, STALE, Frame
+from smallops.native.abi.plan import DONE, FAILED, MAX_SLOTS, STALE, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import on_stack, out_of_line, to_bits
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
+from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
+from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.runtime import steps
 
 # What a guard looks at in its holder.
@@ -17,38 +17,60 @@ LOOKUP = 2  # a dict's value for a key that is hashed and compared without Pytho
 ENTRY = 3  # a dict's value at a position, where the key must be too
 ITEM = 4  # of a list
 CLASS_ATTRIBUTE = 5  # as it is stored in the class or a base
-CLASS_ATTRIBUTES = 6  # those that the tuple `key` names, to be as in the dict `expected`
+CLASS_ATTRIBUTES = 6  # those that the tuple `key` names, to be the objects whose addresses lie at `expected`
 ATTRIBUTE = 7  # one that C code stores, such as a slot
-CALL = 8  # what it returns for the tuple of arguments in `key`. Only this kind can run Python code.
-KEY = 9  # like `ENTRY`, whatever the value
+KEY = 8  # like `ENTRY`, whatever the value
+CONTAINS = 9  # like `LOOKUP`, to find any value
+QUERY = 10  # what `key`, a native function that cannot fail, returns for it
+
+CALL = (
+    11  # what the holder returns for `position` objects, whose addresses lie at `key`. Only this can run Python code.
+)
 
 # What a guard looks at in the argument in the slot `position`.
-ARGUMENT = 10
-OTHER_ARGUMENT = 11  # to be any object but `expected`
-SAME_ARGUMENTS = 12  # whether the slot `key` holds the same object is `expected`
-ARGUMENT_ATTRIBUTE = 13  # in its instance dict
-ARGUMENT_STORED = 14  # like `ATTRIBUTE`
-ARGUMENT_TYPE = 15
-ARGUMENT_CALL = 16  # what the holder, a native function that cannot fail, returns for it
+ARGUMENT = 12
+OTHER_ARGUMENT = 13  # to be any object but `expected`
+SAME_ARGUMENTS = 14  # whether the slot `key` holds the same object is `expected`
+ARGUMENT_ATTRIBUTE = 15  # in its instance dict
+ARGUMENT_STORED = 16  # like `ATTRIBUTE`
+ARGUMENT_TYPE = 17
+ARGUMENT_QUERY = 18
 
 
 class PackedGuard(Struct):
-    """One thing that a recording relies on. What is found must be `expected`, which is null for nothing."""
+    """One thing that a recording relies on.
+
+    Each object is given as the address of its word in the `Table`, as the number of a slot, or as zero for nothing.
+    If the key or the expected object has a class beside it, any object of that class will do, and is put in the word.
+    """
 
     kind: int
-    holder: Object
-    key: Object
     position: int
-    expected: Object
+    holder: int
+    key: int
+    key_class: int
+    expected: int
+    expected_class: int
+
+
+class Table(Struct):
+    """The addresses of the objects that one recording refers to."""
+
+    words: Pointer[Object]
+    checked: Pointer[Object]  # as they were when they were last known to be all different
+    count: int
+    has_changed: int  # if so, no group may be skipped until all have held
+    broken: int  # the address of the latest guard that did not hold
 
 
 class Group(Struct):
-    """Guards that need no look while one word of memory stays as it was when they last held.
+    """Guards that need no look while one word of an object stays as it was when they last held.
 
     The word is the version of a class or a dict, or else the very field that a guard is about. Zero says nothing.
     """
 
-    word: Pointer[int]
+    holder: Pointer[Object]
+    offset: int
     seen: int
     is_version: int  # if not, `seen` stays: an equal number may lie at an address that is later used again
     guards: int
@@ -78,85 +100,138 @@ def count_change(event: int, mapping: Object, key: Object, value: Object) -> int
     return 0
 
 
-def check(frame: Frame, groups: int, count: int) -> int:
+@scalar_loops
+def check(frame: Frame, table: int, groups: int, count: int) -> int:
+    record = Table(table)
     for index in range(count):
         group = Group(groups + index * GROUP_BYTES)
-        if group.word[0] != group.seen:
-            status = _check_group(group, frame)
+        if (Word(group.holder[0] + group.offset).value != group.seen) | (record.has_changed != 0):
+            status = _check_group(group, frame, record)
             if status != DONE:
                 return status
-    return DONE
+    return _check_distinct(record) if record.has_changed else DONE
 
 
-def check_with_calls(frame: Frame, groups: int, count: int, errors: Object) -> int:
+def check_calls(frame: Frame, table: int, groups: int, count: int, errors: Object) -> int:
     steps.hold_arguments(frame)
-    return steps.find_arguments_again(frame, check(frame, groups, count), errors)
+    status = _check_group(Group(groups), frame, Table(table))  # they are one group
+    return steps.find_arguments_again(frame, status, errors)
 
 
-def check_without_arguments(groups: int, count: int) -> int:
-    return check(Frame(0), groups, count)
+def check_without_arguments(table: int, groups: int, count: int) -> int:
+    return check(Frame(0), table, groups, count)
+
+
+def fetch(table: int, groups: int, count: int, cell: int) -> Object:
+    """Return a new reference to a word's object if the guards of the state hold, or else to None."""
+    item = Word(cell).value if check(Frame(0), table, groups, count) == DONE else STATE.none
+    cpython.incref(item)
+    return item
 
 
 @out_of_line
-def _check_group(group: Group, frame: Frame) -> int:
-    cells, version = on_stack(Cursor).cells, group.word[0]
+def _check_group(group: Group, frame: Frame, table: Table) -> int:
+    cells, version = on_stack(Cursor).cells, Word(group.holder[0] + group.offset).value
     for index in range(group.count):
         guard = PackedGuard(group.guards + index * GUARD_BYTES)
-        status = _check_call(guard) if guard.kind == CALL else DONE if holds(guard, frame, cells) else STALE
+        status = _check_call(guard) if guard.kind == CALL else DONE if holds(guard, frame, table, cells) else STALE
         if status != DONE:
+            table.broken = guard.address
             return status
     if group.is_version and version:
         group.seen = version
     return DONE
 
 
-def holds(guard: PackedGuard, frame: Frame, cells: Pointer[Any]) -> bool:
-    kind, holder = guard.kind, guard.holder
+@out_of_line
+@scalar_loops
+def _check_distinct(table: Table) -> int:
+    """Objects that were different in the recorded call must be so now."""
+    for index in range(table.count):
+        if table.words[index] != table.checked[index]:
+            equal = 0
+            for other in range(table.count):
+                equal += table.words[other] == table.words[index]
+            if equal > 1:
+                table.broken = 0
+                return STALE
+    for index in range(table.count):
+        table.checked[index] = table.words[index]
+    table.has_changed = 0
+    return DONE
+
+
+def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -> bool:
+    kind = guard.kind
+    if kind == SAME_ARGUMENTS:
+        return (frame.slots[guard.position].object == frame.slots[guard.key].object) == (guard.expected != 0)
+    holder = frame.slots[guard.position].object if kind > CALL else _object(guard.holder, frame)
+    key = _object(guard.key, frame)
     if kind == FIELD:
         found = Word(holder + guard.position).value
     elif kind == LENGTH:
         return PyList(holder).length == guard.position
     elif kind == LOOKUP:
-        found = cpython.find_in_dict(holder, guard.key)
+        found = cpython.find_in_dict(holder, key)
+    elif kind == CONTAINS:
+        return cpython.find_in_dict(holder, key) != 0
     elif (kind == ENTRY) | (kind == KEY):
         cells[0] = guard.position
-        if not cpython.dict_next(holder, cells, cells + 1, cells + 2) or not is_same(cells[1], guard.key):
+        if not cpython.dict_next(holder, cells, cells + 1, cells + 2):
+            return False
+        if not _accepts(cells[1], guard.key, guard.key_class, frame, table):
             return False
         found = cells[2] if kind == ENTRY else 0
     elif kind == ITEM:
         found = PyList(holder).items[guard.position] if guard.position < PyList(holder).length else 0
     elif kind == CLASS_ATTRIBUTE:
-        found = cpython.find_in_class(holder, guard.key)
+        found = cpython.find_in_class(holder, key)
     elif kind == CLASS_ATTRIBUTES:
         same = True
-        for index in range(PyTuple(guard.key).length):
-            name = PyTuple(guard.key).items[index]
-            same = same and cpython.find_in_class(holder, name) == cpython.find_in_dict(guard.expected, name)
+        for index in range(PyTuple(key).length):
+            member = cpython.find_in_class(holder, PyTuple(key).items[index])
+            same = same and member == Word(guard.expected + index * WORD).value
         return same
     elif (kind == ATTRIBUTE) | (kind == ARGUMENT_STORED):
-        found = cpython.get_attribute(holder if kind == ATTRIBUTE else frame.slots[guard.position].object, guard.key)
+        found = cpython.get_attribute(holder, key)
         if not found:
             cpython.clear_error()
-        same = is_same(found, guard.expected)
+        is_stored = not (found and guard.expected_class) or PyObject(found).references > 1  # or it is about to die
+        same = is_stored and _accepts(found, guard.expected, guard.expected_class, frame, table)
         cpython.decref(found)
         return same
+    elif (kind == QUERY) | (kind == ARGUMENT_QUERY):
+        cells[0] = holder
+        found = cpython.vectorcall(key, cells, 1, 0)
+        cpython.decref(found)  # it is only compared by its address
+        return found == _object(guard.expected, frame)
+    elif kind == OTHER_ARGUMENT:
+        return holder != _object(guard.expected, frame)
+    elif kind == ARGUMENT_TYPE:
+        found = PyObject(holder).type
+    elif kind == ARGUMENT_ATTRIBUTE:
+        attributes = _instance_dict(holder)
+        found = cpython.find_in_dict(attributes, key) if attributes else 0
     else:
-        found = frame.slots[guard.position].object
-        if kind == OTHER_ARGUMENT:
-            return found != guard.expected
-        if kind == SAME_ARGUMENTS:
-            return (found == frame.slots[guard.key].object) == (guard.expected != 0)
-        if kind == ARGUMENT_TYPE:
-            return PyObject(found).type == guard.expected
-        if kind == ARGUMENT_CALL:
-            cells[0] = found
-            found = cpython.vectorcall(holder, cells, 1, 0)
-            cpython.decref(found)  # it is only compared by its address
-            return found == guard.expected
-        if kind == ARGUMENT_ATTRIBUTE:
-            attributes = _instance_dict(found)
-            found = cpython.find_in_dict(attributes, guard.key) if attributes else 0
-    return is_same(found, guard.expected)
+        found = holder
+    return _accepts(found, guard.expected, guard.expected_class, frame, table)
+
+
+def _object(operand: int, frame: Frame) -> Object:
+    if operand >= MAX_SLOTS:
+        return Word(operand).value
+    return frame.slots[operand].object if operand else 0
+
+
+def _accepts(found: Object, expected: int, of_class: int, frame: Frame, table: Table) -> bool:
+    if not of_class:
+        return is_same(found, _object(expected, frame))
+    if not found or PyObject(found).type != Word(of_class).value:
+        return False
+    if found != Word(expected).value:
+        Word(expected).value = found
+        table.has_changed = 1
+    return True
 
 
 def _instance_dict(item: Object) -> Object:
@@ -166,10 +241,11 @@ def _instance_dict(item: Object) -> Object:
 
 @out_of_line
 def _check_call(guard: PackedGuard) -> int:
-    found = cpython.vectorcall(guard.holder, PyTuple(guard.key).items, PyTuple(guard.key).length, 0)
+    found = cpython.vectorcall(Word(guard.holder).value, guard.key, guard.position, 0)
     if not found:
         return FAILED
-    same = is_same(found, guard.expected)
+    same = found == Word(guard.expected).value  # which may have died meanwhile, unless `key_class` says that it is kept
+    same = same or (guard.key_class != 0 and _is_equal(found, Word(guard.expected).value))
     cpython.decref(found)
     return DONE if same else STALE
 

@@ -65,5 +65,5 @@ def flag_of(memory: Object) -> Flag:
 
 
 def has_other_threads() -> bool:
-    own = cpython.current_thread()
+    own = cpython.current_thread().address
     return cpython.first_thread(cpython.current_interpreter()) != own or cpython.next_thread(own) != 0

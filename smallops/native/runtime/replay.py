@@ -21,7 +21,7 @@ class Binding(Struct):
     """An object that is not among the arguments: where it is, and the form that it must have."""
 
     kind: int
-    holder: Object  # or null for the object in `slot`
+    holder: Pointer[Object]  # its word in a `guards.Table`, or null for the object in `slot`
     slot: int
     key: Object
     position: int
@@ -54,9 +54,15 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
     return DONE
 
 
+def hold_found(frame: Frame, pairs: Pointer[int], count: int) -> None:
+    """Each pair is a slot, and the address of a word in a `guards.Table` whose object is to be put there."""
+    for index in range(count):
+        put_object(frame, pairs[2 * index], guards.Word(pairs[2 * index + 1]).value)
+
+
 def fetch(binding: Binding, frame: Frame) -> Object:
     """Return a new reference, or null."""
-    kind, found = binding.kind, binding.holder if binding.holder else frame.slots[binding.slot].object
+    kind, found = binding.kind, binding.holder[0] if binding.holder.address else frame.slots[binding.slot].object
     if kind == guards.ATTRIBUTE:
         found = cpython.get_attribute(found, binding.key)
         if not found:

@@ -12,6 +12,7 @@ from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import call_address, scalar_loops
 from smallops.native.compiler.structs import Object, Pointer
 from smallops.native.runtime.arguments import find_word, read_other, read_tensor
+from smallops.native.runtime.denormals import flushes_denormals
 
 
 @scalar_loops
@@ -20,6 +21,8 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     thread = read_thread()
     if thread < 0:
         return thread
+    if flushes_denormals():  # not in `read_thread`, since a `kernel` has no torch to agree with
+        return tags.WATCHED
     if function.ignores_grad:
         thread &= ~tags.GRAD
     count = positional + (PyTuple(keywords).length if keywords else 0)
@@ -30,6 +33,8 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     if fused:
         if function.yields_to_debuggers and is_debugged():
             return tags.DEBUGGED
+        if libtorch.warns_always():  # then an op may give again a warning that no recording has heard
+            return tags.WATCHED
         grad_mode = 0  # only recording can tell whether a graph is needed
         if count > positional:  # any keyword may come, so their names are one more argument
             names = frame.slots[frame.argument_end]

@@ -69,6 +69,7 @@ _OPAQUE = (
     "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
     *("smallops/dispatch/function.py:Dispatcher.connect", "torch/_library/simple_registry.py"),  # they set up a route
     *("smallops/jit/decorator.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
+    "smallops/native/compiler/",  # and so does this
     "torch/_dynamo/utils.py:ExactWeakKeyDictionary.",  # once anything has been compiled, it lists every live module
     "python/typing.py:_tp_cache.",  # it gives an equal type, be that cached or not
 )

@@ -6,12 +6,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.guards import ABSENT, Guard, field_offset
 from smallops.native.runtime import guards as kinds
 
+Method = tuple[Callable[..., object], tuple[object, ...]]  # a function of a holder, and its next arguments
 Where = tuple[int, int, Hashable]  # the id of a holder, a kind of guard and a key
 
 
@@ -33,28 +34,26 @@ class Location(NamedTuple):
         return objects.stored_attribute(holder, key)
 
     def set(self, value: object) -> None:
-        if value is ABSENT:
-            self.deleter()()
-        else:
-            self.setter()(value)
+        function, operands = self.deleter() if value is ABSENT else self.setter()
+        function(self.holder, *operands, *[value] * (value is not ABSENT))
 
     def swap(self, old: object, new: object) -> None:
         """Assign a value unless another thread has changed the old one. No Python runs between the test and that."""
+        function, operands = self.setter()
         is_unchanged = map(operator.is_, map(operator.call, [self._getter()]), [old])
         with contextlib.suppress(LookupError, AttributeError, ValueError):  # it has been deleted
-            any(map(self.setter(), itertools.compress([new], is_unchanged)))
+            any(map(functools.partial(function, self.holder, *operands), itertools.compress([new], is_unchanged)))
 
-    def setter(self) -> Callable[[object], object]:
+    def setter(self) -> Method:
         """It runs none of the holder's Python, as the part of the recorded call that got this far did not."""
-        kind, holder, key = self
-        if kind in (kinds.LOOKUP, kinds.ITEM):
-            return functools.partial(_compiled_base(holder).__setitem__, holder, key)
-        return functools.partial(self._member().__set__, holder)
+        if self.kind in (kinds.LOOKUP, kinds.ITEM):
+            return _compiled_base(self.holder).__setitem__, (self.key,)
+        return self._member().__set__, ()
 
-    def deleter(self) -> Callable[[], object]:
+    def deleter(self) -> Method:
         if self.kind == kinds.LOOKUP:
-            return functools.partial(_compiled_base(self.holder).pop, self.holder, self.key, None)
-        return lambda: self.get() is ABSENT or self._member().__delete__(self.holder)
+            return _compiled_base(self.holder).pop, (self.key, None)
+        return _delete_slot, (self.key,)
 
     def guard(self, value: object, source: str) -> Guard:
         kind, holder, key = self
@@ -70,6 +69,11 @@ class Location(NamedTuple):
 
     def _member(self) -> Any:
         return objects.class_attribute(type(self.holder), self.key)
+
+
+def _delete_slot(holder: object, name: str) -> None:
+    if objects.stored_attribute(holder, name) is not ABSENT:
+        cast(Any, objects.class_attribute(type(holder), name)).__delete__(holder)
 
 
 def _compiled_base(container: object) -> Any:

@@ -195,6 +195,8 @@ def _is_instance(calls: "Calls", item: Any, kinds: object) -> None:
 def _identity(calls: "Calls", item: object) -> None:
     """A library takes it only to hash a tensor, and `State.identity` sees to that."""
     calls.state.tie(item)
+    if not calls.state.in_library:
+        calls.state.unique.add(id(item))
     calls.tape.pin(item if calls.tape.is_symbolic(item) and not calls.state.in_library else None)
     if calls.state.is_argument(item) and not calls.state.in_library:
         calls.state.find(item, "an argument")  # which ties the recording to that very tensor

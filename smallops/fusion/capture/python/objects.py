@@ -30,8 +30,8 @@ PROXIES: Any = weakref.ProxyTypes
 CACHED_FUNCTION = type(functools.cache(len))
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_namespace, _order, _flags, _dict_offset = (  # whatever a metaclass may say
-    vars(type)[name].__get__ for name in ("__dict__", "__mro__", "__flags__", "__dictoffset__")
+_namespace, _order, _flags, _dict_offset, weak_list_offset = (  # whatever a metaclass may say
+    vars(type)[name].__get__ for name in ("__dict__", "__mro__", "__flags__", "__dictoffset__", "__weakrefoffset__")
 )
 _find_in_class = ctypes.PYFUNCTYPE(*[ctypes.c_size_t] * 3)(("_PyType_Lookup", ctypes.pythonapi))
 _instance_dict_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(
@@ -80,6 +80,11 @@ def instance_dict_offset(item: object) -> int:
     return _instance_dict_address(item) - id(item)
 
 
+def is_instance_dict(item: object, offset: int) -> bool:
+    """Return whether the pointer to an object's dict is what lies at an offset."""
+    return bool(_dict_offset(type(item))) and offset == instance_dict_offset(item)
+
+
 def stored_attribute(holder: object, name: str) -> object:
     """Return an attribute that C code stores, or `ABSENT`."""
     try:
@@ -118,6 +123,10 @@ def is_slot(member: object) -> bool:
 
 def is_data_descriptor(member: object) -> bool:
     return any(class_attribute(type(member), name) is not ABSENT for name in ("__set__", "__delete__"))
+
+
+def length_of(container: Any) -> int:
+    return dict.__len__(container) if issubclass(type(container), dict) else list.__len__(container)
 
 
 def items_of(container: Any) -> list[object]:

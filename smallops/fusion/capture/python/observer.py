@@ -266,6 +266,7 @@ class Observer:
     def _guard(self, function: Callable[..., object]) -> None:
         state, code = self._state, function.__code__
         self._guarded_functions.add(id(function))
+        state.find(function.__globals__, "globals()", owner=function)
         state.field(function, "__code__", f"{code.co_qualname}.__code__")
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             state.find(default, f"a default of {code.co_qualname}", until_named=True)
@@ -275,7 +276,7 @@ class Observer:
                 state.contents(state.field(function, defaults, f"{code.co_qualname}.{defaults}"))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._made_here:
-                state.find(cell, variable)
+                state.find(cell, variable, owner=function)
 
     def _enter_skipped(self, slots: Slots, known: _Code) -> None:
         self._calls.hand_over(arguments := known.arguments(slots))

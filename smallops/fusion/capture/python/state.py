@@ -13,11 +13,15 @@ from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, Changes
-from smallops.fusion.capture.python.guards import ABSENT, Guard, Guards, entries, field_offset
+from smallops.fusion.capture.python.checker import Holdings, holds
+from smallops.fusion.capture.python.guards import ABSENT, Guard, entries, field_offset
 from smallops.fusion.capture.python.libraries import user_place
 from smallops.fusion.capture.python.locations import Location, Where
 from smallops.fusion.capture.python.variables import MAX_ARRAY_BYTES, Variables
+from smallops.fusion.graph.ir import Variable
+from smallops.fusion.graph.references import Reference
 from smallops.native.runtime import guards as kinds
+from smallops.native.runtime.replay import TUPLE_ITEM
 
 MAX_GUARDS = 20_000
 
@@ -43,6 +47,7 @@ class State:
     Attributes:
         found: By id. Classes and modules count as found without being here.
         without_variables: The ids of the dicts that may be classes', or that are read before the observer hears of it.
+        unique: The ids of the objects whose very addresses the call relies on.
         loops: The lengths of the ranges, tensors and arrays that it has looped over.
         in_library: Whether the instruction that is being observed is a library's.
         touches: What `repeat` was given, in the order of the last use of each.
@@ -55,7 +60,9 @@ class State:
         self.touches: dict[Hashable, Callable[[], object]] = {}
         self.warnings: list[str] = []
         self.in_library, self.is_trial, self.write_count = False, False, 0
-        self.variables, self.changes, self.tape = variables, Changes(), tape
+        self.variables = variables
+        self.changes = Changes()
+        self.tape = tape
         self._by_slot = dict(arguments)
         self._slots = {id(each): slot for slot, each in reversed(arguments.items())}
         self._argument_guards: dict[Hashable, Guard] = {}
@@ -70,6 +77,9 @@ class State:
         self._classes: set[int] = set()  # whose special methods are all guarded
         self.without_variables: set[int] = set()
         self._memories: dict[str, range] = {}
+        self._references: dict[int, Reference] = {}
+        self._owners: dict[int, object] = {}
+        self.unique: set[int] = set()
 
     def aside(self) -> "State":
         """Return another that knows the same objects, and that has no variables."""
@@ -80,8 +90,13 @@ class State:
 
     # Finding objects
 
-    def find(self, item: object, source: str, until_named: bool = False) -> Any:
-        """With `until_named`, the source will do only until the object is seen as some function's parameter."""
+    def find(self, item: object, source: str, until_named: bool = False, owner: object = None) -> Any:
+        """With `until_named`, the source will do only until the object is seen as some function's parameter.
+
+        An `owner` is an object that has it as a part, for life.
+        """
+        if owner is not None:
+            self._owners.setdefault(id(item), owner)
         if type(item) is list and id(item) in self.found:
             self._known_by_identity.add(id(item))
         if type(item) not in objects.PLAIN_ATOMS and item is not ABSENT and id(item) not in self.found:
@@ -90,16 +105,29 @@ class State:
                 self._unnamed.add(id(item))
             if issubclass(type(item), tuple | frozenset):
                 for place, each in enumerate(objects.items_of(item)):
-                    self.find(each, f"{source}[{place}]")
+                    self.find(each, f"{source}[{place}]", owner=item)
             for part in objects.parts(item):
                 if type(item) is types.MappingProxyType:
                     self.without_variables.add(id(part))
-                self.find(part, source, until_named=True)
+                self.find(part, source, until_named=True, owner=item)
         return item
 
     def class_dict(self, kind: type) -> dict[str, object]:
         self.without_variables.add(id(members := objects.class_dict(kind)))
-        return self.find(members, f"{self.source(kind)}.__dict__")
+        return self.find(members, f"{self.source(kind)}.__dict__", owner=kind)
+
+    def refer(self, item: object) -> Reference:
+        if id(item) not in self._references:
+            self._references[id(item)] = Reference(item, self.source(item))
+        return self._references[id(item)]
+
+    def referring(self, value: object) -> object:
+        """Return a reference if a value is one of the program's objects, or else the value."""
+        return self.refer(value) if self.has(value) else value
+
+    def holdings(self) -> Holdings:
+        compared = [self.found[each] for each in self.found if each in self._known_by_identity]
+        return Holdings(self.refer, self._references.values(), self._owners, self.unique, compared)
 
     def name(self, item: object, parameter: str) -> None:
         if id(item) in self._unnamed:
@@ -158,16 +186,16 @@ class State:
         value, where = location.get(), location.where
         if where in self._guards or where in self.changes.assignments or where in self.variables.taken:
             return value
-        if not self._is_variable(location, value, among_others):
+        if not self._is_variable(location, value, source, among_others):
             self._add(location.holder, location.key, location.guard(value, source))
             return value
         for slot in self.variables.take(location, value, source):
             self._add_variable(slot)
         return location.get()
 
-    def _is_variable(self, location: Location, value: object, among_others: bool) -> bool:
+    def _is_variable(self, location: Location, value: object, source: str, among_others: bool) -> bool:
         is_fixed = id(value) in self.found or id(location.holder) in self.without_variables
-        return not is_fixed and self.variables.wants(location, value, among_others)
+        return not is_fixed and self.variables.wants(location, value, source, among_others)
 
     def _add_variable(self, slot: int) -> None:
         if type(item := self.variables.objects[slot]) in KINDS:
@@ -211,7 +239,7 @@ class State:
         value = objects.stored_attribute(holder, name)
         guard = Guard(kinds.ATTRIBUTE, holder, name, 0, value, f"{self.source(holder)}.{name}")
         guard = guard._replace(changes_with=holder) if name == "__mro__" else guard
-        if (id(holder), guard.kind, name) not in self._guards and guard.holds():
+        if (id(holder), guard.kind, name) not in self._guards and holds(guard):
             self._add(holder, name, guard)
         return value
 
@@ -239,11 +267,14 @@ class State:
             (slot, kinds.ARGUMENT_STORED, name), Guard(kinds.ARGUMENT_STORED, None, name, slot, value)
         )
 
-    def argument_call(self, tensor: torch.Tensor, function: Callable[[torch.Tensor], bool], source: str) -> None:
-        """Guard what a native function says of an argument."""
+    def query(self, tensor: torch.Tensor, function: Callable[[torch.Tensor], bool], source: str) -> None:
+        """Guard what a native function says of a tensor."""
+        if not self.is_argument(tensor):
+            self._add(tensor, source, Guard(kinds.QUERY, tensor, function, 0, function(tensor), source))
+            return
         slot = self._slots[id(tensor)]
-        guard = Guard(kinds.ARGUMENT_CALL, function, None, slot, function(tensor), source)
-        self._argument_guards.setdefault((slot, kinds.ARGUMENT_CALL, source), guard)
+        guard = Guard(kinds.ARGUMENT_QUERY, None, function, slot, function(tensor), source)
+        self._argument_guards.setdefault((slot, kinds.ARGUMENT_QUERY, source), guard)
 
     def identity(self, item: object, beside: object = ABSENT) -> None:
         """Note that it matters whether this very object is an argument: any one, or the one that it is `beside`."""
@@ -294,15 +325,14 @@ class State:
     def length(self, container: Any) -> None:
         for location, before, was_read, change in self.changes.assignments_to(container):
             if location.kind == kinds.LOOKUP and not was_read:  # whether that added an entry matters now
-                is_there = Guard(kinds.CALL, dict.__contains__, (container, location.key), 0, True, change.source)
+                is_there = Guard(kinds.CONTAINS, container, location.key, source=change.source)
                 self._add(
                     container, location.key, location.guard(ABSENT, change.source) if before is ABSENT else is_there
                 )
         if id(container) in self.found and id(container) not in self._measured:
             self._measured.add(id(container))
-            is_dict, source = issubclass(type(container), dict), self._shown(container)
-            size = (dict.__len__(container) if is_dict else list.__len__(container)) - self.changes.growth(container)
-            self._add(container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, source))
+            size = objects.length_of(container) - self.changes.growth(container)
+            self._add(container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, self._shown(container)))
 
     def result(
         self,
@@ -320,9 +350,6 @@ class State:
     def result_outside(self, function: Callable[..., object], args: tuple[object, ...], source: str) -> None:
         """Guard a setting as the caller has it, outside whatever blocks the call is now in."""
         self._later[function, args] = function, args, source
-
-    def rely_on(self, guard: Guard) -> None:
-        self._add(guard.holder, None, guard)
 
     def contents(self, item: object) -> None:
         """Guard all that an object holds besides its attributes, but not what those things hold in turn."""
@@ -395,8 +422,8 @@ class State:
 
     # Afterwards
 
-    def finish(self) -> Guards:
-        """Return the guards of the state. The thread must be back in the caller's modes."""
+    def finish(self) -> None:
+        """Complete the guards. The thread must be back in the caller's modes."""
         for function, args, source in self._later.values():
             self._guards[id(function), kinds.CALL, args] = Guard(kinds.CALL, function, args, 0, function(*args), source)
         # What was done to these is more than a replay could do, so they must end as they began.
@@ -408,7 +435,10 @@ class State:
         for subject in changes.rewritten.intersection(changes.appendings):
             changes.note((subject, ABSENT), changes.appendings.pop(subject).change, False)
         self._free_logs()
-        return Guards(self._guards.values())
+
+    def guards(self) -> list[Guard]:
+        """Return those of the state, as opposed to the arguments."""
+        return list(self._guards.values())
 
     def _free_logs(self) -> None:
         """A list that is only appended to becomes a variable, since a program may start a new one now and then."""
@@ -438,6 +468,13 @@ class State:
         for source, addresses in self._memories.items():
             if start < addresses.stop and addresses.start < start + size:
                 raise UnrecordableError(Code.NUMPY, f"it reads `{source}`, whose memory it also writes as a tensor")
+
+    def listed_variables(self) -> tuple[Variable, ...]:
+        """Return them as a graph has them."""
+        listed = self.variables.listed
+        return tuple(
+            each if each.kind == TUPLE_ITEM else each._replace(holder=self.refer(each.holder)) for each in listed
+        )
 
     def argument_guards(self) -> list[Guard]:
         guards = dict(self._argument_guards)
@@ -509,16 +546,16 @@ class State:
                 self._add(mapping, key, location.guard(ABSENT, shown))
                 continue
             keys.append(key)
-            if is_plain and self._is_variable(location, value, among_others=True):
+            if is_plain and self._is_variable(location, value, shown, among_others=True):
                 self.read(location, shown, among_others=True)
             if assignment or (is_plain and location.where in self.variables.taken):
                 self._add(mapping, position, Guard(kinds.KEY, mapping, key, position, ABSENT, shown))
             else:
                 self._add(mapping, position, Guard(kinds.ENTRY, mapping, key, position, value, shown))
         if issubclass(type(mapping), collections.OrderedDict) and len(keys) > 1:
-            view, old = collections.OrderedDict.keys(mapping), set(map(id, keys))
-            order = tuple(key for key in view if id(key) in old)
-            self._add(mapping, None, Guard(kinds.CALL, tuple, (view,), 0, order, source))
+            old = set(map(id, keys))
+            order = tuple(key for key in _keys_in_order(mapping) if id(key) in old)
+            self._add(mapping, None, Guard(kinds.CALL, _keys_in_order, (mapping,), 0, order, source))
 
     def _memory(self, item: object) -> None:
         source, memory = self.source(item), objects.memory_of(item)
@@ -543,3 +580,7 @@ class State:
         if type(key) is str and key.isdigit() and source.endswith("._modules"):
             return f"{source.rpartition('.')[0]}[{key}]"
         return f"{source}[{repr(key) if type(key) in objects.PLAIN_ATOMS else self.source(key)}]"
+
+
+def _keys_in_order(mapping: collections.OrderedDict[object, object]) -> tuple[object, ...]:
+    return tuple(collections.OrderedDict.keys(mapping))

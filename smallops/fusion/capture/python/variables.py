@@ -1,5 +1,7 @@
 """The values in Python's state that a recording does not rely on, but reads at each call as it does its arguments."""
 
+import collections
+import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -42,6 +44,17 @@ class History:
         return where in self._changing
 
 
+class _Seen:
+    """An array as it was. Two are equal if they are of one that has not changed."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = weakref.ref(array)
+        self._content = array.tobytes()
+
+    def __eq__(self, other: Any) -> bool:
+        return self._array() is other._array() and self._content == other._content
+
+
 class Taken(NamedTuple):
     location: Location
     original: object
@@ -62,25 +75,34 @@ class Variables:
         self.listed: list[Variable] = []
         self.objects: dict[int, Any] = {}
         self.taken: dict[Where, Taken] = {}
+        self._names: dict[Where, Hashable] = {}
+        self._sources = collections.Counter[str]()
 
-    def wants(self, location: Location, value: Any, among_others: bool) -> bool:
-        """A tensor that is read `among_others` may be one of hundreds, so it too has to change first."""
+    def wants(self, location: Location, value: Any, source: str, among_others: bool) -> bool:
+        """A tensor that is read `among_others` may be one of hundreds, for which there would be too few slots."""
         kind = type(value)
         if not self._history or len(self.listed) >= MAX_VARIABLES or not (kind in _SIMPLE or issubclass(kind, tuple)):
             return False
         if kind in KINDS:
-            is_changing = self._history.has_changed(location.where, value)
+            is_changing = self._history.has_changed(self._name_of(location.where, source), value)
             is_a_librarys = is_changing and location.kind == kinds.LOOKUP and is_library_namespace(location.holder)
             return is_changing and not is_a_librarys and bool(form_of(value))
         if kind is np.ndarray:
-            is_large = value.nbytes > MAX_ARRAY_BYTES
             return bool(form_of(value)) and (
-                is_large or self._history.has_changed(location.where, (id(value), hash(value.tobytes())))
+                value.nbytes > MAX_ARRAY_BYTES
+                or self._history.has_changed(self._name_of(location.where, source), _Seen(value))
             )
         with torch._C.DisableTorchFunction():
-            return _holds_plain_tensors(value) and (
-                not among_others or self._history.has_changed(location.where, id(value))
+            return _holds_plain_tensors(value) and not (
+                among_others and objects.length_of(location.holder) > _MAX_TUPLE
             )
+
+    def _name_of(self, where: Where, source: str) -> Hashable:
+        """Return what a location is called from run to run. Its holder may die, and another get its address."""
+        if where not in self._names:
+            self._sources[source] += 1
+            self._names[where] = source, self._sources[source]
+        return self._names[where]
 
     def take(self, location: Location, value: object, source: str) -> list[int]:
         """Return the new slots."""

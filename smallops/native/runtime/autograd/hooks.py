@@ -2,7 +2,7 @@
 
 from smallops.native.abi import cpython
 from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Hook, Node, Vector
-from smallops.native.abi.cpython import PyDict, PyObject, PyTuple, PyType
+from smallops.native.abi.cpython import PyDict, PyObject, PyType
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.compiler.primitives import out_of_line, scalar_loops
 from smallops.native.compiler.structs import WORD, Object, Pointer
@@ -18,14 +18,9 @@ def tensor_has_hooks(leaf: AutogradMeta) -> bool:
     return _has_any(leaf.hooks[0]) or (bool(leaf.post_accumulate_hook) and _is_in_use(leaf.post_accumulate_hook))
 
 
-def any_leaf_has_hooks(leaves: Object, arguments: Pointer[Object], count: int) -> Object:
-    """A builtin that looks at a tuple of leaves and at its arguments, and at the nodes of all those."""
-    found = False
-    for place in range(PyTuple(leaves).length):
-        found |= _leaf_has_hooks(PyTuple(leaves).items[place])
-    for place in range(count):
-        found |= _leaf_has_hooks(arguments[place])
-    return cpython.new_bool(found)
+def leaf_has_hooks(_: Object, arguments: Pointer[Object], count: int) -> Object:
+    """A builtin that looks at one leaf and at its node."""
+    return cpython.new_bool(_leaf_has_hooks(arguments[0]))
 
 
 @out_of_line

@@ -1,0 +1,268 @@
+"""Lays guards out for `native.runtime.guards`, which alone says whether they hold."""
+
+import array
+import ctypes
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from smallops.fusion.capture.python import objects, versions
+from smallops.fusion.capture.python.guards import ABSENT, Guard, field_offset
+from smallops.fusion.capture.python.table import Table, can_be_followed, can_be_watched
+from smallops.fusion.graph.references import Reference
+from smallops.native import startup
+from smallops.native.abi.cpython import PyList, PyTuple
+from smallops.native.abi.plan import DONE
+from smallops.native.compiler.structs import WORD
+from smallops.native.runtime import guards as native
+
+_NEVER = -1
+_CHANGES = ctypes.c_int64(native.CHANGES.address)  # a word like those of a table
+_BY_POSITION = (native.ENTRY, native.KEY)
+
+
+class Holdings(NamedTuple):
+    """What a recording knows of the objects that it has found, so that it need not keep them alive.
+
+    Attributes:
+        refer: Gives the one reference to an object.
+        references: All those so far.
+        owners: By id, what some objects are part of.
+        unique: The ids of those whose addresses it relies on.
+        compared: Those whose identity it has compared with that of others.
+    """
+
+    refer: Callable[[object], Reference]
+    references: Collection[Reference]
+    owners: Mapping[int, object]
+    unique: Collection[int]
+    compared: Collection[object]
+
+
+class _Word(NamedTuple):
+    """The first fields of a `native.Group`."""
+
+    cell: int
+    offset: int
+    seen: int
+    is_version: bool
+
+
+_ALWAYS = _Word(ctypes.addressof(_CHANGES), 0, _NEVER, False)
+
+
+class Checker:
+    """Some guards in native form, in three phases: those of Python's state, of the arguments, and those that call.
+
+    Without `holdings`, it keeps every object alive.
+
+    Attributes:
+        phases: For each, the operands of `native.check`.
+    """
+
+    def __init__(self, guards: Iterable[Guard], holdings: Holdings | None = None) -> None:
+        listed = list(guards)
+        reached = {id(item) for guard in listed for item in _found_by(guard)} if holdings else set[int]()
+        self._table = table = Table(_capacity(listed, holdings), reached, holdings.owners if holdings else {})
+        self._arrays: list[array.array[int]] = []
+        self._sources: dict[int, str] = {}  # by the address of a packed guard, or of a word that one fills or expects
+        self._pinned = {id(each) for guard in listed for each in _relied_on_by(guard)}
+        self._pinned.update(holdings.unique if holdings else ())
+        self._follows = holdings is not None
+
+        is_alive = Guard(native.LENGTH, table.dead)
+        table.keep(table.dead)
+        of_state = [is_alive, *(each for each in listed if each.kind < native.CALL)]
+        calls = [each for guard in listed if guard.kind == native.CALL for each in (is_alive, guard)]
+        with torch._C.DisableTorchFunction():
+            self.phases = (
+                self._pack(_grouped(of_state)),
+                self._pack([[each for each in listed if each.kind > native.CALL]]),
+                self._pack([calls]),
+            )
+        self._referring: list[Guard] = []
+        if holdings:
+            for item in holdings.compared:
+                table.cell_of(item)
+            self._referring = [_referring(each, holdings.refer) for each in listed if _may_be_updated(each)]
+        refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
+        table.close(holdings.references if holdings else (), refresh)
+        self._pinned.clear()
+
+    def __iter__(self) -> Iterator[Guard]:
+        """Yield the guards about places that a replay may change, with references for their objects."""
+        return iter(self._referring)
+
+    def first_broken(self) -> str | None:
+        """Return the source of a guard that does not hold, if there is one. Those of the arguments are left out."""
+        if self._table.dead:
+            return self._sources.get(self._table.dead_cell(), "an object")
+        if _check()(*self.phases[0]) == DONE and _check()(*self.phases[2]) == DONE:
+            return None
+        return self._sources.get(native.Table(self._table.address).broken) or "which objects are one"
+
+    def _pack(self, groups: list[list[Guard]]) -> tuple[int, int, int]:
+        packed: list[tuple[_Word, list[Guard], list[int]]] = []
+        for group in filter(None, groups):
+            word = self._word_to_watch(group[0]) if group[0].kind < native.CALL and not _calls(group) else _ALWAYS
+            if not (word is _ALWAYS and packed and packed[-1][0] is _ALWAYS):
+                packed.append((word, [], []))
+            for guard in group:
+                self._add(guard, *packed[-1][1:])
+        words = self._array(word for _, _, of_group in packed for word in of_group)
+        fields: list[int] = []
+        for word, guards, _ in packed:
+            fields += *word, words, len(guards)
+            for guard in guards:
+                self._sources[words] = guard.source
+                words += native.PackedGuard.nbytes
+        return self._table.address, self._array(fields), len(packed)
+
+    def _add(self, guard: Guard, guards: list[Guard], words: list[int]) -> None:
+        kind, holder, key, position, expected, source, _ = guard
+        table, followed = self._table, list[object]()
+
+        def found(item: object) -> tuple[int, int]:
+            """Return the address of its word, and of its class's if this guard is to fill that."""
+            if item is ABSENT:
+                return 0, 0
+            if kind < native.CALL and self._is_to_follow(item):
+                table.follow(item)
+                followed.append(item)
+                return table.cell_of(item), table.cell_of(type(item))
+            self._sources.setdefault(cell := table.cell_of(item), source)
+            return cell, 0
+
+        if kind == native.SAME_ARGUMENTS:
+            fields = 0, key, 0, expected, 0
+        elif kind == native.CALL:
+            position, result = len(key), table.keep(expected) if expected is ABSENT else found(expected)[0]
+            is_kept = not can_be_watched(type(expected)) and type(expected) is not dict
+            fields = table.keep(holder), self._array(map(self._address, key)), is_kept, result, 0
+        elif kind == native.CLASS_ATTRIBUTES:
+            members = self._array(self._address(expected[name]) if name in expected else 0 for name in key)
+            fields = table.cell_of(holder), table.cell_of(key), 0, members, 0
+        else:
+            subject = table.cell_of(holder)
+            fields = subject, *(found(key) if kind in _BY_POSITION else (table.keep(key), 0)), *found(expected)
+        guards.append(guard)
+        words += kind, position, *fields
+        for item in followed:
+            for each in _of_items(item, source) if issubclass(type(item), tuple) else ():
+                self._add(each, guards, words)
+
+    def _is_to_follow(self, item: object) -> bool:
+        return self._follows and not (self._table.has(item) or id(item) in self._pinned) and can_be_followed(item)
+
+    def _word_to_watch(self, guard: Guard) -> _Word:
+        table, (kind, holder, _, position, expected, _, changes_with) = self._table, guard
+        if changes_with:
+            return _Word(table.cell_of(changes_with), versions.class_offset(), _NEVER, True)
+        if kind == native.LENGTH:
+            return _Word(table.cell_of(holder), PyList.fields["length"].offset, position, False)
+        if kind == native.FIELD and not (self._is_to_follow(expected) or table.is_followed(expected)):
+            return _Word(table.cell_of(holder), position, 0 if expected is ABSENT else id(expected), False)
+        if kind == native.FIELD and objects.is_instance_dict(holder, position):  # so it is at least a dict
+            return _Word(table.cell_of(holder), position, _NEVER, True)
+        if _is_of_a_dict(guard) and versions.DICTS_HAVE_VERSIONS:
+            return _Word(table.cell_of(holder), versions.dict_offset(), _NEVER, True)
+        is_counted = _is_of_a_dict(guard) and versions.count_changes(holder)
+        return _ALWAYS._replace(is_version=True) if is_counted else _ALWAYS
+
+    def _address(self, item: object) -> int:
+        """It must not be followed."""
+        self._table.cell_of(item)
+        return id(item)
+
+    def _array(self, words: Iterable[int]) -> int:
+        self._arrays.append(made := array.array("q", words))
+        return made.buffer_info()[0]
+
+
+def holds(guard: Guard) -> bool:
+    """Check one that is not about the arguments."""
+    return Checker([guard]).first_broken() is None
+
+
+def broken_among(guards: list[Guard]) -> list[Guard]:
+    """None may be about the arguments."""
+    if Checker(guards).first_broken() is None:
+        return []
+    half = len(guards) // 2
+    return broken_among(guards[:half]) + broken_among(guards[half:]) if half else guards
+
+
+def _grouped(guards: list[Guard]) -> list[list[Guard]]:
+    """Put together those that can go by one word. A group comes after the guard that finds its holder."""
+    groups: dict[object, list[Guard]] = {}
+    for place, guard in enumerate(guards):
+        name = ("class", id(guard.changes_with)) if guard.changes_with else place
+        groups.setdefault(("dict", id(guard.holder)) if _is_of_a_dict(guard) else name, []).append(guard)
+    return list(groups.values())
+
+
+def _is_of_a_dict(guard: Guard) -> bool:
+    return guard.kind in (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
+
+
+def _calls(group: list[Guard]) -> bool:
+    return group[-1].kind == native.CALL
+
+
+def _of_items(items: Any, source: str) -> Iterator[Guard]:
+    yield Guard(native.LENGTH, items, None, tuple.__len__(items), ABSENT, source)
+    for place, item in enumerate(tuple.__iter__(items)):
+        yield Guard(native.FIELD, items, None, PyTuple.fields["items"].offset + place * WORD, item, source)
+
+
+def _found_by(guard: Guard) -> Iterator[object]:
+    """Yield the objects that are the program's, since the guard finds them in its state or among its arguments."""
+    if guard.kind == native.CLASS_ATTRIBUTES:
+        yield from guard.expected.values()
+        return
+    pending = [guard.expected, *[guard.key] * (guard.kind in _BY_POSITION)]
+    for item in pending:  # it grows meanwhile
+        yield from (item, type(item))
+        pending += tuple.__iter__(item) if issubclass(type(item), tuple) and guard.kind != native.CALL else ()
+
+
+def _relied_on_by(guard: Guard) -> Iterable[object]:
+    """Return the objects that cannot be followed, since it needs them as they are or after Python has run."""
+    if guard.kind == native.CALL:
+        return *guard.key, guard.expected
+    if guard.kind == native.CLASS_ATTRIBUTES:
+        return guard.expected.values()
+    return [guard.key] if guard.kind in (native.LOOKUP, native.CONTAINS) else []
+
+
+def _capacity(guards: list[Guard], holdings: Holdings | None) -> int:
+    """Return more than there can be objects."""
+    mentioned = sum(3 + len(list(_found_by(each))) + len(list(_relied_on_by(each))) for each in guards)
+    return 8 + mentioned + (len(holdings.references) + len(holdings.compared) + len(holdings.owners) if holdings else 0)
+
+
+def _may_be_updated(guard: Guard) -> bool:
+    is_of_a_class = guard.changes_with or (guard.kind == native.FIELD and guard.position == field_offset("__class__"))
+    return (guard.kind < native.CALL or guard.kind == native.ARGUMENT_STORED) and not is_of_a_class
+
+
+def _referring(guard: Guard, refer: Callable[[object], Reference]) -> Guard:
+    expected = None if guard.expected is ABSENT else refer(guard.expected)
+    return guard._replace(holder=refer(guard.holder), key=refer(guard.key), expected=expected)
+
+
+def _refresh(_: object, phase: tuple[int, int, int], cell: int) -> Any:
+    """The first argument keeps the memory alive."""
+    return _fetch()(*phase, cell)
+
+
+@functools.cache
+def _check() -> Any:
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 4)(startup.load(native.check_without_arguments))
+
+
+@functools.cache
+def _fetch() -> Any:
+    return ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_int64] * 4)(startup.load(native.fetch))

@@ -1,0 +1,249 @@
+"""A recording keeps alive nothing that the program has dropped, and does not go by addresses."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import gc
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import smallops
+from smallops.native.interruptions import collector_paused
+from tests.fusion.support import recorded, recordings, replayed
+from tests.patching import support as patching
+
+pytestmark = pytest.mark.native
+
+X = torch.ones(2)
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    part: object
+
+
+def closure(part):
+    return lambda x: part(x)
+
+
+def with_a_default(part):
+    return lambda x, part=part: part(x)
+
+
+# How a program may keep a layer, and then use it.
+WAYS = [
+    (lambda layer: layer, lambda kept, x: kept(x)),
+    (lambda layer: layer.forward, lambda kept, x: kept(x)),
+    (lambda layer: layer.weight, lambda kept, x: kept @ x),
+    (lambda layer: layer.weight.detach().requires_grad_(), lambda kept, x: kept @ x),
+    (lambda layer: layer.weight.detach().numpy(), lambda kept, x: torch.from_numpy(kept) @ x),
+    (lambda layer: layer.weight.detach().numpy(), lambda kept, x: torch.from_numpy(kept @ x.numpy())),
+    (lambda layer: [layer], lambda kept, x: kept[0](x)),
+    (lambda layer: (1, (layer,)), lambda kept, x: kept[1][0](x)),
+    (lambda layer: Pair(layer, 2), lambda kept, x: kept.first(x) * kept.second),
+    (lambda layer: {"layer": layer}, lambda kept, x: sum(each(x) for each in kept.values())),
+    (lambda layer: {layer.weight: 2}, lambda kept, x: sum(key @ x * value for key, value in kept.items())),
+    (lambda layer: collections.OrderedDict(a=layer, b=layer), lambda kept, x: [each(x) for each in kept.values()][1]),
+    (lambda layer: types.SimpleNamespace(part=layer), lambda kept, x: kept.part(x)),
+    (Slotted, lambda kept, x: kept.part(x)),
+    (functools.partial, lambda kept, x: kept(x)),
+    (closure, lambda kept, x: kept(x)),
+    (with_a_default, lambda kept, x: kept(x)),
+]
+
+
+def watched_layer():
+    """Return a layer, and what tells whether its weights are still in memory."""
+    memory = np.random.rand(2, 2).astype(np.float32)
+    layer = nn.Linear(2, 2, bias=False)
+    layer.weight = nn.Parameter(torch.from_numpy(memory))
+    return layer, weakref.ref(memory)
+
+
+@pytest.mark.parametrize(("keep", "use"), WAYS)
+@pytest.mark.parametrize("calls", [1, 4])
+def test_what_is_replaced_dies_at_once(keep, use, calls):
+    holder = types.SimpleNamespace()
+    fused = smallops.fuse(lambda x: use(holder.kept, x) + 1, strict=True)
+    with collector_paused():
+        for _ in range(2):
+            layer, memory = watched_layer()
+            holder.kept = keep(layer)
+            del layer
+            for place in range(calls):
+                with replayed() if place == 3 else contextlib.nullcontext():
+                    assert_close(fused(X), use(holder.kept, X) + 1)
+            holder.kept = None
+            assert memory() is None
+
+
+def test_what_a_call_has_stored_returned_and_appended_to():
+    def program(agent, x):
+        agent.steps += 1
+        agent.latest = agent.layer(x)
+        agent.log.append(agent.layer)
+        return agent.layer, agent.latest
+
+    fused = smallops.fuse(program, strict=True)
+    with collector_paused():
+        agent, (layer, memory) = nn.Module(), watched_layer()
+        agent.steps, agent.layer, agent.log = 0, layer, []
+        for place in range(6):
+            with replayed() if place == 5 else contextlib.nullcontext():
+                assert fused(agent, X)[0] is layer
+        assert (agent.steps, agent.log) == (6, [layer] * 6)
+        del agent, layer
+        assert memory() is None
+
+
+def test_a_training_step():
+    def step(run):
+        run.optimizer.zero_grad()
+        run.layer(X).square().sum().backward()
+        run.optimizer.step()
+
+    fused, (layer, memory) = smallops.fuse(step, strict=True), watched_layer()
+    torch.optim.Adam(nn.Linear(1, 1).parameters())  # the first in a process is kept by a traceback of torch's imports
+    with collector_paused():
+        run = nn.Module()
+        run.layer, run.optimizer = layer, torch.optim.Adam(layer.parameters())
+        for place in range(5):
+            with replayed() if place == 4 else contextlib.nullcontext():
+                fused(run)
+        del run, layer
+        assert memory() is None
+
+
+def test_a_teacher_behind_a_weak_reference():
+    teacher = nn.Linear(2, 2)
+    reference = weakref.ref(teacher)
+    fused = recorded(lambda x: x + 1 if reference() is None else reference()(x), X)
+    del teacher
+    assert fused(X).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: {"scale": value, "other": torch.nn.Parameter(X)},
+        lambda value: collections.defaultdict(int, scale=value),
+    ],
+)
+def test_another_container_with_the_same_contents_needs_no_recording(make):
+    holder = types.SimpleNamespace(settings=make(2))
+    fused = recorded(lambda x: x * holder.settings["scale"], X)
+    with replayed():
+        for _ in range(5):
+            holder.settings = None  # so that the next may well get its address
+            holder.settings = make(2)
+            assert fused(X).tolist() == [2, 2]
+    holder.settings = None
+    holder.settings = make(3)
+    assert fused(X).tolist() == [3, 3]
+
+
+def test_a_parameter_that_is_replaced_needs_no_recording():
+    layer = nn.Linear(2, 2)
+    fused = recorded(lambda: layer.zero_grad() or layer(X).sum().backward())
+    layer.weight = nn.Parameter(torch.ones(2, 2))
+    layer.weight.grad = torch.zeros(2, 2)
+    with replayed():
+        fused()
+    assert layer.weight.grad.tolist() == [[1, 1], [1, 1]]
+    layer.weight = nn.Parameter(torch.ones(2, 2))
+    layer.weight.grad = torch.zeros(2, 2)
+    layer.weight.register_hook(lambda grad: 2 * grad)
+    with pytest.warns(RuntimeWarning, match=r"\[hook\]"):
+        fused()
+    assert layer.weight.grad.tolist() == [[2, 2], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("make", "other"),
+    [
+        (lambda: [2], lambda: {0: 3}),
+        (lambda: {0: 2}, lambda: collections.Counter({0: 3})),
+        (lambda: (2, []), lambda: (3, [])),
+        (lambda: (2, []), lambda: (3,)),
+    ],
+)
+@pytest.mark.parametrize("in_a_cell", [False, True])
+def test_a_container_of_another_kind(make, other, in_a_cell):
+    kept, holder = make(), {"kept": make()}
+    fused = recorded((lambda x: x * kept[0]) if in_a_cell else (lambda x: x * holder["kept"][0]), X)
+    kept = holder["kept"] = None
+    kept, holder["kept"] = other(), other()
+    assert fused(X).tolist() == [3, 3]
+
+
+def test_containers_that_become_one_and_then_two():
+    def program(x):
+        holder.first["scale"] = 3
+        return x * holder.second["scale"]
+
+    holder = types.SimpleNamespace(first={"scale": 3}, second={"scale": 2})
+    fused = recorded(program, X)
+    holder.first = holder.second = {"scale": 2}
+    assert [fused(X).sum() for _ in range(4)] == [6] * 4
+    holder.first, holder.second = {"scale": 3}, {"scale": 3}
+    holder.second = holder.first
+    fused(X), fused(X), fused(X)
+    holder.second = {"scale": 2}
+    assert fused(X).sum() == 4
+
+
+def test_a_tensor_that_gains_a_history():
+    holder, leaf = types.SimpleNamespace(weight=torch.ones(2, requires_grad=True)), torch.ones(2, requires_grad=True)
+    fused = recorded(lambda x: (x * holder.weight).tanh().exp().sum(), X)
+    holder.weight = leaf * 2
+    assert_close(*(torch.autograd.grad(each(X), leaf, retain_graph=True) for each in (fused, fused.__wrapped__)))
+
+
+def test_an_address_that_the_program_uses():
+    holder = types.SimpleNamespace(items=[])
+    fused, first = recorded(lambda: id(holder.items)), holder.items
+    holder.items = []
+    assert fused() == id(holder.items) != id(first)
+
+
+def test_parameters_can_still_be_swapped():
+    layer = nn.Linear(2, 2)
+    fused = recorded(torch.no_grad()(layer), X)
+    torch.utils.swap_tensors(layer.bias, nn.Parameter(torch.zeros(2)))
+    assert_close(fused(X), layer(X))
+
+
+def test_an_agent_that_refers_to_itself():
+    def run():
+        class Local(patching.Agent):
+            def act(self, x):
+                return self.parents[0].body(x).tanh() * agent.scale
+
+        agent = Local()
+        agent.scale, agent.parents = 2, (agent,)
+        agent.body.register_forward_hook(lambda _, __, result: result * agent.scale)
+        patching.warm(lambda: agent.act(patching.X))
+        assert patching.replayed(lambda: agent.act(patching.X)) == {"Local.act"}
+        return weakref.ref(agent)
+
+    with patching.impatient():
+        agent = run()
+        gc.collect()
+        assert agent() is None
+
+
+def test_an_object_that_has_died_is_named():
+    holder = types.SimpleNamespace(layer=nn.Linear(2, 2))
+    fused = recorded(lambda x: holder.layer(x), X)
+    holder.layer = nn.Linear(2, 2)
+    with recordings() as made:
+        fused(X)
+    assert (len(made), "`holder.layer` has changed" in smallops.explain(fused, X).recordings) == (1, True)
