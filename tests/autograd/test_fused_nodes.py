@@ -194,7 +194,7 @@ def test_a_jacobian_in_one_batch():
 def test_a_function_that_is_mostly_differentiated_twice_goes_back_to_torch():
     x = torch.ones(4, 3, requires_grad=True)
     fused = recorded(mlp(), x)
-    with warns_once("fuse the whole step"):
+    with warns_once("hook", "fuse the whole step"):
         for _ in range(40):
             grad(fused(x).sum(), x, create_graph=True)
     assert smallops.explain(fused, x).route == "torch"
@@ -328,14 +328,14 @@ def test_a_result_with_gaps_can_be_written_to():
 @pytest.mark.parametrize(
     ("reason", "body"),
     [
-        ("then turns off", lambda net, x, y: (net.bias.requires_grad_(False), y)),
-        ("gradient of ProdBackward", lambda net, x, y: y.prod()),
-        ("a view that it wrote to", lambda net, x, y: y[0].tanh_()),
+        (("gradient", "then turns off"), lambda net, x, y: (net.bias.requires_grad_(False), y)),
+        (("gradient", "gradient of ProdBackward"), lambda net, x, y: y.prod()),
+        (("gradient", "a view that it wrote to"), lambda net, x, y: y[0].tanh_()),
     ],
 )
 def test_graphs_that_a_replay_could_not_give(reason, body):
     fused = smallops.fuse(net := Program(body))
-    with warns_once(reason):
+    with warns_once(*reason):
         for _ in range(3):
             net.requires_grad_()
             fused(torch.ones(2, 3))

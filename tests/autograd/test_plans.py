@@ -435,7 +435,7 @@ def test_a_backward_pass_that_cannot_be_recorded_is_made_without_a_mode():
         return x.grad
 
     values = [torch.inf, 2, 3]
-    with warns_once("ProdBackward"):
+    with warns_once("gradient", "ProdBackward"):
         found = smallops.fuse(step)(torch.tensor(values, requires_grad=True))
     assert_close(found, step(torch.tensor(values, requires_grad=True)), equal_nan=True)
 
@@ -446,7 +446,7 @@ def test_a_hook_on_the_node_of_an_argument_of_a_fused_step():
         fused(torch.ones(2, requires_grad=True))
     node = accumulator(x := torch.ones(2, requires_grad=True))
     node.register_prehook(lambda grads: (grads[0] * 10,))
-    with warns_once("has a gradient hook"):
+    with warns_once("hook", "has a gradient hook"):
         fused(x)
     assert x.grad.tolist() == [20, 20]
     with replayed():
@@ -469,6 +469,6 @@ def test_an_argument_of_a_fused_step_that_was_sliced_without_grad():
         fused(torch.ones(2, requires_grad=True))
     with torch.no_grad():
         view = torch.ones(4, requires_grad=True)[:2]
-    with warns_once("made without grad"):
+    with warns_once("gradient", "made without grad"):
         fused(view)
     assert view.grad is None

@@ -526,7 +526,7 @@ def test_a_hook_that_is_there_at_every_pass_sends_the_function_back_to_torch():
     net = Net(plain)
     net.head.bias.register_hook(lambda grad: grad)
     fused = recorded(net, X)
-    with warns_once("keep needing torch's own nodes"):
+    with warns_once("hook", "keep needing torch's own nodes"):
         for _ in range(40):
             fused(X).sum().backward()
     assert not is_fused(fused(X))
@@ -554,7 +554,7 @@ def test_if_the_probe_fails_a_function_with_gradients_runs_as_written(step, monk
     monkeypatch.setattr(cpp, "_probed", cpp._probed.__wrapped__)
     net = Net(plain)
     for fused in map(smallops.fuse, (net, lambda x: net(x).sum().backward())):
-        with warns_once("cannot read this torch's graphs"):
+        with warns_once("unsupported", "cannot read this torch's graphs"):
             [fused(X) for _ in range(4)]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import warnings
 
 import numpy as np
@@ -149,14 +150,20 @@ def replayed():
     assert routes == {"numba" if NATIVE else "torch"}, f"\n{profile}"
 
 
+def first_code(message):
+    return re.search(r"line \d+\) \[([a-z-]+)\]", str(message))[1]
+
+
 @contextlib.contextmanager
-def warns_once(reason):
+def warns_once(code, words=""):
+    """Assert that a fused function says why it runs as written: by a code, and in some words."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught
     caught[:] = [each for each in caught if "smallops" in str(each.message)]
     assert len(caught) == NATIVE, [str(each.message) for each in caught]
-    assert not caught or reason in str(caught[0].message), str(caught[0].message)
+    for each in caught:
+        assert (first_code(each.message), words in str(each.message)) == (code, True), str(each.message)
 
 
 def pair(value):

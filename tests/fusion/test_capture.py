@@ -68,7 +68,7 @@ def test_an_attribute_that_only_a_later_argument_has():
     fused, tagged = smallops.fuse(lambda x: x * getattr(x, "weight", 1)), torch.ones(1)
     tagged.weight = 2
     settle(fused, X)
-    with warns_once("`weight` of an argument"):
+    with warns_once("tensor-attribute", "`weight` of an argument"):
         assert fused(tagged) == 2
 
 
@@ -94,7 +94,7 @@ def test_what_kind_of_tensor_an_argument_is():
 def test_an_array_that_the_call_writes_through_a_tensor():
     array = (tensor := torch.ones(1)).numpy()
     fused = smallops.fuse(lambda x: tensor.copy_(x) * float(array[0]))
-    with warns_once("also writes as a tensor"):
+    with warns_once("numpy", "also writes as a tensor"):
         assert [fused(X * n) for n in (1, 1, 1, 2)] == [1, 1, 1, 4]
 
 
@@ -195,7 +195,7 @@ def test_a_refusal_names_the_line_that_ran():
     agents = Used(), Unused()
     agents[0].seen = set()
     fused = smallops.fuse(lambda x: agents[0].act(x))
-    with warns_once("changes Python state (agents[0].seen)") as caught:
+    with warns_once("state-change", "changes Python state (agents[0].seen)") as caught:
         for _ in range(4):
             fused(X)
     assert (caught[0].filename, caught[0].lineno) == (__file__, Used.act.__code__.co_firstlineno + 1)
@@ -211,7 +211,7 @@ def test_a_guard_prints_as_the_programs_expression():
             return x * self.net[0].options["scale"].real
 
     fused = smallops.fuse(agent := Agent())
-    with warns_once("`self.net[0].options['scale']` keeps changing"):
+    with warns_once("keeps-changing", "`self.net[0].options['scale']` keeps changing"):
         agent.net[0].options = options = {}
         for options["scale"] in map(complex, range(20)):
             fused(X)
@@ -244,14 +244,14 @@ def test_strict_raises_at_each_call():
 
 def test_too_much_python(monkeypatch):
     monkeypatch.setattr(observer, "MAX_INSTRUCTIONS", 100)
-    with warns_once("more than 100 steps"):
+    with warns_once("limit", "more than 100 steps"):
         assert smallops.fuse(lambda x: x * sum(n * n for n in range(100)))(X) == 328350
 
 
 def test_too_many_values():
     table = list(range(30_000))
     check(lambda x: x * table[-2] * len(table), X)
-    with warns_once("more than 20,000"):
+    with warns_once("limit", "more than 20,000"):
         assert smallops.fuse(lambda x: x * max(table))(X) == 29_999
 
 
@@ -260,7 +260,7 @@ def test_a_python_whose_frames_are_not_known(monkeypatch):
         raise ProbeError("a frame's data was not found")
 
     monkeypatch.setattr(frames, "offsets", fail)
-    with warns_once("cannot be observed"):
+    with warns_once("unsupported", "cannot be observed"):
         assert settle(smallops.fuse(lambda x: x + 1), X) == 2
 
 
@@ -280,7 +280,7 @@ def test_a_second_run_catches_what_the_observer_misses(use, monkeypatch):
     monkeypatch.setattr(Calls, "call", lambda *_: None)
     values = iter(range(9))
     fused = smallops.fuse(lambda x: use(x, next(values)))
-    with warns_once("two runs differed"):
+    with warns_once("hidden-state", "two runs differed"):
         assert [fused(X) for _ in range(5)] == [use(X, n) for n in range(5)]
 
 

@@ -124,13 +124,13 @@ def test_a_constant_array():
 @pytest.mark.parametrize(
     ("reason", "program"),
     [
-        ("NumPy array that changes", lambda a: a.sort()),
-        ("NumPy array that changes", lambda a: a.__setitem__(0, 1)),
-        ("NumPy read what it has written", lambda a: (torch.from_numpy(a).add_(1), a * 2)[1]),
+        (("numpy", "NumPy array that changes"), lambda a: a.sort()),
+        (("numpy", "NumPy array that changes"), lambda a: a.__setitem__(0, 1)),
+        (("numpy", "NumPy read what it has written"), lambda a: (torch.from_numpy(a).add_(1), a * 2)[1]),
     ],
 )
 def test_what_numpy_changes_or_misses_runs_as_written(reason, program):
-    with warns_once(reason):
+    with warns_once(*reason):
         agree(lambda: program, arrays(3), replays=0, strict=False)
 
 
@@ -156,5 +156,5 @@ def test_an_array_that_is_changed_and_put_back():
         result, array[0] = x + shared, 1
         return result
 
-    with warns_once("changes a NumPy array"):
+    with warns_once("numpy", "changes a NumPy array"):
         agree(lambda: program, randoms((2,)), replays=0, strict=False)

@@ -46,7 +46,7 @@ def test_dropout_under_checkpoint_uses_one_mask():
         torch.manual_seed(0)
         return [step(torch.ones(8)) for _ in range(5)], torch.get_rng_state()
 
-    with warns_once("moves a random generator"):
+    with warns_once("generator", "moves a random generator"):
         steps, stream = outcome(smallops.fuse(checkpointed(functional.dropout)))
     assert all(output.equal(grad) for output, grad in steps)
     assert_close((steps, stream), outcome(checkpointed(functional.dropout)))
@@ -62,7 +62,7 @@ def test_checkpoint_without_a_draw_is_replayed():
 def test_seeding_gives_the_same_draw_each_call(reseed):
     fused = smallops.fuse(lambda x: (reseed(), x + torch.rand(1))[1])
     draws = []
-    with warns_once("runs as written"):
+    with warns_once("generator"):
         for call in range(5):
             torch.manual_seed(0 if call < 3 else call)  # at first, the seed changes nothing
             draws.append(fused(X).item())
@@ -76,7 +76,7 @@ def test_a_draw_that_is_taken_back():
         torch.set_rng_state(state)
         return x + noise
 
-    with warns_once("moves a random generator"):
+    with warns_once("generator", "moves a random generator"):
         assert len({each.item() for each in map(smallops.fuse(program), [X] * 4)}) == 1
 
 
@@ -204,7 +204,7 @@ def test_saved_tensors_hooks_of_the_caller(hooked):
                 step(X / 8)
             yield weight.item()
 
-    with warns_once("saved_tensors_hooks"):
+    with warns_once("mode", "saved_tensors_hooks"):
         assert_close(list(weights(smallops.fuse)), list(weights(lambda step: step)))
 
 
@@ -216,7 +216,7 @@ def test_a_hook_on_a_parameters_node(register):
     with replayed():
         fused(X)
     node = get_gradient_edge(weight).node
-    with getattr(node, register)(lambda *_: calls.append(1)), warns_once("has a gradient hook"):
+    with getattr(node, register)(lambda *_: calls.append(1)), warns_once("hook", "has a gradient hook"):
         for _ in range(3):
             fused(X)
     assert len(calls) == 3
@@ -266,7 +266,7 @@ def test_a_setting_that_the_function_asks_for():
 
 def test_printing(capsys):
     fused = smallops.fuse(lambda x: print("called") or x + 1)
-    with warns_once("calls `print`"):
+    with warns_once("compiled-call", "calls `print`"):
         for _ in range(4):
             fused(X)
     assert capsys.readouterr().out == "called\n" * 4
@@ -274,7 +274,7 @@ def test_printing(capsys):
 
 def test_printing_now_and_then_leaves_the_other_calls_fast(capsys):
     fused = smallops.fuse(lambda x, step: (step % 5 or print(step), x + 1)[1])
-    with warns_once("calls `print`"):
+    with warns_once("compiled-call", "calls `print`"):
         for step in range(1, 11):
             fused(X, step)
     with replayed():
@@ -288,7 +288,7 @@ def test_logging_that_is_turned_on_later():
     fused = recorded(lambda x: logger.info("called") or x + 1, X)
     logger.setLevel(logging.INFO)
     logger._cache.clear()  # as `setLevel` does for a logger that has a manager
-    with warns_once("by way of `Logger.info`"):
+    with warns_once("compiled-call", "by way of `Logger.info`"):
         for _ in range(4):
             fused(X)
     assert stream.getvalue() == "called\n" * 4
@@ -302,13 +302,13 @@ def test_files(tmp_path):
             file.write("a")
         return x * len(path.read_text())
 
-    with warns_once("calls `open`"):
+    with warns_once("compiled-call", "calls `open`"):
         assert list(map(smallops.fuse(program), [X] * 4)) == [1, 2, 3, 4]
 
 
 def test_the_clock():
     fused = smallops.fuse(lambda x: x.long() * time.perf_counter_ns())
-    with warns_once("calls `time.perf_counter_ns`"):
+    with warns_once("compiled-call", "calls `time.perf_counter_ns`"):
         assert len({fused(X).item() for _ in range(4)}) == 4
 
 
@@ -449,7 +449,7 @@ def test_a_changing_number_that_is_written_out_now_and_then():
         return x + step
 
     fused = smallops.fuse(program)
-    with warns_once("calls `print`"):
+    with warns_once("compiled-call", "calls `print`"):
         assert [fused(X, step) for step in range(5)] == [1, 2, 3, 4, 5]
     assert stream.getvalue() == '{"step": 4}'
 

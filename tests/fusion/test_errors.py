@@ -262,15 +262,15 @@ class TestAPointOfNoReturn:
     @pytest.mark.parametrize(
         ("reason", "rest"),
         [
-            ("branches", lambda index, calls: 1 if index > 0 else 2),
-            ("validates", lambda index, calls: Categorical(logits=TABLE * index)),
-            ("after an assignment", lambda index, calls: (calls.append(1), TABLE[index])),
+            (("irreversible", "branches"), lambda index, calls: 1 if index > 0 else 2),
+            (("irreversible", "validates"), lambda index, calls: Categorical(logits=TABLE * index)),
+            (("irreversible", "after an assignment"), lambda index, calls: (calls.append(1), TABLE[index])),
         ],
     )
     def test_what_may_not_follow_it(self, reason, rest):
         large, calls = torch.zeros(LARGE), []
         fused = smallops.fuse(lambda index: (large.index_put_((index,), large[0] + 1), rest(index, calls)))
-        with warns_once(reason):
+        with warns_once(*reason):
             for _ in range(4):
                 fused(GOOD)
         assert large[0] == 4
@@ -278,7 +278,7 @@ class TestAPointOfNoReturn:
     def test_a_generator_that_cannot_be_rewound(self, monkeypatch):
         monkeypatch.setattr(stream, "can_rewind", lambda _: False)
         fused = smallops.fuse(lambda: 1 if torch.rand(()) < 2 else 0)
-        with warns_once("cannot be rewound"):
+        with warns_once("irreversible", "cannot be rewound"):
             assert [fused() for _ in range(3)] == [1] * 3
 
 

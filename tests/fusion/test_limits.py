@@ -93,26 +93,26 @@ def counting():
 
 # Each maker gives a fresh function, since some have state.
 NOTICED = {
-    "list of tensors": lambda: lambda x: torch.tensor([x[0], x[1]]),
-    "depends on values": lambda: lambda x: x[x > 0],
-    "`random.random`": lambda: lambda x: x + random.random(),
-    "rand`": lambda: lambda x: x + np.random.rand(),
-    "catches an error of": lambda: catches,
-    "catches an error of an": lambda: catches_later,
-    "catches an error": lambda: suppresses,
-    "default_rng": lambda: lambda x: x + (np.random.default_rng().random() < 2),
-    "its result is a Pair": lambda: lambda x: Pair(x + 1, x),
-    "manual_seed": lambda: reseeds,
-    "assigns to `.data`": lambda: assigns_data,
-    "changes the shape": lambda: lambda x: x.unsqueeze_(0) + 1,
-    "autocast": lambda: under_autocast,
-    "vmap": lambda: torch.vmap(torch.neg),
-    "Python function Doubling": lambda: lambda x: Doubling.apply(x.requires_grad_()),
-    "(waiting)": popping,
-    "`waiting.get`": from_a_queue,
-    "iterator": counting,
-    "its result['n'] is a set": lambda: lambda x: {"n": {1}},
-    "another dtype": lambda: lambda x: (x + 1).view(torch.int32) + 1,
+    ("raw-values", "list of tensors"): lambda: lambda x: torch.tensor([x[0], x[1]]),
+    ("dynamic-shape", "depends on values"): lambda: lambda x: x[x > 0],
+    ("compiled-call", "`random.random`"): lambda: lambda x: x + random.random(),
+    ("compiled-call", "rand`"): lambda: lambda x: x + np.random.rand(),
+    ("error", "catches an error of"): lambda: catches,
+    ("error", "catches an error of an"): lambda: catches_later,
+    ("error", "catches an error"): lambda: suppresses,
+    ("compiled-call", "default_rng"): lambda: lambda x: x + (np.random.default_rng().random() < 2),
+    ("result", "its result is a Pair"): lambda: lambda x: Pair(x + 1, x),
+    ("compiled-call", "manual_seed"): lambda: reseeds,
+    ("tensor-metadata", "assigns to `.data`"): lambda: assigns_data,
+    ("tensor-metadata", "changes the shape"): lambda: lambda x: x.unsqueeze_(0) + 1,
+    ("mode", "autocast"): lambda: under_autocast,
+    ("compiled-call", "vmap"): lambda: torch.vmap(torch.neg),
+    ("hook", "Python function Doubling"): lambda: lambda x: Doubling.apply(x.requires_grad_()),
+    ("state-change", "(waiting)"): popping,
+    ("compiled-call", "`waiting.get`"): from_a_queue,
+    ("hidden-state", "iterator"): counting,
+    ("result", "its result['n'] is a set"): lambda: lambda x: {"n": {1}},
+    ("tensor-metadata", "another dtype"): lambda: lambda x: (x + 1).view(torch.int32) + 1,
 }
 
 
@@ -128,7 +128,7 @@ def test_what_cannot_be_recorded_runs_as_written(reason):
         torch.manual_seed(0)
         return NOTICED[reason]()
 
-    with warns_once(reason):
+    with warns_once(*reason):
         assert_close(outcomes(smallops.fuse(make())), outcomes(make()))
     if NATIVE:
         with pytest.raises(RuntimeError, match="cannot be recorded"):
@@ -137,7 +137,7 @@ def test_what_cannot_be_recorded_runs_as_written(reason):
 
 @pytest.mark.native
 def test_one_warning_names_each_obstacle_and_its_line():
-    with warns_once("test_limits.py") as caught:
+    with warns_once("compiled-call", "test_limits.py") as caught:
         outcomes(smallops.fuse(has_many))
     first, lines = has_many.__code__.co_firstlineno + 1, str(caught[0].message).splitlines()
     assert (caught[0].filename, caught[0].lineno) == (__file__, first)
@@ -149,30 +149,30 @@ def test_one_warning_names_each_obstacle_and_its_line():
 @pytest.mark.parametrize(
     ("argument", "reason"),
     [
-        (np.ones(2)[::-1], "NumPy array"),
-        (torch.ones(2).half(), "dtype"),
-        (torch.ones(2).to_sparse(), "not a plain, dense CPU tensor"),
-        (torch.ones(2).as_subclass(Subclass), "subclass"),
-        ([torch.ones(1)] * 300, "too many arguments"),
+        (np.ones(2)[::-1], ("unusual-tensor", "NumPy array")),
+        (torch.ones(2).half(), ("unusual-tensor", "dtype")),
+        (torch.ones(2).to_sparse(), ("unusual-tensor", "not a plain, dense CPU tensor")),
+        (torch.ones(2).as_subclass(Subclass), ("unusual-tensor", "subclass")),
+        ([torch.ones(1)] * 300, ("limit", "too many arguments")),
     ],
 )
 def test_arguments_that_cannot_be_recorded(argument, reason):
     fused = smallops.fuse(lambda x: x * 2)
-    with warns_once(reason):
+    with warns_once(*reason):
         for _ in range(3):
             assert type(fused(argument)) is type(argument)
             assert_close(fused(argument), argument * 2)
 
 
 def test_the_warning_also_names_a_result_that_is_at_fault():
-    with warns_once("and its result[1] is a set"):
+    with warns_once("dynamic-shape", "and its result[1] is a set"):
         smallops.fuse(lambda x: (x[x > 0], {1}))(torch.ones(2))
 
 
 def test_a_long_function_is_recorded_only_once_it_has_come_often(monkeypatch):
     monkeypatch.setattr(budget, "MAX_NODES_AT_ONCE", 2)
     fused, x = smallops.fuse(lambda x: x + 1 + 1 + 1 + 1), torch.zeros(())
-    with warns_once("more than 2 ops, which take long to record"), recordings() as made:
+    with warns_once("too-many-ops", "more than 2 ops, which take long to record"), recordings() as made:
         assert [fused(x) for _ in range(budget.CALLS_BEFORE_A_LONG_RUN)] == [4] * budget.CALLS_BEFORE_A_LONG_RUN
     assert len(made) == NATIVE
     settle(fused, x)
@@ -209,7 +209,7 @@ def test_with_and_finally_catch_nothing():
 def test_a_scripted_module_keeps_its_state_out_of_sight():
     dropout = jit().script(nn.Dropout(1.0))
     fused = smallops.fuse(lambda x: dropout(x))
-    with warns_once("runs as written"):
+    with warns_once("compiled-call"):
         assert [fused(torch.ones(())) for _ in map(dropout.train, (True, True, False))] == [0, 0, 1]
 
 

@@ -161,5 +161,5 @@ def test_an_instruction_that_is_not_known_stops_the_recording():
             value = stop.value
         return x * value
 
-    with warns_once("runs as written"):
+    with warns_once("compiled-call"):
         assert settle(smallops.fuse(program), X) == 2

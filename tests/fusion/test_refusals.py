@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import smallops
 from smallops import rl
 from smallops.dispatch.function import OpFunction
-from smallops.dispatch.obstacles import UnrecordableError
+from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion import budget, lifecycle
 from smallops.fusion.capture.dispatch_mode import _interleave
 from smallops.fusion.capture.numbers import Tape
@@ -25,7 +27,7 @@ from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Layout
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.optim.optimizers import STEPS
-from tests.fusion.support import recordings, replayed, settle
+from tests.fusion.support import first_code, recordings, replayed, settle
 
 pytestmark = pytest.mark.native
 
@@ -89,45 +91,45 @@ def _nothing_left_behind():
     torch.set_grad_enabled(True)
 
 
-# By the words of the reason, functions that make the program.
+# By the code and some words of the reason, functions that make the program.
 REFUSED = {
-    "it calls prims": [lambda: lambda x: torch.ops.prims.neg(x)],
-    "steps an optimizer that": [
+    ("unknown-op", "it calls prims"): [lambda: lambda x: torch.ops.prims.neg(x)],
+    ("hook", "steps an optimizer that"): [
         finding(lambda: optimizer(hook=True), lambda _, each: each.step()),
     ],
-    "`nonzero` gives depends": [lambda: lambda x: x.nonzero()],
-    "legacy constructor": [lambda: lambda x: x + torch.Tensor(range(2))],
-    "resizes a tensor": [lambda: lambda x: (x + 1).resize_(1)],
-    "list of more than 10,000": [lambda: lambda x: x.repeat(9999).tolist()],
-    "uses `.tensor_split`": [lambda: lambda x: x.tensor_split(x[:1].long())],
-    "NumPy arrays that it cannot follow": [
+    ("dynamic-shape", "`nonzero` gives depends"): [lambda: lambda x: x.nonzero()],
+    ("raw-values", "legacy constructor"): [lambda: lambda x: x + torch.Tensor(range(2))],
+    ("tensor-metadata", "resizes a tensor"): [lambda: lambda x: (x + 1).resize_(1)],
+    ("limit", "list of more than 10,000"): [lambda: lambda x: x.repeat(9999).tolist()],
+    ("raw-values", "uses `.tensor_split`"): [lambda: lambda x: x.tensor_split(x[:1].long())],
+    ("numpy", "NumPy arrays that it cannot follow"): [
         lambda: lambda x: x.new_tensor(np.ones(2)),
         lambda: lambda x: rl.normal_entropy(x, np.ones(2)),
     ],
-    "list of tensors": [
+    ("raw-values", "list of tensors"): [
         lambda: lambda x: x.new_tensor([x[0]]),
         lambda: lambda x: x.new([x[0]]),
         lambda: lambda x: x[[x[0].long()]],
         lambda: lambda x: x[None][[0, 0], list(x.long())],
         lambda: lambda x: x[None].__setitem__((slice(None), [x[0].long()]), 0),
     ],
-    "enters a torch mode": [lambda: within(lambda: torch.autocast("cpu"))],
-    "by way of `TorchDispatchMode.__enter__`": [lambda: within(Passing)],
-    "assigns to `.data`": [lambda: lambda x: setattr(x, "data", x + 1)],
-    "settings changed": [lambda: lambda x: torch.set_grad_enabled(False) and None],
-    "is a new leaf": [lambda: lambda x: (x + 1).requires_grad_()],
-    "is a new Parameter": [lambda: lambda x: nn.Parameter(x + 1, False)],
-    "gives a value of a tensor": [finding(rl.EpisodeTracker, lambda x, each: each.update(x[0], x[1]))],
-    "generator from a place": [lambda: lambda x: torch.rand(2, generator=torch.Generator())],
-    "makes an optimizer": [finding(weight, lambda _, w: smallops.optim.SGD([w]).step())],
-    "tensor from a place": [unseen(lambda: torch.ones(2), torch.add)],
-    "not on the CPU, or of a type": [
+    ("mode", "enters a torch mode"): [lambda: within(lambda: torch.autocast("cpu"))],
+    ("compiled-call", "by way of `TorchDispatchMode.__enter__`"): [lambda: within(Passing)],
+    ("tensor-metadata", "assigns to `.data`"): [lambda: lambda x: setattr(x, "data", x + 1)],
+    ("mode", "settings changed"): [lambda: lambda x: torch.set_grad_enabled(False) and None],
+    ("result", "is a new leaf"): [lambda: lambda x: (x + 1).requires_grad_()],
+    ("result", "is a new Parameter"): [lambda: lambda x: nn.Parameter(x + 1, False)],
+    ("raw-values", "gives a value of a tensor"): [finding(rl.EpisodeTracker, lambda x, each: each.update(x[0], x[1]))],
+    ("generator", "generator from a place"): [lambda: lambda x: torch.rand(2, generator=torch.Generator())],
+    ("state-change", "makes an optimizer"): [finding(weight, lambda _, w: smallops.optim.SGD([w]).step())],
+    ("hidden-state", "tensor from a place"): [unseen(lambda: torch.ones(2), torch.add)],
+    ("unusual-tensor", "not on the CPU, or of a type"): [
         finding(lambda: torch.ones(2).as_subclass(Subclass)),
         finding(lambda: torch._neg_view(torch.ones(2))),
         finding(lambda: torch.ones(2).half()),
     ],
-    "makes a tensor that is not": [lambda: lambda x: x.to("meta")],
-    "views a tensor as another dtype": [
+    ("unusual-tensor", "makes a tensor that is not"): [lambda: lambda x: x.to("meta")],
+    ("tensor-metadata", "views a tensor as another dtype"): [
         lambda: lambda x: x.view(torch.int32) + 1,
         *(
             finding(
@@ -136,20 +138,36 @@ REFUSED = {
             for at in (0, 4)
         ),
     ],
-    "gradient of a view": [finding(weight, lambda _, w: w.detach().grad)],
-    "changes the shape, the memory": [finding(weight, lambda x, w: x.add_(w).detach())],
-    "no op has made": [finding(weight, lambda x, w: w.backward(x))],
-    "Python function Twice": [finding(weight, lambda _, w: Twice.apply(w).sum().backward())],
-    "made before the call": [finding(lambda: weight() * 2, lambda _, y: y.sum().backward())],
-    "gradient hook": [finding(hooked_weight, lambda _, w: w.sum().backward())],
+    ("gradient", "gradient of a view"): [finding(weight, lambda _, w: w.detach().grad)],
+    ("tensor-metadata", "changes the shape, the memory"): [finding(weight, lambda x, w: x.add_(w).detach())],
+    ("outer-graph", "no op has made"): [finding(weight, lambda x, w: w.backward(x))],
+    ("hook", "Python function Twice"): [finding(weight, lambda _, w: Twice.apply(w).sum().backward())],
+    ("outer-graph", "made before the call"): [finding(lambda: weight() * 2, lambda _, y: y.sum().backward())],
+    ("hook", "gradient hook"): [finding(hooked_weight, lambda _, w: w.sum().backward())],
 }
 
 
-@pytest.mark.parametrize(("words", "make"), [(words, make) for words, makers in REFUSED.items() for make in makers])
-def test_the_reason_is_its_own(words, make):
+@pytest.mark.parametrize(
+    ("code", "words", "make"), [(*key, make) for key, makers in REFUSED.items() for make in makers]
+)
+def test_the_reason_is_its_own(code, words, make):
     with pytest.raises(RuntimeError, match="cannot be recorded") as raised:
         settle(smallops.fuse(make(), strict=True), torch.ones(2))
-    assert words in str(raised.value)
+    assert (first_code(raised.value), words in str(raised.value)) == (code, True), raised.value
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_explain_gives_the_code():
+    fused, x = smallops.fuse(torch.nonzero), torch.ones(2)
+    assert smallops.explain(fused, x).code == "dynamic-shape"
+    fused(x)
+    assert smallops.explain(fused, x).code == "dynamic-shape"
+    assert smallops.explain(smallops.fuse(torch.neg), x).code is None
+
+
+def test_the_manual_lists_each_code():
+    manual = (Path(__file__).parents[2] / "docs" / "fuse-limits.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", manual)) == set(Code)
 
 
 def test_too_many_ops(monkeypatch):

@@ -193,7 +193,7 @@ def test_a_loop_over_the_size_is_not_recorded_for_each():
             hidden = cell(step, hidden)
         return hidden
 
-    with warns_once("keep changing in shape"), recordings() as made:
+    with warns_once("keeps-changing", "keep changing in shape"), recordings() as made:
         for length in random.Random(0).choices(range(2, 53), k=300):
             encode(torch.ones(length, 4))
     assert len(made) <= 1

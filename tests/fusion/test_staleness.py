@@ -122,7 +122,10 @@ def test_hooks_run_at_every_call(kind, capsys):
     fused = smallops.fuse(net)
     settle(fused, X)
     register = nn.modules.module.register_module_forward_hook if kind == "global" else getattr(net[0], kind)
-    with register(lambda module, *_: print(end="x" * (module is not net))), warns_once("calls `print`"):
+    with (
+        register(lambda module, *_: print(end="x" * (module is not net))),
+        warns_once("compiled-call", "calls `print`"),
+    ):
         for _ in range(3):
             fused(X)
     assert capsys.readouterr().out == "xxx"
@@ -200,7 +203,7 @@ def test_numbers_that_happen_to_be_equal_are_told_apart():
 )
 def test_a_changing_number_that_is_used_as_a_plain_value(program):
     fused = smallops.fuse(program)
-    with warns_once("plain Python value") as caught, recordings() as made:
+    with warns_once("keeps-changing", "plain Python value") as caught, recordings() as made:
         for n in range(100):
             assert_close(fused(X, n), program(X, n))
     assert len(made) < 12
@@ -267,7 +270,7 @@ def test_code_that_could_tell_a_symbolic_number_from_a_number(use):
 def test_a_variable_that_keeps_changing():
     name = ""
     fused = smallops.fuse(lambda x: x + len(name))
-    with warns_once("`name` keeps changing"), recordings() as made:
+    with warns_once("keeps-changing", "`name` keeps changing"), recordings() as made:
         for name in map(str, range(300)):
             assert fused(X).equal(X + len(name))
     assert len(made) <= 3
@@ -275,7 +278,7 @@ def test_a_variable_that_keeps_changing():
 
 def test_the_cache_of_shapes_is_bounded():
     fused = smallops.fuse(lambda x: x.sum())
-    with warns_once("keep changing in shape"), recordings() as made:
+    with warns_once("keeps-changing", "keep changing in shape"), recordings() as made:
         assert [fused(torch.ones(n)).item() for n in range(1, 300)] == list(range(1, 300))
     assert len(fused.__smallops__.store.plans) <= MAX_RECORDINGS
     assert len(made) <= 2

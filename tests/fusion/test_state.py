@@ -216,9 +216,9 @@ def test_a_change_is_noticed(name):
 
 
 HIDDEN = {
-    "calls `holder.acquire`": lambda: value_of(multiprocessing.Value("d", 2)),
-    "too large to watch": lambda: item_of(np.zeros(10_000)[::-1], 0),
-    "calls `eval`": lambda: attribute_of(Plain(), lambda holder: eval("holder.k")),
+    ("compiled-call", "calls `holder.acquire`"): lambda: value_of(multiprocessing.Value("d", 2)),
+    ("limit", "too large to watch"): lambda: item_of(np.zeros(10_000)[::-1], 0),
+    ("compiled-call", "calls `eval`"): lambda: attribute_of(Plain(), lambda holder: eval("holder.k")),
 }
 
 
@@ -226,7 +226,7 @@ HIDDEN = {
 def test_what_cannot_be_watched_runs_as_written(reason):
     read, change = HIDDEN[reason]()
     fused = smallops.fuse(lambda x: x / read())
-    with warns_once(reason):
+    with warns_once(*reason):
         for _ in range(2):
             assert fused(X).equal(X / read())
         change()
@@ -244,9 +244,9 @@ def test_python_attributes_of_arguments_and_results():
         return tensor
 
     reads, writes = smallops.fuse(lambda x: x * x.k), smallops.fuse(lambda x: tagged(x + 1, 5))
-    with warns_once("`k` of an argument"):
+    with warns_once("tensor-attribute", "`k` of an argument"):
         assert [reads(tagged(torch.ones(()), k)) for k in (1, 2, 3)] == [1, 2, 3]
-    with warns_once("has Python attributes"):
+    with warns_once("result", "has Python attributes"):
         assert [writes(X).k for _ in range(3)] == [5, 5, 5]
 
 

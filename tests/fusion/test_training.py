@@ -249,20 +249,20 @@ def test_a_penalty_on_a_gradient():
 @pytest.mark.parametrize(
     ("make", "make_model", "reason"),
     [
-        (trainer(lambda x, y: Doubling.apply(x).sum()), setup, "Python function Doubling"),
-        (trainer(with_hook), setup, "register_hook"),
+        (trainer(lambda x, y: Doubling.apply(x).sum()), setup, ("hook", "Python function Doubling")),
+        (trainer(with_hook), setup, ("hook", "register_hook")),
     ],
 )
 def test_what_runs_as_written(make, make_model, reason):
-    with warns_once(reason):
+    with warns_once(*reason):
         compare(make, make_model, strict=False, most_recordings=4)
 
 
-@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook", "step"])
+@pytest.mark.parametrize("kind", [("hook", "register_hook"), "register_post_accumulate_grad_hook", "step"])
 def test_a_hook_that_comes_later_is_noticed(kind, capsys):
     fused, model = compare(trainer(), strict=False)
     register = model.optimizer.register_step_post_hook if kind == "step" else getattr(model.net[0].bias, kind)
-    with register(lambda *_: print(end="x")), warns_once("hook"):
+    with register(lambda *_: print(end="x")), warns_once("hook", "hook"):
         for call in range(3):
             fused(*batch(call))
     assert capsys.readouterr().out == "xxx"
@@ -271,7 +271,7 @@ def test_a_hook_that_comes_later_is_noticed(kind, capsys):
 def test_a_graph_from_before_the_call():
     leaf = torch.ones(3, requires_grad=True)
     fused = smallops.fuse(lambda x: x.sum().backward())
-    with warns_once("before the call"):
+    with warns_once("outer-graph", "before the call"):
         for _ in range(3):
             fused(leaf * 2)
     assert leaf.grad.tolist() == [6, 6, 6]

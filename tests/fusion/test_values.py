@@ -78,7 +78,7 @@ def test_leaving_a_path_repeats_no_effect():
 @pytest.mark.native
 def test_the_number_of_paths_is_bounded():
     fused = smallops.fuse(lambda x: sum(1 << place for place, each in enumerate(x) if each > 0))
-    with warns_once("too many different paths"), recordings() as made:
+    with warns_once("keeps-changing", "too many different paths"), recordings() as made:
         for x in torch.randn(300, 12):
             assert fused(x) == sum(1 << place for place in range(12) if x[place] > 0)
     assert len(made) < 12
@@ -121,7 +121,7 @@ def test_an_index_that_goes_out_of_range():
 
 def test_a_rare_path_with_an_obstacle_leaves_the_other_fast(capsys):
     fused = recorded(lambda x: print("nan") if x.isnan().any() else x + 1, torch.ones(2))
-    with warns_once("print"):
+    with warns_once("compiled-call", "print"):
         for _ in range(3):
             fused(torch.full((2,), math.nan))
     with replayed():

@@ -191,8 +191,8 @@ def test_inside_a_fused_function():
     )
     fused = check(lambda x: positives(x - 1) * 2, tensor([3.0, 0]), in_torch=["positives"])
     assert fused(tensor([3.0, 4])).tolist() == [4, 6]
-    with warns_once("may change shape"):
-        smallops.fuse(lambda x: positives(x.add_(1)))(torch.ones(2))
+    fused = check(lambda x: positives(x.add_(1)), tensor([3.0, -4]), in_torch=["positives"])
+    assert (fused(x := tensor([3.0, 4])).tolist(), x.tolist()) == ([4, 5], [4, 5])
 
 
 @pytest.mark.native
@@ -264,5 +264,5 @@ def test_object_mode_sees_the_programs_globals():
 def test_a_fused_kernel_that_first_returns_nothing(find):
     find = smallops.kernel(find)
     fused = smallops.fuse(lambda x: x + any(each is not None for each in tree_leaves(find(x))))
-    with warns_once("may return more"):
+    with warns_once("result", "may return more"):
         assert [fused(torch.tensor([n])) for n in (0, 0, 1)] == [0, 0, 2]

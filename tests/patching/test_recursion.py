@@ -166,4 +166,4 @@ def test_modules_that_nest_deeply_leave_the_others_their_recordings():
         warm(lambda: (one(X, 0), other(X, 0)))
         assert one(X, 100).allclose(X.tanh() * 2 + 1)
         assert replayed(lambda: agent(X)) == if_native("Agent.forward")
-    assert {name for name, (reason, _) in hooks.DECLINED.items() if "nest" in reason} >= if_native("Relay.forward")
+    assert {name for name, each in hooks.DECLINED.items() if each.code == "limit"} >= if_native("Relay.forward")

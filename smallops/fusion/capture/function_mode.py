@@ -41,9 +41,9 @@ _TensorBase = torch._C.TensorBase
 _ESCAPES = {
     *("__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_"),
-    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "_version", "storage_offset"),
-    *("_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
+    *("_version", "storage_offset", "_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
 }
+_HOOKING = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 _READING_A_TENSOR_OPTION = {"tensor_split", "quantile", "nanquantile"}
 _READS, _SUBSCRIPTS = {"item", "tolist", "numpy"}, {"__getitem__", "__setitem__"}
 _COMPILED = {
@@ -287,6 +287,8 @@ class FunctionMode(TorchFunctionMode):
 
 
 def _check_call(name: str, args: Args, kwargs: Kwargs, given: list[object]) -> None:
+    if name in _HOOKING:
+        raise UnrecordableError(Code.HOOK, f"it uses `.{name}`, which a recording cannot follow")
     if name in _ESCAPES or (name in _READING_A_TENSOR_OPTION and len(tensors_in(given)) > 1):
         raise UnrecordableError(Code.RAW_VALUES, f"it uses `.{name}`, which a recording cannot follow")
     if any(issubclass(type(each), np.ndarray) and type(each) is not np.ndarray for each in given):

@@ -39,11 +39,11 @@ def offsets() -> Offsets:
             return lambda offset: is_readable(base + offset) and word_at(base + offset) & ~_TAG == id(item)
 
         def leads_to_code(offset: int) -> bool:
-            return any(map(holds(word_at(id(frame) + offset), frame.f_code), _HEADER))
+            return any(map(holds(word_at(frame + offset), search.__code__), _HEADER))
 
-        frame = sys._getframe()
+        frame = id(sys._getframe())  # the object would make a cycle, which would keep all the callers' variables
         data = first("a frame's data", range(object.__basicsize__, FrameType.__basicsize__, WORD), leads_to_code)
-        base = word_at(id(frame) + data)
+        base = word_at(frame + data)
         function = first("a frame's function", _HEADER, holds(base, search))
         return Offsets(data, function, first("a frame's variables", _HEADER, holds(base, marker)))
 
