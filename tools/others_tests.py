@@ -32,6 +32,7 @@ def run_pytest(tests: Path, results: Path, *options: str) -> bool:
     """Return whether pytest got to its end, and a test passed. What it prints goes beside the results."""
     command = [sys.executable, "-m", "pytest", str(tests), "-p", "tools.others_plugin", f"--results={results}"]
     command += ["-q", "-p", "no:cacheprovider", "-W", "always", "--disable-warnings", "--tb=short"]
+    command += ["-p", "no:logging"]  # its handler raises on what torch's `LoggingTensor` logs
     command += ["--continue-on-collection-errors", *options]
     path = os.pathsep.join(filter(None, (str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, "PYTHONPATH": path, "PYTHONHASHSEED": "0"}
