@@ -251,9 +251,10 @@ def test_a_view_without_grad_that_is_given_some_has_a_views_node(agree, part):
 
 
 @pytest.mark.parametrize("part", [lambda table: table.unbind()[1], torch.no_grad()(lambda table: table[1])])
-def test_a_view_without_grad_forbids_the_writes_that_torchs_does(agree, part):
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_view_without_grad_forbids_the_writes_that_torchs_does(agree, part, is_alone):
     def body(net, x):
-        return plain(net, x), part(table := x * 2), table
+        return plain(net, x), part(table := x * 2), None if is_alone else table
 
     assert agree(body, lambda call, net, x: raises(lambda: call(x)[1].mul_(net.head.bias[0])))
 

@@ -57,12 +57,16 @@ def test_checkpoint_without_a_draw_is_replayed():
 
 
 @pytest.mark.parametrize(
-    "reseed", [lambda: seed(0), functools.partial(torch.set_rng_state, torch.Generator().manual_seed(0).get_state())]
+    ("reseed", "code"),
+    [
+        (lambda: seed(0), "compiled-call"),
+        (functools.partial(torch.set_rng_state, torch.Generator().manual_seed(0).get_state()), "generator"),
+    ],
 )
-def test_seeding_gives_the_same_draw_each_call(reseed):
+def test_seeding_gives_the_same_draw_each_call(reseed, code):
     fused = smallops.fuse(lambda x: (reseed(), x + torch.rand(1))[1])
     draws = []
-    with warns_once("generator"):
+    with warns_once(code):
         for call in range(5):
             torch.manual_seed(0 if call < 3 else call)  # at first, the seed changes nothing
             draws.append(fused(X).item())

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.native.interruptions import collector_paused
-from tests.fusion.support import recorded, recordings, replayed
+from tests.fusion.support import recorded, recordings, replayed, warns_once
 from tests.patching import support as patching
 
 pytestmark = pytest.mark.native
@@ -247,3 +247,8 @@ def test_an_object_that_has_died_is_named():
     with recordings() as made:
         fused(X)
     assert (len(made), "`holder.layer` has changed" in smallops.explain(fused, X).recordings) == (1, True)
+
+
+def test_the_address_of_a_new_object():
+    with warns_once("hidden-state", "`id`"):
+        smallops.fuse(lambda x: {id(y := x + 1): y})(X)

@@ -124,6 +124,27 @@ def test_a_debugger_that_stops_inside_and_goes_on(monkeypatch):
     assert other(X) == 3
 
 
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_a_debugger_that_starts_within_a_recorded_call():
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            if frame.f_code is program.__code__:
+                seen.append(torch.overrides.has_torch_function([X]))
+                self.set_continue()
+
+    def program(x):
+        Debugger().set_trace(sys._getframe())
+        x = x + 1
+        return x * 2
+
+    seen, before = [], sys.gettrace()
+    try:
+        assert smallops.fuse(program)(X) == 4
+    finally:
+        sys.settrace(before)
+    assert seen == [False]
+
+
 # Bytecode
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import recorded
+from tests.fusion.support import recorded, replayed
 
 pytestmark = pytest.mark.native
 
@@ -101,3 +101,13 @@ def test_a_value_that_is_no_longer_valid():
     fused = recorded(lambda x: torch.distributions.Normal(x, x).mean + 1, torch.ones(1))
     with pytest.raises(ValueError, match="scale"):
         fused(-torch.ones(1))
+
+
+@pytest.mark.parametrize("view", [lambda y: y.squeeze(0), lambda y: y[0, :1]])
+def test_a_view_made_without_grad_forbids_a_write_with_it(view):
+    with torch.no_grad():
+        fused = recorded(lambda x: view(x + 1), torch.ones(1, 2))
+        with replayed():
+            result = fused(torch.ones(1, 2))
+    with pytest.raises(RuntimeError, match="no_grad mode"):
+        result.mul_(torch.ones((), requires_grad=True))

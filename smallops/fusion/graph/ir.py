@@ -291,9 +291,10 @@ class Output:
     has_own_version: bool = False
 
     @property
-    def can_gain_grad(self) -> bool:
-        """Whether it is a view through which a write may give its base a history."""
-        return self.creation == CreationMeta.DEFAULT
+    def must_be_a_view(self) -> bool:
+        """Whether it is a view without grad, through which a write with grad would reach its base or be an error."""
+        is_float = self.view.dtype.is_floating_point or self.view.dtype.is_complex
+        return self.creation == CreationMeta.DEFAULT or (self.creation is not None and is_float)
 
     @classmethod
     def whole(cls, root: Root) -> "Output":

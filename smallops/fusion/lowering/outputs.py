@@ -1,10 +1,12 @@
 """The steps that make what a fused call returns, and that do what it does to Python's state."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._C._autograd import CreationMeta
 
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.values import UnsupportedError
@@ -95,8 +97,11 @@ class OutputLowering:
             root = self._remade[root]
         # What torch has made may be a view, which cannot be given a node.
         can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
-        if view.is_whole and can_be_root and not output.can_gain_grad and root not in self._made.values():
+        if view.is_whole and can_be_root and not output.must_be_a_view and root not in self._made.values():
             return root
+        is_plain = view.is_whole and output.creation == CreationMeta.NO_GRAD_MODE and not torch.is_grad_enabled()
+        if is_plain and can_be_root and view.root not in self._made_by_torch:
+            return self._builder.call_python(operator.itemgetter(...), root)  # which is the quickest
         return self._builder.call_python(_viewer(output), root)
 
     def _shared_base(self, output: Output) -> Output | None:
@@ -118,7 +123,7 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
         return lambda root: build([root.detach()]).data
     if output.tracked:
         return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
-    if output.can_gain_grad or (output.view_of and not view.is_whole):
+    if output.must_be_a_view or (output.view_of and not view.is_whole):
         make = _view_maker(output, view.start)
         return lambda root: make(root.detach())
     return torch._C.TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()

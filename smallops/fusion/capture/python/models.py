@@ -194,12 +194,15 @@ def _is_instance(calls: "Calls", item: Any, kinds: object) -> None:
 
 def _identity(calls: "Calls", item: object) -> None:
     """A library takes it only to hash a tensor, and `State.identity` sees to that."""
-    calls.state.tie(item)
-    if not calls.state.in_library:
-        calls.state.unique.add(id(item))
-    calls.tape.pin(item if calls.tape.is_symbolic(item) and not calls.state.in_library else None)
-    if calls.state.is_argument(item) and not calls.state.in_library:
-        calls.state.find(item, "an argument")  # which ties the recording to that very tensor
+    state = calls.state
+    state.tie(item)
+    if state.in_library:
+        return
+    if state.is_argument(item):
+        state.find(item, "an argument")  # which ties the recording to that very tensor
+    if not state.has(item):
+        raise UnrecordableError(Code.HIDDEN_STATE, "it takes the `id` of an object that another call would not have")
+    state.unique.add(id(item))
 
 
 def _current_exception(calls: "Calls") -> None:

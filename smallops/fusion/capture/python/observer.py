@@ -1,6 +1,7 @@
 """Watches the Python of a recording run: which frames are observed, and what is guarded as each starts."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Container
 from types import CodeType, FrameType
@@ -209,13 +210,16 @@ class Observer:
         """Once the modes are gone, only `is` could still tell a symbolic number from its original."""
         self._looks_left -= 1
         self._is_looking &= self._looks_left > 0 and self._instructions_left > 0
+        if is_call(instruction) and slots[call_operands(slots, instruction)[0]] is sys.settrace:  # a debugger starts
+            self._instructions_left = 0
+            self._is_looking = False
         if instruction.name == "IS_OP":
             compare_originals(self._tape, slots, instruction)
         if not (self._is_looking or self._has_left_the_modes) and self.modes.leave():
             self._has_left_the_modes = True
             THREAD.recorder = None
         is_needed = self._tape.numbers and self._instructions_left > 0
-        if self._has_left_the_modes and not (is_needed or self._update):
+        if self._has_left_the_modes and not is_needed and not (self._update and self._instructions_left > 0):
             self.stop()
 
     def _end_update(self) -> None:

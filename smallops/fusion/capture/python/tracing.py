@@ -1,4 +1,4 @@
-"""Has the interpreter report this thread's frames and instructions, beside any debugger, profiler or coverage tool."""
+"""Has the interpreter report this thread's frames and instructions, beside any profiler."""
 
 import ctypes
 import sys
@@ -51,50 +51,50 @@ def call_unmuted(function: Callable[..., object], args: Args, kwargs: Kwargs) ->
 
 
 class _TraceFunction:
-    """Python 3.11 has one trace function for each thread, so this passes every event on to the one that it displaces.
+    """Python 3.11 has one trace function for each thread. No recording starts while that is taken.
 
     Attributes:
         is_complete: Once stopped, whether no event can have been missed.
     """
 
     def __init__(self, listener: Listener) -> None:
-        self._listener, self._displaced = listener, sys.gettrace()
-        self._open_frames, self._is_on, self.is_complete = 0, True, True
+        self._listener = listener
+        self._frames: dict[int, FrameType] = {}  # those that are running, by id
+        self._is_on = self.is_complete = True
         self._hook = self._on_call
         with _installing:
             sys.settrace(self._hook)
 
     def stop(self) -> None:
         if self._is_on:
-            self._is_on, is_installed = False, sys.gettrace() is self._hook
-            self.is_complete &= is_installed and not self._open_frames
-            if is_installed or sys.gettrace() is None:  # an exception in a hook removes it
+            self._is_on = False
+            is_installed = sys.gettrace() is self._hook  # an exception in it removes it, and so does a debugger
+            self.is_complete = is_installed and not self._frames
+            while self._frames:  # so that a debugger which starts now hears of their lines
+                _release(self._frames.popitem()[1])
+            if is_installed:
                 with _installing:
-                    sys.settrace(self._displaced)
+                    sys.settrace(None)
 
-    def _on_call(self, frame: FrameType, event: Any, argument: object) -> Any:
-        theirs: Any = self._displaced and self._displaced(frame, event, argument)
-        if self._displaced:
-            with _installing:
-                sys.settrace(self._hook)  # coverage puts itself back
+    def _on_call(self, frame: FrameType, *_: object) -> Any:
         if not (wanted := self._listener.enters(frame)):
-            return theirs
-        had_opcodes = frame.f_trace_opcodes
-        frame.f_trace_opcodes, frame.f_trace_lines = True, bool(theirs)
-        self._open_frames += 1
+            return None
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        self._frames[id(frame)] = frame
 
-        def on_event(frame: FrameType, event: object, argument: object) -> Any:
-            nonlocal theirs
-            if theirs and (had_opcodes or event != "opcode"):
-                theirs = theirs(frame, event, argument) or theirs
-            if event == "opcode":
-                if frame.f_lasti in wanted and self._is_on:
-                    self._listener.executes(frame, frame.f_lasti)
+        def on_event(frame: FrameType, event: object, _: object) -> None:
+            if event == "opcode" and frame.f_lasti in wanted and self._is_on:
+                self._listener.executes(frame, frame.f_lasti)
             elif event == "return":  # or a generator yields, which may next run outside the recording
-                self._open_frames -= 1
-                frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = theirs or None, had_opcodes, True
+                _release(self._frames.pop(id(frame), frame))
 
         return on_event
+
+
+def _release(frame: FrameType) -> None:
+    frame.f_trace_opcodes, frame.f_trace_lines = False, True
+    if getattr(frame.f_trace, "__module__", None) == __name__:  # or else it is a debugger's
+        frame.f_trace = None
 
 
 class _Monitor:
