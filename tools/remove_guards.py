@@ -1,107 +1,51 @@
 """Removes each guard in turn, and checks that a test then fails: `python -m tools.remove_guards [FILE ...]`.
 
-A guard is a condition on which smallops refuses a call, a recording, a shortcut or a pooled result, or a statement
-that has a plan check something. The pool's checks of attributes and of the class overlap, differently before
-Python 3.14 and after, so try those on both.
+One run of the tests first shows which of them reach each guard, and only those are run without it. Compiled code cannot
+tell, so its tests are listed here. The pool's checks of attributes and of the class overlap, differently before Python
+3.14 and after, so try those on both.
 """
 
-import ast
+import argparse
 import multiprocessing
 import os
-import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 import torch._dynamo  # noqa: F401 - the first optimizer imports it
 
+from tools import guards
+
 ROOT = Path(__file__).parent.parent
 
-_OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py"]
-_OF_STATE = [
-    *(f"fusion/test_{each}.py" for each in ("state", "capture", "observer", "effects", "replay", "limits", "stores")),
-    "fuzz/test_fuzz.py",
-]
-_OF_RECORDING = [f"fusion/test_{each}.py" for each in ("refusals", "effects", "staleness", "limits", "capture")]
-_OF_RECORDING += [f"fusion/test_{each}.py" for each in ("conversions", "values", "stores", "sizes")]
-_OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py"]
+_OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py", "dispatch/test_denormals.py"]
+_OF_CALLS += ["fusion/test_observer.py", "fusion/test_warnings.py"]
+_OF_STATE = [f"fusion/test_{each}.py" for each in ("lifetimes", "state", "capture", "replay", "stores")]
+_OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py", "fusion/test_values.py"]
+_OF_OPS = ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/runtime/pool.py": ["native/test_pool.py"],
     "native/runtime/steps.py": ["dispatch/test_plans.py"],
-    "native/runtime/replay.py": ["fusion/test_replay.py"],
-    **{f"native/runtime/{each}.py": _OF_TRANSACTIONS for each in ("journal", "backups", "marks", "commit")},
-    "native/runtime/arguments.py": _OF_CALLS,
-    "native/runtime/signature.py": _OF_CALLS,
-    "native/runtime/entry.py": _OF_CALLS,
+    "native/runtime/replay.py": ["fusion/test_replay.py", *_OF_STATE],
+    **{f"native/runtime/{each}.py": _OF_TRANSACTIONS for each in ("journal", "backups", "marks", "commit", "paths")},
+    **{f"native/runtime/{each}.py": _OF_CALLS for each in ("arguments", "signature", "entry")},
     "native/runtime/arrays.py": ["jit/test_kernel.py"],
     "native/runtime/autograd/*.py": ["autograd"],
     "native/runtime/guards.py": _OF_STATE,
-    "fusion/capture/python/*.py": _OF_STATE,
-    "jit/*.py": ["jit"],
-    "fusion/graph/*.py": ["fusion/graph"],
-    "fusion/lowering/*.py": ["fusion/graph", *_OF_TRANSACTIONS, "fusion/test_programs.py", "fusion/test_staleness.py"],
-    **dict.fromkeys(("fusion/capture/*.py", "fusion/*.py"), _OF_RECORDING),
+    "jit/*.py": ["jit/test_kernel.py"],
+    **dict.fromkeys(("fusion/*/*/*.py", "fusion/*/*.py", "fusion/*.py"), ["fusion"]),
     "patching/*.py": ["patching"],
     "autograd/*.py": ["autograd"],
     "dispatch/*.py": ["dispatch/test_refusals.py"],
-    **{
-        f"{folder}/*.py": ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
-        for folder in ("kernels", "ops", "rl/plans")
-    },
-    "optim/plans.py": ["ops/test_refusals.py"],
+    **dict.fromkeys(("kernels/*.py", "ops/*.py", "rl/plans/*.py", "optim/plans.py"), _OF_OPS),
 }
-_REFUSAL = re.compile(
-    r"return (tags\.[A-Z_]+|OVERLAP|STALE|DECLINED|False|NotImplemented|(original|super\(kind, self\).__call__)\(.*)$"
-    r"|return (HOOKED|ALIASED|PARTIAL|UNUSUAL|TOO_LARGE|UNKNOWN_NODE|_none\(\)|_REFUSALS.*|_WATCHED|_DEBUGGED)$"
-    r"|raise Un(recordable|supported)Error|[\w.]+\.give_up\("
-)
-_CHECK = re.compile(
-    r"guards(\.append\(| \+= )|(self\._?|calls\.)?state\.(contents|entry|field|length|special_methods?|result\w*)\("
-    r"|(require|check_cast|alike|loop\.check)\("
-    r"|checks\.(state|floats|no_nan|in_range|positive)\("
-)
-# These two pass an exception on. The entry returns null for either verdict, so no test could tell.
-_VERDICT = re.compile(r"return DONE if (?!(outcome\.result|report) else FAILED)")
-_NEVER, _ALWAYS = (ast.And(), ast.Constant(False)), (ast.Or(), ast.Constant(True))
+_NATIVE = ("native/", "kernels/")
+_MAX_SECONDS = 300  # without a guard, a test may never end
 
 
-def without_each_guard(source: str) -> Iterator[tuple[str, str]]:
-    """Yield a description of each guard, and the source without it."""
-    tree = ast.parse(source)
-    for node in list(ast.walk(tree)):
-        if isinstance(node, ast.If) and _REFUSAL.match(ast.unparse(node.body[0])):
-            test = node.test
-            for part, node.test in _weakened(test, refuses_if=True):
-                yield f"line {part.lineno}: {ast.unparse(part)}", ast.unparse(tree)
-            node.test = test
-        elif isinstance(node, ast.Return) and _VERDICT.match(ast.unparse(node)):
-            value, node.value = node.value, ast.Name("DONE")
-            yield f"line {node.lineno}: {ast.unparse(value)}", ast.unparse(tree)
-            node.value = value
-        elif isinstance(node, ast.Expr | ast.AugAssign) and _CHECK.match(text := ast.unparse(node)):
-            value, node.value = node.value, ast.List([])
-            yield f"line {node.lineno}: {text}", ast.unparse(tree)
-            node.value = value
-
-
-def _weakened(test: ast.expr, refuses_if: bool) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Yield each part of a condition that is enough to refuse, and the condition in which it no longer is."""
-    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        for part, changed in _weakened(test.operand, not refuses_if):
-            yield part, ast.UnaryOp(ast.Not(), changed)
-    elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or if refuses_if else ast.And):
-        for value in test.values:
-            for part, changed in _weakened(value, refuses_if):
-                yield part, ast.BoolOp(test.op, [changed if each is value else each for each in test.values])
-    else:
-        operator, constant = _NEVER if refuses_if else _ALWAYS
-        yield test, ast.BoolOp(operator, [test, constant])  # it may have effects that others need
-
-
-def passes(copy: Path, tests: list[str]) -> bool:
+def passes(copy: Path, tests: list[str], *options: str, seconds: float | None = _MAX_SECONDS) -> bool:
     """Run tests in a forked process, which spares importing torch each time."""
 
     def run() -> None:
@@ -110,27 +54,68 @@ def passes(copy: Path, tests: list[str]) -> bool:
         sys.path.insert(0, str(copy))
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        sys.exit(pytest.main(["-x", "--tb=no", *(f"tests/{each}" for each in tests)]))
+        sys.exit(pytest.main(["--tb=no", "-p", "no:cacheprovider", *options, *tests]))
 
     (process := multiprocessing.get_context("fork").Process(target=run)).start()
-    process.join()
+    process.join(seconds)
+    process.kill()
     return process.exitcode == 0
 
 
-if __name__ == "__main__":
-    survivors = 0
+def tests_by_line(copy: Path, names: list[str], log: Path) -> dict[tuple[str, int], list[str]]:
+    """Return the tests that reach each guard outside compiled code. The `log` is reused if it is there."""
+    found: dict[tuple[str, int], list[str]] = {}
+    originals = {name: (copy / "smallops" / name).read_text() for name in names if not name.startswith(_NATIVE)}
+    for name, source in originals.items():
+        changed, lines = guards.telling(source, name)
+        found |= {(name, line): [] for line in lines}
+        (copy / "smallops" / name).write_text(changed if lines else source)
+    if originals and not log.exists():
+        os.environ["SMALLOPS_REACHED"] = str(log.resolve())
+        passes(copy, list(dict.fromkeys(test for name in originals for test in _listed_for(name))), seconds=None)
+    for name, source in originals.items():
+        (copy / "smallops" / name).write_text(source)
+    for name, line, test in (each.split("\t") for each in (log.read_text().splitlines() if log.exists() else ())):
+        found.get((name, int(line)), []).append(test)
+    return found
+
+
+def unnoticed(copy: Path, name: str, reaching: dict[tuple[str, int], list[str]]) -> int:
+    """Try the removals of one file, and return how many pass."""
+    path, count = copy / "smallops" / name, 0
+    for line, description, changed in guards.removals(source := path.read_text()):
+        tests = list(dict.fromkeys(reaching.get((name, line), _listed_for(name))))
+        path.write_text(changed)
+        count += (has_passed := not tests or passes(copy, _likeliest_first(tests), "-x"))
+        verdict = "NOT REACHED" if not tests else "NOT NOTICED" if has_passed else "noticed"
+        print(verdict, name, description, flush=True)
+    path.write_text(source)
+    return count
+
+
+def _listed_for(name: str) -> list[str]:
+    return [f"tests/{each}" for each in next(tests for pattern, tests in TESTS.items() if Path(name).match(pattern))]
+
+
+def _likeliest_first(tests: list[str]) -> list[str]:
+    """A test of refusals or of state is about one guard, where others merely pass it."""
+    words = "refusals", "numbers", "test_state", "lifetimes", "capture"
+    return sorted(tests, key=lambda test: next((place for place, each in enumerate(words) if each in test), len(words)))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", default=TESTS, help="patterns within the package")
+    parser.add_argument("--reached", type=Path, help="a file that keeps which tests reach each guard, for another run")
+    options = parser.parse_args()
     os.environ.setdefault("SMALLOPS_CACHE_DIR", str(ROOT / ".cache"))
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copytree(ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*")))
-        package = copy / "smallops"
-        patterns = sys.argv[1:] or TESTS
-        for path in dict.fromkeys(path for pattern in patterns for path in sorted(package.glob(pattern))):
-            tests = next(tests for pattern, tests in TESTS.items() if path.match(pattern))
-            guards = list(without_each_guard(source := path.read_text()))
-            assert not guards or passes(copy, tests), "the tests must pass with every guard in place"
-            for description, changed in guards:
-                path.write_text(changed)
-                survivors += (survived := passes(copy, tests))
-                print("NOT NOTICED" if survived else "noticed", path.relative_to(package), description, flush=True)
-            path.write_text(source)
-    sys.exit(bool(survivors))
+        paths = (path for pattern in options.files for path in sorted((copy / "smallops").glob(pattern)))
+        names = list(dict.fromkeys(path.relative_to(copy / "smallops").as_posix() for path in paths))
+        reaching = tests_by_line(copy, names, options.reached or Path(folder, "reached"))
+        return bool(sum(unnoticed(copy, name, reaching) for name in names))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

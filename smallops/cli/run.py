@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 from smallops.cli.errors import CommandError
@@ -38,7 +39,7 @@ def separated(arguments: list[str]) -> list[str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    arguments = options.program[1:] if options.program[:1] == ["--"] else options.program
+    arguments = options.program[1:]  # after the `--`
     if not arguments:
         raise CommandError(f"name a program to run: {_USAGE}")
     command = _as_command(*arguments) or _as_python(arguments)
@@ -63,7 +64,19 @@ def _as_python(arguments: list[str]) -> list[str]:
     """The options in `python -u -m smallops run` hold for the program too."""
     given = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "-m"]
     given = [match[1] if (match := _SWITCHES.fullmatch(each)) else each for each in given]
-    for option in [*filter(_SWITCHES.fullmatch, given), *itertools.takewhile(_SWITCHES.fullmatch, arguments)]:
+    for option in (*_switches_in(given), *_switches_in(arguments)):
         if set(option) & set("EIS"):
             raise CommandError(f"with {option}, Python would skip the hook: call smallops.accelerate() in the program")
     return [sys.executable, *given, *arguments]
+
+
+def _switches_in(arguments: list[str]) -> Iterator[str]:
+    """Yield Python's own options that take no value, up to the program."""
+    rest = iter(arguments)
+    for each in rest:
+        if each in ("-W", "-X"):
+            next(rest, None)
+        elif _SWITCHES.fullmatch(each):
+            yield each
+        elif not each.startswith(("-W", "-X")):
+            return
