@@ -35,7 +35,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/autograd/*.py": ["autograd"],
     "native/runtime/guards.py": _OF_STATE,
     "jit/*.py": ["jit/test_kernel.py"],
-    **dict.fromkeys(("fusion/*/*/*.py", "fusion/*/*.py", "fusion/*.py"), ["fusion"]),
+    **{f"fusion/{folders}*.py": ["fusion"] for folders in ("*/*/", "*/", "")},
     "patching/*.py": ["patching"],
     "autograd/*.py": ["autograd"],
     "dispatch/*.py": ["dispatch/test_refusals.py"],

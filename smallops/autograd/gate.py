@@ -22,6 +22,7 @@ from smallops.dispatch import decisions, modes
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import unseen_by_dynamo, untraced
 from smallops.dispatch.trees import Args, Kwargs
+from smallops.dispatch.warned import Overheard, listening
 from smallops.native import startup
 from smallops.native.abi.autograd_probe import owner_of
 from smallops.native.abi.search import ProbeError, expect, word_at
@@ -78,7 +79,7 @@ def _torchs() -> Callable[..., object]:
     keep_forever(copy := (ctypes.c_int64 * _METHOD_WORDS)(*words))
     original = startup.new_builtin(copy, bound.__self__, None)
     startup.lend_levels(_run_backward)
-    GATE.handler = keep_forever(functools.partial(_run_backward, original))
+    GATE.handler = keep_forever(functools.partial(_run_backward, listening(original, Overheard.give)))
     words[1] = startup.load(native.run_backward)
     return original
 

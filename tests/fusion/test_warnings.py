@@ -1,6 +1,7 @@
 """A warning that Python or torch would give is given, as often and from the same line."""
 
 import contextlib
+import os
 import warnings
 
 import pytest
@@ -102,3 +103,13 @@ def test_single_ops(action):
     expected = given(program, action)
     with smallops.accelerate():
         assert given(program, action) == expected
+
+
+def test_one_from_a_backward_pass():
+    def program(x):
+        leaf = x.clone().requires_grad_()
+        torch._C._nn._test_warn_in_autograd(leaf).sum().backward()
+
+    with smallops.accelerate():
+        found = given(program, "always")
+    assert [os.path.basename(file) for _, _, file, _ in found] == ["graph.py"] * 6

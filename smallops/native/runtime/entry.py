@@ -33,6 +33,7 @@ from smallops.native.runtime.turns import let_others_run
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
 REPLAY_CREDIT = 4
+_FOR_TORCH = 1  # in place of a result: no object has that address
 
 
 class Outcome(Struct):
@@ -47,21 +48,27 @@ class CallbackArguments(Struct):
 
 
 def entry(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """A CPython vectorcall function."""
+    """A CPython vectorcall function. It hands a call to torch by a jump, and so leaves no frame of its own."""
+    result = _call(function, arguments, count & cpython.ARGUMENT_COUNT, keywords)
+    if result == _FOR_TORCH:
+        return cpython.vectorcall(function.reference, arguments, count, keywords)
+    return result
+
+
+@out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
+@scalar_loops
+def _call(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     let_others_run()
     outcome = on_stack(Outcome)
     outcome.plan = outcome.result = 0
-    verdict = _attempt(function, arguments, count & cpython.ARGUMENT_COUNT, keywords, outcome)
+    verdict = _attempt(function, arguments, count, keywords, outcome)
     if (PyList(STATE.tallies).length or function.dry) and verdict != FAILED and (outcome.plan or verdict != DONE):
         verdict = _report(function, outcome, verdict)
     if outcome.plan:
         release(outcome.plan)
-    if verdict != DONE and verdict != FAILED:
-        return cpython.vectorcall(function.reference, arguments, count, keywords)
-    return outcome.result
+    return _FOR_TORCH if verdict != DONE and verdict != FAILED else outcome.result
 
 
-@out_of_line  # torch may call back into the entry, by which time the frame should be off the stack
 @scalar_loops
 def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
     frame = on_stack(Frame)

@@ -183,6 +183,7 @@ def is_compiled(kind: type) -> bool:
 
 def _is_constant(kind: type) -> bool:
     by_value = kind.__hash__ not in (None, object.__hash__) and kind.__eq__ is not object.__eq__
+    by_value &= kind is not memoryview  # whose memory may change, even if it is read-only
     return by_value or hasattr(kind, "__get__")
 
 
