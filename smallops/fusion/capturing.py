@@ -180,7 +180,7 @@ class _Reading:
         graph = Graph(tuple(tracker.inputs), arithmetic, variables=state.listed_variables())
         changing = recorder.tape.inputs.values()
         fixed = {slot: state.referring(each) for slot, each in arguments.others.items() if slot not in changing}
-        checker = Checker([*state.argument_guards(), *guards], state.holdings())
+        checker = Checker([*state.argument_guards(), *guards], state.holdings)
         return Circumstances(graph, checker, arguments.end, arguments.types, fixed)
 
 

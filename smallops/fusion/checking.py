@@ -41,9 +41,9 @@ class Footprint(NamedTuple):
 def footprint_of(tracker: Tracker, state: State, generators: Generators, graph: Graph) -> Footprint:
     holders = [root.holder for root in map(tracker.input_of, tracker.gradients) if root.holder]
     assigned = (each.location for each in state.changes.assignments.values())
-    locations = [each._replace(holder=state.refer(each.holder)) for each in assigned]
+    locations = [each._replace(holder=state.holdings.refer(each.holder)) for each in assigned]
     containers = [
-        state.refer(each.container) for each in state.changes.appendings.values() if state.has(each.container)
+        state.holdings.refer(each.container) for each in state.changes.appendings.values() if state.has(each.container)
     ]
     inputs = Graph(graph.inputs, Arithmetic(), variables=graph.variables)
     return Footprint(inputs, set(tracker.writes), generators.watched(), holders, locations, containers)

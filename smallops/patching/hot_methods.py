@@ -18,7 +18,7 @@ from smallops.dispatch import checking, modes, recording
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.capture.python import frames
-from smallops.fusion.capture.python.observer import arguments_of
+from smallops.fusion.capture.python.codes import arguments_of
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.compiler.target import CompilerUnavailableError

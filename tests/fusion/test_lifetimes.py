@@ -200,6 +200,40 @@ def test_containers_that_become_one_and_then_two():
     assert fused(X).sum() == 4
 
 
+@pytest.mark.parametrize(
+    ("keep", "use"),
+    [
+        (lambda weight: functools.partial(torch.mul, weight), lambda kept, _: kept(2)),
+        (lambda weight: weight.mul, lambda kept, _: kept(2)),
+        (lambda weight: collections.deque([weight]), lambda kept, _: kept[0]),
+        (lambda weight: lambda weight=weight: weight, lambda kept, _: kept()),
+        (lambda weight: {weight}, lambda kept, weight: weight in kept),
+        (lambda weight: frozenset([weight]), lambda kept, weight: weight in kept),
+        (lambda weight: {weight: 1}, lambda kept, weight: kept.get(weight, 5)),
+        (lambda weight: (weight,), lambda kept, weight: kept[0] is weight),
+    ],
+)
+@pytest.mark.parametrize("starts_apart", [False, True])
+@pytest.mark.filterwarnings("ignore:smallops")
+@torch.no_grad()
+def test_a_parameter_that_is_also_reached_in_another_way(keep, use, starts_apart):
+    def program():
+        return holder.weight + use(holder.kept, holder.weight)
+
+    weights = [nn.Parameter(X), nn.Parameter(3 * X)]
+    holder = types.SimpleNamespace(weight=weights[starts_apart], kept=keep(weights[0]))
+    fused = recorded(program)
+    holder.weight = weights[not starts_apart]
+    assert_close(fused(), program())
+
+
+def test_a_defaultdict_with_another_factory():
+    fused, holder = smallops.fuse(lambda: holder.table["key"], strict=True), types.SimpleNamespace()
+    for factory in [int] * 4 + [str]:
+        holder.table = collections.defaultdict(factory)
+        assert fused() == factory()
+
+
 def test_a_tensor_that_gains_a_history():
     holder, leaf = types.SimpleNamespace(weight=torch.ones(2, requires_grad=True)), torch.ones(2, requires_grad=True)
     fused = recorded(lambda x: (x * holder.weight).tanh().exp().sum(), X)

@@ -18,7 +18,7 @@ from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import KINDS
 from smallops.fusion.capture.python import objects
-from smallops.fusion.capture.python.instructions import NoConversions
+from smallops.fusion.capture.python.calling import NoConversions
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.sharing import Array

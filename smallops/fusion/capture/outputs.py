@@ -56,7 +56,7 @@ class Outputs:
                 operands: tuple[object, ...] = self.describe(tensor, root.name), tensor.requires_grad
                 yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
         for location, value, change in state.assigned():
-            place = Place(location.kind, holder := state.refer(location.holder), location.key)
+            place = Place(location.kind, holder := state.holdings.refer(location.holder), location.key)
             if value is ABSENT or location.where in state.changes.reinserted:
                 function, operands = location.deleter()
                 yield Effect(f"del {change.source}", function, (holder, *operands), place)
@@ -121,7 +121,7 @@ class Outputs:
         if is_dead or (isinstance(value, (*objects.ATOMS, torch.Size)) and not any(map(tape.varies, leaves(value)))):
             return value
         if state.has(value):
-            return state.refer(value)
+            return state.holdings.refer(value)
         if symbol := tape.whole_list(value):
             return symbol
         if id(value) not in self._containers and len(self._containers) < _MAX_OBJECTS:

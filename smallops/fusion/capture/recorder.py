@@ -96,5 +96,6 @@ class Recorder:
         self.autograd.clear()
         self.nodes.listed.clear()
         parts = self.nodes.windows, self.nodes.shared, self.lstms, self._conversions, self.tracker, self.observer
-        for part in (*parts, self.instructions, self.state.variables, self.state.changes, self.state, self.tape):
+        state = self.state
+        for part in (*parts, self.instructions, state.variables, state.changes, state.holdings, state, self.tape):
             vars(part).clear()

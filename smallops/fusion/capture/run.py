@@ -50,7 +50,7 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
     changing = {slot: each for slot, each in numbers if history.has_changed(arguments.names[slot], each)}
     symbolic = {slot: recorder.tape.input(slot, each) for slot, each in (changing | arguments.arrays).items()}
     for root in (function, *arguments.others.values()):
-        recorder.state.find(root, "an argument", until_named=True, owner=as_written)
+        recorder.state.find(root, "an argument", until_named=True, owner=arguments)
     return _watched(recorder, function, *arguments.call(symbolic))
 
 

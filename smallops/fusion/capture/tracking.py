@@ -57,7 +57,9 @@ class Tracker:
             if self._state.has(array) or slot in self._state.variables.objects
             else _name_of(slot)
         )
-        self._add_input(tensor, name, argument=slot, holder=None if slot else self._state.refer(array), is_array=True)
+        self._add_input(
+            tensor, name, argument=slot, holder=None if slot else self._state.holdings.refer(array), is_array=True
+        )
 
     def _add_input(self, tensor: torch.Tensor, name: str, **where: Any) -> None:
         layout = _checked_layout(tensor)
@@ -98,7 +100,7 @@ class Tracker:
         elif id(tensor) in self._state.found:
             storage = tensor.untyped_storage()._cdata if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
             if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
-                self._add_input(tensor, self._state.source(tensor), holder=self._state.refer(tensor))
+                self._add_input(tensor, self._state.source(tensor), holder=self._state.holdings.refer(tensor))
 
     def root(self, tensor: torch.Tensor) -> Root:
         self.before_lookup(tensor)

@@ -3,13 +3,15 @@
 import array
 import ctypes
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from smallops.fusion.capture.python import objects, versions
 from smallops.fusion.capture.python.guards import ABSENT, Guard, field_offset
+from smallops.fusion.capture.python.holdings import Holdings
 from smallops.fusion.capture.python.table import Table, can_be_followed, can_be_watched
 from smallops.fusion.graph.references import Reference
 from smallops.native import startup
@@ -21,24 +23,6 @@ from smallops.native.runtime import guards as native
 _NEVER = -1
 _CHANGES = ctypes.c_int64(native.CHANGES.address)  # a word like those of a table
 _BY_POSITION = (native.ENTRY, native.KEY)
-
-
-class Holdings(NamedTuple):
-    """What a recording knows of the objects that it has found, so that it need not keep them alive.
-
-    Attributes:
-        refer: Gives the one reference to an object.
-        references: All those so far.
-        owners: By id, what some objects are part of.
-        unique: The ids of those whose addresses it relies on.
-        compared: Those whose identity it has compared with that of others.
-    """
-
-    refer: Callable[[object], Reference]
-    references: Collection[Reference]
-    owners: Mapping[int, object]
-    unique: Collection[int]
-    compared: Collection[object]
 
 
 class _Word(NamedTuple):
@@ -65,11 +49,14 @@ class Checker:
     def __init__(self, guards: Iterable[Guard], holdings: Holdings | None = None) -> None:
         listed = list(guards)
         reached = {id(item) for guard in listed for item in _found_by(guard)} if holdings else set[int]()
-        self._table = table = Table(_capacity(listed, holdings), reached, holdings.owners if holdings else {})
+        relied_on = [each for guard in listed for each in _relied_on_by(guard)]
+        self._fixed = {
+            id(each): each for each in _with_items([*relied_on, *(holdings.fixed.values() if holdings else ())])
+        }
+        capacity = _capacity(listed, holdings) + len(self._fixed)
+        self._table = table = Table(capacity, reached, holdings.owners if holdings else {})
         self._arrays: list[array.array[int]] = []
         self._sources: dict[int, str] = {}  # by the address of a packed guard, or of a word that one fills or expects
-        self._pinned = {id(each) for guard in listed for each in _relied_on_by(guard)}
-        self._pinned.update(holdings.unique if holdings else ())
         self._follows = holdings is not None
 
         is_alive = Guard(native.LENGTH, table.dead)
@@ -84,12 +71,13 @@ class Checker:
             )
         self._referring: list[Guard] = []
         if holdings:
-            for item in holdings.compared:
+            # No followed object may turn into one of these.
+            for item in (*holdings.compared.values(), *filter(_is_known_by_identity, self._fixed.values())):
                 table.cell_of(item)
             self._referring = [_referring(each, holdings.refer) for each in listed if _may_be_updated(each)]
         refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
-        table.close(holdings.references if holdings else (), refresh)
-        self._pinned.clear()
+        table.close(holdings.references.values() if holdings else (), refresh)
+        self._fixed.clear()
 
     def __iter__(self) -> Iterator[Guard]:
         """Yield the guards about places that a replay may change, with references for their objects."""
@@ -106,7 +94,7 @@ class Checker:
     def _pack(self, groups: list[list[Guard]]) -> tuple[int, int, int]:
         packed: list[tuple[_Word, list[Guard], list[int]]] = []
         for group in filter(None, groups):
-            word = self._word_to_watch(group[0]) if group[0].kind < native.CALL and not _calls(group) else _ALWAYS
+            word = self._word_to_watch(group[0]) if group[-1].kind < native.CALL else _ALWAYS
             if not (word is _ALWAYS and packed and packed[-1][0] is _ALWAYS):
                 packed.append((word, [], []))
             for guard in group:
@@ -154,7 +142,7 @@ class Checker:
                 self._add(each, guards, words)
 
     def _is_to_follow(self, item: object) -> bool:
-        return self._follows and not (self._table.has(item) or id(item) in self._pinned) and can_be_followed(item)
+        return self._follows and not (self._table.has(item) or id(item) in self._fixed) and can_be_followed(item)
 
     def _word_to_watch(self, guard: Guard) -> _Word:
         table, (kind, holder, _, position, expected, _, changes_with) = self._table, guard
@@ -207,10 +195,6 @@ def _is_of_a_dict(guard: Guard) -> bool:
     return guard.kind in (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
 
 
-def _calls(group: list[Guard]) -> bool:
-    return group[-1].kind == native.CALL
-
-
 def _of_items(items: Any, source: str) -> Iterator[Guard]:
     yield Guard(native.LENGTH, items, None, tuple.__len__(items), ABSENT, source)
     for place, item in enumerate(tuple.__iter__(items)):
@@ -222,10 +206,21 @@ def _found_by(guard: Guard) -> Iterator[object]:
     if guard.kind == native.CLASS_ATTRIBUTES:
         yield from guard.expected.values()
         return
-    pending = [guard.expected, *[guard.key] * (guard.kind in _BY_POSITION)]
-    for item in pending:  # it grows meanwhile
+    found = [guard.expected, *[guard.key] * (guard.kind in _BY_POSITION)]
+    for item in found if guard.kind == native.CALL else _with_items(found):
         yield from (item, type(item))
-        pending += tuple.__iter__(item) if issubclass(type(item), tuple) and guard.kind != native.CALL else ()
+
+
+def _with_items(items: list[Any]) -> list[Any]:
+    """Add those of the tuples among them, at any depth."""
+    for item in items:  # it grows meanwhile
+        items += tuple.__iter__(item) if issubclass(type(item), tuple) else ()
+    return items
+
+
+def _is_known_by_identity(item: object) -> bool:
+    """Return whether a set or `==` could tell it from a followed object like it."""
+    return can_be_followed(item) and not issubclass(type(item), tuple | list | dict | types.CellType)
 
 
 def _relied_on_by(guard: Guard) -> Iterable[object]:
@@ -239,7 +234,7 @@ def _relied_on_by(guard: Guard) -> Iterable[object]:
 
 def _capacity(guards: list[Guard], holdings: Holdings | None) -> int:
     """Return more than there can be objects."""
-    mentioned = sum(3 + len(list(_found_by(each))) + len(list(_relied_on_by(each))) for each in guards)
+    mentioned = sum(3 + len(list(_found_by(each))) for each in guards)
     return 8 + mentioned + (len(holdings.references) + len(holdings.compared) + len(holdings.owners) if holdings else 0)
 
 

@@ -17,10 +17,10 @@ import torch
 
 from smallops.fusion.capture.python import allowed, objects
 from smallops.fusion.capture.python.bytecode import Instruction
+from smallops.fusion.capture.python.calling import call_operands
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.frames import Slots
 from smallops.fusion.capture.python.guards import ABSENT
-from smallops.fusion.capture.python.instructions import call_operands
 
 _NUMBERS = {int, float, bool, np.int64, np.float32, np.float64}
 _SEQUENCES = {tuple, list, torch.Size}

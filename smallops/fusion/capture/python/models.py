@@ -96,6 +96,8 @@ def _of_a_dict(calls: "Calls", name: str, mapping: dict[object, object], *args: 
     may_add = name == "setdefault" or (name == "__getitem__" and issubclass(type(mapping), collections.defaultdict))
     if is_new and name == "__getitem__":
         state.special_method(mapping, "__missing__")
+        if issubclass(type(mapping), collections.defaultdict) and state.has(mapping):
+            state.stored_attribute(mapping, "default_factory")
     if (is_new and may_add) or (name in _ASSIGNING and name != "setdefault"):
         if is_plain and _can_be_kept(state, key):
             state.assign(Location(kinds.LOOKUP, mapping, key))
@@ -202,7 +204,7 @@ def _identity(calls: "Calls", item: object) -> None:
         state.find(item, "an argument")  # which ties the recording to that very tensor
     if not state.has(item):
         raise UnrecordableError(Code.HIDDEN_STATE, "it takes the `id` of an object that another call would not have")
-    state.unique.add(id(item))
+    state.holdings.fixed[id(item)] = item
 
 
 def _current_exception(calls: "Calls") -> None:

@@ -1,6 +1,5 @@
 """Watches the Python of a recording run: which frames are observed, and what is guarded as each starts."""
 
-import functools
 import sys
 import types
 from collections.abc import Callable, Container
@@ -9,29 +8,25 @@ from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules import module as modules
-from torch.overrides import handle_torch_function
 
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.recording import THREAD
-from smallops.fusion.capture.python import attributes, bytecode, modes, objects, switches
+from smallops.fusion.capture.python import attributes, modes, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
+from smallops.fusion.capture.python.calling import NoConversions, call_operands, is_call
 from smallops.fusion.capture.python.calls import Calls
+from smallops.fusion.capture.python.codes import KnownCode, analyse
 from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.frames import ReadOnlySlots, Slots
 from smallops.fusion.capture.python.instructions import (
-    Action,
     Instructions,
-    NoConversions,
-    call_operands,
     compare_originals,
-    handler_of,
-    is_call,
 )
-from smallops.fusion.capture.python.libraries import Trust, as_written, is_library, library_path, trust_in
+from smallops.fusion.capture.python.libraries import Trust, as_written, is_library
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators
 from smallops.fusion.capture.python.tracing import Tracer
-from smallops.fusion.capture.python.updates import HOLDS, updates_in
+from smallops.fusion.capture.python.updates import Updates
 from smallops.fusion.capture.status import Status
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
@@ -41,44 +36,6 @@ _MODULE_LOOKUP = Module.__getattr__.__code__
 _OF_A_MODULE = {id(each.__code__) for each in (Module.__getattr__, Module._wrapped_call_impl, Module._call_impl)}
 _OBSERVED, _SKIPPED, _OPAQUE = Trust.OBSERVED, Trust.SKIPPED, Trust.OPAQUE  # an enum's attributes are slow to read
 _UNSEEN: Any = None, None, None
-
-
-class _Code:
-    """What is known of some code, which this keeps alive."""
-
-    def __init__(self, code: CodeType) -> None:
-        self.code, self.trust, self.library = code, trust_in(code), library_path(code.co_filename) or ""
-        self.parameters = code.co_varnames[: bytecode.parameter_count(code)]
-        self.leads_to_a_mode = self.library.startswith("smallops/") or code is handle_torch_function.__code__
-        self.inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
-        self.may_know_of_modes = modes.may_know(code)
-        self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
-
-    @functools.cached_property
-    def handlers(self) -> dict[int, tuple[Action, Instruction]]:
-        listed = bytecode.instructions(self.code).items()
-        start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
-        return {offset: (handler, each) for offset, each in listed if offset > start and (handler := handler_of(each))}
-
-    @functools.cached_property
-    def updates(self) -> dict[int, int]:
-        """By the offset of its read, that of each update's last write."""
-        return {} if self.library else dict(updates_in(bytecode.instructions(self.code).items()))
-
-    def arguments(self, slots: Slots) -> list[object]:
-        values = enumerate(slots.read(0, len(self.parameters)))
-        return [objects.contents_of(value) if index in self.cells else value for index, value in values]
-
-
-@functools.lru_cache(maxsize=4096)
-def _analyse(code: CodeType, _: int) -> _Code:
-    """Equal code may come from two files, so its id is part of the key."""
-    return _Code(code)
-
-
-def arguments_of(frame: FrameType) -> list[Any]:
-    """Return what a running function's parameters hold. `f_locals` would make a copy that keeps its variables alive."""
-    return _analyse(frame.f_code, id(frame.f_code)).arguments(Slots(frame))
 
 
 class Observer:
@@ -95,9 +52,9 @@ class Observer:
         self._follow(Instructions(calls, NoConversions()))
         self.modes = modes.Modes()
         self._has_left_the_modes = False
-        self._update: tuple[int, range] | None = None  # the frame and the offsets from which other threads are kept
-        self._codes: dict[int, _Code] = {}
-        self._frames: dict[int, tuple[_Code, Trust, Slots | None]] = {}  # by id, until another frame takes that
+        self._updates = Updates()
+        self._codes: dict[int, KnownCode] = {}
+        self._frames: dict[int, tuple[KnownCode, Trust, Slots | None]] = {}  # by id, until another frame takes that
         self._guarded_functions: set[int] = set()
         self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
         self._repeated: set[tuple[int, object, int]] = set()
@@ -119,14 +76,14 @@ class Observer:
 
     def stop(self) -> bool:
         """Return whether it has seen all that ran. A debugger can keep it from that."""
-        self._end_update()
+        self._updates.end()
         if self._tracer:
             self._tracer.stop()
         return self._has_started and self._tracer.is_complete
 
     def note_op(self) -> None:
         self._instructions_left = MAX_INSTRUCTIONS
-        self._end_update()
+        self._updates.end()
 
     def give_up(self) -> None:
         """Have the rest of the call run as written, once any survey has seen enough. Nothing that it notes is used."""
@@ -165,8 +122,8 @@ class Observer:
             self._attempt(self._state.module, Slots(frame)[0])
         return ()
 
-    def _meet(self, code: CodeType) -> _Code:
-        known = self._codes[id(code)] = _analyse(code, id(code))
+    def _meet(self, code: CodeType) -> KnownCode:
+        known = self._codes[id(code)] = analyse(code, id(code))
         self._has_started |= code is as_written.__code__
         self.has_met_blocks |= code.co_name == "__exit__" and known.trust is _OBSERVED
         self.has_met_blocks |= bool(code.co_exceptiontable and not known.library)
@@ -180,10 +137,7 @@ class Observer:
             return False
         handler, instruction = known.handlers[offset]
         self._state.in_library = bool(known.library)
-        if self._update and id(frame) == self._update[0] and offset not in self._update[1]:
-            self._end_update()
-        if not self._update and offset in known.updates and HOLDS.begin():
-            self._update = id(frame), range(offset, known.updates[offset] + 1)
+        self._updates.reach(id(frame), offset, known.updates.get(offset))
         self._instructions_left -= 1
         if self._instructions_left == -1:
             reason = f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops"
@@ -218,14 +172,9 @@ class Observer:
         if not (self._is_looking or self._has_left_the_modes) and self.modes.leave():
             self._has_left_the_modes = True
             THREAD.recorder = None
-        is_needed = self._tape.numbers and self._instructions_left > 0
-        if self._has_left_the_modes and not is_needed and not (self._update and self._instructions_left > 0):
+        is_needed = (self._tape.numbers or self._updates.is_open) and self._instructions_left > 0
+        if self._has_left_the_modes and not is_needed:
             self.stop()
-
-    def _end_update(self) -> None:
-        if self._update:
-            self._update = None
-            HOLDS.end()
 
     def _attempt(self, look: Callable[..., object], *args: object) -> None:
         try:
@@ -240,7 +189,7 @@ class Observer:
             obstacle = Obstacle(Code.ERROR, f"it cannot follow a line ({type(error).__name__}: {error})")
         (self._status.add_another if self._status.obstacle else self._status.give_up_in_python)(obstacle)
 
-    def _can_skip(self, slots: Slots, known: _Code, caller_trust: Trust) -> bool:
+    def _can_skip(self, slots: Slots, known: KnownCode, caller_trust: Trust) -> bool:
         if not self._has_started:
             return True
         if id(known.code) in _OF_A_MODULE:  # a loop over layers repeats these more than anything else
@@ -254,7 +203,7 @@ class Observer:
             return False
         return id(slots.function) not in self._state.found and id(known.code) not in self._made_here
 
-    def _enter(self, slots: Slots, known: _Code) -> None:
+    def _enter(self, slots: Slots, known: KnownCode) -> None:
         self._made_here.update(known.inner, [id(slots[index]) for index in known.cells])
         if id(function := slots.function) not in self._guarded_functions:
             if id(known.code) not in self._made_here:
@@ -282,7 +231,7 @@ class Observer:
             if id(cell) not in self._made_here:
                 state.find(cell, variable, owner=function)
 
-    def _enter_skipped(self, slots: Slots, known: _Code) -> None:
+    def _enter_skipped(self, slots: Slots, known: KnownCode) -> None:
         self._calls.hand_over(arguments := known.arguments(slots))
         if known.code.co_name == "__enter__":  # its attributes are its settings, and those to go back to
             for name in [name for name in attributes.own_dict(self._state, arguments[0]) or () if "prev" not in name]:

@@ -13,13 +13,13 @@ from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, Changes
-from smallops.fusion.capture.python.checker import Holdings, holds
+from smallops.fusion.capture.python.checker import holds
 from smallops.fusion.capture.python.guards import ABSENT, Guard, entries, field_offset
+from smallops.fusion.capture.python.holdings import Holdings
 from smallops.fusion.capture.python.libraries import user_place
 from smallops.fusion.capture.python.locations import Location, Where
 from smallops.fusion.capture.python.variables import MAX_ARRAY_BYTES, Variables
 from smallops.fusion.graph.ir import Variable
-from smallops.fusion.graph.references import Reference
 from smallops.native.runtime import guards as kinds
 from smallops.native.runtime.replay import TUPLE_ITEM
 
@@ -47,7 +47,6 @@ class State:
     Attributes:
         found: By id. Classes and modules count as found without being here.
         without_variables: The ids of the dicts that may be classes', or that are read before the observer hears of it.
-        unique: The ids of the objects whose very addresses the call relies on.
         loops: The lengths of the ranges, tensors and arrays that it has looped over.
         in_library: Whether the instruction that is being observed is a library's.
         touches: What `repeat` was given, in the order of the last use of each.
@@ -77,9 +76,7 @@ class State:
         self._classes: set[int] = set()  # whose special methods are all guarded
         self.without_variables: set[int] = set()
         self._memories: dict[str, range] = {}
-        self._references: dict[int, Reference] = {}
-        self._owners: dict[int, object] = {}
-        self.unique: set[int] = set()
+        self.holdings = Holdings(self.source)
 
     def aside(self) -> "State":
         """Return another that knows the same objects, and that has no variables."""
@@ -91,43 +88,44 @@ class State:
     # Finding objects
 
     def find(self, item: object, source: str, until_named: bool = False, owner: object = None) -> Any:
-        """With `until_named`, the source will do only until the object is seen as some function's parameter.
+        """Note an object that the call comes to by a way that has no guard of its own.
 
+        With `until_named`, the source will do only until the object is seen as some function's parameter.
         An `owner` is an object that has it as a part, for life.
         """
-        if owner is not None:
-            self._owners.setdefault(id(item), owner)
-        if type(item) is list and id(item) in self.found:
-            self._known_by_identity.add(id(item))
-        if type(item) not in objects.PLAIN_ATOMS and item is not ABSENT and id(item) not in self.found:
-            self.found[id(item)], self._sources[id(item)] = item, source
-            if until_named:
+        if type(item) not in objects.PLAIN_ATOMS:
+            self.holdings.fixed[id(item)] = item
+            if until_named and id(item) not in self.found:
                 self._unnamed.add(id(item))
-            if issubclass(type(item), tuple | frozenset):
-                for place, each in enumerate(objects.items_of(item)):
-                    self.find(each, f"{source}[{place}]", owner=item)
-            for part in objects.parts(item):
-                if type(item) is types.MappingProxyType:
-                    self.without_variables.add(id(part))
-                self.find(part, source, until_named=True, owner=item)
+        return self._reach(item, source, owner)
+
+    def _reach(self, item: object, source: str, owner: object = None) -> Any:
+        if type(item) in objects.PLAIN_ATOMS or item is ABSENT:
+            return item
+        if owner is not None:
+            self.holdings.owners.setdefault(id(item), owner)
+        if id(item) in self.found:
+            if type(item) is list:
+                self._known_by_identity.add(id(item))
+            return item
+        self.found[id(item)], self._sources[id(item)] = item, source
+        if issubclass(type(item), tuple | frozenset):
+            reach = self._reach if issubclass(type(item), tuple) else self.find  # a tuple's items can have guards
+            for place, each in enumerate(objects.items_of(item)):
+                reach(each, f"{source}[{place}]", owner=item)
+        for part in objects.parts(item):
+            if type(item) is types.MappingProxyType:
+                self.without_variables.add(id(part))
+            self.find(part, source, until_named=True, owner=item)
         return item
 
     def class_dict(self, kind: type) -> dict[str, object]:
         self.without_variables.add(id(members := objects.class_dict(kind)))
         return self.find(members, f"{self.source(kind)}.__dict__", owner=kind)
 
-    def refer(self, item: object) -> Reference:
-        if id(item) not in self._references:
-            self._references[id(item)] = Reference(item, self.source(item))
-        return self._references[id(item)]
-
     def referring(self, value: object) -> object:
         """Return a reference if a value is one of the program's objects, or else the value."""
-        return self.refer(value) if self.has(value) else value
-
-    def holdings(self) -> Holdings:
-        compared = [self.found[each] for each in self.found if each in self._known_by_identity]
-        return Holdings(self.refer, self._references.values(), self._owners, self.unique, compared)
+        return self.holdings.refer(value) if self.has(value) else value
 
     def name(self, item: object, parameter: str) -> None:
         if id(item) in self._unnamed:
@@ -155,6 +153,8 @@ class State:
         self._known_by_identity.add(id(item))
         if self.slot_of(item) in self.variables.objects:
             self.find(item, self.source(item))
+        if id(item) in self.found:
+            self.holdings.compared[id(item)] = item
 
     def is_changing_array(self, item: object) -> bool:
         return id(item) in self.tape.arrays
@@ -473,7 +473,8 @@ class State:
         """Return them as a graph has them."""
         listed = self.variables.listed
         return tuple(
-            each if each.kind == TUPLE_ITEM else each._replace(holder=self.refer(each.holder)) for each in listed
+            each if each.kind == TUPLE_ITEM else each._replace(holder=self.holdings.refer(each.holder))
+            for each in listed
         )
 
     def argument_guards(self) -> list[Guard]:
@@ -508,7 +509,7 @@ class State:
         if self.tape.is_symbolic(guard.expected):
             self.tape.pin(guard.expected)  # it came by another way than a variable's own
         if self._guards.setdefault((id(subject), guard.kind, key), guard) is guard:
-            self.find(guard.expected, guard.source)
+            self._reach(guard.expected, guard.source)
             self._limit(0)
 
     def _limit(self, more: int) -> None:
@@ -537,7 +538,7 @@ class State:
         self.length(mapping)
         keys = []
         for position, key, value in entries(mapping):
-            if issubclass(type(self.find(key, f"a key of {source}")), torch.Tensor):
+            if issubclass(type(self._reach(key, f"a key of {source}")), torch.Tensor):
                 self.identity(key)
             location, shown = Location(kinds.LOOKUP, mapping, key), self._item(mapping, key)
             is_plain = objects.is_plain_key(key)

@@ -61,4 +61,29 @@ class _Holds:
                 sys.setswitchinterval(self._usual + 1e-7)  # it is cut to whole microseconds
 
 
-HOLDS = _Holds()
+_HOLDS = _Holds()
+
+
+class Updates:
+    """Those of one recording."""
+
+    def __init__(self) -> None:
+        self._frame = 0  # the id of the one in which an update is under way
+        self._offsets = range(0)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._frame)
+
+    def reach(self, frame: int, offset: int, end: int | None) -> None:
+        """Be told of each instruction, with the offset of the last write if it begins an update."""
+        if frame == self._frame and offset not in self._offsets:
+            self.end()
+        if end is not None and not self._frame and _HOLDS.begin():
+            self._frame = frame
+            self._offsets = range(offset, end + 1)
+
+    def end(self) -> None:
+        if self._frame:
+            self._frame = 0
+            _HOLDS.end()
