@@ -64,7 +64,7 @@ class Watcher:
                 if accumulates:
                     tracker.touch_gradient(node.variable)
             self._switches.avoids_anomaly_mode()
-            self._rely_on_no_hooks(leaves)
+            self._rely_on_plain_leaves(leaves)
         except (ProbeError, CompilerUnavailableError) as error:
             raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
 
@@ -92,12 +92,15 @@ class Watcher:
             seen.update(following)
             pending += following
 
-    def _rely_on_no_hooks(self, leaves: list[torch.Tensor]) -> None:
+    def _rely_on_plain_leaves(self, leaves: list[torch.Tensor]) -> None:
         state, source = self._state, "the hooks of a parameter"
         has_hooks = startup.builtin(leaf_has_hooks, None)
+        state.keep_tensors_apart(leaves)
         for leaf in leaves:
             if state.is_argument(leaf):
                 state.argument_stored(leaf, "is_leaf", True)
+            elif type(leaf) is not torch.nn.Parameter:  # a tensor with a history could take its place
+                state.stored_attribute(leaf, "is_leaf")
             state.query(leaf, has_hooks, source)
         if any(map(has_hooks, leaves)):
             raise UnrecordableError(Code.HOOK, "a parameter, or its node in the graph, has a gradient hook")

@@ -31,7 +31,7 @@ def capture(
 ) -> tuple[object, Captured | Refused]:
     """Return the call's result too. Only if it `is_thorough` is there a blueprint, which takes time to make."""
     recorder, result = Recorder(arguments, history, settings, Watcher), None
-    reading = _Reading(recorder, arguments)
+    reading = _Reading(recorder, arguments, settings.is_asked)
     with run.undisturbed(recorder):
         try:
             try:
@@ -55,8 +55,9 @@ def capture(
 class _Reading:
     """Reads a recorder's parts once the call has ended."""
 
-    def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
+    def __init__(self, recorder: Recorder, arguments: Arguments, is_asked: bool) -> None:
         self._recorder = recorder
+        self._is_asked = is_asked
         self._arguments = arguments
         self._status = recorder.status
         self._sizes = sizes_of(arguments.objects.values(), ())  # now, since the call may change them
@@ -126,8 +127,7 @@ class _Reading:
         recorder, tracker = self._recorder, self._recorder.tracker
         tracker.check_inputs()
         recorder.nodes.shared.check_constants()
-        for root in tracker.writes:
-            recorder.state.check_apart(tracker.inputs[root].tensor)
+        recorder.state.memories.check([tracker.inputs[root].tensor for root in tracker.writes])
         effects = tuple(outputs.effects())
         gradients = outputs.gradients()
         described = outputs.describe(result, "its result")
@@ -155,7 +155,7 @@ class _Reading:
         try:
             conditions = self._conditions or self._conditions_so_far()
             circumstances = None if self._arguments.obstacle else self._circumstances(conditions)
-        except NO_PLAN:
+        except (UnrecordableError, *NO_PLAN):
             circumstances = None
         return Refused(obstacle, Outlook.LASTING, self.clues(), others, circumstances)
 
@@ -164,6 +164,7 @@ class _Reading:
         recorder, arguments = self._recorder, self._arguments
         tracker, state = recorder.tracker, recorder.state
         state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))
+        state.keep_tensors_apart(tracker.gradients)
         if recorder.switches.has_built_a_graph:
             recorder.autograd.guard_inputs()
         guards = [*state.guards(), *arguments.guards(recorder.tape.inputs.values())]
@@ -181,6 +182,8 @@ class _Reading:
         changing = recorder.tape.inputs.values()
         fixed = {slot: state.referring(each) for slot, each in arguments.others.items() if slot not in changing}
         checker = Checker([*state.argument_guards(), *guards], state.holdings)
+        if not self._is_asked and (kept := state.holdings.what_would_stay_alive()):
+            raise UnrecordableError(Code.SIDE_EFFECT, f"a recording of it would keep {kept} alive")
         return Circumstances(graph, checker, arguments.end, arguments.types, fixed)
 
 

@@ -121,7 +121,7 @@ def test_a_program_without_torch_finds_nothing_else_than_under_python(run, args,
     assert (ours.returncode, ours.stdout, ours.stderr) == (pythons.returncode, pythons.stdout, pythons.stderr)
 
 
-@pytest.mark.parametrize("options", [["-O", "-m"], ["-Om"], ["-X", "utf8", "-Om"]])
+@pytest.mark.parametrize("options", [["-O", "-m"], ["-Om"], ["-X", "utf8", "-Om"], ["-Wdefault", "-Xutf8", "-Om"]])
 def test_the_options_of_the_python_that_runs_smallops_hold(options, tmp_path):
     done = outcome([sys.executable, *options, "smallops", "run", "-c", "print(__debug__)"], tmp_path)
     assert done.stdout == "False\n"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import smallops
-from tests.fusion.support import agree, randoms, recorded, warns_once
+from tests.fusion.support import agree, randoms, recorded, replayed, warns_once
 
 
 def arrays(*shape, dtype=np.float32):
@@ -158,3 +158,43 @@ def test_an_array_that_is_changed_and_put_back():
 
     with warns_once("numpy", "changes a NumPy array"):
         agree(lambda: program, randoms((2,)), replays=0, strict=False)
+
+
+def test_errstate_within_the_function():
+    def step(x, scale):
+        try:
+            with np.errstate(divide="raise"):
+                inverse = 1 / scale
+        except FloatingPointError:
+            inverse = np.zeros(2)
+        return x * torch.from_numpy(inverse)
+
+    fused = recorded(step, torch.ones(2), np.ones(2))
+    with warns_once("error"):
+        assert fused(torch.ones(2), np.zeros(2)).tolist() == [0, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_error_that_the_function_has_numpy_ignore():
+    def step(scale):
+        with np.errstate(divide="ignore"):
+            return torch.from_numpy(1 / scale)
+
+    fused = recorded(step, np.ones(1))
+    with replayed():
+        assert fused(np.zeros(1)).isinf()
+
+
+@pytest.mark.parametrize(
+    "use", [lambda mask, x: torch.from_numpy(mask * x), lambda mask, x: torch.from_numpy(mask) * 2]
+)
+def test_an_array_that_is_written_and_put_back(use):
+    def step(x):
+        mask[:1][0] = 1
+        result = use(mask, x)
+        mask[0] = 0
+        return result
+
+    mask, fused = np.zeros(2), smallops.fuse(step)
+    with warns_once("numpy", "puts it back"):
+        assert [fused(np.full(2, 2.0)).tolist() for _ in range(5)] == [[2, 0]] * 5

@@ -274,6 +274,114 @@ def test_an_agent_that_refers_to_itself():
         assert agent() is None
 
 
+def keyed_by_a_layer(agent):
+    results = {}
+    agent.body[0].register_forward_hook(lambda layer, _, result: results.update({layer: result.detach()}))
+    agent.body[0].owner = [agent]
+
+
+def in_a_partial(agent):
+    agent.body.register_forward_hook(functools.partial(lambda *args, owner: args[2] * owner.training, owner=agent))
+
+
+def in_a_cache(agent):
+    scale = functools.lru_cache(8)(types.MethodType(lambda _, size: torch.ones(size), agent))
+    agent.body.register_forward_hook(lambda _, __, result: result * scale(3))
+
+
+def in_a_deque(agent):
+    agents = collections.deque([agent])
+    agent.body.register_forward_hook(lambda _, __, result: result * agents[0].training)
+
+
+@pytest.mark.parametrize("prepare", [keyed_by_a_layer, in_a_partial, in_a_cache, in_a_deque])
+def test_accelerate_declines_what_would_keep_an_agent_alive(prepare):
+    def run():
+        prepare(agent := patching.Agent())
+        patching.warm(lambda: agent(patching.X))
+        return weakref.ref(agent)
+
+    with patching.impatient():
+        agent = run()
+        gc.collect()
+        assert agent() is None
+
+
+def test_a_tensor_behind_a_weak_reference_dies():
+    cache = weakref.WeakValueDictionary(scale=(scale := torch.full((1,), 3.0)))
+    fused = recorded(lambda x: x * cache.get("scale", 7.0), X)
+    del scale
+    assert_close(fused(X), X * 7)
+
+
+def test_the_weights_of_a_replaced_lstm_die():
+    holder = types.SimpleNamespace(lstm=nn.LSTM(2, 2))
+    fused = recorded(torch.no_grad()(lambda x: holder.lstm(x)[0]), X[None])
+    weight, holder.lstm = weakref.ref(holder.lstm.weight_ih_l0), nn.LSTM(2, 2)
+    assert weight() is None
+    assert_close(fused(X[None]), holder.lstm(X[None])[0])
+
+
+def test_a_finalizer_loses_no_update():
+    class Counted:
+        def __del__(self):
+            holder.count += 100
+
+    def step(x):
+        holder.item = None
+        holder.count += 1
+        return x * 2
+
+    holder = types.SimpleNamespace(count=0, item=None)
+    fused = recorded(step, X)
+    holder.item = Counted()
+    with replayed():
+        fused(X)
+    assert holder.count == 105
+
+
+def test_a_parameter_that_is_a_key_of_the_result():
+    layer = nn.Linear(2, 2)
+    fused = recorded(lambda x: {layer.bias: x + 1}, X)
+    layer.bias = nn.Parameter(torch.zeros(2))
+    assert layer.bias in fused(X)
+
+
+def test_a_parameter_that_is_a_key_of_a_cache():
+    layer, scale_of = nn.Linear(2, 2), functools.cache(lambda bias: float(bias.detach()[0]))
+    scale_of(layer.bias)
+    fused = recorded(lambda x: x * scale_of(layer.bias), X)
+    layer.bias = nn.Parameter(torch.full((2,), 5.0))
+    scale_of(layer.bias)
+    assert_close(fused(X), X * 5)
+
+
+def test_a_leaf_that_is_replaced_by_a_tensor_with_a_history():
+    weights = [leaf := torch.ones(2, requires_grad=True)]
+
+    def step(x):
+        weights[0].grad = None
+        (x * weights[0]).pow(2).sum().backward()
+
+    fused = recorded(step, X)
+    leaf.grad, weights[0] = None, leaf * 3
+    with warns_once("outer-graph"):
+        fused(X)
+    assert_close(leaf.grad, X * 18)
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_an_argument_that_turns_out_to_be_a_parameter(accumulates):
+    def step(x):
+        x.grad = weight.grad = None
+        loss = (x * weight).sum()
+        return (loss.backward(), x.grad) if accumulates else torch.autograd.grad(loss, x)
+
+    weight = nn.Parameter(torch.ones(2))
+    fused = recorded(step, nn.Parameter(torch.ones(2)))
+    assert_close(fused(weight)[-1], X * 2)
+
+
 def test_an_object_that_has_died_is_named():
     holder = types.SimpleNamespace(layer=nn.Linear(2, 2))
     fused = recorded(lambda x: holder.layer(x), X)

@@ -253,3 +253,16 @@ def test_a_routine_that_needs_grad_follows_its_numbers():
     with replayed():
         found = fused(0.9)
     assert_close(found, program(0.9))
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda step: itertools.compress([1.0, 10.0], (step % each for each in (100, 7))),
+        lambda step: (1.0 for _ in itertools.filterfalse(None, (step % each for each in (100, 7)))),
+    ],
+)
+def test_an_iterator_that_tests_a_changing_number(select):
+    fused, steps = smallops.fuse(lambda x, step: x * sum(list(select(step)))), range(1, 9)
+    assert [fused(torch.ones(1), step).item() for step in steps] == [sum(select(step)) for step in steps]

@@ -4,6 +4,7 @@ import abc
 import array
 import collections
 import contextvars
+import copy
 import ctypes
 import dataclasses
 import datetime
@@ -25,7 +26,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import check, replayed, settle, warns_once
+from tests.fusion.support import assert_follows, check, replayed, settle, warns_once
 
 X = torch.ones(2)
 
@@ -297,3 +298,37 @@ def test_the_objects_of_rl_libraries_can_be_watched():
     model = pytest.importorskip("stable_baselines3").DQN("MlpPolicy", "CartPole-v1", buffer_size=1)
     policy, space = model.policy, model.observation_space
     check(lambda x: policy(x.view(-1, *space.shape)), torch.ones(4))
+
+
+LAYER = torch.nn.Linear(2, 2)
+PROXY = weakref.proxy(LAYER)
+
+
+@pytest.mark.parametrize(
+    ("code", "step"),
+    [
+        ("compiled-call", lambda x, _: x * datetime.datetime.now().microsecond),
+        ("tensor-attribute", lambda x, _: setattr(x, "label", 1)),
+        ("numpy", lambda _, array: torch.tensor(float(array.real.sum()))),
+        ("numpy", lambda _, array: setattr(array, "shape", (1, 2))),
+        ("hidden-state", lambda x, _: x * PROXY.in_features),
+    ],
+)
+def test_attributes_that_a_recording_cannot_follow(code, step):
+    with warns_once(code):
+        smallops.fuse(step)(torch.ones(2), np.ones(2))
+
+
+def test_an_attribute_that_is_added_to_what_is_copied():
+    class Settings:
+        pass
+
+    settings = Settings()
+    settings.first = 1
+    copy.copy(settings)  # which fills a cache in the class
+    assert_follows(lambda: len(settings.__reduce_ex__(4)[2].copy()), lambda: setattr(settings, "second", 2))
+
+
+def test_the_shape_of_an_array_that_is_assigned():
+    array = np.ones((2, 3))
+    assert_follows(lambda: array.shape[0], lambda: setattr(array, "shape", (3, 2)))

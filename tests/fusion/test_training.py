@@ -258,7 +258,7 @@ def test_what_runs_as_written(make, make_model, reason):
         compare(make, make_model, strict=False, most_recordings=4)
 
 
-@pytest.mark.parametrize("kind", [("hook", "register_hook"), "register_post_accumulate_grad_hook", "step"])
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook", "step"])
 def test_a_hook_that_comes_later_is_noticed(kind, capsys):
     fused, model = compare(trainer(), strict=False)
     register = model.optimizer.register_step_post_hook if kind == "step" else getattr(model.net[0].bias, kind)

@@ -227,7 +227,8 @@ class Conversions(NoConversions):
             # One that the call made may be changed later. One that it found is read at each call.
             operands = [each if tape.varies(each) or self._state.has(each) else each.copy() for each in operands]
             is_steady = not any(map(tape.is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
-            result = tape.compute(call, *operands, may_raise=not (is_steady and arrays) or function is int)
+            self._state.memories.note_step()
+            result = tape.note(call, operands, result, may_raise=not (is_steady and arrays) or function is int)
             if type(result) is np.ndarray and not is_steady:
                 tape.compute(_form_of_array, result)
             elif type(result) is np.ndarray and len(arrays) == 1:

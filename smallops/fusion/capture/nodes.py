@@ -208,6 +208,7 @@ class Nodes:
 
     def add(self, node: Node) -> None:
         self.listed.append(node)
+        self._state.memories.note_step()
         for following in self.windows.after(node):
             self.add(following)
         if node.op is expect:

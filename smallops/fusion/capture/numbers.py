@@ -5,8 +5,9 @@ it is right wherever the program puts it. In return, the observer must account f
 """
 
 import ctypes
+import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -41,6 +42,7 @@ class Tape:
         self.arrays: dict[int, int] = {}
         self.lent: set[int] = set()
         self._on_pin = on_pin
+        self._callers_handling = np.geterr()  # of floating-point errors
         self._reads: list[int] = []
         self._operations: list[Operation] = []
         self._outcomes: list[int] = []
@@ -72,15 +74,22 @@ class Tape:
 
     def compute(self, function: Callable[..., object], *operands: object, may_raise: bool | None = None) -> Any:
         """Return a symbolic number if the result is a number. Any other but an array must be the same at each call."""
-        places = tuple(map(self.place_of, operands))
         try:
-            result = function(*(self.values[each] for each in places))
+            result = function(*map(self._original, operands))
         except Exception:  # which the function may catch
-            self._outcomes += (each for each in places if type(self.values[each]) in KINDS)
+            self._outcomes += (each for each in map(self.place_of, operands) if type(self.values[each]) in KINDS)
             raise
         if may_raise is None:
-            is_safe_division = function is operator.truediv and places[1] not in self._changing
+            is_safe_division = function is operator.truediv and not self.varies(operands[1])
             may_raise = not (is_safe_division or function in _NEVER_RAISING)
+        return self.note(function, operands, result, may_raise)
+
+    def note(self, function: Callable[..., object], operands: Sequence[object], result: object, may_raise: bool) -> Any:
+        """Like `compute`, for a call that has been made."""
+        places = tuple(map(self.place_of, operands))
+        is_numpys = any(isinstance(each, np.generic | np.ndarray) for each in (result, *operands))
+        if is_numpys and (handling := np.geterr()) != self._callers_handling:
+            function, may_raise = functools.partial(_with_errstate, handling, function), True
         self._operations.append(Operation(place := self._add(result), function, places, may_raise))
         return self._tracked(place)
 
@@ -189,6 +198,11 @@ class Tape:
         found = self._add(self.values[place][index])
         self._operations.append(Operation(found, operator.itemgetter(index), (place,), may_raise=False))
         return self._tracked(found)
+
+
+def _with_errstate(handling: Any, function: Callable[..., object], *operands: object) -> object:
+    with np.errstate(**handling):
+        return function(*operands)
 
 
 def _atoms(value: object) -> Iterator[object]:

@@ -57,6 +57,7 @@ class Outputs:
                 yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
         for location, value, change in state.assigned():
             place = Place(location.kind, holder := state.holdings.refer(location.holder), location.key)
+            state.holdings.keep(location.key)
             if value is ABSENT or location.where in state.changes.reinserted:
                 function, operands = location.deleter()
                 yield Effect(f"del {change.source}", function, (holder, *operands), place)
@@ -154,6 +155,7 @@ class Outputs:
         key = self._tape.pinned(key)
         if not all(isinstance(each, objects.ATOMS) or self._state.has(each) for each in leaves(key)):
             raise UnrecordableError(Code.RESULT, f"{name} has a key that it cannot make again, a {type(key).__name__}")
+        self._state.holdings.keep(key)
         return key
 
     def _describe_tensor(self, tensor: torch.Tensor, name: str) -> Output:

@@ -34,12 +34,11 @@ PLACE_WORDS = 1 + replay.Binding.nbytes // WORD
 
 def commit(frame: Frame, words: Pointer[int], grad: Object, _: Object) -> int:
     """Decline if another thread has changed what the call both read and changes. The last operand is only kept."""
-    changes, replaced = Commit(words.address), 0
-    collecting = cpython.pause_collector()  # a finalizer would let other threads run
-    status = DONE
-    if journal.has_other_threads():  # as freeing a tensor does, so what is replaced has to wait in a list
-        replaced = cpython.new_list(0)
-        status = _keep_replaced(frame, changes, grad, replaced) if replaced else FAILED
+    changes = Commit(words.address)
+    # Freeing an object may run a finalizer or let other threads run, so all that waits until the changes are made.
+    collecting = cpython.pause_collector()
+    replaced = cpython.new_list(0)
+    status = _keep_replaced(frame, changes, grad, replaced) if replaced else FAILED
     if status == DONE and not frame.settled and not _is_unchanged(frame, changes):
         status = DECLINED
         if changes.shuns_threads:

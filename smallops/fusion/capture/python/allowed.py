@@ -65,16 +65,12 @@ _WATCHED_CLASSES = (operator.attrgetter, operator.methodcaller, random.Random.__
 CONVERSIONS = {float, int, torch.from_numpy}
 # They call their arguments.
 HIGHER_ORDER = {map, filter, sorted, min, max, list.sort, functools.reduce, iter, collections.defaultdict}
-HIGHER_ORDER |= {itertools.groupby, itertools.starmap, itertools.accumulate, itertools.takewhile, itertools.dropwhile}
-LAZY = {
-    map,
-    filter,
-    itertools.starmap,
-    itertools.accumulate,
-    itertools.takewhile,
-    itertools.dropwhile,
-    itertools.groupby,
-}
+HIGHER_ORDER |= {itertools.groupby, itertools.starmap, itertools.accumulate}
+HIGHER_ORDER |= {itertools.takewhile, itertools.dropwhile, itertools.filterfalse}
+_PASSING_ITEMS_ON = "chain islice zip_longest product permutations combinations repeat cycle pairwise batched count"
+# Their iterators may look at the items that pass through them.
+LAZY = {each for name, each in vars(itertools).items() if type(each) is type and name not in _PASSING_ITEMS_ON.split()}
+LAZY |= {map, filter}
 # They look no deeper than an argument's own items, or not even at those.
 ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
 NOT_LOOKING = {

@@ -76,6 +76,8 @@ class Checker:
                 table.cell_of(item)
             self._referring = [_referring(each, holdings.refer) for each in listed if _may_be_updated(each)]
         refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
+        if holdings:
+            holdings.kept += table.kept()
         table.close(holdings.references.values() if holdings else (), refresh)
         self._fixed.clear()
 

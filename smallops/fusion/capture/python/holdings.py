@@ -1,8 +1,14 @@
 """What a recording notes of the objects that it finds, so that afterwards it need not keep them alive."""
 
-from collections.abc import Callable
+import gc
+import types
+from collections.abc import Callable, Iterable
+
+import torch
 
 from smallops.fusion.graph.references import Reference
+
+_MAX_SEARCHED = 20_000  # objects
 
 
 class Holdings:
@@ -13,6 +19,7 @@ class Holdings:
         owners: By id, what some objects are part of for life.
         fixed: By id, those for which no other will do, since the call comes to them unguarded or takes their `id`.
         compared: By id, those whose identity it has compared with that of others.
+        kept: Those that the recording keeps alive after all.
     """
 
     def __init__(self, source_of: Callable[[object], str]) -> None:
@@ -21,8 +28,33 @@ class Holdings:
         self.owners: dict[int, object] = {}
         self.fixed: dict[int, object] = {}
         self.compared: dict[int, object] = {}
+        self.kept: list[object] = []
 
     def refer(self, item: object) -> Reference:
         if id(item) not in self.references:
             self.references[id(item)] = Reference(item, self._source_of(item))
         return self.references[id(item)]
+
+    def keep(self, item: object) -> None:
+        """Note that the graph has this very object in it, as it has the keys of dicts."""
+        self.fixed[id(item)] = item
+        self.kept.append(item)
+
+    def what_would_stay_alive(self) -> str | None:
+        """Name a module, a tensor or a generator that the kept objects lead to, if there is one."""
+        found, seen = list(self.kept), set[int]()
+        for item in found:  # it grows meanwhile
+            if issubclass(type(item), torch.nn.Module | torch.Tensor | torch.Generator):
+                return f"a {type(item).__name__}"
+            if len(seen) > _MAX_SEARCHED:
+                return "thousands of objects"
+            if id(item) not in seen:
+                seen.add(id(item))
+                found += _held_by(item)
+        return None
+
+
+def _held_by(item: object) -> Iterable[object]:
+    """Classes and Python's modules outlive any recording, so what they hold does not count."""
+    is_globals = type(item) is dict and ("__builtins__" in item or "__spec__" in item)
+    return () if is_globals or issubclass(type(item), type | types.ModuleType) else gc.get_referents(item)

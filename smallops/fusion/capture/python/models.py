@@ -225,9 +225,9 @@ def _format(calls: "Calls", template: str, /, *args: object, **kwargs: object) -
             calls.operate(objects.attributes_of(holder).get(name))
 
 
-def _dereference(calls: "Calls", reference: object) -> None:
+def _dereference(calls: "Calls", reference: Any) -> None:
     if calls.state.has(reference):
-        calls.state.result(reference, weakref.ref.__call__, (reference,), f"{calls.state.source(reference)}()")
+        calls.state.referent(reference)
 
 
 def _context_variable(calls: "Calls", variable: Any, *_: object) -> None:
@@ -249,6 +249,7 @@ def _cached(calls: "Calls", function: Any, /, *args: object, **kwargs: object) -
     key = _cache_key(args, kwargs, mark, function.cache_parameters())
     for each in filter(state.is_argument, (*args, *kwargs.values())):
         state.find(each, "an argument")
+    state.holdings.keep((function, *args, *kwargs.values()))
 
     is_bounded = function.cache_parameters()["maxsize"] is not None
 

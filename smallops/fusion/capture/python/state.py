@@ -3,7 +3,8 @@
 import collections
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from smallops.fusion.capture.python.guards import ABSENT, Guard, entries, field_
 from smallops.fusion.capture.python.holdings import Holdings
 from smallops.fusion.capture.python.libraries import user_place
 from smallops.fusion.capture.python.locations import Location, Where
+from smallops.fusion.capture.python.memories import Memories
 from smallops.fusion.capture.python.variables import MAX_ARRAY_BYTES, Variables
 from smallops.fusion.graph.ir import Variable
 from smallops.native.runtime import guards as kinds
@@ -25,6 +27,7 @@ from smallops.native.runtime.replay import TUPLE_ITEM
 
 MAX_GUARDS = 20_000
 
+_REFERENT_OFFSET = object.__basicsize__  # a weak reference's first field, which is None once it is dead
 # A dict of these is not worth showing: `self.net` says more than `self._modules['net']`.
 _NAMESPACES = (".__dict__", "._modules", "._parameters", "._buffers")
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
@@ -75,7 +78,7 @@ class State:
         self._typed: set[int] = set()
         self._classes: set[int] = set()  # whose special methods are all guarded
         self.without_variables: set[int] = set()
-        self._memories: dict[str, range] = {}
+        self.memories = Memories()
         self.holdings = Holdings(self.source)
 
     def aside(self) -> "State":
@@ -242,6 +245,11 @@ class State:
         if (id(holder), guard.kind, name) not in self._guards and holds(guard):
             self._add(holder, name, guard)
         return value
+
+    def referent(self, reference: weakref.ref[Any]) -> None:
+        source = f"{self.source(reference)}()"
+        target = weakref.ref.__call__(reference)
+        self._add(reference, "()", Guard(kinds.FIELD, reference, None, _REFERENT_OFFSET, target, source))
 
     def instance_dict(self, holder: object) -> dict[object, object] | None:
         attributes = objects.instance_dict(holder)
@@ -462,16 +470,17 @@ class State:
             for other_slot in logs.keys() - {slot}:
                 self._argument_guards[slot, "and", other_slot] = Guard(kinds.SAME_ARGUMENTS, None, slot, other_slot, 0)
 
-    def check_apart(self, written: torch.Tensor) -> None:
-        """A guard looks at an array before the call, so it would miss what the call writes there through a tensor."""
-        start, size = written.untyped_storage().data_ptr(), written.untyped_storage().nbytes()
-        for source, addresses in self._memories.items():
-            if start < addresses.stop and addresses.start < start + size:
-                raise UnrecordableError(Code.NUMPY, f"it reads `{source}`, whose memory it also writes as a tensor")
+    def keep_tensors_apart(self, tensors: Collection[torch.Tensor]) -> None:
+        """Rely on none of the arguments among some tensors being one of the others."""
+        for argument in filter(self.is_argument, tensors):
+            for other in tensors:
+                self.identity(other, beside=argument)
 
     def listed_variables(self) -> tuple[Variable, ...]:
         """Return them as a graph has them."""
         listed = self.variables.listed
+        for each in listed:
+            self.holdings.keep(each.key)
         return tuple(
             each if each.kind == TUPLE_ITEM else each._replace(holder=self.holdings.refer(each.holder))
             for each in listed
@@ -566,8 +575,7 @@ class State:
             )
         if memory.nbytes > MAX_ARRAY_BYTES:
             raise UnrecordableError(Code.LIMIT, f"it uses the array `{source}`, which is too large to watch")
-        self.result(item, objects.snapshot_of_memory, (item,), source)
-        self._memories[source] = objects.bounds(memory)
+        self.memories.add(item, self.result(item, objects.snapshot_of_memory, (item,), source), source)
         for each in memory.flat if getattr(memory, "dtype", None) == object else ():  # noqa: E721
             self.find(each, f"an item of {source}")
 

@@ -13,7 +13,7 @@ import ctypes
 import functools
 import types
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -74,6 +74,9 @@ class Table:
         if id(item) not in self._places:
             self._kept[self._add(item)] = item
         return self.cell_of(item)
+
+    def kept(self) -> Iterable[object]:
+        return self._kept.values()
 
     def close(self, references: Collection[Reference], refresh: Callable[[int], Any]) -> None:
         """Have some references let go. `refresh` returns the object of a followed word, by checking the guards."""
