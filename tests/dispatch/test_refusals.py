@@ -36,6 +36,7 @@ STEPS = {
     "a write that overlaps itself": lambda plan: plan.write(VECTOR.view((3,), (0,)), 1),
     "a write to a read-only array": lambda plan: plan.write(ndarray(torch.float32, (3,), (1,), 0, read_only=True), 0),
     "an operator that torch lacks": lambda _: AbstractEvaluation(torch.Tensor.__add__, [VECTOR, "text"], {}),
+    "a call of which torch warns": lambda _: AbstractEvaluation(torch.var, [VECTOR], {"correction": 3}),
     "a write that resizes": lambda _: AbstractEvaluation(torch.Tensor.resize_, [VECTOR, 2], {}).version_bumps(VECTOR),
 }
 
@@ -50,7 +51,7 @@ def test_what_a_plan_cannot_hold(name):
 PORTABLE = {
     **{name: (ARGUMENTS[name][0], Reason.UNUSUAL_TENSOR) for name in ("negated", "half", "six dimensions")},
     **{name: ARGUMENTS[name] for name in ("grad", "misaligned", "shrunken")},
-    **{name: case for name, case in ARGUMENTS.items() if case[1] == tags.UNUSUAL_ARRAY},
+    **{name: case for name, case in ARGUMENTS.items() if case[1] is Reason.UNUSUAL_ARRAY},
     "text": (lambda: "text", Reason.UNKNOWN_TYPE),
 }
 

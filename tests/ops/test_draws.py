@@ -1,6 +1,7 @@
 """The draws are torch's own, bit for bit, whoever else uses the generator."""
 
 import ctypes
+import itertools
 import random
 import threading
 
@@ -79,19 +80,49 @@ def test_the_mutex_is_the_one_that_torch_takes():
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("fault", ["not found", "other values"])
+@pytest.mark.parametrize("fault", ["not found", "other values", "another state"])
 def test_a_generator_that_does_not_verify_is_left_to_torch(fault, monkeypatch):
     def not_found():
         raise ProbeError
 
+    def with_another_state(source):
+        """Draw the right values, and then one more in the last trial, where no later value shows it."""
+        return torch.rand(9 + next(extra), generator=source)[:9]
+
     if fault == "not found":
         monkeypatch.setattr(generators, "probe", not_found)
+    elif fault == "another state":
+        extra = itertools.cycle([0, 0, 0, 1])
+        monkeypatch.setitem(stream._TRIALS, draws.SINGLES, with_another_state)
     else:
         monkeypatch.setitem(stream._TRIALS, draws.SINGLES, lambda source: 1 - torch.rand(9, generator=source))
     for name in ("_methods", "is_native"):
         monkeypatch.setattr(stream, name, getattr(stream, name).__wrapped__)
     with smallops.thresholds.override("rand", numba=1000):
         check(smallops.rand, 5, route="torch")
+
+
+@pytest.mark.native
+def test_normals_that_do_not_verify_are_left_to_torch_in_place(monkeypatch):
+    monkeypatch.setattr("smallops.ops.draws.is_native", lambda kind: kind != draws.NORMALS)
+    with smallops.thresholds.override("normal_", numba=1000):
+        assert "a way of its own" in smallops.explain(smallops.normal_, HALVES).reason
+        check(smallops.normal_, HALVES, route="torch")
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_dropout_of_a_tensor_that_requires_grad_is_torchs_without_grad_too(training):
+    with torch.no_grad():
+        check(smallops.functional.dropout, HALVES.clone().requires_grad_(), 0.5, training, route="torch")
+
+
+@pytest.mark.native
+def test_a_permutation_of_more_than_a_float32_can_count_is_torchs():
+    count = 2**24 + 1
+    with smallops.thresholds.override("randperm", numba=count):
+        assert "too many" in smallops.explain(smallops.randperm, count, dtype=torch.int32).reason
+        ours = smallops.randperm(count, dtype=torch.int32, generator=torch.Generator())
+    assert ours.equal(torch.randperm(count, dtype=torch.int32, generator=torch.Generator()))
 
 
 def test_fused():

@@ -18,6 +18,8 @@ X, M, CUBE, EMPTY = ones(3), ones(3, 3), ones(3, 3, 3), ones(0)
 INDEX, MASK, ALL = tensor([0, 1]), tensor([True, False, True]), slice(None)
 IMAGE, FILTER, CONVOLUTION = ones(1, 1, 3, 3), ones(1, 1, 2, 2), (None, [1, 1], [0, 0], [1, 1])
 COUNT, F64, ATTENTION = tensor(0), torch.float64, "functional.scaled_dot_product_attention"
+FLASH, HEADS = "aten._scaled_dot_product_flash_attention_for_cpu", ones(1, 1, 3, 3)
+CELL, WEIGHT = ones(1, 1, 1), ones(4, 1)
 
 
 def read_only(array):
@@ -45,39 +47,116 @@ def ranking(leaves=4, indices=INDEX, priority=1.0, filled=2, greatest=F64):
     return sample(ones(2 * leaves, dtype=F64), ones((), dtype=greatest), indices, ones(2) * priority, 0.5, filled)
 
 
-def lstm(steps=2, dropout=0.0, dtype=torch.float32):
-    state, weights = [ones(1, 1, 1)] * 2, [ones(4, 1)] * 2
-    return sample(ones(steps, 1, 1, dtype=dtype), state, weights, False, 1, dropout, True, False, False)
+def lstm(steps=2, dropout=0.0, dtype=torch.float32, state=(CELL, CELL), weights=2, layers=1):
+    return sample(ones(steps, 1, 1, dtype=dtype), state, [WEIGHT] * weights, False, layers, dropout, True, False, False)
+
+
+def layer(input=CELL, states=2, biases=0):
+    return sample(input, [CELL[0]] * states, [WEIGHT] * 2 + [ones(4)] * biases)
+
+
+def layer_backward(steps=1, input=None, hidden=None, cells=None, grads=3):
+    sequence = ones(steps, 1, 1)
+    input, hidden = (sequence if each is None else each for each in (input, hidden))
+    kept = ones(steps, 1, 4) / 2, hidden, ones(cells or steps + 1, 1, 1)
+    return sample(input, [WEIGHT] * 2, *kept, [sequence, CELL[0], CELL[0]][:grads])
+
+
+def flash_backward(grad=HEADS):
+    return sample(grad, HEADS, HEADS, HEADS, HEADS, HEADS[..., 0], 0.0, False)
+
+
+def nll_backward(grad=X[0], target=INDEX, total=X[0]):
+    return sample(grad, M[:2], target, None, 1, -100, total)
+
+
+def norm_backward(grad=M, mean=X, rstd=X):
+    return sample(grad, torch.eye(3), [3], mean, rstd, None, None, [True, False, False])
 
 
 # By the words of the reason. These follow from the signature.
 OF_FORM = {
     "beyond the range of float32": [("round", sample(X, decimals=39))],
-    "not square": [("linalg.inv", sample(ones(2, 3))), ("linalg.solve", sample(M, X.double()))],
+    "not square": [
+        ("linalg.inv", sample(ones(2, 3))),
+        ("linalg.solve", sample(M, X.double())),
+        ("linalg.inv", sample(X)),
+    ],
     "the matrix is not of floats": [("linalg.inv", sample(M.long()))],
-    "there is dropout, or the operands": [(ATTENTION, sample(M, M, M, dropout_p=0.5))],
+    "there is dropout, or the operands": [
+        (ATTENTION, sample(M, M, M, dropout_p=0.5)),
+        (ATTENTION, sample(*[M.long()] * 3)),
+        (ATTENTION, sample(X, X, X)),
+    ],
+    "rows are not contiguous": [(FLASH, sample(ones(1, 1, 3, 6)[..., ::2], HEADS, HEADS))],
+    "not those of such operands": [(f"{FLASH}_backward", flash_backward(HEADS.double()))],
     "differ in their batches": [(ATTENTION, sample(CUBE, M, M)), (ATTENTION, sample(M, M, M[:2]))],
     "differ in width": [(ATTENTION, sample(M, ones(3, 2), M))],
     "scale is not a positive": [(ATTENTION, sample(M, M, M, scale=0.0))],
     "the mask has another": [(ATTENTION, sample(M.double(), M.double(), M.double(), M))],
-    "dropout or a projection": [("lstm", lstm(dropout=0.5))],
-    "over 256 steps": [("lstm", lstm(steps=257))],
+    "dropout or a projection": [
+        ("lstm", lstm(dropout=0.5)),
+        ("lstm", lstm(weights=0, layers=0)),
+        ("lstm", lstm(weights=3)),
+        ("lstm", lstm(state=[CELL] * 3)),
+    ],
+    "over 256 steps": [
+        ("lstm", lstm(steps=257)),
+        ("ops.lstm_forward", layer(ones(257, 1, 1))),
+        ("ops.lstm_backward", layer_backward(steps=257)),
+    ],
+    "does not suit the layers": [("lstm", lstm(state=[ones(2, 1, 1)] * 2))],
+    "not those of one layer": [
+        *(("ops.lstm_forward", each) for each in (layer(CELL[0]), layer(states=3), layer(biases=1))),
+        ("ops.lstm_backward", layer_backward(input=CELL[0])),
+        ("ops.lstm_backward", layer_backward(hidden=CELL[0])),
+        ("ops.lstm_backward", layer_backward(grads=2)),
+    ],
+    "do not suit the layer": [("ops.lstm_backward", layer_backward(cells=1))],
     "do not suit the input": [("lstm", lstm(dtype=F64))],
     "the tensor is not contiguous, is not of floats": [
         ("rand_like", sample(ones(2, 3).T)),
         ("uniform_", sample(INDEX)),
+        ("uniform_", sample(EMPTY)),
         ("bernoulli", sample(ones(2, 3).T)),
     ],
     "in a way of its own": [("normal_", sample(ones(16)))],
     "the deviations differ in dtype": [("normal", sample(X, X.double()))],
-    "not integers in order": [("randint", sample(1 << 30, (2,)))],
+    "not integers in order": [
+        ("randint", sample(1 << 30, (2,))),
+        ("randint", sample(0, (2,), (2,))),
+        ("randint", sample(0, 5)),
+    ],
     "the dtype is narrow": [("randperm", sample(3, dtype=torch.uint8))],
     "`p` is not below 1": [("functional.dropout", sample(X, 1.0)), ("functional.dropout", sample(X, inplace=True))],
-    "not tensors of integers": [("index_put", sample(X, [MASK], tensor(1.0), True))],
-    "one int64 class": [("aten.nll_loss_forward", sample(X, COUNT, None, 1, -100))],
+    "not tensors of integers": [
+        ("index_put", sample(X, [MASK], tensor(1.0), True)),
+        ("index_put", sample(X, [], X, True)),
+        ("index_put", sample(X, [INDEX, INDEX], X[0], True)),
+    ],
+    "the input has no dimensions": [("index_fill", sample(X[0], 0, INDEX[:1], 2.0))],
+    "one int64 class": [
+        ("aten.nll_loss_forward", sample(X, COUNT, None, 1, -100)),
+        ("aten.nll_loss_forward", sample(X[:1], INDEX[:1], None, 1, -100)),
+        ("aten.nll_loss_forward", sample(M[:2], INDEX.byte(), None, 1, -100)),
+        ("aten.nll_loss_backward", nll_backward(grad=X[0].double())),
+    ],
+    "laid out as a recording's": [("aten.nll_loss_backward", nll_backward(total=X[:1]))],
+    "operands differ in shape or dtype": [
+        ("aten.native_layer_norm_backward", norm_backward(mean=ones(4))),
+        ("aten.native_layer_norm_backward", norm_backward(grad=M.double())),
+    ],
+    "moments are not dense": [
+        ("aten.native_layer_norm_backward", norm_backward(mean=torch.arange(6.0)[::2])),
+        ("aten.native_layer_norm_backward", norm_backward(rstd=torch.arange(6.0)[::2])),
+    ],
     "outside the range of the dtype": [("tensor", sample([300], dtype=torch.uint8))],
     "nested lists of either": [("tensor", sample([tensor(1.0)]))],
     "ragged": [("tensor", sample([[], [1.0]]))],
+    "the arrays differ": [
+        ("tensor", sample([np.ones(())] * 2)),
+        ("tensor", sample([np.ones(2), np.ones(2, np.float32)])),
+    ],
     "would be rounded": [("arange", sample(0, 1, 0.1)), ("arange", sample(0, 1, 0))],
     "bounds are not integers": [("arange", sample(0.5, 3, dtype=torch.int64))],
     "convolution is transposed": [
@@ -90,6 +169,8 @@ OF_FORM = {
     "no elements": [
         ("neg", sample(EMPTY)),
         ("zeros", sample(0)),
+        ("diag", sample(M, 3)),
+        ("aten._linalg_check_errors", sample(EMPTY.int(), "linalg.inv", is_matrix=False)),
         ("cat", sample([X, EMPTY])),
         ("zero_", sample(EMPTY)),
         ("setitem", sample(X, INDEX[:0], 1)),
@@ -136,6 +217,9 @@ OF_FORM = {
     "not of the tensor's dtype": [("setitem", sample(X, INDEX, ones(2, dtype=F64)))],
     "which of two repeats": [("setitem", sample(X, INDEX.repeat(2, 1).T, ones(2, 2)))],
     "outside the range of float32": [("optim.adam_", adam(lr=1e40))],
+    "changes the gradient too": [
+        ("optim.sgd_", sample([(ones(3), ones(3), ones(3))], 0.1, 0.9, 0, None, True, False, True, None))
+    ],
     "several elements": [("optim.adam_", adam(eps=X))],
     "differs from its parameter": [
         ("optim.sgd_", sample([(INDEX, INDEX)], 1, 0, 0, None, False, False, None, None)),
@@ -184,6 +268,7 @@ OF_FORM = {
 }
 
 NAN, LARGE = tensor([math.nan, 1, 1]), tensor([1e30, 0, 0])
+# `remove_guards` sees a guard only while a plan is made, so the cases of two guards should differ in signature.
 OF_VALUES = [
     ("floor_divide", sample(INDEX, INDEX)),
     ("gather", sample(X, 0, INDEX + 2)),
@@ -198,7 +283,7 @@ OF_VALUES = [
     ("setitem", sample(M.int(), slice(0, 1), LARGE)),
     ("functional.huber_loss", sample(X, X, delta=0.0)),
     ("multinomial", sample(tensor([2.0, -1]), 1)),
-    ("multinomial", sample(zeros(2), 1)),
+    ("multinomial", sample(zeros(3), 1)),
     ("addmm", sample(M, M, M, alpha=0)),
     ("var", sample(NAN)),
     ("index_add", sample(X, 0, INDEX + 2, ones(2))),
@@ -206,6 +291,10 @@ OF_VALUES = [
     ("index_fill", sample(X, 0, INDEX - 1, 2.0)),
     ("index_put", sample(X, [INDEX + 2], ones(2), True)),
     ("aten.nll_loss_forward", sample(M[:2], INDEX + 2, None, 1, -100)),
+    ("aten.nll_loss_backward", nll_backward(target=INDEX + 2)),
+    ("aten.native_layer_norm", sample(NAN, [3], None, None, 1e-5)),
+    ("aten.native_layer_norm_backward", norm_backward(grad=M * math.inf)),
+    (f"{FLASH}_backward", flash_backward(HEADS * math.inf)),
     ("aten._linalg_check_errors", sample(tensor(1).int(), "linalg.inv", is_matrix=True)),
     ("aten.linalg_lu_solve", sample(M, tensor([1, 2, 4]).int(), M)),
     (ATTENTION, sample(M, M, M, zeros(3, 3, dtype=torch.bool))),
@@ -213,13 +302,14 @@ OF_VALUES = [
     ("sort", sample(ones(20))),
     ("topk", sample(ones(20), 2)),
     ("optim.adam_", adam(beta=1.0)),
-    ("optim.adam_", adam(ones(3), X, tensor(-1.0), ones(3), ones(3))),
+    ("optim.adam_", adam(ones(2), ones(2), tensor(-1.0), ones(2), ones(2))),
     ("optim.clip_norm_", sample([NAN], 1.0, 2.0, True, None)),
     ("rl.update_moments_", moments(zeros(3, dtype=F64), NAN)),
+    ("rl.update_moments_", moments(tensor([math.inf], dtype=F64), X[:1])),
     ("rl.append_", sample([INDEX], COUNT, [0.5], None, True)),
     ("rl.take_rows", sample([X], INDEX + 2, False)),
     ("rl.rank_", ranking(priority=-1.0)),
-    ("rl.rank_", ranking(filled=1)),
+    ("rl.rank_", ranking(leaves=2, filled=1)),
     ("rl.draw_ranked", sample([X], zeros(8, dtype=F64), 1, 0.5, False, None)),
     ("rl.td_targets", sample(X, X, MASK, gamma=1.5)),
     ("rl.normalize_advantages", sample(X, epsilon=0.0)),
@@ -241,6 +331,16 @@ CASES += [("a value is one that torch must handle", *case) for case in OF_VALUES
 def test_the_reason_is_its_own_and_the_outcome_is_torchs(words, name, call):
     assert words in smallops.explain(FUNCTIONS[name], *call.args, **call.kwargs).reason
     check(FUNCTIONS[name], *call.args, **call.kwargs, route="torch")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("data", "dtype"), [([[], [np.ones(2)]], None), ([np.array([2**60 + 2**36 + 1])], torch.float32)]
+)
+def test_lists_of_arrays_that_are_ragged_or_cast(data, dtype):
+    torch.tensor([np.ones(2)] * 2)  # torch warns once in a process, which would be a reason too
+    assert "ragged, or the elements are cast" in smallops.explain(smallops.tensor, data, dtype=dtype).reason
+    check(smallops.tensor, data, dtype=dtype, route="torch")
 
 
 def test_work_that_would_hold_the_gil_for_long():
