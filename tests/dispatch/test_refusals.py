@@ -1,13 +1,17 @@
 """The guards that every planner shares, and those of portable mode, each on its own."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+import smallops
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import Reason
 from smallops.dispatch.description import Description
+from smallops.dispatch.function import OpFunction
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, ndarray
 from smallops.native.abi import tags
@@ -15,6 +19,7 @@ from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_SLOTS
 from smallops.native.runtime import replay
 from smallops.ops import OPS
 from tests.native.test_refusals import ARGUMENTS
+from tests.support import check
 
 VECTOR = Buffer(torch.float32, (3,), (1,), FIRST_ARGUMENT)
 
@@ -46,6 +51,14 @@ def test_what_a_plan_cannot_hold(name):
     plan = PlanBuilder(Call(OPS["neg"], (VECTOR,), {}, (VECTOR,), FIRST_ARGUMENT + 1, length=3))
     with pytest.raises(UnsupportedError):
         STEPS[name](plan)
+
+
+@pytest.mark.native
+def test_an_op_in_a_recording_does_not_take_the_numpy_route():
+    inlined, x = OpFunction(replace(OPS["argmax"], inlined=True)), torch.arange(40_000.0)
+    check(smallops.argmax, x, route="numpy")
+    assert "large enough for the numpy route" in smallops.explain(inlined, x).reason
+    assert all(inlined(x).equal(x.argmax()) for _ in range(3))
 
 
 PORTABLE = {

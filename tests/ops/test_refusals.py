@@ -62,8 +62,8 @@ def layer_backward(steps=1, input=None, hidden=None, cells=None, grads=3):
     return sample(input, [WEIGHT] * 2, *kept, [sequence, CELL[0], CELL[0]][:grads])
 
 
-def flash_backward(grad=HEADS):
-    return sample(grad, HEADS, HEADS, HEADS, HEADS, HEADS[..., 0], 0.0, False)
+def flash_backward(grad=HEADS, **options):
+    return sample(grad, HEADS, HEADS, HEADS, HEADS, HEADS[..., 0], 0.0, False, **options)
 
 
 def nll_backward(grad=X[0], target=INDEX, total=X[0]):
@@ -93,7 +93,10 @@ OF_FORM = {
     "differ in their batches": [(ATTENTION, sample(CUBE, M, M)), (ATTENTION, sample(M, M, M[:2]))],
     "differ in width": [(ATTENTION, sample(M, ones(3, 2), M))],
     "scale is not a positive": [(ATTENTION, sample(M, M, M, scale=0.0))],
-    "the mask has another": [(ATTENTION, sample(M.double(), M.double(), M.double(), M))],
+    "the mask has another": [
+        (ATTENTION, sample(M.double(), M.double(), M.double(), M)),
+        (f"{FLASH}_backward", flash_backward(attn_mask=HEADS[None])),
+    ],
     "dropout or a projection": [
         ("lstm", lstm(dropout=0.5)),
         ("lstm", lstm(weights=0, layers=0)),
@@ -125,7 +128,7 @@ OF_FORM = {
     "not integers in order": [
         ("randint", sample(1 << 30, (2,))),
         ("randint", sample(0, (2,), (2,))),
-        ("randint", sample(0, 5)),
+        ("randint", sample(3, 5)),
     ],
     "the dtype is narrow": [("randperm", sample(3, dtype=torch.uint8))],
     "`p` is not below 1": [("functional.dropout", sample(X, 1.0)), ("functional.dropout", sample(X, inplace=True))],
