@@ -38,7 +38,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     **{f"fusion/{folders}*.py": ["fusion"] for folders in ("*/*/", "*/", "")},
     "patching/*.py": ["patching"],
     "autograd/*.py": ["autograd"],
-    "dispatch/*.py": ["dispatch/test_refusals.py"],
+    "dispatch/*.py": ["dispatch/test_refusals.py", "dispatch/test_offload.py"],
     **dict.fromkeys(("kernels/*.py", "ops/*.py", "rl/plans/*.py", "optim/plans.py"), _OF_OPS),
 }
 _NATIVE = ("native/", "kernels/")

@@ -22,7 +22,7 @@ def forward(out: Row, moments: Pair, x: Row, factors: Pair, sizes: tuple[int, in
         # From the first element, so that equal ones have just their own mean, and no spread.
         mean = like(x[0], x[0] + _total_from(x, count, x[0], False) / count)
         scale = like(mean, 1.0 / sqrt(like(mean, _total_from(x, count, mean, True) / count) + epsilon[0]))
-        if mean - mean + (scale - scale) != 0:
+        if mean - mean + (scale - scale) != 0 or scale == 0:  # the latter if the variance has overflowed
             return DECLINED
         means[row], scales[row] = mean, scale
         for at in range(count):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import smallops
 from smallops.fusion.lowering import torch_steps
 from tests.fusion.support import recorded, replayed
+from tests.support import run_python
 
 pytestmark = pytest.mark.native
 
@@ -265,3 +266,22 @@ def test_another_threads_draw_is_not_rewound(midway, draw):
     fused(MINUS)
     assert set(theirs).isdisjoint(torch.rand(20).tolist())
     assert smallops.explain(fused, X).route == "torch"  # or it would keep only the draws that take its path
+
+
+def test_the_first_recording_of_a_process_loses_no_update():
+    program = """
+        import sys, threading, torch, smallops
+
+        class Counting(torch.nn.Module):
+            def forward(self, x):
+                self.count += 1
+                return x.tanh()
+
+        sys.setswitchinterval(2)  # Python itself may switch threads within `Module.__setattr__`
+        module = Counting()
+        module.count, fused = 0, smallops.fuse(module.forward)
+        threads = [threading.Thread(target=lambda: [fused(torch.ones(2)) for _ in range(50)]) for _ in range(3)]
+        [each.start() for each in threads], [each.join() for each in threads]
+        assert module.count == 150, module.count
+    """
+    run_python(program)

@@ -296,6 +296,7 @@ OF_VALUES = [
     ("aten.nll_loss_forward", sample(M[:2], INDEX + 2, None, 1, -100)),
     ("aten.nll_loss_backward", nll_backward(target=INDEX + 2)),
     ("aten.native_layer_norm", sample(NAN, [3], None, None, 1e-5)),
+    ("aten.native_layer_norm", sample(torch.tensor([[1e20, 0, 0]] * 2), [3], None, None, 1e-5)),
     ("aten.native_layer_norm_backward", norm_backward(grad=M * math.inf)),
     (f"{FLASH}_backward", flash_backward(HEADS * math.inf)),
     ("aten._linalg_check_errors", sample(tensor(1).int(), "linalg.inv", is_matrix=True)),

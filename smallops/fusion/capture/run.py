@@ -12,7 +12,7 @@ from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.dispatch.recording import THREAD
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.python import frames
+from smallops.fusion.capture.python import checker, frames
 from smallops.fusion.capture.python.libraries import as_written, first_line
 from smallops.fusion.capture.python.modes import DISPATCH_MODES, FUNCTION_MODES
 from smallops.fusion.capture.python.variables import History
@@ -46,6 +46,7 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
     if obstacle := arguments.obstacle or _why_python_cannot_be_observed():
         recorder.status.give_up(obstacle._replace(place=first_line(function)))
         return as_written(function, *arguments.call({}))
+    checker.load()
     numbers = arguments.numbers.items()
     changing = {slot: each for slot, each in numbers if history.has_changed(arguments.names[slot], each)}
     symbolic = {slot: recorder.tape.input(slot, each) for slot, each in (changing | arguments.arrays).items()}

@@ -1,6 +1,7 @@
 """Lays guards out for `native.runtime.guards`, which alone says whether they hold."""
 
 import array
+import contextlib
 import ctypes
 import functools
 import types
@@ -17,7 +18,9 @@ from smallops.fusion.graph.references import Reference
 from smallops.native import startup
 from smallops.native.abi.cpython import PyList, PyTuple
 from smallops.native.abi.plan import DONE
+from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.structs import WORD
+from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime import guards as native
 
 _NEVER = -1
@@ -169,6 +172,12 @@ class Checker:
     def _array(self, words: Iterable[int]) -> int:
         self._arrays.append(made := array.array("q", words))
         return made.buffer_info()[0]
+
+
+def load() -> None:
+    """Load the native check now. That lets other threads run, which must not happen amid an update."""
+    with contextlib.suppress(CompilerUnavailableError, ProbeError):  # the first use will say so
+        _check()
 
 
 def holds(guard: Guard) -> bool:
