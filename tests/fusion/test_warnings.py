@@ -102,6 +102,7 @@ def test_single_ops(action):
 
     expected = given(program, action)
     with smallops.accelerate():
+        given(program, "ignore")  # the first call after a change of thresholds goes through smallops' Python
         assert given(program, action) == expected
 
 
