@@ -64,7 +64,7 @@ class AbstractEvaluation:
         for each in first:
             if heard.count(each) == 1:  # torch gives it once in a process, so the call itself will not
                 each.give()
-        if first:
+        if len(heard) > len(first):
             raise UnsupportedError("torch warns of such arguments")
         if self.result is NotImplemented:
             raise UnsupportedError("torch has no such operator for such arguments")

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from smallops.autograd.attaching import attach
 from smallops.autograd.history import History
 from smallops.dispatch.decisions import RoutedOp
@@ -107,9 +109,10 @@ class Blueprint(NamedTuple):
         """`function` is a handle on the fused function."""
         draft, (_, guards, argument_end, _, _) = self.draft, self.circumstances
         attaching = self.history and functools.partial(attach, self.history, function.__smallops__.name, on_slow)
+        grad_mode = torch.is_grad_enabled()
         with (unwatched := Unwatched()):
             graph = optimize(self.graph)
-            lowered = lower(graph, guards, argument_end, function, unwatched, attaching)
+            lowered = lower(graph, guards, argument_end, function, unwatched, attaching, grad_mode)
         plan = pack(lowered.program, signature, "numba", lowered.summary, threads=lowered.threads)
         plan.objects += graph, self.circumstances
         plan.recording = Recording(draft.guards, draft.transcript, draft.branches, graph, lowered, self.footprint)

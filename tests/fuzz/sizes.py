@@ -85,7 +85,7 @@ def check(seed):
     text = "\n    ".join(["def program(x):", "y = x @ w", *(f"y = {line}" for line in lines), "return y * 2"])
     weight = torch.linspace(-1, 1, 16, dtype=torch.float64).view(4, 4).requires_grad_()
     exec(text, scope := {"torch": torch, "F": functional, "w": weight})
-    fused = smallops.fuse(scope["program"], strict=True)
+    fused = smallops.fuse(scope["program"], strict="var(" not in text)  # which warns of too few rows
     low, step = chance.choice([(2, 1), (4, 2), (6, 6), (22, 1)])
     sizes = [*chance.sample(range(low, low + 6 * step, step), 4), *chance.sample(range(40), 6)]
     for call, rows in enumerate(sizes):

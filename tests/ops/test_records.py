@@ -44,7 +44,9 @@ def test_out(name):
         result = OPS[name].reference(*args, **kwargs)
         exact = result if isinstance(result, torch.Tensor) else tuple(result)
         out = tree_map(strided_like, exact)
-        accepted += not isinstance(check(FUNCTIONS[name], *args, **kwargs, out=exact), Exception)
+        warns = name == "matmul" and (args[0].dim(), args[1].dim()) == (1, 2)  # that it has resized `out`
+        route = "torch" if warns else "numba"
+        accepted += not isinstance(check(FUNCTIONS[name], *args, **kwargs, out=exact, route=route), Exception)
         check(FUNCTIONS[name], *args, **kwargs, out=out, route=None if name == "matmul" else "numba")  # it restrides
         check(FUNCTIONS[name], *args, **kwargs, out=None)
         check(FUNCTIONS[name], *args, **kwargs, out=tree_map(lambda tensor: tensor.new_empty(0), out), route="torch")

@@ -35,10 +35,12 @@ def lower(
     function: object,
     unwatched: Unwatched,
     attach: Attach | None = None,
+    grad_mode: bool = True,
 ) -> Lowered:
     """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
 
     `function` is a handle on the fused function, and `argument_end` the first slot after its arguments.
+    `grad_mode` is its caller's.
     """
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
@@ -46,7 +48,7 @@ def lower(
     choices, commit = choose(graph.nodes, unwatched), CommitLowering(graph, guards)
     nodes = NodeLowering(builder, memory, numbers, graph, choices, commit.may_conflict)
     nodes.lower()
-    outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans)
+    outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans, grad_mode)
     returned = outputs.lower(attach)
     commit.lower(builder, memory, outputs.make, nodes.transaction.flag_for_conflicts)
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]

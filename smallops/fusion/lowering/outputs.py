@@ -40,9 +40,16 @@ Attach = Callable[[ProgramBuilder, Attached], None]  # adds the steps that give 
 
 class OutputLowering:
     def __init__(
-        self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering, graph: Graph, spans: list[Span]
+        self,
+        builder: ProgramBuilder,
+        memory: Memory,
+        numbers: NumberLowering,
+        graph: Graph,
+        spans: list[Span],
+        grad_mode: bool,
     ) -> None:
         self._graph = graph
+        self._grad_mode = grad_mode
         self._builder, self._memory, self._numbers = builder, memory, numbers
         self._made: dict[Output | Container | Symbol, Made] = {}
         self._remade: dict[Made, Made] = {}  # copies in the other mode, by their originals
@@ -99,7 +106,7 @@ class OutputLowering:
         can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
         if view.is_whole and can_be_root and not output.must_be_a_view and root not in self._made.values():
             return root
-        is_plain = view.is_whole and output.creation == CreationMeta.NO_GRAD_MODE and not torch.is_grad_enabled()
+        is_plain = view.is_whole and output.creation == CreationMeta.NO_GRAD_MODE and not self._grad_mode
         if is_plain and can_be_root and view.root not in self._made_by_torch:
             return self._builder.call_python(operator.itemgetter(...), root)  # which is the quickest
         return self._builder.call_python(_viewer(output), root)

@@ -68,6 +68,7 @@ _OPAQUE = (
     *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),  # and the filters
     "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
     *("smallops/dispatch/function.py:Dispatcher.connect", "torch/_library/simple_registry.py"),  # they set up a route
+    *("smallops/dispatch/function.py:_on_verdict", "smallops/dispatch/decisions.py"),  # they count for a profile
     *("smallops/jit/decorator.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
     "smallops/native/compiler/",  # and so does this
     "torch/_dynamo/utils.py:ExactWeakKeyDictionary.",  # once anything has been compiled, it lists every live module
