@@ -332,3 +332,21 @@ def test_an_attribute_that_is_added_to_what_is_copied():
 def test_the_shape_of_an_array_that_is_assigned():
     array = np.ones((2, 3))
     assert_follows(lambda: array.shape[0], lambda: setattr(array, "shape", (3, 2)))
+
+
+def test_a_key_that_is_replaced_in_a_dict_that_is_looped_over():
+    scales = {"a": 2}
+    assert_follows(
+        lambda: sum(len(key) * scale for key, scale in scales.items()), lambda: scales.update(abc=scales.pop("a"))
+    )
+
+
+def test_a_variable_that_comes_to_hold_another_type():
+    holder = types.SimpleNamespace(scale=torch.ones(2))
+    fused = smallops.fuse(lambda x: x + isinstance(holder.scale, torch.nn.Parameter) * holder.scale)
+    with torch.no_grad():
+        settle(fused, X)
+        with replayed():
+            fused(X)
+        holder.scale = torch.nn.Parameter(torch.ones(2), requires_grad=False)
+        assert_close(fused(X), X + 1)

@@ -199,9 +199,9 @@ def test_only_a_method_that_keeps_needing_torchs_nodes_gets_them():
     with impatient():
         warm(lambda: (agent(x), other(x)))
         torch.autograd.grad(agent(x).sum(), x, create_graph=True)
-        assert warm(lambda: agent(x))[-1].grad_fn.name() == "FusedBackward"
+        assert type(warm(lambda: agent(x))[-1].grad_fn).__name__ == "FusedBackward"
         warm(lambda: torch.autograd.grad(agent(x).sum(), x, create_graph=True), 80)
-        assert [each(x).grad_fn.name() for each in (agent, other)] == ["MulBackward0", "FusedBackward"]
+        assert [type(each(x).grad_fn).__name__ for each in (agent, other)] == ["MulBackward0", "FusedBackward"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 
 import pytest
 import torch
@@ -19,6 +20,16 @@ class Guarded(nn.Module):
 class Hiding(nn.Module):
     def named_modules(self, *_, **__):
         yield from ()
+
+
+def with_own(name):
+    setattr(module := nn.Linear(2, 2), name, lambda *_, **__: ())
+    return module
+
+
+def with_a_child(child):
+    (module := nn.Sequential())._modules["child"] = child
+    return module
 
 
 def during(context, call):
@@ -51,6 +62,9 @@ CALLS = {
         lambda: list(nn.Sequential(nn.Linear(2, 2), None).parameters()),
         lambda: list(nn.Linear(2, 2).parameters(recurse=False)),
         lambda: list(nn.Sequential(Hiding()).parameters()),
+        lambda: list(with_own("named_modules").parameters()),
+        lambda: list(nn.Sequential(with_own("named_parameters")).parameters()),
+        lambda: list(with_a_child(types.SimpleNamespace(named_modules=lambda *_: ())).parameters()),
         lambda: during(MODE(), lambda: list(nn.Tanh().parameters())),
     ],
     torch.optim.Optimizer.zero_grad.__wrapped__: [zero_grad, lambda: zero_grad(hook=True)],
