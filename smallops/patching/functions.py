@@ -137,7 +137,8 @@ def _offset_field() -> int:
         offset = _BUILTIN.__basicsize__ - WORD
         trial, with_field = _copy(OPS["cat"].reference), _copy(len)
         expect(word_at(id(trial) + offset) == 0 != word_at(id(with_field) + offset), "a builtin's `vectorcall`")
-        place = offset_of("the offset of `vectorcall`", offset, id(_BUILTIN), 8 * WORD)
+        # Past the count of references, which may happen to equal it.
+        place = WORD + offset_of("the offset of `vectorcall`", offset, id(_BUILTIN) + WORD, 7 * WORD)
         _targets[trial] = dict
         try:
             ctypes.c_int64.from_address(id(trial) + offset).value = startup.load(redirect)

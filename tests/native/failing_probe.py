@@ -40,8 +40,9 @@ def sabotages():
             yield f"misplacing {struct.__name__}.{name}", misplace, struct, name
     for function in libtorch.SYMBOLS:
         yield f"losing {function.name}", lose_symbol, function
+    spared = (cpython.incref, *cpython.NUMPY_API)  # portable mode needs the first, and the rest are not found by name
     for function in vars(cpython).values():
-        if isinstance(function, verify.External) and function is not cpython.incref:  # portable mode needs that too
+        if isinstance(function, verify.External) and function not in spared:
             yield f"losing {function.name}", lose_c_api, function
 
 

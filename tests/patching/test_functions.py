@@ -11,7 +11,7 @@ from smallops.native.abi.search import ProbeError, word_at
 from smallops.ops.functions import FUNCTIONS
 from smallops.patching import functions
 from smallops.tuning.inputs import Maker
-from tests.support import EITHER, check_accelerated
+from tests.support import EITHER, check_accelerated, run_python
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
 
@@ -111,3 +111,16 @@ def test_shapes_that_never_repeat_stop_being_planned():
             sums = [torch.cumsum(x[:count], 1) for count in range(400)[rows]]
         assert sums[-1].equal(x[:399].cumsum(1))
         assert 0 < profile.routes["numba"] < 300
+
+
+@pytest.mark.native
+def test_the_probe_holds_whatever_the_count_of_references_to_the_class_of_builtins():
+    run_python("""
+        import smallops
+        from smallops.patching import functions
+        held = []
+        with smallops.accelerate():
+            for _ in range(60):
+                held.append(type(len))
+                assert functions._offset_field.__wrapped__()
+    """)
