@@ -131,3 +131,8 @@ def _compare(ours: object, theirs: object, exact: bool) -> None:
     tolerance = 0 if exact else _TOLERANCE.get(theirs.dtype, 0)
     scale = max(float(theirs.nan_to_num(0, 0, 0).abs().max()), 1e-2) if tolerance and theirs.numel() else 0
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def not_run(*_: object, **__: object) -> object:
+    """Stand for a function whose caller will make the call itself."""
+    return NOT_RUN

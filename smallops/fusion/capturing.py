@@ -31,7 +31,7 @@ def capture(
 ) -> tuple[object, Captured | Refused]:
     """Return the call's result too. Only if it `is_thorough` is there a blueprint, which takes time to make."""
     recorder, result = Recorder(arguments, history, settings, Watcher), None
-    reading = _Reading(recorder, arguments, settings.is_asked)
+    reading = _Reading(recorder, arguments)
     with run.undisturbed(recorder):
         try:
             try:
@@ -55,9 +55,8 @@ def capture(
 class _Reading:
     """Reads a recorder's parts once the call has ended."""
 
-    def __init__(self, recorder: Recorder, arguments: Arguments, is_asked: bool) -> None:
+    def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
         self._recorder = recorder
-        self._is_asked = is_asked
         self._arguments = arguments
         self._status = recorder.status
         self._sizes = sizes_of(arguments.objects.values(), ())  # now, since the call may change them
@@ -154,7 +153,8 @@ class _Reading:
         assert obstacle
         try:
             conditions = self._conditions or self._conditions_so_far()
-            circumstances = None if self._arguments.obstacle else self._circumstances(conditions)
+            is_of_use = self._status.is_asked and not self._arguments.obstacle  # or the whole signature is refused
+            circumstances = self._circumstances(conditions) if is_of_use else None
         except (UnrecordableError, *NO_PLAN):
             circumstances = None
         return Refused(obstacle, Outlook.LASTING, self.clues(), others, circumstances)
@@ -182,7 +182,7 @@ class _Reading:
         changing = recorder.tape.inputs.values()
         fixed = {slot: state.referring(each) for slot, each in arguments.others.items() if slot not in changing}
         checker = Checker([*state.argument_guards(), *guards], state.holdings)
-        if not self._is_asked and (kept := state.holdings.what_would_stay_alive()):
+        if not self._status.is_asked and (kept := state.holdings.what_would_stay_alive()):
             raise UnrecordableError(Code.SIDE_EFFECT, f"a recording of it would keep {kept} alive")
         return Circumstances(graph, checker, arguments.end, arguments.types, fixed)
 

@@ -71,7 +71,8 @@ class Lifecycle:
         self._policy = policy
         self.store = Store(dispatcher)
         self.budget = Budget(policy.is_strict)
-        self.replaying = Handle(dispatcher, reference=id(_not_run))  # a call through it is replayed, or else not made
+        # A call through it is replayed, or else not made.
+        self.replaying = Handle(dispatcher, reference=id(checking.not_run))
         self.reasons = collections.Counter[str]()
         self.costly: Obstacle | None = None
         self._history = History()
@@ -276,7 +277,3 @@ def _cause_of_cost(clues: Clues, obstacle: Obstacle | None, broken: str) -> Obst
     else:
         reason, place = "its arguments, or the tensors that it finds, keep changing in shape or identity", None
     return Obstacle(Code.KEEPS_CHANGING, reason, place)
-
-
-def _not_run(*_: object, **__: object) -> object:
-    return checking.NOT_RUN

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributions import Distribution
 
-from smallops.dispatch.checking import NOT_RUN
+from smallops.dispatch.checking import NOT_RUN, not_run
 from smallops.dispatch.stock import is_stock
 from smallops.native import startup
 from smallops.native.abi.function import Function
@@ -46,10 +46,6 @@ def as_method(function: Callable[..., Any]) -> Callable[..., object]:
         attributes.update(assigned)
         return result
 
-    Function(id(function)).reference = id(_not_run)
+    Function(id(function)).reference = id(not_run)
     startup.lend_levels(method)
     return method
-
-
-def _not_run(*_: object, **__: object) -> object:
-    return NOT_RUN

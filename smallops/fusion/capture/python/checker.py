@@ -78,9 +78,8 @@ class Checker:
             for item in (*holdings.compared.values(), *filter(_is_known_by_identity, self._fixed.values())):
                 table.cell_of(item)
             self._referring = [_referring(each, holdings.refer) for each in listed if _may_be_updated(each)]
-        refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
-        if holdings:
             holdings.kept += table.kept()
+        refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
         table.close(holdings.references.values() if holdings else (), refresh)
         self._fixed.clear()
 
