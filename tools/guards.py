@@ -16,6 +16,7 @@ _REFUSAL = re.compile(
 )
 _CHECK = re.compile(
     r"guards(\.append\(| \+= )|(self\._?|calls\.)?state\.(contents|entry|field|length|special_methods?|result\w*)\("
+    r"|state\.slots\.guard_\w+\("
     r"|[\w.]*tape\.(pin|pin_type|settle)\("
     r"|(require|check_cast|alike|loop\.check)\("
     r"|checks\.(state|floats|no_nan|in_range|positive)\("

@@ -1,8 +1,8 @@
 """Removes each guard in turn, and checks that a test then fails: `python -m tools.remove_guards [FILE ...]`.
 
-One run of the tests first shows which of them reach each guard, and only those are run without it. Compiled code cannot
-tell, so its tests are listed here. The pool's checks of attributes and of the class overlap, differently before Python
-3.14 and after, so try those on both.
+One run of the tests first shows which of them reach each guard, and only the likeliest of those are run without it.
+Compiled code cannot tell, so its tests are listed here. The pool's checks of attributes and of the class overlap,
+differently before Python 3.14 and after, so try those on both.
 """
 
 import argparse
@@ -42,6 +42,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     **dict.fromkeys(("kernels/*.py", "ops/*.py", "rl/plans/*.py", "optim/plans.py"), _OF_OPS),
 }
 _NATIVE = ("native/", "kernels/")
+_MAX_TESTS = 250  # nearly every test reaches some guards
 _MAX_SECONDS = 300  # without a guard, a test may never end
 
 
@@ -86,7 +87,7 @@ def unnoticed(copy: Path, name: str, reaching: dict[tuple[str, int], list[str]])
     for line, description, changed in guards.removals(source := path.read_text()):
         tests = list(dict.fromkeys(reaching.get((name, line), _listed_for(name))))
         path.write_text(changed)
-        count += (has_passed := not tests or passes(copy, _likeliest_first(tests), "-x"))
+        count += (has_passed := not tests or passes(copy, _likeliest_first(tests)[:_MAX_TESTS], "-x"))
         verdict = "NOT REACHED" if not tests else "NOT NOTICED" if has_passed else "noticed"
         print(verdict, name, description, flush=True)
     path.write_text(source)
@@ -99,7 +100,7 @@ def _listed_for(name: str) -> list[str]:
 
 def _likeliest_first(tests: list[str]) -> list[str]:
     """A test of refusals or of state is about one guard, where others merely pass it."""
-    words = "refusals", "numbers", "test_state", "lifetimes", "capture"
+    words = "test_guards", "test_state", "staleness", "refusals", "stores", "effects", "numbers", "capture", "lifetimes"
     return sorted(tests, key=lambda test: next((place for place, each in enumerate(words) if each in test), len(words)))
 
 

@@ -98,7 +98,7 @@ class Watcher:
         state.keep_tensors_apart(leaves)
         for leaf in leaves:
             if state.is_argument(leaf):
-                state.argument_stored(leaf, "is_leaf", True)
+                state.slots.guard_stored(leaf, "is_leaf", True)
             elif type(leaf) is not torch.nn.Parameter:  # a tensor with a history could take its place
                 state.stored_attribute(leaf, "is_leaf")
             state.query(leaf, has_hooks, source)

@@ -35,6 +35,7 @@ _PLANS_IN_BUDGET = 4096
 _PLANS_OF_A_STAND_IN = 256  # whatever its bits, since its caller never asked to wait for a plan
 _MAX_DEPTH = 4  # of calls being planned or recorded within each other: each takes 100 KB of the stack
 UNLIMITED = 1 << 62
+_TO_BE_FOUND = UNLIMITED + 1  # a limit that the next miss works out
 
 _ONLY_NONE = (None,)  # a vocabulary
 _identities = itertools.count(1)
@@ -165,14 +166,14 @@ class OpDispatcher(Dispatcher):
         return decision, self.beside_torch(snapshot, args, kwargs, exact)
 
     def settings(self) -> dict[str, int]:
-        op, ceiling = self.op, thresholds.ceiling(self.op)
+        op = self.op
         at_run_time = (name in op.run_time_names for name in op.signature.parameters)
         return {
             "vocabulary": id(op.vocabulary),
             "number_parameters": sum(flag << place for place, flag in enumerate(at_run_time)),
             "polymorphic": op.polymorphic,
             "ignores_grad": op.ignores_grad,
-            "max_numel": UNLIMITED if op.any_size or ceiling is None else ceiling,
+            "max_numel": _max_numel_of(op),
             "budget": _budget_of(op),
         }
 
@@ -180,6 +181,8 @@ class OpDispatcher(Dispatcher):
         thread, was_planning = recording.THREAD, recording.THREAD.is_planning
         if was_planning and self.op.stands_in:  # a planner that calls torch wants to know what torch does
             return AS_WRITTEN
+        if Function(id(caller)).max_numel == _TO_BE_FOUND:
+            self.connect(caller, caller._settings)
         try:
             thread.is_planning = True
             plan_call(self.op, frame)
@@ -252,6 +255,11 @@ def settings_for_plans(plans: list[Plan]) -> dict[str, int]:
     return own | {"number_parameters": -1, "max_numel": UNLIMITED}
 
 
+def _max_numel_of(op: Op) -> int:
+    ceiling = None if op.any_size else thresholds.ceiling(op)
+    return UNLIMITED if ceiling is None else ceiling
+
+
 def _budget_of(op: Op) -> int:
     if op.stands_in:
         return _PLANS_OF_A_STAND_IN * PLAN_PRICE
@@ -310,7 +318,9 @@ def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
 def _on_new_thresholds() -> None:
     cache.invalidate()
     for handle in _connected_handles():
-        Function(id(handle)).vectorcall = 0  # its next call connects it afresh
+        if isinstance(dispatcher := handle.__smallops__, OpDispatcher):
+            record = Function(id(handle))
+            record.max_numel, record.budget = _TO_BE_FOUND, _budget_of(dispatcher.op)
 
 
 @functools.cache

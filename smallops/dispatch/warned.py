@@ -16,7 +16,7 @@ from torch.overrides import handle_torch_function
 
 from smallops.dispatch.trees import Args, Kwargs
 
-_SMALLOPS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 
 class Overheard(NamedTuple):
@@ -95,7 +95,7 @@ def program_frames() -> Iterator[types.FrameType]:
     while frame:
         if frame.f_code is handle_torch_function.__code__:
             frame = frame.f_back or frame  # the mode has called this function again
-        elif not frame.f_code.co_filename.startswith(_SMALLOPS):
+        elif not frame.f_code.co_filename.startswith(PACKAGE_FOLDER + os.sep):
             yield frame
         frame = frame.f_back
 

@@ -130,6 +130,8 @@ class _Reading:
         effects = tuple(outputs.effects())
         gradients = outputs.gradients()
         described = outputs.describe(result, "its result")
+        made = [each for output, each in outputs.tensors.items() if output.view.root not in tracker.inputs]
+        recorder.state.memories.check_results(made)
         return Graph(
             inputs=tuple(tracker.inputs),
             arithmetic=recorder.tape.finish(recorder.state.referring),
@@ -171,11 +173,11 @@ class _Reading:
         bound = {root.gradient_of for root in tracker.inputs}
         for holder, grad in tracker.gradients.items():
             if state.is_argument(holder):
-                state.argument_stored(holder, "is_leaf", holder.is_leaf)
+                state.slots.guard_stored(holder, "is_leaf", holder.is_leaf)
             if tracker.input_of(holder) in bound:
                 continue
             if state.is_argument(holder):
-                state.argument_stored(holder, "grad", grad)
+                state.slots.guard_stored(holder, "grad", grad)
             else:
                 guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", 0, grad, f"{state.source(holder)}.grad"))
         graph = Graph(tuple(tracker.inputs), arithmetic, variables=state.listed_variables())

@@ -176,6 +176,8 @@ def _norm(
     view = Rows(input, dim)
     plain = order in (0, 1, 2, math.inf, -math.inf)
     out = results(plan, view.work * (1 if plain else 8), input.dtype)
+    if not plain and abs(order) > torch.finfo(torch.float32).max:
+        raise UnsupportedError("the order is outside the range of float32")
     matrix = view.matrix(plan, dtype)
     terms = plan.scratch(out.dtype, matrix.shape)
     if view.length == 1 and order != 0:

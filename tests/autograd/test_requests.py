@@ -1,85 +1,17 @@
 """Whatever is asked of the gradients of a model that has long been replayed, the answer is torch's."""
 
-import contextlib
-import copy
-import gc
-import pickle
-import threading
 import warnings
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.autograd import grad
 from torch.nn import functional as F
-from torch.testing import assert_close
 
-import smallops
-from smallops.autograd import cpp, gate
-from smallops.native.abi import autograd_probe
-from smallops.native.abi.autograd import FACTS
-from smallops.native.abi.search import ProbeError, word_at
-from tests.fusion.support import recorded, replayed, warns_once
-from tests.patching.support import impatient
-from tests.support import NATIVE, run_python
-
-X = torch.linspace(-1, 1, 12).view(3, 4)
-
-
-class Net(nn.Module):
-    """`body` is its `forward`."""
-
-    def __init__(self, body):
-        super().__init__()
-        self.trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
-        self.head, self.other, self.lstm = nn.Linear(8, 4), nn.Linear(4, 4), nn.LSTM(4, 3, bidirectional=True)
-        self.body, self.mean = body, torch.zeros(4)
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-def plain(net, x):
-    return net.head(net.trunk(x))
-
-
-def with_features(net, x):
-    return net.head(features := net.trunk(x)), features
-
-
-def first_of(results):
-    return results[0] if isinstance(results, tuple) else results
-
-
-def is_fused(tensor):
-    return type((tensor if tensor._base is None else tensor._base).grad_fn).__name__ == "FusedBackward"
-
-
-@pytest.fixture(params=["fuse", "accelerate"])
-def agree(request):
-    """Give a function which asserts that `use` finds the same with and without smallops, once that has settled."""
-
-    def outcome(body, use, given, is_fast):
-        torch.manual_seed(0)
-        net, given = Net(body), copy.deepcopy(given)
-        call = smallops.fuse(net) if is_fast and request.param == "fuse" else net
-        for _ in range(24):
-            net.zero_grad()
-            (result := first_of(call(given))).sum().backward()
-        assert is_fused(result) == (is_fast and NATIVE)
-        net.zero_grad()
-        return use(call, net, given), [each.grad for each in net.parameters()], torch.rand(())
-
-    def compare(body, use, given=X):
-        expected = outcome(body, use, given, is_fast=False)
-        with impatient() if request.param == "accelerate" else contextlib.nullcontext():
-            found = outcome(body, use, given, is_fast=True)
-        assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
-        return found[0]
-
-    return compare
+from tests.autograd.support import Net, X, plain, with_features
+from tests.fusion.support import recorded, replayed
+from tests.support import run_python
 
 
 def raises(function):
@@ -110,7 +42,7 @@ def test_an_undefined_gradient_stays_undefined(agree):
 def test_an_unused_head_keeps_its_weights_under_ddp(tmp_path):
     program = f"""
         import smallops, torch
-        from tests.autograd.test_requests import Net, X, plain
+        from tests.autograd.support import Net, X, plain
         torch.distributed.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=0, world_size=1)
         net = Net(lambda net, x: (plain(net, x), net.other(x).tanh() * 2))
         before = net.other.weight.clone()
@@ -468,106 +400,3 @@ def test_a_hook_that_hears_of_each_new_node(agree):
         return len(heard)
 
     assert agree(plain, use) == 8
-
-
-# The nodes themselves
-
-
-def test_threads_that_go_back_through_one_node_while_it_expands():
-    net = Net(plain)
-    fused, [expected] = recorded(net, X), grad(net(X).sum(), net.head.weight)
-    wanted, found = [*net.trunk.parameters(), *net.head.parameters()], []
-
-    def work(loss, makes_graph):
-        found.extend(grad(loss, wanted, retain_graph=True, create_graph=makes_graph)[-2] for _ in range(10))
-
-    for _ in range(10):
-        loss = fused(X).sum()
-        threads = [threading.Thread(target=work, args=(loss, each)) for each in (False, False, True)]
-        [each.start() for each in threads], [each.join() for each in threads]
-    assert_close(found, [expected] * 300)
-
-
-@pytest.mark.parametrize("length", [50_000, 140_000])
-def test_a_long_chain_of_nodes_can_be_differentiated_and_dropped(length):
-    weight = torch.ones(2, requires_grad=True)
-    fused, state = recorded(lambda state: state * weight, weight * 1), weight * 1
-    for _ in range(length):
-        state = fused(state)
-    if length < 100_000:
-        state.sum().backward(retain_graph=True)
-        assert weight.grad.tolist() == [length + 1] * 2
-    del state
-
-
-@pytest.mark.native
-def test_a_graph_too_large_for_the_survey():
-    net, order = Net(plain), []
-    total = recorded(net, X)(X)
-    for _ in range(140_000):
-        total = -total
-    for name, each in net.named_parameters():
-        each.register_hook(lambda _, name=name: order.append(name))
-    total.sum().backward()
-    net(X).sum().backward()
-    assert order[:6] == order[6:]
-
-
-def test_hooks_that_were_removed_or_unpickled_do_not_count():
-    net = pickle.loads(pickle.dumps(Net(plain)))
-    net.head.bias.register_hook(print).remove()
-    net.head.bias.register_post_accumulate_grad_hook(print).remove()
-    fused = recorded(net, X)
-    with replayed():
-        for _ in range(40):
-            fused(X).sum().backward()
-
-
-def test_a_hook_that_is_there_at_every_pass_sends_the_function_back_to_torch():
-    net = Net(plain)
-    net.head.bias.register_hook(lambda grad: grad)
-    fused = recorded(net, X)
-    with warns_once("hook", "keep needing torch's own nodes"):
-        for _ in range(40):
-            fused(X).sum().backward()
-    assert not is_fused(fused(X))
-
-
-@pytest.mark.native
-def test_where_native_code_cannot_make_a_node_torch_does(agree, monkeypatch):
-    def use(call, _, x):
-        call(x)[0].sum().backward()
-        grad(call(x)[0].square().sum(), x, create_graph=True)[0].sum().backward()
-
-    cpp.load()
-    monkeypatch.setattr(FACTS, "can_make_nodes", False, raising=False)
-    agree(with_features, use, X.clone().requires_grad_())
-
-
-@pytest.mark.native
-@pytest.mark.parametrize("step", ["_probe_leaves", "_probe_python_nodes", "_probe_copy_slices", "symbol_address"])
-def test_if_the_probe_fails_a_function_with_gradients_runs_as_written(step, monkeypatch):
-    def fail(*_):
-        raise ProbeError("it failed")
-
-    gate.install()
-    monkeypatch.setattr(autograd_probe, step, fail)
-    monkeypatch.setattr(cpp, "_probed", cpp._probed.__wrapped__)
-    net = Net(plain)
-    for fused in map(smallops.fuse, (net, lambda x: net(x).sum().backward())):
-        with warns_once("unsupported", "cannot read this torch's graphs"):
-            [fused(X) for _ in range(4)]
-
-
-@pytest.mark.native
-def test_nodes_leak_nothing():
-    net, x = Net(lambda net, x: (*plain(net, x).unbind(), net.trunk(x).T)), X.clone().requires_grad_()
-    fused = recorded(net, x)
-
-    def counts(calls, makes_graph):
-        for _ in range(calls):
-            grad(sum(each.sum() for each in fused(x)), x, create_graph=makes_graph, retain_graph=True)
-        gc.collect()
-        return [(each._use_count(), word_at(each.untyped_storage()._cdata + 8)) for each in (x, *net.parameters())]
-
-    assert counts(200, False) == counts(200, False) == counts(2, True)

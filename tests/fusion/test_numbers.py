@@ -241,6 +241,32 @@ def test_a_tensor_of_a_number_that_outgrows_its_dtype(dtype):
         assert fused(cap) == torch.tensor(cap, dtype=dtype).double()
 
 
+@pytest.mark.filterwarnings("ignore:smallops")
+@pytest.mark.parametrize("huge", [2**63, 10**40, 10**330])
+@pytest.mark.parametrize("program", [torch.tensor, lambda count: (count * 1.5, float(count), count / 2, X + 1)[-1]])
+def test_an_integer_that_overflows(program, huge):
+    def outcome(function):
+        for count in range(4):
+            function(count)
+        try:
+            return function(huge).tolist()
+        except (OverflowError, ValueError, RuntimeError) as error:
+            return repr(error)
+
+    assert outcome(smallops.fuse(program)) == outcome(program)
+
+
+@pytest.mark.parametrize("bounds", [(np.float32(0.1), 0.1), (0.1, np.float32(0.1)), (np.float32(0), -0.0)])
+def test_numbers_that_only_seem_equal(bounds):
+    def program(first, second):
+        return torch.where(X.double() > X[3], first, second).double(), X.double().clamp(first, second)
+
+    fused = smallops.fuse(program)
+    fused(*(type(each)(7 + place) for place, each in enumerate(bounds)))
+    for _ in range(4):
+        assert str([each.tolist() for each in fused(*bounds)]) == str([each.tolist() for each in program(*bounds)])
+
+
 def test_a_routine_that_needs_grad_follows_its_numbers():
     values = torch.ones(8, requires_grad=True)
 

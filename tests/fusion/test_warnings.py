@@ -4,12 +4,13 @@ import contextlib
 import os
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
 import smallops
-from tests.fusion.support import replayed
+from tests.fusion.support import replayed, settle
 from tests.support import run_python
 
 pytestmark = pytest.mark.native
@@ -75,6 +76,40 @@ def test_warnings_that_become_errors(program):
             given(fused, "error")
 
 
+ARITHMETIC = [
+    lambda x, value: x * float(np.log(value)),
+    lambda x, value: x * float(1 / np.float64(value)),
+    lambda x, value: (1 / np.float32(value), x + 1)[1],
+    lambda x, value: 1 / (x * value).numpy(),
+    lambda x, value: ((x / value).numpy() * np.array([1, -1])).sum(),
+    lambda x, value: torch.from_numpy((x / value).numpy().astype(np.int64)),
+    lambda x, value: (x.add_(1), np.log(x.numpy() * value))[1],
+]
+
+
+@pytest.mark.parametrize("values", [(1.0, 2.0, 3.0, 4.0, 0.0, 0.0, 5.0), (1.0, 0.0, 2.0, 0.0, 0.0, 0.0, 3.0)])
+@pytest.mark.parametrize("program", ARITHMETIC)
+def test_numpys_arithmetic(program, values):
+    def history(function):
+        x = X.clone()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", "smallops")
+            results = [str(function(x, value)) for value in values]
+        return results, x.tolist(), [(str(each.message), each.filename, each.lineno) for each in caught]
+
+    assert history(smallops.fuse(program)) == (expected := history(program))
+    assert expected[-1]
+
+
+def test_what_the_caller_has_numpy_ignore_is_replayed():
+    fused = smallops.fuse(lambda x: np.log(x.numpy()), strict=True)
+    with np.errstate(divide="ignore"):
+        settle(fused, X)
+        with replayed():
+            assert np.isneginf(fused(X * 0)).all()
+
+
 @pytest.mark.parametrize("call", ["x.flip(0).T", "torch.meshgrid(x[0, 0], x[0, 0])[0] + 1"])
 def test_one_that_torch_gives_once(call):
     program = f"""
@@ -102,8 +137,9 @@ def test_single_ops(action):
 
     expected = given(program, action)
     with smallops.accelerate():
-        given(program, "ignore")  # the first call after a change of thresholds goes through smallops' Python
         assert given(program, action) == expected
+        with smallops.thresholds.override(numba=100):
+            assert given(program, action) == expected
 
 
 def test_one_from_a_backward_pass():

@@ -5,17 +5,17 @@
 Values come from a few round ones, so that ties, zeros and numbers that equal a constant all occur.
 """
 
-import collections
+import functools
 import random
 import sys
 import textwrap
-import warnings
 
 import torch
 from torch.nn import functional
 
 import smallops
 from tests.fusion.support import recordings
+from tests.fuzz.support import tally
 
 VALUES = [-1.0, 0.0, 0.25, 0.5, 1.0, 2.0, 3.0]
 NUMBERS = ["c", "c", "d", "n", "(1 - c)", "(c * d)", "max(c, d)", "(n + 1)", "0.5", "2"]
@@ -126,10 +126,7 @@ def check(seed):
     return replays
 
 
-def fuzz(seeds):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return collections.Counter(map(check, seeds))
+fuzz = functools.partial(tally, check)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,15 @@
 python -m tests.fuzz.sizes FIRST_SEED COUNT
 """
 
-import collections
+import functools
 import random
 import sys
-import warnings
 
 import torch
 from torch.nn import functional
 
 import smallops
+from tests.fuzz.support import tally
 
 # Each makes a new `y`, mostly of four columns. {n} is a number that may follow the size.
 LINES = [
@@ -19,7 +19,7 @@ LINES = [
         "y @ w",
         "y.tanh()",
         "y + y.mean(0)",
-        "y / y.var(0).add(1)",
+        "y / torch.cat([y, w]).var(0).add(1)",
         "y * {n}",
         "y / ({n} + 99)",
         "y.softmax(0)",
@@ -85,7 +85,7 @@ def check(seed):
     text = "\n    ".join(["def program(x):", "y = x @ w", *(f"y = {line}" for line in lines), "return y * 2"])
     weight = torch.linspace(-1, 1, 16, dtype=torch.float64).view(4, 4).requires_grad_()
     exec(text, scope := {"torch": torch, "F": functional, "w": weight})
-    fused = smallops.fuse(scope["program"], strict="var(" not in text)  # which warns of too few rows
+    fused = smallops.fuse(scope["program"], strict=True)
     low, step = chance.choice([(2, 1), (4, 2), (6, 6), (22, 1)])
     sizes = [*chance.sample(range(low, low + 6 * step, step), 4), *chance.sample(range(40), 6)]
     for call, rows in enumerate(sizes):
@@ -98,10 +98,7 @@ def check(seed):
     return sum(each.origin is not None for each in fused.__smallops__.store.plans)
 
 
-def fuzz(seeds):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return collections.Counter(map(check, seeds))
+fuzz = functools.partial(tally, check)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,10 @@ Each program runs in torch, and again under `fuse`, under `accelerate` or under 
 into a log: values, `None`s, the types of errors, the order of hooks, and what is still alive. The logs must agree.
 """
 
-import collections
 import contextlib
+import functools
 import random
 import sys
-import warnings
 import weakref
 
 import numpy as np
@@ -21,6 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 import smallops
 from tests.fuzz.gradients import KINKED, SMOOTH, VALUES
+from tests.fuzz.support import tally
 from tests.patching.support import impatient
 
 # {v} is the new variable, and the others are as in `gradients`. All these are exact.
@@ -338,10 +338,7 @@ def check(seed):
     return way, was_fused
 
 
-def fuzz(seeds):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return collections.Counter(map(check, seeds))
+fuzz = functools.partial(tally, check)
 
 
 if __name__ == "__main__":

@@ -219,7 +219,7 @@ OF_FORM = {
     "neither one element": [("setitem", sample(X, MASK, ones(2, dtype=F64))), ("setitem", sample(M, MASK, X))],
     "not of the tensor's dtype": [("setitem", sample(X, INDEX, ones(2, dtype=F64)))],
     "which of two repeats": [("setitem", sample(X, INDEX.repeat(2, 1).T, ones(2, 2)))],
-    "outside the range of float32": [("optim.adam_", adam(lr=1e40))],
+    "outside the range of float32": [("optim.adam_", adam(lr=1e40)), ("norm", sample(X, 1e40))],
     "changes the gradient too": [
         ("optim.sgd_", sample([(ones(3), ones(3), ones(3))], 0.1, 0.9, 0, None, True, False, True, None))
     ],

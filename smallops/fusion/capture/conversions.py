@@ -16,7 +16,7 @@ import torch
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
 from smallops.fusion.capture.nodes import Nodes
-from smallops.fusion.capture.numbers import KINDS
+from smallops.fusion.capture.numbers import KINDS, form_of_array
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.calling import NoConversions
 from smallops.fusion.capture.python.state import State
@@ -42,6 +42,7 @@ _NUMPY = {
     if hasattr(owner, name)
 } | dict.fromkeys((np.linalg.norm, np.float32, np.float64, np.int64), "")
 _MAY_RETURN_THEIR_OPERAND = {*_VIEWING.split(), "array", "astype", ""}
+_MOVING = {*_VIEWING.split(), "array", "copy", "flatten", "item", "tolist", "concatenate", "stack"}
 _OF_SEQUENCES = {sum, min, max, any, all, math.prod, math.fsum}
 _OF_NUMBERS = {float, int, abs, round, pow, min, max, *(each for each in vars(math).values() if callable(each))}
 _OF_NUMBERS |= {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")}
@@ -132,7 +133,7 @@ class Conversions(NoConversions):
         state = self._state
         with self._nodes.unwatched, self._status.noting_errors:
             tensor = torch.from_numpy(array)
-            slot = state.slot_of(array)
+            slot = state.slots.of(array)
             if form_of(array) and (slot or state.has(array)):
                 self._tracker.add_array(tensor, array, slot)
             elif self._tape.varies(array):
@@ -196,7 +197,7 @@ class Conversions(NoConversions):
         if not self._status.obstacle:
             with self._status.attempt:
                 return handler(function, args, kwargs)
-        return function(*args, **kwargs)
+        return self._tape.listened_to(function)(*args, **kwargs)
 
     def _to_tensor(self, function: Any, args: Any, _: Kwargs) -> torch.Tensor:
         if function is torch.from_numpy:
@@ -216,7 +217,7 @@ class Conversions(NoConversions):
             return tape.compute(function, *args)
         args = mapped(lambda leaf: tape.pinned(leaf) if type(leaf) is slice else leaf, args)
         with self._status.noting_errors:
-            result = function(*args, **kwargs)
+            result = tape.listened_to(function)(*args, **kwargs)
         with self._status.attempt:
             self._shared.check_unwritten(arrays)
             if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
@@ -228,9 +229,10 @@ class Conversions(NoConversions):
             operands = [each if tape.varies(each) or self._state.has(each) else each.copy() for each in operands]
             is_steady = not any(map(tape.is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
             self._state.memories.note_step()
-            result = tape.note(call, operands, result, may_raise=not (is_steady and arrays) or function is int)
+            may_raise = not (is_steady and arrays) or function is int
+            result = tape.note(call, operands, result, may_raise, _computes(function, arrays, result))
             if type(result) is np.ndarray and not is_steady:
-                tape.compute(_form_of_array, result)
+                tape.compute(form_of_array, result)
             elif type(result) is np.ndarray and len(arrays) == 1:
                 self._note_view(result, arrays[0])
         return result
@@ -238,7 +240,7 @@ class Conversions(NoConversions):
     def _note_view(self, result: Array, source: Array) -> None:
         base = self._bases.get(id(source), source)
         is_view = result is not base and result.dtype == base.dtype and np.may_share_memory(result, base)
-        if is_view and self._state.slot_of(base):
+        if is_view and self._state.slots.of(base):
             self._bases[id(result)] = base
 
 
@@ -270,9 +272,13 @@ def _is_data(value: Any) -> bool:
     return type(value) in objects.PLAIN_ATOMS or is_dtype
 
 
+def _computes(function: Any, arrays: list[Array], result: object) -> bool:
+    """Moving elements gives no warning, unless it casts them."""
+    is_cast = type(result) is np.ndarray and any(each.dtype != result.dtype for each in arrays)
+    return not (
+        function in (operator.getitem, float, bool) or (_NUMPY.get(function) in _MOVING and arrays and not is_cast)
+    )
+
+
 def _any_varies(tape: Any, values: Args) -> bool:
     return any(map(tape.varies, leaves(tuple(values))))
-
-
-def _form_of_array(array: Array) -> tuple[object, ...]:
-    return array.dtype, array.shape, array.strides

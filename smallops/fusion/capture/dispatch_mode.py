@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -22,6 +21,7 @@ from smallops.fusion.capture import sizes
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.lstm import Lstms
 from smallops.fusion.capture.nodes import Nodes, without_values
+from smallops.fusion.capture.numbers import plain_number
 from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames
 from smallops.fusion.capture.python.modes import DISPATCH_MODES
@@ -29,6 +29,7 @@ from smallops.fusion.capture.python.switches import Switches
 from smallops.fusion.capture.python.tracing import call_muted
 from smallops.fusion.capture.status import Outlook
 from smallops.fusion.capture.training import AutogradWatcher
+from smallops.fusion.graph.arithmetic import is_equal
 from smallops.fusion.graph.ir import Layout, Node, Root, assert_true, expect
 from smallops.fusion.graph.selection import NO_KERNEL, KernelCall
 from smallops.fusion.graph.templates import flat_call
@@ -254,7 +255,7 @@ class DispatchMode(TorchDispatchMode):
         def restored(key: int | str, value: object) -> object:
             if type(value) in (int, float) and any(word in kinds[key] for word in ("Tensor", "number", "float")):
                 for number in self.numbers:
-                    if number == value and isinstance(number, int | np.integer) == isinstance(value, int):
+                    if is_equal(plain_number(number), value):
                         self.matches.append(number)
                         return number if type(number) is type(value) else self._tape.compute(type(value), number)
             return value

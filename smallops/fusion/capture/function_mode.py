@@ -20,7 +20,7 @@ from smallops.fusion.capture import sizes, training
 from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.fusion.capture.nodes import Nodes
-from smallops.fusion.capture.numbers import KINDS
+from smallops.fusion.capture.numbers import KINDS, plain_number
 from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.capture.python.switches import Switches, saved_tensors_hooks
@@ -153,9 +153,12 @@ class FunctionMode(TorchFunctionMode):
         if not (self._tape.is_symbolic(value) and type(value) in (int, float)):
             return False
         dtype = options.get("dtype") or (torch.get_default_dtype() if type(value) is float else torch.int64)
+        if type(value) is int:
+            is_usual = dtype in (torch.float32, torch.float64, torch.int64)
+            return is_usual and self._tape.compute(_fits_int64, value, may_raise=False)
         if dtype is torch.float32:
             return self._tape.compute(_fits_float32, value, may_raise=False)
-        return dtype is torch.float64 or (dtype is torch.int64 and type(value) is int)
+        return dtype is torch.float64
 
     def _window(self, base: Tensor, key: tuple[Any, ...]) -> object:
         known = self._tape.plain(key)
@@ -235,10 +238,14 @@ class FunctionMode(TorchFunctionMode):
         if use is NumberUse.UNKNOWN or not any(map(self._tape.is_symbolic, given)):
             return self._tape.pinned((args, kwargs))
         # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
-        constants = [each for each in given if type(each) in KINDS and not self._tape.is_symbolic(each)]
+        constants = [plain_number(each) for each in given if type(each) in KINDS and not self._tape.is_symbolic(each)]
 
         def if_plain_to_see(value: object) -> object:
-            return value if self._tape.is_symbolic(value) and value not in constants else self._tape.pinned(value)
+            return (
+                value
+                if self._tape.is_symbolic(value) and plain_number(value) not in constants
+                else self._tape.pinned(value)
+            )
 
         args, kwargs = tuple(map(if_plain_to_see, args)), {key: if_plain_to_see(kwargs[key]) for key in kwargs}
         tensors = tensors_in(given)
@@ -337,6 +344,10 @@ def _op_of(name: str) -> Op | None:
 
 def _fits_float32(number: float) -> bool:
     return not FLOAT32_MAX < abs(number) < np.inf
+
+
+def _fits_int64(number: int) -> bool:
+    return -(2**63) <= number < 2**63
 
 
 def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:

@@ -13,15 +13,26 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from smallops.dispatch.trees import leaves, mapped
-from smallops.fusion.graph.arithmetic import Arithmetic, Operation
+from smallops.fusion.graph.arithmetic import Arithmetic, Operation, raising
 from smallops.fusion.graph.ir import Symbol
 
 T = TypeVar("T")
 
 KINDS = (int, float, np.int64, np.float32, np.float64)
 
+
+def plain_number(number: Any) -> int | float:
+    """Return it as torch takes it. NumPy would compare a float32 with a float at the lower precision."""
+    return number.item() if isinstance(number, np.generic) else number
+
+
+def form_of_array(array: Any) -> tuple[object, ...]:
+    return array.dtype, array.shape, array.strides
+
+
 _SAFE_OPERATORS = ("add", "sub", "mul", "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne")
 _NEVER_RAISING = {bool, float, type, abs, *(getattr(operator, name) for name in _SAFE_OPERATORS)}
+_SILENT = (bool, float, type, form_of_array)
 
 
 class Tape:
@@ -42,6 +53,7 @@ class Tape:
         self.arrays: dict[int, int] = {}
         self.lent: set[int] = set()
         self._on_pin = on_pin
+        self.listened_to: Callable[[Callable[..., object]], Callable[..., object]] = lambda function: function
         self._callers_handling = np.geterr()  # of floating-point errors
         self._reads: list[int] = []
         self._operations: list[Operation] = []
@@ -75,22 +87,33 @@ class Tape:
     def compute(self, function: Callable[..., object], *operands: object, may_raise: bool | None = None) -> Any:
         """Return a symbolic number if the result is a number. Any other but an array must be the same at each call."""
         try:
-            result = function(*map(self._original, operands))
+            result = self.listened_to(function)(*map(self._original, operands))
         except Exception:  # which the function may catch
             self._outcomes += (each for each in map(self.place_of, operands) if type(self.values[each]) in KINDS)
             raise
         if may_raise is None:
             is_safe_division = function is operator.truediv and not self.varies(operands[1])
-            may_raise = not (is_safe_division or function in _NEVER_RAISING)
+            may_overflow = type(result) is float and any(type(each) is int and self.varies(each) for each in operands)
+            may_raise = may_overflow or not (is_safe_division or function in _NEVER_RAISING)
         return self.note(function, operands, result, may_raise)
 
-    def note(self, function: Callable[..., object], operands: Sequence[object], result: object, may_raise: bool) -> Any:
-        """Like `compute`, for a call that has been made."""
+    def note(
+        self,
+        function: Callable[..., object],
+        operands: Sequence[object],
+        result: object,
+        may_raise: bool,
+        computes: bool = True,
+    ) -> Any:
+        """Like `compute`, for a call that has been made. One that only moves or views elements `computes` nothing."""
         places = tuple(map(self.place_of, operands))
         is_numpys = any(isinstance(each, np.generic | np.ndarray) for each in (result, *operands))
-        if is_numpys and (handling := np.geterr()) != self._callers_handling:
-            function, may_raise = functools.partial(_with_errstate, handling, function), True
-        self._operations.append(Operation(place := self._add(result), function, places, may_raise))
+        may_warn = is_numpys and computes and function not in _SILENT
+        if may_warn and (handling := np.geterr()) != self._callers_handling:
+            function = functools.partial(_with_errstate, raising(handling), function)
+        self._operations.append(
+            Operation(place := self._add(result), function, places, may_raise or may_warn, may_warn)
+        )
         return self._tracked(place)
 
     # Accounting for their uses

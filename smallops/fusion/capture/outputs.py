@@ -116,8 +116,8 @@ class Outputs:
             return tape.symbol(value)
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(value, name)
-        if state.slot_of(value) and type(value) in (list, dict):
-            return Argument(state.slot_of(value))
+        if state.slots.of(value) and type(value) in (list, dict):
+            return Argument(state.slots.of(value))
         is_dead = type(value) is weakref.ref and value() is None
         if is_dead or (isinstance(value, (*objects.ATOMS, torch.Size)) and not any(map(tape.varies, leaves(value)))):
             return value

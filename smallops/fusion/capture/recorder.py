@@ -61,6 +61,7 @@ class Recorder:
         self.generators = Generators()
         self.switches = Switches(state)
         warner = Warner(state, status)
+        tape.listened_to = warner.of_arithmetic
         calls = Calls(state, self.generators)
         self.facts = Facts(calls) if settings.notes_facts else None
         self.observer = Observer(status, calls, self.facts)
@@ -97,5 +98,14 @@ class Recorder:
         self.nodes.listed.clear()
         parts = self.nodes.windows, self.nodes.shared, self.lstms, self._conversions, self.tracker, self.observer
         state = self.state
-        for part in (*parts, self.instructions, state.variables, state.changes, state.holdings, state, self.tape):
+        for part in (
+            *parts,
+            self.instructions,
+            state.variables,
+            state.changes,
+            state.holdings,
+            state.slots,
+            state,
+            self.tape,
+        ):
             vars(part).clear()

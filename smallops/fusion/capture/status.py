@@ -100,6 +100,7 @@ class Status:
     def on_pin(self) -> None:
         self.pinned_at = self.pinned_at or (None if self.obstacle else user_place())
 
-    def _on_error(self, _: Exception) -> None:
+    def _on_error(self, error: Exception) -> None:
         """The function may catch an op's error, and would then have branched on values."""
-        self.note(Obstacle(Code.ERROR, "it catches an error of an op"))
+        if not isinstance(error, UnrecordableError):
+            self.note(Obstacle(Code.ERROR, "it catches an error of an op"))

@@ -95,7 +95,7 @@ class Tracker:
         """Note a tensor whose form the function may rely on, even if it never reads an element."""
         if id(tensor) in self._known:
             return
-        if slot := self._state.slot_of(tensor):
+        if slot := self._state.slots.of(tensor):
             self._add_input(tensor, self._state.source(tensor), argument=slot)
         elif id(tensor) in self._state.found:
             storage = tensor.untyped_storage()._cdata if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
@@ -155,7 +155,7 @@ class Tracker:
         grad = self.gradients[holder] = holder.grad
         if self._undo:
             self._undo.grads.append((holder, grad))
-        if grad is None or id(grad) in self._known or id(grad) in self._state.found or self._state.slot_of(grad):
+        if grad is None or id(grad) in self._known or id(grad) in self._state.found or self._state.slots.of(grad):
             self._state.tie(grad)
         else:
             self._add_input(grad, f"{root.name}.grad", gradient_of=root)

@@ -25,6 +25,7 @@ class Operation(NamedTuple):
     function: Callable[..., object]
     operands: tuple[int, ...]
     may_raise: bool = True
+    may_warn: bool = False  # as NumPy does of floating-point errors
 
 
 class Stage(NamedTuple):
@@ -104,7 +105,7 @@ class Arithmetic(NamedTuple):
     ) -> Callable[[Numbers, object], Numbers | None]:
         """Return a function that takes in a value that was read, and does its stage.
 
-        Unless it `raises`, it gives None for an error, such as a warning of NumPy's that the filters make one.
+        Unless it `raises`, it gives None for an error. A warning of NumPy's counts as one.
         """
         work_out = self._worker(stage, native, raises)
 
@@ -126,11 +127,17 @@ class Arithmetic(NamedTuple):
 
         latest = dict.fromkeys(native, (object(), b""))  # an optimizer's settings seldom change
 
+        def operate(values: list[object]) -> None:
+            for place, function, operands in operations:
+                values[place] = function(*map(values.__getitem__, operands))
+
+        operate_safely = _unwarned(operate) if any(each.may_warn for each in stage.operations) else operate
+
         def work_out(numbers: Numbers) -> Numbers | None:
             forms, values = numbers
             try:
-                for place, function, operands in operations:
-                    values[place] = function(*map(values.__getitem__, operands))
+                if operations:
+                    operate_safely(values)
                 for place, outcome in outcomes:
                     if values[place] is not outcome and not is_equal(values[place], outcome):
                         return None
@@ -157,6 +164,25 @@ class Arithmetic(NamedTuple):
 
     def shown(self, places: Sequence[int]) -> str:
         return repr([(place, self.values[place]) for place in places])
+
+
+def raising(handling: Mapping[str, object]) -> Any:
+    """Return NumPy's handling of floating-point errors, but with an exception for each that it does not ignore."""
+    return {kind: "ignore" if action == "ignore" else "raise" for kind, action in handling.items()}
+
+
+def _unwarned(operate: Callable[[list[object]], None]) -> Callable[[list[object]], None]:
+    """A warning must come from the program's own line, so in its place there is an error."""
+
+    def attempt(values: list[object]) -> None:
+        try:
+            with np.errstate(all="raise"):  # quicker than to ask what is ignored
+                return operate(values)
+        except FloatingPointError:
+            with np.errstate(**raising(np.geterr())):
+                return operate(values)
+
+    return attempt
 
 
 def is_equal(value: object, outcome: object) -> bool:

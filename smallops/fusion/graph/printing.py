@@ -51,7 +51,7 @@ class Printer:
 
     def _stage(self, stage: Stage) -> list[str]:
         numbers, lines = self._graph.arithmetic, []
-        for place, function, operands, _ in stage.operations:
+        for place, function, operands, *_ in stage.operations:
             shown = (f"${each}" if each in self._changing else reprlib.repr(numbers.values[each]) for each in operands)
             lines.append(f"${place} = {getattr(function, '__name__', 'read').strip('_')}({', '.join(shown)})")
         return lines + [f"require ${place} == {numbers.values[place]!r}" for place in stage.outcomes]

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from smallops.native.abi import cpython
-from smallops.native.abi.cpython import NumpyScalar, PyFloat, PyList, PyObject, PyTuple
+from smallops.native.abi.cpython import NumpyScalar, PyArray, PyBytes, PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.plan import DONE, FAILED, MAX_SLOTS, STALE, Frame
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
@@ -22,19 +22,19 @@ ATTRIBUTE = 7  # one that C code stores, such as a slot
 KEY = 8  # like `ENTRY`, whatever the value
 CONTAINS = 9  # like `LOOKUP`, to find any value
 QUERY = 10  # what `key`, a native function that cannot fail, returns for it
+ARRAY = 11  # a NumPy array, to have the dtype `key` and to be as the `ArrayImage` in the bytes `expected` says
 
-CALL = (
-    11  # what the holder returns for `position` objects, whose addresses lie at `key`. Only this can run Python code.
-)
+# What the holder returns for `position` objects, whose addresses lie at `key`. Only this can run Python code.
+CALL = 12
 
 # What a guard looks at in the argument in the slot `position`.
-ARGUMENT = 12
-OTHER_ARGUMENT = 13  # to be any object but `expected`
-SAME_ARGUMENTS = 14  # whether the slot `key` holds the same object is `expected`
-ARGUMENT_ATTRIBUTE = 15  # in its instance dict
-ARGUMENT_STORED = 16  # like `ATTRIBUTE`
-ARGUMENT_TYPE = 17
-ARGUMENT_QUERY = 18
+ARGUMENT = 13
+OTHER_ARGUMENT = 14  # to be any object but `expected`
+SAME_ARGUMENTS = 15  # whether the slot `key` holds the same object is `expected`
+ARGUMENT_ATTRIBUTE = 16  # in its instance dict
+ARGUMENT_STORED = 17  # like `ATTRIBUTE`
+ARGUMENT_TYPE = 18
+ARGUMENT_QUERY = 19
 
 
 class PackedGuard(Struct):
@@ -75,6 +75,16 @@ class Group(Struct):
     is_version: int  # if not, `seen` stays: an equal number may lie at an address that is later used again
     guards: int
     count: int
+
+
+class ArrayImage(Struct):
+    """How an array was. Its sizes and strides come next, and then its elements in order, unless any will do."""
+
+    flags: int
+    rank: int
+    item_bytes: int
+    count: int  # of the elements that follow
+    words: Annotated[Pointer[int], Inline(1)]
 
 
 class Word(Struct):
@@ -205,6 +215,9 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
         found = cpython.vectorcall(key, cells, 1, 0)
         cpython.decref(found)  # it is only compared by its address
         return found == _object(guard.expected, frame)
+    elif kind == ARRAY:
+        image = ArrayImage(PyBytes(_object(guard.expected, frame)).content.address)
+        return PyArray(holder).descriptor.address == key and _fits(PyArray(holder), image)
     elif kind == OTHER_ARGUMENT:
         return holder != _object(guard.expected, frame)
     elif kind == ARGUMENT_TYPE:
@@ -231,6 +244,28 @@ def _accepts(found: Object, expected: int, of_class: int, frame: Frame, table: T
     if found != Word(expected).value:
         Word(expected).value = found
         table.has_changed = 1
+    return True
+
+
+@out_of_line
+@scalar_loops
+def _fits(array: PyArray, image: ArrayImage) -> bool:
+    rank, width = image.rank, image.item_bytes
+    if array.flags != image.flags or array.rank != rank:
+        return False
+    for axis in range(rank):
+        if array.sizes[axis] != image.words[axis] or array.strides[axis] != image.words[rank + axis]:
+            return False
+    elements = (image.words + 2 * rank).address
+    if array.flags & cpython.C_CONTIGUOUS:
+        return cpython.compare_bytes(array.data, elements, image.count * width) == 0
+    for index in range(image.count):
+        address, rest = array.data, index
+        for axis in range(rank):
+            size = array.sizes[rank - 1 - axis]
+            address, rest = address + rest % size * array.strides[rank - 1 - axis], rest // size
+        if cpython.compare_bytes(address, elements + index * width, width):
+            return False
     return True
 
 

@@ -4,6 +4,7 @@ import threading
 import types
 from typing import Any
 
+import numpy as np
 import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
@@ -16,6 +17,7 @@ from smallops.native.runtime import guards as kinds
 NextStep = tuple[object, tuple[object, ...]] | None  # a callable that the rules go on to, and its arguments
 
 _FORM_OF_AN_ARRAY = ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes", "__class__")
+_PLACE_OF_AN_ARRAY = ("data", "ctypes", "__array_interface__", "__array_struct__")
 _STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -121,7 +123,7 @@ def _need_identity(state: State, holder: object, reason: str) -> None:
 
 def _own(state: State, holder: Any, name: str) -> object:
     if state.is_argument(holder) and not state.is_tied(holder):
-        state.argument_attribute(holder, name)
+        state.slots.guard_lack_of(holder, name)
     if issubclass(type(holder), objects.PROXIES):
         state.contents(holder)
     attributes = own_dict(state, holder)
@@ -148,6 +150,8 @@ def _stored(state: State, holder: Any, name: str) -> None:
         if name not in _FORM_OF_AN_ARRAY:
             state.contents(holder)
     elif name != "__class__" and state.has(holder):
+        if name in _PLACE_OF_AN_ARRAY and issubclass(type(holder), np.ndarray):
+            state.find(holder, state.source(holder))
         if objects.hides_state(type(holder)):
             state.contents(holder)
         if not issubclass(type(holder), type) or objects.can_change(holder):
@@ -160,7 +164,7 @@ def _of_a_tensor(state: State, tensor: torch.Tensor, name: str) -> None:
         if name == "grad" and state.has(tensor) and tensor.is_leaf and getattr(tensor.grad, "__dict__", None):
             state.stored_attribute(tensor, name)  # so that its Python attributes are guarded
         elif name in ("is_leaf", "retains_grad") and tensor.requires_grad and state.is_argument(tensor):
-            state.argument_stored(tensor, name, getattr(tensor, name))
+            state.slots.guard_stored(tensor, name, getattr(tensor, name))
         elif name == "_base" or (name in ("is_leaf", "grad_fn", "retains_grad") and tensor.requires_grad):
             if state.is_argument(tensor):
                 state.find(tensor, "an argument")  # which ties the recording to it

@@ -8,10 +8,11 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from smallops.fusion.capture.python import objects, versions
-from smallops.fusion.capture.python.guards import ABSENT, Guard, field_offset
+from smallops.fusion.capture.python.guards import ABSENT, Guard, field_offset, of_array
 from smallops.fusion.capture.python.holdings import Holdings
 from smallops.fusion.capture.python.table import Table, can_be_followed, can_be_watched
 from smallops.fusion.graph.references import Reference
@@ -78,9 +79,10 @@ class Checker:
             for item in (*holdings.compared.values(), *filter(_is_known_by_identity, self._fixed.values())):
                 table.cell_of(item)
             self._referring = [_referring(each, holdings.refer) for each in listed if _may_be_updated(each)]
-            holdings.kept += table.kept()
         refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
         table.close(holdings.references.values() if holdings else (), refresh)
+        if holdings:
+            holdings.kept += table.held()
         self._fixed.clear()
 
     def __iter__(self) -> Iterator[Guard]:
@@ -142,7 +144,7 @@ class Checker:
         guards.append(guard)
         words += kind, position, *fields
         for item in followed:
-            for each in _of_items(item, source) if issubclass(type(item), tuple) else ():
+            for each in _of_a_stand_in(item, source):
                 self._add(each, guards, words)
 
     def _is_to_follow(self, item: object) -> bool:
@@ -205,10 +207,14 @@ def _is_of_a_dict(guard: Guard) -> bool:
     return guard.kind in (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
 
 
-def _of_items(items: Any, source: str) -> Iterator[Guard]:
-    yield Guard(native.LENGTH, items, None, tuple.__len__(items), ABSENT, source)
-    for place, item in enumerate(tuple.__iter__(items)):
-        yield Guard(native.FIELD, items, None, PyTuple.fields["items"].offset + place * WORD, item, source)
+def _of_a_stand_in(followed: Any, source: str) -> Iterator[Guard]:
+    """Yield what another object must have in common with this one, whatever the call has read of it."""
+    if issubclass(type(followed), np.ndarray):
+        yield of_array(followed, source, with_elements=False)
+    elif issubclass(type(followed), tuple):
+        yield Guard(native.LENGTH, followed, None, tuple.__len__(followed), ABSENT, source)
+        for place, item in enumerate(tuple.__iter__(followed)):
+            yield Guard(native.FIELD, followed, None, PyTuple.fields["items"].offset + place * WORD, item, source)
 
 
 def _found_by(guard: Guard) -> Iterator[object]:

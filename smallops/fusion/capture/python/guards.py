@@ -1,12 +1,17 @@
 """One thing that a recording relies on."""
 
+import array
 import ctypes
 import functools
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from smallops.native.abi.search import offset_of
+from smallops.native.runtime import guards as kinds
 
 ABSENT: Any = object()
 
@@ -33,6 +38,22 @@ def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object
     for key, value in list(dict.items(mapping)):
         yield position.value, key, value
         _next_entry(mapping, ctypes.addressof(position), None, None)
+
+
+def of_array(item: Any, source: str, with_elements: bool) -> Guard:
+    """Return a guard of all that NumPy knows of an array, except for where it lies."""
+    view, dtype = np.ndarray.view(item, np.ndarray), vars(np.ndarray)["dtype"].__get__(item)
+    flags = vars(np.ndarray)["flags"].__get__(item).num
+    words = flags, view.ndim, view.itemsize, view.size * with_elements, *view.shape, *view.strides
+    image = array.array("q", words).tobytes() + (view.tobytes() if with_elements else b"")
+    return Guard(kinds.ARRAY, item, dtype, 0, image, source)
+
+
+@functools.cache
+def referent_offset() -> int:
+    """Return where a weak reference keeps its object, or None once that is dead."""
+    reference = weakref.ref(Guard)
+    return offset_of("a referent", id(Guard), id(reference), type(reference).__basicsize__)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import gc
 import types
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 
 from smallops.fusion.graph.references import Reference
@@ -41,10 +42,10 @@ class Holdings:
         self.kept.append(item)
 
     def what_would_stay_alive(self) -> str | None:
-        """Name a module, a tensor or a generator that the kept objects lead to, if there is one."""
+        """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
         found, seen = list(self.kept), set[int]()
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), torch.nn.Module | torch.Tensor | torch.Generator):
+            if issubclass(type(item), torch.nn.Module | torch.Tensor | np.ndarray | torch.Generator):
                 return f"a {type(item).__name__}"
             if len(seen) > _MAX_SEARCHED:
                 return "thousands of objects"

@@ -9,7 +9,6 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,11 +17,11 @@ import torch
 
 from smallops.dispatch.obstacles import Place
 from smallops.dispatch.trees import Args, Kwargs
+from smallops.dispatch.warned import PACKAGE_FOLDER
 
 _STANDARD, _TORCH, _NUMPY = (os.path.dirname(module.__file__ or "") for module in (os, torch, np))
-_SMALLOPS = str(Path(__file__).parents[3])
 _NUMBA = os.path.dirname(getattr(importlib.util.find_spec("numba"), "origin", None) or "numba/")  # without importing it
-_ROOTS = {"smallops": _SMALLOPS, "torch": _TORCH, "numpy": _NUMPY, "numba": _NUMBA, "python": _STANDARD}
+_ROOTS = {"smallops": PACKAGE_FOLDER, "torch": _TORCH, "numpy": _NUMPY, "numba": _NUMBA, "python": _STANDARD}
 _INSTALLED = ("python/site-packages/", "python/dist-packages/")
 
 

@@ -20,7 +20,8 @@ class Memories:
         self._listed: list[_Memory] = []
         self._changed = ""  # the source of one that was not as its guard has it, at some step
 
-    def add(self, item: object, snapshot: object, source: str) -> None:
+    def add(self, item: object, source: str) -> None:
+        snapshot = objects.snapshot_of_memory(item)
         self._listed.append(_Memory(source, item, snapshot, objects.bounds(objects.memory_of(item))))
 
     def note_step(self) -> None:
@@ -31,10 +32,20 @@ class Memories:
 
     def check(self, written: list[torch.Tensor]) -> None:
         """Raise `UnrecordableError` unless they have stayed as they were throughout the call."""
-        for storage in map(torch.Tensor.untyped_storage, written):
+        if source := self._shared_with(written):
+            raise UnrecordableError(Code.NUMPY, f"it reads `{source}`, whose memory it also writes as a tensor")
+        if self._changed:
+            raise UnrecordableError(Code.NUMPY, f"it writes to `{self._changed}`, and later puts it back as it was")
+
+    def check_results(self, made: list[torch.Tensor]) -> None:
+        """A replay would give such a tensor memory of its own."""
+        if source := self._shared_with(made):
+            raise UnrecordableError(Code.NUMPY, f"it returns or stores a tensor on a view of `{source}`")
+
+    def _shared_with(self, tensors: list[torch.Tensor]) -> str | None:
+        for storage in map(torch.Tensor.untyped_storage, tensors if self._listed else ()):
             start = storage.data_ptr()
             for source, _, _, addresses in self._listed:
                 if start < addresses.stop and addresses.start < start + storage.nbytes():
-                    raise UnrecordableError(Code.NUMPY, f"it reads `{source}`, whose memory it also writes as a tensor")
-        if self._changed:
-            raise UnrecordableError(Code.NUMPY, f"it writes to `{self._changed}`, and later puts it back as it was")
+                    return source
+        return None

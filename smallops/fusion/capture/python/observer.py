@@ -212,7 +212,7 @@ class Observer:
                 self._guard(function)
             if known.code is not as_written.__code__:
                 for argument, parameter in zip(known.arguments(slots), known.parameters, strict=True):
-                    self._state.name(argument, parameter)
+                    self._state.sources.name(argument, parameter)
         if known.parameters == (".0",):  # a generator expression's iterable, which Python 3.15 opens unobserved
             self._calls.iterate(slots[0])
 

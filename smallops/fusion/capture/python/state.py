@@ -15,11 +15,13 @@ from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, Changes
 from smallops.fusion.capture.python.checker import holds
-from smallops.fusion.capture.python.guards import ABSENT, Guard, entries, field_offset
+from smallops.fusion.capture.python.guards import ABSENT, Guard, entries, field_offset, of_array, referent_offset
 from smallops.fusion.capture.python.holdings import Holdings
 from smallops.fusion.capture.python.libraries import user_place
 from smallops.fusion.capture.python.locations import Location, Where
 from smallops.fusion.capture.python.memories import Memories
+from smallops.fusion.capture.python.slots import Slots
+from smallops.fusion.capture.python.sources import Sources
 from smallops.fusion.capture.python.variables import MAX_ARRAY_BYTES, Variables
 from smallops.fusion.graph.ir import Variable
 from smallops.native.runtime import guards as kinds
@@ -27,9 +29,6 @@ from smallops.native.runtime.replay import TUPLE_ITEM
 
 MAX_GUARDS = 20_000
 
-_REFERENT_OFFSET = object.__basicsize__  # a weak reference's first field, which is None once it is dead
-# A dict of these is not worth showing: `self.net` says more than `self._modules['net']`.
-_NAMESPACES = (".__dict__", "._modules", "._parameters", "._buffers")
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
 _SPECIAL_METHODS = (
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
@@ -65,11 +64,8 @@ class State:
         self.variables = variables
         self.changes = Changes()
         self.tape = tape
-        self._by_slot = dict(arguments)
-        self._slots = {id(each): slot for slot, each in reversed(arguments.items())}
-        self._argument_guards: dict[Hashable, Guard] = {}
-        self._sources: dict[int, str] = {}
-        self._unnamed: set[int] = set()
+        self.slots = Slots(arguments)
+        self.sources = Sources()
         self._guards: dict[Where, Guard] = {}
         self._later: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
         self._known_by_identity: set[int] = set()  # it has come by two ways, or been compared with another
@@ -79,13 +75,13 @@ class State:
         self._classes: set[int] = set()  # whose special methods are all guarded
         self.without_variables: set[int] = set()
         self.memories = Memories()
-        self.holdings = Holdings(self.source)
+        self.holdings = Holdings(self.sources.of)
 
     def aside(self) -> "State":
         """Return another that knows the same objects, and that has no variables."""
         tape = Tape()
         other = State({}, Variables(0, None, tape), tape)
-        other.found, other._sources = dict(self.found), dict(self._sources)
+        other.found, other.sources = dict(self.found), self.sources.copy()
         return other
 
     # Finding objects
@@ -99,7 +95,7 @@ class State:
         if type(item) not in objects.PLAIN_ATOMS:
             self.holdings.fixed[id(item)] = item
             if until_named and id(item) not in self.found:
-                self._unnamed.add(id(item))
+                self.sources.await_name(item)
         return self._reach(item, source, owner)
 
     def _reach(self, item: object, source: str, owner: object = None) -> Any:
@@ -111,7 +107,8 @@ class State:
             if type(item) is list:
                 self._known_by_identity.add(id(item))
             return item
-        self.found[id(item)], self._sources[id(item)] = item, source
+        self.found[id(item)] = item
+        self.sources.put(item, source)
         if issubclass(type(item), tuple | frozenset):
             reach = self._reach if issubclass(type(item), tuple) else self.find  # a tuple's items can have guards
             for place, each in enumerate(objects.items_of(item)):
@@ -130,31 +127,20 @@ class State:
         """Return a reference if a value is one of the program's objects, or else the value."""
         return self.holdings.refer(value) if self.has(value) else value
 
-    def name(self, item: object, parameter: str) -> None:
-        if id(item) in self._unnamed:
-            self._unnamed.remove(id(item))
-            self._sources[id(item)] = parameter
-
     def has(self, item: object) -> bool:
         return id(item) in self.found or issubclass(type(item), type | types.ModuleType)
 
     def source(self, item: object) -> str:
-        if issubclass(type(item), type):
-            return vars(type)["__name__"].__get__(item)
-        return self._sources.get(id(item), f"a {type(item).__name__}")
-
-    def slot_of(self, item: object) -> int:
-        """Return that of an argument or a variable, or else zero."""
-        return self._slots.get(id(item), 0)
+        return self.sources.of(item)
 
     def is_argument(self, item: object) -> bool:
         """Return whether another tensor may take this one's place, as an argument or as a variable."""
-        return id(item) in self._slots and issubclass(type(item), torch.Tensor)
+        return issubclass(type(item), torch.Tensor) and bool(self.slots.of(item))
 
     def tie(self, item: object) -> None:
         """If it is or might become a variable, rely on its being this very object after all."""
         self._known_by_identity.add(id(item))
-        if self.slot_of(item) in self.variables.objects:
+        if self.slots.of(item) in self.variables.objects:
             self.find(item, self.source(item))
         if id(item) in self.found:
             self.holdings.compared[id(item)] = item
@@ -163,16 +149,15 @@ class State:
         return id(item) in self.tape.arrays
 
     def is_tied(self, item: object) -> bool:
-        return id(item) in self.found and self.slot_of(item) in self.variables.objects
+        return id(item) in self.found and self.slots.of(item) in self.variables.objects
 
     # Reads. Each returns what is there, or `ABSENT`.
 
     def type_of(self, item: object) -> type:
         kind = type(item)
         self.tape.pin_type(item)
-        if self.is_argument(item):  # a signature does not tell a parameter from a tensor
-            slot = self._slots[id(item)]
-            self._argument_guards.setdefault(slot, Guard(kinds.ARGUMENT_TYPE, None, None, slot, kind))
+        if self.is_argument(item):
+            self.slots.guard_type(item)
         if id(item) not in self._typed and self.has(item):
             self._typed.add(id(item))
             if objects.can_change(kind):
@@ -203,10 +188,8 @@ class State:
     def _add_variable(self, slot: int) -> None:
         if type(item := self.variables.objects[slot]) in KINDS:
             return
-        self._by_slot[slot] = item
-        self._sources.setdefault(id(item), self.variables.listed[slot - min(self.variables.objects)].name)
-        if (first := self._slots.setdefault(id(item), slot)) != slot:
-            self._argument_guards[slot, kinds.SAME_ARGUMENTS] = Guard(kinds.SAME_ARGUMENTS, None, first, slot, 1)
+        self.slots.add(slot, item)
+        self.sources.put_if_new(item, self.variables.listed[slot - min(self.variables.objects)].name)
 
     def class_attribute(self, kind: type, name: str) -> Any:
         value = objects.class_attribute(kind, name)
@@ -249,7 +232,7 @@ class State:
     def referent(self, reference: weakref.ref[Any]) -> None:
         source = f"{self.source(reference)}()"
         target = weakref.ref.__call__(reference)
-        self._add(reference, "()", Guard(kinds.FIELD, reference, None, _REFERENT_OFFSET, target, source))
+        self._add(reference, "()", Guard(kinds.FIELD, reference, None, referent_offset(), target, source))
 
     def instance_dict(self, holder: object) -> dict[object, object] | None:
         attributes = objects.instance_dict(holder)
@@ -261,44 +244,26 @@ class State:
             self._add(holder, "__dict__", Guard(kinds.FIELD, holder, None, offset, attributes, source))
         return attributes
 
-    def argument_attribute(self, tensor: torch.Tensor, name: str) -> None:
-        """Other tensors will come in the place of an argument, so it must have no such Python attribute."""
-        if name in (objects.instance_dict(tensor) or ()):
-            raise UnrecordableError(Code.TENSOR_ATTRIBUTE, f"it uses the Python attribute `{name}` of an argument")
-        slot = self._slots[id(tensor)]
-        self._argument_guards[slot, name] = Guard(kinds.ARGUMENT_ATTRIBUTE, None, name, slot)
-
-    def argument_stored(self, tensor: torch.Tensor, name: str, value: object) -> None:
-        """Guard one of the attributes that torch keeps for an argument, such as its gradient."""
-        slot = self._slots[id(tensor)]
-        self._argument_guards.setdefault(
-            (slot, kinds.ARGUMENT_STORED, name), Guard(kinds.ARGUMENT_STORED, None, name, slot, value)
-        )
-
     def query(self, tensor: torch.Tensor, function: Callable[[torch.Tensor], bool], source: str) -> None:
         """Guard what a native function says of a tensor."""
-        if not self.is_argument(tensor):
+        if self.is_argument(tensor):
+            self.slots.guard_query(tensor, function, source)
+        else:
             self._add(tensor, source, Guard(kinds.QUERY, tensor, function, 0, function(tensor), source))
-            return
-        slot = self._slots[id(tensor)]
-        guard = Guard(kinds.ARGUMENT_QUERY, None, function, slot, function(tensor), source)
-        self._argument_guards.setdefault((slot, kinds.ARGUMENT_QUERY, source), guard)
 
     def identity(self, item: object, beside: object = ABSENT) -> None:
         """Note that it matters whether this very object is an argument: any one, or the one that it is `beside`."""
         if beside is ABSENT or type(beside) not in objects.PLAIN_ATOMS:
             self.tie(item)
         if id(item) in self.found and issubclass(type(item), (torch.Tensor, np.ndarray, list, dict, tuple)):
-            for slot, argument in self._by_slot.items():
-                if argument is not item and (beside is ABSENT or beside is argument):
-                    self._argument_guards[slot, id(item)] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, item)
+            self.slots.keep_from(item, beside)
 
     def entry(self, mapping: dict[Any, object], key: object, source: str = "") -> object:
         if type(key) is not str and not objects.is_plain_key(key):
             self.contents(mapping)
             return ABSENT
         if id(mapping) in self.found and not self.guards_entry(mapping, key):
-            return self.read(Location(kinds.LOOKUP, mapping, key), source or self._item(mapping, key))
+            return self.read(Location(kinds.LOOKUP, mapping, key), source or self.sources.of_item(mapping, key))
         return dict.get(mapping, key, ABSENT)
 
     def guards_entry(self, mapping: dict[Any, object], key: Hashable) -> bool:
@@ -328,7 +293,7 @@ class State:
             and id(items) not in self._whole
         ):
             index %= length
-            self.read(Location(kinds.ITEM, items, index), self._item(items, index), among_others)
+            self.read(Location(kinds.ITEM, items, index), self.sources.of_item(items, index), among_others)
 
     def length(self, container: Any) -> None:
         for location, before, was_read, change in self.changes.assignments_to(container):
@@ -340,7 +305,9 @@ class State:
         if id(container) in self.found and id(container) not in self._measured:
             self._measured.add(id(container))
             size = objects.length_of(container) - self.changes.growth(container)
-            self._add(container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, self._shown(container)))
+            self._add(
+                container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, self.sources.of_contents(container))
+            )
 
     def result(
         self,
@@ -387,7 +354,7 @@ class State:
         if not self.has(holder := location.holder):
             return
         self.write_count += 1
-        where, source = location.where, source or self._item(holder, location.key)
+        where, source = location.where, source or self.sources.of_item(holder, location.key)
         if where in self.changes.assignments:
             self.changes.assign_again(location)
             return
@@ -455,7 +422,7 @@ class State:
         for where, guard in list(self._guards.items()) if logs else ():
             _, kind, key = where
             is_location = kind in (kinds.LOOKUP, kinds.ATTRIBUTE) or (kind, key) == (kinds.FIELD, "cell_contents")
-            if is_location and id(log := guard.expected) in logs and id(log) not in self._slots:
+            if is_location and id(log := guard.expected) in logs and not self.slots.of(log):
                 del self._guards[where], self.found[id(log)]
                 self._add_variable(*self.variables.take(Location(kind, guard.holder, key), log, guard.source))
 
@@ -466,9 +433,9 @@ class State:
         for slot, item in (arguments | logs).items():
             for key, other in self.found.items():
                 if type(other) is type(item) and other is not item and (key in written or are_changed or slot in logs):
-                    self._argument_guards[slot, key] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, other)
+                    self.slots.keep_out_of(slot, other)
             for other_slot in logs.keys() - {slot}:
-                self._argument_guards[slot, "and", other_slot] = Guard(kinds.SAME_ARGUMENTS, None, slot, other_slot, 0)
+                self.slots.keep_apart(slot, other_slot)
 
     def keep_tensors_apart(self, tensors: Collection[torch.Tensor]) -> None:
         """Rely on none of the arguments among some tensors being one of the others."""
@@ -487,13 +454,9 @@ class State:
         )
 
     def argument_guards(self) -> list[Guard]:
-        guards = dict(self._argument_guards)
-        for slot, item in self._by_slot.items():  # one that the function also finds by itself
-            if id(item) in self.found:
-                guards[slot, kinds.ARGUMENT] = Guard(kinds.ARGUMENT, None, None, slot, item, self.source(item))
-        return list(guards.values())
+        return self.slots.guards(self.found, self.source)
 
-    def sources(self) -> frozenset[str]:
+    def guarded_sources(self) -> frozenset[str]:
         return frozenset(guard.source for guard in self._guards.values())
 
     def change(self, broken: list[Guard]) -> Change | None:
@@ -526,7 +489,7 @@ class State:
             raise UnrecordableError(Code.LIMIT, f"it reads more than {MAX_GUARDS:,} Python values")
 
     def _container(self, item: Any) -> None:
-        kind, source = type(item), self._shown(item)
+        kind, source = type(item), self.sources.of_contents(item)
         base: Any = next(base for base in (dict, *objects.SEQUENCES) if issubclass(kind, base))
         self._limit(base.__len__(item))
         if base is list:
@@ -549,7 +512,7 @@ class State:
         for position, key, value in entries(mapping):
             if issubclass(type(self._reach(key, f"a key of {source}")), torch.Tensor):
                 self.identity(key)
-            location, shown = Location(kinds.LOOKUP, mapping, key), self._item(mapping, key)
+            location, shown = Location(kinds.LOOKUP, mapping, key), self.sources.of_item(mapping, key)
             is_plain = objects.is_plain_key(key)
             assignment = is_plain and self.changes.assignments.get(location.where)
             if assignment and assignment.before is ABSENT:
@@ -575,20 +538,13 @@ class State:
             )
         if memory.nbytes > MAX_ARRAY_BYTES:
             raise UnrecordableError(Code.LIMIT, f"it uses the array `{source}`, which is too large to watch")
-        self.memories.add(item, self.result(item, objects.snapshot_of_memory, (item,), source), source)
+        if issubclass(type(item), np.ndarray):
+            self._add(item, None, of_array(item, source, with_elements=True))
+        else:
+            self.result(item, objects.snapshot_of_memory, (item,), source)
+        self.memories.add(item, source)
         for each in memory.flat if getattr(memory, "dtype", None) == object else ():  # noqa: E721
             self.find(each, f"an item of {source}")
-
-    def _shown(self, container: object) -> str:
-        return self.source(container).removesuffix(".__dict__")
-
-    def _item(self, container: object, key: object) -> str:
-        source = self.source(container)
-        if type(key) is str and key.isidentifier() and source.endswith(_NAMESPACES):
-            return f"{source.rpartition('.')[0]}.{key}"
-        if type(key) is str and key.isdigit() and source.endswith("._modules"):
-            return f"{source.rpartition('.')[0]}[{key}]"
-        return f"{source}[{repr(key) if type(key) in objects.PLAIN_ATOMS else self.source(key)}]"
 
 
 def _keys_in_order(mapping: collections.OrderedDict[object, object]) -> tuple[object, ...]:

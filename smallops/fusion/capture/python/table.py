@@ -2,8 +2,8 @@
 
 Whatever the program drops must die, so an object's word is one of three sorts:
 
-- *Followed*, for a container or a tensor that a guard finds. That guard stores in the word whichever one is there now,
-  and the guards after it check that one. So the recording relies on the way to the object, and not on its address.
+- *Followed*, for a container, a tensor or an array that a guard finds. That guard stores in the word whichever one is
+  there now, and the guards after it check that one. So the recording relies on the way to it, and not on its address.
 - *Watched*, for one that a weak reference can watch, or that lives as long as such a one. Its death breaks a guard.
 - *Kept* alive, for the rest, which is mostly numbers, strings and the objects of libraries.
 """
@@ -13,9 +13,10 @@ import ctypes
 import functools
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from smallops.dispatch.values import TENSOR_TYPES
@@ -75,8 +76,10 @@ class Table:
             self._kept[self._add(item)] = item
         return self.cell_of(item)
 
-    def kept(self) -> Iterable[object]:
-        return self._kept.values()
+    def held(self) -> list[object]:
+        """Return the objects that are kept, and the arrays that are watched. The program could tell either."""
+        watched = (each() for each in self._watches.values())
+        return [*self._kept.values(), *(each for each in watched if issubclass(type(each), np.ndarray))]
 
     def close(self, references: Collection[Reference], refresh: Callable[[int], Any]) -> None:
         """Have some references let go. `refresh` returns the object of a followed word, by checking the guards."""
@@ -119,6 +122,8 @@ def can_be_watched(kind: type) -> bool:
 def can_be_followed(item: Any) -> bool:
     """Return whether all that a recording relies on in an object has a guard, so that another like it will do."""
     kind = type(item)
+    if issubclass(kind, np.ndarray):  # with a weak reference, it could not be resized
+        return True
     if kind in objects.PLAIN_ATOMS or can_be_watched(kind):
         return False
     if issubclass(kind, tuple):

@@ -1,7 +1,6 @@
 """The values in Python's state that a recording does not rely on, but reads at each call as it does its arguments."""
 
 import collections
-import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 
 from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import objects
+from smallops.fusion.capture.python.guards import of_array
 from smallops.fusion.capture.python.libraries import is_library_namespace
 from smallops.fusion.capture.python.locations import Location, Where
 from smallops.fusion.graph.arithmetic import is_equal
@@ -42,17 +42,6 @@ class History:
             self._changing.add(where)
             self.discoveries += 1
         return where in self._changing
-
-
-class _Seen:
-    """An array as it was. Two are equal if they are of one that has not changed."""
-
-    def __init__(self, array: Any) -> None:
-        self._array = weakref.ref(array)
-        self._content = array.tobytes()
-
-    def __eq__(self, other: Any) -> bool:
-        return self._array() is other._array() and self._content == other._content
 
 
 class Taken(NamedTuple):
@@ -90,7 +79,9 @@ class Variables:
         if kind is np.ndarray:
             return bool(form_of(value)) and (
                 value.nbytes > MAX_ARRAY_BYTES
-                or self._history.has_changed(self._name_of(location.where, source), _Seen(value))
+                or self._history.has_changed(
+                    self._name_of(location.where, source), of_array(value, source, True).expected
+                )
             )
         with torch._C.DisableTorchFunction():
             return _holds_plain_tensors(value) and not (

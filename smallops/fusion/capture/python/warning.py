@@ -30,6 +30,14 @@ class Warner:
         """Return what to call for a function of torch's."""
         return listening(builtin, functools.partial(call_muted, self._on_torchs))
 
+    def of_arithmetic(self, function: Callable[..., object]) -> Callable[..., object]:
+        """Return what to call for a function of the numbers and arrays that change."""
+        return listening(function, self._on_numpys)
+
+    def _on_numpys(self, heard: Overheard) -> None:
+        self._status.note(Obstacle(Code.WARNING, "its arithmetic gives a warning"), Outlook.SUSPECT)
+        heard.give()
+
     def _on_torchs(self, heard: Overheard) -> None:
         """One from within an op may depend on values, or come only once in a process."""
         if _FROM_WITHIN_AN_OP in heard.message:
