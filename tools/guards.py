@@ -28,7 +28,7 @@ _NEVER, _ALWAYS = (ast.And(), ast.Constant(False)), (ast.Or(), ast.Constant(True
 
 class Removal(NamedTuple):
     line: int  # of the statement that refuses or checks
-    description: str
+    text: str
     source: str  # without the guard
 
 
@@ -38,15 +38,15 @@ def removals(source: str) -> Iterator[Removal]:
         if _is_a_refusal(node):
             test = node.test
             for part, node.test in _weakened(test, refuses_if=True):
-                yield Removal(node.body[0].lineno, f"line {part.lineno}: {ast.unparse(part)}", ast.unparse(tree))
+                yield Removal(node.body[0].lineno, ast.unparse(part), ast.unparse(tree))
             node.test = test
         elif isinstance(node, ast.Return) and _VERDICT.match(ast.unparse(node)):
             value, node.value = node.value, ast.Name("DONE")
-            yield Removal(node.lineno, f"line {node.lineno}: {ast.unparse(value)}", ast.unparse(tree))
+            yield Removal(node.lineno, ast.unparse(value), ast.unparse(tree))
             node.value = value
         elif _is_a_check(node):
             text, value, node.value = ast.unparse(node), node.value, ast.List([])
-            yield Removal(node.lineno, f"line {node.lineno}: {text}", ast.unparse(tree))
+            yield Removal(node.lineno, text, ast.unparse(tree))
             node.value = value
 
 

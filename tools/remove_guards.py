@@ -8,6 +8,7 @@ differently before Python 3.14 and after, so try those on both.
 import argparse
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import pytest
 import torch._dynamo  # noqa: F401 - the first optimizer imports it
 
 from tools import guards
+from tools.excused_guards import reason_for
 
 ROOT = Path(__file__).parent.parent
 
@@ -35,7 +37,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/autograd/*.py": ["autograd"],
     "native/runtime/guards.py": _OF_STATE,
     "jit/*.py": ["jit/test_kernel.py"],
-    **{f"fusion/{folders}*.py": ["fusion"] for folders in ("*/*/", "*/", "")},
+    **{f"fusion/{folders}*.py": ["fusion", "autograd", "patching", "jit"] for folders in ("*/*/", "*/", "")},
     "patching/*.py": ["patching"],
     "autograd/*.py": ["autograd"],
     "dispatch/*.py": ["dispatch/test_refusals.py", "dispatch/test_offload.py"],
@@ -43,7 +45,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
 }
 _NATIVE = ("native/", "kernels/")
 _MAX_TESTS = 250  # nearly every test reaches some guards
-_MAX_SECONDS = 300  # without a guard, a test may never end
+_MAX_SECONDS = 120  # without a guard, a test may never end
 
 
 def passes(copy: Path, tests: list[str], *options: str, seconds: float | None = _MAX_SECONDS) -> bool:
@@ -81,17 +83,30 @@ def tests_by_line(copy: Path, names: list[str], log: Path) -> dict[tuple[str, in
     return found
 
 
-def unnoticed(copy: Path, name: str, reaching: dict[tuple[str, int], list[str]]) -> int:
-    """Try the removals of one file, and return how many pass."""
+def unnoticed(copy: Path, name: str, reaching: dict[tuple[str, int], list[str]], done: set[tuple[str, str]]) -> int:
+    """Try the removals of one file, except for those that are `done`. Return how many pass."""
     path, count = copy / "smallops" / name, 0
-    for line, description, changed in guards.removals(source := path.read_text()):
+    for line, text, changed in guards.removals(source := path.read_text()):
+        if (name, text) in done:
+            print(f"noticed {name}:{line} {text}", flush=True)
+            continue
+        if reason := reason_for(name, text):
+            print(f"excused {name}:{line} {text}  # {reason}", flush=True)
+            continue
         tests = list(dict.fromkeys(reaching.get((name, line), _listed_for(name))))
         path.write_text(changed)
         count += (has_passed := not tests or passes(copy, _likeliest_first(tests)[:_MAX_TESTS], "-x"))
-        verdict = "NOT REACHED" if not tests else "NOT NOTICED" if has_passed else "noticed"
-        print(verdict, name, description, flush=True)
+        verdict = "UNREACHED" if not tests else "UNNOTICED" if has_passed else "noticed"
+        print(f"{verdict} {name}:{line} {text}", flush=True)
     path.write_text(source)
     return count
+
+
+def noticed_in(output: str) -> set[tuple[str, str]]:
+    """Return the guards that an earlier run noticed. Of two that read alike, both must have been."""
+    found = re.findall(r"^(\w+) (\S+):\d+ (.*)$", output, re.MULTILINE)
+    missed = {(name, text) for verdict, name, text in found if verdict != "noticed"}
+    return {(name, text) for _, name, text in found} - missed
 
 
 def _listed_for(name: str) -> list[str]:
@@ -108,14 +123,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", default=TESTS, help="patterns within the package")
     parser.add_argument("--reached", type=Path, help="a file that keeps which tests reach each guard, for another run")
+    parser.add_argument("--after", type=Path, help="the output of an earlier run, whose noticed guards are skipped")
     options = parser.parse_args()
+    done = noticed_in(options.after.read_text()) if options.after else set()
     os.environ.setdefault("SMALLOPS_CACHE_DIR", str(ROOT / ".cache"))
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copytree(ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*")))
         paths = (path for pattern in options.files for path in sorted((copy / "smallops").glob(pattern)))
         names = list(dict.fromkeys(path.relative_to(copy / "smallops").as_posix() for path in paths))
         reaching = tests_by_line(copy, names, options.reached or Path(folder, "reached"))
-        return bool(sum(unnoticed(copy, name, reaching) for name in names))
+        return bool(sum(unnoticed(copy, name, reaching, done) for name in names))
 
 
 if __name__ == "__main__":

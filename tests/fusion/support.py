@@ -166,6 +166,13 @@ def warns_once(code, words=""):
         assert (first_code(each.message), words in str(each.message)) == (code, True), str(each.message)
 
 
+def assert_refused(code, words, program):
+    fused = smallops.fuse(program)
+    with warns_once(code, words):
+        for _ in range(4):
+            fused()
+
+
 def pair(value):
     return value, copy.deepcopy(value)
 

@@ -266,3 +266,10 @@ def test_a_fused_kernel_that_first_returns_nothing(find):
     fused = smallops.fuse(lambda x: x + any(each is not None for each in tree_leaves(find(x))))
     with warns_once("result", "may return more"):
         assert [fused(torch.tensor([n])) for n in (0, 0, 1)] == [0, 0, 2]
+
+
+def test_more_arguments_than_native_code_reads():
+    names = ", ".join(f"x{place}" for place in range(200))
+    exec(f"def total({names}): return x0[0] + x199[0]", scope := {})
+    kernel = smallops.kernel(scope["total"])
+    assert [kernel(*torch.arange(200.0)[:, None]) for _ in range(3)] == [199] * 3

@@ -32,6 +32,19 @@ def with_a_child(child):
     return module
 
 
+class Lookalike:
+    parameters, named_parameters = nn.Module.parameters, nn.Module.named_parameters
+    modules, named_modules, _named_members = nn.Module.modules, nn.Module.named_modules, nn.Module._named_members
+
+    def __init__(self):
+        self._modules, self._parameters = {}, {}
+
+
+def without_children():
+    del vars(module := type("Leaf", (nn.Module,), {"_modules": {}})())["_modules"]
+    return module
+
+
 def during(context, call):
     with context:
         return call()
@@ -65,6 +78,8 @@ CALLS = {
         lambda: list(with_own("named_modules").parameters()),
         lambda: list(nn.Sequential(with_own("named_parameters")).parameters()),
         lambda: list(with_a_child(types.SimpleNamespace(named_modules=lambda *_: ())).parameters()),
+        lambda: list(with_a_child(Lookalike()).parameters()),
+        lambda: list(without_children().parameters()),
         lambda: during(MODE(), lambda: list(nn.Tanh().parameters())),
     ],
     torch.optim.Optimizer.zero_grad.__wrapped__: [zero_grad, lambda: zero_grad(hook=True)],

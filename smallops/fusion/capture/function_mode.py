@@ -150,7 +150,7 @@ class FunctionMode(TorchFunctionMode):
 
     def _can_fill_with(self, value: Any, options: Kwargs) -> bool:
         """Return whether `full` makes the same of a number as `tensor` does. It minds an overflow more."""
-        if not (self._tape.is_symbolic(value) and type(value) in (int, float)):
+        if not self._tape.is_symbolic(value):
             return False
         dtype = options.get("dtype") or (torch.get_default_dtype() if type(value) is float else torch.int64)
         if type(value) is int:

@@ -36,8 +36,9 @@ def read(state: State, holder: Any, name: str) -> NextStep:
     value = state.class_attribute(holder, name) if issubclass(kind, type) else _own(state, holder, name)
     if issubclass(kind, type) and value is not ABSENT:
         state.special_method(value, "__get__")
-    elif value is ABSENT and member is not ABSENT:
-        state.special_method(member, "__get__")
+    elif member is not ABSENT:
+        for method in ("__get__",) if value is ABSENT else ("__set__", "__delete__"):
+            state.special_method(member, method)
     elif value is ABSENT:
         if issubclass(kind, types.ModuleType):
             _own(state, holder, "__getattr__")

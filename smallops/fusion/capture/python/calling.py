@@ -232,9 +232,7 @@ def _is_plain_function(function: object) -> bool:
 
 def _is_conversion(slots: Slots) -> bool:
     """Return whether a frame is that of a method such as `__index__`."""
-    if not slots.function.__code__.co_argcount:
-        return False
-    kind = type(objects.contents_of(slots[0]))
+    kind = type(objects.contents_of(slots[0]) if slots.function.__code__.co_argcount else None)
     return any(objects.class_attribute(kind, name) is slots.function for name in _CONVERSIONS)
 
 

@@ -1,0 +1,81 @@
+"""A function whose gradients a fused node could not stand for runs as written, each for a reason of its own."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from smallops.autograd import formulas, origins, rebuilding
+from tests.fusion.support import assert_refused
+from tests.patching.support import impatient
+
+pytestmark = pytest.mark.native
+
+X, ARRAY = torch.arange(6.0), np.ones(6, np.float32)
+WEIGHT, MANY = nn.Parameter(X.clone()), [nn.Parameter(X.clone()) for _ in range(300)]
+
+
+def with_two_counters():
+    data = (product := X * 2).data
+    return product[0], data[0], WEIGHT * data
+
+
+def with_part_of_an_array():
+    whole = torch.from_numpy(ARRAY)
+    return whole[0], WEIGHT * whole
+
+
+def through_ties():
+    return torch.autograd.grad((WEIGHT * WEIGHT).max(), WEIGHT, create_graph=True)[0].detach()
+
+
+@pytest.mark.parametrize(
+    ("code", "words", "program"),
+    [
+        ("unusual-tensor", "another dtype", lambda: (WEIGHT * 2).half()),
+        ("gradient", "that kernels do not take", lambda: (WEIGHT.half() * WEIGHT.half()).float()),
+        ("gradient", "MaxBackward1", through_ties),
+        ("gradient", "with several of its results", with_two_counters),
+        ("gradient", "part of an array", with_part_of_an_array),
+        ("gradient", "none of its ops made", lambda: (WEIGHT * 2).view(2, 3).t_()),
+        ("limit", "too many of the tensors", lambda: sum(each * each for each in MANY)),
+    ],
+)
+def test_an_obstacle(code, words, program):
+    assert_refused(code, words, program)
+
+
+def test_too_many_nodes(monkeypatch):
+    monkeypatch.setattr(origins, "_MAX_NODES", 3)
+    assert_refused("limit", "autograd nodes", lambda: sum(WEIGHT * each for each in range(5)))
+
+
+@pytest.mark.parametrize("field", ["kind", "saved"])
+def test_a_node_that_torch_makes_otherwise_the_second_time(field, monkeypatch):
+    def verify(region, original=rebuilding.verify):
+        [recipe] = region.nodes
+        other = {"kind": torch._C._functions.ExpBackward0, "saved": (*recipe.saved, None)}[field]
+        original(region._replace(nodes=(recipe._replace(**{field: other}),)))
+
+    monkeypatch.setattr(rebuilding, "verify", verify)
+    assert_refused("gradient", "in the same way again", lambda: WEIGHT * X)
+
+
+def test_a_gradient_that_the_engine_must_reduce():
+    def gradient():
+        WEIGHT.grad = None
+        for _ in range(20):
+            root = (WEIGHT * 2).tanh()
+            torch.autograd.graph._engine_run_backward((root,), (X.repeat(2, 1),), False, False, (), True, True)
+        return WEIGHT.grad
+
+    expected = gradient()
+    with impatient():
+        torch.testing.assert_close(gradient(), expected)
+
+
+def test_a_formula_that_warns_is_not_replayed(monkeypatch):
+    monkeypatch.setattr(formulas, "RECORDABLE", formulas.RECORDABLE | {"TestWarnInAutograd"})
+    with impatient(), pytest.warns(UserWarning, match="from backward") as caught:
+        [torch._C._nn._test_warn_in_autograd(WEIGHT * 2).sum().backward() for _ in range(30)]
+    assert len(caught) == 30
