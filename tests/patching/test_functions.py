@@ -128,7 +128,7 @@ def test_the_probe_holds_whatever_the_count_of_references_to_the_class_of_builti
 
 def test_an_aten_name_is_left_to_torch_with_keywords_or_a_large_tensor():
     check_accelerated(lambda: torch._C._nn.mse_loss(X, X.flip(0), 2), route="numba")
-    check_accelerated(lambda other=X.flip(0): torch._C._nn.mse_loss(X, other, reduction=2), route="torch")
+    check_accelerated(lambda other: torch._C._nn.mse_loss(X, other, reduction=2), -X, route="torch")
     index, table = torch.tensor([1]), torch.ones(1 << 10, 1 << 11)
     check_accelerated(lambda: torch.embedding(table[:4], index), route="numba")
     check_accelerated(lambda: torch.embedding(table, index), route="torch")
