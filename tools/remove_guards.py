@@ -24,7 +24,9 @@ ROOT = Path(__file__).parent.parent
 
 _OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py", "dispatch/test_denormals.py"]
 _OF_CALLS += ["fusion/test_observer.py", "fusion/test_warnings.py"]
-_OF_STATE = [f"fusion/test_{each}.py" for each in ("lifetimes", "state", "capture", "replay", "stores")]
+_OF_STATE = [
+    f"fusion/test_{each}.py" for each in ("guards", "arrays", "lifetimes", "state", "capture", "replay", "stores")
+]
 _OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py", "fusion/test_values.py"]
 _OF_OPS = ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first

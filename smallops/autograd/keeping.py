@@ -51,8 +51,10 @@ class Keeper:
         if not all(root.layout.is_addressable for root in roots):
             raise UnrecordableError(Code.GRADIENT, "its backward pass needs a tensor that kernels do not take")
         private = [root for root in roots if root not in reachable.by_root and root.layout.extent]
+        nodes.shared.check_may_last(roots)
         large = [root for root in private if root.layout.nbytes > _MAX_PACKED_BYTES][:_MAX_UNPACKED]
-        self._pack([root for root in private if root not in large])
+        unpacked = {*large, *nodes.shared.roots()}  # NumPy may yet write to those
+        self._pack([root for root in private if root not in unpacked])
 
     def place_of(self, tensor: Tensor, is_result: bool) -> Saved:
         """Return where a saved tensor will be found. Its `base` is counted from the first base."""

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from smallops.autograd.describing import describe
 from smallops.autograd.watching import Watcher
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
@@ -130,8 +132,10 @@ class _Reading:
         effects = tuple(outputs.effects())
         gradients = outputs.gradients()
         described = outputs.describe(result, "its result")
-        made = [each for output, each in outputs.tensors.items() if output.view.root not in tracker.inputs]
-        recorder.state.memories.check_results(made)
+        recorder.nodes.shared.check_may_last(each.view.root for each in outputs.tensors)
+        if tracker.writes:
+            operands = [each for each in recorder.tape.values if type(each) is np.ndarray and recorder.state.has(each)]
+            tracker.keep_from_writes([*recorder.state.memories.arrays(), *operands])
         return Graph(
             inputs=tuple(tracker.inputs),
             arithmetic=recorder.tape.finish(recorder.state.referring),

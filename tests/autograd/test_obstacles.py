@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import smallops
 from smallops.autograd import formulas, origins, rebuilding
 from tests.fusion.support import assert_refused
 from tests.patching.support import impatient
@@ -70,8 +71,9 @@ def test_a_gradient_that_the_engine_must_reduce():
         return WEIGHT.grad
 
     expected = gradient()
-    with impatient():
+    with impatient(), smallops.profile() as profile:
         torch.testing.assert_close(gradient(), expected)
+    assert {route for name, route, _ in profile.calls if name == "backward"} == {"torch"}
 
 
 def test_a_formula_that_warns_is_not_replayed(monkeypatch):

@@ -401,6 +401,23 @@ def test_a_saved_gradient_that_the_pass_adds_to(alias):
     both_ways(step, ["shares memory with a `.grad`"])
 
 
+def test_a_saved_tensor_that_shares_only_its_version_with_a_gradient():
+    def step(x, _):
+        x.grad = torch.zeros(3, 3)
+        (saved := x.grad.detach()).data = torch.ones(3, 3)
+        (x * saved).tanh().sum().backward()
+
+    both_ways(step, ["shares memory"])
+
+
+def test_a_sparse_gradient_from_before():
+    def step(x, _):
+        x.grad = torch.eye(3).to_sparse()
+        x.tanh().sum().backward()
+
+    both_ways(step, ["not a plain, dense"])
+
+
 def test_a_gradient_that_is_given_and_that_the_pass_adds_to():
     def step(x, _):
         other, x.grad = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3)

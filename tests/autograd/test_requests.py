@@ -289,6 +289,15 @@ def test_a_write_to_an_argument_that_shares_a_version_with_a_saved_one():
         fused(torch.ones(2), torch.ones(2)).sum().backward()
 
 
+def test_a_saved_weight_that_is_given_another_layout(agree):
+    def use(call, net, x):
+        loss = call(x).square().sum()
+        net.head.weight.data = net.head.weight.data.T.contiguous().T
+        loss.backward()
+
+    agree(plain, use)
+
+
 def test_a_gradient_that_the_graph_has_saved(agree):
     def use(call, net, x):
         net.head.bias.grad = x[0]

@@ -9,8 +9,9 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import agree, recorded, recordings, replayed, warns_once
+from tests.fusion.support import agree, assert_follows, assert_refused, recorded, recordings, replayed, warns_once
 from tests.patching import support as patching
+from tests.support import run_python
 
 pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("ignore:smallops")]
 
@@ -26,6 +27,9 @@ USES = [
 
 def grid():
     return np.arange(1.0, 7.0).reshape(2, 3)
+
+
+OTHER = grid()
 
 
 def read_only(array):
@@ -82,7 +86,9 @@ def test_its_address():
     assert fused() == holder.array.ctypes.data
 
 
-@pytest.mark.parametrize("view", [lambda array: array[1], lambda array: torch.from_numpy(array[1])])
+@pytest.mark.parametrize(
+    "view", [lambda a: a[1], lambda a: torch.from_numpy(a[1]), lambda a: torch.from_numpy(a[1]).numpy()]
+)
 def test_a_view_that_is_returned_shares_its_memory(view):
     holder = types.SimpleNamespace(array=grid())
     fused = smallops.fuse(lambda: view(holder.array))
@@ -90,6 +96,91 @@ def test_a_view_that_is_returned_shares_its_memory(view):
         fused()
     fused()[0] = -1
     assert holder.array[1, 0] == -1
+
+
+@pytest.mark.parametrize("part", [lambda a, _: a[0], lambda a, row: a[row], lambda a, row: a * row])
+def test_a_backward_pass_sees_a_later_write(part):
+    def make():
+        array, weight, results = grid(), torch.ones(3, dtype=torch.float64, requires_grad=True), []
+
+        def program(row):
+            results.append((shared := part(array, row), (torch.from_numpy(shared) * weight).tanh().sum()))
+
+        def gradient():
+            shared, loss = results.pop()
+            shared /= 2
+            return torch.autograd.grad(loss, weight)
+
+        def without_the_array(row):
+            results.append((array, (torch.from_numpy(part(array, row)) * weight).tanh().sum()))
+
+        return without_the_array if part(array, 0).base is not None else program, gradient
+
+    agree(make, lambda: [[row % 2] for row in range(8)], replays=0, strict=False)
+
+
+@pytest.mark.parametrize("read", [lambda array, _: float(array.sum()), lambda array, n: array * n])
+def test_one_that_comes_to_share_memory_with_a_written_tensor(read):
+    def program(n):
+        holder.tensor.add_(1)
+        return read(holder.array, n)
+
+    holder = types.SimpleNamespace(array=np.zeros(2, np.float32)[:], tensor=torch.zeros(2))
+    fused = smallops.fuse(program)
+    for n in range(5):
+        fused(n)
+    with replayed():
+        fused(5)
+    holder.array = holder.tensor.zero_().numpy()
+    assert np.sum(fused(1)) == 2
+
+
+def test_what_its_bytes_do_not_tell():
+    fields, array = np.array([(1, 2)], "f4,f4"), grid()
+    assert_follows(lambda: float(fields["f0"][0]), lambda: setattr(fields.dtype, "names", ("f1", "f0")))
+    assert_refused("compiled-call", "", lambda: np.may_share_memory(array, OTHER))
+    if hasattr(np.dtypes, "StringDType"):
+        words = np.array(["long" * 10], np.dtypes.StringDType())
+        assert_refused("hidden-state", "whose state", lambda: words[0])
+
+
+@pytest.mark.filterwarnings("error:The given NumPy array is not writable")
+@pytest.mark.filterwarnings("ignore:Creating a tensor from a list")
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda a: torch.arange(9.0)[a],
+        lambda a: torch.arange(9.0)[np.array([])],
+        lambda a: torch.tensor(np.broadcast_to(OTHER, (2, 2, 3))),
+        lambda a: torch.as_tensor(np.lib.stride_tricks.as_strided(OTHER, (2, 3), (0, 8))) + 1,
+        lambda a: torch.tensor([a * 100, a], dtype=torch.uint8),
+        lambda a: torch.tensor([a[:0], a[:0]]),
+        lambda a: torch.LongTensor([a.astype(np.float32)]),
+        lambda a: torch.asarray(scalar := a[0, 0, ...]).data_ptr() == scalar.ctypes.data,
+        lambda a: (a.T * OTHER.T.__pos__()).strides + (a * OTHER.T.copy().T).strides,
+        lambda a: (a[:, :2] @ np.eye(2) * OTHER[:, :2].T.copy().T).strides,
+    ],
+)
+def test_unusual_conversions(program):
+    def outcome(function, array):
+        try:
+            return repr(function(array))
+        except (RuntimeError, TypeError) as error:
+            return repr(error)
+
+    fused = smallops.fuse(program)
+    for shift in range(4):
+        assert outcome(fused, grid() + shift % 2) == outcome(program, grid() + shift % 2)
+
+
+def test_a_copy_of_a_read_only_array_gives_no_warning():
+    run_python("""
+        import numpy as np, torch, warnings, smallops
+        from tests.fusion.support import recorded
+        warnings.simplefilter("error")
+        array = np.frombuffer(bytes(16))
+        assert recorded(lambda given: torch.tensor(given) + torch.tensor(array[:]), array)(array).tolist() == [0, 0]
+    """)
 
 
 def test_a_tensor_of_a_view_with_gaps():

@@ -1,6 +1,7 @@
 """Each case needs one guard of capture that nothing else makes up for. `tools.remove_guards` shows which lack one."""
 
 import abc
+import collections
 import contextlib
 import io
 import operator
@@ -163,6 +164,13 @@ def an_empty_list_for_a_tensor():
 
 
 @change
+def the_class_of_a_tuple_of_tensors():
+    first, second = (collections.namedtuple("State", fields) for fields in ("hidden cell", "cell hidden"))
+    holder = types.SimpleNamespace(state=first(X, -X))
+    return lambda: holder.state.hidden + 1, setting(holder, "state", second(X, -X))
+
+
+@change
 def a_length_by_its_method():
     items = [1]
     return lambda: items.__len__(), lambda: items.append(2)
@@ -216,10 +224,7 @@ def test_an_operator_of_parameters(add, monkeypatch):
 # Numbers that change
 
 
-def unseen_by_the_function_mode(n):
-    with torch._C.DisableTorchFunction():
-        product = X * n
-    return product, n + 1
+DOUBLE = numba.njit(lambda n: 2 * n)
 
 
 def within_bounds(n):
@@ -244,16 +249,17 @@ class Threshold:
     [
         lambda n: isinstance(2 ** (3 - n), int),
         lambda n: (n.__class__, (2 ** (3 - n)).__class__),
-        lambda n: n.real,
-        lambda n: int.real.__get__(n),
-        lambda n: object.__getattribute__(n, "real"),
+        lambda n: bytes(np.float64(n).data),
+        lambda n: bytes(np.generic.data.__get__(np.float64(n))),
+        lambda n: bytes(object.__getattribute__(np.float64(n), "data")),
         lambda n: len({n: 0, 4: 0}),
         lambda n: X.clamp(max(n, 2) * 1.0, max(n, 2) * 2.0 - 2),
-        lambda n: X[n % 2 :: n + 1],
+        lambda n: X[n % 2 : 6 : 1 + n // 4],
+        lambda n: (n == X, n == X),
         lambda n: smallops.cumsum(X.view(2, 3), n % 2),
         lambda n: torch.tensor([1.0, 2.0], dtype=torch.float64) * n,
         lambda n: torch._C._nn._parse_to(n * 1.0 if n < 4 else n * 1j)[1],
-        unseen_by_the_function_mode,
+        lambda n: (DOUBLE(n), n + 1),
         within_bounds,
     ],
 )
@@ -291,8 +297,16 @@ def test_what_map_calls_is_observed(function):
 
 
 def test_more_tensors_than_there_are_variables():
-    holder = types.SimpleNamespace(**{f"x{place}": torch.ones(1) for place in range(600)})
-    agree(lambda: lambda: len([getattr(holder, f"x{place}") for place in range(600)]), lambda: [()] * 4)
+    holder = types.SimpleNamespace(**{f"x{place}": torch.ones(1) for place in range(1100)})
+    agree(lambda: lambda: len([getattr(holder, f"x{place}") for place in range(1100)]), lambda: [()] * 4)
+
+
+def test_an_argument_that_comes_to_have_a_gradient():
+    fused = smallops.fuse(lambda weight: (weight * 2).sum().backward(), strict=True)
+    for _ in range(4):
+        fused(weight := nn.Parameter(X))
+    fused(weight)
+    assert weight.grad.tolist() == [4] * 6
 
 
 def test_two_lists_that_become_one():

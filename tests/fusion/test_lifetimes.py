@@ -53,6 +53,7 @@ WAYS = [
     (lambda layer: {layer.weight: 2}, lambda kept, x: sum(key @ x * value for key, value in kept.items())),
     (lambda layer: collections.OrderedDict(a=layer, b=layer), lambda kept, x: [each(x) for each in kept.values()][1]),
     (lambda layer: types.SimpleNamespace(part=layer), lambda kept, x: kept.part(x)),
+    (lambda layer: np.array([layer]), lambda kept, x: kept[0](x)),
     (Slotted, lambda kept, x: kept.part(x)),
     (functools.partial, lambda kept, x: kept(x)),
     (closure, lambda kept, x: kept(x)),
@@ -305,6 +306,16 @@ def test_accelerate_declines_what_would_keep_an_agent_alive(prepare):
         agent = run()
         gc.collect()
         assert agent() is None
+
+
+def test_a_method_that_is_refused_leaves_no_cycle():
+    with patching.impatient(), collector_paused():
+        layer, memory = watched_layer()
+        layer.register_forward_hook(lambda _, __, result: result.nonzero())
+        for _ in range(200):
+            layer(X)
+        del layer
+        assert memory() is None
 
 
 def test_a_tensor_behind_a_weak_reference_dies():

@@ -267,6 +267,22 @@ def test_numbers_that_only_seem_equal(bounds):
         assert str([each.tolist() for each in fused(*bounds)]) == str([each.tolist() for each in program(*bounds)])
 
 
+@pytest.mark.filterwarnings("ignore:smallops")
+@pytest.mark.parametrize(
+    ("program", "last"),
+    [
+        (lambda n: X * n**0.5 if (X * n).sum() > 0 else X, -1),
+        (lambda n: X * n**0.5, -1),
+        (lambda n: X * (10**n if n < 10 else 2), 10**10),
+        (lambda n: X * (10**n if (X * n).sum() < 10**6 else 2), 10**10),
+    ],
+)
+def test_arithmetic_on_a_path_that_is_not_taken(program, last):
+    fused = smallops.fuse(program)
+    for n in (1, 2, 3, 4, 5, last):
+        assert_close(fused(n), program(n))
+
+
 def test_a_routine_that_needs_grad_follows_its_numbers():
     values = torch.ones(8, requires_grad=True)
 

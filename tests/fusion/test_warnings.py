@@ -10,12 +10,12 @@ import torch
 from torch.nn import functional as F
 
 import smallops
-from tests.fusion.support import replayed, settle
+from tests.fusion.support import recorded, replayed, settle, warns_once
 from tests.support import run_python
 
 pytestmark = pytest.mark.native
 
-X = torch.ones(2, 2)
+X, ZEROS = torch.ones(2, 2), np.zeros(2)
 
 
 def own(x):
@@ -83,6 +83,10 @@ ARITHMETIC = [
     lambda x, value: 1 / (x * value).numpy(),
     lambda x, value: ((x / value).numpy() * np.array([1, -1])).sum(),
     lambda x, value: torch.from_numpy((x / value).numpy().astype(np.int64)),
+    lambda x, value: (array := (x * value).numpy())[array > 0].mean(),
+    lambda x, value: (array := (x * value).numpy()).mean(where=array > 0),
+    lambda x, value: x + float(np.log(ZEROS)[0]),
+    lambda x, value: x + float((1 / ZEROS)[0]),
     lambda x, value: (x.add_(1), np.log(x.numpy() * value))[1],
 ]
 
@@ -100,6 +104,22 @@ def test_numpys_arithmetic(program, values):
 
     assert history(smallops.fuse(program)) == (expected := history(program))
     assert expected[-1]
+
+
+def test_a_constant_that_only_later_callers_mind():
+    fused = smallops.fuse(lambda x: x + float(np.log(ZEROS)[0]))
+    with np.errstate(all="ignore"), warns_once("warning", "constants"):
+        [fused(X) for _ in range(4)]
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        fused(X)
+
+
+def test_a_constant_whose_warning_the_function_silences():
+    def program(x):
+        with np.errstate(divide="ignore"):
+            return x + float(np.log(ZEROS)[0])
+
+    assert recorded(program, X)(X).isneginf().all()
 
 
 def test_what_the_caller_has_numpy_ignore_is_replayed():

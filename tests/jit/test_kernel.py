@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import smallops
 import spans
 from smallops.jit import arrays
-from tests.fusion.support import check, warns_once
+from tests.fusion.support import check, recorded, warns_once
 from tests.support import NATIVE
 
 SHIFT = 1
@@ -273,3 +273,13 @@ def test_more_arguments_than_native_code_reads():
     exec(f"def total({names}): return x0[0] + x199[0]", scope := {})
     kernel = smallops.kernel(scope["total"])
     assert [kernel(*torch.arange(200.0)[:, None]) for _ in range(3)] == [199] * 3
+
+
+def test_a_fused_function_follows_a_change_of_its_defaults():
+    def scaled(x, scale=2.0):
+        return x * scale
+
+    kernel = smallops.kernel(scaled)
+    fused = recorded(lambda x: kernel(x) + 1, torch.ones(2))
+    scaled.__defaults__ = (3.0,)
+    assert fused(torch.ones(2)).tolist() == kernel(torch.ones(2)).add(1).tolist() == [4, 4]

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
+from smallops.dispatch.warned import listening
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import KINDS, form_of_array
 from smallops.fusion.capture.python import objects
@@ -22,10 +23,12 @@ from smallops.fusion.capture.python.calling import NoConversions
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.sharing import Array
+from smallops.fusion.capture.status import Outlook
 from smallops.fusion.capture.training import AutogradWatcher, is_known_function
 from smallops.fusion.graph.forms import form_of
-from smallops.fusion.graph.ir import Node, Root
+from smallops.fusion.graph.ir import Layout, Node, Root
 from smallops.fusion.graph.templates import flat_call
+from smallops.native.interruptions import raise_if_from_a_signal
 
 # NumPy's functions and methods that change nothing, and whose results' shapes do not depend on the elements.
 _VIEWING = (
@@ -43,6 +46,7 @@ _NUMPY = {
 } | dict.fromkeys((np.linalg.norm, np.float32, np.float64, np.int64), "")
 _MAY_RETURN_THEIR_OPERAND = {*_VIEWING.split(), "array", "astype", ""}
 _MOVING = {*_VIEWING.split(), "array", "copy", "flatten", "item", "tolist", "concatenate", "stack"}
+_AVERAGING = ("mean", "std", "var")
 _OF_SEQUENCES = {sum, min, max, any, all, math.prod, math.fsum}
 _OF_NUMBERS = {float, int, abs, round, pow, min, max, *(each for each in vars(math).values() if callable(each))}
 _OF_NUMBERS |= {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")}
@@ -87,6 +91,8 @@ class Conversions(NoConversions):
         ):
             return lambda *_, **__: call_muted(self._autograd.noting, call_unmuted, function, args, kwargs)
         handler = self._handler_of(function, args, kwargs)
+        if not handler and (function in _NUMPY or type(function) in (np.ufunc, type(np.sum))):
+            self._check_is_quiet(function, args, kwargs)
         return handler and (lambda *_, **__: call_muted(self._attempt, handler, function, args, kwargs))
 
     def takes_index(self, array: object, key: object) -> bool:
@@ -107,11 +113,42 @@ class Conversions(NoConversions):
 
     def operand(self, value: object) -> object:
         def apply(function: Callable[..., object], *others: object) -> object:
+            function = _OUT_OF_PLACE.get(function, function)  # no number is changed in place
             if np.ndarray in map(type, (value, *others)):
                 return self._attempt(self._in_numpy, function, (value, *others), {})
             return self._tape.compute(function, value, *others)
 
         return _Operand(functools.partial(call_muted, apply))
+
+    def constant_operand(self, left: object, right: object) -> object:
+        def apply(function: Callable[..., object], other: object) -> object:
+            with self._status.attempt:
+                self._check_is_quiet(function, (left, other), {})
+            return self._tape.listened_to(function)(left, other)
+
+        is_numpys = any(isinstance(each, np.ndarray | np.generic) for each in (left, right))
+        return (
+            _Operand(functools.partial(call_muted, apply)) if is_numpys and _is_data(left) and _is_data(right) else left
+        )
+
+    def _check_is_quiet(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+        """A replay has only the result of NumPy's work on constants, and so could give none of its warnings."""
+        if not all(map(_is_data, leaves((args, kwargs)))):
+            return
+        args, kwargs = mapped(lambda leaf: leaf.copy("K") if type(leaf) is np.ndarray else leaf, (args, kwargs))
+        outer, heard = dict(self._tape.callers_handling), list[object]()
+        handling: Any = {
+            kind: "ignore" if each == "ignore" != outer[kind] else "raise" for kind, each in np.geterr().items()
+        }
+        try:
+            with np.errstate(**handling):
+                listening(function, heard.append)(*args, **kwargs)
+        except FloatingPointError as error:
+            heard.append(error)
+        except Exception as error:  # which the call itself is about to raise
+            raise_if_from_a_signal(error)
+        if heard:
+            raise UnrecordableError(Code.WARNING, "NumPy may warn of what it works out from constants")
 
     def rows(self, array: Array) -> list[object]:
         self._state.loops.add(len(array))
@@ -129,10 +166,18 @@ class Conversions(NoConversions):
             self._tensors[id(array)] = array, self._new_root(array)
         return self._tensors[id(array)][1].detach()
 
+    def writable(self, array: Array) -> Array:
+        """Given an array that is only to be copied, return one that torch will not warn of as read-only."""
+        if array.flags.writeable:
+            return array
+        if self._tape.varies(array) or self._state.has(array):
+            return self._in_numpy(np.ndarray.copy, (array, "K"), {})
+        return array.copy("K")
+
     def _new_root(self, array: Array) -> torch.Tensor:
         state = self._state
         with self._nodes.unwatched, self._status.noting_errors:
-            tensor = torch.from_numpy(array)
+            tensor = self._tape.listened_to(torch.from_numpy)(array)
             slot = state.slots.of(array)
             if form_of(array) and (slot or state.has(array)):
                 self._tracker.add_array(tensor, array, slot)
@@ -149,17 +194,15 @@ class Conversions(NoConversions):
                 self._nodes.add(self._nodes.finish(node, tensor, []))
             else:
                 state.contents(array)
-                kept = self._tracker.add_constant(
-                    torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu").copy_(tensor)
-                )
-                if not kept.layout.is_compact and tensor.numel():
+                if not Layout.of(tensor).is_compact and tensor.numel():
                     raise UnrecordableError(Code.NUMPY, "it makes a tensor of a NumPy array that has gaps")
+                kept = self._tracker.add_constant(Layout.of(tensor).new_tensor().copy_(tensor))
                 self._nodes.add(
                     self._nodes.finish(
                         functools.partial(Node, "clone", torch.ops.aten.clone.default, (kept.whole,)), tensor, []
                     )
                 )
-                self._shared.add_constant(self._tracker.root(tensor), array)
+                self._shared.add_constant(self._tracker.root(tensor), array, state.memories.shared_with([tensor]))
             root, is_own = self._tracker.root(tensor), array.flags.owndata and self._tape.varies(array)
             self._shared.share(root, array, is_copied=type(root) is Root and not is_own)
         return tensor
@@ -170,7 +213,10 @@ class Conversions(NoConversions):
         is_one = len(args) == 1 and not kwargs
         if function is torch.from_numpy or function in _LEGACY:
             kinds = (np.ndarray,) if function is torch.from_numpy else (np.ndarray, list, tuple)
-            return self._to_tensor if is_one and type(args[0]) in kinds else None
+            is_data = (
+                is_one and type(args[0]) in kinds and (function is torch.from_numpy or getattr(args[0], "ndim", 1) > 0)
+            )
+            return self._to_tensor if is_data else None
         if function in (float, int) and is_one and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
             return self._to_number
         if function in _OF_SEQUENCES and args and type(args[0]) in (list, tuple) and not kwargs:
@@ -183,6 +229,8 @@ class Conversions(NoConversions):
             return self._in_numpy if (are_numbers or is_array) and any(map(self._tape.varies, args)) else None
         if function in _NUMPY or (type(function) is np.ufunc and (len(args), function.nout) == (function.nin, 1)):
             given = leaves((args, kwargs))
+            if _NUMPY.get(function) in _AVERAGING and not self._has_elements_to_average(args, kwargs):
+                return None
             if any(map(self._tape.varies, given)) and all(map(_is_data, given)) and "out" not in kwargs:
                 return (
                     self._in_numpy
@@ -190,6 +238,11 @@ class Conversions(NoConversions):
                     else None
                 )
         return None
+
+    def _has_elements_to_average(self, args: Args, kwargs: Kwargs) -> bool:
+        """Return whether the count is the same at each call, and not zero. NumPy warns of too few in Python."""
+        options = *args[1:], *kwargs.values()
+        return all(getattr(each, "size", 1) for each in args[:1]) and not _any_varies(self._tape, options)
 
     def _attempt(
         self, handler: Callable[..., object], function: Callable[..., object], args: Args, kwargs: Kwargs
@@ -217,16 +270,18 @@ class Conversions(NoConversions):
             return tape.compute(function, *args)
         args = mapped(lambda leaf: tape.pinned(leaf) if type(leaf) is slice else leaf, args)
         with self._status.noting_errors:
-            result = tape.listened_to(function)(*args, **kwargs)
+            result: Any = tape.listened_to(function)(*args, **kwargs)
         with self._status.attempt:
             self._shared.check_unwritten(arrays)
+            if _NUMPY.get(function) in _AVERAGING and not np.isfinite(result).all():
+                self._status.note(Obstacle(Code.WARNING, "its arithmetic gives a warning"), Outlook.SUSPECT)
             if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
                 raise UnrecordableError(Code.NUMPY, "it has NumPy write to an array")
             call, operands = flat_call(
                 function, args, kwargs, lambda leaf: tape.varies(leaf) or type(leaf) is np.ndarray
             )
             # One that the call made may be changed later. One that it found is read at each call.
-            operands = [each if tape.varies(each) or self._state.has(each) else each.copy() for each in operands]
+            operands = [each if tape.varies(each) or self._state.has(each) else each.copy("K") for each in operands]
             is_steady = not any(map(tape.is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
             self._state.memories.note_step()
             may_raise = not (is_steady and arrays) or function is int
@@ -260,8 +315,10 @@ def _operator(function: Callable[..., object]) -> Callable[..., object]:
 
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift lt le gt ge eq ne neg pos invert"
-for _name in (*_OPERATORS.split(), "getitem"):
+_IN_PLACE = "iadd isub imul imatmul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+for _name in (*_OPERATORS.split(), *_IN_PLACE.split(), "getitem"):
     setattr(_Operand, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+_OUT_OF_PLACE = {getattr(operator, f"__{name}__"): getattr(operator, f"__{name[1:]}__") for name in _IN_PLACE.split()}
 
 
 def _is_data(value: Any) -> bool:

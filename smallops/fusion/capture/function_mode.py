@@ -195,6 +195,7 @@ class FunctionMode(TorchFunctionMode):
             raise UnrecordableError(
                 Code.NUMPY, "it uses `.numpy` on a tensor that needs grad, or whose dtype has no kernels"
             )
+        self._nodes.shared.check_may_last([self._tracker.root(tensor)])
         self._nodes.shared.share(self._tracker.root(tensor), array := self._nodes.read(name, as_array, tensor))
         return array
 
@@ -204,12 +205,14 @@ class FunctionMode(TorchFunctionMode):
             key = tuple(map(self._as_index, args[1])) if type(args[1]) is tuple else self._as_index(args[1])
             args = args[0], key, *args[2:]
         elif name in ("tensor", "as_tensor", "asarray") and len(args) == 1 and kwargs.keys() <= _OPTIONS:
-            if type(args[0]) is np.ndarray:
-                options = {"copy": True} if name == "tensor" else {}
-                func, args, kwargs = torch.asarray, (self._conversions.tensor_of(args[0]),), kwargs | options
-                kwargs = {"requires_grad": False} | kwargs
-            elif _are_alike_arrays(args[0]):
-                rows = torch.stack(list(map(self._conversions.tensor_of, args[0])))
+            if type(args[0]) is np.ndarray and (args[0].ndim or name != "asarray"):
+                options = {"requires_grad": False} | ({"copy": True} if name == "tensor" else {})
+                array = self._conversions.writable(args[0]) if name == "tensor" else args[0]
+                func, args, kwargs = torch.asarray, (self._conversions.tensor_of(array),), options | kwargs
+            elif _can_be_stacked(args[0], kwargs.get("dtype")):
+                with self._nodes.unwatched:
+                    self._warner.listened_to(func)(*args, **kwargs)  # which warns once that this is slow
+                rows = torch.stack([self._conversions.tensor_of(self._conversions.writable(each)) for each in args[0]])
                 func, args, kwargs = torch.asarray, (rows,), {"requires_grad": False} | kwargs
             elif not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
                 func, args, kwargs = Tensor.detach, (self._nodes.convert(func, args, kwargs),), {}
@@ -220,7 +223,7 @@ class FunctionMode(TorchFunctionMode):
         return func, args, kwargs
 
     def _as_index(self, index: object) -> object:
-        if type(index) is np.ndarray:
+        if type(index) is np.ndarray and index.dtype in (np.int64, np.int32, np.bool_):
             return self._conversions.tensor_of(index)
         if (
             type(index) is list
@@ -327,9 +330,12 @@ def _needs_grad(values: list[object]) -> bool:
     return any(each.requires_grad for each in tensors_in(values))
 
 
-def _are_alike_arrays(data: Any) -> bool:
-    are_arrays = type(data) in (list, tuple) and all(type(each) is np.ndarray and form_of(each) for each in data)
-    return are_arrays and len({(each.dtype, each.shape) for each in data}) == 1
+def _can_be_stacked(data: Any, dtype: Any) -> bool:
+    """torch takes a list of arrays number by number, which for other lists and dtypes is not as a stack would be."""
+    if not (type(data) in (list, tuple) and all(type(each) is np.ndarray and form_of(each) for each in data)):
+        return False
+    is_alike = len({(each.dtype, each.shape) for each in data}) == 1 and data[0].ndim and data[0].size
+    return bool(is_alike) and (dtype in (None, torch.float32, torch.float64) or DTYPES.get(dtype) == data[0].dtype)
 
 
 def _has_only_numbers(data: object) -> bool:

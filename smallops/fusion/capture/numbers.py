@@ -6,6 +6,7 @@ it is right wherever the program puts it. In return, the observer must account f
 
 import ctypes
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -32,6 +33,7 @@ def form_of_array(array: Any) -> tuple[object, ...]:
 
 _SAFE_OPERATORS = ("add", "sub", "mul", "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne")
 _NEVER_RAISING = {bool, float, type, abs, *(getattr(operator, name) for name in _SAFE_OPERATORS)}
+_EXPLOSIVE = (pow, operator.pow, operator.lshift, math.factorial, math.comb, math.perm)
 _SILENT = (bool, float, type, form_of_array)
 
 
@@ -53,8 +55,8 @@ class Tape:
         self.arrays: dict[int, int] = {}
         self.lent: set[int] = set()
         self._on_pin = on_pin
-        self.listened_to: Callable[[Callable[..., object]], Callable[..., object]] = lambda function: function
-        self._callers_handling = np.geterr()  # of floating-point errors
+        self.listened_to: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+        self.callers_handling = np.geterr()  # of floating-point errors
         self._reads: list[int] = []
         self._operations: list[Operation] = []
         self._outcomes: list[int] = []
@@ -86,6 +88,8 @@ class Tape:
 
     def compute(self, function: Callable[..., object], *operands: object, may_raise: bool | None = None) -> Any:
         """Return a symbolic number if the result is a number. Any other but an array must be the same at each call."""
+        if function in _EXPLOSIVE and all(type(each) is int for each in operands) and self.varies(operands[-1]):
+            self.compute(_is_modest, operands[-1], may_raise=False)  # a replay gets here before it tests any tensor
         try:
             result = self.listened_to(function)(*map(self._original, operands))
         except Exception:  # which the function may catch
@@ -109,7 +113,7 @@ class Tape:
         places = tuple(map(self.place_of, operands))
         is_numpys = any(isinstance(each, np.generic | np.ndarray) for each in (result, *operands))
         may_warn = is_numpys and computes and function not in _SILENT
-        if may_warn and (handling := np.geterr()) != self._callers_handling:
+        if may_warn and (handling := np.geterr()) != self.callers_handling:
             function = functools.partial(_with_errstate, raising(handling), function)
         self._operations.append(
             Operation(place := self._add(result), function, places, may_raise or may_warn, may_warn)
@@ -221,6 +225,10 @@ class Tape:
         found = self._add(self.values[place][index])
         self._operations.append(Operation(found, operator.itemgetter(index), (place,), may_raise=False))
         return self._tracked(found)
+
+
+def _is_modest(exponent: int) -> bool:
+    return exponent < 1024
 
 
 def _with_errstate(handling: Any, function: Callable[..., object], *operands: object) -> object:

@@ -98,6 +98,7 @@ class Recorder:
         self.nodes.listed.clear()
         parts = self.nodes.windows, self.nodes.shared, self.lstms, self._conversions, self.tracker, self.observer
         state = self.state
+        state.holdings.let_go()
         for part in (
             *parts,
             self.instructions,

@@ -3,7 +3,7 @@
 NumPy's part of a replay runs as early as it can, so it must not need what a node writes.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,25 @@ class SharedMemory:
         self._shared: list[tuple[Root, Array, bool]] = []
         self._written: list[Array] = []
         self._constants: dict[Root, tuple[Array, bytes]] = {}
+        self._borrowed: dict[Root, str] = {}
 
     def share(self, root: Root, array: Array, is_copied: bool = False) -> None:
         """Note that NumPy has some of a root's memory. With `is_copied`, the two are apart in a replay."""
         self._shared.append((root, array, is_copied))
 
-    def add_constant(self, root: Root, array: Array) -> None:
+    def add_constant(self, root: Root, array: Array, lender: str | None) -> None:
+        """A replay will have a copy. The `lender` is the source of the program's array that it is a view of."""
         self._constants[root] = array, array.tobytes()
+        if lender:
+            self._borrowed[root] = lender
+
+    def roots(self) -> list[Root]:
+        return [root for root, _, _ in self._shared]
+
+    def check_may_last(self, roots: Iterable[Root]) -> None:
+        """Be told of those whose memory the program or a backward pass can get at after the call."""
+        for lender in filter(None, map(self._borrowed.get, roots)):
+            raise UnrecordableError(Code.NUMPY, f"a tensor that it makes of a view of `{lender}` outlasts it")
 
     def note_write(self, root: Root) -> None:
         for _, array, is_copied in [each for each in self._shared if each[0] is root]:

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -11,8 +12,10 @@ from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.values import TENSOR_TYPES, counter_of, is_plain, version_of
 from smallops.fusion.capture.python.state import State
+from smallops.fusion.graph.forms import form_of
 from smallops.fusion.graph.ir import Constant, Input, Layout, Root, View
 from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.native.abi.probe import TORCH_DTYPES
 
 
 class Found(NamedTuple):
@@ -60,6 +63,15 @@ class Tracker:
         self._add_input(
             tensor, name, argument=slot, holder=None if slot else self._state.holdings.refer(array), is_array=True
         )
+
+    def keep_from_writes(self, arrays: list[Any]) -> None:
+        """Make inputs of the arrays that NumPy has read, since a later call may write to a tensor on their memory."""
+        written = [self.inputs[root].tensor.data_ptr() for root in self.writes if root.is_array]
+        for array in {id(each): each for each in arrays if each.ctypes.data not in written}.values():
+            if type(array) is not np.ndarray or not form_of(array):
+                raise UnrecordableError(Code.NUMPY, "it writes to tensors, and reads an array that might overlap them")
+            strides = tuple(each // array.itemsize for each in array.strides)
+            self.add_array(Layout(TORCH_DTYPES[array.dtype], array.shape, strides).new_tensor(), array, 0)
 
     def _add_input(self, tensor: torch.Tensor, name: str, **where: Any) -> None:
         layout = _checked_layout(tensor)

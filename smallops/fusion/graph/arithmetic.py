@@ -18,6 +18,7 @@ Numbers = tuple[bytearray, list[object]]  # the `NumberForms` of those that nati
 AT_START = -1  # the stage that waits for no read
 
 _FLOATS = (float, np.floating)
+_ANY = object()  # in the place of an outcome
 
 
 class Operation(NamedTuple):
@@ -116,8 +117,9 @@ class Arithmetic(NamedTuple):
         return take
 
     def _worker(self, stage: Stage, native: Mapping[int, int], raises: bool) -> Callable[[Numbers], Numbers | None]:
-        operations = [operation[:3] for operation in stage.operations]
-        outcomes = [(place, self.values[place]) for place in stage.outcomes]
+        # Each outcome is checked at once, since the function may do what follows only because of it.
+        outcomes = {place: self.values[place] for place in stage.outcomes}
+        operations = [(*each[:3], outcomes.pop(each.place, _ANY)) for each in stage.operations]
         width = NumberForms.nbytes
         # A step is planned for one kind and magnitude of each number.
         classes = [
@@ -127,20 +129,23 @@ class Arithmetic(NamedTuple):
 
         latest = dict.fromkeys(native, (object(), b""))  # an optimizer's settings seldom change
 
-        def operate(values: list[object]) -> None:
-            for place, function, operands in operations:
-                values[place] = function(*map(values.__getitem__, operands))
+        def operate(values: list[object]) -> bool:
+            for place, outcome in outcomes.items():
+                if values[place] is not outcome and not is_equal(values[place], outcome):
+                    return False
+            for place, function, operands, outcome in operations:
+                value = values[place] = function(*map(values.__getitem__, operands))
+                if not (outcome is _ANY or value is outcome or is_equal(value, outcome)):
+                    return False
+            return True
 
         operate_safely = _unwarned(operate) if any(each.may_warn for each in stage.operations) else operate
 
         def work_out(numbers: Numbers) -> Numbers | None:
             forms, values = numbers
             try:
-                if operations:
-                    operate_safely(values)
-                for place, outcome in outcomes:
-                    if values[place] is not outcome and not is_equal(values[place], outcome):
-                        return None
+                if not operate_safely(values):
+                    return None
             except Exception as error:
                 raise_if_from_a_signal(error)
                 if raises:
@@ -171,10 +176,10 @@ def raising(handling: Mapping[str, object]) -> Any:
     return {kind: "ignore" if action == "ignore" else "raise" for kind, action in handling.items()}
 
 
-def _unwarned(operate: Callable[[list[object]], None]) -> Callable[[list[object]], None]:
+def _unwarned(operate: Callable[[list[object]], bool]) -> Callable[[list[object]], bool]:
     """A warning must come from the program's own line, so in its place there is an error."""
 
-    def attempt(values: list[object]) -> None:
+    def attempt(values: list[object]) -> bool:
         try:
             with np.errstate(all="raise"):  # quicker than to ask what is ignored
                 return operate(values)
@@ -196,4 +201,6 @@ def _class_of(value: Any) -> tuple[type, object]:
     """Return what the entry's signature would tell apart."""
     if isinstance(value, _FLOATS):
         return type(value), FLOAT32_MAX < abs(float(value)) < math.inf
+    if not isinstance(value, int | np.integer):
+        return type(value), None
     return type(value), (0 <= value < 256, -(2**31) <= value < 2**31, -(2**63) <= value < 2**63)

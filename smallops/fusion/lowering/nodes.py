@@ -135,6 +135,8 @@ class NodeLowering:
         arithmetic, homes = self._graph.arithmetic, self._memory.homes
         arrays = [slot for place, slot in arithmetic.inputs.items() if arithmetic.values[place] is None]
         written = {root for node in self._graph.nodes for root in node.writes if isinstance(root, Input)}
+        used = {root for node in self._graph.nodes for root in node.reads}
+        arrays += [homes[root].slot for root in self._graph.inputs if root.is_array and root not in used]
         self.separations |= {
             (slot, homes[root].slot): None for slot in arrays for root in written if homes[root].slot != slot
         }

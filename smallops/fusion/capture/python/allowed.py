@@ -43,6 +43,7 @@ _MODULES = {
 # The few that are not pure in those modules and in these classes.
 _EXCEPTIONS = re.compile(
     r"fromfile|tofile|dump|_load_from_filelike|_?set_.*|seterrobj|add_docstring|today|now|utcnow|__subclasses__"
+    r"|(may_)?shares?_memory"
 )
 _CLASSES = {
     *PLAIN_ATOMS,

@@ -49,6 +49,10 @@ class NoConversions:
         """Return what to put in the place of the first operand of an operator."""
         return value
 
+    def constant_operand(self, left: object, right: object) -> object:
+        """Likewise, if neither operand changes between calls."""
+        return left
+
     def rows(self, array: Any) -> list[object]:
         return list(array)
 

@@ -41,11 +41,17 @@ class Holdings:
         self.fixed[id(item)] = item
         self.kept.append(item)
 
+    def let_go(self) -> None:
+        """Empty the references for which no table was made. A graph has cycles, so it outlasts the call."""
+        for reference in self.references.values():
+            if not reference.cell:
+                reference.get = lambda: None
+
     def what_would_stay_alive(self) -> str | None:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
         found, seen = list(self.kept), set[int]()
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), torch.nn.Module | torch.Tensor | np.ndarray | torch.Generator):
+            if issubclass(type(item), torch.nn.Module | torch.Tensor | np.ndarray | np.void | torch.Generator):
                 return f"a {type(item).__name__}"
             if len(seen) > _MAX_SEARCHED:
                 return "thousands of objects"

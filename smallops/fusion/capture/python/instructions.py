@@ -119,6 +119,8 @@ class Instructions(CallInstructions):
             self._operate(left, right)
             if is_in_place:
                 self._state.write(left)
+            if is_arithmetic and (operand := self._conversions.constant_operand(left, right)) is not left:
+                slots[instruction.top - 2] = operand
 
     def _operate(self, left: object, right: object) -> None:
         number, other = (left, right) if self._tape.is_symbolic(left) else (right, left)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
@@ -32,17 +33,16 @@ class Memories:
 
     def check(self, written: list[torch.Tensor]) -> None:
         """Raise `UnrecordableError` unless they have stayed as they were throughout the call."""
-        if source := self._shared_with(written):
+        if source := self.shared_with(written):
             raise UnrecordableError(Code.NUMPY, f"it reads `{source}`, whose memory it also writes as a tensor")
         if self._changed:
             raise UnrecordableError(Code.NUMPY, f"it writes to `{self._changed}`, and later puts it back as it was")
 
-    def check_results(self, made: list[torch.Tensor]) -> None:
-        """A replay would give such a tensor memory of its own."""
-        if source := self._shared_with(made):
-            raise UnrecordableError(Code.NUMPY, f"it returns or stores a tensor on a view of `{source}`")
+    def arrays(self) -> list[object]:
+        return [each.item for each in self._listed if issubclass(type(each.item), np.ndarray)]
 
-    def _shared_with(self, tensors: list[torch.Tensor]) -> str | None:
+    def shared_with(self, tensors: list[torch.Tensor]) -> str | None:
+        """Return the source of one that overlaps any of some tensors."""
         for storage in map(torch.Tensor.untyped_storage, tensors if self._listed else ()):
             start = storage.data_ptr()
             for source, _, _, addresses in self._listed:

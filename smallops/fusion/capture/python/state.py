@@ -532,7 +532,8 @@ class State:
 
     def _memory(self, item: object) -> None:
         source, memory = self.source(item), objects.memory_of(item)
-        if memory is None:
+        dtype = getattr(memory, "dtype", np.dtype(np.uint8))
+        if memory is None or (dtype.hasobject and dtype.kind != "O"):  # its elements point to what they hold
             raise UnrecordableError(
                 Code.HIDDEN_STATE, f"it uses `{source}`, a {type(item).__name__} whose state it cannot watch"
             )
@@ -542,9 +543,11 @@ class State:
             self._add(item, None, of_array(item, source, with_elements=True))
         else:
             self.result(item, objects.snapshot_of_memory, (item,), source)
+        if dtype.names:  # which may be assigned
+            self.result(item, repr, (dtype,), f"{source}.dtype", "dtype")
         self.memories.add(item, source)
-        for each in memory.flat if getattr(memory, "dtype", None) == object else ():  # noqa: E721
-            self.find(each, f"an item of {source}")
+        for each in memory.flat if dtype.kind == "O" else ():
+            self.find(each, f"an item of {source}", owner=item)
 
 
 def _keys_in_order(mapping: collections.OrderedDict[object, object]) -> tuple[object, ...]:

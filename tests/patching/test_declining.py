@@ -1,0 +1,47 @@
+"""What `accelerate` leaves as written, although `fuse` would replay it."""
+
+import operator
+
+import pytest
+import torch
+
+from smallops.patching import hooks
+from tests.patching.support import Agent, X, impatient
+
+pytestmark = pytest.mark.native
+
+
+class Varied(Agent):
+    def forgetful(self, x):
+        self.body[0].bias.grad = self.body(x).detach().sum(0).repeat(2)[:4]
+
+    def differentiating(self, x):
+        return torch.autograd.grad(self.body(x).sum(), self.body[0].bias)
+
+    def gambling(self, x):
+        return self.body(x) if torch.rand(()) < 2 else None
+
+    def rare(self, x):
+        return (x + 1).cosh().sinh()
+
+    def large(self, x):
+        return self.body(x.detach() * 2 + 1), x.repeat(100, 100).cosh()
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "words"),
+    [
+        ("forgetful", "side-effect", "assigns a gradient"),
+        ("differentiating", "side-effect", "runs a backward pass"),
+        ("gambling", "side-effect", "draws random numbers"),
+        ("rare", "no-gain", "has no kernels"),
+        ("large", "no-gain", "is large"),
+    ],
+)
+def test_a_method(name, code, words):
+    agent = Varied()
+    with impatient():
+        for _ in range(60):
+            operator.methodcaller(name, X)(agent)
+    obstacle = hooks.DECLINED.pop(f"Varied.{name}")
+    assert (obstacle.code, words in obstacle.reason) == (code, True)
