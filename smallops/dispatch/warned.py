@@ -7,6 +7,7 @@ from a frame of its own, in whose globals Python looks for a registry of warning
 import os
 import sys
 import threading
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -79,12 +80,19 @@ def listening(function: Callable[..., object], on_warning: Callable[[Overheard],
 
     def listened(*args: object, **kwargs: object) -> object:
         outer, _THREAD.heard = getattr(_THREAD, "heard", []), []
+        has_failed = True
         try:
-            return _call_apart(function, args, kwargs)
+            result, has_failed = _call_apart(function, args, kwargs), False
+            return result
         finally:
             heard, _THREAD.heard = _THREAD.heard, outer
             for each in heard:
-                on_warning(each)
+                try:
+                    on_warning(each)
+                except Warning:  # the filters make it an error, which in torch gives way to the call's own
+                    if not has_failed:
+                        raise
+                    traceback.print_exc(chain=False)
 
     return listened
 

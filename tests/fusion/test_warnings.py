@@ -170,3 +170,14 @@ def test_one_from_a_backward_pass():
     with smallops.accelerate():
         found = given(program, "always")
     assert [os.path.basename(file) for _, _, file, _ in found] == ["graph.py"] * 6
+
+
+def test_one_that_is_an_error_gives_way_to_the_passs_own(capsys):
+    leaf = X.clone().requires_grad_()
+    with smallops.accelerate(), torch.autograd.set_detect_anomaly(True), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loss = (saved := leaf + 1).square().sum()
+        saved += 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert "Error detected in PowBackward0" in capsys.readouterr().err
