@@ -5,10 +5,16 @@ _PYTHON, _CAPTURE = "fusion/capture/python/", "fusion/capture/"
 EXCUSED = {
     "another guard covers every known case": [
         ("native/runtime/pool.py", "tensor.impl.address != record.impl_address"),
+        ("native/runtime/autograd/survey.py", "has_form("),
         ("native/runtime/guards.py", "cpython.dict_next("),
         ("kernels/statistics.py", "DONE if finite else DECLINED"),
         ("ops/attention.py", "fits"),
         (_PYTHON + "calls.py", "function is type"),
+        (_PYTHON + "calling.py", "self._tape.settle()"),
+        (_PYTHON + "calls.py", "self.tape.pin(holder if"),
+        *((_PYTHON + "models.py", f"calls.tape.pin({each} if") for each in ("holder", "receiver")),
+        (_CAPTURE + "conversions.py", "_is_data("),
+        (_CAPTURE + "windows.py", "any((type(each) is slice"),
         (_PYTHON + "state.py", "self.tape.pin(guard.expected)"),
         (_CAPTURE + "function_mode.py", "torch._C._len_torch_dispatch_stack()"),
         (_CAPTURE + "nodes.py", "self.tape.pin(given[slot])"),
@@ -24,11 +30,10 @@ EXCUSED = {
     ],
     "it only saves time": [
         ("native/runtime/paths.py", "turns[index] == frame.wrong_turn"),
-        *((_PYTHON + "table.py", each) for each in ("kind in objects.PLAIN_ATOMS", "can_be_watched(kind)")),
+        (_PYTHON + "table.py", "kind in objects.PLAIN_ATOMS"),
         (_PYTHON + "updates.py", "_thread._count()"),
         *((_PYTHON + "variables.py", each) for each in ("self._history", "kind in _SIMPLE")),
         (_CAPTURE + "conversions.py", "self._tape.varies(left)"),
-        ("fusion/families.py", "self._seems_to_loop"),
     ],
     "only other releases of Python or torch need it": [
         *(("native/runtime/pool.py", each) for each in ("PyObject(record.tensor).type", "tensor.inline_attributes")),

@@ -20,12 +20,9 @@ from smallops.native.runtime.autograd import fused_node
 from smallops.native.runtime.autograd.fused_node import OF_A_TENSOR
 
 
-def attach(
-    described: History, name: str, on_loss: Callable[[], None], builder: ProgramBuilder, tensors: Attached
-) -> None:
-    """Add the steps. `on_loss` is called if the nodes that they make keep having to give way to torch's."""
+def attach(described: History, account: Account, builder: ProgramBuilder, tensors: Attached) -> None:
     gate.install()
-    _Lowering(described, Account(name, on_loss), builder, tensors).lower()
+    _Lowering(described, account, builder, tensors).lower()
 
 
 class _Lowering:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from smallops.dispatch import recording
-from smallops.dispatch.function import unsampled
+from smallops.dispatch.function import uncounted
 from smallops.native import startup
 from smallops.native.abi import autograd, autograd_probe
 from smallops.native.abi.autograd import FACTS, CopySlices, PyFunction, SavedVariable, Vector
@@ -44,11 +44,11 @@ def _probed() -> dict[Any, int] | str:
 def in_clean_thread(work: Callable[[], T]) -> T:
     """Do some work outside any mode, transform, hook or backward pass that this thread is in."""
 
-    def uncounted() -> T:
+    def unreported() -> T:
         recording.THREAD.is_counted = False
         return work()
 
-    return unsampled(startup.in_new_thread, uncounted)
+    return uncounted(startup.in_new_thread, unreported)
 
 
 @functools.cache

@@ -15,7 +15,8 @@ from smallops.autograd.cpp import Node
 from smallops.autograd.fused import FusedBackward, register_class
 from smallops.autograd.segments import Segment
 from smallops.autograd.wiring import Gradients, Wiring, call_torchs, is_opaque
-from smallops.dispatch import checking, modes
+from smallops.dispatch import allowance, checking, modes
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import UNLIMITED
 from smallops.dispatch.values import TENSOR_TYPES, is_plain
@@ -33,6 +34,7 @@ _WARM_UP = 4  # passes before anything is loaded
 _MAX_PAUSE, _MISSES_PER_PAUSE = 15, 64  # a walk takes a few hundredths of a step, so stop walking when it never pays
 _MAX_SEGMENTS = 4096
 _MIN_PATIENCE, _MAX_PATIENCE = 12, 200  # a plan costs about as much as a hundred passes save
+_OPS_PER_NODE = 2
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 
 _add = FUNCTIONS["add_"].__smallops__.quiet
@@ -73,12 +75,12 @@ class _Recurrence:
         wait: How many more times torch's nodes are to run before a plan is made.
     """
 
-    __slots__ = ("_key", "_segment", "_wiring", "has_plan", "replay", "wait")
+    __slots__ = ("_key", "_wiring", "has_plan", "replay", "segment", "wait")
 
-    def __init__(self, key: bytes, patience: int) -> None:
+    def __init__(self, key: bytes, patience: int, segment: Segment | None) -> None:
         self._key = key
-        self._wiring: Wiring | None = None
-        self._segment: Segment | None = None
+        self._wiring = segment.wiring if segment else None
+        self.segment = segment
         self.has_plan = False
         self.replay: Callable[..., Gradients | None] = lambda *_: None
         self.wait = UNLIMITED if is_opaque(key) else patience
@@ -93,7 +95,7 @@ class _Recurrence:
     def make_plan(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> None:
         """Call it after `node_by_node`, which has shown that the nodes raise no error."""
         assert self._wiring
-        segment = self._segment = self._segment or Segment(self._wiring)
+        segment = self.segment = self.segment or Segment(self._wiring)
         self.wait = UNLIMITED
         segment.learn(its_nodes, args)
         self.has_plan = bool(segment.reason)
@@ -104,14 +106,22 @@ class _Recurrence:
 class _Recurrences(dict[bytes, _Recurrence]):
     """The more plans there have been, the more often a new segment must come to get one."""
 
-    plans_made = 0
+    def __init__(self, dormant: dict[bytes, Segment]) -> None:
+        self.plans_made = 0
+        self._dormant = dormant
+
+    def segments(self) -> dict[bytes, Segment]:
+        """Return the latest of those that it has had."""
+        found = self._dormant | {key: each.segment for key, each in self.items() if each.segment}
+        return dict(list(found.items())[-_MAX_SEGMENTS // 2 :])
 
     def __missing__(self, key: bytes) -> _Recurrence:
         if len(self) >= _MAX_SEGMENTS:  # keep the latest of those that have plans
             kept = [item for item in self.items() if item[1].has_plan][-_MAX_SEGMENTS // 2 :]
             self.clear()
             self.update(kept)
-        return self.setdefault(key, _Recurrence(key, min(_MIN_PATIENCE + self.plans_made // 2, _MAX_PATIENCE)))
+        patience = min(_MIN_PATIENCE + self.plans_made // 2, _MAX_PATIENCE)
+        return self.setdefault(key, _Recurrence(key, patience, self._dormant.pop(key, None)))
 
 
 class _UnusualGradientError(Exception):
@@ -121,8 +131,13 @@ class _UnusualGradientError(Exception):
 class Engine:
     """Only one thread may use it at a time, and no other pass may be under way."""
 
-    def __init__(self) -> None:
-        self._segments = _Recurrences()
+    def __init__(self, after: "Engine | None" = None, is_asked: bool = False) -> None:
+        """It takes over the segments of one that it comes `after`. Unless it `is_asked` for, it needs the allowance."""
+        dormant = after._segments.segments() if after else {}
+        for each in dormant.values():
+            each.restart()
+        self._segments: _Recurrences = _Recurrences(dormant)
+        self._is_asked = is_asked
         self._pause, self._misses, self._latest = _WARM_UP, 0, _NEW
 
     def backward(self, root: Tensor, gradient: Tensor, keeps_graph: bool) -> Decision:
@@ -173,11 +188,14 @@ class Engine:
         if all(each.has_plan for each in segments):
             return True
         balance = sum(len(its[1]) * (2 if each.has_plan else -1) for each, its in zip(segments, stretches, strict=True))
-        if balance >= 0 or any(each.wait <= 0 for each in segments):
+        if balance >= 0 or (self._may_plan() and any(each.wait <= 0 for each in segments)):
             return True
         for each in segments:
             each.wait -= self._interval
         return False
+
+    def _may_plan(self) -> bool:
+        return self._is_asked or allowance.balance() >= 0
 
     def _run(self, segments: list[_Recurrence], stretches: list[Stretch], gradients: dict[int, Any]) -> set[int]:
         """Take the gradients to the leaves' ports. Return the ports to which torch's nodes have given any."""
@@ -188,8 +206,9 @@ class Engine:
                 results = segment.node_by_node(its_nodes, args)
                 borrowed.update(given)
                 segment.wait -= 1
-                if segment.wait < 0:
+                if segment.wait < 0 and self._may_plan():
                     self._segments.plans_made += 1
+                    allowance.spend(0 if self._is_asked else _price_of(its_nodes))
                     segment.make_plan(its_nodes, args)
             gradients.update(zip(given, results, strict=True))
         return borrowed
@@ -203,6 +222,12 @@ def _walk(native: Callable[..., int], root: Tensor, gradient: Tensor) -> tuple[i
         nodes.classify(strangers)
         verdict = native(root, (gradient,), [], [], stretches, leaves, [], [])
     return verdict, stretches, leaves
+
+
+def _price_of(its_nodes: Sequence[Node]) -> int:
+    count = sum(len(each.region.description.nodes) if type(each) is FusedBackward else 1 for each in its_nodes)
+    work = Work(_OPS_PER_NODE * count)
+    return work.price_of_capture + work.price_of_lowering
 
 
 def _call(node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:

@@ -56,6 +56,9 @@ class Account:
         self.engine: Any = None
         ACCOUNTS.add(weakref.ref(self, ACCOUNTS.discard))
 
+    def restart(self) -> None:
+        self.credit.balance = _FIRST_CREDIT
+
     def charge(self) -> None:
         """Count a node that has had to make torch's."""
         decisions.record(self.name, _BY_TORCH)

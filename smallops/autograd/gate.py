@@ -58,8 +58,10 @@ def plan_passes(are_planned: bool) -> None:
         _engine = None
 
 
-def forget_plans() -> None:
-    plan_passes(_engine is not None)
+def restart() -> None:
+    """Have every plan be earned again."""
+    global _engine
+    _engine = _engine and Engine(after=_engine)
 
 
 def _redirect() -> None:
@@ -120,7 +122,7 @@ def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwarg
         fused.expand(found)
     if staying and is_simple and accumulates and not (_engine or _why_not()):
         account = staying[0].region.account
-        own = account.engine = account.engine or Engine()
+        own = account.engine = account.engine or Engine(is_asked=True)
         if (decision := own.backward(roots[0], gradients[0], keeps_graph)).route != "torch":
             if decisions.tallies:
                 decisions.record(account.name, decision)

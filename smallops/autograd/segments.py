@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from smallops.autograd import cpp, recording
 from smallops.autograd.cpp import Node
 from smallops.autograd.wiring import Gradients, Wiring
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, settings_for_plans
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
@@ -31,6 +34,12 @@ class Segment(Dispatcher):
         super().__init__(None, "backward", _no_result)
         self.wiring = wiring
         self.plans: list[Plan] = []
+        self._dormant: list[Plan] = []
+
+    def restart(self) -> None:
+        """Have its plans be asked for again."""
+        self._dormant = [*self.plans, *self._dormant][:_MAX_PLANS]
+        self.plans.clear()
 
     @property
     def reason(self) -> str:
@@ -53,9 +62,16 @@ class Segment(Dispatcher):
     def on_miss(self, frame: Frame, caller: Handle) -> object:
         if isinstance(caller, _Lesson):
             arguments = Arguments(frame)
-            plan = cpp.in_clean_thread(lambda: self._plan(caller.nodes, arguments))
+            plan = self._wake(arguments) or cpp.in_clean_thread(lambda: self._plan(caller.nodes, arguments))
             self.plans[:] = plan, *self.plans[: _MAX_PLANS - 1]
         return AS_WRITTEN
+
+    def _wake(self, arguments: Arguments) -> Plan | None:
+        threads = 0, torch.get_num_threads()
+        fitting = (each for each in self._dormant if each.signature == arguments.signature)
+        plan = next((each for each in fitting if each.layout.threads in threads), None)
+        self._dormant = [each for each in self._dormant if each is not plan]
+        return plan
 
     def _plan(self, nodes: Sequence[Node], arguments: Arguments) -> Plan:
         self.connect(self.quiet, {})
@@ -64,7 +80,14 @@ class Segment(Dispatcher):
             with (unwatched := Unwatched()):
                 graph = optimize(graph)
                 lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
-            plan = pack(lowered.program, arguments.signature, "numba", lowered.summary, threads=lowered.threads)
+            plan = pack(
+                lowered.program,
+                arguments.signature,
+                "numba",
+                lowered.summary,
+                threads=lowered.threads,
+                saving=Work(len(graph.nodes)).saving,
+            )
         except (RuntimeError, UnsupportedError, CompilerUnavailableError) as error:  # torch will raise any of its own
             return pack(None, arguments.signature, "torch", str(error))
         plan.objects += graph, guards

@@ -10,6 +10,8 @@ _PLAN_OVERHEAD = 640  # the bytes of Python objects around a plan's words
 _PROGRAM_OVERHEAD = 4  # the size of a program, for each byte of its packed form
 
 _buckets: list[tuple[Plan, ...]] = [()] * (1 << BUCKET_BITS)  # never resized, so its items never move
+_dormant: dict[int, list[Plan]] = {}  # by bucket
+_standing_in: set[int] = set()  # the buckets that have such plans
 _size = 0
 
 
@@ -24,7 +26,36 @@ def add(bucket: int, plan: Plan) -> None:
     if _size > MAX_BYTES:
         _empty()
     _size += len(plan) * (1 + _PROGRAM_OVERHEAD * bool(plan.program)) + _PLAN_OVERHEAD
+    _insert(bucket, plan)
+
+
+def restart() -> None:
+    """Have the plans of torch's own functions be paid for again, as they were in the process's first run."""
+    while _standing_in:
+        plans = _buckets[bucket := _standing_in.pop()]
+        _buckets[bucket] = tuple(each for each in plans if not each.stands_in)
+        _dormant.setdefault(bucket, []).extend(each for each in plans if each.stands_in)
+
+
+def wake(bucket: int, signature: list[int], length: int, threads: int) -> bool:
+    """Bring back a plan for a call from before the latest restart. Return whether there was one."""
+    for plan in (plans := _dormant.get(bucket, [])).copy():
+        layout = plan.layout
+        if (
+            plan.signature == signature
+            and layout.min_length <= length <= layout.max_length
+            and layout.threads in (0, threads)
+        ):
+            plans[:] = (each for each in plans if each is not plan)
+            _insert(bucket, plan)
+            return True
+    return False
+
+
+def _insert(bucket: int, plan: Plan) -> None:
     _buckets[bucket] = (*_buckets[bucket], plan)
+    if plan.stands_in:
+        _standing_in.add(bucket)
 
 
 def invalidate() -> None:
@@ -36,5 +67,6 @@ def invalidate() -> None:
 def _empty() -> None:
     global _size
     _size = 0
+    _dormant.clear()
     for bucket in range(len(_buckets)):
         _buckets[bucket] = ()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 
-from smallops.dispatch import cache, checking, decisions, portable, recording, thresholds
+from smallops.dispatch import allowance, cache, checking, decisions, portable, recording, thresholds
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.packing import Plan
@@ -32,7 +32,6 @@ T = TypeVar("T")
 
 # Where torch gives the same bits, a function that has made this many plans leaves new signatures to it.
 _PLANS_IN_BUDGET = 4096
-_PLANS_OF_A_STAND_IN = 256  # whatever its bits, since its caller never asked to wait for a plan
 _MAX_DEPTH = 4  # of calls being planned or recorded within each other: each takes 100 KB of the stack
 UNLIMITED = 1 << 62
 _TO_BE_FOUND = UNLIMITED + 1  # a limit that the next miss works out
@@ -174,6 +173,7 @@ class OpDispatcher(Dispatcher):
             "polymorphic": op.polymorphic,
             "ignores_grad": op.ignores_grad,
             "max_numel": _max_numel_of(op),
+            "stands_in": op.stands_in,
             "budget": _budget_of(op),
         }
 
@@ -261,8 +261,6 @@ def _max_numel_of(op: Op) -> int:
 
 
 def _budget_of(op: Op) -> int:
-    if op.stands_in:
-        return _PLANS_OF_A_STAND_IN * PLAN_PRICE
     return _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED
 
 
@@ -277,18 +275,13 @@ def connect_early(function: NativeFunction) -> None:
         function.__smallops__.connect(function, {})
 
 
-def refill_stand_ins() -> None:
-    for handle in _connected_handles():
-        if type(dispatcher := handle.__smallops__) is OpDispatcher and dispatcher.op.stands_in:
-            Function(id(handle)).budget = _budget_of(dispatcher.op)
-
-
-def unsampled(function: Callable[..., T], *args: object) -> T:
-    """Call a function whose calls of torch must not move `accelerate`'s samples, since a warm process skips it."""
-    countdown = REDIRECTIONS.countdown
+def uncounted(function: Callable[..., T], *args: object) -> T:
+    """Call a function whose calls of torch must bring on no sample and earn nothing, since a warm process skips it."""
+    countdown, earnings = REDIRECTIONS.countdown, allowance.earnings()
     try:
         return function(*args)
     finally:
+        allowance.take_back(allowance.earnings() - earnings)
         if countdown > 0:
             REDIRECTIONS.countdown = countdown
 
@@ -300,7 +293,7 @@ def _on_miss(caller: Handle, _: None, frame: int) -> object:
         return AS_WRITTEN
     try:
         thread.depth = depth + 1
-        return unsampled(untraced, caller.__smallops__.on_miss, Frame(frame), caller)
+        return uncounted(untraced, caller.__smallops__.on_miss, Frame(frame), caller)
     finally:
         thread.depth = depth
 

@@ -24,12 +24,12 @@ class Plan(bytes):
     route: str
     reason: str
     objects: list[object]  # those whose addresses it holds
+    stands_in = False  # whether it is for one of torch's own functions
     work = 0  # which a shape-polymorphic plan does not know
     dtype: torch.dtype | None = None  # by which its threshold was looked up
     program: Program | None = None  # if that will be needed again
     recording: object = None  # what a fused function knows of it
     code: Code | None = None  # why a fused function runs as written
-    origin: object = None  # what a fused function worked it out from, if it was not recorded
 
     @property
     def layout(self) -> native.PackedPlan:
@@ -98,7 +98,7 @@ class PackedOperands:
 def pack(program: Program | None, signature: list[int], route: str, reason: str, **scope: int) -> Plan:
     """Return a plan. Without a program, it sends the calls to torch.
 
-    `scope` has the fields of `PackedPlan` that narrow which calls of the signature it serves.
+    `scope` has the fields of `PackedPlan` that say which calls of the signature it serves, and what it saves them.
     """
     fields: dict[str, int | list[int]] = {"signature_length": len(signature), "signature": signature, **scope}
     objects = []

@@ -5,7 +5,9 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from smallops.dispatch import abstract, cache, offload
+import torch
+
+from smallops.dispatch import abstract, allowance, cache, offload
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.packing import Plan, pack
@@ -24,6 +26,10 @@ T = TypeVar("T")
 def plan_call(op: Op, frame: Frame) -> None:
     """Plan the call that the entry has read into `frame`, and add the plan to the cache."""
     signature = frame.signature.read(frame.signature_length)
+    if op.stands_in:
+        allowance.spend(allowance.PLAN_PRICE)
+        if cache.wake(frame.bucket, signature, frame.length, torch.get_num_threads()):
+            return
     met = abstract.THREAD.default_dtypes
     met.clear()
     plan = make_plan(PlanBuilder(decode(op, signature, frame.length)), signature)
@@ -34,10 +40,11 @@ def plan_call(op: Op, frame: Frame) -> None:
 
 def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:
     def packed(program: Program | None) -> Plan:
-        scope = {"min_length": builder.min_length, "max_length": builder.max_length}
+        scope = {"min_length": builder.min_length, "max_length": builder.max_length, "saving": allowance.SAVED_BY_AN_OP}
         threads = builder.threads * builder.depends_on_threads
         plan = pack(program, signature, builder.route, builder.reason, threads=threads, **scope)
         plan.work, plan.dtype = builder.work, builder.dtype
+        plan.stands_in = builder.call.op.stands_in
         plan.program = program if builder.call.op.inlined else None
         return plan
 

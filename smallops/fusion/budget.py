@@ -1,16 +1,18 @@
 """The recompile budget: which calls are worth recording. It goes by counts, so that routes do not depend on the clock.
 
-A recording run takes as long as some tens of calls as written. The entry keeps the `Account`, and has a call recorded
+A recording takes as long as some hundreds of calls as written. The entry keeps the `Account`, and has a call recorded
 if there is credit, and if its signature has come often enough. That is at once, unless many others are waiting too.
+A recording that nobody asked for needs the process's `allowance` as well.
 """
 
 import collections
 import ctypes
 from typing import NamedTuple
 
+from smallops.dispatch import allowance
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import UNLIMITED
-from smallops.native.abi.function import SIGHTINGS, Account
-from smallops.native.runtime.entry import is_common
+from smallops.native.abi.function import Account
 
 MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
 MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
@@ -19,8 +21,9 @@ MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
 PRICE, _CHEAP = 1000, 250
 _START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
 _MAX_PROMISES = 4  # the runs of one signature that may be cheap: unconfirmed ones, and those that set something up
-_PATIENCE_TO_RECORD, _PATIENCE_TO_DERIVE = 64, 12  # about what each costs, in calls as written
+_PATIENCE = 200  # about what a recording costs, in calls as written
 _SIZES_TO_WARN, _GRACE = 10, 8
+_LEAST_CAPTURE = Work(ops=50, instructions=1000, guards=1000).price_of_capture  # a smaller one is never cut short
 
 
 class Run(NamedTuple):
@@ -38,13 +41,19 @@ class Run(NamedTuple):
 
 
 class Budget:
-    def __init__(self, strict: bool) -> None:
+    def __init__(self, is_strict: bool, is_asked: bool) -> None:
         self._memory = ctypes.create_string_buffer(Account.nbytes)
-        self.account = account = Account(ctypes.addressof(self._memory))
-        account.credit, self._is_strict, self._is_silent = _START_IF_STRICT if strict else _START, strict, False
-        self._sizes = collections.Counter[tuple[int, ...]]()  # the sightings of the variables' shapes
-        self._latest: tuple[int, ...] = ()
-        self.expect_families(True)
+        self.account = Account(ctypes.addressof(self._memory))
+        self._is_strict, self._is_asked = is_strict, is_asked
+        self.restart()
+
+    def restart(self) -> None:
+        account, strict = self.account, self._is_strict
+        ctypes.memset(self._memory, 0, Account.nbytes)
+        account.credit = _START_IF_STRICT if strict else _START
+        account.max_patience = 0 if strict else _PATIENCE
+        account.alarm = _SIZES_TO_WARN
+        account.min_allowance = -UNLIMITED if self._is_asked else 0
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments, self._grace = 0, 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
@@ -52,16 +61,28 @@ class Budget:
         self._set_ups = collections.Counter[tuple[int, ...]]()
 
     @property
+    def max_price(self) -> int | None:
+        """That of a capture. The rest of the allowance is for the second one and for lowering."""
+        return None if self._is_asked else max(allowance.balance() // 2, _LEAST_CAPTURE)
+
+    @property
     def is_spent(self) -> bool:
         return self.account.credit < 0
 
     @property
-    def has_met_many_sizes(self) -> bool:
-        return max(self.account.unsettled, len(self._sizes)) >= self._sizes_to_warn
+    def is_saving_up(self) -> bool:
+        """Whether a recording was cut short for want of allowance, and has yet to be tried again."""
+        return self.account.min_allowance > 0
 
-    def postpone(self) -> None:
+    @property
+    def has_met_many_sizes(self) -> bool:
+        return self.account.unsettled >= _SIZES_TO_WARN and not self._is_strict
+
+    def postpone(self, work: Work) -> None:
         """A function has turned out to be long. Have it run as written until that has cost as much as recording."""
         self.max_nodes, self.account.credit = MAX_NODES, min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
+        if not self._is_asked:
+            self.account.min_allowance = 4 * work.price_of_capture
         self.silence()
 
     def take_grace(self) -> bool:
@@ -72,30 +93,13 @@ class Budget:
     def silence(self) -> None:
         """Have the entry stop asking about the calls that it would not record."""
         if not self._is_strict:
-            self.account.alarm, self._is_silent = UNLIMITED, True
+            self.account.alarm = UNLIMITED
 
-    def expect_families(self, are_likely: bool) -> None:
-        """A plan that is worked out from others pays sooner than a recording, and then many sizes are no trouble."""
-        account = self.account
-        account.max_patience = 0 if self._is_strict else _PATIENCE_TO_DERIVE if are_likely else _PATIENCE_TO_RECORD
-        account.min_patience = 0 if are_likely else account.max_patience
-        self._sizes_to_warn = MAX_RECORDINGS // 2 if are_likely else _SIZES_TO_WARN
-        account.alarm = UNLIMITED if self._is_silent else self._sizes_to_warn
-
-    def count_sizes(self, sizes: tuple[int, ...]) -> bool:
-        """Do for the shapes of a call's variables what the entry does for its signature. Return whether it is due."""
-        if len(self._sizes) > 8 * MAX_RECORDINGS:
-            self._sizes.clear()
-        self._sizes[sizes] += 1
-        self._latest = sizes
-        return not sizes or is_common(self.account, self._sizes[sizes], len(self._sizes) - (() in self._sizes))
-
-    def pay_for_deriving(self, bucket: int) -> None:
-        """If the plan is dropped to make room, it has to be earned again."""
-        if self._latest:
-            self._sizes[self._latest] = 1
-        else:
-            self.account.sightings[bucket % SIGHTINGS] = 1
+    def charge_the_process(self, work: Work, is_lowered: bool) -> None:
+        if not self._is_asked:
+            allowance.spend(work.price_of_capture + is_lowered * work.price_of_lowering)
+            self.account.min_allowance = 0
+            self.account.min_patience = _PATIENCE * (is_lowered or bool(self._settled))
 
     def pay(self, run: Run) -> None:
         account, signature = self.account, run.signature

@@ -1,4 +1,4 @@
-"""Makes a call while recording it, and says what came of that: `Captured` or `Refused`."""
+"""Makes a call while recording it, and says what came of that: `Captured`, `Repeated` or `Refused`."""
 
 import itertools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import numpy as np
 
 from smallops.autograd.describing import describe
 from smallops.autograd.watching import Watcher
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.fusion.capture import run
 from smallops.fusion.capture.arguments import Arguments
@@ -19,19 +20,18 @@ from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder, Settings
 from smallops.fusion.capture.status import Outlook
 from smallops.fusion.checking import footprint_of
-from smallops.fusion.confirmation import transcribe
-from smallops.fusion.families import sizes_of
+from smallops.fusion.confirmation import Transcript, transcribe
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.ir import Graph
-from smallops.fusion.outcomes import Captured, Clues, Refused
+from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
 from smallops.fusion.recording import NO_PLAN, Blueprint, Circumstances, Draft, obstacle_of
 from smallops.native.runtime import guards as kinds
 
 
 def capture(
-    function: Callable[..., object], arguments: Arguments, history: History, settings: Settings, is_thorough: bool
-) -> tuple[object, Captured | Refused]:
-    """Return the call's result too. Only if it `is_thorough` is there a blueprint, which takes time to make."""
+    function: Callable[..., object], arguments: Arguments, history: History, settings: Settings, earlier: Draft | None
+) -> tuple[object, Outcome]:
+    """Return the call's result too. `earlier` is the draft of a run whose guards hold for it."""
     recorder, result = Recorder(arguments, history, settings, Watcher), None
     reading = _Reading(recorder, arguments)
     with run.undisturbed(recorder):
@@ -43,7 +43,7 @@ def capture(
                     raise
                 if not settings.undo:
                     return None, Refused(obstacle, Outlook.LASTING, reading.clues())
-            outcome = reading.outcome(result, is_thorough)
+            outcome = reading.outcome(result, earlier)
         finally:
             if settings.undo:
                 arguments.undo()
@@ -61,27 +61,41 @@ class _Reading:
         self._recorder = recorder
         self._arguments = arguments
         self._status = recorder.status
-        self._sizes = sizes_of(arguments.objects.values(), ())  # now, since the call may change them
         self._conditions: Arithmetic | None = None
         recorder.status.on_failure = self._on_failure
 
-    def outcome(self, result: object, is_thorough: bool) -> Captured | Refused:
+    def outcome(self, result: object, earlier: Draft | None) -> Outcome:
         obstacle, state, change = self._status.obstacle, self._recorder.state, None
         if obstacle and self._status.outlook is not Outlook.LASTING:
             return Refused(obstacle, self._status.outlook, self.clues())
         try:
             state.finish()
-            change = state.change(broken_among(state.guards()))
-        except NO_PLAN as error:
-            return Refused(obstacle_of(error), Outlook.LASTING, self.clues())
-        try:
-            if not (obstacle or change):
-                return self._captured(result, is_thorough)
+            if not obstacle:
+                return self._if_replayable(result, earlier)
         except ChangeError as error:
             change, obstacle = error.change, error.obstacle._replace(place=error.change.place)
         except (UnrecordableError, *NO_PLAN) as error:
             obstacle = obstacle_of(error)
+        try:
+            if found := state.change(broken_among(state.guards())):
+                change, obstacle = found, self._status.obstacle
+        except NO_PLAN as error:
+            return Refused(obstacle_of(error), Outlook.LASTING, self.clues())
         return self._refused(result, obstacle, change)
+
+    def _if_replayable(self, result: object, earlier: Draft | None) -> Outcome:
+        """Most calls leave all their guards holding, which spares looking for the broken ones."""
+        recorder, state = self._recorder, self._recorder.state
+        outputs = Outputs(recorder.tracker, state, self._arguments)
+        graph = self._graph(outputs, result)
+        transcript = transcribe(graph, state)
+        is_repeated = earlier is not None and transcript == earlier.transcript
+        outcome = Repeated(self.clues()) if is_repeated else self._captured(outputs, graph, transcript)
+        draft = outcome.blueprint.draft if isinstance(outcome, Captured) else earlier
+        assert draft
+        broken = [] if draft.guards.finds_the_same() else broken_among(state.guards())
+        change = state.change(broken)
+        return self._refused(result, None, change) if change else outcome
 
     def _on_failure(self) -> None:
         self._conditions = self._conditions_so_far()
@@ -94,15 +108,14 @@ class _Reading:
     def clues(self) -> Clues:
         status, state = self._status, self._recorder.state
         has_compared = bool((self._conditions or self._conditions_so_far()).outcomes)
-        return Clues(self._sizes, frozenset(state.loops), status.pinned_at, status.branched_at, has_compared)
+        recorder = self._recorder
+        work = Work(len(recorder.nodes.listed), recorder.observer.instruction_count, state.guard_count)
+        return Clues(work, status.pinned_at, status.branched_at, has_compared)
 
-    def _captured(self, result: object, is_thorough: bool) -> Captured:
-        recorder, arguments = self._recorder, self._arguments
-        outputs = Outputs(recorder.tracker, recorder.state, arguments)
-        graph = whole = self._graph(outputs, result)
-        transcript, conditions = transcribe(graph, recorder.state), self._conditions_so_far()
-        needs_grad, history = any(each.needs_grad for each in outputs.tensors), None
-        if is_thorough and needs_grad:
+    def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript) -> Captured:
+        recorder, whole, history = self._recorder, graph, None
+        conditions, clues = self._conditions_so_far(), self.clues()
+        if any(each.needs_grad for each in outputs.tensors):
             assert isinstance(recorder.autograd, Watcher)
             history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors)
             inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes.listed)
@@ -110,18 +123,8 @@ class _Reading:
             whole = replace(whole, arithmetic=recorder.tape.finish(recorder.state.referring))
         footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
         circumstances = self._circumstances(graph.arithmetic)
-        draft = Draft(circumstances.guards, transcript, graph.branches)
-        return Captured(
-            graph=graph,
-            draft=draft,
-            needs_grad=needs_grad,
-            circumstances=circumstances,
-            conditions=conditions,
-            blueprint=Blueprint(whole, history, draft, circumstances, footprint) if is_thorough else None,
-            facts=tuple(recorder.facts.listed) if recorder.facts else None,
-            sizes=self._sizes + sizes_of(recorder.state.variables.objects.values(), ()),
-            clues=self.clues(),
-        )
+        draft = Draft(circumstances.guards, transcript, graph.branches, clues.work)
+        return Captured(graph, Blueprint(whole, history, draft, circumstances, footprint), conditions, clues)
 
     def _graph(self, outputs: Outputs, result: object) -> Graph:
         """Raise `UnrecordableError` if what the call has left behind is an obstacle."""
@@ -185,12 +188,10 @@ class _Reading:
             else:
                 guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", 0, grad, f"{state.source(holder)}.grad"))
         graph = Graph(tuple(tracker.inputs), arithmetic, variables=state.listed_variables())
-        changing = recorder.tape.inputs.values()
-        fixed = {slot: state.referring(each) for slot, each in arguments.others.items() if slot not in changing}
         checker = Checker([*state.argument_guards(), *guards], state.holdings)
         if not self._status.is_asked and (kept := state.holdings.what_would_stay_alive()):
             raise UnrecordableError(Code.SIDE_EFFECT, f"a recording of it would keep {kept} alive")
-        return Circumstances(graph, checker, arguments.end, arguments.types, fixed)
+        return Circumstances(graph, checker, arguments.end, arguments.types)
 
 
 def _obstacle_of_change(change: Change) -> Obstacle:

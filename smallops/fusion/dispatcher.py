@@ -8,6 +8,7 @@ from smallops.dispatch import checking
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, NativeFunction, settings_for_plans
 from smallops.dispatch.obstacles import Code
+from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.checking import CallSnapshot
@@ -31,6 +32,9 @@ class FusedDispatcher(Dispatcher):
         pays = handle is self.function or handle is self.quiet
         super().connect(handle, {"account": self.budget.account.address} if pays else settings)
 
+    def restart(self) -> None:
+        self._lifecycle.restart()
+
     def settings(self) -> dict[str, int]:
         return settings_for_plans(self.store.plans)
 
@@ -45,6 +49,8 @@ class FusedDispatcher(Dispatcher):
         if decision.route == "torch" or decision.plan is None:
             return decision, self.quiet(*args, **kwargs)
         recordings = [each for each in map(recording_of, self.store.alike(decision.plan.signature)) if each]
+        for each in recordings:
+            each.guards.aim_at(by_slot(args, kwargs))
         snapshot = functools.partial(CallSnapshot, [each.footprint for each in recordings], args, kwargs)
         if any(each.branches for each in recordings):  # what another path would change is not known
             before = snapshot()

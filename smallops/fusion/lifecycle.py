@@ -2,7 +2,7 @@
 
 A *kind* is a signature with the guards that a call of it needed. Each recorded call moves its kind on:
 
-    UNSEEN --captured--> CANDIDATE --captured alike--> REPLAYED
+    UNSEEN --captured--> CANDIDATE --repeated--> REPLAYED
       |  ^                   |
       |  '---- passing ------+-- refused, for good or twice in a row --> REFUSED
       '--- too long for now --> POSTPONED
@@ -27,10 +27,9 @@ from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Settings
 from smallops.fusion.capture.status import Outlook
 from smallops.fusion.capturing import capture
-from smallops.fusion.families import Families, Sample, sizes_of
-from smallops.fusion.outcomes import Captured, Clues, Refused
+from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
 from smallops.fusion.policy import Policy
-from smallops.fusion.recording import NO_PLAN, Blueprint, draft_of, obstacle_of, refusal
+from smallops.fusion.recording import NO_PLAN, Blueprint, Candidate, draft_of, obstacle_of, refusal
 from smallops.fusion.store import Store
 from smallops.native.abi.plan import Frame
 from smallops.native.interruptions import collector_paused
@@ -54,7 +53,7 @@ class Move(NamedTuple):
     """Where a recorded call leaves its kind, with the plan for that."""
 
     stage: Stage
-    outcome: Captured | Refused
+    outcome: Outcome
     plan: Plan | None = None
 
 
@@ -70,29 +69,27 @@ class Lifecycle:
         self._dispatcher = dispatcher
         self._policy = policy
         self.store = Store(dispatcher)
-        self.budget = Budget(policy.is_strict)
+        self.budget = Budget(policy.is_strict, policy.is_asked)
         # A call through it is replayed, or else not made.
         self.replaying = Handle(dispatcher, reference=id(checking.not_run))
+        self.restart()
+
+    def restart(self) -> None:
+        """Count as at the start. The plans are kept, to spare making them again."""
+        self.store.restart()
+        self.budget.restart()
         self.reasons = collections.Counter[str]()
         self.costly: Obstacle | None = None
         self._history = History()
-        self._families = Families()
         self._was_suspect = False  # whether the latest recorded call was
 
     def on_miss(self, frame: Frame, is_counted: bool) -> object:
         """Make a call that no plan fits, or return `AS_WRITTEN`. If it `is_counted`, profiles hear of it."""
-        if not self._is_due(frame):
-            return AS_WRITTEN
-        arguments, bucket = Arguments(frame), frame.bucket
-        if not self._policy.is_strict and self._families.finds_a_loop(arguments):
-            self.budget.expect_families(False)
-            return AS_WRITTEN
-        result = self._derive(arguments, bucket, is_counted)
-        return self._record(arguments, is_counted) if result is checking.NOT_RUN else result
+        return self._record(Arguments(frame), is_counted) if self._is_due(frame) else AS_WRITTEN
 
     def on_trial(self, arguments: Arguments) -> Decision:
         """Record a call and take it back, as `explain` does."""
-        settings = self._settings(arguments)._replace(max_nodes=MAX_NODES, undo=checking.Snapshot())
+        settings = self._settings()._replace(max_nodes=MAX_NODES, undo=checking.Snapshot())
         _, (stage, outcome, plan) = self._run(arguments, settings, self.store.fitting_candidate(*arguments.call({})))
         if isinstance(outcome, Refused):
             return Decision("torch", outcome.obstacle.reason, plan, code=outcome.obstacle.code)
@@ -105,7 +102,7 @@ class Lifecycle:
     def _is_due(self, frame: Frame) -> bool:
         """If calls are run as written for want of budget, and that is more than a passing thing, say why."""
         budget = self.budget
-        if budget.account.is_due and budget.count_sizes(sizes_of((), self._families.variables)):
+        if budget.account.is_due:
             return True
         if budget.is_spent and budget.take_grace():
             draft = draft_of(self.store.fitting_candidate(*Arguments(frame).call({})))
@@ -119,28 +116,9 @@ class Lifecycle:
             self._policy.complain(Obstacle(Code.KEEPS_CHANGING, _NEW_SIZES), when=" until a call has come often")
         return False
 
-    def _derive(self, arguments: Arguments, bucket: int, is_counted: bool) -> object:
-        """Replay a call by a plan that is worked out from other sizes, if there can be one."""
-        for family in tuple(self._families.found):
-            if self.store.has_plan_from(family, arguments) or not (blueprint := family.blueprint(arguments)):
-                continue
-            try:
-                plan = self._lower(blueprint, arguments.signature)
-            except (UnrecordableError, *NO_PLAN):
-                continue
-            plan.reason += ", worked out from other sizes"
-            self.store.keep_derived(plan, family, arguments)
-            self.budget.pay_for_deriving(bucket)
-            args, kwargs = arguments.call({})
-            if (result := self.replaying(*args, **kwargs)) is not checking.NOT_RUN:
-                if is_counted:
-                    decisions.record(self._dispatcher.name, Decision(plan.route, plan.reason, plan))
-                return result
-        return checking.NOT_RUN
-
-    def _settings(self, arguments: Arguments) -> Settings:
-        policy, notes_facts = self._policy, self._families.wants_a_sample(arguments)
-        return Settings(self.budget.max_nodes, policy.is_asked, policy.is_strict, notes_facts=notes_facts)
+    def _settings(self) -> Settings:
+        policy, budget = self._policy, self.budget
+        return Settings(budget.max_nodes, policy.is_asked, policy.is_strict, max_price=budget.max_price)
 
     def _why_recorded(self, arguments: Arguments, candidate: Plan | None) -> tuple[str, str]:
         """Return the reason, and the source of the guard that has broken, if one has."""
@@ -148,6 +126,7 @@ class Lifecycle:
         if earlier is None:
             is_new = self.store.plans or self.store.candidates
             return "its arguments have a new form" if is_new else "there was no recording yet", ""
+        earlier.guards.aim_at(arguments.objects)
         if not candidate and (broken := earlier.guards.first_broken()):
             return f"`{broken}` has changed", broken
         return "a number, a tensor's form or the path has changed", ""
@@ -161,12 +140,13 @@ class Lifecycle:
         why, broken = self._why_recorded(arguments, candidate)
         arguments.obstacle = arguments.obstacle or self._policy.vet_arguments(arguments)
         try:
-            result, move = self._run(arguments, self._settings(arguments), candidate)
+            result, move = self._run(arguments, self._settings(), candidate)
         except Exception:
             if not self._policy.is_asked:  # it may raise at every call
                 self.budget.pay(Run(signature, confirms=False, is_promising=False, sets_up=False))
                 self._policy.complain(Obstacle(Code.ERROR, "it raises an error"))
             raise
+        self.budget.charge_the_process(move.outcome.clues.work, is_lowered=move.stage is Stage.REPLAYED)
         self._keep(move)
         if move.stage is not Stage.POSTPONED:
             self._report(move, "a second run checks the first" if move.stage is Stage.REPLAYED else why, is_counted)
@@ -176,44 +156,54 @@ class Lifecycle:
 
     def _run(self, arguments: Arguments, settings: Settings, candidate: Plan | None) -> tuple[object, Move]:
         """The `candidate` is the plan of an earlier run whose guards hold for this call."""
-        wants_a_plan = settings.is_strict or settings.undo is not None  # so as to find all that stands in the way
-        is_thorough = wants_a_plan or settings.notes_facts or candidate is not None
-        result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, is_thorough)
+        known = candidate or self.store.fitting_dormant(*arguments.call({}))
+        if earlier := draft_of(known):
+            earlier.guards.aim_at(arguments.objects)
+        result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, earlier)
         self._dispatcher.connect(self._dispatcher.quiet, {})
-        self._families.note_loops(outcome.clues.sizes, outcome.clues.loops)
         with collector_paused():  # planning makes many objects and next to no garbage
             try:
-                if isinstance(outcome, Captured):
-                    move = self._on_captured(outcome, arguments, candidate, wants_a_plan)
+                if isinstance(outcome, Repeated):
+                    assert known
+                    move = self._on_repeated(outcome, known, is_confirmed=known is candidate)
+                elif isinstance(outcome, Captured):
+                    move = self._on_captured(outcome, arguments.signature, candidate, settings)
             except (UnrecordableError, *NO_PLAN) as error:
-                assert isinstance(outcome, Captured)
-                outcome = outcome.refused(obstacle_of(error))
+                obstacle = obstacle_of(error)
+                if isinstance(outcome, Captured):
+                    outcome = outcome.refused(obstacle)
+                else:
+                    outcome = Refused(obstacle, Outlook.LASTING, outcome.clues)
             if isinstance(outcome, Refused):
                 move = self._on_refused(outcome, arguments, settings)
-        self.budget.expect_families(self._families.are_likely)
         return result, move
 
+    def _on_repeated(self, repeated: Repeated, plan: Plan, is_confirmed: bool) -> Move:
+        self._was_suspect, draft = False, draft_of(plan)
+        assert draft
+        self.store.take_candidates(plan.signature, draft.transcript)
+        if isinstance(draft, Candidate):
+            plan = self._lower(draft.blueprint, plan.signature)
+        return Move(Stage.REPLAYED if is_confirmed else Stage.CANDIDATE, repeated, plan)
+
     def _on_captured(
-        self, captured: Captured, arguments: Arguments, candidate: Plan | None, wants_a_plan: bool
+        self, captured: Captured, signature: list[int], candidate: Plan | None, settings: Settings
     ) -> Move:
-        signature, first, blueprint = arguments.signature, draft_of(candidate), captured.blueprint
+        first, blueprint = draft_of(candidate), captured.blueprint
         self._was_suspect = False
         self._policy.vet(captured)
         if first:
-            captured.draft.transcript.check_against(first.transcript)
-        is_confirmed = self.store.take_candidates(signature, captured.draft.transcript) and first is not None
-        self._families.note_run(captured.graph, captured.sizes)
-        if blueprint and captured.facts is not None:
-            self._families.add(Sample(blueprint, captured.facts, captured.sizes, signature))
-        if blueprint and (is_confirmed or wants_a_plan):
-            return Move(
-                Stage.REPLAYED if is_confirmed else Stage.CANDIDATE, captured, self._lower(blueprint, signature)
-            )
-        plan = captured.circumstances.candidate(signature, self._dispatcher.quiet, captured.draft)
-        return Move(Stage.CANDIDATE, captured, plan)
+            blueprint.draft.transcript.check_against(first.transcript)
+        if self.store.take_candidates(signature, blueprint.draft.transcript) and first:  # it is of another path
+            return Move(Stage.REPLAYED, captured, self._lower(blueprint, signature))
+        if settings.is_strict or settings.undo:  # so as to find all that stands in the way
+            return Move(Stage.CANDIDATE, captured, self._lower(blueprint, signature))
+        return Move(Stage.CANDIDATE, captured, blueprint.candidate(signature, self._dispatcher.quiet))
 
     def _on_refused(self, refused: Refused, arguments: Arguments, settings: Settings) -> Move:
-        if refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES:
+        if refused.outlook is Outlook.UNAFFORDABLE or (
+            refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES
+        ):
             return Move(Stage.POSTPONED, refused)
         was_suspect, self._was_suspect = self._was_suspect, refused.outlook is Outlook.SUSPECT
         if refused.outlook is Outlook.PASSING or (self._was_suspect and not was_suspect):
@@ -233,7 +223,7 @@ class Lifecycle:
         stage, outcome, plan = move
         if stage is Stage.POSTPONED:
             assert isinstance(outcome, Refused)
-            self.budget.postpone()
+            self.budget.postpone(outcome.clues.work)
             obstacle = outcome.obstacle._replace(reason=f"{outcome.obstacle.reason}, which take long to record")
             self._policy.complain(obstacle, when=f" for its next {CALLS_BEFORE_A_LONG_RUN} calls")
         elif plan and not (stage is Stage.REFUSED and self._policy.is_strict):  # so that the next call raises too

@@ -3,26 +3,23 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Obstacle, Place
-from smallops.fusion.capture.python.facts import Fact
 from smallops.fusion.capture.status import Outlook
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.ir import Graph
-from smallops.fusion.recording import Blueprint, Circumstances, Draft
+from smallops.fusion.recording import Blueprint, Circumstances
 
 
 class Clues(NamedTuple):
-    """What a call shows of whether later ones will be like it.
+    """What a call shows of whether later ones will be like it, and what recording it took.
 
     Attributes:
-        sizes: Those of all its arguments' dimensions.
-        loops: The lengths of what it looped over.
         pinned_at, branched_at: Where it first relied on a changing number's value, and on a tensor's.
         has_compared: Whether it has gone by a comparison of changing numbers.
     """
 
-    sizes: tuple[int, ...]
-    loops: frozenset[int]
+    work: Work
     pinned_at: Place | None
     branched_at: Place | None
     has_compared: bool
@@ -45,26 +42,31 @@ class Refused:
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """The call has done just what an earlier one did, whose guards held."""
+
+    clues: Clues
+
+
+@dataclass(frozen=True)
 class Captured:
     """The call has become a graph.
 
     Attributes:
-        needs_grad: Whether any of its results does.
+        graph: Unlike the blueprint's, it lacks the nodes that fill what fused nodes keep.
         conditions: The comparisons of changing numbers that it went by.
-        sizes: Those of its arguments and variables.
     """
 
     graph: Graph
-    draft: Draft
-    needs_grad: bool
-    circumstances: Circumstances
+    blueprint: Blueprint
     conditions: Arithmetic
-    blueprint: Blueprint | None
-    facts: tuple[Fact, ...] | None
-    sizes: tuple[int, ...]
     clues: Clues
 
     def refused(self, obstacle: Obstacle) -> Refused:
         """Return the outcome if the graph is not to be replayed after all."""
-        graph = replace(self.circumstances.graph, arithmetic=self.conditions)
-        return Refused(obstacle, Outlook.LASTING, self.clues, (), self.circumstances._replace(graph=graph))
+        circumstances = self.blueprint.circumstances
+        graph = replace(circumstances.graph, arithmetic=self.conditions)
+        return Refused(obstacle, Outlook.LASTING, self.clues, (), circumstances._replace(graph=graph))
+
+
+Outcome = Captured | Repeated | Refused

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 
 from smallops.autograd.attaching import attach
+from smallops.autograd.fused import Account
 from smallops.autograd.history import History
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.decisions import RoutedOp
 from smallops.dispatch.function import Handle
 from smallops.dispatch.modes import Unwatched
@@ -37,6 +39,14 @@ class Draft:
     guards: Checker
     transcript: Transcript
     branches: bool  # whether its guards may hold for a call that takes another path
+    work: Work
+
+
+@dataclass(frozen=True)
+class Candidate(Draft):
+    """One that has yet to be lowered."""
+
+    blueprint: "Blueprint"
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,11 @@ class Recording(Draft):
     graph: Graph  # after the passes
     lowered: Lowered
     footprint: Footprint
+    account: Account | None  # that of its fused nodes
+
+    def restart(self) -> None:
+        if self.account:
+            self.account.restart()
 
     def routes(self) -> tuple[RoutedOp, ...]:
         spans = self.lowered.spans
@@ -70,20 +85,12 @@ class Circumstances(NamedTuple):
         graph: It has the inputs, the variables and the arithmetic, but no nodes.
         guards: Those of the state and of the arguments.
         types: The signature has the addresses of some.
-        fixed: By slot, the arguments that it relies on, other than by their forms.
     """
 
     graph: Graph
     guards: Checker
     argument_end: int
     types: list[type]
-    fixed: dict[int, object]
-
-    def candidate(self, signature: list[int], function: Handle, draft: Draft) -> Plan:
-        """Return a plan that only tells whether another call is like this one. Most of the work waits for that."""
-        plan = self.only_checked(signature, function, "numba", "")
-        plan.recording = draft
-        return plan
 
     def only_checked(self, signature: list[int], function: Handle, route: str, reason: str) -> Plan:
         plan = pack(lower_refusal(self.graph, self.guards, self.argument_end, function), signature, route, reason)
@@ -105,17 +112,27 @@ class Blueprint(NamedTuple):
     circumstances: Circumstances
     footprint: Footprint
 
+    def candidate(self, signature: list[int], function: Handle) -> Plan:
+        """Return a plan that only tells whether another call is like this one. Lowering waits for that."""
+        plan = self.circumstances.only_checked(signature, function, "numba", "")
+        plan.recording = Candidate(**vars(self.draft), blueprint=self)
+        return plan
+
     def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
-        """`function` is a handle on the fused function."""
-        draft, (_, guards, argument_end, _, _) = self.draft, self.circumstances
-        attaching = self.history and functools.partial(attach, self.history, function.__smallops__.name, on_slow)
+        """`function` is a handle on the fused function. `on_slow` is called if its fused nodes do not pay."""
+        _, guards, argument_end, _ = self.circumstances
+        account = Account(function.__smallops__.name, on_slow) if self.history else None
+        attaching = functools.partial(attach, self.history, account) if self.history and account else None
         grad_mode = torch.is_grad_enabled()
         with (unwatched := Unwatched()):
             graph = optimize(self.graph)
             lowered = lower(graph, guards, argument_end, function, unwatched, attaching, grad_mode)
-        plan = pack(lowered.program, signature, "numba", lowered.summary, threads=lowered.threads)
+        scope = {"threads": lowered.threads, "saving": self.draft.work.saving}
+        plan = pack(lowered.program, signature, "numba", lowered.summary, **scope)
         plan.objects += graph, self.circumstances
-        plan.recording = Recording(draft.guards, draft.transcript, draft.branches, graph, lowered, self.footprint)
+        plan.recording = Recording(
+            **vars(self.draft), graph=graph, lowered=lowered, footprint=self.footprint, account=account
+        )
         return plan
 
 

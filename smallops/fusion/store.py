@@ -4,15 +4,13 @@ from smallops.dispatch.function import Dispatcher, Handle
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.budget import MAX_ALIKE, MAX_RECORDINGS
-from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.confirmation import Transcript
-from smallops.fusion.families import Family
-from smallops.fusion.recording import draft_of
+from smallops.fusion.recording import draft_of, recording_of
 from smallops.native.abi.function import UNTIL_EFFECTS
 
 
 class Store:
-    """The entry reads both lists in place.
+    """The entry reads these lists in place.
 
     Attributes:
         plans: Those that replay a call, and then those that refuse it.
@@ -22,11 +20,17 @@ class Store:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.plans: list[Plan] = []
         self.candidates: list[Plan] = []
-        self._handle = Handle(dispatcher, dry=UNTIL_EFFECTS, recordings=id(self.candidates))
+        self._dormant: list[Plan] = []  # from before the latest restart
+        self._of_candidates, self._of_dormant = (
+            Handle(dispatcher, dry=UNTIL_EFFECTS, recordings=id(each)) for each in (self.candidates, self._dormant)
+        )
 
     def fitting_candidate(self, args: Args, kwargs: Kwargs) -> Plan | None:
         """Return one whose guards hold. It may be for another path."""
-        return self._handle(*args, **kwargs).plan if self.candidates else None
+        return self._of_candidates(*args, **kwargs).plan if self.candidates else None
+
+    def fitting_dormant(self, args: Args, kwargs: Kwargs) -> Plan | None:
+        return self._of_dormant(*args, **kwargs).plan if self._dormant else None
 
     def alike(self, signature: list[int]) -> list[Plan]:
         return [each for each in (*self.candidates, *self.plans) if each.signature == signature]
@@ -42,26 +46,30 @@ class Store:
         return len(self.candidates) < count
 
     def keep(self, plan: Plan, as_candidate: bool = False) -> None:
-        plans, signature = self.candidates if as_candidate else self.plans, plan.signature
-        current = [each for each in plans if each.signature[:2] == signature[:2]]  # the second is the thresholds' epoch
-        spare = set(
-            map(id, [each for each in current if not each.origin and each.signature == signature][MAX_ALIKE - 1 :])
-        )
-        kept = [plan, *(each for each in current if id(each) not in spare)][:MAX_RECORDINGS]
-        plans[:] = sorted(kept, key=_precedence)
-
-    def keep_derived(self, plan: Plan, family: Family, arguments: Arguments) -> None:
-        plan.origin = family, family.sizes_of(arguments)
-        self.keep(plan)
-
-    def has_plan_from(self, family: Family, arguments: Arguments) -> bool:
-        origin = family, family.sizes_of(arguments)
-        return any(each.origin == origin and each.signature == arguments.signature for each in self.plans)
+        _add(self.candidates if as_candidate else self.plans, plan)
 
     def replace_all(self, plan: Plan) -> None:
         """Have a plan take the place of all of its signature."""
         self.plans[:] = [each for each in self.plans if each.signature != plan.signature]
         self.keep(plan)
+
+    def restart(self) -> None:
+        """Have every plan be earned again."""
+        for plan in self.plans:
+            if recording := recording_of(plan):
+                recording.restart()
+                _add(self._dormant, plan)
+        self.plans.clear()
+        self.candidates.clear()
+
+
+def _add(plans: list[Plan], plan: Plan) -> None:
+    signature = plan.signature
+    # The second word is the thresholds' epoch.
+    current = [each for each in plans if each.signature[:2] == signature[:2] and each is not plan]
+    spare = set(map(id, [each for each in current if each.signature == signature][MAX_ALIKE - 1 :]))
+    kept = [plan, *(each for each in current if id(each) not in spare)][:MAX_RECORDINGS]
+    plans[:] = sorted(kept, key=_precedence)
 
 
 def _precedence(plan: Plan) -> float:

@@ -4,6 +4,7 @@ A recording is tied to the objects that it is given, but not to a dict's. So the
 the object's attributes, which returns those that it has assigned.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ def is_recordable(value: object, name: str) -> bool:
     return is_torchs and name in METHODS and is_stock(getattr(kind, name))
 
 
+@functools.cache  # which keeps it alive. There are few of torch's own.
 def of_attributes(kind: type, method: Callable[..., object]) -> Callable[..., tuple[object, dict[str, object]]]:
     def _observed_method(attributes: dict[str, object], /, *args: object, **kwargs: object) -> Any:
         twin: object = object.__new__(kind)

@@ -1,7 +1,8 @@
 """Hooks the function behind a hot method, so that its calls are counted and in time replayed.
 
 The function stays the same object, and nothing is stored in its class or in a module. Native code finds a call's
-`HotMethod` by the ids of the function and of the method's *owner*: a module, or a class of distributions.
+`HotMethod` by the ids of the function and of the method's *owner*: a module, or a class of distributions. Modules of
+one *form* share a `HotMethod`, and so their counts and their recordings.
 """
 
 import contextlib
@@ -9,10 +10,8 @@ import ctypes
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
-
-from torch.nn import Module
 
 from smallops.dispatch import checking
 from smallops.dispatch.function import connect_early, unseen_by_dynamo, untraced
@@ -28,15 +27,16 @@ from smallops.native.interruptions import fork_safe_lock
 from smallops.native.runtime.hooks import HOOKS, HookRecord, MethodRecord, intercept
 from smallops.patching import distributions, inlining
 
-CALLS_BEFORE_RECORDING = 48  # about what one recording costs
+CALLS_BEFORE_RECORDING = 48  # a method that has come so often will most likely come hundreds of times
 
 _SETTLING_CALLS, _CALLS_BETWEEN_REVIEWS = 4 * CALLS_BEFORE_RECORDING, 64
-_MAX_DECLINED = 1000
+_MAX_DECLINED, _MAX_FORMS = 1000, 256
 
 DECLINED: dict[str, Obstacle] = {}  # by the method's name, for a profile
 
 _lock = fork_safe_lock()
 _hooks: dict[int, "Hook"] = {}  # by the function's id
+_dormant: dict[tuple[int, Hashable], UnaskedFunction] = {}  # from before a restart, by that and the form
 
 _HoldsHook: Any = class_holding(HookRecord)
 _HoldsMethod: Any = class_holding(MethodRecord)
@@ -47,20 +47,30 @@ class Hook(_HoldsHook):
 
     def __init__(self, function: Callable[..., object], goes_by_class: bool, was_inlined: bool) -> None:
         self.function = _reference(function, _hooks)
-        self.methods: dict[int, HotMethod] = {}
+        self.methods: dict[int, HotMethod] = {}  # by their owners' ids
+        self.forms: dict[Hashable, HotMethod] = {}
+        self._owners: dict[int, object] = {}  # weak references
         self.record = record = HookRecord(id(self))
         record.methods = id(self.methods)
         record.goes_by_class = goes_by_class
         record.was_inlined = was_inlined
 
-    def add(self, owner: object, name: str, is_wanted: bool) -> "HotMethod":
-        method = self.methods[id(owner)] = HotMethod(self, owner, name)
-        if is_wanted and self.record.goes_by_class == isinstance(owner, type):
+    def add(self, owner: object, name: str, form: Hashable | None) -> "HotMethod":
+        """Without a form, its method is not wanted."""
+        if (method := self.forms.get(form)) is None:
+            if len(self.forms) >= _MAX_FORMS:
+                del self.forms[next(iter(self.forms))]
+            method = self.forms[form] = HotMethod(self, owner if isinstance(owner, type) else None, name, form)
+            if form is not None and self.record.goes_by_class == isinstance(owner, type):
+                method.record.is_wanted = True
+        if method.record.is_wanted:
             method.record.is_wanted = self._replace_routine(STATE.usual_vectorcall, startup.load(intercept))
+        self.methods[id(owner)] = method
+        self._owners[id(owner)] = _reference(owner, self.methods), _reference(owner, self._owners)
         return method
 
     def listed(self) -> list["HotMethod"]:
-        return list(self.methods.copy().values())  # an owner may die meanwhile
+        return [*self.methods.copy().values(), *self.forms.values()]  # an owner may die meanwhile
 
     def give_up(self, methods: list["HotMethod"]) -> None:
         with locked():
@@ -80,23 +90,27 @@ class Hook(_HoldsHook):
 
 
 class HotMethod(_HoldsMethod):
-    """One method of one owner.
+    """One method of the modules of one form, or of one class of distributions.
 
     Attributes:
         unasked: Has its recordings, once it has been called often enough.
         samples: How many have found it running as written.
     """
 
-    def __init__(self, hook: Hook, owner: object, name: str) -> None:
+    def __init__(self, hook: Hook, distribution: type | None, name: str, form: Hashable) -> None:
         self._hook = weakref.ref(hook)
-        self._owner = _reference(owner, hook.methods)
+        self._distribution = distribution
+        self._form = form
         self._seems_hopeless = False
         self._replay: object = None
-        self._adapter: Callable[..., object] | None = None  # which a distribution's method is recorded through
         self.name, self.samples = name, 0
         self.unasked: UnaskedFunction | None = None
         self.record = MethodRecord(id(self))
         self.record.next_review = CALLS_BEFORE_RECORDING
+
+    @property
+    def replays(self) -> bool:
+        return self.unasked is not None and self.unasked.__smallops__.replays
 
     def is_settling(self) -> bool:
         """Count a sample. Return whether the method may yet be replayed soon, so that those it calls should wait."""
@@ -114,7 +128,7 @@ class HotMethod(_HoldsMethod):
         if (unasked := self.unasked) is None:
             self._make_replay(hook.function())
             return
-        obstacle = None if unasked.__smallops__.replays else unasked.__smallops__.obstacle
+        obstacle = None if self.replays or unasked.__smallops__.budget.is_saving_up else unasked.__smallops__.obstacle
         if obstacle and self._seems_hopeless:
             self.decline(obstacle)
             hook.give_up([self])
@@ -130,12 +144,12 @@ class HotMethod(_HoldsMethod):
         self.record.replay = 0 if replay is None else id(replay)
 
     def _make_replay(self, function: Callable[..., object]) -> None:
-        owner = self._owner()
-        is_module = issubclass(type(owner), Module)
-        self._adapter = None if is_module else distributions.of_attributes(owner, function)
-        unasked = UnaskedFunction(self._adapter or function, self.name)
-        connect_early(unasked)
-        replay = unasked if is_module else distributions.as_method(unasked)
+        unasked = _dormant.pop((id(function), self._form), None)
+        if unasked is None or unasked.__smallops__.reference is None:  # another function has the id of a dead one
+            adapter = distributions.of_attributes(self._distribution, function) if self._distribution else None
+            connect_early(unasked := UnaskedFunction(adapter or function, self.name))
+        unasked.__smallops__.restart()
+        replay = distributions.as_method(unasked) if self._distribution else unasked
         with locked():
             if self.record.is_wanted and self.unasked is None:
                 self.set_replay(replay, unasked)
@@ -152,12 +166,15 @@ def hook_of(function: Callable[..., object], goes_by_class: bool, was_inlined: b
     return _hooks[id(function)]
 
 
-def remove_all() -> None:
+def remove_all(keeps_work: bool) -> None:
     with locked():
         while _hooks:
-            _, hook = _hooks.popitem()
+            key, hook = _hooks.popitem()
+            _dormant.update({(key, form): each.unasked for form, each in hook.forms.items() if each.unasked})
             hook.give_up(hook.listed())
             hook.methods.clear()
+        for each in list(_dormant)[: -_MAX_FORMS if keeps_work else None]:
+            del _dormant[each]
         inlining.restore()
 
 

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from smallops.patching.patches import Patches, is_compiled_or_traced
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
 _MAX_METHODS = 64  # that a sample looks at, from the outermost in
+_MAX_MODULES = 500  # in one whose methods are recorded
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -51,7 +52,11 @@ class Sampler:
         self._samples += 1
         self._period = min(self._period + 1 + self._period // 16, _MAX_PERIOD)
         for instance, name, arguments in itertools.islice(_methods_on(frame), _MAX_METHODS):
-            if (method := _hot_method(instance, name, arguments)) and method.is_settling():
+            method, is_new = _hot_method(instance, name, arguments)
+            if method and is_new and method.replays:  # as may many more of its form
+                self._period = _MIN_PERIOD
+                return
+            if method and method.is_settling():
                 if method.record.calls:  # or it may be of a module that is made for each call
                     self._period = _MIN_PERIOD
                 return
@@ -72,7 +77,7 @@ def install(patches: Patches) -> None:
 
 
 def restart() -> None:
-    """Forget every method, and count as at the start."""
+    """Count as at the start."""
     if _sampler:
         _replace_sampler(Sampler())
 
@@ -82,7 +87,7 @@ def _replace_sampler(new: Sampler | None) -> None:
     with hooks.locked():
         _sampler = new
         REDIRECTIONS.countdown = new.countdown if new else 0
-        hooks.remove_all()
+        hooks.remove_all(keeps_work=new is not None)
 
 
 @unseen_by_dynamo
@@ -100,19 +105,20 @@ def _sample() -> None:
             raise_if_from_a_signal(error)
 
 
-def _hot_method(instance: object, name: str, arguments: list[object]) -> HotMethod | None:
-    """Return the method's record, having hooked its function if this is the first sample to find it."""
+def _hot_method(instance: object, name: str, arguments: list[object]) -> tuple[HotMethod | None, bool]:
+    """Return the method's record, and whether this is the first sample to find it. If so, its function is hooked."""
     kind, module = type(instance), instance if isinstance(instance, Module) else None
     owner, function = kind if module is None else module, inspect.getattr_static(kind, name)
     if type(function) is not types.FunctionType:
-        return None
+        return None, False
     hook = hooks.hook_of(function, goes_by_class=module is None, was_inlined=name != "__call__")
-    if (method := hook.methods.get(id(owner))) is None:
-        is_wanted = _are_small([*arguments, *(() if module is None else Module.parameters(module))])
-        method = hook.add(owner, f"{kind.__name__}.{name.replace('__call__', 'forward')}", is_wanted)
+    method = known = hook.methods.get(id(owner))
+    if method is None:
+        form = (id(kind) if module is None else _form_of(module)) if _are_small(arguments) else None
+        method = hook.add(owner, f"{kind.__name__}.{name.replace('__call__', 'forward')}", form)
     if method.record.is_wanted:
         inlining.prevent(kind, name)
-    return method
+    return method, known is None
 
 
 def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Any, str, list[object]]]:
@@ -147,6 +153,21 @@ def _is_torchs_call(frame: types.FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name in _CALL_IMPL and frame.f_globals is vars(torch.nn.modules.module)
 
 
-def _are_small(values: list[object]) -> bool:
+def _form_of(module: Module) -> Hashable | None:
+    """Return what it has in common with the modules that its recordings may well fit, or None if it is large."""
+    found, form = [module], list[object]()
+    for each in found:  # it grows meanwhile
+        members = vars(each)
+        weights = [weight for weight in members["_parameters"].values() if weight is not None]
+        if not _are_small(weights) or len(found) > _MAX_MODULES:
+            return None
+        form += id(type(each)), *((weight.shape, weight.requires_grad) for weight in weights)
+        found += (
+            child for child in members["_modules"].values() if child is not None and id(child) not in map(id, found)
+        )
+    return tuple(form)
+
+
+def _are_small(values: Sequence[object]) -> bool:
     tensors = (each for each in values if isinstance(each, torch.Tensor))
     return all(type(each) in TENSOR_TYPES and each.is_cpu and each.numel() <= MAX_NUMEL for each in tensors)

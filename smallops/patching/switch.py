@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from smallops.dispatch.function import connect_callbacks, refill_stand_ins
+from smallops.dispatch.function import connect_callbacks
 from smallops.native import startup
 from smallops.native.interruptions import fork_safe_lock
 from smallops.patching import backward, children, functions, hot_methods, methods, modules, optimizers, restarts
@@ -89,7 +89,7 @@ def _follow_users() -> None:
     elif startup.mode().entry:
         if not _patches.are_made:
             connect_callbacks()
-            refill_stand_ins()
+            restarts.start_counting()
             for family in _FAMILIES:
                 family.install(_patches)
             children.install(_patches, _records)

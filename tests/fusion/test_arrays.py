@@ -21,6 +21,7 @@ USES = [
     lambda array: X * torch.tensor(array[:1].copy()).sum(),
     lambda array: X * float(np.sort(array).ravel()[-1]) * array.item(1),
     lambda array: torch.from_numpy(X.numpy()[0] * array),
+    lambda array: X * len(array.T) * array.T.strides[-1],
     lambda array: X * len(array) * array.itemsize * array.strides[0] * array.flags.writeable,
 ]
 
@@ -65,6 +66,8 @@ def test_an_equal_one_needs_no_new_recording(make, use):
         (grid, lambda: grid() * [1, 1, 2]),
         (grid, lambda: grid().reshape(3, 2)),
         (grid, lambda: grid().reshape(2, 3, 1)),
+        (grid, lambda: np.arange(1.0, 10.0).reshape(3, 3)),
+        (lambda: np.arange(1.0, 7.0), lambda: np.arange(1.0, 7.0).reshape(6, 1).copy()),
         (grid, lambda: grid().view(np.int64)),
         (grid, lambda: read_only(grid())),
         (lambda: grid().T, lambda: (grid() * [1, 1, 2]).T),
@@ -133,6 +136,11 @@ def test_one_that_comes_to_share_memory_with_a_written_tensor(read):
         fused(5)
     holder.array = holder.tensor.zero_().numpy()
     assert np.sum(fused(1)) == 2
+
+
+@pytest.mark.parametrize("array", [np.ma.ones(2), np.ones(2, np.float16)])
+def test_an_unusual_one_beside_a_write(array):
+    assert_refused("numpy", "might overlap", lambda tensor=X.clone(): tensor.add_(np.ndarray.item(array, 0)))  # noqa: B008
 
 
 def test_what_its_bytes_do_not_tell():

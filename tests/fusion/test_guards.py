@@ -373,6 +373,7 @@ def going_back_to(state):
 
 WEIGHT = nn.Parameter(X.clone())
 LOCK, COUNTER, TABLE = threading.Lock(), (each for each in range(100)), {}
+PAIR = [nn.Tanh(), nn.Tanh()]
 NESTED = types.SimpleNamespace(inner=types.SimpleNamespace(scale=1))
 PRINTING = numba.njit(lambda: print())
 REFUSED = [
@@ -385,6 +386,7 @@ REFUSED = [
     ("hidden-state", "`str.format` look up", lambda: "{0.inner.scale}".format(NESTED)),  # noqa: UP030, UP032
     ("hidden-state", "`str.format` look up", lambda: "{0[0].inner}".format([NESTED])),  # noqa: UP030, UP032
     ("state-change", "TABLE", lambda: TABLE.__setitem__(object(), 1)),
+    ("state-change", "PAIR", lambda: PAIR.insert(0, PAIR.pop())),
     ("raw-values", "`.tolist`", without_the_function_mode),
     ("generator", "sets the state", swallowing(lambda: torch.set_rng_state(None))),
     ("numpy", "NumPy write", lambda: np.cumsum(X.numpy(), 0, None, np.ones(6, np.float32))),

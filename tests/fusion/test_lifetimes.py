@@ -394,9 +394,9 @@ def test_an_argument_that_turns_out_to_be_a_parameter(accumulates):
 
 
 def test_an_object_that_has_died_is_named():
-    holder = types.SimpleNamespace(layer=nn.Linear(2, 2))
+    holder = types.SimpleNamespace(layer=lambda x: x + 1)
     fused = recorded(lambda x: holder.layer(x), X)
-    holder.layer = nn.Linear(2, 2)
+    holder.layer = lambda x: x + 1
     with recordings() as made:
         fused(X)
     assert (len(made), "`holder.layer` has changed" in smallops.explain(fused, X).recordings) == (1, True)

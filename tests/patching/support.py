@@ -7,6 +7,8 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.autograd import engine, gate
+from smallops.dispatch import allowance
+from smallops.fusion import budget
 from smallops.native.abi import vectorcalls
 from smallops.patching import hooks, hot_methods
 from tests.support import NATIVE
@@ -23,10 +25,12 @@ def impatient(record=True):
             patch.setattr(engine, name, 0)
         for name, value in {"_MIN_PERIOD": 1, "_MAX_PERIOD": 1, "_JITTER": 1}.items():
             patch.setattr(hot_methods, name, value)
+        patch.setattr(allowance, "START", 1 << 60)
+        patch.setattr(budget, "_PATIENCE", 0)
         patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 1)
         patch.setattr(hooks, "_CALLS_BETWEEN_REVIEWS", 8)
         with smallops.accelerate(record=record):
-            gate.forget_plans()
+            gate.plan_passes(NATIVE)
             yield
 
 

@@ -22,7 +22,7 @@ class Varied(Agent):
         return self.body(x) if torch.rand(()) < 2 else None
 
     def rare(self, x):
-        return torch.add(x, 1).cosh().sinh()
+        return torch.add(x.detach(), 1).cosh().sinh()
 
     def large(self, x):
         return self.body(x.detach() * 2 + 1), x.repeat(100, 100).cosh()

@@ -195,7 +195,7 @@ def test_a_method_that_returns_views_of_one_tensor():
 
 @pytest.mark.native
 def test_only_a_method_that_keeps_needing_torchs_nodes_gets_them():
-    agent, other, x = Agent(), Agent(), X.clone().requires_grad_()
+    agent, other, x = Agent(), type("Other", (Agent,), {})(), X.clone().requires_grad_()
     with impatient():
         warm(lambda: (agent(x), other(x)))
         torch.autograd.grad(agent(x).sum(), x, create_graph=True)

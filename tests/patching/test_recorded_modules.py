@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import io
 import pickle
@@ -85,16 +84,6 @@ def test_a_hook_holds_no_module_class_or_function(monkeypatch):
 
 
 @pytest.mark.native
-def test_a_module_that_gets_a_dead_ones_address_starts_afresh(monkeypatch):
-    with impatient():
-        monkeypatch.setattr(hooks, "CALLS_BEFORE_RECORDING", 15)
-        for _ in range(20):
-            agent = Agent()
-            assert "Agent.forward" not in replayed(functools.partial(warm, functools.partial(agent, X), 10))
-            del agent
-        monkeypatch.undo()
-
-
 def test_the_module_and_its_class_look_as_they_did():
     def looks():
         method = agent.act

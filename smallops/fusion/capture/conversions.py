@@ -151,7 +151,6 @@ class Conversions(NoConversions):
             raise UnrecordableError(Code.WARNING, "NumPy may warn of what it works out from constants")
 
     def rows(self, array: Array) -> list[object]:
-        self._state.loops.add(len(array))
         return [self._in_numpy(operator.getitem, (array, index), {}) for index in range(len(array))]
 
     # What the function mode asks

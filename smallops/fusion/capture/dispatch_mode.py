@@ -17,12 +17,10 @@ from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import is_plain, version_of
-from smallops.fusion.capture import sizes
 from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.lstm import Lstms
 from smallops.fusion.capture.nodes import Nodes, without_values
 from smallops.fusion.capture.numbers import plain_number
-from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.libraries import library_path, recorded_frames
 from smallops.fusion.capture.python.modes import DISPATCH_MODES
 from smallops.fusion.capture.python.switches import Switches
@@ -87,7 +85,6 @@ class DispatchMode(TorchDispatchMode):
         lstms: Lstms,
         switches: Switches,
         interruptions: Interruptions,
-        facts: Facts | None,
     ) -> None:
         super().__init__()
         self._nodes = nodes
@@ -98,7 +95,6 @@ class DispatchMode(TorchDispatchMode):
         self._lstms = lstms
         self._switches = switches
         self._interruptions = interruptions
-        self._facts = facts
         self._validities: set[Root] = set()
         self.operand_for: Callable[[object], object] | None = None
         self.within_function = False
@@ -173,8 +169,6 @@ class DispatchMode(TorchDispatchMode):
     def _view(self, func: OpOverload, args: Any, kwargs: Kwargs) -> object:
         """A view needs no node. These are nearly half of all ops, so they take a short way."""
         result = func(*args, **kwargs)
-        if facts := self._facts:
-            sizes.note_view(facts, func, Layout.of(args[0]), args[1:], kwargs)
         with self._status.attempt:
             self._nodes.note_views(args[0], result if type(result) is list else [result])
         return result
@@ -208,7 +202,6 @@ class DispatchMode(TorchDispatchMode):
         excuse = NO_KERNEL if is_free else ""  # a view gets no node, and an allocation seldom a step
         node, call = self._nodes.draft(traits.name, func, marked, named, written, traits.draws, excuse)
         layouts = _layouts(written) if written else []
-        source = Layout.of(tensors[0]) if self._facts and tensors else None  # which the op may change
 
         def run() -> object:
             result = self._run_natively(call, written) if call else func(*args, **kwargs)
@@ -220,8 +213,6 @@ class DispatchMode(TorchDispatchMode):
                 )
                 if made.makes or written or (result is None and not traits.only_views):
                     self._add(made, traits, result)
-                elif facts := self._facts:
-                    sizes.note_view(facts, func, source, args[1:], kwargs)
             return result
 
         return run

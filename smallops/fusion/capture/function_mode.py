@@ -16,12 +16,11 @@ from smallops.dispatch import modes
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import NumberUse, Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
-from smallops.fusion.capture import sizes, training
+from smallops.fusion.capture import training
 from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import KINDS, plain_number
-from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.capture.python.switches import Switches, saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
@@ -75,7 +74,6 @@ class FunctionMode(TorchFunctionMode):
         autograd: AutogradWatcher,
         switches: Switches,
         warner: Warner,
-        facts: Facts | None,
     ) -> None:
         super().__init__()
         self._nodes = nodes
@@ -88,7 +86,6 @@ class FunctionMode(TorchFunctionMode):
         self._autograd = autograd
         self._switches = switches
         self._warner = warner
-        self._facts = facts
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -139,10 +136,6 @@ class FunctionMode(TorchFunctionMode):
                 return self._splicer.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             call = self._warner.listened_to(func)
             return call(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(call, *values)
-        except Exception:  # which the function may catch
-            if self._facts:
-                self._facts.fixed([each.shape for each in tensors_in(given)], given)
-            raise
         finally:
             if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
                 self._tape.pin(numbers)  # since it is not certain which went where
@@ -281,8 +274,6 @@ class FunctionMode(TorchFunctionMode):
             raise UnrecordableError(Code.MODE, "it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
             self._tracker.meet(tensor)
-        if self._facts:
-            sizes.note_function(self._facts, func, name, args, kwargs)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             self._switches.builds_a_graph()
         if name == "data=" and len(set(map(self._tracker.view, args))) > 1:  # `p.data -= x` is fine

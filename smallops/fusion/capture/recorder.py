@@ -12,7 +12,6 @@ from smallops.fusion.capture.lstm import Lstms
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.python.calls import Calls
-from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.instructions import Instructions
 from smallops.fusion.capture.python.observer import Observer
 from smallops.fusion.capture.python.state import State
@@ -31,14 +30,14 @@ class Settings(NamedTuple):
 
     Attributes:
         undo: If the call is a trial, this gets what is needed to take it back.
-        notes_facts: Whether to note what is needed to make plans for other sizes.
+        max_price: The most that it may take of the process's allowance.
     """
 
     max_nodes: int
     is_asked: bool = True
     is_strict: bool = False
     undo: Snapshot | None = None
-    notes_facts: bool = False
+    max_price: int | None = None
 
 
 class Recorder:
@@ -63,8 +62,7 @@ class Recorder:
         warner = Warner(state, status)
         tape.listened_to = warner.of_arithmetic
         calls = Calls(state, self.generators)
-        self.facts = Facts(calls) if settings.notes_facts else None
-        self.observer = Observer(status, calls, self.facts)
+        self.observer = Observer(status, calls, settings.max_price)
 
         # Those for torch
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)
@@ -74,10 +72,10 @@ class Recorder:
         self.splicer = Splicer(nodes, state)
         self.lstms = Lstms(self.splicer, nodes.unwatched)
         self.autograd = autograd = make_watcher(status, tracker, state, self.switches)
-        self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions, self.facts)
+        self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions)
         self._conversions = conversions = Conversions(nodes, state, autograd)
         self.function_mode = FunctionMode(
-            nodes, self.dispatch_mode, conversions, self.splicer, autograd, self.switches, warner, self.facts
+            nodes, self.dispatch_mode, conversions, self.splicer, autograd, self.switches, warner
         )
         self.instructions = Instructions(calls, conversions, warner)
 

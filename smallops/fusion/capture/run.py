@@ -50,8 +50,9 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
     numbers = arguments.numbers.items()
     changing = {slot: each for slot, each in numbers if history.has_changed(arguments.names[slot], each)}
     symbolic = {slot: recorder.tape.input(slot, each) for slot, each in (changing | arguments.arrays).items()}
-    for root in (function, *arguments.others.values()):
-        recorder.state.find(root, "an argument", until_named=True, owner=arguments)
+    recorder.state.find(function, "an argument", until_named=True, owner=arguments)
+    for slot, each in arguments.others.items():
+        recorder.state.find_argument(slot, each, owner=arguments)
     return _watched(recorder, function, *arguments.call(symbolic))
 
 

@@ -16,6 +16,7 @@ class Account(Struct):
     """What a fused function may spend on recording. See `fusion.budget`."""
 
     credit: int
+    min_allowance: int  # the least that the process must have
     unsettled: int  # how many signatures have come, less those that have been recorded for good
     min_patience: int  # how often one has to come before it is recorded: more, the more of those there are
     max_patience: int
@@ -38,7 +39,8 @@ class Function(Struct):
     polymorphic: int  # whether dense operands of one shape share a plan whatever that shape is
     ignores_grad: int  # whether it works as if grad mode were off
     max_numel: int  # a larger argument goes to torch without being planned for
-    budget: int  # what it may spend on planning; see `entry._may_plan`
+    stands_in: int  # whether it takes the place of one of torch's, and so plans out of the process's allowance
+    budget: int  # what it may otherwise spend on planning; see `entry._may_plan`
     account: Account  # null if Python is to hear of every call that no recording fits
     dry: int  # zero, or how far to go before it reports on the call instead of making it
 

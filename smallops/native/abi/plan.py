@@ -115,6 +115,7 @@ class PackedPlan(Struct):
     min_length: int  # the values of `Frame.length` that it serves
     max_length: int
     threads: int  # torch's thread count, if the route depends on it: asking would slow a tiny call by a tenth
+    saving: int  # what each call adds to the allowance
     returned_slot: int  # zero if the calls go to torch
     object_count: int  # new tensors come first, then objects that steps make
     result_count: int

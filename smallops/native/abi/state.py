@@ -18,6 +18,8 @@ class KeySets(Struct):
 
 
 class Globals(Struct):
+    allowance: int  # see `dispatch.allowance`
+
     # Found by `probe`.
     tensor_type: Object
     parameter_type: Object

@@ -33,6 +33,7 @@ from smallops.native.runtime.turns import let_others_run
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
 REPLAY_CREDIT = 4
+_SHARE_OF_A_CALL = 60  # nanoseconds: 3% of the least that torch and the Python around it take
 _FOR_TORCH = 1  # in place of a result: no object has that address
 
 
@@ -51,6 +52,7 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
     """A CPython vectorcall function. It hands a call to torch by a jump, and so leaves no frame of its own."""
     result = _call(function, arguments, count & cpython.ARGUMENT_COUNT, keywords)
     if result == _FOR_TORCH:
+        STATE.allowance += _SHARE_OF_A_CALL
         return cpython.vectorcall(function.reference, arguments, count, keywords)
     return result
 
@@ -83,6 +85,7 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
             hold(outcome.plan)  # a step may run code that empties the cache
             verdict = _follow(_layout_of(outcome.plan), function, frame, outcome)
             if verdict != STALE:
+                STATE.allowance += _layout_of(outcome.plan).saving if verdict == DONE else 0
                 if function.account:
                     function.account.credit += REPLAY_CREDIT if verdict == DONE else 1
                 return verdict
@@ -131,7 +134,9 @@ def _is_worth_asking(account: Account, frame: Frame) -> bool:
     account.credit += 1
     sightings[0] += 1
     account.misses += 1
-    account.is_due = account.credit >= 0 and is_common(account, sightings[0], account.unsettled)
+    account.is_due = (
+        account.credit >= 0 and STATE.allowance >= account.min_allowance and _is_common(account, sightings[0])
+    )
     return account.is_due != 0 or account.unsettled >= account.alarm
 
 
@@ -150,15 +155,17 @@ def _repeatable_bucket(frame: Frame) -> int:
     return top_bits(mixed, BUCKET_BITS)
 
 
-def is_common(account: Account, sightings: int, kinds: int) -> bool:
-    """Return whether one of several kinds of call has come often enough to be worth a plan. Python asks this too."""
-    others = max(kinds - 1, 0)
+def _is_common(account: Account, sightings: int) -> bool:
+    """Return whether one of several signatures has come often enough to be worth a plan."""
+    others = max(account.unsettled - 1, 0)
     patience = min(max(others * others - 1, account.min_patience), account.max_patience)
     return sightings > patience or (sightings >= 8 and 4 * sightings >= account.misses)
 
 
 def _may_plan(function: Function) -> bool:
     """Once a function's budget is spent, plan only one in `PLAN_PRICE` of its new signatures."""
+    if function.stands_in:
+        return STATE.allowance >= 0
     function.budget += 1
     if function.budget < PLAN_PRICE:
         return False

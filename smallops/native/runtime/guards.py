@@ -23,18 +23,22 @@ KEY = 8  # like `ENTRY`, whatever the value
 CONTAINS = 9  # like `LOOKUP`, to find any value
 QUERY = 10  # what `key`, a native function that cannot fail, returns for it
 ARRAY = 11  # a NumPy array, to have the dtype `key` and to be as the `ArrayImage` in the bytes `expected` says
+INSTANCE_DICT = 12  # like `FIELD`, for a dict that CPython may have yet to make
+SUBJECT = (
+    13  # the argument in the slot `position`. Outside a call, the referent of the weak reference that is the holder.
+)
 
 # What the holder returns for `position` objects, whose addresses lie at `key`. Only this can run Python code.
-CALL = 12
+CALL = 14
 
 # What a guard looks at in the argument in the slot `position`.
-ARGUMENT = 13
-OTHER_ARGUMENT = 14  # to be any object but `expected`
-SAME_ARGUMENTS = 15  # whether the slot `key` holds the same object is `expected`
-ARGUMENT_ATTRIBUTE = 16  # in its instance dict
-ARGUMENT_STORED = 17  # like `ATTRIBUTE`
-ARGUMENT_TYPE = 18
-ARGUMENT_QUERY = 19
+ARGUMENT = 15
+OTHER_ARGUMENT = 16  # to be any object but `expected`
+SAME_ARGUMENTS = 17  # whether the slot `key` holds the same object is `expected`
+ARGUMENT_ATTRIBUTE = 18  # in its instance dict
+ARGUMENT_STORED = 19  # like `ATTRIBUTE`
+ARGUMENT_TYPE = 20
+ARGUMENT_QUERY = 21
 
 
 class PackedGuard(Struct):
@@ -97,11 +101,16 @@ class Cursor(Struct):
     cells: Annotated[Pointer[int], Inline(3)]
 
 
+class Referents(Struct):
+    offset: int  # in a weak reference
+
+
 class Changes(Struct):
     count: int  # of all changes to the dicts that are watched
 
 
 CHANGES = Changes.singleton()
+REFERENTS = Referents.singleton()
 
 
 def count_change(event: int, mapping: Object, key: Object, value: Object) -> int:
@@ -154,21 +163,24 @@ def _check_group(group: Group, frame: Frame, table: Table) -> int:
 
 
 @out_of_line
-@scalar_loops
 def _check_distinct(table: Table) -> int:
     """Objects that were different in the recorded call must be so now."""
-    for index in range(table.count):
-        if table.words[index] != table.checked[index]:
-            equal = 0
-            for other in range(table.count):
-                equal += table.words[other] == table.words[index]
-            if equal > 1:
-                table.broken = 0
-                return STALE
-    for index in range(table.count):
-        table.checked[index] = table.words[index]
+    words, checked, count = table.words, table.checked, table.count
+    for index in range(count):
+        if words[index] != checked[index] and _occurrences(words[index], words, count) > 1:
+            table.broken = 0
+            return STALE
+    for index in range(count):
+        checked[index] = words[index]
     table.has_changed = 0
     return DONE
+
+
+def _occurrences(item: Object, words: Pointer[Object], count: int) -> int:
+    found = 0
+    for index in range(count):
+        found += words[index] == item
+    return found
 
 
 def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -> bool:
@@ -179,6 +191,10 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
     key = _object(guard.key, frame)
     if kind == FIELD:
         found = Word(holder + guard.position).value
+    elif kind == INSTANCE_DICT:
+        found = _instance_dict(holder)
+    elif kind == SUBJECT:
+        found = frame.slots[guard.position].object if frame else Word(holder + REFERENTS.offset).value
     elif kind == LENGTH:
         return PyList(holder).length == guard.position
     elif kind == LOOKUP:
@@ -269,8 +285,12 @@ def _fits(array: PyArray, image: ArrayImage) -> bool:
     return True
 
 
+@out_of_line
 def _instance_dict(item: Object) -> Object:
+    collecting = cpython.pause_collector()
     address = cpython.instance_dict_address(item)
+    if collecting:
+        cpython.resume_collector()
     return Word(address).value if address else 0
 
 

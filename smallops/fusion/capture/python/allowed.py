@@ -76,7 +76,7 @@ LAZY |= {map, filter}
 ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
 NOT_LOOKING = {
     *(slice, super, functools.partial, weakref.ref, types.MethodType),
-    *(object.__new__, object.__init__, object.__hash__, object.__init_subclass__, types.FunctionType.__get__),
+    *(object.__new__, object.__init__, object.__init_subclass__, types.FunctionType.__get__),
     *(types.MethodDescriptorType.__get__, types.WrapperDescriptorType.__get__, staticmethod.__get__),
     *(sys.intern, builtins.__build_class__),
 }

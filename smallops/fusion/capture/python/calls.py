@@ -77,7 +77,7 @@ class Calls:
 
     def measure(self, item: object = None, is_length: bool = False) -> None:
         """It asks for the length or the truth of something."""
-        if type(item) in (*models.MAPPINGS, list):
+        if type(item) in (*objects.MAPPINGS, list):
             self.state.length(item)
         elif is_length and self.state.is_changing_array(item):
             pass  # its form is known
@@ -88,9 +88,6 @@ class Calls:
             self.special(item, "__len__")
 
     def iterate(self, item: Any) -> None:
-        if type(item) is range or type(item) is torch.Tensor:
-            with torch._C.DisableTorchFunction():
-                self.state.loops.add(len(item) if type(item) is range else sum(item.shape[:1]))
         if type(item) not in objects.PLAIN_ATOMS:
             self.state.special_methods(item)
             self.state.contents(item)
@@ -106,14 +103,15 @@ class Calls:
         for each in operands:
             if type(each) not in objects.PLAIN_ATOMS:
                 self.state.contents(each)
-        self.hand_over(operands)
+        self.hand_over(operands, by_address=True)
 
-    def hand_over(self, values: Iterable[object], freely: bool = False) -> None:
+    def hand_over(self, values: Iterable[object], freely: bool = False, by_address: bool = False) -> None:
         """Compiled code is given some values, and may apply operators to all that they hold.
 
-        If it is given them `freely`, it may also call them, change them or read their hidden state.
+        If it is given them `freely`, it may also call them, change them or read their hidden state. Then, and
+        if it may go `by_address`, no other object will do for one of them.
         """
-        for number in self.guard_all(values, freely):
+        for number in self.guard_all(values, freely, by_address or freely):
             self.tape.pin(number)
 
     def lend(self, values: Iterable[object], freely: bool = False) -> None:
@@ -133,7 +131,7 @@ class Calls:
             elif kind is not np.ndarray and (kind not in objects.PLAIN_ATOMS or self.tape.is_symbolic(value)):
                 self.lend([value])
 
-    def guard_all(self, values: Iterable[object], freely: bool = False) -> list[object]:
+    def guard_all(self, values: Iterable[object], freely: bool = False, by_address: bool = False) -> list[object]:
         """Guard some values and all that they hold. Return the symbolic numbers among those."""
         numbers, seen, pending = [], set(), list(values)
         for value in pending:  # it grows meanwhile
@@ -145,6 +143,8 @@ class Calls:
             elif id(value) not in seen:
                 seen.add(id(value))
                 pending += self._look_into(value, freely)
+                if by_address:
+                    self.state.rely_on_address(value)
         return numbers
 
     def _look_into(self, value: object, freely: bool) -> list[object]:

@@ -5,14 +5,15 @@ import contextlib
 import ctypes
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from smallops.fusion.capture.python import objects, versions
-from smallops.fusion.capture.python.guards import ABSENT, Guard, field_offset, of_array
+from smallops.fusion.capture.python.guards import ABSENT, Guard, field_offset, of_array, referent_offset
 from smallops.fusion.capture.python.holdings import Holdings
 from smallops.fusion.capture.python.table import Table, can_be_followed, can_be_watched
 from smallops.fusion.graph.references import Reference
@@ -61,6 +62,7 @@ class Checker:
         self._table = table = Table(capacity, reached, holdings.owners if holdings else {})
         self._arrays: list[array.array[int]] = []
         self._sources: dict[int, str] = {}  # by the address of a packed guard, or of a word that one fills or expects
+        self._subjects: dict[int, int] = {}  # by slot, the words of the weak references to the latest arguments
         self._follows = holdings is not None
 
         is_alive = Guard(native.LENGTH, table.dead)
@@ -88,6 +90,17 @@ class Checker:
     def __iter__(self) -> Iterator[Guard]:
         """Yield the guards about places that a replay may change, with references for their objects."""
         return iter(self._referring)
+
+    def aim_at(self, arguments: Mapping[int, object]) -> None:
+        """Have `first_broken` and the references go by a call's own objects, given by slot."""
+        for slot, cell in self._subjects.items():
+            if can_be_watched(type(arguments.get(slot))):
+                self._table.replace(cell, weakref.ref(arguments[slot]))
+
+    def finds_the_same(self) -> bool:
+        """Return whether the guards hold, and for the very objects that they last held for."""
+        before = self._table.addresses()
+        return self.first_broken() is None and self._table.addresses() == before
 
     def first_broken(self) -> str | None:
         """Return the source of a guard that does not hold, if there is one. Those of the arguments are left out."""
@@ -131,6 +144,9 @@ class Checker:
 
         if kind == native.SAME_ARGUMENTS:
             fields = 0, key, 0, expected, 0
+        elif kind == native.SUBJECT:
+            self._subjects[position] = cell = table.keep(holder)
+            fields = cell, 0, 0, *found(expected)
         elif kind == native.CALL:
             position, result = len(key), table.keep(expected) if expected is ABSENT else found(expected)[0]
             is_kept = not can_be_watched(type(expected)) and type(expected) is not dict
@@ -141,6 +157,8 @@ class Checker:
         else:
             subject = table.cell_of(holder)
             fields = subject, *(found(key) if kind in _BY_POSITION else (table.keep(key), 0)), *found(expected)
+        if kind == native.FIELD and self._follows and objects.is_instance_dict(holder, position):
+            kind = native.INSTANCE_DICT
         guards.append(guard)
         words += kind, position, *fields
         for item in followed:
@@ -256,7 +274,7 @@ def _capacity(guards: list[Guard], holdings: Holdings | None) -> int:
 
 def _may_be_updated(guard: Guard) -> bool:
     is_of_a_class = guard.changes_with or (guard.kind == native.FIELD and guard.position == field_offset("__class__"))
-    return (guard.kind < native.CALL or guard.kind == native.ARGUMENT_STORED) and not is_of_a_class
+    return (guard.kind < native.SUBJECT or guard.kind == native.ARGUMENT_STORED) and not is_of_a_class
 
 
 def _referring(guard: Guard, refer: Callable[[object], Reference]) -> Guard:
@@ -271,6 +289,7 @@ def _refresh(_: object, phase: tuple[int, int, int], cell: int) -> Any:
 
 @functools.cache
 def _check() -> Any:
+    native.REFERENTS.offset = referent_offset()
     return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 4)(startup.load(native.check_without_arguments))
 
 

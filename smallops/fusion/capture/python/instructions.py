@@ -175,7 +175,7 @@ class Instructions(CallInstructions):
         self.calls.get_attribute(mapping, "keys")
 
     def _loop(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        """It only counts, so that no loop goes on for ever while signals wait. And `Facts` hears of it."""
+        """It only counts, so that no loop goes on for ever while signals wait."""
 
     def _hash(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         count = instruction.number if instruction.name.startswith("BUILD") else 1

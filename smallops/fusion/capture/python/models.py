@@ -31,7 +31,6 @@ from smallops.native.runtime import guards as kinds
 if TYPE_CHECKING:
     from smallops.fusion.capture.python.calls import Calls
 
-MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 LOOKING_UP = {"__getitem__", "get", "__contains__"}
 _ASSIGNING = {"__setitem__", "__delitem__", "setdefault", "pop"}
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
@@ -55,14 +54,14 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
         calls.follow(attributes.read(state, receiver, args[0]))
     elif name in ("__setattr__", "__delattr__") and args:
         calls.follow(attributes.write(state, receiver, *args))
-    elif name in _COPYING and owner in (object, type, types.ModuleType, types.SimpleNamespace, *MAPPINGS):
+    elif name in _COPYING and owner in (object, type, types.ModuleType, types.SimpleNamespace, *objects.MAPPINGS):
         calls.iterate(receiver)
         classes = objects.bases(receiver if issubclass(kind, type) else kind) if name == "__dir__" else ()
         for each in (receiver, *filter(objects.can_change, classes)):
             attributes.read_all(state, each)
     elif owner is types.MappingProxyType and name in LOOKING_UP:
         calls.special(objects.parts(receiver)[0], name, *args)
-    elif owner in MAPPINGS and issubclass(kind, dict):
+    elif owner in objects.MAPPINGS and issubclass(kind, dict):
         _of_a_dict(calls, name, receiver, *args)
     elif owner in (*objects.SEQUENCES, tuple, frozenset) and issubclass(kind, owner):
         _of_a_container(calls, name, receiver, *args)
@@ -312,6 +311,7 @@ MODELS: dict[object, Callable[..., None]] = {
     property.__delete__: functools.partial(_accessor, "fdel"),
     **dict.fromkeys((sys.exc_info, sys.exception), _current_exception),
     id: _identity,
+    object.__hash__: lambda calls, item: calls.state.rely_on_address(item),
     callable: lambda calls, item: calls.state.special_method(item, "__call__"),
     str.format: _format,
     **dict.fromkeys((dict.update, collections.OrderedDict.update), _update),

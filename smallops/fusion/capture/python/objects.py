@@ -23,6 +23,7 @@ from smallops.native.abi.function import NativeCallable
 ATOMS = (type(None), type(...), int, float, complex, str, bytes, range, np.generic, torch.dtype, torch.device)
 PLAIN_ATOMS = frozenset({*ATOMS, bool, torch.Size, torch.layout, torch.memory_format, *np.sctypeDict.values()})
 PLAIN_ATOMS -= {np.void, np.object_}
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 SEQUENCES = (list, set, collections.deque)  # besides dicts, the containers that can change
 DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 DICT_VIEWS += tuple(type(getattr(collections.OrderedDict(), name)()) for name in ("keys", "values", "items"))
@@ -107,9 +108,10 @@ def attributes_of(item: object) -> dict[Any, object]:
 
 def has_only_attributes(kind: type) -> bool:
     """Return whether an object of a class can be made again from its attributes alone."""
+    if not can_change(kind):
+        return kind is types.SimpleNamespace
     is_pythons = all(can_change(base) and not is_compiled(base) for base in bases(kind)[:-1])
-    has_finalizer = class_attribute(kind, "__del__") is not ABSENT
-    return kind is types.SimpleNamespace or (is_pythons and kind is not object and not has_finalizer)
+    return is_pythons and class_attribute(kind, "__del__") is ABSENT
 
 
 def is_slot(member: object) -> bool:

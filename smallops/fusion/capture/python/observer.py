@@ -1,22 +1,18 @@
 """Watches the Python of a recording run: which frames are observed, and what is guarded as each starts."""
 
 import sys
-import types
 from collections.abc import Callable, Container
 from types import CodeType, FrameType
 from typing import Any
 
-from torch.nn import Module
-from torch.nn.modules import module as modules
-
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.recording import THREAD
-from smallops.fusion.capture.python import attributes, modes, objects, switches
+from smallops.fusion.capture.python import attributes, modes, modules, objects, switches
 from smallops.fusion.capture.python.bytecode import Instruction
 from smallops.fusion.capture.python.calling import NoConversions, call_operands, is_call
 from smallops.fusion.capture.python.calls import Calls
 from smallops.fusion.capture.python.codes import KnownCode, analyse
-from smallops.fusion.capture.python.facts import Facts
 from smallops.fusion.capture.python.frames import ReadOnlySlots, Slots
 from smallops.fusion.capture.python.instructions import (
     Instructions,
@@ -27,13 +23,12 @@ from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators
 from smallops.fusion.capture.python.tracing import Tracer
 from smallops.fusion.capture.python.updates import Updates
-from smallops.fusion.capture.status import Status
+from smallops.fusion.capture.status import Outlook, Status
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 
+_FREE_INSTRUCTIONS, _INSTRUCTIONS_PER_OP, _BETWEEN_AUDITS = 1500, 200, 64
 _MAX_LOOKS = 20_000  # for other obstacles, after the first
-_MODULE_LOOKUP = Module.__getattr__.__code__
-_OF_A_MODULE = {id(each.__code__) for each in (Module.__getattr__, Module._wrapped_call_impl, Module._call_impl)}
 _OBSERVED, _SKIPPED, _OPAQUE = Trust.OBSERVED, Trust.SKIPPED, Trust.OPAQUE  # an enum's attributes are slow to read
 _UNSEEN: Any = None, None, None
 
@@ -43,12 +38,12 @@ class Observer:
 
     Attributes:
         has_met_blocks: Whether any code so far has a `try` or a `with` that matters.
+        instruction_count: How many it has looked at.
     """
 
-    def __init__(self, status: Status, calls: Calls, facts: Facts | None) -> None:
+    def __init__(self, status: Status, calls: Calls, max_price: int | None) -> None:
         self._status = status
         self._tape = calls.tape
-        self._facts = facts
         self._follow(Instructions(calls, NoConversions()))
         self.modes = modes.Modes()
         self._has_left_the_modes = False
@@ -57,13 +52,15 @@ class Observer:
         self._frames: dict[int, tuple[KnownCode, Trust, Slots | None]] = {}  # by id, until another frame takes that
         self._guarded_functions: set[int] = set()
         self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
-        self._repeated: set[tuple[int, object, int]] = set()
+        self._modules = modules.Modules()
         self.has_met_blocks = False
         self._tracer: Any = None
         self._has_started = False
         self._is_looking = True
         self._instructions_left = MAX_INSTRUCTIONS
         self._looks_left = _MAX_LOOKS
+        self._max_price = max_price
+        self.instruction_count = self._op_count = 0
 
     @property
     def state(self) -> State:
@@ -83,6 +80,7 @@ class Observer:
 
     def note_op(self) -> None:
         self._instructions_left = MAX_INSTRUCTIONS
+        self._op_count += 1
         self._updates.end()
 
     def give_up(self) -> None:
@@ -142,8 +140,9 @@ class Observer:
         if self._instructions_left == -1:
             reason = f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops"
             self._status.give_up_in_python(Obstacle(Code.LIMIT, reason))
-        if self._facts and not self._status.obstacle:
-            self._attempt(self._facts.note, frame, slots, instruction)
+        self.instruction_count += 1
+        if not self.instruction_count % _BETWEEN_AUDITS and self._max_price is not None:
+            self._audit(self._max_price)
         is_surveyed = self._status.obstacle and self._is_looking
         self._attempt(
             self._instructions.look, handler, frame, ReadOnlySlots(frame) if is_surveyed else slots, instruction
@@ -153,6 +152,13 @@ class Observer:
         if not (known.may_know_of_modes or self._has_left_the_modes):
             self._hide_the_modes(slots, instruction)
         return True
+
+    def _audit(self, max_price: int) -> None:
+        """Stop a recording that nobody asked for before it has cost much."""
+        if self.instruction_count > _FREE_INSTRUCTIONS + _INSTRUCTIONS_PER_OP * self._op_count:
+            self._status.note(Obstacle(Code.NO_GAIN, "it is mostly Python, which takes long to record"))
+        elif Work(self._op_count, self.instruction_count, self._state.guard_count).price_of_capture > max_price:
+            self._status.note(Obstacle(Code.NO_GAIN, "it is too long to record as yet"), Outlook.UNAFFORDABLE)
 
     def _hide_the_modes(self, slots: Slots, instruction: Instruction) -> None:
         """A query may be called, or be given to `map` or the like."""
@@ -192,13 +198,14 @@ class Observer:
     def _can_skip(self, slots: Slots, known: KnownCode, caller_trust: Trust) -> bool:
         if not self._has_started:
             return True
-        if id(known.code) in _OF_A_MODULE:  # a loop over layers repeats these more than anything else
-            module = objects.contents_of(slots[0])
-            key = id(module), slots[1] if known.code is _MODULE_LOOKUP else id(known.code), self._state.write_count
-            if key in self._repeated:
-                return id(module) in self._state.found
-            if known.code is _MODULE_LOOKUP or _only_calls_forward(module):
-                self._repeated.add(key)
+        if id(known.code) in modules.KNOWN and self._is_looking:
+            try:
+                if self._modules.accounts_for(self._state, known.code, slots):
+                    return True
+            except UnrecordableError:  # observing it will come to the same
+                pass
+            if id(objects.contents_of(slots[0])) in self._state.found:
+                return False
         if caller_trust is _OBSERVED or not known.library or known.code is as_written.__code__:
             return False
         return id(slots.function) not in self._state.found and id(known.code) not in self._made_here
@@ -240,13 +247,3 @@ class Observer:
         if id(function) in self._state.found:  # so that the function within a decorator is observed
             for variable, cell in zip(known.code.co_freevars, function.__closure__ or (), strict=True):
                 self._state.special_methods(self._state.find(objects.contents_of(cell), variable))
-
-
-def _only_calls_forward(module: object) -> bool:
-    """Return whether calling a module is known to come to nothing but a call of a Python method."""
-    own: Any = objects.instance_dict(module) or {}
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    forward = objects.class_attribute(type(module), "forward")
-    is_plain = type(forward) is types.FunctionType and not vars(forward) and "forward" not in own
-    is_hooked = any(own.get(name) or getattr(modules, f"_global{name}") for name in hooks)
-    return is_plain and not (is_hooked or own.get("_compiled_call_impl"))

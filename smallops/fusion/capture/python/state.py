@@ -49,7 +49,6 @@ class State:
     Attributes:
         found: By id. Classes and modules count as found without being here.
         without_variables: The ids of the dicts that may be classes', or that are read before the observer hears of it.
-        loops: The lengths of the ranges, tensors and arrays that it has looped over.
         in_library: Whether the instruction that is being observed is a library's.
         touches: What `repeat` was given, in the order of the last use of each.
     """
@@ -57,7 +56,6 @@ class State:
     def __init__(self, arguments: dict[int, object], variables: Variables, tape: Tape) -> None:
         """`arguments` has by slot the tensors, arrays and containers, for which a later call will have others."""
         self.found: dict[int, object] = {}
-        self.loops: set[int] = set()
         self.touches: dict[Hashable, Callable[[], object]] = {}
         self.warnings: list[str] = []
         self.in_library, self.is_trial, self.write_count = False, False, 0
@@ -97,6 +95,20 @@ class State:
             if until_named and id(item) not in self.found:
                 self.sources.await_name(item)
         return self._reach(item, source, owner)
+
+    def find_argument(self, slot: int, item: object, owner: object) -> None:
+        """If it has nothing but attributes, another like it will do."""
+        kind = type(item)
+        if id(item) in self.found or not (objects.has_only_attributes(kind) and objects.weak_list_offset(kind)):
+            self.find(item, "an argument", until_named=True, owner=owner)
+            return
+        self._add(item, slot, Guard(kinds.SUBJECT, weakref.ref(item), None, slot, item, "an argument"))
+        self.sources.await_name(item)
+
+    def rely_on_address(self, item: object) -> None:
+        """Note that compiled code has an object, and might hash or print it by its address."""
+        if id(item) in self.found and objects.has_only_attributes(type(item)):
+            self.holdings.fixed[id(item)] = item
 
     def _reach(self, item: object, source: str, owner: object = None) -> Any:
         if type(item) in objects.PLAIN_ATOMS or item is ABSENT:
@@ -410,6 +422,10 @@ class State:
         for subject in changes.rewritten.intersection(changes.appendings):
             changes.note((subject, ABSENT), changes.appendings.pop(subject).change, False)
         self._free_logs()
+
+    @property
+    def guard_count(self) -> int:
+        return len(self._guards)
 
     def guards(self) -> list[Guard]:
         """Return those of the state, as opposed to the arguments."""

@@ -2,8 +2,9 @@
 
 Whatever the program drops must die, so an object's word is one of three sorts:
 
-- *Followed*, for a container, a tensor or an array that a guard finds. That guard stores in the word whichever one is
-  there now, and the guards after it check that one. So the recording relies on the way to it, and not on its address.
+- *Followed*, for a container, a tensor, an array or a Python object that a guard finds. That guard stores in the word
+  whichever one is there now, and the guards after it check that one. So the recording relies on the way to it, and not
+  on its address.
 - *Watched*, for one that a weak reference can watch, or that lives as long as such a one. Its death breaks a guard.
 - *Kept* alive, for the rest, which is mostly numbers, strings and the objects of libraries.
 """
@@ -76,6 +77,15 @@ class Table:
             self._kept[self._add(item)] = item
         return self.cell_of(item)
 
+    def addresses(self) -> bytes:
+        return self._words.tobytes()
+
+    def replace(self, cell: int, item: object) -> None:
+        """Keep another object in the word of one that is kept."""
+        place = (cell - self._start) // WORD
+        self._words[place] = self._words[len(self._words) // 2 + place] = id(item)
+        self._kept[place] = item
+
     def held(self) -> list[object]:
         """Return the objects that are kept, and the arrays that are watched. The program could tell either."""
         watched = (each() for each in self._watches.values())
@@ -122,15 +132,17 @@ def can_be_watched(kind: type) -> bool:
 def can_be_followed(item: Any) -> bool:
     """Return whether all that a recording relies on in an object has a guard, so that another like it will do."""
     kind = type(item)
-    if issubclass(kind, np.ndarray):  # with a weak reference, it could not be resized
-        return True
-    if kind in objects.PLAIN_ATOMS or can_be_watched(kind):
+    if kind in objects.PLAIN_ATOMS:
         return False
+    if issubclass(kind, dict):
+        return not (is_library_namespace(item) or objects.hides_state(kind))
     if issubclass(kind, tuple):
         return not all(map(_is_constant, tuple.__iter__(item)))
-    if issubclass(kind, dict):
-        return not is_library_namespace(item)
-    return issubclass(kind, list) or kind in (*TENSOR_TYPES, types.CellType) or objects.has_only_attributes(kind)
+    return (
+        issubclass(kind, list | np.ndarray)
+        or kind in (*TENSOR_TYPES, types.CellType)
+        or objects.has_only_attributes(kind)
+    )
 
 
 def _is_constant(item: Any) -> bool:

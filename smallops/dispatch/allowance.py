@@ -1,0 +1,63 @@
+"""What the process may spend on planning and recording that nobody asked for: one account, in nominal nanoseconds.
+
+It starts with a fixed sum. The entry adds a little for each call that it leaves to torch, and about half of what each
+plan saves. Prices come from counts and not from the clock, so that a program takes the same routes at each run.
+"""
+
+from typing import NamedTuple
+
+from smallops.native.abi.state import STATE
+
+_US = 1000
+START = 120_000 * _US
+
+SAVED_BY_AN_OP = 600  # this and the next are what is credited
+_SAVED_BY_AN_INSTRUCTION = 10
+
+PLAN_PRICE = 300 * _US  # of a single op's
+
+_spent = 0
+
+
+class Work(NamedTuple):
+    """What one recorded call or stretch of a backward pass has taken."""
+
+    ops: int
+    instructions: int = 0  # of those that were observed
+    guards: int = 0
+
+    @property
+    def price_of_capture(self) -> int:
+        return (700 + 120 * self.ops + 7 * self.instructions + 5 * self.guards) * _US
+
+    @property
+    def price_of_lowering(self) -> int:
+        return (700 + 200 * self.ops) * _US
+
+    @property
+    def saving(self) -> int:
+        """What each replay is credited with."""
+        return SAVED_BY_AN_OP * self.ops + _SAVED_BY_AN_INSTRUCTION * self.instructions
+
+
+def balance() -> int:
+    return STATE.allowance
+
+
+def spend(price: int) -> None:
+    global _spent
+    STATE.allowance -= price
+    _spent += price
+
+
+def earnings() -> int:
+    """Return a total that grows by what the entry adds."""
+    return STATE.allowance + _spent
+
+
+def take_back(earned: int) -> None:
+    STATE.allowance -= earned
+
+
+def reset() -> None:
+    spend(STATE.allowance - START)

@@ -1,0 +1,77 @@
+"""Planning and recording that nobody asked for come out of one account."""
+
+import pytest
+import torch
+from torch import nn
+
+import smallops
+from smallops.dispatch import allowance
+from smallops.patching import hooks
+from tests.fusion.support import recordings
+from tests.patching.support import Agent, X, impatient, reasons, replayed, warm
+
+pytestmark = pytest.mark.native
+
+
+def test_ever_new_shapes_are_left_to_torch_until_plans_have_paid():
+    with smallops.accelerate():
+        for rows in range(1, 1000):
+            X[0].expand(rows, 4).sum(1)
+        with smallops.profile() as profile:
+            X[0].expand(1000, 4).sum(1)
+        assert profile.routes == {"torch": 1}
+        warm(lambda: X[0].expand(1, 4).sum(1), 2000)
+        with smallops.profile() as profile:
+            X[0].expand(1000, 4).sum(1)
+        assert profile.routes == {"numba": 1}
+
+
+def test_modules_that_are_each_of_a_new_form_are_not_each_recorded():
+    with smallops.accelerate(), torch.no_grad(), recordings() as made:
+        for width in range(1, 150):
+            net = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 2))
+            warm(lambda net=net: net(X), 70)
+    assert 2 <= len(made) < 60
+
+
+def test_nothing_is_recorded_or_planned_without_it():
+    agent = Agent()
+    with impatient():
+        allowance.spend(2 * allowance.balance())
+        with recordings() as made, smallops.profile() as profile:
+            warm(lambda: agent(X).sum().backward())
+        assert not made
+        assert reasons(profile, "backward") == {"its graph has not come often enough yet"}
+        allowance.reset()
+        warm(lambda: agent(X))
+        assert replayed(lambda: agent(X)) == {"Agent.forward"}
+
+
+class Long(Agent):
+    def counting(self, x):
+        return self.body(x) * sum([each % 7 for each in range(5000)])
+
+    def forward(self, x):
+        for _ in range(300):
+            x = torch.tanh(x)
+        return x
+
+
+def test_a_method_that_is_mostly_python_is_given_up_early():
+    agent = Long()
+    with impatient():
+        before = allowance.balance()
+        warm(lambda: agent.counting(X))
+        assert before - allowance.balance() < 50_000_000
+    assert "mostly Python" in hooks.DECLINED["Long.counting"].reason
+
+
+def test_a_long_method_waits_until_it_can_be_paid_for():
+    agent = Long()
+    with impatient():
+        allowance.spend(allowance.balance() - 10_000_000)
+        with recordings() as made:
+            warm(lambda: agent(X), 10)
+        assert (len(made), replayed(lambda: agent(X))) == (1, set())
+        warm(lambda: agent(X), 2500)
+        assert replayed(lambda: agent(X)) == {"Long.forward"}
