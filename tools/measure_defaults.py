@@ -19,6 +19,9 @@ from smallops.tuning.inputs import Maker, strided
 
 MARGIN = 0.75
 MOST_ON_ONE_THREAD = 1 << 25  # multiply-adds. The kernels are near a core's peak, but they hold the GIL.
+# With more threads a lone product tells little, since torch's overhead and its threads' waking count in a whole step.
+# These are from `python -m benchmarks threads`.
+MOST_BY_THREADS = {2: 1 << 24, thresholds.MANY_THREADS: 1 << 20}
 WAKING = 2e-6  # the seconds that torch is taken to need to start and join its threads
 
 
@@ -26,7 +29,9 @@ def effort_for(op: Op) -> crossover.Effort:
     """Stop where torch starts to use threads in earnest, except for ops that threads do not help."""
     if op.name.startswith("empty"):
         return crossover.QUICK._replace(largest=1 << 24)
-    if op.numpy or isinstance(op, Routine) or op.name == "lstm":
+    if "lstm" in op.name:
+        return crossover.QUICK._replace(largest=1 << 22, slowest=0.01)
+    if op.numpy or isinstance(op, Routine):
         return crossover.QUICK._replace(largest=1 << 20, slowest=0.01)
     if torch.get_num_threads() > 1:
         return crossover.QUICK._replace(largest=1 << 16)
@@ -60,8 +65,7 @@ def measure(op: Op) -> dict[Key, int]:
     works = {key: max(each) if op.offloads or key.route == "numpy" else each[0] for key, each in still_ahead.items()}
     works |= {key: min(crossovers) for key, crossovers in overtaken.items()}
     if op.offloads:
-        most = MOST_ON_ONE_THREAD if torch.get_num_threads() == 1 else thresholds.MOST_FOR_BLAS
-        works |= {key: min(work, most) for key, work in works.items() if key.dtype.is_floating_point}
+        works |= {key: min(work, MOST_ON_ONE_THREAD) for key, work in works.items() if key.dtype.is_floating_point}
     return {key: round_down(work) for key, work in (works | floors).items()}
 
 
@@ -74,6 +78,13 @@ def floors_of(curve: crossover.Curve) -> dict[Key, float]:
         works = [work * min(fixed / seconds, 1) for work, seconds in timed if seconds < 4 * fixed]
         floors[key._replace(threads=thresholds.MANY_THREADS)] = max(works, default=0)
     return floors
+
+
+def with_products(entries: dict[Key, int]) -> dict[Key, int]:
+    """Give the float products that never lose on one thread their thresholds for more."""
+    never_losing = [key for key, work in entries.items() if key.threads == 1 and work == MOST_ON_ONE_THREAD]
+    products = (key for key in never_losing if OPS[key.op].offloads and key.dtype.is_floating_point)
+    return entries | {key._replace(threads=count): most for key in products for count, most in MOST_BY_THREADS.items()}
 
 
 def with_bounds(entries: dict[Key, int]) -> dict[Key, int]:
@@ -111,6 +122,6 @@ if __name__ == "__main__":
         for threads in (1, 2):
             with crossover.torch_threads(threads):
                 contents.entries |= measure(OPS[name])
-        contents.entries = with_bounds(contents.entries)
+        contents.entries = with_bounds(with_products(contents.entries))
         threshold_file.write(thresholds.DEFAULTS_FILE, contents)
         print(name, flush=True)

@@ -149,6 +149,8 @@ class _Region:
         self._edges: dict[Edge | None, int] = {}  # the fused node's. None stands for all hidden leaves.
         for node in nodes:
             formulas.check(node)
+            if type(node).__name__ == lstm.NODE and graph.lstms.has_left_one:
+                raise UnrecordableError(Code.GRADIENT, "a result that needs grad comes from a large LSTM")
             for edge in cpp.edges_of(node):
                 if edge[0] is not None and edge[0] not in self._places:
                     is_hidden = edge not in graph.inputs and edge[0] not in graph.steps

@@ -4,6 +4,7 @@ Nothing changes until every gradient has been worked out. So whatever goes wrong
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ _MAX_PAUSE, _MISSES_PER_PAUSE = 15, 64  # a walk takes a few hundredths of a ste
 _MAX_SEGMENTS = 4096
 _MIN_PATIENCE, _MAX_PATIENCE = 12, 200  # a plan costs about as much as a hundred passes save
 _OPS_PER_NODE = 2
+_ELEMENTS_PER_MICROSECOND = 4000  # torch's engine adds gradients in place, where this makes new tensors
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 
 _add = FUNCTIONS["add_"].__smallops__.quiet
@@ -75,15 +77,25 @@ class _Recurrence:
         wait: How many more times torch's nodes are to run before a plan is made.
     """
 
-    __slots__ = ("_key", "_wiring", "has_plan", "replay", "segment", "wait")
+    __slots__ = ("_key", "_loss", "_wiring", "has_plan", "replay", "segment", "wait")
 
     def __init__(self, key: bytes, patience: int, segment: Segment | None) -> None:
         self._key = key
         self._wiring = segment.wiring if segment else None
         self.segment = segment
+        self._loss: int | None = None
         self.has_plan = False
         self.replay: Callable[..., Gradients | None] = lambda *_: None
         self.wait = UNLIMITED if is_opaque(key) else patience
+
+    def gain(self, its_nodes: Sequence[Node]) -> int:
+        """Return roughly how many microseconds are saved by not leaving these to torch's engine."""
+        if self.has_plan:
+            return 2 * len(its_nodes)
+        if self._loss is None:
+            forms = (cpp.form_at(edge) for node in its_nodes for edge in cpp.edges_of(node) if edge[0] is not None)
+            self._loss = len(its_nodes) + sum(math.prod(each.shape) for each in forms) // _ELEMENTS_PER_MICROSECOND
+        return -self._loss
 
     def node_by_node(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
         wiring = self._wiring = self._wiring or Wiring.of_key(self._key, its_nodes)
@@ -184,10 +196,10 @@ class Engine:
         return _PARTLY if borrowed else _BY_PLANS
 
     def _is_worth_running(self, segments: list[_Recurrence], stretches: list[Stretch]) -> bool:
-        """Outside torch's engine, a node without a plan takes a little longer."""
+        """Outside torch's engine, a node without a plan takes longer, the more so if its tensors are large."""
         if all(each.has_plan for each in segments):
             return True
-        balance = sum(len(its[1]) * (2 if each.has_plan else -1) for each, its in zip(segments, stretches, strict=True))
+        balance = sum(each.gain(its[1]) for each, its in zip(segments, stretches, strict=True))
         if balance >= 0 or (self._may_plan() and any(each.wait <= 0 for each in segments)):
             return True
         for each in segments:

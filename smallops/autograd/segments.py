@@ -8,7 +8,7 @@ import torch
 from smallops.autograd import cpp, recording
 from smallops.autograd.cpp import Node
 from smallops.autograd.wiring import Gradients, Wiring
-from smallops.dispatch.allowance import Work
+from smallops.dispatch import allowance
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, settings_for_plans
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
@@ -16,6 +16,7 @@ from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.python.checker import Checker
 from smallops.fusion.graph.passes import optimize
+from smallops.fusion.graph.selection import overhead_of
 from smallops.fusion.lowering.lower import lower
 from smallops.native.abi.plan import Frame
 from smallops.native.compiler.target import CompilerUnavailableError
@@ -77,6 +78,7 @@ class Segment(Dispatcher):
         self.connect(self.quiet, {})
         try:
             graph, guards = recording.record(self.wiring, nodes, arguments), Checker(())
+            saving = allowance.SAVED_BY_AN_OP * overhead_of(graph.nodes)
             with (unwatched := Unwatched()):
                 graph = optimize(graph)
                 lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
@@ -86,7 +88,7 @@ class Segment(Dispatcher):
                 "numba",
                 lowered.summary,
                 threads=lowered.threads,
-                saving=Work(len(graph.nodes)).saving,
+                saving=saving,
             )
         except (RuntimeError, UnsupportedError, CompilerUnavailableError) as error:  # torch will raise any of its own
             return pack(None, arguments.signature, "torch", str(error))

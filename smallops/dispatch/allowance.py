@@ -1,7 +1,7 @@
 """What the process may spend on planning and recording that nobody asked for: one account, in nominal nanoseconds.
 
-It starts with a fixed sum. The entry adds a little for each call that it leaves to torch, and about half of what each
-plan saves. Prices come from counts and not from the clock, so that a program takes the same routes at each run.
+It starts with a fixed sum. The entry adds a little for each call that it leaves to torch, and about half of what
+each plan saves. Prices come from counts and not from the clock, so that a program takes the same routes at each run.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from smallops.native.abi.state import STATE
 _US = 1000
 START = 120_000 * _US
 
-SAVED_BY_AN_OP = 600  # this and the next are what is credited
-_SAVED_BY_AN_INSTRUCTION = 10
+# What is credited: for a single op, and in a recording for an op and for an instruction.
+SAVED_BY_A_CALL, SAVED_BY_AN_OP, _SAVED_BY_AN_INSTRUCTION = 700, 1500, 15
+_SAVED_PER_CREDIT = 2
 
 PLAN_PRICE = 300 * _US  # of a single op's
 
@@ -25,6 +26,7 @@ class Work(NamedTuple):
     ops: int
     instructions: int = 0  # of those that were observed
     guards: int = 0
+    overhead: int = 0  # that of its ops in torch, counted in usual calls
 
     @property
     def price_of_capture(self) -> int:
@@ -37,7 +39,12 @@ class Work(NamedTuple):
     @property
     def saving(self) -> int:
         """What each replay is credited with."""
-        return SAVED_BY_AN_OP * self.ops + _SAVED_BY_AN_INSTRUCTION * self.instructions
+        return SAVED_BY_AN_OP * self.overhead + _SAVED_BY_AN_INSTRUCTION * self.instructions
+
+    @property
+    def calls_to_pay(self) -> int:
+        """How many replays save what it takes to record twice and to lower."""
+        return (2 * self.price_of_capture + self.price_of_lowering) // max(_SAVED_PER_CREDIT * self.saving, 1)
 
 
 def balance() -> int:

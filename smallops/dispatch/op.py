@@ -104,10 +104,11 @@ class Op:
         offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
+        overhead: How many usual calls torch's own takes as long as, before any arithmetic.
         pinned: Crossovers to use instead of the thresholds, in a copy made for measuring.
         stands_in: Whether this is a copy that gets the calls of its reference, under `accelerate`.
         inlined: Whether this is a copy made for recordings, whose programs go into longer ones.
-        allowance: How many times its `numba` threshold such a copy takes on.
+        threshold_factor: How many times its `numba` threshold such a copy takes on.
     """
 
     name: str
@@ -133,10 +134,11 @@ class Op:
     offloads: bool = False
     ignores_grad: bool = False
     portable: bool = False
+    overhead: int = 1
     pinned: Crossovers | None = None
     stands_in: bool = False
     inlined: bool = False
-    allowance: int = 1
+    threshold_factor: int = 1
 
     constants: ClassVar[tuple[object, ...]] = _CONSTANTS  # the objects that an option may be
 

@@ -40,7 +40,11 @@ def plan_call(op: Op, frame: Frame) -> None:
 
 def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:
     def packed(program: Program | None) -> Plan:
-        scope = {"min_length": builder.min_length, "max_length": builder.max_length, "saving": allowance.SAVED_BY_AN_OP}
+        scope = {
+            "min_length": builder.min_length,
+            "max_length": builder.max_length,
+            "saving": allowance.SAVED_BY_A_CALL * builder.call.op.overhead,
+        }
         threads = builder.threads * builder.depends_on_threads
         plan = pack(program, signature, builder.route, builder.reason, threads=threads, **scope)
         plan.work, plan.dtype = builder.work, builder.dtype

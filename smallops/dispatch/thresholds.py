@@ -22,6 +22,7 @@ _UNMEASURED = 256  # for an op or a dtype that the defaults lack
 _MEASURED_THREADS = 2
 MANY_THREADS = 1024  # under this count the defaults have their floors
 MOST_FOR_BLAS = 1 << 18  # multiply-adds, where torch's BLAS may be quicker than the one that was measured
+_MOST_FOR_THREADED_BLAS = 1 << 21  # halving its time saves no more than a native step does beside it
 _SERIAL_WORK = 2048  # torch does this much work on one thread, however many it has
 
 listeners: list[Callable[[], None]] = []  # called after every change
@@ -113,7 +114,7 @@ def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
     if case not in known:
         known[case] = [_work(Key(threads, dtype, route, op.name)) for route in threshold_file.ROUTES]
     numba, numpy, cuda = known[case]
-    numba = min(op.allowance * (_UNMEASURED if numba is None else numba), threshold_file.MAX_KERNEL_WORK)
+    numba = min(op.threshold_factor * (_UNMEASURED if numba is None else numba), threshold_file.MAX_KERNEL_WORK)
     return Crossovers(numba, max(numpy or 0, numba) if op.numpy else numba, cuda if op.offloads else None)
 
 
@@ -141,7 +142,7 @@ def _work(key: Key) -> int | None:
     if work is not None:
         return work
     work = _default(key)
-    return min(work, MOST_FOR_BLAS) if work and _may_have_quicker_blas(key) else work
+    return min(work, _most_beside_blas(key)) if work else work
 
 
 def _default(key: Key) -> int | None:
@@ -158,11 +159,19 @@ def _default(key: Key) -> int | None:
     return round(1 / (1 / least - (1 / least - 1 / work) * _MEASURED_THREADS / key.threads))
 
 
-def _may_have_quicker_blas(key: Key) -> bool:
-    """The defaults are from x86, where a core's peak is that of its vectors. Apple's cores have a matrix unit too."""
-    return (
-        OPS[key.op].offloads and key.dtype.is_floating_point and platform.machine().lower() not in ("x86_64", "amd64")
-    )
+def _most_beside_blas(key: Key) -> int:
+    """The defaults are from an AMD CPU with AVX-512, which torch's BLAS leaves unused. Elsewhere that is quicker."""
+    if not (OPS[key.op].offloads and key.dtype.is_floating_point):
+        return sys.maxsize
+    if platform.machine().lower() not in ("x86_64", "amd64"):  # Apple's cores have a matrix unit
+        return MOST_FOR_BLAS
+    return sys.maxsize if key.threads == 1 or _is_like_the_measured() else _MOST_FOR_THREADED_BLAS
+
+
+@functools.cache
+def _is_like_the_measured() -> bool:
+    hardware = machine.hardware()
+    return "AMD" in hardware["cpu"] and hardware["instructions"] == "AVX512"
 
 
 @functools.cache

@@ -99,7 +99,8 @@ class Budget:
         if not self._is_asked:
             allowance.spend(work.price_of_capture + is_lowered * work.price_of_lowering)
             self.account.min_allowance = 0
-            self.account.min_patience = _PATIENCE * (is_lowered or bool(self._settled))
+            if is_lowered:  # the first signature has come often by now, but any other has yet to
+                self.account.min_patience = self.account.max_patience = min(work.calls_to_pay, _PATIENCE)
 
     def pay(self, run: Run) -> None:
         account, signature = self.account, run.signature

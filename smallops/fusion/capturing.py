@@ -23,6 +23,7 @@ from smallops.fusion.checking import footprint_of
 from smallops.fusion.confirmation import Transcript, transcribe
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.ir import Graph
+from smallops.fusion.graph.selection import overhead_of
 from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
 from smallops.fusion.recording import NO_PLAN, Blueprint, Circumstances, Draft, obstacle_of
 from smallops.native.runtime import guards as kinds
@@ -109,7 +110,8 @@ class _Reading:
         status, state = self._status, self._recorder.state
         has_compared = bool((self._conditions or self._conditions_so_far()).outcomes)
         recorder = self._recorder
-        work = Work(len(recorder.nodes.listed), recorder.observer.instruction_count, state.guard_count)
+        nodes = recorder.nodes.listed
+        work = Work(len(nodes), recorder.observer.instruction_count, state.guard_count, overhead_of(nodes))
         return Clues(work, status.pinned_at, status.branched_at, has_compared)
 
     def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript) -> Captured:

@@ -19,6 +19,7 @@ from smallops.ops.iteration import computed, copy, dense
 from smallops.ops.registry import FLOATS
 from smallops.ops.transcendental import SIGMOID, TANH
 
+OVERHEAD = 100  # oneDNN sets a layer up at each call
 MAX_STEPS = 256  # over all layers: each is planned by itself
 _MIN_REUSES = 4
 
@@ -94,7 +95,14 @@ def _samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op(samples=_samples, accuracy=Accuracy.ROUNDING, dtypes=FLOATS, returns="tuple[Tensor, Tensor, Tensor]", out=False)
+@op(
+    samples=_samples,
+    accuracy=Accuracy.ROUNDING,
+    dtypes=FLOATS,
+    returns="tuple[Tensor, Tensor, Tensor]",
+    out=False,
+    overhead=OVERHEAD,
+)
 def lstm(
     plan: PlanBuilder,
     input: Buffer,

@@ -70,7 +70,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [with_rows(1), with_rows(5)]
 
 
-@routine(_rule, _samples, ignores_grad=True, portable=False)
+@routine(_rule, _samples, ignores_grad=True, portable=False, overhead=lstm.OVERHEAD)
 def lstm_backward(
     input: Tensor, weights: Sequence[Tensor], gates: Tensor, hidden: Tensor, cells: Tensor, grads: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:

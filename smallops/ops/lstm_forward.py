@@ -35,7 +35,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [with_rows(1, 4), with_rows(5, 2)]
 
 
-@routine(_rule, _samples, ignores_grad=True, portable=False)
+@routine(_rule, _samples, ignores_grad=True, portable=False, overhead=lstm.OVERHEAD)
 def lstm_forward(input: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Return the hidden state, the activated gates and the cell, each for every step."""
     (hidden, cell), steps = state, []

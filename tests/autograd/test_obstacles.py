@@ -13,6 +13,7 @@ from tests.patching.support import impatient
 pytestmark = pytest.mark.native
 
 X, ARRAY = torch.arange(6.0), np.ones(6, np.float32)
+LSTM = nn.LSTM(4, 256)
 WEIGHT, MANY = nn.Parameter(X.clone()), [nn.Parameter(X.clone()) for _ in range(300)]
 
 
@@ -39,6 +40,7 @@ def through_ties():
         ("gradient", "with several of its results", with_two_counters),
         ("gradient", "part of an array", with_part_of_an_array),
         ("gradient", "none of its ops made", lambda: (WEIGHT * 2).view(2, 3).t_()),
+        ("gradient", "a large LSTM", lambda: LSTM(torch.ones(1, 80, 4))[0]),
         ("limit", "too many of the tensors", lambda: sum(each * each for each in MANY)),
     ],
 )

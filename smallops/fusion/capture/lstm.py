@@ -24,6 +24,7 @@ class Lstms:
     def __init__(self, splicer: Splicer, unwatched: Unwatched) -> None:
         self._splicer = splicer
         self._unwatched = unwatched
+        self.has_left_one = False  # to oneDNN
         self._workspaces: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}  # by storage
 
     def replacement_for(self, op: OpOverload, args: Any) -> Callable[..., object] | None:
@@ -31,9 +32,9 @@ class Lstms:
         if op.__name__ not in (_FORWARD, _BACKWARD):
             return None
         input = args[0]
-        if input.dtype is not torch.float32 or input.dim() != 3 or not input.numel():
-            return None
-        if len(input) > lstm.MAX_STEPS or lstm.work_of(input, args[1:3]) > _MAX_WORK:
+        is_usual = input.dtype is torch.float32 and input.dim() == 3 and input.numel()
+        if not is_usual or len(input) > lstm.MAX_STEPS or lstm.work_of(input, args[1:3]) > _MAX_WORK:
+            self.has_left_one = True
             return None
         return functools.partial(self._forward, op) if op.__name__ == _FORWARD else self._backward
 

@@ -1,6 +1,7 @@
 """Which of smallops' ops makes a node. Capture, folding and lowering all ask here, so they give the same bits."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,12 +12,13 @@ from smallops.dispatch.function import Dispatcher, Handle, OpFunction
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.op import Op
 from smallops.dispatch.trees import Kwargs
+from smallops.fusion.graph.ir import Node
 from smallops.ops import aten
 
 NO_KERNEL = "there is no kernel for it"
 
 # Within a plan, torch's operands must be made tensors and its op can join no group, so kernels win for longer.
-_ALLOWANCE = 4
+_THRESHOLD_FACTOR = 4
 
 
 class KernelCall(NamedTuple):
@@ -41,9 +43,14 @@ def kernel_call(op: object, args: tuple[object, ...], kwargs: Kwargs) -> KernelC
     if isinstance(op, Op):
         return KernelCall(_inlined(op, 1), args, kwargs)
     found = aten.call_for(op, args, kwargs) if isinstance(op, OpOverload) else None
-    return KernelCall(_inlined(found[0], _ALLOWANCE), *found[1]) if found else None
+    return KernelCall(_inlined(found[0], _THRESHOLD_FACTOR), *found[1]) if found else None
+
+
+def overhead_of(nodes: Iterable[Node]) -> int:
+    """Return how many usual calls torch would take as long as, before any arithmetic."""
+    return sum(node.op.overhead if isinstance(node.op, Op) else 1 for node in nodes)
 
 
 @functools.cache
-def _inlined(op: Op, allowance: int) -> Dispatcher:
-    return OpFunction(replace(op, inlined=True, allowance=allowance)).__smallops__
+def _inlined(op: Op, factor: int) -> Dispatcher:
+    return OpFunction(replace(op, inlined=True, threshold_factor=factor)).__smallops__

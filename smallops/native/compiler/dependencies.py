@@ -1,6 +1,8 @@
 """Finds everything that a native function is made of, for the cache key."""
 
 import dis
+import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
 
@@ -9,7 +11,8 @@ import numpy as np
 from smallops.native.compiler.primitives import ArgumentReader, External, Primitive
 from smallops.native.compiler.structs import PointerTo, Struct
 
-_SELF_DESCRIBING = (Primitive, int, float, np.dtype, type, NoneType, BuiltinFunctionType)
+_BY_NAME = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_SELF_DESCRIBING = (Primitive, int, float, type, NoneType, BuiltinFunctionType)
 
 
 class Dependencies:
@@ -51,8 +54,10 @@ def _take_apart(item: object) -> tuple[str, list[object]]:
         return "reader", [item.parameters]
     if isinstance(item, tuple):
         return f"tuple of {len(item)}", list(item)
+    if isinstance(item, np.dtype):
+        return f"dtype {item.str}", []
     if isinstance(item, np.generic):
-        return f"{item.dtype} {item.tobytes().hex()}", []
+        return f"{item.dtype.str} {item.tobytes().hex()}", []
     if isinstance(item, _SELF_DESCRIBING):
         return repr(item), []
     raise TypeError(f"native code cannot refer to {item!r}")
@@ -75,17 +80,23 @@ def _references(function: FunctionType) -> Iterator[object]:
     cells = (cell.cell_contents for cell in function.__closure__ or ())
     closure = dict(zip(function.__code__.co_freevars, cells, strict=True))
     module = None
-    for instruction in dis.get_instructions(function):
+    for kind, name in _loads(function.__code__):
         scope: Mapping[str, object] = {}
-        if instruction.opname == "LOAD_GLOBAL":
+        if kind == "LOAD_GLOBAL":
             scope = function.__globals__
-        elif instruction.opname == "LOAD_DEREF":
+        elif kind == "LOAD_DEREF":
             scope = closure
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and module:
+        elif kind in ("LOAD_ATTR", "LOAD_METHOD") and module:
             scope = vars(module)
-        elif instruction.opname == "EXTENDED_ARG":
-            continue
-        item = scope.get(instruction.argval) if scope else None
+        item = scope.get(name) if scope else None
         module = item if isinstance(item, ModuleType) else None
         if item is not None and module is None:
             yield item
+
+
+@functools.cache
+def _loads(code: CodeType) -> list[tuple[str, str]]:
+    """Return the instructions that load by name. One blank stands for any others in between."""
+    listed = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    found = ((each.opname, each.argval) if each.opname in _BY_NAME else ("", "") for each in listed)
+    return [each for is_load, run in itertools.groupby(found, all) for each in (run if is_load else [("", "")])]
