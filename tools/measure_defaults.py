@@ -29,9 +29,7 @@ def effort_for(op: Op) -> crossover.Effort:
     """Stop where torch starts to use threads in earnest, except for ops that threads do not help."""
     if op.name.startswith("empty"):
         return crossover.QUICK._replace(largest=1 << 24)
-    if "lstm" in op.name:
-        return crossover.QUICK._replace(largest=1 << 22, slowest=0.01)
-    if op.numpy or isinstance(op, Routine):
+    if op.numpy or isinstance(op, Routine) or op.name == "lstm":
         return crossover.QUICK._replace(largest=1 << 20, slowest=0.01)
     if torch.get_num_threads() > 1:
         return crossover.QUICK._replace(largest=1 << 16)
@@ -80,11 +78,13 @@ def floors_of(curve: crossover.Curve) -> dict[Key, float]:
     return floors
 
 
-def with_products(entries: dict[Key, int]) -> dict[Key, int]:
-    """Give the float products that never lose on one thread their thresholds for more."""
+def with_whole_steps(entries: dict[Key, int]) -> dict[Key, int]:
+    """Give the LSTMs, and the float products that never lose on one thread, the thresholds that whole steps show."""
     never_losing = [key for key, work in entries.items() if key.threads == 1 and work == MOST_ON_ONE_THREAD]
     products = (key for key in never_losing if OPS[key.op].offloads and key.dtype.is_floating_point)
-    return entries | {key._replace(threads=count): most for key in products for count, most in MOST_BY_THREADS.items()}
+    found = {key._replace(threads=count): most for key in products for count, most in MOST_BY_THREADS.items()}
+    lstms = (key for key in entries if "lstm" in key.op and key.dtype is torch.float32 and key.threads in (1, 2))
+    return entries | found | dict.fromkeys(lstms, MOST_BY_THREADS[2])
 
 
 def with_bounds(entries: dict[Key, int]) -> dict[Key, int]:
@@ -122,6 +122,6 @@ if __name__ == "__main__":
         for threads in (1, 2):
             with crossover.torch_threads(threads):
                 contents.entries |= measure(OPS[name])
-        contents.entries = with_bounds(with_products(contents.entries))
+        contents.entries = with_bounds(with_whole_steps(contents.entries))
         threshold_file.write(thresholds.DEFAULTS_FILE, contents)
         print(name, flush=True)
