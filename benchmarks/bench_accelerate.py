@@ -1,57 +1,69 @@
-"""Unmodified programs under `smallops run`, against default torch and against torch with its own speed-ups on.
+"""Whole programs under `smallops run`, against plain torch: `python -m benchmarks.bench_accelerate [PART OF A NAME]`.
 
-Each run is a process of its own, and gives two times: that of its loop after a warm-up, and that of the whole process.
+Each run is a process of its own, timed from its first training step. A short run before fills the cache of kernels.
 """
 
-import itertools
+import importlib.util
+import math
+import os
 import subprocess
 import sys
-import time
+from pathlib import Path
+from statistics import geometric_mean
 
-from . import programs
-from .races import QUICK, _Races, peer
+from .programs import HARD, TYPICAL
+from .races import QUICK
 
-_RIVALS = {"smallops": (["-m", "smallops", "run"], []), "torch": ([], []), "tuned torch": ([], ["tuned"])}
-
-
-def _runs(name, steps, rival):
-    before, after = _RIVALS[rival]
-    command = [sys.executable, *before, programs.__file__, name, *map(str, steps), *after]
-    while True:
-        start = time.perf_counter()
-        loop = float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        yield loop, time.perf_counter() - start
+THREADS = {"default threads": {}, "one thread": {"OMP_NUM_THREADS": "1"}}
+SPANS = ("whole run", "last half")
+PROGRAMS = {name: each for name, each in (TYPICAL | HARD).items() if importlib.util.find_spec(each.needs)}
+_ACCELERATED = ("-m", "smallops", "run")
 
 
-def _first_twice(runs):
-    """A race begins with a run to warm up and one to count repetitions. One process serves for both."""
-    yield from [next(runs)] * 2
-    yield from runs
+def _seconds(launcher, name, steps, variables):
+    command = [sys.executable, *launcher, "-m", "programs", name, str(steps)]
+    options = {"cwd": Path(__file__).parent, "env": os.environ | variables, "stdout": subprocess.PIPE}
+    return list(map(float, subprocess.run(command, check=True, **options).stdout.split()))
 
 
-def _cases(name, steps):
-    shared = {rival: itertools.tee(_first_twice(_runs(name, steps, rival))) for rival in _RIVALS}
-
-    def case_for(part):
-        def case():
-            return {rival: lambda count, its=its[part]: count * next(its)[part] for rival, its in shared.items()}
-
-        case.rounds = 3
-        return case
-
-    return {f"{name}: loop": case_for(0), f"{name}: whole process": case_for(1)}
+def races(names):
+    """Yield each program's name, threads and span, with the seconds of torch and of smallops."""
+    for name in names:
+        steps = 2 if QUICK else PROGRAMS[name].steps
+        _seconds(_ACCELERATED, name, max(steps // 5, 2), {})
+        for threads, variables in THREADS.items():
+            both = (_seconds(launcher, name, steps, variables) for launcher in ((), _ACCELERATED))
+            for span, *seconds in zip(SPANS, *both, strict=True):
+                yield (name, threads, span), seconds
 
 
-_PROGRAMS = programs.WITH_TORCH_ALONE | (programs.WITH_GYMNASIUM if peer("gymnasium") else {})
-_PROGRAMS |= programs.WITH_STABLE_BASELINES if peer("stable_baselines3") else {}
+def summary(seconds, threads, span):
+    """Return speed-ups: the mean and the least among the typical programs, and the least of all."""
+    gains = {name: theirs / ours for (name, *rest), (theirs, ours) in seconds.items() if rest == [threads, span]}
+    typical = [gain for name, gain in gains.items() if name in TYPICAL] or [math.nan]
+    return {"geometric mean": geometric_mean(typical), "worst typical": min(typical), "worst": min(gains.values())}
 
-CASES = {}
-for _name, (_, *_steps) in itertools.islice(_PROGRAMS.items(), 1 if QUICK else None):  # processes are slow to start
-    CASES |= _cases(_name, (1, 1) if QUICK else _steps)
 
+class Accelerate:
+    params = (["geometric mean", "worst typical", "worst", *PROGRAMS], list(THREADS), list(SPANS))
+    param_names = ("programs", "threads", "span")
 
-class Accelerate(_Races, cases=CASES, rivals=["torch", "tuned torch"]):
     def setup_cache(self):
-        return self.measure()
+        return dict(races(["RNN cell"] if QUICK else PROGRAMS))  # processes are slow to start
 
     setup_cache.timeout = 3600
+
+    def track_share_of_torch_time(self, seconds, programs, threads, span):
+        theirs, ours = seconds.get((programs, threads, span), (math.nan, math.nan))
+        return 1 / summary(seconds, threads, span).get(programs, theirs / ours)
+
+    track_share_of_torch_time.unit = "1 / speed-up"
+
+
+if __name__ == "__main__":
+    measured = {}
+    for case, (theirs, ours) in races(name for name in PROGRAMS if all(part in name for part in sys.argv[1:])):
+        measured[case] = theirs, ours
+        print(f"{', '.join(case)}: {theirs / ours:.2f}x torch ({ours:.2f} s against {theirs:.2f})", flush=True)
+    for case in dict.fromkeys(each[1:] for each in measured):
+        print(", ".join(case), *(f"{name} {gain:.2f}x" for name, gain in summary(measured, *case).items()), sep="; ")

@@ -66,6 +66,14 @@ def new_sizes(wrap):
     return lambda: [forward(each) for each in batches]
 
 
+def random_sizes(settling, wrap):
+    forward = wrap(torch.no_grad()(_net()))
+    batches = [torch.randn(random.randint(2, 100), 4) for _ in range(settling + 2000)]
+    for each in batches[:settling]:
+        forward(each)
+    return lambda: [forward(each) for each in batches[settling:]]
+
+
 def new_state(wrap):
     net, holder, x = _net(), types.SimpleNamespace(), torch.randn(1, 4)
     forward = wrap(torch.no_grad()(lambda x: net(x) * len(holder.name)))
@@ -138,6 +146,8 @@ def ppo(is_recurrent, wrap):
 CASES = {
     "300 GRU training steps, of 51 lengths": whole_run(lengths),
     "300 calls of a small net, each of a new size": whole_run(new_sizes),
+    "2,000 calls of a small net, of 2 to 100 rows": whole_run(functools.partial(random_sizes, 0)),
+    "2,000 calls of a small net, of 2 to 100 rows, after 40": whole_run(functools.partial(random_sizes, 40)),
     "300 calls of a small net, each in a new state": whole_run(new_state),
 }
 if peer("gymnasium"):

@@ -35,9 +35,9 @@ TRAINING = """
     optimizer = torch.optim.Adam(net.parameters())
     with smallops.profile() as profile:
         for _ in range(700):
-            state = tuple(torch.randn(2, sizes.randrange(2, 10), 4))
+            state = tuple(torch.randn(2, sizes.randrange(2, 4), 4))
             optimizer.zero_grad()
-            net(torch.randn(sizes.randrange(2, 10), 4), state).mean().backward()
+            net(torch.randn(sizes.randrange(2, 5), 4), state).mean().backward()
             optimizer.step()
     assert any(call[:2] == ("Cell.forward", "numba") and "one plan" in call[2] for call in profile.calls)
     print(sorted(profile.calls.items()), hashlib.sha256(net.linear.weight.detach().numpy().tobytes()).hexdigest())

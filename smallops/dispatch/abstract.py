@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch.sizes import recorded
 from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, UnsupportedError, ndarray
 from smallops.dispatch.warned import Overheard, listening
 from smallops.native.interruptions import raise_if_from_a_signal
@@ -77,7 +78,7 @@ class AbstractEvaluation:
             return 0
         tensor, before = self._tensors[argument]
         given = self._smaller.get(argument, argument)
-        if (tensor.shape, tensor.stride()) != (given.shape, given.strides):
+        if (tensor.shape, tensor.stride()) != recorded((given.shape, given.strides)):
             raise UnsupportedError("torch changes the layout of the tensor that is written")
         return 0 if argument.inference else tensor._version - before
 
@@ -96,12 +97,12 @@ class AbstractEvaluation:
             tensor = self._tensor(self._smaller.get(value, value))
             self._tensors[value] = tensor, 0 if value.inference else tensor._version
             return tensor
-        return value
+        return recorded(value)
 
     def _tensor(self, buffer: Buffer) -> torch.Tensor:
         same_mode = buffer.inference == torch.is_inference_mode_enabled()
         with contextlib.nullcontext() if same_mode else torch.inference_mode(buffer.inference):
-            tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device="cpu")
+            tensor = torch.empty_strided(*recorded((buffer.shape, buffer.strides)), dtype=buffer.dtype, device="cpu")
             value = (self._fill or buffer.dtype == torch.bool) and buffer.slot not in self._zeros
             tensor.fill_(value)
             if self._invertible and buffer.rank > 1 and buffer.dtype.is_floating_point:

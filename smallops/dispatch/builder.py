@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from smallops.dispatch.program import (
     Step,
 )
 from smallops.dispatch.signature import Call, by_slot
+from smallops.dispatch.sizes import greatest, recorded
 from smallops.dispatch.values import (
     Buffer,
     NumberArgument,
@@ -50,8 +51,10 @@ class PlanBuilder(ProgramBuilder):
 
     evaluation: AbstractEvaluation  # of a call that writes to an argument, once its family has made one
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, layouts: Iterable[Any] = ()) -> None:
+        """If the call has `Size`s, `layouts` are those of its results."""
         super().__init__(call.argument_end)
+        self._layouts = list(layouts)
         self.call = call
         self.polymorphic = call.length > 0
         self.min_length, self.max_length = _length_class(call.length)
@@ -99,6 +102,10 @@ class PlanBuilder(ProgramBuilder):
             raise UnsupportedError("the result has a dtype or a layout that smallops does not make")
         if expected.requires_grad or not (expected.is_cpu and expected.untyped_storage().resizable()):
             raise UnsupportedError("the result requires grad, or does not own memory on the CPU")
+        if self._layouts:
+            if recorded(tuple(layout := self._layouts.pop(0))[:2]) != buffer.layout[:2]:
+                raise UnsupportedError("the result has another shape than was recorded")
+            buffer = buffer.view(layout.shape, layout.strides)
         polymorphic = self.polymorphic and expected.dim() > 0
         if polymorphic and not expected.is_contiguous():
             raise UnsupportedError("the result is not laid out like the operands")
@@ -124,7 +131,7 @@ class PlanBuilder(ProgramBuilder):
         if dtype not in DTYPES:
             raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
         buffer = Buffer(dtype, shape, dense_strides(shape), native.SCRATCH_SLOT, self.scratch_size)
-        numel = self.max_length if self.polymorphic and shape else math.prod(shape)
+        numel = self.max_length if self.polymorphic and shape else greatest(math.prod(shape))
         self.scratch_size += round_up(numel * dtype.itemsize, native.CACHE_LINE)
         return buffer
 

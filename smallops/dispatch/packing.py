@@ -4,11 +4,14 @@ import array
 import functools
 import struct
 from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
 import torch
 
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.program import FRAME, Held, Made, NewTensor, Objects, Operand, Program, RunTime, Step
+from smallops.dispatch.sizes import Domain, Size, domain_of, recorded
 from smallops.dispatch.values import Buffer
 from smallops.native.abi import plan as native
 from smallops.native.abi.cpython import PyBytes
@@ -25,6 +28,7 @@ class Plan(bytes):
     reason: str
     objects: list[object]  # those whose addresses it holds
     stands_in = False  # whether it is for one of torch's own functions
+    domain: Domain | None = None  # the sizes that it serves, if more than one
     work = 0  # which a shape-polymorphic plan does not know
     dtype: torch.dtype | None = None  # by which its threshold was looked up
     program: Program | None = None  # if that will be needed again
@@ -47,10 +51,10 @@ class PackedOperands:
         firsts: Each step, and the place among the arguments of its first.
     """
 
-    def __init__(self, steps: Iterable[Step], constants: bytes) -> None:
+    def __init__(self, steps: Iterable[Step], constants: Iterable[int]) -> None:
         self.firsts: list[tuple[Step, int]] = []
         self.arguments: list[int] = []
-        self.constants = array.array("q", constants).tolist()
+        self.constants = list(constants)
         self.objects: list[object] = []
         self._tables: dict[tuple[int, ...], int] = {}
         for step in steps:
@@ -96,7 +100,7 @@ class PackedOperands:
 
 
 def pack(program: Program | None, signature: list[int], route: str, reason: str, **scope: int) -> Plan:
-    """Return a plan. Without a program, it sends the calls to torch.
+    """Return a plan. Without a program, it sends the calls to torch. Its signature may have `Size`s.
 
     `scope` has the fields of `PackedPlan` that say which calls of the signature it serves, and what it saves them.
     """
@@ -122,8 +126,33 @@ def pack(program: Program | None, signature: list[int], route: str, reason: str,
             "writes": joined(native.Write.pack(slot=slot, version_bumps=bumps) for slot, bumps in program.writes),
             "constants": packed.constants,
         }
-    plan = Plan(array.array("q", native.PackedPlan.pack(**fields)))
+    domain = domain_of(signature)
+    plan = _for_any_size(fields, domain) if domain else Plan(array.array("q", native.PackedPlan.pack(**fields)))
     plan.route, plan.reason, plan.objects = route, reason, objects
+    return plan
+
+
+def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
+    """Add a table from which the entry fills in the words that follow the size."""
+    words: list[Any] = native.PackedPlan.pack(**fields)
+    rows = {each: row for row, each in enumerate(dict.fromkeys(each for each in words if type(each) is Size))}
+    fields = fields | {
+        "size_place": next(place for place, each in enumerate(fields["signature"]) if hash(each) == hash(domain.size)),
+        "least_size": domain.values[0],
+        "size_count": len(domain.values),
+        "column": domain.example,
+        "blank_count": sum(type(each) is Size for each in words),
+        "blanks": joined([place, rows[each]] for place, each in enumerate(words) if type(each) is Size),
+        "serves": domain.serves.astype(int).tolist(),
+        "table": np.stack([each.table for each in rows], 1).ravel().tolist(),
+        "row_count": len(rows),
+    }
+    plan = Plan(
+        array.array("q", [recorded(each) if type(each) is Size else each for each in native.PackedPlan.pack(**fields)])
+    )
+    plan.domain, layout = domain, plan.layout
+    domain.current = lambda: layout.column  # only while the plan runs
+    plan.signature = recorded(fields["signature"])
     return plan
 
 

@@ -3,14 +3,16 @@
 A running plan has *slots*: a few fixed ones, the call's arguments, and then the objects that it makes.
 """
 
+import array
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
+from smallops.dispatch.sizes import Size, words_of
 from smallops.dispatch.values import (
     Buffer,
     GeneratorArgument,
@@ -136,7 +138,7 @@ class Program:
     argument_end: int
     slot_end: int
     scratch_size: int
-    constants: bytes
+    constants: tuple[int, ...]  # words
     results: tuple[NewTensor, ...]
     steps: tuple[Step, ...]
     harmless: int
@@ -183,7 +185,7 @@ class ProgramBuilder:
         self._results: list[NewTensor] = []
         self._separations: list[Separation] = []
         self._harmless: int | None = None
-        self._constants = bytearray()
+        self._constants: list[Any] = []
         self._inlined: dict[Program, Address] = {}  # where the constants of each are
         self._vacant: list[int] = []
 
@@ -205,12 +207,23 @@ class ProgramBuilder:
 
     def constant(self, values: float | Sequence[float], dtype: torch.dtype) -> Buffer:
         """Keep some numbers in the plan itself."""
+        if type(size := values) is Size:
+            return Buffer(dtype, (), (), *self.keep_for(size, lambda each: np.array(each, DTYPES[dtype]).tobytes()))
         elements = np.array(values, DTYPES[dtype])
         return Buffer(dtype, elements.shape, dense_strides(elements.shape), *self.keep(elements.tobytes()))
 
     def keep(self, content: bytes) -> Address:
-        place = Address(native.PLAN_SLOT, len(self._constants))
-        self._constants += content.ljust(round_up(len(content), WORD), b"\0")
+        return self._keep_words(array.array("q", _padded(content)))
+
+    def keep_for(self, value: Any, content: Callable[[Any], bytes]) -> Address:
+        """Keep some bytes that are made of a value, which may be a `Size`."""
+        if type(value) is Size:
+            return self._keep_words(words_of(value, lambda each: _padded(content(each))))
+        return self.keep(content(value))
+
+    def _keep_words(self, words: Iterable[object]) -> Address:
+        place = Address(native.PLAN_SLOT, len(self._constants) * WORD)
+        self._constants += words
         return place
 
     # Steps
@@ -254,7 +267,7 @@ class ProgramBuilder:
         `addresses` says where its arguments, its results and its scratch memory are here.
         """
         if program not in self._inlined:
-            self._inlined[program] = self.keep(program.constants)
+            self._inlined[program] = self._keep_words(program.constants)
         body = [step for step in program.steps if step.target not in addresses and step.target != program.returned_slot]
         own = {step.target: Address(self.new_slot()) for step in body if step.target}
         addresses = {**addresses, **own, native.PLAN_SLOT: self._inlined[program]}
@@ -281,7 +294,7 @@ class ProgramBuilder:
             argument_end=self.argument_end,
             slot_end=self._slot_end,
             scratch_size=self.scratch_size,
-            constants=bytes(self._constants),
+            constants=tuple(self._constants),
             results=tuple(self._results),
             steps=tuple(self.steps),
             harmless=len(self.steps) if self._harmless is None else self._harmless,
@@ -324,6 +337,10 @@ def why_not_inlinable(program: Program) -> str:
 def _loader(kernel: Compiled, types: tuple[object, ...]) -> Callable[[], int]:
     """Nothing is compiled until a program is packed: portable mode could not link the kernels that make objects."""
     return functools.cache(functools.partial(native.load_step, kernel, types))
+
+
+def _padded(content: bytes) -> bytes:
+    return content.ljust(round_up(len(content), WORD), b"\0")
 
 
 def _flattened(operands: Operands) -> Iterator[Operand]:

@@ -67,6 +67,16 @@ def read_tags(words: Iterator[int]) -> list[tuple[Tag, list[int], int]]:
     return entries
 
 
+def layout_places(signature: list[int]) -> dict[int, range]:
+    """Return by slot where a fused function's signature has each tensor's sizes and strides, in turn."""
+    entries = read_tags(iter(signature))
+    places, start = {}, tags.HEADER_LENGTH + sum(1 + tag.payload for tag, _, _ in entries)
+    for slot, (tag, _, _) in enumerate(entries, FIRST_ARGUMENT):
+        if tag.kind == tags.TENSOR:
+            places[slot] = range(start, start := start + 2 * tag.size)
+    return places
+
+
 def decode(op: Op, signature: list[int], length: int) -> Call:
     words, count = iter(signature), Tag.unpack(signature[tags.HEADER_LENGTH - 1]).size
     entries = read_tags(words)

@@ -167,11 +167,19 @@ def number_forms(value: Any) -> bytes:
     return _NUMBER_FORMS.pack(value, value, single, value != 0)
 
 
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
+    common = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(common) - len(shape)):
+            if common[dim] == 1:
+                common[dim] = size
+            elif size != 1 and size != common[dim]:
+                raise UnsupportedError("the shapes do not broadcast")
+    return tuple(common)
+
+
 def broadcast_shape(buffers: Iterable[Buffer]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*(buffer.shape for buffer in buffers))
-    except ValueError as error:
-        raise UnsupportedError("the shapes do not broadcast") from error
+    return broadcast(*(buffer.shape for buffer in buffers))
 
 
 def version_of(tensor: torch.Tensor) -> int:

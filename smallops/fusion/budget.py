@@ -12,7 +12,7 @@ from typing import NamedTuple
 from smallops.dispatch import allowance
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import UNLIMITED
-from smallops.native.abi.function import Account
+from smallops.native.abi.function import SIZES_TO_GENERALIZE, Account
 
 MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
 MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
@@ -22,6 +22,7 @@ PRICE, _CHEAP = 1000, 250
 _START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
 _MAX_PROMISES = 4  # the runs of one signature that may be cheap: unconfirmed ones, and those that set something up
 _PATIENCE = 200  # about what a recording costs, in calls as written
+_TRIES_TO_GENERALIZE, _MISSES_TO_GENERALIZE = 4, 24
 _SIZES_TO_WARN, _GRACE = 10, 8
 _LEAST_CAPTURE = Work(ops=50, instructions=1000, guards=1000).price_of_capture  # a smaller one is never cut short
 
@@ -54,10 +55,12 @@ class Budget:
         account.max_patience = 0 if strict else _PATIENCE
         account.alarm = _SIZES_TO_WARN
         account.min_allowance = -UNLIMITED if self._is_asked else 0
+        account.misses_for_any, self._failures_left = UNLIMITED, _TRIES_TO_GENERALIZE
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments, self._grace = 0, 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
         self._settled: set[tuple[int, ...]] = set()
+        self._generalized: set[tuple[int, ...]] = set()
         self._set_ups = collections.Counter[tuple[int, ...]]()
 
     @property
@@ -73,6 +76,17 @@ class Budget:
     def is_saving_up(self) -> bool:
         """Whether a recording was cut short for want of allowance, and has yet to be tried again."""
         return self.account.min_allowance > 0
+
+    def try_to_generalize(self, signature: tuple[int, ...]) -> bool:
+        """Return whether a run is to follow a changing size. No two do at the same, so each checks the other."""
+        has_several = len(self._settled) + self.account.unsettled >= SIZES_TO_GENERALIZE
+        if not (has_several and self._failures_left > 0) or signature in self._generalized:
+            return False
+        self._generalized.add(signature)
+        return True
+
+    def note_failure_to_generalize(self, is_final: bool = False) -> None:
+        self._failures_left = 0 if is_final else self._failures_left - 1
 
     @property
     def has_met_many_sizes(self) -> bool:
@@ -105,10 +119,13 @@ class Budget:
     def pay(self, run: Run) -> None:
         account, signature = self.account, run.signature
         self.payments += 1
+        wait = 0 if self._is_asked else _MISSES_TO_GENERALIZE
+        account.misses_for_any = account.misses + wait if self._failures_left > 0 else UNLIMITED
         if len(self._refunds) > 8 * MAX_RECORDINGS:
             self._refunds.clear()
             self._set_ups.clear()
             self._settled.clear()
+            self._generalized.clear()
         refunds = self._refunds.setdefault(signature, [])
         if run.confirms:
             price = -refunds.pop() if refunds else 0

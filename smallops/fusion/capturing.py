@@ -12,6 +12,7 @@ from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.fusion.capture import run
 from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.generalizing import Generalizer
 from smallops.fusion.capture.outputs import Outputs, unmakeable
 from smallops.fusion.capture.python.changes import Change, ChangeError
 from smallops.fusion.capture.python.checker import Checker, broken_among
@@ -89,9 +90,14 @@ class _Reading:
         recorder, state = self._recorder, self._recorder.state
         outputs = Outputs(recorder.tracker, state, self._arguments)
         graph = self._graph(outputs, result)
-        transcript = transcribe(graph, state)
-        is_repeated = earlier is not None and transcript == earlier.transcript
-        outcome = Repeated(self.clues()) if is_repeated else self._captured(outputs, graph, transcript)
+        generalizer = self._generalizer(outputs, graph)
+        general = generalizer.graph(graph) if generalizer else graph
+        transcript = transcribe(general, state)
+        if earlier and transcript == earlier.transcript:
+            outcome: Repeated | Captured = Repeated(self.clues())
+        else:
+            outcome = self._captured(outputs, graph, transcript)
+            outcome = self._for_any_size(outcome, general, generalizer) if generalizer else outcome
         draft = outcome.blueprint.draft if isinstance(outcome, Captured) else earlier
         assert draft
         broken = [] if draft.guards.finds_the_same() else broken_among(state.guards())
@@ -112,7 +118,23 @@ class _Reading:
         recorder = self._recorder
         nodes = recorder.nodes.listed
         work = Work(len(nodes), recorder.observer.instruction_count, state.guard_count, overhead_of(nodes))
-        return Clues(work, status.pinned_at, status.branched_at, has_compared)
+        sizes = recorder.signature is not None, recorder.nodes.sizes.has_coincidence
+        return Clues(work, status.pinned_at, status.branched_at, has_compared, *sizes)
+
+    def _generalizer(self, outputs: Outputs, graph: Graph) -> Generalizer | None:
+        recorder = self._recorder
+        if not recorder.signature:
+            return None
+        if any(each.needs_grad for each in outputs.tensors):
+            raise UnrecordableError(Code.KEEPS_CHANGING, "a result that needs grad has a plan for each size")
+        return Generalizer(recorder.nodes.sizes, recorder.tape.for_any_size(graph.arithmetic))
+
+    def _for_any_size(self, captured: Captured, graph: Graph, generalizer: Generalizer) -> Captured:
+        assert self._recorder.signature
+        circumstances, words = captured.blueprint.circumstances, self._recorder.signature.words
+        circumstances = circumstances._replace(graph=generalizer.graph(circumstances.graph))
+        blueprint = captured.blueprint._replace(graph=graph, circumstances=circumstances, signature=words)
+        return replace(captured, blueprint=blueprint)
 
     def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript) -> Captured:
         recorder, whole, history = self._recorder, graph, None

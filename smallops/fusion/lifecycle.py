@@ -139,8 +139,9 @@ class Lifecycle:
         candidate = self.store.fitting_candidate(*arguments.call({}))
         why, broken = self._why_recorded(arguments, candidate)
         arguments.obstacle = arguments.obstacle or self._policy.vet_arguments(arguments)
+        generalizes = not (candidate and not candidate.domain) and self.budget.try_to_generalize(signature)
         try:
-            result, move = self._run(arguments, self._settings(), candidate)
+            result, move = self._run(arguments, self._settings()._replace(generalizes=generalizes), candidate)
         except Exception:
             if not self._policy.is_asked:  # it may raise at every call
                 self.budget.pay(Run(signature, confirms=False, is_promising=False, sets_up=False))
@@ -156,7 +157,8 @@ class Lifecycle:
 
     def _run(self, arguments: Arguments, settings: Settings, candidate: Plan | None) -> tuple[object, Move]:
         """The `candidate` is the plan of an earlier run whose guards hold for this call."""
-        known = candidate or self.store.fitting_dormant(*arguments.call({}))
+        candidate = None if candidate and candidate.domain and not settings.generalizes else candidate
+        known = candidate or (None if settings.generalizes else self.store.fitting_dormant(*arguments.call({})))
         if earlier := draft_of(known):
             earlier.guards.aim_at(arguments.objects)
         result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, earlier)
@@ -192,6 +194,8 @@ class Lifecycle:
         first, blueprint = draft_of(candidate), captured.blueprint
         self._was_suspect = False
         self._policy.vet(captured)
+        if blueprint.signature:
+            return self._on_generalized(captured, signature, candidate)
         if first:
             blueprint.draft.transcript.check_against(first.transcript)
         if self.store.take_candidates(signature, blueprint.draft.transcript) and first:  # it is of another path
@@ -200,11 +204,22 @@ class Lifecycle:
             return Move(Stage.CANDIDATE, captured, self._lower(blueprint, signature))
         return Move(Stage.CANDIDATE, captured, blueprint.candidate(signature, self._dispatcher.quiet))
 
+    def _on_generalized(self, captured: Captured, signature: list[int], candidate: Plan | None) -> Move:
+        """A run at another size has to agree. If there is a `candidate`, this one did not agree with it."""
+        if candidate and (first := draft_of(candidate)):
+            self.store.take_candidates(candidate.signature, first.transcript)
+            self.budget.note_failure_to_generalize()
+        return Move(Stage.CANDIDATE, captured, captured.blueprint.candidate(signature, self._dispatcher.quiet))
+
     def _on_refused(self, refused: Refused, arguments: Arguments, settings: Settings) -> Move:
         if refused.outlook is Outlook.UNAFFORDABLE or (
             refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES
         ):
             return Move(Stage.POSTPONED, refused)
+        if refused.clues.has_new_size:  # a recording for one size may yet be made
+            if refused.outlook is not Outlook.PASSING:
+                self.budget.note_failure_to_generalize(is_final=not refused.clues.has_coincidence)
+            return Move(Stage.UNSEEN, refused)
         was_suspect, self._was_suspect = self._was_suspect, refused.outlook is Outlook.SUSPECT
         if refused.outlook is Outlook.PASSING or (self._was_suspect and not was_suspect):
             return Move(Stage.UNSEEN, refused)

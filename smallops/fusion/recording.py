@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from smallops.autograd.attaching import attach
@@ -17,6 +18,7 @@ from smallops.dispatch.function import Handle
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan, pack
+from smallops.dispatch.sizes import domain_of
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture.python.checker import Checker
 from smallops.fusion.checking import Footprint
@@ -104,6 +106,7 @@ class Blueprint(NamedTuple):
     Attributes:
         graph: It is before the passes.
         history: That of its results, if any need grad.
+        signature: If it is for many sizes, that of them all.
     """
 
     graph: Graph
@@ -111,15 +114,29 @@ class Blueprint(NamedTuple):
     draft: Draft
     circumstances: Circumstances
     footprint: Footprint
+    signature: list[int] | None = None
 
     def candidate(self, signature: list[int], function: Handle) -> Plan:
         """Return a plan that only tells whether another call is like this one. Lowering waits for that."""
-        plan = self.circumstances.only_checked(signature, function, "numba", "")
+        plan = self.circumstances.only_checked(self.signature or signature, function, "numba", "")
         plan.recording = Candidate(**vars(self.draft), blueprint=self)
         return plan
 
     def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
         """`function` is a handle on the fused function. `on_slow` is called if its fused nodes do not pay."""
+        if not (domain := domain_of(self.signature or ())):
+            return self._plan(signature, function, on_slow)
+        if not domain.claim.acquire(blocking=False):
+            raise UnsupportedError("another thread is making its plan")
+        try:
+            plan = self._plan(signature, function, on_slow)
+        except TypeError as error:
+            raise UnsupportedError("one of its ops has no plan for a size that changes") from error
+        domain.is_closed = True
+        plan.reason += f", for {np.count_nonzero(domain.serves)} sizes"
+        return plan
+
+    def _plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
         _, guards, argument_end, _ = self.circumstances
         account = Account(function.__smallops__.name, on_slow) if self.history else None
         attaching = functools.partial(attach, self.history, account) if self.history and account else None
@@ -128,7 +145,7 @@ class Blueprint(NamedTuple):
             graph = optimize(self.graph)
             lowered = lower(graph, guards, argument_end, function, unwatched, attaching, grad_mode)
         scope = {"threads": lowered.threads, "saving": self.draft.work.saving}
-        plan = pack(lowered.program, signature, "numba", lowered.summary, **scope)
+        plan = pack(lowered.program, self.signature or signature, "numba", lowered.summary, **scope)
         plan.objects += graph, self.circumstances
         plan.recording = Recording(
             **vars(self.draft), graph=graph, lowered=lowered, footprint=self.footprint, account=account

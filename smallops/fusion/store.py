@@ -56,7 +56,7 @@ class Store:
     def restart(self) -> None:
         """Have every plan be earned again."""
         for plan in self.plans:
-            if recording := recording_of(plan):
+            if (recording := recording_of(plan)) and not plan.domain:  # which would be found at other calls
                 recording.restart()
                 _add(self._dormant, plan)
         self.plans.clear()

@@ -12,6 +12,7 @@ from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.program import FRAME, Held, Returned
+from smallops.dispatch.sizes import Size
 from smallops.dispatch.values import (
     AnyNumbers,
     Buffer,
@@ -248,7 +249,9 @@ def arange(
         or step == 0
     ):
         raise UnsupportedError("the values would be rounded, or the step is zero")
-    out = results(plan, max(math.ceil((last - first) / step), 0))
+    out = results(
+        plan, max(last if (first, step) == (0, 1) and type(last) is Size else math.ceil((last - first) / step), 0)
+    )
     integers = type(first) is type(step) is int
     if not (integers or out.dtype.is_floating_point):
         raise UnsupportedError("the bounds are not integers, but the dtype is")

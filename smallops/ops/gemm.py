@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import Operands
+from smallops.dispatch.sizes import greatest, typical
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import products, tiles
 from smallops.kernels.tiles import Tiling
@@ -65,6 +66,7 @@ def put_product(
 
 
 def method_for(left: Buffer, right: Buffer) -> Method:
+    left, right = (each.view(*typical((each.shape, each.strides))) for each in (left, right))
     (rows, _), columns = left.shape[-2:], right.shape[-1]
     turning_back = _STEP_COST + 2 * rows * columns if min(rows, columns) > 1 else 0
     return min(
@@ -99,7 +101,7 @@ def tiling_for(right: Buffer) -> Tiling:
     """The sums of a tile, one row of a panel and one factor must all fit in the registers."""
     size, registers = target.vectors()
     lanes = size // right.dtype.itemsize
-    if right.shape[-1] <= lanes:
+    if typical(right.shape[-1]) <= lanes:
         return Tiling(8, 1, lanes)
     return Tiling(6, 2, lanes) if registers < 32 else Tiling(8, 2, lanes) if size > 16 else Tiling(5, 4, lanes)
 
@@ -118,7 +120,7 @@ def _by_tiles(
     plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, then: Epilogue, panels: Buffer | None
 ) -> None:
     tiling = tiling_for(right)
-    room = panels or plan.scratch(out.dtype, (min(left.shape[-1], tiles.DEPTH), tiling.columns))
+    room = panels or plan.scratch(out.dtype, (min(greatest(left.shape[-1]), tiles.DEPTH), tiling.columns))
     flags = tiles.ADDS * bool(then.addend) | tiles.RECTIFIES * then.rectifies | tiles.GATES * bool(then.gate)
     extras = ((each, each.strides[0]) if each else (out, 0) for each in (then.addend, then.gate))
     operands = _operands(out, left, right if panels else _packable(plan, right))

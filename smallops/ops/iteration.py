@@ -9,6 +9,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import LENGTH
+from smallops.dispatch.sizes import typical
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import loops, tiles
 from smallops.native.compiler.primitives import compiled
@@ -48,14 +49,14 @@ def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
         kernel = tiles.transpose_kernel(vectors().size // target.dtype.itemsize)
         plan.run(kernel, (target, rows.strides[0]), (source, columns.strides[1]), columns.size, rows.size, columns.size)
         return
-    if rows.size > 1 and columns.size < min(rows.size, _SHORTEST_ROW):
+    if rows.size > 1 and typical(columns.size) < min(typical(rows.size), _SHORTEST_ROW):
         rows, columns = columns, rows
     copy_along(plan, target, source, [*planes, rows, columns])
 
 
 def _is_worth_transposing(target: Buffer, source: Buffer, rows: Dimension, columns: Dimension) -> bool:
     is_transpose = rows.size > 1 and (rows.strides[1], columns.strides[0]) == (1, 1) and columns.strides[1] > 1
-    is_large = is_transpose and min(rows.size, columns.size) >= _SHORTEST_TRANSPOSED
+    is_large = is_transpose and min(typical((rows.size, columns.size))) >= _SHORTEST_TRANSPOSED
     return is_large and target.dtype == source.dtype and target.dtype.is_floating_point
 
 
@@ -134,7 +135,7 @@ class RowLoop:
         self._plan = plan
         self._target, *sources = _in_memory_order(target, *(buffer for buffer, _ in inputs))
         *planes, rows, columns = _loops(plan, [self._target, *sources])
-        by_rows = not planes and (rows.size == 1 or columns.size >= _SHORTEST_ROW)
+        by_rows = not planes and (rows.size == 1 or typical(columns.size) >= _SHORTEST_ROW)
 
         def usable(buffer: Buffer, wanted: torch.dtype, step: int) -> bool:
             if by_rows:

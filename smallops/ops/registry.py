@@ -17,6 +17,7 @@ import torch
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import OPS, Accuracy, Op, Sample, TensorMaker, parameter_types
 from smallops.dispatch.signature import Call
+from smallops.dispatch.sizes import recorded
 from smallops.dispatch.values import UnsupportedError
 
 FLOATS = (torch.float32, torch.float64)
@@ -133,7 +134,7 @@ def check_kinds(rule: Rule, bound: inspect.BoundArguments) -> None:
     hints = parameter_types(rule)
     for name, value in bound.arguments.items():
         several = bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-        if not all(_matches(item, hints[name]) for item in (value if several else [value])):
+        if not all(_matches(recorded(item), hints[name]) for item in (value if several else [value])):
             raise UnsupportedError(f"`{name}` is of a kind that smallops leaves to torch")
 
 

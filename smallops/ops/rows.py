@@ -7,6 +7,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.sizes import typical
 from smallops.dispatch.values import Buffer
 from smallops.kernels.rows import column_totals, reduce_kernel
 from smallops.ops.iteration import dense
@@ -32,7 +33,7 @@ class Rows:
         """Return dense matrices whose columns are these rows, if the tensor is that, and wide enough."""
         source, first, last = self._original, min(self._named, default=0), max(self._named, default=0)
         columns = math.prod(source.shape[last + 1 :])
-        if not source.is_dense or len(self._named) != last - first + 1 or columns < _FEWEST_COLUMNS:
+        if not source.is_dense or len(self._named) != last - first + 1 or typical(columns) < _FEWEST_COLUMNS:
             return None
         return source.reshape(math.prod(source.shape[:first]), self.length, columns)
 

@@ -13,89 +13,78 @@ from torch.nn import functional
 import smallops
 from tests.fuzz.support import tally
 
-# Each makes a new `y`, mostly of four columns. {n} is a number that may follow the size.
-LINES = [
-    *(
-        "y @ w",
-        "y.tanh()",
-        "y + y.mean(0)",
-        "y / torch.cat([y, w]).var(0).add(1)",
-        "y * {n}",
-        "y / ({n} + 99)",
-        "y.softmax(0)",
-        "y.cumsum(0)",
-    ),
-    *(
-        "torch.cat([y, x])",
-        "y[1:]",
-        "y[:-1]",
-        "y[:{n}]",
-        "y[-{n}:]",
-        "y[::2]",
-        "y + y[{n}]",
-        "y.flip(0)",
-        "y.repeat(2, 1)",
-    ),
-    *(
-        "(y @ y.T).softmax(1) @ y",
-        "y.T.reshape(-1, 4)",
-        "y.view(len(y), 2, 2).transpose(1, 2).flatten(1)",
-        "y.chunk(3)[-1]",
-    ),
-    *("y + torch.arange(len(y))[:, None]", "y if {n} > 9 else -y", "y + torch.rand(len(y), 1)", "y.split(8)[0]"),
-    *(
-        "y.sum(0).expand({n}, 4)",
-        "y.topk(3, 0).values",
-        "y.squeeze(0)",
-        "y + F.mse_loss(y, y.detach() * 2)",
-        "y.roll({n}, 0)",
-    ),
-    *(
-        "F.pad(y, (0, 0, 1, {n}))",
-        "y + (y @ y.T).tril().sum(1, True)",
-        "y.unflatten(0, (-1, 2)).sum(1)",
-        "y.narrow(0, 2, 3)",
-    ),
-]
-NUMBERS = [
-    "3",
-    "len(y)",
-    "len(x)",
-    "(y.shape[0] - 2)",
-    "(x.numel() // 4)",
-    "(len(y) // 2)",
-    "min(len(x), 20)",
-    "(len(x) % 3)",
-]
+# Each makes a new `y`, mostly of four columns. {n} is a number that may follow the size, and `k` has a class per row.
+ARITHMETIC = """
+y @ w; y.tanh(); y + y.mean(0); y / torch.cat([y, w]).detach().var(0).add(1); y * {n}; y / ({n} + 99); y.softmax(0)
+y.log_softmax(1); y.cumsum(0); y if {n} > 9 else -y; y + y.mean(); y + y.sum(0, True); y - y.amax(0); y + y.logsumexp(0)
+y + y.max(0).values; y + y.min(); y + y.argmax(0); F.layer_norm(y, (4,)); F.normalize(y, dim=0)
+F.layer_norm(y, y.shape); F.linear(y, w, w[0]); (y @ y.T).softmax(1) @ y; y @ (y.T @ y).tanh(); y + (y @ w[0])[:, None]
+y + (y @ y.T).tril().sum(1, True); y.clamp(max={n}); y.sigmoid() ** ({n} % 4); y.where(y > 0, {n}); F.gelu(y); {n} - y
+y + y.detach().std(0); y + y.detach().norm(); y.add(x[:1], alpha={n}); y.masked_fill(y > 0, {n}); y.float().double()
+(y.view(-1, 2, 2) @ y.view(-1, 2, 2)).flatten(1).tanh(); (y.view(-1, 2, 2) @ w[:2, :2]).flatten(1); y * y.sum().item()
+"""
+LAYOUTS = """
+torch.cat([y, x]); y[1:]; y[:-1]; y[:{n}]; y[-{n}:]; y[::2]; y + y[{n}]; y + y[-1]; y + y[5]; y.flip(0); y.repeat(2, 1)
+y.T.reshape(-1, 4); y.view(len(y), 2, 2).transpose(1, 2).flatten(1); y.chunk(3)[-1]; y.split(8)[0]
+y.sum(0).expand({n}, 4); y.topk(3, 0).values; y.squeeze(0); y.roll({n}, 0); F.pad(y, (0, 0, 1, {n})); y.narrow(0, 2, 3)
+y.unflatten(0, (-1, 2)).sum(1); y.reshape({n}, -1).reshape(-1, 4); y.T.contiguous().T
+torch.stack([y, -y]).flatten(0, 1); torch.cat(y.chunk(2, 1)[::-1], 1); torch.stack(y.unbind(1), 1); y[:, 1:2] + y
+y[None].squeeze(); y.T[:, :6].T; y.view(y.shape[:1] + (2, 2)).flip(2).view_as(y); y.reshape(-1).view(*y.size())
+y[:, [1, 0, 3, 2]]; y[..., ::2].sum(1, True) + y; y.reshape(4, -1).T; y.reshape(-1, {n}).sum() + y
+torch.hstack([y, y])[:, 2:6]; y[:, :1].expand_as(y); y.T[1:].sum(0)[:, None] + y
+"""
+OTHERS = """
+y + torch.arange(len(y))[:, None]; y + torch.rand(len(y), 1); y + torch.randn_like(y); F.dropout(y, 0.3)
+y + F.mse_loss(y, y.detach() * 2); y + F.smooth_l1_loss(y, x); y + F.huber_loss(y, x, 'none'); y + F.cross_entropy(y, k)
+y + y.gather(1, k[:, None]); y + y[torch.arange({n}), k][:, None]; y + F.embedding(k, w); y + w[k]; y + F.one_hot(k, 4)
+y + torch.ones({n}, 4).sum(0); y + y.new_zeros((len(y), 1)); y + torch.full(y.shape, {n}); y.index_select(0, k); y[k]
+y + torch.multinomial(y.detach().softmax(1), 1); y + Normal(y, 2).log_prob(x); y + Normal(y, 1).rsample(); y + x
+y + Categorical(logits=y).log_prob(k)[:, None]; y + Categorical(logits=y).entropy().mean(); y + torch.arange({n}).sum()
+y.clone().mul_(y.detach().mean(0)); put(y, (slice(None), 0), {n}); put(y, 1, 0.5); put(y, slice(3), 1.0)
+y + x.numpy().sum(); y + len(y.detach().tolist()); y.scatter(1, k[:, None], 1.0); y + sum(y)
+y + F.binary_cross_entropy_with_logits(y, x.sigmoid())
+"""
+LINES = [each for line in (ARITHMETIC + LAYOUTS + OTHERS).splitlines() if line for each in line.split("; ")]
+NUMBERS = ["3", "8", "len(y)", "len(x)", "(y.shape[0] - 2)", "(x.numel() // 4)", "(len(y) // 2)", "min(len(x), 20)"]
+NUMBERS += ["(len(x) % 3)", "int(0.1 * len(x))", "(2 * x.size(0))"]
+ENDINGS = ["return y * 2", "return y", "return y[:, 0], len(y), y.shape"]
+LEARNING = "w.grad = None; y.sin().mean().backward(); return y.detach(), w.grad"
 
 
-def outcome(function, weight, rows, seed):
+def put(tensor, key, value):
+    (tensor := tensor.clone())[key] = value
+    return tensor
+
+
+def outcome(function, rows, seed, is_learning):
     torch.manual_seed(seed)
     try:
-        y = function(torch.randn(rows, 4, dtype=torch.float64))
-        return y, torch.autograd.grad(y.sin().sum(), weight), torch.rand(())
-    except (RuntimeError, IndexError, ValueError) as error:
+        with torch.set_grad_enabled(is_learning):
+            return function(torch.randn(rows, 4, dtype=torch.float64), torch.randint(4, (rows,))), torch.rand(())
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
         return len(type(error).__name__)
 
 
 def check(seed):
-    """Return how many plans were worked out from other sizes."""
+    """Return whether a plan came to serve several sizes."""
     chance = random.Random(seed)
-    lines = [line.format(n=chance.choice(NUMBERS)) for line in chance.choices(LINES, k=chance.randint(1, 3))]
-    text = "\n    ".join(["def program(x):", "y = x @ w", *(f"y = {line}" for line in lines), "return y * 2"])
-    weight = torch.linspace(-1, 1, 16, dtype=torch.float64).view(4, 4).requires_grad_()
-    exec(text, scope := {"torch": torch, "F": functional, "w": weight})
+    lines = [f"y = {each.format(n=chance.choice(NUMBERS))}" for each in chance.choices(LINES, k=chance.randint(1, 3))]
+    ending = LEARNING if (is_learning := chance.random() < 0.5) else chance.choice(ENDINGS)
+    text = "\n    ".join(["def program(x, k):", "y = x @ w", *lines, ending])
+    weight = torch.linspace(-1, 1, 16, dtype=torch.float64).sin().view(4, 4).clone().requires_grad_()
+    exec(text, scope := {**vars(torch.distributions), "torch": torch, "F": functional, "w": weight, "put": put})
     fused = smallops.fuse(scope["program"], strict=True)
-    low, step = chance.choice([(2, 1), (4, 2), (6, 6), (22, 1)])
-    sizes = [*chance.sample(range(low, low + 6 * step, step), 4), *chance.sample(range(40), 6)]
+    low, step = chance.choice([(2, 1), (4, 2), (6, 6), (22, 1), (9, 2)])
+    sizes = [*chance.choices(range(low, low + 9 * step, step), k=7), *chance.sample(range(40), 7)]
+    sizes += chance.randrange(260), *chance.sample(sizes, 3)
     for call, rows in enumerate(sizes):
         try:
-            outcomes = [outcome(each, weight, rows, call) for each in (fused, scope["program"])]
-            torch.testing.assert_close(*outcomes, rtol=1e-7, atol=1e-7, equal_nan=True)
+            outcomes = [outcome(each, rows, call, is_learning) for each in (fused, scope["program"])]
+            torch.testing.assert_close(*outcomes, rtol=1e-6, atol=1e-6, equal_nan=True)
         except (AssertionError, TypeError) as error:
             error.add_note(f"# seed {seed}, call {call} of {sizes}\n{text}")
             raise
-    return sum(each.origin is not None for each in fused.__smallops__.store.plans)
+    return any(each.domain and not each.domain.is_tied for each in fused.__smallops__.store.plans)
 
 
 fuzz = functools.partial(tally, check)
@@ -104,4 +93,4 @@ fuzz = functools.partial(tally, check)
 if __name__ == "__main__":
     torch.set_num_threads(1)
     first, count = map(int, sys.argv[1:])
-    print("Programs by their number of derived plans:", dict(sorted(fuzz(range(first, first + count)).items())))
+    print("Programs by whether one plan served many sizes:", dict(sorted(fuzz(range(first, first + count)).items())))

@@ -72,7 +72,7 @@ def test_random_modules_train_alike_under_accelerate():
 
 
 def test_random_programs_of_changing_sizes_agree_with_torch():
-    assert sum(count * programs for count, programs in sizes.fuzz(range(80)).items()) > 100
+    assert sizes.fuzz(range(120))[True] > 30
 
 
 def test_random_uses_of_python_state_agree_with_python():

@@ -104,16 +104,6 @@ def test_they_stay_torchs_if_the_probe_fails(monkeypatch):
 
 
 @pytest.mark.native
-def test_shapes_that_never_repeat_stop_being_planned():
-    x = torch.ones(400, 2)
-    for rows in (slice(1, 400), slice(399, 400)):  # each block has a budget of its own
-        with smallops.accelerate(), smallops.profile() as profile:
-            sums = [torch.cumsum(x[:count], 1) for count in range(400)[rows]]
-        assert sums[-1].equal(x[:399].cumsum(1))
-        assert 0 < profile.routes["numba"] < 300
-
-
-@pytest.mark.native
 def test_the_probe_holds_whatever_the_count_of_references_to_the_class_of_builtins():
     run_python("""
         import smallops

@@ -67,6 +67,7 @@ _CALLABLES = (
 
 class Conversions(NoConversions):
     def __init__(self, nodes: Nodes, state: State, autograd: AutogradWatcher) -> None:
+        self._sizes = nodes.sizes
         self._nodes = nodes
         self._status = nodes.status
         self._tape = nodes.tape
@@ -105,6 +106,8 @@ class Conversions(NoConversions):
         return varies and all(map(_is_data, parts))
 
     def takes_operands(self, left: object, right: object, is_in_place: bool, is_comparison: bool) -> bool:
+        if is_comparison and torch.Size in (type(left), type(right)) and self._tape.symbolic_in((left, right)):
+            return _is_a_shape(left) and _is_a_shape(right)
         if not ((self._tape.varies(left) or self._tape.varies(right)) and _is_data(left) and _is_data(right)):
             return False
         if np.ndarray in (type(left), type(right)):
@@ -112,10 +115,13 @@ class Conversions(NoConversions):
         return is_comparison or (isinstance(left, _SCALARS) and isinstance(right, _SCALARS))
 
     def operand(self, value: object) -> object:
-        def apply(function: Callable[..., object], *others: object) -> object:
+        def apply(function: Callable[..., object], *others: Any) -> object:
             function = _OUT_OF_PLACE.get(function, function)  # no number is changed in place
             if np.ndarray in map(type, (value, *others)):
                 return self._attempt(self._in_numpy, function, (value, *others), {})
+            if isinstance(value, tuple):
+                call, numbers = flat_call(function, (tuple(value), *map(tuple, others)), {}, self._tape.is_symbolic)
+                return self._tape.compute(call, *numbers)
             return self._tape.compute(function, value, *others)
 
         return _Operand(functools.partial(call_muted, apply))
@@ -216,6 +222,8 @@ class Conversions(NoConversions):
                 is_one and type(args[0]) in kinds and (function is torch.from_numpy or getattr(args[0], "ndim", 1) > 0)
             )
             return self._to_tensor if is_data else None
+        if function is len and is_one and type(args[0]) is torch.Tensor and self._sizes.is_on:
+            return self._length
         if function in (float, int) and is_one and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
             return self._to_number
         if function in _OF_SEQUENCES and args and type(args[0]) in (list, tuple) and not kwargs:
@@ -255,6 +263,10 @@ class Conversions(NoConversions):
         if function is torch.from_numpy:
             return torch.as_tensor(args[0])
         return torch.as_tensor(args[0], dtype=_LEGACY[function] or torch.get_default_dtype())
+
+    def _length(self, _: object, args: Any, __: Kwargs) -> object:
+        self._state.special_method(args[0], "__len__")
+        return args[0].size(0) if args[0].dim() else len(args[0])
 
     def _to_number(self, kind: Any, args: Any, _: Kwargs) -> object:
         with torch._C.DisableTorchFunction(), self._nodes.unwatched, self._status.noting_errors:
@@ -338,3 +350,7 @@ def _computes(function: Any, arrays: list[Array], result: object) -> bool:
 
 def _any_varies(tape: Any, values: Args) -> bool:
     return any(map(tape.varies, leaves(tuple(values))))
+
+
+def _is_a_shape(value: Any) -> bool:
+    return type(value) in (tuple, torch.Size) and all(type(each) is int for each in value)

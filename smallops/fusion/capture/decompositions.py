@@ -31,7 +31,6 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
     torchs = (
         aten._softmax_backward_data.default,
         aten._log_softmax_backward_data.default,
-        aten.mse_loss_backward.default,
         aten.leaky_relu_backward.default,
         aten.softplus_backward.default,
     )
@@ -40,6 +39,7 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         **{op: inspect.unwrap(decomposition_table[op]) for op in torchs if op in decomposition_table},
         # torch's own take about twice as many ops.
         aten.native_batch_norm.default: _batch_norm,
+        aten.mse_loss_backward.default: lambda grad, x, target, how: (x - target) * _mean_of(grad * 2, x, how),
         aten.huber_loss_backward.default: _huber_backward,
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
         aten.diagonal_copy.default: lambda *args: aten.diagonal(*args).clone(memory_format=torch.contiguous_format),

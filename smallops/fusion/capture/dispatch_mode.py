@@ -91,6 +91,7 @@ class DispatchMode(TorchDispatchMode):
         self._status = nodes.status
         self._tape = nodes.tape
         self._tracker = nodes.tracker
+        self._sizes = nodes.sizes
         self._autograd = autograd
         self._lstms = lstms
         self._switches = switches
@@ -171,6 +172,8 @@ class DispatchMode(TorchDispatchMode):
         result = func(*args, **kwargs)
         with self._status.attempt:
             self._nodes.note_views(args[0], result if type(result) is list else [result])
+            if self._sizes.is_on:
+                self._sizes.note(func, args, kwargs, result)
         return result
 
     def _again(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
@@ -211,7 +214,11 @@ class DispatchMode(TorchDispatchMode):
                 made = self._nodes.finish(
                     functools.partial(node, may_raise=False) if is_free else node, result, tensors
                 )
-                if made.makes or written or (result is None and not traits.only_views):
+                is_added = made.makes or written or (result is None and not traits.only_views)
+                made = self._completed(made, traits) if is_added else made
+                if self._sizes.is_on:
+                    self._sizes.note(func, args, kwargs, result, made if is_added else None)
+                if is_added:
                     self._add(made, traits, result)
             return result
 
@@ -225,14 +232,15 @@ class DispatchMode(TorchDispatchMode):
             set_version(tensor, version)
         return written[0] if len(written) == 1 else result
 
-    def _add(self, node: Node, traits: _Traits, result: Any) -> None:
+    def _completed(self, node: Node, traits: _Traits) -> Node:
         if traits.is_uninitialised and all(_needs_only_memory(each.layout) for each in node.makes):
-            args = without_values(node.args, node.operands)
-            self._nodes.add(replace(node, args=args, only_allocates=True, left_to_torch=""))
-            if self._switches.fills_new_memory():
-                self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
-            return
+            return replace(node, args=without_values(node.args, node.operands), only_allocates=True, left_to_torch="")
+        return node
+
+    def _add(self, node: Node, traits: _Traits, result: Any) -> None:
         self._nodes.add(node)
+        if node.only_allocates and self._switches.fills_new_memory():
+            self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
         if traits.name == "_is_all_true" or (traits.name == "all" and _is_validating()):
             self._validities.update(node.makes)
 

@@ -80,6 +80,7 @@ class FunctionMode(TorchFunctionMode):
         self._status = nodes.status
         self._tape = nodes.tape
         self._tracker = nodes.tracker
+        self._sizes = nodes.sizes
         self._below = below
         self._conversions = conversions
         self._splicer = splicer
@@ -106,6 +107,11 @@ class FunctionMode(TorchFunctionMode):
         if self._status.obstacle:
             with self._below.aside_for(name):
                 return call_unmuted(self._warner.listened_to(func), args, kwargs)
+        if self._sizes.is_on:
+            with torch._C.DisableTorchFunction(), self._nodes.unwatched:
+                if (size := self._sizes.answer(name, args, kwargs)) is not None:
+                    return size
+                args, kwargs = self._sizes.enter(name, args, kwargs)
         with self._status.attempt:
             if name in _READS and (value := self._read(name, args[0], kwargs)) is not None:
                 return value
@@ -136,6 +142,9 @@ class FunctionMode(TorchFunctionMode):
                 return self._splicer.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             call = self._warner.listened_to(func)
             return call(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(call, *values)
+        except Exception:  # which the function may catch, and another size might not raise
+            self._sizes.tie()
+            raise
         finally:
             if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
                 self._tape.pin(numbers)  # since it is not certain which went where

@@ -20,6 +20,7 @@ from smallops.fusion.capture.python.observer import Observer
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators
 from smallops.fusion.capture.sharing import SharedMemory
+from smallops.fusion.capture.sizes import Sizes
 from smallops.fusion.capture.status import Status
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.capture.windows import Windows
@@ -51,7 +52,9 @@ class Nodes:
         observer: Observer,
         max_nodes: int,
         undo: Snapshot | None,
+        sizes: Sizes,
     ) -> None:
+        self.sizes = sizes
         self.listed: list[Node] = []
         self.status = status
         self.tape = state.tape

@@ -6,6 +6,7 @@ it is right wherever the program puts it. In return, the observer must account f
 
 import ctypes
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,8 +14,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from smallops.dispatch.sizes import Domain, Size, recorded
 from smallops.dispatch.trees import leaves, mapped
-from smallops.fusion.graph.arithmetic import Arithmetic, Operation, raising
+from smallops.fusion.graph.arithmetic import Arithmetic, Operation, is_equal, raising
 from smallops.fusion.graph.ir import Symbol
 
 T = TypeVar("T")
@@ -60,6 +62,8 @@ class Tape:
         self._reads: list[int] = []
         self._operations: list[Operation] = []
         self._outcomes: list[int] = []
+        self._tables: dict[int, list[Any]] = {}  # by place, the value at each size of a number that follows from that
+        self._domain: Domain | None = None
         self._changing: set[int] = set()
         self._typed: set[int] = set()
         self._copies: list[object] = []  # kept, so that their ids stay unique
@@ -85,6 +89,21 @@ class Tape:
         """Take in a value that a node gave. Return its place, and what the function gets."""
         self._reads.append(place := self._add(value))
         return place, self._tracked(place)
+
+    def size(self, size: Size) -> object:
+        """Return a symbolic number for a tensor's size."""
+        number = self.note(size.now, (), recorded(size), may_raise=False)
+        self._tables[self.numbers[id(number)]] = size.table.tolist()
+        self._domain = size.domain
+        return number
+
+    def size_of(self, number: object) -> Any:
+        """Return a symbolic number as a `Size` or as a plain integer, if it follows from sizes alone. Else None."""
+        table = self._tables.get(self.numbers[id(number)])
+        if table is None or self._domain is None or type(number) is not int:
+            return None
+        self._domain.decide(is_whole := np.array([type(each) is int and abs(each) < 1 << 40 for each in table]))
+        return self._domain.tabulated(np.where(is_whole, np.array(table, object), int(number)).astype(np.int64))
 
     def compute(self, function: Callable[..., object], *operands: object, may_raise: bool | None = None) -> Any:
         """Return a symbolic number if the result is a number. Any other but an array must be the same at each call."""
@@ -118,7 +137,31 @@ class Tape:
         self._operations.append(
             Operation(place := self._add(result), function, places, may_raise or may_warn, may_warn)
         )
+        if not (may_warn or is_numpys) and self._tables.keys() & places:
+            self._tabulate(place, function, places)
         return self._tracked(place)
+
+    def _tabulate(self, place: int, function: Callable[..., object], operands: tuple[int, ...]) -> None:
+        """Work out for each size what follows from sizes alone, so that a plan need not."""
+        constants = [each for each in operands if each not in self._tables]
+        if any(each in self._changing or type(self.values[each]) not in (int, float, bool) for each in constants):
+            return
+        if function not in _EXPLOSIVE and type(self.values[place]) in (int, float, bool):
+            columns = [self._tables.get(each) or itertools.repeat(self.values[each]) for each in operands]
+            self._tables[place] = list(map(functools.partial(_or_none, function), *columns))
+
+    def for_any_size(self, arithmetic: Arithmetic) -> Arithmetic:
+        """Rule out the sizes at which the call would have gone otherwise, and return what is left to do."""
+        if self._domain is None:
+            return arithmetic
+        for place, table in self._tables.items():
+            value, is_outcome = self.values[place], place in arithmetic.outcomes
+            self._domain.decide(np.array([is_equal(each, value) if is_outcome else each is not None for each in table]))
+        operations = tuple(
+            each._replace(may_raise=False) if each.place in self._tables else each for each in arithmetic.operations
+        )
+        outcomes = tuple(each for each in arithmetic.outcomes if each not in self._tables)
+        return arithmetic._replace(operations=operations, outcomes=outcomes)
 
     # Accounting for their uses
 
@@ -192,7 +235,8 @@ class Tape:
         return Arithmetic(values, dict(self.inputs), tuple(self._operations), tuple(self._outcomes), tuple(self._reads))
 
     def _pin(self, place: int) -> None:
-        self._on_pin()
+        if place not in self._tables:
+            self._on_pin()
         self._outcomes.append(place)
 
     def _original(self, leaf: object) -> object:
@@ -225,6 +269,13 @@ class Tape:
         found = self._add(self.values[place][index])
         self._operations.append(Operation(found, operator.itemgetter(index), (place,), may_raise=False))
         return self._tracked(found)
+
+
+def _or_none(function: Callable[..., object], *operands: object) -> object:
+    try:
+        return None if None in operands else function(*operands)
+    except (ArithmeticError, ValueError, TypeError):
+        return None
 
 
 def _is_modest(exponent: int) -> bool:

@@ -8,6 +8,7 @@ from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.dispatch_mode import DispatchMode
 from smallops.fusion.capture.function_mode import FunctionMode
+from smallops.fusion.capture.generalizing import general_signature
 from smallops.fusion.capture.lstm import Lstms
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import Tape
@@ -18,6 +19,7 @@ from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators, Switches
 from smallops.fusion.capture.python.variables import History, Variables
 from smallops.fusion.capture.python.warning import Warner
+from smallops.fusion.capture.sizes import Sizes
 from smallops.fusion.capture.splicing import Splicer
 from smallops.fusion.capture.status import Status
 from smallops.fusion.capture.tracking import Tracker
@@ -31,6 +33,7 @@ class Settings(NamedTuple):
     Attributes:
         undo: If the call is a trial, this gets what is needed to take it back.
         max_price: The most that it may take of the process's allowance.
+        generalizes: Whether to follow a size that has changed.
     """
 
     max_nodes: int
@@ -38,6 +41,7 @@ class Settings(NamedTuple):
     is_strict: bool = False
     undo: Snapshot | None = None
     max_price: int | None = None
+    generalizes: bool = False
 
 
 class Recorder:
@@ -66,8 +70,14 @@ class Recorder:
 
         # Those for torch
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)
+        signature = general_signature(arguments, history)  # which also notes the sizes for the next run
+        self.signature = signature = signature if settings.generalizes else None
+        inputs = (
+            {tracker.view(arguments.tensors[slot]): each for slot, each in signature.parts.items()} if signature else {}
+        )
+        sizes = Sizes(signature and signature.domain, inputs, tracker, tape)
         self.nodes = nodes = Nodes(
-            status, state, tracker, self.generators, self.observer, settings.max_nodes, settings.undo
+            status, state, tracker, self.generators, self.observer, settings.max_nodes, settings.undo, sizes
         )
         self.splicer = Splicer(nodes, state)
         self.lstms = Lstms(self.splicer, nodes.unwatched)
@@ -94,7 +104,15 @@ class Recorder:
         self.status.on_failure = lambda: None
         self.autograd.clear()
         self.nodes.listed.clear()
-        parts = self.nodes.windows, self.nodes.shared, self.lstms, self._conversions, self.tracker, self.observer
+        parts = (
+            self.nodes.sizes,
+            self.nodes.windows,
+            self.nodes.shared,
+            self.lstms,
+            self._conversions,
+            self.tracker,
+            self.observer,
+        )
         state = self.state
         state.holdings.let_go()
         for part in (

@@ -12,6 +12,7 @@ import torch
 
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import Pointwise
+from smallops.dispatch.sizes import typical
 from smallops.dispatch.values import Buffer, Number
 from smallops.fusion.graph.ir import Graph, Node, View
 from smallops.fusion.graph.uses import Uses
@@ -45,7 +46,7 @@ def fuse_chains(graph: Graph) -> Graph:
             taken.update(places)
     savings = collections.Counter[object]()
     for chain in chains.values():
-        savings[_kind(chain)] += sum(part.makes[0].layout.extent for part in (chain.parts or ())[:-1])
+        savings[_kind(chain)] += sum(typical(part.makes[0].layout.extent) for part in (chain.parts or ())[:-1])
     chains = {place: chain for place, chain in chains.items() if savings[_kind(chain)] >= MIN_SAVING}
     gone = {part for chain in chains.values() for part in chain.parts or ()}
     nodes = (chains.get(place, node) for place, node in enumerate(graph.nodes))
@@ -65,7 +66,7 @@ def _is_link(node: Node) -> bool:
     are_dense = all(each.extent == 1 or (each.is_dense and each.shape == layout.shape) for each in views)
     return (
         layout.is_dense
-        and (are_dense or layout.shape[-1] >= MIN_ROW)
+        and (are_dense or typical(layout.shape[-1]) >= MIN_ROW)
         and all(each in _DTYPES for each in (layout.dtype, *dtypes))
         and all(type(each) is View or dtype.is_floating_point for each, dtype in zip(operands, dtypes, strict=True))
     )

@@ -9,6 +9,7 @@ import torch
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.signature import by_slot
+from smallops.dispatch.sizes import Size, present, varies
 from smallops.dispatch.trees import items_in, leaves, rebuilt
 from smallops.fusion.graph.arithmetic import AT_START, Numbers
 from smallops.fusion.graph.ir import (
@@ -34,6 +35,12 @@ Positions = Mapping[Root | type[Symbol], int]  # where among the objects each of
 
 
 def resolver(value: object, places: Positions) -> Resolver:
+    if isinstance(value, View) and varies((value.layout, value.start)) and not value.is_whole:
+        at, form = places.get(value.root), (*value.layout[1:], value.start)
+        constant: Any = value.root.tensor if isinstance(value.root, Constant) else None
+        return lambda objects: strided_view(constant if at is None else _tensor(objects[at]), *present(form))
+    if type(value) is Size:
+        return lambda _: value.now()
     if isinstance(value, View):
         (_, shape, strides), start = value.layout, value.start
         if isinstance(value.root, Constant):
@@ -49,10 +56,16 @@ def resolver(value: object, places: Positions) -> Resolver:
         return lambda _: value.layout.new_tensor()
     if isinstance(value, Symbol):
         return lambda objects: objects[places[Symbol]][1][value.place]
-    if isinstance(value, tuple | list | dict) and any(isinstance(each, View | Form | Symbol) for each in leaves(value)):
+    if isinstance(value, tuple | list | dict) and any(
+        isinstance(each, View | Form | Symbol | Size) for each in leaves(value)
+    ):
         parts = [resolver(item, places) for item in items_in(value)]
         return lambda objects: rebuilt(value, [part(objects) for part in parts])
     return lambda _: value
+
+
+def _tensor(root: Any) -> torch.Tensor:
+    return root if isinstance(root, torch.Tensor) else torch.from_numpy(root)
 
 
 def strided_view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], start: int) -> torch.Tensor:
@@ -62,7 +75,7 @@ def strided_view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int
 
 def store(view: View, root: torch.Tensor, result: torch.Tensor) -> None:
     """Put what torch gave for one of a node's results in the tensor of its root."""
-    root.as_strided(result.shape, view.layout.strides).copy_(result)
+    root.as_strided(result.shape, present(view.layout.strides)).copy_(result)
 
 
 def maker(container: Container) -> Callable[..., object]:

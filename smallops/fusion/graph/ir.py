@@ -14,6 +14,7 @@ import torch
 from torch._C._autograd import CreationMeta
 from torch._ops import OpOverload
 
+from smallops.dispatch import sizes
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Pointwise
 from smallops.dispatch.trees import Kwargs, leaves, mapped
@@ -69,12 +70,15 @@ class Layout(NamedTuple):
 
     def new_tensor(self) -> torch.Tensor:
         """Return one whose memory has never been touched, so that a huge one costs nothing."""
-        storage = torch.UntypedStorage(self.nbytes, device="cpu")
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape, self.strides)
+        storage, shape, strides = (
+            torch.UntypedStorage(int(self.nbytes), device="cpu"),
+            *(list(map(int, each)) for each in self[1:]),
+        )
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, shape, strides)
 
     def copied_from(self, address: int) -> torch.Tensor:
         """Return a new tensor with the memory at an address."""
-        ctypes.memmove((tensor := self.new_tensor()).data_ptr(), address, self.nbytes)
+        ctypes.memmove((tensor := self.new_tensor()).data_ptr(), address, int(self.nbytes))
         return tensor
 
 
@@ -241,6 +245,12 @@ class Node:
     def has_effects(self) -> bool:
         """Whether it changes something that outlasts the call."""
         return self.draws or any(isinstance(root, Input) for root in self.writes)
+
+    @property
+    def varies(self) -> bool:
+        """Whether it has a size that changes between calls."""
+        forms = (each.layout for each in (*self.operands, *self.makes) if isinstance(each, View | Form | Root))
+        return sizes.varies((self.operands, *forms))
 
     @property
     def tells_python(self) -> bool:

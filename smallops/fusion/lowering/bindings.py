@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from smallops.dispatch.sizes import recorded
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
 from smallops.dispatch.warned import Overheard, listening
 from smallops.fusion.graph.ir import Form, Symbol, View
@@ -39,7 +40,9 @@ def binding_for(op: OpOverload, args: Args, kwargs: Kwargs) -> Callable[..., obj
 
 
 def _example(leaf: object) -> object:
-    return leaf.layout.new_tensor() if isinstance(leaf, View | Form) else leaf.example if type(leaf) is Symbol else leaf
+    if isinstance(leaf, View | Form):
+        return recorded(leaf.layout).new_tensor()
+    return leaf.example if type(leaf) is Symbol else recorded(leaf)
 
 
 def _first_op(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:

@@ -3,6 +3,7 @@
 import ctypes
 
 from smallops.dispatch.program import Address, Made, NewTensor, ProgramBuilder
+from smallops.dispatch.sizes import greatest
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.fusion.graph.ir import Constant, Graph, Output, Root, View
 from smallops.fusion.graph.references import Reference
@@ -19,7 +20,7 @@ class Arena:
         self._taken: dict[int, int] = {}
 
     def take(self, size: int) -> int:
-        start, size = 0, round_up(max(size, 1), native.CACHE_LINE)
+        start, size = 0, round_up(max(greatest(size), 1), native.CACHE_LINE)
         for other in sorted(self._taken):
             if start + size <= other:
                 break

@@ -155,7 +155,9 @@ class NodeLowering:
                 places[slot] = memory.address_of(value)
             elif program.reads_number(slot):
                 places[slot] = (
-                    self._numbers.forms_of(value) if isinstance(value, Symbol) else builder.keep(number_forms(value))
+                    self._numbers.forms_of(value)
+                    if isinstance(value, Symbol)
+                    else builder.keep_for(value, number_forms)
                 )
             elif isinstance(program.arguments[slot], GeneratorArgument):
                 given.append(builder.make(replay.put_object, Held(value)))

@@ -9,6 +9,7 @@ import torch
 from torch._C._autograd import CreationMeta
 
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
+from smallops.dispatch.sizes import present, varies
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.graph import interpreter
 from smallops.fusion.graph.interpreter import strided_view
@@ -140,9 +141,10 @@ def _view_maker(output: Output, start: int) -> Callable[[torch.Tensor], torch.Te
     """Return how to make a view without grad of its base, with torch's rules for writing to it."""
     (_, shape, strides), creation = output.view.layout, output.creation
     assert creation is not None
+    changes = varies(form := (shape, strides, start))
 
     def make(base: torch.Tensor) -> torch.Tensor:
-        view = strided_view(base, shape, strides, start)
+        view = strided_view(base, *(present(form) if changes else form))
         if view._is_view():  # which torch does not note of an inference tensor
             torch._C._autograd._set_creation_meta(view, creation)
         return view

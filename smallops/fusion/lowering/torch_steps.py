@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Address
+from smallops.dispatch.sizes import Size, present
 from smallops.dispatch.trees import leaves
 from smallops.fusion.graph.interpreter import Positions, resolver, store
 from smallops.fusion.graph.ir import Form, Input, Node, Root, Symbol, View
@@ -68,7 +69,7 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
             return (None,) * len(new)
         made = [returned[place] for place in new]
         return (
-            tuple(each.as_strided(*form[1:]) for each, form in zip(made, layouts, strict=True))
+            tuple(each.as_strided(*present(form[1:])) for each, form in zip(made, layouts, strict=True))
             if reshapes
             else tuple(made)
         )
@@ -100,7 +101,7 @@ def _caller(node: Node, places: Positions) -> Callable[..., object]:
 
 
 def _changes(operands: object) -> bool:
-    return any(isinstance(each, View | Form | Symbol) for each in leaves(operands))
+    return any(isinstance(each, View | Form | Symbol | Size) for each in leaves(operands))
 
 
 def torch_read(node: Node, places: Positions) -> Callable[..., object]:
@@ -147,7 +148,7 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
             for view, result in zip(filter(None, node.results), results, strict=True):
                 store(view, objects[view.root], result)
         for root, at in addresses.items():
-            ctypes.memmove(at, objects[root].data_ptr(), root.layout.nbytes)
+            ctypes.memmove(at, objects[root].data_ptr(), int(root.layout.nbytes))
         frame.next_step = start + span.end
         return True
 

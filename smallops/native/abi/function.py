@@ -9,6 +9,7 @@ from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 # How far a dry call goes: through the steps that have no effects, or only as far as finding the plan.
 UNTIL_EFFECTS, UNTIL_PLANNED = 1, 2
 
+SIZES_TO_GENERALIZE = 4  # fewer are better served by a plan each
 SIGHTINGS = 512
 
 
@@ -21,6 +22,7 @@ class Account(Struct):
     min_patience: int  # how often one has to come before it is recorded: more, the more of those there are
     max_patience: int
     misses: int  # the calls that no recording has fitted
+    misses_for_any: int  # from so many on any signature will do, since one plan may serve them all
     alarm: int  # from this many of them on, Python hears of a call that is not due too
     is_due: int  # whether the latest call that no recording fitted is worth recording
     sightings: Annotated[Pointer[int], Inline(SIGHTINGS)]  # of such calls, by a hash of the signature

@@ -132,6 +132,18 @@ class PackedPlan(Struct):
     writes: Annotated[Pointer[Write], Trailing]
     constants: Annotated[Pointer[int], Trailing]
 
+    # A plan that serves many sizes has its words for one at a time.
+    size_count: int  # zero in any other
+    size_place: int  # in the signature
+    least_size: int
+    column: int  # which of them it now has
+    users: int  # the calls that are under way
+    serves: Annotated[Pointer[int], Trailing]  # for each size, whether it does
+    blank_count: int
+    blanks: Annotated[Pointer[int], Trailing]  # pairs: the place of a word in the plan, and its row of the table
+    row_count: int
+    table: Annotated[Pointer[int], Trailing]  # by columns
+
 
 @functools.cache
 def load_step(kernel: Callable[..., Any], parameters: tuple[object, ...]) -> int:

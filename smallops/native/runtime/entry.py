@@ -4,7 +4,7 @@ from typing import Annotated
 
 from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
-from smallops.native.abi.function import SIGHTINGS, UNTIL_PLANNED, Account, Function
+from smallops.native.abi.function import SIGHTINGS, SIZES_TO_GENERALIZE, UNTIL_PLANNED, Account, Function
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import (
     CACHE_LINE,
@@ -42,6 +42,10 @@ class Outcome(Struct):
 
     plan: Object
     result: Object
+
+
+class Words(Struct):
+    items: Annotated[Pointer[int], Inline(1)]
 
 
 class CallbackArguments(Struct):
@@ -112,7 +116,10 @@ def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome
         return DONE
     if _overlaps(plan, frame):
         return OVERLAP
-    return _run(plan, frame, function.dry, outcome)
+    plan.users += 1
+    verdict = _run(plan, frame, function.dry, outcome)
+    plan.users -= 1
+    return verdict
 
 
 def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
@@ -157,6 +164,8 @@ def _repeatable_bucket(frame: Frame) -> int:
 
 def _is_common(account: Account, sightings: int) -> bool:
     """Return whether one of several signatures has come often enough to be worth a plan."""
+    if account.misses >= account.misses_for_any and account.unsettled >= SIZES_TO_GENERALIZE:
+        return True
     others = max(account.unsettled - 1, 0)
     patience = min(max(others * others - 1, account.min_patience), account.max_patience)
     return sightings > patience or (sightings >= 8 and 4 * sightings >= account.misses)
@@ -190,13 +199,28 @@ def _find_plan(function: Function, frame: Frame) -> Object:
     for place in range(frame.next_plan, count):
         plan = _layout_of(plans[place])
         if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
-            differing = 0
+            differing = int(plan.size_count != 0 and not _resize(plan, signature[plan.size_place]))
             for index in range(length):
                 differing |= plan.signature[index] ^ signature[index]
             if not differing and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
                 frame.next_plan = place + 1
                 return plans[place]
     return 0
+
+
+@out_of_line
+@scalar_loops
+def _resize(plan: PackedPlan, size: int) -> bool:
+    """Give a plan its words for a size, unless it does not serve that or is running at another."""
+    column = size - plan.least_size
+    if not (0 <= column < plan.size_count and plan.serves[column]):
+        return False
+    if column != plan.column and not plan.users:
+        words, values = Words(plan.address).items, plan.table + column * plan.row_count
+        for blank in range(plan.blank_count):
+            words[plan.blanks[2 * blank]] = values[plan.blanks[2 * blank + 1]]
+        plan.column = column
+    return column == plan.column
 
 
 @scalar_loops

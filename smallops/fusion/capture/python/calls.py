@@ -91,7 +91,7 @@ class Calls:
         if type(item) not in objects.PLAIN_ATOMS:
             self.state.special_methods(item)
             self.state.contents(item)
-        else:
+        elif type(item) is not torch.Size:
             self.tape.pin(item)  # such as where `enumerate` starts
 
     def compare_identities(self, first: object, second: object) -> None:
@@ -133,13 +133,16 @@ class Calls:
 
     def guard_all(self, values: Iterable[object], freely: bool = False, by_address: bool = False) -> list[object]:
         """Guard some values and all that they hold. Return the symbolic numbers among those."""
-        numbers, seen, pending = [], set(), list(values)
+        numbers: list[object] = []
+        seen, pending = set(), list(values)
         for value in pending:  # it grows meanwhile
             kind = type(value)
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 self.state.special_methods(value)
             elif kind in objects.PLAIN_ATOMS:
-                numbers += [value] * self.tape.is_symbolic(value)
+                numbers += (
+                    self.tape.symbolic_in(value) if kind is torch.Size else [value] * self.tape.is_symbolic(value)
+                )
             elif id(value) not in seen:
                 seen.add(id(value))
                 pending += self._look_into(value, freely)
@@ -267,7 +270,7 @@ class Calls:
         if kind is type and len(given) == 1:
             self.state.type_of(given[0])
             return
-        if kind is dict and len(given) == 1 and type(given[0]) is dict:
+        if len(given) == 1 and _keeps_items_as_they_are(kind, given[0]):
             self.iterate(given[0])
             return
         for base in self._compiled_bases(kind):
@@ -304,3 +307,9 @@ def _unbound(function: Any, args: tuple[object, ...]) -> tuple[object, tuple[obj
         if type(method := objects.class_dict(base).get(function.__name__)) is types.ClassMethodDescriptorType:
             return method, args
     return function, args
+
+
+def _keeps_items_as_they_are(kind: type, items: Any) -> bool:
+    if kind is torch.Size:
+        return type(items) in (tuple, list, torch.Size) and all(type(each) is int for each in items)
+    return kind is type(items) is dict

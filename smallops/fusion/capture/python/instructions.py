@@ -30,6 +30,7 @@ _HARMLESS = (
 )
 _IN_PLACE = range(13, 26)  # among the binary operators
 _TESTS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT")  # they take an operand only for its truth
+_TUPLES = (tuple, torch.Size)
 _HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
 
 Action = Callable[["Instructions", FrameType, Slots, Instruction], None]
@@ -88,6 +89,8 @@ class Instructions(CallInstructions):
         if type(holder) is np.ndarray and self._conversions.takes_index(holder, _subscript(key)):
             self.calls.hand_to_torch(key)
             slots[instruction.top - count] = self._conversions.operand(holder)
+        elif type(holder) is torch.Size:
+            self.calls.hand_over([_subscript(key)])
         else:
             self.calls.special(holder, "__getitem__", _subscript(key))
 
@@ -112,7 +115,7 @@ class Instructions(CallInstructions):
             slots[instruction.top - 2] = self._conversions.operand(left)
         elif is_in_place and type(left) is list and type(right) in (list, tuple):
             self.calls.call(list.extend, (left, right), {})
-        elif is_arithmetic and type(left) is type(right) and type(left) in (list, tuple):  # it can only join them
+        elif is_arithmetic and _are_joined(left, right):
             self.calls.iterate(left)
             self.calls.iterate(right)
         else:
@@ -265,6 +268,11 @@ def compare_originals(tape: Tape, slots: Slots, instruction: Instruction) -> Non
     for index in range(instruction.top - 2, instruction.top):
         if tape.is_symbolic(slots[index]):
             slots[index] = tape.plain(slots[index])
+
+
+def _are_joined(left: object, right: object) -> bool:
+    """Return whether an operator can do nothing with two operands but join them."""
+    return type(left) is type(right) is list or (type(left) in _TUPLES and type(right) in _TUPLES)
 
 
 def _subscript(operands: list[object]) -> object:

@@ -1,0 +1,127 @@
+"""Chooses the size that a recording follows, and afterwards turns its graph into one for any value of that."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.signature import layout_places
+from smallops.dispatch.sizes import Domain, varies
+from smallops.dispatch.trees import leaves, mapped
+from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.python.variables import History
+from smallops.fusion.capture.shapes import Part
+from smallops.fusion.capture.sizes import Sizes, layout_of
+from smallops.fusion.graph.arithmetic import Arithmetic
+from smallops.fusion.graph.ir import Container, Form, Graph, Input, Node, Output, Root, View
+
+
+class Signature(NamedTuple):
+    """A call's, with a `Size` for each word that follows the changing one.
+
+    Attributes:
+        place: That of the changing one itself.
+        parts: The arguments that have any such, by slot.
+    """
+
+    domain: Domain
+    words: list[Any]
+    place: int
+    parts: dict[int, Part]
+
+
+def general_signature(arguments: Arguments, history: History) -> Signature | None:
+    """The least of the sizes and strides that have had two values is followed, and so are its multiples among them."""
+    words: list[Any] = list(arguments.signature)
+    places = layout_places(words)
+    changing = [at for its in places.values() for at in its if _has_changed(history, (len(words), at), words[at])]
+    place = min(changing, key=words.__getitem__, default=0)
+    if not (changing and (domain := Domain.around(size := words[place]))):
+        return None
+    for at in (each for each in changing if not words[each] % size):
+        words[at] = words[at] // size * domain.size
+    parts = {
+        slot: Part(tuple(words[at] for at in its[::2]), tuple(words[at] for at in its[1::2]), 0)
+        for slot, its in places.items()
+    }
+    return Signature(domain, words, place, {slot: part for slot, part in parts.items() if varies(part)})
+
+
+def _has_changed(history: History, where: Hashable, value: int) -> bool:
+    return value > 1 and history.has_changed(("size", where), value)
+
+
+class Generalizer:
+    """What is one object in the graphs that it is given is one in those that it returns."""
+
+    def __init__(self, sizes: Sizes, arithmetic: Arithmetic) -> None:
+        self._sizes = sizes
+        self._arithmetic = arithmetic
+        self._roots: dict[Root, Root] = {}
+        self._containers: dict[Container, Container] = {}
+
+    def graph(self, graph: Graph) -> Graph:
+        """Raise `UnrecordableError` if it suits one size only."""
+        self._check()
+        fields = ("inputs", "nodes", "result", "gradients", "version_bumps", "effects", "shared_versions")
+        changed = {name: mapped(self._lifted, getattr(graph, name)) for name in fields}
+        self._check()
+        return dataclasses.replace(graph, arithmetic=self._arithmetic, **changed)
+
+    def _check(self) -> None:
+        if not self._sizes.domain or self._sizes.domain.is_tied:
+            raise UnrecordableError(Code.KEEPS_CHANGING, "what it does with a changing size suits that size only")
+
+    def _lifted(self, value: Any) -> object:
+        kind = type(value)
+        if isinstance(value, Root):
+            return self._root(value)
+        if kind is View:
+            return self._view(value)
+        if kind is Output:
+            return dataclasses.replace(value, view=self._view(value.view))
+        if kind is Container and value not in self._containers:
+            self._containers[value] = Container(value.blank, *mapped(self._lifted, (value.items, value.attributes)))
+        return self._containers[value] if kind is Container else self._node(value) if kind is Node else value
+
+    def _root(self, root: Root) -> Root:
+        if root not in self._roots:
+            changes: dict[str, Any] = {}
+            if varies(part := self._sizes.parts.get(root.whole)):
+                changes["layout"] = layout_of(part, root.layout)  # type: ignore[arg-type]
+            if isinstance(root, Input) and root.gradient_of and self._root(root.gradient_of) is not root.gradient_of:
+                self._sizes.tie()
+            self._roots[root] = dataclasses.replace(root, **changes) if changes else root
+        return self._roots[root]
+
+    def _view(self, view: View) -> View:
+        root, part = self._root(view.root), self._sizes.parts.get(dataclasses.replace(view, requires_grad=False))
+        if part is None:
+            if root is not view.root:
+                self._sizes.tie()
+            return view
+        return View(root, layout_of(part, view.layout), part.start, view.requires_grad)
+
+    def _node(self, node: Node) -> Node:
+        args, kwargs, results, formula, writes = mapped(
+            self._lifted, (node.args, node.kwargs, node.results, node.formula, node.writes)
+        )
+        if (noted := self._sizes.arguments.get(node)) is None:
+            if any(
+                type(each) is View and varies((each.layout, each.start)) for each in leaves((args, kwargs, results))
+            ):
+                self._sizes.tie()
+        else:
+            positional = list(noted.values())[: len(args)]
+            args = tuple(map(_with_sizes, args, positional))
+            kwargs = {name: _with_sizes(each, noted[name]) for name, each in kwargs.items()}
+            formula = None if varies((args, kwargs)) else formula
+        return dataclasses.replace(node, args=args, kwargs=kwargs, results=results, formula=formula, writes=writes)
+
+
+def _with_sizes(operand: Any, noted: Any) -> object:
+    """Return a node's operand with the sizes that were noted for it."""
+    if type(operand) is Form:
+        return Form(layout_of(noted, operand.layout))
+    is_plain = all(type(each) is int for each in leaves(operand))
+    return noted if is_plain and varies(noted) else operand
