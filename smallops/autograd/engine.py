@@ -32,10 +32,12 @@ from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS
 
 _WARM_UP = 4  # passes before anything is loaded
-_MAX_PAUSE, _MISSES_PER_PAUSE = 15, 64  # a walk takes a few hundredths of a step, so stop walking when it never pays
+_MAX_PAUSE, _MISSES_PER_PAUSE = 31, 6  # a walk takes up to a third of a pass, so walk less while it does not pay
 _MAX_SEGMENTS = 4096
 _MIN_PATIENCE, _MAX_PATIENCE = 12, 200  # a plan costs about as much as a hundred passes save
 _OPS_PER_NODE = 2
+_SAVED_BY_NODE, _SAVED_BY_FUSED, _LOST_BY_NODE, _LOST_BY_STRETCH = 2, 12, 4, 3  # in microseconds
+_FORGETTING = 1 / 32
 _ELEMENTS_PER_MICROSECOND = 4000  # torch's engine adds gradients in place, where this makes new tensors
 _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 
@@ -74,28 +76,31 @@ class _Recurrence:
 
     Attributes:
         replay: Takes a segment's arguments, and returns its gradients, or None if no plan fits.
+        reliability: About what share of the latest calls a plan has fitted.
         wait: How many more times torch's nodes are to run before a plan is made.
     """
 
-    __slots__ = ("_key", "_loss", "_wiring", "has_plan", "replay", "segment", "wait")
+    __slots__ = ("_key", "_stakes", "_wiring", "has_plan", "reliability", "replay", "segment", "wait")
 
     def __init__(self, key: bytes, patience: int, segment: Segment | None) -> None:
         self._key = key
         self._wiring = segment.wiring if segment else None
         self.segment = segment
-        self._loss: int | None = None
-        self.has_plan = False
+        self._stakes: tuple[int, int] | None = None  # what a plan saves, and what is lost without one
+        self.has_plan, self.reliability = False, 0.0
         self.replay: Callable[..., Gradients | None] = lambda *_: None
         self.wait = UNLIMITED if is_opaque(key) else patience
 
-    def gain(self, its_nodes: Sequence[Node]) -> int:
+    def gain(self, its_nodes: Sequence[Node]) -> float:
         """Return roughly how many microseconds are saved by not leaving these to torch's engine."""
-        if self.has_plan:
-            return 2 * len(its_nodes)
-        if self._loss is None:
+        if self._stakes is None:
+            fused = sum(type(each) is FusedBackward for each in its_nodes)
             forms = (cpp.form_at(edge) for node in its_nodes for edge in cpp.edges_of(node) if edge[0] is not None)
-            self._loss = len(its_nodes) + sum(math.prod(each.shape) for each in forms) // _ELEMENTS_PER_MICROSECOND
-        return -self._loss
+            adding = sum(math.prod(each.shape) for each in forms) // _ELEMENTS_PER_MICROSECOND
+            others = len(its_nodes) - fused
+            self._stakes = _SAVED_BY_FUSED * fused + _SAVED_BY_NODE * others, _LOST_BY_NODE * others + adding
+        saving, loss = self._stakes
+        return saving * self.reliability - loss * (1 - self.reliability) - _LOST_BY_STRETCH
 
     def node_by_node(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
         wiring = self._wiring = self._wiring or Wiring.of_key(self._key, its_nodes)
@@ -111,6 +116,7 @@ class _Recurrence:
         self.wait = UNLIMITED
         segment.learn(its_nodes, args)
         self.has_plan = bool(segment.reason)
+        self.reliability = float(self.has_plan)
         self.replay = segment.quiet
         self.wait = _MIN_PATIENCE << 2 * len(segment.plans)
 
@@ -197,7 +203,7 @@ class Engine:
 
     def _is_worth_running(self, segments: list[_Recurrence], stretches: list[Stretch]) -> bool:
         """Outside torch's engine, a node without a plan takes longer, the more so if its tensors are large."""
-        if all(each.has_plan for each in segments):
+        if all(each.reliability == 1 for each in segments):
             return True
         balance = sum(each.gain(its[1]) for each, its in zip(segments, stretches, strict=True))
         if balance >= 0 or (self._may_plan() and any(each.wait <= 0 for each in segments)):
@@ -217,11 +223,14 @@ class Engine:
             if (results := segment.replay(*args)) is None:
                 results = segment.node_by_node(its_nodes, args)
                 borrowed.update(given)
+                segment.reliability *= 1 - _FORGETTING
                 segment.wait -= 1
                 if segment.wait < 0 and self._may_plan():
                     self._segments.plans_made += 1
                     allowance.spend(0 if self._is_asked else _price_of(its_nodes))
                     segment.make_plan(its_nodes, args)
+            elif segment.reliability < 1:
+                segment.reliability = min(segment.reliability * (1 - _FORGETTING) + 1.01 * _FORGETTING, 1)
             gradients.update(zip(given, results, strict=True))
         return borrowed
 

@@ -27,14 +27,15 @@ class Work(NamedTuple):
     instructions: int = 0  # of those that were observed
     guards: int = 0
     overhead: int = 0  # that of its ops in torch, counted in usual calls
+    needs_grad: bool = False  # whether its results do, so that their history is described and planned too
 
     @property
     def price_of_capture(self) -> int:
-        return (700 + 120 * self.ops + 7 * self.instructions + 5 * self.guards) * _US
+        return (700 + (250 if self.needs_grad else 120) * self.ops + 7 * self.instructions + 5 * self.guards) * _US
 
     @property
     def price_of_lowering(self) -> int:
-        return (700 + 200 * self.ops) * _US
+        return (700 + (600 if self.needs_grad else 200) * self.ops) * _US
 
     @property
     def saving(self) -> int:

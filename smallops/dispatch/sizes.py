@@ -28,6 +28,7 @@ class Domain:
         example: The place among them of the one that was recorded.
         serves: For each, whether all that has been done so far holds for it.
         current: Gives the place of the one that a running plan has.
+        extents: By its hash, each size that a tensor has had along a dimension, or along two together.
         claim: Whoever makes its plan takes this, since there must be only one.
         is_closed: Whether its plan has been made. Only that plan's Python uses its sizes then.
     """
@@ -37,6 +38,7 @@ class Domain:
         self.example = values.index(example)
         self.serves = np.ones(len(values), bool)
         self.current: Callable[[], int] = lambda: self.example
+        self.extents: dict[int, Size] = {}
         self.claim = threading.Lock()
         self.is_closed = False
         self.size = Size(self, np.array(values))
@@ -52,6 +54,12 @@ class Domain:
 
     def tie(self) -> None:
         self.decide(np.arange(len(self.values)))
+
+    def confirm(self, other: int) -> None:
+        """A run at another size has agreed. That says nothing of an extent which was the same in both."""
+        for table in (each.table for each in self.extents.values()):
+            if table[self.values.index(other)] == table[self.example]:
+                self.decide(table)
 
     def decide(self, table: Table) -> Any:
         """Return a table's entry for the call at hand, and rely on it."""

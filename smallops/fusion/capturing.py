@@ -64,6 +64,7 @@ class _Reading:
         self._arguments = arguments
         self._status = recorder.status
         self._conditions: Arithmetic | None = None
+        self._needs_grad = False  # whether a result does
         recorder.status.on_failure = self._on_failure
 
     def outcome(self, result: object, earlier: Draft | None) -> Outcome:
@@ -90,7 +91,8 @@ class _Reading:
         recorder, state = self._recorder, self._recorder.state
         outputs = Outputs(recorder.tracker, state, self._arguments)
         graph = self._graph(outputs, result)
-        generalizer = self._generalizer(outputs, graph)
+        self._needs_grad = any(each.needs_grad for each in outputs.tensors)
+        generalizer = self._generalizer(graph)
         general = generalizer.graph(graph) if generalizer else graph
         transcript = transcribe(general, state)
         if earlier and transcript == earlier.transcript:
@@ -117,15 +119,16 @@ class _Reading:
         has_compared = bool((self._conditions or self._conditions_so_far()).outcomes)
         recorder = self._recorder
         nodes = recorder.nodes.listed
-        work = Work(len(nodes), recorder.observer.instruction_count, state.guard_count, overhead_of(nodes))
+        counts = len(nodes), recorder.observer.instruction_count, state.guard_count, overhead_of(nodes)
+        work = Work(*counts, needs_grad=self._needs_grad)
         sizes = recorder.signature is not None, recorder.nodes.sizes.has_coincidence
         return Clues(work, status.pinned_at, status.branched_at, has_compared, *sizes)
 
-    def _generalizer(self, outputs: Outputs, graph: Graph) -> Generalizer | None:
+    def _generalizer(self, graph: Graph) -> Generalizer | None:
         recorder = self._recorder
         if not recorder.signature:
             return None
-        if any(each.needs_grad for each in outputs.tensors):
+        if self._needs_grad:
             raise UnrecordableError(Code.KEEPS_CHANGING, "a result that needs grad has a plan for each size")
         return Generalizer(recorder.nodes.sizes, recorder.tape.for_any_size(graph.arithmetic))
 
@@ -139,7 +142,7 @@ class _Reading:
     def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript) -> Captured:
         recorder, whole, history = self._recorder, graph, None
         conditions, clues = self._conditions_so_far(), self.clues()
-        if any(each.needs_grad for each in outputs.tensors):
+        if self._needs_grad:
             assert isinstance(recorder.autograd, Watcher)
             history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors)
             inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes.listed)

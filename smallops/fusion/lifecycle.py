@@ -167,6 +167,8 @@ class Lifecycle:
             try:
                 if isinstance(outcome, Repeated):
                     assert known
+                    if known.domain:
+                        known.domain.confirm(arguments.signature[known.layout.size_place])
                     move = self._on_repeated(outcome, known, is_confirmed=known is candidate)
                 elif isinstance(outcome, Captured):
                     move = self._on_captured(outcome, arguments.signature, candidate, settings)

@@ -50,7 +50,7 @@ def _each_parameter(root: Any) -> Iterator[nn.Parameter]:
 def _add_modules(module: Any, found: dict[int, Any]) -> bool:
     """Return whether they all list their members as torch's own do."""
     own = module.__dict__
-    if not isinstance(module, Module) or _naming_of(type(module)) != _STOCK_NAMING:
+    if not issubclass(type(module), Module) or _naming_of(type(module)) != _STOCK_NAMING:
         return False
     if "named_modules" in own or "named_parameters" in own or "_modules" not in own:
         return False

@@ -5,6 +5,7 @@ import random
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -111,6 +112,31 @@ def test_threads_with_a_size_each():
     assert all(map(work, (4, 5, 6, 7, 8)))
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, (9, 100, 250)))
+
+
+def padded(x):
+    return torch.cat([x, x.new_ones(32 - len(x) % 32, 3, 4)])
+
+
+def averages_over_two_dimensions(x):
+    WEIGHT.grad = None
+    (padded(x) * WEIGHT).mean((0, 1)).sum().backward()
+    return WEIGHT.grad
+
+
+WEIGHT, WIDTH = torch.ones(4, requires_grad=True), np.int64(32)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        averages_over_two_dimensions,
+        lambda x: functional.cross_entropy(scores := padded(x)[:, 0], scores.softmax(1)),
+        lambda x: (x + torch.ones(max(len(x), 32)).sum(), torch.ones(WIDTH) + 1),
+    ],
+)
+def test_an_extent_that_is_the_same_in_both_runs(program):
+    agree(lambda: program, batches(3, 4, sizes=[*range(17, 26), 40, 100, 27]), replays=1)
 
 
 def test_a_share_of_the_size():

@@ -7,6 +7,7 @@ import functools
 import random
 import sys
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -43,6 +44,8 @@ y + Categorical(logits=y).log_prob(k)[:, None]; y + Categorical(logits=y).entrop
 y.clone().mul_(y.detach().mean(0)); put(y, (slice(None), 0), {n}); put(y, 1, 0.5); put(y, slice(3), 1.0)
 y + x.numpy().sum(); y + len(y.detach().tolist()); y.scatter(1, k[:, None], 1.0); y + sum(y)
 y + F.binary_cross_entropy_with_logits(y, x.sigmoid())
+torch.cat([y, y.new_ones(16 - len(y) % 16, 4)]); y + F.cross_entropy(y, y.detach().softmax(1)); y.new_ones({n}, 4) @ w
+y + y.view(-1, 2, 2).mean((0, 1)).sum(); y + torch.ones(np.int64(8)).sum()
 """
 LINES = [each for line in (ARITHMETIC + LAYOUTS + OTHERS).splitlines() if line for each in line.split("; ")]
 NUMBERS = ["3", "8", "len(y)", "len(x)", "(y.shape[0] - 2)", "(x.numel() // 4)", "(len(y) // 2)", "min(len(x), 20)"]
@@ -72,7 +75,8 @@ def check(seed):
     ending = LEARNING if (is_learning := chance.random() < 0.5) else chance.choice(ENDINGS)
     text = "\n    ".join(["def program(x, k):", "y = x @ w", *lines, ending])
     weight = torch.linspace(-1, 1, 16, dtype=torch.float64).sin().view(4, 4).clone().requires_grad_()
-    exec(text, scope := {**vars(torch.distributions), "torch": torch, "F": functional, "w": weight, "put": put})
+    scope = {**vars(torch.distributions), "np": np, "torch": torch, "F": functional, "w": weight, "put": put}
+    exec(text, scope)
     fused = smallops.fuse(scope["program"], strict=True)
     low, step = chance.choice([(2, 1), (4, 2), (6, 6), (22, 1), (9, 2)])
     sizes = [*chance.choices(range(low, low + 9 * step, step), k=7), *chance.sample(range(40), 7)]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 
 import pytest
 import torch
@@ -101,6 +102,25 @@ def test_an_object_that_is_known_by_its_address(read):
 
 
 KNOWN = [Settings()]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda item: SCALES.get(item, 0), lambda item: item in MEMBERS, lambda item: weakref.ref(item) == REFERENCE],
+)
+def test_an_object_that_is_known_by_a_weak_reference(read):
+    fused = recorded(lambda item: X * read(item), KNOWN[0])
+    assert not fused(Settings()).any()
+
+
+SCALES, MEMBERS, REFERENCE = weakref.WeakKeyDictionary({KNOWN[0]: 2}), weakref.WeakSet(KNOWN), weakref.ref(KNOWN[0])
+
+
+def test_a_child_that_is_a_proxy():
+    net, peer = nn.Linear(2, 2), nn.Linear(2, 2)
+    net.peer = weakref.proxy(peer)
+    with smallops.accelerate():
+        assert len(list(net.parameters())) == 4
 
 
 def test_two_arguments_that_become_one():

@@ -7,6 +7,7 @@ recording to the size that it has.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -203,8 +204,11 @@ class Sizes:
         self.parts[view] = part
         for size in (*part.shape, math.prod(part.shape)):
             self._offer(size)
-        for size in filter(varies, part.shape):
+        changing = list(filter(varies, part.shape))
+        for size in changing:
             _ = size >= 2
+        for size in filter(varies, (*changing, *(a * b for a, b in itertools.combinations(changing, 2)))):
+            size.domain.extents[hash(size)] = size
         if varies(part.strides):  # whether torch can view it in another shape, or must copy it
             for outer, size, inner in zip(part.strides, part.shape[1:], part.strides[1:], strict=False):
                 _ = outer == size * inner

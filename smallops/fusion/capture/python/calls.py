@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
@@ -163,6 +164,8 @@ class Calls:
             state.contents(value)
         if issubclass(kind, types.SimpleNamespace):  # whose attributes its own operators read
             return [*attributes.read_all(state, value), *vars(value).values()]
+        if issubclass(kind, weakref.ref):  # which hashes and compares as its object does
+            return [weakref.ref.__call__(cast(Any, value))]
         if issubclass(kind, BaseException) and state.has(value):
             return [state.stored_attribute(value, "args")]
         if is_hidden and issubclass(kind, Iterator) and kind is not types.GeneratorType:

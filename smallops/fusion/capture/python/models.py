@@ -89,8 +89,8 @@ def _of_a_dict(calls: "Calls", name: str, mapping: dict[object, object], *args: 
     if not args or name not in (*LOOKING_UP, *_ASSIGNING):
         _of_a_container(calls, name, mapping, *args)
         return
-    calls.hand_over([key := args[0]])
-    is_plain = objects.is_plain_key(key)
+    is_plain = objects.is_plain_key(key := args[0])
+    calls.hand_over([key], by_address=not is_plain)
     is_new = not (name == "__setitem__" and is_plain) and state.entry(mapping, key) is ABSENT
     may_add = name == "setdefault" or (name == "__getitem__" and issubclass(type(mapping), collections.defaultdict))
     if is_new and name == "__getitem__":
