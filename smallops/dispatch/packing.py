@@ -11,7 +11,7 @@ import torch
 
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.program import FRAME, Held, Made, NewTensor, Objects, Operand, Program, RunTime, Step
-from smallops.dispatch.sizes import Domain, Size, domain_of, recorded
+from smallops.dispatch.sizes import Domain, Size, recorded
 from smallops.dispatch.values import Buffer
 from smallops.native.abi import plan as native
 from smallops.native.abi.cpython import PyBytes
@@ -99,8 +99,16 @@ class PackedOperands:
         return native.PLAN_SLOT, self._tables[key]
 
 
-def pack(program: Program | None, signature: list[int], route: str, reason: str, **scope: int) -> Plan:
-    """Return a plan. Without a program, it sends the calls to torch. Its signature may have `Size`s.
+def pack(
+    program: Program | None,
+    signature: list[int],
+    route: str,
+    reason: str,
+    domain: Domain | None = None,
+    /,
+    **scope: int,
+) -> Plan:
+    """Return a plan. Without a program, it sends the calls to torch. With a `domain`, it may have `Size`s.
 
     `scope` has the fields of `PackedPlan` that say which calls of the signature it serves, and what it saves them.
     """
@@ -126,7 +134,6 @@ def pack(program: Program | None, signature: list[int], route: str, reason: str,
             "writes": joined(native.Write.pack(slot=slot, version_bumps=bumps) for slot, bumps in program.writes),
             "constants": packed.constants,
         }
-    domain = domain_of(signature)
     plan = _for_any_size(fields, domain) if domain else Plan(array.array("q", native.PackedPlan.pack(**fields)))
     plan.route, plan.reason, plan.objects = route, reason, objects
     return plan
@@ -134,10 +141,11 @@ def pack(program: Program | None, signature: list[int], route: str, reason: str,
 
 def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
     """Add a table from which the entry fills in the words that follow the size."""
+    assert not fields["result_count"], "results are made before a variable's size is known"
     words: list[Any] = native.PackedPlan.pack(**fields)
     rows = {each: row for row, each in enumerate(dict.fromkeys(each for each in words if type(each) is Size))}
     fields = fields | {
-        "size_place": next(place for place, each in enumerate(fields["signature"]) if hash(each) == hash(domain.size)),
+        "size_place": next((at for at, each in enumerate(fields["signature"]) if hash(each) == hash(domain.size)), 0),
         "least_size": domain.values[0],
         "size_count": len(domain.values),
         "column": domain.example,

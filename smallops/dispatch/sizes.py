@@ -55,10 +55,11 @@ class Domain:
     def tie(self) -> None:
         self.decide(np.arange(len(self.values)))
 
-    def confirm(self, other: int) -> None:
+    def confirm(self, other: int | None) -> None:
         """A run at another size has agreed. That says nothing of an extent which was the same in both."""
-        for table in (each.table for each in self.extents.values()):
-            if table[self.values.index(other)] == table[self.example]:
+        column = self.values.index(other) if other and other in self.values else self.example
+        for table in (each.table for each in (self.size, *self.extents.values())):
+            if table[column] == table[self.example]:
                 self.decide(table)
 
     def decide(self, table: Table) -> Any:
@@ -139,10 +140,6 @@ for _name in ("floordiv", "mod"):
     setattr(Size, f"__r{_name}__", _arithmetic(lambda a, b, function=_function: function(b, a)))  # type: ignore[misc]
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Size, f"__{_name}__", _comparison(getattr(operator, _name)))
-
-
-def domain_of(words: Iterable[object]) -> Domain | None:
-    return next((each.domain for each in words if type(each) is Size), None)
 
 
 def varies(value: object) -> bool:

@@ -77,10 +77,14 @@ class Budget:
         """Whether a recording was cut short for want of allowance, and has yet to be tried again."""
         return self.account.min_allowance > 0
 
+    @property
+    def may_generalize(self) -> bool:
+        return self._failures_left > 0
+
     def try_to_generalize(self, signature: tuple[int, ...]) -> bool:
-        """Return whether a run is to follow a changing size. No two do at the same, so each checks the other."""
+        """Return whether a run is to follow its arguments' size. One that comes again is better served by itself."""
         has_several = len(self._settled) + self.account.unsettled >= SIZES_TO_GENERALIZE
-        if not (has_several and self._failures_left > 0) or signature in self._generalized:
+        if not has_several or signature in self._generalized:
             return False
         self._generalized.add(signature)
         return True
@@ -120,7 +124,7 @@ class Budget:
         account, signature = self.account, run.signature
         self.payments += 1
         wait = 0 if self._is_asked else _MISSES_TO_GENERALIZE
-        account.misses_for_any = account.misses + wait if self._failures_left > 0 else UNLIMITED
+        account.misses_for_any = account.misses + wait if self.may_generalize else UNLIMITED
         if len(self._refunds) > 8 * MAX_RECORDINGS:
             self._refunds.clear()
             self._set_ups.clear()

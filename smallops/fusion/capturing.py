@@ -121,22 +121,24 @@ class _Reading:
         nodes = recorder.nodes.listed
         counts = len(nodes), recorder.observer.instruction_count, state.guard_count, overhead_of(nodes)
         work = Work(*counts, needs_grad=self._needs_grad)
-        sizes = recorder.signature is not None, recorder.nodes.sizes.has_coincidence
-        return Clues(work, status.pinned_at, status.branched_at, has_compared, *sizes)
+        sizes = recorder.nodes.sizes
+        size = sizes.domain.values[sizes.domain.example] if sizes.domain else None
+        return Clues(work, status.pinned_at, status.branched_at, has_compared, size, sizes.has_coincidence)
 
     def _generalizer(self, graph: Graph) -> Generalizer | None:
         recorder = self._recorder
-        if not recorder.signature:
+        if not recorder.nodes.sizes.domain:
             return None
         if self._needs_grad:
             raise UnrecordableError(Code.KEEPS_CHANGING, "a result that needs grad has a plan for each size")
         return Generalizer(recorder.nodes.sizes, recorder.tape.for_any_size(graph.arithmetic))
 
     def _for_any_size(self, captured: Captured, graph: Graph, generalizer: Generalizer) -> Captured:
-        assert self._recorder.signature
-        circumstances, words = captured.blueprint.circumstances, self._recorder.signature.words
+        changing, circumstances = self._recorder.nodes.sizes.changing, captured.blueprint.circumstances
         circumstances = circumstances._replace(graph=generalizer.graph(circumstances.graph))
-        blueprint = captured.blueprint._replace(graph=graph, circumstances=circumstances, signature=words)
+        blueprint = captured.blueprint._replace(
+            graph=graph, circumstances=circumstances, domain=changing.domain, signature=changing.signature
+        )
         return replace(captured, blueprint=blueprint)
 
     def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript) -> Captured:

@@ -139,9 +139,11 @@ class Lifecycle:
         candidate = self.store.fitting_candidate(*arguments.call({}))
         why, broken = self._why_recorded(arguments, candidate)
         arguments.obstacle = arguments.obstacle or self._policy.vet_arguments(arguments)
-        generalizes = not (candidate and not candidate.domain) and self.budget.try_to_generalize(signature)
+        may_follow = self.budget.may_generalize and not (candidate and not candidate.domain)
+        follows_arguments = may_follow and self.budget.try_to_generalize(signature)
+        settings = self._settings()._replace(follows_arguments=follows_arguments, follows_variables=may_follow)
         try:
-            result, move = self._run(arguments, self._settings()._replace(generalizes=generalizes), candidate)
+            result, move = self._run(arguments, settings, candidate)
         except Exception:
             if not self._policy.is_asked:  # it may raise at every call
                 self.budget.pay(Run(signature, confirms=False, is_promising=False, sets_up=False))
@@ -157,8 +159,10 @@ class Lifecycle:
 
     def _run(self, arguments: Arguments, settings: Settings, candidate: Plan | None) -> tuple[object, Move]:
         """The `candidate` is the plan of an earlier run whose guards hold for this call."""
-        candidate = None if candidate and candidate.domain and not settings.generalizes else candidate
-        known = candidate or (None if settings.generalizes else self.store.fitting_dormant(*arguments.call({})))
+        if candidate and candidate.domain:
+            follows = settings.follows_arguments if candidate.layout.size_place else settings.follows_variables
+            candidate = candidate if follows else None
+        known = candidate or self.store.fitting_dormant(*arguments.call({}))
         if earlier := draft_of(known):
             earlier.guards.aim_at(arguments.objects)
         result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, earlier)
@@ -168,7 +172,7 @@ class Lifecycle:
                 if isinstance(outcome, Repeated):
                     assert known
                     if known.domain:
-                        known.domain.confirm(arguments.signature[known.layout.size_place])
+                        known.domain.confirm(outcome.clues.size)
                     move = self._on_repeated(outcome, known, is_confirmed=known is candidate)
                 elif isinstance(outcome, Captured):
                     move = self._on_captured(outcome, arguments.signature, candidate, settings)
@@ -196,8 +200,9 @@ class Lifecycle:
         first, blueprint = draft_of(candidate), captured.blueprint
         self._was_suspect = False
         self._policy.vet(captured)
-        if blueprint.signature:
+        if blueprint.domain:
             return self._on_generalized(captured, signature, candidate)
+        first = None if candidate and candidate.domain else first
         if first:
             blueprint.draft.transcript.check_against(first.transcript)
         if self.store.take_candidates(signature, blueprint.draft.transcript) and first:  # it is of another path
@@ -218,7 +223,7 @@ class Lifecycle:
             refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES
         ):
             return Move(Stage.POSTPONED, refused)
-        if refused.clues.has_new_size:  # a recording for one size may yet be made
+        if refused.clues.size:  # a recording for one size may yet be made
             if refused.outlook is not Outlook.PASSING:
                 self.budget.note_failure_to_generalize(is_final=not refused.clues.has_coincidence)
             return Move(Stage.UNSEEN, refused)

@@ -17,7 +17,7 @@ class Clues(NamedTuple):
     Attributes:
         pinned_at, branched_at: Where it first relied on a changing number's value, and on a tensor's.
         has_compared: Whether it has gone by a comparison of changing numbers.
-        has_new_size: Whether it was given one that has changed, and tried to follow that.
+        size: The changing one that it has tried to follow, if any.
         has_coincidence: Whether that happened to equal another size.
     """
 
@@ -25,7 +25,7 @@ class Clues(NamedTuple):
     pinned_at: Place | None
     branched_at: Place | None
     has_compared: bool
-    has_new_size: bool
+    size: int | None
     has_coincidence: bool
 
 

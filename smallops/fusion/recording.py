@@ -18,7 +18,7 @@ from smallops.dispatch.function import Handle
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan, pack
-from smallops.dispatch.sizes import domain_of
+from smallops.dispatch.sizes import Domain
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture.python.checker import Checker
 from smallops.fusion.checking import Footprint
@@ -94,8 +94,11 @@ class Circumstances(NamedTuple):
     argument_end: int
     types: list[type]
 
-    def only_checked(self, signature: list[int], function: Handle, route: str, reason: str) -> Plan:
-        plan = pack(lower_refusal(self.graph, self.guards, self.argument_end, function), signature, route, reason)
+    def only_checked(
+        self, signature: list[int], function: Handle, route: str, reason: str, domain: Domain | None = None
+    ) -> Plan:
+        program = lower_refusal(self.graph, self.guards, self.argument_end, function)
+        plan = pack(program, signature, route, reason, domain)
         plan.objects.append(self)
         return plan
 
@@ -106,7 +109,7 @@ class Blueprint(NamedTuple):
     Attributes:
         graph: It is before the passes.
         history: That of its results, if any need grad.
-        signature: If it is for many sizes, that of them all.
+        domain, signature: If it is for many sizes, those and the signature of them all.
     """
 
     graph: Graph
@@ -114,17 +117,18 @@ class Blueprint(NamedTuple):
     draft: Draft
     circumstances: Circumstances
     footprint: Footprint
+    domain: Domain | None = None
     signature: list[int] | None = None
 
     def candidate(self, signature: list[int], function: Handle) -> Plan:
         """Return a plan that only tells whether another call is like this one. Lowering waits for that."""
-        plan = self.circumstances.only_checked(self.signature or signature, function, "numba", "")
+        plan = self.circumstances.only_checked(self.signature or signature, function, "numba", "", self.domain)
         plan.recording = Candidate(**vars(self.draft), blueprint=self)
         return plan
 
     def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
         """`function` is a handle on the fused function. `on_slow` is called if its fused nodes do not pay."""
-        if not (domain := domain_of(self.signature or ())):
+        if not (domain := self.domain):
             return self._plan(signature, function, on_slow)
         if not domain.claim.acquire(blocking=False):
             raise UnsupportedError("another thread is making its plan")
@@ -145,7 +149,7 @@ class Blueprint(NamedTuple):
             graph = optimize(self.graph)
             lowered = lower(graph, guards, argument_end, function, unwatched, attaching, grad_mode)
         scope = {"threads": lowered.threads, "saving": self.draft.work.saving}
-        plan = pack(lowered.program, self.signature or signature, "numba", lowered.summary, **scope)
+        plan = pack(lowered.program, self.signature or signature, "numba", lowered.summary, self.domain, **scope)
         plan.objects += graph, self.circumstances
         plan.recording = Recording(
             **vars(self.draft), graph=graph, lowered=lowered, footprint=self.footprint, account=account

@@ -157,8 +157,8 @@ def test_a_cache_that_grows():
 
         return step, lambda: agent.cache
 
-    with warns_once("keeps-changing", "keep changing in shape"):
-        agree(make, batches(sizes=[4] * 30), replays=0, strict=False)
+    agree(make, batches(sizes=[4] * 30), replays=22)
+    agree(make, batches(sizes=[4] * 300), replays=30, strict=False)
 
 
 def test_a_gradient_of_a_gradient_at_another_size():

@@ -6,6 +6,7 @@ python -m tests.fuzz.sizes FIRST_SEED COUNT
 import functools
 import random
 import sys
+import types
 
 import numpy as np
 import torch
@@ -45,13 +46,15 @@ y.clone().mul_(y.detach().mean(0)); put(y, (slice(None), 0), {n}); put(y, 1, 0.5
 y + x.numpy().sum(); y + len(y.detach().tolist()); y.scatter(1, k[:, None], 1.0); y + sum(y)
 y + F.binary_cross_entropy_with_logits(y, x.sigmoid())
 torch.cat([y, y.new_ones(16 - len(y) % 16, 4)]); y + F.cross_entropy(y, y.detach().softmax(1)); y.new_ones({n}, 4) @ w
-y + y.view(-1, 2, 2).mean((0, 1)).sum(); y + torch.ones(np.int64(8)).sum()
+y + y.view(-1, 2, 2).mean((0, 1)).sum(); y + torch.ones(np.int64(8)).sum(); y + y[:, 0] @ y; y + y[:, 0] @ x[:, 1]
+torch.gru_cell(y, x, w.repeat(3, 1), w.repeat(3, 1)); torch.lstm_cell(y, (x, y), w.repeat(4, 1), w.repeat(4, 1))[0]
+torch.rnn_tanh_cell(x, y, w, w)
 """
 LINES = [each for line in (ARITHMETIC + LAYOUTS + OTHERS).splitlines() if line for each in line.split("; ")]
 NUMBERS = ["3", "8", "len(y)", "len(x)", "(y.shape[0] - 2)", "(x.numel() // 4)", "(len(y) // 2)", "min(len(x), 20)"]
 NUMBERS += ["(len(x) % 3)", "int(0.1 * len(x))", "(2 * x.size(0))"]
 ENDINGS = ["return y * 2", "return y", "return y[:, 0], len(y), y.shape"]
-LEARNING = "w.grad = None; y.sin().mean().backward(); return y.detach(), w.grad"
+LEARNING = "w.grad = None; y.square().mean().backward(); return y.detach(), w.grad"
 
 
 def put(tensor, key, value):
@@ -59,11 +62,13 @@ def put(tensor, key, value):
     return tensor
 
 
-def outcome(function, rows, seed, is_learning):
+def outcome(function, rows, seed, is_learning, state, stored):
+    """The function finds the tensors whose names are `stored` in the state, and is given the others."""
     torch.manual_seed(seed)
+    state.x, state.k = torch.randn(rows, 4, dtype=torch.float64), torch.randint(4, (rows,))
     try:
         with torch.set_grad_enabled(is_learning):
-            return function(torch.randn(rows, 4, dtype=torch.float64), torch.randint(4, (rows,))), torch.rand(())
+            return function(*(None if name in stored else getattr(state, name) for name in "xk")), torch.rand(())
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         return len(type(error).__name__)
 
@@ -73,17 +78,19 @@ def check(seed):
     chance = random.Random(seed)
     lines = [f"y = {each.format(n=chance.choice(NUMBERS))}" for each in chance.choices(LINES, k=chance.randint(1, 3))]
     ending = LEARNING if (is_learning := chance.random() < 0.5) else chance.choice(ENDINGS)
-    text = "\n    ".join(["def program(x, k):", "y = x @ w", *lines, ending])
+    taking = "x, k = (state.x if x is None else x), (state.k if k is None else k)"
+    text = "\n    ".join(["def program(x, k):", taking, "y = x @ w", *lines, ending])
+    state, stored = types.SimpleNamespace(), chance.choice(["", "", "x", "xk"])
     weight = torch.linspace(-1, 1, 16, dtype=torch.float64).sin().view(4, 4).clone().requires_grad_()
     scope = {**vars(torch.distributions), "np": np, "torch": torch, "F": functional, "w": weight, "put": put}
-    exec(text, scope)
-    fused = smallops.fuse(scope["program"], strict=True)
+    exec(text, scope := scope | {"state": state})
+    fused = smallops.fuse(scope["program"], strict=not stored)  # or ever new recordings would be an error
     low, step = chance.choice([(2, 1), (4, 2), (6, 6), (22, 1), (9, 2)])
     sizes = [*chance.choices(range(low, low + 9 * step, step), k=7), *chance.sample(range(40), 7)]
     sizes += chance.randrange(260), *chance.sample(sizes, 3)
     for call, rows in enumerate(sizes):
         try:
-            outcomes = [outcome(each, rows, call, is_learning) for each in (fused, scope["program"])]
+            outcomes = [outcome(each, rows, call, is_learning, state, stored) for each in (fused, scope["program"])]
             torch.testing.assert_close(*outcomes, rtol=1e-6, atol=1e-6, equal_nan=True)
         except (AssertionError, TypeError) as error:
             error.add_note(f"# seed {seed}, call {call} of {sizes}\n{text}")

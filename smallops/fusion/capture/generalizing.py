@@ -1,60 +1,21 @@
-"""Chooses the size that a recording follows, and afterwards turns its graph into one for any value of that."""
+"""Turns the graph of a recording that has followed a size into one for any value of that."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
-from smallops.dispatch.signature import layout_places
-from smallops.dispatch.sizes import Domain, varies
+from smallops.dispatch.sizes import varies
 from smallops.dispatch.trees import leaves, mapped
-from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.python.variables import History
-from smallops.fusion.capture.shapes import Part
 from smallops.fusion.capture.sizes import Sizes, layout_of
 from smallops.fusion.graph.arithmetic import Arithmetic
-from smallops.fusion.graph.ir import Container, Form, Graph, Input, Node, Output, Root, View
-
-
-class Signature(NamedTuple):
-    """A call's, with a `Size` for each word that follows the changing one.
-
-    Attributes:
-        place: That of the changing one itself.
-        parts: The arguments that have any such, by slot.
-    """
-
-    domain: Domain
-    words: list[Any]
-    place: int
-    parts: dict[int, Part]
-
-
-def general_signature(arguments: Arguments, history: History) -> Signature | None:
-    """The least of the sizes and strides that have had two values is followed, and so are its multiples among them."""
-    words: list[Any] = list(arguments.signature)
-    places = layout_places(words)
-    changing = [at for its in places.values() for at in its if _has_changed(history, (len(words), at), words[at])]
-    place = min(changing, key=words.__getitem__, default=0)
-    if not (changing and (domain := Domain.around(size := words[place]))):
-        return None
-    for at in (each for each in changing if not words[each] % size):
-        words[at] = words[at] // size * domain.size
-    parts = {
-        slot: Part(tuple(words[at] for at in its[::2]), tuple(words[at] for at in its[1::2]), 0)
-        for slot, its in places.items()
-    }
-    return Signature(domain, words, place, {slot: part for slot, part in parts.items() if varies(part)})
-
-
-def _has_changed(history: History, where: Hashable, value: int) -> bool:
-    return value > 1 and history.has_changed(("size", where), value)
+from smallops.fusion.graph.ir import Container, Form, Graph, Input, Node, Output, Root, Variable, View
 
 
 class Generalizer:
     """What is one object in the graphs that it is given is one in those that it returns."""
 
     def __init__(self, sizes: Sizes, arithmetic: Arithmetic) -> None:
+        sizes.meet_inputs()
         self._sizes = sizes
         self._arithmetic = arithmetic
         self._roots: dict[Root, Root] = {}
@@ -66,7 +27,16 @@ class Generalizer:
         fields = ("inputs", "nodes", "result", "gradients", "version_bumps", "effects", "shared_versions")
         changed = {name: mapped(self._lifted, getattr(graph, name)) for name in fields}
         self._check()
-        return dataclasses.replace(graph, arithmetic=self._arithmetic, **changed)
+        variables = tuple(map(self._variable, graph.variables))
+        return dataclasses.replace(graph, arithmetic=self._arithmetic, variables=variables, **changed)
+
+    def _variable(self, variable: Variable) -> Variable:
+        changing = self._sizes.changing
+        if (part := changing.parts.get(variable.slot)) is None:
+            return variable
+        slot, dim = changing.source or (None, 0)
+        form = {"sizes": part.shape, "strides": part.strides, "resizing_dim": dim + 1 if slot == variable.slot else 0}
+        return variable._replace(form={**variable.form, **form})
 
     def _check(self) -> None:
         if not self._sizes.domain or self._sizes.domain.is_tied:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from smallops.dispatch.checking import Snapshot
 from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.changing import Changing
 from smallops.fusion.capture.conversions import Conversions
 from smallops.fusion.capture.dispatch_mode import DispatchMode
 from smallops.fusion.capture.function_mode import FunctionMode
-from smallops.fusion.capture.generalizing import general_signature
 from smallops.fusion.capture.lstm import Lstms
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.numbers import Tape
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     Attributes:
         undo: If the call is a trial, this gets what is needed to take it back.
         max_price: The most that it may take of the process's allowance.
-        generalizes: Whether to follow a size that has changed.
+        follows_arguments, follows_variables: Whether to follow a size of theirs that has changed.
     """
 
     max_nodes: int
@@ -41,7 +41,8 @@ class Settings(NamedTuple):
     is_strict: bool = False
     undo: Snapshot | None = None
     max_price: int | None = None
-    generalizes: bool = False
+    follows_arguments: bool = False
+    follows_variables: bool = False
 
 
 class Recorder:
@@ -70,12 +71,9 @@ class Recorder:
 
         # Those for torch
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)
-        signature = general_signature(arguments, history)  # which also notes the sizes for the next run
-        self.signature = signature = signature if settings.generalizes else None
-        inputs = (
-            {tracker.view(arguments.tensors[slot]): each for slot, each in signature.parts.items()} if signature else {}
-        )
-        sizes = Sizes(signature and signature.domain, inputs, tracker, tape)
+        changing = Changing(arguments.signature, history, settings.follows_arguments, settings.follows_variables)
+        state.variables.on_tensor = changing.note
+        sizes = Sizes(changing, tracker, tape)
         self.nodes = nodes = Nodes(
             status, state, tracker, self.generators, self.observer, settings.max_nodes, settings.undo, sizes
         )

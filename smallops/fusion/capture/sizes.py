@@ -21,26 +21,28 @@ from smallops.dispatch.sizes import Domain, Size, recorded, varies
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture import shapes
+from smallops.fusion.capture.changing import Changing
 from smallops.fusion.capture.numbers import Tape
 from smallops.fusion.capture.shapes import Part, UnknownShapeError
 from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.graph.ir import Layout, Node, View
+from smallops.fusion.graph.ir import Input, Layout, Node, Root, View
 
 _QUERIES = {"shape", "size", "numel", "nelement"}
 # Besides those that are named like an op which has a rule or is elementwise. All are without their underscores.
 _COMPOSITES = """linear matmul softmax log_softmax reshape reshape_as view_as expand_as flatten unflatten contiguous to
 float double long int bool half type_as broadcast_tensors broadcast_to T mT data layer_norm cross_entropy nll_loss
 dropout square clip chunk narrow swapaxes movedim concat concatenate hstack vstack truediv rdiv radd rmul iadd isub imul
-itruediv and or invert getitem setitem as_tensor cpu backward grad normalize one_hot elu softplus hardtanh logsigmoid"""
+itruediv and or invert getitem setitem as_tensor cpu backward grad normalize one_hot elu softplus hardtanh logsigmoid
+gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"""
 _HARMLESS = "dim ndim ndimension dtype device layout requires_grad is_cpu is_cuda is_sparse is_nested is_floating_point"
 _FUNCTIONS = frozenset({*shapes.NAMES, *_COMPOSITES.split(), *_HARMLESS.split(), "is_complex", "is_leaf", "grad_fn"})
 _TAKING_SIZES = {"view", "reshape", "expand", "broadcast_to", "unflatten", "arange", *shapes.FACTORIES}
 # The formulas of these are the same at any size, but for a division by a count in the first few.
 _AVERAGING = frozenset(["Mean", "MseLoss", "SmoothL1Loss", "HuberLoss"])
-_NODES = """Abs Add Addcmul Addmm Alias Amax Amin Bmm Cat Clamp ClampMax ClampMin Clone Cos Div Elu Embedding Exp Expand
-Gather Gelu Hardtanh Index IndexSelect LeakyRelu Log Log1P LogSoftmax Logsumexp MaskedFill Max Maximum Min Minimum Mm
-Mul NativeLayerNorm Neg NllLoss Permute Pow Reciprocal Relu Rsqrt Rsub Select Sigmoid Silu Sin Slice Softmax Softplus
-Sqrt Squeeze Stack Sub Sum T Tanh ToCopy Transpose UnsafeView Unsqueeze View Where"""
+_NODES = """Abs Add Addcmul Addmm Alias Amax Amin Bmm Cat Clamp ClampMax ClampMin Clone Cos Div Dot Elu Embedding Exp
+Expand Gather Gelu Hardtanh Index IndexSelect LeakyRelu Log Log1P LogSoftmax Logsumexp MaskedFill Max Maximum Min
+Minimum Mm Mul Mv NativeLayerNorm Neg NllLoss Permute Pow Reciprocal Relu Rsqrt Rsub Select Sigmoid Silu Sin Slice
+Softmax Softplus Split Sqrt Squeeze Stack Sub Sum T Tanh ToCopy Transpose UnsafeSplit UnsafeView Unsqueeze View Where"""
 _FORMULAS = frozenset({*_AVERAGING, *_NODES.split()})
 
 
@@ -52,8 +54,8 @@ class Sizes:
         arguments: Those of each node that has been accounted for, by name.
     """
 
-    def __init__(self, domain: Domain | None, inputs: dict[View, Part], tracker: Tracker, tape: Tape) -> None:
-        self.domain = domain
+    def __init__(self, changing: Changing, tracker: Tracker, tape: Tape) -> None:
+        self.changing = changing
         self.parts: dict[View, Part] = {}
         self.arguments: dict[Node, dict[str, Any]] = {}
         self._tracker = tracker
@@ -61,13 +63,16 @@ class Sizes:
         self._candidates: dict[int, Any] = {}  # by its value, the one thing that an integer from torch can stand for
         self._ambiguous: set[int] = set()
         self._is_understood = False  # whether the torch function that is running is
-        self._is_on = domain is not None
-        for view, part in inputs.items():
-            self._add(view, part)
+        self._is_tied = False
+        self.meet_inputs()
+
+    @property
+    def domain(self) -> Domain | None:
+        return self.changing.domain
 
     @property
     def is_on(self) -> bool:
-        return self._is_on
+        return self.changing.domain is not None and not self._is_tied
 
     @property
     def has_coincidence(self) -> bool:
@@ -77,7 +82,15 @@ class Sizes:
     def tie(self) -> None:
         if self.domain:
             self.domain.tie()
-            self._is_on = False
+            self._is_tied = True
+
+    def meet_inputs(self) -> None:
+        for root in self._tracker.inputs:
+            self._meet(root)
+
+    def _meet(self, root: Root) -> None:
+        if type(root) is Input and root.argument in self.changing.parts and root.whole not in self.parts:
+            self._add(root.whole, self.changing.parts[root.argument])
 
     # What the function mode tells
 
@@ -99,7 +112,7 @@ class Sizes:
         changing = [each for each in tensors_in(given) if varies(self._part_of(each))]
         if changing and name not in _QUERIES and not (self._is_understood and self._is_plain(bare, args, kwargs)):
             self.tie()
-        takes_sizes = self._is_on and self._is_understood and bare in _TAKING_SIZES
+        takes_sizes = self.is_on and self._is_understood and bare in _TAKING_SIZES
         sizes = {id(each): self._tape.size_of(each) for each in given if takes_sizes and self._tape.is_symbolic(each)}
         for each in given:
             if type(each) is int and not self._tape.is_symbolic(each):
@@ -109,7 +122,7 @@ class Sizes:
         fixed = [each for each in given if type(each) is int and not self._tape.is_symbolic(each)]
         if any(each is not None and recorded(each) in (*fixed, 0, 1, -1) for each in sizes.values()):
             self.tie()
-        if not self._is_on:
+        if not self.is_on:
             return args, kwargs
         for size in (each for each in sizes.values() if each is not None):
             _ = size >= 2  # torch treats less otherwise
@@ -141,7 +154,7 @@ class Sizes:
         ):
             self.tie()
         if self.domain and self.domain.is_tied:
-            self._is_on = False
+            self._is_tied = True
 
     def _note(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object, node: Node | None) -> None:
         names = (each.name for each in op._schema.arguments)
@@ -190,6 +203,7 @@ class Sizes:
         except UnrecordableError:  # which the call is about to meet
             self.tie()
             return Part(tuple(tensor.shape), (), 0)
+        self._meet(view.root)
         if view not in self.parts:
             if varies(self.parts.get(view.root.whole)):
                 self.tie()

@@ -134,7 +134,7 @@ class PackedPlan(Struct):
 
     # A plan that serves many sizes has its words for one at a time.
     size_count: int  # zero in any other
-    size_place: int  # in the signature
+    size_place: int  # in the signature, or zero if a `Binding` has the size
     least_size: int
     column: int  # which of them it now has
     users: int  # the calls that are under way

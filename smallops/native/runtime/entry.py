@@ -27,6 +27,7 @@ from smallops.native.compiler.primitives import call_address, on_stack, out_of_l
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.runtime import journal, pool, scratch
 from smallops.native.runtime.hashing import mix, top_bits
+from smallops.native.runtime.resizing import resize
 from smallops.native.runtime.signature import read_call
 from smallops.native.runtime.steps import count_writes
 from smallops.native.runtime.turns import let_others_run
@@ -42,10 +43,6 @@ class Outcome(Struct):
 
     plan: Object
     result: Object
-
-
-class Words(Struct):
-    items: Annotated[Pointer[int], Inline(1)]
 
 
 class CallbackArguments(Struct):
@@ -199,28 +196,13 @@ def _find_plan(function: Function, frame: Frame) -> Object:
     for place in range(frame.next_plan, count):
         plan = _layout_of(plans[place])
         if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
-            differing = int(plan.size_count != 0 and not _resize(plan, signature[plan.size_place]))
+            differing = int(plan.size_place != 0 and not resize(plan, signature[plan.size_place], 0))
             for index in range(length):
                 differing |= plan.signature[index] ^ signature[index]
             if not differing and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
                 frame.next_plan = place + 1
                 return plans[place]
     return 0
-
-
-@out_of_line
-@scalar_loops
-def _resize(plan: PackedPlan, size: int) -> bool:
-    """Give a plan its words for a size, unless it does not serve that or is running at another."""
-    column = size - plan.least_size
-    if not (0 <= column < plan.size_count and plan.serves[column]):
-        return False
-    if column != plan.column and not plan.users:
-        words, values = Words(plan.address).items, plan.table + column * plan.row_count
-        for blank in range(plan.blank_count):
-            words[plan.blanks[2 * blank]] = values[plan.blanks[2 * blank + 1]]
-        plan.column = column
-    return column == plan.column
 
 
 @scalar_loops

@@ -6,12 +6,13 @@ from smallops.native.abi import cpython, tags
 from smallops.native.abi.cpython import PyList, PyObject, PyTuple, hold
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
-from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, Slot
+from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, PackedPlan, Slot
 from smallops.native.abi.state import STATE
 from smallops.native.compiler.primitives import out_of_line, scalar_loops
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, UInt8
 from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
+from smallops.native.runtime.resizing import resize
 
 # Where a binding's object is, besides the places of `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`.
 HOLDER, TUPLE_ITEM = -1, -2
@@ -29,6 +30,7 @@ class Binding(Struct):
     tag: int
     dtype: int
     rank: int  # or a tuple's length
+    resizing_dim: int  # counted from one: that whose size the plan follows
     sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]  # an array's are in bytes
 
@@ -45,7 +47,10 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
         if binding.type and kind != binding.type:
             return STALE
         if kind == STATE.tensor_type or kind == STATE.parameter_type:
-            fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag and has_form(slot.impl, binding)
+            fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag
+            if fits and binding.resizing_dim:
+                fits = resize(PackedPlan(frame.uncounted), slot.impl.sizes[binding.resizing_dim - 1], 1)
+            fits = fits and has_form(slot.impl, binding)
         else:
             fits = binding.type != 0 and _is_like(Function(function), frame, slot, binding)
         if not fits:

@@ -1,7 +1,7 @@
 """The values in Python's state that a recording does not rely on, but reads at each call as it does its arguments."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ class Variables:
     """
 
     def __init__(self, first_slot: int, history: History | None, tape: Tape) -> None:
+        self.on_tensor: Callable[[Variable], None] = lambda _: None
         self._first_slot, self._history, self._tape = first_slot, history, tape
         self.listed: list[Variable] = []
         self.objects: dict[int, Any] = {}
@@ -118,6 +119,8 @@ class Variables:
         slot = self._first_slot + len(self.listed)
         self.listed.append(Variable(source, slot, kind, holder, key, type(value), form_of(value)))
         self.objects[slot] = value
+        if type(value) is torch.Tensor and self.listed[-1].form:
+            self.on_tensor(self.listed[-1])
         for index, item in enumerate(objects.items_of(value) if type(value) is not list else ()):
             self._add(TUPLE_ITEM, slot, index, item, f"{source}[{index}]")
 
