@@ -151,7 +151,7 @@ def test_a_cached_tensor_is_made_once():
 def test_a_cache_with_an_entry_for_each_of_many_shapes():
     ramp = functools.cache(torch.arange)
     fused = smallops.fuse(lambda x: x + ramp(len(x)), strict=True)
-    for length in [*range(1, 40)] * 3:
+    for length in [*range(1, 40)] * 4:
         fused(torch.ones(length))
     with replayed():
         assert fused(torch.ones(2)).tolist() == [1, 2]

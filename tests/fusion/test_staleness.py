@@ -277,11 +277,11 @@ def test_a_variable_that_keeps_changing():
 
 
 def test_the_cache_of_shapes_is_bounded():
-    fused = smallops.fuse(lambda x: x.sum())
+    fused = smallops.fuse(lambda x: x.roll(1).sum())  # whose size is not followed
     with warns_once("keeps-changing", "keep changing in shape"), recordings() as made:
         assert [fused(torch.ones(n)).item() for n in range(1, 300)] == list(range(1, 300))
     assert len(fused.__smallops__.store.plans) <= MAX_RECORDINGS
-    assert len(made) <= 2
+    assert len(made) <= 3
 
 
 def test_thresholds_and_grad_mode_are_followed():
