@@ -22,7 +22,7 @@ PRICE, _CHEAP = 1000, 250
 _START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
 _MAX_PROMISES = 4  # the runs of one signature that may be cheap: unconfirmed ones, and those that set something up
 _PATIENCE = 200  # about what a recording costs, in calls as written
-_TRIES_TO_GENERALIZE, _MISSES_TO_GENERALIZE = 4, 24
+_TRIES_TO_GENERALIZE, _MISSES_TO_GENERALIZE, _MOST_COINCIDING = 4, 24, 8
 _SIZES_TO_WARN, _GRACE = 10, 8
 _LEAST_CAPTURE = Work(ops=50, instructions=1000, guards=1000).price_of_capture  # a smaller one is never cut short
 
@@ -61,6 +61,7 @@ class Budget:
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
         self._settled: set[tuple[int, ...]] = set()
         self._generalized: set[tuple[int, ...]] = set()
+        self._coincidences: set[int] = set()
         self._set_ups = collections.Counter[tuple[int, ...]]()
 
     @property
@@ -91,6 +92,14 @@ class Budget:
 
     def note_failure_to_generalize(self, is_final: bool = False) -> None:
         self._failures_left = 0 if is_final else self._failures_left - 1
+
+    def note_coincidence(self, size: int) -> None:
+        """A run could not tell its size from another. A cache that grows meets most such early, so those are free."""
+        if size > _MOST_COINCIDING or size in self._coincidences:
+            self.note_failure_to_generalize()
+        else:
+            self._coincidences.add(size)
+            self._set_ups.clear()
 
     @property
     def has_met_many_sizes(self) -> bool:

@@ -224,8 +224,10 @@ class Lifecycle:
         ):
             return Move(Stage.POSTPONED, refused)
         if refused.clues.size:  # a recording for one size may yet be made
-            if refused.outlook is not Outlook.PASSING:
-                self.budget.note_failure_to_generalize(is_final=not refused.clues.has_coincidence)
+            if refused.clues.has_coincidence:
+                self.budget.note_coincidence(refused.clues.size)
+            elif refused.outlook is not Outlook.PASSING:
+                self.budget.note_failure_to_generalize(is_final=True)
             return Move(Stage.UNSEEN, refused)
         was_suspect, self._was_suspect = self._was_suspect, refused.outlook is Outlook.SUSPECT
         if refused.outlook is Outlook.PASSING or (self._was_suspect and not was_suspect):

@@ -139,6 +139,10 @@ def test_an_extent_that_is_the_same_in_both_runs(program):
     agree(lambda: program, batches(3, 4, sizes=[*range(17, 26), 40, 100, 27]), replays=1)
 
 
+def test_views_that_overlap_at_one_size_only():
+    agree(lambda: lambda x: x[-1, ::2].sub_(x[2, 0]) * 1, batches(4, sizes=[5, 6, 9, 12, 10, 11, 3]), replays=0)
+
+
 def test_a_share_of_the_size():
     sizes = [10, 60, 20, 30, 40, 50, 25, 39, 100, 59]
     agree(lambda: lambda x: x.topk(int(0.1 * len(x))).values.sum(), batches(sizes=sizes), replays=0)
@@ -159,6 +163,21 @@ def test_a_cache_that_grows():
 
     agree(make, batches(sizes=[4] * 30), replays=22)
     agree(make, batches(sizes=[4] * 300), replays=30, strict=False)
+
+
+def test_a_cache_of_several_heads_that_grows_from_nothing():
+    def make():
+        layer, agent = nn.Linear(16, 32), types.SimpleNamespace(keys=torch.zeros(2, 4, 0, 4))
+
+        @torch.no_grad()
+        def step(x):
+            query, key = (each.view(2, 1, 4, 4).transpose(1, 2) for each in layer(x).chunk(2, -1))
+            agent.keys = torch.cat([agent.keys, key], 2)
+            return (query @ agent.keys.transpose(-1, -2)).softmax(-1) @ agent.keys
+
+        return step
+
+    agree(make, batches(16, sizes=[2] * 40), replays=25, strict=False)
 
 
 def test_a_gradient_of_a_gradient_at_another_size():

@@ -63,7 +63,7 @@ class Sizes:
         self._candidates: dict[int, Any] = {}  # by its value, the one thing that an integer from torch can stand for
         self._ambiguous: set[int] = set()
         self._is_understood = False  # whether the torch function that is running is
-        self._is_tied = False
+        self._is_tied = self._has_twins = False
         self.meet_inputs()
 
     @property
@@ -77,7 +77,7 @@ class Sizes:
     @property
     def has_coincidence(self) -> bool:
         """Whether a changing size happens to equal another, so that a call at another may be followed further."""
-        return bool(self._ambiguous)
+        return bool(self._ambiguous) or self._has_twins
 
     def tie(self) -> None:
         if self.domain:
@@ -173,6 +173,8 @@ class Sizes:
             return
         if not (self._is_understood if formula is None else formula in _FORMULAS):
             raise UnknownShapeError
+        if node and _reads_beside_what_it_writes(node):  # at another size they might overlap
+            raise UnknownShapeError
         if name in shapes.VIEWS:
             parts = shapes.VIEWS[name](**arguments)
         else:
@@ -213,7 +215,8 @@ class Sizes:
     def _add(self, view: View, part: Part) -> None:
         """Two views that are alike now cannot be told apart, so they must always be."""
         if view in self.parts:
-            _ = self.parts[view] == part
+            _ = _telling(self.parts[view]) == _telling(part)
+            self._has_twins |= bool(self.domain and self.domain.is_tied and not self._is_tied)
             return
         self.parts[view] = part
         for size in (*part.shape, math.prod(part.shape)):
@@ -248,6 +251,16 @@ def _size_parameters(name: str, formula: str | None) -> Iterable[str]:
     if name == "div":
         return ["other"] * (formula in _AVERAGING)
     return ["end"] if name == "arange" else ["size"]
+
+
+def _reads_beside_what_it_writes(node: Node) -> bool:
+    views = {(each.root, each.layout, each.start) for each in node.operands if type(each) is View}
+    return any(sum(root is written for root, _, _ in views) > 1 for written in node.writes)
+
+
+def _telling(part: Part) -> Part:
+    """Leave out the dimensions of one element, whose strides mean nothing."""
+    return part.along([dim for dim, size in enumerate(part.shape) if type(size) is Size or size != 1])
 
 
 def _fixed(view: View) -> Part:
