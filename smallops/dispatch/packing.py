@@ -155,9 +155,7 @@ def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
         "table": np.stack([each.table for each in rows], 1).ravel().tolist(),
         "row_count": len(rows),
     }
-    plan = Plan(
-        array.array("q", [recorded(each) if type(each) is Size else each for each in native.PackedPlan.pack(**fields)])
-    )
+    plan = Plan(array.array("q", recorded(native.PackedPlan.pack(**fields))))
     plan.domain, layout = domain, plan.layout
     domain.current = lambda: layout.column  # only while the plan runs
     plan.signature = recorded(fields["signature"])

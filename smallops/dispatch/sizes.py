@@ -130,11 +130,7 @@ def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Size, object],
     return method
 
 
-for _name in ("add", "sub", "mul"):
-    _function = getattr(operator, _name)
-    setattr(Size, f"__{_name}__", _arithmetic(_function))
-    setattr(Size, f"__r{_name}__", _arithmetic(lambda a, b, function=_function: function(b, a)))  # type: ignore[misc]
-for _name in ("floordiv", "mod"):
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
     _function = np.errstate(divide="ignore")(getattr(operator, _name))  # a zero is for a value that is ruled out
     setattr(Size, f"__{_name}__", _arithmetic(_function))
     setattr(Size, f"__r{_name}__", _arithmetic(lambda a, b, function=_function: function(b, a)))  # type: ignore[misc]

@@ -137,7 +137,7 @@ class Tape:
         self._operations.append(
             Operation(place := self._add(result), function, places, may_raise or may_warn, may_warn)
         )
-        if not (may_warn or is_numpys) and self._tables.keys() & places:
+        if not is_numpys and self._tables.keys() & places:
             self._tabulate(place, function, places)
         return self._tracked(place)
 

@@ -114,17 +114,15 @@ class Sizes:
             self.tie()
         takes_sizes = self.is_on and self._is_understood and bare in _TAKING_SIZES
         sizes = {id(each): self._tape.size_of(each) for each in given if takes_sizes and self._tape.is_symbolic(each)}
-        for each in given:
-            if type(each) is int and not self._tape.is_symbolic(each):
-                self._offer(each)
-            elif sizes.get(id(each)) is not None:
-                self._offer(sizes[id(each)])
         fixed = [each for each in given if type(each) is int and not self._tape.is_symbolic(each)]
-        if any(each is not None and recorded(each) in (*fixed, 0, 1, -1) for each in sizes.values()):
+        followed = [each for each in sizes.values() if each is not None]
+        for each in (*fixed, *followed):
+            self._offer(each)
+        if any(recorded(each) in (*fixed, 0, 1, -1) for each in followed):
             self.tie()
         if not self.is_on:
             return args, kwargs
-        for size in (each for each in sizes.values() if each is not None):
+        for size in followed:
             _ = size >= 2  # torch treats less otherwise
         return mapped(lambda each: each if sizes.get(id(each)) is None else self._tape.plain(each), (args, kwargs))
 

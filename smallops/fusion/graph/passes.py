@@ -52,10 +52,9 @@ def fold_constants(graph: Graph) -> Graph:
     needed, nodes, roots = _changed_roots(graph) | graph.escaping, [], dict[Root, Root]()
     for node in (each.substituted(roots) for each in graph.nodes):
         is_known = all(isinstance(root, Constant) for root in node.reads) and Symbol not in map(type, node.operands)
-        can_go = not node.varies and all(
-            root not in needed and root.layout.nbytes <= _MAX_FOLDED_BYTES for root in node.makes
-        )
-        if is_known and can_go and _is_pure(node) and (constants := _evaluated(node)) is not None:
+        are_spare = (root not in needed and root.layout.nbytes <= _MAX_FOLDED_BYTES for root in node.makes)
+        can_go = is_known and not node.varies and all(are_spare)
+        if can_go and _is_pure(node) and (constants := _evaluated(node)) is not None:
             roots |= constants
         else:
             nodes.append(node)
