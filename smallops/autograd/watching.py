@@ -96,7 +96,8 @@ class Watcher:
         state, source = self._state, "the hooks of a parameter"
         has_hooks = startup.builtin(leaf_has_hooks, None)
         state.keep_tensors_apart(leaves)
-        for leaf in leaves:
+        found = {id(each.tensor) for each in self._tracker.inputs.values()}
+        for leaf in (each for each in leaves if id(each) in found):  # and not made by `detach`
             if state.is_argument(leaf):
                 state.slots.guard_stored(leaf, "is_leaf", True)
             elif type(leaf) is not torch.nn.Parameter:  # a tensor with a history could take its place

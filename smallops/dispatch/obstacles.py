@@ -29,6 +29,7 @@ class Code(enum.StrEnum):
     COMPILED_CALL = "compiled-call"
     HIDDEN_STATE = "hidden-state"
     STATE_CHANGE = "state-change"
+    KEEPS_ALIVE = "keeps-alive"
     RESULT = "result"
     ERROR = "error"
     WARNING = "warning"

@@ -218,8 +218,6 @@ class _Reading:
                 guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", 0, grad, f"{state.source(holder)}.grad"))
         graph = Graph(tuple(tracker.inputs), arithmetic, variables=state.listed_variables())
         checker = Checker([*state.argument_guards(), *guards], state.holdings)
-        if not self._status.is_asked and (kept := state.holdings.what_would_stay_alive()):
-            raise UnrecordableError(Code.SIDE_EFFECT, f"a recording of it would keep {kept} alive")
         return Circumstances(graph, checker, arguments.end, arguments.types)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -81,7 +82,8 @@ class Kernel(Reloadable):
             return self._run_and_learn(version, args, viewed, counts_writes=not _is_excluded(_COUNTING_KEY))
         names = recorder.call_unwatched(self._compile, version, args)
         written = [tensor for name, tensor in version.tensors(args) if name in names]
-        result = recorder.call_out(self._name, self._step, args, written)
+        step = types.MethodType(Kernel._step, weakref.proxy(self))  # a guard notices if the program drops it
+        result = recorder.call_out(self._name, step, args, written)
         if version.may_return_more(leaves(result)):
             recorder.give_up(Code.RESULT, "a kernel returns None or an empty list where another call may return more")
         return result

@@ -1,6 +1,6 @@
 """A recording relies on the way to a NumPy array and on what that holds, never on the array itself."""
 
-import functools
+import collections
 import types
 
 import numpy as np
@@ -199,16 +199,17 @@ def test_a_tensor_of_a_view_with_gaps():
 
 @pytest.mark.parametrize("is_in_sight", [True, False])
 def test_under_accelerate(is_in_sight):
-    def scale(_, __, result, array=None):
-        return result * float((agent.array if array is None else array).max())
+    def scale(_, __, result):
+        return result * float((agent.array if is_in_sight else queue[0]).max())
 
     agent = patching.Agent()
     agent.array = np.ones(2)
-    hook = agent.body.register_forward_hook(scale if is_in_sight else functools.partial(scale, array=agent.array))
+    queue = collections.deque([agent.array])
+    agent.body.register_forward_hook(scale)
     with patching.impatient():
         patching.warm(lambda: agent(patching.X))
         with recordings() as made:
             assert ("Agent.forward" in patching.replayed(lambda: agent(patching.X))) == is_in_sight
         assert not made
-        hook.remove()
+        queue.clear()
         agent.array.resize(1000)

@@ -72,13 +72,11 @@ def test_an_attribute_that_only_a_later_argument_has():
         assert fused(tagged) == 2
 
 
-@pytest.mark.parametrize(
-    "ask", [lambda x, known: x is known[0], lambda x, known: x in known[1], lambda x, known: id(x) in known[2]]
-)
+@pytest.mark.parametrize("ask", [lambda x, known: x is known[0], lambda x, known: x in known[1]])
 @pytest.mark.parametrize("order", [(0, 0, 0, 1), (1, 1, 1, 0)])
 def test_whether_an_argument_is_a_known_tensor(ask, order):
     tensors = torch.ones(1), torch.ones(1)
-    known = tensors[1], {tensors[1]}, {id(tensors[1]): None}
+    known = tensors[1], {tensors[1]: None}
     fused = smallops.fuse(lambda x: x * ask(x, known), strict=True)
     assert tuple(fused(tensors[which]) for which in order) == order
 

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import gc
+import threading
 import types
 import weakref
 
@@ -22,6 +24,7 @@ from tests.patching import support as patching
 pytestmark = pytest.mark.native
 
 X = torch.ones(2)
+PART = contextvars.ContextVar("part")
 Pair = collections.namedtuple("Pair", "first second")
 
 
@@ -36,6 +39,34 @@ def closure(part):
 
 def with_a_default(part):
     return lambda x, part=part: part(x)
+
+
+def in_a_local(part):
+    local = threading.local()
+    local.part = part
+    return local
+
+
+def in_a_context(part):
+    PART.set(part)
+    return PART
+
+
+def cached(part, maxsize=8):
+    """Only the cache has it."""
+    function = functools.lru_cache(maxsize)([part].pop)
+    function()
+    return function
+
+
+def as_a_key_of_a_cache(part):
+    function = functools.lru_cache(lambda _: 2)
+    function(part)
+    return part, function
+
+
+def parametrized(layer):
+    return nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
 
 
 # How a program may keep a layer, and then use it.
@@ -58,6 +89,25 @@ WAYS = [
     (functools.partial, lambda kept, x: kept(x)),
     (closure, lambda kept, x: kept(x)),
     (with_a_default, lambda kept, x: kept(x)),
+    (lambda layer: with_a_default(layer.weight.mv), lambda kept, x: kept(x)),
+    (lambda layer: lambda x, *, weight=layer.weight: weight @ x, lambda kept, x: kept(x)),
+    (lambda layer: functools.partial(torch.mv, layer.weight), lambda kept, x: kept(x)),
+    (lambda layer: functools.partial(torch.mul, other=layer.weight.detach()), lambda kept, x: kept(x)),
+    (lambda layer: in_a_local(layer.weight), lambda kept, x: kept.part @ x),
+    (lambda layer: cached(layer.weight), lambda kept, x: kept() @ x),
+    (lambda layer: cached(layer.weight, None), lambda kept, x: kept() @ x),
+    (as_a_key_of_a_cache, lambda kept, x: x * kept[1](kept[0])),
+    (lambda layer: {layer: 2, "layer": layer}, lambda kept, x: x * kept[kept["layer"]]),
+]
+
+# A recording could not come to these without keeping them.
+HIDDEN_WAYS = [
+    (lambda layer: collections.deque([layer]), lambda kept, x: kept[0](x)),
+    (lambda layer: {layer.weight}, lambda kept, x: sum(each @ x for each in kept)),
+    (lambda layer: frozenset([layer.weight]), lambda kept, x: sum(each @ x for each in kept)),
+    (lambda layer: layer.weight, lambda kept, x: x * (id(kept) > 0)),
+    (lambda layer: layer.weight, lambda kept, x: {kept: x + 1}),
+    (lambda layer: (layer, {}), lambda kept, x: kept[1].update({kept[0]: 1})),
 ]
 
 
@@ -84,6 +134,74 @@ def test_what_is_replaced_dies_at_once(keep, use, calls):
                     assert_close(fused(X), use(holder.kept, X) + 1)
             holder.kept = None
             assert memory() is None
+
+
+@pytest.mark.parametrize(("keep", "use"), HIDDEN_WAYS)
+def test_what_would_stay_alive_is_not_recorded(keep, use):
+    layer, memory = watched_layer()
+    holder, fused = types.SimpleNamespace(kept=keep(layer)), smallops.fuse(lambda x: use(holder.kept, x))
+    with collector_paused(), warns_once("keeps-alive"):
+        for _ in range(4):
+            fused(X)
+        layer = holder.kept = None
+        assert memory() is None
+
+
+@pytest.mark.parametrize(
+    ("keep", "use", "drop"),
+    [
+        (in_a_context, lambda kept, x: kept.get() @ x, lambda kept: kept.set(None)),
+        (in_a_local, lambda kept, x: kept.part @ x, lambda kept: vars(kept).clear()),
+        (cached, lambda kept, x: kept() @ x, lambda kept: kept.cache_clear()),
+        (with_a_default, lambda kept, x: kept.__defaults__[0] @ x, lambda kept: setattr(kept, "__defaults__", None)),
+    ],
+)
+def test_what_a_lasting_holder_drops_dies_at_once(keep, use, drop):
+    layer, memory = watched_layer()
+    kept = keep(layer.weight)
+    with collector_paused():
+        fused = recorded(lambda x: use(kept, x), X)
+        with replayed():
+            assert_close(fused(X), layer(X))
+        del layer
+        drop(kept)
+        assert memory() is None
+
+
+def test_a_parametrized_layer_dies():
+    layer, memory = watched_layer()
+    holder = types.SimpleNamespace(layer=parametrized(layer))
+    fused = recorded(lambda x: holder.layer(x), X)
+    with replayed():
+        assert_close(fused(X), layer(X))
+    layer = holder.layer = None
+    gc.collect()  # its class refers to it
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_kernel_dies():
+    holder = types.SimpleNamespace(kernel=smallops.kernel(lambda x: x * 2))
+    fused, kernel = recorded(lambda x: holder.kernel(x), X), weakref.ref(holder.kernel)
+    holder.kernel = torch.neg
+    assert kernel() is None
+    assert_close(fused(X), -X)
+
+
+def test_an_argument_dies_though_the_call_differentiated_an_alias():
+    fused = smallops.fuse(lambda x: torch.autograd.grad((x := x.detach().requires_grad_()).sum(), x), strict=True)
+    for _ in range(4):
+        memory = weakref.ref(array := np.ones(2))
+        fused(torch.from_numpy(array))
+        del array
+        assert memory() is None
+
+
+def test_a_partial_whose_state_is_set():
+    scale = functools.partial(torch.mul, 2)
+    fused = recorded(lambda x: scale(x), X)
+    scale.__setstate__((torch.add, (2,), {}, None))
+    assert_close(fused(X), X + 2)
 
 
 def test_what_a_call_has_stored_returned_and_appended_to():
@@ -206,10 +324,10 @@ def test_containers_that_become_one_and_then_two():
     [
         (lambda weight: functools.partial(torch.mul, weight), lambda kept, _: kept(2)),
         (lambda weight: weight.mul, lambda kept, _: kept(2)),
-        (lambda weight: collections.deque([weight]), lambda kept, _: kept[0]),
         (lambda weight: lambda weight=weight: weight, lambda kept, _: kept()),
-        (lambda weight: {weight}, lambda kept, weight: weight in kept),
-        (lambda weight: frozenset([weight]), lambda kept, weight: weight in kept),
+        (in_a_local, lambda kept, _: kept.part),
+        (in_a_context, lambda kept, _: kept.get()),
+        (cached, lambda kept, _: kept()),
         (lambda weight: {weight: 1}, lambda kept, weight: kept.get(weight, 5)),
         (lambda weight: (weight,), lambda kept, weight: kept[0] is weight),
     ],
@@ -296,7 +414,7 @@ def in_a_deque(agent):
 
 
 @pytest.mark.parametrize("prepare", [keyed_by_a_layer, in_a_partial, in_a_cache, in_a_deque])
-def test_accelerate_declines_what_would_keep_an_agent_alive(prepare):
+def test_accelerate_keeps_no_agent_alive(prepare):
     def run():
         prepare(agent := patching.Agent())
         patching.warm(lambda: agent(patching.X))
@@ -349,13 +467,6 @@ def test_a_finalizer_loses_no_update():
     with replayed():
         fused(X)
     assert holder.count == 105
-
-
-def test_a_parameter_that_is_a_key_of_the_result():
-    layer = nn.Linear(2, 2)
-    fused = recorded(lambda x: {layer.bias: x + 1}, X)
-    layer.bias = nn.Parameter(torch.zeros(2))
-    assert layer.bias in fused(X)
 
 
 def test_a_parameter_that_is_a_key_of_a_cache():

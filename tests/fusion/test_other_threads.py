@@ -268,6 +268,18 @@ def test_another_threads_draw_is_not_rewound(midway, draw):
     assert smallops.explain(fused, X).route == "torch"  # or it would keep only the draws that take its path
 
 
+def test_a_draw_of_uncertain_length_before_a_branch_runs_as_written_beside_threads():
+    fused = smallops.fuse(lambda x: (torch.poisson(x), 1 if x > 0 else 2), strict=True)
+    for _ in range(4):
+        fused(X)
+    if len(sys._current_frames()) == 1:
+        assert smallops.explain(fused, X).route == "numba"
+    with ThreadPoolExecutor(1) as pool, smallops.profile() as profile:
+        pool.submit(int).result()
+        fused(X)
+    assert profile.routes["numba"] == 0
+
+
 def test_the_first_recording_of_a_process_loses_no_update():
     program = """
         import sys, threading, torch, smallops

@@ -73,7 +73,8 @@ class Outputs:
             place = Place(kinds.LENGTH, container)
             for item in self._stored(each.items, each.change):
                 yield Effect(f"{each.change.source}.append", each.base.append, (container, item), place)
-        yield from (Effect("", touch) for touch in state.touches.values())
+        for touch, args in state.touches.values():
+            yield Effect("", touch, tuple(self.describe(each, "the key of a cache") for each in args))
 
     def _list_changes(self, slot: int, items: list[object]) -> Iterator[Effect]:
         """Only the items of an argument that differ are assigned, since other threads may change the rest."""

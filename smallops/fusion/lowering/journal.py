@@ -72,7 +72,10 @@ class JournalLowering:
         while self._unsealed:
             self._builder.run(backups.seal, FRAME, self._unsealed.pop())
         if node.draws:
-            appetite = Held(bytearray(marks.Appetite.nbytes)) if _is_steady_in_torch(node, choice) else 0
+            is_steady = _is_steady_in_torch(node, choice)
+            if not (is_steady or choice.program):  # another thread's draw could not be told from the node's
+                self.shuns_threads[0] = True
+            appetite = Held(bytearray(marks.Appetite.nbytes)) if is_steady else 0
             self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], appetite)
 
     def _back_up(self, view: View, is_sparse: bool) -> None:

@@ -21,7 +21,7 @@ CLASS_ATTRIBUTES = 6  # those that the tuple `key` names, to be the objects whos
 ATTRIBUTE = 7  # one that C code stores, such as a slot
 KEY = 8  # like `ENTRY`, whatever the value
 CONTAINS = 9  # like `LOOKUP`, to find any value
-QUERY = 10  # what `key`, a native function that cannot fail, returns for it
+QUERY = 10  # what `key`, a function that runs no Python, returns for it
 ARRAY = 11  # a NumPy array, to have the dtype `key` and to be as the `ArrayImage` in the bytes `expected` says
 INSTANCE_DICT = 12  # like `FIELD`, for a dict that CPython may have yet to make
 SUBJECT = (
@@ -219,18 +219,14 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
             same = same and member == Word(guard.expected + index * WORD).value
         return same
     elif (kind == ATTRIBUTE) | (kind == ARGUMENT_STORED):
-        found = cpython.get_attribute(holder, key)
-        if not found:
-            cpython.clear_error()
-        is_stored = not (found and guard.expected_class) or PyObject(found).references > 1  # or it is about to die
-        same = is_stored and _accepts(found, guard.expected, guard.expected_class, frame, table)
-        cpython.decref(found)
-        return same
+        return _accepts_and_drops(cpython.get_attribute(holder, key), guard, frame, table)
     elif (kind == QUERY) | (kind == ARGUMENT_QUERY):
         cells[0] = holder
+        collecting = cpython.pause_collector()
         found = cpython.vectorcall(key, cells, 1, 0)
-        cpython.decref(found)  # it is only compared by its address
-        return found == _object(guard.expected, frame)
+        if collecting:
+            cpython.resume_collector()
+        return _accepts_and_drops(found, guard, frame, table)
     elif kind == ARRAY:
         image = ArrayImage(PyBytes(_object(guard.expected, frame)).content.address)
         return PyArray(holder).descriptor.address == key and _fits(PyArray(holder), image)
@@ -244,6 +240,16 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
     else:
         found = holder
     return _accepts(found, guard.expected, guard.expected_class, frame, table)
+
+
+def _accepts_and_drops(found: Object, guard: PackedGuard, frame: Frame, table: Table) -> bool:
+    """It is given a new reference, or null with an exception set."""
+    if not found:
+        cpython.clear_error()
+    is_stored = not (found and guard.expected_class) or PyObject(found).references > 1  # or it is about to die
+    same = is_stored and _accepts(found, guard.expected, guard.expected_class, frame, table)
+    cpython.decref(found)
+    return same
 
 
 def _object(operand: int, frame: Frame) -> Object:

@@ -1,5 +1,6 @@
 """What Python's own rules for attributes read and write. Any Python code that they lead to is observed as it runs."""
 
+import operator
 import threading
 import types
 from typing import Any
@@ -19,6 +20,7 @@ NextStep = tuple[object, tuple[object, ...]] | None  # a callable that the rules
 _FORM_OF_AN_ARRAY = ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes", "__class__")
 _PLACE_OF_AN_ARRAY = ("data", "ctypes", "__array_interface__", "__array_struct__")
 _STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_RUN_BY_A_LOCAL = ("__init__", "__getattribute__")  # as a thread asks for its dict
 
 
 def read(state: State, holder: Any, name: str) -> NextStep:
@@ -112,6 +114,8 @@ def own_dict(state: State, holder: Any) -> dict[Any, object] | None:
         return state.class_dict(holder)
     if issubclass(type(holder), threading.local):
         source = f"{state.source(holder)}.__dict__"
+        if all(state.special_method(holder, name) is getattr(threading.local, name) for name in _RUN_BY_A_LOCAL):
+            return state.ask(holder, operator.attrgetter("__dict__"), source)
         return state.result(holder, threading.local.__getattribute__, (holder, "__dict__"), source)
     return state.instance_dict(holder)
 

@@ -229,9 +229,8 @@ class Calls:
             self.hand_over((args, kwargs), freely=True)
             return self.resolve(function._implementation, args, kwargs)
         if issubclass(kind, NativeFunction):  # within a mode, the entry passes the call on
-            return self.resolve(
-                state.find(function.__smallops__.reference, state.source(function), until_named=True), args, kwargs
-            )
+            reference, source = function.__smallops__.reference, state.source(function)
+            return self.resolve(state.find(reference, source, until_named=True, owner=function), args, kwargs)
         if hasattr(kind, "_numba_type_"):
             models.compiled_by_numba(self, function, args, kwargs)
             return Resolved(ABSENT, args, kwargs)

@@ -84,7 +84,7 @@ class Checker:
         refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
         table.close(holdings.references.values() if holdings else (), refresh)
         if holdings:
-            holdings.kept += table.held()
+            holdings.check(table.held())
         self._fixed.clear()
 
     def __iter__(self) -> Iterator[Guard]:
@@ -156,7 +156,7 @@ class Checker:
             fields = table.cell_of(holder), table.cell_of(key), 0, members, 0
         else:
             subject = table.cell_of(holder)
-            fields = subject, *(found(key) if kind in _BY_POSITION else (table.keep(key), 0)), *found(expected)
+            fields = subject, *(found(key) if kind in _BY_POSITION else (table.cell_of(key), 0)), *found(expected)
         if kind == native.FIELD and self._follows and objects.is_instance_dict(holder, position):
             kind = native.INSTANCE_DICT
         guards.append(guard)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smallops.native.abi.search import offset_of
+from smallops.native.abi.search import offset_of, word_at
+from smallops.native.compiler.structs import WORD
 from smallops.native.runtime import guards as kinds
 
 ABSENT: Any = object()
@@ -47,6 +48,12 @@ def of_array(item: Any, source: str, with_elements: bool) -> Guard:
     words = flags, view.ndim, view.itemsize, view.size * with_elements, *view.shape, *view.strides
     image = array.array("q", words).tobytes() + (view.tobytes() if with_elements else b"")
     return Guard(kinds.ARRAY, item, dtype, 0, image, source)
+
+
+def offsets_of(part: object, wrapper: object) -> list[int]:
+    """Return where a compiled object has pointers to another."""
+    offsets = range(object.__basicsize__, type(wrapper).__basicsize__, WORD)
+    return [each for each in offsets if word_at(id(wrapper) + each) == id(part)]
 
 
 @functools.cache

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.graph.references import Reference
 
 _MAX_SEARCHED = 20_000  # objects
@@ -20,7 +22,6 @@ class Holdings:
         owners: By id, what some objects are part of for life.
         fixed: By id, those for which no other will do, since the call comes to them unguarded or takes their `id`.
         compared: By id, those whose identity it has compared with that of others.
-        kept: Those that the recording keeps alive after all.
     """
 
     def __init__(self, source_of: Callable[[object], str]) -> None:
@@ -29,7 +30,7 @@ class Holdings:
         self.owners: dict[int, object] = {}
         self.fixed: dict[int, object] = {}
         self.compared: dict[int, object] = {}
-        self.kept: list[object] = []
+        self._is_refused = False
 
     def refer(self, item: object) -> Reference:
         if id(item) not in self.references:
@@ -38,24 +39,31 @@ class Holdings:
 
     def keep(self, item: object) -> None:
         """Note that the graph has this very object in it, as it has the keys of dicts."""
+        self.check([item])
         self.fixed[id(item)] = item
-        self.kept.append(item)
 
     def let_go(self) -> None:
-        """Empty the references for which no table was made. A graph has cycles, so it outlasts the call."""
+        """Empty the references for which no table is in use. A graph has cycles, so it outlasts the call."""
         for reference in self.references.values():
-            if not reference.cell:
+            if self._is_refused or not reference.cell:
                 reference.get = lambda: None
 
-    def what_would_stay_alive(self) -> str | None:
+    def check(self, kept: list[object]) -> None:
+        """Raise `UnrecordableError` if the program could tell that a recording keeps some objects alive."""
+        if name := self._what_would_stay_alive(kept):
+            self._is_refused = True
+            raise UnrecordableError(Code.KEEPS_ALIVE, f"a recording of it would keep {name} alive")
+
+    def _what_would_stay_alive(self, kept: list[object]) -> str | None:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
-        found, seen = list(self.kept), set[int]()
+        found, seen = list(kept), set[int]()
         for item in found:  # it grows meanwhile
             if issubclass(type(item), torch.nn.Module | torch.Tensor | np.ndarray | np.void | torch.Generator):
-                return f"a {type(item).__name__}"
+                source, kind = self._source_of(item), f"a {type(item).__name__}"
+                return kind if source == kind else f"`{source}`"
             if len(seen) > _MAX_SEARCHED:
                 return "thousands of objects"
-            if id(item) not in seen:
+            if type(item) not in PLAIN_ATOMS and id(item) not in seen:
                 seen.add(id(item))
                 found += _held_by(item)
         return None

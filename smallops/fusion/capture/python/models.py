@@ -4,7 +4,6 @@ import abc
 import collections
 import contextvars
 import functools
-import gc
 import itertools
 import logging
 import operator
@@ -20,12 +19,10 @@ import numpy as np
 import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
-from smallops.fusion.capture.python import allowed, attributes, objects
+from smallops.fusion.capture.python import allowed, attributes, caches, objects
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.locations import Location
 from smallops.fusion.capture.python.state import State
-from smallops.native.abi.cpython import object_at
-from smallops.native.abi.search import offset_of, word_at
 from smallops.native.runtime import guards as kinds
 
 if TYPE_CHECKING:
@@ -41,6 +38,7 @@ _SHALLOW = {*_STORING, "__iter__", "__reversed__", "__len__", "__getitem__", "ke
 _SHALLOW |= {"reverse", "rotate"}
 # These only tell which line to blame. Whether anything has changed is judged by the guards.
 _CHANGING = {*_STORING, "add", "discard", "extend", "move_to_end", "remove", "reverse", "rotate", "sort", "update"}
+_UNSET = object()
 
 
 # Methods
@@ -167,14 +165,13 @@ def compiled_by_numba(calls: "Calls", function: object, args: tuple[object, ...]
         raise UnrecordableError(
             Code.COMPILED_CALL, f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`"
         )
-    if calls.state.has(function) and (version := getattr(function, "current_version", None)):
-        calls.state.result(function, version, (), calls.name(function))  # which decides its defaults and its writes
+    if calls.state.has(function) and (version := getattr(type(function), "current_version", None)):
+        calls.state.result(function, version, (function,), calls.name(function))  # it decides defaults and writes
 
 
 def _accessor(name: str, calls: "Calls", member: property, holder: object, *value: object) -> None:
     accessor = objects.stored_attribute(member, name)
     if accessor is not None and holder is not None:
-        accessor = calls.state.find(accessor, name) if calls.state.has(member) else accessor
         calls.call(accessor, (holder, *value) if name == "fset" else (holder,), {})
 
 
@@ -230,62 +227,12 @@ def _dereference(calls: "Calls", reference: Any) -> None:
 
 
 def _context_variable(calls: "Calls", variable: Any, *_: object) -> None:
-    calls.state.result(variable, variable.get, (ABSENT,), f"{calls.state.source(variable)}.get()")
+    calls.state.ask(variable, operator.methodcaller("get", _UNSET), f"{calls.state.source(variable)}.get()")
 
 
 def _set_context_variable(calls: "Calls", variable: object, _: object) -> None:
     _context_variable(calls, variable)
     calls.state.write(variable, None)
-
-
-def _cached(calls: "Calls", function: Any, /, *args: object, **kwargs: object) -> None:
-    """A hit depends on the cache alone. A replay makes it again if that decides which entry will be evicted."""
-    state = calls.state
-    args, kwargs = calls.tape.pinned((args, kwargs))
-    if not state.has(function):
-        return
-    cache, mark = _cache_of(function)
-    key = _cache_key(args, kwargs, mark, function.cache_parameters())
-    for each in filter(state.is_argument, (*args, *kwargs.values())):
-        state.find(each, "an argument")
-    state.holdings.keep((function, *args, *kwargs.values()))
-
-    is_bounded = function.cache_parameters()["maxsize"] is not None
-
-    def peek() -> object:
-        entry = cache.get(key, ABSENT)
-        return object_at(word_at(id(entry) + _cached_result_offset())) if is_bounded and entry is not ABSENT else entry
-
-    if is_bounded:
-        state.repeat((id(function), key), lambda: key in cache and function(*args, **kwargs))
-    source = f"{state.source(function)}({'...' if args or kwargs else ''})"
-    if state.result(function, peek, (), source, key) is ABSENT:
-        state.write(function, key, by_library=True)
-        calls.caches_results = True
-        calls.call(state.find(function.__wrapped__, source), args, kwargs)
-
-
-def _cache_of(function: object) -> tuple[dict[object, object], object]:
-    """Return its entries, and what comes between the positional arguments and the others in a key."""
-    held = gc.get_referents(function)[::-1]
-    cache = next(each for each in held if type(each) is dict and each is not vars(function))
-    return cache, next(each for each in held if type(each) is object)
-
-
-@functools.cache
-def _cached_result_offset() -> int:
-    """Return where an entry of a bounded cache keeps its result. Calling for that would count as a use."""
-    function = functools.lru_cache(1)(bytearray)
-    result = function()
-    [entry] = _cache_of(function)[0].values()
-    return offset_of("a cached result", id(result), id(entry), type(entry).__basicsize__)
-
-
-def _cache_key(args: tuple[object, ...], kwargs: dict[str, object], mark: object, options: dict[str, object]) -> object:
-    key = (*args, *[mark] * bool(kwargs), *(each for pair in kwargs.items() for each in pair))
-    if options["typed"]:
-        return (*key, *map(type, (*args, *kwargs.values())))
-    return key[0] if len(key) == 1 and type(key[0]) in (int, str) else key
 
 
 def _set_state(calls: "Calls", generator: torch.Generator, state: object) -> None:
@@ -318,7 +265,7 @@ MODELS: dict[object, Callable[..., None]] = {
     weakref.ref.__call__: _dereference,
     contextvars.ContextVar.get: _context_variable,
     **dict.fromkeys((contextvars.ContextVar.set, contextvars.ContextVar.reset), _set_context_variable),
-    objects.CACHED_FUNCTION.__call__: _cached,
+    objects.CACHED_FUNCTION.__call__: caches.call,
     torch.Generator.get_state: lambda calls, generator: calls.generators.get_state(generator),
     torch.Generator.set_state: _set_state,
 }

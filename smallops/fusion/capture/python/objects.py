@@ -29,6 +29,7 @@ DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), t
 DICT_VIEWS += tuple(type(getattr(collections.OrderedDict(), name)()) for name in ("keys", "values", "items"))
 PROXIES: Any = weakref.ProxyTypes
 CACHED_FUNCTION = type(functools.cache(len))
+CACHE_ENTRY = next(each for each in object.__subclasses__() if each.__name__ == "_lru_list_elem")  # of a bounded one
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _namespace, _order, _flags, _dict_offset, weak_list_offset = (  # whatever a metaclass may say
@@ -141,7 +142,7 @@ def items_of(container: Any) -> list[object]:
 
 
 def parts(item: Any) -> list[object]:
-    """Return what a wrapper that cannot be changed holds."""
+    """Return what a compiled wrapper holds."""
     kind = type(item)
     if kind is types.MethodType:
         return [item.__func__, item.__self__]
@@ -151,6 +152,8 @@ def parts(item: Any) -> list[object]:
         return [stored_attribute(item, name) for name in ("func", "args", "keywords")]
     if issubclass(kind, staticmethod | classmethod):
         return [stored_attribute(item, "__func__")]
+    if issubclass(kind, property):
+        return [each for name in ("fget", "fset", "fdel") if (each := stored_attribute(item, name)) is not None]
     is_wrapper = issubclass(kind, (*DICT_VIEWS, slice, super, operator.itemgetter, operator.methodcaller))
     return gc.get_referents(item) if is_wrapper else []
 

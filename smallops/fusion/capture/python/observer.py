@@ -229,7 +229,7 @@ class Observer:
         state.find(function.__globals__, "globals()", owner=function)
         state.field(function, "__code__", f"{code.co_qualname}.__code__")
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            state.find(default, f"a default of {code.co_qualname}", until_named=True)
+            state.expect(default, f"a default of {code.co_qualname}")
         state.without_variables.add(id(function.__kwdefaults__))
         for defaults in ("__defaults__", "__kwdefaults__"):
             if getattr(function, defaults):

@@ -20,6 +20,10 @@ class Sources:
     def put_if_new(self, item: object, source: str) -> None:
         self._known.setdefault(id(item), source)
 
+    def put_unless_awaited(self, item: object, source: str) -> None:
+        if id(item) not in self._unnamed or id(item) not in self._known:
+            self.put(item, source)
+
     def await_name(self, item: object) -> None:
         """Have its source do only until it is seen as some function's parameter."""
         self._unnamed.add(id(item))

@@ -15,7 +15,15 @@ from smallops.fusion.capture.numbers import KINDS, Tape
 from smallops.fusion.capture.python import objects
 from smallops.fusion.capture.python.changes import Change, Changes
 from smallops.fusion.capture.python.checker import holds
-from smallops.fusion.capture.python.guards import ABSENT, Guard, entries, field_offset, of_array, referent_offset
+from smallops.fusion.capture.python.guards import (
+    ABSENT,
+    Guard,
+    entries,
+    field_offset,
+    of_array,
+    offsets_of,
+    referent_offset,
+)
 from smallops.fusion.capture.python.holdings import Holdings
 from smallops.fusion.capture.python.libraries import user_place
 from smallops.fusion.capture.python.locations import Location, Where
@@ -56,7 +64,7 @@ class State:
     def __init__(self, arguments: dict[int, object], variables: Variables, tape: Tape) -> None:
         """`arguments` has by slot the tensors, arrays and containers, for which a later call will have others."""
         self.found: dict[int, object] = {}
-        self.touches: dict[Hashable, Callable[[], object]] = {}
+        self.touches: dict[Hashable, tuple[Callable[..., object], tuple[object, ...]]] = {}
         self.warnings: list[str] = []
         self.in_library, self.is_trial, self.write_count = False, False, 0
         self.variables = variables
@@ -96,6 +104,12 @@ class State:
                 self.sources.await_name(item)
         return self._reach(item, source, owner)
 
+    def expect(self, item: object, source: str) -> None:
+        """Note an object that a guard is about to find. The source will do until it is some function's parameter."""
+        if type(item) not in objects.PLAIN_ATOMS and id(item) not in self.found:
+            self.sources.await_name(item)
+            self.sources.put(item, source)
+
     def find_argument(self, slot: int, item: object, owner: object) -> None:
         """If it has nothing but attributes, another like it will do."""
         kind = type(item)
@@ -120,7 +134,7 @@ class State:
                 self._known_by_identity.add(id(item))
             return item
         self.found[id(item)] = item
-        self.sources.put(item, source)
+        self.sources.put_unless_awaited(item, source)
         if issubclass(type(item), tuple | frozenset):
             reach = self._reach if issubclass(type(item), tuple) else self.find  # a tuple's items can have guards
             for place, each in enumerate(objects.items_of(item)):
@@ -128,8 +142,14 @@ class State:
         for part in objects.parts(item):
             if type(item) is types.MappingProxyType:
                 self.without_variables.add(id(part))
-            self.find(part, source, until_named=True, owner=item)
+            self.guard_part(item, part, source)
         return item
+
+    def guard_part(self, wrapper: object, part: object, source: str) -> None:
+        """Guard the fields in which a compiled object holds another."""
+        self.expect(part, source)
+        for offset in offsets_of(part, wrapper):
+            self._add(wrapper, offset, Guard(kinds.FIELD, wrapper, None, offset, part, source))
 
     def class_dict(self, kind: type) -> dict[str, object]:
         self.without_variables.add(id(members := objects.class_dict(kind)))
@@ -262,6 +282,12 @@ class State:
             self.slots.guard_query(tensor, function, source)
         else:
             self._add(tensor, source, Guard(kinds.QUERY, tensor, function, 0, function(tensor), source))
+
+    def ask(self, holder: object, function: Callable[[Any], object], source: str) -> Any:
+        """Guard what a function that runs no Python finds in an object."""
+        found = function(holder)
+        self._add(holder, None, Guard(kinds.QUERY, holder, function, 0, found, source))
+        return found
 
     def identity(self, item: object, beside: object = ABSENT) -> None:
         """Note that it matters whether this very object is an argument: any one, or the one that it is `beside`."""
@@ -397,10 +423,10 @@ class State:
         if is_certain and key is ABSENT:
             self.changes.rewritten.add(subject)
 
-    def repeat(self, key: Hashable, touch: Callable[[], object]) -> None:
+    def repeat(self, key: Hashable, touch: Callable[..., object], *args: object) -> None:
         """Have each replay make a call that marks something as used last."""
         self.touches.pop(key, None)
-        self.touches[key] = touch
+        self.touches[key] = touch, args
 
     def warn(self, message: str, give: Callable[[], object]) -> None:
         """Have each replay give a warning."""

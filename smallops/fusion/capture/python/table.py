@@ -28,7 +28,7 @@ from smallops.native.abi.cpython import object_at
 from smallops.native.compiler.structs import WORD
 from smallops.native.runtime import guards as native
 
-_KEEPING_THEIR_PARTS = (types.FunctionType, types.MethodType, type)
+_KEEPING_THEIR_PARTS = (types.FunctionType, objects.CACHED_FUNCTION, type)
 
 
 class Table:
@@ -140,7 +140,7 @@ def can_be_followed(item: Any) -> bool:
         return not all(map(_is_constant, tuple.__iter__(item)))
     return (
         issubclass(kind, list | np.ndarray)
-        or kind in (*TENSOR_TYPES, types.CellType)
+        or kind in (*TENSOR_TYPES, types.CellType, property, objects.CACHE_ENTRY)
         or objects.has_only_attributes(kind)
     )
 
