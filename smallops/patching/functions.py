@@ -27,6 +27,7 @@ from smallops.native.compiler.structs import WORD, keep_forever
 from smallops.native.runtime.builtins import REDIRECTIONS, redirect
 from smallops.ops import OPS, aten
 from smallops.ops.construction import lower_legacy_constructor
+from smallops.patching import views
 from smallops.patching.patches import Patches
 
 _BUILTIN = types.BuiltinFunctionType
@@ -84,6 +85,12 @@ def install(patches: Patches) -> None:
         if type(builtin) is _BUILTIN and (field := _field_of(builtin)) is not None:
             if builtin not in _targets:  # the same one serves each time, and so keeps its plans
                 _targets[builtin] = _function(ops[builtin], builtin) if builtin in ops else _copy(builtin)
+            _fill(patches, field, ours)
+    for name, view in views.VIEWS.items() if views.are_native() else ():
+        builtin = getattr(torch, name) if view.is_a_function else None
+        if type(builtin) is _BUILTIN and (field := _field_of(builtin)) is not None:
+            if builtin not in _targets:
+                _targets[builtin] = views.ViewFunction(name, _copy(builtin))
             _fill(patches, field, ours)
     for name in _CONSTRUCTORS if {"__new__", "__init__"}.isdisjoint(vars(torch.Tensor)) else ():
         kind = getattr(torch, name)

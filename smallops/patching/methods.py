@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.function import OpFunction, connect_early
+from smallops.dispatch.function import NativeFunction, OpFunction, connect_early
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Made
 from smallops.dispatch.stock import is_stock
@@ -19,8 +19,10 @@ from smallops.native import startup
 from smallops.native.abi import cpython
 from smallops.native.compiler.structs import WORD, keep_forever
 from smallops.native.runtime import subscripts
+from smallops.native.runtime.views import index_view
 from smallops.ops import OPS
 from smallops.ops.iteration import dense
+from smallops.patching import views
 from smallops.patching.patches import Patches
 
 METHODS = {  # the op behind each
@@ -33,20 +35,26 @@ _get_slot = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(("
 _SET_ITEM, _GET_ITEM = 3, 5  # the numbers of the slots in CPython's stable ABI
 
 
-class Method(OpFunction):
-    """Python calls it for `a * b` and `a.mul(b)`. Whoever asks for the attribute instead gets torch's own.
+def _get_torchs(method: NativeFunction, instance: object, owner: type | None = None) -> Any:
+    """Python calls a method for `a * b` and `a.mul(b)`. Whoever asks for the attribute instead gets torch's own.
 
     So modes, subclasses and compilers, which tell methods apart by identity, notice nothing.
     """
+    return method._reference.__get__(instance, owner)
+
+
+class ViewMethod(views.ViewFunction):
+    __get__ = _get_torchs
+
+
+class Method(OpFunction):
+    __get__ = _get_torchs
 
     def __init__(self, name: str, op: Op, reference: Any) -> None:
         lower = _truth if name == "__bool__" else op.lower
         super().__init__(replace(op.in_place_of(reference), lower=lower), f"Tensor.{name}")
         self.__name__ = name
         connect_early(self)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self._reference.__get__(instance, owner)
 
 
 def _truth(plan: PlanBuilder) -> Made:
@@ -57,9 +65,10 @@ def _truth(plan: PlanBuilder) -> Made:
 
 
 def install(patches: Patches) -> None:
-    cpython.PyType(id(Method)).flags |= cpython.METHOD_DESCRIPTOR
-    startup.lend_levels(Method.__get__)
-    for name in METHODS:
+    for stand_in in (Method, ViewMethod):
+        cpython.PyType(id(stand_in)).flags |= cpython.METHOD_DESCRIPTOR
+    startup.lend_levels(_get_torchs)
+    for name in (*METHODS, *(views.VIEWS if views.are_native() else ())):
         if is_stock(original := inspect.getattr_static(Tensor, name, None)):  # or the program has patched it
             patches.set(Tensor, name, _method(name, original))
     for kind in (Tensor, torch.nn.Parameter):
@@ -68,9 +77,9 @@ def install(patches: Patches) -> None:
 
 
 @functools.cache
-def _method(name: str, original: object) -> Method:
+def _method(name: str, original: Any) -> NativeFunction:
     """The same one serves each time, and so keeps its plans."""
-    return Method(name, METHODS[name], original)
+    return Method(name, METHODS[name], original) if name in METHODS else ViewMethod(name, original)
 
 
 @functools.cache
@@ -83,6 +92,7 @@ def _subscripts() -> dict[int, tuple[int, int]]:
     state.get = keep_forever(Method("__getitem__", OPS["getitem"], base.__getitem__))
     state.set = keep_forever(Method("__setitem__", OPS["setitem"], base.__setitem__))
     state.torch_get, state.torch_set = _get_slot(base, _GET_ITEM), _get_slot(base, _SET_ITEM)
+    state.view = startup.load(index_view) if views.are_native() else state.torch_get
     return {
         _GET_ITEM: (state.torch_get, startup.load(subscripts.get_item)),
         _SET_ITEM: (state.torch_set, startup.load(subscripts.set_item)),

@@ -127,6 +127,13 @@ def element(emit: Emitter, pointer: Value, index: Item, alias_class: str = "") -
     return functools.partial(emit.load, address, kind, alias_class), functools.partial(emit.store, address, kind)
 
 
+@meaning_of(primitives.add_atomically)
+def _add_atomically(emit: Emitter, address: Value, amount: int) -> Value:
+    builder = emit.builder
+    before = builder.atomic_rmw("add", builder.inttoptr(address.ir, ir.PointerType()), INT32(amount), "acq_rel")
+    return Value(address.type, builder.zext(before, INT64))
+
+
 @meaning_of(primitives.prefetch)
 def _prefetch(emit: Emitter, pointer: Value) -> None:
     emit.call("llvm.prefetch.p0", ir.VoidType(), [pointer.ir, INT32(0), INT32(3), INT32(1)])  # read, keep close, data

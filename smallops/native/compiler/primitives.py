@@ -89,6 +89,7 @@ on_stack = Primitive("on_stack")  # (struct class) -> an uninitialised struct
 call_address = Primitive("call_address")  # (address, *words) -> the word that the function returns
 same_bytes = Primitive("same_bytes")  # (struct, pointer) -> whether the pointer is to a copy of it
 copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to the pointer
+add_atomically = Primitive("add_atomically")  # (address, n) adds to a 32-bit count -> what that was before
 prefetch = Primitive("prefetch")  # (pointer) starts loading its element into the cache. Any address is safe.
 
 like = Primitive("like")  # (x, value) -> value in x's type; a literal is 64 bits wide

@@ -12,10 +12,10 @@ from typing import Annotated
 
 from smallops.native.abi import cpython, finalizers, libtorch
 from smallops.native.abi.cpython import PyObject
-from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_STORAGE_BYTES, PyTensor, TensorImpl
+from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_META_BYTES, PyTensor, TensorImpl
 from smallops.native.abi.plan import Frame, Result
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import copy_bytes, out_of_line, same_bytes, scalar_loops
+from smallops.native.compiler.primitives import call_address, copy_bytes, out_of_line, same_bytes, scalar_loops
 from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.runtime.hashing import mix, top_bits
 
@@ -23,8 +23,10 @@ CAPACITY = 4096  # results
 MAX_BYTES = 5 << 20  # results of ever new sizes fragment the heap to several times this
 MAX_RESULT_BYTES = 512 << 10
 TENSOR_OVERHEAD = 640  # the bytes that a tensor takes beside its elements
+VIEW_OVERHEAD = 768
 
 BUCKET_BITS = 12
+VIEW_BUCKETS = 1 << BUCKET_BITS  # the first of the two that `views` has
 CHAIN_BITS = 13
 LOOKS = 3  # the spares tried before a new tensor is made
 PATIENCE = 2048  # misses in a row after which a bucket's results are taken to be kept for good
@@ -43,7 +45,7 @@ class Record(Struct):
     bucket: int
     size: int
     impl: Annotated[Pointer[int], Inline(MAX_IMPL_BYTES // WORD)]
-    storage: Annotated[Pointer[int], Inline(MAX_STORAGE_BYTES // WORD)]
+    other: Annotated[Pointer[int], Inline(MAX_META_BYTES // WORD)]  # a result's storage, or a view's `ViewMeta`
 
 
 class Link(Struct):
@@ -60,6 +62,7 @@ class Bucket(Struct):
 
 class Pool(Struct):
     enabled: int
+    strip_view: int  # the address of `views.strip`
     count: int
     size: int  # in bytes
     misses: int
@@ -67,7 +70,7 @@ class Pool(Struct):
     opened: int  # the records that have ever been used
     eviction_hand: int
     chains: Annotated[Pointer[int], Inline(1 << CHAIN_BITS)]  # of records, by the hash of their tensor's address
-    buckets: Annotated[Pointer[Bucket], Inline(1 << BUCKET_BITS)]
+    buckets: Annotated[Pointer[Bucket], Inline(VIEW_BUCKETS + 2)]
     records: Annotated[Pointer[Record], Inline(CAPACITY)]
 
 
@@ -96,7 +99,7 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     spare, looks = bucket.top if result.is_pooled else Record(0), 0
     while spare and looks < LOOKS:
         if _has_layout(TensorImpl(spare.impl_address), result, sizes, strides, frame):
-            _unstack(spare)
+            unstack(spare)
             bucket.misses = 0
             finalizers.rearm(spare.tensor)
             cpython.track(spare.tensor)
@@ -104,24 +107,31 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
         spare, looks = spare.next, looks + 1
 
     tensor = _allocate(result, sizes, strides, frame)
-    if tensor and result.is_pooled and POOL.enabled and _admits(bucket, _size(tensor)):
-        _remember(tensor, place)
+    if tensor and result.is_pooled and POOL.enabled and admits(bucket, _size(tensor)):
+        _remember_result(tensor, place)
     return tensor
 
 
 def on_death(tensor: Object) -> int:
     """The finalizer of every `Tensor`. The collector calls it too, for one that a dead cycle still refers to."""
     record = _link_to(tensor).record
-    if record and PyObject(tensor).references == 1 and _is_unchanged(record):
-        PyObject(tensor).references += 1
+    is_spare = record.address != 0 and PyObject(tensor).references == 1 and _is_unchanged(record)
+    if is_spare:
         cpython.untrack(tensor)  # or `gc.get_objects` would give it away
+    if is_spare and record.bucket >= VIEW_BUCKETS:
+        is_spare = call_address(POOL.strip_view, record) != 0
+        record = _link_to(tensor).record  # it may have been forgotten meanwhile
+        if not (is_spare and record):
+            cpython.track(tensor)
+    if is_spare and record:
+        PyObject(tensor).references += 1
         _stack(record)
     elif record:
         _forget(record)
     return 0
 
 
-def _admits(bucket: Bucket, size: int) -> bool:
+def admits(bucket: Bucket, size: int) -> bool:
     """Count a miss, and return whether its result is likely to be reused."""
     bucket.misses += 1
     POOL.misses += 1
@@ -146,9 +156,12 @@ def _is_unchanged(record: Record) -> bool:
         return False
     impl = tensor.impl
     # The structs hold their own reference counts, so these also notice views and exports.
-    if not (same_bytes(impl, record.impl) and same_bytes(impl.storage, record.storage)):
+    if not same_bytes(impl, record.impl):
         return False
-    return not impl.counter or impl.counter.references == STATE.unshared_counter
+    if record.bucket >= VIEW_BUCKETS:
+        return True
+    is_counter_shared = impl.counter.address != 0 and impl.counter.references != STATE.unshared_counter
+    return same_bytes(impl.storage, record.other) and not is_counter_shared
 
 
 @scalar_loops
@@ -177,12 +190,19 @@ def _allocate(result: Result, sizes: Pointer[int], strides: Pointer[int], frame:
 
 
 @out_of_line
-def _remember(tensor: Object, place: int) -> None:
+def _remember_result(tensor: Object, place: int) -> None:
+    record = remember(tensor, place, _size(tensor))
+    if record:
+        copy_bytes(PyTensor(tensor).impl.storage, record.other)
+
+
+def remember(tensor: Object, place: int, size: int) -> Record:
+    """Return a new record, whose `other` is yet to be filled in, or null if there is no room."""
     impl = PyTensor(tensor).impl
     if _link_to(tensor).record:
         _forget(_link_to(tensor).record)
-    if impl.storage.capacity > MAX_RESULT_BYTES or POOL.count == CAPACITY:
-        return
+    if size > MAX_RESULT_BYTES + TENSOR_OVERHEAD or POOL.count == CAPACITY:
+        return Record(0)
     record = POOL.vacant
     if record:
         POOL.vacant = record.next
@@ -191,11 +211,11 @@ def _remember(tensor: Object, place: int) -> None:
         POOL.opened += 1
     record.next_by_address = Record(0)
     _link_to(tensor).record = record
-    record.tensor, record.impl_address, record.bucket, record.size = tensor, impl.address, place, _size(tensor)
+    record.tensor, record.impl_address, record.bucket, record.size = tensor, impl.address, place, size
     copy_bytes(impl, record.impl)
-    copy_bytes(impl.storage, record.storage)
     POOL.count += 1
-    POOL.size += record.size
+    POOL.size += size
+    return record
 
 
 @out_of_line
@@ -222,7 +242,7 @@ def _stack(record: Record) -> None:
         record.next.link = record.address + NEXT
 
 
-def _unstack(record: Record) -> None:
+def unstack(record: Record) -> None:
     Link(record.link).record = record.next
     if record.next:
         record.next.link = record.link
@@ -241,7 +261,7 @@ def tidy() -> None:
         record = POOL.records[POOL.eviction_hand]
         tensor, is_spare = record.tensor, record.link != 0
         if is_spare:
-            _unstack(record)
+            unstack(record)
         if tensor:
             _forget(record)
         if is_spare:

@@ -12,6 +12,7 @@ from smallops.native.runtime.entry import CallbackArguments
 class Subscripts(Struct):
     get: Object
     set: Object
+    view: int  # `views.index_view`, or else `torch_get`, which ignores the last argument
     torch_get: int  # the C functions that were in the slots
     torch_set: int
 
@@ -20,8 +21,8 @@ SUBSCRIPTS = Subscripts.singleton()
 
 
 def get_item(tensor: Object, index: Object) -> Object:
-    if not _holds_indices(index):  # the result is then most likely a view, which only torch can make
-        return call_address(SUBSCRIPTS.torch_get, tensor, index)
+    if not _holds_indices(index):  # the result is then most likely a view
+        return call_address(SUBSCRIPTS.view, tensor, index, SUBSCRIPTS.torch_get)
     arguments = on_stack(CallbackArguments).items
     arguments[0], arguments[1] = tensor, index
     return _call(SUBSCRIPTS.get, arguments, 2)

@@ -1,0 +1,97 @@
+"""Puts native code behind the methods and functions that make views."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from smallops.dispatch.function import Dispatcher, Handle, NativeFunction, connect_early, uncounted
+from smallops.dispatch.values import counter_of
+from smallops.native import startup
+from smallops.native.abi import views as abi
+from smallops.native.abi.function import enable
+from smallops.native.abi.search import ProbeError, expect, zeros
+from smallops.native.compiler import code_cache
+from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.native.runtime import view_layouts as rules
+from smallops.native.runtime import views as native
+from smallops.native.runtime.pool import POOL
+
+
+class View(NamedTuple):
+    """One way to make a view: its rule, the names of its parameters after the tensor, and arguments for a trial."""
+
+    rule: int
+    keywords: tuple[str, ...] = ()
+    sample: tuple[object, ...] = ()
+    is_a_function: bool = True  # whether torch's function of its name has the same parameters
+
+
+VIEWS = {
+    "detach": View(rules.DETACH),
+    "view": View(rules.VIEW, (), (3, -1), is_a_function=False),
+    "reshape": View(rules.VIEW, (), ((-1,),), is_a_function=False),
+    "flatten": View(rules.FLATTEN, ("start_dim", "end_dim"), (1,)),
+    "unsqueeze": View(rules.UNSQUEEZE, ("dim",), (1,)),
+    "squeeze": View(rules.SQUEEZE, ("dim",)),
+    "transpose": View(rules.TRANSPOSE, ("dim0", "dim1"), (0, -1)),
+    "t": View(rules.T),
+    "permute": View(rules.PERMUTE, (), (2, 0, 1), is_a_function=False),
+    "expand": View(rules.EXPAND, (), (2, 2, 4, 3), is_a_function=False),
+}
+
+
+class _ViewDispatcher(Dispatcher):
+    def __init__(self, function: NativeFunction, name: str, reference: Callable[..., object]) -> None:
+        super().__init__(function, name, reference)
+        self._rule, self._names = VIEWS[name].rule, (None, *map(sys.intern, VIEWS[name].keywords))
+
+    def connect(self, handle: Handle, settings: dict[str, int]) -> None:
+        fields = {"identity": self._rule, "reference": id(self.reference), "vocabulary": id(self._names)}
+        enable(handle, startup.load(native.call_view), **fields)
+
+
+class ViewFunction(NativeFunction):
+    """It stands in for one of `VIEWS`, and needs no plans."""
+
+    def __init__(self, name: str, reference: Callable[..., object]) -> None:
+        super().__init__(_ViewDispatcher(self, name, reference))
+        self.__name__ = name
+        connect_early(self)
+
+
+def are_native() -> bool:
+    """Return whether views can be made natively, having compared some with torch's."""
+    return bool(POOL.enabled) and not startup.mode().checks and uncounted(_pass_a_trial)
+
+
+@functools.cache
+def _pass_a_trial() -> bool:
+    try:
+        for function, address in startup.in_new_thread(abi.probe).items():
+            code_cache.provide(function.name, address)
+        POOL.strip_view = startup.load(native.strip)
+        startup.in_new_thread(_compare_with_torch)
+    except (ProbeError, CompilerUnavailableError, AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def _compare_with_torch() -> None:
+    for name, view in VIEWS.items():
+        torchs = getattr(torch._C.TensorBase, name)
+        ours = ViewFunction(name, torchs)
+        for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+            with mode():
+                source = zeros(2, 3) if name == "t" else zeros(2, 2, 1, 3)[1]
+                expected, made = _form(torchs(source, *view.sample), source), native.VIEWS.made
+                found = [_form(ours(source, *view.sample), source) for _ in range(2)]
+                expect(found == [expected] * 2 and native.VIEWS.made > made, f"the result of `{name}`")
+
+
+def _form(view: Any, source: torch.Tensor) -> object:
+    creation = view._is_view() and torch._C._autograd._get_creation_meta(view)
+    ties = id(view._base), creation, counter_of(view) == counter_of(source), view.is_inference()
+    return view.shape, view.stride(), view.data_ptr(), view.is_contiguous(), ties
