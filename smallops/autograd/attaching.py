@@ -1,15 +1,15 @@
 """The steps with which a replay gives its results their place in autograd's graph."""
 
-import functools
 import operator
-from collections.abc import Callable
+from typing import cast
 
 import torch
 
 from smallops.autograd import cpp, gate, history
-from smallops.autograd.fused import Account, FusedRegion, Identity
+from smallops.autograd.fused import Account, FusedRegion, Identity, Regions
 from smallops.autograd.history import FusedStep, History, StandIn, ViewStep
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
+from smallops.dispatch.sizes import Domain, present, recorded, varies
 from smallops.fusion.graph.interpreter import strided_view
 from smallops.fusion.graph.ir import Form
 from smallops.fusion.lowering.bindings import binding_for
@@ -20,14 +20,22 @@ from smallops.native.runtime.autograd import fused_node
 from smallops.native.runtime.autograd.fused_node import OF_A_TENSOR
 
 
-def attach(described: History, account: Account, builder: ProgramBuilder, tensors: Attached) -> None:
+def attach(
+    described: History, account: Account, domain: Domain | None, builder: ProgramBuilder, tensors: Attached
+) -> None:
     gate.install()
-    _Lowering(described, account, builder, tensors).lower()
+    _Lowering(described, account, domain, builder, tensors).lower()
 
 
 class _Lowering:
-    def __init__(self, described: History, account: Account, builder: ProgramBuilder, tensors: Attached) -> None:
-        self._history, self._account, self._builder, self._tensors = described, account, builder, tensors
+    def __init__(
+        self, described: History, account: Account, domain: Domain | None, builder: ProgramBuilder, tensors: Attached
+    ) -> None:
+        self._history = described
+        self._account = account
+        self._domain = domain
+        self._builder = builder
+        self._tensors = tensors
         self._made: list[Made] = []  # by each step: a node, a view or a list of views
         self._views: dict[history.Made, Made] = {}
         self._numbers = builder.new_slot()
@@ -44,18 +52,23 @@ class _Lowering:
                 self._add_views(step)
 
     def _add_node(self, step: FusedStep) -> None:
-        builder, region = self._builder, FusedRegion.of(step.region, len(step.kept), self._account)
+        builder, regions = self._builder, Regions(step.region, len(step.kept), self._account, self._domain)
+        if self._domain:
+            size = builder.boxed(builder.constant(cast(int, self._domain.size), torch.int64))
+            region = builder.call_python(regions.__getitem__, size)
+        else:
+            region = builder.make(replay.put_object, Held(regions[0]))
         edges = [word for source in step.edges for word in self._edge(source)]
         kept, results = (
             [word for position, detail in pairs for word in (self._tensors[position].slot, detail)]
             for pairs in (step.kept, step.results)
         )
         if FACTS.can_make_nodes:
-            node = builder.make(fused_node.new_node, Held(region))
+            node = builder.make(fused_node.new_node, region)
         else:
-            node = builder.call_python(_node_maker(region))
+            node = builder.call_python(_have_torch_make_a_node, region)
             builder.run(fused_node.adopt_node, FRAME, node)
-        builder.run(fused_node.connect, FRAME, node, Held(region), self._numbers, edges, kept, [*results, 0])
+        builder.run(fused_node.connect, FRAME, node, region, self._numbers, edges, kept, [*results, 0])
         self._made.append(node)
 
     def _edge(self, source: int | history.Made | None) -> tuple[int, int]:
@@ -68,11 +81,14 @@ class _Lowering:
     def _add_views(self, step: ViewStep) -> None:
         _, op, (source, *args), kwargs, *_ = step.recipe
         assert isinstance(source, StandIn)
-        function = op if op is strided_view else binding_for(op, (Form(source.layout), *args), kwargs)  # type: ignore[arg-type]
-        place = len(self._made)
-        self._made.append(
-            self._builder.call_python(lambda tensor: function(tensor, *args, **kwargs), self._tensor(step.source))
-        )
+        example = Form(recorded(source.layout)), *recorded(args)
+        function = op if op is strided_view else binding_for(op, example, kwargs)  # type: ignore[arg-type]
+        place, changes = len(self._made), varies(args)
+
+        def make(tensor: torch.Tensor) -> object:
+            return function(tensor, *(present(args) if changes else args), **kwargs)
+
+        self._made.append(self._builder.call_python(make, self._tensor(step.source)))
         first = self._tensor(history.Made(place, 0))
         self._builder.run(fused_node.renumber, FRAME, first, self._numbers, step.recipe.rank)
         for position, output_nr in step.results:
@@ -90,8 +106,7 @@ class _Lowering:
         return self._views[source]
 
 
-def _node_maker(region: FusedRegion) -> Callable[[], torch.Tensor]:
-    """Return how to have torch make a node for `adopt_node`, where native code cannot."""
-    leaves = [cpp.unused_leaf()] * max(region.description.edge_count, 1)
-    make = functools.partial(super(torch.autograd.Function, Identity).apply, *leaves, region.results)
-    return lambda: make()[0]
+def _have_torch_make_a_node(region: FusedRegion) -> torch.Tensor:
+    """Return a result of one for `adopt_node`, where native code cannot make it."""
+    leaves = [cpp.unused_leaf()] * max(region.outline.edge_count, 1)
+    return super(torch.autograd.Function, Identity).apply(*leaves, region.results)[0]

@@ -1,7 +1,7 @@
 """Describes the autograd graph that a recorded call has left behind, as a `History`."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch._ops import OpOverload
@@ -22,28 +22,29 @@ from smallops.autograd.history import (
     StandIn,
     ViewStep,
 )
-from smallops.autograd.keeping import Keeper, Reachable
+from smallops.autograd.keeping import Keeper, Lift, Reachable
 from smallops.autograd.origins import Operand, Origins
 from smallops.autograd.regions import partition
 from smallops.autograd.watching import NO_NODE
 from smallops.dispatch.obstacles import Code, UnrecordableError
-from smallops.dispatch.trees import mapped
+from smallops.dispatch.sizes import recorded
+from smallops.dispatch.trees import leaves, mapped
 from smallops.dispatch.values import is_wrapped_number, version_of
 from smallops.fusion.capture.lstm import Lstms
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.graph.interpreter import strided_view
-from smallops.fusion.graph.ir import Input, Layout, Output
+from smallops.fusion.graph.ir import Form, Input, Layout, Output
 
 
-def describe(nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor]) -> History:
+def describe(nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> History:
     """`results` are all the tensors that the call has made and that outlast it."""
     cpp.load()
-    history = _Graph(nodes, lstms, origins, results).history()
+    history = _Graph(nodes, lstms, origins, results, lift).history()
 
     def verify() -> None:
         for step in history.steps:
             if isinstance(step, FusedStep):
-                rebuilding.verify(step.region)
+                rebuilding.verify(step.region.with_sizes(recorded))
 
     cpp.in_clean_thread(verify)
     return history
@@ -65,8 +66,9 @@ class _Graph:
         steps: The place of the step that makes each node.
     """
 
-    def __init__(self, nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor]) -> None:
+    def __init__(self, nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> None:
         self.nodes = nodes
+        self.lift = lift
         self.lstms = lstms
         self.origins = origins
         self.reachable = Reachable(nodes, results)
@@ -165,11 +167,11 @@ class _Region:
             for edge in (*cpp.edges_of(node), *(each.edge for each in slots[node] or () if each and each.edge)):
                 self._link(edge)
         tensors = [each.tensor for its in slots.values() for each in its or () if each and each.tensor is not None]
-        keeper = Keeper(graph.nodes, graph.reachable, graph.position, tensors)
+        keeper = Keeper(graph.nodes, graph.reachable, graph.position, tensors, graph.lift)
         recipes = tuple(self._recipe(node, its, keeper) for node, its in slots.items())
 
         head = next(iter(self._places))
-        results = tuple(Layout.dense(form.dtype, form.shape) for form in head._input_metadata)
+        results = tuple(Layout.dense(form.dtype, self._shape_of(form, recipes[0])) for form in head._input_metadata)
         if not all(each.is_addressable for each in results):
             raise UnrecordableError(
                 Code.UNUSUAL_TENSOR, "a result needs grad, and has more dimensions or another dtype than kernels take"
@@ -178,6 +180,13 @@ class _Region:
         region = Region(recipes, self._length, len(self._edges), results, roots)
         edges = tuple(edge and graph.source_of(edge) for edge in self._edges)
         return FusedStep(region, edges, kept, graph.results_of(head))
+
+    def _shape_of(self, form: Any, head: Recipe) -> tuple[int, ...]:
+        """Return that of one of the head's results at any size. All that look like it now must always."""
+        shapes = (each.layout.shape for each in leaves(head.results) if type(each) is Form)
+        first, *others = [each for each in shapes if recorded(each) == tuple(form.shape)] or [tuple(form.shape)]
+        _ = [each == first for each in others]
+        return first
 
     def _link(self, edge: Edge) -> Link | None:
         if edge[0] is None:

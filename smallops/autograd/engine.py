@@ -14,6 +14,7 @@ from torch import Tensor
 from smallops.autograd import cpp, nodes
 from smallops.autograd.cpp import Node
 from smallops.autograd.fused import FusedBackward, register_class
+from smallops.autograd.outlines import Outline, Sizes, split_key
 from smallops.autograd.segments import Segment
 from smallops.autograd.wiring import Gradients, Wiring, call_torchs, is_opaque
 from smallops.dispatch import allowance, checking, modes
@@ -35,6 +36,9 @@ _WARM_UP = 4  # passes before anything is loaded
 _MAX_PAUSE, _MISSES_PER_PAUSE = 31, 6  # a walk takes up to a third of a pass, so walk less while it does not pay
 _MAX_SEGMENTS = 4096
 _MIN_PATIENCE, _MAX_PATIENCE = 12, 200  # a plan costs about as much as a hundred passes save
+_SPENT_PER_PATIENCE = 8_000_000  # nanoseconds
+_WAIT_FOR_KIN = 200  # if a plan that it can share is on its way
+_RESERVE = allowance.START // 3  # for recordings of modules, which replace the nodes that plans would be for
 _OPS_PER_NODE = 2
 _SAVED_BY_NODE, _SAVED_BY_FUSED, _LOST_BY_NODE, _LOST_BY_STRETCH = 2, 12, 4, 3  # in microseconds
 _FORGETTING = 1 / 32
@@ -77,19 +81,42 @@ class _Recurrence:
     Attributes:
         replay: Takes a segment's arguments, and returns its gradients, or None if no plan fits.
         reliability: About what share of the latest calls a plan has fitted.
-        wait: How many more times torch's nodes are to run before a plan is made.
+        wait: How many more times torch's nodes are to run before a plan is made, besides the engine's patience.
     """
 
-    __slots__ = ("_key", "_stakes", "_wiring", "has_plan", "reliability", "replay", "segment", "wait")
+    __slots__ = (
+        *("_is_unbound", "_key", "_outline", "_sizes", "_stakes", "_wiring"),
+        *("has_plan", "reliability", "replay", "segment", "wait"),
+    )
 
-    def __init__(self, key: bytes, patience: int, segment: Segment | None) -> None:
+    def __init__(self, key: bytes, segment: Segment | None, outline: Outline, sizes: Sizes) -> None:
         self._key = key
+        self._outline, self._sizes = outline, sizes
         self._wiring = segment.wiring if segment else None
         self.segment = segment
         self._stakes: tuple[int, int] | None = None  # what a plan saves, and what is lost without one
         self.has_plan, self.reliability = False, 0.0
         self.replay: Callable[..., Gradients | None] = lambda *_: None
-        self.wait = UNLIMITED if is_opaque(key) else patience
+        kin = outline.kin_of(sizes)
+        self.wait = UNLIMITED if is_opaque(key) else _WAIT_FOR_KIN if kin and not kin.segment.is_hopeless else 0
+        self._is_unbound = True  # whether it has no plan, and may yet get its kin's
+        if not is_opaque(key):
+            outline.meet(sizes)
+        self.look_for_kins_plan()
+
+    def is_due(self, patience: int) -> bool:
+        return self.wait + patience <= 0 or (self._outline.is_due(self._sizes) and self.reliability < 1)
+
+    def count(self, times: int) -> None:
+        """Note that it has come without a plan."""
+        self.wait -= times
+        self._outline.wait -= times
+
+    def look_for_kins_plan(self) -> None:
+        if self._is_unbound and self._outline.has_plans and (kin := self._outline.kin_of(self._sizes)):
+            self._is_unbound = not kin.segment.plans
+            if kin.segment.plans:
+                self.replay, self.reliability = kin.segment.replay_at(self._sizes[kin.place]), 1.0
 
     def gain(self, its_nodes: Sequence[Node]) -> float:
         """Return roughly how many microseconds are saved by not leaving these to torch's engine."""
@@ -109,9 +136,22 @@ class _Recurrence:
             raise _UnusualGradientError
         return results
 
-    def make_plan(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> None:
-        """Call it after `node_by_node`, which has shown that the nodes raise no error."""
+    def learn(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> bool:
+        """Make a plan, or take a step towards its kin's. Return whether that took a recording.
+
+        Call it after `node_by_node`, which has shown that the nodes raise no error.
+        """
         assert self._wiring
+        if not self._outline.is_due(self._sizes):
+            self._make_plan(its_nodes, args)
+            return True
+        has_recorded = self._outline.learn(self._sizes, self._wiring, its_nodes, args)
+        self.look_for_kins_plan()
+        return has_recorded
+
+    def _make_plan(self, its_nodes: Sequence[Node], args: Sequence[Any]) -> None:
+        assert self._wiring
+        self._is_unbound = False
         segment = self.segment = self.segment or Segment(self._wiring)
         self.wait = UNLIMITED
         segment.learn(its_nodes, args)
@@ -122,11 +162,16 @@ class _Recurrence:
 
 
 class _Recurrences(dict[bytes, _Recurrence]):
-    """The more plans there have been, the more often a new segment must come to get one."""
+    """The more its plans have cost, the more often a segment must come to get one."""
 
     def __init__(self, dormant: dict[bytes, Segment]) -> None:
-        self.plans_made = 0
+        self.patience, self._spent = _MIN_PATIENCE, 0
         self._dormant = dormant
+        self._outlines: dict[bytes, Outline] = {}
+
+    def note_recording(self, price: int) -> None:
+        self._spent += price
+        self.patience = min(_MIN_PATIENCE + self._spent // _SPENT_PER_PATIENCE, _MAX_PATIENCE)
 
     def segments(self) -> dict[bytes, Segment]:
         """Return the latest of those that it has had."""
@@ -138,8 +183,11 @@ class _Recurrences(dict[bytes, _Recurrence]):
             kept = [item for item in self.items() if item[1].has_plan][-_MAX_SEGMENTS // 2 :]
             self.clear()
             self.update(kept)
-        patience = min(_MIN_PATIENCE + self.plans_made // 2, _MAX_PATIENCE)
-        return self.setdefault(key, _Recurrence(key, patience, self._dormant.pop(key, None)))
+            outlines = [item for item in self._outlines.items() if item[1].has_plans]
+            self._outlines = dict(outlines[-_MAX_SEGMENTS // 2 :])
+        words, sizes = split_key(key)
+        outline = self._outlines.get(words) or self._outlines.setdefault(words, Outline(self.patience))
+        return self.setdefault(key, _Recurrence(key, self._dormant.pop(key, None), outline, sizes))
 
 
 class _UnusualGradientError(Exception):
@@ -205,15 +253,17 @@ class Engine:
         """Outside torch's engine, a node without a plan takes longer, the more so if its tensors are large."""
         if all(each.reliability == 1 for each in segments):
             return True
+        for each in segments:
+            each.look_for_kins_plan()
         balance = sum(each.gain(its[1]) for each, its in zip(segments, stretches, strict=True))
-        if balance >= 0 or (self._may_plan() and any(each.wait <= 0 for each in segments)):
+        if balance >= 0 or (self._may_plan() and any(each.is_due(self._segments.patience) for each in segments)):
             return True
         for each in segments:
-            each.wait -= self._interval
+            each.count(self._interval if each.reliability < 1 else 0)
         return False
 
     def _may_plan(self) -> bool:
-        return self._is_asked or allowance.balance() >= 0
+        return self._is_asked or allowance.balance() >= _RESERVE
 
     def _run(self, segments: list[_Recurrence], stretches: list[Stretch], gradients: dict[int, Any]) -> set[int]:
         """Take the gradients to the leaves' ports. Return the ports to which torch's nodes have given any."""
@@ -224,11 +274,11 @@ class Engine:
                 results = segment.node_by_node(its_nodes, args)
                 borrowed.update(given)
                 segment.reliability *= 1 - _FORGETTING
-                segment.wait -= 1
-                if segment.wait < 0 and self._may_plan():
-                    self._segments.plans_made += 1
-                    allowance.spend(0 if self._is_asked else _price_of(its_nodes))
-                    segment.make_plan(its_nodes, args)
+                if not (segment.is_due(self._segments.patience) and self._may_plan()):
+                    segment.count(1)
+                elif segment.learn(its_nodes, args):
+                    self._segments.note_recording(price := _price_of(its_nodes))
+                    allowance.spend(0 if self._is_asked else price)
             elif segment.reliability < 1:
                 segment.reliability = min(segment.reliability * (1 - _FORGETTING) + 1.01 * _FORGETTING, 1)
             gradients.update(zip(given, results, strict=True))
@@ -246,7 +296,7 @@ def _walk(native: Callable[..., int], root: Tensor, gradient: Tensor) -> tuple[i
 
 
 def _price_of(its_nodes: Sequence[Node]) -> int:
-    count = sum(len(each.region.description.nodes) if type(each) is FusedBackward else 1 for each in its_nodes)
+    count = sum(len(each.region.outline.nodes) if type(each) is FusedBackward else 1 for each in its_nodes)
     work = Work(_OPS_PER_NODE * count)
     return work.price_of_capture + work.price_of_lowering
 

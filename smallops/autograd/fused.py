@@ -13,6 +13,7 @@ from torch import Tensor
 
 from smallops.autograd import cpp, passes
 from smallops.autograd.cpp import Node
+from smallops.autograd.general import GeneralSegment
 from smallops.autograd.history import Region
 from smallops.autograd.rebuilding import Kept, rebuild
 from smallops.autograd.segments import Segment
@@ -20,6 +21,7 @@ from smallops.autograd.wiring import Gradients, Wiring, call_torchs
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import unseen_by_dynamo, untraced
+from smallops.dispatch.sizes import Domain, Table
 from smallops.fusion.lowering.prologue import binding
 from smallops.native import startup
 from smallops.native.abi.autograd import FACTS, PyFunction
@@ -50,7 +52,7 @@ class Account:
     """
 
     def __init__(self, name: str, on_loss: Callable[[], None]) -> None:
-        self.name, self._on_loss = f"{name}.backward", on_loss
+        self.name, self.on_loss = f"{name}.backward", on_loss
         self._memory = ctypes.c_int64(_FIRST_CREDIT)
         self.credit = Credit(ctypes.addressof(self._memory))
         self.engine: Any = None
@@ -64,40 +66,78 @@ class Account:
         decisions.record(self.name, _BY_TORCH)
         self.credit.balance = min(self.credit.balance, _MAX_CREDIT) - _PRICE
         if self.credit.balance < 0:
-            self._on_loss()
+            self.on_loss()
 
 
 class FusedRegion(bytes):
     """A `PackedRegion`, with what Python needs to know of it.
 
     Attributes:
+        outline: Its description, which may have `Size`s.
+        size: The one that those follow, or else zero.
+        general: Has its plans for all sizes.
         results: Tensors with the forms of the head's.
-        segment: That of one of its fused nodes alone, once one has been run.
     """
 
-    description: Region
+    outline: Region
+    size: int
     account: Account
     results: tuple[Tensor, ...]
-    segment: Segment | None = None
+    general: GeneralSegment | None
+    _segment: Segment | None = None
 
-    @classmethod
-    def of(cls, description: Region, kept_count: int, account: Account) -> "FusedRegion":
-        results = tuple(each._replace(strides=(0,) * len(each.shape)).new_tensor() for each in description.results)
-        words = PackedRegion.pack(
-            identity=next(_identities),
-            is_sound=description.is_sound,
-            rank=description.nodes[0].rank,
-            node_count=len(description.nodes),
-            credit=account.credit.address,
-            results=id(results),
-            edge_count=description.edge_count,
-            kept_count=kept_count,
-            operand_count=len(description.kept),
-            forms=joined(binding(root.layout) for root in description.kept),
+    @functools.cached_property
+    def description(self) -> Region:
+        return self.outline.at_size(self.size) if self.size else self.outline
+
+    def pull_back(self, node: Node, args: Sequence[Any]) -> tuple[Gradients | None, str]:
+        """Make the backward pass of one of its nodes alone, if a plan can. Return what a profile says of that too."""
+        if general := self.general:
+            replay = general.replay_at(self.size)
+            if (results := replay(*args)) is None and not self._segment:
+                general.learn(self.size, Wiring.of_fused(node, self.outline), [node], args)
+                results = replay(*args)
+            if results is not None:
+                return results, general.reason
+            if general.is_hopeless:  # a plan for each size would cost more than the replays save
+                self.account.on_loss()
+        segment = self._segment = self._segment or Segment(Wiring.of_fused(node, self.outline))
+        return segment.replay_or_learn([node], args), segment.reason
+
+
+class Regions(dict[int, FusedRegion]):
+    """One region of a recording, at each size at which it has been replayed. Without a `domain`, that is zero."""
+
+    def __init__(self, outline: Region, kept_count: int, account: Account, domain: Domain | None) -> None:
+        self._outline, self._account = outline, account
+        tables: dict[int, Table] = {}
+        outline.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
+        self._general = GeneralSegment(domain.values, list(tables.values())) if domain else None
+        self._fields = {
+            "identity": next(_identities),
+            "is_sound": outline.is_sound,
+            "rank": outline.nodes[0].rank,
+            "node_count": len(outline.nodes),
+            "credit": account.credit.address,
+            "edge_count": outline.edge_count,
+            "kept_count": kept_count,
+            "operand_count": len(outline.kept),
+        }
+
+    def __missing__(self, size: int) -> FusedRegion:
+        forms = self._outline._replace(nodes=()).at_size(size)
+        with torch.inference_mode(False):
+            results = tuple(each._replace(strides=(0,) * len(each.shape)).new_tensor() for each in forms.results)
+        kept = joined(binding(root.layout) for root in forms.kept)
+        region = FusedRegion(
+            array.array("q", PackedRegion.pack(**self._fields, size=size, results=id(results), forms=kept))
         )
-        region = cls(array.array("q", words))
-        region.description, region.account, region.results = description, account, results
-        return region
+        region.outline = self._outline
+        region.size = size
+        region.account = self._account
+        region.results = results
+        region.general = self._general
+        return self.setdefault(size, region)
 
 
 class Identity(torch.autograd.Function):
@@ -136,18 +176,17 @@ class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
     def apply(self, *gradients: Tensor | None) -> Gradients:
         if not self.is_fused:
             return *gradients, None
-        return *untraced(self.pull_back, gradients, _saved_tensors(self)[: len(self.region.description.kept)]), None
+        return *untraced(self.pull_back, gradients, _saved_tensors(self)[: len(self.region.outline.kept)]), None
 
     def pull_back(self, gradients: Gradients, kept: Sequence[Tensor]) -> Gradients:
         """Return the gradient for each edge."""
         region, args = self.region, (*gradients, *kept)
-        segment = region.segment = region.segment or Segment(Wiring.of_fused(self, region.description))
-        results = None if torch.is_grad_enabled() else _with_names(segment.replay_or_learn, [self], args)
+        results, reason = (None, "") if torch.is_grad_enabled() else _with_names(region.pull_back, self, args)
         if results is None:
             region.account.charge()
             return self._by_torch(gradients)
         if decisions.tallies:
-            decisions.record(region.account.name, Decision("numba", segment.reason))
+            decisions.record(region.account.name, Decision("numba", reason))
         if startup.mode().checks:
             checking.compare_gradients(region.account.name, results, functools.partial(self._by_torch, gradients))
         return results

@@ -1,14 +1,15 @@
 """What a recording knows of the autograd graph that its call leaves behind. All of it is plain data.
 
-A tensor is given as its *position* among `History.tensors`.
+A tensor is given as its *position* among `History.tensors`. If the recording follows a size, there are `Size`s in it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from smallops.dispatch.trees import Args, Kwargs
-from smallops.fusion.graph.ir import Layout, Output, Root, View
+from smallops.dispatch.sizes import Size
+from smallops.dispatch.trees import Args, Kwargs, mapped
+from smallops.fusion.graph.ir import Form, Layout, Output, Root, View
 
 OUTSIDE = -1
 HIDDEN_LEAF = -2
@@ -98,6 +99,24 @@ class Region(NamedTuple):
         """Whether a backward pass could go through it without an error."""
         nodes = self.nodes[: self.length]
         return not any(node.is_freed or any(each and not each.view for each in node.saved) for node in nodes)
+
+    def with_sizes(self, convert: Callable[[Size], object]) -> "Region":
+        """Return it with something else in the place of each `Size`."""
+        roots: dict[Root, Root] = {}
+
+        def converted(leaf: Any) -> object:
+            if type(leaf) is Root and leaf not in roots:
+                roots[leaf] = Root(mapped(converted, leaf.layout))
+            if type(leaf) is View:
+                return View(*mapped(converted, (leaf.root, leaf.layout, leaf.start)))
+            if type(leaf) in (StandIn, Form):
+                return replace(leaf, layout=mapped(converted, leaf.layout))
+            return roots[leaf] if type(leaf) is Root else convert(leaf) if type(leaf) is Size else leaf
+
+        return mapped(converted, self)
+
+    def at_size(self, size: int) -> "Region":
+        return self.with_sizes(lambda each: each.at(size))
 
 
 class Made(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from smallops.autograd.history import Saved
 from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.sizes import varies
 from smallops.dispatch.values import counter_of
 from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.graph.ir import Input, Layout, Node, Output, Root, View, as_array
@@ -21,6 +22,8 @@ from smallops.native.runtime.autograd.fused_node import ALIAS, BASE, ITSELF, UNV
 _PACK_SIZE = 64  # roots
 _MAX_PACKED_BYTES = 16 << 10  # copying more takes longer than making a tensor
 _MAX_UNPACKED = 64
+
+Lift = Callable[[View], View]  # gives a view as it is at any size
 
 
 class Reachable:
@@ -40,10 +43,11 @@ class Keeper:
     """Collects what one fused node keeps. It adds the nodes that fill the packs to the call's."""
 
     def __init__(
-        self, nodes: Nodes, reachable: Reachable, position: Callable[[Output], int], saved: Sequence[Tensor]
+        self, nodes: Nodes, reachable: Reachable, position: Callable[[Output], int], saved: Sequence[Tensor], lift: Lift
     ) -> None:
         """`saved` has all the tensors that `place_of` will be asked about."""
         self._nodes, self._reachable, self._position = nodes, reachable, position
+        self._lift = lift
         self._kept: dict[tuple[Output, int], Root] = {}  # by the tensor and the way in which it is kept
         self._bases: dict[Output, int] = {}
         self._packs: dict[Root, tuple[Root, int]] = {}  # where each packed root is, and from which element
@@ -53,7 +57,8 @@ class Keeper:
         private = [root for root in roots if root not in reachable.by_root and root.layout.extent]
         nodes.shared.check_may_last(roots)
         large = [root for root in private if root.layout.nbytes > _MAX_PACKED_BYTES][:_MAX_UNPACKED]
-        unpacked = {*large, *nodes.shared.roots()}  # NumPy may yet write to those
+        changing = (root for root in private if varies(lift(root.whole).layout))
+        unpacked = {*large, *changing, *nodes.shared.roots()}  # NumPy may yet write to the last
         self._pack([root for root in private if root not in unpacked])
 
     def place_of(self, tensor: Tensor, is_result: bool) -> Saved:
@@ -61,11 +66,12 @@ class Keeper:
         if not is_result and (itself := self._reachable.by_id.get(id(tensor))):
             return Saved(self._keep(itself, ITSELF).whole, is_itself=True)
         view = self._nodes.tracker.view(tensor)
+        general = self._lift(view)
         if view.root not in self._reachable.by_root:
             home, start = self._packs.get(view.root, (view.root, 0))
-            return Saved(View(self._keep(Output.whole(home), ITSELF), view.layout, start + view.start))
+            return Saved(View(self._keep(Output.whole(home), ITSELF), general.layout, start + general.start))
         base = self._base_of(tensor, view.root)
-        return Saved(view.on(self._keep(*self._sharing_with(tensor, view.root))), base=base)
+        return Saved(general.on(self._keep(*self._sharing_with(tensor, view.root))), base=base)
 
     def finish(self, gradient_count: int) -> tuple[tuple[Root, ...], tuple[tuple[int, int], ...]]:
         """Return `Region.kept` and `FusedStep.kept`."""
@@ -77,13 +83,13 @@ class Keeper:
         return tuple(self._kept.values()), tuple((self._position(output), way) for output, way in ways)
 
     def _keep(self, output: Output, way: int) -> Root:
-        return self._kept.setdefault((output, way), Root(output.view.layout))
+        return self._kept.setdefault((output, way), Root(self._lift(output.view).layout))
 
     def _sharing_with(self, tensor: Tensor, root: Root) -> tuple[Output, int]:
         """Return a tensor that has all of a root's memory, and how to keep that in place of a saved one."""
         tensors, outputs = self._reachable.tensors, self._reachable.by_root[root]
         sharing = [each for each in outputs if counter_of(tensors[each]) == counter_of(tensor)]
-        if whole := next((each for each in sharing if _has_all(each.view) and not each.is_derived), None):
+        if whole := next((each for each in sharing if _has_all(self._lift(each.view)) and not each.is_derived), None):
             return whole, ALIAS
         if _is_array(root):  # each tensor that is made of it has a counter of its own
             if sharing:

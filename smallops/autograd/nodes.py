@@ -61,6 +61,7 @@ def _fields_of(node: Node) -> dict[str, object] | None:
         "takes_numbers": name in _WITH_NUMBERS,
         "max_idle_edges": 1 if name.startswith("Cat") else MAX_OPERANDS,  # it hides the sizes of its parts
         "names": keep_forever(others),
+        "size_names": sum(("_sym_" in each) << place for place, each in enumerate(others)),
         "sparse_option": next((id(each) for each in others if each in _SPARSE_OPTIONS), 0),
         "saved_count": len(singles),
         "saved_offsets": singles,

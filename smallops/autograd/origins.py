@@ -10,7 +10,9 @@ from torch._ops import OpOverload
 
 from smallops.autograd.cpp import Edge, Node, leads_nowhere
 from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.sizes import varies
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
+from smallops.fusion.capture.sizes import Sizes
 from smallops.fusion.capture.status import Status
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.interpreter import strided_view
@@ -52,8 +54,9 @@ class Origins:
         first_number: No node of the call has a lower sequence number.
     """
 
-    def __init__(self, status: Status, tracker: Tracker) -> None:
+    def __init__(self, status: Status, tracker: Tracker, sizes: Sizes) -> None:
         self._status = status
+        self._sizes = sizes
         self._tracker = tracker
         self._origins: dict[Node, Origin] = {}
         self._latest: tuple[Origin, list[Tensor]] | None = None
@@ -90,7 +93,10 @@ class Origins:
             self._is_within_an_op = False
         if operands and not self._status.obstacle:
             with torch._C.DisableTorchFunction():
-                forms = mapped(lambda leaf: Form(Layout.of(leaf)) if isinstance(leaf, Tensor) else leaf, result)
+                forms = mapped(
+                    lambda leaf: Form(self._sizes.layout_of(leaf)) if isinstance(leaf, Tensor) else leaf, result
+                )
+                operands = self._sizes.with_sizes(op, *operands)
                 given_a_node = cast(Tensor, args[0])._base if _writes_to_a_view(op, args) else result
             self._latest = Origin(op, *operands, forms), tensors_in(given_a_node)
         return result
@@ -110,7 +116,7 @@ class Origins:
         is_renewed = node not in self._origins and type(node).__name__ == "AsStridedBackward0"
         base = tensor._base if is_renewed else None
         if base is not None and not isinstance(self._tracker.root(tensor), Input):
-            self._origins[node] = Origin(strided_view, (self._operand(base), *_place_in(base, tensor)), {})
+            self._origins[node] = Origin(strided_view, (self._operand(base), *self._place_in(base, tensor)), {})
         return node, tensor.output_nr
 
     def _settle(self) -> None:
@@ -127,15 +133,21 @@ class Origins:
         operands, options = mapped(described, (args, kwargs))
         if _writes_to_a_view(op, args):
             base = self._operand(args[0]._base)
-            operands = replace(base, part=_place_in(args[0]._base, args[0])), *operands[1:]
+            operands = replace(base, part=self._place_in(args[0]._base, args[0])), *operands[1:]
         return operands, options
 
     def _operand(self, tensor: Tensor) -> Operand:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise UnrecordableError(Code.UNUSUAL_TENSOR, "it uses a tensor that is not a plain, dense one on the CPU")
+        layout = self._sizes.layout_of(tensor)
         if not tensor.requires_grad:
-            return Operand(Layout.of(tensor), None)
-        return Operand(Layout.of(tensor), self.edge_of(tensor) or tensor, leads_nowhere(tensor))
+            return Operand(layout, None)
+        return Operand(layout, self.edge_of(tensor) or tensor, leads_nowhere(tensor))
+
+    def _place_in(self, base: Tensor, view: Tensor) -> tuple[object, ...]:
+        if varies((self._sizes.layout_of(base), self._sizes.layout_of(view))):
+            self._sizes.tie()
+        return tuple(view.shape), view.stride(), view.storage_offset() - base.storage_offset()
 
 
 def writes_to_first(op: object) -> bool:
@@ -145,7 +157,3 @@ def writes_to_first(op: object) -> bool:
 
 def _writes_to_a_view(op: object, args: Args) -> bool:
     return bool(args) and isinstance(args[0], Tensor) and args[0]._is_view() and writes_to_first(op)
-
-
-def _place_in(base: Tensor, view: Tensor) -> tuple[object, ...]:
-    return tuple(view.shape), view.stride(), view.storage_offset() - base.storage_offset()

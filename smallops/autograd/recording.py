@@ -1,31 +1,44 @@
 """Makes a graph of a segment, by calling torch's own nodes within the mode that `fuse` records with."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from smallops.autograd.cpp import Node
+from smallops.autograd.history import Region, StandIn
 from smallops.autograd.rebuilding import Kept
 from smallops.autograd.watching import Watcher
 from smallops.autograd.wiring import Gradients, Wiring, call_torchs
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.recording import THREAD
-from smallops.dispatch.trees import tensors_in
+from smallops.dispatch.trees import leaves, tensors_in
 from smallops.dispatch.values import version_of
 from smallops.fusion.budget import MAX_NODES
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.nodes import Nodes
+from smallops.fusion.capture.generalizing import Generalizer
 from smallops.fusion.capture.python.modes import DISPATCH_MODES
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder, Settings
-from smallops.fusion.graph.ir import Container, Graph, Layout, Output, Root, View, copy_of
+from smallops.fusion.confirmation import Transcript, transcribe
+from smallops.fusion.graph.ir import Container, Form, Graph, Layout, Output, Root, View, copy_of
 
 
-def record(wiring: Wiring, nodes: Sequence[Node], arguments: Arguments) -> Graph:
-    """Return a graph each of whose results is a dense tensor of its own. Call it `in_clean_thread`."""
+class CoincidenceError(UnrecordableError):
+    """A size that changes could not be told from another that happens to equal it."""
+
+
+def record(
+    wiring: Wiring, nodes: Sequence[Node], arguments: Arguments, sizes: Sequence[Any] = (), skipped: int = 0
+) -> tuple[Graph, Transcript | None]:
+    """Return a graph each of whose results is a dense tensor of its own. Call it `in_clean_thread`.
+
+    If the arguments' signature has `Size`s, so has the graph, and it comes with a transcript. The nodes then have
+    some `sizes`. The first few arguments may be `skipped`.
+    """
     if arguments.obstacle:
         raise UnrecordableError(arguments.obstacle.code, arguments.obstacle.reason)
     # It works on copies, since tensors that share memory now may not at the next call.
@@ -35,22 +48,34 @@ def record(wiring: Wiring, nodes: Sequence[Node], arguments: Arguments) -> Graph
     recorder = Recorder(arguments, History(), Settings(MAX_NODES, is_strict=True), Watcher)
     numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
     caller = _Caller(recorder, {id(copies[slot]): each for slot, each in originals.items()})
+    recorder.nodes.sizes.expect(sizes)
     try:
         THREAD.recorder = recorder.splicer
         DISPATCH_MODES.push(recorder.dispatch_mode)
         with torch.no_grad():
-            results = wiring.pull_back(nodes, list((arguments.objects | copies | numbers).values()), caller.call)
+            args = list((arguments.objects | copies | numbers).values())[skipped:]
+            results = wiring.pull_back(nodes, args, caller.call)
         if obstacle := recorder.status.obstacle:
             raise UnrecordableError(obstacle.code, obstacle.reason)
         if any(node.has_effects or node.tells_python for node in recorder.nodes.listed):
             raise UnrecordableError(Code.GRADIENT, "it depends on values or has effects")
-        outputs = _outputs(recorder.nodes, results)
-        result = Container((None,) * len(outputs), outputs)
-        return Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes.listed), result)
+        return _graph(recorder, results)
     finally:
         DISPATCH_MODES.remove(recorder.dispatch_mode)
         THREAD.recorder = None
         recorder.let_go()
+
+
+def _graph(recorder: Recorder, gradients: Gradients) -> tuple[Graph, Transcript | None]:
+    views = tuple(None if each is None else recorder.tracker.view(each) for each in gradients)
+    graph = Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes.listed), views)
+    if not (sizes := recorder.nodes.sizes).domain:
+        return _with_own_results(graph), None
+    try:
+        graph = _with_own_results(Generalizer(sizes, graph.arithmetic).graph(graph))
+    except UnrecordableError as error:
+        raise CoincidenceError(*error.obstacle[:2]) if sizes.has_coincidence else error from None
+    return graph, transcribe(graph, recorder.state)
 
 
 class _Caller:
@@ -70,18 +95,37 @@ class _Caller:
                 # Some formulas ask a saved tensor whether it needs grad.
                 kept = [each.detach().requires_grad_(self._originals[id(each)].requires_grad) for each in saved]
                 wiring, nodes = node.torchs_nodes([Kept(each, version_of(each)) for each in kept])
+            self._declare_sizes(node.region, saved)
             return wiring.pull_back(nodes, gradients, self.call)
         self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
         mode.operand_for = self._copy_for if self._saved else None
         mode.numbers, mode.matches = list(filter(tape.is_symbolic, saved)), []
-        self._autograd.calling = node
+        self._autograd.calling = self._nodes.sizes.calling = node
         try:
             return call_torchs(node, gradients)
         finally:
             tape.pin(mode.numbers if not mode.matches else ())
             mode.operand_for = None
             mode.numbers = []
-            self._autograd.calling = None
+            self._autograd.calling = self._nodes.sizes.calling = None
+
+    def _declare_sizes(self, region: Any, kept: list[Tensor]) -> None:
+        """Say how the sizes within a fused node follow the one that changes, if its own recording has followed that."""
+        sizes = self._nodes.sizes
+        if (
+            not (domain := sizes.domain)
+            or region.size != domain.recorded_size
+            or region.general.values != domain.values
+        ):
+            return
+        outline: Region = region.outline.with_sizes(lambda each: domain.tabulated(each.table))
+        roots = dict(zip(outline.kept, map(self._nodes.tracker.root, kept), strict=True))
+        for recipe in outline.nodes[: outline.length]:
+            forms = (each for each in leaves((recipe.args, recipe.results)) if type(each) in (StandIn, Form))
+            shapes = [cast(Form, each).layout.shape for each in forms]
+            sizes.expect(size for shape in shapes for size in (*shape, math.prod(shape)))
+            for view in (each.view for each in recipe.saved if each and each.view):
+                sizes.declare(view, roots[view.root])
 
     def _copy_for(self, value: object) -> object:
         """A node unpacks its input as the very tensor, but its result as another on the same memory."""
@@ -98,16 +142,19 @@ def _memory_of(tensor: Tensor) -> object:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), Layout.of(tensor)
 
 
-def _outputs(nodes: Nodes, gradients: Gradients) -> tuple[Output | None, ...]:
-    unused = {root for node in nodes.listed for root in node.makes}
-    by_torch = {root for node in nodes.listed if node.left_to_torch for root in node.makes}
+def _with_own_results(graph: Graph) -> Graph:
+    """Given one whose result is a tuple of views, add any copies that they need."""
+    nodes = list(graph.nodes)
+    unused = {root for node in nodes for root in node.makes}
+    by_torch = {root for node in nodes if node.left_to_torch for root in node.makes}
 
     def own(view: View) -> Output:
         root, layout = view.root, Layout.dense(view.dtype, view.layout.shape)
         has_all = view.layout.is_dense and layout.extent == root.layout.extent
         if not has_all or root not in unused or (root in by_torch and root.layout != layout):
-            nodes.listed.append(copy_of(view, root := Root(layout)))
+            nodes.append(copy_of(view, root := Root(layout)))
         unused.discard(root)
         return replace(Output.whole(root), view=View(root, layout, 0))
 
-    return tuple(None if each is None else own(nodes.tracker.view(each)) for each in gradients)
+    outputs = tuple(each and own(each) for each in cast(tuple[View | None, ...], graph.result))
+    return replace(graph, nodes=tuple(nodes), result=Container((None,) * len(outputs), outputs))

@@ -12,35 +12,31 @@ from smallops.dispatch import allowance
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, settings_for_plans
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
+from smallops.dispatch.sizes import Domain
 from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.python.checker import Checker
+from smallops.fusion.graph.ir import Graph
 from smallops.fusion.graph.passes import optimize
 from smallops.fusion.graph.selection import overhead_of
 from smallops.fusion.lowering.lower import lower
 from smallops.native.abi.plan import Frame
 from smallops.native.compiler.target import CompilerUnavailableError
 
-_MAX_PLANS = 8
+MAX_PLANS = 8
+NO_PLAN = (RuntimeError, UnsupportedError, CompilerUnavailableError)  # torch will raise any of its own
 
 
-class Segment(Dispatcher):
-    """Has a plan for each form that its arguments have come in: gradients, and then the nodes' saved values.
+class Plans(Dispatcher):
+    """Has one for each form that a stretch's arguments have come in: gradients, and then the nodes' saved values.
 
     Attributes:
         quiet: Returns the gradients that the nodes give, or None if no plan fits.
     """
 
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self) -> None:
         super().__init__(None, "backward", _no_result)
-        self.wiring = wiring
         self.plans: list[Plan] = []
-        self._dormant: list[Plan] = []
-
-    def restart(self) -> None:
-        """Have its plans be asked for again."""
-        self._dormant = [*self.plans, *self._dormant][:_MAX_PLANS]
-        self.plans.clear()
 
     @property
     def reason(self) -> str:
@@ -50,9 +46,34 @@ class Segment(Dispatcher):
     def settings(self) -> dict[str, int]:
         return settings_for_plans(self.plans)
 
+    def plan_of(self, graph: Graph, arguments: Arguments, domain: Domain | None = None) -> Plan:
+        self.connect(self.quiet, {})
+        guards, saving = Checker(()), allowance.SAVED_BY_AN_OP * overhead_of(graph.nodes)
+        with (unwatched := Unwatched()):
+            graph = optimize(graph)
+            lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
+        scope = {"threads": lowered.threads, "saving": saving}
+        plan = pack(lowered.program, arguments.signature, "numba", lowered.summary, domain, **scope)
+        plan.objects += graph, guards
+        return plan
+
+
+class Segment(Plans):
+    """Those of a stretch at one size."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__()
+        self.wiring = wiring
+        self._dormant: list[Plan] = []
+
+    def restart(self) -> None:
+        """Have its plans be asked for again."""
+        self._dormant = [*self.plans, *self._dormant][:MAX_PLANS]
+        self.plans.clear()
+
     def learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> None:
         """Make a plan for arguments like these, unless that has been tried."""
-        _Lesson(self, nodes)(*args)
+        Lesson(self, self.wiring, nodes)(*args)
 
     def replay_or_learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients | None:
         if (results := self.quiet(*args)) is not None:
@@ -61,10 +82,10 @@ class Segment(Dispatcher):
         return self.quiet(*args)
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
-        if isinstance(caller, _Lesson):
+        if isinstance(caller, Lesson):
             arguments = Arguments(frame)
             plan = self._wake(arguments) or cpp.in_clean_thread(lambda: self._plan(caller.nodes, arguments))
-            self.plans[:] = plan, *self.plans[: _MAX_PLANS - 1]
+            self.plans[:] = plan, *self.plans[: MAX_PLANS - 1]
         return AS_WRITTEN
 
     def _wake(self, arguments: Arguments) -> Plan | None:
@@ -75,33 +96,18 @@ class Segment(Dispatcher):
         return plan
 
     def _plan(self, nodes: Sequence[Node], arguments: Arguments) -> Plan:
-        self.connect(self.quiet, {})
         try:
-            graph, guards = recording.record(self.wiring, nodes, arguments), Checker(())
-            saving = allowance.SAVED_BY_AN_OP * overhead_of(graph.nodes)
-            with (unwatched := Unwatched()):
-                graph = optimize(graph)
-                lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
-            plan = pack(
-                lowered.program,
-                arguments.signature,
-                "numba",
-                lowered.summary,
-                threads=lowered.threads,
-                saving=saving,
-            )
-        except (RuntimeError, UnsupportedError, CompilerUnavailableError) as error:  # torch will raise any of its own
+            return self.plan_of(recording.record(self.wiring, nodes, arguments)[0], arguments)
+        except NO_PLAN as error:
             return pack(None, arguments.signature, "torch", str(error))
-        plan.objects += graph, guards
-        return plan
 
 
-class _Lesson(Handle):
+class Lesson(Handle):
     """A call through this makes the plan that it lacks, from some nodes."""
 
-    def __init__(self, segment: Segment, nodes: Sequence[Node]) -> None:
-        super().__init__(segment)
-        self.nodes = nodes
+    def __init__(self, plans: Plans, wiring: Wiring, nodes: Sequence[Node]) -> None:
+        super().__init__(plans)
+        self.wiring, self.nodes = wiring, nodes
 
 
 def _no_result(*_: object) -> None:

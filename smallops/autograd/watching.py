@@ -13,6 +13,7 @@ from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Switches
+from smallops.fusion.capture.sizes import Sizes
 from smallops.fusion.capture.status import Status
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Input
@@ -32,11 +33,11 @@ class Watcher:
         calling: The node that is being called outside torch's engine, if any.
     """
 
-    def __init__(self, status: Status, tracker: Tracker, state: State, switches: Switches) -> None:
+    def __init__(self, status: Status, tracker: Tracker, state: State, switches: Switches, sizes: Sizes) -> None:
         self._tracker = tracker
         self._state = state
         self._switches = switches
-        self.origins = Origins(status, tracker)
+        self.origins = Origins(status, tracker, sizes)
         self.calling: Node | None = None
 
     def clear(self) -> None:

@@ -16,6 +16,7 @@ SAVED_BY_A_CALL, SAVED_BY_AN_OP, _SAVED_BY_AN_INSTRUCTION = 700, 1500, 15
 _SAVED_PER_CREDIT = 2
 
 PLAN_PRICE = 300 * _US  # of a single op's
+PRICE_OF_A_LOOK = 80 * _US  # at a call that is then not recorded
 
 _spent = 0
 

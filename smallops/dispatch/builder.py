@@ -76,11 +76,12 @@ class PlanBuilder(ProgramBuilder):
         dtype_limits = {each: thresholds.crossovers(op, each, self.threads) for each in ([dtype] if dtype else DTYPES)}
         loosest, limit = max(dtype_limits.items(), key=lambda item: item[1].numba)
         for_any_threads = thresholds.floor(op, loosest)
-        self.depends_on_threads |= work > for_any_threads
+        suits_any_threads = greatest(work) <= for_any_threads
+        self.depends_on_threads |= not suits_any_threads
         self.work, self.dtype = 0 if self.polymorphic else work, dtype
         case = f"for {dtype_name(dtype)}" if dtype else "for every dtype"
         if work <= limit.numba:
-            self.max_length = min(self.max_length, for_any_threads if work <= for_any_threads else limit.numba)
+            self.max_length = min(self.max_length, for_any_threads if suits_any_threads else limit.numba)
             self.reason = f"the work is within the threshold {case}"
         elif numpy and work <= limit.numpy:
             self.route, self.reason = "numpy", f"the work is within NumPy's threshold of {limit.numpy} {case}"

@@ -174,6 +174,7 @@ class OpDispatcher(Dispatcher):
             "ignores_grad": op.ignores_grad,
             "max_numel": _max_numel_of(op),
             "stands_in": op.stands_in,
+            "overhead": op.overhead,
             "budget": _budget_of(op),
         }
 
@@ -252,7 +253,7 @@ def unseen_by_dynamo(function: Callable[..., object]) -> Any:
 def settings_for_plans(plans: list[Plan]) -> dict[str, int]:
     """Return the `Dispatcher.settings` of a function that has a list of plans of its own, rather than an op."""
     own = {"vocabulary": id(_ONLY_NONE), "recordings": id(plans)}
-    return own | {"number_parameters": -1, "max_numel": UNLIMITED}
+    return own | {"number_parameters": -1, "max_numel": UNLIMITED, "overhead": 1}
 
 
 def _max_numel_of(op: Op) -> int:

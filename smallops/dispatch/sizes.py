@@ -18,6 +18,7 @@ T = TypeVar("T")
 Table = np.ndarray[Any, Any]
 
 _RANGES = (range(2, 257), range(257, 1025), range(1025, 4097))  # a plan's scratch memory suits the end of one
+_STRIDES = range(2, 4097)  # which need no memory
 _TYPICAL = 32
 
 
@@ -44,9 +45,13 @@ class Domain:
         self.size = Size(self, np.array(values))
 
     @classmethod
-    def around(cls, size: int) -> "Domain | None":
+    def around(cls, size: int, is_a_stride: bool = False) -> "Domain | None":
         """The sizes 0 and 1 have none, since torch treats them otherwise."""
-        return next((cls(each, size) for each in _RANGES if size in each), None)
+        return next((cls(each, size) for each in ([_STRIDES] if is_a_stride else _RANGES) if size in each), None)
+
+    @property
+    def recorded_size(self) -> int:
+        return self.values[self.example]
 
     @property
     def is_tied(self) -> bool:
@@ -84,6 +89,10 @@ class Size:
     def now(self) -> int:
         """Return its value in the call that a plan is making."""
         return int(self.table[self.domain.current()])
+
+    def at(self, size: int) -> int:
+        """Return its value when the domain's own size is the given one."""
+        return int(self.table[size - self.domain.values[0]])
 
     def __index__(self) -> int:
         return self.domain.decide(self.table)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from smallops.dispatch import allowance
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import UNLIMITED
-from smallops.native.abi.function import SIZES_TO_GENERALIZE, Account
+from smallops.native.abi.function import SIGHTINGS, SIZES_TO_GENERALIZE, Account
 
 MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
 MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
@@ -23,6 +23,7 @@ _START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
 _MAX_PROMISES = 4  # the runs of one signature that may be cheap: unconfirmed ones, and those that set something up
 _PATIENCE = 200  # about what a recording costs, in calls as written
 _TRIES_TO_GENERALIZE, _MISSES_TO_GENERALIZE, _MOST_COINCIDING = 4, 24, 8
+_MAX_WAITS, _FIRST_PATIENCE = 2, 3
 _SIZES_TO_WARN, _GRACE = 10, 8
 _LEAST_CAPTURE = Work(ops=50, instructions=1000, guards=1000).price_of_capture  # a smaller one is never cut short
 
@@ -55,7 +56,9 @@ class Budget:
         account.max_patience = 0 if strict else _PATIENCE
         account.alarm = _SIZES_TO_WARN
         account.min_allowance = -UNLIMITED if self._is_asked else 0
-        account.misses_for_any, self._failures_left = UNLIMITED, _TRIES_TO_GENERALIZE
+        account.min_patience = 0 if self._is_asked else _FIRST_PATIENCE  # which shows whether sizes change
+        account.misses_for_any = UNLIMITED if self._is_asked else _MISSES_TO_GENERALIZE
+        self._failures_left = _TRIES_TO_GENERALIZE
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments, self._grace = 0, 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
@@ -63,6 +66,7 @@ class Budget:
         self._generalized: set[tuple[int, ...]] = set()
         self._coincidences: set[int] = set()
         self._set_ups = collections.Counter[tuple[int, ...]]()
+        self._waits = collections.Counter[tuple[int, ...]]()
 
     @property
     def max_price(self) -> int | None:
@@ -82,12 +86,26 @@ class Budget:
     def may_generalize(self) -> bool:
         return self._failures_left > 0
 
+    @property
+    def has_met_several_sizes(self) -> bool:
+        return len(self._settled) + self.account.unsettled >= SIZES_TO_GENERALIZE
+
     def try_to_generalize(self, signature: tuple[int, ...]) -> bool:
         """Return whether a run is to follow its arguments' size. One that comes again is better served by itself."""
-        has_several = len(self._settled) + self.account.unsettled >= SIZES_TO_GENERALIZE
-        if not has_several or signature in self._generalized:
-            return False
+        is_new = signature not in self._generalized
         self._generalized.add(signature)
+        return is_new
+
+    def waits_for_another_size(self, signature: tuple[int, ...], bucket: int) -> bool:
+        """Return whether a call that is due is to run as written, in the hope of one plan for all sizes."""
+        if len(self._waits) > 8 * MAX_RECORDINGS:
+            self._waits.clear()
+        self._waits[signature] += 1
+        if self._is_asked or not self.has_met_several_sizes or self._waits[signature] > _MAX_WAITS:
+            return False
+        self.account.sightings[bucket % SIGHTINGS] = 1
+        self.account.misses_for_any = self.account.misses + _MISSES_TO_GENERALIZE
+        allowance.spend(allowance.PRICE_OF_A_LOOK)
         return True
 
     def note_failure_to_generalize(self, is_final: bool = False) -> None:
@@ -110,6 +128,7 @@ class Budget:
         self.max_nodes, self.account.credit = MAX_NODES, min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
         if not self._is_asked:
             self.account.min_allowance = 4 * work.price_of_capture
+            self.account.min_patience = self.account.max_patience
         self.silence()
 
     def take_grace(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from smallops.autograd.describing import describe
+from smallops.autograd.keeping import Lift
 from smallops.autograd.watching import Watcher
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
@@ -98,7 +99,7 @@ class _Reading:
         if earlier and transcript == earlier.transcript:
             outcome: Repeated | Captured = Repeated(self.clues())
         else:
-            outcome = self._captured(outputs, graph, transcript)
+            outcome = self._captured(outputs, graph, transcript, generalizer.view if generalizer else lambda view: view)
             outcome = self._for_any_size(outcome, general, generalizer) if generalizer else outcome
         draft = outcome.blueprint.draft if isinstance(outcome, Captured) else earlier
         assert draft
@@ -122,31 +123,31 @@ class _Reading:
         counts = len(nodes), recorder.observer.instruction_count, state.guard_count, overhead_of(nodes)
         work = Work(*counts, needs_grad=self._needs_grad)
         sizes = recorder.nodes.sizes
-        size = sizes.domain.values[sizes.domain.example] if sizes.domain else None
+        size = sizes.domain.recorded_size if sizes.domain else None
         return Clues(work, status.pinned_at, status.branched_at, has_compared, size, sizes.has_coincidence)
 
     def _generalizer(self, graph: Graph) -> Generalizer | None:
         recorder = self._recorder
         if not recorder.nodes.sizes.domain:
             return None
-        if self._needs_grad:
-            raise UnrecordableError(Code.KEEPS_CHANGING, "a result that needs grad has a plan for each size")
         return Generalizer(recorder.nodes.sizes, recorder.tape.for_any_size(graph.arithmetic))
 
     def _for_any_size(self, captured: Captured, graph: Graph, generalizer: Generalizer) -> Captured:
         changing, circumstances = self._recorder.nodes.sizes.changing, captured.blueprint.circumstances
+        if captured.blueprint.history:  # which has added to the graph
+            graph = generalizer.graph(captured.blueprint.graph)
         circumstances = circumstances._replace(graph=generalizer.graph(circumstances.graph))
         blueprint = captured.blueprint._replace(
             graph=graph, circumstances=circumstances, domain=changing.domain, signature=changing.signature
         )
         return replace(captured, blueprint=blueprint)
 
-    def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript) -> Captured:
+    def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript, lift: Lift) -> Captured:
         recorder, whole, history = self._recorder, graph, None
         conditions, clues = self._conditions_so_far(), self.clues()
         if self._needs_grad:
             assert isinstance(recorder.autograd, Watcher)
-            history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors)
+            history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors, lift)
             inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes.listed)
             whole = replace(graph, inputs=inputs, nodes=nodes, attached=history.tensors)
             whole = replace(whole, arithmetic=recorder.tape.finish(recorder.state.referring))

@@ -14,7 +14,7 @@ import collections
 import enum
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision
@@ -23,6 +23,7 @@ from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan
 from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, Budget, Run
 from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.changing import with_sizes
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Settings
 from smallops.fusion.capture.status import Outlook
@@ -34,6 +35,7 @@ from smallops.fusion.store import Store
 from smallops.native.abi.plan import Frame
 from smallops.native.interruptions import collector_paused
 
+_SIGNATURES_KEPT = 32
 _NEW_SIZES = "its arguments, or the tensors that it finds, keep changing in shape, dtype or layout"
 _NEEDS_TORCHS_NODES = (
     "backward passes through it keep needing torch's own nodes, as hooks and `create_graph` do: "
@@ -81,11 +83,12 @@ class Lifecycle:
         self.reasons = collections.Counter[str]()
         self.costly: Obstacle | None = None
         self._history = History()
+        self._signatures = collections.deque[list[int]](maxlen=_SIGNATURES_KEPT)  # the latest that were due
         self._was_suspect = False  # whether the latest recorded call was
 
     def on_miss(self, frame: Frame, is_counted: bool) -> object:
         """Make a call that no plan fits, or return `AS_WRITTEN`. If it `is_counted`, profiles hear of it."""
-        return self._record(Arguments(frame), is_counted) if self._is_due(frame) else AS_WRITTEN
+        return self._record(Arguments(frame), frame.bucket, is_counted) if self._is_due(frame) else AS_WRITTEN
 
     def on_trial(self, arguments: Arguments) -> Decision:
         """Record a call and take it back, as `explain` does."""
@@ -120,6 +123,14 @@ class Lifecycle:
         policy, budget = self._policy, self.budget
         return Settings(budget.max_nodes, policy.is_asked, policy.is_strict, max_price=budget.max_price)
 
+    def _general_signature(self, signature: list[int], candidate: Plan | None) -> list[Any] | None:
+        """Return one with `Size`s, if the call is to be recorded for many. A second run follows what the first did."""
+        others = [candidate.signature] if candidate and candidate.layout.size_place else reversed(self._signatures)
+        general = with_sizes(signature, others) if self.budget.has_met_several_sizes else None
+        if signature not in self._signatures:
+            self._signatures.append(signature)
+        return general if general and self.budget.try_to_generalize(tuple(signature)) else None
+
     def _why_recorded(self, arguments: Arguments, candidate: Plan | None) -> tuple[str, str]:
         """Return the reason, and the source of the guard that has broken, if one has."""
         earlier = next(filter(None, map(draft_of, self.store.alike(arguments.signature))), None)
@@ -133,15 +144,17 @@ class Lifecycle:
 
     # Recording it
 
-    def _record(self, arguments: Arguments, is_counted: bool) -> object:
+    def _record(self, arguments: Arguments, bucket: int, is_counted: bool) -> object:
         signature = tuple(arguments.signature)
         payments, discoveries = self.budget.payments, self._history.discoveries
         candidate = self.store.fitting_candidate(*arguments.call({}))
-        why, broken = self._why_recorded(arguments, candidate)
         arguments.obstacle = arguments.obstacle or self._policy.vet_arguments(arguments)
-        may_follow = self.budget.may_generalize and not (candidate and not candidate.domain)
-        follows_arguments = may_follow and self.budget.try_to_generalize(signature)
-        settings = self._settings()._replace(follows_arguments=follows_arguments, follows_variables=may_follow)
+        may_follow = self.budget.may_generalize and not (arguments.obstacle or (candidate and not candidate.domain))
+        general = self._general_signature(arguments.signature, candidate) if may_follow else None
+        if may_follow and not general and self.budget.waits_for_another_size(signature, bucket):
+            return AS_WRITTEN
+        why, broken = self._why_recorded(arguments, candidate)
+        settings = self._settings()._replace(signature=general, follows_variables=may_follow)
         try:
             result, move = self._run(arguments, settings, candidate)
         except Exception:
@@ -160,7 +173,7 @@ class Lifecycle:
     def _run(self, arguments: Arguments, settings: Settings, candidate: Plan | None) -> tuple[object, Move]:
         """The `candidate` is the plan of an earlier run whose guards hold for this call."""
         if candidate and candidate.domain:
-            follows = settings.follows_arguments if candidate.layout.size_place else settings.follows_variables
+            follows = settings.signature if candidate.layout.size_place else settings.follows_variables
             candidate = candidate if follows else None
         known = candidate or self.store.fitting_dormant(*arguments.call({}))
         if earlier := draft_of(known):
@@ -227,7 +240,7 @@ class Lifecycle:
             if refused.clues.has_coincidence:
                 self.budget.note_coincidence(refused.clues.size)
             elif refused.outlook is not Outlook.PASSING:
-                self.budget.note_failure_to_generalize(is_final=True)
+                self.budget.note_failure_to_generalize(is_final=self._policy.is_asked)
             return Move(Stage.UNSEEN, refused)
         was_suspect, self._was_suspect = self._was_suspect, refused.outlook is Outlook.SUSPECT
         if refused.outlook is Outlook.PASSING or (self._was_suspect and not was_suspect):
@@ -237,7 +250,8 @@ class Lifecycle:
         return Move(Stage.REFUSED, refused, plan)
 
     def _lower(self, blueprint: Blueprint, signature: list[int]) -> Plan:
-        retire = weakref.WeakMethod(self._retire)  # or any result would keep the function alive
+        # The reference is weak, or any result would keep the function alive.
+        retire = weakref.WeakMethod(self._retire_general if blueprint.domain else self._retire)
         on_slow: Callable[[], None] = lambda: method(signature) if (method := retire()) else None  # noqa: E731
         return blueprint.plan(signature, self._dispatcher.quiet, on_slow)
 
@@ -271,6 +285,11 @@ class Lifecycle:
         self.budget.pay(Run(signature, stage is Stage.REPLAYED, is_promising, sets_up=stage is Stage.UNSEEN))
         obstacle = outcome.obstacle if isinstance(outcome, Refused) else None
         self.costly = None if stage is Stage.REFUSED else _cause_of_cost(outcome.clues, obstacle, broken)
+
+    def _retire_general(self, signature: list[int]) -> None:
+        """A recording for one size may yet pay."""
+        self.store.drop_general(signature)
+        self.budget.note_failure_to_generalize(is_final=True)
 
     def _retire(self, signature: list[int]) -> None:
         obstacle = Obstacle(Code.HOOK, _NEEDS_TORCHS_NODES)

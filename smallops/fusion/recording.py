@@ -143,7 +143,7 @@ class Blueprint(NamedTuple):
     def _plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
         _, guards, argument_end, _ = self.circumstances
         account = Account(function.__smallops__.name, on_slow) if self.history else None
-        attaching = functools.partial(attach, self.history, account) if self.history and account else None
+        attaching = functools.partial(attach, self.history, account, self.domain) if self.history and account else None
         grad_mode = torch.is_grad_enabled()
         with (unwatched := Unwatched()):
             graph = optimize(self.graph)

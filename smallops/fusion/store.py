@@ -53,6 +53,9 @@ class Store:
         self.plans[:] = [each for each in self.plans if each.signature != plan.signature]
         self.keep(plan)
 
+    def drop_general(self, signature: list[int]) -> None:
+        self.plans[:] = [each for each in self.plans if not (each.domain and each.signature == signature)]
+
     def restart(self) -> None:
         """Have every plan be earned again."""
         for plan in self.plans:

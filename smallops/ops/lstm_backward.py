@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -39,7 +40,8 @@ def _rule(
     forms = [each.layout[:2] for each in (gates, hidden, cells, *grads)]
     if steps > lstm.MAX_STEPS or forms != [(dtype, shape) for shape in shapes]:
         raise UnsupportedError(f"there are over {lstm.MAX_STEPS} steps, or the other tensors do not suit the layer")
-    outs = tuple(new_like(plan, each) for each in evaluate(plan, lstm.work_of(input, weights), dtype))
+    expected = evaluate(plan, lstm.work_of(input, weights), dtype)
+    outs = tuple(map(functools.partial(new_like, plan), expected, (input.shape, state, state, None, None, None)))
     of_input, of_hidden, of_cell, *of_weights, of_bias = outs
     input, hidden, cells, of_outputs = (dense(plan, each) for each in (input, hidden, cells, grads[0]))
     squashed = computed(plan, dtype, TANH.for_dtype(dtype), lstm.later_steps(cells))

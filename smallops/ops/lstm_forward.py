@@ -20,7 +20,8 @@ def _rule(plan: PlanBuilder, input: Buffer, state: Sequence[Buffer], weights: Se
     if input.rank != 3 or len(state) != 2 or len(weights) not in (2, 4) or input.shape[0] > lstm.MAX_STEPS:
         raise UnsupportedError(f"the operands are not those of one layer, or there are over {lstm.MAX_STEPS} steps")
     lstm.check_layer(input, state, weights)
-    outs = tuple(new_like(plan, each) for each in evaluate(plan, lstm.work_of(input, weights), input.dtype))
+    expected = evaluate(plan, lstm.work_of(input, weights), input.dtype)
+    outs = tuple(new_like(plan, each, (*input.shape[:2], each.shape[2])) for each in expected)
     gates, hidden, cells = lstm.put_layer(plan, input, state, weights)
     for out, found in zip(outs, (lstm.later_steps(hidden), gates, lstm.later_steps(cells)), strict=True):
         copy(plan, out, found)

@@ -1,17 +1,40 @@
 """Chooses the size that a recording follows, among those of its arguments and of its variables."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, cast
 
 from smallops.dispatch.signature import layout_places
-from smallops.dispatch.sizes import Domain
+from smallops.dispatch.sizes import Domain, Size
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.shapes import Part
 from smallops.fusion.graph.ir import Variable
 
 
+def with_sizes(signature: list[int], others: Iterable[list[int]]) -> list[Any] | None:
+    """Return a signature with a `Size` for each word that differs from another's, if those are all in proportion.
+
+    The least of the sizes among them is followed, or else the least stride.
+    """
+    places = layout_places(signature).values()
+    start = min((each.start for each in places), default=len(signature))
+    shapes = {at for its in places for at in its[::2]}
+    for other in others:
+        if len(other) != len(signature) or other[:start] != signature[:start] or other == signature:
+            continue
+        changed = [at for at in range(start, len(signature)) if signature[at] != other[at]]
+        least = min(shapes.intersection(changed) or changed, key=lambda at: (signature[at], at))
+        size, domain = signature[least], Domain.around(signature[least], is_a_stride=least not in shapes)
+        if domain and all(
+            signature[at] // size * other[least] == other[at] and not signature[at] % size for at in changed
+        ):
+            return [
+                cast(Any, domain.size) * (word // size) if at in changed else word for at, word in enumerate(signature)
+            ]
+    return None
+
+
 class Changing:
-    """The least of the sizes and strides that have had two values is followed, and so are its multiples among them.
+    """The signature's `Size`s are followed. Without any, the least size of a variable that has had two values may be.
 
     Attributes:
         signature: The call's, with a `Size` for each word that follows.
@@ -19,22 +42,15 @@ class Changing:
         source: If a plan is to read the size from a variable, that one's slot and dimension.
     """
 
-    def __init__(self, signature: list[int], history: History, in_arguments: bool, in_variables: bool) -> None:
+    def __init__(self, signature: list[Any], history: History, in_variables: bool) -> None:
         self._history, self._in_variables = history, in_variables
-        self.domain: Domain | None = None
-        self.signature: list[Any] = list(signature)
+        self.domain: Domain | None = next((each.domain for each in signature if type(each) is Size), None)
+        self.signature = signature
         self.parts: dict[int, Part] = {}
         self.source: tuple[int, int] | None = None
-        places = layout_places(signature)
-        changed = [
-            at for its in places.values() for at in its if self._has_changed((len(signature), at), signature[at])
-        ]
-        if changed and in_arguments:
-            self.domain = Domain.around(min(signature[at] for at in changed))
-            self._follow(self.signature, changed)
-            for slot, its in places.items():
-                words = self.signature[its.start : its.stop]
-                self._add(slot, words[::2], words[1::2])
+        for slot, places in layout_places(signature).items() if self.domain else ():
+            layout = signature[places.start : places.stop]
+            self._add(slot, layout[::2], layout[1::2])
 
     def note(self, variable: Variable) -> None:
         """Be told of one that holds a tensor."""
@@ -51,7 +67,7 @@ class Changing:
 
     def _follow(self, words: list[Any], changed: Sequence[int]) -> None:
         if domain := self.domain:
-            size = domain.values[domain.example]
+            size = domain.recorded_size
             for at in (each for each in changed if not words[each] % size):
                 words[at] = words[at] // size * domain.size
 

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.obstacles import UnrecordableError
 from smallops.dispatch.sizes import varies
 from smallops.dispatch.trees import leaves, mapped
-from smallops.fusion.capture.sizes import Sizes, layout_of
+from smallops.fusion.capture.sizes import TIED, Sizes, layout_of
 from smallops.fusion.graph.arithmetic import Arithmetic
 from smallops.fusion.graph.ir import Container, Form, Graph, Input, Node, Output, Root, Variable, View
 
@@ -24,7 +24,7 @@ class Generalizer:
     def graph(self, graph: Graph) -> Graph:
         """Raise `UnrecordableError` if it suits one size only."""
         self._check()
-        fields = ("inputs", "nodes", "result", "gradients", "version_bumps", "effects", "shared_versions")
+        fields = ("inputs", "nodes", "result", "gradients", "version_bumps", "effects", "shared_versions", "attached")
         changed = {name: mapped(self._lifted, getattr(graph, name)) for name in fields}
         self._check()
         variables = tuple(map(self._variable, graph.variables))
@@ -40,16 +40,16 @@ class Generalizer:
 
     def _check(self) -> None:
         if not self._sizes.domain or self._sizes.domain.is_tied:
-            raise UnrecordableError(Code.KEEPS_CHANGING, "what it does with a changing size suits that size only")
+            raise UnrecordableError(TIED.code, TIED.reason)
 
     def _lifted(self, value: Any) -> object:
         kind = type(value)
         if isinstance(value, Root):
             return self._root(value)
         if kind is View:
-            return self._view(value)
+            return self.view(value)
         if kind is Output:
-            return dataclasses.replace(value, view=self._view(value.view))
+            return dataclasses.replace(value, view=self.view(value.view))
         if kind is Container and value not in self._containers:
             self._containers[value] = Container(value.blank, *mapped(self._lifted, (value.items, value.attributes)))
         return self._containers[value] if kind is Container else self._node(value) if kind is Node else value
@@ -64,7 +64,7 @@ class Generalizer:
             self._roots[root] = dataclasses.replace(root, **changes) if changes else root
         return self._roots[root]
 
-    def _view(self, view: View) -> View:
+    def view(self, view: View) -> View:
         root, part = self._root(view.root), self._sizes.parts.get(dataclasses.replace(view, requires_grad=False))
         if part is None:
             if root is not view.root:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from smallops.dispatch.modes import Unwatched
+from smallops.fusion.capture.nodes import Nodes
 from smallops.fusion.capture.splicing import Splicer
 from smallops.ops import OPS, lstm
 from smallops.ops.lstm_backward import lstm_backward
@@ -21,9 +21,9 @@ _MAX_WORK = 1 << 24  # for more, oneDNN is as quick
 class Lstms:
     """Those of one recording, and the tensors that it has in place of each workspace that only oneDNN could fill."""
 
-    def __init__(self, splicer: Splicer, unwatched: Unwatched) -> None:
+    def __init__(self, splicer: Splicer, nodes: Nodes) -> None:
         self._splicer = splicer
-        self._unwatched = unwatched
+        self._nodes = nodes
         self.has_left_one = False  # to oneDNN
         self._workspaces: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}  # by storage
 
@@ -58,12 +58,9 @@ class Lstms:
         return _in_order(output, reverse), output[-1].clone(), cells[-1].clone(), workspace
 
     def _workspace(self, op: OpOverload, args: tuple[object, ...]) -> Tensor:
-        """Return oneDNN's, since torch may differentiate the call that is being recorded. The graph never fills it."""
-        with self._unwatched, torch.enable_grad():
-            filled = op(*args)[3]
-        workspace = torch.empty(filled.shape, dtype=filled.dtype, device="cpu")
-        with self._unwatched:
-            workspace.data.copy_(filled)
+        """Return oneDNN's, since torch may differentiate the call that is being recorded. No node reads it."""
+        with self._nodes.unwatched, torch.enable_grad():
+            self._nodes.tracker.add_constant(workspace := op(*args)[3])
         return workspace
 
     def _backward(self, *args: Any) -> tuple[Tensor, ...]:

@@ -206,7 +206,10 @@ class Nodes:
                 result = draft.call.run() if draft and draft.call else function(*args, **kwargs)
             if draft and not self.status.obstacle:
                 with self.status.attempt:
-                    self.add(self.finish(draft.node, result, tensors_in((args, kwargs))))
+                    node = self.finish(draft.node, result, tensors_in((args, kwargs)))
+                    if self.sizes.is_on and isinstance(node.op, Op):
+                        self.sizes.note(node.op, args, kwargs, result, node)
+                    self.add(node)
             return result
 
     def add(self, node: Node) -> None:

@@ -235,6 +235,8 @@ class Tape:
         return Arithmetic(values, dict(self.inputs), tuple(self._operations), tuple(self._outcomes), tuple(self._reads))
 
     def _pin(self, place: int) -> None:
+        if self._domain and place in self._tables:  # so that a recording can stop as soon as it is tied
+            self._domain.decide(np.array([is_equal(each, self.values[place]) for each in self._tables[place]]))
         if place not in self._tables:
             self._on_pin()
         self._outcomes.append(place)

@@ -1,7 +1,8 @@
 """Puts together the parts that record one call."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smallops.dispatch.checking import Snapshot
 from smallops.fusion.capture.arguments import Arguments
@@ -19,9 +20,9 @@ from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators, Switches
 from smallops.fusion.capture.python.variables import History, Variables
 from smallops.fusion.capture.python.warning import Warner
-from smallops.fusion.capture.sizes import Sizes
+from smallops.fusion.capture.sizes import TIED, Sizes
 from smallops.fusion.capture.splicing import Splicer
-from smallops.fusion.capture.status import Status
+from smallops.fusion.capture.status import Outlook, Status
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.capture.training import AutogradWatcher
 from smallops.native.interruptions import Interruptions
@@ -33,7 +34,8 @@ class Settings(NamedTuple):
     Attributes:
         undo: If the call is a trial, this gets what is needed to take it back.
         max_price: The most that it may take of the process's allowance.
-        follows_arguments, follows_variables: Whether to follow a size of theirs that has changed.
+        signature: The call's with `Size`s in it, if it is to follow a size of its arguments.
+        follows_variables: Whether to follow a size of a variable that has changed.
     """
 
     max_nodes: int
@@ -41,7 +43,7 @@ class Settings(NamedTuple):
     is_strict: bool = False
     undo: Snapshot | None = None
     max_price: int | None = None
-    follows_arguments: bool = False
+    signature: list[Any] | None = None
     follows_variables: bool = False
 
 
@@ -53,7 +55,7 @@ class Recorder:
         arguments: Arguments,
         history: History,
         settings: Settings,
-        make_watcher: Callable[[Status, Tracker, State, Switches], AutogradWatcher],
+        make_watcher: Callable[[Status, Tracker, State, Switches, Sizes], AutogradWatcher],
     ) -> None:
         self.status = status = Status(settings.is_asked, settings.is_strict, settings.undo is not None)
         self.interruptions = Interruptions()
@@ -71,15 +73,17 @@ class Recorder:
 
         # Those for torch
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)
-        changing = Changing(arguments.signature, history, settings.follows_arguments, settings.follows_variables)
+        changing = Changing(settings.signature or arguments.signature, history, settings.follows_variables)
         state.variables.on_tensor = changing.note
         sizes = Sizes(changing, tracker, tape)
+        if not settings.is_asked:  # the rest of the call would be recorded in vain
+            sizes.on_tie = functools.partial(status.note, TIED, Outlook.SUSPECT)
         self.nodes = nodes = Nodes(
             status, state, tracker, self.generators, self.observer, settings.max_nodes, settings.undo, sizes
         )
         self.splicer = Splicer(nodes, state)
-        self.lstms = Lstms(self.splicer, nodes.unwatched)
-        self.autograd = autograd = make_watcher(status, tracker, state, self.switches)
+        self.lstms = Lstms(self.splicer, nodes)
+        self.autograd = autograd = make_watcher(status, tracker, state, self.switches, sizes)
         self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions)
         self._conversions = conversions = Conversions(nodes, state, autograd)
         self.function_mode = FunctionMode(

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
+from smallops.dispatch.op import Op
+from smallops.dispatch.sizes import varies
 from smallops.dispatch.values import broadcast
 
 Shape = tuple[Any, ...]
@@ -260,6 +262,39 @@ def _arange(end: Any, start: Any = 0, step: int = 1, **_: object) -> list[Shape]
     return [(end,)]
 
 
+def _lstm_layer(input: Part, *states: Part) -> tuple[Any, Any, Any]:
+    """Return its steps, its rows and its width. Each step is planned by itself, so only the rows may change."""
+    steps, rows, inputs = input.shape
+    _same(*((each.shape[-2],) for each in (input, *states)))
+    int(inputs)
+    return int(steps), rows, int(_same(*(each.shape[-1:] for each in states))[0])
+
+
+def _lstm(input: Part, hx: Sequence[Part], params: Sequence[Part], batch_first: bool, **_: object) -> list[Shape]:
+    if batch_first or hx[0].shape[0] != 1 or varies(params):
+        raise UnknownShapeError
+    return [_lstm_layer(input, *hx), hx[0].shape, hx[1].shape]
+
+
+def _lstm_forward(input: Part, state: Sequence[Part], weights: Sequence[Part]) -> list[Shape]:
+    steps, rows, width = _lstm_layer(input, *state)
+    return [(steps, rows, each * width) for each in (1, 4, 1)]
+
+
+def _lstm_backward(
+    input: Part, weights: Sequence[Part], gates: Part, hidden: Part, cells: Part, grads: Sequence[Part]
+) -> list[Shape]:
+    steps, rows, width = _lstm_layer(input, hidden, cells, *grads)
+    _same(gates.shape, (steps, rows, 4 * width))
+    return [input.shape, (rows, width), (rows, width), weights[0].shape, weights[1].shape, (4 * width,)]
+
+
+_ROUTINES: dict[str, Callable[..., list[Shape]]] = {
+    "lstm": _lstm,
+    "ops.lstm_forward": _lstm_forward,
+    "ops.lstm_backward": _lstm_backward,
+}
+
 _KEEPING_SHAPE = """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data clone _to_copy
 cumsum flip tril triu empty_like zeros_like ones_like full_like rand_like randn_like bernoulli log_sigmoid_backward"""
 _FILLS = "copy_ fill_ zero_ normal_ uniform_ bernoulli_ exponential_ masked_fill masked_fill_"
@@ -302,8 +337,12 @@ _RULES: dict[str, Callable[..., list[Shape]]] = {
 NAMES = frozenset(each.partition(".")[0].strip("_") for each in (*VIEWS, *_RULES))
 
 
-def shapes_of(op: OpOverload, arguments: dict[str, Any]) -> list[Shape]:
+def shapes_of(op: OpOverload | Op, arguments: dict[str, Any]) -> list[Shape]:
     """Return that of each result of an op that gives no view."""
+    if isinstance(op, Op):
+        if op.name not in _ROUTINES or varies(arguments.get("weights")):
+            raise UnknownShapeError
+        return _ROUTINES[op.name](**arguments)
     name = op.overloadpacket.__name__
     if any(each.is_out for each in op._schema.arguments):
         raise UnknownShapeError

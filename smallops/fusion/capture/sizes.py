@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from smallops.dispatch.obstacles import UnrecordableError
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
+from smallops.dispatch.op import Op
 from smallops.dispatch.sizes import Domain, Size, recorded, varies
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import UnsupportedError
@@ -27,22 +28,25 @@ from smallops.fusion.capture.shapes import Part, UnknownShapeError
 from smallops.fusion.capture.tracking import Tracker
 from smallops.fusion.graph.ir import Input, Layout, Node, Root, View
 
+TIED = Obstacle(Code.KEEPS_CHANGING, "what it does with a changing size suits that size only")
+
 _QUERIES = {"shape", "size", "numel", "nelement"}
 # Besides those that are named like an op which has a rule or is elementwise. All are without their underscores.
 _COMPOSITES = """linear matmul softmax log_softmax reshape reshape_as view_as expand_as flatten unflatten contiguous to
 float double long int bool half type_as broadcast_tensors broadcast_to T mT data layer_norm cross_entropy nll_loss
 dropout square clip chunk narrow swapaxes movedim concat concatenate hstack vstack truediv rdiv radd rmul iadd isub imul
 itruediv and or invert getitem setitem as_tensor cpu backward grad normalize one_hot elu softplus hardtanh logsigmoid
-gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"""
+lstm gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"""
 _HARMLESS = "dim ndim ndimension dtype device layout requires_grad is_cpu is_cuda is_sparse is_nested is_floating_point"
 _FUNCTIONS = frozenset({*shapes.NAMES, *_COMPOSITES.split(), *_HARMLESS.split(), "is_complex", "is_leaf", "grad_fn"})
 _TAKING_SIZES = {"view", "reshape", "expand", "broadcast_to", "unflatten", "arange", *shapes.FACTORIES}
 # The formulas of these are the same at any size, but for a division by a count in the first few.
 _AVERAGING = frozenset(["Mean", "MseLoss", "SmoothL1Loss", "HuberLoss"])
 _NODES = """Abs Add Addcmul Addmm Alias Amax Amin Bmm Cat Clamp ClampMax ClampMin Clone Cos Div Dot Elu Embedding Exp
-Expand Gather Gelu Hardtanh Index IndexSelect LeakyRelu Log Log1P LogSoftmax Logsumexp MaskedFill Max Maximum Min
-Minimum Mm Mul Mv NativeLayerNorm Neg NllLoss Permute Pow Reciprocal Relu Rsqrt Rsub Select Sigmoid Silu Sin Slice
-Softmax Softplus Split Sqrt Squeeze Stack Sub Sum T Tanh ToCopy Transpose UnsafeSplit UnsafeView Unsqueeze View Where"""
+Expand Gather Gelu Hardtanh Index IndexSelect Layer LeakyRelu Log Log1P LogSoftmax Logsumexp MaskedFill Max Maximum Min
+Minimum MkldnnRnnLayer Mm Mul Mv NativeLayerNorm Neg NllLoss Permute Pow Reciprocal Relu Rsqrt Rsub Select Sigmoid Silu
+Sin Slice Softmax Softplus Split Sqrt Squeeze Stack Sub Sum T Tanh ToCopy Transpose Unbind UnsafeSplit UnsafeView
+Unsqueeze View Where"""
 _FORMULAS = frozenset({*_AVERAGING, *_NODES.split()})
 
 
@@ -52,12 +56,15 @@ class Sizes:
     Attributes:
         parts: For each view that an op has made or been given, what it is at any size.
         arguments: Those of each node that has been accounted for, by name.
+        calling: The autograd node that is being called outside torch's engine, if any.
     """
 
     def __init__(self, changing: Changing, tracker: Tracker, tape: Tape) -> None:
         self.changing = changing
         self.parts: dict[View, Part] = {}
         self.arguments: dict[Node, dict[str, Any]] = {}
+        self.calling: object = None
+        self.on_tie: Callable[[], None] = lambda: None
         self._tracker = tracker
         self._tape = tape
         self._candidates: dict[int, Any] = {}  # by its value, the one thing that an integer from torch can stand for
@@ -83,6 +90,7 @@ class Sizes:
         if self.domain:
             self.domain.tie()
             self._is_tied = True
+            self.on_tie()
 
     def meet_inputs(self) -> None:
         for root in self._tracker.inputs:
@@ -91,6 +99,35 @@ class Sizes:
     def _meet(self, root: Root) -> None:
         if type(root) is Input and root.argument in self.changing.parts and root.whole not in self.parts:
             self._add(root.whole, self.changing.parts[root.argument])
+
+    # What a recording of autograd's nodes tells and asks
+
+    def expect(self, sizes: Iterable[Any]) -> None:
+        """Be told of some sizes that nodes have kept as plain integers. From here on, no torch function is entered."""
+        self._is_understood = True
+        for each in sizes:
+            self._offer(each)
+
+    def declare(self, general: View, root: Root) -> None:
+        """Be told what a view of a root is at any size."""
+        part = Part(*general.layout[1:], general.start)
+        self._add(View(root, *recorded((general.layout, general.start))), part)
+
+    def layout_of(self, tensor: Tensor) -> Layout:
+        layout = Layout.of(tensor)
+        return layout_of(self._part_of(tensor), layout) if self.is_on else layout
+
+    def with_sizes(self, op: object, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Return the arguments of an op that has been made, with `Size`s for the integers that stand for those."""
+        if not (self.is_on and isinstance(op, OpOverload)):
+            return args, kwargs
+        names = [each.name for each in op._schema.arguments]
+        try:
+            given = zip(names, args, strict=False)
+            return tuple(mapped(self._known, each) if name == "size" else each for name, each in given), kwargs
+        except UnknownShapeError:
+            self.tie()
+            return args, kwargs
 
     # What the function mode tells
 
@@ -137,7 +174,7 @@ class Sizes:
 
     # What the dispatch mode tells
 
-    def note(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object, node: Node | None = None) -> None:
+    def note(self, op: OpOverload | Op, args: Args, kwargs: Kwargs, result: object, node: Node | None = None) -> None:
         """Be told of an op that has been made. Its `node` is None if it only gave views."""
         try:
             self._note(op, args, kwargs, result, node)
@@ -152,15 +189,16 @@ class Sizes:
         ):
             self.tie()
         if self.domain and self.domain.is_tied:
-            self._is_tied = True
+            self.tie()
 
-    def _note(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object, node: Node | None) -> None:
-        names = (each.name for each in op._schema.arguments)
+    def _note(self, op: OpOverload | Op, args: Args, kwargs: Kwargs, result: object, node: Node | None) -> None:
+        names = op.signature.parameters if isinstance(op, Op) else (each.name for each in op._schema.arguments)
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
         arguments: dict[str, Any] = mapped(
             lambda each: self._part_of(each) if isinstance(each, Tensor) else each, given
         )
-        formula, name = _current_formula(), op.overloadpacket.__name__
+        formula = _formula_of(self.calling or torch._C._current_autograd_node())
+        name = f"smallops.{op.name}" if isinstance(op, Op) else op.overloadpacket.__name__
         for key in arguments.keys() & _size_parameters(name, formula):
             is_count = name not in ("div", "arange") or type(arguments[key]) is int
             arguments[key] = mapped(self._known, arguments[key]) if is_count else arguments[key]
@@ -276,9 +314,8 @@ def _like_torchs(part: Part, view: View) -> Part:
     return part._replace(strides=tuple(kept))
 
 
-def _current_formula() -> str | None:
-    """Return `Add` within the node `AddBackward0`, and None outside a backward pass."""
-    node = torch._C._current_autograd_node()
+def _formula_of(node: object) -> str | None:
+    """Return `Add` for the node `AddBackward0`."""
     return None if node is None else type(node).__name__.rpartition("Backward")[0]
 
 

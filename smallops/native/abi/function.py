@@ -41,6 +41,7 @@ class Function(Struct):
     polymorphic: int  # whether dense operands of one shape share a plan whatever that shape is
     ignores_grad: int  # whether it works as if grad mode were off
     max_numel: int  # a larger argument goes to torch without being planned for
+    overhead: int  # how many usual calls its reference takes as long as
     stands_in: int  # whether it takes the place of one of torch's, and so plans out of the process's allowance
     budget: int  # what it may otherwise spend on planning; see `entry._may_plan`
     account: Account  # null if Python is to hear of every call that no recording fits

@@ -22,10 +22,11 @@ from smallops.native.abi.plan import (
     PackedPlan,
 )
 from smallops.native.abi.state import BUCKET_BITS, STATE
-from smallops.native.abi.tags import EVER_CHANGING, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
+from smallops.native.abi.tags import EVER_CHANGING, NEEDS_GRAD, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
 from smallops.native.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops
 from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.runtime import journal, pool, scratch
+from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.resizing import resize
 from smallops.native.runtime.signature import read_call
@@ -35,6 +36,7 @@ from smallops.native.runtime.turns import let_others_run
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
 REPLAY_CREDIT = 4
 _SHARE_OF_A_CALL = 60  # nanoseconds: 3% of the least that torch and the Python around it take
+_WITH_BACKWARD = 3  # a call that needs grad takes so many times as long, with its part of the backward pass
 _FOR_TORCH = 1  # in place of a result: no object has that address
 
 
@@ -53,7 +55,6 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
     """A CPython vectorcall function. It hands a call to torch by a jump, and so leaves no frame of its own."""
     result = _call(function, arguments, count & cpython.ARGUMENT_COUNT, keywords)
     if result == _FOR_TORCH:
-        STATE.allowance += _SHARE_OF_A_CALL
         return cpython.vectorcall(function.reference, arguments, count, keywords)
     return result
 
@@ -69,7 +70,16 @@ def _call(function: Function, arguments: Pointer[Object], count: int, keywords: 
         verdict = _report(function, outcome, verdict)
     if outcome.plan:
         release(outcome.plan)
-    return _FOR_TORCH if verdict != DONE and verdict != FAILED else outcome.result
+    if verdict != DONE and verdict != FAILED:
+        _count_torchs_call(function.overhead * (_WITH_BACKWARD if verdict == NEEDS_GRAD else 1))
+        return _FOR_TORCH
+    return outcome.result
+
+
+def _count_torchs_call(weight: int) -> None:
+    STATE.allowance += _SHARE_OF_A_CALL * weight
+    if weight > _WITH_BACKWARD and REDIRECTIONS.countdown > 1:  # samples should fall where the time goes
+        REDIRECTIONS.countdown = max(REDIRECTIONS.countdown - weight, 1)
 
 
 @scalar_loops

@@ -52,7 +52,8 @@ class Credit(Struct):
 class PackedRegion(Struct):
     """What the fused nodes of one region have in common."""
 
-    identity: int
+    identity: int  # it is the same at each size
+    size: int  # the one that its recording follows, if any
     is_sound: int  # whether the recorded call left all that it saved intact
     rank: int  # of its last node, among all that the call makes
     node_count: int
@@ -89,7 +90,7 @@ def renumber(frame: Frame, view: int, numbers: int, rank: int) -> None:
 
 
 @scalar_loops
-def new_node(frame: Frame, target: int, region: Object) -> int:
+def new_node(frame: Frame, target: int, region: int) -> int:
     """Make a node with null edges. The slot's data gets an owner of it."""
     collecting = cpython.pause_collector()
     made = frame.slots[target].object = cpython.vectorcall(FACTS.fused_class, 0, 0, 0)
@@ -97,7 +98,7 @@ def new_node(frame: Frame, target: int, region: Object) -> int:
         cpython.resume_collector()
     if not made:
         return FAILED
-    context, packed = PyFunction(made), PackedRegion(PyBytes(region).content.address)
+    context, packed = PyFunction(made), PackedRegion(PyBytes(frame.slots[region].object).content.address)
     node, results = Node(context.owner[0]), PyTuple(packed.results)
     frame.slots[target].data = context.owner.address
     context.materializes_grads = 0
@@ -133,17 +134,17 @@ def adopt_node(frame: Frame, source: int) -> None:
 
 @scalar_loops
 def connect(
-    frame: Frame, source: int, region: Object, numbers: int, edges: Pointer[int], kept: Pointer[int], results: Any
+    frame: Frame, source: int, region: int, numbers: int, edges: Pointer[int], kept: Pointer[int], results: Any
 ) -> int:
     """Fill in a new node. Each table has pairs: a slot, and an input, a way to keep, or an output.
 
     The table of results ends with a zero.
     """
     slots, owner = frame.slots, frame.slots[source].data
-    node, packed = Edge(owner).node, PackedRegion(PyBytes(region).content.address)
-    context = context_of(owner)
-    cpython.hold(region)
-    context.region = region
+    node, context = Edge(owner).node, context_of(owner)
+    context.region = slots[region].object
+    cpython.hold(context.region)
+    packed = region_of(context)
 
     depth = 0
     for place in range(packed.edge_count):

@@ -58,6 +58,7 @@ class Kind(Struct):
     takes_numbers: int  # whether the Python numbers that it saves may change
     max_idle_edges: int  # with more that lead nowhere, its work depends on something that it does not show
     names: Object  # a tuple: its attributes other than tensors
+    size_names: int  # a bit for each of those that holds sizes or strides
     sparse_option: Object  # the one of those, if any, that makes its first gradient sparse
     saved_count: int
     saved_offsets: Annotated[Pointer[int], Trailing]

@@ -2,7 +2,8 @@
 
 A segment's *key* is all that its work depends on besides its tensors. For each node it has three runs of words, each
 after its length: the ports of the inputs, the ports of the edges, and the rest. Ports are numbered within the segment,
-so that its key is the same wherever it recurs.
+so that its key is the same wherever it recurs. All sizes are left out of those runs, which are the key's *outline*.
+They come last, followed by their count.
 """
 
 from typing import Annotated
@@ -67,6 +68,8 @@ class Walk(Struct):
     saved: Object
     port_count: int
     key_length: int
+    size_count: int
+    sizes: Annotated[Pointer[int], Inline(MAX_KEY)]
     likenesses: Annotated[Pointer[int], Inline(MAX_SEGMENT)]
     open_ports: Annotated[Pointer[int], Inline(MAX_KEY)]
     key: Annotated[Pointer[int], Inline(MAX_KEY)]
@@ -85,7 +88,7 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
     """
     root = AutogradMeta(PyTensor(arguments[0]).impl.autograd)
     WALK.segments, WALK.leaves, WALK.nodes, WALK.saved = arguments[4], arguments[5], arguments[6], arguments[7]
-    WALK.port_count = WALK.key_length = 0
+    WALK.port_count = WALK.key_length = WALK.size_count = 0
     collecting = cpython.pause_collector()
     graph_order.begin()
     is_shallow = Node(root.grad_fn[0]).topological_nr <= survey.MAX_WRAPPED_DEPTH
@@ -189,7 +192,7 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
         repeats |= WALK.likenesses[place] == likeness
     if (is_alone or is_full or repeats) and _close():
         return FAILED
-    if WALK.key_length + 16 * operands >= MAX_KEY // 2:
+    if WALK.key_length + WALK.size_count + 16 * operands >= MAX_KEY // 2:
         return TOO_LARGE
     WALK.likenesses[PyList(WALK.nodes).length] = likeness
     if cpython.list_append(WALK.nodes, wrapper):
@@ -203,7 +206,7 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
     verdict = _put_kept(PyFunction(wrapper), saved_count) if is_fused else _put_saved(node, kind, is_opaque)
     for place in range(0 if is_opaque or verdict else PyTuple(kind.names).length):
         value = cpython.get_attribute(wrapper, PyTuple(kind.names).items[place])
-        verdict = _put_value(value) if value else FAILED
+        verdict = _put_value(value, kind.size_names >> place & 1) if value else FAILED
         cpython.decref(value)
         if verdict:
             break
@@ -226,6 +229,11 @@ def _likeness(node: Node, identity: int) -> int:
 def _put(word: int) -> None:
     WALK.key[WALK.key_length] = word
     WALK.key_length += 1
+
+
+def _put_size(size: int) -> None:
+    WALK.sizes[WALK.size_count] = size
+    WALK.size_count += 1
 
 
 def _put_wiring(visit: Visit) -> None:
@@ -261,7 +269,7 @@ def _put_form(form: InputMetadata) -> None:
     _put(form.options & OPTIONS_MASK)
     _put(form.rank)
     for dim in range(form.rank):
-        _put(form.sizes[dim])
+        _put_size(form.sizes[dim])
 
 
 @out_of_line
@@ -305,6 +313,7 @@ def _number(saved: SavedVariable) -> Object:
 @scalar_loops
 def _put_kept(context: PyFunction, count: int) -> int:
     _put(count)
+    _put_size(region_of(context).size)
     for place in range(count):
         _put(PyList(WALK.saved).length)
         if _list_saved(wrap_tensor(context.saved[0].begin + place * FACTS.saved_size)):
@@ -314,22 +323,24 @@ def _put_kept(context: PyFunction, count: int) -> int:
 
 @out_of_line
 @scalar_loops
-def _put_value(value: Object) -> int:
+def _put_value(value: Object, is_size: int) -> int:
     kind = PyObject(value).type
     _put(kind)
     if kind == STATE.tuple_type and PyTuple(value).length <= MAX_OPERANDS:
         _put(PyTuple(value).length)
         for place in range(PyTuple(value).length):
-            if _put_scalar(PyTuple(value).items[place]):
+            if _put_scalar(PyTuple(value).items[place], is_size):
                 return UNUSUAL
         return 0
-    return _put_scalar(value)
+    return _put_scalar(value, is_size)
 
 
 @out_of_line
-def _put_scalar(value: Object) -> int:
+def _put_scalar(value: Object, is_size: int) -> int:
     kind = PyObject(value).type
-    if kind == STATE.int_type or kind == STATE.bool_type:
+    if kind == STATE.int_type and is_size:
+        _put_size(cpython.int_bits(value))
+    elif kind == STATE.int_type or kind == STATE.bool_type:
         _put(cpython.int_bits(value))
     elif kind == STATE.float_type:
         _put(to_bits(PyFloat(value).value))
@@ -341,15 +352,19 @@ def _put_scalar(value: Object) -> int:
 
 
 @out_of_line
+@scalar_loops
 def _close() -> int:
     """End the open segment, if there is one."""
     if not PyList(WALK.nodes).length:
         return 0
+    for place in range(WALK.size_count):
+        _put(WALK.sizes[place])
+    _put(WALK.size_count)
     items = on_stack(Items).items
     items[0] = cpython.new_bytes(WALK.key, WALK.key_length * WORD)
     items[1], items[2] = _emptied(WALK.nodes), _emptied(WALK.saved)
     items[3], items[4] = _ports(True), _ports(False)
-    WALK.key_length = WALK.port_count = 0
+    WALK.key_length = WALK.size_count = WALK.port_count = 0
     return _append_tuple(WALK.segments, items, 5)
 
 
