@@ -44,7 +44,7 @@ def describe(nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output,
     def verify() -> None:
         for step in history.steps:
             if isinstance(step, FusedStep):
-                rebuilding.verify(step.region.with_sizes(recorded))
+                rebuilding.verify(step.region.with_sizes(recorded) if nodes.sizes.domain else step.region)
 
     cpp.in_clean_thread(verify)
     return history

@@ -111,7 +111,8 @@ class Regions(dict[int, FusedRegion]):
     def __init__(self, outline: Region, kept_count: int, account: Account, domain: Domain | None) -> None:
         self._outline, self._account = outline, account
         tables: dict[int, Table] = {}
-        outline.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
+        if domain:
+            outline.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
         self._general = GeneralSegment(domain.values, list(tables.values())) if domain else None
         self._fields = {
             "identity": next(_identities),
@@ -125,7 +126,7 @@ class Regions(dict[int, FusedRegion]):
         }
 
     def __missing__(self, size: int) -> FusedRegion:
-        forms = self._outline._replace(nodes=()).at_size(size)
+        forms = self._outline._replace(nodes=()).at_size(size) if size else self._outline
         with torch.inference_mode(False):
             results = tuple(each._replace(strides=(0,) * len(each.shape)).new_tensor() for each in forms.results)
         kept = joined(binding(root.layout) for root in forms.kept)

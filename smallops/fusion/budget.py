@@ -141,9 +141,9 @@ class Budget:
         if not self._is_strict:
             self.account.alarm = UNLIMITED
 
-    def charge_the_process(self, work: Work, is_lowered: bool) -> None:
+    def charge_the_process(self, work: Work, was_recorded: bool, is_lowered: bool) -> None:
         if not self._is_asked:
-            allowance.spend(work.price_of_capture + is_lowered * work.price_of_lowering)
+            allowance.spend(was_recorded * work.price_of_capture + is_lowered * work.price_of_lowering)
             self.account.min_allowance = 0
             if is_lowered:  # the first signature has come often by now, but any other has yet to
                 self.account.min_patience = self.account.max_patience = min(work.calls_to_pay, _PATIENCE)

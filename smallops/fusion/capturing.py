@@ -1,6 +1,7 @@
 """Makes a call while recording it, and says what came of that: `Captured`, `Repeated` or `Refused`."""
 
 import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -66,6 +67,7 @@ class _Reading:
         self._status = recorder.status
         self._conditions: Arithmetic | None = None
         self._needs_grad = False  # whether a result does
+        self._was_alone = len(sys._current_frames()) == 1
         recorder.status.on_failure = self._on_failure
 
     def outcome(self, result: object, earlier: Draft | None) -> Outcome:
@@ -152,9 +154,16 @@ class _Reading:
             whole = replace(graph, inputs=inputs, nodes=nodes, attached=history.tensors)
             whole = replace(whole, arithmetic=recorder.tape.finish(recorder.state.referring))
         footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
-        circumstances = self._circumstances(graph.arithmetic)
-        draft = Draft(circumstances.guards, transcript, graph.branches, clues.work)
+        circumstances = self._circumstances(graph.arithmetic, has_effects=bool(graph.effects or graph.gradients))
+        draft = Draft(circumstances.guards, transcript, graph.branches, clues.work, self._is_evident(graph))
         return Captured(graph, Blueprint(whole, history, draft, circumstances, footprint), conditions, clues)
+
+    def _is_evident(self, graph: Graph) -> bool:
+        """Return whether a second run could only do the same, since this one has left nothing to trust."""
+        state, has_one_size = self._recorder.state, not self._recorder.nodes.sizes.domain
+        if graph.effects and not self._was_alone:  # what it assigned is read at its end, and may be another thread's
+            return False
+        return has_one_size and not (state.has_trusted or state.warnings or graph.branches or graph.arithmetic.outcomes)
 
     def _graph(self, outputs: Outputs, result: object) -> Graph:
         """Raise `UnrecordableError` if what the call has left behind is an obstacle."""
@@ -198,7 +207,7 @@ class _Reading:
             circumstances = None
         return Refused(obstacle, Outlook.LASTING, self.clues(), others, circumstances)
 
-    def _circumstances(self, arithmetic: Arithmetic) -> Circumstances:
+    def _circumstances(self, arithmetic: Arithmetic, has_effects: bool = False) -> Circumstances:
         """Return all that the call relied on, besides its signature. From here on, no reference holds its object."""
         recorder, arguments = self._recorder, self._arguments
         tracker, state = recorder.tracker, recorder.state
@@ -218,7 +227,7 @@ class _Reading:
             else:
                 guards.append(Guard(kinds.ATTRIBUTE, holder, "grad", 0, grad, f"{state.source(holder)}.grad"))
         graph = Graph(tuple(tracker.inputs), arithmetic, variables=state.listed_variables())
-        checker = Checker([*state.argument_guards(), *guards], state.holdings)
+        checker = Checker([*state.argument_guards(), *guards], state.holdings, has_effects)
         return Circumstances(graph, checker, arguments.end, arguments.types)
 
 

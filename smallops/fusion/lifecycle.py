@@ -7,6 +7,8 @@ A *kind* is a signature with the guards that a call of it needed. Each recorded 
       |  '---- passing ------+-- refused, for good or twice in a row --> REFUSED
       '--- too long for now --> POSTPONED
 
+Where nobody asked for it, a candidate that is *evident* counts as repeated as soon as another call fits it.
+
 The entry does the rest. It replays a call or runs it as written by its kind's plan, and comes here only if none fits.
 """
 
@@ -14,7 +16,7 @@ import collections
 import enum
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision
@@ -162,10 +164,12 @@ class Lifecycle:
                 self.budget.pay(Run(signature, confirms=False, is_promising=False, sets_up=False))
                 self._policy.complain(Obstacle(Code.ERROR, "it raises an error"))
             raise
-        self.budget.charge_the_process(move.outcome.clues.work, is_lowered=move.stage is Stage.REPLAYED)
+        was_recorded = result is not AS_WRITTEN
+        self.budget.charge_the_process(move.outcome.clues.work, was_recorded, is_lowered=move.stage is Stage.REPLAYED)
         self._keep(move)
         if move.stage is not Stage.POSTPONED:
-            self._report(move, "a second run checks the first" if move.stage is Stage.REPLAYED else why, is_counted)
+            why = "a second run checks the first" if move.stage is Stage.REPLAYED else why
+            self._report(move, why, is_counted and was_recorded)
             if payments == self.budget.payments:  # threads that record side by side pay once
                 self._pay(move, signature, broken, has_discovered=self._history.discoveries > discoveries)
         return result
@@ -178,7 +182,10 @@ class Lifecycle:
         known = candidate or self.store.fitting_dormant(*arguments.call({}))
         if earlier := draft_of(known):
             earlier.guards.aim_at(arguments.objects)
-        result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, earlier)
+        if candidate and earlier and earlier.is_evident and not self._policy.is_asked:
+            result, outcome = AS_WRITTEN, cast(Outcome, Repeated(Clues(earlier.work)))
+        else:
+            result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, earlier)
         self._dispatcher.connect(self._dispatcher.quiet, {})
         with collector_paused():  # planning makes many objects and next to no garbage
             try:

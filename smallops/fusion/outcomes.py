@@ -22,11 +22,11 @@ class Clues(NamedTuple):
     """
 
     work: Work
-    pinned_at: Place | None
-    branched_at: Place | None
-    has_compared: bool
-    size: int | None
-    has_coincidence: bool
+    pinned_at: Place | None = None
+    branched_at: Place | None = None
+    has_compared: bool = False
+    size: int | None = None
+    has_coincidence: bool = False
 
 
 @dataclass(frozen=True)

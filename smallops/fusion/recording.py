@@ -42,6 +42,7 @@ class Draft:
     transcript: Transcript
     branches: bool  # whether its guards may hold for a call that takes another path
     work: Work
+    is_evident: bool  # whether a second run could only do the same
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import smallops
-from smallops.autograd import cpp, engine, formulas
+from smallops.autograd import cpp, engine, formulas, gate
 from smallops.native.abi import autograd_probe
 from smallops.native.abi.search import ProbeError
 from tests.fusion.support import replayed, warns_once
@@ -328,7 +328,7 @@ def test_graphs_that_never_recur_are_seldom_read(monkeypatch):
     monkeypatch.setattr(engine.Engine, "_attempt", lambda *args: walks.append(1) or attempt(*args))
     with smallops.accelerate():
         for size in range(2, 3000):
-            x.expand(size, 3).sum().backward()
+            x.expand(size, 3)[size // 2].sum().backward()
     assert len(walks) < 750
 
 
@@ -489,3 +489,27 @@ def test_an_argument_of_a_fused_step_that_was_sliced_without_grad():
     with warns_once("gradient", "made without grad"):
         fused(view)
     assert view.grad is None
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, weight: F.cross_entropy((x @ weight).tanh(), torch.arange(len(x)) % 3),
+        lambda x, weight: (x @ weight).view(-1).exp().mean() + weight.sum(0).expand(len(x), 3).square().mean(),
+    ],
+)
+def test_one_plan_serves_every_batch_size(loss):
+    weight, sizes = torch.randn(4, 3, requires_grad=True), [*range(20, 60), 2, 3, 4, 12, 250]
+    batches = [torch.randn(size, 4) / 4 for size in sizes]
+    expected = [torch.autograd.grad(loss(x, weight), weight)[0] for x in batches]
+    with impatient(record=False), pytest.MonkeyPatch.context() as patch:
+        for name in ("_MIN_PATIENCE", "_MAX_PATIENCE"):  # or each size would get a plan of its own
+            patch.setattr(engine, name, 3)
+        gate.plan_passes(True)
+        for place, x in enumerate(batches):
+            weight.grad = None
+            with smallops.profile() as profile:
+                loss(x, weight).backward()
+            assert_close(weight.grad, expected[place])
+            assert place < 40 or reasons(profile, "backward") == {"it runs by plans"}

@@ -9,6 +9,7 @@ import torch
 from torch import distributions as d
 from torch import nn
 
+from smallops.fusion.lowering.transaction import Transaction
 from tests.fusion.support import agree, randoms
 
 OPTIMIZERS = [
@@ -75,7 +76,9 @@ DISTRIBUTIONS = {
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
-def test_a_distribution(name):
+def test_a_distribution(name, monkeypatch):
+    monkeypatch.setattr(Transaction, "admit", lambda _: None)  # beside pytest's threads, some would run as written
+
     def make():
         weight, results = torch.randn(2, 3, dtype=torch.float64, requires_grad=True), []
 

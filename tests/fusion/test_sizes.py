@@ -1,8 +1,10 @@
 """Sizes that change: one plan serves them all, and whatever else depends on the size is followed or ties it."""
 
+import gc
 import math
 import random
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,8 +13,10 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Normal
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 import smallops
+from smallops.autograd import recording
 from tests.fusion.support import agree, recordings, replayed, warns_once
 
 SIZES = [5, 6, 9, 12, 10, 20, 13, 7, 3, 2, 4, 33, 16, 8, 64, 11]
@@ -280,3 +284,69 @@ def test_a_loop_over_the_size_is_not_recorded_for_each():
         for length in random.Random(0).choices(range(2, 53), k=300):
             encode(torch.ones(length, 4))
     assert len(made) <= 3
+
+
+def gradients_at(function, module, args):
+    module.zero_grad()
+    results = tree_leaves(function(*args))
+    sum(each.sin().sum() for each in results).backward()
+    return results, [each.grad for each in module.parameters()]
+
+
+WITH_GRAD = {
+    "rows": (mlp, lambda size: [torch.randn(size, 4)]),
+    "a stride": (lambda: nn.GRUCell(4, 8), lambda size: [torch.randn(3, size, 4)[:, 1]]),
+    "an LSTM's rows": (lambda: nn.LSTM(4, 8), lambda size: [torch.randn(2, size, 4)]),
+    "a view as the result": (lambda: nn.Sequential(mlp(), nn.Flatten(0)), lambda size: [torch.randn(size, 4)]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_GRAD)
+def test_results_that_need_grad_share_their_plans(name, monkeypatch):
+    (make, arguments), lessons, record = WITH_GRAD[name], [], recording.record
+    fused = smallops.fuse(module := make())
+    for size in range(33, 90):
+        gradients_at(fused, module, arguments(size))
+    monkeypatch.setattr(recording, "record", lambda *args, **kwargs: lessons.append(1) or record(*args, **kwargs))
+    for size in (2, 4, 8, 9, 200, 9):
+        args = arguments(size)
+        with replayed():
+            found = gradients_at(fused, module, args)
+        torch.testing.assert_close(found, gradients_at(module, module, args), rtol=1e-4, atol=1e-4)
+    assert not lessons
+
+
+def test_calls_of_several_sizes_meet_in_one_pass_that_makes_a_graph():
+    fused = smallops.fuse(module := mlp())
+    for size in range(10, 20):
+        fused(torch.ones(size, 4))
+    batches = [torch.randn(size, 4) for size in (3, 50, 8)]
+    with replayed():
+        results = list(map(fused, batches))
+
+    def second(results):
+        [first] = torch.autograd.grad(torch.cat(results).sin().sum(), module[0].weight, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), module[0].bias)
+
+    torch.testing.assert_close(second(results), second(list(map(module, batches))), rtol=1e-4, atol=1e-4)
+
+
+def test_a_node_outlives_its_function():
+    fused = smallops.fuse(module := mlp())
+    for size in range(10, 20):
+        fused(torch.ones(size, 4))
+    with replayed():
+        result = fused(x := torch.randn(7, 4))
+    del fused
+    gc.collect()
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), module[0].bias) for each in (result, module(x))))
+
+
+def test_a_function_whose_backward_pass_has_no_plan_for_all_sizes_goes_back_to_one_each():
+    weight = torch.ones(4, requires_grad=True)
+    fused = smallops.fuse(lambda x: (x * weight).cumsum(0).flip(0).tanh())
+    with warnings.catch_warnings(action="ignore"):
+        for size in range(10, 40):
+            results = (each(torch.full((size, 4), 0.01)).sum() for each in (fused, fused.__wrapped__))
+            torch.testing.assert_close(*(torch.autograd.grad(each, weight) for each in results))
+    assert not any(each.domain for each in fused.__smallops__.store.plans)

@@ -3,6 +3,7 @@
 python -m tests.fuzz.sizes FIRST_SEED COUNT
 """
 
+import contextlib
 import functools
 import random
 import sys
@@ -14,6 +15,7 @@ from torch.nn import functional
 
 import smallops
 from tests.fuzz.support import tally
+from tests.patching.support import impatient
 
 # Each makes a new `y`, mostly of four columns. {n} is a number that may follow the size, and `k` has a class per row.
 ARITHMETIC = """
@@ -62,40 +64,71 @@ def put(tensor, key, value):
     return tensor
 
 
-def outcome(function, rows, seed, is_learning, state, stored):
+def gradients(result, leaves, order):
+    """Return those of a loss that is made of a result outside the function."""
+    result = result[0] if type(result) is tuple else result
+    for leaf in leaves:
+        leaf.grad = None
+    if not result.requires_grad:
+        return None
+    loss = result.sum() if order < 0 else result.sin().mean()
+    if order == 2:
+        loss = torch.autograd.grad(loss, leaves[0], create_graph=True)[0].square().sum()
+    loss.backward()
+    return [leaf.grad for leaf in leaves]
+
+
+def outcome(function, rows, seed, state, setting):
     """The function finds the tensors whose names are `stored` in the state, and is given the others."""
     torch.manual_seed(seed)
     state.x, state.k = torch.randn(rows, 4, dtype=torch.float64), torch.randint(4, (rows,))
+    if setting.is_strided:
+        state.x, state.k = state.x.new_ones(6, rows + 1, 4).normal_()[:, 0], torch.randint(4, (6,))
+    state.x.requires_grad_(len(setting.leaves) > 1)
     try:
-        with torch.set_grad_enabled(is_learning):
-            return function(*(None if name in stored else getattr(state, name) for name in "xk")), torch.rand(())
+        with torch.set_grad_enabled(setting.ending == LEARNING or bool(setting.leaves)):
+            result = function(*(None if name in setting.stored else getattr(state, name) for name in "xk"))
+            leaves = [state.w, state.x][: len(setting.leaves)]
+            return result, leaves and gradients(result, leaves, setting.orders[seed % 7]), torch.rand(())
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         return len(type(error).__name__)
 
 
 def check(seed):
-    """Return whether a plan came to serve several sizes."""
+    """Return whether a plan came to serve several sizes, and whether its results needed grad."""
     chance = random.Random(seed)
     lines = [f"y = {each.format(n=chance.choice(NUMBERS))}" for each in chance.choices(LINES, k=chance.randint(1, 3))]
-    ending = LEARNING if (is_learning := chance.random() < 0.5) else chance.choice(ENDINGS)
+    ending = LEARNING if chance.random() < 0.3 else chance.choice(ENDINGS)
+    setting = types.SimpleNamespace(
+        ending=ending,
+        stored=chance.choice(["", "", "x", "xk"]),
+        leaves="" if ending == LEARNING else chance.choice(["", "w", "w", "wx"]),
+        orders=chance.choice([[1] * 7, [-1] * 7, [1] * 6 + [2], [1, 1, -1, 1, 1, -1, 1]]),
+        is_strided=chance.random() < 0.1,
+    )
     taking = "x, k = (state.x if x is None else x), (state.k if k is None else k)"
     text = "\n    ".join(["def program(x, k):", taking, "y = x @ w", *lines, ending])
-    state, stored = types.SimpleNamespace(), chance.choice(["", "", "x", "xk"])
     weight = torch.linspace(-1, 1, 16, dtype=torch.float64).sin().view(4, 4).clone().requires_grad_()
+    state = types.SimpleNamespace(w=weight)
     scope = {**vars(torch.distributions), "np": np, "torch": torch, "F": functional, "w": weight, "put": put}
     exec(text, scope := scope | {"state": state})
-    fused = smallops.fuse(scope["program"], strict=not stored)  # or ever new recordings would be an error
+    is_planned = bool(setting.leaves) and chance.random() < 0.5  # with backward plans for torch's own nodes too
+    is_fused = not is_planned or chance.random() < 0.5
+    is_strict = not (setting.stored or setting.leaves)  # or ever new recordings would be an error
+    fused = smallops.fuse(scope["program"], strict=is_strict)
     low, step = chance.choice([(2, 1), (4, 2), (6, 6), (22, 1), (9, 2)])
     sizes = [*chance.choices(range(low, low + 9 * step, step), k=7), *chance.sample(range(40), 7)]
-    sizes += chance.randrange(260), *chance.sample(sizes, 3)
-    for call, rows in enumerate(sizes):
-        try:
-            outcomes = [outcome(each, rows, call, is_learning, state, stored) for each in (fused, scope["program"])]
-            torch.testing.assert_close(*outcomes, rtol=1e-6, atol=1e-6, equal_nan=True)
-        except (AssertionError, TypeError) as error:
-            error.add_note(f"# seed {seed}, call {call} of {sizes}\n{text}")
-            raise
-    return any(each.domain and not each.domain.is_tied for each in fused.__smallops__.store.plans)
+    sizes += *chance.sample(range(50), 12 * bool(setting.leaves)), chance.randrange(260), *chance.sample(sizes, 3)
+    expected = [outcome(scope["program"], rows, call, state, setting) for call, rows in enumerate(sizes)]
+    with impatient(record=False) if is_planned else contextlib.nullcontext():
+        for call, rows in enumerate(sizes):
+            try:
+                found = outcome(fused if is_fused else scope["program"], rows, call, state, setting)
+                torch.testing.assert_close(found, expected[call], rtol=1e-6, atol=1e-6, equal_nan=True)
+            except (AssertionError, TypeError) as error:
+                error.add_note(f"# seed {seed}, call {call} of {sizes}, {setting}, {is_planned=}\n{text}")
+                raise
+    return any(each.domain and not each.domain.is_tied for each in fused.__smallops__.store.plans), bool(setting.leaves)
 
 
 fuzz = functools.partial(tally, check)
@@ -104,4 +137,7 @@ fuzz = functools.partial(tally, check)
 if __name__ == "__main__":
     torch.set_num_threads(1)
     first, count = map(int, sys.argv[1:])
-    print("Programs by whether one plan served many sizes:", dict(sorted(fuzz(range(first, first + count)).items())))
+    print(
+        "Programs by whether one plan served many sizes, and results needed grad:",
+        dict(sorted(fuzz(range(first, first + count)).items())),
+    )

@@ -72,7 +72,8 @@ def test_random_modules_train_alike_under_accelerate():
 
 
 def test_random_programs_of_changing_sizes_agree_with_torch():
-    assert sizes.fuzz(range(120))[True] > 30
+    counts = sizes.fuzz(range(150))
+    assert min(counts[True, False], counts[True, True]) > 12
 
 
 def test_random_uses_of_python_state_agree_with_python():

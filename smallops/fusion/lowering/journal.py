@@ -16,10 +16,12 @@ from smallops.fusion.lowering.reversibility import generator_of, row_writes, wri
 from smallops.kernels import storage
 from smallops.native import startup
 from smallops.native.abi.plan import SCRATCH_SLOT
-from smallops.native.runtime import backups, marks, steps
+from smallops.native.runtime import backups, draws, marks, steps
 
 # How many words these take from a generator depends on nothing but their operands' forms.
 _STEADY_DRAWS = {"bernoulli", "bernoulli_", "exponential_", "uniform_", "rand", "rand_like", "native_dropout"}
+_STEADY_DRAWS |= {"randint", "randint_like", "randperm", "random_", "multinomial", "cauchy_", "geometric_"}
+_NORMAL_DRAWS = {"normal", "normal_", "randn", "randn_like"}  # so it is for these, unless they go by pairs
 
 
 class JournalLowering:
@@ -72,8 +74,8 @@ class JournalLowering:
         while self._unsealed:
             self._builder.run(backups.seal, FRAME, self._unsealed.pop())
         if node.draws:
-            is_steady = _is_steady_in_torch(node, choice)
-            if not (is_steady or choice.program):  # another thread's draw could not be told from the node's
+            is_steady = not node.varies and _is_steady_in_torch(node, choice)
+            if not is_steady and _is_drawn_by_torch(choice):  # another thread's draw could not be told from the node's
                 self.shuns_threads[0] = True
             appetite = Held(bytearray(marks.Appetite.nbytes)) if is_steady else 0
             self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], appetite)
@@ -113,10 +115,17 @@ def _steps_of(choice: Choice) -> tuple[Step, ...]:
     return choice.program.steps if choice.program else ()
 
 
+def _is_drawn_by_torch(choice: Choice) -> bool:
+    return not choice.program or any(step.kernel is steps.call_python for step in choice.program.steps)
+
+
 def _is_steady_in_torch(node: Node, choice: Choice) -> bool:
     """Return whether torch makes a node's draws, and always takes as many words for them."""
     if choice.program:
-        return any(step.kernel is steps.call_python for step in choice.program.steps)
+        return _is_drawn_by_torch(choice)
+    if isinstance(node.op, OpOverload) and node.name in _NORMAL_DRAWS:
+        layout = (node.makes[0].whole if node.makes else cast(View, node.args[0])).layout
+        return layout.is_dense and layout.extent > draws.MAX_NORMALS
     return isinstance(node.op, OpOverload) and node.name in _STEADY_DRAWS
 
 

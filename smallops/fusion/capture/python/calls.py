@@ -13,6 +13,7 @@ import torch
 
 from smallops.dispatch.function import NativeFunction, OpFunction
 from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.capture.python import allowed, attributes, models, objects, substitutes
 from smallops.fusion.capture.python.guards import ABSENT
 from smallops.fusion.capture.python.state import State
@@ -22,6 +23,7 @@ _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _COMPILED = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _STANDING_FOR_ANOTHER = (super, types.MethodType)
 _OF_KEYWORDS = (dict, collections.OrderedDict, types.SimpleNamespace)  # which they only store
+_PASSED_THROUGH = (tuple, list, types.GeneratorType)
 _NUMPY_DISPATCHER = type(np.sum)
 
 
@@ -138,6 +140,8 @@ class Calls:
         seen, pending = set(), list(values)
         for value in pending:  # it grows meanwhile
             kind = type(value)
+            if (freely or by_address) and not _has_no_use_for_addresses(value, freely):
+                self.state.trust()
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 self.state.special_methods(value)
             elif kind in objects.PLAIN_ATOMS:
@@ -290,6 +294,12 @@ class Calls:
         methods = [self.state.class_attribute(kind, name) for name in ("__new__", "__init__")]
         owners = [allowed.owner_of(each) for each in methods if issubclass(type(each), _COMPILED)]
         return [owner if isinstance(owner, type) else kind for owner in owners]
+
+
+def _has_no_use_for_addresses(value: object, freely: bool) -> bool:
+    """Operators on a tensor are torch's ops, and a container's go by its items."""
+    kind = type(value)
+    return kind in objects.PLAIN_ATOMS or kind in _PASSED_THROUGH or (not freely and kind in (*TENSOR_TYPES, type))
 
 
 def _is_field(kind: type, name: str) -> bool:

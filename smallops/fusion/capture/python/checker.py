@@ -4,6 +4,7 @@ import array
 import contextlib
 import ctypes
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,6 +29,7 @@ from smallops.native.runtime import guards as native
 _NEVER = -1
 _CHANGES = ctypes.c_int64(native.CHANGES.address)  # a word like those of a table
 _BY_POSITION = (native.ENTRY, native.KEY)
+_OF_A_DICT = (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
 
 
 class _Word(NamedTuple):
@@ -51,14 +53,15 @@ class Checker:
         phases: For each, the operands of `native.check`.
     """
 
-    def __init__(self, guards: Iterable[Guard], holdings: Holdings | None = None) -> None:
+    def __init__(self, guards: Iterable[Guard], holdings: Holdings | None = None, has_effects: bool = False) -> None:
+        """Only if the call `has_effects` can it be iterated over."""
         listed = list(guards)
-        reached = {id(item) for guard in listed for item in _found_by(guard)} if holdings else set[int]()
-        relied_on = [each for guard in listed for each in _relied_on_by(guard)]
+        found, relied_on = _found_by(listed), _relied_on_by(listed)
+        reached = {*map(id, found), *map(id, map(type, found))} if holdings else set[int]()
         self._fixed = {
             id(each): each for each in _with_items([*relied_on, *(holdings.fixed.values() if holdings else ())])
         }
-        capacity = _capacity(listed, holdings) + len(self._fixed)
+        capacity = _capacity(listed, holdings) + 2 * len(found) + len(self._fixed)
         self._table = table = Table(capacity, reached, holdings.owners if holdings else {})
         self._arrays: list[array.array[int]] = []
         self._sources: dict[int, str] = {}  # by the address of a packed guard, or of a word that one fills or expects
@@ -80,7 +83,8 @@ class Checker:
             # No followed object may turn into one of these.
             for item in (*holdings.compared.values(), *filter(_is_known_by_identity, self._fixed.values())):
                 table.cell_of(item)
-            self._referring = [_referring(each, holdings.refer) for each in listed if _may_be_updated(each)]
+            updated = filter(_may_be_updated, listed) if has_effects else ()
+            self._referring = [_referring(each, holdings.refer) for each in updated]
         refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
         table.close(holdings.references.values() if holdings else (), refresh)
         if holdings:
@@ -111,59 +115,64 @@ class Checker:
         return self._sources.get(native.Table(self._table.address).broken) or "which objects are one"
 
     def _pack(self, groups: list[list[Guard]]) -> tuple[int, int, int]:
-        packed: list[tuple[_Word, list[Guard], list[int]]] = []
+        words, sources, starts = list[int](), list[str](), list[tuple[_Word, int]]()
         for group in filter(None, groups):
             word = self._word_to_watch(group[0]) if group[-1].kind < native.CALL else _ALWAYS
-            if not (word is _ALWAYS and packed and packed[-1][0] is _ALWAYS):
-                packed.append((word, [], []))
+            if not (word is _ALWAYS and starts and starts[-1][0] is _ALWAYS):
+                starts.append((word, len(sources)))
             for guard in group:
-                self._add(guard, *packed[-1][1:])
-        words = self._array(word for _, _, of_group in packed for word in of_group)
+                self._add(guard, sources, words)
+        address, size = self._array(words), native.PackedGuard.nbytes
+        self._sources.update(zip(itertools.count(address, size), sources))
         fields: list[int] = []
-        for word, guards, _ in packed:
-            fields += *word, words, len(guards)
-            for guard in guards:
-                self._sources[words] = guard.source
-                words += native.PackedGuard.nbytes
-        return self._table.address, self._array(fields), len(packed)
+        for (word, start), (_, end) in itertools.pairwise([*starts, (_ALWAYS, len(sources))]):
+            fields += *word, address + start * size, end - start
+        return self._table.address, self._array(fields), len(starts)
 
-    def _add(self, guard: Guard, guards: list[Guard], words: list[int]) -> None:
+    def _add(self, guard: Guard, sources: list[str], words: list[int]) -> None:
         kind, holder, key, position, expected, source, _ = guard
         table, followed = self._table, list[object]()
-
-        def found(item: object) -> tuple[int, int]:
-            """Return the address of its word, and of its class's if this guard is to fill that."""
-            if item is ABSENT:
-                return 0, 0
-            if kind < native.CALL and self._is_to_follow(item):
-                table.follow(item)
-                followed.append(item)
-                return table.cell_of(item), table.cell_of(type(item))
-            self._sources.setdefault(cell := table.cell_of(item), source)
-            return cell, 0
-
         if kind == native.SAME_ARGUMENTS:
             fields = 0, key, 0, expected, 0
         elif kind == native.SUBJECT:
             self._subjects[position] = cell = table.keep(holder)
-            fields = cell, 0, 0, *found(expected)
+            fields = cell, 0, 0, *self._found(expected, source, followed)
         elif kind == native.CALL:
-            position, result = len(key), table.keep(expected) if expected is ABSENT else found(expected)[0]
+            position, result = (
+                len(key),
+                table.keep(expected) if expected is ABSENT else self._found(expected, source)[0],
+            )
             is_kept = not can_be_watched(type(expected)) and type(expected) is not dict
             fields = table.keep(holder), self._array(map(self._address, key)), is_kept, result, 0
         elif kind == native.CLASS_ATTRIBUTES:
-            members = self._array(self._address(expected[name]) if name in expected else 0 for name in key)
+            members = self._array([self._address(expected[name]) if name in expected else 0 for name in key])
             fields = table.cell_of(holder), table.cell_of(key), 0, members, 0
         else:
             subject = table.cell_of(holder)
-            fields = subject, *(found(key) if kind in _BY_POSITION else (table.cell_of(key), 0)), *found(expected)
+            at = self._found(key, source, followed) if kind in _BY_POSITION else (table.cell_of(key), 0)
+            value = (
+                (0, 0)
+                if expected is ABSENT
+                else self._found(expected, source, followed if kind < native.CALL else None)
+            )
+            fields = subject, *at, *value
         if kind == native.FIELD and self._follows and objects.is_instance_dict(holder, position):
             kind = native.INSTANCE_DICT
-        guards.append(guard)
+        sources.append(source)
         words += kind, position, *fields
         for item in followed:
             for each in _of_a_stand_in(item, source):
-                self._add(each, guards, words)
+                self._add(each, sources, words)
+
+    def _found(self, item: object, source: str, followed: list[object] | None = None) -> tuple[int, int]:
+        """Return the address of an object's word. If it is added to the `followed`, that of its class's comes too."""
+        table = self._table
+        if followed is not None and self._is_to_follow(item):
+            table.follow(item)
+            followed.append(item)
+            return table.cell_of(item), table.cell_of(type(item))
+        self._sources.setdefault(cell := table.cell_of(item), source)
+        return cell, 0
 
     def _is_to_follow(self, item: object) -> bool:
         return self._follows and not (self._table.has(item) or id(item) in self._fixed) and can_be_followed(item)
@@ -178,9 +187,9 @@ class Checker:
             return _Word(table.cell_of(holder), position, 0 if expected is ABSENT else id(expected), False)
         if kind == native.FIELD and objects.is_instance_dict(holder, position):  # so it is at least a dict
             return _Word(table.cell_of(holder), position, _NEVER, True)
-        if _is_of_a_dict(guard) and versions.DICTS_HAVE_VERSIONS:
+        if kind in _OF_A_DICT and versions.DICTS_HAVE_VERSIONS:
             return _Word(table.cell_of(holder), versions.dict_offset(), _NEVER, True)
-        is_counted = _is_of_a_dict(guard) and versions.count_changes(holder)
+        is_counted = kind in _OF_A_DICT and versions.count_changes(holder)
         return _ALWAYS._replace(is_version=True) if is_counted else _ALWAYS
 
     def _address(self, item: object) -> int:
@@ -216,13 +225,9 @@ def _grouped(guards: list[Guard]) -> list[list[Guard]]:
     """Put together those that can go by one word. A group comes after the guard that finds its holder."""
     groups: dict[object, list[Guard]] = {}
     for place, guard in enumerate(guards):
-        name = ("class", id(guard.changes_with)) if guard.changes_with else place
-        groups.setdefault(("dict", id(guard.holder)) if _is_of_a_dict(guard) else name, []).append(guard)
+        subject = guard.holder if guard.kind in _OF_A_DICT else guard.changes_with
+        groups.setdefault(-place if subject is None else id(subject), []).append(guard)
     return list(groups.values())
-
-
-def _is_of_a_dict(guard: Guard) -> bool:
-    return guard.kind in (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
 
 
 def _of_a_stand_in(followed: Any, source: str) -> Iterator[Guard]:
@@ -235,14 +240,17 @@ def _of_a_stand_in(followed: Any, source: str) -> Iterator[Guard]:
             yield Guard(native.FIELD, followed, None, PyTuple.fields["items"].offset + place * WORD, item, source)
 
 
-def _found_by(guard: Guard) -> Iterator[object]:
-    """Yield the objects that are the program's, since the guard finds them in its state or among its arguments."""
-    if guard.kind == native.CLASS_ATTRIBUTES:
-        yield from guard.expected.values()
-        return
-    found = [guard.expected, *[guard.key] * (guard.kind in _BY_POSITION)]
-    for item in found if guard.kind == native.CALL else _with_items(found):
-        yield from (item, type(item))
+def _found_by(guards: list[Guard]) -> list[object]:
+    """Return the objects that are the program's, since the guards find them in its state or among its arguments."""
+    whole, others = list[object](), list[object]()
+    for kind, _, key, _, expected, _, _ in guards:
+        if kind == native.CLASS_ATTRIBUTES:
+            others += expected.values()
+        elif expected is not ABSENT:
+            (others if kind == native.CALL else whole).append(expected)
+        if kind in _BY_POSITION:
+            whole.append(key)
+    return _with_items(whole) + others
 
 
 def _with_items(items: list[Any]) -> list[Any]:
@@ -257,19 +265,23 @@ def _is_known_by_identity(item: object) -> bool:
     return can_be_followed(item) and not issubclass(type(item), tuple | list | dict | types.CellType)
 
 
-def _relied_on_by(guard: Guard) -> Iterable[object]:
-    """Return the objects that cannot be followed, since it needs them as they are or after Python has run."""
-    if guard.kind == native.CALL:
-        return *guard.key, guard.expected
-    if guard.kind == native.CLASS_ATTRIBUTES:
-        return guard.expected.values()
-    return [guard.key] if guard.kind in (native.LOOKUP, native.CONTAINS) else []
+def _relied_on_by(guards: list[Guard]) -> list[object]:
+    """Return the objects that cannot be followed, since the guards need them as they are or after Python has run."""
+    found: list[object] = []
+    for kind, _, key, _, expected, _, _ in guards:
+        if kind == native.CALL:
+            found += *key, expected
+        elif kind == native.CLASS_ATTRIBUTES:
+            found += expected.values()
+        elif type(key) is not str and kind in (native.LOOKUP, native.CONTAINS):
+            found.append(key)
+    return found
 
 
 def _capacity(guards: list[Guard], holdings: Holdings | None) -> int:
-    """Return more than there can be objects."""
-    mentioned = sum(3 + len(list(_found_by(each))) for each in guards)
-    return 8 + mentioned + (len(holdings.references) + len(holdings.compared) + len(holdings.owners) if holdings else 0)
+    """Return more than there can be objects, besides those that the guards find or rely on."""
+    others = len(holdings.references) + len(holdings.compared) + len(holdings.owners) if holdings else 0
+    return 8 + 3 * len(guards) + others
 
 
 def _may_be_updated(guard: Guard) -> bool:
@@ -278,8 +290,8 @@ def _may_be_updated(guard: Guard) -> bool:
 
 
 def _referring(guard: Guard, refer: Callable[[object], Reference]) -> Guard:
-    expected = None if guard.expected is ABSENT else refer(guard.expected)
-    return guard._replace(holder=refer(guard.holder), key=refer(guard.key), expected=expected)
+    kind, holder, key, position, expected, source, _ = guard
+    return Guard(kind, refer(holder), refer(key), position, None if expected is ABSENT else refer(expected), source)
 
 
 def _refresh(_: object, phase: tuple[int, int, int], cell: int) -> Any:

@@ -12,6 +12,7 @@ from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.graph.references import Reference
 
 _MAX_SEARCHED = 20_000  # objects
+_NOTICED = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
 
 
 class Holdings:
@@ -56,16 +57,16 @@ class Holdings:
 
     def _what_would_stay_alive(self, kept: list[object]) -> str | None:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
-        found, seen = list(kept), set[int]()
+        found, seen = [each for each in kept if type(each) not in PLAIN_ATOMS], set[int]()
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), torch.nn.Module | torch.Tensor | np.ndarray | np.void | torch.Generator):
+            if issubclass(type(item), _NOTICED):
                 source, kind = self._source_of(item), f"a {type(item).__name__}"
                 return kind if source == kind else f"`{source}`"
             if len(seen) > _MAX_SEARCHED:
                 return "thousands of objects"
-            if type(item) not in PLAIN_ATOMS and id(item) not in seen:
+            if id(item) not in seen:
                 seen.add(id(item))
-                found += _held_by(item)
+                found += [each for each in _held_by(item) if type(each) not in PLAIN_ATOMS]
         return None
 
 

@@ -183,10 +183,13 @@ class Instructions(CallInstructions):
     def _hash(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         count = instruction.number if instruction.name.startswith("BUILD") else 1
         step = 2 if "MAP" in instruction.name else 1
+        if step == 1:  # a set's order goes by addresses
+            self._state.trust()
         self._tape.pin(_operands(slots, instruction, count * step)[::step] if self._tape.numbers else ())
 
     def _hash_all(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self._iterate(frame, slots, instruction)
+        self._state.trust()
         self._in_compiled_code.add(id(frame))
         self.calls.hand_over([slots[instruction.top - 1]])
 

@@ -194,6 +194,7 @@ def _identity(calls: "Calls", item: object) -> None:
     """A library takes it only to hash a tensor, and `State.identity` sees to that."""
     state = calls.state
     state.tie(item)
+    state.trust()
     if state.in_library:
         return
     if state.is_argument(item):
@@ -201,6 +202,11 @@ def _identity(calls: "Calls", item: object) -> None:
     if not state.has(item):
         raise UnrecordableError(Code.HIDDEN_STATE, "it takes the `id` of an object that another call would not have")
     state.holdings.fixed[id(item)] = item
+
+
+def _hash(calls: "Calls", item: object) -> None:
+    calls.state.rely_on_address(item)
+    calls.state.trust()
 
 
 def _current_exception(calls: "Calls") -> None:
@@ -258,7 +264,7 @@ MODELS: dict[object, Callable[..., None]] = {
     property.__delete__: functools.partial(_accessor, "fdel"),
     **dict.fromkeys((sys.exc_info, sys.exception), _current_exception),
     id: _identity,
-    object.__hash__: lambda calls, item: calls.state.rely_on_address(item),
+    object.__hash__: _hash,
     callable: lambda calls, item: calls.state.special_method(item, "__call__"),
     str.format: _format,
     **dict.fromkeys((dict.update, collections.OrderedDict.update), _update),

@@ -28,6 +28,7 @@ from smallops.fusion.capture.status import Outlook, Status
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 
 _FREE_INSTRUCTIONS, _INSTRUCTIONS_PER_OP, _BETWEEN_AUDITS = 1500, 200, 64
+_UNSEEN_PER_SEEN = 4  # instructions that it only steps through take as long as one that it looks at
 _MAX_LOOKS = 20_000  # for other obstacles, after the first
 _OBSERVED, _SKIPPED, _OPAQUE = Trust.OBSERVED, Trust.SKIPPED, Trust.OPAQUE  # an enum's attributes are slow to read
 _UNSEEN: Any = None, None, None
@@ -38,7 +39,7 @@ class Observer:
 
     Attributes:
         has_met_blocks: Whether any code so far has a `try` or a `with` that matters.
-        instruction_count: How many it has looked at.
+        instruction_count: How many it has looked at, with a share of those that it has only stepped through.
     """
 
     def __init__(self, status: Status, calls: Calls, max_price: int | None) -> None:
@@ -140,8 +141,8 @@ class Observer:
         if self._instructions_left == -1:
             reason = f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops"
             self._status.give_up_in_python(Obstacle(Code.LIMIT, reason))
-        self.instruction_count += 1
-        if not self.instruction_count % _BETWEEN_AUDITS and self._max_price is not None:
+        self.instruction_count += self._is_looking or not self._instructions_left % _UNSEEN_PER_SEEN
+        if not self._instructions_left % _BETWEEN_AUDITS and self._max_price is not None:
             self._audit(self._max_price)
         is_surveyed = self._status.obstacle and self._is_looking
         self._attempt(

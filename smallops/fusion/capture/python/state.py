@@ -58,6 +58,7 @@ class State:
         found: By id. Classes and modules count as found without being here.
         without_variables: The ids of the dicts that may be classes', or that are read before the observer hears of it.
         in_library: Whether the instruction that is being observed is a library's.
+        has_trusted: Whether the program has given cause to `trust`.
         touches: What `repeat` was given, in the order of the last use of each.
     """
 
@@ -66,6 +67,7 @@ class State:
         self.found: dict[int, object] = {}
         self.touches: dict[Hashable, tuple[Callable[..., object], tuple[object, ...]]] = {}
         self.warnings: list[str] = []
+        self.has_trusted = False
         self.in_library, self.is_trial, self.write_count = False, False, 0
         self.variables = variables
         self.changes = Changes()
@@ -118,6 +120,10 @@ class State:
             return
         self._add(item, slot, Guard(kinds.SUBJECT, weakref.ref(item), None, slot, item, "an argument"))
         self.sources.await_name(item)
+
+    def trust(self) -> None:
+        """Note that compiled code has an object whose address it might go by. A library would not let that show."""
+        self.has_trusted |= not self.in_library
 
     def rely_on_address(self, item: object) -> None:
         """Note that compiled code has an object, and might hash or print it by its address."""

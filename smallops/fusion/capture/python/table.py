@@ -67,9 +67,9 @@ class Table:
 
     def cell_of(self, item: object) -> int:
         """Return the address of an object's word. If it has none yet, it is watched or kept."""
-        if id(item) not in self._places:
-            self._hold(self._add(item), item)
-        return self._start + self._places[id(item)] * WORD
+        if (place := self._places.get(id(item))) is None:
+            self._hold(place := self._add(item), item)
+        return self._start + place * WORD
 
     def keep(self, item: object) -> int:
         """Like `cell_of`, for an object that may be the recording's own."""
@@ -114,7 +114,10 @@ class Table:
         return place
 
     def _hold(self, place: int, item: object) -> None:
-        owner, kind = self._owners.get(id(item)), type(item)
+        if (kind := type(item)) is str:  # by far the commonest
+            self._kept[place] = item
+            return
+        owner = self._owners.get(id(item))
         is_the_programs = id(item) in self._reached or owner is not None
         if is_the_programs and can_be_watched(kind):
             self._watches[place] = weakref.ref(item, self.dead.append)
