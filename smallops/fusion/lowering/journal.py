@@ -1,14 +1,16 @@
 """The steps around a node that keep the journal: backups of what it writes, and marks of the generators."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch._ops import OpOverload
 
 from smallops.dispatch.program import FRAME, Held, ProgramBuilder, Step
+from smallops.dispatch.sizes import Size
+from smallops.dispatch.trees import leaves
 from smallops.dispatch.values import Buffer
-from smallops.fusion.graph.ir import Input, Layout, Node, Symbol, View, put_window
+from smallops.fusion.graph.ir import Form, Input, Layout, Node, Root, Symbol, View, put_window
 from smallops.fusion.lowering.choices import Choice
 from smallops.fusion.lowering.memory import Memory
 from smallops.fusion.lowering.numbers import NumberLowering
@@ -65,20 +67,20 @@ class JournalLowering:
         own, builder.steps[first:] = builder.steps[first:], []
         for step in own:
             if writes_rows(step) and (memory := next(reserved)):
-                target, rows, count, run, leaves = _rows_of(step)
+                target, rows, count, run, leaf_count = _rows_of(step)
                 where = startup.load(backups.restore), target.slot, run, target.offset
-                builder.run(backups.back_up_rows, FRAME, memory, *where, rows, count, leaves)
+                builder.run(backups.back_up_rows, FRAME, memory, *where, rows, count, leaf_count)
             builder.steps.append(step)
 
     def after(self, node: Node, choice: Choice) -> None:
         while self._unsealed:
             self._builder.run(backups.seal, FRAME, self._unsealed.pop())
         if node.draws:
-            is_steady = not node.varies and _is_steady_in_torch(node, choice)
+            is_steady = _is_steady_in_torch(node, choice)
             if not is_steady and _is_drawn_by_torch(choice):  # another thread's draw could not be told from the node's
                 self.shuns_threads[0] = True
-            appetite = Held(bytearray(marks.Appetite.nbytes)) if is_steady else 0
-            self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], appetite)
+            appetite = _appetite_of(node) if is_steady else (0, 0)
+            self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], *appetite)
 
     def _back_up(self, view: View, is_sparse: bool) -> None:
         (slot, start), (run, dims) = self._memory.address_of(view), _runs(view.layout)
@@ -98,9 +100,9 @@ class JournalLowering:
             self._builder.run(backups.back_up_window, FRAME, self._reserve_backup(run, 1), undo, *where)
 
     def _reserve_rows(self, step: Step, choice: Choice) -> Buffer | None:
-        target, _, count, run, leaves = _rows_of(step)
+        target, _, count, run, leaf_count = _rows_of(step)
         if step in row_writes(choice) and isinstance(cast(View, choice.operands[target.slot]).root, Input):
-            return self._reserve_backup(run, count * max(leaves.bit_length(), 1))
+            return self._reserve_backup(run, count * max(leaf_count.bit_length(), 1))
         return None
 
     def _reserve_backup(self, run: int, count: int, is_sealed: bool = False) -> Buffer:
@@ -115,6 +117,14 @@ def _steps_of(choice: Choice) -> tuple[Step, ...]:
     return choice.program.steps if choice.program else ()
 
 
+def _appetite_of(node: Node) -> tuple[Held, int]:
+    """Return memory for one at each size, and where that of the size at hand lies in it."""
+    layouts = [each.layout for each in (*node.operands, *node.makes) if isinstance(each, View | Form | Root)]
+    domain = next((each.domain for each in leaves(layouts) if type(each) is Size), None)
+    count, place = (len(domain.values), cast(Any, domain.size) - domain.values[0]) if domain else (1, 0)
+    return Held(bytearray(count * marks.Appetite.nbytes)), place * marks.Appetite.nbytes
+
+
 def _is_drawn_by_torch(choice: Choice) -> bool:
     return not choice.program or any(step.kernel is steps.call_python for step in choice.program.steps)
 
@@ -125,7 +135,7 @@ def _is_steady_in_torch(node: Node, choice: Choice) -> bool:
         return _is_drawn_by_torch(choice)
     if isinstance(node.op, OpOverload) and node.name in _NORMAL_DRAWS:
         layout = (node.makes[0].whole if node.makes else cast(View, node.args[0])).layout
-        return layout.is_dense and layout.extent > draws.MAX_NORMALS
+        return not node.varies and layout.is_dense and layout.extent > draws.MAX_NORMALS
     return isinstance(node.op, OpOverload) and node.name in _STEADY_DRAWS
 
 
@@ -141,9 +151,9 @@ def _runs(layout: Layout) -> tuple[int, list[int]]:
 
 
 def _rows_of(step: Step) -> tuple[Buffer, Buffer, int, int, int]:
-    """Return what a step writes to, the rows, their count, the bytes in each, and the leaves if it is a sum tree."""
+    """Return what a step writes to, the rows, their count, the bytes in each, and its leaves if it is a sum tree."""
     if step.kernel is storage.set_leaves:
-        tree, leaves, rows, _, _, count = cast(tuple[Buffer, int, Buffer, Buffer, int, int], step.operands)
-        return tree, rows, count, tree.dtype.itemsize, leaves
+        tree, leaf_count, rows, _, _, count = cast(tuple[Buffer, int, Buffer, Buffer, int, int], step.operands)
+        return tree, rows, count, tree.dtype.itemsize, leaf_count
     target, _, rows, count, width = cast(tuple[Buffer, Buffer, Buffer, int, int], step.operands)
     return target, rows, count, width * target.dtype.itemsize, 0

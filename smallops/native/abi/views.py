@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from smallops.native.abi.autograd_probe import saved_address
 from smallops.native.abi.libtorch import MAX_META_BYTES, SYMBOLS, TensorImpl, ThreadState, thread_state
 from smallops.native.abi.probe import symbol_address
-from smallops.native.abi.search import byte_at, expect, first, offset_of, word_at, zeros
+from smallops.native.abi.search import byte_at, expect, first, is_readable, offset_of, word_at, zeros
 from smallops.native.compiler.primitives import External, external
 from smallops.native.compiler.structs import WORD, Object, Pointer, Struct, UInt8, UInt32, keep_forever
 
@@ -77,7 +78,9 @@ def probe() -> dict[External, int]:
 
     leaf: Any = zeros(1, requires_grad=True)
     product = leaf * base
-    VIEW_FACTS.undefined = word_at(word_at(id(product.grad_fn._raw_saved_self) + object.__basicsize__))
+    not_saved = product.grad_fn._raw_saved_self  # only `base` is needed
+    VIEW_FACTS.undefined = word_at(saved_address(not_saved))
+    expect(is_readable(VIEW_FACTS.undefined) and not TensorImpl(VIEW_FACTS.undefined).keys, "the undefined tensor")
     VIEW_FACTS.plain_meta, VIEW_FACTS.view_meta = word_at(TensorImpl(leaf._cdata).autograd), word_at(metas[0])
     VIEW_FACTS.with_grad, VIEW_FACTS.without_grad, VIEW_FACTS.in_inference, _ = codes
     VIEW_FACTS.ellipsis = keep_forever(...)

@@ -55,13 +55,13 @@ def before_draw(frame: Frame, memory: Pointer[Any]) -> None:
         entry.is_drawing = 1
 
 
-def after_draw(frame: Frame, memory: Pointer[Any], appetite: Object) -> None:
+def after_draw(frame: Frame, memory: Pointer[Any], appetite: Object, offset: int) -> None:
     """Other threads run while torch draws. A node that always takes as many words has an `Appetite`, which tells."""
     if frame.settled:
         return
     entry = Mark(memory.address)
     if appetite and not entry.is_shared:
-        usual, words = Appetite(cpython.bytes_in(appetite)), entry.left - entry.generator.left + STATE_WORDS
+        usual, words = Appetite(cpython.bytes_in(appetite) + offset), entry.left - entry.generator.left + STATE_WORDS
         words %= STATE_WORDS
         if not usual.is_known or not journal.has_other_threads():
             usual.is_known, usual.words = 1, words
