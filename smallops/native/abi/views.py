@@ -80,7 +80,7 @@ def probe() -> dict[External, int]:
     product = leaf * base
     not_saved = product.grad_fn._raw_saved_self  # only `base` is needed
     VIEW_FACTS.undefined = word_at(saved_address(not_saved))
-    expect(is_readable(VIEW_FACTS.undefined) and not TensorImpl(VIEW_FACTS.undefined).keys, "the undefined tensor")
+    expect(is_readable(VIEW_FACTS.undefined) and not TensorImpl(VIEW_FACTS.undefined).storage, "the undefined tensor")
     VIEW_FACTS.plain_meta, VIEW_FACTS.view_meta = word_at(TensorImpl(leaf._cdata).autograd), word_at(metas[0])
     VIEW_FACTS.with_grad, VIEW_FACTS.without_grad, VIEW_FACTS.in_inference, _ = codes
     VIEW_FACTS.ellipsis = keep_forever(...)
