@@ -1,5 +1,8 @@
 """The plan cache. The entry reads it directly, so each change is one atomic store."""
 
+import collections
+
+from smallops.dispatch.general import Patterns
 from smallops.dispatch.packing import Plan
 from smallops.native.abi.cpython import PyList
 from smallops.native.abi.state import BUCKET_BITS, STATE
@@ -13,6 +16,8 @@ _buckets: list[tuple[Plan, ...]] = [()] * (1 << BUCKET_BITS)  # never resized, s
 _dormant: dict[int, list[Plan]] = {}  # by bucket
 _standing_in: set[int] = set()  # the buckets that have such plans
 _size = 0
+
+patterns = collections.defaultdict[int, Patterns](Patterns)  # by the identity of a function
 
 
 def connect() -> None:
@@ -29,12 +34,18 @@ def add(bucket: int, plan: Plan) -> None:
     _insert(bucket, plan)
 
 
+def share(bucket: int, plan: Plan) -> None:
+    """Have a plan for many sizes be found at one more."""
+    _insert(bucket, plan)
+
+
 def restart() -> None:
     """Have the plans of torch's own functions be paid for again, as they were in the process's first run."""
+    patterns.clear()
     while _standing_in:
         plans = _buckets[bucket := _standing_in.pop()]
         _buckets[bucket] = tuple(each for each in plans if not each.stands_in)
-        _dormant.setdefault(bucket, []).extend(each for each in plans if each.stands_in)
+        _dormant.setdefault(bucket, []).extend(each for each in plans if each.stands_in and not each.domain)
 
 
 def wake(bucket: int, signature: list[int], length: int, threads: int) -> bool:
@@ -68,5 +79,6 @@ def _empty() -> None:
     global _size
     _size = 0
     _dormant.clear()
+    patterns.clear()
     for bucket in range(len(_buckets)):
         _buckets[bucket] = ()

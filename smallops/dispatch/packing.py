@@ -141,7 +141,6 @@ def pack(
 
 def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
     """Add a table from which the entry fills in the words that follow the size."""
-    assert not fields["result_count"], "results are made before a variable's size is known"
     words: list[Any] = native.PackedPlan.pack(**fields)
     rows = {each: row for row, each in enumerate(dict.fromkeys(each for each in words if type(each) is Size))}
     fields = fields | {
@@ -155,6 +154,7 @@ def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
         "table": np.stack([each.table for each in rows], 1).ravel().tolist(),
         "row_count": len(rows),
     }
+    assert fields["size_place"] or not fields.get("result_count"), "results are made before a variable's size is known"
     plan = Plan(array.array("q", recorded(native.PackedPlan.pack(**fields))))
     plan.domain, layout = domain, plan.layout
     domain.current = lambda: layout.column  # only while the plan runs

@@ -1,5 +1,6 @@
 """Makes the plan for a signature that the entry has not met."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -7,12 +8,13 @@ from typing import TypeVar, cast
 
 import torch
 
-from smallops.dispatch import abstract, allowance, cache, offload
+from smallops.dispatch import abstract, allowance, cache, general, offload
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.program import FRAME, Made, Program, Returned, why_not_inlinable
 from smallops.dispatch.signature import decode
+from smallops.dispatch.sizes import Domain
 from smallops.dispatch.values import OffloadedError, UnsupportedError
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.abi.probe import DTYPE_CODES
@@ -26,19 +28,45 @@ T = TypeVar("T")
 def plan_call(op: Op, frame: Frame) -> None:
     """Plan the call that the entry has read into `frame`, and add the plan to the cache."""
     signature = frame.signature.read(frame.signature_length)
-    if op.stands_in:
-        allowance.spend(allowance.PLAN_PRICE)
-        if cache.wake(frame.bucket, signature, frame.length, torch.get_num_threads()):
-            return
+    may_share = op.stands_in and op.name in general.NAMES and not frame.length
+    if may_share and (shared := cache.patterns[signature[0]].plan_for(signature)):
+        allowance.spend(allowance.PRICE_OF_A_LOOK)
+        cache.share(frame.bucket, shared)
+        return
     met = abstract.THREAD.default_dtypes
     met.clear()
-    plan = make_plan(PlanBuilder(decode(op, signature, frame.length)), signature)
+    plan = _for_many_sizes(op, signature) if may_share else None
+    if op.stands_in:
+        allowance.spend(allowance.PLAN_PRICE)
+        if not plan and cache.wake(frame.bucket, signature, frame.length, torch.get_num_threads()):
+            return
+    plan = plan or make_plan(PlanBuilder(decode(op, signature, frame.length)), signature)
+    if _had_one_default_dtype(signature):  # or else the entry reads the call again
+        cache.add(frame.bucket, plan)
+
+
+def _had_one_default_dtype(signature: list[int]) -> bool:
+    """Return whether the evaluations since `default_dtypes` was cleared had the signature's."""
     code = Tag.unpack(signature[HEADER_LENGTH - 1]).detail
-    if all(DTYPE_CODES.get(dtype) == (code if code in DTYPE_CODES.values() else None) for dtype in met):
-        cache.add(frame.bucket, plan)  # or the default dtype changed meanwhile, and the entry reads the call again
+    expected = code if code in DTYPE_CODES.values() else None
+    return all(DTYPE_CODES.get(dtype) == expected for dtype in abstract.THREAD.default_dtypes)
 
 
-def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:
+def _for_many_sizes(op: Op, signature: list[int]) -> Plan | None:
+    patterns, plan = cache.patterns[signature[0]], None
+    if not (pattern := patterns.due(signature)):
+        return None
+    if found := general.builder_for(op, pattern):
+        builder, domain = found
+        with contextlib.suppress(TypeError):  # its rule needs a plain integer
+            plan = make_plan(builder, pattern, domain)
+        domain.is_closed = True
+    is_of_use = plan and plan.route == "numba" and _had_one_default_dtype(signature)
+    patterns.add(pattern, plan := plan if is_of_use else None)
+    return plan
+
+
+def make_plan(builder: PlanBuilder, signature: list[int], domain: Domain | None = None) -> Plan:
     def packed(program: Program | None) -> Plan:
         scope = {
             "min_length": builder.min_length,
@@ -46,8 +74,8 @@ def make_plan(builder: PlanBuilder, signature: list[int]) -> Plan:
             "saving": allowance.SAVED_BY_A_CALL * builder.call.op.overhead,
         }
         threads = builder.threads * builder.depends_on_threads
-        plan = pack(program, signature, builder.route, builder.reason, threads=threads, **scope)
-        plan.work, plan.dtype = builder.work, builder.dtype
+        plan = pack(program, signature, builder.route, builder.reason, domain, threads=threads, **scope)
+        plan.work, plan.dtype = 0 if domain else builder.work, builder.dtype
         plan.stands_in = builder.call.op.stands_in
         plan.program = program if builder.call.op.inlined else None
         return plan

@@ -23,9 +23,9 @@ from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan
+from smallops.dispatch.signature import with_sizes
 from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, Budget, Run
 from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.changing import with_sizes
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Settings
 from smallops.fusion.capture.status import Outlook

@@ -1,36 +1,13 @@
 """Chooses the size that a recording follows, among those of its arguments and of its variables."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from smallops.dispatch.signature import layout_places
 from smallops.dispatch.sizes import Domain, Size
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.shapes import Part
 from smallops.fusion.graph.ir import Variable
-
-
-def with_sizes(signature: list[int], others: Iterable[list[int]]) -> list[Any] | None:
-    """Return a signature with a `Size` for each word that differs from another's, if those are all in proportion.
-
-    The least of the sizes among them is followed, or else the least stride.
-    """
-    places = layout_places(signature).values()
-    start = min((each.start for each in places), default=len(signature))
-    shapes = {at for its in places for at in its[::2]}
-    for other in others:
-        if len(other) != len(signature) or other[:start] != signature[:start] or other == signature:
-            continue
-        changed = [at for at in range(start, len(signature)) if signature[at] != other[at]]
-        least = min(shapes.intersection(changed) or changed, key=lambda at: (signature[at], at))
-        size, domain = signature[least], Domain.around(signature[least], is_a_stride=least not in shapes)
-        if domain and all(
-            signature[at] // size * other[least] == other[at] and not signature[at] % size for at in changed
-        ):
-            return [
-                cast(Any, domain.size) * (word // size) if at in changed else word for at, word in enumerate(signature)
-            ]
-    return None
 
 
 class Changing:
