@@ -1,5 +1,6 @@
 """Each guard of a recording refuses for its own reason, so that none is hidden behind another."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -106,9 +107,18 @@ REFUSED = {
         lambda: lambda x: x.new_tensor(np.ones(2)),
         lambda: lambda x: rl.normal_entropy(x, np.ones(2)),
     ],
+    ("raw-values", "`gru` reads a tensor's values outside"): [
+        lambda: (
+            lambda x: torch.gru(
+                x[:, None], torch.tensor([2]), x.view(1, 2, 1), [torch.ones(3, 1)] * 2, False, 1, 0.0, False, False
+            )
+        )
+    ],
     ("raw-values", "list of tensors"): [
         lambda: lambda x: x.new_tensor([x[0]]),
         lambda: lambda x: x.new([x[0]]),
+        lambda: lambda x: torch.tensor(collections.deque([x[0]])),
+        lambda: lambda x: torch.as_tensor([collections.UserList([x[0]])]),
         lambda: lambda x: x[[x[0].long()]],
         lambda: lambda x: x[None][[0, 0], list(x.long())],
         lambda: lambda x: x[None].__setitem__((slice(None), [x[0].long()]), 0),

@@ -350,3 +350,16 @@ def test_a_function_whose_backward_pass_has_no_plan_for_all_sizes_goes_back_to_o
             results = (each(torch.full((size, 4), 0.01)).sum() for each in (fused, fused.__wrapped__))
             torch.testing.assert_close(*(torch.autograd.grad(each, weight) for each in results))
     assert not any(each.domain for each in fused.__smallops__.store.plans)
+
+
+def test_a_means_count_is_not_taken_for_another_size_that_has_equalled_it():
+    weight = torch.ones(4, requires_grad=True)
+
+    def loss(x):
+        return (x * weight).view(-1, 2, 2).mean((0, 1)).sum() + (torch.ones(len(x) // 2 * 4) * weight[0]).sum()
+
+    fused = smallops.fuse(loss)
+    with warnings.catch_warnings(action="ignore"):
+        for size in [10, 14, 18, 22, 26, 6, 30, 20, 24, 28] * 3 + [3, 7]:
+            gradients = (torch.autograd.grad(each(torch.ones(size, 4)), weight) for each in (fused, loss))
+            torch.testing.assert_close(*gradients)

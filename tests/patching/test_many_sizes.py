@@ -21,8 +21,8 @@ x.argmax(); x.argmin(0); (x > 0).all(1); (x > 0).any(0); x.logsumexp(0)
 x.softmax(0); x.T.log_softmax(1); functional.softmax(x, -1); functional.log_softmax(x, 0); v.cumsum(0); x.cumsum(1)
 torch.cat([x, w]); torch.cat([x, x], 1); torch.stack([v, v], 1); x.gather(1, k[:, None]); w.index_select(0, k)
 x.mm(w); x.T @ x; x @ w[0]; v @ x; torch.addmm(w[0], x, w); functional.linear(x, w, w[1])
-functional.mse_loss(x, x * v[:, None]); x + w[0]; x - v[:, None]; v[:, None] * v; x[:, 1] / 3; x == w[0]; x != w[0]; x < w[0]
-x <= w[0]; x > w[0]; x >= w[0]; torch.where(x > 0, w[0], x); x.maximum(w[0]); x.minimum(w[0])
+functional.mse_loss(x, x * v[:, None]); x + w[0]; x - v[:, None]; v[:, None] * v; x[:, 1] / 3; x == w[0]; x != w[0]
+x < w[0]; x <= w[0]; x > w[0]; x >= w[0]; torch.where(x > 0, w[0], x); x.maximum(w[0]); x.minimum(w[0])
 x.T.exp(); x[:, 0].tanh()
 x.abs().T.log(); -x[:, :2]; x.T.abs(); x.T.clamp(0, 1); x.T.clone(); k.sum(); k[:, None] * w[0]
 """

@@ -101,6 +101,7 @@ class DispatchMode(TorchDispatchMode):
         self.within_function = False
         self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
         self.matches: list[Any] = []  # those that its ops were
+        self.operands: list[object] | None = None  # what its ops were given, if that is asked for
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -115,6 +116,8 @@ class DispatchMode(TorchDispatchMode):
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         operands = args, kwargs or {}
+        if self.operands is not None:
+            self.operands += leaves(operands)
         return call_muted(self._call, func, *mapped(self.operand_for, operands) if self.operand_for else operands)
 
     def _call(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:

@@ -3,6 +3,8 @@
 That is values being read, gradients being assigned, and which number went where.
 """
 
+import array
+import collections
 import types
 from collections.abc import Callable
 from typing import Any, cast
@@ -44,6 +46,7 @@ _ESCAPES = {
 }
 _HOOKING = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 _READING_A_TENSOR_OPTION = {"tensor_split", "quantile", "nanquantile"}
+_WANTING_A_FORM = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new", "new_tensor"}
 _READS, _SUBSCRIPTS = {"item", "tolist", "numpy"}, {"__getitem__", "__setitem__"}
 _COMPILED = {
     types.BuiltinFunctionType,
@@ -52,6 +55,7 @@ _COMPILED = {
     types.MethodWrapperType,
 }
 _PLAIN = PLAIN_ATOMS | {Tensor, torch.nn.Parameter}
+_SEQUENCES_OF_NUMBERS = np.ndarray, np.generic, array.array, range, str, bytes, bytearray, torch.Size
 _OPTIONS = {"dtype", "device", "requires_grad"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 _TAKING_DATA = _FROM_DATA | _SUBSCRIPTS
@@ -123,7 +127,22 @@ class FunctionMode(TorchFunctionMode):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
             args = (args[0] != 0,)  # so that only its truth is relied on
-        return self._make(func, args, kwargs)
+        if _op_of(name) or name in _SUBSCRIPTS or name in _WANTING_A_FORM or not (counts := _integer_tensors(given)):
+            return self._make(func, args, kwargs)
+        return self._make_with_counts(func, args, kwargs, counts)
+
+    def _make_with_counts(self, func: Any, args: Any, kwargs: Any, counts: list[Tensor]) -> object:
+        """Compiled code may read such tensors itself, as a packed RNN does. That shows in no op's being given them."""
+        outer = self._below.operands
+        operands = self._below.operands = []
+        try:
+            result = self._make(func, args, kwargs)
+        finally:
+            self._below.operands = None if outer is None else outer + operands
+        with self._status.attempt:
+            if operands and not {*map(id, counts)} <= {*map(id, operands + leaves(result))}:
+                raise UnrecordableError(Code.RAW_VALUES, f"`{name_of(func)}` reads a tensor's values outside any op")
+        return result
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:
         below, name = self._below, name_of(func)
@@ -198,8 +217,8 @@ class FunctionMode(TorchFunctionMode):
                 Code.NUMPY, "it uses `.numpy` on a tensor that needs grad, or whose dtype has no kernels"
             )
         self._nodes.shared.check_may_last([self._tracker.root(tensor)])
-        self._nodes.shared.share(self._tracker.root(tensor), array := self._nodes.read(name, as_array, tensor))
-        return array
+        self._nodes.shared.share(self._tracker.root(tensor), values := self._nodes.read(name, as_array, tensor))
+        return values
 
     def _with_tensors(self, name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Return the same call with tensors for its arrays, and for its lists of changing numbers."""
@@ -209,8 +228,8 @@ class FunctionMode(TorchFunctionMode):
         elif name in ("tensor", "as_tensor", "asarray") and len(args) == 1 and kwargs.keys() <= _OPTIONS:
             if type(args[0]) is np.ndarray and (args[0].ndim or name != "asarray"):
                 options = {"requires_grad": False} | ({"copy": True} if name == "tensor" else {})
-                array = self._conversions.writable(args[0]) if name == "tensor" else args[0]
-                func, args, kwargs = torch.asarray, (self._conversions.tensor_of(array),), options | kwargs
+                data = self._conversions.writable(args[0]) if name == "tensor" else args[0]
+                func, args, kwargs = torch.asarray, (self._conversions.tensor_of(data),), options | kwargs
             elif _can_be_stacked(args[0], kwargs.get("dtype")):
                 with self._nodes.unwatched:
                     self._warner.listened_to(func)(*args, **kwargs)  # which warns once that this is slow
@@ -330,6 +349,11 @@ def _needs_grad(values: list[object]) -> bool:
     return any(each.requires_grad for each in tensors_in(values))
 
 
+def _integer_tensors(values: list[object]) -> list[Tensor]:
+    with torch._C.DisableTorchFunction():
+        return [each for each in tensors_in(values) if not each.is_floating_point()]
+
+
 def _can_be_stacked(data: Any, dtype: Any) -> bool:
     """torch takes a list of arrays number by number, which for other lists and dtypes is not as a stack would be."""
     if not (type(data) in (list, tuple) and all(type(each) is np.ndarray and form_of(each) for each in data)):
@@ -364,4 +388,11 @@ def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_list_of_tensors(value: object) -> bool:
-    return not isinstance(value, Tensor) and any(isinstance(each, Tensor) for each in leaves(value))
+    """A sequence of the program's own class counts as one, since there is no looking into it."""
+    return not isinstance(value, Tensor) and any(map(_may_hold_a_tensor, leaves(value)))
+
+
+def _may_hold_a_tensor(value: object) -> bool:
+    if type(value) is collections.deque:
+        return _is_list_of_tensors(list(value))
+    return hasattr(type(value), "__getitem__") and not isinstance(value, _SEQUENCES_OF_NUMBERS)

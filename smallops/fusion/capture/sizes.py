@@ -199,6 +199,9 @@ class Sizes:
         )
         formula = _formula_of(self.calling or torch._C._current_autograd_node())
         name = f"smallops.{op.name}" if isinstance(op, Op) else op.overloadpacket.__name__
+        if name == "div" and formula in _AVERAGING:  # by the count along any of its dimensions
+            for count in filter(varies, _products(arguments["self"].shape)):
+                self._offer(count)
         for key in arguments.keys() & _size_parameters(name, formula):
             is_count = name not in ("div", "arange") or type(arguments[key]) is int
             arguments[key] = mapped(self._known, arguments[key]) if is_count else arguments[key]
@@ -287,6 +290,13 @@ def _size_parameters(name: str, formula: str | None) -> Iterable[str]:
     if name == "div":
         return ["other"] * (formula in _AVERAGING)
     return ["end"] if name == "arange" else ["size"]
+
+
+def _products(shape: shapes.Shape) -> Iterable[Any]:
+    products = {hash(1): 1}
+    for size in shape:
+        products |= {hash(product := each * size): product for each in products.values()}
+    return products.values()
 
 
 def _reads_beside_what_it_writes(node: Node) -> bool:
