@@ -96,6 +96,9 @@ WAYS = [
     (lambda layer: in_a_local(layer.weight), lambda kept, x: kept.part @ x),
     (lambda layer: cached(layer.weight), lambda kept, x: kept() @ x),
     (lambda layer: cached(layer.weight, None), lambda kept, x: kept() @ x),
+    (lambda layer: {"layer": layer}.values(), lambda kept, x: sum(each(x) for each in kept)),
+    (lambda layer: types.MappingProxyType({"weight": layer.weight}), lambda kept, x: kept["weight"] @ x),
+    (lambda layer: staticmethod(layer.forward), lambda kept, x: kept.__func__(x)),
     (as_a_key_of_a_cache, lambda kept, x: x * kept[1](kept[0])),
     (lambda layer: {layer: 2, "layer": layer}, lambda kept, x: x * kept[kept["layer"]]),
 ]
@@ -166,6 +169,33 @@ def test_what_a_lasting_holder_drops_dies_at_once(keep, use, drop):
         del layer
         drop(kept)
         assert memory() is None
+
+
+def test_what_a_dict_gains_behind_its_view_dies():
+    layer, memory = watched_layer()
+    holder = types.SimpleNamespace(view=(parts := {}).values())
+    fused = recorded(lambda x: x + len(holder.view), X)
+    parts["weight"] = layer.weight
+    del layer, parts, holder.view
+    assert memory() is None
+    assert fused
+
+
+def test_a_property_that_gains_a_setter():
+    class Holder:
+        factor = property(lambda self: 2)
+
+    holder = Holder()
+
+    def scale(x):
+        with contextlib.suppress(AttributeError):
+            holder.factor = 5
+            return x * 7
+        return x * holder.factor
+
+    fused = recorded(scale, X)
+    Holder.factor = Holder.factor.setter(lambda self, value: None)
+    assert_close(fused(X), X * 7)
 
 
 def test_a_parametrized_layer_dies():

@@ -56,6 +56,12 @@ def offsets_of(part: object, wrapper: object) -> list[int]:
     return [each for each in offsets if word_at(id(wrapper) + each) == id(part)]
 
 
+def missing_accessors(member: property) -> list[int]:
+    """Return where a property has no getter, setter or deleter."""
+    complete = property(len, len, len, "")  # type: ignore[arg-type]
+    return [each for each in offsets_of(len, complete) if not word_at(id(member) + each)]
+
+
 @functools.cache
 def referent_offset() -> int:
     """Return where a weak reference keeps its object, or None once that is dead."""

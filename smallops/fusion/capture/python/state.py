@@ -20,6 +20,7 @@ from smallops.fusion.capture.python.guards import (
     Guard,
     entries,
     field_offset,
+    missing_accessors,
     of_array,
     offsets_of,
     referent_offset,
@@ -149,6 +150,8 @@ class State:
             if type(item) is types.MappingProxyType:
                 self.without_variables.add(id(part))
             self.guard_part(item, part, source)
+        for offset in missing_accessors(item) if type(item) is property else ():
+            self._add(item, offset, Guard(kinds.FIELD, item, None, offset, ABSENT, source))
         return item
 
     def guard_part(self, wrapper: object, part: object, source: str) -> None:

@@ -29,6 +29,15 @@ from smallops.native.compiler.structs import WORD
 from smallops.native.runtime import guards as native
 
 _KEEPING_THEIR_PARTS = (types.FunctionType, objects.CACHED_FUNCTION, type)
+_FOLLOWED = {
+    *TENSOR_TYPES,
+    *objects.DICT_VIEWS,
+    types.CellType,
+    property,
+    staticmethod,
+    classmethod,
+    objects.CACHE_ENTRY,
+}
 
 
 class Table:
@@ -141,11 +150,7 @@ def can_be_followed(item: Any) -> bool:
         return not (is_library_namespace(item) or objects.hides_state(kind))
     if issubclass(kind, tuple):
         return not all(map(_is_constant, tuple.__iter__(item)))
-    return (
-        issubclass(kind, list | np.ndarray)
-        or kind in (*TENSOR_TYPES, types.CellType, property, objects.CACHE_ENTRY)
-        or objects.has_only_attributes(kind)
-    )
+    return issubclass(kind, list | np.ndarray) or kind in _FOLLOWED or objects.has_only_attributes(kind)
 
 
 def _is_constant(item: Any) -> bool:
