@@ -163,7 +163,8 @@ class _Reading:
         state, has_one_size = self._recorder.state, not self._recorder.nodes.sizes.domain
         if graph.effects and not self._was_alone:  # what it assigned is read at its end, and may be another thread's
             return False
-        return has_one_size and not (state.has_trusted or state.warnings or graph.branches or graph.arithmetic.outcomes)
+        has_trusted = state.has_trusted or self._recorder.function_mode.has_trusted
+        return has_one_size and not (has_trusted or state.warnings or graph.branches or graph.arithmetic.outcomes)
 
     def _graph(self, outputs: Outputs, result: object) -> Graph:
         """Raise `UnrecordableError` if what the call has left behind is an obstacle."""

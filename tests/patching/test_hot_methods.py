@@ -394,3 +394,18 @@ def test_threads_call_a_method_while_its_hook_comes_and_goes():
             with impatient():
                 warm(lambda: agent.forward(X), 20)
     assert all(each.result() for each in futures)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("last", "runs"), [(torch.tanh, 1), (torch.fliplr, 2)])
+def test_a_first_run_is_enough_only_if_each_function_is_known(last, runs):
+    class Ending(Agent):
+        def forward(self, x):
+            return last(super().forward(x))
+
+    agent = Ending()
+    with impatient(), torch.no_grad(), smallops.profile() as profile:
+        warm(lambda: agent(X))
+    calls = [(reason, count) for (name, _, reason), count in profile.calls.items() if name.startswith("Ending")]
+    assert sum(count for reason, count in calls if "one plan" in reason) > 20
+    assert sum(count for reason, count in calls if "recorded" in reason) == runs, calls

@@ -27,6 +27,7 @@ from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.capture.python.switches import Switches, saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.python.warning import Warner
+from smallops.fusion.capture.sizes import is_understood
 from smallops.fusion.capture.splicing import Splicer
 from smallops.fusion.capture.training import AutogradWatcher
 from smallops.fusion.capture.windows import is_window_key
@@ -66,9 +67,17 @@ _OPS = {
     if op.numbers is not NumberUse.UNKNOWN and not op.functional
     for name in (op.name, *op.methods, *(each for each in op.aten if hasattr(Tensor, each.partition(".")[0])))
 }
+_FOLLOWED = {*(each.rpartition(".")[2] for each in OPS), *_READS, *_TAKING_DATA}
+_FOLLOWED |= {"shape", "size", "numel", "__len__", "_set_grad_enabled"}
 
 
 class FunctionMode(TorchFunctionMode):
+    """That of one recording.
+
+    Attributes:
+        has_trusted: Whether it has met a function that is not known to read tensors only through its ops.
+    """
+
     def __init__(
         self,
         nodes: Nodes,
@@ -91,6 +100,7 @@ class FunctionMode(TorchFunctionMode):
         self._autograd = autograd
         self._switches = switches
         self._warner = warner
+        self.has_trusted = False
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -298,6 +308,7 @@ class FunctionMode(TorchFunctionMode):
     def _inspect(self, func: Any, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
         tensors = tensors_in(given)
         _check_call(name, args, kwargs, given)
+        self.has_trusted |= not (name in _FOLLOWED or is_understood(name))
         if modes.changes_ops() or not torch._C._len_torch_dispatch_stack():
             raise UnrecordableError(Code.MODE, "it enters a torch mode, a function transform or autocast")
         for tensor in tensors:

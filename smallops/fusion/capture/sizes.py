@@ -145,7 +145,7 @@ class Sizes:
     def enter(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
         """Be told of a torch function. Return its arguments with plain numbers for the sizes that it will pass on."""
         bare, given = name.strip("_"), leaves((args, kwargs))
-        self._is_understood = bare in _FUNCTIONS or _is_elementwise(bare)
+        self._is_understood = is_understood(name)
         changing = [each for each in tensors_in(given) if varies(self._part_of(each))]
         if changing and name not in _QUERIES and not (self._is_understood and self._is_plain(bare, args, kwargs)):
             self.tie()
@@ -284,6 +284,11 @@ class Sizes:
 
     def _number(self, size: Any) -> Any:
         return self._tape.size(size) if type(size) is Size else size
+
+
+def is_understood(function: str) -> bool:
+    """Return whether a torch function is known to do nothing that its ops do not show."""
+    return (bare := function.strip("_")) in _FUNCTIONS or _is_elementwise(bare)
 
 
 def _size_parameters(name: str, formula: str | None) -> Iterable[str]:
