@@ -58,6 +58,8 @@ class Budget:
         account.min_allowance = -UNLIMITED if self._is_asked else 0
         account.min_patience = 0 if self._is_asked else _FIRST_PATIENCE  # which shows whether sizes change
         account.misses_for_any = UNLIMITED if self._is_asked else _MISSES_TO_GENERALIZE
+        self._pause = 0 if self._is_asked else _MISSES_TO_GENERALIZE  # between runs for whichever signature comes
+        self._most_at_once = 4 * _LEAST_CAPTURE  # a longer function first has to show whether its sizes change
         self._failures_left = _TRIES_TO_GENERALIZE
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments, self._grace = 0, 0 if strict else _GRACE
@@ -71,7 +73,7 @@ class Budget:
     @property
     def max_price(self) -> int | None:
         """That of a capture. The rest of the allowance is for the second one and for lowering."""
-        return None if self._is_asked else max(allowance.balance() // 2, _LEAST_CAPTURE)
+        return None if self._is_asked else min(max(allowance.balance() // 2, _LEAST_CAPTURE), self._most_at_once)
 
     @property
     def is_spent(self) -> bool:
@@ -104,7 +106,7 @@ class Budget:
         if self._is_asked or not self.has_met_several_sizes or self._waits[signature] > _MAX_WAITS:
             return False
         self.account.sightings[bucket % SIGHTINGS] = 1
-        self.account.misses_for_any = self.account.misses + _MISSES_TO_GENERALIZE
+        self.account.misses_for_any = self.account.misses + self._pause
         allowance.spend(allowance.PRICE_OF_A_LOOK)
         return True
 
@@ -128,7 +130,9 @@ class Budget:
         self.max_nodes, self.account.credit = MAX_NODES, min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
         if not self._is_asked:
             self.account.min_allowance = 4 * work.price_of_capture
-            self.account.min_patience = self.account.max_patience
+            self.account.min_patience, self._most_at_once = self.account.max_patience, UNLIMITED
+            self.account.misses += _PATIENCE  # so that only a signature with most of the calls is due soon
+            self.account.misses_for_any = self.account.misses + 4 * self._pause
         self.silence()
 
     def take_grace(self) -> bool:
@@ -145,14 +149,14 @@ class Budget:
         if not self._is_asked:
             allowance.spend(was_recorded * work.price_of_capture + is_lowered * work.price_of_lowering)
             self.account.min_allowance = 0
+            self._pause = max(self._pause, _MISSES_TO_GENERALIZE * (work.price_of_capture // _LEAST_CAPTURE))
             if is_lowered:  # the first signature has come often by now, but any other has yet to
                 self.account.min_patience = self.account.max_patience = min(work.calls_to_pay, _PATIENCE)
 
     def pay(self, run: Run) -> None:
         account, signature = self.account, run.signature
         self.payments += 1
-        wait = 0 if self._is_asked else _MISSES_TO_GENERALIZE
-        account.misses_for_any = account.misses + wait if self.may_generalize else UNLIMITED
+        account.misses_for_any = account.misses + self._pause if self.may_generalize else UNLIMITED
         if len(self._refunds) > 8 * MAX_RECORDINGS:
             self._refunds.clear()
             self._set_ups.clear()
