@@ -38,6 +38,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/arrays.py": ["jit/test_kernel.py"],
     "native/runtime/autograd/*.py": ["autograd"],
     "native/runtime/guards.py": _OF_STATE,
+    "native/runtime/view*.py": ["patching/test_views.py"],
     "jit/*.py": ["jit/test_kernel.py"],
     **{f"fusion/{folders}*.py": ["fusion", "autograd", "patching", "jit"] for folders in ("*/*/", "*/", "")},
     "patching/*.py": ["patching"],

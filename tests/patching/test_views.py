@@ -19,7 +19,7 @@ from smallops.native.runtime import pool
 from smallops.native.runtime.views import VIEWS
 from tests.support import run_python
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.skipif(torch.__version__ < "2.8", reason="needs a newer torch")]
 
 MODES = (torch.enable_grad, torch.no_grad, torch.inference_mode)
 
