@@ -57,10 +57,11 @@ def test_a_sleeping_thread_gets_its_turns_also_after_a_fork():
 
 def test_busy_threads_all_get_turns_but_not_at_every_call():
     program = """
-        order = []
+        order, served = [], set()
         def work(name):
-            while len(order) < 400_000:
+            while len(order) < 400_000 or len(served) < 4:  # on a busy machine, a thread may be slow to start
                 calls["op"]()
+                served.add(name)
                 order.append(name)
         threads = [threading.Thread(target=work, args=(name,)) for name in range(4)]
         [each.start() for each in threads], [each.join() for each in threads]
