@@ -181,6 +181,18 @@ def test_what_a_dict_gains_behind_its_view_dies():
     assert fused
 
 
+def test_what_an_exception_gains_dies():
+    layer, memory = watched_layer()
+    holder = types.SimpleNamespace(error=ValueError())
+    fused = smallops.fuse(lambda x: x + (holder.error is None))
+    with warns_once("keeps-alive"):
+        for _ in range(4):
+            fused(X)
+    holder.error.layer = layer
+    del layer, holder.error
+    assert memory() is None
+
+
 def test_a_property_that_gains_a_setter():
     class Holder:
         factor = property(lambda self: 2)

@@ -184,7 +184,6 @@ WATCHED = {
     "thread's own": lambda: attribute_of(threading.local()),
     "context variable": context_variable,
     "event": event,
-    "exception": message_of_an_exception,
     "attribute of a gradient": attribute_of_a_gradient,
     "callable": later_callable,
     "attrgetter": lambda: attribute_of(Plain(), operator.attrgetter("k")),
@@ -217,6 +216,7 @@ def test_a_change_is_noticed(name):
 
 HIDDEN = {
     ("keeps-alive", "keep `view`"): lambda: item_of(rows := np.zeros(1, [("k", int)]), "k", rows[0]),
+    ("keeps-alive", "would keep"): message_of_an_exception,
     ("compiled-call", "calls `holder.acquire`"): lambda: value_of(multiprocessing.Value("d", 2)),
     ("limit", "too large to watch"): lambda: item_of(np.zeros(10_000)[::-1], 0),
     ("compiled-call", "calls `eval`"): lambda: attribute_of(Plain(), lambda holder: eval("holder.k")),

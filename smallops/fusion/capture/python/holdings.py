@@ -59,7 +59,7 @@ class Holdings:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
         found, seen = [each for each in kept if type(each) not in PLAIN_ATOMS], set[int]()
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), _NOTICED):
+            if issubclass(type(item), (*_NOTICED, BaseException)):  # which may be given anything to hold later
                 source, kind = self._source_of(item), f"a {type(item).__name__}"
                 return kind if source == kind else f"`{source}`"
             if len(seen) > _MAX_SEARCHED:
