@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import operator
 import threading
 import types
 import weakref
@@ -181,15 +182,16 @@ def test_what_a_dict_gains_behind_its_view_dies():
     assert fused
 
 
-def test_what_an_exception_gains_dies():
+@pytest.mark.parametrize("wrap", [ValueError, slice, iter, operator.itemgetter, lambda items: items.__len__])
+def test_what_a_list_gains_behind_a_wrapper_dies(wrap):
     layer, memory = watched_layer()
-    holder = types.SimpleNamespace(error=ValueError())
-    fused = smallops.fuse(lambda x: x + (holder.error is None))
+    holder = types.SimpleNamespace(wrapper=wrap(items := []))
+    fused = smallops.fuse(lambda x: x + (holder.wrapper is None))
     with warns_once("keeps-alive"):
         for _ in range(4):
             fused(X)
-    holder.error.layer = layer
-    del layer, holder.error
+    items.append(layer)
+    del layer, items, holder.wrapper
     assert memory() is None
 
 

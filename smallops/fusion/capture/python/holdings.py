@@ -1,8 +1,9 @@
 """What a recording notes of the objects that it finds, so that afterwards it need not keep them alive."""
 
 import gc
+import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from smallops.fusion.graph.references import Reference
 
 _MAX_SEARCHED = 20_000  # objects
 _NOTICED = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
+_WRAPPERS = (slice, operator.itemgetter, operator.methodcaller, types.MethodWrapperType, Iterator)
 
 
 class Holdings:
@@ -59,7 +61,7 @@ class Holdings:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
         found, seen = [each for each in kept if type(each) not in PLAIN_ATOMS], set[int]()
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), (*_NOTICED, BaseException)):  # which may be given anything to hold later
+            if issubclass(type(item), _NOTICED) or _may_gain_anything(item):
                 source, kind = self._source_of(item), f"a {type(item).__name__}"
                 return kind if source == kind else f"`{source}`"
             if len(seen) > _MAX_SEARCHED:
@@ -68,6 +70,19 @@ class Holdings:
                 seen.add(id(item))
                 found += [each for each in _held_by(item) if type(each) not in PLAIN_ATOMS]
         return None
+
+
+def _may_gain_anything(item: object) -> bool:
+    """Return whether the program could later put a tensor where a kept object would keep it."""
+    if not issubclass(type(item), _WRAPPERS):
+        return issubclass(type(item), BaseException)
+    parts = gc.get_referents(item)
+    for part in parts:  # it grows meanwhile
+        if type(part) is tuple or (type(part) is dict and type(item) is operator.methodcaller):  # its own keywords
+            parts += gc.get_referents(part)
+        elif type(part) not in (*PLAIN_ATOMS, object) and not callable(part):
+            return True
+    return False
 
 
 def _held_by(item: object) -> Iterable[object]:
