@@ -187,17 +187,23 @@ def test_a_conflict_takes_back_writes_draws_and_versions(midway):
     assert smallops.explain(fused, X).route == "torch"
 
 
-def test_a_count_beside_a_write_that_cannot_be_taken_back():
-    (count, read), large, index = in_a_cell(), torch.zeros(1 << 16), torch.tensor([0])
-    fused = smallops.fuse(lambda x: (count(), large.index_put_((index,), x)), strict=True)
-    for _ in range(6):
-        fused(X)
+def replays_beside_a_thread(fused):
+    """Count those of one call, of a function that is replayed while it is alone."""
     if len(sys._current_frames()) == 1:
         assert smallops.explain(fused, X).route == "numba"
     with ThreadPoolExecutor(1) as pool, smallops.profile() as profile:
         pool.submit(int).result()
         fused(X)
-    assert (read(), profile.routes["numba"]) == (7, 0)
+    return profile.routes["numba"]
+
+
+def test_a_count_beside_a_write_that_cannot_be_taken_back():
+    (count, read), large, index = in_a_cell(), torch.zeros(1 << 16), torch.tensor([0])
+    fused = smallops.fuse(lambda x: (count(), large.index_put_((index,), x)), strict=True)
+    for _ in range(6):
+        fused(X)
+    replays = replays_beside_a_thread(fused)
+    assert (read(), replays) == (7, 0)
 
 
 @pytest.mark.parametrize("is_argument", [False, True])
@@ -272,12 +278,7 @@ def test_a_draw_of_uncertain_length_before_a_branch_runs_as_written_beside_threa
     fused = smallops.fuse(lambda x: (torch.poisson(x), 1 if x > 0 else 2), strict=True)
     for _ in range(4):
         fused(X)
-    if len(sys._current_frames()) == 1:
-        assert smallops.explain(fused, X).route == "numba"
-    with ThreadPoolExecutor(1) as pool, smallops.profile() as profile:
-        pool.submit(int).result()
-        fused(X)
-    assert profile.routes["numba"] == 0
+    assert replays_beside_a_thread(fused) == 0
 
 
 def test_the_first_recording_of_a_process_loses_no_update():
