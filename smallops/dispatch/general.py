@@ -16,7 +16,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.signature import decode, with_sizes
-from smallops.dispatch.sizes import Domain, Size
+from smallops.dispatch.sizes import Domain, Size, domain_of
 from smallops.dispatch.trees import leaves
 from smallops.dispatch.values import UnsupportedError
 
@@ -107,7 +107,9 @@ def _results(op: Op, signature: list[int]) -> list[_Layout] | None:
 
 
 def _domain_of(pattern: list[Any]) -> Domain:
-    return next(each.domain for each in pattern if type(each) is Size)
+    domain = domain_of(pattern)
+    assert domain
+    return domain
 
 
 def _at(pattern: list[Any], size: int) -> Iterator[int]:

@@ -181,3 +181,8 @@ def _typical(size: Size) -> int:
     domain = size.domain
     is_served = _TYPICAL in domain.values and domain.serves[domain.values.index(_TYPICAL)]
     return int(size.table[domain.values.index(_TYPICAL) if is_served else domain.example])
+
+
+def domain_of(values: Iterable[object]) -> Domain | None:
+    """Return that of the first `Size` among some values, if there is one."""
+    return next((each.domain for each in values if type(each) is Size), None)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from smallops.dispatch.signature import layout_places
-from smallops.dispatch.sizes import Domain, Size
+from smallops.dispatch.sizes import Domain, domain_of
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.shapes import Part
 from smallops.fusion.graph.ir import Variable
@@ -21,7 +21,7 @@ class Changing:
 
     def __init__(self, signature: list[Any], history: History, in_variables: bool) -> None:
         self._history, self._in_variables = history, in_variables
-        self.domain: Domain | None = next((each.domain for each in signature if type(each) is Size), None)
+        self.domain = domain_of(signature)
         self.signature = signature
         self.parts: dict[int, Part] = {}
         self.source: tuple[int, int] | None = None

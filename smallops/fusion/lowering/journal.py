@@ -7,7 +7,7 @@ import torch
 from torch._ops import OpOverload
 
 from smallops.dispatch.program import FRAME, Held, ProgramBuilder, Step
-from smallops.dispatch.sizes import Size
+from smallops.dispatch.sizes import domain_of
 from smallops.dispatch.trees import leaves
 from smallops.dispatch.values import Buffer
 from smallops.fusion.graph.ir import Form, Input, Layout, Node, Root, Symbol, View, put_window
@@ -120,7 +120,7 @@ def _steps_of(choice: Choice) -> tuple[Step, ...]:
 def _appetite_of(node: Node) -> tuple[Held, int]:
     """Return memory for one at each size, and where that of the size at hand lies in it."""
     layouts = [each.layout for each in (*node.operands, *node.makes) if isinstance(each, View | Form | Root)]
-    domain = next((each.domain for each in leaves(layouts) if type(each) is Size), None)
+    domain = domain_of(leaves(layouts))
     count, place = (len(domain.values), cast(Any, domain.size) - domain.values[0]) if domain else (1, 0)
     return Held(bytearray(count * marks.Appetite.nbytes)), place * marks.Appetite.nbytes
 
