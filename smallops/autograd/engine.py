@@ -3,6 +3,8 @@
 Nothing changes until every gradient has been worked out. So whatever goes wrong before that, torch can start afresh.
 """
 
+import _thread
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +28,7 @@ from smallops.native import startup
 from smallops.native.abi.search import ProbeError
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.compiler.target import CompilerUnavailableError
-from smallops.native.interruptions import raise_if_from_a_signal
+from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
 from smallops.native.runtime.autograd import graph_order, survey, walk
 from smallops.native.runtime.autograd.walk import WALK
 from smallops.ops.functions import FUNCTIONS
@@ -211,7 +213,9 @@ class Engine:
         if self._pause:
             self._pause -= 1
             return self._latest
-        decision = _why_not(root, gradient) or self._attempt(root, gradient, keeps_graph)
+        # A walk's many objects all die with the pass, but would count towards a full collection.
+        with contextlib.nullcontext() if _thread._count() else collector_paused():
+            decision = _why_not(root, gradient) or self._attempt(root, gradient, keeps_graph)
         self._misses = self._misses + 1 if decision.route == "torch" else 0
         self._pause, self._latest = self._interval - 1, decision
         return decision

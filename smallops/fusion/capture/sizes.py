@@ -258,7 +258,7 @@ class Sizes:
             self._has_twins |= bool(self.domain and self.domain.is_tied and not self._is_tied)
             return
         self.parts[view] = part
-        for size in (*part.shape, math.prod(part.shape)):
+        for size in (*part.shape, math.prod(part.shape), math.prod(part.shape[:-1])):  # `linear` folds all but the last
             self._offer(size)
         changing = list(filter(varies, part.shape))
         for size in changing:

@@ -2,7 +2,7 @@
 
 import dis
 import functools
-import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
 
@@ -11,7 +11,8 @@ import numpy as np
 from smallops.native.compiler.primitives import ArgumentReader, External, Primitive
 from smallops.native.compiler.structs import PointerTo, Struct
 
-_BY_NAME = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_FLAG_BITS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_METHOD": 0}  # below the name's index
+_CACHE, _BLANK = dis.opmap["CACHE"], ("", "")
 _SELF_DESCRIBING = (Primitive, int, float, type, NoneType, BuiltinFunctionType)
 
 
@@ -96,7 +97,20 @@ def _references(function: FunctionType) -> Iterator[object]:
 
 @functools.cache
 def _loads(code: CodeType) -> list[tuple[str, str]]:
-    """Return the instructions that load by name. One blank stands for any others in between."""
-    listed = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
-    found = ((each.opname, each.argval) if each.opname in _BY_NAME else ("", "") for each in listed)
-    return [each for is_load, run in itertools.groupby(found, all) for each in (run if is_load else [("", "")])]
+    """Return the instructions that load by name. One blank stands for any others in between.
+
+    `dis` would take ten times as long, at the first use of every kernel.
+    """
+    found, extension = [_BLANK], 0
+    for opcode, low_byte in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if opcode == _CACHE:
+            continue
+        argument, kind = extension | low_byte, dis.opname[opcode]
+        extension = argument << 8 if opcode == dis.EXTENDED_ARG else 0
+        if kind == "LOAD_DEREF":
+            found.append((kind, code._varname_from_oparg(argument)))  # type: ignore[attr-defined]
+        elif kind in _FLAG_BITS:
+            found.append((kind, code.co_names[argument >> _FLAG_BITS[kind]]))
+        elif not extension and found[-1] is not _BLANK:
+            found.append(_BLANK)
+    return found
