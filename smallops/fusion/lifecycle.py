@@ -243,7 +243,9 @@ class Lifecycle:
             refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES
         ):
             return Move(Stage.POSTPONED, refused)
-        if refused.clues.size:  # a recording for one size may yet be made
+        if refused.clues.size and refused.obstacle.code is Code.NO_GAIN:  # nor would it gain at another size
+            self.budget.note_failure_to_generalize(is_final=True)
+        elif refused.clues.size:  # a recording for one size may yet be made
             if refused.clues.has_coincidence:
                 self.budget.note_coincidence(refused.clues.size)
             elif refused.outlook is not Outlook.PASSING:

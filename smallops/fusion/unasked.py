@@ -18,6 +18,7 @@ from smallops.native.abi.plan import FIRST_ARGUMENT
 
 _MIN_OPS_WITH_GRAD = 3  # for fewer, making the autograd node takes longer than they do
 _MAX_LEFT_TO_TORCH = 1 << 14  # elements; beside such an op, overhead does not count
+_MAX_MISSES_TO_GENERALIZE = 2048
 _OPTIONS = (*ATOMS, torch.Size)
 
 
@@ -49,6 +50,14 @@ class UnaskedDispatcher(FusedDispatcher):
     def obstacle(self) -> Obstacle | None:
         """The latest reason for which a call runs as written."""
         return self._policy.latest
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its obstacle may pass: it lacks only allowance, or the runs that give one plan for many sizes."""
+        budget, obstacle = self.budget, self.obstacle
+        has_changing_sizes = obstacle and obstacle.code is Code.KEEPS_CHANGING and budget.has_met_several_sizes
+        may_share = has_changing_sizes and budget.may_generalize and budget.account.misses < _MAX_MISSES_TO_GENERALIZE
+        return bool(budget.is_saving_up or may_share)
 
     def restart(self) -> None:
         super().restart()

@@ -128,7 +128,7 @@ class HotMethod(_HoldsMethod):
         if (unasked := self.unasked) is None:
             self._make_replay(hook.function())
             return
-        obstacle = None if self.replays or unasked.__smallops__.budget.is_saving_up else unasked.__smallops__.obstacle
+        obstacle = None if self.replays or unasked.__smallops__.is_waiting else unasked.__smallops__.obstacle
         if obstacle and self._seems_hopeless:
             self.decline(obstacle)
             hook.give_up([self])

@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from smallops.dispatch import checking, modes, recording
 from smallops.dispatch.function import unseen_by_dynamo
+from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.dispatch.values import TENSOR_TYPES
 from smallops.fusion.capture.python import frames
 from smallops.fusion.capture.python.codes import arguments_of
@@ -116,6 +117,9 @@ def _hot_method(instance: object, name: str, arguments: list[object]) -> tuple[H
     if method is None:
         form = (id(kind) if module is None else _form_of(module)) if _are_small(arguments) else None
         method = hook.add(owner, f"{kind.__name__}.{name.replace('__call__', 'forward')}", form)
+        if method.record.is_wanted and "backward" in function.__code__.co_names:  # a recording would find that out late
+            method.decline(Obstacle(Code.SIDE_EFFECT, "it runs a backward pass"))
+            hook.give_up([method])
     if method.record.is_wanted:
         inlining.prevent(kind, name)
     return method, known is None

@@ -55,11 +55,9 @@ def layer(input=CELL, states=2, biases=0):
     return sample(input, [CELL[0]] * states, [WEIGHT] * 2 + [ones(4)] * biases)
 
 
-def layer_backward(steps=1, input=None, hidden=None, cells=None, grads=3):
-    sequence = ones(steps, 1, 1)
-    input, hidden = (sequence if each is None else each for each in (input, hidden))
-    kept = ones(steps, 1, 4) / 2, hidden, ones(cells or steps + 1, 1, 1)
-    return sample(input, [WEIGHT] * 2, *kept, [sequence, CELL[0], CELL[0]][:grads])
+def layer_backward(steps=1, weight=None, gates=None, cells=None, grads=3):
+    weight, gates = WEIGHT if weight is None else weight, ones(steps, 1, 4) / 2 if gates is None else gates
+    return sample(weight, gates, ones(cells or steps + 1, 1, 1), [ones(steps, 1, 1), CELL[0], CELL[0]][:grads])
 
 
 def flash_backward(grad=HEADS, **options):
@@ -111,8 +109,8 @@ OF_FORM = {
     "does not suit the layers": [("lstm", lstm(state=[ones(2, 1, 1)] * 2))],
     "not those of one layer": [
         *(("ops.lstm_forward", each) for each in (layer(CELL[0]), layer(states=3), layer(biases=1))),
-        ("ops.lstm_backward", layer_backward(input=CELL[0])),
-        ("ops.lstm_backward", layer_backward(hidden=CELL[0])),
+        ("ops.lstm_backward", layer_backward(weight=WEIGHT[None])),
+        ("ops.lstm_backward", layer_backward(gates=ones(1, 4))),
         ("ops.lstm_backward", layer_backward(grads=2)),
     ],
     "do not suit the layer": [("ops.lstm_backward", layer_backward(cells=1))],

@@ -83,7 +83,11 @@ def gradients(
     given[0] = _in_order(given[0], reverse)
     states = torch.cat([hidden[None], output[:-1]]) if len(input) > 1 else hidden[None]
     cells = torch.cat([cell[None], *([cells[:-1]] if len(input) > 1 else []), last_cell[None]])
-    of_input, *of_state, first, second, of_bias = lstm_backward(input, weights[:2], gates, states, cells, given)
+    of_gates, *of_state = lstm_backward(weights[1], gates, cells, given)
+    # As nodes of their own, these products can be dropped if unused, or add to an earlier gradient as they go.
+    flat = of_gates.reshape(-1, of_gates.shape[2])
+    first, second = (flat.t() @ each.reshape(-1, each.shape[2]) for each in (input, states))
+    of_input, of_bias = of_gates @ weights[0], flat.sum(0)
     return _in_order(of_input, reverse), first, second, of_bias, of_bias.clone(), *of_state
 
 

@@ -281,12 +281,9 @@ def _lstm_forward(input: Part, state: Sequence[Part], weights: Sequence[Part]) -
     return [(steps, rows, each * width) for each in (1, 4, 1)]
 
 
-def _lstm_backward(
-    input: Part, weights: Sequence[Part], gates: Part, hidden: Part, cells: Part, grads: Sequence[Part]
-) -> list[Shape]:
-    steps, rows, width = _lstm_layer(input, hidden, cells, *grads)
-    _same(gates.shape, (steps, rows, 4 * width))
-    return [input.shape, (rows, width), (rows, width), weights[0].shape, weights[1].shape, (4 * width,)]
+def _lstm_backward(weight: Part, gates: Part, cells: Part, grads: Sequence[Part]) -> list[Shape]:
+    steps, rows, width = _lstm_layer(gates, cells, *grads)
+    return [_same(gates.shape, (steps, rows, 4 * width)), (rows, width), (rows, width)]
 
 
 _ROUTINES: dict[str, Callable[..., list[Shape]]] = {
@@ -340,7 +337,7 @@ NAMES = frozenset(each.partition(".")[0].strip("_") for each in (*VIEWS, *_RULES
 def shapes_of(op: OpOverload | Op, arguments: dict[str, Any]) -> list[Shape]:
     """Return that of each result of an op that gives no view."""
     if isinstance(op, Op):
-        if op.name not in _ROUTINES or varies(arguments.get("weights")):
+        if op.name not in _ROUTINES or varies([arguments.get("weights"), arguments.get("weight")]):
             raise UnknownShapeError
         return _ROUTINES[op.name](**arguments)
     name = op.overloadpacket.__name__

@@ -81,6 +81,8 @@ def store(view: View, root: torch.Tensor, result: torch.Tensor) -> None:
 def maker(container: Container) -> Callable[..., object]:
     """Return a function of its items and then its attributes, which makes another like it."""
     blank, count, names = container.blank, len(container.items), tuple(container.attributes)
+    if not names and type(blank) is dict:
+        return lambda *items: dict(zip(blank, items))  # noqa: B905 - `strict` takes half as long again
     if not names and not isinstance(blank, type):
         return lambda *items: rebuilt(blank, items)
     kind = blank if isinstance(blank, type) else type(blank)

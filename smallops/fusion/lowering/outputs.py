@@ -107,8 +107,15 @@ class OutputLowering:
         can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
         if view.is_whole and can_be_root and not output.must_be_a_view and root not in self._made.values():
             return root
-        is_plain = view.is_whole and output.creation == CreationMeta.NO_GRAD_MODE and not self._grad_mode
-        if is_plain and can_be_root and view.root not in self._made_by_torch:
+        usual = CreationMeta.DEFAULT if self._grad_mode else CreationMeta.NO_GRAD_MODE
+        may_get_grad = self._grad_mode and (view.layout.dtype.is_floating_point or view.layout.dtype.is_complex)
+        if (
+            view.is_whole
+            and output.creation == usual
+            and not may_get_grad
+            and can_be_root
+            and view.root not in self._made_by_torch
+        ):
             return self._builder.call_python(operator.itemgetter(...), root)  # which is the quickest
         return self._builder.call_python(_viewer(output), root)
 

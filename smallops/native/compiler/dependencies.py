@@ -11,7 +11,11 @@ import numpy as np
 from smallops.native.compiler.primitives import ArgumentReader, External, Primitive
 from smallops.native.compiler.structs import PointerTo, Struct
 
-_FLAG_BITS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_METHOD": 0}  # below the name's index
+_FLAG_BITS = {
+    "LOAD_GLOBAL": 1,
+    "LOAD_ATTR": int(sys.version_info >= (3, 12)),
+    "LOAD_METHOD": 0,
+}  # below the name's index
 _CACHE, _BLANK = dis.opmap["CACHE"], ("", "")
 _SELF_DESCRIBING = (Primitive, int, float, type, NoneType, BuiltinFunctionType)
 
