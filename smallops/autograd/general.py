@@ -3,10 +3,9 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 
 from smallops.autograd import cpp, recording
@@ -14,6 +13,7 @@ from smallops.autograd.cpp import Node
 from smallops.autograd.segments import MAX_PLANS, NO_PLAN, Lesson, Plans
 from smallops.autograd.wiring import Gradients, Wiring
 from smallops.dispatch.function import AS_WRITTEN, Handle
+from smallops.dispatch.patterns import Pattern
 from smallops.dispatch.signature import layout_places
 from smallops.dispatch.sizes import Domain, Table
 from smallops.fusion.capture.arguments import Arguments
@@ -21,35 +21,6 @@ from smallops.fusion.confirmation import Transcript
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 
 _FAILURES, _COINCIDENCES = 3, 8  # after which it gives up
-
-
-class Pattern(NamedTuple):
-    """How some words follow a size: each is a plain integer, or a table with an entry for each of the `values`."""
-
-    values: range
-    words: tuple[int | Table, ...]
-
-    @classmethod
-    def through(cls, values: range, known: Sequence[Table], samples: Mapping[int, Sequence[int]]) -> "Pattern | None":
-        """Guess one from the words at some sizes. A word is constant, a `known` table or a multiple of the size."""
-        columns, words = [size - values[0] for size in samples], list[int | Table]()
-        for seen in zip(*samples.values(), strict=True):
-            if len(set(seen)) == 1:
-                words.append(seen[0])
-                continue
-            tables = *known, np.array(values) * min(seen[0] // values[columns[0]], 1 << 32)
-            if (table := next((each for each in tables if tuple(each[columns].tolist()) == seen), None)) is None:
-                return None
-            words.append(table)
-        return cls(values, tuple(words))
-
-    def fits(self, size: int, words: Sequence[int]) -> bool:
-        column = size - self.values[0]
-        own = (each if type(each) is int else each[column] for each in self.words)  # type: ignore[index]
-        return size in self.values and all(a == b for a, b in zip(own, words, strict=True))
-
-    def within(self, domain: Domain) -> list[Any]:
-        return [each if isinstance(each, int) else domain.tabulated(each) for each in self.words]
 
 
 class Step(enum.Enum):

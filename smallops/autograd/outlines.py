@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from smallops.autograd.cpp import Node
 from smallops.autograd.fused import FusedBackward
-from smallops.autograd.general import GeneralSegment, Pattern, Step
+from smallops.autograd.general import GeneralSegment, Step
 from smallops.autograd.wiring import Wiring
+from smallops.dispatch.patterns import Pattern
 from smallops.dispatch.sizes import Domain
 from smallops.native.abi.function import SIZES_TO_GENERALIZE
 from smallops.native.compiler.structs import WORD

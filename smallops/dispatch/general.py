@@ -4,7 +4,6 @@ torch is asked about every size, so no rule for the results' layouts is written 
 """
 
 import collections
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,9 @@ from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.packing import Plan
-from smallops.dispatch.signature import decode, with_sizes
-from smallops.dispatch.sizes import Domain, Size, domain_of
+from smallops.dispatch.patterns import Pattern, SignaturePattern
+from smallops.dispatch.signature import decode
+from smallops.dispatch.sizes import Domain
 from smallops.dispatch.trees import leaves
 from smallops.dispatch.values import UnsupportedError
 
@@ -39,42 +39,41 @@ class _Layout(NamedTuple):
 
 
 class Patterns:
-    """The signatures with `Size`s that one function's calls have followed, and the plans of those that have one."""
+    """The patterns that one function's calls have followed, and the plans of those that have one."""
 
     def __init__(self) -> None:
         self._latest = collections.deque[list[int]](maxlen=4 * _SIZES_SEEN)
-        self._tried: list[tuple[list[Any], Plan | None]] = []
+        self._tried: list[tuple[SignaturePattern, Plan | None]] = []
 
     def plan_for(self, signature: list[int]) -> Plan | None:
         threads = 0, torch.get_num_threads()
         plans = (
-            plan
-            for pattern, plan in self._tried
-            if plan and plan.layout.threads in threads and _fits(pattern, signature)
+            plan for pattern, plan in self._tried if plan and plan.layout.threads in threads and pattern.fits(signature)
         )
         return next((each for each in plans if _serves(each, signature)), None)
 
-    def due(self, signature: list[int]) -> list[Any] | None:
-        """Note a call that has no plan. Return its signature with `Size`s, if so many have been like it."""
-        is_new = len(self._tried) < _MAX_PATTERNS and not any(_fits(each, signature) for each, _ in self._tried)
-        pattern = with_sizes(signature, reversed(self._latest)) if is_new and len(self._latest) >= _SIZES_SEEN else None
-        is_due = pattern and sum(_fits(pattern, each) for each in self._latest) >= _SIZES_SEEN
+    def due(self, signature: list[int]) -> SignaturePattern | None:
+        """Note a call that has no plan. Return its pattern, if enough calls have had that."""
+        is_new = len(self._tried) < _MAX_PATTERNS and not any(each.fits(signature) for each, _ in self._tried)
+        has_enough = is_new and len(self._latest) >= _SIZES_SEEN
+        pattern = SignaturePattern.find(signature, reversed(self._latest)) if has_enough else None
+        is_due = pattern and sum(map(pattern.fits, self._latest)) >= _SIZES_SEEN
         self._latest.append(signature)
         return pattern if is_due else None
 
-    def add(self, pattern: list[Any], plan: Plan | None) -> None:
+    def add(self, pattern: SignaturePattern, plan: Plan | None) -> None:
         self._tried.append((pattern, plan))
 
 
-def builder_for(op: Op, pattern: list[Any]) -> tuple[PlanBuilder, Domain] | None:
-    """Return one for a signature with `Size`s. Their domain is left with the sizes that torch accepts."""
-    domain, results = _domain_of(pattern), dict[int, list[_Layout]]()
-    call = decode(op, pattern, 0)
+def builder_for(op: Op, pattern: Pattern, domain: Domain) -> PlanBuilder | None:
+    """Return a builder for the signatures of a pattern. The domain is left with the sizes that torch accepts."""
+    results: dict[int, list[_Layout]] = {}
+    call = decode(op, pattern.within(domain), 0)
     if call.written is not None:
         return None
     for size in sorted(domain.values, key=lambda each: abs(each - domain.recorded_size))[:_MAX_SIZES]:
         allowance.spend(_PRICE_OF_A_SIZE)
-        if (found := _results(op, list(_at(pattern, size)))) is not None:
+        if (found := _results(op, pattern.at(size))) is not None:
             results[size] = found
     if (example := results.get(domain.recorded_size)) is None:
         return None
@@ -92,7 +91,7 @@ def builder_for(op: Op, pattern: list[Any]) -> tuple[PlanBuilder, Domain] | None
         _Layout(each[0].dtype, tabulated([one.shape for one in each]), tabulated([one.strides for one in each]))
         for each in zip(*rows, strict=True)
     ]
-    return PlanBuilder(call, layouts), domain
+    return PlanBuilder(call, layouts)
 
 
 def _results(op: Op, signature: list[int]) -> list[_Layout] | None:
@@ -104,27 +103,6 @@ def _results(op: Op, signature: list[int]) -> list[_Layout] | None:
     except UnsupportedError:
         return None
     return [_Layout(each.dtype, tuple(each.shape), each.stride()) for each in results]
-
-
-def _domain_of(pattern: list[Any]) -> Domain:
-    domain = domain_of(pattern)
-    assert domain
-    return domain
-
-
-def _at(pattern: list[Any], size: int) -> Iterator[int]:
-    return (each.at(size) if type(each) is Size else each for each in pattern)
-
-
-def _size_in(pattern: list[Any], signature: list[int]) -> int:
-    own = hash(_domain_of(pattern).size)
-    return next(word for each, word in zip(pattern, signature, strict=True) if type(each) is Size and hash(each) == own)
-
-
-def _fits(pattern: list[Any], signature: list[int]) -> bool:
-    if len(pattern) != len(signature) or (size := _size_in(pattern, signature)) not in _domain_of(pattern).values:
-        return False
-    return signature == list(_at(pattern, size))
 
 
 def _serves(plan: Plan, signature: list[int]) -> bool:

@@ -56,10 +56,10 @@ def _for_many_sizes(op: Op, signature: list[int]) -> Plan | None:
     patterns, plan = cache.patterns[signature[0]], None
     if not (pattern := patterns.due(signature)):
         return None
-    if found := general.builder_for(op, pattern):
-        builder, domain = found
+    words, domain = pattern.with_sizes(signature)
+    if builder := general.builder_for(op, pattern.pattern, domain):
         with contextlib.suppress(TypeError):  # its rule needs a plain integer
-            plan = make_plan(builder, pattern, domain)
+            plan = make_plan(builder, words, domain)
         domain.is_closed = True
     is_of_use = plan and plan.route == "numba" and _had_one_default_dtype(signature)
     patterns.add(pattern, plan := plan if is_of_use else None)

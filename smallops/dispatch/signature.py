@@ -2,14 +2,13 @@
 arguments themselves, so it cannot depend on anything that a later call might not share."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from smallops.dispatch.op import Op
-from smallops.dispatch.sizes import Domain
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, dense_strides, ndarray
 from smallops.native.abi import tags
@@ -76,29 +75,6 @@ def layout_places(signature: list[int]) -> dict[int, range]:
         if tag.kind == tags.TENSOR:
             places[slot] = range(start, start := start + 2 * tag.size)
     return places
-
-
-def with_sizes(signature: list[int], others: Iterable[list[int]]) -> list[Any] | None:
-    """Return a signature with a `Size` for each word that differs from another's, if those are all in proportion.
-
-    The least of the sizes among them is followed, or else the least stride.
-    """
-    places = layout_places(signature).values()
-    start = min((each.start for each in places), default=len(signature))
-    shapes = {at for its in places for at in its[::2]}
-    for other in others:
-        if len(other) != len(signature) or other[:start] != signature[:start] or other == signature:
-            continue
-        changed = [at for at in range(start, len(signature)) if signature[at] != other[at]]
-        least = min(shapes.intersection(changed) or changed, key=lambda at: (signature[at], at))
-        size, domain = signature[least], Domain.around(signature[least], is_a_stride=least not in shapes)
-        if domain and all(
-            signature[at] // size * other[least] == other[at] and not signature[at] % size for at in changed
-        ):
-            return [
-                cast(Any, domain.size) * (word // size) if at in changed else word for at, word in enumerate(signature)
-            ]
-    return None
 
 
 def decode(op: Op, signature: list[int], length: int) -> Call:

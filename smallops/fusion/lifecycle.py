@@ -23,7 +23,7 @@ from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan
-from smallops.dispatch.signature import with_sizes
+from smallops.dispatch.patterns import SignaturePattern
 from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, Budget, Run
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.python.variables import History
@@ -128,10 +128,10 @@ class Lifecycle:
     def _general_signature(self, signature: list[int], candidate: Plan | None) -> list[Any] | None:
         """Return one with `Size`s, if the call is to be recorded for many. A second run follows what the first did."""
         others = [candidate.signature] if candidate and candidate.layout.size_place else reversed(self._signatures)
-        general = with_sizes(signature, others) if self.budget.has_met_several_sizes else None
+        pattern = SignaturePattern.find(signature, others) if self.budget.has_met_several_sizes else None
         if signature not in self._signatures:
             self._signatures.append(signature)
-        return general if general and self.budget.try_to_generalize(tuple(signature)) else None
+        return pattern.with_sizes(signature)[0] if pattern and self.budget.try_to_generalize(tuple(signature)) else None
 
     def _why_recorded(self, arguments: Arguments, candidate: Plan | None) -> tuple[str, str]:
         """Return the reason, and the source of the guard that has broken, if one has."""

@@ -182,7 +182,11 @@ def test_what_a_dict_gains_behind_its_view_dies():
     assert fused
 
 
-@pytest.mark.parametrize("wrap", [ValueError, slice, iter, operator.itemgetter, lambda items: items.__len__])
+WRAPPERS = [ValueError, slice, iter, operator.itemgetter, lambda items: items.__len__]
+WRAPPERS += [lambda items: slice(functools.partial(len, items)), lambda items: slice((items,)), enumerate]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
 def test_what_a_list_gains_behind_a_wrapper_dies(wrap):
     layer, memory = watched_layer()
     holder = types.SimpleNamespace(wrapper=wrap(items := []))

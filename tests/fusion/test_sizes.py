@@ -80,7 +80,12 @@ def convolution():
     return torch.no_grad()(net)
 
 
-@pytest.mark.parametrize("make", [acting, learning])
+def over_sequences():
+    net = mlp()
+    return torch.no_grad()(lambda x: net(torch.stack([x, x, x], 1)))
+
+
+@pytest.mark.parametrize("make", [acting, learning, over_sequences])
 def test_most_sizes_need_no_recording(make):
     with recordings() as made:
         agree(make, batches(4, sizes=[9, 12, 10, 20, 13, 14, *range(11, 256, 7)]), replays=30)

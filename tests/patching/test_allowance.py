@@ -75,3 +75,28 @@ def test_a_long_method_waits_until_it_can_be_paid_for():
         assert (len(made), replayed(lambda: agent(X))) == (1, set())
         warm(lambda: agent(X), 2500)
         assert replayed(lambda: agent(X)) == {"Long.forward"}
+
+
+class Critic(Agent):
+    def step(self, x):
+        self.forward(x).sum().backward()
+
+
+def test_a_method_that_names_backward_costs_no_recording():
+    critic = Critic()
+    with smallops.accelerate(), smallops.profile() as profile:
+        warm(lambda: critic.step(X), 400)
+    assert not reasons(profile, "Critic.step")
+    assert any("one plan" in each for each in reasons(profile, "Critic.forward"))
+
+
+def test_a_method_with_ever_other_sizes_waits_for_a_plan_that_serves_them_all():
+    agent, batches = Agent(), [torch.ones(10 + turn * 7 % 31, 4) for turn in range(400)]
+    with smallops.accelerate():
+        allowance.spend(allowance.balance() + 1_000_000_000)
+        for each in batches:
+            agent(each)
+        allowance.reset()
+        for each in batches:
+            agent(each)
+        assert replayed(lambda: agent(torch.ones(77, 4))) == {"Agent.forward"}

@@ -18,6 +18,9 @@ class Varied(Agent):
     def differentiating(self, x):
         return torch.autograd.grad(self.body(x).sum(), self.body[0].bias)
 
+    def learning(self, x):
+        self.body(x).sum().backward()
+
     def gambling(self, x):
         return self.body(x) if torch.rand(()) < 2 else None
 
@@ -33,6 +36,7 @@ class Varied(Agent):
     [
         ("forgetful", "side-effect", "assigns a gradient"),
         ("differentiating", "side-effect", "runs a backward pass"),
+        ("learning", "side-effect", "runs a backward pass"),
         ("gambling", "side-effect", "draws random numbers"),
         ("rare", "no-gain", "has no kernels"),
         ("large", "no-gain", "is large"),

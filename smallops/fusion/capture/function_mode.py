@@ -3,8 +3,6 @@
 That is values being read, gradients being assigned, and which number went where.
 """
 
-import array
-import collections
 import types
 from collections.abc import Callable
 from typing import Any, cast
@@ -27,6 +25,7 @@ from smallops.fusion.capture.python.objects import PLAIN_ATOMS
 from smallops.fusion.capture.python.switches import Switches, saved_tensors_hooks
 from smallops.fusion.capture.python.tracing import call_muted, call_unmuted
 from smallops.fusion.capture.python.warning import Warner
+from smallops.fusion.capture.screening import SUBSCRIPTS, TAKING_DATA, check_call, parts_of_index
 from smallops.fusion.capture.sizes import is_understood
 from smallops.fusion.capture.splicing import Splicer
 from smallops.fusion.capture.training import AutogradWatcher
@@ -40,15 +39,8 @@ from smallops.ops import OPS
 MAX_LIST = 10_000
 
 _TensorBase = torch._C.TensorBase
-_ESCAPES = {
-    *("__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),
-    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "share_memory_"),
-    *("_version", "storage_offset", "_pack_padded_sequence", "_pad_packed_sequence", "as_strided", "as_strided_"),
-}
-_HOOKING = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
-_READING_A_TENSOR_OPTION = {"tensor_split", "quantile", "nanquantile"}
 _WANTING_A_FORM = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new", "new_tensor"}
-_READS, _SUBSCRIPTS = {"item", "tolist", "numpy"}, {"__getitem__", "__setitem__"}
+_READS = {"item", "tolist", "numpy"}
 _COMPILED = {
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
@@ -56,10 +48,7 @@ _COMPILED = {
     types.MethodWrapperType,
 }
 _PLAIN = PLAIN_ATOMS | {Tensor, torch.nn.Parameter}
-_SEQUENCES_OF_NUMBERS = np.ndarray, np.generic, array.array, range, str, bytes, bytearray, torch.Size
 _OPTIONS = {"dtype", "device", "requires_grad"}
-_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
-_TAKING_DATA = _FROM_DATA | _SUBSCRIPTS
 # The ops that pass their numbers on, by each name that a torch function may have for them, less its underscores.
 _OPS = {
     name.removesuffix(".default").rpartition(".")[2].strip("_"): op
@@ -67,7 +56,7 @@ _OPS = {
     if op.numbers is not NumberUse.UNKNOWN and not op.functional
     for name in (op.name, *op.methods, *(each for each in op.aten if hasattr(Tensor, each.partition(".")[0])))
 }
-_FOLLOWED = {*(each.rpartition(".")[2] for each in OPS), *_READS, *_TAKING_DATA}
+_FOLLOWED = {*(each.rpartition(".")[2] for each in OPS), *_READS, *TAKING_DATA}
 _FOLLOWED |= {"shape", "size", "numel", "__len__", "_set_grad_enabled"}
 
 
@@ -107,7 +96,7 @@ class FunctionMode(TorchFunctionMode):
     ) -> object:
         if self._status.obstacle:
             name, given = name_of(func), leaves((args, kwargs))
-            call_muted(self._status.survey, _check_call, name, args, kwargs or {}, given)
+            call_muted(self._status.survey, check_call, name, args, kwargs or {}, given)
             with self._below.aside_for(name):
                 return self._warner.listened_to(func)(*args, **kwargs or {})
         return call_muted(self._call, func, args, kwargs or {})
@@ -129,15 +118,15 @@ class FunctionMode(TorchFunctionMode):
         with self._status.attempt:
             if name in _READS and (value := self._read(name, args[0], kwargs)) is not None:
                 return value
-            if name in _SUBSCRIPTS and not _needs_grad(given):
+            if name in SUBSCRIPTS and not _needs_grad(given):
                 args = args[0], self._with_numbers(args[1]), *args[2:]
             if name in ("tensor", "as_tensor") and len(args) == 1 and self._can_fill_with(args[0], kwargs):
                 func, args = torch.full, ((), *args)
-            elif np.ndarray in map(type, given) or (name in _TAKING_DATA and any(map(self._tape.is_symbolic, given))):
+            elif np.ndarray in map(type, given) or (name in TAKING_DATA and any(map(self._tape.is_symbolic, given))):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
             args = (args[0] != 0,)  # so that only its truth is relied on
-        if _op_of(name) or name in _SUBSCRIPTS or name in _WANTING_A_FORM or not (counts := _integer_tensors(given)):
+        if _op_of(name) or name in SUBSCRIPTS or name in _WANTING_A_FORM or not (counts := _integer_tensors(given)):
             return self._make(func, args, kwargs)
         return self._make_with_counts(func, args, kwargs, counts)
 
@@ -156,7 +145,11 @@ class FunctionMode(TorchFunctionMode):
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:
         below, name = self._below, name_of(func)
-        if name in _SUBSCRIPTS and is_window_key(self._tape, key := _parts(args[1])) and not _needs_grad(leaves(args)):
+        if (
+            name in SUBSCRIPTS
+            and is_window_key(self._tape, key := parts_of_index(args[1]))
+            and not _needs_grad(leaves(args))
+        ):
             window = self._window(args[0], key)
             return window if name == "__getitem__" else self._make(func, (window, ..., args[2]), {})
         numbers, values = [], (args, kwargs)
@@ -205,7 +198,7 @@ class FunctionMode(TorchFunctionMode):
 
     def _with_numbers(self, key: object) -> object:
         """torch reads an index that has no dimensions, and gives a view."""
-        parts = _parts(key)
+        parts = parts_of_index(key)
         tensors = [each for each in parts if isinstance(each, Tensor)]
         if not tensors or any(each.dim() or each.dtype is not torch.int64 for each in tensors):
             return key
@@ -232,7 +225,7 @@ class FunctionMode(TorchFunctionMode):
 
     def _with_tensors(self, name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Return the same call with tensors for its arrays, and for its lists of changing numbers."""
-        if name in _SUBSCRIPTS:
+        if name in SUBSCRIPTS:
             key = tuple(map(self._as_index, args[1])) if type(args[1]) is tuple else self._as_index(args[1])
             args = args[0], key, *args[2:]
         elif name in ("tensor", "as_tensor", "asarray") and len(args) == 1 and kwargs.keys() <= _OPTIONS:
@@ -307,7 +300,7 @@ class FunctionMode(TorchFunctionMode):
 
     def _inspect(self, func: Any, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
         tensors = tensors_in(given)
-        _check_call(name, args, kwargs, given)
+        check_call(name, args, kwargs, given)
         self.has_trusted |= not (name in _FOLLOWED or is_understood(name))
         if modes.changes_ops() or not torch._C._len_torch_dispatch_stack():
             raise UnrecordableError(Code.MODE, "it enters a torch mode, a function transform or autocast")
@@ -326,19 +319,6 @@ class FunctionMode(TorchFunctionMode):
             self._autograd.before_pass(leaves(args[0]), name == "backward", creates_graph)
 
 
-def _check_call(name: str, args: Args, kwargs: Kwargs, given: list[object]) -> None:
-    if name in _HOOKING:
-        raise UnrecordableError(Code.HOOK, f"it uses `.{name}`, which a recording cannot follow")
-    if name in _ESCAPES or (name in _READING_A_TENSOR_OPTION and len(tensors_in(given)) > 1):
-        raise UnrecordableError(Code.RAW_VALUES, f"it uses `.{name}`, which a recording cannot follow")
-    if any(issubclass(type(each), np.ndarray) and type(each) is not np.ndarray for each in given):
-        raise UnrecordableError(Code.NUMPY, "it gives torch an array of a subclass of NumPy's")
-    if name in _TAKING_DATA and any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
-        raise UnrecordableError(
-            Code.RAW_VALUES, "it makes a tensor of a list of tensors, which reads them: use `torch.stack`"
-        )
-
-
 def name_of(func: Any) -> str:
     """Return `grad` for reading that attribute, and `grad=` for assigning it."""
     name = getattr(func, "__name__", "")
@@ -350,10 +330,6 @@ def name_of(func: Any) -> str:
 def _runs_no_python(func: object, given: list[object]) -> bool:
     """If so, the observer need not be listening."""
     return type(func) in _COMPILED and _PLAIN.issuperset(map(type, given)) and not saved_tensors_hooks(True)
-
-
-def _parts(key: object) -> tuple[Any, ...]:
-    return key if type(key) is tuple else (key,)
 
 
 def _needs_grad(values: list[object]) -> bool:
@@ -389,21 +365,3 @@ def _fits_float32(number: float) -> bool:
 
 def _fits_int64(number: int) -> bool:
     return -(2**63) <= number < 2**63
-
-
-def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:
-    """Return the arguments of which torch makes a tensor if they are lists."""
-    if name in _SUBSCRIPTS:
-        return _parts(args[1])
-    return (*args, *kwargs.values())
-
-
-def _is_list_of_tensors(value: object) -> bool:
-    """A sequence of the program's own class counts as one, since there is no looking into it."""
-    return not isinstance(value, Tensor) and any(map(_may_hold_a_tensor, leaves(value)))
-
-
-def _may_hold_a_tensor(value: object) -> bool:
-    if type(value) is collections.deque:
-        return _is_list_of_tensors(list(value))
-    return hasattr(type(value), "__getitem__") and not isinstance(value, _SEQUENCES_OF_NUMBERS)

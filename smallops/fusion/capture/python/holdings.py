@@ -1,20 +1,31 @@
 """What a recording notes of the objects that it finds, so that afterwards it need not keep them alive."""
 
+import enum
 import gc
+import json
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
-from smallops.fusion.capture.python.objects import PLAIN_ATOMS
+from smallops.fusion.capture.python.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS
 from smallops.fusion.graph.references import Reference
 
 _MAX_SEARCHED = 20_000  # objects
 _NOTICED = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
-_WRAPPERS = (slice, operator.itemgetter, operator.methodcaller, types.MethodWrapperType, Iterator)
+_CODE: Any = (
+    *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, classmethod, staticmethod, property),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(np.ufunc, type(np.sum), CACHED_FUNCTION, type(json.JSONDecoder().scan_once)),  # type: ignore[attr-defined]
+)
+# A table follows the program's own containers and objects, so any of these that it keeps is a library's.
+_OF_LIBRARIES = (dict, list, types.CellType, enum.Enum, CACHE_ENTRY)
+_HOLDING_NOTHING: Any = (weakref.ref, *weakref.ProxyTypes, np.dtype)
 
 
 class Holdings:
@@ -60,8 +71,9 @@ class Holdings:
     def _what_would_stay_alive(self, kept: list[object]) -> str | None:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
         found, seen = [each for each in kept if type(each) not in PLAIN_ATOMS], set[int]()
+        unsafe = {id(each) for each in found if not _can_gain_nothing(each)}
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), _NOTICED) or _may_gain_anything(item):
+            if issubclass(type(item), _NOTICED) or id(item) in unsafe:
                 source, kind = self._source_of(item), f"a {type(item).__name__}"
                 return kind if source == kind else f"`{source}`"
             if len(seen) > _MAX_SEARCHED:
@@ -72,17 +84,19 @@ class Holdings:
         return None
 
 
-def _may_gain_anything(item: object) -> bool:
-    """Return whether the program could later put a tensor where a kept object would keep it."""
-    if not issubclass(type(item), _WRAPPERS):
-        return issubclass(type(item), BaseException)
+def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:
+    """Return whether it is known that the program cannot later put a tensor where a kept object would keep it."""
+    kind = type(item)
+    if kind in PLAIN_ATOMS or issubclass(kind, (_CODE, _HOLDING_NOTHING)):
+        return True
+    if issubclass(kind, _OF_LIBRARIES):
+        return not is_a_part
+    if issubclass(kind, BaseException) or (is_a_part and not issubclass(kind, tuple) and kind is not object):
+        return False
     parts = gc.get_referents(item)
-    for part in parts:  # it grows meanwhile
-        if type(part) is tuple or (type(part) is dict and type(item) is operator.methodcaller):  # its own keywords
-            parts += gc.get_referents(part)
-        elif type(part) not in (*PLAIN_ATOMS, object) and not callable(part):
-            return True
-    return False
+    if kind is operator.methodcaller:  # its keywords are in a dict of its own
+        parts = [each for part in parts for each in (part.values() if type(part) is dict else [part])]
+    return all(_can_gain_nothing(each, is_a_part or not issubclass(kind, tuple)) for each in parts)
 
 
 def _held_by(item: object) -> Iterable[object]:
