@@ -118,6 +118,16 @@ def test_threads_with_a_size_each():
         assert all(pool.map(work, (9, 100, 250)))
 
 
+def test_a_length_that_is_redefined(monkeypatch):
+    fused = smallops.fuse(lambda x: x * len(x))
+    for size in range(10, 20):
+        fused(torch.ones(size))
+    with replayed():
+        fused(torch.ones(20))
+    monkeypatch.setattr(torch.Tensor, "__len__", lambda _: 2)
+    assert fused(torch.ones(21))[0] == 2
+
+
 def padded(x):
     return torch.cat([x, x.new_ones(32 - len(x) % 32, 3, 4)])
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
+from smallops.dispatch.stock import is_stock
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
 from smallops.dispatch.warned import listening
 from smallops.fusion.capture.nodes import Nodes
@@ -223,7 +224,7 @@ class Conversions(NoConversions):
             )
             return self._to_tensor if is_data else None
         if function is len and is_one and type(args[0]) is torch.Tensor and self._sizes.is_on:
-            return self._length
+            return self._length if is_stock(self._state.special_method(args[0], "__len__")) else None
         if function in (float, int) and is_one and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
             return self._to_number
         if function in _OF_SEQUENCES and args and type(args[0]) in (list, tuple) and not kwargs:
@@ -265,7 +266,6 @@ class Conversions(NoConversions):
         return torch.as_tensor(args[0], dtype=_LEGACY[function] or torch.get_default_dtype())
 
     def _length(self, _: object, args: Any, __: Kwargs) -> object:
-        self._state.special_method(args[0], "__len__")
         return args[0].size(0) if args[0].dim() else len(args[0])
 
     def _to_number(self, kind: Any, args: Any, _: Kwargs) -> object:
