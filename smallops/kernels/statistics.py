@@ -13,8 +13,7 @@ Moments = tuple[Pointer[float], Pointer[float], Pointer[int]]  # means, variance
 Episodes = tuple[Pointer[float], Pointer[int]]  # returns and lengths
 
 
-def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], rows: int, width: int) -> int:
-    """Find the moments of each column. Decline unless they are finite."""
+def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], rows: int, width: int) -> None:
     means, variances, count = moments
     for column in range(width):
         means[column] = variances[column] = 0.0
@@ -31,12 +30,9 @@ def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], 
             for column in range(width):
                 distance = matrix[row * width + column] - means[column]
                 variances[column] += distance * distance
-    finite = True
     for column in range(width):
         variances[column] /= max(found, 1)
-        finite &= variances[column] - variances[column] == 0
     count[0] = found
-    return DONE if finite else DECLINED
 
 
 def merge_moments(added: Moments, held: Moments, width: int) -> int:

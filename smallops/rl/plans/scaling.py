@@ -28,7 +28,7 @@ def _merged(plan: PlanBuilder, held: Moments, samples: Buffer, kept: Buffer) -> 
     checks.state(mean.shape, torch.float64, mean, var)
     checks.state((), torch.int64, count)
     found = plan.scratch(mean.dtype, mean.shape), plan.scratch(mean.dtype, mean.shape), plan.scratch(count.dtype, ())
-    plan.check(statistics.column_moments, found, dense(plan, samples), kept, kept.numel, mean.numel)
+    plan.run(statistics.column_moments, found, dense(plan, samples), kept, kept.numel, mean.numel)
     plan.check(statistics.merge_moments, found, held, mean.numel)
     return found
 
