@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.dispatch.values import counter_of
+from smallops.native.abi.views import Counted
 from smallops.native.interruptions import collector_paused
 from smallops.native.runtime import pool
 from smallops.native.runtime.views import VIEWS
@@ -153,11 +154,21 @@ def test_random_views(seed):
         lambda x: x[1 << 70],
         lambda x: x[1.0],
         lambda x: x[2:1],
+        lambda x: x[1 << 40 :],
+        lambda x: x[: 1 << 40],
+        lambda x: x[(None,) * 500 + (9,)],
         lambda x: x[:: 1 << 40],
         lambda x: x[..., ...],
         lambda x: x[None, None, None],
         lambda x: x.view(torch.int32),
         lambda x: x.view(-1, -1),
+        lambda x: x.view(2, 24),
+        lambda x: x.view([1] * 500),
+        lambda x: x.view(24.0),
+        lambda x: x.mT.view(-1),
+        lambda x: x.expand(2.0, 3, 4),
+        lambda x: x.unsqueeze(4),
+        lambda x: x.permute(0, 1, 3),
         lambda x: x.view(1 << 29, 1 << 29, 1 << 29),
         lambda x: x.expand(1 << 29, 1 << 29, 2, 3, 4),
         lambda x: x.unsqueeze(True),
@@ -176,6 +187,13 @@ def test_an_unusual_call_is_torchs(call):
     expected = form(call, x)
     with natively(0):
         assert form(call, x) == expected
+
+
+@pytest.mark.parametrize("source", [torch.ones(3, 0), torch.ones(1).as_strided((1, 1), (1 << 40, 1))])
+def test_a_source_with_no_elements_or_a_vast_stride_is_torchs(source):
+    expected = form(lambda x: x[None], source)
+    with natively(0):
+        assert form(lambda x: x[None], source) == expected
 
 
 def test_unusual_sources_and_modes_are_torchs():
@@ -232,6 +250,38 @@ def test_memory_lives_exactly_as_long_as_its_last_view(call, size, is_storage_na
         assert (memory() is not None, second.max()) == (True, 1)
         del second
         assert memory() is None
+
+
+@pytest.mark.parametrize(("size", "is_spare"), [(2, True), (pool.MAX_RESULT_BYTES, False)])
+def test_the_last_view_of_much_memory_is_left_to_torch_which_frees_it_without_the_gil(size, is_spare):
+    with natively():
+        address = id(torch.ones(size).detach())
+        assert any(pool.POOL.records[place].tensor == address for place in range(pool.POOL.opened)) == is_spare
+
+
+def test_a_version_counter_that_is_weakly_held_loses_its_last_owner():
+    with natively():
+        alias = torch.ones(2).detach()
+        counter = Counted(counter_of(alias))
+        counter.references += 1 << 32  # a weak reference, which keeps its memory
+        del alias
+        assert counter.references & 0xFFFFFFFF == 0
+
+
+def test_a_count_that_only_torch_may_lower_is_not_lowered_for_a_moment():
+    """A thread without the GIL could see that. Here the count is in memory that a write would crash on."""
+    run_python("""
+        import ctypes, mmap, struct, tempfile, numpy
+        from smallops.native import startup
+        from smallops.native.runtime import views
+        import smallops
+        smallops.accelerate()
+        release = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(startup.load(views._release))
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(struct.pack("qii", 0, 2, 1))
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        assert not release(numpy.frombuffer(memory, numpy.uint8).ctypes.data, 2)
+    """)
 
 
 def test_a_base_keeps_its_attributes_and_its_counts():

@@ -17,7 +17,7 @@ from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 INDEX, DETACH, FLATTEN, UNSQUEEZE, SQUEEZE, TRANSPOSE, T, VIEW, PERMUTE, EXPAND = range(10)
 
 LIMIT = 1 << 30  # of any integer and of a view's elements, so that no product overflows
-_NOT_AN_INTEGER = -2 * LIMIT
+_NOT_AN_INTEGER = -2 * LIMIT  # too low for a dimension, a size, a position or the end of a slice
 _MAX_ENTRIES = 2 * MAX_RANK  # of an index
 
 
@@ -60,8 +60,6 @@ def _by_integers(rule: int, source: TensorImpl, arguments: Pointer[Object], coun
     given, rank = on_stack(Integers).items, source.rank
     for place in range(count):
         given[place] = _integer(arguments[place])
-        if given[place] == _NOT_AN_INTEGER:
-            return False
     if rule == VIEW:
         return count > 0 and _view(source, given, count, out)
     if rule == FLATTEN:
@@ -152,7 +150,7 @@ def _slice(size: int, stride: int, bounds: Pointer[Object], out: Layout) -> bool
     start = 0 if bounds[0] == STATE.none else _integer(bounds[0])
     stop = size if bounds[1] == STATE.none else _integer(bounds[1])
     step = 1 if bounds[2] == STATE.none else _integer(bounds[2])
-    if start == _NOT_AN_INTEGER or stop == _NOT_AN_INTEGER or step <= 0:
+    if start == _NOT_AN_INTEGER or step <= 0:
         return False
     start = max(start + size, 0) if start < 0 else start
     stop = stop + size if stop < 0 else min(stop, size)
