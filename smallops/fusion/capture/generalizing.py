@@ -39,7 +39,8 @@ class Generalizer:
         return variable._replace(form={**variable.form, **form})
 
     def _check(self) -> None:
-        if not self._sizes.domain or self._sizes.domain.is_tied:
+        assert self._sizes.domain
+        if self._sizes.domain.is_tied:
             raise UnrecordableError(TIED.code, TIED.reason)
 
     def _lifted(self, value: Any) -> object:
