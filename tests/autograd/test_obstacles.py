@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 import smallops
-from smallops.autograd import formulas, origins, rebuilding
-from tests.fusion.support import assert_refused
+from smallops.autograd import cpp, describing, formulas, origins, rebuilding
+from smallops.fusion.capture.python import attributes
+from tests.fusion.support import assert_refused, warns_once
 from tests.patching.support import impatient
 
 pytestmark = pytest.mark.native
@@ -31,6 +32,12 @@ def through_ties():
     return torch.autograd.grad((WEIGHT * WEIGHT).max(), WEIGHT, create_graph=True)[0].detach()
 
 
+def with_a_view_whose_base_is_detached():
+    view = (product := WEIGHT * 2)[:3]
+    product.detach_()
+    return view
+
+
 @pytest.mark.parametrize(
     ("code", "words", "program"),
     [
@@ -40,12 +47,40 @@ def through_ties():
         ("gradient", "with several of its results", with_two_counters),
         ("gradient", "part of an array", with_part_of_an_array),
         ("gradient", "none of its ops made", lambda: (WEIGHT * 2).view(2, 3).t_()),
+        ("gradient", "autograd has lost track of", with_a_view_whose_base_is_detached),
         ("gradient", "a large LSTM", lambda: LSTM(torch.ones(1, 80, 4))[0]),
         ("limit", "too many of the tensors", lambda: sum(each * each for each in MANY)),
     ],
 )
 def test_an_obstacle(code, words, program):
     assert_refused(code, words, program)
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|Sparse)")
+@pytest.mark.parametrize("make", [X.view(2, 3).to_sparse_csr, lambda: torch.nested.nested_tensor([X, X[:2]])])
+def test_an_unusual_operand_that_the_function_mode_has_not_seen(make):
+    def program():
+        with torch._C.DisableTorchFunction():
+            return unusual * WEIGHT[1]
+
+    unusual = make()
+    assert_refused("unusual-tensor", "it uses a tensor that is not a plain, dense one", program)
+
+
+def test_the_base_of_an_argument_that_it_comes_by_unobserved(monkeypatch):
+    monkeypatch.setattr(attributes, "_of_a_tensor", lambda *_: None)
+    fused = smallops.fuse(lambda view: view._base * 2)
+    with warns_once("gradient", "by way of the base of a view"):
+        for _ in range(4):
+            fused(WEIGHT.view(2, 3))
+
+
+def test_a_saved_tensor_whose_history_leads_to_an_input_that_its_node_does_not(monkeypatch):
+    def contents(_, tensor, __):
+        return [None if tensor is None else describing._Slot(tensor, cpp.edge_of(MANY[0]))]
+
+    monkeypatch.setattr(describing._Region, "_contents", contents)
+    assert_refused("gradient", "needs a view that it wrote to", lambda: (WEIGHT * X, MANY[0] + 1))
 
 
 def test_too_many_nodes(monkeypatch):

@@ -1,5 +1,7 @@
 """Backward passes under `accelerate`: by plans where that is safe, and otherwise torch's."""
 
+import contextlib
+import ctypes
 import gc
 import pickle
 import re
@@ -15,8 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 import smallops
 from smallops.autograd import cpp, engine, formulas, gate
+from smallops.autograd.segments import Segment
+from smallops.autograd.wiring import Connections, Target, Wiring
+from smallops.native import startup
 from smallops.native.abi import autograd_probe
 from smallops.native.abi.search import ProbeError
+from smallops.native.runtime.autograd import survey, walk
 from tests.fusion.support import replayed, warns_once
 from tests.patching.support import impatient, reasons
 from tests.support import run_python
@@ -270,6 +276,7 @@ UNUSUAL = {
     "complex": (lambda x: (x * 1j).abs().sum().backward(), "float32 or float64"),
     "large": (lambda x: x.expand(1 << 16, 3, 3).sum().backward(), "too large"),
     "sparse": (sparse, ""),
+    "a complex option": (lambda x: torch.ops.aten.leaky_relu(x, 0.5 + 0j).sum().backward(), "float32 or float64"),
     "resized": (resized, "float32 or float64"),
     "frozen": (frozen, "float32 or float64"),
     "inputs": (lambda x: x.sum().backward(inputs=[x]), "`inputs`"),
@@ -298,6 +305,27 @@ def test_a_leaf_with_a_dtype_for_its_gradient():
         x.exp().sum().backward()
 
     both_ways(step, ["float32 or float64"])
+
+
+@pytest.mark.parametrize(("option", "verdict"), [((1, 2.0, None), 0), (((1, 2), (3,)), survey.UNUSUAL)])
+def test_a_key_takes_an_option_that_is_a_tuple_only_if_that_is_flat(option, verdict):
+    smallops.neg(ONES)  # which starts native mode
+    walk.WALK.key_length = 0
+    put = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(startup.load(walk._put_value))
+    assert put(option, False) == verdict
+
+
+def test_a_segment_whose_key_would_not_fit_is_torchs():
+    run_python("""
+        import torch, smallops
+        from smallops.native.runtime.autograd import walk
+        from tests.patching.support import impatient, reasons
+        walk.MAX_KEY = 200  # before that code is compiled
+        x = torch.ones(3, requires_grad=True)
+        with impatient(), smallops.profile() as profile:
+            x.exp().sin().cos().tanh().neg().abs().sum().backward()
+        assert "too large" in reasons(profile, "backward").pop()
+    """)
 
 
 def test_threads_that_share_a_weight_lose_nothing():
@@ -513,3 +541,54 @@ def test_one_plan_serves_every_batch_size(loss):
                 loss(x, weight).backward()
             assert_close(weight.grad, expected[place])
             assert place < 40 or reasons(profile, "backward") == {"it runs by plans"}
+
+
+# Nodes that behave as none of torch's is known to
+
+
+ONES = torch.ones(3)
+
+
+def segment_of_one(saved_count=0):
+    return Segment(Wiring([Connections([0], [Target(1, ONES.shape, ONES.dtype)], range(saved_count))], [0], [1]))
+
+
+def swallowing_an_obstacle(gradient):
+    result = gradient * 2
+    with contextlib.suppress(Exception):
+        result.mul_(INDEX)  # which is not among its saved tensors
+    return result
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [
+        (lambda gradient: gradient * torch.rand(3), "has effects"),
+        (lambda gradient: gradient * 2 if gradient.sum() > 0 else gradient, "depends on values"),
+        (swallowing_an_obstacle, "cannot watch"),
+    ],
+)
+def test_a_node_that_no_plan_can_stand_for(node, words):
+    assert (segment := segment_of_one()).replay_or_learn([node], [ONES]) is None
+    assert words in segment.plans[0].reason
+
+
+def test_a_node_that_has_saved_what_a_plan_cannot_be_given():
+    segment = segment_of_one(1)
+    assert segment.replay_or_learn([lambda gradient: gradient * 2], [ONES, ONES.half()]) is None
+    assert "dtype" in segment.plans[0].reason
+
+
+def test_a_node_that_uses_memory_which_it_has_saved_twice():
+    first, second, unpacked = (ONES.detach() for _ in range(3))
+    segment = segment_of_one(2)
+    assert segment.replay_or_learn([lambda gradient: gradient * unpacked], [torch.ones(3), first, second]) is None
+    assert "one piece of memory twice" in segment.plans[0].reason
+
+
+def test_a_node_that_does_arithmetic_of_its_own_on_a_saved_number():
+    segment = segment_of_one(1)
+    for number in (2.0, 3.0):
+        results = segment.replay_or_learn([lambda gradient, number=number: gradient * number**2], [ONES, number])
+        assert results is None or results[0].eq(number**2).all()
+    assert segment.reason

@@ -298,6 +298,15 @@ def test_a_saved_weight_that_is_given_another_layout(agree):
     agree(plain, use)
 
 
+@pytest.mark.native
+def test_no_plan_is_made_for_a_saved_weight_that_is_given_another_shape():
+    weight, x = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    product = recorded(lambda x: x * weight, x)(x)
+    weight.data = torch.full((1,), 2.0)
+    assert grad(product.sum(), (x, weight), retain_graph=True)[0].tolist() == [2, 2, 2]
+    assert not product.grad_fn.is_fused
+
+
 def test_a_gradient_that_the_graph_has_saved(agree):
     def use(call, net, x):
         net.head.bias.grad = x[0]

@@ -14,6 +14,7 @@ from smallops.autograd import cpp, gate
 from smallops.native.abi import autograd_probe
 from smallops.native.abi.autograd import FACTS
 from smallops.native.abi.search import ProbeError, word_at
+from smallops.native.runtime.autograd.graph_order import MAX_PORTS
 from tests.autograd.support import Net, X, is_fused, plain, with_features
 from tests.fusion.support import recorded, replayed, warns_once
 
@@ -56,6 +57,15 @@ def test_a_graph_too_large_for_the_survey():
     total.sum().backward()
     net(X).sum().backward()
     assert order[:6] == order[6:]
+
+
+@pytest.mark.native
+def test_a_root_whose_node_has_too_many_results_for_the_survey():
+    weight = torch.ones(1, requires_grad=True)
+    cube = recorded(lambda: weight * weight * weight)()
+    root = cube.expand(MAX_PORTS + 1).unbind()[0]
+    grad(root, weight, create_graph=True)
+    assert not cube.grad_fn.is_fused
 
 
 def test_hooks_that_were_removed_or_unpickled_do_not_count():
