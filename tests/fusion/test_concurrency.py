@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import smallops
+from smallops.fusion.capture.python import updates
 from tests.fusion.support import replayed, settle
 from tests.support import run_python
 
@@ -230,3 +231,15 @@ def test_a_recorded_call_loses_no_update(count):
             settle(smallops.fuse(program), X)
         assert sys.getswitchinterval() == interval
     assert stats["steps"] + stats["tally"].steps == 30 + len(others) > 60
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_recorded_update_hands_the_gil_round_only_if_there_are_other_threads(others, monkeypatch):
+    def program():
+        stats["steps"] += 1
+
+    stats, pauses = {"steps": 0}, []
+    monkeypatch.setattr(updates, "_thread", types.SimpleNamespace(_count=lambda: others, get_ident=threading.get_ident))
+    monkeypatch.setattr(updates, "time", types.SimpleNamespace(sleep=pauses.append))
+    smallops.fuse(program, strict=True)()
+    assert len(pauses) == others

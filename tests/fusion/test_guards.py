@@ -19,8 +19,9 @@ import torch
 from torch import nn
 
 import smallops
-from smallops.fusion.capture.python import allowed
-from tests.fusion.support import agree, assert_refused, recorded, recordings, replayed
+from smallops.fusion.capture.python import allowed, switches
+from smallops.fusion.capture.python.calling import CallInstructions
+from tests.fusion.support import agree, assert_refused, captured, recorded, recordings, replayed, warns_once
 
 pytestmark = pytest.mark.native
 
@@ -202,6 +203,32 @@ def a_function_that_only_a_library_calls():
     return lambda: holder.body(), setting(holder, "scale", 2)
 
 
+def behind_unobserved_code(function):
+    """The observer skips these wrappers, and looks into the closure of the outer one only."""
+    wrap = torch.overrides.wrap_torch_function(tuple)
+    return wrap(wrap(function))
+
+
+@change
+def a_function_that_only_unobserved_code_calls():
+    holder = types.SimpleNamespace(scale=1)
+    holder.body = behind_unobserved_code(lambda: X * holder.scale)
+    return lambda: holder.body(), setting(holder, "scale", 2)
+
+
+@change
+def a_hook_that_is_taken_from_a_later_module():
+    net = nn.Sequential(nn.Tanh(), nn.Tanh())
+    return lambda: net(X), net[1].register_forward_hook(lambda _, __, result: result * 2).remove
+
+
+@change
+def a_hook_on_a_module_that_only_unobserved_code_calls():
+    module = new_class(nn.Module, forward=torch.no_grad()(lambda _: X + 1))()
+    holder = types.SimpleNamespace(module=module, call=behind_unobserved_code(module))
+    return lambda: (holder.module is None, holder.call()), lambda: module.register_forward_hook(lambda *_: X)
+
+
 @pytest.mark.filterwarnings("ignore:smallops")
 @pytest.mark.parametrize("make", CHANGES)
 def test_a_change(make):
@@ -260,12 +287,16 @@ class Threshold:
         lambda n: torch.tensor([1.0, 2.0], dtype=torch.float64) * n,
         lambda n: torch._C._nn._parse_to(n * 1.0 if n < 4 else n * 1j)[1],
         lambda n: (DOUBLE(n), n + 1),
+        lambda n: X[n % 2 : n % 2 + 2 * (step := 1 + n // 4) : step] + 1,
+        lambda n: torch._C._infer_size(torch.Size([n]), torch.Size([1])),
+        lambda n: smallops.rl.n_step_returns(X, X, X > 9, gamma=0.5, n=n + 1),
         within_bounds,
     ],
 )
-def test_a_number(program):
+@pytest.mark.parametrize("numbers", [(0, 1, 2, 2, 2, 3, 4, 5), (1, 2, 2, 2, 3)], ids=["two runs differ", "they agree"])
+def test_a_number(program, numbers):
     fused = smallops.fuse(program)
-    for n in (0, 1, 2, 2, 2, 3, 4, 5):
+    for n in numbers:
         assert outcome(fused, n) == outcome(program, n)
 
 
@@ -278,6 +309,29 @@ def test_a_number_beside_an_object(compare):
         assert not fused(6)
     other.value = 7
     assert fused(7)
+
+
+def test_a_number_that_compiled_code_is_lent_and_that_no_later_instruction_looks_for(monkeypatch):
+    monkeypatch.setattr(CallInstructions, "look", lambda self, handler, *args: handler(self, *args))
+    fused = smallops.fuse(lambda n: DOUBLE(n))
+    assert [fused(n) for n in (1, 2, 2, 2, 3)] == [2, 4, 4, 4, 6]
+
+
+class Absorbing:
+    __array_ufunc__ = None
+    __add__ = __radd__ = lambda *_: 1.0
+
+
+@pytest.mark.parametrize("add", [lambda array, other: array + other, lambda array, other: other + array])
+def test_an_array_beside_an_object_is_not_arithmetic(add):
+    other = Absorbing()
+    with warns_once("numpy", "a NumPy array that changes"):
+        smallops.fuse(lambda array: add(array, other))(np.ones(2))
+
+
+def test_arithmetic_on_constants_is_not_replayed():
+    scale = 3.0
+    assert not captured(lambda x: x * (scale * 2), X).arithmetic.operations
 
 
 def test_a_query_that_takes_a_number(monkeypatch):
@@ -307,6 +361,25 @@ def test_an_argument_that_comes_to_have_a_gradient():
         fused(weight := nn.Parameter(X))
     fused(weight)
     assert weight.grad.tolist() == [4] * 6
+
+
+def test_an_argument_whose_gradient_is_read_and_that_comes_to_be_no_leaf():
+    fused = recorded(lambda x: x.grad is None, X.clone().requires_grad_())
+    with pytest.warns(UserWarning, match="not a leaf"), recordings() as made:
+        assert fused(WEIGHT * 1)
+    assert made
+
+
+def test_an_argument_that_is_differentiated_and_that_comes_to_be_no_leaf():
+    def program(x):
+        with torch._C.DisableTorchFunction():  # so that the recording does not hear that it builds a graph
+            loss = (x * 2).sum()
+        with torch.no_grad():
+            return torch.autograd.grad(loss, x)
+
+    fused = recorded(program, X.clone().requires_grad_())
+    with warns_once("outer-graph"):
+        fused(WEIGHT * 1)
 
 
 def test_two_lists_that_become_one():
@@ -367,17 +440,25 @@ def with_two_counters():
     return product, data, data[0]
 
 
+def with_a_view_of_a_weight_that_it_freezes():
+    view = FROZEN.requires_grad_()[:3]
+    FROZEN.requires_grad_(False)
+    return view
+
+
 def going_back_to(state):
     return lambda: (torch.get_rng_state(), torch.set_rng_state(state))
 
 
 WEIGHT = nn.Parameter(X.clone())
+FROZEN = nn.Parameter(X.clone(), requires_grad=False)
 LOCK, COUNTER, TABLE = threading.Lock(), (each for each in range(100)), {}
 PAIR = [nn.Tanh(), nn.Tanh()]
 NESTED = types.SimpleNamespace(inner=types.SimpleNamespace(scale=1))
 PRINTING = numba.njit(lambda: print())
 REFUSED = [
     ("compiled-call", "has compiled code call", lambda: operator.call(time.time)),
+    ("compiled-call", "has compiled code call `type`", lambda: operator.call(type, X)),
     ("compiled-call", "which Numba compiled", lambda: PRINTING()),
     ("hidden-state", "makes a `StringIO`", lambda: io.StringIO().getvalue()),
     ("hidden-state", "a lock", lambda: f"{LOCK}"),
@@ -399,6 +480,7 @@ REFUSED = [
     ("result", "only some of its other results", with_two_counters),
     ("result", "a view of a tensor that did not", with_a_view_of(X)),
     ("result", "a view of a tensor that did not", with_a_view_of(WEIGHT)),
+    ("result", "a view of a tensor that did not", with_a_view_of_a_weight_that_it_freezes),
 ]
 
 
@@ -440,3 +522,29 @@ def test_a_query_that_no_guard_could_repeat(query, args, monkeypatch):
 def test_anomaly_mode(builds):
     with torch.autograd.set_detect_anomaly(True):
         assert_refused("mode", "anomaly mode", lambda: (WEIGHT * 2).sum().backward() if builds else WEIGHT * 2)
+
+
+def test_a_hook_that_hears_of_each_new_node(monkeypatch):
+    def has_no_hooks():
+        return not hooks
+
+    hooks = []
+    monkeypatch.setattr(switches, "_node_creation_query", lambda: has_no_hooks)  # as newer releases of torch have it
+    fused = recorded(lambda: WEIGHT * 2)
+    hooks.append(print)
+    with warns_once("mode", "node_creation_hook"):
+        fused()
+
+
+def test_ops_that_are_made_out_of_sight_of_the_dispatch_mode(monkeypatch):
+    def program():
+        mode = torch._C._pop_torch_dispatch_stack(None)
+        total.add_(1)
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+    total = torch.zeros(1)
+    monkeypatch.setattr(
+        allowed, "_COVERED", {*allowed._COVERED, "_pop_torch_dispatch_stack", "_push_on_torch_dispatch_stack"}
+    )
+    with warns_once("mode", "enters a torch mode"):
+        smallops.fuse(program)()

@@ -17,10 +17,10 @@ from torch import nn
 from torch.nn import functional
 
 import smallops
-from smallops.fusion.capture.python import bytecode
+from smallops.fusion.capture.python import allowed, bytecode
 from smallops.native.compiler.dependencies import nested
 from smallops.native.interruptions import collector_paused
-from tests.fusion.support import assert_follows, replayed, settle, warns_once
+from tests.fusion.support import assert_follows, assert_refused, replayed, settle, warns_once
 
 pytestmark = pytest.mark.native
 
@@ -145,6 +145,27 @@ def test_a_debugger_that_starts_within_a_recorded_call():
     assert seen == [False]
 
 
+@pytest.mark.filterwarnings("ignore:smallops")
+@pytest.mark.skipif(hasattr(sys, "monitoring"), reason="the observer is no trace function")
+def test_a_debugger_that_takes_the_trace_function_away_unseen(monkeypatch):
+    monkeypatch.setattr(allowed, "NOT_LOOKING", {*allowed.NOT_LOOKING, sys.settrace})
+    fused = smallops.fuse(lambda x: sys.settrace(None) or traced(x))
+    assert [fused(X) for _ in range(4)] == [4] * 4
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    assert fused(X) == 6
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+@pytest.mark.skipif(not hasattr(sys, "monitoring"), reason="needs Python 3.12")
+def test_other_tools_that_leave_the_observer_no_number(monkeypatch):
+    settle(smallops.fuse(traced), X)  # since the probe needs a number too
+    monkeypatch.setattr(sys.monitoring, "get_tool", lambda tool: "another" if tool > 2 else None)
+    fused = smallops.fuse(lambda: 2 * SCALE)
+    assert [fused() for _ in range(4)] == [4] * 4
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    assert fused() == 6
+
+
 # Bytecode
 
 
@@ -184,3 +205,13 @@ def test_an_instruction_that_is_not_known_stops_the_recording():
 
     with warns_once("compiled-call"):
         assert settle(smallops.fuse(program), X) == 2
+
+
+@pytest.mark.skipif("LOAD_SUPER_ATTR" not in dis.opmap, reason="needs Python 3.12")
+def test_a_program_that_has_redefined_super(monkeypatch):
+    class Kind:
+        def scale(self):
+            return super().scale
+
+    monkeypatch.setitem(globals(), "super", lambda: types.SimpleNamespace(scale=2))
+    assert_refused("unsupported", "redefined `super`", Kind().scale)

@@ -1,5 +1,7 @@
 """Sizes that change: one plan serves them all, and whatever else depends on the size is followed or ties it."""
 
+import array
+import ctypes
 import gc
 import math
 import random
@@ -17,6 +19,11 @@ from torch.utils._pytree import tree_leaves
 
 import smallops
 from smallops.autograd import recording
+from smallops.fusion import budget
+from smallops.fusion.recording import Blueprint
+from smallops.native import startup
+from smallops.native.abi.plan import PackedPlan
+from smallops.native.runtime.resizing import resize
 from tests.fusion.support import agree, recordings, replayed, warns_once
 
 SIZES = [5, 6, 9, 12, 10, 20, 13, 7, 3, 2, 4, 33, 16, 8, 64, 11]
@@ -116,6 +123,33 @@ def test_threads_with_a_size_each():
     assert all(map(work, (4, 5, 6, 7, 8)))
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, (9, 100, 250)))
+
+
+@pytest.mark.native
+def test_a_plan_that_another_thread_is_making_is_not_made_twice(monkeypatch):
+    def plan(self, *args, original=Blueprint.plan):
+        if self.domain:
+            claimed.append(self.domain.claim.acquire(blocking=False))
+        return original(self, *args)
+
+    claimed, fused = [], smallops.fuse(lambda x: x * 2)
+    monkeypatch.setattr(Blueprint, "plan", plan)
+    with warnings.catch_warnings(action="ignore"):
+        assert all(fused(torch.ones(size)).tolist() == [2] * size for size in range(10, 30))
+    assert claimed
+    assert not any(each.domain and each.route == "numba" for each in fused.__smallops__.store.plans)
+
+
+@pytest.mark.native
+def test_a_plan_serves_no_size_beyond_its_table():
+    plan = array.array("q", PackedPlan.pack(least_size=5, size_count=2, serves=[1, 1], blanks=[1]))
+    serves = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(startup.load(resize))
+    assert [bool(serves(plan.buffer_info()[0], size, 0)) for size in (4, 5, 6, 7)] == [False, True, True, False]
+
+
+def test_a_function_that_is_asked_for_does_not_wait_for_another_size(monkeypatch):
+    monkeypatch.setattr(budget, "_MAX_WAITS", 1000)
+    agree(lambda: lambda x: x * 2, lambda: [[torch.ones([2] * rank)] for rank in range(6) for _ in range(4)])
 
 
 def test_a_length_that_is_redefined(monkeypatch):
@@ -252,7 +286,10 @@ def writes_if_it_can(x):
     return wide
 
 
-@pytest.mark.parametrize("program", [lambda x: x.T[:, :24] * 2, lambda x: x[:24, [0]] * 2, catches, writes_if_it_can])
+@pytest.mark.parametrize(
+    "program",
+    [lambda x: x.T[:, :24] * 2, lambda x: x[:24, [0]] * 2, lambda x: x[True, :24] * 2, catches, writes_if_it_can],
+)
 def test_what_torch_decides_without_an_op(program):
     agree(lambda: program, batches(4, sizes=[2, 3, 4, 5, 6, 7, 33]), replays=0)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import smallops
+from smallops.fusion.lowering import nodes
 from tests.fusion.support import agree, randoms, recorded, recordings, replayed, warns_once
 
 
@@ -82,6 +83,28 @@ def test_the_number_of_paths_is_bounded():
         for x in torch.randn(300, 12):
             assert fused(x) == sum(1 << place for place in range(12) if x[place] > 0)
     assert len(made) < 12
+
+
+@pytest.mark.native
+def test_no_path_is_started_that_has_the_turn_at_which_another_was_left(monkeypatch):
+    def counted(*args, original=nodes.torch_call):
+        call = original(*args)
+        return lambda *given: starts.append(1) or call(*given)
+
+    def program(x):
+        y = x.sinh()  # which is torch's
+        return (1 if y[1] > 0 else 2) if y[0] > 0 else (3 if y[1] > 0 else 4)
+
+    starts, paths = [], torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
+    monkeypatch.setattr(nodes, "torch_call", counted)
+    fused = smallops.fuse(program, strict=True)
+    for x in paths.repeat(20, 1):
+        fused(x)
+    for place, x in enumerate(paths):
+        starts.clear()
+        with replayed():
+            assert fused(x) == place + 1
+        assert 1 <= len(starts) <= 3  # of the two that begin with the other turn, one at most
 
 
 def moves_rows(x, i):

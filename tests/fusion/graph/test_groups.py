@@ -1,12 +1,14 @@
 """The passes that make one node of several. A replay must still give the bits of the recorded call."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import smallops
 from smallops.fusion.graph import chains, products
 from tests.fusion.graph.test_passes import after
-from tests.fusion.support import check
+from tests.fusion.support import captured, check
 
 pytestmark = pytest.mark.native
 
@@ -88,6 +90,19 @@ def test_shared_panels(program, left):
 )
 def test_chains(program, left):
     assert_leaves(chains.fuse_chains, program, left)
+
+
+@pytest.mark.parametrize(
+    "altered",
+    [lambda node: {"writes": node.reads}, lambda _: {"may_raise": True}, lambda node: {"results": node.results * 2}],
+    ids=["writes", "may raise", "has two results"],
+)
+def test_a_node_that_does_more_than_its_formula_joins_no_chain(altered):
+    graph = captured(lambda x: (x + 1).exp(), Y)
+    assert len(chains.fuse_chains(graph).nodes) == 1
+    first, last = graph.nodes
+    graph = dataclasses.replace(graph, nodes=(first, dataclasses.replace(last, **altered(last))))
+    assert chains.fuse_chains(graph).nodes == graph.nodes
 
 
 def test_a_chain_follows_a_changing_number():
