@@ -12,10 +12,14 @@ import smallops
 from smallops.dispatch import cache, planner
 from smallops.dispatch import function as function_module
 from smallops.dispatch.abstract import AbstractEvaluation
+from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.program import Held
-from smallops.dispatch.values import Number
+from smallops.dispatch.signature import Call
+from smallops.dispatch.values import Number, UnsupportedError
+from smallops.fusion.graph.ir import Layout
+from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.runtime import steps
 from smallops.ops.iteration import RowLoop, copy
 from tests.support import check, routed
@@ -245,3 +249,10 @@ def test_a_default_dtype_that_changes_while_a_call_is_planned(monkeypatch):
 
     monkeypatch.setattr(planner, "make_plan", while_another_thread_changes_it)
     assert check(smallops.div, x, x[0]).dtype == torch.float32
+
+
+@pytest.mark.parametrize("result", [torch.ones(4), torch.ones(3, dtype=torch.float64)])
+def test_a_result_that_is_unlike_the_recorded_one(result):
+    call = Call(smallops.neg.__smallops__.op, (), {}, (), FIRST_ARGUMENT, 0)
+    with pytest.raises(UnsupportedError, match="another shape than was recorded"):
+        PlanBuilder(call, [Layout.of(torch.ones(3))]).result(result)

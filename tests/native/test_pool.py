@@ -11,6 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import dlpack
 
 import smallops
+from smallops.native import startup
+from smallops.native.abi import finalizers
 from smallops.native.runtime import pool
 from tests.support import routed, run_python
 
@@ -140,6 +142,24 @@ def test_a_change_does_not_show_in_later_results(change, ones):
 def test_an_attribute_is_noticed_wherever_python_keeps_it(ones):
     smallops.mul(ones, 1.0).note = 1  # unlike `vars`, this makes no dict from Python 3.14 on
     assert not hasattr(smallops.mul(ones, 1.0), "note")
+
+
+def test_a_result_whose_new_class_has_inherited_the_finalizer_is_not_reused(ones):
+    kind = type("Heir", (torch.Tensor,), {})
+    finalizers.install(kind, startup.load(pool.on_death))  # as a compiled subclass would have it
+    result = smallops.mul(ones, 2.0)
+    result.__class__ = kind
+    del result.__dict__  # which some releases of Python have just made
+    del result
+    later_results(ones)
+
+
+def test_a_result_is_not_reused_with_another_impl_than_its_records(ones):
+    result = smallops.mul(ones, 2.0)
+    [record] = (each for place in range(pool.POOL.opened) if (each := pool.POOL.records[place]).tensor == id(result))
+    record.impl_address = ones._cdata  # as if the result had been given an equal copy of its own
+    del result
+    assert not record.tensor
 
 
 def test_weak_references_die_with_the_result(ones):

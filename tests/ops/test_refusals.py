@@ -1,5 +1,6 @@
 """Each guard of an op or a routine sends a call to torch for its own reason, so that none is hidden behind another."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 from torch import ones, tensor, zeros
 
 import smallops
-from smallops.dispatch.op import sample
+from smallops.dispatch.function import OpFunction
+from smallops.dispatch.op import OPS, sample
 from smallops.ops.functions import FUNCTIONS
 from tests.support import check
 
@@ -211,6 +213,7 @@ OF_FORM = {
         ("getitem", sample(ones(3, 0), MASK)),
     ],
     "does not broadcast": [("setitem", sample(M, 0, M)), ("setitem", sample(M, 0, X[:2]))],
+    "shapes do not broadcast": [("index_put", sample(M, [INDEX, tensor([0, 1, 2])], X, True))],
     "after the slice": [("setitem", sample(CUBE.transpose(1, 2), slice(1, 2), 0))],
     "too many indices": [("setitem", sample(X, (0, 0), 1))],
     "comes with another": [("setitem", sample(M, (slice(1), slice(1)), 0))],
@@ -345,6 +348,21 @@ def test_lists_of_arrays_that_are_ragged_or_cast(data, dtype):
     torch.tensor([np.ones(2)] * 2)  # torch warns once in a process, which would be a reason too
     assert "ragged, or the elements are cast" in smallops.explain(smallops.tensor, data, dtype=dtype).reason
     check(smallops.tensor, data, dtype=dtype, route="torch")
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "call", "result"),
+    [
+        ("the mask has another", ATTENTION, sample(M, M, M, ones(2, 3)), M),
+        ("not laid out as a recording's", "aten.nll_loss_backward", nll_backward(), ones(3, 2).T),
+        ("not laid out as a recording's", "aten.nll_loss_backward", nll_backward(grad=ones(1, 1)), M[:2]),
+        ("the source has others", "index_copy", sample(M, 0, INDEX, ones(6)), M),
+        ("more dimensions than the elements", "index_put", sample(X, [INDEX], ones(1, 2), True), X),
+    ],
+)
+def test_a_call_for_which_another_release_of_torch_might_give_such_a_result(words, name, call, result):
+    function = OpFunction(dataclasses.replace(OPS[name], reference=lambda *_, **__: result.clone()))
+    assert words in smallops.explain(function, *call.args, **call.kwargs).reason
 
 
 def test_work_that_would_hold_the_gil_for_long():

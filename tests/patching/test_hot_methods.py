@@ -12,6 +12,8 @@ from torch import distributions, nn
 from torch.testing import assert_close
 
 import smallops
+from smallops.fusion import budget
+from smallops.native.abi import vectorcalls
 from smallops.native.runtime.hooks import MAX_NESTING
 from smallops.patching import hooks
 from tests.patching.support import Agent, X, both_ways, if_native, impatient, is_hooked, replayed, training, warm
@@ -409,3 +411,24 @@ def test_a_first_run_is_enough_only_if_each_function_is_known(last, runs):
     calls = [(reason, count) for (name, _, reason), count in profile.calls.items() if name.startswith("Ending")]
     assert sum(count for reason, count in calls if "one plan" in reason) > 20
     assert sum(count for reason, count in calls if "recorded" in reason) == runs, calls
+
+
+@pytest.mark.native
+def test_a_hook_whose_function_has_died_reads_no_routine(monkeypatch):
+    hook, read = hooks.Hook(lambda: None, goes_by_class=False, was_inlined=False), []
+    monkeypatch.setattr(vectorcalls, "routine_of", read.append)
+    hook.give_up([])
+    assert not read
+
+
+def test_a_method_that_has_met_one_size_does_not_wait_for_another(monkeypatch):
+    monkeypatch.setattr(budget, "_MAX_WAITS", 1000)
+    both_ways(lambda: functools.partial(torch.no_grad()(Agent()), X), ["Agent.forward"])
+
+
+def test_a_method_stops_waiting_for_a_size_that_differs_in_just_one_place():
+    with impatient(), torch.no_grad():
+        agent = Agent()
+        for rank in range(5):
+            warm(call := functools.partial(agent, torch.ones(*[2] * rank, 4)), 100)
+        assert replayed(call) == if_native("Agent.forward")

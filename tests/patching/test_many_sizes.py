@@ -67,6 +67,16 @@ def test_a_size_at_which_torch_raises():
             torch.ones(5).gather(0, torch.tensor([7]))
 
 
+def test_a_call_with_fewer_operands_than_those_that_share_a_plan():
+    head = torch.ones(1, 2)
+    with impatient(record=False):
+        for size in range(20, 40):
+            torch.cat([head, head, torch.ones(size, 2)])
+        with smallops.profile() as profile:
+            assert torch.cat([head]).equal(head)
+    assert ("cat", "numba") in {(name.rpartition(".")[2], route) for name, route, _ in profile.calls}
+
+
 def test_threads_with_a_size_each():
     def work(size):
         return all(torch.ones(size, 2).sum(0)[0].item() == size for _ in range(500))
