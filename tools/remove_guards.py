@@ -1,8 +1,7 @@
 """Removes each guard in turn, and checks that a test then fails: `python -m tools.remove_guards [FILE ...]`.
 
 One run of the tests first shows which of them reach each guard, and only the likeliest of those are run without it.
-Compiled code cannot tell, so its tests are listed here. The pool's checks of attributes and of the class overlap,
-differently before Python 3.14 and after, so try those on both.
+Compiled code cannot tell, so its tests are listed here.
 """
 
 import argparse
@@ -29,6 +28,7 @@ _OF_STATE = [
 ]
 _OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py", "fusion/test_values.py"]
 _OF_OPS = ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
+_OF_HOOKS = [f"patching/test_{each}.py" for each in ("hot_methods", "unnoticed", "coexistence", "recursion", "tools")]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/runtime/pool.py": ["native/test_pool.py"],
     "native/runtime/steps.py": ["dispatch/test_plans.py"],
@@ -37,14 +37,24 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     **{f"native/runtime/{each}.py": _OF_CALLS for each in ("arguments", "signature", "entry")},
     "native/runtime/arrays.py": ["jit/test_kernel.py"],
     "native/runtime/autograd/*.py": ["autograd"],
-    "native/runtime/guards.py": _OF_STATE,
+    "native/runtime/guards.py": [*_OF_STATE, "fusion/test_capture_parts.py"],
     "native/runtime/view*.py": ["patching/test_views.py"],
+    "native/runtime/resizing.py": ["fusion/test_sizes.py", "patching/test_many_sizes.py"],
+    **{f"native/runtime/{each}.py": _OF_HOOKS for each in ("hooks", "inlining")},
+    "native/runtime/draws.py": ["ops/test_draws.py"],
+    "native/abi/probe.py": ["native/test_runtime.py"],
     "jit/*.py": ["jit/test_kernel.py"],
     **{f"fusion/{folders}*.py": ["fusion", "autograd", "patching", "jit"] for folders in ("*/*/", "*/", "")},
     "patching/*.py": ["patching"],
+    "patching/hook/*.py": ["cli/test_run.py", "patching/test_children.py"],
     "autograd/*.py": ["autograd"],
-    "dispatch/*.py": ["dispatch/test_refusals.py", "dispatch/test_offload.py"],
+    "dispatch/general.py": ["patching/test_many_sizes.py"],
+    "dispatch/*.py": [
+        *(f"dispatch/test_{each}.py" for each in ("refusals", "offload", "plans")),
+        "ops/test_refusals.py",
+    ],
     **dict.fromkeys(("kernels/*.py", "ops/*.py", "rl/plans/*.py", "optim/plans.py"), _OF_OPS),
+    "optim/*.py": ["fusion/test_refusals.py", "fusion/test_guards.py", "fusion/test_training.py"],
 }
 _NATIVE = ("native/", "kernels/")
 _MAX_TESTS = 250  # nearly every test reaches some guards
