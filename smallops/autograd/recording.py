@@ -17,9 +17,9 @@ from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.recording import THREAD
 from smallops.dispatch.trees import leaves, tensors_in
 from smallops.dispatch.values import version_of
-from smallops.fusion.budget import MAX_NODES
 from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.capture.generalizing import Generalizer
+from smallops.fusion.capture.nodes import MAX_NODES
 from smallops.fusion.capture.python.modes import DISPATCH_MODES
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Recorder, Settings

@@ -13,6 +13,9 @@ from smallops.dispatch.packing import Plan
 from smallops.native.abi import tags
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import DECLINED
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.OPAQUE)  # it only counts for a profile
 
 T = TypeVar("T", bound="Tally")
 

@@ -27,6 +27,7 @@ from smallops.native.abi.state import STATE
 from smallops.native.compiler.structs import keep_forever
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.entry import PLAN_PRICE
+from smallops.system.trust import Trust, trusted
 
 T = TypeVar("T")
 
@@ -97,6 +98,7 @@ class Dispatcher:
         self.quiet = Handle(self)
         self.dry, self.planning = Handle(self, dry=UNTIL_EFFECTS), Handle(self, dry=UNTIL_PLANNED)
 
+    @trusted(Trust.OPAQUE)  # it sets up a route, once
     def connect(self, handle: Handle, settings: dict[str, int]) -> None:
         """Send a handle's calls to the entry."""
         entry = startup.mode().entry
@@ -302,6 +304,7 @@ def _on_miss(caller: Handle, _: None, frame: int) -> object:
 AS_WRITTEN: object = _on_miss  # from `on_miss`, it has the entry call the reference
 
 
+@trusted(Trust.OPAQUE)  # it only counts for a profile
 def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
     decision = decisions.decide(plan, verdict)
     if isinstance(caller, NativeFunction) and not recording.THREAD.depth:  # or the planner has made the call

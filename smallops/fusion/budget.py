@@ -12,10 +12,11 @@ from typing import NamedTuple
 from smallops.dispatch import allowance
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import UNLIMITED
+from smallops.fusion.capture.nodes import MAX_NODES, MAX_NODES_AT_ONCE
 from smallops.native.abi.function import SIGHTINGS, SIZES_TO_GENERALIZE, Account
 
 MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
-MAX_NODES, MAX_NODES_AT_ONCE, CALLS_BEFORE_A_LONG_RUN = 50_000, 3_000, 64
+CALLS_BEFORE_A_LONG_RUN = 64
 
 # A call as written earns 1 and a replay `entry.REPLAY_CREDIT`. A run that will most likely lead to replays is cheaper.
 PRICE, _CHEAP = 1000, 250

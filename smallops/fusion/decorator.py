@@ -8,6 +8,9 @@ from typing import Any, TypeVar, overload
 import torch
 
 from smallops.fusion.fused import Fused
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.OBSERVED)  # it passes on the program's own calls
 
 F = TypeVar("F", bound=Callable[..., Any])
 

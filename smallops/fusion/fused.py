@@ -10,6 +10,9 @@ from smallops.fusion.dispatcher import FusedDispatcher
 from smallops.fusion.pickling import reduced
 from smallops.fusion.policy import Policy
 from smallops.fusion.reloading import Reloadable, show_to_reloaders
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.OBSERVED)  # it passes on the program's own calls and lookups
 
 
 class Fused(NativeFunction, Reloadable):

@@ -24,8 +24,9 @@ from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.patterns import SignaturePattern
-from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, MAX_NODES, Budget, Run
+from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, Budget, Run
 from smallops.fusion.capture.arguments import Arguments
+from smallops.fusion.capture.nodes import MAX_NODES
 from smallops.fusion.capture.python.variables import History
 from smallops.fusion.capture.recorder import Settings
 from smallops.fusion.capture.status import Outlook

@@ -26,6 +26,7 @@ from smallops.native import startup
 from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime.arrays import for_a_call, for_a_step
 from smallops.ops.functions import FUNCTIONS
+from smallops.system.trust import Trust, trusted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,6 +66,7 @@ class Kernel(Reloadable):
         self._version: _Version | None = None
         show_to_reloaders(function)
 
+    @trusted(Trust.OPAQUE)  # it compiles, once
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)

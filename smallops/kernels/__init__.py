@@ -2,3 +2,7 @@
 
 Every function here is compiled, except that a factory, which returns a compiled function, runs in Python.
 """
+
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.SKIPPED)

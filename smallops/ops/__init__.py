@@ -27,5 +27,8 @@ from smallops.ops import (  # noqa: F401
     subscripts,
     transcendental,
 )
+from smallops.system import trust
 
 __all__ = ["OPS"]
+
+trust.declare(__file__, trust.Trust.SKIPPED)

@@ -26,6 +26,9 @@ from smallops.native.compiler.structs import keep_forever
 from smallops.native.interruptions import fork_safe_lock
 from smallops.native.runtime.hooks import HOOKS, HookRecord, MethodRecord, intercept
 from smallops.patching import distributions, inlining
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
 
 CALLS_BEFORE_RECORDING = 48  # a method that has come so often will most likely come hundreds of times
 

@@ -29,6 +29,9 @@ from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.patching import distributions, hooks, inlining
 from smallops.patching.hooks import HotMethod
 from smallops.patching.patches import Patches, is_compiled_or_traced
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
 _MAX_METHODS = 64  # that a sample looks at, from the outermost in

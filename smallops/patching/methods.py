@@ -24,6 +24,9 @@ from smallops.ops import OPS
 from smallops.ops.iteration import dense
 from smallops.patching import views
 from smallops.patching.patches import Patches
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
 
 METHODS = {  # the op behind each
     **{name: op for name, op in OPS.items() if op.is_method and hasattr(Tensor, name)},

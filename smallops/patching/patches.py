@@ -12,6 +12,7 @@ from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.modes import is_traced
 from smallops.dispatch.stock import is_stock
 from smallops.native import startup
+from smallops.system.trust import Trust, trusted
 
 _ABSENT = object()
 _frames: Any = eval_frame
@@ -73,6 +74,7 @@ def in_place_of(original: Callable[..., object], function: Callable[..., object]
 
 
 @unseen_by_dynamo
+@trusted(Trust.SKIPPED)  # under a compiler, no recording is made or replayed
 def is_compiled_or_traced() -> bool:
     """Return whether a compiler, a tracer or a mode expects to see torch's own code make its calls."""
     if is_dynamo_compiling():

@@ -21,7 +21,7 @@ from smallops.fusion.capture.decompositions import decomposition_of
 from smallops.fusion.capture.lstm import Lstms
 from smallops.fusion.capture.nodes import Nodes, without_values
 from smallops.fusion.capture.numbers import plain_number
-from smallops.fusion.capture.python.libraries import library_path, recorded_frames
+from smallops.fusion.capture.python.libraries import is_ours, library_path, recorded_frames
 from smallops.fusion.capture.python.modes import DISPATCH_MODES
 from smallops.fusion.capture.python.switches import Switches
 from smallops.fusion.capture.python.tracing import call_muted
@@ -311,8 +311,8 @@ def _layouts(value: object) -> list[object]:
 
 def _is_validating() -> bool:
     """Constraints, and older releases of torch, check a distribution's arguments with a plain `all`."""
-    paths = [library_path(frame.f_code.co_filename) or "" for frame in recorded_frames()]
-    callers = (path for path in paths if not path.startswith(("smallops/", "torch/distributions/constraints.py")))
+    paths = [library_path(frame.f_code.co_filename) for frame in recorded_frames() if not is_ours(frame.f_code)]
+    callers = (path for path in paths if path != "torch/distributions/constraints.py")
     return next(callers, "") == "torch/distributions/distribution.py"
 
 

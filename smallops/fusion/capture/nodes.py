@@ -14,7 +14,6 @@ from smallops.dispatch.op import Op
 from smallops.dispatch.program import Program
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
-from smallops.fusion.budget import MAX_NODES_AT_ONCE
 from smallops.fusion.capture.python.libraries import user_place
 from smallops.fusion.capture.python.observer import Observer
 from smallops.fusion.capture.python.state import State
@@ -31,6 +30,9 @@ from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.notices import say_once
 
 T = TypeVar("T")
+
+MAX_NODES = 50_000
+MAX_NODES_AT_ONCE = 3_000  # a longer function is recorded only once it has been called often
 
 
 class Draft(NamedTuple):

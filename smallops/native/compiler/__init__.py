@@ -1,1 +1,5 @@
 """Compiles plain Python functions with LLVM, and caches the machine code. `code_cache.load` is the way in."""
+
+from smallops.system import trust
+
+trust.declare(__file__, trust.Trust.OPAQUE)  # it compiles, once

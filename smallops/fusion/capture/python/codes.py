@@ -13,7 +13,7 @@ from smallops.fusion.capture.python.instructions import (
     Action,
     handler_of,
 )
-from smallops.fusion.capture.python.libraries import library_path, trust_in
+from smallops.fusion.capture.python.libraries import is_ours, library_path, trust_in
 from smallops.fusion.capture.python.updates import updates_in
 
 
@@ -25,7 +25,7 @@ class KnownCode:
         self.trust = trust_in(code)
         self.library = library_path(code.co_filename) or ""
         self.parameters = code.co_varnames[: bytecode.parameter_count(code)]
-        self.leads_to_a_mode = self.library.startswith("smallops/") or code is handle_torch_function.__code__
+        self.leads_to_a_mode = is_ours(code) or code is handle_torch_function.__code__
         self.inner = [id(each) for each in code.co_consts if isinstance(each, CodeType)]
         self.may_know_of_modes = modes.may_know(code)
         self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]

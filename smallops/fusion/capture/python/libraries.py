@@ -1,7 +1,6 @@
 """Whose code something is, by where its file lies."""
 
 import builtins
-import enum
 import functools
 import importlib.util
 import inspect
@@ -18,6 +17,7 @@ import torch
 from smallops.dispatch.obstacles import Place
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.warned import PACKAGE_FOLDER
+from smallops.system.trust import Trust, declared_for, trusted
 
 _STANDARD, _TORCH, _NUMPY = (os.path.dirname(module.__file__ or "") for module in (os, torch, np))
 _NUMBA = os.path.dirname(getattr(importlib.util.find_spec("numba"), "origin", None) or "numba/")  # without importing it
@@ -25,21 +25,11 @@ _ROOTS = {"smallops": PACKAGE_FOLDER, "torch": _TORCH, "numpy": _NUMPY, "numba":
 _INSTALLED = ("python/site-packages/", "python/dist-packages/")
 
 
-class Trust(enum.Enum):
-    OBSERVED = enum.auto()
-    SKIPPED = enum.auto()  # with the library code that it calls of its own accord
-    SKIPPED_FOR_LIBRARIES = enum.auto()
-    OPAQUE = enum.auto()  # with all that it calls
-
-
-# Library code whose effect is accounted for in another way. All other code is observed, a library's like the program's.
+# Other libraries' code whose effect is accounted for in another way. The rest is observed like the program's.
 _SKIPPED = (
-    # The recording itself.
-    *(f"smallops/{package}/" for package in ("native", "kernels", "dispatch", "ops", "fusion", "autograd", "jit")),
     # It leads to the recording's modes, which see the op.
     *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py"),
     *("torch/autograd/graph.py:_engine_run_backward", "torch/autograd/graph.py:saved_tensors_hooks."),
-    *(f"smallops/patching/{name}.py" for name in ("methods", "hot_methods", "hooks")),
     "torch/utils/_python_dispatch.py:is_in_",
     # It sets one of torch's switches for a block, and `switches` checks that it is put back.
     *("torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py:autocast.__", "numpy/_core/_ufunc_config.py"),
@@ -47,16 +37,13 @@ _SKIPPED = (
     *("torch/backends/cudnn/__init__.py:flags", "torch/backends/mkldnn/__init__.py:flags"),
     # It talks to a compiler or a profiler, under which no recording is made or replayed.
     *("torch/_compile.py", "torch/compiler/", "torch/autograd/profiler.py:record_function."),
-    *("torch/_dynamo/eval_frame.py:DisableContext.", "smallops/patching/patches.py:is_compiled_or_traced"),
+    "torch/_dynamo/eval_frame.py:DisableContext.",
     "torch/_dynamo/mutation_guard.py:GenerationTracker.tag",
     # It makes a class of its arguments.
     *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),
 )
 _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
     *("python/collections/__init__.py:namedtuple.<locals>._", "torch/overrides.py:_get_current_function_mode"),
-    "smallops/fusion/capture/python/libraries.py:as_written",
-    "smallops/fusion/capture/python/substitutes.py:_observed",
-    *("smallops/fusion/decorator.py", "smallops/fusion/fused.py:Fused.__"),
 )
 _OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnings", "WarningMessage.")
 _OPAQUE = (
@@ -66,10 +53,8 @@ _OPAQUE = (
     "python/abc:ABCMeta.__subclasscheck__",
     *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),  # and the filters
     "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
-    *("smallops/dispatch/function.py:Dispatcher.connect", "torch/_library/simple_registry.py"),  # they set up a route
-    *("smallops/dispatch/function.py:_on_verdict", "smallops/dispatch/decisions.py"),  # they count for a profile
-    *("smallops/jit/decorator.py:Kernel.__call__", "numba/core/dispatcher.py"),  # they compile, once
-    "smallops/native/compiler/",  # and so does this
+    "torch/_library/simple_registry.py",  # it sets up a route
+    "numba/core/dispatcher.py",  # it compiles, once
     "torch/_dynamo/utils.py:ExactWeakKeyDictionary.",  # once anything has been compiled, it lists every live module
     "python/typing.py:_tp_cache.",  # it gives an equal type, be that cached or not
 )
@@ -92,6 +77,10 @@ def is_library(code: CodeType) -> bool:
     return library_path(code.co_filename) is not None
 
 
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(PACKAGE_FOLDER + os.sep)
+
+
 def is_library_namespace(namespace: dict[Any, object]) -> bool:
     file = dict.get(namespace, "__file__")
     return namespace is vars(builtins) or (type(file) is str and library_path(file) is not None)
@@ -100,6 +89,8 @@ def is_library_namespace(namespace: dict[Any, object]) -> bool:
 def trust_in(code: CodeType) -> Trust:
     if (path := library_path(code.co_filename)) is None:
         return Trust.OBSERVED
+    if is_ours(code):
+        return declared_for(code) or Trust.OBSERVED
     name = f"{path}:{code.co_qualname}"
     if name.startswith(_OPAQUE):
         return Trust.OPAQUE
@@ -108,6 +99,7 @@ def trust_in(code: CodeType) -> Trust:
     return Trust.SKIPPED if name.startswith(_SKIPPED) and not name.startswith(_NOT_SKIPPED) else Trust.OBSERVED
 
 
+@trusted(Trust.OBSERVED)
 def as_written(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call the function that is being recorded. The frames above this one are its own."""
     return function(*args, **kwargs)
@@ -136,7 +128,5 @@ def user_place() -> Place | None:
 def library_entered() -> str:
     """Return the name of the library's function that this line has called, if the code now running is within one."""
     frames = itertools.takewhile(lambda frame: is_library(frame.f_code), recorded_frames())
-    codes = [
-        frame.f_code for frame in frames if not str(library_path(frame.f_code.co_filename)).startswith("smallops/")
-    ]
+    codes = [frame.f_code for frame in frames if not is_ours(frame.f_code)]
     return next((code.co_qualname for code in reversed(codes) if "<" not in code.co_qualname), "")

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from smallops.fusion.capture.python.libraries import library_path
+from smallops.fusion.capture.python.libraries import is_ours, library_path
+from smallops.system.trust import Trust, declared_for
 
 _C: Any = torch._C
 _ASKING = """
@@ -96,7 +97,6 @@ class Modes:
 
 def may_know(code: CodeType) -> bool:
     """Return whether some code asks about modes only so as to pass a call on to them."""
-    path = library_path(code.co_filename) or ""
-    if path.startswith("torch/"):
-        return "handle_torch_function" in code.co_names
-    return path.startswith("smallops/") and not path.startswith("smallops/fusion/")  # which makes the program's calls
+    if is_ours(code):
+        return declared_for(code) is not Trust.OBSERVED  # which makes the program's calls
+    return (library_path(code.co_filename) or "").startswith("torch/") and "handle_torch_function" in code.co_names

@@ -18,12 +18,13 @@ from smallops.fusion.capture.python.instructions import (
     Instructions,
     compare_originals,
 )
-from smallops.fusion.capture.python.libraries import Trust, as_written, is_library
+from smallops.fusion.capture.python.libraries import as_written, is_library
 from smallops.fusion.capture.python.state import State
 from smallops.fusion.capture.python.switches import Generators
 from smallops.fusion.capture.python.tracing import Tracer
 from smallops.fusion.capture.python.updates import Updates
 from smallops.fusion.capture.status import Outlook, Status
+from smallops.system.trust import Trust
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 

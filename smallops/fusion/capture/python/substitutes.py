@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from smallops.dispatch.trees import Args
 from smallops.fusion.capture.python.libraries import library_path
+from smallops.system.trust import Trust, trusted
 
 _parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__wrapped__"])
 
@@ -46,6 +47,7 @@ def for_wrapper(function: types.FunctionType) -> object:
 
 
 @contextlib.contextmanager
+@trusted(Trust.OBSERVED)
 def _observed_parametrization_cache() -> Iterator[None]:
     """torch's ends by putting a new, empty dict in the place of its cache, which would count as a change."""
     cache = parametrize._cache
@@ -65,10 +67,12 @@ def is_substitute(value: object) -> bool:
     return type(value) is functools.partial and value.func is _observed_call
 
 
+@trusted(Trust.OBSERVED)
 def _observed_call(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     return function(*args, **kwargs)
 
 
+@trusted(Trust.OBSERVED)
 def _observed_sum(items: Iterable[Any], /) -> object:
     """Python adds the leading numbers in a way of its own, which loses less to rounding."""
     numbers: list[float] = []
@@ -83,6 +87,7 @@ def _observed_sum(items: Iterable[Any], /) -> object:
     return sum(numbers, 0)
 
 
+@trusted(Trust.OBSERVED)
 def _observed_dict(pairs: Iterable[Any], /) -> object:
     made = {}
     for pair in pairs:
@@ -93,6 +98,7 @@ def _observed_dict(pairs: Iterable[Any], /) -> object:
     return made
 
 
+@trusted(Trust.OBSERVED)
 def _observed_attrgetter(paths: tuple[str, ...], holder: object, /) -> object:
     values = []
     for path in paths:
@@ -103,5 +109,6 @@ def _observed_attrgetter(paths: tuple[str, ...], holder: object, /) -> object:
     return values[0] if len(values) == 1 else tuple(values)
 
 
+@trusted(Trust.OBSERVED)
 def _observed_methodcaller(args: tuple[Any, ...], kwargs: dict[str, object], holder: object, /) -> object:
     return getattr(holder, args[0])(*args[1:], **kwargs)
