@@ -10,7 +10,7 @@ bench: $(INSTALLED)
 
 # Most of the test files that start no process and compile nothing afresh.
 QUICK := $(addprefix tests/, released rl optim autograd/test_fused_nodes.py ops/test_records.py ops/test_refusals.py native/test_refusals.py \
-	dispatch/test_diagnostics.py tuning fusion/graph $(addprefix fusion/test_, capture.py effects.py refusals.py \
+	dispatch/test_diagnostics.py tuning graph $(addprefix fusion/test_, capture.py effects.py refusals.py \
 	replay.py staleness.py state.py training.py) $(addprefix patching/test_, shortcuts.py verification.py whole_calls.py))
 quick: $(READY)
 	$(BIN)/pytest --quiet --numprocesses 2 $(QUICK)

@@ -23,8 +23,8 @@ from smallops.dispatch import threshold_file as _file
 from smallops.dispatch import thresholds as _store
 from smallops.dispatch.function import op_of
 from smallops.dispatch.op import Crossovers, Op
-from smallops.native import interruptions as _interruptions
 from smallops.ops import OPS as _OPS
+from smallops.system import interruptions as _interruptions
 
 __all__ = ["Crossovers", "get", "load", "override", "reset", "save", "set"]
 

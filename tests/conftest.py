@@ -31,7 +31,7 @@ def _fixed_thresholds():
 @pytest.fixture(autouse=True, scope="session")
 def _native_code_is_marked():
     """Fail any test that compiles one of smallops' functions which does not show that it is native code."""
-    from smallops.native.compiler import dependencies
+    from smallops.compiler import dependencies
 
     def take_apart(item, original=dependencies._take_apart):
         if inspect.isfunction(item) and item.__module__.startswith("smallops.") and item.__name__ != "<lambda>":

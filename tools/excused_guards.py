@@ -2,11 +2,11 @@
 
 EXCUSED = {  # by the release, and the test that notices there
     "Python 3.12: test_a_program_that_has_redefined_super": (
-        "fusion/capture/python/instructions.py",
+        "observer/instructions.py",
         "function is not super",
     ),
     "Python 3.12: test_an_instruction_with_a_long_argument": (
-        "fusion/capture/python/observer.py",
+        "observer/observer.py",
         "offset not in known.handlers",
     ),
     "Python 3.14: test_an_attribute_is_noticed_wherever_python_keeps_it": (

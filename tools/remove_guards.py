@@ -22,11 +22,11 @@ from tools.excused_guards import reason_for
 ROOT = Path(__file__).parent.parent
 
 _OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py", "dispatch/test_denormals.py"]
-_OF_CALLS += ["fusion/test_observer.py", "fusion/test_warnings.py"]
+_OF_CALLS += ["observer/test_observer.py", "observer/test_warnings.py"]
 _OF_STATE = [
     f"fusion/test_{each}.py" for each in ("guards", "arrays", "lifetimes", "state", "capture", "replay", "stores")
 ]
-_OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py", "fusion/test_values.py"]
+_OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py", "capture/test_values.py"]
 _OF_OPS = ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
 _OF_HOOKS = [f"patching/test_{each}.py" for each in ("hot_methods", "unnoticed", "coexistence", "recursion", "tools")]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
@@ -37,9 +37,9 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     **{f"native/runtime/{each}.py": _OF_CALLS for each in ("arguments", "signature", "entry")},
     "native/runtime/arrays.py": ["jit/test_kernel.py"],
     "native/runtime/autograd/*.py": ["autograd"],
-    "native/runtime/guards.py": [*_OF_STATE, "fusion/test_capture_parts.py"],
+    "native/runtime/guards.py": [*_OF_STATE, "capture/test_capture_parts.py"],
     "native/runtime/view*.py": ["patching/test_views.py"],
-    "native/runtime/resizing.py": ["fusion/test_sizes.py", "patching/test_many_sizes.py"],
+    "native/runtime/resizing.py": ["capture/test_sizes.py", "patching/test_many_sizes.py"],
     **{f"native/runtime/{each}.py": _OF_HOOKS for each in ("hooks", "inlining")},
     "native/runtime/draws.py": ["ops/test_draws.py"],
     "native/abi/probe.py": ["native/test_runtime.py"],
@@ -48,13 +48,13 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "patching/*.py": ["patching"],
     "patching/hook/*.py": ["cli/test_run.py", "patching/test_children.py"],
     "autograd/*.py": ["autograd"],
-    "dispatch/general.py": ["patching/test_many_sizes.py"],
+    "dispatch/many_sizes.py": ["patching/test_many_sizes.py"],
     "dispatch/*.py": [
         *(f"dispatch/test_{each}.py" for each in ("refusals", "offload", "plans")),
         "ops/test_refusals.py",
     ],
-    **dict.fromkeys(("kernels/*.py", "ops/*.py", "rl/plans/*.py", "optim/plans.py"), _OF_OPS),
-    "optim/*.py": ["fusion/test_refusals.py", "fusion/test_guards.py", "fusion/test_training.py"],
+    **dict.fromkeys(("kernels/*.py", "ops/*.py", "rl/rules/*.py", "optim/rules.py"), _OF_OPS),
+    "optim/*.py": ["fusion/test_refusals.py", "observer/test_guards.py", "fusion/test_training.py"],
 }
 _NATIVE = ("native/", "kernels/")
 _MAX_TESTS = 250  # nearly every test reaches some guards

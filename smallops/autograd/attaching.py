@@ -6,14 +6,14 @@ from typing import cast
 import torch
 
 from smallops.autograd import cpp, gate, history
-from smallops.autograd.fused import Account, FusedRegion, Identity, Regions
+from smallops.autograd.fused_nodes import Account, FusedRegion, Identity, Regions
 from smallops.autograd.history import FusedStep, History, StandIn, ViewStep
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.sizes import Domain, present, recorded, varies
-from smallops.fusion.graph.interpreter import strided_view
-from smallops.fusion.graph.ir import Form
-from smallops.fusion.lowering.bindings import binding_for
-from smallops.fusion.lowering.outputs import Attached
+from smallops.graph.interpreter import strided_view
+from smallops.graph.ir import Form
+from smallops.graph.lowering.outputs import Attached
+from smallops.graph.lowering.torch_bindings import binding_for
 from smallops.native.abi.autograd import FACTS
 from smallops.native.runtime import replay
 from smallops.native.runtime.autograd import fused_node

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from smallops.dispatch import recording
+from smallops.compiler import code_cache
+from smallops.dispatch import active_recording
 from smallops.dispatch.function import uncounted
 from smallops.native import startup
 from smallops.native.abi import autograd, autograd_probe
 from smallops.native.abi.autograd import FACTS, CopySlices, PyFunction, SavedVariable, Vector
 from smallops.native.abi.autograd_probe import FunctionBase, address_of, owner_of, saved_address
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler import code_cache
 from smallops.native.runtime.autograd import edges, fused_node
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def in_clean_thread(work: Callable[[], T]) -> T:
     """Do some work outside any mode, transform, hook or backward pass that this thread is in."""
 
     def unreported() -> T:
-        recording.THREAD.is_counted = False
+        active_recording.THREAD.is_counted = False
         return work()
 
     return uncounted(startup.in_new_thread, unreported)

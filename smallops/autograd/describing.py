@@ -26,14 +26,14 @@ from smallops.autograd.keeping import Keeper, Lift, Reachable
 from smallops.autograd.origins import Operand, Origins
 from smallops.autograd.regions import partition
 from smallops.autograd.watching import NO_NODE
+from smallops.capture.lstm import Lstms
+from smallops.capture.node_builder import Nodes
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import recorded
 from smallops.dispatch.trees import leaves, mapped
 from smallops.dispatch.values import is_wrapped_number, version_of
-from smallops.fusion.capture.lstm import Lstms
-from smallops.fusion.capture.nodes import Nodes
-from smallops.fusion.graph.interpreter import strided_view
-from smallops.fusion.graph.ir import Form, Input, Layout, Output
+from smallops.graph.interpreter import strided_view
+from smallops.graph.ir import Form, Input, Layout, Output
 
 
 def describe(nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> History:

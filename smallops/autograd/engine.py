@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from smallops.autograd import cpp, nodes
+from smallops.autograd import cpp, node_classes
 from smallops.autograd.cpp import Node
-from smallops.autograd.fused import FusedBackward, register_class
+from smallops.autograd.fused_nodes import FusedBackward, register_class
 from smallops.autograd.outlines import Outline, Sizes, split_key
 from smallops.autograd.segments import Segment
 from smallops.autograd.wiring import Gradients, Wiring, call_torchs, is_opaque
+from smallops.compiler.structs import keep_forever
+from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import allowance, checking, modes
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.decisions import Decision, Reason
@@ -26,13 +28,11 @@ from smallops.dispatch.function import UNLIMITED
 from smallops.dispatch.values import TENSOR_TYPES, is_plain
 from smallops.native import startup
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler.structs import keep_forever
-from smallops.native.compiler.target import CompilerUnavailableError
-from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
 from smallops.native.runtime.autograd import graph_order, survey, walk
 from smallops.native.runtime.autograd.walk import WALK
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS
+from smallops.system.interruptions import collector_paused, raise_if_from_a_signal
 
 _WARM_UP = 4  # passes before anything is loaded
 _MAX_PAUSE, _MISSES_PER_PAUSE = 31, 6  # a walk takes up to a third of a pass, so walk less while it does not pay
@@ -294,7 +294,7 @@ def _walk(native: Callable[..., int], root: Tensor, gradient: Tensor) -> tuple[i
     strangers: list[Node] = []
     verdict = native(root, (gradient,), [], strangers, stretches := [], leaves := [], [], [])  # type: ignore[var-annotated]
     if strangers:
-        nodes.classify(strangers)
+        node_classes.classify(strangers)
         verdict = native(root, (gradient,), [], [], stretches, leaves, [], [])
     return verdict, stretches, leaves
 

@@ -17,9 +17,9 @@ from torch.autograd.function import BackwardCFunction
 
 from smallops.autograd import cpp
 from smallops.autograd.cpp import Node
+from smallops.capture.training import is_known_function
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args
-from smallops.fusion.capture.training import is_known_function
 
 # The work of each of these follows from its `_saved_` attributes and from the forms of its inputs and its edges.
 _SELF_DESCRIBING = """

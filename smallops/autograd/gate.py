@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
-from smallops.autograd import cpp, fused, nodes, passes
+from smallops.autograd import cpp, fused_nodes, node_classes, under_way
 from smallops.autograd.cpp import Node
 from smallops.autograd.engine import Engine
+from smallops.compiler.structs import WORD, keep_forever
+from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import decisions, modes
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import unseen_by_dynamo, untraced
@@ -26,8 +28,6 @@ from smallops.dispatch.warned import Overheard, listening
 from smallops.native import startup
 from smallops.native.abi.autograd_probe import owner_of
 from smallops.native.abi.search import ProbeError, expect, word_at
-from smallops.native.compiler.structs import WORD, keep_forever
-from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime.autograd import gate as native
 from smallops.native.runtime.autograd import survey
 from smallops.native.runtime.autograd.gate import GATE
@@ -42,7 +42,7 @@ _engine: Engine | None = None  # that of `accelerate`
 def install() -> None:
     """Have every pass come here from now on, or raise `ProbeError` or `CompilerUnavailableError`."""
     cpp.load()
-    fused.register_class()
+    fused_nodes.register_class()
     _surveyor()
     _redirect()
 
@@ -65,7 +65,7 @@ def restart() -> None:
 
 
 def _redirect() -> None:
-    with passes.LOCK:
+    with under_way.LOCK:
         _torchs()
 
 
@@ -90,13 +90,13 @@ def _torchs() -> Callable[..., object]:
 def _run_backward(torchs: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     staying: list[Node] = []
     key = id(staying)
-    passes.UNDER_WAY[key] = threading.get_ident(), staying
+    under_way.UNDER_WAY[key] = threading.get_ident(), staying
     try:
-        with passes.LOCK:
-            call = untraced(_begin, args, kwargs, staying) if _engine or fused.ACCOUNTS else (args, kwargs)
+        with under_way.LOCK:
+            call = untraced(_begin, args, kwargs, staying) if _engine or fused_nodes.ACCOUNTS else (args, kwargs)
         return torchs(*call[0], **call[1]) if call else ()
     finally:
-        del passes.UNDER_WAY[key]  # without a call, at which Ctrl-C could strike
+        del under_way.UNDER_WAY[key]  # without a call, at which Ctrl-C could strike
 
 
 def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwargs] | None:
@@ -112,14 +112,14 @@ def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwarg
             decisions.record("backward", decision)
         if decision.route != "torch":
             return None
-    if not fused.ACCOUNTS:
+    if not fused_nodes.ACCOUNTS:
         return args, kwargs
 
     verdict = _survey(roots, gradients, inputs, staying)
     is_harmless = not verdict or (verdict == survey.PARTIAL and keeps_graph)  # then the rest is only wasted work
     if staying and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not _is_compiled()):
         found, staying[:] = staying.copy(), ()
-        fused.expand(found)
+        fused_nodes.expand(found)
     if staying and is_simple and accumulates and not (_engine or _why_not()):
         account = staying[0].region.account
         own = account.engine = account.engine or Engine(is_asked=True)
@@ -154,7 +154,7 @@ def _why_not() -> Decision | None:
     if _is_compiled():
         return Decision.refusal(Reason.WATCHED)
     # torch's engine adds to a `.grad` under a mutex, which ours does not take.
-    return _NESTED if len(passes.UNDER_WAY) > 1 or torch._C._current_graph_task_id() >= 0 else None
+    return _NESTED if len(under_way.UNDER_WAY) > 1 or torch._C._current_graph_task_id() >= 0 else None
 
 
 def _survey(roots: Args, gradients: Args, inputs: Args, found: list[Node]) -> int:
@@ -165,18 +165,20 @@ def _survey(roots: Args, gradients: Args, inputs: Args, found: list[Node]) -> in
         held = list(_nodes_of(roots))
         owners = tuple(map(owner_of, held))
         look([], strangers, owners, gradients, inputs)
-        nodes.classify(strangers)
+        node_classes.classify(strangers)
         found.clear()
         verdict = look(found, [], owners, gradients, inputs)
     if verdict == survey.TOO_LARGE:  # any may be in it
         gc.collect()  # or garbage would be charged for, depending on when the collector last ran
-        found[:] = _nodes_of([GradientEdge(each, 0) for each in gc.get_objects() if type(each) is fused.FusedBackward])
+        found[:] = _nodes_of(
+            [GradientEdge(each, 0) for each in gc.get_objects() if type(each) is fused_nodes.FusedBackward]
+        )
     return verdict
 
 
 def _heads_behind(inputs: Sequence[object]) -> tuple[GradientEdge, ...]:
     """`backward` runs the node of each of its `inputs`. For a fused node that has expanded, that means the head too."""
-    expanded = (node for node in _nodes_of(inputs) if type(node) is fused.FusedBackward and not node.is_fused)
+    expanded = (node for node in _nodes_of(inputs) if type(node) is fused_nodes.FusedBackward and not node.is_fused)
     return tuple(GradientEdge(node.head(), 0) for node in expanded)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from smallops.dispatch.sizes import Size
 from smallops.dispatch.trees import Args, Kwargs, mapped
-from smallops.fusion.graph.ir import Form, Layout, Output, Root, View
+from smallops.graph.ir import Form, Layout, Output, Root, View
 
 OUTSIDE = -1
 HIDDEN_LEAF = -2

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from smallops.autograd.history import Saved
+from smallops.capture.node_builder import Nodes
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import varies
 from smallops.dispatch.values import counter_of
-from smallops.fusion.capture.nodes import Nodes
-from smallops.fusion.graph.ir import Input, Layout, Node, Output, Root, View, as_array
+from smallops.graph.ir import Input, Layout, Node, Output, Root, View, as_array
 from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS
 from smallops.native.runtime.autograd.fused_node import ALIAS, BASE, ITSELF, UNVERSIONED
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smallops.fusion.capture import lstm
+from smallops.capture import lstm
 
 NODE = "MkldnnRnnLayerBackward0"
 _OPERANDS = ("input", "weight0", "weight1", "weight2", "weight3", "hx_", "cx_")

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from smallops.autograd.cpp import Edge, Node, leads_nowhere
+from smallops.capture.size_tracking import Sizes
+from smallops.capture.tracking import Tracker
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import varies
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
-from smallops.fusion.capture.sizes import Sizes
-from smallops.fusion.capture.status import Status
-from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.graph.interpreter import strided_view
-from smallops.fusion.graph.ir import Form, Input, Layout
+from smallops.graph.interpreter import strided_view
+from smallops.graph.ir import Form, Input, Layout
 from smallops.native.runtime.autograd.survey import MAX_WRAPPED_DEPTH
+from smallops.observer.status import Status
 
 _MAX_NODES = 2 * MAX_WRAPPED_DEPTH  # which seldom all lie in one chain, and which the stack could still take
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from smallops.autograd.cpp import Node
-from smallops.autograd.fused import FusedBackward
-from smallops.autograd.general import GeneralSegment, Step
+from smallops.autograd.fused_nodes import FusedBackward
+from smallops.autograd.many_sizes import GeneralSegment, Step
 from smallops.autograd.wiring import Wiring
+from smallops.compiler.structs import WORD
 from smallops.dispatch.patterns import Pattern
 from smallops.dispatch.sizes import Domain
 from smallops.native.abi.function import SIZES_TO_GENERALIZE
-from smallops.native.compiler.structs import WORD
 
 Sizes = tuple[int, ...]
 

@@ -19,8 +19,8 @@ from smallops.autograd.history import HIDDEN_LEAF, NOWHERE, OUTSIDE, Link, Recip
 from smallops.autograd.origins import writes_to_first
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
-from smallops.fusion.graph.interpreter import strided_view
-from smallops.fusion.graph.ir import Form
+from smallops.graph.interpreter import strided_view
+from smallops.graph.ir import Form
 from smallops.native.abi import autograd, autograd_probe
 from smallops.native.abi.autograd import SavedVariable
 from smallops.native.abi.autograd_probe import address_of

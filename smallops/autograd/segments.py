@@ -5,23 +5,23 @@ from typing import Any
 
 import torch
 
-from smallops.autograd import cpp, recording
+from smallops.autograd import capturing, cpp
 from smallops.autograd.cpp import Node
 from smallops.autograd.wiring import Gradients, Wiring
+from smallops.capture.arguments import Arguments
+from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import allowance
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, settings_for_plans
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.sizes import Domain
 from smallops.dispatch.values import UnsupportedError
-from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.python.checker import Checker
-from smallops.fusion.graph.ir import Graph
-from smallops.fusion.graph.passes import optimize
-from smallops.fusion.graph.selection import overhead_of
-from smallops.fusion.lowering.lower import lower
+from smallops.graph.ir import Graph
+from smallops.graph.kernel_choice import overhead_of
+from smallops.graph.lowering.lower import lower
+from smallops.graph.passes import optimize
 from smallops.native.abi.plan import Frame
-from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.observer.checker import Checker
 
 MAX_PLANS = 8
 NO_PLAN = (RuntimeError, UnsupportedError, CompilerUnavailableError)  # torch will raise any of its own
@@ -97,7 +97,7 @@ class Segment(Plans):
 
     def _plan(self, nodes: Sequence[Node], arguments: Arguments) -> Plan:
         try:
-            return self.plan_of(recording.record(self.wiring, nodes, arguments)[0], arguments)
+            return self.plan_of(capturing.record(self.wiring, nodes, arguments)[0], arguments)
         except NO_PLAN as error:
             return pack(None, arguments.signature, "torch", str(error))
 

@@ -9,19 +9,19 @@ from torch._ops import OpOverload
 from smallops.autograd import cpp, formulas
 from smallops.autograd.cpp import Node
 from smallops.autograd.origins import Origins
+from smallops.capture.size_tracking import Sizes
+from smallops.capture.tracking import Tracker
+from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs
-from smallops.fusion.capture.python.state import State
-from smallops.fusion.capture.python.switches import Switches
-from smallops.fusion.capture.sizes import Sizes
-from smallops.fusion.capture.status import Status
-from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.graph.ir import Input
+from smallops.graph.ir import Input
 from smallops.native import startup
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime.autograd.fused_node import has_node
-from smallops.native.runtime.autograd.hooks import leaf_has_hooks
+from smallops.native.runtime.autograd.node_hooks import leaf_has_hooks
+from smallops.observer.state import State
+from smallops.observer.status import Status
+from smallops.observer.switches import Switches
 
 NO_NODE = "it uses a view that was made without grad, of a tensor that needs grad: detach it"
 

@@ -11,8 +11,8 @@ import torch
 from rich.console import Console
 
 from smallops.cli import common
+from smallops.compiler import code_cache
 from smallops.dispatch import machine, thresholds
-from smallops.native.compiler import code_cache
 from smallops.tuning import checks
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

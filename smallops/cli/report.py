@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from smallops.dispatch.decisions import Decision, Reason, tallies
 from smallops.dispatch.diagnostics import Profile
-from smallops.fusion.capture.python.libraries import is_library
+from smallops.observer.libraries import is_library
 from smallops.patching.hooks import DECLINED
 
 _MAX_ENTRIES = 5

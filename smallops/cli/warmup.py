@@ -9,8 +9,8 @@ import torch
 
 from smallops.cli import common
 from smallops.cli.errors import CommandError
+from smallops.compiler import code_cache
 from smallops.dispatch.op import Op, Sample, sample
-from smallops.native.compiler import code_cache
 from smallops.ops import OPS
 from smallops.patching.switch import accelerate
 from smallops.tuning.crossover import pinned

@@ -14,7 +14,7 @@ import torch
 from smallops.dispatch.sizes import recorded
 from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, UnsupportedError, ndarray
 from smallops.dispatch.warned import Overheard, listening
-from smallops.native.interruptions import raise_if_from_a_signal
+from smallops.system.interruptions import raise_if_from_a_signal
 
 
 class _Thread(threading.local):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.compiler.structs import round_up
 from smallops.dispatch import thresholds
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.program import (
@@ -36,7 +37,6 @@ from smallops.dispatch.values import (
 from smallops.native.abi import plan as native
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.probe import DTYPES
-from smallops.native.compiler.structs import round_up
 from smallops.native.runtime import steps
 
 _NUMBER_FORMS = {torch.float32: "single", torch.float64: "double", torch.bool: "truth"}

@@ -2,11 +2,11 @@
 
 import collections
 
-from smallops.dispatch.general import Patterns
+from smallops.compiler.structs import keep_forever
+from smallops.dispatch.many_sizes import Patterns
 from smallops.dispatch.packing import Plan
 from smallops.native.abi.cpython import PyList
 from smallops.native.abi.state import BUCKET_BITS, STATE
-from smallops.native.compiler.structs import keep_forever
 
 MAX_BYTES = 8 << 20
 _PLAN_OVERHEAD = 640  # the bytes of Python objects around a plan's words

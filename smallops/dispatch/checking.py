@@ -14,7 +14,7 @@ from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import version_of
 from smallops.native.abi.libtorch import TensorImpl
-from smallops.native.interruptions import collector_paused, fork_safe_lock
+from smallops.system.interruptions import collector_paused, fork_safe_lock
 
 NOT_RUN = object()  # in place of a result
 

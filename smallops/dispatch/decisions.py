@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from smallops.dispatch import recording
+from smallops.dispatch import active_recording
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.packing import Plan
 from smallops.native.abi import tags
@@ -136,5 +136,5 @@ def decide(plan: Plan | None, verdict: int) -> Decision:
 
 def record(name: str, decision: Decision) -> None:
     """Count a call, unless it is part of a fused call that is being recorded."""
-    for tally in tuple(tallies) if recording.THREAD.is_counted and not recording.THREAD.recorder else ():
+    for tally in tuple(tallies) if active_recording.THREAD.is_counted and not active_recording.THREAD.recorder else ():
         tally.count(name, decision)

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 
-from smallops.dispatch import allowance, cache, checking, decisions, portable, recording, thresholds
+from smallops.compiler.structs import keep_forever
+from smallops.dispatch import active_recording, allowance, cache, checking, decisions, portable, thresholds
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.packing import Plan
@@ -24,7 +25,6 @@ from smallops.native import startup
 from smallops.native.abi.function import UNTIL_EFFECTS, UNTIL_PLANNED, Function, NativeCallable, enable
 from smallops.native.abi.plan import Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.structs import keep_forever
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.entry import PLAN_PRICE
 from smallops.system.trust import Trust, trusted
@@ -181,7 +181,7 @@ class OpDispatcher(Dispatcher):
         }
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
-        thread, was_planning = recording.THREAD, recording.THREAD.is_planning
+        thread, was_planning = active_recording.THREAD, active_recording.THREAD.is_planning
         if was_planning and self.op.stands_in:  # a planner that calls torch wants to know what torch does
             return AS_WRITTEN
         if Function(id(caller)).max_numel == _TO_BE_FOUND:
@@ -290,7 +290,7 @@ def uncounted(function: Callable[..., T], *args: object) -> T:
 
 
 def _on_miss(caller: Handle, _: None, frame: int) -> object:
-    thread, depth = recording.THREAD, recording.THREAD.depth
+    thread, depth = active_recording.THREAD, active_recording.THREAD.depth
     # While Python shuts down, torch aborts if it has to keep a storage's Python object.
     if (depth >= _MAX_DEPTH or sys.is_finalizing()) and Function(id(caller)).recordings:
         return AS_WRITTEN
@@ -307,7 +307,7 @@ AS_WRITTEN: object = _on_miss  # from `on_miss`, it has the entry call the refer
 @trusted(Trust.OPAQUE)  # it only counts for a profile
 def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
     decision = decisions.decide(plan, verdict)
-    if isinstance(caller, NativeFunction) and not recording.THREAD.depth:  # or the planner has made the call
+    if isinstance(caller, NativeFunction) and not active_recording.THREAD.depth:  # or the planner has made the call
         decisions.record(caller.__smallops__.name, decision)
     return decision
 

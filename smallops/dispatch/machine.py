@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from smallops.native.compiler.target import CompilerUnavailableError, llvm
+from smallops.compiler.target import CompilerUnavailableError, llvm
 
 
 def hardware() -> dict[str, str]:

@@ -9,7 +9,7 @@ from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_di
 from torch.autograd import forward_ad, profiler
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from smallops.dispatch import recording
+from smallops.dispatch import active_recording
 from smallops.native.runtime.denormals import flushes_denormals
 
 is_transformed = torch._C._are_functorch_transforms_active  # by `vmap`, `grad` and their kin
@@ -40,7 +40,7 @@ def is_traced() -> bool:
 
 def is_intercepted() -> bool:
     """Return whether anything but smallops' own recording needs to see each ATen op."""
-    own = recording.THREAD.recorder is not None
+    own = active_recording.THREAD.recorder is not None
     return bool(_len_torch_dispatch_stack() > own or _is_tracing() or is_transformed())
 
 
@@ -60,7 +60,7 @@ def is_watched() -> bool:
 
 class _Outer(NamedTuple):
     modes: list[TorchDispatchMode]
-    recorder: recording.ActiveRecording | None
+    recorder: active_recording.ActiveRecording | None
     guards: tuple[AbstractContextManager[object], ...]
     grad_mode: bool
 
@@ -80,14 +80,14 @@ class Unwatched:
         modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(_len_torch_dispatch_stack())]
         keys = self._keys[torch.is_inference_mode_enabled()]
         guards = torch._C.DisableTorchFunction(), torch._C._ForceDispatchKeyGuard(*keys)
-        self._outer.append(_Outer(modes, recording.THREAD.recorder, guards, torch.is_grad_enabled()))
-        recording.THREAD.recorder = None
+        self._outer.append(_Outer(modes, active_recording.THREAD.recorder, guards, torch.is_grad_enabled()))
+        active_recording.THREAD.recorder = None
         for guard in guards:
             guard.__enter__()
         torch._C._set_grad_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        modes, recording.THREAD.recorder, guards, grad_mode = self._outer.pop()
+        modes, active_recording.THREAD.recorder, guards, grad_mode = self._outer.pop()
         torch._C._set_grad_enabled(grad_mode)
         for guard in reversed(guards):
             guard.__exit__(None, None, None)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.compiler.structs import WORD, joined
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.program import FRAME, Held, Made, NewTensor, Objects, Operand, Program, RunTime, Step
 from smallops.dispatch.sizes import Domain, Size, recorded
@@ -16,7 +17,6 @@ from smallops.dispatch.values import Buffer
 from smallops.native.abi import plan as native
 from smallops.native.abi.cpython import PyBytes
 from smallops.native.abi.probe import DTYPE_CODES
-from smallops.native.compiler.structs import WORD, joined
 
 _SLOT_BYTES, _SLOT_DATA = native.Slot.nbytes, native.Slot.fields["data"].offset
 

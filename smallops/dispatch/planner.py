@@ -8,7 +8,8 @@ from typing import TypeVar, cast
 
 import torch
 
-from smallops.dispatch import abstract, allowance, cache, general, offload
+from smallops.compiler.target import CompilerUnavailableError
+from smallops.dispatch import abstract, allowance, cache, many_sizes, offload
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Op
 from smallops.dispatch.packing import Plan, pack
@@ -19,7 +20,6 @@ from smallops.dispatch.values import OffloadedError, UnsupportedError
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.abi.probe import DTYPE_CODES
 from smallops.native.abi.tags import HEADER_LENGTH, Tag
-from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime.replay import decline_if_none
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ T = TypeVar("T")
 def plan_call(op: Op, frame: Frame) -> None:
     """Plan the call that the entry has read into `frame`, and add the plan to the cache."""
     signature = frame.signature.read(frame.signature_length)
-    may_share = op.stands_in and op.name in general.NAMES and not frame.length
+    may_share = op.stands_in and op.name in many_sizes.NAMES and not frame.length
     if may_share and (shared := cache.patterns[signature[0]].plan_for(signature)):
         allowance.spend(allowance.PRICE_OF_A_LOOK)
         cache.share(frame.bucket, shared)
@@ -57,7 +57,7 @@ def _for_many_sizes(op: Op, signature: list[int]) -> Plan | None:
     if not (pattern := patterns.due(signature)):
         return None
     words, domain = pattern.with_sizes(signature)
-    if builder := general.builder_for(op, pattern.pattern, domain):
+    if builder := many_sizes.builder_for(op, pattern.pattern, domain):
         with contextlib.suppress(TypeError):  # its rule needs a plain integer
             plan = make_plan(builder, words, domain)
         domain.is_closed = True

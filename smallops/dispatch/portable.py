@@ -9,6 +9,7 @@ import functools
 import numpy as np
 import torch
 
+from smallops.compiler.structs import WORD
 from smallops.dispatch import thresholds
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import Decision, Reason
@@ -21,7 +22,6 @@ from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.native.abi import plan as native
 from smallops.native.abi.probe import DTYPES
-from smallops.native.compiler.structs import WORD
 from smallops.native.runtime import steps
 
 _MAX_PLANS = 512

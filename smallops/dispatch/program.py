@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from smallops.compiler.structs import WORD, NativeType, PointerTo, native_type, round_up
 from smallops.dispatch.sizes import Size, words_of
 from smallops.dispatch.values import (
     Buffer,
@@ -23,7 +24,6 @@ from smallops.dispatch.values import (
 )
 from smallops.native.abi import plan as native
 from smallops.native.abi.probe import DTYPES
-from smallops.native.compiler.structs import WORD, NativeType, PointerTo, native_type, round_up
 from smallops.native.runtime import steps
 
 Compiled: TypeAlias = Callable[..., int | None]  # a kernel. One that can fail returns a status.

@@ -13,7 +13,7 @@ import torch
 
 from smallops.dispatch.values import dtype_name
 from smallops.native.abi.probe import DTYPES
-from smallops.native.files import replace_file
+from smallops.system.files import replace_file
 
 VERSION = 1
 MAX_BYTES = 1 << 20

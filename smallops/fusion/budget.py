@@ -9,10 +9,10 @@ import collections
 import ctypes
 from typing import NamedTuple
 
+from smallops.capture.node_builder import MAX_NODES, MAX_NODES_AT_ONCE
 from smallops.dispatch import allowance
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import UNLIMITED
-from smallops.fusion.capture.nodes import MAX_NODES, MAX_NODES_AT_ONCE
 from smallops.native.abi.function import SIGHTINGS, SIZES_TO_GENERALIZE, Account
 
 MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature

@@ -10,26 +10,26 @@ import numpy as np
 from smallops.autograd.describing import describe
 from smallops.autograd.keeping import Lift
 from smallops.autograd.watching import Watcher
+from smallops.capture import running
+from smallops.capture.arguments import Arguments
+from smallops.capture.generalizing import Generalizer
+from smallops.capture.outputs import Outputs, unmakeable
+from smallops.capture.recorder import Recorder, Settings
+from smallops.capture.transcript import Transcript, transcribe
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
-from smallops.fusion.capture import run
-from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.generalizing import Generalizer
-from smallops.fusion.capture.outputs import Outputs, unmakeable
-from smallops.fusion.capture.python.changes import Change, ChangeError
-from smallops.fusion.capture.python.checker import Checker, broken_among
-from smallops.fusion.capture.python.guards import Guard
-from smallops.fusion.capture.python.variables import History
-from smallops.fusion.capture.recorder import Recorder, Settings
-from smallops.fusion.capture.status import Outlook
 from smallops.fusion.checking import footprint_of
-from smallops.fusion.confirmation import Transcript, transcribe
-from smallops.fusion.graph.arithmetic import Arithmetic
-from smallops.fusion.graph.ir import Graph
-from smallops.fusion.graph.selection import overhead_of
 from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
 from smallops.fusion.recording import NO_PLAN, Blueprint, Circumstances, Draft, obstacle_of
+from smallops.graph.arithmetic import Arithmetic
+from smallops.graph.ir import Graph
+from smallops.graph.kernel_choice import overhead_of
 from smallops.native.runtime import guards as kinds
+from smallops.observer.changes import Change, ChangeError
+from smallops.observer.checker import Checker, broken_among
+from smallops.observer.guards import Guard
+from smallops.observer.status import Outlook
+from smallops.observer.variables import History
 
 
 def capture(
@@ -38,10 +38,10 @@ def capture(
     """Return the call's result too. `earlier` is the draft of a run whose guards hold for it."""
     recorder, result = Recorder(arguments, history, settings, Watcher), None
     reading = _Reading(recorder, arguments)
-    with run.undisturbed(recorder):
+    with running.undisturbed(recorder):
         try:
             try:
-                result = run.run(recorder, function, arguments, history)
+                result = running.run(recorder, function, arguments, history)
             except UnrecordableError:  # which stops a strict call or a trial at its obstacle
                 if not (obstacle := recorder.status.obstacle):
                     raise
@@ -51,7 +51,7 @@ def capture(
         finally:
             if settings.undo:
                 arguments.undo()
-            result = run.withdraw(recorder, arguments, result)
+            result = running.withdraw(recorder, arguments, result)
             if settings.undo:
                 settings.undo.restore()
                 recorder.undo()

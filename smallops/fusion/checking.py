@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from smallops.capture.arguments import contents_of, set_contents
+from smallops.capture.tracking import Tracker
 from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs, tensors_in
-from smallops.fusion.capture.arguments import contents_of, set_contents
-from smallops.fusion.capture.python import objects
-from smallops.fusion.capture.python.locations import Location
-from smallops.fusion.capture.python.state import State
-from smallops.fusion.capture.python.switches import Generators
-from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.graph import interpreter
-from smallops.fusion.graph.arithmetic import Arithmetic
-from smallops.fusion.graph.forms import form_of
-from smallops.fusion.graph.ir import Graph, Root
-from smallops.fusion.graph.references import Reference
+from smallops.graph import interpreter
+from smallops.graph.arithmetic import Arithmetic
+from smallops.graph.forms import form_of
+from smallops.graph.ir import Graph, Root
+from smallops.graph.references import Reference
+from smallops.observer import objects
+from smallops.observer.locations import Location
+from smallops.observer.state import State
+from smallops.observer.switches import Generators
 
 
 class Footprint(NamedTuple):

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from smallops.capture.arguments import Arguments
 from smallops.dispatch import checking
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle, NativeFunction, settings_for_plans
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs
-from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.checking import CallSnapshot
 from smallops.fusion.lifecycle import Lifecycle
 from smallops.fusion.policy import Policy

@@ -5,11 +5,11 @@ import types
 from collections.abc import Callable
 
 from smallops.dispatch.function import NativeFunction
-from smallops.fusion.capture.python.libraries import first_line
 from smallops.fusion.dispatcher import FusedDispatcher
 from smallops.fusion.pickling import reduced
 from smallops.fusion.policy import Policy
 from smallops.fusion.reloading import Reloadable, show_to_reloaders
+from smallops.observer.libraries import first_line
 from smallops.system import trust
 
 trust.declare(__file__, trust.Trust.OBSERVED)  # it passes on the program's own calls and lookups

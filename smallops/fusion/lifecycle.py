@@ -18,6 +18,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+from smallops.capture.arguments import Arguments
+from smallops.capture.node_builder import MAX_NODES
+from smallops.capture.recorder import Settings
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import AS_WRITTEN, Dispatcher, Handle
@@ -25,18 +28,15 @@ from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.patterns import SignaturePattern
 from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, Budget, Run
-from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.nodes import MAX_NODES
-from smallops.fusion.capture.python.variables import History
-from smallops.fusion.capture.recorder import Settings
-from smallops.fusion.capture.status import Outlook
 from smallops.fusion.capturing import capture
 from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
 from smallops.fusion.policy import Policy
 from smallops.fusion.recording import NO_PLAN, Blueprint, Candidate, draft_of, obstacle_of, refusal
 from smallops.fusion.store import Store
 from smallops.native.abi.plan import Frame
-from smallops.native.interruptions import collector_paused
+from smallops.observer.status import Outlook
+from smallops.observer.variables import History
+from smallops.system.interruptions import collector_paused
 
 _SIGNATURES_KEPT = 32
 _NEW_SIZES = "its arguments, or the tensors that it finds, keep changing in shape, dtype or layout"

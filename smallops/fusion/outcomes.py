@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Obstacle, Place
-from smallops.fusion.capture.status import Outlook
-from smallops.fusion.graph.arithmetic import Arithmetic
-from smallops.fusion.graph.ir import Graph
 from smallops.fusion.recording import Blueprint, Circumstances
+from smallops.graph.arithmetic import Arithmetic
+from smallops.graph.ir import Graph
+from smallops.observer.status import Outlook
 
 
 class Clues(NamedTuple):

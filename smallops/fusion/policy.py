@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Callable, Sequence
 
+from smallops.capture.arguments import Arguments
 from smallops.dispatch.obstacles import Obstacle, Place
-from smallops.fusion.capture.arguments import Arguments
 from smallops.fusion.outcomes import Captured
 
 

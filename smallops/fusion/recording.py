@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from smallops.autograd.attaching import attach
-from smallops.autograd.fused import Account
+from smallops.autograd.fused_nodes import Account
 from smallops.autograd.history import History
+from smallops.capture.transcript import Transcript
+from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.decisions import RoutedOp
 from smallops.dispatch.function import Handle
@@ -20,16 +22,14 @@ from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.sizes import Domain
 from smallops.dispatch.values import UnsupportedError
-from smallops.fusion.capture.python.checker import Checker
 from smallops.fusion.checking import Footprint
-from smallops.fusion.confirmation import Transcript
-from smallops.fusion.graph.ir import Graph
-from smallops.fusion.graph.passes import optimize
-from smallops.fusion.graph.printing import Printer
-from smallops.fusion.lowering import printing
-from smallops.fusion.lowering.lower import Lowered, lower, lower_refusal
+from smallops.graph.ir import Graph
+from smallops.graph.lowering import printing
+from smallops.graph.lowering.lower import Lowered, lower, lower_refusal
+from smallops.graph.passes import optimize
+from smallops.graph.printing import Printer
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler.target import CompilerUnavailableError
+from smallops.observer.checker import Checker
 
 NO_PLAN = (UnsupportedError, CompilerUnavailableError, ProbeError)
 

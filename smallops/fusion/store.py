@@ -1,10 +1,10 @@
 """The plans of one fused function."""
 
+from smallops.capture.transcript import Transcript
 from smallops.dispatch.function import Dispatcher, Handle
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.budget import MAX_ALIKE, MAX_RECORDINGS
-from smallops.fusion.confirmation import Transcript
 from smallops.fusion.recording import draft_of, recording_of
 from smallops.native.abi.function import UNTIL_EFFECTS
 

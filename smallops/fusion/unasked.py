@@ -6,15 +6,15 @@ from typing import cast
 
 import torch
 
+from smallops.capture.arguments import Arguments
 from smallops.dispatch.function import NativeFunction
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
-from smallops.fusion.capture.arguments import Arguments
-from smallops.fusion.capture.python.objects import ATOMS
 from smallops.fusion.dispatcher import FusedDispatcher
-from smallops.fusion.graph.ir import Input
 from smallops.fusion.outcomes import Captured
 from smallops.fusion.policy import Policy
+from smallops.graph.ir import Input
 from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.observer.objects import ATOMS
 
 _MIN_OPS_WITH_GRAD = 3  # for fewer, making the autograd node takes longer than they do
 _MAX_LEFT_TO_TORCH = 1 << 14  # elements; beside such an op, overhead does not count

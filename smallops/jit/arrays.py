@@ -11,7 +11,7 @@ from torch import Tensor
 
 from smallops.dispatch.trees import Args, mapped, rebuilt, tensors_in
 from smallops.dispatch.values import is_plain
-from smallops.fusion.graph.ir import Layout
+from smallops.graph.ir import Layout
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64", "complex64", "complex128")
 TYPE_CODES = {getattr(torch, name): np.dtype(name).str for name in _NAMES}

@@ -17,13 +17,13 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.typing.templates import builtin_registry
 
+from smallops.compiler import code_cache
 from smallops.dispatch.trees import mapped
-from smallops.fusion.capture.python.objects import stored_attribute
 from smallops.jit import bounds
 from smallops.jit.frozen import Frozen, Jitted, as_jitted, global_names, is_own_module
-from smallops.native.compiler import code_cache
-from smallops.native.interruptions import raise_if_from_a_signal
-from smallops.native.notices import say_once
+from smallops.observer.objects import stored_attribute
+from smallops.system.interruptions import raise_if_from_a_signal
+from smallops.system.notices import say_once
 
 _SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT", "ENABLE_AVX")
 _RECURSION = ".numba.unresolved$"  # marks a call that Numba links late, and fails to link in cached code

@@ -13,7 +13,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from smallops.dispatch import modes, recording
+from smallops.compiler.target import CompilerUnavailableError
+from smallops.dispatch import active_recording, modes
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.trees import Args, leaves, mapped
 from smallops.dispatch.values import TENSOR_TYPES, dtype_name
@@ -23,7 +24,6 @@ from smallops.jit import arrays
 from smallops.jit.frozen import Frozen, Jitted, as_jitted
 from smallops.jit.parameters import Parameters
 from smallops.native import startup
-from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime.arrays import for_a_call, for_a_step
 from smallops.ops.functions import FUNCTIONS
 from smallops.system.trust import Trust, trusted
@@ -80,7 +80,7 @@ class Kernel(Reloadable):
         with torch._C.DisableTorchFunction():
             for name, tensor in version.tensors(args):
                 self._check(name, tensor)
-        if not (recorder := recording.current()):
+        if not (recorder := active_recording.current()):
             return self._run_and_learn(version, args, viewed, counts_writes=not _is_excluded(_COUNTING_KEY))
         names = recorder.call_unwatched(self._compile, version, args)
         written = [tensor for name, tensor in version.tensors(args) if name in names]

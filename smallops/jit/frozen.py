@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smallops.fusion.capture.python.libraries import is_library_namespace
-from smallops.fusion.capture.python.objects import stored_attribute
-from smallops.native.compiler.dependencies import nested
+from smallops.compiler.dependencies import nested
+from smallops.observer.libraries import is_library_namespace
+from smallops.observer.objects import stored_attribute
 
 _MAX_COPIED_BYTES = 10**6  # Numba copies a contiguous array only up to this size, and else reads it where it lies
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.core import cgutils
 
-from smallops.native.compiler.structs import keep_forever
+from smallops.compiler.structs import keep_forever
 
 _MARGIN = 256 << 10  # bytes, for whatever is called at the deepest level
 _MOST = 1 << 30  # the stack may have no limit

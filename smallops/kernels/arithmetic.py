@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from smallops.compiler.primitives import like
 from smallops.kernels.floats import HALF, ONE, copysign, fabs, floor, multiply_add, trunc
-from smallops.native.compiler.primitives import like
 
 
 def identity(x: Any) -> Any:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from smallops.compiler.primitives import like
+from smallops.compiler.structs import Pointer
 from smallops.native.abi.plan import Frame
-from smallops.native.compiler.primitives import like
-from smallops.native.compiler.structs import Pointer
 
 
 def integers_from_slots(out: Pointer[Any], frame: Frame, slots: Pointer[int], count: int) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from smallops.native.compiler.primitives import FloatFunction
+from smallops.compiler.primitives import FloatFunction
 
 fabs = FloatFunction("llvm.fabs")
 copysign = FloatFunction("llvm.copysign")

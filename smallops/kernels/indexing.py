@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from smallops.compiler.structs import Pointer
 from smallops.kernels.loops import offsets
 from smallops.native.abi.plan import DECLINED, DONE, Frame
-from smallops.native.compiler.structs import Pointer
 
 Offsets = Pointer[int]
 Run = tuple[int, int]  # a size and a stride

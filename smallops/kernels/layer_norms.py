@@ -6,11 +6,11 @@ Where a sum is not finite, the kernels decline: which elements then come out as 
 
 from typing import Any
 
+from smallops.compiler.primitives import add_in_any_order, like
+from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import multiply_add, sqrt
 from smallops.kernels.rows import BLOCK, Row
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import add_in_any_order, like
-from smallops.native.compiler.structs import Pointer
 
 Pair = tuple[Row, Row]
 ROW_BLOCK = 16

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from smallops.compiler.primitives import advance_each, load_each, out_of_line, scalar_loops
+from smallops.compiler.structs import Pointer
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import advance_each, load_each, out_of_line, scalar_loops
-from smallops.native.compiler.structs import Pointer
 
 Inputs = tuple[Pointer[Any], ...]
 Dimension = tuple[int, int, int]  # a size, and the strides of a target and a source

@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from smallops.kernels.floats import ZERO, fabs
-from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import (
+from smallops.compiler.primitives import (
     add_in_any_order,
     broadcast_lanes,
     count_if_less,
@@ -22,7 +20,9 @@ from smallops.native.compiler.primitives import (
     store_lanes,
     to_bits,
 )
-from smallops.native.compiler.structs import Pointer
+from smallops.compiler.structs import Pointer
+from smallops.kernels.floats import ZERO, fabs
+from smallops.native.abi.plan import DECLINED, DONE
 
 Row = Pointer[Any]
 Key = Callable[[Any], Any]

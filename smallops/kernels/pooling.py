@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from smallops.compiler.primitives import like
+from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import INF
-from smallops.native.compiler.primitives import like
-from smallops.native.compiler.structs import Pointer
 
 Axis = tuple[int, int, int, int, int, int]  # the sizes of the input, the output and a window; stride, padding, dilation
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from smallops.compiler.primitives import from_bits, polynomial, to_bits
 from smallops.kernels.floats import ONE, fabs, rint, sqrt
-from smallops.native.compiler.primitives import from_bits, polynomial, to_bits
 
 ROUNDER = 1.5 * 2**52  # adding this rounds to an integer, and leaves it in the low bits
 SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))

@@ -8,16 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from smallops.compiler.primitives import add_product, broadcast_lanes, lane_count, load_lanes, store_lanes, store_sums
+from smallops.compiler.structs import Pointer
 from smallops.kernels.loops import offsets
-from smallops.native.compiler.primitives import (
-    add_product,
-    broadcast_lanes,
-    lane_count,
-    load_lanes,
-    store_lanes,
-    store_sums,
-)
-from smallops.native.compiler.structs import Pointer
 
 Matrix = tuple[Pointer[Any], int, int]
 Sizes = tuple[int, int, int]  # the rows, the columns, and the terms in each sum

@@ -5,8 +5,8 @@
 
 from typing import Any
 
-from smallops.native.compiler.primitives import like
-from smallops.native.compiler.structs import Pointer
+from smallops.compiler.primitives import like
+from smallops.compiler.structs import Pointer
 
 
 def accumulate(

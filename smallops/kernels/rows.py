@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from smallops.compiler.primitives import add_in_any_order, from_bits, like, optimized_twice, to_bits
+from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import ONE, sqrt
 from smallops.kernels.order import ordered_bits
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import add_in_any_order, from_bits, like, optimized_twice, to_bits
-from smallops.native.compiler.structs import Pointer
 
 Row = Pointer[Any]
 BLOCK = 512  # a sum of sums of this many errs far less than one long sum

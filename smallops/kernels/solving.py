@@ -3,9 +3,9 @@
 Whether torch takes a matrix for singular depends on its rounding. So these decline any pivot that is close to zero.
 """
 
+from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import fabs, sqrt
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.structs import Pointer
 
 Matrices = Pointer[float]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from smallops.compiler.primitives import add_in_any_order
+from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import sqrt
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import add_in_any_order
-from smallops.native.compiler.structs import Pointer
 
 Moments = tuple[Pointer[float], Pointer[float], Pointer[int]]  # means, variances, and the count behind them
 Episodes = tuple[Pointer[float], Pointer[int]]  # returns and lengths

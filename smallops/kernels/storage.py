@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from smallops.compiler.primitives import prefetch
+from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import libm_pow
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import prefetch
-from smallops.native.compiler.structs import Pointer
 
 SKIPPED = -1  # in place of a row
 _SHORT_ROW = 8

@@ -8,9 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from smallops.kernels.loops import offsets
-from smallops.kernels.products import Matrix, Sizes
-from smallops.native.compiler.primitives import (
+from smallops.compiler.primitives import (
     ZeroTile,
     add_outer_product,
     add_tiles,
@@ -22,7 +20,9 @@ from smallops.native.compiler.primitives import (
     store_tile,
     transpose_tile,
 )
-from smallops.native.compiler.structs import Pointer
+from smallops.compiler.structs import Pointer
+from smallops.kernels.loops import offsets
+from smallops.kernels.products import Matrix, Sizes
 
 DEPTH = 256  # the terms in one panel
 ADDS, RECTIFIES, GATES = 1, 2, 4

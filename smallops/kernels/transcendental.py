@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from smallops.compiler.primitives import from_bits, optimized_twice, polynomial, to_bits
 from smallops.kernels.floats import HALF, INF, NAN, ONE, TWO, ZERO, copysign, fabs, libm_exp, multiply_add
-from smallops.native.compiler.primitives import from_bits, optimized_twice, polynomial, to_bits
 
 F32 = np.float32
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from smallops.compiler.primitives import polynomial, to_bits
 from smallops.kernels.floats import ONE, ZERO, copysign, fabs, multiply_add, rint
-from smallops.native.compiler.primitives import polynomial, to_bits
 
 F32 = np.float32
 

@@ -7,12 +7,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from smallops.compiler.primitives import add_in_any_order, from_bits, like, to_bits
+from smallops.compiler.structs import Pointer
 from smallops.kernels.arithmetic import lerp
 from smallops.kernels.floats import fabs, libm_pow, multiply_add, sqrt
 from smallops.kernels.rows import BLOCK
 from smallops.native.abi.plan import DECLINED, DONE
-from smallops.native.compiler.primitives import add_in_any_order, from_bits, like, to_bits
-from smallops.native.compiler.structs import Pointer
 
 Elements = Pointer[Any]
 Settings = tuple[Pointer[float], ...]

@@ -14,14 +14,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from smallops.compiler import code_cache
+from smallops.compiler.structs import keep_forever, native_type
+from smallops.compiler.target import CompilerUnavailableError
 from smallops.native.abi import finalizers, gil, probe, vectorcalls, verify
 from smallops.native.abi.function import callable_for
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler import code_cache
-from smallops.native.compiler.structs import keep_forever, native_type
-from smallops.native.compiler.target import CompilerUnavailableError
-from smallops.native.interruptions import collector_paused, raise_if_from_a_signal
 from smallops.native.runtime import entry, loans, pool, scratch
+from smallops.system.interruptions import collector_paused, raise_if_from_a_signal
 
 T = TypeVar("T")
 

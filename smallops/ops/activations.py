@@ -7,11 +7,11 @@ from typing import Literal
 
 import torch
 
+from smallops.compiler.primitives import like
 from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels.arithmetic import maximum
 from smallops.kernels.floats import HALF, ONE
-from smallops.native.compiler.primitives import like
 from smallops.ops.elementwise import Formula, Map, built_on, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 from smallops.ops.transcendental import ERF, EXPM1, LOG1P_EXP, SIGMOID

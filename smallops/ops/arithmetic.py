@@ -7,11 +7,11 @@ from typing import Literal
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.op import Accuracy, NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import arithmetic, floats, power
 from smallops.kernels.floats import ONE, ZERO, multiply_add
-from smallops.native.compiler.primitives import compiled
 from smallops.ops.elementwise import As, Formula, Map, binary, elementwise, tensor_or_number, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 

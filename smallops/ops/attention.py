@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import compiled, like
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import rows
 from smallops.kernels.arithmetic import is_finite
-from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.arithmetic import ADD, MUL, SUB
 from smallops.ops.gemm import put_product, transposed
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, computed, require
 from smallops.ops.normalization import put_log_softmax
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows
+from smallops.ops.stepwise import op, results
 from smallops.ops.transcendental import EXP
 
 _SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from smallops.compiler.primitives import compiled, like
 from smallops.dispatch.op import Accuracy, sample
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels.floats import ONE, multiply_add
-from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.elementwise import Map, elementwise
 from smallops.ops.registry import FLOATS
 

@@ -25,10 +25,10 @@ from smallops.dispatch.values import (
 )
 from smallops.kernels import construction
 from smallops.native.runtime import steps
-from smallops.ops.general import op, results
 from smallops.ops.iteration import copy
 from smallops.ops.movement import copy_or_itself
 from smallops.ops.registry import NUMERIC
+from smallops.ops.stepwise import op, results
 
 _EXACT_RANGE, _EXACT_STEPS = 1 << 18, 1 << 4
 

@@ -13,9 +13,9 @@ from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import pooling
 from smallops.ops.arithmetic import ADD
 from smallops.ops.gemm import put_product
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, copy, dense, dense_target
 from smallops.ops.registry import FLOATS
+from smallops.ops.stepwise import op, results
 
 _SHARED: dict[str, object] = {"dtypes": FLOATS, "out": False}
 _GATHERING_COST = 8  # laying an element out in a window takes as long as this many multiply-adds, if it is dense

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
@@ -19,12 +20,11 @@ from smallops.dispatch.values import (
     UnsupportedError,
     broadcast_shape,
 )
-from smallops.native.compiler.primitives import compiled
 from smallops.native.runtime import draws
 from smallops.ops.arithmetic import ADD
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, copy, dense, require
 from smallops.ops.registry import FLOATS, INTEGERS
+from smallops.ops.stepwise import op, results
 from smallops.ops.stream import draw, drawn_natively, is_native
 
 _EXACT = 1 << 24  # a float32 holds every integer up to this

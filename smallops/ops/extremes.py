@@ -13,10 +13,10 @@ from smallops.dispatch.op import sample
 from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import arithmetic, order
-from smallops.ops.general import op, results
 from smallops.ops.iteration import RowLoop, dense_target
 from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import Rows, over_dims, over_one_dim, reduce_rows
+from smallops.ops.stepwise import op, results
 
 _SHORTEST_NUMPY_ROW = 512  # NumPy spends long on each row
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, UnsupportedError, broadcast_shape
 from smallops.kernels import indexing
-from smallops.native.compiler.primitives import compiled
 from smallops.ops.elementwise import Scalar
-from smallops.ops.general import op, results
 from smallops.ops.iteration import Dimension, apply, coalesce, dense, dense_target, grid, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import sample_matrix
+from smallops.ops.stepwise import op, results
 
 
 class Selection:

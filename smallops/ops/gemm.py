@@ -3,14 +3,14 @@
 import math
 from typing import Any, Literal, NamedTuple
 
+from smallops.compiler import target
+from smallops.compiler.structs import round_up
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import Operands
 from smallops.dispatch.sizes import greatest, typical
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import products, tiles
 from smallops.kernels.tiles import Tiling
-from smallops.native.compiler import target
-from smallops.native.compiler.structs import round_up
 from smallops.ops.activations import RELU
 from smallops.ops.arithmetic import ADD
 from smallops.ops.backward import through_threshold

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from smallops.compiler.primitives import compiled
+from smallops.compiler.target import vectors
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import LENGTH
 from smallops.dispatch.sizes import typical
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import loops, tiles
-from smallops.native.compiler.primitives import compiled
-from smallops.native.compiler.target import vectors
 
 _SHORTEST_ROW = 8  # shorter rows do not vectorise, so it pays to gather them first
 _SHORTEST_TRANSPOSED = 32

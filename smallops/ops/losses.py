@@ -7,20 +7,20 @@ from typing import Any, Literal
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Adapter, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import indexing, rows
 from smallops.kernels.floats import HALF, fabs
-from smallops.native.compiler.primitives import compiled
 from smallops.ops.arithmetic import TRUE_DIVIDE
 from smallops.ops.elementwise import Scalar
 from smallops.ops.gathering import sample_indices
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, computed, copy, dense, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows, sample_matrix
+from smallops.ops.stepwise import op, results
 
 
 def _samples(make: TensorMaker) -> list[Sample]:

@@ -14,9 +14,9 @@ from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels.lstm import cell_kernel
 from smallops.ops import gemm
 from smallops.ops.arithmetic import ADD
-from smallops.ops.general import op, results
 from smallops.ops.iteration import computed, copy, dense
 from smallops.ops.registry import FLOATS
+from smallops.ops.stepwise import op, results
 from smallops.ops.transcendental import SIGMOID, TANH
 
 OVERHEAD = 100  # oneDNN sets a layer up at each call

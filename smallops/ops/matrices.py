@@ -10,9 +10,9 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import sample
 from smallops.dispatch.values import Buffer, Device, UnsupportedError
 from smallops.kernels import construction
-from smallops.ops.general import op, results
 from smallops.ops.iteration import copy, dense, dense_target
 from smallops.ops.rows import sample_matrix
+from smallops.ops.stepwise import op, results
 
 
 def _diagonal(source: Buffer, offset: int = 0, down: int = -2, across: int = -1) -> Buffer:

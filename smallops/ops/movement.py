@@ -12,9 +12,9 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Device, Number, UnsupportedError
 from smallops.kernels import indexing
-from smallops.ops.general import op, results
 from smallops.ops.iteration import check_cast, copy, dense, dense_target
 from smallops.ops.rows import sample_matrix
+from smallops.ops.stepwise import op, results
 
 
 def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:

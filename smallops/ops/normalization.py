@@ -13,10 +13,10 @@ from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import layer_norms, rows
 from smallops.ops.arithmetic import ADD
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, copy, dense, dense_target
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import Rows, reduce_rows, sample_matrix
+from smallops.ops.stepwise import op, results
 from smallops.ops.transcendental import EXP, LOG
 
 _SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}

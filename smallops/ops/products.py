@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
-from smallops.native.compiler.primitives import compiled
 from smallops.ops.arithmetic import MUL
 from smallops.ops.gemm import Epilogue, batch_of, put_product, transposed
-from smallops.ops.general import op, results
 from smallops.ops.iteration import RowLoop, apply, require
 from smallops.ops.registry import NUMERIC
+from smallops.ops.stepwise import op, results
 
 _SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC}
 

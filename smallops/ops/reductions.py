@@ -8,19 +8,19 @@ from typing import Any, Literal
 
 import torch
 
+from smallops.compiler.primitives import compiled, like
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import floats, rows
-from smallops.native.compiler.primitives import compiled, like
 from smallops.ops.arithmetic import POW_BY_NUMBER, TRUE_DIVIDE
 from smallops.ops.elementwise import Scalar
 from smallops.ops.extremes import put_extremes
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, copy, dense_target
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import Rows, over_dims, over_one_dim, reduce_rows, sample_matrix, total_columns
+from smallops.ops.stepwise import op, results
 
 ROUNDING = Accuracy.ROUNDING
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 import torch
 
-from smallops.dispatch import diagnostics, recording
+from smallops.dispatch import active_recording, diagnostics
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import Decision
@@ -62,7 +62,7 @@ def routine(
 
         @functools.wraps(version)
         def unless_recording(*args: object, **kwargs: object) -> object:
-            recorder = recording.current()
+            recorder = active_recording.current()
             return recorder.splice(op, reference, args, kwargs) if recorder else reference(*args, **kwargs)
 
         op = Routine(

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import order, rows
-from smallops.native.compiler.primitives import compiled
 from smallops.ops.extremes import put_extremes
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows, sample_matrix
+from smallops.ops.stepwise import op, results
 from smallops.ops.stream import draw
 
 

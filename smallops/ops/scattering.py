@@ -15,10 +15,10 @@ from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.arithmetic import ADD, MUL
 from smallops.ops.elementwise import Scalar
 from smallops.ops.gathering import by_element, by_indices, gather_samples, index_select_samples, sample_indices
-from smallops.ops.general import op, results
 from smallops.ops.iteration import computed, copy, dense, dense_target
 from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import sample_matrix
+from smallops.ops.stepwise import op, results
 
 _REDUCTIONS = {"sum": ADD.general, "prod": MUL.general, "amax": maximum, "amin": minimum}
 

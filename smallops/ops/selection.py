@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import arithmetic
 from smallops.kernels.arithmetic import maximum, minimum
-from smallops.native.compiler.primitives import compiled
 from smallops.ops.elementwise import As, Map, elementwise, of_two_tensors
 from smallops.ops.registry import NUMERIC
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import torch
 
+from smallops.compiler.primitives import compiled
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
@@ -19,12 +20,11 @@ from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import solving
 from smallops.kernels.arithmetic import is_finite
-from smallops.native.compiler.primitives import compiled
 from smallops.ops.gemm import transposed
-from smallops.ops.general import op, results
 from smallops.ops.iteration import copy, dense, require
 from smallops.ops.matrices import put_identity
 from smallops.ops.registry import FLOATS
+from smallops.ops.stepwise import op, results
 
 _SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 _PIVOT_MARGIN = 16  # times the error that torch's rounding could make in it

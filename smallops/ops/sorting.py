@@ -15,10 +15,10 @@ from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import order
 from smallops.ops.extremes import key_of, put_values
 from smallops.ops.gathering import gather_into
-from smallops.ops.general import op, results
 from smallops.ops.iteration import apply, dense, dense_target, require
 from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import Rows, over_one_dim, sample_matrix
+from smallops.ops.stepwise import op, results
 
 _LARGE_PRIME = 2_654_435_761
 _RARELY_TIED = 1024  # in longer rows even random float32 values often tie, and sorting them would be wasted

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from smallops.compiler.structs import native_type
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.checking import state_of
 from smallops.dispatch.packing import PackedOperands
@@ -15,7 +16,6 @@ from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.native.abi import generators
 from smallops.native.abi.plan import ZERO_SLOT, Slot
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler.structs import native_type
 from smallops.native.runtime import draws
 
 _TRIAL_BOUND = 1_000_003

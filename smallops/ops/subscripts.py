@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.compiler.structs import native_type
 from smallops.dispatch import thresholds
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
@@ -24,12 +25,11 @@ from smallops.dispatch.values import (
     dense_strides,
 )
 from smallops.kernels import indexing
-from smallops.native.compiler.structs import native_type
 from smallops.ops.construction import put_numbers
 from smallops.ops.gathering import Selection, by_indices, sample_indices
-from smallops.ops.general import op, results
 from smallops.ops.iteration import Dimension, check_cast, coalesce, copy, copy_along, dense
 from smallops.ops.rows import sample_matrix
+from smallops.ops.stepwise import op, results
 
 _WHOLE = slice(None)
 _INDEX_COST = 4  # looking up an index takes as long as copying this many elements

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import calls, routine
-from smallops.optim import plans
+from smallops.optim import rules
 
 Order: TypeAlias = float  # under this name it is part of a call's signature, rather than read at run time
 
@@ -22,7 +22,7 @@ def _holders(grads: Sequence[Tensor]) -> Any:
     return [SimpleNamespace(grad=grad) for grad in grads]
 
 
-@routine(plans.clip_norm_, plans.norm_samples, ignores_grad=True, portable=False)
+@routine(rules.clip_norm_, rules.norm_samples, ignores_grad=True, portable=False)
 def clip_norm_(
     grads: Sequence[Tensor], max_norm: float, norm_type: Order, error_if_nonfinite: bool, foreach: bool | None
 ) -> Tensor:
@@ -30,7 +30,7 @@ def clip_norm_(
     return _torch_clip_norm_(_holders(grads), max_norm, norm_type, error_if_nonfinite, foreach)
 
 
-@routine(plans.clip_values_, plans.value_samples, Accuracy.EXACT, ignores_grad=True, portable=False)
+@routine(rules.clip_values_, rules.value_samples, Accuracy.EXACT, ignores_grad=True, portable=False)
 def clip_values_(grads: Sequence[Tensor], clip_value: float, foreach: bool | None) -> None:
     """`clip_grad_value_`, given the gradients."""
     _torch_clip_value_(_holders(grads), clip_value, foreach)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from smallops.dispatch import recording
+from smallops.dispatch import active_recording
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.stock import is_stock
 from smallops.optim import updates
@@ -61,6 +61,6 @@ def _unless_hooked(
 ) -> object:
     if not has_listeners(optimizer):
         return quick(optimizer, *args, **kwargs)
-    if recorder := recording.current():
+    if recorder := active_recording.current():
         recorder.give_up(Code.HOOK, "it steps an optimizer that has hooks")
     return original(optimizer, *args, **kwargs)

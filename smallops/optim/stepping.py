@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from smallops.dispatch import diagnostics, modes, recording
+from smallops.dispatch import active_recording, diagnostics, modes
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import Explainer
 from smallops.dispatch.obstacles import Code
@@ -33,7 +33,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
     def bare_step(self: Optimizer, closure: Callable[[], object] | None = None) -> object:
         if is_compiling():
             return torch_step(self, closure)
-        recorder = recording.current()
+        recorder = active_recording.current()
         if _is_for_torch(self):
             if recorder:
                 recorder.give_up(Code.HOOK, _FOR_TORCH)

@@ -18,7 +18,7 @@ from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
 from smallops.ops.routine import routine
-from smallops.optim import plans
+from smallops.optim import rules
 
 ParameterRows: TypeAlias = Sequence[Sequence[Tensor]]
 Update: TypeAlias = tuple[Callable[..., None], ParameterRows, tuple[object, ...]]  # a routine, and its arguments
@@ -63,7 +63,7 @@ def _columns(rows: ParameterRows, dense_for: str = "") -> list[list[Tensor]]:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-@routine(plans.adam_, plans.adam_samples, ignores_grad=True)
+@routine(rules.adam_, rules.adam_samples, ignores_grad=True)
 def adam_(
     rows: ParameterRows,
     lr: float,
@@ -98,7 +98,7 @@ def adam_(
     )
 
 
-@routine(plans.sgd_, plans.sgd_samples, ignores_grad=True)
+@routine(rules.sgd_, rules.sgd_samples, ignores_grad=True)
 def sgd_(
     rows: ParameterRows,
     lr: float,
@@ -128,7 +128,7 @@ def sgd_(
     )
 
 
-@routine(plans.rmsprop_, plans.rmsprop_samples, ignores_grad=True)
+@routine(rules.rmsprop_, rules.rmsprop_samples, ignores_grad=True)
 def rmsprop_(
     rows: ParameterRows,
     lr: float,

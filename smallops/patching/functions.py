@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.structs import WORD, keep_forever
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction, connect_early
@@ -23,7 +24,6 @@ from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
 from smallops.native.abi.cpython import HAVE_VECTORCALL
 from smallops.native.abi.search import ProbeError, expect, offset_of, word_at
-from smallops.native.compiler.structs import WORD, keep_forever
 from smallops.native.runtime.builtins import REDIRECTIONS, redirect
 from smallops.ops import OPS, aten
 from smallops.ops.construction import lower_legacy_constructor

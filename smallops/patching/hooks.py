@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from smallops.compiler.structs import keep_forever
 from smallops.dispatch import checking
 from smallops.dispatch.function import connect_early, unseen_by_dynamo, untraced
 from smallops.dispatch.obstacles import Code, Obstacle
@@ -22,11 +23,10 @@ from smallops.native.abi import vectorcalls
 from smallops.native.abi.function import class_holding
 from smallops.native.abi.search import expect, python_symbol
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.structs import keep_forever
-from smallops.native.interruptions import fork_safe_lock
 from smallops.native.runtime.hooks import HOOKS, HookRecord, MethodRecord, intercept
 from smallops.patching import distributions, inlining
 from smallops.system import trust
+from smallops.system.interruptions import fork_safe_lock
 
 trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
 

@@ -14,22 +14,22 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from smallops.dispatch import checking, modes, recording
+from smallops.compiler.structs import keep_forever
+from smallops.compiler.target import CompilerUnavailableError
+from smallops.dispatch import active_recording, checking, modes
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.dispatch.values import TENSOR_TYPES
-from smallops.fusion.capture.python import frames
-from smallops.fusion.capture.python.codes import arguments_of
 from smallops.native.abi.search import ProbeError
-from smallops.native.compiler.structs import keep_forever
-from smallops.native.compiler.target import CompilerUnavailableError
-from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.runtime.autograd.walk import MAX_NUMEL
 from smallops.native.runtime.builtins import REDIRECTIONS
+from smallops.observer import frames
+from smallops.observer.codes import arguments_of
 from smallops.patching import distributions, hooks, inlining
 from smallops.patching.hooks import HotMethod
 from smallops.patching.patches import Patches, is_compiled_or_traced
 from smallops.system import trust
+from smallops.system.interruptions import raise_if_from_a_signal
 
 trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
 
@@ -99,7 +99,7 @@ def _sample() -> None:
     if not (sampler := _sampler):
         return
     REDIRECTIONS.countdown = sampler.countdown
-    is_ours = recording.THREAD.depth or not recording.THREAD.is_counted or checking.THREAD.is_checking
+    is_ours = active_recording.THREAD.depth or not active_recording.THREAD.is_counted or checking.THREAD.is_checking
     if not (is_ours or is_compiled_or_traced() or modes.is_debugged()):
         try:
             with hooks.locked():

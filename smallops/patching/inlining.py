@@ -11,11 +11,11 @@ import types
 import weakref
 from typing import NamedTuple
 
+from smallops.compiler.structs import keep_forever
 from smallops.native import startup
 from smallops.native.abi import vectorcalls
 from smallops.native.abi.function import callable_for
 from smallops.native.abi.search import offset_of
-from smallops.native.compiler.structs import keep_forever
 from smallops.native.runtime import hooks, inlining
 from smallops.native.runtime.inlining import INLINING
 

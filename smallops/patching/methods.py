@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from smallops.compiler.structs import WORD, keep_forever
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import NativeFunction, OpFunction, connect_early
 from smallops.dispatch.op import Op
@@ -17,7 +18,6 @@ from smallops.dispatch.stock import is_stock
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
 from smallops.native.abi import cpython
-from smallops.native.compiler.structs import WORD, keep_forever
 from smallops.native.runtime import subscripts
 from smallops.native.runtime.views import index_view
 from smallops.ops import OPS

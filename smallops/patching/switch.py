@@ -7,14 +7,14 @@ from typing import Any, TypeVar, cast
 
 from smallops.dispatch.function import connect_callbacks
 from smallops.native import startup
-from smallops.native.interruptions import fork_safe_lock
-from smallops.patching import backward, children, functions, hot_methods, methods, modules, optimizers, restarts
+from smallops.patching import backward, children, functions, hot_methods, methods, module_walks, optimizers, restarts
 from smallops.patching.patches import Patches
+from smallops.system.interruptions import fork_safe_lock
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The first has trials, which use torch's own methods.
-_FAMILIES = (modules, optimizers, methods, functions, backward, restarts)
+_FAMILIES = (module_walks, optimizers, methods, functions, backward, restarts)
 
 _lock = fork_safe_lock()
 _users: list["accelerate"] = []  # once for each open block

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from smallops.dispatch import recording
+from smallops.dispatch import active_recording
 from smallops.dispatch.stock import is_stock
 from smallops.dispatch.trees import Args, Kwargs, leaves
-from smallops.native.interruptions import raise_if_from_a_signal
 from smallops.native.startup import in_new_thread
+from smallops.system.interruptions import raise_if_from_a_signal
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ def verified(shortcuts: Iterable[Shortcut]) -> list[Shortcut]:
 
 
 def _agrees(shortcut: Shortcut) -> bool:
-    recording.THREAD.is_counted = False
+    active_recording.THREAD.is_counted = False
     try:
         quick, original = _outcomes(shortcut, shortcut.quick), _outcomes(shortcut, shortcut.original)
         with _InTorch():

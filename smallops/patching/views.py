@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from smallops.compiler import code_cache
+from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch.function import Dispatcher, Handle, NativeFunction, connect_early, uncounted
 from smallops.dispatch.values import counter_of
 from smallops.native import startup
 from smallops.native.abi import views as abi
 from smallops.native.abi.function import enable
 from smallops.native.abi.search import ProbeError, expect, zeros
-from smallops.native.compiler import code_cache
-from smallops.native.compiler.target import CompilerUnavailableError
 from smallops.native.runtime import view_layouts as rules
 from smallops.native.runtime import views as native
 from smallops.native.runtime.pool import POOL

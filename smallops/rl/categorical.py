@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.plans import categorical as plans
+from smallops.rl.rules import categorical as plans
 
 
 def _allowed(mask: Tensor | None, **scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.plans import episodes as plans
+from smallops.rl.rules import episodes as plans
 from smallops.rl.state import Stateful, environments, zeros
 
 

@@ -9,8 +9,8 @@ from torch import Generator, Tensor
 
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.plans import normal as plans
-from smallops.rl.plans.normal import LOG_SQRT_TAU, NODES, WEIGHTS
+from smallops.rl.rules import normal as plans
+from smallops.rl.rules.normal import LOG_SQRT_TAU, NODES, WEIGHTS
 
 
 class _Normal:

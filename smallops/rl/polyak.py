@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from smallops.ops.routine import calls, routine
 from smallops.rl import checks
-from smallops.rl.plans import polyak as plans
+from smallops.rl.rules import polyak as plans
 
 
 @routine(plans.blend_, plans.samples, ignores_grad=True, portable=False)

@@ -11,8 +11,8 @@ from torch import Generator, Tensor
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks, rings
 from smallops.rl.buffers import Ring
-from smallops.rl.plans import priorities as plans
-from smallops.rl.plans.priorities import MAX_PRIORITY
+from smallops.rl.rules import priorities as plans
+from smallops.rl.rules.priorities import MAX_PRIORITY
 from smallops.rl.state import lazy_zeros, padded, zeros
 
 

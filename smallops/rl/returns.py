@@ -14,7 +14,7 @@ from torch import Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.plans import returns as plans
+from smallops.rl.rules import returns as plans
 
 
 class _Rollout:

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.plans import rings as plans
+from smallops.rl.rules import rings as plans
 
 # torch can neither index with these dtypes nor promote them, but their bits can be moved as others.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.plans import scaling as plans
+from smallops.rl.rules import scaling as plans
 from smallops.rl.state import Stateful, environments, zeros
 
 _NO_SHIFT = zeros((), torch.float64, "cpu")

@@ -7,7 +7,7 @@ from torch import nn
 
 import smallops
 from smallops.autograd import cpp, describing, formulas, origins, rebuilding
-from smallops.fusion.capture.python import attributes
+from smallops.observer import attributes
 from tests.fusion.support import assert_refused, warns_once
 from tests.patching.support import impatient
 

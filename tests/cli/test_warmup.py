@@ -15,7 +15,7 @@ def test_a_warmed_cache_needs_no_compiler(tmp_path):
         with smallops.profile() as profile:
             smallops.sub(x, x[0]), smallops.sub(1, x)
             smallops.sub(x, 1), smallops.sub(x[0, 0], x[0, 1]), smallops.sum(x, 0)
-        assert set(profile.routes) == {"numba"} and "smallops.native.compiler.backend" not in sys.modules
+        assert set(profile.routes) == {"numba"} and "smallops.compiler.backend" not in sys.modules
     """
     run_python(program, SMALLOPS_CACHE_DIR=str(tmp_path))
 

@@ -18,7 +18,7 @@ from smallops.dispatch.op import Accuracy, Op
 from smallops.dispatch.program import Held
 from smallops.dispatch.signature import Call
 from smallops.dispatch.values import Number, UnsupportedError
-from smallops.fusion.graph.ir import Layout
+from smallops.graph.ir import Layout
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.runtime import steps
 from smallops.ops.iteration import RowLoop, copy

@@ -174,7 +174,7 @@ def test_deep_recursion_through_a_function_that_cannot_be_recorded():
 def test_a_fork_and_a_time_out_while_a_kernel_compiles():
     run("""
         import time
-        from smallops.native.compiler import code_cache, backend
+        from smallops.compiler import code_cache, backend
         x, compiling, compile_object = torch.ones(3), threading.Event(), backend.compile_object
         smallops.neg(x)
         def slowly(*args):

@@ -99,7 +99,7 @@ def test_sixteen_processes_on_one_cold_cache(tmp_path):
     children = [subprocess.Popen([sys.executable, "-c", program], env=os.environ | cache) for _ in range(16)]
     assert [child.wait() for child in children] == [0] * 16
     assert {file.suffix for file in tmp_path.iterdir()} == {".bin"}
-    run_python(f"{program}; assert 'smallops.native.compiler.backend' not in sys.modules", **cache)
+    run_python(f"{program}; assert 'smallops.compiler.backend' not in sys.modules", **cache)
 
 
 @pytest.mark.slow

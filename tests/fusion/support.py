@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 import smallops
 from smallops.fusion import lifecycle
-from smallops.fusion.graph import passes
+from smallops.graph import passes
 from tests.support import NATIVE, duplicate
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-5, "equal_nan": True}

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import smallops
-from smallops.fusion.capture.python import updates
+from smallops.observer import atomic_updates
 from tests.fusion.support import replayed, settle
 from tests.support import run_python
 
@@ -239,7 +239,9 @@ def test_a_recorded_update_hands_the_gil_round_only_if_there_are_other_threads(o
         stats["steps"] += 1
 
     stats, pauses = {"steps": 0}, []
-    monkeypatch.setattr(updates, "_thread", types.SimpleNamespace(_count=lambda: others, get_ident=threading.get_ident))
-    monkeypatch.setattr(updates, "time", types.SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(
+        atomic_updates, "_thread", types.SimpleNamespace(_count=lambda: others, get_ident=threading.get_ident)
+    )
+    monkeypatch.setattr(atomic_updates, "time", types.SimpleNamespace(sleep=pauses.append))
     smallops.fuse(program, strict=True)()
     assert len(pauses) == others

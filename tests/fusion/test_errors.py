@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops import rl
-from smallops.fusion.lowering import torch_steps
+from smallops.graph.lowering import torch_steps
 from smallops.ops import stream
 from tests.fusion.support import recorded, replayed, warns_once
 

@@ -258,7 +258,7 @@ class TestWhatAReplayLeavesOut:
                 except AssertionError as error:
                     print(str(error).splitlines()[0])
 
-            smallops.fusion.capture.python.calls.Calls.call = lambda *_: None  # so that it misses something
+            smallops.observer.calls.Calls.call = lambda *_: None  # so that it misses something
             values = iter((1, 1, 2))
             stale = smallops.fuse(lambda x: x * next(values))
             stale(x), stale(x)

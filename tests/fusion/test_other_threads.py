@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from smallops.fusion.lowering import torch_steps
+from smallops.graph.lowering import torch_steps
 from tests.fusion.support import recorded, replayed
 from tests.support import run_python
 

@@ -16,17 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
 from smallops import rl
+from smallops.capture.dispatch_mode import _interleave
+from smallops.capture.tracking import Tracker
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.fusion import budget, lifecycle
-from smallops.fusion.capture.dispatch_mode import _interleave
-from smallops.fusion.capture.numbers import Tape
-from smallops.fusion.capture.python.state import State
-from smallops.fusion.capture.python.tracing import call_muted
-from smallops.fusion.capture.python.variables import Variables
-from smallops.fusion.capture.tracking import Tracker
-from smallops.fusion.graph.ir import Layout
+from smallops.graph.ir import Layout
 from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.observer.state import State
+from smallops.observer.tape import Tape
+from smallops.observer.tracing import call_muted
+from smallops.observer.variables import Variables
 from smallops.optim.optimizers import STEPS
 from tests.fusion.support import first_code, recordings, replayed, settle
 

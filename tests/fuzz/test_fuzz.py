@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import smallops
-from smallops.autograd import fused
-from smallops.fusion.capture.python.state import State
+from smallops.autograd import fused_nodes
 from smallops.kernels import loops
+from smallops.observer.state import State
 from tests.fuzz import fuzzer, gradients, records, sizes, state, surprises, unmodified
 from tests.support import run_python
 from tools.generate import ROOT
@@ -49,7 +49,7 @@ def test_random_surprises_to_trained_modules_agree_with_torch():
 
 
 def test_the_surprises_notice_a_node_that_does_not_give_way(monkeypatch):
-    monkeypatch.setattr(fused, "expand", lambda _: None)
+    monkeypatch.setattr(fused_nodes, "expand", lambda _: None)
     with pytest.raises(AssertionError, match="seed"):
         surprises.fuzz(range(30))
 

@@ -7,9 +7,9 @@ import warnings
 import torch
 
 import smallops
+from smallops.compiler.structs import WORD, Struct
 from smallops.native import startup
 from smallops.native.abi import cpython, libtorch, probe, verify
-from smallops.native.compiler.structs import WORD, Struct
 
 STRUCTS = [each for module in (cpython, libtorch) for each in vars(module).values() if each in Struct.__subclasses__()]
 

@@ -11,9 +11,9 @@ import torch
 from torch.utils._pytree import tree_map
 
 import smallops
+from smallops.compiler.dependencies import Dependencies
 from smallops.dispatch import thresholds
 from smallops.dispatch.function import OpFunction
-from smallops.native.compiler.dependencies import Dependencies
 from smallops.ops import OPS
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.routine import Routine

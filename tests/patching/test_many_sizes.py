@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import smallops
-from smallops.dispatch import general, planner
+from smallops.dispatch import many_sizes, planner
 from tests.patching.support import impatient
 
 pytestmark = pytest.mark.native
@@ -56,7 +56,7 @@ def test_it_gives_torchs_result_at_every_size(text, monkeypatch):
 def test_each_op_that_may_share_a_plan_is_compared():
     words = {"add": "+", "sub": " - ", "mul": "*", "div": "/", "neg": "-x", "matmul": "@", "eq": "==", "ne": "!="}
     words |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-    assert all(words.get(name, f"{name}(") in CALLS for name in general.NAMES)
+    assert all(words.get(name, f"{name}(") in CALLS for name in many_sizes.NAMES)
 
 
 def test_a_size_at_which_torch_raises():

@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import smallops
-from smallops.native.interruptions import collector_paused
 from smallops.patching import hooks
+from smallops.system.interruptions import collector_paused
 from tests.patching.support import Agent, X, if_native, impatient, is_hooked, replayed, training, warm
 from tests.patching.test_coexistence import TOOLS
 from tests.support import run_python

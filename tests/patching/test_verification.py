@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import smallops
-from smallops.patching import modules, verification
+from smallops.patching import module_walks, verification
 
 pytestmark = pytest.mark.native
 
-EVERY = list(modules.SHORTCUTS)
+EVERY = list(module_walks.SHORTCUTS)
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,9 @@ from torch.testing import assert_close
 import smallops
 from smallops.dispatch.values import counter_of
 from smallops.native.abi.views import Counted
-from smallops.native.interruptions import collector_paused
 from smallops.native.runtime import pool
 from smallops.native.runtime.views import VIEWS
+from smallops.system.interruptions import collector_paused
 from tests.support import run_python
 
 pytestmark = [pytest.mark.native, pytest.mark.skipif(torch.__version__ < "2.8", reason="needs a newer torch")]

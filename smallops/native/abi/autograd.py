@@ -5,9 +5,9 @@ An *owner* is the address of a smart pointer to a node. torch's functions take t
 
 from typing import Annotated
 
+from smallops.compiler.primitives import external
+from smallops.compiler.structs import Inline, Object, Pointer, Struct, UInt8, UInt32
 from smallops.native.abi.libtorch import TensorImpl
-from smallops.native.compiler.primitives import external
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, UInt8, UInt32
 
 OPTIONS_MASK = (1 << 40) - 1  # the bytes of `TensorOptions` that hold the device, the dtype and the layout
 HOOK_CLASSES = 4

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import External
+from smallops.compiler.structs import WORD, keep_forever
 from smallops.native.abi.autograd import (
     FACTS,
     OPTIONS_MASK,
@@ -26,8 +28,6 @@ from smallops.native.abi.autograd import (
 from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.abi.probe import DTYPE_CODES, symbol_address
 from smallops.native.abi.search import byte_at, expect, first, is_readable, offset_of, offset_set_by, word_at
-from smallops.native.compiler.primitives import External
-from smallops.native.compiler.structs import WORD, keep_forever
 
 _MAX_NODE_BYTES = 400
 _MAX_SUBCLASS_BYTES = 1200

@@ -4,8 +4,8 @@ import _ctypes
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from smallops.native.compiler.primitives import compiled, external
-from smallops.native.compiler.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt8, UInt32
+from smallops.compiler.primitives import compiled, external
+from smallops.compiler.structs import Float32, Inline, Int32, Object, Pointer, Struct, UInt8, UInt32
 
 
 class PyObject(Struct):

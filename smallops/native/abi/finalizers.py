@@ -3,9 +3,9 @@
 import ctypes
 import gc
 
+from smallops.compiler.primitives import compiled
+from smallops.compiler.structs import WORD, Object, Struct
 from smallops.native.abi.search import expect, offset_of, word_at
-from smallops.native.compiler.primitives import compiled
-from smallops.native.compiler.structs import WORD, Object, Struct
 
 FINALIZED = 1  # a bit of the word before an object
 

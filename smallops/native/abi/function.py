@@ -3,8 +3,8 @@
 import ctypes
 from typing import Annotated, Any
 
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 
 # How far a dry call goes: through the steps that have no effects, or only as far as finding the plan.
 UNTIL_EFFECTS, UNTIL_PLANNED = 1, 2

@@ -8,10 +8,10 @@ from typing import Annotated, Any, cast
 
 import torch
 
+from smallops.compiler import code_cache
+from smallops.compiler.primitives import external
+from smallops.compiler.structs import WORD, Inline, Int32, Pointer, Struct, UInt32
 from smallops.native.abi.search import byte_at, expect, offset_of, word_at
-from smallops.native.compiler import code_cache
-from smallops.native.compiler.primitives import external
-from smallops.native.compiler.structs import WORD, Inline, Int32, Pointer, Struct, UInt32
 
 STATE_WORDS = 624
 MAX_STREAM_WORDS = STATE_WORDS // 2 + 8  # of 64 bits

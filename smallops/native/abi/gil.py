@@ -7,8 +7,8 @@ import threading
 import time
 from typing import Any
 
+from smallops.compiler.structs import WORD, Pointer, Struct, UInt32
 from smallops.native.abi.search import ProbeError, expect, first, is_readable, python_symbol, word_at
-from smallops.native.compiler.structs import WORD, Pointer, Struct, UInt32
 
 _SEARCHED = 1 << 14  # bytes of the interpreter's state, and of the runtime's
 _CONDITION_BYTES = 48

@@ -2,8 +2,8 @@
 
 from typing import Annotated
 
-from smallops.native.compiler.primitives import external
-from smallops.native.compiler.structs import Inline, Int32, Object, Pointer, Struct, UInt8, UInt16, UInt32
+from smallops.compiler.primitives import external
+from smallops.compiler.structs import Inline, Int32, Object, Pointer, Struct, UInt8, UInt16, UInt32
 
 MAX_IMPL_BYTES, MAX_STORAGE_BYTES, MAX_META_BYTES = 208, 128, 384  # of the structs, as far as smallops looks at them
 MAX_RANK = 5  # torch keeps the sizes and strides of up to this many dimensions in the tensor

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Any
 
+from smallops.compiler import code_cache
+from smallops.compiler.primitives import ArgumentReader, compiled
+from smallops.compiler.structs import Float32, Inline, Object, Pointer, PointerTo, Struct, Trailing
 from smallops.native.abi.libtorch import MAX_RANK, TensorImpl
-from smallops.native.compiler import code_cache
-from smallops.native.compiler.primitives import ArgumentReader, compiled
-from smallops.native.compiler.structs import Float32, Inline, Object, Pointer, PointerTo, Struct, Trailing
 
 MAX_SLOTS = 1024
 MAX_ARGUMENT_SLOTS = 256

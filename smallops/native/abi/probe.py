@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad, profiler
 
+from smallops.compiler.primitives import External
+from smallops.compiler.structs import WORD
 from smallops.native.abi import cpython, libtorch, vectorcalls
 from smallops.native.abi.cpython import (
     NumpyScalar,
@@ -56,8 +58,6 @@ from smallops.native.abi.search import (
     zeros,
 )
 from smallops.native.abi.state import ARRAY_DTYPES, STATE
-from smallops.native.compiler.primitives import External
-from smallops.native.compiler.structs import WORD
 
 # The dtypes that have kernels, with the NumPy dtypes by which native code knows them.
 DTYPES: dict[torch.dtype, np.dtype[Any]] = {

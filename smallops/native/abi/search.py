@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from smallops.native.compiler.structs import WORD
+from smallops.compiler.structs import WORD
 
 
 class ProbeError(Exception):

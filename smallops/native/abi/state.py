@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
 
 DTYPE_CODES = 256
 ARRAY_DTYPES = 24  # NumPy's own numbers for its dtypes are below this

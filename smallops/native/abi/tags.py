@@ -6,7 +6,7 @@ after it, and then the size and stride of each dimension of each tensor.
 
 from typing import NamedTuple
 
-from smallops.native.compiler.primitives import compiled
+from smallops.compiler.primitives import compiled
 
 HEADER_LENGTH = 3  # the function's identity, the epoch, and the thread's tag
 

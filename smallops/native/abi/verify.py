@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.compiler.primitives import External
 from smallops.native.abi import cpython, libtorch
 from smallops.native.abi.cpython import (
     ALIGNED,
@@ -32,7 +33,6 @@ from smallops.native.abi.libtorch import PyTensor, StorageImpl, ThreadState
 from smallops.native.abi.probe import DTYPE_CODES, holds_included_keys
 from smallops.native.abi.search import byte_at, expect, is_readable, zeros
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import External
 
 
 def verify(functions: dict[External, int]) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from smallops.compiler.primitives import External, external
+from smallops.compiler.structs import WORD, Object, Pointer, Struct, UInt8, UInt32, keep_forever
 from smallops.native.abi.autograd_probe import saved_address
 from smallops.native.abi.libtorch import MAX_META_BYTES, SYMBOLS, TensorImpl, ThreadState, thread_state
 from smallops.native.abi.probe import symbol_address
 from smallops.native.abi.search import byte_at, expect, first, is_readable, offset_of, word_at, zeros
-from smallops.native.compiler.primitives import External, external
-from smallops.native.compiler.structs import WORD, Object, Pointer, Struct, UInt8, UInt32, keep_forever
 
 
 class ViewMeta(Struct):

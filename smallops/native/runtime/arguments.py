@@ -5,6 +5,8 @@ These are the guards, and they are allow-lists.
 
 import numpy as np
 
+from smallops.compiler.primitives import out_of_line, scalar_loops, to_bits
+from smallops.compiler.structs import Object, Pointer
 from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import (
     NumpyScalar,
@@ -22,8 +24,6 @@ from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.abi.plan import MAX_ARGUMENT_SLOTS, Frame, Slot
 from smallops.native.abi.state import ARRAY_DTYPES, STATE
 from smallops.native.abi.tags import tag
-from smallops.native.compiler.primitives import out_of_line, scalar_loops, to_bits
-from smallops.native.compiler.structs import Object, Pointer
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 LAST_PARAMETER = 62  # later positions share its bit of `Function.number_parameters`

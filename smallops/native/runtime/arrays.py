@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
+from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, tags
 from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import Slot
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.runtime.arguments import read_tensor
 from smallops.native.runtime.hashing import mix
 from smallops.native.runtime.signature import is_tensor, read_thread

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
+from smallops.compiler.primitives import out_of_line, scalar_loops
+from smallops.compiler.structs import WORD, Inline, Pointer, Struct, UInt8
 from smallops.native.abi.plan import Frame
-from smallops.native.compiler.primitives import out_of_line, scalar_loops
-from smallops.native.compiler.structs import WORD, Inline, Pointer, Struct, UInt8
 from smallops.native.runtime import journal
 
 

@@ -1,7 +1,7 @@
 """What `accelerate` puts in the `vectorcall` field of torch's functions."""
 
+from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
-from smallops.native.compiler.structs import Object, Pointer, Struct
 from smallops.native.runtime.loans import call_unheard
 
 

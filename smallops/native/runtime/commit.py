@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
+from smallops.compiler.primitives import on_stack, scalar_loops
+from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.abi import cpython
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame
-from smallops.native.compiler.primitives import on_stack, scalar_loops
-from smallops.native.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.runtime import guards, journal, replay, steps
 
 NOTHING, ANYTHING = 0, -1  # in place of a slot

@@ -6,7 +6,7 @@ operands are affected, wherever an intermediate is tiny.
 
 import struct
 
-from smallops.native.compiler.structs import Struct
+from smallops.compiler.structs import Struct
 
 
 class Sample(Struct):

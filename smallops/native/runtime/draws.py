@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from smallops.compiler.primitives import FloatFunction, out_of_line
+from smallops.compiler.structs import Object, Pointer
 from smallops.native.abi.generators import STATE_WORDS, GeneratorImpl, PyGenerator, try_to_lock, unlock
 from smallops.native.abi.plan import DECLINED, DONE, Frame
-from smallops.native.compiler.primitives import FloatFunction, out_of_line
-from smallops.native.compiler.structs import Object, Pointer
 
 SINGLES, DOUBLES, NORMALS, INTEGERS, PERMUTATION = range(5)  # the first two are uniform from 0 to 1
 MAX_NORMALS = 15  # torch draws more than these with vector approximations of its own

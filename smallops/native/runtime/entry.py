@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from smallops.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
 from smallops.native.abi.function import SIGHTINGS, SIZES_TO_GENERALIZE, UNTIL_PLANNED, Account, Function
@@ -23,8 +25,6 @@ from smallops.native.abi.plan import (
 )
 from smallops.native.abi.state import BUCKET_BITS, STATE
 from smallops.native.abi.tags import EVER_CHANGING, NEEDS_GRAD, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
-from smallops.native.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.runtime import journal, pool, scratch
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.hashing import mix, top_bits

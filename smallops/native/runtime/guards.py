@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any
 
+from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
+from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import NumpyScalar, PyArray, PyBytes, PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.plan import DONE, FAILED, MAX_SLOTS, STALE, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
-from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.runtime import steps
 
 # What a guard looks at in its holder.

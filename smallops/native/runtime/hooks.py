@@ -1,11 +1,11 @@
 """What `accelerate` puts in the `vectorcall` field of a Python function that is a hot method of some object."""
 
+from smallops.compiler.primitives import call_address, on_stack, out_of_line
+from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyObject, hold, release
 from smallops.native.abi.function import place_in_object
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import call_address, on_stack, out_of_line
-from smallops.native.compiler.structs import Object, Pointer, Struct
 from smallops.native.runtime.entry import CallbackArguments
 from smallops.native.runtime.loans import call_unheard
 from smallops.native.runtime.signature import is_debugged, read_thread

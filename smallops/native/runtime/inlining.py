@@ -5,10 +5,10 @@ Python 3.11 runs `obj.method(x)` within its own loop, unless the lookup gives so
 
 import dis
 
+from smallops.compiler.primitives import call_address, out_of_line
+from smallops.compiler.structs import Object, Pointer, Struct, UInt8
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyBytes, PyObject, release
-from smallops.native.compiler.primitives import call_address, out_of_line
-from smallops.native.compiler.structs import Object, Pointer, Struct, UInt8
 from smallops.native.runtime.hooks import hook_of, method_for
 from smallops.native.runtime.signature import is_debugged
 

@@ -3,10 +3,10 @@
 The entries lie in scratch memory, each with a link to the one before.
 """
 
+from smallops.compiler.primitives import call_address, out_of_line
+from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.plan import DECLINED, DONE, Frame, PackedPlan, Write
-from smallops.native.compiler.primitives import call_address, out_of_line
-from smallops.native.compiler.structs import Object, Pointer, Struct
 from smallops.native.runtime.steps import move_versions
 
 

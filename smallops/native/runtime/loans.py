@@ -1,9 +1,9 @@
 """Lends a thread levels of recursion while smallops' own Python runs, so that the program keeps all of its own."""
 
+from smallops.compiler.primitives import call_address
+from smallops.compiler.structs import Object, Pointer
 from smallops.native.abi import cpython
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import call_address
-from smallops.native.compiler.structs import Object, Pointer
 
 LOAN = 300  # levels; importing the compiler or compiling a kernel takes the most
 _AMPLE = 1 << 30  # a limit above this needs no loan, and might overflow

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.generators import (
     MAX_STREAM_WORDS,
@@ -12,7 +13,6 @@ from smallops.native.abi.generators import (
     unlock,
 )
 from smallops.native.abi.plan import DECLINED, STALE, Frame
-from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.runtime import journal
 
 

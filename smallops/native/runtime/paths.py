@@ -3,9 +3,9 @@
 A *turn* is a number that stands for all of a path up to and including one of its checks.
 """
 
+from smallops.compiler.structs import Pointer
 from smallops.native.abi.plan import DONE, STALE, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.structs import Pointer
 
 
 def skip_if_wrong(frame: Frame, turns: Pointer[int], count: int) -> int:

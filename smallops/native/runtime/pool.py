@@ -10,13 +10,13 @@ The GIL guards all of this.
 
 from typing import Annotated
 
+from smallops.compiler.primitives import call_address, copy_bytes, out_of_line, same_bytes, scalar_loops
+from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch
 from smallops.native.abi.cpython import PyObject
 from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_META_BYTES, PyTensor, TensorImpl
 from smallops.native.abi.plan import Frame, Result
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import call_address, copy_bytes, out_of_line, same_bytes, scalar_loops
-from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.runtime.hashing import mix, top_bits
 
 CAPACITY = 4096  # results

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any
 
+from smallops.compiler.primitives import out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Object, Pointer, Struct, UInt8
 from smallops.native.abi import cpython, tags
 from smallops.native.abi.cpython import PyList, PyObject, PyTuple, hold
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, PackedPlan, Slot
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, UInt8
 from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
 from smallops.native.runtime.resizing import resize

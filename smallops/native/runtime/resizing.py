@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
+from smallops.compiler.primitives import out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Pointer, Struct
 from smallops.native.abi.plan import PackedPlan
-from smallops.native.compiler.primitives import out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Pointer, Struct
 
 
 class Words(Struct):

@@ -4,10 +4,10 @@ The largest block is kept for the next call, until a full collection. `malloc` w
 system, and the page faults of a new one can take longer than the plan.
 """
 
+from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.plan import CACHE_LINE
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.structs import Object, Pointer, Struct
 
 
 class Block(Struct):

@@ -3,14 +3,14 @@
 No Python code runs here, so what is read stays true until the plan has run.
 """
 
+from smallops.compiler.primitives import call_address, scalar_loops
+from smallops.compiler.structs import Object, Pointer
 from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import call_address, scalar_loops
-from smallops.native.compiler.structs import Object, Pointer
 from smallops.native.runtime.arguments import find_word, read_other, read_tensor
 from smallops.native.runtime.denormals import flushes_denormals
 

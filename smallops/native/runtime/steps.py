@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from smallops.compiler.primitives import copy_bytes, scalar_loops
+from smallops.compiler.structs import WORD, Object, Pointer
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, PackedPlan, Result, Slot, Write
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import copy_bytes, scalar_loops
-from smallops.native.compiler.structs import WORD, Object, Pointer
 from smallops.native.runtime import loans, pool
 from smallops.native.runtime.arguments import locate
 

@@ -1,10 +1,10 @@
 """What `accelerate` puts in the slots of `tensor[index]` and `tensor[index] = value`."""
 
+from smallops.compiler.primitives import call_address, on_stack
+from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import call_address, on_stack
-from smallops.native.compiler.structs import Object, Pointer, Struct
 from smallops.native.runtime import loans
 from smallops.native.runtime.entry import CallbackArguments
 

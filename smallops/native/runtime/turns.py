@@ -1,9 +1,9 @@
 """Hands the GIL to a thread that waits for it. torch lets go of it in every op, and a plan never does."""
 
+from smallops.compiler.primitives import call_address, on_stack, out_of_line
+from smallops.compiler.structs import Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.gil import GIL
-from smallops.native.compiler.primitives import call_address, on_stack, out_of_line
-from smallops.native.compiler.structs import Struct
 
 _MIN_TURN = 100_000  # nanoseconds; with shorter turns, busy threads would spend their time on switching
 _MAX_WAIT = 1_000_000  # for the other thread to wake

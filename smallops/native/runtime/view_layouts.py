@@ -5,13 +5,13 @@ Each rule returns False for whatever it does not know, errors included, and torc
 
 from typing import Annotated
 
+from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import NumpyScalar, PyList, PyObject, PySlice, PyTuple
 from smallops.native.abi.libtorch import MAX_RANK, TensorImpl
 from smallops.native.abi.state import STATE
 from smallops.native.abi.views import VIEW_FACTS
-from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 
 # The rules. Those from `VIEW` on also take their integers as one sequence.
 INDEX, DETACH, FLATTEN, UNSQUEEZE, SQUEEZE, TRANSPOSE, T, VIEW, PERMUTE, EXPAND = range(10)

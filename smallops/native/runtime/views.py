@@ -7,14 +7,7 @@ autograd's record of its base. An *alias*, as `detach` gives, has none.
 
 from typing import Annotated
 
-from smallops.native.abi import cpython, finalizers, libtorch, tags
-from smallops.native.abi.cpython import PyObject, PyTuple
-from smallops.native.abi.function import Function
-from smallops.native.abi.libtorch import PyTensor, TensorImpl
-from smallops.native.abi.plan import Slot
-from smallops.native.abi.state import STATE
-from smallops.native.abi.views import VIEW_FACTS, Counted, ViewMeta, copy_handle, set_layout
-from smallops.native.compiler.primitives import (
+from smallops.compiler.primitives import (
     add_atomically,
     call_address,
     copy_bytes,
@@ -23,7 +16,14 @@ from smallops.native.compiler.primitives import (
     same_bytes,
     scalar_loops,
 )
-from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
+from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
+from smallops.native.abi import cpython, finalizers, libtorch, tags
+from smallops.native.abi.cpython import PyObject, PyTuple
+from smallops.native.abi.function import Function
+from smallops.native.abi.libtorch import PyTensor, TensorImpl
+from smallops.native.abi.plan import Slot
+from smallops.native.abi.state import STATE
+from smallops.native.abi.views import VIEW_FACTS, Counted, ViewMeta, copy_handle, set_layout
 from smallops.native.runtime import pool
 from smallops.native.runtime.arguments import read_tensor
 from smallops.native.runtime.pool import POOL, Record

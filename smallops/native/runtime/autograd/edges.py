@@ -5,10 +5,10 @@ How a node's owners are counted differs between releases of torch. So torch itse
 
 from typing import Annotated
 
+from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi.autograd import FACTS, AutogradMeta, Edge, Node, gradient_edge, set_gradient_edge
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
-from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 
 
 class Tensor(Struct):

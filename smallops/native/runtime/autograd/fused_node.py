@@ -5,6 +5,8 @@ A fused node is one of torch's Python nodes, filled in here as `Function.apply` 
 
 from typing import Annotated, Any
 
+from smallops.compiler.primitives import out_of_line, scalar_loops
+from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.abi import cpython
 from smallops.native.abi.autograd import (
     FACTS,
@@ -28,8 +30,6 @@ from smallops.native.abi.cpython import PyBytes, PyTuple
 from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import out_of_line, scalar_loops
-from smallops.native.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.runtime.autograd.edges import borrowed, construct_edge, drop_edge, edge_at, edge_count, set_history
 from smallops.native.runtime.guards import Word
 from smallops.native.runtime.replay import Binding

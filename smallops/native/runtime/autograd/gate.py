@@ -1,7 +1,7 @@
 """What takes the place of the C function through which Python starts every backward pass."""
 
+from smallops.compiler.structs import Object, Struct
 from smallops.native.abi import cpython
-from smallops.native.compiler.structs import Object, Struct
 
 
 class Gate(Struct):

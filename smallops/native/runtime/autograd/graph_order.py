@@ -5,9 +5,9 @@ A *port* is one input of one node, where a gradient is summed. The ports of a gr
 
 from typing import Annotated
 
+from smallops.compiler.primitives import call_address, out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi.autograd import FACTS, Edge, Node
-from smallops.native.compiler.primitives import call_address, out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.hashing import mix, top_bits
 

@@ -6,6 +6,8 @@ pass fails part of the way, or if adding to a `.grad` changes what a later node 
 
 from typing import Annotated
 
+from smallops.compiler.primitives import out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Object, Pointer, Struct, Trailing
 from smallops.native.abi import cpython
 from smallops.native.abi.autograd import (
     FACTS,
@@ -21,13 +23,11 @@ from smallops.native.abi.autograd import (
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import out_of_line, scalar_loops
-from smallops.native.compiler.structs import Inline, Object, Pointer, Struct, Trailing
 from smallops.native.runtime.autograd import graph_order
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import context_of, is_up_to_date, region_of
 from smallops.native.runtime.autograd.graph_order import MAX_NODES, ORDER, Visit
-from smallops.native.runtime.autograd.hooks import node_has_hooks, tensor_has_hooks
+from smallops.native.runtime.autograd.node_hooks import node_has_hooks, tensor_has_hooks
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.replay import has_form
 from smallops.native.runtime.signature import is_tensor, read_thread

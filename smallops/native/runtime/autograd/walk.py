@@ -8,6 +8,8 @@ They come last, followed by their count.
 
 from typing import Annotated
 
+from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
+from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, libtorch
 from smallops.native.abi.autograd import (
     FACTS,
@@ -23,8 +25,6 @@ from smallops.native.abi.autograd import (
 from smallops.native.abi.cpython import PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.state import STATE
-from smallops.native.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
-from smallops.native.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.runtime.autograd import graph_order, survey
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import region_of

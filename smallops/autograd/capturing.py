@@ -1,0 +1,160 @@
+"""Makes a graph of a segment, by calling torch's own nodes within the mode that `fuse` records with."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from smallops.autograd.cpp import Node
+from smallops.autograd.history import Region, StandIn
+from smallops.autograd.rebuilding import Kept
+from smallops.autograd.watching import Watcher
+from smallops.autograd.wiring import Gradients, Wiring, call_torchs
+from smallops.capture.arguments import Arguments
+from smallops.capture.generalizing import Generalizer
+from smallops.capture.node_builder import MAX_NODES
+from smallops.capture.recorder import Recorder, Settings
+from smallops.capture.transcript import Transcript, transcribe
+from smallops.dispatch.active_recording import THREAD
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.trees import leaves, tensors_in
+from smallops.dispatch.values import version_of
+from smallops.graph.ir import Container, Form, Graph, Layout, Output, Root, View, copy_of
+from smallops.observer.mode_stacks import DISPATCH_MODES
+from smallops.observer.variables import History
+
+
+class CoincidenceError(UnrecordableError):
+    """A size that changes could not be told from another that happens to equal it."""
+
+
+def record(
+    wiring: Wiring, nodes: Sequence[Node], arguments: Arguments, sizes: Sequence[Any] = (), skipped: int = 0
+) -> tuple[Graph, Transcript | None]:
+    """Return a graph each of whose results is a dense tensor of its own. Call it `in_clean_thread`.
+
+    If the arguments' signature has `Size`s, so has the graph, and it comes with a transcript. The nodes then have
+    some `sizes`. The first few arguments may be `skipped`.
+    """
+    if arguments.obstacle:
+        raise UnrecordableError(arguments.obstacle.code, arguments.obstacle.reason)
+    # It works on copies, since tensors that share memory now may not at the next call.
+    originals = arguments.tensors
+    copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
+    arguments.tensors, arguments.replaceable = copies, {}
+    recorder = Recorder(arguments, History(), Settings(MAX_NODES, is_strict=True), Watcher)
+    numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
+    caller = _Caller(recorder, {id(copies[slot]): each for slot, each in originals.items()})
+    recorder.nodes.sizes.expect(sizes)
+    try:
+        THREAD.recorder = recorder.splicer
+        DISPATCH_MODES.push(recorder.dispatch_mode)
+        with torch.no_grad():
+            args = list((arguments.objects | copies | numbers).values())[skipped:]
+            results = wiring.pull_back(nodes, args, caller.call)
+        if obstacle := recorder.status.obstacle:
+            raise UnrecordableError(obstacle.code, obstacle.reason)
+        if any(node.has_effects or node.tells_python for node in recorder.nodes.listed):
+            raise UnrecordableError(Code.GRADIENT, "it depends on values or has effects")
+        return _graph(recorder, results)
+    finally:
+        DISPATCH_MODES.remove(recorder.dispatch_mode)
+        THREAD.recorder = None
+        recorder.let_go()
+
+
+def _graph(recorder: Recorder, gradients: Gradients) -> tuple[Graph, Transcript | None]:
+    views = tuple(None if each is None else recorder.tracker.view(each) for each in gradients)
+    graph = Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes.listed), views)
+    if not (sizes := recorder.nodes.sizes).domain:
+        return _with_own_results(graph), None
+    try:
+        graph = _with_own_results(Generalizer(sizes, graph.arithmetic).graph(graph))
+    except UnrecordableError as error:
+        raise CoincidenceError(*error.obstacle[:2]) if sizes.has_coincidence else error from None
+    return graph, transcribe(graph, recorder.state)
+
+
+class _Caller:
+    """Calls torch's nodes. A node brings its own saved tensors, but its ops get the copies of those."""
+
+    def __init__(self, recorder: Recorder, originals: dict[int, Tensor]) -> None:
+        self._nodes = recorder.nodes
+        self._mode = recorder.dispatch_mode
+        self._autograd = recorder.autograd
+        self._originals = originals
+        self._saved: list[tuple[Tensor, Tensor]] = []
+
+    def call(self, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
+        mode, tape = self._mode, self._nodes.tape
+        if hasattr(type(node), "torchs_nodes"):
+            with self._nodes.unwatched, torch.enable_grad():
+                # Some formulas ask a saved tensor whether it needs grad.
+                kept = [each.detach().requires_grad_(self._originals[id(each)].requires_grad) for each in saved]
+                wiring, nodes = node.torchs_nodes([Kept(each, version_of(each)) for each in kept])
+            self._declare_sizes(node.region, saved)
+            return wiring.pull_back(nodes, gradients, self.call)
+        self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
+        mode.operand_for = self._copy_for if self._saved else None
+        mode.numbers, mode.matches = list(filter(tape.is_symbolic, saved)), []
+        self._autograd.calling = self._nodes.sizes.calling = node
+        try:
+            return call_torchs(node, gradients)
+        finally:
+            tape.pin(mode.numbers if not mode.matches else ())
+            mode.operand_for = None
+            mode.numbers = []
+            self._autograd.calling = self._nodes.sizes.calling = None
+
+    def _declare_sizes(self, region: Any, kept: list[Tensor]) -> None:
+        """Say how the sizes within a fused node follow the one that changes, if its own recording has followed that."""
+        sizes = self._nodes.sizes
+        if (
+            not (domain := sizes.domain)
+            or region.size != domain.recorded_size
+            or region.general.values != domain.values
+        ):
+            return
+        outline: Region = region.outline.with_sizes(lambda each: domain.tabulated(each.table))
+        roots = dict(zip(outline.kept, map(self._nodes.tracker.root, kept), strict=True))
+        for recipe in outline.nodes[: outline.length]:
+            forms = (each for each in leaves((recipe.args, recipe.results)) if type(each) in (StandIn, Form))
+            shapes = [cast(Form, each).layout.shape for each in forms]
+            sizes.expect(size for shape in shapes for size in (*shape, math.prod(shape)))
+            for view in (each.view for each in recipe.saved if each and each.view):
+                sizes.declare(view, roots[view.root])
+
+    def _copy_for(self, value: object) -> object:
+        """A node unpacks its input as the very tensor, but its result as another on the same memory."""
+        if not isinstance(value, Tensor):
+            return value
+        found = [copy for original, copy in self._saved if original._cdata == value._cdata]
+        found = found or [copy for original, copy in self._saved if _memory_of(original) == _memory_of(value)]
+        if len(found) > 1:
+            raise UnrecordableError(Code.GRADIENT, "a node has saved one piece of memory twice")
+        return found[0] if found else value
+
+
+def _memory_of(tensor: Tensor) -> object:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), Layout.of(tensor)
+
+
+def _with_own_results(graph: Graph) -> Graph:
+    """Given one whose result is a tuple of views, add any copies that they need."""
+    nodes = list(graph.nodes)
+    unused = {root for node in nodes for root in node.makes}
+    by_torch = {root for node in nodes if node.left_to_torch for root in node.makes}
+
+    def own(view: View) -> Output:
+        root, layout = view.root, Layout.dense(view.dtype, view.layout.shape)
+        has_all = view.layout.is_dense and layout.extent == root.layout.extent
+        if not has_all or root not in unused or (root in by_torch and root.layout != layout):
+            nodes.append(copy_of(view, root := Root(layout)))
+        unused.discard(root)
+        return replace(Output.whole(root), view=View(root, layout, 0))
+
+    outputs = tuple(each and own(each) for each in cast(tuple[View | None, ...], graph.result))
+    return replace(graph, nodes=tuple(nodes), result=Container((None,) * len(outputs), outputs))

@@ -1,0 +1,283 @@
+"""The node that a replay gives its results, and how it gives way to torch's own."""
+
+import array
+import ctypes
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smallops.autograd import cpp, under_way
+from smallops.autograd.cpp import Node
+from smallops.autograd.history import Region
+from smallops.autograd.many_sizes import GeneralSegment
+from smallops.autograd.rebuilding import Kept, rebuild
+from smallops.autograd.segments import Segment
+from smallops.autograd.wiring import Gradients, Wiring, call_torchs
+from smallops.compiler.structs import joined, keep_forever
+from smallops.dispatch import checking, decisions
+from smallops.dispatch.decisions import Decision
+from smallops.dispatch.function import unseen_by_dynamo, untraced
+from smallops.dispatch.sizes import Domain, Table
+from smallops.graph.lowering.prologue import binding
+from smallops.native import startup
+from smallops.native.abi.autograd import FACTS, PyFunction
+from smallops.native.abi.autograd_probe import FunctionBase
+from smallops.native.abi.search import offset_of
+from smallops.native.runtime.autograd.fused_node import Credit, PackedRegion
+
+# Making torch's nodes after the fact takes about as long as this many replays save.
+_PRICE = 16
+_FIRST_CREDIT = 16 * _PRICE
+_MAX_CREDIT = 4096 * _PRICE
+
+_BY_TORCH = Decision("torch", "more than a plain backward pass is asked of it, or its gradient has no plan")
+
+_HAS_NAMES = hasattr(Tensor, "rename")
+_identities = itertools.count()
+_saved_tensors = FunctionBase.saved_tensors.__get__
+
+ACCOUNTS: "set[weakref.ref[Account]]" = set()  # while there is none, there is no fused node
+
+
+class Account:
+    """Whether the fused nodes of one recording pay. `on_loss` is called when they no longer do.
+
+    Attributes:
+        engine: Outside `accelerate`, it makes the passes through those nodes. So its plans start afresh with them.
+    """
+
+    def __init__(self, name: str, on_loss: Callable[[], None]) -> None:
+        self.name, self.on_loss = f"{name}.backward", on_loss
+        self._memory = ctypes.c_int64(_FIRST_CREDIT)
+        self.credit = Credit(ctypes.addressof(self._memory))
+        self.engine: Any = None
+        ACCOUNTS.add(weakref.ref(self, ACCOUNTS.discard))
+
+    def restart(self) -> None:
+        self.credit.balance = _FIRST_CREDIT
+
+    def charge(self) -> None:
+        """Count a node that has had to make torch's."""
+        decisions.record(self.name, _BY_TORCH)
+        self.credit.balance = min(self.credit.balance, _MAX_CREDIT) - _PRICE
+        if self.credit.balance < 0:
+            self.on_loss()
+
+
+class FusedRegion(bytes):
+    """A `PackedRegion`, with what Python needs to know of it.
+
+    Attributes:
+        outline: Its description, which may have `Size`s.
+        size: The one that those follow, or else zero.
+        general: Has its plans for all sizes.
+        results: Tensors with the forms of the head's.
+    """
+
+    outline: Region
+    size: int
+    account: Account
+    results: tuple[Tensor, ...]
+    general: GeneralSegment | None
+    _segment: Segment | None = None
+
+    @functools.cached_property
+    def description(self) -> Region:
+        return self.outline.at_size(self.size) if self.size else self.outline
+
+    def pull_back(self, node: Node, args: Sequence[Any]) -> tuple[Gradients | None, str]:
+        """Make the backward pass of one of its nodes alone, if a plan can. Return what a profile says of that too."""
+        if general := self.general:
+            replay = general.replay_at(self.size)
+            if (results := replay(*args)) is None and not self._segment:
+                general.learn(self.size, Wiring.of_fused(node, self.outline), [node], args)
+                results = replay(*args)
+            if results is not None:
+                return results, general.reason
+            if general.is_hopeless:  # a plan for each size would cost more than the replays save
+                self.account.on_loss()
+        segment = self._segment = self._segment or Segment(Wiring.of_fused(node, self.outline))
+        return segment.replay_or_learn([node], args), segment.reason
+
+
+class Regions(dict[int, FusedRegion]):
+    """One region of a recording, at each size at which it has been replayed. Without a `domain`, that is zero."""
+
+    def __init__(self, outline: Region, kept_count: int, account: Account, domain: Domain | None) -> None:
+        self._outline, self._account = outline, account
+        tables: dict[int, Table] = {}
+        if domain:
+            outline.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
+        self._general = GeneralSegment(domain.values, list(tables.values())) if domain else None
+        self._fields = {
+            "identity": next(_identities),
+            "is_sound": outline.is_sound,
+            "rank": outline.nodes[0].rank,
+            "node_count": len(outline.nodes),
+            "credit": account.credit.address,
+            "edge_count": outline.edge_count,
+            "kept_count": kept_count,
+            "operand_count": len(outline.kept),
+        }
+
+    def __missing__(self, size: int) -> FusedRegion:
+        forms = self._outline._replace(nodes=()).at_size(size) if size else self._outline
+        with torch.inference_mode(False):
+            results = tuple(each._replace(strides=(0,) * len(each.shape)).new_tensor() for each in forms.results)
+        kept = joined(binding(root.layout) for root in forms.kept)
+        region = FusedRegion(
+            array.array("q", PackedRegion.pack(**self._fields, size=size, results=id(results), forms=kept))
+        )
+        region.outline = self._outline
+        region.size = size
+        region.account = self._account
+        region.results = results
+        region.general = self._general
+        return self.setdefault(size, region)
+
+
+class Identity(torch.autograd.Function):
+    """Makes a `FusedBackward` that passes its gradients on. The last argument has tensors like its results."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach() for each in args[-1])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *gradients, None
+
+
+def _forwarded(name: str) -> Any:
+    return property(lambda node: getattr(node.head(), name))
+
+
+class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
+    """Stands for a region of torch's nodes, and runs their backward pass as a plan.
+
+    If anything else is asked of it, it *expands*: it makes those nodes, and from then on only passes its gradients to
+    the first. The program's tensors and hooks stay with this node.
+    """
+
+    __slots__ = ("account", "region")
+    region: FusedRegion  # until it has expanded
+    account: Account  # from then on
+
+    @property
+    def is_fused(self) -> bool:
+        return hasattr(self, "region")
+
+    @unseen_by_dynamo
+    def apply(self, *gradients: Tensor | None) -> Gradients:
+        if not self.is_fused:
+            return *gradients, None
+        return *untraced(self.pull_back, gradients, _saved_tensors(self)[: len(self.region.outline.kept)]), None
+
+    def pull_back(self, gradients: Gradients, kept: Sequence[Tensor]) -> Gradients:
+        """Return the gradient for each edge."""
+        region, args = self.region, (*gradients, *kept)
+        results, reason = (None, "") if torch.is_grad_enabled() else _with_names(region.pull_back, self, args)
+        if results is None:
+            region.account.charge()
+            return self._by_torch(gradients)
+        if decisions.tallies:
+            decisions.record(region.account.name, Decision("numba", reason))
+        if startup.mode().checks:
+            checking.compare_gradients(region.account.name, results, functools.partial(self._by_torch, gradients))
+        return results
+
+    def torchs_nodes(self, kept: Sequence[Kept] | None) -> tuple[Wiring, list[Node]]:
+        description = self.region.description
+        nodes = rebuild(description, self, kept)
+        return Wiring.of_region(description, nodes), nodes
+
+    def _kept(self) -> list[Kept] | None:
+        if PyFunction(id(self)).is_freed:
+            return None
+        return [Kept(cpp.tensor_in(slot), slot.version, slot.was_leaf) for slot in cpp.all_slots_of(self)]  # type: ignore[arg-type]
+
+    def _by_torch(self, gradients: Gradients) -> Gradients:
+        """It is too late to expand, so call torch's nodes from here. In this thread's pass they would skip work."""
+        makes_graph = torch.is_grad_enabled()
+
+        def pull_back() -> Gradients:
+            wiring, nodes = self.torchs_nodes(self._kept())
+            with torch.set_grad_enabled(makes_graph):
+                return wiring.pull_back(nodes, gradients, call_torchs)
+
+        return cpp.in_clean_thread(pull_back)
+
+    # Whatever looks beyond the node gets what torch's has.
+
+    def head(self) -> Node:
+        expand([self])
+        return cpp.edges_of(self)[0][0]
+
+    next_functions = _forwarded("next_functions")
+    register_hook = _forwarded("register_hook")
+    saved_tensors: Any = ()  # what it keeps is not the program's to see
+    _raw_saved_tensors: Any = ()
+
+    def __call__(self, *gradients: Tensor | None) -> Any:
+        return self.head()(*gradients)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith(("_saved_", "_raw_saved_")):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        return getattr(self.head(), name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.head())
+
+
+Identity._backward_cls = FusedBackward
+
+
+def expand(nodes: Iterable[FusedBackward]) -> None:
+    """Put torch's own nodes behind some fused ones."""
+
+    def passing_to_torchs(node: FusedBackward) -> Tensor:
+        region = node.region
+        torchs = rebuild(region.description, node, node._kept())
+        results = [cpp.with_history(each, (torchs[0], place)) for place, each in enumerate(region.results)]
+        return Identity.apply(*results, results)[0]
+
+    with under_way.LOCK:
+        if not (nodes := [each for each in nodes if each.is_fused]):
+            return
+        under_way.wait_until_unused(nodes)
+        for node, model in zip(nodes, cpp.in_clean_thread(lambda: list(map(passing_to_torchs, nodes))), strict=True):
+            cpp.swap_nodes(node, model.grad_fn)
+            node.account = node.region.account  # so that the gate still looks
+            del node.region
+    for node in nodes:
+        node.account.charge()
+
+
+@functools.cache
+def register_class() -> None:
+    """Tell native code of the class, and of where its instances have their region."""
+    blank = FusedBackward()
+    blank.region = marker = FusedRegion()
+    offset = offset_of("a fused node's region", id(marker), id(blank), FusedBackward.__basicsize__)
+    PyFunction.place(region=offset)
+    FACTS.fused_class = keep_forever(FusedBackward)
+
+
+def _with_names(function: Callable[..., Any], *args: object) -> Any:
+    """Where torch has named tensors, it turns them off within a node. The entry would take that for a mode."""
+    if not _HAS_NAMES:
+        return function(*args)
+    key = torch._C._dispatch_key_parse("Named")
+    was_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    try:
+        return function(*args)
+    finally:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, was_excluded)

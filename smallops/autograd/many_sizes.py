@@ -1,0 +1,116 @@
+"""Backward plans that serve a stretch of a graph at many sizes."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from smallops.autograd import capturing, cpp
+from smallops.autograd.cpp import Node
+from smallops.autograd.segments import MAX_PLANS, NO_PLAN, Lesson, Plans
+from smallops.autograd.wiring import Gradients, Wiring
+from smallops.capture.arguments import Arguments
+from smallops.capture.transcript import Transcript
+from smallops.dispatch.function import AS_WRITTEN, Handle
+from smallops.dispatch.patterns import Pattern
+from smallops.dispatch.signature import layout_places
+from smallops.dispatch.sizes import Domain, Table
+from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
+
+_FAILURES, _COINCIDENCES = 3, 8  # after which it gives up
+
+
+class Step(enum.Enum):
+    """What a call has done towards a plan."""
+
+    NOTED = enum.auto()
+    RECORDED = enum.auto()
+
+
+@dataclasses.dataclass
+class _Progress:
+    """How far the calls of one kind have come towards a plan: the latest one, and what recording that gave."""
+
+    size: int
+    signature: list[int]
+    pattern: Pattern | None = None
+    transcript: Transcript | None = None
+
+
+class GeneralSegment(Plans):
+    """Its first argument is a tensor whose length is the size, since the others need not show that.
+
+    A kind of call gets its plan at the third size: two show how its signature follows the size, and two recordings
+    at different sizes must agree.
+    """
+
+    def __init__(self, values: range, known: Sequence[Table], sizes: Pattern | None = None) -> None:
+        """`known` are the tables that its nodes are known to have, and `sizes` those in their keys."""
+        super().__init__()
+        self.values, self.known, self._sizes = values, known, sizes
+        self._progress: dict[tuple[int, ...], _Progress] = {}
+        self._failures = self._coincidences = 0
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._failures >= _FAILURES or self._coincidences >= _COINCIDENCES or len(self.plans) >= MAX_PLANS
+
+    def replay_at(self, size: int) -> Callable[..., Gradients | None]:
+        return functools.partial(self.quiet, _of_length(size))
+
+    def learn(self, size: int, wiring: Wiring, nodes: Sequence[Node], args: Iterable[Any]) -> Step | None:
+        """Take a step towards a plan for a call that none fits, if there is one to take."""
+        step = None if self.is_hopeless else Lesson(self, wiring, nodes)(_of_length(size), *args)
+        return step if isinstance(step, Step) else None
+
+    def on_miss(self, frame: Frame, caller: Handle) -> object:
+        return self._advance(caller, Arguments(frame)) if isinstance(caller, Lesson) else AS_WRITTEN
+
+    def _advance(self, lesson: Lesson, arguments: Arguments) -> Step | None:
+        signature, size = arguments.signature, len(arguments.tensors[FIRST_ARGUMENT])
+        kind = tuple(signature[: layout_places(signature)[FIRST_ARGUMENT].start])
+        earlier, now = self._progress.get(kind), _Progress(size, signature)
+        if earlier and earlier.size == size:
+            return None
+        self._progress[kind] = now
+        if not earlier:
+            return Step.NOTED
+        is_confirming = earlier.pattern is not None and earlier.pattern.fits(size, signature)
+        samples = {earlier.size: earlier.signature, size: signature}
+        pattern = earlier.pattern if is_confirming else Pattern.through(self.values, self.known, samples)
+        self._failures += pattern is None or (earlier.pattern is not None and not is_confirming)
+        if not pattern:
+            return Step.NOTED
+        now.pattern = pattern
+        cpp.in_clean_thread(lambda: self._record(lesson, arguments, now, earlier if is_confirming else None))
+        return Step.RECORDED
+
+    def _record(self, lesson: Lesson, arguments: Arguments, now: _Progress, earlier: _Progress | None) -> None:
+        assert now.pattern
+        domain = Domain(self.values, now.size)
+        arguments.signature = now.pattern.within(domain)
+        try:
+            sizes = self._sizes.within(domain) if self._sizes else []
+            graph, now.transcript = capturing.record(lesson.wiring, lesson.nodes, arguments, sizes, skipped=1)
+            if not (earlier and earlier.transcript):
+                return
+            if earlier.transcript != now.transcript:
+                self._failures += 1
+                return
+            domain.confirm(earlier.size)
+            self.plans.insert(0, self.plan_of(graph, arguments, domain))
+            domain.is_closed = True
+            now.pattern = now.transcript = None
+        except capturing.CoincidenceError:
+            self._coincidences += 1
+        except (*NO_PLAN, TypeError):
+            self._failures += 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_length(size: int) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=torch.float32, device="cpu").expand(size)

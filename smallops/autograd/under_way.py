@@ -1,0 +1,35 @@
+"""The backward passes that are under way, in all threads."""
+
+import os
+import threading
+import time
+from collections.abc import Collection
+
+from smallops.autograd.cpp import Node
+from smallops.system.interruptions import fork_safe_lock
+
+_POLL_SECONDS = 1e-4
+
+
+LOCK = fork_safe_lock()  # held to begin a pass, to make one by plans, and to change a node's edges
+UNDER_WAY: dict[int, tuple[int, list[Node]]] = {}  # each with its thread, and the fused nodes that stay in it
+
+
+def wait_until_unused(nodes: Collection[Node]) -> None:
+    """Return once no other thread's pass has any of some fused nodes. The caller holds the lock.
+
+    The program's own code never runs in a pass that has one, so such a pass ends by itself.
+    """
+    wanted, thread = set(nodes), threading.get_ident()
+    while any(other != thread and not wanted.isdisjoint(staying) for other, staying in list(UNDER_WAY.values())):
+        time.sleep(_POLL_SECONDS)
+
+
+def _forget_other_threads() -> None:
+    for key, (thread, _) in list(UNDER_WAY.items()):
+        if thread != threading.get_ident():
+            del UNDER_WAY[key]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

@@ -1,0 +1,356 @@
+"""Records what takes values between tensors, NumPy arrays and numbers, and what NumPy does with arrays that change.
+
+An array that torch is given becomes a root. What NumPy works out is part of the graph's arithmetic.
+"""
+
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.capture.node_builder import Nodes
+from smallops.capture.sharing import Array
+from smallops.capture.training import AutogradWatcher, is_known_function
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
+from smallops.dispatch.stock import is_stock
+from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
+from smallops.dispatch.warned import listening
+from smallops.graph.forms import form_of
+from smallops.graph.ir import Layout, Node, Root
+from smallops.graph.templates import flat_call
+from smallops.observer import objects
+from smallops.observer.call_instructions import NoConversions
+from smallops.observer.state import State
+from smallops.observer.status import Outlook
+from smallops.observer.tape import KINDS, form_of_array
+from smallops.observer.tracing import call_muted, call_unmuted
+from smallops.system.interruptions import raise_if_from_a_signal
+
+# NumPy's functions and methods that change nothing, and whose results' shapes do not depend on the elements.
+_VIEWING = (
+    "reshape ravel squeeze transpose swapaxes moveaxis expand_dims atleast_1d atleast_2d asarray ascontiguousarray"
+)
+_COMPUTING = (
+    "array astype copy flatten clip round sum prod mean std var max min argmax argmin any all cumsum dot item tolist "
+    "concatenate stack hstack vstack append zeros_like ones_like"
+)
+_NUMPY = {
+    getattr(owner, name): name
+    for owner in (np, np.ndarray)
+    for name in f"{_VIEWING} {_COMPUTING}".split()
+    if hasattr(owner, name)
+} | dict.fromkeys((np.linalg.norm, np.float32, np.float64, np.int64), "")
+_MAY_RETURN_THEIR_OPERAND = {*_VIEWING.split(), "array", "astype", ""}
+_MOVING = {*_VIEWING.split(), "array", "copy", "flatten", "item", "tolist", "concatenate", "stack"}
+_AVERAGING = ("mean", "std", "var")
+_OF_SEQUENCES = {sum, min, max, any, all, math.prod, math.fsum}
+_OF_NUMBERS = {float, int, abs, round, pow, min, max, *(each for each in vars(math).values() if callable(each))}
+_OF_NUMBERS |= {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")}
+_OF_NUMBERS -= {math.frexp, math.modf}  # which give tuples
+_SCALARS = (int, float, np.integer, np.floating, np.bool_)
+_TYPED: list[Any] = [getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Byte", "Bool")]
+_LEGACY = {torch.Tensor: None} | {each: each.dtype for each in _TYPED}
+_CALLABLES = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    type(np.sum),
+    np.ufunc,
+    type,
+    type(torch.Tensor),
+    type(torch.FloatTensor),
+)
+
+
+class Conversions(NoConversions):
+    def __init__(self, nodes: Nodes, state: State, autograd: AutogradWatcher) -> None:
+        self._sizes = nodes.sizes
+        self._nodes = nodes
+        self._status = nodes.status
+        self._tape = nodes.tape
+        self._tracker = nodes.tracker
+        self._shared = nodes.shared
+        self._state = state
+        self._autograd = autograd
+        self._tensors: dict[int, tuple[Array, torch.Tensor]] = {}  # by the ids of their arrays
+        self._bases: dict[int, Array] = {}  # of the views that are the same at each call
+
+    # What the observer asks
+
+    def substitute(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
+        if type(function) not in _CALLABLES:
+            return None
+        if type(function) is types.BuiltinMethodType and type(function.__self__) is np.ndarray:
+            function, args = getattr(np.ndarray, function.__name__), (function.__self__, *args)
+        if (
+            type(function) is types.BuiltinMethodType
+            and function.__name__ == "apply"
+            and is_known_function(function.__self__)
+        ):
+            return lambda *_, **__: call_muted(self._autograd.noting, call_unmuted, function, args, kwargs)
+        handler = self._handler_of(function, args, kwargs)
+        if not handler and (function in _NUMPY or type(function) in (np.ufunc, type(np.sum))):
+            self._check_is_quiet(function, args, kwargs)
+        return handler and (lambda *_, **__: call_muted(self._attempt, handler, function, args, kwargs))
+
+    def takes_index(self, array: object, key: object) -> bool:
+        parts = [
+            part
+            for each in leaves(key)
+            for part in ((each.start, each.stop, each.step) if type(each) is slice else [each])
+        ]
+        varies = self._tape.varies(array) or (self._state.has(array) and any(map(self._tape.varies, parts)))
+        return varies and all(map(_is_data, parts))
+
+    def takes_operands(self, left: object, right: object, is_in_place: bool, is_comparison: bool) -> bool:
+        if is_comparison and torch.Size in (type(left), type(right)) and self._tape.symbolic_in((left, right)):
+            return _is_a_shape(left) and _is_a_shape(right)
+        if not ((self._tape.varies(left) or self._tape.varies(right)) and _is_data(left) and _is_data(right)):
+            return False
+        if np.ndarray in (type(left), type(right)):
+            return not (is_in_place and type(left) is np.ndarray)
+        return is_comparison or (isinstance(left, _SCALARS) and isinstance(right, _SCALARS))
+
+    def operand(self, value: object) -> object:
+        def apply(function: Callable[..., object], *others: Any) -> object:
+            function = _OUT_OF_PLACE.get(function, function)  # no number is changed in place
+            if np.ndarray in map(type, (value, *others)):
+                return self._attempt(self._in_numpy, function, (value, *others), {})
+            if isinstance(value, tuple):
+                call, numbers = flat_call(function, (tuple(value), *map(tuple, others)), {}, self._tape.is_symbolic)
+                return self._tape.compute(call, *numbers)
+            return self._tape.compute(function, value, *others)
+
+        return _Operand(functools.partial(call_muted, apply))
+
+    def constant_operand(self, left: object, right: object) -> object:
+        def apply(function: Callable[..., object], other: object) -> object:
+            with self._status.attempt:
+                self._check_is_quiet(function, (left, other), {})
+            return self._tape.listened_to(function)(left, other)
+
+        is_numpys = any(isinstance(each, np.ndarray | np.generic) for each in (left, right))
+        return (
+            _Operand(functools.partial(call_muted, apply)) if is_numpys and _is_data(left) and _is_data(right) else left
+        )
+
+    def _check_is_quiet(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+        """A replay has only the result of NumPy's work on constants, and so could give none of its warnings."""
+        if not all(map(_is_data, leaves((args, kwargs)))):
+            return
+        args, kwargs = mapped(lambda leaf: leaf.copy("K") if type(leaf) is np.ndarray else leaf, (args, kwargs))
+        outer, heard = dict(self._tape.callers_handling), list[object]()
+        handling: Any = {
+            kind: "ignore" if each == "ignore" != outer[kind] else "raise" for kind, each in np.geterr().items()
+        }
+        try:
+            with np.errstate(**handling):
+                listening(function, heard.append)(*args, **kwargs)
+        except FloatingPointError as error:
+            heard.append(error)
+        except Exception as error:  # which the call itself is about to raise
+            raise_if_from_a_signal(error)
+        if heard:
+            raise UnrecordableError(Code.WARNING, "NumPy may warn of what it works out from constants")
+
+    def rows(self, array: Array) -> list[object]:
+        return [self._in_numpy(operator.getitem, (array, index), {}) for index in range(len(array))]
+
+    # What the function mode asks
+
+    def tensor_of(self, array: Array) -> torch.Tensor:
+        """Return a tensor on an array's own memory, which the recording knows."""
+        if id(array) in self._bases and form_of(array) and array.size:
+            base = self.tensor_of(self._bases[id(array)])
+            strides, start = [each // array.itemsize for each in array.strides], array.ctypes.data - base.data_ptr()
+            return base.as_strided(array.shape, strides, start // array.itemsize).detach()
+        if id(array) not in self._tensors:
+            self._tensors[id(array)] = array, self._new_root(array)
+        return self._tensors[id(array)][1].detach()
+
+    def writable(self, array: Array) -> Array:
+        """Given an array that is only to be copied, return one that torch will not warn of as read-only."""
+        if array.flags.writeable:
+            return array
+        if self._tape.varies(array) or self._state.has(array):
+            return self._in_numpy(np.ndarray.copy, (array, "K"), {})
+        return array.copy("K")
+
+    def _new_root(self, array: Array) -> torch.Tensor:
+        state = self._state
+        with self._nodes.unwatched, self._status.noting_errors:
+            tensor = self._tape.listened_to(torch.from_numpy)(array)
+            slot = state.slots.of(array)
+            if form_of(array) and (slot or state.has(array)):
+                self._tracker.add_array(tensor, array, slot)
+            elif self._tape.varies(array):
+                self._shared.check_unwritten([array])
+                node = functools.partial(
+                    Node,
+                    "from_numpy",
+                    torch.from_numpy,
+                    (self._tape.symbol(array),),
+                    may_raise=True,
+                    left_to_torch="NumPy works out its operand",
+                )
+                self._nodes.add(self._nodes.finish(node, tensor, []))
+            else:
+                state.contents(array)
+                if not Layout.of(tensor).is_compact and tensor.numel():
+                    raise UnrecordableError(Code.NUMPY, "it makes a tensor of a NumPy array that has gaps")
+                kept = self._tracker.add_constant(Layout.of(tensor).new_tensor().copy_(tensor))
+                self._nodes.add(
+                    self._nodes.finish(
+                        functools.partial(Node, "clone", torch.ops.aten.clone.default, (kept.whole,)), tensor, []
+                    )
+                )
+                self._shared.add_constant(self._tracker.root(tensor), array, state.memories.shared_with([tensor]))
+            root, is_own = self._tracker.root(tensor), array.flags.owndata and self._tape.varies(array)
+            self._shared.share(root, array, is_copied=type(root) is Root and not is_own)
+        return tensor
+
+    # Handlers
+
+    def _handler_of(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
+        is_one = len(args) == 1 and not kwargs
+        if function is torch.from_numpy or function in _LEGACY:
+            kinds = (np.ndarray,) if function is torch.from_numpy else (np.ndarray, list, tuple)
+            is_data = (
+                is_one and type(args[0]) in kinds and (function is torch.from_numpy or getattr(args[0], "ndim", 1) > 0)
+            )
+            return self._to_tensor if is_data else None
+        if function is len and is_one and type(args[0]) is torch.Tensor and self._sizes.is_on:
+            return self._length if is_stock(self._state.special_method(args[0], "__len__")) else None
+        if function in (float, int) and is_one and type(args[0]) in (torch.Tensor, torch.nn.Parameter):
+            return self._to_number
+        if function in _OF_SEQUENCES and args and type(args[0]) in (list, tuple) and not kwargs:
+            given = [*args[0], *args[1:]]  # type: ignore[misc]
+            are_numbers = all(type(each) in (*KINDS, bool) for each in given)
+            return self._in_numpy if are_numbers and any(map(self._tape.varies, given)) else None
+        if function in _OF_NUMBERS or function is bool:
+            are_numbers = not kwargs and all(type(each) in (*KINDS, bool) for each in args)
+            is_array = is_one and function in (float, int, bool) and type(args[0]) is np.ndarray
+            return self._in_numpy if (are_numbers or is_array) and any(map(self._tape.varies, args)) else None
+        if function in _NUMPY or (type(function) is np.ufunc and (len(args), function.nout) == (function.nin, 1)):
+            given = leaves((args, kwargs))
+            if _NUMPY.get(function) in _AVERAGING and not self._has_elements_to_average(args, kwargs):
+                return None
+            if any(map(self._tape.varies, given)) and all(map(_is_data, given)) and "out" not in kwargs:
+                return (
+                    self._in_numpy
+                    if _NUMPY.get(function) not in _VIEWING.split() or _any_varies(self._tape, args[:1])
+                    else None
+                )
+        return None
+
+    def _has_elements_to_average(self, args: Args, kwargs: Kwargs) -> bool:
+        """Return whether the count is the same at each call, and not zero. NumPy warns of too few in Python."""
+        options = *args[1:], *kwargs.values()
+        return all(getattr(each, "size", 1) for each in args[:1]) and not _any_varies(self._tape, options)
+
+    def _attempt(
+        self, handler: Callable[..., object], function: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        if not self._status.obstacle:
+            with self._status.attempt:
+                return handler(function, args, kwargs)
+        return self._tape.listened_to(function)(*args, **kwargs)
+
+    def _to_tensor(self, function: Any, args: Any, _: Kwargs) -> torch.Tensor:
+        if function is torch.from_numpy:
+            return torch.as_tensor(args[0])
+        return torch.as_tensor(args[0], dtype=_LEGACY[function] or torch.get_default_dtype())
+
+    def _length(self, _: object, args: Any, __: Kwargs) -> object:
+        return args[0].size(0) if args[0].dim() else len(args[0])
+
+    def _to_number(self, kind: Any, args: Any, _: Kwargs) -> object:
+        with torch._C.DisableTorchFunction(), self._nodes.unwatched, self._status.noting_errors:
+            kind(args[0].detach())  # for torch's own errors
+        value = args[0].item()
+        return value if type(value) is kind else self._tape.compute(kind, value)
+
+    def _in_numpy(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> Any:
+        tape, given = self._tape, leaves((args, kwargs))
+        arrays = [each for each in given if type(each) is np.ndarray]
+        if not arrays and function in _OF_NUMBERS and len(given) == len(args) and type(args[0]) not in (list, tuple):
+            return tape.compute(function, *args)
+        args = mapped(lambda leaf: tape.pinned(leaf) if type(leaf) is slice else leaf, args)
+        with self._status.noting_errors:
+            result: Any = tape.listened_to(function)(*args, **kwargs)
+        with self._status.attempt:
+            self._shared.check_unwritten(arrays)
+            if _NUMPY.get(function) in _AVERAGING and not np.isfinite(result).all():
+                self._status.note(Obstacle(Code.WARNING, "its arithmetic gives a warning"), Outlook.SUSPECT)
+            if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
+                raise UnrecordableError(Code.NUMPY, "it has NumPy write to an array")
+            call, operands = flat_call(
+                function, args, kwargs, lambda leaf: tape.varies(leaf) or type(leaf) is np.ndarray
+            )
+            # One that the call made may be changed later. One that it found is read at each call.
+            operands = [each if tape.varies(each) or self._state.has(each) else each.copy("K") for each in operands]
+            is_steady = not any(map(tape.is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
+            self._state.memories.note_step()
+            may_raise = not (is_steady and arrays) or function is int
+            result = tape.note(call, operands, result, may_raise, _computes(function, arrays, result))
+            if type(result) is np.ndarray and not is_steady:
+                tape.compute(form_of_array, result)
+            elif type(result) is np.ndarray and len(arrays) == 1:
+                self._note_view(result, arrays[0])
+        return result
+
+    def _note_view(self, result: Array, source: Array) -> None:
+        base = self._bases.get(id(source), source)
+        is_view = result is not base and result.dtype == base.dtype and np.may_share_memory(result, base)
+        if is_view and self._state.slots.of(base):
+            self._bases[id(result)] = base
+
+
+class _Operand:
+    """Stands on Python's stack for one instruction, and has `apply` do what that asks."""
+
+    def __init__(self, apply: Callable[..., object]) -> None:
+        self._apply = apply
+
+    @property
+    def T(self) -> object:
+        return self._apply(np.transpose)
+
+
+def _operator(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda self, *others: self._apply(function, *others)
+
+
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift lt le gt ge eq ne neg pos invert"
+_IN_PLACE = "iadd isub imul imatmul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+for _name in (*_OPERATORS.split(), *_IN_PLACE.split(), "getitem"):
+    setattr(_Operand, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+_OUT_OF_PLACE = {getattr(operator, f"__{name}__"): getattr(operator, f"__{name[1:]}__") for name in _IN_PLACE.split()}
+
+
+def _is_data(value: Any) -> bool:
+    """Return whether NumPy can work on something without running the program's Python."""
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
+    is_dtype = isinstance(value, np.dtype) or (type(value) is type and value in objects.PLAIN_ATOMS)
+    return type(value) in objects.PLAIN_ATOMS or is_dtype
+
+
+def _computes(function: Any, arrays: list[Array], result: object) -> bool:
+    """Moving elements gives no warning, unless it casts them."""
+    is_cast = type(result) is np.ndarray and any(each.dtype != result.dtype for each in arrays)
+    return not (
+        function in (operator.getitem, float, bool) or (_NUMPY.get(function) in _MOVING and arrays and not is_cast)
+    )
+
+
+def _any_varies(tape: Any, values: Args) -> bool:
+    return any(map(tape.varies, leaves(tuple(values))))
+
+
+def _is_a_shape(value: Any) -> bool:
+    return type(value) in (tuple, torch.Size) and all(type(each) is int for each in value)

@@ -1,0 +1,241 @@
+"""Makes each op of a call that is being recorded, by the kernel that will replay it, and adds its node."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+
+from smallops.capture.sharing import SharedMemory
+from smallops.capture.size_tracking import Sizes
+from smallops.capture.tracking import Tracker
+from smallops.capture.windows import Windows
+from smallops.dispatch.checking import Snapshot, state_of
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.op import Op
+from smallops.dispatch.program import Program
+from smallops.dispatch.signature import by_slot
+from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
+from smallops.graph.ir import Form, Node, View, expect
+from smallops.graph.kernel_choice import NO_KERNEL, KernelCall, kernel_call
+from smallops.graph.templates import flat_call
+from smallops.native.abi.libtorch import MAX_RANK
+from smallops.observer.libraries import user_place
+from smallops.observer.observer import Observer
+from smallops.observer.state import State
+from smallops.observer.status import Status
+from smallops.observer.switches import Generators
+from smallops.system.notices import say_once
+
+T = TypeVar("T")
+
+MAX_NODES = 50_000
+MAX_NODES_AT_ONCE = 3_000  # a longer function is recorded only once it has been called often
+
+
+class Draft(NamedTuple):
+    """A call that is about to be made: how to make its node once the results are known, and its kernel, if any."""
+
+    node: functools.partial[Node]
+    call: KernelCall | None
+
+
+class Nodes:
+    """The nodes of one call so far, with what tells where their operands come from."""
+
+    def __init__(
+        self,
+        status: Status,
+        state: State,
+        tracker: Tracker,
+        generators: Generators,
+        observer: Observer,
+        max_nodes: int,
+        undo: Snapshot | None,
+        sizes: Sizes,
+    ) -> None:
+        self.sizes = sizes
+        self.listed: list[Node] = []
+        self.status = status
+        self.tape = state.tape
+        self.tracker = tracker
+        self.windows = Windows(self.tape, tracker, self.listed)
+        self.shared = SharedMemory()
+        self.unwatched = Unwatched()
+        self._state = state
+        self._generators = generators
+        self._observer = observer
+        self._max_nodes = max_nodes
+        self._undo = undo
+
+    def draft(
+        self,
+        name: str,
+        op: Callable[..., object] | Op,
+        args: Args,
+        kwargs: Kwargs,
+        written: list[torch.Tensor],
+        draws: bool,
+        excuse: str = "",
+    ) -> Draft:
+        """Note what a call is about to do. With an `excuse`, or if no kernel takes it, it is left to torch."""
+        views: dict[int, View] = {}
+
+        def described(leaf: object) -> object:
+            if isinstance(leaf, torch.Tensor):
+                if id(leaf) not in views:
+                    views[id(leaf)] = self.windows.view(leaf, isinstance(op, Op) and leaf.requires_grad)
+                return views[id(leaf)]
+            if self.tape.is_symbolic(leaf):
+                return self.tape.symbol(leaf)
+            if isinstance(leaf, np.ndarray):
+                raise UnrecordableError(
+                    Code.NUMPY, f"it gives `{name}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
+                )
+            return self._generator(leaf) if isinstance(leaf, torch.Generator) else leaf
+
+        operands = tuple([mapped(described, each) for each in args]), kwargs and mapped(described, kwargs)
+        self.shared.check_constants([view.root for view in views.values()])
+        if not (excuse or all(view.root.layout.is_addressable for view in views.values())):
+            excuse = f"it uses a tensor of more than {MAX_RANK} dimensions, or of a dtype without kernels"
+        call = None if excuse else kernel_call(op, tuple(args), kwargs)
+        program, excuse = self._program_of(call) if call else (None, excuse or NO_KERNEL)
+        formula = None
+        if call and program:
+            given = by_slot(call.args, call.kwargs)
+            for slot in given if self.tape.values else ():
+                if self.tape.is_symbolic(given[slot]) and not program.reads_number(slot):
+                    self.tape.pin(given[slot])
+            if isinstance(op, Op):
+                written = tensors_in([given[slot] for slot, _ in program.writes])
+            elif not (written or program.may_decline):  # so torch will never want the elements either
+                used = {id(given.get(slot)) for slot in program.used_slots}
+                operands = without_values(operands, [view for key, view in views.items() if key not in used])
+            formula = program.formula and mapped(described, program.formula.applied_to(given))
+        for tensor in written:
+            self.shared.note_write(self.windows.write(tensor, views[id(tensor)]))
+        writes = tuple(views[id(tensor)].root for tensor in written)
+        if draws:
+            self._generators.check()
+        may_raise = program is None or program.may_decline
+        node = functools.partial(
+            Node,
+            name,
+            op,
+            *operands,
+            writes=writes,
+            may_raise=may_raise,
+            draws=draws,
+            formula=formula,
+            left_to_torch=excuse,
+        )
+        return Draft(node, self.tape.plain(call) if program else None)
+
+    def _program_of(self, call: KernelCall) -> tuple[Program | None, str]:
+        """Return the program that will make a call, or else why there is none."""
+        with self.unwatched:
+            decision = self.tape.plain(call).ask(call.dispatcher.dry, self.unwatched)
+        program = decision.plan.program if decision.plan and decision.route == "numba" else None
+        return (program, "") if program else (None, decision.reason)
+
+    def _generator(self, given: Any) -> torch.Generator:
+        """An op is given another Python object than the function has."""
+        found: list[Any] = [each for each in self._state.found.values() if issubclass(type(each), torch.Generator)]
+        generator = next(
+            (each for each in [*found, cast(Any, torch.default_generator)] if each._cdata == given._cdata), None
+        )
+        if generator is None:
+            raise UnrecordableError(Code.GENERATOR, "it uses a generator from a place that smallops cannot watch")
+        if self._undo and generator not in self._generators.watched():
+            self._undo.generators.append((generator, state_of(generator)))
+        self._generators.watch(generator)
+        return generator
+
+    def finish(self, make_node: Callable[..., Node], result: object, operands: list[torch.Tensor]) -> Node:
+        """Return a call's node, given what it returned and took."""
+        returned: list[Any] = leaves(result)
+        are_new = (isinstance(each, torch.Tensor) and not self.windows.is_view(each, operands) for each in returned)
+        roots = [
+            self.tracker.add_result(each, operands) if is_new else None
+            for each, is_new in zip(returned, are_new, strict=True)
+        ]
+        results = tuple(root.whole if root else None for root in roots)
+        node = make_node(results=results, follows_python=self._has_done_more_than_ops())
+        if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
+            raise UnrecordableError(Code.RAW_VALUES, f"{node.name} gives a value of a tensor to Python")
+        if node.draws:
+            self._generators.drew()
+        self._observer.note_op()
+        return node
+
+    def note_views(self, source: torch.Tensor, views: list[torch.Tensor]) -> None:
+        for view in views:
+            if not self.windows.is_view(view, [source]):
+                self.tracker.add_view(view, source)
+        self._observer.note_op()
+
+    def read(self, name: str, op: Callable[..., object], *tensors: torch.Tensor) -> Any:
+        """Make and record a call that gives Python something of its tensors' values. Return what the function gets."""
+        with self.unwatched:
+            views = tuple(map(self.windows.view, tensors))
+            self.shared.check_constants([view.root for view in views])
+            with self.status.noting_errors:
+                value = op(*tensors)
+        place, given = self.tape.read(value)
+        is_native = op is torch._C.TensorBase.item and views[0].root.layout.is_addressable
+        self.add(Node(name, op, views, gives=place, left_to_torch="" if is_native else "it makes a Python object"))
+        self._observer.note_op()
+        return given
+
+    def convert(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Make and record a call that makes a tensor of changing numbers."""
+        call, numbers = flat_call(function, args, kwargs, self.tape.is_symbolic)
+        draft = functools.partial(self.draft, "tensor", call, numbers, {}, [], False, "it reads Python objects")
+        return self.call_whole(draft, call, numbers, {})
+
+    def call_whole(
+        self, make_draft: Callable[[], Draft], function: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        """Make a call out of sight of the modes, and record it as one node."""
+        with self.unwatched:
+            draft = None
+            if not self.status.obstacle:
+                with self.status.attempt:
+                    draft = make_draft()
+            with self.status.noting_errors:
+                result = draft.call.run() if draft and draft.call else function(*args, **kwargs)
+            if draft and not self.status.obstacle:
+                with self.status.attempt:
+                    node = self.finish(draft.node, result, tensors_in((args, kwargs)))
+                    if self.sizes.is_on and isinstance(node.op, Op):
+                        self.sizes.note(node.op, args, kwargs, result, node)
+                    self.add(node)
+            return result
+
+    def add(self, node: Node) -> None:
+        self.listed.append(node)
+        self._state.memories.note_step()
+        for following in self.windows.after(node):
+            self.add(following)
+        if node.op is expect:
+            self.status.branched_at = self.status.branched_at or user_place()
+        if MAX_NODES_AT_ONCE < len(self.listed) <= self._max_nodes:
+            say_once("recording a function of thousands of ops, which takes seconds. Later calls are replayed")
+        if len(self.listed) > self._max_nodes:
+            raise UnrecordableError(Code.TOO_MANY_OPS, f"it makes more than {self._max_nodes:,} ops")
+
+    def _has_done_more_than_ops(self) -> bool:
+        """Return whether an error now would leave more behind than writes and draws, or reach the program's code."""
+        has_changed_state = self._state.write_count or self._state.changes.appendings
+        return bool(has_changed_state or self.tracker.gradients or self._observer.has_met_blocks)
+
+
+def without_values(operands: T, views: Collection[object]) -> T:
+    """Return a node's operands with only the forms of some views."""
+    if not views:
+        return operands
+    return mapped(
+        lambda leaf: Form(leaf.layout) if type(leaf) is View and any(leaf is each for each in views) else leaf, operands
+    )

@@ -1,0 +1,240 @@
+"""Describes all that outlasts a recorded call: what it returns, its gradients, and what it stores."""
+
+import collections
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.capture.arguments import Arguments
+from smallops.capture.tracking import Tracker
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.trees import items_in, leaves, rebuilt
+from smallops.dispatch.values import counter_of, version_of
+from smallops.graph.ir import Argument, Container, Effect, Input, Output, Place, Root
+from smallops.native.runtime import guards as kinds
+from smallops.observer import objects
+from smallops.observer.changes import Change, ChangeError
+from smallops.observer.guards import ABSENT
+from smallops.observer.state import State
+
+_CONTAINERS = (list, dict, collections.OrderedDict)
+_MAX_OBJECTS = 5_000
+
+
+class Outputs:
+    """What is one object in the call is one in its description.
+
+    Attributes:
+        tensors: Those that the call has made, with the bases of the views that need grad.
+    """
+
+    def __init__(self, tracker: Tracker, state: State, arguments: Arguments) -> None:
+        self._tracker = tracker
+        self._state = state
+        self._tape = state.tape
+        self._arguments = arguments
+        self._containers: dict[int, Container | None] = {}  # by id; None while its items are being described
+        self._counters: dict[Root, list[int]] = {}  # the version counters of the tensors on each root
+        self._described: dict[int, Output] = {}  # by id
+        self._bases: list[torch.Tensor] = []  # kept, so that their ids stay unique
+        self.tensors: dict[Output, torch.Tensor] = {}
+
+    def gradients(self) -> tuple[tuple[Input, object], ...]:
+        tracker = self._tracker
+        changed = [holder for holder, before in tracker.gradients.items() if holder.grad is not before]
+        return tuple((tracker.input_of(holder), self.describe(holder.grad, "a gradient")) for holder in changed)
+
+    def effects(self) -> Iterator[Effect]:
+        state = self._state
+        for root, (tensor, _, _) in self._tracker.inputs.items():
+            if tensor.requires_grad != root.requires_grad:
+                operands: tuple[object, ...] = self.describe(tensor, root.name), tensor.requires_grad
+                yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
+        for location, value, change in state.assigned():
+            place = Place(location.kind, holder := state.holdings.refer(location.holder), location.key)
+            state.holdings.keep(location.key)
+            if value is ABSENT or location.where in state.changes.reinserted:
+                function, operands = location.deleter()
+                yield Effect(f"del {change.source}", function, (holder, *operands), place)
+            if value is not ABSENT:
+                function, operands = location.setter()
+                yield Effect(change.source, function, (holder, *operands, *self._stored([value], change)), place)
+        for slot in self._arguments.changed():
+            container = self._arguments.containers[slot]
+            yield from (self._dict_changes if type(container) is dict else self._list_changes)(slot, container)
+        # These come last, since a full deque may free a tensor, which lets other threads run.
+        for each in state.changes.appendings.values():
+            container = self.describe(each.container, each.change.source)
+            place = Place(kinds.LENGTH, container)
+            for item in self._stored(each.items, each.change):
+                yield Effect(f"{each.change.source}.append", each.base.append, (container, item), place)
+        for touch, args in state.touches.values():
+            yield Effect("", touch, tuple(self.describe(each, "the key of a cache") for each in args))
+
+    def _list_changes(self, slot: int, items: list[object]) -> Iterator[Effect]:
+        """Only the items of an argument that differ are assigned, since other threads may change the rest."""
+        given = self._arguments.given_items(slot)
+        for (index, old, was), new in zip(given, items, strict=False):
+            if new is not old:
+                yield self._change(slot, list.__setitem__, [index, new], kinds.ITEM, was)
+        for index, _, was in reversed(given[len(items) :]):
+            yield self._change(slot, list.__delitem__, [index], kinds.ITEM, was)
+        for new in items[len(given) :]:
+            yield self._change(slot, list.append, [new], kinds.LENGTH, None)
+
+    def _dict_changes(self, slot: int, mapping: dict[object, object]) -> Iterator[Effect]:
+        """An entry that has moved to the end is deleted, and then inserted again."""
+        entries, given = collections.deque(mapping.items()), self._arguments.given_items(slot)
+        for key, old, was in given:
+            if not entries or entries[0][0] is not key:
+                yield self._change(slot, dict.__delitem__, [key], kinds.LOOKUP, was)
+            elif (new := entries.popleft()[1]) is not old:
+                yield self._change(slot, dict.__setitem__, [key, new], kinds.LOOKUP, was)
+        old_keys = {key for key, _, _ in given if objects.is_plain_key(key)}
+        for key, new in entries:
+            was = None if objects.is_plain_key(key) and key in old_keys else 0
+            yield self._change(slot, dict.__setitem__, [key, new], kinds.LOOKUP, was)
+
+    def _change(
+        self, slot: int, function: Callable[..., object], operands: list[object], kind: int, was: int | None
+    ) -> Effect:
+        """Return an effect on an argument. Unless it is an append, the first operand is a key or an index."""
+        change = Change(self._arguments.shown(slot), is_ours=True)
+        described = self._stored(operands, change)
+        is_at_a_key = kind != kinds.LENGTH and described[0] is operands[0] and objects.is_plain_key(operands[0])
+        place = Place(kind, Argument(slot), operands[0], was) if is_at_a_key else Place(kinds.LENGTH, Argument(slot))
+        return Effect(change.source, function, (Argument(slot), *described), place)
+
+    def describe(self, value: object, name: str) -> object:
+        """`name` is how a message would call it."""
+        tape, state = self._tape, self._state
+        if tape.varies(value):
+            return tape.symbol(value)
+        if isinstance(value, torch.Tensor):
+            return self._describe_tensor(value, name)
+        if state.slots.of(value) and type(value) in (list, dict):
+            return Argument(state.slots.of(value))
+        is_dead = type(value) is weakref.ref and value() is None
+        if is_dead or (isinstance(value, (*objects.ATOMS, torch.Size)) and not any(map(tape.varies, leaves(value)))):
+            return value
+        if state.has(value):
+            return state.holdings.refer(value)
+        if symbol := tape.whole_list(value):
+            return symbol
+        if id(value) not in self._containers and len(self._containers) < _MAX_OBJECTS:
+            self._containers[id(value)] = None
+            self._containers[id(value)] = self._describe_container(value, name)
+        if (container := self._containers.get(id(value))) is None:
+            raise UnrecordableError(Code.RESULT, f"{name} is a {type(value).__name__} that it cannot make again")
+        return container
+
+    def _stored(self, values: list[object], change: Change) -> tuple[object, ...]:
+        try:
+            return tuple(self.describe(each, f"`{change.source}`") for each in values)
+        except UnrecordableError as error:
+            raise ChangeError(change, str(error)) from None
+
+    def _describe_container(self, value: Any, name: str) -> Container | None:
+        kind, blank, items = type(value), type(value), tuple[object, ...]()
+        if _is_tuple(value) or kind in _CONTAINERS:
+            keys = [self._describe_key(key, name) for key in value] if isinstance(value, dict) else range(len(value))
+            items = tuple(
+                self.describe(item, f"{name}[{key!r}]") for key, item in zip(keys, items_in(value), strict=True)
+            )
+            blank = kind.fromkeys(keys) if isinstance(value, dict) else rebuilt(value, [0] * len(items))
+        elif not objects.has_only_attributes(kind):
+            return None
+        attributes = objects.attributes_of(value)
+        return Container(blank, items, {key: self.describe(attributes[key], f"{name}.{key}") for key in attributes})
+
+    def _describe_key(self, key: object, name: str) -> object:
+        key = self._tape.pinned(key)
+        if not all(isinstance(each, objects.ATOMS) or self._state.has(each) for each in leaves(key)):
+            raise UnrecordableError(Code.RESULT, f"{name} has a key that it cannot make again, a {type(key).__name__}")
+        self._state.holdings.keep(key)
+        return key
+
+    def _describe_tensor(self, tensor: torch.Tensor, name: str) -> Output:
+        if id(tensor) not in self._described:
+            self._described[id(tensor)] = output = self._new_output(tensor, name)
+            if not output.is_input:
+                self.tensors[output] = tensor
+        return self._described[id(tensor)]
+
+    def _new_output(self, tensor: torch.Tensor, name: str) -> Output:
+        view = self._tracker.view(tensor)
+        found = self._tracker.inputs[view.root].tensor if isinstance(view.root, Input) else None
+        output = Output(view, tensor is found, tensor.is_inference(), False, version_of(tensor), id(tensor))
+        if output.is_input:
+            return output
+        if type(tensor) is not torch.Tensor:
+            raise UnrecordableError(Code.RESULT, f"{name} is a new {type(tensor).__name__}")
+        if vars(tensor):
+            raise UnrecordableError(Code.RESULT, f"{name} is a new tensor that has Python attributes")
+        if tensor.requires_grad and (torch.is_grad_enabled() or found is None):
+            output = replace(output, needs_grad=True, is_derived=tensor._is_view())
+            self._check_history(tensor, found, name)
+        elif found is not None and tensor._base is _base_of(found):
+            output = replace(output, tracked=True)
+        elif tensor._base is not None:
+            self._bases.append(tensor._base)
+            output = replace(output, view_of=id(tensor._base), creation=torch._C._autograd._get_creation_meta(tensor))
+        return output if output.is_derived else self._with_version(output, tensor, found, name)
+
+    def _check_history(self, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> None:
+        try:
+            is_leaf = tensor.grad_fn is None
+        except RuntimeError:
+            raise UnrecordableError(Code.RESULT, f"{name} is a view that autograd can no longer follow") from None
+        if is_leaf or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            raise UnrecordableError(
+                Code.RESULT, f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
+            )
+        if found is None:
+            if tensor._base is not None:
+                self._describe_tensor(tensor._base, f"the base of {name}")
+        elif not (found.requires_grad and tensor._base is _base_of(found)):
+            raise UnrecordableError(Code.RESULT, f"{name} needs grad, and is a view of a tensor that did not")
+
+    def _with_version(self, output: Output, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> Output:
+        """Tensors on one root share its version counter, except for such as `x.data`."""
+        root, counter = output.view.root, counter_of(tensor)
+        if isinstance(root, Input) and root.is_array:
+            return output
+        first, *others = counters = self._counters.setdefault(root, [counter if found is None else counter_of(found)])
+        if counter in (first, 0):
+            return output
+        if counter in others:
+            raise UnrecordableError(
+                Code.RESULT, f"{name} shares its memory and its version with only some of its other results"
+            )
+        counters.append(counter)
+        return replace(output, tracked=False, view_of=0, creation=None, has_own_version=True)
+
+
+def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:
+    """Yield what is wrong with the result of a run that has already failed, as far as that can be told."""
+    kind = type(value)
+    if issubclass(kind, (*objects.ATOMS, torch.Tensor, np.ndarray)) or state.has(value):
+        return
+    if _is_tuple(value) or kind in _CONTAINERS:
+        for key, item in itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), 8 * depth):
+            yield from unmakeable(item, f"{name}[{key!r}]", state, depth - 1)
+    elif not objects.has_only_attributes(kind):
+        yield f"{name} is a {kind.__name__} that it cannot make again"
+
+
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return what a view of a tensor would have for its base."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def _is_tuple(value: object) -> bool:
+    """Any other subclass may have a constructor of its own."""
+    is_named = isinstance(value, tuple) and (hasattr(value, "_make") or hasattr(value, "n_sequence_fields"))
+    return type(value) in (tuple, torch.Size) or is_named

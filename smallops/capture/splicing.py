@@ -1,0 +1,81 @@
+"""What smallops' own routines, kernels and optimizers ask of a recording."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from smallops.capture import training
+from smallops.capture.node_builder import Nodes
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
+from smallops.dispatch.op import Op, parameters_taking
+from smallops.dispatch.trees import Args, Kwargs, tensors_in
+from smallops.dispatch.values import ndarray
+from smallops.observer.state import State
+from smallops.observer.status import Outlook
+from smallops.observer.tracing import call_muted, call_unmuted
+from smallops.ops.functions import FUNCTIONS
+
+T = TypeVar("T")
+
+
+class Splicer:
+    """The `ActiveRecording` of one call."""
+
+    def __init__(self, nodes: Nodes, state: State) -> None:
+        self._nodes = nodes
+        self._status = nodes.status
+        self._tape = nodes.tape
+        self._state = state
+
+    def give_up(self, code: Code, reason: str) -> None:
+        self._status.give_up(Obstacle(code, reason), Outlook.PASSING if code is Code.SETTING_UP else Outlook.LASTING)
+
+    def call_unwatched(self, function: Callable[..., T], *args: object) -> T:
+        def call() -> T:
+            with self._nodes.unwatched:
+                return function(*args)
+
+        return call_muted(call)
+
+    def splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        if self._status.obstacle:
+            return in_torch(*args, **kwargs)
+        return call_muted(self._splice, op, in_torch, args, kwargs)
+
+    def _splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        with torch._C.DisableTorchFunction():
+            tensors = tensors_in((args, kwargs))
+            needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if needs_grad and not op.ignores_grad:
+            self._follow_numbers(op, in_torch, args, kwargs)
+            return call_unmuted(in_torch, args, kwargs)  # which is then recorded op by op
+        draft = functools.partial(self._nodes.draft, op.name, op, args, kwargs, tensors * op.writes, op.draws)
+        return self._nodes.call_whole(draft, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
+
+    def _follow_numbers(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+        """Have the observer see what a routine's torch version does with its numbers."""
+        if not self._tape.symbolic_in((args, kwargs)):
+            return
+        self._state.find(inspect.unwrap(in_torch), op.name)
+        given = dict(zip(op.signature.parameters, args, strict=False)) | dict(kwargs)
+        self._tape.pin([given.get(name) for name in parameters_taking(op.rule, ndarray)])  # which become tensors first
+        self._tape.receive((args, kwargs))
+
+    def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
+        draft = functools.partial(self._nodes.draft, name, function, args, {}, written, False, "it is a kernel")
+        return call_muted(self._nodes.call_whole, draft, function, args, {})
+
+    def live_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        return call_muted(self._live_groups, optimizer)
+
+    def _live_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        if not self._status.obstacle:
+            with self._status.attempt:
+                if not all(map(self._state.has, optimizer.param_groups)):
+                    raise UnrecordableError(Code.STATE_CHANGE, "it makes an optimizer, or a group for one")
+                return [training.live(self._tape, self._state, each) for each in optimizer.param_groups]
+        return optimizer.param_groups

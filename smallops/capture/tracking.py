@@ -1,0 +1,218 @@
+"""Knows which memory each tensor of a recording is a view of."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from smallops.dispatch.checking import Snapshot
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.values import TENSOR_TYPES, counter_of, is_plain, version_of
+from smallops.graph.forms import form_of
+from smallops.graph.ir import Constant, Input, Layout, Root, View
+from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.native.abi.probe import TORCH_DTYPES
+from smallops.observer.state import State
+
+
+class Found(NamedTuple):
+    """An input's tensor, and how it was when the call first met it. The graph must not keep an argument."""
+
+    tensor: torch.Tensor
+    version: int
+    grad_fn: object
+
+
+class Tracker:
+    """Views cost nothing to record, since a tensor's own offset and strides say which elements it has.
+
+    Attributes:
+        writes: How many ops have written to each input.
+        gradients: For each tensor whose `.grad` the function touches, what that was before.
+    """
+
+    def __init__(self, arguments: dict[int, torch.Tensor], state: State, undo: Snapshot | None) -> None:
+        """If the call is to be taken back, `undo` gets the values from before each write."""
+        self.inputs: dict[Input, Found] = {}
+        self.writes = collections.Counter[Input]()
+        self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
+        self.before_lookup: Callable[[torch.Tensor], None] = lambda _: None
+        self._undo, self._state = undo, state
+        self._offsets: dict[Root, int] = {}  # in their storages
+        # Inputs, constants and their views, kept so that ids stay unique.
+        self._known: dict[int, tuple[torch.Tensor, Root]] = {}
+        self._storages: dict[int, tuple[StorageWeakRef, Root | None]] = {}
+        for slot, tensor in arguments.items():
+            if id(tensor) not in self._known:
+                self._add_input(tensor, _name_of(slot), argument=slot)
+
+    def add_constant(self, tensor: torch.Tensor) -> Root:
+        self._add_known(tensor, root := Constant(_checked_layout(tensor), tensor))
+        return root
+
+    def add_array(self, tensor: torch.Tensor, array: object, slot: int) -> None:
+        """Take note of a tensor on the memory of an array that is an argument or a variable, or that the call found."""
+        name = (
+            self._state.source(array)
+            if self._state.has(array) or slot in self._state.variables.objects
+            else _name_of(slot)
+        )
+        self._add_input(
+            tensor, name, argument=slot, holder=None if slot else self._state.holdings.refer(array), is_array=True
+        )
+
+    def keep_from_writes(self, arrays: list[Any]) -> None:
+        """Make inputs of the arrays that NumPy has read, since a later call may write to a tensor on their memory."""
+        written = [self.inputs[root].tensor.data_ptr() for root in self.writes if root.is_array]
+        for array in {id(each): each for each in arrays if each.ctypes.data not in written}.values():
+            if type(array) is not np.ndarray or not form_of(array):
+                raise UnrecordableError(Code.NUMPY, "it writes to tensors, and reads an array that might overlap them")
+            strides = tuple(each // array.itemsize for each in array.strides)
+            self.add_array(Layout(TORCH_DTYPES[array.dtype], array.shape, strides).new_tensor(), array, 0)
+
+    def _add_input(self, tensor: torch.Tensor, name: str, **where: Any) -> None:
+        layout = _checked_layout(tensor)
+        root = Input(layout, name, **where, inference=tensor.is_inference(), requires_grad=tensor.requires_grad)
+        self.inputs[root] = Found(tensor, version_of(tensor), tensor.grad_fn)
+        self._add_known(tensor, root)
+
+    def _add_known(self, tensor: torch.Tensor, root: Root) -> None:
+        self._known[id(tensor)], self._offsets[root] = (tensor, root), int(tensor.storage_offset())
+        storage = StorageWeakRef(tensor.untyped_storage())
+        self._storages[storage.cdata] = storage, None if storage.cdata in self._storages else root
+
+    def add_result(self, tensor: torch.Tensor, operands: list[torch.Tensor]) -> Root | None:
+        """Take note of what a call returned. Return a new root, unless it is a view of an operand."""
+        if not is_plain(tensor):
+            raise UnrecordableError(Code.UNUSUAL_TENSOR, "it makes a tensor that is not a plain, dense one on the CPU")
+        storage = StorageWeakRef(tensor.untyped_storage())
+        for source in operands:
+            if source.untyped_storage()._cdata == storage.cdata:
+                self.add_view(tensor, source)
+                return None
+        if storage.cdata in self._storages:
+            raise UnrecordableError(Code.TENSOR_METADATA, "an op returns memory that is already in use")
+        root = Root(Layout.of(tensor))
+        self._storages[storage.cdata], self._offsets[root] = (storage, root), int(tensor.storage_offset())
+        return root
+
+    def add_view(self, view: torch.Tensor, source: torch.Tensor) -> None:
+        if type(root := self.root(source)) is Input:
+            self._known.setdefault(id(view), (view, root))
+
+    def meet(self, tensor: torch.Tensor) -> None:
+        """Note a tensor whose form the function may rely on, even if it never reads an element."""
+        if id(tensor) in self._known:
+            return
+        if slot := self._state.slots.of(tensor):
+            self._add_input(tensor, self._state.source(tensor), argument=slot)
+        elif id(tensor) in self._state.found:
+            storage = tensor.untyped_storage()._cdata if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
+            if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
+                self._add_input(tensor, self._state.source(tensor), holder=self._state.holdings.refer(tensor))
+
+    def root(self, tensor: torch.Tensor) -> Root:
+        self.before_lookup(tensor)
+        if known := self._known.get(id(tensor)):
+            return known[1]
+        self.meet(tensor)
+        if id(tensor) in self._known:
+            return self._known[id(tensor)][1]
+        plain = type(tensor) in TENSOR_TYPES and is_plain(tensor)
+        root = self._storages.get(tensor.untyped_storage()._cdata, (None, None))[1] if plain else None
+        if root is None:
+            raise UnrecordableError(Code.HIDDEN_STATE, "it uses a tensor from a place that smallops cannot watch")
+        return root
+
+    def is_input(self, tensor: torch.Tensor) -> bool:
+        return isinstance(root := self.root(tensor), Input) and self.inputs[root].tensor is tensor
+
+    def has_seen(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor on an input's memory is that input, or was made of it in this call."""
+        return id(tensor) in self._known
+
+    def input_of(self, tensor: torch.Tensor) -> Input:
+        root = self.root(tensor)
+        assert isinstance(root, Input)
+        return root
+
+    def view(self, tensor: torch.Tensor, requires_grad: bool = False) -> View:
+        root, layout = self.root(tensor), Layout.of(tensor)
+        start = int(tensor.storage_offset()) - self._offsets[root] if layout.extent else 0
+        if layout.dtype != root.layout.dtype or start < 0 or start + layout.extent > root.layout.extent:
+            raise UnrecordableError(
+                Code.TENSOR_METADATA, "it views a tensor as another dtype, or beyond its own elements"
+            )
+        return View(root, layout, start, requires_grad)
+
+    def write(self, tensor: torch.Tensor) -> Root:
+        """Note a write that is about to happen."""
+        root = self.root(tensor)
+        if isinstance(root, Input):
+            self.writes[root] += 1
+            if self._undo and self.writes[root] == 1:
+                self._undo.add_values(self.inputs[root].tensor)
+        return root
+
+    def touch_gradient(self, holder: torch.Tensor) -> None:
+        """Note, before it happens, that `.grad` is read or assigned."""
+        root = self.root(holder)
+        if not isinstance(root, Input) or holder in self.gradients:
+            return
+        if holder is not self.inputs[root].tensor:
+            raise UnrecordableError(Code.GRADIENT, "it uses the gradient of a view")
+        grad = self.gradients[holder] = holder.grad
+        if self._undo:
+            self._undo.grads.append((holder, grad))
+        if grad is None or id(grad) in self._known or id(grad) in self._state.found or self._state.slots.of(grad):
+            self._state.tie(grad)
+        else:
+            self._add_input(grad, f"{root.name}.grad", gradient_of=root)
+
+    # Afterwards
+
+    def check_inputs(self) -> None:
+        """A plan changes nothing of a tensor but its values, and whether it needs grad."""
+        for root, (tensor, _, grad_fn) in self.inputs.items():
+            moved = self._storages.get(tensor.untyped_storage()._cdata) is None
+            form = Layout.of(tensor), tensor.storage_offset(), tensor.grad_fn
+            if moved or form != (root.layout, self._offsets[root], grad_fn):
+                raise UnrecordableError(
+                    Code.TENSOR_METADATA, "it changes the shape, the memory or the autograd state of a tensor"
+                )
+
+    def shared_versions(self) -> tuple[tuple[Input, Input, bool], ...]:
+        """Return the pairs of inputs for which a later call could differ in whether writing to one counts for both."""
+        pairs = ((written, other) for written in self.writes for other in self.inputs if other is not written)
+        return tuple(
+            (a, b, counter_of(self.inputs[a].tensor) == counter_of(self.inputs[b].tensor))
+            for a, b in pairs
+            if (a.argument or b.argument) and not (a.is_array or b.is_array)
+        )
+
+    def version_bumps(self) -> dict[Input, int]:
+        """Return how a plan can move each version counter as far as the recorded call did."""
+        by_counter, bumps = collections.defaultdict[int, list[Input]](list), dict[Input, int]()
+        for root in sorted(self.inputs, key=lambda each: not self.writes[each]):
+            by_counter[counter_of(self.inputs[root].tensor)].append(root)
+        for first, *others in by_counter.values():
+            left = version_of(self.inputs[first].tensor) - self.inputs[first].version
+            for root in (*others, first):  # each gets its own share, since in another call they may not be views of one
+                if share := left if root is first else min(self.writes[root], left):
+                    bumps[root], left = share, left - share
+        return bumps
+
+
+def _name_of(slot: int) -> str:
+    return f"arg{slot - FIRST_ARGUMENT}"
+
+
+def _checked_layout(tensor: torch.Tensor) -> Layout:
+    if type(tensor) not in TENSOR_TYPES or not is_plain(tensor) or not Layout.of(tensor).is_addressable:
+        raise UnrecordableError(
+            Code.UNUSUAL_TENSOR, "it uses a tensor that is not on the CPU, or of a type or a dtype without kernels"
+        )
+    return Layout.of(tensor)

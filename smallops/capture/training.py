@@ -1,0 +1,83 @@
+"""What a recording needs in order to hold a training step."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+
+from smallops.dispatch.trees import Args, Kwargs
+from smallops.observer.libraries import library_path
+from smallops.observer.state import State
+from smallops.observer.tape import Tape
+
+
+class AutogradWatcher(Protocol):
+    """The part of a recording that follows autograd. See `smallops.autograd.watching`."""
+
+    calling: Any
+
+    def replacement_for(self, op: OpOverload, args: Args) -> Callable[..., object] | None:
+        """Return what to call in place of an op that a backward pass makes only because a mode is on."""
+
+    def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Have `make` make an op or apply a known `Function`, and note the node that autograd gives it."""
+
+    def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
+        """Raise `UnrecordableError` unless a backward pass from some tensors can be recorded."""
+
+    def guard_inputs(self) -> None:
+        """Add what a graph relies on in the inputs, besides their forms."""
+
+    def clear(self) -> None: ...
+
+
+def is_known_function(function: Any) -> bool:
+    """Return whether an `autograd.Function` is known to do nothing in either direction but make ops."""
+    if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
+        return False
+    methods = (inspect.unwrap(function.forward), inspect.unwrap(function.backward))
+    files = [library_path(each.__code__.co_filename) if hasattr(each, "__code__") else None for each in methods]
+    return all(each and each.startswith("torch/distributions/") for each in files)
+
+
+@functools.cache
+def clamps_agree_at_bounds() -> bool:
+    """Whether `clamp` has one gradient at a bound, be that a number or a tensor. In torch 2.16 they are 0 and 1/2."""
+    aten = torch.ops.aten
+    with _disable_current_modes(), torch.inference_mode(False):
+        one = aten.ones([], dtype=torch.float32, device="cpu")
+        tie = aten.clone(one).requires_grad_()
+        by_number, by_tensor = aten.clamp_min.default(tie, 1), aten.clamp_min.Tensor(tie, one)
+        return bool(aten.equal(by_number.grad_fn(one), by_tensor.grad_fn(one)[0]))
+
+
+def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, object]:
+    """Return a group whose numbers are read from the real one at each call.
+
+    That is at the start of the call. So one that the function has itself read or written is taken as it is now.
+    """
+
+    def read(key: str, value: object) -> object:
+        if state.guards_entry(group, key) or not _is_setting(value):
+            return state.entry(group, key)
+        if not isinstance(value, tuple | list):
+            return tape.compute(operator.getitem, group, key)
+        return [tape.compute(_item_of_setting, group, key, place) for place in range(len(value))]
+
+    state.length(group)
+    return {key: read(key, value) for key, value in group.items()}
+
+
+def _item_of_setting(group: dict[str, Any], key: str, place: int) -> object:
+    return group[key][place]
+
+
+def _is_setting(value: Any) -> bool:
+    numbers = value if type(value) in (tuple, list) and value else [value]
+    return all(isinstance(each, int | float | np.floating) and not isinstance(each, bool) for each in numbers)

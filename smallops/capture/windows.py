@@ -1,0 +1,156 @@
+"""Views at an index that changes between calls, such as `buffer[step]`.
+
+The function gets torch's own view. In the graph, an op works on a copy of those elements, which is copied back if it
+writes. Any other use of the view ties the recording to the index.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.capture.tracking import Tracker
+from smallops.graph.ir import Input, Layout, Node, Root, View, put_window, take_window
+from smallops.observer.tape import Tape
+
+_Part = tuple[range, int, int | None]  # a dimension's indices and its stride, and the length of a slice of it
+
+
+@dataclass(eq=False)
+class _Window:
+    """Some elements of a root that lie side by side."""
+
+    base: torch.Tensor
+    root: Root
+    start: float  # in the root: a symbolic number
+    offset: int  # in the storage, in this call
+    layout: Layout
+    copy: tuple[int, Node] | None = None  # the node whose copy is still good, and its place
+
+
+class Windows:
+    def __init__(self, tape: Tape, tracker: Tracker, nodes: list[Node]) -> None:
+        self._tape, self._tracker, self._nodes = tape, tracker, nodes
+        self._open: dict[_Window, int] = {}  # with their storages
+        self._views: dict[int, tuple[torch.Tensor, _Window | None]] = {}  # by id, all that are known of those storages
+        self._written: list[tuple[_Window, Root]] = []
+        tracker.before_lookup = self._close_over
+
+    def open(self, base: torch.Tensor, key: tuple[Any, ...], view: torch.Tensor) -> None:
+        """Take note of a view that a key with symbolic numbers has given."""
+        layout, (root, start) = Layout.of(view), ((found := self._tracker.view(view)).root, found.start)
+        if not (layout.is_compact and root.layout.is_addressable and self._tracker.root(base) is root):
+            self._tape.pin(key)
+            return
+        parts, numbers = _changing_parts(self._tape, base, key)
+        locate = functools.partial(_start, parts, start - _start(parts, 0, *numbers))
+        flat = Layout.dense(layout.dtype, [layout.extent])
+        window = _Window(base, root, self._tape.compute(locate, *numbers), int(view.storage_offset()), flat)
+        self._open[window] = view.untyped_storage()._cdata
+        self._views |= {id(base): (base, None), id(view): (view, window)}
+
+    def view(self, tensor: torch.Tensor, requires_grad: bool = False) -> View:
+        """Return the operand for any tensor."""
+        if not (window := self._window_of(tensor)):
+            return self._tracker.view(tensor, requires_grad)
+        layout, start = Layout.of(tensor), int(tensor.storage_offset()) - window.offset
+        if layout.dtype != window.layout.dtype or start < 0 or start + layout.extent > window.layout.extent:
+            return self._tracker.view(tensor, requires_grad)
+        if not (window.copy and self._nodes[window.copy[0] : window.copy[0] + 1] == [window.copy[1]]):
+            operands = window.root.whole, self._tape.symbol(window.start), window.layout.extent
+            window.copy = (
+                len(self._nodes),
+                Node("take_window", take_window, operands, results=(Root(window.layout).whole,)),
+            )
+            self._nodes.append(window.copy[1])
+        return View(window.copy[1].makes[0], layout, start, requires_grad)
+
+    def write(self, tensor: torch.Tensor, operand: View) -> Root:
+        """Note a write that is about to happen. Return the root that it ends up in."""
+        if operand.root in (copies := {each.copy[1].makes[0]: each for each in self._windows() if each.copy}):
+            self._written.append((copies[operand.root], operand.root))
+            return self._tracker.write(copies[operand.root].base)
+        return self._tracker.write(tensor)
+
+    def is_view(self, result: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+        """Take note of what a call returned. Return whether it is part of a window."""
+        storage = result.untyped_storage()._cdata if self._open and result.layout is torch.strided else 0
+        if storage not in self._open.values():
+            return False
+        source = next((each for each in operands if each.untyped_storage()._cdata == storage), None)
+        window = None if source is None else self._window_of(source)
+        if window is None and source is not None:
+            self._close_over(source)
+        self._views.setdefault(id(result), (result, window))
+        return window is not None
+
+    def after(self, node: Node) -> list[Node]:
+        """Return the nodes that must follow one."""
+        for window in self._open if node.writes else ():
+            if window.root in node.writes or (isinstance(window.root, Input) and node.has_effects):
+                window.copy = None
+        written, self._written = self._written, []
+        return [
+            Node(
+                "put_window",
+                put_window,
+                (each.root.whole, self._tape.symbol(each.start), copy.whole),
+                writes=(each.root,),
+            )
+            for each, copy in written
+        ]
+
+    def _windows(self) -> set[_Window]:
+        return {window for _, window in self._views.values() if window}
+
+    def _window_of(self, tensor: torch.Tensor) -> _Window | None:
+        window = self._views.get(id(tensor), (None, None))[1]
+        return window if window in self._open else None
+
+    def _close_over(self, tensor: torch.Tensor) -> None:
+        """A tensor is about to be taken to lie where it does now. One that is not known may be a view of any window."""
+        if not self._open or tensor.layout is not torch.strided:
+            return
+        storage, known = tensor.untyped_storage()._cdata, self._views.get(id(tensor))
+        for window in [each for each, at in self._open.items() if at == storage and (not known or known[1] is each)]:
+            self._tape.pin(window.start)
+            del self._open[window]
+
+
+def is_window_key(tape: Tape, key: tuple[object, ...]) -> bool:
+    """Return whether a key gives a view, and has symbolic numbers that only say where that begins."""
+    if any(type(each) is slice and tape.is_symbolic(each.step) for each in key):
+        return False
+    atoms = [atom for each in key for atom in ((each.start, each.stop) if type(each) is slice else [each])]
+    are_basic = all(each is None or each is ... or type(each) in (int, np.int64) for each in atoms)
+    return are_basic and any(map(tape.is_symbolic, atoms))
+
+
+def _changing_parts(tape: Tape, base: torch.Tensor, key: tuple[Any, ...]) -> tuple[list[_Part], list[object]]:
+    parts, numbers, dim = list[_Part](), list[object](), 0
+    for part in key:
+        if tape.is_symbolic(part):
+            parts.append((range(base.size(dim)), base.stride(dim), None))
+            numbers += part, None, None
+        elif type(part) is slice and (tape.is_symbolic(part.start) or tape.is_symbolic(part.stop)):
+            indices, bounds = range(base.size(dim)), [part.start, part.stop, part.step]
+            parts.append((indices, base.stride(dim), len(indices[part])))
+            numbers += bounds
+        dim += (
+            base.dim() - sum(each is not None and each is not ... for each in key) if part is ... else part is not None
+        )
+    return parts, numbers
+
+
+def _start(parts: list[_Part], start: float, *numbers: Any) -> float:
+    """It is a float, since a plan serves only integers of one magnitude."""
+    for place, (indices, stride, length) in enumerate(parts):
+        if length is None:
+            start += indices[numbers[3 * place]] * stride
+        elif len(chosen := indices[slice(*numbers[3 * place : 3 * place + 3])]) == length:
+            start += chosen[0] * stride
+        else:
+            raise IndexError("the slice has another length than when it was recorded")
+    return float(start)

@@ -1,0 +1,319 @@
+"""Translates a native function's syntax tree to LLVM's IR.
+
+Types are worked out on the way, from those of the arguments. Calls are inlined, and what is known while compiling,
+such as a flag in a closure, is worked out in Python. Anything that is not handled here is an error.
+"""
+
+import ast
+import builtins
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from smallops.compiler import intrinsics, operators
+from smallops.compiler.emitter import INT, INT64, Emitter, Item, Value, as_value, common_type, ir_type
+from smallops.compiler.structs import Struct
+from smallops.compiler.syntax import definition_of
+
+Variables = dict[object, Item]  # by name. A `for` loop's counter is under its node.
+
+
+class Way(NamedTuple):
+    """A block that control leaves for some place that is yet to be emitted, and what is known at its end."""
+
+    end: ir.Block
+    variables: Variables
+
+
+class Exits(NamedTuple):
+    continues: list[Way]
+    breaks: list[Way]
+
+
+class Module:
+    """An LLVM module. Its functions return one word each, whatever their result's type."""
+
+    def __init__(self) -> None:
+        self.ir, self.rounds = ir.Module(), 1  # of optimisation
+        self._out_of_line: dict[tuple[FunctionType, object], tuple[ir.Function, Any]] = {}
+
+    def define(self, name: str, function: FunctionType, parameters: tuple[object, ...]) -> tuple[ir.Function, Any]:
+        """Return a new function, and the type of its result or None."""
+        defined = ir.Function(self.ir, ir.FunctionType(INT64, map(ir_type, _flat(parameters))), name)
+        defined.attributes.add("nounwind")
+        emit, given = Emitter(defined), iter(defined.args)
+        arguments = _mapped(lambda kind: Value(kind, next(given)), parameters)
+        result = _Call(self, emit, function).run(arguments)
+        emit.builder.ret(emit.word(0 if result is None else result))
+        return defined, None if result is None else as_value(result).type
+
+    def call_out_of_line(self, emit: Emitter, function: FunctionType, arguments: tuple[Item, ...]) -> Item:
+        values = _mapped(as_value, arguments)
+        if (key := (function, _mapped(lambda each: each.type, values))) not in self._out_of_line:
+            defined, _ = self._out_of_line[key] = self.define(self.ir.get_unique_name(function.__name__), *key)
+            defined.linkage = "internal"
+            defined.attributes.add("noinline")
+        defined, kind = self._out_of_line[key]
+        word = emit.builder.call(defined, [each.ir for each in _flat(values)])
+        return None if kind is None else emit.from_word(word, kind)
+
+
+class _Call:
+    """One call of a function, which is emitted in its place."""
+
+    def __init__(self, module: Module, emit: Emitter, function: FunctionType) -> None:
+        self._module, self._emit, self._function = module, emit, function
+        self._variables: Variables = {}
+        self._is_reachable = True
+        self._loops: list[Exits] = []
+        self._returns: list[Way] = []
+
+    def run(self, arguments: tuple[Item, ...]) -> Item:
+        definition = definition_of(self._function)
+        if hasattr(self._function, "optimized_twice"):
+            self._module.rounds = 2
+        names = [each.arg for each in (*definition.args.posonlyargs, *definition.args.args)]
+        if rest := definition.args.vararg:
+            self._variables[rest.arg], arguments = arguments[len(names) :], arguments[: len(names)]
+        self._variables.update(zip(names, arguments, strict=True))
+        if isinstance(definition, ast.Lambda):
+            return self._evaluate(definition.body)
+        self._execute([*definition.body, ast.Return(None, lineno=definition.lineno)])
+        ends, results = [way.end for way in self._returns], [way.variables["return"] for way in self._returns]
+        self._meet([Way(end, {}) for end in ends])
+        return self._emit.merged(ends, results)
+
+    # Statements
+
+    def _execute(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            if not self._is_reachable:
+                return
+            try:
+                self._statement(statement)
+            except Exception as error:
+                error.add_note(f"in {self._function.__code__.co_filename}, line {statement.lineno}")
+                raise
+
+    def _statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign(targets, value):
+                item = self._evaluate(value)
+                for target in targets:
+                    self._assign(target, item)
+            case ast.AugAssign(target, op, value):
+                get, put = self._place(target)
+                put(operators.binary(self._emit, type(op), get(), self._evaluate(value)))
+            case ast.Expr(value):
+                self._evaluate(value)
+            case ast.If(test, body, otherwise):
+                ways = []
+                for way, statements in zip(self._fork(self._condition(test)), (body, otherwise), strict=True):
+                    self._meet(way)
+                    self._execute(statements)
+                    ways += self._leave()
+                self._meet(ways)
+            case ast.While(test, _, []):
+                self._loop(node, lambda: self._condition(test), lambda: None)
+            case ast.For(ast.Name(name), ast.Call(ast.Name("range"), bounds, []), _, []):
+                self._count(node, name, *self._items(bounds))
+            case ast.Continue():
+                self._loops[-1].continues.extend(self._leave())
+            case ast.Break():
+                self._loops[-1].breaks.extend(self._leave())
+            case ast.Return(result):
+                self._variables["return"] = self._evaluate(result) if result else None
+                self._returns += self._leave()
+            case _:
+                raise TypeError(f"native code cannot have `{ast.unparse(node)}`")
+
+    def _assign(self, target: ast.expr, item: Item) -> None:
+        if isinstance(target, ast.Tuple):
+            for part, each in zip(target.elts, item, strict=True):
+                self._assign(part, each)
+        else:
+            self._place(target)[1](item)
+
+    def _place(self, node: ast.expr) -> intrinsics.Place:
+        """Return how to read and write a variable, a field or an element."""
+        match node:
+            case ast.Name(name):
+                return lambda: self._look_up(name), lambda item: self._variables.update({name: item})
+            case ast.Attribute(value, name):
+                owner = self._evaluate(value)
+                if isinstance(owner, ModuleType):
+                    return lambda: self._constant(getattr(owner, name)), intrinsics.read_only
+                return intrinsics.field(self._emit, owner, name)
+            case ast.Subscript(value, index):
+                owner, position = self._evaluate(value), self._evaluate(index)
+                if type(owner) is tuple:
+                    return lambda: owner[position], intrinsics.read_only
+                return intrinsics.element(self._emit, owner, position)
+        raise TypeError(f"native code cannot have `{ast.unparse(node)}`")
+
+    # Control flow
+
+    def _leave(self) -> list[Way]:
+        was_reachable, self._is_reachable = self._is_reachable, False
+        return [Way(self._emit.builder.block, self._variables)] if was_reachable else []
+
+    def _fork(self, condition: Value | bool) -> tuple[list[Way], list[Way]]:
+        """Return the ways on if a condition holds, and if not."""
+        if isinstance(condition, bool):
+            return (self._leave(), []) if condition else ([], self._leave())
+        then, otherwise = self._emit.branch(condition)
+        return [Way(then, self._variables)], [Way(otherwise, dict(self._variables))]
+
+    def _meet(self, ways: Sequence[Way]) -> None:
+        """Go on where some ways lead. A variable that one of them lacks is gone."""
+        self._is_reachable, ends = bool(ways), [way.end for way in ways]
+        if len(ways) == 1:
+            self._emit.builder.position_at_end(ends[0])
+            self._variables = ways[0].variables
+        elif ways:
+            self._emit.join(ends)
+            found = {name: [way.variables[name] for way in ways if name in way.variables] for name in ways[0].variables}
+            shared = {name: items for name, items in found.items() if len(items) == len(ways)}
+            self._variables = {name: self._emit.merged(ends, items) for name, items in shared.items()}
+
+    def _count(self, node: ast.For, name: str, *bounds: Item) -> None:
+        emit = self._emit
+        start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        self._variables[node], stop = Value(INT, emit.word(start)), Value(INT, emit.word(stop))
+
+        def goes_on() -> Value:
+            counter = self._variables[node]
+            return emit.choose(
+                operators.compare(emit, ast.Gt, step, 0),
+                lambda: operators.compare(emit, ast.Lt, counter, stop),
+                lambda: operators.compare(emit, ast.Gt, counter, stop),
+            )
+
+        def begin_turn() -> None:
+            counter = self._variables[name] = self._variables[node]
+            self._variables[node] = Value(INT, emit.builder.add(counter.ir, emit.word(step), flags=["nsw"]))
+
+        self._loop(node, goes_on, begin_turn)
+        del self._variables[node]
+
+    def _loop(self, node: ast.For | ast.While, goes_on: Callable[[], Value | bool], begin: Callable[[], None]) -> None:
+        emit, [before] = self._emit, self._leave()
+        stores = (each.id for each in ast.walk(node) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store)
+        changing = {node, *stores}
+        emit.join([before.end])
+        head, first = emit.builder.block, {name: item for name, item in before.variables.items() if name in changing}
+        phis = {name: _mapped(lambda each: emit.phi(as_value(each).type), item) for name, item in first.items()}
+        self._meet([Way(head, before.variables | phis)])
+
+        turn, done = self._fork(goes_on())
+        self._loops.append(exits := Exits([], done))
+        self._meet(turn)
+        begin()
+        self._execute(node.body)
+        self._meet([*self._loops.pop().continues, *self._leave()])
+        again = self._leave()
+        for end, variables in (before, *again):
+            for name, item in phis.items():
+                for phi, each in zip(_flat(item), _flat(variables[name]), strict=True):
+                    if common_type(phi, each) != phi.type:
+                        raise TypeError(f"`{name}` starts a loop as {phi.type}, and cannot hold {each.type}")
+                    emit.feed(phi, end, each)
+        for end, _ in again:
+            jump = ir.IRBuilder(end).branch(head)
+            if hasattr(self._function, "scalar_loops"):
+                jump.set_metadata("llvm.loop", _hints_for_a_scalar_loop(emit.module))
+        self._meet(exits.breaks)
+
+    # Expressions
+
+    def _evaluate(self, node: ast.expr) -> Item:
+        emit = self._emit
+        match node:
+            case ast.Constant(constant):
+                return constant
+            case ast.Tuple(items):
+                return self._items(items)
+            case ast.BinOp(left, op, right):
+                return operators.binary(emit, type(op), self._evaluate(left), self._evaluate(right))
+            case ast.UnaryOp(ast.USub(), operand):
+                return operators.negative(emit, self._evaluate(operand))
+            case ast.UnaryOp(ast.Invert(), operand):
+                return operators.inverted(emit, self._evaluate(operand))
+            case ast.UnaryOp(ast.Not(), operand):
+                return operators.inverted(emit, self._condition(operand))
+            case ast.BoolOp(op, operands):
+                return self._short_circuit(op, operands, self._evaluate)
+            case ast.Compare(left, ops, rights):
+                return self._chain(self._evaluate(left), ops, rights)
+            case ast.IfExp(test, a, b):
+                return emit.choose(self._condition(test), lambda: self._evaluate(a), lambda: self._evaluate(b))
+            case ast.Call(callee, arguments, []):
+                return self._call(self._evaluate(callee), self._items(arguments))
+        return self._place(node)[0]()
+
+    def _items(self, nodes: Sequence[ast.expr]) -> tuple[Item, ...]:
+        items: list[Item] = []
+        for each in nodes:
+            items += self._evaluate(each.value) if isinstance(each, ast.Starred) else [self._evaluate(each)]
+        return tuple(items)
+
+    def _condition(self, node: ast.expr) -> Value | bool:
+        """Only their truth counts here, so the operands of `and` and `or` need no common type."""
+        if isinstance(node, ast.BoolOp):
+            return self._short_circuit(node.op, node.values, self._condition)
+        return self._emit.truth(self._evaluate(node))
+
+    def _short_circuit(self, op: ast.boolop, operands: list[ast.expr], evaluate: Callable[[ast.expr], Item]) -> Item:
+        first, rest = evaluate(operands[0]), operands[1:]
+        if not rest:
+            return first
+        stop, go_on = lambda: first, lambda: self._short_circuit(op, rest, evaluate)
+        return self._emit.choose(self._emit.truth(first), *((go_on, stop) if type(op) is ast.And else (stop, go_on)))
+
+    def _chain(self, left: Item, ops: list[ast.cmpop], rights: list[ast.expr]) -> Item:
+        holds = operators.compare(self._emit, type(ops[0]), left, right := self._evaluate(rights[0]))
+        if len(ops) == 1:
+            return holds
+        return self._emit.choose(holds, lambda: self._chain(right, ops[1:], rights[1:]), lambda: False)
+
+    def _call(self, callee: Item, arguments: tuple[Item, ...]) -> Item:
+        if not isinstance(callee, FunctionType):
+            return intrinsics.call(self._emit, callee, arguments)
+        if hasattr(callee, "out_of_line"):
+            return self._module.call_out_of_line(self._emit, callee, arguments)
+        return _Call(self._module, self._emit, callee).run(arguments)
+
+    def _look_up(self, name: str) -> Item:
+        function, code = self._function, self._function.__code__
+        if name in code.co_varnames:
+            if name not in self._variables:
+                raise TypeError(f"`{name}` may not have been assigned")
+            return self._variables[name]
+        if name in code.co_freevars:
+            return self._constant((function.__closure__ or ())[code.co_freevars.index(name)].cell_contents)
+        return self._constant(function.__globals__[name] if name in function.__globals__ else getattr(builtins, name))
+
+    def _constant(self, item: object) -> Item:
+        return intrinsics.singleton(self._emit, item) if isinstance(item, Struct) else item
+
+
+def _mapped(function: Callable[[Any], object], item: Item) -> Any:
+    return tuple(_mapped(function, each) for each in item) if type(item) is tuple else function(item)
+
+
+def _flat(item: Item) -> Iterator[Any]:
+    if type(item) is tuple:
+        for each in item:
+            yield from _flat(each)
+    else:
+        yield item
+
+
+def _hints_for_a_scalar_loop(module: ir.Module) -> ir.MDValue:
+    hints = [module.add_metadata(["llvm.loop.isvectorized", ir.IntType(32)(1)])]
+    hints.append(module.add_metadata(["llvm.loop.unroll.disable"]))
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, *hints)  # LLVM wants it to begin with itself
+    return loop

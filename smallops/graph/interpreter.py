@@ -1,0 +1,181 @@
+"""Has torch run a graph, or one node of it. This is what a graph means."""
+
+import functools
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+
+from smallops.dispatch.op import Op
+from smallops.dispatch.signature import by_slot
+from smallops.dispatch.sizes import Size, present, varies
+from smallops.dispatch.trees import items_in, leaves, rebuilt
+from smallops.graph.arithmetic import AT_START, Numbers
+from smallops.graph.ir import (
+    Argument,
+    Constant,
+    Container,
+    Form,
+    Graph,
+    Input,
+    Layout,
+    Output,
+    Root,
+    Symbol,
+    Variable,
+    View,
+)
+from smallops.graph.references import resolved
+from smallops.native.runtime import guards, replay
+
+# Makes a value again from some objects: a tensor for each root, and the `Numbers`.
+Resolver = Callable[[Sequence[Any]], Any]
+Positions = Mapping[Root | type[Symbol], int]  # where among the objects each of those is
+
+
+def resolver(value: object, places: Positions) -> Resolver:
+    if isinstance(value, View) and varies((value.layout, value.start)) and not value.is_whole:
+        at, form = places.get(value.root), (*value.layout[1:], value.start)
+        constant: Any = value.root.tensor if isinstance(value.root, Constant) else None
+        return lambda objects: strided_view(constant if at is None else _tensor(objects[at]), *present(form))
+    if type(value) is Size:
+        return lambda _: value.now()
+    if isinstance(value, View):
+        (_, shape, strides), start = value.layout, value.start
+        if isinstance(value.root, Constant):
+            constant = value.root.tensor.as_strided(shape, strides, start)
+            return lambda _: constant
+        at = places[value.root]
+        if isinstance(value.root, Input) and value.root.is_array:
+            return lambda objects: torch.from_numpy(objects[at]).as_strided(shape, strides, start)
+        if value.is_whole:
+            return lambda objects: objects[at]
+        return lambda objects: strided_view(objects[at], shape, strides, start)
+    if isinstance(value, Form):
+        return lambda _: value.layout.new_tensor()
+    if isinstance(value, Symbol):
+        return lambda objects: objects[places[Symbol]][1][value.place]
+    if isinstance(value, tuple | list | dict) and any(
+        isinstance(each, View | Form | Symbol | Size) for each in leaves(value)
+    ):
+        parts = [resolver(item, places) for item in items_in(value)]
+        return lambda objects: rebuilt(value, [part(objects) for part in parts])
+    return lambda _: value
+
+
+def _tensor(root: Any) -> torch.Tensor:
+    return root if isinstance(root, torch.Tensor) else torch.from_numpy(root)
+
+
+def strided_view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], start: int) -> torch.Tensor:
+    """Return a view that begins so many elements after its base does."""
+    return base.as_strided(shape, strides, base.storage_offset() + start)
+
+
+def store(view: View, root: torch.Tensor, result: torch.Tensor) -> None:
+    """Put what torch gave for one of a node's results in the tensor of its root."""
+    root.as_strided(result.shape, present(view.layout.strides)).copy_(result)
+
+
+def maker(container: Container) -> Callable[..., object]:
+    """Return a function of its items and then its attributes, which makes another like it."""
+    blank, count, names = container.blank, len(container.items), tuple(container.attributes)
+    if not names and type(blank) is dict:
+        return lambda *items: dict(zip(blank, items))  # noqa: B905 - `strict` takes half as long again
+    if not names and not isinstance(blank, type):
+        return lambda *items: rebuilt(blank, items)
+    kind = blank if isinstance(blank, type) else type(blank)
+    slots = {name: slot for name in names if type(slot := getattr(kind, name, None)) is types.MemberDescriptorType}
+
+    def make(*values: object) -> object:
+        made = new_object(kind) if kind is blank else rebuilt(blank, values[:count])
+        attributes = dict(zip(names, values[count:], strict=True))
+        for name, slot in slots.items():
+            slot.__set__(made, attributes.pop(name))
+        if attributes:
+            object.__getattribute__(made, "__dict__").update(attributes)
+        return made
+
+    return make
+
+
+def new_object(kind: type) -> object:
+    """Return one without attributes, running none of its class's Python."""
+    return types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)
+
+
+@torch.no_grad()
+def run(graph: Graph, *args: object) -> object:
+    """Do what the recorded function would, op by op. The arguments may be tensors, numbers, tuples and lists."""
+    given, arithmetic = with_variables(graph.variables, by_slot(args, {})), graph.arithmetic
+    stages, _ = arithmetic.stages()
+    inputs = *map(given.get, arithmetic.inputs.values()), *map(resolved, arithmetic.references().values())
+    numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*inputs))
+    objects = [numbers, *(find(root, given) for root in graph.inputs)]
+    places: dict[Root | type[Symbol], int] = {Symbol: 0, **{root: at for at, root in enumerate(graph.inputs, 1)}}
+    for node in (part for each in graph.nodes for part in ([each] if each.parts is None else each.parts)):
+        function = node.op.reference if isinstance(node.op, Op) else node.op
+        operands, options = resolver((node.args, node.kwargs), places)(objects)
+        result = function(*operands, **options)
+        if node.gives is not None:
+            _held(arithmetic.reader(node.gives, stages[node.gives], {})(numbers, result))
+        for view, tensor in zip(node.results, cast(list[torch.Tensor], leaves(result)), strict=False):
+            if view:
+                root = tensor if Layout.of(tensor) == view.root.layout else view.root.layout.new_tensor()
+                if root is not tensor:
+                    store(view, root, tensor)
+                places[view.root] = len(objects)
+                objects.append(root)
+
+    @functools.cache
+    def made_container(container: Container) -> object:
+        return maker(container)(*map(made, (*container.items, *container.attributes.values())))
+
+    def made(value: object) -> Any:
+        if type(value) is Container:
+            return made_container(value)
+        if type(value) is Argument:
+            return given[value.slot]
+        if type(value) is Output or type(value) is Symbol:
+            return resolver(value.view if type(value) is Output else value, places)(objects)
+        return resolved(value)
+
+    for holder, grad in graph.gradients:
+        find(holder, given).grad = made(grad)
+    for effect in graph.effects:
+        effect.function(*map(made, effect.operands))
+    return made(graph.result)
+
+
+def _held(numbers: Numbers | None) -> Numbers:
+    if numbers is None:
+        raise ValueError("the graph was recorded for other numbers")
+    return numbers
+
+
+def with_variables(variables: Sequence[Variable], arguments: Mapping[int, object]) -> dict[int, object]:
+    """Return what is in each slot at the start of a call."""
+    given = dict(arguments)
+    for variable in variables:
+        given[variable.slot] = _fetch(variable, given)
+    return given
+
+
+def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
+    """Like the entry, run none of the holder's own code. Return None if there is nothing."""
+    kind, holder, key = variable.kind, resolved(variable.holder), variable.key
+    try:
+        if kind in (guards.FIELD, guards.ATTRIBUTE):
+            return object.__getattribute__(holder, key)
+        if kind == replay.TUPLE_ITEM:
+            return tuple.__getitem__(given[holder], key)
+        return dict.get(holder, key) if kind == guards.LOOKUP else list.__getitem__(holder, key)
+    except (AttributeError, ValueError, IndexError, TypeError):
+        return None
+
+
+def find(root: Input, given: Mapping[int, object]) -> Any:
+    if root.gradient_of:
+        return find(root.gradient_of, given).grad
+    return given[root.argument] if root.argument else resolved(root.holder)

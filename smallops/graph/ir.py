@@ -1,0 +1,429 @@
+"""The graph: pieces of memory, views of them, and the ops that read and write them.
+
+A view op is no node. Each operand says which elements of which *root* it has, so aliasing is plain to see.
+"""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch._C._autograd import CreationMeta
+from torch._ops import OpOverload
+
+from smallops.dispatch import sizes
+from smallops.dispatch.op import Op
+from smallops.dispatch.program import Pointwise
+from smallops.dispatch.trees import Kwargs, leaves, mapped
+from smallops.dispatch.values import Buffer, dense_strides, extent
+from smallops.graph.arithmetic import Arithmetic
+from smallops.graph.references import Reference
+from smallops.native.abi.libtorch import MAX_RANK
+from smallops.native.abi.probe import DTYPES
+
+_extent = functools.lru_cache(maxsize=4096)(extent)
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, shape: Sequence[int]) -> "Layout":
+        return cls(dtype, tuple(shape), dense_strides(tuple(shape)))
+
+    @property
+    def extent(self) -> int:
+        return _extent(self.shape, self.strides)
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements are consecutive, in row-major order."""
+        return Buffer(*self, slot=0).is_dense
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether each element in the extent is used just once."""
+        expected = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
+        return expected > 0
+
+    @property
+    def is_addressable(self) -> bool:
+        """Whether native code can deal with such a tensor."""
+        return self.dtype in DTYPES and len(self.shape) <= MAX_RANK
+
+    def new_tensor(self) -> torch.Tensor:
+        """Return one whose memory has never been touched, so that a huge one costs nothing."""
+        storage, shape, strides = (
+            torch.UntypedStorage(int(self.nbytes), device="cpu"),
+            *(list(map(int, each)) for each in self[1:]),
+        )
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, shape, strides)
+
+    def copied_from(self, address: int) -> torch.Tensor:
+        """Return a new tensor with the memory at an address."""
+        ctypes.memmove((tensor := self.new_tensor()).data_ptr(), address, int(self.nbytes))
+        return tensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Root:
+    """A tensor that is no view of another. One of just this class is an *intermediate*, which a node makes."""
+
+    layout: Layout
+
+    @property
+    def whole(self) -> "View":
+        return View(self, self.layout, 0)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Input(Root):
+    """A tensor or an array that a call finds: in the slot of an `argument` or a variable, or else the `holder` itself.
+
+    With `gradient_of`, it is another input's `.grad`.
+    """
+
+    name: str
+    argument: int = 0
+    holder: Reference | None = None
+    gradient_of: "Input | None" = None
+    inference: bool = False
+    requires_grad: bool = False
+    is_array: bool = False
+
+
+class Variable(NamedTuple):
+    """A value in Python's state that is read at each call, and is then like one more argument.
+
+    Attributes:
+        kind, holder, key: Where it is, as for a `Binding`. The holder is a `Reference`, or for a tuple's item that
+            tuple's slot.
+        form: The fields of a `Binding` that say what it must be like.
+    """
+
+    name: str
+    slot: int
+    kind: int
+    holder: Any
+    key: Any
+    type: type
+    form: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Constant(Root):
+    """A tensor that only the graph knows, and that nothing changes."""
+
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    root: Root
+    layout: Layout
+    start: int  # in elements, from the root's first
+    requires_grad: bool = False  # only a routine can tell, since ATen ops are seen below autograd
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start == 0 and self.layout == self.root.layout
+
+    def on(self, root: Root) -> "View":
+        return View(root, self.layout, self.start, self.requires_grad)
+
+
+@dataclass(frozen=True)
+class Form:
+    """An operand whose elements do not matter, such as that of `ones_like`."""
+
+    layout: Layout
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A value that is worked out at each call: its place in the graph's `Arithmetic`, and its value when recorded."""
+
+    place: int
+    example: object = field(compare=False)
+
+
+def assert_true(flag: torch.Tensor) -> None:
+    """The op of a node that validates. If it fails, the function runs as written and raises its own error."""
+    if not flag:
+        raise ValueError("the graph was recorded for valid values")
+
+
+def as_array(tensor: torch.Tensor) -> object:
+    """The op of a node that hands NumPy a tensor's own memory."""
+    return tensor.numpy(force=True)
+
+
+def take_window(root: torch.Tensor, start: float, length: int) -> torch.Tensor:
+    """The op of a node that copies some of a root's memory, from a place that changes between calls."""
+    return root.as_strided((length,), (1,), int(root.storage_offset() + start)).clone()
+
+
+def put_window(root: torch.Tensor, start: float, window: torch.Tensor) -> None:
+    root.as_strided(window.shape, (1,), int(root.storage_offset() + start)).copy_(window)
+
+
+def expect(flag: torch.Tensor, outcome: bool) -> None:
+    """The op of a node at which the function branched."""
+    if bool(flag) is not outcome:
+        raise ValueError("the graph was recorded for another path")
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One call, with a `View`, a `Form` or a `Symbol` for each operand that is no constant.
+
+    Attributes:
+        op: An ATen op, a routine, a `kernel`, a conversion, `assert_true` or `expect`.
+        results: For each leaf of what it returns, the view of a new root, or else None.
+        writes: The roots that it changes.
+        may_raise: Whether there are values for which it is an error.
+        follows_python: Whether the call may by then have changed Python's state or a `.grad`, or be within a block.
+        draws: Whether it moves a random generator.
+        formula: How an elementwise op works out one element.
+        only_allocates: Whether it leaves its results' values unspecified, and so needs no step.
+        gives: The place in the graph's `Arithmetic` of the Python value that it returns, if it reads a tensor.
+        left_to_torch: Why it was not one of smallops' kernels that made it when it was recorded.
+        parts: If it is a *group*, the nodes that it stands for. Its op is then a rule, which is given a
+            `PlanBuilder`, its one result and its operands.
+        reads: The roots of its operands, including those that it writes.
+    """
+
+    name: str
+    op: OpOverload | Op | Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: Kwargs = field(default_factory=dict)
+    results: tuple[View | None, ...] = ()
+    writes: tuple[Root, ...] = ()
+    may_raise: bool = False
+    follows_python: bool = False
+    draws: bool = False
+    formula: Pointwise | None = None
+    only_allocates: bool = False
+    gives: int | None = None
+    left_to_torch: str = ""
+    parts: tuple["Node", ...] | None = None
+    operands: list[object] = field(init=False, repr=False)
+    reads: tuple[Root, ...] = field(init=False, repr=False)
+    makes: tuple[Root, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        operands = leaves((self.args, self.kwargs) if self.kwargs else self.args)
+        reads = tuple({each.root: None for each in operands if type(each) is View})
+        vars(self).update(operands=operands, reads=reads, makes=tuple([view.root for view in self.results if view]))
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it changes something that outlasts the call."""
+        return self.draws or any(isinstance(root, Input) for root in self.writes)
+
+    @property
+    def varies(self) -> bool:
+        """Whether it has a size that changes between calls."""
+        forms = (each.layout for each in (*self.operands, *self.makes) if isinstance(each, View | Form | Root))
+        return sizes.varies((self.operands, *forms))
+
+    @property
+    def tells_python(self) -> bool:
+        """Whether what the function did next depended on its operand's values."""
+        return self.op is expect or self.gives is not None
+
+    def substituted(self, roots: Mapping[Root, Root]) -> "Node":
+        """Return the node with other roots in the place of some."""
+        if not roots or roots.keys().isdisjoint((*self.reads, *self.makes)):
+            return self
+
+        def moved(leaf: object) -> object:
+            return leaf.on(roots[leaf.root]) if type(leaf) is View and leaf.root in roots else leaf
+
+        args, kwargs, results, formula = mapped(moved, (self.args, self.kwargs, self.results, self.formula))
+        writes = tuple(roots.get(root, root) for root in self.writes)
+        return replace(self, args=args, kwargs=kwargs, results=results, formula=formula, writes=writes)
+
+
+def copy_of(view: View, root: Root | None = None) -> Node:
+    """Return a node that makes a contiguous copy."""
+    root = root or Root(Layout.dense(view.dtype, view.layout.shape))
+    options = {"memory_format": torch.contiguous_format}
+    return Node("clone", torch.ops.aten.clone.default, (view,), options, results=(root.whole,))
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A tensor that outlasts the call.
+
+    Attributes:
+        is_derived: Whether it is a view that needs grad, which torch makes of its base once that has its node.
+        view_of: The `identity` of its base, if it is any other view but not one of an input.
+        creation: How such a view was made, by which torch allows or forbids a write that gives it a history.
+        has_own_version: Whether it has another version counter than its root, as `x.data` has.
+    """
+
+    view: View
+    is_input: bool  # the very object
+    inference: bool
+    tracked: bool  # whether autograd knows it as a view of an input
+    version: int
+    identity: int  # two objects may be alike in all else
+    needs_grad: bool = False
+    is_derived: bool = False
+    view_of: int = 0
+    creation: CreationMeta | None = None
+    has_own_version: bool = False
+
+    @property
+    def must_be_a_view(self) -> bool:
+        """Whether it is a view without grad, through which a write with grad would reach its base or be an error."""
+        is_float = self.view.dtype.is_floating_point or self.view.dtype.is_complex
+        return self.creation == CreationMeta.DEFAULT or (self.creation is not None and is_float)
+
+    @classmethod
+    def whole(cls, root: Root) -> "Output":
+        """Return one for a root that the function itself does not hand out."""
+        return cls(root.whole, isinstance(root, Input), inference=False, tracked=False, version=0, identity=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Container:
+    """A tuple, a list, a dict or an object with attributes, which a call makes and which outlasts it."""
+
+    blank: object  # of the same class, with the same keys. For an object it is the class.
+    items: tuple[object, ...]
+    attributes: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The container in a slot."""
+
+    slot: int
+
+
+class Place(NamedTuple):
+    """Where in Python's state an effect makes its change. For an append, it is the container's length.
+
+    Attributes:
+        kind, holder, key: As for a `Variable`. The holder may be an `Argument`.
+        was: For an item of an argument, the slot of what was there at the start of the call, or zero for nothing.
+    """
+
+    kind: int
+    holder: object
+    key: Any = None
+    was: int | None = None
+
+
+class Effect(NamedTuple):
+    """A change to Python's state, such as an assignment: a function, and operands like a graph's `result`.
+
+    The function should be compiled, so that no other thread runs between one effect and the next.
+    """
+
+    name: str
+    function: Callable[..., object]
+    operands: tuple[object, ...] = ()
+    place: Place | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """All that a call does.
+
+    Attributes:
+        result: An `Output`, a `Symbol`, an `Argument`, a `Reference`, a `Container` of such things, or a constant.
+        gradients: The inputs whose `.grad` it assigns, each with an `Output` or None.
+        version_bumps: How far it moves the version counters of inputs.
+        shared_versions: Pairs of inputs, each with whether they must have one version counter or must not.
+        attached: The tensors that get autograd nodes after the last node, and those that these lead to or keep.
+        effects: What it does after the last node.
+        variables: They take the slots after the arguments.
+    """
+
+    inputs: tuple[Input, ...]
+    arithmetic: Arithmetic
+    nodes: tuple[Node, ...] = ()
+    result: object = None
+    gradients: tuple[tuple[Input, object], ...] = ()
+    version_bumps: tuple[tuple[Input, int], ...] = ()
+    effects: tuple[Effect, ...] = ()
+    variables: tuple[Variable, ...] = ()
+    shared_versions: tuple[tuple[Input, Input, bool], ...] = ()
+    attached: tuple[Output, ...] = ()
+
+    @property
+    def branches(self) -> bool:
+        """Whether a call may turn out not to follow it."""
+        return any(node.tells_python for node in self.nodes)
+
+    @functools.cached_property
+    def lasting(self) -> list[object]:
+        """The leaves of all that outlasts a call."""
+        grads, operands = (grad for _, grad in self.gradients), (each.operands for each in self.effects)
+        pending, found, seen = [self.result, *grads, *itertools.chain(*operands), *self.attached], [], set()
+        for value in pending:  # it grows meanwhile
+            if type(value) is not Container:
+                found.append(value)
+            elif value not in seen:
+                seen.add(value)
+                pending += *value.items, *value.attributes.values()
+        return found
+
+    @functools.cached_property
+    def outputs(self) -> Mapping[Root, list[Output]]:
+        """The tensors that outlast a call, by their roots. Those that are derived from others are left out."""
+        by_root: dict[Root, list[Output]] = {}
+        for output in dict.fromkeys(each for each in self.lasting if type(each) is Output and not each.is_derived):
+            by_root.setdefault(output.view.root, []).append(output)
+        return by_root
+
+    @functools.cached_property
+    def escaping(self) -> set[Root]:
+        """The roots whose memory may outlast a call, as a tensor's or as an array's."""
+        return {*self.outputs, *(root for node in self.nodes if node.op is as_array for root in node.reads)}
+
+    def with_outputs(self, views: Mapping[Root, View]) -> "Graph":
+        """Return the graph with other views for the outputs on some roots."""
+
+        @functools.cache  # so that what was one object stays one
+        def changed_container(old: Container) -> Container:
+            attributes = {name: changed(each) for name, each in old.attributes.items()}
+            return Container(old.blank, tuple(map(changed, old.items)), attributes)
+
+        def changed(value: object) -> object:
+            if type(value) is Output and value.view.root in views and not value.is_derived:
+                return replace(value, view=views[value.view.root])
+            return changed_container(value) if type(value) is Container else value
+
+        gradients = tuple((holder, changed(grad)) for holder, grad in self.gradients)
+        effects = tuple(each._replace(operands=tuple(map(changed, each.operands))) for each in self.effects)
+        attached = cast(tuple[Output, ...], tuple(map(changed, self.attached)))
+        return replace(self, result=changed(self.result), gradients=gradients, effects=effects, attached=attached)

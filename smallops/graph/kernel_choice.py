@@ -1,0 +1,56 @@
+"""Which of smallops' ops makes a node. Capture, folding and lowering all ask here, so they give the same bits."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch._ops import OpOverload
+
+from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.function import Dispatcher, Handle, OpFunction
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.op import Op
+from smallops.dispatch.trees import Kwargs
+from smallops.graph.ir import Node
+from smallops.ops import aten
+
+NO_KERNEL = "there is no kernel for it"
+
+# Within a plan, torch's operands must be made tensors and its op can join no group, so kernels win for longer.
+_THRESHOLD_FACTOR = 4
+
+
+class KernelCall(NamedTuple):
+    dispatcher: Dispatcher
+    args: tuple[object, ...]
+    kwargs: Kwargs
+
+    def run(self) -> object:
+        return self.dispatcher.quiet(*self.args, **self.kwargs)
+
+    def ask(self, handle: Handle, unwatched: Unwatched) -> Decision:
+        """Return what one of the dispatcher's dry handles says."""
+        decision: Decision = handle(*self.args, **self.kwargs)
+        if decision.cause is Reason.WATCHED:  # with named tensors in torch, planning can leave a dispatch key excluded
+            with unwatched:
+                decision = handle(*self.args, **self.kwargs)
+        return decision
+
+
+def kernel_call(op: object, args: tuple[object, ...], kwargs: Kwargs) -> KernelCall | None:
+    """Return the call that does what a node's op would. Its planner may still leave it to torch."""
+    if isinstance(op, Op):
+        return KernelCall(_inlined(op, 1), args, kwargs)
+    found = aten.call_for(op, args, kwargs) if isinstance(op, OpOverload) else None
+    return KernelCall(_inlined(found[0], _THRESHOLD_FACTOR), *found[1]) if found else None
+
+
+def overhead_of(nodes: Iterable[Node]) -> int:
+    """Return how many usual calls torch would take as long as, before any arithmetic."""
+    return sum(node.op.overhead if isinstance(node.op, Op) else 1 for node in nodes)
+
+
+@functools.cache
+def _inlined(op: Op, factor: int) -> Dispatcher:
+    return OpFunction(replace(op, inlined=True, threshold_factor=factor)).__smallops__

@@ -1,0 +1,116 @@
+"""Whether a kernel or torch makes each of a graph's nodes."""
+
+import functools
+import itertools
+from numbers import Real
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.function import OpDispatcher
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.op import Op
+from smallops.dispatch.program import Program, Returned
+from smallops.dispatch.signature import Call, by_slot
+from smallops.dispatch.sizes import Size, recorded
+from smallops.dispatch.trees import leaves, mapped
+from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError
+from smallops.graph.ir import Form, Layout, Node, Symbol, View, assert_true, put_window, take_window
+from smallops.graph.kernel_choice import NO_KERNEL, KernelCall, kernel_call
+from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.native.abi.tags import FITS_ANY
+
+
+class Choice(NamedTuple):
+    """How a node is made: by an op's program on some operands, or else by torch for a reason."""
+
+    program: Program | None = None
+    operands: dict[int, object] = {}  # noqa: RUF012 - by the program's slots
+    length: int = 0  # of a shape-polymorphic program's tensors
+    left_to_torch: str = ""
+    threads: int = 0  # torch's thread count, if the choice of a program depends on it
+
+    def native_numbers(self) -> list[int]:
+        """Return the places of the changing numbers that the program reads."""
+        symbols = ((slot, each) for slot, each in self.operands.items() if type(each) is Symbol)
+        return [each.place for slot, each in symbols if self.program and self.program.reads_number(slot)]
+
+
+def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
+    """Ask the planner about each node, as a call on tensors of the same form would."""
+
+    @functools.cache
+    def tensor(layout: Layout, requires_grad: bool) -> torch.Tensor:
+        return recorded(layout).new_tensor().requires_grad_(requires_grad)
+
+    def example(leaf: object) -> object:
+        if isinstance(leaf, View | Form):
+            return tensor(leaf.layout, isinstance(leaf, View) and leaf.requires_grad)
+        return leaf.example if isinstance(leaf, Symbol) else recorded(leaf)
+
+    program_of = functools.cache(_group_program)
+
+    def for_node(node: Node) -> Choice:
+        if node.parts is not None:
+            operands = by_slot(node.args, node.kwargs)
+            described = tuple(_described(each, slot) for slot, each in operands.items())
+            program = program_of(node.op, node.makes[0].layout, described, tuple(node.kwargs))
+            return Choice(program, operands, threads=max((for_node(each).threads for each in node.parts), default=0))
+        if node.op is take_window or node.op is put_window:
+            return Choice()
+        if node.left_to_torch or node.only_allocates or node.op is assert_true or node.tells_python:
+            return Choice(left_to_torch=node.left_to_torch)
+        if not (call := kernel_call(node.op, node.args, node.kwargs)):
+            return Choice(left_to_torch=NO_KERNEL)
+        decision = mapped(example, call).ask(call.dispatcher.planning, unwatched)
+        if not (decision.plan and decision.plan.program):
+            return Choice(left_to_torch=decision.reason)
+        operands = by_slot(call.args, call.kwargs)
+        if node.varies:
+            return _for_any_size(_builder_for(call, decision.plan.program, node), operands)
+        lengths = (each.layout.extent for each in operands.values() if isinstance(each, View | Form))
+        return Choice(decision.plan.program, operands, max(lengths, default=0), threads=decision.plan.layout.threads)
+
+    return list(map(for_node, nodes))
+
+
+def _for_any_size(plan: PlanBuilder, operands: dict[int, Any]) -> Choice:
+    try:
+        program = plan.build(cast(Returned, plan.call.op.lower(plan)))
+    except UnsupportedError as error:
+        return Choice(left_to_torch=str(error))
+    return Choice(program, operands, threads=plan.threads * plan.depends_on_threads)
+
+
+def _builder_for(call: KernelCall, program: Program, node: Node) -> PlanBuilder:
+    """Return a builder for a call that has `Size`s, given the program for those that were recorded."""
+
+    def described(operand: Any, known: Any) -> object:
+        if isinstance(operand, View | Form):
+            return known.view(operand.layout.shape, operand.layout.strides)
+        if isinstance(operand, tuple | list):
+            return type(known)(map(described, operand, known))
+        return operand if type(operand) is Size and type(known) is int else known
+
+    given = map(described, (*call.args, *call.kwargs.values()), program.arguments.values())
+    args, kwargs = tuple(itertools.islice(given, len(call.args))), dict(zip(call.kwargs, given, strict=False))
+    tensors = tuple(each for each in leaves((args, kwargs)) if isinstance(each, Buffer))
+    op = cast(OpDispatcher, call.dispatcher).op
+    layouts = (each.layout for each in node.results if each)
+    return PlanBuilder(Call(op, args, kwargs, tensors, program.argument_end, 0), layouts)
+
+
+def _described(operand: object, slot: int) -> object:
+    if type(operand) is View:
+        return Buffer(*operand.layout, slot)
+    value = operand.example if type(operand) is Symbol else operand
+    # The planner has seen to it that a part's numbers fit.
+    return NumberArgument(type(value), FITS_ANY, slot) if isinstance(value, Real) else value
+
+
+def _group_program(rule: Any, result: Layout, operands: tuple[object, ...], names: tuple[str, ...]) -> Program:
+    args, kwargs = operands[: len(operands) - len(names)], dict(zip(names[::-1], operands[::-1], strict=False))
+    plan = PlanBuilder(Call(cast(Op, rule), operands, {}, (), FIRST_ARGUMENT + len(operands), 0), [result])
+    rule(plan, out := plan.result(recorded(result).new_tensor()), *args, **kwargs)
+    return plan.build(out)

@@ -1,0 +1,97 @@
+"""Puts a graph's program together."""
+
+from typing import NamedTuple
+
+from smallops.dispatch.modes import Unwatched
+from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Objects, Program, ProgramBuilder, Step
+from smallops.graph.ir import Graph
+from smallops.graph.lowering import prologue, torch_steps
+from smallops.graph.lowering.arithmetic import NumberLowering
+from smallops.graph.lowering.choices import choose
+from smallops.graph.lowering.commit import CommitLowering
+from smallops.graph.lowering.memory import Memory
+from smallops.graph.lowering.nodes import NodeLowering
+from smallops.graph.lowering.outputs import Attach, OutputLowering
+from smallops.graph.lowering.prologue import PackedGuards
+from smallops.graph.lowering.torch_steps import Span
+from smallops.native.runtime import paths, replay
+
+
+class Lowered(NamedTuple):
+    program: Program
+    spans: list[Span]  # one for each node, counted from the end of the prologue
+    threads: int  # torch's thread count, if the routes depend on it
+
+    @property
+    def summary(self) -> str:
+        in_torch = sum(bool(span.left_to_torch) for span in self.spans)
+        return f"it is one plan of {len(self.spans)} ops" + f", {in_torch} of them torch's" * bool(in_torch)
+
+
+def lower(
+    graph: Graph,
+    guards: PackedGuards,
+    argument_end: int,
+    function: object,
+    unwatched: Unwatched,
+    attach: Attach | None = None,
+    grad_mode: bool = True,
+) -> Lowered:
+    """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
+
+    `function` is a handle on the fused function, and `argument_end` the first slot after its arguments.
+    `grad_mode` is its caller's.
+    """
+    builder = ProgramBuilder(argument_end)
+    memory = Memory(builder, graph)
+    numbers = NumberLowering(builder, graph)
+    choices, commit = choose(graph.nodes, unwatched), CommitLowering(graph, guards)
+    nodes = NodeLowering(builder, memory, numbers, graph, choices, commit.may_conflict)
+    nodes.lower()
+    outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans, grad_mode)
+    returned = outputs.lower(attach)
+    commit.lower(builder, memory, outputs.make, nodes.transaction.flag_for_conflicts)
+    builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
+    builder.scratch_size = memory.scratch.size
+
+    # The prologue is made last, since it checks what those steps rely on.
+    body, builder.steps = builder.steps, []
+    if turns := nodes.turns:
+        builder.run(paths.skip_if_wrong, FRAME, turns, len(turns))
+    _check_circumstances(builder, graph, guards, memory, numbers, function)
+    prologue.check_apart(builder, nodes.separations)
+    prologue.check_versions(builder, graph.shared_versions, memory)
+    nodes.transaction.admit()
+    if graph.effects or any(step.operands[-1:] == (CHANGED_DURING_CALL,) for step in (*builder.steps, *body)):
+        builder.steps.insert(0, prologue.hold_arguments(builder))
+    builder.begin_effects()  # so a dry call runs nothing more
+    with_steps = [span for span in nodes.spans if span.end > span.first]
+    take_over = torch_steps.fallback(with_steps, len(builder.steps), numbers.slot)
+    builder.steps += body
+
+    target, address = builder.new_slot(unused=True), Made(builder.new_slot(unused=True))
+    fallback = Step.of(replay.fallback, (Held(take_over), Objects((address,)), CHANGED_DURING_CALL), target)
+    return Lowered(builder.build(returned, fallback), nodes.spans, max((each.threads for each in choices), default=0))
+
+
+def lower_refusal(graph: Graph, guards: PackedGuards, argument_end: int, function: object) -> Program:
+    """Return a program that has the function run as written, for as long as its guards and inputs are the same."""
+    builder = ProgramBuilder(argument_end)
+    memory = Memory(builder, graph)
+    _check_circumstances(builder, graph, guards, memory, NumberLowering(builder, graph), function)
+    builder.begin_effects()
+    builder.run(replay.decline)
+    return builder.build(None)
+
+
+def _check_circumstances(
+    builder: ProgramBuilder,
+    graph: Graph,
+    guards: PackedGuards,
+    memory: Memory,
+    numbers: NumberLowering,
+    function: object,
+) -> None:
+    numbers.hold_references(memory)
+    prologue.find_objects(builder, graph, guards, memory, function)
+    numbers.begin()

@@ -1,0 +1,89 @@
+"""Where each root is while a plan runs."""
+
+import ctypes
+
+from smallops.compiler.structs import round_up
+from smallops.dispatch.program import Address, Made, NewTensor, ProgramBuilder
+from smallops.dispatch.sizes import greatest
+from smallops.dispatch.values import Buffer, UnsupportedError
+from smallops.graph.ir import Constant, Graph, Output, Root, View
+from smallops.graph.references import Reference
+from smallops.native.abi import plan as native
+from smallops.native.runtime import steps
+
+
+class Arena:
+    """Hands out ranges of scratch memory, the lowest that fits first."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._taken: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        start, size = 0, round_up(max(greatest(size), 1), native.CACHE_LINE)
+        for other in sorted(self._taken):
+            if start + size <= other:
+                break
+            start = self._taken[other]
+        self._taken[start] = start + size
+        self.size = max(self.size, start + size)
+        return start
+
+    def give_back(self, start: int) -> None:
+        del self._taken[start]
+
+
+class Memory:
+    """An intermediate lies in scratch memory, unless torch or the caller needs it as a tensor.
+
+    Attributes:
+        homes: In the scratch slot a root is only memory, and in any other a tensor.
+        held: The program's objects that the plan needs in slots, besides its inputs.
+    """
+
+    def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
+        self._builder, self.scratch = builder, Arena()
+        # `replay.bind` fills the slots that follow the arguments, in order.
+        for _ in graph.variables:
+            builder.new_slot()
+        self.homes: dict[Root, Address] = {root: Address(root.argument or builder.new_slot()) for root in graph.inputs}
+        self.held: dict[Reference, Made] = {}
+        self._constants: dict[Root, Address] = {}
+        self._overwritten: set[Root] = set()
+
+    def slot_of(self, reference: Reference) -> Made:
+        if reference not in self.held:
+            self.held[reference] = Made(self._builder.new_slot(unused=True))
+        return self.held[reference]
+
+    def allocate(self, root: Root, as_tensor: bool, outputs: list[Output], over: Root | None = None) -> None:
+        """It may lie `over` a root in scratch memory that is about to be released."""
+        if as_tensor:
+            version, is_pooled = outputs[0].version if outputs else 0, not any(each.needs_grad for each in outputs)
+            new = NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version, is_pooled=is_pooled)
+            made = self._builder.make(steps.new_tensor, new)
+            self.homes[root] = Address(made.slot)
+        elif over:
+            self.homes[root] = self.homes[over]
+            self._overwritten.add(over)
+        else:
+            self.homes[root] = Address(native.SCRATCH_SLOT, self.scratch.take(root.layout.nbytes))
+
+    def is_scratch(self, root: Root) -> bool:
+        return self.homes[root].slot == native.SCRATCH_SLOT
+
+    def release(self, root: Root) -> None:
+        slot, offset = self.homes.pop(root)
+        if slot != native.SCRATCH_SLOT:
+            self._builder.drop(Made(slot))
+        elif root not in self._overwritten:
+            self.scratch.give_back(offset)
+
+    def address_of(self, view: View) -> Address:
+        root = view.root
+        if not root.layout.is_addressable:  # its slot has the tensor, but not the address of its data
+            raise UnsupportedError("a kernel would use a tensor that only torch can")
+        if isinstance(root, Constant) and root not in self._constants:
+            self._constants[root] = self._builder.keep(ctypes.string_at(root.tensor.data_ptr(), root.layout.nbytes))
+        slot, offset = self._constants.get(root) or self.homes[root]
+        return Address(slot, offset + view.start * view.dtype.itemsize)

@@ -1,0 +1,159 @@
+"""The steps that make what a fused call returns, and that do what it does to Python's state."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._C._autograd import CreationMeta
+
+from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
+from smallops.dispatch.sizes import present, varies
+from smallops.dispatch.values import UnsupportedError
+from smallops.graph import interpreter
+from smallops.graph.interpreter import strided_view
+from smallops.graph.ir import Argument, Container, Graph, Input, Output, Symbol
+from smallops.graph.lowering.arithmetic import NumberLowering
+from smallops.graph.lowering.memory import Memory
+from smallops.graph.lowering.torch_steps import Span
+from smallops.graph.references import Reference
+from smallops.native.runtime import replay, steps
+
+
+class Attached:
+    """The slots of a graph's `attached` tensors, by position. Those that are derived have to be put here."""
+
+    def __init__(self, outputs: Sequence[Output], made: dict[Any, Made], make: Callable[[Output], Made]) -> None:
+        self._outputs, self._made, self._make = outputs, made, make
+
+    def __getitem__(self, position: int) -> Made:
+        if (output := self._outputs[position]).is_derived and output not in self._made:
+            raise UnsupportedError("its backward pass needs a view that it returns, but no gradient of that")
+        return self._make(output)
+
+    def __setitem__(self, position: int, made: Made) -> None:
+        self._made[self._outputs[position]] = made
+
+
+Attach = Callable[[ProgramBuilder, Attached], None]  # adds the steps that give results their autograd nodes
+
+
+class OutputLowering:
+    def __init__(
+        self,
+        builder: ProgramBuilder,
+        memory: Memory,
+        numbers: NumberLowering,
+        graph: Graph,
+        spans: list[Span],
+        grad_mode: bool,
+    ) -> None:
+        self._graph = graph
+        self._grad_mode = grad_mode
+        self._builder, self._memory, self._numbers = builder, memory, numbers
+        self._made: dict[Output | Container | Symbol, Made] = {}
+        self._remade: dict[Made, Made] = {}  # copies in the other mode, by their originals
+        self._made_by_torch = {root for span in spans if span.left_to_torch for root in span.node.makes}
+
+    def lower(self, attach: Attach | None) -> Made:
+        builder, graph = self._builder, self._graph
+        if attach:
+            builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
+            for output in sorted(graph.attached, key=lambda each: not each.needs_grad):  # which get their roots
+                if not output.is_derived:
+                    self.make(output)
+            attach(builder, Attached(graph.attached, self._made, self.make))
+        return self.make(graph.result)
+
+    def make(self, value: object) -> Made:
+        if type(value) is Argument:
+            return Made(value.slot)
+        if type(value) is Reference:
+            return self._memory.slot_of(value)
+        if not (type(value) is Output or type(value) is Container or type(value) is Symbol):
+            return self._builder.make(replay.put_object, Held(value))
+        if value not in self._made:
+            if type(value) is Output:
+                self._made[value] = self._make_tensor(value)
+            elif type(value) is Container:
+                self._made[value] = self._make_container(value)
+            elif type(value) is Symbol:
+                self._made[value] = self._numbers.object_of(value)
+        return self._made[value]
+
+    def _make_container(self, container: Container) -> Made:
+        blank, parts = container.blank, list(map(self.make, (*container.items, *container.attributes.values())))
+        if type(blank) is tuple or (isinstance(blank, tuple) and hasattr(blank, "n_sequence_fields")):
+            return self._builder.tuple_of(type(blank), parts)
+        return self._builder.call_python(interpreter.maker(container), *parts)
+
+    def _make_tensor(self, output: Output) -> Made:
+        view, root = output.view, Made(self._memory.homes[output.view.root].slot)
+        if output.is_input:
+            return root
+        if base := self._shared_base(output):
+            return self._builder.call_python(_view_maker(output, view.start - base.view.start), self.make(base))
+        if isinstance(view.root, Input):
+            return self._builder.call_python(_viewer(output), root)
+        # A new tensor is made in the caller's mode, which may not be the one that the function was in.
+        if output.inference != torch.is_inference_mode_enabled():
+            if root not in self._remade:
+                self._remade[root] = self._builder.call_python(
+                    torch.inference_mode(output.inference)(torch.clone), root
+                )
+            root = self._remade[root]
+        # What torch has made may be a view, which cannot be given a node.
+        can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
+        if view.is_whole and can_be_root and not output.must_be_a_view and root not in self._made.values():
+            return root
+        usual = CreationMeta.DEFAULT if self._grad_mode else CreationMeta.NO_GRAD_MODE
+        may_get_grad = self._grad_mode and (view.layout.dtype.is_floating_point or view.layout.dtype.is_complex)
+        if (
+            view.is_whole
+            and output.creation == usual
+            and not may_get_grad
+            and can_be_root
+            and view.root not in self._made_by_torch
+        ):
+            return self._builder.call_python(operator.itemgetter(...), root)  # which is the quickest
+        return self._builder.call_python(_viewer(output), root)
+
+    def _shared_base(self, output: Output) -> Output | None:
+        """Return a view's base, if that or another view of it outlasts the call too. Autograd follows such links."""
+        others = [each for each in self._graph.outputs[output.view.root] if each != output and output.view_of]
+        if any(each.view_of == output.view_of or each.identity == output.view_of for each in others):
+            hidden = replace(output, view=output.view.root.whole, identity=output.view_of, view_of=0, creation=None)
+            return next((each for each in others if each.identity == output.view_of), hidden)
+        return None
+
+
+def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
+    """Return how to make a returned tensor of its root's, where that is not the root's itself."""
+    view = output.view
+    build = interpreter.resolver(view, {view.root: 0})
+    if isinstance(view.root, Input) and view.root.is_array:
+        return torch.from_numpy if view.is_whole and view.layout.is_dense else lambda array: build([array]).detach()
+    if output.has_own_version:
+        return lambda root: build([root.detach()]).data
+    if output.tracked:
+        return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
+    if output.must_be_a_view or (output.view_of and not view.is_whole):
+        make = _view_maker(output, view.start)
+        return lambda root: make(root.detach())
+    return torch._C.TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()
+
+
+def _view_maker(output: Output, start: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return how to make a view without grad of its base, with torch's rules for writing to it."""
+    (_, shape, strides), creation = output.view.layout, output.creation
+    assert creation is not None
+    changes = varies(form := (shape, strides, start))
+
+    def make(base: torch.Tensor) -> torch.Tensor:
+        view = strided_view(base, *(present(form) if changes else form))
+        if view._is_view():  # which torch does not note of an inference tensor
+            torch._C._autograd._set_creation_meta(view, creation)
+        return view
+
+    return make

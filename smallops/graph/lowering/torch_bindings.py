@@ -1,0 +1,62 @@
+"""Finds the quickest way to call an ATen op from Python. `torch.ops` takes twice as long as torch's own bindings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from smallops.dispatch.sizes import recorded
+from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
+from smallops.dispatch.warned import Overheard, listening
+from smallops.graph.ir import Form, Symbol, View
+from smallops.system.interruptions import raise_if_from_a_signal
+
+_C: Any = torch._C
+_NAMESPACES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C.TensorBase
+
+
+class _InterceptedError(Exception):
+    """Its arguments are an op and the operands of that."""
+
+
+class _Intercepting(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: object, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        raise _InterceptedError(func, args, kwargs or {})
+
+
+def binding_for(op: OpOverload, args: Args, kwargs: Kwargs) -> Callable[..., object]:
+    """Return a function of a node's operands. A binding is used only if it is seen to pass them on to the same op."""
+    args, kwargs = mapped(_example, (args, kwargs))
+    for binding in filter(None, (getattr(each, op.overloadpacket.__name__, None) for each in _NAMESPACES)):
+        if _first_op(binding, args, kwargs) == _described(op, args, kwargs):
+            return binding
+    return op._op
+
+
+def _example(leaf: object) -> object:
+    if isinstance(leaf, View | Form):
+        return recorded(leaf.layout).new_tensor()
+    return leaf.example if type(leaf) is Symbol else recorded(leaf)
+
+
+def _first_op(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+    heard: list[Overheard] = []
+    try:
+        with _Intercepting():
+            listening(function, heard.append)(*args, **kwargs)
+    except _InterceptedError as call:
+        return None if heard else _described(*call.args)
+    except Exception as error:  # it takes other arguments
+        raise_if_from_a_signal(error)
+    return None
+
+
+def _described(op: object, args: Args, kwargs: Kwargs) -> object:
+    operands = [id(each) if isinstance(each, torch.Tensor) else (type(each), each) for each in leaves((args, kwargs))]
+    return op, len(args), list(kwargs), operands

@@ -1,0 +1,98 @@
+"""Makes a replay a transaction: which nodes are in the journal, where it is settled, and what a failure leads to."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from smallops.dispatch.program import FRAME, Held, ProgramBuilder
+from smallops.graph.ir import Argument, Graph, Input, Node
+from smallops.graph.lowering.arithmetic import NumberLowering
+from smallops.graph.lowering.choices import Choice
+from smallops.graph.lowering.journal import JournalLowering
+from smallops.graph.lowering.memory import Memory
+from smallops.graph.lowering.reversibility import Recovery, Reversibility, row_writes
+from smallops.native.abi.plan import Write
+from smallops.native.runtime import journal
+
+
+class Transaction:
+    """It is told of each node in turn: `before` its steps, and `after` them."""
+
+    def __init__(
+        self,
+        builder: ProgramBuilder,
+        memory: Memory,
+        numbers: NumberLowering,
+        graph: Graph,
+        pairs: Sequence[tuple[Node, Choice]],
+        may_leave: Callable[[Node], bool],
+        may_conflict: bool,
+    ) -> None:
+        """It `may_conflict` with another thread if it assigns to a place that it has read."""
+        self._builder, self._pairs = builder, pairs
+        self._journal = JournalLowering(builder, memory, numbers)
+        # Capture does not see when a list or a dict among the arguments changes.
+        holders = (each.place.holder for each in graph.effects if each.place)
+        changes_arguments = any(type(each) is Argument and each.slot < builder.argument_end for each in holders)
+        reversibility = Reversibility(pairs, may_leave)
+        self._reach = reversibility.reach(may_conflict, changes_arguments)
+        self._journal.shuns_threads[0] = may_conflict and reversibility.point_of_no_return < len(pairs)
+        self._may_shun_threads = may_conflict or graph.branches
+        self._writes, self._made_before = _writes_in_order(graph, memory)
+        self._settled_with: int | None = None  # the count of writes that the latest `settle` has
+
+    @property
+    def flag_for_conflicts(self) -> bytearray | None:
+        """A thread that updates the same places may well write the same elements, which no backup can tell apart."""
+        return self._journal.shuns_threads if self._journal.has_backups else None
+
+    def before(self, place: int) -> Recovery:
+        node, choice = self._pairs[place]
+        was_settled = self._settled_with is not None
+        is_first_without = node.has_effects and place >= self._reach.end_alone and not was_settled
+        if was_settled or is_first_without:
+            self._settle(self._made_before[place if place <= self._reach.last_failure else -1])
+        if node.has_effects and place < self._reach.end:
+            self._journal.before(node, choice)
+        if was_settled or (is_first_without and choice.left_to_torch):
+            return Recovery.RAISE
+        return Recovery.HAND_BACK if is_first_without or row_writes(choice) else Recovery.RETRY
+
+    def within(self, place: int, first: int) -> None:
+        """Add to the node's own steps, which begin at `first`."""
+        if self._pairs[place][0].has_effects and place < self._reach.end:
+            self._journal.within(first)
+
+    def after(self, place: int) -> None:
+        node, choice = self._pairs[place]
+        if node.has_effects and place < self._reach.end:
+            self._journal.after(node, choice)
+        if self._settled_with is not None and place == len(self._pairs) - 1:
+            self._settle(self._made_before[-1])
+
+    def admit(self) -> None:
+        """Add the prologue's step, if the plan is or may become one that shuns other threads."""
+        can_be_set = self._may_shun_threads and (self._journal.has_backups or self._journal.has_marks)
+        if can_be_set or self._journal.shuns_threads[0]:
+            self._builder.run(journal.admit, Held(self._journal.shuns_threads))
+
+    def _settle(self, count: int) -> None:
+        if count != self._settled_with:
+            kernel = journal.settle_if_alone if self._reach.has_spare_backups else journal.settle
+            self._builder.run(kernel, FRAME, self._writes, count)
+            self._settled_with = count
+
+
+def _writes_in_order(graph: Graph, memory: Memory) -> tuple[list[int], list[int]]:
+    """Return a `Write` for each that a node makes, and how many come before each node and before the end."""
+    bumps = collections.Counter(dict(graph.version_bumps))
+    remaining = collections.Counter(root for node in graph.nodes for root in node.writes)
+    words, counts = list[int](), [0]
+    for node in graph.nodes:
+        inputs = [root for root in node.writes if isinstance(root, Input)]
+        for root in inputs:
+            share = bumps[root] // remaining[root]  # a routine may move a counter further than an op
+            bumps[root] -= share
+            remaining[root] -= 1
+            words += Write.pack(slot=memory.homes[root].slot, version_bumps=share)
+        counts.append(counts[-1] + len(inputs))
+    return words, counts

@@ -1,0 +1,132 @@
+"""The passes: each is a function from a graph to one that gives the same bits, errors and effects."""
+
+import collections
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import torch
+
+from smallops.dispatch.trees import tensors_in
+from smallops.graph.chains import fuse_chains
+from smallops.graph.interpreter import resolver
+from smallops.graph.ir import Constant, Form, Graph, Layout, Node, Root, Symbol, View, as_array
+from smallops.graph.kernel_choice import kernel_call
+from smallops.graph.products import fuse_epilogues, share_panels
+from smallops.graph.uses import may_write, memory_of
+
+_MAX_FOLDED_BYTES = 4096  # a larger constant takes as long to read as to make again
+
+
+def eliminate_common_subexpressions(graph: Graph) -> Graph:
+    """Drop each node that repeats an earlier one on the same values."""
+    changed, nodes, roots = _changed_roots(graph), [], dict[Root, Root]()
+    earlier: dict[Hashable, Node] = {}
+    writes = collections.Counter[Root | None]()  # so far, by `memory_of`
+    for node in (each.substituted(roots) for each in graph.nodes):
+        if _is_pure(node) and changed.isdisjoint(node.makes):
+            operands = node.args, tuple(node.kwargs.items())
+            first = earlier.setdefault(
+                (node.op, _key(operands), *(writes[memory_of(root)] for root in node.reads)), node
+            )
+            if first is not node and graph.escaping.isdisjoint(node.makes):  # each has its own memory
+                roots |= zip(node.makes, first.makes, strict=True)
+                continue
+        for root in may_write(node):
+            writes[memory_of(root)] += 1
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Make now, by its own kernel, each node whose operands are all constant."""
+    needed, nodes, roots = _changed_roots(graph) | graph.escaping, [], dict[Root, Root]()
+    for node in (each.substituted(roots) for each in graph.nodes):
+        is_known = all(isinstance(root, Constant) for root in node.reads) and Symbol not in map(type, node.operands)
+        are_spare = (root not in needed and root.layout.nbytes <= _MAX_FOLDED_BYTES for root in node.makes)
+        can_go = is_known and not node.varies and all(are_spare)
+        if can_go and _is_pure(node) and (constants := _evaluated(node)) is not None:
+            roots |= constants
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def eliminate_dead_code(graph: Graph) -> Graph:
+    """Drop each node that cannot raise, has no effect, and whose values nothing needs."""
+    live, nodes = set(graph.escaping), []
+    for node in reversed(graph.nodes):
+        if node.may_raise or node.has_effects or node.tells_python or not live.isdisjoint((*node.makes, *node.writes)):
+            live.update(node.reads)
+            nodes.append(node)
+    return replace(graph, nodes=tuple(reversed(nodes)))
+
+
+def isolate_outputs(graph: Graph) -> Graph:
+    """Where just one view of an intermediate is returned, make that a tensor in its own right.
+
+    Only torch can make a view, which takes a microsecond. If the view has all the elements, the intermediate is made
+    in its layout. If not, they are copied out.
+    """
+    native = {root for node in graph.nodes if not node.left_to_torch for root in node.makes}
+    native -= {root for node in graph.nodes if node.op is as_array for root in node.reads}
+    alone = [outputs[0].view for root, outputs in graph.outputs.items() if len(outputs) == 1 and root in native]
+    views, roots, copies = {}, {}, []
+    for view in alone:
+        if not view.is_whole and view.layout.is_compact and view.layout.is_addressable:
+            views[view.root] = own = Root(view.layout).whole
+            if view.layout.extent == view.root.layout.extent:
+                roots[view.root] = own.root
+            else:
+                copies.append(Node("clone", torch.ops.aten.clone.default, (view,), results=(own,)))
+    nodes = (*(node.substituted(roots) for node in graph.nodes), *copies)
+    return replace(graph.with_outputs(views), nodes=nodes) if views else graph
+
+
+def prune_arithmetic(graph: Graph) -> Graph:
+    """Drop the Python arithmetic that cannot raise, and whose values nothing needs."""
+    operands = (each for node in graph.nodes for each in node.operands)
+    wanted = {each.place for each in (*operands, *graph.lasting) if type(each) is Symbol}
+    return replace(graph, arithmetic=graph.arithmetic.pruned(wanted))
+
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    eliminate_common_subexpressions,
+    fold_constants,
+    eliminate_dead_code,
+    prune_arithmetic,
+    isolate_outputs,
+    fuse_epilogues,
+    share_panels,
+    fuse_chains,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    for each in PASSES:
+        graph = each(graph)
+    return graph
+
+
+def _evaluated(node: Node) -> dict[Root, Root] | None:
+    """Return a constant for each result, unless another thread has since changed the default dtype."""
+    call = kernel_call(node.op, *resolver((node.args, node.kwargs), {})([]))
+    tensors = tensors_in(call and call.run())  # an assertion has no call, and held when it was recorded
+    if list(map(Layout.of, tensors)) != [root.layout for root in node.makes]:
+        return None
+    return {root: Constant(root.layout, tensor) for root, tensor in zip(node.makes, tensors, strict=True)}
+
+
+def _is_pure(node: Node) -> bool:
+    """Return whether its results, or its error, are known to follow from its operands alone."""
+    return not (node.left_to_torch or node.writes or node.draws or node.only_allocates or node.gives is not None)
+
+
+def _changed_roots(graph: Graph) -> set[Root]:
+    return {root for node in graph.nodes for root in may_write(node)}
+
+
+def _key(value: object) -> object:
+    """Python holds `1`, `1.0` and `True` equal, and `0.0` and `-0.0`, but torch does not."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_key, value))
+    return value if isinstance(value, View | Form | Symbol) else (type(value), repr(value))

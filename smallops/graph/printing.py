@@ -1,0 +1,101 @@
+"""Shows a graph as text."""
+
+import reprlib
+from collections.abc import Sequence
+
+import torch
+from torch._ops import OpOverload
+
+from smallops.dispatch.trees import rebuilt
+from smallops.dispatch.values import dtype_name
+from smallops.graph.arithmetic import AT_START, Stage
+from smallops.graph.ir import Argument, Constant, Container, Form, Graph, Node, Output, Root, Symbol, View
+from smallops.native.abi.plan import FIRST_ARGUMENT
+
+
+class _Text(str):
+    """Within a container, it prints without quotes."""
+
+    def __repr__(self) -> str:
+        return self
+
+
+def tensor_type(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{dtype_name(dtype).replace('float', 'f').replace('int', 'i')}[{','.join(map(str, shape))}]"
+
+
+def _kind(value: object) -> str:
+    return "array" if value is None else type(value).__name__
+
+
+class Printer:
+    """An intermediate is `%n`, and a changing number `$n`. A view is `root[shape:strides+start]`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._changing = graph, graph.arithmetic.stages()[1]
+        self._names: dict[Root, str] = {root: root.name for root in graph.inputs}
+        self._names |= {root: f"%{n}" for n, root in enumerate(root for node in graph.nodes for root in node.makes)}
+
+    def graph(self) -> str:
+        graph, numbers = self._graph, self._graph.arithmetic
+        stages, _ = numbers.stages()
+        lines = [f"input {self._declared(root)}" for root in graph.inputs]
+        lines += [f"input ${place}: {_kind(numbers.values[place])}" for place in numbers.inputs]
+        lines += self._stage(stages[AT_START])
+        for node in graph.nodes:
+            lines += [self.node(node), *(() if node.gives is None else self._stage(stages[node.gives]))]
+        lines += [f"{holder.name}.grad = {self._shown(grad)!r}" for holder, grad in graph.gradients]
+        for name, _, operands, _ in (each for each in graph.effects if each.name):
+            lines.append(name if name.startswith("del ") else f"{name} <- {self._shown(operands[-1])!r}")
+        return "\n".join([*lines, f"return {self._shown(graph.result)!r}"])
+
+    def _stage(self, stage: Stage) -> list[str]:
+        numbers, lines = self._graph.arithmetic, []
+        for place, function, operands, *_ in stage.operations:
+            shown = (f"${each}" if each in self._changing else reprlib.repr(numbers.values[each]) for each in operands)
+            lines.append(f"${place} = {getattr(function, '__name__', 'read').strip('_')}({', '.join(shown)})")
+        return lines + [f"require ${place} == {numbers.values[place]!r}" for place in stage.outcomes]
+
+    def node(self, node: Node) -> str:
+        operands = [repr(self._shown(each)) for each in node.args]
+        operands += [f"{name}={self._shown(each)!r}" for name, each in node.kwargs.items()]
+        op = str(node.op).removesuffix(".default") if isinstance(node.op, OpOverload) else node.name
+        call = f"{op}({', '.join(operands)})"
+        notes = {
+            "elementwise": node.formula,
+            f"writes {', '.join(self._names[root] for root in dict.fromkeys(node.writes))}": node.writes,
+            "draws": node.draws,
+            "may raise": node.may_raise,
+            "torch's": node.left_to_torch,
+        }
+        made, note = ", ".join(map(self._declared, node.makes)), "; ".join(text for text in notes if notes[text])
+        made = made if node.gives is None else f"${node.gives}"
+        return f"{made} = " * bool(made) + call + f"  # {note}" * bool(note)
+
+    def _declared(self, root: Root) -> str:
+        return f"{self._names[root]}: {tensor_type(*root.layout[:2])}"
+
+    def _shown(self, value: object) -> object:
+        match value:
+            case Output():
+                return self._shown(value.view)
+            case Container(blank, (), attributes) if isinstance(blank, type):
+                fields = (f"{name}={self._shown(each)!r}" for name, each in attributes.items())
+                return _Text(f"{blank.__name__}({', '.join(fields)})")
+            case Argument(slot):
+                return _Text(f"arg{slot - FIRST_ARGUMENT}")
+            case Container():
+                return rebuilt(value.blank, list(map(self._shown, value.items)))
+            case View(root, (_, shape, strides), start):
+                name = (
+                    f"const({reprlib.repr(root.tensor.tolist())})" if isinstance(root, Constant) else self._names[root]
+                )
+                part = ":".join(",".join(map(str, each)) for each in (shape, strides)) + f"+{start}" * bool(start)
+                return _Text(name if value.is_whole else f"{name}[{part}]")
+            case Form():
+                return _Text(tensor_type(*value.layout[:2]))
+            case Symbol():
+                return _Text(f"${value.place}")
+            case tuple() | list():
+                return list(map(self._shown, value))
+        return value

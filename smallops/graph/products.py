@@ -1,0 +1,122 @@
+"""The passes on products that are made by tiles. They need no kernel but the product's own, and the packing's."""
+
+import collections
+from dataclasses import replace
+from typing import Literal, cast
+
+import torch
+
+from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.values import Buffer
+from smallops.graph.ir import Graph, Layout, Node, Root, View
+from smallops.graph.uses import Uses
+from smallops.ops import gemm
+
+aten = torch.ops.aten
+
+_MIN_USES = 3  # for fewer, it is quicker to pack one panel at a time, which stays in the cache
+_MAX_PACKED = 1 << 20  # elements
+
+
+def product(
+    plan: PlanBuilder,
+    out: Buffer,
+    left: Buffer,
+    right: Buffer,
+    addend: Buffer | None = None,
+    activation: Literal["relu"] | None = None,
+    gate: Buffer | None = None,
+    panels: Buffer | None = None,
+) -> None:
+    matrix = out.reshape(left.shape[0], right.shape[1])
+    gemm.put_product(plan, matrix, left, right, gemm.Epilogue(addend, bool(activation), gate), panels)
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    """Have a product add, rectify and gate its sums before it stores them, if they have no other use."""
+    uses, nodes = Uses(graph), dict(enumerate(graph.nodes))
+    for place, node in enumerate(graph.nodes):
+        group = _as_group(node)
+        last = place
+        while group:
+            root = group.makes[0]
+            readers = [each for each in uses.readers[root] if each > last]
+            following = nodes.get(readers[0]) if readers else None
+            if not following or not (following.writes or (len(readers) == 1 and root not in graph.escaping)):
+                break
+            group, last = _extended(group, following), readers[0]
+            if group and all(uses.is_same_at(each, place, last) for each in following.reads if each is not root):
+                nodes[place] = group
+                del nodes[last]
+            else:
+                break
+    return replace(graph, nodes=tuple(nodes.values()))
+
+
+def share_panels(graph: Graph) -> Graph:
+    """Pack a matrix just once if several products have it on their right, as the steps of a recurrent cell do."""
+    uses, sharing = Uses(graph), collections.defaultdict(list)
+    for place, node in enumerate(graph.nodes):
+        if group := node if node.op is product else _as_group(node):
+            right = cast(View, group.args[1])
+            sharing[right, uses.writes_before(right.root, place)].append((node, group))
+    replacements: dict[Node, list[Node]] = {}
+    for (right, _), users in sharing.items():
+        if len(users) >= _MIN_USES and (size := gemm.panel_size(_buffer(right))) <= _MAX_PACKED:
+            panels = Root(Layout.dense(right.dtype, [size])).whole
+            replacements |= {node: [replace(group, kwargs={**group.kwargs, "panels": panels})] for node, group in users}
+            replacements[users[0][0]].insert(0, Node("pack", gemm.put_panels, (right,), results=(panels,), parts=()))
+    return replace(graph, nodes=tuple(each for node in graph.nodes for each in replacements.get(node, [node])))
+
+
+def _as_group(node: Node) -> Node | None:
+    if node.op not in (aten.mm.default, aten.addmm.default) or node.left_to_torch or node.kwargs:
+        return None
+    *addend, left, right = cast(tuple[View, ...], node.args)
+    method = gemm.method_for(_buffer(left), _buffer(right))
+    if method.kernel != "tiles" or method.is_transposed or not node.makes[0].layout.is_dense:
+        return None
+    return Node(node.name, product, (left, right), {"addend": addend[0]} if addend else {}, node.results, parts=(node,))
+
+
+def _extended(group: Node, node: Node) -> Node | None:
+    """Return a group that does one more node's work, if that is a further stage of its epilogue."""
+    root, done = group.makes[0], group.kwargs.keys()
+    own = [each for each in node.args if type(each) is View and each.root is root]
+    others = [each for each in node.args if each not in own]
+    if node.left_to_torch or node.kwargs or len(own) != 1 or not _is_all_of(own[0], root):
+        return None
+    if any(each.layout != own[0].layout for each in node.makes):
+        return None
+    shape = cast(View, group.args[0]).layout.shape[0], cast(View, group.args[1]).layout.shape[1]
+    operand = _as_matrix(others[0], own[0], shape) if others else None
+    stage: dict[str, object]
+    if node.op is aten.add.Tensor and operand and not done:
+        stage = {"addend": operand}
+    elif node.op in (aten.relu.default, aten.relu_.default) and done <= {"addend"}:
+        stage = {"activation": "relu"}
+    elif node.op is aten.threshold_backward.default and node.args == (*own, others[0], 0) and operand:
+        stage = {} if "gate" in done else {"gate": operand}
+    else:
+        return None
+    results, parts = node.results if node.makes else group.results, (*(group.parts or ()), node)
+    name = f"{group.name}+{node.name}"
+    return replace(group, name=name, kwargs={**group.kwargs, **stage}, results=results, parts=parts) if stage else None
+
+
+def _is_all_of(view: View, root: Root) -> bool:
+    return view.layout.is_dense and (view.dtype, view.layout.extent) == (root.layout.dtype, root.layout.extent)
+
+
+def _as_matrix(operand: object, sums: View, shape: tuple[int, int]) -> View | None:
+    """Return a tensor that is used together with the sums, in a form that broadcasts to their matrix."""
+    if type(operand) is not View or operand.dtype != sums.dtype:
+        return None
+    if sums.layout.shape == shape:
+        return operand
+    is_alike = operand.layout.is_dense and operand.layout.shape == sums.layout.shape
+    return replace(operand, layout=Layout.dense(sums.dtype, shape)) if is_alike else None
+
+
+def _buffer(view: View) -> Buffer:
+    return Buffer(*view.layout, slot=0)

@@ -1,0 +1,310 @@
+"""Lays guards out for `native.runtime.guards`, which alone says whether they hold."""
+
+import array
+import contextlib
+import ctypes
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from smallops.compiler.structs import WORD
+from smallops.compiler.target import CompilerUnavailableError
+from smallops.graph.references import Reference
+from smallops.native import startup
+from smallops.native.abi.cpython import PyList, PyTuple
+from smallops.native.abi.plan import DONE
+from smallops.native.abi.search import ProbeError
+from smallops.native.runtime import guards as native
+from smallops.observer import objects, versions
+from smallops.observer.guards import ABSENT, Guard, field_offset, of_array, referent_offset
+from smallops.observer.holdings import Holdings
+from smallops.observer.table import Table, can_be_followed, can_be_watched
+
+_NEVER = -1
+_CHANGES = ctypes.c_int64(native.CHANGES.address)  # a word like those of a table
+_BY_POSITION = (native.ENTRY, native.KEY)
+_OF_A_DICT = (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
+
+
+class _Word(NamedTuple):
+    """The first fields of a `native.Group`."""
+
+    cell: int
+    offset: int
+    seen: int
+    is_version: bool
+
+
+_ALWAYS = _Word(ctypes.addressof(_CHANGES), 0, _NEVER, False)
+
+
+class Checker:
+    """Some guards in native form, in three phases: those of Python's state, of the arguments, and those that call.
+
+    Without `holdings`, it keeps every object alive.
+
+    Attributes:
+        phases: For each, the operands of `native.check`.
+    """
+
+    def __init__(self, guards: Iterable[Guard], holdings: Holdings | None = None, has_effects: bool = False) -> None:
+        """Only if the call `has_effects` can it be iterated over."""
+        listed = list(guards)
+        found, relied_on = _found_by(listed), _relied_on_by(listed)
+        reached = {*map(id, found), *map(id, map(type, found))} if holdings else set[int]()
+        self._fixed = {
+            id(each): each for each in _with_items([*relied_on, *(holdings.fixed.values() if holdings else ())])
+        }
+        capacity = _capacity(listed, holdings) + 2 * len(found) + len(self._fixed)
+        self._table = table = Table(capacity, reached, holdings.owners if holdings else {})
+        self._arrays: list[array.array[int]] = []
+        self._sources: dict[int, str] = {}  # by the address of a packed guard, or of a word that one fills or expects
+        self._subjects: dict[int, int] = {}  # by slot, the words of the weak references to the latest arguments
+        self._follows = holdings is not None
+
+        is_alive = Guard(native.LENGTH, table.dead)
+        table.keep(table.dead)
+        of_state = [is_alive, *(each for each in listed if each.kind < native.CALL)]
+        calls = [each for guard in listed if guard.kind == native.CALL for each in (is_alive, guard)]
+        with torch._C.DisableTorchFunction():
+            self.phases = (
+                self._pack(_grouped(of_state)),
+                self._pack([[each for each in listed if each.kind > native.CALL]]),
+                self._pack([calls]),
+            )
+        self._referring: list[Guard] = []
+        if holdings:
+            # No followed object may turn into one of these.
+            for item in (*holdings.compared.values(), *filter(_is_known_by_identity, self._fixed.values())):
+                table.cell_of(item)
+            updated = filter(_may_be_updated, listed) if has_effects else ()
+            self._referring = [_referring(each, holdings.refer) for each in updated]
+        refresh = functools.partial(_refresh, (table, self._arrays), self.phases[0])
+        table.close(holdings.references.values() if holdings else (), refresh)
+        if holdings:
+            holdings.check(table.held())
+        self._fixed.clear()
+
+    def __iter__(self) -> Iterator[Guard]:
+        """Yield the guards about places that a replay may change, with references for their objects."""
+        return iter(self._referring)
+
+    def aim_at(self, arguments: Mapping[int, object]) -> None:
+        """Have `first_broken` and the references go by a call's own objects, given by slot."""
+        for slot, cell in self._subjects.items():
+            if can_be_watched(type(arguments.get(slot))):
+                self._table.replace(cell, weakref.ref(arguments[slot]))
+
+    def finds_the_same(self) -> bool:
+        """Return whether the guards hold, and for the very objects that they last held for."""
+        before = self._table.addresses()
+        return self.first_broken() is None and self._table.addresses() == before
+
+    def first_broken(self) -> str | None:
+        """Return the source of a guard that does not hold, if there is one. Those of the arguments are left out."""
+        if self._table.dead:
+            return self._sources.get(self._table.dead_cell(), "an object")
+        if _check()(*self.phases[0]) == DONE and _check()(*self.phases[2]) == DONE:
+            return None
+        return self._sources.get(native.Table(self._table.address).broken) or "which objects are one"
+
+    def _pack(self, groups: list[list[Guard]]) -> tuple[int, int, int]:
+        words, sources, starts = list[int](), list[str](), list[tuple[_Word, int]]()
+        for group in filter(None, groups):
+            word = self._word_to_watch(group[0]) if group[-1].kind < native.CALL else _ALWAYS
+            if not (word is _ALWAYS and starts and starts[-1][0] is _ALWAYS):
+                starts.append((word, len(sources)))
+            for guard in group:
+                self._add(guard, sources, words)
+        address, size = self._array(words), native.PackedGuard.nbytes
+        self._sources.update(zip(itertools.count(address, size), sources))
+        fields: list[int] = []
+        for (word, start), (_, end) in itertools.pairwise([*starts, (_ALWAYS, len(sources))]):
+            fields += *word, address + start * size, end - start
+        return self._table.address, self._array(fields), len(starts)
+
+    def _add(self, guard: Guard, sources: list[str], words: list[int]) -> None:
+        kind, holder, key, position, expected, source, _ = guard
+        table, followed = self._table, list[object]()
+        if kind == native.SAME_ARGUMENTS:
+            fields = 0, key, 0, expected, 0
+        elif kind == native.SUBJECT:
+            self._subjects[position] = cell = table.keep(holder)
+            fields = cell, 0, 0, *self._found(expected, source, followed)
+        elif kind == native.CALL:
+            position, result = (
+                len(key),
+                table.keep(expected) if expected is ABSENT else self._found(expected, source)[0],
+            )
+            is_kept = not can_be_watched(type(expected)) and type(expected) is not dict
+            fields = table.keep(holder), self._array(map(self._address, key)), is_kept, result, 0
+        elif kind == native.CLASS_ATTRIBUTES:
+            members = self._array([self._address(expected[name]) if name in expected else 0 for name in key])
+            fields = table.cell_of(holder), table.cell_of(key), 0, members, 0
+        else:
+            subject = table.cell_of(holder)
+            at = self._found(key, source, followed) if kind in _BY_POSITION else (table.cell_of(key), 0)
+            value = (
+                (0, 0)
+                if expected is ABSENT
+                else self._found(expected, source, followed if kind < native.CALL else None)
+            )
+            fields = subject, *at, *value
+        if kind == native.FIELD and self._follows and objects.is_instance_dict(holder, position):
+            kind = native.INSTANCE_DICT
+        sources.append(source)
+        words += kind, position, *fields
+        for item in followed:
+            for each in _of_a_stand_in(item, source):
+                self._add(each, sources, words)
+
+    def _found(self, item: object, source: str, followed: list[object] | None = None) -> tuple[int, int]:
+        """Return the address of an object's word. If it is added to the `followed`, that of its class's comes too."""
+        table = self._table
+        if followed is not None and self._is_to_follow(item):
+            table.follow(item)
+            followed.append(item)
+            return table.cell_of(item), table.cell_of(type(item))
+        self._sources.setdefault(cell := table.cell_of(item), source)
+        return cell, 0
+
+    def _is_to_follow(self, item: object) -> bool:
+        return self._follows and not (self._table.has(item) or id(item) in self._fixed) and can_be_followed(item)
+
+    def _word_to_watch(self, guard: Guard) -> _Word:
+        table, (kind, holder, _, position, expected, _, changes_with) = self._table, guard
+        if changes_with:
+            return _Word(table.cell_of(changes_with), versions.class_offset(), _NEVER, True)
+        if kind == native.LENGTH:
+            return _Word(table.cell_of(holder), PyList.fields["length"].offset, position, False)
+        if kind == native.FIELD and not (self._is_to_follow(expected) or table.is_followed(expected)):
+            return _Word(table.cell_of(holder), position, 0 if expected is ABSENT else id(expected), False)
+        if kind == native.FIELD and objects.is_instance_dict(holder, position):  # so it is at least a dict
+            return _Word(table.cell_of(holder), position, _NEVER, True)
+        if kind in _OF_A_DICT and versions.DICTS_HAVE_VERSIONS:
+            return _Word(table.cell_of(holder), versions.dict_offset(), _NEVER, True)
+        is_counted = kind in _OF_A_DICT and versions.count_changes(holder)
+        return _ALWAYS._replace(is_version=True) if is_counted else _ALWAYS
+
+    def _address(self, item: object) -> int:
+        """It must not be followed."""
+        self._table.cell_of(item)
+        return id(item)
+
+    def _array(self, words: Iterable[int]) -> int:
+        self._arrays.append(made := array.array("q", words))
+        return made.buffer_info()[0]
+
+
+def load() -> None:
+    """Load the native check now. That lets other threads run, which must not happen amid an update."""
+    with contextlib.suppress(CompilerUnavailableError, ProbeError):  # the first use will say so
+        _check()
+
+
+def holds(guard: Guard) -> bool:
+    """Check one that is not about the arguments."""
+    return Checker([guard]).first_broken() is None
+
+
+def broken_among(guards: list[Guard]) -> list[Guard]:
+    """None may be about the arguments."""
+    if Checker(guards).first_broken() is None:
+        return []
+    half = len(guards) // 2
+    return broken_among(guards[:half]) + broken_among(guards[half:]) if half else guards
+
+
+def _grouped(guards: list[Guard]) -> list[list[Guard]]:
+    """Put together those that can go by one word. A group comes after the guard that finds its holder."""
+    groups: dict[object, list[Guard]] = {}
+    for place, guard in enumerate(guards):
+        subject = guard.holder if guard.kind in _OF_A_DICT else guard.changes_with
+        groups.setdefault(-place if subject is None else id(subject), []).append(guard)
+    return list(groups.values())
+
+
+def _of_a_stand_in(followed: Any, source: str) -> Iterator[Guard]:
+    """Yield what another object must have in common with this one, whatever the call has read of it."""
+    if issubclass(type(followed), np.ndarray):
+        yield of_array(followed, source, with_elements=False)
+    elif issubclass(type(followed), tuple):
+        yield Guard(native.LENGTH, followed, None, tuple.__len__(followed), ABSENT, source)
+        for place, item in enumerate(tuple.__iter__(followed)):
+            yield Guard(native.FIELD, followed, None, PyTuple.fields["items"].offset + place * WORD, item, source)
+
+
+def _found_by(guards: list[Guard]) -> list[object]:
+    """Return the objects that are the program's, since the guards find them in its state or among its arguments."""
+    whole, others = list[object](), list[object]()
+    for kind, _, key, _, expected, _, _ in guards:
+        if kind == native.CLASS_ATTRIBUTES:
+            others += expected.values()
+        elif expected is not ABSENT:
+            (others if kind == native.CALL else whole).append(expected)
+        if kind in _BY_POSITION:
+            whole.append(key)
+    return _with_items(whole) + others
+
+
+def _with_items(items: list[Any]) -> list[Any]:
+    """Add those of the tuples among them, at any depth."""
+    for item in items:  # it grows meanwhile
+        items += tuple.__iter__(item) if issubclass(type(item), tuple) else ()
+    return items
+
+
+def _is_known_by_identity(item: object) -> bool:
+    """Return whether a set or `==` could tell it from a followed object like it."""
+    return can_be_followed(item) and not issubclass(type(item), tuple | list | dict | types.CellType)
+
+
+def _relied_on_by(guards: list[Guard]) -> list[object]:
+    """Return the objects that cannot be followed, since the guards need them as they are or after Python has run."""
+    found: list[object] = []
+    for kind, _, key, _, expected, _, _ in guards:
+        if kind == native.CALL:
+            found += *key, expected
+        elif kind == native.CLASS_ATTRIBUTES:
+            found += expected.values()
+        elif type(key) is not str and kind in (native.LOOKUP, native.CONTAINS):
+            found.append(key)
+    return found
+
+
+def _capacity(guards: list[Guard], holdings: Holdings | None) -> int:
+    """Return more than there can be objects, besides those that the guards find or rely on."""
+    others = len(holdings.references) + len(holdings.compared) + len(holdings.owners) if holdings else 0
+    return 8 + 3 * len(guards) + others
+
+
+def _may_be_updated(guard: Guard) -> bool:
+    is_of_a_class = guard.changes_with or (guard.kind == native.FIELD and guard.position == field_offset("__class__"))
+    return (guard.kind < native.SUBJECT or guard.kind == native.ARGUMENT_STORED) and not is_of_a_class
+
+
+def _referring(guard: Guard, refer: Callable[[object], Reference]) -> Guard:
+    kind, holder, key, position, expected, source, _ = guard
+    return Guard(kind, refer(holder), refer(key), position, None if expected is ABSENT else refer(expected), source)
+
+
+def _refresh(_: object, phase: tuple[int, int, int], cell: int) -> Any:
+    """The first argument keeps the memory alive."""
+    return _fetch()(*phase, cell)
+
+
+@functools.cache
+def _check() -> Any:
+    native.REFERENTS.offset = referent_offset()
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 4)(startup.load(native.check_without_arguments))
+
+
+@functools.cache
+def _fetch() -> Any:
+    return ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_int64] * 4)(startup.load(native.fetch))

@@ -1,0 +1,79 @@
+"""One thing that a recording relies on."""
+
+import array
+import ctypes
+import functools
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smallops.compiler.structs import WORD
+from smallops.native.abi.search import offset_of, word_at
+from smallops.native.runtime import guards as kinds
+
+ABSENT: Any = object()
+
+_next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)(
+    ("PyDict_Next", ctypes.pythonapi)
+)
+
+
+class Guard(NamedTuple):
+    """See `native.runtime.guards` for its kinds. Its `source` is the expression by which the code came to the value."""
+
+    kind: int
+    holder: Any = None
+    key: Any = None
+    position: int = 0
+    expected: Any = ABSENT
+    source: str = ""
+    changes_with: type | None = None  # a class without a change to which it cannot break
+
+
+def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object]]:
+    """Yield each key and value with the position from which CPython's iteration finds it at once."""
+    position = ctypes.c_ssize_t(0)
+    for key, value in list(dict.items(mapping)):
+        yield position.value, key, value
+        _next_entry(mapping, ctypes.addressof(position), None, None)
+
+
+def of_array(item: Any, source: str, with_elements: bool) -> Guard:
+    """Return a guard of all that NumPy knows of an array, except for where it lies."""
+    view, dtype = np.ndarray.view(item, np.ndarray), vars(np.ndarray)["dtype"].__get__(item)
+    flags = vars(np.ndarray)["flags"].__get__(item).num
+    words = flags, view.ndim, view.itemsize, view.size * with_elements, *view.shape, *view.strides
+    image = array.array("q", words).tobytes() + (view.tobytes() if with_elements else b"")
+    return Guard(kinds.ARRAY, item, dtype, 0, image, source)
+
+
+def offsets_of(part: object, wrapper: object) -> list[int]:
+    """Return where a compiled object has pointers to another."""
+    offsets = range(object.__basicsize__, type(wrapper).__basicsize__, WORD)
+    return [each for each in offsets if word_at(id(wrapper) + each) == id(part)]
+
+
+def missing_accessors(member: property) -> list[int]:
+    """Return where a property has no getter, setter or deleter."""
+    complete = property(len, len, len, "")  # type: ignore[arg-type]
+    return [each for each in offsets_of(len, complete) if not word_at(id(member) + each)]
+
+
+@functools.cache
+def referent_offset() -> int:
+    """Return where a weak reference keeps its object, or None once that is dead."""
+    reference = weakref.ref(Guard)
+    return offset_of("a referent", id(Guard), id(reference), type(reference).__basicsize__)
+
+
+@functools.cache
+def field_offset(name: str) -> int:
+    """Return where a function keeps an attribute, a cell its contents, or any object its type."""
+
+    def function(_: object = None, *, __: object = None) -> None: ...
+
+    holder: object = types.CellType(object()) if name == "cell_contents" else function
+    return offset_of(name, id(getattr(holder, name)), id(holder), type(holder).__basicsize__)

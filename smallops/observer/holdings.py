@@ -1,0 +1,105 @@
+"""What a recording notes of the objects that it finds, so that afterwards it need not keep them alive."""
+
+import enum
+import gc
+import json
+import operator
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.graph.references import Reference
+from smallops.observer.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS
+
+_MAX_SEARCHED = 20_000  # objects
+_NOTICED = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
+_CODE: Any = (
+    *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, classmethod, staticmethod, property),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(np.ufunc, type(np.sum), CACHED_FUNCTION, type(json.JSONDecoder().scan_once)),  # type: ignore[attr-defined]
+)
+# A table follows the program's own containers and objects, so any of these that it keeps is a library's.
+_OF_LIBRARIES = (dict, list, types.CellType, enum.Enum, CACHE_ENTRY)
+_HOLDING_NOTHING: Any = (weakref.ref, *weakref.ProxyTypes, np.dtype)
+
+
+class Holdings:
+    """A `Table` is made from this.
+
+    Attributes:
+        references: By id, the one to each object that has any.
+        owners: By id, what some objects are part of for life.
+        fixed: By id, those for which no other will do, since the call comes to them unguarded or takes their `id`.
+        compared: By id, those whose identity it has compared with that of others.
+    """
+
+    def __init__(self, source_of: Callable[[object], str]) -> None:
+        self._source_of = source_of
+        self.references: dict[int, Reference] = {}
+        self.owners: dict[int, object] = {}
+        self.fixed: dict[int, object] = {}
+        self.compared: dict[int, object] = {}
+        self._is_refused = False
+
+    def refer(self, item: object) -> Reference:
+        if id(item) not in self.references:
+            self.references[id(item)] = Reference(item, self._source_of(item))
+        return self.references[id(item)]
+
+    def keep(self, item: object) -> None:
+        """Note that the graph has this very object in it, as it has the keys of dicts."""
+        self.check([item])
+        self.fixed[id(item)] = item
+
+    def let_go(self) -> None:
+        """Empty the references for which no table is in use. A graph has cycles, so it outlasts the call."""
+        for reference in self.references.values():
+            if self._is_refused or not reference.cell:
+                reference.get = lambda: None
+
+    def check(self, kept: list[object]) -> None:
+        """Raise `UnrecordableError` if the program could tell that a recording keeps some objects alive."""
+        if name := self._what_would_stay_alive(kept):
+            self._is_refused = True
+            raise UnrecordableError(Code.KEEPS_ALIVE, f"a recording of it would keep {name} alive")
+
+    def _what_would_stay_alive(self, kept: list[object]) -> str | None:
+        """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
+        found, seen = [each for each in kept if type(each) not in PLAIN_ATOMS], set[int]()
+        unsafe = {id(each) for each in found if not _can_gain_nothing(each)}
+        for item in found:  # it grows meanwhile
+            if issubclass(type(item), _NOTICED) or id(item) in unsafe:
+                source, kind = self._source_of(item), f"a {type(item).__name__}"
+                return kind if source == kind else f"`{source}`"
+            if len(seen) > _MAX_SEARCHED:
+                return "thousands of objects"
+            if id(item) not in seen:
+                seen.add(id(item))
+                found += [each for each in _held_by(item) if type(each) not in PLAIN_ATOMS]
+        return None
+
+
+def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:
+    """Return whether it is known that the program cannot later put a tensor where a kept object would keep it."""
+    kind = type(item)
+    if kind in PLAIN_ATOMS or issubclass(kind, (_CODE, _HOLDING_NOTHING)):
+        return True
+    if issubclass(kind, _OF_LIBRARIES):
+        return not is_a_part
+    if issubclass(kind, BaseException) or (is_a_part and not issubclass(kind, tuple) and kind is not object):
+        return False
+    parts = gc.get_referents(item)
+    if kind is operator.methodcaller:  # its keywords are in a dict of its own
+        parts = [each for part in parts for each in (part.values() if type(part) is dict else [part])]
+    return all(_can_gain_nothing(each, is_a_part or not issubclass(kind, tuple)) for each in parts)
+
+
+def _held_by(item: object) -> Iterable[object]:
+    """Classes and Python's modules outlive any recording, so what they hold does not count."""
+    is_globals = type(item) is dict and ("__builtins__" in item or "__spec__" in item)
+    return () if is_globals or issubclass(type(item), type | types.ModuleType) else gc.get_referents(item)

@@ -1,0 +1,102 @@
+"""Puts a recording's modes on torch's stacks and takes them off, and hides them from the code that it observes.
+
+A mode's own `__enter__` would also set flags that every thread sees.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from smallops.observer.libraries import is_ours, library_path
+from smallops.system.trust import Trust, declared_for
+
+_C: Any = torch._C
+_ASKING = """
+    _has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_mode_enabled
+    _len_torch_function_stack _get_function_stack_at _len_torch_dispatch_stack _get_dispatch_stack_at
+    _dispatch_tls_is_dispatch_key_included _dispatch_tls_local_include_set _dispatch_isTensorSubclassLike
+"""
+QUERIES = {id(getattr(_C, name)) for name in _ASKING.split()}
+
+
+class Stack(NamedTuple):
+    """One of the thread's two stacks of modes. While a mode handles a call, torch has taken it off."""
+
+    length: Callable[[], int]
+    at: Callable[[int], object]
+    push: Callable[[object], None]
+    pop: Callable[[], object]
+
+    def remove(self, mode: object) -> bool:
+        """Return whether it was there."""
+        modes = list(map(self.at, range(self.length())))
+        depth = next((depth for depth, each in enumerate(reversed(modes), 1) if each is mode), 0)
+        for other in reversed([self.pop() for _ in range(depth)][:-1]):
+            self.push(other)
+        return bool(depth)
+
+    def insert(self, mode: object) -> None:
+        """It becomes the lowest, as it was: no recording starts within another mode."""
+        for each in [mode, *reversed([self.pop() for _ in range(self.length())])]:
+            self.push(each)
+
+    @contextlib.contextmanager
+    def without(self, mode: object) -> Iterator[None]:
+        was_there = self.remove(mode)
+        try:
+            yield
+        finally:
+            if was_there:
+                self.insert(mode)
+
+
+FUNCTION_MODES = Stack(
+    _C._len_torch_function_stack,
+    _C._get_function_stack_at,
+    _C._push_on_torch_function_stack,
+    _C._pop_torch_function_stack,
+)
+DISPATCH_MODES = Stack(
+    _C._len_torch_dispatch_stack,
+    _C._get_dispatch_stack_at,
+    _C._push_on_torch_dispatch_stack,
+    lambda: _C._pop_torch_dispatch_stack(None),
+)
+
+
+class Modes:
+    """Those of one recording."""
+
+    def __init__(self) -> None:
+        self._of_functions: object = None
+        self._of_ops: object = None
+
+    def enter(self, of_functions: object, of_ops: object) -> None:
+        self._of_functions = of_functions
+        self._of_ops = of_ops
+        DISPATCH_MODES.push(of_ops)
+        FUNCTION_MODES.push(of_functions)
+
+    def leave(self) -> bool:
+        """Return whether they are gone for good. They are not within a call that the function mode is handling."""
+        DISPATCH_MODES.remove(self._of_ops)
+        return FUNCTION_MODES.remove(self._of_functions)
+
+    def hidden_from(self, query: Callable[..., object]) -> Callable[..., object]:
+        """Return a function that answers as one of the `QUERIES` would outside the recording."""
+
+        def ask(*args: object, **kwargs: object) -> object:
+            with FUNCTION_MODES.without(self._of_functions), DISPATCH_MODES.without(self._of_ops):
+                return query(*args, **kwargs)
+
+        return ask
+
+
+def may_know(code: CodeType) -> bool:
+    """Return whether some code asks about modes only so as to pass a call on to them."""
+    if is_ours(code):
+        return declared_for(code) is not Trust.OBSERVED  # which makes the program's calls
+    return (library_path(code.co_filename) or "").startswith("torch/") and "handle_torch_function" in code.co_names

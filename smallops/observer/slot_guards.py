@@ -1,0 +1,71 @@
+"""The tensors, arrays and containers for which a later call will have others, and what those must have in common."""
+
+from collections.abc import Callable, Hashable, Mapping
+
+import torch
+
+from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.native.runtime import guards as kinds
+from smallops.observer import objects
+from smallops.observer.guards import ABSENT, Guard
+
+
+class Slots:
+    """Each is an argument or a variable. Its guards go by its slot of the frame."""
+
+    def __init__(self, arguments: Mapping[int, object]) -> None:
+        self._objects = dict(arguments)
+        self._slots = {id(each): slot for slot, each in reversed(self._objects.items())}
+        self._guards: dict[Hashable, Guard] = {}
+
+    def of(self, item: object) -> int:
+        """Return an object's slot, or else zero."""
+        return self._slots.get(id(item), 0)
+
+    def add(self, slot: int, item: object) -> None:
+        self._objects[slot] = item
+        if (first := self._slots.setdefault(id(item), slot)) != slot:
+            self._guard(kinds.SAME_ARGUMENTS, slot, first, 1)
+
+    def guard_type(self, tensor: object) -> None:
+        """A signature does not tell a parameter from a tensor."""
+        self._guard(kinds.ARGUMENT_TYPE, self.of(tensor), None, type(tensor))
+
+    def guard_lack_of(self, tensor: torch.Tensor, name: str) -> None:
+        """Other tensors will come in its place, so it must have no such Python attribute."""
+        if name in (objects.instance_dict(tensor) or ()):
+            raise UnrecordableError(Code.TENSOR_ATTRIBUTE, f"it uses the Python attribute `{name}` of an argument")
+        self._guard(kinds.ARGUMENT_ATTRIBUTE, self.of(tensor), name)
+
+    def guard_stored(self, tensor: torch.Tensor, name: str, value: object) -> None:
+        """Guard one of the attributes that torch keeps, such as the gradient."""
+        self._guard(kinds.ARGUMENT_STORED, self.of(tensor), name, value)
+
+    def guard_query(self, tensor: torch.Tensor, function: Callable[[torch.Tensor], bool], source: str) -> None:
+        guard = Guard(kinds.ARGUMENT_QUERY, None, function, self.of(tensor), function(tensor), source)
+        self._guards.setdefault((guard.kind, guard.position, source), guard)
+
+    def keep_from(self, item: object, beside: object = ABSENT) -> None:
+        """Rely on an object being in no other slot than it is: of them all, or of those that hold `beside`."""
+        for slot, each in self._objects.items():
+            if each is not item and (beside is ABSENT or beside is each):
+                self.keep_out_of(slot, item)
+
+    def keep_out_of(self, slot: int, item: object) -> None:
+        self._guards[kinds.OTHER_ARGUMENT, slot, id(item)] = Guard(kinds.OTHER_ARGUMENT, None, None, slot, item)
+
+    def keep_apart(self, slot: int, other: int) -> None:
+        self._guard(kinds.SAME_ARGUMENTS, other, slot, 0)
+
+    def guards(self, found: Mapping[int, object], source_of: Callable[[object], str]) -> list[Guard]:
+        """One that the call has also `found` by itself must be that very object."""
+        tied = (
+            Guard(kinds.ARGUMENT, None, None, slot, item, source_of(item))
+            for slot, item in self._objects.items()
+            if id(item) in found
+        )
+        return [*self._guards.values(), *tied]
+
+    def _guard(self, kind: int, slot: int, key: Hashable, expected: object = ABSENT) -> None:
+        subject = kind, slot, key, expected if kind == kinds.SAME_ARGUMENTS else None
+        self._guards.setdefault(subject, Guard(kind, None, key, slot, expected))

@@ -1,0 +1,107 @@
+"""Whether a call is still being recorded, and if not, why."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+from smallops.dispatch.obstacles import Code, Obstacle, Place, UnrecordableError
+from smallops.observer.libraries import library_entered, user_place
+
+_MAX_OTHERS = 10
+
+
+class Outlook(enum.Enum):
+    """Whether the next call will meet the same obstacle."""
+
+    PASSING = enum.auto()
+    SUSPECT = enum.auto()  # once may be a lazy initialisation, but twice in a row is what the function does
+    LASTING = enum.auto()
+    UNAFFORDABLE = enum.auto()  # it passes once the process has saved enough
+
+
+class _Handling(NamedTuple):
+    """Each op enters several of these blocks, and a class is quicker to enter than a generator."""
+
+    kind: type[Exception]
+    on_error: Callable[..., None]
+    is_handled: bool
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if not isinstance(error, self.kind):
+            return False
+        self.on_error(error)
+        return self.is_handled
+
+
+class Status:
+    """From its first obstacle on, a call runs as written.
+
+    Attributes:
+        obstacle, outlook: That one.
+        others: Those of a *survey* of the rest of the call, so that one warning can list them all.
+        on_failure: Is called at the first.
+        pinned_at, branched_at: Where the call first relied on a changing number's value, and on a tensor's.
+        attempt: A block that gives up if it finds something that cannot be recorded.
+        noting_errors: A block that makes an op.
+    """
+
+    def __init__(self, is_asked: bool = True, is_strict: bool = False, is_trial: bool = False) -> None:
+        """A strict call stops at a lasting obstacle, and a trial at any. Only one that `is_asked` for is surveyed."""
+        self.is_asked = is_asked
+        self.is_trial = is_trial
+        self._is_strict = is_strict
+        self.obstacle: Obstacle | None = None
+        self.outlook = Outlook.LASTING
+        self.is_surveying = False
+        self.others: list[Obstacle] = []
+        self.on_failure: Callable[[], None] = lambda: None
+        self.pinned_at: Place | None = None
+        self.branched_at: Place | None = None
+        self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(error.obstacle), is_handled=True)
+        self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
+
+    def give_up(self, obstacle: Obstacle, outlook: Outlook = Outlook.LASTING) -> None:
+        self.note(obstacle, outlook)
+        if self.is_trial or (self._is_strict and outlook is Outlook.LASTING):
+            raise UnrecordableError(obstacle.code, obstacle.reason)
+
+    def give_up_in_python(self, obstacle: Obstacle) -> None:
+        """It may be part of a lazy initialisation, as only the end of the call will tell. So a strict one goes on."""
+        self._is_strict = False
+        if entered := library_entered():
+            obstacle = obstacle._replace(reason=f"{obstacle.reason}, by way of `{entered}`")
+        self.give_up(obstacle)
+
+    def note(self, obstacle: Obstacle, outlook: Outlook = Outlook.LASTING) -> None:
+        """Give up without raising."""
+        if not self.obstacle:
+            self.obstacle = obstacle._replace(place=obstacle.place or user_place())
+            self.outlook = outlook
+            self.is_surveying = self.is_asked and outlook is Outlook.LASTING and obstacle.code is not Code.TOO_MANY_OPS
+            self.on_failure()
+
+    def survey(self, check: Callable[..., object], *args: object) -> None:
+        try:
+            if self.is_surveying:
+                check(*args)
+        except UnrecordableError as error:
+            self.add_another(error.obstacle)
+
+    def add_another(self, obstacle: Obstacle) -> None:
+        """A line gets one mention, since what follows an obstacle there is most likely part of it."""
+        place = user_place()
+        if len(self.others) < _MAX_OTHERS and all(
+            each and each.place != place for each in (self.obstacle, *self.others)
+        ):
+            self.others.append(obstacle._replace(place=place))
+
+    def on_pin(self) -> None:
+        self.pinned_at = self.pinned_at or (None if self.obstacle else user_place())
+
+    def _on_error(self, error: Exception) -> None:
+        """The function may catch an op's error, and would then have branched on values."""
+        if not isinstance(error, UnrecordableError):
+            self.note(Obstacle(Code.ERROR, "it catches an error of an op"))

@@ -1,0 +1,114 @@
+"""Python versions of compiled callables, which take their place where what those do could not be observed."""
+
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.nn.utils import parametrize
+
+from smallops.dispatch.trees import Args
+from smallops.observer.libraries import library_path
+from smallops.system.trust import Trust, trusted
+
+_parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__wrapped__"])
+
+
+def in_python(function: Any) -> Callable[..., object] | None:
+    """Return one for a callable that looks attributes up by itself."""
+    kind: object = type(function)
+    if kind is operator.attrgetter:
+        return functools.partial(_observed_attrgetter, function.__reduce__()[1])
+    if kind is operator.methodcaller:
+        make, args = function.__reduce__()
+        return functools.partial(
+            _observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {})
+        )
+    return None
+
+
+def for_consumer(function: object, args: Args, has_symbolic_numbers: bool) -> Callable[..., object] | None:
+    """Return one for a builtin that would otherwise pin the symbolic numbers in its one argument."""
+    if len(args) != 1 or not (has_symbolic_numbers or type(args[0]) in (types.GeneratorType, zip, map)):
+        return None
+    if function is sum:
+        return _observed_sum
+    return _observed_dict if function is dict and type(args[0]) in (types.GeneratorType, zip, list) else None
+
+
+def for_wrapper(function: types.FunctionType) -> object:
+    """Return what to call in place of a wrapper of torch's. Within a mode, `torch.compile` compiles nothing."""
+    if function is parametrize.cached:
+        return _observed_parametrization_cache
+    is_wrapper = library_path(function.__code__.co_filename) == "torch/_dynamo/eval_frame.py"
+    return vars(function).get("_torchdynamo_orig_callable") if is_wrapper else None
+
+
+@contextlib.contextmanager
+@trusted(Trust.OBSERVED)
+def _observed_parametrization_cache() -> Iterator[None]:
+    """torch's ends by putting a new, empty dict in the place of its cache, which would count as a change."""
+    cache = parametrize._cache
+    with _parametrization_cache():
+        yield
+    if parametrize._cache is not cache:
+        cache.clear()
+        parametrize._cache = cache
+
+
+def called_from_python(function: Any) -> Callable[..., object]:
+    """Return one for a callable that `map` or the like is given."""
+    return functools.partial(_observed_call, function)
+
+
+def is_substitute(value: object) -> bool:
+    return type(value) is functools.partial and value.func is _observed_call
+
+
+@trusted(Trust.OBSERVED)
+def _observed_call(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)
+
+
+@trusted(Trust.OBSERVED)
+def _observed_sum(items: Iterable[Any], /) -> object:
+    """Python adds the leading numbers in a way of its own, which loses less to rounding."""
+    numbers: list[float] = []
+    rest = iter(items)
+    for first in rest:
+        if type(first) is not float and type(first) is not int:
+            total = sum(numbers, 0) + first
+            for item in rest:
+                total = total + item
+            return total
+        numbers.append(first)
+    return sum(numbers, 0)
+
+
+@trusted(Trust.OBSERVED)
+def _observed_dict(pairs: Iterable[Any], /) -> object:
+    made = {}
+    for pair in pairs:
+        if type(pair) is tuple and len(pair) == 2:
+            made[pair[0]] = pair[1]
+        else:
+            made.update([pair])
+    return made
+
+
+@trusted(Trust.OBSERVED)
+def _observed_attrgetter(paths: tuple[str, ...], holder: object, /) -> object:
+    values = []
+    for path in paths:
+        value = holder
+        for name in path.split("."):
+            value = getattr(value, name)
+        values.append(value)
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+@trusted(Trust.OBSERVED)
+def _observed_methodcaller(args: tuple[Any, ...], kwargs: dict[str, object], holder: object, /) -> object:
+    return getattr(holder, args[0])(*args[1:], **kwargs)

@@ -1,0 +1,164 @@
+"""The words through which a recording's guards and steps come to the program's objects.
+
+Whatever the program drops must die, so an object's word is one of three sorts:
+
+- *Followed*, for a container, a tensor, an array or a Python object that a guard finds. That guard stores in the word
+  whichever one is there now, and the guards after it check that one. So the recording relies on the way to it, and not
+  on its address.
+- *Watched*, for one that a weak reference can watch, or that lives as long as such a one. Its death breaks a guard.
+- *Kept* alive, for the rest, which is mostly numbers, strings and the objects of libraries.
+"""
+
+import array
+import ctypes
+import functools
+import types
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from smallops.compiler.structs import WORD
+from smallops.dispatch.values import TENSOR_TYPES
+from smallops.graph.references import Reference
+from smallops.native.abi.cpython import object_at
+from smallops.native.runtime import guards as native
+from smallops.observer import objects
+from smallops.observer.libraries import is_library_namespace
+
+_KEEPING_THEIR_PARTS = (types.FunctionType, objects.CACHED_FUNCTION, type)
+_FOLLOWED = {
+    *TENSOR_TYPES,
+    *objects.DICT_VIEWS,
+    types.CellType,
+    property,
+    staticmethod,
+    classmethod,
+    objects.CACHE_ENTRY,
+}
+
+
+class Table:
+    """Words are added in the order in which the guards are checked, and then it is `close`d.
+
+    Attributes:
+        dead: It gains an item when a watched object dies.
+        address: That of its `native.runtime.guards.Table`.
+    """
+
+    def __init__(self, capacity: int, reached: Collection[int], owners: Mapping[int, object]) -> None:
+        """`reached` has the ids of the objects that the guards find, and `owners` what some others are part of."""
+        self.dead: list[object] = []
+        self._reached = reached
+        self._owners = owners
+        self._words = array.array("q", bytes(2 * capacity * WORD))
+        self._header = ctypes.create_string_buffer(native.Table.nbytes)
+        self.address = ctypes.addressof(self._header)
+        self._start = self._words.buffer_info()[0]
+        self._record = record = cast(Any, native.Table(self.address))
+        record.words = self._start
+        record.checked = self._start + capacity * WORD
+        self._places: dict[int, int] = {}  # by id
+        self._followed: set[int] = set()  # places
+        self._kept: dict[int, object] = {}  # by place
+        self._watches: dict[int, weakref.ref[Any]] = {}
+
+    def has(self, item: object) -> bool:
+        return id(item) in self._places
+
+    def is_followed(self, item: object) -> bool:
+        return self._places.get(id(item)) in self._followed
+
+    def follow(self, item: object) -> None:
+        self._followed.add(self._add(item))
+
+    def cell_of(self, item: object) -> int:
+        """Return the address of an object's word. If it has none yet, it is watched or kept."""
+        if (place := self._places.get(id(item))) is None:
+            self._hold(place := self._add(item), item)
+        return self._start + place * WORD
+
+    def keep(self, item: object) -> int:
+        """Like `cell_of`, for an object that may be the recording's own."""
+        if id(item) not in self._places:
+            self._kept[self._add(item)] = item
+        return self.cell_of(item)
+
+    def addresses(self) -> bytes:
+        return self._words.tobytes()
+
+    def replace(self, cell: int, item: object) -> None:
+        """Keep another object in the word of one that is kept."""
+        place = (cell - self._start) // WORD
+        self._words[place] = self._words[len(self._words) // 2 + place] = id(item)
+        self._kept[place] = item
+
+    def held(self) -> list[object]:
+        """Return the objects that are kept, and the arrays that are watched. The program could tell either."""
+        watched = (each() for each in self._watches.values())
+        return [*self._kept.values(), *(each for each in watched if issubclass(type(each), np.ndarray))]
+
+    def close(self, references: Collection[Reference], refresh: Callable[[int], Any]) -> None:
+        """Have some references let go. `refresh` returns the object of a followed word, by checking the guards."""
+        items = [each.get() for each in references]
+        for reference, item in zip(references, items, strict=True):
+            reference.cell, place = self.cell_of(item), self._places[id(item)]
+            reference.is_kept = place in self._kept
+            if place in self._followed:
+                reference.get = functools.partial(refresh, reference.cell)
+            elif not reference.is_kept:
+                reference.get = self._watches.get(place) or functools.partial(_if_alive, self.dead, id(item))
+        self._record.count = len(self._places)
+        self._places, self._reached, self._owners = {}, (), {}
+
+    def dead_cell(self) -> int:
+        """Return the address of the word of the first watched object that has died."""
+        return next(self._start + place * WORD for place, watch in self._watches.items() if watch() is None)
+
+    def _add(self, item: object) -> int:
+        place = self._places[id(item)] = len(self._places)
+        self._words[place] = self._words[len(self._words) // 2 + place] = id(item)
+        return place
+
+    def _hold(self, place: int, item: object) -> None:
+        if (kind := type(item)) is str:  # by far the commonest
+            self._kept[place] = item
+            return
+        owner = self._owners.get(id(item))
+        is_the_programs = id(item) in self._reached or owner is not None
+        if is_the_programs and can_be_watched(kind):
+            self._watches[place] = weakref.ref(item, self.dead.append)
+        elif kind in (dict, types.CellType) and issubclass(type(owner), _KEEPING_THEIR_PARTS):
+            self.cell_of(owner)
+        else:
+            self._kept[place] = item
+
+
+def can_be_watched(kind: type) -> bool:
+    """A tensor with a weak reference could not be given to `swap_tensors`."""
+    return bool(objects.weak_list_offset(kind)) and not issubclass(kind, torch.Tensor)
+
+
+def can_be_followed(item: Any) -> bool:
+    """Return whether all that a recording relies on in an object has a guard, so that another like it will do."""
+    kind = type(item)
+    if kind in objects.PLAIN_ATOMS:
+        return False
+    if issubclass(kind, dict):
+        return not (is_library_namespace(item) or objects.hides_state(kind))
+    if issubclass(kind, tuple):
+        return not all(map(_is_constant, tuple.__iter__(item)))
+    return issubclass(kind, list | np.ndarray) or kind in _FOLLOWED or objects.has_only_attributes(kind)
+
+
+def _is_constant(item: Any) -> bool:
+    kind = type(item)
+    if kind is tuple:
+        return all(map(_is_constant, item))
+    return kind in objects.PLAIN_ATOMS or (kind is type and not objects.can_change(item))
+
+
+def _if_alive(dead: list[object], address: int) -> object:
+    return None if dead else object_at(address)

@@ -1,0 +1,81 @@
+"""The warnings of a recorded call. A replay gives them again, unless they come from within an op."""
+
+import functools
+import itertools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from smallops.dispatch.obstacles import Code, Obstacle
+from smallops.dispatch.warned import Overheard, listening, program_frames, warn_as_the_program
+from smallops.observer import switches
+from smallops.observer.libraries import recorded_frames
+from smallops.observer.state import State
+from smallops.observer.status import Outlook, Status
+from smallops.observer.tracing import call_muted
+
+_FROM_WITHIN_AN_OP = "(Triggered internally at"
+
+
+class Warner:
+    """The filters are guarded, so a warning that is no error now is none in a replay."""
+
+    def __init__(self, state: State, status: Status) -> None:
+        self._state = state
+        self._status = status
+        self._outer_filters = warnings.filters
+
+    def listened_to(self, builtin: Callable[..., object]) -> Callable[..., object]:
+        """Return what to call for a function of torch's."""
+        return listening(builtin, functools.partial(call_muted, self._on_torchs))
+
+    def of_arithmetic(self, function: Callable[..., object]) -> Callable[..., object]:
+        """Return what to call for a function of the numbers and arrays that change."""
+        return listening(function, self._on_numpys)
+
+    def _on_numpys(self, heard: Overheard) -> None:
+        self._status.note(Obstacle(Code.WARNING, "its arithmetic gives a warning"), Outlook.SUSPECT)
+        heard.give()
+
+    def _on_torchs(self, heard: Overheard) -> None:
+        """One from within an op may depend on values, or come only once in a process."""
+        if _FROM_WITHIN_AN_OP in heard.message:
+            self._status.note(Obstacle(Code.WARNING, "it calls an op that gives a warning"), Outlook.SUSPECT)
+        self.warn(*heard)
+
+    def warn(self, message: Any, category: Any = None, stacklevel: int = 1, source: object = None) -> None:
+        """Take the place of `warnings.warn`, for whose `stacklevel` the recording's own frames must not count."""
+        try:
+            warn_as_the_program(message, category, stacklevel, source)
+        except Warning:
+            self._status.give_up_in_python(
+                Obstacle(Code.WARNING, "it gives a warning, which the filters make an error")
+            )
+            raise
+        if self._status.obstacle:
+            return
+        before = switches.guard_settings(self._state, "python/warnings.py")
+        if warnings.filters is self._outer_filters and switches.warning_filters() == before and source is None:
+            self._state.warn(str(message), _repetition(message, category, stacklevel))
+        elif not _is_ignored(message, category):
+            self._status.give_up_in_python(Obstacle(Code.WARNING, "it gives a warning under filters of its own"))
+
+
+def _repetition(message: Any, category: Any, stacklevel: int) -> Callable[[], None]:
+    """If the frame that is blamed lies outside the function, a replay must find it afresh."""
+    frames, within = list(itertools.islice(program_frames(), max(stacklevel, 1))), recorded_frames()
+    if beyond := sum(each not in within for each in frames):
+        return functools.partial(warnings.warn, message, category, beyond)
+    frame = frames[-1]
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    return functools.partial(warnings.warn_explicit, message, category or UserWarning, *place, registry)
+
+
+def _is_ignored(message: object, category: Any) -> bool:
+    category = type(message) if isinstance(message, Warning) else category or UserWarning
+    for action, text, kind, module, line in switches.warning_filters():
+        if issubclass(category, kind) and (text is None or re.match(text, str(message))):
+            return bool(action == "ignore" and module is None and not line)
+    return False
