@@ -109,7 +109,7 @@ def test_garbage_is_not_charged_for_a_graph_too_large_for_the_survey(monkeypatch
     total = function(x)
     for _ in range(140_000):
         total = -total
-    monkeypatch.setattr(fused_nodes.Account, "charge", lambda account: charges.append(account))
+    monkeypatch.setattr(fused_nodes.NodeCredit, "charge", lambda account: charges.append(account))
     gc.collect()
     gc.disable()
     try:

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 
 from smallops.autograd import cpp, gate, history
-from smallops.autograd.fused_nodes import Account, FusedRegion, Identity, Regions
+from smallops.autograd.fused_nodes import FusedRegion, Identity, NodeCredit, Regions
 from smallops.autograd.history import FusedStep, History, StandIn, ViewStep
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.sizes import Domain, present, recorded, varies
@@ -21,7 +21,7 @@ from smallops.native.runtime.autograd.fused_node import OF_A_TENSOR
 
 
 def attach(
-    described: History, account: Account, domain: Domain | None, builder: ProgramBuilder, tensors: Attached
+    described: History, account: NodeCredit, domain: Domain | None, builder: ProgramBuilder, tensors: Attached
 ) -> None:
     gate.install()
     _Lowering(described, account, domain, builder, tensors).lower()
@@ -29,7 +29,7 @@ def attach(
 
 class _Lowering:
     def __init__(
-        self, described: History, account: Account, domain: Domain | None, builder: ProgramBuilder, tensors: Attached
+        self, described: History, account: NodeCredit, domain: Domain | None, builder: ProgramBuilder, tensors: Attached
     ) -> None:
         self._history = described
         self._account = account
@@ -37,7 +37,7 @@ class _Lowering:
         self._builder = builder
         self._tensors = tensors
         self._made: list[Made] = []  # by each step: a node, a view or a list of views
-        self._views: dict[history.Made, Made] = {}
+        self._views: dict[history.StepResult, Made] = {}
         self._numbers = builder.new_slot()
 
     def lower(self) -> None:
@@ -71,10 +71,10 @@ class _Lowering:
         builder.run(fused_node.connect, FRAME, node, region, self._numbers, edges, kept, [*results, 0])
         self._made.append(node)
 
-    def _edge(self, source: int | history.Made | None) -> tuple[int, int]:
+    def _edge(self, source: int | history.StepResult | None) -> tuple[int, int]:
         if source is None:
             return self._builder.make(replay.put_object, Held(cpp.unused_leaf())).slot, OF_A_TENSOR
-        if isinstance(source, history.Made) and isinstance(self._history.steps[source.step], FusedStep):
+        if isinstance(source, history.StepResult) and isinstance(self._history.steps[source.step], FusedStep):
             return self._made[source.step].slot, source.output_nr
         return self._tensor(source).slot, OF_A_TENSOR
 
@@ -89,12 +89,12 @@ class _Lowering:
             return function(tensor, *(present(args) if changes else args), **kwargs)
 
         self._made.append(self._builder.call_python(make, self._tensor(step.source)))
-        first = self._tensor(history.Made(place, 0))
+        first = self._tensor(history.StepResult(place, 0))
         self._builder.run(fused_node.renumber, FRAME, first, self._numbers, step.recipe.rank)
         for position, output_nr in step.results:
-            self._tensors[position] = self._tensor(history.Made(place, output_nr))
+            self._tensors[position] = self._tensor(history.StepResult(place, output_nr))
 
-    def _tensor(self, source: int | history.Made) -> Made:
+    def _tensor(self, source: int | history.StepResult) -> Made:
         if isinstance(source, int):
             return self._tensors[source]
         made, step = self._made[source.step], self._history.steps[source.step]

@@ -24,7 +24,7 @@ from smallops.dispatch.trees import leaves, tensors_in
 from smallops.dispatch.values import version_of
 from smallops.graph.ir import Container, Form, Graph, Layout, Output, Root, View, copy_of
 from smallops.observer.mode_stacks import DISPATCH_MODES
-from smallops.observer.variables import History
+from smallops.observer.variables import ValueHistory
 
 
 class CoincidenceError(UnrecordableError):
@@ -45,7 +45,7 @@ def record(
     originals = arguments.tensors
     copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
     arguments.tensors, arguments.replaceable = copies, {}
-    recorder = Recorder(arguments, History(), Settings(MAX_NODES, is_strict=True), Watcher)
+    recorder = Recorder(arguments, ValueHistory(), Settings(MAX_NODES, is_strict=True), Watcher)
     numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
     caller = _Caller(recorder, {id(copies[slot]): each for slot, each in originals.items()})
     recorder.nodes.sizes.expect(sizes)

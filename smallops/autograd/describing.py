@@ -15,11 +15,11 @@ from smallops.autograd.history import (
     FusedStep,
     History,
     Link,
-    Made,
     Recipe,
     Region,
     Saved,
     StandIn,
+    StepResult,
     ViewStep,
 )
 from smallops.autograd.keeping import Keeper, Lift, Reachable
@@ -27,7 +27,7 @@ from smallops.autograd.origins import Operand, Origins
 from smallops.autograd.regions import partition
 from smallops.autograd.watching import NO_NODE
 from smallops.capture.lstm import Lstms
-from smallops.capture.node_builder import Nodes
+from smallops.capture.node_builder import NodeBuilder
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import recorded
 from smallops.dispatch.trees import leaves, mapped
@@ -36,7 +36,7 @@ from smallops.graph.interpreter import strided_view
 from smallops.graph.ir import Form, Input, Layout, Output
 
 
-def describe(nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> History:
+def describe(nodes: NodeBuilder, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> History:
     """`results` are all the tensors that the call has made and that outlast it."""
     cpp.load()
     history = _Graph(nodes, lstms, origins, results, lift).history()
@@ -66,7 +66,9 @@ class _Graph:
         steps: The place of the step that makes each node.
     """
 
-    def __init__(self, nodes: Nodes, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> None:
+    def __init__(
+        self, nodes: NodeBuilder, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift
+    ) -> None:
         self.nodes = nodes
         self.lift = lift
         self.lstms = lstms
@@ -109,8 +111,8 @@ class _Graph:
             )
         return False
 
-    def source_of(self, edge: Edge) -> int | Made:
-        return self.inputs[edge] if edge in self.inputs else Made(self.steps[edge[0]], edge[1])
+    def source_of(self, edge: Edge) -> int | StepResult:
+        return self.inputs[edge] if edge in self.inputs else StepResult(self.steps[edge[0]], edge[1])
 
     def results_of(self, node: Node) -> tuple[tuple[int, int], ...]:
         edges = ((node, place) for place in range(len(node._input_metadata)))

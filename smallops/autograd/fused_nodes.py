@@ -14,7 +14,7 @@ from torch import Tensor
 from smallops.autograd import cpp, under_way
 from smallops.autograd.cpp import Node
 from smallops.autograd.history import Region
-from smallops.autograd.many_sizes import GeneralSegment
+from smallops.autograd.many_sizes import ManySizeSegment
 from smallops.autograd.rebuilding import Kept, rebuild
 from smallops.autograd.segments import Segment
 from smallops.autograd.wiring import Gradients, Wiring, call_torchs
@@ -41,10 +41,10 @@ _HAS_NAMES = hasattr(Tensor, "rename")
 _identities = itertools.count()
 _saved_tensors = FunctionBase.saved_tensors.__get__
 
-ACCOUNTS: "set[weakref.ref[Account]]" = set()  # while there is none, there is no fused node
+ACCOUNTS: "set[weakref.ref[NodeCredit]]" = set()  # while there is none, there is no fused node
 
 
-class Account:
+class NodeCredit:
     """Whether the fused nodes of one recording pay. `on_loss` is called when they no longer do.
 
     Attributes:
@@ -81,9 +81,9 @@ class FusedRegion(bytes):
 
     outline: Region
     size: int
-    account: Account
+    account: NodeCredit
     results: tuple[Tensor, ...]
-    general: GeneralSegment | None
+    general: ManySizeSegment | None
     _segment: Segment | None = None
 
     @functools.cached_property
@@ -108,12 +108,12 @@ class FusedRegion(bytes):
 class Regions(dict[int, FusedRegion]):
     """One region of a recording, at each size at which it has been replayed. Without a `domain`, that is zero."""
 
-    def __init__(self, outline: Region, kept_count: int, account: Account, domain: Domain | None) -> None:
+    def __init__(self, outline: Region, kept_count: int, account: NodeCredit, domain: Domain | None) -> None:
         self._outline, self._account = outline, account
         tables: dict[int, Table] = {}
         if domain:
             outline.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
-        self._general = GeneralSegment(domain.values, list(tables.values())) if domain else None
+        self._general = ManySizeSegment(domain.values, list(tables.values())) if domain else None
         self._fields = {
             "identity": next(_identities),
             "is_sound": outline.is_sound,
@@ -167,7 +167,7 @@ class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
 
     __slots__ = ("account", "region")
     region: FusedRegion  # until it has expanded
-    account: Account  # from then on
+    account: NodeCredit  # from then on
 
     @property
     def is_fused(self) -> bool:

@@ -119,7 +119,7 @@ class Region(NamedTuple):
         return self.with_sizes(lambda each: each.at(size))
 
 
-class Made(NamedTuple):
+class StepResult(NamedTuple):
     """One of the results of an earlier step."""
 
     step: int
@@ -130,13 +130,13 @@ class FusedStep(NamedTuple):
     """Makes a fused node.
 
     Attributes:
-        edges: Each is a position, a `Made`, or None for the hidden leaves.
+        edges: Each is a position, a `StepResult`, or None for the hidden leaves.
         kept: Pairs of a position and one of the ways in `native.runtime.autograd.fused_node`.
         results: Pairs of a position and an output number.
     """
 
     region: Region
-    edges: tuple[int | Made | None, ...]
+    edges: tuple[int | StepResult | None, ...]
     kept: tuple[tuple[int, int], ...]
     results: tuple[tuple[int, int], ...]
 
@@ -145,12 +145,12 @@ class ViewStep(NamedTuple):
     """Has torch make a view that the program gets, or one that leads to such. Only then can it be written to as one.
 
     Attributes:
-        recipe: Its first operand is the `source`, which is a position or a `Made`.
+        recipe: Its first operand is the `source`, which is a position or a `StepResult`.
         results: Pairs of a position and an output number.
     """
 
     recipe: Recipe
-    source: int | Made
+    source: int | StepResult
     results: tuple[tuple[int, int], ...]
 
 

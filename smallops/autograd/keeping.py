@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from smallops.autograd.history import Saved
-from smallops.capture.node_builder import Nodes
+from smallops.capture.node_builder import NodeBuilder
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import varies
 from smallops.dispatch.values import counter_of
@@ -29,7 +29,7 @@ Lift = Callable[[View], View]  # gives a view as it is at any size
 class Reachable:
     """The tensors and the memory that the program can reach after the call."""
 
-    def __init__(self, nodes: Nodes, results: dict[Output, Tensor]) -> None:
+    def __init__(self, nodes: NodeBuilder, results: dict[Output, Tensor]) -> None:
         inputs = {Output.whole(root): found.tensor for root, found in nodes.tracker.inputs.items()}
         self.tensors = {each: tensor for each, tensor in inputs.items() if not _is_array(each.view.root)} | results
         self.by_id = {id(tensor): output for output, tensor in self.tensors.items()}
@@ -43,7 +43,12 @@ class Keeper:
     """Collects what one fused node keeps. It adds the nodes that fill the packs to the call's."""
 
     def __init__(
-        self, nodes: Nodes, reachable: Reachable, position: Callable[[Output], int], saved: Sequence[Tensor], lift: Lift
+        self,
+        nodes: NodeBuilder,
+        reachable: Reachable,
+        position: Callable[[Output], int],
+        saved: Sequence[Tensor],
+        lift: Lift,
     ) -> None:
         """`saved` has all the tensors that `place_of` will be asked about."""
         self._nodes, self._reachable, self._position = nodes, reachable, position

@@ -10,20 +10,20 @@ import torch
 
 from smallops.autograd import capturing, cpp
 from smallops.autograd.cpp import Node
-from smallops.autograd.segments import MAX_PLANS, NO_PLAN, Lesson, Plans
+from smallops.autograd.segments import MAX_PLANS, NO_PLAN, PlanningHandle, Plans
 from smallops.autograd.wiring import Gradients, Wiring
 from smallops.capture.arguments import Arguments
 from smallops.capture.transcript import Transcript
 from smallops.dispatch.function import AS_WRITTEN, Handle
 from smallops.dispatch.patterns import Pattern
-from smallops.dispatch.signature import layout_places
+from smallops.dispatch.signature import layout_indices
 from smallops.dispatch.sizes import Domain, Table
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 
 _FAILURES, _COINCIDENCES = 3, 8  # after which it gives up
 
 
-class Step(enum.Enum):
+class Advance(enum.Enum):
     """What a call has done towards a plan."""
 
     NOTED = enum.auto()
@@ -40,7 +40,7 @@ class _Progress:
     transcript: Transcript | None = None
 
 
-class GeneralSegment(Plans):
+class ManySizeSegment(Plans):
     """Its first argument is a tensor whose length is the size, since the others need not show that.
 
     A kind of call gets its plan at the third size: two show how its signature follows the size, and two recordings
@@ -61,34 +61,34 @@ class GeneralSegment(Plans):
     def replay_at(self, size: int) -> Callable[..., Gradients | None]:
         return functools.partial(self.quiet, _of_length(size))
 
-    def learn(self, size: int, wiring: Wiring, nodes: Sequence[Node], args: Iterable[Any]) -> Step | None:
+    def learn(self, size: int, wiring: Wiring, nodes: Sequence[Node], args: Iterable[Any]) -> Advance | None:
         """Take a step towards a plan for a call that none fits, if there is one to take."""
-        step = None if self.is_hopeless else Lesson(self, wiring, nodes)(_of_length(size), *args)
-        return step if isinstance(step, Step) else None
+        step = None if self.is_hopeless else PlanningHandle(self, wiring, nodes)(_of_length(size), *args)
+        return step if isinstance(step, Advance) else None
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
-        return self._advance(caller, Arguments(frame)) if isinstance(caller, Lesson) else AS_WRITTEN
+        return self._advance(caller, Arguments(frame)) if isinstance(caller, PlanningHandle) else AS_WRITTEN
 
-    def _advance(self, lesson: Lesson, arguments: Arguments) -> Step | None:
+    def _advance(self, lesson: PlanningHandle, arguments: Arguments) -> Advance | None:
         signature, size = arguments.signature, len(arguments.tensors[FIRST_ARGUMENT])
-        kind = tuple(signature[: layout_places(signature)[FIRST_ARGUMENT].start])
+        kind = tuple(signature[: layout_indices(signature)[FIRST_ARGUMENT].start])
         earlier, now = self._progress.get(kind), _Progress(size, signature)
         if earlier and earlier.size == size:
             return None
         self._progress[kind] = now
         if not earlier:
-            return Step.NOTED
+            return Advance.NOTED
         is_confirming = earlier.pattern is not None and earlier.pattern.fits(size, signature)
         samples = {earlier.size: earlier.signature, size: signature}
         pattern = earlier.pattern if is_confirming else Pattern.through(self.values, self.known, samples)
         self._failures += pattern is None or (earlier.pattern is not None and not is_confirming)
         if not pattern:
-            return Step.NOTED
+            return Advance.NOTED
         now.pattern = pattern
         cpp.in_clean_thread(lambda: self._record(lesson, arguments, now, earlier if is_confirming else None))
-        return Step.RECORDED
+        return Advance.RECORDED
 
-    def _record(self, lesson: Lesson, arguments: Arguments, now: _Progress, earlier: _Progress | None) -> None:
+    def _record(self, lesson: PlanningHandle, arguments: Arguments, now: _Progress, earlier: _Progress | None) -> None:
         assert now.pattern
         domain = Domain(self.values, now.size)
         arguments.signature = now.pattern.within(domain)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from smallops.autograd.cpp import Edge, Node, leads_nowhere
-from smallops.capture.size_tracking import Sizes
+from smallops.capture.size_tracking import SizeTracker
 from smallops.capture.tracking import Tracker
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import varies
@@ -54,7 +54,7 @@ class Origins:
         first_number: No node of the call has a lower sequence number.
     """
 
-    def __init__(self, status: Status, tracker: Tracker, sizes: Sizes) -> None:
+    def __init__(self, status: Status, tracker: Tracker, sizes: SizeTracker) -> None:
         self._status = status
         self._sizes = sizes
         self._tracker = tracker

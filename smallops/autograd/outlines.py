@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from smallops.autograd.cpp import Node
 from smallops.autograd.fused_nodes import FusedBackward
-from smallops.autograd.many_sizes import GeneralSegment, Step
+from smallops.autograd.many_sizes import Advance, ManySizeSegment
 from smallops.autograd.wiring import Wiring
 from smallops.compiler.structs import WORD
 from smallops.dispatch.patterns import Pattern
@@ -30,7 +30,7 @@ class Kin(NamedTuple):
 
     place: int
     pattern: Pattern
-    segment: GeneralSegment
+    segment: ManySizeSegment
 
 
 class Outline:
@@ -61,7 +61,7 @@ class Outline:
         self.has_plans |= bool(kin and kin.segment.plans)
         self.wait = self._pause = 0 if step else 2 * self._pause + 1
         self._latest = sizes
-        return step is Step.RECORDED
+        return step is Advance.RECORDED
 
     def kin_of(self, sizes: Sizes) -> Kin | None:
         return next((each for each in self._kin if each.pattern.fits(sizes[each.place], sizes)), None)
@@ -79,10 +79,10 @@ class Outline:
             place = min([at for at in places if sizes[at] in followed] or places, key=sizes.__getitem__)
             if not (values := followed.get(sizes[place]) or Domain.around(sizes[place])):
                 continue
-            known = values.known if isinstance(values, GeneralSegment) else ()
+            known = values.known if isinstance(values, ManySizeSegment) else ()
             samples = {each[place]: each for each in (*others, sizes) if each[place] in values.values}
             pattern = len(samples) >= SIZES_TO_GENERALIZE and Pattern.through(values.values, known, samples)
             if pattern and pattern.fits(sizes[place], sizes):
-                self._kin.append(Kin(place, pattern, GeneralSegment(values.values, known, pattern)))
+                self._kin.append(Kin(place, pattern, ManySizeSegment(values.values, known, pattern)))
                 return self._kin[-1]
         return None

@@ -34,13 +34,13 @@ class Kept(NamedTuple):
     was_leaf: bool = True
 
 
-class Nodes(list[Node]):
+class RebuiltNodes(list[Node]):
     """Some nodes, with results of theirs. In older releases, only a result keeps a Python node alive."""
 
     results: list[Tensor]
 
 
-def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> Nodes:
+def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> RebuiltNodes:
     """Return the nodes that a backward pass runs, in their order. With nothing `kept`, they have been freed.
 
     They have the fused node's edges, and a saved result of the head has the fused node for its history.
@@ -85,7 +85,7 @@ class _Graph:
 
     def __init__(self, region: Region, outside: Sequence[Edge]) -> None:
         self._outside = outside
-        self.nodes = Nodes([None] * len(region.nodes))
+        self.nodes = RebuiltNodes([None] * len(region.nodes))
         self.nodes.results = []
         pending = [*range(len(region.nodes) - 1, region.length - 1, -1), *range(region.length)]
         while pending:

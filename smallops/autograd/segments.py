@@ -73,7 +73,7 @@ class Segment(Plans):
 
     def learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> None:
         """Make a plan for arguments like these, unless that has been tried."""
-        Lesson(self, self.wiring, nodes)(*args)
+        PlanningHandle(self, self.wiring, nodes)(*args)
 
     def replay_or_learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients | None:
         if (results := self.quiet(*args)) is not None:
@@ -82,7 +82,7 @@ class Segment(Plans):
         return self.quiet(*args)
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
-        if isinstance(caller, Lesson):
+        if isinstance(caller, PlanningHandle):
             arguments = Arguments(frame)
             plan = self._wake(arguments) or cpp.in_clean_thread(lambda: self._plan(caller.nodes, arguments))
             self.plans[:] = plan, *self.plans[: MAX_PLANS - 1]
@@ -102,7 +102,7 @@ class Segment(Plans):
             return pack(None, arguments.signature, "torch", str(error))
 
 
-class Lesson(Handle):
+class PlanningHandle(Handle):
     """A call through this makes the plan that it lacks, from some nodes."""
 
     def __init__(self, plans: Plans, wiring: Wiring, nodes: Sequence[Node]) -> None:

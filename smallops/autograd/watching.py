@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from smallops.autograd import cpp, formulas
 from smallops.autograd.cpp import Node
 from smallops.autograd.origins import Origins
-from smallops.capture.size_tracking import Sizes
+from smallops.capture.size_tracking import SizeTracker
 from smallops.capture.tracking import Tracker
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch.obstacles import Code, UnrecordableError
@@ -33,7 +33,7 @@ class Watcher:
         calling: The node that is being called outside torch's engine, if any.
     """
 
-    def __init__(self, status: Status, tracker: Tracker, state: State, switches: Switches, sizes: Sizes) -> None:
+    def __init__(self, status: Status, tracker: Tracker, state: State, switches: Switches, sizes: SizeTracker) -> None:
         self._tracker = tracker
         self._state = state
         self._switches = switches

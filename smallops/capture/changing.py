@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from smallops.capture.shapes import Part
-from smallops.dispatch.signature import layout_places
+from smallops.dispatch.signature import layout_indices
 from smallops.dispatch.sizes import Domain, domain_of
 from smallops.graph.ir import Variable
-from smallops.observer.variables import History
+from smallops.observer.variables import ValueHistory
 
 
 class Changing:
@@ -19,13 +19,13 @@ class Changing:
         source: If a plan is to read the size from a variable, that one's slot and dimension.
     """
 
-    def __init__(self, signature: list[Any], history: History, in_variables: bool) -> None:
+    def __init__(self, signature: list[Any], history: ValueHistory, in_variables: bool) -> None:
         self._history, self._in_variables = history, in_variables
         self.domain = domain_of(signature)
         self.signature = signature
         self.parts: dict[int, Part] = {}
         self.source: tuple[int, int] | None = None
-        for slot, places in layout_places(signature).items() if self.domain else ():
+        for slot, places in layout_indices(signature).items() if self.domain else ():
             layout = signature[places.start : places.stop]
             self._add(slot, layout[::2], layout[1::2])
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.capture.node_builder import Nodes
+from smallops.capture.node_builder import NodeBuilder
 from smallops.capture.sharing import Array
 from smallops.capture.training import AutogradWatcher, is_known_function
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
@@ -67,7 +67,7 @@ _CALLABLES = (
 
 
 class Conversions(NoConversions):
-    def __init__(self, nodes: Nodes, state: State, autograd: AutogradWatcher) -> None:
+    def __init__(self, nodes: NodeBuilder, state: State, autograd: AutogradWatcher) -> None:
         self._sizes = nodes.sizes
         self._nodes = nodes
         self._status = nodes.status

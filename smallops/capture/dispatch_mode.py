@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.capture.decompositions import decomposition_of
 from smallops.capture.lstm import Lstms
-from smallops.capture.node_builder import Nodes, without_values
+from smallops.capture.node_builder import NodeBuilder, without_values
 from smallops.capture.training import AutogradWatcher
 from smallops.dispatch.checking import set_version
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
@@ -80,7 +80,7 @@ class DispatchMode(TorchDispatchMode):
 
     def __init__(
         self,
-        nodes: Nodes,
+        nodes: NodeBuilder,
         autograd: AutogradWatcher,
         lstms: Lstms,
         switches: Switches,

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from smallops.capture import training
 from smallops.capture.conversions import Conversions
 from smallops.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
-from smallops.capture.node_builder import Nodes
+from smallops.capture.node_builder import NodeBuilder
 from smallops.capture.screening import SUBSCRIPTS, TAKING_DATA, check_call, parts_of_index
 from smallops.capture.size_tracking import is_understood
 from smallops.capture.splicing import Splicer
@@ -69,7 +69,7 @@ class FunctionMode(TorchFunctionMode):
 
     def __init__(
         self,
-        nodes: Nodes,
+        nodes: NodeBuilder,
         below: DispatchMode,
         conversions: Conversions,
         splicer: Splicer,

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from smallops.capture.size_tracking import TIED, Sizes, layout_of
+from smallops.capture.size_tracking import TIED, SizeTracker, layout_of
 from smallops.dispatch.obstacles import UnrecordableError
 from smallops.dispatch.sizes import varies
 from smallops.dispatch.trees import leaves, mapped
@@ -14,7 +14,7 @@ from smallops.graph.ir import Container, Form, Graph, Input, Node, Output, Root,
 class Generalizer:
     """What is one object in the graphs that it is given is one in those that it returns."""
 
-    def __init__(self, sizes: Sizes, arithmetic: Arithmetic) -> None:
+    def __init__(self, sizes: SizeTracker, arithmetic: Arithmetic) -> None:
         sizes.meet_inputs()
         self._sizes = sizes
         self._arithmetic = arithmetic

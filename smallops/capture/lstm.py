@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from smallops.capture.node_builder import Nodes
+from smallops.capture.node_builder import NodeBuilder
 from smallops.capture.splicing import Splicer
 from smallops.ops import OPS, lstm
 from smallops.ops.lstm_backward import lstm_backward
@@ -21,7 +21,7 @@ _MAX_WORK = 1 << 24  # for more, oneDNN is as quick
 class Lstms:
     """Those of one recording, and the tensors that it has in place of each workspace that only oneDNN could fill."""
 
-    def __init__(self, splicer: Splicer, nodes: Nodes) -> None:
+    def __init__(self, splicer: Splicer, nodes: NodeBuilder) -> None:
         self._splicer = splicer
         self._nodes = nodes
         self.has_left_one = False  # to oneDNN

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from smallops.capture.sharing import SharedMemory
-from smallops.capture.size_tracking import Sizes
+from smallops.capture.size_tracking import SizeTracker
 from smallops.capture.tracking import Tracker
 from smallops.capture.windows import Windows
 from smallops.dispatch.checking import Snapshot, state_of
@@ -22,7 +22,7 @@ from smallops.graph.ir import Form, Node, View, expect
 from smallops.graph.kernel_choice import NO_KERNEL, KernelCall, kernel_call
 from smallops.graph.templates import flat_call
 from smallops.native.abi.libtorch import MAX_RANK
-from smallops.observer.libraries import user_place
+from smallops.observer.libraries import user_line
 from smallops.observer.observer import Observer
 from smallops.observer.state import State
 from smallops.observer.status import Status
@@ -35,14 +35,14 @@ MAX_NODES = 50_000
 MAX_NODES_AT_ONCE = 3_000  # a longer function is recorded only once it has been called often
 
 
-class Draft(NamedTuple):
+class PendingNode(NamedTuple):
     """A call that is about to be made: how to make its node once the results are known, and its kernel, if any."""
 
     node: functools.partial[Node]
     call: KernelCall | None
 
 
-class Nodes:
+class NodeBuilder:
     """The nodes of one call so far, with what tells where their operands come from."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Nodes:
         observer: Observer,
         max_nodes: int,
         undo: Snapshot | None,
-        sizes: Sizes,
+        sizes: SizeTracker,
     ) -> None:
         self.sizes = sizes
         self.listed: list[Node] = []
@@ -79,7 +79,7 @@ class Nodes:
         written: list[torch.Tensor],
         draws: bool,
         excuse: str = "",
-    ) -> Draft:
+    ) -> PendingNode:
         """Note what a call is about to do. With an `excuse`, or if no kernel takes it, it is left to torch."""
         views: dict[int, View] = {}
 
@@ -131,7 +131,7 @@ class Nodes:
             formula=formula,
             left_to_torch=excuse,
         )
-        return Draft(node, self.tape.plain(call) if program else None)
+        return PendingNode(node, self.tape.plain(call) if program else None)
 
     def _program_of(self, call: KernelCall) -> tuple[Program | None, str]:
         """Return the program that will make a call, or else why there is none."""
@@ -196,7 +196,7 @@ class Nodes:
         return self.call_whole(draft, call, numbers, {})
 
     def call_whole(
-        self, make_draft: Callable[[], Draft], function: Callable[..., object], args: Args, kwargs: Kwargs
+        self, make_draft: Callable[[], PendingNode], function: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
         """Make a call out of sight of the modes, and record it as one node."""
         with self.unwatched:
@@ -220,7 +220,7 @@ class Nodes:
         for following in self.windows.after(node):
             self.add(following)
         if node.op is expect:
-            self.status.branched_at = self.status.branched_at or user_place()
+            self.status.branched_at = self.status.branched_at or user_line()
         if MAX_NODES_AT_ONCE < len(self.listed) <= self._max_nodes:
             say_once("recording a function of thousands of ops, which takes seconds. Later calls are replayed")
         if len(self.listed) > self._max_nodes:

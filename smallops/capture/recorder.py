@@ -10,8 +10,8 @@ from smallops.capture.conversions import Conversions
 from smallops.capture.dispatch_mode import DispatchMode
 from smallops.capture.function_mode import FunctionMode
 from smallops.capture.lstm import Lstms
-from smallops.capture.node_builder import Nodes
-from smallops.capture.size_tracking import TIED, Sizes
+from smallops.capture.node_builder import NodeBuilder
+from smallops.capture.size_tracking import TIED, SizeTracker
 from smallops.capture.splicing import Splicer
 from smallops.capture.tracking import Tracker
 from smallops.capture.training import AutogradWatcher
@@ -23,7 +23,7 @@ from smallops.observer.state import State
 from smallops.observer.status import Outlook, Status
 from smallops.observer.switches import Generators, Switches
 from smallops.observer.tape import Tape
-from smallops.observer.variables import History, Variables
+from smallops.observer.variables import ValueHistory, Variables
 from smallops.observer.warner import Warner
 from smallops.system.interruptions import Interruptions
 
@@ -53,9 +53,9 @@ class Recorder:
     def __init__(
         self,
         arguments: Arguments,
-        history: History,
+        history: ValueHistory,
         settings: Settings,
-        make_watcher: Callable[[Status, Tracker, State, Switches, Sizes], AutogradWatcher],
+        make_watcher: Callable[[Status, Tracker, State, Switches, SizeTracker], AutogradWatcher],
     ) -> None:
         self.status = status = Status(settings.is_asked, settings.is_strict, settings.undo is not None)
         self.interruptions = Interruptions()
@@ -75,10 +75,10 @@ class Recorder:
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)
         changing = Changing(settings.signature or arguments.signature, history, settings.follows_variables)
         state.variables.on_tensor = changing.note
-        sizes = Sizes(changing, tracker, tape)
+        sizes = SizeTracker(changing, tracker, tape)
         if not settings.is_asked:  # the rest of the call would be recorded in vain
             sizes.on_tie = functools.partial(status.note, TIED, Outlook.SUSPECT)
-        self.nodes = nodes = Nodes(
+        self.nodes = nodes = NodeBuilder(
             status, state, tracker, self.generators, self.observer, settings.max_nodes, settings.undo, sizes
         )
         self.splicer = Splicer(nodes, state)

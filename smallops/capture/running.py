@@ -19,7 +19,7 @@ from smallops.observer import checker, frames
 from smallops.observer.libraries import as_written, first_line
 from smallops.observer.mode_stacks import DISPATCH_MODES, FUNCTION_MODES
 from smallops.observer.status import Outlook
-from smallops.observer.variables import History
+from smallops.observer.variables import ValueHistory
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def undisturbed(recorder: Recorder) -> Iterator[None]:
         recorder.interruptions.deliver()
 
 
-def run(recorder: Recorder, function: Callable[..., object], arguments: Arguments, history: History) -> object:
+def run(recorder: Recorder, function: Callable[..., object], arguments: Arguments, history: ValueHistory) -> object:
     """Call a function, with symbolic numbers for the arguments that have had two values."""
     if obstacle := arguments.obstacle or _why_python_cannot_be_observed():
         recorder.status.give_up(obstacle._replace(place=first_line(function)))

@@ -50,7 +50,7 @@ Unsqueeze View Where"""
 _FORMULAS = frozenset({*_AVERAGING, *_NODES.split()})
 
 
-class Sizes:
+class SizeTracker:
     """Those of one recording.
 
     Attributes:

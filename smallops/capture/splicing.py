@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from smallops.capture import training
-from smallops.capture.node_builder import Nodes
+from smallops.capture.node_builder import NodeBuilder
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import Op, parameters_taking
 from smallops.dispatch.trees import Args, Kwargs, tensors_in
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Splicer:
     """The `ActiveRecording` of one call."""
 
-    def __init__(self, nodes: Nodes, state: State) -> None:
+    def __init__(self, nodes: NodeBuilder, state: State) -> None:
         self._nodes = nodes
         self._status = nodes.status
         self._tape = nodes.tape

@@ -107,4 +107,4 @@ def _results(op: Op, signature: list[int]) -> list[_Layout] | None:
 
 def _serves(plan: Plan, signature: list[int]) -> bool:
     assert plan.domain
-    return bool(plan.domain.serves[signature[plan.layout.size_place] - plan.domain.values[0]])
+    return bool(plan.domain.serves[signature[plan.layout.size_index] - plan.domain.values[0]])

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-Place = tuple[str, int]  # a file and a line
+SourceLine = tuple[str, int]  # a file and a line
 
 
 class Code(enum.StrEnum):
@@ -51,7 +51,7 @@ class Code(enum.StrEnum):
 class Obstacle(NamedTuple):
     code: Code
     reason: str
-    place: Place | None = None  # of the user's code that is to blame
+    place: SourceLine | None = None  # of the user's code that is to blame
 
 
 class UnrecordableError(RuntimeError):

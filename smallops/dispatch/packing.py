@@ -58,7 +58,7 @@ class PackedOperands:
         self.objects: list[object] = []
         self._tables: dict[tuple[int, ...], int] = {}
         for step in steps:
-            self.firsts.append((step, len(self.arguments) * WORD // native.Argument.nbytes))
+            self.firsts.append((step, len(self.arguments) * WORD // native.StepArgument.nbytes))
             self._add_arguments((FRAME, step.target, *step.operands) if step.target else step.operands)
 
     def _add_arguments(self, operands: tuple[Operand, ...]) -> None:
@@ -144,7 +144,7 @@ def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
     words: list[Any] = native.PackedPlan.pack(**fields)
     rows = {each: row for row, each in enumerate(dict.fromkeys(each for each in words if type(each) is Size))}
     fields = fields | {
-        "size_place": next((at for at, each in enumerate(fields["signature"]) if hash(each) == hash(domain.size)), 0),
+        "size_index": next((at for at, each in enumerate(fields["signature"]) if hash(each) == hash(domain.size)), 0),
         "least_size": domain.values[0],
         "size_count": len(domain.values),
         "column": domain.example,
@@ -154,7 +154,7 @@ def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
         "table": np.stack([each.table for each in rows], 1).ravel().tolist(),
         "row_count": len(rows),
     }
-    assert fields["size_place"] or not fields.get("result_count"), "results are made before a variable's size is known"
+    assert fields["size_index"] or not fields.get("result_count"), "results are made before a variable's size is known"
     plan = Plan(array.array("q", recorded(native.PackedPlan.pack(**fields))))
     plan.domain, layout = domain, plan.layout
     domain.current = lambda: layout.column  # only while the plan runs

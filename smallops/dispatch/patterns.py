@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smallops.dispatch.signature import layout_places
+from smallops.dispatch.signature import layout_indices
 from smallops.dispatch.sizes import Domain, Table
 
 
@@ -51,7 +51,7 @@ class SignaturePattern(NamedTuple):
 
         The least of the sizes that differ is followed, or else the least stride.
         """
-        places = layout_places(signature).values()
+        places = layout_indices(signature).values()
         start = min((each.start for each in places), default=len(signature))
         shapes = {at for its in places for at in its[::2]}
         for other in others:

@@ -40,7 +40,7 @@ class _Runner:
         )
         arguments, self._constants = (each.ctypes.data for each in self._memory)
         kernels = (
-            functools.partial(_Routine(step.load()), arguments + first * native.Argument.nbytes)
+            functools.partial(_Routine(step.load()), arguments + first * native.StepArgument.nbytes)
             for step, first in packed.firsts
         )
         self._steps = [(step, None if step.target else next(kernels)) for step in program.steps]

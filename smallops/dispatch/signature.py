@@ -67,7 +67,7 @@ def read_tags(words: Iterator[int]) -> list[tuple[Tag, list[int], int]]:
     return entries
 
 
-def layout_places(signature: list[int]) -> dict[int, range]:
+def layout_indices(signature: list[int]) -> dict[int, range]:
     """Return by slot where a signature that is not shape-polymorphic has each tensor's sizes and strides, in turn."""
     entries = read_tags(iter(signature))
     places, start = {}, tags.HEADER_LENGTH + sum(1 + tag.payload for tag, _, _ in entries)

@@ -1,6 +1,6 @@
 """The recompile budget: which calls are worth recording. It goes by counts, so that routes do not depend on the clock.
 
-A recording takes as long as some hundreds of calls as written. The entry keeps the `Account`, and has a call recorded
+A recording takes as long as some hundreds of calls as written. The entry keeps the `BudgetRecord`, and has a call recorded
 if there is credit, and if its signature has come often enough. That is at once, unless many others are waiting too.
 A recording that nobody asked for needs the process's `allowance` as well.
 """
@@ -13,7 +13,7 @@ from smallops.capture.node_builder import MAX_NODES, MAX_NODES_AT_ONCE
 from smallops.dispatch import allowance
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import UNLIMITED
-from smallops.native.abi.function import SIGHTINGS, SIZES_TO_GENERALIZE, Account
+from smallops.native.abi.function import CALL_COUNTERS, SIZES_TO_GENERALIZE, BudgetRecord
 
 MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
 CALLS_BEFORE_A_LONG_RUN = 64
@@ -45,14 +45,14 @@ class Run(NamedTuple):
 
 class Budget:
     def __init__(self, is_strict: bool, is_asked: bool) -> None:
-        self._memory = ctypes.create_string_buffer(Account.nbytes)
-        self.account = Account(ctypes.addressof(self._memory))
+        self._memory = ctypes.create_string_buffer(BudgetRecord.nbytes)
+        self.account = BudgetRecord(ctypes.addressof(self._memory))
         self._is_strict, self._is_asked = is_strict, is_asked
         self.restart()
 
     def restart(self) -> None:
         account, strict = self.account, self._is_strict
-        ctypes.memset(self._memory, 0, Account.nbytes)
+        ctypes.memset(self._memory, 0, BudgetRecord.nbytes)
         account.credit = _START_IF_STRICT if strict else _START
         account.max_patience = 0 if strict else _PATIENCE
         account.alarm = _SIZES_TO_WARN
@@ -106,7 +106,7 @@ class Budget:
         self._waits[signature] += 1
         if self._is_asked or not self.has_met_several_sizes or self._waits[signature] > _MAX_WAITS:
             return False
-        self.account.sightings[bucket % SIGHTINGS] = 1
+        self.account.call_counts[bucket % CALL_COUNTERS] = 1
         self.account.misses_for_any = self.account.misses + self._pause
         allowance.spend(allowance.PRICE_OF_A_LOOK)
         return True

@@ -20,7 +20,7 @@ from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.fusion.checking import footprint_of
 from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
-from smallops.fusion.recording import NO_PLAN, Blueprint, Circumstances, Draft, obstacle_of
+from smallops.fusion.recording import NO_PLAN, Circumstances, PlanInputs, RunSummary, obstacle_of
 from smallops.graph.arithmetic import Arithmetic
 from smallops.graph.ir import Graph
 from smallops.graph.kernel_choice import overhead_of
@@ -29,11 +29,15 @@ from smallops.observer.changes import Change, ChangeError
 from smallops.observer.checker import Checker, broken_among
 from smallops.observer.guards import Guard
 from smallops.observer.status import Outlook
-from smallops.observer.variables import History
+from smallops.observer.variables import ValueHistory
 
 
 def capture(
-    function: Callable[..., object], arguments: Arguments, history: History, settings: Settings, earlier: Draft | None
+    function: Callable[..., object],
+    arguments: Arguments,
+    history: ValueHistory,
+    settings: Settings,
+    earlier: RunSummary | None,
 ) -> tuple[object, Outcome]:
     """Return the call's result too. `earlier` is the draft of a run whose guards hold for it."""
     recorder, result = Recorder(arguments, history, settings, Watcher), None
@@ -70,7 +74,7 @@ class _Reading:
         self._was_alone = len(sys._current_frames()) == 1
         recorder.status.on_failure = self._on_failure
 
-    def outcome(self, result: object, earlier: Draft | None) -> Outcome:
+    def outcome(self, result: object, earlier: RunSummary | None) -> Outcome:
         obstacle, state, change = self._status.obstacle, self._recorder.state, None
         if obstacle and self._status.outlook is not Outlook.LASTING:
             return Refused(obstacle, self._status.outlook, self.clues())
@@ -89,7 +93,7 @@ class _Reading:
             return Refused(obstacle_of(error), Outlook.LASTING, self.clues())
         return self._refused(result, obstacle, change)
 
-    def _if_replayable(self, result: object, earlier: Draft | None) -> Outcome:
+    def _if_replayable(self, result: object, earlier: RunSummary | None) -> Outcome:
         """Most calls leave all their guards holding, which spares looking for the broken ones."""
         recorder, state = self._recorder, self._recorder.state
         outputs = Outputs(recorder.tracker, state, self._arguments)
@@ -103,7 +107,7 @@ class _Reading:
         else:
             outcome = self._captured(outputs, graph, transcript, generalizer.view if generalizer else lambda view: view)
             outcome = self._for_any_size(outcome, general, generalizer) if generalizer else outcome
-        draft = outcome.blueprint.draft if isinstance(outcome, Captured) else earlier
+        draft = outcome.plan_inputs.draft if isinstance(outcome, Captured) else earlier
         assert draft
         broken = [] if draft.guards.finds_the_same() else broken_among(state.guards())
         change = state.change(broken)
@@ -135,14 +139,14 @@ class _Reading:
         return Generalizer(recorder.nodes.sizes, recorder.tape.for_any_size(graph.arithmetic))
 
     def _for_any_size(self, captured: Captured, graph: Graph, generalizer: Generalizer) -> Captured:
-        changing, circumstances = self._recorder.nodes.sizes.changing, captured.blueprint.circumstances
-        if captured.blueprint.history:  # which has added to the graph
-            graph = generalizer.graph(captured.blueprint.graph)
+        changing, circumstances = self._recorder.nodes.sizes.changing, captured.plan_inputs.circumstances
+        if captured.plan_inputs.history:  # which has added to the graph
+            graph = generalizer.graph(captured.plan_inputs.graph)
         circumstances = circumstances._replace(graph=generalizer.graph(circumstances.graph))
-        blueprint = captured.blueprint._replace(
+        plan_inputs = captured.plan_inputs._replace(
             graph=graph, circumstances=circumstances, domain=changing.domain, signature=changing.signature
         )
-        return replace(captured, blueprint=blueprint)
+        return replace(captured, plan_inputs=plan_inputs)
 
     def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript, lift: Lift) -> Captured:
         recorder, whole, history = self._recorder, graph, None
@@ -155,8 +159,8 @@ class _Reading:
             whole = replace(whole, arithmetic=recorder.tape.finish(recorder.state.referring))
         footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
         circumstances = self._circumstances(graph.arithmetic, has_effects=bool(graph.effects or graph.gradients))
-        draft = Draft(circumstances.guards, transcript, graph.branches, clues.work, self._is_evident(graph))
-        return Captured(graph, Blueprint(whole, history, draft, circumstances, footprint), conditions, clues)
+        draft = RunSummary(circumstances.guards, transcript, graph.branches, clues.work, self._is_evident(graph))
+        return Captured(graph, PlanInputs(whole, history, draft, circumstances, footprint), conditions, clues)
 
     def _is_evident(self, graph: Graph) -> bool:
         """Return whether a second run could only do the same, since this one has left nothing to trust."""

@@ -31,11 +31,11 @@ from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, Budget, Run
 from smallops.fusion.capturing import capture
 from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
 from smallops.fusion.policy import Policy
-from smallops.fusion.recording import NO_PLAN, Blueprint, Candidate, draft_of, obstacle_of, refusal
+from smallops.fusion.recording import NO_PLAN, Candidate, PlanInputs, obstacle_of, refusal, summary_of
 from smallops.fusion.store import Store
 from smallops.native.abi.plan import Frame
 from smallops.observer.status import Outlook
-from smallops.observer.variables import History
+from smallops.observer.variables import ValueHistory
 from smallops.system.interruptions import collector_paused
 
 _SIGNATURES_KEPT = 32
@@ -46,7 +46,7 @@ _NEEDS_TORCHS_NODES = (
 )
 
 
-class Stage(enum.Enum):
+class Phase(enum.Enum):
     UNSEEN = enum.auto()
     CANDIDATE = enum.auto()
     REPLAYED = enum.auto()
@@ -57,7 +57,7 @@ class Stage(enum.Enum):
 class Move(NamedTuple):
     """Where a recorded call leaves its kind, with the plan for that."""
 
-    stage: Stage
+    stage: Phase
     outcome: Outcome
     plan: Plan | None = None
 
@@ -85,7 +85,7 @@ class Lifecycle:
         self.budget.restart()
         self.reasons = collections.Counter[str]()
         self.costly: Obstacle | None = None
-        self._history = History()
+        self._history = ValueHistory()
         self._signatures = collections.deque[list[int]](maxlen=_SIGNATURES_KEPT)  # the latest that were due
         self._was_suspect = False  # whether the latest recorded call was
 
@@ -100,7 +100,7 @@ class Lifecycle:
         if isinstance(outcome, Refused):
             return Decision("torch", outcome.obstacle.reason, plan, code=outcome.obstacle.code)
         assert plan
-        self.store.keep(plan, as_candidate=stage is Stage.CANDIDATE)
+        self.store.keep(plan, as_candidate=stage is Phase.CANDIDATE)
         return Decision(plan.route, plan.reason, plan)
 
     # Before a call is recorded
@@ -111,7 +111,7 @@ class Lifecycle:
         if budget.account.is_due:
             return True
         if budget.is_spent and budget.take_grace():
-            draft = draft_of(self.store.fitting_candidate(*Arguments(frame).call({})))
+            draft = summary_of(self.store.fitting_candidate(*Arguments(frame).call({})))
             return draft is not None and not draft.branches
         if budget.is_spent:
             budget.silence()
@@ -128,7 +128,7 @@ class Lifecycle:
 
     def _general_signature(self, signature: list[int], candidate: Plan | None) -> list[Any] | None:
         """Return one with `Size`s, if the call is to be recorded for many. A second run follows what the first did."""
-        others = [candidate.signature] if candidate and candidate.layout.size_place else reversed(self._signatures)
+        others = [candidate.signature] if candidate and candidate.layout.size_index else reversed(self._signatures)
         pattern = SignaturePattern.find(signature, others) if self.budget.has_met_several_sizes else None
         if signature not in self._signatures:
             self._signatures.append(signature)
@@ -136,7 +136,7 @@ class Lifecycle:
 
     def _why_recorded(self, arguments: Arguments, candidate: Plan | None) -> tuple[str, str]:
         """Return the reason, and the source of the guard that has broken, if one has."""
-        earlier = next(filter(None, map(draft_of, self.store.alike(arguments.signature))), None)
+        earlier = next(filter(None, map(summary_of, self.store.alike(arguments.signature))), None)
         if earlier is None:
             is_new = self.store.plans or self.store.candidates
             return "its arguments have a new form" if is_new else "there was no recording yet", ""
@@ -166,10 +166,10 @@ class Lifecycle:
                 self._policy.complain(Obstacle(Code.ERROR, "it raises an error"))
             raise
         was_recorded = result is not AS_WRITTEN
-        self.budget.charge_the_process(move.outcome.clues.work, was_recorded, is_lowered=move.stage is Stage.REPLAYED)
+        self.budget.charge_the_process(move.outcome.clues.work, was_recorded, is_lowered=move.stage is Phase.REPLAYED)
         self._keep(move)
-        if move.stage is not Stage.POSTPONED:
-            why = "a second run checks the first" if move.stage is Stage.REPLAYED else why
+        if move.stage is not Phase.POSTPONED:
+            why = "a second run checks the first" if move.stage is Phase.REPLAYED else why
             self._report(move, why, is_counted and was_recorded)
             if payments == self.budget.payments:  # threads that record side by side pay once
                 self._pay(move, signature, broken, has_discovered=self._history.discoveries > discoveries)
@@ -178,10 +178,10 @@ class Lifecycle:
     def _run(self, arguments: Arguments, settings: Settings, candidate: Plan | None) -> tuple[object, Move]:
         """The `candidate` is the plan of an earlier run whose guards hold for this call."""
         if candidate and candidate.domain:
-            follows = settings.signature if candidate.layout.size_place else settings.follows_variables
+            follows = settings.signature if candidate.layout.size_index else settings.follows_variables
             candidate = candidate if follows else None
         known = candidate or self.store.fitting_dormant(*arguments.call({}))
-        if earlier := draft_of(known):
+        if earlier := summary_of(known):
             earlier.guards.aim_at(arguments.objects)
         if candidate and earlier and earlier.is_evident and not self._policy.is_asked:
             result, outcome = AS_WRITTEN, cast(Outcome, Repeated(Clues(earlier.work)))
@@ -208,42 +208,42 @@ class Lifecycle:
         return result, move
 
     def _on_repeated(self, repeated: Repeated, plan: Plan, is_confirmed: bool) -> Move:
-        self._was_suspect, draft = False, draft_of(plan)
+        self._was_suspect, draft = False, summary_of(plan)
         assert draft
         self.store.take_candidates(plan.signature, draft.transcript)
         if isinstance(draft, Candidate):
-            plan = self._lower(draft.blueprint, plan.signature)
-        return Move(Stage.REPLAYED if is_confirmed else Stage.CANDIDATE, repeated, plan)
+            plan = self._lower(draft.plan_inputs, plan.signature)
+        return Move(Phase.REPLAYED if is_confirmed else Phase.CANDIDATE, repeated, plan)
 
     def _on_captured(
         self, captured: Captured, signature: list[int], candidate: Plan | None, settings: Settings
     ) -> Move:
-        first, blueprint = draft_of(candidate), captured.blueprint
+        first, plan_inputs = summary_of(candidate), captured.plan_inputs
         self._was_suspect = False
         self._policy.vet(captured)
-        if blueprint.domain:
+        if plan_inputs.domain:
             return self._on_generalized(captured, signature, candidate)
         first = None if candidate and candidate.domain else first
         if first:
-            blueprint.draft.transcript.check_against(first.transcript)
-        if self.store.take_candidates(signature, blueprint.draft.transcript) and first:  # it is of another path
-            return Move(Stage.REPLAYED, captured, self._lower(blueprint, signature))
+            plan_inputs.draft.transcript.check_against(first.transcript)
+        if self.store.take_candidates(signature, plan_inputs.draft.transcript) and first:  # it is of another path
+            return Move(Phase.REPLAYED, captured, self._lower(plan_inputs, signature))
         if settings.is_strict or settings.undo:  # so as to find all that stands in the way
-            return Move(Stage.CANDIDATE, captured, self._lower(blueprint, signature))
-        return Move(Stage.CANDIDATE, captured, blueprint.candidate(signature, self._dispatcher.quiet))
+            return Move(Phase.CANDIDATE, captured, self._lower(plan_inputs, signature))
+        return Move(Phase.CANDIDATE, captured, plan_inputs.candidate(signature, self._dispatcher.quiet))
 
     def _on_generalized(self, captured: Captured, signature: list[int], candidate: Plan | None) -> Move:
         """A run at another size has to agree. If there is a `candidate`, this one did not agree with it."""
-        if candidate and (first := draft_of(candidate)):
+        if candidate and (first := summary_of(candidate)):
             self.store.take_candidates(candidate.signature, first.transcript)
             self.budget.note_failure_to_generalize()
-        return Move(Stage.CANDIDATE, captured, captured.blueprint.candidate(signature, self._dispatcher.quiet))
+        return Move(Phase.CANDIDATE, captured, captured.plan_inputs.candidate(signature, self._dispatcher.quiet))
 
     def _on_refused(self, refused: Refused, arguments: Arguments, settings: Settings) -> Move:
         if refused.outlook is Outlook.UNAFFORDABLE or (
             refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES
         ):
-            return Move(Stage.POSTPONED, refused)
+            return Move(Phase.POSTPONED, refused)
         if refused.clues.size and refused.obstacle.code is Code.NO_GAIN:  # nor would it gain at another size
             self.budget.note_failure_to_generalize(is_final=True)
         elif refused.clues.size:  # a recording for one size may yet be made
@@ -251,31 +251,31 @@ class Lifecycle:
                 self.budget.note_coincidence(refused.clues.size)
             elif refused.outlook is not Outlook.PASSING:
                 self.budget.note_failure_to_generalize(is_final=self._policy.is_asked)
-            return Move(Stage.UNSEEN, refused)
+            return Move(Phase.UNSEEN, refused)
         was_suspect, self._was_suspect = self._was_suspect, refused.outlook is Outlook.SUSPECT
         if refused.outlook is Outlook.PASSING or (self._was_suspect and not was_suspect):
-            return Move(Stage.UNSEEN, refused)
+            return Move(Phase.UNSEEN, refused)
         circumstances = refused.circumstances if self._policy.is_asked else None
         plan = refusal(refused.obstacle, arguments.signature, circumstances, self._dispatcher.quiet)
-        return Move(Stage.REFUSED, refused, plan)
+        return Move(Phase.REFUSED, refused, plan)
 
-    def _lower(self, blueprint: Blueprint, signature: list[int]) -> Plan:
+    def _lower(self, plan_inputs: PlanInputs, signature: list[int]) -> Plan:
         # The reference is weak, or any result would keep the function alive.
-        retire = weakref.WeakMethod(self._retire_general if blueprint.domain else self._retire)
+        retire = weakref.WeakMethod(self._retire_general if plan_inputs.domain else self._retire)
         on_slow: Callable[[], None] = lambda: method(signature) if (method := retire()) else None  # noqa: E731
-        return blueprint.plan(signature, self._dispatcher.quiet, on_slow)
+        return plan_inputs.plan(signature, self._dispatcher.quiet, on_slow)
 
     # Afterwards
 
     def _keep(self, move: Move) -> None:
         stage, outcome, plan = move
-        if stage is Stage.POSTPONED:
+        if stage is Phase.POSTPONED:
             assert isinstance(outcome, Refused)
             self.budget.postpone(outcome.clues.work)
             obstacle = outcome.obstacle._replace(reason=f"{outcome.obstacle.reason}, which take long to record")
             self._policy.complain(obstacle, when=f" for its next {CALLS_BEFORE_A_LONG_RUN} calls")
-        elif plan and not (stage is Stage.REFUSED and self._policy.is_strict):  # so that the next call raises too
-            self.store.keep(plan, as_candidate=stage is Stage.CANDIDATE)
+        elif plan and not (stage is Phase.REFUSED and self._policy.is_strict):  # so that the next call raises too
+            self.store.keep(plan, as_candidate=stage is Phase.CANDIDATE)
 
     def _report(self, move: Move, why: str, is_counted: bool) -> None:
         stage, outcome, plan = move
@@ -285,16 +285,16 @@ class Lifecycle:
             decision = Decision("torch", outcome.obstacle.reason, plan, code=outcome.obstacle.code)
         if is_counted:
             decisions.record(self._dispatcher.name, decision)
-        if stage is Stage.REFUSED and isinstance(outcome, Refused):
+        if stage is Phase.REFUSED and isinstance(outcome, Refused):
             has_other_paths = outcome.clues.branched_at or outcome.clues.has_compared
             self._policy.complain(outcome.obstacle, outcome.others, " on one path" if has_other_paths else "")
 
     def _pay(self, move: Move, signature: tuple[int, ...], broken: str, has_discovered: bool) -> None:
         stage, outcome, _ = move
         is_promising = (has_discovered or not broken) and not outcome.clues.pinned_at
-        self.budget.pay(Run(signature, stage is Stage.REPLAYED, is_promising, sets_up=stage is Stage.UNSEEN))
+        self.budget.pay(Run(signature, stage is Phase.REPLAYED, is_promising, sets_up=stage is Phase.UNSEEN))
         obstacle = outcome.obstacle if isinstance(outcome, Refused) else None
-        self.costly = None if stage is Stage.REFUSED else _cause_of_cost(outcome.clues, obstacle, broken)
+        self.costly = None if stage is Phase.REFUSED else _cause_of_cost(outcome.clues, obstacle, broken)
 
     def _retire_general(self, signature: list[int]) -> None:
         """A recording for one size may yet pay."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from smallops.dispatch.allowance import Work
-from smallops.dispatch.obstacles import Obstacle, Place
-from smallops.fusion.recording import Blueprint, Circumstances
+from smallops.dispatch.obstacles import Obstacle, SourceLine
+from smallops.fusion.recording import Circumstances, PlanInputs
 from smallops.graph.arithmetic import Arithmetic
 from smallops.graph.ir import Graph
 from smallops.observer.status import Outlook
@@ -22,8 +22,8 @@ class Clues(NamedTuple):
     """
 
     work: Work
-    pinned_at: Place | None = None
-    branched_at: Place | None = None
+    pinned_at: SourceLine | None = None
+    branched_at: SourceLine | None = None
     has_compared: bool = False
     size: int | None = None
     has_coincidence: bool = False
@@ -57,18 +57,18 @@ class Captured:
     """The call has become a graph.
 
     Attributes:
-        graph: Unlike the blueprint's, it lacks the nodes that fill what fused nodes keep.
+        graph: Unlike the plan_inputs's, it lacks the nodes that fill what fused nodes keep.
         conditions: The comparisons of changing numbers that it went by.
     """
 
     graph: Graph
-    blueprint: Blueprint
+    plan_inputs: PlanInputs
     conditions: Arithmetic
     clues: Clues
 
     def refused(self, obstacle: Obstacle) -> Refused:
         """Return the outcome if the graph is not to be replayed after all."""
-        circumstances = self.blueprint.circumstances
+        circumstances = self.plan_inputs.circumstances
         graph = replace(circumstances.graph, arithmetic=self.conditions)
         return Refused(obstacle, Outlook.LASTING, self.clues, (), circumstances._replace(graph=graph))
 

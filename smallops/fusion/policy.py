@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from smallops.capture.arguments import Arguments
-from smallops.dispatch.obstacles import Obstacle, Place
+from smallops.dispatch.obstacles import Obstacle, SourceLine
 from smallops.fusion.outcomes import Captured
 
 
@@ -13,7 +13,7 @@ class Policy:
 
     is_asked = True
 
-    def __init__(self, name: str, first_line: Callable[[], Place], is_strict: bool) -> None:
+    def __init__(self, name: str, first_line: Callable[[], SourceLine], is_strict: bool) -> None:
         self.is_strict = is_strict
         self._name = name
         self._first_line = first_line

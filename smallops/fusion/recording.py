@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from smallops.autograd.attaching import attach
-from smallops.autograd.fused_nodes import Account
+from smallops.autograd.fused_nodes import NodeCredit
 from smallops.autograd.history import History
 from smallops.capture.transcript import Transcript
 from smallops.compiler.target import CompilerUnavailableError
@@ -35,7 +35,7 @@ NO_PLAN = (UnsupportedError, CompilerUnavailableError, ProbeError)
 
 
 @dataclass(frozen=True)
-class Draft:
+class RunSummary:
     """What outlasts a run that no other has yet confirmed. It holds none of the arguments."""
 
     guards: Checker
@@ -46,18 +46,18 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Candidate(Draft):
+class Candidate(RunSummary):
     """One that has yet to be lowered."""
 
-    blueprint: "Blueprint"
+    plan_inputs: "PlanInputs"
 
 
 @dataclass(frozen=True)
-class Recording(Draft):
+class Recording(RunSummary):
     graph: Graph  # after the passes
     lowered: Lowered
     footprint: Footprint
-    account: Account | None  # that of its fused nodes
+    account: NodeCredit | None  # that of its fused nodes
 
     def restart(self) -> None:
         if self.account:
@@ -73,8 +73,8 @@ class Recording(Draft):
         return f"# graph\n{Printer(self.graph).graph()}\n\n# plan\n{printing.show(self.lowered)}"
 
 
-def draft_of(plan: Plan | None) -> Draft | None:
-    return plan.recording if plan and isinstance(plan.recording, Draft) else None
+def summary_of(plan: Plan | None) -> RunSummary | None:
+    return plan.recording if plan and isinstance(plan.recording, RunSummary) else None
 
 
 def recording_of(plan: Plan | None) -> Recording | None:
@@ -104,7 +104,7 @@ class Circumstances(NamedTuple):
         return plan
 
 
-class Blueprint(NamedTuple):
+class PlanInputs(NamedTuple):
     """All that a plan is made of.
 
     Attributes:
@@ -115,7 +115,7 @@ class Blueprint(NamedTuple):
 
     graph: Graph
     history: History | None
-    draft: Draft
+    draft: RunSummary
     circumstances: Circumstances
     footprint: Footprint
     domain: Domain | None = None
@@ -124,7 +124,7 @@ class Blueprint(NamedTuple):
     def candidate(self, signature: list[int], function: Handle) -> Plan:
         """Return a plan that only tells whether another call is like this one. Lowering waits for that."""
         plan = self.circumstances.only_checked(self.signature or signature, function, "numba", "", self.domain)
-        plan.recording = Candidate(**vars(self.draft), blueprint=self)
+        plan.recording = Candidate(**vars(self.draft), plan_inputs=self)
         return plan
 
     def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
@@ -143,7 +143,7 @@ class Blueprint(NamedTuple):
 
     def _plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
         _, guards, argument_end, _ = self.circumstances
-        account = Account(function.__smallops__.name, on_slow) if self.history else None
+        account = NodeCredit(function.__smallops__.name, on_slow) if self.history else None
         attaching = functools.partial(attach, self.history, account, self.domain) if self.history and account else None
         grad_mode = torch.is_grad_enabled()
         with (unwatched := Unwatched()):

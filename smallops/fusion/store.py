@@ -5,7 +5,7 @@ from smallops.dispatch.function import Dispatcher, Handle
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.fusion.budget import MAX_ALIKE, MAX_RECORDINGS
-from smallops.fusion.recording import draft_of, recording_of
+from smallops.fusion.recording import recording_of, summary_of
 from smallops.native.abi.function import UNTIL_EFFECTS
 
 
@@ -41,7 +41,7 @@ class Store:
         self.candidates[:] = [
             each
             for each in self.candidates
-            if not (each.signature == signature and (draft := draft_of(each)) and draft.transcript == transcript)
+            if not (each.signature == signature and (draft := summary_of(each)) and draft.transcript == transcript)
         ]
         return len(self.candidates) < count
 
@@ -77,5 +77,5 @@ def _add(plans: list[Plan], plan: Plan) -> None:
 
 def _precedence(plan: Plan) -> float:
     """A refusal guards less, so it would shadow the others. A long path tells which way all its branches went."""
-    draft = draft_of(plan)
+    draft = summary_of(plan)
     return -len(draft.transcript.path) if draft else 0

@@ -94,7 +94,7 @@ class _Cautious(Policy):
         sizes = (root.layout.extent for node in in_torch for root in (*node.reads, *node.makes))
         if 2 * len(in_torch) >= len(graph.nodes) or max(sizes, default=0) > _MAX_LEFT_TO_TORCH:
             raise UnrecordableError(Code.NO_GAIN, "its work is large, or mostly has no kernels")
-        if captured.blueprint.history and len(graph.nodes) < _MIN_OPS_WITH_GRAD:
+        if captured.plan_inputs.history and len(graph.nodes) < _MIN_OPS_WITH_GRAD:
             raise UnrecordableError(Code.NO_GAIN, "its results need grad, and it makes too few ops to gain")
 
     def complain(self, first: Obstacle, others: Sequence[Obstacle] = (), when: str = "") -> None:

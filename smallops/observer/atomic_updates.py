@@ -64,7 +64,7 @@ class _Holds:
 _HOLDS = _Holds()
 
 
-class Updates:
+class AtomicUpdates:
     """Those of one recording."""
 
     def __init__(self) -> None:

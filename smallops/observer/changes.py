@@ -5,7 +5,7 @@ import operator
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from smallops.dispatch.obstacles import Code, Place, UnrecordableError
+from smallops.dispatch.obstacles import Code, SourceLine, UnrecordableError
 from smallops.native.runtime import guards as kinds
 from smallops.observer.guards import ABSENT, Guard
 from smallops.observer.locations import Location, Where
@@ -20,7 +20,7 @@ class Change(NamedTuple):
     """
 
     source: str
-    place: Place | None = None
+    place: SourceLine | None = None
     is_ours: bool = False
     fills_a_cache: bool = False
 

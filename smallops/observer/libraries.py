@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from smallops.dispatch.obstacles import Place
+from smallops.dispatch.obstacles import SourceLine
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.warned import PACKAGE_FOLDER
 from smallops.system.trust import Trust, declared_for, trusted
@@ -114,12 +114,12 @@ def recorded_frames() -> list[FrameType]:
     return frames if frame else []
 
 
-def first_line(function: Callable[..., object]) -> Place:
+def first_line(function: Callable[..., object]) -> SourceLine:
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
 
 
-def user_place() -> Place | None:
+def user_line() -> SourceLine | None:
     """Return the innermost line of the recorded function that is not library code."""
     places = [(frame.f_code.co_filename, frame.f_lineno) for frame in recorded_frames() if not is_library(frame.f_code)]
     return next((place for place in places if place[0] != "<string>"), places[0] if places else None)

@@ -67,7 +67,7 @@ DISPATCH_MODES = Stack(
 )
 
 
-class Modes:
+class RecordingModes:
     """Those of one recording."""
 
     def __init__(self) -> None:

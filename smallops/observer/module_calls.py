@@ -33,7 +33,7 @@ _NAMES = {
 KNOWN = {id(code) for code, names in _NAMES.items() if set(code.co_names[: len(names)]) == names}
 
 
-class Modules:
+class ModuleCalls:
     """Those of one recording."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from smallops.dispatch.active_recording import THREAD
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.observer import attributes, mode_stacks, module_calls, objects, switches
-from smallops.observer.atomic_updates import Updates
+from smallops.observer.atomic_updates import AtomicUpdates
 from smallops.observer.bytecode import Instruction
 from smallops.observer.call_instructions import NoConversions, call_operands, is_call
 from smallops.observer.calls import Calls
@@ -44,14 +44,14 @@ class Observer:
         self._status = status
         self._tape = calls.tape
         self._follow(Instructions(calls, NoConversions()))
-        self.modes = mode_stacks.Modes()
+        self.modes = mode_stacks.RecordingModes()
         self._has_left_the_modes = False
-        self._updates = Updates()
+        self._updates = AtomicUpdates()
         self._codes: dict[int, KnownCode] = {}
         self._frames: dict[int, tuple[KnownCode, Trust, Slots | None]] = {}  # by id, until another frame takes that
         self._guarded_functions: set[int] = set()
         self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
-        self._modules = module_calls.Modules()
+        self._modules = module_calls.ModuleCalls()
         self.has_met_blocks = False
         self._tracer: Any = None
         self._has_started = False

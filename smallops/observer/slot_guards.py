@@ -10,7 +10,7 @@ from smallops.observer import objects
 from smallops.observer.guards import ABSENT, Guard
 
 
-class Slots:
+class SlotGuards:
     """Each is an argument or a variable. Its guards go by its slot of the frame."""
 
     def __init__(self, arguments: Mapping[int, object]) -> None:

@@ -28,10 +28,10 @@ from smallops.observer.guards import (
     referent_offset,
 )
 from smallops.observer.holdings import Holdings
-from smallops.observer.libraries import user_place
+from smallops.observer.libraries import user_line
 from smallops.observer.locations import Location, Where
 from smallops.observer.memories import Memories
-from smallops.observer.slot_guards import Slots
+from smallops.observer.slot_guards import SlotGuards
 from smallops.observer.sources import Sources
 from smallops.observer.tape import KINDS, Tape
 from smallops.observer.variables import MAX_ARRAY_BYTES, Variables
@@ -73,7 +73,7 @@ class State:
         self.variables = variables
         self.changes = Changes()
         self.tape = tape
-        self.slots = Slots(arguments)
+        self.slots = SlotGuards(arguments)
         self.sources = Sources()
         self._guards: dict[Where, Guard] = {}
         self._later: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
@@ -408,12 +408,12 @@ class State:
         taken = self.variables.taken.get(where)
         before, was_read = taken.original if taken else location.get(), bool(taken or where in self._guards)
         was_read |= id(holder) in self._whole
-        change = Change(source, user_place(), True, self.in_library and was_read and before is ABSENT)
+        change = Change(source, user_line(), True, self.in_library and was_read and before is ABSENT)
         self.changes.assign(location, before, was_read, change)
 
     def append(self, container: object, items: list[object]) -> None:
         if self.has(container):
-            self.changes.append(container, items, Change(self.source(container), user_place(), is_ours=True))
+            self.changes.append(container, items, Change(self.source(container), user_line(), is_ours=True))
 
     def write(self, holder: object, key: Hashable = ABSENT, is_certain: bool = True, by_library: bool = False) -> None:
         """Note any other write: to an entry or an attribute that has just been guarded, or else to any part."""
@@ -425,7 +425,7 @@ class State:
                 Code.STATE_CHANGE, f"it changes `{self.source(holder)}` in a way that `explain` could not take back"
             )
         self.write_count += 1
-        change = Change("", user_place(), True, by_library or self.in_library)
+        change = Change("", user_line(), True, by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
         for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
             self.changes.note(where, change, is_certain)

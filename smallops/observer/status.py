@@ -4,8 +4,8 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
-from smallops.dispatch.obstacles import Code, Obstacle, Place, UnrecordableError
-from smallops.observer.libraries import library_entered, user_place
+from smallops.dispatch.obstacles import Code, Obstacle, SourceLine, UnrecordableError
+from smallops.observer.libraries import library_entered, user_line
 
 _MAX_OTHERS = 10
 
@@ -58,8 +58,8 @@ class Status:
         self.is_surveying = False
         self.others: list[Obstacle] = []
         self.on_failure: Callable[[], None] = lambda: None
-        self.pinned_at: Place | None = None
-        self.branched_at: Place | None = None
+        self.pinned_at: SourceLine | None = None
+        self.branched_at: SourceLine | None = None
         self.attempt = _Handling(UnrecordableError, lambda error: self.give_up(error.obstacle), is_handled=True)
         self.noting_errors = _Handling(Exception, self._on_error, is_handled=False)
 
@@ -78,7 +78,7 @@ class Status:
     def note(self, obstacle: Obstacle, outlook: Outlook = Outlook.LASTING) -> None:
         """Give up without raising."""
         if not self.obstacle:
-            self.obstacle = obstacle._replace(place=obstacle.place or user_place())
+            self.obstacle = obstacle._replace(place=obstacle.place or user_line())
             self.outlook = outlook
             self.is_surveying = self.is_asked and outlook is Outlook.LASTING and obstacle.code is not Code.TOO_MANY_OPS
             self.on_failure()
@@ -92,14 +92,14 @@ class Status:
 
     def add_another(self, obstacle: Obstacle) -> None:
         """A line gets one mention, since what follows an obstacle there is most likely part of it."""
-        place = user_place()
+        place = user_line()
         if len(self.others) < _MAX_OTHERS and all(
             each and each.place != place for each in (self.obstacle, *self.others)
         ):
             self.others.append(obstacle._replace(place=place))
 
     def on_pin(self) -> None:
-        self.pinned_at = self.pinned_at or (None if self.obstacle else user_place())
+        self.pinned_at = self.pinned_at or (None if self.obstacle else user_line())
 
     def _on_error(self, error: Exception) -> None:
         """The function may catch an op's error, and would then have branched on values."""

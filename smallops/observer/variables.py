@@ -23,7 +23,7 @@ MAX_VARIABLES = 500  # each takes a slot of the frame
 _MAX_TUPLE, _MAX_HISTORY = 32, 10_000
 
 
-class History:
+class ValueHistory:
     """Which of a function's arguments and locations have had two values.
 
     Attributes:
@@ -59,7 +59,7 @@ class Variables:
         taken: The locations that hold them. While the call runs, a number's has its symbolic copy.
     """
 
-    def __init__(self, first_slot: int, history: History | None, tape: Tape) -> None:
+    def __init__(self, first_slot: int, history: ValueHistory | None, tape: Tape) -> None:
         self.on_tensor: Callable[[Variable], None] = lambda _: None
         self._first_slot, self._history, self._tape = first_slot, history, tape
         self.listed: list[Variable] = []

@@ -27,7 +27,7 @@ class Epilogue(NamedTuple):
     gate: Buffer | None = None
 
 
-class Method(NamedTuple):
+class ProductMethod(NamedTuple):
     """If it `is_transposed`, it multiplies the transposes in the other order."""
 
     cost: float
@@ -65,14 +65,14 @@ def put_product(
             _put_epilogue(plan, whole, then)
 
 
-def method_for(left: Buffer, right: Buffer) -> Method:
+def method_for(left: Buffer, right: Buffer) -> ProductMethod:
     left, right = (each.view(*typical((each.shape, each.strides))) for each in (left, right))
     (rows, _), columns = left.shape[-2:], right.shape[-1]
     turning_back = _STEP_COST + 2 * rows * columns if min(rows, columns) > 1 else 0
     return min(
-        *(Method(cost, kernel, False) for kernel, cost in _costs(left, right).items()),
+        *(ProductMethod(cost, kernel, False) for kernel, cost in _costs(left, right).items()),
         *(
-            Method(cost + turning_back, kernel, True)
+            ProductMethod(cost + turning_back, kernel, True)
             for kernel, cost in _costs(transposed(right), transposed(left)).items()
         ),
     )

@@ -20,7 +20,7 @@ from smallops.native.runtime import views as native
 from smallops.native.runtime.pool import POOL
 
 
-class View(NamedTuple):
+class ViewMaker(NamedTuple):
     """One way to make a view: its rule, the names of its parameters after the tensor, and arguments for a trial."""
 
     rule: int
@@ -30,16 +30,16 @@ class View(NamedTuple):
 
 
 VIEWS = {
-    "detach": View(rules.DETACH),
-    "view": View(rules.VIEW, (), (3, -1), is_a_function=False),
-    "reshape": View(rules.VIEW, (), ((-1,),), is_a_function=False),
-    "flatten": View(rules.FLATTEN, ("start_dim", "end_dim"), (1,)),
-    "unsqueeze": View(rules.UNSQUEEZE, ("dim",), (1,)),
-    "squeeze": View(rules.SQUEEZE, ("dim",)),
-    "transpose": View(rules.TRANSPOSE, ("dim0", "dim1"), (0, -1)),
-    "t": View(rules.T),
-    "permute": View(rules.PERMUTE, (), (2, 0, 1), is_a_function=False),
-    "expand": View(rules.EXPAND, (), (2, 2, 4, 3), is_a_function=False),
+    "detach": ViewMaker(rules.DETACH),
+    "view": ViewMaker(rules.VIEW, (), (3, -1), is_a_function=False),
+    "reshape": ViewMaker(rules.VIEW, (), ((-1,),), is_a_function=False),
+    "flatten": ViewMaker(rules.FLATTEN, ("start_dim", "end_dim"), (1,)),
+    "unsqueeze": ViewMaker(rules.UNSQUEEZE, ("dim",), (1,)),
+    "squeeze": ViewMaker(rules.SQUEEZE, ("dim",)),
+    "transpose": ViewMaker(rules.TRANSPOSE, ("dim0", "dim1"), (0, -1)),
+    "t": ViewMaker(rules.T),
+    "permute": ViewMaker(rules.PERMUTE, (), (2, 0, 1), is_a_function=False),
+    "expand": ViewMaker(rules.EXPAND, (), (2, 2, 4, 3), is_a_function=False),
 }
 
 

@@ -18,7 +18,7 @@ from smallops.observer.guards import Guard
 from smallops.observer.locations import Location
 from smallops.observer.state import State
 from smallops.observer.tape import Tape
-from smallops.observer.variables import History, Variables
+from smallops.observer.variables import ValueHistory, Variables
 
 pytestmark = pytest.mark.native
 
@@ -78,7 +78,7 @@ def test_a_guard_of_an_entry_is_broken_by_a_dict_that_is_too_short(kind):
     assert Checker([whole, emptied]).first_broken() is not None
 
 
-@pytest.mark.parametrize(("history", "is_wanted"), [(History(), True), (None, False)])
+@pytest.mark.parametrize(("history", "is_wanted"), [(ValueHistory(), True), (None, False)])
 def test_there_are_variables_only_where_there_is_a_history(history, is_wanted):
     location = Location(kinds.LOOKUP, {"x": torch.ones(1)}, "x")
     assert Variables(0, history, Tape()).wants(location, location.get(), "x", False) == is_wanted
@@ -86,7 +86,7 @@ def test_there_are_variables_only_where_there_is_a_history(history, is_wanted):
 
 def test_what_can_be_no_variable_is_not_searched_for_tensors(monkeypatch):
     searches = calls_of(monkeypatch, variables, "_holds_plain_tensors")
-    assert not Variables(0, History(), Tape()).wants(Location(kinds.LOOKUP, {"x": len}, "x"), len, "x", False)
+    assert not Variables(0, ValueHistory(), Tape()).wants(Location(kinds.LOOKUP, {"x": len}, "x"), len, "x", False)
     assert not searches
 
 
@@ -119,7 +119,7 @@ def module_with(own=(), **members):
 
 def is_accounted_for(state, code, module, name="weight", is_found=True):
     """Return whether a frame may run unobserved, after one like it for a plain module."""
-    known = module_calls.Modules()
+    known = module_calls.ModuleCalls()
     known.accounts_for(state, code, [state.find(module_with(), "first"), "weight"])
     return known.accounts_for(state, code, [state.find(module, "second") if is_found else module, name])
 

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 import smallops
 from smallops.autograd import capturing
 from smallops.fusion import budget
-from smallops.fusion.recording import Blueprint
+from smallops.fusion.recording import PlanInputs
 from smallops.native import startup
 from smallops.native.abi.plan import PackedPlan
 from smallops.native.runtime.resizing import resize
@@ -132,13 +132,13 @@ def test_threads_with_a_size_each():
 
 @pytest.mark.native
 def test_a_plan_that_another_thread_is_making_is_not_made_twice(monkeypatch):
-    def plan(self, *args, original=Blueprint.plan):
+    def plan(self, *args, original=PlanInputs.plan):
         if self.domain:
             claimed.append(self.domain.claim.acquire(blocking=False))
         return original(self, *args)
 
     claimed, fused = [], smallops.fuse(lambda x: x * 2)
-    monkeypatch.setattr(Blueprint, "plan", plan)
+    monkeypatch.setattr(PlanInputs, "plan", plan)
     with warnings.catch_warnings(action="ignore"):
         assert all(fused(torch.ones(size)).tolist() == [2] * size for size in range(10, 30))
     assert claimed

@@ -40,7 +40,7 @@ def integers(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("kernel", ["dots", "rows", "tiles"])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_every_method_in_every_layout(dtype, kernel, is_transposed, monkeypatch):
-    monkeypatch.setattr(gemm, "method_for", lambda *_: gemm.Method(0, kernel, is_transposed))
+    monkeypatch.setattr(gemm, "method_for", lambda *_: gemm.ProductMethod(0, kernel, is_transposed))
     for (rows, terms, columns), first, second in itertools.product(SIZES, LAYOUTS.values(), LAYOUTS.values()):
         left, right = first(integers(2, rows, terms, dtype=dtype)), second(integers(2, terms, columns, dtype=dtype))
         addend = second(integers(rows, columns, dtype=dtype))

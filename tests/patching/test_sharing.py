@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.autograd import segments
-from smallops.fusion.recording import Blueprint
+from smallops.fusion.recording import PlanInputs
 from tests.fusion.support import recorded, recordings
 from tests.fusion.support import replayed as fused_replayed
 from tests.patching.support import Agent, X, impatient, replayed, warm
@@ -142,7 +142,7 @@ def test_a_new_run_makes_no_plan_again(monkeypatch):
 
     with impatient():
         first = run()
-        for owner, name in ((Blueprint, "plan"), (segments.Segment, "_plan")):
+        for owner, name in ((PlanInputs, "plan"), (segments.Segment, "_plan")):
             monkeypatch.setattr(owner, name, lambda *_: pytest.fail("it is planned again"))
         assert run() == first
     assert first[0] == {"Agent.act"}

@@ -73,7 +73,7 @@ class Edge(Struct):
     input_nr: UInt32
 
 
-class Hook(Struct):
+class NodeHook(Struct):
     virtual_functions: int
     functions: Object  # a dict, if the hook is of one of `AutogradFacts.hook_classes`
 
@@ -94,7 +94,7 @@ class AutogradMeta(Struct):
     grad_fn: Annotated[Pointer[int], Inline(1)]
     accumulator: Annotated[Pointer[int], Inline(1)]  # a weak pointer to a leaf's node
     hooks: Annotated[Pointer[Vector], Inline(1)]
-    post_accumulate_hook: Hook
+    post_accumulate_hook: NodeHook
     output_nr: UInt32
 
 

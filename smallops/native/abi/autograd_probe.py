@@ -18,9 +18,9 @@ from smallops.native.abi.autograd import (
     CopySlices,
     Counts,
     Edge,
-    Hook,
     InputMetadata,
     Node,
+    NodeHook,
     PyFunction,
     SavedVariable,
     Vector,
@@ -168,8 +168,8 @@ def _probe_hooks() -> None:
         return offset, id(handles[0].hooks_dict_ref())
 
     def class_of(hook: int, functions: int) -> int:
-        expect(is_readable(hook) and Hook(hook).functions == functions, "a hook's functions")
-        return Hook(hook).virtual_functions
+        expect(is_readable(hook) and NodeHook(hook).functions == functions, "a hook's functions")
+        return NodeHook(hook).virtual_functions
 
     def class_in(vector: Vector, functions: int) -> int:
         expect(vector.end - vector.begin == WORD, "a vector of hooks")

@@ -10,10 +10,10 @@ from smallops.native.abi import cpython
 UNTIL_EFFECTS, UNTIL_PLANNED = 1, 2
 
 SIZES_TO_GENERALIZE = 4  # fewer are better served by a plan each
-SIGHTINGS = 512
+CALL_COUNTERS = 512
 
 
-class Account(Struct):
+class BudgetRecord(Struct):
     """What a fused function may spend on recording. See `fusion.budget`."""
 
     credit: int
@@ -25,7 +25,7 @@ class Account(Struct):
     misses_for_any: int  # from so many on any signature will do, since one plan may serve them all
     alarm: int  # from this many of them on, Python hears of a call that is not due too
     is_due: int  # whether the latest call that no recording fitted is worth recording
-    sightings: Annotated[Pointer[int], Inline(SIGHTINGS)]  # of such calls, by a hash of the signature
+    call_counts: Annotated[Pointer[int], Inline(CALL_COUNTERS)]  # of such calls, by a hash of the signature
 
 
 class Function(Struct):
@@ -44,7 +44,7 @@ class Function(Struct):
     overhead: int  # how many usual calls its reference takes as long as
     stands_in: int  # whether it takes the place of one of torch's, and so plans out of the process's allowance
     budget: int  # what it may otherwise spend on planning; see `entry._may_plan`
-    account: Account  # null if Python is to hear of every call that no recording fits
+    account: BudgetRecord  # null if Python is to hear of every call that no recording fits
     dry: int  # zero, or how far to go before it reports on the call instead of making it
 
 

@@ -67,7 +67,7 @@ class Frame(Struct):
     temporary: Annotated[Pointer[int], Inline(MAX_SLOTS)]  # for C functions that take pointers
 
 
-class Argument(Struct):
+class StepArgument(Struct):
     """One word passed to a kernel: the `data` of a slot, plus an offset."""
 
     base: int  # where that `data` is, in bytes from the first slot
@@ -125,7 +125,7 @@ class PackedPlan(Struct):
     harmless_step_count: int  # the steps before the first effect
     has_fallback: int  # whether one more step follows them, to run in place of any that decline
     steps: Annotated[Pointer[PackedStep], Trailing]
-    arguments: Annotated[Pointer[Argument], Trailing]
+    arguments: Annotated[Pointer[StepArgument], Trailing]
     separation_count: int
     separations: Annotated[Pointer[PackedSeparation], Trailing]
     write_count: int
@@ -134,7 +134,7 @@ class PackedPlan(Struct):
 
     # A plan that serves many sizes has its words for one at a time.
     size_count: int  # zero in any other
-    size_place: int  # in the signature, or zero if a `Binding` has the size
+    size_index: int  # in the signature, or zero if a `Binding` has the size
     least_size: int
     column: int  # which of them it now has
     users: int  # the calls that are under way
@@ -151,7 +151,7 @@ def load_step(kernel: Callable[..., Any], parameters: tuple[object, ...]) -> int
     read_arguments = ArgumentReader("read_arguments", parameters)
 
     @compiled
-    def step(arguments: Pointer[Argument], slots: Pointer[Slot]) -> int:
+    def step(arguments: Pointer[StepArgument], slots: Pointer[Slot]) -> int:
         return kernel(*read_arguments(arguments, slots))  # None becomes zero
 
-    return code_cache.load(step, (PointerTo(Argument), PointerTo(Slot)))
+    return code_cache.load(step, (PointerTo(StepArgument), PointerTo(Slot)))

@@ -20,7 +20,7 @@ class Strides(Struct):
     items: Annotated[Pointer[int], Inline(MAX_RANK)]
 
 
-class Slots(Struct):
+class ArraySlots(Struct):
     items: Annotated[Pointer[Slot], Inline(MAX_ARGUMENTS)]
 
 
@@ -47,7 +47,7 @@ def _arrays(masks: Object, arguments: Pointer[Object], count: int, thread: int, 
     arrays = cpython.new_tuple(count)  # first, since a collection could change the tensors
     if not arrays:
         return 0
-    slots, form = on_stack(Slots).items, thread
+    slots, form = on_stack(ArraySlots).items, thread
     for place in range(count):
         slots[place].object = arguments[place]
         word = _read(slots[place], thread & tags.GRAD)

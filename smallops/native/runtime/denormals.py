@@ -9,13 +9,13 @@ import struct
 from smallops.compiler.structs import Struct
 
 
-class Sample(Struct):
+class Denormal(Struct):
     """It lies in memory, so that the comparison is made by the CPU and not by the compiler."""
 
     denormal: float
 
 
-SAMPLE = Sample.singleton()
+SAMPLE = Denormal.singleton()
 (SAMPLE.denormal,) = struct.unpack("d", struct.pack("q", 1))  # arithmetic may be flushing already
 
 

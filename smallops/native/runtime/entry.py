@@ -6,7 +6,7 @@ from smallops.compiler.primitives import call_address, on_stack, out_of_line, sc
 from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
-from smallops.native.abi.function import SIGHTINGS, SIZES_TO_GENERALIZE, UNTIL_PLANNED, Account, Function
+from smallops.native.abi.function import CALL_COUNTERS, SIZES_TO_GENERALIZE, UNTIL_PLANNED, BudgetRecord, Function
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import (
     CACHE_LINE,
@@ -141,15 +141,15 @@ def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
     return DONE if outcome.result else FAILED
 
 
-def _is_worth_asking(account: Account, frame: Frame) -> bool:
+def _is_worth_asking(account: BudgetRecord, frame: Frame) -> bool:
     frame.bucket = _repeatable_bucket(frame)
-    sightings = account.sightings + frame.bucket % SIGHTINGS
-    account.unsettled += sightings[0] == 0
+    call_counts = account.call_counts + frame.bucket % CALL_COUNTERS
+    account.unsettled += call_counts[0] == 0
     account.credit += 1
-    sightings[0] += 1
+    call_counts[0] += 1
     account.misses += 1
     account.is_due = (
-        account.credit >= 0 and STATE.allowance >= account.min_allowance and _is_common(account, sightings[0])
+        account.credit >= 0 and STATE.allowance >= account.min_allowance and _is_common(account, call_counts[0])
     )
     return account.is_due != 0 or account.unsettled >= account.alarm
 
@@ -169,13 +169,13 @@ def _repeatable_bucket(frame: Frame) -> int:
     return top_bits(mixed, BUCKET_BITS)
 
 
-def _is_common(account: Account, sightings: int) -> bool:
+def _is_common(account: BudgetRecord, call_counts: int) -> bool:
     """Return whether one of several signatures has come often enough to be worth a plan."""
     if account.misses >= account.misses_for_any and account.unsettled >= SIZES_TO_GENERALIZE:
         return True
     others = max(account.unsettled - 1, 0)
     patience = min(max(others * others - 1, account.min_patience), account.max_patience)
-    return sightings > patience or (sightings >= 8 and 4 * sightings >= account.misses)
+    return call_counts > patience or (call_counts >= 8 and 4 * call_counts >= account.misses)
 
 
 def _may_plan(function: Function) -> bool:
@@ -206,7 +206,7 @@ def _find_plan(function: Function, frame: Frame) -> Object:
     for place in range(frame.next_plan, count):
         plan = _layout_of(plans[place])
         if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
-            differing = int(plan.size_place != 0 and not resize(plan, signature[plan.size_place], 0))
+            differing = int(plan.size_index != 0 and not resize(plan, signature[plan.size_index], 0))
             for index in range(length):
                 differing |= plan.signature[index] ^ signature[index]
             if not differing and (plan.threads == 0 or plan.threads == libtorch.thread_count()):

@@ -105,11 +105,11 @@ class Referents(Struct):
     offset: int  # in a weak reference
 
 
-class Changes(Struct):
+class ChangeCount(Struct):
     count: int  # of all changes to the dicts that are watched
 
 
-CHANGES = Changes.singleton()
+CHANGES = ChangeCount.singleton()
 REFERENTS = Referents.singleton()
 
 

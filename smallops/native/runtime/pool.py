@@ -41,14 +41,14 @@ class Record(Struct):
     tensor: Object  # null while the record is vacant
     impl_address: int
     next: "Record"  # in its bucket, or among the vacant
-    link: int  # the address of its `Link` there; null unless the tensor is a spare
+    link: int  # the address of its `ListLink` there; null unless the tensor is a spare
     bucket: int
     size: int
     impl: Annotated[Pointer[int], Inline(MAX_IMPL_BYTES // WORD)]
     other: Annotated[Pointer[int], Inline(MAX_META_BYTES // WORD)]  # a result's storage, or a view's `ViewMeta`
 
 
-class Link(Struct):
+class ListLink(Struct):
     """The word of a list that points to a record: its head, or a field of the record before."""
 
     record: Record
@@ -227,11 +227,11 @@ def _forget(record: Record) -> None:
 
 
 @scalar_loops
-def _link_to(tensor: Object) -> Link:
+def _link_to(tensor: Object) -> ListLink:
     """Return the link to a tensor's record, or else the null one at the end of its chain."""
-    link = Link(POOL.chains.address + WORD * top_bits(mix(0, tensor), CHAIN_BITS))
+    link = ListLink(POOL.chains.address + WORD * top_bits(mix(0, tensor), CHAIN_BITS))
     while link.record and link.record.tensor != tensor:
-        link = Link(link.record.address + NEXT_BY_ADDRESS)
+        link = ListLink(link.record.address + NEXT_BY_ADDRESS)
     return link
 
 
@@ -243,7 +243,7 @@ def _stack(record: Record) -> None:
 
 
 def unstack(record: Record) -> None:
-    Link(record.link).record = record.next
+    ListLink(record.link).record = record.next
     if record.next:
         record.next.link = record.link
     record.link = 0

@@ -16,11 +16,11 @@ class Block(Struct):
     size: int
 
 
-class Kept(Struct):
+class KeptBlock(Struct):
     block: Block  # null while a call has it
 
 
-KEPT = Kept.singleton()
+KEPT = KeptBlock.singleton()
 HEADER = Block.nbytes
 
 

@@ -21,7 +21,7 @@ _NOT_AN_INTEGER = -2 * LIMIT  # too low for a dimension, a size, a position or t
 _MAX_ENTRIES = 2 * MAX_RANK  # of an index
 
 
-class Layout(Struct):
+class ViewLayout(Struct):
     rank: int
     offset: int
     sizes: Annotated[Pointer[int], Inline(MAX_RANK + _MAX_ENTRIES)]
@@ -33,7 +33,7 @@ class Integers(Struct):
 
 
 @scalar_loops
-def lay_out(rule: int, source: TensorImpl, arguments: Pointer[Object], count: int, out: Layout) -> bool:
+def lay_out(rule: int, source: TensorImpl, arguments: Pointer[Object], count: int, out: ViewLayout) -> bool:
     """The arguments are those after the tensor, which has elements. So has the view, if this returns True."""
     out.rank, out.offset = 0, source.offset
     if rule == INDEX:
@@ -48,7 +48,7 @@ def lay_out(rule: int, source: TensorImpl, arguments: Pointer[Object], count: in
 
 
 @scalar_loops
-def _by_integers(rule: int, source: TensorImpl, arguments: Pointer[Object], count: int, out: Layout) -> bool:
+def _by_integers(rule: int, source: TensorImpl, arguments: Pointer[Object], count: int, out: ViewLayout) -> bool:
     if count == 1 and rule >= VIEW:
         kind = PyObject(arguments[0]).type
         if kind == STATE.tuple_type or kind == STATE.size_type:
@@ -101,23 +101,23 @@ def _dimension(dim: int, rank: int) -> int:
     return (dim + rank if dim < 0 else dim) if -rank <= dim < rank else -1
 
 
-def _add(out: Layout, size: int, stride: int) -> None:
+def _add(out: ViewLayout, size: int, stride: int) -> None:
     out.sizes[out.rank], out.strides[out.rank] = size, stride
     out.rank += 1
 
 
 @scalar_loops
-def _keep(source: TensorImpl, start: int, stop: int, out: Layout) -> None:
+def _keep(source: TensorImpl, start: int, stop: int, out: ViewLayout) -> None:
     for dim in range(start, stop):
         _add(out, source.sizes[dim], source.strides[dim])
 
 
-def _add_new(source: TensorImpl, before: int, out: Layout) -> None:
+def _add_new(source: TensorImpl, before: int, out: ViewLayout) -> None:
     _add(out, 1, source.sizes[before] * source.strides[before] if before < source.rank else 1)
 
 
 @scalar_loops
-def _index(source: TensorImpl, entries: Pointer[Object], count: int, out: Layout) -> bool:
+def _index(source: TensorImpl, entries: Pointer[Object], count: int, out: ViewLayout) -> bool:
     used, ellipses = 0, 0
     for place in range(min(count, _MAX_ENTRIES)):
         ellipses += entries[place] == VIEW_FACTS.ellipsis
@@ -146,7 +146,7 @@ def _index(source: TensorImpl, entries: Pointer[Object], count: int, out: Layout
     return True
 
 
-def _slice(size: int, stride: int, bounds: Pointer[Object], out: Layout) -> bool:
+def _slice(size: int, stride: int, bounds: Pointer[Object], out: ViewLayout) -> bool:
     start = 0 if bounds[0] == STATE.none else _integer(bounds[0])
     stop = size if bounds[1] == STATE.none else _integer(bounds[1])
     step = 1 if bounds[2] == STATE.none else _integer(bounds[2])
@@ -160,7 +160,7 @@ def _slice(size: int, stride: int, bounds: Pointer[Object], out: Layout) -> bool
 
 
 @scalar_loops
-def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: Layout) -> bool:
+def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -> bool:
     """The new sizes must divide up each run of the source's dimensions that is evenly spaced in memory."""
     known, inferred = 1, -1
     for dim in range(rank):
@@ -194,7 +194,7 @@ def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: Layout) -> bo
 
 
 @scalar_loops
-def _flatten(source: TensorImpl, first: int, last: int, out: Layout) -> bool:
+def _flatten(source: TensorImpl, first: int, last: int, out: ViewLayout) -> bool:
     """With one dimension to join, torch returns the tensor itself."""
     if not 0 <= first < last:
         return False
@@ -205,7 +205,7 @@ def _flatten(source: TensorImpl, first: int, last: int, out: Layout) -> bool:
     return _view(source, sizes, rank, out)
 
 
-def _unsqueeze(source: TensorImpl, dim: int, out: Layout) -> bool:
+def _unsqueeze(source: TensorImpl, dim: int, out: ViewLayout) -> bool:
     if dim < 0:
         return False
     _keep(source, 0, dim, out)
@@ -215,7 +215,7 @@ def _unsqueeze(source: TensorImpl, dim: int, out: Layout) -> bool:
 
 
 @scalar_loops
-def _squeeze(source: TensorImpl, only: int, out: Layout) -> bool:
+def _squeeze(source: TensorImpl, only: int, out: ViewLayout) -> bool:
     for dim in range(source.rank):
         if source.sizes[dim] != 1 or (only >= 0 and dim != only):
             _keep(source, dim, dim + 1, out)
@@ -223,7 +223,7 @@ def _squeeze(source: TensorImpl, only: int, out: Layout) -> bool:
 
 
 @scalar_loops
-def _transpose(source: TensorImpl, first: int, second: int, out: Layout) -> bool:
+def _transpose(source: TensorImpl, first: int, second: int, out: ViewLayout) -> bool:
     if first < 0 or second < 0:
         return False
     for dim in range(source.rank):
@@ -233,7 +233,7 @@ def _transpose(source: TensorImpl, first: int, second: int, out: Layout) -> bool
 
 
 @scalar_loops
-def _permute(source: TensorImpl, dims: Pointer[int], out: Layout) -> bool:
+def _permute(source: TensorImpl, dims: Pointer[int], out: ViewLayout) -> bool:
     seen = 0
     for place in range(source.rank):
         old = _dimension(dims[place], source.rank)
@@ -245,7 +245,7 @@ def _permute(source: TensorImpl, dims: Pointer[int], out: Layout) -> bool:
 
 
 @scalar_loops
-def _expand(source: TensorImpl, sizes: Pointer[int], rank: int, out: Layout) -> bool:
+def _expand(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -> bool:
     out.rank, numel = rank, 1
     for back in range(1, rank + 1):
         new, old = rank - back, source.rank - back

@@ -29,7 +29,7 @@ from smallops.native.runtime.arguments import read_tensor
 from smallops.native.runtime.pool import POOL, Record
 from smallops.native.runtime.signature import is_tensor, read_thread
 from smallops.native.runtime.turns import let_others_run
-from smallops.native.runtime.view_layouts import DETACH, INDEX, LIMIT, Layout, lay_out
+from smallops.native.runtime.view_layouts import DETACH, INDEX, LIMIT, ViewLayout, lay_out
 
 _SAVING = 300  # nanoseconds, for the allowance
 _STRONG = 0xFFFFFFFF  # the part of `Counted.references` that counts owners
@@ -41,7 +41,7 @@ class Words(Struct):
     items: Annotated[Pointer[int], Inline(2)]
 
 
-class Handle(Struct):
+class TensorHandle(Struct):
     impl: TensorImpl
 
 
@@ -54,7 +54,7 @@ VIEWS = Views.singleton()
 
 def call_view(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     """A CPython vectorcall function. The `identity` of the function is its rule."""
-    layout, positional, bucket = on_stack(Layout), count & cpython.ARGUMENT_COUNT, _TO_TORCH
+    layout, positional, bucket = on_stack(ViewLayout), count & cpython.ARGUMENT_COUNT, _TO_TORCH
     if positional and (not keywords or _are_in_order(function, positional, keywords)):
         rest = positional - 1 + (PyTuple(keywords).length if keywords else 0)
         bucket = _plan(function.identity, arguments[0], arguments + 1, rest, layout)
@@ -67,7 +67,7 @@ def call_view(function: Function, arguments: Pointer[Object], count: int, keywor
 
 def index_view(tensor: Object, index: Object, torchs: int) -> Object:
     """Return `tensor[index]`, given torch's C function for that."""
-    layout, arguments = on_stack(Layout), on_stack(Words).items
+    layout, arguments = on_stack(ViewLayout), on_stack(Words).items
     arguments[0] = index
     bucket = _plan(INDEX, tensor, arguments, 1, layout)
     if not bucket:
@@ -88,7 +88,7 @@ def _are_in_order(function: Function, positional: int, keywords: Object) -> bool
 
 
 @out_of_line
-def _plan(rule: int, tensor: Object, arguments: Pointer[Object], count: int, layout: Layout) -> int:
+def _plan(rule: int, tensor: Object, arguments: Pointer[Object], count: int, layout: ViewLayout) -> int:
     """Fill in a view's layout, and return the bucket of the spares that could be it."""
     let_others_run()
     thread = read_thread()
@@ -122,7 +122,7 @@ def _is_plain(tensor: Object, grad_mode: int) -> bool:
 
 
 @out_of_line
-def _revive(bucket: int, source: TensorImpl, layout: Layout) -> Object:
+def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
     record = POOL.buckets[bucket].top
     pool.unstack(record)
     POOL.buckets[bucket].misses = 0
@@ -164,7 +164,7 @@ def _count_through_a_handle(gaining: TensorImpl, losing: TensorImpl) -> None:
     words = on_stack(Words).items
     words[0] = gaining.address
     copy_handle(words, words + 1)
-    Handle(words[1]).impl = losing
+    TensorHandle(words[1]).impl = losing
     libtorch.delete_handle(words[1])
 
 

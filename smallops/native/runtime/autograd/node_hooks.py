@@ -3,7 +3,7 @@
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer
 from smallops.native.abi import cpython
-from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Hook, Node, Vector
+from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Node, NodeHook, Vector
 from smallops.native.abi.cpython import PyDict, PyObject, PyType
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.runtime.guards import Word
@@ -36,13 +36,13 @@ def _leaf_has_hooks(leaf: Object) -> bool:
 def _has_any(hooks: Vector) -> bool:
     found = False
     for address in range(hooks.begin, hooks.end, WORD):
-        found |= _is_in_use(Hook(Word(address).value))
+        found |= _is_in_use(NodeHook(Word(address).value))
     return found
 
 
 @out_of_line
 @scalar_loops
-def _is_in_use(hook: Hook) -> bool:
+def _is_in_use(hook: NodeHook) -> bool:
     for place in range(HOOK_CLASSES):
         if hook.virtual_functions == FACTS.hook_classes[place]:
             is_dict = PyType(PyObject(hook.functions).type).flags & cpython.DICT_SUBCLASS
