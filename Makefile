@@ -9,9 +9,10 @@ bench: $(INSTALLED)
 	$(BIN)/smallops bench
 
 # Most of the test files that start no process and compile nothing afresh.
-QUICK := $(addprefix tests/, released rl optim autograd/test_fused_nodes.py ops/test_records.py ops/test_refusals.py native/test_refusals.py \
-	dispatch/test_diagnostics.py tuning graph $(addprefix fusion/test_, capture.py effects.py refusals.py \
-	replay.py staleness.py state.py training.py) $(addprefix patching/test_, shortcuts.py verification.py whole_calls.py))
+QUICK := $(addprefix tests/, released rl optim tuning graph autograd/test_fused_nodes.py native/test_refusals.py \
+	dispatch/test_diagnostics.py capture/test_capture.py $(addprefix ops/test_, records.py refusals.py) \
+	$(addprefix observer/test_, effects.py staleness.py state.py) $(addprefix fusion/test_, refusals.py replay.py training.py) \
+	$(addprefix patching/test_, shortcuts.py verification.py whole_calls.py))
 quick: $(READY)
 	$(BIN)/pytest --quiet --numprocesses 2 $(QUICK)
 

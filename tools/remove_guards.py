@@ -23,9 +23,9 @@ ROOT = Path(__file__).parent.parent
 
 _OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py", "dispatch/test_denormals.py"]
 _OF_CALLS += ["observer/test_observer.py", "observer/test_warnings.py"]
-_OF_STATE = [
-    f"fusion/test_{each}.py" for each in ("guards", "arrays", "lifetimes", "state", "capture", "replay", "stores")
-]
+_OF_STATE = [f"observer/test_{each}.py" for each in ("guards", "lifetimes", "state", "stores")]
+_OF_STATE += ["capture/test_arrays.py", "capture/test_capture.py", "fusion/test_replay.py"]
+_OF_RECORDINGS = ["observer", "capture", "graph", "fusion", "autograd", "patching", "jit"]
 _OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py", "capture/test_values.py"]
 _OF_OPS = ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
 _OF_HOOKS = [f"patching/test_{each}.py" for each in ("hot_methods", "unnoticed", "coexistence", "recursion", "tools")]
@@ -44,7 +44,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/draws.py": ["ops/test_draws.py"],
     "native/abi/probe.py": ["native/test_runtime.py"],
     "jit/*.py": ["jit/test_kernel.py"],
-    **{f"fusion/{folders}*.py": ["fusion", "autograd", "patching", "jit"] for folders in ("*/*/", "*/", "")},
+    **{f"{each}/*.py": _OF_RECORDINGS for each in ("graph", "graph/lowering", "observer", "capture", "fusion")},
     "patching/*.py": ["patching"],
     "patching/hook/*.py": ["cli/test_run.py", "patching/test_children.py"],
     "autograd/*.py": ["autograd"],

@@ -18,6 +18,7 @@ from smallops.native.abi.autograd import FACTS
 from smallops.native.runtime import replay
 from smallops.native.runtime.autograd import fused_node
 from smallops.native.runtime.autograd.fused_node import OF_A_TENSOR
+from smallops.torch_internals import TensorBase
 
 
 def attach(
@@ -43,7 +44,7 @@ class _Lowering:
     def lower(self) -> None:
         builder = self._builder
         for position in self._history.new_leaves:
-            builder.call_python(torch._C.TensorBase.requires_grad_, self._tensors[position])
+            builder.call_python(TensorBase.requires_grad_, self._tensors[position])
         builder.run(fused_node.reserve_numbers, FRAME, self._numbers, self._history.rank_end)
         for step in self._history.steps:
             if isinstance(step, FusedStep):
@@ -52,7 +53,8 @@ class _Lowering:
                 self._add_views(step)
 
     def _add_node(self, step: FusedStep) -> None:
-        builder, regions = self._builder, Regions(step.region, len(step.kept), self._account, self._domain)
+        builder = self._builder
+        regions = Regions(step.region, len(step.kept), self._account, self._domain)
         if self._domain:
             size = builder.boxed(builder.constant(cast(int, self._domain.size), torch.int64))
             region = builder.call_python(regions.__getitem__, size)
@@ -83,7 +85,8 @@ class _Lowering:
         assert isinstance(source, StandIn)
         example = Form(recorded(source.layout)), *recorded(args)
         function = op if op is strided_view else binding_for(op, example, kwargs)  # type: ignore[arg-type]
-        place, changes = len(self._made), varies(args)
+        place = len(self._made)
+        changes = varies(args)
 
         def make(tensor: torch.Tensor) -> object:
             return function(tensor, *(present(args) if changes else args), **kwargs)
@@ -97,7 +100,8 @@ class _Lowering:
     def _tensor(self, source: int | history.StepResult) -> Made:
         if isinstance(source, int):
             return self._tensors[source]
-        made, step = self._made[source.step], self._history.steps[source.step]
+        made = self._made[source.step]
+        step = self._history.steps[source.step]
         assert isinstance(step, ViewStep)
         if not isinstance(step.recipe.results, list):
             return made

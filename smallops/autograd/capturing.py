@@ -21,10 +21,10 @@ from smallops.capture.transcript import Transcript, transcribe
 from smallops.dispatch.active_recording import THREAD
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import leaves, tensors_in
-from smallops.dispatch.values import version_of
 from smallops.graph.ir import Container, Form, Graph, Layout, Output, Root, View, copy_of
 from smallops.observer.mode_stacks import DISPATCH_MODES
 from smallops.observer.variables import ValueHistory
+from smallops.torch_internals import cpp_address_of, version_of
 
 
 class CoincidenceError(UnrecordableError):
@@ -44,7 +44,8 @@ def record(
     # It works on copies, since tensors that share memory now may not at the next call.
     originals = arguments.tensors
     copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
-    arguments.tensors, arguments.replaceable = copies, {}
+    arguments.tensors = copies
+    arguments.replaceable = {}
     recorder = Recorder(arguments, ValueHistory(), Settings(MAX_NODES, is_strict=True), Watcher)
     numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
     caller = _Caller(recorder, {id(copies[slot]): each for slot, each in originals.items()})
@@ -89,7 +90,8 @@ class _Caller:
         self._saved: list[tuple[Tensor, Tensor]] = []
 
     def call(self, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
-        mode, tape = self._mode, self._nodes.tape
+        mode = self._mode
+        tape = self._nodes.tape
         if hasattr(type(node), "torchs_nodes"):
             with self._nodes.unwatched, torch.enable_grad():
                 # Some formulas ask a saved tensor whether it needs grad.
@@ -99,7 +101,8 @@ class _Caller:
             return wiring.pull_back(nodes, gradients, self.call)
         self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
         mode.operand_for = self._copy_for if self._saved else None
-        mode.numbers, mode.matches = list(filter(tape.is_symbolic, saved)), []
+        mode.numbers = list(filter(tape.is_symbolic, saved))
+        mode.matches = []
         self._autograd.calling = self._nodes.sizes.calling = node
         try:
             return call_torchs(node, gradients)
@@ -131,7 +134,7 @@ class _Caller:
         """A node unpacks its input as the very tensor, but its result as another on the same memory."""
         if not isinstance(value, Tensor):
             return value
-        found = [copy for original, copy in self._saved if original._cdata == value._cdata]
+        found = [copy for original, copy in self._saved if cpp_address_of(original) == cpp_address_of(value)]
         found = found or [copy for original, copy in self._saved if _memory_of(original) == _memory_of(value)]
         if len(found) > 1:
             raise UnrecordableError(Code.GRADIENT, "a node has saved one piece of memory twice")
@@ -139,7 +142,7 @@ class _Caller:
 
 
 def _memory_of(tensor: Tensor) -> object:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), Layout.of(tensor)
+    return cpp_address_of(tensor.untyped_storage()), tensor.storage_offset(), Layout.of(tensor)
 
 
 def _with_own_results(graph: Graph) -> Graph:
@@ -149,7 +152,8 @@ def _with_own_results(graph: Graph) -> Graph:
     by_torch = {root for node in nodes if node.left_to_torch for root in node.makes}
 
     def own(view: View) -> Output:
-        root, layout = view.root, Layout.dense(view.dtype, view.layout.shape)
+        root = view.root
+        layout = Layout.dense(view.dtype, view.layout.shape)
         has_all = view.layout.is_dense and layout.extent == root.layout.extent
         if not has_all or root not in unused or (root in by_torch and root.layout != layout):
             nodes.append(copy_of(view, root := Root(layout)))

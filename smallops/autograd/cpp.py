@@ -1,6 +1,5 @@
 """What Python cannot do to autograd's graph by torch's own interface. Call `load` before anything else here."""
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -11,17 +10,16 @@ from smallops.compiler import code_cache
 from smallops.dispatch import active_recording
 from smallops.dispatch.function import uncounted
 from smallops.native import startup
-from smallops.native.abi import autograd, autograd_probe
+from smallops.native.abi import autograd, autograd_probe, raw
 from smallops.native.abi.autograd import FACTS, CopySlices, PyFunction, SavedVariable, Vector
 from smallops.native.abi.autograd_probe import FunctionBase, address_of, owner_of, saved_address
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime.autograd import edges, fused_node
+from smallops.torch_internals import base_of, input_metadata_of
 
 T = TypeVar("T")
 Node: TypeAlias = Any  # torch has a class for each op, and no common base
 Edge: TypeAlias = tuple[Node, int]  # a node, and one of the tensors that it made
-
-_Wrapping = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int64)
 
 
 def load() -> None:
@@ -54,12 +52,12 @@ def in_clean_thread(work: Callable[[], T]) -> T:
 @functools.cache
 def callable_of(function: Callable[..., int]) -> Callable[..., int]:
     """Return a way to call a native function whose parameters are all words."""
-    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (1 + function.__code__.co_argcount))(startup.load(function))
+    return raw.routine_at(startup.load(function), function.__code__.co_argcount)
 
 
 def _wrapped(wrap: Any, address: int) -> Any:
     functions: Any = _probed()
-    return _Wrapping(functions[wrap])(address)
+    return raw.routine_at(functions[wrap], 1, returns=object)(address)
 
 
 # Edges
@@ -80,12 +78,12 @@ def edge_of(tensor: torch.Tensor) -> Edge:
 
 def leads_nowhere(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is a view, made without grad, of one that needs grad. It says that it does too."""
-    return tensor._base is not None and tensor._base.requires_grad and tensor.grad_fn is None
+    return base_of(tensor) is not None and base_of(tensor).requires_grad and tensor.grad_fn is None
 
 
 def form_at(edge: Edge) -> Any:
     """Return something with the `shape` and the `dtype` of an edge's tensor."""
-    return edge[0]._input_metadata[edge[1]]
+    return input_metadata_of(edge[0])[edge[1]]
 
 
 def with_history(tensor: torch.Tensor, edge: Edge) -> torch.Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch._ops import OpOverload
 
 from smallops.autograd import cpp, formulas, lstm, rebuilding
 from smallops.autograd.cpp import Edge, Node
@@ -31,9 +30,10 @@ from smallops.capture.node_builder import NodeBuilder
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import recorded
 from smallops.dispatch.trees import leaves, mapped
-from smallops.dispatch.values import is_wrapped_number, version_of
+from smallops.dispatch.values import is_wrapped_number
 from smallops.graph.interpreter import strided_view
 from smallops.graph.ir import Form, Input, Layout, Output
+from smallops.torch_internals import OpOverload, input_metadata_of, sequence_number_of, version_of
 
 
 def describe(nodes: NodeBuilder, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> History:
@@ -100,7 +100,8 @@ class _Graph:
             return False
         if type(edge[0]).__name__ != "AccumulateGrad":
             return bool(self.origins.of(edge[0]))
-        tracker, leaf = self.nodes.tracker, edge[0].variable
+        tracker = self.nodes.tracker
+        leaf = edge[0].variable
         if tracker.is_input(leaf):
             raise UnrecordableError(
                 Code.GRADIENT, "a result depends on a tensor whose `requires_grad` it then turns off"
@@ -115,11 +116,11 @@ class _Graph:
         return self.inputs[edge] if edge in self.inputs else StepResult(self.steps[edge[0]], edge[1])
 
     def results_of(self, node: Node) -> tuple[tuple[int, int], ...]:
-        edges = ((node, place) for place in range(len(node._input_metadata)))
+        edges = ((node, place) for place in range(len(input_metadata_of(node))))
         return tuple((self.position(self._results[edge]), edge[1]) for edge in edges if edge in self._results)
 
     def rank_of(self, node: Node) -> int:
-        rank = node._sequence_nr() - self.origins.first_number
+        rank = sequence_number_of(node) - self.origins.first_number
         self.rank_end = max(self.rank_end, rank + 1)
         return rank
 
@@ -137,7 +138,8 @@ class _Graph:
                 [edge] = cpp.edges_of(edge[0])
 
     def _view_step(self, node: Node) -> ViewStep:
-        [edge], (op, (source, *args), kwargs, results) = cpp.edges_of(node), self.origins.of(node)
+        [edge] = cpp.edges_of(node)
+        (op, (source, *args), kwargs, results) = self.origins.of(node)
         assert isinstance(source, Operand)
         recipe = Recipe(type(node), op, (StandIn(source.layout, None), *args), kwargs, results, (), self.rank_of(node))
         base = self._results.get(edge)
@@ -173,7 +175,7 @@ class _Region:
         recipes = tuple(self._recipe(node, its, keeper) for node, its in slots.items())
 
         head = next(iter(self._places))
-        results = tuple(Layout.dense(form.dtype, self._shape_of(form, recipes[0])) for form in head._input_metadata)
+        results = tuple(Layout.dense(form.dtype, self._shape_of(form, recipes[0])) for form in input_metadata_of(head))
         if not all(each.is_addressable for each in results):
             raise UnrecordableError(
                 Code.UNUSUAL_TENSOR, "a result needs grad, and has more dimensions or another dtype than kernels take"
@@ -205,7 +207,8 @@ class _Region:
         return Link(self._places.setdefault(edge[0], len(self._places)), edge[1])
 
     def _recipe(self, node: Node, slots: list[_Slot | None] | None, keeper: Keeper) -> Recipe:
-        edges, (op, args, kwargs, results) = cpp.edges_of(node), self._graph.origins.of(node)
+        edges = cpp.edges_of(node)
+        (op, args, kwargs, results) = self._graph.origins.of(node)
         of_leaves = {id(each.variable): (each, 0) for each, _ in edges if type(each).__name__ == "AccumulateGrad"}
 
         def stand_in(leaf: object) -> object:
@@ -223,7 +226,8 @@ class _Region:
             return keeper.place_of(slot.tensor, slot.is_result)._replace(link=link, is_result=slot.is_result)
 
         operands = mapped(stand_in, (args, kwargs))
-        links, rank = tuple(map(self._link, edges)), self._graph.rank_of(node)
+        links = tuple(map(self._link, edges))
+        rank = self._graph.rank_of(node)
         contents = tuple(each and saved(each) for each in slots or ())
         return Recipe(type(node), op, *operands, results, links, rank, contents, is_freed=slots is None)
 

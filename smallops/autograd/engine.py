@@ -33,6 +33,7 @@ from smallops.native.runtime.autograd.walk import WALK
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS
 from smallops.system.interruptions import collector_paused, raise_if_from_a_signal
+from smallops.torch_internals import set_grad_enabled
 
 _WARM_UP = 4  # passes before anything is loaded
 _MAX_PAUSE, _MISSES_PER_PAUSE = 31, 6  # a walk takes up to a third of a pass, so walk less while it does not pay
@@ -49,7 +50,8 @@ _HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 
 _add = FUNCTIONS["add_"].__smallops__.quiet
 
-_BY_PLANS, _PARTLY = Decision("numba", "it runs by plans"), Decision("numba", "some of its nodes are torch's")
+_BY_PLANS = Decision("numba", "it runs by plans")
+_PARTLY = Decision("numba", "some of its nodes are torch's")
 _NEW = Decision("torch", "its graph has not come often enough yet")
 _WATCHED = Decision.refusal(Reason.WATCHED)
 _DEBUGGED = Decision("torch", "anomaly mode or a profiler is on")
@@ -93,11 +95,13 @@ class _Recurrence:
 
     def __init__(self, key: bytes, segment: Segment | None, outline: Outline, sizes: Sizes) -> None:
         self._key = key
-        self._outline, self._sizes = outline, sizes
+        self._outline = outline
+        self._sizes = sizes
         self._wiring = segment.wiring if segment else None
         self.segment = segment
         self._stakes: tuple[int, int] | None = None  # what a plan saves, and what is lost without one
-        self.has_plan, self.reliability = False, 0.0
+        self.has_plan = False
+        self.reliability = 0.0
         self.replay: Callable[..., Gradients | None] = lambda *_: None
         kin = outline.kin_of(sizes)
         self.wait = UNLIMITED if is_opaque(key) else _WAIT_FOR_KIN if kin and not kin.segment.is_hopeless else 0
@@ -118,7 +122,8 @@ class _Recurrence:
         if self._is_unbound and self._outline.has_plans and (kin := self._outline.kin_of(self._sizes)):
             self._is_unbound = not kin.segment.plans
             if kin.segment.plans:
-                self.replay, self.reliability = kin.segment.replay_at(self._sizes[kin.place]), 1.0
+                self.replay = kin.segment.replay_at(self._sizes[kin.place])
+                self.reliability = 1.0
 
     def gain(self, its_nodes: Sequence[Node]) -> float:
         """Return roughly how many microseconds are saved by not leaving these to torch's engine."""
@@ -167,7 +172,8 @@ class _Recurrences(dict[bytes, _Recurrence]):
     """The more its plans have cost, the more often a segment must come to get one."""
 
     def __init__(self, dormant: dict[bytes, Segment]) -> None:
-        self.patience, self._spent = _MIN_PATIENCE, 0
+        self.patience = _MIN_PATIENCE
+        self._spent = 0
         self._dormant = dormant
         self._outlines: dict[bytes, Outline] = {}
 
@@ -201,12 +207,17 @@ class Engine:
 
     def __init__(self, after: "Engine | None" = None, is_asked: bool = False) -> None:
         """It takes over the segments of one that it comes `after`. Unless it `is_asked` for, it needs the allowance."""
-        dormant = after._segments.segments() if after else {}
+        dormant = after.segments() if after else {}
         for each in dormant.values():
             each.restart()
         self._segments: _Recurrences = _Recurrences(dormant)
         self._is_asked = is_asked
-        self._pause, self._misses, self._latest = _WARM_UP, 0, _NEW
+        self._pause = _WARM_UP
+        self._misses = 0
+        self._latest = _NEW
+
+    def segments(self) -> dict[bytes, Segment]:
+        return self._segments.segments()
 
     def backward(self, root: Tensor, gradient: Tensor, keeps_graph: bool) -> Decision:
         """Make the pass, unless the decision is for torch."""
@@ -217,7 +228,8 @@ class Engine:
         with contextlib.nullcontext() if _thread._count() else collector_paused():
             decision = _why_not(root, gradient) or self._attempt(root, gradient, keeps_graph)
         self._misses = self._misses + 1 if decision.route == "torch" else 0
-        self._pause, self._latest = self._interval - 1, decision
+        self._pause = self._interval - 1
+        self._latest = decision
         return decision
 
     @property
@@ -228,7 +240,7 @@ class Engine:
         if isinstance(native := _native(), Decision):
             return native
         grad_mode = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        set_grad_enabled(False)
         try:
             try:
                 verdict, stretches, leaves = _walk(native, root, gradient)
@@ -250,7 +262,7 @@ class Engine:
             if not keeps_graph:
                 cpp.callable_of(graph_order.release)()
         finally:
-            torch._C._set_grad_enabled(grad_mode)
+            set_grad_enabled(grad_mode)
         return _PARTLY if borrowed else _BY_PLANS
 
     def _is_worth_running(self, segments: list[_Recurrence], stretches: list[Stretch]) -> bool:
@@ -271,7 +283,8 @@ class Engine:
 
     def _run(self, segments: list[_Recurrence], stretches: list[Stretch], gradients: dict[int, Any]) -> set[int]:
         """Take the gradients to the leaves' ports. Return the ports to which torch's nodes have given any."""
-        take, borrowed = gradients.pop, set[int]()
+        take = gradients.pop
+        borrowed = set[int]()
         for segment, (_, its_nodes, saved, taken, given) in zip(segments, stretches, strict=True):
             args = (*map(take, taken), *saved)
             if (results := segment.replay(*args)) is None:

@@ -8,11 +8,9 @@ A formula is recorded by calling its node under a dispatch mode. Some formulas a
 
 import re
 from collections.abc import Callable
-from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
 
 from smallops.autograd import cpp
@@ -20,6 +18,7 @@ from smallops.autograd.cpp import Node
 from smallops.capture.training import is_known_function
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args
+from smallops.torch_internals import OpOverload, current_autograd_node, function_of_node, node_classes_module
 
 # The work of each of these follows from its `_saved_` attributes and from the forms of its inputs and its edges.
 _SELF_DESCRIBING = """
@@ -62,7 +61,7 @@ _SHARING_AMONG_TIES = ("MaxBackward1", "MinBackward1", "MedianBackward0", "Nanme
 def op_of(kind: type) -> str:
     """Return `Add` for `AddBackward0`, and nothing for a class that torch has not generated from a formula."""
     generated = re.fullmatch(r"(\w+)Backward\d(_copy)?", kind.__name__)
-    return generated[1] if generated and kind is getattr(torch._C._functions, kind.__name__, None) else ""
+    return generated[1] if generated and kind is getattr(node_classes_module, kind.__name__, None) else ""
 
 
 def check(node: Node, creates_graph: bool = False) -> None:
@@ -70,11 +69,11 @@ def check(node: Node, creates_graph: bool = False) -> None:
     if (node := cpp.unwrapped(node)) is None:  # it has been freed, so it can only raise an error
         return
     if isinstance(node, BackwardCFunction):
-        if not is_known_function(function := cast(Any, node)._forward_cls):
+        if not is_known_function(function := function_of_node(node)):
             raise UnrecordableError(Code.HOOK, f"it differentiates the Python function {function.__name__}")
         return
     name = type(node).__name__
-    is_listed = op_of(type(node)) in RECORDABLE or type(node) is getattr(torch._C._functions, "CopyBackwards", None)
+    is_listed = op_of(type(node)) in RECORDABLE or type(node) is getattr(node_classes_module, "CopyBackwards", None)
     if not is_listed or (creates_graph and name in _SHARING_AMONG_TIES):
         raise UnrecordableError(
             Code.GRADIENT, f"it needs the gradient of {node.name()}, which a recording cannot follow"
@@ -88,5 +87,5 @@ def as_without_a_mode(op: OpOverload, args: Args, node: Node | None) -> Callable
     """
     if op is not torch.ops.aten.mul.Tensor or not (isinstance(args[0], Tensor) and args[0].dtype is torch.bool):
         return None
-    node = node or torch._C._current_autograd_node()
+    node = node or current_autograd_node()
     return (lambda mask, share: torch.where(mask, share, 0)) if type(node).__name__ in _SHARING_AMONG_TIES else None

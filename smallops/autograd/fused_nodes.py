@@ -1,7 +1,6 @@
 """The node that a replay gives its results, and how it gives way to torch's own."""
 
 import array
-import ctypes
 import functools
 import itertools
 import weakref
@@ -25,10 +24,12 @@ from smallops.dispatch.function import unseen_by_dynamo, untraced
 from smallops.dispatch.sizes import Domain, Table
 from smallops.graph.lowering.prologue import binding
 from smallops.native import startup
+from smallops.native.abi import raw
 from smallops.native.abi.autograd import FACTS, PyFunction
 from smallops.native.abi.autograd_probe import FunctionBase
 from smallops.native.abi.search import offset_of
 from smallops.native.runtime.autograd.fused_node import Credit, PackedRegion
+from smallops.torch_internals import NODE_CLASS, is_dispatch_key_excluded, parse_dispatch_key, set_dispatch_key_excluded
 
 # Making torch's nodes after the fact takes about as long as this many replays save.
 _PRICE = 16
@@ -52,9 +53,10 @@ class NodeCredit:
     """
 
     def __init__(self, name: str, on_loss: Callable[[], None]) -> None:
-        self.name, self.on_loss = f"{name}.backward", on_loss
-        self._memory = ctypes.c_int64(_FIRST_CREDIT)
-        self.credit = Credit(ctypes.addressof(self._memory))
+        self.name = f"{name}.backward"
+        self.on_loss = on_loss
+        self._memory = raw.Word(_FIRST_CREDIT)
+        self.credit = Credit(raw.address_of(self._memory))
         self.engine: Any = None
         ACCOUNTS.add(weakref.ref(self, ACCOUNTS.discard))
 
@@ -109,7 +111,8 @@ class Regions(dict[int, FusedRegion]):
     """One region of a recording, at each size at which it has been replayed. Without a `domain`, that is zero."""
 
     def __init__(self, outline: Region, kept_count: int, account: NodeCredit, domain: Domain | None) -> None:
-        self._outline, self._account = outline, account
+        self._outline = outline
+        self._account = account
         tables: dict[int, Table] = {}
         if domain:
             outline.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
@@ -158,7 +161,7 @@ def _forwarded(name: str) -> Any:
     return property(lambda node: getattr(node.head(), name))
 
 
-class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
+class FusedBackward(getattr(Identity, NODE_CLASS)):  # type: ignore[misc]
     """Stands for a region of torch's nodes, and runs their backward pass as a plan.
 
     If anything else is asked of it, it *expands*: it makes those nodes, and from then on only passes its gradients to
@@ -181,7 +184,8 @@ class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
 
     def pull_back(self, gradients: Gradients, kept: Sequence[Tensor]) -> Gradients:
         """Return the gradient for each edge."""
-        region, args = self.region, (*gradients, *kept)
+        region = self.region
+        args = (*gradients, *kept)
         results, reason = (None, "") if torch.is_grad_enabled() else _with_names(region.pull_back, self, args)
         if results is None:
             region.account.charge()
@@ -197,7 +201,7 @@ class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
         nodes = rebuild(description, self, kept)
         return Wiring.of_region(description, nodes), nodes
 
-    def _kept(self) -> list[Kept] | None:
+    def kept_tensors(self) -> list[Kept] | None:
         if PyFunction(id(self)).is_freed:
             return None
         return [Kept(cpp.tensor_in(slot), slot.version, slot.was_leaf) for slot in cpp.all_slots_of(self)]  # type: ignore[arg-type]
@@ -207,7 +211,7 @@ class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
         makes_graph = torch.is_grad_enabled()
 
         def pull_back() -> Gradients:
-            wiring, nodes = self.torchs_nodes(self._kept())
+            wiring, nodes = self.torchs_nodes(self.kept_tensors())
             with torch.set_grad_enabled(makes_graph):
                 return wiring.pull_back(nodes, gradients, call_torchs)
 
@@ -236,7 +240,7 @@ class FusedBackward(Identity._backward_cls):  # type: ignore[name-defined]
         return dir(self.head())
 
 
-Identity._backward_cls = FusedBackward
+setattr(Identity, NODE_CLASS, FusedBackward)
 
 
 def expand(nodes: Iterable[FusedBackward]) -> None:
@@ -244,7 +248,7 @@ def expand(nodes: Iterable[FusedBackward]) -> None:
 
     def passing_to_torchs(node: FusedBackward) -> Tensor:
         region = node.region
-        torchs = rebuild(region.description, node, node._kept())
+        torchs = rebuild(region.description, node, node.kept_tensors())
         results = [cpp.with_history(each, (torchs[0], place)) for place, each in enumerate(region.results)]
         return Identity.apply(*results, results)[0]
 
@@ -274,10 +278,10 @@ def _with_names(function: Callable[..., Any], *args: object) -> Any:
     """Where torch has named tensors, it turns them off within a node. The entry would take that for a mode."""
     if not _HAS_NAMES:
         return function(*args)
-    key = torch._C._dispatch_key_parse("Named")
-    was_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
-    torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    key = parse_dispatch_key("Named")
+    was_excluded = is_dispatch_key_excluded(key)
+    set_dispatch_key_excluded(key, False)
     try:
         return function(*args)
     finally:
-        torch._C._dispatch_tls_set_dispatch_key_excluded(key, was_excluded)
+        set_dispatch_key_excluded(key, was_excluded)

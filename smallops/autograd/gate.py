@@ -4,10 +4,8 @@ torch's engine cannot take a change to the graph once it has begun. So this is t
 expand. The C function behind `run_backward` is replaced, which leaves all of torch's Python objects as they are.
 """
 
-import ctypes
 import functools
 import gc
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,11 +24,19 @@ from smallops.dispatch.function import unseen_by_dynamo, untraced
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.warned import Overheard, listening
 from smallops.native import startup
+from smallops.native.abi import python_api, raw
 from smallops.native.abi.autograd_probe import owner_of
 from smallops.native.abi.search import ProbeError, expect, word_at
 from smallops.native.runtime.autograd import gate as native
 from smallops.native.runtime.autograd import survey
 from smallops.native.runtime.autograd.gate import GATE
+from smallops.torch_internals import (
+    DisableTorchFunction,
+    ImperativeEngine,
+    current_graph_task_id,
+    execution_engine,
+    is_autograd_compiled,
+)
 
 _UNUSUAL = Decision("torch", "it has `create_graph`, `inputs` or several tensors")
 _NESTED = Decision("torch", "another backward pass is under way")
@@ -72,14 +78,14 @@ def _redirect() -> None:
 @functools.cache
 def _torchs() -> Callable[..., object]:
     """Put the gate in the place of `run_backward`, and return a copy of what was there."""
-    method = torch._C._ImperativeEngine.run_backward
-    bound = method.__get__(torch.autograd.Variable._execution_engine)
-    function = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("PyCFunction_GetFunction", ctypes.pythonapi))(bound)
+    method = ImperativeEngine.run_backward
+    bound = method.__get__(execution_engine)
+    function = python_api.routine_of_builtin(bound)
     definition = word_at(id(bound) + object.__basicsize__)
     expect(word_at(definition + WORD) == function and word_at(definition + 2 * WORD) & 0xFFFF == 3, "`run_backward`")
-    words = (ctypes.c_int64 * _METHOD_WORDS).from_address(definition)
-    keep_forever(copy := (ctypes.c_int64 * _METHOD_WORDS)(*words))
-    original = startup.new_builtin(copy, bound.__self__, None)
+    words = raw.words_at(definition, _METHOD_WORDS)
+    keep_forever(copy := (raw.Word * _METHOD_WORDS)(*words))
+    original = python_api.new_builtin(copy, id(bound.__self__), None)
     startup.lend_levels(_run_backward)
     GATE.handler = keep_forever(functools.partial(_run_backward, listening(original, Overheard.give)))
     words[1] = startup.load(native.run_backward)
@@ -117,8 +123,9 @@ def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwarg
 
     verdict = _survey(roots, gradients, inputs, staying)
     is_harmless = not verdict or (verdict == survey.PARTIAL and keeps_graph)  # then the rest is only wasted work
-    if staying and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not _is_compiled()):
-        found, staying[:] = staying.copy(), ()
+    if staying and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not is_autograd_compiled()):
+        found = staying.copy()
+        staying[:] = ()
         fused_nodes.expand(found)
     if staying and is_simple and accumulates and not (_engine or _why_not()):
         account = staying[0].region.account
@@ -151,15 +158,16 @@ def _read(
 
 def _why_not() -> Decision | None:
     """Return why the thread can make no pass by plans just now."""
-    if _is_compiled():
+    if is_autograd_compiled():
         return Decision.refusal(Reason.WATCHED)
     # torch's engine adds to a `.grad` under a mutex, which ours does not take.
-    return _NESTED if len(under_way.UNDER_WAY) > 1 or torch._C._current_graph_task_id() >= 0 else None
+    return _NESTED if len(under_way.UNDER_WAY) > 1 or current_graph_task_id() >= 0 else None
 
 
 def _survey(roots: Args, gradients: Args, inputs: Args, found: list[Node]) -> int:
     """Add the fused nodes of a pass to a list. Return zero if they can stay, or else why not."""
-    look, strangers = _surveyor(), list[Node]()
+    look = _surveyor()
+    strangers = list[Node]()
     verdict = look(found, strangers, roots, gradients, inputs)
     if verdict == survey.UNREADABLE or strangers:
         held = list(_nodes_of(roots))
@@ -187,16 +195,11 @@ def _surveyor() -> Callable[..., int]:
     return startup.builtin(survey.survey, None)
 
 
-def _is_compiled() -> bool:
-    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(compiler and getattr(compiler, "compiled_autograd_enabled", True))
-
-
 def _nodes_of(roots: Sequence[object]) -> Iterator[Node]:
     """Yield the nodes of some tensors and edges. torch will find for itself whatever is wrong with them."""
     for root in roots:
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 node = root.node if isinstance(root, GradientEdge) else root.grad_fn  # type: ignore[attr-defined]
             if isinstance(node, torch.autograd.graph.Node) and cpp.edges_of(node) is not None:
                 yield node

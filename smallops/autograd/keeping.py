@@ -18,6 +18,7 @@ from smallops.dispatch.values import counter_of
 from smallops.graph.ir import Input, Layout, Node, Output, Root, View, as_array
 from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS
 from smallops.native.runtime.autograd.fused_node import ALIAS, BASE, ITSELF, UNVERSIONED
+from smallops.torch_internals import base_of
 
 _PACK_SIZE = 64  # roots
 _MAX_PACKED_BYTES = 16 << 10  # copying more takes longer than making a tensor
@@ -51,7 +52,9 @@ class Keeper:
         lift: Lift,
     ) -> None:
         """`saved` has all the tensors that `place_of` will be asked about."""
-        self._nodes, self._reachable, self._position = nodes, reachable, position
+        self._nodes = nodes
+        self._reachable = reachable
+        self._position = position
         self._lift = lift
         self._kept: dict[tuple[Output, int], Root] = {}  # by the tensor and the way in which it is kept
         self._bases: dict[Output, int] = {}
@@ -92,7 +95,8 @@ class Keeper:
 
     def _sharing_with(self, tensor: Tensor, root: Root) -> tuple[Output, int]:
         """Return a tensor that has all of a root's memory, and how to keep that in place of a saved one."""
-        tensors, outputs = self._reachable.tensors, self._reachable.by_root[root]
+        tensors = self._reachable.tensors
+        outputs = self._reachable.by_root[root]
         sharing = [each for each in outputs if counter_of(tensors[each]) == counter_of(tensor)]
         if whole := next((each for each in sharing if _has_all(self._lift(each.view)) and not each.is_derived), None):
             return whole, ALIAS
@@ -110,11 +114,11 @@ class Keeper:
 
     def _base_of(self, tensor: Tensor, root: Root) -> int | None:
         """A saved view keeps its base alive. One that the call found is left to whatever holds it."""
-        if tensor._base is None or (isinstance(root, Input) and root.holder is not None):
+        if base_of(tensor) is None or (isinstance(root, Input) and root.holder is not None):
             return None
         for output in self._reachable.by_root[root]:
             other = self._reachable.tensors[output]
-            if not output.is_derived and tensor._base is (other if other._base is None else other._base):
+            if not output.is_derived and base_of(tensor) is (other if base_of(other) is None else base_of(other)):
                 return self._bases.setdefault(output, len(self._bases))
         return None
 

@@ -28,12 +28,11 @@ class Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, unused = ctx.saved_tensors, (None,) * (len(ctx.options) + 2)
-        operands, results, workspace = (
-            saved[: len(_OPERANDS)],
-            saved[len(_OPERANDS) : len(SAVED) - 1],
-            saved[len(SAVED) - 1 :],
-        )
+        saved = ctx.saved_tensors
+        unused = (None,) * (len(ctx.options) + 2)
+        operands = saved[: len(_OPERANDS)]
+        results = saved[len(_OPERANDS) : len(SAVED) - 1]
+        workspace = saved[len(SAVED) - 1 :]
         if all(each is None for each in grads):
             return (None,) * len(_OPERANDS) + unused
         if torch.is_grad_enabled():  # torch's formula for that works from the operands alone

@@ -50,7 +50,9 @@ class ManySizeSegment(Plans):
     def __init__(self, values: range, known: Sequence[Table], sizes: Pattern | None = None) -> None:
         """`known` are the tables that its nodes are known to have, and `sizes` those in their keys."""
         super().__init__()
-        self.values, self.known, self._sizes = values, known, sizes
+        self.values = values
+        self.known = known
+        self._sizes = sizes
         self._progress: dict[tuple[int, ...], _Progress] = {}
         self._failures = self._coincidences = 0
 
@@ -70,9 +72,11 @@ class ManySizeSegment(Plans):
         return self._advance(caller, Arguments(frame)) if isinstance(caller, PlanningHandle) else AS_WRITTEN
 
     def _advance(self, lesson: PlanningHandle, arguments: Arguments) -> Advance | None:
-        signature, size = arguments.signature, len(arguments.tensors[FIRST_ARGUMENT])
+        signature = arguments.signature
+        size = len(arguments.tensors[FIRST_ARGUMENT])
         kind = tuple(signature[: layout_indices(signature)[FIRST_ARGUMENT].start])
-        earlier, now = self._progress.get(kind), _Progress(size, signature)
+        earlier = self._progress.get(kind)
+        now = _Progress(size, signature)
         if earlier and earlier.size == size:
             return None
         self._progress[kind] = now

@@ -4,8 +4,6 @@ import array
 import sys
 from collections.abc import Iterable
 
-import torch
-
 from smallops.autograd import cpp, formulas
 from smallops.autograd.cpp import Node
 from smallops.compiler.structs import keep_forever
@@ -14,6 +12,7 @@ from smallops.native.abi.search import word_at
 from smallops.native.runtime.autograd import survey
 from smallops.native.runtime.autograd.survey import FOREIGN, KIND_BITS, LEAF, OPAQUE, PLANNED, PYTHON, WRAPPER, Kind
 from smallops.native.runtime.autograd.walk import MAX_OPERANDS
+from smallops.torch_internals import node_classes_module
 
 _WITH_NUMBERS = ("MulBackward0", "DivBackward0")  # their formulas have no constant to mistake for the number
 _HAND_WRITTEN = {"AccumulateGrad": LEAF, "CopySlices": WRAPPER, "CopyBackwards": OPAQUE}
@@ -37,13 +36,15 @@ def classify(nodes: Iterable[Node]) -> None:
 
 def _fields_of(node: Node) -> dict[str, object] | None:
     """Return those of its `Kind`, or None if this node cannot tell where its class has a list of tensors."""
-    kind, name = type(node), type(node).__name__
+    kind = type(node)
+    name = type(node).__name__
     if isinstance(node, FunctionBase):
         return {"treatment": PYTHON, "max_idle_edges": MAX_OPERANDS, "names": keep_forever(())}
-    if kind is not getattr(torch._C._functions, name, None) or not (formulas.op_of(kind) or name in _HAND_WRITTEN):
+    if kind is not getattr(node_classes_module, name, None) or not (formulas.op_of(kind) or name in _HAND_WRITTEN):
         return {"treatment": FOREIGN}
 
-    tensors, base = cpp.saved_names(kind), address_of(node)
+    tensors = cpp.saved_names(kind)
+    base = address_of(node)
     singles, lists = [], []
     for each in tensors:
         try:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from smallops.autograd.cpp import Edge, Node, leads_nowhere
 from smallops.capture.size_tracking import SizeTracker
@@ -18,6 +17,15 @@ from smallops.graph.interpreter import strided_view
 from smallops.graph.ir import Form, Input, Layout
 from smallops.native.runtime.autograd.survey import MAX_WRAPPED_DEPTH
 from smallops.observer.status import Status
+from smallops.torch_internals import (
+    DisableTorchFunction,
+    OpOverload,
+    base_of,
+    is_view,
+    next_sequence_number,
+    schema_of,
+    sequence_number_of,
+)
 
 _MAX_NODES = 2 * MAX_WRAPPED_DEPTH  # which seldom all lie in one chain, and which the stack could still take
 
@@ -61,7 +69,7 @@ class Origins:
         self._origins: dict[Node, Origin] = {}
         self._latest: tuple[Origin, list[Tensor]] | None = None
         self._is_within_an_op = False
-        self.first_number = torch.autograd._get_sequence_nr()
+        self.first_number = next_sequence_number()
 
     def of(self, node: Node) -> Origin:
         self._settle()
@@ -80,7 +88,7 @@ class Origins:
         operands = None
         if self._is_within_an_op or self._status.obstacle:
             return make(op, args, kwargs)
-        with torch._C.DisableTorchFunction(), self._status.attempt:
+        with DisableTorchFunction(), self._status.attempt:
             self._settle()
             if len(self._origins) > _MAX_NODES:
                 raise UnrecordableError(Code.LIMIT, f"it makes more than {_MAX_NODES:,} autograd nodes")
@@ -92,12 +100,12 @@ class Origins:
         finally:
             self._is_within_an_op = False
         if operands and not self._status.obstacle:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 forms = mapped(
                     lambda leaf: Form(self._sizes.layout_of(leaf)) if isinstance(leaf, Tensor) else leaf, result
                 )
                 operands = self._sizes.with_sizes(op, *operands)
-                given_a_node = cast(Tensor, args[0])._base if _writes_to_a_view(op, args) else result
+                given_a_node = base_of(cast(Tensor, args[0])) if _writes_to_a_view(op, args) else result
             self._latest = Origin(op, *operands, forms), tensors_in(given_a_node)
         return result
 
@@ -114,16 +122,17 @@ class Origins:
         if node is None:
             return None
         is_renewed = node not in self._origins and type(node).__name__ == "AsStridedBackward0"
-        base = tensor._base if is_renewed else None
+        base = base_of(tensor) if is_renewed else None
         if base is not None and not isinstance(self._tracker.root(tensor), Input):
             self._origins[node] = Origin(strided_view, (self._operand(base), *self._place_in(base, tensor)), {})
         return node, tensor.output_nr
 
     def _settle(self) -> None:
         if self._latest:
-            (origin, results), self._latest = self._latest, None
+            (origin, results) = self._latest
+            self._latest = None
             for node in (each.grad_fn for each in results):
-                if node is not None and node._sequence_nr() >= self.first_number:
+                if node is not None and sequence_number_of(node) >= self.first_number:
                     self._origins.setdefault(node, origin)
 
     def _operands(self, op: object, args: Any, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -132,8 +141,8 @@ class Origins:
 
         operands, options = mapped(described, (args, kwargs))
         if _writes_to_a_view(op, args):
-            base = self._operand(args[0]._base)
-            operands = replace(base, part=self._place_in(args[0]._base, args[0])), *operands[1:]
+            base = self._operand(base_of(args[0]))
+            operands = replace(base, part=self._place_in(base_of(args[0]), args[0])), *operands[1:]
         return operands, options
 
     def _operand(self, tensor: Tensor) -> Operand:
@@ -151,9 +160,9 @@ class Origins:
 
 
 def writes_to_first(op: object) -> bool:
-    alias = op._schema.arguments[0].alias_info if isinstance(op, OpOverload) else None
+    alias = schema_of(op).arguments[0].alias_info if isinstance(op, OpOverload) else None
     return alias is not None and alias.is_write
 
 
 def _writes_to_a_view(op: object, args: Args) -> bool:
-    return bool(args) and isinstance(args[0], Tensor) and args[0]._is_view() and writes_to_first(op)
+    return bool(args) and isinstance(args[0], Tensor) and is_view(args[0]) and writes_to_first(op)

@@ -15,7 +15,8 @@ from smallops.native.abi.function import SIZES_TO_GENERALIZE
 
 Sizes = tuple[int, ...]
 
-_MAX_SEEN, _MAX_SEGMENTS = 64, 16
+_MAX_SEEN = 64
+_MAX_SEGMENTS = 16
 
 
 def split_key(key: bytes) -> tuple[bytes, Sizes]:

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.autograd import cpp, lstm
 from smallops.autograd.cpp import Edge, Node
@@ -24,6 +22,7 @@ from smallops.graph.ir import Form
 from smallops.native.abi import autograd, autograd_probe
 from smallops.native.abi.autograd import SavedVariable
 from smallops.native.abi.autograd_probe import address_of
+from smallops.torch_internals import OpOverload, TorchDispatchMode, base_of, sequence_number_of
 
 
 class Kept(NamedTuple):
@@ -46,7 +45,7 @@ def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> Rebuilt
     They have the fused node's edges, and a saved result of the head has the fused node for its history.
     """
     graph = _Graph(region, cpp.edges_of(fused))
-    first_number = fused._sequence_nr() - region.nodes[0].rank
+    first_number = sequence_number_of(fused) - region.nodes[0].rank
     for recipe, node in zip(region.nodes, graph.nodes, strict=True):
         _renumber(node, first_number + recipe.rank)
     for place, (recipe, node) in enumerate(zip(region.nodes, graph.nodes, strict=True)):
@@ -115,7 +114,7 @@ class _Graph:
         else:
             with _HandingBack(recipe):
                 results = recipe.op(*args, **kwargs)
-        tensors = [each._base if recipe.kind.__name__ == "CopySlices" else each for each in tensors_in(results)]
+        tensors = [base_of(each) if recipe.kind.__name__ == "CopySlices" else each for each in tensors_in(results)]
         self.nodes.results += filter(torch.is_tensor, tensors)
         return next((each.grad_fn for each in tensors if each is not None and each.grad_fn is not None), None)
 

@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Callable, Collection, Iterator
 
 from smallops.autograd.cpp import Edge, Node, edges_of
+from smallops.torch_internals import sequence_number_of
 
 
 def partition(visible: Collection[Node], is_inside: Callable[[Edge], bool]) -> list[list[Node]]:
@@ -34,14 +35,14 @@ def _in_running_order(roots: Collection[Node], is_inside: Callable[[Edge], bool]
             if target not in waiting:
                 pending.append(target)
             waiting[target] = waiting.get(target, 0) + 1
-    nodes = {-node._sequence_nr(): node for node in waiting}
+    nodes = {-sequence_number_of(node): node for node in waiting}
     ready = sorted(key for key, node in nodes.items() if not waiting[node])
     while ready:
         yield (node := nodes[heapq.heappop(ready)])
         for target in _targets(node, is_inside):
             waiting[target] -= 1
             if not waiting[target]:
-                heapq.heappush(ready, -target._sequence_nr())
+                heapq.heappush(ready, -sequence_number_of(target))
 
 
 def _targets(node: Node, is_inside: Callable[[Edge], bool]) -> list[Node]:

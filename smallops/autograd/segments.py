@@ -48,7 +48,8 @@ class Plans(Dispatcher):
 
     def plan_of(self, graph: Graph, arguments: Arguments, domain: Domain | None = None) -> Plan:
         self.connect(self.quiet, {})
-        guards, saving = Checker(()), allowance.SAVED_BY_AN_OP * overhead_of(graph.nodes)
+        guards = Checker(())
+        saving = allowance.SAVED_BY_AN_OP * overhead_of(graph.nodes)
         with (unwatched := Unwatched()):
             graph = optimize(graph)
             lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
@@ -107,7 +108,8 @@ class PlanningHandle(Handle):
 
     def __init__(self, plans: Plans, wiring: Wiring, nodes: Sequence[Node]) -> None:
         super().__init__(plans)
-        self.wiring, self.nodes = wiring, nodes
+        self.wiring = wiring
+        self.nodes = nodes
 
 
 def _no_result(*_: object) -> None:

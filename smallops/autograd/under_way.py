@@ -20,7 +20,8 @@ def wait_until_unused(nodes: Collection[Node]) -> None:
 
     The program's own code never runs in a pass that has one, so such a pass ends by itself.
     """
-    wanted, thread = set(nodes), threading.get_ident()
+    wanted = set(nodes)
+    thread = threading.get_ident()
     while any(other != thread and not wanted.isdisjoint(staying) for other, staying in list(UNDER_WAY.values())):
         time.sleep(_POLL_SECONDS)
 

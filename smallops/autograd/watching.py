@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 import torch
-from torch._ops import OpOverload
 
 from smallops.autograd import cpp, formulas
 from smallops.autograd.cpp import Node
@@ -22,6 +21,7 @@ from smallops.native.runtime.autograd.node_hooks import leaf_has_hooks
 from smallops.observer.state import State
 from smallops.observer.status import Status
 from smallops.observer.switches import Switches
+from smallops.torch_internals import OpOverload
 
 NO_NODE = "it uses a view that was made without grad, of a tensor that needs grad: detach it"
 
@@ -51,7 +51,8 @@ class Watcher:
 
     def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
         """Make sure that all of a backward pass is torch's own ops, on a graph made in this call."""
-        tracker, leaves = self._tracker, []
+        tracker = self._tracker
+        leaves = []
         try:
             cpp.load()
             if any(cpp.leads_nowhere(each.tensor) for each in tracker.inputs.values()):
@@ -94,7 +95,8 @@ class Watcher:
             pending += following
 
     def _rely_on_plain_leaves(self, leaves: list[torch.Tensor]) -> None:
-        state, source = self._state, "the hooks of a parameter"
+        state = self._state
+        source = "the hooks of a parameter"
         has_hooks = startup.builtin(leaf_has_hooks, None)
         state.keep_tensors_apart(leaves)
         found = {id(each.tensor) for each in self._tracker.inputs.values()}

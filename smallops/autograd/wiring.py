@@ -10,6 +10,7 @@ from smallops.autograd.cpp import Edge, Node, edges_of, form_at
 from smallops.autograd.history import HIDDEN_LEAF, OUTSIDE, Region
 from smallops.native.abi.autograd_probe import FunctionBase
 from smallops.native.runtime.autograd.walk import NO_PORT
+from smallops.torch_internals import input_metadata_of
 
 Gradients = Sequence[torch.Tensor | None]
 Caller = Callable[[Node, Gradients, list[Any]], Gradients]  # of a node, its gradients and its saved values
@@ -42,7 +43,9 @@ class Wiring(NamedTuple):
     @classmethod
     def of_key(cls, key: bytes, nodes: Sequence[Node]) -> "Wiring":
         """See `native.runtime.autograd.walk` for the format of a segment's key."""
-        runs, numbers, connections = _runs(key), set[int](), []
+        runs = _runs(key)
+        numbers = set[int]()
+        connections = []
         for node in nodes:
             inputs, edges, (_, _, saved_count, *rest) = itertools.islice(runs, 3)
             numbers.update(inputs, edges)
@@ -57,7 +60,7 @@ class Wiring(NamedTuple):
     @classmethod
     def of_region(cls, region: Region, nodes: Sequence[Node]) -> "Wiring":
         """`nodes` are torch's, made again."""
-        starts = list(itertools.accumulate((len(node._input_metadata) for node in nodes), initial=region.edge_count))
+        starts = list(itertools.accumulate((len(input_metadata_of(node)) for node in nodes), initial=region.edge_count))
         connections = []
         for place, (recipe, node) in enumerate(zip(region.nodes, nodes, strict=False)):
             links = (None if link is None or link.node == HIDDEN_LEAF else link for link in recipe.links)
@@ -68,7 +71,8 @@ class Wiring(NamedTuple):
     @classmethod
     def of_fused(cls, node: Node, region: Region) -> "Wiring":
         """Return that of a fused node by itself."""
-        given, taken = range(region.edge_count), range(region.edge_count, region.edge_count + len(region.results))
+        given = range(region.edge_count)
+        taken = range(region.edge_count, region.edge_count + len(region.results))
         return cls([Connections(taken, _targets(iter(given), node), range(len(region.kept)))], taken, given)
 
     def pull_back(self, nodes: Sequence[Node], args: Sequence[Any], call: Caller) -> Gradients:
@@ -82,7 +86,8 @@ class Wiring(NamedTuple):
             results = call(node, [ports.pop(port, None) for port in inputs], [values[at] for at in saved])
             for target, result in zip(targets, results, strict=False):
                 if target and result is not None:
-                    earlier, result = ports.get(target.port), _fitted(result, target)
+                    earlier = ports.get(target.port)
+                    result = _fitted(result, target)
                     ports[target.port] = result if earlier is None else earlier + result
         return list(map(ports.get, self.given))
 

@@ -89,7 +89,8 @@ class Arguments:
         """A list or a dict gets its replacements in place, since the function may keep it or change it."""
         objects = self.objects | replacements
         for slot, items in reversed(self._items.items()) if replacements else ():
-            container, new = objects[slot], [objects[item] for item in items]
+            container = objects[slot]
+            new = [objects[item] for item in items]
             if all(objects[item] is self.objects[item] for item in items):
                 continue
             if isinstance(container, tuple):
@@ -124,7 +125,8 @@ class Arguments:
 
     def given_items(self, slot: int) -> list[tuple[object, object, int | None]]:
         """Return the key or index, the value and the slot, if known, of each item that a container came with."""
-        before, is_dict = self._contents[slot], type(self.containers[slot]) is dict
+        before = self._contents[slot]
+        is_dict = type(self.containers[slot]) is dict
         keys, values = (before[::2], before[1::2]) if is_dict else (range(len(before)), before)
         return list(zip(keys, values, self._items.get(slot) or [None] * len(values), strict=True))
 

@@ -20,7 +20,8 @@ class Changing:
     """
 
     def __init__(self, signature: list[Any], history: ValueHistory, in_variables: bool) -> None:
-        self._history, self._in_variables = history, in_variables
+        self._history = history
+        self._in_variables = in_variables
         self.domain = domain_of(signature)
         self.signature = signature
         self.parts: dict[int, Part] = {}
@@ -31,11 +32,13 @@ class Changing:
 
     def note(self, variable: Variable) -> None:
         """Be told of one that holds a tensor."""
-        rank, words = variable.form["rank"], [*variable.form["sizes"], *variable.form["strides"]]
+        rank = variable.form["rank"]
+        words = [*variable.form["sizes"], *variable.form["strides"]]
         changed = [at for at, word in enumerate(words) if self._has_changed((variable.name, at), word)]
         dim = min((at for at in changed if at < rank), key=words.__getitem__, default=None)
         if not self.domain and self._in_variables and dim is not None:
-            self.domain, self.source = Domain.around(words[dim]), (variable.slot, dim)
+            self.domain = Domain.around(words[dim])
+            self.source = (variable.slot, dim)
         self._follow(words, changed)
         self._add(variable.slot, words[:rank], words[rank:])
 

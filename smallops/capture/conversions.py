@@ -30,6 +30,7 @@ from smallops.observer.status import Outlook
 from smallops.observer.tape import KINDS, form_of_array
 from smallops.observer.tracing import call_muted, call_unmuted
 from smallops.system.interruptions import raise_if_from_a_signal
+from smallops.torch_internals import DisableTorchFunction
 
 # NumPy's functions and methods that change nothing, and whose results' shapes do not depend on the elements.
 _VIEWING = (
@@ -143,7 +144,8 @@ class Conversions(NoConversions):
         if not all(map(_is_data, leaves((args, kwargs)))):
             return
         args, kwargs = mapped(lambda leaf: leaf.copy("K") if type(leaf) is np.ndarray else leaf, (args, kwargs))
-        outer, heard = dict(self._tape.callers_handling), list[object]()
+        outer = dict(self._tape.callers_handling)
+        heard = list[object]()
         handling: Any = {
             kind: "ignore" if each == "ignore" != outer[kind] else "raise" for kind, each in np.geterr().items()
         }
@@ -166,7 +168,8 @@ class Conversions(NoConversions):
         """Return a tensor on an array's own memory, which the recording knows."""
         if id(array) in self._bases and form_of(array) and array.size:
             base = self.tensor_of(self._bases[id(array)])
-            strides, start = [each // array.itemsize for each in array.strides], array.ctypes.data - base.data_ptr()
+            strides = [each // array.itemsize for each in array.strides]
+            start = array.ctypes.data - base.data_ptr()
             return base.as_strided(array.shape, strides, start // array.itemsize).detach()
         if id(array) not in self._tensors:
             self._tensors[id(array)] = array, self._new_root(array)
@@ -209,7 +212,8 @@ class Conversions(NoConversions):
                     )
                 )
                 self._shared.add_constant(self._tracker.root(tensor), array, state.memories.shared_with([tensor]))
-            root, is_own = self._tracker.root(tensor), array.flags.owndata and self._tape.varies(array)
+            root = self._tracker.root(tensor)
+            is_own = array.flags.owndata and self._tape.varies(array)
             self._shared.share(root, array, is_copied=type(root) is Root and not is_own)
         return tensor
 
@@ -269,13 +273,14 @@ class Conversions(NoConversions):
         return args[0].size(0) if args[0].dim() else len(args[0])
 
     def _to_number(self, kind: Any, args: Any, _: Kwargs) -> object:
-        with torch._C.DisableTorchFunction(), self._nodes.unwatched, self._status.noting_errors:
+        with DisableTorchFunction(), self._nodes.unwatched, self._status.noting_errors:
             kind(args[0].detach())  # for torch's own errors
         value = args[0].item()
         return value if type(value) is kind else self._tape.compute(kind, value)
 
     def _in_numpy(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> Any:
-        tape, given = self._tape, leaves((args, kwargs))
+        tape = self._tape
+        given = leaves((args, kwargs))
         arrays = [each for each in given if type(each) is np.ndarray]
         if not arrays and function in _OF_NUMBERS and len(given) == len(args) and type(args[0]) not in (list, tuple):
             return tape.compute(function, *args)

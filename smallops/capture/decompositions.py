@@ -6,11 +6,18 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
 
 from smallops.capture.attention import attention, encoder_layer
 from smallops.native.abi.probe import DTYPES
+from smallops.torch_internals import (
+    OpOverload,
+    decomposition_table,
+    log_softmax_backward_data,
+    native_multi_head_attention,
+    safe_softmax,
+    softmax_backward_data,
+    transformer_encoder_layer_fwd,
+)
 
 aten = torch.ops.aten
 
@@ -29,8 +36,8 @@ def decomposition_of(op: OpOverload, tensors: list[Tensor]) -> Callable[..., obj
 @functools.cache
 def _decompositions() -> dict[OpOverload, Callable[..., object]]:
     torchs = (
-        aten._softmax_backward_data.default,
-        aten._log_softmax_backward_data.default,
+        softmax_backward_data.default,
+        log_softmax_backward_data.default,
         aten.leaky_relu_backward.default,
         aten.softplus_backward.default,
     )
@@ -43,9 +50,9 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         aten.huber_loss_backward.default: _huber_backward,
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
         aten.diagonal_copy.default: lambda *args: aten.diagonal(*args).clone(memory_format=torch.contiguous_format),
-        aten._native_multi_head_attention.default: attention,
-        aten._transformer_encoder_layer_fwd.default: encoder_layer,
-        aten._safe_softmax.default: _safe_softmax,
+        native_multi_head_attention.default: attention,
+        transformer_encoder_layer_fwd.default: encoder_layer,
+        safe_softmax.default: _safe_softmax,
         aten.embedding_dense_backward.default: _embedding_backward,
         # torch's own end in a scatter that has no kernel.
         aten.select_backward.default: functools.partial(_placed, aten.select.int),

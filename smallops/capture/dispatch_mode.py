@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.capture.decompositions import decomposition_of
 from smallops.capture.lstm import Lstms
@@ -20,11 +18,12 @@ from smallops.dispatch.checking import set_version
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
-from smallops.dispatch.values import is_plain, version_of
+from smallops.dispatch.values import is_plain
 from smallops.graph.arithmetic import is_equal
 from smallops.graph.ir import Layout, Node, Root, assert_true, expect
 from smallops.graph.kernel_choice import NO_KERNEL, KernelCall
 from smallops.graph.templates import flat_call
+from smallops.native.signals import Interruptions
 from smallops.observer.libraries import is_ours, library_path, recorded_frames
 from smallops.observer.mode_stacks import DISPATCH_MODES
 from smallops.observer.status import Outlook
@@ -33,21 +32,32 @@ from smallops.observer.tape import plain_number
 from smallops.observer.tracing import call_muted
 from smallops.ops import aten
 from smallops.ops.functions import FUNCTIONS
-from smallops.system.interruptions import Interruptions
+from smallops.torch_internals import (
+    DisableTorchFunction,
+    DispatchKey,
+    OpOverload,
+    TensorBase,
+    TorchDispatchMode,
+    by_dispatch_key,
+    has_kernel_for_dispatch_key,
+    overload_name_of,
+    schema_of,
+    version_of,
+)
 
 RANDOM_FILLS = ("normal_", "uniform_")  # with numbers they have no kernel, but those may change all the same
 _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
 _VIEWS = {"view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze", "detach", "alias"}
 _VIEWS |= {"split", "split_with_sizes", "unbind"}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_has_kernel = has_kernel_for_dispatch_key
 
 
 class _Traits:
     """What an op's schema and tags say. Asking torch again at each op would be slow."""
 
     def __init__(self, func: OpOverload) -> None:
-        self.name, schema, tags = func.overloadpacket.__name__, func._schema, func.tags
+        self.name, schema, tags = func.overloadpacket.__name__, schema_of(func), func.tags
         is_aten = func.namespace == "aten"
         self.is_composite = is_aten and _has_kernel(func.name(), "CompositeImplicitAutograd")
         self.reads_values = torch.Tag.data_dependent_output in tags
@@ -58,7 +68,7 @@ class _Traits:
         self.takes_numbers = torch.Tag.pointwise in tags or fills
         self.is_uninitialised = bool(op and op.uninitialised) or self.name.endswith("empty_strided")
         self.only_views = (func.is_view or torch.Tag.inplace_view in tags) and self.name not in ("resize_", "set_")
-        self.gives_a_view = func.is_view and self.name in _VIEWS and func._overloadname != "dtype"
+        self.gives_a_view = func.is_view and self.name in _VIEWS and overload_name_of(func) != "dtype"
         self.written = [
             (place, each.name)
             for place, each in enumerate(schema.arguments)
@@ -122,7 +132,7 @@ class DispatchMode(TorchDispatchMode):
 
     def _call(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         self._interruptions.raise_if_interrupted()
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if replacement := self._autograd.replacement_for(func, args):
                 return self._again(replacement, *args)
             return self._autograd.noting(self._make, func, args, kwargs)
@@ -150,7 +160,7 @@ class DispatchMode(TorchDispatchMode):
             return None
         _check_op(func, args)
         if traits.is_composite:
-            return lambda: self._again(func._op_dk, _COMPOSITE, *args, **kwargs)
+            return lambda: self._again(by_dispatch_key(func), _COMPOSITE, *args, **kwargs)
         if name in _ONLY_FORM:
             return None
         if name == "lift_fresh":
@@ -189,7 +199,8 @@ class DispatchMode(TorchDispatchMode):
     def _decomposed(
         self, func: OpOverload, parts: Callable[..., object], args: Args, kwargs: Kwargs, tensors: list[Tensor]
     ) -> object:
-        expected, count = func(*args, **kwargs), len(self._nodes.listed)
+        expected = func(*args, **kwargs)
+        count = len(self._nodes.listed)
         result = self._again(parts, *args, **kwargs)
         if self._status.obstacle or _layouts(result) == _layouts(expected):
             return expected if self._status.obstacle else result
@@ -251,7 +262,7 @@ class DispatchMode(TorchDispatchMode):
         """Put the symbolic numbers back where their values arrived as operands."""
         if not self.numbers or not _traits(func).takes_numbers:
             return args, kwargs
-        parameters = func._schema.arguments
+        parameters = schema_of(func).arguments
         kinds = {key: str(each.type) for place, each in enumerate(parameters) for key in (place, each.name)}
 
         def restored(key: int | str, value: object) -> object:
@@ -278,9 +289,10 @@ class DispatchMode(TorchDispatchMode):
         name = _traits(func).name
         if name != "_local_scalar_dense" or args[0].dtype is not torch.bool:
             op, operands = flat_call(func, args, kwargs, torch.is_tensor)
-            value = self._nodes.read(name, torch._C.TensorBase.item if name == "_local_scalar_dense" else op, *operands)
+            value = self._nodes.read(name, TensorBase.item if name == "_local_scalar_dense" else op, *operands)
             return functools.partial(self._tape.pinned, value)
-        view, outcome = self._nodes.windows.view(args[0]), args[0].item()
+        view = self._nodes.windows.view(args[0])
+        outcome = args[0].item()
         if view.root not in self._validities:
             node = functools.partial(Node, "branch", expect, (view, outcome))
         else:
@@ -353,7 +365,7 @@ def _single_op(func: OpOverload, args: Args) -> object:
         return lambda tensor, order=2, dtype=None: torch.linalg.vector_norm(tensor, order, dtype=dtype)
     if len({len(each) for each in args if isinstance(each, list | tuple)}) != 1 or not args[0]:
         return None  # torch has an error for that
-    if name.startswith("addc") and func._overloadname == "Tensor":  # its numbers are a tensor's elements
+    if name.startswith("addc") and overload_name_of(func) == "Tensor":  # its numbers are a tensor's elements
         return None
     name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
     return getattr(Tensor, name, None) if name in FUNCTIONS and name not in ("max", "pow") else None

@@ -35,10 +35,11 @@ from smallops.observer.tape import KINDS, plain_number
 from smallops.observer.tracing import call_muted, call_unmuted
 from smallops.observer.warner import Warner
 from smallops.ops import OPS
+from smallops.torch_internals import DisableTorchFunction, TensorBase, dispatch_stack_length
 
 MAX_LIST = 10_000
 
-_TensorBase = torch._C.TensorBase
+_TensorBase = TensorBase
 _WANTING_A_FORM = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new", "new_tensor"}
 _READS = {"item", "tolist", "numpy"}
 _COMPILED = {
@@ -95,7 +96,8 @@ class FunctionMode(TorchFunctionMode):
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         if self._status.obstacle:
-            name, given = name_of(func), leaves((args, kwargs))
+            name = name_of(func)
+            given = leaves((args, kwargs))
             call_muted(self._status.survey, check_call, name, args, kwargs or {}, given)
             with self._below.aside_for(name):
                 return self._warner.listened_to(func)(*args, **kwargs or {})
@@ -111,7 +113,7 @@ class FunctionMode(TorchFunctionMode):
             with self._below.aside_for(name):
                 return call_unmuted(self._warner.listened_to(func), args, kwargs)
         if self._sizes.is_on:
-            with torch._C.DisableTorchFunction(), self._nodes.unwatched:
+            with DisableTorchFunction(), self._nodes.unwatched:
                 if (size := self._sizes.answer(name, args, kwargs)) is not None:
                     return size
                 args, kwargs = self._sizes.enter(name, args, kwargs)
@@ -121,7 +123,8 @@ class FunctionMode(TorchFunctionMode):
             if name in SUBSCRIPTS and not _needs_grad(given):
                 args = args[0], self._with_numbers(args[1]), *args[2:]
             if name in ("tensor", "as_tensor") and len(args) == 1 and self._can_fill_with(args[0], kwargs):
-                func, args = torch.full, ((), *args)
+                func = torch.full
+                args = ((), *args)
             elif np.ndarray in map(type, given) or (name in TAKING_DATA and any(map(self._tape.is_symbolic, given))):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
@@ -144,7 +147,8 @@ class FunctionMode(TorchFunctionMode):
         return result
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:
-        below, name = self._below, name_of(func)
+        below = self._below
+        name = name_of(func)
         if (
             name in SUBSCRIPTS
             and is_window_key(self._tape, key := parts_of_index(args[1]))
@@ -152,13 +156,16 @@ class FunctionMode(TorchFunctionMode):
         ):
             window = self._window(args[0], key)
             return window if name == "__getitem__" else self._make(func, (window, ..., args[2]), {})
-        numbers, values = [], (args, kwargs)
+        numbers = []
+        values = (args, kwargs)
         given = leaves(values)
         if self._tape.symbolic_in(given):
             args, kwargs = self._followable(name, args, kwargs)
             numbers, values = self._tape.symbolic_in((args, kwargs)), self._tape.plain((args, kwargs))
         outer = below.within_function, below.numbers, below.matches
-        below.within_function, below.numbers, below.matches = True, numbers, []
+        below.within_function = True
+        below.numbers = numbers
+        below.matches = []
         try:
             if name == "one_hot" and not self._status.obstacle and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return self._splicer.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
@@ -232,12 +239,16 @@ class FunctionMode(TorchFunctionMode):
             if type(args[0]) is np.ndarray and (args[0].ndim or name != "asarray"):
                 options = {"requires_grad": False} | ({"copy": True} if name == "tensor" else {})
                 data = self._conversions.writable(args[0]) if name == "tensor" else args[0]
-                func, args, kwargs = torch.asarray, (self._conversions.tensor_of(data),), options | kwargs
+                func = torch.asarray
+                args = (self._conversions.tensor_of(data),)
+                kwargs = options | kwargs
             elif _can_be_stacked(args[0], kwargs.get("dtype")):
                 with self._nodes.unwatched:
                     self._warner.listened_to(func)(*args, **kwargs)  # which warns once that this is slow
                 rows = torch.stack([self._conversions.tensor_of(self._conversions.writable(each)) for each in args[0]])
-                func, args, kwargs = torch.asarray, (rows,), {"requires_grad": False} | kwargs
+                func = torch.asarray
+                args = (rows,)
+                kwargs = {"requires_grad": False} | kwargs
             elif not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
                 func, args, kwargs = Tensor.detach, (self._nodes.convert(func, args, kwargs),), {}
         if np.ndarray in map(type, leaves((args, kwargs))):
@@ -274,7 +285,8 @@ class FunctionMode(TorchFunctionMode):
                 else self._tape.pinned(value)
             )
 
-        args, kwargs = tuple(map(if_plain_to_see, args)), {key: if_plain_to_see(kwargs[key]) for key in kwargs}
+        args = tuple(map(if_plain_to_see, args))
+        kwargs = {key: if_plain_to_see(kwargs[key]) for key in kwargs}
         tensors = tensors_in(given)
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
             return args, kwargs
@@ -302,7 +314,7 @@ class FunctionMode(TorchFunctionMode):
         tensors = tensors_in(given)
         check_call(name, args, kwargs, given)
         self.has_trusted |= not (name in _FOLLOWED or is_understood(name))
-        if modes.changes_ops() or not torch._C._len_torch_dispatch_stack():
+        if modes.changes_ops() or not dispatch_stack_length():
             raise UnrecordableError(Code.MODE, "it enters a torch mode, a function transform or autocast")
         for tensor in tensors:
             self._tracker.meet(tensor)
@@ -337,7 +349,7 @@ def _needs_grad(values: list[object]) -> bool:
 
 
 def _integer_tensors(values: list[object]) -> list[Tensor]:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return [each for each in tensors_in(values) if not each.is_floating_point()]
 
 

@@ -66,7 +66,8 @@ class Generalizer:
         return self._roots[root]
 
     def view(self, view: View) -> View:
-        root, part = self._root(view.root), self._sizes.parts.get(dataclasses.replace(view, requires_grad=False))
+        root = self._root(view.root)
+        part = self._sizes.parts.get(dataclasses.replace(view, requires_grad=False))
         if part is None:
             if root is not view.root:
                 self._sizes.tie()

@@ -6,15 +6,16 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from smallops.capture.node_builder import NodeBuilder
 from smallops.capture.splicing import Splicer
 from smallops.ops import OPS, lstm
 from smallops.ops.lstm_backward import lstm_backward
 from smallops.ops.lstm_forward import lstm_forward
+from smallops.torch_internals import OpOverload, cpp_address_of
 
-_FORWARD, _BACKWARD = "mkldnn_rnn_layer.default", "mkldnn_rnn_layer_backward.default"
+_FORWARD = "mkldnn_rnn_layer.default"
+_BACKWARD = "mkldnn_rnn_layer_backward.default"
 _MAX_WORK = 1 << 24  # for more, oneDNN is as quick
 
 
@@ -40,12 +41,13 @@ class Lstms:
 
     def parts_of(self, workspace: Tensor) -> tuple[Tensor, ...]:
         """Return nothing for any other tensor."""
-        return self._workspaces.get(workspace.untyped_storage()._cdata, (None, ()))[1]
+        return self._workspaces.get(cpp_address_of(workspace.untyped_storage()), (None, ()))[1]
 
     def _forward(self, op: OpOverload, *args: Any) -> tuple[Tensor | None, ...]:
         input, *weights, hidden, cell = operands = [each.detach() for each in args[:7]]
         reverse, has_biases = args[7], args[12]
-        sequence, weights = _in_order(input, reverse), weights[: 4 if has_biases else 2]
+        sequence = _in_order(input, reverse)
+        weights = weights[: 4 if has_biases else 2]
         if not torch.is_grad_enabled():
             given = sequence, (hidden[None], cell[None]), weights, has_biases, 1, 0.0, False, False, False
             output, *lasts = cast(Any, self._splicer.splice(OPS["lstm"], OPS["lstm"].reference, given, {}))
@@ -54,7 +56,7 @@ class Lstms:
         workspace = self._workspace(op, (*operands, *args[7:]))
         # Going backwards, oneDNN's own workspace has copies of the input and the hidden states too.
         parts = gates, cells, *((sequence, hidden.clone(), output) if reverse else ())
-        self._workspaces[workspace.untyped_storage()._cdata] = workspace, parts
+        self._workspaces[cpp_address_of(workspace.untyped_storage())] = workspace, parts
         return _in_order(output, reverse), output[-1].clone(), cells[-1].clone(), workspace
 
     def _workspace(self, op: OpOverload, args: tuple[object, ...]) -> Tensor:
@@ -87,7 +89,8 @@ def gradients(
     # As nodes of their own, these products can be dropped if unused, or add to an earlier gradient as they go.
     flat = of_gates.reshape(-1, of_gates.shape[2])
     first, second = (flat.t() @ each.reshape(-1, each.shape[2]) for each in (input, states))
-    of_input, of_bias = of_gates @ weights[0], flat.sum(0)
+    of_input = of_gates @ weights[0]
+    of_bias = flat.sum(0)
     return _in_order(of_input, reverse), first, second, of_bias, of_bias.clone(), *of_state
 
 

@@ -28,6 +28,7 @@ from smallops.observer.state import State
 from smallops.observer.status import Status
 from smallops.observer.switches import Generators
 from smallops.system.notices import say_once
+from smallops.torch_internals import TensorBase, cpp_address_of
 
 T = TypeVar("T")
 
@@ -144,7 +145,12 @@ class NodeBuilder:
         """An op is given another Python object than the function has."""
         found: list[Any] = [each for each in self._state.found.values() if issubclass(type(each), torch.Generator)]
         generator = next(
-            (each for each in [*found, cast(Any, torch.default_generator)] if each._cdata == given._cdata), None
+            (
+                each
+                for each in [*found, cast(Any, torch.default_generator)]
+                if cpp_address_of(each) == cpp_address_of(given)
+            ),
+            None,
         )
         if generator is None:
             raise UnrecordableError(Code.GENERATOR, "it uses a generator from a place that smallops cannot watch")
@@ -184,7 +190,7 @@ class NodeBuilder:
             with self.status.noting_errors:
                 value = op(*tensors)
         place, given = self.tape.read(value)
-        is_native = op is torch._C.TensorBase.item and views[0].root.layout.is_addressable
+        is_native = op is TensorBase.item and views[0].root.layout.is_addressable
         self.add(Node(name, op, views, gives=place, left_to_torch="" if is_native else "it makes a Python object"))
         self._observer.note_op()
         return given

@@ -14,13 +14,14 @@ from smallops.capture.arguments import Arguments
 from smallops.capture.tracking import Tracker
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import items_in, leaves, rebuilt
-from smallops.dispatch.values import counter_of, version_of
+from smallops.dispatch.values import counter_of
 from smallops.graph.ir import Argument, Container, Effect, Input, Output, Place, Root
 from smallops.native.runtime import guards as kinds
 from smallops.observer import objects
 from smallops.observer.changes import Change, ChangeError
 from smallops.observer.guards import ABSENT
 from smallops.observer.state import State
+from smallops.torch_internals import TensorBase, base_of, get_creation_meta, is_view, version_of
 
 _CONTAINERS = (list, dict, collections.OrderedDict)
 _MAX_OBJECTS = 5_000
@@ -54,7 +55,7 @@ class Outputs:
         for root, (tensor, _, _) in self._tracker.inputs.items():
             if tensor.requires_grad != root.requires_grad:
                 operands: tuple[object, ...] = self.describe(tensor, root.name), tensor.requires_grad
-                yield Effect(f"{root.name}.requires_grad", torch._C.TensorBase.requires_grad_, operands)
+                yield Effect(f"{root.name}.requires_grad", TensorBase.requires_grad_, operands)
         for location, value, change in state.assigned():
             place = Place(location.kind, holder := state.holdings.refer(location.holder), location.key)
             state.holdings.keep(location.key)
@@ -89,7 +90,8 @@ class Outputs:
 
     def _dict_changes(self, slot: int, mapping: dict[object, object]) -> Iterator[Effect]:
         """An entry that has moved to the end is deleted, and then inserted again."""
-        entries, given = collections.deque(mapping.items()), self._arguments.given_items(slot)
+        entries = collections.deque(mapping.items())
+        given = self._arguments.given_items(slot)
         for key, old, was in given:
             if not entries or entries[0][0] is not key:
                 yield self._change(slot, dict.__delitem__, [key], kinds.LOOKUP, was)
@@ -140,7 +142,9 @@ class Outputs:
             raise ChangeError(change, str(error)) from None
 
     def _describe_container(self, value: Any, name: str) -> Container | None:
-        kind, blank, items = type(value), type(value), tuple[object, ...]()
+        kind = type(value)
+        blank = type(value)
+        items = tuple[object, ...]()
         if _is_tuple(value) or kind in _CONTAINERS:
             keys = [self._describe_key(key, name) for key in value] if isinstance(value, dict) else range(len(value))
             items = tuple(
@@ -177,13 +181,13 @@ class Outputs:
         if vars(tensor):
             raise UnrecordableError(Code.RESULT, f"{name} is a new tensor that has Python attributes")
         if tensor.requires_grad and (torch.is_grad_enabled() or found is None):
-            output = replace(output, needs_grad=True, is_derived=tensor._is_view())
+            output = replace(output, needs_grad=True, is_derived=is_view(tensor))
             self._check_history(tensor, found, name)
-        elif found is not None and tensor._base is _base_of(found):
+        elif found is not None and base_of(tensor) is _base_of(found):
             output = replace(output, tracked=True)
-        elif tensor._base is not None:
-            self._bases.append(tensor._base)
-            output = replace(output, view_of=id(tensor._base), creation=torch._C._autograd._get_creation_meta(tensor))
+        elif base_of(tensor) is not None:
+            self._bases.append(base_of(tensor))
+            output = replace(output, view_of=id(base_of(tensor)), creation=get_creation_meta(tensor))
         return output if output.is_derived else self._with_version(output, tensor, found, name)
 
     def _check_history(self, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> None:
@@ -196,14 +200,15 @@ class Outputs:
                 Code.RESULT, f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
             )
         if found is None:
-            if tensor._base is not None:
-                self._describe_tensor(tensor._base, f"the base of {name}")
-        elif not (found.requires_grad and tensor._base is _base_of(found)):
+            if base_of(tensor) is not None:
+                self._describe_tensor(base_of(tensor), f"the base of {name}")
+        elif not (found.requires_grad and base_of(tensor) is _base_of(found)):
             raise UnrecordableError(Code.RESULT, f"{name} needs grad, and is a view of a tensor that did not")
 
     def _with_version(self, output: Output, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> Output:
         """Tensors on one root share its version counter, except for such as `x.data`."""
-        root, counter = output.view.root, counter_of(tensor)
+        root = output.view.root
+        counter = counter_of(tensor)
         if isinstance(root, Input) and root.is_array:
             return output
         first, *others = counters = self._counters.setdefault(root, [counter if found is None else counter_of(found)])
@@ -231,7 +236,7 @@ def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[
 
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return what a view of a tensor would have for its base."""
-    return tensor if tensor._base is None else tensor._base
+    return tensor if base_of(tensor) is None else base_of(tensor)
 
 
 def _is_tuple(value: object) -> bool:

@@ -16,6 +16,7 @@ from smallops.capture.splicing import Splicer
 from smallops.capture.tracking import Tracker
 from smallops.capture.training import AutogradWatcher
 from smallops.dispatch.checking import Snapshot
+from smallops.native.signals import Interruptions
 from smallops.observer.calls import Calls
 from smallops.observer.instructions import Instructions
 from smallops.observer.observer import Observer
@@ -25,7 +26,6 @@ from smallops.observer.switches import Generators, Switches
 from smallops.observer.tape import Tape
 from smallops.observer.variables import ValueHistory, Variables
 from smallops.observer.warner import Warner
-from smallops.system.interruptions import Interruptions
 
 
 class Settings(NamedTuple):

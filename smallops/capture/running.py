@@ -27,7 +27,8 @@ T = TypeVar("T")
 @contextlib.contextmanager
 def undisturbed(recorder: Recorder) -> Iterator[None]:
     """Keep signal handlers and finalizers out of a recording, and let go of the program's objects after it."""
-    grad_mode, earlier = torch.is_grad_enabled(), sys.exception()
+    grad_mode = torch.is_grad_enabled()
+    earlier = sys.exception()
     try:
         recorder.interruptions.defer()
         yield
@@ -44,7 +45,7 @@ def undisturbed(recorder: Recorder) -> Iterator[None]:
 def run(recorder: Recorder, function: Callable[..., object], arguments: Arguments, history: ValueHistory) -> object:
     """Call a function, with symbolic numbers for the arguments that have had two values."""
     if obstacle := arguments.obstacle or _why_python_cannot_be_observed():
-        recorder.status.give_up(obstacle._replace(place=first_line(function)))
+        recorder.status.give_up(obstacle._replace(line=first_line(function)))
         return as_written(function, *arguments.call({}))
     checker.load()
     numbers = arguments.numbers.items()
@@ -72,7 +73,9 @@ def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
 
 def _watched(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call a function within the modes that see its ops, and with the observer of its Python."""
-    status, observer, outer = recorder.status, recorder.observer, THREAD.recorder
+    status = recorder.status
+    observer = recorder.observer
+    outer = THREAD.recorder
     try:
         observer.modes.enter(recorder.function_mode, recorder.dispatch_mode)
         THREAD.recorder = recorder.splicer

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.sizes import varies
 from smallops.dispatch.values import broadcast
+from smallops.torch_internals import OpOverload, schema_of
 
 Shape = tuple[Any, ...]
 
@@ -31,7 +31,8 @@ class Part(NamedTuple):
 
     def with_dim(self, dim: int, sizes: Shape, strides: Shape, skipped: Any = 0) -> "Part":
         """Return it with others in the place of one dimension."""
-        shape, old = (*self.shape[:dim], *sizes, *self.shape[dim + 1 :]), self.strides
+        shape = (*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
+        old = self.strides
         return Part(shape, (*old[:dim], *strides, *old[dim + 1 :]), self.start + skipped * old[dim])
 
 
@@ -54,15 +55,20 @@ def _at_most(smaller: Any, larger: Any) -> None:
 
 
 def _view(self: Part, size: Shape) -> list[Part]:
-    numel, known = math.prod(self.shape), math.prod(each for each in size if type(each) is not int or each != -1)
+    numel = math.prod(self.shape)
+    known = math.prod(each for each in size if type(each) is not int or each != -1)
     shape = tuple(numel // known if type(each) is int and each == -1 else each for each in size)
     _same((math.prod(shape),), (numel,))
     # Each run of dimensions that lie evenly in memory becomes some of the new ones.
-    strides, pending = [], [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
-    run, stride, used = 1, self.strides[-1] if self.strides else 1, 1
+    strides = []
+    pending = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
+    run = 1
+    stride = self.strides[-1] if self.strides else 1
+    used = 1
     for each in reversed(shape):
         if used == run and each != 1:
-            (run, stride), used = pending.pop(), 1
+            (run, stride) = pending.pop()
+            used = 1
             while pending and pending[-1][1] == run * stride:
                 run *= pending.pop()[0]
         strides.append(stride * used)
@@ -341,10 +347,10 @@ def shapes_of(op: OpOverload | Op, arguments: dict[str, Any]) -> list[Shape]:
             raise UnknownShapeError
         return _ROUTINES[op.name](**arguments)
     name = op.overloadpacket.__name__
-    if any(each.is_out for each in op._schema.arguments):
+    if any(each.is_out for each in schema_of(op).arguments):
         raise UnknownShapeError
     if rule := _RULES.get(op.__name__) or _RULES.get(name):
         return rule(**arguments)
     if torch.Tag.pointwise not in op.tags:
         raise UnknownShapeError
-    return (_written if op._schema.is_mutable else _broadcast)(**arguments)
+    return (_written if schema_of(op).is_mutable else _broadcast)(**arguments)

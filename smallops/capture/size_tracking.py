@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from smallops.capture import shapes
 from smallops.capture.changing import Changing
@@ -27,6 +26,7 @@ from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import UnsupportedError
 from smallops.graph.ir import Input, Layout, Node, Root, View
 from smallops.observer.tape import Tape
+from smallops.torch_internals import OpOverload, current_autograd_node, schema_of
 
 TIED = Obstacle(Code.KEEPS_CHANGING, "what it does with a changing size suits that size only")
 
@@ -121,7 +121,7 @@ class SizeTracker:
         """Return the arguments of an op that has been made, with `Size`s for the integers that stand for those."""
         if not (self.is_on and isinstance(op, OpOverload)):
             return args, kwargs
-        names = [each.name for each in op._schema.arguments]
+        names = [each.name for each in schema_of(op).arguments]
         try:
             given = zip(names, args, strict=False)
             return tuple(mapped(self._known, each) if name == "size" else each for name, each in given), kwargs
@@ -144,7 +144,8 @@ class SizeTracker:
 
     def enter(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
         """Be told of a torch function. Return its arguments with plain numbers for the sizes that it will pass on."""
-        bare, given = name.strip("_"), leaves((args, kwargs))
+        bare = name.strip("_")
+        given = leaves((args, kwargs))
         self._is_understood = is_understood(name)
         changing = [each for each in tensors_in(given) if varies(self._part_of(each))]
         if changing and name not in _QUERIES and not (self._is_understood and self._is_plain(bare, args, kwargs)):
@@ -192,12 +193,12 @@ class SizeTracker:
             self.tie()
 
     def _note(self, op: OpOverload | Op, args: Args, kwargs: Kwargs, result: object, node: Node | None) -> None:
-        names = op.signature.parameters if isinstance(op, Op) else (each.name for each in op._schema.arguments)
+        names = op.signature.parameters if isinstance(op, Op) else (each.name for each in schema_of(op).arguments)
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
         arguments: dict[str, Any] = mapped(
             lambda each: self._part_of(each) if isinstance(each, Tensor) else each, given
         )
-        formula = _formula_of(self.calling or torch._C._current_autograd_node())
+        formula = _formula_of(self.calling or current_autograd_node())
         name = f"smallops.{op.name}" if isinstance(op, Op) else op.overloadpacket.__name__
         if name == "div" and formula in _AVERAGING:  # by the count along any of its dimensions
             for count in filter(varies, _products(arguments["self"].shape)):
@@ -231,7 +232,8 @@ class SizeTracker:
             return self.parts.get(view) or _fixed(view)
         if not view.layout.is_compact:
             raise UnknownShapeError
-        strides, stride = list(view.layout.strides), 1
+        strides = list(view.layout.strides)
+        stride = 1
         for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], view.layout.shape[dim] != 1)):
             strides[dim], stride = stride, stride * shape[dim]
         return Part(shape, tuple(strides), 0)
@@ -320,7 +322,8 @@ def _fixed(view: View) -> Part:
 
 def _like_torchs(part: Part, view: View) -> Part:
     """Check a rule's answer. The stride of a dimension of one element means nothing, so there torch's own will do."""
-    (shape, strides, start), (_, sizes, actual) = recorded(part), view.layout
+    (shape, strides, start) = recorded(part)
+    (_, sizes, actual) = view.layout
     if (shape, start) != (sizes, view.start) or any(
         a != b and n != 1 for a, b, n in zip(strides, actual, sizes, strict=True)
     ):

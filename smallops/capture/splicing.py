@@ -18,6 +18,7 @@ from smallops.observer.state import State
 from smallops.observer.status import Outlook
 from smallops.observer.tracing import call_muted, call_unmuted
 from smallops.ops.functions import FUNCTIONS
+from smallops.torch_internals import DisableTorchFunction
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ class Splicer:
         return call_muted(self._splice, op, in_torch, args, kwargs)
 
     def _splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             tensors = tensors_in((args, kwargs))
             needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if needs_grad and not op.ignores_grad:

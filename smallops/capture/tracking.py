@@ -10,12 +10,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from smallops.dispatch.checking import Snapshot
 from smallops.dispatch.obstacles import Code, UnrecordableError
-from smallops.dispatch.values import TENSOR_TYPES, counter_of, is_plain, version_of
+from smallops.dispatch.values import TENSOR_TYPES, counter_of, is_plain
 from smallops.graph.forms import form_of
 from smallops.graph.ir import Constant, Input, Layout, Root, View
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.abi.probe import TORCH_DTYPES
 from smallops.observer.state import State
+from smallops.torch_internals import cpp_address_of, version_of
 
 
 class Found(NamedTuple):
@@ -40,7 +41,8 @@ class Tracker:
         self.writes = collections.Counter[Input]()
         self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         self.before_lookup: Callable[[torch.Tensor], None] = lambda _: None
-        self._undo, self._state = undo, state
+        self._undo = undo
+        self._state = state
         self._offsets: dict[Root, int] = {}  # in their storages
         # Inputs, constants and their views, kept so that ids stay unique.
         self._known: dict[int, tuple[torch.Tensor, Root]] = {}
@@ -90,7 +92,7 @@ class Tracker:
             raise UnrecordableError(Code.UNUSUAL_TENSOR, "it makes a tensor that is not a plain, dense one on the CPU")
         storage = StorageWeakRef(tensor.untyped_storage())
         for source in operands:
-            if source.untyped_storage()._cdata == storage.cdata:
+            if cpp_address_of(source.untyped_storage()) == storage.cdata:
                 self.add_view(tensor, source)
                 return None
         if storage.cdata in self._storages:
@@ -110,7 +112,9 @@ class Tracker:
         if slot := self._state.slots.of(tensor):
             self._add_input(tensor, self._state.source(tensor), argument=slot)
         elif id(tensor) in self._state.found:
-            storage = tensor.untyped_storage()._cdata if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
+            storage = (
+                cpp_address_of(tensor.untyped_storage()) if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
+            )
             if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
                 self._add_input(tensor, self._state.source(tensor), holder=self._state.holdings.refer(tensor))
 
@@ -122,7 +126,7 @@ class Tracker:
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]
         plain = type(tensor) in TENSOR_TYPES and is_plain(tensor)
-        root = self._storages.get(tensor.untyped_storage()._cdata, (None, None))[1] if plain else None
+        root = self._storages.get(cpp_address_of(tensor.untyped_storage()), (None, None))[1] if plain else None
         if root is None:
             raise UnrecordableError(Code.HIDDEN_STATE, "it uses a tensor from a place that smallops cannot watch")
         return root
@@ -140,7 +144,8 @@ class Tracker:
         return root
 
     def view(self, tensor: torch.Tensor, requires_grad: bool = False) -> View:
-        root, layout = self.root(tensor), Layout.of(tensor)
+        root = self.root(tensor)
+        layout = Layout.of(tensor)
         start = int(tensor.storage_offset()) - self._offsets[root] if layout.extent else 0
         if layout.dtype != root.layout.dtype or start < 0 or start + layout.extent > root.layout.extent:
             raise UnrecordableError(
@@ -177,7 +182,7 @@ class Tracker:
     def check_inputs(self) -> None:
         """A plan changes nothing of a tensor but its values, and whether it needs grad."""
         for root, (tensor, _, grad_fn) in self.inputs.items():
-            moved = self._storages.get(tensor.untyped_storage()._cdata) is None
+            moved = self._storages.get(cpp_address_of(tensor.untyped_storage())) is None
             form = Layout.of(tensor), tensor.storage_offset(), tensor.grad_fn
             if moved or form != (root.layout, self._offsets[root], grad_fn):
                 raise UnrecordableError(
@@ -195,14 +200,16 @@ class Tracker:
 
     def version_bumps(self) -> dict[Input, int]:
         """Return how a plan can move each version counter as far as the recorded call did."""
-        by_counter, bumps = collections.defaultdict[int, list[Input]](list), dict[Input, int]()
+        by_counter = collections.defaultdict[int, list[Input]](list)
+        bumps = dict[Input, int]()
         for root in sorted(self.inputs, key=lambda each: not self.writes[each]):
             by_counter[counter_of(self.inputs[root].tensor)].append(root)
         for first, *others in by_counter.values():
             left = version_of(self.inputs[first].tensor) - self.inputs[first].version
             for root in (*others, first):  # each gets its own share, since in another call they may not be views of one
                 if share := left if root is first else min(self.writes[root], left):
-                    bumps[root], left = share, left - share
+                    bumps[root] = share
+                    left = left - share
         return bumps
 
 

@@ -8,13 +8,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
 
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.observer.libraries import library_path
 from smallops.observer.state import State
 from smallops.observer.tape import Tape
+from smallops.torch_internals import OpOverload, disable_current_modes
 
 
 class AutogradWatcher(Protocol):
@@ -50,7 +49,7 @@ def is_known_function(function: Any) -> bool:
 def clamps_agree_at_bounds() -> bool:
     """Whether `clamp` has one gradient at a bound, be that a number or a tensor. In torch 2.16 they are 0 and 1/2."""
     aten = torch.ops.aten
-    with _disable_current_modes(), torch.inference_mode(False):
+    with disable_current_modes(), torch.inference_mode(False):
         one = aten.ones([], dtype=torch.float32, device="cpu")
         tie = aten.clone(one).requires_grad_()
         by_number, by_tensor = aten.clamp_min.default(tie, 1), aten.clamp_min.Tensor(tie, one)

@@ -66,6 +66,7 @@ def transcribe(graph: Graph, state: State) -> Transcript:
             numbers[root] = len(numbers)
     gradients = [grad for _, grad in sorted(graph.gradients, key=lambda each: str(origin(each[0])))]
     ops.append(("return", hash(repr(shown([graph.result, *gradients, *(each.operands for each in graph.effects)])))))
-    arithmetic, writes = graph.arithmetic, (len(graph.inputs), sorted(bumps for _, bumps in graph.version_bumps))
+    arithmetic = graph.arithmetic
+    writes = (len(graph.inputs), sorted(bumps for _, bumps in graph.version_bumps))
     path = *(node.args[1] for node in graph.nodes if node.op is expect), arithmetic.shown(arithmetic.outcomes)
     return Transcript(path, (state.guarded_sources(), arithmetic.outline(), writes, state.warnings), ops)

@@ -14,6 +14,7 @@ import torch
 from smallops.capture.tracking import Tracker
 from smallops.graph.ir import Input, Layout, Node, Root, View, put_window, take_window
 from smallops.observer.tape import Tape
+from smallops.torch_internals import cpp_address_of
 
 _Part = tuple[range, int, int | None]  # a dimension's indices and its stride, and the length of a slice of it
 
@@ -32,7 +33,9 @@ class _Window:
 
 class Windows:
     def __init__(self, tape: Tape, tracker: Tracker, nodes: list[Node]) -> None:
-        self._tape, self._tracker, self._nodes = tape, tracker, nodes
+        self._tape = tape
+        self._tracker = tracker
+        self._nodes = nodes
         self._open: dict[_Window, int] = {}  # with their storages
         self._views: dict[int, tuple[torch.Tensor, _Window | None]] = {}  # by id, all that are known of those storages
         self._written: list[tuple[_Window, Root]] = []
@@ -40,7 +43,8 @@ class Windows:
 
     def open(self, base: torch.Tensor, key: tuple[Any, ...], view: torch.Tensor) -> None:
         """Take note of a view that a key with symbolic numbers has given."""
-        layout, (root, start) = Layout.of(view), ((found := self._tracker.view(view)).root, found.start)
+        layout = Layout.of(view)
+        (root, start) = ((found := self._tracker.view(view)).root, found.start)
         if not (layout.is_compact and root.layout.is_addressable and self._tracker.root(base) is root):
             self._tape.pin(key)
             return
@@ -48,14 +52,15 @@ class Windows:
         locate = functools.partial(_start, parts, start - _start(parts, 0, *numbers))
         flat = Layout.dense(layout.dtype, [layout.extent])
         window = _Window(base, root, self._tape.compute(locate, *numbers), int(view.storage_offset()), flat)
-        self._open[window] = view.untyped_storage()._cdata
+        self._open[window] = cpp_address_of(view.untyped_storage())
         self._views |= {id(base): (base, None), id(view): (view, window)}
 
     def view(self, tensor: torch.Tensor, requires_grad: bool = False) -> View:
         """Return the operand for any tensor."""
         if not (window := self._window_of(tensor)):
             return self._tracker.view(tensor, requires_grad)
-        layout, start = Layout.of(tensor), int(tensor.storage_offset()) - window.offset
+        layout = Layout.of(tensor)
+        start = int(tensor.storage_offset()) - window.offset
         if layout.dtype != window.layout.dtype or start < 0 or start + layout.extent > window.layout.extent:
             return self._tracker.view(tensor, requires_grad)
         if not (window.copy and self._nodes[window.copy[0] : window.copy[0] + 1] == [window.copy[1]]):
@@ -76,10 +81,10 @@ class Windows:
 
     def is_view(self, result: torch.Tensor, operands: list[torch.Tensor]) -> bool:
         """Take note of what a call returned. Return whether it is part of a window."""
-        storage = result.untyped_storage()._cdata if self._open and result.layout is torch.strided else 0
+        storage = cpp_address_of(result.untyped_storage()) if self._open and result.layout is torch.strided else 0
         if storage not in self._open.values():
             return False
-        source = next((each for each in operands if each.untyped_storage()._cdata == storage), None)
+        source = next((each for each in operands if cpp_address_of(each.untyped_storage()) == storage), None)
         window = None if source is None else self._window_of(source)
         if window is None and source is not None:
             self._close_over(source)
@@ -91,7 +96,8 @@ class Windows:
         for window in self._open if node.writes else ():
             if window.root in node.writes or (isinstance(window.root, Input) and node.has_effects):
                 window.copy = None
-        written, self._written = self._written, []
+        written = self._written
+        self._written = []
         return [
             Node(
                 "put_window",
@@ -113,7 +119,8 @@ class Windows:
         """A tensor is about to be taken to lie where it does now. One that is not known may be a view of any window."""
         if not self._open or tensor.layout is not torch.strided:
             return
-        storage, known = tensor.untyped_storage()._cdata, self._views.get(id(tensor))
+        storage = cpp_address_of(tensor.untyped_storage())
+        known = self._views.get(id(tensor))
         for window in [each for each, at in self._open.items() if at == storage and (not known or known[1] is each)]:
             self._tape.pin(window.start)
             del self._open[window]
@@ -129,13 +136,16 @@ def is_window_key(tape: Tape, key: tuple[object, ...]) -> bool:
 
 
 def _changing_parts(tape: Tape, base: torch.Tensor, key: tuple[Any, ...]) -> tuple[list[_Part], list[object]]:
-    parts, numbers, dim = list[_Part](), list[object](), 0
+    parts = list[_Part]()
+    numbers = list[object]()
+    dim = 0
     for part in key:
         if tape.is_symbolic(part):
             parts.append((range(base.size(dim)), base.stride(dim), None))
             numbers += part, None, None
         elif type(part) is slice and (tape.is_symbolic(part.start) or tape.is_symbolic(part.stop)):
-            indices, bounds = range(base.size(dim)), [part.start, part.stop, part.step]
+            indices = range(base.size(dim))
+            bounds = [part.start, part.stop, part.step]
             parts.append((indices, base.stride(dim), len(indices[part])))
             numbers += bounds
         dim += (

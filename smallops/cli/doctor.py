@@ -31,7 +31,8 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(report, indent=2))
         return 0
-    console, findings = common.new_console(), report.pop("checks")
+    console = common.new_console()
+    findings = report.pop("checks")
     for section, facts in report.items():
         console.print(section, style="bold")
         for name, value in facts.items():

@@ -39,7 +39,8 @@ def add_parser(commands: common.Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    console, path = common.new_console(), options.output or thresholds.user_path()
+    console = common.new_console()
+    path = options.output or thresholds.user_path()
     _check(options, path)
     old, unusable = thresholds.to_build_on(path)
     thresholds.choose(old.entries)  # for the table of changes
@@ -130,7 +131,8 @@ def _measure(console: Console, options: argparse.Namespace) -> list[crossover.Cu
 
 def _entries(curve: crossover.Curve) -> dict[Key, int]:
     """A route that was still ahead at the largest size tried keeps its old threshold if that is larger."""
-    old, entries = thresholds.crossovers(curve.op, curve.dtype, curve.threads), curve.entries()
+    old = thresholds.crossovers(curve.op, curve.dtype, curve.threads)
+    entries = curve.entries()
     for key, work in entries.items():
         last = curve.last_timed(key.route)
         if key.route != "cuda" and (last is None or last.work <= work):

@@ -27,7 +27,8 @@ def add_parser(commands: common.Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", "torch.searchsorted")  # about the strided calls
-    console, folder = common.new_console(), code_cache.cache_directory()
+    console = common.new_console()
+    folder = code_cache.cache_directory()
     cases = [(op, dtype) for op in common.selected_ops(options) for dtype in common.selected_dtypes(options, op)]
     if not cases:
         raise CommandError(common.NO_KERNELS)

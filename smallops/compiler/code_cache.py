@@ -108,7 +108,8 @@ def read(key: str) -> bytes | None:
         content = (cache_directory() / f"{key}.bin").read_bytes()
     except OSError:
         return None
-    checksum, code = content[:_CHECKSUM_SIZE], content[_CHECKSUM_SIZE:]
+    checksum = content[:_CHECKSUM_SIZE]
+    code = content[_CHECKSUM_SIZE:]
     return code if checksum == _checksum(key, code) else None
 
 

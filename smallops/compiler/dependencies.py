@@ -16,7 +16,8 @@ _FLAG_BITS = {
     "LOAD_ATTR": int(sys.version_info >= (3, 12)),
     "LOAD_METHOD": 0,
 }  # below the name's index
-_CACHE, _BLANK = dis.opmap["CACHE"], ("", "")
+_CACHE = dis.opmap["CACHE"]
+_BLANK = ("", "")
 _SELF_DESCRIBING = (Primitive, int, float, type, NoneType, BuiltinFunctionType)
 
 
@@ -105,11 +106,13 @@ def _loads(code: CodeType) -> list[tuple[str, str]]:
 
     `dis` would take ten times as long, at the first use of every kernel.
     """
-    found, extension = [_BLANK], 0
+    found = [_BLANK]
+    extension = 0
     for opcode, low_byte in zip(code.co_code[::2], code.co_code[1::2], strict=True):
         if opcode == _CACHE:
             continue
-        argument, kind = extension | low_byte, dis.opname[opcode]
+        argument = extension | low_byte
+        kind = dis.opname[opcode]
         extension = argument << 8 if opcode == dis.EXTENDED_ARG else 0
         if kind == "LOAD_DEREF":
             found.append((kind, code._varname_from_oparg(argument)))  # type: ignore[attr-defined]

@@ -69,7 +69,8 @@ class Emitter:
     """Writes the body of one LLVM function."""
 
     def __init__(self, function: ir.Function) -> None:
-        self.function, self.module = function, function.module
+        self.function = function
+        self.module = function.module
         self.builder = ir.IRBuilder(function.append_basic_block())
 
     def cast(self, item: Item, to: Any) -> Value:
@@ -81,7 +82,9 @@ class Emitter:
             return as_value(self.truth(value))
         if not (isinstance(value.type, np.dtype) and isinstance(to, np.dtype)):
             raise TypeError(f"{value.type} cannot be converted to {to}")
-        kind, grows, builder = value.type.kind, to.itemsize > value.type.itemsize, self.builder
+        kind = value.type.kind
+        grows = to.itemsize > value.type.itemsize
+        builder = self.builder
         if to.kind == "f":
             convert = builder.sitofp if kind == "i" else builder.uitofp
             convert = (builder.fpext if grows else builder.fptrunc) if kind == "f" else convert

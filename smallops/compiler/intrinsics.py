@@ -100,9 +100,11 @@ def _on_stack(emit: Emitter, struct: type[Struct]) -> Value:
 @meaning_of(primitives.same_bytes)
 def _same_bytes(emit: Emitter, struct: Value, copy: Value) -> Value:
     # Whole vectors, of which the last may overlap the one before.
-    size, builder = struct.type.nbytes, emit.builder
+    size = struct.type.nbytes
+    builder = emit.builder
     vector = ir.VectorType(INT64, min(size, _COMPARED_BYTES) // WORD)
-    differing, last = vector(None), size - vector.count * WORD
+    differing = vector(None)
+    last = size - vector.count * WORD
     for start in (*range(0, last, _COMPARED_BYTES), last):
         sides = (builder.load(emit.offset(each.ir, start), typ=vector, align=WORD) for each in (struct, copy))
         differing = builder.or_(differing, builder.xor(*sides))
@@ -173,7 +175,8 @@ def _to_bits(emit: Emitter, number: Item) -> Value:
 
 @meaning_of(primitives.from_bits)
 def _from_bits(emit: Emitter, model: Item, bits: Item) -> Value:
-    kind, narrowed = as_value(model).type, emit.from_word(emit.word(bits), _bits_of(model))
+    kind = as_value(model).type
+    narrowed = emit.from_word(emit.word(bits), _bits_of(model))
     return Value(kind, emit.builder.bitcast(narrowed.ir, ir_type(kind)))
 
 
@@ -224,7 +227,8 @@ def _call_address(emit: Emitter, *items: Item) -> Value:
 
 @meaning_of(primitives.External)
 def _external(emit: Emitter, function: primitives.External, *items: Item) -> Value | None:
-    values, kind = map(as_value, items), function.returns
+    values = map(as_value, items)
+    kind = function.returns
     arguments = [each.ir if each.type is FLOAT else emit.word(each) for each in values]
     stored = np.dtype(np.uint8) if kind is BOOL else kind
     returns = ir.VoidType() if kind is None else ir_type(stored)
@@ -244,7 +248,8 @@ def _read_arguments(emit: Emitter, reader: primitives.ArgumentReader, arguments:
         nonlocal count
         if isinstance(kind, tuple):
             return tuple(map(next_item, kind))
-        argument, count = element(emit, arguments, count)[0](), count + 1
+        argument = element(emit, arguments, count)[0]()
+        count = count + 1
         base, offset = (field(emit, argument, name)[0]() for name in ("base", "offset"))
         word = emit.builder.add(emit.load(emit.offset(slots.ir, base), INT).ir, offset.ir)
         return Value(kind, emit.builder.bitcast(word, ir_type(kind))) if kind is FLOAT else emit.from_word(word, kind)

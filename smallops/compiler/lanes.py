@@ -83,7 +83,9 @@ def _count_if_less(emit: Emitter, counts: Value, a: Value, b: Value) -> Value:
 
 @meaning_of(primitives.store_sums)
 def _store_sums(emit: Emitter, pointer: Value, count: Item, several: tuple[Value, ...]) -> None:
-    builder, kind, wanted = emit.builder, several[0].type, emit.word(count)
+    builder = emit.builder
+    kind = several[0].type
+    wanted = emit.word(count)
     sums = _sums(builder, [each.ir for each in several], kind)
     with builder.if_else(builder.icmp_signed(">=", wanted, INT64(len(several))), likely=True) as (whole, part):
         with whole:
@@ -97,7 +99,8 @@ def _store_sums(emit: Emitter, pointer: Value, count: Item, several: tuple[Value
 
 def _sums(builder: ir.IRBuilder, vectors: list[ir.Value], kind: Vector) -> ir.Value:
     """Return a vector of the sums of 1, 2 or 4 others. They share each step, in which groups of lanes halve."""
-    add, group = builder.fadd if kind.element.kind == "f" else builder.add, kind.count
+    add = builder.fadd if kind.element.kind == "f" else builder.add
+    group = kind.count
 
     def halves(a: ir.Value, b: ir.Value, length: int) -> ir.Value:
         low = [at for at in range(length) if at % group < group // 2]

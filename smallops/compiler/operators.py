@@ -59,10 +59,15 @@ def binary(emit: Emitter, op: type, left: Item, right: Item) -> Item:
 
 def divide(emit: Emitter, dividend: Item, divisor: Item) -> tuple[Value, Value]:
     """`divmod` of integers. A divisor of zero gives zeros."""
-    builder, a, b, zero, one = emit.builder, emit.word(dividend), emit.word(divisor), INT64(0), INT64(1)
+    builder = emit.builder
+    a = emit.word(dividend)
+    b = emit.word(divisor)
+    zero = INT64(0)
+    one = INT64(1)
     may_trap = builder.icmp_unsigned("<=", builder.add(b, one), one)  # the CPU's division, by 0 and by -1
     safe = builder.select(may_trap, one, b)
-    quotient, rest = builder.select(may_trap, builder.mul(a, b), builder.sdiv(a, safe)), builder.srem(a, safe)
+    quotient = builder.select(may_trap, builder.mul(a, b), builder.sdiv(a, safe))
+    rest = builder.srem(a, safe)
     signs_differ = builder.icmp_signed("<", builder.xor(rest, b), zero)
     rounded_up = builder.and_(builder.icmp_signed("!=", rest, zero), signs_differ)
     return (
@@ -75,7 +80,8 @@ def compare(emit: Emitter, op: type, left: Item, right: Item) -> Value | bool:
     in_python, symbol = _COMPARISONS[op]
     if _are_literals(left, right):
         return in_python(left, right)
-    kind, builder = common_type(left, right), emit.builder
+    kind = common_type(left, right)
+    builder = emit.builder
     instruction = builder.icmp_signed if kind.kind == "i" else builder.icmp_unsigned
     if kind.kind == "f":
         instruction = builder.fcmp_unordered if op is ast.NotEq else builder.fcmp_ordered

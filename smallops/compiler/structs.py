@@ -101,7 +101,9 @@ class Struct:
     nbytes: ClassVar[int]
 
     def __init_subclass__(cls) -> None:
-        cls.fields, cls.nbytes, offset = {}, 0, 0
+        cls.fields = {}
+        cls.nbytes = 0
+        offset = 0
         for name, annotation in inspect.get_annotations(cls).items():
             marks = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
             field = Field(
@@ -158,7 +160,8 @@ NativeType = np.dtype[Any] | type[Struct] | PointerTo
 
 def native_type(annotation: Any) -> NativeType:
     """Return the native type that an annotation stands for."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         return np.dtype(arguments[1]) if arguments[0] in (int, float) else native_type(arguments[0])
     if origin is Pointer:

@@ -26,7 +26,8 @@ def _text(filename: str) -> str:
 
 @functools.cache
 def _definitions(source: str) -> dict[str, Definition]:
-    tree, by_line = ast.parse(source), dict[int, Definition]()
+    tree = ast.parse(source)
+    by_line = dict[int, Definition]()
     for spare_line, node in enumerate(ast.walk(tree), source.count("\n") + 2):
         if isinstance(node, ast.FunctionDef):
             by_line[node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node

@@ -73,14 +73,17 @@ def _add_tiles(emit: Emitter, a: Tile, b: Tile) -> Tile:
 
 @meaning_of(primitives.gate_tile)
 def _gate_tile(emit: Emitter, tile: Tile, gate: Tile) -> Tile:
-    builder, zeros = emit.builder, tile[0][0].ir.type(None)
+    builder = emit.builder
+    zeros = tile[0][0].ir.type(None)
     return _by_vector(lambda a, b: builder.select(builder.fcmp_ordered("<=", b, zeros), zeros, a), tile, gate)
 
 
 @meaning_of(primitives.transpose_tile)
 def _transpose_tile(emit: Emitter, tile: Tile) -> Tile:
     """Each round swaps the corners of ever larger squares, which most CPUs do with one instruction for each row."""
-    rows, count, span = [vector.ir for (vector,) in tile], len(tile), 1
+    rows = [vector.ir for (vector,) in tile]
+    count = len(tile)
+    span = 1
     while span < count:
         upper = lanes.positions(count + at - span if at & span else at for at in range(count))
         lower = lanes.positions(count + at if at & span else at + span for at in range(count))

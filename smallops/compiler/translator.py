@@ -43,7 +43,8 @@ class Module:
         """Return a new function, and the type of its result or None."""
         defined = ir.Function(self.ir, ir.FunctionType(INT64, map(ir_type, _flat(parameters))), name)
         defined.attributes.add("nounwind")
-        emit, given = Emitter(defined), iter(defined.args)
+        emit = Emitter(defined)
+        given = iter(defined.args)
         arguments = _mapped(lambda kind: Value(kind, next(given)), parameters)
         result = _Call(self, emit, function).run(arguments)
         emit.builder.ret(emit.word(0 if result is None else result))
@@ -64,7 +65,9 @@ class _Call:
     """One call of a function, which is emitted in its place."""
 
     def __init__(self, module: Module, emit: Emitter, function: FunctionType) -> None:
-        self._module, self._emit, self._function = module, emit, function
+        self._module = module
+        self._emit = emit
+        self._function = function
         self._variables: Variables = {}
         self._is_reachable = True
         self._loops: list[Exits] = []
@@ -81,7 +84,8 @@ class _Call:
         if isinstance(definition, ast.Lambda):
             return self._evaluate(definition.body)
         self._execute([*definition.body, ast.Return(None, lineno=definition.lineno)])
-        ends, results = [way.end for way in self._returns], [way.variables["return"] for way in self._returns]
+        ends = [way.end for way in self._returns]
+        results = [way.variables["return"] for way in self._returns]
         self._meet([Way(end, {}) for end in ends])
         return self._emit.merged(ends, results)
 
@@ -156,7 +160,8 @@ class _Call:
     # Control flow
 
     def _leave(self) -> list[Way]:
-        was_reachable, self._is_reachable = self._is_reachable, False
+        was_reachable = self._is_reachable
+        self._is_reachable = False
         return [Way(self._emit.builder.block, self._variables)] if was_reachable else []
 
     def _fork(self, condition: Value | bool) -> tuple[list[Way], list[Way]]:
@@ -168,7 +173,8 @@ class _Call:
 
     def _meet(self, ways: Sequence[Way]) -> None:
         """Go on where some ways lead. A variable that one of them lacks is gone."""
-        self._is_reachable, ends = bool(ways), [way.end for way in ways]
+        self._is_reachable = bool(ways)
+        ends = [way.end for way in ways]
         if len(ways) == 1:
             self._emit.builder.position_at_end(ends[0])
             self._variables = ways[0].variables
@@ -199,11 +205,13 @@ class _Call:
         del self._variables[node]
 
     def _loop(self, node: ast.For | ast.While, goes_on: Callable[[], Value | bool], begin: Callable[[], None]) -> None:
-        emit, [before] = self._emit, self._leave()
+        emit = self._emit
+        [before] = self._leave()
         stores = (each.id for each in ast.walk(node) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store)
         changing = {node, *stores}
         emit.join([before.end])
-        head, first = emit.builder.block, {name: item for name, item in before.variables.items() if name in changing}
+        head = emit.builder.block
+        first = {name: item for name, item in before.variables.items() if name in changing}
         phis = {name: _mapped(lambda each: emit.phi(as_value(each).type), item) for name, item in first.items()}
         self._meet([Way(head, before.variables | phis)])
 
@@ -266,10 +274,12 @@ class _Call:
         return self._emit.truth(self._evaluate(node))
 
     def _short_circuit(self, op: ast.boolop, operands: list[ast.expr], evaluate: Callable[[ast.expr], Item]) -> Item:
-        first, rest = evaluate(operands[0]), operands[1:]
+        first = evaluate(operands[0])
+        rest = operands[1:]
         if not rest:
             return first
-        stop, go_on = lambda: first, lambda: self._short_circuit(op, rest, evaluate)
+        stop = lambda: first
+        go_on = lambda: self._short_circuit(op, rest, evaluate)
         return self._emit.choose(self._emit.truth(first), *((go_on, stop) if type(op) is ast.And else (stop, go_on)))
 
     def _chain(self, left: Item, ops: list[ast.cmpop], rights: list[ast.expr]) -> Item:
@@ -286,7 +296,8 @@ class _Call:
         return _Call(self._module, self._emit, callee).run(arguments)
 
     def _look_up(self, name: str) -> Item:
-        function, code = self._function, self._function.__code__
+        function = self._function
+        code = self._function.__code__
         if name in code.co_varnames:
             if name not in self._variables:
                 raise TypeError(f"`{name}` may not have been assigned")

@@ -15,6 +15,7 @@ from smallops.dispatch.sizes import recorded
 from smallops.dispatch.values import Buffer, GeneratorArgument, NumberArgument, UnsupportedError, ndarray
 from smallops.dispatch.warned import Overheard, listening
 from smallops.system.interruptions import raise_if_from_a_signal
+from smallops.torch_internals import version_of
 
 
 class _Thread(threading.local):
@@ -44,7 +45,10 @@ class AbstractEvaluation:
         zeros: Collection[int] = (),
         invertible: bool = False,
     ) -> None:
-        self._fill, self._smaller, self._zeros, self._invertible = fill, smaller or {}, zeros, invertible
+        self._fill = fill
+        self._smaller = smaller or {}
+        self._zeros = zeros
+        self._invertible = invertible
         self._tensors: dict[Buffer, tuple[torch.Tensor, int]] = {}  # with their versions before the call
         THREAD.default_dtypes.add(torch.get_default_dtype())
         heard: list[Overheard] = []
@@ -80,7 +84,7 @@ class AbstractEvaluation:
         given = self._smaller.get(argument, argument)
         if (tensor.shape, tensor.stride()) != recorded((given.shape, given.strides)):
             raise UnsupportedError("torch changes the layout of the tensor that is written")
-        return 0 if argument.inference else tensor._version - before
+        return 0 if argument.inference else version_of(tensor) - before
 
     def _dummy(self, value: object) -> Any:
         if isinstance(value, NumberArgument):
@@ -95,7 +99,7 @@ class AbstractEvaluation:
             return self._tensor(self._smaller.get(value, value)).numpy()
         if isinstance(value, Buffer):
             tensor = self._tensor(self._smaller.get(value, value))
-            self._tensors[value] = tensor, 0 if value.inference else tensor._version
+            self._tensors[value] = tensor, 0 if value.inference else version_of(tensor)
             return tensor
         return recorded(value)
 

@@ -12,7 +12,9 @@ _US = 1000
 START = 120_000 * _US
 
 # What is credited: for a single op, and in a recording for an op and for an instruction.
-SAVED_BY_A_CALL, SAVED_BY_AN_OP, _SAVED_BY_AN_INSTRUCTION = 700, 1500, 15
+SAVED_BY_A_CALL = 700
+SAVED_BY_AN_OP = 1500
+_SAVED_BY_AN_INSTRUCTION = 15
 _SAVED_PER_CREDIT = 2
 
 PLAN_PRICE = 300 * _US  # of a single op's

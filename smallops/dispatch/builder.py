@@ -1,6 +1,5 @@
 """What an op's rule is given to add its steps to."""
 
-import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -32,12 +31,13 @@ from smallops.dispatch.values import (
     dense_strides,
     dtype_name,
     ndarray,
-    version_of,
 )
 from smallops.native.abi import plan as native
+from smallops.native.abi import raw
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.probe import DTYPES
 from smallops.native.runtime import steps
+from smallops.torch_internals import version_of
 
 _NUMBER_FORMS = {torch.float32: "single", torch.float64: "double", torch.bool: "truth"}
 
@@ -58,8 +58,10 @@ class PlanBuilder(ProgramBuilder):
         self.call = call
         self.polymorphic = call.length > 0
         self.min_length, self.max_length = _length_class(call.length)
-        self.route, self.reason = "numba", "the work is small"
-        self.threads, self.depends_on_threads = torch.get_num_threads(), False
+        self.route = "numba"
+        self.reason = "the work is small"
+        self.threads = torch.get_num_threads()
+        self.depends_on_threads = False
         self.work = 0
         self.dtype: torch.dtype | None = None  # by which the threshold was looked up
         self.formula: Pointwise | None = None
@@ -72,19 +74,22 @@ class PlanBuilder(ProgramBuilder):
         """
         if dtype is not None and dtype not in DTYPES:
             raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
-        op, work = self.call.op, self.call.length or work
+        op = self.call.op
+        work = self.call.length or work
         dtype_limits = {each: thresholds.crossovers(op, each, self.threads) for each in ([dtype] if dtype else DTYPES)}
         loosest, limit = max(dtype_limits.items(), key=lambda item: item[1].numba)
         for_any_threads = thresholds.floor(op, loosest)
         suits_any_threads = greatest(work) <= for_any_threads
         self.depends_on_threads |= not suits_any_threads
-        self.work, self.dtype = 0 if self.polymorphic else work, dtype
+        self.work = 0 if self.polymorphic else work
+        self.dtype = dtype
         case = f"for {dtype_name(dtype)}" if dtype else "for every dtype"
         if work <= limit.numba:
             self.max_length = min(self.max_length, for_any_threads if suits_any_threads else limit.numba)
             self.reason = f"the work is within the threshold {case}"
         elif numpy and work <= limit.numpy:
-            self.route, self.reason = "numpy", f"the work is within NumPy's threshold of {limit.numpy} {case}"
+            self.route = "numpy"
+            self.reason = f"the work is within NumPy's threshold of {limit.numpy} {case}"
         elif dtype and dtype.is_floating_point and limit.cuda is not None and work > limit.cuda:
             raise OffloadedError(f"the work is above the GPU's threshold of {limit.cuda} {case}")
         else:
@@ -170,7 +175,7 @@ class PlanBuilder(ProgramBuilder):
     def call_numpy(self, function: Callable[..., object], *buffers: Buffer) -> None:
         """Add a step that calls a Python function on NumPy views of dense buffers, which it must not keep."""
         views: list[Any] = [
-            (ctypes.c_char * (each.numel * each.dtype.itemsize), each.shape, DTYPES[each.dtype]) for each in buffers
+            (raw.bytes_class(each.numel * each.dtype.itemsize), each.shape, DTYPES[each.dtype]) for each in buffers
         ]
 
         def on_addresses(*addresses: int) -> None:
@@ -188,7 +193,9 @@ def _length_class(length: int) -> tuple[int, int]:
     """Return the lengths that share a plan with this one: few classes, yet little wasted scratch."""
     if length == 0:
         return 0, 0
-    shortest, longest = 1, 256
+    shortest = 1
+    longest = 256
     while longest < length:
-        shortest, longest = longest + 1, longest * 4
+        shortest = longest + 1
+        longest = longest * 4
     return shortest, longest

@@ -7,14 +7,13 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from smallops.dispatch.packing import Plan
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs
-from smallops.dispatch.values import version_of
 from smallops.native.abi.libtorch import TensorImpl
 from smallops.system.interruptions import collector_paused, fork_safe_lock
+from smallops.torch_internals import cpp_address_of, tree_leaves, version_of
 
 NOT_RUN = object()  # in place of a result
 
@@ -71,7 +70,7 @@ def state_of(generator: torch.Generator) -> torch.Tensor:
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
-    if counter := TensorImpl(tensor._cdata).counter:
+    if counter := TensorImpl(cpp_address_of(tensor)).counter:
         counter.version = version
 
 

@@ -50,7 +50,8 @@ class Reason(enum.Enum):
     DECLINED = DECLINED, "a value is one that torch must handle: it may be an error"
 
     def __init__(self, verdict: int, text: str) -> None:
-        self.verdict, self.text = verdict, text
+        self.verdict = verdict
+        self.text = text
 
 
 _BY_VERDICT = {each.verdict: each for each in Reason}

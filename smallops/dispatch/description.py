@@ -3,7 +3,6 @@
 These are the guards of portable mode, and like the entry's they are allow-lists.
 """
 
-import ctypes
 import math
 from typing import Any
 
@@ -26,7 +25,7 @@ from smallops.dispatch.values import (
     ndarray,
     number_forms,
 )
-from smallops.native.abi import tags
+from smallops.native.abi import raw, tags
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.abi.probe import DTYPES, TORCH_DTYPES
@@ -69,7 +68,8 @@ class Description:
 
     def _form(self, value: Any, at_run_time: bool) -> tuple[object, ...]:
         """Return a class of `dispatch.values` and its fields, or a constant after its type."""
-        kind, slot = type(value), FIRST_ARGUMENT + len(self.objects)
+        kind = type(value)
+        slot = FIRST_ARGUMENT + len(self.objects)
         self.objects[slot] = value
         if kind in TENSOR_TYPES:
             return self._tensor(value, slot)
@@ -82,8 +82,8 @@ class Description:
         if kind in _NUMBERS and at_run_time:
             if 2**31 <= abs(value) < math.inf:
                 raise UnsupportedError("a number is too large for portable mode")
-            self._numbers.append(memory := ctypes.create_string_buffer(number_forms(value)))
-            self.spans[slot] = (ctypes.addressof(memory),) * 2
+            self._numbers.append(memory := raw.new_block(number_forms(value)))
+            self.spans[slot] = (raw.address_of(memory),) * 2
             return NumberArgument, kind, tags.FITS_32_BITS, slot
         if kind in _NUMBERS or kind is np.bool_ or value is None:
             return kind, value
@@ -95,13 +95,15 @@ class Description:
         if tensor.requires_grad and self._grad:
             raise UnsupportedError(Reason.NEEDS_GRAD.text)
         layout = tensor.dtype, tuple(tensor.shape), tensor.stride()
-        storage, (start, end) = tensor.untyped_storage(), self._span(slot, tensor.data_ptr(), *layout)
+        storage = tensor.untyped_storage()
+        (start, end) = self._span(slot, tensor.data_ptr(), *layout)
         if start % tensor.itemsize or end > storage.data_ptr() + storage.nbytes():
             raise UnsupportedError(Reason.UNUSUAL_STORAGE.text)
         return Buffer, *layout, slot, 0, tensor.is_inference(), tensor.requires_grad
 
     def _array(self, array: np.ndarray[Any, Any], slot: int) -> tuple[object, ...]:
-        dtype, size = TORCH_DTYPES.get(array.dtype), array.itemsize
+        dtype = TORCH_DTYPES.get(array.dtype)
+        size = array.itemsize
         odd_strides = any(stride < 0 or stride % size for stride in array.strides)
         if not dtype or array.ndim > MAX_RANK or not array.flags.aligned or odd_strides:
             raise UnsupportedError(Reason.UNUSUAL_ARRAY.text)

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from smallops.compiler.structs import keep_forever
 from smallops.dispatch import active_recording, allowance, cache, checking, decisions, portable, thresholds
@@ -28,6 +27,7 @@ from smallops.native.abi.state import STATE
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.entry import PLAN_PRICE
 from smallops.system.trust import Trust, trusted
+from smallops.torch_internals import eval_frame, is_tracing, skip_in_dynamo
 
 T = TypeVar("T")
 
@@ -47,7 +47,8 @@ class Handle(NativeCallable):
     """A way into a function's plans. `settings` replace some fields of its `Function`."""
 
     def __init__(self, dispatcher: "Dispatcher", **settings: int) -> None:
-        self.__smallops__, self._settings = dispatcher, settings
+        self.__smallops__ = dispatcher
+        self._settings = settings
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         untraced(self.__smallops__.connect, self, self._settings)
@@ -72,7 +73,7 @@ class NativeFunction(Handle):
         if dispatcher.stays_in_python and not decisions.tallies:
             return self._reference(*args, **kwargs)
         mode = untraced(startup.mode)
-        if mode.entry and torch._C._is_tracing():  # a trace notes the calling line, and is checked against a second
+        if mode.entry and is_tracing():  # a trace notes the calling line, and is checked against a second
             decisions.record(dispatcher.name, Decision.refusal(Reason.WATCHED))
             return self._reference(*args, **kwargs)
         if mode.entry and not mode.checks:
@@ -93,7 +94,9 @@ class Dispatcher:
     """
 
     def __init__(self, function: NativeFunction | None, name: str, reference: Callable[..., object]) -> None:
-        self.function, self.name, self.reference = function, name, reference
+        self.function = function
+        self.name = name
+        self.reference = reference
         self.stays_in_python, self._identity = False, next(_identities)
         self.quiet = Handle(self)
         self.dry, self.planning = Handle(self, dry=UNTIL_EFFECTS), Handle(self, dry=UNTIL_PLANNED)
@@ -106,7 +109,8 @@ class Dispatcher:
         _connected[id(handle)] = handle
         epoch = None
         while epoch != STATE.epoch:  # another thread may be changing the thresholds
-            epoch, own = STATE.epoch, {"identity": self._identity, "reference": id(self.reference)}
+            epoch = STATE.epoch
+            own = {"identity": self._identity, "reference": id(self.reference)}
             own["yields_to_debuggers"] = self.function is not None
             enable(handle, entry, **own | self.settings() | settings)
 
@@ -181,11 +185,12 @@ class OpDispatcher(Dispatcher):
         }
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
-        thread, was_planning = active_recording.THREAD, active_recording.THREAD.is_planning
+        thread = active_recording.THREAD
+        was_planning = active_recording.THREAD.is_planning
         if was_planning and self.op.stands_in:  # a planner that calls torch wants to know what torch does
             return AS_WRITTEN
         if Function(id(caller)).max_numel == _TO_BE_FOUND:
-            self.connect(caller, caller._settings)
+            self.connect(caller, caller._settings)  # noqa: SLF001 - a public name would hide a wrapped one
         try:
             thread.is_planning = True
             plan_call(self.op, frame)
@@ -243,12 +248,7 @@ def untraced(function: Callable[..., T], *args: object) -> T:
 
 def unseen_by_dynamo(function: Callable[..., object]) -> Any:
     """Have torch.compile skip a function's own frames, as it skips those of the torch code that this replaces."""
-    frames: Any = eval_frame
-    if hasattr(frames, "skip_code"):
-        frames.skip_code(function.__code__)
-    else:
-        actions = frames._FrameAction
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    skip_in_dynamo(function.__code__)
     return function
 
 
@@ -280,7 +280,8 @@ def connect_early(function: NativeFunction) -> None:
 
 def uncounted(function: Callable[..., T], *args: object) -> T:
     """Call a function whose calls of torch must bring on no sample and earn nothing, since a warm process skips it."""
-    countdown, earnings = REDIRECTIONS.countdown, allowance.earnings()
+    countdown = REDIRECTIONS.countdown
+    earnings = allowance.earnings()
     try:
         return function(*args)
     finally:
@@ -290,7 +291,8 @@ def uncounted(function: Callable[..., T], *args: object) -> T:
 
 
 def _on_miss(caller: Handle, _: None, frame: int) -> object:
-    thread, depth = active_recording.THREAD, active_recording.THREAD.depth
+    thread = active_recording.THREAD
+    depth = active_recording.THREAD.depth
     # While Python shuts down, torch aborts if it has to keep a storage's Python object.
     if (depth >= _MAX_DEPTH or sys.is_finalizing()) and Function(id(caller)).recordings:
         return AS_WRITTEN

@@ -27,7 +27,8 @@ add sub mul div eq ne lt le gt ge where maximum minimum exp log tanh neg abs cla
 NAMES = frozenset(_NAMES.split())
 
 _SIZES_SEEN = 12  # each of which has had a plan of its own
-_MAX_SIZES, _MAX_ELEMENTS = 255, 1 << 15
+_MAX_SIZES = 255
+_MAX_ELEMENTS = 1 << 15
 _MAX_PATTERNS = 32  # of one function
 _PRICE_OF_A_SIZE = 50_000  # nanoseconds
 

@@ -51,7 +51,7 @@ class Code(enum.StrEnum):
 class Obstacle(NamedTuple):
     code: Code
     reason: str
-    place: SourceLine | None = None  # of the user's code that is to blame
+    line: SourceLine | None = None  # of the user's code that is to blame
 
 
 class UnrecordableError(RuntimeError):

@@ -18,7 +18,8 @@ from smallops.native.abi import plan as native
 from smallops.native.abi.cpython import PyBytes
 from smallops.native.abi.probe import DTYPE_CODES
 
-_SLOT_BYTES, _SLOT_DATA = native.Slot.nbytes, native.Slot.fields["data"].offset
+_SLOT_BYTES = native.Slot.nbytes
+_SLOT_DATA = native.Slot.fields["data"].offset
 
 
 class Plan(bytes):
@@ -135,7 +136,9 @@ def pack(
             "constants": packed.constants,
         }
     plan = _for_any_size(fields, domain) if domain else Plan(array.array("q", native.PackedPlan.pack(**fields)))
-    plan.route, plan.reason, plan.objects = route, reason, objects
+    plan.route = route
+    plan.reason = reason
+    plan.objects = objects
     return plan
 
 
@@ -156,7 +159,8 @@ def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
     }
     assert fields["size_index"] or not fields.get("result_count"), "results are made before a variable's size is known"
     plan = Plan(array.array("q", recorded(native.PackedPlan.pack(**fields))))
-    plan.domain, layout = domain, plan.layout
+    plan.domain = domain
+    layout = plan.layout
     domain.current = lambda: layout.column  # only while the plan runs
     plan.signature = recorded(fields["signature"])
     return plan

@@ -18,7 +18,8 @@ class Pattern(NamedTuple):
     @classmethod
     def through(cls, values: range, known: Sequence[Table], samples: Mapping[int, Sequence[int]]) -> "Pattern | None":
         """Guess one from the words at some sizes. A word is constant, a `known` table or a multiple of the size."""
-        columns, words = [size - values[0] for size in samples], list[int | Table]()
+        columns = [size - values[0] for size in samples]
+        words = list[int | Table]()
         for seen in zip(*samples.values(), strict=True):
             if len(set(seen)) == 1:
                 words.append(seen[0])
@@ -59,7 +60,8 @@ class SignaturePattern(NamedTuple):
                 continue
             changed = [at for at in range(start, len(signature)) if signature[at] != other[at]]
             place = min(shapes.intersection(changed) or changed, key=lambda at: (signature[at], at))
-            size, domain = signature[place], Domain.around(signature[place], is_a_stride=place not in shapes)
+            size = signature[place]
+            domain = Domain.around(signature[place], is_a_stride=place not in shapes)
             if domain and all(
                 not signature[at] % size and signature[at] // size * other[place] == other[at] for at in changed
             ):

@@ -53,7 +53,8 @@ def _had_one_default_dtype(signature: list[int]) -> bool:
 
 
 def _for_many_sizes(op: Op, signature: list[int]) -> Plan | None:
-    patterns, plan = cache.patterns[signature[0]], None
+    patterns = cache.patterns[signature[0]]
+    plan = None
     if not (pattern := patterns.due(signature)):
         return None
     words, domain = pattern.with_sizes(signature)
@@ -75,7 +76,8 @@ def make_plan(builder: PlanBuilder, signature: list[int], domain: Domain | None 
         }
         threads = builder.threads * builder.depends_on_threads
         plan = pack(program, signature, builder.route, builder.reason, domain, threads=threads, **scope)
-        plan.work, plan.dtype = 0 if domain else builder.work, builder.dtype
+        plan.work = 0 if domain else builder.work
+        plan.dtype = builder.dtype
         plan.stands_in = builder.call.op.stands_in
         plan.program = program if builder.call.op.inlined else None
         return plan
@@ -108,7 +110,8 @@ def _offload(builder: PlanBuilder, reason: str) -> Made:
     call = builder.call
     if not offload.available() or call.written is not None:
         raise UnsupportedError(f"{reason}, but there is no GPU or the call has `out=`")
-    builder.route, builder.reason = "cuda", reason
+    builder.route = "cuda"
+    builder.reason = reason
     builder.begin_effects()  # so that explaining does not run it
     arguments = (Made(FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
     result = builder.call_python(functools.partial(offload.on_gpu, call.op.reference, tuple(call.kwargs)), *arguments)

@@ -3,8 +3,8 @@
 That costs some microseconds for each tensor: too much for one op, but far less than a routine's torch version.
 """
 
-import ctypes
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +21,13 @@ from smallops.dispatch.program import Held, NewTensor, Objects, Program, Step
 from smallops.dispatch.trees import Args, Kwargs
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.native.abi import plan as native
+from smallops.native.abi import raw
 from smallops.native.abi.probe import DTYPES
 from smallops.native.runtime import steps
 
 _MAX_PLANS = 512
-_SLOT_WORDS, _DATA = native.Slot.nbytes // WORD, native.Slot.fields["data"].offset // WORD
-_Routine = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_SLOT_WORDS = native.Slot.nbytes // WORD
+_DATA = native.Slot.fields["data"].offset // WORD
 
 
 class _Runner:
@@ -40,19 +41,20 @@ class _Runner:
         )
         arguments, self._constants = (each.ctypes.data for each in self._memory)
         kernels = (
-            functools.partial(_Routine(step.load()), arguments + first * native.StepArgument.nbytes)
+            functools.partial(raw.routine_at(step.load(), 2), arguments + first * native.StepArgument.nbytes)
             for step, first in packed.firsts
         )
         self._steps = [(step, None if step.target else next(kernels)) for step in program.steps]
 
     def run(self, call: Description, dry: bool) -> tuple[Reason | None, object]:
         """Return why torch must get the call after all, or else the result."""
-        program, objects = self._program, dict(call.objects)
+        program = self._program
+        objects = dict(call.objects)
         for first, second, may_coincide in program.separations:
             (start, end), (other_start, other_end) = (call.spans.get(each, (0, 0)) for each in (first, second))
             if start < other_end and other_start < end and not (may_coincide and start == other_start):
                 return Reason.OVERLAP, None
-        slots = (ctypes.c_int64 * (program.slot_end * _SLOT_WORDS))()
+        slots = (raw.Word * (program.slot_end * _SLOT_WORDS))()
         scratch = torch.empty(program.scratch_size, dtype=torch.uint8, device="cpu")
         slots[native.SCRATCH_SLOT * _SLOT_WORDS + _DATA] = scratch.data_ptr()
         slots[native.PLAN_SLOT * _SLOT_WORDS + _DATA] = self._constants
@@ -68,7 +70,7 @@ class _Runner:
         return None, objects.get(program.returned_slot)
 
 
-def _make(step: Step, objects: dict[int, object], slots: "ctypes.Array[ctypes.c_int64]") -> object:
+def _make(step: Step, objects: dict[int, object], slots: Any) -> object:
     """Do what a kernel of `steps` does."""
     match step.kernel, *step.operands:
         case steps.new_tensor, NewTensor(buffer):
@@ -85,7 +87,7 @@ def _make(step: Step, objects: dict[int, object], slots: "ctypes.Array[ctypes.c_
             return tuple(objects[each.slot] for each in given)
         case steps.box_bool | steps.box_integer | steps.box_float, Buffer() as element:
             address = slots[element.slot * _SLOT_WORDS + _DATA] + element.offset
-            return np.frombuffer(ctypes.string_at(address, element.dtype.itemsize), DTYPES[element.dtype]).item()
+            return np.frombuffer(raw.read_bytes(address, element.dtype.itemsize), DTYPES[element.dtype]).item()
     assert step.kernel is steps.none
     return None
 

@@ -181,7 +181,8 @@ class ProgramBuilder:
         self.argument_end = self._slot_end = argument_end
         self.steps: list[Step] = []
         self.writes: list[tuple[int, int]] = []
-        self.scratch_size, self.may_decline = 0, False
+        self.scratch_size = 0
+        self.may_decline = False
         self._results: list[NewTensor] = []
         self._separations: list[Separation] = []
         self._harmless: int | None = None

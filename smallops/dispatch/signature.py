@@ -70,7 +70,8 @@ def read_tags(words: Iterator[int]) -> list[tuple[Tag, list[int], int]]:
 def layout_indices(signature: list[int]) -> dict[int, range]:
     """Return by slot where a signature that is not shape-polymorphic has each tensor's sizes and strides, in turn."""
     entries = read_tags(iter(signature))
-    places, start = {}, tags.HEADER_LENGTH + sum(1 + tag.payload for tag, _, _ in entries)
+    places = {}
+    start = tags.HEADER_LENGTH + sum(1 + tag.payload for tag, _, _ in entries)
     for slot, (tag, _, _) in enumerate(entries, FIRST_ARGUMENT):
         if tag.kind == tags.TENSOR:
             places[slot] = range(start, start := start + 2 * tag.size)
@@ -78,7 +79,8 @@ def layout_indices(signature: list[int]) -> dict[int, range]:
 
 
 def decode(op: Op, signature: list[int], length: int) -> Call:
-    words, count = iter(signature), Tag.unpack(signature[tags.HEADER_LENGTH - 1]).size
+    words = iter(signature)
+    count = Tag.unpack(signature[tags.HEADER_LENGTH - 1]).size
     entries = read_tags(words)
     values = [
         _value(op, tag, _layout(tag, words, polymorphic=length > 0) if tag.kind == tags.TENSOR else payload, slot)

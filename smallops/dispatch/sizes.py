@@ -83,7 +83,8 @@ class Size:
     __array_ufunc__ = None  # or NumPy's scalars would take it apart
 
     def __init__(self, domain: Domain, table: Table) -> None:
-        self.domain, self.table = domain, table
+        self.domain = domain
+        self.table = table
         self._hash = hash(table.tobytes())
 
     def now(self) -> int:
@@ -111,7 +112,8 @@ class Size:
 
     def __repr__(self) -> str:
         """Two recordings' sizes read alike if they follow alike from their domains'."""
-        step, start = int(self.table[1] - self.table[0]), self.domain.values[0]
+        step = int(self.table[1] - self.table[0])
+        start = self.domain.values[0]
         if (np.diff(self.table) != step).any():
             return f"f{self._hash & 0xFFFFFFFF:x}(n)"
         rest = int(self.table[0]) - step * start

@@ -2,7 +2,7 @@
 
 import inspect
 
-from torch._C import TensorBase
+from smallops.torch_internals import TensorBase
 
 
 def is_stock(function: object) -> bool:

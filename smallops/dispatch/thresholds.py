@@ -48,7 +48,8 @@ def user_path() -> Path:
 
 
 def read_user_file() -> UserFile:
-    path, named = user_path(), bool(os.environ.get("SMALLOPS_THRESHOLDS"))
+    path = user_path()
+    named = bool(os.environ.get("SMALLOPS_THRESHOLDS"))
     if not named and not os.path.lexists(path):
         return UserFile(path, None)
     try:
@@ -110,7 +111,8 @@ def choose(entries: dict[Key, int]) -> None:
 def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
     if op.pinned:
         return op.pinned
-    known, case = _looked_up, (op.name, dtype, threads)
+    known = _looked_up
+    case = (op.name, dtype, threads)
     if case not in known:
         known[case] = [_work(Key(threads, dtype, route, op.name)) for route in threshold_file.ROUTES]
     numba, numpy, cuda = known[case]

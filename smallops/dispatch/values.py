@@ -13,6 +13,7 @@ from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.abi.state import STATE
 from smallops.native.abi.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
 from smallops.native.runtime.arguments import FLOAT32_MAX
+from smallops.torch_internals import cpp_address_of, is_functional_tensor, is_zerotensor
 
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may have ways of its own
 _FLOATS: Any = (float, np.floating)
@@ -147,7 +148,8 @@ AnyNumbers: TypeAlias = Any  # an index, or nested lists: the numbers in it are 
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides, stride = [], 1
+    strides = []
+    stride = 1
     for size in reversed(shape):
         strides.append(stride)
         stride *= max(size, 1)
@@ -182,25 +184,21 @@ def broadcast_shape(buffers: Iterable[Buffer]) -> tuple[int, ...]:
     return broadcast(*(buffer.shape for buffer in buffers))
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version  # an inference tensor has no counter
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's elements are what its strides point to on the CPU."""
-    unusual = tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
-    return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or torch._is_functional_tensor(tensor))
+    unusual = tensor.is_nested or tensor.is_neg() or tensor.is_conj() or is_zerotensor(tensor)
+    return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or is_functional_tensor(tensor))
 
 
 def counter_of(tensor: torch.Tensor) -> int:
     """Return the address of a tensor's version counter, which is zero for an inference tensor."""
-    return TensorImpl(tensor._cdata).counter.address
+    return TensorImpl(cpp_address_of(tensor)).counter.address
 
 
 def is_wrapped_number(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is one that torch has made of a Python number."""
-    return bool(TensorImpl(tensor._cdata).flags & STATE.wrapped_number_bit)
+    return bool(TensorImpl(cpp_address_of(tensor)).flags & STATE.wrapped_number_bit)

@@ -79,13 +79,16 @@ def listening(function: Callable[..., object], on_warning: Callable[[Overheard],
     """Return a function that makes a call, and then passes on its warnings instead of giving them."""
 
     def listened(*args: object, **kwargs: object) -> object:
-        outer, _THREAD.heard = getattr(_THREAD, "heard", []), []
+        outer = getattr(_THREAD, "heard", [])
+        _THREAD.heard = []
         has_failed = True
         try:
-            result, has_failed = _call_apart(function, args, kwargs), False
+            result = _call_apart(function, args, kwargs)
+            has_failed = False
             return result
         finally:
-            heard, _THREAD.heard = _THREAD.heard, outer
+            heard = _THREAD.heard
+            _THREAD.heard = outer
             for each in heard:
                 try:
                     on_warning(each)
@@ -111,8 +114,10 @@ def program_frames() -> Iterator[types.FrameType]:
 def warn_as_the_program(message: Any, category: Any, stacklevel: int = 1, source: object = None) -> None:
     """Do as `warnings.warn`, counting only the `program_frames`."""
     blamed = next((each for level, each in enumerate(program_frames(), 1) if level >= stacklevel), None)
-    level, frame = 1, cast(types.FrameType | None, sys._getframe())
+    level = 1
+    frame = cast(types.FrameType | None, sys._getframe())
     while frame and frame is not blamed:
-        level, frame = level + 1, frame.f_back
+        level = level + 1
+        frame = frame.f_back
     del frame  # which may be this one
     warnings.warn(message, category, level, source)

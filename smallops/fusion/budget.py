@@ -1,31 +1,38 @@
 """The recompile budget: which calls are worth recording. It goes by counts, so that routes do not depend on the clock.
 
-A recording takes as long as some hundreds of calls as written. The entry keeps the `BudgetRecord`, and has a call recorded
-if there is credit, and if its signature has come often enough. That is at once, unless many others are waiting too.
+A recording takes as long as some hundreds of calls as written. The entry has a call recorded if there is credit,
+and if its signature has come often enough. That is at once, unless many others are waiting too.
 A recording that nobody asked for needs the process's `allowance` as well.
 """
 
 import collections
-import ctypes
 from typing import NamedTuple
 
 from smallops.capture.node_builder import MAX_NODES, MAX_NODES_AT_ONCE
 from smallops.dispatch import allowance
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.function import UNLIMITED
+from smallops.native.abi import raw
 from smallops.native.abi.function import CALL_COUNTERS, SIZES_TO_GENERALIZE, BudgetRecord
 
 MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
 CALLS_BEFORE_A_LONG_RUN = 64
 
 # A call as written earns 1 and a replay `entry.REPLAY_CREDIT`. A run that will most likely lead to replays is cheaper.
-PRICE, _CHEAP = 1000, 250
-_START, _START_IF_STRICT, _FULL = 3 * PRICE // 2, 16 * PRICE, 32 * PRICE
+PRICE = 1000
+_CHEAP = 250
+_START = 3 * PRICE // 2
+_START_IF_STRICT = 16 * PRICE
+_FULL = 32 * PRICE
 _MAX_PROMISES = 4  # the runs of one signature that may be cheap: unconfirmed ones, and those that set something up
 _PATIENCE = 200  # about what a recording costs, in calls as written
-_TRIES_TO_GENERALIZE, _MISSES_TO_GENERALIZE, _MOST_COINCIDING = 4, 24, 8
-_MAX_WAITS, _FIRST_PATIENCE = 2, 3
-_SIZES_TO_WARN, _GRACE = 10, 8
+_TRIES_TO_GENERALIZE = 4
+_MISSES_TO_GENERALIZE = 24
+_MOST_COINCIDING = 8
+_MAX_WAITS = 2
+_FIRST_PATIENCE = 3
+_SIZES_TO_WARN = 10
+_GRACE = 8
 _LEAST_CAPTURE = Work(ops=50, instructions=1000, guards=1000).price_of_capture  # a smaller one is never cut short
 
 
@@ -45,14 +52,15 @@ class Run(NamedTuple):
 
 class Budget:
     def __init__(self, is_strict: bool, is_asked: bool) -> None:
-        self._memory = ctypes.create_string_buffer(BudgetRecord.nbytes)
-        self.account = BudgetRecord(ctypes.addressof(self._memory))
-        self._is_strict, self._is_asked = is_strict, is_asked
+        self._memory = raw.new_block(BudgetRecord.nbytes)
+        self.account = BudgetRecord(raw.address_of(self._memory))
+        self._is_strict = is_strict
+        self._is_asked = is_asked
         self.restart()
 
     def restart(self) -> None:
         account, strict = self.account, self._is_strict
-        ctypes.memset(self._memory, 0, BudgetRecord.nbytes)
+        raw.fill_bytes(self._memory, 0, BudgetRecord.nbytes)
         account.credit = _START_IF_STRICT if strict else _START
         account.max_patience = 0 if strict else _PATIENCE
         account.alarm = _SIZES_TO_WARN
@@ -63,7 +71,8 @@ class Budget:
         self._most_at_once = 4 * _LEAST_CAPTURE  # a longer function first has to show whether its sizes change
         self._failures_left = _TRIES_TO_GENERALIZE
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
-        self.payments, self._grace = 0, 0 if strict else _GRACE
+        self.payments = 0
+        self._grace = 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
         self._settled: set[tuple[int, ...]] = set()
         self._generalized: set[tuple[int, ...]] = set()
@@ -131,7 +140,8 @@ class Budget:
         self.max_nodes, self.account.credit = MAX_NODES, min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
         if not self._is_asked:
             self.account.min_allowance = 4 * work.price_of_capture
-            self.account.min_patience, self._most_at_once = self.account.max_patience, UNLIMITED
+            self.account.min_patience = self.account.max_patience
+            self._most_at_once = UNLIMITED
             self.account.misses += _PATIENCE  # so that only a signature with most of the calls is due soon
             self.account.misses_for_any = self.account.misses + 4 * self._pause
         self.silence()
@@ -155,7 +165,8 @@ class Budget:
                 self.account.min_patience = self.account.max_patience = min(work.calls_to_pay, _PATIENCE)
 
     def pay(self, run: Run) -> None:
-        account, signature = self.account, run.signature
+        account = self.account
+        signature = run.signature
         self.payments += 1
         account.misses_for_any = account.misses + self._pause if self.may_generalize else UNLIMITED
         if len(self._refunds) > 8 * MAX_RECORDINGS:

@@ -40,7 +40,8 @@ def capture(
     earlier: RunSummary | None,
 ) -> tuple[object, Outcome]:
     """Return the call's result too. `earlier` is the draft of a run whose guards hold for it."""
-    recorder, result = Recorder(arguments, history, settings, Watcher), None
+    recorder = Recorder(arguments, history, settings, Watcher)
+    result = None
     reading = _Reading(recorder, arguments)
     with running.undisturbed(recorder):
         try:
@@ -75,7 +76,9 @@ class _Reading:
         recorder.status.on_failure = self._on_failure
 
     def outcome(self, result: object, earlier: RunSummary | None) -> Outcome:
-        obstacle, state, change = self._status.obstacle, self._recorder.state, None
+        obstacle = self._status.obstacle
+        state = self._recorder.state
+        change = None
         if obstacle and self._status.outlook is not Outlook.LASTING:
             return Refused(obstacle, self._status.outlook, self.clues())
         try:
@@ -83,19 +86,22 @@ class _Reading:
             if not obstacle:
                 return self._if_replayable(result, earlier)
         except ChangeError as error:
-            change, obstacle = error.change, error.obstacle._replace(place=error.change.place)
+            change = error.change
+            obstacle = error.obstacle._replace(line=error.change.line)
         except (UnrecordableError, *NO_PLAN) as error:
             obstacle = obstacle_of(error)
         try:
             if found := state.change(broken_among(state.guards())):
-                change, obstacle = found, self._status.obstacle
+                change = found
+                obstacle = self._status.obstacle
         except NO_PLAN as error:
             return Refused(obstacle_of(error), Outlook.LASTING, self.clues())
         return self._refused(result, obstacle, change)
 
     def _if_replayable(self, result: object, earlier: RunSummary | None) -> Outcome:
         """Most calls leave all their guards holding, which spares looking for the broken ones."""
-        recorder, state = self._recorder, self._recorder.state
+        recorder = self._recorder
+        state = self._recorder.state
         outputs = Outputs(recorder.tracker, state, self._arguments)
         graph = self._graph(outputs, result)
         self._needs_grad = any(each.needs_grad for each in outputs.tensors)
@@ -122,7 +128,8 @@ class _Reading:
         return self._recorder.tape.conditions(self._recorder.state.referring)
 
     def clues(self) -> Clues:
-        status, state = self._status, self._recorder.state
+        status = self._status
+        state = self._recorder.state
         has_compared = bool((self._conditions or self._conditions_so_far()).outcomes)
         recorder = self._recorder
         nodes = recorder.nodes.listed
@@ -139,7 +146,8 @@ class _Reading:
         return Generalizer(recorder.nodes.sizes, recorder.tape.for_any_size(graph.arithmetic))
 
     def _for_any_size(self, captured: Captured, graph: Graph, generalizer: Generalizer) -> Captured:
-        changing, circumstances = self._recorder.nodes.sizes.changing, captured.plan_inputs.circumstances
+        changing = self._recorder.nodes.sizes.changing
+        circumstances = captured.plan_inputs.circumstances
         if captured.plan_inputs.history:  # which has added to the graph
             graph = generalizer.graph(captured.plan_inputs.graph)
         circumstances = circumstances._replace(graph=generalizer.graph(circumstances.graph))
@@ -149,7 +157,9 @@ class _Reading:
         return replace(captured, plan_inputs=plan_inputs)
 
     def _captured(self, outputs: Outputs, graph: Graph, transcript: Transcript, lift: Lift) -> Captured:
-        recorder, whole, history = self._recorder, graph, None
+        recorder = self._recorder
+        whole = graph
+        history = None
         conditions, clues = self._conditions_so_far(), self.clues()
         if self._needs_grad:
             assert isinstance(recorder.autograd, Watcher)
@@ -164,7 +174,8 @@ class _Reading:
 
     def _is_evident(self, graph: Graph) -> bool:
         """Return whether a second run could only do the same, since this one has left nothing to trust."""
-        state, has_one_size = self._recorder.state, not self._recorder.nodes.sizes.domain
+        state = self._recorder.state
+        has_one_size = not self._recorder.nodes.sizes.domain
         if graph.effects and not self._was_alone:  # what it assigned is read at its end, and may be another thread's
             return False
         has_trusted = state.has_trusted or self._recorder.function_mode.has_trusted
@@ -172,7 +183,8 @@ class _Reading:
 
     def _graph(self, outputs: Outputs, result: object) -> Graph:
         """Raise `UnrecordableError` if what the call has left behind is an obstacle."""
-        recorder, tracker = self._recorder, self._recorder.tracker
+        recorder = self._recorder
+        tracker = self._recorder.tracker
         tracker.check_inputs()
         recorder.nodes.shared.check_constants()
         recorder.state.memories.check([tracker.inputs[root].tensor for root in tracker.writes])
@@ -238,8 +250,8 @@ class _Reading:
 
 def _obstacle_of_change(change: Change) -> Obstacle:
     if not change.is_ours:
-        return Obstacle(Code.STATE_CHANGE, f"something else changes `{change.source}` during the call", change.place)
+        return Obstacle(Code.STATE_CHANGE, f"something else changes `{change.source}` during the call", change.line)
     if change.fills_a_cache:
-        return Obstacle(Code.FILLS_A_CACHE, f"it adds an entry ({change.source})", change.place)
+        return Obstacle(Code.FILLS_A_CACHE, f"it adds an entry ({change.source})", change.line)
     reason = f"it changes Python state ({change.source}) in a way that a replay cannot"
-    return Obstacle(Code.STATE_CHANGE, reason, change.place)
+    return Obstacle(Code.STATE_CHANGE, reason, change.line)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from smallops.capture.arguments import contents_of, set_contents
 from smallops.capture.tracking import Tracker
@@ -21,6 +20,7 @@ from smallops.observer import objects
 from smallops.observer.locations import Location
 from smallops.observer.state import State
 from smallops.observer.switches import Generators
+from smallops.torch_internals import tree_leaves
 
 
 class Footprint(NamedTuple):

@@ -149,7 +149,8 @@ class Lifecycle:
 
     def _record(self, arguments: Arguments, bucket: int, is_counted: bool) -> object:
         signature = tuple(arguments.signature)
-        payments, discoveries = self.budget.payments, self._history.discoveries
+        payments = self.budget.payments
+        discoveries = self._history.discoveries
         candidate = self.store.fitting_candidate(*arguments.call({}))
         arguments.obstacle = arguments.obstacle or self._policy.vet_arguments(arguments)
         may_follow = self.budget.may_generalize and not (arguments.obstacle or (candidate and not candidate.domain))
@@ -184,7 +185,8 @@ class Lifecycle:
         if earlier := summary_of(known):
             earlier.guards.aim_at(arguments.objects)
         if candidate and earlier and earlier.is_evident and not self._policy.is_asked:
-            result, outcome = AS_WRITTEN, cast(Outcome, Repeated(Clues(earlier.work)))
+            result = AS_WRITTEN
+            outcome = cast(Outcome, Repeated(Clues(earlier.work)))
         else:
             result, outcome = capture(self._dispatcher.reference, arguments, self._history, settings, earlier)
         self._dispatcher.connect(self._dispatcher.quiet, {})
@@ -218,7 +220,8 @@ class Lifecycle:
     def _on_captured(
         self, captured: Captured, signature: list[int], candidate: Plan | None, settings: Settings
     ) -> Move:
-        first, plan_inputs = summary_of(candidate), captured.plan_inputs
+        first = summary_of(candidate)
+        plan_inputs = captured.plan_inputs
         self._was_suspect = False
         self._policy.vet(captured)
         if plan_inputs.domain:
@@ -252,7 +255,8 @@ class Lifecycle:
             elif refused.outlook is not Outlook.PASSING:
                 self.budget.note_failure_to_generalize(is_final=self._policy.is_asked)
             return Move(Phase.UNSEEN, refused)
-        was_suspect, self._was_suspect = self._was_suspect, refused.outlook is Outlook.SUSPECT
+        was_suspect = self._was_suspect
+        self._was_suspect = refused.outlook is Outlook.SUSPECT
         if refused.outlook is Outlook.PASSING or (self._was_suspect and not was_suspect):
             return Move(Phase.UNSEEN, refused)
         circumstances = refused.circumstances if self._policy.is_asked else None
@@ -310,13 +314,17 @@ class Lifecycle:
 
 def _cause_of_cost(clues: Clues, obstacle: Obstacle | None, broken: str) -> Obstacle:
     if clues.pinned_at:
-        reason, place = "a number that keeps changing is used as a plain Python value", clues.pinned_at
+        reason = "a number that keeps changing is used as a plain Python value"
+        place = clues.pinned_at
     elif obstacle:
         return obstacle
     elif broken:
-        reason, place = f"`{broken}` keeps changing", None
+        reason = f"`{broken}` keeps changing"
+        place = None
     elif clues.branched_at:
-        reason, place = "it takes too many different paths", clues.branched_at
+        reason = "it takes too many different paths"
+        place = clues.branched_at
     else:
-        reason, place = "its arguments, or the tensors that it finds, keep changing in shape or identity", None
+        reason = "its arguments, or the tensors that it finds, keep changing in shape or identity"
+        place = None
     return Obstacle(Code.KEEPS_CHANGING, reason, place)

@@ -34,8 +34,8 @@ class Policy:
         if (key := (when, self._shown(first))) not in self._complaints:
             self._complaints.add(key)
             message = f"smallops.{self._name} runs as written{when}, {since}"
-            warnings.warn_explicit(message, RuntimeWarning, *first.place or self._first_line())
+            warnings.warn_explicit(message, RuntimeWarning, *first.line or self._first_line())
 
     def _shown(self, obstacle: Obstacle) -> str:
-        file, line = obstacle.place or self._first_line()
+        file, line = obstacle.line or self._first_line()
         return f"{obstacle.reason} ({file}, line {line}) [{obstacle.code}]"

@@ -26,7 +26,8 @@ def show_to_reloaders(decorated: Callable[..., object]) -> None:
     function = inspect.unwrap(decorated)
     if type(function) is not types.FunctionType:
         return
-    name, namespace = function.__code__.co_qualname, function.__globals__
+    name = function.__code__.co_qualname
+    namespace = function.__globals__
     is_reloadable = namespace.get("__name__") != "__main__" and "<" not in name  # a lambda's name is not its alone
     if is_reloadable and _is_being_run(namespace):
         namespace[f"_smallops_{name}"] = function

@@ -71,7 +71,8 @@ class Arithmetic(NamedTuple):
 
     def pruned(self, wanted: Collection[int]) -> "Arithmetic":
         """Return it with only the operations and inputs that may raise, or lead to an outcome or a wanted place."""
-        live, operations = {*wanted, *self.outcomes}, []
+        live = {*wanted, *self.outcomes}
+        operations = []
         for operation in reversed(self.operations):
             if operation.may_raise or operation.place in live:
                 live.update(operation.operands)
@@ -90,7 +91,9 @@ class Arithmetic(NamedTuple):
         It takes the inputs, and then the objects of the `references`.
         Native steps read `count` numbers in all. `native` has the index among them of each place in this stage.
         """
-        start, inputs, size = list(self.values), [*self.inputs, *self.references()], count * NumberForms.nbytes
+        start = list(self.values)
+        inputs = [*self.inputs, *self.references()]
+        size = count * NumberForms.nbytes
         work_out = self._worker(stage, native, raises=False)
 
         def begin(*arguments: object) -> Numbers | None:

@@ -39,7 +39,9 @@ class _Link(NamedTuple):
 
 def fuse_chains(graph: Graph) -> Graph:
     """Join to an elementwise node the others whose values only it needs."""
-    uses, taken, chains = Uses(graph), set[int](), dict[int, Node]()
+    uses = Uses(graph)
+    taken = set[int]()
+    chains = dict[int, Node]()
     for place in reversed(range(len(graph.nodes))):
         if place not in taken and _is_link(graph.nodes[place]) and len(places := _ending_at(place, graph, uses)) > 1:
             chains[place] = _joined([graph.nodes[each] for each in places])
@@ -61,7 +63,8 @@ def elementwise(plan: PlanBuilder, out: Buffer, *operands: Buffer | Number, form
 def _is_link(node: Node) -> bool:
     if not node.formula or node.writes or node.may_raise or len(node.makes) != 1:
         return False
-    layout, (_, operands, dtypes) = node.makes[0].layout, node.formula
+    layout = node.makes[0].layout
+    (_, operands, dtypes) = node.formula
     views = [each.layout for each in operands if type(each) is View]
     are_dense = all(each.extent == 1 or (each.is_dense and each.shape == layout.shape) for each in views)
     return (
@@ -74,7 +77,9 @@ def _is_link(node: Node) -> bool:
 
 def _ending_at(end: int, graph: Graph, uses: Uses) -> list[int]:
     """Return the places of the longest chain whose result is that of one node."""
-    shape, places, pending = graph.nodes[end].makes[0].layout.shape, list[int](), [-end]
+    shape = graph.nodes[end].makes[0].layout.shape
+    places = list[int]()
+    pending = [-end]
     while pending and len(places) < _MAX_LINKS:  # the latest first, so that a node's readers come before it
         place = -heapq.heappop(pending)
         node = graph.nodes[place]
@@ -116,7 +121,8 @@ def _joined(parts: list[Node]) -> Node:
         for part, formula, keys in zip(parts, formulas, sources, strict=True)
     )
     operands, dtypes = zip(*given.values(), strict=True)
-    name, options = "+".join(part.name for part in parts), {"formula": _composed(links, dtypes)}
+    name = "+".join(part.name for part in parts)
+    options = {"formula": _composed(links, dtypes)}
     return Node(name, elementwise, operands, options, parts[-1].results, parts=tuple(parts))
 
 
@@ -127,7 +133,8 @@ def _kind(chain: Node) -> object:
 
 class _Formula:
     def __init__(self, function: Callable[..., object], dtypes: tuple[torch.dtype, ...]) -> None:
-        self.function, self.dtypes = function, dtypes
+        self.function = function
+        self.dtypes = dtypes
 
     def __repr__(self) -> str:
         return "..."

@@ -39,7 +39,8 @@ def form_of(value: Any) -> dict[str, Any]:
 def _of_tensor(tensor: torch.Tensor) -> dict[str, Any]:
     if not (is_plain(tensor) and tensor.dtype in DTYPES and tensor.dim() <= MAX_RANK):
         return {}
-    code, flags = DTYPE_CODES[tensor.dtype], tags.INFERENCE * tensor.is_inference() | tags.GRAD * tensor.requires_grad
+    code = DTYPE_CODES[tensor.dtype]
+    flags = tags.INFERENCE * tensor.is_inference() | tags.GRAD * tensor.requires_grad
     tag = tags.tag(tags.TENSOR, code, flags, rank := tensor.dim())
     return {"tag": tag, "dtype": code, "rank": rank, "sizes": tuple(tensor.shape), "strides": tensor.stride()}
 

@@ -36,13 +36,15 @@ Positions = Mapping[Root | type[Symbol], int]  # where among the objects each of
 
 def resolver(value: object, places: Positions) -> Resolver:
     if isinstance(value, View) and varies((value.layout, value.start)) and not value.is_whole:
-        at, form = places.get(value.root), (*value.layout[1:], value.start)
+        at = places.get(value.root)
+        form = (*value.layout[1:], value.start)
         constant: Any = value.root.tensor if isinstance(value.root, Constant) else None
         return lambda objects: strided_view(constant if at is None else _tensor(objects[at]), *present(form))
     if type(value) is Size:
         return lambda _: value.now()
     if isinstance(value, View):
-        (_, shape, strides), start = value.layout, value.start
+        (_, shape, strides) = value.layout
+        start = value.start
         if isinstance(value.root, Constant):
             constant = value.root.tensor.as_strided(shape, strides, start)
             return lambda _: constant
@@ -80,7 +82,9 @@ def store(view: View, root: torch.Tensor, result: torch.Tensor) -> None:
 
 def maker(container: Container) -> Callable[..., object]:
     """Return a function of its items and then its attributes, which makes another like it."""
-    blank, count, names = container.blank, len(container.items), tuple(container.attributes)
+    blank = container.blank
+    count = len(container.items)
+    names = tuple(container.attributes)
     if not names and type(blank) is dict:
         return lambda *items: dict(zip(blank, items))  # noqa: B905 - `strict` takes half as long again
     if not names and not isinstance(blank, type):
@@ -108,7 +112,8 @@ def new_object(kind: type) -> object:
 @torch.no_grad()
 def run(graph: Graph, *args: object) -> object:
     """Do what the recorded function would, op by op. The arguments may be tensors, numbers, tuples and lists."""
-    given, arithmetic = with_variables(graph.variables, by_slot(args, {})), graph.arithmetic
+    given = with_variables(graph.variables, by_slot(args, {}))
+    arithmetic = graph.arithmetic
     stages, _ = arithmetic.stages()
     inputs = *map(given.get, arithmetic.inputs.values()), *map(resolved, arithmetic.references().values())
     numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*inputs))
@@ -164,7 +169,9 @@ def with_variables(variables: Sequence[Variable], arguments: Mapping[int, object
 
 def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
     """Like the entry, run none of the holder's own code. Return None if there is nothing."""
-    kind, holder, key = variable.kind, resolved(variable.holder), variable.key
+    kind = variable.kind
+    holder = resolved(variable.holder)
+    key = variable.key
     try:
         if kind in (guards.FIELD, guards.ATTRIBUTE):
             return object.__getattribute__(holder, key)

@@ -3,7 +3,6 @@
 A view op is no node. Each operand says which elements of which *root* it has, so aliasing is plain to see.
 """
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch._C._autograd import CreationMeta
-from torch._ops import OpOverload
 
 from smallops.dispatch import sizes
 from smallops.dispatch.op import Op
@@ -21,8 +18,10 @@ from smallops.dispatch.trees import Kwargs, leaves, mapped
 from smallops.dispatch.values import Buffer, dense_strides, extent
 from smallops.graph.arithmetic import Arithmetic
 from smallops.graph.references import Reference
+from smallops.native.abi import raw
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.probe import DTYPES
+from smallops.torch_internals import CreationMeta, OpOverload
 
 _extent = functools.lru_cache(maxsize=4096)(extent)
 
@@ -78,7 +77,7 @@ class Layout(NamedTuple):
 
     def copied_from(self, address: int) -> torch.Tensor:
         """Return a new tensor with the memory at an address."""
-        ctypes.memmove((tensor := self.new_tensor()).data_ptr(), address, int(self.nbytes))
+        raw.copy_bytes((tensor := self.new_tensor()).data_ptr(), address, int(self.nbytes))
         return tensor
 
 
@@ -387,8 +386,11 @@ class Graph:
     @functools.cached_property
     def lasting(self) -> list[object]:
         """The leaves of all that outlasts a call."""
-        grads, operands = (grad for _, grad in self.gradients), (each.operands for each in self.effects)
-        pending, found, seen = [self.result, *grads, *itertools.chain(*operands), *self.attached], [], set()
+        grads = (grad for _, grad in self.gradients)
+        operands = (each.operands for each in self.effects)
+        pending = [self.result, *grads, *itertools.chain(*operands), *self.attached]
+        found = []
+        seen = set()
         for value in pending:  # it grows meanwhile
             if type(value) is not Container:
                 found.append(value)

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch._ops import OpOverload
-
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.function import Dispatcher, Handle, OpFunction
 from smallops.dispatch.modes import Unwatched
@@ -14,6 +12,7 @@ from smallops.dispatch.op import Op
 from smallops.dispatch.trees import Kwargs
 from smallops.graph.ir import Node
 from smallops.ops import aten
+from smallops.torch_internals import OpOverload
 
 NO_KERNEL = "there is no kernel for it"
 

@@ -19,7 +19,9 @@ _MAX_FOLDED_BYTES = 4096  # a larger constant takes as long to read as to make a
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Drop each node that repeats an earlier one on the same values."""
-    changed, nodes, roots = _changed_roots(graph), [], dict[Root, Root]()
+    changed = _changed_roots(graph)
+    nodes = []
+    roots = dict[Root, Root]()
     earlier: dict[Hashable, Node] = {}
     writes = collections.Counter[Root | None]()  # so far, by `memory_of`
     for node in (each.substituted(roots) for each in graph.nodes):
@@ -39,7 +41,9 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
 
 def fold_constants(graph: Graph) -> Graph:
     """Make now, by its own kernel, each node whose operands are all constant."""
-    needed, nodes, roots = _changed_roots(graph) | graph.escaping, [], dict[Root, Root]()
+    needed = _changed_roots(graph) | graph.escaping
+    nodes = []
+    roots = dict[Root, Root]()
     for node in (each.substituted(roots) for each in graph.nodes):
         is_known = all(isinstance(root, Constant) for root in node.reads) and Symbol not in map(type, node.operands)
         are_spare = (root not in needed and root.layout.nbytes <= _MAX_FOLDED_BYTES for root in node.makes)
@@ -53,7 +57,8 @@ def fold_constants(graph: Graph) -> Graph:
 
 def eliminate_dead_code(graph: Graph) -> Graph:
     """Drop each node that cannot raise, has no effect, and whose values nothing needs."""
-    live, nodes = set(graph.escaping), []
+    live = set(graph.escaping)
+    nodes = []
     for node in reversed(graph.nodes):
         if node.may_raise or node.has_effects or node.tells_python or not live.isdisjoint((*node.makes, *node.writes)):
             live.update(node.reads)
@@ -70,7 +75,9 @@ def isolate_outputs(graph: Graph) -> Graph:
     native = {root for node in graph.nodes if not node.left_to_torch for root in node.makes}
     native -= {root for node in graph.nodes if node.op is as_array for root in node.reads}
     alone = [outputs[0].view for root, outputs in graph.outputs.items() if len(outputs) == 1 and root in native]
-    views, roots, copies = {}, {}, []
+    views = {}
+    roots = {}
+    copies = []
     for view in alone:
         if not view.is_whole and view.layout.is_compact and view.layout.is_addressable:
             views[view.root] = own = Root(view.layout).whole

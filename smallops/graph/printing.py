@@ -4,13 +4,13 @@ import reprlib
 from collections.abc import Sequence
 
 import torch
-from torch._ops import OpOverload
 
 from smallops.dispatch.trees import rebuilt
 from smallops.dispatch.values import dtype_name
 from smallops.graph.arithmetic import AT_START, Stage
 from smallops.graph.ir import Argument, Constant, Container, Form, Graph, Node, Output, Root, Symbol, View
 from smallops.native.abi.plan import FIRST_ARGUMENT
+from smallops.torch_internals import OpOverload
 
 
 class _Text(str):
@@ -37,7 +37,8 @@ class Printer:
         self._names |= {root: f"%{n}" for n, root in enumerate(root for node in graph.nodes for root in node.makes)}
 
     def graph(self) -> str:
-        graph, numbers = self._graph, self._graph.arithmetic
+        graph = self._graph
+        numbers = self._graph.arithmetic
         stages, _ = numbers.stages()
         lines = [f"input {self._declared(root)}" for root in graph.inputs]
         lines += [f"input ${place}: {_kind(numbers.values[place])}" for place in numbers.inputs]
@@ -50,7 +51,8 @@ class Printer:
         return "\n".join([*lines, f"return {self._shown(graph.result)!r}"])
 
     def _stage(self, stage: Stage) -> list[str]:
-        numbers, lines = self._graph.arithmetic, []
+        numbers = self._graph.arithmetic
+        lines = []
         for place, function, operands, *_ in stage.operations:
             shown = (f"${each}" if each in self._changing else reprlib.repr(numbers.values[each]) for each in operands)
             lines.append(f"${place} = {getattr(function, '__name__', 'read').strip('_')}({', '.join(shown)})")
@@ -68,7 +70,8 @@ class Printer:
             "may raise": node.may_raise,
             "torch's": node.left_to_torch,
         }
-        made, note = ", ".join(map(self._declared, node.makes)), "; ".join(text for text in notes if notes[text])
+        made = ", ".join(map(self._declared, node.makes))
+        note = "; ".join(text for text in notes if notes[text])
         made = made if node.gives is None else f"${node.gives}"
         return f"{made} = " * bool(made) + call + f"  # {note}" * bool(note)
 

@@ -34,7 +34,8 @@ def product(
 
 def fuse_epilogues(graph: Graph) -> Graph:
     """Have a product add, rectify and gate its sums before it stores them, if they have no other use."""
-    uses, nodes = Uses(graph), dict(enumerate(graph.nodes))
+    uses = Uses(graph)
+    nodes = dict(enumerate(graph.nodes))
     for place, node in enumerate(graph.nodes):
         group = _as_group(node)
         last = place
@@ -44,7 +45,8 @@ def fuse_epilogues(graph: Graph) -> Graph:
             following = nodes.get(readers[0]) if readers else None
             if not following or not (following.writes or (len(readers) == 1 and root not in graph.escaping)):
                 break
-            group, last = _extended(group, following), readers[0]
+            group = _extended(group, following)
+            last = readers[0]
             if group and all(uses.is_same_at(each, place, last) for each in following.reads if each is not root):
                 nodes[place] = group
                 del nodes[last]
@@ -55,7 +57,8 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 def share_panels(graph: Graph) -> Graph:
     """Pack a matrix just once if several products have it on their right, as the steps of a recurrent cell do."""
-    uses, sharing = Uses(graph), collections.defaultdict(list)
+    uses = Uses(graph)
+    sharing = collections.defaultdict(list)
     for place, node in enumerate(graph.nodes):
         if group := node if node.op is product else _as_group(node):
             right = cast(View, group.args[1])
@@ -81,7 +84,8 @@ def _as_group(node: Node) -> Node | None:
 
 def _extended(group: Node, node: Node) -> Node | None:
     """Return a group that does one more node's work, if that is a further stage of its epilogue."""
-    root, done = group.makes[0], group.kwargs.keys()
+    root = group.makes[0]
+    done = group.kwargs.keys()
     own = [each for each in node.args if type(each) is View and each.root is root]
     others = [each for each in node.args if each not in own]
     if node.left_to_torch or node.kwargs or len(own) != 1 or not _is_all_of(own[0], root):
@@ -99,7 +103,8 @@ def _extended(group: Node, node: Node) -> Node | None:
         stage = {} if "gate" in done else {"gate": operand}
     else:
         return None
-    results, parts = node.results if node.makes else group.results, (*(group.parts or ()), node)
+    results = node.results if node.makes else group.results
+    parts = (*(group.parts or ()), node)
     name = f"{group.name}+{node.name}"
     return replace(group, name=name, kwargs={**group.kwargs, **stage}, results=results, parts=parts) if stage else None
 

@@ -5,10 +5,10 @@ import collections
 import functools
 
 import torch
-from torch._ops import OpOverload
 
 from smallops.graph.ir import Graph, Input, Node, Root
 from smallops.ops import aten
+from smallops.torch_internals import OpOverload
 
 
 class Uses:

@@ -24,7 +24,8 @@ def as_array(name: str, value: object, writable: bool) -> object:
         return rebuilt(value, items) if isinstance(value, tuple) else tuple(items)
     if not isinstance(value, Tensor):
         return value
-    layout, size = Layout.of(value), value.itemsize
+    layout = Layout.of(value)
+    size = value.itemsize
     if not layout.extent:
         return np.empty(layout.shape, TYPE_CODES[value.dtype])
     if (value.storage_offset() + layout.extent) * size > value.untyped_storage().nbytes():

@@ -14,7 +14,8 @@ from numba.np import npyimpl
 
 from smallops.jit import stack
 
-_lower_inst, _lower_ufunc = Lower.lower_inst, npyimpl.numpy_ufunc_kernel
+_lower_inst = Lower.lower_inst
+_lower_ufunc = npyimpl.numpy_ufunc_kernel
 
 
 @contextlib.contextmanager
@@ -22,7 +23,9 @@ def checked_everywhere() -> Iterator[None]:
     """Hold Numba's lock for this, so that no other thread compiles meanwhile."""
     before = config.BOUNDSCHECK, Lower.lower_inst, npyimpl.numpy_ufunc_kernel
     try:
-        config.BOUNDSCHECK, Lower.lower_inst, npyimpl.numpy_ufunc_kernel = 1, _lower_with_checks, _ufunc_with_checks
+        config.BOUNDSCHECK = 1
+        Lower.lower_inst = _lower_with_checks
+        npyimpl.numpy_ufunc_kernel = _ufunc_with_checks
         yield
     finally:
         config.BOUNDSCHECK, Lower.lower_inst, npyimpl.numpy_ufunc_kernel = before
@@ -90,9 +93,11 @@ def _check_view(view: Any, source: Any) -> None:
     low = high = least = most = 0
     for dim in range(view.ndim):
         reach = (view.shape[dim] - 1) * view.strides[dim]
-        low, high = low + min(reach, 0), high + max(reach, 0)
+        low = low + min(reach, 0)
+        high = high + max(reach, 0)
     for dim in range(source.ndim):
         reach = (source.shape[dim] - 1) * source.strides[dim]
-        least, most = least + min(reach, 0), most + max(reach, 0)
+        least = least + min(reach, 0)
+        most = most + max(reach, 0)
     if view.size and not (source.size and least <= low and high <= most):
         raise IndexError("`as_strided` reaches beyond the array that it was given")

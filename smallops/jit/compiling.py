@@ -104,7 +104,8 @@ class _DiskCache(NullCache):
     """Numba's own would miss a change to a global, to a closure or to a helper in another file."""
 
     def __init__(self, frozen: Frozen, checks_bounds: bool) -> None:
-        self._frozen, self._checks_bounds = frozen, checks_bounds
+        self._frozen = frozen
+        self._checks_bounds = checks_bounds
 
     def has(self, signature: Any, context: Any) -> bool:
         return bool((key := self._key(signature, context)) and code_cache.read(key))

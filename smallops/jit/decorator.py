@@ -27,10 +27,12 @@ from smallops.native import startup
 from smallops.native.runtime.arrays import for_a_call, for_a_step
 from smallops.ops.functions import FUNCTIONS
 from smallops.system.trust import Trust, trusted
+from smallops.torch_internals import DisableTorchFunction, DispatchKey, is_dispatch_key_excluded, may_have_tangents
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_is_excluded, _COUNTING_KEY = torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.ADInplaceOrView
+_is_excluded = is_dispatch_key_excluded
+_COUNTING_KEY = DispatchKey.ADInplaceOrView
 _copy_of_array = FUNCTIONS["tensor"].__smallops__.quiet
 
 
@@ -62,7 +64,8 @@ class Kernel(Reloadable):
     def __init__(self, function: types.FunctionType, check_bounds: bool) -> None:
         functools.update_wrapper(self, function)
         Parameters(function)  # which refuses some
-        self._jitted, self._name = Jitted(function, {"boundscheck": check_bounds}), function.__name__
+        self._jitted = Jitted(function, {"boundscheck": check_bounds})
+        self._name = function.__name__
         self._version: _Version | None = None
         show_to_reloaders(function)
 
@@ -77,7 +80,7 @@ class Kernel(Reloadable):
         if type(viewed) is tuple:
             result = version.function(*viewed)
             return None if result is None else arrays.with_tensors(result, _copy_of_array)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             for name, tensor in version.tensors(args):
                 self._check(name, tensor)
         if not (recorder := active_recording.current()):
@@ -122,7 +125,8 @@ class Kernel(Reloadable):
 
     def _step(self, *args: object) -> object:
         """Inside a fused plan, as inside one of torch's ops, whoever is above counts the writes."""
-        version, counts_writes = self.current_version(), not _is_excluded(_COUNTING_KEY)
+        version = self.current_version()
+        counts_writes = not _is_excluded(_COUNTING_KEY)
         viewed = None if counts_writes else version.for_a_step(*args)
         if type(viewed) is tuple:
             return arrays.with_tensors(version.function(*viewed), _maker("cpu"))
@@ -130,7 +134,8 @@ class Kernel(Reloadable):
 
     def _run_and_learn(self, version: "_Version", args: Args, form: int | None, counts_writes: bool) -> object:
         """Make any call. If native code has given its `form`, the next call like it will not come here."""
-        tensors, names = version.tensors(args), self._compile(version, args)
+        tensors = version.tensors(args)
+        names = self._compile(version, args)
         written = {id(tensor): tensor for name, tensor in tensors if name in names}
         is_illegal = not torch.is_inference_mode_enabled() and any(each.is_inference() for each in written.values())
         if counts_writes and is_illegal:
@@ -225,7 +230,7 @@ def _maker(device: torch.device | str) -> Callable[[Any], torch.Tensor]:
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
-    return modes.may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
+    return may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _form(value: object) -> object:

@@ -16,7 +16,8 @@ class Parameters:
         parameters = self._signature.parameters.values()
         if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
             raise TypeError(f"kernel(): {function.__name__} must not take *args or **kwargs")
-        self.names, self._defaults = [each.name for each in parameters], [each.default for each in parameters]
+        self.names = [each.name for each in parameters]
+        self._defaults = [each.default for each in parameters]
         self._pickers = functools.cache(self._picker)
 
     def in_order(self, args: Args, kwargs: Kwargs) -> tuple[object, ...]:

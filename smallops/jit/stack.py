@@ -1,16 +1,12 @@
 """Has a recursive kernel raise `RecursionError` before its thread runs out of stack."""
 
-import ctypes
-import sys
 from typing import Any
 
 from llvmlite import binding, ir
 from numba.core import cgutils
 
-from smallops.compiler.structs import keep_forever
+from smallops.native.abi import python_api, stack
 
-_MARGIN = 256 << 10  # bytes, for whatever is called at the deepest level
-_MOST = 1 << 30  # the stack may have no limit
 _KEY, _FIND_FLOOR = "smallops_stack_key", "smallops_find_stack_floor"  # symbols, so that the code can be cached
 
 
@@ -29,41 +25,6 @@ def emit_check(context: Any, builder: Any) -> None:
         context.call_conv.return_user_exc(builder, RecursionError, ("a kernel's recursion has used up the stack",))
 
 
-def _extent() -> tuple[int, int]:
-    """Return the lowest and the highest address of this thread's stack."""
-    low, other = ctypes.c_size_t(), ctypes.c_size_t()
-    if sys.platform == "win32":
-        ctypes.WinDLL("kernel32").GetCurrentThreadStackLimits(ctypes.byref(low), ctypes.byref(other))
-        return low.value, other.value
-    libc = ctypes.CDLL(None)
-    libc.pthread_self.restype = ctypes.c_size_t
-    thread = ctypes.c_size_t(libc.pthread_self())
-    if sys.platform == "darwin":
-        libc.pthread_get_stackaddr_np.restype = libc.pthread_get_stacksize_np.restype = ctypes.c_size_t
-        high = libc.pthread_get_stackaddr_np(thread)
-        return high - libc.pthread_get_stacksize_np(thread), high
-    attributes = (ctypes.c_int64 * 32)()  # more than any `pthread_attr_t`
-    if not libc.pthread_getattr_np(thread, attributes):
-        libc.pthread_attr_getstack(attributes, ctypes.byref(low), ctypes.byref(other))
-        libc.pthread_attr_destroy(attributes)
-    return low.value, low.value + other.value
-
-
-def _register() -> None:
-    api, word = ctypes.pythonapi, ctypes.c_size_t
-    key = ctypes.PYFUNCTYPE(word)(("PyThread_tss_alloc", api))()
-    ctypes.PYFUNCTYPE(ctypes.c_int, word)(("PyThread_tss_create", api))(key)
-
-    @ctypes.CFUNCTYPE(word)
-    def find_floor() -> int:
-        low, high = _extent()
-        floor = max(low + min(_MARGIN, (high - low) // 4), high - _MOST, 1)
-        ctypes.PYFUNCTYPE(ctypes.c_int, word, word)(("PyThread_tss_set", api))(key, floor)
-        return floor
-
-    keep_forever(find_floor)
-    binding.add_symbol(_KEY, key)
-    binding.add_symbol(_FIND_FLOOR, ctypes.cast(find_floor, ctypes.c_void_p).value)
-
-
-_register()
+_key = python_api.new_thread_local()
+binding.add_symbol(_KEY, _key)
+binding.add_symbol(_FIND_FLOOR, stack.floor_finder(_key))

@@ -48,7 +48,8 @@ def take(
     out: Pointer[Any], source: Pointer[Any], outer: Pointer[int], chosen: Offsets, count: Pointer[int], inner: Run
 ) -> None:
     """For each point of the `outer` grid and each offset, append a run of the source to `out`."""
-    (length, stride), chosen_count = inner, count[0]
+    (length, stride) = inner
+    chosen_count = count[0]
     for point in range(outer[0]):
         start = source + offsets(outer, point)[0]
         if length == 1:
@@ -56,7 +57,8 @@ def take(
                 out[place] = start[chosen[place]]
         else:
             for place in range(chosen_count):
-                run, into = start + chosen[place], out + place * length
+                run = start + chosen[place]
+                into = out + place * length
                 for index in range(length):
                     into[index] = run[index * stride]
         out += chosen_count * length
@@ -75,7 +77,8 @@ def put_kernel(combine: Callable[[Any, Any], Any]) -> Callable[..., None]:
         count: Pointer[int],
         inner: Run,
     ) -> None:
-        (length, stride), chosen_count = inner, count[0]
+        (length, stride) = inner
+        chosen_count = count[0]
         for point in range(outer[0]):
             start = target + offsets(outer, point)[0]
             if length == 1:
@@ -83,7 +86,8 @@ def put_kernel(combine: Callable[[Any, Any], Any]) -> Callable[..., None]:
                     start[chosen[place]] = combine(start[chosen[place]], values[place * step])
             else:
                 for place in range(chosen_count):
-                    run, given = start + chosen[place], values + place * length * step
+                    run = start + chosen[place]
+                    given = values + place * length * step
                     for index in range(length):
                         run[index * stride] = combine(run[index * stride], given[index * step])
             values += chosen_count * length * step
@@ -125,7 +129,8 @@ def roll(out: Pointer[Any], source: Pointer[Any], outer: int, size: int, inner: 
             out[index] = source[length - wrapped + index]
         for index in range(length - wrapped):
             out[wrapped + index] = source[index]
-        out, source = out + length, source + length
+        out = out + length
+        source = source + length
 
 
 def one_hot(out: Pointer[int], classes: Pointer[int], count: int, width: int) -> int:
@@ -147,7 +152,8 @@ def negative_picks(
         chosen = classes[row]
         if chosen != ignored and not 0 <= chosen < width:
             return DECLINED
-        out[row], kept[row] = 0 if chosen == ignored else -source[row * width + chosen], chosen != ignored
+        out[row] = 0 if chosen == ignored else -source[row * width + chosen]
+        kept[row] = chosen != ignored
     return DONE
 
 

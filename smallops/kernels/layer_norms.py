@@ -17,24 +17,29 @@ ROW_BLOCK = 16
 
 
 def forward(out: Row, moments: Pair, x: Row, factors: Pair, sizes: tuple[int, int], epsilon: Pointer[float]) -> int:
-    (means, scales), (weights, biases), (rows, count) = moments, factors, sizes
+    (means, scales) = moments
+    (weights, biases) = factors
+    (rows, count) = sizes
     for row in range(rows):
         # From the first element, so that equal ones have just their own mean, and no spread.
         mean = like(x[0], x[0] + _total_from(x, count, x[0], False) / count)
         scale = like(mean, 1.0 / sqrt(like(mean, _total_from(x, count, mean, True) / count) + epsilon[0]))
         if mean - mean + (scale - scale) != 0 or scale == 0:  # the latter if the variance has overflowed
             return DECLINED
-        means[row], scales[row] = mean, scale
+        means[row] = mean
+        scales[row] = scale
         for at in range(count):
             out[at] = multiply_add((x[at] - mean) * scale, weights[at], biases[at])
-        out, x = out + count, x + count
+        out = out + count
+        x = x + count
     return DONE
 
 
 def _total_from(x: Row, count: int, origin: Any, squares: bool) -> float:
     total = 0.0
     for start in range(0, count, BLOCK):
-        block, part = x + start, like(origin, 0)
+        block = x + start
+        part = like(origin, 0)
         for at in range(min(count - start, BLOCK)):
             distance = block[at] - origin
             part = add_in_any_order(part, distance * distance if squares else distance)
@@ -46,22 +51,31 @@ def backward(
     out: Row, totals: Pair, parts: Pair, given: tuple[Row, Row, Row], moments: Pair, sizes: tuple[int, int]
 ) -> int:
     """The `totals` become the gradients of the weights and of the biases. `parts` has room for a row of each."""
-    (grad, x, weights), (rows, count), (of_weights, of_biases) = given, sizes, parts
+    (grad, x, weights) = given
+    (rows, count) = sizes
+    (of_weights, of_biases) = parts
     for at in range(count):
         totals[0][at] = totals[1][at] = of_weights[at] = of_biases[at] = 0
     for row in range(rows):
-        mean, scale, total, moment = moments[0][row], moments[1][row], 0.0, 0.0
+        mean = moments[0][row]
+        scale = moments[1][row]
+        total = 0.0
+        moment = 0.0
         for start in range(0, count, BLOCK):
             plain = weighted = like(mean, 0)
             for at in range(start, min(count, start + BLOCK)):
                 scaled = grad[at] * weights[at]
-                plain, weighted = add_in_any_order(plain, scaled), add_in_any_order(weighted, scaled * (x[at] - mean))
-            total, moment = total + plain, moment + weighted
-        shift, slope = like(mean, total / count), like(mean, moment / count * scale)
+                plain = add_in_any_order(plain, scaled)
+                weighted = add_in_any_order(weighted, scaled * (x[at] - mean))
+            total = total + plain
+            moment = moment + weighted
+        shift = like(mean, total / count)
+        slope = like(mean, moment / count * scale)
         if shift - shift + (slope - slope) != 0:
             return DECLINED
         for at in range(count):
-            standard, through = (x[at] - mean) * scale, grad[at]
+            standard = (x[at] - mean) * scale
+            through = grad[at]
             out[at] = (through * weights[at] - multiply_add(standard, slope, shift)) * scale
             of_weights[at] += through * standard
             of_biases[at] += through
@@ -70,5 +84,7 @@ def backward(
                 totals[0][at] += of_weights[at]
                 totals[1][at] += of_biases[at]
                 of_weights[at] = of_biases[at] = 0
-        out, grad, x = out + count, grad + count, x + count
+        out = out + count
+        grad = grad + count
+        x = x + count
     return DONE

@@ -60,7 +60,9 @@ def guarded_map_kernel(
     def either(*elements: Any) -> Any:
         return shortcut(*elements) if condition(*elements) else formula(*elements)
 
-    always, general, quick = check_kernel(condition, steps), map_kernel(either, steps), map_kernel(shortcut, steps)
+    always = check_kernel(condition, steps)
+    general = map_kernel(either, steps)
+    quick = map_kernel(shortcut, steps)
 
     def map_rows(
         out: Pointer[Any], out_stride: int, inputs: Inputs, strides: Pointer[int], rows: int, columns: int
@@ -85,7 +87,8 @@ def copy(
     count, target_step, source_step = columns
     for plane in range(planes[0]):
         target_start, source_start = offsets(planes, plane)
-        to, of = target + target_start, source + source_start
+        to = target + target_start
+        of = source + source_start
         if target_step != 1 or not 0 <= source_step <= 1:
             _copy_strided(to, of, rows, columns)
             continue
@@ -106,10 +109,12 @@ def copy(
 def _copy_strided(to: Pointer[Any], of: Pointer[Any], rows: Dimension, columns: Dimension) -> None:
     count, to_step, of_step = columns
     for row in range(rows[0]):
-        a, b = to + row * rows[1], of + row * rows[2]
+        a = to + row * rows[1]
+        b = of + row * rows[2]
         for _ in range(count >> 1):
             a[0], a[to_step] = b[0], b[of_step]
-            a, b = a + 2 * to_step, b + 2 * of_step
+            a = a + 2 * to_step
+            b = b + 2 * of_step
         if count & 1:
             a[0] = b[0]
 

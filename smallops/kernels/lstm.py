@@ -14,19 +14,25 @@ def cell_kernel(sigmoid: Callable[[Any], Any], tanh: Callable[[Any], Any]) -> Ca
         """`gates` come as the input's share, to which the `recurrent` one is added. They are left activated."""
         for _ in range(rows):
             for part in range(4):
-                own, other = gates + part * width, recurrent + part * width
+                own = gates + part * width
+                other = recurrent + part * width
                 if part == 2:
                     for at in range(width):
                         own[at] = tanh(own[at] + other[at])
                 else:
                     for at in range(width):
                         own[at] = sigmoid(own[at] + other[at])
-            forget, candidate, emit = gates + width, gates + 2 * width, gates + 3 * width
+            forget = gates + width
+            candidate = gates + 2 * width
+            emit = gates + 3 * width
             for at in range(width):
                 state = cell[at] = forget[at] * before[at] + gates[at] * candidate[at]
                 hidden[at] = emit[at] * tanh(state)
-            hidden, cell, before = hidden + width, cell + width, before + width
-            gates, recurrent = gates + 4 * width, recurrent + 4 * width
+            hidden = hidden + width
+            cell = cell + width
+            before = before + width
+            gates = gates + 4 * width
+            recurrent = recurrent + 4 * width
 
     return lstm_cell
 
@@ -37,13 +43,22 @@ def lstm_cell_backward(
     """Replace the activated gates by the gradients of their sums, and the cell's gradient by that of the one before."""
     from_output, from_next = of_hidden
     for row in range(rows):
-        start, forget, candidate, emit = row * width, gates + width, gates + 2 * width, gates + 3 * width
+        start = row * width
+        forget = gates + width
+        candidate = gates + 2 * width
+        emit = gates + 3 * width
         for at in range(width):
-            grad, level = from_output[start + at] + from_next[start + at], squashed[start + at]
+            grad = from_output[start + at] + from_next[start + at]
+            level = squashed[start + at]
             of_cell[start + at] += grad * emit[at] * (ONE - level * level)
             emit[at] *= grad * level * (ONE - emit[at])
         for at in range(width):
-            grad, admit, kept, new = of_cell[start + at], gates[at], forget[at], candidate[at]
-            gates[at], candidate[at] = grad * new * admit * (ONE - admit), grad * admit * (ONE - new * new)
-            forget[at], of_cell[start + at] = grad * before[start + at] * kept * (ONE - kept), grad * kept
+            grad = of_cell[start + at]
+            admit = gates[at]
+            kept = forget[at]
+            new = candidate[at]
+            gates[at] = grad * new * admit * (ONE - admit)
+            candidate[at] = grad * admit * (ONE - new * new)
+            forget[at] = grad * before[start + at] * kept * (ONE - kept)
+            of_cell[start + at] = grad * kept
         gates += 4 * width

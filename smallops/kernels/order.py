@@ -81,7 +81,9 @@ def values_at(out: Pointer[Any], matrix: Row, indices: Pointer[int], rows: int, 
     for _ in range(rows):
         for place in range(picked):
             out[place] = matrix[indices[place]]
-        out, matrix, indices = out + picked, matrix + count, indices + picked
+        out = out + picked
+        matrix = matrix + count
+        indices = indices + picked
 
 
 def _count_below(keys: Row, count: int, bound: int) -> int:
@@ -103,7 +105,8 @@ def sort_indices(
     indices: Pointer[int], keys: Row, ranks: Row, ties: Pointer[int], sizes: tuple[int, int], stable: int
 ) -> int:
     """Sort by counting the keys below each: quadratic, but vectorised. Decline on a tie, unless stable."""
-    (rows, count), width = sizes, lane_count(keys)
+    (rows, count) = sizes
+    width = lane_count(keys)
     for _ in range(rows):
         for index in range(count):
             ties[index] = 0
@@ -118,14 +121,16 @@ def sort_indices(
                 indices[rank + ties[rank]] = start + index
                 ties[rank] += 1
             start += block
-        indices, keys = indices + count, keys + count
+        indices = indices + count
+        keys = keys + count
     return DONE
 
 
 def _rank_block(ranks: Row, block: Row, size: int, keys: Row, count: int) -> None:
     """Count the keys below each of up to four vectors of keys. `ranks` has room for four whole ones."""
     width = lane_count(keys)
-    a, b = load_lanes(block, size), load_lanes(block + width, size - width)
+    a = load_lanes(block, size)
+    b = load_lanes(block + width, size - width)
     c, d = load_lanes(block + 2 * width, size - 2 * width), load_lanes(block + 3 * width, size - 3 * width)
     below_a = below_b = below_c = below_d = load_lanes(block, 0)
     for index in range(count):
@@ -143,7 +148,8 @@ def tag_with_indices(out: Pointer[int], keys: Row, rows: int, count: int) -> Non
     for _ in range(rows):
         for index in range(count):
             out[index] = keys[index] << 32 | index
-        out, keys = out + count, keys + count
+        out = out + count
+        keys = keys + count
 
 
 def tags_differ(a: int, b: int) -> bool:
@@ -162,10 +168,12 @@ def median_kernel(narrow: Any) -> Callable[..., None]:
         for row in range(rows):
             low = high = like(narrow, keys[0])
             for index in range(count):
-                low, high = min(low, like(narrow, keys[index])), max(high, like(narrow, keys[index]))
+                low = min(low, like(narrow, keys[index]))
+                high = max(high, like(narrow, keys[index]))
             skipped = (count - 1) >> 1
             if high == nan_key != 0:  # torch gives the first NaN
-                low, skipped = high, 0
+                low = high
+                skipped = 0
             else:
                 while low < high:
                     middle = like(narrow, (low | high) - ((low ^ high) >> 1))  # their mean, rounded up
@@ -206,7 +214,8 @@ def top_indices(out: Pointer[int], keys: Row, best: Pointer[int], rows: int, cou
                 return DECLINED
         for place in range(wanted):
             out[place] = best[place]
-        out, keys = out + wanted, keys + count
+        out = out + wanted
+        keys = keys + count
     return DONE
 
 
@@ -222,7 +231,9 @@ def search_sorted(out: Pointer[Any], bounds: Row, values: Row, rows: int, length
         else:
             for index in range(count):
                 out[index] = _bisect(bounds, length, values[index], right)
-        out, bounds, values = out + count, bounds + length, values + count
+        out = out + count
+        bounds = bounds + length
+        values = values + count
 
 
 def _is_beyond(value: Any, bound: Any, right: int) -> bool:

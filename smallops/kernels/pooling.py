@@ -28,15 +28,19 @@ def max_pool(
             top, bottom = _window(rows, row)
             for column in range(columns[1]):
                 left, right = _window(columns, column)
-                best, found, y = like(source[0], -INF), top * columns[0] + left, top
+                best = like(source[0], -INF)
+                found = top * columns[0] + left
+                y = top
                 while y < bottom:
                     at, end = y * columns[0] + left, y * columns[0] + right
                     while at < end:
                         best, found = _better(best, found, source[at], at)
                         at += columns[5]
                     y += rows[5]
-                out[column], indices[column] = best, found
-            out, indices = out + columns[1], indices + columns[1]
+                out[column] = best
+                indices[column] = found
+            out = out + columns[1]
+            indices = indices + columns[1]
         source += rows[0] * columns[0]
 
 
@@ -44,20 +48,28 @@ def max_pool_halving(
     out: Pointer[Any], indices: Pointer[int], source: Pointer[Any], planes: int, rows: Axis, columns: Axis
 ) -> None:
     """`max_pool` for the usual windows of two by two that do not overlap, with no branch to mispredict."""
-    width, size = columns[0], rows[1] * columns[1]
+    width = columns[0]
+    size = rows[1] * columns[1]
     for _ in range(planes):
-        to, has_nan = 0, False
+        to = 0
+        has_nan = False
         for row in range(rows[1]):
             at = 2 * row * width
             for _ in range(columns[1]):
-                a, b, c, d = source[at], source[at + 1], source[at + width], source[at + width + 1]
+                a = source[at]
+                b = source[at + 1]
+                c = source[at + width]
+                d = source[at + width + 1]
                 best = out[to] = _greater(_greater(a, b), _greater(c, d))
                 indices[to] = at + (a < best) * (1 + (b < best) * (width - 1 + (c < best)))
                 has_nan |= (a != a) | (b != b) | (c != c) | (d != d)
-                at, to = at + 2, to + 1
+                at = at + 2
+                to = to + 1
         if has_nan:
             max_pool(out, indices, source, 1, rows, columns)
-        out, indices, source = out + size, indices + size, source + rows[0] * width
+        out = out + size
+        indices = indices + size
+        source = source + rows[0] * width
 
 
 def _greater(a: Any, b: Any) -> Any:

@@ -17,7 +17,8 @@ EXP2_SERIES = tuple(math.log(2) ** k / math.factorial(k) for k in range(8))
 
 def pow_float32(base: Any, exponent: Any) -> Any:
     """C's `pow` for a float32 base, without branches. It works in float64, which absorbs the error."""
-    size, power = np.float64(fabs(base)), np.float64(exponent)
+    size = np.float64(fabs(base))
+    power = np.float64(exponent)
     scale = (to_bits(size) - SQRT_HALF_BITS) >> 52
     mantissa = from_bits(size, to_bits(size) - (scale << 52))
     s = (mantissa - 1.0) / (mantissa + 1.0)

@@ -33,14 +33,19 @@ def batched(product: Callable[..., None]) -> Callable[..., None]:
 def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
     """A block is three rows by four columns."""
     rows, columns, terms = sizes
-    width, zero = lane_count(out), load_lanes(out, 0)
+    width = lane_count(out)
+    zero = load_lanes(out, 0)
     for row in range(0, rows, 3):
-        a, to = _four(left[0], left[1], row, rows), _four(out, columns, row, rows)
+        a = _four(left[0], left[1], row, rows)
+        to = _four(out, columns, row, rows)
         for column in range(0, columns, 4):
-            b, none = _four(right[0], right[2], column, columns), (zero, zero, zero, zero)
-            sums, done = (none, none, none), 0
+            b = _four(right[0], right[2], column, columns)
+            none = (zero, zero, zero, zero)
+            sums = (none, none, none)
+            done = 0
             while done + width <= terms:
-                sums, done = _add_dots(sums, a, b, done, width), done + width
+                sums = _add_dots(sums, a, b, done, width)
+                done = done + width
             if done < terms:
                 sums = _add_dots(sums, a, b, done, terms - done)
             store_sums(to[0] + column, columns - column, sums[0])
@@ -50,13 +55,18 @@ def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> Non
 
 def by_dots_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
     rows, columns, terms = sizes
-    width, zero = lane_count(out), load_lanes(out, 0)
+    width = lane_count(out)
+    zero = load_lanes(out, 0)
     for row in range(rows):
-        a, column = left[0] + row * left[1], 0
+        a = left[0] + row * left[1]
+        column = 0
         while column < columns:
-            b, sums, done = _four(right[0], right[2], column, columns), (zero, zero, zero, zero), 0
+            b = _four(right[0], right[2], column, columns)
+            sums = (zero, zero, zero, zero)
+            done = 0
             while done + width <= terms:
-                sums, done = _add_products(sums, load_lanes(a + done, width), b, done, width), done + width
+                sums = _add_products(sums, load_lanes(a + done, width), b, done, width)
+                done = done + width
             if done < terms:
                 sums = _add_products(sums, load_lanes(a + done, terms - done), b, done, terms - done)
             store_sums(out + (row * columns + column), columns - column, sums)
@@ -93,14 +103,14 @@ def _add_products(sums: Any, factor: Any, b: Any, at: int, count: int) -> tuple[
 def by_rows(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
     """Four rows of `right` at a time are scaled and added to the result, which reads them in order."""
     rows, columns, terms = sizes
-    width, zero = lane_count(out), load_lanes(out, 0)
+    width = lane_count(out)
+    zero = load_lanes(out, 0)
     for row in range(rows):
         for term in range(0, terms, 4):
-            a, b = _four(left[0] + row * left[1], left[2], term, terms), _four(right[0], right[1], term, terms)
-            factors, column = (
-                (broadcast_lanes(a[0]), broadcast_lanes(a[1]), broadcast_lanes(a[2]), broadcast_lanes(a[3])),
-                0,
-            )
+            a = _four(left[0] + row * left[1], left[2], term, terms)
+            b = _four(right[0], right[1], term, terms)
+            factors = (broadcast_lanes(a[0]), broadcast_lanes(a[1]), broadcast_lanes(a[2]), broadcast_lanes(a[3]))
+            column = 0
             while column + width <= columns:
                 before = load_lanes(out + column, width) if term else zero
                 store_lanes(out + column, width, _add_terms(before, factors, b, column, width, terms - term))

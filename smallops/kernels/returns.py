@@ -24,8 +24,11 @@ def accumulate(
             totals[at] += decays[at * decay_step] * (later if goes_on[at] else zero)
     else:
         for start in range(count - 2 * width, -1, -width):
-            row, next_row, flags = totals + start, totals + (start + width), goes_on + start
-            row_decays, decay = decays + start * decay_step, decays[0]
+            row = totals + start
+            next_row = totals + (start + width)
+            flags = goes_on + start
+            row_decays = decays + start * decay_step
+            decay = decays[0]
             for at in range(width):
                 later = next_row[at]
                 row[at] += (row_decays[at] if decay_step else decay) * (later if flags[at] else zero)
@@ -41,8 +44,10 @@ def lengthen(
     times: int,
 ) -> None:
     """Turn k-step returns into (k + `times`)-step returns."""
-    discount, later = gamma[0], returns + width
+    discount = gamma[0]
+    later = returns + width
     for _ in range(times):
         for at in range(count - width):
-            longer, same = rewards[at] + discount * later[at], returns[at]
+            longer = rewards[at] + discount * later[at]
+            same = returns[at]
             returns[at] = longer if goes_on[at] else same

@@ -37,7 +37,9 @@ def float_total(row: Row, count: int) -> float:
         block = 0.0
         for index in range(min(count, BLOCK)):
             block = add_in_any_order(block, row[index])
-        total, row, count = total + block, row + BLOCK, count - BLOCK
+        total = total + block
+        row = row + BLOCK
+        count = count - BLOCK
     return total
 
 
@@ -47,7 +49,10 @@ def column_totals(totals: Pointer[float], matrices: Row, count: int, rows: int, 
         for column in range(columns):
             totals[column] = 0
         for _ in range(rows >> 2):
-            a, b, c, d = matrices, matrices + columns, matrices + 2 * columns, matrices + 3 * columns
+            a = matrices
+            b = matrices + columns
+            c = matrices + 2 * columns
+            d = matrices + 3 * columns
             for at in range(columns):
                 totals[at] += (np.float64(a[at]) + b[at]) + (np.float64(c[at]) + d[at])
             matrices += 4 * columns
@@ -73,7 +78,8 @@ def mean(row: Row, count: int) -> Any:
 def float_product(row: Row, count: int) -> float:
     even = odd = 1.0  # two chains, since each multiplication waits for the last
     for pair in range(count >> 1):
-        even, odd = even * row[2 * pair], odd * row[2 * pair + 1]
+        even = even * row[2 * pair]
+        odd = odd * row[2 * pair + 1]
     if 1e-300 < abs(even) < 1e300 and 1e-300 < abs(odd) < 1e300:
         return even * odd * (row[count - 1] if count & 1 else 1.0)
     product = 1.0  # a chain may have overflowed where the factors in their own order do not
@@ -112,7 +118,9 @@ def all_nonzero(row: Row, count: int) -> bool:
 
 def moments(row: Row, count: int) -> tuple[float, float]:
     """Return the mean, and the sum of the squares of the distances from it."""
-    first, shift, spread = np.float64(row[0]), 0.0, 0.0
+    first = np.float64(row[0])
+    shift = 0.0
+    spread = 0.0
     for index in range(count):
         shift = add_in_any_order(shift, row[index] - first)
     centre = first + shift / count  # so that equal elements have just their own mean, and no spread
@@ -130,7 +138,8 @@ def variances(
         centre, spread = moments(matrix + row * count, count)
         if centre - centre != 0:
             return DECLINED
-        out[row], means[row] = sqrt(spread / freedom) if root else spread / freedom, centre
+        out[row] = sqrt(spread / freedom) if root else spread / freedom
+        means[row] = centre
     return DONE
 
 
@@ -152,7 +161,8 @@ def subtract_maxima(
         maxima[row] = top
         for index in range(count):
             out[index] = matrix[index] - top
-        out, matrix = out + count, matrix + count
+        out = out + count
+        matrix = matrix + count
 
 
 def subtract_from_rows(matrix: Row, amounts: Pointer[Any], rows: int, count: int) -> None:
@@ -180,7 +190,8 @@ def cumulative_shares(out: Pointer[Any], matrix: Row, rows: int, count: int) -> 
         for index in range(count):
             out[index] /= total
         out[count - 1] = 1
-        out, matrix = out + count, matrix + count
+        out = out + count
+        matrix = matrix + count
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -192,6 +203,7 @@ def scan_kernel(combine: Callable[[Any, Any], Any], start: Any) -> Callable[...,
             total = start
             for index in range(count):
                 total = out[index] = combine(total, like(start, matrix[index]))
-            out, matrix = out + count, matrix + count
+            out = out + count
+            matrix = matrix + count
 
     return scan_rows

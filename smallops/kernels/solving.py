@@ -30,7 +30,8 @@ def factor_lu(a: Matrices, pivots: Pointer[int], floors: Matrices, count: int, s
                 line = a + row * side
                 line[step] /= top[step]
                 _subtract(line + (step + 1), line[step], top + (step + 1), side - step - 1)
-        a, pivots = a + side * side, pivots + side
+        a = a + side * side
+        pivots = pivots + side
     return DONE
 
 
@@ -40,7 +41,8 @@ def factor_cholesky(a: Matrices, count: int, side: int, tolerance: float) -> int
         for row in range(side):
             line = a + row * side
             for column in range(row + 1):
-                rest, other = line[column], a + column * side
+                rest = line[column]
+                other = a + column * side
                 for at in range(column):
                     rest -= line[at] * other[at]
                 if column == row and not rest > fabs(line[row]) * tolerance:
@@ -56,16 +58,19 @@ def substitute(
     x: Matrices, triangle: tuple[Matrices, int, int], sizes: tuple[int, int, int], is_upper: int, is_unit: int
 ) -> None:
     """Solve in place, for right-hand sides that are the columns of `x`."""
-    (t, down, across), (count, side, columns) = triangle, sizes
+    (t, down, across) = triangle
+    (count, side, columns) = sizes
     for _ in range(count):
         for step in range(side):
             row = side - 1 - step if is_upper else step
-            line, first = x + row * columns, row + 1 if is_upper else 0
+            line = x + row * columns
+            first = row + 1 if is_upper else 0
             for known in range(first, first + step):
                 _subtract(line, t[row * down + known * across], x + known * columns, columns)
             for column in range(0 if is_unit else columns):
                 line[column] /= t[row * (down + across)]
-        x, t = x + side * columns, t + side * side
+        x = x + side * columns
+        t = t + side * side
 
 
 def exchange_rows(x: Matrices, pivots: Pointer[int], sizes: tuple[int, int, int], backwards: int) -> int:
@@ -76,7 +81,8 @@ def exchange_rows(x: Matrices, pivots: Pointer[int], sizes: tuple[int, int, int]
             if not 1 <= pivots[row] <= side:
                 return DECLINED
             _swap(x + row * columns, x + (pivots[row] - 1) * columns, columns)
-        x, pivots = x + side * columns, pivots + side
+        x = x + side * columns
+        pivots = pivots + side
     return DONE
 
 

@@ -37,14 +37,17 @@ def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], 
 
 def merge_moments(added: Moments, held: Moments, width: int) -> int:
     """Replace the added moments by those of all the samples. Decline unless they are finite."""
-    (means, variances, count), (added_means, added_variances, added_count) = held, added
-    total, finite = count[0] + added_count[0], True
+    (means, variances, count) = held
+    (added_means, added_variances, added_count) = added
+    total = count[0] + added_count[0]
+    finite = True
     share = added_count[0] / max(total, 1)
     rest = count[0] / total if total else 1.0
     for column in range(width):
         shift = added_means[column] - means[column]
         variance = variances[column] * rest + added_variances[column] * share + shift * share * (shift * rest)
-        added_means[column], added_variances[column] = means[column] + shift * share, variance
+        added_means[column] = means[column] + shift * share
+        added_variances[column] = variance
         finite &= variance - variance == 0
     added_count[0] = total
     return DONE if finite else DECLINED
@@ -60,7 +63,9 @@ def standardise_kept(
     out: Pointer[Any], values: Pointer[Any], kept: Pointer[bool], count: int, epsilon: Pointer[float]
 ) -> None:
     """Subtract the mean, and divide by the unbiased deviation plus epsilon. What is not kept becomes zero."""
-    found, total, spread = 0, 0.0, 0.0
+    found = 0
+    total = 0.0
+    spread = 0.0
     for at in range(count):
         value = np.float64(values[at])
         found += kept[at]
@@ -87,7 +92,8 @@ def track_episodes(
     window: int,
 ) -> None:
     """Add a step to the running episodes, and move those that end to the ring of finished ones."""
-    (returns, lengths), (finished_returns, finished_lengths) = running, finished
+    (returns, lengths) = running
+    (finished_returns, finished_lengths) = finished
     before = episodes[0]
     for at in range(count):
         if kept[at]:
@@ -96,6 +102,7 @@ def track_episodes(
             if ended[at]:
                 place = episodes[0] % window
                 finished_returns[place], finished_lengths[place] = returns[at], lengths[at]
-                returns[at], lengths[at] = 0.0, 0
+                returns[at] = 0.0
+                lengths[at] = 0
                 episodes[0] += 1
     ended_now[0] = episodes[0] - before

@@ -24,7 +24,8 @@ def assign_rows(rows: Pointer[int], added: Pointer[int], kept: Pointer[bool], co
     for at in range(count):
         rows[at] = row if kept[at] else SKIPPED
         if kept[at]:
-            total, row = total + 1, row + 1 if row + 1 < capacity else 0
+            total = total + 1
+            row = row + 1 if row + 1 < capacity else 0
     added[0] = total
 
 
@@ -39,7 +40,8 @@ def _put_kernel(known_width: int) -> Callable[..., None]:
         width = known_width if known_width else width
         for at in range(count):
             if rows[at] != SKIPPED:
-                target, source = storage + rows[at] * width, values + at * width
+                target = storage + rows[at] * width
+                source = values + at * width
                 for column in range(width):
                     target[column] = source[column]
 
@@ -56,7 +58,8 @@ def _take_kernel(known_width: int) -> Callable[..., None]:
     def take_rows(out: Pointer[Any], storage: Pointer[Any], rows: Pointer[int], count: int, width: int) -> None:
         width = known_width if known_width else width
         for at in range(count):
-            target, source = out + at * width, storage + rows[at] * width
+            target = out + at * width
+            source = storage + rows[at] * width
             for column in range(width):
                 target[column] = source[column]
 
@@ -104,7 +107,8 @@ def find_rows(
     level = 1
     while leaves >> level:
         for at in range(count):
-            left, right = tree[2 * rows[at]], tree[2 * rows[at] + 1]
+            left = tree[2 * rows[at]]
+            right = tree[2 * rows[at] + 1]
             turn = (shares[at] >= left) & (right > 0)
             rows[at], shares[at] = 2 * rows[at] + turn, shares[at] - left * turn
             prefetch(tree + 2 * rows[at])

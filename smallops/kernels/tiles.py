@@ -25,7 +25,9 @@ from smallops.kernels.loops import offsets
 from smallops.kernels.products import Matrix, Sizes
 
 DEPTH = 256  # the terms in one panel
-ADDS, RECTIFIES, GATES = 1, 2, 4
+ADDS = 1
+RECTIFIES = 2
+GATES = 4
 
 Rows = tuple[Pointer[Any], int]  # dense rows, and the stride between them
 # What becomes of the sums while they are in registers: some of the flags above, what to add, and the gate.
@@ -51,7 +53,8 @@ def transpose_kernel(lanes: int) -> Callable[..., None]:
         for row in range(0, rows, lanes):
             height, room = min(rows - row, lanes), min(padded - row, lanes)
             for column in range(0, columns, lanes):
-                start, to = source[0] + (row * source[1] + column), out[0] + (column * out[1] + row)
+                start = source[0] + (row * source[1] + column)
+                to = out[0] + (column * out[1] + row)
                 if columns - column >= lanes and room == lanes:
                     tile = load_tile(square(start), start, source[1], height, lanes)
                     store_tile(transpose_tile(tile), to, out[1], lanes, lanes)
@@ -65,7 +68,9 @@ def transpose_kernel(lanes: int) -> Callable[..., None]:
 
 @functools.cache
 def _panel_packer(tiling: Tiling) -> Callable[..., None]:
-    width, lanes, transpose = tiling.columns, tiling.lanes, transpose_kernel(tiling.lanes)
+    width = tiling.columns
+    lanes = tiling.lanes
+    transpose = transpose_kernel(tiling.lanes)
 
     @out_of_line
     def pack_panel(panel: Pointer[Any], right: Matrix, term: int, column: int, sizes: Sizes) -> None:
@@ -88,7 +93,8 @@ def _panel_packer(tiling: Tiling) -> Callable[..., None]:
 
 @functools.cache
 def pack_kernel(tiling: Tiling) -> Callable[..., None]:
-    width, pack_panel = tiling.columns, _panel_packer(tiling)
+    width = tiling.columns
+    pack_panel = _panel_packer(tiling)
 
     def pack(panels: Pointer[Any], right: Matrix, sizes: Sizes) -> None:
         for term in range(0, sizes[2], DEPTH):
@@ -102,17 +108,25 @@ def pack_kernel(tiling: Tiling) -> Callable[..., None]:
 @functools.cache
 def product_kernel(tiling: Tiling) -> Callable[..., None]:
     """Return a loop over a grid of products. `panels` has all of them if `is_packed`, and else room for one."""
-    height, width, pack_panel = tiling.rows, tiling.columns, _panel_packer(tiling)
+    height = tiling.rows
+    width = tiling.columns
+    pack_panel = _panel_packer(tiling)
     zeros = ZeroTile("zero_tile", tiling.rows, tiling.vectors)
 
     def times_panel(out: Rows, left: Matrix, panel: Pointer[Any], sizes: Sizes, goes_on: bool, then: Epilogue) -> None:
-        (rows, columns, terms), (flags, addend, gate) = sizes, then
+        (rows, columns, terms) = sizes
+        (flags, addend, gate) = then
         for row in range(0, rows, height):
-            count, a, b, sums = rows - row, left[0] + row * left[1], panel, zeros(panel)
+            count = rows - row
+            a = left[0] + row * left[1]
+            b = panel
+            sums = zeros(panel)
             for _ in range(terms):
                 sums = add_outer_product(sums, a, left[1], count, b)
-                a, b = a + left[2], b + width
-            to, extras = (out[0] + row * out[1], out[1]), (flags, _below(addend, row), _below(gate, row))
+                a = a + left[2]
+                b = b + width
+            to = (out[0] + row * out[1], out[1])
+            extras = (flags, _below(addend, row), _below(gate, row))
             if columns >= width:  # masked stores are slow on some CPUs
                 _finish(sums, to, count, width, goes_on, extras)
             else:
@@ -128,11 +142,13 @@ def product_kernel(tiling: Tiling) -> Callable[..., None]:
         is_packed: int,
         then: Epilogue,
     ) -> None:
-        (rows, columns, terms), (flags, addend, gate) = sizes, then
+        (rows, columns, terms) = sizes
+        (flags, addend, gate) = then
         for point in range(batch[0]):
             a, b = offsets(batch, point)
             for term in range(0, terms, DEPTH):
-                part, depth = (left[0] + (a + term * left[2]), left[1], left[2]), min(terms - term, DEPTH)
+                part = (left[0] + (a + term * left[2]), left[1], left[2])
+                depth = min(terms - term, DEPTH)
                 for column in range(0, columns, width):
                     if not is_packed:
                         pack_panel(panels, (right[0] + b, right[1], right[2]), term, column, sizes)

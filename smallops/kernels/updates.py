@@ -33,7 +33,8 @@ def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> C
         means, squares, peaks = state
         lr, beta1, beta2, epsilon, decay = numbers[0][0], numbers[1][0], numbers[2][0], numbers[3][0], numbers[4][0]
         step[0] += 1
-        x, steps = params[0], like(lr, step[0])
+        x = params[0]
+        steps = like(lr, step[0])
         rate = like(x, -lr / (1 - libm_pow(beta1, steps)))
         unbias = like(x, 1 / sqrt(1 - libm_pow(beta2, steps)))
         for at in range(count):
@@ -41,7 +42,8 @@ def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> C
             grad = _gradient(grads[at], param, like(x, decay), maximize, decays)
             mean = lerp(means[at], grad, like(x, 1 - beta1))
             square = multiply_add(like(x, 1 - beta2) * grad, grad, squares[at] * like(x, beta2))
-            means[at], squares[at] = mean, square
+            means[at] = mean
+            squares[at] = square
             if amsgrad:
                 peak = peaks[at]
                 square = peaks[at] = peak if (peak > square) | (peak != peak) else square
@@ -54,8 +56,10 @@ def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> C
 def sgd_kernel(has_momentum: bool, nesterov: bool, maximize: bool, decays: bool) -> Callable[..., None]:
     def sgd(params: Elements, grads: Elements, velocities: Elements, numbers: Settings, count: int) -> None:
         x = params[0]
-        rate, momentum = like(x, -numbers[0][0]), like(x, numbers[1][0])
-        undamped, decay = like(x, 1 - numbers[2][0]), like(x, numbers[3][0])
+        rate = like(x, -numbers[0][0])
+        momentum = like(x, numbers[1][0])
+        undamped = like(x, 1 - numbers[2][0])
+        decay = like(x, numbers[3][0])
         for at in range(count):
             param = params[at]
             grad = _gradient(grads[at], param, decay, maximize, decays)
@@ -75,7 +79,9 @@ def rmsprop_kernel(centered: bool, has_momentum: bool, maximize: bool, decays: b
         squares, means, velocities = state
         step[0] += 1
         x = params[0]
-        rate, alpha, fresh = like(x, -numbers[0][0]), like(x, numbers[1][0]), like(x, 1 - numbers[1][0])
+        rate = like(x, -numbers[0][0])
+        alpha = like(x, numbers[1][0])
+        fresh = like(x, 1 - numbers[1][0])
         epsilon, momentum, decay = like(x, numbers[2][0]), like(x, numbers[3][0]), like(x, numbers[4][0])
         for at in range(count):
             param = params[at]
@@ -97,12 +103,14 @@ def rmsprop_kernel(centered: bool, has_momentum: bool, maximize: bool, decays: b
 @functools.cache
 def norm_kernel(order: float) -> Callable[..., None]:
     """Return a loop that adds a gradient to a running norm of order 1, 2 (squared) or infinity."""
-    squared, summed = order == 2, order <= 2
+    squared = order == 2
+    summed = order <= 2
 
     def add_to_norm(total: Pointer[float], grads: Elements, count: int) -> None:
         if summed:
             for start in range(0, count, BLOCK):
-                block, part = grads + start, like(grads[0], 0)
+                block = grads + start
+                part = like(grads[0], 0)
                 for at in range(min(count - start, BLOCK)):
                     part = add_in_any_order(part, block[at] * block[at] if squared else fabs(block[at]))
                 total[0] += part

@@ -17,7 +17,7 @@ import torch
 from smallops.compiler import code_cache
 from smallops.compiler.structs import keep_forever, native_type
 from smallops.compiler.target import CompilerUnavailableError
-from smallops.native.abi import finalizers, gil, probe, vectorcalls, verify
+from smallops.native.abi import finalizers, gil, probe, python_api, vectorcalls, verify
 from smallops.native.abi.function import callable_for
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import entry, loans, pool, scratch
@@ -27,12 +27,10 @@ T = TypeVar("T")
 
 MODES = ("native", "portable", "off")
 _EXPLAINED = ProbeError, CompilerUnavailableError
-_OLDEST_GENERATION, _FASTCALL = 2, 0x80
+_OLDEST_GENERATION = 2
+_FASTCALL = 0x80
 
 # Takes the address of a `PyMethodDef`, the object that it is bound to, and None.
-new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
 
 
 @dataclass(frozen=True)
@@ -127,7 +125,7 @@ def lend_levels(function: Callable[..., object]) -> None:
 
 def builtin(function: Callable[..., int], bound: object) -> Callable[..., Any]:
     """Return a native function of an object, a pointer to arguments and their count, for Python to call quickly."""
-    return new_builtin(_definition(function), bound, None)
+    return python_api.new_builtin(_definition(function), id(bound), None)
 
 
 @functools.cache
@@ -160,7 +158,8 @@ def in_new_thread(work: Callable[[], T]) -> T:
 def _forget_other_threads() -> None:
     """A forked child has one thread, whatever the others were doing in its parent."""
     global _lock, _starting
-    _lock, _starting = threading.RLock(), False
+    _lock = threading.RLock()
+    _starting = False
 
 
 if hasattr(os, "register_at_fork"):

@@ -29,6 +29,18 @@ import torch
 
 from smallops.compiler.dependencies import nested
 from smallops.observer.objects import DICT_VIEWS, PLAIN_ATOMS
+from smallops.torch_internals import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    FunctionBase,
+    TensorBase,
+    fft_functions,
+    linalg_functions,
+    make_subclass,
+    nn_functions,
+    special_functions,
+    variable_functions,
+)
 
 _NUMPY_CORE = ("numpy.core._multiarray_umath", "numpy._core._multiarray_umath")
 _BUILTINS = "abs all any ascii bin chr divmod format hash hex max min oct ord pow repr round sorted sum"
@@ -54,7 +66,7 @@ _CLASSES = {
     *(types.UnionType, typing.TypeVar, typing.Generic, re.Pattern, re.Match, struct.Struct, datetime.timedelta),
     *(datetime.date, datetime.time, datetime.datetime, decimal.Decimal),
     *(array.array, np.ndarray, np.dtype, np.ufunc, np.flatiter, np.broadcast, np.nditer),
-    *(torch.finfo, torch.iinfo, torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass),
+    *(torch.finfo, torch.iinfo, DisableTorchFunction, DisableTorchFunctionSubclass),
     *(vars(json.encoder)["c_make_encoder"], operator.itemgetter),
 }
 _FAMILIES = (BaseException, np.generic, np.dtype)
@@ -82,7 +94,7 @@ NOT_LOOKING = {
 }
 
 _QUERIES = {os.getpid, os.cpu_count, threading.get_ident, sys.getrecursionlimit}
-_TORCH_NAMESPACES = (torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
+_TORCH_NAMESPACES = (nn_functions, linalg_functions, special_functions, fft_functions)
 _TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_[a-z]+_get[A-Z].*")
 # The signature of a call covers what these tell, or they tell only of the call's own progress.
 _COVERED = {
@@ -111,7 +123,7 @@ def is_pure_class(kind: type) -> bool:
 
 
 def can_construct(kind: type) -> bool:
-    is_tensor = issubclass(kind, torch._C.TensorBase) or type(kind) is type(torch.FloatTensor)
+    is_tensor = issubclass(kind, TensorBase) or type(kind) is type(torch.FloatTensor)
     return is_tensor or kind in _WATCHED_CLASSES or is_pure_class(kind)
 
 
@@ -143,15 +155,15 @@ def is_arithmetic(function: types.FunctionType) -> bool:
 
 def is_torch_op(function: Callable[..., object]) -> bool:
     """Return whether the recording's modes will see a call."""
-    if owner_of(function) in (torch._C.TensorBase, torch._C._FunctionBase) or function is torch.Tensor._make_subclass:
+    if owner_of(function) in (TensorBase, FunctionBase) or function is make_subclass:
         return not gives_values(function)
-    is_function = getattr(torch._C._VariableFunctions, getattr(function, "__name__", ""), None) is function
+    is_function = getattr(variable_functions, getattr(function, "__name__", ""), None) is function
     return is_function or any(getattr(function, "__self__", None) is each for each in _TORCH_NAMESPACES)
 
 
 def gives_values(function: Callable[..., object]) -> bool:
     """The function mode deals with these, but it is off within a backward pass."""
-    return owner_of(function) is torch._C.TensorBase and function.__name__ in ("tolist", "numpy", "data_ptr")
+    return owner_of(function) is TensorBase and function.__name__ in ("tolist", "numpy", "data_ptr")
 
 
 def is_covered(function: Callable[..., object]) -> bool:

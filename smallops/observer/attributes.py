@@ -14,6 +14,7 @@ from smallops.observer import objects
 from smallops.observer.guards import ABSENT
 from smallops.observer.locations import Location
 from smallops.observer.state import State
+from smallops.torch_internals import DisableTorchFunction
 
 NextStep = tuple[object, tuple[object, ...]] | None  # a callable that the rules go on to, and its arguments
 
@@ -28,7 +29,8 @@ def read(state: State, holder: Any, name: str) -> NextStep:
     kind = type(holder)
     if kind is super and name != "__class__":
         return read_past(state, holder.__thisclass__, holder.__self__, name)
-    member, fallback = state.special_method(holder, name), state.class_attribute(kind, "__getattr__")
+    member = state.special_method(holder, name)
+    fallback = state.class_attribute(kind, "__getattr__")
     if name == "_is_view" and issubclass(kind, torch.Tensor):
         _of_a_tensor(state, holder, "_base")
     if kind is types.MethodType and member is ABSENT:
@@ -165,7 +167,7 @@ def _stored(state: State, holder: Any, name: str) -> None:
 
 def _of_a_tensor(state: State, tensor: torch.Tensor, name: str) -> None:
     """The modes see these reads, and a plan checks each tensor's form. That leaves its place in a graph."""
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         if name == "grad" and state.has(tensor) and tensor.is_leaf and getattr(tensor.grad, "__dict__", None):
             state.stored_attribute(tensor, name)  # so that its Python attributes are guarded
         elif name in ("is_leaf", "retains_grad") and tensor.requires_grad and state.is_argument(tensor):

@@ -34,15 +34,18 @@ class Instruction(NamedTuple):
 def instructions(code: types.CodeType) -> dict[int, Instruction]:
     """Return the instructions that can run, by offset. A long one is at the offset of its prefix."""
     listed = list(dis.get_instructions(code))
-    depths, first_slot = stack_depths(code, listed), len(variable_names(code))
+    depths = stack_depths(code, listed)
+    first_slot = len(variable_names(code))
     found: dict[int, Instruction] = {}
-    prefix, keywords = None, ()
+    prefix = None
+    keywords = ()
     for each in (each for each in listed if each.offset in depths):
         if each.opname == "EXTENDED_ARG":
             prefix = each.offset if prefix is None else prefix
             continue
         top = first_slot + depths[each.offset]
-        offset, prefix = each.offset if prefix is None else prefix, None
+        offset = each.offset if prefix is None else prefix
+        prefix = None
         found[offset] = Instruction(each.opname, each.argval, each.arg or 0, top, keywords)
         keywords = code.co_consts[each.arg or 0] if each.opname == "KW_NAMES" else ()
     return found

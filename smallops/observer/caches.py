@@ -25,7 +25,8 @@ def call(calls: "Calls", function: Any, /, *args: object, **kwargs: object) -> N
         state.find(each, "an argument")
     cache, mark = _cache_of(function)
     key_of = functools.partial(_key, mark, function.cache_parameters()["typed"])
-    key, source = key_of(args, kwargs), f"{state.source(function)}({'...' if args or kwargs else ''})"
+    key = key_of(args, kwargs)
+    source = f"{state.source(function)}({'...' if args or kwargs else ''})"
     state.without_variables.add(id(state.find(cache, source, owner=function)))
     if any(map(state.has, leaves(key))):  # which a guard of that one entry would keep alive
         state.contents(cache)

@@ -87,7 +87,8 @@ class CallInstructions:
 
     def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         """The caller may be compiled code, such as `max`."""
-        value, caller = slots[instruction.top - 1], frame.f_back or frame
+        value = slots[instruction.top - 1]
+        caller = frame.f_back or frame
         if self._has_lazy_consumers or id(caller) in self._in_compiled_code:
             self.calls.hand_over([value])
             return
@@ -115,7 +116,8 @@ class CallInstructions:
         names = slots[instruction.top - 1] if instruction.name == "CALL_KW" else instruction.keywords
 
         def arguments() -> tuple[tuple[object, ...], dict[str, object]]:
-            values, count = [slots[index] for index in indices], len(indices) - len(names)
+            values = [slots[index] for index in indices]
+            count = len(indices) - len(names)
             return tuple(values[:count]), dict(zip(names, values[count:], strict=True))
 
         if self._converts(slots, callee, *arguments()):
@@ -137,7 +139,8 @@ class CallInstructions:
         if type(slots[positional]) not in (tuple, list, torch.Size):  # it will be run through before the call, unseen
             slots[callee] = substitutes.called_from_python(slots[callee])
             return
-        args, kwargs = tuple(slots[positional]), slots[named[0]] if named else {}
+        args = tuple(slots[positional])
+        kwargs = slots[named[0]] if named else {}
         if self._converts(slots, callee, args, kwargs):
             return
         if adapt := self._substitute(frame, slots, callee, args, kwargs):

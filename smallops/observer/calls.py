@@ -18,6 +18,7 @@ from smallops.observer import allowed, attributes, models, objects, substitutes
 from smallops.observer.guards import ABSENT
 from smallops.observer.state import State
 from smallops.observer.switches import Generators
+from smallops.torch_internals import is_function_mode_enabled
 
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _COMPILED = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
@@ -58,7 +59,8 @@ class Calls:
             self.call(method, (holder, *args) if binds else args, {})
 
     def get_attribute(self, holder: object, name: str) -> None:
-        state, kind = self.state, type(holder)
+        state = self.state
+        kind = type(holder)
         if self.tape.is_symbolic(holder):
             self.tape.pin_type(holder)
             self.tape.pin(holder if name != "__class__" and _is_field(kind, name) else None)
@@ -137,7 +139,8 @@ class Calls:
     def guard_all(self, values: Iterable[object], freely: bool = False, by_address: bool = False) -> list[object]:
         """Guard some values and all that they hold. Return the symbolic numbers among those."""
         numbers: list[object] = []
-        seen, pending = set(), list(values)
+        seen = set()
+        pending = list(values)
         for value in pending:  # it grows meanwhile
             kind = type(value)
             if (freely or by_address) and not _has_no_use_for_addresses(value, freely):
@@ -157,7 +160,8 @@ class Calls:
 
     def _look_into(self, value: object, freely: bool) -> list[object]:
         """Guard one object, and return what it holds."""
-        state, kind = self.state, type(value)
+        state = self.state
+        kind = type(value)
         if kind in (tuple, list, dict) and id(value) not in state.found:
             return objects.items_of(value)
         state.special_methods(value)
@@ -200,7 +204,7 @@ class Calls:
                 self.iterate(each)
         elif issubclass(type(function), type):
             self._construct(function, args if function in _OF_KEYWORDS else given)
-        elif allowed.gives_values(function) and not torch._C._is_torch_function_mode_enabled():
+        elif allowed.gives_values(function) and not is_function_mode_enabled():
             raise UnrecordableError(Code.RAW_VALUES, f"it uses `.{function.__name__}`, which a recording cannot follow")
         elif allowed.is_torch_op(function) or allowed.gives_values(function):
             self.hand_to_torch(given)
@@ -218,7 +222,8 @@ class Calls:
 
         The function is `ABSENT` if there is nothing more to look at.
         """
-        state, kind = self.state, type(function)
+        state = self.state
+        kind = type(function)
         if kind is types.FunctionType:
             return Resolved(function, args, kwargs)
         if kind is types.MethodType:
@@ -231,9 +236,10 @@ class Calls:
             self.hand_to_torch((*args, *kwargs.values()))
         if kind is _NUMPY_DISPATCHER:
             self.hand_over((args, kwargs), freely=True)
-            return self.resolve(function._implementation, args, kwargs)
+            return self.resolve(function._implementation, args, kwargs)  # noqa: SLF001 - NumPy's
         if issubclass(kind, NativeFunction):  # within a mode, the entry passes the call on
-            reference, source = function.__smallops__.reference, state.source(function)
+            reference = function.__smallops__.reference
+            source = state.source(function)
             return self.resolve(state.find(reference, source, until_named=True, owner=function), args, kwargs)
         if hasattr(kind, "_numba_type_"):
             models.compiled_by_numba(self, function, args, kwargs)

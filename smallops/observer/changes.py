@@ -20,7 +20,7 @@ class Change(NamedTuple):
     """
 
     source: str
-    place: SourceLine | None = None
+    line: SourceLine | None = None
     is_ours: bool = False
     fills_a_cache: bool = False
 

@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import ctypes
 import functools
 import itertools
 import types
@@ -11,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from smallops.compiler.structs import WORD
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.graph.references import Reference
 from smallops.native import startup
+from smallops.native.abi import raw
 from smallops.native.abi.cpython import PyList, PyTuple
 from smallops.native.abi.plan import DONE
 from smallops.native.abi.search import ProbeError
@@ -25,9 +24,10 @@ from smallops.observer import objects, versions
 from smallops.observer.guards import ABSENT, Guard, field_offset, of_array, referent_offset
 from smallops.observer.holdings import Holdings
 from smallops.observer.table import Table, can_be_followed, can_be_watched
+from smallops.torch_internals import DisableTorchFunction
 
 _NEVER = -1
-_CHANGES = ctypes.c_int64(native.CHANGES.address)  # a word like those of a table
+_CHANGES = raw.Word(native.CHANGES.address)  # a word like those of a table
 _BY_POSITION = (native.ENTRY, native.KEY)
 _OF_A_DICT = (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
 
@@ -41,7 +41,7 @@ class _Word(NamedTuple):
     is_version: bool
 
 
-_ALWAYS = _Word(ctypes.addressof(_CHANGES), 0, _NEVER, False)
+_ALWAYS = _Word(raw.address_of(_CHANGES), 0, _NEVER, False)
 
 
 class Checker:
@@ -56,7 +56,8 @@ class Checker:
     def __init__(self, guards: Iterable[Guard], holdings: Holdings | None = None, has_effects: bool = False) -> None:
         """Only if the call `has_effects` can it be iterated over."""
         listed = list(guards)
-        found, relied_on = _found_by(listed), _relied_on_by(listed)
+        found = _found_by(listed)
+        relied_on = _relied_on_by(listed)
         reached = {*map(id, found), *map(id, map(type, found))} if holdings else set[int]()
         self._fixed = {
             id(each): each for each in _with_items([*relied_on, *(holdings.fixed.values() if holdings else ())])
@@ -72,7 +73,7 @@ class Checker:
         table.keep(table.dead)
         of_state = [is_alive, *(each for each in listed if each.kind < native.CALL)]
         calls = [each for guard in listed if guard.kind == native.CALL for each in (is_alive, guard)]
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self.phases = (
                 self._pack(_grouped(of_state)),
                 self._pack([[each for each in listed if each.kind > native.CALL]]),
@@ -115,14 +116,17 @@ class Checker:
         return self._sources.get(native.Table(self._table.address).broken) or "which objects are one"
 
     def _pack(self, groups: list[list[Guard]]) -> tuple[int, int, int]:
-        words, sources, starts = list[int](), list[str](), list[tuple[_Word, int]]()
+        words = list[int]()
+        sources = list[str]()
+        starts = list[tuple[_Word, int]]()
         for group in filter(None, groups):
             word = self._word_to_watch(group[0]) if group[-1].kind < native.CALL else _ALWAYS
             if not (word is _ALWAYS and starts and starts[-1][0] is _ALWAYS):
                 starts.append((word, len(sources)))
             for guard in group:
                 self._add(guard, sources, words)
-        address, size = self._array(words), native.PackedGuard.nbytes
+        address = self._array(words)
+        size = native.PackedGuard.nbytes
         self._sources.update(zip(itertools.count(address, size), sources))
         fields: list[int] = []
         for (word, start), (_, end) in itertools.pairwise([*starts, (_ALWAYS, len(sources))]):
@@ -131,17 +135,16 @@ class Checker:
 
     def _add(self, guard: Guard, sources: list[str], words: list[int]) -> None:
         kind, holder, key, position, expected, source, _ = guard
-        table, followed = self._table, list[object]()
+        table = self._table
+        followed = list[object]()
         if kind == native.SAME_ARGUMENTS:
             fields = 0, key, 0, expected, 0
         elif kind == native.SUBJECT:
             self._subjects[position] = cell = table.keep(holder)
             fields = cell, 0, 0, *self._found(expected, source, followed)
         elif kind == native.CALL:
-            position, result = (
-                len(key),
-                table.keep(expected) if expected is ABSENT else self._found(expected, source)[0],
-            )
+            position = len(key)
+            result = table.keep(expected) if expected is ABSENT else self._found(expected, source)[0]
             is_kept = not can_be_watched(type(expected)) and type(expected) is not dict
             fields = table.keep(holder), self._array(map(self._address, key)), is_kept, result, 0
         elif kind == native.CLASS_ATTRIBUTES:
@@ -178,7 +181,8 @@ class Checker:
         return self._follows and not (self._table.has(item) or id(item) in self._fixed) and can_be_followed(item)
 
     def _word_to_watch(self, guard: Guard) -> _Word:
-        table, (kind, holder, _, position, expected, _, changes_with) = self._table, guard
+        table = self._table
+        (kind, holder, _, position, expected, _, changes_with) = guard
         if changes_with:
             return _Word(table.cell_of(changes_with), versions.class_offset(), _NEVER, True)
         if kind == native.LENGTH:
@@ -302,9 +306,9 @@ def _refresh(_: object, phase: tuple[int, int, int], cell: int) -> Any:
 @functools.cache
 def _check() -> Any:
     native.REFERENTS.offset = referent_offset()
-    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 4)(startup.load(native.check_without_arguments))
+    return raw.routine_at(startup.load(native.check_without_arguments), 3)
 
 
 @functools.cache
 def _fetch() -> Any:
-    return ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_int64] * 4)(startup.load(native.fetch))
+    return raw.routine_at(startup.load(native.fetch), 4, returns=object)

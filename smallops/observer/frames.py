@@ -4,24 +4,25 @@ CPython tells an observer which instruction is next but not what it applies to, 
 all of CPython's structs, the fields are found by looking for known values.
 """
 
-import ctypes
 import functools
 import sys
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from smallops.compiler.structs import WORD
+from smallops.native.abi import python_api, raw
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.search import first, is_readable, word_at
 
 EMPTY: object = object()  # in a slot that holds no object
 
 # From Python 3.14 on, the low bits of a slot mark a reference that it does not own, or a bare integer.
-_TAG, _UNOWNED = 0b11, 0b01
+_TAG = 0b11
+_UNOWNED = 0b01
 _is_unowned = getattr(sys, "_is_immortal", lambda _: False)
-_Word, _Words = ctypes.c_uint64, ctypes.c_uint64 * (1 << 24)
+_Word = raw.UnsignedWord
+_Words = raw.UnsignedWord * (1 << 24)
 _HEADER = range(0, 16 * WORD, WORD)
-_incref, _decref = (ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"Py_{x}Ref", ctypes.pythonapi)) for x in ("Inc", "Dec"))
 
 
 class Offsets(NamedTuple):
@@ -75,10 +76,10 @@ class Slots:
     def __setitem__(self, index: int, value: object) -> None:
         """Replace an operand of the instruction that is about to run."""
         old = self._words[index]
-        _incref(id(value))
+        python_api.incref(id(value))
         self._words[index] = id(value) | _is_unowned(value)
         if not old & _TAG:
-            _decref(old)
+            python_api.decref(old)
 
 
 class ReadOnlySlots(Slots):

@@ -1,7 +1,6 @@
 """One thing that a recording relies on."""
 
 import array
-import ctypes
 import functools
 import types
 import weakref
@@ -11,14 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smallops.compiler.structs import WORD
+from smallops.native.abi import python_api, raw
 from smallops.native.abi.search import offset_of, word_at
 from smallops.native.runtime import guards as kinds
 
 ABSENT: Any = object()
-
-_next_entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)(
-    ("PyDict_Next", ctypes.pythonapi)
-)
 
 
 class Guard(NamedTuple):
@@ -35,15 +31,16 @@ class Guard(NamedTuple):
 
 def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object]]:
     """Yield each key and value with the position from which CPython's iteration finds it at once."""
-    position = ctypes.c_ssize_t(0)
+    position = raw.Word(0)
     for key, value in list(dict.items(mapping)):
         yield position.value, key, value
-        _next_entry(mapping, ctypes.addressof(position), None, None)
+        python_api.next_dict_entry(mapping, raw.address_of(position), None, None)
 
 
 def of_array(item: Any, source: str, with_elements: bool) -> Guard:
     """Return a guard of all that NumPy knows of an array, except for where it lies."""
-    view, dtype = np.ndarray.view(item, np.ndarray), vars(np.ndarray)["dtype"].__get__(item)
+    view = np.ndarray.view(item, np.ndarray)
+    dtype = vars(np.ndarray)["dtype"].__get__(item)
     flags = vars(np.ndarray)["flags"].__get__(item).num
     words = flags, view.ndim, view.itemsize, view.size * with_elements, *view.shape, *view.strides
     image = array.array("q", words).tobytes() + (view.tobytes() if with_elements else b"")

@@ -70,11 +70,13 @@ class Holdings:
 
     def _what_would_stay_alive(self, kept: list[object]) -> str | None:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
-        found, seen = [each for each in kept if type(each) not in PLAIN_ATOMS], set[int]()
+        found = [each for each in kept if type(each) not in PLAIN_ATOMS]
+        seen = set[int]()
         unsafe = {id(each) for each in found if not _can_gain_nothing(each)}
         for item in found:  # it grows meanwhile
             if issubclass(type(item), _NOTICED) or id(item) in unsafe:
-                source, kind = self._source_of(item), f"a {type(item).__name__}"
+                source = self._source_of(item)
+                kind = f"a {type(item).__name__}"
                 return kind if source == kind else f"`{source}`"
             if len(seen) > _MAX_SEARCHED:
                 return "thousands of objects"

@@ -6,20 +6,13 @@ A mode's own `__enter__` would also set flags that every thread sees.
 import contextlib
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
+from smallops import torch_internals
 from smallops.observer.libraries import is_ours, library_path
 from smallops.system.trust import Trust, declared_for
 
-_C: Any = torch._C
-_ASKING = """
-    _has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_mode_enabled
-    _len_torch_function_stack _get_function_stack_at _len_torch_dispatch_stack _get_dispatch_stack_at
-    _dispatch_tls_is_dispatch_key_included _dispatch_tls_local_include_set _dispatch_isTensorSubclassLike
-"""
-QUERIES = {id(getattr(_C, name)) for name in _ASKING.split()}
+QUERIES = set(map(id, torch_internals.MODE_QUERIES))
 
 
 class Stack(NamedTuple):
@@ -54,16 +47,16 @@ class Stack(NamedTuple):
 
 
 FUNCTION_MODES = Stack(
-    _C._len_torch_function_stack,
-    _C._get_function_stack_at,
-    _C._push_on_torch_function_stack,
-    _C._pop_torch_function_stack,
+    torch_internals.function_stack_length,
+    torch_internals.function_mode_at,
+    torch_internals.push_function_mode,
+    torch_internals.pop_function_mode,
 )
 DISPATCH_MODES = Stack(
-    _C._len_torch_dispatch_stack,
-    _C._get_dispatch_stack_at,
-    _C._push_on_torch_dispatch_stack,
-    lambda: _C._pop_torch_dispatch_stack(None),
+    torch_internals.dispatch_stack_length,
+    torch_internals.dispatch_mode_at,
+    torch_internals.push_dispatch_mode,
+    lambda: torch_internals.pop_dispatch_mode(None),
 )
 
 

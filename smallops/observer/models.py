@@ -24,6 +24,7 @@ from smallops.observer import allowed, attributes, caches, objects
 from smallops.observer.guards import ABSENT
 from smallops.observer.locations import Location
 from smallops.observer.state import State
+from smallops.torch_internals import ScriptFunction
 
 if TYPE_CHECKING:
     from smallops.observer.calls import Calls
@@ -46,7 +47,8 @@ _UNSET = object()
 
 def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) -> bool:
     """Return False unless more is known of a method than whether it is pure."""
-    state, kind = calls.state, type(receiver)
+    state = calls.state
+    kind = type(receiver)
     if name == "__getattribute__" and len(args) == 1:
         calls.tape.pin(receiver if calls.tape.is_symbolic(receiver) else None)
         calls.follow(attributes.read(state, receiver, args[0]))
@@ -71,7 +73,7 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
     elif owner is random.Random.__base__:  # one that the call makes and seeds is as good as a constant
         calls.hand_over(args)
         return not state.has(receiver) and (name != "seed" or (bool(args) and args[0] is not None))
-    elif kind is torch._C.ScriptFunction and name == "__call__":
+    elif kind is ScriptFunction and name == "__call__":
         calls.hand_over(args)
         if any(map(receiver.inlined_graph.findAllNodes, ("prim::Print", "aten::manual_seed", "aten::save"))):
             raise UnrecordableError(
@@ -114,7 +116,8 @@ def _update(calls: "Calls", mapping: dict[object, object], /, *args: Any, **kwar
 
 
 def _of_a_container(calls: "Calls", name: str, container: Any, *args: Any) -> None:
-    state, kind = calls.state, type(container)
+    state = calls.state
+    kind = type(container)
     index = args[0] if name in ("__getitem__", "__setitem__") and issubclass(kind, list) else None
     calls.tape.pin(args[:-1] if name in _KEEPING_THEIR_LAST else args)
     if name == "__len__" and issubclass(kind, list | dict):

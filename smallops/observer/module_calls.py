@@ -14,21 +14,24 @@ from smallops.observer import objects
 from smallops.observer.frames import Slots
 from smallops.observer.guards import ABSENT
 from smallops.observer.state import State
-
-_LOOKUP, _OUTER_CALL, _INNER_CALL = (
-    each.__code__ for each in (Module.__getattr__, Module._wrapped_call_impl, Module._call_impl)
+from smallops.torch_internals import (
+    CALL_OVERRIDES,
+    GLOBAL_MODULE_HOOKS,
+    MODULE_HOOKS,
+    MODULE_MEMBERS,
+    NAMES_IN_CALL_IMPL,
+    call_impl,
+    wrapped_call_impl,
 )
-_MEMBERS = ("_parameters", "_buffers", "_modules")
-_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
-_INHERITED = {"_compiled_call_impl": None, "_call_impl": Module._call_impl, "__getattribute__": object.__getattribute__}
-_INHERITED |= dict.fromkeys(_HOOKS, ABSENT)
+
+_LOOKUP, _OUTER_CALL, _INNER_CALL = (each.__code__ for each in (Module.__getattr__, wrapped_call_impl, call_impl))
+_INHERITED = CALL_OVERRIDES | {"__getattribute__": object.__getattribute__} | dict.fromkeys(MODULE_HOOKS, ABSENT)
 
 # A release of torch whose code names anything else on the way to `forward` is observed throughout.
 _NAMES = {
     _LOOKUP: {"__dict__", "AttributeError", "type", "__name__"},
-    _OUTER_CALL: {"_compiled_call_impl", "_call_impl"},
-    _INNER_CALL: {"torch", "_C", "_get_tracing_state", "_slow_forward", "forward", *_HOOKS, *_GLOBAL_HOOKS},
+    _OUTER_CALL: set(CALL_OVERRIDES),
+    _INNER_CALL: {*NAMES_IN_CALL_IMPL, *MODULE_HOOKS, *GLOBAL_MODULE_HOOKS},
 }
 KNOWN = {id(code) for code, names in _NAMES.items() if set(code.co_names[: len(names)]) == names}
 
@@ -57,7 +60,7 @@ class ModuleCalls:
 
 
 def _finds(state: State, own: dict[str, object], name: object) -> bool:
-    for members in (state.entry(own, each) for each in _MEMBERS):
+    for members in (state.entry(own, each) for each in MODULE_MEMBERS):
         if type(members) is not dict or type(name) is not str:
             return False
         if state.entry(members, name) is not ABSENT:
@@ -68,13 +71,13 @@ def _finds(state: State, own: dict[str, object], name: object) -> bool:
 def _only_calls_forward(state: State, module: object, own: dict[str, object]) -> bool:
     kind = type(module)
     forward = state.class_attribute(kind, "forward")
-    if type(forward) is not FunctionType or vars(forward) or any(vars(torchs)[name] for name in _GLOBAL_HOOKS):
+    if type(forward) is not FunctionType or vars(forward) or any(vars(torchs)[name] for name in GLOBAL_MODULE_HOOKS):
         return False
     if any(state.class_attribute(kind, name) is not usual for name, usual in _INHERITED.items()):
         return False
-    if any(state.entry(own, name) is not ABSENT for name in ("forward", "_call_impl", "_compiled_call_impl")):
+    if any(state.entry(own, name) is not ABSENT for name in ("forward", *CALL_OVERRIDES)):
         return False
-    for hooks in (state.entry(own, name) for name in _HOOKS):
+    for hooks in (state.entry(own, name) for name in MODULE_HOOKS):
         if type(hooks) not in objects.MAPPINGS or hooks:
             return False
         state.length(hooks)

@@ -2,7 +2,6 @@
 
 import abc
 import collections
-import ctypes
 import functools
 import gc
 import json
@@ -16,9 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.native.abi import python_api
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.function import NativeCallable
 from smallops.observer.guards import ABSENT
+from smallops.torch_internals import ScriptFunction, TensorBase
 
 ATOMS = (type(None), type(...), int, float, complex, str, bytes, range, np.generic, torch.dtype, torch.device)
 PLAIN_ATOMS = frozenset({*ATOMS, bool, torch.Size, torch.layout, torch.memory_format, *np.sctypeDict.values()})
@@ -35,28 +36,21 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _namespace, _order, _flags, _dict_offset, weak_list_offset = (  # whatever a metaclass may say
     vars(type)[name].__get__ for name in ("__dict__", "__mro__", "__flags__", "__dictoffset__", "__weakrefoffset__")
 )
-_find_in_class = ctypes.PYFUNCTYPE(*[ctypes.c_size_t] * 3)(("_PyType_Lookup", ctypes.pythonapi))
-_instance_dict_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(
-    ("_PyObject_GetDictPtr", ctypes.pythonapi)
-)
-_instance_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
-    ("PyObject_GenericGetDict", ctypes.pythonapi)
-)
 
 # The compiled types whose state is all in sight, besides descriptors and those that are hashed by value.
 _TRANSPARENT = {
     *(object, types.ModuleType, dict, collections.OrderedDict, collections.defaultdict, *SEQUENCES, *DICT_VIEWS),
     *(types.SimpleNamespace, types.NotImplementedType, types.CellType, typing.TypeVar, slice),
     *(functools.partial, operator.itemgetter, operator.attrgetter, operator.methodcaller, super),
-    *(np.ufunc, torch.finfo, torch.iinfo, torch.layout, torch.memory_format, torch._C.ScriptFunction),
-    *(torch._C.TensorBase, torch.Generator, NativeCallable, type(vars(abc.ABC)["_abc_impl"])),
+    *(np.ufunc, torch.finfo, torch.iinfo, torch.layout, torch.memory_format, ScriptFunction),
+    *(TensorBase, torch.Generator, NativeCallable, type(vars(abc.ABC)["_abc_impl"])),
     type(vars(json.JSONDecoder())["scan_once"]),
 }
 
 
 def class_attribute(kind: type, name: str) -> object:
     """Return what a class or a base stores under a name, or `ABSENT`."""
-    address = issubclass(type(name), str) and _find_in_class(id(kind), id(name))
+    address = issubclass(type(name), str) and python_api.find_in_class(id(kind), id(name))
     return object_at(address) if address else ABSENT
 
 
@@ -74,12 +68,12 @@ def can_change(kind: type) -> bool:
 
 
 def instance_dict(item: object) -> dict[object, object] | None:
-    return _instance_dict(item, None) if _dict_offset(type(item)) else None
+    return python_api.instance_dict(item, None) if _dict_offset(type(item)) else None
 
 
 def instance_dict_offset(item: object) -> int:
     """It may be negative. The object must have been asked for its dict."""
-    return _instance_dict_address(item) - id(item)
+    return python_api.instance_dict_address(item) - id(item)
 
 
 def is_instance_dict(item: object, offset: int) -> bool:

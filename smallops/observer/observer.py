@@ -25,7 +25,9 @@ from smallops.system.trust import Trust
 
 MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
 
-_FREE_INSTRUCTIONS, _INSTRUCTIONS_PER_OP, _BETWEEN_AUDITS = 1500, 200, 64
+_FREE_INSTRUCTIONS = 1500
+_INSTRUCTIONS_PER_OP = 200
+_BETWEEN_AUDITS = 64
 _UNSEEN_PER_SEEN = 4  # instructions that it only steps through take as long as one that it looks at
 _MAX_LOOKS = 20_000  # for other obstacles, after the first
 _OBSERVED, _SKIPPED, _OPAQUE = Trust.OBSERVED, Trust.SKIPPED, Trust.OPAQUE  # an enum's attributes are slow to read
@@ -96,7 +98,8 @@ class Observer:
     # What the tracer reports
 
     def enters(self, frame: FrameType) -> Container[int]:
-        code, caller = frame.f_code, frame.f_back or frame
+        code = frame.f_code
+        caller = frame.f_back or frame
         known = self._codes.get(id(code)) or self._meet(code)
         above, caller_trust, _ = self._frames.get(id(caller), _UNSEEN)
         if above is None or above.code is not caller.f_code:
@@ -223,7 +226,8 @@ class Observer:
             self._calls.iterate(slots[0])
 
     def _guard(self, function: Callable[..., object]) -> None:
-        state, code = self._state, function.__code__
+        state = self._state
+        code = function.__code__
         self._guarded_functions.add(id(function))
         state.find(function.__globals__, "globals()", owner=function)
         state.field(function, "__code__", f"{code.co_qualname}.__code__")

@@ -69,7 +69,9 @@ class State:
         self.touches: dict[Hashable, tuple[Callable[..., object], tuple[object, ...]]] = {}
         self.warnings: list[str] = []
         self.has_trusted = False
-        self.in_library, self.is_trial, self.write_count = False, False, 0
+        self.in_library = False
+        self.is_trial = False
+        self.write_count = 0
         self.variables = variables
         self.changes = Changes()
         self.tape = tape
@@ -212,7 +214,8 @@ class State:
         return value
 
     def read(self, location: Location, source: str, among_others: bool = False) -> object:
-        value, where = location.get(), location.where
+        value = location.get()
+        where = location.where
         if where in self._guards or where in self.changes.assignments or where in self.variables.taken:
             return value
         if not self._is_variable(location, value, source, among_others):
@@ -401,12 +404,14 @@ class State:
         if not self.has(holder := location.holder):
             return
         self.write_count += 1
-        where, source = location.where, source or self.sources.of_item(holder, location.key)
+        where = location.where
+        source = source or self.sources.of_item(holder, location.key)
         if where in self.changes.assignments:
             self.changes.assign_again(location)
             return
         taken = self.variables.taken.get(where)
-        before, was_read = taken.original if taken else location.get(), bool(taken or where in self._guards)
+        before = taken.original if taken else location.get()
+        was_read = bool(taken or where in self._guards)
         was_read |= id(holder) in self._whole
         change = Change(source, user_line(), True, self.in_library and was_read and before is ABSENT)
         self.changes.assign(location, before, was_read, change)
@@ -512,7 +517,8 @@ class State:
 
     def change(self, broken: list[Guard]) -> Change | None:
         """Return the most telling of the changes that a replay could not make, given the guards that are broken."""
-        changes, addresses = [], set(map(id, broken))
+        changes = []
+        addresses = set(map(id, broken))
         for where, guard in self._guards.items() if broken else ():
             if id(guard) in addresses and not self.changes.explains(where, guard):
                 changes.append(self.changes.blame(where, guard))
@@ -524,7 +530,8 @@ class State:
     def assigned(self) -> Iterator[tuple[Location, object, Change]]:
         """Yield each location that a replay must assign to, with its value."""
         for where, (location, before, was_read, change) in self.changes.assignments.items():
-            taken, value = self.variables.taken.get(where), location.get()
+            taken = self.variables.taken.get(where)
+            value = location.get()
             if where in self.changes.reinserted or not (was_read and value is (taken.given if taken else before)):
                 yield location, value, change
 
@@ -540,7 +547,8 @@ class State:
             raise UnrecordableError(Code.LIMIT, f"it reads more than {MAX_GUARDS:,} Python values")
 
     def _container(self, item: Any) -> None:
-        kind, source = type(item), self.sources.of_contents(item)
+        kind = type(item)
+        source = self.sources.of_contents(item)
         base: Any = next(base for base in (dict, *objects.SEQUENCES) if issubclass(kind, base))
         self._limit(base.__len__(item))
         if base is list:
@@ -563,7 +571,8 @@ class State:
         for position, key, value in entries(mapping):
             if issubclass(type(self._reach(key, f"a key of {source}")), torch.Tensor):
                 self.identity(key)
-            location, shown = Location(kinds.LOOKUP, mapping, key), self.sources.of_item(mapping, key)
+            location = Location(kinds.LOOKUP, mapping, key)
+            shown = self.sources.of_item(mapping, key)
             is_plain = objects.is_plain_key(key)
             assignment = is_plain and self.changes.assignments.get(location.where)
             if assignment and assignment.before is ABSENT:
@@ -582,7 +591,8 @@ class State:
             self._add(mapping, None, Guard(kinds.CALL, _keys_in_order, (mapping,), 0, order, source))
 
     def _memory(self, item: object) -> None:
-        source, memory = self.source(item), objects.memory_of(item)
+        source = self.source(item)
+        memory = objects.memory_of(item)
         dtype = getattr(memory, "dtype", np.dtype(np.uint8))
         if memory is None or (dtype.hasobject and dtype.kind != "O"):  # its elements point to what they hold
             raise UnrecordableError(

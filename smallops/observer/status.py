@@ -78,7 +78,7 @@ class Status:
     def note(self, obstacle: Obstacle, outlook: Outlook = Outlook.LASTING) -> None:
         """Give up without raising."""
         if not self.obstacle:
-            self.obstacle = obstacle._replace(place=obstacle.place or user_line())
+            self.obstacle = obstacle._replace(line=obstacle.line or user_line())
             self.outlook = outlook
             self.is_surveying = self.is_asked and outlook is Outlook.LASTING and obstacle.code is not Code.TOO_MANY_OPS
             self.on_failure()
@@ -92,11 +92,9 @@ class Status:
 
     def add_another(self, obstacle: Obstacle) -> None:
         """A line gets one mention, since what follows an obstacle there is most likely part of it."""
-        place = user_line()
-        if len(self.others) < _MAX_OTHERS and all(
-            each and each.place != place for each in (self.obstacle, *self.others)
-        ):
-            self.others.append(obstacle._replace(place=place))
+        line = user_line()
+        if len(self.others) < _MAX_OTHERS and all(each and each.line != line for each in (self.obstacle, *self.others)):
+            self.others.append(obstacle._replace(line=line))
 
     def on_pin(self) -> None:
         self.pinned_at = self.pinned_at or (None if self.obstacle else user_line())

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from smallops.dispatch.trees import Args
 from smallops.observer.libraries import library_path
 from smallops.system.trust import Trust, trusted
+from smallops.torch_internals import DYNAMO_ORIGINAL, PARAMETRIZATION_CACHE
 
 _parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__wrapped__"])
 
@@ -43,19 +44,19 @@ def for_wrapper(function: types.FunctionType) -> object:
     if function is parametrize.cached:
         return _observed_parametrization_cache
     is_wrapper = library_path(function.__code__.co_filename) == "torch/_dynamo/eval_frame.py"
-    return vars(function).get("_torchdynamo_orig_callable") if is_wrapper else None
+    return vars(function).get(DYNAMO_ORIGINAL) if is_wrapper else None
 
 
 @contextlib.contextmanager
 @trusted(Trust.OBSERVED)
 def _observed_parametrization_cache() -> Iterator[None]:
     """torch's ends by putting a new, empty dict in the place of its cache, which would count as a change."""
-    cache = parametrize._cache
+    cache = getattr(parametrize, PARAMETRIZATION_CACHE)
     with _parametrization_cache():
         yield
-    if parametrize._cache is not cache:
+    if getattr(parametrize, PARAMETRIZATION_CACHE) is not cache:
         cache.clear()
-        parametrize._cache = cache
+        setattr(parametrize, PARAMETRIZATION_CACHE, cache)
 
 
 def called_from_python(function: Any) -> Callable[..., object]:

@@ -1,6 +1,5 @@
 """The state that libraries keep out of the observer's sight: torch's generators, modes and hooks, and some settings."""
 
-import ctypes
 import functools
 import threading
 import warnings
@@ -12,9 +11,17 @@ import torch
 
 from smallops.dispatch.checking import state_of
 from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.native.abi import raw
 from smallops.native.abi.probe import symbol_address
 from smallops.native.abi.search import ProbeError
 from smallops.observer.state import State
+from smallops.torch_internals import (
+    DisableTorchFunction,
+    function_stack_length,
+    get_deterministic_algorithms,
+    get_fills_uninitialized_memory,
+    top_saved_tensors_hooks,
+)
 
 
 class Generators:
@@ -59,7 +66,8 @@ class Switches:
     """Each is guarded only once the call does what it bears on, since asking takes time."""
 
     def __init__(self, state: State) -> None:
-        self._state, self._before = state, _modes()
+        self._state = state
+        self._before = _modes()
         self._saving_hooks = saved_tensors_hooks(True)
         self.has_built_a_graph = False
 
@@ -82,7 +90,7 @@ class Switches:
 
     def fills_new_memory(self) -> bool:
         """Return whether `empty` gives NaN."""
-        for query in (torch._C._get_deterministic_algorithms, torch._C._get_deterministic_fill_uninitialized_memory):
+        for query in (get_deterministic_algorithms, get_fills_uninitialized_memory):
             self._state.result_outside(query, (), "torch.use_deterministic_algorithms")
             if not query():
                 return False
@@ -125,7 +133,7 @@ def _node_creation_query() -> Callable[[], bool] | None:
         address = symbol_address("torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv")
     except ProbeError as error:
         raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
-    return functools.partial(ctypes.PYFUNCTYPE(ctypes.c_bool)(address))  # which can be hashed
+    return functools.partial(raw.routine_at(address, 0, returns=bool))  # which can be hashed
 
 
 def _refuses_to_disable_hooks(_: bool) -> bool:
@@ -137,7 +145,7 @@ def _refuses_to_disable_hooks(_: bool) -> bool:
         return True
 
 
-saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", _refuses_to_disable_hooks)
+saved_tensors_hooks = top_saved_tensors_hooks or _refuses_to_disable_hooks
 
 
 def _modes() -> tuple[object, ...]:
@@ -145,12 +153,12 @@ def _modes() -> tuple[object, ...]:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
-        torch._C._len_torch_function_stack(),
+        function_stack_length(),
         saved_tensors_hooks(True),
     )
 
 
 def _bytes_of(state: torch.Tensor) -> bytes:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         is_dense = state.is_cpu and state.is_contiguous()
-        return ctypes.string_at(state.data_ptr(), state.nbytes) if is_dense else b""
+        return raw.read_bytes(state.data_ptr(), state.nbytes) if is_dense else b""

@@ -10,7 +10,6 @@ Whatever the program drops must die, so an object's word is one of three sorts:
 """
 
 import array
-import ctypes
 import functools
 import types
 import weakref
@@ -23,6 +22,7 @@ import torch
 from smallops.compiler.structs import WORD
 from smallops.dispatch.values import TENSOR_TYPES
 from smallops.graph.references import Reference
+from smallops.native.abi import raw
 from smallops.native.abi.cpython import object_at
 from smallops.native.runtime import guards as native
 from smallops.observer import objects
@@ -54,8 +54,8 @@ class Table:
         self._reached = reached
         self._owners = owners
         self._words = array.array("q", bytes(2 * capacity * WORD))
-        self._header = ctypes.create_string_buffer(native.Table.nbytes)
-        self.address = ctypes.addressof(self._header)
+        self._header = raw.new_block(native.Table.nbytes)
+        self.address = raw.address_of(self._header)
         self._start = self._words.buffer_info()[0]
         self._record = record = cast(Any, native.Table(self.address))
         record.words = self._start
@@ -111,7 +111,9 @@ class Table:
             elif not reference.is_kept:
                 reference.get = self._watches.get(place) or functools.partial(_if_alive, self.dead, id(item))
         self._record.count = len(self._places)
-        self._places, self._reached, self._owners = {}, (), {}
+        self._places = {}
+        self._reached = ()
+        self._owners = {}
 
     def dead_cell(self) -> int:
         """Return the address of the word of the first watched object that has died."""

@@ -4,7 +4,6 @@ A *symbolic number* is a real `int`, `float` or NumPy scalar that no other code 
 it is right wherever the program puts it. In return, the observer must account for each use of one, or else *pin* it.
 """
 
-import ctypes
 import functools
 import itertools
 import math
@@ -18,6 +17,7 @@ from smallops.dispatch.sizes import Domain, Size, recorded
 from smallops.dispatch.trees import leaves, mapped
 from smallops.graph.arithmetic import Arithmetic, Operation, is_equal, raising
 from smallops.graph.ir import Symbol
+from smallops.native.abi import raw
 
 T = TypeVar("T")
 
@@ -155,7 +155,8 @@ class Tape:
         if self._domain is None:
             return arithmetic
         for place, table in self._tables.items():
-            value, is_outcome = self.values[place], place in arithmetic.outcomes
+            value = self.values[place]
+            is_outcome = place in arithmetic.outcomes
             self._domain.decide(np.array([is_equal(each, value) if is_outcome else each is not None for each in table]))
         operations = tuple(
             each._replace(may_raise=False) if each.place in self._tables else each for each in arithmetic.operations
@@ -301,7 +302,7 @@ class _Integer(int):
     __slots__ = ()
 
 
-_OneDigit = ctypes.c_char * (int.__basicsize__ + int.__itemsize__ - object.__basicsize__)
+_OneDigit = raw.bytes_class(int.__basicsize__ + int.__itemsize__ - object.__basicsize__)
 
 
 def _copy_of(number: Any) -> object:
@@ -313,7 +314,8 @@ def _copy_of(number: Any) -> object:
     if copy is not again:
         return copy
     # CPython has one object for each small integer. So make a larger one, and give it the other's value.
-    copy, model = number + 1000, _Integer(number)
+    copy = number + 1000
+    model = _Integer(number)
     target, source = (_OneDigit.from_address(id(each) + object.__basicsize__) for each in (copy, model))
     target.raw = source.raw
     return copy

@@ -1,6 +1,5 @@
 """Has the interpreter report this thread's frames and instructions, beside any profiler."""
 
-import ctypes
 import sys
 import threading
 from collections.abc import Callable, Container
@@ -8,14 +7,10 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, ClassVar, Protocol
 
 from smallops.dispatch.trees import Args, Kwargs
+from smallops.native.abi import python_api
 from smallops.system.interruptions import fork_safe_lock
 
 _installing = fork_safe_lock()  # `settrace` raises if an audit hook lets another thread into it
-_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-_mute, _unmute = (
-    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
-    for verb in ("Enter", "Leave")
-)
 
 
 class Listener(Protocol):
@@ -28,24 +23,25 @@ class Listener(Protocol):
 
 def call_muted(function: Callable[..., object], /, *args: object) -> Any:
     """Make a call of which no hook of the thread hears, so that it runs at full speed."""
-    state = _thread_state()
-    _mute(state)
+    state = python_api.current_thread_state()
+    python_api.suspend_tracing(state)
     try:
         return function(*args)
     finally:
-        _unmute(state)
+        python_api.resume_tracing(state)
 
 
 def call_unmuted(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Within `call_muted`, make a call that the hooks see."""
-    state, profiler = _thread_state(), sys.getprofile()
+    state = python_api.current_thread_state()
+    profiler = sys.getprofile()
     if is_strict := type(profiler) in (FunctionType, MethodType):  # `profile` insists on having seen each caller
         sys.setprofile(None)
-    _unmute(state)
+    python_api.resume_tracing(state)
     try:
         return function(*args, **kwargs)
     finally:
-        _mute(state)
+        python_api.suspend_tracing(state)
         if is_strict:
             sys.setprofile(profiler)
 
@@ -79,7 +75,8 @@ class _TraceFunction:
     def _on_call(self, frame: FrameType, *_: object) -> Any:
         if not (wanted := self._listener.enters(frame)):
             return None
-        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        frame.f_trace_opcodes = True
+        frame.f_trace_lines = False
         self._frames[id(frame)] = frame
 
         def on_event(frame: FrameType, event: object, _: object) -> None:
@@ -92,7 +89,8 @@ class _TraceFunction:
 
 
 def _release(frame: FrameType) -> None:
-    frame.f_trace_opcodes, frame.f_trace_lines = False, True
+    frame.f_trace_opcodes = False
+    frame.f_trace_lines = True
     if getattr(frame.f_trace, "__module__", None) == __name__:  # or else it is a debugger's
         frame.f_trace = None
 

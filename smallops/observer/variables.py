@@ -17,10 +17,12 @@ from smallops.observer.guards import of_array
 from smallops.observer.libraries import is_library_namespace
 from smallops.observer.locations import Location, Where
 from smallops.observer.tape import KINDS, Tape
+from smallops.torch_internals import DisableTorchFunction
 
 MAX_ARRAY_BYTES = 1 << 16  # of one whose values a recording relies on
 MAX_VARIABLES = 500  # each takes a slot of the frame
-_MAX_TUPLE, _MAX_HISTORY = 32, 10_000
+_MAX_TUPLE = 32
+_MAX_HISTORY = 10_000
 
 
 class ValueHistory:
@@ -61,7 +63,9 @@ class Variables:
 
     def __init__(self, first_slot: int, history: ValueHistory | None, tape: Tape) -> None:
         self.on_tensor: Callable[[Variable], None] = lambda _: None
-        self._first_slot, self._history, self._tape = first_slot, history, tape
+        self._first_slot = first_slot
+        self._history = history
+        self._tape = tape
         self.listed: list[Variable] = []
         self.objects: dict[int, Any] = {}
         self.taken: dict[Where, Taken] = {}
@@ -84,7 +88,7 @@ class Variables:
                     self._name_of(location.where, source), of_array(value, source, True).expected
                 )
             )
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return _holds_plain_tensors(value) and not (
                 among_others and objects.length_of(location.holder) > _MAX_TUPLE
             )
@@ -99,7 +103,7 @@ class Variables:
     def take(self, location: Location, value: object, source: str) -> list[int]:
         """Return the new slots."""
         start = self._first_slot + len(self.listed)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self._add(*location, value, source)
         is_worked_on = type(value) in (*KINDS, np.ndarray) and id(value) not in self._tape.arrays
         given = self._tape.input(start, value) if is_worked_on else value

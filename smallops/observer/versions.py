@@ -1,12 +1,12 @@
 """The words of memory that CPython changes whenever a class or a dict changes."""
 
-import ctypes
 import functools
 import sys
 from typing import Any
 
 from smallops.compiler.structs import WORD
 from smallops.native import startup
+from smallops.native.abi import python_api
 from smallops.native.abi.search import ProbeError, word_at
 from smallops.native.runtime import guards as native
 from smallops.observer.libraries import is_library_namespace
@@ -18,7 +18,7 @@ def count_changes(mapping: dict[Any, object]) -> bool:
     """Return whether a dict's changes will move `native.CHANGES`. Only libraries' do, which seldom change."""
     if not is_library_namespace(mapping) or (watcher := _watcher()) is None:
         return False
-    ctypes.pythonapi.PyDict_Watch(watcher, ctypes.py_object(mapping))
+    python_api.watch_dict(watcher, mapping)
     return True
 
 
@@ -26,7 +26,7 @@ def count_changes(mapping: dict[Any, object]) -> bool:
 def _watcher() -> int | None:
     native.CHANGES.count += 1
     try:
-        return ctypes.pythonapi.PyDict_AddWatcher(ctypes.c_void_p(startup.load(native.count_change)))
+        return python_api.add_dict_watcher(startup.load(native.count_change))
     except RuntimeError:  # others have taken all of them
         return None
 

@@ -64,7 +64,8 @@ class Warner:
 
 def _repetition(message: Any, category: Any, stacklevel: int) -> Callable[[], None]:
     """If the frame that is blamed lies outside the function, a replay must find it afresh."""
-    frames, within = list(itertools.islice(program_frames(), max(stacklevel, 1))), recorded_frames()
+    frames = list(itertools.islice(program_frames(), max(stacklevel, 1)))
+    within = recorded_frames()
     if beyond := sum(each not in within for each in frames):
         return functools.partial(warnings.warn, message, category, beyond)
     frame = frames[-1]

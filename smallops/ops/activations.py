@@ -21,7 +21,9 @@ _SMOOTH: dict[str, object] = {
     "dtypes": FLOATS,
     "out": False,
 }
-_SQRT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), 2 * math.sqrt(2 / math.pi), 0.044715
+_SQRT_HALF = math.sqrt(0.5)
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
 
 
 RELU = Formula(lambda x: maximum(x, like(x, 0)))

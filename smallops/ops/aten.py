@@ -2,11 +2,10 @@
 
 import functools
 
-from torch._ops import OpOverload
-
 from smallops.dispatch.op import Adapter, Op, Sample, sample
 from smallops.dispatch.trees import Kwargs
 from smallops.ops import OPS
+from smallops.torch_internals import OpOverload
 
 # An overload is written `name.overload`, and all those of an op as its name alone.
 _BY_ATEN: dict[str, tuple[Op, Adapter | None]] = {
@@ -28,7 +27,8 @@ def call_for(overload: OpOverload, args: tuple[object, ...], kwargs: Kwargs) -> 
     """Return the op that does what an ATen call would, and its arguments. Its planner may still refuse them."""
     if not (found := _find(overload)):
         return None
-    (op, adapter), kwargs = found, {key: value for key, value in kwargs.items() if key != "pin_memory" or value}
+    (op, adapter) = found
+    kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory" or value}
     return (op, given) if (given := adapted(adapter, args, kwargs)) else None
 
 

@@ -22,6 +22,7 @@ from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows
 from smallops.ops.stepwise import op, results
 from smallops.ops.transcendental import EXP
+from smallops.torch_internals import flash_attention_for_cpu
 
 _SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}
 _FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"
@@ -143,7 +144,7 @@ def flash_attention(
 
 def _backward_samples(make: TensorMaker) -> list[Sample]:
     def with_gradient(args: tuple[torch.Tensor, ...], options: dict[str, Any]) -> Sample:
-        out, log_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **options)
+        out, log_totals = flash_attention_for_cpu(*args, **options)
         return sample(make(*out.shape), *args, out, log_totals, 0.0, options.pop("is_causal", False), **options)
 
     return [with_gradient(*each) for each in _samples(make)]
@@ -176,7 +177,8 @@ def flash_attention_backward(
     apply(plan, odds, EXP.for_dtype(odds.dtype), odds)
     put_product(plan, of_value, transposed(odds), grad_out)
 
-    grads, means = plan.scratch(odds.dtype, odds.shape), plan.scratch(odds.dtype, (*odds.shape[:-1], 1))
+    grads = plan.scratch(odds.dtype, odds.shape)
+    means = plan.scratch(odds.dtype, (*odds.shape[:-1], 1))
     put_product(plan, grads, grad_out, transposed(value))
     terms = computed(plan, odds.dtype, MUL.general, grad_out, result)
     reduce_rows(plan, means, rows.float_total, terms.reshape(means.numel, result.shape[-1]))

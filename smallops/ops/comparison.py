@@ -12,7 +12,8 @@ BITS = (*INTEGERS, torch.bool)
 
 
 def _comparison(name: str, symbol: str, formula: Scalar) -> None:
-    summary, numbers = f"`input {symbol} other`.", NumberUse.NOT_IN_GRADIENT
+    summary = f"`input {symbol} other`."
+    numbers = NumberUse.NOT_IN_GRADIENT
     binary(name, summary, formula, methods=(f"__{name}__",), differentiable=False, numbers=numbers)
 
 

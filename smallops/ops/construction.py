@@ -29,6 +29,7 @@ from smallops.ops.iteration import copy
 from smallops.ops.movement import copy_or_itself
 from smallops.ops.registry import NUMERIC
 from smallops.ops.stepwise import op, results
+from smallops.torch_internals import get_deterministic_algorithms
 
 _EXACT_RANGE, _EXACT_STEPS = 1 << 18, 1 << 4
 
@@ -63,7 +64,8 @@ def _from_data(plan: PlanBuilder, data: object) -> Buffer:
 
 
 def _from_arrays(plan: PlanBuilder, arrays: list[ndarray]) -> Buffer:
-    first, count = arrays[0], len(arrays)
+    first = arrays[0]
+    count = len(arrays)
     if not first.rank or len({each.layout[:2] for each in arrays}) > 1:
         raise UnsupportedError("the arrays differ in shape or dtype, or have no dimensions")
     out = results(plan, count * first.numel)
@@ -107,7 +109,8 @@ def as_tensor(
 
 
 def _shared(plan: PlanBuilder, array: ndarray) -> Returned:
-    plan.route, plan.reason = "torch", "the result shares the array's memory, so it comes from `torch.from_numpy`"
+    plan.route = "torch"
+    plan.reason = "the result shares the array's memory, so it comes from `torch.from_numpy`"
     return plan.call_python(torch.from_numpy, array)
 
 
@@ -126,7 +129,7 @@ def lower_legacy_constructor(plan: PlanBuilder) -> Returned:
 def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:
     out = results(plan, numel)
     if value is None:  # when it is to be deterministic, torch fills even an empty tensor
-        plan.check(steps.decline_if, Held(torch._C._get_deterministic_algorithms))
+        plan.check(steps.decline_if, Held(get_deterministic_algorithms))
     else:
         copy(plan, out, plan.operand(value, out.dtype))
     return out

@@ -69,7 +69,8 @@ def convolution(
     if transposed or input.rank < 3 or weight.rank != input.rank or not input.dtype.is_floating_point:
         raise UnsupportedError("the convolution is transposed, or not of a batch of floats")
     stride, padding, dilation = (_each(each, input.rank - 2) for each in (stride, padding, dilation))
-    (batch, channels), (filters, _, *window) = input.shape[:2], weight.shape
+    (batch, channels) = input.shape[:2]
+    (filters, _, *window) = weight.shape
     axes = zip(input.shape[2:], window, padding, dilation, stride, strict=False)  # torch has yet to check them
     count = math.prod(
         max(size + 2 * pad - gap * (w - 1) - 1, 0) // max(step, 1) + 1 for size, w, pad, gap, step in axes
@@ -77,7 +78,8 @@ def convolution(
     gathering = _GATHERING_COST * (1 if input.strides[-1] == 1 else 4) * channels * math.prod(window)
     out = results(plan, batch * count * (weight.numel + gathering), input.dtype)
 
-    source, places = _padded(plan, input, padding), out.shape[2:]
+    source = _padded(plan, input, padding)
+    places = out.shape[2:]
     inner, outer = ([a * b for a, b in zip(each, source.strides[2:], strict=True)] for each in (dilation, stride))
     windows = source.view((batch, channels, *window, *places), (*source.strides[:2], *inner, *outer))
     terms = weight.numel // filters

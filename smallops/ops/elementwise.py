@@ -101,7 +101,8 @@ def tensor_or_number(make: TensorMaker) -> list[Sample]:
 
 
 def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buffer:
-    call, mapped = plan.call, rule(*bound.args, **bound.kwargs)
+    call = plan.call
+    mapped = rule(*bound.args, **bound.kwargs)
     written = bound.arguments["input"] if bound.arguments.get("inplace") else call.written
     shape = broadcast_shape(value for value in bound.arguments.values() if isinstance(value, Buffer))
     plan.limit_work(math.prod(shape))  # before the abstract evaluation, which would do that work
@@ -109,7 +110,8 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
     if written is None:
         target = plan.result(expected)
     elif type(written) is Buffer and written.shape == shape:
-        target, plan.evaluation = written, AbstractEvaluation(call.op.reference, call.args, call.kwargs)
+        target = written
+        plan.evaluation = AbstractEvaluation(call.op.reference, call.args, call.kwargs)
     else:
         raise UnsupportedError("the tensor that is written does not have the result's shape")
 

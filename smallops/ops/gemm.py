@@ -47,9 +47,11 @@ def put_product(
 
     An epilogue gives the bits that separate ops would. `panels` is what `put_panels` has made of `right`.
     """
-    batch, then = batch_of(left, right), then or Epilogue()
+    batch = batch_of(left, right)
+    then = then or Epilogue()
     if right.rank == 2 and left.is_dense:  # one tall product rather than many
-        batch, left = (), left.reshape(left.numel // left.shape[-1], left.shape[-1])
+        batch = ()
+        left = left.reshape(left.numel // left.shape[-1], left.shape[-1])
     _, kernel, is_transposed = method_for(left, right)
     with dense_target(plan, out) as whole:
         matrices = whole.reshape(*batch, left.shape[-2], right.shape[-1])
@@ -67,7 +69,8 @@ def put_product(
 
 def method_for(left: Buffer, right: Buffer) -> ProductMethod:
     left, right = (each.view(*typical((each.shape, each.strides))) for each in (left, right))
-    (rows, _), columns = left.shape[-2:], right.shape[-1]
+    (rows, _) = left.shape[-2:]
+    columns = right.shape[-1]
     turning_back = _STEP_COST + 2 * rows * columns if min(rows, columns) > 1 else 0
     return min(
         *(ProductMethod(cost, kernel, False) for kernel, cost in _costs(left, right).items()),
@@ -79,7 +82,9 @@ def method_for(left: Buffer, right: Buffer) -> ProductMethod:
 
 
 def _costs(left: Buffer, right: Buffer) -> dict[Any, float]:
-    (rows, terms), columns, tiling = left.shape[-2:], right.shape[-1], tiling_for(right)
+    (rows, terms) = left.shape[-2:]
+    columns = right.shape[-1]
+    tiling = tiling_for(right)
     across, along = (math.ceil(each / tiling.lanes) for each in (columns, terms))
 
     def gathering(matrix: Buffer) -> int:
@@ -130,9 +135,11 @@ def _by_tiles(
 def _by_lines(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, by_dots: bool) -> None:
     if by_dots:
         kernel = products.by_dots if left.shape[-2] > 2 else products.by_dots_row_by_row
-        left, right = _with_dense_rows(plan, left), transposed(_with_dense_rows(plan, transposed(right)))
+        left = _with_dense_rows(plan, left)
+        right = transposed(_with_dense_rows(plan, transposed(right)))
     else:
-        kernel, right = products.by_rows, _with_dense_rows(plan, right)
+        kernel = products.by_rows
+        right = _with_dense_rows(plan, right)
     plan.run(products.batched(kernel), *_operands(out, left, right))
 
 

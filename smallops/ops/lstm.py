@@ -43,7 +43,8 @@ def later_steps(sequence: Buffer) -> Buffer:
 
 def multiplier(plan: PlanBuilder, left: Buffer, right: Buffer, uses: int) -> Callable[[Buffer, Buffer], None]:
     """Return how to add a product by `right` for matrices like `left`, having laid it out for so many uses."""
-    panels, method = None, gemm.method_for(left, right)
+    panels = None
+    method = gemm.method_for(left, right)
     if uses >= _MIN_REUSES and method.kernel == "tiles" and not method.is_transposed:
         gemm.put_panels(plan, panels := plan.scratch(right.dtype, (gemm.panel_size(right),)), right)
     elif uses >= _MIN_REUSES and gemm.method_for(left, right.view(right.shape, (right.shape[1], 1))) < method:
@@ -53,8 +54,11 @@ def multiplier(plan: PlanBuilder, left: Buffer, right: Buffer, uses: int) -> Cal
 
 def put_layer(plan: PlanBuilder, input: Buffer, state: Sequence[Buffer], weights: Sequence[Buffer]) -> list[Buffer]:
     """Return the activated gates of each step, and the hidden states and the cells from before the first."""
-    (steps, rows, _), width, dtype = input.shape, state[0].shape[-1], input.dtype
-    gates, recurrent = plan.scratch(dtype, (steps, rows, 4 * width)), plan.scratch(dtype, (rows, 4 * width))
+    (steps, rows, _) = input.shape
+    width = state[0].shape[-1]
+    dtype = input.dtype
+    gates = plan.scratch(dtype, (steps, rows, 4 * width))
+    recurrent = plan.scratch(dtype, (rows, 4 * width))
     hidden, cells = (plan.scratch(dtype, (steps + 1, rows, width)) for _ in range(2))
     for sequence, first in zip((hidden, cells), state, strict=True):
         copy(plan, at_step(sequence, 0), first)
@@ -116,15 +120,18 @@ def lstm(
     batch_first: bool,
 ) -> Returned:
     """What `nn.LSTM` calls. Dropout, projections, packed sequences and over 256 steps are left to torch."""
-    sides, count = 1 + bidirectional, 4 if has_biases else 2
+    sides = 1 + bidirectional
+    count = 4 if has_biases else 2
     is_plain = input.rank == 3 and input.dtype.is_floating_point and not (dropout and train)
     if not is_plain or num_layers < 1 or len(params) != num_layers * sides * count or len(hx) != 2:
         raise UnsupportedError("the input is not a batch of floats, or there is dropout or a projection")
     source = input.permute((1, 0, 2)) if batch_first else input
-    (steps, rows, _), layers = source.shape, [params[at : at + count] for at in range(0, len(params), count)]
+    (steps, rows, _) = source.shape
+    layers = [params[at : at + count] for at in range(0, len(params), count)]
     if steps * len(layers) > MAX_STEPS or any(each.rank != 3 or each.shape[0] != len(layers) for each in hx):
         raise UnsupportedError(f"there are over {MAX_STEPS} steps, or the state does not suit the layers")
-    states, width = [[at_step(each, place) for each in hx] for place in range(len(layers))], hx[0].shape[-1]
+    states = [[at_step(each, place) for each in hx] for place in range(len(layers))]
+    width = hx[0].shape[-1]
     for place, (state, weights) in enumerate(zip(states, layers, strict=True)):
         check_layer(source if place < sides else source.view((steps, rows, sides * width), (0, 0, 0)), state, weights)
 
@@ -133,10 +140,8 @@ def lstm(
         target = plan.scratch(out.dtype, (steps, rows, sides * width)) if layer < num_layers - 1 else out
         target = target.permute((1, 0, 2)) if batch_first and target is out else target
         for side in range(sides):
-            place, half = (
-                layer * sides + side,
-                target.view((steps, rows, width), target.strides, side * width * target.strides[2]),
-            )
+            place = layer * sides + side
+            half = target.view((steps, rows, width), target.strides, side * width * target.strides[2])
             _, *sequences = put_layer(plan, source.flipped(0) if side else source, states[place], layers[place])
             outputs = later_steps(sequences[0])
             copy(plan, half, outputs.flipped(0) if side else outputs)

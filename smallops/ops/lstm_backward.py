@@ -23,7 +23,9 @@ from smallops.ops.transcendental import TANH
 def _rule(plan: PlanBuilder, weight: Buffer, gates: Buffer, cells: Buffer, grads: Sequence[Buffer]) -> Returned:
     if gates.rank != 3 or weight.rank != 2 or len(grads) != 3:
         raise UnsupportedError("the operands are not those of one layer")
-    (steps, rows, _), width, dtype = gates.shape, weight.shape[1], gates.dtype
+    (steps, rows, _) = gates.shape
+    width = weight.shape[1]
+    dtype = gates.dtype
     state = rows, width
     shapes = (4 * width, width), (steps, rows, 4 * width), (steps + 1, *state), (steps, *state), state, state
     forms = [each.layout[:2] for each in (weight, gates, cells, *grads)]
@@ -33,14 +35,16 @@ def _rule(plan: PlanBuilder, weight: Buffer, gates: Buffer, cells: Buffer, grads
     sums, of_hidden, of_cell = outs = tuple(
         map(functools.partial(new_like, plan), expected, (gates.shape, state, state))
     )
-    cells, of_outputs = dense(plan, cells), dense(plan, grads[0])
+    cells = dense(plan, cells)
+    of_outputs = dense(plan, grads[0])
     squashed = computed(plan, dtype, TANH.for_dtype(dtype), lstm.later_steps(cells))
     copy(plan, sums, gates)
     copy(plan, of_hidden, grads[1])
     copy(plan, of_cell, grads[2])
     multiply = lstm.multiplier(plan, at_step(sums, 0), weight, steps)
     for step in reversed(range(steps)):
-        own, incoming = at_step(sums, step), (at_step(of_outputs, step), of_hidden)
+        own = at_step(sums, step)
+        incoming = (at_step(of_outputs, step), of_hidden)
         plan.run(lstm_cell_backward, own, of_cell, incoming, at_step(squashed, step), at_step(cells, step), rows, width)
         multiply(of_hidden, own)
     return outs
@@ -62,12 +66,15 @@ def lstm_backward(weight: Tensor, gates: Tensor, cells: Tensor, grads: Sequence[
     `weight` is the recurrent one. `cells` has the cell before each step, and the one after the last. `grads` are those
     of the output, the last hidden state and the last cell.
     """
-    (of_outputs, of_hidden, of_cell), sums = grads, []
+    (of_outputs, of_hidden, of_cell) = grads
+    sums = []
     for step in reversed(range(len(gates))):
-        (admit, forget, new, emit), level = gates[step].chunk(4, 1), cells[step + 1].tanh()
+        (admit, forget, new, emit) = gates[step].chunk(4, 1)
+        level = cells[step + 1].tanh()
         of_hidden = of_hidden + of_outputs[step]
         of_cell = of_cell + of_hidden * emit * (1 - level * level)
         slopes = new * admit * (1 - admit), cells[step] * forget * (1 - forget), admit * (1 - new * new)
         sums.append(torch.cat([*(of_cell * each for each in slopes), of_hidden * level * emit * (1 - emit)], 1))
-        of_hidden, of_cell = sums[-1] @ weight, of_cell * forget
+        of_hidden = sums[-1] @ weight
+        of_cell = of_cell * forget
     return torch.stack(sums[::-1]), of_hidden, of_cell.contiguous()

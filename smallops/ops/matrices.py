@@ -17,8 +17,11 @@ from smallops.ops.stepwise import op, results
 
 def _diagonal(source: Buffer, offset: int = 0, down: int = -2, across: int = -1) -> Buffer:
     """Return the view that `torch.diagonal` would."""
-    down, across = down % source.rank, across % source.rank
-    row, column, rest = max(-offset, 0), max(offset, 0), source.without(down, across)
+    down = down % source.rank
+    across = across % source.rank
+    row = max(-offset, 0)
+    column = max(offset, 0)
+    rest = source.without(down, across)
     length = min(source.shape[down] - row, source.shape[across] - column)
     if length <= 0:
         raise UnsupportedError("there are no elements")
@@ -78,7 +81,8 @@ def _define_triangle(name: str, summary: str, upper: bool) -> None:
     def triangle(plan: PlanBuilder, input: Buffer, diagonal: int = 0) -> Buffer:
         out = results(plan, input.numel)
         rows, columns = input.shape[-2:]
-        sizes, edge = (input.numel // (rows * columns), rows, columns), min(max(diagonal, -rows), columns)
+        sizes = (input.numel // (rows * columns), rows, columns)
+        edge = min(max(diagonal, -rows), columns)
         with dense_target(plan, out) as target:
             band = (edge, columns) if upper else (-rows, edge)
             plan.run(construction.band, target, dense(plan, input), sizes, *band)

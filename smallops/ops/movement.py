@@ -128,7 +128,8 @@ def item(plan: PlanBuilder, input: Buffer, /) -> object:
 
 def _join(plan: PlanBuilder, pieces: Sequence[Buffer], dim: int, new_dim: bool) -> Buffer:
     out = results(plan, sum(piece.numel for piece in pieces))
-    dim, start = dim % out.rank, 0
+    dim = dim % out.rank
+    start = 0
     for piece in pieces:
         piece = piece.unsqueeze(dim) if new_dim else piece
         copy(plan, out.view(piece.shape, out.strides, start * out.strides[dim]), piece)
@@ -171,7 +172,8 @@ def roll(plan: PlanBuilder, input: Buffer, shifts: Number | Sequence[Number], di
         raise UnsupportedError("the layout of torch's result depends on the shift")
     shifts = shifts if isinstance(shifts, Sequence) else [shifts]
     dims = dims if isinstance(dims, Sequence) else [dims]
-    source, shape = dense(plan, input), input.shape if dims and input.rank else (input.numel,)
+    source = dense(plan, input)
+    shape = input.shape if dims and input.rank else (input.numel,)
     with dense_target(plan, out) as target:
         for remaining, (shift, dim) in reversed(list(enumerate(zip(shifts, dims or [0], strict=True)))):
             dim %= len(shape)

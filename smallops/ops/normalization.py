@@ -42,7 +42,8 @@ def _shift(plan: PlanBuilder, out: Buffer, matrix: Buffer, by_finite: bool = Fal
 
 def _log_totals(plan: PlanBuilder, shifted: Buffer) -> Buffer:
     """Return the logarithm of the sum of the exponentials of each row."""
-    terms, totals = plan.scratch(shifted.dtype, shifted.shape), plan.scratch(shifted.dtype, shifted.shape[:1])
+    terms = plan.scratch(shifted.dtype, shifted.shape)
+    totals = plan.scratch(shifted.dtype, shifted.shape[:1])
     apply(plan, terms, EXP.for_dtype(terms.dtype), shifted)
     reduce_rows(plan, totals, rows.float_total, terms)
     apply(plan, totals, LOG.for_dtype(totals.dtype), totals)
@@ -160,7 +161,8 @@ def _put_layer_norm(
     out, means, scales = outs
     factors = (_per_column(plan, each, neutral, view) for each, neutral in ((weight, 1), (bias, 0)))
     with dense_target(plan, out) as target:
-        sizes, epsilon = (view.count, view.length), plan.operand(eps, torch.float64)
+        sizes = (view.count, view.length)
+        epsilon = plan.operand(eps, torch.float64)
         plan.check(layer_norms.forward, target, (means, scales), view.matrix(plan), tuple(factors), sizes, epsilon)
 
 
@@ -202,7 +204,8 @@ def native_layer_norm_backward(
     partial = (plan.scratch(input.dtype, (view.length,)) for _ in range(2))
     given = dense(plan, grad_out), view.matrix(plan), _per_column(plan, weight, 1, view)
     with dense_target(plan, outs[0] or plan.scratch(input.dtype, input.shape)) as target:
-        moments, sizes = (mean, rstd), (view.count, view.length)
+        moments = (mean, rstd)
+        sizes = (view.count, view.length)
         plan.check(layer_norms.backward, target, tuple(totals), tuple(partial), given, moments, sizes)
     for out, total in zip(outs[1:], totals, strict=True):
         if out:

@@ -27,11 +27,14 @@ class Rows:
         self.length = math.prod(size for each, size in enumerate(source.shape) if each in named)
         self.count = source.numel // max(self.length, 1)
         self.work = source.numel * (1 if self.source.is_dense else _GATHERING_COST)
-        self._named, self._original = named, source
+        self._named = named
+        self._original = source
 
     def as_columns(self) -> Buffer | None:
         """Return dense matrices whose columns are these rows, if the tensor is that, and wide enough."""
-        source, first, last = self._original, min(self._named, default=0), max(self._named, default=0)
+        source = self._original
+        first = min(self._named, default=0)
+        last = max(self._named, default=0)
         columns = math.prod(source.shape[last + 1 :])
         if not source.is_dense or len(self._named) != last - first + 1 or typical(columns) < _FEWEST_COLUMNS:
             return None

@@ -25,6 +25,7 @@ from smallops.ops.iteration import copy, dense, require
 from smallops.ops.matrices import put_identity
 from smallops.ops.registry import FLOATS
 from smallops.ops.stepwise import op, results
+from smallops.torch_internals import linalg_solve_ex
 
 _SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 _PIVOT_MARGIN = 16  # times the error that torch's rounding could make in it
@@ -68,7 +69,8 @@ def _succeeded(plan: PlanBuilder, info: Buffer) -> None:
 
 def _factored(plan: PlanBuilder, matrix: Buffer) -> tuple[Buffer, Buffer]:
     require(plan, is_finite, matrix)
-    lu, pivots = _widened(plan, matrix), plan.scratch(torch.int32, matrix.shape[:-1])
+    lu = _widened(plan, matrix)
+    pivots = plan.scratch(torch.int32, matrix.shape[:-1])
     floors = plan.scratch(torch.float64, matrix.shape[-1:])
     plan.check(solving.factor_lu, lu, pivots, floors, *_sizes(lu)[:2], _tolerance(matrix))
     return lu, pivots
@@ -230,7 +232,8 @@ def _solve_samples(make: TensorMaker) -> list[Sample]:
 def _solve(plan: PlanBuilder, out: Buffer, A: Buffer, B: Buffer, left: bool, turns: bool) -> tuple[Buffer, Buffer]:
     """Return the factors of `A`, or of its transpose if it `turns` that."""
     if B.rank == 1 or B.shape == A.shape[:-1]:
-        out, B = out.unsqueeze(out.rank), B.unsqueeze(B.rank)
+        out = out.unsqueeze(out.rank)
+        B = B.unsqueeze(B.rank)
     factors = _factored(plan, transposed(A) if turns else A)
     _put_solution(plan, out, B, left, lambda x, turned: _solve_by_lu(plan, x, *factors, turned != turns))
     return factors
@@ -258,7 +261,7 @@ def solve_ex(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True, chec
 def _factors_transposes() -> bool:
     """Some releases of torch do, to save copying a contiguous matrix. Their backward pass counts on it."""
     matrix = torch.tensor([[4.0, 1.0], [2.0, 4.0]], dtype=torch.float32, device="cpu")
-    return torch.ops.aten._linalg_solve_ex(matrix, matrix)[1].tolist()[0][1] == 2
+    return linalg_solve_ex(matrix, matrix)[1].tolist()[0][1] == 2
 
 
 def _lu_samples(make: TensorMaker) -> list[Sample]:

@@ -49,7 +49,8 @@ def _sort(plan: PlanBuilder, input: Buffer, dim: int, descending: bool, stable: 
                 require(plan, order.tags_differ, lower, upper)
             apply(plan, found, order.index_of_tag, found)
         else:
-            ranks, ties = plan.scratch(keys.dtype, (64,)), plan.scratch(torch.int64, (view.length,))
+            ranks = plan.scratch(keys.dtype, (64,))
+            ties = plan.scratch(torch.int64, (view.length,))
             plan.check(order.sort_indices, found, keys, ranks, ties, keys.shape, stable)
         if values:
             put_values(plan, view.moved(values), matrix, found)
@@ -118,7 +119,8 @@ def topk(
 
 
 def _search_samples(make: TensorMaker) -> list[Sample]:
-    bounds, rows = make(16), sample_matrix(make)
+    bounds = make(16)
+    rows = sample_matrix(make)
     return [
         sample(bounds.sort().values, make()),
         sample(bounds, 1, side="right", sorter=bounds.argsort()),

@@ -1,6 +1,5 @@
 """Steps that draw from torch's random stream: natively where that gives torch's very bits, and else by torch."""
 
-import ctypes
 import functools
 from collections.abc import Callable
 
@@ -13,7 +12,7 @@ from smallops.dispatch.checking import state_of
 from smallops.dispatch.packing import PackedOperands
 from smallops.dispatch.program import Held, Made, Objects, RunTime, Step
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
-from smallops.native.abi import generators
+from smallops.native.abi import generators, raw
 from smallops.native.abi.plan import ZERO_SLOT, Slot
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import draws
@@ -48,7 +47,8 @@ def drawn_natively(
     source: Held | RunTime = Held(torch.default_generator)
     if generator:
         source = RunTime(plan.make(draws.point_at, Objects((generator,))).slot, native_type(int))
-    values, plan.may_decline = plan.scratch(torch.float64, shape), True
+    values = plan.scratch(torch.float64, shape)
+    plan.may_decline = True
     plan.begin_effects()
     plan.run(draws.draw, source, _methods(), kind, values, values.numel, bound)
     return values
@@ -78,8 +78,9 @@ def is_native(kind: int) -> bool:
         actual = np.empty(len(expected))
         out = Buffer(torch.float64, (), (), ZERO_SLOT, actual.ctypes.data)
         step = Step.of(draws.draw, (id(ours), _methods(), kind, out, len(actual), _TRIAL_BOUND))
-        arguments, slots = np.array(PackedOperands([step], b"").arguments), np.zeros(Slot.nbytes, np.uint8)
-        ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2)(step.load())(arguments.ctypes.data, slots.ctypes.data)
+        arguments = np.array(PackedOperands([step], b"").arguments)
+        slots = np.zeros(Slot.nbytes, np.uint8)
+        raw.routine_at(step.load(), 2)(arguments.ctypes.data, slots.ctypes.data)
         if not (np.array_equal(actual, expected) and np.array_equal(state_of(ours).numpy(), state_of(theirs).numpy())):
             return False
     return True

@@ -135,7 +135,8 @@ def _by_mask(plan: PlanBuilder, source: Buffer, mask: Buffer, expected: int = -1
     if masked is None or len(masked) > 1 or source.numel == 0:
         raise UnsupportedError("the mask does not cover leading dimensions that are one run of memory")
     plan.limit_work(source.numel + _INDEX_COST * mask.numel, source.dtype)
-    offsets, found = plan.scratch(torch.int64, (mask.numel,)), plan.scratch(torch.int64, ())
+    offsets = plan.scratch(torch.int64, (mask.numel,))
+    found = plan.scratch(torch.int64, ())
     plan.check(
         indexing.mask_offsets,
         offsets,
@@ -233,7 +234,8 @@ def setitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, value: Buffer |
         rows = source.shape[0] if source.numel > 1 else -1
         if source.dtype != input.dtype or source.shape not in ((), (rows, *input.shape[index.rank :])):
             raise UnsupportedError("the value is neither one element nor a row for each, of the tensor's dtype")
-        selection, values = _by_mask(plan, input, index, rows)[0], dense(plan, source)
+        selection = _by_mask(plan, input, index, rows)[0]
+        values = dense(plan, source)
         plan.write(input, bumps)
         return selection.put(plan, values)
 
@@ -277,7 +279,8 @@ def _broadcast(value: Buffer, shape: tuple[int, ...]) -> Buffer:
 
 def _assign_to_slice(plan: PlanBuilder, subscript: Subscript, value: Buffer, bumps: int) -> None:
     """The bounds are read at run time, so that filling a buffer piece by piece takes one plan."""
-    [(dim, bounds)], whole = subscript.slices.items(), subscript.shape
+    [(dim, bounds)] = subscript.slices.items()
+    whole = subscript.shape
     place = dim - len(whole)
     given = value.shape[place] if value.rank >= -place else 1
     source = _broadcast(value, (*whole[:dim], given, *whole[dim + 1 :]))

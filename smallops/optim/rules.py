@@ -33,7 +33,8 @@ def _numbers(plan: PlanBuilder, *settings: Setting | None) -> tuple[Buffer, ...]
 def _each_row(plan: PlanBuilder, rows: ParameterRows, counts_steps: bool) -> Iterator[list[Buffer]]:
     """Check a row and declare what it writes, then yield it with the gradient in the parameter's layout."""
     for param, grad, *state in rows:
-        order, elements = param.memory_order, [param, *state[counts_steps:]]
+        order = param.memory_order
+        elements = [param, *state[counts_steps:]]
         if not param.dtype.is_floating_point or any(each.layout[:2] != param.layout[:2] for each in (grad, *elements)):
             raise UnsupportedError("a gradient or a state differs from its parameter in shape or dtype")
         if not all(each.permute(order).is_dense for each in elements) or (counts_steps and state[0].numel != 1):
@@ -68,7 +69,8 @@ def adam_(
     fused: bool | None,
 ) -> None:
     evaluate_in_miniature(plan, [row[0] for row in rows], zeros=[beta1, beta2])
-    numbers, decays = _numbers(plan, lr, beta1, beta2, eps, decay), decay is not None
+    numbers = _numbers(plan, lr, beta1, beta2, eps, decay)
+    decays = decay is not None
     require(plan, _are_rates, *(each.reshape() for each in numbers[1:3]))
     for row in rows:
         require(plan, _is_count, row[2])
@@ -133,7 +135,8 @@ def clip_norm_(
         raise UnsupportedError("the order of the norm is not 1, 2 or infinity")
     dtype = _of_one_float_dtype(grads)
     norm = new_like(plan, *evaluate_in_miniature(plan, grads))
-    total, factor = plan.scratch(torch.float64, ()), plan.scratch(dtype, ())
+    total = plan.scratch(torch.float64, ())
+    factor = plan.scratch(dtype, ())
     copy(plan, total, plan.operand(0, torch.float64))
     for grad in grads:
         plan.run(updates.norm_kernel(norm_type), total, grad, grad.numel)

@@ -7,15 +7,21 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from smallops.dispatch import active_recording, diagnostics, modes
+from smallops.dispatch import active_recording, diagnostics
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import Explainer
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.trees import Kwargs
 from smallops.ops.functions import FUNCTIONS
 from smallops.optim.updates import Update
+from smallops.torch_internals import (
+    global_optimizer_post_hooks,
+    global_optimizer_pre_hooks,
+    is_profiled,
+    post_step_hooks_of,
+    pre_step_hooks_of,
+)
 
 _ROWS_A_CALL = 32  # more would not fit in a call's frame
 _FOR_TORCH = "the optimizer is not on the CPU, or is capturable, differentiable or scaled"
@@ -85,11 +91,11 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
 def has_listeners(optimizer: Optimizer) -> bool:
     """Return whether a hook or the profiler expects to hear of a step."""
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or modes.is_profiled()
+        pre_step_hooks_of(optimizer)
+        or post_step_hooks_of(optimizer)
+        or global_optimizer_pre_hooks
+        or global_optimizer_post_hooks
+        or is_profiled()
     )
 
 

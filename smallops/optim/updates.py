@@ -31,7 +31,8 @@ _ADAM_STATE = {
 
 
 def adam_update(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Update:
-    state, pick = optimizer.state, _ADAM_STATE[bool(group["amsgrad"])]
+    state = optimizer.state
+    pick = _ADAM_STATE[bool(group["amsgrad"])]
     rows = [(param, grad, *pick(state[param])) for param in group["params"] if (grad := param.grad) is not None]
     decoupled = group["decoupled_weight_decay"] if _GROUPS_DECOUPLE else isinstance(optimizer, torch.optim.AdamW)
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"] or None
@@ -50,7 +51,8 @@ def sgd_update(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Updat
 
 def rmsprop_update(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Update:
     optional = ["grad_avg"] * bool(group["centered"]) + ["momentum_buffer"] * bool(group["momentum"] > 0)
-    state, pick = optimizer.state, itemgetter("step", "square_avg", *optional)
+    state = optimizer.state
+    pick = itemgetter("step", "square_avg", *optional)
     rows = [(param, grad, *pick(state[param])) for param in group["params"] if (grad := param.grad) is not None]
     momentum = group["momentum"] if group["momentum"] > 0 else None
     numbers = group["lr"], group["alpha"], group["eps"], momentum, group["weight_decay"] or None

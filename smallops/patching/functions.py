@@ -5,7 +5,6 @@ the field redirects the calls, while compilers and modes still see the same obje
 stays null, gets the calls that go to torch.
 """
 
-import ctypes
 import functools
 import inspect
 import types
@@ -22,6 +21,7 @@ from smallops.dispatch.function import OpFunction, connect_early
 from smallops.dispatch.op import Adapter, Op
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
+from smallops.native.abi import python_api, raw
 from smallops.native.abi.cpython import HAVE_VECTORCALL
 from smallops.native.abi.search import ProbeError, expect, offset_of, word_at
 from smallops.native.runtime.builtins import REDIRECTIONS, redirect
@@ -29,6 +29,7 @@ from smallops.ops import OPS, aten
 from smallops.ops.construction import lower_legacy_constructor
 from smallops.patching import views
 from smallops.patching.patches import Patches
+from smallops.torch_internals import nn_functions, schema_of, variable_functions_module
 
 _BUILTIN = types.BuiltinFunctionType
 # These have no op, but may be all that a layer calls. Their calls only count towards a sample of `hot_methods`.
@@ -36,10 +37,6 @@ _SAMPLED: tuple[str, ...] = ("conv1d", "conv2d", "gru", "gru_cell", "lstm_cell",
 _SAMPLED += ("broadcast_tensors", "_is_all_true")
 _CONSTRUCTORS = ("Tensor", "FloatTensor", "DoubleTensor", "LongTensor")  # a class has such a field too
 _MAX_DUMMY = 1 << 20  # elements
-
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-_function_of = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("PyCFunction_GetFunction", ctypes.pythonapi))
-_self_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyCFunction_GetSelf", ctypes.pythonapi))
 
 _targets: dict[Callable[..., object], Callable[..., object]] = {}
 
@@ -55,7 +52,7 @@ def redirected() -> dict[Any, Op]:
             found[builtin] = op
         elif op.name.startswith("functional."):
             for name, adapter in ((key.partition(".")[0], each) for key, each in op.aten.items()):
-                found[getattr(torch._C._nn, name, None) or getattr(torch, name)] = _adapted(op, name, adapter)
+                found[getattr(nn_functions, name, None) or getattr(torch, name)] = _adapted(op, name, adapter)
     return found
 
 
@@ -72,7 +69,7 @@ def _adapted(op: Op, name: str, adapter: Adapter | None) -> Op:
         plan.call = replace(call, op=op, args=given.args, kwargs=given.kwargs)
         return op.lower(plan)
 
-    arguments = getattr(torch.ops.aten, name).default._schema.arguments
+    arguments = schema_of(getattr(torch.ops.aten, name).default).arguments
     parameters = [inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_ONLY) for each in arguments]
     return replace(op, lower=lower, signature=inspect.Signature(parameters))
 
@@ -80,8 +77,9 @@ def _adapted(op: Op, name: str, adapter: Adapter | None) -> Op:
 def install(patches: Patches) -> None:
     if not _offset_field():
         return
-    ours, ops = startup.load(redirect), redirected()
-    for builtin in (*ops, *(getattr(torch._VF, name) for name in _SAMPLED)):
+    ours = startup.load(redirect)
+    ops = redirected()
+    for builtin in (*ops, *(getattr(variable_functions_module, name) for name in _SAMPLED)):
         if type(builtin) is _BUILTIN and (field := _field_of(builtin)) is not None:
             if builtin not in _targets:  # the same one serves each time, and so keeps its plans
                 _targets[builtin] = _function(ops[builtin], builtin) if builtin in ops else _copy(builtin)
@@ -111,27 +109,27 @@ def _stand_in(op: Op, reference: Callable[..., object], name: str) -> OpFunction
     return function
 
 
-def _field_of(target: object) -> ctypes.c_int64 | None:
+def _field_of(target: object) -> raw.Word | None:
     """Return an object's `vectorcall`, if it has one that is null."""
     if not type(target).__flags__ & HAVE_VECTORCALL:
         return None
-    field = ctypes.c_int64.from_address(id(target) + word_at(id(type(target)) + _offset_field()))
+    field = raw.Word.from_address(id(target) + word_at(id(type(target)) + _offset_field()))
     return None if field.value else field
 
 
-def _fill(patches: Patches, field: ctypes.c_int64, ours: int) -> None:
+def _fill(patches: Patches, field: raw.Word, ours: int) -> None:
     patches.afterwards(_clear, field, ours)
     field.value = ours
 
 
-def _clear(field: ctypes.c_int64, ours: int) -> None:
+def _clear(field: raw.Word, ours: int) -> None:
     if field.value == ours:
         field.value = 0
 
 
 def _copy(builtin: Any) -> Callable[..., object]:
     definition = word_at(id(builtin) + object.__basicsize__)
-    return _new_builtin(definition, _self_of(builtin), id(builtin.__module__))
+    return python_api.new_builtin(definition, python_api.self_of_builtin(builtin), id(builtin.__module__))
 
 
 @functools.cache
@@ -140,15 +138,19 @@ def _offset_field() -> int:
     REDIRECTIONS.targets = keep_forever(_targets)
     try:
         definition = word_at(id(len) + object.__basicsize__)
-        expect(offset_of("a builtin's code", _function_of(len), definition, 2 * WORD) == WORD, "a builtin's definition")
+        expect(
+            offset_of("a builtin's code", python_api.routine_of_builtin(len), definition, 2 * WORD) == WORD,
+            "a builtin's definition",
+        )
         offset = _BUILTIN.__basicsize__ - WORD
-        trial, with_field = _copy(OPS["cat"].reference), _copy(len)
+        trial = _copy(OPS["cat"].reference)
+        with_field = _copy(len)
         expect(word_at(id(trial) + offset) == 0 != word_at(id(with_field) + offset), "a builtin's `vectorcall`")
         # Past the count of references, which may happen to equal it.
         place = WORD + offset_of("the offset of `vectorcall`", offset, id(_BUILTIN) + WORD, 7 * WORD)
         _targets[trial] = dict
         try:
-            ctypes.c_int64.from_address(id(trial) + offset).value = startup.load(redirect)
+            raw.Word.from_address(id(trial) + offset).value = startup.load(redirect)
             expect(trial([(1, 2)], key=3) == {1: 2, "key": 3}, "a redirected call")
         finally:
             del _targets[trial]

@@ -6,7 +6,6 @@ one *form* share a `HotMethod`, and so their counts and their recordings.
 """
 
 import contextlib
-import ctypes
 import functools
 import sys
 import weakref
@@ -19,9 +18,9 @@ from smallops.dispatch.function import connect_early, unseen_by_dynamo, untraced
 from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.fusion.unasked import UnaskedFunction
 from smallops.native import startup
-from smallops.native.abi import vectorcalls
+from smallops.native.abi import python_api, vectorcalls
 from smallops.native.abi.function import class_holding
-from smallops.native.abi.search import expect, python_symbol
+from smallops.native.abi.search import python_symbol
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.hooks import HOOKS, HookRecord, MethodRecord, intercept
 from smallops.patching import distributions, inlining
@@ -32,8 +31,10 @@ trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's mode
 
 CALLS_BEFORE_RECORDING = 48  # a method that has come so often will most likely come hundreds of times
 
-_SETTLING_CALLS, _CALLS_BETWEEN_REVIEWS = 4 * CALLS_BEFORE_RECORDING, 64
-_MAX_DECLINED, _MAX_FORMS = 1000, 256
+_SETTLING_CALLS = 4 * CALLS_BEFORE_RECORDING
+_CALLS_BETWEEN_REVIEWS = 64
+_MAX_DECLINED = 1000
+_MAX_FORMS = 256
 
 DECLINED: dict[str, Obstacle] = {}  # by the method's name, for a profile
 
@@ -106,7 +107,8 @@ class HotMethod(_HoldsMethod):
         self._form = form
         self._seems_hopeless = False
         self._replay: object = None
-        self.name, self.samples = name, 0
+        self.name = name
+        self.samples = 0
         self.unasked: UnaskedFunction | None = None
         self.record = MethodRecord(id(self))
         self.record.next_review = CALLS_BEFORE_RECORDING
@@ -124,7 +126,8 @@ class HotMethod(_HoldsMethod):
 
     def review(self) -> None:
         """Make its replay. Later, give it up if twice in a row it has met an obstacle and no call can be replayed."""
-        record, hook = self.record, self._hook()
+        record = self.record
+        hook = self._hook()
         record.next_review = (record.calls // _CALLS_BETWEEN_REVIEWS + 1) * _CALLS_BETWEEN_REVIEWS
         if hook is None:
             return
@@ -143,7 +146,8 @@ class HotMethod(_HoldsMethod):
 
     def set_replay(self, replay: object, unasked: UnaskedFunction | None) -> None:
         self.record.replay = 0  # before the old one is freed
-        self._replay, self.unasked = replay, unasked
+        self._replay = replay
+        self.unasked = unasked
         self.record.replay = 0 if replay is None else id(replay)
 
     def _make_replay(self, function: Callable[..., object]) -> None:
@@ -186,10 +190,8 @@ def prepare() -> None:
     """Load the native code, or raise `ProbeError` or `CompilerUnavailableError`."""
     HOOKS.get_evaluator = python_symbol("_PyInterpreterState_GetEvalFrameFunc")
     HOOKS.usual_evaluator = python_symbol("_PyEval_EvalFrameDefault")
-    HOOKS.interpreter = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyInterpreterState_Get", ctypes.pythonapi))()
-    HOOKS.innermost = key = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_tss_alloc", ctypes.pythonapi))()
-    create = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64)(("PyThread_tss_create", ctypes.pythonapi))
-    expect(key and create(key) == 0, "a thread-local variable")
+    HOOKS.interpreter = python_api.current_interpreter()
+    HOOKS.innermost = python_api.new_thread_local()
     HOOKS.by_function = keep_forever(_hooks)
     HOOKS.review = keep_forever(HotMethod.review)
     HOOKS.on_deep_nesting = keep_forever(_on_deep_nesting)

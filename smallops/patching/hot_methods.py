@@ -30,6 +30,7 @@ from smallops.patching.hooks import HotMethod
 from smallops.patching.patches import Patches, is_compiled_or_traced
 from smallops.system import trust
 from smallops.system.interruptions import raise_if_from_a_signal
+from smallops.torch_internals import PARAMETERS, SUBMODULES
 
 trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
 
@@ -44,7 +45,8 @@ class Sampler:
     """When to take the next sample."""
 
     def __init__(self) -> None:
-        self._period, self._samples = _MIN_PERIOD, 0
+        self._period = _MIN_PERIOD
+        self._samples = 0
 
     @property
     @unseen_by_dynamo
@@ -111,8 +113,10 @@ def _sample() -> None:
 
 def _hot_method(instance: object, name: str, arguments: list[object]) -> tuple[HotMethod | None, bool]:
     """Return the method's record, and whether this is the first sample to find it. If so, its function is hooked."""
-    kind, module = type(instance), instance if isinstance(instance, Module) else None
-    owner, function = kind if module is None else module, inspect.getattr_static(kind, name)
+    kind = type(instance)
+    module = instance if isinstance(instance, Module) else None
+    owner = kind if module is None else module
+    function = inspect.getattr_static(kind, name)
     if type(function) is not types.FunctionType:
         return None, False
     hook = hooks.hook_of(function, goes_by_class=module is None, was_inlined=name != "__call__")
@@ -150,7 +154,7 @@ def _may_be_hot(code: types.CodeType) -> bool:
 
 def _is_method(module: Any, name: str, code: types.CodeType) -> bool:
     found = inspect.getattr_static(type(module), name, None)
-    is_usual = "_parameters" in vars(module) and not name.startswith("__")
+    is_usual = PARAMETERS in vars(module) and not name.startswith("__")
     return is_usual and inspect.isfunction(found) and getattr(inspect.unwrap(found), "__code__", None) is code
 
 
@@ -162,15 +166,16 @@ def _is_torchs_call(frame: types.FrameType | None) -> bool:
 
 def _form_of(module: Module) -> Hashable | None:
     """Return what it has in common with the modules that its recordings may well fit, or None if it is large."""
-    found, form = [module], list[object]()
+    found = [module]
+    form = list[object]()
     for each in found:  # it grows meanwhile
         members = vars(each)
-        weights = [weight for weight in members["_parameters"].values() if weight is not None]
+        weights = [weight for weight in members[PARAMETERS].values() if weight is not None]
         if not _are_small(weights) or len(found) > _MAX_MODULES:
             return None
         form += id(type(each)), *((weight.shape, weight.requires_grad) for weight in weights)
         found += (
-            child for child in members["_modules"].values() if child is not None and id(child) not in map(id, found)
+            child for child in members[SUBMODULES].values() if child is not None and id(child) not in map(id, found)
         )
     return tuple(form)
 

@@ -4,7 +4,6 @@ Python 3.11 does that for `obj.method(x)`, and releases from 3.13 on for `__init
 routine of its own in a certain slot. Python code cannot see a slot, and a subclass gets its own afresh.
 """
 
-import ctypes
 import functools
 import sys
 import types
@@ -13,15 +12,13 @@ from typing import NamedTuple
 
 from smallops.compiler.structs import keep_forever
 from smallops.native import startup
-from smallops.native.abi import vectorcalls
+from smallops.native.abi import python_api, raw, vectorcalls
 from smallops.native.abi.function import callable_for
 from smallops.native.abi.search import offset_of
 from smallops.native.runtime import hooks, inlining
 from smallops.native.runtime.inlining import INLINING
 
 _ALLOCATE, _GET_ATTRIBUTE = 47, 58  # the numbers of the slots in CPython's stable ABI
-_get_slot = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
-_forget_specialisations = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 
 _changed: dict[int, weakref.ref[type]] = {}  # by id
 
@@ -50,11 +47,11 @@ def restore() -> None:
 
 
 def _replace(kind: type, offset: int, replacements: dict[int, int]) -> bool:
-    field = ctypes.c_int64.from_address(id(kind) + offset)
+    field = raw.Word.from_address(id(kind) + offset)
     if (routine := replacements.get(field.value)) is None:
         return False
     field.value = routine
-    _forget_specialisations(kind)
+    python_api.note_class_change(kind)  # which undoes the instructions that were specialised for it
     return True
 
 
@@ -62,16 +59,16 @@ def _replace(kind: type, offset: int, replacements: dict[int, int]) -> bool:
 def slot_to_fill() -> _Slot | None:
     """Load the native code, or raise `ProbeError` or `CompilerUnavailableError`."""
     if sys.version_info >= (3, 13):
-        INLINING.allocate = usual = _get_slot(_WithGetattr, _ALLOCATE)
+        INLINING.allocate = usual = python_api.class_slot(_WithGetattr, _ALLOCATE)
         return _Slot(_offset_of(usual), {usual: startup.load(inlining.allocate)})
     if vectorcalls.ARE_ALWAYS_HONOURED:
         return None
     INLINING.caller = keep_forever(callable_for(startup.load(inlining.call_first)))
     INLINING.method_type = id(types.MethodType)
     INLINING.intercept = startup.load(hooks.intercept)
-    INLINING.with_getattr = _get_slot(_WithGetattr, _GET_ATTRIBUTE)
+    INLINING.with_getattr = python_api.class_slot(_WithGetattr, _GET_ATTRIBUTE)
     replacements = {
-        _get_slot(object, _GET_ATTRIBUTE): startup.load(inlining.look_up),
+        python_api.class_slot(object, _GET_ATTRIBUTE): startup.load(inlining.look_up),
         INLINING.with_getattr: startup.load(inlining.look_up_with_getattr),
     }
     return _Slot(_offset_of(INLINING.with_getattr), replacements)

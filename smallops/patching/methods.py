@@ -1,6 +1,5 @@
 """Puts the entry behind `Tensor`'s methods and operators."""
 
-import ctypes
 import functools
 import inspect
 from dataclasses import replace
@@ -17,7 +16,7 @@ from smallops.dispatch.program import Made
 from smallops.dispatch.stock import is_stock
 from smallops.dispatch.values import UnsupportedError
 from smallops.native import startup
-from smallops.native.abi import cpython
+from smallops.native.abi import cpython, python_api, raw
 from smallops.native.runtime import subscripts
 from smallops.native.runtime.views import index_view
 from smallops.ops import OPS
@@ -25,6 +24,7 @@ from smallops.ops.iteration import dense
 from smallops.patching import views
 from smallops.patching.patches import Patches
 from smallops.system import trust
+from smallops.torch_internals import TensorBase
 
 trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
 
@@ -34,7 +34,6 @@ METHODS = {  # the op behind each
     "__bool__": OPS["item"],
 }
 
-_get_slot = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 _SET_ITEM, _GET_ITEM = 3, 5  # the numbers of the slots in CPython's stable ABI
 
 
@@ -43,7 +42,7 @@ def _get_torchs(method: NativeFunction, instance: object, owner: type | None = N
 
     So modes, subclasses and compilers, which tell methods apart by identity, notice nothing.
     """
-    return method._reference.__get__(instance, owner)
+    return method._reference.__get__(instance, owner)  # noqa: SLF001 - as with `Fused`, public names are torch's
 
 
 class ViewMethod(views.ViewFunction):
@@ -91,10 +90,11 @@ def _subscripts() -> dict[int, tuple[int, int]]:
 
     Setting `__getitem__` instead would make tensors sequences, which breaks `torch.tensor([t, t])`.
     """
-    state, base = subscripts.SUBSCRIPTS, torch._C.TensorBase
+    state = subscripts.SUBSCRIPTS
+    base = TensorBase
     state.get = keep_forever(Method("__getitem__", OPS["getitem"], base.__getitem__))
     state.set = keep_forever(Method("__setitem__", OPS["setitem"], base.__setitem__))
-    state.torch_get, state.torch_set = _get_slot(base, _GET_ITEM), _get_slot(base, _SET_ITEM)
+    state.torch_get, state.torch_set = python_api.class_slot(base, _GET_ITEM), python_api.class_slot(base, _SET_ITEM)
     state.view = startup.load(index_view) if views.are_native() else state.torch_get
     return {
         _GET_ITEM: (state.torch_get, startup.load(subscripts.get_item)),
@@ -103,8 +103,8 @@ def _subscripts() -> dict[int, tuple[int, int]]:
 
 
 def _fill_slot(patches: Patches, kind: type, slot: int, theirs: int, ours: int) -> None:
-    words = (ctypes.c_int64 * (type.__basicsize__ // WORD)).from_address(id(kind))
-    if _get_slot(kind, slot) == theirs and list(words).count(theirs) == 1:
+    words = raw.words_at(id(kind), type.__basicsize__ // WORD)
+    if python_api.class_slot(kind, slot) == theirs and list(words).count(theirs) == 1:
         place = list(words).index(theirs)
         patches.afterwards(lambda: words.__setitem__(place, theirs) if words[place] == ours else None)
         words[place] = ours

@@ -12,6 +12,7 @@ from torch.nn import Module
 from smallops.dispatch.trees import Args
 from smallops.patching.patches import Patches
 from smallops.patching.verification import Shortcut, verified
+from smallops.torch_internals import SUBMODULES, parameters_of
 
 _STOCK_WALK = Module.__setattr__, Module.children, Module.named_children
 _naming_of = operator.attrgetter("named_parameters", "_named_members", "named_modules", "__eq__")
@@ -42,7 +43,7 @@ def _each_parameter(root: Any) -> Iterator[nn.Parameter]:
         yield from (parameter for _, parameter in root.named_parameters(recurse=True))
         return
     for module in modules.values():
-        for parameter in module._parameters.values():
+        for parameter in parameters_of(module).values():
             if parameter is not None and id(parameter) not in seen:
                 yield seen.setdefault(id(parameter), parameter)
 
@@ -52,10 +53,10 @@ def _add_modules(module: Any, found: dict[int, Any]) -> bool:
     own = module.__dict__
     if not issubclass(type(module), Module) or _naming_of(type(module)) != _STOCK_NAMING:
         return False
-    if "named_modules" in own or "named_parameters" in own or "_modules" not in own:
+    if "named_modules" in own or "named_parameters" in own or SUBMODULES not in own:
         return False
     found[id(module)] = module
-    for child in own["_modules"].values():
+    for child in own[SUBMODULES].values():
         if child is not None and id(child) not in found and not _add_modules(child, found):
             return False
     return True
@@ -79,7 +80,7 @@ def _owners() -> list[Args]:
     tree = cast(Module, _trees()[0][0])
     shared = nn.Parameter(torch.zeros(1, device="cpu"))
     for place, module in enumerate(tree.modules()):
-        module._parameters.update(weight=nn.Parameter(torch.zeros(place, device="cpu")), bias=None, shared=shared)
+        parameters_of(module).update(weight=nn.Parameter(torch.zeros(place, device="cpu")), bias=None, shared=shared)
     return [(tree,)]
 
 

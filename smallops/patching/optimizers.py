@@ -10,6 +10,7 @@ from smallops.dispatch.stock import is_stock
 from smallops.optim.optimizers import STEPS, replacement_for
 from smallops.optim.stepping import has_listeners, zero_grad
 from smallops.patching.patches import Patches
+from smallops.torch_internals import patch_step_function
 
 
 def _zero_grad(self: Optimizer, set_to_none: bool = True) -> object:
@@ -19,7 +20,7 @@ def _zero_grad(self: Optimizer, set_to_none: bool = True) -> object:
 def install(patches: Patches) -> None:
     # torch wraps a class's `step` in its hooks when it first makes an instance. That must wait until ours is gone.
     made: set[type] = set()
-    add_hooks = Optimizer._patch_step_function
+    add_hooks = patch_step_function
     patches.afterwards(lambda: [add_hooks(object.__new__(kind)) for kind in made])
 
     @functools.wraps(add_hooks)

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from smallops.dispatch.function import unseen_by_dynamo
@@ -13,6 +12,7 @@ from smallops.dispatch.modes import is_traced
 from smallops.dispatch.stock import is_stock
 from smallops.native import startup
 from smallops.system.trust import Trust, trusted
+from smallops.torch_internals import eval_frame
 
 _ABSENT = object()
 _frames: Any = eval_frame
@@ -25,7 +25,8 @@ class Patches:
         self.are_made = False
 
     def undo(self) -> None:
-        self._in_force[0], self._in_force = False, [True]
+        self._in_force[0] = False
+        self._in_force = [True]
         self.are_made = False
         self._undoing.close()
 

@@ -17,6 +17,7 @@ from smallops.autograd import gate
 from smallops.dispatch import allowance, cache
 from smallops.patching import hot_methods
 from smallops.patching.patches import Patches, in_place_of, is_compiled_or_traced
+from smallops.torch_internals import DYNAMO
 
 _NEW_OPTIMIZER = "_patch_step_function"
 
@@ -40,7 +41,7 @@ def _noting(event: str, original: Callable[..., object]) -> Callable[..., object
         if not is_compiled_or_traced() and _latest[0] != event:
             _latest[0] = event
             if event == _NEW_OPTIMIZER:  # which is about to import this, and in some releases that calls ops
-                importlib.import_module("torch._dynamo")
+                importlib.import_module(DYNAMO)
             start_counting()
             gate.restart()
             hot_methods.restart()

@@ -100,7 +100,8 @@ def _defaults(function: Callable[..., object]) -> list[object]:
 
 def _state_in(function: types.FunctionType, owner: object) -> Iterator[str]:
     """Yield the names in a function's code that are data of an object or of the function's module."""
-    codes, attributes = [function.__code__], set(dir(owner))
+    codes = [function.__code__]
+    attributes = set(dir(owner))
     for load, use in itertools.pairwise(dis.get_instructions(function)):
         if use.opname == "LOAD_ATTR" and leaves(load.argval)[-1:] == ["self"]:  # the owner may lack it
             attributes.add(use.argval)

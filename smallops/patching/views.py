@@ -18,6 +18,7 @@ from smallops.native.abi.search import ProbeError, expect, zeros
 from smallops.native.runtime import view_layouts as rules
 from smallops.native.runtime import views as native
 from smallops.native.runtime.pool import POOL
+from smallops.torch_internals import TensorBase, base_of, get_creation_meta, is_view
 
 
 class ViewMaker(NamedTuple):
@@ -81,17 +82,18 @@ def _pass_a_trial() -> bool:
 
 def _compare_with_torch() -> None:
     for name, view in VIEWS.items():
-        torchs = getattr(torch._C.TensorBase, name)
+        torchs = getattr(TensorBase, name)
         ours = ViewFunction(name, torchs)
         for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
             with mode():
                 source = zeros(2, 3) if name == "t" else zeros(2, 2, 1, 3)[1]
-                expected, made = _form(torchs(source, *view.sample), source), native.VIEWS.made
+                expected = _form(torchs(source, *view.sample), source)
+                made = native.VIEWS.made
                 found = [_form(ours(source, *view.sample), source) for _ in range(2)]
                 expect(found == [expected] * 2 and native.VIEWS.made > made, f"the result of `{name}`")
 
 
 def _form(view: Any, source: torch.Tensor) -> object:
-    creation = view._is_view() and torch._C._autograd._get_creation_meta(view)
-    ties = id(view._base), creation, counter_of(view) == counter_of(source), view.is_inference()
+    creation = is_view(view) and get_creation_meta(view)
+    ties = id(base_of(view)), creation, counter_of(view) == counter_of(source), view.is_inference()
     return view.shape, view.stride(), view.data_ptr(), view.is_contiguous(), ties

@@ -192,7 +192,9 @@ class RolloutBuffer(Ring):
         `extra` adds or replaces fields, such as advantages, and `mask` is zero for transitions to leave
         out. Both start with the dimensions [steps so far, envs]. Each batch is read when it is asked for.
         """
-        size, rows, device = checks.count(size=size), (len(self), *self._envs), self._added.device
+        size = checks.count(size=size)
+        rows = (len(self), *self._envs)
+        device = self._added.device
         if not len(self):
             raise ValueError("the buffer is empty")
         columns = {name: field[: len(self)] for name, field in zip(self._names, self._fields, strict=True)}
@@ -216,7 +218,8 @@ def _form(name: str, field: object) -> tuple[tuple[int, ...], torch.dtype]:
     if isinstance(field, tuple) and len(field) == 2:
         shape, dtype = field
     elif isinstance(field, torch.dtype | np.dtype | type):
-        shape, dtype = (), field
+        shape = ()
+        dtype = field
     else:
         shape, dtype = getattr(field, "shape", None), getattr(field, "dtype", None)
     try:

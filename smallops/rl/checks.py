@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from smallops.torch_internals import is_all_true
+
 
 def fraction(**named: object) -> Any:
     """Return a number from 0 to 1 as a float. A tensor stays one, so that it can have a gradient."""
@@ -45,7 +47,7 @@ def count(**named: Any) -> int:
 
 def holds(condition: Tensor, message: str) -> None:
     """Check values the way that `torch.distributions` does, which `fuse` can record."""
-    if not torch._is_all_true(condition):
+    if not is_all_true(condition):
         raise ValueError(message)
 
 

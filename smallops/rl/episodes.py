@@ -74,7 +74,8 @@ def track_episodes_(
 ) -> int:
     """`EpisodeTracker.update`. Episode n goes to place `n % window` among the finished."""
     kept, ended = checks.step(returns, rewards, terminated, truncated, mask)
-    ended, window = ended & kept, len(finished_returns)
+    ended = ended & kept
+    window = len(finished_returns)
     count = int(ended.sum())
     places = ((episodes + torch.arange(count, device=episodes.device)) % window)[-window:]
     for running, finished, gain in ((returns, finished_returns, rewards), (lengths, finished_lengths, kept)):

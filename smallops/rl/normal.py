@@ -94,7 +94,8 @@ def sample_tanh_normal(
 def tanh_normal_log_prob(mean: Array, std: Array, actions: Array, *, event_dims: int = 0) -> Array:
     """Return the log-probabilities of squashed actions. One that has rounded to 1 counts as `1 - eps`."""
     normal = _Normal(mean, std, event_dims)
-    actions, edge = normal.checked(actions), 1 - torch.finfo(normal.mean.dtype).eps
+    actions = normal.checked(actions)
+    edge = 1 - torch.finfo(normal.mean.dtype).eps
     checks.holds(actions.abs() <= 1, "actions must be from -1 to 1")
     points = actions.clamp(-edge, edge).atanh()
     return normal.total(normal.log_density(points) - _log_slope(points))

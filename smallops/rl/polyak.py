@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from smallops.ops.routine import calls, routine
 from smallops.rl import checks
 from smallops.rl.rules import polyak as plans
+from smallops.torch_internals import buffers_of, foreach_lerp_, parameters_of, submodules_of
 
 
 @routine(plans.blend_, plans.samples, ignores_grad=True, portable=False)
@@ -27,7 +27,7 @@ def blend_(target: Sequence[Tensor], source: Sequence[Tensor], tau: float) -> No
             raise ValueError(f"tensor {place} differs between target and source: {forms}")
     learned = [(old, new) for old, new in pairs if new.requires_grad and tau != 1]
     if learned:
-        torch._foreach_lerp_([old for old, _ in learned], [new for _, new in learned], tau)
+        foreach_lerp_([old for old, _ in learned], [new for _, new in learned], tau)
     for old, new in pairs:
         if tau == 1 or not (old.is_floating_point() or old.is_complex()):
             old.copy_(new)
@@ -43,12 +43,12 @@ def _tensors(holder: nn.Module | Iterable[Tensor], names: list[str] | None = Non
 
 def _gather(module: nn.Module, found: dict[int, Tensor], names: list[str]) -> dict[int, Tensor]:
     """Find each parameter and buffer once, several times sooner than `parameters()` and `buffers()` do."""
-    for tensors in (module._parameters, module._buffers):
+    for tensors in (parameters_of(module), buffers_of(module)):
         names += tensors
         for tensor in tensors.values():
             if tensor is not None:
                 found[id(tensor)] = tensor
-    for name, child in module._modules.items():
+    for name, child in submodules_of(module).items():
         count = len(found)
         if child is not None and len(_gather(child, found, names)) > count:
             names.append(name)

@@ -123,9 +123,11 @@ def draw_ranked(
     shares = torch.rand(size, dtype=tree.dtype, device=tree.device, generator=generator) * tree[1]
     nodes = torch.ones(size, dtype=torch.int64, device=tree.device)
     for _ in range(len(tree).bit_length() - 2):
-        left, right = tree[2 * nodes], tree[2 * nodes + 1]
+        left = tree[2 * nodes]
+        right = tree[2 * nodes + 1]
         turn = (shares >= left) & (right > 0)
-        nodes, shares = 2 * nodes + turn, shares - left * turn
+        nodes = 2 * nodes + turn
+        shares = shares - left * turn
     rows = (nodes - len(tree) // 2).clamp(max=len(fields[0]) - 1)
     weights = (tree[nodes].min() / tree[nodes]).pow(beta).to(torch.get_default_dtype())
     extras = [each.numpy(force=True) if numpy else each for each in (rows, weights)]

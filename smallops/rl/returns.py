@@ -126,7 +126,8 @@ def discounted_returns(
     gamma = checks.fraction(gamma=gamma)
     next_values = torch.zeros_like(rewards) if next_values is None else next_values
     rollout = _Rollout(terminated, truncated, mask, rewards=rewards, next_values=next_values)
-    (rewards, next_values), time = rollout.values, _Timeline(rollout, time_dim)
+    (rewards, next_values) = rollout.values
+    time = _Timeline(rollout, time_dim)
     return time.accumulate(rollout.targets(rewards, next_values.masked_fill(time.goes_on, 0), gamma), gamma)
 
 
@@ -150,7 +151,8 @@ def lambda_returns(
     """
     gamma, lam = checks.fraction(gamma=gamma), checks.fraction(lam=lam)
     rollout = _Rollout(terminated, truncated, mask, rewards=rewards, next_values=next_values)
-    (rewards, next_values), time = rollout.values, _Timeline(rollout, time_dim)
+    (rewards, next_values) = rollout.values
+    time = _Timeline(rollout, time_dim)
     shares = torch.where(time.goes_on, (1 - lam) * next_values, next_values)
     return time.accumulate(rollout.targets(rewards, shares, gamma), gamma * lam)
 
@@ -173,7 +175,8 @@ def n_step_returns(
     """
     gamma = checks.fraction(gamma=gamma)
     rollout = _Rollout(terminated, truncated, mask, rewards=rewards, next_values=next_values)
-    (rewards, next_values), time = rollout.values, _Timeline(rollout, time_dim)
+    (rewards, next_values) = rollout.values
+    time = _Timeline(rollout, time_dim)
     returns = rollout.targets(rewards, next_values, gamma)
     for _ in range(1, min(checks.count(n=n), rewards.shape[time_dim])):
         returns = torch.where(time.goes_on, rewards + gamma * time.next(returns), returns)
@@ -209,7 +212,8 @@ def vtrace(
     gamma, lam = checks.fraction(gamma=gamma), checks.fraction(lam=lam)
     arrays = {"rewards": rewards, "values": values, "next_values": next_values, "log_ratios": log_ratios}
     rollout = _Rollout(terminated, truncated, mask, **arrays)
-    (rewards, values, next_values, log_ratios), time = rollout.values, _Timeline(rollout, time_dim)
+    (rewards, values, next_values, log_ratios) = rollout.values
+    time = _Timeline(rollout, time_dim)
     max_rho, max_c = checks.positive(max_rho=max_rho), checks.positive(max_c=max_c)
     ratios = log_ratios.clamp(max=math.log(max(max_rho, max_c)) + 1).exp()  # an infinite one would make gradients NaN
     rho, c = ratios.clamp(max=max_rho), ratios.clamp(max=max_c)

@@ -91,7 +91,8 @@ class RewardScaler(Stateful):
     ) -> Array:
         """Take in one step of each environment, and return its rewards scaled. The flags are as in `gae`."""
         held = self.statistics
-        state, numbers = (self._returns, held.mean, held.var, held.count), (self.gamma, held.epsilon, self.clip)
+        state = (self._returns, held.mean, held.var, held.count)
+        numbers = (self.gamma, held.epsilon, self.clip)
         return scale_rewards_(*state, rewards, terminated, truncated, mask, *numbers)
 
     def normalize(self, rewards: Array) -> Array:
@@ -110,7 +111,8 @@ def normalize_advantages(advantages: Array, *, mask: Array | None = None, epsilo
     """
     checks.same_shape(advantages=advantages, mask=mask)
     kept = checks.flags(mask, True, advantages)
-    values, count = advantages.double().where(kept, 0), kept.sum().double()
+    values = advantages.double().where(kept, 0)
+    count = kept.sum().double()
     distances = (values - values.sum() / count.clamp(min=1)).where(kept, 0)
     std = torch.linalg.vector_norm(distances) / (count - 1).clamp(min=1).sqrt()
     return (distances / (std + checks.positive(epsilon=epsilon))).where(kept, 0).to(checks.float_dtype(advantages))
@@ -132,8 +134,10 @@ def _moments(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _merge_(name: str, held: Sequence[Tensor], other_mean: Tensor, other_var: Tensor, added: Tensor) -> None:
     """The parallel update of Chan et al. (1979), which subtracts no large squares."""
     mean, var, count = held
-    total, shift = count + added, other_mean - mean
-    share, rest = added.double() / total.clamp(min=1), (count.double() / total).nan_to_num(1)
+    total = count + added
+    shift = other_mean - mean
+    share = added.double() / total.clamp(min=1)
+    rest = (count.double() / total).nan_to_num(1)
     merged = var * rest + other_var * share + shift * share * (shift * rest)
     if not merged.isfinite().all():
         raise ValueError(f"{name} must be finite and give a finite variance, or the statistics are spoiled for good")
@@ -176,7 +180,8 @@ def scale_rewards_(
     """`RewardScaler.scale`."""
     gamma, clip = checks.fraction(gamma=gamma), checks.positive(clip=clip)
     kept, ended = checks.step(returns, rewards, terminated, truncated, mask)
-    dtype, grown = checks.float_dtype(rewards), (returns * gamma + rewards.to(returns)).where(kept, returns)
+    dtype = checks.float_dtype(rewards)
+    grown = (returns * gamma + rewards.to(returns)).where(kept, returns)
     _merge_("rewards", (mean, var, count), *_moments(grown[kept]))
     returns.copy_(grown.masked_fill(ended & kept, 0))
     scaled = (rewards.double() / (var.to(rewards.device) + epsilon).sqrt()).clamp(-clip, clip)

@@ -2,7 +2,6 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` would make an enum of each of 64 answers
 import contextlib
-import ctypes
 import gc
 import itertools
 import os
@@ -12,9 +11,6 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
-
-_SIGACTION_BYTES = 256  # more than any system's struct
-_sigaction = getattr(ctypes.pythonapi, "sigaction", lambda *_: None)  # Windows has none
 
 
 def fork_safe_lock() -> "threading.RLock":
@@ -27,7 +23,7 @@ def fork_safe_lock() -> "threading.RLock":
 
 def raise_if_from_a_signal(error: BaseException | None) -> None:
     """Pass on what the program's signal handler raised, such as a time-out, rather than take it for our failure."""
-    handlers = {getattr(handler, "__code__", None) for handler in _python_handlers().values()}
+    handlers = {getattr(handler, "__code__", None) for handler in python_handlers().values()}
     while error is not None:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if any(frame.f_code in handlers or _is_given(frame, below) for below, frame in itertools.pairwise(frames)):
@@ -42,63 +38,8 @@ def _is_given(frame: FrameType, interrupted: FrameType) -> bool:
     return any(value is interrupted for value in values + starred)
 
 
-def _python_handlers() -> dict[int, Any]:
+def python_handlers() -> dict[int, Any]:
     return {number: handler for number in range(1, signal.NSIG) if callable(handler := _signal.getsignal(number))}
-
-
-class Interruptions:
-    """Makes Python's signal handlers and its collector wait until `deliver`, as they do during any one native call."""
-
-    def __init__(self) -> None:
-        self._handlers = _python_handlers() if threading.current_thread() is threading.main_thread() else {}
-        self._pending: dict[int, FrameType | None] = {}
-        self._is_deferring = False
-        self._was_collecting = False
-
-    def defer(self) -> None:
-        self._is_deferring = True
-        self._was_collecting = gc.isenabled()
-        gc.disable()
-        for number in self._handlers:
-            _set_python_handler(number, self._on_signal)
-
-    def raise_if_interrupted(self) -> None:
-        """Ctrl-C need not wait, since its usual handler does nothing but raise."""
-        if signal.SIGINT in self._pending and self._handlers[signal.SIGINT] is signal.default_int_handler:
-            del self._pending[signal.SIGINT]
-            raise KeyboardInterrupt
-
-    def deliver(self) -> None:
-        """Put the handlers back, and call each whose signal came meanwhile. Any of them may raise."""
-        if self._was_collecting:
-            self._was_collecting = False
-            gc.enable()
-        with contextlib.ExitStack() as steps:  # which takes them in reverse, and all of them
-            for number in self._handlers if self._is_deferring else ():
-                steps.callback(self._call_if_pending, number)
-            steps.callback(setattr, self, "_is_deferring", False)
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) == self._on_signal:  # or a module that was imported has set its own
-                    steps.callback(_set_python_handler, number, handler)
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._pending[number] = frame
-        if not self._is_deferring:  # someone has kept this as the handler before theirs
-            self._call_if_pending(number)
-
-    def _call_if_pending(self, number: int) -> None:
-        if number in self._pending:
-            self._handlers[number](number, self._pending.pop(number))
-
-
-def _set_python_handler(number: int, handler: object) -> None:
-    """Leave alone what the system calls, which may be `faulthandler` or the like in front of Python."""
-    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    _sigaction(number, None, action)
-    try:
-        _signal.signal(number, handler)
-    finally:
-        _sigaction(number, action, None)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-STEPS, ENVIRONMENTS, FEATURES = 128, 8, 4
-GAMMA, LAMBDA, MOMENTUM = 0.99, 0.95, 0.01
+STEPS = 128
+ENVIRONMENTS = 8
+FEATURES = 4
+GAMMA = 0.99
+LAMBDA = 0.95
+MOMENTUM = 0.01
 
 NUMPY = SimpleNamespace(
     add=np.add,

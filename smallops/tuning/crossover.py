@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Crossovers, Op, Sample
 from smallops.dispatch.threshold_file import MAX_KERNEL_WORK, Key
+from smallops.torch_internals import tree_leaves
 from smallops.tuning import timing
 from smallops.tuning.inputs import Maker
 
@@ -125,7 +125,8 @@ def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: 
         curve.points.append(Point(size, _work(functions[routes[-1]], sample, size), seconds))
         return curve.points[-1]
 
-    losses, size = dict.fromkeys(functions, 0), 16
+    losses = dict.fromkeys(functions, 0)
+    size = 16
     while (routes := [route for route in losses if losses[route] < 2]) != ["torch"]:
         point = add_point(size, routes)
         fastest = min(point.seconds.values())

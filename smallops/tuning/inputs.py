@@ -19,7 +19,8 @@ class Maker:
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        dtype, shape = dtype or self.dtype, shape or (self.size,)
+        dtype = dtype or self.dtype
+        shape = shape or (self.size,)
         count = math.prod(shape)
         if count > _MOST_DRAWN:
             return self(_MOST_DRAWN, dtype=dtype).repeat(-(-count // _MOST_DRAWN))[:count].view(shape)

@@ -33,7 +33,8 @@ def race_calls(
     if not in_place:
         return race({name: call(function, sample) for name, function in functions.items()}, rounds, turn)
     values = sample.args[0].numpy()
-    restore, names = "values[...] = original", {"values": values, "original": values.copy()}
+    restore = "values[...] = original"
+    names = {"values": values, "original": values.copy()}
     runners = {name: call(function, sample, restore, **names) for name, function in functions.items()}
     seconds = race({**runners, "": statement(restore, **names)}, rounds, turn)
     values[...] = names["original"]

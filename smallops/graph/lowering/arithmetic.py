@@ -19,7 +19,8 @@ class NumberLowering:
     """
 
     def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
-        self._builder, self._arithmetic = builder, (arithmetic := graph.arithmetic)
+        self._builder = builder
+        self._arithmetic = (arithmetic := graph.arithmetic)
         self._stages, self._waits_for = arithmetic.stages()
         self._used = {each.place for node in graph.nodes for each in node.operands if type(each) is Symbol}
         self._used |= {*arithmetic.outcomes, *(each for step in arithmetic.operations for each in step.operands)}
@@ -57,7 +58,8 @@ class NumberLowering:
 
     def begin(self) -> None:
         if self.slot:
-            arithmetic, target = self._arithmetic, Made(self.slot)
+            arithmetic = self._arithmetic
+            target = Made(self.slot)
             begin = Held(arithmetic.starter(self._stages[AT_START], self._native_in(AT_START), len(self._native)))
             inputs = Objects((*map(Made, arithmetic.inputs.values()), *self._found))
             self._builder.run(steps.call_python, FRAME, target, begin, len(inputs.items), inputs, CHANGED_DURING_CALL)

@@ -94,7 +94,8 @@ def _builder_for(call: KernelCall, program: Program, node: Node) -> PlanBuilder:
         return operand if type(operand) is Size and type(known) is int else known
 
     given = map(described, (*call.args, *call.kwargs.values()), program.arguments.values())
-    args, kwargs = tuple(itertools.islice(given, len(call.args))), dict(zip(call.kwargs, given, strict=False))
+    args = tuple(itertools.islice(given, len(call.args)))
+    kwargs = dict(zip(call.kwargs, given, strict=False))
     tensors = tuple(each for each in leaves((args, kwargs)) if isinstance(each, Buffer))
     op = cast(OpDispatcher, call.dispatcher).op
     layouts = (each.layout for each in node.results if each)
@@ -110,7 +111,8 @@ def _described(operand: object, slot: int) -> object:
 
 
 def _group_program(rule: Any, result: Layout, operands: tuple[object, ...], names: tuple[str, ...]) -> Program:
-    args, kwargs = operands[: len(operands) - len(names)], dict(zip(names[::-1], operands[::-1], strict=False))
+    args = operands[: len(operands) - len(names)]
+    kwargs = dict(zip(names[::-1], operands[::-1], strict=False))
     plan = PlanBuilder(Call(cast(Op, rule), operands, {}, (), FIRST_ARGUMENT + len(operands), 0), [result])
     rule(plan, out := plan.result(recorded(result).new_tensor()), *args, **kwargs)
     return plan.build(out)

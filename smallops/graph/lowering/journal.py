@@ -4,7 +4,6 @@ import math
 from typing import Any, cast
 
 import torch
-from torch._ops import OpOverload
 
 from smallops.dispatch.program import FRAME, Held, ProgramBuilder, Step
 from smallops.dispatch.sizes import domain_of
@@ -19,6 +18,7 @@ from smallops.kernels import storage
 from smallops.native import startup
 from smallops.native.abi.plan import SCRATCH_SLOT
 from smallops.native.runtime import backups, draws, marks, steps
+from smallops.torch_internals import OpOverload
 
 # How many words these take from a generator depends on nothing but their operands' forms.
 _STEADY_DRAWS = {"bernoulli", "bernoulli_", "exponential_", "uniform_", "rand", "rand_like", "native_dropout"}
@@ -34,7 +34,9 @@ class JournalLowering:
     """
 
     def __init__(self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering) -> None:
-        self._builder, self._memory, self._numbers = builder, memory, numbers
+        self._builder = builder
+        self._memory = memory
+        self._numbers = numbers
         self._covered: set[View] = set()
         self._marks: dict[torch.Generator, Buffer] = {}
         self._unsealed: list[Buffer] = []
@@ -63,8 +65,10 @@ class JournalLowering:
 
     def within(self, first: int) -> None:
         """Add to a node's own steps, which begin at `first`. Only they work out which rows it writes."""
-        builder, reserved = self._builder, iter(self._for_rows)
-        own, builder.steps[first:] = builder.steps[first:], []
+        builder = self._builder
+        reserved = iter(self._for_rows)
+        own = builder.steps[first:]
+        builder.steps[first:] = []
         for step in own:
             if writes_rows(step) and (memory := next(reserved)):
                 target, rows, count, run, leaf_count = _rows_of(step)
@@ -83,7 +87,8 @@ class JournalLowering:
             self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], *appetite)
 
     def _back_up(self, view: View, is_sparse: bool) -> None:
-        (slot, start), (run, dims) = self._memory.address_of(view), _runs(view.layout)
+        (slot, start) = self._memory.address_of(view)
+        (run, dims) = _runs(view.layout)
         memory = self._reserve_backup(run, math.prod(dims[::2]), is_sparse)
         undo = startup.load(backups.restore)
         self._builder.run(backups.back_up_view, FRAME, memory, undo, slot, run, start, [*dims, 0])
@@ -94,7 +99,8 @@ class JournalLowering:
 
     def _back_up_window(self, whole: View, start: Symbol, window: View) -> None:
         if isinstance(whole.root, Input) and whole not in self._covered:
-            slot, run = self._memory.address_of(whole).slot, window.layout.nbytes
+            slot = self._memory.address_of(whole).slot
+            run = window.layout.nbytes
             where = slot, run, self._numbers.double_of(start), whole.dtype.itemsize
             undo = startup.load(backups.restore)
             self._builder.run(backups.back_up_window, FRAME, self._reserve_backup(run, 1), undo, *where)
@@ -141,7 +147,8 @@ def _is_steady_in_torch(node: Node, choice: Choice) -> bool:
 
 def _runs(layout: Layout) -> tuple[int, list[int]]:
     """Return the length of a view's runs of adjacent bytes, and the sizes and strides by which those repeat."""
-    run, dims = layout.dtype.itemsize, list[int]()
+    run = layout.dtype.itemsize
+    dims = list[int]()
     for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
         if stride * layout.dtype.itemsize == run:
             run *= size

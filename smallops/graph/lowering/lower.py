@@ -45,7 +45,8 @@ def lower(
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
     numbers = NumberLowering(builder, graph)
-    choices, commit = choose(graph.nodes, unwatched), CommitLowering(graph, guards)
+    choices = choose(graph.nodes, unwatched)
+    commit = CommitLowering(graph, guards)
     nodes = NodeLowering(builder, memory, numbers, graph, choices, commit.may_conflict)
     nodes.lower()
     outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans, grad_mode)
@@ -55,7 +56,8 @@ def lower(
     builder.scratch_size = memory.scratch.size
 
     # The prologue is made last, since it checks what those steps rely on.
-    body, builder.steps = builder.steps, []
+    body = builder.steps
+    builder.steps = []
     if turns := nodes.turns:
         builder.run(paths.skip_if_wrong, FRAME, turns, len(turns))
     _check_circumstances(builder, graph, guards, memory, numbers, function)
@@ -69,7 +71,8 @@ def lower(
     take_over = torch_steps.fallback(with_steps, len(builder.steps), numbers.slot)
     builder.steps += body
 
-    target, address = builder.new_slot(unused=True), Made(builder.new_slot(unused=True))
+    target = builder.new_slot(unused=True)
+    address = Made(builder.new_slot(unused=True))
     fallback = Step.of(replay.fallback, (Held(take_over), Objects((address,)), CHANGED_DURING_CALL), target)
     return Lowered(builder.build(returned, fallback), nodes.spans, max((each.threads for each in choices), default=0))
 

@@ -1,7 +1,5 @@
 """Where each root is while a plan runs."""
 
-import ctypes
-
 from smallops.compiler.structs import round_up
 from smallops.dispatch.program import Address, Made, NewTensor, ProgramBuilder
 from smallops.dispatch.sizes import greatest
@@ -9,6 +7,7 @@ from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.graph.ir import Constant, Graph, Output, Root, View
 from smallops.graph.references import Reference
 from smallops.native.abi import plan as native
+from smallops.native.abi import raw
 from smallops.native.runtime import steps
 
 
@@ -20,7 +19,8 @@ class Arena:
         self._taken: dict[int, int] = {}
 
     def take(self, size: int) -> int:
-        start, size = 0, round_up(max(greatest(size), 1), native.CACHE_LINE)
+        start = 0
+        size = round_up(max(greatest(size), 1), native.CACHE_LINE)
         for other in sorted(self._taken):
             if start + size <= other:
                 break
@@ -42,7 +42,8 @@ class Memory:
     """
 
     def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
-        self._builder, self.scratch = builder, Arena()
+        self._builder = builder
+        self.scratch = Arena()
         # `replay.bind` fills the slots that follow the arguments, in order.
         for _ in graph.variables:
             builder.new_slot()
@@ -59,7 +60,8 @@ class Memory:
     def allocate(self, root: Root, as_tensor: bool, outputs: list[Output], over: Root | None = None) -> None:
         """It may lie `over` a root in scratch memory that is about to be released."""
         if as_tensor:
-            version, is_pooled = outputs[0].version if outputs else 0, not any(each.needs_grad for each in outputs)
+            version = outputs[0].version if outputs else 0
+            is_pooled = not any(each.needs_grad for each in outputs)
             new = NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version, is_pooled=is_pooled)
             made = self._builder.make(steps.new_tensor, new)
             self.homes[root] = Address(made.slot)
@@ -84,6 +86,6 @@ class Memory:
         if not root.layout.is_addressable:  # its slot has the tensor, but not the address of its data
             raise UnsupportedError("a kernel would use a tensor that only torch can")
         if isinstance(root, Constant) and root not in self._constants:
-            self._constants[root] = self._builder.keep(ctypes.string_at(root.tensor.data_ptr(), root.layout.nbytes))
+            self._constants[root] = self._builder.keep(raw.read_bytes(root.tensor.data_ptr(), root.layout.nbytes))
         slot, offset = self._constants.get(root) or self.homes[root]
         return Address(slot, offset + view.start * view.dtype.itemsize)

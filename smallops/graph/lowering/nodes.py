@@ -45,7 +45,10 @@ class NodeLowering:
         choices: list[Choice],
         may_conflict: bool,
     ) -> None:
-        self._builder, self._memory, self._numbers, self._graph = builder, memory, numbers, graph
+        self._builder = builder
+        self._memory = memory
+        self._numbers = numbers
+        self._graph = graph
         self._choices = list(zip(graph.nodes, choices, strict=True))
         starts = [cast(Symbol, node.args[1]).place for node in graph.nodes if node.op in (take_window, put_window)]
         numbers.find_native([*starts, *(place for choice in choices for place in choice.native_numbers())])
@@ -63,7 +66,8 @@ class NodeLowering:
             spent = (each for each in _overwritable(node) if last_use.get(each) is node and memory.is_scratch(each))
             for root in () if choice.left_to_torch else node.makes:
                 memory.allocate(root, root in tensors, graph.outputs.get(root, []), over=next(spent, None))
-            first, leftovers = len(builder.steps), []
+            first = len(builder.steps)
+            leftovers = []
             if choice.program:
                 leftovers = self._inline(node, choice.program, choice)
                 self.transaction.within(place, first)
@@ -102,7 +106,8 @@ class NodeLowering:
         root, start, window = cast(tuple[View, Symbol, View], node.args)
         window = node.makes[0].whole if node.op is take_window else window
         whole, part = (Buffer(torch.uint8, (), (), *self._memory.address_of(each)) for each in (root, window))
-        at, sizes = self._numbers.double_of(start), (root.dtype.itemsize, window.layout.nbytes)
+        at = self._numbers.double_of(start)
+        sizes = (root.dtype.itemsize, window.layout.nbytes)
         self._builder.run(replay.copy_window, whole, at, part, *sizes, int(node.op is put_window))
 
     def _read(self, node: Node, place: int, hands_back: bool) -> None:
@@ -121,7 +126,8 @@ class NodeLowering:
 
     def _keep_arrays_apart(self) -> None:
         """NumPy gets an array before any node has run, so none may write there."""
-        arithmetic, homes = self._graph.arithmetic, self._memory.homes
+        arithmetic = self._graph.arithmetic
+        homes = self._memory.homes
         arrays = [slot for place, slot in arithmetic.inputs.items() if arithmetic.values[place] is None]
         written = {root for node in self._graph.nodes for root in node.writes if isinstance(root, Input)}
         used = {root for node in self._graph.nodes for root in node.reads}
@@ -137,7 +143,9 @@ class NodeLowering:
         return given | ({Symbol: self._numbers.slot} if Symbol in map(type, node.operands) else {})
 
     def _inline(self, node: Node, program: Program, choice: Choice) -> list[Made]:
-        builder, memory, given = self._builder, self._memory, []
+        builder = self._builder
+        memory = self._memory
+        given = []
         places = {SCRATCH_SLOT: Address(SCRATCH_SLOT, memory.scratch.take(program.scratch_size))}
         for slot, value in choice.operands.items():
             if isinstance(value, View):
@@ -166,7 +174,9 @@ class NodeLowering:
         return given + leftovers
 
     def _call_torch(self, node: Node, hands_back: bool) -> None:
-        builder, memory, given = self._builder, self._memory, self._objects_of(node)
+        builder = self._builder
+        memory = self._memory
+        given = self._objects_of(node)
         call = torch_call(node, {key: place for place, key in enumerate(given)}, hands_back)
         returned = builder.call_python(call, *map(Made, given.values()))
         if hands_back:

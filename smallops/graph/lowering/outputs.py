@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._C._autograd import CreationMeta
 
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.sizes import present, varies
@@ -19,13 +18,16 @@ from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.torch_steps import Span
 from smallops.graph.references import Reference
 from smallops.native.runtime import replay, steps
+from smallops.torch_internals import CreationMeta, TensorBase, is_view, set_creation_meta
 
 
 class Attached:
     """The slots of a graph's `attached` tensors, by position. Those that are derived have to be put here."""
 
     def __init__(self, outputs: Sequence[Output], made: dict[Any, Made], make: Callable[[Output], Made]) -> None:
-        self._outputs, self._made, self._make = outputs, made, make
+        self._outputs = outputs
+        self._made = made
+        self._make = make
 
     def __getitem__(self, position: int) -> Made:
         if (output := self._outputs[position]).is_derived and output not in self._made:
@@ -51,7 +53,9 @@ class OutputLowering:
     ) -> None:
         self._graph = graph
         self._grad_mode = grad_mode
-        self._builder, self._memory, self._numbers = builder, memory, numbers
+        self._builder = builder
+        self._memory = memory
+        self._numbers = numbers
         self._made: dict[Output | Container | Symbol, Made] = {}
         self._remade: dict[Made, Made] = {}  # copies in the other mode, by their originals
         self._made_by_torch = {root for span in spans if span.left_to_torch for root in span.node.makes}
@@ -83,13 +87,15 @@ class OutputLowering:
         return self._made[value]
 
     def _make_container(self, container: Container) -> Made:
-        blank, parts = container.blank, list(map(self.make, (*container.items, *container.attributes.values())))
+        blank = container.blank
+        parts = list(map(self.make, (*container.items, *container.attributes.values())))
         if type(blank) is tuple or (isinstance(blank, tuple) and hasattr(blank, "n_sequence_fields")):
             return self._builder.tuple_of(type(blank), parts)
         return self._builder.call_python(interpreter.maker(container), *parts)
 
     def _make_tensor(self, output: Output) -> Made:
-        view, root = output.view, Made(self._memory.homes[output.view.root].slot)
+        view = output.view
+        root = Made(self._memory.homes[output.view.root].slot)
         if output.is_input:
             return root
         if base := self._shared_base(output):
@@ -141,19 +147,20 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
     if output.must_be_a_view or (output.view_of and not view.is_whole):
         make = _view_maker(output, view.start)
         return lambda root: make(root.detach())
-    return torch._C.TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()
+    return TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()
 
 
 def _view_maker(output: Output, start: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return how to make a view without grad of its base, with torch's rules for writing to it."""
-    (_, shape, strides), creation = output.view.layout, output.creation
+    (_, shape, strides) = output.view.layout
+    creation = output.creation
     assert creation is not None
     changes = varies(form := (shape, strides, start))
 
     def make(base: torch.Tensor) -> torch.Tensor:
         view = strided_view(base, *(present(form) if changes else form))
-        if view._is_view():  # which torch does not note of an inference tensor
-            torch._C._autograd._set_creation_meta(view, creation)
+        if is_view(view):  # which torch does not note of an inference tensor
+            set_creation_meta(view, creation)
         return view
 
     return make

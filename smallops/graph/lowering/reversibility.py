@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import torch
-from torch._ops import OpOverload
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import Op
@@ -16,6 +15,7 @@ from smallops.graph.ir import Input, Node, Symbol, View, assert_true, put_window
 from smallops.graph.lowering.choices import Choice
 from smallops.kernels import storage
 from smallops.ops import stream
+from smallops.torch_internals import OpOverload
 
 MAX_BACKUP_BYTES = 64 << 20  # of all of a plan's backups
 MAX_SPARSE_BYTES = 64 << 10  # of one whose node may change only a few of its elements
@@ -64,7 +64,8 @@ class Reversibility:
     """
 
     def __init__(self, pairs: Sequence[tuple[Node, Choice]], may_leave: Callable[[Node], bool]) -> None:
-        self._pairs, self._may_leave = pairs, may_leave
+        self._pairs = pairs
+        self._may_leave = may_leave
         self._failures = [place for place, pair in enumerate(pairs) if may_leave(pair[0]) or _may_fail(*pair)]
         self.point_of_no_return = self._first_irreversible()
 
@@ -79,7 +80,8 @@ class Reversibility:
         return Reach(len(self._pairs) if goes_on else needed, needed, last)
 
     def _first_irreversible(self) -> int:
-        size, covered = 0, set[View]()
+        size = 0
+        covered = set[View]()
         for place, (node, choice) in enumerate(self._pairs):
             if node.draws and not stream.can_rewind(generator_of(node)):
                 return place
@@ -124,9 +126,11 @@ def written_by(node: Node, choice: Choice) -> list[Written]:
     is_exact = len(set(views)) == len(set(node.writes))
     if isinstance(node.op, Op) and choice.program:
         slots = {slot for slot, _ in choice.program.writes} - {_target(each).slot for each in row_writes(choice)}
-        views, is_exact = [cast(View, choice.operands[slot]) for slot in sorted(slots)], True
+        views = [cast(View, choice.operands[slot]) for slot in sorted(slots)]
+        is_exact = True
     elif isinstance(node.op, OpOverload) and len(node.writes) == 1 and node.name.endswith("_"):
-        views, is_exact = views[:1], True
+        views = views[:1]
+        is_exact = True
     views = [each for each in dict.fromkeys(views) if isinstance(each.root, Input) and each.layout.extent]
     return [Written(view, not (is_exact and _changes_all(node))) for view in views]
 

@@ -1,20 +1,26 @@
 """Finds the quickest way to call an ATen op from Python. `torch.ops` takes twice as long as torch's own bindings."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from smallops.dispatch.sizes import recorded
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
 from smallops.dispatch.warned import Overheard, listening
 from smallops.graph.ir import Form, Symbol, View
 from smallops.system.interruptions import raise_if_from_a_signal
+from smallops.torch_internals import (
+    OpOverload,
+    TensorBase,
+    TorchDispatchMode,
+    cpp_function_of,
+    linalg_functions,
+    nn_functions,
+    special_functions,
+    variable_functions,
+)
 
-_C: Any = torch._C
-_NAMESPACES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C.TensorBase
+_NAMESPACES = variable_functions, nn_functions, linalg_functions, special_functions, TensorBase
 
 
 class _InterceptedError(Exception):
@@ -36,7 +42,7 @@ def binding_for(op: OpOverload, args: Args, kwargs: Kwargs) -> Callable[..., obj
     for binding in filter(None, (getattr(each, op.overloadpacket.__name__, None) for each in _NAMESPACES)):
         if _first_op(binding, args, kwargs) == _described(op, args, kwargs):
             return binding
-    return op._op
+    return cpp_function_of(op)
 
 
 def _example(leaf: object) -> object:

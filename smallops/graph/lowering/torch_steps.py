@@ -2,13 +2,10 @@
 
 import _thread
 import bisect
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Address
@@ -18,13 +15,15 @@ from smallops.graph.interpreter import Positions, resolver, store
 from smallops.graph.ir import Form, Input, Node, Root, Symbol, View
 from smallops.graph.lowering.reversibility import Recovery
 from smallops.graph.lowering.torch_bindings import binding_for
+from smallops.native.abi import raw
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import SCRATCH_SLOT, Frame
 from smallops.ops.functions import FUNCTIONS
 from smallops.system.interruptions import raise_if_from_a_signal
+from smallops.torch_internals import BelowADInplaceOrView, OpOverload
 
 _other_threads = _thread._count
-_below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # the plan itself counts the writes
+_below_autograd = BelowADInplaceOrView  # the plan itself counts the writes
 
 
 class Span(NamedTuple):
@@ -44,7 +43,8 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
     If it `hands_back`, it returns None rather than raise. The call is then taken back and runs as written, so the
     error passes through its own `except`, `finally` and `with` blocks.
     """
-    make, new = _caller(node, places), [place for place, view in enumerate(node.results) if view]
+    make = _caller(node, places)
+    new = [place for place, view in enumerate(node.results) if view]
     found = {place for root, place in places.items() if isinstance(root, Input) and not root.is_array}
     layouts = [root.layout for root in node.makes]
     reshapes = as_roots and not all(view.is_whole for view in node.results if view)
@@ -87,7 +87,8 @@ def _caller(node: Node, places: Positions) -> Callable[..., object]:
     if list(args[: len(places)]) == in_order and len(in_order) == len(places) and not _changes((rest, kwargs)):
         make = (lambda *objects: function(*objects, *rest, **kwargs)) if rest or kwargs else function
     else:
-        operands, options = [resolver(each, places) for each in args], resolver(kwargs, places)
+        operands = [resolver(each, places) for each in args]
+        options = resolver(kwargs, places)
 
         def make(*objects: object) -> object:
             return function(*[each(objects) for each in operands], **options(objects))
@@ -106,7 +107,8 @@ def _changes(operands: object) -> bool:
 
 def torch_read(node: Node, places: Positions) -> Callable[..., object]:
     """Return a function that makes the call of a node which gives Python a value."""
-    function, operands = node.op, resolver(node.args, places)
+    function = node.op
+    operands = resolver(node.args, places)
     assert not isinstance(function, Op)
     return lambda *objects: function(*operands(objects))
 
@@ -148,7 +150,7 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
             for view, result in zip(filter(None, node.results), results, strict=True):
                 store(view, objects[view.root], result)
         for root, at in addresses.items():
-            ctypes.memmove(at, objects[root].data_ptr(), int(root.layout.nbytes))
+            raw.copy_bytes(at, objects[root].data_ptr(), int(root.layout.nbytes))
         frame.next_step = start + span.end
         return True
 

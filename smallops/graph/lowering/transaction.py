@@ -28,7 +28,8 @@ class Transaction:
         may_conflict: bool,
     ) -> None:
         """It `may_conflict` with another thread if it assigns to a place that it has read."""
-        self._builder, self._pairs = builder, pairs
+        self._builder = builder
+        self._pairs = pairs
         self._journal = JournalLowering(builder, memory, numbers)
         # Capture does not see when a list or a dict among the arguments changes.
         holders = (each.place.holder for each in graph.effects if each.place)
@@ -86,7 +87,8 @@ def _writes_in_order(graph: Graph, memory: Memory) -> tuple[list[int], list[int]
     """Return a `Write` for each that a node makes, and how many come before each node and before the end."""
     bumps = collections.Counter(dict(graph.version_bumps))
     remaining = collections.Counter(root for node in graph.nodes for root in node.writes)
-    words, counts = list[int](), [0]
+    words = list[int]()
+    counts = [0]
     for node in graph.nodes:
         inputs = [root for root in node.writes if isinstance(root, Input)]
         for root in inputs:

@@ -92,7 +92,8 @@ def _holder_of(subject: str, base: int, matches: Callable[[int], object], limit:
 def _probe_edges() -> None:
     parts = _leaf(6).unbind()
     product = parts[5] * parts[3]
-    base, target = address_of(product.grad_fn), address_of(parts[0].grad_fn)
+    base = address_of(product.grad_fn)
+    target = address_of(parts[0].grad_fn)
     expect(is_readable(base), "a node's address")
     product.grad_fn._set_sequence_nr(0x5EED5EED)
     edges = _holder_of("a node's edges", base, lambda at: word_at(at) == target)
@@ -176,7 +177,8 @@ def _probe_hooks() -> None:
         return class_of(word_at(vector.begin), functions)
 
     result = _leaf(1).clone()
-    node, base = result.grad_fn, address_of(result.grad_fn)
+    node = result.grad_fn
+    base = address_of(result.grad_fn)
     offsets = range(Node.fields["edges"].offset + Vector.nbytes, Node.fields["inputs"].offset, WORD)
     ways = {"pre_hooks": node.register_prehook, "post_hooks": node.register_hook, "tensor_hooks": result.register_hook}
     for place, (name, register) in enumerate(ways.items()):
@@ -186,7 +188,8 @@ def _probe_hooks() -> None:
     Node.place(retaining_hooks=offset_set_by("the retaining hooks", result.retain_grad, base, offsets))
 
     leaf = _leaf(1)
-    meta, offsets = _meta_of(leaf), range(0, _MAX_RECORD_BYTES, WORD)
+    meta = _meta_of(leaf)
+    offsets = range(0, _MAX_RECORD_BYTES, WORD)
     hooks, functions = find("hooks of a leaf", meta, offsets, leaf.register_hook)
     expect(class_in(Vector(meta + hooks), functions) == FACTS.hook_classes[2], "the class of a leaf's hook")
     after, functions = find("later hooks of a leaf", meta, offsets, leaf.register_post_accumulate_grad_hook)
@@ -216,8 +219,10 @@ class _Saving(torch.autograd.Function):
 
 def _probe_python_nodes() -> None:
     result = _Saving.apply(*(_leaf(1) for _ in range(3)))
-    context, size = result.grad_fn, FunctionBase.__basicsize__
-    base, node = id(context), AutogradMeta(_meta_of(result)).grad_fn[0]
+    context = result.grad_fn
+    size = FunctionBase.__basicsize__
+    base = id(context)
+    node = AutogradMeta(_meta_of(result)).grad_fn[0]
     begin, second, _ = map(saved_address, context._raw_saved_tensors)
     FACTS.saved_size = second - begin
     saved = offset_of("a Python node's saved tensors", begin, base, size)
@@ -233,7 +238,8 @@ def _probe_python_nodes() -> None:
         is_one_word = bits.begin == bits.end == bits.capacity_end - WORD and (bits.begin_bit, bits.end_bit) == (0, 3)
         return is_one_word and is_readable(bits.begin) and byte_at(bits.begin) & 7 == 7
 
-    bits, header = saved + Vector.nbytes, object.__basicsize__
+    bits = saved + Vector.nbytes
+    header = object.__basicsize__
     PyFunction.place(
         saved=saved,
         is_tensor_input=bits,
@@ -262,7 +268,8 @@ def _probe_saved_variables() -> None:
     size = FACTS.saved_size
     expect(2 * WORD <= size <= abs(needed - needless), "the size of a saved tensor")
     version = first("a saved tensor's version", range(WORD, size, 4), lambda at: word_at(needed + at) & 0xFFFFFFFF == 5)
-    of_op, of_result = _leaf(1).clone().sin().grad_fn, _leaf(1).exp().grad_fn
+    of_op = _leaf(1).clone().sin().grad_fn
+    of_result = _leaf(1).exp().grad_fn
     samples = needless, needed, *gone, saved_address(of_op._raw_saved_self), saved_address(of_result._raw_saved_result)
 
     def flag(name: str, *values: int | None) -> int:

@@ -7,7 +7,8 @@ from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
 
 # How far a dry call goes: through the steps that have no effects, or only as far as finding the plan.
-UNTIL_EFFECTS, UNTIL_PLANNED = 1, 2
+UNTIL_EFFECTS = 1
+UNTIL_PLANNED = 2
 
 SIZES_TO_GENERALIZE = 4  # fewer are better served by a plan each
 CALL_COUNTERS = 512
@@ -82,7 +83,10 @@ class _TypeSpec(ctypes.Structure):
 
 def class_holding(struct: type[Struct]) -> Any:
     """Make a class whose instances hold a struct, zeroed at first. This uses CPython's stable ABI alone."""
-    ssize_t, read_only, members_slot, subclassable = 19, 1, 72, 1 << 10
+    ssize_t = 19
+    read_only = 1
+    members_slot = 72
+    subclassable = 1 << 10
     members = (_MemberDef * 2)()
     if field := struct.fields.get("vectorcall"):
         members[0] = _MemberDef(b"__vectorcalloffset__", ssize_t, field.offset, read_only)

@@ -41,7 +41,8 @@ unlock = external("pthread_mutex_unlock")
 def probe() -> int:
     """Place the fields, and return the CPU generator's virtual table. The draws themselves must then be verified."""
     expect(sys.platform == "linux" and platform.machine() in _MUTEX_BYTES, "the generator's mutex")
-    generator, seed = torch.Generator(), 0x1234_5678_9ABC
+    generator = torch.Generator()
+    seed = 0x1234_5678_9ABC
     impl, mutex = (
         cast(Any, generator.manual_seed(seed))._cdata,
         2 * WORD,

@@ -82,7 +82,8 @@ def _count_in_a_condition() -> tuple[int, int]:
 
 
 def _words_with_a_waiter(libc: Any, condition: Any) -> list[int]:
-    mutex, has_mutex = (ctypes.c_uint64 * 16)(), threading.Event()
+    mutex = (ctypes.c_uint64 * 16)()
+    has_mutex = threading.Event()
     libc.pthread_mutex_init(mutex, None)
 
     def wait() -> None:

@@ -71,7 +71,8 @@ DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 TORCH_DTYPES = {native: dtype for dtype, native in DTYPES.items()}
 DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
 
-_FORWARD_AD_LEVEL, _PROFILER_FLAG = "_current_level", "_is_profiler_enabled"
+_FORWARD_AD_LEVEL = "_current_level"
+_PROFILER_FLAG = "_is_profiler_enabled"
 _THREAD_DATA = 1 << 14  # bytes that are searched to either side
 _THREAD_STATE = 128  # bytes that are searched
 _NO_ARGUMENTS, _ONE_ARGUMENT = 4, 8  # a builtin's flags
@@ -124,10 +125,14 @@ def _find_functions() -> dict[External, int]:
 
 
 def _probe_python() -> None:
-    number, text, marker = 1234.5678, b"a marker", object()
-    in_tuple, in_list = (marker, None, None), [marker, None, None]
+    number = 1234.5678
+    text = b"a marker"
+    marker = object()
+    in_tuple = (marker, None, None)
+    in_list = [marker, None, None]
     in_list.append(None)  # its length and its capacity now differ
-    [number_bits], [text_bits] = struct.unpack("q", struct.pack("d", number)), struct.unpack("q", text)
+    [number_bits] = struct.unpack("q", struct.pack("d", number))
+    [text_bits] = struct.unpack("q", text)
 
     PyObject.place(references=0, type=offset_of("an object's type", id(object), id(marker), object.__basicsize__))
     PyFloat.place(value=offset_of("a float's value", number_bits, id(number), float.__basicsize__))
@@ -183,7 +188,8 @@ def _probe_python() -> None:
 def _probe_recursion(get_state: int) -> None:
     address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(get_state)()
     numbers = (ctypes.c_int32 * (_THREAD_STATE // 4)).from_address(address)
-    here, deeper = numbers[:], (lambda: numbers[:])()
+    here = numbers[:]
+    deeper = (lambda: numbers[:])()
 
     def counts_down_from_the_limit(offset: int) -> bool:
         return bool(deeper[offset // 4] == here[offset // 4] - 1 and here[offset // 4 + 1] == sys.getrecursionlimit())
@@ -210,7 +216,8 @@ def _code_of(builtin: object, flags: int) -> int:
 
 
 def _probe_numpy() -> None:
-    scalar, array = np.int64(123456), np.zeros((2, 3, 5), np.float32)[:, :, 1:]
+    scalar = np.int64(123456)
+    array = np.zeros((2, 3, 5), np.float32)[:, :, 1:]
     value = offset_of("a NumPy scalar's value", 123456, id(scalar), np.int64.__basicsize__)
     NumpyScalar.place(int64=value, float32=value, float64=value)
 
@@ -226,7 +233,8 @@ def _probe_numpy() -> None:
         descriptor=find("dtype", lambda word: word == id(array.dtype)),
         flags=find("flags", lambda word: word & 0xFFFFFFFF == array.flags.num),
     )
-    swapped, fields = np.dtype(">f8"), range(object.__basicsize__ + WORD, object.__basicsize__ + 2 * WORD)
+    swapped = np.dtype(">f8")
+    fields = range(object.__basicsize__ + WORD, object.__basicsize__ + 2 * WORD)
     PyDescriptor.place(
         byte_order=first("a dtype's byte order", fields, lambda at: byte_at(id(swapped) + at) == cpython.BIG_ENDIAN),
         number=first("a dtype's number", fields[::4], lambda at: word_at(id(swapped) + at) & 0xFFFFFFFF == swapped.num),
@@ -257,7 +265,8 @@ def _probe_tensor() -> None:
 
 
 def _probe_tensor_object() -> None:
-    tensor, size = zeros(1), torch.Tensor.__basicsize__
+    tensor = zeros(1)
+    size = torch.Tensor.__basicsize__
     before = [-4 * WORD, -3 * WORD] if torch.Tensor.__dictoffset__ < 0 else []  # CPython keeps some fields there
     around = [*before, *range(0, size, WORD)]
     attributes = inline = offset_set_by("a tensor's attributes", lambda: vars(tensor), id(tensor), around)
@@ -327,7 +336,8 @@ def holds_included_keys(address: int) -> bool:
     """Return whether a word follows the dispatch keys that this thread includes."""
     if not is_readable(address):
         return False
-    key, before = torch._C.DispatchKey.Conjugate, word_at(address)
+    key = torch._C.DispatchKey.Conjugate
+    before = word_at(address)
     with torch._C._IncludeDispatchKeyGuard(key):
         during = word_at(address)
     return before ^ during == torch._C.DispatchKeySet(key).raw_repr() and word_at(address) == before
@@ -355,6 +365,7 @@ def _probe_thread(get_state: int) -> None:
         with torch.inference_mode(inference):
             usual = STATE.keys[inference]
             usual.tensor = torch._C._dispatch_keys(zeros(1)).raw_repr()
-            usual.included, usual.excluded = state.included_keys, state.excluded_keys
+            usual.included = state.included_keys
+            usual.excluded = state.excluded_keys
             gained = state.modes & ~without_grad
     STATE.inference_bit = gained & -gained  # higher bits may be padding

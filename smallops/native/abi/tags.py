@@ -20,7 +20,10 @@ OBJECT = 5  # minus the reason to refuse it. Only a fused function takes these, 
 TUPLE, LIST, SLICE, DICT = CONTAINERS = range(6, 10)  # none; none; its length, counting both keys and values
 BOOL, INT, FLOAT, NUMPY_INT64, NUMPY_FLOAT32, NUMPY_FLOAT64 = range(10, 16)  # its magnitude, or its value as payload
 
-GRAD, INFERENCE, POLYMORPHIC, READ_ONLY = 1, 2, 4, 8
+GRAD = 1
+INFERENCE = 2
+POLYMORPHIC = 4
+READ_ONLY = 8
 FITS_ANY, FITS_32_BITS, FITS_64_BITS = range(3)  # a number's magnitude
 
 # Why a call goes to torch. `dispatch.decisions` puts these into words.
@@ -64,4 +67,5 @@ def tag(kind: int, detail: int, flags: int, size: int) -> int:
     return kind | detail << 8 | flags << 16 | size << 24
 
 
-KEYWORD_SHIFT, PAYLOAD_SHIFT = 40, 48
+KEYWORD_SHIFT = 40
+PAYLOAD_SHIFT = 48

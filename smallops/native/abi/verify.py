@@ -62,14 +62,16 @@ def _call(function: int, returns: Any, *words: int) -> Any:
 
 def _verify_python() -> None:
     items = [object() for _ in range(7)]
-    frozen, data = tuple(items), (12345).to_bytes(8, "little")
+    frozen = tuple(items)
+    data = (12345).to_bytes(8, "little")
     for view in (PyList(id(items)), PyTuple(id(frozen))):
         expect(view.length == 7 and is_readable(view.items.address), "a sequence")
         expect(view.items[6] == id(items[6]), "a sequence's items")
     mapping = dict.fromkeys(items[:5])
     expect(PyDict(id(mapping)).length == 5, "a dict's length")
     expect(PyList(id(mapping)).length == 5, "the place of a length, which a dict and a list share")
-    number, span = -0.125, slice(*items[:3])
+    number = -0.125
+    span = slice(*items[:3])
     expect(PyFloat(id(number)).value == number, "a float's value")
     expect(PySlice(id(span)).items.read(3) == [id(item) for item in items[:3]], "a slice's items")
     expect(PyBytes(id(data)).content[0] == 12345, "the content of bytes")
@@ -114,7 +116,8 @@ def _varied_tensors() -> Iterator[torch.Tensor]:
 
 
 def _verify_tensor(tensor: torch.Tensor, functions: dict[External, int]) -> None:
-    impl, storage = PyTensor(id(tensor)).impl, tensor.untyped_storage()
+    impl = PyTensor(id(tensor)).impl
+    storage = tensor.untyped_storage()
     expect(impl.address == tensor._cdata, "a tensor's TensorImpl")
     expect(impl.storage.address == storage._cdata, "a tensor's storage")
     expect(impl.rank == tensor.dim(), "a tensor's rank")
@@ -197,7 +200,9 @@ def _verify_thread(functions: dict[External, int]) -> None:
 
 
 def _verify_allocation(functions: dict[External, int]) -> None:
-    sizes, strides, handle = (ctypes.c_int64 * 2)(2, 3), (ctypes.c_int64 * 2)(1, 2), ctypes.c_int64()
+    sizes = (ctypes.c_int64 * 2)(2, 3)
+    strides = (ctypes.c_int64 * 2)(1, 2)
+    handle = ctypes.c_int64()
     for dtype, code in DTYPE_CODES.items():
         layout = (2, ctypes.addressof(sizes), ctypes.addressof(strides), code, libtorch.CPU, 0)
         failed = _call(functions[libtorch.empty_strided], ctypes.c_int32, *layout, ctypes.addressof(handle))

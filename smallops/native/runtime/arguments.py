@@ -52,14 +52,18 @@ def read_tensor(slot: Slot, max_numel: int, grad_mode: int) -> int:
 def locate(slot: Slot) -> int:
     """Find the memory of the slot's tensor. Return zero, or why it may not be touched."""
     impl = slot.impl
-    itemsize, storage, rank = STATE.itemsizes[impl.dtype & 0xFF], impl.storage, impl.rank
+    itemsize = STATE.itemsizes[impl.dtype & 0xFF]
+    storage = impl.storage
+    rank = impl.rank
     if itemsize == 0:
         return tags.UNUSUAL_DTYPE
     if rank > MAX_RANK:
         return tags.TOO_MANY_DIMENSIONS
     if not storage or storage.guarded:
         return tags.UNUSUAL_STORAGE
-    start, extent, signs = storage.data + impl.offset * itemsize, 0, impl.offset
+    start = storage.data + impl.offset * itemsize
+    extent = 0
+    signs = impl.offset
     if impl.numel:
         extent = 1
         for dim in range(rank):
@@ -68,16 +72,21 @@ def locate(slot: Slot) -> int:
         misplaced = signs < 0 or storage.data == 0 or start & (itemsize - 1) != 0
         if misplaced or (impl.offset + extent) * itemsize > storage.capacity:
             return tags.UNUSUAL_STORAGE
-    slot.data, slot.end = start, start + extent * itemsize
+    slot.data = start
+    slot.end = start + extent * itemsize
     return 0
 
 
 def read_other(function: Function, frame: Frame, slot: Slot, nested: bool, payload: Pointer[int]) -> int:
     slot.impl = TensorImpl(0)
-    item, number = slot.object, slot.number[0]
-    python_type, integer, real = PyObject(item).type, 0, 0.0
+    item = slot.object
+    number = slot.number[0]
+    python_type = PyObject(item).type
+    integer = 0
+    real = 0.0
     if python_type == STATE.float_type:
-        kind, real = tags.FLOAT, PyFloat(item).value
+        kind = tags.FLOAT
+        real = PyFloat(item).value
     elif python_type == STATE.int_type or python_type == STATE.bool_type:
         frame.temporary[0] = 0
         integer = cpython.int_value(item, frame.temporary)
@@ -85,20 +94,30 @@ def read_other(function: Function, frame: Frame, slot: Slot, nested: bool, paylo
             return tags.HUGE_INTEGER
         kind = tags.INT if python_type == STATE.int_type else tags.BOOL
     elif python_type == STATE.numpy_float64_type:
-        kind, real = tags.NUMPY_FLOAT64, NumpyScalar(item).float64
+        kind = tags.NUMPY_FLOAT64
+        real = NumpyScalar(item).float64
     elif python_type == STATE.numpy_float32_type:
-        kind, real = tags.NUMPY_FLOAT32, np.float64(NumpyScalar(item).float32)
+        kind = tags.NUMPY_FLOAT32
+        real = np.float64(NumpyScalar(item).float32)
     elif python_type == STATE.numpy_int64_type:
-        kind, integer = tags.NUMPY_INT64, NumpyScalar(item).int64
+        kind = tags.NUMPY_INT64
+        integer = NumpyScalar(item).int64
     else:
         return _read_object(function, frame, slot, payload)
 
     if kind == tags.FLOAT or kind >= tags.NUMPY_FLOAT32:
-        number.double, number.single, number.truth = real, real, real != 0
-        bits, magnitude = to_bits(real), tags.FITS_64_BITS if FLOAT32_MAX < abs(real) < np.inf else tags.FITS_32_BITS
+        number.double = real
+        number.single = real
+        number.truth = real != 0
+        bits = to_bits(real)
+        magnitude = tags.FITS_64_BITS if FLOAT32_MAX < abs(real) < np.inf else tags.FITS_32_BITS
     else:
-        number.integer, number.double, number.single, number.truth = integer, integer, integer, integer != 0
-        bits, magnitude = integer, tags.FITS_32_BITS if -(2**31) <= integer < 2**31 else tags.FITS_64_BITS
+        number.integer = integer
+        number.double = integer
+        number.single = integer
+        number.truth = integer != 0
+        bits = integer
+        magnitude = tags.FITS_32_BITS if -(2**31) <= integer < 2**31 else tags.FITS_64_BITS
         if 0 <= integer < 256 and not nested:  # or a list would have a signature for each mix of sizes
             magnitude = tags.FITS_ANY
     if function.number_parameters >> min(slot.parameter, LAST_PARAMETER) & 1:
@@ -112,21 +131,33 @@ def read_other(function: Function, frame: Frame, slot: Slot, nested: bool, paylo
 @scalar_loops
 def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[int]) -> int:
     item = slot.object
-    python_type, payload_length = PyObject(item).type, 0
+    python_type = PyObject(item).type
+    payload_length = 0
     if function.recordings and PyType(python_type).flags & cpython.TUPLE_SUBCLASS:
-        kind, count, items = tags.TUPLE, PyTuple(item).length, PyTuple(item).items
-        payload[0], payload_length = python_type, 1
+        kind = tags.TUPLE
+        count = PyTuple(item).length
+        items = PyTuple(item).items
+        payload[0] = python_type
+        payload_length = 1
     elif function.recordings and python_type == STATE.dict_type:
-        kind, count, items = tags.DICT, 2 * PyDict(item).length, frame.temporary + 1
+        kind = tags.DICT
+        count = 2 * PyDict(item).length
+        items = frame.temporary + 1
         frame.temporary[0] = 0
         for index in range(0, min(count, MAX_ARGUMENT_SLOTS), 2):
             cpython.dict_next(item, frame.temporary, items + index, items + (index + 1))
     elif python_type == STATE.tuple_type or python_type == STATE.size_type:
-        kind, count, items = tags.TUPLE, PyTuple(item).length, PyTuple(item).items
+        kind = tags.TUPLE
+        count = PyTuple(item).length
+        items = PyTuple(item).items
     elif python_type == STATE.list_type:
-        kind, count, items = tags.LIST, PyList(item).length, PyList(item).items
+        kind = tags.LIST
+        count = PyList(item).length
+        items = PyList(item).items
     elif python_type == STATE.slice_type:
-        kind, count, items = tags.SLICE, 3, PySlice(item).items
+        kind = tags.SLICE
+        count = 3
+        items = PySlice(item).items
     elif python_type == STATE.array_type:
         return _read_array(function, slot, payload)
     elif python_type == STATE.generator_type:
@@ -140,7 +171,8 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
         return tags.TOO_MANY_ARGUMENTS
     for index in range(count):
         added = frame.slots[frame.argument_end + index]
-        added.object, added.parameter = items[index], slot.parameter
+        added.object = items[index]
+        added.parameter = slot.parameter
     frame.argument_end += count
     return tag(kind, 0, 0, count) | payload_length << tags.PAYLOAD_SHIFT
 
@@ -148,21 +180,26 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
 @scalar_loops
 def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
     array = PyArray(slot.object)
-    number, is_swapped = array.descriptor.number, array.descriptor.byte_order == cpython.BIG_ENDIAN
+    number = array.descriptor.number
+    is_swapped = array.descriptor.byte_order == cpython.BIG_ENDIAN
     code = STATE.array_codes[number] if 0 <= number < ARRAY_DTYPES and not is_swapped else -1
     if code < 0 or array.rank > MAX_RANK or not array.flags & cpython.ALIGNED:
         return tags.UNUSUAL_ARRAY
-    itemsize, extent, numel = STATE.itemsizes[code], STATE.itemsizes[code], 1
+    itemsize = STATE.itemsizes[code]
+    extent = STATE.itemsizes[code]
+    numel = 1
     for dim in range(array.rank):
         size, stride = array.sizes[dim], array.strides[dim]
         if stride < 0 or stride & (itemsize - 1):
             return tags.UNUSUAL_ARRAY
-        layout[2 * dim], layout[2 * dim + 1] = size, stride
+        layout[2 * dim] = size
+        layout[2 * dim + 1] = stride
         extent += (size - 1) * stride
         numel *= size
     if numel > function.max_numel:
         return tags.TOO_LARGE
-    slot.data, slot.end = array.data, array.data + (extent if numel else 0)
+    slot.data = array.data
+    slot.end = array.data + (extent if numel else 0)
     flags = 0 if array.flags & cpython.WRITEABLE else tags.READ_ONLY
     return tag(tags.ARRAY, code, flags, array.rank) | 2 * array.rank << tags.PAYLOAD_SHIFT
 

@@ -13,7 +13,8 @@ from smallops.native.runtime.arguments import read_tensor
 from smallops.native.runtime.hashing import mix
 from smallops.native.runtime.signature import is_tensor, read_thread
 
-MAX_ARGUMENTS, _ANY_SIZE = 62, 1 << 62
+MAX_ARGUMENTS = 62
+_ANY_SIZE = 1 << 62
 
 
 class Strides(Struct):
@@ -47,7 +48,8 @@ def _arrays(masks: Object, arguments: Pointer[Object], count: int, thread: int, 
     arrays = cpython.new_tuple(count)  # first, since a collection could change the tensors
     if not arrays:
         return 0
-    slots, form = on_stack(ArraySlots).items, thread
+    slots = on_stack(ArraySlots).items
+    form = thread
     for place in range(count):
         slots[place].object = arguments[place]
         word = _read(slots[place], thread & tags.GRAD)
@@ -63,7 +65,8 @@ def _arrays(masks: Object, arguments: Pointer[Object], count: int, thread: int, 
     cpython.decref(key)
     written = cpython.int_bits(mask)
     for place in range(count):
-        slot, is_written = slots[place], written >> place & 1
+        slot = slots[place]
+        is_written = written >> place & 1
         cpython.incref(slot.object)
         item = PyTuple(arrays).items[place] = _view(slot, is_written) if is_tensor(slot.object) else slot.object
         if not item:
@@ -90,10 +93,12 @@ def _read(slot: Slot, grad_mode: int) -> int:
 @scalar_loops
 def _view(slot: Slot, is_writable: int) -> Object:
     """Return an array that has taken over a reference to the slot's tensor, or null."""
-    impl, strides = slot.impl, on_stack(Strides).items
+    impl = slot.impl
+    strides = on_stack(Strides).items
     for dim in range(impl.rank):
         strides[dim] = impl.strides[dim] * STATE.itemsizes[impl.dtype & 0xFF]
-    descriptor, flags = STATE.descriptors[impl.dtype & 0xFF], cpython.WRITEABLE * is_writable
+    descriptor = STATE.descriptors[impl.dtype & 0xFF]
+    flags = cpython.WRITEABLE * is_writable
     cpython.incref(descriptor)
     array = cpython.new_array(STATE.array_type, descriptor, impl.rank, impl.sizes, strides, slot.data, flags, 0)
     if array:

@@ -35,7 +35,8 @@ def back_up_view(
     """`dims` has pairs of a size and a stride in bytes, and then a zero."""
     if frame.settled:
         return
-    backup, count = Backup(memory.address), 1
+    backup = Backup(memory.address)
+    count = 1
     backup.offsets[0] = start
     while dims[0]:
         for index in range(count, count * dims[0]):
@@ -68,12 +69,16 @@ def back_up_rows(
     """A negative row is skipped. With `leaves`, the rows are those of a sum tree, and their ancestors count too."""
     if frame.settled:
         return
-    backup, count = Backup(memory.address), 0
+    backup = Backup(memory.address)
+    count = 0
     for index in range(row_count):
-        row, levels = leaves + rows[index], max(leaves, 1) if rows[index] >= 0 else 0
+        row = leaves + rows[index]
+        levels = max(leaves, 1) if rows[index] >= 0 else 0
         while levels:
             backup.offsets[count] = start + row * run
-            count, row, levels = count + 1, row >> 1, levels >> 1
+            count = count + 1
+            row = row >> 1
+            levels = levels >> 1
     _save(frame, backup, undo, slot, run, count)
 
 
@@ -86,7 +91,8 @@ def seal(frame: Frame, memory: Pointer[Any]) -> None:
 
 
 def restore(frame: Frame, backup: Backup, status: int) -> int:
-    run, before = backup.run, _saved(backup)
+    run = backup.run
+    before = _saved(backup)
     after = before + backup.count * run
     for index in range(backup.count):
         target = Bytes(frame.slots[backup.slot].data + backup.offsets[index]).items
@@ -102,7 +108,9 @@ def restore(frame: Frame, backup: Backup, status: int) -> int:
 
 
 def _save(frame: Frame, backup: Backup, undo: int, slot: int, run: int, count: int) -> None:
-    backup.slot, backup.run, backup.count = slot, run, count
+    backup.slot = slot
+    backup.run = run
+    backup.count = count
     backup.is_sealed = 0
     _gather(frame, backup, _saved(backup))
     journal.add(frame, backup.address, undo)
@@ -114,7 +122,8 @@ def _saved(backup: Backup) -> Pointer[UInt8]:
 
 @out_of_line
 def _gather(frame: Frame, backup: Backup, target: Pointer[UInt8]) -> None:
-    data, run = frame.slots[backup.slot].data, backup.run
+    data = frame.slots[backup.slot].data
+    run = backup.run
     for index in range(backup.count):
         _copy(target + index * run, Bytes(data + backup.offsets[index]).items, run)
 

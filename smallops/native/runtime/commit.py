@@ -72,7 +72,8 @@ def _keep(replaced: Object, item: Object) -> int:
 
 @scalar_loops
 def _is_unchanged(frame: Frame, changes: Commit) -> bool:
-    same, cells = True, on_stack(guards.Cursor).cells
+    same = True
+    cells = on_stack(guards.Cursor).cells
     for index in range(changes.guard_count):
         same = same and guards.holds(changes.guards[index], frame, guards.Table(0), cells)
     for index in range(changes.place_count):
@@ -91,7 +92,8 @@ def _fetch(frame: Frame, changes: Commit, index: int) -> Object:
 @scalar_loops
 def _apply(frame: Frame, changes: Commit, grad: Object) -> int:
     for index in range(changes.gradient_count):
-        holder, value = frame.slots[changes.gradients[2 * index]], frame.slots[changes.gradients[2 * index + 1]]
+        holder = frame.slots[changes.gradients[2 * index]]
+        value = frame.slots[changes.gradients[2 * index + 1]]
         if cpython.set_attribute(holder.object, grad, value.object):
             return FAILED
     call = changes.calls

@@ -12,7 +12,8 @@ from smallops.native.abi.plan import DECLINED, DONE, Frame
 SINGLES, DOUBLES, NORMALS, INTEGERS, PERMUTATION = range(5)  # the first two are uniform from 0 to 1
 MAX_NORMALS = 15  # torch draws more than these with vector approximations of its own
 
-SHIFT, TWIST = 397, 0x9908B0DF
+SHIFT = 397
+TWIST = 0x9908B0DF
 sqrt, log1p, sin, cos = map(FloatFunction, ("llvm.sqrt", "log1p", "sin", "cos"))
 
 
@@ -78,7 +79,9 @@ def _word(generator: GeneratorImpl) -> int:
 
 @out_of_line
 def _twist(generator: GeneratorImpl) -> None:
-    state, generator.left, generator.next = generator.state, STATE_WORDS, 0
+    state = generator.state
+    generator.left = STATE_WORDS
+    generator.next = 0
     for at in range(STATE_WORDS - SHIFT):
         state[at] = state[at + SHIFT] ^ _mixed(state[at], state[at + 1])
     for at in range(STATE_WORDS - SHIFT, STATE_WORDS - 1):

@@ -195,9 +195,13 @@ def _layout_of(plan: Object) -> PackedPlan:
 
 @scalar_loops
 def _find_plan(function: Function, frame: Frame) -> Object:
-    signature, length, mixed, other = frame.signature, frame.signature_length, 0, 0
+    signature = frame.signature
+    length = frame.signature_length
+    mixed = 0
+    other = 0
     for index in range(0, length - 1, 2):  # two hashes take turns, so that neither waits for its last product
-        mixed, other = mix(mixed, signature[index]), mix(other, signature[index + 1])
+        mixed = mix(mixed, signature[index])
+        other = mix(other, signature[index + 1])
     frame.bucket = top_bits(mix(mixed + signature[length - 1], other >> 1), BUCKET_BITS)
     if function.recordings:
         count, plans = PyList(function.recordings).length, PyList(function.recordings).items
@@ -228,7 +232,8 @@ def _overlaps(plan: PackedPlan, frame: Frame) -> bool:
 
 @scalar_loops
 def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
-    slots, objects = frame.slots, frame.slots + frame.argument_end
+    slots = frame.slots
+    objects = frame.slots + frame.argument_end
     memory = scratch.take(plan.scratch_size) if plan.scratch_size > STACK_SCRATCH else frame.scratch.address
     if not memory:
         cpython.raise_error(STATE.runtime_error, STATE.out_of_memory)
@@ -251,7 +256,8 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
             else:
                 status = FAILED
 
-    done, step_count = 0, plan.harmless_step_count if dry else plan.step_count
+    done = 0
+    step_count = plan.harmless_step_count if dry else plan.step_count
     while status == DONE and done < step_count:
         status = _take_step(plan, done, frame)
         done += 1

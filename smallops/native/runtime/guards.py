@@ -150,7 +150,8 @@ def fetch(table: int, groups: int, count: int, cell: int) -> Object:
 
 @out_of_line
 def _check_group(group: Group, frame: Frame, table: Table) -> int:
-    cells, version = on_stack(Cursor).cells, Word(group.holder[0] + group.offset).value
+    cells = on_stack(Cursor).cells
+    version = Word(group.holder[0] + group.offset).value
     for index in range(group.count):
         guard = PackedGuard(group.guards + index * GUARD_BYTES)
         status = _check_call(guard) if guard.kind == CALL else DONE if holds(guard, frame, table, cells) else STALE
@@ -282,10 +283,12 @@ def _fits(array: PyArray, image: ArrayImage) -> bool:
     if array.flags & cpython.C_CONTIGUOUS:
         return cpython.compare_bytes(array.data, elements, image.count * width) == 0
     for index in range(image.count):
-        address, rest = array.data, index
+        address = array.data
+        rest = index
         for axis in range(rank):
             size = array.sizes[rank - 1 - axis]
-            address, rest = address + rest % size * array.strides[rank - 1 - axis], rest // size
+            address = address + rest % size * array.strides[rank - 1 - axis]
+            rest = rest // size
         if cpython.compare_bytes(address, elements + index * width, width):
             return False
     return True
@@ -341,4 +344,5 @@ def _is_equal_atom(a: Object, b: Object) -> bool:
     return by_value and cpython.compare(a, b, cpython.EQUAL) == 1
 
 
-GUARD_BYTES, GROUP_BYTES = PackedGuard.nbytes, Group.nbytes
+GUARD_BYTES = PackedGuard.nbytes
+GROUP_BYTES = Group.nbytes

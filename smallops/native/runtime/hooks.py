@@ -45,7 +45,8 @@ HOOKS = Hooks.singleton()
 
 def intercept(function: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     """A CPython vectorcall function."""
-    hook, method = hook_of(function), MethodRecord(0)
+    hook = hook_of(function)
+    method = MethodRecord(0)
     if hook and count & cpython.ARGUMENT_COUNT:
         method = method_for(hook, arguments[0])
     if method and not _may_replay(method):
@@ -114,12 +115,14 @@ def _keep_count(hook: HookRecord, method: MethodRecord) -> bool:
 @out_of_line
 def _tell(callback: Object, first: Object, second: Object, count: int) -> bool:
     arguments = on_stack(CallbackArguments).items
-    arguments[0], arguments[1] = first, second
+    arguments[0] = first
+    arguments[1] = second
     return call_unheard(callback, arguments, count)
 
 
 def _replay(method: MethodRecord, function: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    replay, outer = method.replay, cpython.get_local(HOOKS.innermost)
+    replay = method.replay
+    outer = cpython.get_local(HOOKS.innermost)
     if cpython.set_local(HOOKS.innermost, method):
         return call_address(STATE.usual_vectorcall, function, arguments, count, keywords)
     hold(replay)

@@ -19,13 +19,16 @@ class Entry(Struct):
 
 def add(frame: Frame, address: int, undo: int) -> None:
     entry = Entry(address)
-    entry.previous, entry.undo = Entry(frame.journal), undo
+    entry.previous = Entry(frame.journal)
+    entry.undo = undo
     frame.journal = address
 
 
 def settle(frame: Frame, writes: Pointer[int], count: int) -> None:
     """From here on nothing is taken back. Should the plan fail, so many `Write`s have been made."""
-    frame.settled, frame.made_writes, frame.made_write_count = 1, writes.address, count
+    frame.settled = 1
+    frame.made_writes = writes.address
+    frame.made_write_count = count
 
 
 def settle_if_alone(frame: Frame, writes: Pointer[int], count: int) -> None:
@@ -37,7 +40,8 @@ def settle_if_alone(frame: Frame, writes: Pointer[int], count: int) -> None:
 @out_of_line
 def abandon(plan: PackedPlan, frame: Frame, status: int) -> int:
     """Leave no trace of a replay that has not reached its end, or if it is settled, count the writes that it made."""
-    are_counted, frame.uncounted = not frame.uncounted, 0
+    are_counted = not frame.uncounted
+    frame.uncounted = 0
     if frame.settled:
         if not are_counted:
             move_versions(frame, Write(frame.made_writes), frame.made_write_count, 1)

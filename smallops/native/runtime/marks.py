@@ -37,8 +37,10 @@ class Appetite(Struct):
 def mark(frame: Frame, memory: Pointer[Any], undo: int, source: Object, shuns_threads: Object) -> None:
     if frame.settled:
         return
-    entry, generator = Mark(memory.address), PyGenerator(source).impl
-    entry.generator, entry.shuns_threads = generator, shuns_threads
+    entry = Mark(memory.address)
+    generator = PyGenerator(source).impl
+    entry.generator = generator
+    entry.shuns_threads = shuns_threads
     entry.is_shared = try_to_lock(generator.mutex)
     if not entry.is_shared:
         _copy_stream(entry.stream, generator.stream, generator)
@@ -61,10 +63,12 @@ def after_draw(frame: Frame, memory: Pointer[Any], appetite: Object, offset: int
         return
     entry = Mark(memory.address)
     if appetite and not entry.is_shared:
-        usual, words = Appetite(cpython.bytes_in(appetite) + offset), entry.left - entry.generator.left + STATE_WORDS
+        usual = Appetite(cpython.bytes_in(appetite) + offset)
+        words = entry.left - entry.generator.left + STATE_WORDS
         words %= STATE_WORDS
         if not usual.is_known or not journal.has_other_threads():
-            usual.is_known, usual.words = 1, words
+            usual.is_known = 1
+            usual.words = words
         entry.is_shared = words != usual.words
     _note_position(entry)
     entry.is_drawing = 0

@@ -91,12 +91,15 @@ def take(result: Result, frame: Frame) -> Object:
 def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     sizes, strides, numel = result.sizes, result.strides, result.numel
     if result.polymorphic:
-        sizes, strides, numel = frame.model.sizes, frame.model.strides, frame.length
+        sizes = frame.model.sizes
+        strides = frame.model.strides
+        numel = frame.length
     layout = ((numel * 31 + (sizes[0] if result.rank else 0)) * 32 + result.dtype) * 16 + result.rank * 2
     place = top_bits(mix(layout, frame.inference), BUCKET_BITS)
     bucket = POOL.buckets[place]
 
-    spare, looks = bucket.top if result.is_pooled else Record(0), 0
+    spare = bucket.top if result.is_pooled else Record(0)
+    looks = 0
     while spare and looks < LOOKS:
         if _has_layout(TensorImpl(spare.impl_address), result, sizes, strides, frame):
             unstack(spare)
@@ -104,7 +107,8 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
             finalizers.rearm(spare.tensor)
             cpython.track(spare.tensor)
             return spare.tensor
-        spare, looks = spare.next, looks + 1
+        spare = spare.next
+        looks = looks + 1
 
     tensor = _allocate(result, sizes, strides, frame)
     if tensor and result.is_pooled and POOL.enabled and admits(bucket, _size(tensor)):
@@ -135,7 +139,8 @@ def admits(bucket: Bucket, size: int) -> bool:
     """Count a miss, and return whether its result is likely to be reused."""
     bucket.misses += 1
     POOL.misses += 1
-    recurs, bucket.last_miss = POOL.misses - bucket.last_miss <= RECENT, POOL.misses
+    recurs = POOL.misses - bucket.last_miss <= RECENT
+    bucket.last_miss = POOL.misses
     if bucket.misses >= PATIENCE:
         return bucket.misses % SAMPLING == 0
     # Ever new layouts would push each other out unused, which costs more than having no pool.
@@ -211,7 +216,10 @@ def remember(tensor: Object, place: int, size: int) -> Record:
         POOL.opened += 1
     record.next_by_address = Record(0)
     _link_to(tensor).record = record
-    record.tensor, record.impl_address, record.bucket, record.size = tensor, impl.address, place, size
+    record.tensor = tensor
+    record.impl_address = impl.address
+    record.bucket = place
+    record.size = size
     copy_bytes(impl, record.impl)
     POOL.count += 1
     POOL.size += size
@@ -221,7 +229,9 @@ def remember(tensor: Object, place: int, size: int) -> Record:
 @out_of_line
 def _forget(record: Record) -> None:
     _link_to(record.tensor).record = record.next_by_address
-    record.tensor, record.next, POOL.vacant = 0, POOL.vacant, record
+    record.tensor = 0
+    record.next = POOL.vacant
+    POOL.vacant = record
     POOL.count -= 1
     POOL.size -= record.size
 
@@ -237,7 +247,9 @@ def _link_to(tensor: Object) -> ListLink:
 
 def _stack(record: Record) -> None:
     bucket = POOL.buckets[record.bucket]
-    record.link, record.next, bucket.top = bucket.address + TOP, bucket.top, record
+    record.link = bucket.address + TOP
+    record.next = bucket.top
+    bucket.top = record
     if record.next:
         record.next.link = record.address + NEXT
 
@@ -259,7 +271,8 @@ def tidy() -> None:
     while needs_tidying():
         POOL.eviction_hand = (POOL.eviction_hand + 1) % POOL.opened
         record = POOL.records[POOL.eviction_hand]
-        tensor, is_spare = record.tensor, record.link != 0
+        tensor = record.tensor
+        is_spare = record.link != 0
         if is_spare:
             unstack(record)
         if tensor:

@@ -39,7 +39,8 @@ class Binding(Struct):
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
     """Add objects to the arguments."""
     for index in range(count):
-        binding, slot = Binding(bindings.address + index * BINDING_BYTES), frame.slots[frame.argument_end]
+        binding = Binding(bindings.address + index * BINDING_BYTES)
+        slot = frame.slots[frame.argument_end]
         slot.object = fetch(binding, frame)
         if not slot.object:
             return STALE
@@ -67,7 +68,8 @@ def hold_found(frame: Frame, pairs: Pointer[int], count: int) -> None:
 
 def fetch(binding: Binding, frame: Frame) -> Object:
     """Return a new reference, or null."""
-    kind, found = binding.kind, binding.holder[0] if binding.holder.address else frame.slots[binding.slot].object
+    kind = binding.kind
+    found = binding.holder[0] if binding.holder.address else frame.slots[binding.slot].object
     if kind == guards.ATTRIBUTE:
         found = cpython.get_attribute(found, binding.key)
         if not found:
@@ -90,7 +92,9 @@ def fetch(binding: Binding, frame: Frame) -> Object:
 @scalar_loops
 def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> bool:
     """Read a tuple, a list, a number or an array."""
-    slot.impl, slot.parameter, layout = TensorImpl(0), 0, frame.temporary + 1
+    slot.impl = TensorImpl(0)
+    slot.parameter = 0
+    layout = frame.temporary + 1
     if binding.tag == tags.LIST:  # which is only appended to
         return True
     if binding.tag == tags.TUPLE:
@@ -111,7 +115,8 @@ def has_form(impl: TensorImpl, form: Binding) -> bool:
 
 def check_apart(frame: Frame, pairs: Pointer[int], count: int) -> int:
     for index in range(count):
-        first, second = frame.slots[pairs[2 * index]], frame.slots[pairs[2 * index + 1]]
+        first = frame.slots[pairs[2 * index]]
+        second = frame.slots[pairs[2 * index + 1]]
         if first.data < second.end and second.data < first.end:
             return STALE
     return DONE
@@ -120,7 +125,8 @@ def check_apart(frame: Frame, pairs: Pointer[int], count: int) -> int:
 def check_versions(frame: Frame, triples: Pointer[int], count: int) -> int:
     """Each triple is the slots of two tensors, and whether they must share a version counter or must not."""
     for index in range(0, 3 * count, 3):
-        first, second = frame.slots[triples[index]].impl, frame.slots[triples[index + 1]].impl
+        first = frame.slots[triples[index]].impl
+        second = frame.slots[triples[index + 1]].impl
         if (first.counter.address == second.counter.address) != (triples[index + 2] != 0):
             return STALE
     return DONE
@@ -152,7 +158,8 @@ def copy_window(
     whole: Pointer[UInt8], start: Pointer[float], part: Pointer[UInt8], itemsize: int, size: int, puts: int
 ) -> None:
     within = whole + int(start[0]) * itemsize
-    source, target = part if puts else within, within if puts else part
+    source = part if puts else within
+    target = within if puts else part
     for index in range(size):
         target[index] = source[index]
 

@@ -19,7 +19,8 @@ def resize(plan: PackedPlan, size: int, is_under_way: int) -> bool:
     if not (0 <= column < plan.size_count and plan.serves[column]):
         return False
     if column != plan.column and plan.users == is_under_way:
-        words, values = Words(plan.address).items, plan.table + column * plan.row_count
+        words = Words(plan.address).items
+        values = plan.table + column * plan.row_count
         for blank in range(plan.blank_count):
             words[plan.blanks[2 * blank]] = values[plan.blanks[2 * blank + 1]]
         plan.column = column

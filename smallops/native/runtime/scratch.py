@@ -26,7 +26,8 @@ HEADER = Block.nbytes
 
 def take(size: int) -> int:
     """Return the address of so many bytes, with a cache line to spare, or null."""
-    block, KEPT.block = KEPT.block, Block(0)
+    block = KEPT.block
+    KEPT.block = Block(0)
     if not block or block.size < size:
         cpython.free(block)
         block = Block(cpython.malloc(HEADER + size + CACHE_LINE))

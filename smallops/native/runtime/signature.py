@@ -29,7 +29,8 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     if FIRST_ARGUMENT + count >= MAX_ARGUMENT_SLOTS:
         return tags.TOO_MANY_ARGUMENTS
     frame.argument_end = FIRST_ARGUMENT + count
-    fused, grad_mode = function.recordings != 0, thread & tags.GRAD
+    fused = function.recordings != 0
+    grad_mode = thread & tags.GRAD
     if fused:
         if function.yields_to_debuggers and is_debugged():
             return tags.DEBUGGED
@@ -38,28 +39,35 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
         grad_mode = 0  # only recording can tell whether a graph is needed
         if count > positional:  # any keyword may come, so their names are one more argument
             names = frame.slots[frame.argument_end]
-            names.object, names.parameter = keywords, 0
+            names.object = keywords
+            names.parameter = 0
             frame.argument_end += 1
     outermost = frame.argument_end - FIRST_ARGUMENT
     frame.inference = thread & tags.INFERENCE != 0
     frame.model = TensorImpl(0)
 
     # Most calls begin with tensors, and many have nothing else. For those this loop is a third shorter than the next.
-    index, one_shape = 0, function.polymorphic != 0
+    index = 0
+    one_shape = function.polymorphic != 0
     while index < positional and is_tensor(arguments[index]):
         slot = frame.slots[FIRST_ARGUMENT + index]
-        slot.object, slot.parameter = arguments[index], index
+        slot.object = arguments[index]
+        slot.parameter = index
         word = frame.signature[tags.HEADER_LENGTH + index] = read_tensor(slot, function.max_numel, grad_mode)
         if word < 0 and not fused:
             return word
         if word < 0:
             break
-        one_shape, index = one_shape and _fits_model(frame, slot.impl), index + 1
-    length, any_tensor = tags.HEADER_LENGTH + index, index > 0
+        one_shape = one_shape and _fits_model(frame, slot.impl)
+        index = index + 1
+    length = tags.HEADER_LENGTH + index
+    any_tensor = index > 0
     while FIRST_ARGUMENT + index < frame.argument_end:  # the items of a sequence are added at the end
-        slot, keyword = frame.slots[FIRST_ARGUMENT + index], 0
+        slot = frame.slots[FIRST_ARGUMENT + index]
+        keyword = 0
         if index < count:
-            slot.object, slot.parameter = arguments[index], index
+            slot.object = arguments[index]
+            slot.parameter = index
             if index >= positional and fused:
                 keyword = 1
             elif index >= positional:
@@ -68,14 +76,16 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
                     return tags.UNKNOWN_WORD
                 keyword = slot.parameter + 1
         if is_tensor(slot.object):
-            word, any_tensor = read_tensor(slot, function.max_numel, grad_mode), True
+            word = read_tensor(slot, function.max_numel, grad_mode)
+            any_tensor = True
             one_shape = one_shape and word >= 0 and _fits_model(frame, slot.impl)
         else:
             word = read_other(function, frame, slot, index >= count, frame.signature + (length + 1))
         if word < 0:
             if not fused:
                 return word
-            word, slot.impl = tags.tag(tags.OBJECT, -word, 0, 0), TensorImpl(0)
+            word = tags.tag(tags.OBJECT, -word, 0, 0)
+            slot.impl = TensorImpl(0)
         frame.signature[length] = word | keyword << tags.KEYWORD_SHIFT
         length += 1 + (word >> tags.PAYLOAD_SHIFT)
         index += 1
@@ -133,7 +143,8 @@ def _fits_model(frame: Frame, impl: TensorImpl) -> bool:
         return True
     if not frame.model:
         frame.model = impl
-    model, stride = frame.model, 1
+    model = frame.model
+    stride = 1
     if impl.rank != model.rank or impl.numel == 0:
         return False
     dim = impl.rank

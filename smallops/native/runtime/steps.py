@@ -78,7 +78,8 @@ def decline_if(question: Object) -> int:
 
 def count_writes(frame: Frame) -> None:
     """Move the version counters of the arguments that the plan writes, once."""
-    plan, frame.uncounted = PackedPlan(frame.uncounted), 0
+    plan = PackedPlan(frame.uncounted)
+    frame.uncounted = 0
     if plan:
         move_versions(frame, plan.writes[0], plan.write_count, 1)
 
@@ -124,7 +125,8 @@ def call_python(frame: Frame, target: int, function: Object, count: int, slots: 
 
 
 def drop(frame: Frame, target: int, errors: Object) -> int:
-    item, frame.slots[target].object = frame.slots[target].object, 0
+    item = frame.slots[target].object
+    frame.slots[target].object = 0
     if not item:  # a fallback may have skipped the step that makes it
         return DONE
     if PyObject(item).references > 1 or not _may_free_a_tensor(item):

@@ -24,7 +24,8 @@ def get_item(tensor: Object, index: Object) -> Object:
     if not _holds_indices(index):  # the result is then most likely a view
         return call_address(SUBSCRIPTS.view, tensor, index, SUBSCRIPTS.torch_get)
     arguments = on_stack(CallbackArguments).items
-    arguments[0], arguments[1] = tensor, index
+    arguments[0] = tensor
+    arguments[1] = index
     return _call(SUBSCRIPTS.get, arguments, 2)
 
 
@@ -32,7 +33,9 @@ def set_item(tensor: Object, index: Object, value: Object) -> int:
     if not value:  # `del tensor[index]`
         return call_address(SUBSCRIPTS.torch_set, tensor, index, value)
     arguments = on_stack(CallbackArguments).items
-    arguments[0], arguments[1], arguments[2] = tensor, index, value
+    arguments[0] = tensor
+    arguments[1] = index
+    arguments[2] = value
     result = _call(SUBSCRIPTS.set, arguments, 3)
     cpython.decref(result)
     return 0 if result else -1

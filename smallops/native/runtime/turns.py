@@ -21,7 +21,8 @@ def let_others_run() -> None:
 
 @out_of_line
 def _end_turn_if_due() -> None:
-    now, turn = _now(), GIL.switches[0]
+    now = _now()
+    turn = GIL.switches[0]
     if turn == GIL.turn:
         if now - GIL.turn_began < _MIN_TURN:
             return

@@ -35,10 +35,12 @@ class Integers(Struct):
 @scalar_loops
 def lay_out(rule: int, source: TensorImpl, arguments: Pointer[Object], count: int, out: ViewLayout) -> bool:
     """The arguments are those after the tensor, which has elements. So has the view, if this returns True."""
-    out.rank, out.offset = 0, source.offset
+    out.rank = 0
+    out.offset = source.offset
     if rule == INDEX:
         is_tuple = count == 1 and PyObject(arguments[0]).type == STATE.tuple_type
-        entries, length = PyTuple(arguments[0]).items if is_tuple else arguments, count
+        entries = PyTuple(arguments[0]).items if is_tuple else arguments
+        length = count
         if is_tuple:
             length = PyTuple(arguments[0]).length
         is_known = _index(source, entries, length, out)
@@ -57,13 +59,15 @@ def _by_integers(rule: int, source: TensorImpl, arguments: Pointer[Object], coun
             count, arguments = PyList(arguments[0]).length, PyList(arguments[0]).items
     if count > MAX_RANK:
         return False
-    given, rank = on_stack(Integers).items, source.rank
+    given = on_stack(Integers).items
+    rank = source.rank
     for place in range(count):
         given[place] = _integer(arguments[place])
     if rule == VIEW:
         return count > 0 and _view(source, given, count, out)
     if rule == FLATTEN:
-        first, last = _dimension(given[0] if count else 0, rank), _dimension(given[1] if count > 1 else -1, rank)
+        first = _dimension(given[0] if count else 0, rank)
+        last = _dimension(given[1] if count > 1 else -1, rank)
         return count <= 2 and _flatten(source, first, last, out)
     if rule == UNSQUEEZE:
         return count == 1 and _unsqueeze(source, _dimension(given[0], rank + 1), out)
@@ -102,7 +106,8 @@ def _dimension(dim: int, rank: int) -> int:
 
 
 def _add(out: ViewLayout, size: int, stride: int) -> None:
-    out.sizes[out.rank], out.strides[out.rank] = size, stride
+    out.sizes[out.rank] = size
+    out.strides[out.rank] = stride
     out.rank += 1
 
 
@@ -118,7 +123,8 @@ def _add_new(source: TensorImpl, before: int, out: ViewLayout) -> None:
 
 @scalar_loops
 def _index(source: TensorImpl, entries: Pointer[Object], count: int, out: ViewLayout) -> bool:
-    used, ellipses = 0, 0
+    used = 0
+    ellipses = 0
     for place in range(min(count, _MAX_ENTRIES)):
         ellipses += entries[place] == VIEW_FACTS.ellipsis
         used += entries[place] != VIEW_FACTS.ellipsis and entries[place] != STATE.none
@@ -162,7 +168,8 @@ def _slice(size: int, stride: int, bounds: Pointer[Object], out: ViewLayout) -> 
 @scalar_loops
 def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -> bool:
     """The new sizes must divide up each run of the source's dimensions that is evenly spaced in memory."""
-    known, inferred = 1, -1
+    known = 1
+    inferred = -1
     for dim in range(rank):
         if sizes[dim] == -1 and inferred < 0:
             inferred = dim
@@ -177,7 +184,10 @@ def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -
     if known != source.numel:
         return False
 
-    old, new, in_run, taken = source.rank - 1, rank - 1, 1, 1
+    old = source.rank - 1
+    new = rank - 1
+    in_run = 1
+    taken = 1
     spacing = source.strides[old] if source.rank else 1
     while old >= 0:
         in_run *= source.sizes[old]
@@ -189,7 +199,9 @@ def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -
                 new -= 1
             if taken != in_run:
                 return False
-            spacing, in_run, taken = source.strides[max(old, 0)], 1, 1
+            spacing = source.strides[max(old, 0)]
+            in_run = 1
+            taken = 1
     return True
 
 
@@ -198,7 +210,8 @@ def _flatten(source: TensorImpl, first: int, last: int, out: ViewLayout) -> bool
     """With one dimension to join, torch returns the tensor itself."""
     if not 0 <= first < last:
         return False
-    sizes, rank = on_stack(Integers).items, source.rank - (last - first)
+    sizes = on_stack(Integers).items
+    rank = source.rank - (last - first)
     for dim in range(rank):
         sizes[dim] = source.sizes[dim if dim < first else dim + last - first]
     sizes[first] = -1
@@ -246,14 +259,17 @@ def _permute(source: TensorImpl, dims: Pointer[int], out: ViewLayout) -> bool:
 
 @scalar_loops
 def _expand(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -> bool:
-    out.rank, numel = rank, 1
+    out.rank = rank
+    numel = 1
     for back in range(1, rank + 1):
-        new, old = rank - back, source.rank - back
+        new = rank - back
+        old = source.rank - back
         size = source.sizes[old] if old >= 0 else 1
         stride = source.strides[old] if old >= 0 else out.sizes[new + 1] * out.strides[new + 1]
         wanted = size if sizes[new] == -1 and old >= 0 else sizes[new]
         numel *= wanted
         if not 0 < numel < LIMIT or (wanted != size and size != 1):
             return False
-        out.sizes[new], out.strides[new] = wanted, stride if wanted == size else 0
+        out.sizes[new] = wanted
+        out.strides[new] = stride if wanted == size else 0
     return True

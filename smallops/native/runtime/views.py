@@ -34,7 +34,9 @@ from smallops.native.runtime.view_layouts import DETACH, INDEX, LIMIT, ViewLayou
 _SAVING = 300  # nanoseconds, for the allowance
 _STRONG = 0xFFFFFFFF  # the part of `Counted.references` that counts owners
 _DELETE = 1  # the place of an object's deleting destructor among its virtual functions
-_TO_TORCH, _TRACKED, _ALIAS = 0, pool.VIEW_BUCKETS, pool.VIEW_BUCKETS + 1
+_TO_TORCH = 0
+_TRACKED = pool.VIEW_BUCKETS
+_ALIAS = pool.VIEW_BUCKETS + 1
 
 
 class Words(Struct):
@@ -54,7 +56,9 @@ VIEWS = Views.singleton()
 
 def call_view(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     """A CPython vectorcall function. The `identity` of the function is its rule."""
-    layout, positional, bucket = on_stack(ViewLayout), count & cpython.ARGUMENT_COUNT, _TO_TORCH
+    layout = on_stack(ViewLayout)
+    positional = count & cpython.ARGUMENT_COUNT
+    bucket = _TO_TORCH
     if positional and (not keywords or _are_in_order(function, positional, keywords)):
         rest = positional - 1 + (PyTuple(keywords).length if keywords else 0)
         bucket = _plan(function.identity, arguments[0], arguments + 1, rest, layout)
@@ -67,7 +71,8 @@ def call_view(function: Function, arguments: Pointer[Object], count: int, keywor
 
 def index_view(tensor: Object, index: Object, torchs: int) -> Object:
     """Return `tensor[index]`, given torch's C function for that."""
-    layout, arguments = on_stack(ViewLayout), on_stack(Words).items
+    layout = on_stack(ViewLayout)
+    arguments = on_stack(Words).items
     arguments[0] = index
     bucket = _plan(INDEX, tensor, arguments, 1, layout)
     if not bucket:
@@ -80,7 +85,8 @@ def index_view(tensor: Object, index: Object, torchs: int) -> Object:
 @scalar_loops
 def _are_in_order(function: Function, positional: int, keywords: Object) -> bool:
     """Return whether some keywords name the parameters that come next, so that they can be read as positional."""
-    names, given = PyTuple(function.vocabulary), PyTuple(keywords)
+    names = PyTuple(function.vocabulary)
+    given = PyTuple(keywords)
     in_order = positional + given.length <= names.length
     for place in range(given.length if in_order else 0):
         in_order = in_order and given.items[place] == names.items[positional + place]
@@ -95,7 +101,8 @@ def _plan(rule: int, tensor: Object, arguments: Pointer[Object], count: int, lay
     if thread < 0 or not _is_plain(tensor, thread & tags.GRAD if rule != DETACH else 0):
         return _TO_TORCH
     source = PyTensor(tensor).impl
-    is_inference, in_inference = not source.counter, thread & tags.INFERENCE != 0
+    is_inference = not source.counter
+    in_inference = thread & tags.INFERENCE != 0
     if is_inference != in_inference and (is_inference or rule == DETACH):
         return _TO_TORCH
     if libtorch.thread_state().modes & VIEW_FACTS.replay_bit or not lay_out(rule, source, arguments, count, layout):
@@ -126,11 +133,15 @@ def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
     record = POOL.buckets[bucket].top
     pool.unstack(record)
     POOL.buckets[bucket].misses = 0
-    impl, no_offset = TensorImpl(record.impl_address), on_stack(Words).items
+    impl = TensorImpl(record.impl_address)
+    no_offset = on_stack(Words).items
     no_offset[0] = no_offset[1] = 0
     set_layout(impl, layout.sizes, layout.rank, layout.strides, layout.rank, no_offset)
-    impl.offset, impl.dtype, impl.keys = layout.offset, source.dtype, source.keys
-    impl.storage, impl.counter = source.storage, source.counter
+    impl.offset = layout.offset
+    impl.dtype = source.dtype
+    impl.keys = source.keys
+    impl.storage = source.storage
+    impl.counter = source.counter
     add_atomically(source.storage.address + WORD, 1)
     if source.counter:
         add_atomically(source.counter.address + WORD, 1)
@@ -146,7 +157,8 @@ def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
 
 def _tie(meta: ViewMeta, source: TensorImpl) -> None:
     """A view of a view has the same base, and as many limits on writing."""
-    modes, outer = libtorch.thread_state().modes, ViewMeta(source.autograd)
+    modes = libtorch.thread_state().modes
+    outer = ViewMeta(source.autograd)
     creation = VIEW_FACTS.with_grad if modes & STATE.grad_bit else VIEW_FACTS.without_grad
     if modes & STATE.inference_bit:
         creation = VIEW_FACTS.in_inference
@@ -155,7 +167,9 @@ def _tie(meta: ViewMeta, source: TensorImpl) -> None:
         base = outer.base
         if creation == VIEW_FACTS.with_grad or outer.creation == VIEW_FACTS.in_inference:
             creation = outer.creation
-    meta.creation, meta.version, meta.base = creation, source.counter.version, base
+    meta.creation = creation
+    meta.version = source.counter.version
+    meta.base = base
     _count_through_a_handle(base, TensorImpl(VIEW_FACTS.undefined))
 
 
@@ -187,7 +201,9 @@ def _remember(view: Object, bucket: int) -> Object:
 def strip(record: Record) -> int:
     """Have a dying view let go of all that it holds. Return whether it can be a spare. Any code may run meanwhile."""
     impl = TensorImpl(record.impl_address)
-    meta, storage, counter = ViewMeta(impl.autograd), impl.storage, impl.counter
+    meta = ViewMeta(impl.autograd)
+    storage = impl.storage
+    counter = impl.counter
     if meta and not same_bytes(meta, record.other):
         return False
     if counter and not _release(Counted(counter.address), 1):
@@ -198,7 +214,8 @@ def strip(record: Record) -> int:
         return False
     impl.storage = libtorch.StorageImpl(0)
     if meta:
-        base, meta.base = meta.base, TensorImpl(VIEW_FACTS.undefined)
+        base = meta.base
+        meta.base = TensorImpl(VIEW_FACTS.undefined)
         _count_through_a_handle(meta.base, base)
     return True
 

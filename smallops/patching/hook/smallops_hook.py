@@ -23,7 +23,8 @@ class _Finder:
     """Finds no module itself, but hears when those of the packages have run."""
 
     def __init__(self, flags: tuple[str, ...]) -> None:
-        self._flags, self._waiting = flags, {"torch": True}
+        self._flags = flags
+        self._waiting = {"torch": True}
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name not in _PACKAGES or self not in (finders := sys.meta_path):

@@ -73,13 +73,15 @@ def _is_possible(score: Any) -> bool:
 def _greedy_weights(
     out: Pointer[Any], allowed: Pointer[bool], greedy: Pointer[int], epsilon: Pointer[float], count: int, width: int
 ) -> None:
-    exploring, exploiting = like(out[0], epsilon[0]), like(out[0], 1 - epsilon[0])
+    exploring = like(out[0], epsilon[0])
+    exploiting = like(out[0], 1 - epsilon[0])
     for row in range(count):
         share = exploring / like(exploring, rows.count_nonzero(allowed, width))
         for action in range(width):
             out[action] = share if allowed[action] else like(share, 0)
         out[greedy[row]] += exploiting
-        out, allowed = out + width, allowed + width
+        out = out + width
+        allowed = allowed + width
 
 
 def sample_categorical(
@@ -112,7 +114,8 @@ def epsilon_greedy(
 ) -> Buffer:
     [actions] = _results(plan, values)
     matrix = _allowed(plan, values, mask)
-    best, weights = plan.scratch(matrix.dtype, matrix.shape[:1]), plan.scratch(matrix.dtype, matrix.shape)
+    best = plan.scratch(matrix.dtype, matrix.shape[:1])
+    weights = plan.scratch(matrix.dtype, matrix.shape)
     put_extremes(plan, matrix, least=False, values=best, indices=actions)
     require(plan, _is_possible, best)
     allowed = checks.kept(plan, mask, values.shape)

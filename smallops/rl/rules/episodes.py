@@ -27,7 +27,9 @@ def track_episodes_(
     mask: Data | None,
 ) -> Made:
     evaluate(plan, rewards.numel, checks.float_dtype(rewards))
-    running, finished, window = (returns, lengths), (finished_returns, finished_lengths), finished_returns.numel
+    running = (returns, lengths)
+    finished = (finished_returns, finished_lengths)
+    window = finished_returns.numel
     for shape, (totals, steps) in ((rewards.shape, running), ((window,), finished)):
         checks.state(shape, torch.float64, totals)
         checks.state(shape, torch.int64, steps)

@@ -24,7 +24,8 @@ from smallops.ops.stream import draw
 from smallops.ops.transcendental import ATANH, LOG, LOG1P_EXP, TANH
 from smallops.rl.rules import checks
 
-LOG_SQRT_TAU, LOG_2 = 0.5 * math.log(math.tau), math.log(2)
+LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+LOG_2 = math.log(2)
 
 # The trapezoid rule for a mean under the standard normal distribution.
 NODES = [step / 8 for step in range(-48, 49)]
@@ -50,7 +51,8 @@ class _NormalSteps:
         self.results = [new_like(plan, each) for each in evaluate(plan, mean.numel * cost, mean.dtype)]
         checks.floats(mean)
         checks.no_nan(plan, mean)
-        self._plan, self.mean = plan, mean
+        self._plan = plan
+        self.mean = mean
         self.std = checks.positive(plan, dense(plan, std, mean.dtype)).expand(mean.shape)
 
     def compute(self, formula: Formula, *inputs: Buffer) -> Buffer:
@@ -104,7 +106,8 @@ def sample_tanh_normal(
     plan: PlanBuilder, mean: Data, std: Data, event_dims: int, rsample: bool, generator: GeneratorArgument | None
 ) -> Returned:
     normal = _NormalSteps(plan, mean, std)
-    actions, points = normal.results[0], plan.scratch(mean.dtype, mean.shape)
+    actions = normal.results[0]
+    points = plan.scratch(mean.dtype, mean.shape)
     normal.draw(generator, points)
     apply(plan, actions, TANH.for_dtype(mean.dtype), points)
     return actions, normal.finish_log_prob(points, squashed=True)
@@ -112,7 +115,8 @@ def sample_tanh_normal(
 
 def tanh_normal_log_prob(plan: PlanBuilder, mean: Data, std: Data, actions: Data, event_dims: int) -> Buffer:
     normal = _NormalSteps(plan, mean, std)
-    actions, edge = normal.checked(actions), plan.operand(1 - torch.finfo(mean.dtype).eps, mean.dtype)
+    actions = normal.checked(actions)
+    edge = plan.operand(1 - torch.finfo(mean.dtype).eps, mean.dtype)
     require(plan, _is_squashed, actions)
     return normal.finish_log_prob(normal.compute(_UNSQUASHED, actions, edge), squashed=True)
 

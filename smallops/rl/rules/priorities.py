@@ -41,7 +41,8 @@ def append_ranked_(
     mask: Data | None,
 ) -> None:
     ring = rings.Fields(plan, fields)
-    leaves, count = _leaves(tree, ring.capacity), ring.batch_size(values)
+    leaves = _leaves(tree, ring.capacity)
+    count = ring.batch_size(values)
     checks.state((), torch.float64, greatest)
     ring.evaluate(count, _in_miniature(tree, count))
     rows = ring.put(added, values, mask)
@@ -62,7 +63,8 @@ def draw_ranked(
     leaves = _leaves(tree, ring.capacity)
     *expected, expected_rows, expected_weights = ring.evaluate(max(size, 0), _in_miniature(tree, 1))
     checks.positive(plan, tree.view((), (), 1))
-    exponent, shares = checks.fraction(plan, beta), plan.new(torch.float64, (size,))
+    exponent = checks.fraction(plan, beta)
+    shares = plan.new(torch.float64, (size,))
     draw(plan, torch.Tensor.uniform_, shares, generator)
     rows, weights = new_like(plan, expected_rows), new_like(plan, expected_weights)
     plan.run(storage.find_rows, rows, shares, tree, leaves, size, ring.capacity)
@@ -73,10 +75,12 @@ def draw_ranked(
 def rank_(
     plan: PlanBuilder, tree: Buffer, greatest: Buffer, indices: Data, priorities: Data, alpha: Number, filled: Number
 ) -> None:
-    leaves, count = _leaves(tree), indices.numel
+    leaves = _leaves(tree)
+    count = indices.numel
     checks.state((), torch.float64, greatest)
     evaluate(plan, count, checks.float_dtype(priorities), _in_miniature(tree, 1), zeros=[indices])
-    rows, weights = dense(plan, indices, torch.int64), plan.scratch(torch.float64, (count,))
+    rows = dense(plan, indices, torch.int64)
+    weights = plan.scratch(torch.float64, (count,))
     for limit in (filled, leaves):
         checks.in_range(plan, rows, plan.operand(limit, torch.int64))
     exponent = plan.operand(alpha, torch.float64)

@@ -55,7 +55,9 @@ class _RolloutSteps:
         return self._plan.scratch(dtype or self.dtype, (self.steps + extra_rows, self.width))
 
     def goes_on(self) -> Buffer:
-        plan, flags, last = self._plan, self.scratch(torch.bool), self.steps - 1
+        plan = self._plan
+        flags = self.scratch(torch.bool)
+        last = self.steps - 1
         apply(plan, flags, _neither, self.terminated, self._truncated or self.terminated)
         if self._mask and last:
             early = _rows(flags, 0, last)
@@ -143,7 +145,8 @@ def gae(
     mask: Data | None,
 ) -> Returned:
     rollout = _RolloutSteps(plan, (rewards, values, next_values), (terminated, truncated, mask), time_dim)
-    (rewards, values, next_values), (advantages, returns) = rollout.values, rollout.outs
+    (rewards, values, next_values) = rollout.values
+    (advantages, returns) = rollout.outs
     discount = checks.fraction(plan, gamma)
     decay = computed(plan, rollout.dtype, MUL.general, discount, checks.fraction(plan, lam))
     apply(plan, advantages, _error, rewards, next_values, rollout.terminated, discount, values)
@@ -171,7 +174,8 @@ def discounted_returns(
     mask: Data | None,
 ) -> Returned:
     rollout = _RolloutSteps(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
-    [returns], goes_on = rollout.outs, rollout.goes_on()
+    [returns] = rollout.outs
+    goes_on = rollout.goes_on()
     apply(plan, returns, _target_at_end, *rollout.values, rollout.terminated, checks.fraction(plan, gamma), goes_on)
     rollout.accumulate(returns, plan.operand(gamma, rollout.dtype), goes_on)
     return rollout.finish()
@@ -189,7 +193,8 @@ def lambda_returns(
     mask: Data | None,
 ) -> Returned:
     rollout = _RolloutSteps(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
-    [returns], goes_on = rollout.outs, rollout.goes_on()
+    [returns] = rollout.outs
+    goes_on = rollout.goes_on()
     discount, trace = checks.fraction(plan, gamma), checks.fraction(plan, lam)
     apply(plan, returns, _shared_target, *rollout.values, rollout.terminated, discount, goes_on, trace)
     rollout.accumulate(returns, computed(plan, rollout.dtype, MUL.general, discount, trace), goes_on)
@@ -208,11 +213,13 @@ def n_step_returns(
     mask: Data | None,
 ) -> Returned:
     rollout = _RolloutSteps(plan, (rewards, next_values), (terminated, truncated, mask), time_dim)
-    [returns], times = rollout.outs, min(n, rollout.steps) - 1
+    [returns] = rollout.outs
+    times = min(n, rollout.steps) - 1
     if times * returns.numel > 1 << 26:
         raise UnsupportedError("the work is too long to hold the GIL for")
     apply(plan, returns, _target, *rollout.values, rollout.terminated, checks.fraction(plan, gamma))
-    discount, sizes = plan.operand(gamma, rollout.dtype), (returns.numel, rollout.width)
+    discount = plan.operand(gamma, rollout.dtype)
+    sizes = (returns.numel, rollout.width)
     plan.run(kernels.lengthen, returns, rollout.values[0], discount, rollout.goes_on(), *sizes, times)
     return rollout.finish()
 
@@ -233,8 +240,11 @@ def vtrace(
     mask: Data | None,
 ) -> Returned:
     rollout = _RolloutSteps(plan, (rewards, values, next_values, log_ratios), (terminated, truncated, mask), time_dim)
-    (rewards, values, next_values, log_ratios), (advantages, targets) = rollout.values, rollout.outs
-    dtype, goes_on, discount = rollout.dtype, rollout.goes_on(), checks.fraction(plan, gamma)
+    (rewards, values, next_values, log_ratios) = rollout.values
+    (advantages, targets) = rollout.outs
+    dtype = rollout.dtype
+    goes_on = rollout.goes_on()
+    discount = checks.fraction(plan, gamma)
     decay = computed(plan, dtype, MUL.general, discount, checks.fraction(plan, lam))
     rho_limit, c_limit = checks.positive(plan, max_rho, dtype), checks.positive(plan, max_c, dtype)
     ratios = computed(plan, dtype, EXP.for_dtype(dtype), log_ratios)

@@ -44,10 +44,12 @@ class Fields:
 
     def put(self, added: Buffer, values: Sequence[Buffer], mask: Buffer | None) -> Buffer:
         """Append the values, and return the rows that they went to."""
-        plan, count = self._plan, self.batch_size(values)
+        plan = self._plan
+        count = self.batch_size(values)
         checks.state((), torch.int64, added)
         staged = [self._exactly(value, field.dtype) for field, value in zip(self._fields, values, strict=True)]
-        rows, kept = plan.scratch(torch.int64, (count,)), checks.kept(plan, mask, (count,))
+        rows = plan.scratch(torch.int64, (count,))
+        kept = checks.kept(plan, mask, (count,))
         write(plan, added, beside=[*values, *filter(None, [mask])])
         plan.run(storage.assign_rows, rows, added, kept, count, self.capacity)
         for field, value in zip(self._fields, staged, strict=True):
@@ -90,7 +92,8 @@ def append_(
 
 def take_rows(plan: PlanBuilder, fields: Sequence[Buffer], rows: Buffer, numpy: bool) -> Returned:
     ring = Fields(plan, fields)
-    expected, indices = ring.evaluate(rows.numel, zeros=[rows]), dense(plan, rows, torch.int64)
+    expected = ring.evaluate(rows.numel, zeros=[rows])
+    indices = dense(plan, rows, torch.int64)
     checks.in_range(plan, indices, plan.operand(ring.capacity, torch.int64))
     return tuple(ring.take(expected, indices))
 
@@ -105,7 +108,8 @@ def draw_rows(
 ) -> Returned:
     ring = Fields(plan, fields)
     expected = ring.evaluate(max(size, 0))
-    filled, rows = ring.filled(added), plan.new(torch.int64, (size,))
+    filled = ring.filled(added)
+    rows = plan.new(torch.int64, (size,))
     draw(plan, torch.Tensor.random_, rows, generator, plan.boxed(filled))
     return tuple(ring.take(expected, rows))
 

@@ -98,15 +98,18 @@ def new_node(frame: Frame, target: int, region: int) -> int:
         cpython.resume_collector()
     if not made:
         return FAILED
-    context, packed = PyFunction(made), PackedRegion(PyBytes(frame.slots[region].object).content.address)
-    node, results = Node(context.owner[0]), PyTuple(packed.results)
+    context = PyFunction(made)
+    packed = PackedRegion(PyBytes(frame.slots[region].object).content.address)
+    node = Node(context.owner[0])
+    results = PyTuple(packed.results)
     frame.slots[target].data = context.owner.address
     context.materializes_grads = 0
 
     _allocate(node.edges[0], packed.edge_count * FACTS.edge_size)
     for place in range(packed.edge_count):
         edge_at(node, place).node = Node(0)
-    bits, words = context.is_tensor_input[0], packed.edge_count // 64 + 1
+    bits = context.is_tensor_input[0]
+    words = packed.edge_count // 64 + 1
     bits.begin = operator_new(words * WORD)
     bits.end = bits.begin + (words - 1) * WORD
     bits.end_bit = packed.edge_count % 64
@@ -140,15 +143,19 @@ def connect(
 
     The table of results ends with a zero.
     """
-    slots, owner = frame.slots, frame.slots[source].data
-    node, context = Edge(owner).node, context_of(owner)
+    slots = frame.slots
+    owner = frame.slots[source].data
+    node = Edge(owner).node
+    context = context_of(owner)
     context.region = slots[region].object
     cpython.hold(context.region)
     packed = region_of(context)
 
     depth = 0
     for place in range(packed.edge_count):
-        edge, slot, input_nr = edge_at(node, place), slots[edges[2 * place]], edges[2 * place + 1]
+        edge = edge_at(node, place)
+        slot = slots[edges[2 * place]]
+        input_nr = edges[2 * place + 1]
         if input_nr != OF_A_TENSOR:
             construct_edge(edge, slot.data, input_nr)
         elif is_up_to_date(slot.object):

@@ -78,7 +78,8 @@ def add(owner: int) -> Visit:
 @scalar_loops
 def discover(min_depth: int) -> bool:
     """Find all that the nodes which have been added lead to, down to some depth. Return whether there was room."""
-    done, root_count = 0, ORDER.visit_count
+    done = 0
+    root_count = ORDER.visit_count
     while done < ORDER.visit_count:
         node = ORDER.visits[done].node
         for place in range(edge_count(node)):
@@ -110,14 +111,17 @@ def _push_ready(visit: Visit) -> None:
 
 def pop_ready() -> Visit:
     ORDER.ready_count -= 1
-    heap, count, place = ORDER.ready, ORDER.ready_count, 0
+    heap = ORDER.ready
+    count = ORDER.ready_count
+    place = 0
     first, last = heap[0], heap[count]
     while 2 * place + 1 < count:
         child = 2 * place + 1
         child += child + 1 < count and _is_sooner(heap[child + 1], heap[child])
         if not _is_sooner(heap[child], last):
             break
-        heap[place], place = heap[child], child
+        heap[place] = heap[child]
+        place = child
     heap[place] = last
     return Visit(first)
 

@@ -155,7 +155,8 @@ def inspect(fused: Object, strangers: Object, given: PyTuple, is_thorough: bool)
 
     In torch's engine only the fused nodes change the order of work. So others' tensors count only if `is_thorough`.
     """
-    SURVEY.fused, SURVEY.strangers = fused, strangers
+    SURVEY.fused = fused
+    SURVEY.strangers = strangers
     SURVEY.stranger_count = SURVEY.gradient_count = SURVEY.comparisons = verdict = 0
     for place in range(ORDER.visit_count):
         node = ORDER.visits[place].node
@@ -166,14 +167,16 @@ def inspect(fused: Object, strangers: Object, given: PyTuple, is_thorough: bool)
     for place in range(given.length):
         verdict = verdict if verdict else _inspect_gradient(given.items[place])
     for place in range(ORDER.visit_count):
-        owner, found = ORDER.visits[place].owner, 0
+        owner = ORDER.visits[place].owner
+        found = 0
         while owner:  # a node, and then any that it wraps
             node = Edge(owner).node
             kind = kind_of(node)
             found = found if found and kind else _inspect_node(owner, kind, is_thorough)
             owner = CopySlices(node.address).wrapped.address if kind and kind.treatment == WRAPPER else 0
             if owner and not Edge(owner).node:
-                owner, found = 0, STALE
+                owner = 0
+                found = STALE
         verdict = verdict if verdict and found != FAILED else found
     return verdict
 
@@ -198,7 +201,8 @@ def _inspect_leaf(leaf: TensorImpl) -> int:
 @out_of_line
 @scalar_loops
 def _inspect_node(owner: int, kind: Kind, is_thorough: bool) -> int:
-    node, verdict = Edge(owner).node, 0
+    node = Edge(owner).node
+    verdict = 0
     if not kind:
         return _note_stranger(owner)
     if kind.treatment == PYTHON:
@@ -289,7 +293,8 @@ def _check_apart(read: TensorImpl) -> int:
         written = TensorImpl(SURVEY.gradients[place])
         if written.counter.address == read.counter.address:
             return ALIASED
-        one, other = written.storage, read.storage
+        one = written.storage
+        other = read.storage
         if one and other and one.data < other.data + other.capacity and other.data < one.data + one.capacity:
             return ALIASED
     return 0
@@ -299,7 +304,8 @@ def _check_apart(read: TensorImpl) -> int:
 @scalar_loops
 def _note_stranger(owner: int) -> int:
     """The first node of a class may have been freed, and so not show its layout. Then a later pass has to."""
-    table, is_noted = Edge(owner).node.virtual_functions.address, SURVEY.stranger_count == MAX_STRANGERS
+    table = Edge(owner).node.virtual_functions.address
+    is_noted = SURVEY.stranger_count == MAX_STRANGERS
     for place in range(SURVEY.stranger_count):
         is_noted |= SURVEY.stranger_classes[place] == table
     if is_noted:
@@ -353,7 +359,8 @@ def _check_wanted(inputs: PyTuple) -> int:
             if target:
                 graph_order.follow(target)
     for turn in range(count - 1, -1, -1):
-        visit, wanted = Visit(SURVEY.schedule[turn]), 0
+        visit = Visit(SURVEY.schedule[turn])
+        wanted = 0
         for place in range(edge_count(visit.node)):
             target = graph_order.visit_of(edge_at(visit.node, place).node)
             wanted += bool(target) and target.is_wanted != 0

@@ -34,7 +34,9 @@ from smallops.native.runtime.hashing import mix
 
 MAX_NUMEL = 1 << 19  # beyond that, arithmetic is all that counts, and torch frees memory sooner
 MAX_KEY = 1 << 16
-MAX_SEGMENT, MAX_OPERANDS, MAX_FAN = 64, 200, 16
+MAX_SEGMENT = 64
+MAX_OPERANDS = 200
+MAX_FAN = 16
 NO_PORT = -1
 
 
@@ -124,7 +126,8 @@ def _check_forms() -> int:
 
 @scalar_loops
 def _check_form(form: InputMetadata) -> int:
-    options, numel = form.options & OPTIONS_MASK, 1
+    options = form.options & OPTIONS_MASK
+    numel = 1
     if (options != FACTS.float32 and options != FACTS.float64) or form.sizes.address != form.inline_sizes.address:
         return UNUSUAL
     for dim in range(form.rank):
@@ -155,7 +158,9 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
     leaf = cpython.get_attribute(wrapper, WALK.variable)
     if not leaf:
         return FAILED
-    impl, form, kind = PyTensor(leaf).impl, visit.node.inputs[0], PyObject(leaf).type
+    impl = PyTensor(leaf).impl
+    form = visit.node.inputs[0]
+    kind = PyObject(leaf).type
     is_usual = (kind == STATE.tensor_type or kind == STATE.parameter_type) and impl.keys == STATE.keys[0].tensor
     is_usual = is_usual and impl.rank == form.rank and libtorch.requires_grad(impl)
     for dim in range(form.rank if is_usual else 0):  # `.data` may have been assigned since
@@ -173,11 +178,11 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
 @out_of_line
 @scalar_loops
 def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
-    node, is_fused, idle = visit.node, kind.treatment == PYTHON, 0
-    edges, saved_count = (
-        edge_count(node),
-        region_of(PyFunction(wrapper)).operand_count if is_fused else kind.saved_count,
-    )
+    node = visit.node
+    is_fused = kind.treatment == PYTHON
+    idle = 0
+    edges = edge_count(node)
+    saved_count = region_of(PyFunction(wrapper)).operand_count if is_fused else kind.saved_count
     for place in range(edges):
         idle += not edge_at(node, place).node
     operands = node.input_count + edges + saved_count
@@ -185,7 +190,8 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
     is_alone = is_opaque or (not is_fused and max(node.input_count, edges) > MAX_FAN)
 
     identity = region_of(PyFunction(wrapper)).identity if is_fused else kind.address
-    likeness, count = _likeness(node, identity), PyList(WALK.nodes).length
+    likeness = _likeness(node, identity)
+    count = PyList(WALK.nodes).length
     is_full = count == MAX_SEGMENT or WALK.port_count + PyList(WALK.saved).length + operands > MAX_OPERANDS
     repeats = False
     for place in range(count):
@@ -255,10 +261,12 @@ def _put_wiring(visit: Visit) -> None:
 
 @out_of_line
 def _put_port(place: int) -> None:
-    port, segment = WALK.ports[place], PyList(WALK.segments).length + 1
+    port = WALK.ports[place]
+    segment = PyList(WALK.segments).length + 1
     if port.segment != segment:
         is_fed = port.segment != 0
-        port.segment, port.number = segment, 2 * WALK.port_count + is_fed
+        port.segment = segment
+        port.number = 2 * WALK.port_count + is_fed
         WALK.open_ports[WALK.port_count] = place
         WALK.port_count += 1
     _put(port.number)
@@ -382,7 +390,8 @@ def _emptied(items: Object) -> Object:
 @scalar_loops
 def _ports(are_taken: bool) -> Object:
     """Return the ports that come to the open segment with a gradient, or else those that it leaves to later ones."""
-    chosen, count = WALK.key + WALK.key_length, 0
+    chosen = WALK.key + WALK.key_length
+    count = 0
     for place in range(WALK.port_count):
         port = WALK.ports[WALK.open_ports[place]]
         if port.number & 1 if are_taken else 1 - port.is_read:
