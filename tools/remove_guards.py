@@ -28,7 +28,7 @@ _OF_STATE = [
 ]
 _OF_TRANSACTIONS = ["fusion/test_errors.py", "fusion/test_other_threads.py", "fusion/test_values.py"]
 _OF_OPS = ["ops/test_refusals.py", "ops/test_solving.py", "ops/test_draws.py"]
-_OF_HOOKS = [f"patching/test_{each}.py" for each in ("hot_methods", "unnoticed", "coexistence", "recursion", "tools")]
+_OF_HOOKS = [f"patching/test_{each}.py" for each in ("tools", "hot_methods", "recursion")]
 TESTS = {  # the first pattern that fits a file, and the tests that should notice, the likeliest first
     "native/runtime/pool.py": ["native/test_pool.py"],
     "native/runtime/steps.py": ["dispatch/test_plans.py"],
@@ -46,7 +46,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "jit/*.py": ["jit/test_kernel.py"],
     **{f"fusion/{folders}*.py": ["fusion", "autograd", "patching", "jit"] for folders in ("*/*/", "*/", "")},
     "patching/*.py": ["patching"],
-    "patching/hook/*.py": ["cli/test_run.py", "patching/test_children.py"],
+    "patching/hook/*.py": ["patching/test_children.py"],
     "autograd/*.py": ["autograd"],
     "dispatch/general.py": ["patching/test_many_sizes.py"],
     "dispatch/*.py": [

@@ -524,6 +524,11 @@ def test_anomaly_mode(builds):
         assert_refused("mode", "anomaly mode", lambda: (WEIGHT * 2).sum().backward() if builds else WEIGHT * 2)
 
 
+def test_a_step_that_is_for_torch():
+    optimizer = smallops.optim.SGD([nn.Parameter(X.clone())], 0.1, differentiable=True)
+    assert_refused("hook", "capturable, differentiable or scaled", lambda: optimizer.step())
+
+
 def test_a_hook_that_hears_of_each_new_node(monkeypatch):
     def has_no_hooks():
         return not hooks

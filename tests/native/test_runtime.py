@@ -181,3 +181,7 @@ def test_libraries_are_found_by_other_platforms_names(name, tmp_path, monkeypatc
     (tmp_path / "lib" / name).symlink_to(library)
     monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
     assert probe.symbol_address(*libtorch.SYMBOLS[libtorch.thread_state]) == address
+
+
+def test_the_search_for_the_threads_keys_reads_no_unmapped_memory():
+    assert not probe.holds_included_keys(8)

@@ -103,6 +103,14 @@ def test_a_generator_that_does_not_verify_is_left_to_torch(fault, monkeypatch):
 
 
 @pytest.mark.native
+def test_a_generator_of_another_class_is_left_to_torch(monkeypatch):
+    assert stream.is_native(draws.SINGLES)
+    monkeypatch.setattr(stream, "_methods", lambda: 1)  # so a CPU's has other virtual functions, as a GPU's would
+    with smallops.thresholds.override("rand", numba=1000):
+        check(smallops.rand, 5, route="torch")
+
+
+@pytest.mark.native
 def test_normals_that_do_not_verify_are_left_to_torch_in_place(monkeypatch):
     monkeypatch.setattr("smallops.ops.draws.is_native", lambda kind: kind != draws.NORMALS)
     with smallops.thresholds.override("normal_", numba=1000):

@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
+
+from smallops.patching.hook import smallops_hook
 
 pytestmark = pytest.mark.native
 
@@ -40,3 +43,11 @@ def test_those_that_use_torch_are_accelerated(options, methods, expected, tmp_pa
     command = [sys.executable, "-m", "smallops", "run", *options, str(tmp_path / "program.py"), *methods]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (done.stdout.splitlines(), done.stderr) == (["False False", *expected], "")
+
+
+def test_torchs_loader_may_first_run_another_module():
+    run, other = [], types.ModuleType("other")
+    smallops_hook._Finder(())._watch(loader := types.SimpleNamespace(exec_module=run.append), "torch")
+    waiting = loader.exec_module
+    waiting(other)
+    assert (run, loader.exec_module) == ([other], waiting)

@@ -1,9 +1,11 @@
 """Debuggers stop in recorded code, and tools see no frame of smallops' around a method that runs as written."""
 
+import _thread
 import bdb
 import contextlib
 import cProfile
 import pstats
+import queue
 import sys
 import traceback
 import warnings
@@ -15,7 +17,11 @@ from torch import distributions, nn
 
 import smallops
 from smallops.dispatch.decisions import Reason
-from tests.patching.support import X, impatient, replayed, warm
+from smallops.native.abi import vectorcalls
+from smallops.native.abi.cpython import object_at
+from smallops.native.runtime.inlining import INLINING
+from smallops.patching import hooks
+from tests.patching.support import X, impatient, reasons, replayed, warm
 from tests.support import routed
 
 pytestmark = pytest.mark.native
@@ -90,6 +96,63 @@ def test_nothing_is_recorded_under_a_debugger_but_single_ops_are_fast(debugger):
         with routed("numba"):
             smallops.mul(X, X)
     assert smallops.explain(fused, X).route == "numba"
+
+
+@pytest.mark.parametrize("watcher", [tracing, torch.overrides.BaseTorchFunctionMode])
+def test_a_call_that_is_watched_goes_straight_to_its_method(watcher):
+    net = Net()
+    with impatient():
+        warm(lambda: net(X))
+        assert replayed(lambda: net(X)) == {"Net.forward"}
+        with watcher(), smallops.profile() as profile:
+            net(X)
+    assert not reasons(profile, "Net.forward")
+
+
+# Python 3.11 would run a method within its own loop, so a lookup wraps a hot one.
+
+
+@pytest.fixture
+def hot_net():
+    if vectorcalls.ARE_ALWAYS_HONOURED:
+        pytest.skip("this Python needs no wrapper")
+    net = Net()
+    with impatient():
+        warm(lambda: net.act(X))
+        assert is_wrapped(net)
+        yield net
+
+
+def is_wrapped(net):
+    """A wrapper refers to the caller, and lasts while the call's arguments are worked out."""
+    caller, counts = object_at(INLINING.caller), []
+    counts.append(sys.getrefcount(caller))
+    net.act(X, counts.append(sys.getrefcount(caller)))
+    return counts[0] != counts[1]
+
+
+def test_a_method_is_not_wrapped_for_a_debugger(hot_net):
+    with tracing():
+        assert not is_wrapped(hot_net)
+
+
+def test_a_method_is_not_wrapped_for_a_module_that_is_not_hot(hot_net):
+    assert not is_wrapped(Net())
+
+
+def test_a_method_is_not_wrapped_once_its_hook_is_gone(hot_net):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(hooks._hooks, id(Net.act))  # as while another thread ends `accelerate`
+        assert not is_wrapped(hot_net)
+
+
+def test_a_method_is_not_wrapped_for_a_thread_that_runs_no_python(hot_net):
+    found = queue.SimpleQueue()
+    _thread.start_new_thread(list, (map(found.put, map(getattr, [hot_net], ["act"])),))
+    assert found.get().__func__ is Net.act
+
+
+# Frames
 
 
 def files_on_the_stack():
