@@ -12,7 +12,7 @@ from tools.generate import ROOT, generated_files
 
 pytestmark = pytest.mark.native
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_generated_files_are_current():
@@ -23,8 +23,8 @@ def test_generated_files_are_current():
 def test_own_tensors_do_not_follow_the_default_tensor_type():
     """It may be CUDA's, which needs a GPU to test."""
     factories = r"torch\.(empty|empty_strided|zeros|ones|full)"
-    packages = (ROOT / "smallops" / name for name in ("native", "dispatch", "autograd", "fusion", "patching", "jit"))
-    for path in (path for package in packages for path in package.rglob("*.py")):
+    packages = "native dispatch graph observer capture autograd fusion patching jit"
+    for path in (path for package in packages.split() for path in (ROOT / "smallops" / package).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and re.fullmatch(factories, ast.unparse(node.func)):
                 assert "device" in (each.arg for each in node.keywords), f"{path}, line {node.lineno}"
@@ -49,6 +49,13 @@ def test_links_lead_somewhere(page):
             assert anchor in (re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings)
 
 
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", "docs/glossary.md"])
+def test_the_files_that_a_page_names_exist(page):
+    files = [f"/{each.relative_to(ROOT)}" for folder in ("smallops", "tests") for each in (ROOT / folder).rglob("*.py")]
+    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / page).read_text()):
+        assert any(each.endswith(f"/{name}") for each in files), name
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page):
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
@@ -64,7 +71,7 @@ def test_the_printed_graph_and_plan_are_current(capsys):
 
 
 def test_the_ops_that_the_manual_adds_work(tmp_path):
-    samples = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    samples = re.findall(r"```py\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
     (tmp_path / "added.py").write_text("".join(samples))
     program = f"""
         import runpy

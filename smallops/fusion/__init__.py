@@ -1,4 +1,4 @@
-"""`fuse`, which records torch code into one plan: capture -> graph -> passes -> lower -> replay."""
+"""`fuse`: when a function's calls are recorded, and which recording replays each."""
 
 from smallops.system import trust
 

@@ -8,6 +8,6 @@ from smallops.fusion.decorator import fuse
 
 
 def compile_graph(graph: GraphModule, example_inputs: list[object]) -> Callable[..., object]:
-    """Fuse one of the pieces into which torch has cut a function."""
-    _ = graph.code  # or `forward` is a stub that has yet to write it
+    """Fuse one of the graphs that `torch.compile` has made of a function."""
+    _ = graph.code  # until the code has been generated, `forward` is a stub
     return fuse(graph.forward)

@@ -1,8 +1,8 @@
-"""The recompile budget: which calls are worth recording. It goes by counts, so that routes do not depend on the clock.
+"""Decides which calls of a fused function are worth recording. It goes by counts, so routes never depend on a clock.
 
-A recording takes as long as some hundreds of calls as written. The entry has a call recorded if there is credit,
-and if its signature has come often enough. That is at once, unless many others are waiting too.
-A recording that nobody asked for needs the process's `allowance` as well.
+A recording takes as long as some hundreds of calls. Calls earn *credit*, and recordings spend it. The entry has a call
+recorded if there is credit and its signature has come often enough: at once, unless many others are waiting too.
+An unasked recording needs the process's `allowance` as well.
 """
 
 import collections
@@ -15,33 +15,38 @@ from smallops.dispatch.function import UNLIMITED
 from smallops.native.abi import raw
 from smallops.native.abi.function import CALL_COUNTERS, SIZES_TO_GENERALIZE, BudgetRecord
 
-MAX_RECORDINGS, MAX_ALIKE = 256, 16  # that are kept: in all, and of one signature
+MAX_RECORDINGS = 256  # kept for one function
+MAX_ALIKE = 16  # kept for one signature
 CALLS_BEFORE_A_LONG_RUN = 64
 
-# A call as written earns 1 and a replay `entry.REPLAY_CREDIT`. A run that will most likely lead to replays is cheaper.
+# In credit. A call as written earns 1, and a replay `entry.REPLAY_CREDIT`.
 PRICE = 1000
-_CHEAP = 250
+_CHEAP_PRICE = 250  # of a run that will most likely lead to replays
 _START = 3 * PRICE // 2
 _START_IF_STRICT = 16 * PRICE
-_FULL = 32 * PRICE
-_MAX_PROMISES = 4  # the runs of one signature that may be cheap: unconfirmed ones, and those that set something up
+_MAX_CREDIT = 32 * PRICE
+
+_MAX_CHEAP_RUNS = 4  # of one signature: unconfirmed ones, and those that set something up
 _PATIENCE = 200  # about what a recording costs, in calls as written
+_FIRST_PATIENCE = 3  # enough calls to show whether sizes change
+_GRACE = 8  # calls after the credit has run out, in which a candidate may still be confirmed
+_SIZES_TO_WARN = 10
+_SMALL_CAPTURE = Work(ops=50, instructions=1000, guards=1000).price_of_capture  # a cheaper one is never cut short
+
+# To *generalize* is to record one plan for many sizes.
 _TRIES_TO_GENERALIZE = 4
 _MISSES_TO_GENERALIZE = 24
-_MOST_COINCIDING = 8
-_MAX_WAITS = 2
-_FIRST_PATIENCE = 3
-_SIZES_TO_WARN = 10
-_GRACE = 8
-_LEAST_CAPTURE = Work(ops=50, instructions=1000, guards=1000).price_of_capture  # a smaller one is never cut short
+_MAX_FREE_COINCIDENCE = 8  # the greatest size that may equal another without using up a try
+_MAX_WAITS = 2  # of one signature, for a call of another size
 
 
 class Run(NamedTuple):
-    """What a recording run came to.
+    """What decides the price of one recorded call.
 
     Attributes:
-        is_promising: Whether there is a reason for it that will not come again, such as a new path.
-        sets_up: Whether it made what the next call will find, such as an optimizer's state.
+        confirms: Whether it repeated a candidate, so that later calls are replayed.
+        is_promising: Whether it was recorded for a reason that will not come again, such as a new path.
+        sets_up: Whether it made something that the next call will find, such as an optimizer's state.
     """
 
     signature: tuple[int, ...]
@@ -51,6 +56,8 @@ class Run(NamedTuple):
 
 
 class Budget:
+    """One function's credit and counts. The entry reads and updates those in `account`."""
+
     def __init__(self, is_strict: bool, is_asked: bool) -> None:
         self._memory = raw.new_block(BudgetRecord.nbytes)
         self.account = BudgetRecord(raw.address_of(self._memory))
@@ -65,16 +72,16 @@ class Budget:
         account.max_patience = 0 if strict else _PATIENCE
         account.alarm = _SIZES_TO_WARN
         account.min_allowance = -UNLIMITED if self._is_asked else 0
-        account.min_patience = 0 if self._is_asked else _FIRST_PATIENCE  # which shows whether sizes change
+        account.min_patience = 0 if self._is_asked else _FIRST_PATIENCE
         account.misses_for_any = UNLIMITED if self._is_asked else _MISSES_TO_GENERALIZE
-        self._pause = 0 if self._is_asked else _MISSES_TO_GENERALIZE  # between runs for whichever signature comes
-        self._most_at_once = 4 * _LEAST_CAPTURE  # a longer function first has to show whether its sizes change
+        self._pause = 0 if self._is_asked else _MISSES_TO_GENERALIZE  # misses between two tries to generalize
+        self._price_limit = 4 * _SMALL_CAPTURE  # a longer function first has to show whether its sizes change
         self._failures_left = _TRIES_TO_GENERALIZE
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments = 0
         self._grace = 0 if strict else _GRACE
-        self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature, one for each run that is not confirmed
-        self._settled: set[tuple[int, ...]] = set()
+        self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature: what confirming each candidate gives back
+        self._confirmed: set[tuple[int, ...]] = set()
         self._generalized: set[tuple[int, ...]] = set()
         self._coincidences: set[int] = set()
         self._set_ups = collections.Counter[tuple[int, ...]]()
@@ -82,8 +89,8 @@ class Budget:
 
     @property
     def max_price(self) -> int | None:
-        """That of a capture. The rest of the allowance is for the second one and for lowering."""
-        return None if self._is_asked else min(max(allowance.balance() // 2, _LEAST_CAPTURE), self._most_at_once)
+        """The most that a capture may cost. The rest of the allowance is for a second capture and for lowering."""
+        return None if self._is_asked else min(max(allowance.balance() // 2, _SMALL_CAPTURE), self._price_limit)
 
     @property
     def is_spent(self) -> bool:
@@ -100,10 +107,10 @@ class Budget:
 
     @property
     def has_met_several_sizes(self) -> bool:
-        return len(self._settled) + self.account.unsettled >= SIZES_TO_GENERALIZE
+        return len(self._confirmed) + self.account.unsettled >= SIZES_TO_GENERALIZE
 
     def try_to_generalize(self, signature: tuple[int, ...]) -> bool:
-        """Return whether a run is to follow its arguments' size. One that comes again is better served by itself."""
+        """Return whether to record a signature for many sizes. If it comes again, it gets a plan of its own."""
         is_new = signature not in self._generalized
         self._generalized.add(signature)
         return is_new
@@ -124,8 +131,8 @@ class Budget:
         self._failures_left = 0 if is_final else self._failures_left - 1
 
     def note_coincidence(self, size: int) -> None:
-        """A run could not tell its size from another. A cache that grows meets most such early, so those are free."""
-        if size > _MOST_COINCIDING or size in self._coincidences:
+        """Note that a changing size happened to equal another. Small ones often do, so each is forgiven once."""
+        if size > _MAX_FREE_COINCIDENCE or size in self._coincidences:
             self.note_failure_to_generalize()
         else:
             self._coincidences.add(size)
@@ -136,18 +143,19 @@ class Budget:
         return self.account.unsettled >= _SIZES_TO_WARN and not self._is_strict
 
     def postpone(self, work: Work) -> None:
-        """A function has turned out to be long. Have it run as written until that has cost as much as recording."""
-        self.max_nodes, self.account.credit = MAX_NODES, min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
+        """Have a function that has proved long run as written, until that has cost as much as recording it."""
+        self.max_nodes = MAX_NODES
+        self.account.credit = min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
         if not self._is_asked:
             self.account.min_allowance = 4 * work.price_of_capture
             self.account.min_patience = self.account.max_patience
-            self._most_at_once = UNLIMITED
+            self._price_limit = UNLIMITED
             self.account.misses += _PATIENCE  # so that only a signature with most of the calls is due soon
             self.account.misses_for_any = self.account.misses + 4 * self._pause
         self.silence()
 
     def take_grace(self) -> bool:
-        """For a few calls after the credit has run out, a run that has been paid for may still be confirmed."""
+        """Count a call without credit. Return whether it may still confirm a candidate."""
         self._grace -= 1
         return self._grace >= 0 and self.account.credit > -2 * PRICE
 
@@ -160,11 +168,12 @@ class Budget:
         if not self._is_asked:
             allowance.spend(was_recorded * work.price_of_capture + is_lowered * work.price_of_lowering)
             self.account.min_allowance = 0
-            self._pause = max(self._pause, _MISSES_TO_GENERALIZE * (work.price_of_capture // _LEAST_CAPTURE))
+            self._pause = max(self._pause, _MISSES_TO_GENERALIZE * (work.price_of_capture // _SMALL_CAPTURE))
             if is_lowered:  # the first signature has come often by now, but any other has yet to
                 self.account.min_patience = self.account.max_patience = min(work.calls_to_pay, _PATIENCE)
 
     def pay(self, run: Run) -> None:
+        """Take the price of a recorded call from the credit."""
         account = self.account
         signature = run.signature
         self.payments += 1
@@ -172,20 +181,20 @@ class Budget:
         if len(self._refunds) > 8 * MAX_RECORDINGS:
             self._refunds.clear()
             self._set_ups.clear()
-            self._settled.clear()
+            self._confirmed.clear()
             self._generalized.clear()
         refunds = self._refunds.setdefault(signature, [])
         if run.confirms:
             price = -refunds.pop() if refunds else 0
-            account.unsettled -= signature not in self._settled
-            self._settled.add(signature)
+            account.unsettled -= signature not in self._confirmed
+            self._confirmed.add(signature)
         elif run.sets_up:
             self._set_ups[signature] += 1
-            price = 0 if self._set_ups[signature] <= _MAX_PROMISES else PRICE
+            price = 0 if self._set_ups[signature] <= _MAX_CHEAP_RUNS else PRICE
         else:
-            price = _CHEAP if not refunds and signature not in self._settled else PRICE
-            price = _CHEAP if run.is_promising and len(refunds) < _MAX_PROMISES else price
-            refunds[:] = *refunds[-MAX_ALIKE:], price - _CHEAP
-        account.credit = min(account.credit, _FULL) - price
+            price = _CHEAP_PRICE if not refunds and signature not in self._confirmed else PRICE
+            price = _CHEAP_PRICE if run.is_promising and len(refunds) < _MAX_CHEAP_RUNS else price
+            refunds[:] = *refunds[-MAX_ALIKE:], price - _CHEAP_PRICE
+        account.credit = min(account.credit, _MAX_CREDIT) - price
         if self.is_spent:
             account.alarm = -UNLIMITED

@@ -39,7 +39,7 @@ def capture(
     settings: Settings,
     earlier: RunSummary | None,
 ) -> tuple[object, Outcome]:
-    """Return the call's result too. `earlier` is the draft of a run whose guards hold for it."""
+    """Record a call, and return its result and its outcome. `earlier` is a run whose guards hold for it."""
     recorder = Recorder(arguments, history, settings, Watcher)
     result = None
     reading = _Reading(recorder, arguments)
@@ -47,7 +47,7 @@ def capture(
         try:
             try:
                 result = running.run(recorder, function, arguments, history)
-            except UnrecordableError:  # which stops a strict call or a trial at its obstacle
+            except UnrecordableError:  # a strict call or a trial stops at its obstacle
                 if not (obstacle := recorder.status.obstacle):
                     raise
                 if not settings.undo:
@@ -64,7 +64,7 @@ def capture(
 
 
 class _Reading:
-    """Reads a recorder's parts once the call has ended."""
+    """Works out a call's outcome from the recorder, once the call has ended."""
 
     def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
         self._recorder = recorder
@@ -99,7 +99,7 @@ class _Reading:
         return self._refused(result, obstacle, change)
 
     def _if_replayable(self, result: object, earlier: RunSummary | None) -> Outcome:
-        """Most calls leave all their guards holding, which spares looking for the broken ones."""
+        """Return the outcome of a call that met no obstacle. It is still refused if it broke one of its own guards."""
         recorder = self._recorder
         state = self._recorder.state
         outputs = Outputs(recorder.tracker, state, self._arguments)
@@ -113,9 +113,9 @@ class _Reading:
         else:
             outcome = self._captured(outputs, graph, transcript, generalizer.view if generalizer else lambda view: view)
             outcome = self._for_any_size(outcome, general, generalizer) if generalizer else outcome
-        draft = outcome.plan_inputs.draft if isinstance(outcome, Captured) else earlier
-        assert draft
-        broken = [] if draft.guards.finds_the_same() else broken_among(state.guards())
+        summary = outcome.plan_inputs.summary if isinstance(outcome, Captured) else earlier
+        assert summary
+        broken = [] if summary.guards.finds_the_same() else broken_among(state.guards())
         change = state.change(broken)
         return self._refused(result, None, change) if change else outcome
 
@@ -148,7 +148,7 @@ class _Reading:
     def _for_any_size(self, captured: Captured, graph: Graph, generalizer: Generalizer) -> Captured:
         changing = self._recorder.nodes.sizes.changing
         circumstances = captured.plan_inputs.circumstances
-        if captured.plan_inputs.history:  # which has added to the graph
+        if captured.plan_inputs.history:  # describing it has added nodes to the graph
             graph = generalizer.graph(captured.plan_inputs.graph)
         circumstances = circumstances._replace(graph=generalizer.graph(circumstances.graph))
         plan_inputs = captured.plan_inputs._replace(
@@ -169,20 +169,20 @@ class _Reading:
             whole = replace(whole, arithmetic=recorder.tape.finish(recorder.state.referring))
         footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
         circumstances = self._circumstances(graph.arithmetic, has_effects=bool(graph.effects or graph.gradients))
-        draft = RunSummary(circumstances.guards, transcript, graph.branches, clues.work, self._is_evident(graph))
-        return Captured(graph, PlanInputs(whole, history, draft, circumstances, footprint), conditions, clues)
+        summary = RunSummary(circumstances.guards, transcript, graph.branches, clues.work, self._is_evident(graph))
+        return Captured(graph, PlanInputs(whole, history, summary, circumstances, footprint), conditions, clues)
 
     def _is_evident(self, graph: Graph) -> bool:
-        """Return whether a second run could only do the same, since this one has left nothing to trust."""
+        """Return whether a second run could only do the same, since nothing in this one was taken on trust."""
         state = self._recorder.state
         has_one_size = not self._recorder.nodes.sizes.domain
-        if graph.effects and not self._was_alone:  # what it assigned is read at its end, and may be another thread's
+        if graph.effects and not self._was_alone:  # the values that it assigned may be another thread's
             return False
         has_trusted = state.has_trusted or self._recorder.function_mode.has_trusted
         return has_one_size and not (has_trusted or state.warnings or graph.branches or graph.arithmetic.outcomes)
 
     def _graph(self, outputs: Outputs, result: object) -> Graph:
-        """Raise `UnrecordableError` if what the call has left behind is an obstacle."""
+        """Return the call's graph. Raise `UnrecordableError` if a replay could not make its results or effects."""
         recorder = self._recorder
         tracker = self._recorder.tracker
         tracker.check_inputs()
@@ -211,7 +211,7 @@ class _Reading:
         reasons = itertools.islice(unmakeable(result, "its result", self._recorder.observer.state), 3)
         of_result = (Obstacle(Code.RESULT, each) for each in reasons if not (obstacle and each == obstacle.reason))
         others = *self._status.others, *of_result
-        if change:  # the guards do not say how the call began, so they are of no use
+        if change:  # its guards no longer describe the state in which the call began
             is_ours = obstacle or (change.is_ours and not change.fills_a_cache)
             outlook = Outlook.SUSPECT if is_ours else Outlook.PASSING
             return Refused(obstacle or _obstacle_of_change(change), outlook, self.clues(), others)
@@ -225,7 +225,7 @@ class _Reading:
         return Refused(obstacle, Outlook.LASTING, self.clues(), others, circumstances)
 
     def _circumstances(self, arithmetic: Arithmetic, has_effects: bool = False) -> Circumstances:
-        """Return all that the call relied on, besides its signature. From here on, no reference holds its object."""
+        """Return all that the call relied on, besides its signature. References are weak from then on."""
         recorder, arguments = self._recorder, self._arguments
         tracker, state = recorder.tracker, recorder.state
         state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))

@@ -27,7 +27,8 @@ class Footprint(NamedTuple):
     """All that a recording may change, besides its arguments.
 
     Attributes:
-        locations, containers: Those that it assigns to, and appends to.
+        locations: Where it assigns.
+        containers: What it appends to.
     """
 
     graph: Graph  # with no nodes
@@ -50,7 +51,7 @@ def footprint_of(tracker: Tracker, state: State, generators: Generators, graph: 
 
 
 class CallSnapshot(Snapshot):
-    """How things are before a call that will take one of some paths."""
+    """The state before a fused call, as far as any of some recordings may change it."""
 
     def __init__(self, footprints: list[Footprint], args: Args, kwargs: Kwargs) -> None:
         super().__init__(generator for each in footprints for generator in each.generators)
@@ -93,7 +94,7 @@ class CallSnapshot(Snapshot):
 
 
 def _objects_of(references: Iterable[Reference]) -> list[Any]:
-    """A recording may be for other circumstances, in which case some are not there."""
+    """Return the objects that still exist. Those of a recording that does not fit the call may be gone."""
     return [item for each in references if (item := each.get()) is not None]
 
 
@@ -109,7 +110,7 @@ def _opened(values: Iterable[object], seen: set[int]) -> Iterator[object]:
 
 
 def _inputs(graph: Graph, arguments: dict[int, object], only: set[Root] | None = None) -> Iterator[torch.Tensor]:
-    """The graph may be for other circumstances, in which case some are not there."""
+    """Yield the tensors of a graph's inputs, or of `only` some. If it does not fit the call, some may be gone."""
     given = interpreter.with_variables(graph.variables, arguments)
     for root in (each for each in graph.inputs if not each.gradient_of and (only is None or each in only)):
         found = interpreter.find(root, given)

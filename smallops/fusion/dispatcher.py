@@ -63,7 +63,7 @@ class FusedDispatcher(Dispatcher):
         return decision, self.beside_torch(snapshot, args, kwargs, False)
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
-        """Make a call that no recording fits. Return its result, or to a dry handle a decision."""
+        """Make a call that no recording fits, and return its result. A handle that only asks gets a decision."""
         lifecycle = self._lifecycle
         if caller is self._trial:
             return lifecycle.on_trial(Arguments(frame))

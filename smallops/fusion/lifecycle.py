@@ -1,19 +1,21 @@
-"""The life of a kind of call of a fused function: when it is recorded, what plan it gets, and what that costs.
+"""The state machine that takes a fused function's calls from unseen to replayed, or to refused.
 
-A *kind* is a signature with the guards that a call of it needed. Each recorded call moves its kind on:
+Calls are of one *kind* if they have the same signature and satisfy the same guards. Each recorded call moves its kind:
 
     UNSEEN --captured--> CANDIDATE --repeated--> REPLAYED
       |  ^                   |
       |  '---- passing ------+-- refused, for good or twice in a row --> REFUSED
       '--- too long for now --> POSTPONED
 
-Where nobody asked for it, a candidate that is *evident* counts as repeated as soon as another call fits it.
+An unasked candidate needs no second run if it is *evident*, which means that such a run could only do the same.
 
 The entry does the rest. It replays a call or runs it as written by its kind's plan, and comes here only if none fits.
 """
 
 import collections
 import enum
+import functools
+import logging
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -31,12 +33,15 @@ from smallops.fusion.budget import CALLS_BEFORE_A_LONG_RUN, Budget, Run
 from smallops.fusion.capturing import capture
 from smallops.fusion.outcomes import Captured, Clues, Outcome, Refused, Repeated
 from smallops.fusion.policy import Policy
-from smallops.fusion.recording import NO_PLAN, Candidate, PlanInputs, obstacle_of, refusal, summary_of
+from smallops.fusion.recording import NO_PLAN, Candidate, PlanInputs, obstacle_of, recording_of, refusal, summary_of
 from smallops.fusion.store import Store
 from smallops.native.abi.plan import Frame
 from smallops.observer.status import Outlook
 from smallops.observer.variables import ValueHistory
 from smallops.system.interruptions import collector_paused
+from smallops.system.logs import get_logger
+
+_log = get_logger(__name__)
 
 _SIGNATURES_KEPT = 32
 _NEW_SIZES = "its arguments, or the tensors that it finds, keep changing in shape, dtype or layout"
@@ -55,19 +60,20 @@ class Phase(enum.Enum):
 
 
 class Move(NamedTuple):
-    """Where a recorded call leaves its kind, with the plan for that."""
+    """The phase in which a recorded call leaves its kind, and the plan to keep for that kind."""
 
-    stage: Phase
+    phase: Phase
     outcome: Outcome
     plan: Plan | None = None
 
 
 class Lifecycle:
-    """That of all the calls of one function.
+    """Records a function's calls until two of them give the same graph, and then keeps the plan for that.
 
     Attributes:
         reasons: How many calls have been recorded, by what led to each.
-        costly: What to blame if the budget is spent, unless a warning has said it.
+        costly: What to blame if the budget runs out, unless a warning has already named it.
+        replaying: A handle that replays a call if it can, and otherwise does not make it.
     """
 
     def __init__(self, dispatcher: Dispatcher, policy: Policy) -> None:
@@ -75,19 +81,18 @@ class Lifecycle:
         self._policy = policy
         self.store = Store(dispatcher)
         self.budget = Budget(policy.is_strict, policy.is_asked)
-        # A call through it is replayed, or else not made.
         self.replaying = Handle(dispatcher, reference=id(checking.not_run))
         self.restart()
 
     def restart(self) -> None:
-        """Count as at the start. The plans are kept, to spare making them again."""
+        """Reset all counts. The plans become dormant, which spares making them again."""
         self.store.restart()
         self.budget.restart()
         self.reasons = collections.Counter[str]()
         self.costly: Obstacle | None = None
         self._history = ValueHistory()
         self._signatures = collections.deque[list[int]](maxlen=_SIGNATURES_KEPT)  # the latest that were due
-        self._was_suspect = False  # whether the latest recorded call was
+        self._was_suspect = False  # whether the latest refusal might have been for a first call only
 
     def on_miss(self, frame: Frame, is_counted: bool) -> object:
         """Make a call that no plan fits, or return `AS_WRITTEN`. If it `is_counted`, profiles hear of it."""
@@ -96,26 +101,27 @@ class Lifecycle:
     def on_trial(self, arguments: Arguments) -> Decision:
         """Record a call and take it back, as `explain` does."""
         settings = self._settings()._replace(max_nodes=MAX_NODES, undo=checking.Snapshot())
-        _, (stage, outcome, plan) = self._run(arguments, settings, self.store.fitting_candidate(*arguments.call({})))
+        _, (phase, outcome, plan) = self._run(arguments, settings, self.store.fitting_candidate(*arguments.call({})))
         if isinstance(outcome, Refused):
-            return Decision("torch", outcome.obstacle.reason, plan, code=outcome.obstacle.code)
+            return outcome.decision(plan)
         assert plan
-        self.store.keep(plan, as_candidate=stage is Phase.CANDIDATE)
+        self.store.keep(plan, as_candidate=phase is Phase.CANDIDATE)
         return Decision(plan.route, plan.reason, plan)
 
     # Before a call is recorded
 
     def _is_due(self, frame: Frame) -> bool:
-        """If calls are run as written for want of budget, and that is more than a passing thing, say why."""
+        """Return whether to record a call. If the budget keeps calls running as written for long, say why."""
         budget = self.budget
         if budget.account.is_due:
             return True
         if budget.is_spent and budget.take_grace():
-            draft = summary_of(self.store.fitting_candidate(*Arguments(frame).call({})))
-            return draft is not None and not draft.branches
+            summary = summary_of(self.store.fitting_candidate(*Arguments(frame).call({})))
+            return summary is not None and not summary.branches
         if budget.is_spent:
             budget.silence()
             if self.costly:
+                _log.info("%s: its budget is spent, since %s", self._dispatcher.name, self.costly.reason)
                 self._policy.complain(self.costly, when=" where no recording fits")
         elif budget.has_met_many_sizes:
             budget.silence()
@@ -126,8 +132,8 @@ class Lifecycle:
         policy, budget = self._policy, self.budget
         return Settings(budget.max_nodes, policy.is_asked, policy.is_strict, max_price=budget.max_price)
 
-    def _general_signature(self, signature: list[int], candidate: Plan | None) -> list[Any] | None:
-        """Return one with `Size`s, if the call is to be recorded for many. A second run follows what the first did."""
+    def _signature_for_many_sizes(self, signature: list[int], candidate: Plan | None) -> list[Any] | None:
+        """Return a signature with `Size`s, if the call is to be recorded for many sizes, as any `candidate` was."""
         others = [candidate.signature] if candidate and candidate.layout.size_index else reversed(self._signatures)
         pattern = SignaturePattern.find(signature, others) if self.budget.has_met_several_sizes else None
         if signature not in self._signatures:
@@ -135,7 +141,7 @@ class Lifecycle:
         return pattern.with_sizes(signature)[0] if pattern and self.budget.try_to_generalize(tuple(signature)) else None
 
     def _why_recorded(self, arguments: Arguments, candidate: Plan | None) -> tuple[str, str]:
-        """Return the reason, and the source of the guard that has broken, if one has."""
+        """Return why no recording fits a call, and the source of the guard that has broken, if one has."""
         earlier = next(filter(None, map(summary_of, self.store.alike(arguments.signature))), None)
         if earlier is None:
             is_new = self.store.plans or self.store.candidates
@@ -154,11 +160,11 @@ class Lifecycle:
         candidate = self.store.fitting_candidate(*arguments.call({}))
         arguments.obstacle = arguments.obstacle or self._policy.vet_arguments(arguments)
         may_follow = self.budget.may_generalize and not (arguments.obstacle or (candidate and not candidate.domain))
-        general = self._general_signature(arguments.signature, candidate) if may_follow else None
-        if may_follow and not general and self.budget.waits_for_another_size(signature, bucket):
+        with_sizes = self._signature_for_many_sizes(arguments.signature, candidate) if may_follow else None
+        if may_follow and not with_sizes and self.budget.waits_for_another_size(signature, bucket):
             return AS_WRITTEN
         why, broken = self._why_recorded(arguments, candidate)
-        settings = self._settings()._replace(signature=general, follows_variables=may_follow)
+        settings = self._settings()._replace(signature=with_sizes, follows_variables=may_follow)
         try:
             result, move = self._run(arguments, settings, candidate)
         except Exception:
@@ -167,17 +173,18 @@ class Lifecycle:
                 self._policy.complain(Obstacle(Code.ERROR, "it raises an error"))
             raise
         was_recorded = result is not AS_WRITTEN
-        self.budget.charge_the_process(move.outcome.clues.work, was_recorded, is_lowered=move.stage is Phase.REPLAYED)
+        self.budget.charge_the_process(move.outcome.clues.work, was_recorded, is_lowered=move.phase is Phase.REPLAYED)
         self._keep(move)
-        if move.stage is not Phase.POSTPONED:
-            why = "a second run checks the first" if move.stage is Phase.REPLAYED else why
+        _log_move(self._dispatcher.name, move, why)
+        if move.phase is not Phase.POSTPONED:
+            why = "a second run checks the first" if move.phase is Phase.REPLAYED else why
             self._report(move, why, is_counted and was_recorded)
             if payments == self.budget.payments:  # threads that record side by side pay once
                 self._pay(move, signature, broken, has_discovered=self._history.discoveries > discoveries)
         return result
 
     def _run(self, arguments: Arguments, settings: Settings, candidate: Plan | None) -> tuple[object, Move]:
-        """The `candidate` is the plan of an earlier run whose guards hold for this call."""
+        """Capture a call, and return its result and its move. `candidate` is an earlier run whose guards hold."""
         if candidate and candidate.domain:
             follows = settings.signature if candidate.layout.size_index else settings.follows_variables
             candidate = candidate if follows else None
@@ -210,11 +217,12 @@ class Lifecycle:
         return result, move
 
     def _on_repeated(self, repeated: Repeated, plan: Plan, is_confirmed: bool) -> Move:
-        self._was_suspect, draft = False, summary_of(plan)
-        assert draft
-        self.store.take_candidates(plan.signature, draft.transcript)
-        if isinstance(draft, Candidate):
-            plan = self._lower(draft.plan_inputs, plan.signature)
+        self._was_suspect = False
+        summary = summary_of(plan)
+        assert summary
+        self.store.take_candidates(plan.signature, summary.transcript)
+        if isinstance(summary, Candidate):
+            plan = self._lower(summary.plan_inputs, plan.signature)
         return Move(Phase.REPLAYED if is_confirmed else Phase.CANDIDATE, repeated, plan)
 
     def _on_captured(
@@ -225,18 +233,20 @@ class Lifecycle:
         self._was_suspect = False
         self._policy.vet(captured)
         if plan_inputs.domain:
-            return self._on_generalized(captured, signature, candidate)
+            return self._on_captured_for_many_sizes(captured, signature, candidate)
         first = None if candidate and candidate.domain else first
         if first:
-            plan_inputs.draft.transcript.check_against(first.transcript)
-        if self.store.take_candidates(signature, plan_inputs.draft.transcript) and first:  # it is of another path
+            plan_inputs.summary.transcript.check_against(first.transcript)
+        if (
+            self.store.take_candidates(signature, plan_inputs.summary.transcript) and first
+        ):  # an earlier run took this path
             return Move(Phase.REPLAYED, captured, self._lower(plan_inputs, signature))
-        if settings.is_strict or settings.undo:  # so as to find all that stands in the way
+        if settings.is_strict or settings.undo:  # lowering may find more obstacles
             return Move(Phase.CANDIDATE, captured, self._lower(plan_inputs, signature))
         return Move(Phase.CANDIDATE, captured, plan_inputs.candidate(signature, self._dispatcher.quiet))
 
-    def _on_generalized(self, captured: Captured, signature: list[int], candidate: Plan | None) -> Move:
-        """A run at another size has to agree. If there is a `candidate`, this one did not agree with it."""
+    def _on_captured_for_many_sizes(self, captured: Captured, signature: list[int], candidate: Plan | None) -> Move:
+        """Keep a capture for many sizes until a run at another agrees. Any `candidate` has just disagreed."""
         if candidate and (first := summary_of(candidate)):
             self.store.take_candidates(candidate.signature, first.transcript)
             self.budget.note_failure_to_generalize()
@@ -265,66 +275,79 @@ class Lifecycle:
 
     def _lower(self, plan_inputs: PlanInputs, signature: list[int]) -> Plan:
         # The reference is weak, or any result would keep the function alive.
-        retire = weakref.WeakMethod(self._retire_general if plan_inputs.domain else self._retire)
+        retire = weakref.WeakMethod(self._retire_many_sizes if plan_inputs.domain else self._retire)
         on_slow: Callable[[], None] = lambda: method(signature) if (method := retire()) else None  # noqa: E731
         return plan_inputs.plan(signature, self._dispatcher.quiet, on_slow)
 
     # Afterwards
 
     def _keep(self, move: Move) -> None:
-        stage, outcome, plan = move
-        if stage is Phase.POSTPONED:
+        phase, outcome, plan = move
+        if phase is Phase.POSTPONED:
             assert isinstance(outcome, Refused)
             self.budget.postpone(outcome.clues.work)
             obstacle = outcome.obstacle._replace(reason=f"{outcome.obstacle.reason}, which take long to record")
             self._policy.complain(obstacle, when=f" for its next {CALLS_BEFORE_A_LONG_RUN} calls")
-        elif plan and not (stage is Phase.REFUSED and self._policy.is_strict):  # so that the next call raises too
-            self.store.keep(plan, as_candidate=stage is Phase.CANDIDATE)
+        elif plan and not (phase is Phase.REFUSED and self._policy.is_strict):  # so that the next call raises too
+            self.store.keep(plan, as_candidate=phase is Phase.CANDIDATE)
 
     def _report(self, move: Move, why: str, is_counted: bool) -> None:
-        stage, outcome, plan = move
+        phase, outcome, plan = move
         self.reasons[why] += 1
-        decision = Decision("numba", f"it is recorded: {why}")
-        if isinstance(outcome, Refused):
-            decision = Decision("torch", outcome.obstacle.reason, plan, code=outcome.obstacle.code)
         if is_counted:
-            decisions.record(self._dispatcher.name, decision)
-        if stage is Phase.REFUSED and isinstance(outcome, Refused):
+            recorded = Decision("numba", f"it is recorded: {why}")
+            decisions.record(
+                self._dispatcher.name, outcome.decision(plan) if isinstance(outcome, Refused) else recorded
+            )
+        if phase is Phase.REFUSED and isinstance(outcome, Refused):
             has_other_paths = outcome.clues.branched_at or outcome.clues.has_compared
             self._policy.complain(outcome.obstacle, outcome.others, " on one path" if has_other_paths else "")
 
     def _pay(self, move: Move, signature: tuple[int, ...], broken: str, has_discovered: bool) -> None:
-        stage, outcome, _ = move
+        phase, outcome, _ = move
         is_promising = (has_discovered or not broken) and not outcome.clues.pinned_at
-        self.budget.pay(Run(signature, stage is Phase.REPLAYED, is_promising, sets_up=stage is Phase.UNSEEN))
+        self.budget.pay(Run(signature, phase is Phase.REPLAYED, is_promising, sets_up=phase is Phase.UNSEEN))
         obstacle = outcome.obstacle if isinstance(outcome, Refused) else None
-        self.costly = None if stage is Phase.REFUSED else _cause_of_cost(outcome.clues, obstacle, broken)
+        self.costly = None if phase is Phase.REFUSED else _cause_of_cost(outcome.clues, obstacle, broken)
 
-    def _retire_general(self, signature: list[int]) -> None:
-        """A recording for one size may yet pay."""
-        self.store.drop_general(signature)
+    def _retire_many_sizes(self, signature: list[int]) -> None:
+        """Drop a plan for many sizes whose fused nodes do not pay. One for a single size still may."""
+        _log.info("%s: dropped its plan for many sizes, since %s", self._dispatcher.name, _NEEDS_TORCHS_NODES)
+        self.store.drop_many_sizes(signature)
         self.budget.note_failure_to_generalize(is_final=True)
 
     def _retire(self, signature: list[int]) -> None:
+        """Have a signature run as written, since its fused nodes do not pay."""
+        _log.info("%s: dropped a recording, since %s", self._dispatcher.name, _NEEDS_TORCHS_NODES)
         obstacle = Obstacle(Code.HOOK, _NEEDS_TORCHS_NODES)
         self.store.replace_all(refusal(obstacle, signature))
         if not self._policy.is_strict:
             self._policy.complain(obstacle)
 
 
+def _log_move(name: str, move: Move, why: str) -> None:
+    if isinstance(move.outcome, Refused):
+        code, reason, line = move.outcome.obstacle
+        how_long = "refused" if move.phase is Phase.REFUSED else "refused for now"
+        where = " ({}, line {})".format(*line) if line else ""
+        _log.info("%s: %s, since %s%s [%s]", name, how_long, reason, where, code)
+    elif move.phase is Phase.CANDIDATE:
+        _log.info("%s: recorded, since %s", name, why)
+    elif recording := recording_of(plan := move.plan):
+        _log.info("%s: replayed from now on, since another call was the same: %s", name, plan and plan.reason)
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("%s:\n%s", name, recording.listing())
+
+
 def _cause_of_cost(clues: Clues, obstacle: Obstacle | None, broken: str) -> Obstacle:
+    """Return the likeliest reason why a function's calls keep being recorded."""
+    changing = functools.partial(Obstacle, Code.KEEPS_CHANGING)
     if clues.pinned_at:
-        reason = "a number that keeps changing is used as a plain Python value"
-        place = clues.pinned_at
-    elif obstacle:
+        return changing("a number that keeps changing is used as a plain Python value", clues.pinned_at)
+    if obstacle:
         return obstacle
-    elif broken:
-        reason = f"`{broken}` keeps changing"
-        place = None
-    elif clues.branched_at:
-        reason = "it takes too many different paths"
-        place = clues.branched_at
-    else:
-        reason = "its arguments, or the tensors that it finds, keep changing in shape or identity"
-        place = None
-    return Obstacle(Code.KEEPS_CHANGING, reason, place)
+    if broken:
+        return changing(f"`{broken}` keeps changing")
+    if clues.branched_at:
+        return changing("it takes too many different paths", clues.branched_at)
+    return changing("its arguments, or the tensors that it finds, keep changing in shape or identity")

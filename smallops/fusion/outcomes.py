@@ -1,10 +1,12 @@
-"""What can come of recording a call."""
+"""The three outcomes of recording a call: `Captured`, `Repeated` and `Refused`."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from smallops.dispatch.allowance import Work
+from smallops.dispatch.decisions import Decision
 from smallops.dispatch.obstacles import Obstacle, SourceLine
+from smallops.dispatch.packing import Plan
 from smallops.fusion.recording import Circumstances, PlanInputs
 from smallops.graph.arithmetic import Arithmetic
 from smallops.graph.ir import Graph
@@ -12,13 +14,14 @@ from smallops.observer.status import Outlook
 
 
 class Clues(NamedTuple):
-    """What a call shows of whether later ones will be like it, and what recording it took.
+    """What recording a call cost, and the signs of whether later calls will be like it.
 
     Attributes:
-        pinned_at, branched_at: Where it first relied on a changing number's value, and on a tensor's.
-        has_compared: Whether it has gone by a comparison of changing numbers.
-        size: The changing one that it has tried to follow, if any.
-        has_coincidence: Whether that happened to equal another size.
+        pinned_at: The line that first relied on a symbolic number's value.
+        branched_at: The line that first branched on a tensor's value.
+        has_compared: Whether it branched on a comparison of symbolic numbers.
+        size: The value of the changing size that it tried to follow, if any.
+        has_coincidence: Whether that size happened to equal another.
     """
 
     work: Work
@@ -35,7 +38,7 @@ class Refused:
 
     Attributes:
         others: The obstacles after the first.
-        circumstances: Those under which another call would be refused too. With none, any of its signature would.
+        circumstances: When another call would be refused too. None means any call of the same signature.
     """
 
     obstacle: Obstacle
@@ -43,6 +46,9 @@ class Refused:
     clues: Clues
     others: tuple[Obstacle, ...] = ()
     circumstances: Circumstances | None = None
+
+    def decision(self, plan: Plan | None) -> Decision:
+        return Decision("torch", self.obstacle.reason, plan, code=self.obstacle.code)
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,8 @@ class Captured:
     """The call has become a graph.
 
     Attributes:
-        graph: Unlike the plan_inputs's, it lacks the nodes that fill what fused nodes keep.
-        conditions: The comparisons of changing numbers that it went by.
+        graph: The call's own ops. The graph in `plan_inputs` also has those that save tensors for fused nodes.
+        conditions: The comparisons of symbolic numbers on which the call branched.
     """
 
     graph: Graph

@@ -1,4 +1,4 @@
-"""What `fuse` declines beyond what it must, which is nothing, and how it tells the user."""
+"""Which recordable calls are declined all the same, and how the user hears of a refusal."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from smallops.fusion.outcomes import Captured
 
 
 class Policy:
-    """That of a function which the user has asked to be fused."""
+    """The policy of `fuse`: it declines nothing, and warns of each refusal. `unasked` has that of `accelerate`."""
 
     is_asked = True
 
@@ -27,7 +27,7 @@ class Policy:
         """Raise `UnrecordableError` to have calls like a recorded one run as written."""
 
     def complain(self, first: Obstacle, others: Sequence[Obstacle] = (), when: str = "") -> None:
-        """Say once what the function does instead of being replayed, and why."""
+        """Warn once that the function runs as written, and why. A strict one raises `RuntimeError`."""
         since = f"since {self._shown(first)}" + "".join(f";\nand {self._shown(each)}" for each in others)
         if self.is_strict:
             raise RuntimeError(f"smallops.{self._name} cannot be recorded, {since}")

@@ -36,7 +36,7 @@ NO_PLAN = (UnsupportedError, CompilerUnavailableError, ProbeError)
 
 @dataclass(frozen=True)
 class RunSummary:
-    """What outlasts a run that no other has yet confirmed. It holds none of the arguments."""
+    """What is kept of a captured call, to compare it with later ones. It holds none of the arguments."""
 
     guards: Checker
     transcript: Transcript
@@ -47,17 +47,19 @@ class RunSummary:
 
 @dataclass(frozen=True)
 class Candidate(RunSummary):
-    """One that has yet to be lowered."""
+    """A capture that has yet to be confirmed and lowered."""
 
     plan_inputs: "PlanInputs"
 
 
 @dataclass(frozen=True)
 class Recording(RunSummary):
+    """A capture that has been lowered."""
+
     graph: Graph  # after the passes
     lowered: Lowered
     footprint: Footprint
-    account: NodeCredit | None  # that of its fused nodes
+    account: NodeCredit | None  # whether its fused nodes pay
 
     def restart(self) -> None:
         if self.account:
@@ -85,9 +87,9 @@ class Circumstances(NamedTuple):
     """All that a call relied on, besides its signature.
 
     Attributes:
-        graph: It has the inputs, the variables and the arithmetic, but no nodes.
-        guards: Those of the state and of the arguments.
-        types: The signature has the addresses of some.
+        graph: The call's inputs, variables and arithmetic, without any nodes.
+        guards: The guards on Python's state and on the arguments.
+        types: Types that the signature refers to by address, kept here so that they stay alive.
     """
 
     graph: Graph
@@ -98,6 +100,7 @@ class Circumstances(NamedTuple):
     def only_checked(
         self, signature: list[int], function: Handle, route: str, reason: str, domain: Domain | None = None
     ) -> Plan:
+        """Return a plan that checks these circumstances, and does nothing else."""
         program = lower_refusal(self.graph, self.guards, self.argument_end, function)
         plan = pack(program, signature, route, reason, domain)
         plan.objects.append(self)
@@ -105,17 +108,18 @@ class Circumstances(NamedTuple):
 
 
 class PlanInputs(NamedTuple):
-    """All that a plan is made of.
+    """All that is needed to make a recording's plan.
 
     Attributes:
-        graph: It is before the passes.
-        history: That of its results, if any need grad.
-        domain, signature: If it is for many sizes, those and the signature of them all.
+        graph: The graph before the passes.
+        history: The autograd history of the results, if any need grad.
+        domain: The sizes that the plan is to serve, if it is for many.
+        signature: The signature with `Size`s, if it is for many.
     """
 
     graph: Graph
     history: History | None
-    draft: RunSummary
+    summary: RunSummary
     circumstances: Circumstances
     footprint: Footprint
     domain: Domain | None = None
@@ -124,11 +128,11 @@ class PlanInputs(NamedTuple):
     def candidate(self, signature: list[int], function: Handle) -> Plan:
         """Return a plan that only tells whether another call is like this one. Lowering waits for that."""
         plan = self.circumstances.only_checked(self.signature or signature, function, "numba", "", self.domain)
-        plan.recording = Candidate(**vars(self.draft), plan_inputs=self)
+        plan.recording = Candidate(**vars(self.summary), plan_inputs=self)
         return plan
 
     def plan(self, signature: list[int], function: Handle, on_slow: Callable[[], None]) -> Plan:
-        """`function` is a handle on the fused function. `on_slow` is called if its fused nodes do not pay."""
+        """Run the passes and lower the graph. `on_slow` is called if the plan's fused nodes turn out not to pay."""
         if not (domain := self.domain):
             return self._plan(signature, function, on_slow)
         if not domain.claim.acquire(blocking=False):
@@ -149,11 +153,11 @@ class PlanInputs(NamedTuple):
         with (unwatched := Unwatched()):
             graph = optimize(self.graph)
             lowered = lower(graph, guards, argument_end, function, unwatched, attaching, grad_mode)
-        scope = {"threads": lowered.threads, "saving": self.draft.work.saving}
+        scope = {"threads": lowered.threads, "saving": self.summary.work.saving}
         plan = pack(lowered.program, self.signature or signature, "numba", lowered.summary, self.domain, **scope)
         plan.objects += graph, self.circumstances
         plan.recording = Recording(
-            **vars(self.draft), graph=graph, lowered=lowered, footprint=self.footprint, account=account
+            **vars(self.summary), graph=graph, lowered=lowered, footprint=self.footprint, account=account
         )
         return plan
 

@@ -1,4 +1,4 @@
-"""A fused function that nobody asked for. It never warns, and replays only what is plainly safe and will gain."""
+"""The fused functions that `accelerate` makes. They never warn, and replay only what is safe and will gain."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ _OPTIONS = (*ATOMS, torch.Size)
 
 
 class UnaskedFunction(NativeFunction):
-    """It does not keep its function alive, since that may lead to the very module whose death is to free it."""
+    """A fused function with only a weak reference to its original, which may refer to a module that is to die."""
 
     __smallops__: "UnaskedDispatcher"
 
@@ -69,7 +69,7 @@ class UnaskedDispatcher(FusedDispatcher):
 
 
 class _Cautious(Policy):
-    """Declines more than `fuse` does, and says nothing."""
+    """The policy of `accelerate`: it declines more than `fuse` does, and keeps its latest obstacle for a profile."""
 
     is_asked = False
     is_strict = False
