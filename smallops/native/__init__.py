@@ -1,7 +1,7 @@
-"""Raw memory: the only package that touches CPython's and torch's internals.
+"""The native code that runs calls, and its access to the memory of CPython and torch.
 
-`compiler` turns Python functions into machine code, `abi` says how memory is laid out, and `runtime` is the compiled
-code that runs a call. `startup` brings them up.
+`abi` says how that memory is laid out. `runtime` is the code, which `smallops.compiler` turns into machine code.
+`startup` probes the layouts and loads the entry.
 """
 
 from smallops.system import trust

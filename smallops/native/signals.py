@@ -1,6 +1,6 @@
 """Makes signal handlers and the garbage collector wait while a call is recorded."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` would make an enum of each answer
+import _signal  # type: ignore[import-not-found]  # `signal` would convert each result to an enum
 import contextlib
 import ctypes
 import gc
@@ -15,7 +15,7 @@ _sigaction = getattr(ctypes.pythonapi, "sigaction", lambda *_: None)  # Windows 
 
 
 class Interruptions:
-    """Makes Python's signal handlers and its collector wait until `deliver`, as they do during any one native call."""
+    """Holds back signal handlers and the garbage collector from `defer` until `deliver`, as a call of C code does."""
 
     def __init__(self) -> None:
         self._handlers = python_handlers() if threading.current_thread() is threading.main_thread() else {}
@@ -31,7 +31,7 @@ class Interruptions:
             _set_python_handler(number, self._on_signal)
 
     def raise_if_interrupted(self) -> None:
-        """Ctrl-C need not wait, since its usual handler does nothing but raise."""
+        """Raise `KeyboardInterrupt` for a pending Ctrl-C. Its default handler only raises, so it need not wait."""
         if signal.SIGINT in self._pending and self._handlers[signal.SIGINT] is signal.default_int_handler:
             del self._pending[signal.SIGINT]
             raise KeyboardInterrupt
@@ -41,17 +41,17 @@ class Interruptions:
         if self._was_collecting:
             self._was_collecting = False
             gc.enable()
-        with contextlib.ExitStack() as steps:  # which takes them in reverse, and all of them
+        with contextlib.ExitStack() as steps:  # it runs them in reverse order, even if one raises
             for number in self._handlers if self._is_deferring else ():
                 steps.callback(self._call_if_pending, number)
             steps.callback(setattr, self, "_is_deferring", False)
             for number, handler in self._handlers.items():
-                if _signal.getsignal(number) == self._on_signal:  # or a module that was imported has set its own
+                if _signal.getsignal(number) == self._on_signal:  # a module may have set its own meanwhile
                     steps.callback(_set_python_handler, number, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._pending[number] = frame
-        if not self._is_deferring:  # someone has kept this as the handler before theirs
+        if not self._is_deferring:  # another handler has saved this one, and chains to it
             self._call_if_pending(number)
 
     def _call_if_pending(self, number: int) -> None:
@@ -60,7 +60,7 @@ class Interruptions:
 
 
 def _set_python_handler(number: int, handler: object) -> None:
-    """Leave alone what the system calls, which may be `faulthandler` or the like in front of Python."""
+    """Set a signal's Python handler, but keep its C handler, which may belong to `faulthandler` or the like."""
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _sigaction(number, None, action)
     try:

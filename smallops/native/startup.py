@@ -1,6 +1,5 @@
 """Chooses the mode at first use, and in native mode brings up the entry and the pool."""
 
-import ctypes
 import functools
 import gc
 import inspect
@@ -17,7 +16,7 @@ import torch
 from smallops.compiler import code_cache
 from smallops.compiler.structs import keep_forever, native_type
 from smallops.compiler.target import CompilerUnavailableError
-from smallops.native.abi import finalizers, gil, probe, python_api, vectorcalls, verify
+from smallops.native.abi import finalizers, gil, probe, python_api, raw, vectorcalls, verify
 from smallops.native.abi.function import callable_for
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import entry, loans, pool, scratch
@@ -26,17 +25,15 @@ from smallops.system.interruptions import collector_paused, raise_if_from_a_sign
 T = TypeVar("T")
 
 MODES = ("native", "portable", "off")
-_EXPLAINED = ProbeError, CompilerUnavailableError
+_EXPLAINED = ProbeError, CompilerUnavailableError  # errors whose messages are written for users
 _OLDEST_GENERATION = 2
-_FASTCALL = 0x80
-
-# Takes the address of a `PyMethodDef`, the object that it is bound to, and None.
+_FASTCALL = 0x80  # CPython's `METH_FASTCALL`
 
 
 @dataclass(frozen=True)
 class Mode:
-    name: str
-    reason: str = ""
+    name: str  # one of `MODES`
+    reason: str = ""  # why it is not native
     entry: int = 0  # the entry's address, in native mode
     checks: bool = False  # whether torch is to run beside each fast call
 
@@ -70,6 +67,7 @@ def mode() -> Mode:
 
 
 def _choose() -> tuple[Mode, bool]:
+    """Return the mode, and whether native mode was wanted but failed."""
     wanted = _setting("SMALLOPS_MODE", MODES)
     reuse = _setting("SMALLOPS_REUSE", ("1", "0")) == "1"
     checks = _setting("SMALLOPS_CHECK", ("0", "1")) == "1"
@@ -101,8 +99,8 @@ def _start(reuse: bool) -> int:
 
     address = load(entry.entry)
     load(loans.run_on_loan)  # now, when a failure to compile still leads to portable mode
-    # A debug build of Python insists that the collector knows of a revived object.
-    if reuse and not (finalizers.has_one(torch.Tensor) or hasattr(sys, "gettotalrefcount")):
+    # The pool hides revived tensors from the garbage collector, which a debug build of Python forbids.
+    if reuse and not (finalizers.is_installed(torch.Tensor) or hasattr(sys, "gettotalrefcount")):
         finalizers.install(torch.Tensor, load(pool.on_death))
         # In Python, the callback would swallow the exception of any signal that came while it ran.
         callback = callable_for(load(scratch.on_collection))
@@ -124,17 +122,17 @@ def lend_levels(function: Callable[..., object]) -> None:
 
 
 def builtin(function: Callable[..., int], bound: object) -> Callable[..., Any]:
-    """Return a native function of an object, a pointer to arguments and their count, for Python to call quickly."""
+    """Return a Python builtin that calls a native function with `bound`, a pointer to the arguments and their count."""
     return python_api.new_builtin(_definition(function), id(bound), None)
 
 
 @functools.cache
 def _definition(function: Callable[..., int]) -> int:
     """Return the address of a `PyMethodDef`."""
-    name = ctypes.create_string_buffer(function.__name__.encode())
-    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), load(function), _FASTCALL, 0)
+    name = raw.new_block(function.__name__.encode())
+    definition = (raw.Word * 4)(raw.address_of(name), load(function), _FASTCALL, 0)
     keep_forever((name, definition))
-    return ctypes.addressof(definition)
+    return raw.address_of(definition)
 
 
 def in_new_thread(work: Callable[[], T]) -> T:
@@ -156,7 +154,7 @@ def in_new_thread(work: Callable[[], T]) -> T:
 
 
 def _forget_other_threads() -> None:
-    """A forked child has one thread, whatever the others were doing in its parent."""
+    """Reset the lock in a forked child, since a thread that the child lacks may have held it."""
     global _lock, _starting
     _lock = threading.RLock()
     _starting = False

@@ -1,4 +1,4 @@
-"""CPython's and NumPy's objects and functions, as native code sees them. `probe` places the fields."""
+"""CPython's and NumPy's objects and functions, as native code sees them. `probe` finds the offsets."""
 
 import _ctypes
 from collections.abc import Callable
@@ -76,14 +76,14 @@ class PyThread(Struct):
 
 INLINE_VALUES = 1 << 2  # a type flag, like the next four
 HAVE_VECTORCALL = 1 << 11
-METHOD_DESCRIPTOR = 1 << 17  # an instance is called with the object first, rather than bound to it
+METHOD_DESCRIPTOR = 1 << 17  # an instance is called with `self` as its first argument, and is never bound
 TUPLE_SUBCLASS = 1 << 26
 DICT_SUBCLASS = 1 << 29
 IMMORTAL = 1 << 29  # CPython may give a reference count above this a meaning of its own
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400  # array flags
 BIG_ENDIAN = ord(">")
-EQUAL = 2  # a comparison
-ARGUMENT_COUNT = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
+EQUAL = 2  # `Py_EQ`, for `compare`
+ARGUMENT_COUNT = (1 << 63) - 1  # a mask for a vectorcall's count, whose top bit is a flag
 
 incref = external("Py_IncRef")  # these two accept null
 decref = external("Py_DecRef")
@@ -93,7 +93,7 @@ compare = external("PyObject_RichCompareBool", Int32)
 is_true = external("PyObject_IsTrue", Int32)
 dict_get = external("PyDict_GetItem", Object)
 find_in_dict = external("PyDict_GetItemWithError", Object)  # quicker, for a key whose hash cannot fail
-find_in_class = external("_PyType_Lookup", Object)  # or in its bases
+find_in_class = external("_PyType_Lookup", Object)  # it searches the bases too
 instance_dict_address = external("_PyObject_GetDictPtr", int)
 dict_next = external("PyDict_Next", Int32)
 get_attribute = external("PyObject_GenericGetAttr", Object)
@@ -132,21 +132,21 @@ get_local = external("PyThread_tss_get", int)
 set_local = external("PyThread_tss_set", Int32)  # returns non-zero on failure
 routine_of = external("PyVectorcall_Function", int)
 new_method = external("PyMethod_New", Object)
-method_function = external("PyMethod_Function", Object)  # these three lend their results
+method_function = external("PyMethod_Function", Object)  # these three return borrowed references
 method_self = external("PyMethod_Self", Object)
 current_frame = external("PyEval_GetFrame", Object)
 frame_code = external("PyFrame_GetCode", Object)
 frame_offset = external("PyFrame_GetLasti", Int32)
 bytecode_of = external("PyCode_GetCode", Object)
 
-new_array = external("PyArray_NewFromDescr", Object)  # each of these two takes over a reference
+new_array = external("PyArray_NewFromDescr", Object)  # each of these two steals a reference
 set_array_base = external("PyArray_SetBaseObject", Int32)
-NUMPY_API = {new_array: 94, set_array_base: 282}  # their places in NumPy's table, which never change
+NUMPY_API = {new_array: 94, set_array_base: 282}  # their indices in NumPy's table of functions, which never change
 
 
 @compiled
 def hold(item: Object) -> None:
-    """`incref`, inline."""
+    """Add a reference to an object. Unlike `incref`, this is inlined and does not accept null."""
     if PyObject(item).references < IMMORTAL:
         PyObject(item).references += 1
     else:
@@ -155,7 +155,7 @@ def hold(item: Object) -> None:
 
 @compiled
 def release(item: Object) -> None:
-    """`decref`, inline unless the object dies."""
+    """Drop a reference to an object. Unlike `decref`, this is inlined and does not accept null."""
     if 1 < PyObject(item).references < IMMORTAL:
         PyObject(item).references -= 1
     else:

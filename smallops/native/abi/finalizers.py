@@ -1,16 +1,14 @@
 """Gives a class a native finalizer, which Python calls as an instance dies, and which may revive it."""
 
-import ctypes
 import gc
 
 from smallops.compiler.primitives import compiled
 from smallops.compiler.structs import WORD, Object, Struct
+from smallops.native.abi import python_api, raw
 from smallops.native.abi.search import expect, offset_of, word_at
 
-FINALIZED = 1  # a bit of the word before an object
-
+FINALIZED = 1  # a bit of the garbage collector's word, which lies just before an object
 _TP_FINALIZE = 80  # the number of the slot
-_slot_of = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
 
 
 class CollectorLink(Struct):
@@ -23,20 +21,21 @@ def rearm(item: Object) -> None:
     CollectorLink(item - WORD).word &= ~FINALIZED
 
 
-def has_one(kind: type) -> bool:
-    return bool(_slot_of(kind, _TP_FINALIZE))
+def is_installed(kind: type) -> bool:
+    """Return whether a class has any finalizer."""
+    return bool(python_api.class_slot(kind, _TP_FINALIZE))
 
 
 def install(kind: type, address: int) -> None:
-    """Raise `ProbeError` unless Python keeps the slot and the bit where they are looked for."""
+    """Make a routine a class's finalizer. Raise `ProbeError` if the slot or the `FINALIZED` bit is not found."""
     revived: list[object] = []
 
     class Trial:
         def __del__(self) -> None:
             revived.append(self)
 
-    offset = offset_of("a class's finalizer", _slot_of(Trial, _TP_FINALIZE), id(Trial), type.__basicsize__)
+    offset = offset_of("a class's finalizer", python_api.class_slot(Trial, _TP_FINALIZE), id(Trial), type.__basicsize__)
     was_clear = not word_at(id(trial := Trial()) - WORD) & FINALIZED
     del trial
     expect(was_clear and gc.is_finalized(revived[0]) and word_at(id(revived[0]) - WORD) & FINALIZED, "a finalizer")
-    ctypes.c_int64.from_address(id(kind) + offset).value = address
+    raw.Word.from_address(id(kind) + offset).value = address

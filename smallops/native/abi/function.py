@@ -4,29 +4,29 @@ import ctypes
 from typing import Annotated, Any
 
 from smallops.compiler.structs import Inline, Object, Pointer, Struct
-from smallops.native.abi import cpython
+from smallops.native.abi import cpython, python_api
 
-# How far a dry call goes: through the steps that have no effects, or only as far as finding the plan.
+# A dry call reports on a call instead of making it. It runs the steps that have no effects, or only finds the plan.
 UNTIL_EFFECTS = 1
 UNTIL_PLANNED = 2
 
-SIZES_TO_GENERALIZE = 4  # fewer are better served by a plan each
+SIZES_TO_GENERALIZE = 4  # with fewer sizes than this, a plan for each is better than one for many sizes
 CALL_COUNTERS = 512
 
 
 class BudgetRecord(Struct):
     """What a fused function may spend on recording. See `fusion.budget`."""
 
-    credit: int
-    min_allowance: int  # the least that the process must have
-    unsettled: int  # how many signatures have come, less those that have been recorded for good
-    min_patience: int  # how often one has to come before it is recorded: more, the more of those there are
+    credit: int  # calls add to it and recordings take from it; nothing is recorded while it is negative
+    min_allowance: int  # the least allowance that the process needs for a recording
+    unsettled: int  # how many signatures have come and have no confirmed recording
+    min_patience: int  # bounds on how many calls a signature waits for; within them it grows with `unsettled`
     max_patience: int
     misses: int  # the calls that no recording has fitted
-    misses_for_any: int  # from so many on any signature will do, since one plan may serve them all
-    alarm: int  # from this many of them on, Python hears of a call that is not due too
-    is_due: int  # whether the latest call that no recording fitted is worth recording
-    call_counts: Annotated[Pointer[int], Inline(CALL_COUNTERS)]  # of such calls, by a hash of the signature
+    misses_for_any: int  # after this many misses any signature is due, since one plan may serve many sizes
+    alarm: int  # once `unsettled` reaches this, Python also hears of misses that are not due
+    is_due: int  # whether the latest miss is worth recording
+    call_counts: Annotated[Pointer[int], Inline(CALL_COUNTERS)]  # the misses, by a hash of their signature
 
 
 class Function(Struct):
@@ -42,11 +42,11 @@ class Function(Struct):
     polymorphic: int  # whether dense operands of one shape share a plan whatever that shape is
     ignores_grad: int  # whether it works as if grad mode were off
     max_numel: int  # a larger argument goes to torch without being planned for
-    overhead: int  # how many usual calls its reference takes as long as
-    stands_in: int  # whether it takes the place of one of torch's, and so plans out of the process's allowance
+    overhead: int  # the time that its reference takes, counted in calls of a typical torch op
+    stands_in: int  # whether it replaces one of torch's functions, so that the allowance pays for its plans
     budget: int  # what it may otherwise spend on planning; see `entry._may_plan`
     account: BudgetRecord  # null if Python is to hear of every call that no recording fits
-    dry: int  # zero, or how far to go before it reports on the call instead of making it
+    dry: int  # zero for real calls, or else `UNTIL_EFFECTS` or `UNTIL_PLANNED`
 
 
 def place_in_object(struct: type[Struct]) -> None:
@@ -92,16 +92,14 @@ def class_holding(struct: type[Struct]) -> Any:
         members[0] = _MemberDef(b"__vectorcalloffset__", ssize_t, field.offset, read_only)
     slots = (_TypeSlot * 2)(_TypeSlot(members_slot, ctypes.addressof(members)))
     spec = _TypeSpec(f"{__name__}.Native{struct.__name__}".encode(), struct.nbytes, 0, subclassable, slots)
-    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(("PyType_FromSpec", ctypes.pythonapi))(
-        ctypes.byref(spec)
-    )
+    return python_api.new_class(ctypes.byref(spec))
 
 
 NativeCallable: Any = class_holding(Function)
 
 
 def enable(function: object, entry: int, **fields: int) -> None:
-    """Send calls of a `NativeCallable` to `entry`. It must keep the objects in `fields` alive."""
+    """Send calls of a `NativeCallable` to `entry`. The caller must keep the objects in `fields` alive."""
     record = Function(id(function))
     for name, value in fields.items():
         setattr(record, name, value)

@@ -11,11 +11,12 @@ import torch
 from smallops.compiler import code_cache
 from smallops.compiler.primitives import external
 from smallops.compiler.structs import WORD, Inline, Int32, Pointer, Struct, UInt32
+from smallops.native.abi import raw
 from smallops.native.abi.search import byte_at, expect, offset_of, word_at
 
 STATE_WORDS = 624
-MAX_STREAM_WORDS = STATE_WORDS // 2 + 8  # of 64 bits
-_MUTEX_BYTES = {"x86_64": 40, "aarch64": 48}  # of glibc's
+MAX_STREAM_WORDS = STATE_WORDS // 2 + 8  # 64-bit words, from `GeneratorImpl.stream` to `stream_end`
+_MUTEX_BYTES = {"x86_64": 40, "aarch64": 48}  # the size of glibc's mutex
 
 
 class GeneratorImpl(Struct):
@@ -26,7 +27,7 @@ class GeneratorImpl(Struct):
     state: Annotated[Pointer[UInt32], Inline(STATE_WORDS)]
     spare_normal: float  # they are drawn in pairs
     has_spare_normal: bool
-    stream: Annotated[Pointer[int], Inline(1)]  # all that a draw or a seed changes lies from here to the next
+    stream: Annotated[Pointer[int], Inline(1)]  # all that a draw or a seed changes lies before `stream_end`
     stream_end: Annotated[Pointer[int], Inline(1)]
 
 
@@ -34,27 +35,25 @@ class PyGenerator(Struct):
     impl: GeneratorImpl
 
 
-try_to_lock = external("pthread_mutex_trylock", Int32)  # returns zero if it could
+try_to_lock = external("pthread_mutex_trylock", Int32)  # returns zero on success
 unlock = external("pthread_mutex_unlock")
 
 
 def probe() -> int:
-    """Place the fields, and return the CPU generator's virtual table. The draws themselves must then be verified."""
+    """Find the offsets, and return the CPU generator's virtual table. The draws themselves must then be verified."""
     expect(sys.platform == "linux" and platform.machine() in _MUTEX_BYTES, "the generator's mutex")
     generator = torch.Generator()
     seed = 0x1234_5678_9ABC
-    impl, mutex = (
-        cast(Any, generator.manual_seed(seed))._cdata,
-        2 * WORD,
-    )  # which follows the table and the reference counts
+    impl = cast(Any, generator.manual_seed(seed))._cdata
+    mutex = 2 * WORD  # after the virtual table and the reference counts
     PyGenerator.place(impl=offset_of("a generator's state", impl, id(generator), torch.Generator.__basicsize__))
     device = mutex + _MUTEX_BYTES[platform.machine()]
-    expect(not any(ctypes.string_at(impl + mutex, device - mutex)), "the generator's mutex")
+    expect(not any(raw.read_bytes(impl + mutex, device - mutex)), "the generator's mutex")
     expect(word_at(impl + device + WORD) == torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).raw_repr(), "its keys")
     engine = device + 3 * WORD
     expect(word_at(impl + engine) == seed, "the generator's seed")
     state = engine + WORD + 12
-    spare = (state + 4 * STATE_WORDS + WORD - 1) // WORD * WORD + WORD  # after one of float32
+    spare = (state + 4 * STATE_WORDS + WORD - 1) // WORD * WORD + WORD  # after the spare normal of float32
     fields = {"left": engine + WORD, "next": state - 4, "state": state, "spare_normal": spare}
     fields |= {"stream": engine, "stream_end": spare + 2 * WORD}
     GeneratorImpl.place(methods=0, mutex=mutex, has_spare_normal=spare + WORD, **fields)
@@ -65,5 +64,5 @@ def probe() -> int:
     [bits] = struct.unpack("q", first.normal_(generator=generator).numpy().tobytes())
     expect(kept == (bits, 1), "the generator's spare normal")
     for function in (try_to_lock, unlock):
-        code_cache.provide(function.name, ctypes.cast(ctypes.CDLL(None)[function.name], ctypes.c_void_p).value or 0)
+        code_cache.provide(function.name, raw.address_of_routine(ctypes.CDLL(None)[function.name]))
     return word_at(impl)

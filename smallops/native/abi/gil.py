@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from smallops.compiler.structs import WORD, Pointer, Struct, UInt32
+from smallops.native.abi import python_api, raw
 from smallops.native.abi.search import ProbeError, expect, first, is_readable, python_symbol, word_at
 
 _SEARCHED = 1 << 14  # bytes of the interpreter's state, and of the runtime's
@@ -17,12 +18,12 @@ _MAX_THREADS = 1 << 12
 
 
 class Gil(Struct):
-    waiters: Pointer[UInt32]  # the word in which the GIL's condition variable counts them
-    one_waiter: int  # the bits below this are flags
+    waiters: Pointer[UInt32]  # the word in which the GIL's condition variable counts waiting threads
+    one_waiter: int  # what each of those adds to the word; the lower bits are flags
     switches: Pointer[int]  # how often the GIL has gone to another thread
-    turn: int  # that number, when the holder was last seen to be new
+    turn: int  # the value of `switches` when the current turn was first noticed
     turn_began: int  # in nanoseconds
-    clock: int
+    clock: int  # the id of the monotonic clock
     clock_gettime: int  # these two are C functions, which not every system has
     sched_yield: int
 
@@ -42,36 +43,35 @@ def probe() -> bool:
         expect(0 < before < word_at(switches), "the GIL's count of switches")
         waiters = switches + WORD + offset
         expect(ctypes.c_uint32.from_address(waiters).value // one_waiter <= _MAX_THREADS, "the GIL's waiters")
-        GIL.clock_gettime, GIL.sched_yield = python_symbol("clock_gettime"), python_symbol("sched_yield")
+        GIL.clock_gettime = python_symbol("clock_gettime")
+        GIL.sched_yield = python_symbol("sched_yield")
     except (ProbeError, AttributeError):
         return False
     GIL.clock = time.CLOCK_MONOTONIC
-    GIL.switches, GIL.waiters = switches, waiters  # type: ignore[assignment]
+    GIL.switches = switches  # type: ignore[assignment]
+    GIL.waiters = waiters  # type: ignore[assignment]
     GIL.one_waiter = one_waiter
     return True
 
 
 def _find_gil() -> int:
-    """It lies in the interpreter's state, or before Python 3.12 in the runtime's."""
-    thread, interpreter = (
-        ctypes.PYFUNCTYPE(ctypes.c_int64)((name, ctypes.pythonapi))()
-        for name in ("PyThreadState_Get", "PyInterpreterState_Get")
-    )
+    """Return the GIL's address. It lies in the interpreter's state, or before Python 3.12 in the runtime's."""
+    thread = python_api.current_thread_state()
     held_by_this_thread = struct.pack("Qqi", round(sys.getswitchinterval() * 1e6), thread, 1)
-    for base in (interpreter, python_symbol("_PyRuntime")):
+    for base in (python_api.current_interpreter(), python_symbol("_PyRuntime")):
         if all(is_readable(base + offset) for offset in range(0, _SEARCHED + 1, 4096)):
-            offset = ctypes.string_at(base, _SEARCHED).find(held_by_this_thread)
+            offset = raw.read_bytes(base, _SEARCHED).find(held_by_this_thread)
             if offset >= 0:
                 return base + offset
     raise ProbeError("the GIL was not found")
 
 
 def _count_in_a_condition() -> tuple[int, int]:
-    """Return where a condition variable counts its waiters, and what each adds, from a trial with one of our own."""
+    """Return where a condition variable counts its waiters, and what each adds, by trying out a new one."""
     condition = (ctypes.c_uint32 * 32)()
     libc: Any = ctypes.CDLL(None)
     libc.pthread_cond_init(condition, None)
-    # glibc also counts them in two groups, which take turns.
+    # glibc also counts waiters in two groups, which alternate. Only the total is the same in two trials.
     one, other = (_words_with_a_waiter(libc, condition) for _ in range(2))
 
     def counts(offset: int) -> bool:

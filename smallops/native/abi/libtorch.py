@@ -1,11 +1,11 @@
-"""torch's objects and functions, as native code sees them. `probe` places the fields."""
+"""torch's objects and functions, as native code sees them. `probe` finds the offsets."""
 
 from typing import Annotated
 
 from smallops.compiler.primitives import external
 from smallops.compiler.structs import Inline, Int32, Object, Pointer, Struct, UInt8, UInt16, UInt32
 
-MAX_IMPL_BYTES, MAX_STORAGE_BYTES, MAX_META_BYTES = 208, 128, 384  # of the structs, as far as smallops looks at them
+MAX_IMPL_BYTES, MAX_STORAGE_BYTES, MAX_META_BYTES = 208, 128, 384  # how much of each struct is searched or copied
 MAX_RANK = 5  # torch keeps the sizes and strides of up to this many dimensions in the tensor
 CPU = 0  # a device type
 
@@ -24,7 +24,7 @@ class VersionCounter(Struct):
 
 class TensorImpl(Struct):
     storage: StorageImpl
-    autograd: int
+    autograd: int  # the address of its `AutogradMeta`, or null
     counter: VersionCounter  # null in an inference tensor
     rank: int
     sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
@@ -39,7 +39,7 @@ class TensorImpl(Struct):
 class PyTensor(Struct):
     impl: TensorImpl
     attributes: Object  # its `__dict__`, once it has one
-    inline_attributes: UInt8  # how many it keeps in itself until then, as from Python 3.14
+    inline_attributes: UInt8  # how many attributes it stores without a `__dict__`, from Python 3.14 on
     weak_references: Object
 
 

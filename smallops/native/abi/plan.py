@@ -24,6 +24,12 @@ DECLINED = 1  # torch gets the call, unless the plan has a fallback
 STALE = 2  # the plan was recorded in other circumstances, so the next one is tried
 
 
+class Words(Struct):
+    """Room on the stack for a tensor's sizes or a few arguments. It also views the memory at any address as words."""
+
+    items: Annotated[Pointer[int], Inline(MAX_RANK)]
+
+
 class NumberForms(Struct):
     """A Python number in every dtype. A narrower integer is the low bytes of `integer`."""
 
@@ -36,7 +42,7 @@ class NumberForms(Struct):
 class Slot(Struct):
     """One value of a running plan."""
 
-    data: int  # a tensor's first element, or a number's forms
+    data: int  # a tensor's first element, or a number's `NumberForms`
     end: int  # just past a tensor's last element
     object: Object
     impl: TensorImpl  # null unless an argument is a tensor
@@ -45,19 +51,19 @@ class Slot(Struct):
 
 
 class Frame(Struct):
-    """All that one call knows. It lives on the stack, so calls share nothing."""
+    """The state of one call. It lives on the stack, so calls share nothing."""
 
     slots: Annotated[Pointer[Slot], Inline(MAX_SLOTS)]
     argument_end: int  # the first slot after the arguments
-    inference: int
+    inference: int  # whether the thread is in inference mode
     model: TensorImpl  # in a shape-polymorphic call, an argument that has the common shape
     length: int  # the model's number of elements, or zero
     bucket: int  # of the plan cache
     next_plan: int  # where the search goes on if a plan is stale
-    next_step: int  # during a fallback, which sets it
-    wrong_turn: int  # the latest turn of a recorded path that this call did not take
+    next_step: int  # where the plan goes on after a fallback, which may change it
+    wrong_turn: int  # the latest turn at which this call left a recorded path; see `runtime.paths`
     uncounted: int  # the plan whose writes have yet to move the version counters
-    journal: int  # its latest entry, or null
+    journal: int  # the journal's latest entry, or null
     settled: int  # whether a replay can no longer be taken back
     made_writes: int  # if so, the address of the `Write`s that it has made
     made_write_count: int
@@ -83,11 +89,11 @@ class Result(Struct):
     """The layout of a new tensor. Its elements are dense."""
 
     polymorphic: int  # if set, the sizes and strides are the frame's model's
-    is_pooled: int  # not if it is about to get a graph, with which it could not be reused
+    is_pooled: int  # zero if it is about to get an autograd graph, which would prevent its reuse
     dtype: int
     rank: int
     numel: int
-    version: int  # torch makes some results by steps in place
+    version: int  # its first `_version`: torch makes some results by ops in place
     sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]
 
@@ -132,17 +138,17 @@ class PackedPlan(Struct):
     writes: Annotated[Pointer[Write], Trailing]
     constants: Annotated[Pointer[int], Trailing]
 
-    # A plan that serves many sizes has its words for one at a time.
-    size_count: int  # zero in any other
-    size_index: int  # in the signature, or zero if a `Binding` has the size
+    # A plan that serves many sizes is filled in for one size at a time; see `runtime.resizing`.
+    size_count: int  # zero in any other plan
+    size_index: int  # where the size is in the signature, or zero if a `Binding` has it
     least_size: int
-    column: int  # which of them it now has
-    users: int  # the calls that are under way
-    serves: Annotated[Pointer[int], Trailing]  # for each size, whether it does
+    column: int  # the size that it is now filled in for, less `least_size`
+    users: int  # how many calls are running it
+    serves: Annotated[Pointer[int], Trailing]  # for each column, whether the plan is valid for that size
     blank_count: int
-    blanks: Annotated[Pointer[int], Trailing]  # pairs: the place of a word in the plan, and its row of the table
+    blanks: Annotated[Pointer[int], Trailing]  # pairs: the index of a word to fill in, and its row of the table
     row_count: int
-    table: Annotated[Pointer[int], Trailing]  # by columns
+    table: Annotated[Pointer[int], Trailing]  # the words' values, column after column
 
 
 @functools.cache

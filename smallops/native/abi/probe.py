@@ -21,42 +21,10 @@ from torch.autograd import forward_ad, profiler
 
 from smallops.compiler.primitives import External
 from smallops.compiler.structs import WORD
-from smallops.native.abi import cpython, libtorch, vectorcalls
-from smallops.native.abi.cpython import (
-    NumpyScalar,
-    PyArray,
-    PyBytes,
-    PyDescriptor,
-    PyDict,
-    PyFloat,
-    PyList,
-    PyObject,
-    PySlice,
-    PyThread,
-    PyTuple,
-    PyType,
-)
-from smallops.native.abi.libtorch import (
-    MAX_IMPL_BYTES,
-    MAX_RANK,
-    MAX_STORAGE_BYTES,
-    PyTensor,
-    StorageImpl,
-    TensorImpl,
-    ThreadState,
-    VersionCounter,
-)
-from smallops.native.abi.search import (
-    ProbeError,
-    byte_at,
-    expect,
-    first,
-    is_readable,
-    offset_of,
-    offset_set_by,
-    word_at,
-    zeros,
-)
+from smallops.native.abi import cpython, libtorch, python_api, raw, search, vectorcalls
+from smallops.native.abi.cpython import NumpyScalar, PyArray, PyBytes, PyDescriptor, PyDict, PyFloat, PyList, PyTuple
+from smallops.native.abi.libtorch import MAX_RANK, PyTensor, StorageImpl, TensorImpl, ThreadState, VersionCounter
+from smallops.native.abi.search import ProbeError, byte_at, expect, first, is_readable, offset_of, word_at, zeros
 from smallops.native.abi.state import ARRAY_DTYPES, STATE
 
 # The dtypes that have kernels, with the NumPy dtypes by which native code knows them.
@@ -73,14 +41,14 @@ DTYPE_CODES: dict[torch.dtype, int] = {}  # torch's own numbers, once probed
 
 _FORWARD_AD_LEVEL = "_current_level"
 _PROFILER_FLAG = "_is_profiler_enabled"
-_THREAD_DATA = 1 << 14  # bytes that are searched to either side
-_THREAD_STATE = 128  # bytes that are searched
+_THREAD_DATA = 1 << 14  # bytes of torch's thread-local data that are searched in each direction
+_THREAD_STATE = 128  # bytes of CPython's thread state that are searched
 _NO_ARGUMENTS, _ONE_ARGUMENT = 4, 8  # a builtin's flags
 _OUT_OF_MEMORY = "not enough memory for the result or for scratch space"
 
 
 def probe() -> dict[External, int]:
-    """Place every struct's fields, fill in `STATE` and return the functions' addresses.
+    """Find the offsets of every struct's fields, fill in `STATE` and return the functions' addresses.
 
     The thread must be in torch's default state.
     """
@@ -90,7 +58,7 @@ def probe() -> dict[External, int]:
         raise ProbeError("it needs a 64-bit little-endian machine")
     functions = _find_functions()
     _probe_python()
-    _probe_recursion(functions[cpython.current_thread])
+    _probe_recursion()
     _probe_debuggers()
     _probe_numpy()
     _probe_tensor()
@@ -108,20 +76,17 @@ def symbol_address(library: str, *symbols: str) -> int:
     for loaded in (ctypes.CDLL(str(file)) for file in files if file.exists()):
         for symbol in symbols:
             if hasattr(loaded, symbol):
-                return ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
+                return raw.address_of_routine(loaded[symbol])
     raise ProbeError(f"{symbols[0]} was not found in {library}")
 
 
 def _find_functions() -> dict[External, int]:
-    functions = {function: symbol_address(*place) for function, place in libtorch.SYMBOLS.items()}
+    functions = {function: symbol_address(*names) for function, names in libtorch.SYMBOLS.items()}
     for function in vars(cpython).values():
         if isinstance(function, External) and function not in cpython.NUMPY_API:
-            functions[function] = ctypes.cast(ctypes.pythonapi[function.name], ctypes.c_void_p).value or 0
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    table = unwrap(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-    return functions | {function: word_at(table + WORD * place) for function, place in cpython.NUMPY_API.items()}
+            functions[function] = search.python_symbol(function.name)
+    table = python_api.capsule_pointer(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+    return functions | {function: word_at(table + WORD * index) for function, index in cpython.NUMPY_API.items()}
 
 
 def _probe_python() -> None:
@@ -134,7 +99,9 @@ def _probe_python() -> None:
     [number_bits] = struct.unpack("q", struct.pack("d", number))
     [text_bits] = struct.unpack("q", text)
 
-    PyObject.place(references=0, type=offset_of("an object's type", id(object), id(marker), object.__basicsize__))
+    cpython.PyObject.place(
+        references=0, type=offset_of("an object's type", id(object), id(marker), object.__basicsize__)
+    )
     PyFloat.place(value=offset_of("a float's value", number_bits, id(number), float.__basicsize__))
     PyBytes.place(content=offset_of("the content of bytes", text_bits, id(text), text.__sizeof__()))
     length = offset_of("a list's length", len(in_list), id(in_list), list.__basicsize__)
@@ -145,8 +112,8 @@ def _probe_python() -> None:
     in_dict = dict.fromkeys(range(7))
     PyDict.place(length=offset_of("a dict's length", len(in_dict), id(in_dict), dict.__basicsize__))
     in_slice = slice(marker, None, None)
-    PySlice.place(items=offset_of("a slice's items", id(marker), id(in_slice), slice.__basicsize__))
-    PyType.place(flags=offset_of("a type's flags", dict.__flags__, id(dict), type.__basicsize__))
+    cpython.PySlice.place(items=offset_of("a slice's items", id(marker), id(in_slice), slice.__basicsize__))
+    cpython.PyType.place(flags=offset_of("a type's flags", dict.__flags__, id(dict), type.__basicsize__))
 
     objects = {
         "tensor_type": torch.Tensor,
@@ -185,9 +152,8 @@ def _probe_python() -> None:
     expect(isinstance(vars(profiler).get(_PROFILER_FLAG), bool), "the profiler's flag")
 
 
-def _probe_recursion(get_state: int) -> None:
-    address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(get_state)()
-    numbers = (ctypes.c_int32 * (_THREAD_STATE // 4)).from_address(address)
+def _probe_recursion() -> None:
+    numbers = (ctypes.c_int32 * (_THREAD_STATE // 4)).from_address(python_api.current_thread_state())
     here = numbers[:]
     deeper = (lambda: numbers[:])()
 
@@ -195,7 +161,7 @@ def _probe_recursion(get_state: int) -> None:
         return bool(deeper[offset // 4] == here[offset // 4] - 1 and here[offset // 4 + 1] == sys.getrecursionlimit())
 
     left = first("a thread's levels of recursion", range(0, _THREAD_STATE - 4, 4), counts_down_from_the_limit)
-    PyThread.place(levels_left=left, max_levels=left + 4)
+    cpython.PyThread.place(levels_left=left, max_levels=left + 4)
 
 
 def _probe_debuggers() -> None:
@@ -207,12 +173,8 @@ def _probe_debuggers() -> None:
 
 def _code_of(builtin: object, flags: int) -> int:
     """Return the address of a builtin's C function, which must take its arguments as the flags say."""
-
-    def read(part: str, kind: Any) -> int:
-        return ctypes.PYFUNCTYPE(kind, ctypes.py_object)((f"PyCFunction_Get{part}", ctypes.pythonapi))(builtin)
-
-    expect(type(builtin) is BuiltinFunctionType and read("Flags", ctypes.c_int) == flags, repr(builtin))
-    return read("Function", ctypes.c_int64)
+    expect(type(builtin) is BuiltinFunctionType and python_api.flags_of_builtin(builtin) == flags, repr(builtin))
+    return python_api.routine_of_builtin(builtin)
 
 
 def _probe_numpy() -> None:
@@ -251,7 +213,8 @@ def _probe_tensor() -> None:
         "numel": 154,
         "keys": torch._C._dispatch_keys(view).raw_repr(),
     }
-    found = {name: offset_of(f"a tensor's {name}", value, view._cdata, MAX_IMPL_BYTES) for name, value in known.items()}
+    limit = libtorch.MAX_IMPL_BYTES
+    found = {name: offset_of(f"a tensor's {name}", value, view._cdata, limit) for name, value in known.items()}
     expect(found["strides"] - found["sizes"] == MAX_RANK * WORD, "the room for a tensor's sizes")
     TensorImpl.place(**found, rank=found["sizes"] - WORD, dtype=found["numel"] + WORD)
     for dtype, native in DTYPES.items():
@@ -269,28 +232,23 @@ def _probe_tensor_object() -> None:
     size = torch.Tensor.__basicsize__
     before = [-4 * WORD, -3 * WORD] if torch.Tensor.__dictoffset__ < 0 else []  # CPython keeps some fields there
     around = [*before, *range(0, size, WORD)]
-    attributes = inline = offset_set_by("a tensor's attributes", lambda: vars(tensor), id(tensor), around)
+    attributes = inline = search.offset_set_by("a tensor's attributes", lambda: vars(tensor), id(tensor), around)
     if torch.Tensor.__flags__ & cpython.INLINE_VALUES:
         marked = zeros(1)
         clear = [offset for offset in range(size, size + WORD) if byte_at(id(marked) + offset) == 0]
         marked.mark = 1  # type: ignore[attr-defined]
         inline = first("a tensor's inline attributes", clear, lambda offset: byte_at(id(marked) + offset) == 1)
-    PyTensor.place(
-        impl=offset_of("a tensor's TensorImpl", tensor._cdata, id(tensor), size),
-        attributes=attributes,
-        inline_attributes=inline,
-        weak_references=offset_set_by("a tensor's weak references", lambda: weakref.ref(tensor), id(tensor), around),
-    )
+    impl = offset_of("a tensor's TensorImpl", tensor._cdata, id(tensor), size)
+    weak = search.offset_set_by("a tensor's weak references", lambda: weakref.ref(tensor), id(tensor), around)
+    PyTensor.place(impl=impl, attributes=attributes, inline_attributes=inline, weak_references=weak)
 
 
 def _probe_storage() -> None:
     tensor = zeros(999, dtype=torch.uint8)
     storage = tensor.untyped_storage()
     known = {"data": storage.data_ptr(), "capacity": 999, "python_object": id(storage)}
-    found = {
-        name: offset_of(f"a storage's {name}", value, storage._cdata, MAX_STORAGE_BYTES)
-        for name, value in known.items()
-    }
+    limit = libtorch.MAX_STORAGE_BYTES
+    found = {name: offset_of(f"a storage's {name}", value, storage._cdata, limit) for name, value in known.items()}
     flags = range(found["capacity"] + WORD, found["capacity"] + 2 * WORD)
     clear = [offset for offset in flags if byte_at(storage._cdata + offset) == 0]
     _copy_on_write = torch._lazy_clone(tensor)
@@ -301,7 +259,7 @@ def _probe_storage() -> None:
 def _probe_autograd() -> None:
     pointers = range(TensorImpl.fields["storage"].offset + WORD, TensorImpl.fields["rank"].offset, WORD)
     leaf, tensor = zeros(1), zeros(1)
-    autograd = offset_set_by("a tensor's autograd record", leaf.requires_grad_, leaf._cdata, pointers)
+    autograd = search.offset_set_by("a tensor's autograd record", leaf.requires_grad_, leaf._cdata, pointers)
 
     with torch.inference_mode():
         unversioned = zeros(1)
@@ -320,8 +278,8 @@ def _probe_autograd() -> None:
     STATE.unshared_counter = VersionCounter(word_at(leaf._cdata + counter)).references
 
     # A Python number saved for backward comes back as a tensor that still promotes like a number.
-    product = leaf * 2.0
-    wrapped, ordinary = product.grad_fn._saved_other, zeros(dtype=torch.float64)  # type: ignore[union-attr]
+    wrapped = (leaf * 2.0).grad_fn._saved_other  # type: ignore[union-attr]
+    ordinary = zeros(dtype=torch.float64)
     after_dtype = range(TensorImpl.fields["dtype"].offset + 2, TensorImpl.fields["keys"].offset)
 
     def extra_bits(offset: int) -> int:
@@ -333,7 +291,7 @@ def _probe_autograd() -> None:
 
 
 def holds_included_keys(address: int) -> bool:
-    """Return whether a word follows the dispatch keys that this thread includes."""
+    """Return whether the word at an address is the set of dispatch keys that this thread includes."""
     if not is_readable(address):
         return False
     key = torch._C.DispatchKey.Conjugate
@@ -345,7 +303,7 @@ def holds_included_keys(address: int) -> bool:
 
 def _probe_thread(get_state: int) -> None:
     # One library's thread-local variables lie at the same distances from each other in every thread.
-    address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(get_state)()
+    address = raw.routine_at(get_state, 0)()
     nearby = sorted(range(-_THREAD_DATA, _THREAD_DATA, WORD), key=abs)
     aligned = (offset - address % WORD for offset in nearby)
     keys = first("the thread's dispatch keys", aligned, lambda offset: holds_included_keys(address + offset))

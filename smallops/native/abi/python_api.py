@@ -23,6 +23,7 @@ resume_tracing = _function("PyThreadState_LeaveTracing", None, _Address)
 set_thread_local = _function("PyThread_tss_set", c_int, _Address, _Address)
 
 class_slot = _function("PyType_GetSlot", c_size_t, py_object, c_int)
+new_class = _function("PyType_FromSpec", py_object, _Address)
 note_class_change = _function("PyType_Modified", None, py_object)
 find_in_class = _function("_PyType_Lookup", c_size_t, c_size_t, c_size_t)
 instance_dict = _function("PyObject_GenericGetDict", py_object, py_object, _Address)
@@ -32,10 +33,12 @@ next_dict_entry = _function("PyDict_Next", c_int, py_object, _Address, _Address,
 new_builtin = _function("PyCFunction_NewEx", py_object, _Address, _Address, _Address)
 routine_of_builtin = _function("PyCFunction_GetFunction", c_size_t, py_object)
 self_of_builtin = _function("PyCFunction_GetSelf", _Address, py_object)
+flags_of_builtin = _function("PyCFunction_GetFlags", c_int, py_object)
+capsule_pointer = _function("PyCapsule_GetPointer", c_size_t, py_object, _Address)
 
 
 def new_thread_local() -> int:
-    """Return the key of a word that each thread has its own of."""
+    """Return the key of a new thread-local word."""
     key = _function("PyThread_tss_alloc", _Address)()
     expect(key and _function("PyThread_tss_create", c_int, _Address)(key) == 0, "a thread-local variable")
     return key

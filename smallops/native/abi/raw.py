@@ -1,4 +1,4 @@
-"""Python's access to raw memory and to native routines, for the packages that must not use `ctypes` themselves."""
+"""Python's access to raw memory and to native routines. Most packages must use this rather than `ctypes`."""
 
 import ctypes
 from collections.abc import Callable
@@ -11,7 +11,7 @@ address_of = ctypes.addressof
 copy_bytes = ctypes.memmove
 fill_bytes = ctypes.memset
 read_bytes = ctypes.string_at
-new_block = ctypes.create_string_buffer  # of some bytes, or of so many zeros; it lasts as long as the object
+new_block = ctypes.create_string_buffer  # takes bytes, or a count of zeros; the memory is freed with the object
 
 
 def words_at(address: int, count: int) -> Any:
@@ -19,11 +19,16 @@ def words_at(address: int, count: int) -> Any:
 
 
 def bytes_class(count: int) -> Any:
-    """Return a class whose `from_address` gives a writable buffer of so many bytes."""
+    """Return a class whose `from_address` gives a writable buffer of `count` bytes."""
     return ctypes.c_char * count
 
 
+def address_of_routine(routine: Any) -> int:
+    """Return the address that a `ctypes` function calls."""
+    return ctypes.cast(routine, ctypes.c_void_p).value or 0
+
+
 def routine_at(address: int, parameter_count: int, returns: type = int) -> Callable[..., Any]:
-    """Return a way to call a routine whose parameters are words. It `returns` an `int`, a `bool` or an `object`."""
+    """Return a callable for a routine whose parameters are words. It `returns` an `int`, a `bool` or an `object`."""
     result: Any = {int: Word, bool: ctypes.c_bool, object: ctypes.py_object}[returns]
     return ctypes.PYFUNCTYPE(result, *[ctypes.c_void_p] * parameter_count)(address)

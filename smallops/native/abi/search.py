@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from smallops.compiler.structs import WORD
+from smallops.native.abi import raw
 
 
 class ProbeError(Exception):
@@ -19,7 +20,7 @@ def expect(condition: object, subject: str) -> None:
 
 
 def word_at(address: int) -> int:
-    return ctypes.c_int64.from_address(address).value
+    return raw.Word.from_address(address).value
 
 
 def byte_at(address: int) -> int:
@@ -27,10 +28,10 @@ def byte_at(address: int) -> int:
 
 
 def is_readable(address: int) -> bool:
-    """Return whether a few words can be read there. The kernel is asked, since it does not crash."""
+    """Return whether a few words can be read at an address. A system call tries it, since that cannot crash."""
     reader, writer = os.pipe()
     try:
-        return address > 0 and os.write(writer, (ctypes.c_int64 * 3).from_address(address)) == 3 * WORD
+        return address > 0 and os.write(writer, raw.words_at(address, 3)) == 3 * WORD
     except OSError:
         return False
     finally:
@@ -41,7 +42,7 @@ def is_readable(address: int) -> bool:
 def python_symbol(name: str) -> int:
     """Return the address of something that the interpreter, or a library which it links to, exports."""
     expect(hasattr(ctypes.pythonapi, name), name)
-    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+    return raw.address_of_routine(ctypes.pythonapi[name])
 
 
 def first(subject: str, offsets: Iterable[int], matches: Callable[[int], object]) -> int:
@@ -53,12 +54,12 @@ def first(subject: str, offsets: Iterable[int], matches: Callable[[int], object]
 
 
 def offset_of(subject: str, value: int, base: int, limit: int) -> int:
-    """Return where a word with the given value lies, in the `limit` bytes from `base`."""
+    """Return the offset of a word with the given value, within the `limit` bytes from `base`."""
     return first(subject, range(0, limit, WORD), lambda offset: word_at(base + offset) == value)
 
 
 def offset_set_by(subject: str, change: Callable[[], object], base: int, offsets: Iterable[int]) -> int:
-    """Return where a null word is that `change` sets."""
+    """Return the offset of a word that is null until `change` is called."""
     null = [offset for offset in offsets if word_at(base + offset) == 0]
     _kept_alive = change()
     return first(subject, null, lambda offset: word_at(base + offset))

@@ -4,10 +4,10 @@ import ctypes
 import sys
 
 from smallops.compiler.structs import keep_forever
-from smallops.native.abi import python_api
+from smallops.native.abi import python_api, raw
 
 _MARGIN = 256 << 10  # bytes, for whatever is called at the deepest level
-_MOST = 1 << 30  # the stack may have no limit
+_MAX_DEPTH = 1 << 30  # bytes, since the stack may have no limit
 
 
 def floor_finder(key: int) -> int:
@@ -16,12 +16,12 @@ def floor_finder(key: int) -> int:
     @ctypes.CFUNCTYPE(ctypes.c_size_t)
     def find_floor() -> int:
         low, high = _extent()
-        floor = max(low + min(_MARGIN, (high - low) // 4), high - _MOST, 1)
+        floor = max(low + min(_MARGIN, (high - low) // 4), high - _MAX_DEPTH, 1)
         python_api.set_thread_local(key, floor)
         return floor
 
     keep_forever(find_floor)
-    return ctypes.cast(find_floor, ctypes.c_void_p).value or 0
+    return raw.address_of_routine(find_floor)
 
 
 def _extent() -> tuple[int, int]:

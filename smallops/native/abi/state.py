@@ -18,7 +18,7 @@ class KeySets(Struct):
 
 
 class Globals(Struct):
-    allowance: int  # see `dispatch.allowance`
+    allowance: int  # the balance in nanoseconds; see `dispatch.allowance`
 
     # Found by `probe`.
     tensor_type: Object
@@ -41,32 +41,32 @@ class Globals(Struct):
     numpy_float64_type: Object
     none: Object
     forward_ad_globals: Object
-    forward_ad_level: Object  # a key of those globals
-    no_forward_ad: Object  # its usual value
+    forward_ad_level: Object  # the name of the current level in those globals
+    no_forward_ad: Object  # the level while forward AD is off
     profiler_globals: Object
-    profiler_flag: Object  # a key of those globals
+    profiler_flag: Object  # the name of the "is enabled" flag in those globals
     true: Object
     runtime_error: Object
-    out_of_memory: Object  # a message
-    usual_vectorcall: int  # that of a Python function
+    out_of_memory: Object  # the message of that error
+    usual_vectorcall: int  # the routine that runs an ordinary Python function
     get_trace: int  # the C function behind `sys.gettrace`
-    get_tool: int  # the one behind `sys.monitoring.get_tool`, if there is one
-    debugger_tool: Object  # its argument
+    get_tool: int  # the C function behind `sys.monitoring.get_tool`, or null before Python 3.12
+    debugger_tool: Object  # `sys.monitoring.DEBUGGER_ID`
     cpu_key: int
     grad_bit: int  # of `ThreadState.modes`
     inference_bit: int
     wrapped_number_bit: int  # of `TensorImpl.flags`
-    unshared_counter: int  # `VersionCounter.references`
+    unshared_counter: int  # the `references` of a `VersionCounter` that has one owner
     keys: Annotated[Pointer[KeySets], Inline(2)]  # outside inference mode, and in it
-    itemsizes: Annotated[Pointer[int], Inline(DTYPE_CODES)]  # zero where there are no kernels
-    descriptors: Annotated[Pointer[Object], Inline(DTYPE_CODES)]  # NumPy's dtypes
+    itemsizes: Annotated[Pointer[int], Inline(DTYPE_CODES)]  # by torch's dtype number; zero if it has no kernels
+    descriptors: Annotated[Pointer[Object], Inline(DTYPE_CODES)]  # NumPy's dtypes, by torch's dtype number
     array_codes: Annotated[Pointer[int], Inline(ARRAY_DTYPES)]  # torch's numbers by NumPy's, or -1
 
     # Set by the dispatcher.
     buckets: Pointer[Object]  # tuples of plans, by the hash of their signature
     epoch: int  # part of every signature, so that a change of settings outdates even a plan being made
     planner: Object  # called as (function, None, frame address) when a call has no plan
-    reporter: Object  # called as (function, plan or None, verdict)
+    reporter: Object  # called as (function, plan or None, status)
     tallies: Object  # a list; calls are reported while it has items
 
 

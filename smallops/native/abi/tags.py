@@ -1,4 +1,4 @@
-"""The words of a signature, and the entry's verdicts.
+"""The words of a signature, and the entry's reasons for handing a call to torch.
 
 A signature is a header, a tag for each argument (breadth first through sequences) with any payload
 after it, and then the size and stride of each dimension of each tensor.
@@ -10,11 +10,11 @@ from smallops.compiler.primitives import compiled
 
 HEADER_LENGTH = 3  # the function's identity, the epoch, and the thread's tag
 
-# The kinds of tag, with their detail; flags; count.
+# The kinds of tag. The comments give each kind's `Tag.detail`; `Tag.flags`; `Tag.size`.
 THREAD = 0  # the default dtype; GRAD, INFERENCE, POLYMORPHIC; the number of arguments
 TENSOR = 1  # its dtype; GRAD, INFERENCE; its rank
 ARRAY = 2  # its dtype; READ_ONLY; its rank. The payload is its sizes and its strides in bytes.
-WORD = 3  # its place in the function's vocabulary
+WORD = 3  # its index in the function's vocabulary
 GENERATOR = 4
 OBJECT = 5  # minus the reason to refuse it. Only a fused function takes these, and dicts.
 TUPLE, LIST, SLICE, DICT = CONTAINERS = range(6, 10)  # none; none; its length, counting both keys and values
@@ -54,8 +54,8 @@ class Tag(NamedTuple):
     detail: int
     flags: int
     size: int
-    keyword: int  # its place in the vocabulary, counted from one
-    payload: int  # in words
+    keyword: int  # the keyword's index in the vocabulary plus one, or zero for a positional argument
+    payload: int  # how many words follow the tag
 
     @classmethod
     def unpack(cls, word: int) -> "Tag":

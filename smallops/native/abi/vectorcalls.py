@@ -16,7 +16,7 @@ ARE_ALWAYS_HONOURED = hasattr(ctypes.pythonapi, _SETTER)
 
 
 def usual_routine() -> int:
-    """Return the interpreter's own, which runs any function as written, whatever its field holds."""
+    """Return the interpreter's own routine, which runs any function as written, whatever its field holds."""
     return routine_of(lambda: None)
 
 

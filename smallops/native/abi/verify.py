@@ -11,24 +11,8 @@ import numpy as np
 import torch
 
 from smallops.compiler.primitives import External
-from smallops.native.abi import cpython, libtorch
-from smallops.native.abi.cpython import (
-    ALIGNED,
-    INLINE_VALUES,
-    WRITEABLE,
-    NumpyScalar,
-    PyArray,
-    PyBytes,
-    PyDescriptor,
-    PyDict,
-    PyFloat,
-    PyList,
-    PyObject,
-    PySlice,
-    PyThread,
-    PyTuple,
-    PyType,
-)
+from smallops.native.abi import cpython, libtorch, python_api, raw
+from smallops.native.abi.cpython import ALIGNED, INLINE_VALUES, WRITEABLE, PyDict, PyList, PyObject, PyTuple, PyType
 from smallops.native.abi.libtorch import PyTensor, StorageImpl, ThreadState
 from smallops.native.abi.probe import DTYPE_CODES, holds_included_keys
 from smallops.native.abi.search import byte_at, expect, is_readable, zeros
@@ -38,7 +22,7 @@ from smallops.native.abi.state import STATE
 def verify(functions: dict[External, int]) -> None:
     """Raise `ProbeError` unless every finding holds. The thread must be in torch's default state."""
     _verify_python()
-    _verify_recursion(functions)
+    _verify_recursion()
     _verify_numpy()
     for tensor in _varied_tensors():
         _verify_tensor(tensor, functions)
@@ -69,19 +53,19 @@ def _verify_python() -> None:
         expect(view.items[6] == id(items[6]), "a sequence's items")
     mapping = dict.fromkeys(items[:5])
     expect(PyDict(id(mapping)).length == 5, "a dict's length")
-    expect(PyList(id(mapping)).length == 5, "the place of a length, which a dict and a list share")
+    expect(PyList(id(mapping)).length == 5, "the offset of a length, which a dict and a list share")
     number = -0.125
     span = slice(*items[:3])
-    expect(PyFloat(id(number)).value == number, "a float's value")
-    expect(PySlice(id(span)).items.read(3) == [id(item) for item in items[:3]], "a slice's items")
-    expect(PyBytes(id(data)).content[0] == 12345, "the content of bytes")
+    expect(cpython.PyFloat(id(number)).value == number, "a float's value")
+    expect(cpython.PySlice(id(span)).items.read(3) == [id(item) for item in items[:3]], "a slice's items")
+    expect(cpython.PyBytes(id(data)).content[0] == 12345, "the content of bytes")
     expect(PyType(id(torch.Tensor)).flags == torch.Tensor.__flags__, "a type's flags")
     expect(PyObject(id(items)).type == id(list), "an object's type")
     expect(PyObject(id(items)).references == 1 <= sys.getrefcount(items) <= 2, "an object's reference count")
 
 
-def _verify_recursion(functions: dict[External, int]) -> None:
-    thread = PyThread(_call(functions[cpython.current_thread], ctypes.c_void_p))
+def _verify_recursion() -> None:
+    thread = cpython.PyThread(python_api.current_thread_state())
 
     def levels_left(depth: int) -> int:
         return levels_left(depth - 1) if depth else thread.levels_left
@@ -92,14 +76,14 @@ def _verify_recursion(functions: dict[External, int]) -> None:
 
 def _verify_numpy() -> None:
     for scalar in (np.int64(-7), np.float32(2.5), np.float64(0.1)):
-        expect(getattr(NumpyScalar(id(scalar)), scalar.dtype.name) == scalar, "a NumPy scalar's value")
+        expect(getattr(cpython.NumpyScalar(id(scalar)), scalar.dtype.name) == scalar, "a NumPy scalar's value")
     for array in (np.zeros((4, 6))[1:, ::2].T, np.broadcast_to(np.int32(1), (2, 3))):
-        view = PyArray(id(array))
+        view = cpython.PyArray(id(array))
         expect((view.data, view.rank, view.descriptor.address) == (array.ctypes.data, 2, id(array.dtype)), "an array")
         expect([*view.sizes.read(2), *view.strides.read(2)] == [*array.shape, *array.strides], "an array's layout")
         expect(view.flags & ALIGNED and bool(view.flags & WRITEABLE) == array.flags.writeable, "an array's flags")
     for dtype in map(np.dtype, ("?", "f4", ">i8")):
-        described = PyDescriptor(id(dtype))
+        described = cpython.PyDescriptor(id(dtype))
         expect((described.number, chr(described.byte_order)) == (dtype.num, dtype.byteorder), "an array's dtype")
 
 
@@ -146,13 +130,13 @@ def _verify_tensor(tensor: torch.Tensor, functions: dict[External, int]) -> None
 
 
 def _verify_signs_of_use() -> None:
-    """The pool must be able to see each way in which a result is still in use."""
+    """Check that the pool can see each way in which a result is still in use."""
     tensor = zeros(3)
     view = PyTensor(id(tensor))
     impl = view.impl
 
     def signs() -> list[object]:
-        structs = [ctypes.string_at(struct.address, struct.nbytes) for struct in (impl, impl.storage)]
+        structs = [raw.read_bytes(struct.address, struct.nbytes) for struct in (impl, impl.storage)]
         return [view.attributes or view.inline_attributes, view.weak_references, impl.counter.references, *structs]
 
     fresh = signs()
@@ -193,10 +177,8 @@ def _verify_thread(functions: dict[External, int]) -> None:
     is_cpu = _call(functions[libtorch.default_key], ctypes.c_uint16) == STATE.cpu_key
     expect(is_cpu == (torch._C._get_default_device() == "cpu"), "the default tensor type")
     default = torch.empty((), device="cpu")
-    expect(
-        _call(functions[libtorch.default_dtype], ctypes.c_uint8) == PyTensor(id(default)).impl.dtype,
-        "the default dtype",
-    )
+    default_dtype = _call(functions[libtorch.default_dtype], ctypes.c_uint8)
+    expect(default_dtype == PyTensor(id(default)).impl.dtype, "the default dtype")
 
 
 def _verify_allocation(functions: dict[External, int]) -> None:

@@ -1,12 +1,12 @@
 """What ties a view to its base in torch, and the search for those fields."""
 
-import ctypes
 from typing import Any
 
 import torch
 
 from smallops.compiler.primitives import External, external
 from smallops.compiler.structs import WORD, Object, Pointer, Struct, UInt8, UInt32, keep_forever
+from smallops.native.abi import raw
 from smallops.native.abi.autograd_probe import saved_address
 from smallops.native.abi.libtorch import MAX_META_BYTES, SYMBOLS, TensorImpl, ThreadState, thread_state
 from smallops.native.abi.probe import symbol_address
@@ -20,7 +20,7 @@ class ViewMeta(Struct):
     base: TensorImpl
     view_function: int  # null unless the view cannot be made again from its strides
     is_shared: UInt8  # whether forward-mode differentiation has the same base
-    version: UInt32  # of its counter, when it was made
+    version: UInt32  # its version when it was made
     creation: UInt8  # the mode in which it was made, which decides whether it may be written to
 
 
@@ -32,10 +32,10 @@ class Counted(Struct):
 
 
 class ViewFacts(Struct):
-    plain_meta: int  # the virtual functions of the record of a tensor that is no view
-    view_meta: int
+    plain_meta: int  # the virtual table of the autograd record of a tensor that is no view
+    view_meta: int  # the virtual table of a `ViewMeta`
     undefined: int  # the address of the undefined tensor
-    replay_bit: int  # of `ThreadState.modes`
+    replay_bit: int  # the bit of `ThreadState.modes` that has autograd replay views
     with_grad: int  # these three are values of `ViewMeta.creation`
     without_grad: int
     in_inference: int
@@ -44,7 +44,7 @@ class ViewFacts(Struct):
 
 VIEW_FACTS = ViewFacts.singleton()
 
-copy_handle = external("copy_handle")  # a handle is the address of a pointer to a `TensorImpl`, and owns that
+copy_handle = external("copy_handle")  # a handle is the address of a pointer to a `TensorImpl`, which it owns
 set_layout = external("set_layout")  # it works out the count of elements and the flags of contiguity too
 
 _SYMBOLS = {
@@ -54,8 +54,8 @@ _SYMBOLS = {
 
 
 def probe() -> dict[External, int]:
-    """Place the fields, fill in `VIEW_FACTS` and return the functions' addresses. The thread must be in no mode."""
-    functions = {function: symbol_address(*place) for function, place in _SYMBOLS.items()}
+    """Find the offsets, fill in `VIEW_FACTS` and return the functions' addresses. The thread must be in no mode."""
+    functions = {function: symbol_address(*names) for function, names in _SYMBOLS.items()}
     base = zeros(3)
     for _ in range(0x5ED):
         base.zero_()
@@ -81,10 +81,11 @@ def probe() -> dict[External, int]:
     not_saved = product.grad_fn._raw_saved_self  # only `base` is needed
     VIEW_FACTS.undefined = word_at(saved_address(not_saved))
     expect(is_readable(VIEW_FACTS.undefined) and not TensorImpl(VIEW_FACTS.undefined).storage, "the undefined tensor")
-    VIEW_FACTS.plain_meta, VIEW_FACTS.view_meta = word_at(TensorImpl(leaf._cdata).autograd), word_at(metas[0])
+    VIEW_FACTS.plain_meta = word_at(TensorImpl(leaf._cdata).autograd)
+    VIEW_FACTS.view_meta = word_at(metas[0])
     VIEW_FACTS.with_grad, VIEW_FACTS.without_grad, VIEW_FACTS.in_inference, _ = codes
     VIEW_FACTS.ellipsis = keep_forever(...)
-    state = ThreadState(ctypes.PYFUNCTYPE(ctypes.c_void_p)(symbol_address(*SYMBOLS[thread_state]))())
+    state = ThreadState(raw.routine_at(symbol_address(*SYMBOLS[thread_state]), 0)())
     usual = state.modes
     with torch.autograd._force_original_view_tracking(True):
         VIEW_FACTS.replay_bit = state.modes ^ usual
