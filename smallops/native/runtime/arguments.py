@@ -1,6 +1,6 @@
 """Reads one argument into its slot. Each reader returns its tag, or why torch must get the call.
 
-These are the guards, and they are allow-lists.
+Each accepts only the exact types and states that it knows.
 """
 
 import numpy as np
@@ -8,17 +8,7 @@ import numpy as np
 from smallops.compiler.primitives import out_of_line, scalar_loops, to_bits
 from smallops.compiler.structs import Object, Pointer
 from smallops.native.abi import cpython, libtorch, tags
-from smallops.native.abi.cpython import (
-    NumpyScalar,
-    PyArray,
-    PyDict,
-    PyFloat,
-    PyList,
-    PyObject,
-    PySlice,
-    PyTuple,
-    PyType,
-)
+from smallops.native.abi.cpython import NumpyScalar, PyArray, PyDict, PyFloat, PyList, PyObject, PySlice, PyTuple
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.abi.plan import MAX_ARGUMENT_SLOTS, Frame, Slot
@@ -133,7 +123,7 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
     item = slot.object
     python_type = PyObject(item).type
     payload_length = 0
-    if function.recordings and PyType(python_type).flags & cpython.TUPLE_SUBCLASS:
+    if function.recordings and cpython.PyType(python_type).flags & cpython.TUPLE_SUBCLASS:
         kind = tags.TUPLE
         count = PyTuple(item).length
         items = PyTuple(item).items
@@ -163,9 +153,9 @@ def _read_object(function: Function, frame: Frame, slot: Slot, payload: Pointer[
     elif python_type == STATE.generator_type:
         return tag(tags.GENERATOR, 0, 0, 0)
     else:
-        place = find_word(function, item)
-        if place >= 0:
-            return tag(tags.WORD, place, 0, 0)
+        index = find_word(function, item)
+        if index >= 0:
+            return tag(tags.WORD, index, 0, 0)
         return tags.UNKNOWN_WORD if python_type == STATE.str_type else tags.UNKNOWN_TYPE
     if frame.argument_end + count > MAX_ARGUMENT_SLOTS:
         return tags.TOO_MANY_ARGUMENTS
@@ -186,7 +176,7 @@ def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
     if code < 0 or array.rank > MAX_RANK or not array.flags & cpython.ALIGNED:
         return tags.UNUSUAL_ARRAY
     itemsize = STATE.itemsizes[code]
-    extent = STATE.itemsizes[code]
+    extent = itemsize
     numel = 1
     for dim in range(array.rank):
         size, stride = array.sizes[dim], array.strides[dim]
@@ -206,15 +196,15 @@ def _read_array(function: Function, slot: Slot, layout: Pointer[int]) -> int:
 
 @scalar_loops
 def find_word(function: Function, item: Object) -> int:
-    """Return an object's place in the function's vocabulary, or -1."""
+    """Return an object's index in the function's vocabulary, or -1."""
     words = PyTuple(function.vocabulary)
-    for place in range(words.length):
-        if words.items[place] == item:
-            return place
+    for index in range(words.length):
+        if words.items[index] == item:
+            return index
     python_type = PyObject(item).type
     if python_type == STATE.str_type or python_type == STATE.device_type:  # these have equal copies
-        for place in range(words.length):
-            word = words.items[place]
+        for index in range(words.length):
+            word = words.items[index]
             if PyObject(word).type == python_type and cpython.compare(word, item, cpython.EQUAL) == 1:
-                return place
+                return index
     return -1

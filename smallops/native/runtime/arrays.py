@@ -6,8 +6,7 @@ from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
 from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, tags
 from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
-from smallops.native.abi.libtorch import MAX_RANK
-from smallops.native.abi.plan import Slot
+from smallops.native.abi.plan import Slot, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.arguments import read_tensor
 from smallops.native.runtime.hashing import mix
@@ -17,26 +16,22 @@ MAX_ARGUMENTS = 62
 _ANY_SIZE = 1 << 62
 
 
-class Strides(Struct):
-    items: Annotated[Pointer[int], Inline(MAX_RANK)]
-
-
 class ArraySlots(Struct):
     items: Annotated[Pointer[Slot], Inline(MAX_ARGUMENTS)]
 
 
 def for_a_call(masks: Object, arguments: Pointer[Object], count: int) -> Object:
-    """A builtin's code. It returns the arguments for Numba, or None if they or the thread's modes are unusual.
+    """Return a tuple of the arguments for Numba, or None if they or the thread's modes are unusual.
 
-    `masks` is a dict that has, for each *form* of arguments, a bit for each of those that are written. If it lacks
-    this call's form, that is returned instead, as an integer.
+    `masks` is a dict. Its keys are hashes of the arguments' types, and its values have a bit for each argument that
+    is written. If it lacks this call's key, the key is returned instead. Python calls this through `startup.builtin`.
     """
     thread = read_thread()
     return _none() if thread < 0 else _arrays(masks, arguments, count, thread, True)
 
 
 def for_a_step(masks: Object, arguments: Pointer[Object], count: int) -> Object:
-    """Likewise within a plan, which has seen to the modes, and counts the writes itself."""
+    """Do as `for_a_call` within a plan, which has checked the modes, and counts the writes itself."""
     return _arrays(masks, arguments, count, ~tags.GRAD, False)
 
 
@@ -49,26 +44,26 @@ def _arrays(masks: Object, arguments: Pointer[Object], count: int, thread: int, 
     if not arrays:
         return 0
     slots = on_stack(ArraySlots).items
-    form = thread
-    for place in range(count):
-        slots[place].object = arguments[place]
-        word = _read(slots[place], thread & tags.GRAD)
+    hashed = thread
+    for index in range(count):
+        slots[index].object = arguments[index]
+        word = _read(slots[index], thread & tags.GRAD)
         if word < 0:
             cpython.decref(arrays)
             return _none()
-        form = mix(mix(form, word), form >> 32)
-    key = cpython.new_int(form)
+        hashed = mix(mix(hashed, word), hashed >> 32)
+    key = cpython.new_int(hashed)
     mask = cpython.find_in_dict(masks, key) if key else 0
     if not mask:
         cpython.decref(arrays)
         return key
     cpython.decref(key)
     written = cpython.int_bits(mask)
-    for place in range(count):
-        slot = slots[place]
-        is_written = written >> place & 1
+    for index in range(count):
+        slot = slots[index]
+        is_written = written >> index & 1
         cpython.incref(slot.object)
-        item = PyTuple(arrays).items[place] = _view(slot, is_written) if is_tensor(slot.object) else slot.object
+        item = PyTuple(arrays).items[index] = _view(slot, is_written) if is_tensor(slot.object) else slot.object
         if not item:
             cpython.decref(arrays)
             return 0
@@ -94,7 +89,7 @@ def _read(slot: Slot, grad_mode: int) -> int:
 def _view(slot: Slot, is_writable: int) -> Object:
     """Return an array that has taken over a reference to the slot's tensor, or null."""
     impl = slot.impl
-    strides = on_stack(Strides).items
+    strides = on_stack(Words).items
     for dim in range(impl.rank):
         strides[dim] = impl.strides[dim] * STATE.itemsizes[impl.dtype & 0xFF]
     descriptor = STATE.descriptors[impl.dtype & 0xFF]

@@ -9,11 +9,14 @@ from smallops.native.runtime import journal
 
 
 class Backup(Struct):
-    """Some *runs* of adjacent bytes of an input. The offsets are followed by the runs, and again if it is sealed."""
+    """A copy of some *runs* of adjacent bytes of an input.
+
+    The offsets are followed by the runs as they were before the node, and in a *sealed* backup as they were after it.
+    """
 
     entry: Annotated[Pointer[int], Inline(journal.Entry.nbytes // WORD)]
     slot: int
-    run: int  # the length of each
+    run: int  # the length of each run
     count: int
     is_sealed: int
     offsets: Annotated[Pointer[int], Inline(1)]
@@ -24,7 +27,7 @@ class Bytes(Struct):
 
 
 def size_of(run: int, count: int, is_sealed: bool) -> int:
-    """This is for Python."""
+    """Return the bytes that a backup takes. Only Python calls this."""
     return Backup.nbytes + count * (WORD + run * (1 + is_sealed))
 
 
@@ -32,7 +35,7 @@ def size_of(run: int, count: int, is_sealed: bool) -> int:
 def back_up_view(
     frame: Frame, memory: Pointer[Any], undo: int, slot: int, run: int, start: int, dims: Pointer[int]
 ) -> None:
-    """`dims` has pairs of a size and a stride in bytes, and then a zero."""
+    """Back up the elements of a view. `dims` has pairs of a size and a stride in bytes, and then a zero."""
     if frame.settled:
         return
     backup = Backup(memory.address)
@@ -66,7 +69,7 @@ def back_up_rows(
     row_count: int,
     leaves: int,
 ) -> None:
-    """A negative row is skipped. With `leaves`, the rows are those of a sum tree, and their ancestors count too."""
+    """Back up rows, except negative ones. With `leaves`, they are leaves of a sum tree: back up their ancestors too."""
     if frame.settled:
         return
     backup = Backup(memory.address)
@@ -76,14 +79,14 @@ def back_up_rows(
         levels = max(leaves, 1) if rows[index] >= 0 else 0
         while levels:
             backup.offsets[count] = start + row * run
-            count = count + 1
-            row = row >> 1
-            levels = levels >> 1
+            count += 1
+            row >>= 1
+            levels >>= 1
     _save(frame, backup, undo, slot, run, count)
 
 
 def seal(frame: Frame, memory: Pointer[Any]) -> None:
-    """Note what a node has left, so that the elements which it did not change stay other threads' to change."""
+    """Copy the runs again after the node, so that `restore` leaves alone the bytes which the node did not change."""
     if not frame.settled and journal.has_other_threads():
         backup = Backup(memory.address)
         _gather(frame, backup, _saved(backup) + backup.count * backup.run)

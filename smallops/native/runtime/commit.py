@@ -5,20 +5,21 @@ from typing import Annotated
 from smallops.compiler.primitives import on_stack, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.abi import cpython
-from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame
+from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame, Words
 from smallops.native.runtime import guards, journal, replay, steps
 
-NOTHING, ANYTHING = 0, -1  # in place of a slot
+NOTHING, ANYTHING = 0, -1  # instead of a slot: the call found no object there, or did not look
 
 
 class Commit(Struct):
     """All that a replay changes.
 
-    A place is the slot of what the call has read there, and a `replay.Binding` that says where it is.
-    A call is a function, a count and so many operands. An operand is an object's address, or else minus a slot.
+    `places` lists the locations in Python's state that it changes. Each is the slot of what the call read there, and a
+    `replay.Binding` that says where it is. `calls` lists the effects. Each is a function, a count and that many
+    operands. An operand is an object's address, or else minus a slot.
     """
 
-    shuns_threads: Object  # the flag to set at a conflict, or null
+    shuns_threads: Object  # the plan's `journal.Flag`, to set at a conflict, or null
     guard_count: int
     guards: Annotated[Pointer[guards.PackedGuard], Trailing]
     place_count: int
@@ -33,7 +34,10 @@ PLACE_WORDS = 1 + replay.Binding.nbytes // WORD
 
 
 def commit(frame: Frame, words: Pointer[int], grad: Object, _: Object) -> int:
-    """Decline if another thread has changed what the call both read and changes. The last operand is only kept."""
+    """Make a replay's changes, or decline if another thread has changed something that the call read and changes.
+
+    `grad` is the string "grad". The last operand is passed only so that the plan keeps it alive.
+    """
     changes = Commit(words.address)
     # Freeing an object may run a finalizer or let other threads run, so all that waits until the changes are made.
     collecting = cpython.pause_collector()
@@ -73,7 +77,7 @@ def _keep(replaced: Object, item: Object) -> int:
 @scalar_loops
 def _is_unchanged(frame: Frame, changes: Commit) -> bool:
     same = True
-    cells = on_stack(guards.Cursor).cells
+    cells = on_stack(Words).items
     for index in range(changes.guard_count):
         same = same and guards.holds(changes.guards[index], frame, guards.Table(0), cells)
     for index in range(changes.place_count):

@@ -1,7 +1,7 @@
-"""Whether the thread flushes denormals to zero. Then no kernel can stand in for torch's.
+"""Tells whether the thread flushes denormals to zero, in which case no kernel can match torch's results.
 
-Each of torch's obeys the switch in a way of its own, which may depend on an element's place in a vector. Even normal
-operands are affected, wherever an intermediate is tiny.
+Each of torch's kernels obeys the switch in its own way, which may depend on an element's position in a vector. Even
+normal operands are affected, wherever an intermediate is tiny.
 """
 
 import struct
@@ -10,7 +10,7 @@ from smallops.compiler.structs import Struct
 
 
 class Denormal(Struct):
-    """It lies in memory, so that the comparison is made by the CPU and not by the compiler."""
+    """A denormal that is read from memory, so that the CPU makes the comparison and not the compiler."""
 
     denormal: float
 
@@ -20,5 +20,5 @@ SAMPLE = Denormal.singleton()
 
 
 def flushes_denormals() -> bool:
-    """Python asks this too."""
+    """Return whether the thread flushes denormals. Python calls this too."""
     return SAMPLE.denormal == 0.0

@@ -12,18 +12,18 @@ from smallops.native.abi.plan import DECLINED, DONE, Frame
 SINGLES, DOUBLES, NORMALS, INTEGERS, PERMUTATION = range(5)  # the first two are uniform from 0 to 1
 MAX_NORMALS = 15  # torch draws more than these with vector approximations of its own
 
-SHIFT = 397
+SHIFT = 397  # these two are the Mersenne Twister's constants
 TWIST = 0x9908B0DF
 sqrt, log1p, sin, cos = map(FloatFunction, ("llvm.sqrt", "log1p", "sin", "cos"))
 
 
 def point_at(frame: Frame, target: int, slots: Pointer[int]) -> None:
-    """Make a slot's `data` the object in another."""
+    """Set a slot's `data` to the address of the object in another slot."""
     frame.slots[target].data = frame.slots[slots[0]].object
 
 
 def draw(source: Object, methods: int, kind: int, out: Pointer[float], count: int, bound: int) -> int:
-    """Decline, having drawn nothing, if it is not a CPU's generator or another thread is using it."""
+    """Draw `count` values into `out`. Decline first if `source` is no CPU generator, or another thread is using it."""
     generator = PyGenerator(source).impl
     if generator.methods != methods or try_to_lock(generator.mutex):
         return DECLINED
@@ -47,7 +47,7 @@ def draw(source: Object, methods: int, kind: int, out: Pointer[float], count: in
 
 
 def _below(generator: GeneratorImpl, bound: int) -> int:
-    return int(np.uint32(_word(generator)) % np.uint32(bound))  # narrow, since that divides sooner
+    return int(np.uint32(_word(generator)) % np.uint32(bound))  # a 32-bit division is faster
 
 
 def _normal(generator: GeneratorImpl) -> float:

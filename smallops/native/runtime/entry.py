@@ -1,9 +1,7 @@
 """The native routine behind every function: it finds the call's plan and runs it, and knows no op."""
 
-from typing import Annotated
-
 from smallops.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops
-from smallops.compiler.structs import Inline, Object, Pointer, Struct
+from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
 from smallops.native.abi.function import CALL_COUNTERS, SIZES_TO_GENERALIZE, UNTIL_PLANNED, BudgetRecord, Function
@@ -22,6 +20,7 @@ from smallops.native.abi.plan import (
     ZERO_SLOT,
     Frame,
     PackedPlan,
+    Words,
 )
 from smallops.native.abi.state import BUCKET_BITS, STATE
 from smallops.native.abi.tags import EVER_CHANGING, NEEDS_GRAD, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
@@ -34,9 +33,9 @@ from smallops.native.runtime.steps import count_writes
 from smallops.native.runtime.turns import let_others_run
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
-REPLAY_CREDIT = 4
-_SHARE_OF_A_CALL = 60  # nanoseconds: 3% of the least that torch and the Python around it take
-_WITH_BACKWARD = 3  # a call that needs grad takes so many times as long, with its part of the backward pass
+REPLAY_CREDIT = 4  # what a replay adds to its function's `BudgetRecord.credit`
+_SHARE_OF_A_CALL = 60  # nanoseconds that a call left to torch adds to the allowance: 3% of the least that it takes
+_WITH_BACKWARD = 3  # a call that needs grad takes this many times as long, with its part of the backward pass
 _FOR_TORCH = 1  # in place of a result: no object has that address
 
 
@@ -47,12 +46,8 @@ class Outcome(Struct):
     result: Object
 
 
-class CallbackArguments(Struct):
-    items: Annotated[Pointer[Object], Inline(3)]
-
-
 def entry(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """A CPython vectorcall function. It hands a call to torch by a jump, and so leaves no frame of its own."""
+    """Make a call, as a CPython vectorcall function. One for torch goes there by a jump, which leaves no C frame."""
     result = _call(function, arguments, count & cpython.ARGUMENT_COUNT, keywords)
     if result == _FOR_TORCH:
         return cpython.vectorcall(function.reference, arguments, count, keywords)
@@ -65,13 +60,13 @@ def _call(function: Function, arguments: Pointer[Object], count: int, keywords: 
     let_others_run()
     outcome = on_stack(Outcome)
     outcome.plan = outcome.result = 0
-    verdict = _attempt(function, arguments, count, keywords, outcome)
-    if (PyList(STATE.tallies).length or function.dry) and verdict != FAILED and (outcome.plan or verdict != DONE):
-        verdict = _report(function, outcome, verdict)
+    status = _attempt(function, arguments, count, keywords, outcome)
+    if (PyList(STATE.tallies).length or function.dry) and status != FAILED and (outcome.plan or status != DONE):
+        status = _report(function, outcome, status)
     if outcome.plan:
         release(outcome.plan)
-    if verdict != DONE and verdict != FAILED:
-        _count_torchs_call(function.overhead * (_WITH_BACKWARD if verdict == NEEDS_GRAD else 1))
+    if status != DONE and status != FAILED:
+        _count_torchs_call(function.overhead * (_WITH_BACKWARD if status == NEEDS_GRAD else 1))
         return _FOR_TORCH
     return outcome.result
 
@@ -84,6 +79,7 @@ def _count_torchs_call(weight: int) -> None:
 
 @scalar_loops
 def _attempt(function: Function, arguments: Pointer[Object], count: int, keywords: Object, outcome: Outcome) -> int:
+    """Find or make the call's plan, and run it. Return a step's status, or one of the reasons in `tags`."""
     frame = on_stack(Frame)
     frame.wrong_turn = frame.next_plan = 0
     while True:
@@ -94,12 +90,12 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
         outcome.plan = _find_plan(function, frame)
         if outcome.plan:
             hold(outcome.plan)  # a step may run code that empties the cache
-            verdict = _follow(_layout_of(outcome.plan), function, frame, outcome)
-            if verdict != STALE:
-                STATE.allowance += _layout_of(outcome.plan).saving if verdict == DONE else 0
+            status = _try_plan(_layout_of(outcome.plan), function, frame, outcome)
+            if status != STALE:
+                STATE.allowance += _layout_of(outcome.plan).saving if status == DONE else 0
                 if function.account:
-                    function.account.credit += REPLAY_CREDIT if verdict == DONE else 1
-                return verdict
+                    function.account.credit += REPLAY_CREDIT if status == DONE else 1
+                return status
             release(outcome.plan)
             outcome.plan = 0
         elif function.recordings:
@@ -109,14 +105,14 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
             if not planned:
                 return FAILED
             cpython.decref(planned)
-            if planned == STATE.planner:  # it gives itself to refuse
+            if planned == STATE.planner:  # the planner returns itself to mean "no plan"
                 return UNRECORDED
             frame.next_plan = 0
         else:
             return EVER_CHANGING
 
 
-def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome) -> int:
+def _try_plan(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome) -> int:
     if not plan.returned_slot:
         return PLANNED_FOR_TORCH
     if function.dry == UNTIL_PLANNED:
@@ -124,17 +120,17 @@ def _follow(plan: PackedPlan, function: Function, frame: Frame, outcome: Outcome
     if _overlaps(plan, frame):
         return OVERLAP
     plan.users += 1
-    verdict = _run(plan, frame, function.dry, outcome)
+    status = _run(plan, frame, function.dry, outcome)
     plan.users -= 1
-    return verdict
+    return status
 
 
 def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
-    """Recording makes the call, so for a fused function the planner gives the result."""
+    """Hand Python a fused function's call that no plan fits. Recording makes the call, so Python gives the result."""
     if function.account and not _is_worth_asking(function.account, frame):
         return UNRECORDED
     outcome.result = _call_back(STATE.planner, function, STATE.none, frame.address)
-    if outcome.result == STATE.planner:  # it gives itself to refuse
+    if outcome.result == STATE.planner:  # the planner returns itself to mean "no plan"
         cpython.decref(outcome.result)
         outcome.result = 0
         return UNRECORDED
@@ -142,23 +138,22 @@ def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
 
 
 def _is_worth_asking(account: BudgetRecord, frame: Frame) -> bool:
+    """Count a call that no recording fits, and return whether Python should hear of it."""
     frame.bucket = _repeatable_bucket(frame)
-    call_counts = account.call_counts + frame.bucket % CALL_COUNTERS
-    account.unsettled += call_counts[0] == 0
+    calls = account.call_counts + frame.bucket % CALL_COUNTERS
+    account.unsettled += calls[0] == 0
     account.credit += 1
-    call_counts[0] += 1
+    calls[0] += 1
     account.misses += 1
-    account.is_due = (
-        account.credit >= 0 and STATE.allowance >= account.min_allowance and _is_common(account, call_counts[0])
-    )
+    account.is_due = account.credit >= 0 and STATE.allowance >= account.min_allowance and _is_common(account, calls[0])
     return account.is_due != 0 or account.unsettled >= account.alarm
 
 
 @scalar_loops
 def _repeatable_bucket(frame: Frame) -> int:
-    """Signatures that share a count are due sooner, so which of them do must be the same in every run.
+    """Hash the signature in a way that is the same in every run, since signatures that collide are due sooner.
 
-    So this leaves out the function's identity, the epoch, and the address of a class that follows each tuple's tag.
+    It leaves out the function's identity, the epoch, and the address of a class that follows each tuple's tag.
     """
     mixed = previous = 0
     for index in range(tags.HEADER_LENGTH - 1, frame.signature_length):
@@ -169,13 +164,13 @@ def _repeatable_bucket(frame: Frame) -> int:
     return top_bits(mixed, BUCKET_BITS)
 
 
-def _is_common(account: BudgetRecord, call_counts: int) -> bool:
+def _is_common(account: BudgetRecord, calls: int) -> bool:
     """Return whether one of several signatures has come often enough to be worth a plan."""
     if account.misses >= account.misses_for_any and account.unsettled >= SIZES_TO_GENERALIZE:
         return True
     others = max(account.unsettled - 1, 0)
     patience = min(max(others * others - 1, account.min_patience), account.max_patience)
-    return call_counts > patience or (call_counts >= 8 and 4 * call_counts >= account.misses)
+    return calls > patience or (calls >= 8 and 4 * calls >= account.misses)
 
 
 def _may_plan(function: Function) -> bool:
@@ -199,7 +194,7 @@ def _find_plan(function: Function, frame: Frame) -> Object:
     length = frame.signature_length
     mixed = 0
     other = 0
-    for index in range(0, length - 1, 2):  # two hashes take turns, so that neither waits for its last product
+    for index in range(0, length - 1, 2):  # two hashes, so that the CPU can overlap their multiplications
         mixed = mix(mixed, signature[index])
         other = mix(other, signature[index + 1])
     frame.bucket = top_bits(mix(mixed + signature[length - 1], other >> 1), BUCKET_BITS)
@@ -207,15 +202,15 @@ def _find_plan(function: Function, frame: Frame) -> Object:
         count, plans = PyList(function.recordings).length, PyList(function.recordings).items
     else:
         count, plans = PyTuple(STATE.buckets[frame.bucket]).length, PyTuple(STATE.buckets[frame.bucket]).items
-    for place in range(frame.next_plan, count):
-        plan = _layout_of(plans[place])
+    for index in range(frame.next_plan, count):
+        plan = _layout_of(plans[index])
         if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
             differing = int(plan.size_index != 0 and not resize(plan, signature[plan.size_index], 0))
-            for index in range(length):
-                differing |= plan.signature[index] ^ signature[index]
+            for at in range(length):
+                differing |= plan.signature[at] ^ signature[at]
             if not differing and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
-                frame.next_plan = place + 1
-                return plans[place]
+                frame.next_plan = index + 1
+                return plans[index]
     return 0
 
 
@@ -283,27 +278,29 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
     return status
 
 
-def _take_step(plan: PackedPlan, place: int, frame: Frame) -> int:
-    step = plan.steps[place]
+def _take_step(plan: PackedPlan, index: int, frame: Frame) -> int:
+    step = plan.steps[index]
     return call_address(step.kernel, plan.arguments + step.first_argument, frame.slots)
 
 
 @out_of_line
-def _report(function: Function, outcome: Outcome, verdict: int) -> int:
+def _report(function: Function, outcome: Outcome, status: int) -> int:
     """Tell Python how the call went. In a dry call, its answer becomes the result."""
-    report = _call_back(STATE.reporter, function, outcome.plan if outcome.plan else STATE.none, verdict)
+    report = _call_back(STATE.reporter, function, outcome.plan if outcome.plan else STATE.none, status)
     if function.dry or not report:
         cpython.decref(outcome.result)
         outcome.result = report
         return DONE if report else FAILED
     cpython.decref(report)
-    return verdict
+    return status
 
 
 @out_of_line
 def _call_back(callback: Object, function: Function, plan: Object, number: int) -> Object:
-    arguments = on_stack(CallbackArguments).items
-    arguments[0], arguments[1], arguments[2] = function.address, plan, cpython.new_int(number)
+    arguments = on_stack(Words).items
+    arguments[0] = function.address
+    arguments[1] = plan
+    arguments[2] = cpython.new_int(number)
     result = cpython.vectorcall(callback, arguments, 3, 0) if arguments[2] else 0
     cpython.decref(arguments[2])
     return result

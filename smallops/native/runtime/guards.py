@@ -1,4 +1,4 @@
-"""Checks that what a recording relied on is still so. Python calls this too."""
+"""Checks a recording's guards. Plans run these checks as steps, and Python calls them too."""
 
 from typing import Annotated, Any
 
@@ -6,36 +6,34 @@ from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops, to
 from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import NumpyScalar, PyArray, PyBytes, PyFloat, PyList, PyObject, PyTuple
-from smallops.native.abi.plan import DONE, FAILED, MAX_SLOTS, STALE, Frame
+from smallops.native.abi.plan import DONE, FAILED, MAX_SLOTS, STALE, Frame, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import steps
 
-# What a guard looks at in its holder.
+# The kinds of guard. Each comment says what the guard looks at in its *holder*, the object that it is about.
 FIELD = 0  # the object that lies `position` bytes into it, such as its type or its instance dict
-LENGTH = 1  # of a dict or a list, to be `position`
+LENGTH = 1  # the length of a dict or a list, which must be `position`
 LOOKUP = 2  # a dict's value for a key that is hashed and compared without Python code
 ENTRY = 3  # a dict's value at a position, where the key must be too
-ITEM = 4  # of a list
-CLASS_ATTRIBUTE = 5  # as it is stored in the class or a base
-CLASS_ATTRIBUTES = 6  # those that the tuple `key` names, to be the objects whose addresses lie at `expected`
-ATTRIBUTE = 7  # one that C code stores, such as a slot
+ITEM = 4  # a list's item
+CLASS_ATTRIBUTE = 5  # an attribute, as it is stored in the class or a base
+CLASS_ATTRIBUTES = 6  # the attributes that the tuple `key` names, whose addresses must be the words at `expected`
+ATTRIBUTE = 7  # an attribute that C code stores, such as one in `__slots__`
 KEY = 8  # like `ENTRY`, whatever the value
-CONTAINS = 9  # like `LOOKUP`, to find any value
+CONTAINS = 9  # like `LOOKUP`, whatever the value
 QUERY = 10  # what `key`, a function that runs no Python, returns for it
-ARRAY = 11  # a NumPy array, to have the dtype `key` and to be as the `ArrayImage` in the bytes `expected` says
+ARRAY = 11  # a NumPy array, which must have the dtype `key` and match the `ArrayImage` in the bytes `expected`
 INSTANCE_DICT = 12  # like `FIELD`, for a dict that CPython may have yet to make
-SUBJECT = (
-    13  # the argument in the slot `position`. Outside a call, the referent of the weak reference that is the holder.
-)
+SUBJECT = 13  # the argument in the slot `position`, or outside a call the referent of the holder, a weak reference
 
 # What the holder returns for `position` objects, whose addresses lie at `key`. Only this can run Python code.
 CALL = 14
 
-# What a guard looks at in the argument in the slot `position`.
-ARGUMENT = 15
-OTHER_ARGUMENT = 16  # to be any object but `expected`
+# For these kinds, the holder is the argument in the slot `position`.
+ARGUMENT = 15  # the argument itself
+OTHER_ARGUMENT = 16  # the argument, which must not be `expected`
 SAME_ARGUMENTS = 17  # whether the slot `key` holds the same object is `expected`
-ARGUMENT_ATTRIBUTE = 18  # in its instance dict
+ARGUMENT_ATTRIBUTE = 18  # an attribute in its instance dict
 ARGUMENT_STORED = 19  # like `ATTRIBUTE`
 ARGUMENT_TYPE = 20
 ARGUMENT_QUERY = 21
@@ -61,28 +59,29 @@ class Table(Struct):
     """The addresses of the objects that one recording refers to."""
 
     words: Pointer[Object]
-    checked: Pointer[Object]  # as they were when they were last known to be all different
+    checked: Pointer[Object]  # a copy of the words from when they were last known to be all different
     count: int
-    has_changed: int  # if so, no group may be skipped until all have held
+    has_changed: int  # whether a word has changed since then; if so, no group may be skipped
     broken: int  # the address of the latest guard that did not hold
 
 
 class Group(Struct):
-    """Guards that need no look while one word of an object stays as it was when they last held.
+    """Guards that can be skipped while one word of an object stays as it was when they last held.
 
-    The word is the version of a class or a dict, or else the very field that a guard is about. Zero says nothing.
+    The word is the version of a class or a dict, or else the very field that a guard is about. A version of zero means
+    that there is none.
     """
 
     holder: Pointer[Object]
-    offset: int
-    seen: int
-    is_version: int  # if not, `seen` stays: an equal number may lie at an address that is later used again
-    guards: int
+    offset: int  # of the word, in the holder
+    seen: int  # the word's value when the guards last held
+    is_version: int  # if not, `seen` is never updated: an equal number may lie at an address that is later reused
+    guards: int  # the address of the first `PackedGuard`
     count: int
 
 
 class ArrayImage(Struct):
-    """How an array was. Its sizes and strides come next, and then its elements in order, unless any will do."""
+    """A snapshot of an array. `words` has its sizes, its strides, and then its elements if they matter."""
 
     flags: int
     rank: int
@@ -95,14 +94,8 @@ class Word(Struct):
     value: int
 
 
-class Cursor(Struct):
-    """What `PyDict_Next` writes: a position, a key and a value."""
-
-    cells: Annotated[Pointer[int], Inline(3)]
-
-
 class Referents(Struct):
-    offset: int  # in a weak reference
+    offset: int  # of the referent, in a weak reference
 
 
 class ChangeCount(Struct):
@@ -114,7 +107,7 @@ REFERENTS = Referents.singleton()
 
 
 def count_change(event: int, mapping: Object, key: Object, value: Object) -> int:
-    """A CPython dict watcher."""
+    """Count a change to a watched dict. This is a CPython dict watcher."""
     CHANGES.count += 1
     return 0
 
@@ -142,7 +135,7 @@ def check_without_arguments(table: int, groups: int, count: int) -> int:
 
 
 def fetch(table: int, groups: int, count: int, cell: int) -> Object:
-    """Return a new reference to a word's object if the guards of the state hold, or else to None."""
+    """Return a new reference to the object in a table's word if the guards hold, or else to None."""
     item = Word(cell).value if check(Frame(0), table, groups, count) == DONE else STATE.none
     cpython.incref(item)
     return item
@@ -150,7 +143,7 @@ def fetch(table: int, groups: int, count: int, cell: int) -> Object:
 
 @out_of_line
 def _check_group(group: Group, frame: Frame, table: Table) -> int:
-    cells = on_stack(Cursor).cells
+    cells = on_stack(Words).items
     version = Word(group.holder[0] + group.offset).value
     for index in range(group.count):
         guard = PackedGuard(group.guards + index * GUARD_BYTES)
@@ -165,8 +158,10 @@ def _check_group(group: Group, frame: Frame, table: Table) -> int:
 
 @out_of_line
 def _check_distinct(table: Table) -> int:
-    """Objects that were different in the recorded call must be so now."""
-    words, checked, count = table.words, table.checked, table.count
+    """Check that objects which were different in the recorded call are different now."""
+    words = table.words
+    checked = table.checked
+    count = table.count
     for index in range(count):
         if words[index] != checked[index] and _occurrences(words[index], words, count) > 1:
             table.broken = 0
@@ -185,6 +180,7 @@ def _occurrences(item: Object, words: Pointer[Object], count: int) -> int:
 
 
 def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -> bool:
+    """Return whether a guard of any kind but `CALL` holds. `cells` is room for three words."""
     kind = guard.kind
     if kind == SAME_ARGUMENTS:
         return (frame.slots[guard.position].object == frame.slots[guard.key].object) == (guard.expected != 0)
@@ -244,7 +240,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
 
 
 def _accepts_and_drops(found: Object, guard: PackedGuard, frame: Frame, table: Table) -> bool:
-    """It is given a new reference, or null with an exception set."""
+    """Compare a new reference with what a guard expects, and drop it. It may be null, with an exception set."""
     if not found:
         cpython.clear_error()
     is_stored = not (found and guard.expected_class) or PyObject(found).references > 1  # or it is about to die
@@ -273,7 +269,8 @@ def _accepts(found: Object, expected: int, of_class: int, frame: Frame, table: T
 @out_of_line
 @scalar_loops
 def _fits(array: PyArray, image: ArrayImage) -> bool:
-    rank, width = image.rank, image.item_bytes
+    rank = image.rank
+    width = image.item_bytes
     if array.flags != image.flags or array.rank != rank:
         return False
     for axis in range(rank):
@@ -287,8 +284,8 @@ def _fits(array: PyArray, image: ArrayImage) -> bool:
         rest = index
         for axis in range(rank):
             size = array.sizes[rank - 1 - axis]
-            address = address + rest % size * array.strides[rank - 1 - axis]
-            rest = rest // size
+            address += rest % size * array.strides[rank - 1 - axis]
+            rest //= size
         if cpython.compare_bytes(address, elements + index * width, width):
             return False
     return True
@@ -308,7 +305,7 @@ def _check_call(guard: PackedGuard) -> int:
     found = cpython.vectorcall(Word(guard.holder).value, guard.key, guard.position, 0)
     if not found:
         return FAILED
-    same = found == Word(guard.expected).value  # which may have died meanwhile, unless `key_class` says that it is kept
+    same = found == Word(guard.expected).value  # it may be dead by now, unless `key_class` marks it as kept
     same = same or (guard.key_class != 0 and _is_equal(found, Word(guard.expected).value))
     cpython.decref(found)
     return DONE if same else STALE

@@ -5,9 +5,9 @@ from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyObject, hold, release
 from smallops.native.abi.function import place_in_object
+from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
-from smallops.native.runtime.entry import CallbackArguments
-from smallops.native.runtime.loans import call_unheard
+from smallops.native.runtime.loans import call_untraced
 from smallops.native.runtime.signature import is_debugged, read_thread
 
 MAX_NESTING = 48  # of one function's calls, each of which takes C stack
@@ -28,7 +28,7 @@ class MethodRecord(Struct):
 
 
 class Hooks(Struct):
-    by_function: Object  # a dict of `HookRecord`s, by its id
+    by_function: Object  # a dict of `HookRecord`s, by the id of their function
     review: Object  # called as (method)
     on_deep_nesting: Object  # called as (hook, method or None)
     not_run: Object  # a replay may return this, to have the call run as written
@@ -44,7 +44,7 @@ HOOKS = Hooks.singleton()
 
 
 def intercept(function: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """A CPython vectorcall function."""
+    """Count, replay or pass on a call of a hooked function. This is a CPython vectorcall function."""
     hook = hook_of(function)
     method = MethodRecord(0)
     if hook and count & cpython.ARGUMENT_COUNT:
@@ -75,7 +75,7 @@ def _find_by_id(table: Object, item: Object) -> Object:
 
 
 def _may_replay(method: MethodRecord) -> bool:
-    """A replay calls the function in order to record it or to leave the call to it, and that call must go through."""
+    """Return whether a call may go to the method's replay. One that the replay itself makes must run as written."""
     if cpython.get_local(HOOKS.innermost) == method.address or read_thread() < 0 or is_debugged():
         return False
     return call_address(HOOKS.get_evaluator, HOOKS.interpreter) == HOOKS.usual_evaluator  # torch.compile has its own
@@ -114,10 +114,10 @@ def _keep_count(hook: HookRecord, method: MethodRecord) -> bool:
 
 @out_of_line
 def _tell(callback: Object, first: Object, second: Object, count: int) -> bool:
-    arguments = on_stack(CallbackArguments).items
+    arguments = on_stack(Words).items
     arguments[0] = first
     arguments[1] = second
-    return call_unheard(callback, arguments, count)
+    return call_untraced(callback, arguments, count)
 
 
 def _replay(method: MethodRecord, function: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:

@@ -17,9 +17,9 @@ _LOAD_METHOD = dis.opmap.get("LOAD_METHOD", -1)
 
 class Inlining(Struct):
     allocate: int  # the C function that is usually in `tp_alloc`
-    with_getattr: int  # the one in `tp_getattro`, if the class has a `__getattr__`
+    with_getattr: int  # the C function in `tp_getattro` of a class that has a `__getattr__`
     method_type: Object
-    intercept: int  # what a hooked function's field holds
+    intercept: int  # the address of `hooks.intercept`
     caller: Object  # a callable whose routine is `call_first`
 
 
@@ -31,7 +31,7 @@ INLINING = Inlining.singleton()
 
 
 def allocate(kind: Object, count: int) -> Object:
-    """It need only be another routine than the usual one."""
+    """Allocate as usual. CPython inlines `__init__` only while `tp_alloc` holds the usual routine itself."""
     return call_address(INLINING.allocate, kind, count)
 
 
@@ -44,7 +44,7 @@ def look_up_with_getattr(instance: Object, name: Object) -> Object:
 
 
 def call_first(caller: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """A CPython vectorcall function, which calls its first argument with the others."""
+    """Call the first argument with the others. This is a CPython vectorcall function."""
     return cpython.vectorcall(arguments[0], arguments + 1, (count & cpython.ARGUMENT_COUNT) - 1, keywords)
 
 
@@ -61,14 +61,18 @@ def _not_inlined(found: Object) -> Object:
 
 @out_of_line
 def _is_hot_and_unseen(function: Object, bound: Object) -> bool:
-    """What `LOAD_METHOD` gives goes straight to a call. Only a recording's observer, a trace function, could see it."""
+    """Return whether a bound method is hot, and the program could not notice a wrapper around it.
+
+    What `LOAD_METHOD` gives goes straight to a call. Only a trace function, such as the observer, could see it.
+    """
     hook = hook_of(function)
     if not (hook and method_for(hook, cpython.method_self(bound))) or is_debugged():
         return False
     frame = cpython.current_frame()
     if not frame:
         return False
-    code, offset = cpython.frame_code(frame), cpython.frame_offset(frame)
+    code = cpython.frame_code(frame)
+    offset = cpython.frame_offset(frame)
     bytecode = cpython.bytecode_of(code)
     release(code)
     if not bytecode:

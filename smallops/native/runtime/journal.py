@@ -25,14 +25,14 @@ def add(frame: Frame, address: int, undo: int) -> None:
 
 
 def settle(frame: Frame, writes: Pointer[int], count: int) -> None:
-    """From here on nothing is taken back. Should the plan fail, so many `Write`s have been made."""
+    """Settle the replay. If it fails later, nothing is taken back, and these `Write`s count as made."""
     frame.settled = 1
     frame.made_writes = writes.address
     frame.made_write_count = count
 
 
 def settle_if_alone(frame: Frame, writes: Pointer[int], count: int) -> None:
-    """Only another thread could still give cause to take the call back."""
+    """Settle the replay unless there are other threads, with which its commit could still conflict."""
     if frame.settled or not has_other_threads():
         settle(frame, writes, count)
 
@@ -61,7 +61,7 @@ def admit(shuns_threads: Object) -> int:
 
 
 class Flag(Struct):
-    is_set: bool
+    is_set: bool  # whether the plan's calls must run as written while there are other threads
 
 
 def flag_of(memory: Object) -> Flag:

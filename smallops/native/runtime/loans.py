@@ -10,15 +10,15 @@ _AMPLE = 1 << 30  # a limit above this needs no loan, and might overflow
 
 
 def run_on_loan(function: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """A CPython vectorcall function, for a Python function of smallops'."""
+    """Run one of smallops' Python functions with a loan. This is a CPython vectorcall function."""
     loan = lend()
     result = call_address(STATE.usual_vectorcall, function, arguments, count, keywords)
     take_back(loan)
     return result
 
 
-def call_unheard(callback: Object, arguments: Pointer[Object], count: int) -> bool:
-    """Make a call on loan, of which no debugger or profiler hears. Return False if it has raised an error."""
+def call_untraced(callback: Object, arguments: Pointer[Object], count: int) -> bool:
+    """Make a call with a loan, hidden from debuggers and profilers. Return False if it has raised an error."""
     thread = cpython.current_thread()
     loan = lend()
     cpython.mute_tracing(thread)
@@ -30,11 +30,12 @@ def call_unheard(callback: Object, arguments: Pointer[Object], count: int) -> bo
 
 
 def lend() -> tuple[int, int]:
-    """Return the thread's new limit, and how many of its levels are hidden. `take_back` must follow.
+    """Raise the thread's recursion limit. Return the new one, and the levels of depth hidden, for `take_back`.
 
     Both are zero if it has a loan already, since endless recursion must still end in an error.
     """
-    thread, limit = cpython.current_thread(), cpython.recursion_limit()
+    thread = cpython.current_thread()
+    limit = cpython.recursion_limit()
     if thread.max_levels > limit or limit > _AMPLE:
         return 0, 0
     depth = thread.max_levels - thread.levels_left

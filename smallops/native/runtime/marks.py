@@ -19,10 +19,10 @@ from smallops.native.runtime import journal
 class Mark(Struct):
     entry: Annotated[Pointer[int], Inline(journal.Entry.nbytes // WORD)]
     generator: GeneratorImpl
-    shuns_threads: Object  # the plan's flag
+    shuns_threads: Object  # the plan's `journal.Flag`
     is_shared: int  # whether another thread has drawn since
-    is_drawing: int  # whether one of the plan's nodes is, since that may fail half way
-    left: int  # where the plan's latest draw left the generator, like the next
+    is_drawing: int  # whether one of the plan's nodes is drawing; it may fail half way
+    left: int  # these two say where the plan's latest draw left the generator
     position: int
     stream: Annotated[Pointer[int], Inline(MAX_STREAM_WORDS)]
 
@@ -58,7 +58,11 @@ def before_draw(frame: Frame, memory: Pointer[Any]) -> None:
 
 
 def after_draw(frame: Frame, memory: Pointer[Any], appetite: Object, offset: int) -> None:
-    """Other threads run while torch draws. A node that always takes as many words has an `Appetite`, which tells."""
+    """Note where a node has left the generator.
+
+    Other threads may draw while torch does. That shows if the node always takes the same number of words, which its
+    `Appetite` then holds.
+    """
     if frame.settled:
         return
     entry = Mark(memory.address)
@@ -75,7 +79,11 @@ def after_draw(frame: Frame, memory: Pointer[Any], appetite: Object, offset: int
 
 
 def rewind(frame: Frame, entry: Mark, status: int) -> int:
-    """Without rewinding, a plan that is left at a branch would throw away just the draws that lead elsewhere."""
+    """Put a generator back to its mark, unless another thread has drawn from it.
+
+    In that case a stale plan declines instead, and its later calls run as written while there are other threads.
+    Otherwise it would keep throwing away just the draws that lead to another branch, which would bias them.
+    """
     generator = entry.generator
     if not entry.is_shared and not try_to_lock(generator.mutex):
         is_ours = not _has_moved(entry) or (entry.is_drawing != 0 and not journal.has_other_threads())
@@ -96,7 +104,8 @@ def _copy_stream(target: Pointer[int], source: Pointer[int], generator: Generato
 
 
 def _note_position(entry: Mark) -> None:
-    entry.left, entry.position = entry.generator.left, _position(entry.generator)
+    entry.left = entry.generator.left
+    entry.position = _position(entry.generator)
 
 
 def _has_moved(entry: Mark) -> bool:
@@ -104,5 +113,5 @@ def _has_moved(entry: Mark) -> bool:
 
 
 def _position(generator: GeneratorImpl) -> int:
-    """Each new block of words, and each seed, changes the first."""
+    """Return a number that changes with each new block of words, each seed, and each use of the spare normal."""
     return 2 * generator.state[0] + generator.has_spare_normal

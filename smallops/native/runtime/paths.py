@@ -9,7 +9,7 @@ from smallops.native.abi.state import STATE
 
 
 def skip_if_wrong(frame: Frame, turns: Pointer[int], count: int) -> int:
-    """Do not start on a path that another plan has found the call to leave."""
+    """Skip this plan if it has the turn at which an earlier plan has just failed."""
     for index in range(count):
         if turns[index] == frame.wrong_turn:
             return STALE

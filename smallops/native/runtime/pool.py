@@ -26,22 +26,26 @@ TENSOR_OVERHEAD = 640  # the bytes that a tensor takes beside its elements
 VIEW_OVERHEAD = 768
 
 BUCKET_BITS = 12
-VIEW_BUCKETS = 1 << BUCKET_BITS  # the first of the two that `views` has
+VIEW_BUCKETS = 1 << BUCKET_BITS  # the index of the first of the two buckets for views
 CHAIN_BITS = 13
-LOOKS = 3  # the spares tried before a new tensor is made
+MAX_TRIES = 3  # the spares tried before a new tensor is made
 PATIENCE = 2048  # misses in a row after which a bucket's results are taken to be kept for good
-RECENT = 256  # a full pool admits a layout that missed within so many of its misses
+RECENT = 256  # a full pool admits a layout that missed within this many of the pool's misses
 SAMPLING = 64  # of the results that seem not worth a record, one in this many gets one, to notice if that changes
 
 
 class Record(Struct):
-    """It may outlast its tensor, whose finalizer the collector can use up. Another that matches it is as good."""
+    """A copy of a tensor's C++ structs as they were when it was handed out.
+
+    It may outlast its tensor, if the collector has already run that tensor's finalizer. That does no harm: another
+    tensor at the same address is reused only if it matches the copy.
+    """
 
     next_by_address: "Record"
     tensor: Object  # null while the record is vacant
     impl_address: int
     next: "Record"  # in its bucket, or among the vacant
-    link: int  # the address of its `ListLink` there; null unless the tensor is a spare
+    link: int  # the address of the `ListLink` that points to it in its bucket; null unless the tensor is a spare
     bucket: int
     size: int
     impl: Annotated[Pointer[int], Inline(MAX_IMPL_BYTES // WORD)]
@@ -56,8 +60,8 @@ class ListLink(Struct):
 
 class Bucket(Struct):
     top: Record
-    misses: int
-    last_miss: int
+    misses: int  # since its last hit
+    last_miss: int  # the value of `Pool.misses` at its latest miss
 
 
 class Pool(Struct):
@@ -68,14 +72,15 @@ class Pool(Struct):
     misses: int
     vacant: Record
     opened: int  # the records that have ever been used
-    eviction_hand: int
+    eviction_hand: int  # the index of the record that `tidy` looked at last
     chains: Annotated[Pointer[int], Inline(1 << CHAIN_BITS)]  # of records, by the hash of their tensor's address
     buckets: Annotated[Pointer[Bucket], Inline(VIEW_BUCKETS + 2)]
     records: Annotated[Pointer[Record], Inline(CAPACITY)]
 
 
 POOL = Pool.singleton()
-NEXT, NEXT_BY_ADDRESS = Record.fields["next"].offset, Record.fields["next_by_address"].offset
+NEXT = Record.fields["next"].offset
+NEXT_BY_ADDRESS = Record.fields["next_by_address"].offset
 TOP = Bucket.fields["top"].offset
 
 
@@ -89,18 +94,20 @@ def take(result: Result, frame: Frame) -> Object:
 
 @scalar_loops
 def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
-    sizes, strides, numel = result.sizes, result.strides, result.numel
+    sizes = result.sizes
+    strides = result.strides
+    numel = result.numel
     if result.polymorphic:
         sizes = frame.model.sizes
         strides = frame.model.strides
         numel = frame.length
     layout = ((numel * 31 + (sizes[0] if result.rank else 0)) * 32 + result.dtype) * 16 + result.rank * 2
-    place = top_bits(mix(layout, frame.inference), BUCKET_BITS)
-    bucket = POOL.buckets[place]
+    bucket_index = top_bits(mix(layout, frame.inference), BUCKET_BITS)
+    bucket = POOL.buckets[bucket_index]
 
     spare = bucket.top if result.is_pooled else Record(0)
-    looks = 0
-    while spare and looks < LOOKS:
+    tries = 0
+    while spare and tries < MAX_TRIES:
         if _has_layout(TensorImpl(spare.impl_address), result, sizes, strides, frame):
             unstack(spare)
             bucket.misses = 0
@@ -108,20 +115,23 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
             cpython.track(spare.tensor)
             return spare.tensor
         spare = spare.next
-        looks = looks + 1
+        tries += 1
 
     tensor = _allocate(result, sizes, strides, frame)
     if tensor and result.is_pooled and POOL.enabled and admits(bucket, _size(tensor)):
-        _remember_result(tensor, place)
+        _remember_result(tensor, bucket_index)
     return tensor
 
 
 def on_death(tensor: Object) -> int:
-    """The finalizer of every `Tensor`. The collector calls it too, for one that a dead cycle still refers to."""
+    """Revive a dying tensor as a spare, if it can be one. This is the finalizer of `Tensor`.
+
+    The collector calls it too, for a tensor that a dead cycle still refers to.
+    """
     record = _link_to(tensor).record
     is_spare = record.address != 0 and PyObject(tensor).references == 1 and _is_unchanged(record)
     if is_spare:
-        cpython.untrack(tensor)  # or `gc.get_objects` would give it away
+        cpython.untrack(tensor)  # or `gc.get_objects` would expose it
     if is_spare and record.bucket >= VIEW_BUCKETS:
         is_spare = call_address(POOL.strip_view, record) != 0
         record = _link_to(tensor).record  # it may have been forgotten meanwhile
@@ -195,13 +205,13 @@ def _allocate(result: Result, sizes: Pointer[int], strides: Pointer[int], frame:
 
 
 @out_of_line
-def _remember_result(tensor: Object, place: int) -> None:
-    record = remember(tensor, place, _size(tensor))
+def _remember_result(tensor: Object, bucket_index: int) -> None:
+    record = remember(tensor, bucket_index, _size(tensor))
     if record:
         copy_bytes(PyTensor(tensor).impl.storage, record.other)
 
 
-def remember(tensor: Object, place: int, size: int) -> Record:
+def remember(tensor: Object, bucket_index: int, size: int) -> Record:
     """Return a new record, whose `other` is yet to be filled in, or null if there is no room."""
     impl = PyTensor(tensor).impl
     if _link_to(tensor).record:
@@ -218,7 +228,7 @@ def remember(tensor: Object, place: int, size: int) -> Record:
     _link_to(tensor).record = record
     record.tensor = tensor
     record.impl_address = impl.address
-    record.bucket = place
+    record.bucket = bucket_index
     record.size = size
     copy_bytes(impl, record.impl)
     POOL.count += 1

@@ -1,4 +1,4 @@
-"""The steps that only a recording has: finding its tensors, and handling them whole."""
+"""The steps that only a recording has: finding and checking its inputs, and taking results from Python steps."""
 
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
 from smallops.native.runtime.resizing import resize
 
-# Where a binding's object is, besides the places of `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`.
+# Kinds of binding, besides `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`: the holder itself, or a tuple's item.
 HOLDER, TUPLE_ITEM = -1, -2
 
 
@@ -30,14 +30,14 @@ class Binding(Struct):
     tag: int
     dtype: int
     rank: int  # or a tuple's length
-    resizing_dim: int  # counted from one: that whose size the plan follows
+    resizing_dim: int  # one more than the dimension whose size the plan follows, or zero
     sizes: Annotated[Pointer[int], Inline(MAX_RANK)]
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]  # an array's are in bytes
 
 
 @scalar_loops
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
-    """Add objects to the arguments."""
+    """Find each binding's object, check its form, and add it to the arguments."""
     for index in range(count):
         binding = Binding(bindings.address + index * BINDING_BYTES)
         slot = frame.slots[frame.argument_end]
@@ -61,13 +61,13 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
 
 
 def hold_found(frame: Frame, pairs: Pointer[int], count: int) -> None:
-    """Each pair is a slot, and the address of a word in a `guards.Table` whose object is to be put there."""
+    """Put objects from a `guards.Table` in slots. Each pair is a slot, and the address of a word of the table."""
     for index in range(count):
         put_object(frame, pairs[2 * index], guards.Word(pairs[2 * index + 1]).value)
 
 
 def fetch(binding: Binding, frame: Frame) -> Object:
-    """Return a new reference, or null."""
+    """Return a new reference to a binding's object, or null if it is missing."""
     kind = binding.kind
     found = binding.holder[0] if binding.holder.address else frame.slots[binding.slot].object
     if kind == guards.ATTRIBUTE:
@@ -91,7 +91,7 @@ def fetch(binding: Binding, frame: Frame) -> Object:
 @out_of_line
 @scalar_loops
 def _is_like(function: Function, frame: Frame, slot: Slot, binding: Binding) -> bool:
-    """Read a tuple, a list, a number or an array."""
+    """Read a tuple, a list, a number or an array into its slot, and return whether it has the binding's form."""
     slot.impl = TensorImpl(0)
     slot.parameter = 0
     layout = frame.temporary + 1
@@ -123,7 +123,7 @@ def check_apart(frame: Frame, pairs: Pointer[int], count: int) -> int:
 
 
 def check_versions(frame: Frame, triples: Pointer[int], count: int) -> int:
-    """Each triple is the slots of two tensors, and whether they must share a version counter or must not."""
+    """Check which tensors share a version counter. Each triple is two slots, and whether they must or must not."""
     for index in range(0, 3 * count, 3):
         first = frame.slots[triples[index]].impl
         second = frame.slots[triples[index + 1]].impl
@@ -133,7 +133,7 @@ def check_versions(frame: Frame, triples: Pointer[int], count: int) -> int:
 
 
 def use_numbers(frame: Frame, source: int) -> int:
-    """Point a slot at the `NumberForms` that are the first item of its tuple. None means that they will not do."""
+    """Point a slot at the `NumberForms` in the first item of its tuple. If it holds None instead, the plan is stale."""
     slot = frame.slots[source]
     if slot.object == STATE.none:
         return STALE
@@ -141,12 +141,12 @@ def use_numbers(frame: Frame, source: int) -> int:
     return DONE
 
 
-def adopt(frame: Frame, target: int, source: int, place: int, form: Pointer[Any], addressed: int) -> int:
+def adopt(frame: Frame, target: int, source: int, index: int, form: Pointer[Any], is_addressable: int) -> int:
     """Put one of the tensors that a Python step returned in a slot. Decline if it is not of the recorded form."""
     slot = frame.slots[target]
-    slot.object = PyTuple(frame.slots[source].object).items[place]
+    slot.object = PyTuple(frame.slots[source].object).items[index]
     hold(slot.object)
-    if not addressed:
+    if not is_addressable:
         return DONE
     if PyObject(slot.object).type != STATE.tensor_type:
         return DECLINED
@@ -157,6 +157,7 @@ def adopt(frame: Frame, target: int, source: int, place: int, form: Pointer[Any]
 def copy_window(
     whole: Pointer[UInt8], start: Pointer[float], part: Pointer[UInt8], itemsize: int, size: int, puts: int
 ) -> None:
+    """Copy `size` bytes from `whole[start]` on to `part`, or with `puts` the other way."""
     within = whole + int(start[0]) * itemsize
     source = part if puts else within
     target = within if puts else part

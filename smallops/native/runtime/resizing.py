@@ -1,20 +1,13 @@
-"""Gives a plan that serves many sizes its words for one of them."""
-
-from typing import Annotated
+"""Fills in a plan that serves many sizes for one of them."""
 
 from smallops.compiler.primitives import out_of_line, scalar_loops
-from smallops.compiler.structs import Inline, Pointer, Struct
-from smallops.native.abi.plan import PackedPlan
-
-
-class Words(Struct):
-    items: Annotated[Pointer[int], Inline(1)]
+from smallops.native.abi.plan import PackedPlan, Words
 
 
 @out_of_line
 @scalar_loops
 def resize(plan: PackedPlan, size: int, is_under_way: int) -> bool:
-    """Return False if it does not serve the size, or if a call other than this is running it at another."""
+    """Fill in a plan for a size. Return False if it does not serve that, or another call runs it at another size."""
     column = size - plan.least_size
     if not (0 <= column < plan.size_count and plan.serves[column]):
         return False

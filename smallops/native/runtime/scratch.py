@@ -25,7 +25,7 @@ HEADER = Block.nbytes
 
 
 def take(size: int) -> int:
-    """Return the address of so many bytes, with a cache line to spare, or null."""
+    """Return the address of `size` bytes, with a cache line to spare, or null."""
     block = KEPT.block
     KEPT.block = Block(0)
     if not block or block.size < size:
@@ -45,7 +45,10 @@ def give_back(address: int, keeps: int) -> None:
 
 
 def on_collection(callback: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """A CPython vectorcall function. It takes "generation" and the oldest one, and then what `gc` gives a callback."""
+    """Free the kept block at a full collection. This is a CPython vectorcall function.
+
+    Its arguments are the key "generation", the number of the oldest one, and then the two that `gc` gives a callback.
+    """
     if cpython.dict_get(arguments[3], arguments[0]) == arguments[1]:
         cpython.free(KEPT.block)
         KEPT.block = Block(0)

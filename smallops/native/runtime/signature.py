@@ -34,7 +34,7 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     if fused:
         if function.yields_to_debuggers and is_debugged():
             return tags.DEBUGGED
-        if libtorch.warns_always():  # then an op may give again a warning that no recording has heard
+        if libtorch.warns_always():  # an op may then repeat a once-only warning, which the recording lacks
             return tags.WATCHED
         grad_mode = 0  # only recording can tell whether a graph is needed
         if count > positional:  # any keyword may come, so their names are one more argument
@@ -110,6 +110,7 @@ def is_tensor(item: Object) -> bool:
 
 
 def read_thread() -> int:
+    """Return the thread's `GRAD` and `INFERENCE` flags, or `WATCHED` if any mode could see the call."""
     # Dispatch modes, tracing, autocast and function transforms all change the thread's keys.
     state = libtorch.thread_state()
     inference = state.modes & STATE.inference_bit != 0
@@ -125,12 +126,12 @@ def read_thread() -> int:
 
 def is_debugged() -> bool:
     """Return whether a debugger may be active. Any trace function counts, since nothing tells a debugger's apart."""
-    if _gives_something(STATE.get_trace, 0):
+    if _returns_non_none(STATE.get_trace, 0):
         return True
-    return STATE.get_tool != 0 and _gives_something(STATE.get_tool, STATE.debugger_tool)
+    return STATE.get_tool != 0 and _returns_non_none(STATE.get_tool, STATE.debugger_tool)
 
 
-def _gives_something(builtin: int, argument: Object) -> bool:
+def _returns_non_none(builtin: int, argument: Object) -> bool:
     answer = call_address(builtin, 0, argument)  # neither of the two looks at its module, or fails
     cpython.release(answer)
     return answer != STATE.none

@@ -138,7 +138,7 @@ def drop(frame: Frame, target: int, errors: Object) -> int:
 
 
 def _may_free_a_tensor(item: Object) -> bool:
-    """Return False for a tuple whose one item outlives it, as that of most steps of torch's does."""
+    """Return False for a tuple whose one item outlives it. Most steps that call torch return such a tuple."""
     if PyObject(item).type != STATE.tuple_type or PyTuple(item).length != 1:
         return True
     return PyObject(PyTuple(item).items[0]).references == 1
@@ -152,7 +152,7 @@ def hold_arguments(frame: Frame) -> None:
 
 @scalar_loops
 def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
-    """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer spans what the plan was made for."""
+    """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer has the extent that the plan needs."""
     intact = True
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         slot = frame.slots[index]

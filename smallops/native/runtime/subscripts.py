@@ -4,13 +4,13 @@ from smallops.compiler.primitives import call_address, on_stack
 from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyObject, PyTuple
+from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import loans
-from smallops.native.runtime.entry import CallbackArguments
 
 
 class Subscripts(Struct):
-    get: Object
+    get: Object  # smallops' `__getitem__` and `__setitem__`
     set: Object
     view: int  # `views.index_view`, or else `torch_get`, which ignores the last argument
     torch_get: int  # the C functions that were in the slots
@@ -23,7 +23,7 @@ SUBSCRIPTS = Subscripts.singleton()
 def get_item(tensor: Object, index: Object) -> Object:
     if not _holds_indices(index):  # the result is then most likely a view
         return call_address(SUBSCRIPTS.view, tensor, index, SUBSCRIPTS.torch_get)
-    arguments = on_stack(CallbackArguments).items
+    arguments = on_stack(Words).items
     arguments[0] = tensor
     arguments[1] = index
     return _call(SUBSCRIPTS.get, arguments, 2)
@@ -32,7 +32,7 @@ def get_item(tensor: Object, index: Object) -> Object:
 def set_item(tensor: Object, index: Object, value: Object) -> int:
     if not value:  # `del tensor[index]`
         return call_address(SUBSCRIPTS.torch_set, tensor, index, value)
-    arguments = on_stack(CallbackArguments).items
+    arguments = on_stack(Words).items
     arguments[0] = tensor
     arguments[1] = index
     arguments[2] = value
@@ -51,8 +51,8 @@ def _call(method: Object, arguments: Pointer[Object], count: int) -> Object:
 def _holds_indices(index: Object) -> bool:
     found = _is_tensor_or_array(index)
     if PyObject(index).type == STATE.tuple_type:
-        for place in range(PyTuple(index).length):
-            found |= _is_tensor_or_array(PyTuple(index).items[place])
+        for at in range(PyTuple(index).length):
+            found |= _is_tensor_or_array(PyTuple(index).items[at])
     return found
 
 

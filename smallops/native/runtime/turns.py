@@ -6,7 +6,7 @@ from smallops.native.abi import cpython
 from smallops.native.abi.gil import GIL
 
 _MIN_TURN = 100_000  # nanoseconds; with shorter turns, busy threads would spend their time on switching
-_MAX_WAIT = 1_000_000  # for the other thread to wake
+_MAX_WAIT = 1_000_000  # nanoseconds to wait for the other thread to wake
 
 
 class Time(Struct):

@@ -10,6 +10,7 @@ from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import NumpyScalar, PyList, PyObject, PySlice, PyTuple
 from smallops.native.abi.libtorch import MAX_RANK, TensorImpl
+from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.abi.views import VIEW_FACTS
 
@@ -28,21 +29,15 @@ class ViewLayout(Struct):
     strides: Annotated[Pointer[int], Inline(MAX_RANK + _MAX_ENTRIES)]
 
 
-class Integers(Struct):
-    items: Annotated[Pointer[int], Inline(MAX_RANK)]
-
-
 @scalar_loops
 def lay_out(rule: int, source: TensorImpl, arguments: Pointer[Object], count: int, out: ViewLayout) -> bool:
-    """The arguments are those after the tensor, which has elements. So has the view, if this returns True."""
+    """Fill in a view's layout from the arguments after the tensor. The source must not be empty, and no view is."""
     out.rank = 0
     out.offset = source.offset
     if rule == INDEX:
         is_tuple = count == 1 and PyObject(arguments[0]).type == STATE.tuple_type
         entries = PyTuple(arguments[0]).items if is_tuple else arguments
-        length = count
-        if is_tuple:
-            length = PyTuple(arguments[0]).length
+        length = PyTuple(arguments[0]).length if is_tuple else count
         is_known = _index(source, entries, length, out)
     else:
         is_known = _by_integers(rule, source, arguments, count, out)
@@ -59,10 +54,10 @@ def _by_integers(rule: int, source: TensorImpl, arguments: Pointer[Object], coun
             count, arguments = PyList(arguments[0]).length, PyList(arguments[0]).items
     if count > MAX_RANK:
         return False
-    given = on_stack(Integers).items
+    given = on_stack(Words).items
     rank = source.rank
-    for place in range(count):
-        given[place] = _integer(arguments[place])
+    for at in range(count):
+        given[at] = _integer(arguments[at])
     if rule == VIEW:
         return count > 0 and _view(source, given, count, out)
     if rule == FLATTEN:
@@ -90,7 +85,7 @@ def _by_integers(rule: int, source: TensorImpl, arguments: Pointer[Object], coun
 def _integer(item: Object) -> int:
     value = _NOT_AN_INTEGER
     if PyObject(item).type == STATE.int_type:
-        overflow = on_stack(Integers).items
+        overflow = on_stack(Words).items
         overflow[0] = 0
         value = cpython.int_value(item, overflow)
         if overflow[0]:
@@ -101,7 +96,7 @@ def _integer(item: Object) -> int:
 
 
 def _dimension(dim: int, rank: int) -> int:
-    """Return its place counted from the front, or -1 if it is out of range."""
+    """Return a dimension or an index counted from the front, or -1 if it is out of range."""
     return (dim + rank if dim < 0 else dim) if -rank <= dim < rank else -1
 
 
@@ -125,14 +120,14 @@ def _add_new(source: TensorImpl, before: int, out: ViewLayout) -> None:
 def _index(source: TensorImpl, entries: Pointer[Object], count: int, out: ViewLayout) -> bool:
     used = 0
     ellipses = 0
-    for place in range(min(count, _MAX_ENTRIES)):
-        ellipses += entries[place] == VIEW_FACTS.ellipsis
-        used += entries[place] != VIEW_FACTS.ellipsis and entries[place] != STATE.none
+    for at in range(min(count, _MAX_ENTRIES)):
+        ellipses += entries[at] == VIEW_FACTS.ellipsis
+        used += entries[at] != VIEW_FACTS.ellipsis and entries[at] != STATE.none
     if count > _MAX_ENTRIES or ellipses > 1 or used > source.rank:
         return False
     dim = 0
-    for place in range(count):
-        entry = entries[place]
+    for at in range(count):
+        entry = entries[at]
         if entry == STATE.none:
             _add_new(source, dim, out)
         elif entry == VIEW_FACTS.ellipsis:
@@ -167,7 +162,7 @@ def _slice(size: int, stride: int, bounds: Pointer[Object], out: ViewLayout) -> 
 
 @scalar_loops
 def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -> bool:
-    """The new sizes must divide up each run of the source's dimensions that is evenly spaced in memory."""
+    """Lay out `view`. The new sizes must divide up each run of source dimensions that is evenly spaced in memory."""
     known = 1
     inferred = -1
     for dim in range(rank):
@@ -207,10 +202,9 @@ def _view(source: TensorImpl, sizes: Pointer[int], rank: int, out: ViewLayout) -
 
 @scalar_loops
 def _flatten(source: TensorImpl, first: int, last: int, out: ViewLayout) -> bool:
-    """With one dimension to join, torch returns the tensor itself."""
-    if not 0 <= first < last:
+    if not 0 <= first < last:  # with one dimension to join, torch returns the tensor itself
         return False
-    sizes = on_stack(Integers).items
+    sizes = on_stack(Words).items
     rank = source.rank - (last - first)
     for dim in range(rank):
         sizes[dim] = source.sizes[dim if dim < first else dim + last - first]
@@ -248,8 +242,8 @@ def _transpose(source: TensorImpl, first: int, second: int, out: ViewLayout) -> 
 @scalar_loops
 def _permute(source: TensorImpl, dims: Pointer[int], out: ViewLayout) -> bool:
     seen = 0
-    for place in range(source.rank):
-        old = _dimension(dims[place], source.rank)
+    for at in range(source.rank):
+        old = _dimension(dims[at], source.rank)
         if old < 0 or seen >> old & 1:
             return False
         seen |= 1 << old

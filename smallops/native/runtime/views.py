@@ -5,8 +5,6 @@ version counter and its base, and becomes a spare. A later call points it at ano
 autograd's record of its base. An *alias*, as `detach` gives, has none.
 """
 
-from typing import Annotated
-
 from smallops.compiler.primitives import (
     add_atomically,
     call_address,
@@ -16,12 +14,12 @@ from smallops.compiler.primitives import (
     same_bytes,
     scalar_loops,
 )
-from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
+from smallops.compiler.structs import WORD, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch, tags
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
-from smallops.native.abi.plan import Slot
+from smallops.native.abi.plan import Slot, Words
 from smallops.native.abi.state import STATE
 from smallops.native.abi.views import VIEW_FACTS, Counted, ViewMeta, copy_handle, set_layout
 from smallops.native.runtime import pool
@@ -33,14 +31,10 @@ from smallops.native.runtime.view_layouts import DETACH, INDEX, LIMIT, ViewLayou
 
 _SAVING = 300  # nanoseconds, for the allowance
 _STRONG = 0xFFFFFFFF  # the part of `Counted.references` that counts owners
-_DELETE = 1  # the place of an object's deleting destructor among its virtual functions
-_TO_TORCH = 0
+_DELETE = 1  # the index of an object's deleting destructor among its virtual functions
+_TO_TORCH = 0  # instead of a bucket
 _TRACKED = pool.VIEW_BUCKETS
 _ALIAS = pool.VIEW_BUCKETS + 1
-
-
-class Words(Struct):
-    items: Annotated[Pointer[int], Inline(2)]
 
 
 class TensorHandle(Struct):
@@ -55,13 +49,13 @@ VIEWS = Views.singleton()
 
 
 def call_view(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """A CPython vectorcall function. The `identity` of the function is its rule."""
+    """Make a view by the rule in the function's `identity`. This is a CPython vectorcall function."""
     layout = on_stack(ViewLayout)
     positional = count & cpython.ARGUMENT_COUNT
     bucket = _TO_TORCH
     if positional and (not keywords or _are_in_order(function, positional, keywords)):
         rest = positional - 1 + (PyTuple(keywords).length if keywords else 0)
-        bucket = _plan(function.identity, arguments[0], arguments + 1, rest, layout)
+        bucket = _choose_bucket(function.identity, arguments[0], arguments + 1, rest, layout)
     if not bucket:
         return cpython.vectorcall(function.reference, arguments, count, keywords)
     if POOL.buckets[bucket].top:
@@ -69,17 +63,17 @@ def call_view(function: Function, arguments: Pointer[Object], count: int, keywor
     return _remember(cpython.vectorcall(function.reference, arguments, count, keywords), bucket)
 
 
-def index_view(tensor: Object, index: Object, torchs: int) -> Object:
+def index_view(tensor: Object, index: Object, torch_get: int) -> Object:
     """Return `tensor[index]`, given torch's C function for that."""
     layout = on_stack(ViewLayout)
     arguments = on_stack(Words).items
     arguments[0] = index
-    bucket = _plan(INDEX, tensor, arguments, 1, layout)
+    bucket = _choose_bucket(INDEX, tensor, arguments, 1, layout)
     if not bucket:
-        return call_address(torchs, tensor, index)
+        return call_address(torch_get, tensor, index)
     if POOL.buckets[bucket].top:
         return _revive(bucket, PyTensor(tensor).impl, layout)
-    return _remember(call_address(torchs, tensor, index), bucket)
+    return _remember(call_address(torch_get, tensor, index), bucket)
 
 
 @scalar_loops
@@ -88,13 +82,13 @@ def _are_in_order(function: Function, positional: int, keywords: Object) -> bool
     names = PyTuple(function.vocabulary)
     given = PyTuple(keywords)
     in_order = positional + given.length <= names.length
-    for place in range(given.length if in_order else 0):
-        in_order = in_order and given.items[place] == names.items[positional + place]
+    for index in range(given.length if in_order else 0):
+        in_order = in_order and given.items[index] == names.items[positional + index]
     return in_order
 
 
 @out_of_line
-def _plan(rule: int, tensor: Object, arguments: Pointer[Object], count: int, layout: ViewLayout) -> int:
+def _choose_bucket(rule: int, tensor: Object, arguments: Pointer[Object], count: int, layout: ViewLayout) -> int:
     """Fill in a view's layout, and return the bucket of the spares that could be it."""
     let_others_run()
     thread = read_thread()
@@ -146,7 +140,7 @@ def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
     if source.counter:
         add_atomically(source.counter.address + WORD, 1)
     if bucket == _TRACKED:
-        _tie(ViewMeta(impl.autograd), source)
+        _set_base(ViewMeta(impl.autograd), source)
         copy_bytes(ViewMeta(impl.autograd), record.other)
     copy_bytes(impl, record.impl)
     finalizers.rearm(record.tensor)
@@ -155,8 +149,8 @@ def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
     return record.tensor
 
 
-def _tie(meta: ViewMeta, source: TensorImpl) -> None:
-    """A view of a view has the same base, and as many limits on writing."""
+def _set_base(meta: ViewMeta, source: TensorImpl) -> None:
+    """Make autograd's record that of a view of `source`. A view of a view inherits its base and limits on writing."""
     modes = libtorch.thread_state().modes
     outer = ViewMeta(source.autograd)
     creation = VIEW_FACTS.with_grad if modes & STATE.grad_bit else VIEW_FACTS.without_grad
@@ -221,7 +215,7 @@ def strip(record: Record) -> int:
 
 
 def _release(target: Counted, least: int) -> bool:
-    """Take an owner away, if that frees the object or leaves it at `least` so many. Any other case is torch's."""
+    """Take an owner away, if that frees the object or leaves it `least` owners or more. Return whether it did."""
     if target.references == STATE.unshared_counter and least == 1:
         target.references = 0
         call_address(target.virtual_functions[_DELETE], target)
