@@ -1,4 +1,4 @@
-"""Being on the CPU and not requiring grad is not enough. Each test first caches a fast plan."""
+"""Calls that a cached plan would get wrong go to torch. Each test first caches a plan for a like call."""
 
 import enum
 import sys
@@ -174,7 +174,8 @@ def test_tracers_see_the_op(trace):
 
 
 def test_modes_see_the_call_as_it_was_made():
-    seen, x = [], torch.ones(3)
+    seen = []
+    x = torch.ones(3)
 
     class Functions(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

@@ -156,14 +156,15 @@ def test_a_result_whose_new_class_has_inherited_the_finalizer_is_not_reused(ones
 
 def test_a_result_is_not_reused_with_another_impl_than_its_records(ones):
     result = smallops.mul(ones, 2.0)
-    [record] = (each for place in range(pool.POOL.opened) if (each := pool.POOL.records[place]).tensor == id(result))
+    [record] = (each for index in range(pool.POOL.opened) if (each := pool.POOL.records[index]).tensor == id(result))
     record.impl_address = ones._cdata  # as if the result had been given an equal copy of its own
     del result
     assert not record.tensor
 
 
 def test_weak_references_die_with_the_result(ones):
-    cache, heard = weakref.WeakValueDictionary(), []
+    cache = weakref.WeakValueDictionary()
+    heard = []
     for step in range(5):
         cache["latest"] = smallops.mul(ones, step)
         weakref.finalize(smallops.mul(ones, step), heard.append, step)
@@ -174,11 +175,8 @@ def test_weak_references_die_with_the_result(ones):
 def test_the_collector_does_not_list_a_spare(ones):
     address = id(smallops.mul(ones, 2.0))
     assert address not in map(id, gc.get_objects())
-    assert (id(result := smallops.mul(ones, 2.0)), gc.is_tracked(result), gc.is_finalized(result)) == (
-        address,
-        True,
-        False,
-    )
+    result = smallops.mul(ones, 2.0)
+    assert (id(result), gc.is_tracked(result), gc.is_finalized(result)) == (address, True, False)
 
 
 def test_a_result_that_a_finalizer_saves_from_a_dead_cycle_keeps_its_values(ones):
@@ -189,7 +187,8 @@ def test_a_result_that_a_finalizer_saves_from_a_dead_cycle_keeps_its_values(ones
             saved.append(self.result)
 
     holder = Holder()
-    holder.result, holder.cycle = smallops.mul(ones, 2.0), holder
+    holder.result = smallops.mul(ones, 2.0)
+    holder.cycle = holder
     del holder
     gc.collect()
     later_results(ones)
@@ -198,16 +197,17 @@ def test_a_result_that_a_finalizer_saves_from_a_dead_cycle_keeps_its_values(ones
 
 
 def test_a_gradient_from_a_hook_is_taken_over_as_in_torch(ones):
-    leaf, addresses = ones.clone().requires_grad_(), []
+    leaf = ones.clone().requires_grad_()
+    addresses = []
     leaf.register_hook(lambda grad: [result := smallops.mul(ones, 2.0), addresses.append(result.data_ptr())][0])
     leaf.sum().backward()
     assert [leaf.grad.data_ptr()] == addresses
 
 
-@pytest.mark.parametrize("place", [0, 1])
-def test_a_program_may_give_tensors_a_finalizer_of_its_own(place):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_program_may_give_tensors_a_finalizer_of_its_own(index):
     lines = ["[smallops.neg(x) for _ in range(5)]"]
-    lines.insert(place, "torch.Tensor.__del__ = lambda _: deaths.append(1)")
+    lines.insert(index, "torch.Tensor.__del__ = lambda _: deaths.append(1)")
     run_python(f"""
         import torch, smallops
         x, deaths = torch.ones(3), []
@@ -240,7 +240,8 @@ def test_layouts_with_the_same_sizes_are_kept_apart():
 
 
 def test_a_results_graph_dies_with_it(ones):
-    result, weight = smallops.mul(ones, 2.0), torch.ones(1, requires_grad=True)
+    result = smallops.mul(ones, 2.0)
+    weight = torch.ones(1, requires_grad=True)
     result += weight
     reference = weakref.ref(weight)
     del result, weight
@@ -258,12 +259,12 @@ def test_layouts_that_share_a_bucket_are_kept_apart():
             with torch.inference_mode(other.is_inference()):
                 dropped = id(smallops.neg(other))
             [spare] = (each for at in range(POOL.opened) if (each := POOL.records[at]).tensor == dropped)
-            for place in range(1 << BUCKET_BITS):  # as if every layout had the same hash
-                POOL.buckets[place].top = spare
+            for index in range(1 << BUCKET_BITS):  # as if every layout had the same hash
+                POOL.buckets[index].top = spare
             kept.append(smallops.neg(torch.ones(2, 3)))
             assert id(kept[-1]) != dropped, other
-            for place in range(1 << BUCKET_BITS):
-                POOL.buckets[place].top = 0
+            for index in range(1 << BUCKET_BITS):
+                POOL.buckets[index].top = 0
     """)
 
 
@@ -295,7 +296,7 @@ def test_the_pool_is_bounded():
 
 
 def has_a_record(result):
-    return any(pool.POOL.records[place].tensor == id(result) for place in range(pool.POOL.opened))
+    return any(pool.POOL.records[index].tensor == id(result) for index in range(pool.POOL.opened))
 
 
 def test_a_full_pool_admits_the_layouts_that_recur(ones):
