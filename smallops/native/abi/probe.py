@@ -99,9 +99,8 @@ def _probe_python() -> None:
     [number_bits] = struct.unpack("q", struct.pack("d", number))
     [text_bits] = struct.unpack("q", text)
 
-    cpython.PyObject.place(
-        references=0, type=offset_of("an object's type", id(object), id(marker), object.__basicsize__)
-    )
+    kind = offset_of("an object's type", id(object), id(marker), object.__basicsize__)
+    cpython.PyObject.place(references=0, type=kind)
     PyFloat.place(value=offset_of("a float's value", number_bits, id(number), float.__basicsize__))
     PyBytes.place(content=offset_of("the content of bytes", text_bits, id(text), text.__sizeof__()))
     length = offset_of("a list's length", len(in_list), id(in_list), list.__basicsize__)
