@@ -1,4 +1,4 @@
-"""Runs a function once, and gives the graph of its ops and the guards under which that holds."""
+"""Capture: runs a function once, and notes its ops and the guards under which it would make the same ones."""
 
 from smallops.system import trust
 

@@ -22,14 +22,14 @@ _OPAQUE = (tags.UNKNOWN_TYPE, tags.UNKNOWN_WORD, tags.HUGE_INTEGER)
 
 
 class Arguments:
-    """The signature covers the containers and the forms of tensors. Everything else needs a guard.
+    """One call's arguments. The signature covers containers and the forms of tensors, and the rest need guards.
 
     Attributes:
         objects: Each argument and each item in one, by slot.
-        tensors, arrays, containers, numbers, others: Some of those. The containers are the lists and dicts.
-            The numbers are the ones that may get symbolic numbers.
-        replaceable: The tensors, the arrays and all containers, in whose place a later call may have others.
-        obstacle: Why no call of this signature can be recorded, if that is so.
+        tensors, arrays, containers, others: The objects of each kind, by slot. `containers` has only lists and dicts.
+        numbers: The numbers that may become symbolic, by slot.
+        replaceable: The tensors, the arrays and all containers, for which a later call may have other objects.
+        obstacle: Why no call of this signature can be recorded, or None.
     """
 
     def __init__(self, frame: Frame) -> None:
@@ -45,7 +45,7 @@ class Arguments:
         self._positional = range(FIRST_ARGUMENT, named[0]) if named else outermost
         self.names: dict[int, int | str] = {slot: slot for slot in self._positional}
         self.names |= {slot: name for name, slot in self._keywords.items()}
-        self._items: dict[int, range] = {}  # the slots of the containers' items, or of their values
+        self._items: dict[int, range] = {}  # by a container's slot, the slots of its items, or of a dict's values
         for slot, (tag, _, first) in entries.items():
             if slot in self.names and _can_hold_symbolic_numbers(container := self.objects[slot]):
                 items = range(FIRST_ARGUMENT + first, FIRST_ARGUMENT + first + tag.size)
@@ -55,18 +55,13 @@ class Arguments:
         def of_kind(*kinds: int) -> dict[int, Any]:
             return {slot: self.objects[slot] for slot, tag in found.items() if tag.kind in kinds}
 
-        self.tensors, self.arrays, self.containers = (
-            of_kind(tags.TENSOR),
-            of_kind(tags.ARRAY),
-            of_kind(tags.LIST, tags.DICT),
-        )
+        self.tensors = of_kind(tags.TENSOR)
+        self.arrays = of_kind(tags.ARRAY)
+        self.containers = of_kind(tags.LIST, tags.DICT)
         self.numbers = {slot: self.objects[slot] for slot in self.names if type(self.objects[slot]) in KINDS}
         self.replaceable = of_kind(tags.TENSOR, tags.ARRAY, *tags.CONTAINERS)
-        self.others = {
-            slot: each
-            for slot, each in self.objects.items()
-            if slot not in self.replaceable and found[slot].kind != tags.WORD
-        }
+        in_signature = self.replaceable | of_kind(tags.WORD)
+        self.others = {slot: each for slot, each in self.objects.items() if slot not in in_signature}
         self._contents = self._current_contents()
 
         self.obstacle: Obstacle | None = None
@@ -86,7 +81,7 @@ class Arguments:
         return f"argument `{name}`" if isinstance(name, str) else f"argument {slot - FIRST_ARGUMENT + 1}"
 
     def call(self, replacements: dict[int, object]) -> tuple[list[object], dict[str, object]]:
-        """A list or a dict gets its replacements in place, since the function may keep it or change it."""
+        """Return `args` and `kwargs` with some slots replaced. Lists and dicts are changed, to keep their identity."""
         objects = self.objects | replacements
         for slot, items in reversed(self._items.items()) if replacements else ():
             container = objects[slot]
@@ -106,10 +101,11 @@ class Arguments:
         return args, {name: objects[slot] for name, slot in self._keywords.items()}
 
     def guards(self, changing: Collection[int]) -> list[Guard]:
-        """Pin the other objects, and which tensors, arrays, lists and dicts are one another."""
-        fixed = {slot: each for slot, each in self.others.items() if slot not in changing}
+        """Return guards on the `others` that are not `changing`, and on which arguments are the same object."""
         guards = [
-            Guard(kinds.ARGUMENT, position=slot, expected=each, source=self.shown(slot)) for slot, each in fixed.items()
+            Guard(kinds.ARGUMENT, position=slot, expected=each, source=self.shown(slot))
+            for slot, each in self.others.items()
+            if slot not in changing
         ]
         for (first, a), (second, b) in itertools.combinations((self.tensors | self.arrays).items(), 2):
             if str(a.dtype) == str(b.dtype) and a.ndim == b.ndim:  # their sizes may be equal in another call
@@ -119,7 +115,7 @@ class Arguments:
         return guards
 
     def changed(self) -> list[int]:
-        """Return the slots of the lists and dicts that have other items than the function was given."""
+        """Return the slots of the lists and dicts whose items the function has changed."""
         now = self._current_contents()
         return [slot for slot, items in self._contents.items() if list(map(id, items)) != list(map(id, now[slot]))]
 

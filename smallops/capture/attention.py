@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_KEY_PADDING = 1  # among the types of a mask
+_KEY_PADDING = 1  # torch's `mask_type` for a mask of padded keys
 
 
 def attention(
@@ -22,7 +22,7 @@ def attention(
     averages: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None] | None:
-    """Self-attention only. Whatever is not zero in the mask is hidden, even if the mask holds floats."""
+    """Decompose self-attention, or else return None. The mask hides wherever it is not zero, even if it has floats."""
     if not (query is key is value):
         return None
     batch, length, _ = query.shape

@@ -1,6 +1,6 @@
 """Chooses the size that a recording follows, among those of its arguments and of its variables."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from smallops.capture.shapes import Part
@@ -10,13 +10,13 @@ from smallops.graph.ir import Variable
 from smallops.observer.variables import ValueHistory
 
 
-class Changing:
-    """The signature's `Size`s are followed. Without any, the least size of a variable that has had two values may be.
+class ChangingSize:
+    """The size that a recording follows: the signature's, or else a variable's least size that has had two values.
 
     Attributes:
-        signature: The call's, with a `Size` for each word that follows.
-        parts: By slot, each argument and variable that has any such.
-        source: If a plan is to read the size from a variable, that one's slot and dimension.
+        signature: The call's signature, with a `Size` for each word that depends on the size.
+        parts: By slot, the layout of each argument and variable that depends on the size.
+        source: The slot and the dimension of the variable from which a plan reads the size, if it does.
     """
 
     def __init__(self, signature: list[Any], history: ValueHistory, in_variables: bool) -> None:
@@ -26,30 +26,27 @@ class Changing:
         self.signature = signature
         self.parts: dict[int, Part] = {}
         self.source: tuple[int, int] | None = None
-        for slot, places in layout_indices(signature).items() if self.domain else ():
-            layout = signature[places.start : places.stop]
+        for slot, indices in layout_indices(signature).items() if self.domain else ():
+            layout = signature[indices.start : indices.stop]
             self._add(slot, layout[::2], layout[1::2])
 
     def note(self, variable: Variable) -> None:
-        """Be told of one that holds a tensor."""
+        """Note a variable that holds a tensor. Its changed sizes and strides follow the size, if they are multiples."""
         rank = variable.form["rank"]
         words = [*variable.form["sizes"], *variable.form["strides"]]
-        changed = [at for at, word in enumerate(words) if self._has_changed((variable.name, at), word)]
-        dim = min((at for at in changed if at < rank), key=words.__getitem__, default=None)
+        changed = [index for index, word in enumerate(words) if self._has_changed((variable.name, index), word)]
+        dim = min((index for index in changed if index < rank), key=words.__getitem__, default=None)
         if not self.domain and self._in_variables and dim is not None:
             self.domain = Domain.around(words[dim])
             self.source = (variable.slot, dim)
-        self._follow(words, changed)
+        if domain := self.domain:
+            for index in changed:
+                if not words[index] % domain.recorded_size:
+                    words[index] = words[index] // domain.recorded_size * domain.size
         self._add(variable.slot, words[:rank], words[rank:])
 
     def _has_changed(self, where: Hashable, value: int) -> bool:
         return self._history.has_changed(("size", where), value) and value > 1
-
-    def _follow(self, words: list[Any], changed: Sequence[int]) -> None:
-        if domain := self.domain:
-            size = domain.recorded_size
-            for at in (each for each in changed if not words[each] % size):
-                words[at] = words[at] // size * domain.size
 
     def _add(self, slot: int, shape: list[Any], strides: list[Any]) -> None:
         if any(type(each) is not int for each in (*shape, *strides)):

@@ -1,4 +1,4 @@
-"""Records what takes values between tensors, NumPy arrays and numbers, and what NumPy does with arrays that change.
+"""Records conversions between tensors, NumPy arrays and numbers, and what NumPy does with arrays that change.
 
 An array that torch is given becomes a root. What NumPy works out is part of the graph's arithmetic.
 """
@@ -77,21 +77,19 @@ class Conversions(NoConversions):
         self._shared = nodes.shared
         self._state = state
         self._autograd = autograd
-        self._tensors: dict[int, tuple[Array, torch.Tensor]] = {}  # by the ids of their arrays
-        self._bases: dict[int, Array] = {}  # of the views that are the same at each call
+        self._tensors: dict[int, tuple[Array, torch.Tensor]] = {}  # by an array's id: the array and its tensor
+        self._bases: dict[int, Array] = {}  # by id, the base of each view that is the same part of it at each call
 
-    # What the observer asks
+    # For the observer
 
     def substitute(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
         if type(function) not in _CALLABLES:
             return None
         if type(function) is types.BuiltinMethodType and type(function.__self__) is np.ndarray:
-            function, args = getattr(np.ndarray, function.__name__), (function.__self__, *args)
-        if (
-            type(function) is types.BuiltinMethodType
-            and function.__name__ == "apply"
-            and is_known_function(function.__self__)
-        ):
+            args = function.__self__, *args
+            function = getattr(np.ndarray, function.__name__)
+        is_apply = type(function) is types.BuiltinMethodType and function.__name__ == "apply"
+        if is_apply and is_known_function(function.__self__):
             return lambda *_, **__: call_muted(self._autograd.noting, call_unmuted, function, args, kwargs)
         handler = self._handler_of(function, args, kwargs)
         if not handler and (function in _NUMPY or type(function) in (np.ufunc, type(np.sum))):
@@ -99,11 +97,9 @@ class Conversions(NoConversions):
         return handler and (lambda *_, **__: call_muted(self._attempt, handler, function, args, kwargs))
 
     def takes_index(self, array: object, key: object) -> bool:
-        parts = [
-            part
-            for each in leaves(key)
-            for part in ((each.start, each.stop, each.step) if type(each) is slice else [each])
-        ]
+        parts: list[object] = []
+        for each in leaves(key):
+            parts += (each.start, each.stop, each.step) if type(each) is slice else [each]
         varies = self._tape.varies(array) or (self._state.has(array) and any(map(self._tape.varies, parts)))
         return varies and all(map(_is_data, parts))
 
@@ -135,12 +131,11 @@ class Conversions(NoConversions):
             return self._tape.listened_to(function)(left, other)
 
         is_numpys = any(isinstance(each, np.ndarray | np.generic) for each in (left, right))
-        return (
-            _Operand(functools.partial(call_muted, apply)) if is_numpys and _is_data(left) and _is_data(right) else left
-        )
+        may_warn = is_numpys and _is_data(left) and _is_data(right)
+        return _Operand(functools.partial(call_muted, apply)) if may_warn else left
 
     def _check_is_quiet(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
-        """A replay has only the result of NumPy's work on constants, and so could give none of its warnings."""
+        """Raise `UnrecordableError` if NumPy may warn of a call on constants, since a replay has only its result."""
         if not all(map(_is_data, leaves((args, kwargs)))):
             return
         args, kwargs = mapped(lambda leaf: leaf.copy("K") if type(leaf) is np.ndarray else leaf, (args, kwargs))
@@ -154,7 +149,7 @@ class Conversions(NoConversions):
                 listening(function, heard.append)(*args, **kwargs)
         except FloatingPointError as error:
             heard.append(error)
-        except Exception as error:  # which the call itself is about to raise
+        except Exception as error:  # the real call is about to raise it too
             raise_if_from_a_signal(error)
         if heard:
             raise UnrecordableError(Code.WARNING, "NumPy may warn of what it works out from constants")
@@ -162,10 +157,10 @@ class Conversions(NoConversions):
     def rows(self, array: Array) -> list[object]:
         return [self._in_numpy(operator.getitem, (array, index), {}) for index in range(len(array))]
 
-    # What the function mode asks
+    # For the function mode
 
     def tensor_of(self, array: Array) -> torch.Tensor:
-        """Return a tensor on an array's own memory, which the recording knows."""
+        """Return a tensor that shares an array's memory and has a root in the graph."""
         if id(array) in self._bases and form_of(array) and array.size:
             base = self.tensor_of(self._bases[id(array)])
             strides = [each // array.itemsize for each in array.strides]
@@ -176,7 +171,7 @@ class Conversions(NoConversions):
         return self._tensors[id(array)][1].detach()
 
     def writable(self, array: Array) -> Array:
-        """Given an array that is only to be copied, return one that torch will not warn of as read-only."""
+        """Return an array, or a copy if it is read-only, which torch would warn of. The caller must only read it."""
         if array.flags.writeable:
             return array
         if self._tape.varies(array) or self._state.has(array):
@@ -192,25 +187,16 @@ class Conversions(NoConversions):
                 self._tracker.add_array(tensor, array, slot)
             elif self._tape.varies(array):
                 self._shared.check_unwritten([array])
-                node = functools.partial(
-                    Node,
-                    "from_numpy",
-                    torch.from_numpy,
-                    (self._tape.symbol(array),),
-                    may_raise=True,
-                    left_to_torch="NumPy works out its operand",
-                )
+                node = functools.partial(Node, "from_numpy", torch.from_numpy, (self._tape.symbol(array),))
+                node = functools.partial(node, may_raise=True, left_to_torch="NumPy works out its operand")
                 self._nodes.add(self._nodes.finish(node, tensor, []))
             else:
                 state.contents(array)
                 if not Layout.of(tensor).is_compact and tensor.numel():
                     raise UnrecordableError(Code.NUMPY, "it makes a tensor of a NumPy array that has gaps")
-                kept = self._tracker.add_constant(Layout.of(tensor).new_tensor().copy_(tensor))
-                self._nodes.add(
-                    self._nodes.finish(
-                        functools.partial(Node, "clone", torch.ops.aten.clone.default, (kept.whole,)), tensor, []
-                    )
-                )
+                constant = self._tracker.add_constant(Layout.of(tensor).new_tensor().copy_(tensor))
+                node = functools.partial(Node, "clone", torch.ops.aten.clone.default, (constant.whole,))
+                self._nodes.add(self._nodes.finish(node, tensor, []))
                 self._shared.add_constant(self._tracker.root(tensor), array, state.memories.shared_with([tensor]))
             root = self._tracker.root(tensor)
             is_own = array.flags.owndata and self._tape.varies(array)
@@ -221,11 +207,10 @@ class Conversions(NoConversions):
 
     def _handler_of(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
         is_one = len(args) == 1 and not kwargs
-        if function is torch.from_numpy or function in _LEGACY:
-            kinds = (np.ndarray,) if function is torch.from_numpy else (np.ndarray, list, tuple)
-            is_data = (
-                is_one and type(args[0]) in kinds and (function is torch.from_numpy or getattr(args[0], "ndim", 1) > 0)
-            )
+        if function is torch.from_numpy:
+            return self._to_tensor if is_one and type(args[0]) is np.ndarray else None
+        if function in _LEGACY:
+            is_data = is_one and type(args[0]) in (np.ndarray, list, tuple) and getattr(args[0], "ndim", 1) > 0
             return self._to_tensor if is_data else None
         if function is len and is_one and type(args[0]) is torch.Tensor and self._sizes.is_on:
             return self._length if is_stock(self._state.special_method(args[0], "__len__")) else None
@@ -244,17 +229,17 @@ class Conversions(NoConversions):
             if _NUMPY.get(function) in _AVERAGING and not self._has_elements_to_average(args, kwargs):
                 return None
             if any(map(self._tape.varies, given)) and all(map(_is_data, given)) and "out" not in kwargs:
-                return (
-                    self._in_numpy
-                    if _NUMPY.get(function) not in _VIEWING.split() or _any_varies(self._tape, args[:1])
-                    else None
-                )
+                is_view_of_constant = _NUMPY.get(function) in _VIEWING.split() and not self._any_varies(args[:1])
+                return None if is_view_of_constant else self._in_numpy
         return None
 
     def _has_elements_to_average(self, args: Args, kwargs: Kwargs) -> bool:
-        """Return whether the count is the same at each call, and not zero. NumPy warns of too few in Python."""
+        """Return whether an average is of a fixed count of elements, not zero. NumPy's Python warns of too few."""
         options = *args[1:], *kwargs.values()
-        return all(getattr(each, "size", 1) for each in args[:1]) and not _any_varies(self._tape, options)
+        return all(getattr(each, "size", 1) for each in args[:1]) and not self._any_varies(options)
+
+    def _any_varies(self, values: Args) -> bool:
+        return any(map(self._tape.varies, leaves(tuple(values))))
 
     def _attempt(
         self, handler: Callable[..., object], function: Callable[..., object], args: Args, kwargs: Kwargs
@@ -293,16 +278,16 @@ class Conversions(NoConversions):
                 self._status.note(Obstacle(Code.WARNING, "its arithmetic gives a warning"), Outlook.SUSPECT)
             if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
                 raise UnrecordableError(Code.NUMPY, "it has NumPy write to an array")
-            call, operands = flat_call(
-                function, args, kwargs, lambda leaf: tape.varies(leaf) or type(leaf) is np.ndarray
-            )
-            # One that the call made may be changed later. One that it found is read at each call.
+            call, operands = flat_call(function, args, kwargs, lambda x: tape.varies(x) or type(x) is np.ndarray)
+            # Copy an array that the call made, since it may change later. One that it found is read at each call.
             operands = [each if tape.varies(each) or self._state.has(each) else each.copy("K") for each in operands]
-            is_steady = not any(map(tape.is_symbolic, given)) and (function is not operator.getitem or len(arrays) == 1)
+            has_fixed_form = not any(map(tape.is_symbolic, given)) and (
+                function is not operator.getitem or len(arrays) == 1
+            )
             self._state.memories.note_step()
-            may_raise = not (is_steady and arrays) or function is int
+            may_raise = not (has_fixed_form and arrays) or function is int
             result = tape.note(call, operands, result, may_raise, _computes(function, arrays, result))
-            if type(result) is np.ndarray and not is_steady:
+            if type(result) is np.ndarray and not has_fixed_form:
                 tape.compute(form_of_array, result)
             elif type(result) is np.ndarray and len(arrays) == 1:
                 self._note_view(result, arrays[0])
@@ -316,7 +301,7 @@ class Conversions(NoConversions):
 
 
 class _Operand:
-    """Stands on Python's stack for one instruction, and has `apply` do what that asks."""
+    """Replaces an operand on Python's stack for one instruction, and passes the operator on to `apply`."""
 
     def __init__(self, apply: Callable[..., object]) -> None:
         self._apply = apply
@@ -346,15 +331,10 @@ def _is_data(value: Any) -> bool:
 
 
 def _computes(function: Any, arrays: list[Array], result: object) -> bool:
-    """Moving elements gives no warning, unless it casts them."""
+    """Return whether a NumPy call computes, and so may warn. Moving elements does not, unless it casts them."""
     is_cast = type(result) is np.ndarray and any(each.dtype != result.dtype for each in arrays)
-    return not (
-        function in (operator.getitem, float, bool) or (_NUMPY.get(function) in _MOVING and arrays and not is_cast)
-    )
-
-
-def _any_varies(tape: Any, values: Args) -> bool:
-    return any(map(tape.varies, leaves(tuple(values))))
+    only_moves = _NUMPY.get(function) in _MOVING and arrays and not is_cast
+    return not (function in (operator.getitem, float, bool) or only_moves)
 
 
 def _is_a_shape(value: Any) -> bool:

@@ -21,21 +21,20 @@ from smallops.torch_internals import (
 
 aten = torch.ops.aten
 
-_MAX_ELEMENTS = 1 << 15  # for more, an op is quicker whole
+_MAX_ELEMENTS = 1 << 15  # above this, torch's single op is quicker than the parts
 
 
 def decomposition_of(op: OpOverload, tensors: list[Tensor]) -> Callable[..., object] | None:
-    """It is given arguments that torch has accepted, and may return None to leave the op whole."""
+    """Return an op's decomposition, if any. It gets arguments that torch accepts, and gives None to keep the op."""
     found = _decompositions().get(op)
     # Half floats would overflow in the parts, which have no kernels for them anyway. A mean of nothing divides by zero.
-    return (
-        found if found and all(each.dtype in DTYPES and 0 < each.numel() <= _MAX_ELEMENTS for each in tensors) else None
-    )
+    is_suitable = found and all(each.dtype in DTYPES and 0 < each.numel() <= _MAX_ELEMENTS for each in tensors)
+    return found if is_suitable else None
 
 
 @functools.cache
 def _decompositions() -> dict[OpOverload, Callable[..., object]]:
-    torchs = (
+    from_torch = (
         softmax_backward_data.default,
         log_softmax_backward_data.default,
         aten.leaky_relu_backward.default,
@@ -43,8 +42,8 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
     )
     return {
         # Their wrappers only widen half floats, and would import SymPy to do so.
-        **{op: inspect.unwrap(decomposition_table[op]) for op in torchs if op in decomposition_table},
-        # torch's own take about twice as many ops.
+        **{op: inspect.unwrap(decomposition_table[op]) for op in from_torch if op in decomposition_table},
+        # torch's decompositions of these take about twice as many ops.
         aten.native_batch_norm.default: _batch_norm,
         aten.mse_loss_backward.default: lambda grad, x, target, how: (x - target) * _mean_of(grad * 2, x, how),
         aten.huber_loss_backward.default: _huber_backward,
@@ -54,10 +53,10 @@ def _decompositions() -> dict[OpOverload, Callable[..., object]]:
         transformer_encoder_layer_fwd.default: encoder_layer,
         safe_softmax.default: _safe_softmax,
         aten.embedding_dense_backward.default: _embedding_backward,
-        # torch's own end in a scatter that has no kernel.
-        aten.select_backward.default: functools.partial(_placed, aten.select.int),
-        aten.diagonal_backward.default: functools.partial(_placed, aten.diagonal.default),
-        aten.slice_backward.default: functools.partial(_placed, aten.slice.Tensor),
+        # torch's decompositions of these end in a scatter that has no kernel.
+        aten.select_backward.default: functools.partial(_view_backward, aten.select.int),
+        aten.diagonal_backward.default: functools.partial(_view_backward, aten.diagonal.default),
+        aten.slice_backward.default: functools.partial(_view_backward, aten.slice.Tensor),
     }
 
 
@@ -71,7 +70,7 @@ def _batch_norm(
     __: float,
     eps: float,
 ) -> tuple[Tensor, ...] | None:
-    """In evaluation only."""
+    """Decompose batch normalization in evaluation. The caller leaves it whole in training."""
     if mean is None:
         return None
     scale = (var + eps).rsqrt() if weight is None else weight * (var + eps).rsqrt()
@@ -105,7 +104,7 @@ def _mean_of(grad: Tensor, input: Tensor, reduction: int) -> Tensor:
     return grad / input.numel() if reduction == 1 else grad
 
 
-def _placed(select: OpOverload, grad: Tensor, shape: list[int], *place: int) -> Tensor:
+def _view_backward(select: OpOverload, grad: Tensor, shape: list[int], *where: int) -> Tensor:
     out = grad.new_zeros(shape)
-    select(out, *place).copy_(grad)
+    select(out, *where).copy_(grad)
     return out

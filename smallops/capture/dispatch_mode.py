@@ -45,21 +45,22 @@ from smallops.torch_internals import (
     version_of,
 )
 
-RANDOM_FILLS = ("normal_", "uniform_")  # with numbers they have no kernel, but those may change all the same
+RANDOM_FILLS = ("normal_", "uniform_")  # they have no kernel when given numbers, but those may still be symbolic
 _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contiguous", "is_pinned"}
 _VIEWS = {"view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze", "detach", "alias"}
 _VIEWS |= {"split", "split_with_sizes", "unbind"}
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
-_has_kernel = has_kernel_for_dispatch_key
 
 
 class _Traits:
     """What an op's schema and tags say. Asking torch again at each op would be slow."""
 
     def __init__(self, func: OpOverload) -> None:
-        self.name, schema, tags = func.overloadpacket.__name__, schema_of(func), func.tags
+        self.name = func.overloadpacket.__name__
+        schema = schema_of(func)
+        tags = func.tags
         is_aten = func.namespace == "aten"
-        self.is_composite = is_aten and _has_kernel(func.name(), "CompositeImplicitAutograd")
+        self.is_composite = is_aten and has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
         self.reads_values = torch.Tag.data_dependent_output in tags
         self.shape_depends_on_values = torch.Tag.dynamic_output_shape in tags
         self.draws = torch.Tag.nondeterministic_seeded in tags and "attention_for_cpu" not in self.name  # no dropout
@@ -69,23 +70,20 @@ class _Traits:
         self.is_uninitialised = bool(op and op.uninitialised) or self.name.endswith("empty_strided")
         self.only_views = (func.is_view or torch.Tag.inplace_view in tags) and self.name not in ("resize_", "set_")
         self.gives_a_view = func.is_view and self.name in _VIEWS and overload_name_of(func) != "dtype"
-        self.written = [
-            (place, each.name)
-            for place, each in enumerate(schema.arguments)
-            if each.alias_info and each.alias_info.is_write
-        ]
+        aliased = ((index, each) for index, each in enumerate(schema.arguments) if each.alias_info)
+        self.written = [(index, each.name) for index, each in aliased if each.alias_info.is_write]
         # Its writes reach the version counters only through the ops that it calls.
-        self.leaves_counting_to_others = schema.is_mutable and not _has_kernel(func.name(), "ADInplaceOrView")
+        self.skips_version_bump = schema.is_mutable and not has_kernel_for_dispatch_key(func.name(), "ADInplaceOrView")
 
 
 _traits = functools.cache(_Traits)
 
 
 class DispatchMode(TorchDispatchMode):
-    """That of one recording.
+    """Makes each ATen op of one recorded call, and adds its node.
 
     Attributes:
-        operand_for: Gives what an op gets in the place of each of its operands, if that may be something else.
+        operand_for: A function that replaces each operand before an op gets it, or None.
     """
 
     def __init__(
@@ -106,19 +104,19 @@ class DispatchMode(TorchDispatchMode):
         self._lstms = lstms
         self._switches = switches
         self._interruptions = interruptions
-        self._validities: set[Root] = set()
+        self._validity_flags: set[Root] = set()
         self.operand_for: Callable[[object], object] | None = None
         self.within_function = False
         self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
-        self.matches: list[Any] = []  # those that its ops were
-        self.operands: list[object] | None = None  # what its ops were given, if that is asked for
+        self.matches: list[Any] = []  # those of them that were recognised among its ops' operands
+        self.operands: list[object] | None = None  # collects its ops' operands, unless None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first use would import it
+        return False  # or the first use would import Dynamo
 
     def aside_for(self, function: str) -> contextlib.AbstractContextManager[None]:
-        """Leave the stack during a call that is not recorded, if that would give or check otherwise under a mode."""
+        """Return a block that takes this mode away for an unrecorded call. It stays for a survey, where harmless."""
         is_needed = not self._status.is_surveying or function in ("backward", "grad", "quantile", "nanquantile")
         return DISPATCH_MODES.without(self) if is_needed else contextlib.nullcontext()
 
@@ -134,7 +132,7 @@ class DispatchMode(TorchDispatchMode):
         self._interruptions.raise_if_interrupted()
         with DisableTorchFunction():
             if replacement := self._autograd.replacement_for(func, args):
-                return self._again(replacement, *args)
+                return self._call_in_mode(replacement, *args)
             return self._autograd.noting(self._make, func, args, kwargs)
 
     def _make(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
@@ -147,7 +145,7 @@ class DispatchMode(TorchDispatchMode):
         with self._status.noting_errors:
             result = func(*args, **kwargs) if run is None else run()
         traits = _traits(func)
-        if traits.leaves_counting_to_others and (traits.name.endswith("_") or "out" in kwargs):  # not in a mode
+        if traits.skips_version_bump and (traits.name.endswith("_") or "out" in kwargs):  # a mode loses it
             counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
             torch.autograd.graph.increment_version(counted)
         return result
@@ -160,7 +158,7 @@ class DispatchMode(TorchDispatchMode):
             return None
         _check_op(func, args)
         if traits.is_composite:
-            return lambda: self._again(by_dispatch_key(func), _COMPOSITE, *args, **kwargs)
+            return lambda: self._call_in_mode(by_dispatch_key(func), _COMPOSITE, *args, **kwargs)
         if name in _ONLY_FORM:
             return None
         if name == "lift_fresh":
@@ -168,20 +166,20 @@ class DispatchMode(TorchDispatchMode):
         if traits.reads_values:
             return self._read(func, args, kwargs)
         if name.startswith("_foreach_") and (single := _single_op(func, args)):
-            return lambda: self._again(_one_by_one, single, name.endswith("_"), args, kwargs)
+            return lambda: self._call_in_mode(_one_by_one, single, name.endswith("_"), args, kwargs)
         if traits.gives_a_view:
             return functools.partial(self._view, func, args, kwargs)
         tensors = tensors_in((args, kwargs))
         if name in ("mul_", "add_") and len(tensors) == 2 and _interleave(*tensors):  # as a GRU's gates do
-            return lambda: self._again(lambda: func(args[0], args[1].clone(), **kwargs))
+            return lambda: self._call_in_mode(lambda: func(args[0], args[1].clone(), **kwargs))
         if replacement := self._lstms.replacement_for(func, args):
-            return lambda: self._again(replacement, *args)
+            return lambda: self._call_in_mode(replacement, *args)
         if (parts := decomposition_of(func, tensors)) and not _trains(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
-        return self._whole(func, args, kwargs, tensors)
+        return self._prepare_node(func, args, kwargs, tensors)
 
     def _view(self, func: OpOverload, args: Any, kwargs: Kwargs) -> object:
-        """A view needs no node. These are nearly half of all ops, so they take a short way."""
+        """Make a view op, which needs no node. Nearly half of all ops are views, so they take this shortcut."""
         result = func(*args, **kwargs)
         with self._status.attempt:
             self._nodes.note_views(args[0], result if type(result) is list else [result])
@@ -189,7 +187,7 @@ class DispatchMode(TorchDispatchMode):
                 self._sizes.note(func, args, kwargs, result)
         return result
 
-    def _again(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+    def _call_in_mode(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         DISPATCH_MODES.push(self)
         try:
             return function(*args, **kwargs)
@@ -201,23 +199,28 @@ class DispatchMode(TorchDispatchMode):
     ) -> object:
         expected = func(*args, **kwargs)
         count = len(self._nodes.listed)
-        result = self._again(parts, *args, **kwargs)
-        if self._status.obstacle or _layouts(result) == _layouts(expected):
-            return expected if self._status.obstacle else result
+        result = self._call_in_mode(parts, *args, **kwargs)
+        if self._status.obstacle:
+            return expected
+        if _layouts(result) == _layouts(expected):
+            return result
         del self._nodes.listed[count:]
-        return self._whole(func, args, kwargs, tensors)()
+        return self._prepare_node(func, args, kwargs, tensors)()
 
-    def _whole(self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Callable[[], object]:
+    def _prepare_node(
+        self, func: OpOverload, args: Args, kwargs: Kwargs, tensors: list[Tensor]
+    ) -> Callable[[], object]:
         traits = _traits(func)
         if self._status.is_trial and traits.only_views and not func.is_view and self._tracker.is_input(tensors[0]):
-            raise UnrecordableError(
-                Code.TENSOR_METADATA, f"`{traits.name}` changes the shape of a tensor that it did not make"
-            )
+            reason = f"`{traits.name}` changes the shape of a tensor that it did not make"
+            raise UnrecordableError(Code.TENSOR_METADATA, reason)
         is_free = traits.only_views or traits.is_uninitialised
         written = [] if traits.only_views else _written(func, traits.name, args, kwargs)
         marked, named = (args, kwargs) if is_free else self._with_symbolic_numbers(func, args, kwargs)
-        excuse = NO_KERNEL if is_free else ""  # a view gets no node, and an allocation seldom a step
-        node, call = self._nodes.draft(traits.name, func, marked, named, written, traits.draws, excuse)
+        reason = NO_KERNEL if is_free else ""  # a view gets no node, and an allocation seldom a step
+        make_node, call = self._nodes.prepare(traits.name, func, marked, named, written, traits.draws, reason)
+        if is_free:
+            make_node = functools.partial(make_node, may_raise=False)
         layouts = _layouts(written) if written else []
 
         def run() -> object:
@@ -225,15 +228,15 @@ class DispatchMode(TorchDispatchMode):
             with self._status.attempt:
                 if written and (_layouts(written) != layouts or traits.name == "set_"):
                     raise UnrecordableError(Code.TENSOR_METADATA, f"`{traits.name}` resizes a tensor")
-                made = self._nodes.finish(
-                    functools.partial(node, may_raise=False) if is_free else node, result, tensors
-                )
-                is_added = made.makes or written or (result is None and not traits.only_views)
-                made = self._completed(made, traits) if is_added else made
+                node = self._nodes.finish(make_node, result, tensors)
+                is_added = node.makes or written or (result is None and not traits.only_views)
+                if is_added and traits.is_uninitialised and all(_needs_only_memory(each.layout) for each in node.makes):
+                    forms = without_values(node.args, node.operands)
+                    node = replace(node, args=forms, only_allocates=True, left_to_torch="")
                 if self._sizes.is_on:
-                    self._sizes.note(func, args, kwargs, result, made if is_added else None)
+                    self._sizes.note(func, args, kwargs, result, node if is_added else None)
                 if is_added:
-                    self._add(made, traits, result)
+                    self._add(node, traits, result)
             return result
 
         return run
@@ -246,24 +249,19 @@ class DispatchMode(TorchDispatchMode):
             set_version(tensor, version)
         return written[0] if len(written) == 1 else result
 
-    def _completed(self, node: Node, traits: _Traits) -> Node:
-        if traits.is_uninitialised and all(_needs_only_memory(each.layout) for each in node.makes):
-            return replace(node, args=without_values(node.args, node.operands), only_allocates=True, left_to_torch="")
-        return node
-
     def _add(self, node: Node, traits: _Traits, result: Any) -> None:
         self._nodes.add(node)
         if node.only_allocates and self._switches.fills_new_memory():
-            self._again(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
+            self._call_in_mode(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
         if traits.name == "_is_all_true" or (traits.name == "all" and _is_validating()):
-            self._validities.update(node.makes)
+            self._validity_flags.update(node.makes)
 
     def _with_symbolic_numbers(self, func: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Put the symbolic numbers back where their values arrived as operands."""
         if not self.numbers or not _traits(func).takes_numbers:
             return args, kwargs
         parameters = schema_of(func).arguments
-        kinds = {key: str(each.type) for place, each in enumerate(parameters) for key in (place, each.name)}
+        kinds = {key: str(each.type) for index, each in enumerate(parameters) for key in (index, each.name)}
 
         def restored(key: int | str, value: object) -> object:
             if type(value) in (int, float) and any(word in kinds[key] for word in ("Tensor", "number", "float")):
@@ -277,15 +275,13 @@ class DispatchMode(TorchDispatchMode):
 
     def _constant(self, tensor: Tensor) -> Callable[[], Tensor]:
         if not self.within_function:
-            raise UnrecordableError(
-                Code.RAW_VALUES,
-                "it makes a tensor with a legacy constructor, or of an array in a way that it cannot see",
-            )
+            reason = "it makes a tensor with a legacy constructor, or of an array in a way that it cannot see"
+            raise UnrecordableError(Code.RAW_VALUES, reason)
         self._tracker.add_constant(kept := tensor.clone())
-        return lambda: self._again(kept.clone)
+        return lambda: self._call_in_mode(kept.clone)
 
     def _read(self, func: OpOverload, args: Any, kwargs: Kwargs) -> Callable[[], object]:
-        """A read that validates becomes an assertion. Any other steers the function."""
+        """Record a read of a tensor's value: as an assertion if it validates, else as a branch or a pinned number."""
         name = _traits(func).name
         if name != "_local_scalar_dense" or args[0].dtype is not torch.bool:
             op, operands = flat_call(func, args, kwargs, torch.is_tensor)
@@ -293,7 +289,7 @@ class DispatchMode(TorchDispatchMode):
             return functools.partial(self._tape.pinned, value)
         view = self._nodes.windows.view(args[0])
         outcome = args[0].item()
-        if view.root not in self._validities:
+        if view.root not in self._validity_flags:
             node = functools.partial(Node, "branch", expect, (view, outcome))
         else:
             if not outcome:
@@ -322,7 +318,7 @@ def _layouts(value: object) -> list[object]:
 
 
 def _is_validating() -> bool:
-    """Constraints, and older releases of torch, check a distribution's arguments with a plain `all`."""
+    """Return whether a distribution is checking its arguments. Constraints and older torch use a plain `all`."""
     paths = [library_path(frame.f_code.co_filename) for frame in recorded_frames() if not is_ours(frame.f_code)]
     callers = (path for path in paths if path != "torch/distributions/constraints.py")
     return next(callers, "") == "torch/distributions/distribution.py"
@@ -353,8 +349,8 @@ def _trains(name: str, args: Any) -> bool:
 
 
 def _written(func: OpOverload, name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    values = [args[place] if place < len(args) else kwargs.get(key) for place, key in _traits(func).written]
-    values += args[3:5] if _trains(name, args) else ()  # its schema does not own up to the running statistics
+    values = [args[index] if index < len(args) else kwargs.get(key) for index, key in _traits(func).written]
+    values += args[3:5] if _trains(name, args) else ()  # its schema omits the writes to the running statistics
     return tensors_in(values)
 
 
@@ -374,8 +370,8 @@ def _single_op(func: OpOverload, args: Args) -> object:
 def _one_by_one(single: Callable[..., Tensor], in_place: bool, args: Any, kwargs: Kwargs) -> object:
     """Do a `_foreach_` op as torch does on the CPU."""
     results = []
-    for place in range(len(args[0])):
-        operands = [each[place] if isinstance(each, list | tuple) else each for each in args]
+    for index in range(len(args[0])):
+        operands = [each[index] if isinstance(each, list | tuple) else each for each in args]
         scaled = len(operands) == 4  # addcmul and addcdiv take their number by keyword
         results.append(single(*operands[:3], **kwargs, **({"value": operands[3]} if scaled else {})))
     return None if in_place else results

@@ -1,7 +1,4 @@
-"""The mode through which a recording sees what never gets below autograd.
-
-That is values being read, gradients being assigned, and which number went where.
-"""
+"""The mode through which a recording sees what never gets below autograd: value reads, `.grad`, symbolic numbers."""
 
 import types
 from collections.abc import Callable
@@ -15,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from smallops.capture import training
 from smallops.capture.conversions import Conversions
 from smallops.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
-from smallops.capture.node_builder import NodeBuilder
+from smallops.capture.node_builder import UNKNOWN_ARRAYS, NodeBuilder
 from smallops.capture.screening import SUBSCRIPTS, TAKING_DATA, check_call, parts_of_index
 from smallops.capture.size_tracking import is_understood
 from smallops.capture.splicing import Splicer
@@ -37,9 +34,8 @@ from smallops.observer.warner import Warner
 from smallops.ops import OPS
 from smallops.torch_internals import DisableTorchFunction, TensorBase, dispatch_stack_length
 
-MAX_LIST = 10_000
+_MAX_LIST = 10_000
 
-_TensorBase = TensorBase
 _WANTING_A_FORM = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new", "new_tensor"}
 _READS = {"item", "tolist", "numpy"}
 _COMPILED = {
@@ -62,7 +58,7 @@ _FOLLOWED |= {"shape", "size", "numel", "__len__", "_set_grad_enabled"}
 
 
 class FunctionMode(TorchFunctionMode):
-    """That of one recording.
+    """Checks and makes each call of a torch function in one recorded call.
 
     Attributes:
         has_trusted: Whether it has met a function that is not known to read tensors only through its ops.
@@ -71,7 +67,7 @@ class FunctionMode(TorchFunctionMode):
     def __init__(
         self,
         nodes: NodeBuilder,
-        below: DispatchMode,
+        dispatch_mode: DispatchMode,
         conversions: Conversions,
         splicer: Splicer,
         autograd: AutogradWatcher,
@@ -84,7 +80,7 @@ class FunctionMode(TorchFunctionMode):
         self._tape = nodes.tape
         self._tracker = nodes.tracker
         self._sizes = nodes.sizes
-        self._below = below
+        self._dispatch_mode = dispatch_mode
         self._conversions = conversions
         self._splicer = splicer
         self._autograd = autograd
@@ -99,7 +95,7 @@ class FunctionMode(TorchFunctionMode):
             name = name_of(func)
             given = leaves((args, kwargs))
             call_muted(self._status.survey, check_call, name, args, kwargs or {}, given)
-            with self._below.aside_for(name):
+            with self._dispatch_mode.aside_for(name):
                 return self._warner.listened_to(func)(*args, **kwargs or {})
         return call_muted(self._call, func, args, kwargs or {})
 
@@ -110,7 +106,7 @@ class FunctionMode(TorchFunctionMode):
         with self._status.attempt:
             self._inspect(func, name, args, kwargs, given)
         if self._status.obstacle:
-            with self._below.aside_for(name):
+            with self._dispatch_mode.aside_for(name):
                 return call_unmuted(self._warner.listened_to(func), args, kwargs)
         if self._sizes.is_on:
             with DisableTorchFunction(), self._nodes.unwatched:
@@ -134,26 +130,23 @@ class FunctionMode(TorchFunctionMode):
         return self._make_with_counts(func, args, kwargs, counts)
 
     def _make_with_counts(self, func: Any, args: Any, kwargs: Any, counts: list[Tensor]) -> object:
-        """Compiled code may read such tensors itself, as a packed RNN does. That shows in no op's being given them."""
-        outer = self._below.operands
-        operands = self._below.operands = []
+        """Make a call with integer tensors. If no op gets one, compiled code has read it, as a packed RNN does."""
+        outer = self._dispatch_mode.operands
+        operands = self._dispatch_mode.operands = []
         try:
             result = self._make(func, args, kwargs)
         finally:
-            self._below.operands = None if outer is None else outer + operands
+            self._dispatch_mode.operands = None if outer is None else outer + operands
         with self._status.attempt:
             if operands and not {*map(id, counts)} <= {*map(id, operands + leaves(result))}:
                 raise UnrecordableError(Code.RAW_VALUES, f"`{name_of(func)}` reads a tensor's values outside any op")
         return result
 
     def _make(self, func: Any, args: Any, kwargs: Any) -> object:
-        below = self._below
+        dispatch_mode = self._dispatch_mode
         name = name_of(func)
-        if (
-            name in SUBSCRIPTS
-            and is_window_key(self._tape, key := parts_of_index(args[1]))
-            and not _needs_grad(leaves(args))
-        ):
+        key = parts_of_index(args[1]) if name in SUBSCRIPTS else ()
+        if key and is_window_key(self._tape, key) and not _needs_grad(leaves(args)):
             window = self._window(args[0], key)
             return window if name == "__getitem__" else self._make(func, (window, ..., args[2]), {})
         numbers = []
@@ -161,26 +154,27 @@ class FunctionMode(TorchFunctionMode):
         given = leaves(values)
         if self._tape.symbolic_in(given):
             args, kwargs = self._followable(name, args, kwargs)
-            numbers, values = self._tape.symbolic_in((args, kwargs)), self._tape.plain((args, kwargs))
-        outer = below.within_function, below.numbers, below.matches
-        below.within_function = True
-        below.numbers = numbers
-        below.matches = []
+            numbers = self._tape.symbolic_in((args, kwargs))
+            values = self._tape.plain((args, kwargs))
+        outer = dispatch_mode.within_function, dispatch_mode.numbers, dispatch_mode.matches
+        dispatch_mode.within_function = True
+        dispatch_mode.numbers = numbers
+        dispatch_mode.matches = []
         try:
             if name == "one_hot" and not self._status.obstacle and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return self._splicer.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             call = self._warner.listened_to(func)
             return call(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(call, *values)
-        except Exception:  # which the function may catch, and another size might not raise
+        except Exception:  # the function may catch it, and another size might not raise it
             self._sizes.tie()
             raise
         finally:
-            if numbers and sorted(map(id, below.matches)) != sorted(map(id, numbers)):
-                self._tape.pin(numbers)  # since it is not certain which went where
-            below.within_function, below.numbers, below.matches = outer
+            if numbers and sorted(map(id, dispatch_mode.matches)) != sorted(map(id, numbers)):
+                self._tape.pin(numbers)  # it is not certain which operand each became
+            dispatch_mode.within_function, dispatch_mode.numbers, dispatch_mode.matches = outer
 
     def _can_fill_with(self, value: Any, options: Kwargs) -> bool:
-        """Return whether `full` makes the same of a number as `tensor` does. It minds an overflow more."""
+        """Return whether `full` gives the same tensor of a number as `tensor` does. It is stricter about overflow."""
         if not self._tape.is_symbolic(value):
             return False
         dtype = options.get("dtype") or (torch.get_default_dtype() if type(value) is float else torch.int64)
@@ -204,7 +198,7 @@ class FunctionMode(TorchFunctionMode):
         return view
 
     def _with_numbers(self, key: object) -> object:
-        """torch reads an index that has no dimensions, and gives a view."""
+        """Return a key with numbers for its 0-dimensional index tensors, which torch reads in order to give a view."""
         parts = parts_of_index(key)
         tensors = [each for each in parts if isinstance(each, Tensor)]
         if not tensors or any(each.dim() or each.dtype is not torch.int64 for each in tensors):
@@ -215,17 +209,15 @@ class FunctionMode(TorchFunctionMode):
         """Return what Python gets of a tensor's values, or None to have torch make the call."""
         if name == "item":  # a bool is a branch
             is_number = tensor.numel() == 1 and tensor.dtype is not torch.bool
-            return self._nodes.read(name, _TensorBase.item, tensor) if is_number else None
+            return self._nodes.read(name, TensorBase.item, tensor) if is_number else None
         if name == "tolist":
-            if tensor.numel() > MAX_LIST:
-                raise UnrecordableError(Code.LIMIT, f"it makes a list of more than {MAX_LIST:,} of a tensor's values")
-            return self._nodes.read(name, _TensorBase.tolist, tensor)
-        if tensor.dtype not in DTYPES or (
-            tensor.requires_grad and torch.is_grad_enabled() and not options.get("force")
-        ):
-            raise UnrecordableError(
-                Code.NUMPY, "it uses `.numpy` on a tensor that needs grad, or whose dtype has no kernels"
-            )
+            if tensor.numel() > _MAX_LIST:
+                raise UnrecordableError(Code.LIMIT, f"it makes a list of more than {_MAX_LIST:,} of a tensor's values")
+            return self._nodes.read(name, TensorBase.tolist, tensor)
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled() and not options.get("force")
+        if tensor.dtype not in DTYPES or needs_grad:
+            reason = "it uses `.numpy` on a tensor that needs grad, or whose dtype has no kernels"
+            raise UnrecordableError(Code.NUMPY, reason)
         self._nodes.shared.check_may_last([self._tracker.root(tensor)])
         self._nodes.shared.share(self._tracker.root(tensor), values := self._nodes.read(name, as_array, tensor))
         return values
@@ -250,21 +242,16 @@ class FunctionMode(TorchFunctionMode):
                 args = (rows,)
                 kwargs = {"requires_grad": False} | kwargs
             elif not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
-                func, args, kwargs = Tensor.detach, (self._nodes.convert(func, args, kwargs),), {}
+                return Tensor.detach, (self._nodes.convert(func, args, kwargs),), {}
         if np.ndarray in map(type, leaves((args, kwargs))):
-            raise UnrecordableError(
-                Code.NUMPY, f"it gives `{name}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
-            )
+            raise UnrecordableError(Code.NUMPY, UNKNOWN_ARRAYS.format(name))
         return func, args, kwargs
 
-    def _as_index(self, index: object) -> object:
+    def _as_index(self, index: Any) -> object:
         if type(index) is np.ndarray and index.dtype in (np.int64, np.int32, np.bool_):
             return self._conversions.tensor_of(index)
-        if (
-            type(index) is list
-            and any(map(self._tape.is_symbolic, index))
-            and all(isinstance(each, int | np.int64) for each in index)
-        ):
+        has_symbolic = type(index) is list and any(map(self._tape.is_symbolic, index))
+        if has_symbolic and all(isinstance(each, int | np.int64) for each in index):
             return self._nodes.convert(torch.tensor, (index,), {})
         return index
 
@@ -275,18 +262,15 @@ class FunctionMode(TorchFunctionMode):
         use = op.numbers if op else NumberUse.OPERAND if f"{name.strip('_')}_" in RANDOM_FILLS else NumberUse.UNKNOWN
         if use is NumberUse.UNKNOWN or not any(map(self._tape.is_symbolic, given)):
             return self._tape.pinned((args, kwargs))
-        # Below, a number is known only by its value, so it must be an operand and equal no constant beside it.
+        # The dispatch mode knows a number only by its value, so it must be an operand and equal no other constant.
         constants = [plain_number(each) for each in given if type(each) in KINDS and not self._tape.is_symbolic(each)]
 
-        def if_plain_to_see(value: object) -> object:
-            return (
-                value
-                if self._tape.is_symbolic(value) and plain_number(value) not in constants
-                else self._tape.pinned(value)
-            )
+        def pinned_unless_distinct(value: object) -> object:
+            is_distinct = self._tape.is_symbolic(value) and plain_number(value) not in constants
+            return value if is_distinct else self._tape.pinned(value)
 
-        args = tuple(map(if_plain_to_see, args))
-        kwargs = {key: if_plain_to_see(kwargs[key]) for key in kwargs}
+        args = tuple(map(pinned_unless_distinct, args))
+        kwargs = {key: pinned_unless_distinct(kwargs[key]) for key in kwargs}
         tensors = tensors_in(given)
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
             return args, kwargs
@@ -297,7 +281,7 @@ class FunctionMode(TorchFunctionMode):
             return args, kwargs
         numbers = [cast(float, each) for each in given if isinstance(each, KINDS)]
         fit = all(map(_fits_float32, numbers))
-        fit &= not saved_tensors_hooks(True)  # which would hear of one more tensor
+        fit &= not saved_tensors_hooks(True)  # a hook would see one more saved tensor
         fit &= len(tensors) == 1  # torch mixes numbers and tensors by reading the tensors
         fit &= parameters.isdisjoint(("min", "max")) or training.clamps_agree_at_bounds()
         if not (use is NumberUse.LIKE_A_TENSOR and fit and kwargs.keys() <= {"other", "min", "max"}):
@@ -340,7 +324,7 @@ def name_of(func: Any) -> str:
 
 
 def _runs_no_python(func: object, given: list[object]) -> bool:
-    """If so, the observer need not be listening."""
+    """Return whether a call runs only compiled code, so that the observer need not listen."""
     return type(func) in _COMPILED and _PLAIN.issuperset(map(type, given)) and not saved_tensors_hooks(True)
 
 
@@ -354,7 +338,7 @@ def _integer_tensors(values: list[object]) -> list[Tensor]:
 
 
 def _can_be_stacked(data: Any, dtype: Any) -> bool:
-    """torch takes a list of arrays number by number, which for other lists and dtypes is not as a stack would be."""
+    """Return whether stacking a list of arrays gives the same as `torch.tensor`, which converts number by number."""
     if not (type(data) in (list, tuple) and all(type(each) is np.ndarray and form_of(each) for each in data)):
         return False
     is_alike = len({(each.dtype, each.shape) for each in data}) == 1 and data[0].ndim and data[0].size

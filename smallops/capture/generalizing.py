@@ -1,4 +1,4 @@
-"""Turns the graph of a recording that has followed a size into one for any value of that."""
+"""Turns the graph of a call that has followed a size into a graph for many sizes."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,7 @@ from smallops.graph.ir import Container, Form, Graph, Input, Node, Output, Root,
 
 
 class Generalizer:
-    """What is one object in the graphs that it is given is one in those that it returns."""
+    """Puts `Size`s into graphs. A root or a container that several graphs share is still shared afterwards."""
 
     def __init__(self, sizes: SizeTracker, arithmetic: Arithmetic) -> None:
         sizes.meet_inputs()
@@ -22,11 +22,11 @@ class Generalizer:
         self._containers: dict[Container, Container] = {}
 
     def graph(self, graph: Graph) -> Graph:
-        """Raise `UnrecordableError` if it suits one size only."""
-        self._check()
+        """Return the graph for many sizes. Raise `UnrecordableError` if it suits one size only."""
+        self._check_not_tied()
         fields = ("inputs", "nodes", "result", "gradients", "version_bumps", "effects", "shared_versions", "attached")
         changed = {name: mapped(self._lifted, getattr(graph, name)) for name in fields}
-        self._check()
+        self._check_not_tied()
         variables = tuple(map(self._variable, graph.variables))
         return dataclasses.replace(graph, arithmetic=self._arithmetic, variables=variables, **changed)
 
@@ -38,7 +38,7 @@ class Generalizer:
         form = {"sizes": part.shape, "strides": part.strides, "resizing_dim": dim + 1 if slot == variable.slot else 0}
         return variable._replace(form={**variable.form, **form})
 
-    def _check(self) -> None:
+    def _check_not_tied(self) -> None:
         assert self._sizes.domain
         if self._sizes.domain.is_tied:
             raise UnrecordableError(TIED.code, TIED.reason)
@@ -51,9 +51,11 @@ class Generalizer:
             return self.view(value)
         if kind is Output:
             return dataclasses.replace(value, view=self.view(value.view))
+        if kind is Node:
+            return self._node(value)
         if kind is Container and value not in self._containers:
             self._containers[value] = Container(value.blank, *mapped(self._lifted, (value.items, value.attributes)))
-        return self._containers[value] if kind is Container else self._node(value) if kind is Node else value
+        return self._containers[value] if kind is Container else value
 
     def _root(self, root: Root) -> Root:
         if root not in self._roots:
@@ -75,17 +77,14 @@ class Generalizer:
         return View(root, layout_of(part, view.layout), part.start, view.requires_grad)
 
     def _node(self, node: Node) -> Node:
-        args, kwargs, results, formula, writes = mapped(
-            self._lifted, (node.args, node.kwargs, node.results, node.formula, node.writes)
-        )
+        fields = node.args, node.kwargs, node.results, node.formula, node.writes
+        args, kwargs, results, formula, writes = mapped(self._lifted, fields)
         if (noted := self._sizes.arguments.get(node)) is None:
-            if any(
-                type(each) is View and varies((each.layout, each.start)) for each in leaves((args, kwargs, results))
-            ):
+            views = (each for each in leaves((args, kwargs, results)) if type(each) is View)
+            if any(varies((view.layout, view.start)) for view in views):
                 self._sizes.tie()
         else:
-            positional = list(noted.values())[: len(args)]
-            args = tuple(map(_with_sizes, args, positional))
+            args = tuple(map(_with_sizes, args, noted.values()))
             kwargs = {name: _with_sizes(each, noted[name]) for name, each in kwargs.items()}
             formula = None if varies((args, kwargs)) else formula
         return dataclasses.replace(node, args=args, kwargs=kwargs, results=results, formula=formula, writes=writes)

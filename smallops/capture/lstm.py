@@ -16,20 +16,20 @@ from smallops.torch_internals import OpOverload, cpp_address_of
 
 _FORWARD = "mkldnn_rnn_layer.default"
 _BACKWARD = "mkldnn_rnn_layer_backward.default"
-_MAX_WORK = 1 << 24  # for more, oneDNN is as quick
+_MAX_WORK = 1 << 24  # above this, oneDNN is as quick
 
 
 class Lstms:
-    """Those of one recording, and the tensors that it has in place of each workspace that only oneDNN could fill."""
+    """Replaces the LSTM layers of one recording, and holds the tensors that stand for oneDNN's opaque workspaces."""
 
     def __init__(self, splicer: Splicer, nodes: NodeBuilder) -> None:
         self._splicer = splicer
         self._nodes = nodes
-        self.has_left_one = False  # to oneDNN
-        self._workspaces: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}  # by storage
+        self.has_left_one = False  # whether any layer was left to oneDNN
+        self._workspaces: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}  # by storage: a workspace and its parts
 
     def replacement_for(self, op: OpOverload, args: Any) -> Callable[..., object] | None:
-        """A layer's two directions are replaced together or not at all, since a replay leaves the workspace empty."""
+        """Return what to call instead of an op. Forward and backward go together, since a replay fills no workspace."""
         if op.__name__ not in (_FORWARD, _BACKWARD):
             return None
         input = args[0]
@@ -40,12 +40,13 @@ class Lstms:
         return functools.partial(self._forward, op) if op.__name__ == _FORWARD else self._backward
 
     def parts_of(self, workspace: Tensor) -> tuple[Tensor, ...]:
-        """Return nothing for any other tensor."""
+        """Return the tensors that stand for a workspace, or an empty tuple for any other tensor."""
         return self._workspaces.get(cpp_address_of(workspace.untyped_storage()), (None, ()))[1]
 
     def _forward(self, op: OpOverload, *args: Any) -> tuple[Tensor | None, ...]:
         input, *weights, hidden, cell = operands = [each.detach() for each in args[:7]]
-        reverse, has_biases = args[7], args[12]
+        reverse = args[7]
+        has_biases = args[12]
         sequence = _in_order(input, reverse)
         weights = weights[: 4 if has_biases else 2]
         if not torch.is_grad_enabled():
@@ -60,7 +61,7 @@ class Lstms:
         return _in_order(output, reverse), output[-1].clone(), cells[-1].clone(), workspace
 
     def _workspace(self, op: OpOverload, args: tuple[object, ...]) -> Tensor:
-        """Return oneDNN's, since torch may differentiate the call that is being recorded. No node reads it."""
+        """Return oneDNN's real workspace, since torch may differentiate the recorded call. No node reads it."""
         with self._nodes.unwatched, torch.enable_grad():
             self._nodes.tracker.add_constant(workspace := op(*args)[3])
         return workspace
@@ -76,7 +77,7 @@ def gradients(
     workspace: Sequence[Tensor],
     reverse: bool,
 ) -> tuple[Tensor, ...]:
-    """Return those of a layer's seven operands. Like oneDNN, read from the workspace only what that would have."""
+    """Return the gradients of a layer's seven operands. Only what oneDNN's workspace would hold is read from ours."""
     input, *weights, hidden, cell = (each.detach() for each in operands)
     output, _, last_cell = (each.detach() for each in results)
     gates, cells, *copies = workspace

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -34,17 +34,18 @@ T = TypeVar("T")
 
 MAX_NODES = 50_000
 MAX_NODES_AT_ONCE = 3_000  # a longer function is recorded only once it has been called often
+UNKNOWN_ARRAYS = "it gives `{}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
 
 
 class PendingNode(NamedTuple):
-    """A call that is about to be made: how to make its node once the results are known, and its kernel, if any."""
+    """An op that is about to run: a function that makes its node from its results, and its kernel call, if any."""
 
-    node: functools.partial[Node]
+    make_node: functools.partial[Node]
     call: KernelCall | None
 
 
 class NodeBuilder:
-    """The nodes of one call so far, with what tells where their operands come from."""
+    """Builds the nodes of one recorded call, and holds the parts that know where their operands come from."""
 
     def __init__(
         self,
@@ -71,7 +72,7 @@ class NodeBuilder:
         self._max_nodes = max_nodes
         self._undo = undo
 
-    def draft(
+    def prepare(
         self,
         name: str,
         op: Callable[..., object] | Op,
@@ -79,9 +80,9 @@ class NodeBuilder:
         kwargs: Kwargs,
         written: list[torch.Tensor],
         draws: bool,
-        excuse: str = "",
+        reason: str = "",
     ) -> PendingNode:
-        """Note what a call is about to do. With an `excuse`, or if no kernel takes it, it is left to torch."""
+        """Note what an op is about to do. It is left to torch if a `reason` is given, or if no kernel takes it."""
         views: dict[int, View] = {}
 
         def described(leaf: object) -> object:
@@ -92,17 +93,15 @@ class NodeBuilder:
             if self.tape.is_symbolic(leaf):
                 return self.tape.symbol(leaf)
             if isinstance(leaf, np.ndarray):
-                raise UnrecordableError(
-                    Code.NUMPY, f"it gives `{name}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
-                )
+                raise UnrecordableError(Code.NUMPY, UNKNOWN_ARRAYS.format(name))
             return self._generator(leaf) if isinstance(leaf, torch.Generator) else leaf
 
         operands = tuple([mapped(described, each) for each in args]), kwargs and mapped(described, kwargs)
         self.shared.check_constants([view.root for view in views.values()])
-        if not (excuse or all(view.root.layout.is_addressable for view in views.values())):
-            excuse = f"it uses a tensor of more than {MAX_RANK} dimensions, or of a dtype without kernels"
-        call = None if excuse else kernel_call(op, tuple(args), kwargs)
-        program, excuse = self._program_of(call) if call else (None, excuse or NO_KERNEL)
+        if not (reason or all(view.root.layout.is_addressable for view in views.values())):
+            reason = f"it uses a tensor of more than {MAX_RANK} dimensions, or of a dtype without kernels"
+        call = None if reason else kernel_call(op, tuple(args), kwargs)
+        program, reason = self._program_of(call) if call else (None, reason or NO_KERNEL)
         formula = None
         if call and program:
             given = by_slot(call.args, call.kwargs)
@@ -120,19 +119,18 @@ class NodeBuilder:
         writes = tuple(views[id(tensor)].root for tensor in written)
         if draws:
             self._generators.check()
-        may_raise = program is None or program.may_decline
-        node = functools.partial(
+        make_node = functools.partial(
             Node,
             name,
             op,
             *operands,
             writes=writes,
-            may_raise=may_raise,
+            may_raise=program is None or program.may_decline,
             draws=draws,
             formula=formula,
-            left_to_torch=excuse,
+            left_to_torch=reason,
         )
-        return PendingNode(node, self.tape.plain(call) if program else None)
+        return PendingNode(make_node, self.tape.plain(call) if program else None)
 
     def _program_of(self, call: KernelCall) -> tuple[Program | None, str]:
         """Return the program that will make a call, or else why there is none."""
@@ -142,16 +140,10 @@ class NodeBuilder:
         return (program, "") if program else (None, decision.reason)
 
     def _generator(self, given: Any) -> torch.Generator:
-        """An op is given another Python object than the function has."""
+        """Return the program's own object for a generator, and watch it. torch gives an op a new Python object."""
         found: list[Any] = [each for each in self._state.found.values() if issubclass(type(each), torch.Generator)]
-        generator = next(
-            (
-                each
-                for each in [*found, cast(Any, torch.default_generator)]
-                if cpp_address_of(each) == cpp_address_of(given)
-            ),
-            None,
-        )
+        found.append(torch.default_generator)
+        generator = next((each for each in found if cpp_address_of(each) == cpp_address_of(given)), None)
         if generator is None:
             raise UnrecordableError(Code.GENERATOR, "it uses a generator from a place that smallops cannot watch")
         if self._undo and generator not in self._generators.watched():
@@ -162,13 +154,12 @@ class NodeBuilder:
     def finish(self, make_node: Callable[..., Node], result: object, operands: list[torch.Tensor]) -> Node:
         """Return a call's node, given what it returned and took."""
         returned: list[Any] = leaves(result)
-        are_new = (isinstance(each, torch.Tensor) and not self.windows.is_view(each, operands) for each in returned)
-        roots = [
-            self.tracker.add_result(each, operands) if is_new else None
-            for each, is_new in zip(returned, are_new, strict=True)
-        ]
-        results = tuple(root.whole if root else None for root in roots)
-        node = make_node(results=results, follows_python=self._has_done_more_than_ops())
+        results = []
+        for each in returned:
+            is_new = isinstance(each, torch.Tensor) and not self.windows.is_view(each, operands)
+            root = self.tracker.add_result(each, operands) if is_new else None
+            results.append(root.whole if root else None)
+        node = make_node(results=tuple(results), follows_python=self._has_done_more_than_ops())
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
             raise UnrecordableError(Code.RAW_VALUES, f"{node.name} gives a value of a tensor to Python")
         if node.draws:
@@ -198,23 +189,23 @@ class NodeBuilder:
     def convert(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Make and record a call that makes a tensor of changing numbers."""
         call, numbers = flat_call(function, args, kwargs, self.tape.is_symbolic)
-        draft = functools.partial(self.draft, "tensor", call, numbers, {}, [], False, "it reads Python objects")
-        return self.call_whole(draft, call, numbers, {})
+        prepare = functools.partial(self.prepare, "tensor", call, numbers, {}, [], False, "it reads Python objects")
+        return self.call_whole(prepare, call, numbers, {})
 
     def call_whole(
-        self, make_draft: Callable[[], PendingNode], function: Callable[..., object], args: Args, kwargs: Kwargs
+        self, prepare: Callable[[], PendingNode], function: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
         """Make a call out of sight of the modes, and record it as one node."""
         with self.unwatched:
-            draft = None
+            pending = None
             if not self.status.obstacle:
                 with self.status.attempt:
-                    draft = make_draft()
+                    pending = prepare()
             with self.status.noting_errors:
-                result = draft.call.run() if draft and draft.call else function(*args, **kwargs)
-            if draft and not self.status.obstacle:
+                result = pending.call.run() if pending and pending.call else function(*args, **kwargs)
+            if pending and not self.status.obstacle:
                 with self.status.attempt:
-                    node = self.finish(draft.node, result, tensors_in((args, kwargs)))
+                    node = self.finish(pending.make_node, result, tensors_in((args, kwargs)))
                     if self.sizes.is_on and isinstance(node.op, Op):
                         self.sizes.note(node.op, args, kwargs, result, node)
                     self.add(node)
@@ -239,9 +230,8 @@ class NodeBuilder:
 
 
 def without_values(operands: T, views: Collection[object]) -> T:
-    """Return a node's operands with only the forms of some views."""
+    """Return a node's operands with a `Form` for each of some views, whose elements the op does not read."""
     if not views:
         return operands
-    return mapped(
-        lambda leaf: Form(leaf.layout) if type(leaf) is View and any(leaf is each for each in views) else leaf, operands
-    )
+    ids = set(map(id, views))
+    return mapped(lambda leaf: Form(leaf.layout) if type(leaf) is View and id(leaf) in ids else leaf, operands)

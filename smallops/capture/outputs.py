@@ -28,10 +28,10 @@ _MAX_OBJECTS = 5_000
 
 
 class Outputs:
-    """What is one object in the call is one in its description.
+    """Describes a call's result, gradients and effects for its graph. An object that occurs twice is described once.
 
     Attributes:
-        tensors: Those that the call has made, with the bases of the views that need grad.
+        tensors: The tensor of each `Output` that is no input, including the bases of views that need grad.
     """
 
     def __init__(self, tracker: Tracker, state: State, arguments: Arguments) -> None:
@@ -78,7 +78,7 @@ class Outputs:
             yield Effect("", touch, tuple(self.describe(each, "the key of a cache") for each in args))
 
     def _list_changes(self, slot: int, items: list[object]) -> Iterator[Effect]:
-        """Only the items of an argument that differ are assigned, since other threads may change the rest."""
+        """Yield the effects on a list argument. Only changed items are assigned: other threads may change the rest."""
         given = self._arguments.given_items(slot)
         for (index, old, was), new in zip(given, items, strict=False):
             if new is not old:
@@ -89,7 +89,7 @@ class Outputs:
             yield self._change(slot, list.append, [new], kinds.LENGTH, None)
 
     def _dict_changes(self, slot: int, mapping: dict[object, object]) -> Iterator[Effect]:
-        """An entry that has moved to the end is deleted, and then inserted again."""
+        """Yield the effects on a dict argument. An entry that has moved to the end is deleted and inserted again."""
         entries = collections.deque(mapping.items())
         given = self._arguments.given_items(slot)
         for key, old, was in given:
@@ -113,8 +113,9 @@ class Outputs:
         return Effect(change.source, function, (Argument(slot), *described), place)
 
     def describe(self, value: object, name: str) -> object:
-        """`name` is how a message would call it."""
-        tape, state = self._tape, self._state
+        """Return what stands for a value in the graph. `name` is what a message calls it."""
+        tape = self._tape
+        state = self._state
         if tape.varies(value):
             return tape.symbol(value)
         if isinstance(value, torch.Tensor):
@@ -142,14 +143,12 @@ class Outputs:
             raise ChangeError(change, str(error)) from None
 
     def _describe_container(self, value: Any, name: str) -> Container | None:
-        kind = type(value)
-        blank = type(value)
+        blank = kind = type(value)
         items = tuple[object, ...]()
         if _is_tuple(value) or kind in _CONTAINERS:
             keys = [self._describe_key(key, name) for key in value] if isinstance(value, dict) else range(len(value))
-            items = tuple(
-                self.describe(item, f"{name}[{key!r}]") for key, item in zip(keys, items_in(value), strict=True)
-            )
+            entries = zip(keys, items_in(value), strict=True)
+            items = tuple(self.describe(item, f"{name}[{key!r}]") for key, item in entries)
             blank = kind.fromkeys(keys) if isinstance(value, dict) else rebuilt(value, [0] * len(items))
         elif not objects.has_only_attributes(kind):
             return None
@@ -196,9 +195,8 @@ class Outputs:
         except RuntimeError:
             raise UnrecordableError(Code.RESULT, f"{name} is a view that autograd can no longer follow") from None
         if is_leaf or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            raise UnrecordableError(
-                Code.RESULT, f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
-            )
+            reason = f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
+            raise UnrecordableError(Code.RESULT, reason)
         if found is None:
             if base_of(tensor) is not None:
                 self._describe_tensor(base_of(tensor), f"the base of {name}")
@@ -206,7 +204,7 @@ class Outputs:
             raise UnrecordableError(Code.RESULT, f"{name} needs grad, and is a view of a tensor that did not")
 
     def _with_version(self, output: Output, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> Output:
-        """Tensors on one root share its version counter, except for such as `x.data`."""
+        """Mark an output that has a version counter of its own, as `x.data` does. Others share their root's."""
         root = output.view.root
         counter = counter_of(tensor)
         if isinstance(root, Input) and root.is_array:
@@ -215,9 +213,8 @@ class Outputs:
         if counter in (first, 0):
             return output
         if counter in others:
-            raise UnrecordableError(
-                Code.RESULT, f"{name} shares its memory and its version with only some of its other results"
-            )
+            reason = f"{name} shares its memory and its version with only some of its other results"
+            raise UnrecordableError(Code.RESULT, reason)
         counters.append(counter)
         return replace(output, tracked=False, view_of=0, creation=None, has_own_version=True)
 
@@ -240,6 +237,6 @@ def _base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_tuple(value: object) -> bool:
-    """Any other subclass may have a constructor of its own."""
+    """Return whether a value is a tuple that can be rebuilt. Other subclasses may have constructors of their own."""
     is_named = isinstance(value, tuple) and (hasattr(value, "_make") or hasattr(value, "n_sequence_fields"))
     return type(value) in (tuple, torch.Size) or is_named

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from smallops.capture.arguments import Arguments
-from smallops.capture.changing import Changing
+from smallops.capture.changing import ChangingSize
 from smallops.capture.conversions import Conversions
 from smallops.capture.dispatch_mode import DispatchMode
 from smallops.capture.function_mode import FunctionMode
@@ -32,9 +32,9 @@ class Settings(NamedTuple):
     """How a call is to be recorded.
 
     Attributes:
-        undo: If the call is a trial, this gets what is needed to take it back.
-        max_price: The most that it may take of the process's allowance.
-        signature: The call's with `Size`s in it, if it is to follow a size of its arguments.
+        undo: The snapshot that collects the state to restore after a trial call, or None for a real call.
+        max_price: The most that recording may take from the process's allowance.
+        signature: The call's signature with `Size`s in it, if a size of its arguments is to be followed.
         follows_variables: Whether to follow a size of a variable that has changed.
     """
 
@@ -48,7 +48,7 @@ class Settings(NamedTuple):
 
 
 class Recorder:
-    """No part knows this, and each is given only those that it uses."""
+    """Holds the parts that record one call. Each is given only the parts that it uses, and none gets the recorder."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Recorder:
         self.status = status = Status(settings.is_asked, settings.is_strict, settings.undo is not None)
         self.interruptions = Interruptions()
 
-        # Those for Python
+        # The parts that observe Python
         self.tape = tape = Tape(status.on_pin)
         self.state = state = State(arguments.replaceable, Variables(arguments.end, history, tape), tape)
         state.is_trial = status.is_trial
@@ -71,9 +71,9 @@ class Recorder:
         calls = Calls(state, self.generators)
         self.observer = Observer(status, calls, settings.max_price)
 
-        # Those for torch
+        # The parts that record torch's ops
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)
-        changing = Changing(settings.signature or arguments.signature, history, settings.follows_variables)
+        changing = ChangingSize(settings.signature or arguments.signature, history, settings.follows_variables)
         state.variables.on_tensor = changing.note
         sizes = SizeTracker(changing, tracker, tape)
         if not settings.is_asked:  # the rest of the call would be recorded in vain
@@ -101,30 +101,15 @@ class Recorder:
     def let_go(self) -> None:
         """Drop the program's tensors and objects. Some parts refer to each other, so they would wait for the collector.
 
-        Call it while signals still wait: a finalizer in Python would swallow a handler's exception.
+        Call it while signals are still deferred: a finalizer in Python would swallow a handler's exception.
         """
         self.status.on_failure = lambda: None
         self.autograd.clear()
-        self.nodes.listed.clear()
-        parts = (
-            self.nodes.sizes,
-            self.nodes.windows,
-            self.nodes.shared,
-            self.lstms,
-            self._conversions,
-            self.tracker,
-            self.observer,
-        )
+        nodes = self.nodes
         state = self.state
+        nodes.listed.clear()
         state.holdings.let_go()
-        for part in (
-            *parts,
-            self.instructions,
-            state.variables,
-            state.changes,
-            state.holdings,
-            state.slots,
-            state,
-            self.tape,
-        ):
+        for_torch = nodes.sizes, nodes.windows, nodes.shared, self.lstms, self._conversions, self.tracker
+        of_state = state.variables, state.changes, state.holdings, state.slots
+        for part in (*for_torch, self.observer, self.instructions, *of_state, state, self.tape):
             vars(part).clear()

@@ -15,15 +15,15 @@ from smallops.observer.tape import Tape
 
 
 class Replacer:
-    """Goes through the containers and objects that a call has made."""
+    """Replaces the symbolic numbers in the containers and objects that a call has made."""
 
     def __init__(self, tape: Tape, is_old: Callable[[object], bool]) -> None:
         self._tape = tape
         self._is_old = is_old
-        self._seen: dict[int, tuple[object, object]] = {}  # by id: itself, and what takes its place
+        self._seen: dict[int, tuple[object, object]] = {}  # by id: an object and its replacement
 
     def replaced(self, value: Any) -> Any:
-        """A tuple is made again if need be. Anything else that holds others stays the same object."""
+        """Return a value without symbolic numbers. A tuple is rebuilt, and any other container is changed in place."""
         kind = type(value)
         if kind in objects.PLAIN_ATOMS:
             return self._tape.plain(value)

@@ -54,11 +54,11 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
     recorder.state.find(function, "an argument", until_named=True, owner=arguments)
     for slot, each in arguments.others.items():
         recorder.state.find_argument(slot, each, owner=arguments)
-    return _watched(recorder, function, *arguments.call(symbolic))
+    return _call_observed(recorder, function, *arguments.call(symbolic))
 
 
 def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
-    """Put the originals in the place of the symbolic numbers. Return the result so."""
+    """Replace the symbolic numbers that a call has left behind with the originals. Return its result likewise."""
     state = recorder.state
     state.variables.put_back()
     if not recorder.tape.numbers:
@@ -71,7 +71,7 @@ def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
     return replacer.replaced(result)
 
 
-def _watched(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+def _call_observed(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call a function within the modes that see its ops, and with the observer of its Python."""
     status = recorder.status
     observer = recorder.observer
@@ -104,7 +104,7 @@ def _why_python_cannot_be_observed() -> Obstacle | None:
 
 
 def _interrupt_behind(error: BaseException | None, earlier: BaseException | None) -> KeyboardInterrupt | None:
-    """An interrupt can make leaving a mode fail in turn. The `earlier` exception is one that the caller is handling."""
+    """Return the interrupt that led to an error, as by a mode's exit failing. The caller was handling `earlier`."""
     while error is not None and error is not earlier:
         if isinstance(error, KeyboardInterrupt):
             return error
@@ -113,8 +113,8 @@ def _interrupt_behind(error: BaseException | None, earlier: BaseException | None
 
 
 def _clean_up(interrupt: KeyboardInterrupt, grad_mode: bool) -> None:
-    """Once signals no longer wait, one may strike between a change to the thread and the `try` that would undo it."""
-    traceback.clear_frames(interrupt.__traceback__)  # which finishes the context managers that it left half way
+    """Reset the thread's modes. An interrupt may have come between a change to them and the `try` that undoes it."""
+    traceback.clear_frames(interrupt.__traceback__)  # this closes the context managers that it left open
     for stack in (DISPATCH_MODES, FUNCTION_MODES):
         while stack.length():
             stack.pop()

@@ -25,32 +25,26 @@ _SEQUENCES_OF_NUMBERS = np.ndarray, np.generic, array.array, range, str, bytes, 
 
 
 def check_call(name: str, args: Args, kwargs: Kwargs, given: list[object]) -> None:
-    """Raise `UnrecordableError` for a call of such a function. `given` has the leaves of its arguments."""
+    """Raise `UnrecordableError` if a recording cannot see all of a call. `given` has its arguments' leaves."""
     if name in _HOOKING:
         raise UnrecordableError(Code.HOOK, f"it uses `.{name}`, which a recording cannot follow")
     if name in _ESCAPES or (name in _READING_A_TENSOR_OPTION and len(tensors_in(given)) > 1):
         raise UnrecordableError(Code.RAW_VALUES, f"it uses `.{name}`, which a recording cannot follow")
     if any(issubclass(type(each), np.ndarray) and type(each) is not np.ndarray for each in given):
         raise UnrecordableError(Code.NUMPY, "it gives torch an array of a subclass of NumPy's")
-    if name in TAKING_DATA and any(map(_is_list_of_tensors, _taken_as_data(name, args, kwargs))):
-        raise UnrecordableError(
-            Code.RAW_VALUES, "it makes a tensor of a list of tensors, which reads them: use `torch.stack`"
-        )
+    if name in TAKING_DATA:
+        data = parts_of_index(args[1]) if name in SUBSCRIPTS else (*args, *kwargs.values())
+        if any(map(_is_list_of_tensors, data)):
+            reason = "it makes a tensor of a list of tensors, which reads them: use `torch.stack`"
+            raise UnrecordableError(Code.RAW_VALUES, reason)
 
 
 def parts_of_index(key: object) -> tuple[Any, ...]:
     return key if type(key) is tuple else (key,)
 
 
-def _taken_as_data(name: str, args: Args, kwargs: Kwargs) -> Any:
-    """Return the arguments of which torch makes a tensor if they are lists."""
-    if name in SUBSCRIPTS:
-        return parts_of_index(args[1])
-    return (*args, *kwargs.values())
-
-
 def _is_list_of_tensors(value: object) -> bool:
-    """A sequence of the program's own class counts as one, since there is no looking into it."""
+    """Return whether a value may be a sequence with tensors in it, as any of the program's own class may."""
     return not isinstance(value, Tensor) and any(map(_may_hold_a_tensor, leaves(value)))
 
 

@@ -1,8 +1,8 @@
 """The shapes that ATen's commonest ops give, for operands whose sizes change.
 
-A rule gets the op's arguments by name, with a `Part` for each tensor. It must compare every pair of sizes on which
-torch's result or errors depend. Its answer is checked against torch's for the recorded call. An op without a rule ties
-the recording to its sizes.
+A shape rule gets the op's arguments by name, with a `Part` for each tensor. It must compare every pair of sizes on
+which torch's result or errors depend, since comparing `Size`s narrows their domain, and `int` of one ties it. Its
+answer is checked against torch's for the recorded call. An op without a shape rule ties the recording.
 """
 
 import math
@@ -20,7 +20,7 @@ Shape = tuple[Any, ...]
 
 
 class Part(NamedTuple):
-    """Some elements of a root."""
+    """Where a view lies in its root. Any of these numbers may be a `Size`."""
 
     shape: Shape
     strides: Shape
@@ -30,14 +30,14 @@ class Part(NamedTuple):
         return Part(tuple(self.shape[each] for each in dims), tuple(self.strides[each] for each in dims), self.start)
 
     def with_dim(self, dim: int, sizes: Shape, strides: Shape, skipped: Any = 0) -> "Part":
-        """Return it with others in the place of one dimension."""
+        """Return the part with one dimension replaced by any number of others, starting `skipped` elements along it."""
         shape = (*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
         old = self.strides
         return Part(shape, (*old[:dim], *strides, *old[dim + 1 :]), self.start + skipped * old[dim])
 
 
 class UnknownShapeError(Exception):
-    """There is no rule for such a call."""
+    """No shape rule covers the call."""
 
 
 def _same(*shapes: Shape) -> Shape:
@@ -67,7 +67,7 @@ def _view(self: Part, size: Shape) -> list[Part]:
     used = 1
     for each in reversed(shape):
         if used == run and each != 1:
-            (run, stride) = pending.pop()
+            run, stride = pending.pop()
             used = 1
             while pending and pending[-1][1] == run * stride:
                 run *= pending.pop()[0]
@@ -85,7 +85,8 @@ def _transpose(self: Part, dim0: int = 0, dim1: int = -1) -> list[Part]:
 
 def _expand(self: Part, size: Shape, **_: object) -> list[Part]:
     new = len(size) - len(self.shape)
-    old, strides = (1,) * new + self.shape, (0,) * new + self.strides
+    old = (1,) * new + self.shape
+    strides = (0,) * new + self.strides
     shape = tuple(was if type(each) is int and each == -1 else each for each, was in zip(size, old, strict=True))
     _same(broadcast(old, shape), shape)
     return [Part(shape, tuple(0 if was == 1 else each for was, each in zip(old, strides, strict=True)), self.start)]
@@ -106,7 +107,7 @@ def _slice(self: Part, dim: int = 0, start: int | None = None, end: int | None =
 
 
 def _split(self: Part, split_sizes: Sequence[int], dim: int = 0) -> list[Part]:
-    ends = [sum(split_sizes[: place + 1]) for place in range(len(split_sizes))]
+    ends = [sum(split_sizes[: index + 1]) for index in range(len(split_sizes))]
     _same((self.shape[dim],), (ends[-1],))
     return [part for size, end in zip(split_sizes, ends, strict=True) for part in _slice(self, dim, end - size, end)]
 
@@ -124,8 +125,8 @@ def _squeeze(self: Part, dim: Any = None) -> list[Part]:
 def _unsqueeze(self: Part, dim: int) -> list[Part]:
     dim %= len(self.shape) + 1
     stride = self.shape[dim] * self.strides[dim] if dim < len(self.shape) else 1
-    shape, strides = (*self.shape[:dim], 1, *self.shape[dim:]), (*self.strides[:dim], stride, *self.strides[dim:])
-    return [Part(shape, strides, self.start)]
+    shape = (*self.shape[:dim], 1, *self.shape[dim:])
+    return [Part(shape, (*self.strides[:dim], stride, *self.strides[dim:]), self.start)]
 
 
 VIEWS: dict[str, Callable[..., list[Part]]] = {
@@ -239,7 +240,7 @@ def _loss(self: Part, target: Part, reduction: int = 1, **others: object) -> lis
 
 def _nll_loss(self: Part, target: Part, reduction: int, **_: object) -> list[Shape]:
     shape = _same(self.shape[:-1], target.shape)
-    int(self.shape[-1])  # the weights, if any, are for so many classes
+    int(self.shape[-1])  # the number of classes is fixed, as the weights' length is
     return [() if reduction else shape, ()]
 
 
@@ -269,7 +270,7 @@ def _arange(end: Any, start: Any = 0, step: int = 1, **_: object) -> list[Shape]
 
 
 def _lstm_layer(input: Part, *states: Part) -> tuple[Any, Any, Any]:
-    """Return its steps, its rows and its width. Each step is planned by itself, so only the rows may change."""
+    """Return an LSTM layer's time steps, rows and width. Each time step is planned apart, so only rows may change."""
     steps, rows, inputs = input.shape
     _same(*((each.shape[-2],) for each in (input, *states)))
     int(inputs)
@@ -341,7 +342,7 @@ NAMES = frozenset(each.partition(".")[0].strip("_") for each in (*VIEWS, *_RULES
 
 
 def shapes_of(op: OpOverload | Op, arguments: dict[str, Any]) -> list[Shape]:
-    """Return that of each result of an op that gives no view."""
+    """Return the shape of each result of an op that gives no view."""
     if isinstance(op, Op):
         if op.name not in _ROUTINES or varies([arguments.get("weights"), arguments.get("weight")]):
             raise UnknownShapeError

@@ -19,25 +19,25 @@ class SharedMemory:
         self._shared: list[tuple[Root, Array, bool]] = []
         self._written: list[Array] = []
         self._constants: dict[Root, tuple[Array, bytes]] = {}
-        self._borrowed: dict[Root, str] = {}
+        self._bases: dict[Root, str] = {}
 
     def share(self, root: Root, array: Array, is_copied: bool = False) -> None:
-        """Note that NumPy has some of a root's memory. With `is_copied`, the two are apart in a replay."""
+        """Note that NumPy has some of a root's memory. With `is_copied`, a replay has two separate copies."""
         self._shared.append((root, array, is_copied))
 
-    def add_constant(self, root: Root, array: Array, lender: str | None) -> None:
-        """A replay will have a copy. The `lender` is the source of the program's array that it is a view of."""
+    def add_constant(self, root: Root, array: Array, base: str | None) -> None:
+        """Note an array of which a replay has a copy. `base` names the program's array that it is a view of, if any."""
         self._constants[root] = array, array.tobytes()
-        if lender:
-            self._borrowed[root] = lender
+        if base:
+            self._bases[root] = base
 
     def roots(self) -> list[Root]:
         return [root for root, _, _ in self._shared]
 
     def check_may_last(self, roots: Iterable[Root]) -> None:
-        """Be told of those whose memory the program or a backward pass can get at after the call."""
-        for lender in filter(None, map(self._borrowed.get, roots)):
-            raise UnrecordableError(Code.NUMPY, f"a tensor that it makes of a view of `{lender}` outlasts it")
+        """Check roots that the program or a backward pass can reach after the call: no copy may stand for a view."""
+        for base in filter(None, map(self._bases.get, roots)):
+            raise UnrecordableError(Code.NUMPY, f"a tensor that it makes of a view of `{base}` outlasts it")
 
     def note_write(self, root: Root) -> None:
         for _, array, is_copied in [each for each in self._shared if each[0] is root]:

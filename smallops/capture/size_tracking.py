@@ -1,7 +1,7 @@
 """Follows one changing size through a recorded call, so that its plan can serve other sizes too.
 
 Python gets such a size as a symbolic number, and the tape notes what it does with it. Each op's results get their
-shapes by a rule. torch's compiled code passes sizes on as plain integers, so those are known by their values, and only
+shapes from `shapes`. torch's compiled code passes sizes on as plain integers. Those are known by their values, and only
 within functions and formulas that are known to do nothing else with them. Whatever is not understood *ties* the
 recording to the size that it has.
 """
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from smallops.capture import shapes
-from smallops.capture.changing import Changing
+from smallops.capture.changing import ChangingSize
+from smallops.capture.screening import parts_of_index
 from smallops.capture.shapes import Part, UnknownShapeError
 from smallops.capture.tracking import Tracker
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
@@ -31,7 +32,7 @@ from smallops.torch_internals import OpOverload, current_autograd_node, schema_o
 TIED = Obstacle(Code.KEEPS_CHANGING, "what it does with a changing size suits that size only")
 
 _QUERIES = {"shape", "size", "numel", "nelement"}
-# Besides those that are named like an op which has a rule or is elementwise. All are without their underscores.
+# Understood functions, besides those named like an elementwise op or one with a shape rule. Underscores are stripped.
 _COMPOSITES = """linear matmul softmax log_softmax reshape reshape_as view_as expand_as flatten unflatten contiguous to
 float double long int bool half type_as broadcast_tensors broadcast_to T mT data layer_norm cross_entropy nll_loss
 dropout square clip chunk narrow swapaxes movedim concat concatenate hstack vstack truediv rdiv radd rmul iadd isub imul
@@ -40,7 +41,7 @@ lstm gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"""
 _HARMLESS = "dim ndim ndimension dtype device layout requires_grad is_cpu is_cuda is_sparse is_nested is_floating_point"
 _FUNCTIONS = frozenset({*shapes.NAMES, *_COMPOSITES.split(), *_HARMLESS.split(), "is_complex", "is_leaf", "grad_fn"})
 _TAKING_SIZES = {"view", "reshape", "expand", "broadcast_to", "unflatten", "arange", *shapes.FACTORIES}
-# The formulas of these are the same at any size, but for a division by a count in the first few.
+# Autograd nodes whose formulas are the same at any size, except that the averaging ones divide by a count.
 _AVERAGING = frozenset(["Mean", "MseLoss", "SmoothL1Loss", "HuberLoss"])
 _NODES = """Abs Add Addcmul Addmm Alias Amax Amin Bmm Cat Clamp ClampMax ClampMin Clone Cos Div Dot Elu Embedding Exp
 Expand Gather Gelu Hardtanh Index IndexSelect Layer LeakyRelu Log Log1P LogSoftmax Logsumexp MaskedFill Max Maximum Min
@@ -48,18 +49,20 @@ Minimum MkldnnRnnLayer Mm Mul Mv NativeLayerNorm Neg NllLoss Permute Pow Recipro
 Sin Slice Softmax Softplus Split Sqrt Squeeze Stack Sub Sum T Tanh ToCopy Transpose Unbind UnsafeSplit UnsafeView
 Unsqueeze View Where"""
 _FORMULAS = frozenset({*_AVERAGING, *_NODES.split()})
+_RULE_ERRORS = ArithmeticError, LookupError, TypeError, ValueError  # from arguments that a shape rule did not expect
+_NOT_UNDERSTOOD = UnknownShapeError, UnrecordableError, UnsupportedError, *_RULE_ERRORS
 
 
 class SizeTracker:
-    """Those of one recording.
+    """Works out how each view and each op's arguments in one recorded call depend on the changing size.
 
     Attributes:
-        parts: For each view that an op has made or been given, what it is at any size.
-        arguments: Those of each node that has been accounted for, by name.
+        parts: For each view that an op has made or been given, its layout at any size.
+        arguments: For each node that depends on the size, its arguments by name, with `Part`s and `Size`s.
         calling: The autograd node that is being called outside torch's engine, if any.
     """
 
-    def __init__(self, changing: Changing, tracker: Tracker, tape: Tape) -> None:
+    def __init__(self, changing: ChangingSize, tracker: Tracker, tape: Tape) -> None:
         self.changing = changing
         self.parts: dict[View, Part] = {}
         self.arguments: dict[Node, dict[str, Any]] = {}
@@ -67,10 +70,10 @@ class SizeTracker:
         self.on_tie: Callable[[], None] = lambda: None
         self._tracker = tracker
         self._tape = tape
-        self._candidates: dict[int, Any] = {}  # by its value, the one thing that an integer from torch can stand for
-        self._ambiguous: set[int] = set()
-        self._is_understood = False  # whether the torch function that is running is
-        self._is_tied = self._has_twins = False
+        self._by_value: dict[int, Any] = {}  # the size that each plain integer from torch stands for
+        self._ambiguous: set[int] = set()  # the integers that two different sizes have in this call
+        self._is_understood = False  # whether the running torch function `is_understood`
+        self._is_tied = self._has_equal_views = False
         self.meet_inputs()
 
     @property
@@ -83,8 +86,8 @@ class SizeTracker:
 
     @property
     def has_coincidence(self) -> bool:
-        """Whether a changing size happens to equal another, so that a call at another may be followed further."""
-        return bool(self._ambiguous) or self._has_twins
+        """Whether two different sizes happen to be equal in this call, so that another call may do better."""
+        return bool(self._ambiguous) or self._has_equal_views
 
     def tie(self) -> None:
         if self.domain:
@@ -100,18 +103,18 @@ class SizeTracker:
         if type(root) is Input and root.argument in self.changing.parts and root.whole not in self.parts:
             self._add(root.whole, self.changing.parts[root.argument])
 
-    # What a recording of autograd's nodes tells and asks
+    # For recording autograd's nodes
 
     def expect(self, sizes: Iterable[Any]) -> None:
-        """Be told of some sizes that nodes have kept as plain integers. From here on, no torch function is entered."""
+        """Note sizes that autograd's nodes have saved as plain integers. `enter` is not called after this."""
         self._is_understood = True
         for each in sizes:
-            self._offer(each)
+            self._remember(each)
 
-    def declare(self, general: View, root: Root) -> None:
-        """Be told what a view of a root is at any size."""
-        part = Part(*general.layout[1:], general.start)
-        self._add(View(root, *recorded((general.layout, general.start))), part)
+    def declare(self, many_sizes: View, root: Root) -> None:
+        """Note the layout that a view of a root has at any size."""
+        part = Part(*many_sizes.layout[1:], many_sizes.start)
+        self._add(View(root, *recorded((many_sizes.layout, many_sizes.start))), part)
 
     def layout_of(self, tensor: Tensor) -> Layout:
         layout = Layout.of(tensor)
@@ -124,12 +127,12 @@ class SizeTracker:
         names = [each.name for each in schema_of(op).arguments]
         try:
             given = zip(names, args, strict=False)
-            return tuple(mapped(self._known, each) if name == "size" else each for name, each in given), kwargs
+            return tuple(mapped(self._size_for, each) if name == "size" else each for name, each in given), kwargs
         except UnknownShapeError:
             self.tie()
             return args, kwargs
 
-    # What the function mode tells
+    # For the function mode
 
     def answer(self, name: str, args: Any, kwargs: Kwargs) -> object:
         """Return what Python gets if it asks for a size that changes, or else None."""
@@ -143,28 +146,28 @@ class SizeTracker:
         return self._number(shape[dim]) if type(dim) is int and -len(shape) <= dim < len(shape) else None
 
     def enter(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
-        """Be told of a torch function. Return its arguments with plain numbers for the sizes that it will pass on."""
+        """Note a call of a torch function. Return its arguments with plain numbers for the sizes that it passes on."""
         bare = name.strip("_")
         given = leaves((args, kwargs))
         self._is_understood = is_understood(name)
         changing = [each for each in tensors_in(given) if varies(self._part_of(each))]
-        if changing and name not in _QUERIES and not (self._is_understood and self._is_plain(bare, args, kwargs)):
+        if changing and name not in _QUERIES and not (self._is_understood and self._hides_nothing(bare, args, kwargs)):
             self.tie()
         takes_sizes = self.is_on and self._is_understood and bare in _TAKING_SIZES
         sizes = {id(each): self._tape.size_of(each) for each in given if takes_sizes and self._tape.is_symbolic(each)}
         fixed = [each for each in given if type(each) is int and not self._tape.is_symbolic(each)]
         followed = [each for each in sizes.values() if each is not None]
         for each in (*fixed, *followed):
-            self._offer(each)
+            self._remember(each)
         if any(recorded(each) in (*fixed, 0, 1, -1) for each in followed):
             self.tie()
         if not self.is_on:
             return args, kwargs
         for size in followed:
-            _ = size >= 2  # torch treats less otherwise
+            _ = size >= 2  # narrows the domain, since torch treats 0 and 1 specially
         return mapped(lambda each: each if sizes.get(id(each)) is None else self._tape.plain(each), (args, kwargs))
 
-    def _is_plain(self, name: str, args: Any, kwargs: Kwargs) -> bool:
+    def _hides_nothing(self, name: str, args: Any, kwargs: Kwargs) -> bool:
         """Return whether a function decides nothing by a changing size that its ops do not show."""
         if name in ("getitem", "setitem"):  # torch skips a slice that happens to take all
             return _slices_only_fixed_dims(self._part_of(args[0]).shape, args[1])
@@ -173,43 +176,33 @@ class SizeTracker:
             return not varies(self._part_of(args[0]).shape[dim])
         return True
 
-    # What the dispatch mode tells
+    # For the dispatch mode
 
     def note(self, op: OpOverload | Op, args: Args, kwargs: Kwargs, result: object, node: Node | None = None) -> None:
-        """Be told of an op that has been made. Its `node` is None if it only gave views."""
+        """Note an op that has run. Its `node` is None if it only gave views."""
         try:
             self._note(op, args, kwargs, result, node)
-        except (
-            UnknownShapeError,
-            UnrecordableError,
-            UnsupportedError,
-            ArithmeticError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ):
+        except _NOT_UNDERSTOOD:
             self.tie()
         if self.domain and self.domain.is_tied:
             self.tie()
 
     def _note(self, op: OpOverload | Op, args: Args, kwargs: Kwargs, result: object, node: Node | None) -> None:
         names = op.signature.parameters if isinstance(op, Op) else (each.name for each in schema_of(op).arguments)
-        given = dict(zip(names, args, strict=False)) | dict(kwargs)
-        arguments: dict[str, Any] = mapped(
-            lambda each: self._part_of(each) if isinstance(each, Tensor) else each, given
-        )
+        given: dict[str, Any] = dict(zip(names, args, strict=False)) | dict(kwargs)
+        arguments = mapped(lambda each: self._part_of(each) if isinstance(each, Tensor) else each, given)
         formula = _formula_of(self.calling or current_autograd_node())
         name = f"smallops.{op.name}" if isinstance(op, Op) else op.overloadpacket.__name__
-        if name == "div" and formula in _AVERAGING:  # by the count along any of its dimensions
+        if name == "div" and formula in _AVERAGING:  # the divisor may be the count along any dimensions
             for count in filter(varies, _products(arguments["self"].shape)):
-                self._offer(count)
+                self._remember(count)
         for key in arguments.keys() & _size_parameters(name, formula):
-            is_count = name not in ("div", "arange") or type(arguments[key]) is int
-            arguments[key] = mapped(self._known, arguments[key]) if is_count else arguments[key]
+            if name not in ("div", "arange") or type(arguments[key]) is int:
+                arguments[key] = mapped(self._size_for, arguments[key])
         made = [(self._tracker.view(each) if isinstance(each, Tensor) else None) for each in leaves(result)]
         if not varies(arguments):
             for view in filter(None, made):
-                self._add(view, _fixed(view))
+                self._add(view, _fixed_part(view))
             return
         if not (self._is_understood if formula is None else formula in _FORMULAS):
             raise UnknownShapeError
@@ -222,20 +215,21 @@ class SizeTracker:
             parts = [view and self._result(view, shape, node) for view, shape in found]  # type: ignore[misc]
         for each, part in zip(made, parts, strict=True):
             if each:
-                self._add(each, _like_torchs(part, each))
+                self._add(each, _checked_part(part, each))
         if node:
             self.arguments[node] = arguments
 
     def _result(self, view: View, shape: shapes.Shape, node: Node | None) -> Part:
-        """A new tensor is dense, in whatever order torch has chosen."""
+        """Return the part of an op's result. A new tensor has no gaps, and the order of dimensions that torch chose."""
         if not (node and view.root in node.makes):
-            return self.parts.get(view) or _fixed(view)
+            return self.parts.get(view) or _fixed_part(view)
         if not view.layout.is_compact:
             raise UnknownShapeError
         strides = list(view.layout.strides)
         stride = 1
         for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], view.layout.shape[dim] != 1)):
-            strides[dim], stride = stride, stride * shape[dim]
+            strides[dim] = stride
+            stride = stride * shape[dim]
         return Part(shape, tuple(strides), 0)
 
     # What each view and integer stands for
@@ -243,46 +237,46 @@ class SizeTracker:
     def _part_of(self, tensor: Tensor) -> Part:
         try:
             view = self._tracker.view(tensor)
-        except UnrecordableError:  # which the call is about to meet
+        except UnrecordableError:  # the call is about to meet this obstacle itself
             self.tie()
             return Part(tuple(tensor.shape), (), 0)
         self._meet(view.root)
         if view not in self.parts:
             if varies(self.parts.get(view.root.whole)):
                 self.tie()
-            self._add(view, _fixed(view))
+            self._add(view, _fixed_part(view))
         return self.parts[view]
 
     def _add(self, view: View, part: Part) -> None:
-        """Two views that are alike now cannot be told apart, so they must always be."""
+        """Note a view's part. Views that are equal now cannot be told apart, so they must be at every size."""
         if view in self.parts:
-            _ = _telling(self.parts[view]) == _telling(part)
-            self._has_twins |= bool(self.domain and self.domain.is_tied and not self._is_tied)
+            _ = _without_unit_dims(self.parts[view]) == _without_unit_dims(part)
+            self._has_equal_views |= bool(self.domain and self.domain.is_tied and not self._is_tied)
             return
         self.parts[view] = part
         for size in (*part.shape, math.prod(part.shape), math.prod(part.shape[:-1])):  # `linear` folds all but the last
-            self._offer(size)
+            self._remember(size)
         changing = list(filter(varies, part.shape))
         for size in changing:
             _ = size >= 2
         for size in filter(varies, (*changing, *(a * b for a, b in itertools.combinations(changing, 2)))):
             size.domain.extents[hash(size)] = size
-        if varies(part.strides):  # whether torch can view it in another shape, or must copy it
+        if varies(part.strides):  # these comparisons decide whether `reshape` views or copies
             for outer, size, inner in zip(part.strides, part.shape[1:], part.strides[1:], strict=False):
                 _ = outer == size * inner
 
-    def _offer(self, size: Any) -> None:
-        known = self._candidates.setdefault(value := recorded(size), size)
+    def _remember(self, size: Any) -> None:
+        known = self._by_value.setdefault(value := recorded(size), size)
         if hash(known) != hash(size):
             self._ambiguous.add(value)
 
-    def _known(self, value: object) -> object:
-        """One that is not known is taken to be fixed. If it is not, the rules or a run at another size will tell."""
+    def _size_for(self, value: object) -> object:
+        """Return the size that an integer stands for. An unknown one counts as fixed, which a second run checks."""
         if type(value) is not int:
             return value
         if value in self._ambiguous:
             raise UnknownShapeError
-        return self._candidates.get(value, value)
+        return self._by_value.get(value, value)
 
     def _number(self, size: Any) -> Any:
         return self._tape.size(size) if type(size) is Size else size
@@ -311,22 +305,21 @@ def _reads_beside_what_it_writes(node: Node) -> bool:
     return any(sum(root is written for root, _, _ in views) > 1 for written in node.writes)
 
 
-def _telling(part: Part) -> Part:
-    """Leave out the dimensions of one element, whose strides mean nothing."""
+def _without_unit_dims(part: Part) -> Part:
+    """Return a part without its dimensions of one element, whose strides mean nothing."""
     return part.along([dim for dim, size in enumerate(part.shape) if type(size) is Size or size != 1])
 
 
-def _fixed(view: View) -> Part:
+def _fixed_part(view: View) -> Part:
     return Part(view.layout.shape, view.layout.strides, view.start)
 
 
-def _like_torchs(part: Part, view: View) -> Part:
-    """Check a rule's answer. The stride of a dimension of one element means nothing, so there torch's own will do."""
-    (shape, strides, start) = recorded(part)
-    (_, sizes, actual) = view.layout
-    if (shape, start) != (sizes, view.start) or any(
-        a != b and n != 1 for a, b, n in zip(strides, actual, sizes, strict=True)
-    ):
+def _checked_part(part: Part, view: View) -> Part:
+    """Check a shape rule's answer against torch's view. For a dimension of one element, take torch's stride."""
+    shape, strides, start = recorded(part)
+    _, sizes, actual = view.layout
+    differences = (a != b and size != 1 for a, b, size in zip(strides, actual, sizes, strict=True))
+    if (shape, start) != (sizes, view.start) or any(differences):
         raise UnknownShapeError
     kept = (ours if a == b else b for ours, a, b in zip(part.strides, strides, actual, strict=True))
     return part._replace(strides=tuple(kept))
@@ -345,17 +338,14 @@ def _is_elementwise(name: str) -> bool:
 
 
 def _slices_only_fixed_dims(shape: shapes.Shape, key: object) -> bool:
-    parts = [each for each in (key if type(key) is tuple else (key,)) if each is not None]
-    if not all(each is ... or type(each) in (int, slice) or _is_an_index(each) for each in parts):
+    parts = [each for each in parts_of_index(key) if each is not None]
+    others = (each for each in parts if each is not ... and type(each) not in (int, slice))
+    if not all(isinstance(each, Tensor) and each.dtype is torch.int64 for each in others):
         return False
-    before = next((place for place, each in enumerate(parts) if each is ...), len(parts))
+    before = next((index for index, each in enumerate(parts) if each is ...), len(parts))
     dims = [*range(before), *range(before - len(parts), 0)]
     bounded = (dim for dim, each in zip(dims, parts, strict=True) if type(each) is slice and each != slice(None))
     return len(parts) <= len(shape) + (before < len(parts)) and not any(varies(shape[dim]) for dim in bounded)
-
-
-def _is_an_index(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype is torch.int64
 
 
 def layout_of(part: Part, like: Layout) -> Layout:

@@ -1,4 +1,4 @@
-"""What smallops' own routines, kernels and optimizers ask of a recording."""
+"""Records a call of a routine or a `kernel` as one node, and gives smallops' optimizers their changing settings."""
 
 import functools
 import inspect
@@ -54,8 +54,8 @@ class Splicer:
         if needs_grad and not op.ignores_grad:
             self._follow_numbers(op, in_torch, args, kwargs)
             return call_unmuted(in_torch, args, kwargs)  # which is then recorded op by op
-        draft = functools.partial(self._nodes.draft, op.name, op, args, kwargs, tensors * op.writes, op.draws)
-        return self._nodes.call_whole(draft, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
+        prepare = functools.partial(self._nodes.prepare, op.name, op, args, kwargs, tensors * op.writes, op.draws)
+        return self._nodes.call_whole(prepare, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
 
     def _follow_numbers(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
         """Have the observer see what a routine's torch version does with its numbers."""
@@ -63,12 +63,12 @@ class Splicer:
             return
         self._state.find(inspect.unwrap(in_torch), op.name)
         given = dict(zip(op.signature.parameters, args, strict=False)) | dict(kwargs)
-        self._tape.pin([given.get(name) for name in parameters_taking(op.rule, ndarray)])  # which become tensors first
+        self._tape.pin([given.get(name) for name in parameters_taking(op.rule, ndarray)])  # these become tensors
         self._tape.receive((args, kwargs))
 
     def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
-        draft = functools.partial(self._nodes.draft, name, function, args, {}, written, False, "it is a kernel")
-        return call_muted(self._nodes.call_whole, draft, function, args, {})
+        prepare = functools.partial(self._nodes.prepare, name, function, args, {}, written, False, "it is a kernel")
+        return call_muted(self._nodes.call_whole, prepare, function, args, {})
 
     def live_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         return call_muted(self._live_groups, optimizer)
@@ -78,5 +78,5 @@ class Splicer:
             with self._status.attempt:
                 if not all(map(self._state.has, optimizer.param_groups)):
                     raise UnrecordableError(Code.STATE_CHANGE, "it makes an optimizer, or a group for one")
-                return [training.live(self._tape, self._state, each) for each in optimizer.param_groups]
+                return [training.live_group(self._tape, self._state, each) for each in optimizer.param_groups]
         return optimizer.param_groups

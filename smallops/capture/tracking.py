@@ -28,7 +28,7 @@ class Found(NamedTuple):
 
 
 class Tracker:
-    """Views cost nothing to record, since a tensor's own offset and strides say which elements it has.
+    """Maps each tensor of a recorded call to its root. A view needs no node: its offset and strides locate it.
 
     Attributes:
         writes: How many ops have written to each input.
@@ -36,14 +36,14 @@ class Tracker:
     """
 
     def __init__(self, arguments: dict[int, torch.Tensor], state: State, undo: Snapshot | None) -> None:
-        """If the call is to be taken back, `undo` gets the values from before each write."""
+        """In a trial call, `undo` collects the values from before each write."""
         self.inputs: dict[Input, Found] = {}
         self.writes = collections.Counter[Input]()
         self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         self.before_lookup: Callable[[torch.Tensor], None] = lambda _: None
         self._undo = undo
         self._state = state
-        self._offsets: dict[Root, int] = {}  # in their storages
+        self._offsets: dict[Root, int] = {}  # where each root begins in its storage
         # Inputs, constants and their views, kept so that ids stay unique.
         self._known: dict[int, tuple[torch.Tensor, Root]] = {}
         self._storages: dict[int, tuple[StorageWeakRef, Root | None]] = {}
@@ -57,14 +57,10 @@ class Tracker:
 
     def add_array(self, tensor: torch.Tensor, array: object, slot: int) -> None:
         """Take note of a tensor on the memory of an array that is an argument or a variable, or that the call found."""
-        name = (
-            self._state.source(array)
-            if self._state.has(array) or slot in self._state.variables.objects
-            else _name_of(slot)
-        )
-        self._add_input(
-            tensor, name, argument=slot, holder=None if slot else self._state.holdings.refer(array), is_array=True
-        )
+        state = self._state
+        name = state.source(array) if state.has(array) or slot in state.variables.objects else _name_of(slot)
+        holder = None if slot else state.holdings.refer(array)
+        self._add_input(tensor, name, argument=slot, holder=holder, is_array=True)
 
     def keep_from_writes(self, arrays: list[Any]) -> None:
         """Make inputs of the arrays that NumPy has read, since a later call may write to a tensor on their memory."""
@@ -82,7 +78,8 @@ class Tracker:
         self._add_known(tensor, root)
 
     def _add_known(self, tensor: torch.Tensor, root: Root) -> None:
-        self._known[id(tensor)], self._offsets[root] = (tensor, root), int(tensor.storage_offset())
+        self._known[id(tensor)] = tensor, root
+        self._offsets[root] = int(tensor.storage_offset())
         storage = StorageWeakRef(tensor.untyped_storage())
         self._storages[storage.cdata] = storage, None if storage.cdata in self._storages else root
 
@@ -98,7 +95,8 @@ class Tracker:
         if storage.cdata in self._storages:
             raise UnrecordableError(Code.TENSOR_METADATA, "an op returns memory that is already in use")
         root = Root(Layout.of(tensor))
-        self._storages[storage.cdata], self._offsets[root] = (storage, root), int(tensor.storage_offset())
+        self._storages[storage.cdata] = storage, root
+        self._offsets[root] = int(tensor.storage_offset())
         return root
 
     def add_view(self, view: torch.Tensor, source: torch.Tensor) -> None:
@@ -111,12 +109,9 @@ class Tracker:
             return
         if slot := self._state.slots.of(tensor):
             self._add_input(tensor, self._state.source(tensor), argument=slot)
-        elif id(tensor) in self._state.found:
-            storage = (
-                cpp_address_of(tensor.untyped_storage()) if type(tensor) in TENSOR_TYPES and is_plain(tensor) else 0
-            )
-            if type(self._storages.get(storage, (None, None))[1]) is not Root:  # or it was put in a class made just now
-                self._add_input(tensor, self._state.source(tensor), holder=self._state.holdings.refer(tensor))
+        # A node's result counts as found if the call has put it in a class that it has just made.
+        elif id(tensor) in self._state.found and type(self._root_by_storage(tensor)) is not Root:
+            self._add_input(tensor, self._state.source(tensor), holder=self._state.holdings.refer(tensor))
 
     def root(self, tensor: torch.Tensor) -> Root:
         self.before_lookup(tensor)
@@ -125,11 +120,13 @@ class Tracker:
         self.meet(tensor)
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]
-        plain = type(tensor) in TENSOR_TYPES and is_plain(tensor)
-        root = self._storages.get(cpp_address_of(tensor.untyped_storage()), (None, None))[1] if plain else None
-        if root is None:
+        if (root := self._root_by_storage(tensor)) is None:
             raise UnrecordableError(Code.HIDDEN_STATE, "it uses a tensor from a place that smallops cannot watch")
         return root
+
+    def _root_by_storage(self, tensor: torch.Tensor) -> Root | None:
+        plain = type(tensor) in TENSOR_TYPES and is_plain(tensor)
+        return self._storages.get(cpp_address_of(tensor.untyped_storage()), (None, None))[1] if plain else None
 
     def is_input(self, tensor: torch.Tensor) -> bool:
         return isinstance(root := self.root(tensor), Input) and self.inputs[root].tensor is tensor
@@ -148,9 +145,8 @@ class Tracker:
         layout = Layout.of(tensor)
         start = int(tensor.storage_offset()) - self._offsets[root] if layout.extent else 0
         if layout.dtype != root.layout.dtype or start < 0 or start + layout.extent > root.layout.extent:
-            raise UnrecordableError(
-                Code.TENSOR_METADATA, "it views a tensor as another dtype, or beyond its own elements"
-            )
+            reason = "it views a tensor as another dtype, or beyond its own elements"
+            raise UnrecordableError(Code.TENSOR_METADATA, reason)
         return View(root, layout, start, requires_grad)
 
     def write(self, tensor: torch.Tensor) -> Root:
@@ -177,20 +173,19 @@ class Tracker:
         else:
             self._add_input(grad, f"{root.name}.grad", gradient_of=root)
 
-    # Afterwards
+    # After the call
 
     def check_inputs(self) -> None:
-        """A plan changes nothing of a tensor but its values, and whether it needs grad."""
+        """Raise `UnrecordableError` if the call changed more of an input than its values and `requires_grad`."""
         for root, (tensor, _, grad_fn) in self.inputs.items():
             moved = self._storages.get(cpp_address_of(tensor.untyped_storage())) is None
             form = Layout.of(tensor), tensor.storage_offset(), tensor.grad_fn
             if moved or form != (root.layout, self._offsets[root], grad_fn):
-                raise UnrecordableError(
-                    Code.TENSOR_METADATA, "it changes the shape, the memory or the autograd state of a tensor"
-                )
+                reason = "it changes the shape, the memory or the autograd state of a tensor"
+                raise UnrecordableError(Code.TENSOR_METADATA, reason)
 
     def shared_versions(self) -> tuple[tuple[Input, Input, bool], ...]:
-        """Return the pairs of inputs for which a later call could differ in whether writing to one counts for both."""
+        """Return whether each written input shares a version counter with each other, where a later call may differ."""
         pairs = ((written, other) for written in self.writes for other in self.inputs if other is not written)
         return tuple(
             (a, b, counter_of(self.inputs[a].tensor) == counter_of(self.inputs[b].tensor))
@@ -199,7 +194,7 @@ class Tracker:
         )
 
     def version_bumps(self) -> dict[Input, int]:
-        """Return how a plan can move each version counter as far as the recorded call did."""
+        """Return how much a plan must add to each input's version, to move the counters as the recorded call did."""
         by_counter = collections.defaultdict[int, list[Input]](list)
         bumps = dict[Input, int]()
         for root in sorted(self.inputs, key=lambda each: not self.writes[each]):
@@ -209,7 +204,7 @@ class Tracker:
             for root in (*others, first):  # each gets its own share, since in another call they may not be views of one
                 if share := left if root is first else min(self.writes[root], left):
                     bumps[root] = share
-                    left = left - share
+                    left -= share
         return bumps
 
 
@@ -219,7 +214,6 @@ def _name_of(slot: int) -> str:
 
 def _checked_layout(tensor: torch.Tensor) -> Layout:
     if type(tensor) not in TENSOR_TYPES or not is_plain(tensor) or not Layout.of(tensor).is_addressable:
-        raise UnrecordableError(
-            Code.UNUSUAL_TENSOR, "it uses a tensor that is not on the CPU, or of a type or a dtype without kernels"
-        )
+        reason = "it uses a tensor that is not on the CPU, or of a type or a dtype without kernels"
+        raise UnrecordableError(Code.UNUSUAL_TENSOR, reason)
     return Layout.of(tensor)

@@ -22,7 +22,7 @@ class AutogradWatcher(Protocol):
     calling: Any
 
     def replacement_for(self, op: OpOverload, args: Args) -> Callable[..., object] | None:
-        """Return what to call in place of an op that a backward pass makes only because a mode is on."""
+        """Return what to call instead of an op that a backward pass makes only because a mode is on."""
 
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Have `make` make an op or apply a known `Function`, and note the node that autograd gives it."""
@@ -31,7 +31,7 @@ class AutogradWatcher(Protocol):
         """Raise `UnrecordableError` unless a backward pass from some tensors can be recorded."""
 
     def guard_inputs(self) -> None:
-        """Add what a graph relies on in the inputs, besides their forms."""
+        """Guard what an autograd graph relies on in the inputs, besides their forms."""
 
     def clear(self) -> None: ...
 
@@ -47,7 +47,7 @@ def is_known_function(function: Any) -> bool:
 
 @functools.cache
 def clamps_agree_at_bounds() -> bool:
-    """Whether `clamp` has one gradient at a bound, be that a number or a tensor. In torch 2.16 they are 0 and 1/2."""
+    """Return whether `clamp` has the same gradient at a number as at a tensor bound. torch 2.16 gives 0 and 1/2."""
     aten = torch.ops.aten
     with disable_current_modes(), torch.inference_mode(False):
         one = aten.ones([], dtype=torch.float32, device="cpu")
@@ -56,10 +56,10 @@ def clamps_agree_at_bounds() -> bool:
         return bool(aten.equal(by_number.grad_fn(one), by_tensor.grad_fn(one)[0]))
 
 
-def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, object]:
-    """Return a group whose numbers are read from the real one at each call.
+def live_group(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, object]:
+    """Return a copy of an optimizer's group, with symbolic numbers that a replay reads from the real group.
 
-    That is at the start of the call. So one that the function has itself read or written is taken as it is now.
+    A replay reads them at its start. So a setting that the function has itself read or written is taken as it is now.
     """
 
     def read(key: str, value: object) -> object:
@@ -67,14 +67,14 @@ def live(tape: Tape, state: State, group: dict[str, Any]) -> dict[str, object]:
             return state.entry(group, key)
         if not isinstance(value, tuple | list):
             return tape.compute(operator.getitem, group, key)
-        return [tape.compute(_item_of_setting, group, key, place) for place in range(len(value))]
+        return [tape.compute(_item_of_setting, group, key, index) for index in range(len(value))]
 
     state.length(group)
     return {key: read(key, value) for key, value in group.items()}
 
 
-def _item_of_setting(group: dict[str, Any], key: str, place: int) -> object:
-    return group[key][place]
+def _item_of_setting(group: dict[str, Any], key: str, index: int) -> object:
+    return group[key][index]
 
 
 def _is_setting(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The net for whatever the capture did not foresee: a recording is trusted only once a second run has done the same."""
+"""Compares two captures of a function. A recording is trusted once they agree, which catches unobserved state."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,7 @@ class Transcript(NamedTuple):
 
     Attributes:
         path: The outcome of each test of a tensor's value or of a changing number.
-        reads: The Python values that it read, what it did with numbers, how many tensors it found and wrote, and its
-            warnings, most of which torch gives only once.
+        reads: Its guards' sources, its arithmetic, its counts of inputs and of writes, and its warnings.
         ops: Each op with a hash of its operands and constants, and lastly what it returned and stored.
     """
 
@@ -22,7 +21,7 @@ class Transcript(NamedTuple):
     ops: list[tuple[str, int]]
 
     def check_against(self, first: "Transcript") -> None:
-        """Given that of a run whose guards held. Reads may differ for good reason, as when a cache was cold."""
+        """Raise if only the ops differ from a run whose guards held. Reads may differ, as when a cache was cold."""
         if self[:2] == first[:2] and self.ops != first.ops:
             name = next(ours[0] for ours, theirs in zip(self.ops, first.ops, strict=False) if ours != theirs)
             raise UnrecordableError(

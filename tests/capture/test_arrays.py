@@ -1,4 +1,4 @@
-"""A recording relies on the way to a NumPy array and on what that holds, never on the array itself."""
+"""A recording relies on where it finds a NumPy array and on its contents, never on the array's identity."""
 
 import collections
 import types

@@ -1,4 +1,4 @@
-"""What capture reads and takes for a library, how it names things, and its net."""
+"""What capture sees a function read, how it treats libraries and words its reasons, and what a second run catches."""
 
 import dataclasses
 import importlib.util
@@ -262,7 +262,7 @@ def test_a_python_whose_frames_are_not_known(monkeypatch):
         assert settle(smallops.fuse(lambda x: x + 1), X) == 2
 
 
-# The net
+# The second run
 
 
 @pytest.mark.parametrize(
@@ -282,7 +282,7 @@ def test_a_second_run_catches_what_the_observer_misses(use, monkeypatch):
         assert [fused(X) for _ in range(5)] == [use(X, n) for n in range(5)]
 
 
-def test_effects_happen_once_a_call_and_the_net_goes_away():
+def test_effects_happen_once_a_call_and_the_candidate_goes_away():
     fused, x = smallops.fuse(lambda x: x.add_(1), strict=True), torch.zeros(1)
     with recordings() as made:
         assert [fused(x).item() for _ in range(9)] == list(range(1, 10))

@@ -60,7 +60,7 @@ def test_a_changing_number_that_a_routine_makes_a_tensor_of_is_pinned(state):
 
 
 def test_a_setting_that_is_added_to_an_optimizers_group_breaks_a_guard(state):
-    training.live(state.tape, state, group := state.find({"lr": 0.1}, "group"))
+    training.live_group(state.tape, state, group := state.find({"lr": 0.1}, "group"))
     assert not broken_among(state.guards())
     group["momentum"] = 0.9
     assert broken_among(state.guards())

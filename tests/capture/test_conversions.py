@@ -1,4 +1,4 @@
-"""NumPy arrays and lists on the way in and out."""
+"""Conversions between tensors, NumPy arrays and lists within a fused function."""
 
 import types
 

@@ -1,4 +1,4 @@
-"""A symbolic number is a real one wherever it goes, and each use of it is followed or else ties the recording."""
+"""A symbolic number is a real one wherever it goes, and each use of it is followed or else pins it."""
 
 # ruff: noqa: B009, C416, C418, C420, PIE800, RUF005, UP030, UP031, UP032 - each way of writing is a case
 
@@ -262,7 +262,7 @@ def test_numbers_that_only_seem_equal(bounds):
         return torch.where(X.double() > X[3], first, second).double(), X.double().clamp(first, second)
 
     fused = smallops.fuse(program)
-    fused(*(type(each)(7 + place) for place, each in enumerate(bounds)))
+    fused(*(type(each)(7 + index) for index, each in enumerate(bounds)))
     for _ in range(4):
         assert str([each.tolist() for each in fused(*bounds)]) == str([each.tolist() for each in program(*bounds)])
 

@@ -78,10 +78,10 @@ def test_leaving_a_path_repeats_no_effect():
 
 @pytest.mark.native
 def test_the_number_of_paths_is_bounded():
-    fused = smallops.fuse(lambda x: sum(1 << place for place, each in enumerate(x) if each > 0))
+    fused = smallops.fuse(lambda x: sum(1 << index for index, each in enumerate(x) if each > 0))
     with warns_once("keeps-changing", "too many different paths"), recordings() as made:
         for x in torch.randn(300, 12):
-            assert fused(x) == sum(1 << place for place in range(12) if x[place] > 0)
+            assert fused(x) == sum(1 << index for index in range(12) if x[index] > 0)
     assert len(made) < 12
 
 
@@ -92,7 +92,7 @@ def test_no_path_is_started_that_has_the_turn_at_which_another_was_left(monkeypa
         return lambda *given: starts.append(1) or call(*given)
 
     def program(x):
-        y = x.sinh()  # which is torch's
+        y = x.sinh()  # an op without a kernel
         return (1 if y[1] > 0 else 2) if y[0] > 0 else (3 if y[1] > 0 else 4)
 
     starts, paths = [], torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
@@ -100,11 +100,11 @@ def test_no_path_is_started_that_has_the_turn_at_which_another_was_left(monkeypa
     fused = smallops.fuse(program, strict=True)
     for x in paths.repeat(20, 1):
         fused(x)
-    for place, x in enumerate(paths):
+    for index, x in enumerate(paths):
         starts.clear()
         with replayed():
-            assert fused(x) == place + 1
-        assert 1 <= len(starts) <= 3  # of the two that begin with the other turn, one at most
+            assert fused(x) == index + 1
+        assert 1 <= len(starts) <= 3  # at most one of the two plans with the other first branch starts
 
 
 def moves_rows(x, i):
