@@ -19,7 +19,7 @@ from smallops.capture.splicing import Splicer
 from smallops.capture.training import AutogradWatcher
 from smallops.capture.windows import is_window_key
 from smallops.dispatch import modes
-from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import NumberUse, Op
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.graph.forms import form_of
@@ -27,6 +27,7 @@ from smallops.graph.ir import as_array
 from smallops.native.abi.probe import DTYPES
 from smallops.native.runtime.arguments import FLOAT32_MAX
 from smallops.observer.objects import PLAIN_ATOMS
+from smallops.observer.status import Outlook
 from smallops.observer.switches import Switches, saved_tensors_hooks
 from smallops.observer.tape import KINDS, plain_number
 from smallops.observer.tracing import call_muted, call_unmuted
@@ -307,7 +308,11 @@ class FunctionMode(TorchFunctionMode):
         if name == "data=" and len(set(map(self._tracker.view, args))) > 1:  # `p.data -= x` is fine
             raise UnrecordableError(Code.TENSOR_METADATA, "it assigns to `.data`")
         if name in ("grad", "grad=", "_grad", "_grad=") and not kwargs:
-            self._tracker.touch_gradient(args[0])
+            if args[0].is_leaf or not self._tracker.is_input(args[0]):
+                self._tracker.touch_gradient(args[0])
+            else:  # a guard would have to read its `.grad`, at which torch warns. The next call may have a leaf
+                obstacle = Obstacle(Code.GRADIENT, "it uses the gradient of a tensor that is not a leaf")
+                self._status.give_up(obstacle, Outlook.SUSPECT)
         elif name in ("backward", "grad"):
             if not self._status.is_asked:
                 raise UnrecordableError(Code.SIDE_EFFECT, "it runs a backward pass")

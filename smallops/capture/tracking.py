@@ -165,6 +165,8 @@ class Tracker:
             return
         if holder is not self.inputs[root].tensor:
             raise UnrecordableError(Code.GRADIENT, "it uses the gradient of a view")
+        if root.holder and root.requires_grad and type(holder) is not torch.nn.Parameter:
+            self._state.stored_attribute(holder, "is_leaf")  # or the guard of `.grad` would warn of a later non-leaf
         grad = self.gradients[holder] = holder.grad
         if self._undo:
             self._undo.grads.append((holder, grad))

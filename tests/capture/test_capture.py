@@ -89,6 +89,36 @@ def test_what_kind_of_tensor_an_argument_is():
     assert [fused(x) for x in (leaf, leaf, leaf, leaf * 1)] == [1, 1, 1, 0]
 
 
+@pytest.mark.parametrize("use", [lambda x: x.grad is None, lambda x: setattr(x, "grad", None)], ids=["read", "assign"])
+@pytest.mark.parametrize("where", ["argument", "attribute", "item"])
+@pytest.mark.parametrize("first", ["leaf", "non-leaf", "retaining"])
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_the_gradient_of_a_non_leaf_gives_only_torchs_warnings(use, where, first):
+    holder = types.SimpleNamespace()
+
+    def program(x):
+        return use(x if where == "argument" else holder.tensor if where == "attribute" else holder.items[0])
+
+    def make(kind):
+        leaf = torch.ones(1, requires_grad=True)
+        tensor = leaf if kind == "leaf" else leaf * 2
+        if kind == "retaining":
+            tensor.retain_grad()
+        return tensor
+
+    def warnings_of(function, kind):
+        holder.tensor = make(kind)
+        holder.items = [make(kind)]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", ".*not a leaf Tensor")
+            function(make(kind))
+        return [(each.filename, each.lineno) for each in caught]
+
+    fused = smallops.fuse(program)
+    for kind in [first] * 4 + ["non-leaf"] * 3 + ["leaf"]:
+        assert warnings_of(fused, kind) == warnings_of(program, kind)
+
+
 def test_an_array_that_the_call_writes_through_a_tensor():
     array = (tensor := torch.ones(1)).numpy()
     fused = smallops.fuse(lambda x: tensor.copy_(x) * float(array[0]))
