@@ -1,4 +1,4 @@
-"""What capture reads and takes for a library, how it names things, and its net."""
+"""What capture sees a function read, how it treats libraries and words its reasons, and what a second run catches."""
 
 import dataclasses
 import importlib.util
@@ -87,6 +87,36 @@ def test_what_kind_of_tensor_an_argument_is():
     assert [fused(x) for x in (leaf, leaf, leaf, parameter)] == [0, 0, 0, 1]
     fused = smallops.fuse(lambda x: x.detach() * x.is_leaf, strict=True)
     assert [fused(x) for x in (leaf, leaf, leaf, leaf * 1)] == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("use", [lambda x: x.grad is None, lambda x: setattr(x, "grad", None)], ids=["read", "assign"])
+@pytest.mark.parametrize("where", ["argument", "attribute", "item"])
+@pytest.mark.parametrize("first", ["leaf", "non-leaf", "retaining"])
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_the_gradient_of_a_non_leaf_gives_only_torchs_warnings(use, where, first):
+    holder = types.SimpleNamespace()
+
+    def program(x):
+        return use(x if where == "argument" else holder.tensor if where == "attribute" else holder.items[0])
+
+    def make(kind):
+        leaf = torch.ones(1, requires_grad=True)
+        tensor = leaf if kind == "leaf" else leaf * 2
+        if kind == "retaining":
+            tensor.retain_grad()
+        return tensor
+
+    def warnings_of(function, kind):
+        holder.tensor = make(kind)
+        holder.items = [make(kind)]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", ".*not a leaf Tensor")
+            function(make(kind))
+        return [(each.filename, each.lineno) for each in caught]
+
+    fused = smallops.fuse(program)
+    for kind in [first] * 4 + ["non-leaf"] * 3 + ["leaf"]:
+        assert warnings_of(fused, kind) == warnings_of(program, kind)
 
 
 def test_an_array_that_the_call_writes_through_a_tensor():
@@ -262,7 +292,7 @@ def test_a_python_whose_frames_are_not_known(monkeypatch):
         assert settle(smallops.fuse(lambda x: x + 1), X) == 2
 
 
-# The net
+# The second run
 
 
 @pytest.mark.parametrize(
@@ -282,7 +312,7 @@ def test_a_second_run_catches_what_the_observer_misses(use, monkeypatch):
         assert [fused(X) for _ in range(5)] == [use(X, n) for n in range(5)]
 
 
-def test_effects_happen_once_a_call_and_the_net_goes_away():
+def test_effects_happen_once_a_call_and_the_candidate_goes_away():
     fused, x = smallops.fuse(lambda x: x.add_(1), strict=True), torch.zeros(1)
     with recordings() as made:
         assert [fused(x).item() for _ in range(9)] == list(range(1, 10))
