@@ -16,6 +16,8 @@ settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")
 
+_invalid_graphs = []  # the verifier's messages that have yet to fail a test
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _fixed_thresholds():
@@ -44,6 +46,23 @@ def _native_code_is_marked():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _graphs_are_verified():
+    """Verify every graph after capture and after each pass."""
+    from smallops.graph import passes, verifier
+
+    def verify(graph, stage):
+        try:
+            verifier.verify(graph)
+        except Exception as error:
+            _invalid_graphs.append(f"invalid graph after {stage}: {error!r}")
+            raise  # lowering it could corrupt memory
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "after_stage", verify)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _validating_distributions():
     import torch
@@ -56,3 +75,18 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("native") and not NATIVE:
         pytest.skip("needs native mode")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Fail a test in which a graph was invalid, even if smallops or the test has caught the verifier's error."""
+    try:
+        return (yield)
+    finally:
+        if _invalid_graphs:
+            report = "\n".join(dict.fromkeys(_invalid_graphs))
+            _invalid_graphs.clear()
+            pytest.fail(report)
+
+
+pytest_runtest_teardown = pytest_runtest_call

@@ -108,9 +108,15 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 )
 
 
+# Gets the graph after capture and after each pass, with the name of that stage. The tests put the verifier here.
+after_stage: Callable[[Graph, str], None] = lambda graph, stage: None  # noqa: E731
+
+
 def optimize(graph: Graph) -> Graph:
+    after_stage(graph, "capture")
     for each in PASSES:
         graph = each(graph)
+        after_stage(graph, each.__name__)
     return graph
 
 
