@@ -1,4 +1,4 @@
-"""What a recording yields: an immutable graph of ATen ops, which can be printed, run by torch and rewritten."""
+"""The immutable graph of a recorded call, and the code that prints, runs, rewrites and lowers it."""
 
 from smallops.system import trust
 

@@ -1,4 +1,8 @@
-"""What a graph works out in Python, from the numbers and arrays that change between calls."""
+"""The Python arithmetic of a graph, on the numbers and arrays that change between calls.
+
+A *read* is a value that a node takes from a tensor, as `item` does. The arithmetic runs in *stages*: one at the start
+of a call, and one after each read.
+"""
 
 import math
 import struct
@@ -13,12 +17,13 @@ from smallops.native.abi.plan import NumberForms
 from smallops.native.runtime.arguments import FLOAT32_MAX
 from smallops.system.interruptions import raise_if_from_a_signal
 
-Numbers = tuple[bytearray, list[object]]  # the `NumberForms` of those that native steps read, and every value
+# One call's state: the `NumberForms` of the numbers that native steps read, and the value of every place.
+Numbers = tuple[bytearray, list[object]]
 
 AT_START = -1  # the stage that waits for no read
 
 _FLOATS = (float, np.floating)
-_ANY = object()  # in the place of an outcome
+_ANY = object()  # stands for the outcome of an operation that may give any value
 
 
 class Operation(NamedTuple):
@@ -35,18 +40,14 @@ class Stage(NamedTuple):
     operations: list[Operation]
     outcomes: list[int]
 
-    @property
-    def may_fail(self) -> bool:
-        return bool(self.outcomes) or any(each.may_raise for each in self.operations)
-
 
 class Arithmetic(NamedTuple):
-    """Each value has a *place*.
+    """A finished tape: the operations that a replay repeats. Each value is known by its *place*.
 
     Attributes:
         values: By place, as they were when recorded. An array that changes is None, and one of the program's
             objects is a `Reference`.
-        inputs: The slots of the arguments and variables that go in some places.
+        inputs: By place, the slot of the argument or variable that fills it.
         outcomes: The places whose values steered the call, and so must be the same at each.
         reads: The places that nodes fill with the values of tensors.
     """
@@ -58,7 +59,7 @@ class Arithmetic(NamedTuple):
     reads: tuple[int, ...] = ()
 
     def stages(self) -> tuple[dict[int, Stage], dict[int, int]]:
-        """Return the stages by the places of their reads, and for each place that changes the same key."""
+        """Return the stage of each read, and the read that each changing place waits for. That may be `AT_START`."""
         stages = {read: Stage([], []) for read in (AT_START, *self.reads)}
         waits_for = dict.fromkeys(self.inputs, AT_START) | {read: read for read in self.reads}
         for operation in self.operations:
@@ -70,7 +71,7 @@ class Arithmetic(NamedTuple):
         return stages, waits_for
 
     def pruned(self, wanted: Collection[int]) -> "Arithmetic":
-        """Return it with only the operations and inputs that may raise, or lead to an outcome or a wanted place."""
+        """Return a copy with only the operations that may raise, the outcomes, the wanted places and what they need."""
         live = {*wanted, *self.outcomes}
         operations = []
         for operation in reversed(self.operations):
@@ -81,7 +82,7 @@ class Arithmetic(NamedTuple):
         return self._replace(inputs=inputs, operations=tuple(reversed(operations)))
 
     def references(self) -> dict[int, Reference]:
-        """Return by place those that the operations use."""
+        """Return, by place, the program's objects that the operations use."""
         used = {place for each in self.operations for place in each.operands}
         return {place: each for place, each in enumerate(self.values) if type(each) is Reference and place in used}
 
@@ -107,9 +108,9 @@ class Arithmetic(NamedTuple):
     def reader(
         self, read: int, stage: Stage, native: Mapping[int, int], raises: bool = False
     ) -> Callable[[Numbers, object], Numbers | None]:
-        """Return a function that takes in a value that was read, and does its stage.
+        """Return a function that stores a read's value and does its stage, or gives None if the graph does not hold.
 
-        Unless it `raises`, it gives None for an error. A warning of NumPy's counts as one.
+        Unless it `raises`, it gives None for an error too. A warning of NumPy's counts as an error.
         """
         work_out = self._worker(stage, native, raises)
 
@@ -129,8 +130,7 @@ class Arithmetic(NamedTuple):
             (place, _class_of(self.values[place]), slice(index * width, (index + 1) * width))
             for place, index in native.items()
         ]
-
-        latest = dict.fromkeys(native, (object(), b""))  # an optimizer's settings seldom change
+        latest = dict.fromkeys(native, (object(), b""))  # the last value packed, since many seldom change
 
         def operate(values: list[object]) -> bool:
             for place, outcome in outcomes.items():
@@ -166,7 +166,7 @@ class Arithmetic(NamedTuple):
         return work_out
 
     def outline(self) -> tuple[object, ...]:
-        """Return what is done to which number, but no value."""
+        """Return the structure of the arithmetic, without its values and functions, for a transcript."""
         operations = [(each.place, each.operands) for each in self.operations]
         return len(self.values), self.inputs, operations, self.outcomes, self.reads
 
@@ -180,7 +180,7 @@ def raising(handling: Mapping[str, object]) -> Any:
 
 
 def _unwarned(operate: Callable[[list[object]], bool]) -> Callable[[list[object]], bool]:
-    """A warning must come from the program's own line, so in its place there is an error."""
+    """Wrap a function so that NumPy raises instead of warning. A warning must come from the program's own line."""
 
     def attempt(values: list[object]) -> bool:
         try:
@@ -194,14 +194,14 @@ def _unwarned(operate: Callable[[list[object]], bool]) -> Callable[[list[object]
 
 
 def is_equal(value: object, outcome: object) -> bool:
-    """Zeros of two signs are equal, but one cannot stand for the other."""
+    """Return whether two values have the same type and are equal. Floats go by their bits, so 0.0 is not -0.0."""
     if type(value) is type(outcome) and isinstance(value, _FLOATS):
         return struct.pack("d", value) == struct.pack("d", outcome)
     return type(value) is type(outcome) and value == outcome
 
 
 def _class_of(value: Any) -> tuple[type, object]:
-    """Return what the entry's signature would tell apart."""
+    """Return a number's type and range of magnitude, which is all that a signature has of it."""
     if isinstance(value, _FLOATS):
         return type(value), FLOAT32_MAX < abs(float(value)) < math.inf
     if not isinstance(value, int | np.integer):

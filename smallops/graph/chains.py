@@ -5,7 +5,7 @@ import functools
 import heapq
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import torch
@@ -29,33 +29,34 @@ _DTYPES = (torch.float32, torch.float64, torch.bool)  # native code holds intege
 
 
 class _Link(NamedTuple):
-    """One op. Its `operands` count through those of the chain, and then on through the values of its links."""
+    """One op of a chain. Its `operands` are indices into the chain's operands followed by its links' results."""
 
     function: Callable[..., object]
     operands: tuple[int, ...]
-    dtypes: tuple[torch.dtype, ...]  # in which it takes them
+    dtypes: tuple[torch.dtype, ...]  # to which it converts its operands
     dtype: torch.dtype
 
 
 def fuse_chains(graph: Graph) -> Graph:
-    """Join to an elementwise node the others whose values only it needs."""
+    """Join each elementwise node with the earlier ones whose results nothing else needs."""
     uses = Uses(graph)
     taken = set[int]()
     chains = dict[int, Node]()
-    for place in reversed(range(len(graph.nodes))):
-        if place not in taken and _is_link(graph.nodes[place]) and len(places := _ending_at(place, graph, uses)) > 1:
-            chains[place] = _joined([graph.nodes[each] for each in places])
-            taken.update(places)
+    for index in reversed(range(len(graph.nodes))):
+        if index not in taken and _is_link(graph.nodes[index]) and len(indices := _ending_at(index, graph, uses)) > 1:
+            chains[index] = _joined([graph.nodes[each] for each in indices])
+            taken.update(indices)
     savings = collections.Counter[object]()
     for chain in chains.values():
         savings[_kind(chain)] += sum(typical(part.makes[0].layout.extent) for part in (chain.parts or ())[:-1])
-    chains = {place: chain for place, chain in chains.items() if savings[_kind(chain)] >= MIN_SAVING}
+    chains = {index: chain for index, chain in chains.items() if savings[_kind(chain)] >= MIN_SAVING}
     gone = {part for chain in chains.values() for part in chain.parts or ()}
-    nodes = (chains.get(place, node) for place, node in enumerate(graph.nodes))
+    nodes = (chains.get(index, node) for index, node in enumerate(graph.nodes))
     return replace(graph, nodes=tuple(node for node in nodes if node not in gone))
 
 
 def elementwise(plan: PlanBuilder, out: Buffer, *operands: Buffer | Number, formula: "_Formula") -> None:
+    """The rule of a chain's group."""
     inputs = [(plan.operand(each, dtype), dtype) for each, dtype in zip(operands, formula.dtypes, strict=True)]
     RowLoop(plan, out, out.dtype, inputs).map(formula.function)
 
@@ -64,7 +65,7 @@ def _is_link(node: Node) -> bool:
     if not node.formula or node.writes or node.may_raise or len(node.makes) != 1:
         return False
     layout = node.makes[0].layout
-    (_, operands, dtypes) = node.formula
+    _, operands, dtypes = node.formula
     views = [each.layout for each in operands if type(each) is View]
     are_dense = all(each.extent == 1 or (each.is_dense and each.shape == layout.shape) for each in views)
     return (
@@ -76,35 +77,35 @@ def _is_link(node: Node) -> bool:
 
 
 def _ending_at(end: int, graph: Graph, uses: Uses) -> list[int]:
-    """Return the places of the longest chain whose result is that of one node."""
+    """Return the node indices of the longest chain that ends at the index `end`."""
     shape = graph.nodes[end].makes[0].layout.shape
-    places = list[int]()
+    indices = list[int]()
     pending = [-end]
-    while pending and len(places) < _MAX_LINKS:  # the latest first, so that a node's readers come before it
-        place = -heapq.heappop(pending)
-        node = graph.nodes[place]
-        if place == end or (place not in places and _can_join(place, places, shape, graph, uses)):
-            places.append(place)
+    while pending and len(indices) < _MAX_LINKS:  # the latest first, so that a node's readers come before it
+        index = -heapq.heappop(pending)
+        node = graph.nodes[index]
+        if index == end or (index not in indices and _can_join(index, indices, shape, graph, uses)):
+            indices.append(index)
             for root in node.reads:
                 if root in uses.makers:
                     heapq.heappush(pending, -uses.makers[root])
-    return sorted(places)
+    return sorted(indices)
 
 
-def _can_join(place: int, places: list[int], shape: tuple[int, ...], graph: Graph, uses: Uses) -> bool:
-    node = graph.nodes[place]
+def _can_join(index: int, indices: list[int], shape: tuple[int, ...], graph: Graph, uses: Uses) -> bool:
+    node = graph.nodes[index]
     if not _is_link(node) or (root := node.makes[0]) in graph.escaping or root.layout.shape != shape:
         return False
-    if not set(places).issuperset(uses.readers[root]):
+    if not set(indices).issuperset(uses.readers[root]):
         return False
     views = (each for reader in uses.readers[root] for each in graph.nodes[reader].operands if type(each) is View)
     return all(each.is_whole for each in views if each.root is root) and all(
-        uses.is_same_at(each, place, places[0]) for each in node.reads
+        uses.is_same_at(each, index, indices[0]) for each in node.reads
     )
 
 
 def _joined(parts: list[Node]) -> Node:
-    inner = {part.makes[0]: place for place, part in enumerate(parts)}
+    inner = [part.makes[0] for part in parts]
     formulas = [cast(Pointwise, part.formula) for part in parts]
     given: dict[object, tuple[object, torch.dtype]] = {}  # a view once, and each number by itself
 
@@ -115,9 +116,9 @@ def _joined(parts: list[Node]) -> Node:
         return key
 
     sources = [list(map(source, each.operands, each.dtypes)) for each in formulas]
-    places = {key: place for place, key in enumerate((*given, *inner))}
+    indices = {key: index for index, key in enumerate((*given, *inner))}
     links = tuple(
-        _Link(formula.function, tuple(map(places.__getitem__, keys)), formula.dtypes, part.makes[0].layout.dtype)
+        _Link(formula.function, tuple(map(indices.__getitem__, keys)), formula.dtypes, part.makes[0].layout.dtype)
         for part, formula, keys in zip(parts, formulas, sources, strict=True)
     )
     operands, dtypes = zip(*given.values(), strict=True)
@@ -127,14 +128,14 @@ def _joined(parts: list[Node]) -> Node:
 
 
 def _kind(chain: Node) -> object:
-    """Return what tells its kernel from others, near enough."""
+    """Return a key that is, near enough, the same for chains which share a kernel."""
     return chain.kwargs["formula"], *(type(each) is View and math.prod(each.layout.shape) > 1 for each in chain.args)
 
 
+@dataclass(eq=False)
 class _Formula:
-    def __init__(self, function: Callable[..., object], dtypes: tuple[torch.dtype, ...]) -> None:
-        self.function = function
-        self.dtypes = dtypes
+    function: Callable[..., object]
+    dtypes: tuple[torch.dtype, ...]
 
     def __repr__(self) -> str:
         return "..."
@@ -142,14 +143,14 @@ class _Formula:
 
 @functools.cache
 def _composed(links: tuple[_Link, ...], dtypes: tuple[torch.dtype, ...]) -> _Formula:
-    """Each value is rounded as storing it would, so a chain gives the bits that its ops do."""
+    """Return one function for all the links. It rounds each value as a store would, so the bits stay the same."""
     names = {dtype: DTYPES[dtype].type.__name__ + "_" for dtype in _DTYPES}
-    scope: dict[str, object] = {name: DTYPES[dtype].type for dtype, name in names.items()}
-    lines = [f"def chain({', '.join(f'x{place}' for place in range(len(dtypes)))}):"]
-    for place, link in enumerate(links, len(dtypes)):
-        scope[f"link{place}"] = link.function
+    scope: dict[str, object] = {"__name__": __name__, **{name: DTYPES[dtype].type for dtype, name in names.items()}}
+    lines = [f"def chain({', '.join(f'x{index}' for index in range(len(dtypes)))}):"]
+    for index, link in enumerate(links, len(dtypes)):
+        scope[f"link{index}"] = link.function
         operands = (f"{names[dtype]}(x{each})" for each, dtype in zip(link.operands, link.dtypes, strict=True))
-        lines.append(f"    x{place} = {names[link.dtype]}(link{place}({', '.join(operands)}))")
-    exec(source := "\n".join([*lines, f"    return x{place}"]), scope := {"__name__": __name__, **scope})
+        lines.append(f"    x{index} = {names[link.dtype]}(link{index}({', '.join(operands)}))")
+    exec(source := "\n".join([*lines, f"    return x{index}"]), scope)
     vars(scope["chain"])["source"] = source  # for the compiler, since it is in no file
     return _Formula(compiled(cast(Callable[..., object], scope["chain"])), dtypes)

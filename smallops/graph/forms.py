@@ -1,4 +1,4 @@
-"""What a tensor, an array, a number or a tuple must have in common with another for one graph to serve both."""
+"""Describes the form of a tensor, an array, a number, a list or a tuple. One graph serves values of the same form."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ _NUMBER_TAGS = {kind: tag for tag, kind in NUMBER_TYPES.items()}
 
 
 def form_of(value: Any) -> dict[str, Any]:
-    """Return the fields of a `Binding` that say what a value is like, or none if the entry could not read it."""
+    """Return the fields of a `Binding` that describe a value, or an empty dict if the entry could not read it."""
     kind = type(value)
     if kind is torch.Tensor:
         return _of_tensor(value)

@@ -1,4 +1,4 @@
-"""Has torch run a graph, or one node of it. This is what a graph means."""
+"""Runs a graph with torch, which defines what a graph means. Plans use parts of it to make operands and results."""
 
 import functools
 import types
@@ -29,26 +29,26 @@ from smallops.graph.ir import (
 from smallops.graph.references import resolved
 from smallops.native.runtime import guards, replay
 
-# Makes a value again from some objects: a tensor for each root, and the `Numbers`.
-Resolver = Callable[[Sequence[Any]], Any]
-Positions = Mapping[Root | type[Symbol], int]  # where among the objects each of those is
+# A call's *objects* are a tensor or an array for each root, and the `Numbers`, whose key here is the class `Symbol`.
+Indices = dict[Root | type[Symbol], int]
 
 
-def resolver(value: object, places: Positions) -> Resolver:
+def resolver(value: object, indices: Indices) -> Callable[[Sequence[Any]], Any]:
+    """Return a function that makes an operand's real value from a call's objects, which lie at the `indices`."""
     if isinstance(value, View) and varies((value.layout, value.start)) and not value.is_whole:
-        at = places.get(value.root)
+        at = indices.get(value.root)
         form = (*value.layout[1:], value.start)
         constant: Any = value.root.tensor if isinstance(value.root, Constant) else None
         return lambda objects: strided_view(constant if at is None else _tensor(objects[at]), *present(form))
     if type(value) is Size:
         return lambda _: value.now()
     if isinstance(value, View):
-        (_, shape, strides) = value.layout
+        _, shape, strides = value.layout
         start = value.start
         if isinstance(value.root, Constant):
             constant = value.root.tensor.as_strided(shape, strides, start)
             return lambda _: constant
-        at = places[value.root]
+        at = indices[value.root]
         if isinstance(value.root, Input) and value.root.is_array:
             return lambda objects: torch.from_numpy(objects[at]).as_strided(shape, strides, start)
         if value.is_whole:
@@ -57,13 +57,15 @@ def resolver(value: object, places: Positions) -> Resolver:
     if isinstance(value, Form):
         return lambda _: value.layout.new_tensor()
     if isinstance(value, Symbol):
-        return lambda objects: objects[places[Symbol]][1][value.place]
-    if isinstance(value, tuple | list | dict) and any(
-        isinstance(each, View | Form | Symbol | Size) for each in leaves(value)
-    ):
-        parts = [resolver(item, places) for item in items_in(value)]
+        return lambda objects: objects[indices[Symbol]][1][value.place]
+    if needs_resolving(value):
+        parts = [resolver(item, indices) for item in items_in(value)]
         return lambda objects: rebuilt(value, [part(objects) for part in parts])
     return lambda _: value
+
+
+def needs_resolving(operands: object) -> bool:
+    return any(isinstance(each, View | Form | Symbol | Size) for each in leaves(operands))
 
 
 def _tensor(root: Any) -> torch.Tensor:
@@ -71,7 +73,7 @@ def _tensor(root: Any) -> torch.Tensor:
 
 
 def strided_view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], start: int) -> torch.Tensor:
-    """Return a view that begins so many elements after its base does."""
+    """Return a view that begins `start` elements after its base does."""
     return base.as_strided(shape, strides, base.storage_offset() + start)
 
 
@@ -81,7 +83,7 @@ def store(view: View, root: torch.Tensor, result: torch.Tensor) -> None:
 
 
 def maker(container: Container) -> Callable[..., object]:
-    """Return a function of its items and then its attributes, which makes another like it."""
+    """Return a function that builds a container's real object from its items, followed by its attributes."""
     blank = container.blank
     count = len(container.items)
     names = tuple(container.attributes)
@@ -90,10 +92,11 @@ def maker(container: Container) -> Callable[..., object]:
     if not names and not isinstance(blank, type):
         return lambda *items: rebuilt(blank, items)
     kind = blank if isinstance(blank, type) else type(blank)
+    new = types.SimpleNamespace if kind is types.SimpleNamespace else functools.partial(object.__new__, kind)
     slots = {name: slot for name in names if type(slot := getattr(kind, name, None)) is types.MemberDescriptorType}
 
     def make(*values: object) -> object:
-        made = new_object(kind) if kind is blank else rebuilt(blank, values[:count])
+        made = new() if kind is blank else rebuilt(blank, values[:count])  # the class's `__init__` must not run
         attributes = dict(zip(names, values[count:], strict=True))
         for name, slot in slots.items():
             slot.__set__(made, attributes.pop(name))
@@ -102,11 +105,6 @@ def maker(container: Container) -> Callable[..., object]:
         return made
 
     return make
-
-
-def new_object(kind: type) -> object:
-    """Return one without attributes, running none of its class's Python."""
-    return types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)
 
 
 @torch.no_grad()
@@ -118,10 +116,10 @@ def run(graph: Graph, *args: object) -> object:
     inputs = *map(given.get, arithmetic.inputs.values()), *map(resolved, arithmetic.references().values())
     numbers = _held(arithmetic.starter(stages[AT_START], {}, 0)(*inputs))
     objects = [numbers, *(find(root, given) for root in graph.inputs)]
-    places: dict[Root | type[Symbol], int] = {Symbol: 0, **{root: at for at, root in enumerate(graph.inputs, 1)}}
+    indices: Indices = {Symbol: 0, **{root: at for at, root in enumerate(graph.inputs, 1)}}
     for node in (part for each in graph.nodes for part in ([each] if each.parts is None else each.parts)):
         function = node.op.reference if isinstance(node.op, Op) else node.op
-        operands, options = resolver((node.args, node.kwargs), places)(objects)
+        operands, options = resolver((node.args, node.kwargs), indices)(objects)
         result = function(*operands, **options)
         if node.gives is not None:
             _held(arithmetic.reader(node.gives, stages[node.gives], {})(numbers, result))
@@ -130,7 +128,7 @@ def run(graph: Graph, *args: object) -> object:
                 root = tensor if Layout.of(tensor) == view.root.layout else view.root.layout.new_tensor()
                 if root is not tensor:
                     store(view, root, tensor)
-                places[view.root] = len(objects)
+                indices[view.root] = len(objects)
                 objects.append(root)
 
     @functools.cache
@@ -143,7 +141,7 @@ def run(graph: Graph, *args: object) -> object:
         if type(value) is Argument:
             return given[value.slot]
         if type(value) is Output or type(value) is Symbol:
-            return resolver(value.view if type(value) is Output else value, places)(objects)
+            return resolver(value.view if type(value) is Output else value, indices)(objects)
         return resolved(value)
 
     for holder, grad in graph.gradients:
@@ -168,7 +166,7 @@ def with_variables(variables: Sequence[Variable], arguments: Mapping[int, object
 
 
 def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
-    """Like the entry, run none of the holder's own code. Return None if there is nothing."""
+    """Return a variable's value, or None if it has none. Like the entry, this runs none of the holder's own code."""
     kind = variable.kind
     holder = resolved(variable.holder)
     key = variable.key
@@ -183,6 +181,7 @@ def _fetch(variable: Variable, given: Mapping[int, Any]) -> object:
 
 
 def find(root: Input, given: Mapping[int, object]) -> Any:
+    """Return an input's tensor or array, given what is in each slot."""
     if root.gradient_of:
         return find(root.gradient_of, given).grad
     return given[root.argument] if root.argument else resolved(root.holder)

@@ -1,6 +1,6 @@
 """The graph: pieces of memory, views of them, and the ops that read and write them.
 
-A view op is no node. Each operand says which elements of which *root* it has, so aliasing is plain to see.
+View ops have no nodes. Each operand names its *root* and the elements that it covers, so aliasing is explicit.
 """
 
 import functools
@@ -27,6 +27,8 @@ _extent = functools.lru_cache(maxsize=4096)(extent)
 
 
 class Layout(NamedTuple):
+    """A tensor's dtype, shape and strides. In a graph for many sizes, some of the integers are `Size`s."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -54,7 +56,7 @@ class Layout(NamedTuple):
 
     @property
     def is_compact(self) -> bool:
-        """Whether each element in the extent is used just once."""
+        """Whether there are elements, and they fill the extent without gaps or overlaps, in any order."""
         expected = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size != 1 and stride != expected:
@@ -68,22 +70,21 @@ class Layout(NamedTuple):
         return self.dtype in DTYPES and len(self.shape) <= MAX_RANK
 
     def new_tensor(self) -> torch.Tensor:
-        """Return one whose memory has never been touched, so that a huge one costs nothing."""
-        storage, shape, strides = (
-            torch.UntypedStorage(int(self.nbytes), device="cpu"),
-            *(list(map(int, each)) for each in self[1:]),
-        )
+        """Return a tensor of this layout. Its memory is left untouched, so that a huge one costs nothing."""
+        storage = torch.UntypedStorage(int(self.nbytes), device="cpu")
+        shape = list(map(int, self.shape))
+        strides = list(map(int, self.strides))
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, shape, strides)
 
     def copied_from(self, address: int) -> torch.Tensor:
-        """Return a new tensor with the memory at an address."""
+        """Return a new tensor with a copy of the memory at an address."""
         raw.copy_bytes((tensor := self.new_tensor()).data_ptr(), address, int(self.nbytes))
         return tensor
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Root:
-    """A tensor that is no view of another. One of just this class is an *intermediate*, which a node makes."""
+    """A piece of memory in a graph. Unless it is an `Input` or a `Constant`, it is a node's result: an intermediate."""
 
     layout: Layout
 
@@ -94,9 +95,10 @@ class Root:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Input(Root):
-    """A tensor or an array that a call finds: in the slot of an `argument` or a variable, or else the `holder` itself.
+    """A tensor or an array that exists before the call.
 
-    With `gradient_of`, it is another input's `.grad`.
+    It is in the slot `argument`, as arguments and variables are, or it is the object that `holder` refers to, or it is
+    the `.grad` of the input `gradient_of`.
     """
 
     name: str
@@ -109,12 +111,11 @@ class Input(Root):
 
 
 class Variable(NamedTuple):
-    """A value in Python's state that is read at each call, and is then like one more argument.
+    """A location in Python's state that is read at each call. Its value is then like one more argument.
 
     Attributes:
-        kind, holder, key: Where it is, as for a `Binding`. The holder is a `Reference`, or for a tuple's item that
-            tuple's slot.
-        form: The fields of a `Binding` that say what it must be like.
+        kind, holder, key: The location, as in a `Binding`. The holder is a `Reference`, or the slot of a tuple.
+        form: The fields of a `Binding` that the value must match, as `form_of` gives them.
     """
 
     name: str
@@ -135,10 +136,12 @@ class Constant(Root):
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """Some of a root's elements, as an operand or a result."""
+
     root: Root
     layout: Layout
     start: int  # in elements, from the root's first
-    requires_grad: bool = False  # only a routine can tell, since ATen ops are seen below autograd
+    requires_grad: bool = False  # it matters only to routines, since ATen ops are seen below autograd
 
     @property
     def dtype(self) -> torch.dtype:
@@ -183,7 +186,7 @@ def as_array(tensor: torch.Tensor) -> object:
 
 
 def take_window(root: torch.Tensor, start: float, length: int) -> torch.Tensor:
-    """The op of a node that copies some of a root's memory, from a place that changes between calls."""
+    """The op of a node that copies some of a root's memory, from an offset that changes between calls."""
     return root.as_strided((length,), (1,), int(root.storage_offset() + start)).clone()
 
 
@@ -199,22 +202,23 @@ def expect(flag: torch.Tensor, outcome: bool) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One call, with a `View`, a `Form` or a `Symbol` for each operand that is no constant.
+    """One call of an op. Each tensor operand is a `View` or a `Form`, and each symbolic one a `Symbol`.
 
     Attributes:
         op: An ATen op, a routine, a `kernel`, a conversion, `assert_true` or `expect`.
-        results: For each leaf of what it returns, the view of a new root, or else None.
+        results: For each leaf of what it returns, a view of the root that it makes, or None if it makes none.
         writes: The roots that it changes.
         may_raise: Whether there are values for which it is an error.
-        follows_python: Whether the call may by then have changed Python's state or a `.grad`, or be within a block.
+        follows_python: Whether it may come after a change to Python's state or a `.grad`, or in a `try` or a `with`.
         draws: Whether it moves a random generator.
         formula: How an elementwise op works out one element.
         only_allocates: Whether it leaves its results' values unspecified, and so needs no step.
         gives: The place in the graph's `Arithmetic` of the Python value that it returns, if it reads a tensor.
-        left_to_torch: Why it was not one of smallops' kernels that made it when it was recorded.
+        left_to_torch: Why torch ran it in the recorded call, or "" if one of smallops' kernels did.
         parts: If it is a *group*, the nodes that it stands for. Its op is then a rule, which is given a
             `PlanBuilder`, its one result and its operands.
-        reads: The roots of its operands, including those that it writes.
+        operands: The leaves of `args` and `kwargs`.
+        reads, makes: The roots of its operands, including those that it writes, and the roots of its results.
     """
 
     name: str
@@ -246,10 +250,13 @@ class Node:
         return self.draws or any(isinstance(root, Input) for root in self.writes)
 
     @property
+    def layouts(self) -> list[Layout]:
+        return [each.layout for each in (*self.operands, *self.makes) if isinstance(each, View | Form | Root)]
+
+    @property
     def varies(self) -> bool:
         """Whether it has a size that changes between calls."""
-        forms = (each.layout for each in (*self.operands, *self.makes) if isinstance(each, View | Form | Root))
-        return sizes.varies((self.operands, *forms))
+        return sizes.varies((self.operands, self.layouts))
 
     @property
     def tells_python(self) -> bool:
@@ -257,7 +264,7 @@ class Node:
         return self.op is expect or self.gives is not None
 
     def substituted(self, roots: Mapping[Root, Root]) -> "Node":
-        """Return the node with other roots in the place of some."""
+        """Return the node with its roots replaced as a mapping says."""
         if not roots or roots.keys().isdisjoint((*self.reads, *self.makes)):
             return self
 
@@ -281,18 +288,18 @@ class Output:
     """A tensor that outlasts the call.
 
     Attributes:
-        is_derived: Whether it is a view that needs grad, which torch makes of its base once that has its node.
-        view_of: The `identity` of its base, if it is any other view but not one of an input.
-        creation: How such a view was made, by which torch allows or forbids a write that gives it a history.
+        is_derived: Whether it is a view that needs grad. torch makes it from its base, once that has an autograd node.
+        view_of: The `identity` of its base, if it is a view that is neither derived nor tracked. Otherwise zero.
+        creation: How such a view was made. This decides whether torch allows a write that gives it a history.
         has_own_version: Whether it has another version counter than its root, as `x.data` has.
     """
 
     view: View
-    is_input: bool  # the very object
+    is_input: bool  # whether it is the input object itself
     inference: bool
     tracked: bool  # whether autograd knows it as a view of an input
     version: int
-    identity: int  # two objects may be alike in all else
+    identity: int  # the recorded tensor's id, since two tensors may be alike in all else
     needs_grad: bool = False
     is_derived: bool = False
     view_of: int = 0
@@ -307,7 +314,7 @@ class Output:
 
     @classmethod
     def whole(cls, root: Root) -> "Output":
-        """Return one for a root that the function itself does not hand out."""
+        """Return an output for all of a root that the function itself does not hand out."""
         return cls(root.whole, isinstance(root, Input), inference=False, tracked=False, version=0, identity=0)
 
 
@@ -322,13 +329,13 @@ class Container:
 
 @dataclass(frozen=True)
 class Argument:
-    """The container in a slot."""
+    """A list or a dict that is an argument or a variable, known by its slot."""
 
     slot: int
 
 
 class Place(NamedTuple):
-    """Where in Python's state an effect makes its change. For an append, it is the container's length.
+    """The location in Python's state that an effect changes. For an append, it is the container's length.
 
     Attributes:
         kind, holder, key: As for a `Variable`. The holder may be an `Argument`.
@@ -355,16 +362,16 @@ class Effect(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """All that a call does.
+    """The ops, the Python arithmetic and the effects of one recorded call.
 
     Attributes:
         result: An `Output`, a `Symbol`, an `Argument`, a `Reference`, a `Container` of such things, or a constant.
         gradients: The inputs whose `.grad` it assigns, each with an `Output` or None.
         version_bumps: How far it moves the version counters of inputs.
         shared_versions: Pairs of inputs, each with whether they must have one version counter or must not.
-        attached: The tensors that get autograd nodes after the last node, and those that these lead to or keep.
-        effects: What it does after the last node.
-        variables: They take the slots after the arguments.
+        attached: The tensors that get autograd nodes at the end of a replay, and those that the nodes lead to or save.
+        effects: The changes to Python's state, which are made after the last node.
+        variables: The locations that it reads at each call. Their values take the slots after the arguments.
     """
 
     inputs: tuple[Input, ...]
@@ -380,12 +387,12 @@ class Graph:
 
     @property
     def branches(self) -> bool:
-        """Whether a call may turn out not to follow it."""
+        """Whether a call may turn out to take another path, because of a tensor's values."""
         return any(node.tells_python for node in self.nodes)
 
     @functools.cached_property
     def lasting(self) -> list[object]:
-        """The leaves of all that outlasts a call."""
+        """The leaves of all that outlasts a call: the result, the gradients, the effects' operands and `attached`."""
         grads = (grad for _, grad in self.gradients)
         operands = (each.operands for each in self.effects)
         pending = [self.result, *grads, *itertools.chain(*operands), *self.attached]

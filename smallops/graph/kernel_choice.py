@@ -1,4 +1,4 @@
-"""Which of smallops' ops makes a node. Capture, folding and lowering all ask here, so they give the same bits."""
+"""Chooses the smallops op that runs a node. Capture, folding and lowering all ask here, so they give the same bits."""
 
 import functools
 from collections.abc import Iterable
@@ -21,6 +21,8 @@ _THRESHOLD_FACTOR = 4
 
 
 class KernelCall(NamedTuple):
+    """A call of one of smallops' ops that does a node's work."""
+
     dispatcher: Dispatcher
     args: tuple[object, ...]
     kwargs: Kwargs
@@ -29,7 +31,7 @@ class KernelCall(NamedTuple):
         return self.dispatcher.quiet(*self.args, **self.kwargs)
 
     def ask(self, handle: Handle, unwatched: Unwatched) -> Decision:
-        """Return what one of the dispatcher's dry handles says."""
+        """Return the planner's decision on the call, through a handle that runs nothing."""
         decision: Decision = handle(*self.args, **self.kwargs)
         if decision.cause is Reason.WATCHED:  # with named tensors in torch, planning can leave a dispatch key excluded
             with unwatched:
@@ -46,7 +48,7 @@ def kernel_call(op: object, args: tuple[object, ...], kwargs: Kwargs) -> KernelC
 
 
 def overhead_of(nodes: Iterable[Node]) -> int:
-    """Return how many usual calls torch would take as long as, before any arithmetic."""
+    """Return torch's overhead for some nodes, in units of one ordinary call's."""
     return sum(node.op.overhead if isinstance(node.op, Op) else 1 for node in nodes)
 
 

@@ -26,11 +26,9 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     writes = collections.Counter[Root | None]()  # so far, by `memory_of`
     for node in (each.substituted(roots) for each in graph.nodes):
         if _is_pure(node) and changed.isdisjoint(node.makes):
-            operands = node.args, tuple(node.kwargs.items())
-            first = earlier.setdefault(
-                (node.op, _key(operands), *(writes[memory_of(root)] for root in node.reads)), node
-            )
-            if first is not node and graph.escaping.isdisjoint(node.makes):  # each has its own memory
+            operands = _key((node.args, tuple(node.kwargs.items())))
+            first = earlier.setdefault((node.op, operands, *(writes[memory_of(root)] for root in node.reads)), node)
+            if first is not node and graph.escaping.isdisjoint(node.makes):  # an output needs memory of its own
                 roots |= zip(node.makes, first.makes, strict=True)
                 continue
         for root in may_write(node):
@@ -40,7 +38,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """Make now, by its own kernel, each node whose operands are all constant."""
+    """Replace each small node whose operands are all constant with its results, as its own kernel computes them."""
     needed = _changed_roots(graph) | graph.escaping
     nodes = []
     roots = dict[Root, Root]()
@@ -139,7 +137,7 @@ def _changed_roots(graph: Graph) -> set[Root]:
 
 
 def _key(value: object) -> object:
-    """Python holds `1`, `1.0` and `True` equal, and `0.0` and `-0.0`, but torch does not."""
+    """Return a key for an operand. It tells `1`, `1.0` and `True` apart, and `0.0` from `-0.0`, as torch does."""
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     return value if isinstance(value, View | Form | Symbol) else (type(value), repr(value))

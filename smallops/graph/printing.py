@@ -7,14 +7,14 @@ import torch
 
 from smallops.dispatch.trees import rebuilt
 from smallops.dispatch.values import dtype_name
-from smallops.graph.arithmetic import AT_START, Stage
+from smallops.graph.arithmetic import AT_START
 from smallops.graph.ir import Argument, Constant, Container, Form, Graph, Node, Output, Root, Symbol, View
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.torch_internals import OpOverload
 
 
 class _Text(str):
-    """Within a container, it prints without quotes."""
+    """A string that prints without quotes, even within a container."""
 
     def __repr__(self) -> str:
         return self
@@ -29,28 +29,29 @@ def _kind(value: object) -> str:
 
 
 class Printer:
-    """An intermediate is `%n`, and a changing number `$n`. A view is `root[shape:strides+start]`."""
+    """Prints a graph. An intermediate is `%n`, a symbolic number `$n`, and a view `root[shape:strides+start]`."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._changing = graph, graph.arithmetic.stages()[1]
+        self._graph = graph
+        self._stages, self._changing = graph.arithmetic.stages()
         self._names: dict[Root, str] = {root: root.name for root in graph.inputs}
         self._names |= {root: f"%{n}" for n, root in enumerate(root for node in graph.nodes for root in node.makes)}
 
     def graph(self) -> str:
         graph = self._graph
-        numbers = self._graph.arithmetic
-        stages, _ = numbers.stages()
+        numbers = graph.arithmetic
         lines = [f"input {self._declared(root)}" for root in graph.inputs]
         lines += [f"input ${place}: {_kind(numbers.values[place])}" for place in numbers.inputs]
-        lines += self._stage(stages[AT_START])
+        lines += self._stage(AT_START)
         for node in graph.nodes:
-            lines += [self.node(node), *(() if node.gives is None else self._stage(stages[node.gives]))]
+            lines += [self._node(node), *(() if node.gives is None else self._stage(node.gives))]
         lines += [f"{holder.name}.grad = {self._shown(grad)!r}" for holder, grad in graph.gradients]
         for name, _, operands, _ in (each for each in graph.effects if each.name):
             lines.append(name if name.startswith("del ") else f"{name} <- {self._shown(operands[-1])!r}")
         return "\n".join([*lines, f"return {self._shown(graph.result)!r}"])
 
-    def _stage(self, stage: Stage) -> list[str]:
+    def _stage(self, read: int) -> list[str]:
+        stage = self._stages[read]
         numbers = self._graph.arithmetic
         lines = []
         for place, function, operands, *_ in stage.operations:
@@ -58,7 +59,7 @@ class Printer:
             lines.append(f"${place} = {getattr(function, '__name__', 'read').strip('_')}({', '.join(shown)})")
         return lines + [f"require ${place} == {numbers.values[place]!r}" for place in stage.outcomes]
 
-    def node(self, node: Node) -> str:
+    def _node(self, node: Node) -> str:
         operands = [repr(self._shown(each)) for each in node.args]
         operands += [f"{name}={self._shown(each)!r}" for name, each in node.kwargs.items()]
         op = str(node.op).removesuffix(".default") if isinstance(node.op, OpOverload) else node.name
@@ -70,9 +71,8 @@ class Printer:
             "may raise": node.may_raise,
             "torch's": node.left_to_torch,
         }
-        made = ", ".join(map(self._declared, node.makes))
+        made = ", ".join(map(self._declared, node.makes)) if node.gives is None else f"${node.gives}"
         note = "; ".join(text for text in notes if notes[text])
-        made = made if node.gives is None else f"${node.gives}"
         return f"{made} = " * bool(made) + call + f"  # {note}" * bool(note)
 
     def _declared(self, root: Root) -> str:

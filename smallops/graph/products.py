@@ -1,4 +1,4 @@
-"""The passes on products that are made by tiles. They need no kernel but the product's own, and the packing's."""
+"""The passes on matrix products that use the tile kernel. Unlike chains, their groups need no kernel of their own."""
 
 import collections
 from dataclasses import replace
@@ -28,17 +28,18 @@ def product(
     gate: Buffer | None = None,
     panels: Buffer | None = None,
 ) -> None:
+    """The rule of a product's group."""
     matrix = out.reshape(left.shape[0], right.shape[1])
     gemm.put_product(plan, matrix, left, right, gemm.Epilogue(addend, bool(activation), gate), panels)
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
-    """Have a product add, rectify and gate its sums before it stores them, if they have no other use."""
+    """Merge a following `add`, `relu` or gradient of `relu` into a product, if nothing else needs its plain result."""
     uses = Uses(graph)
     nodes = dict(enumerate(graph.nodes))
-    for place, node in enumerate(graph.nodes):
+    for index, node in enumerate(graph.nodes):
         group = _as_group(node)
-        last = place
+        last = index
         while group:
             root = group.makes[0]
             readers = [each for each in uses.readers[root] if each > last]
@@ -47,8 +48,8 @@ def fuse_epilogues(graph: Graph) -> Graph:
                 break
             group = _extended(group, following)
             last = readers[0]
-            if group and all(uses.is_same_at(each, place, last) for each in following.reads if each is not root):
-                nodes[place] = group
+            if group and all(uses.is_same_at(each, index, last) for each in following.reads if each is not root):
+                nodes[index] = group
                 del nodes[last]
             else:
                 break
@@ -59,10 +60,10 @@ def share_panels(graph: Graph) -> Graph:
     """Pack a matrix just once if several products have it on their right, as the steps of a recurrent cell do."""
     uses = Uses(graph)
     sharing = collections.defaultdict(list)
-    for place, node in enumerate(graph.nodes):
+    for index, node in enumerate(graph.nodes):
         if group := node if node.op is product else _as_group(node):
             right = cast(View, group.args[1])
-            sharing[right, uses.writes_before(right.root, place)].append((node, group))
+            sharing[right, uses.writes_before(right.root, index)].append((node, group))
     replacements: dict[Node, list[Node]] = {}
     for (right, _), users in sharing.items():
         if len(users) >= _MIN_USES and (size := gemm.panel_size(_buffer(right))) <= _MAX_PACKED:
@@ -83,7 +84,7 @@ def _as_group(node: Node) -> Node | None:
 
 
 def _extended(group: Node, node: Node) -> Node | None:
-    """Return a group that does one more node's work, if that is a further stage of its epilogue."""
+    """Return a product's group with one more node in it, or None if its epilogue cannot do that node's work."""
     root = group.makes[0]
     done = group.kwargs.keys()
     own = [each for each in node.args if type(each) is View and each.root is root]
@@ -114,7 +115,7 @@ def _is_all_of(view: View, root: Root) -> bool:
 
 
 def _as_matrix(operand: object, sums: View, shape: tuple[int, int]) -> View | None:
-    """Return a tensor that is used together with the sums, in a form that broadcasts to their matrix."""
+    """Return the operand that a node combines with a product's `sums`, viewed so that it broadcasts to `shape`."""
     if type(operand) is not View or operand.dtype != sums.dtype:
         return None
     if sums.layout.shape == shape:

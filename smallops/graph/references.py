@@ -5,12 +5,12 @@ from typing import Any
 
 
 class Reference:
-    """One object that a recording has found. It holds that only until the recording's `Table` is made.
+    """Refers to an object that a recording has found. It keeps the object alive only until the `Table` is made.
 
     Attributes:
-        source: The expression by which the code came to it.
-        get: Returns it, or None if it is not there any more.
-        cell: The address of its word in the table. That is valid from the check of the guards until Python next runs.
+        source: The expression by which the code reached the object.
+        get: Returns the object, or None if it is gone.
+        cell: The address of the table's word for it. The word is valid from the guards' check until Python next runs.
         is_kept: Whether the table keeps it alive after all, so that the word is always valid.
     """
 

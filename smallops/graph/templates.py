@@ -1,4 +1,4 @@
-"""Turns a call with nested arguments into a function of just those that change."""
+"""Turns a call with nested arguments into a function that takes only the leaves which change."""
 
 import functools
 import keyword
@@ -11,7 +11,7 @@ from smallops.dispatch.trees import Args, Kwargs, rebuilt
 def flat_call(
     function: Callable[..., object], args: Args, kwargs: Kwargs, changes: Callable[[object], bool]
 ) -> tuple[Callable[..., object], list[Any]]:
-    """Return the function, and the leaves that it takes. The others are built into it."""
+    """Return a function that makes the call, and the leaves to pass it: those for which `changes` is true."""
     if not kwargs and all(map(changes, args)):
         return function, list(args)
     operands: list[object] = []
@@ -35,15 +35,10 @@ def flat_call(
         blank = dict.fromkeys(value) if isinstance(value, dict) else rebuilt(value, [0] * len(value))
         return f"{constant(rebuilt)}({constant(blank)}, ({items}))"
 
-    given = [
-        *map(source, args),
-        *(
-            f"**{{{constant(name)}: {source(value)}}}"
-            if not name.isidentifier() or keyword.iskeyword(name)
-            else f"{name}={source(value)}"
-            for name, value in kwargs.items()
-        ),
-    ]
+    given = list(map(source, args))
+    for name, value in kwargs.items():
+        is_plain = name.isidentifier() and not keyword.iskeyword(name)
+        given.append(f"{name}={source(value)}" if is_plain else f"**{{{constant(name)}: {source(value)}}}")
     call = _binder(len(constants), len(operands), ", ".join(given))(*constants)
     call.__name__ = getattr(function, "__name__", "call")
     return call, operands
@@ -51,9 +46,10 @@ def flat_call(
 
 @functools.lru_cache(maxsize=1024)
 def _binder(constant_count: int, operand_count: int, arguments: str) -> Callable[..., Any]:
-    """The text has no values in it, so few are ever compiled. Walking the arguments at each call would be slow."""
-    constants, operands = (
-        ", ".join(f"{letter}{n}" for n in range(count))
-        for letter, count in (("c", constant_count), ("x", operand_count))
-    )
+    """Compile a function that takes the constants and returns the flat function.
+
+    Walking the arguments at each call would be slow. The text has no values in it, so few are ever compiled.
+    """
+    constants = ", ".join(f"c{n}" for n in range(constant_count))
+    operands = ", ".join(f"x{n}" for n in range(operand_count))
     return eval(compile(f"lambda {constants}: lambda {operands}: c0({arguments})", __file__, "eval"))

@@ -12,20 +12,20 @@ from smallops.torch_internals import OpOverload
 
 
 class Uses:
-    """Nodes are known by their places in the graph."""
+    """The indices of the nodes that make, read and may write each root of a graph."""
 
     def __init__(self, graph: Graph) -> None:
         self.readers: dict[Root, list[int]] = collections.defaultdict(list)
-        self.makers = {root: place for place, node in enumerate(graph.nodes) for root in node.makes}
+        self.makers = {root: index for index, node in enumerate(graph.nodes) for root in node.makes}
         self._writers: dict[Root | None, list[int]] = collections.defaultdict(list)
-        for place, node in enumerate(graph.nodes):
+        for index, node in enumerate(graph.nodes):
             for root in node.reads:
-                self.readers[root].append(place)
+                self.readers[root].append(index)
             for root in may_write(node):
-                self._writers[memory_of(root)].append(place)
+                self._writers[memory_of(root)].append(index)
 
-    def writes_before(self, root: Root, place: int) -> int:
-        return bisect.bisect_left(self._writers[memory_of(root)], place)
+    def writes_before(self, root: Root, index: int) -> int:
+        return bisect.bisect_left(self._writers[memory_of(root)], index)
 
     def is_same_at(self, root: Root, first: int, last: int) -> bool:
         """Return whether two nodes would find the same values in a root."""
@@ -34,18 +34,17 @@ class Uses:
 
 
 def may_write(node: Node) -> tuple[Root, ...]:
-    is_known = (
-        not node.left_to_torch or node.tells_python or (isinstance(node.op, OpOverload) and _has_honest_schema(node.op))
-    )
-    return node.writes if is_known else node.reads
+    """Return the roots that a node may change. That is all which it reads, if its `writes` cannot be trusted."""
+    is_known = not node.left_to_torch or node.tells_python
+    return node.writes if is_known or (isinstance(node.op, OpOverload) and _has_honest_schema(node.op)) else node.reads
 
 
 @functools.cache
 def _has_honest_schema(op: OpOverload) -> bool:
-    """Some, such as batch norm's, do not own up to a write. So only the plainest ops are taken at their word."""
+    """Return whether an op's schema surely lists all its writes. Some do not, such as batch norm's."""
     return torch.Tag.pointwise in op.tags or bool(aten.op_for(op))
 
 
 def memory_of(root: Root) -> Root | None:
-    """Any two inputs may overlap at some call, so they count as one."""
+    """Return a key for a root's memory. All inputs share one key, since any two may overlap at some call."""
     return None if isinstance(root, Input) else root

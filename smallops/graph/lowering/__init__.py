@@ -1,1 +1,1 @@
-"""Turns a graph into one program: each node's steps, a place for each root, the guards before and the outputs after."""
+"""Turns a graph into one program: each node's steps, memory for each root, the guards before and the outputs after."""

@@ -1,4 +1,4 @@
-"""Whether a kernel or torch makes each of a graph's nodes."""
+"""Chooses for each of a graph's nodes whether a kernel or torch runs it."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpDispatcher
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.op import Op
-from smallops.dispatch.program import Program, Returned
+from smallops.dispatch.program import Program, Returned, Step
 from smallops.dispatch.signature import Call, by_slot
 from smallops.dispatch.sizes import Size, recorded
 from smallops.dispatch.trees import leaves, mapped
@@ -23,16 +23,20 @@ from smallops.native.abi.tags import FITS_ANY
 
 
 class Choice(NamedTuple):
-    """How a node is made: by an op's program on some operands, or else by torch for a reason."""
+    """How a node is run: by an op's program, by torch, or, if neither is given, by steps that `NodeLowering` adds."""
 
     program: Program | None = None
     operands: dict[int, object] = {}  # noqa: RUF012 - by the program's slots
     length: int = 0  # of a shape-polymorphic program's tensors
-    left_to_torch: str = ""
+    left_to_torch: str = ""  # the reason
     threads: int = 0  # torch's thread count, if the choice of a program depends on it
 
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.program.steps if self.program else ()
+
     def native_numbers(self) -> list[int]:
-        """Return the places of the changing numbers that the program reads."""
+        """Return the places of the symbolic numbers that the program reads."""
         symbols = ((slot, each) for slot, each in self.operands.items() if type(each) is Symbol)
         return [each.place for slot, each in symbols if self.program and self.program.reads_number(slot)]
 
@@ -68,14 +72,14 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
             return Choice(left_to_torch=decision.reason)
         operands = by_slot(call.args, call.kwargs)
         if node.varies:
-            return _for_any_size(_builder_for(call, decision.plan.program, node), operands)
+            return _for_many_sizes(_builder_for(call, decision.plan.program, node), operands)
         lengths = (each.layout.extent for each in operands.values() if isinstance(each, View | Form))
         return Choice(decision.plan.program, operands, max(lengths, default=0), threads=decision.plan.layout.threads)
 
     return list(map(for_node, nodes))
 
 
-def _for_any_size(plan: PlanBuilder, operands: dict[int, Any]) -> Choice:
+def _for_many_sizes(plan: PlanBuilder, operands: dict[int, Any]) -> Choice:
     try:
         program = plan.build(cast(Returned, plan.call.op.lower(plan)))
     except UnsupportedError as error:
@@ -84,7 +88,7 @@ def _for_any_size(plan: PlanBuilder, operands: dict[int, Any]) -> Choice:
 
 
 def _builder_for(call: KernelCall, program: Program, node: Node) -> PlanBuilder:
-    """Return a builder for a call that has `Size`s, given the program for those that were recorded."""
+    """Return a builder for a call that has `Size`s, given its program for the sizes that were recorded."""
 
     def described(operand: Any, known: Any) -> object:
         if isinstance(operand, View | Form):

@@ -9,7 +9,7 @@ from smallops.dispatch.program import FRAME, Held, ProgramBuilder, Step
 from smallops.dispatch.sizes import domain_of
 from smallops.dispatch.trees import leaves
 from smallops.dispatch.values import Buffer
-from smallops.graph.ir import Form, Input, Layout, Node, Root, Symbol, View, put_window
+from smallops.graph.ir import Input, Layout, Node, Symbol, View, put_window
 from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.choices import Choice
 from smallops.graph.lowering.memory import Memory
@@ -20,26 +20,26 @@ from smallops.native.abi.plan import SCRATCH_SLOT
 from smallops.native.runtime import backups, draws, marks, steps
 from smallops.torch_internals import OpOverload
 
-# How many words these take from a generator depends on nothing but their operands' forms.
+# These draws are *steady*: how many words they take from a generator depends only on their operands' forms.
 _STEADY_DRAWS = {"bernoulli", "bernoulli_", "exponential_", "uniform_", "rand", "rand_like", "native_dropout"}
 _STEADY_DRAWS |= {"randint", "randint_like", "randperm", "random_", "multinomial", "cauchy_", "geometric_"}
-_NORMAL_DRAWS = {"normal", "normal_", "randn", "randn_like"}  # so it is for these, unless they go by pairs
+_NORMAL_DRAWS = {"normal", "normal_", "randn", "randn_like"}  # likewise, unless they are drawn in pairs
 
 
 class JournalLowering:
-    """Each view that is written whole is backed up once, and each generator is marked once.
+    """Adds the journal's steps. A view that is written whole is backed up once, and a generator is marked once.
 
     Attributes:
-        shuns_threads: The flag that has the plan's calls run as written while there are other threads.
+        shuns_threads: A one-byte flag. If it is set, calls run as written while there are other threads.
     """
 
     def __init__(self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering) -> None:
         self._builder = builder
         self._memory = memory
         self._numbers = numbers
-        self._covered: set[View] = set()
+        self._covered: set[View] = set()  # the views that have a full backup
         self._marks: dict[torch.Generator, Buffer] = {}
-        self._unsealed: list[Buffer] = []
+        self._unsealed: list[Buffer] = []  # sparse backups that have yet to learn which elements the node changed
         self._for_rows: list[Buffer | None] = []  # for each of the node's steps that writes rows
         self.has_backups = False
         self.shuns_threads = bytearray(1)
@@ -55,7 +55,7 @@ class JournalLowering:
             if view not in self._covered and view.root.whole not in self._covered:
                 self._back_up(view, is_sparse)
         # Their memory is taken now, so that it lies apart from what the node's own steps will use.
-        self._for_rows = [self._reserve_rows(step, choice) for step in filter(writes_rows, _steps_of(choice))]
+        self._for_rows = [self._reserve_rows(step, choice) for step in filter(writes_rows, choice.steps)]
         if node.draws and (generator := generator_of(node)) in self._marks:
             self._builder.run(marks.before_draw, FRAME, self._marks[generator])
         elif node.draws:
@@ -64,7 +64,7 @@ class JournalLowering:
             self._builder.run(marks.mark, FRAME, mark, undo, Held(generator), Held(self.shuns_threads))
 
     def within(self, first: int) -> None:
-        """Add to a node's own steps, which begin at `first`. Only they work out which rows it writes."""
+        """Insert backups of rows among a node's own steps, from index `first`. Only those work out which rows."""
         builder = self._builder
         reserved = iter(self._for_rows)
         own = builder.steps[first:]
@@ -87,8 +87,8 @@ class JournalLowering:
             self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], *appetite)
 
     def _back_up(self, view: View, is_sparse: bool) -> None:
-        (slot, start) = self._memory.address_of(view)
-        (run, dims) = _runs(view.layout)
+        slot, start = self._memory.address_of(view)
+        run, dims = _runs(view.layout)
         memory = self._reserve_backup(run, math.prod(dims[::2]), is_sparse)
         undo = startup.load(backups.restore)
         self._builder.run(backups.back_up_view, FRAME, memory, undo, slot, run, start, [*dims, 0])
@@ -119,20 +119,16 @@ class JournalLowering:
         return Buffer(torch.uint8, (), (), SCRATCH_SLOT, self._memory.scratch.take(size))
 
 
-def _steps_of(choice: Choice) -> tuple[Step, ...]:
-    return choice.program.steps if choice.program else ()
-
-
 def _appetite_of(node: Node) -> tuple[Held, int]:
-    """Return memory for one at each size, and where that of the size at hand lies in it."""
-    layouts = [each.layout for each in (*node.operands, *node.makes) if isinstance(each, View | Form | Root)]
-    domain = domain_of(leaves(layouts))
-    count, place = (len(domain.values), cast(Any, domain.size) - domain.values[0]) if domain else (1, 0)
-    return Held(bytearray(count * marks.Appetite.nbytes)), place * marks.Appetite.nbytes
+    """Return memory with a `marks.Appetite` for each size, and the offset of the one for the size at hand."""
+    domain = domain_of(leaves(node.layouts))
+    count = len(domain.values) if domain else 1
+    index = cast(Any, domain.size) - domain.values[0] if domain else 0
+    return Held(bytearray(count * marks.Appetite.nbytes)), index * marks.Appetite.nbytes
 
 
 def _is_drawn_by_torch(choice: Choice) -> bool:
-    return not choice.program or any(step.kernel is steps.call_python for step in choice.program.steps)
+    return not choice.program or any(step.kernel is steps.call_python for step in choice.steps)
 
 
 def _is_steady_in_torch(node: Node, choice: Choice) -> bool:
@@ -158,7 +154,7 @@ def _runs(layout: Layout) -> tuple[int, list[int]]:
 
 
 def _rows_of(step: Step) -> tuple[Buffer, Buffer, int, int, int]:
-    """Return what a step writes to, the rows, their count, the bytes in each, and its leaves if it is a sum tree."""
+    """Return a step's target, its row indices, their count, the bytes in a row, and a sum tree's leaf count or 0."""
     if step.kernel is storage.set_leaves:
         tree, leaf_count, rows, _, _, count = cast(tuple[Buffer, int, Buffer, Buffer, int, int], step.operands)
         return tree, rows, count, tree.dtype.itemsize, leaf_count

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from smallops.compiler.structs import joined
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Objects, Program, ProgramBuilder, Step
 from smallops.graph.ir import Graph
@@ -19,7 +20,7 @@ from smallops.native.runtime import paths, replay
 
 class Lowered(NamedTuple):
     program: Program
-    spans: list[Span]  # one for each node, counted from the end of the prologue
+    spans: list[Span]  # one for each node, with its steps counted from the end of the prologue
     threads: int  # torch's thread count, if the routes depend on it
 
     @property
@@ -40,7 +41,7 @@ def lower(
     """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
 
     `function` is a handle on the fused function, and `argument_end` the first slot after its arguments.
-    `grad_mode` is its caller's.
+    `grad_mode` is whether grad is enabled where the function is called.
     """
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
@@ -55,14 +56,16 @@ def lower(
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
     builder.scratch_size = memory.scratch.size
 
-    # The prologue is made last, since it checks what those steps rely on.
+    # The prologue is made last, since it checks what the other steps rely on.
     body = builder.steps
     builder.steps = []
     if turns := nodes.turns:
         builder.run(paths.skip_if_wrong, FRAME, turns, len(turns))
-    _check_circumstances(builder, graph, guards, memory, numbers, function)
-    prologue.check_apart(builder, nodes.separations)
-    prologue.check_versions(builder, graph.shared_versions, memory)
+    prologue.check_call(builder, graph, guards, memory, numbers, function)
+    if pairs := nodes.separations:
+        builder.run(replay.check_apart, FRAME, [slot for pair in pairs for slot in pair], len(pairs))
+    if versions := [[memory.homes[a].slot, memory.homes[b].slot, shared] for a, b, shared in graph.shared_versions]:
+        builder.run(replay.check_versions, FRAME, joined(versions), len(versions))
     nodes.transaction.admit()
     if graph.effects or any(step.operands[-1:] == (CHANGED_DURING_CALL,) for step in (*builder.steps, *body)):
         builder.steps.insert(0, prologue.hold_arguments(builder))
@@ -81,20 +84,7 @@ def lower_refusal(graph: Graph, guards: PackedGuards, argument_end: int, functio
     """Return a program that has the function run as written, for as long as its guards and inputs are the same."""
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
-    _check_circumstances(builder, graph, guards, memory, NumberLowering(builder, graph), function)
+    prologue.check_call(builder, graph, guards, memory, NumberLowering(builder, graph), function)
     builder.begin_effects()
     builder.run(replay.decline)
     return builder.build(None)
-
-
-def _check_circumstances(
-    builder: ProgramBuilder,
-    graph: Graph,
-    guards: PackedGuards,
-    memory: Memory,
-    numbers: NumberLowering,
-    function: object,
-) -> None:
-    numbers.hold_references(memory)
-    prologue.find_objects(builder, graph, guards, memory, function)
-    numbers.begin()

@@ -34,11 +34,11 @@ class Arena:
 
 
 class Memory:
-    """An intermediate lies in scratch memory, unless torch or the caller needs it as a tensor.
+    """Gives each root its memory. An intermediate gets scratch memory, unless torch or the caller needs a tensor.
 
     Attributes:
-        homes: In the scratch slot a root is only memory, and in any other a tensor.
-        held: The program's objects that the plan needs in slots, besides its inputs.
+        homes: The address of each live root. In the scratch slot it is raw memory, and in any other a tensor.
+        held: The slots of the program's objects that the plan needs besides its inputs.
     """
 
     def __init__(self, builder: ProgramBuilder, graph: Graph) -> None:
@@ -57,14 +57,13 @@ class Memory:
             self.held[reference] = Made(self._builder.new_slot(unused=True))
         return self.held[reference]
 
-    def allocate(self, root: Root, as_tensor: bool, outputs: list[Output], over: Root | None = None) -> None:
-        """It may lie `over` a root in scratch memory that is about to be released."""
+    def allocate(self, root: Root, as_tensor: bool, outputs: list[Output], over: Root | None) -> None:
+        """Give a root a new tensor or scratch memory. It may reuse that of `over`, which is about to be released."""
         if as_tensor:
             version = outputs[0].version if outputs else 0
             is_pooled = not any(each.needs_grad for each in outputs)
             new = NewTensor(Buffer(*root.layout, native.ZERO_SLOT), version, is_pooled=is_pooled)
-            made = self._builder.make(steps.new_tensor, new)
-            self.homes[root] = Address(made.slot)
+            self.homes[root] = Address(self._builder.make(steps.new_tensor, new).slot)
         elif over:
             self.homes[root] = self.homes[over]
             self._overwritten.add(over)

@@ -7,6 +7,7 @@ import torch
 from smallops.dispatch.program import FRAME, Address, Compiled, Held, Made, Operand, Program, ProgramBuilder
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, number_forms
 from smallops.graph import chains
+from smallops.graph.interpreter import Indices
 from smallops.graph.ir import Graph, Input, Node, Root, Symbol, View, assert_true, expect, put_window, take_window
 from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.choices import Choice
@@ -20,7 +21,7 @@ from smallops.native.runtime import paths, replay
 
 
 def _overwritable(node: Node) -> list[Root]:
-    """Return the operands that an elementwise node could store its result over, and so keep to memory in the cache."""
+    """Return the roots that an elementwise node could overwrite with its result. Their memory is still in the cache."""
     if not (node.formula or node.op is chains.elementwise) or node.may_raise or not node.makes:
         return []
     in_part = {each.root for each in node.operands if type(each) is View and not each.is_whole}
@@ -31,9 +32,9 @@ class NodeLowering:
     """Adds each node's steps, and keeps its roots for as long as they are needed.
 
     Attributes:
-        spans: Which steps each node became.
-        separations: The pairs of inputs' slots that those take to be apart.
-        turns: One for each check of the path so far.
+        spans: The steps that each node became.
+        separations: The pairs of slots whose inputs must not overlap for those steps to be right.
+        turns: For each check of the path, a hash of the outcomes up to there. See `native.runtime.paths`.
     """
 
     def __init__(
@@ -49,20 +50,23 @@ class NodeLowering:
         self._memory = memory
         self._numbers = numbers
         self._graph = graph
-        self._choices = list(zip(graph.nodes, choices, strict=True))
+        self._pairs = list(zip(graph.nodes, choices, strict=True))
         starts = [cast(Symbol, node.args[1]).place for node in graph.nodes if node.op in (take_window, put_window)]
-        numbers.find_native([*starts, *(place for choice in choices for place in choice.native_numbers())])
-        self.transaction = Transaction(builder, memory, numbers, graph, self._choices, self._may_leave, may_conflict)
+        numbers.set_native([*starts, *(place for choice in choices for place in choice.native_numbers())])
+        self.transaction = Transaction(builder, memory, numbers, graph, self._pairs, may_conflict)
         self.spans: list[Span] = []
         self.separations: dict[tuple[int, int], None] = {}
         self.turns: list[int] = []
 
     def lower(self) -> None:
-        builder, memory, graph, pairs = self._builder, self._memory, self._graph, self._choices
+        builder = self._builder
+        memory = self._memory
+        graph = self._graph
         last_use = {root: node for node in graph.nodes for root in (*node.makes, *node.reads) if type(root) is Root}
-        tensors = {*graph.outputs, *(root for node, choice in pairs if choice.left_to_torch for root in node.reads)}
-        for place, (node, choice) in enumerate(pairs):
-            recovery = self.transaction.before(place)
+        for_torch = {root for node, choice in self._pairs if choice.left_to_torch for root in node.reads}
+        tensors = {*graph.outputs, *for_torch}
+        for index, (node, choice) in enumerate(self._pairs):
+            recovery = self.transaction.before(index)
             spent = (each for each in _overwritable(node) if last_use.get(each) is node and memory.is_scratch(each))
             for root in () if choice.left_to_torch else node.makes:
                 memory.allocate(root, root in tensors, graph.outputs.get(root, []), over=next(spent, None))
@@ -70,7 +74,7 @@ class NodeLowering:
             leftovers = []
             if choice.program:
                 leftovers = self._inline(node, choice.program, choice)
-                self.transaction.within(place, first)
+                self.transaction.within(index, first)
             elif node.gives is not None:
                 self._read(node, node.gives, hands_back=recovery is not Recovery.RAISE)
             elif choice.left_to_torch:
@@ -83,16 +87,13 @@ class NodeLowering:
                 builder.run(replay.require_true, self._element(node))
             homes = {root: memory.homes[root] for root in (*node.reads, *node.makes) if root in memory.homes}
             self.spans.append(Span(first, len(builder.steps), node, choice.left_to_torch, homes, recovery))
-            self.transaction.after(place)
-            for made in leftovers:  # after the span, which a fallback skips the rest of
+            self.transaction.after(index)
+            for made in leftovers:  # not within the span, since a fallback skips the rest of that
                 builder.drop(made)
             for root in homes:
                 if last_use.get(root) is node and root not in graph.outputs:
                     memory.release(root)
         self._keep_arrays_apart()
-
-    def _may_leave(self, node: Node) -> bool:
-        return node.op is expect or (node.gives is not None and self._numbers.may_fail(node.gives))
 
     def _check_path(self, kernel: Compiled, *operands: Operand, outcome: object) -> None:
         self.turns.append(hash((*self.turns[-1:], outcome)) | 1)
@@ -112,20 +113,19 @@ class NodeLowering:
 
     def _read(self, node: Node, place: int, hands_back: bool) -> None:
         if node.left_to_torch:
-            given = self._objects_of(node)
-            read = torch_read(node, {key: place for place, key in enumerate(given)})
-            value = self._builder.call_python(read, *map(Made, given.values()))
+            indices, objects = self._objects_of(node)
+            value = self._builder.call_python(torch_read(node, indices), *objects)
         else:
             value = self._builder.boxed(self._element(node))
-        if verdict := self._numbers.take(place, value, raises=not hands_back):
-            if self._may_leave(node):
-                self._check_path(paths.expect_numbers, verdict, outcome=self._numbers.outcomes(place))
+        if status := self._numbers.take(place, value, raises=not hands_back):
+            if self._numbers.may_leave(node):
+                self._check_path(paths.expect_numbers, status, outcome=self._numbers.outcomes(place))
             elif hands_back:
-                self._builder.run(replay.decline_if_none, FRAME, verdict)
-            self._builder.drop(verdict)
+                self._builder.run(replay.decline_if_none, FRAME, status)
+            self._builder.drop(status)
 
     def _keep_arrays_apart(self) -> None:
-        """NumPy gets an array before any node has run, so none may write there."""
+        """Require that no node writes to an array that the arithmetic uses, since NumPy reads it before they run."""
         arithmetic = self._graph.arithmetic
         homes = self._memory.homes
         arrays = [slot for place, slot in arithmetic.inputs.items() if arithmetic.values[place] is None]
@@ -136,35 +136,35 @@ class NodeLowering:
             (slot, homes[root].slot): None for slot in arrays for root in written if homes[root].slot != slot
         }
 
-    def _objects_of(self, node: Node) -> dict[Root | type[Symbol], int]:
-        """Return the slots that Python needs in order to make a node's call."""
+    def _objects_of(self, node: Node) -> tuple[Indices, list[Made]]:
+        """Return the objects that Python needs for a node's call: the index of each, and their slots."""
         homes = self._memory.homes
-        given: dict[Root | type[Symbol], int] = {each: homes[each].slot for each in node.reads if each in homes}
-        return given | ({Symbol: self._numbers.slot} if Symbol in map(type, node.operands) else {})
+        slots: dict[Root | type[Symbol], int] = {each: homes[each].slot for each in node.reads if each in homes}
+        slots |= {Symbol: self._numbers.slot} if Symbol in map(type, node.operands) else {}
+        return {key: index for index, key in enumerate(slots)}, list(map(Made, slots.values()))
 
     def _inline(self, node: Node, program: Program, choice: Choice) -> list[Made]:
+        """Add the steps of a node's program. Return the objects that they leave in slots."""
         builder = self._builder
         memory = self._memory
         given = []
-        places = {SCRATCH_SLOT: Address(SCRATCH_SLOT, memory.scratch.take(program.scratch_size))}
+        addresses = {SCRATCH_SLOT: Address(SCRATCH_SLOT, memory.scratch.take(program.scratch_size))}
         for slot, value in choice.operands.items():
             if isinstance(value, View):
-                places[slot] = memory.address_of(value)
+                addresses[slot] = memory.address_of(value)
+            elif program.reads_number(slot) and isinstance(value, Symbol):
+                addresses[slot] = self._numbers.forms_of(value)
             elif program.reads_number(slot):
-                places[slot] = (
-                    self._numbers.forms_of(value)
-                    if isinstance(value, Symbol)
-                    else builder.keep_for(value, number_forms)
-                )
+                addresses[slot] = builder.keep_for(value, number_forms)
             elif isinstance(program.arguments[slot], GeneratorArgument):
                 given.append(builder.make(replay.put_object, Held(value)))
-                places[slot] = Address(given[-1].slot)
+                addresses[slot] = Address(given[-1].slot)
         results = [each for each in program.outputs if isinstance(each, Buffer) and each.slot >= program.argument_end]
         if [each.dtype for each in results] != [root.layout.dtype for root in node.makes]:
             raise UnsupportedError("another thread changed the default dtype")
-        places |= {each.slot: memory.homes[root] for each, root in zip(results, node.makes, strict=True)}
-        leftovers = builder.inline(program, places, choice.length)
-        memory.scratch.give_back(places[SCRATCH_SLOT].offset)
+        addresses |= {each.slot: memory.homes[root] for each, root in zip(results, node.makes, strict=True)}
+        leftovers = builder.inline(program, addresses, choice.length)
+        memory.scratch.give_back(addresses[SCRATCH_SLOT].offset)
 
         for pair in program.separations:
             roots = {each.root for each in map(choice.operands.get, pair[:2]) if isinstance(each, View)}
@@ -175,14 +175,12 @@ class NodeLowering:
 
     def _call_torch(self, node: Node, hands_back: bool) -> None:
         builder = self._builder
-        memory = self._memory
-        given = self._objects_of(node)
-        call = torch_call(node, {key: place for place, key in enumerate(given)}, hands_back)
-        returned = builder.call_python(call, *map(Made, given.values()))
+        indices, objects = self._objects_of(node)
+        returned = builder.call_python(torch_call(node, indices, hands_back), *objects)
         if hands_back:
             builder.run(replay.decline_if_none, FRAME, returned)
-        for place, root in enumerate(node.makes):
+        for index, root in enumerate(node.makes):
             checked = root.layout.is_addressable
-            made = builder.make(replay.adopt, returned, place, binding(root.layout) if checked else [0], checked)
-            memory.homes[root] = Address(made.slot)
+            made = builder.make(replay.adopt, returned, index, binding(root.layout) if checked else [0], checked)
+            self._memory.homes[root] = Address(made.slot)
         builder.drop(returned)

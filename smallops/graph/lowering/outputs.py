@@ -1,4 +1,4 @@
-"""The steps that make what a fused call returns, and that do what it does to Python's state."""
+"""The steps that make the objects which outlast a replay: its result, and what it stores in Python's state."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -22,26 +22,28 @@ from smallops.torch_internals import CreationMeta, TensorBase, is_view, set_crea
 
 
 class Attached:
-    """The slots of a graph's `attached` tensors, by position. Those that are derived have to be put here."""
+    """The slots of a graph's `attached` tensors, by index. A derived tensor's slot must be set before it is read."""
 
     def __init__(self, outputs: Sequence[Output], made: dict[Any, Made], make: Callable[[Output], Made]) -> None:
         self._outputs = outputs
         self._made = made
         self._make = make
 
-    def __getitem__(self, position: int) -> Made:
-        if (output := self._outputs[position]).is_derived and output not in self._made:
+    def __getitem__(self, index: int) -> Made:
+        if (output := self._outputs[index]).is_derived and output not in self._made:
             raise UnsupportedError("its backward pass needs a view that it returns, but no gradient of that")
         return self._make(output)
 
-    def __setitem__(self, position: int, made: Made) -> None:
-        self._made[self._outputs[position]] = made
+    def __setitem__(self, index: int, made: Made) -> None:
+        self._made[self._outputs[index]] = made
 
 
 Attach = Callable[[ProgramBuilder, Attached], None]  # adds the steps that give results their autograd nodes
 
 
 class OutputLowering:
+    """Adds the steps that make each output, container and number, once for each."""
+
     def __init__(
         self,
         builder: ProgramBuilder,
@@ -57,18 +59,18 @@ class OutputLowering:
         self._memory = memory
         self._numbers = numbers
         self._made: dict[Output | Container | Symbol, Made] = {}
-        self._remade: dict[Made, Made] = {}  # copies in the other mode, by their originals
+        self._remade: dict[Made, Made] = {}  # copies with inference mode switched, by their originals
         self._made_by_torch = {root for span in spans if span.left_to_torch for root in span.node.makes}
 
     def lower(self, attach: Attach | None) -> Made:
-        builder, graph = self._builder, self._graph
         if attach:
-            builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
-            for output in sorted(graph.attached, key=lambda each: not each.needs_grad):  # which get their roots
+            self._builder.run(steps.count_writes, FRAME)  # or autograd would take the call's writes for later ones
+            # The first output on a root gets the root's own tensor, so those that need grad go first.
+            for output in sorted(self._graph.attached, key=lambda each: not each.needs_grad):
                 if not output.is_derived:
                     self.make(output)
-            attach(builder, Attached(graph.attached, self._made, self.make))
-        return self.make(graph.result)
+            attach(self._builder, Attached(self._graph.attached, self._made, self.make))
+        return self.make(self._graph.result)
 
     def make(self, value: object) -> Made:
         if type(value) is Argument:
@@ -105,24 +107,18 @@ class OutputLowering:
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
         if output.inference != torch.is_inference_mode_enabled():
             if root not in self._remade:
-                self._remade[root] = self._builder.call_python(
-                    torch.inference_mode(output.inference)(torch.clone), root
-                )
+                clone = torch.inference_mode(output.inference)(torch.clone)
+                self._remade[root] = self._builder.call_python(clone, root)
             root = self._remade[root]
-        # What torch has made may be a view, which cannot be given a node.
-        can_be_root = not (output.has_own_version or (output.needs_grad and view.root in self._made_by_torch))
-        if view.is_whole and can_be_root and not output.must_be_a_view and root not in self._made.values():
+        # What torch has made may be a view, which cannot be given an autograd node.
+        is_torchs = view.root in self._made_by_torch
+        can_be_root = view.is_whole and not (output.has_own_version or (output.needs_grad and is_torchs))
+        if can_be_root and not output.must_be_a_view and root not in self._made.values():
             return root
         usual = CreationMeta.DEFAULT if self._grad_mode else CreationMeta.NO_GRAD_MODE
-        may_get_grad = self._grad_mode and (view.layout.dtype.is_floating_point or view.layout.dtype.is_complex)
-        if (
-            view.is_whole
-            and output.creation == usual
-            and not may_get_grad
-            and can_be_root
-            and view.root not in self._made_by_torch
-        ):
-            return self._builder.call_python(operator.itemgetter(...), root)  # which is the quickest
+        may_get_grad = self._grad_mode and (view.dtype.is_floating_point or view.dtype.is_complex)
+        if can_be_root and output.creation == usual and not may_get_grad and not is_torchs:
+            return self._builder.call_python(operator.itemgetter(...), root)  # the quickest way to make a view
         return self._builder.call_python(_viewer(output), root)
 
     def _shared_base(self, output: Output) -> Output | None:
@@ -135,7 +131,7 @@ class OutputLowering:
 
 
 def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
-    """Return how to make a returned tensor of its root's, where that is not the root's itself."""
+    """Return a function that makes an output from its root's tensor or array, when it must be another object."""
     view = output.view
     build = interpreter.resolver(view, {view.root: 0})
     if isinstance(view.root, Input) and view.root.is_array:
@@ -151,15 +147,15 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
 
 
 def _view_maker(output: Output, start: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return how to make a view without grad of its base, with torch's rules for writing to it."""
-    (_, shape, strides) = output.view.layout
+    """Return a function that makes a view without grad from its base, with torch's rules for writing to it."""
+    _, shape, strides = output.view.layout
     creation = output.creation
     assert creation is not None
     changes = varies(form := (shape, strides, start))
 
     def make(base: torch.Tensor) -> torch.Tensor:
         view = strided_view(base, *(present(form) if changes else form))
-        if is_view(view):  # which torch does not note of an inference tensor
+        if is_view(view):  # torch does not track the views of an inference tensor
             set_creation_meta(view, creation)
         return view
 

@@ -12,10 +12,10 @@ _MAX_NUMBER = 1 << 32
 
 
 def show(lowered: Lowered) -> str:
-    """A slot is `@n`. Each node's first step names it."""
+    """Return a line for each step. A slot is `@n`, and a node's name follows its first step."""
     program = lowered.program
     notes = {program.harmless + span.first: f"  # {span.node.name}" for span in lowered.spans if span.end > span.first}
-    lines = [_step(step) + notes.get(place, "") for place, step in enumerate(program.steps)]
+    lines = [_step(step) + notes.get(index, "") for index, step in enumerate(program.steps)]
     return "\n".join([*lines, f"return @{program.returned_slot}"])
 
 

@@ -1,7 +1,7 @@
-"""The steps that come first, and that find out whether the plan holds for a call. If not, the next is tried."""
+"""A plan's first steps, which check that it holds for a call. If it does not, the entry tries the next plan."""
 
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Ob
 from smallops.dispatch.values import UnsupportedError
 from smallops.graph.forms import form_of
 from smallops.graph.ir import Graph, Input, Layout, Variable
+from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.references import resolved
 from smallops.native.abi import tags
@@ -23,7 +24,7 @@ _CELL_CONTENTS = types.CellType.__basicsize__ - WORD
 
 
 class Guard(Protocol):
-    """One that is about a place in Python's state, with references for its objects."""
+    """A guard on a location in Python's state. Its holder, key and expected value are `Reference`s."""
 
     @property
     def kind(self) -> int: ...
@@ -51,39 +52,30 @@ def hold_arguments(builder: ProgramBuilder) -> Step:
     return Step.of(steps.pack, (Held(tuple), len(slots.items), slots), builder.new_slot(unused=True))
 
 
-def find_objects(builder: ProgramBuilder, graph: Graph, packed: PackedGuards, memory: Memory, function: object) -> None:
-    """Check the guards, and put in slots what the plan needs. No Python may run until the last of those is there.
+def check_call(
+    builder: ProgramBuilder, graph: Graph, packed: PackedGuards, memory: Memory, numbers: NumberLowering, handle: object
+) -> None:
+    """Add the steps that check the guards, put the plan's objects in slots, and do the first stage of arithmetic.
 
-    `function` is a handle whose entry would check the inputs in the same way.
+    No Python may run until the last object is in its slot. Inputs are checked as arguments of `handle` would be.
     """
+    numbers.hold_references(memory)
     of_state, of_arguments, calls = packed.phases
     builder.run(guards.check, FRAME, *of_state)
-    _bind(builder, list(map(_binding_of_variable, graph.variables)), function)
+    _bind(builder, list(map(_binding_of_variable, graph.variables)), handle)
     if of_arguments[-1]:  # variables count as arguments
         builder.run(guards.check, FRAME, *of_arguments)
-    _bind(builder, [_binding_of(root, memory) for root in graph.inputs if not root.argument], function)
+    _bind(builder, [_binding_of(root, memory) for root in graph.inputs if not root.argument], handle)
     if pairs := [[made.slot, reference.cell] for reference, made in memory.held.items()]:
         builder.run(replay.hold_found, FRAME, joined(pairs), len(pairs))
     if calls[-1]:
         builder.run(guards.check_calls, FRAME, *calls, CHANGED_DURING_CALL)
+    numbers.begin()
 
 
-def _bind(builder: ProgramBuilder, bindings: list[list[int]], function: object) -> None:
+def _bind(builder: ProgramBuilder, bindings: list[list[int]], handle: object) -> None:
     if bindings:
-        builder.run(replay.bind, FRAME, Held(function), joined(bindings), len(bindings))
-
-
-def check_apart(builder: ProgramBuilder, pairs: Collection[tuple[int, int]]) -> None:
-    if pairs:
-        builder.run(replay.check_apart, FRAME, [slot for pair in pairs for slot in pair], len(pairs))
-
-
-def check_versions(builder: ProgramBuilder, pairs: Collection[tuple[Input, Input, bool]], memory: Memory) -> None:
-    if pairs:
-        words = [
-            word for a, b, are_shared in pairs for word in (memory.homes[a].slot, memory.homes[b].slot, are_shared)
-        ]
-        builder.run(replay.check_versions, FRAME, words, len(pairs))
+        builder.run(replay.bind, FRAME, Held(handle), joined(bindings), len(bindings))
 
 
 def binding(layout: Layout, **fields: int) -> list[int]:
@@ -108,10 +100,10 @@ def _binding_of(root: Input, memory: Memory) -> list[int]:
 def _binding_of_variable(variable: Variable) -> list[int]:
     *_, kind, holder, key, python_type, form = variable
     where = {"slot": holder} if kind == replay.TUPLE_ITEM else {"holder": holder.cell}
-    return replay.Binding.pack(type=id(python_type), **where, **whereabouts(kind, key), **form)
+    return replay.Binding.pack(type=id(python_type), **where, **location_fields(kind, key), **form)
 
 
-def whereabouts(kind: int, key: Any) -> dict[str, int]:
+def location_fields(kind: int, key: Any) -> dict[str, int]:
     """Return the fields of a `Binding` that say where in its holder an object is."""
     position = _CELL_CONTENTS if kind == guards.FIELD else key if kind in (guards.ITEM, replay.TUPLE_ITEM) else 0
     return {"kind": kind, "key": id(key), "position": position}

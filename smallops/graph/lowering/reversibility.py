@@ -18,11 +18,11 @@ from smallops.ops import stream
 from smallops.torch_internals import OpOverload
 
 MAX_BACKUP_BYTES = 64 << 20  # of all of a plan's backups
-MAX_SPARSE_BYTES = 64 << 10  # of one whose node may change only a few of its elements
-_MAX_EXCESS = 4  # such a backup is still in proportion if it has so many times the elements that the node reads
+MAX_SPARSE_BYTES = 64 << 10  # up to here, a backup is in proportion even if its node changes few of the elements
+_MAX_EXCESS = 4  # a larger one may have this many times the elements that its node reads
 
 _FILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_", "addmm_"}
-# Routines that change all the elements which they are given. Only settings that are never valid make the first fail.
+# Routines that change all the elements which they are given. `_UPDATES` fail only for settings that are never valid.
 _UPDATES = {"optim.adam_", "optim.sgd_", "optim.rmsprop_", "optim.clip_values_", "rl.blend_"}
 _DENSE_ROUTINES = {*_UPDATES, "optim.clip_norm_", "rl.update_moments_"}
 # These ops have a result for any floats.
@@ -32,9 +32,9 @@ _TOTAL = {"mm", "addmm", "bmm", "convolution", "convolution_backward", "sum", "m
 class Recovery(enum.Enum):
     """What happens when a node's native steps decline, or torch's call raises."""
 
-    RETRY = enum.auto()  # torch makes the node. If that raises, the call is taken back and runs as written.
+    RETRY = enum.auto()  # torch runs the node. If that raises, the call is taken back and runs as written.
     HAND_BACK = enum.auto()  # the node has no backup for torch to rely on, so the call runs as written at once
-    RAISE = enum.auto()  # torch makes the node, and any error is the call's
+    RAISE = enum.auto()  # torch runs the node, and any error goes to the caller
 
 
 class Written(NamedTuple):
@@ -45,36 +45,32 @@ class Written(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """The places of the first nodes whose effects get no backup: in any case, and while there are no other threads."""
+    """How far into a graph's nodes the journal is kept."""
 
-    end: int
-    end_alone: int
-    last_failure: int  # the place of the last node that may fail, or -1
-
-    @property
-    def has_spare_backups(self) -> bool:
-        return self.end > self.end_alone
+    end: int  # the index of the first node whose effects never get a backup
+    end_alone: int  # likewise while there are no other threads
+    last_failure: int  # the index of the last node that may fail, or -1
 
 
 class Reversibility:
-    """That of a graph's nodes, each with how it is made.
+    """Finds which of a graph's nodes may fail, and which can be taken back.
 
     Attributes:
-        point_of_no_return: The place of the first whose effects cannot have a backup, or else the number of nodes.
+        point_of_no_return: The index of the first node whose effects cannot have a backup, or else the node count.
     """
 
     def __init__(self, pairs: Sequence[tuple[Node, Choice]], may_leave: Callable[[Node], bool]) -> None:
         self._pairs = pairs
         self._may_leave = may_leave
-        self._failures = [place for place, pair in enumerate(pairs) if may_leave(pair[0]) or _may_fail(*pair)]
+        self._failures = [index for index, pair in enumerate(pairs) if may_leave(pair[0]) or _may_fail(*pair)]
         self.point_of_no_return = self._first_irreversible()
 
-    def reach(self, may_conflict: bool, is_all_exposed: bool) -> Reach:
-        """If the commit `may_conflict` with another thread, it too is a place to fail at."""
+    def reach(self, may_conflict: bool, changes_arguments: bool) -> Reach:
+        """Return how far the journal must go. If the commit `may_conflict` with another thread, that can fail too."""
         last = max(self._failures, default=-1)
         needed = max(last, 0) + (last >= 0 and bool(self._pairs[last][1].left_to_torch))  # native steps check first
         if self.point_of_no_return < needed:
-            self._check_after(self.point_of_no_return, is_all_exposed)
+            self._check_after(self.point_of_no_return, changes_arguments)
             return Reach(self.point_of_no_return, self.point_of_no_return, last)
         goes_on = may_conflict and self.point_of_no_return == len(self._pairs)
         return Reach(len(self._pairs) if goes_on else needed, needed, last)
@@ -82,30 +78,30 @@ class Reversibility:
     def _first_irreversible(self) -> int:
         size = 0
         covered = set[View]()
-        for place, (node, choice) in enumerate(self._pairs):
+        for index, (node, choice) in enumerate(self._pairs):
             if node.draws and not stream.can_rewind(generator_of(node)):
-                return place
+                return index
             for view, is_sparse in written_by(node, choice):
                 if view not in covered and view.root.whole not in covered:
                     size += _bytes_of(view) * (1 + is_sparse)
                     covered |= set() if is_sparse else {view}
                     if size > MAX_BACKUP_BYTES or (is_sparse and _is_out_of_proportion(node, view)):
-                        return place
+                        return index
         return len(self._pairs)
 
-    def _check_after(self, point: int, is_all_exposed: bool) -> None:
-        """An error there is raised as it is, which is right only if Python had done nothing else by then."""
+    def _check_after(self, point: int, changes_arguments: bool) -> None:
+        """Refuse the graph unless each error after the point of no return can simply be raised to the caller."""
         culprit, choice = self._pairs[point]
         done = "draws from a generator that cannot be rewound" if culprit.draws else "writes to a large tensor"
-        for place in (each for each in self._failures if each >= point + (not choice.left_to_torch)):
-            node = self._pairs[place][0]
+        for index in (each for each in self._failures if each >= point + (not choice.left_to_torch)):
+            node = self._pairs[index][0]
             if self._may_leave(node):
                 reason = "it then branches on a value"
             elif node.op is assert_true:
                 reason = "it then validates a value"
             elif node.makes and not isinstance(node.op, OpOverload | Op):
                 reason = f"the result of `{node.name}` may then have another shape"
-            elif node.follows_python or is_all_exposed:
+            elif node.follows_python or changes_arguments:
                 reason = f"`{node.name}` may then fail after an assignment, an append, a `try` or a `with`"
             else:
                 continue
@@ -137,7 +133,7 @@ def written_by(node: Node, choice: Choice) -> list[Written]:
 
 def row_writes(choice: Choice) -> list[Step]:
     """Return the steps that write chosen rows of an operand which no other step touches."""
-    steps = choice.program.steps if choice.program and choice.program.writes else ()
+    steps = choice.steps if choice.program and choice.program.writes else ()
     others = (each for step in steps if not writes_rows(step) for each in step.flat_operands())
     touched = {each.slot for each in others if isinstance(each, Buffer)}
     return [step for step in steps if writes_rows(step) and _target(step).slot not in touched]
@@ -153,9 +149,9 @@ def _target(step: Step) -> Buffer:
 
 
 def _may_fail(node: Node, choice: Choice) -> bool:
-    """Capture's `may_raise` errs on the safe side, which here would cost large backups."""
+    """Return whether a node can really fail. `may_raise` errs on the safe side, which here would cost large backups."""
     if node.may_raise and choice.program and not node.draws:  # a check of constants has passed once and for all
-        checked = (each for step in choice.program.steps[: choice.program.harmless] for each in step.flat_operands())
+        checked = (each for step in choice.steps[: choice.program.harmless] for each in step.flat_operands())
         return any(
             type(choice.operands.get(each.slot)) in (View, Symbol) for each in checked if isinstance(each, Buffer)
         )

@@ -24,7 +24,7 @@ _NAMESPACES = variable_functions, nn_functions, linalg_functions, special_functi
 
 
 class _InterceptedError(Exception):
-    """Its arguments are an op and the operands of that."""
+    """Stops a call at its first op. The error's arguments are the op, its args and its kwargs."""
 
 
 class _Intercepting(TorchDispatchMode):
@@ -37,7 +37,7 @@ class _Intercepting(TorchDispatchMode):
 
 
 def binding_for(op: OpOverload, args: Args, kwargs: Kwargs) -> Callable[..., object]:
-    """Return a function of a node's operands. A binding is used only if it is seen to pass them on to the same op."""
+    """Return a function that calls an op. It is a binding only if a trial shows that it passes on these operands."""
     args, kwargs = mapped(_example, (args, kwargs))
     for binding in filter(None, (getattr(each, op.overloadpacket.__name__, None) for each in _NAMESPACES)):
         if _first_op(binding, args, kwargs) == _described(op, args, kwargs):
@@ -58,7 +58,7 @@ def _first_op(function: Callable[..., object], args: Args, kwargs: Kwargs) -> ob
             listening(function, heard.append)(*args, **kwargs)
     except _InterceptedError as call:
         return None if heard else _described(*call.args)
-    except Exception as error:  # it takes other arguments
+    except Exception as error:  # the binding takes other arguments
         raise_if_from_a_signal(error)
     return None
 

@@ -1,4 +1,4 @@
-"""The Python that a fused plan calls: for a node that is torch's, and for one whose native steps decline."""
+"""The Python functions that a plan calls: for a node that is left to torch, and for one whose native steps decline."""
 
 import _thread
 import bisect
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Address
-from smallops.dispatch.sizes import Size, present
+from smallops.dispatch.sizes import present
 from smallops.dispatch.trees import leaves
-from smallops.graph.interpreter import Positions, resolver, store
-from smallops.graph.ir import Form, Input, Node, Root, Symbol, View
+from smallops.graph.interpreter import Indices, needs_resolving, resolver, store
+from smallops.graph.ir import Input, Node, Root, Symbol
 from smallops.graph.lowering.reversibility import Recovery
 from smallops.graph.lowering.torch_bindings import binding_for
 from smallops.native.abi import raw
@@ -23,11 +23,11 @@ from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.torch_internals import BelowADInplaceOrView, OpOverload
 
 _other_threads = _thread._count
-_below_autograd = BelowADInplaceOrView  # the plan itself counts the writes
+_below_autograd = BelowADInplaceOrView  # so that torch moves no version counter: the plan does that
 
 
 class Span(NamedTuple):
-    """The steps that one node became, and where its roots are meanwhile."""
+    """The range of steps that one node became, and the addresses of its roots while they run."""
 
     first: int
     end: int
@@ -37,22 +37,22 @@ class Span(NamedTuple):
     recovery: Recovery
 
 
-def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool = True) -> Callable[..., Any]:
+def torch_call(node: Node, indices: Indices, hands_back: bool, as_roots: bool = True) -> Callable[..., Any]:
     """Return a function that makes a node's call, and returns the new tensors, by default in their roots' layouts.
 
     If it `hands_back`, it returns None rather than raise. The call is then taken back and runs as written, so the
     error passes through its own `except`, `finally` and `with` blocks.
     """
-    make = _caller(node, places)
-    new = [place for place, view in enumerate(node.results) if view]
-    found = {place for root, place in places.items() if isinstance(root, Input) and not root.is_array}
+    make = _caller(node, indices)
+    new = [index for index, view in enumerate(node.results) if view]
+    inputs = {index for root, index in indices.items() if isinstance(root, Input) and not root.is_array}
     layouts = [root.layout for root in node.makes]
     reshapes = as_roots and not all(view.is_whole for view in node.results if view)
-    count = len(new) if len(new) == len(node.results) and not reshapes else -1  # if they can be passed on as they are
+    count = len(new) if len(new) == len(node.results) and not reshapes else -1  # -1 if the results need more work
 
     def call(*objects: Any) -> tuple[object, ...] | None:
-        if found and _other_threads():  # one may give a weight other memory meanwhile, but an alias keeps the old
-            objects = tuple(each.detach() if place in found else each for place, each in enumerate(objects))
+        if inputs and _other_threads():  # a thread may swap a weight's memory meanwhile, but an alias keeps the old
+            objects = tuple(each.detach() if index in inputs else each for index, each in enumerate(objects))
         try:
             result: Any = make(*objects)
         except Exception as error:
@@ -67,28 +67,28 @@ def torch_call(node: Node, places: Positions, hands_back: bool, as_roots: bool =
         returned: list[Any] = leaves(result)
         if len(returned) != len(node.results):
             return (None,) * len(new)
-        made = [returned[place] for place in new]
-        return (
-            tuple(each.as_strided(*present(form[1:])) for each, form in zip(made, layouts, strict=True))
-            if reshapes
-            else tuple(made)
-        )
+        made = [returned[index] for index in new]
+        if reshapes:
+            return tuple(each.as_strided(*present(form[1:])) for each, form in zip(made, layouts, strict=True))
+        return tuple(made)
 
     return call
 
 
-def _caller(node: Node, places: Positions) -> Callable[..., object]:
-    """Return a function of the objects that makes the call, with as little Python around it as will do."""
-    op, args, kwargs = node.op, node.args, node.kwargs
+def _caller(node: Node, indices: Indices) -> Callable[..., object]:
+    """Return a function that makes a node's call from the objects at `indices`, with as little Python as will do."""
+    op = node.op
+    args = node.args
+    kwargs = node.kwargs
     function = FUNCTIONS[op.name].__smallops__.quiet if isinstance(op, Op) else op
     function = binding_for(op, args, kwargs) if isinstance(op, OpOverload) else function
-    in_order = [root.whole for root in places if isinstance(root, Root) and not getattr(root, "is_array", False)]
-    rest = args[len(places) :]
-    if list(args[: len(places)]) == in_order and len(in_order) == len(places) and not _changes((rest, kwargs)):
+    in_order = [root.whole for root in indices if isinstance(root, Root) and not getattr(root, "is_array", False)]
+    rest = args[len(indices) :]
+    if list(args[: len(indices)]) == in_order and len(in_order) == len(indices) and not needs_resolving((rest, kwargs)):
         make = (lambda *objects: function(*objects, *rest, **kwargs)) if rest or kwargs else function
     else:
-        operands = [resolver(each, places) for each in args]
-        options = resolver(kwargs, places)
+        operands = [resolver(each, indices) for each in args]
+        options = resolver(kwargs, indices)
 
         def make(*objects: object) -> object:
             return function(*[each(objects) for each in operands], **options(objects))
@@ -101,19 +101,15 @@ def _caller(node: Node, places: Positions) -> Callable[..., object]:
     return below_autograd if needs_grad or node.writes or not isinstance(op, OpOverload) else make
 
 
-def _changes(operands: object) -> bool:
-    return any(isinstance(each, View | Form | Symbol | Size) for each in leaves(operands))
-
-
-def torch_read(node: Node, places: Positions) -> Callable[..., object]:
+def torch_read(node: Node, indices: Indices) -> Callable[..., object]:
     """Return a function that makes the call of a node which gives Python a value."""
     function = node.op
-    operands = resolver(node.args, places)
+    operands = resolver(node.args, indices)
     assert not isinstance(function, Op)
     return lambda *objects: function(*operands(objects))
 
 
-def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int], bool]:
+def fallback(spans: Sequence[Span], start: int, numbers_slot: int) -> Callable[[int], bool]:
     """Return the function that takes over when a step declines. The spans count from the step `start`.
 
     torch makes that one op, so it raises its own error or gives its own answer, and the plan goes on.
@@ -123,10 +119,10 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
 
     def take_over(address: int) -> bool:
         frame = Frame(address)
-        place = bisect.bisect_right(firsts, frame.next_step - 1) - 1
-        if place < 0 or frame.next_step > start + spans[place].end:  # the prologue or the commit has declined
+        index = bisect.bisect_right(firsts, frame.next_step - 1) - 1
+        if index < 0 or frame.next_step > start + spans[index].end:  # the prologue or the commit has declined
             return False
-        node = (span := spans[place]).node
+        node = (span := spans[index]).node
         if span.recovery is Recovery.HAND_BACK:
             frame.settled = 0  # a node's steps decline before they have any effect
             return False
@@ -141,9 +137,9 @@ def fallback(spans: Sequence[Span], start: int, numbers: int) -> Callable[[int],
             root: root.layout.copied_from(addresses[root]) if root in addresses else object_at(frame.slots[slot].object)
             for root, (slot, _) in span.homes.items()
         }
-        places: dict[Root | type[Symbol], int] = {root: place for place, root in enumerate(objects)}
-        call = torch_call(node, places | {Symbol: len(places)}, span.recovery is Recovery.RETRY, as_roots=False)
-        results = call(*objects.values(), numbers and object_at(frame.slots[numbers].object))
+        indices: Indices = {root: index for index, root in enumerate(objects)}
+        call = torch_call(node, indices | {Symbol: len(indices)}, span.recovery is Recovery.RETRY, as_roots=False)
+        results = call(*objects.values(), numbers_slot and object_at(frame.slots[numbers_slot].object))
         if results is None:
             return False
         with _below_autograd():

@@ -1,7 +1,7 @@
 """Makes a replay a transaction: which nodes are in the journal, where it is settled, and what a failure leads to."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from smallops.dispatch.program import FRAME, Held, ProgramBuilder
 from smallops.graph.ir import Argument, Graph, Input, Node
@@ -15,7 +15,7 @@ from smallops.native.runtime import journal
 
 
 class Transaction:
-    """It is told of each node in turn: `before` its steps, and `after` them."""
+    """Adds the journal's and the settling steps `before`, `within` and `after` each node's own, given its index."""
 
     def __init__(
         self,
@@ -24,17 +24,15 @@ class Transaction:
         numbers: NumberLowering,
         graph: Graph,
         pairs: Sequence[tuple[Node, Choice]],
-        may_leave: Callable[[Node], bool],
         may_conflict: bool,
     ) -> None:
-        """It `may_conflict` with another thread if it assigns to a place that it has read."""
         self._builder = builder
         self._pairs = pairs
         self._journal = JournalLowering(builder, memory, numbers)
         # Capture does not see when a list or a dict among the arguments changes.
         holders = (each.place.holder for each in graph.effects if each.place)
         changes_arguments = any(type(each) is Argument and each.slot < builder.argument_end for each in holders)
-        reversibility = Reversibility(pairs, may_leave)
+        reversibility = Reversibility(pairs, numbers.may_leave)
         self._reach = reversibility.reach(may_conflict, changes_arguments)
         self._journal.shuns_threads[0] = may_conflict and reversibility.point_of_no_return < len(pairs)
         self._may_shun_threads = may_conflict or graph.branches
@@ -43,48 +41,48 @@ class Transaction:
 
     @property
     def flag_for_conflicts(self) -> bytearray | None:
-        """A thread that updates the same places may well write the same elements, which no backup can tell apart."""
+        """The flag by which a conflict makes the plan shun threads, since they may write what it has backed up."""
         return self._journal.shuns_threads if self._journal.has_backups else None
 
-    def before(self, place: int) -> Recovery:
-        node, choice = self._pairs[place]
+    def before(self, index: int) -> Recovery:
+        """Add the steps that come before a node's, and return what is to happen if it fails."""
+        node, choice = self._pairs[index]
         was_settled = self._settled_with is not None
-        is_first_without = node.has_effects and place >= self._reach.end_alone and not was_settled
-        if was_settled or is_first_without:
-            self._settle(self._made_before[place if place <= self._reach.last_failure else -1])
-        if node.has_effects and place < self._reach.end:
+        settles_here = node.has_effects and index >= self._reach.end_alone and not was_settled
+        if was_settled or settles_here:
+            self._settle(self._made_before[index if index <= self._reach.last_failure else -1])
+        if node.has_effects and index < self._reach.end:
             self._journal.before(node, choice)
-        if was_settled or (is_first_without and choice.left_to_torch):
+        if was_settled or (settles_here and choice.left_to_torch):
             return Recovery.RAISE
-        return Recovery.HAND_BACK if is_first_without or row_writes(choice) else Recovery.RETRY
+        return Recovery.HAND_BACK if settles_here or row_writes(choice) else Recovery.RETRY
 
-    def within(self, place: int, first: int) -> None:
-        """Add to the node's own steps, which begin at `first`."""
-        if self._pairs[place][0].has_effects and place < self._reach.end:
+    def within(self, index: int, first: int) -> None:
+        if self._pairs[index][0].has_effects and index < self._reach.end:
             self._journal.within(first)
 
-    def after(self, place: int) -> None:
-        node, choice = self._pairs[place]
-        if node.has_effects and place < self._reach.end:
+    def after(self, index: int) -> None:
+        node, choice = self._pairs[index]
+        if node.has_effects and index < self._reach.end:
             self._journal.after(node, choice)
-        if self._settled_with is not None and place == len(self._pairs) - 1:
+        if self._settled_with is not None and index == len(self._pairs) - 1:
             self._settle(self._made_before[-1])
 
     def admit(self) -> None:
-        """Add the prologue's step, if the plan is or may become one that shuns other threads."""
+        """Add the prologue's check for other threads, if the plan shuns them or may come to."""
         can_be_set = self._may_shun_threads and (self._journal.has_backups or self._journal.has_marks)
         if can_be_set or self._journal.shuns_threads[0]:
             self._builder.run(journal.admit, Held(self._journal.shuns_threads))
 
     def _settle(self, count: int) -> None:
         if count != self._settled_with:
-            kernel = journal.settle_if_alone if self._reach.has_spare_backups else journal.settle
+            kernel = journal.settle_if_alone if self._reach.end > self._reach.end_alone else journal.settle
             self._builder.run(kernel, FRAME, self._writes, count)
             self._settled_with = count
 
 
 def _writes_in_order(graph: Graph, memory: Memory) -> tuple[list[int], list[int]]:
-    """Return a `Write` for each that a node makes, and how many come before each node and before the end."""
+    """Return a packed `Write` for each write to an input, and how many come before each node and before the end."""
     bumps = collections.Counter(dict(graph.version_bumps))
     remaining = collections.Counter(root for node in graph.nodes for root in node.writes)
     words = list[int]()
