@@ -14,12 +14,14 @@ from smallops.dispatch.sizes import Domain
 from smallops.graph.arithmetic import Arithmetic, Operation
 from smallops.graph.ir import Constant, Container, Effect, Graph, Input, Layout, Node, Output, Root, Symbol, View
 from smallops.graph.verifier import InvalidGraphError, verify
+from tests.fusion.support import agree
 from tools.generate import ROOT
 
 ROW = Layout.dense(torch.float32, [4])
 X, STRANGER = Input(ROW, "x", argument=5), Input(ROW, "stranger", argument=6)
 A, B, C = Root(ROW), Root(ROW), Root(ROW)
 ONES = Constant(ROW, torch.ones(4))
+SCALE = torch.ones(2, requires_grad=True)
 # $0 is an argument, $1 is read from a tensor, $2 is their sum, and $3 is a constant.
 NUMBERS = Arithmetic((1.0, 2.0, 3.0, 4.0), {0: 7}, (Operation(2, operator.add, (0, 1)),), reads=(1,))
 
@@ -104,6 +106,34 @@ def test_sound_graphs_are_accepted():
     verify(graph(group(EXP, NEG, node("relu_", B, writes=(B,))), result=Output.whole(B)))
     verify(graph(node("exp", View(X, ROW._replace(shape=(0,)), 9)), result=replace(LOST, is_derived=True)))
     verify(with_numbers(node("mul", Symbol(0, 1.0)), ITEM, node("mul", Symbol(2, 3.0))))
+
+
+def logs(x, n, state):
+    state["last"] = x.sum().item() * n, x[1:].exp()[0]
+    return x.tolist()
+
+
+def writes_a_window(x, n, state):
+    x[n % 3] += x[(n + 1) % 3].exp()
+    return x[n % 3] * 2
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "program",
+    [
+        logs,
+        writes_a_window,
+        lambda x, n, state: x * n if x.sum().item() < 1e30 and x.max() > -9 else x,
+        lambda x, n, state: (torch.from_numpy(x.exp().numpy() * n) + 1, x.neg().numpy()),
+        lambda x, n, state: (torch.tensor([1.0, 2.0]), torch.tensor([n, 1]), torch.empty(0, 3)[:, 1:]),
+        lambda x, n, state: (x.exp().t(), x.neg()[1], x[3:].exp(), x.data),
+        lambda x, n, state: ((y := (x * SCALE * torch.tensor([1.0, 2.0])).tanh())[1:], y.t(), (y * n).sum()),
+    ],
+)
+def test_unusual_recordings_are_accepted(program):
+    """It is `conftest.py` that verifies them."""
+    agree(lambda: program, lambda: [(torch.rand(3, 2), n, {"last": None}) for n in range(2, 12)])
 
 
 def test_a_domain_is_not_narrowed():
