@@ -1,4 +1,4 @@
-"""All that concerns backward passes: the nodes that replays make, and the plans that stand for torch's nodes."""
+"""Backward passes: the fused nodes that replays make, and the plans that stand for torch's nodes."""
 
 from smallops.system import trust
 

@@ -1,4 +1,4 @@
-"""Makes a graph of a segment, by calling torch's own nodes within the mode that `fuse` records with."""
+"""Records the graph of a segment, by calling torch's own nodes under capture's dispatch mode."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from smallops.autograd.cpp import Node
 from smallops.autograd.history import Region, StandIn
 from smallops.autograd.rebuilding import Kept
 from smallops.autograd.watching import Watcher
-from smallops.autograd.wiring import Gradients, Wiring, call_torchs
+from smallops.autograd.wiring import Gradients, Wiring, call_node
 from smallops.capture.arguments import Arguments
 from smallops.capture.generalizing import Generalizer
 from smallops.capture.node_builder import MAX_NODES
@@ -34,14 +34,14 @@ class CoincidenceError(UnrecordableError):
 def record(
     wiring: Wiring, nodes: Sequence[Node], arguments: Arguments, sizes: Sequence[Any] = (), skipped: int = 0
 ) -> tuple[Graph, Transcript | None]:
-    """Return a graph each of whose results is a dense tensor of its own. Call it `in_clean_thread`.
+    """Return the graph of a segment, each of whose results is a dense tensor of its own. Call it `in_clean_thread`.
 
-    If the arguments' signature has `Size`s, so has the graph, and it comes with a transcript. The nodes then have
-    some `sizes`. The first few arguments may be `skipped`.
+    If the arguments' signature has `Size`s, so has the graph, and a transcript comes with it. `sizes` are then the
+    sizes in the segment's key. The nodes do not get the first `skipped` arguments.
     """
     if arguments.obstacle:
         raise UnrecordableError(arguments.obstacle.code, arguments.obstacle.reason)
-    # It works on copies, since tensors that share memory now may not at the next call.
+    # Work on copies, since tensors that share memory now may not at the next call.
     originals = arguments.tensors
     copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
     arguments.tensors = copies
@@ -80,7 +80,7 @@ def _graph(recorder: Recorder, gradients: Gradients) -> tuple[Graph, Transcript 
 
 
 class _Caller:
-    """Calls torch's nodes. A node brings its own saved tensors, but its ops get the copies of those."""
+    """Calls torch's nodes for a recording. A node unpacks its own saved tensors, but its ops are given the copies."""
 
     def __init__(self, recorder: Recorder, originals: dict[int, Tensor]) -> None:
         self._nodes = recorder.nodes
@@ -92,11 +92,11 @@ class _Caller:
     def call(self, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
         mode = self._mode
         tape = self._nodes.tape
-        if hasattr(type(node), "torchs_nodes"):
+        if hasattr(type(node), "torch_nodes"):  # a fused node
             with self._nodes.unwatched, torch.enable_grad():
                 # Some formulas ask a saved tensor whether it needs grad.
                 kept = [each.detach().requires_grad_(self._originals[id(each)].requires_grad) for each in saved]
-                wiring, nodes = node.torchs_nodes([Kept(each, version_of(each)) for each in kept])
+                wiring, nodes = node.torch_nodes([Kept(each, version_of(each)) for each in kept])
             self._declare_sizes(node.region, saved)
             return wiring.pull_back(nodes, gradients, self.call)
         self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
@@ -105,7 +105,7 @@ class _Caller:
         mode.matches = []
         self._autograd.calling = self._nodes.sizes.calling = node
         try:
-            return call_torchs(node, gradients)
+            return call_node(node, gradients)
         finally:
             tape.pin(mode.numbers if not mode.matches else ())
             mode.operand_for = None
@@ -113,17 +113,14 @@ class _Caller:
             self._autograd.calling = self._nodes.sizes.calling = None
 
     def _declare_sizes(self, region: Any, kept: list[Tensor]) -> None:
-        """Say how the sizes within a fused node follow the one that changes, if its own recording has followed that."""
+        """Tell the size tracker how a fused node's sizes follow the changing one, if its recording had that domain."""
         sizes = self._nodes.sizes
-        if (
-            not (domain := sizes.domain)
-            or region.size != domain.recorded_size
-            or region.general.values != domain.values
-        ):
+        domain = sizes.domain
+        if not domain or region.size != domain.recorded_size or region.many_sizes.values != domain.values:
             return
-        outline: Region = region.outline.with_sizes(lambda each: domain.tabulated(each.table))
-        roots = dict(zip(outline.kept, map(self._nodes.tracker.root, kept), strict=True))
-        for recipe in outline.nodes[: outline.length]:
+        template: Region = region.template.with_sizes(lambda each: domain.tabulated(each.table))
+        roots = dict(zip(template.kept, map(self._nodes.tracker.root, kept), strict=True))
+        for recipe in template.nodes[: template.length]:
             forms = (each for each in leaves((recipe.args, recipe.results)) if type(each) in (StandIn, Form))
             shapes = [cast(Form, each).layout.shape for each in forms]
             sizes.expect(size for shape in shapes for size in (*shape, math.prod(shape)))
@@ -131,7 +128,7 @@ class _Caller:
                 sizes.declare(view, roots[view.root])
 
     def _copy_for(self, value: object) -> object:
-        """A node unpacks its input as the very tensor, but its result as another on the same memory."""
+        """Return a saved tensor's copy. A node unpacks an input as itself, but a result as an alias."""
         if not isinstance(value, Tensor):
             return value
         found = [copy for original, copy in self._saved if cpp_address_of(original) == cpp_address_of(value)]
@@ -146,7 +143,7 @@ def _memory_of(tensor: Tensor) -> object:
 
 
 def _with_own_results(graph: Graph) -> Graph:
-    """Given one whose result is a tuple of views, add any copies that they need."""
+    """Return a graph whose results share no memory and are dense, given one that returns a tuple of views."""
     nodes = list(graph.nodes)
     unused = {root for node in nodes for root in node.makes}
     by_torch = {root for node in nodes if node.left_to_torch for root in node.makes}

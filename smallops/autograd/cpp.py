@@ -1,4 +1,4 @@
-"""What Python cannot do to autograd's graph by torch's own interface. Call `load` before anything else here."""
+"""Reads and changes autograd's graph where torch has no interface for that. Call `load` before anything else here."""
 
 import functools
 from collections.abc import Callable
@@ -42,11 +42,11 @@ def _probed() -> dict[Any, int] | str:
 def in_clean_thread(work: Callable[[], T]) -> T:
     """Do some work outside any mode, transform, hook or backward pass that this thread is in."""
 
-    def unreported() -> T:
+    def without_counting() -> T:
         active_recording.THREAD.is_counted = False
         return work()
 
-    return uncounted(startup.in_new_thread, unreported)
+    return uncounted(startup.in_new_thread, without_counting)
 
 
 @functools.cache
@@ -64,12 +64,12 @@ def _wrapped(wrap: Any, address: int) -> Any:
 
 
 def edges_of(node: Node) -> tuple[Edge, ...]:
-    """Unlike `next_functions`, this leaves a fused node as it is."""
+    """Return a node's edges. Unlike `next_functions`, this does not expand a fused node."""
     return FunctionBase.next_functions.__get__(node) if isinstance(node, FunctionBase) else node.next_functions
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
-    """Return where the gradient of a tensor that needs one goes."""
+    """Return the edge along which a tensor's gradient goes. The tensor must need grad."""
     if (node := tensor.grad_fn) is None:
         with torch.enable_grad():
             node = torch.autograd.graph.get_gradient_edge(tensor).node
@@ -77,7 +77,7 @@ def edge_of(tensor: torch.Tensor) -> Edge:
 
 
 def leads_nowhere(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor is a view, made without grad, of one that needs grad. It says that it does too."""
+    """Return whether a tensor is a view, made without grad, of one that needs grad. Its edge is then null."""
     return base_of(tensor) is not None and base_of(tensor).requires_grad and tensor.grad_fn is None
 
 
@@ -94,7 +94,7 @@ def with_history(tensor: torch.Tensor, edge: Edge) -> torch.Tensor:
 
 
 def unwrapped(node: Node) -> Node:
-    """Return the node of the op itself, where that wrote to a view. It is None once it has been freed."""
+    """Return the op's own node within a `CopySlices`, or None if that has been freed. Other nodes are unchanged."""
     if type(node).__name__ != "CopySlices":
         return node
     return _wrapped(autograd.wrap_node, CopySlices(address_of(node)).wrapped.address)
@@ -108,16 +108,16 @@ def swap_nodes(first: Node, second: Node) -> None:
 
 
 def saved_names(kind: type) -> list[str]:
-    """Return the attributes in which a class of nodes has a tensor or a list of them."""
+    """Return the names of the attributes in which a class of node saves a tensor or a list of them."""
     if issubclass(kind, FunctionBase):
         return ["_saved_tensors"]
     return [name.removeprefix("_raw") for name in vars(kind) if name.startswith("_raw_saved_")]
 
 
-def slots_of(node: Node, name: str) -> list[SavedVariable]:
-    """Return where a node keeps one attribute. For a list that has been freed, raise `RuntimeError`."""
-    handles = getattr(node, f"_raw{name}")
-    return [SavedVariable(saved_address(each)) for each in (handles if isinstance(handles, tuple) else [handles])]
+def saved_variables(node: Node, name: str) -> list[SavedVariable]:
+    """Return the `SavedVariable`s behind one attribute. For a list that has been freed, raise `RuntimeError`."""
+    wrappers = getattr(node, f"_raw{name}")
+    return [SavedVariable(saved_address(each)) for each in (wrappers if isinstance(wrappers, tuple) else [wrappers])]
 
 
 def unpacked(node: Node, name: str) -> tuple[torch.Tensor, ...]:
@@ -126,24 +126,24 @@ def unpacked(node: Node, name: str) -> tuple[torch.Tensor, ...]:
     return found if isinstance(found, tuple) else (found,)
 
 
-def all_slots_of(node: Node) -> list[SavedVariable]:
+def all_saved_variables(node: Node) -> list[SavedVariable]:
     if not isinstance(node, FunctionBase):
-        return [slot for name in saved_names(type(node)) for slot in slots_of(node, name)]
+        return [variable for name in saved_names(type(node)) for variable in saved_variables(node, name)]
     saved: Vector = PyFunction(id(node)).saved[0]
     return list(map(SavedVariable, range(saved.begin, saved.end, FACTS.saved_size)))
 
 
-def tensor_in(slot: SavedVariable) -> torch.Tensor | None:
-    """Return what a slot holds, whatever has been written to it since."""
-    return _wrapped(autograd.wrap_tensor, slot.address)
+def tensor_in(variable: SavedVariable) -> torch.Tensor | None:
+    """Return the tensor that was saved, without checking its version."""
+    return _wrapped(autograd.wrap_tensor, variable.address)
 
 
-def save_over(slot: SavedVariable, tensor: torch.Tensor, is_result: bool) -> None:
-    """Have a node keep another tensor. A result is kept without keeping its node alive."""
-    spare = (unused_leaf() * 1).grad_fn  # it needs only the number, so its other slot is free
-    [unused] = slots_of(spare, "_saved_self")
+def save_over(variable: SavedVariable, tensor: torch.Tensor, is_result: bool) -> None:
+    """Replace a tensor that a node has saved. A result is saved without keeping its node alive."""
+    spare = (unused_leaf() * 1).grad_fn  # this node saves only the number, so its `_saved_self` is free
+    [unused] = saved_variables(spare, "_saved_self")
     assert unused.was_not_needed
-    callable_of(fused_node.save_over)(slot.address, unused.address, id(tensor), is_result)
+    callable_of(fused_node.save_over)(variable.address, unused.address, id(tensor), is_result)
 
 
 @functools.cache

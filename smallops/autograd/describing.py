@@ -11,15 +11,15 @@ from smallops.autograd.history import (
     HIDDEN_LEAF,
     NOWHERE,
     OUTSIDE,
-    FusedStep,
+    FusedStage,
     History,
     Link,
     Recipe,
     Region,
     Saved,
+    StageResult,
     StandIn,
-    StepResult,
-    ViewStep,
+    ViewStage,
 )
 from smallops.autograd.keeping import Keeper, Lift, Reachable
 from smallops.autograd.origins import Operand, Origins
@@ -37,20 +37,20 @@ from smallops.torch_internals import OpOverload, input_metadata_of, sequence_num
 
 
 def describe(nodes: NodeBuilder, lstms: Lstms, origins: Origins, results: dict[Output, Tensor], lift: Lift) -> History:
-    """`results` are all the tensors that the call has made and that outlast it."""
+    """Return the history of a recorded call. `results` are all the tensors that it made and that outlast it."""
     cpp.load()
     history = _Graph(nodes, lstms, origins, results, lift).history()
 
     def verify() -> None:
-        for step in history.steps:
-            if isinstance(step, FusedStep):
-                rebuilding.verify(step.region.with_sizes(recorded) if nodes.sizes.domain else step.region)
+        for stage in history.stages:
+            if isinstance(stage, FusedStage):
+                rebuilding.verify(stage.region.with_sizes(recorded) if nodes.sizes.domain else stage.region)
 
     cpp.in_clean_thread(verify)
     return history
 
 
-class _Slot(NamedTuple):
+class _SavedTensor(NamedTuple):
     """A tensor that a node has saved, with the history that it would be unpacked with."""
 
     tensor: Tensor | None  # None if it has been written to since
@@ -63,7 +63,7 @@ class _Graph:
 
     Attributes:
         inputs: The positions of the inputs that need grad, by their edges.
-        steps: The place of the step that makes each node.
+        stages: The index of the stage that makes each node.
     """
 
     def __init__(
@@ -80,8 +80,8 @@ class _Graph:
             raise UnrecordableError(Code.GRADIENT, NO_NODE)
         self.inputs = {cpp.edge_of(tensor): self.position(Output.whole(root)) for root, tensor in self._found.items()}
         self._results = {origins.edge_of(tensor): output for output, tensor in results.items() if output.needs_grad}
-        self.steps: dict[Node, int] = {}
-        self.rank_end = 0
+        self.stages: dict[Node, int] = {}
+        self.sequence_count = 0
 
     def position(self, output: Output) -> int:
         return self._positions.setdefault(output, len(self._positions))
@@ -89,13 +89,13 @@ class _Graph:
     def history(self) -> History:
         views = dict.fromkeys(self._view_nodes())
         regions = partition({edge[0]: None for edge in self._results if edge} | views, self.is_inside)
-        self.steps = {node: place for place, nodes in enumerate(regions) for node in nodes}
-        steps = [self._view_step(nodes[0]) if nodes[0] in views else _Region(self, nodes).step() for nodes in regions]
+        self.stages = {node: index for index, nodes in enumerate(regions) for node in nodes}
+        stages = [self._view_stage(each[0]) if each[0] in views else _Region(self, each).stage() for each in regions]
         new_leaves = tuple(self.position(Output.whole(root)) for root in self._found if not root.requires_grad)
-        return History(tuple(self._positions), tuple(steps), self.rank_end, new_leaves)
+        return History(tuple(self._positions), tuple(stages), self.sequence_count, new_leaves)
 
     def is_inside(self, edge: Edge) -> bool:
-        """Return whether an edge leads to one of the call's own nodes. Those of leaves are not counted."""
+        """Return whether an edge leads to a node that the call made, other than a leaf's."""
         if edge in self.inputs:
             return False
         if type(edge[0]).__name__ != "AccumulateGrad":
@@ -112,17 +112,18 @@ class _Graph:
             )
         return False
 
-    def source_of(self, edge: Edge) -> int | StepResult:
-        return self.inputs[edge] if edge in self.inputs else StepResult(self.steps[edge[0]], edge[1])
+    def source_of(self, edge: Edge) -> int | StageResult:
+        return self.inputs[edge] if edge in self.inputs else StageResult(self.stages[edge[0]], edge[1])
 
     def results_of(self, node: Node) -> tuple[tuple[int, int], ...]:
-        edges = ((node, place) for place in range(len(input_metadata_of(node))))
+        edges = ((node, index) for index in range(len(input_metadata_of(node))))
         return tuple((self.position(self._results[edge]), edge[1]) for edge in edges if edge in self._results)
 
-    def rank_of(self, node: Node) -> int:
-        rank = sequence_number_of(node) - self.origins.first_number
-        self.rank_end = max(self.rank_end, rank + 1)
-        return rank
+    def offset_of(self, node: Node) -> int:
+        """Return a node's `Recipe.sequence_offset`."""
+        offset = sequence_number_of(node) - self.origins.first_number
+        self.sequence_count = max(self.sequence_count, offset + 1)
+        return offset
 
     def _view_nodes(self) -> Iterator[Node]:
         """Yield the nodes between each result that is a view and its base."""
@@ -137,44 +138,46 @@ class _Graph:
                 yield edge[0]
                 [edge] = cpp.edges_of(edge[0])
 
-    def _view_step(self, node: Node) -> ViewStep:
+    def _view_stage(self, node: Node) -> ViewStage:
         [edge] = cpp.edges_of(node)
-        (op, (source, *args), kwargs, results) = self.origins.of(node)
+        op, (source, *args), kwargs, results = self.origins.of(node)
         assert isinstance(source, Operand)
-        recipe = Recipe(type(node), op, (StandIn(source.layout, None), *args), kwargs, results, (), self.rank_of(node))
+        operands = StandIn(source.layout, None), *args
+        recipe = Recipe(type(node), op, operands, kwargs, results, (), self.offset_of(node))
         base = self._results.get(edge)
-        return ViewStep(recipe, self.position(base) if base else self.source_of(edge), self.results_of(node))
+        return ViewStage(recipe, self.position(base) if base else self.source_of(edge), self.results_of(node))
 
 
 class _Region:
     """Describes the nodes of one region."""
 
     def __init__(self, graph: _Graph, nodes: list[Node]) -> None:
-        self._graph, self._length = graph, len(nodes)
-        self._places = {node: place for place, node in enumerate(nodes)}
-        self._edges: dict[Edge | None, int] = {}  # the fused node's. None stands for all hidden leaves.
+        self._graph = graph
+        self._length = len(nodes)
+        self._indices = {node: index for index, node in enumerate(nodes)}
+        self._edges: dict[Edge | None, int] = {}  # the fused node's edges; None stands for all hidden leaves
         for node in nodes:
             formulas.check(node)
             if type(node).__name__ == lstm.NODE and graph.lstms.has_left_one:
                 raise UnrecordableError(Code.GRADIENT, "a result that needs grad comes from a large LSTM")
             for edge in cpp.edges_of(node):
-                if edge[0] is not None and edge[0] not in self._places:
-                    is_hidden = edge not in graph.inputs and edge[0] not in graph.steps
+                if edge[0] is not None and edge[0] not in self._indices:
+                    is_hidden = edge not in graph.inputs and edge[0] not in graph.stages
                     self._edges.setdefault(None if is_hidden else edge, len(self._edges))
 
-    def step(self) -> FusedStep:
+    def stage(self) -> FusedStage:
         graph = self._graph
-        slots: dict[Node, list[_Slot | None] | None] = {}
-        while len(slots) < len(self._places):  # which grows by the nodes that only saved tensors lead to
-            node = list(self._places)[len(slots)]
-            slots[node] = self._slots_of(node)
-            for edge in (*cpp.edges_of(node), *(each.edge for each in slots[node] or () if each and each.edge)):
+        saved: dict[Node, list[_SavedTensor | None] | None] = {}
+        while len(saved) < len(self._indices):  # `_link` adds the nodes that only saved tensors lead to
+            node = list(self._indices)[len(saved)]
+            saved[node] = self._saved_by(node)
+            for edge in (*cpp.edges_of(node), *(each.edge for each in saved[node] or () if each and each.edge)):
                 self._link(edge)
-        tensors = [each.tensor for its in slots.values() for each in its or () if each and each.tensor is not None]
+        tensors = [each.tensor for its in saved.values() for each in its or () if each and each.tensor is not None]
         keeper = Keeper(graph.nodes, graph.reachable, graph.position, tensors, graph.lift)
-        recipes = tuple(self._recipe(node, its, keeper) for node, its in slots.items())
+        recipes = tuple(self._recipe(node, its, keeper) for node, its in saved.items())
 
-        head = next(iter(self._places))
+        head = next(iter(self._indices))
         results = tuple(Layout.dense(form.dtype, self._shape_of(form, recipes[0])) for form in input_metadata_of(head))
         if not all(each.is_addressable for each in results):
             raise UnrecordableError(
@@ -183,13 +186,13 @@ class _Region:
         roots, kept = keeper.finish(len(results))
         region = Region(recipes, self._length, len(self._edges), results, roots)
         edges = tuple(edge and graph.source_of(edge) for edge in self._edges)
-        return FusedStep(region, edges, kept, graph.results_of(head))
+        return FusedStage(region, edges, kept, graph.results_of(head))
 
     def _shape_of(self, form: Any, head: Recipe) -> tuple[int, ...]:
-        """Return that of one of the head's results at any size. All that look like it now must always."""
+        """Return the shape at any size of one of the head's results."""
         shapes = (each.layout.shape for each in leaves(head.results) if type(each) is Form)
         first, *others = [each for each in shapes if recorded(each) == tuple(form.shape)] or [tuple(form.shape)]
-        _ = [each == first for each in others]
+        _ = [each == first for each in others]  # comparing narrows the domain to the sizes at which they are all equal
         return first
 
     def _link(self, edge: Edge) -> Link | None:
@@ -197,18 +200,18 @@ class _Region:
             return None
         if edge in self._edges:
             return Link(OUTSIDE, self._edges[edge])
-        if edge[0] not in self._places:
-            if edge in self._graph.inputs or edge[0] in self._graph.steps:
+        if edge[0] not in self._indices:
+            if edge in self._graph.inputs or edge[0] in self._graph.stages:
                 raise UnrecordableError(
                     Code.GRADIENT, "its backward pass needs a view that it wrote to, and that outlasts the call"
                 )
             if not self._graph.is_inside(edge):
                 return Link(HIDDEN_LEAF)
-        return Link(self._places.setdefault(edge[0], len(self._places)), edge[1])
+        return Link(self._indices.setdefault(edge[0], len(self._indices)), edge[1])
 
-    def _recipe(self, node: Node, slots: list[_Slot | None] | None, keeper: Keeper) -> Recipe:
+    def _recipe(self, node: Node, saved: list[_SavedTensor | None] | None, keeper: Keeper) -> Recipe:
         edges = cpp.edges_of(node)
-        (op, args, kwargs, results) = self._graph.origins.of(node)
+        op, args, kwargs, results = self._graph.origins.of(node)
         of_leaves = {id(each.variable): (each, 0) for each, _ in edges if type(each).__name__ == "AccumulateGrad"}
 
         def stand_in(leaf: object) -> object:
@@ -219,51 +222,51 @@ class _Region:
             edge = leaf.history if isinstance(leaf.history, tuple) else of_leaves.get(id(leaf.history))
             return StandIn(leaf.layout, self._link(edge) if edge and edge in edges else Link(HIDDEN_LEAF), leaf.part)
 
-        def saved(slot: _Slot) -> Saved:
-            if slot.tensor is None:
+        def described(each: _SavedTensor) -> Saved:
+            if each.tensor is None:
                 return Saved(None)
-            link = slot.edge and (self._link(slot.edge) or Link(NOWHERE))
-            return keeper.place_of(slot.tensor, slot.is_result)._replace(link=link, is_result=slot.is_result)
+            link = each.edge and (self._link(each.edge) or Link(NOWHERE))
+            return keeper.locate(each.tensor, each.is_result)._replace(link=link, is_result=each.is_result)
 
         operands = mapped(stand_in, (args, kwargs))
         links = tuple(map(self._link, edges))
-        rank = self._graph.rank_of(node)
-        contents = tuple(each and saved(each) for each in slots or ())
-        return Recipe(type(node), op, *operands, results, links, rank, contents, is_freed=slots is None)
+        offset = self._graph.offset_of(node)
+        contents = tuple(each and described(each) for each in saved or ())
+        return Recipe(type(node), op, *operands, results, links, offset, contents, is_freed=saved is None)
 
-    def _slots_of(self, node: Node) -> list[_Slot | None] | None:
-        """Return None if the node has been freed."""
+    def _saved_by(self, node: Node) -> list[_SavedTensor | None] | None:
+        """Return what a node has saved, or None if it has been freed."""
         if (inner := cpp.unwrapped(node)) is None:
             return None
-        found: list[_Slot | None] = []
+        found: list[_SavedTensor | None] = []
         for name in lstm.SAVED if type(inner).__name__ == lstm.NODE else cpp.saved_names(type(inner)):
             try:
-                slots = cpp.slots_of(inner, name)
+                variables = cpp.saved_variables(inner, name)
             except RuntimeError:
                 return None
-            pairs = [(slot, cpp.tensor_in(slot)) for slot in slots]
-            if any(tensor is None and not slot.was_not_needed for slot, tensor in pairs):
+            pairs = [(variable, cpp.tensor_in(variable)) for variable in variables]
+            if any(tensor is None and not variable.was_not_needed for variable, tensor in pairs):
                 return None
-            if any(tensor is not None and version_of(tensor) != slot.version for slot, tensor in pairs):
-                found += [_Slot(None)] * len(slots)
+            if any(tensor is not None and version_of(tensor) != variable.version for variable, tensor in pairs):
+                found += [_SavedTensor(None)] * len(variables)
                 continue
             for (_, tensor), unpacked in zip(pairs, cpp.unpacked(inner, name), strict=True):
                 found += self._contents(tensor, unpacked)
         return found
 
-    def _contents(self, tensor: Tensor | None, unpacked: Tensor) -> list[_Slot | None]:
-        """Return what takes the place of one slot: more than one thing only for an LSTM's workspace."""
+    def _contents(self, tensor: Tensor | None, unpacked: Tensor) -> list[_SavedTensor | None]:
+        """Return what stands for one `SavedVariable`. Only an LSTM's workspace gives more than one item."""
         graph = self._graph
         if tensor is None or is_wrapped_number(tensor):
             return [None]
         if parts := graph.lstms.parts_of(tensor):
-            return list(map(_Slot, parts))
+            return list(map(_SavedTensor, parts))
         if unpacked is not tensor:
             # The pointer to a result's node is weak. Where nothing else keeps that alive, torch takes the op's own.
-            edge = (unpacked.grad_fn, unpacked.output_nr) if unpacked.grad_fn in graph.steps else None
-            return [_Slot(tensor, edge, is_result=True)]
+            edge = (unpacked.grad_fn, unpacked.output_nr) if unpacked.grad_fn in graph.stages else None
+            return [_SavedTensor(tensor, edge, is_result=True)]
         if id(tensor) in graph.reachable.by_id or not tensor.requires_grad:
-            return [_Slot(tensor)]
+            return [_SavedTensor(tensor)]
         if cpp.leads_nowhere(tensor):
-            return [_Slot(tensor, (None, 0))]
-        return [_Slot(tensor, graph.origins.edge_of(tensor) or cpp.edge_of(tensor))]
+            return [_SavedTensor(tensor, (None, 0))]
+        return [_SavedTensor(tensor, graph.origins.edge_of(tensor) or cpp.edge_of(tensor))]

@@ -30,7 +30,7 @@ Neg NllLoss Permute Pow Reciprocal Relu Repeat ReshapeAlias Rsqrt Rsub SafeSoftm
 SmoothL1Loss Softmax Softplus Split SplitWithSizes Sqrt Squeeze Stack Std Sub Sum T Tanh ToCopy Transpose Tril
 Triu Unbind UnsafeSplit UnsafeSplitWithSizes UnsafeView Unsqueeze Var View Where
 """
-# These can be recorded where the op that made the node is known.
+# These can be recorded only where the op that made the node is known.
 _OTHERS = """
 Acos Acosh AdaptiveAvgPool2D AdaptiveMaxPool2D Addbmm Addr Angle AsStrided Asin Asinh Atan AvgPool2D AvgPool2DBackward
 Bernoulli BinaryCrossEntropyBackward BlockDiag Cdist Ceil Celu Cholesky CholeskyInverse CholeskySolve Col2Im
@@ -81,7 +81,7 @@ def check(node: Node, creates_graph: bool = False) -> None:
 
 
 def as_without_a_mode(op: OpOverload, args: Args, node: Node | None) -> Callable[..., Tensor] | None:
-    """Return what to call in place of an op that a node makes, if that is on a branch which gives other values.
+    """Return a replacement for an op that a node makes only under a mode, if that would give other values.
 
     Under a mode, the nodes that share a gradient among ties multiply by a mask. That spreads an infinity as NaN.
     """

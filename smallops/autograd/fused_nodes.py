@@ -1,4 +1,4 @@
-"""The node that a replay gives its results, and how it gives way to torch's own."""
+"""The fused node that a replay gives its results, and how it expands into torch's own nodes."""
 
 import array
 import functools
@@ -16,7 +16,7 @@ from smallops.autograd.history import Region
 from smallops.autograd.many_sizes import ManySizeSegment
 from smallops.autograd.rebuilding import Kept, rebuild
 from smallops.autograd.segments import Segment
-from smallops.autograd.wiring import Gradients, Wiring, call_torchs
+from smallops.autograd.wiring import Gradients, Wiring, call_node
 from smallops.compiler.structs import joined, keep_forever
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision
@@ -42,14 +42,14 @@ _HAS_NAMES = hasattr(Tensor, "rename")
 _identities = itertools.count()
 _saved_tensors = FunctionBase.saved_tensors.__get__
 
-ACCOUNTS: "set[weakref.ref[NodeCredit]]" = set()  # while there is none, there is no fused node
+ACCOUNTS: "set[weakref.ref[NodeCredit]]" = set()  # while this is empty, no fused node exists
 
 
 class NodeCredit:
-    """Whether the fused nodes of one recording pay. `on_loss` is called when they no longer do.
+    """Counts whether the fused nodes of one recording save time. `on_loss` is called when they no longer do.
 
     Attributes:
-        engine: Outside `accelerate`, it makes the passes through those nodes. So its plans start afresh with them.
+        engine: The `Engine` for passes through those nodes outside `accelerate`. Its plans go with the recording.
     """
 
     def __init__(self, name: str, on_loss: Callable[[], None]) -> None:
@@ -64,7 +64,7 @@ class NodeCredit:
         self.credit.balance = _FIRST_CREDIT
 
     def charge(self) -> None:
-        """Count a node that has had to make torch's."""
+        """Count a fused node that has had to make torch's nodes."""
         decisions.record(self.name, _BY_TORCH)
         self.credit.balance = min(self.credit.balance, _MAX_CREDIT) - _PRICE
         if self.credit.balance < 0:
@@ -72,75 +72,68 @@ class NodeCredit:
 
 
 class FusedRegion(bytes):
-    """A `PackedRegion`, with what Python needs to know of it.
+    """The bytes of a `PackedRegion`, with what Python needs to know of the region at one size."""
 
-    Attributes:
-        outline: Its description, which may have `Size`s.
-        size: The one that those follow, or else zero.
-        general: Has its plans for all sizes.
-        results: Tensors with the forms of the head's.
-    """
-
-    outline: Region
-    size: int
+    template: Region  # the region as recorded, which may have `Size`s
+    size: int  # the value of the recording's changing size, or zero if it has none
     account: NodeCredit
-    results: tuple[Tensor, ...]
-    general: ManySizeSegment | None
+    results: tuple[Tensor, ...]  # tensors with the forms of the head's results
+    many_sizes: ManySizeSegment | None  # the plans that all sizes share, if the size changes
     _segment: Segment | None = None
 
     @functools.cached_property
     def description(self) -> Region:
-        return self.outline.at_size(self.size) if self.size else self.outline
+        """The region at this size, without `Size`s."""
+        return self.template.at_size(self.size) if self.size else self.template
 
     def pull_back(self, node: Node, args: Sequence[Any]) -> tuple[Gradients | None, str]:
-        """Make the backward pass of one of its nodes alone, if a plan can. Return what a profile says of that too."""
-        if general := self.general:
-            replay = general.replay_at(self.size)
+        """Return a fused node's gradients, or None if no plan can give them, and the reason for a profile."""
+        if many_sizes := self.many_sizes:
+            replay = many_sizes.replay_at(self.size)
             if (results := replay(*args)) is None and not self._segment:
-                general.learn(self.size, Wiring.of_fused(node, self.outline), [node], args)
+                many_sizes.advance(self.size, Wiring.of_fused(node, self.template), [node], args)
                 results = replay(*args)
             if results is not None:
-                return results, general.reason
-            if general.is_hopeless:  # a plan for each size would cost more than the replays save
+                return results, many_sizes.reason
+            if many_sizes.has_given_up:  # a plan for each size would cost more than the replays save
                 self.account.on_loss()
-        segment = self._segment = self._segment or Segment(Wiring.of_fused(node, self.outline))
-        return segment.replay_or_learn([node], args), segment.reason
+        segment = self._segment = self._segment or Segment(Wiring.of_fused(node, self.template))
+        return segment.replay_or_plan([node], args), segment.reason
 
 
-class Regions(dict[int, FusedRegion]):
-    """One region of a recording, at each size at which it has been replayed. Without a `domain`, that is zero."""
+class RegionsBySize(dict[int, FusedRegion]):
+    """One region of a recording, at each size at which it has been replayed. Without a `domain`, the size is zero."""
 
-    def __init__(self, outline: Region, kept_count: int, account: NodeCredit, domain: Domain | None) -> None:
-        self._outline = outline
+    def __init__(self, template: Region, kept_count: int, account: NodeCredit, domain: Domain | None) -> None:
+        self._template = template
         self._account = account
         tables: dict[int, Table] = {}
         if domain:
-            outline.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
-        self._general = ManySizeSegment(domain.values, list(tables.values())) if domain else None
+            template.with_sizes(lambda size: tables.setdefault(hash(size), size.table))
+        self._many_sizes = ManySizeSegment(domain.values, list(tables.values())) if domain else None
         self._fields = {
             "identity": next(_identities),
-            "is_sound": outline.is_sound,
-            "rank": outline.nodes[0].rank,
-            "node_count": len(outline.nodes),
+            "is_sound": template.is_sound,
+            "sequence_offset": template.nodes[0].sequence_offset,
+            "node_count": len(template.nodes),
             "credit": account.credit.address,
-            "edge_count": outline.edge_count,
+            "edge_count": template.edge_count,
             "kept_count": kept_count,
-            "operand_count": len(outline.kept),
+            "operand_count": len(template.kept),
         }
 
     def __missing__(self, size: int) -> FusedRegion:
-        forms = self._outline._replace(nodes=()).at_size(size) if size else self._outline
+        forms = self._template._replace(nodes=()).at_size(size) if size else self._template
         with torch.inference_mode(False):
             results = tuple(each._replace(strides=(0,) * len(each.shape)).new_tensor() for each in forms.results)
         kept = joined(binding(root.layout) for root in forms.kept)
-        region = FusedRegion(
-            array.array("q", PackedRegion.pack(**self._fields, size=size, results=id(results), forms=kept))
-        )
-        region.outline = self._outline
+        words = PackedRegion.pack(**self._fields, size=size, results=id(results), forms=kept)
+        region = FusedRegion(array.array("q", words))
+        region.template = self._template
         region.size = size
         region.account = self._account
         region.results = results
-        region.general = self._general
+        region.many_sizes = self._many_sizes
         return self.setdefault(size, region)
 
 
@@ -180,7 +173,7 @@ class FusedBackward(getattr(Identity, NODE_CLASS)):  # type: ignore[misc]
     def apply(self, *gradients: Tensor | None) -> Gradients:
         if not self.is_fused:
             return *gradients, None
-        return *untraced(self.pull_back, gradients, _saved_tensors(self)[: len(self.region.outline.kept)]), None
+        return *untraced(self.pull_back, gradients, _saved_tensors(self)[: len(self.region.template.kept)]), None
 
     def pull_back(self, gradients: Gradients, kept: Sequence[Tensor]) -> Gradients:
         """Return the gradient for each edge."""
@@ -196,7 +189,7 @@ class FusedBackward(getattr(Identity, NODE_CLASS)):  # type: ignore[misc]
             checking.compare_gradients(region.account.name, results, functools.partial(self._by_torch, gradients))
         return results
 
-    def torchs_nodes(self, kept: Sequence[Kept] | None) -> tuple[Wiring, list[Node]]:
+    def torch_nodes(self, kept: Sequence[Kept] | None) -> tuple[Wiring, list[Node]]:
         description = self.region.description
         nodes = rebuild(description, self, kept)
         return Wiring.of_region(description, nodes), nodes
@@ -204,20 +197,20 @@ class FusedBackward(getattr(Identity, NODE_CLASS)):  # type: ignore[misc]
     def kept_tensors(self) -> list[Kept] | None:
         if PyFunction(id(self)).is_freed:
             return None
-        return [Kept(cpp.tensor_in(slot), slot.version, slot.was_leaf) for slot in cpp.all_slots_of(self)]  # type: ignore[arg-type]
+        return [Kept(cpp.tensor_in(each), each.version, each.was_leaf) for each in cpp.all_saved_variables(self)]  # type: ignore[arg-type]
 
     def _by_torch(self, gradients: Gradients) -> Gradients:
-        """It is too late to expand, so call torch's nodes from here. In this thread's pass they would skip work."""
+        """Call torch's nodes when it is too late to expand. That needs a new thread: in this pass they skip work."""
         makes_graph = torch.is_grad_enabled()
 
         def pull_back() -> Gradients:
-            wiring, nodes = self.torchs_nodes(self.kept_tensors())
+            wiring, nodes = self.torch_nodes(self.kept_tensors())
             with torch.set_grad_enabled(makes_graph):
-                return wiring.pull_back(nodes, gradients, call_torchs)
+                return wiring.pull_back(nodes, gradients, call_node)
 
         return cpp.in_clean_thread(pull_back)
 
-    # Whatever looks beyond the node gets what torch's has.
+    # Anything that looks beyond this node expands it, and sees torch's head node.
 
     def head(self) -> Node:
         expand([self])
@@ -225,7 +218,7 @@ class FusedBackward(getattr(Identity, NODE_CLASS)):  # type: ignore[misc]
 
     next_functions = _forwarded("next_functions")
     register_hook = _forwarded("register_hook")
-    saved_tensors: Any = ()  # what it keeps is not the program's to see
+    saved_tensors: Any = ()  # the kept tensors are hidden from the program
     _raw_saved_tensors: Any = ()
 
     def __call__(self, *gradients: Tensor | None) -> Any:
@@ -244,21 +237,22 @@ setattr(Identity, NODE_CLASS, FusedBackward)
 
 
 def expand(nodes: Iterable[FusedBackward]) -> None:
-    """Put torch's own nodes behind some fused ones."""
+    """Put torch's own nodes behind some fused nodes."""
 
-    def passing_to_torchs(node: FusedBackward) -> Tensor:
+    def new_forwarder(node: FusedBackward) -> Tensor:
         region = node.region
-        torchs = rebuild(region.description, node, node.kept_tensors())
-        results = [cpp.with_history(each, (torchs[0], place)) for place, each in enumerate(region.results)]
+        rebuilt = rebuild(region.description, node, node.kept_tensors())
+        results = [cpp.with_history(each, (rebuilt[0], index)) for index, each in enumerate(region.results)]
         return Identity.apply(*results, results)[0]
 
     with under_way.LOCK:
         if not (nodes := [each for each in nodes if each.is_fused]):
             return
         under_way.wait_until_unused(nodes)
-        for node, model in zip(nodes, cpp.in_clean_thread(lambda: list(map(passing_to_torchs, nodes))), strict=True):
-            cpp.swap_nodes(node, model.grad_fn)
-            node.account = node.region.account  # so that the gate still looks
+        forwarders = cpp.in_clean_thread(lambda: list(map(new_forwarder, nodes)))
+        for node, forwarder in zip(nodes, forwarders, strict=True):
+            cpp.swap_nodes(node, forwarder.grad_fn)
+            node.account = node.region.account  # this keeps `ACCOUNTS` from emptying, so the gate still looks
             del node.region
     for node in nodes:
         node.account.charge()
@@ -266,7 +260,7 @@ def expand(nodes: Iterable[FusedBackward]) -> None:
 
 @functools.cache
 def register_class() -> None:
-    """Tell native code of the class, and of where its instances have their region."""
+    """Tell native code the class of fused nodes, and the offset of their `region`."""
     blank = FusedBackward()
     blank.region = marker = FusedRegion()
     offset = offset_of("a fused node's region", id(marker), id(blank), FusedBackward.__basicsize__)
@@ -275,7 +269,7 @@ def register_class() -> None:
 
 
 def _with_names(function: Callable[..., Any], *args: object) -> Any:
-    """Where torch has named tensors, it turns them off within a node. The entry would take that for a mode."""
+    """Call a function with named tensors on. torch turns them off in a node, which the entry takes for a mode."""
     if not _HAS_NAMES:
         return function(*args)
     key = parse_dispatch_key("Named")

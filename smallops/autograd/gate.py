@@ -1,4 +1,4 @@
-"""Where every backward pass begins: it goes by plans, or to torch with its fused nodes, or to torch without them.
+"""The gate, where every backward pass begins. It goes by plans, or to torch with fused nodes kept or expanded.
 
 torch's engine cannot take a change to the graph once it has begun. So this is the last moment for a fused node to
 expand. The C function behind `run_backward` is replaced, which leaves all of torch's Python objects as they are.
@@ -42,14 +42,14 @@ _UNUSUAL = Decision("torch", "it has `create_graph`, `inputs` or several tensors
 _NESTED = Decision("torch", "another backward pass is under way")
 _METHOD_WORDS = 4  # in a `PyMethodDef`: the name, the function, the flags and the docstring
 
-_engine: Engine | None = None  # that of `accelerate`
+_engine: Engine | None = None  # the engine of `accelerate`, while that is on
 
 
 def install() -> None:
     """Have every pass come here from now on, or raise `ProbeError` or `CompilerUnavailableError`."""
     cpp.load()
     fused_nodes.register_class()
-    _surveyor()
+    _native_survey()
     _redirect()
 
 
@@ -65,19 +65,19 @@ def plan_passes(are_planned: bool) -> None:
 
 
 def restart() -> None:
-    """Have every plan be earned again."""
+    """Make all plans dormant until they are earned again."""
     global _engine
     _engine = _engine and Engine(after=_engine)
 
 
 def _redirect() -> None:
     with under_way.LOCK:
-        _torchs()
+        _replace_run_backward()
 
 
 @functools.cache
-def _torchs() -> Callable[..., object]:
-    """Put the gate in the place of `run_backward`, and return a copy of what was there."""
+def _replace_run_backward() -> None:
+    """Put the gate in place of the C function behind `run_backward`, once. The gate gets a copy of the original."""
     method = ImperativeEngine.run_backward
     bound = method.__get__(execution_engine)
     function = python_api.routine_of_builtin(bound)
@@ -89,31 +89,30 @@ def _torchs() -> Callable[..., object]:
     startup.lend_levels(_run_backward)
     GATE.handler = keep_forever(functools.partial(_run_backward, listening(original, Overheard.give)))
     words[1] = startup.load(native.run_backward)
-    return original
 
 
 @unseen_by_dynamo
-def _run_backward(torchs: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    staying: list[Node] = []
-    key = id(staying)
-    under_way.UNDER_WAY[key] = threading.get_ident(), staying
+def _run_backward(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    fused: list[Node] = []
+    key = id(fused)
+    under_way.UNDER_WAY[key] = threading.get_ident(), fused
     try:
         with under_way.LOCK:
-            call = untraced(_begin, args, kwargs, staying) if _engine or fused_nodes.ACCOUNTS else (args, kwargs)
-        return torchs(*call[0], **call[1]) if call else ()
+            call = untraced(_begin, args, kwargs, fused) if _engine or fused_nodes.ACCOUNTS else (args, kwargs)
+        return original(*call[0], **call[1]) if call else ()
     finally:
         del under_way.UNDER_WAY[key]  # without a call, at which Ctrl-C could strike
 
 
-def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwargs] | None:
-    """Make a pass by plans, or else make its graph ready for torch and return the arguments for that."""
+def _begin(args: Args, kwargs: Kwargs, fused: list[Node]) -> tuple[Args, Kwargs] | None:
+    """Make a pass by plans and return None, or else ready its graph for torch and return torch's arguments."""
     try:
-        roots, gradients, keeps_graph, is_plain, inputs, accumulates = _read(*args, **kwargs)
+        outputs, gradients, keeps_graph, is_plain, inputs, accumulates = _read(*args, **kwargs)
     except TypeError:  # torch raises it too
         return args, kwargs
-    is_simple = is_plain and not inputs and len(roots) == len(gradients) == 1 and type(keeps_graph) is bool
+    is_simple = is_plain and not inputs and len(outputs) == len(gradients) == 1 and type(keeps_graph) is bool
     if _engine and accumulates:
-        decision = _why_not() or (_engine.backward(roots[0], gradients[0], keeps_graph) if is_simple else _UNUSUAL)
+        decision = _why_not() or (_engine.backward(outputs[0], gradients[0], keeps_graph) if is_simple else _UNUSUAL)
         if decisions.tallies:
             decisions.record("backward", decision)
         if decision.route != "torch":
@@ -121,16 +120,16 @@ def _begin(args: Args, kwargs: Kwargs, staying: list[Node]) -> tuple[Args, Kwarg
     if not fused_nodes.ACCOUNTS:
         return args, kwargs
 
-    verdict = _survey(roots, gradients, inputs, staying)
-    is_harmless = not verdict or (verdict == survey.PARTIAL and keeps_graph)  # then the rest is only wasted work
-    if staying and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not is_autograd_compiled()):
-        found = staying.copy()
-        staying[:] = ()
+    status = _survey(outputs, gradients, inputs, fused)
+    is_harmless = not status or (status == survey.PARTIAL and keeps_graph)  # `PARTIAL` then only wastes work
+    if fused and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not is_autograd_compiled()):
+        found = fused.copy()
+        fused[:] = ()
         fused_nodes.expand(found)
-    if staying and is_simple and accumulates and not (_engine or _why_not()):
-        account = staying[0].region.account
-        own = account.engine = account.engine or Engine(is_asked=True)
-        if (decision := own.backward(roots[0], gradients[0], keeps_graph)).route != "torch":
+    if fused and is_simple and accumulates and not (_engine or _why_not()):
+        account = fused[0].region.account
+        engine = account.engine = account.engine or Engine(is_asked=True)
+        if (decision := engine.backward(outputs[0], gradients[0], keeps_graph)).route != "torch":
             if decisions.tallies:
                 decisions.record(account.name, decision)
             return None
@@ -150,57 +149,56 @@ def _read(
     accumulate_grad: Any = False,
     **options: Any,
 ) -> tuple[tuple[Any, ...], tuple[Any, ...], Any, bool, tuple[Any, ...], Any]:
-    """Take the arguments of `run_backward`. A *plain* pass makes no graph, and has no option of a later release."""
+    """Bind the arguments of `run_backward`. A *plain* pass makes no graph, and sets no option of a later release."""
     if not (isinstance(tensors, tuple) and isinstance(grad_tensors, tuple) and isinstance(inputs, tuple)):
         raise TypeError
     return tensors, grad_tensors, keep_graph, not (create_graph or any(options.values())), inputs, accumulate_grad
 
 
 def _why_not() -> Decision | None:
-    """Return why the thread can make no pass by plans just now."""
+    """Return why this thread cannot make a pass by plans now, or None if it can."""
     if is_autograd_compiled():
         return Decision.refusal(Reason.WATCHED)
     # torch's engine adds to a `.grad` under a mutex, which ours does not take.
     return _NESTED if len(under_way.UNDER_WAY) > 1 or current_graph_task_id() >= 0 else None
 
 
-def _survey(roots: Args, gradients: Args, inputs: Args, found: list[Node]) -> int:
-    """Add the fused nodes of a pass to a list. Return zero if they can stay, or else why not."""
-    look = _surveyor()
-    strangers = list[Node]()
-    verdict = look(found, strangers, roots, gradients, inputs)
-    if verdict == survey.UNREADABLE or strangers:
-        held = list(_nodes_of(roots))
+def _survey(outputs: Args, gradients: Args, inputs: Args, found: list[Node]) -> int:
+    """Add the fused nodes of a pass to `found`. Return zero if they can stay, or else a status of the survey."""
+    run_survey = _native_survey()
+    unclassified = list[Node]()
+    status = run_survey(found, unclassified, outputs, gradients, inputs)
+    if status == survey.UNREADABLE or unclassified:
+        held = list(_nodes_of(outputs))
         owners = tuple(map(owner_of, held))
-        look([], strangers, owners, gradients, inputs)
-        node_classes.classify(strangers)
+        run_survey([], unclassified, owners, gradients, inputs)
+        node_classes.classify(unclassified)
         found.clear()
-        verdict = look(found, [], owners, gradients, inputs)
-    if verdict == survey.TOO_LARGE:  # any may be in it
+        status = run_survey(found, [], owners, gradients, inputs)
+    if status == survey.TOO_LARGE:  # any live fused node may be in the graph
         gc.collect()  # or garbage would be charged for, depending on when the collector last ran
-        found[:] = _nodes_of(
-            [GradientEdge(each, 0) for each in gc.get_objects() if type(each) is fused_nodes.FusedBackward]
-        )
-    return verdict
+        edges = [GradientEdge(each, 0) for each in gc.get_objects() if type(each) is fused_nodes.FusedBackward]
+        found[:] = _nodes_of(edges)
+    return status
 
 
 def _heads_behind(inputs: Sequence[object]) -> tuple[GradientEdge, ...]:
-    """`backward` runs the node of each of its `inputs`. For a fused node that has expanded, that means the head too."""
+    """Return the heads of the expanded nodes among `inputs`. `backward` runs an input's node, so it must run those."""
     expanded = (node for node in _nodes_of(inputs) if type(node) is fused_nodes.FusedBackward and not node.is_fused)
     return tuple(GradientEdge(node.head(), 0) for node in expanded)
 
 
 @functools.cache
-def _surveyor() -> Callable[..., int]:
+def _native_survey() -> Callable[..., int]:
     return startup.builtin(survey.survey, None)
 
 
-def _nodes_of(roots: Sequence[object]) -> Iterator[Node]:
-    """Yield the nodes of some tensors and edges. torch will find for itself whatever is wrong with them."""
-    for root in roots:
+def _nodes_of(outputs: Sequence[object]) -> Iterator[Node]:
+    """Yield the nodes of some tensors and edges, skipping invalid ones, which torch will report."""
+    for output in outputs:
         try:
             with DisableTorchFunction():
-                node = root.node if isinstance(root, GradientEdge) else root.grad_fn  # type: ignore[attr-defined]
+                node = output.node if isinstance(output, GradientEdge) else output.grad_fn  # type: ignore[attr-defined]
             if isinstance(node, torch.autograd.graph.Node) and cpp.edges_of(node) is not None:
                 yield node
         except (AttributeError, RuntimeError):

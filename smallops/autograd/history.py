@@ -1,6 +1,6 @@
 """What a recording knows of the autograd graph that its call leaves behind. All of it is plain data.
 
-A tensor is given as its *position* among `History.tensors`. If the recording follows a size, there are `Size`s in it.
+A tensor is given as its *position* in `History.tensors`. If the recording has a changing size, there are `Size`s in it.
 """
 
 from collections.abc import Callable
@@ -11,79 +11,58 @@ from smallops.dispatch.sizes import Size
 from smallops.dispatch.trees import Args, Kwargs, mapped
 from smallops.graph.ir import Form, Layout, Output, Root, View
 
-OUTSIDE = -1
-HIDDEN_LEAF = -2
-NOWHERE = -3
+# The special values of `Link.node`.
+OUTSIDE = -1  # the link leaves the region, and its `input_nr` is an index among the fused node's edges
+HIDDEN_LEAF = -2  # a leaf that the call made, and that the program cannot reach
+NOWHERE = -3  # the null edge of a view that was made without grad, of a tensor that needs grad
 
 
 class Link(NamedTuple):
-    """An edge within a region.
+    """An edge from one of a region's nodes."""
 
-    Attributes:
-        node: A place among the region's nodes. With `OUTSIDE`, `input_nr` is a place among the fused node's edges.
-            `HIDDEN_LEAF` is a leaf that the call made, and that the program cannot reach. `NOWHERE` is the history
-            of a view that was made without grad, of a tensor that needs it: autograd gives it a null edge.
-    """
-
-    node: int
+    node: int  # an index in `Region.nodes`, or one of the values above
     input_nr: int = 0
 
 
 @dataclass(frozen=True)
 class StandIn:
-    """An operand of which only the form and the history matter. `part` is that of an `origins.Operand`."""
+    """A tensor operand of which only the form and the history matter."""
 
     layout: Layout
     link: Link | None
-    part: tuple[object, ...] = ()
+    part: tuple[object, ...] = ()  # see `origins.Operand.part`
 
 
 class Saved(NamedTuple):
-    """A tensor that one of torch's nodes saved.
+    """A tensor that one of torch's nodes saved."""
 
-    Attributes:
-        view: Its place in one of the `Region.kept`, or None if the call went on to write to it.
-        is_itself: Whether it is that very tensor, which has a history of its own.
-        is_result: Whether the node saved it as a result of its op. Without a `link`, its history is then that op's.
-        base: The place among the kept bases of the one that it keeps alive, as a view.
-    """
-
-    view: View | None
+    view: View | None  # where it lies in `Region.kept`, or None if the call went on to write to it
     link: Link | None = None
-    is_itself: bool = False
-    is_result: bool = False
-    base: int | None = None
+    is_itself: bool = False  # whether the kept tensor is that very tensor, with its own history
+    is_result: bool = False  # whether it is a result of the node's op, which is then its history if it has no `link`
+    base: int | None = None  # for a view, the index among the kept bases of the one that it keeps alive
 
 
 class Recipe(NamedTuple):
-    """How to make one of torch's nodes: by calling its op with a `StandIn` for each tensor.
+    """How to make one of torch's nodes again: by calling its op with a `StandIn` for each tensor."""
 
-    Attributes:
-        kind: The node's class.
-        results: What the op returns, with a `Form` for each tensor.
-        links: The node's edges.
-        rank: Its sequence number, counted from the start of the call.
-        saved: For each of its slots, what belongs there, or None if the op itself puts that there.
-        is_freed: Whether a backward pass within the call has freed those.
-    """
-
-    kind: type
+    kind: type  # the node's class
     op: Callable[..., Any]
     args: Args
     kwargs: Kwargs
-    results: object
-    links: tuple[Link | None, ...]
-    rank: int
-    saved: tuple[Saved | None, ...] = ()
-    is_freed: bool = False
+    results: object  # what the op returns, with a `Form` for each tensor
+    links: tuple[Link | None, ...]  # the node's edges
+    sequence_offset: int  # its sequence number, counted from the start of the call
+    saved: tuple[Saved | None, ...] = ()  # one for each `SavedVariable`; None where the op saves the right thing itself
+    is_freed: bool = False  # whether a backward pass within the call has freed its saved tensors
 
 
 class Region(NamedTuple):
-    """Those of torch's nodes that one fused node stands for. Only the first, the *head*, has edges from elsewhere.
+    """The nodes of torch's that one fused node stands for. Only the first, the *head*, has edges from elsewhere.
 
     Attributes:
-        nodes: In the order in which torch would run them. Any after the first `length` are reached only by way of
-            saved tensors, and so only in a gradient of a gradient.
+        nodes: Their recipes, in the order in which torch would run them.
+        length: How many of them a backward pass runs. Only saved tensors lead to the rest, in a second derivative.
         results: The forms of the head's results.
         kept: The forms of the tensors that the fused node keeps for the backward pass. It keeps their bases after them.
     """
@@ -96,12 +75,12 @@ class Region(NamedTuple):
 
     @property
     def is_sound(self) -> bool:
-        """Whether a backward pass could go through it without an error."""
+        """Whether all the saved tensors are intact, so that a backward pass raises no error."""
         nodes = self.nodes[: self.length]
         return not any(node.is_freed or any(each and not each.view for each in node.saved) for node in nodes)
 
     def with_sizes(self, convert: Callable[[Size], object]) -> "Region":
-        """Return it with something else in the place of each `Size`."""
+        """Return a copy in which each `Size` has been converted."""
         roots: dict[Root, Root] = {}
 
         def converted(leaf: Any) -> object:
@@ -119,51 +98,34 @@ class Region(NamedTuple):
         return self.with_sizes(lambda each: each.at(size))
 
 
-class StepResult(NamedTuple):
-    """One of the results of an earlier step."""
+class StageResult(NamedTuple):
+    """One of the results of an earlier stage."""
 
-    step: int
+    stage: int
     output_nr: int
 
 
-class FusedStep(NamedTuple):
-    """Makes a fused node.
-
-    Attributes:
-        edges: Each is a position, a `StepResult`, or None for the hidden leaves.
-        kept: Pairs of a position and one of the ways in `native.runtime.autograd.fused_node`.
-        results: Pairs of a position and an output number.
-    """
+class FusedStage(NamedTuple):
+    """A stage of a `History` that makes a fused node."""
 
     region: Region
-    edges: tuple[int | StepResult | None, ...]
-    kept: tuple[tuple[int, int], ...]
-    results: tuple[tuple[int, int], ...]
+    edges: tuple[int | StageResult | None, ...]  # an integer is a position, and None stands for the hidden leaves
+    kept: tuple[tuple[int, int], ...]  # pairs of a position and a way to keep it, such as `fused_node.ALIAS`
+    results: tuple[tuple[int, int], ...]  # pairs of a position and an output number
 
 
-class ViewStep(NamedTuple):
-    """Has torch make a view that the program gets, or one that leads to such. Only then can it be written to as one.
-
-    Attributes:
-        recipe: Its first operand is the `source`, which is a position or a `StepResult`.
-        results: Pairs of a position and an output number.
-    """
+class ViewStage(NamedTuple):
+    """A stage in which torch makes a view that the program gets, or that leads to one, so that writes to it work."""
 
     recipe: Recipe
-    source: int | StepResult
-    results: tuple[tuple[int, int], ...]
+    source: int | StageResult  # the op's first operand; an integer is a position
+    results: tuple[tuple[int, int], ...]  # pairs of a position and an output number
 
 
 class History(NamedTuple):
-    """How a replay gives its results their place in autograd's graph.
-
-    Attributes:
-        steps: Those nearest the inputs come first.
-        rank_end: How many sequence numbers the call's nodes take.
-        new_leaves: The positions of the inputs that the call itself makes need grad.
-    """
+    """How a replay attaches its results to autograd's graph."""
 
     tensors: tuple[Output, ...]
-    steps: tuple[FusedStep | ViewStep, ...]
-    rank_end: int
-    new_leaves: tuple[int, ...]
+    stages: tuple[FusedStage | ViewStage, ...]  # those nearest the inputs come first
+    sequence_count: int  # how many sequence numbers the call's nodes take
+    new_leaves: tuple[int, ...]  # the positions of the inputs on which the call turns `requires_grad` on

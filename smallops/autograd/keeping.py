@@ -20,11 +20,11 @@ from smallops.native.abi.plan import FIRST_ARGUMENT, MAX_ARGUMENT_SLOTS
 from smallops.native.runtime.autograd.fused_node import ALIAS, BASE, ITSELF, UNVERSIONED
 from smallops.torch_internals import base_of
 
-_PACK_SIZE = 64  # roots
+_PACK_SIZE = 64  # roots in one pack
 _MAX_PACKED_BYTES = 16 << 10  # copying more takes longer than making a tensor
 _MAX_UNPACKED = 64
 
-Lift = Callable[[View], View]  # gives a view as it is at any size
+Lift = Callable[[View], View]  # returns a view as it is at any size
 
 
 class Reachable:
@@ -41,7 +41,7 @@ class Reachable:
 
 
 class Keeper:
-    """Collects what one fused node keeps. It adds the nodes that fill the packs to the call's."""
+    """Collects what one fused node keeps, and adds the nodes that fill its packs to the call's graph."""
 
     def __init__(
         self,
@@ -51,14 +51,14 @@ class Keeper:
         saved: Sequence[Tensor],
         lift: Lift,
     ) -> None:
-        """`saved` has all the tensors that `place_of` will be asked about."""
+        """`saved` must have every tensor that `locate` will be given."""
         self._nodes = nodes
         self._reachable = reachable
         self._position = position
         self._lift = lift
         self._kept: dict[tuple[Output, int], Root] = {}  # by the tensor and the way in which it is kept
         self._bases: dict[Output, int] = {}
-        self._packs: dict[Root, tuple[Root, int]] = {}  # where each packed root is, and from which element
+        self._packs: dict[Root, tuple[Root, int]] = {}  # for each packed root: its pack, and its start there
         roots = dict.fromkeys(nodes.tracker.view(each).root for each in saved)
         if not all(root.layout.is_addressable for root in roots):
             raise UnrecordableError(Code.GRADIENT, "its backward pass needs a tensor that kernels do not take")
@@ -66,23 +66,23 @@ class Keeper:
         nodes.shared.check_may_last(roots)
         large = [root for root in private if root.layout.nbytes > _MAX_PACKED_BYTES][:_MAX_UNPACKED]
         changing = (root for root in private if varies(lift(root.whole).layout))
-        unpacked = {*large, *changing, *nodes.shared.roots()}  # NumPy may yet write to the last
+        unpacked = {*large, *changing, *nodes.shared.roots()}  # NumPy may yet write to a shared root
         self._pack([root for root in private if root not in unpacked])
 
-    def place_of(self, tensor: Tensor, is_result: bool) -> Saved:
-        """Return where a saved tensor will be found. Its `base` is counted from the first base."""
+    def locate(self, tensor: Tensor, is_result: bool) -> Saved:
+        """Keep a saved tensor, and return where it will be found."""
         if not is_result and (itself := self._reachable.by_id.get(id(tensor))):
             return Saved(self._keep(itself, ITSELF).whole, is_itself=True)
         view = self._nodes.tracker.view(tensor)
-        general = self._lift(view)
+        at_any_size = self._lift(view)
         if view.root not in self._reachable.by_root:
-            home, start = self._packs.get(view.root, (view.root, 0))
-            return Saved(View(self._keep(Output.whole(home), ITSELF), general.layout, start + general.start))
+            holder, start = self._packs.get(view.root, (view.root, 0))
+            return Saved(View(self._keep(Output.whole(holder), ITSELF), at_any_size.layout, start + at_any_size.start))
         base = self._base_of(tensor, view.root)
-        return Saved(general.on(self._keep(*self._sharing_with(tensor, view.root))), base=base)
+        return Saved(at_any_size.on(self._keep(*self._sharing_with(tensor, view.root))), base=base)
 
     def finish(self, gradient_count: int) -> tuple[tuple[Root, ...], tuple[tuple[int, int], ...]]:
-        """Return `Region.kept` and `FusedStep.kept`."""
+        """Return `Region.kept` and `FusedStage.kept`."""
         if FIRST_ARGUMENT + gradient_count + len(self._kept) >= MAX_ARGUMENT_SLOTS:
             raise UnrecordableError(
                 Code.LIMIT, "its backward pass needs too many of the tensors that it found or returned"
@@ -94,7 +94,7 @@ class Keeper:
         return self._kept.setdefault((output, way), Root(self._lift(output.view).layout))
 
     def _sharing_with(self, tensor: Tensor, root: Root) -> tuple[Output, int]:
-        """Return a tensor that has all of a root's memory, and how to keep that in place of a saved one."""
+        """Return a tensor with all of a root's memory, to keep for a saved one, and the way to keep it."""
         tensors = self._reachable.tensors
         outputs = self._reachable.by_root[root]
         sharing = [each for each in outputs if counter_of(tensors[each]) == counter_of(tensor)]
@@ -113,7 +113,7 @@ class Keeper:
         return Output.whole(root), ALIAS if sharing else UNVERSIONED
 
     def _base_of(self, tensor: Tensor, root: Root) -> int | None:
-        """A saved view keeps its base alive. One that the call found is left to whatever holds it."""
+        """Return `Saved.base`, since a saved view keeps its base alive. An input with a holder needs none."""
         if base_of(tensor) is None or (isinstance(root, Input) and root.holder is not None):
             return None
         for output in self._reachable.by_root[root]:

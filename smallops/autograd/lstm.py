@@ -16,7 +16,10 @@ SAVED = tuple(f"_saved_{name}" for name in (*_OPERANDS, "result0", "result1", "r
 
 
 class Layer(torch.autograd.Function):
-    """Takes the op's arguments, its results, and how many tensors to save: torch's, with the workspace's parts last."""
+    """An LSTM layer whose results are given, and whose backward pass is smallops' own.
+
+    It takes the op's arguments, its results, and how many tensors to save: torch's, with the workspace's parts last.
+    """
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
@@ -35,6 +38,6 @@ class Layer(torch.autograd.Function):
         workspace = saved[len(SAVED) - 1 :]
         if all(each is None for each in grads):
             return (None,) * len(_OPERANDS) + unused
-        if torch.is_grad_enabled():  # torch's formula for that works from the operands alone
+        if torch.is_grad_enabled():  # torch's formula for a second derivative needs only the operands
             return torch.ops.aten.mkldnn_rnn_layer(*operands, *ctx.options)[0].grad_fn(*grads) + unused
         return lstm.gradients(operands, results, grads, workspace, reverse=ctx.options[0]) + unused

@@ -1,4 +1,4 @@
-"""Backward plans that serve a stretch of a graph at many sizes."""
+"""Backward plans that serve a segment at many sizes."""
 
 import dataclasses
 import enum
@@ -20,7 +20,8 @@ from smallops.dispatch.signature import layout_indices
 from smallops.dispatch.sizes import Domain, Table
 from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 
-_FAILURES, _COINCIDENCES = 3, 8  # after which it gives up
+_MAX_FAILURES = 3
+_MAX_COINCIDENCES = 8
 
 
 class Advance(enum.Enum):
@@ -31,8 +32,8 @@ class Advance(enum.Enum):
 
 
 @dataclasses.dataclass
-class _Progress:
-    """How far the calls of one kind have come towards a plan: the latest one, and what recording that gave."""
+class _Call:
+    """The latest call of one kind that had no plan, and its pattern and transcript if it was recorded."""
 
     size: int
     signature: list[int]
@@ -41,45 +42,47 @@ class _Progress:
 
 
 class ManySizeSegment(Plans):
-    """Its first argument is a tensor whose length is the size, since the others need not show that.
+    """The plans of a segment, each of which serves a range of sizes.
 
-    A kind of call gets its plan at the third size: two show how its signature follows the size, and two recordings
-    at different sizes must agree.
+    Their first argument is a tensor whose length is the size, since the other arguments need not show it.
+    Calls whose signatures differ only in layouts are of one *kind*. A kind gets its plan at its third size: two sizes
+    show how the signature follows the size, and two recordings at different sizes must agree.
     """
 
     def __init__(self, values: range, known: Sequence[Table], sizes: Pattern | None = None) -> None:
-        """`known` are the tables that its nodes are known to have, and `sizes` those in their keys."""
+        """`known` has the tables of the sizes known to occur in the nodes. `sizes` is the pattern of those in a key."""
         super().__init__()
         self.values = values
         self.known = known
         self._sizes = sizes
-        self._progress: dict[tuple[int, ...], _Progress] = {}
+        self._latest: dict[tuple[int, ...], _Call] = {}
         self._failures = self._coincidences = 0
 
     @property
-    def is_hopeless(self) -> bool:
-        return self._failures >= _FAILURES or self._coincidences >= _COINCIDENCES or len(self.plans) >= MAX_PLANS
+    def has_given_up(self) -> bool:
+        has_failed = self._failures >= _MAX_FAILURES or self._coincidences >= _MAX_COINCIDENCES
+        return has_failed or len(self.plans) >= MAX_PLANS
 
     def replay_at(self, size: int) -> Callable[..., Gradients | None]:
         return functools.partial(self.quiet, _of_length(size))
 
-    def learn(self, size: int, wiring: Wiring, nodes: Sequence[Node], args: Iterable[Any]) -> Advance | None:
-        """Take a step towards a plan for a call that none fits, if there is one to take."""
-        step = None if self.is_hopeless else PlanningHandle(self, wiring, nodes)(_of_length(size), *args)
-        return step if isinstance(step, Advance) else None
+    def advance(self, size: int, wiring: Wiring, nodes: Sequence[Node], args: Iterable[Any]) -> Advance | None:
+        """Note or record a call that no plan fits. Return None if it brings a plan no nearer."""
+        outcome = None if self.has_given_up else PlanningHandle(self, wiring, nodes)(_of_length(size), *args)
+        return outcome if isinstance(outcome, Advance) else None
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
         return self._advance(caller, Arguments(frame)) if isinstance(caller, PlanningHandle) else AS_WRITTEN
 
-    def _advance(self, lesson: PlanningHandle, arguments: Arguments) -> Advance | None:
+    def _advance(self, handle: PlanningHandle, arguments: Arguments) -> Advance | None:
         signature = arguments.signature
         size = len(arguments.tensors[FIRST_ARGUMENT])
         kind = tuple(signature[: layout_indices(signature)[FIRST_ARGUMENT].start])
-        earlier = self._progress.get(kind)
-        now = _Progress(size, signature)
+        earlier = self._latest.get(kind)
+        now = _Call(size, signature)
         if earlier and earlier.size == size:
             return None
-        self._progress[kind] = now
+        self._latest[kind] = now
         if not earlier:
             return Advance.NOTED
         is_confirming = earlier.pattern is not None and earlier.pattern.fits(size, signature)
@@ -89,16 +92,16 @@ class ManySizeSegment(Plans):
         if not pattern:
             return Advance.NOTED
         now.pattern = pattern
-        cpp.in_clean_thread(lambda: self._record(lesson, arguments, now, earlier if is_confirming else None))
+        cpp.in_clean_thread(lambda: self._record(handle, arguments, now, earlier if is_confirming else None))
         return Advance.RECORDED
 
-    def _record(self, lesson: PlanningHandle, arguments: Arguments, now: _Progress, earlier: _Progress | None) -> None:
+    def _record(self, handle: PlanningHandle, arguments: Arguments, now: _Call, earlier: _Call | None) -> None:
         assert now.pattern
         domain = Domain(self.values, now.size)
         arguments.signature = now.pattern.within(domain)
         try:
             sizes = self._sizes.within(domain) if self._sizes else []
-            graph, now.transcript = capturing.record(lesson.wiring, lesson.nodes, arguments, sizes, skipped=1)
+            graph, now.transcript = capturing.record(handle.wiring, handle.nodes, arguments, sizes, skipped=1)
             if not (earlier and earlier.transcript):
                 return
             if earlier.transcript != now.transcript:

@@ -19,7 +19,7 @@ _HAND_WRITTEN = {"AccumulateGrad": LEAF, "CopySlices": WRAPPER, "CopyBackwards":
 _SPARSE_OPTIONS = ("_saved_sparse", "_saved_sparse_grad")
 _MAX_KINDS = 1 << (KIND_BITS - 1)
 
-_known: set[int] = set()  # the addresses of their virtual functions
+_known: set[int] = set()  # the classes in the table, by the address of their virtual functions
 
 
 def classify(nodes: Iterable[Node]) -> None:
@@ -35,20 +35,21 @@ def classify(nodes: Iterable[Node]) -> None:
 
 
 def _fields_of(node: Node) -> dict[str, object] | None:
-    """Return those of its `Kind`, or None if this node cannot tell where its class has a list of tensors."""
+    """Return the fields of a node's `Kind`, or None if it has an empty or freed list, which hides its offset."""
     kind = type(node)
-    name = type(node).__name__
+    name = kind.__name__
     if isinstance(node, FunctionBase):
-        return {"treatment": PYTHON, "max_idle_edges": MAX_OPERANDS, "names": keep_forever(())}
+        return {"treatment": PYTHON, "max_null_edges": MAX_OPERANDS, "names": keep_forever(())}
     if kind is not getattr(node_classes_module, name, None) or not (formulas.op_of(kind) or name in _HAND_WRITTEN):
         return {"treatment": FOREIGN}
 
     tensors = cpp.saved_names(kind)
     base = address_of(node)
-    singles, lists = [], []
+    singles = []
+    lists = []
     for each in tensors:
         try:
-            first = cpp.slots_of(node, each)[0]
+            first = cpp.saved_variables(node, each)[0]
         except (RuntimeError, IndexError):
             return None
         if isinstance(getattr(node, f"_raw{each}"), tuple):
@@ -60,9 +61,9 @@ def _fields_of(node: Node) -> dict[str, object] | None:
     return {
         "treatment": PLANNED if is_planned else _HAND_WRITTEN.get(name, OPAQUE),
         "takes_numbers": name in _WITH_NUMBERS,
-        "max_idle_edges": 1 if name.startswith("Cat") else MAX_OPERANDS,  # it hides the sizes of its parts
+        "max_null_edges": 1 if name.startswith("Cat") else MAX_OPERANDS,  # it hides the sizes of its parts
         "names": keep_forever(others),
-        "size_names": sum(("_sym_" in each) << place for place, each in enumerate(others)),
+        "size_names": sum(("_sym_" in each) << index for index, each in enumerate(others)),
         "sparse_option": next((id(each) for each in others if each in _SPARSE_OPTIONS), 0),
         "saved_count": len(singles),
         "saved_offsets": singles,

@@ -27,27 +27,22 @@ from smallops.torch_internals import (
     sequence_number_of,
 )
 
-_MAX_NODES = 2 * MAX_WRAPPED_DEPTH  # which seldom all lie in one chain, and which the stack could still take
+_MAX_NODES = 2 * MAX_WRAPPED_DEPTH  # they seldom form one chain, and the stack could take even that
 
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """A tensor as an op got it.
-
-    Attributes:
-        history: Its edge, or the tensor itself if it is a leaf, or None if it needs no grad.
-        leads_nowhere: See `cpp.leads_nowhere`.
-        part: If the op wrote to a view, the rest describes the base, and this has the arguments of `strided_view`.
-    """
+    """A tensor as an op got it."""
 
     layout: Layout
-    history: Edge | Tensor | None
-    leads_nowhere: bool = False
+    history: Edge | Tensor | None  # its edge, the tensor itself if it is a leaf, or None if it needs no grad
+    leads_nowhere: bool = False  # see `cpp.leads_nowhere`
+    # If the op wrote to a view, the fields above describe its base, and this has the arguments of `strided_view`.
     part: tuple[object, ...] = ()
 
 
 class Origin(NamedTuple):
-    """A call with an `Operand` for each tensor, and a `Form` for each that it returned."""
+    """The call that made a node, with an `Operand` for each tensor and a `Form` for each result."""
 
     op: Callable[..., Any]
     args: Args
@@ -56,10 +51,9 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    """A mode sees an op before autograd has given its results their node. So each op is noted when the next begins.
+    """Maps the nodes of a recorded call to their origins.
 
-    Attributes:
-        first_number: No node of the call has a lower sequence number.
+    A mode sees an op before autograd has given its results their node. So each op is noted when the next begins.
     """
 
     def __init__(self, status: Status, tracker: Tracker, sizes: SizeTracker) -> None:
@@ -69,10 +63,10 @@ class Origins:
         self._origins: dict[Node, Origin] = {}
         self._latest: tuple[Origin, list[Tensor]] | None = None
         self._is_within_an_op = False
-        self.first_number = next_sequence_number()
+        self.first_number = next_sequence_number()  # no node of the call has a lower one
 
     def of(self, node: Node) -> Origin:
-        self._settle()
+        self._note_latest()
         if node not in self._origins:
             raise UnrecordableError(
                 Code.GRADIENT, f"a result that needs grad comes by way of {node.name()}, which none of its ops made"
@@ -84,12 +78,12 @@ class Origins:
         self._latest = None
 
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-        """Have `make` make an op."""
+        """Return `make(op, args, kwargs)`, and remember the op for the node that its results will get."""
         operands = None
         if self._is_within_an_op or self._status.obstacle:
             return make(op, args, kwargs)
         with DisableTorchFunction(), self._status.attempt:
-            self._settle()
+            self._note_latest()
             if len(self._origins) > _MAX_NODES:
                 raise UnrecordableError(Code.LIMIT, f"it makes more than {_MAX_NODES:,} autograd nodes")
             if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs))):
@@ -101,20 +95,18 @@ class Origins:
             self._is_within_an_op = False
         if operands and not self._status.obstacle:
             with DisableTorchFunction():
-                forms = mapped(
-                    lambda leaf: Form(self._sizes.layout_of(leaf)) if isinstance(leaf, Tensor) else leaf, result
-                )
+                forms = mapped(self._form, result)
                 operands = self._sizes.with_sizes(op, *operands)
                 given_a_node = base_of(cast(Tensor, args[0])) if _writes_to_a_view(op, args) else result
             self._latest = Origin(op, *operands, forms), tensors_in(given_a_node)
         return result
 
     def edge_of(self, tensor: Tensor) -> Edge | None:
-        """Return that of a tensor which is no leaf.
+        """Return a tensor's edge, or None if it has no `grad_fn`.
 
         After a write to a view's base, torch gives the view a new node without making an op. That is noted here.
         """
-        self._settle()
+        self._note_latest()
         try:
             node = tensor.grad_fn
         except RuntimeError:
@@ -124,16 +116,19 @@ class Origins:
         is_renewed = node not in self._origins and type(node).__name__ == "AsStridedBackward0"
         base = base_of(tensor) if is_renewed else None
         if base is not None and not isinstance(self._tracker.root(tensor), Input):
-            self._origins[node] = Origin(strided_view, (self._operand(base), *self._place_in(base, tensor)), {})
+            self._origins[node] = Origin(strided_view, (self._operand(base), *self._part_of(base, tensor)), {})
         return node, tensor.output_nr
 
-    def _settle(self) -> None:
+    def _note_latest(self) -> None:
         if self._latest:
-            (origin, results) = self._latest
+            origin, results = self._latest
             self._latest = None
             for node in (each.grad_fn for each in results):
                 if node is not None and sequence_number_of(node) >= self.first_number:
                     self._origins.setdefault(node, origin)
+
+    def _form(self, leaf: object) -> object:
+        return Form(self._sizes.layout_of(leaf)) if isinstance(leaf, Tensor) else leaf
 
     def _operands(self, op: object, args: Any, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         def described(leaf: object) -> object:
@@ -142,7 +137,7 @@ class Origins:
         operands, options = mapped(described, (args, kwargs))
         if _writes_to_a_view(op, args):
             base = self._operand(base_of(args[0]))
-            operands = replace(base, part=self._place_in(base_of(args[0]), args[0])), *operands[1:]
+            operands = replace(base, part=self._part_of(base_of(args[0]), args[0])), *operands[1:]
         return operands, options
 
     def _operand(self, tensor: Tensor) -> Operand:
@@ -153,7 +148,7 @@ class Origins:
             return Operand(layout, None)
         return Operand(layout, self.edge_of(tensor) or tensor, leads_nowhere(tensor))
 
-    def _place_in(self, base: Tensor, view: Tensor) -> tuple[object, ...]:
+    def _part_of(self, base: Tensor, view: Tensor) -> tuple[object, ...]:
         if varies((self._sizes.layout_of(base), self._sizes.layout_of(view))):
             self._sizes.tie()
         return tuple(view.shape), view.stride(), view.storage_offset() - base.storage_offset()

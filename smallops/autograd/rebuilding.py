@@ -26,7 +26,7 @@ from smallops.torch_internals import OpOverload, TorchDispatchMode, base_of, seq
 
 
 class Kept(NamedTuple):
-    """A tensor, and how it was when it was saved."""
+    """A tensor that a fused node has kept, and its state when it was saved."""
 
     tensor: Tensor
     version: int
@@ -34,29 +34,29 @@ class Kept(NamedTuple):
 
 
 class RebuiltNodes(list[Node]):
-    """Some nodes, with results of theirs. In older releases, only a result keeps a Python node alive."""
+    """A list of nodes that also holds their results. In older releases, only a result keeps a Python node alive."""
 
     results: list[Tensor]
 
 
 def rebuild(region: Region, fused: Node, kept: Sequence[Kept] | None) -> RebuiltNodes:
-    """Return the nodes that a backward pass runs, in their order. With nothing `kept`, they have been freed.
+    """Return the nodes that a backward pass runs, in their order. If `kept` is None, they come already freed.
 
     They have the fused node's edges, and a saved result of the head has the fused node for its history.
     """
     graph = _Graph(region, cpp.edges_of(fused))
-    first_number = sequence_number_of(fused) - region.nodes[0].rank
+    first_number = sequence_number_of(fused) - region.nodes[0].sequence_offset
     for recipe, node in zip(region.nodes, graph.nodes, strict=True):
-        _renumber(node, first_number + recipe.rank)
-    for place, (recipe, node) in enumerate(zip(region.nodes, graph.nodes, strict=True)):
-        if recipe.is_freed or (kept is None and place < region.length):
+        _renumber(node, first_number + recipe.sequence_offset)
+    for index, (recipe, node) in enumerate(zip(region.nodes, graph.nodes, strict=True)):
+        if recipe.is_freed or (kept is None and index < region.length):
             autograd_probe.release(address_of(node))
         elif kept is not None:
             inner = cpp.unwrapped(node)
-            for slot, saved in zip(cpp.all_slots_of(inner), recipe.saved, strict=True):
+            for variable, saved in zip(cpp.all_saved_variables(inner), recipe.saved, strict=True):
                 if saved:
                     edge = (fused, saved.link.input_nr) if saved.link and saved.link.node == 0 else None
-                    _fill(slot, saved, region, kept, edge or graph.edge(saved.link), inner)
+                    _fill(variable, saved, region, kept, edge or graph.edge(saved.link), inner)
     del graph.nodes[region.length :]
     return graph.nodes
 
@@ -73,7 +73,9 @@ def verify(region: Region) -> None:
         edges = cpp.edges_of(node) if is_alike else ()
         is_alike = is_alike and len(edges) == len(recipe.links)
         is_alike = is_alike and all(map(graph.leads_along, edges, recipe.links))
-        if not is_alike or not (recipe.is_freed or len(cpp.all_slots_of(cpp.unwrapped(node))) == len(recipe.saved)):
+        if is_alike and not recipe.is_freed:
+            is_alike = len(cpp.all_saved_variables(cpp.unwrapped(node))) == len(recipe.saved)
+        if not is_alike:
             raise UnrecordableError(
                 Code.GRADIENT, f"torch does not make its {recipe.kind.__name__} in the same way again"
             )
@@ -92,8 +94,8 @@ class _Graph:
             missing = [each.node for each in recipe.links if each and each.node >= 0 and not self.nodes[each.node]]
             if missing:
                 pending += missing
-            elif self.nodes[place := pending.pop()] is None:
-                self.nodes[place] = self._make(recipe)
+            elif self.nodes[index := pending.pop()] is None:
+                self.nodes[index] = self._make(recipe)
 
     def edge(self, link: Link | None) -> Edge | None:
         if link is None or link.node in (HIDDEN_LEAF, NOWHERE):
@@ -112,7 +114,7 @@ class _Graph:
         elif recipe.op is strided_view:
             results = strided_view(*args)  # type: ignore[arg-type]
         else:
-            with _HandingBack(recipe):
+            with _BlankResults(recipe):
                 results = recipe.op(*args, **kwargs)
         tensors = [base_of(each) if recipe.kind.__name__ == "CopySlices" else each for each in tensors_in(results)]
         self.nodes.results += filter(torch.is_tensor, tensors)
@@ -125,8 +127,8 @@ class _Graph:
         return strided_view(blank, *leaf.part) if leaf.part else blank  # type: ignore[arg-type]
 
 
-class _HandingBack(TorchDispatchMode):
-    """Answers one op without making it. Views compute nothing, and autograd's own copies are of blanks."""
+class _BlankResults(TorchDispatchMode):
+    """Answers one op with blank results. Other ops do run: views, and autograd's own copies of blanks."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
@@ -146,7 +148,10 @@ class _HandingBack(TorchDispatchMode):
 
 
 def _renumber(node: Node, number: int) -> None:
-    """A second derivative can lead to what `CopySlices` wraps, and on to the view's node. Both must wait for it."""
+    """Set a node's sequence number, and lower ones for what a `CopySlices` wraps and for its view's node.
+
+    A second derivative can lead to those two, and both must then run after it.
+    """
     autograd.Node(address_of(node)).sequence_nr = number
     if (inner := cpp.unwrapped(node)) is not node:
         autograd.Node(address_of(inner)).sequence_nr = number - 1
@@ -167,10 +172,10 @@ def _with_history(tensor: Tensor, link: Link | None, edge: Edge | None) -> Tenso
 
 
 def _fill(
-    slot: SavedVariable, saved: Saved, region: Region, kept: Sequence[Kept], edge: Edge | None, own: Node
+    variable: SavedVariable, saved: Saved, region: Region, kept: Sequence[Kept], edge: Edge | None, own: Node
 ) -> None:
     if saved.view is None:  # the call wrote to it after it was saved
-        slot.version -= 1
+        variable.version -= 1
         return
     tensor, version, was_leaf = kept[region.kept.index(saved.view.root)]
     if not saved.is_itself:
@@ -178,7 +183,7 @@ def _fill(
         tensor = _with_history(tensor, saved.link, edge or ((own, 0) if saved.is_result else None))
     if saved.base is not None and len(kept) > len(region.kept):
         vars(tensor)["base"] = kept[len(region.kept) + saved.base].tensor
-    cpp.save_over(slot, tensor, saved.is_result)
-    slot.version = version
+    cpp.save_over(variable, tensor, saved.is_result)
+    variable.version = version
     if saved.is_itself:
-        slot.was_leaf = was_leaf
+        variable.was_leaf = was_leaf

@@ -14,21 +14,21 @@ from smallops.torch_internals import sequence_number_of
 def partition(visible: Collection[Node], is_inside: Callable[[Edge], bool]) -> list[list[Node]]:
     """Return the regions, each after those that it leads to. Each has its nodes in the order in which they run."""
     regions: list[list[Node]] = []
-    users = collections.defaultdict[Node, set[int]](set)  # the places of the regions that lead to each node
+    users = collections.defaultdict[Node, set[int]](set)  # the indices of the regions that lead to each node
     for node in _in_running_order(visible, is_inside):
         if node in visible or len(users[node]) > 1:
             regions.append([])
             users[node] = {len(regions) - 1}
-        [place] = users[node]
-        regions[place].append(node)
+        [index] = users[node]
+        regions[index].append(node)
         for target in _targets(node, is_inside):
-            users[target].add(place)
+            users[target].add(index)
     return regions[::-1]
 
 
-def _in_running_order(roots: Collection[Node], is_inside: Callable[[Edge], bool]) -> Iterator[Node]:
-    """Sequence numbers alone will not do, since a view may get its node after the op that uses it has got one."""
-    waiting = dict.fromkeys(roots, 0)
+def _in_running_order(starts: Collection[Node], is_inside: Callable[[Edge], bool]) -> Iterator[Node]:
+    """Yield nodes in the engine's order. Sorting will not do: a view may get its node after the op that uses it."""
+    waiting = dict.fromkeys(starts, 0)
     pending = list(waiting)
     while pending:
         for target in _targets(pending.pop(), is_inside):

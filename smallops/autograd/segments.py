@@ -1,4 +1,4 @@
-"""A stretch of an autograd graph that may recur, and its plans."""
+"""The plans of a segment of a backward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,23 +24,22 @@ from smallops.native.abi.plan import Frame
 from smallops.observer.checker import Checker
 
 MAX_PLANS = 8
-NO_PLAN = (RuntimeError, UnsupportedError, CompilerUnavailableError)  # torch will raise any of its own
+NO_PLAN = (RuntimeError, UnsupportedError, CompilerUnavailableError)  # torch raises a node's own errors later
 
 
 class Plans(Dispatcher):
-    """Has one for each form that a stretch's arguments have come in: gradients, and then the nodes' saved values.
+    """A segment's plans, one for each signature of its arguments: the gradients, and then the nodes' saved values.
 
-    Attributes:
-        quiet: Returns the gradients that the nodes give, or None if no plan fits.
+    Calling `quiet` with those returns the gradients that the nodes give, or None if no plan fits.
     """
 
     def __init__(self) -> None:
-        super().__init__(None, "backward", _no_result)
+        super().__init__(None, "backward", lambda *_: None)
         self.plans: list[Plan] = []
 
     @property
     def reason(self) -> str:
-        """What a profile says of a call that a plan has made."""
+        """What a profile says of a replay. It is empty while there is no plan that runs natively."""
         return next((plan.reason for plan in self.plans if plan.route != "torch"), "")
 
     def settings(self) -> dict[str, int]:
@@ -60,7 +59,7 @@ class Plans(Dispatcher):
 
 
 class Segment(Plans):
-    """Those of a stretch at one size."""
+    """The plans of a segment at one size."""
 
     def __init__(self, wiring: Wiring) -> None:
         super().__init__()
@@ -68,18 +67,18 @@ class Segment(Plans):
         self._dormant: list[Plan] = []
 
     def restart(self) -> None:
-        """Have its plans be asked for again."""
+        """Make the plans dormant until `add_plan` asks for them again."""
         self._dormant = [*self.plans, *self._dormant][:MAX_PLANS]
         self.plans.clear()
 
-    def learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> None:
+    def add_plan(self, nodes: Sequence[Node], args: Sequence[Any]) -> None:
         """Make a plan for arguments like these, unless that has been tried."""
         PlanningHandle(self, self.wiring, nodes)(*args)
 
-    def replay_or_learn(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients | None:
+    def replay_or_plan(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients | None:
         if (results := self.quiet(*args)) is not None:
             return results
-        self.learn(nodes, args)
+        self.add_plan(nodes, args)
         return self.quiet(*args)
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
@@ -104,13 +103,9 @@ class Segment(Plans):
 
 
 class PlanningHandle(Handle):
-    """A call through this makes the plan that it lacks, from some nodes."""
+    """A handle whose call, if no plan fits it, has one made from `nodes`."""
 
     def __init__(self, plans: Plans, wiring: Wiring, nodes: Sequence[Node]) -> None:
         super().__init__(plans)
         self.wiring = wiring
         self.nodes = nodes
-
-
-def _no_result(*_: object) -> None:
-    return None

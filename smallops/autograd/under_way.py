@@ -10,19 +10,18 @@ from smallops.system.interruptions import fork_safe_lock
 
 _POLL_SECONDS = 1e-4
 
-
 LOCK = fork_safe_lock()  # held to begin a pass, to make one by plans, and to change a node's edges
-UNDER_WAY: dict[int, tuple[int, list[Node]]] = {}  # each with its thread, and the fused nodes that stay in it
+UNDER_WAY: dict[int, tuple[int, list[Node]]] = {}  # for each pass: its thread, and its unexpanded fused nodes
 
 
 def wait_until_unused(nodes: Collection[Node]) -> None:
-    """Return once no other thread's pass has any of some fused nodes. The caller holds the lock.
+    """Wait until no other thread's pass runs any of these fused nodes. The caller holds the lock.
 
-    The program's own code never runs in a pass that has one, so such a pass ends by itself.
+    The program's own code never runs in a pass that has a fused node, so such a pass ends by itself.
     """
     wanted = set(nodes)
     thread = threading.get_ident()
-    while any(other != thread and not wanted.isdisjoint(staying) for other, staying in list(UNDER_WAY.values())):
+    while any(other != thread and not wanted.isdisjoint(fused) for other, fused in list(UNDER_WAY.values())):
         time.sleep(_POLL_SECONDS)
 
 

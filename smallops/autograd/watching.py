@@ -1,4 +1,4 @@
-"""What autograd's part is in a recording: which ops made the nodes, and whether a backward pass within it is safe."""
+"""Follows autograd during a capture: which ops made the nodes, and whether a backward pass can be recorded."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -27,18 +27,14 @@ NO_NODE = "it uses a view that was made without grad, of a tensor that needs gra
 
 
 class Watcher:
-    """The `AutogradWatcher` of one recording.
-
-    Attributes:
-        calling: The node that is being called outside torch's engine, if any.
-    """
+    """The `capture.training.AutogradWatcher` of one capture."""
 
     def __init__(self, status: Status, tracker: Tracker, state: State, switches: Switches, sizes: SizeTracker) -> None:
         self._tracker = tracker
         self._state = state
         self._switches = switches
         self.origins = Origins(status, tracker, sizes)
-        self.calling: Node | None = None
+        self.calling: Node | None = None  # the node that is being called outside torch's engine, if any
 
     def clear(self) -> None:
         self.origins.clear()
@@ -71,7 +67,7 @@ class Watcher:
             raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
 
     def guard_inputs(self) -> None:
-        """A plan checks which inputs need grad, but not whether each has a node. A parameter has none."""
+        """Guard that the inputs which need grad have usable edges, which a signature does not show."""
         state = self._state
         with contextlib.suppress(ProbeError):  # then nothing that needs grad is replayed
             cpp.load()

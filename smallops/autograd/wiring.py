@@ -13,36 +13,33 @@ from smallops.native.runtime.autograd.walk import NO_PORT
 from smallops.torch_internals import input_metadata_of
 
 Gradients = Sequence[torch.Tensor | None]
-Caller = Callable[[Node, Gradients, list[Any]], Gradients]  # of a node, its gradients and its saved values
+Caller = Callable[[Node, Gradients, list[Any]], Gradients]  # takes a node, its gradients and its saved values
 
 
 class Target(NamedTuple):
+    """The port that one of a node's gradients goes to, and the form that it must have there."""
+
     port: int
     shape: torch.Size
     dtype: torch.dtype
 
 
 class Connections(NamedTuple):
-    inputs: Sequence[int]  # ports
-    targets: list[Target | None]
-    saved: Sequence[int] = ()  # places among the saved values that come with the gradients
+    inputs: Sequence[int]  # the ports that one node reads
+    targets: list[Target | None]  # one for each of its edges
+    saved: Sequence[int] = ()  # indices among the saved values that come with the gradients
 
 
 class Wiring(NamedTuple):
-    """The connections of some nodes, in the order in which they run.
-
-    Attributes:
-        taken: The ports for which the nodes take gradients from elsewhere.
-        given: Those for which they give gradients.
-    """
+    """The connections of some nodes, in the order in which they run."""
 
     connections: list[Connections]
-    taken: Sequence[int]
-    given: Sequence[int]
+    taken: Sequence[int]  # the ports for which the nodes take gradients from elsewhere
+    given: Sequence[int]  # the ports for which they give gradients
 
     @classmethod
     def of_key(cls, key: bytes, nodes: Sequence[Node]) -> "Wiring":
-        """See `native.runtime.autograd.walk` for the format of a segment's key."""
+        """Return the wiring of a segment. See `native.runtime.autograd.walk` for the format of its key."""
         runs = _runs(key)
         numbers = set[int]()
         connections = []
@@ -50,7 +47,7 @@ class Wiring(NamedTuple):
             inputs, edges, (_, _, saved_count, *rest) = itertools.islice(runs, 3)
             numbers.update(inputs, edges)
             ports = (None if number == NO_PORT else number >> 1 for number in edges)
-            saved = [place for place in dict.fromkeys(rest[:saved_count]) if place != NO_PORT]
+            saved = [index for index in dict.fromkeys(rest[:saved_count]) if index != NO_PORT]
             connections.append(Connections([number >> 1 for number in inputs], _targets(ports, node), saved))
         ordered = sorted(numbers - {NO_PORT})
         read = {port for each in connections for port in each.inputs}
@@ -59,18 +56,18 @@ class Wiring(NamedTuple):
 
     @classmethod
     def of_region(cls, region: Region, nodes: Sequence[Node]) -> "Wiring":
-        """`nodes` are torch's, made again."""
+        """Return the wiring of the nodes that `rebuild` has made for a region."""
         starts = list(itertools.accumulate((len(input_metadata_of(node)) for node in nodes), initial=region.edge_count))
         connections = []
-        for place, (recipe, node) in enumerate(zip(region.nodes, nodes, strict=False)):
+        for index, (recipe, node) in enumerate(zip(region.nodes, nodes, strict=False)):
             links = (None if link is None or link.node == HIDDEN_LEAF else link for link in recipe.links)
             ports = (link and link.input_nr + (0 if link.node == OUTSIDE else starts[link.node]) for link in links)
-            connections.append(Connections(range(starts[place], starts[place + 1]), _targets(ports, node)))
+            connections.append(Connections(range(starts[index], starts[index + 1]), _targets(ports, node)))
         return cls(connections, connections[0].inputs, range(region.edge_count))
 
     @classmethod
     def of_fused(cls, node: Node, region: Region) -> "Wiring":
-        """Return that of a fused node by itself."""
+        """Return the wiring of a fused node by itself."""
         given = range(region.edge_count)
         taken = range(region.edge_count, region.edge_count + len(region.results))
         return cls([Connections(taken, _targets(iter(given), node), range(len(region.kept)))], taken, given)
@@ -92,8 +89,8 @@ class Wiring(NamedTuple):
         return list(map(ports.get, self.given))
 
 
-def call_torchs(node: Node, gradients: Gradients, _: object = None) -> Gradients:
-    """Call a node that brings its own saved tensors."""
+def call_node(node: Node, gradients: Gradients, _: object = None) -> Gradients:
+    """Call a node directly. As a `Caller`, this ignores the saved values, since the node has its own."""
     results = node.apply(*gradients) if isinstance(node, FunctionBase) else node(*gradients)
     return results if type(results) is tuple else (results,)
 

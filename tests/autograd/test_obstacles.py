@@ -77,7 +77,7 @@ def test_the_base_of_an_argument_that_it_comes_by_unobserved(monkeypatch):
 
 def test_a_saved_tensor_whose_history_leads_to_an_input_that_its_node_does_not(monkeypatch):
     def contents(_, tensor, __):
-        return [None if tensor is None else describing._Slot(tensor, cpp.edge_of(MANY[0]))]
+        return [None if tensor is None else describing._SavedTensor(tensor, cpp.edge_of(MANY[0]))]
 
     monkeypatch.setattr(describing._Region, "_contents", contents)
     assert_refused("gradient", "needs a view that it wrote to", lambda: (WEIGHT * X, MANY[0] + 1))

@@ -307,12 +307,12 @@ def test_a_leaf_with_a_dtype_for_its_gradient():
     both_ways(step, ["float32 or float64"])
 
 
-@pytest.mark.parametrize(("option", "verdict"), [((1, 2.0, None), 0), (((1, 2), (3,)), survey.UNUSUAL)])
-def test_a_key_takes_an_option_that_is_a_tuple_only_if_that_is_flat(option, verdict):
+@pytest.mark.parametrize(("option", "status"), [((1, 2.0, None), 0), (((1, 2), (3,)), survey.UNUSUAL)])
+def test_a_key_takes_an_option_that_is_a_tuple_only_if_that_is_flat(option, status):
     smallops.neg(ONES)  # which starts native mode
     walk.WALK.key_length = 0
     put = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(startup.load(walk._put_value))
-    assert put(option, False) == verdict
+    assert put(option, False) == status
 
 
 def test_a_segment_whose_key_would_not_fit_is_torchs():
@@ -377,10 +377,10 @@ def test_checking_notices_a_wrong_gradient():
         from smallops.autograd import engine
         from tests.patching.support import impatient
         x, run = torch.ones(3, requires_grad=True), engine.Engine._run
-        def spoiled(self, segments, stretches, gradients):
-            borrowed = run(self, segments, stretches, gradients)
+        def spoiled(self, states, segments, gradients):
+            from_torch = run(self, states, segments, gradients)
             gradients.update({port: each * 2 for port, each in gradients.items()})
-            return borrowed
+            return from_torch
         with impatient():
             for _ in range(3):
                 x.exp().sum().backward()
@@ -535,12 +535,12 @@ def test_one_plan_serves_every_batch_size(loss):
         for name in ("_MIN_PATIENCE", "_MAX_PATIENCE"):  # or each size would get a plan of its own
             patch.setattr(engine, name, 3)
         gate.plan_passes(True)
-        for place, x in enumerate(batches):
+        for index, x in enumerate(batches):
             weight.grad = None
             with smallops.profile() as profile:
                 loss(x, weight).backward()
-            assert_close(weight.grad, expected[place])
-            assert place < 40 or reasons(profile, "backward") == {"it runs by plans"}
+            assert_close(weight.grad, expected[index])
+            assert index < 40 or reasons(profile, "backward") == {"it runs by plans"}
 
 
 # Nodes that behave as none of torch's is known to
@@ -569,26 +569,26 @@ def swallowing_an_obstacle(gradient):
     ],
 )
 def test_a_node_that_no_plan_can_stand_for(node, words):
-    assert (segment := segment_of_one()).replay_or_learn([node], [ONES]) is None
+    assert (segment := segment_of_one()).replay_or_plan([node], [ONES]) is None
     assert words in segment.plans[0].reason
 
 
 def test_a_node_that_has_saved_what_a_plan_cannot_be_given():
     segment = segment_of_one(1)
-    assert segment.replay_or_learn([lambda gradient: gradient * 2], [ONES, ONES.half()]) is None
+    assert segment.replay_or_plan([lambda gradient: gradient * 2], [ONES, ONES.half()]) is None
     assert "dtype" in segment.plans[0].reason
 
 
 def test_a_node_that_uses_memory_which_it_has_saved_twice():
     first, second, unpacked = (ONES.detach() for _ in range(3))
     segment = segment_of_one(2)
-    assert segment.replay_or_learn([lambda gradient: gradient * unpacked], [torch.ones(3), first, second]) is None
+    assert segment.replay_or_plan([lambda gradient: gradient * unpacked], [torch.ones(3), first, second]) is None
     assert "one piece of memory twice" in segment.plans[0].reason
 
 
 def test_a_node_that_does_arithmetic_of_its_own_on_a_saved_number():
     segment = segment_of_one(1)
     for number in (2.0, 3.0):
-        results = segment.replay_or_learn([lambda gradient, number=number: gradient * number**2], [ONES, number])
+        results = segment.replay_or_plan([lambda gradient, number=number: gradient * number**2], [ONES, number])
         assert results is None or results[0].eq(number**2).all()
     assert segment.reason

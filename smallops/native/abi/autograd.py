@@ -1,4 +1,4 @@
-"""Autograd's graph, as native code sees it. `autograd_probe` places the fields.
+"""The structs and functions of autograd's graph, as native code sees them. `autograd_probe` finds the offsets.
 
 An *owner* is the address of a smart pointer to a node. torch's functions take that rather than the node's address.
 """
@@ -38,22 +38,22 @@ class InputMetadata(Struct):
     sizes: Pointer[int]
     rank: UInt32
     inline_sizes: Annotated[Pointer[int], Inline(1)]  # where `sizes` points, unless the tensor is unusual
-    last_word: int
+    last_word: int  # never read: its offset gives the struct its size
 
 
 class Node(Struct):
     virtual_functions: Pointer[int]
     sequence_nr: int  # of the nodes that are ready, the engine runs the one with the highest
-    topological_nr: int  # above that of every node that it leads to
+    topological_nr: int  # the node's depth, which is above that of every node it leads to
     edges: Annotated[Pointer[Vector], Inline(1)]
     inputs: Pointer[InputMetadata]
-    input_memory: int  # the same pointer, for assigning to
+    input_memory: int  # the same field as `inputs`, typed so that it can be assigned
     input_count: UInt32
     input_capacity: UInt32
     pre_hooks: Annotated[Pointer[Vector], Inline(1)]
     post_hooks: Annotated[Pointer[Vector], Inline(1)]
     tensor_hooks: Annotated[Pointer[Vector], Inline(1)]
-    retaining_hooks: int  # null while there are none
+    retaining_hooks: int  # the hooks of `retain_grad`; null while there are none
 
 
 class AccumulateGrad(Struct):
@@ -65,11 +65,11 @@ class AccumulateGrad(Struct):
 class CopySlices(Struct):
     """The node of an op that wrote to a view."""
 
-    wrapped: Annotated[Pointer[int], Inline(1)]  # owns the op's own node, until that is freed
+    wrapped: Annotated[Pointer[int], Inline(1)]  # a smart pointer to the op's own node; null once freed
 
 
 class Edge(Struct):
-    node: Node  # the edge's address is an owner of it
+    node: Node  # a smart pointer, so the edge's address serves as an owner
     input_nr: UInt32
 
 
@@ -82,12 +82,12 @@ class SavedVariable(Struct):
     impl: TensorImpl  # the undefined tensor if it was not needed, has been freed, or was given to a hook
     version: UInt32
     was_not_needed: UInt8
-    is_original: UInt8  # whether it is the very tensor, which is then asked for its history
+    is_original: UInt8  # whether `impl` is the tensor itself, with its own history, and not an alias
     was_leaf: UInt8
 
 
 class AutogradMeta(Struct):
-    """What `TensorImpl.autograd` points to."""
+    """A tensor's autograd state, which `TensorImpl.autograd` points to."""
 
     virtual_functions: int
     grad: TensorImpl
@@ -99,7 +99,7 @@ class AutogradMeta(Struct):
 
 
 class Counts(Struct):
-    """What the last word of a smart pointer points to."""
+    """The reference counts that the last word of a smart pointer points to."""
 
     virtual_functions: int
     strong: UInt32
@@ -117,7 +117,9 @@ class PyFunction(Struct):
 
 
 class AutogradFacts(Struct):
-    float32: int  # the options of such a tensor on the CPU
+    """What the probe has found out about this release of torch, and the objects that native code needs."""
+
+    float32: int  # the `InputMetadata.options` of a float32 tensor on the CPU
     float64: int
     double_code: int  # torch's number for float64
     pointer_words: int  # in a smart pointer to a node
@@ -125,14 +127,15 @@ class AutogradFacts(Struct):
     saved_size: int
     metadata_size: int
     undefined: int  # the address of the undefined tensor
-    release_variables: int  # its place among a node's virtual functions
+    release_variables: int  # that method's index among a node's virtual functions
     plain_meta: int  # the virtual functions of the `AutogradMeta` of a tensor that is no view
-    hook_classes: Annotated[Pointer[int], Inline(HOOK_CLASSES)]  # those of the hooks that call a dict's functions
+    hook_classes: Annotated[Pointer[int], Inline(HOOK_CLASSES)]  # the virtual functions of the hooks that call Python
     can_make_nodes: int  # whether native code can make a `PyFunction` as torch would
-    carrier: Object  # a tensor by way of which edges are copied and dropped
+    carrier: Object  # a spare tensor, through which torch copies and drops edges
     fused_class: Object
     grad_fn_name: Object
     base_name: Object
+    variable_name: Object
 
 
 FACTS = AutogradFacts.singleton()
@@ -143,7 +146,7 @@ wrap_tensor = external("wrap_tensor", Object)
 gradient_edge = external("gradient_edge", returns_in_place=True)
 set_gradient_edge = external("set_gradient_edge")  # it leaves the edge null
 tensor_data = external("tensor_data", returns_in_place=True)  # an alias that shares the version counter
-variable_data = external("variable_data", returns_in_place=True)  # one that does not
+variable_data = external("variable_data", returns_in_place=True)  # an alias with a counter of its own
 construct_saved_variable = external("construct_saved_variable")
 construct_input_metadata = external("construct_input_metadata")
 next_sequence_nr = external("next_sequence_nr", int)

@@ -1,6 +1,5 @@
 """Finds the fields of autograd's structs by looking for known values."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from smallops.compiler.primitives import External
 from smallops.compiler.structs import WORD, keep_forever
+from smallops.native.abi import raw
 from smallops.native.abi.autograd import (
     FACTS,
     OPTIONS_MASK,
@@ -35,12 +35,11 @@ _MAX_METADATA_BYTES = 160
 _MAX_RECORD_BYTES = 200
 _MAX_VIRTUAL_FUNCTIONS = 12
 
-_Method = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
 FunctionBase: Any = torch._C._FunctionBase
 
 
 def owner_of(node: object) -> int:
-    """Return where the Python object of a node has its pointer to the C++ one."""
+    """Return the address of the smart pointer from a node's Python object to the C++ node."""
     return id(node) + (PyFunction.fields["owner"].offset if isinstance(node, FunctionBase) else object.__basicsize__)
 
 
@@ -49,18 +48,18 @@ def address_of(node: object) -> int:
 
 
 def saved_address(handle: object) -> int:
-    """Return the `SavedVariable` behind one of a node's `_raw_saved_` attributes."""
+    """Return the address of the `SavedVariable` behind one of a node's `_raw_saved_` attributes."""
     return word_at(id(handle) + object.__basicsize__)
 
 
 def vector_offset(begin: int, node: int) -> int:
-    """Return where a node has the vector whose first item is at some address."""
+    """Return the offset in a node of the vector whose first item is at `begin`."""
     return offset_of("a node's saved list", begin, node, 4 * _MAX_SUBCLASS_BYTES)
 
 
 def probe() -> dict[External, int]:
-    """Place the fields, fill in `FACTS` and return the functions' addresses. The thread must be in no mode."""
-    functions = {function: symbol_address(*place) for function, place in SYMBOLS.items()}
+    """Find the fields, fill in `FACTS` and return the functions' addresses. The thread must be in no mode."""
+    functions = {function: symbol_address(*names) for function, names in SYMBOLS.items()}
     _probe_edges()
     _probe_metadata()
     _probe_leaves()
@@ -72,6 +71,7 @@ def probe() -> dict[External, int]:
     FACTS.carrier = keep_forever(_leaf().requires_grad_(False))
     FACTS.grad_fn_name = keep_forever("grad_fn")
     FACTS.base_name = keep_forever("_base")
+    FACTS.variable_name = keep_forever("variable")
     return functions
 
 
@@ -83,8 +83,8 @@ def _meta_of(tensor: torch.Tensor) -> int:
     return TensorImpl(tensor._cdata).autograd
 
 
-def _holder_of(subject: str, base: int, matches: Callable[[int], object], limit: int = _MAX_NODE_BYTES) -> int:
-    """Return where a struct has a pointer to something that matches."""
+def _pointer_offset(subject: str, base: int, matches: Callable[[int], object], limit: int = _MAX_NODE_BYTES) -> int:
+    """Return the offset of the first pointer in a struct whose target matches."""
     offsets = range(WORD, limit, WORD)
     return first(subject, offsets, lambda at: is_readable(word_at(base + at)) and matches(word_at(base + at)))
 
@@ -96,7 +96,7 @@ def _probe_edges() -> None:
     target = address_of(parts[0].grad_fn)
     expect(is_readable(base), "a node's address")
     product.grad_fn._set_sequence_nr(0x5EED5EED)
-    edges = _holder_of("a node's edges", base, lambda at: word_at(at) == target)
+    edges = _pointer_offset("a node's edges", base, lambda at: word_at(at) == target)
     number = offset_of("a node's number", 0x5EED5EED, base, edges)
     Node.place(sequence_nr=number, topological_nr=number + WORD, edges=edges)
     expect((Node(target).topological_nr, Node(base).topological_nr) == (1, 2), "a node's depth")
@@ -110,7 +110,7 @@ def _probe_edges() -> None:
     expect([Edge(at).input_nr for at in (vector.begin, vector.begin + size)] == [5, 3], "an edge's input")
 
     def has_output_nr(offset: int) -> bool:
-        return all(word_at(_meta_of(part) + offset) & 0xFFFFFFFF == place for place, part in enumerate(parts))
+        return all(word_at(_meta_of(part) + offset) & 0xFFFFFFFF == index for index, part in enumerate(parts))
 
     AutogradMeta.place(
         grad_fn=offset_of("a tensor's node", base, _meta_of(product), _MAX_RECORD_BYTES),
@@ -125,7 +125,7 @@ def _probe_metadata() -> None:
         return is_readable(sizes := word_at(address + WORD)) and (word_at(sizes), word_at(sizes + WORD)) == (rows, 13)
 
     node = _leaf(18, 13).split([7, 11])[0].grad_fn
-    inputs = _holder_of("a node's inputs", address_of(node), lambda at: has_sizes(at, 7))
+    inputs = _pointer_offset("a node's inputs", address_of(node), lambda at: has_sizes(at, 7))
     Node.place(inputs=inputs, input_memory=inputs, input_count=inputs + WORD, input_capacity=inputs + WORD + 4)
     start = word_at(address_of(node) + inputs)
     size = first("an input's size", range(WORD, _MAX_METADATA_BYTES, WORD), lambda at: has_sizes(start + at, 11))
@@ -178,13 +178,13 @@ def _probe_hooks() -> None:
 
     result = _leaf(1).clone()
     node = result.grad_fn
-    base = address_of(result.grad_fn)
+    base = address_of(node)
     offsets = range(Node.fields["edges"].offset + Vector.nbytes, Node.fields["inputs"].offset, WORD)
     ways = {"pre_hooks": node.register_prehook, "post_hooks": node.register_hook, "tensor_hooks": result.register_hook}
-    for place, (name, register) in enumerate(ways.items()):
+    for index, (name, register) in enumerate(ways.items()):
         offset, functions = find(name, base, offsets, register)
         Node.place(**{name: offset})
-        FACTS.hook_classes[place] = class_in(Vector(base + offset), functions)
+        FACTS.hook_classes[index] = class_in(Vector(base + offset), functions)
     Node.place(retaining_hooks=offset_set_by("the retaining hooks", result.retain_grad, base, offsets))
 
     leaf = _leaf(1)
@@ -207,7 +207,7 @@ def _probe_release() -> None:
 
 def release(node: int) -> None:
     """Have the node at an address free what it has saved, as the engine does after running it."""
-    _Method(Node(node).virtual_functions[FACTS.release_variables])(node)
+    raw.routine_at(Node(node).virtual_functions[FACTS.release_variables], 1)(node)
 
 
 class _Saving(torch.autograd.Function):
@@ -287,8 +287,10 @@ def _probe_saved_variables() -> None:
 
 
 def _probe_copy_slices() -> None:
-    written, alike = _leaf(2).clone(), _leaf(2).exp()
+    written = _leaf(2).clone()
+    alike = _leaf(2).exp()
     written[0].exp_()
     table = word_at(address_of(alike.grad_fn))
     base = address_of(written.grad_fn)
-    CopySlices.place(wrapped=_holder_of("a wrapped node", base, lambda at: word_at(at) == table, _MAX_SUBCLASS_BYTES))
+    wrapped = _pointer_offset("a wrapped node", base, lambda at: word_at(at) == table, _MAX_SUBCLASS_BYTES)
+    CopySlices.place(wrapped=wrapped)

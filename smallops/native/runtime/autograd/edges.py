@@ -17,7 +17,7 @@ class Tensor(Struct):
     impl: TensorImpl
 
 
-class Pointee(Struct):
+class Words(Struct):
     """The words of a smart pointer, or room for an edge."""
 
     words: Annotated[Pointer[int], Inline(3)]
@@ -27,8 +27,8 @@ def edge_count(node: Node) -> int:
     return (node.edges[0].end - node.edges[0].begin) // FACTS.edge_size
 
 
-def edge_at(node: Node, place: int) -> Edge:
-    return Edge(node.edges[0].begin + place * FACTS.edge_size)
+def edge_at(node: Node, index: int) -> Edge:
+    return Edge(node.edges[0].begin + index * FACTS.edge_size)
 
 
 def borrowed(tensor: Object) -> Tensor:
@@ -41,10 +41,10 @@ def borrowed(tensor: Object) -> Tensor:
 @out_of_line
 @scalar_loops
 def construct_edge(target: Edge, owner: int, input_nr: int) -> None:
-    """Make an edge to a node in raw memory."""
+    """Construct an edge to a node at `target`, which is uninitialised memory."""
     carrier = AutogradMeta(PyTensor(FACTS.carrier).impl.autograd)
     for word in range(FACTS.pointer_words):
-        carrier.grad_fn[word] = Pointee(owner).words[word]
+        carrier.grad_fn[word] = Words(owner).words[word]
     carrier.output_nr = input_nr
     gradient_edge(target, borrowed(FACTS.carrier))
     for word in range(FACTS.pointer_words):
@@ -60,7 +60,7 @@ def drop_edge(edge: Edge) -> None:
 
 def set_history(tensor: Object, owner: int, output_nr: int) -> int:
     """Make a tensor that is no view, and has no `grad_fn` yet, a result of a node."""
-    edge = Edge(on_stack(Pointee).address)
+    edge = Edge(on_stack(Words).address)
     construct_edge(edge, owner, output_nr)
     set_gradient_edge(borrowed(tensor), edge)
     return 0

@@ -7,25 +7,8 @@ from typing import Annotated, Any
 
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
-from smallops.native.abi import cpython
-from smallops.native.abi.autograd import (
-    FACTS,
-    AutogradMeta,
-    Edge,
-    Node,
-    PyFunction,
-    SavedVariable,
-    Vector,
-    c_malloc,
-    construct_input_metadata,
-    construct_saved_variable,
-    gradient_edge,
-    next_sequence_nr,
-    operator_new,
-    tensor_data,
-    variable_data,
-    wrap_node,
-)
+from smallops.native.abi import autograd, cpython
+from smallops.native.abi.autograd import FACTS, AutogradMeta, Edge, Node, PyFunction, SavedVariable, Vector
 from smallops.native.abi.cpython import PyBytes, PyTuple
 from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
@@ -34,17 +17,19 @@ from smallops.native.runtime.autograd.edges import borrowed, construct_edge, dro
 from smallops.native.runtime.guards import Word
 from smallops.native.runtime.replay import Binding
 
-# How a node keeps a tensor.
+# The ways in which a fused node keeps a tensor.
 ITSELF = 0
 ALIAS = 1  # another tensor on its memory, with its version counter
-UNVERSIONED = 2  # one with a counter of its own
+UNVERSIONED = 2  # another tensor on its memory, with a counter of its own
 BASE = 3  # the tensor that a view of it would keep alive
 
-OF_A_TENSOR = -1  # in place of an edge's input, where its slot holds a tensor rather than a node
+OF_A_TENSOR = -1  # given for an edge's `input_nr` when its slot holds a tensor rather than a node
+HEADER_BYTES = object.__basicsize__
+VECTOR_BYTES = Vector.nbytes
 
 
 class Credit(Struct):
-    """How many fused nodes a recording has made, less a price for each that had to give way to torch's."""
+    """How many fused nodes a recording has made, less a price for each that needed torch's nodes after all."""
 
     balance: int
 
@@ -52,17 +37,17 @@ class Credit(Struct):
 class PackedRegion(Struct):
     """What the fused nodes of one region have in common."""
 
-    identity: int  # it is the same at each size
-    size: int  # the one that its recording follows, if any
-    is_sound: int  # whether the recorded call left all that it saved intact
-    rank: int  # of its last node, among all that the call makes
+    identity: int  # a number for the region, the same at every size
+    size: int  # the value of the recording's changing size, or zero if it has none
+    is_sound: int  # whether the recorded call left its saved tensors intact
+    sequence_offset: int  # the head's sequence number, counted from the start of the call
     node_count: int
     credit: Credit
     results: Object  # a tuple of tensors with the forms of the node's results
     edge_count: int
     kept_count: int
     operand_count: int  # how many of the kept tensors, from the first, the backward pass reads
-    forms: Annotated[Pointer[Binding], Trailing]  # of those
+    forms: Annotated[Pointer[Binding], Trailing]  # the forms of those tensors
 
 
 def region_of(context: PyFunction) -> PackedRegion:
@@ -71,7 +56,7 @@ def region_of(context: PyFunction) -> PackedRegion:
 
 def context_of(owner: int) -> PyFunction:
     """Return the Python object of a node that is written in Python."""
-    context = wrap_node(owner)
+    context = autograd.wrap_node(owner)
     cpython.release(context)  # the node has it
     return PyFunction(context)
 
@@ -79,14 +64,15 @@ def context_of(owner: int) -> PyFunction:
 @scalar_loops
 def reserve_numbers(frame: Frame, target: int, count: int) -> None:
     """Take the sequence numbers that torch's nodes would have had. The slot's data gets the first."""
-    frame.slots[target].data = next_sequence_nr()
+    frame.slots[target].data = autograd.next_sequence_nr()
     for _ in range(count - 1):
-        next_sequence_nr()
+        autograd.next_sequence_nr()
 
 
-def renumber(frame: Frame, view: int, numbers: int, rank: int) -> None:
+def renumber(frame: Frame, view: int, first_number: int, sequence_offset: int) -> None:
+    """Give a view's node the sequence number that it had in the recorded call."""
     node = Node(AutogradMeta(PyTensor(frame.slots[view].object).impl.autograd).grad_fn[0])
-    node.sequence_nr = frame.slots[numbers].data + rank
+    node.sequence_nr = frame.slots[first_number].data + sequence_offset
 
 
 @scalar_loops
@@ -106,11 +92,11 @@ def new_node(frame: Frame, target: int, region: int) -> int:
     context.materializes_grads = 0
 
     _allocate(node.edges[0], packed.edge_count * FACTS.edge_size)
-    for place in range(packed.edge_count):
-        edge_at(node, place).node = Node(0)
+    for index in range(packed.edge_count):
+        edge_at(node, index).node = Node(0)
     bits = context.is_tensor_input[0]
     words = packed.edge_count // 64 + 1
-    bits.begin = operator_new(words * WORD)
+    bits.begin = autograd.operator_new(words * WORD)
     bits.end = bits.begin + (words - 1) * WORD
     bits.end_bit = packed.edge_count % 64
     bits.capacity_end = bits.end + WORD
@@ -118,33 +104,34 @@ def new_node(frame: Frame, target: int, region: int) -> int:
         Word(address).value = -1
 
     if results.length > node.input_capacity:
-        node.input_memory = c_malloc(results.length * FACTS.metadata_size)
+        node.input_memory = autograd.c_malloc(results.length * FACTS.metadata_size)
         node.input_capacity = results.length
-    for place in range(results.length):
-        construct_input_metadata(node.inputs[place], borrowed(results.items[place]))
+    for index in range(results.length):
+        autograd.construct_input_metadata(node.inputs[index], borrowed(results.items[index]))
     node.input_count = results.length
     return DONE
 
 
 @scalar_loops
 def adopt_node(frame: Frame, source: int) -> None:
-    """Do what `new_node` does, given a result of a node that torch has made, whose edges lead to a lasting leaf."""
+    """Do what `new_node` does, given a result of a node that torch made with edges to `cpp.unused_leaf`."""
     owner = AutogradMeta(PyTensor(frame.slots[source].object).impl.autograd).grad_fn
     frame.slots[source].data = owner.address
-    for place in range(edge_count(Node(owner[0]))):
-        drop_edge(edge_at(Node(owner[0]), place))
+    for index in range(edge_count(Node(owner[0]))):
+        drop_edge(edge_at(Node(owner[0]), index))
 
 
 @scalar_loops
 def connect(
-    frame: Frame, source: int, region: int, numbers: int, edges: Pointer[int], kept: Pointer[int], results: Any
+    frame: Frame, source: int, region: int, first_number: int, edges: Pointer[int], kept: Pointer[int], results: Any
 ) -> int:
-    """Fill in a new node. Each table has pairs: a slot, and an input, a way to keep, or an output.
+    """Give a new node its edges, its kept tensors and its results.
 
-    The table of results ends with a zero.
+    The tables hold pairs: a slot and an `input_nr` in `edges`, a slot and a way to keep in `kept`, and a slot and an
+    `output_nr` in `results`, which ends with a zero.
     """
     slots = frame.slots
-    owner = frame.slots[source].data
+    owner = slots[source].data
     node = Edge(owner).node
     context = context_of(owner)
     context.region = slots[region].object
@@ -152,24 +139,24 @@ def connect(
     packed = region_of(context)
 
     depth = 0
-    for place in range(packed.edge_count):
-        edge = edge_at(node, place)
-        slot = slots[edges[2 * place]]
-        input_nr = edges[2 * place + 1]
+    for index in range(packed.edge_count):
+        edge = edge_at(node, index)
+        slot = slots[edges[2 * index]]
+        input_nr = edges[2 * index + 1]
         if input_nr != OF_A_TENSOR:
             construct_edge(edge, slot.data, input_nr)
         elif is_up_to_date(slot.object):
-            gradient_edge(edge, borrowed(slot.object))
+            autograd.gradient_edge(edge, borrowed(slot.object))
         else:
             return FAILED
         depth = max(depth, edge.node.topological_nr if edge.node else 0)
     node.topological_nr = depth + packed.node_count + 1  # which leaves room for torch's nodes
-    node.sequence_nr = slots[numbers].data + packed.rank
+    node.sequence_nr = slots[first_number].data + packed.sequence_offset
 
     saved = context.saved[0]
     _allocate(saved, packed.kept_count * FACTS.saved_size)
-    for place in range(packed.kept_count):
-        _keep(SavedVariable(saved.begin + place * FACTS.saved_size), slots[kept[2 * place]].object, kept[2 * place + 1])
+    for index in range(packed.kept_count):
+        _keep(SavedVariable(saved.begin + index * FACTS.saved_size), slots[kept[2 * index]].object, kept[2 * index + 1])
     while results[0]:
         set_history(slots[results[0]].object, owner, results[1])
         results += 2
@@ -179,12 +166,12 @@ def connect(
 
 def _allocate(vector: Vector, size: int) -> None:
     if size:
-        vector.begin = operator_new(size)
+        vector.begin = autograd.operator_new(size)
         vector.end = vector.capacity_end = vector.begin + size
 
 
 def is_up_to_date(tensor: Object) -> bool:
-    """torch renews a view's node when that is next asked for, and may raise an error. Only Python can catch it."""
+    """Have torch renew a view's node. Return False if that raises, which is safe only by way of Python."""
     meta = AutogradMeta(PyTensor(tensor).impl.autograd)
     if not meta or meta.virtual_functions == FACTS.plain_meta:
         return True
@@ -194,7 +181,7 @@ def is_up_to_date(tensor: Object) -> bool:
 
 
 def has_node(_: Object, arguments: Pointer[Object], count: int) -> Object:
-    """A builtin that is False for a view which `cpp.leads_nowhere`, or which autograd can no longer follow."""
+    """A builtin that returns False for a view which `cpp.leads_nowhere`, or which autograd can no longer follow."""
     is_sound = is_up_to_date(arguments[0])
     meta = AutogradMeta(PyTensor(arguments[0]).impl.autograd)
     if is_sound and meta and meta.virtual_functions != FACTS.plain_meta and not meta.grad_fn[0]:
@@ -208,27 +195,28 @@ def has_node(_: Object, arguments: Pointer[Object], count: int) -> Object:
 @out_of_line
 def _keep(target: SavedVariable, tensor: Object, way: int) -> None:
     if way == ITSELF:
-        construct_saved_variable(target, borrowed(tensor), False, False)
+        autograd.construct_saved_variable(target, borrowed(tensor), False, False)
     elif way == BASE:
         base = cpython.get_attribute(tensor, FACTS.base_name)
-        construct_saved_variable(target, borrowed(base if base and base != STATE.none else tensor), False, False)
+        kept = base if base and base != STATE.none else tensor
+        autograd.construct_saved_variable(target, borrowed(kept), False, False)
         cpython.decref(base)
     else:
-        alias = operator_new(WORD)
+        alias = autograd.operator_new(WORD)
         if way == ALIAS:
-            tensor_data(alias, borrowed(tensor))
+            autograd.tensor_data(alias, borrowed(tensor))
         else:
-            variable_data(alias, borrowed(tensor))
-        construct_saved_variable(target, alias, False, False)
+            autograd.variable_data(alias, borrowed(tensor))
+        autograd.construct_saved_variable(target, alias, False, False)
         delete_handle(alias)
 
 
 def save_over(target: SavedVariable, spare: SavedVariable, tensor: Object, is_result: int) -> int:
-    """Put a tensor in a node's slot. An unused slot of another node takes what was there, to be freed with that.
+    """Replace a saved tensor. `spare`, an unused variable of another node, takes the old one and later frees it.
 
-    A result is saved as that of an op which wrote to a view is, with a weak pointer to its node. That may be any.
+    A result is saved as by an op that wrote to a view: with a weak pointer to its node, which can then be any node.
     """
-    construct_saved_variable(spare, borrowed(tensor), is_result, is_result)
+    autograd.construct_saved_variable(spare, borrowed(tensor), is_result, is_result)
     _swap_words(target.address, spare.address, FACTS.saved_size)
     return 0
 
@@ -243,7 +231,7 @@ def swap_nodes(first: PyFunction, second: PyFunction) -> int:
 
 @scalar_loops
 def _swap_words(first: int, second: int, size: int) -> None:
-    """A small vector points to its own storage, so such a pointer moves with the words."""
+    """Swap two blocks of memory. A pointer into a block itself, as a small vector has, moves with it."""
     for offset in range(0, size, WORD):
         one, other = Word(first + offset), Word(second + offset)
         one.value, other.value = _moved(other.value, second, first, size), _moved(one.value, first, second, size)
@@ -251,7 +239,3 @@ def _swap_words(first: int, second: int, size: int) -> None:
 
 def _moved(word: int, old: int, new: int, size: int) -> int:
     return word - old + new if old <= word < old + size else word
-
-
-HEADER_BYTES = object.__basicsize__
-VECTOR_BYTES = Vector.nbytes

@@ -1,4 +1,4 @@
-"""What takes the place of the C function through which Python starts every backward pass."""
+"""The replacement for the C function through which Python starts every backward pass."""
 
 from smallops.compiler.structs import Object, Struct
 from smallops.native.abi import cpython
@@ -12,5 +12,5 @@ GATE = Gate.singleton()
 
 
 def run_backward(engine: Object, arguments: Object, keywords: Object) -> Object:
-    """torch makes no use of the engine, since there is only one."""
+    """Pass the call to Python. `engine` is dropped, since there is only one and torch ignores it too."""
     return cpython.call(GATE.handler, arguments, keywords)

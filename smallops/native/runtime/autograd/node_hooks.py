@@ -10,7 +10,7 @@ from smallops.native.runtime.guards import Word
 
 
 def node_has_hooks(node: Node) -> bool:
-    """Those of `retain_grad` only store a gradient, and do not count."""
+    """Return whether a node has hooks other than those of `retain_grad`, which only store a gradient."""
     return _has_any(node.pre_hooks[0]) or _has_any(node.post_hooks[0]) or _has_any(node.tensor_hooks[0])
 
 
@@ -19,7 +19,7 @@ def tensor_has_hooks(leaf: AutogradMeta) -> bool:
 
 
 def leaf_has_hooks(_: Object, arguments: Pointer[Object], count: int) -> Object:
-    """A builtin that looks at one leaf and at its node."""
+    """A builtin that returns whether a leaf or its node has hooks."""
     return cpython.new_bool(_leaf_has_hooks(arguments[0]))
 
 
@@ -43,8 +43,8 @@ def _has_any(hooks: Vector) -> bool:
 @out_of_line
 @scalar_loops
 def _is_in_use(hook: NodeHook) -> bool:
-    for place in range(HOOK_CLASSES):
-        if hook.virtual_functions == FACTS.hook_classes[place]:
+    for index in range(HOOK_CLASSES):
+        if hook.virtual_functions == FACTS.hook_classes[index]:
             is_dict = PyType(PyObject(hook.functions).type).flags & cpython.DICT_SUBCLASS
             return not is_dict or PyDict(hook.functions).length != 0
     return True

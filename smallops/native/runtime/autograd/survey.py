@@ -8,18 +8,8 @@ from typing import Annotated
 
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import Inline, Object, Pointer, Struct, Trailing
-from smallops.native.abi import cpython
-from smallops.native.abi.autograd import (
-    FACTS,
-    AccumulateGrad,
-    AutogradMeta,
-    CopySlices,
-    Edge,
-    Node,
-    SavedVariable,
-    Vector,
-    wrap_node,
-)
+from smallops.native.abi import autograd, cpython
+from smallops.native.abi.autograd import FACTS, AutogradMeta, CopySlices, Edge, Node, SavedVariable, Vector
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
 from smallops.native.abi.state import STATE
@@ -28,38 +18,37 @@ from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import context_of, is_up_to_date, region_of
 from smallops.native.runtime.autograd.graph_order import MAX_NODES, ORDER, Visit
 from smallops.native.runtime.autograd.node_hooks import node_has_hooks, tensor_has_hooks
-from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.replay import has_form
 from smallops.native.runtime.signature import is_tensor, read_thread
 
-# Why a pass needs torch's own nodes and engine.
+# The statuses that say why a pass needs torch's own nodes and engine.
 FAILED, HOOKED, UNKNOWN_NODE, UNUSUAL, TOO_LARGE, STALE, ALIASED, PARTIAL, UNREADABLE = range(1, 10)
 
-# What is to be done with a class of node.
-PLANNED = 0
+# The values of `Kind.treatment`.
+PLANNED = 0  # a plan can stand for it
 OPAQUE = 1  # it is torch's own, but no plan can stand for it
 WRAPPER = 2  # `CopySlices`, which is opaque too
 LEAF = 3
-PYTHON = 4  # only a fused one is understood
-FOREIGN = 5
+PYTHON = 4  # it is written in Python; of these, only fused nodes are understood
+FOREIGN = 5  # it is from a C++ extension, or is otherwise unknown
 
 KIND_BITS = 12
 MAX_COMPARISONS = 1 << 22
-MAX_STRANGERS = 1024
+MAX_UNCLASSIFIED = 1024
 # A node keeps the Python object that it is once given, and torch frees a chain of such nodes by recursion.
 MAX_WRAPPED_DEPTH = 10_000
 
 
 class Kind(Struct):
-    """A class of node."""
+    """What native code needs to know of one class of node. `node_classes.classify` fills it in."""
 
-    virtual_functions: int
+    virtual_functions: int  # first, for `graph_order.index_in`
     treatment: int
     takes_numbers: int  # whether the Python numbers that it saves may change
-    max_idle_edges: int  # with more that lead nowhere, its work depends on something that it does not show
-    names: Object  # a tuple: its attributes other than tensors
-    size_names: int  # a bit for each of those that holds sizes or strides
-    sparse_option: Object  # the one of those, if any, that makes its first gradient sparse
+    max_null_edges: int  # with more null edges than this, its work depends on something that it does not show
+    names: Object  # a tuple of the names of its saved attributes, other than tensors
+    size_names: int  # a bit for each name, set if the attribute holds sizes or strides
+    sparse_option: Object  # the name of the attribute, if any, that makes its first gradient sparse
     saved_count: int
     saved_offsets: Annotated[Pointer[int], Trailing]
     list_count: int
@@ -70,68 +59,61 @@ class Survey(Struct):
     kinds: Annotated[Pointer[Object], Inline(1 << KIND_BITS)]  # by a hash of the virtual functions
     # Set for each pass.
     fused: Object  # a list, which gets the fused nodes
-    strangers: Object  # one that gets a node of each class whose `Kind` is not known yet
-    stranger_count: int
-    stranger_classes: Annotated[Pointer[int], Inline(MAX_STRANGERS)]
-    comparisons: int
+    unclassified: Object  # a list, which gets a node of each class whose `Kind` is not known yet
+    unclassified_count: int
+    unclassified_tables: Annotated[Pointer[int], Inline(MAX_UNCLASSIFIED)]
+    comparisons: int  # how many pairs of tensors `_check_apart` has compared
     gradient_count: int
     gradients: Annotated[Pointer[Object], Inline(MAX_NODES)]  # the `TensorImpl`s that the pass will add to
-    schedule: Annotated[Pointer[Object], Inline(MAX_NODES)]
+    schedule: Annotated[Pointer[Object], Inline(MAX_NODES)]  # the visits in running order, for `_check_wanted`
 
 
 SURVEY = Survey.singleton()
 
 
-def _place_of(virtual_functions: int) -> int:
-    place = top_bits(mix(0, virtual_functions), KIND_BITS)
-    while SURVEY.kinds[place] and Kind(SURVEY.kinds[place]).virtual_functions != virtual_functions:
-        place = (place + 1) & ((1 << KIND_BITS) - 1)
-    return place
-
-
 def kind_of(node: Node) -> Kind:
-    return Kind(SURVEY.kinds[_place_of(node.virtual_functions.address)])
+    return Kind(SURVEY.kinds[graph_order.index_in(SURVEY.kinds, KIND_BITS, node.virtual_functions.address)])
 
 
 def add_kind(kind: Kind) -> int:
-    SURVEY.kinds[_place_of(kind.virtual_functions)] = kind.address
+    SURVEY.kinds[graph_order.index_in(SURVEY.kinds, KIND_BITS, kind.virtual_functions)] = kind.address
     return 0
 
 
 @scalar_loops
 def survey(_: Object, arguments: Pointer[Object], count: int) -> Object:
-    """A builtin for a pass that torch's engine will make. It returns zero if the fused nodes can stay, or else why not.
+    """A builtin that returns zero if the fused nodes of a pass in torch's engine can stay, or else a status.
 
-    It takes two lists to fill, and tuples of the roots, of their gradients and of the inputs. A root is a tensor or an
-    owner. The verdict is `UNREADABLE` for anything else.
+    It takes the lists `Survey.fused` and `Survey.unclassified`, and tuples of the pass's outputs, of their gradients
+    and of its inputs. An output is a tensor or an owner. The status is `UNREADABLE` for anything else.
     """
     collecting = cpython.pause_collector()
     graph_order.begin()
     inputs = PyTuple(arguments[4])
     depth = _min_depth(inputs)
-    verdict = _add_roots(PyTuple(arguments[2]))
-    if not verdict and not graph_order.discover(max(depth, 0)):
-        verdict = TOO_LARGE
-    if not verdict:
-        verdict = inspect(arguments[0], arguments[1], PyTuple(arguments[3]), False)
-    if not verdict and (depth < 0 or read_thread() < 0):  # as in `vmap`
-        verdict = UNUSUAL
-    if not verdict and inputs.length:
-        verdict = _check_wanted(inputs)
+    status = _add_outputs(PyTuple(arguments[2]))
+    if not status and not graph_order.discover(max(depth, 0)):
+        status = TOO_LARGE
+    if not status:
+        status = inspect(arguments[0], arguments[1], PyTuple(arguments[3]), False)
+    if not status and (depth < 0 or read_thread() < 0):  # as in `vmap`
+        status = UNUSUAL
+    if not status and inputs.length:
+        status = _check_wanted(inputs)
     graph_order.end()
     if collecting:
         cpython.resume_collector()
-    return cpython.new_int(verdict) if verdict != FAILED else 0
+    return cpython.new_int(status) if status != FAILED else 0
 
 
 @scalar_loops
-def _add_roots(roots: PyTuple) -> int:
-    for place in range(roots.length):
-        root = roots.items[place]
-        if PyObject(root).type == STATE.int_type:
-            owner = cpython.int_bits(root)
-        elif _is_readable(root):
-            meta = AutogradMeta(PyTensor(root).impl.autograd)
+def _add_outputs(outputs: PyTuple) -> int:
+    for index in range(outputs.length):
+        output = outputs.items[index]
+        if PyObject(output).type == STATE.int_type:
+            owner = cpython.int_bits(output)
+        elif _is_readable(output):
+            meta = AutogradMeta(PyTensor(output).impl.autograd)
             owner = meta.grad_fn.address if meta and meta.grad_fn[0] else 0
         else:
             return UNREADABLE
@@ -150,24 +132,25 @@ def _is_readable(item: Object) -> bool:
 
 @out_of_line
 @scalar_loops
-def inspect(fused: Object, strangers: Object, given: PyTuple, is_thorough: bool) -> int:
+def inspect(fused: Object, unclassified: Object, given: PyTuple, is_thorough: bool) -> int:
     """Look at every node that has been discovered. Return zero, or the first reason to leave the pass to torch.
 
-    In torch's engine only the fused nodes change the order of work. So others' tensors count only if `is_thorough`.
+    In torch's engine only fused nodes change the order of work. So the saved tensors of other nodes matter only for
+    a pass by plans, which sets `is_thorough`.
     """
     SURVEY.fused = fused
-    SURVEY.strangers = strangers
-    SURVEY.stranger_count = SURVEY.gradient_count = SURVEY.comparisons = verdict = 0
-    for place in range(ORDER.visit_count):
-        node = ORDER.visits[place].node
+    SURVEY.unclassified = unclassified
+    SURVEY.unclassified_count = SURVEY.gradient_count = SURVEY.comparisons = status = 0
+    for index in range(ORDER.visit_count):
+        node = ORDER.visits[index].node
         kind = kind_of(node)
         if kind and kind.treatment == LEAF:
-            found = _inspect_leaf(AccumulateGrad(node.address).leaf)
-            verdict = verdict if verdict else found
-    for place in range(given.length):
-        verdict = verdict if verdict else _inspect_gradient(given.items[place])
-    for place in range(ORDER.visit_count):
-        owner = ORDER.visits[place].owner
+            found = _inspect_leaf(autograd.AccumulateGrad(node.address).leaf)
+            status = status if status else found
+    for index in range(given.length):
+        status = status if status else _inspect_gradient(given.items[index])
+    for index in range(ORDER.visit_count):
+        owner = ORDER.visits[index].owner
         found = 0
         while owner:  # a node, and then any that it wraps
             node = Edge(owner).node
@@ -177,8 +160,8 @@ def inspect(fused: Object, strangers: Object, given: PyTuple, is_thorough: bool)
             if owner and not Edge(owner).node:
                 owner = 0
                 found = STALE
-        verdict = verdict if verdict and found != FAILED else found
-    return verdict
+        status = status if status and found != FAILED else found
+    return status
 
 
 def _inspect_gradient(gradient: Object) -> int:
@@ -202,12 +185,12 @@ def _inspect_leaf(leaf: TensorImpl) -> int:
 @scalar_loops
 def _inspect_node(owner: int, kind: Kind, is_thorough: bool) -> int:
     node = Edge(owner).node
-    verdict = 0
+    status = 0
     if not kind:
-        return _note_stranger(owner)
+        return _note_unclassified(owner)
     if kind.treatment == PYTHON:
-        verdict = _inspect_python_node(owner)
-    if verdict == FAILED:
+        status = _inspect_python_node(owner)
+    if status == FAILED:
         return FAILED
     if node_has_hooks(node) or (is_thorough and node.retaining_hooks):
         return HOOKED
@@ -215,22 +198,22 @@ def _inspect_node(owner: int, kind: Kind, is_thorough: bool) -> int:
         return UNKNOWN_NODE
     if kind.sparse_option and _gives_sparse_to_a_node(owner, kind):
         return UNUSUAL
-    for place in range(kind.saved_count):
-        saved = SavedVariable(node.address + kind.saved_offsets[place])
-        verdict = verdict if verdict else _inspect_saved(saved, is_thorough)
-    for place in range(kind.list_count):
-        verdict = verdict if verdict else _inspect_list(Vector(node.address + kind.list_offsets[place]), is_thorough)
-    return verdict
+    for index in range(kind.saved_count):
+        saved = SavedVariable(node.address + kind.saved_offsets[index])
+        status = status if status else _inspect_saved(saved, is_thorough)
+    for index in range(kind.list_count):
+        status = status if status else _inspect_list(Vector(node.address + kind.list_offsets[index]), is_thorough)
+    return status
 
 
 def _gives_sparse_to_a_node(owner: int, kind: Kind) -> bool:
-    """A leaf can take a sparse gradient, but most nodes fail at one."""
+    """Return whether a node may give a sparse gradient to anything but a leaf. Most nodes fail on one."""
     target = edge_at(Edge(owner).node, 0).node
     if not target or (bool(kind_of(target)) and kind_of(target).treatment == LEAF):
         return False
     if Edge(owner).node.topological_nr > MAX_WRAPPED_DEPTH:
         return True
-    wrapper = wrap_node(owner)
+    wrapper = autograd.wrap_node(owner)
     option = cpython.get_attribute(wrapper, kind.sparse_option) if wrapper else 0
     is_sparse = not option or cpython.is_true(option) != 0
     cpython.clear_error()
@@ -249,21 +232,21 @@ def _inspect_python_node(owner: int) -> int:
     region = region_of(context)
     if context.is_freed or not region.is_sound:
         return STALE
-    verdict = _inspect_list(context.saved[0], True) if region.kept_count else 0
-    for place in range(0 if verdict else region.operand_count):  # `.data` may have been assigned since
-        impl = SavedVariable(context.saved[0].begin + place * FACTS.saved_size).impl
-        if not has_form(impl, region.forms[place]):
+    status = _inspect_list(context.saved[0], True) if region.kept_count else 0
+    for index in range(0 if status else region.operand_count):  # `.data` may have been assigned since
+        impl = SavedVariable(context.saved[0].begin + index * FACTS.saved_size).impl
+        if not has_form(impl, region.forms[index]):
             return UNUSUAL
-    return verdict
+    return status
 
 
 @out_of_line
 @scalar_loops
 def _inspect_list(tensors: Vector, reads_tensors: bool) -> int:
-    verdict = STALE if tensors.begin == tensors.end else 0
+    status = STALE if tensors.begin == tensors.end else 0
     for address in range(tensors.begin, tensors.end, FACTS.saved_size):
-        verdict = verdict if verdict else _inspect_saved(SavedVariable(address), reads_tensors)
-    return verdict
+        status = status if status else _inspect_saved(SavedVariable(address), reads_tensors)
+    return status
 
 
 def _inspect_saved(saved: SavedVariable, reads_tensor: bool) -> int:
@@ -289,8 +272,8 @@ def _check_apart(read: TensorImpl) -> int:
     SURVEY.comparisons += SURVEY.gradient_count
     if SURVEY.comparisons > MAX_COMPARISONS:
         return UNUSUAL
-    for place in range(SURVEY.gradient_count):
-        written = TensorImpl(SURVEY.gradients[place])
+    for index in range(SURVEY.gradient_count):
+        written = TensorImpl(SURVEY.gradients[index])
         if written.counter.address == read.counter.address:
             return ALIASED
         one = written.storage
@@ -302,24 +285,28 @@ def _check_apart(read: TensorImpl) -> int:
 
 @out_of_line
 @scalar_loops
-def _note_stranger(owner: int) -> int:
-    """The first node of a class may have been freed, and so not show its layout. Then a later pass has to."""
+def _note_unclassified(owner: int) -> int:
+    """List a node for `node_classes.classify`, once for each class in a pass."""
     table = Edge(owner).node.virtual_functions.address
-    is_noted = SURVEY.stranger_count == MAX_STRANGERS
-    for place in range(SURVEY.stranger_count):
-        is_noted |= SURVEY.stranger_classes[place] == table
+    is_noted = SURVEY.unclassified_count == MAX_UNCLASSIFIED
+    for index in range(SURVEY.unclassified_count):
+        is_noted |= SURVEY.unclassified_tables[index] == table
     if is_noted:
         return UNKNOWN_NODE
-    SURVEY.stranger_classes[SURVEY.stranger_count] = table
-    SURVEY.stranger_count += 1
-    wrapper = wrap_node(owner)
-    has_failed = not wrapper or cpython.list_append(SURVEY.strangers, wrapper) != 0
-    cpython.decref(wrapper)
-    return FAILED if has_failed else UNKNOWN_NODE
+    SURVEY.unclassified_tables[SURVEY.unclassified_count] = table
+    SURVEY.unclassified_count += 1
+    return FAILED if append_new(SURVEY.unclassified, autograd.wrap_node(owner)) else UNKNOWN_NODE
+
+
+def append_new(destination: Object, item: Object) -> int:
+    """Append a new reference, which may be null, to a list, and drop it. Return zero or `FAILED`."""
+    has_failed = not item or cpython.list_append(destination, item) != 0
+    cpython.decref(item)
+    return FAILED if has_failed else 0
 
 
 def _node_of(tensor: Object) -> Node:
-    """A leaf's may have died, or never have been made."""
+    """Return a tensor's node. For a leaf it may be null, or dead, so use only its address."""
     meta = AutogradMeta(PyTensor(tensor).impl.autograd)
     if not meta:
         return Node(0)
@@ -333,10 +320,10 @@ def _min_depth(inputs: PyTuple) -> int:
     It is negative if an input is an edge, or is unusual.
     """
     depth = 1 << 62 if inputs.length else 0
-    for place in range(inputs.length):
-        if not _is_readable(inputs.items[place]):
+    for index in range(inputs.length):
+        if not _is_readable(inputs.items[index]):
             return -1
-        meta = AutogradMeta(PyTensor(inputs.items[place]).impl.autograd)
+        meta = AutogradMeta(PyTensor(inputs.items[index]).impl.autograd)
         depth = min(depth, Node(meta.grad_fn[0]).topological_nr if meta and meta.grad_fn[0] else 0)
     return depth
 
@@ -344,9 +331,9 @@ def _min_depth(inputs: PyTuple) -> int:
 @out_of_line
 @scalar_loops
 def _check_wanted(inputs: PyTuple) -> int:
-    """In a pass to only some inputs, make sure that torch would run all the nodes of each fused one, or none."""
-    for place in range(inputs.length):
-        visit = graph_order.visit_of(_node_of(inputs.items[place]))
+    """In a pass with `inputs`, make sure that torch would run all of each fused node's region, or none of it."""
+    for index in range(inputs.length):
+        visit = graph_order.visit_of(_node_of(inputs.items[index]))
         if visit:
             visit.is_wanted = True
     count = 0
@@ -354,15 +341,15 @@ def _check_wanted(inputs: PyTuple) -> int:
         visit = graph_order.pop_ready()
         SURVEY.schedule[count] = visit.address
         count += 1
-        for place in range(edge_count(visit.node)):
-            target = graph_order.visit_of(edge_at(visit.node, place).node)
+        for index in range(edge_count(visit.node)):
+            target = graph_order.visit_of(edge_at(visit.node, index).node)
             if target:
-                graph_order.follow(target)
-    for turn in range(count - 1, -1, -1):
-        visit = Visit(SURVEY.schedule[turn])
+                graph_order.count_edge_to(target)
+    for position in range(count - 1, -1, -1):
+        visit = Visit(SURVEY.schedule[position])
         wanted = 0
-        for place in range(edge_count(visit.node)):
-            target = graph_order.visit_of(edge_at(visit.node, place).node)
+        for index in range(edge_count(visit.node)):
+            target = graph_order.visit_of(edge_at(visit.node, index).node)
             wanted += bool(target) and target.is_wanted != 0
         visit.is_wanted |= wanted != 0
         if visit.is_wanted and wanted < edge_count(visit.node) and kind_of(visit.node).treatment == PYTHON:

@@ -8,20 +8,10 @@ They come last, followed by their count.
 
 from typing import Annotated
 
-from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops, to_bits
+from smallops.compiler.primitives import from_bits, on_stack, out_of_line, scalar_loops, to_bits
 from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
-from smallops.native.abi import cpython, libtorch
-from smallops.native.abi.autograd import (
-    FACTS,
-    OPTIONS_MASK,
-    AutogradMeta,
-    InputMetadata,
-    Node,
-    PyFunction,
-    SavedVariable,
-    wrap_node,
-    wrap_tensor,
-)
+from smallops.native.abi import autograd, cpython, libtorch
+from smallops.native.abi.autograd import FACTS, OPTIONS_MASK, InputMetadata, Node, PyFunction, SavedVariable
 from smallops.native.abi.cpython import PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.state import STATE
@@ -30,30 +20,21 @@ from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import region_of
 from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
 from smallops.native.runtime.autograd.survey import FAILED, LEAF, PLANNED, PYTHON, TOO_LARGE, UNUSUAL, Kind
+from smallops.native.runtime.guards import Word
 from smallops.native.runtime.hashing import mix
 
-MAX_NUMEL = 1 << 19  # beyond that, arithmetic is all that counts, and torch frees memory sooner
-MAX_KEY = 1 << 16
-MAX_SEGMENT = 64
+MAX_NUMEL = 1 << 19  # beyond this, only the arithmetic counts, and torch frees memory sooner
+MAX_KEY = 1 << 16  # words
+MAX_SEGMENT = 64  # nodes
 MAX_OPERANDS = 200
-MAX_FAN = 16
+MAX_FAN = 16  # one of torch's nodes with more inputs or edges is a segment by itself
 NO_PORT = -1
 
 
 class Port(Struct):
-    segment: int  # the latest that has used it, counted from one
-    number: int  # twice its place in that one, plus one if it came with a gradient
+    segment: int  # the latest segment that has used the port, counted from one
+    number: int  # twice its index in that segment, plus one if it came there with a gradient
     is_read: int
-
-
-class Wrapped(Struct):
-    """The element of a tensor that stands for a Python number."""
-
-    real: float
-    whole: int
-
-
-Wrapped.place(whole=0)
 
 
 class Items(Struct):
@@ -61,18 +42,16 @@ class Items(Struct):
 
 
 class Walk(Struct):
-    variable: Object  # that name
-    # Set for each pass.
-    segments: Object  # a list, which gets tuples: a key, nodes, saved values, the ports that it takes and that it gives
-    leaves: Object  # one that gets tuples: a tensor, its node and its port
-
-    nodes: Object  # lists for the segment that is open
-    saved: Object
+    segments: Object  # a list, which gets a tuple for each: key, nodes, saved values, ports taken, ports given
+    leaves: Object  # a list, which gets a tuple for each: tensor, node, port
+    # For the open segment, which is the one being written.
+    nodes: Object  # a list
+    saved: Object  # a list
     port_count: int
     key_length: int
     size_count: int
     sizes: Annotated[Pointer[int], Inline(MAX_KEY)]
-    likenesses: Annotated[Pointer[int], Inline(MAX_SEGMENT)]
+    fingerprints: Annotated[Pointer[int], Inline(MAX_SEGMENT)]
     open_ports: Annotated[Pointer[int], Inline(MAX_KEY)]
     key: Annotated[Pointer[int], Inline(MAX_KEY)]
     ports: Annotated[Pointer[Port], Inline(MAX_PORTS)]
@@ -83,32 +62,35 @@ WALK = Walk.singleton()
 
 @scalar_loops
 def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
-    """A builtin that returns zero, or why torch must make a pass.
+    """A builtin that lists the segments and leaves of a pass. It returns zero, or the status that leaves it to torch.
 
-    It takes a tensor, a tuple of its gradient, and six lists to fill: two for the `Survey`, and four for the `Walk`.
-    The tensor's port is its `output_nr`.
+    It takes the pass's output, a tuple of its gradient, and six lists to fill: two for the `Survey`, and four for the
+    `Walk`. The output's port is its `output_nr`.
     """
-    root = AutogradMeta(PyTensor(arguments[0]).impl.autograd)
-    WALK.segments, WALK.leaves, WALK.nodes, WALK.saved = arguments[4], arguments[5], arguments[6], arguments[7]
+    output = autograd.AutogradMeta(PyTensor(arguments[0]).impl.autograd)
+    WALK.segments = arguments[4]
+    WALK.leaves = arguments[5]
+    WALK.nodes = arguments[6]
+    WALK.saved = arguments[7]
     WALK.port_count = WALK.key_length = WALK.size_count = 0
     collecting = cpython.pause_collector()
     graph_order.begin()
-    is_shallow = Node(root.grad_fn[0]).topological_nr <= survey.MAX_WRAPPED_DEPTH
-    has_room = is_shallow and bool(graph_order.add(root.grad_fn.address)) and graph_order.discover(0)
-    verdict = _check_forms() if has_room else TOO_LARGE
-    if not verdict:
-        verdict = survey.inspect(arguments[2], arguments[3], PyTuple(arguments[1]), True)
-    if not verdict:
+    is_shallow = Node(output.grad_fn[0]).topological_nr <= survey.MAX_WRAPPED_DEPTH
+    has_room = is_shallow and bool(graph_order.add(output.grad_fn.address)) and graph_order.discover(0)
+    status = _check_forms() if has_room else TOO_LARGE
+    if not status:
+        status = survey.inspect(arguments[2], arguments[3], PyTuple(arguments[1]), True)
+    if not status:
         for port in range(ORDER.port_total):
             WALK.ports[port].segment = WALK.ports[port].is_read = 0
-        WALK.ports[root.output_nr].segment = -1
-        verdict = _schedule()
+        WALK.ports[output.output_nr].segment = -1
+        status = _schedule()
     graph_order.end()
     if collecting:
         cpython.resume_collector()
-    if verdict == FAILED:
+    if status == FAILED:
         cpython.clear_error()
-    return cpython.new_int(verdict)
+    return cpython.new_int(status)
 
 
 @out_of_line
@@ -116,11 +98,11 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
 def _check_forms() -> int:
     for visit in range(ORDER.visit_count):
         node = ORDER.visits[visit].node
-        for place in range(edge_count(node)):
-            edge = edge_at(node, place)
-            refusal = _check_form(edge.node.inputs[edge.input_nr]) if edge.node else 0
-            if refusal:
-                return refusal
+        for index in range(edge_count(node)):
+            edge = edge_at(node, index)
+            status = _check_form(edge.node.inputs[edge.input_nr]) if edge.node else 0
+            if status:
+                return status
     return 0
 
 
@@ -139,23 +121,21 @@ def _check_form(form: InputMetadata) -> int:
 def _schedule() -> int:
     while ORDER.ready_count:
         visit = graph_order.pop_ready()
-        wrapper = wrap_node(visit.owner)
-        verdict = _take(visit, wrapper) if wrapper else FAILED
+        wrapper = autograd.wrap_node(visit.owner)
+        if not wrapper:
+            return FAILED
+        kind = survey.kind_of(visit.node)
+        status = _add_leaf(visit, wrapper) if kind.treatment == LEAF else _add_node(visit, wrapper, kind)
         cpython.decref(wrapper)
-        if verdict:
-            return verdict
-    return _close()
-
-
-def _take(visit: Visit, wrapper: Object) -> int:
-    kind = survey.kind_of(visit.node)
-    return _add_leaf(visit, wrapper) if kind.treatment == LEAF else _add_node(visit, wrapper, kind)
+        if status:
+            return status
+    return _close_segment()
 
 
 @out_of_line
 @scalar_loops
 def _add_leaf(visit: Visit, wrapper: Object) -> int:
-    leaf = cpython.get_attribute(wrapper, WALK.variable)
+    leaf = cpython.get_attribute(wrapper, FACTS.variable_name)
     if not leaf:
         return FAILED
     impl = PyTensor(leaf).impl
@@ -172,7 +152,7 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
     cpython.incref(wrapper)
     items = on_stack(Items).items
     items[0], items[1], items[2] = leaf, wrapper, cpython.new_int(visit.first_port)
-    return _append_tuple(WALK.leaves, items, 3)
+    return survey.append_new(WALK.leaves, _tuple_of(items, 3))
 
 
 @out_of_line
@@ -180,27 +160,28 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
 def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
     node = visit.node
     is_fused = kind.treatment == PYTHON
-    idle = 0
+    null_edges = 0
     edges = edge_count(node)
     saved_count = region_of(PyFunction(wrapper)).operand_count if is_fused else kind.saved_count
-    for place in range(edges):
-        idle += not edge_at(node, place).node
+    for index in range(edges):
+        null_edges += not edge_at(node, index).node
     operands = node.input_count + edges + saved_count
-    is_opaque = not (is_fused or kind.treatment == PLANNED) or idle > kind.max_idle_edges or operands > MAX_OPERANDS
+    can_be_planned = is_fused or kind.treatment == PLANNED
+    is_opaque = not can_be_planned or null_edges > kind.max_null_edges or operands > MAX_OPERANDS
     is_alone = is_opaque or (not is_fused and max(node.input_count, edges) > MAX_FAN)
 
     identity = region_of(PyFunction(wrapper)).identity if is_fused else kind.address
-    likeness = _likeness(node, identity)
+    fingerprint = _fingerprint(node, identity)
     count = PyList(WALK.nodes).length
     is_full = count == MAX_SEGMENT or WALK.port_count + PyList(WALK.saved).length + operands > MAX_OPERANDS
     repeats = False
-    for place in range(count):
-        repeats |= WALK.likenesses[place] == likeness
-    if (is_alone or is_full or repeats) and _close():
+    for index in range(count):
+        repeats |= WALK.fingerprints[index] == fingerprint
+    if (is_alone or is_full or repeats) and _close_segment():
         return FAILED
     if WALK.key_length + WALK.size_count + 16 * operands >= MAX_KEY // 2:
         return TOO_LARGE
-    WALK.likenesses[PyList(WALK.nodes).length] = likeness
+    WALK.fingerprints[PyList(WALK.nodes).length] = fingerprint
     if cpython.list_append(WALK.nodes, wrapper):
         return FAILED
 
@@ -209,23 +190,24 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
     _put(0)
     _put(is_opaque)
     _put(identity)
-    verdict = _put_kept(PyFunction(wrapper), saved_count) if is_fused else _put_saved(node, kind, is_opaque)
-    for place in range(0 if is_opaque or verdict else PyTuple(kind.names).length):
-        value = cpython.get_attribute(wrapper, PyTuple(kind.names).items[place])
-        verdict = _put_value(value, kind.size_names >> place & 1) if value else FAILED
+    status = _put_kept(PyFunction(wrapper), saved_count) if is_fused else _put_saved(node, kind, is_opaque)
+    for index in range(0 if is_opaque or status else PyTuple(kind.names).length):
+        value = cpython.get_attribute(wrapper, PyTuple(kind.names).items[index])
+        status = _put_value(value, kind.size_names >> index & 1) if value else FAILED
         cpython.decref(value)
-        if verdict:
+        if status:
             break
-    for place in range(edges):
-        if edge_at(node, place).node:
-            _put_form(edge_at(node, place).node.inputs[edge_at(node, place).input_nr])
+    for index in range(edges):
+        edge = edge_at(node, index)
+        if edge.node:
+            _put_form(edge.node.inputs[edge.input_nr])
     WALK.key[start] = WALK.key_length - start - 1
-    return _close() if is_alone and not verdict else verdict
+    return _close_segment() if is_alone and not status else status
 
 
 @scalar_loops
-def _likeness(node: Node, identity: int) -> int:
-    """A segment ends before a node like one that it has, so that the turns of a loop give the same few segments."""
+def _fingerprint(node: Node, identity: int) -> int:
+    """Hash a node's class and shape. A segment ends before a repeat, so that a loop gives the same few segments."""
     form = node.inputs[0]
     for dim in range(form.rank if node.input_count and form.sizes.address == form.inline_sizes.address else 0):
         identity = mix(identity, form.sizes[dim])
@@ -249,25 +231,25 @@ def _put_wiring(visit: Visit) -> None:
         _put_port(port)
         WALK.ports[port].is_read = True
     _put(edge_count(node))
-    for place in range(edge_count(node)):
-        edge = edge_at(node, place)
+    for index in range(edge_count(node)):
+        edge = edge_at(node, index)
         if edge.node:
             target = graph_order.visit_of(edge.node)
-            graph_order.follow(target)
+            graph_order.count_edge_to(target)
             _put_port(target.first_port + edge.input_nr)
         else:
             _put(NO_PORT)
 
 
 @out_of_line
-def _put_port(place: int) -> None:
-    port = WALK.ports[place]
+def _put_port(index: int) -> None:
+    port = WALK.ports[index]
     segment = PyList(WALK.segments).length + 1
     if port.segment != segment:
-        is_fed = port.segment != 0
+        has_gradient = port.segment != 0
         port.segment = segment
-        port.number = 2 * WALK.port_count + is_fed
-        WALK.open_ports[WALK.port_count] = place
+        port.number = 2 * WALK.port_count + has_gradient
+        WALK.open_ports[WALK.port_count] = index
         WALK.port_count += 1
     _put(port.number)
 
@@ -283,30 +265,23 @@ def _put_form(form: InputMetadata) -> None:
 @out_of_line
 @scalar_loops
 def _put_saved(node: Node, kind: Kind, is_opaque: bool) -> int:
-    """List a node's saved tensors, unless it is opaque. The key gets the place of each in the list."""
+    """List a node's saved tensors, unless it is opaque. The key gets the index of each in the list."""
     count = 0 if is_opaque else kind.saved_count
     _put(count)
     first = WALK.key_length
-    for place in range(count):
-        saved = SavedVariable(node.address + kind.saved_offsets[place])
+    for index in range(count):
+        saved = SavedVariable(node.address + kind.saved_offsets[index])
         impl = saved.impl
         position = NO_PORT if impl.address == FACTS.undefined else PyList(WALK.saved).length
-        for other in range(place):  # a recording could not tell which of the two an op was given
+        for other in range(index):  # a recording could not tell which of the two an op was given
             if SavedVariable(node.address + kind.saved_offsets[other]).impl.address == impl.address:
                 position = WALK.key[first + other]
         _put(position)
         if position == PyList(WALK.saved).length:
             value = _number(saved) if kind.takes_numbers else 0
-            if _list_saved(value if value else wrap_tensor(saved.address)):
+            if survey.append_new(WALK.saved, value if value else autograd.wrap_tensor(saved.address)):
                 return FAILED
     return 0
-
-
-def _list_saved(value: Object) -> bool:
-    """Take over a reference, which may be null. Return whether that failed."""
-    has_failed = not value or cpython.list_append(WALK.saved, value) != 0
-    cpython.decref(value)
-    return has_failed
 
 
 def _number(saved: SavedVariable) -> Object:
@@ -314,17 +289,17 @@ def _number(saved: SavedVariable) -> Object:
     impl = saved.impl
     if not impl.flags & STATE.wrapped_number_bit or STATE.itemsizes[impl.dtype & 0xFF] != WORD:
         return 0
-    number = Wrapped(impl.storage.data)
-    return cpython.new_float(number.real) if impl.dtype == FACTS.double_code else cpython.new_int(number.whole)
+    bits = Word(impl.storage.data).value
+    return cpython.new_float(from_bits(0.0, bits)) if impl.dtype == FACTS.double_code else cpython.new_int(bits)
 
 
 @scalar_loops
 def _put_kept(context: PyFunction, count: int) -> int:
     _put(count)
     _put_size(region_of(context).size)
-    for place in range(count):
+    for index in range(count):
         _put(PyList(WALK.saved).length)
-        if _list_saved(wrap_tensor(context.saved[0].begin + place * FACTS.saved_size)):
+        if survey.append_new(WALK.saved, autograd.wrap_tensor(context.saved[0].begin + index * FACTS.saved_size)):
             return FAILED
     return 0
 
@@ -336,8 +311,8 @@ def _put_value(value: Object, is_size: int) -> int:
     _put(kind)
     if kind == STATE.tuple_type and PyTuple(value).length <= MAX_OPERANDS:
         _put(PyTuple(value).length)
-        for place in range(PyTuple(value).length):
-            if _put_scalar(PyTuple(value).items[place], is_size):
+        for index in range(PyTuple(value).length):
+            if _put_scalar(PyTuple(value).items[index], is_size):
                 return UNUSUAL
         return 0
     return _put_scalar(value, is_size)
@@ -361,27 +336,27 @@ def _put_scalar(value: Object, is_size: int) -> int:
 
 @out_of_line
 @scalar_loops
-def _close() -> int:
+def _close_segment() -> int:
     """End the open segment, if there is one."""
     if not PyList(WALK.nodes).length:
         return 0
-    for place in range(WALK.size_count):
-        _put(WALK.sizes[place])
+    for index in range(WALK.size_count):
+        _put(WALK.sizes[index])
     _put(WALK.size_count)
     items = on_stack(Items).items
     items[0] = cpython.new_bytes(WALK.key, WALK.key_length * WORD)
-    items[1], items[2] = _emptied(WALK.nodes), _emptied(WALK.saved)
+    items[1], items[2] = _move_to_tuple(WALK.nodes), _move_to_tuple(WALK.saved)
     items[3], items[4] = _ports(True), _ports(False)
     WALK.key_length = WALK.size_count = WALK.port_count = 0
-    return _append_tuple(WALK.segments, items, 5)
+    return survey.append_new(WALK.segments, _tuple_of(items, 5))
 
 
-def _emptied(items: Object) -> Object:
+def _move_to_tuple(items: Object) -> Object:
     """Move a list's items to a new tuple."""
     moved = cpython.new_tuple(PyList(items).length)
     if moved:
-        for place in range(PyList(items).length):
-            PyTuple(moved).items[place] = PyList(items).items[place]
+        for index in range(PyList(items).length):
+            PyTuple(moved).items[index] = PyList(items).items[index]
         PyList(items).length = 0
     return moved
 
@@ -392,10 +367,10 @@ def _ports(are_taken: bool) -> Object:
     """Return the ports that come to the open segment with a gradient, or else those that it leaves to later ones."""
     chosen = WALK.key + WALK.key_length
     count = 0
-    for place in range(WALK.port_count):
-        port = WALK.ports[WALK.open_ports[place]]
+    for index in range(WALK.port_count):
+        port = WALK.ports[WALK.open_ports[index]]
         if port.number & 1 if are_taken else 1 - port.is_read:
-            chosen[count] = cpython.new_int(WALK.open_ports[place])
+            chosen[count] = cpython.new_int(WALK.open_ports[index])
             count += 1
     return _tuple_of(chosen, count)
 
@@ -403,22 +378,15 @@ def _ports(are_taken: bool) -> Object:
 @out_of_line
 @scalar_loops
 def _tuple_of(items: Pointer[Object], count: int) -> Object:
-    """Take over some references. If one is null, return null."""
+    """Return a tuple that takes over some references, or null if one of them is null."""
     made = cpython.new_tuple(count)
     is_whole = made != 0
-    for place in range(count):
-        is_whole &= items[place] != 0
+    for index in range(count):
+        is_whole &= items[index] != 0
         if made:
-            PyTuple(made).items[place] = items[place]
+            PyTuple(made).items[index] = items[index]
         else:
-            cpython.decref(items[place])
+            cpython.decref(items[index])
     if not is_whole:
         cpython.decref(made)
     return made if is_whole else 0
-
-
-def _append_tuple(destination: Object, items: Pointer[Object], count: int) -> int:
-    made = _tuple_of(items, count)
-    has_failed = not made or cpython.list_append(destination, made) != 0
-    cpython.decref(made)
-    return FAILED if has_failed else 0

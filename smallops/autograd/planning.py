@@ -1,0 +1,186 @@
+"""Decides which segments get plans, and whether a pass has enough plans to be faster than in torch's engine."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from smallops.autograd import cpp
+from smallops.autograd.cpp import Node
+from smallops.autograd.fused_nodes import FusedBackward
+from smallops.autograd.outlines import Outline, Sizes, split_key
+from smallops.autograd.segments import Segment
+from smallops.autograd.wiring import Gradients, Wiring, call_node, is_opaque
+from smallops.dispatch import allowance
+from smallops.dispatch.function import UNLIMITED
+from smallops.dispatch.values import UnsupportedError, is_plain
+
+_MAX_SEGMENTS = 4096
+_SPENT_PER_PATIENCE = 8_000_000  # nanoseconds
+_WAIT_FOR_SHARED_PLAN = 200  # how much longer a segment waits for a plan of its own, if its group may get one
+_RESERVE = allowance.START // 3  # for recordings of modules, which replace the nodes that plans would be for
+_OPS_PER_NODE = 2
+_LATEST_WEIGHT = 1 / 32  # the weight of the latest call in a hit rate
+
+# The microseconds that are saved or lost, compared with torch's engine.
+_SAVED_BY_NODE = 2
+_SAVED_BY_FUSED = 12
+_LOST_BY_NODE = 4  # if it has no plan
+_LOST_BY_SEGMENT = 3
+_ELEMENTS_PER_MICROSECOND = 4000  # torch's engine adds gradients in place, where `node_by_node` makes new tensors
+
+# A segment as the walk gives it: its key, its nodes, their saved values, and the ports that it takes and gives.
+Walked = tuple[bytes, tuple[Node, ...], tuple[Any, ...], tuple[int, ...], tuple[int, ...]]
+
+
+class SegmentState:
+    """What is known of the segments that have one key.
+
+    Attributes:
+        replay: Takes a segment's arguments, and returns its gradients, or None if no plan fits.
+        hit_rate: About what share of the latest calls a plan has fitted.
+        wait: How many more times torch's nodes are to run before a plan is made, besides the planner's patience.
+    """
+
+    __slots__ = ("_adopts", "_key", "_outline", "_sizes", "_stakes", "_wiring", "hit_rate", "replay", "segment", "wait")
+
+    def __init__(self, key: bytes, segment: Segment | None, outline: Outline, sizes: Sizes) -> None:
+        self._key = key
+        self._outline = outline
+        self._sizes = sizes
+        self._wiring = segment.wiring if segment else None
+        self._stakes: tuple[int, int] | None = None  # what a plan saves, and what is lost without one
+        self._adopts = True  # whether it will take its group's plan; False once it has been given any
+        self.segment = segment
+        self.hit_rate = 0.0
+        self.replay: Callable[..., Gradients | None] = lambda *_: None
+        self.wait = UNLIMITED
+        if not is_opaque(key):
+            group = outline.group_of(sizes)
+            self.wait = _WAIT_FOR_SHARED_PLAN if group and not group.segment.has_given_up else 0
+            outline.note_sizes(sizes)
+        self.adopt_shared_plan()
+
+    def is_due(self, patience: int) -> bool:
+        return self.wait + patience <= 0 or (self._outline.is_due(self._sizes) and self.hit_rate < 1)
+
+    def count_without_plan(self, times: int) -> None:
+        self.wait -= times
+        self._outline.wait -= times
+
+    def note_hit(self) -> None:
+        self.hit_rate = min(self.hit_rate * (1 - _LATEST_WEIGHT) + 1.01 * _LATEST_WEIGHT, 1)  # so that it can reach 1
+
+    def adopt_shared_plan(self) -> None:
+        if self._adopts and self._outline.has_plans:
+            group = self._outline.group_of(self._sizes)
+            if group and group.segment.plans:
+                self._adopts = False
+                self.replay = group.segment.replay_at(self._sizes[group.size_index])
+                self.hit_rate = 1.0
+
+    def gain(self, nodes: Sequence[Node]) -> float:
+        """Return roughly how many microseconds are saved by not leaving the nodes to torch's engine."""
+        if self._stakes is None:
+            fused = sum(type(each) is FusedBackward for each in nodes)
+            forms = (cpp.form_at(edge) for node in nodes for edge in cpp.edges_of(node) if edge[0] is not None)
+            adding = sum(math.prod(each.shape) for each in forms) // _ELEMENTS_PER_MICROSECOND
+            others = len(nodes) - fused
+            self._stakes = _SAVED_BY_FUSED * fused + _SAVED_BY_NODE * others, _LOST_BY_NODE * others + adding
+        saving, loss = self._stakes
+        return saving * self.hit_rate - loss * (1 - self.hit_rate) - _LOST_BY_SEGMENT
+
+    def node_by_node(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
+        self._wiring = self._wiring or Wiring.of_key(self._key, nodes)
+        results = self._wiring.pull_back(nodes, args, _call)
+        if not all(each is None or is_plain(each) for each in results):
+            raise UnsupportedError("a gradient is not plain and dense")  # the pass starts again in torch
+        return results
+
+    def plan(self, nodes: Sequence[Node], args: Sequence[Any], min_patience: int) -> bool:
+        """Work towards a shared plan if that is due, or else make a plan. Return whether that took a recording.
+
+        Call it after `node_by_node`, which has shown that the nodes raise no error.
+        """
+        assert self._wiring
+        if self._outline.is_due(self._sizes):
+            has_recorded = self._outline.advance(self._sizes, self._wiring, nodes, args)
+            self.adopt_shared_plan()
+            return has_recorded
+        self._adopts = False
+        segment = self.segment = self.segment or Segment(self._wiring)
+        self.wait = UNLIMITED  # in case planning raises an error
+        segment.add_plan(nodes, args)
+        self.hit_rate = 1.0 if segment.reason else 0.0
+        self.replay = segment.quiet
+        self.wait = min_patience << 2 * len(segment.plans)
+        return True
+
+
+class Planner(dict[bytes, SegmentState]):
+    """The state of each segment, by its key.
+
+    A segment gets a plan once it has come `_patience` times without one. That grows with the cost of the plans so far.
+    """
+
+    def __init__(self, dormant: dict[bytes, Segment], is_asked: bool, min_patience: int, max_patience: int) -> None:
+        for each in dormant.values():
+            each.restart()
+        self._dormant = dormant
+        self._is_asked = is_asked
+        self._patience = self._min_patience = min_patience
+        self._max_patience = max_patience
+        self._spent = 0
+        self._outlines: dict[bytes, Outline] = {}
+
+    def __missing__(self, key: bytes) -> SegmentState:
+        if len(self) >= _MAX_SEGMENTS:  # keep the latest of those that have plans
+            planned = [(its_key, each) for its_key, each in self.items() if each.segment and each.segment.reason]
+            self.clear()
+            self.update(planned[-_MAX_SEGMENTS // 2 :])
+            outlines = [item for item in self._outlines.items() if item[1].has_plans]
+            self._outlines = dict(outlines[-_MAX_SEGMENTS // 2 :])
+        words, sizes = split_key(key)
+        outline = self._outlines.get(words) or self._outlines.setdefault(words, Outline(self._patience))
+        return self.setdefault(key, SegmentState(key, self._dormant.pop(key, None), outline, sizes))
+
+    def segments(self) -> dict[bytes, Segment]:
+        """Return the latest segments that have been planned, for the planner that comes after a restart."""
+        found = self._dormant | {key: each.segment for key, each in self.items() if each.segment}
+        return dict(list(found.items())[-_MAX_SEGMENTS // 2 :])
+
+    def is_worth_running(self, states: list[SegmentState], segments: list[Walked], passes: int) -> bool:
+        """Return whether a pass gains by its plans, or is due to get one. If not, count it as so many `passes`."""
+        if all(each.hit_rate == 1 for each in states):
+            return True
+        for each in states:
+            each.adopt_shared_plan()
+        balance = sum(each.gain(walked[1]) for each, walked in zip(states, segments, strict=True))
+        if balance >= 0 or (self._may_plan() and any(each.is_due(self._patience) for each in states)):
+            return True
+        for each in states:
+            each.count_without_plan(passes if each.hit_rate < 1 else 0)
+        return False
+
+    def note_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> None:
+        """Count a segment that has just run node by node, and plan it if that is due."""
+        state.hit_rate *= 1 - _LATEST_WEIGHT
+        if not (state.is_due(self._patience) and self._may_plan()):
+            state.count_without_plan(1)
+        elif state.plan(nodes, args, self._min_patience):
+            price = _price_of(nodes)
+            self._spent += price
+            self._patience = min(self._min_patience + self._spent // _SPENT_PER_PATIENCE, self._max_patience)
+            allowance.spend(0 if self._is_asked else price)
+
+    def _may_plan(self) -> bool:
+        return self._is_asked or allowance.balance() >= _RESERVE
+
+
+def _price_of(nodes: Sequence[Node]) -> int:
+    count = sum(len(each.region.template.nodes) if type(each) is FusedBackward else 1 for each in nodes)
+    work = allowance.Work(_OPS_PER_NODE * count)
+    return work.price_of_capture + work.price_of_lowering
+
+
+def _call(node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
+    return node.pull_back(gradients, saved) if type(node) is FusedBackward else call_node(node, gradients)
