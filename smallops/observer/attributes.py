@@ -20,7 +20,7 @@ NextStep = tuple[object, tuple[object, ...]] | None  # a callable that the rules
 
 _FORM_OF_AN_ARRAY = ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes", "__class__")
 _PLACE_OF_AN_ARRAY = ("data", "ctypes", "__array_interface__", "__array_struct__")
-_STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
+STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _RUN_BY_A_LOCAL = ("__init__", "__getattribute__")  # as a thread asks for its dict
 
 
@@ -85,7 +85,7 @@ def write(state: State, holder: Any, name: str, *value: object) -> NextStep:
         state.assign(Location(kinds.ATTRIBUTE, holder, name), f"{state.source(holder)}.{name}")
     elif type(holder) is types.CellType and name == "cell_contents" and value:
         state.assign(Location(kinds.FIELD, holder, name), state.source(holder))
-    elif type(member) not in _STORED:
+    elif type(member) not in STORED:
         return state.special_method(member, "__set__" if value else "__delete__"), (member, holder, *value)
     else:
         if state.is_changing_array(holder):
@@ -140,7 +140,7 @@ def _own(state: State, holder: Any, name: str) -> object:
 
 
 def _through_descriptor(state: State, member: object, holder: object, name: str) -> NextStep:
-    if type(member) in _STORED:
+    if type(member) in STORED:
         _stored(state, holder, name)
         return None
     getter = state.special_method(member, "__get__")

@@ -3,19 +3,17 @@
 import functools
 import gc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from smallops.dispatch.trees import Args, Kwargs, leaves
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.search import word_at
 from smallops.observer import objects
+from smallops.observer.base_calls import BaseCalls
 from smallops.observer.guards import ABSENT, offsets_of
 
-if TYPE_CHECKING:
-    from smallops.observer.calls import Calls
 
-
-def call(calls: "Calls", function: Any, /, *args: object, **kwargs: object) -> None:
+def call(calls: BaseCalls, function: Any, /, *args: object, **kwargs: object) -> None:
     """A hit depends on the cache alone. A replay makes it again if that decides which entry will be evicted."""
     state = calls.state
     args, kwargs = calls.tape.pinned((args, kwargs))

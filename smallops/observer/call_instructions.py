@@ -28,7 +28,20 @@ _CONVERSIONS = [f"__{name}__" for name in _CONVERTING.split()]
 _PASSING_ON = (tuple, tuple.__new__, list, next, getattr)  # what the Python that they call returns
 _BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _OF_A_WARNING = {"message", "category", "stacklevel", "source"}
-_CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION_EX")
+CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION_EX")
+
+Handler = Callable[[Any, FrameType, Slots, Instruction], None]  # a method of `Instructions`
+HANDLERS: dict[str, Handler] = {}  # by the name of an instruction
+
+
+def handles(*names: str) -> Callable[[Handler], Handler]:
+    """Return a decorator that makes a method the handler of the named instructions."""
+
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
 
 
 class NoConversions:
@@ -72,7 +85,7 @@ class CallInstructions:
         self._has_lazy_consumers = False
         self._lender = 0  # the frame whose instruction has lent numbers to torch
 
-    def look(self, handler: Callable[..., None], frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+    def look(self, handler: Handler, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self._in_compiled_code.discard(id(frame))
         if not self._tape.lent:
             self._lender = id(frame)
@@ -81,10 +94,12 @@ class CallInstructions:
             self._lender = id(frame)
         handler(self, frame, slots, instruction)
 
+    @handles("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
     def _load_cell(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if id(cell := slots[instruction.number]) in self._state.found:
             self._state.read(Location(kinds.FIELD, cell, "cell_contents"), instruction.argument)
 
+    @handles("RETURN_VALUE", "YIELD_VALUE")
     def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         """The caller may be compiled code, such as `max`."""
         value = slots[instruction.top - 1]
@@ -97,6 +112,7 @@ class CallInstructions:
         if numbers and (self.calls.caches_results or caller.f_code is CALLING or _is_conversion(slots)):
             self._tape.pin(numbers)
 
+    @handles("PRECALL", "CALL", "CALL_KW")
     def _call(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         end = instruction.top - (instruction.name == "CALL_KW")
         operands = slots.read(end - instruction.number - 2, end)
@@ -133,6 +149,7 @@ class CallInstructions:
         if self._warner:
             slots[callee] = self._warner.listened_to(slots[callee])
 
+    @handles("CALL_FUNCTION_EX")
     def _call_starred(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         callee, positional, *named = call_operands(slots, instruction)
         self.calls.iterate(slots[positional])
@@ -218,10 +235,6 @@ class CallInstructions:
     def _observable(self, value: object) -> object:
         is_hidden = callable(value) and not self.calls.is_harmless(value)
         return substitutes.called_from_python(value) if is_hidden else value
-
-
-def is_call(instruction: Instruction) -> bool:
-    return instruction.name in _CALLS
 
 
 def call_operands(slots: Slots, instruction: Instruction) -> list[int]:

@@ -9,8 +9,9 @@ from torch.overrides import handle_torch_function
 from smallops.observer import bytecode, mode_stacks, objects
 from smallops.observer.atomic_updates import updates_in
 from smallops.observer.bytecode import Instruction
+from smallops.observer.call_instructions import Handler
 from smallops.observer.frames import Slots
-from smallops.observer.instructions import Action, handler_of
+from smallops.observer.instructions import handler_of
 from smallops.observer.libraries import is_ours, library_path, trust_in
 
 
@@ -28,7 +29,7 @@ class KnownCode:
         self.cells = [index for index, name in enumerate(bytecode.variable_names(code)) if name in code.co_cellvars]
 
     @functools.cached_property
-    def handlers(self) -> dict[int, tuple[Action, Instruction]]:
+    def handlers(self) -> dict[int, tuple[Handler, Instruction]]:
         listed = bytecode.instructions(self.code).items()
         start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
         return {offset: (handler, each) for offset, each in listed if offset > start and (handler := handler_of(each))}

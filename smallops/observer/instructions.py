@@ -1,7 +1,6 @@
 """What each of Python's instructions reads and writes, given its operands. One that is not known is an obstacle."""
 
 import importlib.util
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -12,7 +11,7 @@ from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.native.runtime import guards as kinds
 from smallops.observer import attributes, bytecode, objects
 from smallops.observer.bytecode import Instruction
-from smallops.observer.call_instructions import CallInstructions
+from smallops.observer.call_instructions import HANDLERS, CallInstructions, Handler, handles
 from smallops.observer.frames import Slots
 from smallops.observer.guards import ABSENT
 from smallops.observer.locations import Location
@@ -33,29 +32,31 @@ _TESTS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT")  # they take an operand only for i
 _TUPLES = (tuple, torch.Size)
 _HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
 
-Action = Callable[["Instructions", FrameType, Slots, Instruction], None]
-
 
 class Instructions(CallInstructions):
     """A handler runs just before its instruction."""
 
     # Variables
 
+    @handles("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
     def _load_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if self._state.variable(frame.f_globals, instruction.argument) is ABSENT:
             self._state.variable(frame.f_builtins, instruction.argument)
 
+    @handles("STORE_GLOBAL", "DELETE_GLOBAL")
     def _store_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if instruction.name.startswith("DELETE"):
             self._state.variable(frame.f_globals, instruction.argument)
         location = Location(kinds.LOOKUP, self._state.find(frame.f_globals, "globals()"), instruction.argument)
         self._state.assign(location, instruction.argument)
 
+    @handles("STORE_DEREF", "DELETE_DEREF")
     def _store_cell(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if instruction.name.startswith("DELETE"):
             self._load_cell(frame, slots, instruction)
         self._state.assign(Location(kinds.FIELD, slots[instruction.number], "cell_contents"), instruction.argument)
 
+    @handles("IMPORT_NAME")
     def _import(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         relative = "." * slots[instruction.top - 2] + instruction.argument
         name = importlib.util.resolve_name(relative, frame.f_globals.get("__package__"))
@@ -64,6 +65,7 @@ class Instructions(CallInstructions):
 
     # Attributes and items
 
+    @handles("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     def _load_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         holder = slots[instruction.top - 1]
         if id(holder) in self._tape.arrays and instruction.argument == "T":
@@ -71,19 +73,23 @@ class Instructions(CallInstructions):
         else:
             self.calls.get_attribute(holder, instruction.argument)
 
+    @handles("LOAD_SUPER_ATTR")
     def _load_super_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         function, kind, holder = _operands(slots, instruction, 3)
         if function is not super:
             raise UnrecordableError(Code.UNSUPPORTED, "it has redefined `super`")
         self.calls.follow(attributes.read_past(self._state, kind, holder, instruction.argument))
 
+    @handles("STORE_ATTR")
     def _store_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         value, holder = _operands(slots, instruction, 2)
         self.calls.special(holder, "__setattr__", instruction.argument, value)
 
+    @handles("DELETE_ATTR")
     def _delete_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.special(slots[instruction.top - 1], "__delattr__", instruction.argument)
 
+    @handles("BINARY_SUBSCR", "BINARY_SLICE")
     def _load_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         holder, *key = _operands(slots, instruction, count := 3 if instruction.name.endswith("SLICE") else 2)
         if type(holder) is np.ndarray and self._conversions.takes_index(holder, _subscript(key)):
@@ -94,16 +100,19 @@ class Instructions(CallInstructions):
         else:
             self.calls.special(holder, "__getitem__", _subscript(key))
 
+    @handles("STORE_SUBSCR", "STORE_SLICE")
     def _store_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         value, holder, *key = _operands(slots, instruction, 4 if instruction.name.endswith("SLICE") else 3)
         self.calls.special(holder, "__setitem__", _subscript(key), value)
 
+    @handles("DELETE_SUBSCR")
     def _delete_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         holder, key = _operands(slots, instruction, 2)
         self.calls.special(holder, "__delitem__", key)
 
     # Operators
 
+    @handles("BINARY_OP", "COMPARE_OP")
     def _binary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         left, right = _operands(slots, instruction, 2)
         is_arithmetic = instruction.name == "BINARY_OP"
@@ -136,6 +145,7 @@ class Instructions(CallInstructions):
         else:
             self.calls.operate(left, right)
 
+    @handles("UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "CONVERT_VALUE", "FORMAT_SIMPLE")
     def _unary(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         operand = slots[instruction.top - 1]
         if self._tape.varies(operand) and not instruction.name.startswith(("FORMAT", "CONVERT")):
@@ -143,10 +153,12 @@ class Instructions(CallInstructions):
         else:
             self.calls.operate(operand)
 
+    @handles("FORMAT_VALUE", "FORMAT_WITH_SPEC")
     def _format(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         has_spec = instruction.name == "FORMAT_WITH_SPEC" or instruction.number & _HAS_SPEC
         self.calls.operate(slots[instruction.top - (2 if has_spec else 1)])
 
+    @handles("CONTAINS_OP")
     def _contains(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         item, container = _operands(slots, instruction, 2)
         self._in_compiled_code.add(id(frame))
@@ -154,6 +166,7 @@ class Instructions(CallInstructions):
             self.calls.operate(item, container)
         self.calls.special(container, "__contains__", item)
 
+    @handles("IS_OP")
     def _is(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         operands = _operands(slots, instruction, 2)
         if operands[0] is not operands[1] and all(type(each) in KINDS for each in operands):
@@ -161,25 +174,30 @@ class Instructions(CallInstructions):
             compare_originals(self._tape, slots, instruction)
         self.calls.compare_identities(*operands)
 
+    @handles("UNARY_NOT", "TO_BOOL", "GET_LEN", "MATCH_MAPPING", "MATCH_SEQUENCE")
     def _measure(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if id(item := slots[instruction.top - 1]) in self._tape.arrays and instruction.name.startswith(_TESTS):
             slots[instruction.top - 1] = self._tape.compute(bool, item)
         else:
             self.calls.measure(item)
 
+    @handles("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND")
     def _iterate(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if id(item := slots[instruction.top - 1]) in self._tape.arrays:
             slots[instruction.top - 1] = self._conversions.rows(item)
         else:
             self.calls.iterate(item)
 
+    @handles("DICT_MERGE", "DICT_UPDATE")
     def _merge(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.iterate(mapping := slots[instruction.top - 1])
         self.calls.get_attribute(mapping, "keys")
 
+    @handles("JUMP_BACKWARD")
     def _loop(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         """It only counts, so that no loop goes on for ever while signals wait."""
 
+    @handles("BUILD_SET", "BUILD_MAP", "SET_ADD", "MAP_ADD")
     def _hash(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         count = instruction.number if instruction.name.startswith("BUILD") else 1
         step = 2 if "MAP" in instruction.name else 1
@@ -187,16 +205,19 @@ class Instructions(CallInstructions):
             self._state.trust()
         self._tape.pin(_operands(slots, instruction, count * step)[::step] if self._tape.numbers else ())
 
+    @handles("SET_UPDATE")
     def _hash_all(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self._iterate(frame, slots, instruction)
         self._state.trust()
         self._in_compiled_code.add(id(frame))
         self.calls.hand_over([slots[instruction.top - 1]])
 
+    @handles("BEFORE_WITH", "LOAD_SPECIAL")
     def _with(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.special(manager := slots[instruction.top - 1], "__enter__")
         self._state.special_method(manager, "__exit__")
 
+    @handles("MATCH_CLASS")
     def _match_class(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         subject, kind, names = _operands(slots, instruction, 3)
         self.calls.call(isinstance, (subject, kind), {})
@@ -204,62 +225,29 @@ class Instructions(CallInstructions):
         for name in (*(() if positional is ABSENT else positional[: instruction.number]), *names):
             self.calls.get_attribute(subject, name)
 
+    @handles("MATCH_KEYS")
     def _match_keys(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self.calls.iterate(subject := slots[instruction.top - 2])
         self.calls.get_attribute(subject, "get")
 
-    def _unknown(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        raise UnrecordableError(Code.UNSUPPORTED, f"it cannot follow Python's instruction {instruction.name}")
 
-
-_HANDLERS: dict[str, Action] = {
-    name: handler
-    for handler, names in {
-        Instructions._load_global: "LOAD_GLOBAL LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS",
-        Instructions._store_global: "STORE_GLOBAL DELETE_GLOBAL",
-        Instructions._load_cell: "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF",
-        Instructions._store_cell: "STORE_DEREF DELETE_DEREF",
-        Instructions._import: "IMPORT_NAME",
-        Instructions._load_attribute: "LOAD_ATTR LOAD_METHOD IMPORT_FROM",
-        Instructions._load_super_attribute: "LOAD_SUPER_ATTR",
-        Instructions._store_attribute: "STORE_ATTR",
-        Instructions._delete_attribute: "DELETE_ATTR",
-        Instructions._load_item: "BINARY_SUBSCR BINARY_SLICE",
-        Instructions._store_item: "STORE_SUBSCR STORE_SLICE",
-        Instructions._delete_item: "DELETE_SUBSCR",
-        Instructions._binary: "BINARY_OP COMPARE_OP",
-        Instructions._unary: "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT CONVERT_VALUE FORMAT_SIMPLE",
-        Instructions._format: "FORMAT_VALUE FORMAT_WITH_SPEC",
-        Instructions._contains: "CONTAINS_OP",
-        Instructions._is: "IS_OP",
-        Instructions._measure: "UNARY_NOT TO_BOOL GET_LEN MATCH_MAPPING MATCH_SEQUENCE",
-        Instructions._iterate: "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND",
-        Instructions._hash: "BUILD_SET BUILD_MAP SET_ADD MAP_ADD",
-        Instructions._hash_all: "SET_UPDATE",
-        Instructions._merge: "DICT_MERGE DICT_UPDATE",
-        Instructions._loop: "JUMP_BACKWARD",
-        Instructions._give_back: "RETURN_VALUE YIELD_VALUE",
-        Instructions._with: "BEFORE_WITH LOAD_SPECIAL",
-        Instructions._match_class: "MATCH_CLASS",
-        Instructions._match_keys: "MATCH_KEYS",
-        Instructions._call: "PRECALL CALL CALL_KW",
-        Instructions._call_starred: "CALL_FUNCTION_EX",
-    }.items()
-    for name in names.split()
-}
-
-
-def handler_of(instruction: Instruction) -> Action | None:
+def handler_of(instruction: Instruction) -> Handler | None:
+    """Return the method to run before an instruction, or None if the instruction needs no look."""
     name = instruction.name
     if name == "CALL" and bytecode.HAS_PRECALL:
         return None
     if "JUMP" in name and "_IF_" in name:
-        return (
-            Instructions._measure if not name.endswith("NONE") else Instructions._loop if "BACKWARD" in name else None
-        )
+        if not name.endswith("NONE"):
+            return HANDLERS["TO_BOOL"]
+        return HANDLERS["JUMP_BACKWARD"] if "BACKWARD" in name else None
     if name.startswith("CALL_INTRINSIC"):  # the others only make things, such as a tuple of a list
-        return Instructions._unary if name.endswith("1") and instruction.number == bytecode.UNARY_POSITIVE else None
-    return _HANDLERS.get(name) or (None if name.startswith(_HARMLESS) else Instructions._unknown)
+        is_positive = name.endswith("1") and instruction.number == bytecode.UNARY_POSITIVE
+        return HANDLERS["UNARY_POSITIVE"] if is_positive else None
+    return HANDLERS.get(name) or (None if name.startswith(_HARMLESS) else _refuse)
+
+
+def _refuse(_: Instructions, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+    raise UnrecordableError(Code.UNSUPPORTED, f"it cannot follow Python's instruction {instruction.name}")
 
 
 def _operands(slots: Slots, instruction: Instruction, count: int) -> list[Any]:

@@ -13,7 +13,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,15 +21,12 @@ import torch
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.native.runtime import guards as kinds
 from smallops.observer import allowed, attributes, caches, objects
+from smallops.observer.base_calls import LOOKING_UP, BaseCalls
 from smallops.observer.guards import ABSENT
 from smallops.observer.locations import Location
 from smallops.observer.state import State
 from smallops.torch_internals import ScriptFunction
 
-if TYPE_CHECKING:
-    from smallops.observer.calls import Calls
-
-LOOKING_UP = {"__getitem__", "get", "__contains__"}
 _ASSIGNING = {"__setitem__", "__delitem__", "setdefault", "pop"}
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
 REFLECTIVE = {"__getattribute__", "__setattr__", "__delattr__", *_COPYING}
@@ -45,7 +42,7 @@ _UNSET = object()
 # Methods
 
 
-def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) -> bool:
+def method(calls: BaseCalls, owner: object, name: str, receiver: Any, *args: Any) -> bool:
     """Return False unless more is known of a method than whether it is pure."""
     state = calls.state
     kind = type(receiver)
@@ -84,7 +81,7 @@ def method(calls: "Calls", owner: object, name: str, receiver: Any, *args: Any) 
     return True
 
 
-def _of_a_dict(calls: "Calls", name: str, mapping: dict[object, object], *args: object) -> None:
+def _of_a_dict(calls: BaseCalls, name: str, mapping: dict[object, object], *args: object) -> None:
     state = calls.state
     if not args or name not in (*LOOKING_UP, *_ASSIGNING):
         _of_a_container(calls, name, mapping, *args)
@@ -105,7 +102,7 @@ def _of_a_dict(calls: "Calls", name: str, mapping: dict[object, object], *args: 
             state.write(mapping)
 
 
-def _update(calls: "Calls", mapping: dict[object, object], /, *args: Any, **kwargs: object) -> None:
+def _update(calls: BaseCalls, mapping: dict[object, object], /, *args: Any, **kwargs: object) -> None:
     if not all(type(each) is dict for each in args):
         _of_a_container(calls, "update", mapping, *args)
         return
@@ -115,7 +112,7 @@ def _update(calls: "Calls", mapping: dict[object, object], /, *args: Any, **kwar
         _of_a_dict(calls, "__setitem__", mapping, key)
 
 
-def _of_a_container(calls: "Calls", name: str, container: Any, *args: Any) -> None:
+def _of_a_container(calls: BaseCalls, name: str, container: Any, *args: Any) -> None:
     state = calls.state
     kind = type(container)
     index = args[0] if name in ("__getitem__", "__setitem__") and issubclass(kind, list) else None
@@ -150,7 +147,9 @@ def _can_be_kept(state: State, key: Any) -> bool:
 # Functions
 
 
-def query(calls: "Calls", function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+def query(
+    calls: BaseCalls, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> None:
     """It tells a setting, so asking again is a guard."""
     if any(issubclass(type(each), torch.Tensor) for each in args):
         return  # every tensor of a recording is a plain one
@@ -161,7 +160,7 @@ def query(calls: "Calls", function: Callable[..., object], args: tuple[object, .
     calls.state.result_outside(ask, args, f"{calls.name(function)}()")
 
 
-def compiled_by_numba(calls: "Calls", function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+def compiled_by_numba(calls: BaseCalls, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """A kernel is a step of the plan. Numba freezes the variables of any other function, so its names tell all."""
     calls.lend((args, kwargs), freely=True)
     if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
@@ -172,18 +171,18 @@ def compiled_by_numba(calls: "Calls", function: object, args: tuple[object, ...]
         calls.state.result(function, version, (function,), calls.name(function))  # it decides defaults and writes
 
 
-def _accessor(name: str, calls: "Calls", member: property, holder: object, *value: object) -> None:
+def _accessor(name: str, calls: BaseCalls, member: property, holder: object, *value: object) -> None:
     accessor = objects.stored_attribute(member, name)
     if accessor is not None and holder is not None:
         calls.call(accessor, (holder, *value) if name == "fset" else (holder,), {})
 
 
-def _stored(calls: "Calls", member: Any, holder: object, *_: object) -> None:
+def _stored(calls: BaseCalls, member: Any, holder: object, *_: object) -> None:
     calls.tape.pin(holder if calls.tape.is_symbolic(holder) else None)
     calls.follow(attributes.read(calls.state, holder, member.__name__))
 
 
-def _is_instance(calls: "Calls", item: Any, kinds: object) -> None:
+def _is_instance(calls: BaseCalls, item: Any, kinds: object) -> None:
     kind = item if issubclass(type(item), type) else calls.state.type_of(item)
     if not calls.state.in_library or (objects.can_change(kind) and not issubclass(kind, torch.Tensor)):
         if objects.can_change(kind):
@@ -193,7 +192,7 @@ def _is_instance(calls: "Calls", item: Any, kinds: object) -> None:
             calls.state.result_outside(abc.get_cache_token, (), "the registrations with abstract classes")
 
 
-def _identity(calls: "Calls", item: object) -> None:
+def _identity(calls: BaseCalls, item: object) -> None:
     """A library takes it only to hash a tensor, and `State.identity` sees to that."""
     state = calls.state
     state.tie(item)
@@ -207,18 +206,18 @@ def _identity(calls: "Calls", item: object) -> None:
     state.holdings.fixed[id(item)] = item
 
 
-def _hash(calls: "Calls", item: object) -> None:
+def _hash(calls: BaseCalls, item: object) -> None:
     calls.state.rely_on_address(item)
     calls.state.trust()
 
 
-def _current_exception(calls: "Calls") -> None:
+def _current_exception(calls: BaseCalls) -> None:
     """A library asks only so as to pass it on. The program could be asking about its caller's."""
     if not calls.state.in_library:
         raise UnrecordableError(Code.HIDDEN_STATE, "it asks which exception is being handled")
 
 
-def _format(calls: "Calls", template: str, /, *args: object, **kwargs: object) -> None:
+def _format(calls: BaseCalls, template: str, /, *args: object, **kwargs: object) -> None:
     calls.operate(*args, *kwargs.values())
     fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
     for place, field in enumerate(fields):
@@ -230,21 +229,21 @@ def _format(calls: "Calls", template: str, /, *args: object, **kwargs: object) -
             calls.operate(objects.attributes_of(holder).get(name))
 
 
-def _dereference(calls: "Calls", reference: Any) -> None:
+def _dereference(calls: BaseCalls, reference: Any) -> None:
     if calls.state.has(reference):
         calls.state.referent(reference)
 
 
-def _context_variable(calls: "Calls", variable: Any, *_: object) -> None:
+def _context_variable(calls: BaseCalls, variable: Any, *_: object) -> None:
     calls.state.ask(variable, operator.methodcaller("get", _UNSET), f"{calls.state.source(variable)}.get()")
 
 
-def _set_context_variable(calls: "Calls", variable: object, _: object) -> None:
+def _set_context_variable(calls: BaseCalls, variable: object, _: object) -> None:
     _context_variable(calls, variable)
     calls.state.write(variable, None)
 
 
-def _set_state(calls: "Calls", generator: torch.Generator, state: object) -> None:
+def _set_state(calls: BaseCalls, generator: torch.Generator, state: object) -> None:
     calls.generators.set_state(generator, state, is_old=calls.state.has(state) or calls.state.is_argument(state))
 
 

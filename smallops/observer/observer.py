@@ -11,7 +11,7 @@ from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.observer import attributes, mode_stacks, module_calls, objects, switches
 from smallops.observer.atomic_updates import AtomicUpdates
 from smallops.observer.bytecode import Instruction
-from smallops.observer.call_instructions import NoConversions, call_operands, is_call
+from smallops.observer.call_instructions import CALLS, NoConversions, call_operands
 from smallops.observer.calls import Calls
 from smallops.observer.codes import KnownCode, analyse
 from smallops.observer.frames import ReadOnlySlots, Slots
@@ -164,7 +164,7 @@ class Observer:
 
     def _hide_the_modes(self, slots: Slots, instruction: Instruction) -> None:
         """A query may be called, or be given to `map` or the like."""
-        for index in call_operands(slots, instruction) if is_call(instruction) else ():
+        for index in call_operands(slots, instruction) if instruction.name in CALLS else ():
             if id(slots[index]) in mode_stacks.QUERIES:
                 slots[index] = self.modes.hidden_from(slots[index])
 
@@ -172,8 +172,8 @@ class Observer:
         """Once the modes are gone, only `is` could still tell a symbolic number from its original."""
         self._looks_left -= 1
         self._is_looking &= self._looks_left > 0 and self._instructions_left > 0
-        if is_call(instruction) and slots[call_operands(slots, instruction)[0]] is sys.settrace:  # a debugger starts
-            self._instructions_left = 0
+        if instruction.name in CALLS and slots[call_operands(slots, instruction)[0]] is sys.settrace:
+            self._instructions_left = 0  # a debugger is starting
             self._is_looking = False
         if instruction.name == "IS_OP":
             compare_originals(self._tape, slots, instruction)
