@@ -1,6 +1,6 @@
-"""The compiled callables that are known to depend on nothing but their arguments, and to change nothing else.
+"""The compiled callables that are known to depend only on their arguments, and to change nothing else.
 
-A call of any other stops a recording, unless `models` has a model of it.
+A call of any other compiled callable is an obstacle, unless `models` has a model of it.
 """
 
 import array
@@ -52,7 +52,7 @@ _MODULES = {
     *("binascii", "zlib", "_hashlib", "_md5", "_sha1", "_sha2", "_sha256", "_blake2", "_abc"),
     *_NUMPY_CORE,
 }
-# The few that are not pure in those modules and in these classes.
+# The names of the few impure members of `_MODULES` and `_CLASSES`.
 _EXCEPTIONS = re.compile(
     r"fromfile|tofile|dump|_load_from_filelike|_?set_.*|seterrobj|add_docstring|today|now|utcnow|__subclasses__"
     r"|(may_)?shares?_memory"
@@ -71,22 +71,22 @@ _CLASSES = {
 }
 _FAMILIES = (BaseException, np.generic, np.dtype)
 _MODULES_OF_CLASSES = {"itertools", "_collections", "_json", "_hashlib", "torch.return_types", *_NUMPY_CORE}
-# Making one is harmless, and what is then done with it is looked at.
-_WATCHED_CLASSES = (operator.attrgetter, operator.methodcaller, random.Random.__base__, torch.Generator)
+# Making an instance is harmless, because each later use of it is observed.
+_HARMLESS_TO_CONSTRUCT = (operator.attrgetter, operator.methodcaller, random.Random.__base__, torch.Generator)
 
-# Other callables take their place where they are given something that changes.
+# Capture substitutes its own callables for these when their argument changes between calls.
 CONVERSIONS = {float, int, torch.from_numpy}
-# They call their arguments.
+# These call their arguments.
 HIGHER_ORDER = {map, filter, sorted, min, max, list.sort, functools.reduce, iter, collections.defaultdict}
 HIGHER_ORDER |= {itertools.groupby, itertools.starmap, itertools.accumulate}
 HIGHER_ORDER |= {itertools.takewhile, itertools.dropwhile, itertools.filterfalse}
 _PASSING_ITEMS_ON = "chain islice zip_longest product permutations combinations repeat cycle pairwise batched count"
-# Their iterators may look at the items that pass through them.
+# These make iterators that may look at the items that pass through them.
 LAZY = {each for name, each in vars(itertools).items() if type(each) is type and name not in _PASSING_ITEMS_ON.split()}
 LAZY |= {map, filter}
-# They look no deeper than an argument's own items, or not even at those.
+# These go through an argument's items, but do not look into them.
 ITERATING = {iter, next, list, tuple, enumerate, zip, reversed, tuple.__new__}
-NOT_LOOKING = {
+NOT_LOOKING = {  # these do not look into their arguments at all
     *(slice, super, functools.partial, weakref.ref, types.MethodType),
     *(object.__new__, object.__init__, object.__init_subclass__, types.FunctionType.__get__),
     *(types.MethodDescriptorType.__get__, types.WrapperDescriptorType.__get__, staticmethod.__get__),
@@ -96,7 +96,7 @@ NOT_LOOKING = {
 _QUERIES = {os.getpid, os.cpu_count, threading.get_ident, sys.getrecursionlimit}
 _TORCH_NAMESPACES = (nn_functions, linalg_functions, special_functions, fft_functions)
 _TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_[a-z]+_get[A-Z].*")
-# The signature of a call covers what these tell, or they tell only of the call's own progress.
+# These torch functions need no guard: the signature covers their answers, or those describe only the call itself.
 _COVERED = {
     *("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "_get_tracing_state", "_is_tracing"),
     *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"),
@@ -124,11 +124,11 @@ def is_pure_class(kind: type) -> bool:
 
 def can_construct(kind: type) -> bool:
     is_tensor = issubclass(kind, TensorBase) or type(kind) is type(torch.FloatTensor)
-    return is_tensor or kind in _WATCHED_CLASSES or is_pure_class(kind)
+    return is_tensor or kind in _HARMLESS_TO_CONSTRUCT or is_pure_class(kind)
 
 
 def is_pure(function: Callable[..., object]) -> bool:
-    """Given a builtin function, or a method as its class stores it."""
+    """Return whether a builtin function, or a method as its class stores it, is pure."""
     owner = owner_of(function)
     if _EXCEPTIONS.fullmatch(function.__name__):
         return False
@@ -154,7 +154,7 @@ def is_arithmetic(function: types.FunctionType) -> bool:
 
 
 def is_torch_op(function: Callable[..., object]) -> bool:
-    """Return whether the recording's modes will see a call."""
+    """Return whether a compiled function is torch's, so that the capture's modes will see a call of it."""
     if owner_of(function) in (TensorBase, FunctionBase) or function is make_subclass:
         return not gives_values(function)
     is_function = getattr(variable_functions, getattr(function, "__name__", ""), None) is function
@@ -162,7 +162,7 @@ def is_torch_op(function: Callable[..., object]) -> bool:
 
 
 def gives_values(function: Callable[..., object]) -> bool:
-    """The function mode deals with these, but it is off within a backward pass."""
+    """Return whether a method gives a tensor's raw values, which only the function mode can record."""
     return owner_of(function) is TensorBase and function.__name__ in ("tolist", "numpy", "data_ptr")
 
 
@@ -171,7 +171,7 @@ def is_covered(function: Callable[..., object]) -> bool:
 
 
 def is_query(function: Callable[..., object]) -> bool:
-    """Return whether a function only tells a setting, so that asking again is a guard."""
+    """Return whether a function only reports a setting, so that calling it again serves as a guard."""
     return function in _QUERIES or (_is_torchs(function) and bool(_TORCH_QUERY.fullmatch(function.__name__)))
 
 

@@ -51,7 +51,7 @@ class BaseCalls(abc.ABC):
         return getattr(callee, "__qualname__", type(callee).__name__)
 
     def special(self, holder: object, name: str, *args: object) -> None:
-        """It calls a special method, or raises for want of one."""
+        """Guard the interpreter's call of a special method, which the object may turn out to lack."""
         if type(holder) is dict and name in LOOKING_UP and type(args[0]) is str:  # by far the commonest
             self.state.entry(holder, args[0])
             return
@@ -70,23 +70,23 @@ class BaseCalls(abc.ABC):
             if name != "__class__" and type(objects.class_attribute(kind, name)) in attributes.STORED:
                 self.tape.pin(holder)  # a method, by contrast, reads its number only when it is called
         if type(name) is str and kind not in _STANDING_FOR_ANOTHER:
-            subject = id(holder) if state.has(holder) or state.is_argument(holder) else 0  # or only its class counts
+            subject = id(holder) if state.has(holder) or state.is_argument(holder) else 0  # 0: only its class counts
             if (subject, id(kind), name) in self._attributes_read:
                 return
             self._attributes_read.add((subject, id(kind), name))
         state.special_method(holder, "__getattr__")
         getter = state.special_method(holder, "__getattribute__")
         if type(getter) is types.WrapperDescriptorType and getter.__name__ == "__getattribute__":
-            self.follow(attributes.read(state, holder, name))
+            self.go_on_to(attributes.read(state, holder, name))
         else:
             self.special(holder, "__getattribute__", name)
 
-    def follow(self, step: attributes.NextStep) -> None:
-        if step and step[0] is not ABSENT:
-            self.call(*step, {})
+    def go_on_to(self, call: attributes.NextCall) -> None:
+        if call and call[0] is not ABSENT:
+            self.call(*call, {})
 
     def measure(self, item: object = None, is_length: bool = False) -> None:
-        """It asks for the length or the truth of something."""
+        """Guard a test of an object's length or truth."""
         if type(item) in (*objects.MAPPINGS, list):
             self.state.length(item)
         elif is_length and self.state.is_changing_array(item):
@@ -109,28 +109,28 @@ class BaseCalls(abc.ABC):
             self.state.identity(other, beside=one)
 
     def operate(self, *operands: object) -> None:
-        """It compares, prints or joins some values, with all that they hold."""
+        """Guard comparing, printing or joining some values, which may read all that they hold."""
         for each in operands:
             if type(each) not in objects.PLAIN_ATOMS:
                 self.state.contents(each)
         self.hand_over(operands, by_address=True)
 
     def hand_over(self, values: Iterable[object], freely: bool = False, by_address: bool = False) -> None:
-        """Compiled code is given some values, and may apply operators to all that they hold.
+        """Guard values that are given to compiled code, which may apply operators to all that they hold.
 
-        If it is given them `freely`, it may also call them, change them or read their hidden state. Then, and
-        if it may go `by_address`, no other object will do for one of them.
+        With `freely`, that code may also call them, change them or read their hidden state. With either flag, it
+        may use their addresses, so that no other object will do for one of them.
         """
         for number in self.guard_all(values, freely, by_address or freely):
             self.tape.pin(number)
 
     def lend(self, values: Iterable[object], freely: bool = False) -> None:
-        """Like `hand_over`, but the code is expected to pass its numbers on to the recording."""
+        """Like `hand_over`, for code that is expected to pass its symbolic numbers on to the recording."""
         for number in self.guard_all(values, freely):
             self.tape.lend(number)
 
     def hand_to_torch(self, values: Iterable[Any]) -> None:
-        """The function mode will see any array among them, and have it read at each call."""
+        """Guard the arguments of a torch function. Arrays are left to the function mode."""
         for value in values:
             kind = type(value)
             if kind is torch.Tensor or kind is torch.nn.Parameter:
@@ -152,10 +152,10 @@ class BaseCalls(abc.ABC):
                 self.state.trust()
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 self.state.special_methods(value)
+            elif kind is torch.Size:
+                numbers += self.tape.symbolic_in(value)
             elif kind in objects.PLAIN_ATOMS:
-                numbers += (
-                    self.tape.symbolic_in(value) if kind is torch.Size else [value] * self.tape.is_symbolic(value)
-                )
+                numbers += [value] * self.tape.is_symbolic(value)
             elif id(value) not in seen:
                 seen.add(id(value))
                 pending += self._look_into(value, freely)
@@ -193,6 +193,6 @@ class BaseCalls(abc.ABC):
 
 
 def _has_no_use_for_addresses(value: object, freely: bool) -> bool:
-    """Operators on a tensor are torch's ops, and a container's go by its items."""
+    """Return whether a value's address cannot matter. A container's items are judged separately."""
     kind = type(value)
     return kind in objects.PLAIN_ATOMS or kind in _PASSED_THROUGH or (not freely and kind in (*TENSOR_TYPES, type))

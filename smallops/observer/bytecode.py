@@ -1,4 +1,4 @@
-"""What a code object's bytecode says of its stack."""
+"""Works out from a code object's bytecode where each instruction's operands lie in the frame."""
 
 import dis
 import inspect
@@ -6,9 +6,9 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-HAS_PRECALL = "PRECALL" in dis.opmap  # which then comes first, and sees the operands of each `CALL`
-SUBSCRIPT = 26  # among the binary operators
-UNARY_POSITIVE = 5  # among the intrinsic functions
+HAS_PRECALL = "PRECALL" in dis.opmap  # if so, it precedes each `CALL` and is where the operands are read
+SUBSCRIPT = 26  # as an argument of `BINARY_OP`
+UNARY_POSITIVE = 5  # as an argument of `CALL_INTRINSIC_1`
 
 _NO_FALL_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _JUMPS = frozenset(dis.hasjrel)
@@ -19,8 +19,8 @@ class Instruction(NamedTuple):
     """An instruction, and where its operands are.
 
     Attributes:
-        argument: A name, if it has one, or else its number.
-        top: The index in the frame's slots that is just above the stack, before it runs.
+        argument: Its argument as `dis` resolves it, such as a name. `number` is the raw one.
+        top: The index of the frame's first slot above the stack, before the instruction runs.
         keywords: The names of a call's last arguments, in the releases that keep them off the stack.
     """
 
@@ -32,7 +32,7 @@ class Instruction(NamedTuple):
 
 
 def instructions(code: types.CodeType) -> dict[int, Instruction]:
-    """Return the instructions that can run, by offset. A long one is at the offset of its prefix."""
+    """Return the instructions that can run, by offset. One with an `EXTENDED_ARG` has the offset of that prefix."""
     listed = list(dis.get_instructions(code))
     depths = stack_depths(code, listed)
     first_slot = len(variable_names(code))
@@ -53,15 +53,16 @@ def instructions(code: types.CodeType) -> dict[int, Instruction]:
 
 def stack_depths(code: types.CodeType, listed: list[dis.Instruction]) -> dict[int, int]:
     """Return the depth of the stack before each instruction. The compiler makes it the same on every path."""
-    places = {each.offset: place for place, each in enumerate(listed)}
+    indices = {each.offset: index for index, each in enumerate(listed)}
     first_value_sent = bool(code.co_flags & _GENERATORS) and sys.version_info < (3, 13)
-    pending = [(entry.target, entry.depth + entry.lasti + 1) for entry in _exception_table(code)]
+    bytecode: Any = dis.Bytecode(code)
+    pending = [(entry.target, entry.depth + entry.lasti + 1) for entry in bytecode.exception_entries]
     pending.append((0, int(first_value_sent)))
     depths: dict[int, int] = {}
     while pending:
         offset, depth = pending.pop()
-        for place in range(places[offset], len(listed)):
-            each = listed[place]
+        for index in range(indices[offset], len(listed)):
+            each = listed[index]
             if each.offset in depths:
                 break
             depths[each.offset] = depth
@@ -86,8 +87,3 @@ def variable_names(code: types.CodeType) -> list[str]:
 def parameter_count(code: types.CodeType) -> int:
     starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     return code.co_argcount + code.co_kwonlyargcount + starred
-
-
-def _exception_table(code: types.CodeType) -> list[Any]:
-    bytecode: Any = dis.Bytecode(code)
-    return bytecode.exception_entries

@@ -14,7 +14,7 @@ from smallops.observer.guards import ABSENT, offsets_of
 
 
 def call(calls: BaseCalls, function: Any, /, *args: object, **kwargs: object) -> None:
-    """A hit depends on the cache alone. A replay makes it again if that decides which entry will be evicted."""
+    """Guard a call of a cached function. A replay repeats a hit on a bounded cache, since that decides evictions."""
     state = calls.state
     args, kwargs = calls.tape.pinned((args, kwargs))
     if not state.has(function):
@@ -26,7 +26,7 @@ def call(calls: BaseCalls, function: Any, /, *args: object, **kwargs: object) ->
     key = key_of(args, kwargs)
     source = f"{state.source(function)}({'...' if args or kwargs else ''})"
     state.without_variables.add(id(state.find(cache, source, owner=function)))
-    if any(map(state.has, leaves(key))):  # which a guard of that one entry would keep alive
+    if any(map(state.has, leaves(key))):  # a guard of that one entry would keep the key's objects alive
         state.contents(cache)
     else:
         state.entry(cache, key, source)
@@ -46,7 +46,7 @@ def _use_again(key_of: Callable[..., object], function: Any, cache: Any, args: A
 
 
 def _cache_of(function: object) -> tuple[dict[object, object], object]:
-    """Return its entries, and what comes between the positional arguments and the others in a key."""
+    """Return a cached function's dict, and the marker that separates positional from keyword arguments in a key."""
     held = gc.get_referents(function)[::-1]
     cache = next(each for each in held if type(each) is dict and each is not vars(function))
     return cache, next(each for each in held if type(each) is object)
@@ -54,7 +54,7 @@ def _cache_of(function: object) -> tuple[dict[object, object], object]:
 
 @functools.cache
 def _result_offset() -> int:
-    """Return where an entry of a bounded cache keeps its result. Calling for that would count as a use."""
+    """Return where an entry of a bounded cache keeps its result. Calling the function would count as a use."""
     function = functools.lru_cache(1)(bytearray)
     result = function()
     [entry] = _cache_of(function)[0].values()

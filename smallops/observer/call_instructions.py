@@ -1,4 +1,4 @@
-"""The instructions that call and return, and the callables that take the place of some in a recording."""
+"""The handlers of the instructions that call and return, which may put a substitute in place of the callable."""
 
 import functools
 import types
@@ -25,9 +25,9 @@ from smallops.optim.optimizers import replacement_for
 # The interpreter itself reads the numbers that these return.
 _CONVERTING = "index int float complex hash len length_hint eq ne lt le gt ge"
 _CONVERSIONS = [f"__{name}__" for name in _CONVERTING.split()]
-_PASSING_ON = (tuple, tuple.__new__, list, next, getattr)  # what the Python that they call returns
+_PASSING_ON = (tuple, tuple.__new__, list, next, getattr)  # these only pass on what Python code returns
 _BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType)
-_OF_A_WARNING = {"message", "category", "stacklevel", "source"}
+_WARN_KEYWORDS = {"message", "category", "stacklevel", "source"}
 CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 Handler = Callable[[Any, FrameType, Slots, Instruction], None]  # a method of `Instructions`
@@ -45,10 +45,10 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 class NoConversions:
-    """A subclass records what is done to changing arrays, and what takes values between tensors, arrays and numbers."""
+    """Converts nothing. Capture's subclass records conversions, and the work on arrays that change between calls."""
 
     def substitute(self, function: Any, args: Args, kwargs: Kwargs) -> Callable[..., object] | None:
-        """Return what to call in the place of a compiled function, if its result would otherwise go unseen."""
+        """Return what to call instead of a compiled function, if its result would otherwise go unseen."""
         is_known = function is torch.from_numpy or ((function is float or function is int) and len(args) == 1)
         return function if is_known else None
 
@@ -59,11 +59,11 @@ class NoConversions:
         return False
 
     def operand(self, value: object) -> object:
-        """Return what to put in the place of the first operand of an operator."""
+        """Return what to use instead of the first operand of an operator."""
         return value
 
     def constant_operand(self, left: object, right: object) -> object:
-        """Likewise, if neither operand changes between calls."""
+        """Return what to use instead of the first operand, when neither operand changes between calls."""
         return left
 
     def rows(self, array: Any) -> list[object]:
@@ -71,7 +71,7 @@ class NoConversions:
 
 
 class CallInstructions:
-    """The part of `Instructions` that knows where values pass between Python and compiled code."""
+    """The part of `Instructions` that handles values passing between Python and compiled code."""
 
     def __init__(self, calls: Calls, conversions: NoConversions, warner: Warner | None = None) -> None:
         self.calls = calls
@@ -79,13 +79,14 @@ class CallInstructions:
         self._state = calls.state
         self._tape = calls.tape
         self._conversions = conversions
-        self._covered: dict[int, object] = {}  # the commonest builtins, by id, whose later calls need less of a look
+        self._covered: dict[int, object] = {}  # by id, like the next: common builtins, whose later calls go quicker
         self._torch_ops: dict[int, object] = {}
-        self._in_compiled_code: set[int] = set()  # the frames whose instruction may work on what it calls back for
+        self._in_compiled_code: set[int] = set()  # ids of frames whose compiled callee may use a callback's result
         self._has_lazy_consumers = False
-        self._lender = 0  # the frame whose instruction has lent numbers to torch
+        self._lender = 0  # the id of the frame whose instruction has lent numbers to torch
 
     def look(self, handler: Handler, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        """Run an instruction's handler. First pin the numbers that an earlier one lent to torch, but no op received."""
         self._in_compiled_code.discard(id(frame))
         if not self._tape.lent:
             self._lender = id(frame)
@@ -100,8 +101,8 @@ class CallInstructions:
             self._state.read(Location(kinds.FIELD, cell, "cell_contents"), instruction.argument)
 
     @handles("RETURN_VALUE", "YIELD_VALUE")
-    def _give_back(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        """The caller may be compiled code, such as `max`."""
+    def _return(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
+        """Guard a value that is returned or yielded, since the caller may be compiled code such as `max`."""
         value = slots[instruction.top - 1]
         caller = frame.f_back or frame
         if self._has_lazy_consumers or id(caller) in self._in_compiled_code:
@@ -120,7 +121,7 @@ class CallInstructions:
         if id(function) in self._torch_ops:
             self._in_compiled_code.add(id(frame))
             self.calls.hand_to_torch([each for each in operands if each is not function and each is not EMPTY])
-            self._listen(slots, end - instruction.number - 2 + (operands[0] is EMPTY))
+            self._listen_for_warnings(slots, end - instruction.number - 2 + (operands[0] is EMPTY))
             return
         if _is_plain_function(function) or (id(function) in self._covered and not self._tape.numbers):
             return
@@ -136,16 +137,16 @@ class CallInstructions:
             count = len(indices) - len(names)
             return tuple(values[:count]), dict(zip(names, values[count:], strict=True))
 
-        if self._converts(slots, callee, *arguments()):
+        if self._substitute_conversion(slots, callee, *arguments()):
             return
         if adapt := self._substitute(frame, slots, callee, *arguments()):
             for index in indices:
                 slots[index] = adapt(slots[index])
         self._observe_call(frame, slots, slots[callee], *arguments())
         if id(function) in self._torch_ops:
-            self._listen(slots, callee)
+            self._listen_for_warnings(slots, callee)
 
-    def _listen(self, slots: Slots, callee: int) -> None:
+    def _listen_for_warnings(self, slots: Slots, callee: int) -> None:
         if self._warner:
             slots[callee] = self._warner.listened_to(slots[callee])
 
@@ -153,12 +154,12 @@ class CallInstructions:
     def _call_starred(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         callee, positional, *named = call_operands(slots, instruction)
         self.calls.iterate(slots[positional])
-        if type(slots[positional]) not in (tuple, list, torch.Size):  # it will be run through before the call, unseen
+        if type(slots[positional]) not in (tuple, list, torch.Size):  # Python will unpack it unobserved
             slots[callee] = substitutes.called_from_python(slots[callee])
             return
         args = tuple(slots[positional])
         kwargs = slots[named[0]] if named else {}
-        if self._converts(slots, callee, args, kwargs):
+        if self._substitute_conversion(slots, callee, args, kwargs):
             return
         if adapt := self._substitute(frame, slots, callee, args, kwargs):
             slots[positional] = args = tuple(map(adapt, args))
@@ -176,25 +177,25 @@ class CallInstructions:
         else:
             self.calls.call(function, args, kwargs)
 
-    def _converts(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> bool:
-        """If a call warns, or converts between tensors, arrays and numbers, put one in its slot that is recorded."""
-        if slots[callee] is warnings.warn and kwargs.keys() <= _OF_A_WARNING:
+    def _substitute_conversion(self, slots: Slots, callee: int, args: Any, kwargs: Any) -> bool:
+        """Substitute a recorded callable for `warn` or a conversion. Return whether the call is one of those."""
+        if slots[callee] is warnings.warn and kwargs.keys() <= _WARN_KEYWORDS:
             self.calls.hand_over((args, kwargs))
             if warner := self._warner:
                 slots[callee] = lambda *_, **__: call_muted(functools.partial(warner.warn, *args, **kwargs))
             return True
         if other := self._conversions.substitute(slots[callee], args, kwargs):
-            self.calls.lend(each for each in self._looked_into((args, kwargs)) if type(each) is not np.ndarray)
+            self.calls.lend(each for each in self._guarded_leaves((args, kwargs)) if type(each) is not np.ndarray)
             slots[callee] = other
         return other is not None
 
-    def _looked_into(self, value: object) -> Iterator[object]:
+    def _guarded_leaves(self, value: object) -> Iterator[object]:
         if type(value) not in (tuple, list, dict):
             yield value
             return
         self._state.contents(value)
         for item in items_in(value):
-            yield from self._looked_into(item)
+            yield from self._guarded_leaves(item)
 
     def _substitute(
         self, frame: FrameType, slots: Slots, callee: int, args: Any, kwargs: Any
@@ -208,7 +209,7 @@ class CallInstructions:
             if consumer := substitutes.for_consumer(function, args, has_numbers):
                 slots[callee] = consumer
                 return None
-        if type(target) is not types.FunctionType and not (target in _PASSING_ON or self.calls.is_pythons(target)):
+        if type(target) is not types.FunctionType and not (target in _PASSING_ON or self.calls.is_python_class(target)):
             self._in_compiled_code.add(id(frame))
             self._has_lazy_consumers |= _is_lazy_consumer(target, args) and not self._state.in_library
         if type(target) is types.FunctionType:
@@ -238,14 +239,14 @@ class CallInstructions:
 
 
 def call_operands(slots: Slots, instruction: Instruction) -> list[int]:
-    """Return the slots of the callable and of its arguments. One beside the callable is empty, unless it is `self`."""
+    """Return the indices of the slots that hold a call's callable and its arguments, `self` included."""
     end = instruction.top - (instruction.name == "CALL_KW")
     count = bytecode.starred_call_operands(instruction) if instruction.name.endswith("EX") else instruction.number + 2
     return [index for index in range(end - count, end) if slots[index] is not EMPTY]
 
 
 def _is_plain_function(function: object) -> bool:
-    """Return whether it is written in Python, and is no wrapper of the kind that may be redirected."""
+    """Return whether a callable is written in Python and has no attributes, so is no wrapper to be replaced."""
     function = function.__func__ if type(function) is types.MethodType else function
     return type(function) is types.FunctionType and not vars(function)
 

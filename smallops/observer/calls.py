@@ -1,10 +1,10 @@
-"""What a call reads and writes. Python code is observed as it runs; compiled code is pure, modelled or an obstacle."""
+"""Guards a call. Python code is observed as it runs; compiled code is pure, has a model or is an obstacle."""
 
 import collections
 import functools
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,18 +18,14 @@ from smallops.torch_internals import is_function_mode_enabled
 
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _COMPILED = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
-_OF_KEYWORDS = (dict, collections.OrderedDict, types.SimpleNamespace)  # which they only store
+_OF_KEYWORDS = (dict, collections.OrderedDict, types.SimpleNamespace)  # these only store their keyword arguments
 _NUMPY_DISPATCHER = type(np.sum)
 
-
-class Resolved(NamedTuple):
-    function: Any
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
+Resolved = tuple[Any, tuple[object, ...], dict[str, object]]  # a function and its arguments
 
 
 class Calls(BaseCalls):
-    """Each method looks at what is about to happen, and raises `UnrecordableError` if no replay could stand for it."""
+    """Finds the function at which each call arrives, and guards what that reads and writes."""
 
     def call(self, callee: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         function, args, kwargs = self.resolve(callee, args, kwargs)
@@ -68,11 +64,11 @@ class Calls(BaseCalls):
         state = self.state
         kind = type(function)
         if kind is types.FunctionType:
-            return Resolved(function, args, kwargs)
+            return function, args, kwargs
         if kind is types.MethodType:
             return self.resolve(function.__func__, (function.__self__, *args), kwargs)
         if issubclass(kind, _COMPILED):
-            return Resolved(*_unbound(function, args), kwargs)
+            return *_unbound(function, args), kwargs
         if issubclass(kind, staticmethod) or kind.__name__ == "instancemethod":
             return self.resolve(function.__func__, args, kwargs)
         if issubclass(kind, OpFunction):
@@ -86,29 +82,28 @@ class Calls(BaseCalls):
             return self.resolve(state.find(reference, source, until_named=True, owner=function), args, kwargs)
         if hasattr(kind, "_numba_type_"):
             models.compiled_by_numba(self, function, args, kwargs)
-            return Resolved(ABSENT, args, kwargs)
+            return ABSENT, args, kwargs
         method = state.special_method(function, "__call__")
         if method is functools.partial.__call__:
             state.contents(function.keywords)
             return self.resolve(function.func, function.args + args, function.keywords | kwargs)
         if method is ABSENT or (issubclass(kind, type) and type(method) is types.WrapperDescriptorType):
-            return Resolved(ABSENT if method is ABSENT else function, args, kwargs)
+            return ABSENT if method is ABSENT else function, args, kwargs
         return self.resolve(method, args if type(method) is staticmethod else (function, *args), kwargs)
 
     def is_harmless(self, callee: object) -> bool:
-        """Return whether compiled code may call something with arguments that are never seen."""
-        function = self.resolve(callee, (), {}).function
+        """Return whether compiled code may safely call something, with arguments that the observer never sees."""
+        function, _, _ = self.resolve(callee, (), {})
         if type(function) is types.FunctionType or function in (len, bool, callable, *allowed.ITERATING):
             return True
         if function is ABSENT or function is type or function in models.MODELS or function is torch.from_numpy:
             return False
         if issubclass(type(function), type):
             return all(map(allowed.is_pure_class, self._compiled_bases(function)))
-        return function.__name__ not in models.REFLECTIVE and (
-            allowed.is_torch_op(function) or allowed.is_pure(function)
-        )
+        is_reflective = function.__name__ in models.REFLECTIVE
+        return not is_reflective and (allowed.is_torch_op(function) or allowed.is_pure(function))
 
-    def is_pythons(self, kind: object) -> bool:
+    def is_python_class(self, kind: object) -> bool:
         """Return whether something is a class whose objects are made by Python code alone."""
         return issubclass(type(kind), type) and set(self._compiled_bases(cast(type, kind))) <= {object}
 
@@ -130,7 +125,7 @@ class Calls(BaseCalls):
                 self.operate(*given)
 
     def _compiled_bases(self, kind: type) -> list[type]:
-        """Return those whose compiled code takes part in making an object."""
+        """Return the classes whose compiled `__new__` or `__init__` takes part in making an object."""
         methods = [self.state.class_attribute(kind, name) for name in ("__new__", "__init__")]
         owners = [allowed.owner_of(each) for each in methods if issubclass(type(each), _COMPILED)]
         return [owner if isinstance(owner, type) else kind for owner in owners]

@@ -1,4 +1,4 @@
-"""What a recorded call changes of Python's state. A replay can assign to a location, and append to a list."""
+"""What a captured call changes in Python's state. A replay can assign to a location, and append to a list."""
 
 import collections
 import operator
@@ -12,11 +12,11 @@ from smallops.observer.locations import Location, Where
 
 
 class Change(NamedTuple):
-    """A difference between the state before a call and after it, which a replay could not make.
+    """Describes a change to Python's state, for the message that is given if no replay can make it.
 
     Attributes:
         is_ours: Whether the function was seen to write there. If not, it may have been another thread.
-        fills_a_cache: Whether it was a library that added an entry, which the next call will find.
+        fills_a_cache: Whether a library added an entry, which the next call will find.
     """
 
     source: str
@@ -47,7 +47,7 @@ class Appending(NamedTuple):
     change: Change
 
     def is_all(self) -> bool:
-        """Return whether nothing else has been done to the container."""
+        """Return whether appending the items is all that has been done to the container."""
         expected = collections.deque([*self.before, *self.items], getattr(self.container, "maxlen", None))
         found = list(self.base.__iter__(self.container))
         return len(found) == len(expected) and all(map(operator.is_, found, expected))
@@ -61,7 +61,7 @@ class Changes:
     """The writes of one call.
 
     Attributes:
-        assignments, appendings: What a replay can do too, in the order of the first write to each.
+        assignments, appendings: The writes that a replay can make too, in the order of the first write to each.
         rewritten: The ids of the objects that were written to in any other way.
         reinserted: The entries that were deleted and assigned again, which moves them to the end.
     """
@@ -75,9 +75,9 @@ class Changes:
         self._others: dict[Hashable, Change] = {}
 
     def assign(self, location: Location, before: object, was_read: bool, change: Change) -> None:
-        if location.where not in self.assignments:
-            self.assignments[location.where] = assignment = Assignment(location, before, was_read, change)
-            self._by_holder[id(location.holder)].append(assignment)
+        """Note the first assignment to a location."""
+        self.assignments[location.where] = assignment = Assignment(location, before, was_read, change)
+        self._by_holder[id(location.holder)].append(assignment)
 
     def assign_again(self, location: Location) -> None:
         if location.kind == kinds.LOOKUP and location.get() is ABSENT:
@@ -106,12 +106,13 @@ class Changes:
         return sum((each.before is ABSENT) - (each.location.get() is ABSENT) for each in assignments)
 
     def explains(self, where: Where, guard: Guard) -> bool:
-        """Return whether a guard is broken by what a replay does too."""
+        """Return whether a guard is broken by a write that a replay makes too."""
         subject, kind, key = where
         if kind in (kinds.LENGTH, kinds.CALL) and key is None:  # it is about the container as a whole
             appending = self.appendings.get(subject)
-            is_reshaped = subject in self._by_holder and issubclass(type(self._holder(subject)), dict)
-            return subject not in self.rewritten and (appending.is_all() if appending else is_reshaped)
+            assignments = self._by_holder.get(subject, [])
+            is_assigned_dict = bool(assignments) and issubclass(type(assignments[0].location.holder), dict)
+            return subject not in self.rewritten and (appending.is_all() if appending else is_assigned_dict)
         assignment = self._assignment(where, guard)
         return assignment is not None and not assignment.change.fills_a_cache
 
@@ -126,7 +127,7 @@ class Changes:
         return (write or Change(""))._replace(source=guard.source, fills_a_cache=is_new)
 
     def locations(self) -> Iterator[Location]:
-        """Yield those in which the call has stored something, as far as they can be told."""
+        """Yield the locations in which the call has stored something, apart from the items of deques."""
         yield from (each.location for each in self.assignments.values())
         for each in self.appendings.values():
             end = list.__len__(each.container) if each.base is list else 0
@@ -139,9 +140,6 @@ class Changes:
         for location, before, *_ in self.assignments.values():
             if location.kind != kinds.ITEM or location.get() is not ABSENT:
                 location.set(before)
-
-    def _holder(self, subject: int) -> object:
-        return self._by_holder[subject][0].location.holder
 
     def _assignment(self, where: Where, guard: Guard) -> Assignment | None:
         is_entry = guard.kind in (kinds.ENTRY, kinds.KEY) and type(guard.key).__hash__ is not None

@@ -1,4 +1,4 @@
-"""Lays guards out for `native.runtime.guards`, which alone says whether they hold."""
+"""Packs guards for `native.runtime.guards`, which alone decides whether they hold."""
 
 import array
 import contextlib
@@ -27,7 +27,7 @@ from smallops.observer.table import Table, can_be_followed, can_be_watched
 from smallops.torch_internals import DisableTorchFunction
 
 _NEVER = -1
-_CHANGES = raw.Word(native.CHANGES.address)  # a word like those of a table
+_CHANGES = raw.Word(native.CHANGES.address)  # points to the count, as a table's word points to an object
 _BY_POSITION = (native.ENTRY, native.KEY)
 _OF_A_DICT = (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
 
@@ -45,23 +45,21 @@ _ALWAYS = _Word(raw.address_of(_CHANGES), 0, _NEVER, False)
 
 
 class Checker:
-    """Some guards in native form, in three phases: those of Python's state, of the arguments, and those that call.
+    """Guards in native form, in three phases: those of Python's state, those of the arguments, and those that call.
 
     Without `holdings`, it keeps every object alive.
 
     Attributes:
-        phases: For each, the operands of `native.check`.
+        phases: For each phase, the operands of `native.check`.
     """
 
     def __init__(self, guards: Iterable[Guard], holdings: Holdings | None = None, has_effects: bool = False) -> None:
-        """Only if the call `has_effects` can it be iterated over."""
+        """Pack some guards. Iterating over the checker yields nothing unless the call `has_effects`."""
         listed = list(guards)
         found = _found_by(listed)
-        relied_on = _relied_on_by(listed)
         reached = {*map(id, found), *map(id, map(type, found))} if holdings else set[int]()
-        self._fixed = {
-            id(each): each for each in _with_items([*relied_on, *(holdings.fixed.values() if holdings else ())])
-        }
+        fixed = _with_items([*_relied_on_by(listed), *(holdings.fixed.values() if holdings else ())])
+        self._fixed = {id(each): each for each in fixed}
         capacity = _capacity(listed, holdings) + 2 * len(found) + len(self._fixed)
         self._table = table = Table(capacity, reached, holdings.owners if holdings else {})
         self._arrays: list[array.array[int]] = []
@@ -93,11 +91,11 @@ class Checker:
         self._fixed.clear()
 
     def __iter__(self) -> Iterator[Guard]:
-        """Yield the guards about places that a replay may change, with references for their objects."""
+        """Yield the guards of what a replay may change, with references in place of their objects."""
         return iter(self._referring)
 
     def aim_at(self, arguments: Mapping[int, object]) -> None:
-        """Have `first_broken` and the references go by a call's own objects, given by slot."""
+        """Have `first_broken` and the references use a call's own arguments, given by slot."""
         for slot, cell in self._subjects.items():
             if can_be_watched(type(arguments.get(slot))):
                 self._table.replace(cell, weakref.ref(arguments[slot]))
@@ -108,7 +106,7 @@ class Checker:
         return self.first_broken() is None and self._table.addresses() == before
 
     def first_broken(self) -> str | None:
-        """Return the source of a guard that does not hold, if there is one. Those of the arguments are left out."""
+        """Return the source of a guard that does not hold, or None. The guards of the arguments are not checked."""
         if self._table.dead:
             return self._sources.get(self._table.dead_cell(), "an object")
         if _check()(*self.phases[0]) == DONE and _check()(*self.phases[2]) == DONE:
@@ -153,22 +151,19 @@ class Checker:
         else:
             subject = table.cell_of(holder)
             at = self._found(key, source, followed) if kind in _BY_POSITION else (table.cell_of(key), 0)
-            value = (
-                (0, 0)
-                if expected is ABSENT
-                else self._found(expected, source, followed if kind < native.CALL else None)
-            )
+            may_follow = followed if kind < native.CALL else None
+            value = (0, 0) if expected is ABSENT else self._found(expected, source, may_follow)
             fields = subject, *at, *value
         if kind == native.FIELD and self._follows and objects.is_instance_dict(holder, position):
             kind = native.INSTANCE_DICT
         sources.append(source)
         words += kind, position, *fields
         for item in followed:
-            for each in _of_a_stand_in(item, source):
+            for each in _guards_of_a_stand_in(item, source):
                 self._add(each, sources, words)
 
     def _found(self, item: object, source: str, followed: list[object] | None = None) -> tuple[int, int]:
-        """Return the address of an object's word. If it is added to the `followed`, that of its class's comes too."""
+        """Return the addresses of an object's word and, if this adds it to `followed`, of its class's word."""
         table = self._table
         if followed is not None and self._is_to_follow(item):
             table.follow(item)
@@ -182,7 +177,7 @@ class Checker:
 
     def _word_to_watch(self, guard: Guard) -> _Word:
         table = self._table
-        (kind, holder, _, position, expected, _, changes_with) = guard
+        kind, holder, _, position, expected, _, changes_with = guard
         if changes_with:
             return _Word(table.cell_of(changes_with), versions.class_offset(), _NEVER, True)
         if kind == native.LENGTH:
@@ -197,7 +192,7 @@ class Checker:
         return _ALWAYS._replace(is_version=True) if is_counted else _ALWAYS
 
     def _address(self, item: object) -> int:
-        """It must not be followed."""
+        """Return the address of an object that is not followed, and have the table watch or keep it."""
         self._table.cell_of(item)
         return id(item)
 
@@ -207,18 +202,18 @@ class Checker:
 
 
 def load() -> None:
-    """Load the native check now. That lets other threads run, which must not happen amid an update."""
+    """Load the native check now. Loading lets other threads run, which must not happen amid an update."""
     with contextlib.suppress(CompilerUnavailableError, ProbeError):  # the first use will say so
         _check()
 
 
 def holds(guard: Guard) -> bool:
-    """Check one that is not about the arguments."""
+    """Return whether a guard holds. It must not be about the arguments."""
     return Checker([guard]).first_broken() is None
 
 
 def broken_among(guards: list[Guard]) -> list[Guard]:
-    """None may be about the arguments."""
+    """Return the guards that do not hold. None may be about the arguments."""
     if Checker(guards).first_broken() is None:
         return []
     half = len(guards) // 2
@@ -226,46 +221,47 @@ def broken_among(guards: list[Guard]) -> list[Guard]:
 
 
 def _grouped(guards: list[Guard]) -> list[list[Guard]]:
-    """Put together those that can go by one word. A group comes after the guard that finds its holder."""
+    """Group the guards that can watch the same word. A group comes after the guard that finds its holder."""
     groups: dict[object, list[Guard]] = {}
-    for place, guard in enumerate(guards):
+    for index, guard in enumerate(guards):
         subject = guard.holder if guard.kind in _OF_A_DICT else guard.changes_with
-        groups.setdefault(-place if subject is None else id(subject), []).append(guard)
+        groups.setdefault(-index if subject is None else id(subject), []).append(guard)
     return list(groups.values())
 
 
-def _of_a_stand_in(followed: Any, source: str) -> Iterator[Guard]:
-    """Yield what another object must have in common with this one, whatever the call has read of it."""
+def _guards_of_a_stand_in(followed: Any, source: str) -> Iterator[Guard]:
+    """Yield the guards that any object must pass to stand in for a followed one, whatever the call has read."""
     if issubclass(type(followed), np.ndarray):
         yield of_array(followed, source, with_elements=False)
     elif issubclass(type(followed), tuple):
         yield Guard(native.LENGTH, followed, None, tuple.__len__(followed), ABSENT, source)
-        for place, item in enumerate(tuple.__iter__(followed)):
-            yield Guard(native.FIELD, followed, None, PyTuple.fields["items"].offset + place * WORD, item, source)
+        for index, item in enumerate(tuple.__iter__(followed)):
+            yield Guard(native.FIELD, followed, None, PyTuple.fields["items"].offset + index * WORD, item, source)
 
 
 def _found_by(guards: list[Guard]) -> list[object]:
     """Return the objects that are the program's, since the guards find them in its state or among its arguments."""
-    whole, others = list[object](), list[object]()
+    stored = list[object]()
+    others = list[object]()
     for kind, _, key, _, expected, _, _ in guards:
         if kind == native.CLASS_ATTRIBUTES:
             others += expected.values()
         elif expected is not ABSENT:
-            (others if kind == native.CALL else whole).append(expected)
+            (others if kind == native.CALL else stored).append(expected)
         if kind in _BY_POSITION:
-            whole.append(key)
-    return _with_items(whole) + others
+            stored.append(key)
+    return _with_items(stored) + others
 
 
 def _with_items(items: list[Any]) -> list[Any]:
-    """Add those of the tuples among them, at any depth."""
+    """Extend a list with the items of the tuples in it, at any depth, and return it."""
     for item in items:  # it grows meanwhile
         items += tuple.__iter__(item) if issubclass(type(item), tuple) else ()
     return items
 
 
 def _is_known_by_identity(item: object) -> bool:
-    """Return whether a set or `==` could tell it from a followed object like it."""
+    """Return whether a set or `==` could tell an object from a followed one like it."""
     return can_be_followed(item) and not issubclass(type(item), tuple | list | dict | types.CellType)
 
 
@@ -283,7 +279,7 @@ def _relied_on_by(guards: list[Guard]) -> list[object]:
 
 
 def _capacity(guards: list[Guard], holdings: Holdings | None) -> int:
-    """Return more than there can be objects, besides those that the guards find or rely on."""
+    """Return an upper bound on a table's objects, not counting those that the guards find or rely on."""
     others = len(holdings.references) + len(holdings.compared) + len(holdings.owners) if holdings else 0
     return 8 + 3 * len(guards) + others
 
@@ -299,7 +295,7 @@ def _referring(guard: Guard, refer: Callable[[object], Reference]) -> Guard:
 
 
 def _refresh(_: object, phase: tuple[int, int, int], cell: int) -> Any:
-    """The first argument keeps the memory alive."""
+    """Return a followed word's object, or None if a guard is broken. The first argument keeps the memory alive."""
     return _fetch()(*phase, cell)
 
 

@@ -16,7 +16,7 @@ from smallops.observer.libraries import is_ours, library_path, trust_in
 
 
 class KnownCode:
-    """What is known of some code, which this keeps alive."""
+    """The analysis of one code object. It keeps the code alive, so that the code's id stays unique."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
@@ -31,12 +31,13 @@ class KnownCode:
     @functools.cached_property
     def handlers(self) -> dict[int, tuple[Handler, Instruction]]:
         listed = bytecode.instructions(self.code).items()
-        start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)  # it moves the frame
+        # Until `RETURN_GENERATOR` has moved a generator's frame, its slots lie elsewhere.
+        start = next((offset for offset, each in listed if each.name == "RETURN_GENERATOR"), -1)
         return {offset: (handler, each) for offset, each in listed if offset > start and (handler := handler_of(each))}
 
     @functools.cached_property
     def updates(self) -> dict[int, int]:
-        """By the offset of its read, that of each update's last write."""
+        """The offset of each update's last write, by the offset of its read. See `atomic_updates`."""
         return {} if self.library else dict(updates_in(bytecode.instructions(self.code).items()))
 
     def arguments(self, slots: Slots) -> list[object]:
@@ -46,7 +47,7 @@ class KnownCode:
 
 @functools.lru_cache(maxsize=4096)
 def analyse(code: CodeType, _: int) -> KnownCode:
-    """Equal code may come from two files, so its id is part of the key."""
+    """Return the analysis of some code. Equal code may come from two files, so the caller passes its id too."""
     return KnownCode(code)
 
 

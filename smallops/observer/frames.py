@@ -27,13 +27,13 @@ _HEADER = range(0, 16 * WORD, WORD)
 
 class Offsets(NamedTuple):
     data: int  # in the frame object, of the pointer to the interpreter's own frame
-    function: int  # in that, like the next
-    slots: int
+    function: int  # in the interpreter's frame
+    slots: int  # likewise
 
 
 @functools.cache
 def offsets() -> Offsets:
-    """Raise `ProbeError` if frames are laid out in a way that is not known."""
+    """Find the layout of frames. Raise `ProbeError` if it is not a known one."""
 
     def search(marker: object) -> Offsets:
         def holds(base: int, item: object) -> Any:
@@ -42,7 +42,7 @@ def offsets() -> Offsets:
         def leads_to_code(offset: int) -> bool:
             return any(map(holds(word_at(frame + offset), search.__code__), _HEADER))
 
-        frame = id(sys._getframe())  # the object would make a cycle, which would keep all the callers' variables
+        frame = id(sys._getframe())  # holding the frame would make a cycle that keeps the callers' variables alive
         data = first("a frame's data", range(object.__basicsize__, FrameType.__basicsize__, WORD), leads_to_code)
         base = word_at(frame + data)
         function = first("a frame's function", _HEADER, holds(base, search))
@@ -83,6 +83,8 @@ class Slots:
 
 
 class ReadOnlySlots(Slots):
+    """Slots whose operands cannot be replaced, for a call that must now run as written."""
+
     __slots__ = ()
 
     def __setitem__(self, index: int, value: object) -> None:

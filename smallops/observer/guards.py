@@ -1,4 +1,4 @@
-"""One thing that a recording relies on."""
+"""The record of one guard, and helpers that find the offsets and positions which guards look at."""
 
 import array
 import functools
@@ -18,7 +18,10 @@ ABSENT: Any = object()
 
 
 class Guard(NamedTuple):
-    """See `native.runtime.guards` for its kinds. Its `source` is the expression by which the code came to the value."""
+    """One condition under which a recording holds. `native.runtime.guards` says what the fields mean for each kind.
+
+    Its `source` is the expression by which the code came to the value.
+    """
 
     kind: int
     holder: Any = None
@@ -26,7 +29,7 @@ class Guard(NamedTuple):
     position: int = 0
     expected: Any = ABSENT
     source: str = ""
-    changes_with: type | None = None  # a class without a change to which it cannot break
+    changes_with: type | None = None  # if given, the guard can break only when this class changes
 
 
 def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object]]:
@@ -38,7 +41,7 @@ def entries(mapping: dict[object, object]) -> Iterator[tuple[int, object, object
 
 
 def of_array(item: Any, source: str, with_elements: bool) -> Guard:
-    """Return a guard of all that NumPy knows of an array, except for where it lies."""
+    """Return a guard of all that NumPy knows of an array, except for its address."""
     view = np.ndarray.view(item, np.ndarray)
     dtype = vars(np.ndarray)["dtype"].__get__(item)
     flags = vars(np.ndarray)["flags"].__get__(item).num

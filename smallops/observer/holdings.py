@@ -1,4 +1,4 @@
-"""What a recording notes of the objects that it finds, so that afterwards it need not keep them alive."""
+"""What a capture notes about the objects that it finds, so that the recording need not keep them alive."""
 
 import enum
 import gc
@@ -17,7 +17,7 @@ from smallops.graph.references import Reference
 from smallops.observer.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS
 
 _MAX_SEARCHED = 20_000  # objects
-_NOTICED = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
+_MUST_NOT_BE_KEPT = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
 _CODE: Any = (
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, classmethod, staticmethod, property),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -29,13 +29,13 @@ _HOLDING_NOTHING: Any = (weakref.ref, *weakref.ProxyTypes, np.dtype)
 
 
 class Holdings:
-    """A `Table` is made from this.
+    """How a recording depends on each of the program's objects. A `Table` is made from this. Each dict is by id.
 
     Attributes:
-        references: By id, the one to each object that has any.
-        owners: By id, what some objects are part of for life.
-        fixed: By id, those for which no other will do, since the call comes to them unguarded or takes their `id`.
-        compared: By id, those whose identity it has compared with that of others.
+        references: The graph's references to objects.
+        owners: For an object that is part of another for life, that other.
+        fixed: The objects for which no other will do, since the call comes to them unguarded or takes their `id`.
+        compared: The objects whose identity the call has compared with that of others.
     """
 
     def __init__(self, source_of: Callable[[object], str]) -> None:
@@ -52,12 +52,12 @@ class Holdings:
         return self.references[id(item)]
 
     def keep(self, item: object) -> None:
-        """Note that the graph has this very object in it, as it has the keys of dicts."""
+        """Note that the graph holds this very object, as it holds the keys of dicts."""
         self.check([item])
         self.fixed[id(item)] = item
 
     def let_go(self) -> None:
-        """Empty the references for which no table is in use. A graph has cycles, so it outlasts the call."""
+        """Empty the references that no table serves. A graph has cycles, so it would outlast the call."""
         for reference in self.references.values():
             if self._is_refused or not reference.cell:
                 reference.get = lambda: None
@@ -74,7 +74,7 @@ class Holdings:
         seen = set[int]()
         unsafe = {id(each) for each in found if not _can_gain_nothing(each)}
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), _NOTICED) or id(item) in unsafe:
+            if issubclass(type(item), _MUST_NOT_BE_KEPT) or id(item) in unsafe:
                 source = self._source_of(item)
                 kind = f"a {type(item).__name__}"
                 return kind if source == kind else f"`{source}`"
@@ -87,7 +87,7 @@ class Holdings:
 
 
 def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:
-    """Return whether it is known that the program cannot later put a tensor where a kept object would keep it."""
+    """Return whether the program certainly cannot put a tensor into a kept object later."""
     kind = type(item)
     if kind in PLAIN_ATOMS or issubclass(kind, (_CODE, _HOLDING_NOTHING)):
         return True
@@ -102,6 +102,6 @@ def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:
 
 
 def _held_by(item: object) -> Iterable[object]:
-    """Classes and Python's modules outlive any recording, so what they hold does not count."""
+    """Return what an object keeps alive. Classes and modules outlive any recording, so theirs does not count."""
     is_globals = type(item) is dict and ("__builtins__" in item or "__spec__" in item)
     return () if is_globals or issubclass(type(item), type | types.ModuleType) else gc.get_referents(item)

@@ -1,4 +1,4 @@
-"""What each of Python's instructions reads and writes, given its operands. One that is not known is an obstacle."""
+"""Guards what each of Python's instructions reads and writes. An unknown instruction is an obstacle."""
 
 import importlib.util
 from types import FrameType
@@ -17,7 +17,7 @@ from smallops.observer.guards import ABSENT
 from smallops.observer.locations import Location
 from smallops.observer.tape import KINDS, Tape
 
-# These touch only the frame itself, or objects that they make. Each is the start of some names.
+# These touch only the frame itself, or objects that they make. Each is a prefix of instruction names.
 _HARMLESS = (
     *("LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT", "LOAD_LOCALS"),
     *("LOAD_CLOSURE", "LOAD_ASSERTION_ERROR", "LOAD_BUILD_CLASS", "STORE_NAME", "DELETE_NAME", "SETUP_ANNOTATIONS"),
@@ -25,28 +25,28 @@ _HARMLESS = (
     *("COPY", "SWAP", "NOP", "NOT_TAKEN", "RESUME", "PUSH_", "POP_TOP", "POP_EXCEPT", "POP_ITER", "END_FOR"),
     *("END_SEND", "JUMP_FORWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_CONST", "RETURN_GENERATOR"),
     *("RAISE_VARARGS", "RERAISE", "CHECK_E", "PREP_RERAISE_STAR", "WITH_EXCEPT_START", "CLEANUP_THROW"),
-    *("FOR_ITER", "SEND"),  # the iterator was looked at when it was got
+    *("FOR_ITER", "SEND"),  # the iterable was guarded when its iterator was made
 )
-_IN_PLACE = range(13, 26)  # among the binary operators
-_TESTS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT")  # they take an operand only for its truth
+_IN_PLACE = range(13, 26)  # as arguments of `BINARY_OP`
+_TESTS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT")  # these use only an operand's truth
 _TUPLES = (tuple, torch.Size)
 _HAS_SPEC = 4  # a flag of `FORMAT_VALUE`
 
 
 class Instructions(CallInstructions):
-    """A handler runs just before its instruction."""
+    """The handlers of Python's instructions. Each runs just before its instruction, and may replace operands."""
 
     # Variables
 
     @handles("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
     def _load_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        if self._state.variable(frame.f_globals, instruction.argument) is ABSENT:
-            self._state.variable(frame.f_builtins, instruction.argument)
+        if self._state.global_name(frame.f_globals, instruction.argument) is ABSENT:
+            self._state.global_name(frame.f_builtins, instruction.argument)
 
     @handles("STORE_GLOBAL", "DELETE_GLOBAL")
     def _store_global(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         if instruction.name.startswith("DELETE"):
-            self._state.variable(frame.f_globals, instruction.argument)
+            self._state.global_name(frame.f_globals, instruction.argument)
         location = Location(kinds.LOOKUP, self._state.find(frame.f_globals, "globals()"), instruction.argument)
         self._state.assign(location, instruction.argument)
 
@@ -60,8 +60,8 @@ class Instructions(CallInstructions):
     def _import(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         relative = "." * slots[instruction.top - 2] + instruction.argument
         name = importlib.util.resolve_name(relative, frame.f_globals.get("__package__"))
-        self._state.module(name)
-        self._state.module(name.partition(".")[0])
+        self._state.import_module(name)
+        self._state.import_module(name.partition(".")[0])
 
     # Attributes and items
 
@@ -78,7 +78,7 @@ class Instructions(CallInstructions):
         function, kind, holder = _operands(slots, instruction, 3)
         if function is not super:
             raise UnrecordableError(Code.UNSUPPORTED, "it has redefined `super`")
-        self.calls.follow(attributes.read_past(self._state, kind, holder, instruction.argument))
+        self.calls.go_on_to(attributes.read_through_super(self._state, kind, holder, instruction.argument))
 
     @handles("STORE_ATTR")
     def _store_attribute(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
@@ -91,7 +91,8 @@ class Instructions(CallInstructions):
 
     @handles("BINARY_SUBSCR", "BINARY_SLICE")
     def _load_item(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        holder, *key = _operands(slots, instruction, count := 3 if instruction.name.endswith("SLICE") else 2)
+        count = 3 if instruction.name.endswith("SLICE") else 2
+        holder, *key = _operands(slots, instruction, count)
         if type(holder) is np.ndarray and self._conversions.takes_index(holder, _subscript(key)):
             self.calls.hand_to_torch(key)
             slots[instruction.top - count] = self._conversions.operand(holder)
@@ -136,12 +137,11 @@ class Instructions(CallInstructions):
 
     def _operate(self, left: object, right: object) -> None:
         number, other = (left, right) if self._tape.is_symbolic(left) else (right, left)
-        if not self._tape.is_symbolic(number):
-            self.calls.operate(left, right)
-        elif issubclass(type(other), torch.Tensor):
+        is_symbolic = self._tape.is_symbolic(number)
+        if is_symbolic and issubclass(type(other), torch.Tensor):
             self.calls.hand_to_torch((left, right))
-        elif type(number) in (int, float) and objects.has_only_attributes(type(other)):  # whose methods are observed
-            self.calls.operate(other)
+        elif is_symbolic and type(number) in (int, float) and objects.has_only_attributes(type(other)):
+            self.calls.operate(other)  # its methods are observed, so the number need not be pinned
         else:
             self.calls.operate(left, right)
 
@@ -195,13 +195,13 @@ class Instructions(CallInstructions):
 
     @handles("JUMP_BACKWARD")
     def _loop(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
-        """It only counts, so that no loop goes on for ever while signals wait."""
+        """Do nothing. Having a handler makes each turn count, so that no loop runs for ever while signals wait."""
 
     @handles("BUILD_SET", "BUILD_MAP", "SET_ADD", "MAP_ADD")
     def _hash(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         count = instruction.number if instruction.name.startswith("BUILD") else 1
         step = 2 if "MAP" in instruction.name else 1
-        if step == 1:  # a set's order goes by addresses
+        if step == 1:  # a set's order depends on addresses
             self._state.trust()
         self._tape.pin(_operands(slots, instruction, count * step)[::step] if self._tape.numbers else ())
 
@@ -255,14 +255,14 @@ def _operands(slots: Slots, instruction: Instruction, count: int) -> list[Any]:
 
 
 def compare_originals(tape: Tape, slots: Slots, instruction: Instruction) -> None:
-    """Have an `is` give what it would if symbolic numbers were no copies."""
+    """Replace the symbolic operands of an `is` by their originals, so that it gives the answer as written."""
     for index in range(instruction.top - 2, instruction.top):
         if tape.is_symbolic(slots[index]):
             slots[index] = tape.plain(slots[index])
 
 
 def _are_joined(left: object, right: object) -> bool:
-    """Return whether an operator can do nothing with two operands but join them."""
+    """Return whether an operator can only concatenate two operands."""
     return type(left) is type(right) is list or (type(left) in _TUPLES and type(right) in _TUPLES)
 
 

@@ -1,4 +1,4 @@
-"""Whose code something is, by where its file lies."""
+"""Tells the program's code from a library's by its file, and lists the library code that is not observed."""
 
 import builtins
 import functools
@@ -24,22 +24,21 @@ _NUMBA = os.path.dirname(getattr(importlib.util.find_spec("numba"), "origin", No
 _ROOTS = {"smallops": PACKAGE_FOLDER, "torch": _TORCH, "numpy": _NUMPY, "numba": _NUMBA, "python": _STANDARD}
 _INSTALLED = ("python/site-packages/", "python/dist-packages/")
 
-
 # Other libraries' code whose effect is accounted for in another way. The rest is observed like the program's.
 _SKIPPED = (
-    # It leads to the recording's modes, which see the op.
+    # This leads to the capture's modes, which see the op.
     *("torch/overrides.py", "torch/_ops.py", "torch/autograd/__init__.py"),
     *("torch/autograd/graph.py:_engine_run_backward", "torch/autograd/graph.py:saved_tensors_hooks."),
     "torch/utils/_python_dispatch.py:is_in_",
-    # It sets one of torch's switches for a block, and `switches` checks that it is put back.
+    # This sets one of torch's switches for a block, and `switches` checks that it is put back.
     *("torch/autograd/grad_mode.py", "torch/amp/autocast_mode.py:autocast.__", "numpy/_core/_ufunc_config.py"),
     *("numpy/core/_ufunc_config.py", "torch/nn/attention/__init__.py:sdpa_kernel"),
     *("torch/backends/cudnn/__init__.py:flags", "torch/backends/mkldnn/__init__.py:flags"),
-    # It talks to a compiler or a profiler, under which no recording is made or replayed.
+    # This talks to a compiler or a profiler, under which no recording is made or replayed.
     *("torch/_compile.py", "torch/compiler/", "torch/autograd/profiler.py:record_function."),
     "torch/_dynamo/eval_frame.py:DisableContext.",
     "torch/_dynamo/mutation_guard.py:GenerationTracker.tag",
-    # It makes a class of its arguments.
+    # This makes a class of its arguments.
     *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),
 )
 _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
@@ -49,14 +48,15 @@ _OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnin
 _OPAQUE = (
     "python/importlib._bootstrap:_find_and_load",  # the import's entry in `sys.modules` is guarded
     "python/importlib._bootstrap:_get_module_lock.",
-    "python/abc:ABCMeta.__instancecheck__",  # so is the count of registrations
+    "python/abc:ABCMeta.__instancecheck__",  # the count of registrations is guarded
     "python/abc:ABCMeta.__subclasscheck__",
-    *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),  # and the filters
+    # `switches` guards the filters.
+    *(f"python/{file}.py:{name}" for file in ("warnings", "_py_warnings") for name in _OF_WARNINGS),
     "python/dataclasses.py:_process_class",  # it adds methods to a class that has just been made
-    "torch/_library/simple_registry.py",  # it sets up a route
+    "torch/_library/simple_registry.py",  # it only sets up dispatch
     "numba/core/dispatcher.py",  # it compiles, once
     "torch/_dynamo/utils.py:ExactWeakKeyDictionary.",  # once anything has been compiled, it lists every live module
-    "python/typing.py:_tp_cache.",  # it gives an equal type, be that cached or not
+    "python/typing.py:_tp_cache.",  # it gives an equal type, whether cached or not
 )
 _SKIPPED_FOR_LIBRARIES = ("python/uuid.py:uuid4",)  # `checkpoint` takes one as a key
 
@@ -101,13 +101,14 @@ def trust_in(code: CodeType) -> Trust:
 
 @trusted(Trust.OBSERVED)
 def as_written(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-    """Call the function that is being recorded. The frames above this one are its own."""
+    """Call the function that is being recorded. This frame marks where that function's frames begin."""
     return function(*args, **kwargs)
 
 
 def recorded_frames() -> list[FrameType]:
     """Return the frames of the function that is being recorded and of what it has called, the innermost first."""
-    frames, frame = [], sys._getframe(1).f_back  # the caller's own would make a cycle, which would keep every tensor
+    frames = []
+    frame = sys._getframe(1).f_back  # the caller's own frame would make a cycle, which would keep every tensor alive
     while frame and frame.f_code is not as_written.__code__:
         frames.append(frame)
         frame = frame.f_back
@@ -121,12 +122,12 @@ def first_line(function: Callable[..., object]) -> SourceLine:
 
 def user_line() -> SourceLine | None:
     """Return the innermost line of the recorded function that is not library code."""
-    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in recorded_frames() if not is_library(frame.f_code)]
-    return next((place for place in places if place[0] != "<string>"), places[0] if places else None)
+    lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in recorded_frames() if not is_library(frame.f_code)]
+    return next((line for line in lines if line[0] != "<string>"), lines[0] if lines else None)
 
 
 def library_entered() -> str:
-    """Return the name of the library's function that this line has called, if the code now running is within one."""
+    """Return the name of the library function through which the program entered the running code, if any."""
     frames = itertools.takewhile(lambda frame: is_library(frame.f_code), recorded_frames())
     codes = [frame.f_code for frame in frames if not is_ours(frame.f_code)]
     return next((code.co_qualname for code in reversed(codes) if "<" not in code.co_qualname), "")

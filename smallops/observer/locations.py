@@ -1,4 +1,4 @@
-"""A place in Python's state that holds one value: a dict's entry, a list's item, a cell or an object's slot."""
+"""A location in Python's state, which holds one value: a dict's entry, a list's item, a cell or an object's slot."""
 
 import collections
 import contextlib
@@ -12,7 +12,7 @@ from smallops.native.runtime import guards as kinds
 from smallops.observer import objects
 from smallops.observer.guards import ABSENT, Guard, field_offset
 
-Method = tuple[Callable[..., object], tuple[object, ...]]  # a function of a holder, and its next arguments
+Method = tuple[Callable[..., object], tuple[object, ...]]  # a function to call with the holder, and further arguments
 Where = tuple[int, int, Hashable]  # the id of a holder, a kind of guard and a key
 
 
@@ -38,17 +38,17 @@ class Location(NamedTuple):
         function(self.holder, *operands, *[value] * (value is not ABSENT))
 
     def swap(self, old: object, new: object) -> None:
-        """Assign a value unless another thread has changed the old one. No Python runs between the test and that."""
+        """Assign `new` if `old` is still there. No Python runs between the test and the write, so that is atomic."""
         function, operands = self.setter()
         is_unchanged = map(operator.is_, map(operator.call, [self._getter()]), [old])
         with contextlib.suppress(LookupError, AttributeError, ValueError):  # it has been deleted
             any(map(functools.partial(function, self.holder, *operands), itertools.compress([new], is_unchanged)))
 
     def setter(self) -> Method:
-        """It runs none of the holder's Python, as the part of the recorded call that got this far did not."""
+        """Return the compiled method that assigns here. Any override in Python ran, observed, during the capture."""
         if self.kind in (kinds.LOOKUP, kinds.ITEM):
             return _compiled_base(self.holder).__setitem__, (self.key,)
-        return self._member().__set__, ()
+        return cast(Any, objects.class_attribute(type(self.holder), self.key)).__set__, ()
 
     def deleter(self) -> Method:
         if self.kind == kinds.LOOKUP:
@@ -66,9 +66,6 @@ class Location(NamedTuple):
         if kind == kinds.LOOKUP:
             return functools.partial(dict.get, holder, key, ABSENT)
         return functools.partial(list.__getitem__ if kind == kinds.ITEM else object.__getattribute__, holder, key)
-
-    def _member(self) -> Any:
-        return objects.class_attribute(type(self.holder), self.key)
 
 
 def _delete_slot(holder: object, name: str) -> None:

@@ -1,4 +1,4 @@
-"""The arrays and buffers whose bytes a recording relies on. A guard looks at those only before the call."""
+"""Checks that the arrays and buffers whose bytes are guarded stay the same during the call. Guards run before it."""
 
 from typing import NamedTuple
 
@@ -19,20 +19,20 @@ class _Memory(NamedTuple):
 class Memories:
     def __init__(self) -> None:
         self._listed: list[_Memory] = []
-        self._changed = ""  # the source of one that was not as its guard has it, at some step
+        self._changed = ""  # the source of the first whose bytes differed from its guard at some step
 
     def add(self, item: object, source: str) -> None:
         snapshot = objects.snapshot_of_memory(item)
         self._listed.append(_Memory(source, item, snapshot, objects.bounds(objects.memory_of(item))))
 
     def note_step(self) -> None:
-        """Be told of each step that a replay will make. It may read this memory through an array or a tensor."""
+        """Compare the bytes now, since a replay's step here might read them through an array or a tensor."""
         for source, item, snapshot, _ in self._listed:
             if not self._changed and objects.snapshot_of_memory(item) != snapshot:
                 self._changed = source
 
     def check(self, written: list[torch.Tensor]) -> None:
-        """Raise `UnrecordableError` unless they have stayed as they were throughout the call."""
+        """Raise `UnrecordableError` unless all the memory has stayed the same throughout the call."""
         if source := self.shared_with(written):
             raise UnrecordableError(Code.NUMPY, f"it reads `{source}`, whose memory it also writes as a tensor")
         if self._changed:
@@ -42,7 +42,7 @@ class Memories:
         return [each.item for each in self._listed if issubclass(type(each.item), np.ndarray)]
 
     def shared_with(self, tensors: list[torch.Tensor]) -> str | None:
-        """Return the source of one that overlaps any of some tensors."""
+        """Return the source of an array or a buffer that overlaps any of some tensors, or None."""
         for storage in map(torch.Tensor.untyped_storage, tensors if self._listed else ()):
             start = storage.data_ptr()
             for source, _, _, addresses in self._listed:

@@ -1,4 +1,4 @@
-"""Puts a recording's modes on torch's stacks and takes them off, and hides them from the code that it observes.
+"""Puts a capture's modes on torch's stacks and takes them off, and hides them from the code that it observes.
 
 A mode's own `__enter__` would also set flags that every thread sees.
 """
@@ -24,7 +24,7 @@ class Stack(NamedTuple):
     pop: Callable[[], object]
 
     def remove(self, mode: object) -> bool:
-        """Return whether it was there."""
+        """Take a mode off the stack, wherever it lies. Return whether it was there."""
         modes = list(map(self.at, range(self.length())))
         depth = next((depth for depth, each in enumerate(reversed(modes), 1) if each is mode), 0)
         for other in reversed([self.pop() for _ in range(depth)][:-1]):
@@ -32,7 +32,7 @@ class Stack(NamedTuple):
         return bool(depth)
 
     def insert(self, mode: object) -> None:
-        """It becomes the lowest, as it was: no recording starts within another mode."""
+        """Put a mode back at the bottom. It was there before, since no capture starts within another mode."""
         for each in [mode, *reversed([self.pop() for _ in range(self.length())])]:
             self.push(each)
 
@@ -61,28 +61,28 @@ DISPATCH_MODES = Stack(
 
 
 class RecordingModes:
-    """Those of one recording."""
+    """The function mode and the dispatch mode of one capture."""
 
     def __init__(self) -> None:
-        self._of_functions: object = None
-        self._of_ops: object = None
+        self._function_mode: object = None
+        self._dispatch_mode: object = None
 
-    def enter(self, of_functions: object, of_ops: object) -> None:
-        self._of_functions = of_functions
-        self._of_ops = of_ops
-        DISPATCH_MODES.push(of_ops)
-        FUNCTION_MODES.push(of_functions)
+    def enter(self, function_mode: object, dispatch_mode: object) -> None:
+        self._function_mode = function_mode
+        self._dispatch_mode = dispatch_mode
+        DISPATCH_MODES.push(dispatch_mode)
+        FUNCTION_MODES.push(function_mode)
 
     def leave(self) -> bool:
-        """Return whether they are gone for good. They are not within a call that the function mode is handling."""
-        DISPATCH_MODES.remove(self._of_ops)
-        return FUNCTION_MODES.remove(self._of_functions)
+        """Remove both modes. Return False while the function mode is handling a call, since torch will put it back."""
+        DISPATCH_MODES.remove(self._dispatch_mode)
+        return FUNCTION_MODES.remove(self._function_mode)
 
     def hidden_from(self, query: Callable[..., object]) -> Callable[..., object]:
-        """Return a function that answers as one of the `QUERIES` would outside the recording."""
+        """Return a function that answers as one of the `QUERIES` would outside the capture."""
 
         def ask(*args: object, **kwargs: object) -> object:
-            with FUNCTION_MODES.without(self._of_functions), DISPATCH_MODES.without(self._of_ops):
+            with FUNCTION_MODES.without(self._function_mode), DISPATCH_MODES.without(self._dispatch_mode):
                 return query(*args, **kwargs)
 
         return ask
@@ -91,5 +91,5 @@ class RecordingModes:
 def may_know(code: CodeType) -> bool:
     """Return whether some code asks about modes only so as to pass a call on to them."""
     if is_ours(code):
-        return declared_for(code) is not Trust.OBSERVED  # which makes the program's calls
+        return declared_for(code) is not Trust.OBSERVED  # our observed code makes calls for the program
     return (library_path(code.co_filename) or "").startswith("torch/") and "handle_torch_function" in code.co_names

@@ -1,4 +1,4 @@
-"""What the compiled callables that are not pure read and write. A model takes the `Calls`, then their arguments."""
+"""Models of what impure compiled callables read and write. Each takes `calls`, then the arguments of the call."""
 
 import abc
 import collections
@@ -31,7 +31,13 @@ _ASSIGNING = {"__setitem__", "__delitem__", "setdefault", "pop"}
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
 REFLECTIVE = {"__getattribute__", "__setattr__", "__delattr__", *_COPYING}
 _STORING = {"append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "__setitem__", "__delitem__"}
-_KEEPING_THEIR_LAST = {"append", "appendleft", "extend", "insert", "__setitem__"}  # argument, without reading it
+_STORING_THE_LAST = {
+    "append",
+    "appendleft",
+    "extend",
+    "insert",
+    "__setitem__",
+}  # these store their last argument unread
 _SHALLOW = {*_STORING, "__iter__", "__reversed__", "__len__", "__getitem__", "keys", "values", "items", "copy"}
 _SHALLOW |= {"reverse", "rotate"}
 # These only tell which line to blame. Whether anything has changed is judged by the guards.
@@ -43,14 +49,14 @@ _UNSET = object()
 
 
 def method(calls: BaseCalls, owner: object, name: str, receiver: Any, *args: Any) -> bool:
-    """Return False unless more is known of a method than whether it is pure."""
+    """Guard a call of a compiled method. Return False if it has no model, so that it must be pure."""
     state = calls.state
     kind = type(receiver)
     if name == "__getattribute__" and len(args) == 1:
         calls.tape.pin(receiver if calls.tape.is_symbolic(receiver) else None)
-        calls.follow(attributes.read(state, receiver, args[0]))
+        calls.go_on_to(attributes.read(state, receiver, args[0]))
     elif name in ("__setattr__", "__delattr__") and args:
-        calls.follow(attributes.write(state, receiver, *args))
+        calls.go_on_to(attributes.write(state, receiver, *args))
     elif name in _COPYING and owner in (object, type, types.ModuleType, types.SimpleNamespace, *objects.MAPPINGS):
         calls.iterate(receiver)
         classes = objects.bases(receiver if issubclass(kind, type) else kind) if name == "__dir__" else ()
@@ -67,7 +73,7 @@ def method(calls: BaseCalls, owner: object, name: str, receiver: Any, *args: Any
         state.write(receiver)
     elif owner is types.GeneratorType:
         state.contents(receiver)
-    elif owner is random.Random.__base__:  # one that the call makes and seeds is as good as a constant
+    elif owner is random.Random.__base__:  # a generator that the call makes and seeds is as good as a constant
         calls.hand_over(args)
         return not state.has(receiver) and (name != "seed" or (bool(args) and args[0] is not None))
     elif kind is ScriptFunction and name == "__call__":
@@ -116,7 +122,7 @@ def _of_a_container(calls: BaseCalls, name: str, container: Any, *args: Any) -> 
     state = calls.state
     kind = type(container)
     index = args[0] if name in ("__getitem__", "__setitem__") and issubclass(kind, list) else None
-    calls.tape.pin(args[:-1] if name in _KEEPING_THEIR_LAST else args)
+    calls.tape.pin(args[:-1] if name in _STORING_THE_LAST else args)
     if name == "__len__" and issubclass(kind, list | dict):
         state.length(container)
     elif name == "__getitem__" and type(index) is int:
@@ -138,7 +144,7 @@ def _of_a_container(calls: BaseCalls, name: str, container: Any, *args: Any) -> 
 
 
 def _can_be_kept(state: State, key: Any) -> bool:
-    """Return whether another call would have an equal key."""
+    """Return whether a recording may keep a key, because another call would have an equal one."""
     if type(key) is tuple:
         return all(_can_be_kept(state, each) for each in key)
     return type(key) in objects.PLAIN_ATOMS or state.has(key)
@@ -150,7 +156,7 @@ def _can_be_kept(state: State, key: Any) -> bool:
 def query(
     calls: BaseCalls, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> None:
-    """It tells a setting, so asking again is a guard."""
+    """Guard a function that reports a setting, by calling it again before each replay."""
     if any(issubclass(type(each), torch.Tensor) for each in args):
         return  # every tensor of a recording is a plain one
     calls.tape.pin((args, kwargs))
@@ -161,7 +167,7 @@ def query(
 
 
 def compiled_by_numba(calls: BaseCalls, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-    """A kernel is a step of the plan. Numba freezes the variables of any other function, so its names tell all."""
+    """Guard a kernel's call, or a Numba function's. Numba freezes globals, so a function's names tell what it does."""
     calls.lend((args, kwargs), freely=True)
     if hasattr(function, "py_func") and not allowed.is_arithmetic(function.py_func):
         raise UnrecordableError(
@@ -179,28 +185,28 @@ def _accessor(name: str, calls: BaseCalls, member: property, holder: object, *va
 
 def _stored(calls: BaseCalls, member: Any, holder: object, *_: object) -> None:
     calls.tape.pin(holder if calls.tape.is_symbolic(holder) else None)
-    calls.follow(attributes.read(calls.state, holder, member.__name__))
+    calls.go_on_to(attributes.read(calls.state, holder, member.__name__))
 
 
-def _is_instance(calls: BaseCalls, item: Any, kinds: object) -> None:
+def _is_instance(calls: BaseCalls, item: Any, classes: object) -> None:
     kind = item if issubclass(type(item), type) else calls.state.type_of(item)
     if not calls.state.in_library or (objects.can_change(kind) and not issubclass(kind, torch.Tensor)):
         if objects.can_change(kind):
             calls.state.stored_attribute(kind, "__mro__")
-        options = kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds])
+        options = classes if type(classes) is tuple else getattr(classes, "__args__", [classes])
         if any(issubclass(type(each), abc.ABCMeta) for each in options):
             calls.state.result_outside(abc.get_cache_token, (), "the registrations with abstract classes")
 
 
 def _identity(calls: BaseCalls, item: object) -> None:
-    """A library takes it only to hash a tensor, and `State.identity` sees to that."""
+    """Guard a call of `id`. A library calls it only to hash a tensor, which `Reads.identity` covers."""
     state = calls.state
     state.tie(item)
     state.trust()
     if state.in_library:
         return
     if state.is_argument(item):
-        state.find(item, "an argument")  # which ties the recording to that very tensor
+        state.find(item, "an argument")  # so the recording holds only for this tensor
     if not state.has(item):
         raise UnrecordableError(Code.HIDDEN_STATE, "it takes the `id` of an object that another call would not have")
     state.holdings.fixed[id(item)] = item
@@ -212,7 +218,7 @@ def _hash(calls: BaseCalls, item: object) -> None:
 
 
 def _current_exception(calls: BaseCalls) -> None:
-    """A library asks only so as to pass it on. The program could be asking about its caller's."""
+    """Refuse `sys.exc_info`, which may tell of the caller's exception. A library only passes the answer on."""
     if not calls.state.in_library:
         raise UnrecordableError(Code.HIDDEN_STATE, "it asks which exception is being handled")
 
@@ -220,12 +226,12 @@ def _current_exception(calls: BaseCalls) -> None:
 def _format(calls: BaseCalls, template: str, /, *args: object, **kwargs: object) -> None:
     calls.operate(*args, *kwargs.values())
     fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
-    for place, field in enumerate(fields):
+    for index, field in enumerate(fields):
         first, *names = field.split(".")
         if len(names) > 1 or (names and "[" in field):
             raise UnrecordableError(Code.HIDDEN_STATE, f"it has `str.format` look up `{field}`")
         for name in names:
-            calls.get_attribute(holder := kwargs[first] if first.isidentifier() else args[int(first or place)], name)
+            calls.get_attribute(holder := kwargs[first] if first.isidentifier() else args[int(first or index)], name)
             calls.operate(objects.attributes_of(holder).get(name))
 
 

@@ -1,7 +1,7 @@
-"""What calling a module and looking up its members read. torch's Python for those is most of what a network runs.
+"""A shortcut for torch's Python that calls a module and looks up its members, which is most of what a network runs.
 
-Each is observed once in a recording, which guards its code and its globals. From then on this adds the guards of each
-module directly, and the frame runs unobserved.
+Each such function is observed once in a capture, which guards its code and its globals. From then on the guards of
+each module are added directly, and the frame runs unobserved.
 """
 
 from types import CodeType, FunctionType
@@ -37,7 +37,7 @@ KNOWN = {id(code) for code, names in _NAMES.items() if set(code.co_names[: len(n
 
 
 class ModuleCalls:
-    """Those of one recording."""
+    """Notes which of the `KNOWN` functions one capture has observed, and guards their later calls."""
 
     def __init__(self) -> None:
         self._observed: set[int] = set()  # ids of code
@@ -46,10 +46,8 @@ class ModuleCalls:
         """Guard all that a frame of `KNOWN` code is about to read, or else return False."""
         module = objects.contents_of(slots[0])
         state.sources.name(module, "self")
-        if (
-            id(module) not in state.found
-            or state.special_method(module, "__getattribute__") is not object.__getattribute__
-        ):
+        is_found = id(module) in state.found
+        if not is_found or state.special_method(module, "__getattribute__") is not object.__getattribute__:
             return False
         own: Any = state.instance_dict(module)
         if not (own and (_finds(state, own, slots[1]) if code is _LOOKUP else _only_calls_forward(state, module, own))):

@@ -30,14 +30,15 @@ DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), t
 DICT_VIEWS += tuple(type(getattr(collections.OrderedDict(), name)()) for name in ("keys", "values", "items"))
 PROXIES: Any = weakref.ProxyTypes
 CACHED_FUNCTION = type(functools.cache(len))
-CACHE_ENTRY = next(each for each in object.__subclasses__() if each.__name__ == "_lru_list_elem")  # of a bounded one
+CACHE_ENTRY = next(each for each in object.__subclasses__() if each.__name__ == "_lru_list_elem")  # of a bounded cache
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_namespace, _order, _flags, _dict_offset, weak_list_offset = (  # whatever a metaclass may say
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+_namespace, bases, _flags, _dict_offset, weak_list_offset = (  # `type`'s own, since a metaclass may lie
     vars(type)[name].__get__ for name in ("__dict__", "__mro__", "__flags__", "__dictoffset__", "__weakrefoffset__")
 )
 
-# The compiled types whose state is all in sight, besides descriptors and those that are hashed by value.
+# The compiled types that hide no state, besides descriptors and those that are hashed by value.
 _TRANSPARENT = {
     *(object, types.ModuleType, dict, collections.OrderedDict, collections.defaultdict, *SEQUENCES, *DICT_VIEWS),
     *(types.SimpleNamespace, types.NotImplementedType, types.CellType, typing.TypeVar, slice),
@@ -59,10 +60,6 @@ def class_dict(kind: type) -> dict[str, object]:
     return members
 
 
-def bases(kind: type) -> tuple[type, ...]:
-    return _order(kind)
-
-
 def can_change(kind: type) -> bool:
     return _flags(kind) & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
@@ -72,7 +69,7 @@ def instance_dict(item: object) -> dict[object, object] | None:
 
 
 def instance_dict_offset(item: object) -> int:
-    """It may be negative. The object must have been asked for its dict."""
+    """Return where the pointer to an object's dict lies. It may be negative, and the dict must exist already."""
     return python_api.instance_dict_address(item) - id(item)
 
 
@@ -105,17 +102,15 @@ def has_only_attributes(kind: type) -> bool:
     """Return whether an object of a class can be made again from its attributes alone."""
     if not can_change(kind):
         return kind is types.SimpleNamespace
-    is_pythons = all(can_change(base) and not is_compiled(base) for base in bases(kind)[:-1])
-    return is_pythons and class_attribute(kind, "__del__") is ABSENT
+    is_python_class = all(can_change(base) and not is_compiled(base) for base in bases(kind)[:-1])
+    return is_python_class and class_attribute(kind, "__del__") is ABSENT
 
 
 def is_slot(member: object) -> bool:
     """Return whether a class's attribute is one of its `__slots__`."""
-    return (
-        type(member) is types.MemberDescriptorType
-        and can_change(member.__objclass__)
-        and not is_compiled(member.__objclass__)
-    )
+    if type(member) is not types.MemberDescriptorType:
+        return False
+    return can_change(member.__objclass__) and not is_compiled(member.__objclass__)
 
 
 def is_data_descriptor(member: object) -> bool:
@@ -163,7 +158,7 @@ def _hides_state(kind: type) -> bool:
     )
 
 
-hides_state: Callable[[type], bool] = _hides_state
+hides_state: Callable[[type], bool] = _hides_state  # mypy does not take a class for `Hashable`
 
 
 def has_content(kind: type) -> bool:
@@ -195,7 +190,7 @@ def is_plain_key(key: object) -> bool:
 
 
 def memory_of(item: Any) -> Any:
-    """Return something with `nbytes` and `tobytes`, if an object's state is its memory."""
+    """Return an array or a memoryview of an object's memory, or None if it exposes none."""
     if issubclass(type(item), np.ndarray):
         return np.ndarray.view(item, np.ndarray)
     try:
@@ -210,7 +205,7 @@ def snapshot_of_memory(item: object) -> tuple[object, ...]:
 
 
 def bounds(memory: object) -> range:
-    """Return the addresses that what `memory_of` gave spans."""
+    """Return the range of addresses that a result of `memory_of` spans."""
     array = np.asarray(memory)
     reaches = [stride * (size - 1) for size, stride in zip(array.shape, array.strides, strict=True)]
     start = array.__array_interface__["data"][0] + sum(min(reach, 0) for reach in reaches)

@@ -1,4 +1,4 @@
-"""Watches the Python of a recording run: which frames are observed, and what is guarded as each starts."""
+"""Observes the Python of a capture: decides which frames are observed, and guards each function as it starts."""
 
 import sys
 from collections.abc import Callable, Container
@@ -17,42 +17,42 @@ from smallops.observer.codes import KnownCode, analyse
 from smallops.observer.frames import ReadOnlySlots, Slots
 from smallops.observer.instructions import Instructions, compare_originals
 from smallops.observer.libraries import as_written, is_library
-from smallops.observer.state import State
 from smallops.observer.status import Outlook, Status
 from smallops.observer.switches import Generators
 from smallops.observer.tracing import Tracer
 from smallops.system.trust import Trust
 
-MAX_INSTRUCTIONS = 1_000_000  # of those that are observed, between one op and the next
+MAX_INSTRUCTIONS = 1_000_000  # observed instructions between one op and the next
 
 _FREE_INSTRUCTIONS = 1500
 _INSTRUCTIONS_PER_OP = 200
-_BETWEEN_AUDITS = 64
-_UNSEEN_PER_SEEN = 4  # instructions that it only steps through take as long as one that it looks at
-_MAX_LOOKS = 20_000  # for other obstacles, after the first
+_BETWEEN_PRICE_CHECKS = 64
+_STEPPED_PER_LOOK = 4  # stepping through this many instructions takes as long as looking at one
+_MAX_LOOKS = 20_000  # instructions that a survey looks at after the first obstacle
 _OBSERVED, _SKIPPED, _OPAQUE = Trust.OBSERVED, Trust.SKIPPED, Trust.OPAQUE  # an enum's attributes are slow to read
-_UNSEEN: Any = None, None, None
+_UNKNOWN_FRAME: Any = None, None, None
 
 
 class Observer:
-    """Has `Instructions` look at each one that runs, and gives up at the first that no replay could do.
+    """Runs the handler of each observed instruction, and gives up at the first that no replay could stand for.
 
     Attributes:
-        has_met_blocks: Whether any code so far has a `try` or a `with` that matters.
-        instruction_count: How many it has looked at, with a share of those that it has only stepped through.
+        state: The capture's state or, after an obstacle, the survey's.
+        has_met_blocks: Whether the program's code so far has a `try` or a `with`, or an observed `__exit__` has run.
+        instruction_count: How many instructions it has looked at, plus a share of those that it only stepped through.
     """
 
     def __init__(self, status: Status, calls: Calls, max_price: int | None) -> None:
         self._status = status
         self._tape = calls.tape
-        self._follow(Instructions(calls, NoConversions()))
+        self._use(Instructions(calls, NoConversions()))
         self.modes = mode_stacks.RecordingModes()
         self._has_left_the_modes = False
         self._updates = AtomicUpdates()
         self._codes: dict[int, KnownCode] = {}
-        self._frames: dict[int, tuple[KnownCode, Trust, Slots | None]] = {}  # by id, until another frame takes that
+        self._frames: dict[int, tuple[KnownCode, Trust, Slots | None]] = {}  # by id, which a later frame may reuse
         self._guarded_functions: set[int] = set()
-        self._made_here: set[int] = set()  # the ids of cells, and of code of which the call may have made functions
+        self._made_here: set[int] = set()  # the ids of cells and of inner code that the call may have made
         self._modules = module_calls.ModuleCalls()
         self.has_met_blocks = False
         self._tracer: Any = None
@@ -63,17 +63,12 @@ class Observer:
         self._max_price = max_price
         self.instruction_count = self._op_count = 0
 
-    @property
-    def state(self) -> State:
-        """After a failure, it is that of the survey."""
-        return self._state
-
     def start(self, instructions: Instructions) -> None:
-        self._follow(instructions)
+        self._use(instructions)
         self._tracer = Tracer(self)
 
     def stop(self) -> bool:
-        """Return whether it has seen all that ran. A debugger can keep it from that."""
+        """Stop observing. Return whether all that ran was seen, which a debugger can prevent."""
         self._updates.end()
         if self._tracer:
             self._tracer.stop()
@@ -85,24 +80,24 @@ class Observer:
         self._updates.end()
 
     def give_up(self) -> None:
-        """Have the rest of the call run as written, once any survey has seen enough. Nothing that it notes is used."""
+        """Let the rest of the call run as written. A survey goes on with a separate state, only to find obstacles."""
         self._is_looking = self._status.is_surveying and self._instructions_left > 0
         if self._is_looking:
-            self._follow(Instructions(Calls(self._state.aside(), Generators()), NoConversions()))
+            self._use(Instructions(Calls(self.state.for_survey(), Generators()), NoConversions()))
 
-    def _follow(self, instructions: Instructions) -> None:
+    def _use(self, instructions: Instructions) -> None:
         self._instructions = instructions
         self._calls = instructions.calls
-        self._state = instructions.calls.state
+        self.state = instructions.calls.state
 
     # What the tracer reports
 
     def enters(self, frame: FrameType) -> Container[int]:
         code = frame.f_code
         caller = frame.f_back or frame
-        known = self._codes.get(id(code)) or self._meet(code)
-        above, caller_trust, _ = self._frames.get(id(caller), _UNSEEN)
-        if above is None or above.code is not caller.f_code:
+        known = self._codes.get(id(code)) or self._add_code(code)
+        known_caller, caller_trust, _ = self._frames.get(id(caller), _UNKNOWN_FRAME)
+        if known_caller is None or known_caller.code is not caller.f_code:
             caller_trust = _SKIPPED
         trust = _OPAQUE if caller_trust is _OPAQUE else known.trust
         if trust is Trust.SKIPPED_FOR_LIBRARIES:
@@ -117,12 +112,12 @@ class Observer:
         if caller_trust is _OBSERVED and trust is _SKIPPED and not known.leads_to_a_mode:
             self._attempt(self._enter_skipped, Slots(frame), known)
         if caller_trust is _OBSERVED and known.library in switches.SETTINGS:
-            self._attempt(switches.guard_settings, self._state, known.library)
+            self._attempt(switches.guard_settings, self.state, known.library)
         elif code.co_name == "_find_and_load" and caller_trust is not _OPAQUE:
-            self._attempt(self._state.module, Slots(frame)[0])
+            self._attempt(self.state.import_module, Slots(frame)[0])
         return ()
 
-    def _meet(self, code: CodeType) -> KnownCode:
+    def _add_code(self, code: CodeType) -> KnownCode:
         known = self._codes[id(code)] = analyse(code, id(code))
         self._has_started |= code is as_written.__code__
         self.has_met_blocks |= code.co_name == "__exit__" and known.trust is _OBSERVED
@@ -130,46 +125,44 @@ class Observer:
         return known
 
     def executes(self, frame: FrameType, offset: int) -> bool:
-        known, _, slots = self._frames.get(id(frame), _UNSEEN)
+        known, _, slots = self._frames.get(id(frame), _UNKNOWN_FRAME)
         if slots is None or known.code is not frame.f_code:
             return True
         if offset not in known.handlers:
             return False
         handler, instruction = known.handlers[offset]
-        self._state.in_library = bool(known.library)
+        self.state.in_library = bool(known.library)
         self._updates.reach(id(frame), offset, known.updates.get(offset))
         self._instructions_left -= 1
         if self._instructions_left == -1:
             reason = f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops"
             self._status.give_up_in_python(Obstacle(Code.LIMIT, reason))
-        self.instruction_count += self._is_looking or not self._instructions_left % _UNSEEN_PER_SEEN
-        if not self._instructions_left % _BETWEEN_AUDITS and self._max_price is not None:
-            self._audit(self._max_price)
-        is_surveyed = self._status.obstacle and self._is_looking
-        self._attempt(
-            self._instructions.look, handler, frame, ReadOnlySlots(frame) if is_surveyed else slots, instruction
-        )
+        self.instruction_count += self._is_looking or not self._instructions_left % _STEPPED_PER_LOOK
+        if not self._instructions_left % _BETWEEN_PRICE_CHECKS and self._max_price is not None:
+            self._check_price(self._max_price)
+        operands = ReadOnlySlots(frame) if self._status.obstacle and self._is_looking else slots
+        self._attempt(self._instructions.look, handler, frame, operands, instruction)
         if self._status.obstacle:
-            self._after_a_failure(slots, instruction)
+            self._after_an_obstacle(slots, instruction)
         if not (known.may_know_of_modes or self._has_left_the_modes):
             self._hide_the_modes(slots, instruction)
         return True
 
-    def _audit(self, max_price: int) -> None:
-        """Stop a recording that nobody asked for before it has cost much."""
+    def _check_price(self, max_price: int) -> None:
+        """Stop an unasked capture before it has cost much."""
         if self.instruction_count > _FREE_INSTRUCTIONS + _INSTRUCTIONS_PER_OP * self._op_count:
             self._status.note(Obstacle(Code.NO_GAIN, "it is mostly Python, which takes long to record"))
-        elif Work(self._op_count, self.instruction_count, self._state.guard_count).price_of_capture > max_price:
+        elif Work(self._op_count, self.instruction_count, self.state.guard_count).price_of_capture > max_price:
             self._status.note(Obstacle(Code.NO_GAIN, "it is too long to record as yet"), Outlook.UNAFFORDABLE)
 
     def _hide_the_modes(self, slots: Slots, instruction: Instruction) -> None:
-        """A query may be called, or be given to `map` or the like."""
+        """Wrap each query about modes among a call's operands. It may be the callable, or an argument of `map`."""
         for index in call_operands(slots, instruction) if instruction.name in CALLS else ():
             if id(slots[index]) in mode_stacks.QUERIES:
                 slots[index] = self.modes.hidden_from(slots[index])
 
-    def _after_a_failure(self, slots: Slots, instruction: Instruction) -> None:
-        """Once the modes are gone, only `is` could still tell a symbolic number from its original."""
+    def _after_an_obstacle(self, slots: Slots, instruction: Instruction) -> None:
+        """Wind the capture down. Tracing goes on while `is` could tell a symbolic number from its original."""
         self._looks_left -= 1
         self._is_looking &= self._looks_left > 0 and self._instructions_left > 0
         if instruction.name in CALLS and slots[call_operands(slots, instruction)[0]] is sys.settrace:
@@ -202,31 +195,31 @@ class Observer:
             return True
         if id(known.code) in module_calls.KNOWN and self._is_looking:
             try:
-                if self._modules.accounts_for(self._state, known.code, slots):
+                if self._modules.accounts_for(self.state, known.code, slots):
                     return True
-            except UnrecordableError:  # observing it will come to the same
+            except UnrecordableError:  # observing the frame will meet the same obstacle
                 pass
-            if id(objects.contents_of(slots[0])) in self._state.found:
+            if id(objects.contents_of(slots[0])) in self.state.found:
                 return False
         if caller_trust is _OBSERVED or not known.library or known.code is as_written.__code__:
             return False
-        return id(slots.function) not in self._state.found and id(known.code) not in self._made_here
+        return id(slots.function) not in self.state.found and id(known.code) not in self._made_here
 
     def _enter(self, slots: Slots, known: KnownCode) -> None:
         self._made_here.update(known.inner, [id(slots[index]) for index in known.cells])
         if id(function := slots.function) not in self._guarded_functions:
             if id(known.code) not in self._made_here:
-                self._state.find(function, known.code.co_qualname)
-            if id(function) in self._state.found:
-                self._guard(function)
+                self.state.find(function, known.code.co_qualname)
+            if id(function) in self.state.found:
+                self._guard_function(function)
             if known.code is not as_written.__code__:
                 for argument, parameter in zip(known.arguments(slots), known.parameters, strict=True):
-                    self._state.sources.name(argument, parameter)
+                    self.state.sources.name(argument, parameter)
         if known.parameters == (".0",):  # a generator expression's iterable, which Python 3.15 opens unobserved
             self._calls.iterate(slots[0])
 
-    def _guard(self, function: Callable[..., object]) -> None:
-        state = self._state
+    def _guard_function(self, function: Callable[..., object]) -> None:
+        state = self.state
         code = function.__code__
         self._guarded_functions.add(id(function))
         state.find(function.__globals__, "globals()", owner=function)
@@ -244,9 +237,9 @@ class Observer:
     def _enter_skipped(self, slots: Slots, known: KnownCode) -> None:
         self._calls.hand_over(arguments := known.arguments(slots))
         if known.code.co_name == "__enter__":  # its attributes are its settings, and those to go back to
-            for name in [name for name in attributes.own_dict(self._state, arguments[0]) or () if "prev" not in name]:
+            for name in [name for name in attributes.own_dict(self.state, arguments[0]) or () if "prev" not in name]:
                 self._calls.get_attribute(arguments[0], name)
         function = slots.function
-        if id(function) in self._state.found:  # so that the function within a decorator is observed
+        if id(function) in self.state.found:  # so that the function within a decorator is observed
             for variable, cell in zip(known.code.co_freevars, function.__closure__ or (), strict=True):
-                self._state.special_methods(self._state.find(objects.contents_of(cell), variable))
+                self.state.special_methods(self.state.find(objects.contents_of(cell), variable))

@@ -59,7 +59,7 @@ class Reads:
     """
 
     def __init__(self, arguments: dict[int, object], variables: Variables, tape: Tape) -> None:
-        """`arguments` has by slot the tensors, arrays and containers, for which a later call will have others."""
+        """`arguments` holds, by slot, the tensors, arrays and containers for which a later call will have others."""
         self.found: dict[int, object] = {}
         self.has_trusted = False
         self.in_library = False
@@ -69,12 +69,12 @@ class Reads:
         self.slots = SlotGuards(arguments)
         self.sources = Sources()
         self._guards: dict[Where, Guard] = {}
-        self._later: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
-        self._known_by_identity: set[int] = set()  # it has come by two ways, or been compared with another
-        self._whole: set[int] = set()
-        self._measured: set[int] = set()
-        self._typed: set[int] = set()
-        self._classes: set[int] = set()  # whose special methods are all guarded
+        self._outside_queries: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
+        self._known_by_identity: set[int] = set()  # ids of objects reached twice, or compared with another
+        self._whole: set[int] = set()  # ids of objects whose contents are all guarded
+        self._measured: set[int] = set()  # whose length is
+        self._typed: set[int] = set()  # whose type is
+        self._classes: set[int] = set()  # whose special methods are
         self.without_variables: set[int] = set()
         self.memories = Memories()
         self.holdings = Holdings(self.sources.of)
@@ -82,9 +82,9 @@ class Reads:
     # Finding objects
 
     def find(self, item: object, source: str, until_named: bool = False, owner: object = None) -> Any:
-        """Note an object that the call comes to by a way that has no guard of its own.
+        """Note an object that the call comes to by a way that has no guard of its own, and return it.
 
-        With `until_named`, the source will do only until the object is seen as some function's parameter.
+        With `until_named`, the source is used only until the object is seen as some function's parameter.
         An `owner` is an object that has it as a part, for life.
         """
         if type(item) not in objects.PLAIN_ATOMS:
@@ -94,13 +94,13 @@ class Reads:
         return self._reach(item, source, owner)
 
     def expect(self, item: object, source: str) -> None:
-        """Note an object that a guard is about to find. The source will do until it is some function's parameter."""
+        """Give a source to an object that a guard is about to find, until it is seen as some function's parameter."""
         if type(item) not in objects.PLAIN_ATOMS and id(item) not in self.found:
             self.sources.await_name(item)
             self.sources.put(item, source)
 
     def find_argument(self, slot: int, item: object, owner: object) -> None:
-        """If it has nothing but attributes, another like it will do."""
+        """Note an object that is an argument. If it has nothing but attributes, a replay accepts another like it."""
         kind = type(item)
         if id(item) in self.found or not (objects.has_only_attributes(kind) and objects.weak_list_offset(kind)):
             self.find(item, "an argument", until_named=True, owner=owner)
@@ -109,7 +109,7 @@ class Reads:
         self.sources.await_name(item)
 
     def trust(self) -> None:
-        """Note that compiled code has an object whose address it might go by. A library would not let that show."""
+        """Note that compiled code has an object whose address it might use. A library would not let that show."""
         self.has_trusted |= not self.in_library
 
     def rely_on_address(self, item: object) -> None:
@@ -130,8 +130,8 @@ class Reads:
         self.sources.put_unless_awaited(item, source)
         if issubclass(type(item), tuple | frozenset):
             reach = self._reach if issubclass(type(item), tuple) else self.find  # a tuple's items can have guards
-            for place, each in enumerate(objects.items_of(item)):
-                reach(each, f"{source}[{place}]", owner=item)
+            for index, each in enumerate(objects.items_of(item)):
+                reach(each, f"{source}[{index}]", owner=item)
         for part in objects.parts(item):
             if type(item) is types.MappingProxyType:
                 self.without_variables.add(id(part))
@@ -161,11 +161,11 @@ class Reads:
         return self.sources.of(item)
 
     def is_argument(self, item: object) -> bool:
-        """Return whether another tensor may take this one's place, as an argument or as a variable."""
+        """Return whether an object is a tensor that comes in a slot, as an argument or as a variable."""
         return issubclass(type(item), torch.Tensor) and bool(self.slots.of(item))
 
     def tie(self, item: object) -> None:
-        """If it is or might become a variable, rely on its being this very object after all."""
+        """Rely on an object's identity, even if it is a variable or might become one."""
         self._known_by_identity.add(id(item))
         if self.slots.of(item) in self.variables.objects:
             self.find(item, self.source(item))
@@ -222,9 +222,8 @@ class Reads:
     def class_attribute(self, kind: type, name: str) -> Any:
         value = objects.class_attribute(kind, name)
         if objects.can_change(kind) and (id(kind), kinds.CLASS_ATTRIBUTE, name) not in self._guards:
-            self._add(
-                kind, name, Guard(kinds.CLASS_ATTRIBUTE, kind, name, 0, value, f"{self.source(kind)}.{name}", kind)
-            )
+            source = f"{self.source(kind)}.{name}"
+            self._add(kind, name, Guard(kinds.CLASS_ATTRIBUTE, kind, name, 0, value, source, kind))
         return value
 
     def special_method(self, item: object, name: str) -> Any:
@@ -245,14 +244,14 @@ class Reads:
                     self.find(method, f"{self.source(kind)}.{name}")
 
     def stored_attribute(self, holder: Any, name: str) -> Any:
-        """Guard a slot or the like. One that is worked out afresh at each read depends only on what else is guarded."""
+        """Guard an attribute that C code stores. One that is made afresh at each read needs no guard of its own."""
         if type(holder) is types.CellType:
             return self.read(Location(kinds.FIELD, holder, "cell_contents"), self.source(holder))
         if objects.is_slot(objects.class_attribute(type(holder), name)):
             return self.read(Location(kinds.ATTRIBUTE, holder, name), f"{self.source(holder)}.{name}")
         value = objects.stored_attribute(holder, name)
-        guard = Guard(kinds.ATTRIBUTE, holder, name, 0, value, f"{self.source(holder)}.{name}")
-        guard = guard._replace(changes_with=holder) if name == "__mro__" else guard
+        changes_with = holder if name == "__mro__" else None
+        guard = Guard(kinds.ATTRIBUTE, holder, name, 0, value, f"{self.source(holder)}.{name}", changes_with)
         if (id(holder), guard.kind, name) not in self._guards and holds(guard):
             self._add(holder, name, guard)
         return value
@@ -266,7 +265,7 @@ class Reads:
         attributes = objects.instance_dict(holder)
         if attributes is not None and (id(holder), kinds.FIELD, "__dict__") not in self._guards and self.has(holder):
             source = f"{self.source(holder)}.__dict__"
-            if issubclass(type(holder), types.ModuleType):  # which keeps one for life
+            if issubclass(type(holder), types.ModuleType):  # a module keeps its dict for life
                 return self.find(attributes, source)
             offset = objects.instance_dict_offset(holder)
             self._add(holder, "__dict__", Guard(kinds.FIELD, holder, None, offset, attributes, source))
@@ -286,7 +285,7 @@ class Reads:
         return found
 
     def identity(self, item: object, beside: object = ABSENT) -> None:
-        """Note that it matters whether this very object is an argument: any one, or the one that it is `beside`."""
+        """Guard whether a found object is also an argument: any argument, or just the one given as `beside`."""
         if beside is ABSENT or type(beside) not in objects.PLAIN_ATOMS:
             self.tie(item)
         if id(item) in self.found and issubclass(type(item), (torch.Tensor, np.ndarray, list, dict, tuple)):
@@ -306,7 +305,7 @@ class Reads:
         is_known = where in self._guards or where in self.changes.assignments or where in self.variables.taken
         return is_known or id(mapping) in self._whole
 
-    def variable(self, namespace: dict[str, object], name: str) -> object:
+    def global_name(self, namespace: dict[str, object], name: str) -> object:
         if (id(namespace), kinds.LOOKUP, name) in self._guards:
             return namespace.get(name, ABSENT)
         return self.entry(self.find(namespace, "globals()"), name, name)
@@ -316,28 +315,21 @@ class Reads:
         before = length - self.changes.growth(items)
         if not 0 <= index < before:
             self.length(items)
-        if (
-            -length <= index < length
-            and index % length < before
-            and id(items) in self.found
-            and id(items) not in self._whole
-        ):
+        is_old_item = -length <= index < length and index % length < before
+        if is_old_item and id(items) in self.found and id(items) not in self._whole:
             index %= length
             self.read(Location(kinds.ITEM, items, index), self.sources.of_item(items, index), among_others)
 
     def length(self, container: Any) -> None:
         for location, before, was_read, change in self.changes.assignments_to(container):
-            if location.kind == kinds.LOOKUP and not was_read:  # whether that added an entry matters now
-                is_there = Guard(kinds.CONTAINS, container, location.key, source=change.source)
-                self._add(
-                    container, location.key, location.guard(ABSENT, change.source) if before is ABSENT else is_there
-                )
+            if location.kind == kinds.LOOKUP and not was_read:  # it now matters whether that assignment added an entry
+                kind = kinds.LOOKUP if before is ABSENT else kinds.CONTAINS
+                self._add(container, location.key, Guard(kind, container, location.key, source=change.source))
         if id(container) in self.found and id(container) not in self._measured:
             self._measured.add(id(container))
             size = objects.length_of(container) - self.changes.growth(container)
-            self._add(
-                container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, self.sources.of_contents(container))
-            )
+            source = self.sources.of_contents(container)
+            self._add(container, None, Guard(kinds.LENGTH, container, None, size, ABSENT, source))
 
     def result(
         self,
@@ -347,14 +339,14 @@ class Reads:
         source: str,
         key: Hashable = None,
     ) -> Any:
-        """Guard what a function with no effects tells of an object. It must not raise."""
+        """Guard the result of a function that tells something of `subject`. It must have no effects, and not raise."""
         if (id(subject), kinds.CALL, key) not in self._guards:
             self._add(subject, key, Guard(kinds.CALL, function, args, 0, function(*args), source))
         return self._guards[id(subject), kinds.CALL, key].expected
 
     def result_outside(self, function: Callable[..., object], args: tuple[object, ...], source: str) -> None:
-        """Guard a setting as the caller has it, outside whatever blocks the call is now in."""
-        self._later[function, args] = function, args, source
+        """Guard a setting as the caller has it, outside whatever `with` blocks the call is now in."""
+        self._outside_queries[function, args] = function, args, source
 
     def contents(self, item: object) -> None:
         """Guard all that an object holds besides its attributes, but not what those things hold in turn."""
@@ -368,37 +360,37 @@ class Reads:
         if id(item) not in self.found or id(item) in self._whole or issubclass(kind, torch.Tensor):
             return
         if issubclass(kind, (dict, *objects.SEQUENCES)):
-            self._container(item)
+            self._guard_container(item)
         elif issubclass(kind, Iterator) and kind not in objects.PROXIES:
             raise UnrecordableError(Code.HIDDEN_STATE, f"it uses the iterator `{self.source(item)}`")
         elif objects.hides_state(kind):
-            self._memory(item)
+            self._guard_memory(item)
         else:
             return
         self._whole.add(id(item))
 
     def _add(self, subject: object, key: Hashable, guard: Guard) -> None:
         if self.tape.is_symbolic(guard.expected):
-            self.tape.pin(guard.expected)  # it came by another way than a variable's own
+            self.tape.pin(guard.expected)  # it was reached other than through its variable
         if self._guards.setdefault((id(subject), guard.kind, key), guard) is guard:
             self._reach(guard.expected, guard.source)
-            self._limit(0)
+            self._check_limit(0)
 
-    def _limit(self, more: int) -> None:
+    def _check_limit(self, more: int) -> None:
         if len(self._guards) + more > MAX_GUARDS:
             raise UnrecordableError(Code.LIMIT, f"it reads more than {MAX_GUARDS:,} Python values")
 
-    def _container(self, item: Any) -> None:
+    def _guard_container(self, item: Any) -> None:
         kind = type(item)
         source = self.sources.of_contents(item)
         base: Any = next(base for base in (dict, *objects.SEQUENCES) if issubclass(kind, base))
-        self._limit(base.__len__(item))
+        self._check_limit(base.__len__(item))
         if base is list:
             self.length(item)
             for index in range(list.__len__(item)):
                 self.list_item(item, index, among_others=True)
         elif base is dict:
-            self._dict(item, source)
+            self._guard_dict(item, source)
         else:
             read = tuple if kind is base else lambda subclassed: tuple(base.__iter__(subclassed))
             before = self.changes.appendings[id(item)].before if id(item) in self.changes.appendings else read(item)
@@ -407,7 +399,7 @@ class Reads:
                 if issubclass(type(each), torch.Tensor):
                     self.identity(each)
 
-    def _dict(self, mapping: Any, source: str) -> None:
+    def _guard_dict(self, mapping: Any, source: str) -> None:
         self.length(mapping)
         keys = []
         for position, key, value in entries(mapping):
@@ -432,7 +424,7 @@ class Reads:
             order = tuple(key for key in _keys_in_order(mapping) if id(key) in old)
             self._add(mapping, None, Guard(kinds.CALL, _keys_in_order, (mapping,), 0, order, source))
 
-    def _memory(self, item: object) -> None:
+    def _guard_memory(self, item: object) -> None:
         source = self.source(item)
         memory = objects.memory_of(item)
         dtype = getattr(memory, "dtype", np.dtype(np.uint8))
@@ -446,7 +438,7 @@ class Reads:
             self._add(item, None, of_array(item, source, with_elements=True))
         else:
             self.result(item, objects.snapshot_of_memory, (item,), source)
-        if dtype.names:  # which may be assigned
+        if dtype.names:  # a dtype's names may be assigned
             self.result(item, repr, (dtype,), f"{source}.dtype", "dtype")
         self.memories.add(item, source)
         for each in memory.flat if dtype.kind == "O" else ():

@@ -1,4 +1,4 @@
-"""The tensors, arrays and containers for which a later call will have others, and what those must have in common."""
+"""The guards on the objects that come in a replay's slots, and so may be others at each call."""
 
 from collections.abc import Callable, Hashable, Mapping
 
@@ -11,7 +11,7 @@ from smallops.observer.guards import ABSENT, Guard
 
 
 class SlotGuards:
-    """Each is an argument or a variable. Its guards go by its slot of the frame."""
+    """Guards the tensors, arrays and containers that are arguments or variables, each by its slot."""
 
     def __init__(self, arguments: Mapping[int, object]) -> None:
         self._objects = dict(arguments)
@@ -28,11 +28,11 @@ class SlotGuards:
             self._guard(kinds.SAME_ARGUMENTS, slot, first, 1)
 
     def guard_type(self, tensor: object) -> None:
-        """A signature does not tell a parameter from a tensor."""
+        """Guard a tensor's type, since a signature does not tell a parameter from a tensor."""
         self._guard(kinds.ARGUMENT_TYPE, self.of(tensor), None, type(tensor))
 
     def guard_lack_of(self, tensor: torch.Tensor, name: str) -> None:
-        """Other tensors will come in its place, so it must have no such Python attribute."""
+        """Guard that the tensor in a slot has no Python attribute of some name."""
         if name in (objects.instance_dict(tensor) or ()):
             raise UnrecordableError(Code.TENSOR_ATTRIBUTE, f"it uses the Python attribute `{name}` of an argument")
         self._guard(kinds.ARGUMENT_ATTRIBUTE, self.of(tensor), name)
@@ -46,7 +46,7 @@ class SlotGuards:
         self._guards.setdefault((guard.kind, guard.position, source), guard)
 
     def keep_from(self, item: object, beside: object = ABSENT) -> None:
-        """Rely on an object being in no other slot than it is: of them all, or of those that hold `beside`."""
+        """Guard that an object does not turn up in any other slot or, given `beside`, in a slot that holds that."""
         for slot, each in self._objects.items():
             if each is not item and (beside is ABSENT or beside is each):
                 self.keep_out_of(slot, item)
@@ -58,13 +58,13 @@ class SlotGuards:
         self._guard(kinds.SAME_ARGUMENTS, other, slot, 0)
 
     def guards(self, found: Mapping[int, object], source_of: Callable[[object], str]) -> list[Guard]:
-        """One that the call has also `found` by itself must be that very object."""
-        tied = (
+        """Return all the guards. An argument that the call has also `found` by itself must stay that very object."""
+        same = (
             Guard(kinds.ARGUMENT, None, None, slot, item, source_of(item))
             for slot, item in self._objects.items()
             if id(item) in found
         )
-        return [*self._guards.values(), *tied]
+        return [*self._guards.values(), *same]
 
     def _guard(self, kind: int, slot: int, key: Hashable, expected: object = ABSENT) -> None:
         subject = kind, slot, key, expected if kind == kinds.SAME_ARGUMENTS else None

@@ -1,8 +1,8 @@
-"""The expressions by which a recorded call came to its objects, such as `self.net.scale`. Messages show them."""
+"""The expressions by which a captured call came to its objects, such as `self.net.scale`. Messages show them."""
 
 from smallops.observer import objects
 
-# A dict of these is not worth showing: `self.net` says more than `self._modules['net']`.
+# Sources leave these dicts out: `self.net` says more than `self._modules['net']`.
 _NAMESPACES = (".__dict__", "._modules", "._parameters", "._buffers")
 
 
@@ -25,7 +25,7 @@ class Sources:
             self.put(item, source)
 
     def await_name(self, item: object) -> None:
-        """Have its source do only until it is seen as some function's parameter."""
+        """Mark an object's source as temporary, until the object is seen as some function's parameter."""
         self._unnamed.add(id(item))
 
     def name(self, item: object, parameter: str) -> None:

@@ -38,11 +38,12 @@ class State(Reads):
         self.is_trial = False
         self.write_count = 0
 
-    def aside(self) -> "State":
-        """Return another that knows the same objects, and that has no variables."""
+    def for_survey(self) -> "State":
+        """Return a new state that has found the same objects, but has no guards and no variables."""
         tape = Tape()
         other = State({}, Variables(0, None, tape), tape)
-        other.found, other.sources = dict(self.found), self.sources.copy()
+        other.found = dict(self.found)
+        other.sources = self.sources.copy()
         return other
 
     # Writes
@@ -69,7 +70,7 @@ class State(Reads):
             self.changes.append(container, items, Change(self.source(container), user_line(), is_ours=True))
 
     def write(self, holder: object, key: Hashable = ABSENT, is_certain: bool = True, by_library: bool = False) -> None:
-        """Note any other write: to an entry or an attribute that has just been guarded, or else to any part."""
+        """Note a write that no replay can make: to a `key` that has just been guarded, or else to any part."""
         if not self.has(holder):
             return
         is_for_good = is_certain and not (by_library or self.in_library or issubclass(type(holder), torch.Tensor))
@@ -85,12 +86,12 @@ class State(Reads):
         if is_certain and key is ABSENT:
             self.changes.rewritten.add(subject)
 
-    def module(self, name: str) -> None:
+    def import_module(self, name: str) -> None:
         if self.entry(self.find(sys.modules, "sys.modules"), name, name) is ABSENT:
             self.write(sys.modules, name, by_library=True)
 
     def repeat(self, key: Hashable, touch: Callable[..., object], *args: object) -> None:
-        """Have each replay make a call that marks something as used last."""
+        """Have each replay make a call, such as one that marks a cache's entry as the most recently used."""
         self.touches.pop(key, None)
         self.touches[key] = touch, args
 
@@ -103,9 +104,9 @@ class State(Reads):
 
     def finish(self) -> None:
         """Complete the guards. The thread must be back in the caller's modes."""
-        for function, args, source in self._later.values():
+        for function, args, source in self._outside_queries.values():
             self._guards[id(function), kinds.CALL, args] = Guard(kinds.CALL, function, args, 0, function(*args), source)
-        # What was done to these is more than a replay could do, so they must end as they began.
+        # A replay cannot make all the writes to a rewritten object, so that must end as it began.
         changes = self.changes
         for where, (location, before, _, change) in list(changes.assignments.items()):
             if id(location.holder) in changes.rewritten:
@@ -113,18 +114,18 @@ class State(Reads):
                 changes.note((id(location.holder), location.key), changes.assignments.pop(where).change, True)
         for subject in changes.rewritten.intersection(changes.appendings):
             changes.note((subject, ABSENT), changes.appendings.pop(subject).change, False)
-        self._free_logs()
+        self._make_logs_variables()
 
     @property
     def guard_count(self) -> int:
         return len(self._guards)
 
     def guards(self) -> list[Guard]:
-        """Return those of the state, as opposed to the arguments."""
+        """Return the guards of Python's state, without those of the arguments."""
         return list(self._guards.values())
 
-    def _free_logs(self) -> None:
-        """A list that is only appended to becomes a variable, since a program may start a new one now and then."""
+    def _make_logs_variables(self) -> None:
+        """Make a variable of each *log*, a list that is only appended to. A program may start a new one at times."""
         subjects = {subject for subject, _, _ in self._guards} | self.changes.rewritten | self._known_by_identity
         logs = {key for key, each in self.changes.appendings.items() if type(each.container) is list} - subjects
         for where, guard in list(self._guards.items()) if logs else ():
@@ -135,7 +136,7 @@ class State(Reads):
                 self._add_variable(*self.variables.take(Location(kind, guard.holder, key), log, guard.source))
 
     def keep_containers_apart(self, arguments: dict[int, object], are_changed: bool) -> None:
-        """A list or a dict that comes in a slot must not be another that the call reads, if either is changed."""
+        """Guard that a list or a dict in a slot is not another that the call reads, if either is changed."""
         logs = {slot: each for slot, each in self.variables.objects.items() if type(each) is list}
         written = {*self.changes.appendings, *(subject for subject, _, _ in self.changes.assignments)}
         for slot, item in (arguments | logs).items():
@@ -146,13 +147,13 @@ class State(Reads):
                 self.slots.keep_apart(slot, other_slot)
 
     def keep_tensors_apart(self, tensors: Collection[torch.Tensor]) -> None:
-        """Rely on none of the arguments among some tensors being one of the others."""
+        """Guard that no argument among some tensors is one of the others."""
         for argument in filter(self.is_argument, tensors):
             for other in tensors:
                 self.identity(other, beside=argument)
 
     def listed_variables(self) -> tuple[Variable, ...]:
-        """Return them as a graph has them."""
+        """Return the variables as a graph has them, with references in place of their holders."""
         listed = self.variables.listed
         for each in listed:
             self.holdings.keep(each.key)

@@ -20,7 +20,7 @@ class Outlook(enum.Enum):
 
 
 class _Handling(NamedTuple):
-    """Each op enters several of these blocks, and a class is quicker to enter than a generator."""
+    """A context manager that reports an error. Each op enters several, and a class is quicker than a generator."""
 
     kind: type[Exception]
     on_error: Callable[..., None]
@@ -37,19 +37,21 @@ class _Handling(NamedTuple):
 
 
 class Status:
-    """From its first obstacle on, a call runs as written.
+    """Notes a capture's obstacles. From the first one on, the call runs as written.
+
+    After a lasting obstacle, a *survey* may go on observing the call, so that one warning can list them all.
 
     Attributes:
-        obstacle, outlook: That one.
-        others: Those of a *survey* of the rest of the call, so that one warning can list them all.
-        on_failure: Is called at the first.
-        pinned_at, branched_at: Where the call first relied on a changing number's value, and on a tensor's.
-        attempt: A block that gives up if it finds something that cannot be recorded.
-        noting_errors: A block that makes an op.
+        obstacle, outlook: The first obstacle, and whether it will recur.
+        others: The obstacles that the survey has found.
+        on_failure: A function to call at the first obstacle.
+        pinned_at, branched_at: Where the call first relied on a symbolic number's value, and on a tensor's.
+        attempt: A context manager that gives up on an `UnrecordableError`, and swallows it.
+        noting_errors: A context manager for making an op, which notes the op's error as an obstacle.
     """
 
     def __init__(self, is_asked: bool = True, is_strict: bool = False, is_trial: bool = False) -> None:
-        """A strict call stops at a lasting obstacle, and a trial at any. Only one that `is_asked` for is surveyed."""
+        """A strict call raises at a lasting obstacle, and a trial at any. An unasked call gets no survey."""
         self.is_asked = is_asked
         self.is_trial = is_trial
         self._is_strict = is_strict
@@ -69,7 +71,7 @@ class Status:
             raise UnrecordableError(obstacle.code, obstacle.reason)
 
     def give_up_in_python(self, obstacle: Obstacle) -> None:
-        """It may be part of a lazy initialisation, as only the end of the call will tell. So a strict one goes on."""
+        """Give up, but let a strict call go on: only its end tells whether this was a lazy initialisation."""
         self._is_strict = False
         if entered := library_entered():
             obstacle = obstacle._replace(reason=f"{obstacle.reason}, by way of `{entered}`")
@@ -91,7 +93,7 @@ class Status:
             self.add_another(error.obstacle)
 
     def add_another(self, obstacle: Obstacle) -> None:
-        """A line gets one mention, since what follows an obstacle there is most likely part of it."""
+        """Add a survey's obstacle, unless its line has one already, of which this is most likely a part."""
         line = user_line()
         if len(self.others) < _MAX_OTHERS and all(each and each.line != line for each in (self.obstacle, *self.others)):
             self.others.append(obstacle._replace(line=line))
@@ -100,6 +102,6 @@ class Status:
         self.pinned_at = self.pinned_at or (None if self.obstacle else user_line())
 
     def _on_error(self, error: Exception) -> None:
-        """The function may catch an op's error, and would then have branched on values."""
+        """Give up at an op's error. The function may catch it, and would then have branched on values."""
         if not isinstance(error, UnrecordableError):
             self.note(Obstacle(Code.ERROR, "it catches an error of an op"))

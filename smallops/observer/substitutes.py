@@ -1,4 +1,4 @@
-"""Python versions of compiled callables, which take their place where what those do could not be observed."""
+"""Python versions of compiled callables, which the observer substitutes where it could not see what those do."""
 
 import contextlib
 import functools
@@ -18,20 +18,19 @@ _parametrization_cache = contextlib.contextmanager(vars(parametrize.cached)["__w
 
 
 def in_python(function: Any) -> Callable[..., object] | None:
-    """Return one for a callable that looks attributes up by itself."""
+    """Return a substitute for an `attrgetter` or a `methodcaller`, or None for any other callable."""
     kind: object = type(function)
     if kind is operator.attrgetter:
         return functools.partial(_observed_attrgetter, function.__reduce__()[1])
     if kind is operator.methodcaller:
         make, args = function.__reduce__()
-        return functools.partial(
-            _observed_methodcaller, (*getattr(make, "args", ()), *args), getattr(make, "keywords", {})
-        )
+        args = (*getattr(make, "args", ()), *args)
+        return functools.partial(_observed_methodcaller, args, getattr(make, "keywords", {}))
     return None
 
 
 def for_consumer(function: object, args: Args, has_symbolic_numbers: bool) -> Callable[..., object] | None:
-    """Return one for a builtin that would otherwise pin the symbolic numbers in its one argument."""
+    """Return a substitute for `sum` or `dict` if that might pin symbolic numbers in its one argument, or None."""
     if len(args) != 1 or not (has_symbolic_numbers or type(args[0]) in (types.GeneratorType, zip, map)):
         return None
     if function is sum:
@@ -40,7 +39,7 @@ def for_consumer(function: object, args: Args, has_symbolic_numbers: bool) -> Ca
 
 
 def for_wrapper(function: types.FunctionType) -> object:
-    """Return what to call in place of a wrapper of torch's. Within a mode, `torch.compile` compiles nothing."""
+    """Return a substitute for one of torch's wrappers, or None. Within a mode, `torch.compile` compiles nothing."""
     if function is parametrize.cached:
         return _observed_parametrization_cache
     is_wrapper = library_path(function.__code__.co_filename) == "torch/_dynamo/eval_frame.py"
@@ -50,7 +49,7 @@ def for_wrapper(function: types.FunctionType) -> object:
 @contextlib.contextmanager
 @trusted(Trust.OBSERVED)
 def _observed_parametrization_cache() -> Iterator[None]:
-    """torch's ends by putting a new, empty dict in the place of its cache, which would count as a change."""
+    """Like `parametrize.cached`, but end with the same dict as the cache. A new one would count as a change."""
     cache = getattr(parametrize, PARAMETRIZATION_CACHE)
     with _parametrization_cache():
         yield
@@ -60,7 +59,7 @@ def _observed_parametrization_cache() -> Iterator[None]:
 
 
 def called_from_python(function: Any) -> Callable[..., object]:
-    """Return one for a callable that `map` or the like is given."""
+    """Wrap a callable that `map` or the like is given, so that the observer sees each call of it."""
     return functools.partial(_observed_call, function)
 
 
@@ -75,7 +74,7 @@ def _observed_call(function: Callable[..., object], /, *args: object, **kwargs: 
 
 @trusted(Trust.OBSERVED)
 def _observed_sum(items: Iterable[Any], /) -> object:
-    """Python adds the leading numbers in a way of its own, which loses less to rounding."""
+    """Like `sum`. The leading numbers go to the builtin, whose way of adding them loses less to rounding."""
     numbers: list[float] = []
     rest = iter(items)
     for first in rest:

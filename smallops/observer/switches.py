@@ -25,7 +25,7 @@ from smallops.torch_internals import (
 
 
 class Generators:
-    """A replay moves a generator only by the recorded draws, so the recording run must do no more."""
+    """Checks that a capture moves torch's random generators only by its recorded draws, as a replay will."""
 
     def __init__(self) -> None:
         self._states: dict[torch.Generator, bytes] = {}  # as the latest draw left them
@@ -44,7 +44,7 @@ class Generators:
         self._states = {generator: _bytes_of(state_of(generator)) for generator in self._states}
 
     def check(self) -> None:
-        """Call this before a draw, and at the end."""
+        """Raise if a generator has moved since the last draw. Call this before each draw, and at the end."""
         moved = any(_bytes_of(state_of(generator)) != state for generator, state in self._states.items())
         if moved and (self._was_set or threading.active_count() == 1):  # or else it was another thread's draw
             raise UnrecordableError(
@@ -56,14 +56,14 @@ class Generators:
         self._saved.add((generator, _bytes_of(state_of(generator))))
 
     def set_state(self, generator: torch.Generator, state: object, is_old: bool) -> None:
-        """Going back is harmless if nothing is drawn there, and `check` will tell."""
+        """Allow going back to a state that this call saved. `check` will tell if anything is drawn from there."""
         self._was_set = True
         if is_old or type(state) is not torch.Tensor or (generator, _bytes_of(state)) not in self._saved:
             raise UnrecordableError(Code.GENERATOR, "it sets the state of a random generator")
 
 
 class Switches:
-    """Each is guarded only once the call does what it bears on, since asking takes time."""
+    """Guards torch's global settings. Each is guarded only once the call depends on it, since asking takes time."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -83,7 +83,7 @@ class Switches:
         self.avoids_anomaly_mode()
 
     def avoids_anomaly_mode(self) -> None:
-        """In that mode each node notes the line that made it, and checks its gradients."""
+        """Guard that anomaly mode is off. In it, each node notes the line that made it, and checks its gradients."""
         self._state.result_outside(torch.is_anomaly_enabled, (), "torch.is_anomaly_enabled()")
         if torch.is_anomaly_enabled():
             raise UnrecordableError(Code.MODE, "it builds or differentiates a graph in anomaly mode")
@@ -109,7 +109,7 @@ def _numpy_errors() -> tuple[object, ...]:
     return tuple(np.geterr().values())
 
 
-# What the functions of some files that are not observed may change.
+# By unobserved file: a function that reads the settings which that file may change, and their source.
 SETTINGS = {
     **dict.fromkeys(("python/warnings.py", "python/_py_warnings.py"), (warning_filters, "warnings.filters")),
     **dict.fromkeys(("numpy/core/_ufunc_config.py", "numpy/_core/_ufunc_config.py"), (_numpy_errors, "np.geterr()")),
@@ -117,7 +117,7 @@ SETTINGS = {
 
 
 def guard_settings(state: State, file: str) -> object:
-    """Return them as they were at the start of the call."""
+    """Guard the settings that a library's file may change. Return them as they were when first guarded."""
     read, source = SETTINGS[file]
     before = state.result(state.find(read, source), read, (), source)
     state.write(read, None, is_certain=False)
@@ -126,18 +126,18 @@ def guard_settings(state: State, file: str) -> object:
 
 @functools.cache
 def _node_creation_query() -> Callable[[], bool] | None:
-    """Return how to ask whether no hook is to hear of new nodes, in the releases that have such hooks."""
+    """Return a function that tells whether there is no node creation hook, or None if torch has no such hooks."""
     if not hasattr(torch.autograd.graph, "node_creation_hook"):
         return None
     try:
         address = symbol_address("torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv")
     except ProbeError as error:
         raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
-    return functools.partial(raw.routine_at(address, 0, returns=bool))  # which can be hashed
+    return functools.partial(raw.routine_at(address, 0, returns=bool))  # a partial, so that it can be hashed
 
 
 def _refuses_to_disable_hooks(_: bool) -> bool:
-    """Older releases tell only in this way that there are some."""
+    """Return whether there are hooks for saved tensors. Older releases of torch tell that only in this way."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False

@@ -29,23 +29,16 @@ from smallops.observer import objects
 from smallops.observer.libraries import is_library_namespace
 
 _KEEPING_THEIR_PARTS = (types.FunctionType, objects.CACHED_FUNCTION, type)
-_FOLLOWED = {
-    *TENSOR_TYPES,
-    *objects.DICT_VIEWS,
-    types.CellType,
-    property,
-    staticmethod,
-    classmethod,
-    objects.CACHE_ENTRY,
-}
+_WRAPPERS = (types.CellType, property, staticmethod, classmethod, objects.CACHE_ENTRY)
+_FOLLOWED = {*TENSOR_TYPES, *objects.DICT_VIEWS, *_WRAPPERS}
 
 
 class Table:
-    """Words are added in the order in which the guards are checked, and then it is `close`d.
+    """A word for each object. Add them in the order in which the guards are checked, and then call `close`.
 
     Attributes:
-        dead: It gains an item when a watched object dies.
-        address: That of its `native.runtime.guards.Table`.
+        dead: A list that gains an item when a watched object dies.
+        address: The address of its `native.runtime.guards.Table`.
     """
 
     def __init__(self, capacity: int, reached: Collection[int], owners: Mapping[int, object]) -> None:
@@ -57,32 +50,32 @@ class Table:
         self._header = raw.new_block(native.Table.nbytes)
         self.address = raw.address_of(self._header)
         self._start = self._words.buffer_info()[0]
-        self._record = record = cast(Any, native.Table(self.address))
-        record.words = self._start
-        record.checked = self._start + capacity * WORD
-        self._places: dict[int, int] = {}  # by id
-        self._followed: set[int] = set()  # places
-        self._kept: dict[int, object] = {}  # by place
+        self._record = cast(Any, native.Table(self.address))
+        self._record.words = self._start
+        self._record.checked = self._start + capacity * WORD
+        self._indices: dict[int, int] = {}  # by id
+        self._followed: set[int] = set()  # indices
+        self._kept: dict[int, object] = {}  # by index
         self._watches: dict[int, weakref.ref[Any]] = {}
 
     def has(self, item: object) -> bool:
-        return id(item) in self._places
+        return id(item) in self._indices
 
     def is_followed(self, item: object) -> bool:
-        return self._places.get(id(item)) in self._followed
+        return self._indices.get(id(item)) in self._followed
 
     def follow(self, item: object) -> None:
         self._followed.add(self._add(item))
 
     def cell_of(self, item: object) -> int:
         """Return the address of an object's word. If it has none yet, it is watched or kept."""
-        if (place := self._places.get(id(item))) is None:
-            self._hold(place := self._add(item), item)
-        return self._start + place * WORD
+        if (index := self._indices.get(id(item))) is None:
+            self._hold(index := self._add(item), item)
+        return self._start + index * WORD
 
     def keep(self, item: object) -> int:
         """Like `cell_of`, for an object that may be the recording's own."""
-        if id(item) not in self._places:
+        if id(item) not in self._indices:
             self._kept[self._add(item)] = item
         return self.cell_of(item)
 
@@ -90,56 +83,57 @@ class Table:
         return self._words.tobytes()
 
     def replace(self, cell: int, item: object) -> None:
-        """Keep another object in the word of one that is kept."""
-        place = (cell - self._start) // WORD
-        self._words[place] = self._words[len(self._words) // 2 + place] = id(item)
-        self._kept[place] = item
+        """Put another object in a kept object's word, and keep that instead."""
+        index = (cell - self._start) // WORD
+        self._words[index] = self._words[len(self._words) // 2 + index] = id(item)
+        self._kept[index] = item
 
     def held(self) -> list[object]:
-        """Return the objects that are kept, and the arrays that are watched. The program could tell either."""
+        """Return the objects that are kept, and the arrays that are watched. The program could notice either."""
         watched = (each() for each in self._watches.values())
         return [*self._kept.values(), *(each for each in watched if issubclass(type(each), np.ndarray))]
 
     def close(self, references: Collection[Reference], refresh: Callable[[int], Any]) -> None:
-        """Have some references let go. `refresh` returns the object of a followed word, by checking the guards."""
+        """Have references reach their objects through the table. `refresh` checks the guards to get a followed one."""
         items = [each.get() for each in references]
         for reference, item in zip(references, items, strict=True):
-            reference.cell, place = self.cell_of(item), self._places[id(item)]
-            reference.is_kept = place in self._kept
-            if place in self._followed:
+            reference.cell = self.cell_of(item)
+            index = self._indices[id(item)]
+            reference.is_kept = index in self._kept
+            if index in self._followed:
                 reference.get = functools.partial(refresh, reference.cell)
             elif not reference.is_kept:
-                reference.get = self._watches.get(place) or functools.partial(_if_alive, self.dead, id(item))
-        self._record.count = len(self._places)
-        self._places = {}
+                reference.get = self._watches.get(index) or functools.partial(_if_alive, self.dead, id(item))
+        self._record.count = len(self._indices)
+        self._indices = {}
         self._reached = ()
         self._owners = {}
 
     def dead_cell(self) -> int:
         """Return the address of the word of the first watched object that has died."""
-        return next(self._start + place * WORD for place, watch in self._watches.items() if watch() is None)
+        return next(self._start + index * WORD for index, watch in self._watches.items() if watch() is None)
 
     def _add(self, item: object) -> int:
-        place = self._places[id(item)] = len(self._places)
-        self._words[place] = self._words[len(self._words) // 2 + place] = id(item)
-        return place
+        index = self._indices[id(item)] = len(self._indices)
+        self._words[index] = self._words[len(self._words) // 2 + index] = id(item)
+        return index
 
-    def _hold(self, place: int, item: object) -> None:
+    def _hold(self, index: int, item: object) -> None:
         if (kind := type(item)) is str:  # by far the commonest
-            self._kept[place] = item
+            self._kept[index] = item
             return
         owner = self._owners.get(id(item))
         is_the_programs = id(item) in self._reached or owner is not None
         if is_the_programs and can_be_watched(kind):
-            self._watches[place] = weakref.ref(item, self.dead.append)
+            self._watches[index] = weakref.ref(item, self.dead.append)
         elif kind in (dict, types.CellType) and issubclass(type(owner), _KEEPING_THEIR_PARTS):
             self.cell_of(owner)
         else:
-            self._kept[place] = item
+            self._kept[index] = item
 
 
 def can_be_watched(kind: type) -> bool:
-    """A tensor with a weak reference could not be given to `swap_tensors`."""
+    """Return whether a weak reference may watch a class's objects. On a tensor, one would break `swap_tensors`."""
     return bool(objects.weak_list_offset(kind)) and not issubclass(kind, torch.Tensor)
 
 

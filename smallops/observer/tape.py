@@ -1,4 +1,4 @@
-"""Numbers that change between calls, and the arithmetic that a recorded call does on them.
+"""Numbers that change between calls, and the arithmetic that a captured call does on them.
 
 A *symbolic number* is a real `int`, `float` or NumPy scalar that no other code had: a copy, known by its identity. So
 it is right wherever the program puts it. In return, the observer must account for each use of one, or else *pin* it.
@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -25,7 +25,7 @@ KINDS = (int, float, np.int64, np.float32, np.float64)
 
 
 def plain_number(number: Any) -> int | float:
-    """Return it as torch takes it. NumPy would compare a float32 with a float at the lower precision."""
+    """Return a number as torch takes it. NumPy would compare a float32 with a float at the lower precision."""
     return number.item() if isinstance(number, np.generic) else number
 
 
@@ -42,11 +42,11 @@ _SILENT = (bool, float, type, form_of_array)
 class Tape:
     """The arithmetic that a function does on changing numbers and arrays, and the outcomes that it relies on.
 
-    Each value has a *place*.
+    Each value has a number on the tape, its *place*.
 
     Attributes:
-        inputs: By place, the slots of the arguments and variables.
-        numbers, arrays: By id, the places of those that change.
+        inputs: The slots of the arguments and variables, by place.
+        numbers, arrays: The places of the symbolic numbers and of the changing arrays, by id.
         lent: The places of the numbers that are on their way to a torch function. See `lend`.
     """
 
@@ -62,7 +62,7 @@ class Tape:
         self._reads: list[int] = []
         self._operations: list[Operation] = []
         self._outcomes: list[int] = []
-        self._tables: dict[int, list[Any]] = {}  # by place, the value at each size of a number that follows from that
+        self._tables: dict[int, list[Any]] = {}  # by place: a size-dependent number's value at each size
         self._domain: Domain | None = None
         self._changing: set[int] = set()
         self._typed: set[int] = set()
@@ -79,7 +79,7 @@ class Tape:
         """Return the symbolic numbers in nested containers and slices."""
         return list(filter(self.is_symbolic, _atoms(value))) if self.numbers else []
 
-    # Making them
+    # Making symbolic values
 
     def input(self, slot: int, value: object) -> object:
         self.inputs[len(self.values)] = slot
@@ -106,7 +106,7 @@ class Tape:
         return self._domain.tabulated(np.where(is_whole, np.array(table, object), int(number)).astype(np.int64))
 
     def compute(self, function: Callable[..., object], *operands: object, may_raise: bool | None = None) -> Any:
-        """Return a symbolic number if the result is a number. Any other but an array must be the same at each call."""
+        """Call a function, and note that. A numeric result is symbolic; others, except arrays, must stay the same."""
         if function in _EXPLOSIVE and all(type(each) is int for each in operands) and self.varies(operands[-1]):
             self.compute(_is_modest, operands[-1], may_raise=False)  # a replay gets here before it tests any tensor
         try:
@@ -128,15 +128,14 @@ class Tape:
         may_raise: bool,
         computes: bool = True,
     ) -> Any:
-        """Like `compute`, for a call that has been made. One that only moves or views elements `computes` nothing."""
+        """Like `compute`, for a call that has been made. `computes` is False if it only moves or views elements."""
         places = tuple(map(self.place_of, operands))
         is_numpys = any(isinstance(each, np.generic | np.ndarray) for each in (result, *operands))
         may_warn = is_numpys and computes and function not in _SILENT
         if may_warn and (handling := np.geterr()) != self.callers_handling:
             function = functools.partial(_with_errstate, raising(handling), function)
-        self._operations.append(
-            Operation(place := self._add(result), function, places, may_raise or may_warn, may_warn)
-        )
+        place = self._add(result)
+        self._operations.append(Operation(place, function, places, may_raise or may_warn, may_warn))
         if not is_numpys and self._tables.keys() & places:
             self._tabulate(place, function, places)
         return self._tracked(place)
@@ -151,7 +150,7 @@ class Tape:
             self._tables[place] = list(map(functools.partial(_or_none, function), *columns))
 
     def for_any_size(self, arithmetic: Arithmetic) -> Arithmetic:
-        """Rule out the sizes at which the call would have gone otherwise, and return what is left to do."""
+        """Rule out the sizes at which the call would have gone otherwise. Return the arithmetic that a replay needs."""
         if self._domain is None:
             return arithmetic
         for place, table in self._tables.items():
@@ -178,19 +177,19 @@ class Tape:
         return Symbol(place, None if id(value) in self.arrays else self.values[place])
 
     def whole_list(self, items: object) -> Symbol | None:
-        """If a list is one that was read and is still as it was, return that. It need not be made item by item."""
+        """Return a symbol for an unchanged list that a node gave, so that it need not be made item by item."""
         place, _, before = self._lists.get(id(items), (0, None, None))
         if before is None or list(map(id, before)) != list(map(id, cast(list[object], items))):
             return None
         return Symbol(place, None) if all(type(each) is not list or self.whole_list(each) for each in before) else None
 
     def pin(self, value: object) -> None:
-        """Tie the recording to the present values of the symbolic numbers in something."""
+        """Make the recording hold only for the present values of the symbolic numbers in something."""
         for number in self.symbolic_in(value):
             self._pin(self.place_of(number))
 
     def pin_type(self, value: object) -> None:
-        """A result's type may depend on values, as that of `2 ** n` does."""
+        """Pin a symbolic number's type, which may depend on values, as that of `2 ** n` does."""
         if self.is_symbolic(value) and id(value) not in self._typed:
             self._typed.add(id(value))
             lent = self.lent.copy()
@@ -227,7 +226,7 @@ class Tape:
         return self.finish(referring)._replace(operations=operations, outcomes=outcomes).pruned(())
 
     def finish(self, referring: Callable[[object], object] = lambda value: value) -> Arithmetic:
-        """`referring` gives what is to stand for a constant."""
+        """Return the tape's arithmetic. `referring` gives what is to stand for each constant in it."""
         changing = self._changing
         values = tuple(
             None if id(each) in self.arrays else each if place in changing else referring(each)
@@ -236,7 +235,7 @@ class Tape:
         return Arithmetic(values, dict(self.inputs), tuple(self._operations), tuple(self._outcomes), tuple(self._reads))
 
     def _pin(self, place: int) -> None:
-        if self._domain and place in self._tables:  # so that a recording can stop as soon as it is tied
+        if self._domain and place in self._tables:  # so that a capture can stop as soon as it is tied
             self._domain.decide(np.array([is_equal(each, self.values[place]) for each in self._tables[place]]))
         if place not in self._tables:
             self._on_pin()
@@ -292,12 +291,11 @@ def _with_errstate(handling: Any, function: Callable[..., object], *operands: ob
 
 def _atoms(value: object) -> Iterator[object]:
     for leaf in leaves(value):
-        parts: Iterable[object] = _atoms((leaf.start, leaf.stop, leaf.step)) if type(leaf) is slice else [leaf]
-        yield from parts
+        yield from _atoms((leaf.start, leaf.stop, leaf.step)) if type(leaf) is slice else [leaf]
 
 
 class _Integer(int):
-    """Unlike a small `int`, each is a new object."""
+    """An `int` of which each instance is a new object, even if it is small."""
 
     __slots__ = ()
 

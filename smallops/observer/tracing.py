@@ -15,14 +15,14 @@ _installing = fork_safe_lock()  # `settrace` raises if an audit hook lets anothe
 
 class Listener(Protocol):
     def enters(self, frame: FrameType) -> Container[int]:
-        """A frame starts or resumes. Return the offsets of the instructions that are wanted."""
+        """Note that a frame starts or resumes. Return the offsets of the instructions that are wanted."""
 
     def executes(self, frame: FrameType, offset: int) -> bool:
-        """An instruction is about to run. Return False if it is never wanted, in any frame."""
+        """Note that an instruction is about to run. Return False if it is never wanted, in any frame."""
 
 
 def call_muted(function: Callable[..., object], /, *args: object) -> Any:
-    """Make a call of which no hook of the thread hears, so that it runs at full speed."""
+    """Make a call with the thread's trace and profile hooks suspended, so that it runs at full speed."""
     state = python_api.current_thread_state()
     python_api.suspend_tracing(state)
     try:
@@ -47,7 +47,7 @@ def call_unmuted(function: Callable[..., object], args: Args, kwargs: Kwargs) ->
 
 
 class _TraceFunction:
-    """Python 3.11 has one trace function for each thread. No recording starts while that is taken.
+    """The tracer for Python 3.11, which has one trace function a thread. No capture starts while that is taken.
 
     Attributes:
         is_complete: Once stopped, whether no event can have been missed.
@@ -55,7 +55,7 @@ class _TraceFunction:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._frames: dict[int, FrameType] = {}  # those that are running, by id
+        self._frames: dict[int, FrameType] = {}  # the traced frames that are running, by id
         self._is_on = self.is_complete = True
         self._hook = self._on_call
         with _installing:
@@ -96,7 +96,7 @@ def _release(frame: FrameType) -> None:
 
 
 class _Monitor:
-    """From Python 3.12 on, events are for all threads. The recordings that are under way share one tool's number."""
+    """The tracer from Python 3.12 on. Its events are for all threads, so running captures share one tool id."""
 
     _lock = fork_safe_lock()
     _listeners: ClassVar[dict[int, Listener]] = {}  # by thread
@@ -143,9 +143,8 @@ class _Monitor:
     def _on_start(cls, code: CodeType, *_: object) -> None:
         listener = cls._listeners.get(threading.get_ident())
         is_wanted = listener and listener.enters(sys._getframe(1))
-        if (
-            is_wanted and id(code) not in cls._watched and threading.get_ident() in cls._listeners
-        ):  # it may have stopped
+        # The listener may have stopped within `enters`.
+        if is_wanted and id(code) not in cls._watched and threading.get_ident() in cls._listeners:
             _monitoring.set_local_events(cls._tool, code, _monitoring.events.INSTRUCTION)
             cls._watched[id(code)] = code
 

@@ -19,17 +19,18 @@ from smallops.observer.locations import Location, Where
 from smallops.observer.tape import KINDS, Tape
 from smallops.torch_internals import DisableTorchFunction
 
-MAX_ARRAY_BYTES = 1 << 16  # of one whose values a recording relies on
+MAX_ARRAY_BYTES = 1 << 16  # of an array whose elements are guarded
 MAX_VARIABLES = 500  # each takes a slot of the frame
 _MAX_TUPLE = 32
 _MAX_HISTORY = 10_000
+_SIMPLE = frozenset({*KINDS, np.ndarray, torch.Tensor})
 
 
 class ValueHistory:
-    """Which of a function's arguments and locations have had two values.
+    """Notes which of a function's arguments and locations have had two values.
 
     Attributes:
-        discoveries: How many have.
+        discoveries: How many of them have had two values so far.
     """
 
     def __init__(self) -> None:
@@ -54,11 +55,14 @@ class Taken(NamedTuple):
 
 
 class Variables:
-    """A tensor is one from the start, since programs rebind them freely. A number or an array is once it has changed.
+    """The variables of one capture. A number or an array becomes one once it has changed between calls.
+
+    A tensor is a variable from the start, since programs rebind tensors freely.
 
     Attributes:
-        listed, objects: Each one, and by slot what it holds in this call.
-        taken: The locations that hold them. While the call runs, a number's has its symbolic copy.
+        listed: The variables, in the order of their slots.
+        objects: What each holds in this call, by slot.
+        taken: Their locations. While the call runs, a number's location holds its symbolic copy.
     """
 
     def __init__(self, first_slot: int, history: ValueHistory | None, tape: Tape) -> None:
@@ -73,7 +77,7 @@ class Variables:
         self._sources = collections.Counter[str]()
 
     def wants(self, location: Location, value: Any, source: str, among_others: bool) -> bool:
-        """A tensor that is read `among_others` may be one of hundreds, for which there would be too few slots."""
+        """Return whether to make a variable. Tensors `among_others` in a long container would take too many slots."""
         kind = type(value)
         if not self._history or len(self.listed) >= MAX_VARIABLES or not (kind in _SIMPLE or issubclass(kind, tuple)):
             return False
@@ -82,26 +86,25 @@ class Variables:
             is_a_librarys = is_changing and location.kind == kinds.LOOKUP and is_library_namespace(location.holder)
             return is_changing and not is_a_librarys and bool(form_of(value))
         if kind is np.ndarray:
-            return bool(form_of(value)) and (
-                value.nbytes > MAX_ARRAY_BYTES
-                or self._history.has_changed(
-                    self._name_of(location.where, source), of_array(value, source, True).expected
-                )
-            )
+            if not form_of(value):
+                return False
+            if value.nbytes > MAX_ARRAY_BYTES:
+                return True
+            name = self._name_of(location.where, source)
+            return self._history.has_changed(name, of_array(value, source, with_elements=True).expected)
         with DisableTorchFunction():
-            return _holds_plain_tensors(value) and not (
-                among_others and objects.length_of(location.holder) > _MAX_TUPLE
-            )
+            is_one_of_many = among_others and objects.length_of(location.holder) > _MAX_TUPLE
+            return not is_one_of_many and _holds_plain_tensors(value)
 
     def _name_of(self, where: Where, source: str) -> Hashable:
-        """Return what a location is called from run to run. Its holder may die, and another get its address."""
+        """Return a location's name from call to call. An id would not do, since another holder may get the address."""
         if where not in self._names:
             self._sources[source] += 1
             self._names[where] = source, self._sources[source]
         return self._names[where]
 
     def take(self, location: Location, value: object, source: str) -> list[int]:
-        """Return the new slots."""
+        """Make a location a variable, and return the new slots. Each item of a tuple gets one too."""
         start = self._first_slot + len(self.listed)
         with DisableTorchFunction():
             self._add(*location, value, source)
@@ -113,7 +116,7 @@ class Variables:
         return list(range(start, self._first_slot + len(self.listed)))
 
     def put_back(self) -> None:
-        """Take out the symbolic numbers that are still where they were put."""
+        """Restore the originals of the symbolic numbers that are still where `take` put them."""
         while self.taken:
             location, original, given, _ = self.taken.popitem()[1]
             if given is not original:
@@ -129,12 +132,10 @@ class Variables:
             self._add(TUPLE_ITEM, slot, index, item, f"{source}[{index}]")
 
 
-_SIMPLE = frozenset({*KINDS, np.ndarray, torch.Tensor})
-
-
 def _holds_plain_tensors(value: Any) -> bool:
-    """A leaf that needs grad has a gradient and hooks of its own, and so is known by its identity."""
+    """Return whether a value is a plain tensor or a short tuple of them. A leaf that needs grad is not plain."""
     if type(value) is torch.Tensor:
+        # Such a leaf has a gradient and hooks of its own, so its identity matters.
         return bool(form_of(value)) and not (value.requires_grad and value.is_leaf) and not vars(value)
     is_tuple = issubclass(type(value), tuple) and not type(value).__dictoffset__
     return is_tuple and 0 < tuple.__len__(value) <= _MAX_TUPLE and all(map(_holds_plain_tensors, tuple.__iter__(value)))

@@ -15,7 +15,7 @@ DICTS_HAVE_VERSIONS = sys.version_info < (3, 12)
 
 
 def count_changes(mapping: dict[Any, object]) -> bool:
-    """Return whether a dict's changes will move `native.CHANGES`. Only libraries' do, which seldom change."""
+    """Try to have `native.CHANGES` count a dict's changes. Only a library's dict qualifies, as it seldom changes."""
     if not is_library_namespace(mapping) or (watcher := _watcher()) is None:
         return False
     python_api.watch_dict(watcher, mapping)
@@ -33,7 +33,7 @@ def _watcher() -> int | None:
 
 @functools.cache
 def class_offset() -> int:
-    """A class gets a new version when an attribute is looked up, and loses it when it or a base changes."""
+    """Return where a class keeps its version. A lookup gives it a new one, and a change to it or a base clears it."""
     kind: Any = type("Probed", (), {"attribute": 0})
     seen = []
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""The warnings of a recorded call. A replay gives them again, unless they come from within an op."""
+"""The warnings of a captured call. A replay gives them again, unless they come from within an op."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ _FROM_WITHIN_AN_OP = "(Triggered internally at"
 
 
 class Warner:
-    """The filters are guarded, so a warning that is no error now is none in a replay."""
+    """Gives and records a capture's warnings. The filters are guarded, so a replay's are treated the same."""
 
     def __init__(self, state: State, status: Status) -> None:
         self._state = state
@@ -27,11 +27,11 @@ class Warner:
         self._outer_filters = warnings.filters
 
     def listened_to(self, builtin: Callable[..., object]) -> Callable[..., object]:
-        """Return what to call for a function of torch's."""
+        """Wrap a torch function, so that its warnings are noted."""
         return listening(builtin, functools.partial(call_muted, self._on_torchs))
 
     def of_arithmetic(self, function: Callable[..., object]) -> Callable[..., object]:
-        """Return what to call for a function of the numbers and arrays that change."""
+        """Wrap a function of symbolic numbers or changing arrays, so that a warning from it is an obstacle."""
         return listening(function, self._on_numpys)
 
     def _on_numpys(self, heard: Overheard) -> None:
@@ -39,19 +39,18 @@ class Warner:
         heard.give()
 
     def _on_torchs(self, heard: Overheard) -> None:
-        """One from within an op may depend on values, or come only once in a process."""
+        """Pass torch's warning on. One from within an op is an obstacle: it may depend on values, or come only once."""
         if _FROM_WITHIN_AN_OP in heard.message:
             self._status.note(Obstacle(Code.WARNING, "it calls an op that gives a warning"), Outlook.SUSPECT)
         self.warn(*heard)
 
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, source: object = None) -> None:
-        """Take the place of `warnings.warn`, for whose `stacklevel` the recording's own frames must not count."""
+        """Stand in for `warnings.warn`, leaving the capture's own frames out of the `stacklevel`."""
         try:
             warn_as_the_program(message, category, stacklevel, source)
         except Warning:
-            self._status.give_up_in_python(
-                Obstacle(Code.WARNING, "it gives a warning, which the filters make an error")
-            )
+            obstacle = Obstacle(Code.WARNING, "it gives a warning, which the filters make an error")
+            self._status.give_up_in_python(obstacle)
             raise
         if self._status.obstacle:
             return
@@ -63,15 +62,15 @@ class Warner:
 
 
 def _repetition(message: Any, category: Any, stacklevel: int) -> Callable[[], None]:
-    """If the frame that is blamed lies outside the function, a replay must find it afresh."""
+    """Return a function that gives a warning again. It finds the blamed frame afresh if that is a caller's."""
     frames = list(itertools.islice(program_frames(), max(stacklevel, 1)))
     within = recorded_frames()
     if beyond := sum(each not in within for each in frames):
         return functools.partial(warnings.warn, message, category, beyond)
     frame = frames[-1]
-    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
+    origin = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
     registry = frame.f_globals.setdefault("__warningregistry__", {})
-    return functools.partial(warnings.warn_explicit, message, category or UserWarning, *place, registry)
+    return functools.partial(warnings.warn_explicit, message, category or UserWarning, *origin, registry)
 
 
 def _is_ignored(message: object, category: Any) -> bool:
