@@ -91,11 +91,13 @@ def test_a_draw_that_is_taken_back():
 @pytest.mark.parametrize("rates", [[0.01] * 4, [0.01, 0.02, 0.03, 0.04, 0.05]])
 def test_a_step_takes_the_settings_of_its_moment(library, rates):
     weight = torch.zeros(1, requires_grad=True)
-    optimizer, weight.grad = library.SGD([weight], lr=1.0), torch.ones(1)
+    optimizer = library.SGD([weight], lr=1.0)
+    weight.grad = torch.ones(1)
 
     def step(rate):
         group = optimizer.param_groups[0]
-        usual, group["lr"] = group["lr"], rate
+        usual = group["lr"]
+        group["lr"] = rate
         optimizer.step()
         group["lr"] = usual
 
@@ -110,7 +112,8 @@ def test_a_step_takes_the_settings_of_its_moment(library, rates):
 
 def test_a_step_that_was_looked_up_earlier():
     weight = torch.zeros(1, requires_grad=True)
-    optimizer, weight.grad = torch.optim.SGD([weight], lr=1.0), torch.ones(1)
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    weight.grad = torch.ones(1)
     recorded(optimizer.step)
     assert weight == -4
 
@@ -124,7 +127,8 @@ def test_a_write_through_a_function():
             for name, value in values.items():
                 setattr(self, name, value)
 
-    meter, logged = Meter(), []
+    meter = Meter()
+    logged = []
     fused = smallops.fuse(lambda x: meter.log(loss=x * 1))
     for step in range(5):
         with replayed() if step > 2 else contextlib.nullcontext():
@@ -143,7 +147,8 @@ def test_a_class_that_is_given_what_it_inherits():
 
 
 def test_a_cached_tensor_is_made_once():
-    noise, total = functools.lru_cache(lambda: torch.randn(2)), functools.cache(lambda: torch.zeros(2))
+    noise = functools.lru_cache(lambda: torch.randn(2))
+    total = functools.cache(lambda: torch.zeros(2))
     fused = recorded(lambda x: (x + noise(), total().add_(x).clone()), X)
     assert_close(fused(X), (X + noise(), torch.full((2,), 5.0)))
 
@@ -215,7 +220,8 @@ def test_saved_tensors_hooks_of_the_caller(hooked):
 @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
 def test_a_hook_on_a_parameters_node(register):
     weight, step = trainer()
-    fused, calls = recorded(step, X), []
+    fused = recorded(step, X)
+    calls = []
     torch.ones(1, requires_grad=True).register_hook(print)  # one elsewhere is no matter
     with replayed():
         fused(X)
@@ -287,7 +293,8 @@ def test_printing_now_and_then_leaves_the_other_calls_fast(capsys):
 
 
 def test_logging_that_is_turned_on_later():
-    logger, stream = logging.Logger("quiet", logging.WARNING), io.StringIO()
+    logger = logging.Logger("quiet", logging.WARNING)
+    stream = io.StringIO()
     logger.addHandler(logging.StreamHandler(stream))
     fused = recorded(lambda x: logger.info("called") or x + 1, X)
     logger.setLevel(logging.INFO)
@@ -377,7 +384,8 @@ def with_manager(table, index, calls):
 @pytest.mark.parametrize("program", [with_finally, with_manager])
 @pytest.mark.parametrize("size", [3, 1 << 22])
 def test_cleanup_runs_after_an_error(program, size):
-    table, calls = torch.ones(3), torch.zeros(())
+    table = torch.ones(3)
+    calls = torch.zeros(())
     fused = recorded(program, table, torch.zeros(size, dtype=torch.int64), calls)
     with pytest.raises(IndexError):
         fused(table, torch.full((size,), 3), calls)
@@ -386,7 +394,8 @@ def test_cleanup_runs_after_an_error(program, size):
 
 @pytest.mark.parametrize("program", [with_finally, with_manager])
 def test_cleanup_runs_after_a_write_and_an_error(program):
-    table, calls = torch.ones(3), torch.zeros(())
+    table = torch.ones(3)
+    calls = torch.zeros(())
     fused = recorded(lambda index: program(table.add_(1), index, calls), torch.tensor([0]))
     with pytest.raises(IndexError):
         fused(torch.tensor([3]))
@@ -412,7 +421,8 @@ def test_an_error_that_only_a_later_call_suppresses(writes):
 @pytest.mark.filterwarnings("ignore:smallops")
 @pytest.mark.parametrize("first", [0, 3])
 def test_a_changing_number_that_is_stored_as_a_key(first):
-    history, seen = {}, set()
+    history = {}
+    seen = set()
 
     def program(x, step):
         if step >= first:

@@ -136,7 +136,8 @@ def a_fallback_for_keys():
 
 @change
 def a_registration():
-    abstract, item = new_class(abc.ABC), new_class()()
+    abstract = new_class(abc.ABC)
+    item = new_class()()
     return lambda: isinstance(item, abstract), lambda: abstract.register(type(item))
 
 
@@ -351,8 +352,8 @@ def test_what_map_calls_is_observed(function):
 
 
 def test_more_tensors_than_there_are_variables():
-    holder = types.SimpleNamespace(**{f"x{place}": torch.ones(1) for place in range(1100)})
-    agree(lambda: lambda: len([getattr(holder, f"x{place}") for place in range(1100)]), lambda: [()] * 4)
+    holder = types.SimpleNamespace(**{f"x{index}": torch.ones(1) for index in range(1100)})
+    agree(lambda: lambda: len([getattr(holder, f"x{index}") for index in range(1100)]), lambda: [()] * 4)
 
 
 def test_an_argument_that_comes_to_have_a_gradient():
@@ -398,7 +399,8 @@ def test_a_write_to_an_argument_that_comes_to_share_a_version():
         written.add_(1)
         return product
 
-    fused, memory = recorded(program, torch.ones(3), torch.ones(3)), torch.ones(6)
+    fused = recorded(program, torch.ones(3), torch.ones(3))
+    memory = torch.ones(6)
     with recordings() as made, pytest.raises(RuntimeError, match="modified by an inplace operation"):
         fused(memory[:3], memory[3:]).sum().backward()
     assert made
@@ -452,7 +454,9 @@ def going_back_to(state):
 
 WEIGHT = nn.Parameter(X.clone())
 FROZEN = nn.Parameter(X.clone(), requires_grad=False)
-LOCK, COUNTER, TABLE = threading.Lock(), (each for each in range(100)), {}
+LOCK = threading.Lock()
+COUNTER = (each for each in range(100))
+TABLE = {}
 PAIR = [nn.Tanh(), nn.Tanh()]
 NESTED = types.SimpleNamespace(inner=types.SimpleNamespace(scale=1))
 PRINTING = numba.njit(lambda: print())

@@ -80,7 +80,8 @@ def test_a_distribution(name, monkeypatch):
     monkeypatch.setattr(Transaction, "admit", lambda _: None)  # beside pytest's threads, some would run as written
 
     def make():
-        weight, results = torch.randn(2, 3, dtype=torch.float64, requires_grad=True), []
+        weight = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+        results = []
 
         def act(x):
             mean, log_scale = (weight * x).tanh()
@@ -96,7 +97,8 @@ def test_a_distribution(name, monkeypatch):
 
 def with_gradients(net, call):
     """Return what `agree` needs, for a function of a net that gives tensors."""
-    net, results = copy.deepcopy(net), []
+    net = copy.deepcopy(net)
+    results = []
 
     def function(*args):
         results.append(call(net, *args))

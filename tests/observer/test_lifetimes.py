@@ -133,8 +133,8 @@ def test_what_is_replaced_dies_at_once(keep, use, calls):
             layer, memory = watched_layer()
             holder.kept = keep(layer)
             del layer
-            for place in range(calls):
-                with replayed() if place == 3 else contextlib.nullcontext():
+            for index in range(calls):
+                with replayed() if index == 3 else contextlib.nullcontext():
                     assert_close(fused(X), use(holder.kept, X) + 1)
             holder.kept = None
             assert memory() is None
@@ -230,7 +230,8 @@ def test_a_parametrized_layer_dies():
 
 def test_a_kernel_dies():
     holder = types.SimpleNamespace(kernel=smallops.kernel(lambda x: x * 2))
-    fused, kernel = recorded(lambda x: holder.kernel(x), X), weakref.ref(holder.kernel)
+    fused = recorded(lambda x: holder.kernel(x), X)
+    kernel = weakref.ref(holder.kernel)
     holder.kernel = torch.neg
     assert kernel() is None
     assert_close(fused(X), -X)
@@ -261,10 +262,13 @@ def test_what_a_call_has_stored_returned_and_appended_to():
 
     fused = smallops.fuse(program, strict=True)
     with collector_paused():
-        agent, (layer, memory) = nn.Module(), watched_layer()
-        agent.steps, agent.layer, agent.log = 0, layer, []
-        for place in range(6):
-            with replayed() if place == 5 else contextlib.nullcontext():
+        agent = nn.Module()
+        (layer, memory) = watched_layer()
+        agent.steps = 0
+        agent.layer = layer
+        agent.log = []
+        for index in range(6):
+            with replayed() if index == 5 else contextlib.nullcontext():
                 assert fused(agent, X)[0] is layer
         assert (agent.steps, agent.log) == (6, [layer] * 6)
         del agent, layer
@@ -277,13 +281,15 @@ def test_a_training_step():
         run.layer(X).square().sum().backward()
         run.optimizer.step()
 
-    fused, (layer, memory) = smallops.fuse(step, strict=True), watched_layer()
+    fused = smallops.fuse(step, strict=True)
+    (layer, memory) = watched_layer()
     torch.optim.Adam(nn.Linear(1, 1).parameters())  # the first in a process is kept by a traceback of torch's imports
     with collector_paused():
         run = nn.Module()
-        run.layer, run.optimizer = layer, torch.optim.Adam(layer.parameters())
-        for place in range(5):
-            with replayed() if place == 4 else contextlib.nullcontext():
+        run.layer = layer
+        run.optimizer = torch.optim.Adam(layer.parameters())
+        for index in range(5):
+            with replayed() if index == 4 else contextlib.nullcontext():
                 fused(run)
         del run, layer
         assert memory() is None
@@ -347,7 +353,8 @@ def test_a_container_of_another_kind(make, other, in_a_cell):
     kept, holder = make(), {"kept": make()}
     fused = recorded((lambda x: x * kept[0]) if in_a_cell else (lambda x: x * holder["kept"][0]), X)
     kept = holder["kept"] = None
-    kept, holder["kept"] = other(), other()
+    kept = other()
+    holder["kept"] = other()
     assert fused(X).tolist() == [3, 3]
 
 
@@ -395,14 +402,16 @@ def test_a_parameter_that_is_also_reached_in_another_way(keep, use, starts_apart
 
 
 def test_a_defaultdict_with_another_factory():
-    fused, holder = smallops.fuse(lambda: holder.table["key"], strict=True), types.SimpleNamespace()
+    fused = smallops.fuse(lambda: holder.table["key"], strict=True)
+    holder = types.SimpleNamespace()
     for factory in [int] * 4 + [str]:
         holder.table = collections.defaultdict(factory)
         assert fused() == factory()
 
 
 def test_a_tensor_that_gains_a_history():
-    holder, leaf = types.SimpleNamespace(weight=torch.ones(2, requires_grad=True)), torch.ones(2, requires_grad=True)
+    holder = types.SimpleNamespace(weight=torch.ones(2, requires_grad=True))
+    leaf = torch.ones(2, requires_grad=True)
     fused = recorded(lambda x: (x * holder.weight).tanh().exp().sum(), X)
     holder.weight = leaf * 2
     assert_close(*(torch.autograd.grad(each(X), leaf, retain_graph=True) for each in (fused, fused.__wrapped__)))
@@ -410,7 +419,8 @@ def test_a_tensor_that_gains_a_history():
 
 def test_an_address_that_the_program_uses():
     holder = types.SimpleNamespace(items=[])
-    fused, first = recorded(lambda: id(holder.items)), holder.items
+    fused = recorded(lambda: id(holder.items))
+    first = holder.items
     holder.items = []
     assert fused() == id(holder.items) != id(first)
 
@@ -429,7 +439,8 @@ def test_an_agent_that_refers_to_itself():
                 return self.parents[0].body(x).tanh() * agent.scale
 
         agent = Local()
-        agent.scale, agent.parents = 2, (agent,)
+        agent.scale = 2
+        agent.parents = (agent,)
         agent.body.register_forward_hook(lambda _, __, result: result * agent.scale)
         patching.warm(lambda: agent.act(patching.X))
         assert patching.replayed(lambda: agent.act(patching.X)) == {"Local.act"}
@@ -494,7 +505,8 @@ def test_a_tensor_behind_a_weak_reference_dies():
 def test_the_weights_of_a_replaced_lstm_die():
     holder = types.SimpleNamespace(lstm=nn.LSTM(2, 2))
     fused = recorded(torch.no_grad()(lambda x: holder.lstm(x)[0]), X[None])
-    weight, holder.lstm = weakref.ref(holder.lstm.weight_ih_l0), nn.LSTM(2, 2)
+    weight = weakref.ref(holder.lstm.weight_ih_l0)
+    holder.lstm = nn.LSTM(2, 2)
     assert weight() is None
     assert_close(fused(X[None]), holder.lstm(X[None])[0])
 
@@ -518,7 +530,8 @@ def test_a_finalizer_loses_no_update():
 
 
 def test_a_parameter_that_is_a_key_of_a_cache():
-    layer, scale_of = nn.Linear(2, 2), functools.cache(lambda bias: float(bias.detach()[0]))
+    layer = nn.Linear(2, 2)
+    scale_of = functools.cache(lambda bias: float(bias.detach()[0]))
     scale_of(layer.bias)
     fused = recorded(lambda x: x * scale_of(layer.bias), X)
     layer.bias = nn.Parameter(torch.full((2,), 5.0))
@@ -534,7 +547,8 @@ def test_a_leaf_that_is_replaced_by_a_tensor_with_a_history():
         (x * weights[0]).pow(2).sum().backward()
 
     fused = recorded(step, X)
-    leaf.grad, weights[0] = None, leaf * 3
+    leaf.grad = None
+    weights[0] = leaf * 3
     with warns_once("outer-graph"):
         fused(X)
     assert_close(leaf.grad, X * 18)

@@ -74,14 +74,16 @@ def test_a_function_that_follows_the_protocol_runs_once():
             return overrides.handle_torch_function(program, (x,), x)
         return x + 1
 
-    calls, fused = [], smallops.fuse(program, strict=True)
+    calls = []
+    fused = smallops.fuse(program, strict=True)
     assert [fused(X).sum() for _ in range(4)] == [4] * len(calls)
 
 
 @torch.no_grad()
 def test_an_encoder_with_a_padding_mask():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
-    x, mask = torch.randn(2, 4, 8), torch.tensor([[False] * 4, [False, False, True, True]])
+    x = torch.randn(2, 4, 8)
+    mask = torch.tensor([[False] * 4, [False, False, True, True]])
     program = lambda x, mask: encoder(x, src_key_padding_mask=mask).mean(1)  # noqa: E731
     fused = smallops.fuse(program)
     for _ in range(4):
@@ -111,15 +113,16 @@ def test_an_encoder_layer_in_evaluation(masks, activation, norms_first):
 @pytest.mark.parametrize("masks", MASKS)
 @torch.no_grad()
 def test_attention_in_evaluation(masks):
-    layer, x = nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 3, 8)
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    x = torch.randn(2, 3, 8)
     for needs, averages in itertools.product((False, True), repeat=2):
 
         def program(x, needs=needs, averages=averages):
             return layer(x, x, x, masks.get("padding"), needs, masks.get("mask"), averages)
 
         fused = smallops.fuse(program, strict=True)
-        for place in range(4):
-            with replayed() if place > 2 else contextlib.nullcontext():
+        for index in range(4):
+            with replayed() if index > 2 else contextlib.nullcontext():
                 found = fused(x)
             assert_close(found, program(x), equal_nan=True)
         assert "_native_multi_head_attention" not in smallops.explain(fused, x).listing()

@@ -52,7 +52,9 @@ def test_a_trace_function_still_hears_of_each_line(monkeypatch):
             return tracer
         return None
 
-    events, fused, before = [], smallops.fuse(traced, strict=True), sys.gettrace()
+    events = []
+    fused = smallops.fuse(traced, strict=True)
+    before = sys.gettrace()
     sys.settrace(tracer)
     try:
         settle(fused, X)
@@ -80,7 +82,9 @@ def test_a_profile_function_sees_no_call_without_its_caller(monkeypatch):
         elif event == "return":
             stack.pop()
 
-    stack, orphans, fused = [], [], smallops.fuse(lambda x: functional.relu(traced(x)), strict=True)
+    stack = []
+    orphans = []
+    fused = smallops.fuse(lambda x: functional.relu(traced(x)), strict=True)
     with collector_paused():
         sys.setprofile(profiler)
         settle(fused, X)
@@ -91,7 +95,8 @@ def test_a_profile_function_sees_no_call_without_its_caller(monkeypatch):
 
 def test_coverage_still_finds_the_lines(monkeypatch):
     measurement = pytest.importorskip("coverage").Coverage(data_file=None, include=[__file__], config_file=False)
-    fused, first = smallops.fuse(traced, strict=True), traced.__code__.co_firstlineno
+    fused = smallops.fuse(traced, strict=True)
+    first = traced.__code__.co_firstlineno
 
     def caller():
         settle(fused, X)
@@ -111,7 +116,9 @@ def test_a_debugger_that_stops_inside_and_goes_on(monkeypatch):
                 stops.append(other(X))  # as at its prompt, where nothing is observed
                 self.set_continue()
 
-    stops, fused, other = [], smallops.fuse(traced, strict=True), smallops.fuse(lambda x: x * SCALE, strict=True)
+    stops = []
+    fused = smallops.fuse(traced, strict=True)
+    other = smallops.fuse(lambda x: x * SCALE, strict=True)
     settle(smallops.fuse(traced), X)  # so that the debugger does not step through a compiler
     before = sys.gettrace()
     try:
@@ -137,7 +144,8 @@ def test_a_debugger_that_starts_within_a_recorded_call():
         x = x + 1
         return x * 2
 
-    seen, before = [], sys.gettrace()
+    seen = []
+    before = sys.gettrace()
     try:
         assert smallops.fuse(program)(X) == 4
     finally:

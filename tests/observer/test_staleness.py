@@ -46,9 +46,14 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU(0.1), nn.BatchNorm1d(3), nn.Linear(3, 2))
-        self.temperature, self.options, self.config = 1.0, Options(), types.SimpleNamespace(offset=0.0)
-        self.mask, self.table, self.tags = torch.ones(2), np.array([1.0]), set()
-        self.activation, self.unrelated = functools.partial(torch.clamp, max=9.0), 0
+        self.temperature = 1.0
+        self.options = Options()
+        self.config = types.SimpleNamespace(offset=0.0)
+        self.mask = torch.ones(2)
+        self.table = np.array([1.0])
+        self.tags = set()
+        self.activation = functools.partial(torch.clamp, max=9.0)
+        self.unrelated = 0
 
     @property
     def bias(self):
@@ -107,7 +112,8 @@ def test_changes_are_noticed(name, monkeypatch):
 
 
 def test_closures_and_alternating_states():
-    scale, net = 1.0, nn.Dropout(1.0)
+    scale = 1.0
+    net = nn.Dropout(1.0)
     fused = smallops.fuse(lambda x: net(x) * scale + scale, strict=True)
     with recordings() as made:
         for scale, training in [(1.0, True), (2.0, True), (2.0, False)] * 30:
@@ -211,7 +217,8 @@ def test_a_changing_number_that_is_used_as_a_plain_value(program):
 
 
 def test_no_symbolic_number_is_left_behind():
-    holder, history = types.SimpleNamespace(last=None), []
+    holder = types.SimpleNamespace(last=None)
+    history = []
 
     def program(x, rate):
         holder.last = rate * 2
@@ -312,7 +319,9 @@ def test_intermediates_are_freed_while_it_records():
 
 def test_a_fused_function_can_be_collected():
     net = nn.Linear(3, 2)
-    fused, weight, x = smallops.fuse(net), weakref.ref(net.weight), torch.ones(3)
+    fused = smallops.fuse(net)
+    weight = weakref.ref(net.weight)
+    x = torch.ones(3)
     argument = weakref.ref(x)
     fused(x), fused(x)
     del x
@@ -340,7 +349,8 @@ def test_a_number_is_not_mistaken_for_an_equal_constant(program, numbers):
 
 
 def test_writes_to_arguments_that_were_views_of_one_tensor():
-    fused, whole = smallops.fuse(lambda a, b: (a.add_(1), b.mul_(2).neg_()), strict=True), torch.ones(8)
+    fused = smallops.fuse(lambda a, b: (a.add_(1), b.mul_(2).neg_()), strict=True)
+    whole = torch.ones(8)
     settle(fused, whole[:4], whole[4:])
     with replayed():
         fused(whole[:4], whole[4:])

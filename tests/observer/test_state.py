@@ -244,7 +244,8 @@ def test_python_attributes_of_arguments_and_results():
         tensor.k = k
         return tensor
 
-    reads, writes = smallops.fuse(lambda x: x * x.k), smallops.fuse(lambda x: tagged(x + 1, 5))
+    reads = smallops.fuse(lambda x: x * x.k)
+    writes = smallops.fuse(lambda x: tagged(x + 1, 5))
     with warns_once("tensor-attribute", "`k` of an argument"):
         assert [reads(tagged(torch.ones(()), k)) for k in (1, 2, 3)] == [1, 2, 3]
     with warns_once("result", "has Python attributes"):
@@ -257,10 +258,13 @@ def test_what_cannot_change_is_no_obstacle():
 
     class Agent(abc.ABC, typing.Generic[typing.TypeVar("T")]):
         def __init__(self):
-            self.steps, self.quiet, self.side = 0, torch.no_grad(), Side.LEFT
+            self.steps = 0
+            self.quiet = torch.no_grad()
+            self.side = Side.LEFT
             self.constants = slice(1), re.compile("a"), datetime.timedelta(1), np.dtype(int), np.exp, torch.Size([1])
             self.more = torch.finfo(), torch.strided, torch.ops.aten.neg, logging.getLogger(), object(), list[int]
-            self.pair, self.first = collections.namedtuple("Pair", "a b")(1, 2), operator.itemgetter(0)
+            self.pair = collections.namedtuple("Pair", "a b")(1, 2)
+            self.first = operator.itemgetter(0)
 
         @abc.abstractmethod
         def act(self, x): ...
@@ -275,7 +279,8 @@ def test_what_cannot_change_is_no_obstacle():
                 return self.more[2](x[self.first(self.constants)]) * self.side.value * self.pair.b * self.gain
 
     agent = Greedy()
-    expected, fused = agent.act(X), smallops.fuse(agent.act, strict=True)
+    expected = agent.act(X)
+    fused = smallops.fuse(agent.act, strict=True)
     settle(fused, X)
     agent.steps += 1
     with replayed():
@@ -296,7 +301,8 @@ def test_a_subclass_of_a_layer_may_hold_what_it_does_not_use():
 @torch.no_grad()
 def test_the_objects_of_rl_libraries_can_be_watched():
     model = pytest.importorskip("stable_baselines3").DQN("MlpPolicy", "CartPole-v1", buffer_size=1)
-    policy, space = model.policy, model.observation_space
+    policy = model.policy
+    space = model.observation_space
     check(lambda x: policy(x.view(-1, *space.shape)), torch.ones(4))
 
 

@@ -15,7 +15,8 @@ import smallops
 from tests.fusion.support import agree, randoms, recorded, replayed
 
 Step = collections.namedtuple("Step", ["action", "value"])
-steps_taken, batch = 0, None
+steps_taken = 0
+batch = None
 
 
 @dataclasses.dataclass
@@ -54,7 +55,8 @@ STATEMENTS = [
 @pytest.mark.parametrize("statement", STATEMENTS)
 def test_an_effect_happens_at_each_call(kind, statement):
     def make():
-        agent, names = kind(), {"last": None, "count": 0, "total": 0.0, "rate": 1.0, "hidden": torch.zeros(3)}
+        agent = kind()
+        names = {"last": None, "count": 0, "total": 0.0, "rate": 1.0, "hidden": torch.zeros(3)}
         names |= {"pair": (torch.ones(3), torch.zeros(3)), "table": {}, "items": [0, 0], "log": []}
         names |= {"window": collections.deque(maxlen=3), "memory": torch.zeros(5, 3)}
         vars(agent).update(names)
@@ -67,7 +69,8 @@ def test_an_effect_happens_at_each_call(kind, statement):
 def test_a_global_and_a_closure():
     def make():
         global steps_taken
-        steps_taken, state = 0, torch.zeros(2)
+        steps_taken = 0
+        state = torch.zeros(2)
 
         def step(x):
             global steps_taken
@@ -144,13 +147,15 @@ def test_a_tensor_that_is_rebound_to_another_layout_or_to_an_argument():
     ],
 )
 def test_an_object_that_is_returned_and_stored(pack, unpack):
-    layer, holder = nn.Linear(2, 2), types.SimpleNamespace()
+    layer = nn.Linear(2, 2)
+    holder = types.SimpleNamespace()
 
     def program(x):
         holder.made = pack(layer(x))
         return holder.made
 
-    fused, inputs = recorded(program, torch.ones(2)), torch.randn(2, 2).unbind()
+    fused = recorded(program, torch.ones(2))
+    inputs = torch.randn(2, 2).unbind()
     with replayed():
         results = [fused(each.clone()) for each in inputs]
     assert holder.made is results[1]
@@ -190,7 +195,8 @@ def test_a_list_that_is_started_afresh():
 
 @pytest.mark.parametrize("how", ["argument", "rebound"])
 def test_a_list_that_later_is_one_that_it_reads(how):
-    read, holder = [1], types.SimpleNamespace(log=[0])
+    read = [1]
+    holder = types.SimpleNamespace(log=[0])
     fused = smallops.fuse(
         lambda x, given: ((given if how == "argument" else holder.log).append(2), x * read[-1])[1], strict=True
     )
@@ -202,11 +208,13 @@ def test_a_list_that_later_is_one_that_it_reads(how):
 
 def test_the_length_and_the_order_of_a_dict_that_it_assigns_to():
     def make():
-        table, starts = {"b": 0}, iter([{"b": 0}] * 3 + [{"a": 0}] * 3 + [{"b": 0, "a": 0}] * 3)
+        table = {"b": 0}
+        starts = iter([{"b": 0}] * 3 + [{"a": 0}] * 3 + [{"b": 0, "a": 0}] * 3)
 
         def step():
             table["a"] = 1
-            count, table["b"] = len(table), table.pop("b", 0)
+            count = len(table)
+            table["b"] = table.pop("b", 0)
             return count
 
         return step, lambda: (list(table), table.clear(), table.update(next(starts)))
@@ -216,7 +224,8 @@ def test_the_length_and_the_order_of_a_dict_that_it_assigns_to():
 
 @pytest.mark.parametrize("change", ["items.pop()", "seen.add(1)", "array[0] = 1", "x.unsqueeze_(0)"])
 def test_explain_stops_before_what_it_could_not_take_back(change):
-    scope, x = {"items": [0], "seen": set(), "array": np.zeros(1)}, torch.ones(1)
+    scope = {"items": [0], "seen": set(), "array": np.zeros(1)}
+    x = torch.ones(1)
     exec(f"def program(x):\n    {change}", scope)
     assert smallops.explain(smallops.fuse(scope["program"]), x).route == "torch"
     assert (scope["items"], scope["seen"], scope["array"][0], x.shape) == ([0], set(), 0, (1,))

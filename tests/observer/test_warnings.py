@@ -15,7 +15,8 @@ from tests.support import run_python
 
 pytestmark = pytest.mark.native
 
-X, ZEROS = torch.ones(2, 2), np.zeros(2)
+X = torch.ones(2, 2)
+ZEROS = np.zeros(2)
 
 
 def own(x):
@@ -54,8 +55,8 @@ def given(function, action, last=contextlib.nullcontext):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter(action)
         warnings.filterwarnings("ignore", "smallops")
-        for place in range(6):
-            with last() if place == 5 else contextlib.nullcontext():
+        for index in range(6):
+            with last() if index == 5 else contextlib.nullcontext():
                 function(X)
     return [(str(each.message), each.category, each.filename, each.lineno) for each in caught]
 
@@ -63,7 +64,8 @@ def given(function, action, last=contextlib.nullcontext):
 @pytest.mark.parametrize("action", ["always", "default", "ignore"])
 @pytest.mark.parametrize("program", REPLAYED + AS_WRITTEN)
 def test_the_same_warnings(program, action):
-    fused, last = smallops.fuse(program), replayed if program in REPLAYED else contextlib.nullcontext
+    fused = smallops.fuse(program)
+    last = replayed if program in REPLAYED else contextlib.nullcontext
     assert given(fused, action, last) == given(program, action)
     assert given(fused, "always") == given(program, "always")
 
