@@ -17,12 +17,12 @@ _REFUSAL = re.compile(
 _CHECK = re.compile(
     r"guards(\.append\(| \+= )|(self\._?|calls\.)?state\.(contents|entry|field|length|special_methods?|result\w*)\("
     r"|state\.slots\.guard_\w+\("
-    r"|[\w.]*tape\.(pin|pin_type|settle)\("
+    r"|[\w.]*tape\.(pin|pin_type|pin_lent)\("
     r"|(require|check_cast|alike|loop\.check)\("
     r"|checks\.(state|floats|no_nan|in_range|positive)\("
 )
-# These two pass an exception on. The entry returns null for either verdict, so no test could tell.
-_VERDICT = re.compile(r"return DONE if (?!(outcome\.result|report) else FAILED)")
+# These two pass an exception on. The entry returns null for either status, so no test could tell.
+_STATUS = re.compile(r"return DONE if (?!(outcome\.result|report) else FAILED)")
 _NEVER, _ALWAYS = (ast.And(), ast.Constant(False)), (ast.Or(), ast.Constant(True))
 
 
@@ -40,7 +40,7 @@ def removals(source: str) -> Iterator[Removal]:
             for part, node.test in _weakened(test, refuses_if=True):
                 yield Removal(node.body[0].lineno, ast.unparse(part), ast.unparse(tree))
             node.test = test
-        elif isinstance(node, ast.Return) and _VERDICT.match(ast.unparse(node)):
+        elif isinstance(node, ast.Return) and _STATUS.match(ast.unparse(node)):
             value, node.value = node.value, ast.Name("DONE")
             yield Removal(node.lineno, ast.unparse(value), ast.unparse(tree))
             node.value = value

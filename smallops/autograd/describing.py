@@ -158,7 +158,7 @@ class _Region:
         self._edges: dict[Edge | None, int] = {}  # the fused node's edges; None stands for all hidden leaves
         for node in nodes:
             formulas.check(node)
-            if type(node).__name__ == lstm.NODE and graph.lstms.has_left_one:
+            if type(node).__name__ == lstm.NODE and graph.lstms.has_onednn_layer:
                 raise UnrecordableError(Code.GRADIENT, "a result that needs grad comes from a large LSTM")
             for edge in cpp.edges_of(node):
                 if edge[0] is not None and edge[0] not in self._indices:

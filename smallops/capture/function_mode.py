@@ -62,7 +62,7 @@ class FunctionMode(TorchFunctionMode):
     """Checks and makes each call of a torch function in one recorded call.
 
     Attributes:
-        has_trusted: Whether it has met a function that is not known to read tensors only through its ops.
+        has_met_unknown_function: Whether it has met a function that is not known to read tensors only through its ops.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class FunctionMode(TorchFunctionMode):
         self._autograd = autograd
         self._switches = switches
         self._warner = warner
-        self.has_trusted = False
+        self.has_met_unknown_function = False
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -298,7 +298,7 @@ class FunctionMode(TorchFunctionMode):
     def _inspect(self, func: Any, name: str, args: Any, kwargs: Any, given: list[object]) -> None:
         tensors = tensors_in(given)
         check_call(name, args, kwargs, given)
-        self.has_trusted |= not (name in _FOLLOWED or is_understood(name))
+        self.has_met_unknown_function |= not (name in _FOLLOWED or is_understood(name))
         if modes.changes_ops() or not dispatch_stack_length():
             raise UnrecordableError(Code.MODE, "it enters a torch mode, a function transform or autocast")
         for tensor in tensors:

@@ -25,7 +25,7 @@ class Lstms:
     def __init__(self, splicer: Splicer, nodes: NodeBuilder) -> None:
         self._splicer = splicer
         self._nodes = nodes
-        self.has_left_one = False  # whether any layer was left to oneDNN
+        self.has_onednn_layer = False  # whether any layer was left to oneDNN
         self._workspaces: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}  # by storage: a workspace and its parts
 
     def replacement_for(self, op: OpOverload, args: Any) -> Callable[..., object] | None:
@@ -35,7 +35,7 @@ class Lstms:
         input = args[0]
         is_usual = input.dtype is torch.float32 and input.dim() == 3 and input.numel()
         if not is_usual or len(input) > lstm.MAX_STEPS or lstm.work_of(input, args[1:3]) > _MAX_WORK:
-            self.has_left_one = True
+            self.has_onednn_layer = True
             return None
         return functools.partial(self._forward, op) if op.__name__ == _FORWARD else self._backward
 

@@ -15,7 +15,7 @@ from smallops.capture.tracking import Tracker
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import items_in, leaves, rebuilt
 from smallops.dispatch.values import counter_of
-from smallops.graph.ir import Argument, Container, Effect, Input, Output, Place, Root
+from smallops.graph.ir import Argument, Container, Destination, Effect, Input, Output, Root
 from smallops.native.runtime import guards as kinds
 from smallops.observer import objects
 from smallops.observer.changes import Change, ChangeError
@@ -57,24 +57,24 @@ class Outputs:
                 operands: tuple[object, ...] = self.describe(tensor, root.name), tensor.requires_grad
                 yield Effect(f"{root.name}.requires_grad", TensorBase.requires_grad_, operands)
         for location, value, change in state.assigned():
-            place = Place(location.kind, holder := state.holdings.refer(location.holder), location.key)
+            destination = Destination(location.kind, holder := state.holdings.refer(location.holder), location.key)
             state.holdings.keep(location.key)
             if value is ABSENT or location.where in state.changes.reinserted:
                 function, operands = location.deleter()
-                yield Effect(f"del {change.source}", function, (holder, *operands), place)
+                yield Effect(f"del {change.source}", function, (holder, *operands), destination)
             if value is not ABSENT:
                 function, operands = location.setter()
-                yield Effect(change.source, function, (holder, *operands, *self._stored([value], change)), place)
+                yield Effect(change.source, function, (holder, *operands, *self._stored([value], change)), destination)
         for slot in self._arguments.changed():
             container = self._arguments.containers[slot]
             yield from (self._dict_changes if type(container) is dict else self._list_changes)(slot, container)
         # These come last, since a full deque may free a tensor, which lets other threads run.
         for each in state.changes.appendings.values():
             container = self.describe(each.container, each.change.source)
-            place = Place(kinds.LENGTH, container)
+            destination = Destination(kinds.LENGTH, container)
             for item in self._stored(each.items, each.change):
-                yield Effect(f"{each.change.source}.append", each.base.append, (container, item), place)
-        for touch, args in state.touches.values():
+                yield Effect(f"{each.change.source}.append", each.base.append, (container, item), destination)
+        for touch, args in state.repeated_calls.values():
             yield Effect("", touch, tuple(self.describe(each, "the key of a cache") for each in args))
 
     def _list_changes(self, slot: int, items: list[object]) -> Iterator[Effect]:
@@ -109,8 +109,12 @@ class Outputs:
         change = Change(self._arguments.shown(slot), is_ours=True)
         described = self._stored(operands, change)
         is_at_a_key = kind != kinds.LENGTH and described[0] is operands[0] and objects.is_plain_key(operands[0])
-        place = Place(kind, Argument(slot), operands[0], was) if is_at_a_key else Place(kinds.LENGTH, Argument(slot))
-        return Effect(change.source, function, (Argument(slot), *described), place)
+        destination = (
+            Destination(kind, Argument(slot), operands[0], was)
+            if is_at_a_key
+            else Destination(kinds.LENGTH, Argument(slot))
+        )
+        return Effect(change.source, function, (Argument(slot), *described), destination)
 
     def describe(self, value: object, name: str) -> object:
         """Return what stands for a value in the graph. `name` is what a message calls it."""

@@ -86,7 +86,7 @@ def _call_observed(recorder: Recorder, function: Callable[..., object], args: Ar
         THREAD.recorder = outer
         observer.modes.leave()
     if not status.obstacle:
-        recorder.tape.settle()
+        recorder.tape.pin_lent()
         with status.attempt:
             recorder.switches.check()
             recorder.generators.check()

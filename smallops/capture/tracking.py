@@ -62,7 +62,7 @@ class Tracker:
         holder = None if slot else state.holdings.refer(array)
         self._add_input(tensor, name, argument=slot, holder=holder, is_array=True)
 
-    def keep_from_writes(self, arrays: list[Any]) -> None:
+    def check_arrays_not_written(self, arrays: list[Any]) -> None:
         """Make inputs of the arrays that NumPy has read, since a later call may write to a tensor on their memory."""
         written = [self.inputs[root].tensor.data_ptr() for root in self.writes if root.is_array]
         for array in {id(each): each for each in arrays if each.ctypes.data not in written}.values():
@@ -171,7 +171,7 @@ class Tracker:
         if self._undo:
             self._undo.grads.append((holder, grad))
         if grad is None or id(grad) in self._known or id(grad) in self._state.found or self._state.slots.of(grad):
-            self._state.tie(grad)
+            self._state.rely_on_identity(grad)
         else:
             self._add_input(grad, f"{root.name}.grad", gradient_of=root)
 

@@ -68,4 +68,4 @@ def transcribe(graph: Graph, state: State) -> Transcript:
     arithmetic = graph.arithmetic
     writes = (len(graph.inputs), sorted(bumps for _, bumps in graph.version_bumps))
     path = *(node.args[1] for node in graph.nodes if node.op is expect), arithmetic.shown(arithmetic.outcomes)
-    return Transcript(path, (state.guarded_sources(), arithmetic.outline(), writes, state.warnings), ops)
+    return Transcript(path, (state.guarded_sources(), arithmetic.structure(), writes, state.warnings), ops)

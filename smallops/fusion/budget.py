@@ -107,7 +107,7 @@ class Budget:
 
     @property
     def has_met_several_sizes(self) -> bool:
-        return len(self._confirmed) + self.account.unsettled >= SIZES_TO_GENERALIZE
+        return len(self._confirmed) + self.account.unconfirmed >= SIZES_TO_GENERALIZE
 
     def try_to_generalize(self, signature: tuple[int, ...]) -> bool:
         """Return whether to record a signature for many sizes. If it comes again, it gets a plan of its own."""
@@ -140,7 +140,7 @@ class Budget:
 
     @property
     def has_met_many_sizes(self) -> bool:
-        return self.account.unsettled >= _SIZES_TO_WARN and not self._is_strict
+        return self.account.unconfirmed >= _SIZES_TO_WARN and not self._is_strict
 
     def postpone(self, work: Work) -> None:
         """Have a function that has proved long run as written, until that has cost as much as recording it."""
@@ -186,7 +186,7 @@ class Budget:
         refunds = self._refunds.setdefault(signature, [])
         if run.confirms:
             price = -refunds.pop() if refunds else 0
-            account.unsettled -= signature not in self._confirmed
+            account.unconfirmed -= signature not in self._confirmed
             self._confirmed.add(signature)
         elif run.sets_up:
             self._set_ups[signature] += 1

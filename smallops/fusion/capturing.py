@@ -106,13 +106,13 @@ class _Reading:
         graph = self._graph(outputs, result)
         self._needs_grad = any(each.needs_grad for each in outputs.tensors)
         generalizer = self._generalizer(graph)
-        general = generalizer.graph(graph) if generalizer else graph
-        transcript = transcribe(general, state)
+        with_sizes = generalizer.graph(graph) if generalizer else graph
+        transcript = transcribe(with_sizes, state)
         if earlier and transcript == earlier.transcript:
             outcome: Repeated | Captured = Repeated(self.clues())
         else:
             outcome = self._captured(outputs, graph, transcript, generalizer.view if generalizer else lambda view: view)
-            outcome = self._for_any_size(outcome, general, generalizer) if generalizer else outcome
+            outcome = self._for_any_size(outcome, with_sizes, generalizer) if generalizer else outcome
         summary = outcome.plan_inputs.summary if isinstance(outcome, Captured) else earlier
         assert summary
         broken = [] if summary.guards.finds_the_same() else broken_among(state.guards())
@@ -178,8 +178,8 @@ class _Reading:
         has_one_size = not self._recorder.nodes.sizes.domain
         if graph.effects and not self._was_alone:  # the values that it assigned may be another thread's
             return False
-        has_trusted = state.has_trusted or self._recorder.function_mode.has_trusted
-        return has_one_size and not (has_trusted or state.warnings or graph.branches or graph.arithmetic.outcomes)
+        is_uncertain = state.may_rely_on_an_address or self._recorder.function_mode.has_met_unknown_function
+        return has_one_size and not (is_uncertain or state.warnings or graph.branches or graph.arithmetic.outcomes)
 
     def _graph(self, outputs: Outputs, result: object) -> Graph:
         """Return the call's graph. Raise `UnrecordableError` if a replay could not make its results or effects."""
@@ -194,7 +194,7 @@ class _Reading:
         recorder.nodes.shared.check_may_last(each.view.root for each in outputs.tensors)
         if tracker.writes:
             operands = [each for each in recorder.tape.values if type(each) is np.ndarray and recorder.state.has(each)]
-            tracker.keep_from_writes([*recorder.state.memories.arrays(), *operands])
+            tracker.check_arrays_not_written([*recorder.state.memories.arrays(), *operands])
         return Graph(
             inputs=tuple(tracker.inputs),
             arithmetic=recorder.tape.finish(recorder.state.referring),

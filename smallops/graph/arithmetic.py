@@ -165,7 +165,7 @@ class Arithmetic(NamedTuple):
 
         return work_out
 
-    def outline(self) -> tuple[object, ...]:
+    def structure(self) -> tuple[object, ...]:
         """Return the structure of the arithmetic, without its values and functions, for a transcript."""
         operations = [(each.place, each.operands) for each in self.operations]
         return len(self.values), self.inputs, operations, self.outcomes, self.reads

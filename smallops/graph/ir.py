@@ -276,9 +276,8 @@ class Node:
         return replace(self, args=args, kwargs=kwargs, results=results, formula=formula, writes=writes)
 
 
-def copy_of(view: View, root: Root | None = None) -> Node:
-    """Return a node that makes a contiguous copy."""
-    root = root or Root(Layout.dense(view.dtype, view.layout.shape))
+def copy_of(view: View, root: Root) -> Node:
+    """Return a node that copies a view to a new, contiguous root."""
     options = {"memory_format": torch.contiguous_format}
     return Node("clone", torch.ops.aten.clone.default, (view,), options, results=(root.whole,))
 
@@ -334,7 +333,7 @@ class Argument:
     slot: int
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """The location in Python's state that an effect changes. For an append, it is the container's length.
 
     Attributes:
@@ -357,7 +356,7 @@ class Effect(NamedTuple):
     name: str
     function: Callable[..., object]
     operands: tuple[object, ...] = ()
-    place: Place | None = None
+    destination: Destination | None = None
 
 
 @dataclass(frozen=True, eq=False)

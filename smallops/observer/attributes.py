@@ -121,7 +121,7 @@ def own_dict(state: State, holder: Any) -> dict[Any, object] | None:
 
 
 def _need_identity(state: State, holder: object, reason: str) -> None:
-    state.tie(holder)
+    state.rely_on_identity(holder)
     if state.is_argument(holder) and not state.is_tied(holder):
         raise UnrecordableError(Code.TENSOR_ATTRIBUTE, reason)
 

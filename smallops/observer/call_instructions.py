@@ -91,7 +91,7 @@ class CallInstructions:
         if not self._tape.lent:
             self._lender = id(frame)
         elif id(frame) == self._lender or not self._state.in_library:
-            self._tape.settle()
+            self._tape.pin_lent()
             self._lender = id(frame)
         handler(self, frame, slots, instruction)
 

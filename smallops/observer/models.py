@@ -201,7 +201,7 @@ def _is_instance(calls: BaseCalls, item: Any, classes: object) -> None:
 def _identity(calls: BaseCalls, item: object) -> None:
     """Guard a call of `id`. A library calls it only to hash a tensor, which `Reads.identity` covers."""
     state = calls.state
-    state.tie(item)
+    state.rely_on_identity(item)
     state.trust()
     if state.in_library:
         return

@@ -55,13 +55,13 @@ class Reads:
         without_variables: The ids of the dicts whose entries must not become variables: those that may be a class's,
             and those that are read before the observer hears of it.
         in_library: Whether the instruction that is being observed is a library's.
-        has_trusted: Whether the program has given compiled code an object whose address might matter.
+        may_rely_on_an_address: Whether the program has given compiled code an object whose address might matter.
     """
 
     def __init__(self, arguments: dict[int, object], variables: Variables, tape: Tape) -> None:
         """`arguments` holds, by slot, the tensors, arrays and containers for which a later call will have others."""
         self.found: dict[int, object] = {}
-        self.has_trusted = False
+        self.may_rely_on_an_address = False
         self.in_library = False
         self.variables = variables
         self.changes = Changes()
@@ -110,7 +110,7 @@ class Reads:
 
     def trust(self) -> None:
         """Note that compiled code has an object whose address it might use. A library would not let that show."""
-        self.has_trusted |= not self.in_library
+        self.may_rely_on_an_address |= not self.in_library
 
     def rely_on_address(self, item: object) -> None:
         """Note that compiled code has an object, and might hash or print it by its address."""
@@ -164,7 +164,7 @@ class Reads:
         """Return whether an object is a tensor that comes in a slot, as an argument or as a variable."""
         return issubclass(type(item), torch.Tensor) and bool(self.slots.of(item))
 
-    def tie(self, item: object) -> None:
+    def rely_on_identity(self, item: object) -> None:
         """Rely on an object's identity, even if it is a variable or might become one."""
         self._known_by_identity.add(id(item))
         if self.slots.of(item) in self.variables.objects:
@@ -287,7 +287,7 @@ class Reads:
     def identity(self, item: object, beside: object = ABSENT) -> None:
         """Guard whether a found object is also an argument: any argument, or just the one given as `beside`."""
         if beside is ABSENT or type(beside) not in objects.PLAIN_ATOMS:
-            self.tie(item)
+            self.rely_on_identity(item)
         if id(item) in self.found and issubclass(type(item), (torch.Tensor, np.ndarray, list, dict, tuple)):
             self.slots.keep_from(item, beside)
 

@@ -28,12 +28,12 @@ class State(Reads):
     all guards still hold at its end, apart from those that its effects explain.
 
     Attributes:
-        touches: The calls that each replay must repeat, with their arguments, in the order of their last use.
+        repeated_calls: The calls that each replay must repeat, with their arguments, in the order of their last use.
     """
 
     def __init__(self, arguments: dict[int, object], variables: Variables, tape: Tape) -> None:
         super().__init__(arguments, variables, tape)
-        self.touches: dict[Hashable, tuple[Callable[..., object], tuple[object, ...]]] = {}
+        self.repeated_calls: dict[Hashable, tuple[Callable[..., object], tuple[object, ...]]] = {}
         self.warnings: list[str] = []
         self.is_trial = False
         self.write_count = 0
@@ -92,8 +92,8 @@ class State(Reads):
 
     def repeat(self, key: Hashable, touch: Callable[..., object], *args: object) -> None:
         """Have each replay make a call, such as one that marks a cache's entry as the most recently used."""
-        self.touches.pop(key, None)
-        self.touches[key] = touch, args
+        self.repeated_calls.pop(key, None)
+        self.repeated_calls[key] = touch, args
 
     def warn(self, message: str, give: Callable[[], object]) -> None:
         """Have each replay give a warning."""

@@ -205,14 +205,14 @@ class Tape:
         return mapped(self._original, value) if self.numbers else value
 
     def lend(self, number: object) -> None:
-        """Note that a number is given to torch. Unless a mode then `receive`s it, `settle` will pin it."""
+        """Note that a number is given to torch. Unless a mode then `receive`s it, `pin_lent` will pin it."""
         self.lent.add(self.numbers[id(number)])
 
     def receive(self, values: object) -> None:
         if self.lent:
             self.lent -= {self.numbers[id(each)] for each in self.symbolic_in(values)}
 
-    def settle(self) -> None:
+    def pin_lent(self) -> None:
         for place in sorted(self.lent):
             self._pin(place)
         self.lent.clear()

@@ -355,17 +355,17 @@ WITH_GRAD = {
 
 @pytest.mark.parametrize("name", WITH_GRAD)
 def test_results_that_need_grad_share_their_plans(name, monkeypatch):
-    (make, arguments), lessons, record = WITH_GRAD[name], [], capturing.record
+    (make, arguments), captures, record = WITH_GRAD[name], [], capturing.record
     fused = smallops.fuse(module := make())
     for size in range(33, 90):
         gradients_at(fused, module, arguments(size))
-    monkeypatch.setattr(capturing, "record", lambda *args, **kwargs: lessons.append(1) or record(*args, **kwargs))
+    monkeypatch.setattr(capturing, "record", lambda *args, **kwargs: captures.append(1) or record(*args, **kwargs))
     for size in (2, 4, 8, 9, 200, 9):
         args = arguments(size)
         with replayed():
             found = gradients_at(fused, module, args)
         torch.testing.assert_close(found, gradients_at(module, module, args), rtol=1e-4, atol=1e-4)
-    assert not lessons
+    assert not captures
 
 
 def test_calls_of_several_sizes_meet_in_one_pass_that_makes_a_graph():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from smallops.compiler.structs import joined
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
-from smallops.graph.ir import Argument, Container, Effect, Graph, Output, Place, Symbol, Variable
+from smallops.graph.ir import Argument, Container, Destination, Effect, Graph, Output, Symbol, Variable
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.prologue import GRAD, Guard, PackedGuards, location_fields
 from smallops.graph.references import Reference
@@ -24,7 +24,7 @@ class CommitLowering:
 
     def __init__(self, graph: Graph, packed: PackedGuards) -> None:
         self._graph = graph
-        locations = [each.place for each in graph.effects if each.place]
+        locations = [each.destination for each in graph.effects if each.destination]
         self._holders = {_identity(each.holder) for each in locations}
         self._entries = {(_identity(each.holder), each.key) for each in locations if each.kind == guards.LOOKUP}
         self._assigned = {(each.kind, _identity(each.holder), each.key) for each in locations}
@@ -36,7 +36,9 @@ class CommitLowering:
             self._guards += [each for each in packed if each.kind in _STORED and each.key.get() == GRAD]
         updated_variables = list(filter(self._is_assigned, graph.variables))
         containers = [each for each in graph.variables if Argument(each.slot) in self._holders]
-        variables = [Place(each.kind, each.holder, each.key, each.slot) for each in (*updated_variables, *containers)]
+        variables = [
+            Destination(each.kind, each.holder, each.key, each.slot) for each in (*updated_variables, *containers)
+        ]
         self._locations = [each for each in locations if each.kind != guards.LENGTH] + variables
         self.may_conflict = bool(updated or updated_variables or any(each.was is not None for each in locations))
 
@@ -60,11 +62,11 @@ class CommitLowering:
             return guards.PackedGuard.pack(kind=guard.kind, position=guard.position, **objects)
 
         words = commit.Commit.pack(
-            shuns_threads=id(flag) if flag else 0,
+            single_thread_flag=id(flag) if flag else 0,
             guard_count=len(self._guards),
             guards=joined(map(packed_guard, self._guards)),
-            place_count=len(self._locations),
-            places=joined(_packed_location(each, make(each.holder).slot) for each in self._locations),
+            location_count=len(self._locations),
+            locations=joined(_packed_location(each, make(each.holder).slot) for each in self._locations),
             gradient_count=len(graph.gradients),
             gradients=joined([memory.homes[holder].slot, make(grad).slot] for holder, grad in graph.gradients),
             call_count=len(graph.effects),
@@ -87,6 +89,6 @@ def _identity(holder: object) -> object:
     return holder if type(holder) is Argument else id(holder)
 
 
-def _packed_location(location: Place, slot_of_holder: int) -> list[int]:
+def _packed_location(location: Destination, slot_of_holder: int) -> list[int]:
     expected = commit.ANYTHING if location.was is None else location.was
     return [expected, *replay.Binding.pack(slot=slot_of_holder, **location_fields(location.kind, location.key))]

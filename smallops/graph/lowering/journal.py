@@ -30,7 +30,7 @@ class JournalLowering:
     """Adds the journal's steps. A view that is written whole is backed up once, and a generator is marked once.
 
     Attributes:
-        shuns_threads: A one-byte flag. If it is set, calls run as written while there are other threads.
+        single_thread_flag: A one-byte flag. If it is set, calls run as written while there are other threads.
     """
 
     def __init__(self, builder: ProgramBuilder, memory: Memory, numbers: NumberLowering) -> None:
@@ -42,7 +42,7 @@ class JournalLowering:
         self._unsealed: list[Buffer] = []  # sparse backups that have yet to learn which elements the node changed
         self._for_rows: list[Buffer | None] = []  # for each of the node's steps that writes rows
         self.has_backups = False
-        self.shuns_threads = bytearray(1)
+        self.single_thread_flag = bytearray(1)
 
     @property
     def has_marks(self) -> bool:
@@ -61,7 +61,7 @@ class JournalLowering:
         elif node.draws:
             self._marks[generator] = mark = self._reserve(marks.Mark.nbytes)
             undo = startup.load(marks.rewind)
-            self._builder.run(marks.mark, FRAME, mark, undo, Held(generator), Held(self.shuns_threads))
+            self._builder.run(marks.mark, FRAME, mark, undo, Held(generator), Held(self.single_thread_flag))
 
     def within(self, first: int) -> None:
         """Insert backups of rows among a node's own steps, from index `first`. Only those work out which rows."""
@@ -82,9 +82,9 @@ class JournalLowering:
         if node.draws:
             is_steady = _is_steady_in_torch(node, choice)
             if not is_steady and _is_drawn_by_torch(choice):  # another thread's draw could not be told from the node's
-                self.shuns_threads[0] = True
-            appetite = _appetite_of(node) if is_steady else (0, 0)
-            self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], *appetite)
+                self.single_thread_flag[0] = True
+            draw_length = _draw_length_of(node) if is_steady else (0, 0)
+            self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], *draw_length)
 
     def _back_up(self, view: View, is_sparse: bool) -> None:
         slot, start = self._memory.address_of(view)
@@ -119,12 +119,12 @@ class JournalLowering:
         return Buffer(torch.uint8, (), (), SCRATCH_SLOT, self._memory.scratch.take(size))
 
 
-def _appetite_of(node: Node) -> tuple[Held, int]:
-    """Return memory with a `marks.Appetite` for each size, and the offset of the one for the size at hand."""
+def _draw_length_of(node: Node) -> tuple[Held, int]:
+    """Return memory with a `marks.DrawLength` for each size, and the offset of the one for the size at hand."""
     domain = domain_of(leaves(node.layouts))
     count = len(domain.values) if domain else 1
     index = cast(Any, domain.size) - domain.values[0] if domain else 0
-    return Held(bytearray(count * marks.Appetite.nbytes)), index * marks.Appetite.nbytes
+    return Held(bytearray(count * marks.DrawLength.nbytes)), index * marks.DrawLength.nbytes
 
 
 def _is_drawn_by_torch(choice: Choice) -> bool:

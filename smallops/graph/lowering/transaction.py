@@ -30,11 +30,11 @@ class Transaction:
         self._pairs = pairs
         self._journal = JournalLowering(builder, memory, numbers)
         # Capture does not see when a list or a dict among the arguments changes.
-        holders = (each.place.holder for each in graph.effects if each.place)
+        holders = (each.destination.holder for each in graph.effects if each.destination)
         changes_arguments = any(type(each) is Argument and each.slot < builder.argument_end for each in holders)
         reversibility = Reversibility(pairs, numbers.may_leave)
         self._reach = reversibility.reach(may_conflict, changes_arguments)
-        self._journal.shuns_threads[0] = may_conflict and reversibility.point_of_no_return < len(pairs)
+        self._journal.single_thread_flag[0] = may_conflict and reversibility.point_of_no_return < len(pairs)
         self._may_shun_threads = may_conflict or graph.branches
         self._writes, self._made_before = _writes_in_order(graph, memory)
         self._settled_with: int | None = None  # the count of writes that the latest `settle` has
@@ -42,7 +42,7 @@ class Transaction:
     @property
     def flag_for_conflicts(self) -> bytearray | None:
         """The flag by which a conflict makes the plan shun threads, since they may write what it has backed up."""
-        return self._journal.shuns_threads if self._journal.has_backups else None
+        return self._journal.single_thread_flag if self._journal.has_backups else None
 
     def before(self, index: int) -> Recovery:
         """Add the steps that come before a node's, and return what is to happen if it fails."""
@@ -71,8 +71,8 @@ class Transaction:
     def admit(self) -> None:
         """Add the prologue's check for other threads, if the plan shuns them or may come to."""
         can_be_set = self._may_shun_threads and (self._journal.has_backups or self._journal.has_marks)
-        if can_be_set or self._journal.shuns_threads[0]:
-            self._builder.run(journal.admit, Held(self._journal.shuns_threads))
+        if can_be_set or self._journal.single_thread_flag[0]:
+            self._builder.run(journal.admit, Held(self._journal.single_thread_flag))
 
     def _settle(self, count: int) -> None:
         if count != self._settled_with:

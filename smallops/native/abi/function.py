@@ -19,12 +19,12 @@ class BudgetRecord(Struct):
 
     credit: int  # calls add to it and recordings take from it; nothing is recorded while it is negative
     min_allowance: int  # the least allowance that the process needs for a recording
-    unsettled: int  # how many signatures have come and have no confirmed recording
-    min_patience: int  # bounds on how many calls a signature waits for; within them it grows with `unsettled`
+    unconfirmed: int  # how many signatures have come and have no confirmed recording
+    min_patience: int  # bounds on how many calls a signature waits for; within them it grows with `unconfirmed`
     max_patience: int
     misses: int  # the calls that no recording has fitted
     misses_for_any: int  # after this many misses any signature is due, since one plan may serve many sizes
-    alarm: int  # once `unsettled` reaches this, Python also hears of misses that are not due
+    alarm: int  # once `unconfirmed` reaches this, Python also hears of misses that are not due
     is_due: int  # whether the latest miss is worth recording
     call_counts: Annotated[Pointer[int], Inline(CALL_COUNTERS)]  # the misses, by a hash of their signature
 

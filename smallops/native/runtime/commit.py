@@ -14,23 +14,23 @@ NOTHING, ANYTHING = 0, -1  # instead of a slot: the call found no object there, 
 class Commit(Struct):
     """All that a replay changes.
 
-    `places` lists the locations in Python's state that it changes. Each is the slot of what the call read there, and a
+    `locations` are those in Python's state that it changes. Each is the slot of what the call read there, and a
     `replay.Binding` that says where it is. `calls` lists the effects. Each is a function, a count and that many
     operands. An operand is an object's address, or else minus a slot.
     """
 
-    shuns_threads: Object  # the plan's `journal.Flag`, to set at a conflict, or null
+    single_thread_flag: Object  # the plan's `journal.Flag`, to set at a conflict, or null
     guard_count: int
     guards: Annotated[Pointer[guards.PackedGuard], Trailing]
-    place_count: int
-    places: Annotated[Pointer[int], Trailing]
+    location_count: int
+    locations: Annotated[Pointer[int], Trailing]
     gradient_count: int
     gradients: Annotated[Pointer[int], Trailing]  # pairs of slots: a tensor, and its `.grad`
     call_count: int
     calls: Annotated[Pointer[int], Trailing]
 
 
-PLACE_WORDS = 1 + replay.Binding.nbytes // WORD
+LOCATION_WORDS = 1 + replay.Binding.nbytes // WORD
 
 
 def commit(frame: Frame, words: Pointer[int], grad: Object, _: Object) -> int:
@@ -45,8 +45,8 @@ def commit(frame: Frame, words: Pointer[int], grad: Object, _: Object) -> int:
     status = _keep_replaced(frame, changes, grad, replaced) if replaced else FAILED
     if status == DONE and not frame.settled and not _is_unchanged(frame, changes):
         status = DECLINED
-        if changes.shuns_threads:
-            journal.flag_of(changes.shuns_threads).is_set = True
+        if changes.single_thread_flag:
+            journal.flag_of(changes.single_thread_flag).is_set = True
     if status == DONE:
         steps.count_writes(frame)
         frame.settled = 1
@@ -63,7 +63,7 @@ def _keep_replaced(frame: Frame, changes: Commit, grad: Object, replaced: Object
     for index in range(changes.gradient_count):
         failures |= _keep(replaced, cpython.get_attribute(frame.slots[changes.gradients[2 * index]].object, grad))
         cpython.clear_error()
-    for index in range(changes.place_count):
+    for index in range(changes.location_count):
         failures |= _keep(replaced, _fetch(frame, changes, index))
     return FAILED if failures else DONE
 
@@ -80,8 +80,8 @@ def _is_unchanged(frame: Frame, changes: Commit) -> bool:
     cells = on_stack(Words).items
     for index in range(changes.guard_count):
         same = same and guards.holds(changes.guards[index], frame, guards.Table(0), cells)
-    for index in range(changes.place_count):
-        expected = changes.places[index * PLACE_WORDS]
+    for index in range(changes.location_count):
+        expected = changes.locations[index * LOCATION_WORDS]
         if same and expected != ANYTHING:
             found = _fetch(frame, changes, index)
             same = guards.is_same(found, frame.slots[expected].object if expected != NOTHING else 0)
@@ -90,7 +90,7 @@ def _is_unchanged(frame: Frame, changes: Commit) -> bool:
 
 
 def _fetch(frame: Frame, changes: Commit, index: int) -> Object:
-    return replay.fetch(replay.Binding((changes.places + index * PLACE_WORDS + 1).address), frame)
+    return replay.fetch(replay.Binding((changes.locations + index * LOCATION_WORDS + 1).address), frame)
 
 
 @scalar_loops

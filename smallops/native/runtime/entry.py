@@ -141,12 +141,12 @@ def _is_worth_asking(account: BudgetRecord, frame: Frame) -> bool:
     """Count a call that no recording fits, and return whether Python should hear of it."""
     frame.bucket = _repeatable_bucket(frame)
     calls = account.call_counts + frame.bucket % CALL_COUNTERS
-    account.unsettled += calls[0] == 0
+    account.unconfirmed += calls[0] == 0
     account.credit += 1
     calls[0] += 1
     account.misses += 1
     account.is_due = account.credit >= 0 and STATE.allowance >= account.min_allowance and _is_common(account, calls[0])
-    return account.is_due != 0 or account.unsettled >= account.alarm
+    return account.is_due != 0 or account.unconfirmed >= account.alarm
 
 
 @scalar_loops
@@ -166,9 +166,9 @@ def _repeatable_bucket(frame: Frame) -> int:
 
 def _is_common(account: BudgetRecord, calls: int) -> bool:
     """Return whether one of several signatures has come often enough to be worth a plan."""
-    if account.misses >= account.misses_for_any and account.unsettled >= SIZES_TO_GENERALIZE:
+    if account.misses >= account.misses_for_any and account.unconfirmed >= SIZES_TO_GENERALIZE:
         return True
-    others = max(account.unsettled - 1, 0)
+    others = max(account.unconfirmed - 1, 0)
     patience = min(max(others * others - 1, account.min_patience), account.max_patience)
     return calls > patience or (calls >= 8 and 4 * calls >= account.misses)
 

@@ -55,9 +55,9 @@ def abandon(plan: PackedPlan, frame: Frame, status: int) -> int:
     return status
 
 
-def admit(shuns_threads: Object) -> int:
+def admit(single_thread_flag: Object) -> int:
     """Decline while there are other threads, if the plan's flag is set."""
-    return DECLINED if flag_of(shuns_threads).is_set and has_other_threads() else DONE
+    return DECLINED if flag_of(single_thread_flag).is_set and has_other_threads() else DONE
 
 
 class Flag(Struct):

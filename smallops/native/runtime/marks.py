@@ -19,7 +19,7 @@ from smallops.native.runtime import journal
 class Mark(Struct):
     entry: Annotated[Pointer[int], Inline(journal.Entry.nbytes // WORD)]
     generator: GeneratorImpl
-    shuns_threads: Object  # the plan's `journal.Flag`
+    single_thread_flag: Object  # the plan's `journal.Flag`
     is_shared: int  # whether another thread has drawn since
     is_drawing: int  # whether one of the plan's nodes is drawing; it may fail half way
     left: int  # these two say where the plan's latest draw left the generator
@@ -27,20 +27,20 @@ class Mark(Struct):
     stream: Annotated[Pointer[int], Inline(MAX_STREAM_WORDS)]
 
 
-class Appetite(Struct):
+class DrawLength(Struct):
     """How many words a node takes from a generator, modulo the size of its state."""
 
     is_known: int
     words: int
 
 
-def mark(frame: Frame, memory: Pointer[Any], undo: int, source: Object, shuns_threads: Object) -> None:
+def mark(frame: Frame, memory: Pointer[Any], undo: int, source: Object, single_thread_flag: Object) -> None:
     if frame.settled:
         return
     entry = Mark(memory.address)
     generator = PyGenerator(source).impl
     entry.generator = generator
-    entry.shuns_threads = shuns_threads
+    entry.single_thread_flag = single_thread_flag
     entry.is_shared = try_to_lock(generator.mutex)
     if not entry.is_shared:
         _copy_stream(entry.stream, generator.stream, generator)
@@ -57,17 +57,17 @@ def before_draw(frame: Frame, memory: Pointer[Any]) -> None:
         entry.is_drawing = 1
 
 
-def after_draw(frame: Frame, memory: Pointer[Any], appetite: Object, offset: int) -> None:
+def after_draw(frame: Frame, memory: Pointer[Any], draw_length: Object, offset: int) -> None:
     """Note where a node has left the generator.
 
     Other threads may draw while torch does. That shows if the node always takes the same number of words, which its
-    `Appetite` then holds.
+    `DrawLength` then holds.
     """
     if frame.settled:
         return
     entry = Mark(memory.address)
-    if appetite and not entry.is_shared:
-        usual = Appetite(cpython.bytes_in(appetite) + offset)
+    if draw_length and not entry.is_shared:
+        usual = DrawLength(cpython.bytes_in(draw_length) + offset)
         words = entry.left - entry.generator.left + STATE_WORDS
         words %= STATE_WORDS
         if not usual.is_known or not journal.has_other_threads():
@@ -94,7 +94,7 @@ def rewind(frame: Frame, entry: Mark, status: int) -> int:
             return status
     if status != STALE:
         return status
-    journal.flag_of(entry.shuns_threads).is_set = True
+    journal.flag_of(entry.single_thread_flag).is_set = True
     return DECLINED
 
 
