@@ -22,7 +22,7 @@ from smallops.graph.references import resolved
 
 
 @torch.no_grad()
-def run(graph: Graph, *args: object) -> object:
+def run_graph(graph: Graph, *args: object) -> object:
     """Do what the recorded function would, op by op. The arguments may be tensors, numbers, tuples and lists."""
     given = with_variables(graph.variables, by_slot(args, {}))
     arithmetic = graph.arithmetic

@@ -11,7 +11,7 @@ from smallops import rl
 from smallops.graph.ir import Input
 from smallops.graph.printing import Printer
 from tests.fusion.support import captured
-from tests.graph import reference
+from tests.graph.reference import run_graph
 
 pytestmark = pytest.mark.native
 
@@ -102,7 +102,7 @@ def test_torch_runs_a_training_step():
     for bonus in (0.3, 0.4):
         torch.manual_seed(1)
         with smallops.profile() as profile:
-            loss = reference.run(graph, X + bonus, bonus)
+            loss = run_graph(graph, X + bonus, bonus)
         torch.manual_seed(1)
         assert_close(loss, reference(X + bonus, bonus))
         assert_close([(each, each.grad) for each in weights], [(each, each.grad) for each in expected])
@@ -112,4 +112,4 @@ def test_torch_runs_a_training_step():
 def test_torch_refuses_numbers_that_take_another_path():
     graph = captured(lambda x, n: x + 1 if n > 0 else x, X, 2, earlier=(X, 1))
     with pytest.raises(ValueError, match="other numbers"):
-        reference.run(graph, X, -1)
+        run_graph(graph, X, -1)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from smallops.graph import passes
 from tests.fusion.support import captured, check, observe, recorded, replayed
-from tests.graph import reference
+from tests.graph.reference import run_graph
 
 pytestmark = pytest.mark.native
 
@@ -17,7 +17,7 @@ X, Y, ROWS = torch.tensor([1.0, -2.0, 3.0]), torch.tensor([0.5, 4.0, -1.0]), tor
 def after(each_pass, program, *args):
     """Return the ops that a pass leaves."""
     graph = each_pass(captured(program, *(each.clone() for each in args)))
-    by_graph = observe(lambda *given: reference.run(graph, *given), args, {}, 0)
+    by_graph = observe(lambda *given: run_graph(graph, *given), args, {}, 0)
     assert_close(by_graph, observe(program, args, {}, 0), equal_nan=True)
     return " ".join(node.name for node in graph.nodes).replace("_is_all_true", "all")  # as older releases have it
 
