@@ -44,10 +44,30 @@ def functions():
     return [smallops.mul, smallops.add_, smallops.functional.relu, smallops.linalg.vector_norm, rl.gae, optim.Adam]
 
 
+def public_names():
+    """Return every public function and class by its path."""
+    owners = smallops, smallops.functional, smallops.linalg, optim, rl, thresholds
+    found = {f"{owner.__name__}.{name}": getattr(owner, name) for owner in owners for name in owner.__all__}
+    return {path: item for path, item in found.items() if callable(item)}
+
+
 def module():
     layer = torch.nn.Linear(2, 1)
     layer.load_state_dict({"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([3.0])})
     return torch.nn.Sequential(layer, torch.nn.Tanh())
+
+
+def save_under_accelerate(folder):
+    """Save a plain model whose calls are being replayed."""
+    model = module()
+    with smallops.accelerate(), torch.no_grad():
+        for _ in range(3000):
+            model(torch.ones(2))
+        with smallops.profile() as profile:
+            model(torch.ones(2))
+        assert any("Sequential.forward" in name and route == "numba" for name, route, _ in profile.calls), profile
+        torch.save(model, folder / "accelerated_model.pt")
+        (folder / "accelerated_model.pickle").write_bytes(pickle.dumps(model))
 
 
 def first(x):
@@ -69,5 +89,7 @@ if __name__ == "__main__":
     objects = {"stateful": {name: used(name) for name in STATEFUL}, "optimizers": optimizers()}
     objects |= {"functions": functions(), "fused": smallops.fuse(torch.tanh), "kernel": smallops.kernel(importable)}
     (folder / "objects.pickle").write_bytes(pickle.dumps(objects))
+    (folder / "names.pickle").write_bytes(pickle.dumps(public_names()))
+    save_under_accelerate(folder)  # 457af29 recorded no models, so its folder has none
     choose_thresholds()
     thresholds.save(folder / "thresholds.toml")
