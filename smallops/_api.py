@@ -22,3 +22,9 @@ _EXPORTS = {
     **namespace(""),
 }
 vars(smallops).update(_EXPORTS, __all__=list(_EXPORTS))
+
+# A pickle names a function or a class by its `__module__`. That must be the public one, since internal ones may move.
+for _module in (smallops, optim, rl, thresholds):
+    for _name in vars(_module)["__all__"]:
+        if callable(_item := getattr(_module, _name)):
+            _item.__module__ = _module.__name__

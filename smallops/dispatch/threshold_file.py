@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from smallops import migrations
 from smallops.dispatch.values import dtype_name
 from smallops.native.abi.probe import DTYPES
 from smallops.system.files import replace_file
 
-VERSION = 1
 MAX_BYTES = 1 << 20
 ROUTES = ("numba", "numpy", "cuda")
 MAX_KERNEL_WORK = 1 << 30  # kernels count elements in 32 bits
@@ -62,13 +62,7 @@ def check_name(kind: str, name: str, known: Collection[str]) -> str:
 def read(path: Path, ops: Collection[str] | None) -> Contents:
     """Return a file's contents, or raise `ValueError` with the cause. `ops` are the names that may occur."""
     leaves = _parse(path)
-    version = dict(leaves).get(("version",))
-    if version is None:
-        raise ValueError(f"it needs the line `version = {VERSION}` at the top")
-    if type(version) is not int or version < 1:
-        raise ValueError(f"its version must be a whole number without quotes, as in `version = 1`, not {version!r}")
-    if version > VERSION:
-        raise ValueError(f"it has format version {version}, from a newer smallops; this one reads up to {VERSION}")
+    migrations.check_threshold_file(dict(leaves).get(("version",)))
     contents = Contents()
     for (section, *names), value in leaves:
         if check_name("section", section, ("version", "machine", "threads")) == "machine":
@@ -132,5 +126,5 @@ def write(path: Path, contents: Contents) -> None:
     for key in sorted(contents.entries, key=lambda key: (key.threads or 0, str(key.dtype), key.route, key.op)):
         by_route = tables.setdefault(str(key.threads or "any"), {}).setdefault(dtype_name(key.dtype), {})
         by_route.setdefault(key.route, {})[key.op] = contents.entries[key]
-    text = _HEADER + tomli_w.dumps({"version": VERSION, "machine": contents.machine, "threads": tables})
-    replace_file(path.resolve(), text.encode())
+    document = {"version": migrations.THRESHOLD_FILE_VERSION, "machine": contents.machine, "threads": tables}
+    replace_file(path.resolve(), (_HEADER + tomli_w.dumps(document)).encode())

@@ -1,4 +1,4 @@
-"""A fused function, as its user sees it. Pickles name this class."""
+"""The callable that `fuse` returns."""
 
 import functools
 import types
@@ -16,7 +16,7 @@ trust.declare(__file__, trust.Trust.OBSERVED)  # it passes on the program's own 
 
 
 class Fused(NativeFunction, Reloadable):
-    """Attributes that do not begin with an underscore are those of what it wraps."""
+    """A fused function. It passes attributes without a leading underscore on to the function that it wraps."""
 
     __smallops__: FusedDispatcher
 
@@ -43,7 +43,7 @@ class Fused(NativeFunction, Reloadable):
             setattr(self._reference, name, value)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        return reduced(self, self._reference, self.__smallops__.strict)
+        return reduced(self, "fuse", self._reference, strict=self.__smallops__.strict)
 
     def __repr__(self) -> str:
         return f"<fused {self._reference!r}>"

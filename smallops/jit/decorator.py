@@ -94,7 +94,7 @@ class Kernel(Reloadable):
         return result
 
     def __reduce__(self) -> Any:
-        return reduced(self, self._jitted.function, self._jitted.options["boundscheck"])
+        return reduced(self, "kernel", self._jitted.function, check_bounds=self._jitted.options["boundscheck"])
 
     @property
     def _numba_type_(self) -> object:

@@ -1,11 +1,13 @@
-"""Subclasses of torch's optimizers. Only `step` and `zero_grad` differ, so the state is torch's own."""
+"""Subclasses of torch's optimizers with a quicker `step` and `zero_grad`. Their state dicts are torch's own."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from smallops import migrations
 from smallops.dispatch import active_recording
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.stock import is_stock
@@ -43,9 +45,16 @@ class RMSprop(torch.optim.RMSprop):
     zero_grad = zero_grad
 
 
-STEPS: dict[type[torch.optim.Optimizer], StepFunction] = {
-    kind.__bases__[0]: kind.step for kind in (Adam, AdamW, SGD, RMSprop)
-}
+def _version_pickles(kind: Any) -> None:
+    """Have an optimizer class put a version in its pickles. A mixin would give it a base besides torch's class."""
+    kind.__getstate__ = lambda self: migrations.versioned(super(kind, self).__getstate__())
+    kind.__setstate__ = lambda self, state: super(kind, self).__setstate__(migrations.upgrade_pickled_state(state))
+
+
+STEPS: dict[type[torch.optim.Optimizer], StepFunction] = {}  # by the class of torch's that each stands for
+for _kind in (Adam, AdamW, SGD, RMSprop):
+    STEPS[_kind.__bases__[0]] = _kind.step
+    _version_pickles(_kind)
 
 
 def replacement_for(function: object, kind: type) -> StepFunction | None:

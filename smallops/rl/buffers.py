@@ -17,7 +17,6 @@ from smallops.rl import checks, rings
 from smallops.rl.rings import append_
 from smallops.rl.state import Stateful, environments, lazy_zeros, padded, zeros
 
-_PICKLE_VERSION = 2
 _item = FUNCTIONS["item"]
 
 
@@ -69,15 +68,13 @@ class Ring(Stateful):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the rows that are not filled. Version 1 had them all, and no number."""
+        """Leave out the rows that are not filled."""
         count = len(self)
         fields = tuple(each if count == self._capacity else each[:count].clone() for each in self._fields)
-        return vars(self) | {"_fields": fields, "_pickle_version": _PICKLE_VERSION}
+        return super().__getstate__() | {"_fields": fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if (version := vars(self).pop("_pickle_version", 1)) > _PICKLE_VERSION:
-            raise ValueError(f"the buffer was pickled in format version {version}, by a newer smallops")
         self._fields = tuple(padded(each, self._capacity) for each in self._fields)
 
     def _ordered(self, values: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from smallops import migrations
 from smallops.rl import checks
-
-FORMAT_VERSION = 1
 
 
 class Stateful:
     """An object whose state is a few tensors, which its routines change in place."""
 
+    _never_negative: tuple[str, ...] = ()  # the entries that are counts, variances or priorities
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state. It does not hold the arguments that the object was made with."""
-        return {"version": FORMAT_VERSION, **{name: tensor.clone() for name, tensor in self._state(None).items()}}
+        tensors = {name: tensor.clone() for name, tensor in self._state(None).items()}
+        return {"version": migrations.STATE_DICT_VERSION, **tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on a saved state. If it does not fit, raise `ValueError` and change nothing."""
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be what state_dict() returns, not {type(state).__name__}")
-        if state.get("version") != FORMAT_VERSION:
-            raise ValueError(f"state has the format version {state.get('version')!r}, not {FORMAT_VERSION}")
-        saved = {name: value for name, value in state.items() if name != "version"}
+        saved = migrations.upgrade_state_dict(state)
         for name, value in saved.items():
             if not isinstance(value, Tensor) or value.is_meta:
                 raise ValueError(f"state[{name!r}] must be a tensor that holds values")
@@ -51,10 +51,11 @@ class Stateful:
         # `multiprocessing` would move the tensors to shared memory, so that sender and receiver had one state.
         ForkingPickler.register(cls, lambda item: (pickle.loads, (pickle.dumps(item),)))
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({name: _changeable(value) for name, value in state.items()})
+    def __getstate__(self) -> dict[str, Any]:
+        return migrations.versioned(vars(self))
 
-    _never_negative: tuple[str, ...] = ()  # the entries that are counts, variances or priorities
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: _changeable(value) for name, value in migrations.upgrade_pickled_state(state).items()})
 
     def _state(self, saved: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
         """Return the live tensors by name: all that is in use, or the parts that `saved` would fill."""

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import smallops
-from smallops.dispatch import diagnostics
 from tests.support import FAST
 
 X = torch.ones(4)
@@ -62,7 +61,7 @@ def test_profiles_count_and_nest():
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("module", [smallops, diagnostics, smallops.thresholds])
+@pytest.mark.parametrize("module", [smallops, smallops.thresholds])
 def test_docstring_examples(module):
     results = doctest.testmod(module, extraglobs={"smallops": smallops, "torch": torch})
     assert results.attempted

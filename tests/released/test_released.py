@@ -1,5 +1,6 @@
 """What users stored with each release still opens, whole. A folder was written by the commit of its name."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -7,14 +8,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import smallops
 from smallops import thresholds
 from tests.fusion.support import replayed, settle
 from tests.released import contents
+from tests.support import run_python
 
 X = torch.tensor([0.5, -2.0])
 
 
-@pytest.fixture(params=["457af29"])
+@pytest.fixture(params=["457af29", "2bc8224"])
 def folder(request):
     return Path(__file__).with_name(request.param)
 
@@ -47,6 +50,32 @@ def test_functions(objects):
     settle(objects["fused"], X)
     with replayed():
         assert_close(objects["fused"](X), X.tanh())
+
+
+def test_public_names(folder):
+    assert pickle.loads((folder / "names.pickle").read_bytes()).items() <= contents.public_names().items()
+
+
+def test_a_process_that_has_not_imported_smallops(folder):
+    by_old_path = b"csmallops.fusion.kernel\nKernel\n."
+    run_python(f"""
+        import pickle, sys
+        pickle.loads({by_old_path!r})
+        pickle.load(open({str(folder / "objects.pickle")!r}, "rb"))
+        assert "numba" not in sys.modules
+    """)
+
+
+@torch.no_grad()
+def test_a_model_that_was_recorded_under_accelerate():
+    folder = Path(__file__).with_name("2bc8224")
+    saved = torch.load(folder / "accelerated_model.pt", weights_only=False)
+    pickled = pickle.loads((folder / "accelerated_model.pickle").read_bytes())
+    for loaded in (saved, pickled, copy.deepcopy(saved)):
+        assert_close(loaded.state_dict(), contents.module().state_dict())
+        assert_close(loaded(X), contents.module()(X))
+        with smallops.accelerate():
+            assert_close([loaded(X) for _ in range(500)][-1], contents.module()(X))
 
 
 @torch.no_grad()
