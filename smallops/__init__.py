@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 
 
 def _is_smallops_run() -> bool:
-    """That only starts another process, so it need not wait for torch."""
+    """Return whether this process is `smallops run`, which only starts another and so need not import torch."""
     command = _sys.orig_argv[-len(_sys.argv) :]
     return command[1:2] == ["run"] and _os.path.basename(command[0]) in ("smallops", "smallops.exe")
 

@@ -34,7 +34,7 @@ _Edit = Callable[[_Entries], _Entries]
 
 _lock = _interruptions.fork_safe_lock()
 _overrides: dict[object, list[_Edit]] = {}  # the changes made in each open block, oldest first
-_before_overrides: _Entries = {}
+_before_overrides: _Entries = {}  # the entries from before the oldest open block
 
 
 def get(op: _OpName, dtype: torch.dtype = torch.float32, threads: int | None = None) -> Crossovers:
@@ -136,7 +136,7 @@ def _changes(op: _OpName | None, dtype: torch.dtype | None, threads: int | None,
 
 
 def _changed(changes: _Entries, entries: _Entries) -> _Entries:
-    """An entry for any thread count also replaces those for particular counts."""
+    """Apply changes to entries. A change for any thread count also replaces the entries for particular counts."""
     return {key: work for key, work in entries.items() if key._replace(threads=None) not in changes} | changes
 
 

@@ -1,4 +1,4 @@
-"""Asks torch what a call returns, or whether it is an error, by making it on dummies.
+"""Abstract evaluation: asks torch what a call returns, or whether it is an error, by making it on dummy tensors.
 
 That keeps torch's rules for promotion, broadcasting and strides from being written a second time.
 The dummies hold one harmless value, so errors that depend on values are left to the plan's checks.
@@ -20,19 +20,20 @@ from smallops.torch_internals import version_of
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.default_dtypes: set[torch.dtype] = set()  # those that its evaluations met: any thread can change it
+        self.default_dtypes: set[torch.dtype] = set()  # seen during evaluations; any thread can change it
 
 
 THREAD = _Thread()
 
 
 class AbstractEvaluation:
-    """One call on dummies. If it raises an error, this raises `UnsupportedError`.
+    """One call of a torch function on dummies. It raises `UnsupportedError` if that call fails or warns.
 
-    Numbers are `fill`, as are the elements of tensors other than masks: 1 suits a divisor, and 0 an index.
-    Those in the slots of `zeros` are 0 in any case.
-    `smaller` gives layouts to use instead for large tensors that are only indexed. If `invertible`, matrices have 2
-    on their diagonals.
+    Args:
+        fill: The value of numbers and of the elements of tensors other than masks. 1 suits a divisor, and 0 an index.
+        smaller: Layouts to use in place of those of large tensors that are only indexed.
+        zeros: The slots of the arguments that are 0 whatever `fill` is.
+        invertible: Whether matrices get 2 on their diagonals.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Lets smallops' own functions take part whole in the recording that this thread is making, if any."""
+"""The recording that this thread is making, if any. Through it, a routine or a kernel becomes a single node."""
 
 import threading
 from collections.abc import Callable
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class ActiveRecording(Protocol):
     def splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-        """Make and record a call of an op as one node, or where that cannot be, of `in_torch`."""
+        """Call an op and record it as one node. If that is impossible, call and record `in_torch`."""
 
     def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
         """Make and record a call of a Python function that touches nothing but its arguments."""
@@ -32,9 +32,9 @@ class ActiveRecording(Protocol):
 
 class _Thread(threading.local):
     recorder: ActiveRecording | None = None
-    is_counted = True  # whether profiles count its calls
+    is_counted = True  # whether profiles count this thread's calls
     is_planning = False
-    depth = 0  # how many calls that the entry found no plan for are under way
+    depth = 0  # how many calls are being planned or recorded, one within another
 
 
 THREAD = _Thread()

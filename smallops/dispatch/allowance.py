@@ -1,4 +1,4 @@
-"""What the process may spend on planning and recording that nobody asked for: one account, in nominal nanoseconds.
+"""The allowance: what the process may spend on unasked plans and recordings, in nominal nanoseconds.
 
 It starts with a fixed sum. The entry adds a little for each call that it leaves to torch, and about half of what
 each plan saves. Prices come from counts and not from the clock, so that a program takes the same routes at each run.
@@ -11,26 +11,26 @@ from smallops.native.abi.state import STATE
 _US = 1000
 START = 120_000 * _US
 
-# What is credited: for a single op, and in a recording for an op and for an instruction.
+# The credit for a planned call of a single op, and for each op and each Python instruction that a replay spares.
 SAVED_BY_A_CALL = 700
 SAVED_BY_AN_OP = 1500
 _SAVED_BY_AN_INSTRUCTION = 15
 _SAVED_PER_CREDIT = 2
 
-PLAN_PRICE = 300 * _US  # of a single op's
-PRICE_OF_A_LOOK = 80 * _US  # at a call that is then not recorded
+PLAN_PRICE = 300 * _US  # to plan a single op
+PRICE_OF_A_LOOK = 80 * _US  # to look at a call without making a new plan for it
 
 _spent = 0
 
 
 class Work(NamedTuple):
-    """What one recorded call or stretch of a backward pass has taken."""
+    """The size of one recorded call or backward segment, from which its prices follow."""
 
     ops: int
-    instructions: int = 0  # of those that were observed
+    instructions: int = 0  # Python instructions that were observed
     guards: int = 0
-    overhead: int = 0  # that of its ops in torch, counted in usual calls
-    needs_grad: bool = False  # whether its results do, so that their history is described and planned too
+    overhead: int = 0  # torch's overhead for its ops, in units of one usual call
+    needs_grad: bool = False  # whether its results need grad, so that their history is planned too
 
     @property
     def price_of_capture(self) -> int:
@@ -42,12 +42,12 @@ class Work(NamedTuple):
 
     @property
     def saving(self) -> int:
-        """What each replay is credited with."""
+        """The credit for each replay."""
         return SAVED_BY_AN_OP * self.overhead + _SAVED_BY_AN_INSTRUCTION * self.instructions
 
     @property
     def calls_to_pay(self) -> int:
-        """How many replays save what it takes to record twice and to lower."""
+        """The number of replays that pay for two captures and one lowering."""
         return (2 * self.price_of_capture + self.price_of_lowering) // max(_SAVED_PER_CREDIT * self.saving, 1)
 
 
@@ -62,7 +62,7 @@ def spend(price: int) -> None:
 
 
 def earnings() -> int:
-    """Return a total that grows by what the entry adds."""
+    """Return a running total of the entry's credits. Only differences between two readings have meaning."""
     return STATE.allowance + _spent
 
 

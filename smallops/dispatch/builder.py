@@ -1,4 +1,4 @@
-"""What an op's rule is given to add its steps to."""
+"""`PlanBuilder`, to which an op's rule adds its steps."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,16 +11,7 @@ import torch
 from smallops.compiler.structs import round_up
 from smallops.dispatch import thresholds
 from smallops.dispatch.abstract import AbstractEvaluation
-from smallops.dispatch.program import (
-    Held,
-    NewTensor,
-    Pointwise,
-    Program,
-    ProgramBuilder,
-    Returned,
-    Separation,
-    Step,
-)
+from smallops.dispatch.program import Held, NewTensor, Pointwise, Program, ProgramBuilder, Returned, Separation, Step
 from smallops.dispatch.signature import Call, by_slot
 from smallops.dispatch.sizes import greatest, recorded
 from smallops.dispatch.values import (
@@ -31,6 +22,7 @@ from smallops.dispatch.values import (
     dense_strides,
     dtype_name,
     ndarray,
+    require_kernels,
 )
 from smallops.native.abi import plan as native
 from smallops.native.abi import raw
@@ -49,10 +41,10 @@ class PlanBuilder(ProgramBuilder):
     sized for the longest.
     """
 
-    evaluation: AbstractEvaluation  # of a call that writes to an argument, once its family has made one
+    evaluation: AbstractEvaluation  # set by the op's `lower`, for a call that writes to an argument
 
     def __init__(self, call: Call, layouts: Iterable[Any] = ()) -> None:
-        """If the call has `Size`s, `layouts` are those of its results."""
+        """`layouts` are the layouts of the call's results, if it has `Size`s."""
         super().__init__(call.argument_end)
         self._layouts = list(layouts)
         self.call = call
@@ -72,8 +64,8 @@ class PlanBuilder(ProgramBuilder):
         Without a dtype, it rules out only what is too large for every dtype. `numpy` says whether
         the op could take that route for this call.
         """
-        if dtype is not None and dtype not in DTYPES:
-            raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
+        if dtype is not None:
+            require_kernels(dtype)
         op = self.call.op
         work = self.call.length or work
         dtype_limits = {each: thresholds.crossovers(op, each, self.threads) for each in ([dtype] if dtype else DTYPES)}
@@ -134,15 +126,14 @@ class PlanBuilder(ProgramBuilder):
 
     def scratch(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Buffer:
         """Add dense memory that lasts for one call."""
-        if dtype not in DTYPES:
-            raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
+        require_kernels(dtype)
         buffer = Buffer(dtype, shape, dense_strides(shape), native.SCRATCH_SLOT, self.scratch_size)
         numel = self.max_length if self.polymorphic and shape else greatest(math.prod(shape))
         self.scratch_size += round_up(numel * dtype.itemsize, native.CACHE_LINE)
         return buffer
 
     def operand(self, value: Buffer | NumberArgument | float, dtype: torch.dtype) -> Buffer:
-        """Return a buffer as it is, or a number as a 0-dim one. torch decides about one out of range."""
+        """Return a buffer as it is, or a number as a 0-dim buffer. A number out of range sends the call to torch."""
         if isinstance(value, Buffer):
             return value
         if isinstance(value, NumberArgument):
@@ -158,7 +149,7 @@ class PlanBuilder(ProgramBuilder):
         """Declare that the steps from here on change an argument.
 
         It must not overlap the arguments that are used `beside` it, by default all the others. But an
-        `elementwise` step may read each element from the place to which it writes it.
+        `elementwise` step may read each element from the address to which it writes it.
         """
         if target.may_overlap_itself or target.read_only:
             raise UnsupportedError("the tensor that is written may overlap itself, or is a read-only array")
@@ -190,7 +181,7 @@ class PlanBuilder(ProgramBuilder):
 
 
 def _length_class(length: int) -> tuple[int, int]:
-    """Return the lengths that share a plan with this one: few classes, yet little wasted scratch."""
+    """Return the range of lengths that share a plan. Ranges grow fourfold, to limit both plans and unused scratch."""
     if length == 0:
         return 0, 0
     shortest = 1

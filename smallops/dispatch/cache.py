@@ -13,9 +13,9 @@ _PLAN_OVERHEAD = 640  # the bytes of Python objects around a plan's words
 _PROGRAM_OVERHEAD = 4  # the size of a program, for each byte of its packed form
 
 _buckets: list[tuple[Plan, ...]] = [()] * (1 << BUCKET_BITS)  # never resized, so its items never move
-_dormant: dict[int, list[Plan]] = {}  # by bucket
-_standing_in: set[int] = set()  # the buckets that have such plans
-_size = 0
+_dormant: dict[int, list[Plan]] = {}  # by bucket, the plans from before the latest restart
+_standing_in: set[int] = set()  # the buckets that hold plans for torch's own functions
+_size = 0  # the estimated bytes of all plans
 
 patterns = collections.defaultdict[int, Patterns](Patterns)  # by the identity of a function
 
@@ -31,16 +31,11 @@ def add(bucket: int, plan: Plan) -> None:
     if _size > MAX_BYTES:
         _empty()
     _size += len(plan) * (1 + _PROGRAM_OVERHEAD * bool(plan.program)) + _PLAN_OVERHEAD
-    _insert(bucket, plan)
-
-
-def share(bucket: int, plan: Plan) -> None:
-    """Have a plan for many sizes be found at one more."""
-    _insert(bucket, plan)
+    insert(bucket, plan)
 
 
 def restart() -> None:
-    """Have the plans of torch's own functions be paid for again, as they were in the process's first run."""
+    """Make the plans of torch's own functions dormant, so that they must be earned again as in a new process."""
     patterns.clear()
     while _standing_in:
         plans = _buckets[bucket := _standing_in.pop()]
@@ -49,7 +44,7 @@ def restart() -> None:
 
 
 def wake(bucket: int, signature: list[int], length: int, threads: int) -> bool:
-    """Bring back a plan for a call from before the latest restart. Return whether there was one."""
+    """Bring back the dormant plan that fits a call. Return whether there was one."""
     for plan in (plans := _dormant.get(bucket, [])).copy():
         layout = plan.layout
         if (
@@ -58,12 +53,13 @@ def wake(bucket: int, signature: list[int], length: int, threads: int) -> bool:
             and layout.threads in (0, threads)
         ):
             plans[:] = (each for each in plans if each is not plan)
-            _insert(bucket, plan)
+            insert(bucket, plan)
             return True
     return False
 
 
-def _insert(bucket: int, plan: Plan) -> None:
+def insert(bucket: int, plan: Plan) -> None:
+    """Put a plan in a bucket without counting its bytes. A plan for many sizes is in several buckets."""
     _buckets[bucket] = (*_buckets[bucket], plan)
     if plan.stands_in:
         _standing_in.add(bucket)

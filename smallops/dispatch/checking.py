@@ -15,21 +15,21 @@ from smallops.native.abi.libtorch import TensorImpl
 from smallops.system.interruptions import collector_paused, fork_safe_lock
 from smallops.torch_internals import cpp_address_of, tree_leaves, version_of
 
-NOT_RUN = object()  # in place of a result
+NOT_RUN = object()  # returned in place of a result, to say that the caller must make the call
 
-_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # of the greatest magnitude, since terms may cancel
+_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # relative to the greatest element, as terms may cancel
 _reading_a_generator = fork_safe_lock()
 
 
 class _Thread(threading.local):
-    is_checking = False  # meanwhile, the calls of the check itself and of the reference are torch's
+    is_checking = False  # while this is set, the calls that the check and the reference make go to torch
 
 
 THREAD = _Thread()
 
 
 class Snapshot:
-    """The values of some tensors, the gradients of others and the state of some generators, to go back to."""
+    """Saved values of tensors, gradients and generators, with which to undo a call."""
 
     def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
         self.values: list[tuple[torch.Tensor, torch.Tensor, int]] = []
@@ -51,7 +51,7 @@ class Snapshot:
             generator.set_state(state)
 
     def outcome(self, result: object) -> dict[str, list[object]]:
-        """Return a copy of all that a call has given and changed since."""
+        """Return a copy of a call's result, and of the present state of all that the snapshot covers."""
         return {part: list(map(_copy, values)) for part, values in self.parts(result).items()}
 
     def parts(self, result: object) -> dict[str, list[object]]:
@@ -64,7 +64,8 @@ class Snapshot:
 
 
 def state_of(generator: torch.Generator) -> torch.Tensor:
-    """torch holds both the GIL and a mutex for this. A collection meanwhile could switch threads, and so deadlock."""
+    """Return a generator's state."""
+    # torch holds both the GIL and a mutex here. A garbage collection could switch threads, and so deadlock.
     with _reading_a_generator, collector_paused():
         return generator.get_state()
 
@@ -87,15 +88,15 @@ def before_op(plan: Plan, args: Args, kwargs: Kwargs) -> Snapshot:
     """Return a snapshot of what a call of an op will change."""
     given = by_slot(args, kwargs)
     snapshot = Snapshot(each for each in given.values() if isinstance(each, torch.Generator))
-    for place in range(plan.layout.write_count):
-        snapshot.add_values(cast(torch.Tensor, given[plan.layout.writes[place].slot]))
+    for index in range(plan.layout.write_count):
+        snapshot.add_values(cast(torch.Tensor, given[plan.layout.writes[index].slot]))
     return snapshot
 
 
 def beside_torch(
     name: str, fast: Callable[[], object], reference: Callable[[], object], snapshot: Snapshot, exact: bool
 ) -> object:
-    """Return the fast call's result, or raise `AssertionError`."""
+    """Make a call both ways. Return the fast result, or raise `AssertionError` if the two disagree."""
     expected = snapshot.outcome(reference())
     snapshot.restore()
     result = fast()
@@ -133,5 +134,5 @@ def _compare(ours: object, theirs: object, exact: bool) -> None:
 
 
 def not_run(*_: object, **__: object) -> object:
-    """Stand for a function whose caller will make the call itself."""
+    """Return `NOT_RUN`, as the reference of a function whose caller will make the call itself."""
     return NOT_RUN

@@ -1,4 +1,4 @@
-"""Puts the entry's verdicts into words, and counts them while a profile is open."""
+"""Decisions: where a call went and why, in words. They are counted while a profile is open."""
 
 import contextlib
 import enum
@@ -21,7 +21,7 @@ T = TypeVar("T", bound="Tally")
 
 
 class Reason(enum.Enum):
-    """Why a call goes to torch although no plan says so: the entry's verdict, and the words for it."""
+    """Why a call goes to torch although no plan says so: the entry's status, and the words for it."""
 
     WATCHED = (
         tags.WATCHED,
@@ -49,23 +49,23 @@ class Reason(enum.Enum):
     UNRECORDED = tags.UNRECORDED, "no recording fits the call"
     DECLINED = DECLINED, "a value is one that torch must handle: it may be an error"
 
-    def __init__(self, verdict: int, text: str) -> None:
-        self.verdict = verdict
+    def __init__(self, status: int, text: str) -> None:
+        self.status = status
         self.text = text
 
 
-_BY_VERDICT = {each.verdict: each for each in Reason}
+_BY_STATUS = {each.status: each for each in Reason}
 
 
 class RoutedOp(NamedTuple):
     op: str
     route: str
-    reason: str  # for going to torch
+    reason: str  # why it goes to torch, if it does
 
 
 @runtime_checkable
 class Described(Protocol):
-    """What the recording behind a fused function's plan can tell."""
+    """What a `Decision` asks of the recording behind a fused function's plan."""
 
     def routes(self) -> tuple[RoutedOp, ...]: ...
     def listing(self) -> str: ...
@@ -80,7 +80,7 @@ class Decision:
     plan: Plan | None = field(default=None, compare=False, repr=False)
     cause: Reason | None = field(default=None, compare=False, repr=False)
     code: Code | None = field(default=None, compare=False, repr=False)
-    recordings: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)  # so far, by reason
+    recordings: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)  # counts, by reason
 
     @classmethod
     def refusal(cls, cause: Reason, plan: Plan | None = None) -> "Decision":
@@ -108,6 +108,8 @@ class Decision:
 
 
 class Tally:
+    """The counts of calls behind a profile."""
+
     def __init__(self) -> None:
         self.calls: Counter[tuple[str, str, str]] = Counter()  # by op, route and reason
 
@@ -127,15 +129,16 @@ def counted_in(tally: T) -> Iterator[T]:
         tallies.remove(tally)
 
 
-def decide(plan: Plan | None, verdict: int) -> Decision:
-    if plan and plan.route == "cuda" and verdict == DECLINED:
+def decide(plan: Plan | None, status: int) -> Decision:
+    if plan and plan.route == "cuda" and status == DECLINED:
         return Decision("torch", "the GPU did not take it: it is full, TF32 is allowed, or the call is an error", plan)
-    if plan is None or (verdict in _BY_VERDICT and plan.route != "torch"):
-        return Decision.refusal(_BY_VERDICT[verdict], plan)
+    if plan is None or (status in _BY_STATUS and plan.route != "torch"):
+        return Decision.refusal(_BY_STATUS[status], plan)
     return Decision(plan.route, plan.reason, plan, code=plan.code)
 
 
 def record(name: str, decision: Decision) -> None:
     """Count a call, unless it is part of a fused call that is being recorded."""
-    for tally in tuple(tallies) if active_recording.THREAD.is_counted and not active_recording.THREAD.recorder else ():
-        tally.count(name, decision)
+    if active_recording.THREAD.is_counted and not active_recording.THREAD.recorder:
+        for tally in tuple(tallies):
+            tally.count(name, decision)

@@ -34,12 +34,19 @@ _NUMBERS = (bool, int, float, np.int64, np.float32, np.float64)
 
 
 class Description:
-    """A call's signature as `key`, and by slot its `objects` and the `spans` of their memory."""
+    """One call, as portable mode reads it.
+
+    Attributes:
+        key: Its signature.
+        objects: Its arguments, by slot.
+        spans: The start and end address of each argument's memory, by slot.
+    """
 
     def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         if is_watched():
             raise UnsupportedError(Reason.WATCHED.text)
-        self._op, self._grad = op, torch.is_grad_enabled() and not op.ignores_grad
+        self._op = op
+        self._grad = torch.is_grad_enabled() and not op.ignores_grad
         self.objects: dict[int, Any] = {}
         self.spans: dict[int, tuple[int, int]] = {}
         self._numbers: list[object] = []
@@ -67,7 +74,7 @@ class Description:
         return Call(self._op, (), kwargs, tuple(tensors), FIRST_ARGUMENT + len(self.objects), 0)
 
     def _form(self, value: Any, at_run_time: bool) -> tuple[object, ...]:
-        """Return a class of `dispatch.values` and its fields, or a constant after its type."""
+        """Describe an argument: by a class of `dispatch.values` and its fields, or by a constant's type and value."""
         kind = type(value)
         slot = FIRST_ARGUMENT + len(self.objects)
         self.objects[slot] = value
@@ -96,7 +103,7 @@ class Description:
             raise UnsupportedError(Reason.NEEDS_GRAD.text)
         layout = tensor.dtype, tuple(tensor.shape), tensor.stride()
         storage = tensor.untyped_storage()
-        (start, end) = self._span(slot, tensor.data_ptr(), *layout)
+        start, end = self._span(slot, tensor.data_ptr(), *layout)
         if start % tensor.itemsize or end > storage.data_ptr() + storage.nbytes():
             raise UnsupportedError(Reason.UNUSUAL_STORAGE.text)
         return Buffer, *layout, slot, 0, tensor.is_inference(), tensor.requires_grad

@@ -1,6 +1,6 @@
-"""The functions that the entry runs, and the Python that it calls back into.
+"""The callables that the native entry runs, and the Python that it calls back into.
 
-A function has next to no attributes, since a fused one passes them on to what it wraps. The rest is its `Dispatcher`.
+A fused function passes attribute lookups on to what it wraps, so a function keeps its state in a `Dispatcher`.
 """
 
 import functools
@@ -35,16 +35,16 @@ T = TypeVar("T")
 _PLANS_IN_BUDGET = 4096
 _MAX_DEPTH = 4  # of calls being planned or recorded within each other: each takes 100 KB of the stack
 UNLIMITED = 1 << 62
-_TO_BE_FOUND = UNLIMITED + 1  # a limit that the next miss works out
+_TO_BE_FOUND = UNLIMITED + 1  # as `max_numel`, it has the next miss work out the real limit
 
-_ONLY_NONE = (None,)  # a vocabulary
+_ONLY_NONE = (None,)  # the vocabulary of a function that has no op
 _identities = itertools.count(1)
 _connected: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
 _set_frame_evaluator = eval_frame.set_eval_frame
 
 
 class Handle(NativeCallable):
-    """A way into a function's plans. `settings` replace some fields of its `Function`."""
+    """A callable that runs a dispatcher's plans. `settings` replace some fields of its native `Function` struct."""
 
     def __init__(self, dispatcher: "Dispatcher", **settings: int) -> None:
         self.__smallops__ = dispatcher
@@ -56,7 +56,7 @@ class Handle(NativeCallable):
 
 
 class NativeFunction(Handle):
-    """Looks like a function, and from its first call on is run by the native entry. Profiles count its calls."""
+    """The handle that users call. From its first call on the native entry runs it, and profiles count its calls."""
 
     def __init__(self, dispatcher: "Dispatcher") -> None:
         super().__init__(dispatcher)
@@ -84,22 +84,25 @@ class NativeFunction(Handle):
 
 
 class Dispatcher:
-    """What Python does for one function.
+    """Does Python's part for one function: planning or recording when no plan fits, explaining and checking.
 
     Attributes:
-        reference: Gets the calls that go to torch.
-        quiet: A handle that makes a call which no profile counts.
-        dry: One that returns the `Decision` instead, having run the steps that can decline.
-        planning: One that returns it without touching the arguments' memory.
+        reference: The function that gets the calls which go to torch.
+        stays_in_python: Whether the process is outside native mode for good, so that every call goes to `reference`.
+        quiet: A handle whose calls no profile counts.
+        dry: A handle that runs only the steps that can decline, and returns the `Decision`.
+        planning: A handle that returns the `Decision` without touching the arguments' memory.
     """
 
     def __init__(self, function: NativeFunction | None, name: str, reference: Callable[..., object]) -> None:
         self.function = function
         self.name = name
         self.reference = reference
-        self.stays_in_python, self._identity = False, next(_identities)
+        self.stays_in_python = False
+        self._identity = next(_identities)
         self.quiet = Handle(self)
-        self.dry, self.planning = Handle(self, dry=UNTIL_EFFECTS), Handle(self, dry=UNTIL_PLANNED)
+        self.dry = Handle(self, dry=UNTIL_EFFECTS)
+        self.planning = Handle(self, dry=UNTIL_PLANNED)
 
     @trusted(Trust.OPAQUE)  # it sets up a route, once
     def connect(self, handle: Handle, settings: dict[str, int]) -> None:
@@ -118,7 +121,7 @@ class Dispatcher:
         return self.dry(*args, **kwargs) if untraced(startup.mode).entry else self.in_python(args, kwargs, True)[0]
 
     def in_python(self, args: Args, kwargs: Kwargs, dry: bool) -> tuple[Decision, object]:
-        """Return where a call goes, and its result if this has made it."""
+        """Handle a call that the entry does not get. Return its decision, and its result or `NOT_RUN`."""
         mode = startup.mode()
         if mode.entry and checking.THREAD.is_checking:
             return Decision("torch", "it is part of the check of another call"), checking.NOT_RUN
@@ -135,14 +138,15 @@ class Dispatcher:
             return checking.beside_torch(self.name, fast, reference, snapshot(), exact)
 
     def checked(self, decision: Decision, args: Args, kwargs: Kwargs) -> tuple[Decision, object]:
-        """Do `in_python`'s work under `SMALLOPS_CHECK=1`."""
+        """Make a call under `SMALLOPS_CHECK=1`, and return what `in_python` does."""
         raise NotImplementedError
 
     def settings(self) -> dict[str, int]:
-        """Return the fields of its `Function`."""
+        """Return the fields of the native `Function` struct for this dispatcher's handles."""
         raise NotImplementedError
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
+        """Plan or record a call for which the entry has found no plan."""
         raise NotImplementedError
 
 
@@ -175,7 +179,7 @@ class OpDispatcher(Dispatcher):
         at_run_time = (name in op.run_time_names for name in op.signature.parameters)
         return {
             "vocabulary": id(op.vocabulary),
-            "number_parameters": sum(flag << place for place, flag in enumerate(at_run_time)),
+            "number_parameters": sum(flag << index for index, flag in enumerate(at_run_time)),
             "polymorphic": op.polymorphic,
             "ignores_grad": op.ignores_grad,
             "max_numel": _max_numel_of(op),
@@ -186,7 +190,7 @@ class OpDispatcher(Dispatcher):
 
     def on_miss(self, frame: Frame, caller: Handle) -> object:
         thread = active_recording.THREAD
-        was_planning = active_recording.THREAD.is_planning
+        was_planning = thread.is_planning
         if was_planning and self.op.stands_in:  # a planner that calls torch wants to know what torch does
             return AS_WRITTEN
         if Function(id(caller)).max_numel == _TO_BE_FOUND:
@@ -267,19 +271,17 @@ def _budget_of(op: Op) -> int:
     return _PLANS_IN_BUDGET * PLAN_PRICE if op.accuracy is Accuracy.EXACT else UNLIMITED
 
 
-def _connected_handles() -> list[Handle]:
-    """Other threads may add some meanwhile."""
-    return [handle for each in _connected.valuerefs() if (handle := each()) is not None]
-
-
 def connect_early(function: NativeFunction) -> None:
-    """Have even a function's first call go without frames of smallops', which a warning would name as its line."""
+    """Connect a function before its first call. Otherwise a warning from that call would name a line of smallops."""
     if not startup.mode().checks:
         function.__smallops__.connect(function, {})
 
 
 def uncounted(function: Callable[..., T], *args: object) -> T:
-    """Call a function whose calls of torch must bring on no sample and earn nothing, since a warm process skips it."""
+    """Call a function without letting its torch calls earn allowance or bring on a stack sample.
+
+    A warm process skips such work, and must take the same routes as a cold one.
+    """
     countdown = REDIRECTIONS.countdown
     earnings = allowance.earnings()
     try:
@@ -292,7 +294,7 @@ def uncounted(function: Callable[..., T], *args: object) -> T:
 
 def _on_miss(caller: Handle, _: None, frame: int) -> object:
     thread = active_recording.THREAD
-    depth = active_recording.THREAD.depth
+    depth = thread.depth
     # While Python shuts down, torch aborts if it has to keep a storage's Python object.
     if (depth >= _MAX_DEPTH or sys.is_finalizing()) and Function(id(caller)).recordings:
         return AS_WRITTEN
@@ -303,30 +305,32 @@ def _on_miss(caller: Handle, _: None, frame: int) -> object:
         thread.depth = depth
 
 
-AS_WRITTEN: object = _on_miss  # from `on_miss`, it has the entry call the reference
+AS_WRITTEN: object = _on_miss  # `on_miss` returns this to have the entry call the reference
 
 
 @trusted(Trust.OPAQUE)  # it only counts for a profile
-def _on_verdict(caller: Handle, plan: Plan | None, verdict: int) -> Decision:
-    decision = decisions.decide(plan, verdict)
-    if isinstance(caller, NativeFunction) and not active_recording.THREAD.depth:  # or the planner has made the call
+def _on_status(caller: Handle, plan: Plan | None, status: int) -> Decision:
+    decision = decisions.decide(plan, status)
+    if isinstance(caller, NativeFunction) and not active_recording.THREAD.depth:  # else it is the planner's call
         decisions.record(caller.__smallops__.name, decision)
     return decision
 
 
 def _on_new_thresholds() -> None:
     cache.invalidate()
-    for handle in _connected_handles():
-        if isinstance(dispatcher := handle.__smallops__, OpDispatcher):
+    for reference in _connected.valuerefs():  # a copy, since other threads may connect handles meanwhile
+        if (handle := reference()) is not None and isinstance(dispatcher := handle.__smallops__, OpDispatcher):
             record = Function(id(handle))
-            record.max_numel, record.budget = _TO_BE_FOUND, _budget_of(dispatcher.op)
+            record.max_numel = _TO_BE_FOUND
+            record.budget = _budget_of(dispatcher.op)
 
 
 @functools.cache
 def connect_callbacks() -> None:
-    for function in (_on_miss, _on_verdict, NativeFunction.__call__, Handle.__call__):
+    for function in (_on_miss, _on_status, NativeFunction.__call__, Handle.__call__):
         startup.lend_levels(function)
     thresholds.listeners.append(_on_new_thresholds)
     cache.connect()
-    STATE.planner, STATE.reporter = keep_forever(_on_miss), keep_forever(_on_verdict)
+    STATE.planner = keep_forever(_on_miss)
+    STATE.reporter = keep_forever(_on_status)
     STATE.tallies = keep_forever(decisions.tallies)

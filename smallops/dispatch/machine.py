@@ -19,7 +19,7 @@ def hardware() -> dict[str, str]:
 
 
 def gpu() -> dict[str, str]:
-    """It is recorded but never compared, since asking starts CUDA, after which a process cannot fork."""
+    """Return the GPU's name. It is never compared, since asking starts CUDA, after which a process cannot fork."""
     return {"gpu": torch.cuda.get_device_name()}
 
 

@@ -1,4 +1,4 @@
-"""Plans that serve one of torch's own functions at many sizes, as episodes of ever other lengths need.
+"""Plans that serve one of torch's own functions at many sizes, such as the varying lengths of episodes.
 
 torch is asked about every size, so no rule for the results' layouts is written here.
 """
@@ -20,16 +20,16 @@ from smallops.dispatch.sizes import Domain
 from smallops.dispatch.trees import leaves
 from smallops.dispatch.values import UnsupportedError
 
-# Their rules take nothing from the abstract evaluation but the results' layouts. A test compares each with torch.
+# The ops whose rules take only the results' layouts from the abstract evaluation. A test compares each with torch.
 _NAMES = """sum mean amax amin max min argmax argmin all any logsumexp softmax log_softmax cumsum cat stack
 gather index_select mm matmul addmm functional.linear functional.softmax functional.log_softmax functional.mse_loss
 add sub mul div eq ne lt le gt ge where maximum minimum exp log tanh neg abs clamp clone"""
 NAMES = frozenset(_NAMES.split())
 
-_SIZES_SEEN = 12  # each of which has had a plan of its own
+_SIZES_SEEN = 12  # calls of one pattern that get plans of their own, before one is made for all sizes
 _MAX_SIZES = 255
 _MAX_ELEMENTS = 1 << 15
-_MAX_PATTERNS = 32  # of one function
+_MAX_PATTERNS = 32  # for each function
 _PRICE_OF_A_SIZE = 50_000  # nanoseconds
 
 
@@ -40,7 +40,7 @@ class _Layout(NamedTuple):
 
 
 class Patterns:
-    """The patterns that one function's calls have followed, and the plans of those that have one."""
+    """The patterns that one function's calls have followed, each with its plan if one could be made."""
 
     def __init__(self) -> None:
         self._latest = collections.deque[list[int]](maxlen=4 * _SIZES_SEEN)
@@ -54,7 +54,7 @@ class Patterns:
         return next((each for each in plans if _serves(each, signature)), None)
 
     def due(self, signature: list[int]) -> SignaturePattern | None:
-        """Note a call that has no plan. Return its pattern, if enough calls have had that."""
+        """Note a call that has no plan. Return its pattern, if enough calls have followed it to deserve a plan."""
         is_new = len(self._tried) < _MAX_PATTERNS and not any(each.fits(signature) for each, _ in self._tried)
         has_enough = is_new and len(self._latest) >= _SIZES_SEEN
         pattern = SignaturePattern.find(signature, reversed(self._latest)) if has_enough else None

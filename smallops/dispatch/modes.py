@@ -1,4 +1,4 @@
-"""What may be watching or changing this thread's torch calls. The entry's own tests are in `signature`."""
+"""What may be watching or changing this thread's torch calls. The entry has its own tests for the same."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -26,8 +26,6 @@ from smallops.torch_internals import (
     set_grad_enabled,
 )
 
-is_transformed = are_functorch_transforms_active  # by `vmap`, `grad` and their kin
-
 
 def is_autograd_inspected() -> bool:
     """Return whether anomaly mode or a profiler, even one that C++ has started, expects torch's own nodes to run."""
@@ -48,7 +46,7 @@ def is_traced() -> bool:
 def is_intercepted() -> bool:
     """Return whether anything but smallops' own recording needs to see each ATen op."""
     own = active_recording.THREAD.recorder is not None
-    return bool(dispatch_stack_length() > own or is_tracing() or is_transformed())
+    return bool(dispatch_stack_length() > own or is_tracing() or are_functorch_transforms_active())
 
 
 def changes_ops() -> bool:
@@ -69,16 +67,17 @@ class _Outer(NamedTuple):
 
 
 class Unwatched:
-    """A block that leaves the modes entered since this was made, and turns grad mode off. Inference mode stays."""
+    """A block that suspends torch's modes, the recording and grad mode. Inference mode stays as it is.
+
+    Within it, the dispatch keys are those that the thread had when this object was made.
+    """
 
     def __init__(self) -> None:
         self._keys = {}
         self._outer: list[_Outer] = []
         for inference in (False, True):
             with torch.inference_mode(inference):
-                included = included_dispatch_keys
-                excluded = excluded_dispatch_keys
-                self._keys[inference] = included(), excluded()
+                self._keys[inference] = included_dispatch_keys(), excluded_dispatch_keys()
 
     def __enter__(self) -> None:
         modes = [pop_dispatch_mode(None) for _ in range(dispatch_stack_length())]
@@ -95,6 +94,6 @@ class Unwatched:
         set_grad_enabled(grad_mode)
         for guard in reversed(guards):
             guard.__exit__(None, None, None)
-        del guard, guards  # in older releases, only this puts the keys back
+        del guard, guards  # in older releases of torch, only this puts the keys back
         for mode in reversed(modes):
             push_dispatch_mode(mode)

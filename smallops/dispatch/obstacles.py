@@ -9,7 +9,7 @@ SourceLine = tuple[str, int]  # a file and a line
 class Code(enum.StrEnum):
     """A kind of obstacle. The manual lists them, and programs may test for them."""
 
-    # What a function does with tensors
+    # With tensors
     DYNAMIC_SHAPE = "dynamic-shape"
     RAW_VALUES = "raw-values"
     UNKNOWN_OP = "unknown-op"
@@ -35,11 +35,11 @@ class Code(enum.StrEnum):
     WARNING = "warning"
     IRREVERSIBLE = "irreversible"
 
-    # What passes
+    # Temporary obstacles
     SETTING_UP = "setting-up"
     FILLS_A_CACHE = "fills-a-cache"
 
-    # What recording costs
+    # With the cost of recording
     KEEPS_CHANGING = "keeps-changing"
     TOO_MANY_OPS = "too-many-ops"
     LIMIT = "limit"
@@ -51,7 +51,7 @@ class Code(enum.StrEnum):
 class Obstacle(NamedTuple):
     code: Code
     reason: str
-    line: SourceLine | None = None  # of the user's code that is to blame
+    line: SourceLine | None = None  # the line of the user's code that is to blame
 
 
 class UnrecordableError(RuntimeError):

@@ -14,7 +14,7 @@ def to_gpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def on_gpu(reference: Callable[..., torch.Tensor], keywords: Sequence[str], *values: object) -> torch.Tensor | None:
-    """Call `reference`, or return None to leave the call to the CPU. The last values are those of the keywords."""
+    """Call `reference` on the GPU, or return None to leave that to the CPU. The last `values` go with `keywords`."""
     if _rounds_to_tf32():
         return None
     positional = len(values) - len(keywords)
@@ -26,6 +26,6 @@ def on_gpu(reference: Callable[..., torch.Tensor], keywords: Sequence[str], *val
 
 
 def _rounds_to_tf32() -> bool:
-    """A program may allow that for its GPU work, but has not for tensors that it keeps on the CPU."""
+    """Return whether the GPU may round products to TF32. The program never allowed that for its CPU tensors."""
     matmul = torch.backends.cuda.matmul
     return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32

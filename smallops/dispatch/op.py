@@ -60,7 +60,7 @@ def sample(*args: object, **kwargs: object) -> Sample:
     return Sample(args, kwargs)
 
 
-# Given a function and an ATen call's arguments, it calls that with an op's own, or returns None if there are none.
+# Takes a function and an ATen call's arguments. It calls the function with the op's arguments, or else returns None.
 Adapter = Callable[..., object]
 
 
@@ -94,7 +94,7 @@ class Op:
         aten: The ATen overloads that it stands for besides those of its own name, each with an adapter
             if their arguments differ.
         methods: The operators and methods of `Tensor` that it stands for besides that of its own name.
-        is_method: Whether that method, if there is one, has the same parameters.
+        is_method: Whether the `Tensor` method of its name, if there is one, has the same parameters.
         numbers: What torch does with its numbers.
         differentiable: Whether torch gives its result a gradient.
         uninitialised: Whether its result's values are unspecified.
@@ -104,11 +104,11 @@ class Op:
         offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
-        overhead: How many usual calls torch's own takes as long as, before any arithmetic.
+        overhead: The fixed cost of torch's function, in units of one usual call.
         pinned: Crossovers to use instead of the thresholds, in a copy made for measuring.
         stands_in: Whether this is a copy that gets the calls of its reference, under `accelerate`.
         inlined: Whether this is a copy made for recordings, whose programs go into longer ones.
-        threshold_factor: How many times its `numba` threshold such a copy takes on.
+        threshold_factor: What the `numba` threshold is multiplied by, in a copy made for recordings.
     """
 
     name: str
@@ -147,7 +147,7 @@ class Op:
 
     @property
     def routes(self) -> tuple[str, ...]:
-        """Those that it has besides torch."""
+        """The routes that the op has besides torch."""
         return ("numba", *["numpy"] * bool(self.numpy), *["cuda"] * self.offloads)
 
     @property
@@ -170,7 +170,7 @@ class Op:
 
     @property
     def vocabulary(self) -> tuple[object, ...]:
-        """The keywords and the options that the entry knows. It has the tuple's address, so there is only ever one."""
+        """The keywords and options that the entry knows. The entry holds the tuple's address, so it is made once."""
         literals = (each for hint in parameter_types(self.rule).values() for each in _parts(hint) if type(each) is str)
         words = (*self.signature.parameters, None, *map(sys.intern, literals), *self.constants)
         return vars(self).setdefault("_vocabulary", words)
@@ -192,4 +192,4 @@ def _parts(hint: object) -> Iterator[object]:
         yield from _parts(each)
 
 
-OPS: dict[str, Op] = {}  # by name; importing `smallops` fills it
+OPS: dict[str, Op] = {}  # every op by name; importing `smallops` fills it

@@ -23,17 +23,17 @@ _SLOT_DATA = native.Slot.fields["data"].offset
 
 
 class Plan(bytes):
-    """A `PackedPlan`, with what Python needs to know of it."""
+    """The bytes of a `PackedPlan`, and what Python needs to know about it."""
 
     route: str
     reason: str
-    objects: list[object]  # those whose addresses it holds
+    objects: list[object]  # kept alive here, since the words hold their addresses
     stands_in = False  # whether it is for one of torch's own functions
     domain: Domain | None = None  # the sizes that it serves, if more than one
-    work = 0  # which a shape-polymorphic plan does not know
-    dtype: torch.dtype | None = None  # by which its threshold was looked up
-    program: Program | None = None  # if that will be needed again
-    recording: object = None  # what a fused function knows of it
+    work = 0  # the amount of work, or 0 if the plan serves many shapes
+    dtype: torch.dtype | None = None  # the dtype by which its threshold was looked up
+    program: Program | None = None  # kept only if it is to be inlined into a recording
+    recording: object = None  # the recording behind it, if it is a fused function's
     code: Code | None = None  # why a fused function runs as written
 
     @property
@@ -49,17 +49,17 @@ class PackedOperands:
     """The words of some steps' operands, and of the constants that those point to.
 
     Attributes:
-        firsts: Each step, and the place among the arguments of its first.
+        starts: Each step, with the index of its first argument.
     """
 
     def __init__(self, steps: Iterable[Step], constants: Iterable[int]) -> None:
-        self.firsts: list[tuple[Step, int]] = []
+        self.starts: list[tuple[Step, int]] = []
         self.arguments: list[int] = []
         self.constants = list(constants)
         self.objects: list[object] = []
         self._tables: dict[tuple[int, ...], int] = {}
         for step in steps:
-            self.firsts.append((step, len(self.arguments) * WORD // native.StepArgument.nbytes))
+            self.starts.append((step, len(self.arguments) * WORD // native.StepArgument.nbytes))
             self._add_arguments((FRAME, step.target, *step.operands) if step.target else step.operands)
 
     def _add_arguments(self, operands: tuple[Operand, ...]) -> None:
@@ -68,7 +68,7 @@ class PackedOperands:
                 self._add_arguments(each)
             else:
                 slot, offset = (native.ZERO_SLOT, each) if type(each) is int else self._word(each)
-                self.arguments += slot * _SLOT_BYTES + _SLOT_DATA, offset  # too many for `Argument.pack`
+                self.arguments += slot * _SLOT_BYTES + _SLOT_DATA, offset  # `StepArgument.pack` is too slow
 
     def _word(self, operand: Operand) -> tuple[int, int]:
         """Return a slot, and what to add to its data."""
@@ -127,7 +127,7 @@ def pack(
             "step_count": len(program.steps),
             "has_fallback": program.fallback is not None,
             "harmless_step_count": program.harmless,
-            "steps": joined([step.load(), first] for step, first in packed.firsts),
+            "steps": joined([step.load(), first] for step, first in packed.starts),
             "arguments": packed.arguments,
             "separation_count": len(program.separations),
             "separations": joined(native.PackedSeparation.pack(**each._asdict()) for each in program.separations),
@@ -135,15 +135,15 @@ def pack(
             "writes": joined(native.Write.pack(slot=slot, version_bumps=bumps) for slot, bumps in program.writes),
             "constants": packed.constants,
         }
-    plan = _for_any_size(fields, domain) if domain else Plan(array.array("q", native.PackedPlan.pack(**fields)))
+    plan = _for_many_sizes(fields, domain) if domain else Plan(array.array("q", native.PackedPlan.pack(**fields)))
     plan.route = route
     plan.reason = reason
     plan.objects = objects
     return plan
 
 
-def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
-    """Add a table from which the entry fills in the words that follow the size."""
+def _for_many_sizes(fields: dict[str, Any], domain: Domain) -> Plan:
+    """Pack a plan for many sizes, with a table from which the entry fills in the words that follow the size."""
     words: list[Any] = native.PackedPlan.pack(**fields)
     rows = {each: row for row, each in enumerate(dict.fromkeys(each for each in words if type(each) is Size))}
     fields = fields | {
@@ -152,7 +152,7 @@ def _for_any_size(fields: dict[str, Any], domain: Domain) -> Plan:
         "size_count": len(domain.values),
         "column": domain.example,
         "blank_count": sum(type(each) is Size for each in words),
-        "blanks": joined([place, rows[each]] for place, each in enumerate(words) if type(each) is Size),
+        "blanks": joined([index, rows[each]] for index, each in enumerate(words) if type(each) is Size),
         "serves": domain.serves.astype(int).tolist(),
         "table": np.stack([each.table for each in rows], 1).ravel().tolist(),
         "row_count": len(rows),

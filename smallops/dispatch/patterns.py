@@ -17,7 +17,7 @@ class Pattern(NamedTuple):
 
     @classmethod
     def through(cls, values: range, known: Sequence[Table], samples: Mapping[int, Sequence[int]]) -> "Pattern | None":
-        """Guess one from the words at some sizes. A word is constant, a `known` table or a multiple of the size."""
+        """Guess a pattern from the words at some sizes. Each is constant, a `known` table or a multiple of the size."""
         columns = [size - values[0] for size in samples]
         words = list[int | Table]()
         for seen in zip(*samples.values(), strict=True):
@@ -41,10 +41,10 @@ class Pattern(NamedTuple):
 
 
 class SignaturePattern(NamedTuple):
-    """The pattern of some signatures, and the `place` in each of the size that it follows."""
+    """The pattern of some signatures. `size_index` is the index of the word that holds the size which it follows."""
 
     pattern: Pattern
-    place: int
+    size_index: int
 
     @classmethod
     def find(cls, signature: list[int], others: Iterable[list[int]]) -> "SignaturePattern | None":
@@ -52,29 +52,29 @@ class SignaturePattern(NamedTuple):
 
         The least of the sizes that differ is followed, or else the least stride.
         """
-        places = layout_indices(signature).values()
-        start = min((each.start for each in places), default=len(signature))
-        shapes = {at for its in places for at in its[::2]}
+        layouts = layout_indices(signature).values()
+        start = min((each.start for each in layouts), default=len(signature))
+        shapes = {at for indices in layouts for at in indices[::2]}
         for other in others:
             if len(other) != len(signature) or other[:start] != signature[:start] or other == signature:
                 continue
             changed = [at for at in range(start, len(signature)) if signature[at] != other[at]]
-            place = min(shapes.intersection(changed) or changed, key=lambda at: (signature[at], at))
-            size = signature[place]
-            domain = Domain.around(signature[place], is_a_stride=place not in shapes)
+            size_index = min(shapes.intersection(changed) or changed, key=lambda at: (signature[at], at))
+            size = signature[size_index]
+            domain = Domain.around(size, is_a_stride=size_index not in shapes)
             if domain and all(
-                not signature[at] % size and signature[at] // size * other[place] == other[at] for at in changed
+                not signature[at] % size and signature[at] // size * other[size_index] == other[at] for at in changed
             ):
                 words = (
                     domain.size.table * (word // size) if at in changed else word for at, word in enumerate(signature)
                 )
-                return cls(Pattern(domain.values, tuple(words)), place)
+                return cls(Pattern(domain.values, tuple(words)), size_index)
         return None
 
     def fits(self, signature: list[int]) -> bool:
-        return len(signature) == len(self.pattern.words) and self.pattern.fits(signature[self.place], signature)
+        return len(signature) == len(self.pattern.words) and self.pattern.fits(signature[self.size_index], signature)
 
     def with_sizes(self, signature: list[int]) -> tuple[list[Any], Domain]:
-        """Return a signature that it fits with a `Size` for each word that follows, and the new domain of those."""
-        domain = Domain(self.pattern.values, signature[self.place])
+        """Return a fitting signature with `Size`s for the words that vary, and the new domain of those sizes."""
+        domain = Domain(self.pattern.values, signature[self.size_index])
         return self.pattern.within(domain), domain

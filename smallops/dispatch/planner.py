@@ -31,10 +31,9 @@ def plan_call(op: Op, frame: Frame) -> None:
     may_share = op.stands_in and op.name in many_sizes.NAMES and not frame.length
     if may_share and (shared := cache.patterns[signature[0]].plan_for(signature)):
         allowance.spend(allowance.PRICE_OF_A_LOOK)
-        cache.share(frame.bucket, shared)
+        cache.insert(frame.bucket, shared)
         return
-    met = abstract.THREAD.default_dtypes
-    met.clear()
+    abstract.THREAD.default_dtypes.clear()
     plan = _for_many_sizes(op, signature) if may_share else None
     if op.stands_in:
         allowance.spend(allowance.PLAN_PRICE)
@@ -46,7 +45,7 @@ def plan_call(op: Op, frame: Frame) -> None:
 
 
 def _had_one_default_dtype(signature: list[int]) -> bool:
-    """Return whether the evaluations since `default_dtypes` was cleared had the signature's."""
+    """Return whether every abstract evaluation of this call ran under the signature's default dtype."""
     code = Tag.unpack(signature[HEADER_LENGTH - 1]).detail
     expected = code if code in DTYPE_CODES.values() else None
     return all(DTYPE_CODES.get(dtype) == expected for dtype in abstract.THREAD.default_dtypes)
@@ -54,9 +53,9 @@ def _had_one_default_dtype(signature: list[int]) -> bool:
 
 def _for_many_sizes(op: Op, signature: list[int]) -> Plan | None:
     patterns = cache.patterns[signature[0]]
-    plan = None
     if not (pattern := patterns.due(signature)):
         return None
+    plan = None
     words, domain = pattern.with_sizes(signature)
     if builder := many_sizes.builder_for(op, pattern.pattern, domain):
         with contextlib.suppress(TypeError):  # its rule needs a plain integer
@@ -86,7 +85,7 @@ def make_plan(builder: PlanBuilder, signature: list[int], domain: Domain | None 
 
 
 def make_program(builder: PlanBuilder, load: Callable[[Program], T]) -> T | None:
-    """Return what `load` makes of a call's program, or None for torch. The builder has the route and the reason."""
+    """Build a call's program and return `load(program)`, or None for torch. The builder gets the route and reason."""
     op = builder.call.op
     try:
         try:
@@ -101,7 +100,8 @@ def make_program(builder: PlanBuilder, load: Callable[[Program], T]) -> T | None
     except (UnsupportedError, CompilerUnavailableError) as error:
         if isinstance(error, CompilerUnavailableError):
             _warn_once(f"smallops leaves to torch the calls for which it cannot get a kernel: {error}")
-        builder.route, builder.reason = "torch", str(error)
+        builder.route = "torch"
+        builder.reason = str(error)
         return None
 
 
@@ -113,7 +113,7 @@ def _offload(builder: PlanBuilder, reason: str) -> Made:
     builder.route = "cuda"
     builder.reason = reason
     builder.begin_effects()  # so that explaining does not run it
-    arguments = (Made(FIRST_ARGUMENT + place) for place in range(len(call.args) + len(call.kwargs)))
+    arguments = (Made(FIRST_ARGUMENT + index) for index in range(len(call.args) + len(call.kwargs)))
     result = builder.call_python(functools.partial(offload.on_gpu, call.op.reference, tuple(call.kwargs)), *arguments)
     builder.run(decline_if_none, FRAME, result)
     return result

@@ -1,6 +1,6 @@
 """Runs a routine's programs from Python, through torch's public addresses, where the entry cannot be used.
 
-That costs some microseconds for each tensor: too much for one op, but far less than a routine's torch version.
+That costs some microseconds for each tensor: too much for one op, but far less than a routine's definition.
 """
 
 import functools
@@ -35,19 +35,17 @@ class _Runner:
 
     def __init__(self, program: Program) -> None:
         packed = PackedOperands((step for step in program.steps if not step.target), program.constants)
-        self._program, self._memory = (
-            program,
-            [np.array(each, np.int64) for each in (packed.arguments, packed.constants)],
-        )
+        self._program = program
+        self._memory = [np.array(each, np.int64) for each in (packed.arguments, packed.constants)]
         arguments, self._constants = (each.ctypes.data for each in self._memory)
         kernels = (
             functools.partial(raw.routine_at(step.load(), 2), arguments + first * native.StepArgument.nbytes)
-            for step, first in packed.firsts
+            for step, first in packed.starts
         )
         self._steps = [(step, None if step.target else next(kernels)) for step in program.steps]
 
     def run(self, call: Description, dry: bool) -> tuple[Reason | None, object]:
-        """Return why torch must get the call after all, or else the result."""
+        """Return the reason why torch must get the call after all, or None and the result."""
         program = self._program
         objects = dict(call.objects)
         for first, second, may_coincide in program.separations:
@@ -71,7 +69,7 @@ class _Runner:
 
 
 def _make(step: Step, objects: dict[int, object], slots: Any) -> object:
-    """Do what a kernel of `steps` does."""
+    """Make the Python object that a step's kernel would make in native mode."""
     match step.kernel, *step.operands:
         case steps.new_tensor, NewTensor(buffer):
             tensor = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu")

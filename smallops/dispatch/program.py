@@ -1,4 +1,4 @@
-"""A plan before it is packed: steps that are each a kernel and its operands.
+"""Programs: lists of steps, each a kernel and its operands, before they are packed into a plan.
 
 A running plan has *slots*: a few fixed ones, the call's arguments, and then the objects that it makes.
 """
@@ -20,7 +20,7 @@ from smallops.dispatch.values import (
     NumberArgument,
     UnsupportedError,
     dense_strides,
-    dtype_name,
+    require_kernels,
 )
 from smallops.native.abi import plan as native
 from smallops.native.abi.probe import DTYPES
@@ -108,14 +108,14 @@ class Separation(NamedTuple):
 
 
 class Pointwise(NamedTuple):
-    """Each element of a result is a compiled function of those of some operands, each taken in a dtype."""
+    """An elementwise formula: a compiled function of one element, its operands, and the dtype that each is read in."""
 
     function: Callable[..., object]
     operands: tuple[object, ...]
     dtypes: tuple[torch.dtype, ...]
 
     def applied_to(self, arguments: Mapping[int, object]) -> "Pointwise":
-        """Put a call's own arguments, given by slot, in the place of their descriptions."""
+        """Replace the descriptions among the operands with a call's own arguments, which are given by slot."""
         described = (Buffer, NumberArgument)
         given = (arguments[each.slot] if isinstance(each, described) else each for each in self.operands)
         return self._replace(operands=tuple(given))
@@ -123,14 +123,14 @@ class Pointwise(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """All that a call does.
+    """The steps of a call, with the slots and the memory that they need.
 
     Attributes:
-        argument_end, slot_end: The first slot after the arguments, and after all.
+        argument_end, slot_end: The first slot after the arguments, and the first after all that are used.
         results: The tensors that the entry makes before any step, in the first slots after the arguments.
         harmless: How many steps come before the first effect. They are all that a dry call runs.
         fallback: A step to run in place of any that declines.
-        returned: What the call returns, and `returned_slot` where the last steps put that.
+        returned: What the call returns. The last steps put it in `returned_slot`.
         writes: The slots of the tensors that it changes, each with how far its version moves.
         arguments: In the program of an op, the description of each argument by slot.
     """
@@ -157,25 +157,25 @@ class Program:
 
     @functools.cached_property
     def outputs(self) -> tuple[Returned, ...]:
-        """What it returns, as a tuple."""
+        """What the program returns, as a tuple."""
         return self.returned if isinstance(self.returned, tuple) else (self.returned,) * (self.returned is not None)
 
     @functools.cached_property
     def used_slots(self) -> set[int]:
-        """Those whose memory it uses or returns."""
+        """The slots whose memory the program uses or returns."""
         operands = (each for step in self.steps for each in step.flat_operands())
         return {each.slot for each in (*operands, *self.outputs) if isinstance(each, Buffer)}
 
 
 class Address(NamedTuple):
-    """So many bytes on from a slot's data."""
+    """A slot, and an offset in bytes from its data."""
 
     slot: int
     offset: int = 0
 
 
 class ProgramBuilder:
-    """A program in the making."""
+    """Collects the steps, slots and constants of a program."""
 
     def __init__(self, argument_end: int) -> None:
         self.argument_end = self._slot_end = argument_end
@@ -187,13 +187,13 @@ class ProgramBuilder:
         self._separations: list[Separation] = []
         self._harmless: int | None = None
         self._constants: list[Any] = []
-        self._inlined: dict[Program, Address] = {}  # where the constants of each are
+        self._inlined: dict[Program, Address] = {}  # where each inlined program's constants are
         self._vacant: list[int] = []
 
     # Memory
 
     def new_slot(self, unused: bool = False) -> int:
-        """Reserve a slot for an object that a step makes. An `unused` one is empty wherever that step comes."""
+        """Reserve a slot for an object that a step makes. With `unused`, it is one that no other step has had."""
         if self._vacant and not unused:
             return self._vacant.pop()
         if self._slot_end >= native.MAX_SLOTS:
@@ -217,15 +217,15 @@ class ProgramBuilder:
         return self._keep_words(array.array("q", _padded(content)))
 
     def keep_for(self, value: Any, content: Callable[[Any], bytes]) -> Address:
-        """Keep some bytes that are made of a value, which may be a `Size`."""
+        """Keep `content(value)` in the plan. The value may be a `Size`."""
         if type(value) is Size:
             return self._keep_words(words_of(value, lambda each: _padded(content(each))))
         return self.keep(content(value))
 
     def _keep_words(self, words: Iterable[object]) -> Address:
-        place = Address(native.PLAN_SLOT, len(self._constants) * WORD)
+        address = Address(native.PLAN_SLOT, len(self._constants) * WORD)
         self._constants += words
-        return place
+        return address
 
     # Steps
 
@@ -287,7 +287,7 @@ class ProgramBuilder:
 
         for kernel, load, operands, target in body:
             self.steps.append(Step(kernel, load, tuple(map(moved, operands)), target and own[target].slot))
-        return [Made(place.slot) for place in own.values()]
+        return [Made(address.slot) for address in own.values()]
 
     def build(self, returned: Returned, fallback: Step | None = None) -> Program:
         returned_slot = self._object_of(returned).slot
@@ -318,7 +318,7 @@ class ProgramBuilder:
 
 
 def why_not_inlinable(program: Program) -> str:
-    """In a longer plan, an op's arguments and results may be no more than memory."""
+    """Return why a program cannot go into a longer one, or "". There, arguments and results may be bare memory."""
     shared = {*program.arguments, *(each.slot for each in program.outputs if isinstance(each, Buffer))}
     for step in program.steps:
         if step.kernel in (steps.new_array, steps.result_with_rows):
@@ -336,7 +336,7 @@ def why_not_inlinable(program: Program) -> str:
 
 @functools.cache
 def _loader(kernel: Compiled, types: tuple[object, ...]) -> Callable[[], int]:
-    """Nothing is compiled until a program is packed: portable mode could not link the kernels that make objects."""
+    """Return a function that compiles a kernel. It is lazy, as portable mode cannot link kernels that make objects."""
     return functools.cache(functools.partial(native.load_step, kernel, types))
 
 
@@ -356,8 +356,7 @@ def _type_of(operand: Operand) -> object:
     if isinstance(operand, tuple):
         return tuple(map(_type_of, operand))
     if isinstance(operand, Buffer):
-        if operand.dtype not in DTYPES:
-            raise UnsupportedError(f"there are no kernels for {dtype_name(operand.dtype)}")
+        require_kernels(operand.dtype)
         return _POINTERS[operand.dtype]
     if isinstance(operand, RunTime):
         return operand.type

@@ -1,5 +1,7 @@
-"""Reads back the signature that the entry wrote. A plan is made from it alone, never from the
-arguments themselves, so it cannot depend on anything that a later call might not share."""
+"""Reads back the signature that the entry wrote.
+
+A plan is made from the signature alone, so it cannot depend on anything that a later call might not share.
+"""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -52,12 +54,12 @@ class Call:
 
     @property
     def written(self) -> object:
-        """What takes the place of a new result: `out=`, or the first argument of an in-place form."""
+        """The argument that gets the result, if any: `out=`, or the first argument of an in-place form."""
         return self.args[0] if self.op.functional else self.kwargs.get("out")
 
 
 def read_tags(words: Iterator[int]) -> list[tuple[Tag, list[int], int]]:
-    """Return for each argument slot its tag, its payload, and the place in this list of its first item."""
+    """Return for each argument slot its tag, its payload, and for a container the index of its first item."""
     total = Tag.unpack(_take(words, tags.HEADER_LENGTH)[-1]).size
     entries: list[tuple[Tag, list[int], int]] = []
     while len(entries) < total:
@@ -68,14 +70,14 @@ def read_tags(words: Iterator[int]) -> list[tuple[Tag, list[int], int]]:
 
 
 def layout_indices(signature: list[int]) -> dict[int, range]:
-    """Return by slot where a signature that is not shape-polymorphic has each tensor's sizes and strides, in turn."""
+    """Return by slot the indices of each tensor's alternating sizes and strides, in a signature for one shape."""
     entries = read_tags(iter(signature))
-    places = {}
+    indices = {}
     start = tags.HEADER_LENGTH + sum(1 + tag.payload for tag, _, _ in entries)
     for slot, (tag, _, _) in enumerate(entries, FIRST_ARGUMENT):
         if tag.kind == tags.TENSOR:
-            places[slot] = range(start, start := start + 2 * tag.size)
-    return places
+            indices[slot] = range(start, start := start + 2 * tag.size)
+    return indices
 
 
 def decode(op: Op, signature: list[int], length: int) -> Call:
@@ -94,7 +96,7 @@ def decode(op: Op, signature: list[int], length: int) -> Call:
     return Call(
         op=op,
         args=tuple(values[: keywords.count(0)]),
-        kwargs={str(op.vocabulary[place - 1]): value for place, value in zip(keywords, values, strict=False) if place},
+        kwargs={str(op.vocabulary[word - 1]): value for word, value in zip(keywords, values, strict=False) if word},
         tensors=tuple(value for value in values if isinstance(value, Buffer)),
         argument_end=FIRST_ARGUMENT + len(entries),
         length=length,

@@ -17,21 +17,21 @@ from smallops.dispatch.trees import leaves, mapped
 T = TypeVar("T")
 Table = np.ndarray[Any, Any]
 
-_RANGES = (range(2, 257), range(257, 1025), range(1025, 4097))  # a plan's scratch memory suits the end of one
-_STRIDES = range(2, 4097)  # which need no memory
+_RANGES = (range(2, 257), range(257, 1025), range(1025, 4097))  # a plan's scratch is sized for its range's end
+_STRIDES = range(2, 4097)  # one range will do, since a larger stride needs no more scratch
 _TYPICAL = 32
 
 
 class Domain:
-    """The values of one size.
+    """The values that a changing size may have in one plan.
 
     Attributes:
-        example: The place among them of the one that was recorded.
-        serves: For each, whether all that has been done so far holds for it.
-        current: Gives the place of the one that a running plan has.
-        extents: By its hash, each size that a tensor has had along a dimension, or along two together.
-        claim: Whoever makes its plan takes this, since there must be only one.
-        is_closed: Whether its plan has been made. Only that plan's Python uses its sizes then.
+        example: The index of the value that was recorded.
+        serves: For each value, whether all that has been done so far holds for it.
+        current: A function that gives the index of the value in the running call.
+        extents: The sizes that tensors have had along one dimension, or along two together, by their hashes.
+        claim: A lock that is taken by whoever makes the domain's plan, since there must be only one.
+        is_closed: Whether the plan has been made. From then on, only that plan's Python steps use the sizes.
     """
 
     def __init__(self, values: range, example: int) -> None:
@@ -46,7 +46,7 @@ class Domain:
 
     @classmethod
     def around(cls, size: int, is_a_stride: bool = False) -> "Domain | None":
-        """The sizes 0 and 1 have none, since torch treats them otherwise."""
+        """Return a new domain that holds a size. 0 and 1 have none, since torch treats them specially."""
         return next((cls(each, size) for each in ([_STRIDES] if is_a_stride else _RANGES) if size in each), None)
 
     @property
@@ -61,14 +61,14 @@ class Domain:
         self.decide(np.arange(len(self.values)))
 
     def confirm(self, other: int | None) -> None:
-        """A run at another size has agreed. That says nothing of an extent which was the same in both."""
+        """Note that a run at the `other` size has agreed. An extent that was equal in both runs must keep its value."""
         column = self.values.index(other) if other and other in self.values else self.example
         for table in (each.table for each in (self.size, *self.extents.values())):
             if table[column] == table[self.example]:
                 self.decide(table)
 
     def decide(self, table: Table) -> Any:
-        """Return a table's entry for the call at hand, and rely on it."""
+        """Return a table's entry for the call at hand, and rule out the sizes at which the table has another."""
         if self.is_closed:
             return table[self.current()].item()
         self.serves &= table == table[self.example]
@@ -79,6 +79,8 @@ class Domain:
 
 
 class Size:
+    """An integer that depends on a domain's size, as a table with an entry for each value."""
+
     __slots__ = ("_hash", "domain", "table")
     __array_ufunc__ = None  # or NumPy's scalars would take it apart
 
@@ -111,7 +113,7 @@ class Size:
         return self._hash ^ id(self.domain)
 
     def __repr__(self) -> str:
-        """Two recordings' sizes read alike if they follow alike from their domains'."""
+        """Return a formula in the domain's size `n`, so that the sizes of two recordings can be compared as text."""
         step = int(self.table[1] - self.table[0])
         start = self.domain.values[0]
         if (np.diff(self.table) != step).any():
@@ -155,17 +157,17 @@ def varies(value: object) -> bool:
 
 
 def recorded(value: T) -> T:
-    """Return something with each `Size` as it was in the recorded call."""
+    """Replace each `Size` in some nested containers with its value in the recorded call."""
     return mapped(lambda each: int(each.table[each.domain.example]) if type(each) is Size else each, value)
 
 
 def typical(value: T) -> T:
-    """Likewise for a usual call. It is for choices that make a difference only to speed."""
+    """Replace each `Size` with its value in a typical call, for choices that affect only speed."""
     return mapped(lambda each: _typical(each) if type(each) is Size else each, value)
 
 
 def present(value: T) -> T:
-    """Likewise for the call that a plan is making."""
+    """Replace each `Size` with its value in the call that a plan is making."""
     return mapped(lambda each: each.now() if type(each) is Size else each, value)
 
 
@@ -186,5 +188,5 @@ def _typical(size: Size) -> int:
 
 
 def domain_of(values: Iterable[object]) -> Domain | None:
-    """Return that of the first `Size` among some values, if there is one."""
+    """Return the domain of the first `Size` among some values, if there is one."""
     return next((each.domain for each in values if type(each) is Size), None)

@@ -40,7 +40,7 @@ class Key(NamedTuple):
 @dataclass
 class Contents:
     entries: dict[Key, int] = field(default_factory=dict)
-    machine: dict[str, str] = field(default_factory=dict)  # empty unless the file was measured
+    machine: dict[str, str] = field(default_factory=dict)  # the hardware and versions that it is for, if given
 
 
 def check_work(work: object, route: str) -> int:

@@ -1,4 +1,4 @@
-"""Where small ends. The shipped defaults lie beneath those chosen by the user's file or program."""
+"""The amounts of work at which ops change route. A user's file or program overrides the shipped defaults."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from smallops.native.abi.probe import DTYPES
 DEFAULTS_FILE = Path(__file__).with_name("default_thresholds.toml")
 _UNMEASURED = 256  # for an op or a dtype that the defaults lack
 _MEASURED_THREADS = 2
-MANY_THREADS = 1024  # under this count the defaults have their floors
+MANY_THREADS = 1024  # the thread count under which the defaults' file lists the floors
 MOST_FOR_BLAS = 1 << 18  # multiply-adds, where torch's BLAS may be quicker than the one that was measured
 _MOST_FOR_THREADED_BLAS = 1 << 21  # halving its time saves no more than a native step does beside it
 _SERIAL_WORK = 2048  # torch does this much work on one thread, however many it has
@@ -63,7 +63,7 @@ def read_user_file() -> UserFile:
 
 
 def to_build_on(path: Path) -> tuple[threshold_file.Contents, str]:
-    """Return what a file that is about to be replaced holds for this machine, and else why it holds nothing."""
+    """Return the contents of a file that is to be replaced. If they are unusable, return empty ones and the reason."""
     try:
         contents = threshold_file.read(path, OPS) if path.is_file() else threshold_file.Contents()
     except ValueError as error:
@@ -103,7 +103,7 @@ def choose(entries: dict[Key, int]) -> None:
     global _chosen, _looked_up
     _chosen = entries
     _looked_up = {}
-    _telling_counts.cache_clear()
+    _extreme_thread_counts.cache_clear()
     for listener in listeners:
         listener()
 
@@ -122,17 +122,17 @@ def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
 
 def floor(op: Op, dtype: torch.dtype) -> int:
     """Return the work up to which the op runs in its kernels, whatever the thread count."""
-    return min(crossovers(op, dtype, threads).numba for threads in _telling_counts())
+    return min(crossovers(op, dtype, threads).numba for threads in _extreme_thread_counts())
 
 
 def ceiling(op: Op) -> int | None:
     """Return the work beyond which the op goes to torch, whatever the dtype and the thread count."""
-    found = [crossovers(op, dtype, threads) for dtype in DTYPES for threads in _telling_counts()]
+    found = [crossovers(op, dtype, threads) for dtype in DTYPES for threads in _extreme_thread_counts()]
     return None if any(each.cuda is not None for each in found) else max(each.numpy for each in found)
 
 
 @functools.cache
-def _telling_counts() -> set[int]:
+def _extreme_thread_counts() -> set[int]:
     """Return thread counts among which every threshold has its extremes."""
     named = {1, _MEASURED_THREADS, *(key.threads for key in chosen() if key.threads)}
     return {*named, *(count + 1 for count in named), sys.maxsize}
@@ -148,10 +148,10 @@ def _work(key: Key) -> int | None:
 
 
 def _default(key: Key) -> int | None:
-    """Take torch's time to be a fixed cost, and a part that its threads share perfectly.
+    """Return a default threshold, extrapolated if there are more threads than were measured.
 
-    The reciprocal of a crossover then lies on a line in that of the thread count. With ever more threads it falls to a
-    floor: the work that a kernel does within the fixed cost.
+    torch's time is taken to be a fixed cost plus a part that its threads share perfectly. Then 1 / crossover is linear
+    in 1 / threads, and the crossover falls to a floor: the work that a kernel does within the fixed cost.
     """
     assert key.threads
     work = _defaults().get(key._replace(threads=min(key.threads, _MEASURED_THREADS)))
@@ -162,7 +162,10 @@ def _default(key: Key) -> int | None:
 
 
 def _most_beside_blas(key: Key) -> int:
-    """The defaults are from an AMD CPU with AVX-512, which torch's BLAS leaves unused. Elsewhere that is quicker."""
+    """Return a cap on a product's default threshold, for CPUs on which torch's BLAS is quicker than was measured.
+
+    The defaults are from an AMD CPU with AVX-512, which torch's BLAS leaves unused there.
+    """
     if not (OPS[key.op].offloads and key.dtype.is_floating_point):
         return sys.maxsize
     if platform.machine().lower() not in ("x86_64", "amd64"):  # Apple's cores have a matrix unit

@@ -43,17 +43,15 @@ def items_in(container: Any) -> Iterable[object]:
 
 
 def rebuilt(container: Any, items: Sequence[object]) -> Any:
-    """Return one of the same class, and for a dict with the same keys."""
+    """Return a container of the same class with other items. A dict keeps its keys."""
     if isinstance(container, dict):
         return type(container)(zip(container, items, strict=True))
     return container._make(items) if hasattr(container, "_make") else type(container)(items)
 
 
 def getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Unlike `itemgetter`, it always gives a sequence."""
+    """Return an `itemgetter` that gives a sequence even for one position or none."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
     start = positions[0] if positions else 0
-    return (
-        operator.itemgetter(*positions)
-        if len(positions) > 1
-        else operator.itemgetter(slice(start, start + len(positions)))
-    )
+    return operator.itemgetter(slice(start, start + len(positions)))

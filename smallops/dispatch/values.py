@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from smallops.native.abi.libtorch import TensorImpl
+from smallops.native.abi.probe import DTYPES
 from smallops.native.abi.state import STATE
 from smallops.native.abi.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
 from smallops.native.runtime.arguments import FLOAT32_MAX
 from smallops.torch_internals import cpp_address_of, is_functional_tensor, is_zerotensor
 
-TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may have ways of its own
+TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may override any op
 _FLOATS: Any = (float, np.floating)
 _NUMBER_FORMS = struct.Struct("qdf?xxx")
 
@@ -87,7 +88,7 @@ class Buffer:
         return self.view((*self.shape[:dim], 1, *self.shape[dim:]), (*self.strides[:dim], 0, *self.strides[dim:]))
 
     def without(self, *dims: int) -> Self:
-        """Select the first element along some dimensions."""
+        """Drop some dimensions, by selecting the first element along each."""
         return self.permute([dim for dim in range(self.rank) if dim not in dims])
 
     def narrowed(self, sizes: Mapping[int, int]) -> Self:
@@ -95,7 +96,7 @@ class Buffer:
         return self.view(tuple(min(size, sizes.get(dim, size)) for dim, size in enumerate(self.shape)), self.strides)
 
     def flipped(self, dim: int) -> Self:
-        """Only a copy may be given the result, since it has a negative stride."""
+        """Reverse a dimension. The result has a negative stride, so only a copying step may take it."""
         strides = tuple(-stride if each == dim else stride for each, stride in enumerate(self.strides))
         return self.view(self.shape, strides, (self.shape[dim] - 1) * self.strides[dim])
 
@@ -141,7 +142,7 @@ class NumberArgument:
         return self.magnitude <= {torch.uint8: FITS_ANY, torch.int32: FITS_32_BITS}.get(dtype, FITS_64_BITS)
 
 
-# With the classes above, an op's rule is annotated with these. Its public signature has torch's types in their place.
+# Rules are annotated with these aliases and the classes above. Public signatures have torch's types instead.
 Number: TypeAlias = NumberArgument | int | float
 Device: TypeAlias = torch.device | str
 AnyNumbers: TypeAlias = Any  # an index, or nested lists: the numbers in it are read at run time
@@ -157,7 +158,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Return the number of elements from the first to the last."""
+    """Return how many elements of memory a layout spans, gaps included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -186,6 +187,11 @@ def broadcast_shape(buffers: Iterable[Buffer]) -> tuple[int, ...]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def require_kernels(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"there are no kernels for {dtype_name(dtype)}")
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

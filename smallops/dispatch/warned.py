@@ -1,7 +1,8 @@
 """Overhears the warnings that one call of torch's compiled code gives, whatever the filters would do with them.
 
 `catch_warnings` would affect every thread, and make warnings that have been shown come again. Instead the call is made
-from a frame of its own, in whose globals Python looks for a registry of warnings. That adds a filter for a moment.
+from a frame with its own globals. Python looks up `__warningregistry__` there for each warning, and that lookup
+adds a filter which takes the one warning.
 """
 
 import os
@@ -25,7 +26,7 @@ class Overheard(NamedTuple):
     category: type[Warning]
 
     def give(self) -> None:
-        """Give it after all, from the program's present line."""
+        """Give the warning after all, from the program's present line."""
         warn_as_the_program(self.message, self.category)
 
 
@@ -37,7 +38,7 @@ _THREAD = _Thread()
 
 
 class _Filter:
-    """Stands for both the message and the category in a filter, which takes one warning of this thread's."""
+    """A warnings filter that takes this thread's next warning. It is its entry's message pattern and category."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -59,6 +60,8 @@ class _Filter:
 
 
 class _RegistryKey(str):
+    """A key of the globals that adds a `_Filter` whenever Python looks it up."""
+
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
@@ -101,7 +104,7 @@ def listening(function: Callable[..., object], on_warning: Callable[[Overheard],
 
 
 def program_frames() -> Iterator[types.FrameType]:
-    """Yield those that there would be without smallops and its modes, the innermost first."""
+    """Yield the frames that the stack would have without smallops and its modes, the innermost first."""
     frame = sys._getframe().f_back
     while frame:
         if frame.f_code is handle_torch_function.__code__:
@@ -117,7 +120,7 @@ def warn_as_the_program(message: Any, category: Any, stacklevel: int = 1, source
     level = 1
     frame = cast(types.FrameType | None, sys._getframe())
     while frame and frame is not blamed:
-        level = level + 1
+        level += 1
         frame = frame.f_back
-    del frame  # which may be this one
+    del frame  # it may be this function's own, which would make a cycle
     warnings.warn(message, category, level, source)

@@ -1,4 +1,4 @@
-"""`fuse` itself, and the form that it gives a module."""
+"""`fuse`, and the wrapper that it returns for a module."""
 
 import functools
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def fuse(function: object = None, /, *, strict: bool = False) -> Any:
 
 
 class FusedModule(Fused, torch.nn.Module):
-    """It can be another module's child. All but the call itself goes to the module within."""
+    """A fused module, which can be another module's child. All but the call itself goes to the wrapped module."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_reference":
@@ -59,6 +59,5 @@ def _forwarded(name: str) -> Callable[..., object]:
 
 for _name, _member in vars(torch.nn.Module).items():
     if not _name.startswith("__"):
-        setattr(
-            FusedModule, _name, _forwarded(_name) if callable(_member) else property(attrgetter(f"_reference.{_name}"))
-        )
+        _proxy = _forwarded(_name) if callable(_member) else property(attrgetter(f"_reference.{_name}"))
+        setattr(FusedModule, _name, _proxy)

@@ -7,19 +7,20 @@ from collections.abc import Callable
 
 
 def _passed_on(name: str) -> property:
-    """It cannot be read, or tools would take the wrapper for a function, and write to its memory as to one's."""
+    """Return a property that sets an attribute of the wrapped function."""
+    # It has no getter. Otherwise tools would take the wrapper for a function, and write to its memory as if it were.
     return property(fset=lambda wrapper, value: setattr(inspect.unwrap(wrapper), name, value))
 
 
 class Reloadable:
-    """A wrapper that notices when its function's code or defaults are replaced. Assigning to its own does that."""
+    """A wrapper that passes assignments to `__code__` and to the defaults on to its function."""
 
     __slots__ = ()
     __code__, __defaults__, __kwdefaults__ = map(_passed_on, ("__code__", "__defaults__", "__kwdefaults__"))
 
 
 def show_to_reloaders(decorated: Callable[..., object]) -> None:
-    """Give a function that a module is defining a private name there, since the wrapper will take its own.
+    """Bind a decorated function to a private name in its module, since the wrapper will take the function's name.
 
     A reloader patches each of a module's old functions with the new one of that name, and passes over other objects.
     """
@@ -28,7 +29,7 @@ def show_to_reloaders(decorated: Callable[..., object]) -> None:
         return
     name = function.__code__.co_qualname
     namespace = function.__globals__
-    is_reloadable = namespace.get("__name__") != "__main__" and "<" not in name  # a lambda's name is not its alone
+    is_reloadable = namespace.get("__name__") != "__main__" and "<" not in name  # lambdas share one name
     if is_reloadable and _is_being_run(namespace):
         namespace[f"_smallops_{name}"] = function
 

@@ -41,7 +41,7 @@ def as_array(name: str, value: object, writable: bool) -> object:
 
 
 def with_tensors(result: object, make: Callable[[Any], Tensor]) -> object:
-    """Each array is copied, since it may be a view of an argument."""
+    """Turn the arrays in a result into tensors. Each is copied, since it may be a view of an argument."""
     if type(result) is np.ndarray:
         return make(result if result.flags.c_contiguous else result.copy())
     if isinstance(result, tuple | list | dict):
@@ -55,13 +55,13 @@ def to_host(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def on_host(args: Args, written: Collection[int]) -> Iterator[Args]:
-    """Give some arguments with plain CPU tensors. What is done to those whose ids are `written` is copied back."""
+    """Yield the arguments with plain CPU tensors. Changes to the tensors whose ids are `written` are copied back."""
     tensors = tensors_in(args)
     groups: dict[object, dict[int, Tensor]] = {}
     for each in tensors:
         if not is_plain(each) and each.numel():
-            way = each.device, each.untyped_storage().data_ptr(), each.dtype, each.is_neg(), each.is_conj()
-            groups.setdefault(way, {})[id(each)] = each.detach()
+            kind = each.device, each.untyped_storage().data_ptr(), each.dtype, each.is_neg(), each.is_conj()
+            groups.setdefault(kind, {})[id(each)] = each.detach()
     hosts = {id(each): each if is_plain(each) or each.numel() else to_host(each) for each in tensors}
     with contextlib.ExitStack() as afterwards:
         for group in groups.values():
@@ -70,7 +70,7 @@ def on_host(args: Args, written: Collection[int]) -> Iterator[Args]:
 
 
 def _hosted(group: dict[int, Tensor], afterwards: contextlib.ExitStack | None) -> dict[int, Tensor]:
-    """Tensors of one storage share one copy, so that each sees what is written through the others."""
+    """Copy the tensors of one storage to the CPU together, so that each sees what is written through the others."""
     start = min(each.storage_offset() for each in group.values())
     end = max(each.storage_offset() + Layout.of(each).extent for each in group.values())
     span = next(iter(group.values())).as_strided([int(end - start)], [1], start)
@@ -83,6 +83,6 @@ def _hosted(group: dict[int, Tensor], afterwards: contextlib.ExitStack | None) -
 
 
 def _copy_changes(span: Tensor, now: Tensor, before: Tensor) -> None:
-    """The other elements may have been written through a tensor that was not copied along with these."""
+    """Copy back only the elements that changed. The others may have been written through another tensor."""
     changed = (now.view(torch.uint8) != before.view(torch.uint8)).view(len(now), -1).any(1).to(span.device)
     span.data.copy_(torch.where(changed, now.to(span.device), span))

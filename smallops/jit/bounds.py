@@ -20,7 +20,7 @@ _lower_ufunc = npyimpl.numpy_ufunc_kernel
 
 @contextlib.contextmanager
 def checked_everywhere() -> Iterator[None]:
-    """Hold Numba's lock for this, so that no other thread compiles meanwhile."""
+    """Add checks to all that Numba compiles in the block. Hold Numba's lock, so that no other thread compiles."""
     before = config.BOUNDSCHECK, Lower.lower_inst, npyimpl.numpy_ufunc_kernel
     try:
         config.BOUNDSCHECK = 1
@@ -44,9 +44,9 @@ def _lower_with_checks(lower: Any, inst: Any) -> None:
 
 
 def _ufunc_with_checks(context: Any, builder: Any, signature: Any, args: Any, ufunc: Any, kernel: Any) -> Any:
-    """Numba loops over an output that it is given, as in `a += b`, whatever the shapes of the other operands."""
+    """Check that a ufunc's operands broadcast to its output. Numba does not when it is given one, as in `a += b`."""
     operands = enumerate(zip(signature.args, args, strict=True))
-    arrays = {place: (kind, value) for place, (kind, value) in operands if isinstance(kind, types.Array)}
+    arrays = {index: (kind, value) for index, (kind, value) in operands if isinstance(kind, types.Array)}
     for output, other in itertools.permutations(arrays, 2):
         if output >= ufunc.nin:
             kinds, values = zip(arrays[other], arrays[output], strict=True)
@@ -93,11 +93,11 @@ def _check_view(view: Any, source: Any) -> None:
     low = high = least = most = 0
     for dim in range(view.ndim):
         reach = (view.shape[dim] - 1) * view.strides[dim]
-        low = low + min(reach, 0)
-        high = high + max(reach, 0)
+        low += min(reach, 0)
+        high += max(reach, 0)
     for dim in range(source.ndim):
         reach = (source.shape[dim] - 1) * source.strides[dim]
-        least = least + min(reach, 0)
-        most = most + max(reach, 0)
+        least += min(reach, 0)
+        most += max(reach, 0)
     if view.size and not (source.size and least <= low and high <= most):
         raise IndexError("`as_strided` reaches beyond the array that it was given")

@@ -101,7 +101,7 @@ class _Module(types.ModuleType):
 
 
 class _DiskCache(NullCache):
-    """Numba's own would miss a change to a global, to a closure or to a helper in another file."""
+    """A cache of compiled kernels. Numba's own would miss a change to a global, a closure or another file."""
 
     def __init__(self, frozen: Frozen, checks_bounds: bool) -> None:
         self._frozen = frozen
@@ -118,13 +118,13 @@ class _DiskCache(NullCache):
 
     def save_overload(self, signature: Any, result: Any) -> None:
         key = self._key(signature, result.target_context)
-        has_addresses = result.lifted or result.library.has_dynamic_globals  # which are this process's
+        has_addresses = result.lifted or result.library.has_dynamic_globals  # valid only in this process
         if key and not has_addresses and _RECURSION not in result.library.get_llvm_str():
             code_cache.write(key, serialize.dumps(result._reduce()))
 
     def _key(self, signature: Any, context: Any) -> str | None:
         context.refresh()
-        if self._frozen.has_a_stranger or not _is_plain(signature) or _has_extensions():
+        if self._frozen.has_unknown_value or not _is_plain(signature) or _has_extensions():
             return None
         versions = sys.implementation.cache_tag, numba.__version__, np.__version__, context.codegen().magic_tuple()
         settings = [self._checks_bounds or config.BOUNDSCHECK, *(getattr(config, name, None) for name in _SETTINGS)]
@@ -167,14 +167,14 @@ def assigned(function: object) -> set[str]:
 
 
 def compile_first(dispatcher: Any, choices: list[list[object]]) -> int:
-    """Compile for the first of some lists of arguments that will do, and return its place."""
+    """Compile for the first of some lists of arguments that will do, and return its index."""
     signatures = [tuple(map(numba.typeof, each)) for each in choices]
     is_cached = [dispatcher._cache.has(each, dispatcher.targetctx) for each in signatures]
     first = is_cached.index(True) if any(is_cached) else 0  # those before it failed in an earlier process
-    for place in range(first, len(signatures) - 1):
+    for index in range(first, len(signatures) - 1):
         try:
-            dispatcher.compile(signatures[place])
-            return place
+            dispatcher.compile(signatures[index])
+            return index
         except Exception as error:  # Numba refuses some writes to a read-only array by accident
             raise_if_from_a_signal(error)
     dispatcher.compile(signatures[-1])

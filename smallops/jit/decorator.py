@@ -31,8 +31,7 @@ from smallops.torch_internals import DisableTorchFunction, DispatchKey, is_dispa
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_is_excluded = is_dispatch_key_excluded
-_COUNTING_KEY = DispatchKey.ADInplaceOrView
+_COUNTING_KEY = DispatchKey.ADInplaceOrView  # unless it is excluded, writes bump tensors' versions
 _copy_of_array = FUNCTIONS["tensor"].__smallops__.quiet
 
 
@@ -61,9 +60,11 @@ def kernel(function: object = None, /, *, check_bounds: bool = True) -> object:
 
 
 class Kernel(Reloadable):
+    """The callable that `kernel` returns."""
+
     def __init__(self, function: types.FunctionType, check_bounds: bool) -> None:
         functools.update_wrapper(self, function)
-        Parameters(function)  # which refuses some
+        Parameters(function)  # it raises for `*args` and `**kwargs`
         self._jitted = Jitted(function, {"boundscheck": check_bounds})
         self._name = function.__name__
         self._version: _Version | None = None
@@ -84,7 +85,7 @@ class Kernel(Reloadable):
             for name, tensor in version.tensors(args):
                 self._check(name, tensor)
         if not (recorder := active_recording.current()):
-            return self._run_and_learn(version, args, viewed, counts_writes=not _is_excluded(_COUNTING_KEY))
+            return self._run_and_learn(version, args, viewed, not is_dispatch_key_excluded(_COUNTING_KEY))
         names = recorder.call_unwatched(self._compile, version, args)
         written = [tensor for name, tensor in version.tensors(args) if name in names]
         step = types.MethodType(Kernel._step, weakref.proxy(self))  # a guard notices if the program drops it
@@ -98,11 +99,11 @@ class Kernel(Reloadable):
 
     @property
     def _numba_type_(self) -> object:
-        """Lets a function that Numba compiles call it."""
+        """The kernel's type in Numba, through which other compiled functions can call it."""
         return self.current_version().function._numba_type_
 
     def current_version(self) -> "_Version":
-        """Numba freezes a function's code and the variables that it uses, so a change of one starts afresh."""
+        """Return the version for the present code and variables. Numba freezes those, so a change needs a new one."""
         version = self._version
         if version and version.frozen.is_current():
             return version
@@ -124,16 +125,16 @@ class Kernel(Reloadable):
             raise TypeError(f"{what} must be a plain, dense tensor of one of the dtypes {dtypes}")
 
     def _step(self, *args: object) -> object:
-        """Inside a fused plan, as inside one of torch's ops, whoever is above counts the writes."""
+        """Make a call as a step of a fused plan. There, as inside one of torch's ops, the caller counts the writes."""
         version = self.current_version()
-        counts_writes = not _is_excluded(_COUNTING_KEY)
+        counts_writes = not is_dispatch_key_excluded(_COUNTING_KEY)
         viewed = None if counts_writes else version.for_a_step(*args)
         if type(viewed) is tuple:
             return arrays.with_tensors(version.function(*viewed), _maker("cpu"))
         return self._run_and_learn(version, args, viewed, counts_writes)
 
     def _run_and_learn(self, version: "_Version", args: Args, form: int | None, counts_writes: bool) -> object:
-        """Make any call. If native code has given its `form`, the next call like it will not come here."""
+        """Make a call by the slow path. If native code has given its `form`, later calls like it take the fast one."""
         tensors = version.tensors(args)
         names = self._compile(version, args)
         written = {id(tensor): tensor for name, tensor in tensors if name in names}
@@ -141,9 +142,7 @@ class Kernel(Reloadable):
         if counts_writes and is_illegal:
             raise RuntimeError(f"{self._name}() writes to an inference tensor outside inference mode")
         if form is not None:
-            version.masks[form] = sum(
-                1 << place for place, name in enumerate(version.parameters.names) if name in names
-            )
+            version.masks[form] = sum(1 << bit for bit, name in enumerate(version.parameters.names) if name in names)
         if counts_writes:
             torch.autograd.graph.increment_version(written.values())
         with arrays.on_host(args, written) as hosted:
@@ -156,7 +155,7 @@ class Kernel(Reloadable):
         return [arrays.as_array(name, value, name in written) for name, value in pairs]
 
     def _compile(self, version: "_Version", args: Args) -> set[str]:
-        """Compile for some arguments if need be, and return the names of those that it writes to.
+        """Compile for some arguments if need be, and return the names of those that the kernel writes to.
 
         The others are read-only arrays, so the compiler itself proves that it leaves them alone.
         """
@@ -175,18 +174,21 @@ class Kernel(Reloadable):
 
 
 class _Version:
-    """A kernel as it is for some code, and some values of its variables.
+    """A kernel, compiled for one state of its code and of the variables that it uses.
 
     Attributes:
-        written: The names of the arguments that it writes to, by their `_form`.
-        masks: The same for native code.
+        written: The names of the arguments that it writes to, by the `_form` of a call's arguments.
+        masks: The same as bit masks, by the form that native code works out.
     """
 
     def __init__(self, jitted: Jitted) -> None:
-        self.frozen, self._checks_bounds = Frozen(jitted), jitted.options["boundscheck"]
+        self.frozen = Frozen(jitted)
+        self._checks_bounds = jitted.options["boundscheck"]
         self._source = jitted.function
         self.function: Any = jitted.function
-        self.written, self.masks, self._helpers = dict[object, set[str]](), dict[int, int](), dict[object, _Version]()
+        self.written: dict[object, set[str]] = {}
+        self.masks: dict[int, int] = {}
+        self._helpers: dict[object, _Version] = {}
         with contextlib.suppress(ImportError):  # it then runs as plain Python
             from smallops.jit import compiling
 
@@ -196,7 +198,7 @@ class _Version:
 
     @functools.cached_property
     def parameters(self) -> Parameters:
-        """A helper's are never asked for, and may be of any kind."""
+        """The function's parameters. They are found lazily, since a helper may have `*args`, which a kernel may not."""
         return Parameters(self._source)
 
     def tensors(self, args: Args) -> list[tuple[str, torch.Tensor]]:
@@ -204,7 +206,7 @@ class _Version:
         return [(name, each) for name, value in pairs for each in leaves(value) if isinstance(each, torch.Tensor)]
 
     def with_checks(self, argument: object) -> object:
-        """A helper may also come as an argument."""
+        """Return an argument as it is, or if it is a compiled helper, a copy of that with bounds checks."""
         if not (self._checks_bounds and self.is_compiled and (jitted := as_jitted(argument))):
             return argument
         if argument not in self._helpers or not self._helpers[argument].frozen.is_current():
@@ -212,13 +214,14 @@ class _Version:
         return self._helpers[argument].function
 
     def may_return_more(self, returned: list[object]) -> bool:
-        """A replay checks the tensors that a kernel returns, but not the places where it returned none."""
+        """Return whether another call may give a tensor where this gave none, which a replay would not notice."""
         kinds = [str(each.return_type) for each in getattr(self.function, "nopython_signatures", ())]
         varies = not kinds or any(re.search("optional|list", kind, re.IGNORECASE) for kind in kinds)
         return varies and (not returned or any(each is None for each in returned))
 
 
 def _viewer(function: Callable[..., int], masks: dict[int, int]) -> Callable[..., Any]:
+    """Return a native function that views a call's tensors as arrays. Outside native mode it always gives None."""
     with contextlib.suppress(CompilerUnavailableError):
         if startup.mode().entry:
             return startup.builtin(function, masks)

@@ -53,19 +53,22 @@ def global_names(code: types.CodeType) -> list[str]:
 
 
 class Frozen:
-    """The values that a function has now.
+    """A snapshot of the values that Numba would freeze into a function.
 
     Attributes:
-        digest: It differs whenever the compiled code could, unless there is a stranger.
-        has_a_stranger: Whether there is a value whose meaning to Numba is not known, such as a class of the program's.
+        digest: A hash that differs whenever the compiled code could, unless there is an unknown value.
+        has_unknown_value: Whether there is a value whose meaning to Numba is not known, such as a program's class.
     """
 
     def __init__(self, jitted: Jitted) -> None:
-        self._names: set[str] = set()  # that any of the functions may look up in a module, since they pass those on
+        self._names: set[str] = set()  # what any function may look up in a module, as they can pass modules on
         self._looked_up: tuple[str, ...] | None = None
         while self._looked_up != (names := tuple(sorted(self._names))):
-            self.has_a_stranger, self._looked_up, self._seen = False, names, dict[int, int]()
-            self._readers, self._values = list[Callable[[], object]](), list[object]()
+            self.has_unknown_value = False
+            self._looked_up = names
+            self._seen: dict[int, int] = {}
+            self._readers: list[Callable[[], object]] = []
+            self._values: list[object] = []
             self._arrays: list[tuple[np.ndarray[Any, Any], bytes]] = []
             self.digest = hashlib.sha256(repr(list(self._function(jitted))).encode()).hexdigest()
 
@@ -76,7 +79,8 @@ class Frozen:
         return not self._arrays or all(array.tobytes() == content for array, content in self._arrays)
 
     def means_the_same_as(self, other: "Frozen") -> bool:
-        """Only numbers and strings may be other objects. Of any other, later compilations would read the old one."""
+        """Return whether code that was compiled under another snapshot is still right."""
+        # Only numbers and strings may be new objects. For any other value, later compilations would read the old one.
         pairs = zip(self._values, other._values, strict=False)
         return self.digest == other.digest and all(a is b or isinstance(a, (*_ATOMS, np.number)) for a, b in pairs)
 
@@ -93,7 +97,7 @@ class Frozen:
         self._names.update(name for inner in nested(code) for name in inner.co_names)
         home = function.__globals__.get("__name__")  # which Numba imports when it loads the code
         is_importable = getattr(sys.modules.get(home), "__dict__", None) is function.__globals__
-        self.has_a_stranger |= "pipeline_class" in options or not is_importable
+        self.has_unknown_value |= "pipeline_class" in options or not is_importable
         yield home, repr((sorted(options.items()), signatures))
         yield from map(_description, nested(code))
         values = [self._read(function.__globals__.get, name, NotImplemented) for name in global_names(code)]
@@ -106,7 +110,7 @@ class Frozen:
         elif isinstance(value, np.generic):
             yield repr(value.dtype), value.tobytes()
         elif isinstance(value, tuple):
-            self.has_a_stranger |= type(value) is not tuple
+            self.has_unknown_value |= type(value) is not tuple
             yield [list(self._value(item)) for item in value]
         elif isinstance(value, np.ndarray) and (value.nbytes <= _MAX_COPIED_BYTES or not value.flags.forc):
             self._arrays.append((value, content := value.tobytes()))
@@ -121,11 +125,11 @@ class Frozen:
         else:
             name = str(getattr(value, "__name__", ""))
             homes = [module.__name__ for module in _LIBRARIES if vars(module).get(name) is value]
-            self.has_a_stranger |= not homes
+            self.has_unknown_value |= not homes
             yield homes, name
 
     def _module(self, module: types.ModuleType) -> Iterator[object]:
-        self.has_a_stranger |= type(module) is not types.ModuleType or "__getattr__" in vars(module)
+        self.has_unknown_value |= type(module) is not types.ModuleType or "__getattr__" in vars(module)
         return self._value(tuple(self._read(vars(module).get, name, NotImplemented) for name in self._looked_up or ()))
 
 

@@ -9,7 +9,7 @@ from smallops.dispatch.trees import Args, Kwargs, getter
 
 
 class Parameters:
-    """Those that a function has now."""
+    """The names and defaults of a function's parameters, as they were when this was made."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         self._signature = inspect.signature(function)
@@ -24,7 +24,6 @@ class Parameters:
         return self._pickers(len(args), *kwargs)((*args, *kwargs.values(), *self._defaults))
 
     def _picker(self, count: int, *keywords: str) -> Callable[[Args], Any]:
-        """Return what puts a call's arguments, followed by the defaults, in order. Binding them each time is slow."""
+        """Return a getter that orders a call's arguments followed by the defaults. Binding at each call is slow."""
         bound = self._signature.bind(*range(count), **{name: at for at, name in enumerate(keywords, count)})
-        places = [bound.arguments.get(name, at) for at, name in enumerate(self.names, count + len(keywords))]
-        return getter(places)
+        return getter([bound.arguments.get(name, at) for at, name in enumerate(self.names, count + len(keywords))])

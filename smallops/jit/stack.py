@@ -11,7 +11,7 @@ _KEY, _FIND_FLOOR = "smallops_stack_key", "smallops_find_stack_floor"  # symbols
 
 
 def emit_check(context: Any, builder: Any) -> None:
-    """Compare the address of a local variable with the thread's *floor*, which the first check finds."""
+    """Emit a comparison of a local variable's address with the lowest that the thread's stack may reach."""
     word = cgutils.intp_t
 
     def function(name: str, *parameters: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Routines: ops that torch has no function for, and whose reference is therefore written here, in torch.
+"""Routines: ops that torch has no function for, and whose reference is therefore written in torch code.
 
-That *torch version* gives a routine its parameters, its docstring and its errors, and gets every call
-that is not planned for. A *rule* adds the steps that compute the same.
+That *definition* gives a routine its parameters, its docstring and its errors, and gets every call that has no plan.
+A *rule* adds the steps that compute the same.
 """
 
 import functools
@@ -29,7 +29,7 @@ from smallops.ops.registry import FLOATS, Rule, bind, check_kinds
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A tensor, a NumPy array or a number. The torch version is given a tensor, and the rule `Data`.
+# A tensor, a NumPy array or a number. The definition is given a tensor, and the rule `Data`.
 Array: TypeAlias = Any
 Data: TypeAlias = Buffer | ndarray
 
@@ -45,9 +45,9 @@ class Routine(Op):
 def routine(
     rule: Rule, samples: Callable[[TensorMaker], list[Sample]], accuracy: Accuracy = Accuracy.ROUNDING, **fields: Any
 ) -> Callable[[F], F]:
-    """Make an op of a torch version. The rule takes the plan, then all the same arguments by name."""
+    """Make an op of a definition in torch. The rule takes the plan, then all the same arguments by name."""
 
-    def define(version: F) -> F:
+    def define(definition: F) -> F:
         arrays = parameters_taking(rule, ndarray)
 
         def lower(plan: PlanBuilder) -> object:
@@ -57,21 +57,21 @@ def routine(
             check_kinds(rule, bound)
             return _with_scalars(plan, rule(plan, **bound.arguments))
 
-        reference = _for_any_kind(version, rule)
+        reference = _for_any_kind(definition, rule)
         reference = torch.no_grad()(reference) if fields.get("ignores_grad") else reference
 
-        @functools.wraps(version)
+        @functools.wraps(definition)
         def unless_recording(*args: object, **kwargs: object) -> object:
             recorder = active_recording.current()
             return recorder.splice(op, reference, args, kwargs) if recorder else reference(*args, **kwargs)
 
         op = Routine(
-            name=f"{version.__module__.split('.')[1]}.{version.__name__}",
+            name=f"{definition.__module__.split('.')[1]}.{definition.__name__}",
             reference=unless_recording,
             reference_name="",
-            signature=inspect.signature(version),
+            signature=inspect.signature(definition),
             rule=rule,
-            summary=inspect.getdoc(version) or "",
+            summary=inspect.getdoc(definition) or "",
             lower=lower,
             accuracy=accuracy,
             samples=samples,
@@ -79,14 +79,14 @@ def routine(
         )
         OPS[op.name] = op
         function = FUNCTIONS[op.name] = OpFunction(op)
-        function.__module__ = version.__module__
+        function.__module__ = definition.__module__
         return cast(F, function)
 
     return define
 
 
 def calls(function: Callable[..., object], listed: Callable[[Any], object], lists: int = 1) -> Callable[[F], F]:
-    """Let `explain` see through a Python function that only makes lists of its first arguments for a routine."""
+    """Let `explain` see through a wrapper of a routine, which applies `listed` to its first `lists` arguments."""
 
     def mark(wrapper: F) -> F:
         def explain(args: Args, kwargs: Kwargs) -> Decision:
@@ -100,7 +100,7 @@ def calls(function: Callable[..., object], listed: Callable[[Any], object], list
     return mark
 
 
-# The torch version's side
+# For definitions
 
 
 def as_tensor(name: str, value: object, device: torch.device | None = None) -> torch.Tensor:
@@ -109,35 +109,34 @@ def as_tensor(name: str, value: object, device: torch.device | None = None) -> t
         return value
     try:
         array = np.asarray(value)
-        if not (array.flags.behaved and array.dtype.isnative) or any(
-            s < 0 or s % array.itemsize for s in array.strides
-        ):
+        has_odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+        if has_odd_strides or not (array.flags.behaved and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(array).to(device)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a tensor, a NumPy array or a number, not {reprlib.repr(value)}") from error
 
 
-def _for_any_kind(version: Callable[..., Any], rule: Rule) -> Callable[..., object]:
-    """Let a torch version take arrays and numbers where its rule does. Unless given a tensor, it returns arrays."""
+def _for_any_kind(definition: Callable[..., Any], rule: Rule) -> Callable[..., object]:
+    """Let a definition take arrays and numbers where its rule does. Unless given a tensor, it returns arrays."""
     arrays, lists, optional = (parameters_taking(rule, kind) for kind in (ndarray, Sequence, type(None)))
     if not arrays:
-        return version
-    parameters = inspect.signature(version).parameters
-    places: dict[str | int, str] = {name: name for name in arrays}
-    places |= {place: name for place, name in enumerate(parameters) if name in arrays}
+        return definition
+    parameters = inspect.signature(definition).parameters
+    names: dict[str | int, str] = {name: name for name in arrays}
+    names |= {index: name for index, name in enumerate(parameters) if name in arrays}
 
-    @functools.wraps(version)
+    @functools.wraps(definition)
     def reference(*args: object, **kwargs: object) -> object:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        tensors = [given[key] for key in given if key in places and isinstance(given[key], torch.Tensor)]
+        tensors = [given[key] for key in given if key in names and isinstance(given[key], torch.Tensor)]
         device = tensors[0].device if tensors else None
-        for key, name in places.items():
+        for key, name in names.items():
             if key in given and name in lists:
-                given[key] = [as_tensor(f"{name}[{place}]", item) for place, item in enumerate(given[key])]
+                given[key] = [as_tensor(f"{name}[{index}]", item) for index, item in enumerate(given[key])]
             elif key in given and not (given[key] is None and name in optional):
                 given[key] = as_tensor(name, given[key], device)
-        result = version(*[given[place] for place in range(len(args))], **{name: given[name] for name in kwargs})
+        result = definition(*[given[index] for index in range(len(args))], **{name: given[name] for name in kwargs})
         several = isinstance(result, tuple)
         finished = tuple(_finished(each, numpy=not tensors) for each in (result if several else [result]))
         return finished if several else finished[0]
@@ -148,15 +147,13 @@ def _for_any_kind(version: Callable[..., Any], rule: Rule) -> Callable[..., obje
 def _finished(result: object, numpy: bool) -> object:
     if not isinstance(result, torch.Tensor):
         return result
-    return _scalar_or_array(result.contiguous().numpy(force=True)) if numpy else result.contiguous()
+    if not numpy:
+        return result.contiguous()
+    array = result.contiguous().numpy(force=True)
+    return array if array.ndim else array[()]  # as in NumPy, a scalar, which can be a key or an environment's action
 
 
-def _scalar_or_array(array: np.ndarray[Any, Any]) -> object:
-    """As in NumPy, a result without dimensions is a scalar, which can be a key or an environment's action."""
-    return array if array.ndim else array[()]
-
-
-# The rule's side
+# For rules
 
 
 def _with_scalars(plan: PlanBuilder, returned: Any) -> Returned:
@@ -183,9 +180,9 @@ def evaluate(
     smaller: Mapping[Buffer, Buffer] | None = None,
     zeros: Sequence[Any] = (),
 ) -> list[Any]:
-    """Check the work against the threshold, and return what the torch version gives for dummies.
+    """Check the work against the threshold, and return what the definition gives for dummies.
 
-    They hold 1, except those of the arguments in `zeros`. `smaller` is that of `AbstractEvaluation`.
+    The dummies hold 1, or 0 for the arguments in `zeros`. `smaller` is as in `AbstractEvaluation`.
     """
     if work == 0 or any(tensor.numel == 0 for tensor in plan.call.tensors):
         raise UnsupportedError("there are no elements")
@@ -210,14 +207,14 @@ def evaluate_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros:
 
 
 def new_like(plan: PlanBuilder, expected: Any, shape: tuple[int, ...] | None = None) -> Buffer:
-    """Add a result of the kind and dtype of one from the abstract evaluation, and by default of its shape."""
+    """Add a new tensor or array like one that `evaluate` returned, by default with the same shape."""
     array = isinstance(expected, np.ndarray | np.generic)
     dtype = torch.from_numpy(np.asarray(expected)).dtype if array else expected.dtype
     return plan.new(dtype, tuple(expected.shape) if shape is None else shape, array)
 
 
 def write(plan: PlanBuilder, *targets: Buffer, beside: Sequence[Buffer] | None = None) -> None:
-    """Declare that the steps from here on change some arguments, as the torch version did on the dummies."""
+    """Declare that the steps from here on change some arguments, as the definition did on the dummies."""
     for target in targets:
         if not target.permute(target.memory_order).is_dense:
             raise UnsupportedError("a tensor that is written has gaps between its elements")
@@ -225,6 +222,6 @@ def write(plan: PlanBuilder, *targets: Buffer, beside: Sequence[Buffer] | None =
 
 
 def alike(*buffers: Buffer) -> None:
-    """Leave the call to the torch version unless some buffers have one shape."""
+    """Leave the call to the definition unless some buffers have one shape."""
     if len({buffer.shape for buffer in buffers}) > 1:
         raise UnsupportedError("the shapes differ")

@@ -1,4 +1,4 @@
-"""Gradient clipping. The torch versions are torch's own functions."""
+"""Gradient clipping. The routines' definitions call torch's own functions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from smallops.optim import rules
 
 Order: TypeAlias = float  # under this name it is part of a call's signature, rather than read at run time
 
-_torch_clip_norm_, _torch_clip_value_ = torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_
+_torch_clip_norm_ = torch.nn.utils.clip_grad_norm_
+_torch_clip_value_ = torch.nn.utils.clip_grad_value_
 
 
 def _holders(grads: Sequence[Tensor]) -> Any:
@@ -26,13 +27,13 @@ def _holders(grads: Sequence[Tensor]) -> Any:
 def clip_norm_(
     grads: Sequence[Tensor], max_norm: float, norm_type: Order, error_if_nonfinite: bool, foreach: bool | None
 ) -> Tensor:
-    """`clip_grad_norm_`, given the gradients."""
+    """The routine behind `clip_grad_norm_`, which takes the gradients."""
     return _torch_clip_norm_(_holders(grads), max_norm, norm_type, error_if_nonfinite, foreach)
 
 
 @routine(rules.clip_values_, rules.value_samples, Accuracy.EXACT, ignores_grad=True, portable=False)
 def clip_values_(grads: Sequence[Tensor], clip_value: float, foreach: bool | None) -> None:
-    """`clip_grad_value_`, given the gradients."""
+    """The routine behind `clip_grad_value_`, which takes the gradients."""
     _torch_clip_value_(_holders(grads), clip_value, foreach)
 
 

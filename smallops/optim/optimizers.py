@@ -58,7 +58,7 @@ for _kind in (Adam, AdamW, SGD, RMSprop):
 
 
 def replacement_for(function: object, kind: type) -> StepFunction | None:
-    """If a function is the `step` of one of torch's classes, return what `accelerate` and `fuse` call instead."""
+    """Return what `accelerate` and `fuse` call instead of a function, if it is the `step` of a torch optimizer."""
     step = STEPS.get(kind)
     if not (step and callable(function) and is_stock(function) and inspect.unwrap(function) is inspect.unwrap(step)):
         return None

@@ -1,7 +1,5 @@
 """The rules that plan `smallops.optim`'s routines natively, and their samples."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias

@@ -29,7 +29,7 @@ _FOR_TORCH = "the optimizer is not on the CPU, or is capturable, differentiable 
 _zero_ = FUNCTIONS["zero_"]
 _torch_zero_grad = Optimizer.zero_grad
 
-Updater = Callable[[Optimizer, dict[str, Any]], Update]  # of an optimizer and one of its groups
+Updater = Callable[[Optimizer, dict[str, Any]], Update]  # takes an optimizer and one of its groups
 
 
 def step_method(torch_class: Any, updater: Updater) -> Any:
@@ -84,7 +84,7 @@ def step_method(torch_class: Any, updater: Updater) -> Any:
         decisions = [diagnostics.explain(routine, rows[:_ROWS_A_CALL], *rest) for routine, rows, rest in calls if rows]
         return max(decisions, key=lambda each: each.route == "torch", default=Decision("torch", "there is no gradient"))
 
-    vars(step).update(hooked=True, __smallops__=Explainer(explain))  # the first keeps torch from wrapping it
+    vars(step).update(hooked=True, __smallops__=Explainer(explain))  # `hooked` keeps torch from wrapping it
     return step
 
 

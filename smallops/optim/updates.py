@@ -1,6 +1,6 @@
 """Each optimizer's update of one parameter group, as a call of a routine.
 
-A routine takes a row for each parameter: the parameter, its gradient and its state. Its torch version
+A routine takes a row for each parameter: the parameter, its gradient and its state. Its definition
 is torch's own functional form.
 """
 

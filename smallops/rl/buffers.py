@@ -30,8 +30,11 @@ class Ring(Stateful):
     ) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise TypeError("fields must map at least one name to a shape and a dtype")
-        self._capacity, self._names, self._numpy = rows[0], tuple(fields), bool(numpy)
-        self._added, forms = zeros((), torch.int64, device), [_form(*field) for field in fields.items()]
+        self._capacity = rows[0]
+        self._names = tuple(fields)
+        self._numpy = bool(numpy)
+        self._added = zeros((), torch.int64, device)
+        forms = [_form(*field) for field in fields.items()]
         self._fields = tuple(lazy_zeros((*rows, *shape), dtype, self._added.device) for shape, dtype in forms)
 
     @property
@@ -87,7 +90,7 @@ class Ring(Stateful):
         return *values, *(named[name] for name in rest)
 
     def _name_field(self, error: Exception) -> None:
-        """A routine knows a field only by its place."""
+        """Put the field's name in an error from a routine, which knows a field only by its index."""
         if error.args and isinstance(error.args[0], str):
             error.args = (re.sub(r"values\[(\d+)\]", lambda found: self._names[int(found[1])], error.args[0]),)
 
@@ -215,8 +218,7 @@ def _form(name: str, field: object) -> tuple[tuple[int, ...], torch.dtype]:
     if isinstance(field, tuple) and len(field) == 2:
         shape, dtype = field
     elif isinstance(field, torch.dtype | np.dtype | type):
-        shape = ()
-        dtype = field
+        shape, dtype = (), field
     else:
         shape, dtype = getattr(field, "shape", None), getattr(field, "dtype", None)
     try:

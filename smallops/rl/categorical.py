@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.rules import categorical as plans
+from smallops.rl.rules import categorical as rules
 
 
 def _allowed(mask: Tensor | None, **scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,7 @@ def _draw(weights: Tensor, generator: Generator | None) -> Tensor:
     return torch.multinomial(rows, 1, True, generator=generator).reshape(weights.shape[:-1])
 
 
-@routine(plans.sample_categorical, plans.logit_samples)
+@routine(rules.sample_categorical, rules.logit_samples)
 def sample_categorical(
     logits: Array, *, mask: Array | None = None, generator: Generator | None = None
 ) -> tuple[Array, Array]:
@@ -51,7 +51,7 @@ def sample_categorical(
     return actions, log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
 
 
-@routine(plans.categorical_log_prob, plans.action_samples)
+@routine(rules.categorical_log_prob, rules.action_samples)
 def categorical_log_prob(logits: Array, actions: Array, *, mask: Array | None = None) -> Array:
     """Return the log-probability of one action in each row. The rest is as in `sample_categorical`."""
     log_probs = _log_probs(logits, mask)
@@ -62,14 +62,14 @@ def categorical_log_prob(logits: Array, actions: Array, *, mask: Array | None = 
     return log_probs.gather(-1, indices.unsqueeze(-1)).squeeze(-1)
 
 
-@routine(plans.categorical_entropy, plans.logit_samples)
+@routine(rules.categorical_entropy, rules.logit_samples)
 def categorical_entropy(logits: Array, *, mask: Array | None = None) -> Array:
     """Return the entropy of each row. The arguments are those of `sample_categorical`."""
     log_probs = _log_probs(logits, mask)
     return -(log_probs.exp() * log_probs.masked_fill(log_probs.isneginf(), 0)).sum(-1)
 
 
-@routine(plans.epsilon_greedy, plans.greedy_samples, Accuracy.EXACT)
+@routine(rules.epsilon_greedy, rules.greedy_samples, Accuracy.EXACT)
 def epsilon_greedy(
     values: Array, epsilon: float, *, mask: Array | None = None, generator: Generator | None = None
 ) -> Array:

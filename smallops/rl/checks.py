@@ -1,4 +1,4 @@
-"""How the torch versions check and convert their arguments. Each keyword is the name for the error."""
+"""Checks and conversions of arguments, for the routines' definitions. A keyword names its argument in the error."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ def has_shape(shape: tuple[int, ...], because: str, /, **named: Tensor | None) -
 
 
 def same_shape(**named: Tensor | None) -> None:
-    """Nothing is broadcast: values of shape [T, 1] beside rewards of shape [T] are a mistake."""
+    """Require one shape. Nothing is broadcast, since values of shape [T, 1] beside rewards of [T] are a mistake."""
     name, first = next(iter(named.items()))
     assert first is not None
     has_shape(first.shape, f"of {name}", **named)

@@ -10,7 +10,7 @@ from torch import Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.rules import episodes as plans
+from smallops.rl.rules import episodes as rules
 from smallops.rl.state import Stateful, environments, zeros
 
 
@@ -60,7 +60,7 @@ class EpisodeTracker(Stateful):
         return dict(zip(names, (*self._running, *self._finished, self._episodes), strict=True))
 
 
-@routine(plans.track_episodes_, plans.samples, Accuracy.EXACT, ignores_grad=True)
+@routine(rules.track_episodes_, rules.samples, Accuracy.EXACT, ignores_grad=True)
 def track_episodes_(
     returns: Tensor,
     lengths: Tensor,
@@ -72,15 +72,15 @@ def track_episodes_(
     truncated: Array | None,
     mask: Array | None,
 ) -> int:
-    """`EpisodeTracker.update`. Episode n goes to place `n % window` among the finished."""
+    """The routine behind `EpisodeTracker.update`. Finished episode n is stored at index `n % window`."""
     kept, ended = checks.step(returns, rewards, terminated, truncated, mask)
     ended = ended & kept
     window = len(finished_returns)
     count = int(ended.sum())
-    places = ((episodes + torch.arange(count, device=episodes.device)) % window)[-window:]
+    indices = ((episodes + torch.arange(count, device=episodes.device)) % window)[-window:]
     for running, finished, gain in ((returns, finished_returns, rewards), (lengths, finished_lengths, kept)):
         totals = (running + gain.to(running)).where(kept, running)
-        finished[places] = totals[ended][-window:]
+        finished[indices] = totals[ended][-window:]
         running.copy_(totals.masked_fill(ended, 0))
     episodes += count
     return count

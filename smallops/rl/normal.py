@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.rules import normal as plans
+from smallops.rl.rules import normal as rules
 from smallops.rl.rules.normal import LOG_SQRT_TAU, NODES, WEIGHTS
 
 
@@ -46,7 +46,7 @@ def _log_slope(points: Tensor) -> Tensor:
     return 2 * (math.log(2) - points.abs() - (-2 * points.abs()).exp().log1p())
 
 
-@routine(plans.sample_normal, plans.parameter_samples)
+@routine(rules.sample_normal, rules.parameter_samples)
 def sample_normal(
     mean: Array, std: Array, *, event_dims: int = 0, rsample: bool = False, generator: Generator | None = None
 ) -> tuple[Array, Array]:
@@ -66,21 +66,21 @@ def sample_normal(
     return actions, normal.total(normal.log_density(actions))
 
 
-@routine(plans.normal_log_prob, plans.action_samples)
+@routine(rules.normal_log_prob, rules.action_samples)
 def normal_log_prob(mean: Array, std: Array, actions: Array, *, event_dims: int = 0) -> Array:
     """Return the log-probabilities of actions. The other arguments are those of `sample_normal`."""
     normal = _Normal(mean, std, event_dims)
     return normal.total(normal.log_density(normal.checked(actions)))
 
 
-@routine(plans.normal_entropy, plans.parameter_samples)
+@routine(rules.normal_entropy, rules.parameter_samples)
 def normal_entropy(mean: Array, std: Array, *, event_dims: int = 0) -> Array:
     """Return the entropies. The arguments are those of `sample_normal`."""
     normal = _Normal(mean, std, event_dims)
     return normal.total(normal.entropy())
 
 
-@routine(plans.sample_tanh_normal, plans.parameter_samples)
+@routine(rules.sample_tanh_normal, rules.parameter_samples)
 def sample_tanh_normal(
     mean: Array, std: Array, *, event_dims: int = 0, rsample: bool = False, generator: Generator | None = None
 ) -> tuple[Array, Array]:
@@ -90,7 +90,7 @@ def sample_tanh_normal(
     return points.tanh(), normal.total(normal.log_density(points) - _log_slope(points))
 
 
-@routine(plans.tanh_normal_log_prob, plans.action_samples)
+@routine(rules.tanh_normal_log_prob, rules.action_samples)
 def tanh_normal_log_prob(mean: Array, std: Array, actions: Array, *, event_dims: int = 0) -> Array:
     """Return the log-probabilities of squashed actions. One that has rounded to 1 counts as `1 - eps`."""
     normal = _Normal(mean, std, event_dims)
@@ -101,7 +101,7 @@ def tanh_normal_log_prob(mean: Array, std: Array, actions: Array, *, event_dims:
     return normal.total(normal.log_density(points) - _log_slope(points))
 
 
-@routine(plans.tanh_normal_entropy, plans.parameter_samples)
+@routine(rules.tanh_normal_entropy, rules.parameter_samples)
 def tanh_normal_entropy(mean: Array, std: Array, *, event_dims: int = 0) -> Array:
     """Return the entropies of squashed actions.
 

@@ -8,23 +8,23 @@ from torch import Tensor, nn
 
 from smallops.ops.routine import calls, routine
 from smallops.rl import checks
-from smallops.rl.rules import polyak as plans
+from smallops.rl.rules import polyak as rules
 from smallops.torch_internals import buffers_of, foreach_lerp_, parameters_of, submodules_of
 
 
-@routine(plans.blend_, plans.samples, ignores_grad=True, portable=False)
+@routine(rules.blend_, rules.samples, ignores_grad=True, portable=False)
 def blend_(target: Sequence[Tensor], source: Sequence[Tensor], tau: float) -> None:
-    """`polyak_update_`, for lists."""
+    """The routine behind `polyak_update_`, which takes lists."""
     tau = checks.fraction(tau=tau)
     if len(target) != len(source):
         raise ValueError(f"target has {len(target)} tensors, but source has {len(source)}")
     pairs = list(zip(target, source, strict=True))
-    for place, (old, new) in enumerate(pairs):
+    for index, (old, new) in enumerate(pairs):
         if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
             raise TypeError(f"target and source must hold tensors, not {type(old).__name__} and {type(new).__name__}")
         if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
             forms = " and ".join(f"{tuple(each.shape)} {each.dtype} on {each.device}" for each in (old, new))
-            raise ValueError(f"tensor {place} differs between target and source: {forms}")
+            raise ValueError(f"tensor {index} differs between target and source: {forms}")
     learned = [(old, new) for old, new in pairs if new.requires_grad and tau != 1]
     if learned:
         foreach_lerp_([old for old, _ in learned], [new for _, new in learned], tau)

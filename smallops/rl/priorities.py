@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks, rings
 from smallops.rl.buffers import Ring
-from smallops.rl.rules import priorities as plans
+from smallops.rl.rules import priorities as rules
 from smallops.rl.rules.priorities import MAX_PRIORITY
 from smallops.rl.state import lazy_zeros, padded, zeros
 
@@ -94,7 +94,7 @@ class PrioritizedReplayBuffer(Ring):
 
 
 def _set_leaves_(tree: Tensor, rows: Tensor, weights: Tensor) -> None:
-    """The rows are distinct."""
+    """Give some distinct rows new weights, and update the sums above them."""
     nodes = rows + len(tree) // 2
     unversioned = tree.data  # so that the changes count as one, whatever the depth
     unversioned[nodes] = weights
@@ -104,20 +104,21 @@ def _set_leaves_(tree: Tensor, rows: Tensor, weights: Tensor) -> None:
     torch.autograd.graph.increment_version(tree)
 
 
-@routine(plans.append_ranked_, plans.append_samples, ignores_grad=True)
+@routine(rules.append_ranked_, rules.append_samples, ignores_grad=True)
 def append_ranked_(
     fields: Sequence[Tensor], added: Tensor, tree: Tensor, greatest: Tensor, values: Sequence[Array], mask: Array | None
 ) -> None:
-    """`PrioritizedReplayBuffer.add`."""
+    """The routine behind `PrioritizedReplayBuffer.add`."""
     _set_leaves_(tree, rings.put_rows(fields, added, values, mask), greatest)
 
 
-@routine(plans.draw_ranked, plans.draw_samples)
+@routine(rules.draw_ranked, rules.draw_samples)
 def draw_ranked(
     fields: Sequence[Tensor], tree: Tensor, size: int, beta: float, numpy: bool, generator: Generator | None
 ) -> tuple[Array, ...]:
-    """`PrioritizedReplayBuffer.sample`."""
-    size, beta = checks.count(size=size), checks.fraction(beta=beta)
+    """The routine behind `PrioritizedReplayBuffer.sample`."""
+    size = checks.count(size=size)
+    beta = checks.fraction(beta=beta)
     if not tree[1] > 0:
         raise ValueError("the buffer is empty, or every priority is zero")
     shares = torch.rand(size, dtype=tree.dtype, device=tree.device, generator=generator) * tree[1]
@@ -134,9 +135,9 @@ def draw_ranked(
     return *rings.rows_of(fields, rows, numpy), *extras
 
 
-@routine(plans.rank_, plans.rank_samples, ignores_grad=True)
+@routine(rules.rank_, rules.rank_samples, ignores_grad=True)
 def rank_(tree: Tensor, greatest: Tensor, indices: Array, priorities: Array, alpha: float, filled: float) -> None:
-    """`PrioritizedReplayBuffer.update_priorities`."""
+    """The routine behind `PrioritizedReplayBuffer.update_priorities`."""
     checks.same_shape(indices=indices, priorities=priorities)
     integral = not (indices.is_floating_point() or indices.dtype == torch.bool) or not indices.numel()
     indices = indices.long()
@@ -146,7 +147,7 @@ def rank_(tree: Tensor, greatest: Tensor, indices: Array, priorities: Array, alp
     if not ((priorities >= 0) & (priorities <= MAX_PRIORITY)).all():
         raise ValueError(f"priorities must be from 0 to {MAX_PRIORITY}, and not NaN")
     weights = priorities.pow(alpha).where(priorities > 0, 0)
-    rows, places = indices.to(tree.device).flatten().unique(return_inverse=True)
-    last = torch.zeros_like(rows).scatter_reduce(0, places, torch.arange(len(places), device=tree.device), "amax")
+    rows, inverse = indices.to(tree.device).flatten().unique(return_inverse=True)
+    last = torch.zeros_like(rows).scatter_reduce(0, inverse, torch.arange(len(inverse), device=tree.device), "amax")
     _set_leaves_(tree, rows, weights[last])
     greatest.copy_(torch.cat([weights, greatest[None]]).max())

@@ -14,16 +14,17 @@ from torch import Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.rules import returns as plans
+from smallops.rl.rules import returns as rules
 
 
 class _Rollout:
-    """Checked arrays. `values` are of one dtype, and zero in the rows that are masked."""
+    """The checked arrays of one call. `values` have one dtype, and are zero in the rows that are masked."""
 
     def __init__(self, terminated: Tensor, truncated: Tensor | None, mask: Tensor | None, **values: Tensor) -> None:
         checks.same_shape(**values, terminated=terminated, truncated=truncated, mask=mask)
         dtype = checks.float_dtype(*values.values())
-        self.terminated, self.kept = terminated != 0, checks.flags(mask, True, terminated)
+        self.terminated = terminated != 0
+        self.kept = checks.flags(mask, True, terminated)
         self.ended = self.terminated | checks.flags(truncated, False, terminated)
         self.values = [each.to(dtype).where(self.kept, 0) for each in values.values()]
 
@@ -37,7 +38,7 @@ class _Timeline:
         if not -rank <= time_dim < rank:
             raise ValueError(f"time_dim is {time_dim}, but the arrays have {rank} dimensions")
         self.dim = time_dim
-        self.goes_on = ~rollout.ended & rollout.kept & self.next(rollout.kept)  # into the next row
+        self.goes_on = ~rollout.ended & rollout.kept & self.next(rollout.kept)  # whether the next row continues it
 
     def next(self, rows: Tensor) -> Tensor:
         """Return the row after each row, and zero after the last."""
@@ -54,7 +55,7 @@ class _Timeline:
         return torch.stack(totals[:0:-1], self.dim) if rows else terms
 
 
-@routine(plans.gae, plans.gae_samples, Accuracy.EXACT)
+@routine(rules.gae, rules.gae_samples, Accuracy.EXACT)
 def gae(
     rewards: Array,
     values: Array,
@@ -92,7 +93,7 @@ def gae(
     return advantages, advantages + values
 
 
-@routine(plans.td_targets, plans.td_samples, Accuracy.EXACT)
+@routine(rules.td_targets, rules.td_samples, Accuracy.EXACT)
 def td_targets(
     rewards: Array, next_values: Array, terminated: Array, *, gamma: float, mask: Array | None = None
 ) -> Array:
@@ -105,7 +106,7 @@ def td_targets(
     return rollout.targets(rewards, next_values, checks.fraction(gamma=gamma))
 
 
-@routine(plans.discounted_returns, plans.discounted_samples, Accuracy.EXACT)
+@routine(rules.discounted_returns, rules.discounted_samples, Accuracy.EXACT)
 def discounted_returns(
     rewards: Array,
     next_values: Array | None,
@@ -126,12 +127,12 @@ def discounted_returns(
     gamma = checks.fraction(gamma=gamma)
     next_values = torch.zeros_like(rewards) if next_values is None else next_values
     rollout = _Rollout(terminated, truncated, mask, rewards=rewards, next_values=next_values)
-    (rewards, next_values) = rollout.values
+    rewards, next_values = rollout.values
     time = _Timeline(rollout, time_dim)
     return time.accumulate(rollout.targets(rewards, next_values.masked_fill(time.goes_on, 0), gamma), gamma)
 
 
-@routine(plans.lambda_returns, plans.lambda_samples, Accuracy.EXACT)
+@routine(rules.lambda_returns, rules.lambda_samples, Accuracy.EXACT)
 def lambda_returns(
     rewards: Array,
     next_values: Array,
@@ -151,13 +152,13 @@ def lambda_returns(
     """
     gamma, lam = checks.fraction(gamma=gamma), checks.fraction(lam=lam)
     rollout = _Rollout(terminated, truncated, mask, rewards=rewards, next_values=next_values)
-    (rewards, next_values) = rollout.values
+    rewards, next_values = rollout.values
     time = _Timeline(rollout, time_dim)
     shares = torch.where(time.goes_on, (1 - lam) * next_values, next_values)
     return time.accumulate(rollout.targets(rewards, shares, gamma), gamma * lam)
 
 
-@routine(plans.n_step_returns, plans.n_step_samples, Accuracy.EXACT)
+@routine(rules.n_step_returns, rules.n_step_samples, Accuracy.EXACT)
 def n_step_returns(
     rewards: Array,
     next_values: Array,
@@ -175,7 +176,7 @@ def n_step_returns(
     """
     gamma = checks.fraction(gamma=gamma)
     rollout = _Rollout(terminated, truncated, mask, rewards=rewards, next_values=next_values)
-    (rewards, next_values) = rollout.values
+    rewards, next_values = rollout.values
     time = _Timeline(rollout, time_dim)
     returns = rollout.targets(rewards, next_values, gamma)
     for _ in range(1, min(checks.count(n=n), rewards.shape[time_dim])):
@@ -183,7 +184,7 @@ def n_step_returns(
     return returns
 
 
-@routine(plans.vtrace, plans.vtrace_samples)
+@routine(rules.vtrace, rules.vtrace_samples)
 def vtrace(
     rewards: Array,
     values: Array,
@@ -212,7 +213,7 @@ def vtrace(
     gamma, lam = checks.fraction(gamma=gamma), checks.fraction(lam=lam)
     arrays = {"rewards": rewards, "values": values, "next_values": next_values, "log_ratios": log_ratios}
     rollout = _Rollout(terminated, truncated, mask, **arrays)
-    (rewards, values, next_values, log_ratios) = rollout.values
+    rewards, values, next_values, log_ratios = rollout.values
     time = _Timeline(rollout, time_dim)
     max_rho, max_c = checks.positive(max_rho=max_rho), checks.positive(max_c=max_c)
     ratios = log_ratios.clamp(max=math.log(max(max_rho, max_c)) + 1).exp()  # an infinite one would make gradients NaN

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.rules import rings as plans
+from smallops.rl.rules import rings as rules
 
 # torch can neither index with these dtypes nor promote them, but their bits can be moved as others.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -34,19 +34,19 @@ def put_rows(fields: Sequence[Tensor], added: Tensor, values: Sequence[Tensor], 
         raise ValueError(f"a batch of {count} does not fit in a buffer of {capacity}")
     checks.has_shape(batch, "of the batch", mask=mask)
     staged = []
-    for place, (field, value) in enumerate(zip(fields, values, strict=True)):
-        checks.has_shape((*batch, *field.shape[1:]), "to fit its field", **{f"values[{place}]": value})
+    for index, (field, value) in enumerate(zip(fields, values, strict=True)):
+        checks.has_shape((*batch, *field.shape[1:]), "to fit its field", **{f"values[{index}]": value})
         rows = value.reshape(count, *field.shape[1:])
         rows = rows if mask is None else _as_dtype(_signed(rows)[mask.flatten().to(rows.device) != 0], rows.dtype)
         cast = rows.to(field.dtype, copy=True)
         if not (cast.dtype == rows.dtype or cast.is_floating_point() or _are_equal(cast, rows)):
-            raise ValueError(f"values[{place}] holds a value that its field's {field.dtype} cannot")
+            raise ValueError(f"values[{index}] holds a value that its field's {field.dtype} cannot")
         staged.append(cast.to(field.device))
-    places = (added + torch.arange(len(staged[0]), device=added.device)) % capacity
+    indices = (added + torch.arange(len(staged[0]), device=added.device)) % capacity
     for field, rows in zip(fields, staged, strict=True):
-        _signed(field)[places] = _signed(rows)
-    added += len(places)
-    return places
+        _signed(field)[indices] = _signed(rows)
+    added += len(indices)
+    return indices
 
 
 def _are_equal(cast: Tensor, values: Tensor) -> bool:
@@ -63,11 +63,11 @@ def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
-@routine(plans.append_, plans.append_samples, Accuracy.EXACT, ignores_grad=True)
+@routine(rules.append_, rules.append_samples, Accuracy.EXACT, ignores_grad=True)
 def append_(
     fields: Sequence[Tensor], added: Tensor, values: Sequence[Array], mask: Array | None, batches: bool
 ) -> None:
-    """`ReplayBuffer.add`, and without `batches`, `RolloutBuffer.add`."""
+    """The routine behind `ReplayBuffer.add`, and without `batches`, behind `RolloutBuffer.add`."""
     if values and not batches:
         checks.has_shape(fields[0].shape[1:], "to fit its field", **{"values[0]": values[0]})
     put_rows(fields, added, values, mask)
@@ -78,16 +78,16 @@ def rows_of(fields: Sequence[Tensor], rows: Tensor, numpy: bool) -> tuple[Array,
     return tuple(each.numpy(force=True) if numpy else each for each in taken)
 
 
-@routine(plans.take_rows, plans.take_samples, Accuracy.EXACT)
+@routine(rules.take_rows, rules.take_samples, Accuracy.EXACT)
 def take_rows(fields: Sequence[Tensor], rows: Tensor, numpy: bool) -> tuple[Array, ...]:
-    """One of `RolloutBuffer.minibatches`."""
+    """The routine that reads one batch for `RolloutBuffer.minibatches`."""
     return rows_of(fields, rows, numpy)
 
 
-@routine(plans.draw_rows, plans.draw_samples, Accuracy.EXACT)
+@routine(rules.draw_rows, rules.draw_samples, Accuracy.EXACT)
 def draw_rows(
     fields: Sequence[Tensor], added: Tensor, size: int, numpy: bool, generator: Generator | None
 ) -> tuple[Array, ...]:
-    """`ReplayBuffer.sample`."""
+    """The routine behind `ReplayBuffer.sample`."""
     rows = torch.randint(filled(fields, added), (checks.count(size=size),), generator=generator, device=added.device)
     return rows_of(fields, rows, numpy)

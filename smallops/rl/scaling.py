@@ -10,7 +10,7 @@ from torch import Tensor
 
 from smallops.ops.routine import Array, routine
 from smallops.rl import checks
-from smallops.rl.rules import scaling as plans
+from smallops.rl.rules import scaling as rules
 from smallops.rl.state import Stateful, environments, zeros
 
 _NO_SHIFT = zeros((), torch.float64, "cpu")
@@ -35,7 +35,8 @@ class RunningMeanStd(Stateful):
         self, shape: int | Sequence[int] = (), *, epsilon: float = 1e-8, device: torch.device | str | None = None
     ) -> None:
         shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-        self.mean, self.var = zeros(shape, torch.float64, device), zeros(shape, torch.float64, device).fill_(1)
+        self.mean = zeros(shape, torch.float64, device)
+        self.var = zeros(shape, torch.float64, device).fill_(1)
         self.count = zeros((), torch.int64, device)
         self.epsilon = checks.positive(epsilon=epsilon)
 
@@ -82,7 +83,8 @@ class RewardScaler(Stateful):
         epsilon: float = 1e-8,
         device: torch.device | str | None = None,
     ) -> None:
-        self.gamma, self.clip = checks.fraction(gamma=gamma), checks.positive(clip=clip)
+        self.gamma = checks.fraction(gamma=gamma)
+        self.clip = checks.positive(clip=clip)
         self.statistics = RunningMeanStd(epsilon=epsilon, device=device)
         self._returns = zeros(environments(envs), torch.float64, device)
 
@@ -103,7 +105,7 @@ class RewardScaler(Stateful):
         return {**self.statistics._state(saved), "returns": self._returns}
 
 
-@routine(plans.normalize_advantages, plans.advantage_samples)
+@routine(rules.normalize_advantages, rules.advantage_samples)
 def normalize_advantages(advantages: Array, *, mask: Array | None = None, epsilon: float = 1e-8) -> Array:
     """Return `(advantages - mean) / (std + epsilon)`, over all the elements. A lone advantage becomes zero.
 
@@ -132,7 +134,7 @@ def _moments(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _merge_(name: str, held: Sequence[Tensor], other_mean: Tensor, other_var: Tensor, added: Tensor) -> None:
-    """The parallel update of Chan et al. (1979), which subtracts no large squares."""
+    """Merge other moments into `held`, by the update of Chan et al. (1979), which subtracts no large squares."""
     mean, var, count = held
     total = count + added
     shift = other_mean - mean
@@ -146,24 +148,24 @@ def _merge_(name: str, held: Sequence[Tensor], other_mean: Tensor, other_var: Te
     count.copy_(total)
 
 
-@routine(plans.update_moments_, plans.update_samples, ignores_grad=True)
+@routine(rules.update_moments_, rules.update_samples, ignores_grad=True)
 def update_moments_(mean: Tensor, var: Tensor, count: Tensor, samples: Array, mask: Array | None) -> None:
-    """`RunningMeanStd.update`."""
+    """The routine behind `RunningMeanStd.update`."""
     batch = _batch_shape(samples, mean)
     checks.has_shape(batch, "of the batch", mask=mask)
     rows = samples.to(mean).reshape(math.prod(batch), *mean.shape)
     _merge_("samples", (mean, var, count), *_moments(rows if mask is None else rows[mask.flatten() != 0]))
 
 
-@routine(plans.standardize, plans.standardize_samples)
+@routine(rules.standardize, rules.standardize_samples)
 def standardize(mean: Tensor, var: Tensor, samples: Array, epsilon: float, clip: float) -> Array:
-    """`RunningMeanStd.normalize`."""
+    """The routine behind `RunningMeanStd.normalize`."""
     _batch_shape(samples, mean)
     scaled = (samples.double() - mean.to(samples.device)) / (var.to(samples.device) + epsilon).sqrt()
     return scaled.clamp(-checks.positive(clip=clip), clip).to(checks.float_dtype(samples))
 
 
-@routine(plans.scale_rewards_, plans.reward_samples, ignores_grad=True)
+@routine(rules.scale_rewards_, rules.reward_samples, ignores_grad=True)
 def scale_rewards_(
     returns: Tensor,
     mean: Tensor,
@@ -177,8 +179,9 @@ def scale_rewards_(
     epsilon: float,
     clip: float,
 ) -> Array:
-    """`RewardScaler.scale`."""
-    gamma, clip = checks.fraction(gamma=gamma), checks.positive(clip=clip)
+    """The routine behind `RewardScaler.scale`."""
+    gamma = checks.fraction(gamma=gamma)
+    clip = checks.positive(clip=clip)
     kept, ended = checks.step(returns, rewards, terminated, truncated, mask)
     dtype = checks.float_dtype(rewards)
     grown = (returns * gamma + rewards.to(returns)).where(kept, returns)

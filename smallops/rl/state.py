@@ -63,7 +63,7 @@ class Stateful:
 
 
 def _changeable(value: object) -> object:
-    """A copy that is made in inference mode could be changed only there."""
+    """Replace inference tensors, as unpickling in inference mode makes, with ones that can be changed anywhere."""
     if type(value) is tuple:
         return tuple(map(_changeable, value))
     with torch.inference_mode(False):
@@ -71,7 +71,7 @@ def _changeable(value: object) -> object:
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unlike torch's zeros, NumPy's take up memory only as they are written."""
+    """Return zeros that take up memory only as they are written, as NumPy's do and torch's do not."""
     if device.type != "cpu":
         return zeros(shape, dtype, device)
     memory = torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).untyped_storage()
@@ -79,7 +79,7 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 
 def padded(rows: Tensor, count: int, start: int = 0) -> Tensor:
-    """Return `count` rows, of which some are given and the rest are zeros."""
+    """Return `count` rows: the given ones from `start` on, and zeros elsewhere."""
     if len(rows) == count:
         return rows
     whole = lazy_zeros((count, *rows.shape[1:]), rows.dtype, rows.device)

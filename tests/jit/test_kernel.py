@@ -269,7 +269,7 @@ def test_a_fused_kernel_that_first_returns_nothing(find):
 
 
 def test_more_arguments_than_native_code_reads():
-    names = ", ".join(f"x{place}" for place in range(200))
+    names = ", ".join(f"x{index}" for index in range(200))
     exec(f"def total({names}): return x0[0] + x199[0]", scope := {})
     kernel = smallops.kernel(scope["total"])
     assert [kernel(*torch.arange(200.0)[:, None]) for _ in range(3)] == [199] * 3

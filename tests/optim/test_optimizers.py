@@ -55,8 +55,8 @@ def held(optimizer):
 
 def step(optimizer, seed, missing=None):
     torch.manual_seed(seed)
-    for place, param in enumerate(held(optimizer)):
-        param.grad = None if place == missing else torch.randn_like(param)
+    for index, param in enumerate(held(optimizer)):
+        param.grad = None if index == missing else torch.randn_like(param)
     return optimizer.step()
 
 
@@ -96,7 +96,7 @@ def test_state_dicts_load_either_way_round(name, options):
 @pytest.mark.parametrize(
     "params",
     [
-        lambda: [nn.Parameter(torch.full((3,), float(place))) for place in range(100)],
+        lambda: [nn.Parameter(torch.full((3,), float(index))) for index in range(100)],
         lambda: [nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in (torch.float32, torch.cfloat, torch.bfloat16)],
         lambda: [nn.Parameter(each) for each in (torch.ones(0), torch.ones(4, 4)[:, ::2], torch.ones(1))],
         lambda: [nn.Parameter(each) for each in torch.ones(4).expand(3, 4)],

@@ -35,6 +35,8 @@ def test_rl_objects(folder, objects, name):
     for each in (loaded, objects["stateful"][name]):
         use(each)
         assert_close(each.state_dict(), expected.state_dict())
+        assert_close(vars(each).get("_tree"), vars(expected).get("_tree"))
+    assert vars(objects["stateful"][name]).keys() == vars(expected).keys()
 
 
 def test_optimizers(objects):

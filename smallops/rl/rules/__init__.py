@@ -1,4 +1,4 @@
 """The rules that plan `smallops.rl`'s routines natively, and their samples.
 
-Each follows the torch version of its name. Whatever that would refuse, a rule declines.
+Each rule follows the definition of the same name, and declines whatever that would refuse.
 """

@@ -1,7 +1,5 @@
 """Rules for `rl.categorical`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -135,12 +133,10 @@ def logit_samples(make: TensorMaker) -> list[Sample]:
 
 
 def action_samples(make: TensorMaker) -> list[Sample]:
-    return [
-        sample(
-            logits, sample_indices(make, logits.shape[-1], logits[..., 0].numel()).view(logits.shape[:-1]), **options
-        )
-        for (logits,), options in logit_samples(make)
-    ]
+    def actions(logits: torch.Tensor) -> torch.Tensor:
+        return sample_indices(make, logits.shape[-1], logits[..., 0].numel()).view(logits.shape[:-1])
+
+    return [sample(logits, actions(logits), **options) for (logits,), options in logit_samples(make)]
 
 
 def greedy_samples(make: TensorMaker) -> list[Sample]:

@@ -37,7 +37,7 @@ def floats(values: Buffer) -> None:
 
 
 def state(shape: tuple[int, ...], dtype: torch.dtype, *tensors: Buffer) -> None:
-    """Kernels rely on the form of an object's tensors, which a program can replace."""
+    """Require the form that the kernels expect of an object's tensors, since a program can replace those."""
     if not all(each.shape == shape and each.dtype == dtype and each.is_dense for each in tensors):
         raise UnsupportedError("the state is not in its usual form")
 

@@ -1,7 +1,5 @@
 """The rule for `rl.episodes`."""
 
-from __future__ import annotations
-
 import torch
 
 from smallops.dispatch.builder import PlanBuilder

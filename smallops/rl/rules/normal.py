@@ -1,7 +1,5 @@
 """Rules for `rl.normal`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

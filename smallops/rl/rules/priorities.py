@@ -1,7 +1,5 @@
 """Rules for `rl.priorities`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

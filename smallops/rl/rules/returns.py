@@ -1,6 +1,4 @@
-"""Rules for `rl.returns`. They round as the torch versions do, step by step."""
-
-from __future__ import annotations
+"""Rules for `rl.returns`. They round as the definitions do, step by step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +18,7 @@ from smallops.ops.routine import Data, alike, evaluate, new_like
 from smallops.ops.transcendental import EXP
 from smallops.rl.rules import checks
 
-_COUNTED_STEPS = 16  # the torch versions pay for each step of time, so only a wide rollout suits them
+_COUNTED_STEPS = 16  # the definitions pay for each step of time, so only a wide rollout suits them
 
 
 class _RolloutSteps:
@@ -35,7 +33,8 @@ class _RolloutSteps:
     ) -> None:
         given = [each for each in (*values, *flags) if each]
         alike(*given)
-        self._plan, first = plan, given[0]
+        self._plan = plan
+        first = given[0]
         time = None if time_dim is None or not first.rank else time_dim % first.rank
         self._order = sorted(range(first.rank), key=lambda dim: dim != time)
         self.steps = 1 if time is None else first.shape[time]
@@ -145,8 +144,8 @@ def gae(
     mask: Data | None,
 ) -> Returned:
     rollout = _RolloutSteps(plan, (rewards, values, next_values), (terminated, truncated, mask), time_dim)
-    (rewards, values, next_values) = rollout.values
-    (advantages, returns) = rollout.outs
+    rewards, values, next_values = rollout.values
+    advantages, returns = rollout.outs
     discount = checks.fraction(plan, gamma)
     decay = computed(plan, rollout.dtype, MUL.general, discount, checks.fraction(plan, lam))
     apply(plan, advantages, _error, rewards, next_values, rollout.terminated, discount, values)
@@ -219,8 +218,8 @@ def n_step_returns(
         raise UnsupportedError("the work is too long to hold the GIL for")
     apply(plan, returns, _target, *rollout.values, rollout.terminated, checks.fraction(plan, gamma))
     discount = plan.operand(gamma, rollout.dtype)
-    sizes = (returns.numel, rollout.width)
-    plan.run(kernels.lengthen, returns, rollout.values[0], discount, rollout.goes_on(), *sizes, times)
+    goes_on = rollout.goes_on()
+    plan.run(kernels.lengthen, returns, rollout.values[0], discount, goes_on, returns.numel, rollout.width, times)
     return rollout.finish()
 
 
@@ -240,8 +239,8 @@ def vtrace(
     mask: Data | None,
 ) -> Returned:
     rollout = _RolloutSteps(plan, (rewards, values, next_values, log_ratios), (terminated, truncated, mask), time_dim)
-    (rewards, values, next_values, log_ratios) = rollout.values
-    (advantages, targets) = rollout.outs
+    rewards, values, next_values, log_ratios = rollout.values
+    advantages, targets = rollout.outs
     dtype = rollout.dtype
     goes_on = rollout.goes_on()
     discount = checks.fraction(plan, gamma)

@@ -1,7 +1,5 @@
 """Rules for `rl.rings`. A buffer may be huge, so they evaluate on its first rows only."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +21,14 @@ Smaller = dict[Buffer, Buffer]
 
 
 class Fields:
+    """Adds the steps that write and read the rows of a buffer's fields."""
+
     def __init__(self, plan: PlanBuilder, fields: Sequence[Buffer]) -> None:
         if len({each.shape[:1] for each in fields}) != 1 or not all(each.is_dense and each.rank for each in fields):
             raise UnsupportedError("the fields are not dense, with one number of rows")
-        self._plan, self._fields, self.capacity = plan, fields, fields[0].shape[0]
+        self._plan = plan
+        self._fields = fields
+        self.capacity = fields[0].shape[0]
         self.width = sum(each.numel for each in fields) // max(self.capacity, 1)
 
     def evaluate(self, rows: int, smaller: Smaller | None = None, zeros: Sequence[Buffer] = ()) -> list[object]:

@@ -1,7 +1,5 @@
 """Rules for `rl.scaling`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
