@@ -94,7 +94,7 @@ _plans: dict[tuple[object, ...], tuple[Decision, _Runner | None]] = {}
 thresholds.listeners.append(_plans.clear)
 
 
-def attempt(op: Op, args: Args, kwargs: Kwargs, dry: bool = False) -> tuple[Decision, object]:
+def attempt(op: Op, args: Args, kwargs: Kwargs, dry: bool) -> tuple[Decision, object]:
     """Make a call natively if that can be done. If the route is torch, nothing has happened."""
     try:
         call = Description(op, args, kwargs)
