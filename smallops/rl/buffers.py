@@ -17,7 +17,6 @@ from smallops.rl import checks, rings
 from smallops.rl.rings import append_
 from smallops.rl.state import Stateful, environments, lazy_zeros, padded, zeros
 
-_PICKLE_VERSION = 2
 _item = FUNCTIONS["item"]
 
 
@@ -31,8 +30,11 @@ class Ring(Stateful):
     ) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise TypeError("fields must map at least one name to a shape and a dtype")
-        self._capacity, self._names, self._numpy = rows[0], tuple(fields), bool(numpy)
-        self._added, forms = zeros((), torch.int64, device), [_form(*field) for field in fields.items()]
+        self._capacity = rows[0]
+        self._names = tuple(fields)
+        self._numpy = bool(numpy)
+        self._added = zeros((), torch.int64, device)
+        forms = [_form(*field) for field in fields.items()]
         self._fields = tuple(lazy_zeros((*rows, *shape), dtype, self._added.device) for shape, dtype in forms)
 
     @property
@@ -69,15 +71,13 @@ class Ring(Stateful):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the rows that are not filled. Version 1 had them all, and no number."""
+        """Leave out the rows that are not filled."""
         count = len(self)
         fields = tuple(each if count == self._capacity else each[:count].clone() for each in self._fields)
-        return vars(self) | {"_fields": fields, "_pickle_version": _PICKLE_VERSION}
+        return super().__getstate__() | {"_fields": fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if (version := vars(self).pop("_pickle_version", 1)) > _PICKLE_VERSION:
-            raise ValueError(f"the buffer was pickled in format version {version}, by a newer smallops")
         self._fields = tuple(padded(each, self._capacity) for each in self._fields)
 
     def _ordered(self, values: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
@@ -90,7 +90,7 @@ class Ring(Stateful):
         return *values, *(named[name] for name in rest)
 
     def _name_field(self, error: Exception) -> None:
-        """A routine knows a field only by its place."""
+        """Put the field's name in an error from a routine, which knows a field only by its index."""
         if error.args and isinstance(error.args[0], str):
             error.args = (re.sub(r"values\[(\d+)\]", lambda found: self._names[int(found[1])], error.args[0]),)
 
@@ -218,8 +218,7 @@ def _form(name: str, field: object) -> tuple[tuple[int, ...], torch.dtype]:
     if isinstance(field, tuple) and len(field) == 2:
         shape, dtype = field
     elif isinstance(field, torch.dtype | np.dtype | type):
-        shape = ()
-        dtype = field
+        shape, dtype = (), field
     else:
         shape, dtype = getattr(field, "shape", None), getattr(field, "dtype", None)
     try:
