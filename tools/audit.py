@@ -21,7 +21,7 @@ from smallops.tuning.inputs import typical_sample
 # Not the sizes at which the tuner measures.
 SIZES = (1, 10, 100, 300, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 3_000_000, 10_000_000)
 SLACK = 100e-9
-_SLOWEST = 0.03  # seconds; the torch versions of some routines would take minutes and gigabytes at the larger sizes
+_SLOWEST = 0.03  # seconds; the definitions of some routines would take minutes and gigabytes at the larger sizes
 
 
 class Case(NamedTuple):

@@ -58,7 +58,7 @@ class Splicer:
         return self._nodes.call_whole(prepare, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
 
     def _follow_numbers(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
-        """Have the observer see what a routine's torch version does with its numbers."""
+        """Have the observer see what a routine's definition does with its numbers."""
         if not self._tape.symbolic_in((args, kwargs)):
             return
         self._state.find(inspect.unwrap(in_torch), op.name)
