@@ -29,7 +29,7 @@ def has_small_quotient(a: Any, b: Any) -> bool:
 
 
 def fmod_float32(a: Any, b: Any) -> Any:
-    """C's `fmod`, if `has_small_quotient`: float64 then holds every step exactly."""
+    """Return C's `fmod`. It needs `has_small_quotient`, under which float64 holds every intermediate exactly."""
     wide_a, wide_b = np.float64(a), np.float64(b)
     return copysign(like(a, wide_a - trunc(wide_a / wide_b) * wide_b), a)
 
@@ -59,7 +59,9 @@ def trunc_divide_integer(a: int, b: int) -> int:
 def pow_integer(base: int, exponent: int) -> int:
     if exponent < 0:
         return 0 if abs(base) != 1 else base if exponent & 1 else 1
-    result, factor, bits = 1, int(base), int(exponent)  # either may be a bool
+    result = 1
+    factor = int(base)  # either operand may be a bool
+    bits = int(exponent)
     while bits:
         if bits & 1:
             result *= factor
@@ -69,7 +71,7 @@ def pow_integer(base: int, exponent: int) -> int:
 
 
 def lerp(start: Any, end: Any, weight: Any) -> Any:
-    """Go from the nearer end, so that the weights 0 and 1 give `start` and `end` exactly."""
+    """Interpolate from the nearer end, so that the weights 0 and 1 give `start` and `end` exactly."""
     near = fabs(weight) < HALF
     return multiply_add(weight if near else weight - ONE, end - start, start if near else end)
 

@@ -30,5 +30,5 @@ def band(out: Pointer[Any], source: Pointer[Any], sizes: tuple[int, int, int], l
             for column in range(columns):
                 value = source[column]
                 out[column] = value if (lowest <= column - row) & (column - row <= highest) else like(value, 0)
-            out = out + columns
-            source = source + columns
+            out += columns
+            source += columns

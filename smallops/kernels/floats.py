@@ -26,5 +26,5 @@ libm_pow = FloatFunction("pow")
 libm_sin = FloatFunction("sin")
 libm_tanh = FloatFunction("tanh")
 
-# These take the precision of the other operand, where a literal would widen it to float64.
+# Arithmetic with these keeps a float32 a float32. A literal would widen it to float64.
 ZERO, HALF, ONE, TWO, INF, NAN = map(np.float32, (0, 0.5, 1, 2, np.inf, np.nan))

@@ -47,18 +47,18 @@ def mask_offsets(out: Offsets, found: Pointer[int], mask: Pointer[bool], count: 
 def take(
     out: Pointer[Any], source: Pointer[Any], outer: Pointer[int], chosen: Offsets, count: Pointer[int], inner: Run
 ) -> None:
-    """For each point of the `outer` grid and each offset, append a run of the source to `out`."""
-    (length, stride) = inner
+    """Gather: for each point of the `outer` grid and each chosen offset, append a run of the source to `out`."""
+    length, stride = inner
     chosen_count = count[0]
     for point in range(outer[0]):
         start = source + offsets(outer, point)[0]
         if length == 1:
-            for place in range(chosen_count):
-                out[place] = start[chosen[place]]
+            for at in range(chosen_count):
+                out[at] = start[chosen[at]]
         else:
-            for place in range(chosen_count):
-                run = start + chosen[place]
-                into = out + place * length
+            for at in range(chosen_count):
+                run = start + chosen[at]
+                into = out + at * length
                 for index in range(length):
                     into[index] = run[index * stride]
         out += chosen_count * length
@@ -66,7 +66,7 @@ def take(
 
 @functools.cache
 def put_kernel(combine: Callable[[Any, Any], Any]) -> Callable[..., None]:
-    """Return the reverse of `take`. `step` is 1 for dense values, or 0 for one value."""
+    """Return a loop that scatters to where `take` would read. Its `step` is 1 for dense values, or 0 for one value."""
 
     def put(
         target: Pointer[Any],
@@ -77,17 +77,17 @@ def put_kernel(combine: Callable[[Any, Any], Any]) -> Callable[..., None]:
         count: Pointer[int],
         inner: Run,
     ) -> None:
-        (length, stride) = inner
+        length, stride = inner
         chosen_count = count[0]
         for point in range(outer[0]):
             start = target + offsets(outer, point)[0]
             if length == 1:
-                for place in range(chosen_count):
-                    start[chosen[place]] = combine(start[chosen[place]], values[place * step])
+                for at in range(chosen_count):
+                    start[chosen[at]] = combine(start[chosen[at]], values[at * step])
             else:
-                for place in range(chosen_count):
-                    run = start + chosen[place]
-                    given = values + place * length * step
+                for at in range(chosen_count):
+                    run = start + chosen[at]
+                    given = values + at * length * step
                     for index in range(length):
                         run[index * stride] = combine(run[index * stride], given[index * step])
             values += chosen_count * length * step
@@ -100,7 +100,7 @@ def select(frame: Frame, target: int, source: Pointer[Any], index: Pointer[int],
     size, stride = dim
     if not -size <= index[0] < size:
         return DECLINED
-    frame.slots[target].data = (source + (index[0] + size if index[0] < 0 else index[0]) * stride).address
+    frame.slots[target].data = (source + offset_from(0, index[0], size, stride)).address
     return DONE
 
 
@@ -129,8 +129,8 @@ def roll(out: Pointer[Any], source: Pointer[Any], outer: int, size: int, inner: 
             out[index] = source[length - wrapped + index]
         for index in range(length - wrapped):
             out[wrapped + index] = source[index]
-        out = out + length
-        source = source + length
+        out += length
+        source += length
 
 
 def one_hot(out: Pointer[int], classes: Pointer[int], count: int, width: int) -> int:
@@ -146,7 +146,7 @@ def one_hot(out: Pointer[int], classes: Pointer[int], count: int, width: int) ->
 def negative_picks(
     out: Pointer[Any], kept: Pointer[Any], source: Pointer[Any], classes: Pointer[int], sizes: Run, ignored: int
 ) -> int:
-    """For each row, write its class's element with the other sign, and a 1 in `kept`. An ignored row gets zeros."""
+    """For each row, write minus the element at its class, and a 1 in `kept`. An ignored row gets zeros."""
     rows, width = sizes
     for row in range(rows):
         chosen = classes[row]
@@ -158,7 +158,7 @@ def negative_picks(
 
 
 def negative_spread(out: Pointer[Any], values: Pointer[Any], classes: Pointer[int], sizes: Run, ignored: int) -> int:
-    """The transpose of `negative_picks`, into rows of zeros."""
+    """For each row that is not ignored, write minus its value at its class. `out` must come filled with zeros."""
     rows, width = sizes
     for row in range(rows):
         if classes[row] != ignored:

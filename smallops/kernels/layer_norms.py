@@ -13,25 +13,25 @@ from smallops.kernels.rows import BLOCK, Row
 from smallops.native.abi.plan import DECLINED, DONE
 
 Pair = tuple[Row, Row]
-ROW_BLOCK = 16
+_ROW_BLOCK = 16  # rows whose gradients are summed before they are added to the float64 totals
 
 
 def forward(out: Row, moments: Pair, x: Row, factors: Pair, sizes: tuple[int, int], epsilon: Pointer[float]) -> int:
-    (means, scales) = moments
-    (weights, biases) = factors
-    (rows, count) = sizes
+    means, scales = moments
+    weights, biases = factors
+    rows, count = sizes
     for row in range(rows):
-        # From the first element, so that equal ones have just their own mean, and no spread.
+        # Summing distances from the first element gives a constant row its exact mean, and no variance.
         mean = like(x[0], x[0] + _total_from(x, count, x[0], False) / count)
         scale = like(mean, 1.0 / sqrt(like(mean, _total_from(x, count, mean, True) / count) + epsilon[0]))
-        if mean - mean + (scale - scale) != 0 or scale == 0:  # the latter if the variance has overflowed
+        if mean - mean + (scale - scale) != 0 or scale == 0:  # a zero means that the variance has overflowed
             return DECLINED
         means[row] = mean
         scales[row] = scale
         for at in range(count):
             out[at] = multiply_add((x[at] - mean) * scale, weights[at], biases[at])
-        out = out + count
-        x = x + count
+        out += count
+        x += count
     return DONE
 
 
@@ -50,10 +50,10 @@ def _total_from(x: Row, count: int, origin: Any, squares: bool) -> float:
 def backward(
     out: Row, totals: Pair, parts: Pair, given: tuple[Row, Row, Row], moments: Pair, sizes: tuple[int, int]
 ) -> int:
-    """The `totals` become the gradients of the weights and of the biases. `parts` has room for a row of each."""
-    (grad, x, weights) = given
-    (rows, count) = sizes
-    (of_weights, of_biases) = parts
+    """Write the input's gradient to `out`, and the weights' and biases' to `totals`. `parts` is two scratch rows."""
+    grad, x, weights = given
+    rows, count = sizes
+    of_weights, of_biases = parts
     for at in range(count):
         totals[0][at] = totals[1][at] = of_weights[at] = of_biases[at] = 0
     for row in range(rows):
@@ -67,8 +67,8 @@ def backward(
                 scaled = grad[at] * weights[at]
                 plain = add_in_any_order(plain, scaled)
                 weighted = add_in_any_order(weighted, scaled * (x[at] - mean))
-            total = total + plain
-            moment = moment + weighted
+            total += plain
+            moment += weighted
         shift = like(mean, total / count)
         slope = like(mean, moment / count * scale)
         if shift - shift + (slope - slope) != 0:
@@ -79,12 +79,12 @@ def backward(
             out[at] = (through * weights[at] - multiply_add(standard, slope, shift)) * scale
             of_weights[at] += through * standard
             of_biases[at] += through
-        if row % ROW_BLOCK == ROW_BLOCK - 1 or row == rows - 1:
+        if row % _ROW_BLOCK == _ROW_BLOCK - 1 or row == rows - 1:
             for at in range(count):
                 totals[0][at] += of_weights[at]
                 totals[1][at] += of_biases[at]
                 of_weights[at] = of_biases[at] = 0
-        out = out + count
-        grad = grad + count
-        x = x + count
+        out += count
+        grad += count
+        x += count
     return DONE

@@ -61,7 +61,7 @@ def guarded_map_kernel(
         return shortcut(*elements) if condition(*elements) else formula(*elements)
 
     always = check_kernel(condition, steps)
-    general = map_kernel(either, steps)
+    mixed = map_kernel(either, steps)
     quick = map_kernel(shortcut, steps)
 
     def map_rows(
@@ -70,18 +70,12 @@ def guarded_map_kernel(
         if always(inputs, strides, rows, columns) == DONE:
             quick(out, out_stride, inputs, strides, rows, columns)
         else:
-            general(out, out_stride, inputs, strides, rows, columns)
+            mixed(out, out_stride, inputs, strides, rows, columns)
 
     return map_rows
 
 
-def copy(
-    target: Pointer[Any],
-    source: Pointer[Any],
-    planes: Pointer[int],
-    rows: Dimension,
-    columns: Dimension,
-) -> None:
+def copy(target: Pointer[Any], source: Pointer[Any], planes: Pointer[int], rows: Dimension, columns: Dimension) -> None:
     """Copy and cast between any two layouts."""
     row_count, target_row, source_row = rows
     count, target_step, source_step = columns
@@ -113,8 +107,8 @@ def _copy_strided(to: Pointer[Any], of: Pointer[Any], rows: Dimension, columns: 
         b = of + row * rows[2]
         for _ in range(count >> 1):
             a[0], a[to_step] = b[0], b[of_step]
-            a = a + 2 * to_step
-            b = b + 2 * of_step
+            a += 2 * to_step
+            b += 2 * of_step
         if count & 1:
             a[0] = b[0]
 

@@ -11,7 +11,7 @@ from smallops.kernels.rows import Row
 @functools.cache
 def cell_kernel(sigmoid: Callable[[Any], Any], tanh: Callable[[Any], Any]) -> Callable[..., None]:
     def lstm_cell(hidden: Row, cell: Row, gates: Row, recurrent: Row, before: Row, rows: int, width: int) -> None:
-        """`gates` come as the input's share, to which the `recurrent` one is added. They are left activated."""
+        """Add the `recurrent` product to the input's product in `gates`, activate those, and write the new state."""
         for _ in range(rows):
             for part in range(4):
                 own = gates + part * width
@@ -28,11 +28,11 @@ def cell_kernel(sigmoid: Callable[[Any], Any], tanh: Callable[[Any], Any]) -> Ca
             for at in range(width):
                 state = cell[at] = forget[at] * before[at] + gates[at] * candidate[at]
                 hidden[at] = emit[at] * tanh(state)
-            hidden = hidden + width
-            cell = cell + width
-            before = before + width
-            gates = gates + 4 * width
-            recurrent = recurrent + 4 * width
+            hidden += width
+            cell += width
+            before += width
+            gates += 4 * width
+            recurrent += 4 * width
 
     return lstm_cell
 
@@ -40,7 +40,7 @@ def cell_kernel(sigmoid: Callable[[Any], Any], tanh: Callable[[Any], Any]) -> Ca
 def lstm_cell_backward(
     gates: Row, of_cell: Row, of_hidden: tuple[Row, Row], squashed: Row, before: Row, rows: int, width: int
 ) -> None:
-    """Replace the activated gates by the gradients of their sums, and the cell's gradient by that of the one before."""
+    """Replace the activated gates by their gradients before activation, and `of_cell` by the previous cell's."""
     from_output, from_next = of_hidden
     for row in range(rows):
         start = row * width

@@ -31,7 +31,7 @@ FEW_BOUNDS = 32  # up to so many, comparing with every bound vectorises and beat
 
 
 def ordered_bits(x: Any) -> Any:
-    """Return an integer as wide as a float, that rises as the float does."""
+    """Return an integer of the float's width, such that integers compare as their floats do."""
     bits = to_bits(x)
     return like(bits, ~to_bits(fabs(x))) if bits < 0 else bits
 
@@ -43,10 +43,6 @@ def float_key(x: Any) -> Any:
 
 def int32_key(x: Any) -> Any:
     return np.int32(x)
-
-
-def int64_key(x: Any) -> Any:
-    return x
 
 
 @functools.cache
@@ -79,11 +75,11 @@ def first_greatest(key: Key) -> Callable[[Row, int], int]:
 def values_at(out: Pointer[Any], matrix: Row, indices: Pointer[int], rows: int, count: int, picked: int) -> None:
     """Fetch the `picked` elements of each row that the indices name."""
     for _ in range(rows):
-        for place in range(picked):
-            out[place] = matrix[indices[place]]
-        out = out + picked
-        matrix = matrix + count
-        indices = indices + picked
+        for at in range(picked):
+            out[at] = matrix[indices[at]]
+        out += picked
+        matrix += count
+        indices += picked
 
 
 def _count_below(keys: Row, count: int, bound: int) -> int:
@@ -105,7 +101,7 @@ def sort_indices(
     indices: Pointer[int], keys: Row, ranks: Row, ties: Pointer[int], sizes: tuple[int, int], stable: int
 ) -> int:
     """Sort by counting the keys below each: quadratic, but vectorised. Decline on a tie, unless stable."""
-    (rows, count) = sizes
+    rows, count = sizes
     width = lane_count(keys)
     for _ in range(rows):
         for index in range(count):
@@ -121,8 +117,8 @@ def sort_indices(
                 indices[rank + ties[rank]] = start + index
                 ties[rank] += 1
             start += block
-        indices = indices + count
-        keys = keys + count
+        indices += count
+        keys += count
     return DONE
 
 
@@ -131,7 +127,8 @@ def _rank_block(ranks: Row, block: Row, size: int, keys: Row, count: int) -> Non
     width = lane_count(keys)
     a = load_lanes(block, size)
     b = load_lanes(block + width, size - width)
-    c, d = load_lanes(block + 2 * width, size - 2 * width), load_lanes(block + 3 * width, size - 3 * width)
+    c = load_lanes(block + 2 * width, size - 2 * width)
+    d = load_lanes(block + 3 * width, size - 3 * width)
     below_a = below_b = below_c = below_d = load_lanes(block, 0)
     for index in range(count):
         key = broadcast_lanes(keys + index)
@@ -144,12 +141,12 @@ def _rank_block(ranks: Row, block: Row, size: int, keys: Row, count: int) -> Non
 
 
 def tag_with_indices(out: Pointer[int], keys: Row, rows: int, count: int) -> None:
-    """Put each 32-bit key above its index, after which any sort is a stable one."""
+    """Pack each 32-bit key and its index into a word, with the key on top. Any sort of those words is stable."""
     for _ in range(rows):
         for index in range(count):
             out[index] = keys[index] << 32 | index
-        out = out + count
-        keys = keys + count
+        out += count
+        keys += count
 
 
 def tags_differ(a: int, b: int) -> bool:
@@ -203,19 +200,19 @@ def top_indices(out: Pointer[int], keys: Row, best: Pointer[int], rows: int, cou
         for index in range(count):
             key = keys[index]
             if index < kept or key > least:
-                place = min(index, kept - 1)
-                while place and keys[best[place - 1]] < key:
-                    best[place] = best[place - 1]
-                    place -= 1
-                best[place] = index
+                at = min(index, kept - 1)
+                while at and keys[best[at - 1]] < key:
+                    best[at] = best[at - 1]
+                    at -= 1
+                best[at] = index
                 least = keys[best[min(index, kept - 1)]]
-        for place in range(1, kept):
-            if keys[best[place]] == keys[best[place - 1]]:
+        for at in range(1, kept):
+            if keys[best[at]] == keys[best[at - 1]]:
                 return DECLINED
-        for place in range(wanted):
-            out[place] = best[place]
-        out = out + wanted
-        keys = keys + count
+        for at in range(wanted):
+            out[at] = best[at]
+        out += wanted
+        keys += count
     return DONE
 
 
@@ -224,16 +221,16 @@ def search_sorted(out: Pointer[Any], bounds: Row, values: Row, rows: int, length
         if length <= FEW_BOUNDS and count >= length and _is_sorted(bounds, length):
             for index in range(count):
                 out[index] = 0
-            for place in range(length):
-                bound = bounds[place]
+            for at in range(length):
+                bound = bounds[at]
                 for index in range(count):
                     out[index] += _is_beyond(values[index], bound, right)
         else:
             for index in range(count):
                 out[index] = _bisect(bounds, length, values[index], right)
-        out = out + count
-        bounds = bounds + length
-        values = values + count
+        out += count
+        bounds += length
+        values += count
 
 
 def _is_beyond(value: Any, bound: Any, right: int) -> bool:
@@ -248,7 +245,7 @@ def _is_sorted(row: Row, count: int) -> bool:
 
 
 def _bisect(bounds: Row, length: int, value: Any, right: int) -> int:
-    """Probe exactly where torch does, so that NaN and unsorted bounds give its answers too."""
+    """Bisect at exactly the indices that torch does, so that NaN and unsorted bounds give its answers too."""
     start = 0
     while length:
         half = length >> 1

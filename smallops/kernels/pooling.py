@@ -9,10 +9,10 @@ from smallops.kernels.floats import INF
 Axis = tuple[int, int, int, int, int, int]  # the sizes of the input, the output and a window; stride, padding, dilation
 
 
-def _window(axis: Axis, place: int) -> tuple[int, int]:
-    """Return the first position of a window that is not padding, and the end of those."""
+def _window(axis: Axis, index: int) -> tuple[int, int]:
+    """Return the start and the end of a window along an axis, leaving out the padding."""
     size, _, width, stride, padding, dilation = axis
-    start = place * stride - padding
+    start = index * stride - padding
     end = min(start + (width - 1) * dilation + 1, size)
     while start < 0:
         start += dilation
@@ -22,7 +22,7 @@ def _window(axis: Axis, place: int) -> tuple[int, int]:
 def max_pool(
     out: Pointer[Any], indices: Pointer[int], source: Pointer[Any], planes: int, rows: Axis, columns: Axis
 ) -> None:
-    """As in torch, the first of equal elements wins, but the last NaN."""
+    """Write each window's greatest element and its index. As in torch, that is the first of a tie, or the last NaN."""
     for _ in range(planes):
         for row in range(rows[1]):
             top, bottom = _window(rows, row)
@@ -39,8 +39,8 @@ def max_pool(
                     y += rows[5]
                 out[column] = best
                 indices[column] = found
-            out = out + columns[1]
-            indices = indices + columns[1]
+            out += columns[1]
+            indices += columns[1]
         source += rows[0] * columns[0]
 
 
@@ -63,13 +63,13 @@ def max_pool_halving(
                 best = out[to] = _greater(_greater(a, b), _greater(c, d))
                 indices[to] = at + (a < best) * (1 + (b < best) * (width - 1 + (c < best)))
                 has_nan |= (a != a) | (b != b) | (c != c) | (d != d)
-                at = at + 2
-                to = to + 1
+                at += 2
+                to += 1
         if has_nan:
             max_pool(out, indices, source, 1, rows, columns)
-        out = out + size
-        indices = indices + size
-        source = source + rows[0] * width
+        out += size
+        indices += size
+        source += rows[0] * width
 
 
 def _greater(a: Any, b: Any) -> Any:
@@ -101,6 +101,6 @@ def average_pool(
         source += rows[0] * columns[0]
 
 
-def _padded(axis: Axis, place: int) -> int:
+def _padded(axis: Axis, index: int) -> int:
     size, _, width, stride, padding, _ = axis
-    return min(width, size + 2 * padding - place * stride)
+    return min(width, size + 2 * padding - index * stride)

@@ -36,8 +36,8 @@ def pow_float32(base: Any, exponent: Any) -> Any:
     return np.float32(np.nan if (base < 0) & (size < np.inf) & (not whole) else result)
 
 
-def with_number_exponent(general: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the exponents that torch treats apart. They are quicker, and differ at zero and infinity."""
+def with_number_exponent(any_power: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `any_power` with torch's special cases, which are quicker and differ from it at zero and infinity."""
 
     def power(base: Any, exponent: float) -> Any:
         if exponent == 2:
@@ -54,6 +54,6 @@ def with_number_exponent(general: Callable[..., Any]) -> Callable[..., Any]:
             return ONE / base
         if exponent == -2:
             return ONE / (base * base)
-        return general(base, exponent)
+        return any_power(base, exponent)
 
     return power

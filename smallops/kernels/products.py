@@ -27,11 +27,8 @@ def batched(product: Callable[..., None]) -> Callable[..., None]:
     return products
 
 
-# For rows of `left` and columns of `right` that are contiguous, as in a linear layer.
-
-
 def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
-    """A block is three rows by four columns."""
+    """Multiply by dot products, in blocks of 3 rows by 4 columns. `left`'s rows and `right`'s columns must be dense."""
     rows, columns, terms = sizes
     width = lane_count(out)
     zero = load_lanes(out, 0)
@@ -45,7 +42,7 @@ def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> Non
             done = 0
             while done + width <= terms:
                 sums = _add_dots(sums, a, b, done, width)
-                done = done + width
+                done += width
             if done < terms:
                 sums = _add_dots(sums, a, b, done, terms - done)
             store_sums(to[0] + column, columns - column, sums[0])
@@ -54,6 +51,7 @@ def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> Non
 
 
 def by_dots_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+    """Multiply as `by_dots` does, in blocks of one row."""
     rows, columns, terms = sizes
     width = lane_count(out)
     zero = load_lanes(out, 0)
@@ -66,7 +64,7 @@ def by_dots_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Si
             done = 0
             while done + width <= terms:
                 sums = _add_products(sums, load_lanes(a + done, width), b, done, width)
-                done = done + width
+                done += width
             if done < terms:
                 sums = _add_products(sums, load_lanes(a + done, terms - done), b, done, terms - done)
             store_sums(out + (row * columns + column), columns - column, sums)
@@ -74,7 +72,7 @@ def by_dots_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Si
 
 
 def _four(start: Pointer[Any], stride: int, first: int, count: int) -> tuple[Any, Any, Any, Any]:
-    """Return the lines of a matrix from `first` on, going no further than its last."""
+    """Return pointers to four rows or columns, from `first` on. Any beyond `count` repeat the last."""
     last = count - 1
     second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
     return start + min(first, last) * stride, start + second * stride, start + third * stride, start + fourth * stride
@@ -97,11 +95,8 @@ def _add_products(sums: Any, factor: Any, b: Any, at: int, count: int) -> tuple[
     )
 
 
-# For rows of `right` that are contiguous.
-
-
 def by_rows(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
-    """Four rows of `right` at a time are scaled and added to the result, which reads them in order."""
+    """Multiply by adding scaled rows of `right` to the result, four at a time. Those rows must be dense."""
     rows, columns, terms = sizes
     width = lane_count(out)
     zero = load_lanes(out, 0)

@@ -16,14 +16,14 @@ from smallops.kernels.order import ordered_bits
 from smallops.native.abi.plan import DECLINED, DONE
 
 Row = Pointer[Any]
-BLOCK = 512  # a sum of sums of this many errs far less than one long sum
+BLOCK = 512  # terms in a partial sum. Adding up partial sums loses far less to rounding than one long sum.
 
 
 @functools.cache
 def reduce_kernel(reduce: Callable[[Row, int], Any]) -> Callable[..., None]:
     """Return a loop that reduces each row to one element."""
 
-    @optimized_twice  # or each row would be asked how short it is
+    @optimized_twice  # so that the tests of a row's length move out of the loop over rows
     def reduce_rows(out: Pointer[Any], matrix: Row, rows: int, count: int) -> None:
         for row in range(rows):
             out[row] = reduce(matrix + row * count, count)
@@ -37,9 +37,9 @@ def float_total(row: Row, count: int) -> float:
         block = 0.0
         for index in range(min(count, BLOCK)):
             block = add_in_any_order(block, row[index])
-        total = total + block
-        row = row + BLOCK
-        count = count - BLOCK
+        total += block
+        row += BLOCK
+        count -= BLOCK
     return total
 
 
@@ -71,14 +71,14 @@ def integer_total(row: Row, count: int) -> int:
 
 
 def mean(row: Row, count: int) -> Any:
-    """Like torch, round the sum first, so that it overflows where torch's does."""
+    """Return a row's mean. The sum is rounded to the row's dtype first, so that it overflows where torch's does."""
     return like(row[0], float_total(row, count)) / like(row[0], count)
 
 
 def float_product(row: Row, count: int) -> float:
     even = odd = 1.0  # two chains, since each multiplication waits for the last
     for pair in range(count >> 1):
-        even = even * row[2 * pair]
+        even *= row[2 * pair]
         odd = odd * row[2 * pair + 1]
     if 1e-300 < abs(even) < 1e300 and 1e-300 < abs(odd) < 1e300:
         return even * odd * (row[count - 1] if count & 1 else 1.0)
@@ -123,7 +123,7 @@ def moments(row: Row, count: int) -> tuple[float, float]:
     spread = 0.0
     for index in range(count):
         shift = add_in_any_order(shift, row[index] - first)
-    centre = first + shift / count  # so that equal elements have just their own mean, and no spread
+    centre = first + shift / count  # this gives a constant row its exact mean, and no spread
     for index in range(count):
         distance = row[index] - centre
         spread = add_in_any_order(spread, distance * distance)
@@ -133,10 +133,10 @@ def moments(row: Row, count: int) -> tuple[float, float]:
 def variances(
     out: Pointer[Any], means: Pointer[Any], matrix: Row, rows: int, count: int, freedom: float, root: int
 ) -> int:
-    """Decline if a mean is not finite: torch's running mean then depends on the order of the elements."""
+    """Write each row's mean, and its variance or the `root` of that."""
     for row in range(rows):
         centre, spread = moments(matrix + row * count, count)
-        if centre - centre != 0:
+        if centre - centre != 0:  # not finite: torch's running mean then depends on the order of the elements
             return DECLINED
         out[row] = sqrt(spread / freedom) if root else spread / freedom
         means[row] = centre
@@ -161,8 +161,8 @@ def subtract_maxima(
         maxima[row] = top
         for index in range(count):
             out[index] = matrix[index] - top
-        out = out + count
-        matrix = matrix + count
+        out += count
+        matrix += count
 
 
 def subtract_from_rows(matrix: Row, amounts: Pointer[Any], rows: int, count: int) -> None:
@@ -190,8 +190,8 @@ def cumulative_shares(out: Pointer[Any], matrix: Row, rows: int, count: int) -> 
         for index in range(count):
             out[index] /= total
         out[count - 1] = 1
-        out = out + count
-        matrix = matrix + count
+        out += count
+        matrix += count
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -203,7 +203,7 @@ def scan_kernel(combine: Callable[[Any, Any], Any], start: Any) -> Callable[...,
             total = start
             for index in range(count):
                 total = out[index] = combine(total, like(start, matrix[index]))
-            out = out + count
-            matrix = matrix + count
+            out += count
+            matrix += count
 
     return scan_rows

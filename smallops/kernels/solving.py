@@ -11,7 +11,7 @@ Matrices = Pointer[float]
 
 
 def factor_lu(a: Matrices, pivots: Pointer[int], floors: Matrices, count: int, side: int, tolerance: float) -> int:
-    """Eliminate in place, with row exchanges that are numbered from 1 as LAPACK's are."""
+    """Replace each matrix by its LU factors. As in LAPACK, the `pivots` number the rows from 1."""
     for _ in range(count):
         for row in range(side):
             floors[row] = 0
@@ -25,18 +25,19 @@ def factor_lu(a: Matrices, pivots: Pointer[int], floors: Matrices, count: int, s
             _swap(top, a + best * side, side)
             if not floors[best] < fabs(top[step]):
                 return DECLINED
-            pivots[step], floors[best] = best + 1, floors[step]
+            pivots[step] = best + 1
+            floors[best] = floors[step]
             for row in range(step + 1, side):
                 line = a + row * side
                 line[step] /= top[step]
                 _subtract(line + (step + 1), line[step], top + (step + 1), side - step - 1)
-        a = a + side * side
-        pivots = pivots + side
+        a += side * side
+        pivots += side
     return DONE
 
 
 def factor_cholesky(a: Matrices, count: int, side: int, tolerance: float) -> int:
-    """Read only the lower triangle, and put zeros in the other."""
+    """Replace each matrix by its lower Cholesky factor. Only the lower triangle is read."""
     for _ in range(count):
         for row in range(side):
             line = a + row * side
@@ -57,9 +58,9 @@ def factor_cholesky(a: Matrices, count: int, side: int, tolerance: float) -> int
 def substitute(
     x: Matrices, triangle: tuple[Matrices, int, int], sizes: tuple[int, int, int], is_upper: int, is_unit: int
 ) -> None:
-    """Solve in place, for right-hand sides that are the columns of `x`."""
-    (t, down, across) = triangle
-    (count, side, columns) = sizes
+    """Solve triangular systems in place. The right-hand sides are the columns of `x`."""
+    t, down, across = triangle
+    count, side, columns = sizes
     for _ in range(count):
         for step in range(side):
             row = side - 1 - step if is_upper else step
@@ -69,8 +70,8 @@ def substitute(
                 _subtract(line, t[row * down + known * across], x + known * columns, columns)
             for column in range(0 if is_unit else columns):
                 line[column] /= t[row * (down + across)]
-        x = x + side * columns
-        t = t + side * side
+        x += side * columns
+        t += side * side
 
 
 def exchange_rows(x: Matrices, pivots: Pointer[int], sizes: tuple[int, int, int], backwards: int) -> int:
@@ -81,8 +82,8 @@ def exchange_rows(x: Matrices, pivots: Pointer[int], sizes: tuple[int, int, int]
             if not 1 <= pivots[row] <= side:
                 return DECLINED
             _swap(x + row * columns, x + (pivots[row] - 1) * columns, columns)
-        x = x + side * columns
-        pivots = pivots + side
+        x += side * columns
+        pivots += side
     return DONE
 
 

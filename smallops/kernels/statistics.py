@@ -9,7 +9,7 @@ from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import sqrt
 from smallops.native.abi.plan import DECLINED, DONE
 
-Moments = tuple[Pointer[float], Pointer[float], Pointer[int]]  # means, variances, and the count behind them
+Moments = tuple[Pointer[float], Pointer[float], Pointer[int]]  # means, variances, and the number of samples
 Episodes = tuple[Pointer[float], Pointer[int]]  # returns and lengths
 
 
@@ -37,8 +37,8 @@ def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], 
 
 def merge_moments(added: Moments, held: Moments, width: int) -> int:
     """Replace the added moments by those of all the samples. Decline unless they are finite."""
-    (means, variances, count) = held
-    (added_means, added_variances, added_count) = added
+    means, variances, count = held
+    added_means, added_variances, added_count = added
     total = count[0] + added_count[0]
     finite = True
     share = added_count[0] / max(total, 1)
@@ -92,16 +92,16 @@ def track_episodes(
     window: int,
 ) -> None:
     """Add a step to the running episodes, and move those that end to the ring of finished ones."""
-    (returns, lengths) = running
-    (finished_returns, finished_lengths) = finished
+    returns, lengths = running
+    finished_returns, finished_lengths = finished
     before = episodes[0]
     for at in range(count):
         if kept[at]:
             returns[at] += rewards[at]
             lengths[at] += 1
             if ended[at]:
-                place = episodes[0] % window
-                finished_returns[place], finished_lengths[place] = returns[at], lengths[at]
+                index = episodes[0] % window
+                finished_returns[index], finished_lengths[index] = returns[at], lengths[at]
                 returns[at] = 0.0
                 lengths[at] = 0
                 episodes[0] += 1

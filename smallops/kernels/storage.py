@@ -13,7 +13,7 @@ from smallops.compiler.structs import Pointer
 from smallops.kernels.floats import libm_pow
 from smallops.native.abi.plan import DECLINED, DONE
 
-SKIPPED = -1  # in place of a row
+SKIPPED = -1  # the row of a transition that is not stored
 _SHORT_ROW = 8
 
 
@@ -24,13 +24,13 @@ def assign_rows(rows: Pointer[int], added: Pointer[int], kept: Pointer[bool], co
     for at in range(count):
         rows[at] = row if kept[at] else SKIPPED
         if kept[at]:
-            total = total + 1
+            total += 1
             row = row + 1 if row + 1 < capacity else 0
     added[0] = total
 
 
 def put_kernel(width: int) -> Callable[..., None]:
-    """Return a loop that copies values into rows. Short rows get one of their own, with no set-up for vectors."""
+    """Return a loop that copies values into rows. Each short width has its own, with no set-up for vectors."""
     return _put_kernel(width if width <= _SHORT_ROW else 0)
 
 
@@ -49,7 +49,7 @@ def _put_kernel(known_width: int) -> Callable[..., None]:
 
 
 def take_kernel(width: int) -> Callable[..., None]:
-    """Return a loop that copies chosen rows. Short rows get one of their own, whose cache misses overlap."""
+    """Return a loop that copies chosen rows. Each short width has its own, whose cache misses overlap."""
     return _take_kernel(width if width <= _SHORT_ROW else 0)
 
 
@@ -84,7 +84,7 @@ def set_leaves(
 def raise_priorities(
     out: Pointer[float], priorities: Pointer[Any], alpha: Pointer[float], count: int, limit: float
 ) -> int:
-    """Write the leaves for some priorities. Decline unless they are all from zero to the limit."""
+    """Write each priority to the power `alpha`. Decline unless all lie between zero and the limit."""
     for at in range(count):
         priority = priorities[at] + 0.0
         if not 0 <= priority <= limit:
@@ -103,7 +103,8 @@ def find_rows(
 ) -> None:
     """Find the row at each share of the total. However sums were rounded, an empty branch is never entered."""
     for at in range(count):
-        rows[at], shares[at] = 1, shares[at] * tree[1]
+        shares[at] *= tree[1]
+        rows[at] = 1
     level = 1
     while leaves >> level:
         for at in range(count):

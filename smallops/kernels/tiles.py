@@ -30,7 +30,7 @@ RECTIFIES = 2
 GATES = 4
 
 Rows = tuple[Pointer[Any], int]  # dense rows, and the stride between them
-# What becomes of the sums while they are in registers: some of the flags above, what to add, and the gate.
+# What is done to the sums before they are stored: some of the flags above, the addend, and the gate.
 Epilogue = tuple[int, Rows, Rows]
 
 
@@ -49,7 +49,7 @@ def transpose_kernel(lanes: int) -> Callable[..., None]:
     square = ZeroTile("zero_tile", lanes, 1)
 
     def transpose(out: Rows, source: Rows, rows: int, columns: int, padded: int) -> None:
-        """Copy so many rows and columns of the source. The rows of `out` have room for `padded` elements."""
+        """Transpose `rows` by `columns` elements of the source. The rows of `out` have room for `padded` elements."""
         for row in range(0, rows, lanes):
             height, room = min(rows - row, lanes), min(padded - row, lanes)
             for column in range(0, columns, lanes):
@@ -107,15 +107,17 @@ def pack_kernel(tiling: Tiling) -> Callable[..., None]:
 
 @functools.cache
 def product_kernel(tiling: Tiling) -> Callable[..., None]:
-    """Return a loop over a grid of products. `panels` has all of them if `is_packed`, and else room for one."""
+    """Return a loop over a grid of products. `panels` holds every panel if `is_packed`, else room for one."""
     height = tiling.rows
     width = tiling.columns
     pack_panel = _panel_packer(tiling)
     zeros = ZeroTile("zero_tile", tiling.rows, tiling.vectors)
 
-    def times_panel(out: Rows, left: Matrix, panel: Pointer[Any], sizes: Sizes, goes_on: bool, then: Epilogue) -> None:
-        (rows, columns, terms) = sizes
-        (flags, addend, gate) = then
+    def times_panel(
+        out: Rows, left: Matrix, panel: Pointer[Any], sizes: Sizes, accumulates: bool, epilogue: Epilogue
+    ) -> None:
+        rows, columns, terms = sizes
+        flags, addend, gate = epilogue
         for row in range(0, rows, height):
             count = rows - row
             a = left[0] + row * left[1]
@@ -123,14 +125,14 @@ def product_kernel(tiling: Tiling) -> Callable[..., None]:
             sums = zeros(panel)
             for _ in range(terms):
                 sums = add_outer_product(sums, a, left[1], count, b)
-                a = a + left[2]
-                b = b + width
+                a += left[2]
+                b += width
             to = (out[0] + row * out[1], out[1])
             extras = (flags, _below(addend, row), _below(gate, row))
             if columns >= width:  # masked stores are slow on some CPUs
-                _finish(sums, to, count, width, goes_on, extras)
+                _finish(sums, to, count, width, accumulates, extras)
             else:
-                _finish(sums, to, count, columns, goes_on, extras)
+                _finish(sums, to, count, columns, accumulates, extras)
 
     def tiled_products(
         out: Pointer[Any],
@@ -140,10 +142,10 @@ def product_kernel(tiling: Tiling) -> Callable[..., None]:
         sizes: Sizes,
         panels: Pointer[Any],
         is_packed: int,
-        then: Epilogue,
+        epilogue: Epilogue,
     ) -> None:
-        (rows, columns, terms) = sizes
-        (flags, addend, gate) = then
+        rows, columns, terms = sizes
+        flags, addend, gate = epilogue
         for point in range(batch[0]):
             a, b = offsets(batch, point)
             for term in range(0, terms, DEPTH):
@@ -170,9 +172,9 @@ def _below(matrix: Rows, rows: int) -> Rows:
     return matrix[0] + rows * matrix[1], matrix[1]
 
 
-def _finish(sums: Any, out: Rows, rows: int, columns: int, goes_on: bool, then: Epilogue) -> None:
-    flags, addend, gate = then
-    if goes_on:
+def _finish(sums: Any, out: Rows, rows: int, columns: int, accumulates: bool, epilogue: Epilogue) -> None:
+    flags, addend, gate = epilogue
+    if accumulates:
         sums = add_tiles(sums, load_tile(sums, out[0], out[1], rows, columns))
     if flags & ADDS:
         sums = add_tiles(sums, load_tile(sums, addend[0], addend[1], rows, columns))

@@ -99,7 +99,7 @@ def erf(x: Any) -> Any:
 
 
 def _exp_of_minus(size: Any) -> Any:
-    """The bits of `exp`, in fewer steps since it cannot overflow."""
+    """Return exactly what `exp(-size)` does, in fewer steps since it cannot overflow."""
     exponent, fraction = _split_exp(F32(-104) if size > F32(104) else -size)
     return (ONE + fraction) * _power_of_two(exponent + 64) * F32(2.0**-64)
 

@@ -25,7 +25,7 @@ def _gradient(grad: Any, param: Any, decay: Any, maximize: bool, decays: bool) -
 
 @functools.cache
 def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> Callable[..., None]:
-    """Weight decay either adds to the gradient (`decays`) or `shrinks` the parameter."""
+    """Return Adam's update. Weight decay either adds to the gradient (`decays`) or `shrinks` the parameter."""
 
     def adam(
         params: Elements, grads: Elements, state: tuple[Elements, ...], step: Elements, numbers: Settings, count: int
@@ -82,7 +82,9 @@ def rmsprop_kernel(centered: bool, has_momentum: bool, maximize: bool, decays: b
         rate = like(x, -numbers[0][0])
         alpha = like(x, numbers[1][0])
         fresh = like(x, 1 - numbers[1][0])
-        epsilon, momentum, decay = like(x, numbers[2][0]), like(x, numbers[3][0]), like(x, numbers[4][0])
+        epsilon = like(x, numbers[2][0])
+        momentum = like(x, numbers[3][0])
+        decay = like(x, numbers[4][0])
         for at in range(count):
             param = params[at]
             grad = _gradient(grads[at], param, decay, maximize, decays)
@@ -128,7 +130,7 @@ def norm_kernel(order: float) -> Callable[..., None]:
 def clip_factor(
     norm: Elements, factor: Elements, total: Pointer[float], squared: int, max_norm: Elements, limit: float
 ) -> int:
-    """Finish the norm. Decline unless its total is below the limit: torch's may have overflowed."""
+    """Write the norm and the clipping factor. Decline from `limit` on, where torch's total may overflow."""
     if not total[0] < limit:
         return DECLINED
     norm[0] = sqrt(total[0]) if squared else total[0]

@@ -16,11 +16,7 @@ from smallops.ops.elementwise import Formula, Map, built_on, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 from smallops.ops.transcendental import ERF, EXPM1, LOG1P_EXP, SIGMOID
 
-_SMOOTH: dict[str, object] = {
-    "accuracy": Accuracy.ROUNDING,
-    "dtypes": FLOATS,
-    "out": False,
-}
+_SMOOTH: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}
 _SQRT_HALF = math.sqrt(0.5)
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
@@ -74,7 +70,7 @@ def elu(input: Buffer, alpha: Number = 1.0, inplace: bool = False) -> Map:
 
 
 def _elu_scales_zero() -> bool:
-    """Older releases of torch do, which shows if `alpha` is negative or not finite."""
+    """Return whether torch's `elu` multiplies a zero by `alpha`, as older releases do. A negative `alpha` shows it."""
     return math.isnan(torch.nn.functional.elu(torch.zeros((), dtype=torch.float32, device="cpu"), math.inf))
 
 

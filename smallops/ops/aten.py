@@ -7,7 +7,7 @@ from smallops.dispatch.trees import Kwargs
 from smallops.ops import OPS
 from smallops.torch_internals import OpOverload
 
-# An overload is written `name.overload`, and all those of an op as its name alone.
+# A key is `name.overload` for one overload, or `name` for all of them.
 _BY_ATEN: dict[str, tuple[Op, Adapter | None]] = {
     **{name: (op, adapter) for op in reversed(OPS.values()) for name, adapter in op.aten.items()},
     **{name.removeprefix("aten."): (op, None) for name, op in OPS.items()},
@@ -27,7 +27,7 @@ def call_for(overload: OpOverload, args: tuple[object, ...], kwargs: Kwargs) -> 
     """Return the op that does what an ATen call would, and its arguments. Its planner may still refuse them."""
     if not (found := _find(overload)):
         return None
-    (op, adapter) = found
+    op, adapter = found
     kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory" or value}
     return (op, given) if (given := adapted(adapter, args, kwargs)) else None
 
@@ -35,6 +35,6 @@ def call_for(overload: OpOverload, args: tuple[object, ...], kwargs: Kwargs) -> 
 def adapted(adapter: Adapter | None, args: tuple[object, ...], kwargs: Kwargs) -> Sample | None:
     try:
         given = adapter(sample, *args, **kwargs) if adapter else Sample(args, dict(kwargs))
-    except (TypeError, IndexError):  # it has options that the adapter does not know
+    except (TypeError, IndexError):  # the call has options that the adapter does not know
         return None
     return given if isinstance(given, Sample) else None

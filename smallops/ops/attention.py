@@ -16,7 +16,7 @@ from smallops.kernels import rows
 from smallops.kernels.arithmetic import is_finite
 from smallops.ops.arithmetic import ADD, MUL, SUB
 from smallops.ops.gemm import put_product, transposed
-from smallops.ops.iteration import apply, computed, require
+from smallops.ops.iteration import apply, broadcasts_to, computed, require
 from smallops.ops.normalization import put_log_softmax
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows
@@ -71,8 +71,7 @@ def _scores(plan: PlanBuilder, query: Buffer, key: Buffer, scale: Buffer, mask: 
     put_product(plan, scores, query, transposed(key))
     apply(plan, scores, MUL.general, scores, scale)
     if mask:
-        fits = all(size in (1, full) for size, full in zip(mask.shape[::-1], scores.shape[::-1], strict=False))
-        if not fits or mask.rank > scores.rank or mask.dtype not in (torch.bool, scores.dtype):
+        if not broadcasts_to(mask, scores.shape) or mask.dtype not in (torch.bool, scores.dtype):
             raise UnsupportedError("the mask has another shape or dtype than the scores")
         apply(plan, scores, _if_allowed if mask.dtype == torch.bool else ADD.general, scores, mask)
     if causal:
@@ -82,7 +81,7 @@ def _scores(plan: PlanBuilder, query: Buffer, key: Buffer, scale: Buffer, mask: 
 
 
 def _attend(plan: PlanBuilder, out: Buffer, scores: Buffer, value: Buffer, log_totals: Buffer | None = None) -> None:
-    """torch has its own rules for a row that is all masked, and for what is not finite, so those decline."""
+    """Add the steps that weight the values by the scores' softmax."""
     matrix = scores.reshape(math.prod(scores.shape[:-1]), scores.shape[-1])
     odds = plan.scratch(matrix.dtype, matrix.shape)
     amounts = put_log_softmax(plan, odds, matrix)
@@ -90,7 +89,7 @@ def _attend(plan: PlanBuilder, out: Buffer, scores: Buffer, value: Buffer, log_t
         apply(plan, log_totals, ADD.general, *(each.reshape(*log_totals.shape) for each in amounts))
     apply(plan, matrix, EXP.for_dtype(matrix.dtype), odds)
     put_product(plan, out, scores, value)
-    require(plan, is_finite, out)
+    require(plan, is_finite, out)  # torch has its own rules for a fully masked row, and for what is not finite
 
 
 def _operands(make: TensorMaker, queries: int = 1) -> tuple[torch.Tensor, ...]:

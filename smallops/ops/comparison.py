@@ -13,8 +13,7 @@ BITS = (*INTEGERS, torch.bool)
 
 def _comparison(name: str, symbol: str, formula: Scalar) -> None:
     summary = f"`input {symbol} other`."
-    numbers = NumberUse.NOT_IN_GRADIENT
-    binary(name, summary, formula, methods=(f"__{name}__",), differentiable=False, numbers=numbers)
+    binary(name, summary, formula, methods=(f"__{name}__",), differentiable=False, numbers=NumberUse.NOT_IN_GRADIENT)
 
 
 def _test(name: str, what: str, formula: Scalar) -> None:
@@ -42,9 +41,4 @@ binary("bitwise_or", "`input | other`.", lambda a, b: a | b, dtypes=BITS, method
 binary("bitwise_xor", "`input ^ other`.", lambda a, b: a ^ b, dtypes=BITS, methods=("__xor__",))
 unary("bitwise_not", "`~input`.", Formula(lambda x: ~x, boolean=lambda x: not x), dtypes=BITS, methods=("__invert__",))
 binary("bitwise_left_shift", "`input << other`.", lambda a, b: a << b if 0 <= b < 64 else 0, dtypes=INTEGERS)
-binary(
-    "bitwise_right_shift",
-    "`input >> other`.",
-    lambda a, b: a >> (b if 0 <= b < 64 else 63),
-    dtypes=INTEGERS,
-)
+binary("bitwise_right_shift", "`input >> other`.", lambda a, b: a >> (b if 0 <= b < 64 else 63), dtypes=INTEGERS)

@@ -31,11 +31,12 @@ from smallops.ops.registry import NUMERIC
 from smallops.ops.stepwise import op, results
 from smallops.torch_internals import get_deterministic_algorithms
 
-_EXACT_RANGE, _EXACT_STEPS = 1 << 18, 1 << 4
+_EXACT_RANGE = 1 << 18  # `arange` is planned for bounds up to this,
+_EXACT_STEPS = 1 << 4  # if they are multiples of one over this
 
 
 def put_numbers(plan: PlanBuilder, out: Buffer, numbers: Sequence[NumberArgument]) -> None:
-    """Add a step that stores arguments that are numbers in a dense buffer."""
+    """Add a step that stores some of the call's numbers in a dense buffer."""
     if not all(number.fits(out.dtype) for number in numbers):
         raise UnsupportedError("a number is outside the range of the dtype")
     kernel = construction.floats_from_slots if out.dtype.is_floating_point else construction.integers_from_slots
@@ -65,16 +66,15 @@ def _from_data(plan: PlanBuilder, data: object) -> Buffer:
 
 def _from_arrays(plan: PlanBuilder, arrays: list[ndarray]) -> Buffer:
     first = arrays[0]
-    count = len(arrays)
     if not first.rank or len({each.layout[:2] for each in arrays}) > 1:
         raise UnsupportedError("the arrays differ in shape or dtype, or have no dimensions")
-    out = results(plan, count * first.numel)
+    out = results(plan, len(arrays) * first.numel)
     # torch takes each element by way of a Python number, which rounds or refuses some other casts.
     is_plain = out.dtype == first.dtype or (out.dtype.is_floating_point and first.dtype.is_floating_point)
-    if not is_plain or out.numel != count * first.numel:
+    if not is_plain or out.numel != len(arrays) * first.numel:
         raise UnsupportedError("the lists are ragged, or the elements are cast to or from integers")
-    for place, array in enumerate(arrays):
-        copy(plan, out.view(first.shape, dense_strides(first.shape), place * first.numel), array)
+    for index, array in enumerate(arrays):
+        copy(plan, out.view(first.shape, dense_strides(first.shape), index * first.numel), array)
     return out
 
 
@@ -115,7 +115,7 @@ def _shared(plan: PlanBuilder, array: ndarray) -> Returned:
 
 
 def lower_legacy_constructor(plan: PlanBuilder) -> Returned:
-    """`Tensor(data)` and `FloatTensor(data)` are `as_tensor` with a dtype, unless the data could be a size."""
+    """Plan `Tensor(data)` or `FloatTensor(data)` as `as_tensor` with a dtype, unless the data could be a size."""
     match plan.call.args, plan.call.kwargs:
         case [ndarray() as array], options if array.rank and array.numel and not (options or array.read_only):
             plan.limit_work(array.numel, array.dtype)
@@ -124,6 +124,11 @@ def lower_legacy_constructor(plan: PlanBuilder) -> Returned:
         case [list() as data], options if not (options or plan.call.tensors):
             return _from_data(plan, data)
     raise UnsupportedError("it is not given just an array, or a list of numbers")
+
+
+def numel_of(size: Sequence[int | Sequence[int]]) -> int:
+    """Return the number of elements for a size given as in `zeros(2, 3)` or `zeros((2, 3))`."""
+    return math.prod(math.prod(each) if isinstance(each, Sequence) else each for each in size)
 
 
 def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:
@@ -159,7 +164,7 @@ def _define_filled(name: str, contents: str, value: int | None) -> None:
         device: Device | None = None,
         requires_grad: bool = False,
     ) -> Buffer:
-        return _filled(plan, math.prod(math.prod(each) if isinstance(each, Sequence) else each for each in size), value)
+        return _filled(plan, numel_of(size), value)
 
     @op(
         f"{name}_like",
@@ -247,14 +252,11 @@ def arange(
     """Evenly spaced values. Those that a float cannot hold exactly are left to torch."""
     first, last = (0, start) if end is None else (start, end)
     # Sums of small multiples of a power of two are exact, however torch groups them.
-    if (
-        not all(abs(bound) <= _EXACT_RANGE and bound * _EXACT_STEPS % 1 == 0 for bound in (first, last, step))
-        or step == 0
-    ):
+    is_exact = all(abs(bound) <= _EXACT_RANGE and bound * _EXACT_STEPS % 1 == 0 for bound in (first, last, step))
+    if not is_exact or step == 0:
         raise UnsupportedError("the values would be rounded, or the step is zero")
-    out = results(
-        plan, max(last if (first, step) == (0, 1) and type(last) is Size else math.ceil((last - first) / step), 0)
-    )
+    count = last if (first, step) == (0, 1) and type(last) is Size else math.ceil((last - first) / step)
+    out = results(plan, max(count, 0))
     integers = type(first) is type(step) is int
     if not (integers or out.dtype.is_floating_point):
         raise UnsupportedError("the bounds are not integers, but the dtype is")

@@ -1,4 +1,4 @@
-"""Convolution and pooling, as they are below autograd. Only recordings reach them."""
+"""The ATen ops of convolution and pooling. Only recordings reach them."""
 
 from __future__ import annotations
 
@@ -30,9 +30,8 @@ def _padded(plan: PlanBuilder, input: Buffer, padding: Sequence[int]) -> Buffer:
     if not any(padding):
         return input
     margins = [0, 0, *padding]
-    padded = plan.scratch(
-        input.dtype, tuple(size + 2 * extra for size, extra in zip(input.shape, margins, strict=True))
-    )
+    shape = tuple(size + 2 * extra for size, extra in zip(input.shape, margins, strict=True))
+    padded = plan.scratch(input.dtype, shape)
     copy(plan, padded, plan.operand(0, input.dtype))
     start = sum(extra * stride for extra, stride in zip(margins, padded.strides, strict=True))
     copy(plan, padded.view(input.shape, padded.strides, start), input)
@@ -69,8 +68,8 @@ def convolution(
     if transposed or input.rank < 3 or weight.rank != input.rank or not input.dtype.is_floating_point:
         raise UnsupportedError("the convolution is transposed, or not of a batch of floats")
     stride, padding, dilation = (_each(each, input.rank - 2) for each in (stride, padding, dilation))
-    (batch, channels) = input.shape[:2]
-    (filters, _, *window) = weight.shape
+    batch, channels = input.shape[:2]
+    filters, _, *window = weight.shape
     axes = zip(input.shape[2:], window, padding, dilation, stride, strict=False)  # torch has yet to check them
     count = math.prod(
         max(size + 2 * pad - gap * (w - 1) - 1, 0) // max(step, 1) + 1 for size, w, pad, gap, step in axes
@@ -79,15 +78,15 @@ def convolution(
     out = results(plan, batch * count * (weight.numel + gathering), input.dtype)
 
     source = _padded(plan, input, padding)
-    places = out.shape[2:]
+    out_sizes = out.shape[2:]
     inner, outer = ([a * b for a, b in zip(each, source.strides[2:], strict=True)] for each in (dilation, stride))
-    windows = source.view((batch, channels, *window, *places), (*source.strides[:2], *inner, *outer))
+    windows = source.view((batch, channels, *window, *out_sizes), (*source.strides[:2], *inner, *outer))
     terms = weight.numel // filters
-    columns = dense(plan, windows).reshape(batch, groups, terms, math.prod(places))
+    columns = dense(plan, windows).reshape(batch, groups, terms, math.prod(out_sizes))
     with dense_target(plan, out) as target:
         put_product(plan, target, dense(plan, weight).reshape(groups, filters // groups, terms), columns)
         if bias:
-            by_filter = target.reshape(batch, filters, math.prod(places))
+            by_filter = target.reshape(batch, filters, math.prod(out_sizes))
             apply(plan, by_filter, ADD.general, by_filter, bias.unsqueeze(1))
     return out
 
@@ -121,9 +120,9 @@ def max_pool(
     out, indices = results(plan, _pooling_work(input, kernel_size, stride or kernel_size), input.dtype)
     axes = _axes(input, out, kernel_size, stride or kernel_size, padding, dilation)
     halves = all(axis[1:] == (axis[0] // 2, 2, 2, 0, 1) for axis in axes)
-    with dense_target(plan, out) as values, dense_target(plan, indices) as places:
+    with dense_target(plan, out) as values, dense_target(plan, indices) as found:
         kernel = pooling.max_pool_halving if halves else pooling.max_pool
-        plan.run(kernel, values, places, dense(plan, input), math.prod(input.shape[:-2]), *axes)
+        plan.run(kernel, values, found, dense(plan, input), math.prod(input.shape[:-2]), *axes)
     return out, indices
 
 

@@ -12,16 +12,10 @@ from smallops.compiler.primitives import compiled
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
-from smallops.dispatch.values import (
-    Buffer,
-    Device,
-    GeneratorArgument,
-    Number,
-    UnsupportedError,
-    broadcast_shape,
-)
+from smallops.dispatch.values import Buffer, Device, GeneratorArgument, Number, UnsupportedError, broadcast_shape
 from smallops.native.runtime import draws
 from smallops.ops.arithmetic import ADD
+from smallops.ops.construction import numel_of
 from smallops.ops.iteration import apply, copy, dense, require
 from smallops.ops.registry import FLOATS, INTEGERS
 from smallops.ops.stepwise import op, results
@@ -33,7 +27,7 @@ Source = Callable[[PlanBuilder, Buffer, GeneratorArgument | None], Buffer]  # gi
 
 
 def _results(plan: PlanBuilder, work: int, dtype: torch.dtype | None = None) -> Buffer:
-    """The abstract evaluation must leave the stream alone."""
+    """Return `results`, evaluated with a spare generator so that planning draws nothing from the user's."""
     return results(plan, work, dtype, generator=torch.Generator())
 
 
@@ -78,7 +72,7 @@ def _define_factories(name: str, contents: str, source: Source) -> None:
         device: Device | None = None,
         requires_grad: bool = False,
     ) -> Buffer:
-        out = _results(plan, math.prod(math.prod(each) if isinstance(each, Sequence) else each for each in size))
+        out = _results(plan, numel_of(size))
         copy(plan, out, source(plan, out, generator))
         return out
 

@@ -18,14 +18,14 @@ from smallops.dispatch.values import Buffer, Number, NumberArgument, Unsupported
 from smallops.ops.iteration import RowLoop
 from smallops.ops.registry import Rule, register
 
-_GATHERING_COST = 16  # torch reads a strided operand where it lies, so it overtakes this much sooner for each
+_GATHERING_COST = 16  # the work per element of copying a strided operand to scratch, which torch need not do
 
 Scalar = Callable[..., object]  # native code that maps elements to an element
 
 
 @dataclass(frozen=True)
 class Formula:
-    """What an op does to one element: `general`, unless the dtype has a function of its own."""
+    """The functions that an op applies to each element. `general` serves every dtype that has none of its own."""
 
     general: Scalar
     float32: Scalar | None = None
@@ -53,7 +53,7 @@ class As(NamedTuple):
 
 
 class Map:
-    """What a rule returns: a formula, and the operands to which it is applied."""
+    """A formula and the operands to apply it to. An elementwise rule returns one."""
 
     def __init__(self, formula: Formula | Scalar, *operands: object) -> None:
         self.formula = formula if isinstance(formula, Formula) else Formula(formula)
@@ -103,6 +103,7 @@ def tensor_or_number(make: TensorMaker) -> list[Sample]:
 def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buffer:
     call = plan.call
     mapped = rule(*bound.args, **bound.kwargs)
+    formula = mapped.formula
     written = bound.arguments["input"] if bound.arguments.get("inplace") else call.written
     shape = broadcast_shape(value for value in bound.arguments.values() if isinstance(value, Buffer))
     plan.limit_work(math.prod(shape))  # before the abstract evaluation, which would do that work
@@ -123,11 +124,10 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
     loop = RowLoop(plan, target, expected.dtype, inputs)
     if loop.gathers:
         plan.limit_work(_GATHERING_COST * loop.gathers * target.numel, dtype)
-    if mapped.formula.integer_domain and not dtype.is_floating_point:
-        loop.check(mapped.formula.integer_domain)
+    if formula.integer_domain and not dtype.is_floating_point:
+        loop.check(formula.integer_domain)
     if written is not None:
         plan.write(target, plan.evaluation.version_bumps(target), elementwise=True)
-    formula = mapped.formula
     domain = formula.float32_domain if dtype == torch.float32 else None
     if domain:
         loop.map(formula.general, shortcut=(domain, formula.for_dtype(dtype)))
@@ -147,5 +147,5 @@ def _promoted_dtype(operands: Sequence[object]) -> torch.dtype:
 def _input(plan: PlanBuilder, operand: Any, dtype: torch.dtype) -> tuple[Buffer, torch.dtype]:
     value, wanted = operand if isinstance(operand, As) else (operand, dtype)
     if isinstance(value, NumberArgument) and not value.fits(dtype):
-        wanted = dtype  # which `plan.operand` refuses: torch checks the range of the promoted dtype
+        wanted = dtype  # so that `plan.operand` refuses it, since torch checks the range of the promoted dtype
     return plan.operand(value, wanted), wanted

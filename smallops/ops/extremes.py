@@ -22,7 +22,9 @@ _SHORTEST_NUMPY_ROW = 512  # NumPy spends long on each row
 
 
 def key_of(dtype: torch.dtype) -> order.Key:
-    return order.float_key if dtype.is_floating_point else order.int64_key if dtype == torch.int64 else order.int32_key
+    if dtype.is_floating_point:
+        return order.float_key
+    return arithmetic.identity if dtype == torch.int64 else order.int32_key
 
 
 def put_values(plan: PlanBuilder, values: Buffer, matrix: Buffer, indices: Buffer) -> None:
@@ -39,10 +41,8 @@ def put_extremes(
         if plan.route == "numpy" and (find := plan.call.op.numpy):
             plan.call_numpy(lambda rows, out: find(rows, 1, out), matrix, found.reshape(found.numel))
         else:
-            key = key_of(matrix.dtype)
-            reduce_rows(
-                plan, found, order.first_greatest(order.falling(key, nan_greatest=True) if least else key), matrix
-            )
+            key = order.falling(key_of(matrix.dtype), nan_greatest=True) if least else key_of(matrix.dtype)
+            reduce_rows(plan, found, order.first_greatest(key), matrix)
         if values:
             put_values(plan, values, matrix, found)
 
@@ -59,7 +59,6 @@ def _matrix_and_results(
 
 def _define(name: str, word: str, least: bool) -> None:
     find = np.ndarray.argmin if least else np.ndarray.argmax
-    shared: dict[str, object] = {"numpy": find}
 
     @op(f"a{name}", summary=f"The {word} element, or NaN if there is one.", samples=over_dims)
     def value(plan: PlanBuilder, input: Buffer, dim: int | Sequence[int] = (), keepdim: bool = False) -> Buffer:
@@ -73,7 +72,7 @@ def _define(name: str, word: str, least: bool) -> None:
         samples=over_one_dim,
         dtypes=NUMERIC,
         differentiable=False,
-        **shared,
+        numpy=find,
     )
     def index(plan: PlanBuilder, input: Buffer, dim: int | None = None, keepdim: bool = False) -> Buffer:
         matrix, out = _matrix_and_results(plan, input, dim, with_indices=True)
@@ -85,7 +84,7 @@ def _define(name: str, word: str, least: bool) -> None:
         summary=f"The {word} element; with `dim`, also its index; with a second tensor, `{name}imum`.",
         samples=lambda make: [*over_one_dim(make), sample(make(), make())],
         returns="Any",
-        **shared,
+        numpy=find,
     )
     def either(plan: PlanBuilder, input: Buffer, dim: int | Buffer | None = None, keepdim: bool = False) -> Returned:
         if isinstance(dim, Buffer):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from smallops.ops.stepwise import op, results
 
 
 class Selection:
-    """Some of a tensor's elements: for each point of the outer dimensions and each offset, a run."""
+    """The elements that an index selects: one strided run for each point of the outer dimensions and each offset."""
 
     def __init__(self, source: Buffer, outer: Sequence[int], offsets: Buffer, count: Any, inner: Sequence[int]) -> None:
         self._source = source
@@ -48,15 +48,25 @@ def _replacement(_: Any, new: Any) -> Any:
     return new
 
 
+def _other_dims(rank: int, indexed: Collection[int]) -> tuple[range, list[int]]:
+    """Return the dimensions that go before the indices' own, and after. Indices that are not adjacent go first."""
+    first = min(indexed) if max(indexed) - min(indexed) < len(indexed) else 0
+    return range(first), [dim for dim in range(first, rank) if dim not in indexed]
+
+
+def selected_shape(shape: Sequence[int], indexed: Collection[int], index_shape: Sequence[int]) -> tuple[int, ...]:
+    outer, inner = _other_dims(len(shape), indexed)
+    return *(shape[dim] for dim in outer), *index_shape, *(shape[dim] for dim in inner)
+
+
 def by_indices(plan: PlanBuilder, source: Buffer, indices: Mapping[int, Buffer], negative: bool = False) -> Selection:
-    """Select along some dimensions. As in NumPy, indices that are not adjacent go first."""
+    """Select by a tensor of indices for each of some dimensions. `negative` allows counting from the end."""
     shape = broadcast_shape(indices.values())
     offsets = plan.scratch(torch.int64, shape)
-    for place, (dim, index) in enumerate(indices.items()):
-        _add_offsets(plan, offsets, place > 0, index.expand(shape), source, dim, negative)
-    first = min(indices) if max(indices) - min(indices) < len(indices) else 0
-    inner = [dim for dim in range(first, source.rank) if dim not in indices]
-    return Selection(source, range(first), offsets, [offsets.numel], inner)
+    for done, (dim, index) in enumerate(indices.items()):
+        _add_offsets(plan, offsets, done > 0, index.expand(shape), source, dim, negative)
+    outer, inner = _other_dims(source.rank, indices)
+    return Selection(source, outer, offsets, [offsets.numel], inner)
 
 
 def by_element(plan: PlanBuilder, source: Buffer, dim: int, index: Buffer) -> Selection:
@@ -83,10 +93,6 @@ def _add_offsets(
     apply(plan, offsets, indexing.offset_from, offsets if add else zero, index, bound, stride)
 
 
-def gather_into(plan: PlanBuilder, out: Buffer, source: Buffer, dim: int, index: Buffer) -> None:
-    by_element(plan, source, dim, index).take(plan, out)
-
-
 def sample_indices(make: TensorMaker, limit: int, *shape: int) -> torch.Tensor:
     return (make(*shape, dtype=torch.float64) * limit).long()
 
@@ -105,7 +111,7 @@ def gather(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, *, sparse_
     """For each index, the element at its position but for the coordinate along `dim`."""
     smaller = input.narrowed(dict.fromkeys(range(input.rank), 1) | dict(enumerate(index.shape)))
     out = results(plan, index.numel, fill=0, smaller={input: smaller})
-    gather_into(plan, out, input, dim, index)
+    by_element(plan, input, dim, index).take(plan, out)
     return out
 
 

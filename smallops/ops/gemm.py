@@ -20,7 +20,7 @@ _STEP_COST = 40
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a product, in this order. It is zero where the `gate` is zero or negative."""
+    """What is done to a product, in this order: add `addend`, apply `relu`, and zero it where `gate <= 0`."""
 
     addend: Buffer | None = None
     rectifies: bool = False
@@ -28,7 +28,7 @@ class Epilogue(NamedTuple):
 
 
 class ProductMethod(NamedTuple):
-    """If it `is_transposed`, it multiplies the transposes in the other order."""
+    """A way to compute a product, and its cost. If it `is_transposed`, it computes `(right.T @ left.T).T`."""
 
     cost: float
     kernel: Literal["dots", "rows", "tiles"]
@@ -40,7 +40,7 @@ def put_product(
     out: Buffer,
     left: Buffer,
     right: Buffer,
-    then: Epilogue | None = None,
+    epilogue: Epilogue | None = None,
     panels: Buffer | None = None,
 ) -> None:
     """Add the steps that fill `out` with the product of two matrices, or of two batches of them.
@@ -48,7 +48,7 @@ def put_product(
     An epilogue gives the bits that separate ops would. `panels` is what `put_panels` has made of `right`.
     """
     batch = batch_of(left, right)
-    then = then or Epilogue()
+    epilogue = epilogue or Epilogue()
     if right.rank == 2 and left.is_dense:  # one tall product rather than many
         batch = ()
         left = left.reshape(left.numel // left.shape[-1], left.shape[-1])
@@ -57,32 +57,28 @@ def put_product(
         matrices = whole.reshape(*batch, left.shape[-2], right.shape[-1])
         if is_transposed:
             matrices, left, right = map(transposed, (matrices, right, left))
-        in_registers = None if kernel != "tiles" or is_transposed or batch else _in_rows(then, whole, matrices)
+        in_registers = None if kernel != "tiles" or is_transposed or batch else _in_rows(epilogue, whole, matrices)
         with dense_target(plan, matrices) as sums:
             if kernel == "tiles":
                 _by_tiles(plan, sums, left, right, in_registers or Epilogue(), None if is_transposed else panels)
             else:
                 _by_lines(plan, sums, left, right, by_dots=kernel == "dots")
         if in_registers is None:
-            _put_epilogue(plan, whole, then)
+            _put_epilogue(plan, whole, epilogue)
 
 
 def method_for(left: Buffer, right: Buffer) -> ProductMethod:
     left, right = (each.view(*typical((each.shape, each.strides))) for each in (left, right))
-    (rows, _) = left.shape[-2:]
+    rows = left.shape[-2]
     columns = right.shape[-1]
-    turning_back = _STEP_COST + 2 * rows * columns if min(rows, columns) > 1 else 0
-    return min(
-        *(ProductMethod(cost, kernel, False) for kernel, cost in _costs(left, right).items()),
-        *(
-            ProductMethod(cost + turning_back, kernel, True)
-            for kernel, cost in _costs(transposed(right), transposed(left)).items()
-        ),
-    )
+    transposing_back = _STEP_COST + 2 * rows * columns if min(rows, columns) > 1 else 0
+    direct = [ProductMethod(cost, kernel, False) for kernel, cost in _costs(left, right).items()]
+    costs = _costs(transposed(right), transposed(left))
+    return min(*direct, *(ProductMethod(cost + transposing_back, kernel, True) for kernel, cost in costs.items()))
 
 
 def _costs(left: Buffer, right: Buffer) -> dict[Any, float]:
-    (rows, terms) = left.shape[-2:]
+    rows, terms = left.shape[-2:]
     columns = right.shape[-1]
     tiling = tiling_for(right)
     across, along = (math.ceil(each / tiling.lanes) for each in (columns, terms))
@@ -103,7 +99,7 @@ def _costs(left: Buffer, right: Buffer) -> dict[Any, float]:
 
 
 def tiling_for(right: Buffer) -> Tiling:
-    """The sums of a tile, one row of a panel and one factor must all fit in the registers."""
+    """Return a tile shape whose sums fit in the registers together with one row of a panel and one factor."""
     size, registers = target.vectors()
     lanes = size // right.dtype.itemsize
     if typical(right.shape[-1]) <= lanes:
@@ -122,12 +118,14 @@ def put_panels(plan: PlanBuilder, out: Buffer, right: Buffer) -> None:
 
 
 def _by_tiles(
-    plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, then: Epilogue, panels: Buffer | None
+    plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, epilogue: Epilogue, panels: Buffer | None
 ) -> None:
     tiling = tiling_for(right)
     room = panels or plan.scratch(out.dtype, (min(greatest(left.shape[-1]), tiles.DEPTH), tiling.columns))
-    flags = tiles.ADDS * bool(then.addend) | tiles.RECTIFIES * then.rectifies | tiles.GATES * bool(then.gate)
-    extras = ((each, each.strides[0]) if each else (out, 0) for each in (then.addend, then.gate))
+    flags = (
+        tiles.ADDS * bool(epilogue.addend) | tiles.RECTIFIES * epilogue.rectifies | tiles.GATES * bool(epilogue.gate)
+    )
+    extras = ((each, each.strides[0]) if each else (out, 0) for each in (epilogue.addend, epilogue.gate))
     operands = _operands(out, left, right if panels else _packable(plan, right))
     plan.run(tiles.product_kernel(tiling), *operands, room, int(bool(panels)), (flags, *extras))
 
@@ -150,30 +148,28 @@ def _operands(out: Buffer, left: Buffer, right: Buffer) -> Operands:
     return out, *matrices, grid(outer), (*out.shape[-2:], left.shape[-1])
 
 
-def _in_rows(then: Epilogue, out: Buffer, matrix: Buffer) -> Epilogue | None:
+def _in_rows(epilogue: Epilogue, out: Buffer, matrix: Buffer) -> Epilogue | None:
     """Return the epilogue for the result as a matrix, if its operands then have dense rows."""
 
     def as_matrix(operand: Buffer) -> Buffer | None:
         spread = operand.expand(out.shape)
-        [*others, rows] = coalesce(out.shape[:-1], spread.strides[:-1]) or [Dimension(1, (0,))]
+        *others, rows = coalesce(out.shape[:-1], spread.strides[:-1]) or [Dimension(1, (0,))]
         fits = not others and out.shape[-1:] == matrix.shape[-1:] and _has_dense_rows(spread)
         return spread.view(matrix.shape, (*rows.strides, 1)) if fits else None
 
-    addend, gate = (each and as_matrix(each) for each in (then.addend, then.gate))
-    return (
-        Epilogue(addend, then.rectifies, gate)
-        if (bool(addend), bool(gate)) == (bool(then.addend), bool(then.gate))
-        else None
-    )
+    addend, gate = (each and as_matrix(each) for each in (epilogue.addend, epilogue.gate))
+    if (epilogue.addend and not addend) or (epilogue.gate and not gate):
+        return None
+    return Epilogue(addend, epilogue.rectifies, gate)
 
 
-def _put_epilogue(plan: PlanBuilder, out: Buffer, then: Epilogue) -> None:
-    if then.addend:
-        apply(plan, out, ADD.general, out, then.addend)
-    if then.rectifies:
+def _put_epilogue(plan: PlanBuilder, out: Buffer, epilogue: Epilogue) -> None:
+    if epilogue.addend:
+        apply(plan, out, ADD.general, out, epilogue.addend)
+    if epilogue.rectifies:
         apply(plan, out, RELU.general, out)
-    if then.gate:
-        apply(plan, out, through_threshold, out, then.gate, plan.operand(0, out.dtype))
+    if epilogue.gate:
+        apply(plan, out, through_threshold, out, epilogue.gate, plan.operand(0, out.dtype))
 
 
 def batch_of(*matrices: Buffer) -> tuple[int, ...]:

@@ -36,6 +36,11 @@ def coalesce(shape: Sequence[int], *strides: Sequence[int]) -> list[Dimension]:
     return merged
 
 
+def broadcasts_to(buffer: Buffer, shape: Sequence[int]) -> bool:
+    sizes = zip(buffer.shape[::-1], shape[::-1], strict=False)
+    return buffer.rank <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
+
+
 def grid(dimensions: Sequence[Dimension]) -> list[int]:
     """Return dimensions over two buffers in the form that `loops.offsets` reads."""
     described = [word for size, strides in reversed(dimensions) for word in (size, *strides)]
@@ -107,7 +112,7 @@ def dense(plan: PlanBuilder, source: Buffer, dtype: torch.dtype | None = None) -
 
 @contextlib.contextmanager
 def dense_target(plan: PlanBuilder, target: Buffer) -> Iterator[Buffer]:
-    """Give a dense buffer for the steps added in the block to fill, and have it end up in `target`."""
+    """Yield a dense buffer for the block's steps to fill: `target` itself, or scratch that is then copied to it."""
     staged = target if target.is_dense else plan.scratch(target.dtype, target.shape)
     yield staged
     if staged is not target:
@@ -125,7 +130,7 @@ def _converted(plan: PlanBuilder, source: Buffer, dtype: torch.dtype) -> Buffer:
 class RowLoop:
     """An elementwise loop whose kernel needs contiguous rows, each of one dtype.
 
-    Operands that are otherwise go through scratch memory, so that one kernel serves every layout
+    Other operands go through scratch memory, so that one kernel serves every layout
     and every mix of dtypes, and always gives the same bits.
     """
 

@@ -1,4 +1,4 @@
-"""The regression losses of `smallops.functional`, and the heart of torch's classification losses."""
+"""The regression losses of `smallops.functional`, and `nll_loss`, on which torch's classification losses rest."""
 
 from __future__ import annotations
 
@@ -27,12 +27,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [sample(make(), 3 * make()), *(sample(make(), 3 * make(), reduction=how) for how in ("sum", "none"))]
 
 
-_SHARED: dict[str, object] = {
-    "samples": _samples,
-    "accuracy": Accuracy.ROUNDING,
-    "dtypes": FLOATS,
-    "out": False,
-}
+_SHARED: dict[str, object] = {"samples": _samples, "accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}
 
 
 def _loss(plan: PlanBuilder, formula: Scalar, input: Buffer, target: Buffer, reduction: str, *width: Number) -> Buffer:
@@ -121,11 +116,8 @@ def huber_loss(
 
 
 def _nll_results(plan: PlanBuilder, input: Buffer, target: Buffer, *others: Buffer) -> Any:
-    if (
-        input.rank != 2
-        or target.layout[:2] != (torch.int64, input.shape[:1])
-        or any(each.dtype != input.dtype for each in others)
-    ):
+    has_classes = input.rank == 2 and target.layout[:2] == (torch.int64, input.shape[:1])
+    if not has_classes or any(each.dtype != input.dtype for each in others):
         raise UnsupportedError("the input is not a matrix with one int64 class for each row")
     return results(plan, input.numel, input.dtype, fill=0)
 

@@ -20,17 +20,14 @@ from smallops.ops.stepwise import op, results
 from smallops.ops.transcendental import SIGMOID, TANH
 
 OVERHEAD = 100  # oneDNN sets a layer up at each call
-MAX_STEPS = 256  # over all layers: each is planned by itself
+MAX_STEPS = 256  # time steps over all layers, since each adds its own steps to the plan
 _MIN_REUSES = 4
 
 
 def work_of(input: Any, weights: Sequence[Any]) -> int:
-    """They may be tensors or buffers."""
-    return (
-        input.shape[0]
-        * input.shape[1]
-        * sum(each.shape[0] * each.shape[-1] for each in weights if len(each.shape) == 2)
-    )
+    """Return the multiply-adds of an LSTM's products. The arguments may be tensors or buffers."""
+    matrices = [each for each in weights if len(each.shape) == 2]
+    return input.shape[0] * input.shape[1] * sum(each.shape[0] * each.shape[1] for each in matrices)
 
 
 def at_step(sequence: Buffer, step: int) -> Buffer:
@@ -42,7 +39,7 @@ def later_steps(sequence: Buffer) -> Buffer:
 
 
 def multiplier(plan: PlanBuilder, left: Buffer, right: Buffer, uses: int) -> Callable[[Buffer, Buffer], None]:
-    """Return how to add a product by `right` for matrices like `left`, having laid it out for so many uses."""
+    """Return a function that plans `out = rows @ right` for rows like `left`. If `uses` is high, `right` is packed."""
     panels = None
     method = gemm.method_for(left, right)
     if uses >= _MIN_REUSES and method.kernel == "tiles" and not method.is_transposed:
@@ -53,8 +50,8 @@ def multiplier(plan: PlanBuilder, left: Buffer, right: Buffer, uses: int) -> Cal
 
 
 def put_layer(plan: PlanBuilder, input: Buffer, state: Sequence[Buffer], weights: Sequence[Buffer]) -> list[Buffer]:
-    """Return the activated gates of each step, and the hidden states and the cells from before the first."""
-    (steps, rows, _) = input.shape
+    """Add a layer's steps. Return its activated gates, hidden states and cells. The last two begin with `state`."""
+    steps, rows, _ = input.shape
     width = state[0].shape[-1]
     dtype = input.dtype
     gates = plan.scratch(dtype, (steps, rows, 4 * width))
@@ -74,7 +71,7 @@ def put_layer(plan: PlanBuilder, input: Buffer, state: Sequence[Buffer], weights
 
 
 def check_layer(input: Buffer, state: Sequence[Buffer], weights: Sequence[Buffer]) -> None:
-    """oneDNN trusts the shapes that it is given, so torch cannot be asked about them."""
+    """Check a layer's shapes. Abstract evaluation cannot, since oneDNN trusts the shapes that it is given."""
     width = weights[1].shape[-1] if weights[1].rank else 0
     shapes = [(input.shape[1], width)] * 2 + [(4 * width, input.shape[2]), (4 * width, width), *[(4 * width,)] * 2]
     if any(each.layout[:2] != (input.dtype, shape) for each, shape in zip((*state, *weights), shapes, strict=False)):
@@ -126,26 +123,26 @@ def lstm(
     if not is_plain or num_layers < 1 or len(params) != num_layers * sides * count or len(hx) != 2:
         raise UnsupportedError("the input is not a batch of floats, or there is dropout or a projection")
     source = input.permute((1, 0, 2)) if batch_first else input
-    (steps, rows, _) = source.shape
+    steps, rows, _ = source.shape
     layers = [params[at : at + count] for at in range(0, len(params), count)]
     if steps * len(layers) > MAX_STEPS or any(each.rank != 3 or each.shape[0] != len(layers) for each in hx):
         raise UnsupportedError(f"there are over {MAX_STEPS} steps, or the state does not suit the layers")
-    states = [[at_step(each, place) for each in hx] for place in range(len(layers))]
+    states = [[at_step(each, index) for each in hx] for index in range(len(layers))]
     width = hx[0].shape[-1]
-    for place, (state, weights) in enumerate(zip(states, layers, strict=True)):
-        check_layer(source if place < sides else source.view((steps, rows, sides * width), (0, 0, 0)), state, weights)
+    for index, (state, weights) in enumerate(zip(states, layers, strict=True)):
+        check_layer(source if index < sides else source.view((steps, rows, sides * width), (0, 0, 0)), state, weights)
 
     out, *lasts = outs = results(plan, work_of(source, params), input.dtype)
     for layer in range(num_layers):
         target = plan.scratch(out.dtype, (steps, rows, sides * width)) if layer < num_layers - 1 else out
         target = target.permute((1, 0, 2)) if batch_first and target is out else target
         for side in range(sides):
-            place = layer * sides + side
+            index = layer * sides + side
             half = target.view((steps, rows, width), target.strides, side * width * target.strides[2])
-            _, *sequences = put_layer(plan, source.flipped(0) if side else source, states[place], layers[place])
+            _, *sequences = put_layer(plan, source.flipped(0) if side else source, states[index], layers[index])
             outputs = later_steps(sequences[0])
             copy(plan, half, outputs.flipped(0) if side else outputs)
             for last, sequence in zip(lasts, sequences, strict=True):
-                copy(plan, at_step(last, place), at_step(sequence, steps))
+                copy(plan, at_step(last, index), at_step(sequence, steps))
         source = target
     return outs

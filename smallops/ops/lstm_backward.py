@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -23,7 +22,7 @@ from smallops.ops.transcendental import TANH
 def _rule(plan: PlanBuilder, weight: Buffer, gates: Buffer, cells: Buffer, grads: Sequence[Buffer]) -> Returned:
     if gates.rank != 3 or weight.rank != 2 or len(grads) != 3:
         raise UnsupportedError("the operands are not those of one layer")
-    (steps, rows, _) = gates.shape
+    steps, rows, _ = gates.shape
     width = weight.shape[1]
     dtype = gates.dtype
     state = rows, width
@@ -32,9 +31,8 @@ def _rule(plan: PlanBuilder, weight: Buffer, gates: Buffer, cells: Buffer, grads
     if steps > lstm.MAX_STEPS or forms != [(dtype, shape) for shape in shapes]:
         raise UnsupportedError(f"there are over {lstm.MAX_STEPS} steps, or the other tensors do not suit the layer")
     expected = evaluate(plan, lstm.work_of(gates, [weight]), dtype)
-    sums, of_hidden, of_cell = outs = tuple(
-        map(functools.partial(new_like, plan), expected, (gates.shape, state, state))
-    )
+    outs = tuple(new_like(plan, each, shape) for each, shape in zip(expected, (gates.shape, state, state), strict=True))
+    sums, of_hidden, of_cell = outs
     cells = dense(plan, cells)
     of_outputs = dense(plan, grads[0])
     squashed = computed(plan, dtype, TANH.for_dtype(dtype), lstm.later_steps(cells))
@@ -66,10 +64,10 @@ def lstm_backward(weight: Tensor, gates: Tensor, cells: Tensor, grads: Sequence[
     `weight` is the recurrent one. `cells` has the cell before each step, and the one after the last. `grads` are those
     of the output, the last hidden state and the last cell.
     """
-    (of_outputs, of_hidden, of_cell) = grads
+    of_outputs, of_hidden, of_cell = grads
     sums = []
     for step in reversed(range(len(gates))):
-        (admit, forget, new, emit) = gates[step].chunk(4, 1)
+        admit, forget, new, emit = gates[step].chunk(4, 1)
         level = cells[step + 1].tanh()
         of_hidden = of_hidden + of_outputs[step]
         of_cell = of_cell + of_hidden * emit * (1 - level * level)

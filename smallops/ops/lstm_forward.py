@@ -39,7 +39,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
 @routine(_rule, _samples, ignores_grad=True, portable=False, overhead=lstm.OVERHEAD)
 def lstm_forward(input: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Return the hidden state, the activated gates and the cell, each for every step."""
-    (hidden, cell) = state
+    hidden, cell = state
     steps = []
     for share in torch.nn.functional.linear(input, weights[0], weights[2] + weights[3] if weights[2:] else None):
         admit, forget, new, emit = (share + hidden @ weights[1].T).chunk(4, 1)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from smallops.dispatch.builder import PlanBuilder
@@ -11,14 +9,14 @@ from smallops.dispatch.op import sample
 from smallops.dispatch.values import Buffer, Device, UnsupportedError
 from smallops.kernels import construction
 from smallops.ops.iteration import copy, dense, dense_target
-from smallops.ops.rows import sample_matrix
+from smallops.ops.rows import sample_matrix, sample_side
 from smallops.ops.stepwise import op, results
 
 
 def _diagonal(source: Buffer, offset: int = 0, down: int = -2, across: int = -1) -> Buffer:
     """Return the view that `torch.diagonal` would."""
-    down = down % source.rank
-    across = across % source.rank
+    down %= source.rank
+    across %= source.rank
     row = max(-offset, 0)
     column = max(offset, 0)
     rest = source.without(down, across)
@@ -29,20 +27,16 @@ def _diagonal(source: Buffer, offset: int = 0, down: int = -2, across: int = -1)
     return rest.view((*rest.shape, length), (*rest.strides, sum(strides)), row * strides[0] + column * strides[1])
 
 
-def _put_diagonal(plan: PlanBuilder, out: Buffer, values: Buffer, *place: int) -> None:
+def _put_diagonal(plan: PlanBuilder, out: Buffer, values: Buffer, *which: int) -> None:
     copy(plan, out, plan.operand(0, out.dtype))
-    copy(plan, _diagonal(out, *place), values)
+    copy(plan, _diagonal(out, *which), values)
 
 
 def put_identity(plan: PlanBuilder, out: Buffer) -> None:
     _put_diagonal(plan, out, plan.operand(1, out.dtype))
 
 
-def _side(size: int) -> int:
-    return max(2, math.isqrt(size))
-
-
-@op(samples=lambda make: [sample(_side(make.size), dtype=make.dtype), sample(2, 3, device="cpu")])
+@op(samples=lambda make: [sample(sample_side(make), dtype=make.dtype), sample(2, 3, device="cpu")])
 def eye(
     plan: PlanBuilder,
     n: int,
@@ -58,7 +52,7 @@ def eye(
     return out
 
 
-@op(samples=lambda make: [sample(make(_side(make.size))), sample(make(2, 3), -1, 0, 2)], out=False)
+@op(samples=lambda make: [sample(make(sample_side(make))), sample(make(2, 3), -1, 0, 2)], out=False)
 def diag_embed(plan: PlanBuilder, input: Buffer, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Buffer:
     """Matrices with the input's last dimension on a diagonal, and zeros elsewhere."""
     length = input.shape[-1] if input.rank else 1
@@ -67,7 +61,7 @@ def diag_embed(plan: PlanBuilder, input: Buffer, offset: int = 0, dim1: int = -2
     return out
 
 
-@op(samples=lambda make: [sample(make(_side(make.size))), sample(sample_matrix(make), 1)])
+@op(samples=lambda make: [sample(make(sample_side(make))), sample(sample_matrix(make), 1)])
 def diag(plan: PlanBuilder, input: Buffer, diagonal: int = 0) -> Buffer:
     """A matrix with a vector on a diagonal, or a copy of a matrix's diagonal."""
     if input.rank == 1:

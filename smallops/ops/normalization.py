@@ -1,4 +1,4 @@
-"""Softmax and its kin, and layer normalisation."""
+"""`softmax`, `log_softmax`, `logsumexp` and layer normalisation."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from smallops.ops.transcendental import EXP, LOG
 
 _SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 _GATHERED = 8  # the work of rows that must be gathered and scattered, relative to that of dense ones
-_LEAST_BACKWARD_ROW = 128  # a shorter one takes about as long
+_LEAST_BACKWARD_ROW = 128  # in the backward pass, a shorter row takes about as long as one of this length
 
 
 def _along_a_dim(make: TensorMaker) -> list[Sample]:
@@ -61,7 +61,7 @@ def put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer, log: bool) -> No
 
 
 def put_log_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> tuple[Buffer, Buffer]:
-    """Return the two amounts that were taken from each row."""
+    """Add the steps of `log_softmax`. Return the two amounts subtracted from each row: its maximum and a log-sum."""
     maxima = _shift(plan, out, matrix)
     plan.run(rows.subtract_from_rows, out, totals := _log_totals(plan, out), *out.shape)
     return maxima, totals
@@ -204,9 +204,8 @@ def native_layer_norm_backward(
     partial = (plan.scratch(input.dtype, (view.length,)) for _ in range(2))
     given = dense(plan, grad_out), view.matrix(plan), _per_column(plan, weight, 1, view)
     with dense_target(plan, outs[0] or plan.scratch(input.dtype, input.shape)) as target:
-        moments = (mean, rstd)
         sizes = (view.count, view.length)
-        plan.check(layer_norms.backward, target, tuple(totals), tuple(partial), given, moments, sizes)
+        plan.check(layer_norms.backward, target, tuple(totals), tuple(partial), given, (mean, rstd), sizes)
     for out, total in zip(outs[1:], totals, strict=True):
         if out:
             copy(plan, out, total)

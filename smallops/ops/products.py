@@ -15,6 +15,7 @@ from smallops.ops.arithmetic import MUL
 from smallops.ops.gemm import Epilogue, batch_of, put_product, transposed
 from smallops.ops.iteration import RowLoop, apply, require
 from smallops.ops.registry import NUMERIC
+from smallops.ops.rows import sample_side
 from smallops.ops.stepwise import op, results
 
 _SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC}
@@ -31,13 +32,8 @@ def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer, addend: Buffer | Non
     return out
 
 
-def _side(make: TensorMaker) -> int:
-    """Return the side of a square matrix of the maker's size."""
-    return max(2, math.isqrt(make.size))
-
-
 def _square(make: TensorMaker, *batch: int) -> torch.Tensor:
-    return make(*batch, _side(make), _side(make))
+    return make(*batch, sample_side(make), sample_side(make))
 
 
 @op(samples=lambda make: [sample(make(), make())], **_SHARED)
@@ -46,9 +42,7 @@ def dot(plan: PlanBuilder, input: Buffer, tensor: Buffer) -> Buffer:
     return _matmul(plan, input, tensor)
 
 
-@op(
-    samples=lambda make: [sample(matrix, make(_side(make))) for matrix in (_square(make), _square(make).t())], **_SHARED
-)
+@op(samples=lambda make: [sample(each, make(len(each))) for each in (_square(make), _square(make).t())], **_SHARED)
 def mv(plan: PlanBuilder, input: Buffer, vec: Buffer) -> Buffer:
     """The product of a matrix and a vector."""
     return _matmul(plan, input, vec)
@@ -71,7 +65,7 @@ def bmm(plan: PlanBuilder, input: Buffer, mat2: Buffer) -> Buffer:
 
 
 def _matmul_samples(make: TensorMaker) -> list[Sample]:
-    vector = make(_side(make))
+    vector = make(sample_side(make))
     pairs = [
         (_square(make), _square(make)),
         (vector, _square(make)),
@@ -100,7 +94,7 @@ def _combination(product: Any, alpha: Any, input: Any, beta: Any) -> Any:
 def _addmm_samples(make: TensorMaker) -> list[Sample]:
     return [
         sample(_square(make), _square(make), _square(make)),
-        sample(make(_side(make)), _square(make), _square(make), beta=2, alpha=3),
+        sample(make(sample_side(make)), _square(make), _square(make), beta=2, alpha=3),
     ]
 
 
@@ -132,7 +126,7 @@ def baddbmm(
     return addmm(plan, input, batch1, batch2, beta=beta, alpha=alpha)
 
 
-@op(samples=lambda make: [sample(make(_side(make)), make(_side(make)))])
+@op(samples=lambda make: [sample(make(sample_side(make)), make(sample_side(make)))])
 def outer(plan: PlanBuilder, input: Buffer, vec2: Buffer) -> Buffer:
     """The outer product of two vectors."""
     out = results(plan, input.numel * vec2.numel)
@@ -141,7 +135,7 @@ def outer(plan: PlanBuilder, input: Buffer, vec2: Buffer) -> Buffer:
 
 
 def _linear_samples(make: TensorMaker) -> list[Sample]:
-    side = _side(make)
+    side = sample_side(make)
     return [
         sample(make(1, side), _square(make), make(side)),
         sample(make(3, side), make(5, side)),

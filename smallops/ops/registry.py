@@ -50,7 +50,7 @@ def register(
     """Add an op under each name, by default the rule's, and its in-place form if torch has one.
 
     `reference` is the dotted name of the torch function, where that does not follow from the op's.
-    `out` says whether the op takes `out=`, and `in_place` whether torch's in-place form is one of it.
+    `out` says whether the op takes `out=`, and `in_place` whether `Tensor.name_` is the same op in place.
     The rest are fields of `Op`.
     """
     parameters = [_public(each) for each in inspect.signature(rule).parameters.values() if each.name != "plan"]
@@ -87,7 +87,7 @@ def register(
 
 
 def _public(parameter: inspect.Parameter) -> inspect.Parameter:
-    """Where a rule is given a description, the user gives the thing itself."""
+    """Return a rule's parameter as the user sees it, with `Tensor` for `Buffer`."""
     shown = str(parameter.annotation).replace("Buffer", "Tensor").replace("GeneratorArgument", "Generator")
     return parameter.replace(annotation=shown)
 
@@ -139,7 +139,8 @@ def check_kinds(rule: Rule, bound: inspect.BoundArguments) -> None:
 
 
 def _matches(value: object, hint: object) -> bool:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(_matches(value, choice) for choice in arguments)
     if origin is Literal:

@@ -17,10 +17,10 @@ _FEWEST_COLUMNS = 8
 
 
 class Rows:
-    """A tensor with some dimensions moved last. `None`, or none at all, means every dimension."""
+    """A tensor seen as `count` rows of `length` elements, which run along `dim`: all dimensions, if None or ()."""
 
     def __init__(self, source: Buffer, dim: int | Sequence[int] | None) -> None:
-        # torch has yet to check these, so any values must do.
+        # torch has not checked `dim` yet, so this must not fail for any value.
         named = {each % max(source.rank, 1) for each in ([dim] if isinstance(dim, int) else dim or range(source.rank))}
         self.order = sorted(range(source.rank), key=named.__contains__)
         self.source = source.permute(self.order)
@@ -31,7 +31,7 @@ class Rows:
         self._original = source
 
     def as_columns(self) -> Buffer | None:
-        """Return dense matrices whose columns are these rows, if the tensor is that, and wide enough."""
+        """Return the tensor as dense matrices whose columns are these rows, or None if it is not that, or is narrow."""
         source = self._original
         first = min(self._named, default=0)
         last = max(self._named, default=0)
@@ -44,7 +44,7 @@ class Rows:
         return dense(plan, self.source, dtype).reshape(self.count, self.length)
 
     def moved(self, result: Buffer) -> Buffer:
-        """Move the dimensions of a result that keeps them all in the same way."""
+        """Permute a result as the source was permuted, unless it has another rank."""
         return result.permute(self.order) if result.rank == self.source.rank else result
 
 
@@ -64,6 +64,11 @@ def sample_matrix(make: TensorMaker, dtype: torch.dtype | None = None) -> torch.
     """Return a matrix of about the maker's size, for an op's samples."""
     columns = max(2, min(16, make.size // 2))
     return make(max(2, make.size // columns), columns, dtype=dtype)
+
+
+def sample_side(make: TensorMaker) -> int:
+    """Return the side of a square matrix of about the maker's size."""
+    return max(2, math.isqrt(make.size))
 
 
 def over_one_dim(make: TensorMaker) -> list[Sample]:

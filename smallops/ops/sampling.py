@@ -40,7 +40,7 @@ def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: Gene
 
 @compiled
 def _score(weight: Any, noise: Any) -> Any:
-    """With exponential noise, the greatest of these is a draw from the weights."""
+    """Return a weight's score. With exponential noise, the index of a row's greatest score is a draw from it."""
     return weight / noise if weight > 0 else weight
 
 
@@ -72,7 +72,8 @@ def multinomial(
     if num_samples == 1:
         put_choices(plan, out, weights, generator)
     else:
-        shares, noise = plan.scratch(input.dtype, weights.shape), plan.new(torch.float64, out.shape)
+        shares = plan.scratch(input.dtype, weights.shape)
+        noise = plan.new(torch.float64, out.shape)
         plan.run(rows.cumulative_shares, shares, weights, *weights.shape)
         draw(plan, torch.Tensor.uniform_, noise, generator)
         plan.run(order.search_sorted, out, shares, noise, *weights.shape, num_samples, False)

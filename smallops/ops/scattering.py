@@ -14,7 +14,14 @@ from smallops.dispatch.values import Buffer, Number, NumberArgument, Unsupported
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.arithmetic import ADD, MUL
 from smallops.ops.elementwise import Scalar
-from smallops.ops.gathering import by_element, by_indices, gather_samples, index_select_samples, sample_indices
+from smallops.ops.gathering import (
+    by_element,
+    by_indices,
+    gather_samples,
+    index_select_samples,
+    sample_indices,
+    selected_shape,
+)
 from smallops.ops.iteration import computed, copy, dense, dense_target
 from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import sample_matrix
@@ -35,10 +42,7 @@ def _scatter_samples(make: TensorMaker) -> list[Sample]:
     return [sample(matrix, dim, index, make(*index.shape)) for (matrix, dim, index), _ in gather_samples(make)]
 
 
-@op(
-    samples=lambda make: [*_scatter_samples(make), sample(*gather_samples(make)[1].args, value=True)],
-    any_size=True,
-)
+@op(samples=lambda make: [*_scatter_samples(make), sample(*gather_samples(make)[1].args, value=True)], any_size=True)
 def scatter(
     plan: PlanBuilder,
     input: Buffer,
@@ -143,15 +147,10 @@ def index_put(
 ) -> Buffer:
     """A copy with values added at some indices, as for the gradient of indexing. Masks are left to torch."""
     given = {dim: each for dim, each in enumerate(indices) if each}
-    if (
-        not given
-        or len(indices) > input.rank
-        or any(each.dtype not in (torch.int64, torch.int32) for each in given.values())
-    ):
+    are_integers = all(each.dtype in (torch.int64, torch.int32) for each in given.values())
+    if not given or len(indices) > input.rank or not are_integers:
         raise UnsupportedError("the indices are not tensors of integers")
-    first = min(given) if max(given) - min(given) < len(given) else 0
-    inner = (size for dim, size in enumerate(input.shape) if dim >= first and dim not in given)
-    shape = (*input.shape[:first], *broadcast_shape(given.values()), *inner)
+    shape = selected_shape(input.shape, given, broadcast_shape(given.values()))
     out = _slice_results(plan, input, math.prod(shape))
     if values.rank > len(shape):
         raise UnsupportedError("the values have more dimensions than the elements that are selected")

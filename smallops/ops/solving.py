@@ -24,11 +24,12 @@ from smallops.ops.gemm import transposed
 from smallops.ops.iteration import copy, dense, require
 from smallops.ops.matrices import put_identity
 from smallops.ops.registry import FLOATS
+from smallops.ops.rows import sample_side
 from smallops.ops.stepwise import op, results
 from smallops.torch_internals import linalg_solve_ex
 
 _SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
-_PIVOT_MARGIN = 16  # times the error that torch's rounding could make in it
+_PIVOT_MARGIN = 16  # a pivot must be this many times the error that torch's rounding could make in it
 
 
 @compiled
@@ -94,15 +95,15 @@ def _solve_by_lu(plan: PlanBuilder, x: Buffer, lu: Buffer, pivots: Buffer, turne
 
 
 def _put_solution(plan: PlanBuilder, out: Buffer, b: Buffer, left: bool, solve: Callable[[Buffer, bool], None]) -> None:
-    """`solve` works in place, and is told whether to use the transpose: `X A = B` is solved as `A.T X.T = B.T`."""
+    """Fill `out` by `solve(x, transpose)`, which works in place. `X A = B` is solved as `A.T X.T = B.T`."""
     out, b = (out, b) if left else (transposed(out), transposed(b))
     solve(x := _widened(plan, b, out.shape), not left)
     _put_finite(plan, out, x)
 
 
 def _matrix(make: TensorMaker, *batch: int) -> torch.Tensor:
-    """Return one that is symmetric and far from singular."""
-    side = max(2, math.isqrt(make.size))
+    """Return a sample matrix that is symmetric and far from singular."""
+    side = sample_side(make)
     values = make(*batch, side, side)
     return (values + values.mT) / (2 * side) + torch.eye(side, dtype=make.dtype)
 
@@ -230,7 +231,7 @@ def _solve_samples(make: TensorMaker) -> list[Sample]:
 
 
 def _solve(plan: PlanBuilder, out: Buffer, A: Buffer, B: Buffer, left: bool, turns: bool) -> tuple[Buffer, Buffer]:
-    """Return the factors of `A`, or of its transpose if it `turns` that."""
+    """Fill `out` with the solution. Return the LU factors and pivots of `A`, or of `A.T` if `turns`."""
     if B.rank == 1 or B.shape == A.shape[:-1]:
         out = out.unsqueeze(out.rank)
         B = B.unsqueeze(B.rank)
@@ -259,7 +260,7 @@ def solve_ex(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True, chec
 
 @functools.cache
 def _factors_transposes() -> bool:
-    """Some releases of torch do, to save copying a contiguous matrix. Their backward pass counts on it."""
+    """Return whether torch factors a contiguous matrix's transpose, to save a copy. Its backward pass relies on it."""
     matrix = torch.tensor([[4.0, 1.0], [2.0, 4.0]], dtype=torch.float32, device="cpu")
     return linalg_solve_ex(matrix, matrix)[1].tolist()[0][1] == 2
 

@@ -14,7 +14,7 @@ from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, Number
 from smallops.kernels import order
 from smallops.ops.extremes import key_of, put_values
-from smallops.ops.gathering import gather_into
+from smallops.ops.gathering import by_element
 from smallops.ops.iteration import apply, dense, dense_target, require
 from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import Rows, over_one_dim, sample_matrix
@@ -32,7 +32,7 @@ def _keys(plan: PlanBuilder, matrix: Buffer, falling: bool = False) -> Buffer:
 
 
 def _sort(plan: PlanBuilder, input: Buffer, dim: int, descending: bool, stable: bool) -> Any:
-    """Unless it is stable, torch's sort orders ties in a way of its own, so those calls are declined."""
+    """Plan `sort` or `argsort`. A tie in an unstable sort declines, since torch orders it in a way of its own."""
     view = Rows(input, dim)
     numpy = input.dtype.itemsize <= 4 and view.length > 1 and (stable or view.length <= _RARELY_TIED)
     returned = results(plan, input.numel, input.dtype, numpy=numpy)
@@ -92,9 +92,8 @@ def median(plan: PlanBuilder, input: Buffer, dim: int | None = None, keepdim: bo
     keys = _keys(plan, matrix)
     nan_key = torch.iinfo(keys.dtype).max if input.dtype.is_floating_point else 0
     with dense_target(plan, indices) as found:
-        plan.run(
-            order.median_kernel(0 if keys.dtype == torch.int64 else np.int32(0)), found, keys, *keys.shape, nan_key
-        )
+        kernel = order.median_kernel(0 if keys.dtype == torch.int64 else np.int32(0))
+        plan.run(kernel, found, keys, *keys.shape, nan_key)
         put_values(plan, values, matrix, found)
     return returned
 
@@ -141,13 +140,11 @@ def searchsorted(
 ) -> Buffer:
     """Where values would be inserted into a sorted sequence."""
     values = input.numel if isinstance(input, Buffer) else 1
-    as_it_is = (
-        sorter is None and sorted_sequence.is_dense and getattr(input, "dtype", None) in (None, sorted_sequence.dtype)
-    )
+    same_dtype = getattr(input, "dtype", None) in (None, sorted_sequence.dtype)
+    as_it_is = sorter is None and sorted_sequence.is_dense and same_dtype
     smaller = {sorted_sequence: sorted_sequence.narrowed({sorted_sequence.rank - 1: 2})} if as_it_is else None
-    out = results(
-        plan, values + (0 if as_it_is else sorted_sequence.numel), sorted_sequence.dtype, fill=0, smaller=smaller
-    )
+    work = values + (0 if as_it_is else sorted_sequence.numel)
+    out = results(plan, work, sorted_sequence.dtype, fill=0, smaller=smaller)
     dtype = AbstractEvaluation(torch.result_type, [sorted_sequence, input], {}, smaller=smaller).result
     if dtype != sorted_sequence.dtype:
         plan.limit_work(sorted_sequence.numel, sorted_sequence.dtype)
@@ -155,11 +152,10 @@ def searchsorted(
     bounds = sorted_sequence
     if sorter:
         bounds = plan.scratch(bounds.dtype, bounds.shape)
-        gather_into(plan, bounds, sorted_sequence, bounds.rank - 1, sorter)
+        by_element(plan, sorted_sequence, bounds.rank - 1, sorter).take(plan, bounds)
     rows = bounds.numel // bounds.shape[-1]
     operands = dense(plan, bounds, dtype), dense(plan, plan.operand(input, dtype), dtype)
     with dense_target(plan, out) as target:
-        plan.run(
-            order.search_sorted, target, *operands, rows, bounds.shape[-1], values // rows, right or side == "right"
-        )
+        sizes = rows, bounds.shape[-1], values // rows
+        plan.run(order.search_sorted, target, *operands, *sizes, right or side == "right")
     return out

@@ -43,8 +43,8 @@ def results(
     """Check the work against the threshold, evaluate the call abstractly and return buffers for what it returns.
 
     The threshold is that of `dtype`, by default the result's. `numpy` says whether that route is open.
-    `fill`, `smaller` and `invertible` are those of `AbstractEvaluation`. In it, `overrides` replace keywords, and a
-    `reference` that gives the same layouts replaces an op that would draw.
+    `fill`, `smaller` and `invertible` go to `AbstractEvaluation`, and `overrides` replace the call's keywords there.
+    `reference` is a function with the same layouts, to evaluate instead of an op that would draw random numbers.
     """
     call = plan.call
     if work == 0 or any(tensor.numel == 0 for tensor in call.tensors):

@@ -1,4 +1,4 @@
-"""Steps that draw from torch's random stream: natively where that gives torch's very bits, and else by torch."""
+"""Steps that draw from torch's random stream: natively where that gives the same bits, and else by torch."""
 
 import functools
 from collections.abc import Callable
@@ -69,7 +69,7 @@ def _methods() -> int:
 
 @functools.cache
 def is_native(kind: int) -> bool:
-    """Return whether the kernel gives the installed torch's values, and leaves a generator as that does."""
+    """Return whether native draws of a kind give the installed torch's values, and leave the same generator state."""
     if not _methods():
         return False
     ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)

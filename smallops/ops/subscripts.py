@@ -26,8 +26,8 @@ from smallops.dispatch.values import (
 )
 from smallops.kernels import indexing
 from smallops.ops.construction import put_numbers
-from smallops.ops.gathering import Selection, by_indices, sample_indices
-from smallops.ops.iteration import Dimension, check_cast, coalesce, copy, copy_along, dense
+from smallops.ops.gathering import Selection, by_indices, sample_indices, selected_shape
+from smallops.ops.iteration import Dimension, broadcasts_to, check_cast, coalesce, copy, copy_along, dense
 from smallops.ops.rows import sample_matrix
 from smallops.ops.stepwise import op, results
 
@@ -47,21 +47,15 @@ class Subscript:
             raise UnsupportedError("there are too many indices")
         self.source = source
         self.integers: dict[int, NumberArgument] = {}
-        self.slices: dict[int, slice] = {}  # these two count the dimensions that the integers leave
+        self.slices: dict[int, slice] = {}  # this and `arrays` number the dimensions that the integers leave
         self.arrays: dict[int, Any] = {}
         for dim, entry in enumerate(entries):
             if _is_integer(entry):
                 self.integers[dim] = entry
-            elif (
-                isinstance(entry, slice)
-                and entry.step is None
-                and all(end is None or _is_integer(end) for end in (entry.start, entry.stop))
-            ):
+            elif _is_plain_slice(entry):
                 if entry != _WHOLE:
                     self.slices[dim - len(self.integers)] = entry
-            elif _is_index_tensor(entry) or (
-                isinstance(entry, list | tuple) and entry and all(map(_is_integer, entry))
-            ):
+            elif _is_index_tensor(entry) or _is_index_list(entry):
                 self.arrays[dim - len(self.integers)] = entry
             else:
                 raise UnsupportedError("the index is of a kind that smallops leaves to torch")
@@ -72,11 +66,7 @@ class Subscript:
     def shape(self) -> tuple[int, ...]:
         """The shape that is selected, taking each slice to be whole."""
         sizes = self.source.without(*self.integers).shape
-        if not self.arrays:
-            return sizes
-        first = min(self.arrays) if max(self.arrays) - min(self.arrays) < len(self.arrays) else 0
-        rest = [size for dim, size in enumerate(sizes) if dim >= first and dim not in self.arrays]
-        return (*sizes[:first], *self.index_shape, *rest)
+        return selected_shape(sizes, self.arrays, self.index_shape) if self.arrays else sizes
 
     @property
     def index_shape(self) -> tuple[int, ...]:
@@ -92,13 +82,8 @@ class Subscript:
         """Add the steps that apply the integers, and return what they leave."""
         view = self.source
         for dim, integer in reversed(self.integers.items()):
-            made = plan.make(
-                indexing.select,
-                view,
-                plan.operand(integer, torch.int64),
-                (view.shape[dim], view.strides[dim]),
-                checks=True,
-            )
+            index = plan.operand(integer, torch.int64)
+            made = plan.make(indexing.select, view, index, (view.shape[dim], view.strides[dim]), checks=True)
             view = view.without(dim).at(made.slot)
         return view
 
@@ -109,6 +94,15 @@ class Subscript:
 
 def _is_integer(entry: object) -> bool:
     return isinstance(entry, NumberArgument) and entry.kind in (int, np.int64)
+
+
+def _is_plain_slice(entry: Any) -> bool:
+    is_slice = isinstance(entry, slice) and entry.step is None
+    return is_slice and all(end is None or _is_integer(end) for end in (entry.start, entry.stop))
+
+
+def _is_index_list(entry: object) -> bool:
+    return isinstance(entry, list | tuple) and bool(entry) and all(map(_is_integer, entry))
 
 
 def _is_index_tensor(entry: Any) -> bool:
@@ -137,15 +131,8 @@ def _by_mask(plan: PlanBuilder, source: Buffer, mask: Buffer, expected: int = -1
     plan.limit_work(source.numel + _INDEX_COST * mask.numel, source.dtype)
     offsets = plan.scratch(torch.int64, (mask.numel,))
     found = plan.scratch(torch.int64, ())
-    plan.check(
-        indexing.mask_offsets,
-        offsets,
-        found,
-        dense(plan, mask),
-        mask.numel,
-        masked[0].strides[0] if masked else 0,
-        expected,
-    )
+    stride = masked[0].strides[0] if masked else 0
+    plan.check(indexing.mask_offsets, offsets, found, dense(plan, mask), mask.numel, stride, expected)
     return Selection(source, (), offsets, found, range(mask.rank, source.rank)), found
 
 
@@ -223,7 +210,7 @@ def _index_put(
 def setitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, value: Buffer | Number, /) -> None:
     """`input[index] = value`, by integers, a slice, tensors, arrays or lists of indices, or a mask."""
     corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
-    # torch has its say on the tensor and on the kind of number. The shapes are checked below.
+    # This has torch check the tensor and the kind of number. The shapes are checked below.
     whole = [input, ..., 0 if isinstance(value, Buffer) else value]
     bumps = AbstractEvaluation(plan.call.op.reference, whole, {}, smaller={input: corner}).version_bumps(input)
     source = plan.operand(value, input.dtype)
@@ -270,19 +257,17 @@ def _is_in_order(buffer: Buffer) -> bool:
 def _broadcast(value: Buffer, shape: tuple[int, ...]) -> Buffer:
     while value.rank > len(shape) and value.shape[0] == 1:
         value = value.without(0)
-    if value.rank > len(shape) or any(
-        size not in (1, wanted) for size, wanted in zip(value.shape[::-1], shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(value, shape):
         raise UnsupportedError("the value does not broadcast to the elements that are selected")
     return value.expand(shape)
 
 
 def _assign_to_slice(plan: PlanBuilder, subscript: Subscript, value: Buffer, bumps: int) -> None:
-    """The bounds are read at run time, so that filling a buffer piece by piece takes one plan."""
+    """Plan `tensor[start:stop] = value`. The bounds are read at run time, so one plan fills a buffer in pieces."""
     [(dim, bounds)] = subscript.slices.items()
     whole = subscript.shape
-    place = dim - len(whole)
-    given = value.shape[place] if value.rank >= -place else 1
+    from_end = len(whole) - dim
+    given = value.shape[-from_end] if value.rank >= from_end else 1
     source = _broadcast(value, (*whole[:dim], given, *whole[dim + 1 :]))
     plan.limit_work(source.numel, subscript.source.dtype)
     check_cast(plan, source, subscript.source.dtype)

@@ -1,4 +1,4 @@
-"""What any layer needs of the process: files, signals and forks, notices, and the trust in smallops' own code."""
+"""Helpers for every layer: files, signals and forks, notices, and which of smallops' code the observer skips."""
 
 from smallops.system import trust
 

@@ -16,16 +16,16 @@ class Trust(enum.Enum):
     """Whether the observer looks at the instructions of some code."""
 
     OBSERVED = enum.auto()
-    SKIPPED = enum.auto()  # with the library code that it calls of its own accord
-    SKIPPED_FOR_LIBRARIES = enum.auto()  # but observed if the program calls it
-    OPAQUE = enum.auto()  # skipped with all that it calls
+    SKIPPED = enum.auto()  # together with the library code that it calls for its own purposes
+    SKIPPED_FOR_LIBRARIES = enum.auto()  # skipped when a library calls it, and observed when the program does
+    OPAQUE = enum.auto()  # skipped together with everything that it calls
 
 
 _declared: dict[str, Trust] = {}  # by the start of "file:qualified name."
 
 
 def declare(file: str, trust: Trust) -> None:
-    """Set the trust in a module, given its `__file__`. That of an `__init__.py` holds for its whole package."""
+    """Set the trust in a module, given its `__file__`. For an `__init__.py`, it holds for the whole package."""
     _declared[file.removesuffix("__init__.py") if os.path.basename(file) == "__init__.py" else f"{file}:"] = trust
 
 

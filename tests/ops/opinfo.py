@@ -50,7 +50,7 @@ def variants_of(info):
 
 @functools.cache
 def method_call(name, count, keywords):
-    listed = [*(f"args[{place}]" for place in range(1, count)), *(f"{key}=kwargs[{key!r}]" for key in keywords)]
+    listed = [*(f"args[{index}]" for index in range(1, count)), *(f"{key}=kwargs[{key!r}]" for key in keywords)]
     return eval(f"lambda args, kwargs: args[0].{name}({', '.join(listed)})")
 
 

@@ -328,5 +328,5 @@ def test_rolling_another_layout(shift):
 @pytest.mark.parametrize("transposed", [(), (0,), (1,), (0, 1)])
 def test_the_repeated_index_that_counts_is_torchs(transposed):
     given = [tensor([[1, 0], [0, 1]]), tensor([[1.0, 2], [3, 4]])]
-    index, values = (each.T if place in transposed else each for place, each in enumerate(given))
+    index, values = (each.T if at in transposed else each for at, each in enumerate(given))
     check(smallops.setitem, torch.zeros(2), index, values, route="torch" if transposed else "numba")

@@ -28,8 +28,8 @@ def test_samples_take_the_fast_route_and_match_torch(name):
     op = OPS[name]
     for dtype in op.dtypes:
         for size in (5, 67):
-            for place, (args, kwargs) in enumerate(op.samples(Maker(size, dtype))):
-                typical = place == 0 and dtype == op.dtypes[0]
+            for index, (args, kwargs) in enumerate(op.samples(Maker(size, dtype))):
+                typical = index == 0 and dtype == op.dtypes[0]
                 # In place, a result may be of a shape or a dtype that the tensor cannot hold.
                 outcome = check(
                     FUNCTIONS[name], *args, **kwargs, route=None if op.functional and not typical else "numba"

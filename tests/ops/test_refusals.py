@@ -252,7 +252,7 @@ OF_FORM = {
         ("rl.standardize", sample(X, X, X, 1e-8, 1.0)),
         ("rl.rank_", ranking(greatest=torch.float32)),
         ("rl.rank_", sample(ones(8), *ranking().args[1:])),
-        *(("rl.track_episodes_", episodes(place)) for place in (2, 3, 4)),
+        *(("rl.track_episodes_", episodes(index)) for index in (2, 3, 4)),
         ("rl.draw_rows", sample([X], tensor(2).int(), 1, False, None)),
         ("rl.append_", sample([X], COUNT.int(), [1.0], None, True)),
         ("rl.append_ranked_", sample([X], COUNT, ones(8, dtype=F64), ones(()), [1.0], None)),
