@@ -2,4 +2,4 @@
 
 from smallops.system import trust
 
-trust.declare(__file__, trust.Trust.OPAQUE)  # it compiles, once
+trust.declare(__file__, trust.Trust.OPAQUE)  # a recording does not depend on what compiling reads

@@ -8,7 +8,7 @@ from types import FunctionType
 
 import llvmlite.binding as llvm
 
-from smallops.compiler import tiles  # noqa: F401  # which gives its primitives their meanings, and those of lanes
+from smallops.compiler import tiles  # noqa: F401  # importing it registers the primitives on tiles and lanes
 from smallops.compiler.translator import Module
 
 
@@ -17,13 +17,14 @@ def compile_object(
 ) -> bytes:
     """Return an object file that defines `function` as `symbol`, with the C calling convention."""
     module = Module()
-    module.ir.triple, module.ir.data_layout = machine.triple, str(machine.target_data)
+    module.ir.triple = machine.triple
+    module.ir.data_layout = str(machine.target_data)
     module.define(symbol, function, parameters)
     # Loops with a stride vectorise only if addresses never wrap around, which llvmlite has no option to say.
     text = str(module.ir).replace("getelementptr ", "getelementptr nusw ")
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
         parsed.verify()  # LLVM would end the process over a malformed module
-        for _ in range(module.rounds):
+        for _ in range(module.optimizer_runs):
             _optimize(parsed, machine)
         return machine.emit_object(parsed)
 

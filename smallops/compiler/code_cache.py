@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 _PATIENCE = 1.0  # seconds of compiling, after which a terminal is told
 
-LOCK = fork_safe_lock()  # a child could never take the locks that Numba and LLVM hold meanwhile
+LOCK = fork_safe_lock()  # a child forked during a compilation would find Numba's and LLVM's locks held forever
 _seconds_compiling = 0.0
 
 
@@ -61,25 +61,21 @@ def provide(name: str, address: int) -> None:
 def load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
     """Return the address of `function`, compiled for parameters of the given native types."""
     with LOCK:
-        return _load(function, parameters)
+        dependencies = Dependencies(function, parameters)
+        key = key_for([_toolchain(), *dependencies.description])
+        symbol = link_name(key)
+        for item in dependencies.items:
+            if isinstance(item, Struct):
+                provide(type(item).__name__, item.address)
 
-
-def _load(function: Callable[..., int], parameters: tuple[object, ...]) -> int:
-    dependencies = Dependencies(function, parameters)
-    key = key_for([_toolchain(), *dependencies.description])
-    symbol = link_name(key)
-    for item in dependencies.items:
-        if isinstance(item, Struct):
-            provide(type(item).__name__, item.address)
-
-    engine = _engine()
-    if address := engine.get_function_address(symbol):
-        return address
-    if (code := read(key)) is None:
-        write(key, code := _compile(cast(FunctionType, function), parameters, symbol))
-    engine.add_object_file(llvm().ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine.get_function_address(symbol)
+        engine = _engine()
+        if address := engine.get_function_address(symbol):
+            return address
+        if (code := read(key)) is None:
+            write(key, code := _compile(cast(FunctionType, function), parameters, symbol))
+        engine.add_object_file(llvm().ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine.get_function_address(symbol)
 
 
 def _compile(function: FunctionType, parameters: tuple[object, ...], symbol: str) -> bytes:

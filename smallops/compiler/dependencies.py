@@ -11,11 +11,8 @@ import numpy as np
 from smallops.compiler.primitives import ArgumentReader, External, Primitive
 from smallops.compiler.structs import PointerTo, Struct
 
-_FLAG_BITS = {
-    "LOAD_GLOBAL": 1,
-    "LOAD_ATTR": int(sys.version_info >= (3, 12)),
-    "LOAD_METHOD": 0,
-}  # below the name's index
+# How many bits of an instruction's argument are flags, below the index of the name.
+_FLAG_BITS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(sys.version_info >= (3, 12)), "LOAD_METHOD": 0}
 _CACHE = dis.opmap["CACHE"]
 _BLANK = ("", "")
 _SELF_DESCRIBING = (Primitive, int, float, type, NoneType, BuiltinFunctionType)
@@ -28,7 +25,7 @@ class Dependencies:
     """
 
     def __init__(self, *roots: object) -> None:
-        self.items: dict[object, int] = {}  # all but the constants, numbered
+        self.items: dict[object, int] = {}  # a number for each function, struct, class and primitive
         self.description: list[str] = []
         for root in roots:
             self._visit(root)
@@ -75,7 +72,7 @@ def describe_code(code: CodeType) -> str:
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
-    """Yield some code, and that of the functions within it."""
+    """Yield a code object, and every code object nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -12,14 +12,15 @@ from smallops.compiler.structs import PointerTo
 # What an expression gives: a `Value`, a tuple of items, or a Python object that is known while compiling.
 Item: TypeAlias = Any
 
-BIT, BYTE, INT32, INT64, ADDRESS = *map(ir.IntType, (1, 8, 32, 64)), ir.PointerType()
+BIT, BYTE, INT32, INT64 = map(ir.IntType, (1, 8, 32, 64))
+ADDRESS = ir.PointerType()
 BOOL, INT, FLOAT = map(np.dtype, (np.bool_, np.int64, np.float64))
 _LITERALS = {bool: BOOL, int: INT, float: FLOAT}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """One that is known only at run time. Its type is a dtype, a struct class, a `PointerTo` or a `Vector`."""
+    """An LLVM value and its native type: a dtype, a struct class, a `PointerTo` or a `Vector`."""
 
     type: Any
     ir: Any
@@ -46,7 +47,7 @@ def is_address(kind: object) -> bool:
 
 
 def as_value(item: Item) -> Value:
-    """A Python number is 64 bits wide."""
+    """Return an item as a `Value`. A Python int or float becomes a 64-bit constant."""
     if type(item) is Value:
         return item
     if not (isinstance(item, np.generic) or type(item) in _LITERALS):
@@ -56,7 +57,7 @@ def as_value(item: Item) -> Value:
 
 
 def common_type(*items: Item) -> Any:
-    """Numbers are promoted as NumPy's arrays are, so a float32 and an int64 give a float64."""
+    """Return the type that items are promoted to. As with NumPy's arrays, a float32 and an int64 give a float64."""
     kinds = list(dict.fromkeys(as_value(each).type for each in items))
     if len(kinds) == 1:
         return kinds[0]
@@ -73,8 +74,8 @@ class Emitter:
         self.module = function.module
         self.builder = ir.IRBuilder(function.append_basic_block())
 
-    def cast(self, item: Item, to: Any) -> Value:
-        """Convert as C does."""
+    def cast(self, item: Item, to: Any, saturate: bool = True) -> Value:
+        """Convert as C does. A float beyond an integer type saturates, with NaN as 0, or else is undefined as in C."""
         value = as_value(item)
         if isinstance(value.type, np.dtype) == isinstance(to, np.dtype) and value.type == to:
             return value
@@ -88,6 +89,9 @@ class Emitter:
         if to.kind == "f":
             convert = builder.sitofp if kind == "i" else builder.uitofp
             convert = (builder.fpext if grows else builder.fptrunc) if kind == "f" else convert
+        elif kind == "f" and saturate:
+            name = f"llvm.fpto{'s' if to.kind == 'i' else 'u'}i.sat.i{8 * to.itemsize}.f{8 * value.type.itemsize}"
+            return Value(to, self.call(name, ir_type(to), [value.ir]))
         elif kind == "f":
             convert = builder.fptosi if to.kind == "i" else builder.fptoui
         else:
@@ -127,11 +131,12 @@ class Emitter:
         return self.widened(Value(np.dtype(np.uint8), stored) if kind is BOOL else Value(kind, stored), kind)
 
     def widened(self, value: Value, kind: Any) -> Value:
-        """Integers that come from memory or from C are held as int64."""
+        """Convert what memory or a C function gave to `kind`, or to int64 if that is any integer type."""
         return self.cast(value, INT if isinstance(kind, np.dtype) and kind.kind in "iu" else kind)
 
     def store(self, address: ir.Value, kind: Any, item: Item) -> None:
-        value = self.cast(item, kind).ir
+        """Store an item as `kind`. A float must fit an integer `kind`: saturating would slow down every such copy."""
+        value = self.cast(item, kind, saturate=False).ir
         self._classify(self.builder.store(self.builder.zext(value, BYTE) if kind is BOOL else value, address), "stored")
 
     def _classify(self, access: ir.Instruction, alias_class: str) -> None:
@@ -145,21 +150,18 @@ class Emitter:
         prototype = ir.FunctionType(returns, [argument.type for argument in arguments])
         return self.builder.call(self.module.globals.get(name) or ir.Function(self.module, prototype, name), arguments)
 
-    def start_block(self) -> ir.Block:
-        self.builder.position_at_end(block := self.function.append_basic_block())
-        return block
-
     def branch(self, condition: Value) -> tuple[ir.Block, ir.Block]:
-        """End the current block. Return those in which to go on if the condition holds, and if not."""
+        """End the current block with a branch. Return the new blocks for a true and for a false condition."""
         blocks = self.function.append_basic_block(), self.function.append_basic_block()
         self.builder.cbranch(condition.ir, *blocks)
         return blocks
 
     def choose(self, condition: Value | bool, then: Callable[[], Item], otherwise: Callable[[], Item]) -> Item:
-        """Emit code that works out only one of two items."""
+        """Emit `then() if condition else otherwise()`, which evaluates only one side."""
         if isinstance(condition, bool):
             return then() if condition else otherwise()
-        ends, items = [], []
+        ends = []
+        items = []
         for block, emit in zip(self.branch(condition), (then, otherwise), strict=True):
             self.builder.position_at_end(block)
             items.append(emit())
@@ -168,13 +170,13 @@ class Emitter:
         return self.merged(ends, items)
 
     def join(self, ends: Sequence[ir.Block]) -> None:
-        """Lead some blocks to a new one, and go on there."""
-        block = self.start_block()
+        """End some blocks with a jump to a new one, and continue there."""
+        self.builder.position_at_end(block := self.function.append_basic_block())
         for end in ends:
             ir.IRBuilder(end).branch(block)
 
     def merged(self, ends: Sequence[ir.Block], items: Sequence[Item]) -> Item:
-        """Just after `join`, return the one of the items whose block was the way here."""
+        """Return the item of whichever block control came from. It must be called just after `join`."""
         if all(each is items[0] for each in items):
             return items[0]
         if all(type(each) is tuple for each in items):

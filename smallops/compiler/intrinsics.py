@@ -26,15 +26,15 @@ from smallops.compiler.emitter import (
 from smallops.compiler.structs import WORD, Struct, size_of
 
 F = TypeVar("F", bound=Callable[..., Item])
-Place = tuple[Callable[[], Item], Callable[[Item], None]]  # how to read it, and how to write it
+Accessors = tuple[Callable[[], Item], Callable[[Item], None]]  # they emit a read and a write of one location
 
 _COMPARED_BYTES = 32
 
-# By a callee, or by the class of those of which there are many. Each takes an `Emitter` and the call's arguments.
+# The function that emits a call, by the callee or the callee's class. It takes an `Emitter` and the call's arguments.
+# `float` is left out, since Numba's does not widen a float32. Use `np.float64`.
 _MEANINGS: dict[object, Callable[..., Item]] = {
     bool: Emitter.truth,
     int: lambda emit, item: emit.cast(item, INT),
-    float: lambda emit, item: emit.cast(item, FLOAT),
     abs: operators.absolute,
     divmod: operators.divide,
     min: lambda emit, a, b: operators.extreme(emit, ast.Lt, a, b),
@@ -73,7 +73,7 @@ def singleton(emit: Emitter, struct: Struct) -> Value:
     return Value(type(struct), variable)
 
 
-def field(emit: Emitter, struct: Value, name: str) -> Place:
+def field(emit: Emitter, struct: Value, name: str) -> Accessors:
     if name == "address":
         return lambda: Value(INT, emit.word(struct)), read_only
     found = struct.type.fields[name]
@@ -121,10 +121,10 @@ def _copy_bytes(emit: Emitter, struct: Value, copy: Value) -> None:
 # Pointers
 
 
-def element(emit: Emitter, pointer: Value, index: Item, alias_class: str = "") -> Place:
+def element(emit: Emitter, pointer: Value, index: Item, alias_class: str = "") -> Accessors:
     kind = pointer.type.element
     address = emit.offset(pointer.ir, index, size_of(kind))
-    if isinstance(kind, type):  # the structs themselves lie in a row
+    if isinstance(kind, type):  # an array of structs, rather than of their addresses
         return lambda: Value(kind, address), read_only
     return functools.partial(emit.load, address, kind, alias_class), functools.partial(emit.store, address, kind)
 
@@ -143,10 +143,8 @@ def _prefetch(emit: Emitter, pointer: Value) -> None:
 
 @meaning_of(primitives.advance_each)
 def _advance_each(emit: Emitter, pointers: tuple[Value, ...], counts: Value) -> tuple[Value, ...]:
-    return tuple(
-        operators.binary(emit, ast.Add, pointer, element(emit, counts, place)[0]())
-        for place, pointer in enumerate(pointers)
-    )
+    amounts = (element(emit, counts, index)[0]() for index in range(len(pointers)))
+    return tuple(operators.binary(emit, ast.Add, *pair) for pair in zip(pointers, amounts, strict=True))
 
 
 @meaning_of(primitives.load_each)
@@ -154,8 +152,8 @@ def _load_each(
     emit: Emitter, pointers: tuple[Value, ...], steps: tuple[int, ...], index: Item, firsts: tuple[Value, ...] | None
 ) -> tuple[Value, ...]:
     return tuple(
-        firsts[place] if firsts and not step else element(emit, pointer, index if step else 0, "streamed")[0]()
-        for place, (pointer, step) in enumerate(zip(pointers, steps, strict=True))
+        firsts[at] if firsts and not step else element(emit, pointer, index if step else 0, "streamed")[0]()
+        for at, (pointer, step) in enumerate(zip(pointers, steps, strict=True))
     )
 
 
@@ -165,6 +163,13 @@ def _load_each(
 @meaning_of(primitives.like)
 def _like(emit: Emitter, model: Item, number: Item) -> Value:
     return emit.cast(number, as_value(model).type)
+
+
+@meaning_of(primitives.shift_or_zero)
+def _shift_or_zero(emit: Emitter, number: Item, count: Item) -> Value:
+    # With AVX2 this is one instruction. Written with `<<`, which masks its count, it would be three.
+    fits = emit.builder.icmp_unsigned("<", emit.word(count), INT64(64))
+    return Value(INT, emit.builder.select(fits, emit.builder.shl(emit.word(number), emit.word(count)), INT64(0)))
 
 
 @meaning_of(primitives.to_bits)
@@ -227,9 +232,8 @@ def _call_address(emit: Emitter, *items: Item) -> Value:
 
 @meaning_of(primitives.External)
 def _external(emit: Emitter, function: primitives.External, *items: Item) -> Value | None:
-    values = map(as_value, items)
     kind = function.returns
-    arguments = [each.ir if each.type is FLOAT else emit.word(each) for each in values]
+    arguments = [each.ir if each.type is FLOAT else emit.word(each) for each in map(as_value, items)]
     stored = np.dtype(np.uint8) if kind is BOOL else kind
     returns = ir.VoidType() if kind is None else ir_type(stored)
     if function.returns_in_place:
@@ -249,7 +253,7 @@ def _read_arguments(emit: Emitter, reader: primitives.ArgumentReader, arguments:
         if isinstance(kind, tuple):
             return tuple(map(next_item, kind))
         argument = element(emit, arguments, count)[0]()
-        count = count + 1
+        count += 1
         base, offset = (field(emit, argument, name)[0]() for name in ("base", "offset"))
         word = emit.builder.add(emit.load(emit.offset(slots.ir, base), INT).ir, offset.ir)
         return Value(kind, emit.builder.bitcast(word, ir_type(kind))) if kind is FLOAT else emit.from_word(word, kind)

@@ -14,8 +14,8 @@ def vector_of(pointer: Value) -> Vector:
     return Vector(element, target.vectors().size // element.itemsize)
 
 
-def positions(places: Iterable[int]) -> ir.Constant:
-    listed = list(places)
+def positions(indices: Iterable[int]) -> ir.Constant:
+    listed = list(indices)
     return ir.VectorType(INT32, len(listed))(listed)
 
 
@@ -98,7 +98,7 @@ def _store_sums(emit: Emitter, pointer: Value, count: Item, several: tuple[Value
 
 
 def _sums(builder: ir.IRBuilder, vectors: list[ir.Value], kind: Vector) -> ir.Value:
-    """Return a vector of the sums of 1, 2 or 4 others. They share each step, in which groups of lanes halve."""
+    """Return the sums of 1, 2 or 4 vectors as one vector. Each round halves the lanes per sum, for all sums at once."""
     add = builder.fadd if kind.element.kind == "f" else builder.add
     group = kind.count
 

@@ -1,4 +1,8 @@
-"""Python's operators in native code. Integers are 64 bits wide there, and wrap around. Nothing traps."""
+"""Python's operators in native code, with Numba's types and results. `tests/fuzz/translator.py` compares the two.
+
+Where Numba has no defined result, these do: integers wrap around at 64 bits, a shift takes its count modulo 64, and
+integer division by zero gives zero.
+"""
 
 import ast
 import operator
@@ -40,7 +44,13 @@ _COMPARISONS: dict[type, tuple[Callable[[Any, Any], bool], str]] = {
 def binary(emit: Emitter, op: type, left: Item, right: Item) -> Item:
     in_python, on_integers, on_floats = _BINARY[op]
     if _are_literals(left, right):
-        return in_python(left, right)
+        if op in (ast.LShift, ast.RShift) and not 0 <= right < 64:
+            raise TypeError(f"constants cannot be shifted by {right}")
+        if op is ast.Div and any(type(each) is int and float(each) != each for each in (left, right)):
+            raise TypeError("constants that no float holds cannot be divided, since Numba may round them first")
+        return _checked(in_python(left, right))
+    if op in (ast.LShift, ast.RShift):  # LLVM leaves other counts undefined. A CPU's shift does this by itself.
+        right = binary(emit, ast.BitAnd, right, 63)
     if op is ast.Add and isinstance(pointer := as_value(left).type, PointerTo):
         return Value(pointer, emit.offset(left.ir, right, size_of(pointer.element)))
     kind = common_type(left, right)
@@ -58,13 +68,15 @@ def binary(emit: Emitter, op: type, left: Item, right: Item) -> Item:
 
 
 def divide(emit: Emitter, dividend: Item, divisor: Item) -> tuple[Value, Value]:
-    """`divmod` of integers. A divisor of zero gives zeros."""
+    """Emit `divmod` of integers. A divisor of zero gives zeros."""
     builder = emit.builder
     a = emit.word(dividend)
     b = emit.word(divisor)
     zero = INT64(0)
     one = INT64(1)
-    may_trap = builder.icmp_unsigned("<=", builder.add(b, one), one)  # the CPU's division, by 0 and by -1
+    may_trap = builder.icmp_unsigned(
+        "<=", builder.add(b, one), one
+    )  # a divisor of 0 or -1 can make the CPU's division trap
     safe = builder.select(may_trap, one, b)
     quotient = builder.select(may_trap, builder.mul(a, b), builder.sdiv(a, safe))
     rest = builder.srem(a, safe)
@@ -78,8 +90,8 @@ def divide(emit: Emitter, dividend: Item, divisor: Item) -> tuple[Value, Value]:
 
 def compare(emit: Emitter, op: type, left: Item, right: Item) -> Value | bool:
     in_python, symbol = _COMPARISONS[op]
-    if _are_literals(left, right):
-        return in_python(left, right)
+    if _are_literals(left, right):  # Python would compare an int with a float exactly, where Numba rounds it
+        return in_python(float(left), float(right)) if float in (type(left), type(right)) else in_python(left, right)
     kind = common_type(left, right)
     builder = emit.builder
     instruction = builder.icmp_signed if kind.kind == "i" else builder.icmp_unsigned
@@ -90,17 +102,19 @@ def compare(emit: Emitter, op: type, left: Item, right: Item) -> Value | bool:
 
 def negative(emit: Emitter, item: Item) -> Item:
     if type(item) is not Value:
-        return -item
+        return _checked(-item)
     return Value(item.type, emit.builder.fneg(item.ir)) if item.type.kind == "f" else binary(emit, ast.Sub, 0, item)
 
 
 def inverted(emit: Emitter, item: Item) -> Item:
-    """As in NumPy, `~` of a bool is its opposite."""
+    """Emit `~`. As in NumPy and Numba, that of a bool is its opposite."""
+    if type(item) is bool:  # Python makes `~True` -2 before Numba sees it
+        raise TypeError("`~` of a constant bool is ambiguous: use `not`")
     return binary(emit, ast.BitXor, item, True if as_value(item).type is BOOL else -1)
 
 
 def extreme(emit: Emitter, op: type, first: Item, second: Item) -> Item:
-    """`min` or `max`. As in Python, the first wins a tie and any comparison with NaN."""
+    """Emit `min` or `max`. As in Python, the first wins a tie and any comparison with NaN."""
     kind = common_type(first, second)
     a, b = emit.cast(first, kind), emit.cast(second, kind)
     return Value(kind, emit.builder.select(as_value(compare(emit, op, b, a)).ir, b.ir, a.ir))
@@ -108,9 +122,17 @@ def extreme(emit: Emitter, op: type, first: Item, second: Item) -> Item:
 
 def absolute(emit: Emitter, item: Item) -> Item:
     value = as_value(item)
+    if value.type is BOOL:
+        raise TypeError("there is no `abs` of a bool, which in Numba is an int8")
     if value.type.kind == "f":
         return Value(value.type, emit.call(f"llvm.fabs.f{8 * value.type.itemsize}", value.ir.type, [value.ir]))
     return extreme(emit, ast.Gt, value, negative(emit, value))
+
+
+def _checked(constant: Item) -> Item:
+    if type(constant) is int and not -(2**63) <= constant < 2**63:
+        raise OverflowError(f"arithmetic on constants gives {constant}, which is beyond int64")
+    return constant
 
 
 def _are_literals(left: Item, right: Item) -> bool:

@@ -46,7 +46,7 @@ class ArgumentReader(Primitive):
 
 @dataclass(frozen=True)
 class ZeroTile(Primitive):
-    """Given a pointer, it returns a tile of zeros of that element: so many rows, each of so many vectors."""
+    """Makes a tile of zeros, of `rows` by `vectors`. Its argument is a pointer, which gives the element type."""
 
     rows: int
     vectors: int
@@ -62,25 +62,25 @@ def external(name: str, returns: object = None, returns_in_place: bool = False) 
 
 
 def compiled(function: F) -> F:
-    """Mark a function that is native code, but lies outside `native.runtime` and `kernels`. It is for the reader."""
+    """Mark a function as native code, if it lies outside `native.runtime` and `kernels`. Only the tests check it."""
     function.is_compiled = True  # type: ignore[attr-defined]
     return function
 
 
 def out_of_line(function: F) -> F:
-    """Exempt a native function from inlining: it is rarely run, or has a large stack frame. It may return one word."""
+    """Keep a native function from being inlined, as for a rare or a large one. It may return at most one word."""
     function.out_of_line = True  # type: ignore[attr-defined]
     return function
 
 
 def scalar_loops(function: F) -> F:
-    """Keep a native function's loops from being vectorised or unrolled: those over dimensions, or that would gather."""
+    """Keep a native function's loops from being vectorised or unrolled, which slows short loops and strided ones."""
     function.scalar_loops = True  # type: ignore[attr-defined]
     return function
 
 
 def optimized_twice(function: F) -> F:
-    """Have LLVM tidy the loops that it has vectorised, in any kernel that uses this. It doubles the time to compile."""
+    """Have LLVM optimise any kernel that calls this twice, to tidy its vectorised loops. It doubles compile time."""
     function.optimized_twice = True  # type: ignore[attr-defined]
     return function
 
@@ -89,10 +89,11 @@ on_stack = Primitive("on_stack")  # (struct class) -> an uninitialised struct
 call_address = Primitive("call_address")  # (address, *words) -> the word that the function returns
 same_bytes = Primitive("same_bytes")  # (struct, pointer) -> whether the pointer is to a copy of it
 copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to the pointer
-add_atomically = Primitive("add_atomically")  # (address, n) adds to a 32-bit count -> what that was before
+add_atomically = Primitive("add_atomically")  # (address, n) adds to a 32-bit count -> the count before
 prefetch = Primitive("prefetch")  # (pointer) starts loading its element into the cache. Any address is safe.
 
 like = Primitive("like")  # (x, value) -> value in x's type; a literal is 64 bits wide
+shift_or_zero = Primitive("shift_or_zero")  # (integer, count) -> `integer << count`, or 0 unless 0 <= count < 64
 to_bits = Primitive("to_bits")  # (float) -> the integer of its width with its bits
 from_bits = Primitive("from_bits")  # (x, integer) -> the float of x's type with those bits
 polynomial = Primitive("polynomial")  # (x, coefficients from the constant up) -> its value in x's type
@@ -102,7 +103,7 @@ polynomial = Primitive("polynomial")  # (x, coefficients from the constant up) -
 add_in_any_order = Primitive("add_in_any_order")
 
 # Lanes are as many elements as fill a vector register. Those beyond `count` are zero and untouched.
-lane_count = Primitive("lane_count")  # (pointer) -> how many of its elements that is
+lane_count = Primitive("lane_count")  # (pointer) -> the number of lanes for its element type
 load_lanes = Primitive("load_lanes")  # (pointer, count) -> lanes
 store_lanes = Primitive("store_lanes")  # (pointer, count, lanes)
 broadcast_lanes = Primitive("broadcast_lanes")  # (pointer) -> lanes that all hold its element
@@ -110,15 +111,15 @@ add_product = Primitive("add_product")  # (total, a, b) -> total + a * b, lane b
 count_if_less = Primitive("count_if_less")  # (counts, a, b) -> counts + (a < b), for signed integers
 store_sums = Primitive("store_sums")  # (pointer, count, tuple of lanes) stores the sum of each of the first `count`
 
-# A tile is a small matrix in registers. In memory it is at a *place*: a pointer, the stride of its dense rows,
-# and how many rows and columns there are. Further rows repeat the last, and further columns are zero and untouched.
-load_tile = Primitive("load_tile")  # (a tile of the same shape, *place) -> a tile
-store_tile = Primitive("store_tile")  # (tile, *place)
+# A tile is a small matrix in registers. It is loaded from and stored to a matrix with dense rows.
+# Rows beyond that matrix's repeat its last, and columns beyond its own are zero and untouched.
+load_tile = Primitive("load_tile")  # (a tile of the same shape, pointer, row stride, rows, columns) -> a tile
+store_tile = Primitive("store_tile")  # (tile, pointer, row stride, rows, columns)
 # (tile, column, stride, rows, row) -> the tile plus the outer product of a column and a whole row, given as pointers
 add_outer_product = Primitive("add_outer_product")
 add_tiles = Primitive("add_tiles")
 gate_tile = Primitive("gate_tile")  # (tile, gate) -> the tile, with zeros where the gate is zero or negative
-transpose_tile = Primitive("transpose_tile")  # of a square one
+transpose_tile = Primitive("transpose_tile")  # (square tile) -> its transpose
 
 advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, each moved on
 # (pointers, steps, index, firsts or None) -> their elements, or for a step of 0 the one in `firsts`.

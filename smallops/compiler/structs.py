@@ -42,7 +42,7 @@ class Pointer(Generic[T]):
         _cell(self.element, (self + index).address).value = value
 
     def read(self, count: int) -> list[T]:
-        """Return the first values, all at once. This is for Python only."""
+        """Return the first `count` values. Native code cannot call this."""
         return (_ctype(self.element) * count).from_address(self.address)[:]
 
 

@@ -11,7 +11,7 @@ Definition = ast.FunctionDef | ast.Lambda
 
 
 def definition_of(function: FunctionType) -> Definition:
-    """The tree must compile to the function's own bytecode, so an edited file is never taken for the loaded one."""
+    """Return a function's syntax tree. It must compile to the function's bytecode, in case the file has been edited."""
     code = function.__code__
     source = getattr(function, "source", None) or _text(code.co_filename)
     if definition := _definitions(source).get(describe_code(code)):

@@ -33,7 +33,7 @@ def llvm() -> ModuleType:
 
 @functools.cache
 def cpu() -> tuple[str, str, str]:
-    """Return its triple, its name and its features."""
+    """Return the target CPU's triple, name and features."""
     name = os.environ.get("NUMBA_CPU_NAME", llvm().get_host_cpu_name())
     features = "" if name == "generic" else llvm().get_host_cpu_features().flatten()
     return llvm().get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", features)

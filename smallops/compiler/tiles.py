@@ -80,7 +80,7 @@ def _gate_tile(emit: Emitter, tile: Tile, gate: Tile) -> Tile:
 
 @meaning_of(primitives.transpose_tile)
 def _transpose_tile(emit: Emitter, tile: Tile) -> Tile:
-    """Each round swaps the corners of ever larger squares, which most CPUs do with one instruction for each row."""
+    """Transpose by swapping the corners of ever larger squares. On most CPUs a round takes one instruction a row."""
     rows = [vector.ir for (vector,) in tile]
     count = len(tile)
     span = 1

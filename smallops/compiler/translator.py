@@ -1,7 +1,8 @@
 """Translates a native function's syntax tree to LLVM's IR.
 
-Types are worked out on the way, from those of the arguments. Calls are inlined, and what is known while compiling,
-such as a flag in a closure, is worked out in Python. Anything that is not handled here is an error.
+Types are inferred from those of the arguments. Calls are inlined, and what is known while compiling, such as a flag in
+a closure, is worked out in Python. A branch that this rules out is not translated, and so does not affect any type.
+The language is a subset of Numba's, and anything that is not handled here is an error.
 """
 
 import ast
@@ -13,30 +14,35 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from smallops.compiler import intrinsics, operators
-from smallops.compiler.emitter import INT, INT64, Emitter, Item, Value, as_value, common_type, ir_type
+from smallops.compiler.emitter import BOOL, INT, INT64, Emitter, Item, Value, as_value, common_type, ir_type
 from smallops.compiler.structs import Struct
 from smallops.compiler.syntax import definition_of
 
-Variables = dict[object, Item]  # by name. A `for` loop's counter is under its node.
+Variables = dict[object, Item]  # by name. A `for` loop's own state is under its node.
+
+_SHORT = 1 << 12  # a loop whose start and step are below this would take 2**51 turns to overflow
 
 
-class Way(NamedTuple):
-    """A block that control leaves for some place that is yet to be emitted, and what is known at its end."""
+class Edge(NamedTuple):
+    """A jump to code that is yet to be emitted: the block that it leaves, and the variables at the end of that."""
 
     end: ir.Block
     variables: Variables
 
 
 class Exits(NamedTuple):
-    continues: list[Way]
-    breaks: list[Way]
+    """The edges that a loop's `continue` and `break` statements have made so far."""
+
+    continues: list[Edge]
+    breaks: list[Edge]
 
 
 class Module:
     """An LLVM module. Its functions return one word each, whatever their result's type."""
 
     def __init__(self) -> None:
-        self.ir, self.rounds = ir.Module(), 1  # of optimisation
+        self.ir = ir.Module()
+        self.optimizer_runs = 1
         self._out_of_line: dict[tuple[FunctionType, object], tuple[ir.Function, Any]] = {}
 
     def define(self, name: str, function: FunctionType, parameters: tuple[object, ...]) -> tuple[ir.Function, Any]:
@@ -62,7 +68,7 @@ class Module:
 
 
 class _Call:
-    """One call of a function, which is emitted in its place."""
+    """Emits one call of a function, inline."""
 
     def __init__(self, module: Module, emit: Emitter, function: FunctionType) -> None:
         self._module = module
@@ -71,22 +77,23 @@ class _Call:
         self._variables: Variables = {}
         self._is_reachable = True
         self._loops: list[Exits] = []
-        self._returns: list[Way] = []
+        self._returns: list[Edge] = []
 
     def run(self, arguments: tuple[Item, ...]) -> Item:
         definition = definition_of(self._function)
         if hasattr(self._function, "optimized_twice"):
-            self._module.rounds = 2
+            self._module.optimizer_runs = 2
         names = [each.arg for each in (*definition.args.posonlyargs, *definition.args.args)]
         if rest := definition.args.vararg:
-            self._variables[rest.arg], arguments = arguments[len(names) :], arguments[: len(names)]
+            self._variables[rest.arg] = arguments[len(names) :]
+            arguments = arguments[: len(names)]
         self._variables.update(zip(names, arguments, strict=True))
         if isinstance(definition, ast.Lambda):
             return self._evaluate(definition.body)
         self._execute([*definition.body, ast.Return(None, lineno=definition.lineno)])
-        ends = [way.end for way in self._returns]
-        results = [way.variables["return"] for way in self._returns]
-        self._meet([Way(end, {}) for end in ends])
+        ends = [edge.end for edge in self._returns]
+        results = [edge.variables["return"] for edge in self._returns]
+        self._meet([Edge(end, {}) for end in ends])
         return self._emit.merged(ends, results)
 
     # Statements
@@ -108,21 +115,21 @@ class _Call:
                 for target in targets:
                     self._assign(target, item)
             case ast.AugAssign(target, op, value):
-                get, put = self._place(target)
+                get, put = self._accessors(target)
                 put(operators.binary(self._emit, type(op), get(), self._evaluate(value)))
             case ast.Expr(value):
                 self._evaluate(value)
             case ast.If(test, body, otherwise):
-                ways = []
-                for way, statements in zip(self._fork(self._condition(test)), (body, otherwise), strict=True):
-                    self._meet(way)
+                edges = []
+                for incoming, statements in zip(self._fork(self._condition(test)), (body, otherwise), strict=True):
+                    self._meet(incoming)
                     self._execute(statements)
-                    ways += self._leave()
-                self._meet(ways)
+                    edges += self._leave()
+                self._meet(edges)
             case ast.While(test, _, []):
                 self._loop(node, lambda: self._condition(test), lambda: None)
             case ast.For(ast.Name(name), ast.Call(ast.Name("range"), bounds, []), _, []):
-                self._count(node, name, *self._items(bounds))
+                self._for_range(node, name, *self._items(bounds))
             case ast.Continue():
                 self._loops[-1].continues.extend(self._leave())
             case ast.Break():
@@ -138,9 +145,9 @@ class _Call:
             for part, each in zip(target.elts, item, strict=True):
                 self._assign(part, each)
         else:
-            self._place(target)[1](item)
+            self._accessors(target)[1](item)
 
-    def _place(self, node: ast.expr) -> intrinsics.Place:
+    def _accessors(self, node: ast.expr) -> intrinsics.Accessors:
         """Return how to read and write a variable, a field or an element."""
         match node:
             case ast.Name(name):
@@ -151,7 +158,8 @@ class _Call:
                     return lambda: self._constant(getattr(owner, name)), intrinsics.read_only
                 return intrinsics.field(self._emit, owner, name)
             case ast.Subscript(value, index):
-                owner, position = self._evaluate(value), self._evaluate(index)
+                owner = self._evaluate(value)
+                position = self._evaluate(index)
                 if type(owner) is tuple:
                     return lambda: owner[position], intrinsics.read_only
                 return intrinsics.element(self._emit, owner, position)
@@ -159,47 +167,56 @@ class _Call:
 
     # Control flow
 
-    def _leave(self) -> list[Way]:
+    def _leave(self) -> list[Edge]:
         was_reachable = self._is_reachable
         self._is_reachable = False
-        return [Way(self._emit.builder.block, self._variables)] if was_reachable else []
+        return [Edge(self._emit.builder.block, self._variables)] if was_reachable else []
 
-    def _fork(self, condition: Value | bool) -> tuple[list[Way], list[Way]]:
-        """Return the ways on if a condition holds, and if not."""
+    def _fork(self, condition: Value | bool) -> tuple[list[Edge], list[Edge]]:
+        """Return the edges to follow if a condition holds, and those to follow if it does not."""
         if isinstance(condition, bool):
             return (self._leave(), []) if condition else ([], self._leave())
         then, otherwise = self._emit.branch(condition)
-        return [Way(then, self._variables)], [Way(otherwise, dict(self._variables))]
+        return [Edge(then, self._variables)], [Edge(otherwise, dict(self._variables))]
 
-    def _meet(self, ways: Sequence[Way]) -> None:
-        """Go on where some ways lead. A variable that one of them lacks is gone."""
-        self._is_reachable = bool(ways)
-        ends = [way.end for way in ways]
-        if len(ways) == 1:
+    def _meet(self, edges: Sequence[Edge]) -> None:
+        """Continue where some edges meet. A variable that one of them lacks is no longer defined."""
+        self._is_reachable = bool(edges)
+        ends = [edge.end for edge in edges]
+        if len(edges) == 1:
             self._emit.builder.position_at_end(ends[0])
-            self._variables = ways[0].variables
-        elif ways:
+            self._variables = edges[0].variables
+        elif edges:
             self._emit.join(ends)
-            found = {name: [way.variables[name] for way in ways if name in way.variables] for name in ways[0].variables}
-            shared = {name: items for name, items in found.items() if len(items) == len(ways)}
-            self._variables = {name: self._emit.merged(ends, items) for name, items in shared.items()}
+            scopes = [edge.variables for edge in edges]
+            shared = [name for name in scopes[0] if all(name in scope for scope in scopes)]
+            self._variables = {name: self._emit.merged(ends, [scope[name] for scope in scopes]) for name in shared}
 
-    def _count(self, node: ast.For, name: str, *bounds: Item) -> None:
+    def _for_range(self, node: ast.For, name: str, *bounds: Item) -> None:
         emit = self._emit
         start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-        self._variables[node], stop = Value(INT, emit.word(start)), Value(INT, emit.word(stop))
+        may_overflow = _may_overflow(start, step)
+        start, stop = (Value(INT, emit.word(each)) for each in (start, stop))
 
-        def goes_on() -> Value:
-            counter = self._variables[node]
+        def is_before_stop(counter: Value) -> Item:
             return emit.choose(
                 operators.compare(emit, ast.Gt, step, 0),
                 lambda: operators.compare(emit, ast.Lt, counter, stop),
                 lambda: operators.compare(emit, ast.Gt, counter, stop),
             )
 
+        # The loop's state is its counter and, if adding the step may overflow, whether there is another turn.
+        self._variables[node] = (start,)
+        if may_overflow:
+            self._variables[node] = start, emit.choose(emit.truth(step), lambda: is_before_stop(start), lambda: False)
+
+        def goes_on() -> Item:
+            return self._variables[node][1] if may_overflow else is_before_stop(self._variables[node][0])
+
         def begin_turn() -> None:
-            counter = self._variables[name] = self._variables[node]
-            self._variables[node] = Value(INT, emit.builder.add(counter.ir, emit.word(step), flags=["nsw"]))
+            counter = self._variables[name] = self._variables[node][0]
+            following = Value(INT, emit.builder.add(counter.ir, emit.word(step), flags=["nsw"]))
+            self._variables[node] = (following, _has_room(emit, counter, stop, step)) if may_overflow else (following,)
 
         self._loop(node, goes_on, begin_turn)
         del self._variables[node]
@@ -213,7 +230,7 @@ class _Call:
         head = emit.builder.block
         first = {name: item for name, item in before.variables.items() if name in changing}
         phis = {name: _mapped(lambda each: emit.phi(as_value(each).type), item) for name, item in first.items()}
-        self._meet([Way(head, before.variables | phis)])
+        self._meet([Edge(head, before.variables | phis)])
 
         turn, done = self._fork(goes_on())
         self._loops.append(exits := Exits([], done))
@@ -250,7 +267,7 @@ class _Call:
             case ast.UnaryOp(ast.Invert(), operand):
                 return operators.inverted(emit, self._evaluate(operand))
             case ast.UnaryOp(ast.Not(), operand):
-                return operators.inverted(emit, self._condition(operand))
+                return operators.binary(emit, ast.BitXor, self._condition(operand), True)
             case ast.BoolOp(op, operands):
                 return self._short_circuit(op, operands, self._evaluate)
             case ast.Compare(left, ops, rights):
@@ -259,7 +276,7 @@ class _Call:
                 return emit.choose(self._condition(test), lambda: self._evaluate(a), lambda: self._evaluate(b))
             case ast.Call(callee, arguments, []):
                 return self._call(self._evaluate(callee), self._items(arguments))
-        return self._place(node)[0]()
+        return self._accessors(node)[0]()
 
     def _items(self, nodes: Sequence[ast.expr]) -> tuple[Item, ...]:
         items: list[Item] = []
@@ -268,19 +285,17 @@ class _Call:
         return tuple(items)
 
     def _condition(self, node: ast.expr) -> Value | bool:
-        """Only their truth counts here, so the operands of `and` and `or` need no common type."""
+        """Evaluate an expression for its truth alone, so that the operands of `and` and `or` need no common type."""
         if isinstance(node, ast.BoolOp):
             return self._short_circuit(node.op, node.values, self._condition)
         return self._emit.truth(self._evaluate(node))
 
     def _short_circuit(self, op: ast.boolop, operands: list[ast.expr], evaluate: Callable[[ast.expr], Item]) -> Item:
         first = evaluate(operands[0])
-        rest = operands[1:]
-        if not rest:
+        if len(operands) == 1:
             return first
-        stop = lambda: first
-        go_on = lambda: self._short_circuit(op, rest, evaluate)
-        return self._emit.choose(self._emit.truth(first), *((go_on, stop) if type(op) is ast.And else (stop, go_on)))
+        sides = [lambda: first, lambda: self._short_circuit(op, operands[1:], evaluate)]
+        return self._emit.choose(self._emit.truth(first), *(sides if type(op) is ast.Or else sides[::-1]))
 
     def _chain(self, left: Item, ops: list[ast.cmpop], rights: list[ast.expr]) -> Item:
         holds = operators.compare(self._emit, type(ops[0]), left, right := self._evaluate(rights[0]))
@@ -297,7 +312,7 @@ class _Call:
 
     def _look_up(self, name: str) -> Item:
         function = self._function
-        code = self._function.__code__
+        code = function.__code__
         if name in code.co_varnames:
             if name not in self._variables:
                 raise TypeError(f"`{name}` may not have been assigned")
@@ -308,6 +323,22 @@ class _Call:
 
     def _constant(self, item: object) -> Item:
         return intrinsics.singleton(self._emit, item) if isinstance(item, Struct) else item
+
+
+def _may_overflow(start: Item, step: Item) -> bool:
+    """Return whether the counter of a `range` may overflow after its last turn, or its step may be zero."""
+    if type(step) is not int or step == 0:
+        return True
+    return abs(step) > 1 and not (type(start) is int and max(abs(start), abs(step)) < _SHORT)
+
+
+def _has_room(emit: Emitter, counter: Value, stop: Value, step: Item) -> Value:
+    """Emit whether a counter is more than a step from `stop`. Any distance fits 64 bits, if they are unsigned."""
+    builder = emit.builder
+    rises = as_value(operators.compare(emit, ast.Gt, step, 0)).ir
+    distance = builder.select(rises, builder.sub(stop.ir, counter.ir), builder.sub(counter.ir, stop.ir))
+    length = builder.select(rises, emit.word(step), builder.neg(emit.word(step)))
+    return Value(BOOL, builder.icmp_unsigned(">", distance, length))
 
 
 def _mapped(function: Callable[[Any], object], item: Item) -> Any:

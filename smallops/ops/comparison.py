@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from smallops.compiler.primitives import shift_or_zero
 from smallops.dispatch.op import NumberUse
 from smallops.ops.elementwise import Formula, Scalar, binary, of_two_tensors, unary
 from smallops.ops.registry import INTEGERS
@@ -40,5 +41,5 @@ binary("bitwise_and", "`input & other`.", lambda a, b: a & b, dtypes=BITS, metho
 binary("bitwise_or", "`input | other`.", lambda a, b: a | b, dtypes=BITS, methods=("__or__",))
 binary("bitwise_xor", "`input ^ other`.", lambda a, b: a ^ b, dtypes=BITS, methods=("__xor__",))
 unary("bitwise_not", "`~input`.", Formula(lambda x: ~x, boolean=lambda x: not x), dtypes=BITS, methods=("__invert__",))
-binary("bitwise_left_shift", "`input << other`.", lambda a, b: a << b if 0 <= b < 64 else 0, dtypes=INTEGERS)
+binary("bitwise_left_shift", "`input << other`.", shift_or_zero, dtypes=INTEGERS)
 binary("bitwise_right_shift", "`input >> other`.", lambda a, b: a >> (b if 0 <= b < 64 else 63), dtypes=INTEGERS)
