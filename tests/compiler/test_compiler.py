@@ -12,6 +12,7 @@ from smallops.compiler import code_cache
 from smallops.compiler.primitives import from_bits, like, out_of_line, scalar_loops, to_bits
 from smallops.compiler.structs import Pointer, native_type
 from smallops.compiler.target import CompilerUnavailableError
+from tests.fuzz import translator
 
 pytestmark = pytest.mark.native
 
@@ -54,8 +55,44 @@ def test_integers_are_pythons_until_they_wrap(function):
         assert native(function)(*pair) == wrapped(function(*pair)), pair
 
 
+def test_random_functions_agree_with_numba():
+    counts = translator.fuzz(range(12))
+    assert counts["functions"] >= 10
+    assert counts["calls compared with numba"] > 500
+
+
 def test_dividing_by_zero_does_not_trap():
     assert native(lambda a, b: a // b | a % b)(5, 0) == 0
+
+
+def test_a_shift_takes_its_count_modulo_64():
+    assert native(lambda a, b: (a << 65) + (b >> -1))(3, -5) == 6 - 1
+    assert native(lambda a, b: a << (b | 64))(3, 2) == 12
+
+
+def test_a_float_that_is_cast_to_an_integer_saturates():
+    truncate = native(lambda a, b: int(from_bits(0.0, a)))
+    assert [truncate(bits(each), 0) for each in (-1.9, 1e30, -math.inf, math.nan)] == [-1, 2**63 - 1, -(2**63), 0]
+
+
+def test_constants_are_compared_as_variables_are():
+    assert native(lambda a, b: 2**53 + 1 == 2.0**53)(0, 0)
+
+
+def count_turns(start, stop, step):
+    turns = 0
+    for _ in range(start, stop, step):
+        turns += 1
+        if turns > 9:
+            break
+    return turns
+
+
+def test_a_range_ends_though_its_counter_would_overflow_or_its_step_is_zero():
+    ends = (-(2**63), -(2**63) + 4, 0, 2**63 - 5, 2**63 - 1)
+    for start, stop, step in itertools.product(ends, ends, (*ends, -3, 3)):
+        expected = count_turns(start, stop, step) if step else 0
+        assert native(count_turns, int, int, int)(start, stop, step) == expected, (start, stop, step)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +213,12 @@ def raising(a, b):
         (raising, "cannot have `raise"),
         (lambda a, b: len([a]), "cannot have"),
         (lambda a, b: round(a), "cannot call"),
+        (lambda a, b: float(a) > b, "cannot call"),
+        (lambda a, b: abs(a > b), "no `abs` of a bool"),
+        (lambda a, b: a + ~(1 < 2), "constant bool"),
+        (lambda a, b: a + (2**62 * 4 > 0), "beyond int64"),
+        (lambda a, b: a + (1 >> 64), "shifted by 64"),
+        (lambda a, b: a > (2**53 + 1) / 3, "no float holds"),
         (lambda a, b: a**b, "no Pow"),
         (lambda a, b: a / b, "not a float"),
         (eval("lambda a, b: a"), "source of <lambda> is missing"),
