@@ -331,7 +331,7 @@ class Writer:
 
 
 def defined(source, **scope):
-    exec(compile(source, "<fuzz>", "exec"), scope := {"np": np, **scope})
+    exec(compile(source, "<fuzz>", "exec"), scope := {"__name__": __name__, "np": np, **scope})
     return scope
 
 
