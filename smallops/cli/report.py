@@ -1,4 +1,4 @@
-"""What `smallops run --profile` ends with: the calls that were counted, and those of them that stayed slow."""
+"""The report that `smallops run --profile` prints at exit: the routes of all calls, and which stayed slow."""
 
 import atexit
 import contextlib
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from smallops.dispatch.decisions import Decision, Reason, tallies
 from smallops.dispatch.diagnostics import Profile
 from smallops.observer.libraries import is_library
-from smallops.patching.hooks import DECLINED
+from smallops.patching.switch import SWITCH
 
 _MAX_ENTRIES = 5
 _OPS_PER_PASS = 50  # about how many calls take as long as a backward pass
@@ -29,13 +29,15 @@ _ADVICE = {
 _FOR_BACKWARD = "Avoid that, or put `@smallops.fuse` on the whole training step."
 _OTHERWISE = "Within a function with `@smallops.fuse`, the ops around them would still be fast."
 
-Place = tuple[str, int, str]  # a function's file, first line and name
+Location = tuple[str, int, str]  # a function's file, first line and name
 
 
 class Report(Profile):
+    """A profile that also notes where the slow calls were made."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._slow: dict[tuple[Place, str, str], Counter[str]] = {}  # by place, reason and advice: the calls of each op
+        self._slow: dict[tuple[Location, str, str], Counter[str]] = {}  # each op's calls, by caller, reason and advice
 
     def count(self, name: str, decision: Decision) -> None:
         super().count(name, decision)
@@ -50,7 +52,8 @@ class Report(Profile):
 
     def _ranking(self) -> Iterator[str]:
         ranked = sorted(self._slow.items(), key=lambda item: -item[1].total() - _OPS_PER_PASS * item[1]["backward"])
-        yield from ["\nWhat stayed slow, the most first:"] * bool(ranked)
+        if ranked:
+            yield "\nWhat stayed slow, the most first:"
         for rank, (((file, line, function), reason, advice), calls) in enumerate(ranked[:_MAX_ENTRIES], 1):
             names = ", ".join(name for name, _ in calls.most_common(3)) + " and others" * (len(calls) > 3)
             yield f"{rank}. {calls.total():,} x {names}, in {function} ({os.path.basename(file)}, line {line})"
@@ -72,12 +75,13 @@ def print_at_exit() -> None:
 
 
 def _declined() -> Iterator[str]:
-    yield from ["\nMethods that are called often, but were not recorded:"] * bool(DECLINED)
-    for name, (_, reason, place) in list(DECLINED.items())[:_MAX_ENTRIES]:
-        yield f"   {name}: {reason}" + (f" ({os.path.basename(place[0])}, line {place[1]})" if place else "")
+    if declined := list(SWITCH.hook_table.declined.items()):
+        yield "\nMethods that are called often, but were not recorded:"
+    for name, (_, reason, source) in declined[:_MAX_ENTRIES]:
+        yield f"   {name}: {reason}" + (f" ({os.path.basename(source[0])}, line {source[1]})" if source else "")
 
 
-def _caller() -> Place:
+def _caller() -> Location:
     """Return the innermost function that is not torch's, smallops' or Python's."""
     frame = sys._getframe(1)
     while frame.f_back and is_library(frame.f_code):

@@ -1,1 +1,1 @@
-"""`accelerate`: what it puts in place of parts of torch, and how it takes that back."""
+"""`accelerate` and the patches that it makes to torch. Start at `switch.py`, whose `Switch` owns all the state."""

@@ -1,6 +1,6 @@
-"""Has the processes that `multiprocessing` spawns turn `accelerate` on, once they have imported torch.
+"""Makes the processes that `multiprocessing` spawns turn `accelerate` on, once they have imported torch.
 
-A child runs the hook by its path, so that one which never uses torch imports neither that nor smallops.
+A child runs the import hook by its path, so that a child which never uses torch imports neither torch nor smallops.
 """
 
 import functools
@@ -15,7 +15,9 @@ from smallops.patching.patches import Patches
 _HOOK = Path(__file__).with_name("hook") / "smallops_hook.py"
 
 
-class _Instruction:
+class _HookRunner:
+    """An object that runs the import hook when it is unpickled."""
+
     def __init__(self, record: bool) -> None:
         self._flags = () if record else ("--no-record",)
 
@@ -28,6 +30,6 @@ def install(patches: Patches, records: Callable[[], bool]) -> None:
 
     @functools.wraps(original)
     def get_preparation_data(name: str) -> dict[str, Any]:
-        return original(name) | {"smallops": _Instruction(records())}  # the child ignores a key that it does not know
+        return original(name) | {"smallops": _HookRunner(records())}  # the child ignores a key that it does not know
 
     patches.set(spawn, "get_preparation_data", get_preparation_data)

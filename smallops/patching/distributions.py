@@ -1,7 +1,7 @@
 """Lets the methods of torch's distributions be recorded, although each call has a new object.
 
-A recording is tied to the objects that it is given, but not to a dict's. So the method is recorded as a function of
-the object's attributes, which returns those that it has assigned.
+A recording holds only for the objects that it was given, but a dict may be a new one each time. So a method is recorded
+as a function that takes the object's `__dict__`, and returns the attributes that the method assigned.
 """
 
 import functools
@@ -15,18 +15,20 @@ from smallops.dispatch.stock import is_stock
 from smallops.native import startup
 from smallops.native.abi.function import Function
 
-METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
+_METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
 
 
 def is_recordable(value: object, name: str) -> bool:
-    """torch's own are known to have nothing but attributes, and never to care which object they are."""
+    """Return whether a method is a stock one of torch's distributions, which never depend on their identity."""
     kind = type(value)
     is_torchs = issubclass(kind, Distribution) and kind.__module__.startswith("torch.distributions.")
-    return is_torchs and name in METHODS and is_stock(getattr(kind, name))
+    return is_torchs and name in _METHODS and is_stock(getattr(kind, name))
 
 
-@functools.cache  # which keeps it alive. There are few of torch's own.
+@functools.cache  # this keeps the function alive, which an `UnaskedFunction` does not
 def of_attributes(kind: type, method: Callable[..., object]) -> Callable[..., tuple[object, dict[str, object]]]:
+    """Return a method as a function of its object's attributes."""
+
     def _observed_method(attributes: dict[str, object], /, *args: object, **kwargs: object) -> Any:
         twin: object = object.__new__(kind)
         own = twin.__dict__
@@ -38,7 +40,7 @@ def of_attributes(kind: type, method: Callable[..., object]) -> Callable[..., tu
 
 
 def as_method(function: Callable[..., Any]) -> Callable[..., object]:
-    """Undo `of_attributes`. A call that is neither replayed nor recorded gives `NOT_RUN`, and is left to the caller."""
+    """Turn a fused `of_attributes` back into a method. That returns `NOT_RUN` if it neither replays nor records."""
 
     def method(self: object, /, *args: object, **kwargs: object) -> object:
         attributes = self.__dict__

@@ -8,7 +8,7 @@ stays null, gets the calls that go to torch.
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -32,13 +32,11 @@ from smallops.patching.patches import Patches
 from smallops.torch_internals import nn_functions, schema_of, variable_functions_module
 
 _BUILTIN = types.BuiltinFunctionType
-# These have no op, but may be all that a layer calls. Their calls only count towards a sample of `hot_methods`.
+# These have no op, but may be all that a layer calls. They are redirected only so that sampling counts their calls.
 _SAMPLED: tuple[str, ...] = ("conv1d", "conv2d", "gru", "gru_cell", "lstm_cell", "rnn_tanh", "rnn_tanh_cell")
 _SAMPLED += ("broadcast_tensors", "_is_all_true")
 _CONSTRUCTORS = ("Tensor", "FloatTensor", "DoubleTensor", "LongTensor")  # a class has such a field too
-_MAX_DUMMY = 1 << 20  # elements
-
-_targets: dict[Callable[..., object], Callable[..., object]] = {}
+_MAX_DUMMY = 1 << 20  # elements of a tensor that is made only to have torch check a call
 
 
 @functools.cache
@@ -57,7 +55,7 @@ def redirected() -> dict[Any, Op]:
 
 
 def _adapted(op: Op, name: str, adapter: Adapter | None) -> Op:
-    """Return a record with the parameters of an ATen op."""
+    """Return a copy of an op that takes the parameters of the ATen op `name`."""
 
     def lower(plan: PlanBuilder) -> object:
         call = plan.call
@@ -74,86 +72,82 @@ def _adapted(op: Op, name: str, adapter: Adapter | None) -> Op:
     return replace(op, lower=lower, signature=inspect.Signature(parameters))
 
 
-def install(patches: Patches) -> None:
-    if not _offset_field():
-        return
-    ours = startup.load(redirect)
-    ops = redirected()
-    for builtin in (*ops, *(getattr(variable_functions_module, name) for name in _SAMPLED)):
-        if type(builtin) is _BUILTIN and (field := _field_of(builtin)) is not None:
-            if builtin not in _targets:  # the same one serves each time, and so keeps its plans
-                _targets[builtin] = _function(ops[builtin], builtin) if builtin in ops else _copy(builtin)
-            _fill(patches, field, ours)
+class Redirector:
+    """Redirects torch's builtins to their stand-ins. It keeps those between blocks, so that they keep their plans."""
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[object, Callable[..., object]] = {}  # by the builtin; native code reads it
+        self._offset: int | None = None  # what `_probe` gave
+
+    def install(self, patches: Patches) -> None:
+        if self._offset is None:
+            REDIRECTIONS.targets = keep_forever(self._stand_ins)
+            self._offset = self._probe()
+        if not self._offset:
+            return
+        ours = startup.load(redirect)
+        for target, make_stand_in in _targets():
+            if type(target).__flags__ & HAVE_VECTORCALL:
+                field = raw.Word.from_address(id(target) + word_at(id(type(target)) + self._offset))
+                if not field.value:
+                    if target not in self._stand_ins:
+                        self._stand_ins[target] = make_stand_in(target)
+                    patches.set_word(field, ours)
+
+    def _probe(self) -> int:
+        """Return where a class keeps the offset of its instances' `vectorcall`, or zero if a trial redirect fails."""
+        try:
+            definition = word_at(id(len) + object.__basicsize__)
+            code_offset = offset_of("a builtin's code", python_api.routine_of_builtin(len), definition, 2 * WORD)
+            expect(code_offset == WORD, "a builtin's definition")
+            offset = _BUILTIN.__basicsize__ - WORD
+            trial = _copy(OPS["cat"].reference)
+            with_field = _copy(len)
+            expect(word_at(id(trial) + offset) == 0 != word_at(id(with_field) + offset), "a builtin's `vectorcall`")
+            # Skip the reference count, which may happen to equal the offset.
+            found = WORD + offset_of("the offset of `vectorcall`", offset, id(_BUILTIN) + WORD, 7 * WORD)
+            self._stand_ins[trial] = dict
+            try:
+                raw.Word.from_address(id(trial) + offset).value = startup.load(redirect)
+                expect(trial([(1, 2)], key=3) == {1: 2, "key": 3}, "a redirected call")
+            finally:
+                del self._stand_ins[trial]
+        except (ProbeError, TypeError):
+            return 0
+        return found
+
+
+def _targets() -> Iterator[tuple[object, Callable[[Any], Callable[..., object]]]]:
+    """Yield each builtin or class to redirect, with the function that makes a stand-in of it."""
+    yield from ((each, _for_op) for each in redirected() if type(each) is _BUILTIN)
+    sampled = (getattr(variable_functions_module, name) for name in _SAMPLED)
+    yield from ((each, _copy) for each in sampled if type(each) is _BUILTIN)
     for name, view in views.VIEWS.items() if views.are_native() else ():
-        builtin = getattr(torch, name) if view.is_a_function else None
-        if type(builtin) is _BUILTIN and (field := _field_of(builtin)) is not None:
-            if builtin not in _targets:
-                _targets[builtin] = views.ViewFunction(name, _copy(builtin))
-            _fill(patches, field, ours)
-    for name in _CONSTRUCTORS if {"__new__", "__init__"}.isdisjoint(vars(torch.Tensor)) else ():
-        kind = getattr(torch, name)
-        if (field := _field_of(kind)) is not None:
-            if kind not in _targets:
-                op = replace(OPS["as_tensor"], lower=lower_legacy_constructor)
-                _targets[kind] = _stand_in(op, vars(type)["__call__"].__get__(kind), f"torch.{name}")
-            _fill(patches, field, ours)
+        if view.is_a_function and type(builtin := getattr(torch, name)) is _BUILTIN:
+            yield builtin, functools.partial(_for_view, name)
+    if {"__new__", "__init__"}.isdisjoint(vars(torch.Tensor)):
+        yield from ((getattr(torch, name), functools.partial(_for_constructor, name)) for name in _CONSTRUCTORS)
 
 
-def _function(op: Op, builtin: Any) -> OpFunction:
-    name = f"torch.{op.name}" if op.functional else op.reference_name
-    return _stand_in(op, _copy(builtin), name)
+def _for_op(builtin: Any) -> OpFunction:
+    op = redirected()[builtin]
+    return _op_function(op, _copy(builtin), f"torch.{op.name}" if op.functional else op.reference_name)
 
 
-def _stand_in(op: Op, reference: Callable[..., object], name: str) -> OpFunction:
+def _for_view(name: str, builtin: Any) -> views.ViewFunction:
+    return views.ViewFunction(name, _copy(builtin))
+
+
+def _for_constructor(name: str, kind: type) -> OpFunction:
+    op = replace(OPS["as_tensor"], lower=lower_legacy_constructor)
+    return _op_function(op, vars(type)["__call__"].__get__(kind), f"torch.{name}")
+
+
+def _op_function(op: Op, reference: Callable[..., object], name: str) -> OpFunction:
     connect_early(function := OpFunction(op.in_place_of(reference), name))
     return function
-
-
-def _field_of(target: object) -> raw.Word | None:
-    """Return an object's `vectorcall`, if it has one that is null."""
-    if not type(target).__flags__ & HAVE_VECTORCALL:
-        return None
-    field = raw.Word.from_address(id(target) + word_at(id(type(target)) + _offset_field()))
-    return None if field.value else field
-
-
-def _fill(patches: Patches, field: raw.Word, ours: int) -> None:
-    patches.afterwards(_clear, field, ours)
-    field.value = ours
-
-
-def _clear(field: raw.Word, ours: int) -> None:
-    if field.value == ours:
-        field.value = 0
 
 
 def _copy(builtin: Any) -> Callable[..., object]:
     definition = word_at(id(builtin) + object.__basicsize__)
     return python_api.new_builtin(definition, python_api.self_of_builtin(builtin), id(builtin.__module__))
-
-
-@functools.cache
-def _offset_field() -> int:
-    """Return where a class keeps the offset of its instances' `vectorcall`, once a trial has worked. Or else zero."""
-    REDIRECTIONS.targets = keep_forever(_targets)
-    try:
-        definition = word_at(id(len) + object.__basicsize__)
-        expect(
-            offset_of("a builtin's code", python_api.routine_of_builtin(len), definition, 2 * WORD) == WORD,
-            "a builtin's definition",
-        )
-        offset = _BUILTIN.__basicsize__ - WORD
-        trial = _copy(OPS["cat"].reference)
-        with_field = _copy(len)
-        expect(word_at(id(trial) + offset) == 0 != word_at(id(with_field) + offset), "a builtin's `vectorcall`")
-        # Past the count of references, which may happen to equal it.
-        place = WORD + offset_of("the offset of `vectorcall`", offset, id(_BUILTIN) + WORD, 7 * WORD)
-        _targets[trial] = dict
-        try:
-            raw.Word.from_address(id(trial) + offset).value = startup.load(redirect)
-            expect(trial([(1, 2)], key=3) == {1: 2, "key": 3}, "a redirected call")
-        finally:
-            del _targets[trial]
-    except (ProbeError, TypeError):
-        return 0
-    return place

@@ -1,6 +1,6 @@
 """Finds the methods of modules in which a program makes its torch calls, and has them recorded.
 
-Every so many calls of torch's functions, `_sample` looks at the stack. It picks the outermost method of a module
+Every so many calls of torch's functions, a *sample* looks at the stack. It picks the outermost method of a module
 that has not been given up, and hooks its function. So cold code is never touched.
 """
 
@@ -25,24 +25,24 @@ from smallops.native.runtime.autograd.walk import MAX_NUMEL
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.observer import frames
 from smallops.observer.codes import arguments_of
-from smallops.patching import distributions, hooks, inlining
-from smallops.patching.hooks import HotMethod
+from smallops.patching import distributions
+from smallops.patching.hooks import HookTable, HotMethod
 from smallops.patching.patches import Patches, is_compiled_or_traced
 from smallops.system import trust
 from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.torch_internals import PARAMETERS, SUBMODULES
 
-trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
+trust.declare(__file__, trust.Trust.SKIPPED)  # capture's modes see each op that it calls
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
 _MAX_METHODS = 64  # that a sample looks at, from the outermost in
-_MAX_MODULES = 500  # in one whose methods are recorded
+_MAX_MODULES = 500  # the most submodules that a module may have and still be recorded
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Sampler:
-    """When to take the next sample."""
+    """Takes the samples of one run, ever more rarely while they find nothing new."""
 
     def __init__(self) -> None:
         self._period = _MIN_PERIOD
@@ -51,84 +51,82 @@ class Sampler:
     @property
     @unseen_by_dynamo
     def countdown(self) -> int:
-        """It varies, or every sample of a loop could fall on one line."""
+        """The calls until the next sample. It varies, or every sample of a loop could fall on one line."""
         return self._period + self._samples**2 % _JITTER
 
-    def look_at(self, frame: types.FrameType | None) -> None:
+    def look_at(self, table: HookTable, frame: types.FrameType | None) -> None:
         self._samples += 1
         self._period = min(self._period + 1 + self._period // 16, _MAX_PERIOD)
         for instance, name, arguments in itertools.islice(_methods_on(frame), _MAX_METHODS):
-            method, is_new = _hot_method(instance, name, arguments)
-            if method and is_new and method.replays:  # as may many more of its form
+            method, is_new = _hot_method(table, instance, name, arguments)
+            if method and is_new and method.replays:  # it shares a recording, and more modules of its form may follow
                 self._period = _MIN_PERIOD
                 return
-            if method and method.is_settling():
-                if method.record.calls:  # or it may be of a module that is made for each call
+            if method and method.note_sample():
+                if method.record.calls:  # with none, its module may be made anew for each call
                     self._period = _MIN_PERIOD
                 return
 
 
-_sampler: Sampler | None = None
+class HotMethodFinder:
+    """Starts, restarts and stops the sampling. `sampler` is None while it is off."""
 
+    def __init__(self, table: HookTable) -> None:
+        self._table = table
+        self.sampler: Sampler | None = None
 
-def install(patches: Patches) -> None:
-    try:
-        frames.offsets()
-        hooks.prepare()
-    except (ProbeError, CompilerUnavailableError):  # nothing could be recorded
-        return
-    REDIRECTIONS.sampler = REDIRECTIONS.sampler or keep_forever(_sample)
-    patches.afterwards(_replace_sampler, None)
-    _replace_sampler(Sampler())
-
-
-def restart() -> None:
-    """Count as at the start."""
-    if _sampler:
-        _replace_sampler(Sampler())
-
-
-def _replace_sampler(new: Sampler | None) -> None:
-    global _sampler
-    with hooks.locked():
-        _sampler = new
-        REDIRECTIONS.countdown = new.countdown if new else 0
-        hooks.remove_all(keeps_work=new is not None)
-
-
-@unseen_by_dynamo
-def _sample() -> None:
-    if not (sampler := _sampler):
-        return
-    REDIRECTIONS.countdown = sampler.countdown
-    is_ours = active_recording.THREAD.depth or not active_recording.THREAD.is_counted or checking.THREAD.is_checking
-    if not (is_ours or is_compiled_or_traced() or modes.is_debugged()):
+    def install(self, patches: Patches) -> None:
         try:
-            with hooks.locked():
-                if sampler is _sampler:
-                    sampler.look_at(sys._getframe().f_back)
-        except Exception as error:  # the program's objects may resist inspection in any way, and it never asked for it
-            raise_if_from_a_signal(error)
+            frames.offsets()
+            self._table.prepare()
+        except (ProbeError, CompilerUnavailableError):  # nothing could be recorded
+            return
+        REDIRECTIONS.sampler = REDIRECTIONS.sampler or keep_forever(self._sample)
+        patches.on_undo(self._replace_sampler, None)
+        self._replace_sampler(Sampler())
+
+    def restart(self) -> None:
+        if self.sampler:
+            self._replace_sampler(Sampler())
+
+    def _replace_sampler(self, new: Sampler | None) -> None:
+        with self._table.locked():
+            self.sampler = new
+            REDIRECTIONS.countdown = new.countdown if new else 0
+            self._table.remove_all(keeps_dormant=new is not None)
+
+    @unseen_by_dynamo
+    def _sample(self) -> None:
+        if not (sampler := self.sampler):
+            return
+        REDIRECTIONS.countdown = sampler.countdown
+        is_ours = active_recording.THREAD.depth or not active_recording.THREAD.is_counted or checking.THREAD.is_checking
+        if not (is_ours or is_compiled_or_traced() or modes.is_debugged()):
+            try:
+                with self._table.locked():
+                    if sampler is self.sampler:  # another thread may have replaced it
+                        sampler.look_at(self._table, sys._getframe().f_back)
+            except Exception as error:  # inspecting the program's objects may fail in any way, and must go unnoticed
+                raise_if_from_a_signal(error)
 
 
-def _hot_method(instance: object, name: str, arguments: list[object]) -> tuple[HotMethod | None, bool]:
-    """Return the method's record, and whether this is the first sample to find it. If so, its function is hooked."""
+def _hot_method(table: HookTable, instance: object, name: str, args: list[object]) -> tuple[HotMethod | None, bool]:
+    """Return a running method's `HotMethod`, and whether it is new for this owner. If so, hook its function."""
     kind = type(instance)
     module = instance if isinstance(instance, Module) else None
     owner = kind if module is None else module
     function = inspect.getattr_static(kind, name)
     if type(function) is not types.FunctionType:
         return None, False
-    hook = hooks.hook_of(function, goes_by_class=module is None, was_inlined=name != "__call__")
+    hook = table.hook_of(function, goes_by_class=module is None, was_inlined=name != "__call__")
     method = known = hook.methods.get(id(owner))
     if method is None:
-        form = (id(kind) if module is None else _form_of(module)) if _are_small(arguments) else None
+        form = (id(kind) if module is None else _form_of(module)) if _are_small(args) else None
         method = hook.add(owner, f"{kind.__name__}.{name.replace('__call__', 'forward')}", form)
         if method.record.is_wanted and "backward" in function.__code__.co_names:  # a recording would find that out late
-            method.decline(Obstacle(Code.SIDE_EFFECT, "it runs a backward pass"))
-            hook.give_up([method])
+            hook.give_up([method], Obstacle(Code.SIDE_EFFECT, "it runs a backward pass"))
     if method.record.is_wanted:
-        inlining.prevent(kind, name)
+        table.inlining.block(kind, name)
     return method, known is None
 
 
@@ -165,7 +163,7 @@ def _is_torchs_call(frame: types.FrameType | None) -> bool:
 
 
 def _form_of(module: Module) -> Hashable | None:
-    """Return what it has in common with the modules that its recordings may well fit, or None if it is large."""
+    """Return a module's form, which is its classes and its weights' shapes, or None if it is too large to record."""
     found = [module]
     form = list[object]()
     for each in found:  # it grows meanwhile

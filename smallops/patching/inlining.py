@@ -1,4 +1,4 @@
-"""Keeps CPython from running a hooked function within its own loop, where it would skip the hook.
+"""Keeps CPython from inlining the calls of a hooked function in its evaluation loop, which would skip the hook.
 
 Python 3.11 does that for `obj.method(x)`, and releases from 3.13 on for `__init__`. Neither does if the class has a
 routine of its own in a certain slot. Python code cannot see a slot, and a subclass gets its own afresh.
@@ -20,12 +20,10 @@ from smallops.native.runtime.inlining import INLINING
 
 _ALLOCATE, _GET_ATTRIBUTE = 47, 58  # the numbers of the slots in CPython's stable ABI
 
-_changed: dict[int, weakref.ref[type]] = {}  # by id
-
 
 class _Slot(NamedTuple):
     offset: int
-    replacements: dict[int, int]  # our routine for each that a class written in Python usually has there
+    replacements: dict[int, int]  # our routine, by the one that a class written in Python usually has there
 
 
 class _WithGetattr:
@@ -33,17 +31,22 @@ class _WithGetattr:
         raise AttributeError(name)
 
 
-def prevent(kind: type, name: str) -> None:
-    """CPython fills a slot afresh when a special method is assigned, so this may be needed again."""
-    is_inlined = name == "__init__" if vectorcalls.ARE_ALWAYS_HONOURED else not name.startswith("__")
-    if is_inlined and (slot := slot_to_fill()) and _replace(kind, slot.offset, slot.replacements):
-        _changed[id(kind)] = weakref.ref(kind, functools.partial(_changed.pop, id(kind)))
+class InliningBlocker:
+    """Puts our routine in the slots of classes, and remembers which classes to restore."""
 
+    def __init__(self) -> None:
+        self._changed: dict[int, weakref.ref[type]] = {}  # by id
 
-def restore() -> None:
-    while _changed:
-        if (kind := _changed.popitem()[1]()) is not None and (slot := slot_to_fill()):
-            _replace(kind, slot.offset, {ours: theirs for theirs, ours in slot.replacements.items()})
+    def block(self, kind: type, name: str) -> None:
+        """Stop the inlining of a method. Assigning a special method resets the slot, so this may be needed again."""
+        is_inlined = name == "__init__" if vectorcalls.ARE_ALWAYS_HONOURED else not name.startswith("__")
+        if is_inlined and (slot := slot_to_fill()) and _replace(kind, slot.offset, slot.replacements):
+            self._changed[id(kind)] = weakref.ref(kind, functools.partial(self._changed.pop, id(kind)))
+
+    def restore(self) -> None:
+        while self._changed:
+            if (kind := self._changed.popitem()[1]()) is not None and (slot := slot_to_fill()):
+                _replace(kind, slot.offset, {ours: theirs for theirs, ours in slot.replacements.items()})
 
 
 def _replace(kind: type, offset: int, replacements: dict[int, int]) -> bool:
@@ -57,7 +60,7 @@ def _replace(kind: type, offset: int, replacements: dict[int, int]) -> bool:
 
 @functools.cache
 def slot_to_fill() -> _Slot | None:
-    """Load the native code, or raise `ProbeError` or `CompilerUnavailableError`."""
+    """Return the slot that this Python needs filled, if any. It may raise `ProbeError` or a compiler's error."""
     if sys.version_info >= (3, 13):
         INLINING.allocate = usual = python_api.class_slot(_WithGetattr, _ALLOCATE)
         return _Slot(_offset_of(usual), {usual: startup.load(inlining.allocate)})

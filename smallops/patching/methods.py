@@ -26,9 +26,9 @@ from smallops.patching.patches import Patches
 from smallops.system import trust
 from smallops.torch_internals import TensorBase
 
-trust.declare(__file__, trust.Trust.SKIPPED)  # it leads to the recording's modes, which see each op
+trust.declare(__file__, trust.Trust.SKIPPED)  # capture's modes see each op that it calls
 
-METHODS = {  # the op behind each
+METHODS = {  # the op behind each method, by its name
     **{name: op for name, op in OPS.items() if op.is_method and hasattr(Tensor, name)},
     **{name: op for op in OPS.values() for name in op.methods},
     "__bool__": OPS["item"],
@@ -38,7 +38,7 @@ _SET_ITEM, _GET_ITEM = 3, 5  # the numbers of the slots in CPython's stable ABI
 
 
 def _get_torchs(method: NativeFunction, instance: object, owner: type | None = None) -> Any:
-    """Python calls a method for `a * b` and `a.mul(b)`. Whoever asks for the attribute instead gets torch's own.
+    """Return torch's own method to whoever reads the attribute. For `a * b` and `a.mul(b)`, Python skips `__get__`.
 
     So modes, subclasses and compilers, which tell methods apart by identity, notice nothing.
     """
@@ -80,7 +80,7 @@ def install(patches: Patches) -> None:
 
 @functools.cache
 def _method(name: str, original: Any) -> NativeFunction:
-    """The same one serves each time, and so keeps its plans."""
+    """Return the stand-in for a method. It is cached so that it keeps its plans between blocks."""
     return Method(name, METHODS[name], original) if name in METHODS else ViewMethod(name, original)
 
 
@@ -91,10 +91,10 @@ def _subscripts() -> dict[int, tuple[int, int]]:
     Setting `__getitem__` instead would make tensors sequences, which breaks `torch.tensor([t, t])`.
     """
     state = subscripts.SUBSCRIPTS
-    base = TensorBase
-    state.get = keep_forever(Method("__getitem__", OPS["getitem"], base.__getitem__))
-    state.set = keep_forever(Method("__setitem__", OPS["setitem"], base.__setitem__))
-    state.torch_get, state.torch_set = python_api.class_slot(base, _GET_ITEM), python_api.class_slot(base, _SET_ITEM)
+    state.get = keep_forever(Method("__getitem__", OPS["getitem"], TensorBase.__getitem__))
+    state.set = keep_forever(Method("__setitem__", OPS["setitem"], TensorBase.__setitem__))
+    state.torch_get = python_api.class_slot(TensorBase, _GET_ITEM)
+    state.torch_set = python_api.class_slot(TensorBase, _SET_ITEM)
     state.view = startup.load(index_view) if views.are_native() else state.torch_get
     return {
         _GET_ITEM: (state.torch_get, startup.load(subscripts.get_item)),
@@ -103,8 +103,6 @@ def _subscripts() -> dict[int, tuple[int, int]]:
 
 
 def _fill_slot(patches: Patches, kind: type, slot: int, theirs: int, ours: int) -> None:
-    words = raw.words_at(id(kind), type.__basicsize__ // WORD)
-    if python_api.class_slot(kind, slot) == theirs and list(words).count(theirs) == 1:
-        place = list(words).index(theirs)
-        patches.afterwards(lambda: words.__setitem__(place, theirs) if words[place] == ours else None)
-        words[place] = ours
+    words = list(raw.words_at(id(kind), type.__basicsize__ // WORD))
+    if python_api.class_slot(kind, slot) == theirs and words.count(theirs) == 1:
+        patches.set_word(raw.Word.from_address(id(kind) + WORD * words.index(theirs)), ours)

@@ -1,4 +1,4 @@
-"""The walks over a module's children that programs make at every step: `train`, `eval` and `parameters`."""
+"""Shortcuts for `Module.train`, `eval` and `parameters`, which many programs call at every step."""
 
 import copy
 import operator
@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from smallops.dispatch.trees import Args
 from smallops.patching.patches import Patches
-from smallops.patching.verification import Shortcut, verified
+from smallops.patching.verification import Shortcut, Verifier
 from smallops.torch_internals import SUBMODULES, parameters_of
 
 _STOCK_WALK = Module.__setattr__, Module.children, Module.named_children
@@ -37,8 +37,9 @@ def _parameters(self: Module, recurse: bool = True) -> object:
 
 
 def _each_parameter(root: Any) -> Iterator[nn.Parameter]:
-    """It makes no names, which is most of what torch's does."""
-    modules, seen = dict[int, Any](), dict[int, nn.Parameter]()  # by id
+    """Yield the parameters in torch's order, but without building their names, which takes most of torch's time."""
+    modules: dict[int, Any] = {}  # by id
+    seen: dict[int, nn.Parameter] = {}
     if not _add_modules(root, modules):
         yield from (parameter for _, parameter in root.named_parameters(recurse=True))
         return
@@ -49,7 +50,7 @@ def _each_parameter(root: Any) -> Iterator[nn.Parameter]:
 
 
 def _add_modules(module: Any, found: dict[int, Any]) -> bool:
-    """Return whether they all list their members as torch's own do."""
+    """Add a module and those below it to `found`. Return False if any has its own way of listing its members."""
     own = module.__dict__
     if not issubclass(type(module), Module) or _naming_of(type(module)) != _STOCK_NAMING:
         return False
@@ -63,9 +64,9 @@ def _add_modules(module: Any, found: dict[int, Any]) -> bool:
 
 
 def _example(kind: type[Module], *children: Module) -> Module:
-    """Make a module for a trial. Its constructor would call the program's hooks."""
+    """Make a module for a trial without its constructor, which would call the program's hooks."""
     module = object.__new__(kind)
-    module.__dict__.update(copy.deepcopy(_BLANK), _modules={str(place): each for place, each in enumerate(children)})
+    module.__dict__.update(copy.deepcopy(_BLANK), _modules={str(index): each for index, each in enumerate(children)})
     return module
 
 
@@ -76,20 +77,20 @@ def _trees() -> list[Args]:
     return [(tree(_example(nn.Tanh)), mode) for mode in (False, True)]
 
 
-def _owners() -> list[Args]:
+def _trees_with_parameters() -> list[Args]:
     tree = cast(Module, _trees()[0][0])
     shared = nn.Parameter(torch.zeros(1, device="cpu"))
-    for place, module in enumerate(tree.modules()):
-        parameters_of(module).update(weight=nn.Parameter(torch.zeros(place, device="cpu")), bias=None, shared=shared)
+    for index, module in enumerate(tree.modules()):
+        parameters_of(module).update(weight=nn.Parameter(torch.zeros(index, device="cpu")), bias=None, shared=shared)
     return [(tree,)]
 
 
 SHORTCUTS = (
     Shortcut(Module, "train", _train, _trees, ("training",)),
-    Shortcut(Module, "parameters", _parameters, _owners),
+    Shortcut(Module, "parameters", _parameters, _trees_with_parameters),
 )
 
 
-def install(patches: Patches) -> None:
-    for each in verified(SHORTCUTS):
+def install(patches: Patches, verifier: Verifier) -> None:
+    for each in verifier.verified(SHORTCUTS):
         patches.set(Module, each.name, patches.shortcut(each.quick, each.original))

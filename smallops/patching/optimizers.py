@@ -1,4 +1,4 @@
-"""Gives torch's optimizers and clipping functions the workings of `smallops.optim`'s."""
+"""Makes torch's optimizers and clipping functions run the code of `smallops.optim`."""
 
 import functools
 
@@ -18,15 +18,15 @@ def _zero_grad(self: Optimizer, set_to_none: bool = True) -> object:
 
 
 def install(patches: Patches) -> None:
-    # torch wraps a class's `step` in its hooks when it first makes an instance. That must wait until ours is gone.
+    # torch wraps a class's `step` in its hooks when it first makes an instance. Our `step` is marked as wrapped, so
+    # torch skips that now. It is made up for once the patches are undone.
     made: set[type] = set()
-    add_hooks = patch_step_function
-    patches.afterwards(lambda: [add_hooks(object.__new__(kind)) for kind in made])
+    patches.on_undo(lambda: [patch_step_function(object.__new__(kind)) for kind in made])
 
-    @functools.wraps(add_hooks)
+    @functools.wraps(patch_step_function)
     def note_instance(self: Optimizer) -> None:
         made.add(type(self))
-        add_hooks(self)
+        patch_step_function(self)
 
     patches.set(Optimizer, "_patch_step_function", note_instance)
     for kind, original in [(kind, kind.step) for kind in STEPS]:
@@ -35,7 +35,8 @@ def install(patches: Patches) -> None:
             step = patches.shortcut(quick, hooked, kind)
             step.hooked = True
             patches.set(kind, "step", step)
-            patches.method(kind, "zero_grad", _zero_grad)
+            if is_stock(kind.zero_grad):
+                patches.set(kind, "zero_grad", patches.shortcut(_zero_grad, kind.zero_grad, kind))
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         original = getattr(torch.nn.utils.clip_grad, name)
         clip = patches.shortcut(getattr(optim, name), original)

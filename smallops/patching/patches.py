@@ -1,4 +1,4 @@
-"""Changes to other code's classes and modules, which can be taken back exactly."""
+"""Changes to other code's classes and modules, which can be undone exactly."""
 
 import contextlib
 import functools
@@ -9,16 +9,17 @@ from torch.compiler import is_dynamo_compiling
 
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.modes import is_traced
-from smallops.dispatch.stock import is_stock
 from smallops.native import startup
+from smallops.native.abi import raw
 from smallops.system.trust import Trust, trusted
 from smallops.torch_internals import eval_frame
 
 _ABSENT = object()
-_frames: Any = eval_frame
 
 
 class Patches:
+    """A group of changes that are undone together, the latest first."""
+
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
         self._in_force = [True]  # a list, which torch.compile can make sense of in a closure
@@ -30,14 +31,18 @@ class Patches:
         self.are_made = False
         self._undoing.close()
 
-    def afterwards(self, function: Callable[..., object], *args: object) -> None:
-        """Call a function once the later patches have been taken back."""
+    def on_undo(self, function: Callable[..., object], *args: object) -> None:
+        """Have `undo` call a function, after it has undone all later patches."""
         self._undoing.callback(function, *args)
         self.are_made = True
 
     def set(self, owner: object, name: str, value: object) -> None:
-        self.afterwards(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
+        self.on_undo(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
         setattr(owner, name, value)
+
+    def set_word(self, field: raw.Word, value: int) -> None:
+        self.on_undo(_restore_word, field, value, field.value)
+        field.value = value
 
     def shortcut(self, quick: Callable[..., object], original: Callable[..., object], kind: type | None = None) -> Any:
         """Return a function that calls `quick`, and the original if that returns `NotImplemented`.
@@ -55,21 +60,15 @@ class Patches:
 
         return in_place_of(original, attempt)
 
-    def method(self, kind: type, name: str, quick: Callable[..., object]) -> None:
-        """Give a method a shortcut, unless the program has patched it."""
-        original = getattr(kind, name)
-        if is_stock(original):
-            self.set(kind, name, self.shortcut(quick, original, kind))
-
 
 def in_place_of(original: Callable[..., object], function: Callable[..., object]) -> Any:
-    """Return one that looks like the original, and calls a function without using up the program's recursion limit."""
+    """Return a wrapper of `function` that looks like `original`, and uses none of the program's recursion limit."""
     startup.lend_levels(unseen_by_dynamo(function))
 
     @functools.wraps(original)
     @unseen_by_dynamo
     def patched(*args: object, **kwargs: object) -> object:
-        return function(*args, **kwargs)  # Python 3.11 would give no loan to a plain call
+        return function(*args, **kwargs)  # Python 3.11 would inline a plain call, and so skip `lend_levels`
 
     return patched
 
@@ -81,8 +80,8 @@ def is_compiled_or_traced() -> bool:
     if is_dynamo_compiling():
         return True
     # Ask by setting Dynamo's callback: in some releases, the getter gives away a reference that it does not have.
-    if (callback := _frames.set_eval_frame(None)) is not None:
-        _frames.set_eval_frame(callback)
+    if (callback := eval_frame.set_eval_frame(None)) is not None:
+        eval_frame.set_eval_frame(callback)
     return bool(callback) or is_traced()
 
 
@@ -93,3 +92,8 @@ def _restore(owner: object, name: str, ours: object, before: object) -> None:
         delattr(owner, name)
     else:
         setattr(owner, name, before)
+
+
+def _restore_word(field: raw.Word, ours: int, before: int) -> None:
+    if field.value == ours:
+        field.value = before

@@ -1,24 +1,84 @@
-"""`accelerate` itself."""
+"""`accelerate`, and the process-wide switch that it turns on and off."""
 
 import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from smallops.autograd import gate
 from smallops.dispatch.function import connect_callbacks
 from smallops.native import startup
-from smallops.patching import backward, children, functions, hot_methods, methods, module_walks, optimizers, restarts
+from smallops.patching import children, functions, hooks, hot_methods, methods, module_walks, optimizers, restarts
 from smallops.patching.patches import Patches
+from smallops.patching.verification import Verifier
 from smallops.system.interruptions import fork_safe_lock
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The first has trials, which use torch's own methods.
-_FAMILIES = (module_walks, optimizers, methods, functions, backward, restarts)
 
-_lock = fork_safe_lock()
-_users: list["accelerate"] = []  # once for each open block
-_patches, _recording = Patches(), Patches()
+class Switch:
+    """Owns the mutable state of this package, and keeps torch patched while any `accelerate` block is open.
+
+    There is just one, `SWITCH`, since native code keeps the addresses of its tables.
+    """
+
+    def __init__(self) -> None:
+        self.hook_table = hooks.HookTable()
+        # A fork takes the newest lock first. So this is made after the table's, which is taken while this is held.
+        self.lock = fork_safe_lock()
+        self.finder = hot_methods.HotMethodFinder(self.hook_table)
+        self.redirector = functions.Redirector()
+        self.verifier = Verifier()
+        self._restarts = restarts.RestartWatcher(self.finder)
+        self._blocks: list[accelerate] = []  # once for each time that it is open
+        self._patches = Patches()
+        self._recording_patches = Patches()
+
+    def open(self, block: "accelerate") -> None:
+        with self.lock:
+            self._blocks.append(block)
+            try:
+                self._update()
+            except BaseException:
+                self._blocks.remove(block)
+                self._update()
+                raise
+
+    def close(self, block: "accelerate") -> None:
+        with self.lock:
+            if block in self._blocks:
+                self._blocks.remove(block)
+            self._update()
+
+    def _records(self) -> bool:
+        return bool(self._blocks) and all(each.record for each in self._blocks)
+
+    def _update(self) -> None:
+        """Make or undo the patches, as the open blocks ask."""
+        if not self._records():
+            self._recording_patches.undo()
+        if not self._blocks:
+            self._patches.undo()
+        elif startup.mode().entry:
+            if not self._patches.are_made:
+                self._install(self._patches)
+            if self._records() and not self._recording_patches.are_made:
+                self.finder.install(self._recording_patches)
+
+    def _install(self, patches: Patches) -> None:
+        connect_callbacks()
+        restarts.start_counting()
+        module_walks.install(patches, self.verifier)  # first, since its trials need torch's own methods
+        optimizers.install(patches)
+        methods.install(patches)
+        self.redirector.install(patches)
+        gate.plan_passes(True)
+        patches.on_undo(gate.plan_passes, False)
+        self._restarts.install(patches)
+        children.install(patches, self._records)
+
+
+SWITCH = Switch()
 
 
 class accelerate(contextlib.AbstractContextManager[None]):
@@ -39,21 +99,19 @@ class accelerate(contextlib.AbstractContextManager[None]):
         if not isinstance(record, bool):
             raise TypeError(f"accelerate(): record must be a bool, not {type(record).__name__}")
         self.record = record
-        self._turn_on()
-        self._awaits_block = True  # the first block takes over from the call
+        SWITCH.open(self)
+        self._awaits_block = True  # the first `with` takes over this opening, rather than adding one
 
     def __enter__(self) -> None:
-        with _lock:
+        with SWITCH.lock:
             if not self._awaits_block:
-                self._turn_on()
+                SWITCH.open(self)
             self._awaits_block = False
 
     def __exit__(self, *_: object) -> None:
-        with _lock:
+        with SWITCH.lock:
             self._awaits_block = False
-            if self in _users:
-                _users.remove(self)
-            _follow_users()
+            SWITCH.close(self)
 
     def __call__(self, function: F) -> F:
         self.__exit__()
@@ -64,34 +122,3 @@ class accelerate(contextlib.AbstractContextManager[None]):
                 return function(*args, **kwargs)
 
         return cast(F, accelerated)
-
-    def _turn_on(self) -> None:
-        with _lock:
-            _users.append(self)
-            try:
-                _follow_users()
-            except BaseException:
-                _users.remove(self)
-                _follow_users()
-                raise
-
-
-def _records() -> bool:
-    return bool(_users) and all(each.record for each in _users)
-
-
-def _follow_users() -> None:
-    """Make or take back the patches, as the open blocks ask."""
-    if not _records():
-        _recording.undo()
-    if not _users:
-        _patches.undo()
-    elif startup.mode().entry:
-        if not _patches.are_made:
-            connect_callbacks()
-            restarts.start_counting()
-            for family in _FAMILIES:
-                family.install(_patches)
-            children.install(_patches, _records)
-        if _records() and not _recording.are_made:
-            hot_methods.install(_recording)

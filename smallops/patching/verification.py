@@ -1,7 +1,7 @@
-"""Checks a shortcut against the installed torch's method, whose work it restates. One that differs is not installed.
+"""Checks that a shortcut does what the installed torch's method does. One that differs is not installed.
 
-Trials show a change in what the method does. A new option would not show in them, so its code must also mention no
-state that the shortcut's author did not know of.
+Trials show a change in what the method does. A new option would not show in them, so the method's code must also
+mention no state that the shortcut does not list.
 """
 
 import dis
@@ -27,15 +27,15 @@ class Shortcut:
     """A quicker way to do the usual calls of a method.
 
     Attributes:
-        quick: Takes the method's arguments, and returns `NotImplemented` to leave a call to it.
-        trials: Makes lists of such arguments, with an object of the class first.
+        quick: Takes the method's arguments, and returns `NotImplemented` to leave a call to torch.
+        trials: Makes the arguments of each trial call, with `self` first.
         state: The attributes and the globals that the method is known to use, other than functions.
     """
 
     kind: type
     name: str
     quick: Callable[..., object]
-    trials: Callable[[], Iterable[Args]]
+    trials: Callable[[], list[Args]]
     state: tuple[str, ...] = ()
 
     @property
@@ -43,24 +43,29 @@ class Shortcut:
         return getattr(self.kind, self.name)
 
 
-_verdicts: dict[tuple[Shortcut, object], bool] = {}  # with the code of the method
+class Verifier:
+    """Checks each shortcut once for each version of its method's code."""
 
+    def __init__(self) -> None:
+        self._agreed: dict[tuple[Shortcut, types.CodeType], bool] = {}
 
-def verified(shortcuts: Iterable[Shortcut]) -> list[Shortcut]:
-    """Return those whose method is torch's own, and does what they do."""
-    in_python = (each for each in shortcuts if inspect.isfunction(each.original))
-    stock = {(each, each.original.__code__): each for each in in_python if is_stock(each.original)}
-    if new := [key for key in stock if key not in _verdicts]:
-        _verdicts.update(in_new_thread(lambda: {key: _agrees(stock[key]) for key in new}))  # which is in no mode
-    return [each for key, each in stock.items() if _verdicts[key]]
+    def verified(self, shortcuts: Iterable[Shortcut]) -> list[Shortcut]:
+        """Return the shortcuts whose method is torch's own and agrees with them."""
+        in_python = (each for each in shortcuts if inspect.isfunction(each.original))
+        stock = [(each, each.original.__code__) for each in in_python if is_stock(each.original)]
+        if new := [key for key in stock if key not in self._agreed]:
+            # A new thread is in none of the program's modes.
+            self._agreed.update(in_new_thread(lambda: {key: _agrees(key[0]) for key in new}))
+        return [each for each, code in stock if self._agreed[each, code]]
 
 
 def _agrees(shortcut: Shortcut) -> bool:
     active_recording.THREAD.is_counted = False
     try:
-        quick, original = _outcomes(shortcut, shortcut.quick), _outcomes(shortcut, shortcut.original)
         with _InTorch():
-            owner = next((args[0] for args in shortcut.trials()), shortcut.kind)
+            quick = _outcomes(shortcut, shortcut.quick)
+            original = _outcomes(shortcut, shortcut.original)
+            owner = shortcut.trials()[0][0]
         return (
             _defaults(shortcut.quick) == _defaults(shortcut.original)
             and set(_state_in(shortcut.original, owner)) <= set(shortcut.state)
@@ -72,16 +77,9 @@ def _agrees(shortcut: Shortcut) -> bool:
 
 
 def _outcomes(shortcut: Shortcut, method: Callable[..., object]) -> list[object]:
-    """Return for each trial its result or its kind of error, and the arguments as it left them."""
-    outcomes: list[object] = []
-    with _InTorch():
-        for args in list(shortcut.trials()):
-            try:
-                result = method(*args)
-            except (ValueError, RuntimeError, IndexError) as error:
-                result = type(error)
-            outcomes.append(result if result is NotImplemented else _described([result, *args]))
-    return outcomes
+    """Return for each trial its result and the arguments as it left them, or else `NotImplemented`."""
+    results = ((method(*args), *args) for args in shortcut.trials())
+    return [NotImplemented if each[0] is NotImplemented else _described(each) for each in results]
 
 
 def _described(value: object) -> object:
@@ -120,7 +118,7 @@ def _is_code(value: object) -> bool:
 
 
 class _InTorch(TorchFunctionMode):
-    """Being a mode, it has smallops' ops go to torch uncompiled."""
+    """A mode that changes nothing. Under any mode, smallops' ops go to torch, so a trial compiles no kernel."""
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None

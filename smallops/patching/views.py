@@ -22,7 +22,7 @@ from smallops.torch_internals import TensorBase, base_of, get_creation_meta, is_
 
 
 class ViewMaker(NamedTuple):
-    """One way to make a view: its rule, the names of its parameters after the tensor, and arguments for a trial."""
+    """One method that makes views: its native rule, its parameters' names after the tensor, and a trial's arguments."""
 
     rule: int
     keywords: tuple[str, ...] = ()
@@ -47,7 +47,8 @@ VIEWS = {
 class _ViewDispatcher(Dispatcher):
     def __init__(self, function: NativeFunction, name: str, reference: Callable[..., object]) -> None:
         super().__init__(function, name, reference)
-        self._rule, self._names = VIEWS[name].rule, (None, *map(sys.intern, VIEWS[name].keywords))
+        self._rule = VIEWS[name].rule
+        self._names = (None, *map(sys.intern, VIEWS[name].keywords))
 
     def connect(self, handle: Handle, settings: dict[str, int]) -> None:
         fields = {"identity": self._rule, "reference": id(self.reference), "vocabulary": id(self._names)}
@@ -55,7 +56,7 @@ class _ViewDispatcher(Dispatcher):
 
 
 class ViewFunction(NativeFunction):
-    """It stands in for one of `VIEWS`, and needs no plans."""
+    """The native stand-in for one of `VIEWS`. It needs no plans."""
 
     def __init__(self, name: str, reference: Callable[..., object]) -> None:
         super().__init__(_ViewDispatcher(self, name, reference))
@@ -87,13 +88,13 @@ def _compare_with_torch() -> None:
         for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
             with mode():
                 source = zeros(2, 3) if name == "t" else zeros(2, 2, 1, 3)[1]
-                expected = _form(torchs(source, *view.sample), source)
+                expected = _described(torchs(source, *view.sample), source)
                 made = native.VIEWS.made
-                found = [_form(ours(source, *view.sample), source) for _ in range(2)]
+                found = [_described(ours(source, *view.sample), source) for _ in range(2)]
                 expect(found == [expected] * 2 and native.VIEWS.made > made, f"the result of `{name}`")
 
 
-def _form(view: Any, source: torch.Tensor) -> object:
+def _described(view: Any, source: torch.Tensor) -> object:
     creation = is_view(view) and get_creation_meta(view)
-    ties = id(base_of(view)), creation, counter_of(view) == counter_of(source), view.is_inference()
-    return view.shape, view.stride(), view.data_ptr(), view.is_contiguous(), ties
+    history = id(base_of(view)), creation, counter_of(view) == counter_of(source), view.is_inference()
+    return view.shape, view.stride(), view.data_ptr(), view.is_contiguous(), history

@@ -11,9 +11,11 @@ from smallops.dispatch import allowance
 from smallops.fusion import budget
 from smallops.native.abi import vectorcalls
 from smallops.patching import hooks, hot_methods
+from smallops.patching.switch import SWITCH
 from tests.support import NATIVE
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
+DECLINED = SWITCH.hook_table.declined
 
 
 @contextlib.contextmanager

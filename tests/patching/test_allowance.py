@@ -6,9 +6,8 @@ from torch import nn
 
 import smallops
 from smallops.dispatch import allowance
-from smallops.patching import hooks
 from tests.fusion.support import recordings
-from tests.patching.support import Agent, X, impatient, reasons, replayed, warm
+from tests.patching.support import DECLINED, Agent, X, impatient, reasons, replayed, warm
 
 pytestmark = pytest.mark.native
 
@@ -63,7 +62,7 @@ def test_a_method_that_is_mostly_python_is_given_up_early():
         before = allowance.balance()
         warm(lambda: agent.counting(X))
         assert before - allowance.balance() < 50_000_000
-    assert "mostly Python" in hooks.DECLINED["Long.counting"].reason
+    assert "mostly Python" in DECLINED["Long.counting"].reason
 
 
 def test_a_long_method_waits_until_it_can_be_paid_for():

@@ -20,7 +20,7 @@ def is_accelerated():
 def report(uses_torch, method):
     if not uses_torch:
         return print("torch" in sys.modules, "smallops" in sys.modules, flush=True)
-    print(is_accelerated(), sys.modules["smallops.patching.hot_methods"]._sampler is not None, flush=True)
+    print(is_accelerated(), sys.modules["smallops.patching.switch"].SWITCH.finder.sampler is not None, flush=True)
     if method:
         start(method, True, None)
 

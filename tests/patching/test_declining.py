@@ -5,8 +5,7 @@ import operator
 import pytest
 import torch
 
-from smallops.patching import hooks
-from tests.patching.support import Agent, X, impatient
+from tests.patching.support import DECLINED, Agent, X, impatient
 
 pytestmark = pytest.mark.native
 
@@ -47,5 +46,5 @@ def test_a_method(name, code, words):
     with impatient():
         for _ in range(60):
             operator.methodcaller(name, X)(agent)
-    obstacle = hooks.DECLINED.pop(f"Varied.{name}")
+    obstacle = DECLINED.pop(f"Varied.{name}")
     assert (obstacle.code, words in obstacle.reason) == (code, True)

@@ -10,6 +10,7 @@ import smallops
 from smallops.native.abi.search import ProbeError, word_at
 from smallops.ops.functions import FUNCTIONS
 from smallops.patching import functions
+from smallops.patching.switch import SWITCH
 from smallops.tuning.inputs import Maker
 from tests.support import EITHER, check_accelerated, run_python
 
@@ -97,7 +98,7 @@ def test_they_stay_torchs_if_the_probe_fails(monkeypatch):
         raise ProbeError
 
     monkeypatch.setattr(functions, "expect", fail)
-    monkeypatch.setattr(functions, "_offset_field", functions._offset_field.__wrapped__)
+    monkeypatch.setattr(SWITCH.redirector, "_offset", None)
     with smallops.accelerate(), smallops.profile() as profile:
         assert torch.neg(X).equal(0 - X)
     assert all(name.startswith("Tensor.") for name, _, _ in profile.calls)
@@ -107,12 +108,12 @@ def test_they_stay_torchs_if_the_probe_fails(monkeypatch):
 def test_the_probe_holds_whatever_the_count_of_references_to_the_class_of_builtins():
     run_python("""
         import smallops
-        from smallops.patching import functions
+        from smallops.patching.switch import SWITCH
         held = []
         with smallops.accelerate():
             for _ in range(60):
                 held.append(type(len))
-                assert functions._offset_field.__wrapped__()
+                assert SWITCH.redirector._probe()
     """)
 
 

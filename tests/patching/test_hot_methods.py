@@ -16,7 +16,19 @@ from smallops.fusion import budget
 from smallops.native.abi import vectorcalls
 from smallops.native.runtime.hooks import MAX_NESTING
 from smallops.patching import hooks
-from tests.patching.support import Agent, X, both_ways, if_native, impatient, is_hooked, replayed, training, warm
+from smallops.patching.switch import SWITCH
+from tests.patching.support import (
+    DECLINED,
+    Agent,
+    X,
+    both_ways,
+    if_native,
+    impatient,
+    is_hooked,
+    replayed,
+    training,
+    warm,
+)
 from tests.patching.test_whole_calls import CHANGES
 from tests.support import run_python
 
@@ -249,7 +261,7 @@ def test_a_method_that_is_given_up_is_unhooked():
     with impatient():
         warm(lambda: agent.noisy(X))
         assert not is_hooked(Agent.noisy)
-    assert "print" in hooks.DECLINED["Agent.noisy"].reason
+    assert "print" in DECLINED["Agent.noisy"].reason
 
 
 @pytest.mark.native
@@ -415,7 +427,7 @@ def test_a_first_run_is_enough_only_if_each_function_is_known(last, runs):
 
 @pytest.mark.native
 def test_a_hook_whose_function_has_died_reads_no_routine(monkeypatch):
-    hook, read = hooks.Hook(lambda: None, goes_by_class=False, was_inlined=False), []
+    hook, read = hooks.Hook(SWITCH.hook_table, lambda: None, goes_by_class=False, was_inlined=False), []
     monkeypatch.setattr(vectorcalls, "routine_of", read.append)
     hook.give_up([])
     assert not read

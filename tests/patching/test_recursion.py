@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import smallops
 from smallops.patching import hooks
-from tests.patching.support import Agent, X, if_native, impatient, replayed, warm
+from tests.patching.support import DECLINED, Agent, X, if_native, impatient, replayed, warm
 from tests.support import run_python
 
 
@@ -137,8 +137,7 @@ def test_a_limit_that_is_set_during_a_backward_pass_holds():
 def test_recursion_with_a_raised_limit_takes_no_c_stack():
     program = """
         import sys
-        from smallops.patching import hooks
-        from tests.patching.support import X, impatient, replayed, warm
+        from tests.patching.support import DECLINED, X, impatient, replayed, warm
         from tests.patching.test_recursion import Nested
 
         sys.setrecursionlimit(2**31 - 1)
@@ -148,7 +147,7 @@ def test_recursion_with_a_raised_limit_takes_no_c_stack():
                 warm(lambda: hot.unroll(X, 0))
                 assert replayed(lambda: hot.unroll(X, 0)) == {"Nested.unroll"}
                 assert deep.unroll(X, 300_000).allclose(X.tanh() * 2 + 1)
-        assert "nest" in hooks.DECLINED["Nested.unroll"].reason
+        assert "nest" in DECLINED["Nested.unroll"].reason
     """
     run_python(program)
 
@@ -166,4 +165,4 @@ def test_modules_that_nest_deeply_leave_the_others_their_recordings():
         warm(lambda: (one(X, 0), other(X, 0)))
         assert one(X, 100).allclose(X.tanh() * 2 + 1)
         assert replayed(lambda: agent(X)) == if_native("Agent.forward")
-    assert {name for name, each in hooks.DECLINED.items() if each.code == "limit"} >= if_native("Relay.forward")
+    assert {name for name, each in DECLINED.items() if each.code == "limit"} >= if_native("Relay.forward")

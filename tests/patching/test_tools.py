@@ -20,7 +20,7 @@ from smallops.dispatch.decisions import Reason
 from smallops.native.abi import vectorcalls
 from smallops.native.abi.cpython import object_at
 from smallops.native.runtime.inlining import INLINING
-from smallops.patching import hooks
+from smallops.patching.switch import SWITCH
 from tests.patching.support import X, impatient, reasons, replayed, warm
 from tests.support import routed
 
@@ -142,7 +142,7 @@ def test_a_method_is_not_wrapped_for_a_module_that_is_not_hot(hot_net):
 
 def test_a_method_is_not_wrapped_once_its_hook_is_gone(hot_net):
     with pytest.MonkeyPatch.context() as patch:
-        patch.delitem(hooks._hooks, id(Net.act))  # as while another thread ends `accelerate`
+        patch.delitem(SWITCH.hook_table.hooks, id(Net.act))  # as while another thread ends `accelerate`
         assert not is_wrapped(hot_net)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import smallops
 from smallops.patching import module_walks, verification
+from smallops.patching.switch import SWITCH
 
 pytestmark = pytest.mark.native
 
@@ -17,7 +18,7 @@ EVERY = list(module_walks.SHORTCUTS)
 
 @pytest.fixture(autouse=True)
 def _unverified(monkeypatch):
-    monkeypatch.setattr(verification, "_verdicts", {})
+    monkeypatch.setattr(SWITCH, "verifier", verification.Verifier())
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def patched(kind, name):
 
 
 def test_this_torch_does_what_every_shortcut_does():
-    assert verification.verified(EVERY) == EVERY
+    assert SWITCH.verifier.verified(EVERY) == EVERY
 
 
 def test_the_program_notices_no_trial(monkeypatch):

@@ -1,4 +1,4 @@
-"""Every Python under `smallops run` imports this as it starts, however old it is. The folder is on `PYTHONPATH`."""
+"""Installs the import hook in each Python under `smallops run`. Even an old Python must be able to run this file."""
 
 import os
 import sys
@@ -8,5 +8,5 @@ if sys.version_info >= (3, 11):  # noqa: UP036
     del sys.modules["smallops_hook"]
 sys.path[:] = [each for each in sys.path if each != os.path.dirname(__file__)]
 
-# The user's own takes its place. If there is none, `site` expects the error.
+# Import the user's own `sitecustomize` instead. If there is none, `site` expects the ImportError.
 __import__(sys.modules.pop("sitecustomize").__name__)

@@ -9,18 +9,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PACKAGES = ("torch", "smallops")  # the second imports the first, and is of no use until it is whole
+_PACKAGES = ("torch", "smallops")  # smallops imports torch, and cannot be used until its own import has ended
 
 
 def await_torch(*flags: str) -> None:
-    """Take the flags of `smallops run`."""
+    """Turn `accelerate` on as soon as torch is imported. The flags are those of `smallops run`."""
     finder = _Finder(flags)
     sys.meta_path.insert(0, finder)
     finder.start_if_ready()
 
 
 class _Finder:
-    """Finds no module itself, but hears when those of the packages have run."""
+    """An import finder that finds nothing itself, but notices when torch or smallops has been imported."""
 
     def __init__(self, flags: tuple[str, ...]) -> None:
         self._flags = flags
