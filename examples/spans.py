@@ -17,8 +17,8 @@ def take_best(taken, scores, starts, ends, suppress_crossing):
     while queue and found < len(taken):
         index = heapq.heappop(queue)[1]
         start, end, crosses = starts[index], ends[index], False
-        for place in range(found if suppress_crossing else 0):
-            s, e = taken_starts[place], taken_ends[place]
+        for position in range(found if suppress_crossing else 0):
+            s, e = taken_starts[position], taken_ends[position]
             crosses |= ((start < s) & (s <= end) & (end < e)) | ((s < start) & (start <= e) & (e < end))
         if not crosses:
             taken[found], taken_starts[found], taken_ends[found] = index, start, end
@@ -34,8 +34,8 @@ def select_spans(scores, starts, ends, counts, suppress_crossing=True, sort_span
         taken = chosen[row]
         found = take_best(taken[: counts[row]], scores[row], starts[row], ends[row], suppress_crossing)
         if sort_spans:
-            for place, span in enumerate(sorted([(starts[row, at], ends[row, at], at) for at in taken[:found]])):
-                taken[place] = span[2]
+            for position, span in enumerate(sorted([(starts[row, at], ends[row, at], at) for at in taken[:found]])):
+                taken[position] = span[2]
         if found:
             taken[found:] = taken[found - 1]
     return chosen

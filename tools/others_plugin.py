@@ -29,7 +29,7 @@ class Result(NamedTuple):
 
 
 def read_results(path: Path) -> dict[str, Result]:
-    """A later line for a test replaces an earlier one."""
+    """Return each test's result. A later line for a test replaces an earlier one."""
     return {test: Result(*result) for test, *result in map(json.loads, path.read_text().splitlines())}
 
 
@@ -54,9 +54,13 @@ def _impatient() -> Block:
 
 class _Run:
     def __init__(self, results: Path, seconds: float, baseline: Path | None) -> None:
-        self._results, self._seconds, self._baseline = results, seconds, baseline
+        self._results = results
+        self._seconds = seconds
+        self._baseline = baseline
         self._block: Block = _impatient() if baseline else contextlib.nullcontext
-        self._start, self._outcome, self._warnings = time.monotonic(), "", collections.Counter[str]()
+        self._start = time.monotonic()
+        self._outcome = ""
+        self._warnings = collections.Counter[str]()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -75,7 +79,8 @@ class _Run:
         if self._seconds and time.monotonic() - self._start > self._seconds:
             pytest.exit("the time is up", returncode=0)
         self._write(_name(item), Result("crashed", {}))
-        self._outcome, self._warnings = "passed", collections.Counter()
+        self._outcome = "passed"
+        self._warnings = collections.Counter()
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         with self._block():  # one for each test, or the first few would spend the budget for plans
@@ -98,5 +103,5 @@ class _Run:
 
 
 def _name(item: pytest.Item) -> str:
-    """pytest's own names depend on the folder in which it runs."""
+    """Return a test's name. Unlike pytest's id, it does not depend on the working folder."""
     return f"{item.path.name}::{item.nodeid.partition('::')[2]}"

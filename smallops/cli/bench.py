@@ -46,12 +46,8 @@ def _headline_table(console: Console, rounds: int, turn: float) -> Table:
     table = common.new_table("case", "torch", "NumPy", "smallops", "vs torch", "vs NumPy")
     for name, rivals in common.with_progress(console, "Timing", list(headline.CASES.items())):
         seconds = timing.race(rivals(), rounds, turn)
-        times = [
-            _duration(seconds[library]) if library in seconds else "" for library in ("torch", "numpy", "smallops")
-        ]
-        ratios = [
-            _ratio(seconds[rival] / seconds["smallops"]) if rival in seconds else "" for rival in ("torch", "numpy")
-        ]
+        times = [_duration(seconds[each]) if each in seconds else "" for each in ("torch", "numpy", "smallops")]
+        ratios = [_ratio(seconds[each] / seconds["smallops"]) if each in seconds else "" for each in ("torch", "numpy")]
         table.add_row(name, *times, *ratios)
     return table
 
@@ -62,9 +58,8 @@ def _print_grid(console: Console, rounds: int, turn: float) -> None:
     for name, op in common.with_progress(console, "Timing", sorted(OPS.items())):
         races = {size: grid.race_op(name, size, rounds, turn) for size in grid.SIZES}
         speedups = {size: seconds["torch"] / seconds["smallops"] for size, seconds in races.items()}
-        table.add_row(
-            name, *(cell for size in races for cell in (_duration(races[size]["smallops"]), _ratio(speedups[size])))
-        )
+        cells = ((_duration(races[size]["smallops"]), _ratio(speedups[size])) for size in races)
+        table.add_row(name, *(cell for pair in cells for cell in pair))
         if not (op.functional or isinstance(op, Routine) or name.startswith("aten.")):
             typical |= {f"{name} at {size}": speedups[size] for size in grid.TYPICAL_SIZES}
     common.print_whole(console, table)

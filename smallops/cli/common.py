@@ -1,9 +1,9 @@
-"""What the commands share."""
+"""The console output and the options that several commands share."""
 
 import argparse
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from rich import box
@@ -18,16 +18,9 @@ from smallops.native import startup
 from smallops.ops import OPS
 
 T = TypeVar("T")
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001 - it has no public name
 
 NO_KERNELS = "none of those ops has a kernel for those dtypes"
-
-
-class Commands(Protocol):
-    """What `add_subparsers` returns."""
-
-    def add_parser(
-        self, name: str, *, help: str, description: str = ..., usage: str = ...
-    ) -> argparse.ArgumentParser: ...
 
 
 def new_console() -> Console:
@@ -46,7 +39,7 @@ def start(console: Console, must_be_native: bool = False) -> startup.Mode:
 
 
 def with_progress(console: Console, description: str, items: Sequence[T]) -> Iterable[T]:
-    # Refreshed by hand, since a thread that drew it would disturb the timings.
+    # The bar is refreshed here, since a thread that drew it would disturb the timings.
     with Progress(console=console, transient=True, auto_refresh=False) as progress:
         task = progress.add_task(description, total=len(items))
         for item in items:
@@ -68,11 +61,10 @@ def print_whole(console: Console, table: Table) -> None:
     console.print(table)
 
 
-def add_selection(parser: argparse.ArgumentParser, usual_dtypes: str) -> None:
+def add_selection(parser: argparse.ArgumentParser, dtypes: str) -> None:
+    """Add `--ops` and `--dtypes`. `dtypes` describes the default, for the help."""
     parser.add_argument("--ops", nargs="+", metavar="OP", help="such as mul or functional.linear (default: all)")
-    parser.add_argument(
-        "--dtypes", nargs="+", metavar="DTYPE", choices=DTYPES_BY_NAME, help=f"(default: {usual_dtypes})"
-    )
+    parser.add_argument("--dtypes", nargs="+", metavar="DTYPE", choices=DTYPES_BY_NAME, help=f"(default: {dtypes})")
 
 
 def selected_ops(options: argparse.Namespace) -> list[Op]:

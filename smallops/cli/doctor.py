@@ -37,14 +37,14 @@ def run(options: argparse.Namespace) -> int:
         console.print(section, style="bold")
         for name, value in facts.items():
             if value not in (None, ""):
-                console.print(f"  {name.replace('_', ' '):18}{_words(value)}", markup=False)
+                console.print(f"  {name.replace('_', ' '):18}{_as_text(value)}", markup=False)
     console.print("checks", style="bold")
     for finding in findings:
         console.print(f"  {finding['message']}", style=None if finding["ok"] else "red", markup=False)
     return 0
 
 
-def _words(value: object) -> str:
+def _as_text(value: object) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
 
 

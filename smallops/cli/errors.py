@@ -1,4 +1,4 @@
-"""How a command fails."""
+"""The error of a failed command. It is apart from `common`, which imports torch, so that `run` can use it."""
 
 
 class CommandError(Exception):

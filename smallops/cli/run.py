@@ -54,14 +54,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _as_command(name: str, *arguments: str) -> list[str] | None:
-    """Return None if the name is for Python. A command beside this Python comes before one on the `PATH`."""
+    """Return a command line, or None if `name` is an argument for Python.
+
+    A command beside this Python comes before one on the `PATH`.
+    """
     is_a_script = Path(name).suffix == ".py" or (os.path.exists(name) and not os.path.dirname(name))
     found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     return [found, *arguments] if found and not is_a_script else None
 
 
 def _as_python(arguments: list[str]) -> list[str]:
-    """The options in `python -u -m smallops run` hold for the program too."""
+    """Return a command line for Python. It keeps this Python's own options, as in `python -u -m smallops run`."""
     given = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "-m"]
     given = [match[1] if (match := _SWITCHES.fullmatch(each)) else each for each in given]
     for option in (*_switches_in(given), *_switches_in(arguments)):

@@ -130,7 +130,7 @@ def _measure(console: Console, options: argparse.Namespace) -> list[crossover.Cu
 
 
 def _entries(curve: crossover.Curve) -> dict[Key, int]:
-    """A route that was still ahead at the largest size tried keeps its old threshold if that is larger."""
+    """Return a curve's thresholds. A route that still won at the largest size keeps its old one, if that is larger."""
     old = thresholds.crossovers(curve.op, curve.dtype, curve.threads)
     entries = curve.entries()
     for key, work in entries.items():
@@ -144,12 +144,6 @@ def _print_changes(console: Console, entries: dict[Key, int]) -> None:
     table = common.new_table("op", "dtype", "threads", "route", "old", "new")
     for key in sorted(entries, key=lambda key: (key.op, str(key.dtype), key.threads, key.route)):
         old = getattr(thresholds.crossovers(OPS[key.op], key.dtype, key.threads or 1), key.route)
-        table.add_row(
-            key.op,
-            dtype_name(key.dtype),
-            str(key.threads),
-            key.route,
-            "off" if old is None else f"{old:,}",
-            f"{entries[key]:,}",
-        )
+        before = "off" if old is None else f"{old:,}"
+        table.add_row(key.op, dtype_name(key.dtype), str(key.threads), key.route, before, f"{entries[key]:,}")
     common.print_whole(console, table)

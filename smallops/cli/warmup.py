@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _train_a_little() -> None:
-    """Recordings and backward passes have native code that no single op uses."""
+    """Compile the native code of recordings and backward passes, which no single op uses."""
     network = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2))
     with accelerate():
         for _ in range(_STEPS):

@@ -1,1 +1,1 @@
-"""Measurement, shared by the command line and the asv suite."""
+"""Timing and the measurement of thresholds, shared by the command line and the asv suite."""

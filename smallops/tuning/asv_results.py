@@ -16,7 +16,7 @@ _SCALE = 1e6
 
 
 def to_tracked(work: int) -> float:
-    """asv takes a rise for a regression, so it is given a value that falls as the crossover rises."""
+    """Return the value that asv tracks for a crossover. It is the inverse, since asv takes a rise for a regression."""
     return _SCALE / (work + 1)
 
 
@@ -26,9 +26,8 @@ def from_tracked(value: float) -> int:
 
 def read(folder: Path) -> Contents:
     """Return the crossovers of the newest commit, from asv's results or one machine's folder of them."""
-    machines = (
-        [folder] if (folder / "machine.json").exists() else [each.parent for each in folder.glob("*/machine.json")]
-    )
+    markers = list(folder.glob("machine.json")) or folder.glob("*/machine.json")
+    machines = [each.parent for each in markers]
     if len(machines) > 1:
         names = ", ".join(sorted(each.name for each in machines))
         machines = [each for each in machines if each.name == platform.node()]

@@ -39,10 +39,10 @@ def check_blas() -> Finding:
 
 def judge_blas(seconds: dict[str, float]) -> Finding:
     speeds = {name: 2 * _SIDE**3 / time / 1e9 for name, time in seconds.items()}
-    ours = speeds.pop("torch")
+    torchs = speeds.pop("torch")
     peer = max(speeds, key=speeds.__getitem__)
-    measured = f"{ours:.0f} GFLOP/s on one thread, where {peer} reaches {speeds[peer]:.0f}"
-    if speeds[peer] > _SLOW_BLAS * ours:
+    measured = f"{torchs:.0f} GFLOP/s on one thread, where {peer} reaches {speeds[peer]:.0f}"
+    if speeds[peer] > _SLOW_BLAS * torchs:
         advice = "A build of torch with MKL, OpenBLAS or Accelerate should run layers and convolutions faster"
         return Finding("blas", False, f"torch's matrix products are slow: {measured}. {advice}.")
     return Finding("blas", True, f"torch's matrix products are in order: {measured}.")
@@ -71,7 +71,6 @@ def check_threads() -> Finding:
 def judge_threads(threads: int, on_one: float, on_all: float) -> Finding:
     measured = f"a small conv net takes {on_all * 1e6:.0f} us on {threads} threads and {on_one * 1e6:.0f} us on one"
     if on_all > _THREADS_HURT * on_one:
-        return Finding(
-            "threads", False, f"Threads hurt: {measured}. Call torch.set_num_threads(1), or set OMP_NUM_THREADS=1."
-        )
+        advice = "Call torch.set_num_threads(1), or set OMP_NUM_THREADS=1"
+        return Finding("threads", False, f"Threads hurt: {measured}. {advice}.")
     return Finding("threads", True, f"Threads do no harm while nothing else runs: {measured}.")

@@ -24,11 +24,13 @@ _PINS = {
 }
 _TIE = 1.03  # torch wins a tie: its speed depends less on layout, and it lets other threads run
 _LOST = 1.5  # a route that is this much slower at two sizes in a row is timed no further
-_LATEST_START = 4096  # a route may be open only from some size on
-_HEAD_START = 20e-6  # the routes through Python start behind, so short calls do not count against them
+_LATEST_START = 4096  # elements; up to here, a route that takes no call yet is still tried
+_HEAD_START = 20e-6  # seconds forgiven to the NumPy route, whose fixed cost would drop it before it can win
 
 
 class Effort(NamedTuple):
+    """How thoroughly to measure. `rounds` and `turn` are as for `timing.race`."""
+
     largest: int  # elements
     slowest: float  # no larger size is tried once the fastest route takes this many seconds
     rounds: int
@@ -42,7 +44,7 @@ THOROUGH = Effort(largest=10 << 20, slowest=0.1, rounds=5, turn=0.0005, refineme
 
 class Point(NamedTuple):
     size: int
-    work: int
+    work: int  # as the op counts it
     seconds: dict[str, float]  # by route
 
 
@@ -76,11 +78,8 @@ class Curve:
 
     def entries(self) -> dict[Key, int]:
         works = {route: getattr(self.crossovers(), route) for route in self.op.routes}
-        return {
-            Key(self.threads, self.dtype, route, self.op.name): work
-            for route, work in works.items()
-            if work is not None
-        }
+        timed = ((route, work) for route, work in works.items() if work is not None)
+        return {Key(self.threads, self.dtype, route, self.op.name): work for route, work in timed}
 
 
 def _cost(point: Point, route: str) -> float:
@@ -105,9 +104,8 @@ def torch_threads(count: int) -> Iterator[None]:
 def time_routes(functions: dict[str, OpFunction], sample: Sample, effort: Effort) -> dict[str, float]:
     """Race those of the pinned functions that really take their route for this call."""
     usable = {route: each for route, each in functions.items() if each.__smallops__.explain(*sample).route == route}
-    return timing.race_calls(
-        usable, sample, any(each.__smallops__.op.functional for each in usable.values()), effort.rounds, effort.turn
-    )
+    in_place = any(each.__smallops__.op.functional for each in usable.values())
+    return timing.race_calls(usable, sample, in_place, effort.rounds, effort.turn)
 
 
 def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: bool = False) -> Curve | None:
@@ -142,11 +140,8 @@ def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: 
     for _ in range(effort.refinements):
         found = curve.crossovers()
         for below, above in itertools.pairwise(sorted(curve.points)):
-            if (
-                below.work in (found.numba, found.numpy, found.cuda)
-                and above.work > below.work
-                and len(below.seconds) > 1
-            ):
+            has_crossover = below.work in (found.numba, found.numpy, found.cuda)
+            if has_crossover and above.work > below.work and len(below.seconds) > 1:
                 add_point(math.isqrt(below.size * above.size), list(below.seconds))
     return curve
 
@@ -156,7 +151,7 @@ def measure_typical(op: Op, dtype: torch.dtype, effort: Effort, cuda: bool = Fal
 
 
 def _work(function: OpFunction, sample: Sample, size: int) -> int:
-    """Return a call's work as its op counts it. A shape-polymorphic plan does not know, but there it is the length."""
+    """Return a call's work as its op counts it. A plan for many sizes has none, and then it is the largest numel."""
     tensors = (leaf for leaf in tree_leaves(tuple(sample)) if isinstance(leaf, torch.Tensor))
     plan = function.__smallops__.explain(*sample).plan
     return (plan and plan.work) or max((tensor.numel() for tensor in tensors), default=size)

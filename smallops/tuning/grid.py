@@ -1,4 +1,4 @@
-"""Every op's typical call against torch's function of its name."""
+"""Times an op's typical call against torch's function of the same name."""
 
 from typing import Any
 

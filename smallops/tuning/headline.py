@@ -1,4 +1,4 @@
-"""The cases by which smallops is judged, each with its rivals."""
+"""The headline benchmarks of `smallops bench`, each written for torch, NumPy and smallops."""
 
 import random
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Rivals = dict[str, Runner]  # by library
 
 
 def _rivals(code: str, inputs: dict[str, object], **own_code: str) -> Rivals:
-    """Return runners of one statement about `mul`. A library may have its own way to write it."""
+    """Return runners of a statement that uses `mul`. `own_code` gives a library other code, or "" to leave it out."""
     functions = {"torch": torch.mul, "numpy": np.multiply, "smallops": FUNCTIONS["mul"]}
     return {
         library: statement(
@@ -30,10 +30,13 @@ def _rivals(code: str, inputs: dict[str, object], **own_code: str) -> Rivals:
 def _copy(value: Any, library: str) -> object:
     if isinstance(value, list):
         return [_copy(item, library) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
     return value.clone().numpy() if library == "numpy" else value.clone()
 
 
 def _five(names: str) -> dict[str, Any]:
+    """Return a tensor of five elements for each letter."""
     return {name: torch.linspace(1, 2, 5) for name in names}
 
 
@@ -44,13 +47,7 @@ def every_result_kept(growing: bool) -> Rivals:
     memory. Otherwise they are dropped between turns, which lets `malloc` use the memory again.
     """
     kept: list[object] = []
-    inputs = _five("ab")
-    arrays = {name: tensor.clone().numpy() for name, tensor in inputs.items()}
-    runners = {
-        "torch": statement("keep(mul(a, b))", keep=kept.append, mul=torch.mul, **inputs),
-        "numpy": statement("keep(a * b)", keep=kept.append, **arrays),
-        "smallops": statement("keep(mul(a, b))", keep=kept.append, mul=FUNCTIONS["mul"], **inputs),
-    }
+    runners = _rivals("keep(mul(a, b))", {**_five("ab"), "keep": kept.append}, numpy="keep(a * b)")
 
     def then_drop(runner: Runner) -> Runner:
         def run(count: int) -> float:
@@ -68,14 +65,13 @@ def every_result_kept(growing: bool) -> Rivals:
 
 def changing_length() -> Rivals:
     lengths = random.Random(0).sample(range(1, 2001), 2000)
-    loops = _rivals(
-        "for a in tensors: mul(a, a)", {"tensors": [torch.ones(n) for n in lengths]}, numpy="for a in tensors: a * a"
-    )
+    tensors = [torch.ones(length) for length in lengths]
+    loops = _rivals("for a in tensors: mul(a, a)", {"tensors": tensors}, numpy="for a in tensors: a * a")
     return {library: _per_item(runner, len(lengths)) for library, runner in loops.items()}
 
 
 def _per_item(runner: Runner, items: int) -> Runner:
-    """Make a runner of a loop count its items. It always runs whole loops."""
+    """Turn a runner of a whole loop into one whose repetition is a single item. It still runs whole loops."""
 
     def run(count: int) -> float:
         loops = -(-count // items)

@@ -12,24 +12,22 @@ from smallops.tuning.crossover import Curve
 
 _COLOURS = {"numba": "#0072b2", "numpy": "#009e73", "torch": "#d55e00", "cuda": "#cc79a7"}
 _MOST_PANELS = 24
-_TELLING_OPS = ("mul", "gt", "exp", "sum", "argmax", "sort", "softmax", "gather", "mm", "functional.linear")
+_PREFERRED_OPS = ("mul", "gt", "exp", "sum", "argmax", "sort", "softmax", "gather", "mm", "functional.linear")
 
 
 def draw(curves: Sequence[Curve], path: Path) -> None:
-    """Draw a panel for each curve, or if there are too many, for a telling few."""
+    """Draw a panel for each curve, or if there are too many, for a few representative ops."""
     if len(curves) > _MOST_PANELS:
-        curves = ([curve for curve in curves if curve.op.name in _TELLING_OPS] or curves)[:_MOST_PANELS]
+        curves = ([curve for curve in curves if curve.op.name in _PREFERRED_OPS] or curves)[:_MOST_PANELS]
     curves = sorted(curves, key=lambda curve: (curve.op.name, str(curve.dtype), curve.threads))
     columns = min(4, len(curves))
     rows = math.ceil(len(curves) / columns)
     figure = Figure(figsize=(max(3.3 * columns, 5), 2.4 * rows + 0.8), layout="constrained")
     lines = {}
-    for place, curve in enumerate(curves, 1):
-        axes = figure.add_subplot(rows, columns, place, xscale="log", yscale="log")
+    for index, curve in enumerate(curves, 1):
+        axes = figure.add_subplot(rows, columns, index, xscale="log", yscale="log")
         for route, colour in _COLOURS.items():
-            timed = [
-                (point.work, point.seconds[route] * 1e6) for point in sorted(curve.points) if route in point.seconds
-            ]
+            timed = [(each.work, each.seconds[route] * 1e6) for each in sorted(curve.points) if route in each.seconds]
             if timed:
                 [lines[route]] = axes.plot(*zip(*timed, strict=True), marker=".", color=colour)
         marked = {work: key.route for key, work in reversed(curve.entries().items()) if work}

@@ -1,4 +1,4 @@
-"""Times rivals against each other. They take turns, so that the machine's drift hits them alike."""
+"""Times several runners against each other. They take turns, so that the machine's drift hits them alike."""
 
 import statistics
 import timeit
@@ -17,7 +17,7 @@ def statement(code: str, **names: object) -> Runner:
 
 def call(function: Callable[..., object], sample: Sample, before: str = "pass", **names: object) -> Runner:
     """Return a runner that calls a function as a program would: without unpacking arguments."""
-    positional = {f"argument{place}": value for place, value in enumerate(sample.args)}
+    positional = {f"argument{index}": value for index, value in enumerate(sample.args)}
     arguments = ", ".join([*positional, *(f"{name}={name}" for name in sample.kwargs)])
     return statement(f"{before}; function({arguments})", function=function, **positional, **sample.kwargs, **names)
 
@@ -52,7 +52,7 @@ def race(runners: Mapping[str, Runner], rounds: int = 15, turn: float = 0.01) ->
 
 
 def _repetitions(runner: Runner, turn: float) -> int:
-    runner(4)  # plans or records, and perhaps compiles, after an optimizer has made its state
+    runner(4)  # warm up: an optimizer makes its state, and smallops plans, records and compiles
     count = 1
     while (seconds := runner(count)) < turn / 8:
         count *= 4
