@@ -42,4 +42,6 @@ if __name__ == "__main__":
     act, learn = smallops.fuse(actor(policy())), smallops.fuse(learner(classifier()))
     print(smallops.explain(act, torch.ones(1, 4)))
     image, target = torch.rand(1, 784), torch.eye(10)[3:4]
-    print("losses:", *(f"{learn(image, target):.3f}" for _ in range(8)))
+    losses = [learn(image, target) for _ in range(8)]
+    assert losses[-1] < losses[0] / 2
+    print("losses:", *(f"{loss:.3f}" for loss in losses))

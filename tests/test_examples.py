@@ -37,11 +37,9 @@ def test_ppo_learns():
     assert [count > 20 for count in replays(profile)] == [True, True]
 
 
-def test_dqn_trains():
+def test_dqn_learns():
     import dqn
 
     with smallops.profile() as profile:
-        *_, (steps, score) = dqn.train(seed=0, limit=dqn.WARM_UP + 200)
+        assert any(score > 80 for _, score in dqn.train(seed=0, limit=10_000))  # without learning, at most about 40
     assert [count > 20 for count in replays(profile)] == [NATIVE, NATIVE]
-    assert steps > dqn.WARM_UP
-    assert score > 8

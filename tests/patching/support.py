@@ -15,12 +15,16 @@ from smallops.patching.switch import SWITCH
 from tests.support import NATIVE
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
+HOT = 400  # calls; enough for `accelerate` to give up a method and then record one that it calls
 DECLINED = SWITCH.hook_table.declined
 
 
 @contextlib.contextmanager
 def impatient(record=True):
-    """`accelerate`, with a new engine, and with plans and recordings made after a few calls."""
+    """`accelerate`, with a new engine, no limit on its allowance, and plans and recordings made after a few calls.
+
+    This is not the policy that ships. Prefer `smallops.accelerate()` and `heat`, or else say why not.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "_WARM_UP", 0)
         for name in ("_MIN_PATIENCE", "_MAX_PATIENCE"):
@@ -77,11 +81,16 @@ def warm(call, count=40):
     return [call() for _ in range(count)]
 
 
-def both_ways(make_call, names, count=40):
+def heat(call):
+    """Make a call so often that `accelerate` records it."""
+    return warm(call, HOT)
+
+
+def both_ways(make_call, names, count=40, block=impatient):
     """Compare a run with a plain one, and see which methods end up replayed."""
     torch.manual_seed(0)
     expected = warm(make_call(), count), torch.rand(1)
-    with impatient():
+    with block():
         torch.manual_seed(0)
         found = warm(call := make_call(), count), torch.rand(1)
         assert replayed(call) == if_native(*names)

@@ -7,7 +7,7 @@ from torch import nn
 import smallops
 from smallops.dispatch import allowance
 from tests.fusion.support import recordings
-from tests.patching.support import DECLINED, Agent, X, impatient, reasons, replayed, warm
+from tests.patching.support import DECLINED, Agent, X, heat, reasons, replayed, warm
 
 pytestmark = pytest.mark.native
 
@@ -35,14 +35,14 @@ def test_modules_that_are_each_of_a_new_form_are_not_each_recorded():
 
 def test_nothing_is_recorded_or_planned_without_it():
     agent = Agent()
-    with impatient():
+    with smallops.accelerate():
         allowance.spend(2 * allowance.balance())
         with recordings() as made, smallops.profile() as profile:
-            warm(lambda: agent(X).sum().backward())
+            heat(lambda: agent(X).sum().backward())
         assert not made
         assert reasons(profile, "backward") == {"its graph has not come often enough yet"}
         allowance.reset()
-        warm(lambda: agent(X))
+        heat(lambda: agent(X))
         assert replayed(lambda: agent(X)) == {"Agent.forward"}
 
 
@@ -58,19 +58,19 @@ class Long(Agent):
 
 def test_a_method_that_is_mostly_python_is_given_up_early():
     agent = Long()
-    with impatient():
+    with smallops.accelerate():
         before = allowance.balance()
-        warm(lambda: agent.counting(X))
+        heat(lambda: agent.counting(X))
         assert before - allowance.balance() < 50_000_000
     assert "mostly Python" in DECLINED["Long.counting"].reason
 
 
 def test_a_long_method_waits_until_it_can_be_paid_for():
     agent = Long()
-    with impatient():
+    with smallops.accelerate():
         allowance.spend(allowance.balance() - 10_000_000)
         with recordings() as made:
-            warm(lambda: agent(X), 10)
+            warm(lambda: agent(X), 60)
         assert (len(made), replayed(lambda: agent(X))) == (1, set())
         warm(lambda: agent(X), 2500)
         assert replayed(lambda: agent(X)) == {"Long.forward"}

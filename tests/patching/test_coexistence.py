@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import smallops
 from smallops.patching import patches
 from tests.fusion.support import check as check_fused
-from tests.patching.support import Agent, impatient, warm
+from tests.patching.support import Agent, heat, if_native, replayed
 from tests.support import jit, run_python
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
@@ -164,14 +164,17 @@ def test_torchs_profiler_lists_every_op_of_a_settled_training_step(fuses):
             forward(torch.ones(2, 4) * 2).sum().backward()
             optimizer.step()
 
-        warm(step)
+        heat(step)
+        names.append(replayed(step))
         with torch.profiler.profile() as profile:
             step()
         return collections.Counter(each.name for each in profile.events())
 
+    names = []
     expected = listed(fuses=False)
-    with impatient():
+    with smallops.accelerate():
         assert listed(fuses) == expected
+    assert names == [set(), if_native("fuse(Agent)" if fuses else "Agent.forward")]
 
 
 def test_fuse():

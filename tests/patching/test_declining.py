@@ -5,7 +5,8 @@ import operator
 import pytest
 import torch
 
-from tests.patching.support import DECLINED, Agent, X, impatient
+import smallops
+from tests.patching.support import DECLINED, Agent, X, heat
 
 pytestmark = pytest.mark.native
 
@@ -43,8 +44,7 @@ class Varied(Agent):
 )
 def test_a_method(name, code, words):
     agent = Varied()
-    with impatient():
-        for _ in range(60):
-            operator.methodcaller(name, X)(agent)
+    with smallops.accelerate():
+        heat(lambda: operator.methodcaller(name, X)(agent))
     obstacle = DECLINED.pop(f"Varied.{name}")
     assert (obstacle.code, words in obstacle.reason) == (code, True)

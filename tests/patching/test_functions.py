@@ -12,7 +12,7 @@ from smallops.ops.functions import FUNCTIONS
 from smallops.patching import functions
 from smallops.patching.switch import SWITCH
 from smallops.tuning.inputs import Maker
-from tests.support import EITHER, check_accelerated, run_python
+from tests.support import EITHER, NATIVE, check_accelerated, run_python
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
 
@@ -90,6 +90,7 @@ def test_every_byte_is_put_back():
     before = words()
     with smallops.accelerate():
         torch.tanh(X)
+        assert (words() != before) == NATIVE
     assert words() == before
 
 

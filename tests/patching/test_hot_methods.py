@@ -19,9 +19,11 @@ from smallops.patching import hooks
 from smallops.patching.switch import SWITCH
 from tests.patching.support import (
     DECLINED,
+    HOT,
     Agent,
     X,
     both_ways,
+    heat,
     if_native,
     impatient,
     is_hooked,
@@ -30,9 +32,14 @@ from tests.patching.support import (
     warm,
 )
 from tests.patching.test_whole_calls import CHANGES
-from tests.support import run_python
+from tests.support import NATIVE, run_python
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+def check_recorded(make_call, names, count=150):
+    """The usual count is enough if no method is given up first. In a longer training run, rounding errors grow."""
+    both_ways(make_call, names, count, smallops.accelerate)
 
 
 @pytest.mark.parametrize(
@@ -51,14 +58,14 @@ def test_the_outermost_that_can_be_is_recorded(call, name):
         agent = Agent()
         return training(agent, lambda x: call(agent, x))
 
-    both_ways(make_call, [f"Agent.{name}"])
+    check_recorded(make_call, [f"Agent.{name}"], HOT if name == "forward" else 150)
 
 
 @pytest.mark.native
 def test_a_bound_method_that_the_program_holds():
     act = Agent().act
-    with impatient():
-        warm(lambda: act(X), 120)
+    with smallops.accelerate():
+        heat(lambda: act(X))
         # Python 3.11 runs it within its own loop, so there only what it calls is recorded.
         assert ("Agent.act" if sys.version_info >= (3, 12) else "Agent.forward") in replayed(lambda: act(X))
 
@@ -78,16 +85,16 @@ def test_subclasses_and_super():
 
         return call
 
-    both_ways(make_call, ["Agent.act", "Louder.act", "Later.act"])
+    check_recorded(make_call, ["Agent.act", "Louder.act", "Later.act"], HOT)
 
 
 @pytest.mark.native
 def test_replays_go_on_after_a_getattr_is_assigned(monkeypatch):
     agent = Agent()
-    with impatient():
-        warm(lambda: agent.act(X))
+    with smallops.accelerate():
+        heat(lambda: agent.act(X))
         monkeypatch.setattr(Agent, "__getattr__", nn.Module.__getattr__, raising=False)
-        warm(lambda: agent.act(X))
+        heat(lambda: agent.act(X))
         assert replayed(lambda: agent.act(X)) == {"Agent.act"}
 
 
@@ -97,8 +104,8 @@ def test_a_constructor_is_replayed_where_python_has_specialised_its_call():
         return distributions.Normal(X, X.exp())
 
     warm(call)
-    with impatient():
-        warm(call, 200)
+    with smallops.accelerate():
+        heat(call)
         assert replayed(call) == {"Normal.__init__"}
 
 
@@ -108,11 +115,11 @@ def test_code_that_is_replaced_in_place_takes_effect():
             return torch.tanh(x) * 2
 
     agent = Edited()
-    with impatient():
-        warm(lambda: agent.scale(X))
+    with smallops.accelerate():
+        heat(lambda: agent.scale(X))
         assert replayed(lambda: agent.scale(X)) == if_native("Edited.scale")
         Edited.scale.__code__ = (lambda self, x: torch.tanh(x) * 3).__code__
-        assert_close(warm(lambda: agent.scale(X), 4), [X.tanh() * 3] * 4)
+        assert_close(heat(lambda: agent.scale(X)), [X.tanh() * 3] * HOT)
 
 
 def test_dropout_is_recorded():
@@ -121,18 +128,19 @@ def test_dropout_is_recorded():
         agent.body.insert(1, nn.Dropout())
         return training(agent, agent)
 
-    both_ways(make_call, ["Agent.forward"])
+    check_recorded(make_call, ["Agent.forward"])
 
 
 def test_a_layers_setting_may_be_a_buffer():
     layer = nn.LeakyReLU(nn.Buffer(torch.tensor(0.1)))
-    with impatient():
-        warm(lambda: assert_close(layer(X), X.where(X > 0, X / 10)))
+    with smallops.accelerate():
+        heat(lambda: assert_close(layer(X), X.where(X > 0, X / 10)))
+        assert replayed(lambda: layer(X)) == if_native("LeakyReLU.forward")
         layer.negative_slope.fill_(0.5)
-        warm(lambda: assert_close(layer(X), X.where(X > 0, X / 2)))
+        heat(lambda: assert_close(layer(X), X.where(X > 0, X / 2)))
 
 
-def test_with_the_usual_patience():
+def test_a_method_is_recorded_only_once_it_is_hot():
     agent = Agent()
     with smallops.accelerate():
         warm(lambda: agent.act(X), 20)
@@ -153,12 +161,12 @@ def test_record_must_be_a_bool():
 @torch.no_grad()
 def test_a_change_after_the_recording_is_seen(change, monkeypatch):
     net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
-    with impatient():
-        before = warm(lambda: net(X))[-1]
+    with smallops.accelerate():
+        before = heat(lambda: net(X))[-1]
         assert replayed(lambda: net(X)) == if_native("Sequential.forward")
         CHANGES[change](net, monkeypatch)
-        after = warm(lambda: net(X), 4)
-    assert_close(after, warm(lambda: net(X), 4))
+        after = heat(lambda: net(X))
+    assert_close(after, heat(lambda: net(X)))
     assert not after[0].equal(before)
 
 
@@ -181,7 +189,7 @@ def test_what_a_replay_would_change_is_left_to_the_layers_within(kind):
         agent.register_buffer("count", torch.zeros(()))
         return lambda: agent(X)
 
-    both_ways(make_call, ["Sequential.forward"])
+    check_recorded(make_call, ["Sequential.forward"], HOT)
 
 
 def test_each_module_of_a_class_has_its_own():
@@ -192,7 +200,7 @@ def test_each_module_of_a_class_has_its_own():
         vars(third)["body"] = torch.neg
         return lambda: (first(X), second(X), third(X))
 
-    both_ways(make_call, ["Agent.forward"])
+    check_recorded(make_call, ["Agent.forward"])
 
 
 def test_a_method_that_returns_views_of_one_tensor():
@@ -204,17 +212,17 @@ def test_a_method_that_returns_views_of_one_tensor():
         agent = Splitting()
         return lambda: agent(X)
 
-    both_ways(make_call, ["Splitting.forward"])
+    check_recorded(make_call, ["Splitting.forward"])
 
 
 @pytest.mark.native
 def test_only_a_method_that_keeps_needing_torchs_nodes_gets_them():
     agent, other, x = Agent(), type("Other", (Agent,), {})(), X.clone().requires_grad_()
-    with impatient():
-        warm(lambda: (agent(x), other(x)))
+    with smallops.accelerate():
+        heat(lambda: (agent(x), other(x)))
         torch.autograd.grad(agent(x).sum(), x, create_graph=True)
-        assert type(warm(lambda: agent(x))[-1].grad_fn).__name__ == "FusedBackward"
-        warm(lambda: torch.autograd.grad(agent(x).sum(), x, create_graph=True), 80)
+        assert type(heat(lambda: agent(x))[-1].grad_fn).__name__ == "FusedBackward"
+        warm(lambda: torch.autograd.grad(agent(x).sum(), x, create_graph=True), HOT)
         assert [type(each(x).grad_fn).__name__ for each in (agent, other)] == ["MulBackward0", "FusedBackward"]
 
 
@@ -239,16 +247,17 @@ def test_distributions_outside_any_module(make):
         return action, x.grad, {name: each for name, each in vars(policy).items() if torch.is_tensor(each)}
 
     torch.manual_seed(0)
-    expected = warm(call)
-    with impatient():
+    expected = warm(call, 200)
+    with smallops.accelerate():
         torch.manual_seed(0)
-        assert_close(warm(call), expected, rtol=1e-4, atol=1e-5)
+        assert_close(warm(call, 200), expected, rtol=1e-4, atol=1e-5)
         assert bool(replayed(call)) == bool(if_native(""))
 
 
 def test_an_invalid_distribution_gets_torchs_error():
-    with impatient():
-        warm(lambda: distributions.Categorical(torch.ones(3)).log_prob(torch.tensor(1)))
+    with smallops.accelerate():
+        heat(valid := lambda: distributions.Categorical(torch.ones(3)).log_prob(torch.tensor(1)))
+        assert replayed(valid) == if_native("Categorical.__init__", "Categorical.log_prob")
         with pytest.raises(ValueError, match="Expected parameter probs"):
             distributions.Categorical(torch.tensor([1.0, -2.0, 4.0]))
         with pytest.raises(ValueError, match="within the support"):
@@ -258,23 +267,22 @@ def test_an_invalid_distribution_gets_torchs_error():
 @pytest.mark.native
 def test_a_method_that_is_given_up_is_unhooked():
     agent = Agent()
-    with impatient():
-        warm(lambda: agent.noisy(X))
-        assert not is_hooked(Agent.noisy)
-    assert "print" in DECLINED["Agent.noisy"].reason
+    with smallops.accelerate():
+        hooked = heat(lambda: (agent.noisy(X), is_hooked(Agent.noisy))[1])
+    assert (any(hooked), hooked[-1]) == (True, False)
+    assert "print" in DECLINED.pop("Agent.noisy").reason
 
 
 @pytest.mark.native
 def test_checking_covers_functions_and_recordings():
     program = """
-        import pytest, torch
+        import smallops, torch
         from smallops.dispatch import checking
-        from tests.patching.support import impatient
         from tests.patching.support import Agent, X, training, warm
         names, compare = set(), checking.beside_torch
         checking.beside_torch = lambda name, *args: names.add(name) or compare(name, *args)
-        with impatient():
-            warm(training(agent := Agent(), lambda x: agent.act(torch.neg(x))))
+        with smallops.accelerate():
+            warm(training(agent := Agent(), lambda x: agent.act(torch.neg(x))), 100)
         assert names >= {"torch.neg", "Agent.act", "backward"}, names
     """
     run_python(program, SMALLOPS_CHECK="1")
@@ -284,8 +292,9 @@ def test_hooking_methods_does_not_spend_a_fused_functions_budget():
     agent = Agent()
     fused = smallops.fuse(lambda x: agent(x) + 1)
     for _ in range(12):
-        with impatient():
-            warm(lambda: (agent(X), fused(X)), 4)
+        with smallops.accelerate():
+            warm(lambda: (agent(X), fused(X)), 40)
+            assert is_hooked(Agent.__call__) == NATIVE
     warm(lambda: fused(X), 3)
     assert replayed(lambda: fused(X)) == if_native("fuse(<lambda>)")
 
@@ -348,7 +357,7 @@ def test_what_happens_between_the_two_directions(step):
 
         return call
 
-    both_ways(make_call, [] if step is going_back_in_parts else ["Sequential.forward"])
+    check_recorded(make_call, [] if step is going_back_in_parts else ["Sequential.forward"], HOT)
 
 
 def test_a_static_method_stays_one():
@@ -357,17 +366,20 @@ def test_a_static_method_stays_one():
         def loss(net, x):
             return torch.tanh(net(x)).sum()
 
-    both_ways(lambda: functools.partial(lambda agent: agent.loss(agent, X), WithLoss()), ["WithLoss.forward"])
+    check_recorded(lambda: functools.partial(lambda agent: agent.loss(agent, X), WithLoss()), ["WithLoss.forward"])
 
 
 @pytest.mark.native
 def test_a_method_that_keeps_raising_is_given_up():
+    def fail():
+        with pytest.raises(ValueError, match="logits"):
+            agent.act(X * torch.nan)
+        return is_hooked(Agent.act)
+
     agent = Agent()
-    with impatient():
-        for _ in range(40):
-            with pytest.raises(ValueError, match="logits"):
-                agent.act(X * torch.nan)
-        assert not is_hooked(Agent.act)
+    with smallops.accelerate():
+        hooked = heat(fail)
+    assert (any(hooked), hooked[-1]) == (True, False)
 
 
 def test_a_class_that_cannot_be_changed_is_recorded_too():
@@ -375,7 +387,7 @@ def test_a_class_that_cannot_be_changed_is_recorded_too():
         def __setattr__(cls, name, value):
             raise TypeError(name)
 
-    both_ways(lambda: functools.partial(Frozen("Fixed", (Agent,), {})(), X), ["Fixed.forward"])
+    check_recorded(lambda: functools.partial(Frozen("Fixed", (Agent,), {})(), X), ["Fixed.forward"])
 
 
 @pytest.mark.native
@@ -385,9 +397,10 @@ def test_many_threads_within_one_method_are_not_taken_for_deep_nesting():
             return barrier.wait(60) if barrier else torch.tanh(x) * 2
 
     agent, barrier = Waiting(), threading.Barrier(MAX_NESTING + 10)
-    with impatient(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 200)
+    with smallops.accelerate(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 200)  # so that the threads find it hooked, but not yet fused
         warm(lambda: agent.pause(X))
+        assert is_hooked(Waiting.pause)
         with ThreadPoolExecutor(barrier.parties) as pool:
             assert len(set(pool.map(lambda _: agent.pause(X, barrier), range(barrier.parties)))) == barrier.parties
         warm(lambda: agent.pause(X), 200)
@@ -405,7 +418,7 @@ def test_threads_call_a_method_while_its_hook_comes_and_goes():
     with ThreadPoolExecutor(3) as pool:
         futures = [pool.submit(work, each) for each in range(3)]
         while not all(each.done() for each in futures):
-            with impatient():
+            with impatient():  # so that it is hooked, recorded and unhooked as often as can be
                 warm(lambda: agent.forward(X), 20)
     assert all(each.result() for each in futures)
 
@@ -418,8 +431,8 @@ def test_a_first_run_is_enough_only_if_each_function_is_known(last, runs):
             return last(super().forward(x))
 
     agent = Ending()
-    with impatient(), torch.no_grad(), smallops.profile() as profile:
-        warm(lambda: agent(X))
+    with smallops.accelerate(), torch.no_grad(), smallops.profile() as profile:
+        heat(lambda: agent(X))
     calls = [(reason, count) for (name, _, reason), count in profile.calls.items() if name.startswith("Ending")]
     assert sum(count for reason, count in calls if "one plan" in reason) > 20
     assert sum(count for reason, count in calls if "recorded" in reason) == runs, calls
@@ -435,12 +448,12 @@ def test_a_hook_whose_function_has_died_reads_no_routine(monkeypatch):
 
 def test_a_method_that_has_met_one_size_does_not_wait_for_another(monkeypatch):
     monkeypatch.setattr(budget, "_MAX_WAITS", 1000)
-    both_ways(lambda: functools.partial(torch.no_grad()(Agent()), X), ["Agent.forward"])
+    check_recorded(lambda: functools.partial(torch.no_grad()(Agent()), X), ["Agent.forward"])
 
 
 def test_a_method_stops_waiting_for_a_size_that_differs_in_just_one_place():
-    with impatient(), torch.no_grad():
+    with smallops.accelerate(), torch.no_grad():
         agent = Agent()
         for rank in range(5):
-            warm(call := functools.partial(agent, torch.ones(*[2] * rank, 4)), 100)
+            warm(call := functools.partial(agent, torch.ones(*[2] * rank, 4)), HOT)
         assert replayed(call) == if_native("Agent.forward")

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.dispatch import many_sizes, planner
-from tests.patching.support import impatient
 
 pytestmark = pytest.mark.native
 
@@ -46,7 +45,7 @@ def test_it_gives_torchs_result_at_every_size(text, monkeypatch):
     expected = [with_strides(eval(code, MODULES, each)) for each in calls]
     made, make_plan = [], planner.make_plan
     monkeypatch.setattr(planner, "make_plan", lambda *args: made.append(1) or make_plan(*args))
-    with impatient(record=False), smallops.profile() as profile:
+    with smallops.accelerate(record=False), smallops.profile() as profile:
         found = [with_strides(eval(code, MODULES, each)) for each in calls]
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert set(profile.routes) == {"numba"}
@@ -56,11 +55,11 @@ def test_it_gives_torchs_result_at_every_size(text, monkeypatch):
 def test_each_op_that_may_share_a_plan_is_compared():
     words = {"add": "+", "sub": " - ", "mul": "*", "div": "/", "neg": "-x", "matmul": "@", "eq": "==", "ne": "!="}
     words |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-    assert all(words.get(name, f"{name}(") in CALLS for name in many_sizes.NAMES)
+    assert all(words[name] in CALLS if name in words else f".{name}(" in CALLS for name in many_sizes.NAMES)
 
 
 def test_a_size_at_which_torch_raises():
-    with impatient(record=False):
+    with smallops.accelerate(record=False):
         for size in range(20, 40):
             torch.ones(size).gather(0, torch.tensor([7]))
         with pytest.raises(RuntimeError, match="out of bounds"):
@@ -69,7 +68,7 @@ def test_a_size_at_which_torch_raises():
 
 def test_a_call_with_fewer_operands_than_those_that_share_a_plan():
     head = torch.ones(1, 2)
-    with impatient(record=False):
+    with smallops.accelerate(record=False):
         for size in range(20, 40):
             torch.cat([head, head, torch.ones(size, 2)])
         with smallops.profile() as profile:
@@ -81,5 +80,5 @@ def test_threads_with_a_size_each():
     def work(size):
         return all(torch.ones(size, 2).sum(0)[0].item() == size for _ in range(500))
 
-    with impatient(record=False), ThreadPoolExecutor(3) as pool:
+    with smallops.accelerate(record=False), ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, range(2, 40)))

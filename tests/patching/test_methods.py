@@ -36,7 +36,7 @@ def test_methods_take_the_fast_route(name):
     op = methods.METHODS[name]
     args, kwargs = op.samples(Maker(12, op.dtypes[0]))[0]
     args = args if op.name == name else args[:1]
-    names = [f"a{place}" for place in range(len(args))]
+    names = [f"a{index}" for index in range(len(args))]
     call = eval(
         f"lambda {', '.join(names)}, *_: a0.{name}({', '.join([*names[1:], *(f'{k}={v}' for k, v in kwargs.items())])})"
     )

@@ -13,19 +13,18 @@ from torch import nn
 from torch.testing import assert_close
 
 import smallops
-from smallops.patching import hooks
 from smallops.system.interruptions import collector_paused
-from tests.patching.support import Agent, X, if_native, impatient, is_hooked, replayed, training, warm
+from tests.patching.support import Agent, X, heat, if_native, is_hooked, replayed, training, warm
 from tests.patching.test_coexistence import TOOLS
-from tests.support import run_python
+from tests.support import NATIVE, run_python
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::DeprecationWarning")
 
 
 def test_no_argument_or_replaced_layer_is_kept_alive():
-    with impatient():
+    with smallops.accelerate():
         agent, x = Agent(), X.clone()
-        warm(training(agent, lambda _: agent.act(x)))  # noqa: F821
+        heat(training(agent, lambda _: agent.act(x)))  # noqa: F821
         assert replayed(lambda: agent.act(x)) == if_native("Agent.act")  # noqa: F821
         argument = weakref.ref(x)
         del x
@@ -33,7 +32,7 @@ def test_no_argument_or_replaced_layer_is_kept_alive():
         assert argument() is None
 
         replaced, agent.body = weakref.ref(agent.body), nn.Linear(4, 3)
-        warm(lambda: agent.act(X))
+        heat(lambda: agent.act(X))
         gc.collect()
         assert replaced() is None
 
@@ -42,9 +41,9 @@ def test_no_model_or_class_is_kept_alive():
     class Local(Agent):
         pass
 
-    with impatient():
+    with smallops.accelerate():
         agent = Local()
-        warm(training(agent, lambda x: agent.act(x)))  # noqa: F821
+        heat(training(agent, lambda x: agent.act(x)))  # noqa: F821
         (logged := agent.act(X).sum()).backward()
         assert replayed(lambda: agent.act(X)) == if_native("Local.act")  # noqa: F821
         others = weakref.ref(agent), weakref.ref(agent.body), weakref.ref(Local)
@@ -55,9 +54,9 @@ def test_no_model_or_class_is_kept_alive():
 
 
 def test_a_dropped_agent_is_freed_at_once():
-    with impatient(), collector_paused():
+    with smallops.accelerate(), collector_paused():
         agent = Agent()
-        warm(lambda: agent.act(X))  # noqa: F821
+        heat(lambda: agent.act(X))  # noqa: F821
         assert replayed(lambda: agent.act(X)) == if_native("Agent.act")  # noqa: F821
         dropped = weakref.ref(agent), weakref.ref(agent.body[0].weight)
         del agent
@@ -65,22 +64,20 @@ def test_a_dropped_agent_is_freed_at_once():
 
 
 @pytest.mark.native
-def test_a_hook_holds_no_module_class_or_function(monkeypatch):
+def test_a_hook_holds_no_module_class_or_function():
     class Local(Agent):
         def act(self, x):
             return super().act(x)
 
-    with impatient(), collector_paused():
-        monkeypatch.setattr(hooks, "CALLS_BEFORE_RECORDING", 1000)
+    with smallops.accelerate(), collector_paused():
         agent = Local()
-        warm(lambda: agent.act(X))  # noqa: F821
+        warm(lambda: agent.act(X))  # too few calls for a recording  # noqa: F821
         assert is_hooked(Local.act)
         module, others = weakref.ref(agent), [weakref.ref(Local), weakref.ref(Local.act)]
         del agent, Local
         assert module() is None
         gc.collect()
         assert [each() for each in others] == [None, None]
-        monkeypatch.undo()
 
 
 @pytest.mark.native
@@ -92,8 +89,8 @@ def test_the_module_and_its_class_look_as_they_did():
 
     agent = Agent()
     size, before = len(pickle.dumps(agent)), looks()
-    with impatient():
-        warm(lambda: (agent.act(X), agent(X)))
+    with smallops.accelerate():
+        heat(lambda: (agent.act(X), agent(X)))
         assert replayed(lambda: (agent.act(X), agent(X))) == if_native("Agent.act", "Agent.forward")
         assert (looks(), len(pickle.dumps(agent))) == (before, size)
         assert weakref.WeakMethod(agent.act)() == agent.act
@@ -105,8 +102,8 @@ def test_the_module_and_its_class_look_as_they_did():
 
 def test_a_saved_model_loads_with_weights_only():
     agent, file = Agent(), io.BytesIO()
-    with impatient():
-        warm(lambda: agent(X))
+    with smallops.accelerate():
+        heat(lambda: agent(X))
         assert replayed(lambda: agent(X)) == if_native("Agent.forward")
         torch.save(agent, file)
     file.seek(0)
@@ -117,8 +114,8 @@ def test_a_saved_model_loads_with_weights_only():
 @pytest.mark.native
 def test_replays_go_on_after_something_is_compiled():
     agent = Agent()
-    with impatient():
-        warm(lambda: agent(X))
+    with smallops.accelerate():
+        heat(lambda: agent(X))
         compiled = torch.compile(lambda x: agent.noisy(x) + 1, backend="eager")
         assert not replayed(lambda: compiled(X))
         assert replayed(lambda: agent(X)) == {"Agent.forward"}
@@ -128,14 +125,14 @@ def test_replays_go_on_after_something_is_compiled():
 def test_a_scripts_model_goes_through_cloudpickle_without_smallops(tmp_path):
     pytest.importorskip("cloudpickle")
     saving = f"""
-        import cloudpickle, torch
-        from tests.patching.support import impatient, replayed
+        import cloudpickle, smallops, torch
+        from tests.patching.support import heat, replayed
         class Net(torch.nn.Module):
             def forward(self, x): return torch.tanh(x) + 1
             def twice(self, x): return torch.tanh(x) * 2
         net, x = Net(), torch.zeros(1)
-        with impatient():
-            for _ in range(40): names = replayed(lambda: (net(x), net.twice(x)))
+        with smallops.accelerate():
+            names = heat(lambda: replayed(lambda: (net(x), net.twice(x))))[-1]
             assert names == {{"Net.forward", "Net.twice"}}
             open({str(tmp_path / "net")!r}, "wb").write(cloudpickle.dumps(net))
     """
@@ -155,11 +152,12 @@ def test_compilers_and_transforms_take_a_recorded_module(tool):
         torch.compiler.reset()
         with context():
             agent = Agent()
-            warm(lambda: (agent(X), agent.forward(X), agent.body(X)))
+            heat(lambda: (agent(X), agent.forward(X), agent.body(X)))
+            assert bool(replayed(lambda: agent(X))) == (NATIVE and context is smallops.accelerate)
             made = TOOLS[tool](agent)
             return made(X * 2), [str(node.target) for node in made.graph.nodes] if "fx" in tool else None
 
-    (result, graph), (expected, expected_graph) = program(impatient), program(contextlib.nullcontext)
+    (result, graph), (expected, expected_graph) = program(smallops.accelerate), program(contextlib.nullcontext)
     assert_close(result, expected)
     assert graph == expected_graph
 
@@ -167,8 +165,9 @@ def test_compilers_and_transforms_take_a_recorded_module(tool):
 def test_a_fused_function_takes_a_recorded_module():
     agent = Agent()
     fused = smallops.fuse(lambda x: agent(x) + 1, strict=True)
-    with impatient():
-        kept = warm(lambda: (agent(X), agent.__call__))[-1][1]
+    with smallops.accelerate():
+        kept = heat(lambda: (agent(X), agent.__call__))[-1][1]
+        assert replayed(lambda: agent(X)) == if_native("Agent.forward")
         assert_close(warm(lambda: fused(X), 3)[-1], kept(X) + 1)
         through_it = smallops.fuse(lambda x: kept(x), strict=True)
         warm(lambda: through_it(X), 3)

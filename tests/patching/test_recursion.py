@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import smallops
 from smallops.patching import hooks
-from tests.patching.support import DECLINED, Agent, X, if_native, impatient, replayed, warm
+from tests.patching.support import DECLINED, Agent, X, heat, if_native, replayed
 from tests.support import run_python
 
 
@@ -136,15 +136,15 @@ def test_a_limit_that_is_set_during_a_backward_pass_holds():
 @pytest.mark.native
 def test_recursion_with_a_raised_limit_takes_no_c_stack():
     program = """
-        import sys
-        from tests.patching.support import DECLINED, X, impatient, replayed, warm
+        import sys, smallops
+        from tests.patching.support import DECLINED, X, heat, replayed
         from tests.patching.test_recursion import Nested
 
         sys.setrecursionlimit(2**31 - 1)
         hot, cold = Nested(), Nested()
         for deep in (hot, cold):
-            with impatient():
-                warm(lambda: hot.unroll(X, 0))
+            with smallops.accelerate():
+                heat(lambda: hot.unroll(X, 0))
                 assert replayed(lambda: hot.unroll(X, 0)) == {"Nested.unroll"}
                 assert deep.unroll(X, 300_000).allclose(X.tanh() * 2 + 1)
         assert "nest" in DECLINED["Nested.unroll"].reason
@@ -159,10 +159,10 @@ def test_modules_that_nest_deeply_leave_the_others_their_recordings():
 
     agent, one, other = Agent(), Relay(), Relay()
     one.other, other.other = [other], [one]
-    with impatient(), pytest.MonkeyPatch.context() as patch:
-        warm(lambda: agent(X))
-        patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 1000)
-        warm(lambda: (one(X, 0), other(X, 0)))
+    with smallops.accelerate(), pytest.MonkeyPatch.context() as patch:
+        heat(lambda: agent(X))
+        patch.setattr(hooks, "CALLS_BEFORE_RECORDING", 1000)  # so that the relays are hooked, but not fused
+        heat(lambda: (one(X, 0), other(X, 0)))
         assert one(X, 100).allclose(X.tanh() * 2 + 1)
         assert replayed(lambda: agent(X)) == if_native("Agent.forward")
     assert {name for name, each in DECLINED.items() if each.code == "limit"} >= if_native("Relay.forward")

@@ -14,7 +14,7 @@ from smallops.autograd import segments
 from smallops.fusion.recording import PlanInputs
 from tests.fusion.support import recorded, recordings
 from tests.fusion.support import replayed as fused_replayed
-from tests.patching.support import Agent, X, impatient, replayed, warm
+from tests.patching.support import HOT, Agent, X, heat, replayed
 
 pytestmark = pytest.mark.native
 
@@ -43,13 +43,13 @@ def expected_of(agent):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
 def test_a_population_is_recorded_once(mode):
-    with impatient(), mode():
-        warm(functools.partial(Counting(), X))
+    with smallops.accelerate(), mode():
+        heat(functools.partial(Counting(), X))
         with recordings() as made:
             for agent in [Counting() for _ in range(5)]:
-                assert_close(warm(functools.partial(agent, X), 20)[-1], expected_of(agent))
+                assert_close(heat(functools.partial(agent, X))[-1], expected_of(agent))
                 assert replayed(functools.partial(agent, X)) == {"Counting.forward"}
-                assert agent.calls == 21
+                assert agent.calls == HOT + 1
     assert not made
 
 
@@ -58,11 +58,11 @@ def test_two_that_take_turns_keep_their_own_gradients():
     twins = copy.deepcopy(agents)
 
     def train(pair):
-        warm(lambda: sum(each(X).sum() * place for place, each in enumerate(pair, 1)).backward())
+        heat(lambda: sum(each(X).sum() * factor for factor, each in enumerate(pair, 1)).backward())
         return [weight.grad for each in pair for weight in each.parameters()]
 
     expected = train(twins)
-    with impatient():
+    with smallops.accelerate():
         assert_close(train(agents), expected, rtol=1e-4, atol=1e-4)
         assert all(replayed(functools.partial(each, X)) for each in agents)
 
@@ -82,9 +82,11 @@ def test_two_that_take_turns_keep_their_own_gradients():
 def test_one_that_differs(alter):
     alter(other := Counting())
     expected = other(X)
-    with impatient():
-        warm(functools.partial(Counting(), X))
-        assert_close(warm(functools.partial(other, X)), [expected] * 40)
+    with smallops.accelerate():
+        heat(first := functools.partial(Counting(), X))
+        assert replayed(first) == {"Counting.forward"}
+        del first
+        assert_close(heat(functools.partial(other, X)), [expected] * HOT)
 
 
 def test_a_fused_function_takes_another_module_like_the_first():
@@ -137,10 +139,10 @@ def test_a_new_run_makes_no_plan_again(monkeypatch):
     def run():
         torch.manual_seed(0)
         optimizer = torch.optim.SGD((agent := Agent()).parameters(), 0.01)
-        warm(lambda: (optimizer.zero_grad(), agent.act(X).sum().backward(), optimizer.step()))
+        heat(lambda: (optimizer.zero_grad(), agent.act(X).sum().backward(), optimizer.step()))
         return replayed(lambda: agent.act(X)), [each.tolist() for each in agent.parameters()]
 
-    with impatient():
+    with smallops.accelerate():
         first = run()
         for owner, name in ((PlanInputs, "plan"), (segments.Segment, "_plan")):
             monkeypatch.setattr(owner, name, lambda *_: pytest.fail("it is planned again"))

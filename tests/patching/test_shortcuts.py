@@ -98,14 +98,14 @@ def reaches(function, call):
 
 
 @pytest.mark.parametrize(
-    ("function", "place"),
-    [(function, place) for function, calls in CALLS.items() for place in range(len(calls))],
+    ("function", "index"),
+    [(function, index) for function, calls in CALLS.items() for index in range(len(calls))],
     ids=lambda value: getattr(value, "__qualname__", None),
 )
-def test_only_the_usual_call_skips_torchs_code(function, place):
+def test_only_the_usual_call_skips_torchs_code(function, index):
     zero_grad()  # the first optimizer imports much
     with smallops.accelerate():
-        assert reaches(function, CALLS[function][place]) == (place > 0 or not NATIVE)
+        assert reaches(function, CALLS[function][index]) == (index > 0 or not NATIVE)
 
 
 def test_a_shortcut_that_the_program_kept():

@@ -21,7 +21,7 @@ from smallops.native.abi import vectorcalls
 from smallops.native.abi.cpython import object_at
 from smallops.native.runtime.inlining import INLINING
 from smallops.patching.switch import SWITCH
-from tests.patching.support import X, impatient, reasons, replayed, warm
+from tests.patching.support import X, heat, reasons, replayed, warm
 from tests.support import routed
 
 pytestmark = pytest.mark.native
@@ -61,9 +61,9 @@ def stops_in_squash(call, **options):
 def test_a_breakpoint_is_reached_and_the_recordings_are_kept(options):
     net, fused = Net(), smallops.fuse(squash, strict=True)
     calls = {"Net.forward": lambda: net(X), "Net.act": lambda: net.act(X), "fuse(squash)": lambda: fused(X)}
-    with impatient():
+    with smallops.accelerate():
         for name, call in calls.items():
-            warm(call)
+            heat(call)
             assert stops_in_squash(call, **options) == 3
             assert replayed(call) == {name}
 
@@ -90,8 +90,8 @@ def holding_the_debuggers_number():
 @pytest.mark.parametrize("debugger", [tracing, holding_the_debuggers_number][: 1 + hasattr(sys, "monitoring")])
 def test_nothing_is_recorded_under_a_debugger_but_single_ops_are_fast(debugger):
     net, fused = Net(), smallops.fuse(squash, strict=True)
-    with impatient(), debugger():
-        assert not replayed(lambda: warm(lambda: (net(X), fused(X))))
+    with smallops.accelerate(), debugger():
+        assert not replayed(lambda: heat(lambda: (net(X), fused(X))))
         assert smallops.explain(fused, X).cause is Reason.DEBUGGED
         with routed("numba"):
             smallops.mul(X, X)
@@ -101,8 +101,8 @@ def test_nothing_is_recorded_under_a_debugger_but_single_ops_are_fast(debugger):
 @pytest.mark.parametrize("watcher", [tracing, torch.overrides.BaseTorchFunctionMode])
 def test_a_call_that_is_watched_goes_straight_to_its_method(watcher):
     net = Net()
-    with impatient():
-        warm(lambda: net(X))
+    with smallops.accelerate():
+        heat(lambda: net(X))
         assert replayed(lambda: net(X)) == {"Net.forward"}
         with watcher(), smallops.profile() as profile:
             net(X)
@@ -117,8 +117,8 @@ def hot_net():
     if vectorcalls.ARE_ALWAYS_HONOURED:
         pytest.skip("this Python needs no wrapper")
     net = Net()
-    with impatient():
-        warm(lambda: net.act(X))
+    with smallops.accelerate():
+        heat(lambda: net.act(X))
         assert is_wrapped(net)
         yield net
 
@@ -171,9 +171,9 @@ def test_a_call_that_runs_as_written_has_the_frames_of_a_plain_one(call):
 
     net = Net()
     expected = look()
-    with impatient():
-        warm(lambda: call(net, X))
-        look()  # smallops finds that such a call cannot be recorded
+    with smallops.accelerate():
+        heat(lambda: call(net, X))
+        heat(lambda: call(net, X, files_on_the_stack))  # smallops finds that such a call cannot be recorded
         assert look() == expected
         assert replayed(lambda: call(net, X))
 
@@ -186,7 +186,7 @@ def test_an_error_in_a_distribution_has_no_frame_of_smallops():
 
     policy = distributions.Categorical(torch.ones(3))
     expected = fail()
-    with impatient():
-        warm(lambda: policy.log_prob(torch.tensor(1)))
+    with smallops.accelerate():
+        heat(lambda: policy.log_prob(torch.tensor(1)))
         assert replayed(lambda: policy.log_prob(torch.tensor(1))) == {"Categorical.log_prob"}
-        assert warm(fail)[-1] == expected
+        assert heat(fail)[-1] == expected

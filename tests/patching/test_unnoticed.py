@@ -1,4 +1,4 @@
-"""Whole programs that could tell that their methods are recorded, with the default settings."""
+"""Whole programs that could tell that their methods are recorded."""
 
 import array
 import ctypes

@@ -3,8 +3,8 @@
 import contextlib
 import gc
 import random
-import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -256,7 +256,7 @@ def test_memory_lives_exactly_as_long_as_its_last_view(call, size, is_storage_na
 def test_the_last_view_of_much_memory_is_left_to_torch_which_frees_it_without_the_gil(size, is_spare):
     with natively():
         address = id(torch.ones(size).detach())
-        assert any(pool.POOL.records[place].tensor == address for place in range(pool.POOL.opened)) == is_spare
+        assert any(pool.POOL.records[index].tensor == address for index in range(pool.POOL.opened)) == is_spare
 
 
 def test_a_version_counter_that_is_weakly_held_loses_its_last_owner():
@@ -354,10 +354,9 @@ def test_a_finalizer_that_runs_as_a_view_dies_may_make_more():
 def test_threads_share_a_base():
     x, wrong = torch.arange(4.0), []
 
-    def work(place):
-        wrong.extend(each for each in (x.detach()[place].cosh().acosh().round() for _ in range(3000)) if each != place)
+    def work(index):
+        wrong.extend(each for each in (x.detach()[index].cosh().acosh().round() for _ in range(3000)) if each != index)
 
-    with natively(None):
-        threads = [threading.Thread(target=work, args=[place]) for place in range(4)]
-        [each.start() for each in threads], [each.join() for each in threads]
+    with natively(None), ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))  # which raises a thread's error
     assert (wrong, x._use_count()) == ([], 1)

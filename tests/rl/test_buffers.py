@@ -70,14 +70,7 @@ def test_fields_come_from_spaces_and_examples():
 
 
 def test_a_value_may_be_a_view_of_the_buffer():
-    buffer = add(
-        rl.ReplayBuffer(3, FIELDS),
-        [
-            0,
-            1,
-            2,
-        ],
-    )
+    buffer = add(rl.ReplayBuffer(3, FIELDS), [0, 1, 2])
     add(buffer, 3)
     buffer.add(*(buffer[name][:2] for name in FIELDS))
     assert buffer["step"].tolist() == [3, 3, 1]
@@ -310,7 +303,7 @@ def test_only_tensors_and_arrays_are_checked_for_overlap():
     """The entry notes no extent for a number, so the route would depend on what the stack held before."""
     fields, added = [torch.zeros(4), torch.zeros(4), torch.zeros(4, dtype=torch.bool)], tensor(0)
     plan = smallops.explain(rl.rings.append_, fields, added, [tensor(1.0), 2.0, np.True_], None, True).plan.layout
-    assert len({plan.separations[place].second for place in range(plan.separation_count)}) == 1
+    assert len({plan.separations[index].second for index in range(plan.separation_count)}) == 1
 
 
 @pytest.mark.parametrize(

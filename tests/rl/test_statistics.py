@@ -37,8 +37,8 @@ def test_batches_masks_and_merging_agree_with_numpy():
     samples[0] = math.nan
     first, second = rl.RunningMeanStd((2, 3)), rl.RunningMeanStd((2, 3))
     with routed("numba"):
-        for place, (batch, mask) in enumerate(zip(samples, kept, strict=True)):
-            (first if place < 2 else second).update(batch, mask=mask)
+        for index, (batch, mask) in enumerate(zip(samples, kept, strict=True)):
+            (first if index < 2 else second).update(batch, mask=mask)
     first.merge(second)
     first.merge(rl.RunningMeanStd((2, 3)))
     used = samples[kept].astype(np.float64)

@@ -5,7 +5,7 @@ import torch
 
 from smallops.ops import OPS
 from smallops.thresholds import Crossovers
-from smallops.tuning import checks, crossover
+from smallops.tuning import checks, crossover, timing
 from smallops.tuning.crossover import Curve, Point
 
 WORKS = [4**power for power in range(2, 11)]
@@ -62,6 +62,10 @@ def test_the_checks_say_plainly_what_is_slow():
 
 
 @pytest.mark.native
-def test_a_call_may_stop_having_a_kernel_as_it_grows():
+def test_a_call_may_stop_having_a_kernel_as_it_grows(monkeypatch):
+    def kernel_wins(functions, *_):
+        return {route: 1e-6 if route == "numba" else 2e-6 for route in functions}
+
+    monkeypatch.setattr(timing, "race_calls", kernel_wins)
     found = crossover.measure_typical(OPS["arange"], torch.int64, crossover.QUICK._replace(largest=1 << 20, slowest=1))
-    assert found.crossovers().numba <= 1 << 18
+    assert 0 < found.crossovers().numba == found.last_timed("numba").work < max(found.points).size
