@@ -1,6 +1,7 @@
 """Under `accelerate`, a single op that comes in ever new sizes gets one plan for them all."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -55,7 +56,7 @@ def test_it_gives_torchs_result_at_every_size(text, monkeypatch):
 def test_each_op_that_may_share_a_plan_is_compared():
     words = {"add": "+", "sub": " - ", "mul": "*", "div": "/", "neg": "-x", "matmul": "@", "eq": "==", "ne": "!="}
     words |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-    assert all(words[name] in CALLS if name in words else f".{name}(" in CALLS for name in many_sizes.NAMES)
+    assert all(words[name] in CALLS if name in words else re.search(rf"\b{name}\(", CALLS) for name in many_sizes.NAMES)
 
 
 def test_a_size_at_which_torch_raises():
