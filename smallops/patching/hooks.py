@@ -26,8 +26,11 @@ from smallops.native.runtime.hooks import HOOKS, HookRecord, MethodRecord, inter
 from smallops.patching import distributions, inlining
 from smallops.system import trust
 from smallops.system.interruptions import fork_safe_lock
+from smallops.system.logs import get_logger
 
 trust.declare(__file__, trust.Trust.SKIPPED)  # capture's modes see each op that it calls
+
+_log = get_logger(__name__)
 
 CALLS_BEFORE_RECORDING = 48  # a method that has come so often will most likely come hundreds of times
 
@@ -118,8 +121,10 @@ class Hook(_HoldsHook):
     def give_up(self, methods: list["HotMethod"], obstacle: Obstacle | None = None) -> None:
         """Have some methods run as written from now on. The obstacle is noted for those that were still wanted."""
         for method in methods:
-            if obstacle and method.record.is_wanted and len(self.table.declined) < _MAX_DECLINED:
-                self.table.declined[method.name] = obstacle
+            if obstacle and method.record.is_wanted:
+                _log.info("%s: dropped for good, since %s [%s]", method.name, obstacle.reason, obstacle.code)
+                if len(self.table.declined) < _MAX_DECLINED:
+                    self.table.declined[method.name] = obstacle
         with self.table.locked():
             for method in methods:
                 method.record.is_wanted = False

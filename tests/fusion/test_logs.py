@@ -65,3 +65,16 @@ def test_a_recording_that_is_dropped(messages):
 def test_the_variable(setting, events, graphs):
     printed = run_python(PROGRAM, SMALLOPS_LOG=setting).stderr
     assert (printed.count("fuse(<lambda>):"), printed.count("# graph")) == (events, graphs)
+
+
+class Learner(torch.nn.Linear):
+    def learn(self, x):
+        self(x).sum().backward()
+
+
+def test_a_method_that_accelerate_gives_up(messages):
+    learner = Learner(2, 2)
+    with smallops.accelerate():
+        for _ in range(100):
+            learner.learn(torch.ones(2))
+    assert "Learner.learn: dropped for good, since it runs a backward pass [side-effect]" in messages()
