@@ -2,6 +2,7 @@ import collections
 import runpy
 
 import pytest
+import torch
 
 import smallops
 from tests.support import FAST, NATIVE
@@ -12,6 +13,7 @@ pytest.importorskip("gymnasium")
 
 @pytest.mark.parametrize("name", ["arithmetic", "conv_net", "mlp", "recurrent_cell", "seq2seq", "spans"])
 def test_the_short_examples_run_and_check_themselves(name, capsys):
+    torch.optim.SGD([torch.ones(1)]).step()  # a process's first step imports a module, which stops a recording
     with smallops.profile() as profile:
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert capsys.readouterr().out
