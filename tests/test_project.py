@@ -56,9 +56,13 @@ def test_the_files_that_a_page_names_exist(page):
         assert any(each.endswith(f"/{name}") for each in files), name
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if "```python" in each.read_text()], ids=lambda page: page.name
+)
 def test_examples_run(page):
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
         exec(example, {})
 
 

@@ -335,20 +335,23 @@ def test_threads_that_share_a_weight_lose_nothing():
         for _ in range(300):
             kind(weight + 1).sum().backward()
 
-    with impatient():
+    with impatient(), smallops.profile() as profile:
+        work(torch.clone)
         threads = [threading.Thread(target=work, args=[each]) for each in (torch.clone, torch.clone, Doubled.apply)]
         [each.start() for each in threads], [each.join() for each in threads]
-    assert weight.grad.eq(1200).all()
+    assert weight.grad.eq(1500).all()
+    assert "it runs by plans" in reasons(profile, "backward")
 
 
 def test_a_pass_keeps_nothing_alive():
-    with impatient():
+    with impatient(), smallops.profile() as profile:
         for _ in range(4):
             x = torch.ones(3, requires_grad=True)
             (x * x).sum().backward()
             leaf = weakref.ref(x)
             del x
             assert leaf() is None
+    assert "it runs by plans" in reasons(profile, "backward")
 
 
 def test_graphs_that_never_recur_are_seldom_read(monkeypatch):
@@ -357,7 +360,7 @@ def test_graphs_that_never_recur_are_seldom_read(monkeypatch):
     with smallops.accelerate():
         for size in range(2, 3000):
             x.expand(size, 3)[size // 2].sum().backward()
-    assert len(walks) < 750
+    assert 0 < len(walks) < 750
 
 
 @pytest.mark.parametrize("step", ["_probe_edges", "_probe_hooks", "symbol_address"])
@@ -470,7 +473,10 @@ def test_an_infinite_gradient_goes_only_to_the_extreme(op):
     with impatient():
         for call in (step, fused, lambda x: inner(x).backward() or x.grad):
             for values in [[4.0, 3, 5]] * 4 + [last]:
-                found = call(torch.tensor(values, requires_grad=True))
+                x = torch.tensor(values, requires_grad=True)
+                with smallops.profile() as profile:
+                    found = call(x)
+            assert call is step or any("one plan" in reason for _, _, reason in profile.calls)
             assert found.tolist() == [torch.inf, 0, 0]
 
 

@@ -126,6 +126,8 @@ def test_threads_with_a_size_each():
         return all(torch.allclose(fused(x), torch.erfinv(x / size) + 1) for _ in range(300))
 
     assert all(map(work, (4, 5, 6, 7, 8)))
+    with replayed():
+        fused(torch.ones(77, 64))
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, (9, 100, 250)))
 

@@ -21,6 +21,7 @@ import smallops
 from smallops.system.interruptions import collector_paused
 from tests.fusion.support import recorded, recordings, replayed, warns_once
 from tests.patching import support as patching
+from tests.support import NATIVE
 
 pytestmark = pytest.mark.native
 
@@ -447,9 +448,11 @@ def test_an_agent_that_refers_to_itself():
         return weakref.ref(agent)
 
     with patching.impatient():
-        agent = run()
+        with recordings() as made:
+            agent = run()
         gc.collect()
         assert agent() is None
+    assert bool(made) == NATIVE
 
 
 def keyed_by_a_layer(agent):

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import smallops
-from smallops.fusion.budget import MAX_RECORDINGS
+from smallops.fusion import store
 from tests.fusion.support import CLOSE, observe, recordings, replayed, settle, warns_once
 from tests.support import NATIVE, jit
 
@@ -283,11 +283,10 @@ def test_a_variable_that_keeps_changing():
     assert len(made) <= 3
 
 
-def test_the_cache_of_shapes_is_bounded():
+def test_ever_new_shapes_are_not_each_recorded():
     fused = smallops.fuse(lambda x: x.roll(1).sum())  # whose size is not followed
     with warns_once("keeps-changing", "keep changing in shape"), recordings() as made:
         assert [fused(torch.ones(n)).item() for n in range(1, 300)] == list(range(1, 300))
-    assert len(fused.__smallops__.store.plans) <= MAX_RECORDINGS
     assert len(made) <= 3
 
 
@@ -356,3 +355,14 @@ def test_writes_to_arguments_that_were_views_of_one_tensor():
         fused(whole[:4], whole[4:])
         fused(a := torch.ones(4), b := torch.ones(4))
     assert (whole._version, a._version, b._version) == (9, 1, 2)
+
+
+@pytest.mark.native
+def test_a_function_keeps_only_its_latest_recordings(monkeypatch):
+    monkeypatch.setattr(store, "MAX_RECORDINGS", 3)
+    fused = smallops.fuse(lambda x: x + 1, strict=True)
+    for rank in range(1, 6):
+        settle(fused, torch.ones([2] * rank))
+    assert len(fused.__smallops__.store.plans) == 3
+    with replayed():
+        fused(torch.ones([2] * 5))

@@ -145,7 +145,7 @@ def test_filling_a_large_buffer_takes_few_plans(monkeypatch):
             expected[step : step + 3] = step
             assert smallops.getitem(buffer, picks).equal(expected[picks])
     assert buffer.equal(expected)
-    assert len(planned) <= 4
+    assert 0 < len(planned) <= 4
 
 
 def test_a_mask_selects_however_many_it_has():
