@@ -116,7 +116,10 @@ class DispatchMode(TorchDispatchMode):
         return False  # or the first use would import Dynamo
 
     def aside_for(self, function: str) -> contextlib.AbstractContextManager[None]:
-        """Return a block that takes this mode away for an unrecorded call. It stays for a survey, where harmless."""
+        """Return a block that takes this mode away for a call that comes after an obstacle.
+
+        While further obstacles are being listed it stays, except for the functions that go otherwise under a mode.
+        """
         is_needed = not self._status.is_surveying or function in ("backward", "grad", "quantile", "nanquantile")
         return DISPATCH_MODES.without(self) if is_needed else contextlib.nullcontext()
 
@@ -217,7 +220,7 @@ class DispatchMode(TorchDispatchMode):
         is_free = traits.only_views or traits.is_uninitialised
         written = [] if traits.only_views else _written(func, traits.name, args, kwargs)
         marked, named = (args, kwargs) if is_free else self._with_symbolic_numbers(func, args, kwargs)
-        reason = NO_KERNEL if is_free else ""  # a view gets no node, and an allocation seldom a step
+        reason = NO_KERNEL if is_free else ""  # neither does any arithmetic, so no kernel is looked for
         make_node, call = self._nodes.prepare(traits.name, func, marked, named, written, traits.draws, reason)
         if is_free:
             make_node = functools.partial(make_node, may_raise=False)

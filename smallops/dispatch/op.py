@@ -30,10 +30,10 @@ class Accuracy(enum.Enum):
 class NumberUse(enum.Enum):
     """What torch does with a Python number that it is given for an op. It tells `fuse` whether that may change."""
 
-    UNKNOWN = enum.auto()  # it may branch on the value
-    OPERAND = enum.auto()  # it passes the number on to the ATen op
-    LIKE_A_TENSOR = enum.auto()  # it does, and a tensor of that value gives the same result and gradient
-    NOT_IN_GRADIENT = enum.auto()  # it does, and the backward pass has no need of it
+    UNKNOWN = enum.auto()  # torch may branch on the value, so a recording pins it. This is always safe.
+    OPERAND = enum.auto()  # torch only passes the number on to the ATen op
+    LIKE_A_TENSOR = enum.auto()  # as for OPERAND, and a tensor of that value gives the same result and gradient
+    NOT_IN_GRADIENT = enum.auto()  # as for OPERAND, and the backward pass has no need of it
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ def sample(*args: object, **kwargs: object) -> Sample:
     return Sample(args, kwargs)
 
 
-# Takes a function and an ATen call's arguments. It calls the function with the op's arguments, or else returns None.
+# Turns an ATen call into a call of an op. It takes a callable that stands for the op, and then ATen's arguments. It
+# returns what that callable gives for the op's arguments, or None if the op cannot make this call.
 Adapter = Callable[..., object]
 
 
@@ -165,7 +166,7 @@ class Op:
 
     @functools.cached_property
     def run_time_names(self) -> list[str]:
-        """The parameters whose numbers are read at run time. Where an array may be, a number counts as one."""
+        """The parameters whose numbers are read at run time. That includes those that also take an array."""
         return parameters_taking(self.rule, NumberArgument, ndarray, Any)
 
     @property

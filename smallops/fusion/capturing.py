@@ -218,7 +218,8 @@ class _Reading:
         assert obstacle
         try:
             conditions = self._conditions or self._conditions_so_far()
-            is_of_use = self._status.is_asked and not self._arguments.obstacle  # or the whole signature is refused
+            # Without circumstances, every call of the signature is refused.
+            is_of_use = self._status.is_asked and not self._arguments.obstacle
             circumstances = self._circumstances(conditions) if is_of_use else None
         except (UnrecordableError, *NO_PLAN):
             circumstances = None

@@ -210,6 +210,7 @@ class Node:
         writes: The roots that it changes.
         may_raise: Whether there are values for which it is an error.
         follows_python: Whether it may come after a change to Python's state or a `.grad`, or in a `try` or a `with`.
+            If so, its error must take the replay back. Only lowering reads this, and a pass just keeps it.
         draws: Whether it moves a random generator.
         formula: How an elementwise op works out one element.
         only_allocates: Whether it leaves its results' values unspecified, and so needs no step.
@@ -307,7 +308,7 @@ class Output:
 
     @property
     def must_be_a_view(self) -> bool:
-        """Whether it is a view without grad, through which a write with grad would reach its base or be an error."""
+        """Whether a replay must return a real view, since a later write to it that needs grad could tell."""
         is_float = self.view.dtype.is_floating_point or self.view.dtype.is_complex
         return self.creation == CreationMeta.DEFAULT or (self.creation is not None and is_float)
 
@@ -338,7 +339,7 @@ class Destination(NamedTuple):
 
     Attributes:
         kind, holder, key: As for a `Variable`. The holder may be an `Argument`.
-        was: For an item of an argument, the slot of what was there at the start of the call, or zero for nothing.
+        was: If the holder is an argument, the slot of the item that was there at first, or zero if there was none.
     """
 
     kind: int

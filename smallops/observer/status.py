@@ -16,7 +16,7 @@ class Outlook(enum.Enum):
     PASSING = enum.auto()
     SUSPECT = enum.auto()  # once may be a lazy initialisation, but twice in a row is what the function does
     LASTING = enum.auto()
-    UNAFFORDABLE = enum.auto()  # it passes once the process has saved enough
+    UNAFFORDABLE = enum.auto()  # it passes once the process's allowance has grown enough
 
 
 class _Handling(NamedTuple):
