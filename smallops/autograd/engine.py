@@ -4,9 +4,11 @@ Nothing changes until every gradient has been worked out. So whatever goes wrong
 """
 
 import _thread
-import contextlib
 import functools
-from collections.abc import Callable
+import gc
+import itertools
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ from smallops.native.abi.search import ProbeError
 from smallops.native.runtime.autograd import graph_order, survey, walk
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS
-from smallops.system.interruptions import collector_paused, raise_if_from_a_signal
+from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.torch_internals import set_grad_enabled
 
 _WARM_UP = 4  # passes before anything is loaded
@@ -72,9 +74,7 @@ class Engine:
         if self._pause:
             self._pause -= 1
             return self._latest
-        # A walk's many objects all die with the pass, but would count towards a full collection.
-        with contextlib.nullcontext() if _thread._count() else collector_paused():
-            decision = _why_not(output, gradient) or self._attempt(output, gradient, keeps_graph)
+        decision = _why_not(output, gradient) or self._attempt(output, gradient, keeps_graph)
         self._misses = self._misses + 1 if decision.route == "torch" else 0
         self._pause = min(self._misses // _MISSES_PER_PAUSE, _MAX_PAUSE)
         self._interval = self._pause + 1
@@ -85,8 +85,12 @@ class Engine:
         if isinstance(native := _native(), Decision):
             return native
         grad_mode = torch.is_grad_enabled()
-        set_grad_enabled(False)
-        try:
+        # A walk's many objects all die with the pass, but would count towards a full collection.
+        pauses_collector = gc.isenabled() and not _thread._count()  # another thread could tell
+        try:  # not a `with`, in whose Python Ctrl-C could strike
+            set_grad_enabled(False)
+            if pauses_collector:
+                gc.disable()
             try:
                 status, segments, leaves = _walk(native, output, gradient)
                 if status:
@@ -103,11 +107,16 @@ class Engine:
                 return _REFUSALS[survey.FAILED]
             if startup.mode().checks:
                 _check(output, gradient, [(leaf, gradients[port]) for leaf, _, port in leaves])
-            _accumulate(leaves, gradients, from_torch)
-            if not keeps_graph:
-                cpp.callable_of(graph_order.release)()
+            calls = [*_accumulations(leaves, gradients, from_torch), (segments.clear,)]
+            calls += [(gc.enable,)] * pauses_collector  # before any of the program's finalizers runs
+            calls += [(cpp.callable_of(graph_order.release),)] * (not keeps_graph)
+            list(itertools.starmap(operator.call, calls))  # without a line of Python, so Ctrl-C waits as in torch
         finally:
-            set_grad_enabled(grad_mode)
+            try:
+                set_grad_enabled(grad_mode)
+            finally:
+                if pauses_collector:
+                    gc.enable()
         return _PARTLY if from_torch else _BY_PLANS
 
     def _run(self, states: list[SegmentState], segments: list[Walked], gradients: dict[int, Any]) -> set[int]:
@@ -148,17 +157,25 @@ def _why_not(output: Tensor, gradient: Tensor) -> Decision | None:
     return None if is_usual and output.shape == gradient.shape else _REFUSALS[survey.UNUSUAL]
 
 
-def _accumulate(leaves: list[Leaf], gradients: dict[int, Any], from_torch: set[int]) -> None:
-    """Add the gradients to the leaves. Only a plan's result, which is dense and unshared, can become a `.grad`."""
+def _accumulations(leaves: list[Leaf], gradients: dict[int, Any], from_torch: set[int]) -> Iterator[tuple[Any, ...]]:
+    """Yield the calls that add the gradients to the leaves, each as a compiled function and its arguments."""
+    assigned = set[int]()
     for leaf, node, port in leaves:
         if (gradient := gradients[port]) is None:
             continue
-        if (earlier := leaf.grad) is None and port not in from_torch and leaf.is_contiguous():
-            leaf.grad = gradient
+        # Only a plan's result, which is dense and unshared, can become a `.grad`.
+        if (
+            (earlier := leaf.grad) is None
+            and port not in from_torch
+            and leaf.is_contiguous()
+            and id(leaf) not in assigned
+        ):
+            yield setattr, leaf, "grad", gradient
         elif type(earlier) is Tensor and not earlier.is_sparse:
-            _add(earlier, gradient)
+            yield _add, earlier, gradient
         else:
-            node(gradient)
+            yield node, gradient
+        assigned.add(id(leaf))
 
 
 def _check(output: Tensor, gradient: Tensor, found: list[tuple[Tensor, Tensor | None]]) -> None:

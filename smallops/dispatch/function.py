@@ -39,7 +39,8 @@ _TO_BE_FOUND = UNLIMITED + 1  # as `max_numel`, it has the next miss work out th
 
 _ONLY_NONE = (None,)  # the vocabulary of a function that has no op
 _identities = itertools.count(1)
-_connected: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
+# Not a `WeakValueDictionary`, whose callback is Python, and so would swallow a Ctrl-C.
+_connected: "dict[int, weakref.ref[Handle]]" = {}
 _set_frame_evaluator = eval_frame.set_eval_frame
 
 
@@ -109,7 +110,7 @@ class Dispatcher:
         """Send a handle's calls to the entry."""
         entry = startup.mode().entry
         connect_callbacks()
-        _connected[id(handle)] = handle
+        _connected[id(handle)] = weakref.ref(handle, functools.partial(_connected.pop, id(handle)))
         epoch = None
         while epoch != STATE.epoch:  # another thread may be changing the thresholds
             epoch = STATE.epoch
@@ -318,7 +319,7 @@ def _on_status(caller: Handle, plan: Plan | None, status: int) -> Decision:
 
 def _on_new_thresholds() -> None:
     cache.invalidate()
-    for reference in _connected.valuerefs():  # a copy, since other threads may connect handles meanwhile
+    for reference in _connected.copy().values():  # a copy, since other threads may connect handles meanwhile
         if (handle := reference()) is not None and isinstance(dispatcher := handle.__smallops__, OpDispatcher):
             record = Function(id(handle))
             record.max_numel = _TO_BE_FOUND

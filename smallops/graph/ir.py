@@ -308,9 +308,8 @@ class Output:
 
     @property
     def must_be_a_view(self) -> bool:
-        """Whether a replay must return a real view, since a later write to it that needs grad could tell."""
-        is_float = self.view.dtype.is_floating_point or self.view.dtype.is_complex
-        return self.creation == CreationMeta.DEFAULT or (self.creation is not None and is_float)
+        """Whether torch returned a view without grad. It limits writes and `detach_`, so a replay's must be one too."""
+        return self.creation is not None
 
     @classmethod
     def whole(cls, root: Root) -> "Output":

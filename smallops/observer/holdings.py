@@ -4,6 +4,7 @@ import enum
 import gc
 import json
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.graph.references import Reference
-from smallops.observer.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS
+from smallops.observer.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS, has_instance_dict
 
 _MAX_SEARCHED = 20_000  # objects
 _MUST_NOT_BE_KEPT = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
@@ -23,9 +24,8 @@ _CODE: Any = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(np.ufunc, type(np.sum), CACHED_FUNCTION, type(json.JSONDecoder().scan_once)),  # type: ignore[attr-defined]
 )
-# A table follows the program's own containers and objects, so any of these that it keeps is a library's.
-_OF_LIBRARIES = (dict, list, types.CellType, enum.Enum, CACHE_ENTRY)
-_HOLDING_NOTHING: Any = (weakref.ref, *weakref.ProxyTypes, np.dtype)
+_HOLDING_NOTHING: Any = (weakref.ref, *weakref.ProxyTypes, np.dtype, enum.Enum)
+_CONTAINERS = (dict, list, types.CellType, CACHE_ENTRY)
 
 
 class Holdings:
@@ -72,7 +72,7 @@ class Holdings:
         """Name a module, a tensor, an array or a generator that the kept objects lead to, if there is one."""
         found = [each for each in kept if type(each) not in PLAIN_ATOMS]
         seen = set[int]()
-        unsafe = {id(each) for each in found if not _can_gain_nothing(each)}
+        unsafe = {id(each) for each in found if not (self._is_ours(each) or _can_gain_nothing(each))}
         for item in found:  # it grows meanwhile
             if issubclass(type(item), _MUST_NOT_BE_KEPT) or id(item) in unsafe:
                 source = self._source_of(item)
@@ -85,15 +85,19 @@ class Holdings:
                 found += [each for each in _held_by(item) if type(each) not in PLAIN_ATOMS]
         return None
 
+    def _is_ours(self, item: object) -> bool:
+        """Return whether an object is a container that the recording has made, or a module's namespace."""
+        return issubclass(type(item), _CONTAINERS) and (id(item) not in self.fixed or _is_namespace(item))
+
 
 def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:
     """Return whether the program certainly cannot put a tensor into a kept object later."""
     kind = type(item)
     if kind in PLAIN_ATOMS or issubclass(kind, (_CODE, _HOLDING_NOTHING)):
         return True
-    if issubclass(kind, _OF_LIBRARIES):
-        return not is_a_part
-    if issubclass(kind, BaseException) or (is_a_part and not issubclass(kind, tuple) and kind is not object):
+    if issubclass(kind, _CONTAINERS) or has_instance_dict(kind):
+        return False
+    if is_a_part and not issubclass(kind, tuple) and kind is not object:
         return False
     parts = gc.get_referents(item)
     if kind is operator.methodcaller:  # its keywords are in a dict of its own
@@ -103,5 +107,8 @@ def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:
 
 def _held_by(item: object) -> Iterable[object]:
     """Return what an object keeps alive. Classes and modules outlive any recording, so theirs does not count."""
-    is_globals = type(item) is dict and ("__builtins__" in item or "__spec__" in item)
-    return () if is_globals or issubclass(type(item), type | types.ModuleType) else gc.get_referents(item)
+    return () if _is_namespace(item) or issubclass(type(item), type | types.ModuleType) else gc.get_referents(item)
+
+
+def _is_namespace(item: object) -> bool:
+    return type(item) is dict and (item is sys.modules or "__builtins__" in item or "__spec__" in item)

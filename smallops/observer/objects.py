@@ -64,6 +64,10 @@ def can_change(kind: type) -> bool:
     return _flags(kind) & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
+def has_instance_dict(kind: type) -> bool:
+    return bool(_dict_offset(kind))
+
+
 def instance_dict(item: object) -> dict[object, object] | None:
     return python_api.instance_dict(item, None) if _dict_offset(type(item)) else None
 

@@ -266,7 +266,7 @@ class Reads:
         if attributes is not None and (id(holder), kinds.FIELD, "__dict__") not in self._guards and self.has(holder):
             source = f"{self.source(holder)}.__dict__"
             if issubclass(type(holder), types.ModuleType):  # a module keeps its dict for life
-                return self.find(attributes, source)
+                return self.find(attributes, source, owner=holder)
             offset = objects.instance_dict_offset(holder)
             self._add(holder, "__dict__", Guard(kinds.FIELD, holder, None, offset, attributes, source))
         return attributes

@@ -28,7 +28,7 @@ from smallops.native.runtime import guards as native
 from smallops.observer import objects
 from smallops.observer.libraries import is_library_namespace
 
-_KEEPING_THEIR_PARTS = (types.FunctionType, objects.CACHED_FUNCTION, type)
+_KEEPING_THEIR_PARTS = (types.FunctionType, objects.CACHED_FUNCTION, type, types.ModuleType)
 _WRAPPERS = (types.CellType, property, staticmethod, classmethod, objects.CACHE_ENTRY)
 _FOLLOWED = {*TENSOR_TYPES, *objects.DICT_VIEWS, *_WRAPPERS}
 

@@ -2,7 +2,9 @@
 
 import gc
 import pickle
+import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -10,13 +12,14 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 import smallops
-from smallops.autograd import cpp, gate
+from smallops.autograd import cpp, engine, gate
 from smallops.native.abi import autograd_probe
 from smallops.native.abi.autograd import FACTS
 from smallops.native.abi.search import ProbeError, word_at
 from smallops.native.runtime.autograd.graph_order import MAX_PORTS
 from tests.autograd.support import Net, X, is_fused, plain, with_features
 from tests.fusion.support import recorded, replayed, warns_once
+from tests.patching.support import impatient, reasons
 
 
 def test_threads_that_go_back_through_one_node_while_it_expands():
@@ -126,3 +129,61 @@ def test_nodes_leak_nothing():
         return [(each._use_count(), word_at(each.untyped_storage()._cdata + 8)) for each in (x, *net.parameters())]
 
     assert counts(200, False) == counts(200, False) == counts(2, True)
+
+
+@pytest.mark.native
+def test_ctrl_c_anywhere_in_a_pass_leaves_all_gradients_or_none():
+    weights = [torch.ones(2, requires_grad=True) for _ in range(3)]
+
+    def run(calls_left):
+        """Return whether the pass ends before the interrupt, which comes as a real one does: when a call returns."""
+
+        def interrupt(frame, event, _):
+            nonlocal calls_left
+            if event == "c_return" and frame.f_code.co_filename == engine.__file__:
+                calls_left -= 1
+                if not calls_left:
+                    raise KeyboardInterrupt
+
+        for each in weights:
+            each.grad = None
+        loss = (weights[0] * weights[1] * weights[2]).sum()
+        try:
+            sys.setprofile(interrupt)
+            loss.backward()
+        except KeyboardInterrupt:
+            assert (torch.is_grad_enabled(), gc.isenabled()) == (True, True)
+            return False
+        finally:
+            sys.setprofile(None)
+        return True
+
+    with impatient():
+        for _ in range(4):
+            run(-1)
+        with smallops.profile() as profile:
+            count = 1
+            while not run(count):
+                assert len({each.grad is None for each in weights}) == 1
+                count += 1
+    assert count > 10
+    assert "it runs by plans" in reasons(profile, "backward")
+
+
+@pytest.mark.native
+def test_a_finalizer_of_a_saved_tensor_sees_what_it_would_in_torch():
+    weight, seen = torch.ones(2, requires_grad=True), []
+
+    def step():
+        saved = torch.ones(2)
+        weakref.finalize(saved, lambda: seen.append((gc.isenabled(), torch.is_grad_enabled())))
+        loss = (weight * saved).sum()
+        del saved
+        loss.backward()
+
+    step()
+    with impatient(), smallops.profile() as profile:
+        for _ in range(4):
+            step()
+    assert seen == [seen[0]] * 5
+    assert "it runs by plans" in reasons(profile, "backward")

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import recorded, replayed
+from tests.fusion.support import recorded, replayed, settle
 
 pytestmark = pytest.mark.native
 
@@ -111,3 +111,16 @@ def test_a_view_made_without_grad_forbids_a_write_with_it(view):
             result = fused(torch.ones(1, 2))
     with pytest.raises(RuntimeError, match="no_grad mode"):
         result.mul_(torch.ones((), requires_grad=True))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("view", [lambda y: y.view(-1), lambda y: y[0], lambda y: y.unbind()[1]])
+def test_a_view_of_integers_is_a_view(view, mode):
+    fused = smallops.fuse(lambda x: view(x.argmax(1, keepdim=True)))
+    with mode():
+        settle(fused, x := torch.eye(3))
+        with replayed():
+            result = fused(x)
+    assert result.equal(view(x.argmax(1, keepdim=True)))
+    with pytest.raises(RuntimeError, match="Can't detach views"):
+        result.detach_()

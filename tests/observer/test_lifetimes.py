@@ -183,6 +183,35 @@ def test_what_a_dict_gains_behind_its_view_dies():
     assert fused
 
 
+class Row(tuple):
+    pass
+
+
+def a_module():
+    (module := types.ModuleType("made")).scale = 2
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+@pytest.mark.parametrize(
+    ("make", "read", "store"),
+    [
+        (lambda: collections.deque([[2]]), lambda it: it[0][0], lambda it, layer: it[0].append(layer)),
+        (lambda: collections.deque([{"k": 2}]), lambda it: it[0]["k"], lambda it, layer: it[0].update(layer=layer)),
+        (lambda: Row([2]), lambda it: it[0], lambda it, layer: setattr(it, "layer", layer)),
+        (a_module, lambda it: it.scale, lambda it, layer: setattr(it, "layer", layer)),
+    ],
+)
+def test_what_an_object_gains_after_a_recording_dies_with_it(make, read, store):
+    layer, memory = watched_layer()
+    holder = types.SimpleNamespace(it=make())
+    fused = smallops.fuse(lambda x: x * read(holder.it))
+    assert all(fused(X).equal(X * 2) for _ in range(4))
+    store(holder.it, layer)
+    del layer, holder.it
+    assert memory() is None
+
+
 WRAPPERS = [ValueError, slice, iter, operator.itemgetter, lambda items: items.__len__]
 WRAPPERS += [lambda items: slice(functools.partial(len, items)), lambda items: slice((items,)), enumerate]
 
@@ -419,10 +448,10 @@ def test_a_tensor_that_gains_a_history():
 
 
 def test_an_address_that_the_program_uses():
-    holder = types.SimpleNamespace(items=[])
+    holder = types.SimpleNamespace(items=set())
     fused = recorded(lambda: id(holder.items))
     first = holder.items
-    holder.items = []
+    holder.items = set()
     assert fused() == id(holder.items) != id(first)
 
 
@@ -552,8 +581,9 @@ def test_a_leaf_that_is_replaced_by_a_tensor_with_a_history():
     fused = recorded(step, X)
     leaf.grad = None
     weights[0] = leaf * 3
-    with warns_once("outer-graph"):
+    with recordings() as made:
         fused(X)
+    assert len(made) == NATIVE  # so the old recording did not fit
     assert_close(leaf.grad, X * 18)
 
 
