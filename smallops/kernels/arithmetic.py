@@ -58,7 +58,7 @@ def trunc_divide_integer(a: int, b: int) -> int:
 
 def pow_integer(base: int, exponent: int) -> int:
     if exponent < 0:
-        return 0 if abs(base) != 1 else base if exponent & 1 else 1
+        return 0 if base != 1 and base != -1 else base if exponent & 1 else 1
     result = 1
     factor = int(base)  # either operand may be a bool
     bits = int(exponent)
