@@ -69,7 +69,7 @@ def has_instance_dict(kind: type) -> bool:
 
 
 def instance_dict(item: object) -> dict[object, object] | None:
-    return python_api.instance_dict(item, None) if _dict_offset(type(item)) else None
+    return python_api.instance_dict(item, None) if has_instance_dict(type(item)) else None
 
 
 def instance_dict_offset(item: object) -> int:
@@ -79,7 +79,7 @@ def instance_dict_offset(item: object) -> int:
 
 def is_instance_dict(item: object, offset: int) -> bool:
     """Return whether the pointer to an object's dict is what lies at an offset."""
-    return bool(_dict_offset(type(item))) and offset == instance_dict_offset(item)
+    return has_instance_dict(type(item)) and offset == instance_dict_offset(item)
 
 
 def stored_attribute(holder: object, name: str) -> object:
