@@ -15,6 +15,7 @@ from smallops.autograd import cpp, lstm
 from smallops.autograd.cpp import Edge, Node
 from smallops.autograd.history import HIDDEN_LEAF, NOWHERE, OUTSIDE, Link, Recipe, Region, Saved, StandIn
 from smallops.autograd.origins import writes_to_first
+from smallops.dispatch.modes import QuietDispatchMode
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
 from smallops.graph.interpreter import strided_view
@@ -22,7 +23,7 @@ from smallops.graph.ir import Form
 from smallops.native.abi import autograd, autograd_probe
 from smallops.native.abi.autograd import SavedVariable
 from smallops.native.abi.autograd_probe import address_of
-from smallops.torch_internals import OpOverload, TorchDispatchMode, base_of, sequence_number_of
+from smallops.torch_internals import OpOverload, base_of, sequence_number_of
 
 
 class Kept(NamedTuple):
@@ -127,16 +128,12 @@ class _Graph:
         return strided_view(blank, *leaf.part) if leaf.part else blank  # type: ignore[arg-type]
 
 
-class _BlankResults(TorchDispatchMode):
+class _BlankResults(QuietDispatchMode):
     """Answers one op with blank results. Other ops do run: views, and autograd's own copies of blanks."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         self._recipe = recipe
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None

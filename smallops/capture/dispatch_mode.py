@@ -15,6 +15,7 @@ from smallops.capture.lstm import Lstms
 from smallops.capture.node_builder import NodeBuilder, without_values
 from smallops.capture.training import AutogradWatcher
 from smallops.dispatch.checking import set_version
+from smallops.dispatch.modes import QuietDispatchMode
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
@@ -37,7 +38,6 @@ from smallops.torch_internals import (
     DispatchKey,
     OpOverload,
     TensorBase,
-    TorchDispatchMode,
     by_dispatch_key,
     has_kernel_for_dispatch_key,
     overload_name_of,
@@ -79,7 +79,7 @@ class _Traits:
 _traits = functools.cache(_Traits)
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(QuietDispatchMode):
     """Makes each ATen op of one recorded call, and adds its node.
 
     Attributes:
@@ -110,10 +110,6 @@ class DispatchMode(TorchDispatchMode):
         self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
         self.matches: list[Any] = []  # those of them that were recognised among its ops' operands
         self.operands: list[object] | None = None  # collects its ops' operands, unless None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first use would import Dynamo
 
     def aside_for(self, function: str) -> contextlib.AbstractContextManager[None]:
         """Return a block that takes this mode away for a call that comes after an obstacle.

@@ -59,6 +59,23 @@ def is_watched() -> bool:
     return is_traced() or changes_ops() or may_have_tangents() or flushes_denormals()
 
 
+class QuietDispatchMode(TorchDispatchMode):
+    """A mode that only its own thread can notice.
+
+    torch's `__enter__` also saves and sets flags of the whole process, which stay set if two threads' blocks overlap.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import Dynamo
+
+    def __enter__(self) -> None:
+        push_dispatch_mode(self)
+
+    def __exit__(self, *_: object) -> None:
+        pop_dispatch_mode(None)
+
+
 class _Outer(NamedTuple):
     modes: list[TorchDispatchMode]
     recorder: active_recording.ActiveRecording | None

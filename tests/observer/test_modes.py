@@ -56,7 +56,9 @@ def test_the_programs_own_modes_are_seen():
     assert not overrides._get_current_function_mode_stack()
 
 
-def test_another_thread_sees_no_mode():
+def test_another_thread_sees_no_mode(monkeypatch):
+    monkeypatch.setattr(dispatch, "_is_in_torch_dispatch_mode", False)  # whatever other tests' modes have left
+
     def program(x):
         (thread := threading.Thread(target=lambda: seen.append(dispatch.is_in_torch_dispatch_mode()))).start()
         thread.join()
@@ -65,6 +67,18 @@ def test_another_thread_sees_no_mode():
     seen = []
     smallops.fuse(program)(X)
     assert seen == [False]
+
+
+def test_no_mode_of_ours_sets_the_flags_of_the_process(monkeypatch):
+    """Two threads that did so at once would each restore the other's, and leave them set for good."""
+    entered = []
+    monkeypatch.setattr(dispatch, "set_is_in_mode_without_ignore_compile_internals", entered.append, raising=False)
+    weight = torch.ones(2, requires_grad=True)
+    fused = smallops.fuse(lambda x: (x * weight).cosh().sum(), strict=True)  # torch makes `cosh`, through a binding
+    for _ in range(4):
+        (gradient,) = torch.autograd.grad(fused(X), weight, create_graph=True)  # this rebuilds torch's nodes
+    assert_close(gradient, X.sinh())
+    assert not entered
 
 
 def test_a_function_that_follows_the_protocol_runs_once():

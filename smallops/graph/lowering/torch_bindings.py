@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from smallops.dispatch.modes import QuietDispatchMode
 from smallops.dispatch.sizes import recorded
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
 from smallops.dispatch.warned import Overheard, listening
@@ -12,7 +13,6 @@ from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.torch_internals import (
     OpOverload,
     TensorBase,
-    TorchDispatchMode,
     cpp_function_of,
     linalg_functions,
     nn_functions,
@@ -27,11 +27,7 @@ class _InterceptedError(Exception):
     """Stops a call at its first op. The error's arguments are the op, its args and its kwargs."""
 
 
-class _Intercepting(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
+class _Intercepting(QuietDispatchMode):
     def __torch_dispatch__(self, func: object, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
         raise _InterceptedError(func, args, kwargs or {})
 
