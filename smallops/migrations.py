@@ -10,7 +10,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-THRESHOLD_FILE_VERSION = 1
+THRESHOLD_FILE_VERSION = 2  # version 1 lacks only the `serial` thresholds
 STATE_DICT_VERSION = 1
 PICKLE_VERSION = 2
 

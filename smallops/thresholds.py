@@ -50,11 +50,12 @@ def set(
     numba: int | None = None,
     numpy: int | None = None,
     cuda: int | None = None,
+    serial: int | None = None,
     dtype: torch.dtype | None = None,
     threads: int | None = None,
 ) -> None:
     """Change the crossovers that are given. Leaving out `op`, `dtype` or `threads` means all of them."""
-    _edit(functools.partial(_changed, _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda)))
+    _edit(functools.partial(_changed, _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda, serial=serial)))
 
 
 @contextlib.contextmanager
@@ -64,12 +65,13 @@ def override(
     numba: int | None = None,
     numpy: int | None = None,
     cuda: int | None = None,
+    serial: int | None = None,
     dtype: torch.dtype | None = None,
     threads: int | None = None,
 ) -> Iterator[None]:
     """Like `set`, until the end of the block. Any other change that is made within it ends there too."""
     global _before_overrides
-    changes = _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda)
+    changes = _changes(op, dtype, threads, numba=numba, numpy=numpy, cuda=cuda, serial=serial)
     with _lock:
         _before_overrides = _before_overrides if _overrides else _store.chosen()
         _overrides[block := object()] = []
@@ -120,10 +122,10 @@ def _edit(edit: _Edit) -> None:
 def _changes(op: _OpName | None, dtype: torch.dtype | None, threads: int | None, **given: int | None) -> _Entries:
     works = {route: _file.check_work(work, route) for route, work in given.items() if work is not None}
     if not works:
-        raise TypeError("give at least one of numba, numpy and cuda")
+        raise TypeError("give at least one of numba, numpy, cuda and serial")
     ops = list(_OPS.values()) if op is None else [_find(op)]
     for route, work in works.items():
-        if op is not None and work and route not in ops[0].routes:
+        if op is not None and work and route not in (*ops[0].routes, "serial"):
             raise ValueError(f"{ops[0].name} has no {route} route")
     dtypes = list(_file.DTYPES_BY_NAME.values()) if dtype is None else [_checked_dtype(dtype)]
     return {
@@ -131,7 +133,7 @@ def _changes(op: _OpName | None, dtype: torch.dtype | None, threads: int | None,
         for each in ops
         for each_dtype in dtypes
         for route, work in works.items()
-        if route in each.routes
+        if route in (*each.routes, "serial")
     }
 
 

@@ -23,7 +23,7 @@ from smallops.compiler.emitter import (
     as_value,
     ir_type,
 )
-from smallops.compiler.structs import WORD, Struct, size_of
+from smallops.compiler.structs import WORD, PointerTo, Struct, size_of
 
 F = TypeVar("F", bound=Callable[..., Item])
 Accessors = tuple[Callable[[], Item], Callable[[Item], None]]  # they emit a read and a write of one location
@@ -162,7 +162,8 @@ def _load_each(
 
 @meaning_of(primitives.like)
 def _like(emit: Emitter, model: Item, number: Item) -> Value:
-    return emit.cast(number, as_value(model).type)
+    kind = as_value(model).type
+    return emit.from_word(emit.word(number), kind) if isinstance(kind, PointerTo) else emit.cast(number, kind)
 
 
 @meaning_of(primitives.shift_or_zero)

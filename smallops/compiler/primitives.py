@@ -92,7 +92,7 @@ copy_bytes = Primitive("copy_bytes")  # (struct, pointer) copies the struct to t
 add_atomically = Primitive("add_atomically")  # (address, n) adds to a 32-bit count -> the count before
 prefetch = Primitive("prefetch")  # (pointer) starts loading its element into the cache. Any address is safe.
 
-like = Primitive("like")  # (x, value) -> value in x's type; a literal is 64 bits wide
+like = Primitive("like")  # (x, value) -> value in x's type, which may be a pointer's; a literal is 64 bits wide
 shift_or_zero = Primitive("shift_or_zero")  # (integer, count) -> `integer << count`, or 0 unless 0 <= count < 64
 to_bits = Primitive("to_bits")  # (float) -> the integer of its width with its bits
 from_bits = Primitive("from_bits")  # (x, integer) -> the float of x's type with those bits

@@ -8,12 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops import kernels
 from smallops.compiler.structs import round_up
-from smallops.dispatch import thresholds
+from smallops.dispatch import splits, thresholds
 from smallops.dispatch.abstract import AbstractEvaluation
-from smallops.dispatch.program import Held, NewTensor, Pointwise, Program, ProgramBuilder, Returned, Separation, Step
+from smallops.dispatch.program import (
+    LENGTH,
+    Compiled,
+    Held,
+    NewTensor,
+    Pointwise,
+    Program,
+    ProgramBuilder,
+    Returned,
+    Separation,
+    Step,
+    flattened,
+)
 from smallops.dispatch.signature import Call, by_slot
-from smallops.dispatch.sizes import greatest, recorded
+from smallops.dispatch.sizes import Size, greatest, recorded
 from smallops.dispatch.values import (
     Buffer,
     NumberArgument,
@@ -56,6 +69,7 @@ class PlanBuilder(ProgramBuilder):
         self.depends_on_threads = False
         self.work = 0
         self.dtype: torch.dtype | None = None  # by which the threshold was looked up
+        self.serial_share: float | None = None  # the `serial` threshold over the call's work, if one is set
         self.formula: Pointwise | None = None
 
     def limit_work(self, work: int, dtype: torch.dtype | None = None, numpy: bool = False) -> None:
@@ -75,6 +89,7 @@ class PlanBuilder(ProgramBuilder):
         self.depends_on_threads |= not suits_any_threads
         self.work = 0 if self.polymorphic else work
         self.dtype = dtype
+        self.serial_share = thresholds.serial_share(op, loosest, recorded(work))
         case = f"for {dtype_name(dtype)}" if dtype else "for every dtype"
         if work <= limit.numba:
             self.max_length = min(self.max_length, for_any_threads if suits_any_threads else limit.numba)
@@ -162,6 +177,26 @@ class PlanBuilder(ProgramBuilder):
                 self._separations.append(Separation(target.slot, other.slot, may_coincide))
 
     # Steps
+
+    def run(self, kernel: Compiled, *operands: Any) -> None:
+        """Add a step. If one of its operands is a `Units`, it can run in parts."""
+        marked = list(flattened(operands))
+        step = Step.of(kernel, tuple(map(splits.unmarked, operands)))
+        plain = list(step.flat_operands())
+        units = next((each for each in marked if type(each) is splits.Units), None)
+        split = None
+        if units:
+            most = self.max_length if units.count is LENGTH else units.count
+            elements = greatest(most * units.work)
+            if (split := splits.split_of(marked, most)) and self.serial_share is not None:
+                work = self.call.length if units.count is LENGTH else recorded(most * units.work)
+                split = split._replace(serial_work=math.ceil(work * self.serial_share))
+        else:
+            sizes = (greatest(each.numel) for each in plain if isinstance(each, Buffer))
+            elements = self.max_length if self.polymorphic else max(sizes, default=0)
+        is_numeric = all(isinstance(each, Buffer | list | int | float | Size) or each is LENGTH for each in plain)
+        needs_gil = not (is_numeric and kernel.__module__.startswith(f"{kernels.__name__}."))
+        self.steps.append(step._replace(needs_gil=needs_gil, elements=elements, split=split))
 
     def call_numpy(self, function: Callable[..., object], *buffers: Buffer) -> None:
         """Add a step that calls a Python function on NumPy views of dense buffers, which it must not keep."""

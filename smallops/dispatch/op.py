@@ -44,11 +44,13 @@ class Crossovers:
         numba: Work up to this runs in native kernels.
         numpy: Work above `numba` and up to this runs in NumPy, if the op has that route.
         cuda: Work above both `numpy` and this runs on the GPU, unless it is None.
+        serial: Work up to this keeps the kernels on one thread. If it is None, they are timed as they run to find out.
     """
 
     numba: int
     numpy: int
     cuda: int | None = None
+    serial: int | None = None
 
 
 class Sample(NamedTuple):
@@ -103,6 +105,7 @@ class Op:
         any_size: Whether the work can be small although an argument is large, as in indexing.
         numpy: A NumPy function that does the heart of the op, for `lower` to use.
         offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
+        uses_threads: Whether its kernels run in parts, and so keep up with torch on any number of threads.
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
         overhead: The fixed cost of torch's function, in units of one usual call.
@@ -133,6 +136,7 @@ class Op:
     any_size: bool = False
     numpy: Callable[..., object] | None = None
     offloads: bool = False
+    uses_threads: bool = False
     ignores_grad: bool = False
     portable: bool = False
     overhead: int = 1
@@ -150,6 +154,11 @@ class Op:
     def routes(self) -> tuple[str, ...]:
         """The routes that the op has besides torch."""
         return ("numba", *["numpy"] * bool(self.numpy), *["cuda"] * self.offloads)
+
+    @property
+    def thresholds(self) -> tuple[str, ...]:
+        """The fields of `Crossovers` that are measured for the op."""
+        return (*self.routes, *["serial"] * self.uses_threads)
 
     @property
     def doc(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from smallops.compiler.structs import WORD, joined
+from smallops.dispatch.long_steps import wrap_long_steps
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.program import FRAME, Held, Made, NewTensor, Objects, Operand, Program, RunTime, Step
 from smallops.dispatch.sizes import Domain, Size, recorded
@@ -53,14 +54,17 @@ class PackedOperands:
     """
 
     def __init__(self, steps: Iterable[Step], constants: Iterable[int]) -> None:
-        self.starts: list[tuple[Step, int]] = []
         self.arguments: list[int] = []
         self.constants = list(constants)
         self.objects: list[object] = []
         self._tables: dict[tuple[int, ...], int] = {}
-        for step in steps:
-            self.starts.append((step, len(self.arguments) * WORD // native.StepArgument.nbytes))
-            self._add_arguments((FRAME, step.target, *step.operands) if step.target else step.operands)
+        self.starts = [(step, self.add(step)) for step in steps]
+
+    def add(self, step: Step) -> int:
+        """Add a step's operands, and return the index of its first argument."""
+        first = len(self.arguments) * WORD // native.StepArgument.nbytes
+        self._add_arguments((FRAME, step.target, *step.operands) if step.target else step.operands)
+        return first
 
     def _add_arguments(self, operands: tuple[Operand, ...]) -> None:
         for each in operands:
@@ -118,6 +122,8 @@ def pack(
     if program:
         packed = PackedOperands(filter(None, (*program.steps, program.fallback)), program.constants)
         objects = packed.objects
+        steps = [[step.load(), first] for step, first in packed.starts]
+        wrap_long_steps(program, steps, lambda step: [step.load(), packed.add(step)])
         fields |= {
             "returned_slot": program.returned_slot,
             "object_count": program.slot_end - program.argument_end,
@@ -127,7 +133,7 @@ def pack(
             "step_count": len(program.steps),
             "has_fallback": program.fallback is not None,
             "harmless_step_count": program.harmless,
-            "steps": joined([step.load(), first] for step, first in packed.starts),
+            "steps": joined(steps),
             "arguments": packed.arguments,
             "separation_count": len(program.separations),
             "separations": joined(native.PackedSeparation.pack(**each._asdict()) for each in program.separations),

@@ -14,6 +14,7 @@ import torch
 
 from smallops.compiler.structs import WORD, NativeType, PointerTo, native_type, round_up
 from smallops.dispatch.sizes import Size, words_of
+from smallops.dispatch.splits import Split
 from smallops.dispatch.values import (
     Buffer,
     GeneratorArgument,
@@ -89,6 +90,9 @@ class Step(NamedTuple):
     load: Callable[[], int]  # gives the address of the kernel, compiled for such operands
     operands: Operands
     target: int = 0
+    needs_gil: bool = True
+    elements: int = 0  # a rough measure of its greatest work, if it does not need the GIL
+    split: Split | None = None
 
     @classmethod
     def of(cls, kernel: Compiled, operands: Operands, target: int = 0) -> "Step":
@@ -96,7 +100,7 @@ class Step(NamedTuple):
         return cls(kernel, _loader(kernel, types), operands, target)
 
     def flat_operands(self) -> Iterator[Operand]:
-        return _flattened(self.operands)
+        return flattened(self.operands)
 
 
 class Separation(NamedTuple):
@@ -232,7 +236,7 @@ class ProgramBuilder:
     def run(self, kernel: Compiled, *operands: Operand) -> None:
         self.steps.append(Step.of(kernel, operands))
 
-    def check(self, kernel: Compiled, *operands: Operand) -> None:
+    def check(self, kernel: Compiled, *operands: Any) -> None:
         """Add a step that can decline the call, so that torch raises an error that depends on values."""
         self._note_check()
         self.run(kernel, *operands)
@@ -262,7 +266,7 @@ class ProgramBuilder:
         """Add a step that makes a tuple, or one of torch's named tuples."""
         return self.make(steps.pack, Held(kind), len(items), Objects(tuple(items)))
 
-    def inline(self, program: Program, addresses: Mapping[int, Address], length: int) -> list[Made]:
+    def inline(self, program: Program, addresses: Mapping[int, Address], length: int, keeps_gil: bool) -> list[Made]:
         """Add the steps of another program, and return the objects that they leave behind.
 
         `addresses` says where its arguments, its results and its scratch memory are here.
@@ -285,8 +289,9 @@ class ProgramBuilder:
                 return Objects(tuple(Made(addresses[each.slot].slot) for each in operand.items))
             return operand
 
-        for kernel, load, operands, target in body:
-            self.steps.append(Step(kernel, load, tuple(map(moved, operands)), target and own[target].slot))
+        for kernel, load, operands, target, needs_gil, elements, split in body:
+            where = tuple(map(moved, operands)), target and own[target].slot
+            self.steps.append(Step(kernel, load, *where, needs_gil or keeps_gil, elements, split))
         return [Made(address.slot) for address in own.values()]
 
     def build(self, returned: Returned, fallback: Step | None = None) -> Program:
@@ -344,10 +349,10 @@ def _padded(content: bytes) -> bytes:
     return content.ljust(round_up(len(content), WORD), b"\0")
 
 
-def _flattened(operands: Operands) -> Iterator[Operand]:
+def flattened(operands: tuple[Any, ...]) -> Iterator[Any]:
     for each in operands:
         if isinstance(each, tuple):
-            yield from _flattened(each)
+            yield from flattened(each)
         else:
             yield each
 

@@ -17,7 +17,7 @@ from smallops.native.abi.probe import DTYPES
 from smallops.system.files import replace_file
 
 MAX_BYTES = 1 << 20
-ROUTES = ("numba", "numpy", "cuda")
+THRESHOLDS = ("numba", "numpy", "cuda", "serial")  # three routes, and where the first begins to use threads
 MAX_KERNEL_WORK = 1 << 30  # kernels count elements in 32 bits
 
 DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}
@@ -25,7 +25,8 @@ DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in DTYPES}
 _HEADER = """\
 # smallops thresholds. Under [threads.<count or any>.<dtype>.<route>], each line is: op = work.
 # Work up to "numba" runs in native kernels, then up to "numpy" in NumPy, and the rest in torch;
-# work above "cuda" goes to the GPU. Whatever is left out keeps its default.
+# work above "cuda" goes to the GPU. The kernels use one thread for work up to "serial".
+# Whatever is left out keeps its default.
 
 """
 
@@ -113,7 +114,7 @@ def _key(names: list[str], ops: Collection[str] | None) -> Key:
     return Key(
         None if threads == "any" else int(threads),
         DTYPES_BY_NAME[check_name("dtype", dtype, DTYPES_BY_NAME)],
-        check_name("route", route, ROUTES),
+        check_name("route", route, THRESHOLDS),
         op if ops is None else check_name("op", op, ops),
     )
 

@@ -15,6 +15,7 @@ import torch
 from smallops.dispatch import machine, threshold_file
 from smallops.dispatch.op import OPS, Crossovers, Op
 from smallops.dispatch.threshold_file import Key
+from smallops.native.abi import openmp
 from smallops.native.abi.probe import DTYPES
 
 DEFAULTS_FILE = Path(__file__).with_name("default_thresholds.toml")
@@ -114,10 +115,16 @@ def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
     known = _looked_up
     case = (op.name, dtype, threads)
     if case not in known:
-        known[case] = [_work(Key(threads, dtype, route, op.name)) for route in threshold_file.ROUTES]
-    numba, numpy, cuda = known[case]
+        known[case] = [_work(Key(threads, dtype, route, op.name)) for route in threshold_file.THRESHOLDS]
+    numba, numpy, cuda, serial = known[case]
     numba = min(op.threshold_factor * (_UNMEASURED if numba is None else numba), threshold_file.MAX_KERNEL_WORK)
-    return Crossovers(numba, max(numpy or 0, numba) if op.numpy else numba, cuda if op.offloads else None)
+    return Crossovers(numba, max(numpy or 0, numba) if op.numpy else numba, cuda if op.offloads else None, serial)
+
+
+def serial_share(op: Op, dtype: torch.dtype, work: int) -> float | None:
+    """Return the op's `serial` threshold over a call's work, if it has one. That share holds for each step."""
+    serial = crossovers(op, dtype, max(torch.get_num_threads(), 2)).serial  # the plan may serve more threads later
+    return None if serial is None else serial / max(work, 1)
 
 
 def floor(op: Op, dtype: torch.dtype) -> int:
@@ -143,6 +150,8 @@ def _work(key: Key) -> int | None:
     work = entries.get(key, entries.get(key._replace(threads=None)))
     if work is not None:
         return work
+    if key.route == "numba" and OPS[key.op].uses_threads and openmp.is_usable():
+        key = key._replace(threads=1)
     work = _default(key)
     return min(work, _most_beside_blas(key)) if work else work
 

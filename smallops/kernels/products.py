@@ -1,6 +1,6 @@
 """Matrix products that read their operands where they lie: those of few rows or columns, and of integers.
 
-Each fills a dense `out` with one product, and `batched` repeats that over a grid. At an edge, a block
+Each fills the dense rows of `out` with one product, and `batched` repeats that over a grid. At an edge, a block
 repeats the last row or column instead of needing code of its own. A matrix is a pointer and its strides.
 """
 
@@ -13,28 +13,31 @@ from smallops.compiler.structs import Pointer
 from smallops.kernels.loops import offsets
 
 Matrix = tuple[Pointer[Any], int, int]
+Rows = tuple[Pointer[Any], int]  # dense rows, and the stride between them
 Sizes = tuple[int, int, int]  # the rows, the columns, and the terms in each sum
+Batch = tuple[Pointer[int], int, int, int]  # a grid, its first point to do, how many, and the stride of the results
 
 
 @functools.cache
 def batched(product: Callable[..., None]) -> Callable[..., None]:
-    def products(out: Pointer[Any], left: Matrix, right: Matrix, batch: Pointer[int], sizes: Sizes) -> None:
-        for point in range(batch[0]):
-            a, b = offsets(batch, point)
-            product(out, (left[0] + a, left[1], left[2]), (right[0] + b, right[1], right[2]), sizes)
-            out += sizes[0] * sizes[1]
+    def products(out: Rows, left: Matrix, right: Matrix, batch: Batch, sizes: Sizes) -> None:
+        grid, first, count, out_stride = batch
+        for point in range(first, first + count):
+            a, b = offsets(grid, point)
+            to = out[0] + point * out_stride
+            product(to, out[1], (left[0] + a, left[1], left[2]), (right[0] + b, right[1], right[2]), sizes)
 
     return products
 
 
-def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+def by_dots(out: Pointer[Any], stride: int, left: Matrix, right: Matrix, sizes: Sizes) -> None:
     """Multiply by dot products, in blocks of 3 rows by 4 columns. `left`'s rows and `right`'s columns must be dense."""
     rows, columns, terms = sizes
     width = lane_count(out)
     zero = load_lanes(out, 0)
     for row in range(0, rows, 3):
         a = _four(left[0], left[1], row, rows)
-        to = _four(out, columns, row, rows)
+        to = _four(out, stride, row, rows)
         for column in range(0, columns, 4):
             b = _four(right[0], right[2], column, columns)
             none = (zero, zero, zero, zero)
@@ -50,7 +53,7 @@ def by_dots(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> Non
             store_sums(to[2] + column, columns - column, sums[2])
 
 
-def by_dots_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+def by_dots_row_by_row(out: Pointer[Any], stride: int, left: Matrix, right: Matrix, sizes: Sizes) -> None:
     """Multiply as `by_dots` does, in blocks of one row."""
     rows, columns, terms = sizes
     width = lane_count(out)
@@ -67,7 +70,7 @@ def by_dots_row_by_row(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Si
                 done += width
             if done < terms:
                 sums = _add_products(sums, load_lanes(a + done, terms - done), b, done, terms - done)
-            store_sums(out + (row * columns + column), columns - column, sums)
+            store_sums(out + (row * stride + column), columns - column, sums)
             column += 4
 
 
@@ -95,7 +98,7 @@ def _add_products(sums: Any, factor: Any, b: Any, at: int, count: int) -> tuple[
     )
 
 
-def by_rows(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> None:
+def by_rows(out: Pointer[Any], stride: int, left: Matrix, right: Matrix, sizes: Sizes) -> None:
     """Multiply by adding scaled rows of `right` to the result, four at a time. Those rows must be dense."""
     rows, columns, terms = sizes
     width = lane_count(out)
@@ -114,7 +117,7 @@ def by_rows(out: Pointer[Any], left: Matrix, right: Matrix, sizes: Sizes) -> Non
                 rest = columns - column
                 before = load_lanes(out + column, rest) if term else zero
                 store_lanes(out + column, rest, _add_terms(before, factors, b, column, rest, terms - term))
-        out += columns
+        out += stride
 
 
 def _add_terms(total: Any, factors: Any, b: Any, at: int, count: int, terms: int) -> Any:

@@ -165,7 +165,7 @@ def subtract_maxima(
         matrix += count
 
 
-def subtract_from_rows(matrix: Row, amounts: Pointer[Any], rows: int, count: int) -> None:
+def subtract_from_rows(amounts: Pointer[Any], matrix: Row, rows: int, count: int) -> None:
     for row in range(rows):
         amount = amounts[row]
         for index in range(count):

@@ -6,32 +6,40 @@ whole vectors in order, whatever the layout. A panel stays in the cache while ev
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from smallops.compiler.primitives import (
     ZeroTile,
     add_outer_product,
     add_tiles,
     gate_tile,
+    like,
     load_lanes,
     load_tile,
+    on_stack,
     out_of_line,
     store_lanes,
     store_tile,
     transpose_tile,
 )
-from smallops.compiler.structs import Pointer
+from smallops.compiler.structs import WORD, Inline, Pointer, Struct
 from smallops.kernels.loops import offsets
-from smallops.kernels.products import Matrix, Sizes
+from smallops.kernels.products import Batch, Matrix, Rows, Sizes
+from smallops.native.abi.plan import CACHE_LINE
 
 DEPTH = 256  # the terms in one panel
 ADDS = 1
 RECTIFIES = 2
 GATES = 4
 
-Rows = tuple[Pointer[Any], int]  # dense rows, and the stride between them
 # What is done to the sums before they are stored: some of the flags above, the addend, and the gate.
 Epilogue = tuple[int, Rows, Rows]
+
+
+class PanelRoom(Struct):
+    """Room for one panel of the widest tiles. It is on the stack, so that each thread has its own."""
+
+    words: Annotated[Pointer[int], Inline((2 * DEPTH + 1) * CACHE_LINE // WORD)]
 
 
 class Tiling(NamedTuple):
@@ -97,17 +105,16 @@ def pack_kernel(tiling: Tiling) -> Callable[..., None]:
     pack_panel = _panel_packer(tiling)
 
     def pack(panels: Pointer[Any], right: Matrix, sizes: Sizes) -> None:
-        for term in range(0, sizes[2], DEPTH):
-            for column in range(0, sizes[1], width):
-                pack_panel(panels, right, term, column, sizes)
-                panels += min(sizes[2] - term, DEPTH) * width
+        for column in range(0, sizes[1], width):
+            for term in range(0, sizes[2], DEPTH):
+                pack_panel(panels + (column * sizes[2] + term * width), right, term, column, sizes)
 
     return pack
 
 
 @functools.cache
 def product_kernel(tiling: Tiling) -> Callable[..., None]:
-    """Return a loop over a grid of products. `panels` holds every panel if `is_packed`, else room for one."""
+    """Return a loop over a grid of products. It takes the right matrix from `panels` if that `is_packed`."""
     height = tiling.rows
     width = tiling.columns
     pack_panel = _panel_packer(tiling)
@@ -135,35 +142,35 @@ def product_kernel(tiling: Tiling) -> Callable[..., None]:
                 _finish(sums, to, count, columns, accumulates, extras)
 
     def tiled_products(
-        out: Pointer[Any],
+        out: Rows,
         left: Matrix,
         right: Matrix,
-        batch: Pointer[int],
+        batch: Batch,
         sizes: Sizes,
         panels: Pointer[Any],
         is_packed: int,
         epilogue: Epilogue,
     ) -> None:
+        grid, first, count, out_stride = batch
         rows, columns, terms = sizes
         flags, addend, gate = epilogue
-        for point in range(batch[0]):
-            a, b = offsets(batch, point)
+        room = like(panels, (on_stack(PanelRoom).address + CACHE_LINE - 1) & -CACHE_LINE)
+        for point in range(first, first + count):
+            a, b = offsets(grid, point)
             for term in range(0, terms, DEPTH):
                 part = (left[0] + (a + term * left[2]), left[1], left[2])
                 depth = min(terms - term, DEPTH)
                 for column in range(0, columns, width):
+                    panel = panels + (column * terms + term * width) if is_packed else room
                     if not is_packed:
-                        pack_panel(panels, (right[0] + b, right[1], right[2]), term, column, sizes)
+                        pack_panel(room, (right[0] + b, right[1], right[2]), term, column, sizes)
                     extras = (
                         flags * (term + depth == terms),
                         (addend[0] + column, addend[1]),
                         (gate[0] + column, gate[1]),
                     )
-                    times_panel(
-                        (out + column, columns), part, panels, (rows, columns - column, depth), term > 0, extras
-                    )
-                    panels += depth * width * is_packed
-            out += rows * columns
+                    to = (out[0] + (point * out_stride + column), out[1])
+                    times_panel(to, part, panel, (rows, columns - column, depth), term > 0, extras)
 
     return tiled_products
 

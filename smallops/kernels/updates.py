@@ -23,6 +23,10 @@ def _gradient(grad: Any, param: Any, decay: Any, maximize: bool, decays: bool) -
     return multiply_add(param, decay, grad) if decays else grad
 
 
+def count_step(step: Elements) -> None:
+    step[0] += 1
+
+
 @functools.cache
 def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> Callable[..., None]:
     """Return Adam's update. Weight decay either adds to the gradient (`decays`) or `shrinks` the parameter."""
@@ -32,7 +36,6 @@ def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> C
     ) -> None:
         means, squares, peaks = state
         lr, beta1, beta2, epsilon, decay = numbers[0][0], numbers[1][0], numbers[2][0], numbers[3][0], numbers[4][0]
-        step[0] += 1
         x = params[0]
         steps = like(lr, step[0])
         rate = like(x, -lr / (1 - libm_pow(beta1, steps)))
@@ -73,11 +76,8 @@ def sgd_kernel(has_momentum: bool, nesterov: bool, maximize: bool, decays: bool)
 
 @functools.cache
 def rmsprop_kernel(centered: bool, has_momentum: bool, maximize: bool, decays: bool) -> Callable[..., None]:
-    def rmsprop(
-        params: Elements, grads: Elements, state: tuple[Elements, ...], step: Elements, numbers: Settings, count: int
-    ) -> None:
+    def rmsprop(params: Elements, grads: Elements, state: tuple[Elements, ...], numbers: Settings, count: int) -> None:
         squares, means, velocities = state
-        step[0] += 1
         x = params[0]
         rate = like(x, -numbers[0][0])
         alpha = like(x, numbers[1][0])

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 from smallops.compiler import target
 from smallops.compiler.structs import round_up
 from smallops.dispatch.builder import PlanBuilder
-from smallops.dispatch.program import Operands
-from smallops.dispatch.sizes import greatest, typical
+from smallops.dispatch.sizes import typical
+from smallops.dispatch.splits import Moving, Units
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import products, tiles
 from smallops.kernels.tiles import Tiling
@@ -17,6 +17,9 @@ from smallops.ops.backward import through_threshold
 from smallops.ops.iteration import Dimension, apply, coalesce, dense, dense_target, grid
 
 _STEP_COST = 40
+_PER_ELEMENT = 16  # the multiply-adds that take as long as one element of a simple loop
+_LEAST_PART = 1 << 13  # multiply-adds
+_LEAST_ROWS = 48  # in a part, since each packs the whole right matrix. It is a multiple of most tiles' rows.
 
 
 class Epilogue(NamedTuple):
@@ -120,14 +123,15 @@ def put_panels(plan: PlanBuilder, out: Buffer, right: Buffer) -> None:
 def _by_tiles(
     plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, epilogue: Epilogue, panels: Buffer | None
 ) -> None:
-    tiling = tiling_for(right)
-    room = panels or plan.scratch(out.dtype, (min(greatest(left.shape[-1]), tiles.DEPTH), tiling.columns))
+    right = right if panels else _packable(plan, right)
+    parts = _Parts.of(out, left, right)
     flags = (
         tiles.ADDS * bool(epilogue.addend) | tiles.RECTIFIES * epilogue.rectifies | tiles.GATES * bool(epilogue.gate)
     )
-    extras = ((each, each.strides[0]) if each else (out, 0) for each in (epilogue.addend, epilogue.gate))
-    operands = _operands(out, left, right if panels else _packable(plan, right))
-    plan.run(tiles.product_kernel(tiling), *operands, room, int(bool(panels)), (flags, *extras))
+    extras = (parts.rows_of(each) if each else (out, 0) for each in (epilogue.addend, epilogue.gate))
+    packed = parts.moving(panels, 0, left.shape[-1]) if panels else out
+    kernel = tiles.product_kernel(tiling_for(right))
+    plan.run(kernel, *parts.operands(out, left, right), packed, int(bool(panels)), (flags, *extras))
 
 
 def _by_lines(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, by_dots: bool) -> None:
@@ -138,14 +142,52 @@ def _by_lines(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, by_do
     else:
         kernel = products.by_rows
         right = _with_dense_rows(plan, right)
-    plan.run(products.batched(kernel), *_operands(out, left, right))
+    plan.run(products.batched(kernel), *_Parts.of(out, left, right).operands(out, left, right))
 
 
-def _operands(out: Buffer, left: Buffer, right: Buffer) -> Operands:
-    batch = out.shape[:-2]
-    outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
-    matrices: list[Operands] = [(each, *each.strides[-2:]) for each in (left, right)]
-    return out, *matrices, grid(outer), (*out.shape[-2:], left.shape[-1])
+class _Parts(NamedTuple):
+    """How products are cut up for several threads. It is never along their terms, which would change the sums."""
+
+    along: str  # "columns", "batch" or "rows"
+    units: Units
+
+    @classmethod
+    def of(cls, out: Buffer, left: Buffer, right: Buffer) -> "_Parts":
+        """Choose the dimension that gives the most parts."""
+        *batch, rows, columns = out.shape
+        count = math.prod(batch)
+        terms = left.shape[-1]
+
+        def along(name: str, size: int, multiple: int, work: int) -> "_Parts":
+            grain = round_up(math.ceil(_LEAST_PART / max(typical(work), 1)), multiple)
+            return cls(name, Units(size, grain, -(-work // _PER_ELEMENT)))
+
+        choices = (
+            along("columns", columns, tiling_for(right).columns, count * rows * terms),
+            along("batch", count, 1, rows * columns * terms),
+            along("rows", rows, _LEAST_ROWS, count * columns * terms),
+        )
+        return max(choices, key=lambda each: typical(each.units.count) // each.units.grain)
+
+    def moving(self, buffer: Buffer, row_stride: int, column_stride: int) -> Moving:
+        return Moving(buffer, {"rows": row_stride, "columns": column_stride, "batch": 0}[self.along])
+
+    def rows_of(self, matrix: Buffer) -> tuple[Moving, int]:
+        """Return the operands for a matrix of the result's shape, with dense rows."""
+        return self.moving(matrix, matrix.strides[-2], 1), matrix.strides[-2]
+
+    def operands(self, out: Buffer, left: Buffer, right: Buffer) -> tuple[Any, ...]:
+        """Return the operands with which every kernel of products begins. `out` is dense."""
+        *batch, rows, columns = out.shape
+        sizes = {"batch": math.prod(batch), "rows": rows, "columns": columns, self.along: self.units}
+        outer = coalesce(batch, *(each.expand((*batch, *each.shape[-2:])).strides[:-2] for each in (left, right)))
+        return (
+            (self.moving(out, columns, 1), columns),
+            (self.moving(left, left.strides[-2], 0), *left.strides[-2:]),
+            (self.moving(right, 0, right.strides[-1]), *right.strides[-2:]),
+            (grid(outer), Moving(0, int(self.along == "batch")), sizes["batch"], rows * columns),
+            (sizes["rows"], sizes["columns"], left.shape[-1]),
+        )
 
 
 def _in_rows(epilogue: Epilogue, out: Buffer, matrix: Buffer) -> Epilogue | None:

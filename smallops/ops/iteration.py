@@ -11,12 +11,14 @@ from smallops.compiler.primitives import compiled
 from smallops.compiler.target import vectors
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import LENGTH
-from smallops.dispatch.sizes import typical
+from smallops.dispatch.sizes import greatest, typical
+from smallops.dispatch.splits import Moving, Units
 from smallops.dispatch.values import Buffer, broadcast_shape
 from smallops.kernels import loops, tiles
 
 _SHORTEST_ROW = 8  # shorter rows do not vectorise, so it pays to gather them first
 _SHORTEST_TRANSPOSED = 32
+_GRAIN = 1024  # elements; a multiple of what any vectorised loop takes at once
 
 
 class Dimension(NamedTuple):
@@ -41,6 +43,11 @@ def broadcasts_to(buffer: Buffer, shape: Sequence[int]) -> bool:
     return buffer.rank <= len(shape) and all(size in (1, wanted) for size, wanted in sizes)
 
 
+def as_units(count: Any, length: int = 1) -> Units:
+    """Return the operand that lets a step run in parts, for `count` independent runs of `length` elements."""
+    return Units(count, max(_GRAIN // max(typical(length), 1), 1), length)
+
+
 def grid(dimensions: Sequence[Dimension]) -> list[int]:
     """Return dimensions over two buffers in the form that `loops.offsets` reads."""
     described = [word for size, strides in reversed(dimensions) for word in (size, *strides)]
@@ -56,7 +63,10 @@ def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
         return
     if rows.size > 1 and typical(columns.size) < min(typical(rows.size), _SHORTEST_ROW):
         rows, columns = columns, rows
-    copy_along(plan, target, source, [*planes, rows, columns])
+    buffers, row_count, length = (
+        ([target, source], rows.size, columns.size) if planes else _in_parts([target, source], rows, columns)
+    )
+    plan.run(loops.copy, *buffers, grid(planes), (row_count, *rows.strides), (length, *columns.strides))
 
 
 def _is_worth_transposing(target: Buffer, source: Buffer, rows: Dimension, columns: Dimension) -> bool:
@@ -168,9 +178,17 @@ class RowLoop:
         steps = self._columns.strides[1:]
         kernel = loops.guarded_map_kernel(formula, steps, *shortcut) if shortcut else loops.map_kernel(formula, steps)
         out_stride, *strides = self._rows.strides
-        self._plan.run(kernel, self._out, out_stride, self._inputs, strides, self._rows.size, self._columns.size)
+        (out, *inputs), rows, columns = _in_parts([self._out, *self._inputs], self._rows, self._columns)
+        self._plan.run(kernel, out, out_stride, tuple(inputs), strides, rows, columns)
         if self._out is not self._target:
             copy(self._plan, self._target, self._out)
+
+
+def _in_parts(buffers: Sequence[Buffer], rows: Dimension, columns: Dimension) -> tuple[list[Any], Any, Any]:
+    """Return a loop's buffers and its two sizes as operands, marked so that the outer loop can run in parts."""
+    if greatest(rows.size) == 1:
+        return list(map(Moving, buffers, columns.strides)), rows.size, as_units(columns.size)
+    return list(map(Moving, buffers, rows.strides)), as_units(rows.size, columns.size), columns.size
 
 
 def _in_memory_order(target: Buffer, *sources: Buffer) -> list[Buffer]:

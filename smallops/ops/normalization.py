@@ -10,16 +10,17 @@ import torch
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
+from smallops.dispatch.splits import Moving
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import layer_norms, rows
 from smallops.ops.arithmetic import ADD
 from smallops.ops.iteration import apply, copy, dense, dense_target
 from smallops.ops.registry import FLOATS
-from smallops.ops.rows import Rows, reduce_rows, sample_matrix
+from smallops.ops.rows import Rows, by_rows, reduce_rows, sample_matrix
 from smallops.ops.stepwise import op, results
 from smallops.ops.transcendental import EXP, LOG
 
-_SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
+_SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "uses_threads": True}
 _GATHERED = 8  # the work of rows that must be gathered and scattered, relative to that of dense ones
 _LEAST_BACKWARD_ROW = 128  # in the backward pass, a shorter row takes about as long as one of this length
 
@@ -36,7 +37,7 @@ def _results(plan: PlanBuilder, view: Rows, least_row: int = 1) -> Buffer:
 def _shift(plan: PlanBuilder, out: Buffer, matrix: Buffer, by_finite: bool = False) -> Buffer:
     """Fill `out` with each row less its maximum, whose exponentials cannot overflow. Return the maxima."""
     maxima = plan.scratch(out.dtype, matrix.shape[:1])
-    plan.run(rows.subtract_maxima, out, maxima, matrix, *matrix.shape, by_finite)
+    plan.run(rows.subtract_maxima, Moving(out, matrix.shape[1]), Moving(maxima, 1), *by_rows(matrix), by_finite)
     return maxima
 
 
@@ -57,13 +58,14 @@ def put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer, log: bool) -> No
     else:
         _shift(plan, out, matrix)
         apply(plan, out, EXP.for_dtype(out.dtype), out)
-        plan.run(rows.divide_by_total, out, *out.shape)
+        plan.run(rows.divide_by_total, *by_rows(out))
 
 
 def put_log_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> tuple[Buffer, Buffer]:
     """Add the steps of `log_softmax`. Return the two amounts subtracted from each row: its maximum and a log-sum."""
     maxima = _shift(plan, out, matrix)
-    plan.run(rows.subtract_from_rows, out, totals := _log_totals(plan, out), *out.shape)
+    totals = _log_totals(plan, out)
+    plan.run(rows.subtract_from_rows, Moving(totals, 1), *by_rows(out))
     return maxima, totals
 
 
@@ -113,10 +115,9 @@ def _layer_norm_samples(make: TensorMaker) -> list[Sample]:
 @op(
     "functional.layer_norm",
     samples=_layer_norm_samples,
-    accuracy=Accuracy.ROUNDING,
-    dtypes=FLOATS,
     out=False,
     aten={"layer_norm.default": lambda layer_norm, *args: layer_norm(*args[:5])},
+    **_SHARED,
 )
 def layer_norm(
     plan: PlanBuilder,
@@ -161,9 +162,12 @@ def _put_layer_norm(
     out, means, scales = outs
     factors = (_per_column(plan, each, neutral, view) for each, neutral in ((weight, 1), (bias, 0)))
     with dense_target(plan, out) as target:
-        sizes = (view.count, view.length)
+        matrix, *sizes = by_rows(view.matrix(plan))
+        moments = Moving(means, 1), Moving(scales, 1)
         epsilon = plan.operand(eps, torch.float64)
-        plan.check(layer_norms.forward, target, (means, scales), view.matrix(plan), tuple(factors), sizes, epsilon)
+        plan.check(
+            layer_norms.forward, Moving(target, view.length), moments, matrix, tuple(factors), tuple(sizes), epsilon
+        )
 
 
 def _per_column(plan: PlanBuilder, given: Buffer | None, neutral: int, view: Rows) -> Buffer:
@@ -180,7 +184,14 @@ def _backward_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op("aten.native_layer_norm_backward", samples=_backward_samples, returns="Any", out=False, **_SHARED)
+@op(
+    "aten.native_layer_norm_backward",
+    samples=_backward_samples,
+    returns="Any",
+    out=False,
+    accuracy=Accuracy.ROUNDING,
+    dtypes=FLOATS,
+)
 def native_layer_norm_backward(
     plan: PlanBuilder,
     grad_out: Buffer,

@@ -18,7 +18,7 @@ from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import sample_side
 from smallops.ops.stepwise import op, results
 
-_SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC}
+_SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC, "uses_threads": True}
 
 
 def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer, addend: Buffer | None = None) -> Buffer:
@@ -36,7 +36,7 @@ def _square(make: TensorMaker, *batch: int) -> torch.Tensor:
     return make(*batch, sample_side(make), sample_side(make))
 
 
-@op(samples=lambda make: [sample(make(), make())], **_SHARED)
+@op(samples=lambda make: [sample(make(), make())], accuracy=Accuracy.ROUNDING, dtypes=NUMERIC)
 def dot(plan: PlanBuilder, input: Buffer, tensor: Buffer) -> Buffer:
     """The inner product of two vectors."""
     return _matmul(plan, input, tensor)

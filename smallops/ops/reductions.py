@@ -50,7 +50,7 @@ def _reduce(
     return out
 
 
-@op(samples=over_dims, accuracy=ROUNDING)
+@op(samples=over_dims, accuracy=ROUNDING, uses_threads=True)
 def sum(
     plan: PlanBuilder,
     input: Buffer,
@@ -63,7 +63,7 @@ def sum(
     return _reduce(plan, input, dim, rows.float_total, rows.integer_total, dtype)
 
 
-@op(samples=over_dims, accuracy=ROUNDING, dtypes=FLOATS)
+@op(samples=over_dims, accuracy=ROUNDING, dtypes=FLOATS, uses_threads=True)
 def mean(
     plan: PlanBuilder,
     input: Buffer,

@@ -8,9 +8,10 @@ import torch
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.sizes import typical
+from smallops.dispatch.splits import Moving, Units
 from smallops.dispatch.values import Buffer
 from smallops.kernels.rows import column_totals, reduce_kernel
-from smallops.ops.iteration import dense
+from smallops.ops.iteration import as_units, dense
 
 _GATHERING_COST = 8  # gathering strided elements takes this many times as long as reading dense ones
 _FEWEST_COLUMNS = 8
@@ -50,7 +51,13 @@ class Rows:
 
 def reduce_rows(plan: PlanBuilder, out: Buffer, reduce: Callable[..., object], matrix: Buffer) -> None:
     """Add a step that puts into `out`, which is dense, what `reduce` gives for each row."""
-    plan.run(reduce_kernel(reduce), out, matrix, *matrix.shape)
+    plan.run(reduce_kernel(reduce), Moving(out, 1), *by_rows(matrix))
+
+
+def by_rows(matrix: Buffer) -> tuple[Moving, Units, int]:
+    """Return a dense matrix and its two sizes as operands, marked so that its rows can run in parts."""
+    count, length = matrix.shape
+    return Moving(matrix, length), as_units(count, length), length
 
 
 def total_columns(plan: PlanBuilder, matrices: Buffer) -> Buffer:

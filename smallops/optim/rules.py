@@ -9,10 +9,11 @@ import torch
 from smallops.compiler.primitives import compiled
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
+from smallops.dispatch.splits import Moving
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
-from smallops.ops.iteration import apply, copy, dense, require
+from smallops.ops.iteration import apply, as_units, copy, dense, require
 from smallops.ops.routine import evaluate_in_miniature, new_like, write
 
 ParameterRows: TypeAlias = Sequence[Sequence[Buffer]]
@@ -29,7 +30,7 @@ def _numbers(plan: PlanBuilder, *settings: Setting | None) -> tuple[Buffer, ...]
 
 
 def _each_row(plan: PlanBuilder, rows: ParameterRows, counts_steps: bool) -> Iterator[list[Buffer]]:
-    """Check a row and declare what it writes, then yield it with the gradient in the parameter's layout."""
+    """Check a row, declare its writes and count its step. Yield it with the gradient in the parameter's layout."""
     for param, grad, *state in rows:
         order = param.memory_order
         elements = [param, *state[counts_steps:]]
@@ -40,7 +41,13 @@ def _each_row(plan: PlanBuilder, rows: ParameterRows, counts_steps: bool) -> Ite
         if plan.evaluation.version_bumps(grad):  # as Nesterov momentum does with `foreach`
             raise UnsupportedError("torch changes the gradient too")
         write(plan, param, *state, beside=[param, grad, *state])
+        if counts_steps:
+            plan.run(updates.count_step, state[0])
         yield [param, dense(plan, grad.permute(order)), *state]
+
+
+def _moving(*buffers: Buffer) -> tuple[Moving, ...]:
+    return tuple(Moving(each, 1) for each in buffers)
 
 
 @compiled
@@ -74,7 +81,8 @@ def adam_(
         require(plan, _is_count, row[2])
     for param, grad, step, means, squares, *peaks in _each_row(plan, rows, counts_steps=True):
         kernel = updates.adam_kernel(bool(peaks), maximize, decays and not decoupled, decays and decoupled)
-        plan.run(kernel, param, grad, (means, squares, *(peaks or [squares])), step, numbers, param.numel)
+        state = _moving(means, squares, *(peaks or [squares]))
+        plan.run(kernel, *_moving(param, grad), state, step, numbers, as_units(param.numel))
 
 
 def sgd_(
@@ -93,7 +101,7 @@ def sgd_(
     numbers = _numbers(plan, lr, momentum, dampening, decay)
     for param, grad, *velocities in _each_row(plan, rows, counts_steps=False):
         kernel = updates.sgd_kernel(bool(velocities), nesterov, maximize, decay is not None)
-        plan.run(kernel, param, grad, *(velocities or [grad]), numbers, param.numel)
+        plan.run(kernel, *_moving(param, grad, *(velocities or [grad])), numbers, as_units(param.numel))
 
 
 def rmsprop_(
@@ -111,8 +119,9 @@ def rmsprop_(
     evaluate_in_miniature(plan, [row[0] for row in rows])
     numbers = _numbers(plan, lr, alpha, eps, momentum, decay)
     kernel = updates.rmsprop_kernel(centered, momentum is not None, maximize, decay is not None)
-    for param, grad, step, *state in _each_row(plan, rows, counts_steps=True):
-        plan.run(kernel, param, grad, (state[0], state[int(centered)], state[-1]), step, numbers, param.numel)
+    for param, grad, _, *given in _each_row(plan, rows, counts_steps=True):
+        state = _moving(given[0], given[int(centered)], given[-1])
+        plan.run(kernel, *_moving(param, grad), state, numbers, as_units(param.numel))
 
 
 def _of_one_float_dtype(grads: Sequence[Buffer]) -> torch.dtype:
@@ -142,7 +151,7 @@ def clip_norm_(
     plan.check(updates.clip_factor, norm, factor, total, norm_type == 2, plan.operand(max_norm, dtype), limit)
     write(plan, *grads, beside=[])
     for grad in grads:
-        plan.run(updates.scale, grad, factor, grad.numel)
+        plan.run(updates.scale, Moving(grad, 1), factor, as_units(grad.numel))
     return norm
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from smallops.dispatch import thresholds
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpDispatcher
 from smallops.dispatch.modes import Unwatched
@@ -30,6 +31,7 @@ class Choice(NamedTuple):
     length: int = 0  # of a shape-polymorphic program's tensors
     left_to_torch: str = ""  # the reason
     threads: int = 0  # torch's thread count, if the choice of a program depends on it
+    serial_share: float | None = None  # as in `PlanBuilder`
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -59,8 +61,10 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         if node.parts is not None:
             operands = by_slot(node.args, node.kwargs)
             described = tuple(_described(each, slot) for slot, each in operands.items())
-            program = program_of(node.op, node.makes[0].layout, described, tuple(node.kwargs))
-            return Choice(program, operands, threads=max((for_node(each).threads for each in node.parts), default=0))
+            parts = list(map(for_node, node.parts))
+            share = min((each.serial_share for each in parts if each.serial_share is not None), default=None)
+            program = program_of(node.op, node.makes[0].layout, described, tuple(node.kwargs), share)
+            return Choice(program, operands, threads=max((each.threads for each in parts), default=0))
         if node.op is take_window or node.op is put_window:
             return Choice()
         if node.left_to_torch or node.only_allocates or node.op is assert_true or node.tells_python:
@@ -71,10 +75,13 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         if not (decision.plan and decision.plan.program):
             return Choice(left_to_torch=decision.reason)
         operands = by_slot(call.args, call.kwargs)
+        plan = decision.plan
         if node.varies:
             return _for_many_sizes(_builder_for(call, decision.plan.program, node), operands)
-        lengths = (each.layout.extent for each in operands.values() if isinstance(each, View | Form))
-        return Choice(decision.plan.program, operands, max(lengths, default=0), threads=decision.plan.layout.threads)
+        length = max((each.layout.extent for each in operands.values() if isinstance(each, View | Form)), default=0)
+        op = cast(OpDispatcher, call.dispatcher).op
+        share = thresholds.serial_share(op, plan.dtype, plan.work or length) if plan.dtype else None
+        return Choice(plan.program, operands, length, threads=plan.layout.threads, serial_share=share)
 
     return list(map(for_node, nodes))
 
@@ -84,7 +91,7 @@ def _for_many_sizes(plan: PlanBuilder, operands: dict[int, Any]) -> Choice:
         program = plan.build(cast(Returned, plan.call.op.lower(plan)))
     except UnsupportedError as error:
         return Choice(left_to_torch=str(error))
-    return Choice(program, operands, threads=plan.threads * plan.depends_on_threads)
+    return Choice(program, operands, threads=plan.threads * plan.depends_on_threads, serial_share=plan.serial_share)
 
 
 def _builder_for(call: KernelCall, program: Program, node: Node) -> PlanBuilder:
@@ -114,9 +121,12 @@ def _described(operand: object, slot: int) -> object:
     return NumberArgument(type(value), FITS_ANY, slot) if isinstance(value, Real) else value
 
 
-def _group_program(rule: Any, result: Layout, operands: tuple[object, ...], names: tuple[str, ...]) -> Program:
+def _group_program(
+    rule: Any, result: Layout, operands: tuple[object, ...], names: tuple[str, ...], serial_share: float | None
+) -> Program:
     args = operands[: len(operands) - len(names)]
     kwargs = dict(zip(names[::-1], operands[::-1], strict=False))
     plan = PlanBuilder(Call(cast(Op, rule), operands, {}, (), FIRST_ARGUMENT + len(operands), 0), [result])
+    plan.serial_share = serial_share
     rule(plan, out := plan.result(recorded(result).new_tensor()), *args, **kwargs)
     return plan.build(out)

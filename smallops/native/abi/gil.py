@@ -4,11 +4,10 @@ import ctypes
 import struct
 import sys
 import threading
-import time
 from typing import Any
 
 from smallops.compiler.structs import WORD, Pointer, Struct, UInt32
-from smallops.native.abi import python_api, raw
+from smallops.native.abi import clock, python_api, raw
 from smallops.native.abi.search import ProbeError, expect, first, is_readable, python_symbol, word_at
 
 _SEARCHED = 1 << 14  # bytes of the interpreter's state, and of the runtime's
@@ -23,9 +22,7 @@ class Gil(Struct):
     switches: Pointer[int]  # how often the GIL has gone to another thread
     turn: int  # the value of `switches` when the current turn was first noticed
     turn_began: int  # in nanoseconds
-    clock: int  # the id of the monotonic clock
-    clock_gettime: int  # these two are C functions, which not every system has
-    sched_yield: int
+    sched_yield: int  # a C function, which not every system has
 
 
 GIL = Gil.singleton()
@@ -43,11 +40,10 @@ def probe() -> bool:
         expect(0 < before < word_at(switches), "the GIL's count of switches")
         waiters = switches + WORD + offset
         expect(ctypes.c_uint32.from_address(waiters).value // one_waiter <= _MAX_THREADS, "the GIL's waiters")
-        GIL.clock_gettime = python_symbol("clock_gettime")
+        clock.probe()
         GIL.sched_yield = python_symbol("sched_yield")
     except (ProbeError, AttributeError):
         return False
-    GIL.clock = time.CLOCK_MONOTONIC
     GIL.switches = switches  # type: ignore[assignment]
     GIL.waiters = waiters  # type: ignore[assignment]
     GIL.one_waiter = one_waiter

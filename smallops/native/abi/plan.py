@@ -60,10 +60,13 @@ class Frame(Struct):
     length: int  # the model's number of elements, or zero
     bucket: int  # of the plan cache
     next_plan: int  # where the search goes on if a plan is stale
-    next_step: int  # where the plan goes on after a fallback, which may change it
+    plan: int  # the one that is running
+    next_step: int  # where it goes on after the current step, which may change that
     wrong_turn: int  # the latest turn at which this call left a recorded path; see `runtime.paths`
     uncounted: int  # the plan whose writes have yet to move the version counters
     journal: int  # the journal's latest entry, or null
+    has_backups: int  # whether the journal has any
+    has_released_gil: int  # if so, the call has one more reference to each argument
     settled: int  # whether a replay can no longer be taken back
     made_writes: int  # if so, the address of the `Write`s that it has made
     made_write_count: int
@@ -130,6 +133,7 @@ class PackedPlan(Struct):
     step_count: int
     harmless_step_count: int  # the steps before the first effect
     has_fallback: int  # whether one more step follows them, to run in place of any that decline
+    keeps_gil: int  # set once a call has been given up after releasing it, which another thread may have caused
     steps: Annotated[Pointer[PackedStep], Trailing]
     arguments: Annotated[Pointer[StepArgument], Trailing]
     separation_count: int

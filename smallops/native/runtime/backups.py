@@ -116,6 +116,7 @@ def _save(frame: Frame, backup: Backup, undo: int, slot: int, run: int, count: i
     backup.count = count
     backup.is_sealed = 0
     _gather(frame, backup, _saved(backup))
+    frame.has_backups = 1
     journal.add(frame, backup.address, undo)
 
 

@@ -1,6 +1,6 @@
 """The native routine behind every function: it finds the call's plan and runs it, and knows no op."""
 
-from smallops.compiler.primitives import call_address, on_stack, out_of_line, scalar_loops
+from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
 from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython, libtorch, tags
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
@@ -11,6 +11,7 @@ from smallops.native.abi.plan import (
     DECLINED,
     DONE,
     FAILED,
+    FIRST_ARGUMENT,
     FRAME_SLOT,
     LENGTH_SLOT,
     PLAN_SLOT,
@@ -29,7 +30,7 @@ from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.resizing import resize
 from smallops.native.runtime.signature import read_call
-from smallops.native.runtime.steps import count_writes
+from smallops.native.runtime.steps import count_writes, take_step
 from smallops.native.runtime.turns import let_others_run
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
@@ -238,8 +239,8 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
     slots[PLAN_SLOT].data = plan.constants.address
     slots[SCRATCH_SLOT].data = (memory + CACHE_LINE - 1) & -CACHE_LINE
     slots[FRAME_SLOT].data = frame.address
-    frame.uncounted = plan.address
-    frame.journal = frame.settled = 0
+    frame.plan = frame.uncounted = plan.address
+    frame.journal = frame.has_backups = frame.has_released_gil = frame.settled = 0
 
     status = DONE
     for index in range(plan.object_count):
@@ -251,23 +252,23 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
             else:
                 status = FAILED
 
-    done = 0
+    frame.next_step = 0
     step_count = plan.harmless_step_count if dry else plan.step_count
-    while status == DONE and done < step_count:
-        status = _take_step(plan, done, frame)
-        done += 1
+    while status == DONE and frame.next_step < step_count:
+        frame.next_step += 1
+        status = take_step(plan, frame.next_step - 1, frame)
         if status == DECLINED and plan.has_fallback:
-            frame.next_step = done
-            status = _take_step(plan, plan.step_count, frame)
-            done = frame.next_step
+            status = take_step(plan, plan.step_count, frame)
 
     if status != DONE and plan.has_fallback:
         status = journal.abandon(plan, frame, status)
-    if not dry and (status == DONE or (status != STALE and done > plan.harmless_step_count + 1)):
+    if not dry and (status == DONE or (status != STALE and frame.next_step > plan.harmless_step_count + 1)):
         count_writes(frame)
     if status == DONE and not dry:
         outcome.result = slots[plan.returned_slot].object
         hold(outcome.result)
+    if frame.has_released_gil:
+        _after_releasing_gil(plan, frame, status)
     for index in range(plan.object_count):
         if objects[index].object:
             release(objects[index].object)
@@ -278,9 +279,11 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
     return status
 
 
-def _take_step(plan: PackedPlan, index: int, frame: Frame) -> int:
-    step = plan.steps[index]
-    return call_address(step.kernel, plan.arguments + step.first_argument, frame.slots)
+@out_of_line
+def _after_releasing_gil(plan: PackedPlan, frame: Frame, status: int) -> None:
+    plan.keeps_gil |= status == DECLINED
+    for index in range(FIRST_ARGUMENT, frame.argument_end):
+        release(frame.slots[index].object)
 
 
 @out_of_line

@@ -50,7 +50,7 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
         if kind == STATE.tensor_type or kind == STATE.parameter_type:
             fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag
             if fits and binding.resizing_dim:
-                fits = resize(PackedPlan(frame.uncounted), slot.impl.sizes[binding.resizing_dim - 1], 1)
+                fits = resize(PackedPlan(frame.plan), slot.impl.sizes[binding.resizing_dim - 1], 1)
             fits = fits and has_form(slot.impl, binding)
         else:
             fits = binding.type != 0 and _is_like(Function(function), frame, slot, binding)

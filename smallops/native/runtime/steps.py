@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from smallops.compiler.primitives import copy_bytes, scalar_loops
+from smallops.compiler.primitives import call_address, copy_bytes, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
@@ -15,6 +15,11 @@ from smallops.native.runtime import loans, pool
 from smallops.native.runtime.arguments import locate
 
 WRITE_BYTES = Write.nbytes
+
+
+def take_step(plan: PackedPlan, index: int, frame: Frame) -> int:
+    step = plan.steps[index]
+    return call_address(step.kernel, plan.arguments + step.first_argument, frame.slots)
 
 
 def box_float(frame: Frame, target: int, value: Pointer[Any]) -> int:

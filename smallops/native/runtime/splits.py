@@ -1,0 +1,154 @@
+"""Runs a step in *parts* on torch's threads, where that is quicker.
+
+A part is a call of the step's own kernel for some of its *units*, such as rows. Each element is worked out by the same
+instructions as in one call, so the bits do not depend on the parts. That is why the clock may choose them.
+"""
+
+from typing import Annotated
+
+from smallops.compiler.primitives import add_atomically, call_address, on_stack, out_of_line, scalar_loops
+from smallops.compiler.structs import Inline, Int32, Pointer, Struct, Trailing
+from smallops.native.abi.clock import now
+from smallops.native.abi.openmp import OPENMP
+from smallops.native.abi.plan import DONE, Frame, PackedPlan, Slot, StepArgument, Words
+from smallops.native.runtime import team
+from smallops.native.runtime.denormals import flushes_denormals
+
+MAX_ARGUMENTS = 64
+BY_THE_CLOCK = -1  # instead of a `serial_work`
+
+_MAX_PARTS = 128
+_PARTS_PER_THREAD = 4  # several, so that a thread which comes late or runs slowly gets less
+_TIMED_RUNS = 2  # on one thread, before any other is used. The first has cold caches.
+
+# In nanoseconds on one thread.
+_LEAST_PART = 3000
+_LEAST_STEP = 7000
+_WAKING_A_THREAD = 400  # added to `_LEAST_STEP` for each thread of the team
+
+
+class PackedSplit(Struct):
+    """A step that can run in parts. It lies in a plan's constants, and notes there how quick its kernel is."""
+
+    kernel: int
+    first_argument: int
+    argument_count: int
+    moves: Annotated[Pointer[int], Trailing]  # what each unit that a part skips adds to each argument
+    units_argument: int  # the index of the argument that counts the units
+    grain: int  # each part begins at a multiple of this
+    work_per_unit: int
+    serial_work: int  # work up to this stays on one thread. With zero it is split even during a pause.
+    take_parts: int  # the address of that function
+    timed_runs: int
+    pace: float  # the least nanoseconds for each work that one thread has taken
+
+
+class Job(Struct):
+    """What the threads share while they run a step."""
+
+    split: PackedSplit
+    arguments: Pointer[StepArgument]
+    slots: Pointer[Slot]
+    units: int
+    parts: int
+    threads: int  # how many of the team take parts
+    status: int
+    claims: Annotated[
+        Pointer[Int32], Inline(_MAX_PARTS)
+    ]  # a part belongs to the thread that raises its count from zero
+
+
+def run_split(frame: Frame, words: Pointer[int]) -> int:
+    split = PackedSplit(words.address)
+    arguments = PackedPlan(frame.plan).arguments + split.first_argument
+    counted = arguments[split.units_argument]
+    units = Words(frame.slots.address + counted.base).items[0] + counted.offset
+    work = units * split.work_per_unit
+    is_timed = split.timed_runs >= _TIMED_RUNS
+    expected = int(work * split.pace)
+    by_the_clock = split.serial_work == BY_THE_CLOCK
+    if (is_timed and expected < _LEAST_STEP) if by_the_clock else work <= split.serial_work:
+        return call_address(split.kernel, arguments, frame.slots)
+
+    began = now()
+    size = team.size()
+    most_parts = min(units // split.grain, _MAX_PARTS)
+    if by_the_clock:
+        pays = is_timed and expected >= _LEAST_STEP + size * _WAKING_A_THREAD
+        most_parts = min(most_parts, expected // _LEAST_PART) if pays else 1
+    threads = min(size, most_parts)
+    if threads <= 1 or (split.serial_work != 0 and (not is_timed or team.is_paused(began))):
+        status = call_address(split.kernel, arguments, frame.slots)
+        _note_pace(split, now() - began, work)
+        split.timed_runs += 1
+        return status
+
+    job = on_stack(Job)
+    job.split = split
+    job.arguments = arguments
+    job.slots = frame.slots
+    job.units = units
+    job.threads = threads
+    job.parts = threads * min(most_parts // threads, _PARTS_PER_THREAD)
+    job.status = DONE
+    for part in range(job.parts):
+        job.claims[part] = 0
+    call_address(OPENMP.run_on_team, split.take_parts, job, size, 0)
+    team.ACCOUNT.regions += 1
+    if split.serial_work:
+        ended = now()
+        team.note_gain(int(work * split.pace) - (ended - began), size, ended)
+    return job.status
+
+
+@scalar_loops
+def take_parts(job: Job) -> int:
+    """Run this thread's share of the parts, and then any that the others have yet to begin.
+
+    A thread has the same share at each call, so it may find that memory in its cache.
+    """
+    thread = call_address(OPENMP.thread_index) & 0xFFFF_FFFF
+    if thread >= job.threads or flushes_denormals():  # a thread keeps the switch that its creator had
+        return 0
+    share = job.parts // job.threads
+    first = thread * share
+    began = now()
+    units = 0
+    for part in range(first, first + share):
+        units += _take(job, part)
+    if thread == 0 and units:
+        _note_pace(job.split, now() - began, units * job.split.work_per_unit)
+    for behind in range(1, job.parts - share + 1):  # backwards, away from where the owners are
+        _take(job, (first - behind) % job.parts)
+    return 0
+
+
+@out_of_line
+@scalar_loops
+def _take(job: Job, part: int) -> int:
+    """Run a part unless another thread has claimed it. Return the number of units that were done."""
+    if job.claims[part] or add_atomically((job.claims + part).address, 1):
+        return 0
+    split = job.split
+    grains = job.units // split.grain
+    start = grains * part // job.parts * split.grain
+    end = job.units if part == job.parts - 1 else grains * (part + 1) // job.parts * split.grain
+    arguments = on_stack(PartArguments).items
+    for index in range(split.argument_count):
+        arguments[index].base = job.arguments[index].base
+        arguments[index].offset = job.arguments[index].offset + start * split.moves[index]
+    arguments[split.units_argument].offset += end - start - job.units
+    status = call_address(split.kernel, arguments, job.slots)
+    if status != DONE:
+        job.status = status
+    return end - start
+
+
+class PartArguments(Struct):
+    items: Annotated[Pointer[StepArgument], Inline(MAX_ARGUMENTS)]
+
+
+def _note_pace(split: PackedSplit, time: int, work: int) -> None:
+    pace = time / max(work, 1)
+    if split.pace == 0 or pace < split.pace:
+        split.pace = pace
