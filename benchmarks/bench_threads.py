@@ -1,7 +1,6 @@
 """Mid-sized work on two threads, against one thread, against more threads than cores, and against torch."""
 
 import functools
-import os
 
 import torch
 from torch import nn
@@ -16,7 +15,6 @@ from .races import QUICK, _Races
 _RUNNERS = {
     "smallops": (True, 2),
     "one thread": (True, 1),
-    "too many threads": (True, 32 * os.cpu_count()),
     "torch": (False, 2),
     "torch on one thread": (False, 1),
 }

@@ -18,9 +18,10 @@ from smallops.tuning import crossover
 from smallops.tuning.inputs import Maker, strided
 
 MARGIN = 0.75
-MOST_ON_ONE_THREAD = 1 << 25  # multiply-adds. The kernels are near a core's peak, but they hold the GIL.
+MOST_ON_ONE_THREAD = 1 << 28  # multiply-adds, for float products that are still ahead at `MOST_TIMED`
+MOST_TIMED = 1 << 25
 # With more threads a lone product tells little, since torch's overhead and its threads' waking count in a whole step.
-# These are from `python -m benchmarks threads`.
+# These are from `python -m benchmarks threads`, and hold where the kernels cannot use torch's threads.
 MOST_BY_THREADS = {2: 1 << 24, thresholds.MANY_THREADS: 1 << 20}
 WAKING = 2e-6  # the seconds that torch is taken to need to start and join its threads
 
@@ -63,7 +64,9 @@ def measure(op: Op) -> dict[Key, int]:
     works = {key: max(each) if op.offloads or key.route == "numpy" else each[0] for key, each in still_ahead.items()}
     works |= {key: min(crossovers) for key, crossovers in overtaken.items()}
     if op.offloads:
-        works |= {key: min(work, MOST_ON_ONE_THREAD) for key, work in works.items() if key.dtype.is_floating_point}
+        works |= {
+            key: MOST_ON_ONE_THREAD for key, work in works.items() if key.dtype.is_floating_point and work >= MOST_TIMED
+        }
     return {key: round_down(work) for key, work in (works | floors).items()}
 
 

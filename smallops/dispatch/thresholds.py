@@ -22,7 +22,9 @@ DEFAULTS_FILE = Path(__file__).with_name("default_thresholds.toml")
 _UNMEASURED = 256  # for an op or a dtype that the defaults lack
 _MEASURED_THREADS = 2
 MANY_THREADS = 1024  # the thread count under which the defaults' file lists the floors
-MOST_FOR_BLAS = 1 << 18  # multiply-adds, where torch's BLAS may be quicker than the one that was measured
+# In multiply-adds, where torch's BLAS may be quicker than the one that was measured.
+MOST_FOR_BLAS = 1 << 18  # beside a matrix unit
+_MOST_ON_X86 = 1 << 25  # the two are about level there, so only overhead is saved
 _MOST_FOR_THREADED_BLAS = 1 << 21  # halving its time saves no more than a native step does beside it
 _SERIAL_WORK = 2048  # torch does this much work on one thread, however many it has
 
@@ -151,7 +153,7 @@ def _work(key: Key) -> int | None:
     if work is not None:
         return work
     if key.route == "numba" and OPS[key.op].uses_threads and openmp.is_usable():
-        key = key._replace(threads=1)
+        key = key._replace(threads=1)  # both sides then have the same threads
     work = _default(key)
     return min(work, _most_beside_blas(key)) if work else work
 
@@ -175,11 +177,14 @@ def _most_beside_blas(key: Key) -> int:
 
     The defaults are from an AMD CPU with AVX-512, which torch's BLAS leaves unused there.
     """
-    if not (OPS[key.op].offloads and key.dtype.is_floating_point):
+    op = OPS[key.op]
+    if not ((op.functional or op).offloads and key.dtype.is_floating_point):
         return sys.maxsize
     if platform.machine().lower() not in ("x86_64", "amd64"):  # Apple's cores have a matrix unit
         return MOST_FOR_BLAS
-    return sys.maxsize if key.threads == 1 or _is_like_the_measured() else _MOST_FOR_THREADED_BLAS
+    if _is_like_the_measured():
+        return sys.maxsize
+    return _MOST_ON_X86 if key.threads == 1 else _MOST_FOR_THREADED_BLAS
 
 
 @functools.cache

@@ -18,6 +18,7 @@ NO_KERNEL = "there is no kernel for it"
 
 # Within a plan, torch's operands must be made tensors and its op can join no group, so kernels win for longer.
 _THRESHOLD_FACTOR = 4
+_ELEMENTWISE_FACTOR = 32  # a chain also spares the trips to memory, which is what long elementwise ops wait for
 
 
 class KernelCall(NamedTuple):
@@ -44,7 +45,9 @@ def kernel_call(op: object, args: tuple[object, ...], kwargs: Kwargs) -> KernelC
     if isinstance(op, Op):
         return KernelCall(_inlined(op, 1), args, kwargs)
     found = aten.call_for(op, args, kwargs) if isinstance(op, OpOverload) else None
-    return KernelCall(_inlined(found[0], _THRESHOLD_FACTOR), *found[1]) if found else None
+    if not found:
+        return None
+    return KernelCall(_inlined(found[0], _ELEMENTWISE_FACTOR if found[0].polymorphic else _THRESHOLD_FACTOR), *found[1])
 
 
 def overhead_of(nodes: Iterable[Node]) -> int:

@@ -43,24 +43,24 @@ def float_total(row: Row, count: int) -> float:
     return total
 
 
-def column_totals(totals: Pointer[float], matrices: Row, count: int, rows: int, columns: int) -> None:
-    """Sum down the columns of several matrices, four rows at a time."""
+def column_totals(totals: Pointer[float], matrices: Row, count: int, rows: int, columns: int, stride: int) -> None:
+    """Sum down the first `columns` of several matrices, four rows at a time. Their rows have `stride` elements."""
     for _ in range(count):
         for column in range(columns):
             totals[column] = 0
         for _ in range(rows >> 2):
             a = matrices
-            b = matrices + columns
-            c = matrices + 2 * columns
-            d = matrices + 3 * columns
+            b = matrices + stride
+            c = matrices + 2 * stride
+            d = matrices + 3 * stride
             for at in range(columns):
                 totals[at] += (np.float64(a[at]) + b[at]) + (np.float64(c[at]) + d[at])
-            matrices += 4 * columns
+            matrices += 4 * stride
         for _ in range(rows & 3):
             for at in range(columns):
                 totals[at] += matrices[at]
-            matrices += columns
-        totals += columns
+            matrices += stride
+        totals += stride
 
 
 def integer_total(row: Row, count: int) -> int:

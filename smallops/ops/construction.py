@@ -216,6 +216,7 @@ def full(
     samples=lambda make: [sample(make(), make(1).item())],
     out=False,
     polymorphic=True,
+    uses_threads=True,
     differentiable=False,
     numbers=NumberUse.NOT_IN_GRADIENT,
 )

@@ -30,7 +30,12 @@ def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
     return out
 
 
-@op(samples=lambda make: [sample(make()), sample(sample_matrix(make).t())], out=False, polymorphic=True)
+@op(
+    samples=lambda make: [sample(make()), sample(sample_matrix(make).t())],
+    out=False,
+    polymorphic=True,
+    uses_threads=True,
+)
 def clone(plan: PlanBuilder, input: Buffer, *, memory_format: torch.memory_format | None = None) -> Buffer:
     """A copy."""
     return copy_or_itself(plan, input)
@@ -50,6 +55,7 @@ def _to_samples(make: TensorMaker) -> list[Sample]:
     samples=_to_samples,
     out=False,
     polymorphic=True,
+    uses_threads=True,
     methods=("float", "double", "long", "int", "bool"),
     aten={"_to_copy.default": lambda to, input, layout=None, **options: to(input, copy=True, **options)},
 )
@@ -84,6 +90,7 @@ def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
     samples=lambda make: [sample(make(), make()), sample(make(), make(1, dtype=torch.float64))],
     out=False,
     polymorphic=True,
+    uses_threads=True,
 )
 def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool = False) -> Buffer:
     """Overwrite with another tensor, broadcast and cast."""
@@ -96,6 +103,7 @@ def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool
     numbers=NumberUse.NOT_IN_GRADIENT,
     out=False,
     polymorphic=True,
+    uses_threads=True,
 )
 def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer:
     """Overwrite with one value."""
@@ -105,7 +113,13 @@ def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer
     return _overwrite(plan, input, source)
 
 
-@op(reference="torch.Tensor.zero_", samples=lambda make: [sample(make())], out=False, polymorphic=True)
+@op(
+    reference="torch.Tensor.zero_",
+    samples=lambda make: [sample(make())],
+    out=False,
+    polymorphic=True,
+    uses_threads=True,
+)
 def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     """Overwrite with zeros."""
     return _overwrite(plan, input, plan.operand(0, input.dtype))

@@ -23,6 +23,7 @@ from smallops.ops.rows import Rows, over_dims, over_one_dim, reduce_rows, sample
 from smallops.ops.stepwise import op, results
 
 ROUNDING = Accuracy.ROUNDING
+_DOWN_COLUMNS = 4  # torch is slower down columns, so this many elements count as one
 
 
 def _reduce(
@@ -36,7 +37,7 @@ def _reduce(
     view = Rows(input, dim)
     sums = of_floats in (rows.float_total, rows.mean) and input.dtype.is_floating_point and dtype is None
     columns = view.as_columns() if sums else None  # as for the gradient of a bias
-    out = results(plan, -(-input.numel // 2) if columns else view.work, input.dtype)  # torch is slower down columns
+    out = results(plan, -(-input.numel // _DOWN_COLUMNS) if columns else view.work, input.dtype)
     if out.numel != view.count:
         raise UnsupportedError("no dimension is reduced")
     if columns:

@@ -15,6 +15,7 @@ from smallops.ops.iteration import as_units, dense
 
 _GATHERING_COST = 8  # gathering strided elements takes this many times as long as reading dense ones
 _FEWEST_COLUMNS = 8
+_COLUMNS_IN_A_PART = 128  # a multiple of what the vectorised loop takes at once
 
 
 class Rows:
@@ -63,7 +64,10 @@ def by_rows(matrix: Buffer) -> tuple[Moving, Units, int]:
 def total_columns(plan: PlanBuilder, matrices: Buffer) -> Buffer:
     """Return in float64 the sum of each column of some dense matrices."""
     totals = plan.scratch(torch.float64, (*matrices.shape[:-2], matrices.shape[-1]))
-    plan.run(column_totals, totals, matrices, math.prod(matrices.shape[:-2]), *matrices.shape[-2:])
+    *batch, rows, columns = matrices.shape
+    count = math.prod(batch)
+    units = Units(columns, _COLUMNS_IN_A_PART, count * rows)
+    plan.run(column_totals, Moving(totals, 1), Moving(matrices, 1), count, rows, units, columns)
     return totals
 
 

@@ -53,9 +53,15 @@ class Job(Struct):
     parts: int
     threads: int  # how many of the team take parts
     status: int
+    own_units: int  # those that the calling thread has done
+    own_time: int  # the nanoseconds that they took
     claims: Annotated[
         Pointer[Int32], Inline(_MAX_PARTS)
     ]  # a part belongs to the thread that raises its count from zero
+
+
+class PartArguments(Struct):
+    items: Annotated[Pointer[StepArgument], Inline(MAX_ARGUMENTS)]
 
 
 def run_split(frame: Frame, words: Pointer[int]) -> int:
@@ -90,14 +96,21 @@ def run_split(frame: Frame, words: Pointer[int]) -> int:
     job.units = units
     job.threads = threads
     job.parts = threads * min(most_parts // threads, _PARTS_PER_THREAD)
+    return _run_on_team(job, size, began)
+
+
+def _run_on_team(job: Job, size: int, began: int) -> int:
+    split = job.split
     job.status = DONE
     for part in range(job.parts):
         job.claims[part] = 0
     call_address(OPENMP.run_on_team, split.take_parts, job, size, 0)
-    team.ACCOUNT.regions += 1
-    if split.serial_work:
-        ended = now()
-        team.note_gain(int(work * split.pace) - (ended - began), size, ended)
+    ended = now()
+    if job.own_units:
+        _note_pace(split, job.own_time, job.own_units * split.work_per_unit)
+    spared = int((job.units - job.own_units) * split.work_per_unit * split.pace)
+    waited = ended - began - job.own_time
+    team.note_region(spared - waited if split.serial_work else 0, size, ended)
     return job.status
 
 
@@ -116,10 +129,11 @@ def take_parts(job: Job) -> int:
     units = 0
     for part in range(first, first + share):
         units += _take(job, part)
-    if thread == 0 and units:
-        _note_pace(job.split, now() - began, units * job.split.work_per_unit)
     for behind in range(1, job.parts - share + 1):  # backwards, away from where the owners are
-        _take(job, (first - behind) % job.parts)
+        units += _take(job, (first - behind) % job.parts)
+    if thread == 0:
+        job.own_units = units
+        job.own_time = now() - began
     return 0
 
 
@@ -142,10 +156,6 @@ def _take(job: Job, part: int) -> int:
     if status != DONE:
         job.status = status
     return end - start
-
-
-class PartArguments(Struct):
-    items: Annotated[Pointer[StepArgument], Inline(MAX_ARGUMENTS)]
 
 
 def _note_pace(split: PackedSplit, time: int, work: int) -> None:

@@ -41,8 +41,9 @@ def is_paused(time: int) -> bool:
     return time < ACCOUNT.resumes_at
 
 
-def note_gain(gain: int, threads: int, time: int) -> None:
+def note_region(gain: int, threads: int, time: int) -> None:
     """Add what a region has gained over one thread, which may be negative. Pauses grow while trials keep failing."""
+    ACCOUNT.regions += 1
     ACCOUNT.balance = min(ACCOUNT.balance + gain, _MAX_BALANCE)
     if ACCOUNT.balance == _MAX_BALANCE:
         ACCOUNT.pause = 0
