@@ -13,15 +13,15 @@ from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Device, GeneratorArgument, Number, UnsupportedError, broadcast_shape
-from smallops.native.runtime import draws
+from smallops.ops import stream
 from smallops.ops.arithmetic import ADD
 from smallops.ops.construction import numel_of
-from smallops.ops.iteration import apply, copy, dense, require
-from smallops.ops.registry import FLOATS, INTEGERS
+from smallops.ops.iteration import apply, copy, require
+from smallops.ops.registry import FLOATS, INTEGERS, Rule
 from smallops.ops.stepwise import op, results
-from smallops.ops.stream import draw, drawn_natively, is_native
+from smallops.ops.stream import drawn, drawn_natively
 
-_EXACT = 1 << 24  # a float32 holds every integer up to this
+_EXACT = stream.MAX_BOUND  # a float32 holds every integer up to this, too
 
 Source = Callable[[PlanBuilder, Buffer, GeneratorArgument | None], Buffer]  # gives draws for a buffer's elements
 
@@ -38,21 +38,12 @@ def _check_floats(target: Buffer) -> None:
 
 def _uniform(plan: PlanBuilder, like: Buffer, generator: GeneratorArgument | None) -> Buffer:
     _check_floats(like)
-    return drawn_natively(plan, draws.SINGLES if like.dtype == torch.float32 else draws.DOUBLES, like.shape, generator)
+    return drawn_natively(plan, stream.uniforms_for(like), like.dtype, like.shape, generator)
 
 
 def _normal(plan: PlanBuilder, like: Buffer, generator: GeneratorArgument | None) -> Buffer:
     _check_floats(like)
-    if like.numel <= draws.MAX_NORMALS and is_native(draws.NORMALS):
-        return drawn_natively(plan, draws.NORMALS, like.shape, generator)
-    return _by_torch(plan, torch.Tensor.normal_, like, generator)
-
-
-def _by_torch(
-    plan: PlanBuilder, fill: Callable[..., object], like: Buffer, generator: GeneratorArgument | None, *numbers: Buffer
-) -> Buffer:
-    draw(plan, fill, noise := plan.new(like.dtype, like.shape), generator, *map(plan.boxed, numbers))
-    return noise
+    return drawn(plan, stream.normals_for(like), like.dtype, like.shape, generator)
 
 
 def _define_factories(name: str, contents: str, source: Source) -> None:
@@ -103,34 +94,63 @@ _define_factories("rand", "uniform draws from 0 to 1", _uniform)
 _define_factories("randn", "standard normal draws", _normal)
 
 
-def _fill(plan: PlanBuilder, target: Buffer, make: Callable[[], Buffer]) -> Buffer:
+def _fill(
+    plan: PlanBuilder,
+    target: Buffer,
+    kind: stream.Kind,
+    generator: GeneratorArgument | None,
+    number: Buffer | None = None,
+) -> Buffer:
     call = plan.call
     _check_floats(target)
     plan.limit_work(target.numel, target.dtype)
     evaluation = AbstractEvaluation(call.op.reference, call.args, {**call.kwargs, "generator": torch.Generator()})
-    values = make()
+    values = drawn_natively(plan, kind, target.dtype, target.shape, generator, number)
     plan.write(target, evaluation.version_bumps(target))
     copy(plan, target, values)
     return target
 
 
-@op(reference="torch.Tensor.uniform_", samples=lambda make: [sample(make())], dtypes=FLOATS, out=False)
+def _in_place(name: str, *numbers: float) -> Callable[[Rule], Rule]:
+    def samples(make: TensorMaker) -> list[Sample]:
+        return [sample(make()), *(sample(make(), each) for each in numbers)]
+
+    return op(reference=f"torch.Tensor.{name}", samples=samples, dtypes=FLOATS, out=False)
+
+
+@_in_place("uniform_")
 def uniform_(plan: PlanBuilder, input: Buffer, /, *, generator: GeneratorArgument | None = None) -> Buffer:
     """Overwrite with uniform draws from 0 to 1. Other bounds are left to torch."""
-    return _fill(plan, input, lambda: _uniform(plan, input, generator))
+    return _fill(plan, input, stream.uniforms_for(input), generator)
 
 
-@op(
-    reference="torch.Tensor.normal_",
-    samples=lambda make: [sample(make(min(make.size, draws.MAX_NORMALS)))],
-    dtypes=FLOATS,
-    out=False,
-)
+@_in_place("normal_")
 def normal_(plan: PlanBuilder, input: Buffer, /, *, generator: GeneratorArgument | None = None) -> Buffer:
-    """Overwrite with standard normal draws. Over 15 of them, and other moments, are left to torch."""
-    if input.numel > draws.MAX_NORMALS or not is_native(draws.NORMALS):
-        raise UnsupportedError("torch draws so many in a way of its own")
-    return _fill(plan, input, lambda: _normal(plan, input, generator))
+    """Overwrite with standard normal draws. Other moments are left to torch."""
+    return _fill(plan, input, stream.normals_for(input), generator)
+
+
+@compiled
+def _is_rate(x: Any) -> bool:
+    return (x > 0) & (x < math.inf)
+
+
+@_in_place("exponential_", 0.5)
+def exponential_(
+    plan: PlanBuilder, input: Buffer, /, lambd: Number = 1, *, generator: GeneratorArgument | None = None
+) -> Buffer:
+    """Overwrite with exponential draws of the rate `lambd`."""
+    require(plan, _is_rate, rate := plan.operand(lambd, torch.float64))
+    return _fill(plan, input, stream.EXPONENTIALS, generator, rate)
+
+
+@_in_place("bernoulli_", 0.25)
+def bernoulli_(
+    plan: PlanBuilder, input: Buffer, /, p: Number = 0.5, *, generator: GeneratorArgument | None = None
+) -> Buffer:
+    """Overwrite each element with a one with probability `p`, and else a zero. A tensor for `p` is left to torch."""
+    require(plan, _is_probability, probability := plan.operand(p, torch.float64))
+    return _fill(plan, input, stream.COINS, generator, probability)
 
 
 @compiled
@@ -157,7 +177,7 @@ def normal(
         raise UnsupportedError("the means and the deviations differ in dtype")
     out = _results(plan, math.prod(broadcast_shape([mean, std])), mean.dtype)
     require(plan, _is_deviation, std)
-    apply(plan, out, _moved, dense(plan, _normal(plan, out, generator), out.dtype), std, mean)
+    apply(plan, out, _moved, _normal(plan, out, generator), std, mean)
     return out
 
 
@@ -184,7 +204,9 @@ def randint(
     if not (isinstance(high, int) and isinstance(size, Sequence) and -_EXACT <= low < high <= _EXACT):
         raise UnsupportedError("the bounds are not integers in order that a float32 can hold")
     out = _results(plan, math.prod(size))
-    values = drawn_natively(plan, draws.INTEGERS, out.shape, generator, high - low)
+    values = drawn_natively(
+        plan, stream.INTEGERS, torch.int64, out.shape, generator, plan.operand(high - low, torch.int64)
+    )
     if low:
         apply(plan, values, ADD.general, values, plan.operand(low, values.dtype))
     copy(plan, out, values)
@@ -206,7 +228,7 @@ def randperm(
     out = _results(plan, n)
     if n > _EXACT or out.dtype == torch.uint8:
         raise UnsupportedError("there are too many, or the dtype is narrow")
-    copy(plan, out, drawn_natively(plan, draws.PERMUTATION, out.shape, generator))
+    copy(plan, out, drawn_natively(plan, stream.PERMUTATION, torch.int64, out.shape, generator))
     return out
 
 
@@ -245,6 +267,6 @@ def dropout(plan: PlanBuilder, input: Buffer, p: float = 0.5, training: bool = T
         plan.limit_work(input.numel, input.dtype)
         return input
     out = results(plan, input.numel, input.dtype, reference=lambda input, *_, **__: input * torch.empty_like(input))
-    noise = _by_torch(plan, torch.Tensor.bernoulli_, out, None, plan.operand(1 - p, torch.float64))
+    noise = drawn(plan, stream.COINS, out.dtype, out.shape, None, plan.operand(1 - p, torch.float64))
     apply(plan, out, _dropped, input, noise, plan.operand(1 - p, out.dtype))
     return out

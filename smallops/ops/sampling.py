@@ -12,12 +12,12 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import order, rows
+from smallops.ops import stream
 from smallops.ops.extremes import put_extremes
 from smallops.ops.iteration import apply, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows, sample_matrix
 from smallops.ops.stepwise import op, results
-from smallops.ops.stream import draw
 
 
 @compiled
@@ -32,8 +32,9 @@ def _is_total(x: Any) -> bool:
 
 def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: GeneratorArgument | None) -> None:
     """Add the steps that draw an index from each row of weights, as `torch.multinomial` draws one."""
-    noise = plan.new(weights.dtype, weights.shape)
-    draw(plan, torch.Tensor.exponential_, noise, generator)
+    noise = stream.drawn(
+        plan, stream.EXPONENTIALS, weights.dtype, weights.shape, generator, plan.operand(1, torch.float64)
+    )
     apply(plan, noise, _score, weights, noise)
     put_extremes(plan, noise, least=False, indices=out)
 
@@ -73,8 +74,7 @@ def multinomial(
         put_choices(plan, out, weights, generator)
     else:
         shares = plan.scratch(input.dtype, weights.shape)
-        noise = plan.new(torch.float64, out.shape)
         plan.run(rows.cumulative_shares, shares, weights, *weights.shape)
-        draw(plan, torch.Tensor.uniform_, noise, generator)
+        noise = stream.drawn(plan, stream.DOUBLES, torch.float64, out.shape, generator)
         plan.run(order.search_sorted, out, shares, noise, *weights.shape, num_samples, False)
     return out

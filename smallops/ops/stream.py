@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,53 +11,115 @@ from smallops.compiler.structs import native_type
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.checking import state_of
 from smallops.dispatch.packing import PackedOperands
-from smallops.dispatch.program import Held, Made, Objects, RunTime, Step
+from smallops.dispatch.program import Held, Objects, RunTime, Step
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
+from smallops.native import startup
 from smallops.native.abi import generators, raw
 from smallops.native.abi.plan import ZERO_SLOT, Slot
+from smallops.native.abi.probe import DTYPES, TORCH_DTYPES
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import draws
 
-_TRIAL_BOUND = 1_000_003
-_TRIALS: dict[int, Callable[[torch.Generator], torch.Tensor]] = {
-    draws.SINGLES: lambda source: torch.rand(700, dtype=torch.float32, generator=source, device="cpu"),
-    draws.DOUBLES: lambda source: torch.rand(700, dtype=torch.float64, generator=source, device="cpu"),
-    draws.NORMALS: lambda source: torch.randn(draws.MAX_NORMALS, dtype=torch.float64, generator=source, device="cpu"),
-    draws.INTEGERS: lambda source: torch.randint(_TRIAL_BOUND, (700,), generator=source, device="cpu"),
-    draws.PERMUTATION: lambda source: torch.randperm(700, generator=source, device="cpu"),
-}
+MAX_BOUND = 1 << 24  # of native integers. Their range may be twice this; for a far greater one, torch takes two words.
 
 
-def draw(
-    plan: PlanBuilder, fill: Callable[..., object], noise: Buffer, generator: GeneratorArgument | None, *bounds: Made
-) -> None:
-    """Add a step that fills a new tensor by one of torch's random methods, such as `Tensor.normal_`."""
+class Kind(NamedTuple):
+    """A kind of draw.
+
+    Attributes:
+        natively, by_torch: A filler from `draws`, and the function of torch's that fills a tensor likewise.
+        trial_count: How many values each of the trials compares.
+        trial_parameter: The number that both are given in the trials, if they take one.
+    """
+
+    natively: draws.Filler
+    by_torch: Callable[..., object]
+    trial_count: int = 700
+    trial_parameter: float | None = None
+
+
+def _permute(out: torch.Tensor, generator: torch.Generator) -> object:
+    return torch.randperm(len(out), generator=generator, out=out)
+
+
+SINGLES = Kind(draws.singles, torch.Tensor.uniform_)
+DOUBLES = Kind(draws.doubles, torch.Tensor.uniform_)
+FEW_NORMALS = Kind(draws.normals_in_pairs, torch.Tensor.normal_, draws.BLOCK - 1)
+SINGLE_NORMALS = Kind(draws.single_normals, torch.Tensor.normal_, 30_001)  # another rounding may change only a few
+DOUBLE_NORMALS = Kind(draws.double_normals, torch.Tensor.normal_)
+EXPONENTIALS = Kind(draws.exponentials, torch.Tensor.exponential_, trial_parameter=0.3)
+COINS = Kind(draws.coins, torch.Tensor.bernoulli_, trial_parameter=0.3)
+INTEGERS = Kind(draws.integers, torch.Tensor.random_, trial_parameter=MAX_BOUND - 3)
+PERMUTATION = Kind(draws.permutation, _permute)
+
+
+def uniforms_for(like: Buffer) -> Kind:
+    return SINGLES if like.dtype == torch.float32 else DOUBLES
+
+
+def normals_for(like: Buffer) -> Kind:
+    if like.numel < draws.BLOCK:
+        return FEW_NORMALS
+    return SINGLE_NORMALS if like.dtype == torch.float32 else DOUBLE_NORMALS
+
+
+def drawn(
+    plan: PlanBuilder,
+    kind: Kind,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    generator: GeneratorArgument | None,
+    parameter: Buffer | None = None,
+) -> Buffer:
+    """Return draws, which must be the plan's first effect. If they cannot be native, a step has torch make them."""
+    if is_native(kind, dtype):
+        return drawn_natively(plan, kind, dtype, shape, generator, parameter)
+    return drawn_by_torch(plan, kind, dtype, shape, generator, parameter)
+
+
+def drawn_by_torch(
+    plan: PlanBuilder,
+    kind: Kind,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    generator: GeneratorArgument | None,
+    parameter: Buffer | None = None,
+) -> Buffer:
+    fill = kind.by_torch
+    values = plan.new(dtype, shape)
+    given = [plan.boxed(parameter)] if parameter else []
     plan.begin_effects()
     if generator:
-        plan.call_python(lambda source, *arguments: fill(*arguments, generator=source), generator, noise, *bounds)
+        plan.call_python(lambda source, *arguments: fill(*arguments, generator=source), generator, values, *given)
     else:
-        plan.call_python(fill, noise, *bounds)
+        plan.call_python(fill, values, *given)
+    return values
 
 
 def drawn_natively(
-    plan: PlanBuilder, kind: int, shape: tuple[int, ...], generator: GeneratorArgument | None, bound: int = 0
+    plan: PlanBuilder,
+    kind: Kind,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    generator: GeneratorArgument | None,
+    parameter: Buffer | None = None,
 ) -> Buffer:
-    """Return draws of one of the kinds in `draws`, as float64. They must be the plan's first effect."""
-    if not is_native(kind):
+    """Return draws as `drawn` does, but leave the whole call to torch if they cannot be native."""
+    if not is_native(kind, dtype):
         raise UnsupportedError("this torch draws such values in another way, or its generator was not found")
     source: Held | RunTime = Held(torch.default_generator)
     if generator:
         source = RunTime(plan.make(draws.point_at, Objects((generator,))).slot, native_type(int))
-    values = plan.scratch(torch.float64, shape)
+    values = plan.scratch(dtype, shape)
     plan.may_decline = True
     plan.begin_effects()
-    plan.run(draws.draw, source, _methods(), kind, values, values.numel, bound)
+    plan.run(draws.draw_kernel(kind.natively), source, _methods(), values, values.numel, parameter or values)
     return values
 
 
 def can_rewind(generator: torch.Generator) -> bool:
     """Return whether native code knows where a generator keeps its state."""
-    return is_native(draws.SINGLES) and generators.PyGenerator(id(generator)).impl.methods == _methods()
+    return is_native(SINGLES, torch.float32) and generators.PyGenerator(id(generator)).impl.methods == _methods()
 
 
 @functools.cache
@@ -67,20 +130,29 @@ def _methods() -> int:
         return 0
 
 
+def is_native(kind: Kind, dtype: torch.dtype) -> bool:
+    """Return whether native draws give the installed torch's values, and leave the same generator state."""
+    return startup.mode().name == "native" and bool(_methods()) and _passes_trials(kind, dtype)
+
+
 @functools.cache
-def is_native(kind: int) -> bool:
-    """Return whether native draws of a kind give the installed torch's values, and leave the same generator state."""
-    if not _methods():
-        return False
+def _passes_trials(kind: Kind, dtype: torch.dtype) -> bool:
+    def buffer(array: np.ndarray) -> Buffer:
+        return Buffer(TORCH_DTYPES[array.dtype], (), (), ZERO_SLOT, array.ctypes.data)
+
     ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    given = [] if kind.trial_parameter is None else [kind.trial_parameter]
+    actual = np.empty(kind.trial_count, DTYPES[dtype])
+    parameter = np.array(given) if given else actual
+    step = Step.of(
+        draws.draw_kernel(kind.natively), (id(ours), _methods(), buffer(actual), len(actual), buffer(parameter))
+    )
+    arguments = np.array(PackedOperands([step], b"").arguments)
+    slots = np.zeros(Slot.nbytes, np.uint8)
+    expected = torch.empty(kind.trial_count, dtype=dtype, device="cpu")
     for _ in range(4):
-        expected = _TRIALS[kind](theirs).numpy()
-        actual = np.empty(len(expected))
-        out = Buffer(torch.float64, (), (), ZERO_SLOT, actual.ctypes.data)
-        step = Step.of(draws.draw, (id(ours), _methods(), kind, out, len(actual), _TRIAL_BOUND))
-        arguments = np.array(PackedOperands([step], b"").arguments)
-        slots = np.zeros(Slot.nbytes, np.uint8)
+        kind.by_torch(expected, *given, generator=theirs)
         raw.routine_at(step.load(), 2)(arguments.ctypes.data, slots.ctypes.data)
-        if not (np.array_equal(actual, expected) and np.array_equal(state_of(ours).numpy(), state_of(theirs).numpy())):
+        if actual.tobytes() != expected.numpy().tobytes():
             return False
-    return True
+    return np.array_equal(state_of(ours).numpy(), state_of(theirs).numpy())

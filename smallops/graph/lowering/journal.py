@@ -137,7 +137,7 @@ def _is_steady_in_torch(node: Node, choice: Choice) -> bool:
         return _is_drawn_by_torch(choice)
     if isinstance(node.op, OpOverload) and node.name in _NORMAL_DRAWS:
         layout = (node.makes[0].whole if node.makes else cast(View, node.args[0])).layout
-        return not node.varies and layout.is_dense and layout.extent > draws.MAX_NORMALS
+        return not node.varies and layout.is_dense and layout.extent >= draws.BLOCK
     return isinstance(node.op, OpOverload) and node.name in _STEADY_DRAWS
 
 

@@ -1,20 +1,34 @@
-"""Draws from torch's own generator what torch would, bit for bit, and leaves it where torch would."""
+"""Draws from torch's own generator what torch would, bit for bit, and leaves it where torch would.
 
+Each *filler* takes the generator, where to write, the count, and a pointer to its parameter, if it has one.
+"""
+
+import functools
 import math
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import numpy as np
 
-from smallops.compiler.primitives import FloatFunction, out_of_line
-from smallops.compiler.structs import Object, Pointer
-from smallops.native.abi.generators import STATE_WORDS, GeneratorImpl, PyGenerator, try_to_lock, unlock
+from smallops.compiler.primitives import FloatFunction, like, on_stack
+from smallops.compiler.structs import Inline, Object, Pointer, Struct
+from smallops.native.abi.generators import GeneratorImpl, PyGenerator, try_to_lock, unlock
 from smallops.native.abi.plan import DECLINED, DONE, Frame
+from smallops.native.runtime import box_muller, twister
 
-SINGLES, DOUBLES, NORMALS, INTEGERS, PERMUTATION = range(5)  # the first two are uniform from 0 to 1
-MAX_NORMALS = 15  # torch draws more than these with vector approximations of its own
+BLOCK = 16  # from this many on, torch draws normals in blocks of this size, and before that in pairs
+_HALF = BLOCK // 2
+_BLOCKS_AT_ONCE = 16
 
-SHIFT = 397  # these two are the Mersenne Twister's constants
-TWIST = 0x9908B0DF
+Out = Pointer[Any]
+Filler = Callable[[GeneratorImpl, Out, int, Pointer[Any]], None]
 sqrt, log1p, sin, cos = map(FloatFunction, ("llvm.sqrt", "log1p", "sin", "cos"))
+
+
+class HalfBlocks(Struct):
+    """Room for the first or the second halves of several blocks. Side by side, their loop vectorises."""
+
+    values: Annotated[Pointer[float], Inline(_BLOCKS_AT_ONCE * _HALF)]
 
 
 def point_at(frame: Frame, target: int, slots: Pointer[int]) -> None:
@@ -22,72 +36,94 @@ def point_at(frame: Frame, target: int, slots: Pointer[int]) -> None:
     frame.slots[target].data = frame.slots[slots[0]].object
 
 
-def draw(source: Object, methods: int, kind: int, out: Pointer[float], count: int, bound: int) -> int:
-    """Draw `count` values into `out`. Decline first if `source` is no CPU generator, or another thread is using it."""
-    generator = PyGenerator(source).impl
-    if generator.methods != methods or try_to_lock(generator.mutex):
-        return DECLINED
-    if kind == SINGLES:
-        for at in range(count):
-            out[at] = (_word(generator) & 0xFFFFFF) * 2.0**-24
-    elif kind == INTEGERS:
-        for at in range(count):
-            out[at] = _below(generator, bound)
-    elif kind == PERMUTATION:
-        for at in range(count):
-            out[at] = at
-        for at in range(count - 1):
-            other = at + _below(generator, count - at)
-            out[at], out[other] = out[other], out[at]
-    else:
-        for at in range(count):
-            out[at] = _double(generator) if kind == DOUBLES else _normal(generator)
-    unlock(generator.mutex)
-    return DONE
+@functools.cache
+def draw_kernel(fill: Filler) -> Callable[..., int]:
+    def draw(source: Object, methods: int, out: Out, count: int, parameter: Pointer[Any]) -> int:
+        """Fill `out`. Decline first if `source` is no CPU generator, or another thread is using it."""
+        generator = PyGenerator(source).impl
+        if generator.methods != methods or try_to_lock(generator.mutex):
+            return DECLINED
+        fill(generator, out, count, parameter)
+        unlock(generator.mutex)
+        return DONE
+
+    return draw
+
+
+def singles(generator: GeneratorImpl, out: Out, count: int, _: object) -> None:
+    twister.put_singles(generator, out, count)
+
+
+def doubles(generator: GeneratorImpl, out: Out, count: int, _: object) -> None:
+    for at in range(count):
+        out[at] = twister.double(generator)
+
+
+def exponentials(generator: GeneratorImpl, out: Out, count: int, rate: Pointer[float]) -> None:
+    scale = -1 / rate[0]
+    for at in range(count):
+        out[at] = scale * log1p(-twister.double(generator))
+
+
+def coins(generator: GeneratorImpl, out: Out, count: int, probability: Pointer[float]) -> None:
+    for at in range(count):
+        out[at] = twister.double(generator) < probability[0]
+
+
+def integers(generator: GeneratorImpl, out: Out, count: int, bound: Pointer[int]) -> None:
+    for at in range(count):
+        out[at] = _below(generator, bound[0])
+
+
+def permutation(generator: GeneratorImpl, out: Out, count: int, _: object) -> None:
+    for at in range(count):
+        out[at] = at
+    for at in range(count - 1):
+        other = at + _below(generator, count - at)
+        out[at], out[other] = out[other], out[at]
 
 
 def _below(generator: GeneratorImpl, bound: int) -> int:
-    return int(np.uint32(_word(generator)) % np.uint32(bound))  # a 32-bit division is faster
+    return int(np.uint32(twister.word(generator)) % np.uint32(bound))  # a 32-bit division is faster
 
 
-def _normal(generator: GeneratorImpl) -> float:
-    generator.has_spare_normal = not generator.has_spare_normal
-    if not generator.has_spare_normal:
-        return generator.spare_normal + 0.0
-    angle = 2 * math.pi * _double(generator)
-    radius = sqrt(-2.0 * log1p(-_double(generator)))
-    generator.spare_normal = radius * sin(angle)
-    return radius * cos(angle) + 0.0
+def normals_in_pairs(generator: GeneratorImpl, out: Out, count: int, _: object) -> None:
+    for at in range(count):
+        generator.has_spare_normal = not generator.has_spare_normal
+        if generator.has_spare_normal:
+            angle = 2 * math.pi * twister.double(generator)
+            radius = sqrt(-2.0 * log1p(-twister.double(generator)))
+            generator.spare_normal = radius * sin(angle)
+            out[at] = radius * cos(angle) + 0.0
+        else:
+            out[at] = generator.spare_normal + 0.0
 
 
-def _double(generator: GeneratorImpl) -> float:
-    high = _word(generator) & 0x1FFFFF
-    return (high << 32 | _word(generator)) * 2.0**-53
+def _normals_in_blocks(uniforms: Filler, transform: Callable[[Any, Any], tuple[Any, Any]]) -> Filler:
+    def transform_blocks(out: Out, blocks: int) -> None:
+        firsts = like(out, on_stack(HalfBlocks).address)
+        seconds = like(out, on_stack(HalfBlocks).address)
+        for block in range(blocks):
+            for at in range(_HALF):
+                firsts[block * _HALF + at] = out[block * BLOCK + at]
+                seconds[block * _HALF + at] = out[block * BLOCK + _HALF + at]
+        for at in range(blocks * _HALF):
+            firsts[at], seconds[at] = transform(firsts[at], seconds[at])
+        for block in range(blocks):
+            for at in range(_HALF):
+                out[block * BLOCK + at] = firsts[block * _HALF + at]
+                out[block * BLOCK + _HALF + at] = seconds[block * _HALF + at]
+
+    def normals(generator: GeneratorImpl, out: Out, count: int, parameter: Any) -> None:
+        for _ in range(1 + (count % BLOCK != 0)):  # if a few are left over, the last 16 are all drawn again
+            uniforms(generator, out, count, parameter)
+            for block in range(0, count // BLOCK, _BLOCKS_AT_ONCE):
+                transform_blocks(out + block * BLOCK, min(count // BLOCK - block, _BLOCKS_AT_ONCE))
+            out += count - BLOCK
+            count = BLOCK
+
+    return normals
 
 
-def _word(generator: GeneratorImpl) -> int:
-    generator.left -= 1
-    if generator.left == 0:
-        _twist(generator)
-    word = generator.state[generator.next]
-    generator.next += 1
-    word ^= word >> 11
-    word ^= word << 7 & 0x9D2C5680
-    word ^= word << 15 & 0xEFC60000
-    return word ^ word >> 18
-
-
-@out_of_line
-def _twist(generator: GeneratorImpl) -> None:
-    state = generator.state
-    generator.left = STATE_WORDS
-    generator.next = 0
-    for at in range(STATE_WORDS - SHIFT):
-        state[at] = state[at + SHIFT] ^ _mixed(state[at], state[at + 1])
-    for at in range(STATE_WORDS - SHIFT, STATE_WORDS - 1):
-        state[at] = state[at + SHIFT - STATE_WORDS] ^ _mixed(state[at], state[at + 1])
-    state[STATE_WORDS - 1] = state[SHIFT - 1] ^ _mixed(state[STATE_WORDS - 1], state[0])
-
-
-def _mixed(upper: int, lower: int) -> int:
-    return (upper & 0x80000000 | lower & 0x7FFFFFFF) >> 1 ^ TWIST & -(lower & 1)
+single_normals = _normals_in_blocks(singles, box_muller.of_singles)
+double_normals = _normals_in_blocks(doubles, box_muller.of_doubles)

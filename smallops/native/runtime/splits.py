@@ -20,10 +20,11 @@ BY_THE_CLOCK = -1  # instead of a `serial_work`
 _MAX_PARTS = 128
 _PARTS_PER_THREAD = 4  # several, so that a thread which comes late or runs slowly gets less
 _TIMED_RUNS = 2  # on one thread, before any other is used. The first has cold caches.
+_CACHE_GAIN = 3  # a part may run this many times as fast as the whole, by fitting in the cache
 
 # In nanoseconds on one thread.
-_LEAST_PART = 3000
-_LEAST_STEP = 7000
+_LEAST_PART = 2000
+_LEAST_STEP = 3500
 _WAKING_A_THREAD = 400  # added to `_LEAST_STEP` for each thread of the team
 
 
@@ -85,7 +86,7 @@ def run_split(frame: Frame, words: Pointer[int]) -> int:
     threads = min(size, most_parts)
     if threads <= 1 or (split.serial_work != 0 and (not is_timed or team.is_paused(began))):
         status = call_address(split.kernel, arguments, frame.slots)
-        _note_pace(split, now() - began, work)
+        _note_pace(split, (now() - began) / max(work, 1))
         split.timed_runs += 1
         return status
 
@@ -106,9 +107,9 @@ def _run_on_team(job: Job, size: int, began: int) -> int:
         job.claims[part] = 0
     call_address(OPENMP.run_on_team, split.take_parts, job, size, 0)
     ended = now()
-    if job.own_units:
-        _note_pace(split, job.own_time, job.own_units * split.work_per_unit)
-    spared = int((job.units - job.own_units) * split.work_per_unit * split.pace)
+    own_pace = job.own_time / (job.own_units * split.work_per_unit) if job.own_units else split.pace
+    _note_pace(split, _CACHE_GAIN * own_pace)  # in case the timed runs were disturbed
+    spared = int((job.units - job.own_units) * split.work_per_unit * min(split.pace, own_pace))
     waited = ended - began - job.own_time
     team.note_region(spared - waited if split.serial_work else 0, size, ended)
     return job.status
@@ -158,7 +159,6 @@ def _take(job: Job, part: int) -> int:
     return end - start
 
 
-def _note_pace(split: PackedSplit, time: int, work: int) -> None:
-    pace = time / max(work, 1)
+def _note_pace(split: PackedSplit, pace: float) -> None:
     if split.pace == 0 or pace < split.pace:
         split.pace = pace

@@ -13,12 +13,12 @@ from smallops.dispatch.values import Buffer, GeneratorArgument
 from smallops.kernels import rows
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.kernels.floats import HALF, TWO, fabs
+from smallops.ops import stream
 from smallops.ops.arithmetic import ADD, MUL, SUB
 from smallops.ops.elementwise import Formula, built_on
 from smallops.ops.iteration import apply, computed, dense, require
 from smallops.ops.routine import Data, evaluate, new_like
 from smallops.ops.rows import reduce_rows, sample_matrix
-from smallops.ops.stream import draw
 from smallops.ops.transcendental import ATANH, LOG, LOG1P_EXP, TANH
 from smallops.rl.rules import checks
 
@@ -57,8 +57,7 @@ class _NormalSteps:
         return computed(self._plan, self.mean.dtype, formula.for_dtype(self.mean.dtype), *inputs)
 
     def draw(self, generator: GeneratorArgument | None, out: Buffer) -> None:
-        noise = self._plan.new(self.mean.dtype, self.mean.shape)
-        draw(self._plan, torch.Tensor.normal_, noise, generator)
+        noise = stream.drawn(self._plan, stream.normals_for(self.mean), self.mean.dtype, self.mean.shape, generator)
         apply(self._plan, out, _POINT.general, self.mean, self.std, noise)
 
     def checked(self, actions: Buffer) -> Buffer:

@@ -9,10 +9,10 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, GeneratorArgument, Number, UnsupportedError
 from smallops.kernels import storage
+from smallops.ops import stream
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import dense
 from smallops.ops.routine import Data, evaluate, new_like, write
-from smallops.ops.stream import draw
 from smallops.rl.rules import checks, rings
 
 MAX_PRIORITY = 1e290  # no sum of such priorities overflows
@@ -62,8 +62,7 @@ def draw_ranked(
     *expected, expected_rows, expected_weights = ring.evaluate(max(size, 0), _in_miniature(tree, 1))
     checks.positive(plan, tree.view((), (), 1))
     exponent = checks.fraction(plan, beta)
-    shares = plan.new(torch.float64, (size,))
-    draw(plan, torch.Tensor.uniform_, shares, generator)
+    shares = stream.drawn(plan, stream.DOUBLES, torch.float64, (size,), generator)
     rows, weights = new_like(plan, expected_rows), new_like(plan, expected_weights)
     plan.run(storage.find_rows, rows, shares, tree, leaves, size, ring.capacity)
     plan.run(storage.importance_weights, weights, tree.view((leaves,), (1,), leaves), rows, exponent, size)

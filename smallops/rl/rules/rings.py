@@ -11,10 +11,10 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.kernels import storage
+from smallops.ops import stream
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import computed, dense, require
 from smallops.ops.routine import Data, evaluate, new_like, write
-from smallops.ops.stream import draw
 from smallops.rl.rules import checks
 
 Smaller = dict[Buffer, Buffer]
@@ -111,8 +111,8 @@ def draw_rows(
     ring = Fields(plan, fields)
     expected = ring.evaluate(max(size, 0))
     filled = ring.filled(added)
-    rows = plan.new(torch.int64, (size,))
-    draw(plan, torch.Tensor.random_, rows, generator, plan.boxed(filled))
+    draw = stream.drawn if ring.capacity <= stream.MAX_BOUND else stream.drawn_by_torch
+    rows = draw(plan, stream.INTEGERS, torch.int64, (size,), generator, filled)
     return tuple(ring.take(expected, rows))
 
 
