@@ -1,4 +1,4 @@
-"""Where each route stops being the fastest. `smallops tune --from-asv` reads these results."""
+"""Where each route stops being the fastest, and where one thread does. `smallops tune --from-asv` reads these results."""
 
 from smallops.dispatch.values import dtype_name
 from smallops.ops import OPS
@@ -15,7 +15,7 @@ def _case(op, route):
 
 
 class Crossovers:
-    params = ([_case(OPS[name], route) for name in NAMES for route in OPS[name].routes if route != "cuda"], THREADS)
+    params = ([_case(OPS[name], route) for name in NAMES for route in OPS[name].thresholds if route != "cuda"], THREADS)
     param_names = ("op, dtype and route", "threads")
 
     def setup_cache(self):

@@ -1,11 +1,13 @@
 """Measures the shipped thresholds: `python -m tools.measure_defaults [OP ...]`, on a quiet machine.
 
-They are conservative: the lowest crossover among an op's samples and a strided call, less a margin.
+They are conservative: the lowest crossover among an op's samples and a strided call, less a margin. The kernels
+are held to one thread. Where they can use torch's, they take the thresholds of one thread at every count.
 """
 
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -49,7 +51,7 @@ def measure(op: Op) -> dict[Key, int]:
     still_ahead: dict[Key, list[float]] = {}  # at the largest size tried, which only bounds the crossover
     floors: dict[Key, float] = {}
     for form in (form for dtype in op.dtypes for form in forms(op, dtype)):
-        if curve := crossover.measure(op, form, effort_for(op)):
+        if curve := crossover.measure(replace(op, uses_threads=False), form, effort_for(op)):
             if curve.threads == 1:  # that of the typical form, which comes first
                 floors = floors_of(curve) | floors
             for key, work in curve.entries().items():

@@ -135,7 +135,7 @@ def _entries(curve: crossover.Curve) -> dict[Key, int]:
     entries = curve.entries()
     for key, work in entries.items():
         last = curve.last_timed(key.route)
-        if key.route != "cuda" and (last is None or last.work <= work):
+        if key.route in ("numba", "numpy") and (last is None or last.work <= work):
             entries[key] = max(work, getattr(old, key.route))
     return entries
 
@@ -144,6 +144,6 @@ def _print_changes(console: Console, entries: dict[Key, int]) -> None:
     table = common.new_table("op", "dtype", "threads", "route", "old", "new")
     for key in sorted(entries, key=lambda key: (key.op, str(key.dtype), key.threads, key.route)):
         old = getattr(thresholds.crossovers(OPS[key.op], key.dtype, key.threads or 1), key.route)
-        before = "off" if old is None else f"{old:,}"
+        before = f"{old:,}" if old is not None else "off" if key.route == "cuda" else "timed"
         table.add_row(key.op, dtype_name(key.dtype), str(key.threads), key.route, before, f"{entries[key]:,}")
     common.print_whole(console, table)

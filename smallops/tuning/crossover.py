@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -12,17 +12,21 @@ import torch
 from smallops.dispatch.function import OpFunction
 from smallops.dispatch.op import Crossovers, Op, Sample
 from smallops.dispatch.threshold_file import MAX_KERNEL_WORK, Key
+from smallops.native.abi import openmp
 from smallops.torch_internals import tree_leaves
 from smallops.tuning import timing
 from smallops.tuning.inputs import Maker
 
+SPLIT = "threads"  # it is timed like a route: the kernels on several threads, where "numba" has them on one
 _PINS = {
     "torch": Crossovers(0, 0),
-    "numba": Crossovers(MAX_KERNEL_WORK, MAX_KERNEL_WORK),
+    "numba": Crossovers(MAX_KERNEL_WORK, MAX_KERNEL_WORK, serial=MAX_KERNEL_WORK),
+    SPLIT: Crossovers(MAX_KERNEL_WORK, MAX_KERNEL_WORK, serial=0),
     "numpy": Crossovers(0, MAX_KERNEL_WORK),
     "cuda": Crossovers(0, 0, cuda=0),
 }
-_TIE = 1.03  # torch wins a tie: its speed depends less on layout, and it lets other threads run
+# torch wins a tie, since its speed depends less on layout. One thread wins a tie with several, which keep other cores busy.
+_HANDICAPS = {"torch": 1.03, SPLIT: 0.95}
 _LOST = 1.5  # a route that is this much slower at two sizes in a row is timed no further
 _LATEST_START = 4096  # elements; up to here, a route that takes no call yet is still tried
 _HEAD_START = 20e-6  # seconds forgiven to the NumPy route, whose fixed cost would drop it before it can win
@@ -60,35 +64,49 @@ class Curve:
     def crossovers(self) -> Crossovers:
         """Return the crossovers that lose least over all the points, so that no one noisy point decides."""
         points = sorted(self.points)
+        ends = range(len(points) + 1)
+        kernels = ["numba"] * len(points)
+        serial = None
+        if timed := [point for point in points if SPLIT in point.seconds]:
+            choices = [["numba"] * end + [SPLIT] * (len(timed) - end) for end in range(len(timed), -1, -1)]
+            on_one = min(choices, key=lambda choice: sum(map(_cost, timed, choice))).count("numba")
+            serial = timed[on_one - 1].work if on_one else 1  # zero would split calls even while that loses
+            kernels = [SPLIT if point.work > serial else "numba" for point in points]
 
         def total(bounds: tuple[int, int]) -> float:
-            routes = ("numba" if at < bounds[0] else "numpy" if at < bounds[1] else "torch" for at in itertools.count())
+            routes = (kernels[at] if at < bounds[0] else "numpy" if at < bounds[1] else "torch" for at in ends[:-1])
             return sum(map(_cost, points, routes))
 
-        ends = range(len(points) + 1)
         best = min(((a, b) for a in ends for b in (ends[a:] if self.op.numpy else [a])), key=total)
         numba, numpy = (points[end - 1].work if end else 0 for end in best)
 
         on_gpu = list(itertools.takewhile(lambda point: _cost(point, "cuda") < _cost(point, "torch"), reversed(points)))
         cuda = max(numpy, points[-len(on_gpu) - 1].work if len(on_gpu) < len(points) else 0) if on_gpu else None
-        return Crossovers(numba, numpy, cuda)
+        return Crossovers(numba, numpy, cuda, serial)
 
     def last_timed(self, route: str) -> Point | None:
-        return max((point for point in self.points if route in point.seconds), default=None)
+        ways = {"numba": {"numba", SPLIT}, "serial": {SPLIT}}.get(route, {route})
+        return max((point for point in self.points if ways & point.seconds.keys()), default=None)
 
     def entries(self) -> dict[Key, int]:
-        works = {route: getattr(self.crossovers(), route) for route in self.op.routes}
+        works = {route: getattr(self.crossovers(), route) for route in self.op.thresholds}
         timed = ((route, work) for route, work in works.items() if work is not None)
         return {Key(self.threads, self.dtype, route, self.op.name): work for route, work in timed}
 
 
 def _cost(point: Point, route: str) -> float:
-    return math.log(point.seconds.get(route, math.inf) / (_TIE if route == "torch" else 1))
+    return math.log(point.seconds.get(route, math.inf) / _HANDICAPS.get(route, 1))
 
 
 def pinned(op: Op, route: str) -> OpFunction:
     """Return a copy of an op's function that takes one route wherever it can."""
     return OpFunction(replace(op, pinned=_PINS[route]))
+
+
+def routes_to_time(op: Op) -> tuple[str, ...]:
+    """Return the ways in which an op can run with torch's current thread count, torch's first."""
+    can_split = op.uses_threads and torch.get_num_threads() > 1 and openmp.is_usable()
+    return "torch", *op.routes, *[SPLIT] * can_split
 
 
 @contextlib.contextmanager
@@ -103,14 +121,15 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def time_routes(functions: dict[str, OpFunction], sample: Sample, effort: Effort) -> dict[str, float]:
     """Race those of the pinned functions that really take their route for this call."""
-    usable = {route: each for route, each in functions.items() if each.__smallops__.explain(*sample).route == route}
+    taken = {route: each.__smallops__.explain(*sample).route for route, each in functions.items()}
+    usable = {route: each for route, each in functions.items() if taken[route] == route.replace(SPLIT, "numba")}
     in_place = any(each.__smallops__.op.functional for each in usable.values())
     return timing.race_calls(usable, sample, in_place, effort.rounds, effort.turn)
 
 
 def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: bool = False) -> Curve | None:
     """Time a call at growing sizes, with torch's current thread count. Return None if it has no kernel."""
-    functions = {route: pinned(op, route) for route in ("torch", *op.routes) if cuda or route != "cuda"}
+    functions = {route: pinned(op, route) for route in routes_to_time(op) if cuda or route != "cuda"}
     decision = functions["numba"].__smallops__.explain(*make_sample(16))
     if decision.route != "numba" or not (decision.plan and decision.plan.dtype):
         return None
@@ -131,6 +150,8 @@ def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: 
         if size >= effort.largest or fastest > effort.slowest or (size > 256 and point.work == curve.points[0].work):
             break
         for route in set(routes) - {"torch", "cuda"}:
+            if route == SPLIT and losses["numba"] < 2:  # it may win later, however far behind it is now
+                continue
             if route not in point.seconds and size < _LATEST_START:
                 continue
             seconds = point.seconds.get(route, math.inf) - (_HEAD_START if route == "numpy" else 0)
@@ -140,7 +161,7 @@ def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: 
     for _ in range(effort.refinements):
         found = curve.crossovers()
         for below, above in itertools.pairwise(sorted(curve.points)):
-            has_crossover = below.work in (found.numba, found.numpy, found.cuda)
+            has_crossover = below.work in astuple(found)
             if has_crossover and above.work > below.work and len(below.seconds) > 1:
                 add_point(math.isqrt(below.size * above.size), list(below.seconds))
     return curve

@@ -40,27 +40,17 @@ def _five(names: str) -> dict[str, Any]:
     return {name: torch.linspace(1, 2, 5) for name in names}
 
 
-def every_result_kept(growing: bool) -> Rivals:
-    """Return runners that keep their results, so that none is reused.
-
-    In a `growing` process they are kept for good, and the time includes the page faults of ever new
-    memory. Otherwise they are dropped between turns, which lets `malloc` use the memory again.
-    """
+def kept_for_good() -> Rivals:
+    """Return runners whose results never die, so that the time includes the page faults of ever new memory."""
     kept: list[object] = []
-    runners = _rivals("keep(mul(a, b))", {**_five("ab"), "keep": kept.append}, numpy="keep(a * b)")
+    return _rivals("keep(mul(a, b))", {**_five("ab"), "keep": kept.append}, numpy="keep(a * b)")
 
-    def then_drop(runner: Runner) -> Runner:
-        def run(count: int) -> float:
-            seconds = runner(count)
-            for result in kept:
-                if isinstance(result, torch.Tensor):
-                    vars(result)["spoiled"] = True  # or the pool would hand it out in the next turn
-            kept.clear()
-            return seconds
 
-        return run
-
-    return runners if growing else {library: then_drop(runner) for library, runner in runners.items()}
+def kept_then_dropped(count: int) -> Rivals:
+    loops = _rivals(
+        "[mul(a, b) for _ in items]", {**_five("ab"), "items": range(count)}, numpy="[a * b for _ in items]"
+    )
+    return {library: _per_item(runner, count) for library, runner in loops.items()}
 
 
 def changing_length() -> Rivals:
@@ -102,11 +92,11 @@ CASES: dict[str, Callable[[], Rivals]] = {
     "mul(a, b)": lambda: _rivals("mul(a, b)", _five("ab"), numpy="a * b"),
     "mul(a, 2), against 2 * a": lambda: _rivals("2 * a", _five("a"), smallops="mul(a, 2)"),
     "mul(a, b, out=c)": lambda: _rivals("mul(a, b, out=c)", _five("abc")),
-    "every result kept": lambda: every_result_kept(growing=False),
+    "20,000 kept, then dropped": lambda: kept_then_dropped(20_000),
     "a new length, 1 to 2,000": changing_length,
     "handed to torch (grad)": lambda: _rivals(
         "mul(a, b)", {**_five("a"), "b": torch.ones(5, requires_grad=True)}, numpy=""
     ),
     "RL loop, 128 steps x 8": rl_bookkeeping,
-    "kept, in a growing heap": lambda: every_result_kept(growing=True),
+    "every result kept for good": kept_for_good,
 }

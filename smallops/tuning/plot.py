@@ -8,9 +8,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from smallops.dispatch.values import dtype_name
-from smallops.tuning.crossover import Curve
+from smallops.tuning.crossover import SPLIT, Curve
 
-_COLOURS = {"numba": "#0072b2", "numpy": "#009e73", "torch": "#d55e00", "cuda": "#cc79a7"}
+_COLOURS = {"numba": "#0072b2", SPLIT: "#56b4e9", "numpy": "#009e73", "torch": "#d55e00", "cuda": "#cc79a7"}
 _MOST_PANELS = 24
 _PREFERRED_OPS = ("mul", "gt", "exp", "sum", "argmax", "sort", "softmax", "gather", "mm", "functional.linear")
 
@@ -30,7 +30,7 @@ def draw(curves: Sequence[Curve], path: Path) -> None:
             timed = [(each.work, each.seconds[route] * 1e6) for each in sorted(curve.points) if route in each.seconds]
             if timed:
                 [lines[route]] = axes.plot(*zip(*timed, strict=True), marker=".", color=colour)
-        marked = {work: key.route for key, work in reversed(curve.entries().items()) if work}
+        marked = {work: key.route.replace("serial", SPLIT) for key, work in reversed(curve.entries().items()) if work}
         for level, (work, route) in enumerate(sorted(marked.items())):
             axes.axvline(work, color=_COLOURS[route], linestyle=":")
             where: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "ha": "right", "va": "top"}

@@ -41,6 +41,7 @@ class Function(Struct):
     number_parameters: int  # a bit for each parameter whose numbers are read at run time
     polymorphic: int  # whether dense operands of one shape share a plan whatever that shape is
     ignores_grad: int  # whether it works as if grad mode were off
+    latest_bucket: int  # of the plan cache: where the latest call had its plan
     max_numel: int  # a larger argument goes to torch without being planned for
     overhead: int  # the time that its reference takes, counted in calls of a typical torch op
     stands_in: int  # whether it replaces one of torch's functions, so that the allowance pays for its plans

@@ -128,6 +128,7 @@ def _try_plan(plan: PackedPlan, function: Function, frame: Frame, outcome: Outco
 
 def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
     """Hand Python a fused function's call that no plan fits. Recording makes the call, so Python gives the result."""
+    frame.bucket = _repeatable_bucket(frame)
     if function.account and not _is_worth_asking(function.account, frame):
         return UNRECORDED
     outcome.result = _call_back(STATE.planner, function, STATE.none, frame.address)
@@ -140,7 +141,6 @@ def _record(function: Function, frame: Frame, outcome: Outcome) -> int:
 
 def _is_worth_asking(account: BudgetRecord, frame: Frame) -> bool:
     """Count a call that no recording fits, and return whether Python should hear of it."""
-    frame.bucket = _repeatable_bucket(frame)
     calls = account.call_counts + frame.bucket % CALL_COUNTERS
     account.unconfirmed += calls[0] == 0
     account.credit += 1
@@ -191,6 +191,24 @@ def _layout_of(plan: Object) -> PackedPlan:
 
 @scalar_loops
 def _find_plan(function: Function, frame: Frame) -> Object:
+    if function.recordings:
+        count, plans = PyList(function.recordings).length, PyList(function.recordings).items
+    else:
+        # Unlike the right bucket, the latest one can be loaded while the arguments are still being read.
+        latest = PyTuple(STATE.buckets[function.latest_bucket])
+        if latest.length and not _layout_of(latest.items[0]).size_index and _fits(_layout_of(latest.items[0]), frame):
+            return latest.items[0]
+        frame.bucket = function.latest_bucket = _bucket_of(frame)
+        count, plans = PyTuple(STATE.buckets[frame.bucket]).length, PyTuple(STATE.buckets[frame.bucket]).items
+    for index in range(frame.next_plan, count):
+        if _fits(_layout_of(plans[index]), frame):
+            frame.next_plan = index + 1
+            return plans[index]
+    return 0
+
+
+@scalar_loops
+def _bucket_of(frame: Frame) -> int:
     signature = frame.signature
     length = frame.signature_length
     mixed = 0
@@ -198,21 +216,17 @@ def _find_plan(function: Function, frame: Frame) -> Object:
     for index in range(0, length - 1, 2):  # two hashes, so that the CPU can overlap their multiplications
         mixed = mix(mixed, signature[index])
         other = mix(other, signature[index + 1])
-    frame.bucket = top_bits(mix(mixed + signature[length - 1], other >> 1), BUCKET_BITS)
-    if function.recordings:
-        count, plans = PyList(function.recordings).length, PyList(function.recordings).items
-    else:
-        count, plans = PyTuple(STATE.buckets[frame.bucket]).length, PyTuple(STATE.buckets[frame.bucket]).items
-    for index in range(frame.next_plan, count):
-        plan = _layout_of(plans[index])
-        if plan.signature_length == length and plan.min_length <= frame.length <= plan.max_length:
-            differing = int(plan.size_index != 0 and not resize(plan, signature[plan.size_index], 0))
-            for at in range(length):
-                differing |= plan.signature[at] ^ signature[at]
-            if not differing and (plan.threads == 0 or plan.threads == libtorch.thread_count()):
-                frame.next_plan = index + 1
-                return plans[index]
-    return 0
+    return top_bits(mix(mixed + signature[length - 1], other >> 1), BUCKET_BITS)
+
+
+@scalar_loops
+def _fits(plan: PackedPlan, frame: Frame) -> bool:
+    if plan.signature_length != frame.signature_length or not plan.min_length <= frame.length <= plan.max_length:
+        return False
+    differing = int(plan.size_index != 0 and not resize(plan, frame.signature[plan.size_index], 0))
+    for at in range(frame.signature_length):
+        differing |= plan.signature[at] ^ frame.signature[at]
+    return not differing and (plan.threads == 0 or plan.threads == libtorch.thread_count())
 
 
 @scalar_loops

@@ -2,7 +2,8 @@
 
 The pool keeps a *record* of a new result: a copy of its C++ structs, but no reference to it. As the tensor dies,
 `on_death` revives it as a *spare* if the copies still match and it has no attribute or weak reference. So nothing
-can reach a spare, and a spare keeps nothing alive. The spares of one layout form a stack in a *bucket*.
+can reach a spare, and a spare keeps nothing alive. The spares of one layout form a stack in a *bucket*. Long
+results of nearly one length share a bucket, and a spare is given another shape if its memory will do.
 
 torch lets other threads run while it frees a tensor, so `take` frees none, and `tidy` does once the plan has run.
 The GIL guards all of this.
@@ -10,26 +11,40 @@ The GIL guards all of this.
 
 from typing import Annotated
 
-from smallops.compiler.primitives import call_address, copy_bytes, out_of_line, same_bytes, scalar_loops
+import numpy as np
+
+from smallops.compiler.primitives import (
+    call_address,
+    copy_bytes,
+    like,
+    out_of_line,
+    prefetch,
+    same_bytes,
+    scalar_loops,
+    to_bits,
+)
 from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch
 from smallops.native.abi.cpython import PyObject
-from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_META_BYTES, PyTensor, TensorImpl
-from smallops.native.abi.plan import Frame, Result
+from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_STORAGE_BYTES, PyTensor, TensorImpl
+from smallops.native.abi.plan import CACHE_LINE, Frame, Result, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.hashing import mix, top_bits
 
-CAPACITY = 4096  # results
-MAX_BYTES = 5 << 20  # results of ever new sizes fragment the heap to several times this
+CAPACITY = 24_576  # results
+MAX_BYTES = 24 << 20  # with their records
 MAX_RESULT_BYTES = 512 << 10
-TENSOR_OVERHEAD = 640  # the bytes that a tensor takes beside its elements
-VIEW_OVERHEAD = 768
+TENSOR_OVERHEAD = 960  # the bytes that a tensor and its record take, beside its elements
+VIEW_OVERHEAD = 1536
+MAX_EXACT_NUMEL = 256  # longer results share their buckets
+_MAX_RESHAPED_RANK = 3  # with more dimensions, a tensor has flags that depend on its shape
+_LENGTH_CLASS_SHIFT = 49  # this leaves three bits of a float's mantissa, so lengths in a bucket are within an eighth
 
 BUCKET_BITS = 12
 VIEW_BUCKETS = 1 << BUCKET_BITS  # the index of the first of the two buckets for views
-CHAIN_BITS = 13
+CHAIN_BITS = 15
 MAX_TRIES = 3  # the spares tried before a new tensor is made
-PATIENCE = 2048  # misses in a row after which a bucket's results are taken to be kept for good
+PATIENCE = CAPACITY  # misses in a row after which a bucket's results are taken to be kept for good
 RECENT = 256  # a full pool admits a layout that missed within this many of the pool's misses
 SAMPLING = 64  # of the results that seem not worth a record, one in this many gets one, to notice if that changes
 
@@ -46,10 +61,12 @@ class Record(Struct):
     impl_address: int
     next: "Record"  # in its bucket, or among the vacant
     link: int  # the address of the `ListLink` that points to it in its bucket; null unless the tensor is a spare
+    taken_before: "Record"  # the spare that was handed out before this one; only a hint
     bucket: int
-    size: int
+    size: int  # in bytes, as it was allocated
+    view_meta: Pointer[int]  # a tracked view's copy of that, in memory of its own, or null
     impl: Annotated[Pointer[int], Inline(MAX_IMPL_BYTES // WORD)]
-    other: Annotated[Pointer[int], Inline(MAX_META_BYTES // WORD)]  # a result's storage, or a view's `ViewMeta`
+    storage: Annotated[Pointer[int], Inline(MAX_STORAGE_BYTES // WORD)]  # of a result
 
 
 class ListLink(Struct):
@@ -71,9 +88,10 @@ class Pool(Struct):
     size: int  # in bytes
     misses: int
     vacant: Record
+    latest: Record  # the spare that was handed out last
     opened: int  # the records that have ever been used
     eviction_hand: int  # the index of the record that `tidy` looked at last
-    chains: Annotated[Pointer[int], Inline(1 << CHAIN_BITS)]  # of records, by the hash of their tensor's address
+    chains: Annotated[Pointer[int], Inline(1 << CHAIN_BITS)]  # of records, by their tensor's address
     buckets: Annotated[Pointer[Bucket], Inline(VIEW_BUCKETS + 2)]
     records: Annotated[Pointer[Record], Inline(CAPACITY)]
 
@@ -81,6 +99,7 @@ class Pool(Struct):
 POOL = Pool.singleton()
 NEXT = Record.fields["next"].offset
 NEXT_BY_ADDRESS = Record.fields["next_by_address"].offset
+_RECORD_LINES = Record.nbytes // CACHE_LINE
 TOP = Bucket.fields["top"].offset
 
 
@@ -101,19 +120,28 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
         sizes = frame.model.sizes
         strides = frame.model.strides
         numel = frame.length
-    layout = ((numel * 31 + (sizes[0] if result.rank else 0)) * 32 + result.dtype) * 16 + result.rank * 2
-    bucket_index = top_bits(mix(layout, frame.inference), BUCKET_BITS)
+    may_reshape = numel > MAX_EXACT_NUMEL and result.rank <= _MAX_RESHAPED_RANK
+    shape = (
+        to_bits(np.float64(numel)) >> _LENGTH_CLASS_SHIFT if may_reshape else numel * 31 + sizes[0] * (result.rank != 0)
+    )
+    bucket_index = top_bits(mix((shape * 32 + result.dtype) * 16 + result.rank * 2, frame.inference), BUCKET_BITS)
     bucket = POOL.buckets[bucket_index]
 
     spare = bucket.top if result.is_pooled else Record(0)
     tries = 0
     while spare and tries < MAX_TRIES:
-        if _has_layout(TensorImpl(spare.impl_address), result, sizes, strides, frame):
-            unstack(spare)
-            bucket.misses = 0
-            finalizers.rearm(spare.tensor)
-            cpython.track(spare.tensor)
-            return spare.tensor
+        impl = TensorImpl(spare.impl_address)
+        if impl.dtype == result.dtype and impl.rank == result.rank and impl.keys == STATE.keys[frame.inference].tensor:
+            if _has_layout(impl, sizes, strides) or (may_reshape and _reshape(spare, sizes, strides, numel)):
+                unstack(spare)
+                if spare.next:
+                    _prefetch(spare.next, spare.next.next)
+                spare.taken_before = POOL.latest
+                POOL.latest = spare
+                bucket.misses = 0
+                finalizers.rearm(spare.tensor)
+                cpython.track(spare.tensor)
+                return spare.tensor
         spare = spare.next
         tries += 1
 
@@ -140,9 +168,27 @@ def on_death(tensor: Object) -> int:
     if is_spare and record:
         PyObject(tensor).references += 1
         _stack(record)
+        if record.taken_before and not record.taken_before.link:  # a list drops its last item first
+            _prefetch(record.taken_before, record.taken_before.taken_before)
     elif record:
         _forget(record)
     return 0
+
+
+def _prefetch(record: Record, after: Record) -> None:
+    """Start loading the structs that are likely to be needed next, and the record that will lead to those after."""
+    copied = TensorImpl(record.impl.address)
+    _prefetch_lines(record.tensor - CACHE_LINE // 2, 2)
+    _prefetch_lines(record.impl_address, 3)
+    _prefetch_lines(copied.storage.address, 2)
+    _prefetch_lines(copied.counter.address, 1)
+    _prefetch_lines(libtorch.StorageImpl(record.storage.address).data, 1)
+    _prefetch_lines(after.address, _RECORD_LINES)
+
+
+def _prefetch_lines(address: int, count: int) -> None:
+    for line in range(count):
+        prefetch(Words(address + line * CACHE_LINE).items)
 
 
 def admits(bucket: Bucket, size: int) -> bool:
@@ -176,16 +222,44 @@ def _is_unchanged(record: Record) -> bool:
     if record.bucket >= VIEW_BUCKETS:
         return True
     is_counter_shared = impl.counter.address != 0 and impl.counter.references != STATE.unshared_counter
-    return same_bytes(impl.storage, record.other) and not is_counter_shared
+    return same_bytes(impl.storage, record.storage) and not is_counter_shared
 
 
 @scalar_loops
-def _has_layout(impl: TensorImpl, result: Result, sizes: Pointer[int], strides: Pointer[int], frame: Frame) -> bool:
-    if impl.dtype != result.dtype or impl.rank != result.rank or impl.keys != STATE.keys[frame.inference].tensor:
-        return False
-    for dim in range(result.rank):
+def _has_layout(impl: TensorImpl, sizes: Pointer[int], strides: Pointer[int]) -> bool:
+    for dim in range(impl.rank):
         if impl.sizes[dim] != sizes[dim] or impl.strides[dim] != strides[dim]:
             return False
+    return True
+
+
+@out_of_line
+@scalar_loops
+def _reshape(spare: Record, sizes: Pointer[int], strides: Pointer[int], numel: int) -> bool:
+    """Give a contiguous spare another contiguous shape, if that fits its memory. Return whether it did."""
+    impl = TensorImpl(spare.impl_address)
+    nbytes = numel * STATE.itemsizes[impl.dtype]
+    if not (nbytes <= spare.size - TENSOR_OVERHEAD <= 2 * nbytes):
+        return False
+    if not (_is_contiguous(impl.rank, sizes, strides) and _is_contiguous(impl.rank, impl.sizes, impl.strides)):
+        return False
+    for dim in range(impl.rank):
+        impl.sizes[dim] = sizes[dim]
+        impl.strides[dim] = strides[dim]
+    impl.numel = numel
+    impl.storage.capacity = nbytes
+    copy_bytes(impl, spare.impl)
+    copy_bytes(impl.storage, spare.storage)
+    return True
+
+
+@scalar_loops
+def _is_contiguous(rank: int, sizes: Pointer[int], strides: Pointer[int]) -> bool:
+    expected = 1
+    for dim in range(rank - 1, -1, -1):
+        if strides[dim] != expected:
+            return False
+        expected *= sizes[dim]
     return True
 
 
@@ -208,11 +282,11 @@ def _allocate(result: Result, sizes: Pointer[int], strides: Pointer[int], frame:
 def _remember_result(tensor: Object, bucket_index: int) -> None:
     record = remember(tensor, bucket_index, _size(tensor))
     if record:
-        copy_bytes(PyTensor(tensor).impl.storage, record.other)
+        copy_bytes(PyTensor(tensor).impl.storage, record.storage)
 
 
 def remember(tensor: Object, bucket_index: int, size: int) -> Record:
-    """Return a new record, whose `other` is yet to be filled in, or null if there is no room."""
+    """Return a new record, whose `storage` or `view_meta` is yet to be filled in, or null if there is no room."""
     impl = PyTensor(tensor).impl
     if _link_to(tensor).record:
         _forget(_link_to(tensor).record)
@@ -240,6 +314,8 @@ def remember(tensor: Object, bucket_index: int, size: int) -> Record:
 def _forget(record: Record) -> None:
     _link_to(record.tensor).record = record.next_by_address
     record.tensor = 0
+    cpython.free(record.view_meta)
+    record.view_meta = like(record.view_meta, 0)
     record.next = POOL.vacant
     POOL.vacant = record
     POOL.count -= 1
@@ -249,7 +325,7 @@ def _forget(record: Record) -> None:
 @scalar_loops
 def _link_to(tensor: Object) -> ListLink:
     """Return the link to a tensor's record, or else the null one at the end of its chain."""
-    link = ListLink(POOL.chains.address + WORD * top_bits(mix(0, tensor), CHAIN_BITS))
+    link = ListLink(POOL.chains.address + WORD * (tensor >> 6 & (1 << CHAIN_BITS) - 1))  # neighbours stay near
     while link.record and link.record.tensor != tensor:
         link = ListLink(link.record.address + NEXT_BY_ADDRESS)
     return link

@@ -1,6 +1,6 @@
 """Scratch memory that is too large for the stack.
 
-The largest block is kept for the next call, until a full collection. `malloc` would give a large one back to the
+The largest block within a limit is kept for the next call, until a full collection. `malloc` may give it back to the
 system, and the page faults of a new one can take longer than the plan.
 """
 
@@ -22,6 +22,7 @@ class KeptBlock(Struct):
 
 KEPT = KeptBlock.singleton()
 HEADER = Block.nbytes
+MAX_KEPT_BYTES = 8 << 20
 
 
 def take(size: int) -> int:
@@ -38,10 +39,11 @@ def take(size: int) -> int:
 
 
 def give_back(address: int, keeps: int) -> None:
-    if keeps and not KEPT.block:
-        KEPT.block = Block(address - HEADER)
+    block = Block(address - HEADER)
+    if keeps and not KEPT.block and block.size <= MAX_KEPT_BYTES:
+        KEPT.block = block
     else:
-        cpython.free(address - HEADER)
+        cpython.free(block)
 
 
 def on_collection(callback: Object, arguments: Pointer[Object], count: int, keywords: Object) -> Object:

@@ -9,6 +9,7 @@ from smallops.compiler.primitives import (
     add_atomically,
     call_address,
     copy_bytes,
+    like,
     on_stack,
     out_of_line,
     same_bytes,
@@ -18,7 +19,7 @@ from smallops.compiler.structs import WORD, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch, tags
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.function import Function
-from smallops.native.abi.libtorch import PyTensor, TensorImpl
+from smallops.native.abi.libtorch import MAX_META_BYTES, PyTensor, TensorImpl
 from smallops.native.abi.plan import Slot, Words
 from smallops.native.abi.state import STATE
 from smallops.native.abi.views import VIEW_FACTS, Counted, ViewMeta, copy_handle, set_layout
@@ -141,7 +142,7 @@ def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
         add_atomically(source.counter.address + WORD, 1)
     if bucket == _TRACKED:
         _set_base(ViewMeta(impl.autograd), source)
-        copy_bytes(ViewMeta(impl.autograd), record.other)
+        copy_bytes(ViewMeta(impl.autograd), record.view_meta)
     copy_bytes(impl, record.impl)
     finalizers.rearm(record.tensor)
     cpython.track(record.tensor)
@@ -184,9 +185,13 @@ def _remember(view: Object, bucket: int) -> Object:
     meta = ViewMeta(PyTensor(view).impl.autograd)
     is_tracked = meta.address != 0 and meta.virtual_functions == VIEW_FACTS.view_meta
     if _is_plain(view, read_thread() & tags.GRAD) and (is_tracked if bucket == _TRACKED else not meta):
-        record = pool.remember(view, bucket, pool.VIEW_OVERHEAD)
+        room = cpython.malloc(MAX_META_BYTES) if meta else 0
+        record = pool.remember(view, bucket, pool.VIEW_OVERHEAD) if room or not meta else Record(0)
         if record and meta:
-            copy_bytes(meta, record.other)
+            record.view_meta = like(record.view_meta, room)
+            copy_bytes(meta, record.view_meta)
+        else:
+            cpython.free(room)
         if pool.needs_tidying():
             pool.tidy()
     return view
@@ -198,7 +203,7 @@ def strip(record: Record) -> int:
     meta = ViewMeta(impl.autograd)
     storage = impl.storage
     counter = impl.counter
-    if meta and not same_bytes(meta, record.other):
+    if meta and not same_bytes(meta, record.view_meta):
         return False
     if counter and not _release(Counted(counter.address), 1):
         return False
