@@ -1,4 +1,4 @@
-"""Where each route stops being the fastest, and where one thread does. `smallops tune --from-asv` reads these results."""
+"""Where each route, and one thread, stops being the fastest. `smallops tune --from-asv` reads these results."""
 
 from smallops.dispatch.values import dtype_name
 from smallops.ops import OPS

@@ -8,7 +8,7 @@ from smallops.tuning.inputs import typical_sample
 
 from . import NAMES
 
-ROUTES = ("numba", "numpy", "torch", "cuda")
+ROUTES = ("numba", crossover.SPLIT, "numpy", "torch", "cuda")
 EFFORT = crossover.QUICK._replace(rounds=9, turn=0.002)
 
 
@@ -30,7 +30,7 @@ class Speedup:
 
 
 class Routes:
-    """By each route that the call can take. Without a GPU, `cuda` is skipped."""
+    """By each route that the call can take. Without a GPU, `cuda` is skipped, and at one thread `threads` is."""
 
     params = (NAMES, ROUTES, SIZES)
     param_names = ("op", "route", "elements")
@@ -47,7 +47,7 @@ class Routes:
 
 
 def _time_routes(op, size):
-    routes = [route for route in ("torch", *op.routes) if route != "cuda" or offload.available()]
+    routes = [route for route in crossover.routes_to_time(op) if route != "cuda" or offload.available()]
     return crossover.time_routes(
         {route: crossover.pinned(op, route) for route in routes}, typical_sample(op, size), EFFORT
     )

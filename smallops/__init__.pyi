@@ -199,6 +199,12 @@ def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     The arguments, the result and the errors are those of `torch.bernoulli`.
     """
 
+def bernoulli_(input: Tensor, /, p: _Number = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Overwrite each element with a one with probability `p`, and else a zero. A tensor for `p` is left to torch.
+
+    The arguments, the result and the errors are those of `torch.Tensor.bernoulli_`.
+    """
+
 def bitwise_and(input: Tensor | _Number, other: Tensor | _Number, *, out: Tensor | None = None) -> Tensor:
     """`input & other`.
 
@@ -526,6 +532,12 @@ def expm1_(input: Tensor, /) -> Tensor:
     """`expm1`, in place.
 
     The arguments, the result and the errors are those of `torch.Tensor.expm1_`.
+    """
+
+def exponential_(input: Tensor, /, lambd: _Number = 1, *, generator: Generator | None = None) -> Tensor:
+    """Overwrite with exponential draws of the rate `lambd`.
+
+    The arguments, the result and the errors are those of `torch.Tensor.exponential_`.
     """
 
 def eye(
@@ -1025,7 +1037,7 @@ def normal(mean: Tensor | _Number, std: Tensor, *, generator: Generator | None =
     """
 
 def normal_(input: Tensor, /, *, generator: Generator | None = None) -> Tensor:
-    """Overwrite with standard normal draws. Over 15 of them, and other moments, are left to torch.
+    """Overwrite with standard normal draws. Other moments are left to torch.
 
     The arguments, the result and the errors are those of `torch.Tensor.normal_`.
     """

@@ -38,14 +38,18 @@ def speed(ours: float, theirs: float) -> float:
 
 def audit(name: str, with_routes: bool) -> Iterator[Case]:
     op, function = OPS[name], FUNCTIONS[name]
-    routes = {route: crossover.pinned(op, route) for route in op.routes if with_routes and route != "cuda"}
+    routes = {
+        route: crossover.pinned(op, route)
+        for route in crossover.routes_to_time(op)[1:]
+        if with_routes and route != "cuda"
+    }
     for size in SIZES:
         sample = typical_sample(op, size)
         route = smallops.explain(function, *sample.args, **sample.kwargs).route
         rivals = {
             key: each
             for key, each in routes.items()
-            if key != route and each.__smallops__.explain(*sample).route == key
+            if each.__smallops__.explain(*sample).route == key.replace(crossover.SPLIT, "numba")
         }
         rivals["reference"] = op.reference
         seconds = timing.race_calls({"ours": function, **rivals}, sample, bool(op.functional), 3, 0.0005)

@@ -18,7 +18,7 @@ from smallops.compiler.structs import keep_forever, native_type
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.native.abi import finalizers, gil, probe, python_api, raw, vectorcalls, verify
 from smallops.native.abi.function import callable_for
-from smallops.native.abi.search import ProbeError
+from smallops.native.abi.search import ProbeError, python_symbol
 from smallops.native.runtime import entry, loans, pool, scratch
 from smallops.system.interruptions import collector_paused, raise_if_from_a_signal
 
@@ -97,6 +97,7 @@ def _start(reuse: bool) -> int:
     for function, address in functions.items():
         code_cache.provide(function.name, address)
 
+    scratch.KEPT.advise = python_symbol("madvise") if sys.platform == "linux" else 0
     address = load(entry.entry)
     load(loans.run_on_loan)  # now, when a failure to compile still leads to portable mode
     # The pool hides revived tensors from the garbage collector, which a debug build of Python forbids.

@@ -25,8 +25,8 @@ _PINS = {
     "numpy": Crossovers(0, MAX_KERNEL_WORK),
     "cuda": Crossovers(0, 0, cuda=0),
 }
-# torch wins a tie, since its speed depends less on layout. One thread wins a tie with several, which keep other cores busy.
-_HANDICAPS = {"torch": 1.03, SPLIT: 0.95}
+# What a time is divided by. torch wins a tie, since its speed depends less on layout. Threads lose one.
+_HANDICAPS = {"torch": 1.03, SPLIT: 0.9}
 _LOST = 1.5  # a route that is this much slower at two sizes in a row is timed no further
 _LATEST_START = 4096  # elements; up to here, a route that takes no call yet is still tried
 _HEAD_START = 20e-6  # seconds forgiven to the NumPy route, whose fixed cost would drop it before it can win
@@ -65,13 +65,8 @@ class Curve:
         """Return the crossovers that lose least over all the points, so that no one noisy point decides."""
         points = sorted(self.points)
         ends = range(len(points) + 1)
-        kernels = ["numba"] * len(points)
-        serial = None
-        if timed := [point for point in points if SPLIT in point.seconds]:
-            choices = [["numba"] * end + [SPLIT] * (len(timed) - end) for end in range(len(timed), -1, -1)]
-            on_one = min(choices, key=lambda choice: sum(map(_cost, timed, choice))).count("numba")
-            serial = timed[on_one - 1].work if on_one else 1  # zero would split calls even while that loses
-            kernels = [SPLIT if point.work > serial else "numba" for point in points]
+        serial = _serial_work([point for point in points if SPLIT in point.seconds])
+        kernels = [SPLIT if serial and point.work > serial else "numba" for point in points]
 
         def total(bounds: tuple[int, int]) -> float:
             routes = (kernels[at] if at < bounds[0] else "numpy" if at < bounds[1] else "torch" for at in ends[:-1])
@@ -85,13 +80,23 @@ class Curve:
         return Crossovers(numba, numpy, cuda, serial)
 
     def last_timed(self, route: str) -> Point | None:
-        ways = {"numba": {"numba", SPLIT}, "serial": {SPLIT}}.get(route, {route})
+        ways = {"numba", SPLIT} if route == "numba" else {route}
         return max((point for point in self.points if ways & point.seconds.keys()), default=None)
 
     def entries(self) -> dict[Key, int]:
         works = {route: getattr(self.crossovers(), route) for route in self.op.thresholds}
         timed = ((route, work) for route, work in works.items() if work is not None)
         return {Key(self.threads, self.dtype, route, self.op.name): work for route, work in timed}
+
+
+def _serial_work(points: list[Point]) -> int | None:
+    """Return the work beyond which several threads beat one, or None if the points do not show that."""
+
+    def total(end: int) -> float:
+        return sum(_cost(point, "numba" if at < end else SPLIT) for at, point in enumerate(points))
+
+    end = min(reversed(range(len(points) + 1)), key=total)
+    return points[end - 1].work if 0 < end < len(points) else None
 
 
 def _cost(point: Point, route: str) -> float:

@@ -10,7 +10,8 @@ import numpy as np
 
 from smallops.compiler.primitives import FloatFunction, from_bits, polynomial, to_bits
 
-sqrt, log, sin, cos, fma = map(FloatFunction, ("llvm.sqrt", "log", "sin", "cos", "llvm.fma"))
+# Unlike libm's functions, LLVM's sine and cosine of one angle become a single call.
+sqrt, log, sin, cos, fma = map(FloatFunction, ("llvm.sqrt", "log", "llvm.sin", "llvm.cos", "llvm.fma"))
 single = np.float32
 
 _LOG_TERMS = (

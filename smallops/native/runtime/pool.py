@@ -128,20 +128,14 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     bucket = POOL.buckets[bucket_index]
 
     spare = bucket.top if result.is_pooled else Record(0)
+    keys = STATE.keys[frame.inference].tensor
     tries = 0
     while spare and tries < MAX_TRIES:
         impl = TensorImpl(spare.impl_address)
-        if impl.dtype == result.dtype and impl.rank == result.rank and impl.keys == STATE.keys[frame.inference].tensor:
-            if _has_layout(impl, sizes, strides) or (may_reshape and _reshape(spare, sizes, strides, numel)):
-                unstack(spare)
-                if spare.next:
-                    _prefetch(spare.next, spare.next.next)
-                spare.taken_before = POOL.latest
-                POOL.latest = spare
-                bucket.misses = 0
-                finalizers.rearm(spare.tensor)
-                cpython.track(spare.tensor)
-                return spare.tensor
+        is_alike = impl.dtype == result.dtype and impl.rank == result.rank and impl.keys == keys
+        if is_alike and (_has_layout(impl, sizes, strides) or (may_reshape and _reshape(spare, sizes, strides, numel))):
+            bucket.misses = 0
+            return _hand_out(spare)
         spare = spare.next
         tries += 1
 
@@ -149,6 +143,17 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
     if tensor and result.is_pooled and POOL.enabled and admits(bucket, _size(tensor)):
         _remember_result(tensor, bucket_index)
     return tensor
+
+
+def _hand_out(spare: Record) -> Object:
+    unstack(spare)
+    if spare.next:
+        _prefetch(spare.next, spare.next.next)
+    spare.taken_before = POOL.latest
+    POOL.latest = spare
+    finalizers.rearm(spare.tensor)
+    cpython.track(spare.tensor)
+    return spare.tensor
 
 
 def on_death(tensor: Object) -> int:

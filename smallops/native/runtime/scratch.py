@@ -4,6 +4,7 @@ The largest block within a limit is kept for the next call, until a full collect
 system, and the page faults of a new one can take longer than the plan.
 """
 
+from smallops.compiler.primitives import call_address
 from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.plan import CACHE_LINE
@@ -18,11 +19,14 @@ class Block(Struct):
 
 class KeptBlock(Struct):
     block: Block  # null while a call has it
+    advise: int  # the C function `madvise`, or null on a system other than Linux
 
 
 KEPT = KeptBlock.singleton()
 HEADER = Block.nbytes
 MAX_KEPT_BYTES = 8 << 20
+_HUGE_PAGE = 2 << 20
+_USE_HUGE_PAGES = 14  # `MADV_HUGEPAGE`
 
 
 def take(size: int) -> int:
@@ -35,6 +39,9 @@ def take(size: int) -> int:
         if not block:
             return 0
         block.size = size
+        if size > MAX_KEPT_BYTES and KEPT.advise:  # each call will fault it in afresh
+            start = (block.address + _HUGE_PAGE - 1) & -_HUGE_PAGE
+            call_address(KEPT.advise, start, (block.address + size - start) & -_HUGE_PAGE, _USE_HUGE_PAGES)
     return block.address + HEADER
 
 

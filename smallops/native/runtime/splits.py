@@ -80,11 +80,14 @@ def run_split(frame: Frame, words: Pointer[int]) -> int:
     began = now()
     size = team.size()
     most_parts = min(units // split.grain, _MAX_PARTS)
-    if by_the_clock:
-        pays = is_timed and expected >= _LEAST_STEP + size * _WAKING_A_THREAD
-        most_parts = min(most_parts, expected // _LEAST_PART) if pays else 1
+    if split.serial_work != 0:
+        least = (
+            _LEAST_STEP + size * _WAKING_A_THREAD if by_the_clock else _LEAST_PART
+        )  # a call may have short steps too
+        pays = is_timed and expected >= least and not team.is_paused(began)
+        most_parts = min(most_parts, max(expected // _LEAST_PART, 2)) if pays else 1
     threads = min(size, most_parts)
-    if threads <= 1 or (split.serial_work != 0 and (not is_timed or team.is_paused(began))):
+    if threads <= 1:
         status = call_address(split.kernel, arguments, frame.slots)
         _note_pace(split, (now() - began) / max(work, 1))
         split.timed_runs += 1
