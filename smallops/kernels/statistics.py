@@ -15,6 +15,9 @@ Episodes = tuple[Pointer[float], Pointer[int]]  # returns and lengths
 
 def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], rows: int, width: int) -> None:
     means, variances, count = moments
+    if width == 1:
+        means[0], variances[0], count[0] = _moments_of_one_column(matrix, kept, rows)
+        return
     for column in range(width):
         means[column] = variances[column] = 0.0
     found = 0
@@ -33,6 +36,23 @@ def column_moments(moments: Moments, matrix: Pointer[Any], kept: Pointer[bool], 
     for column in range(width):
         variances[column] /= max(found, 1)
     count[0] = found
+
+
+def _moments_of_one_column(values: Pointer[Any], kept: Pointer[bool], rows: int) -> tuple[float, float, int]:
+    """Return what `column_moments` writes. Sums that stay in registers are several times as quick."""
+    found = 0
+    total = 0.0
+    for row in range(rows):
+        if kept[row]:
+            found += 1
+            total += values[row]
+    mean = total / max(found, 1)
+    spread = 0.0
+    for row in range(rows):
+        if kept[row]:
+            distance = values[row] - mean
+            spread += distance * distance
+    return mean, spread / max(found, 1), found
 
 
 def merge_moments(added: Moments, held: Moments, width: int) -> int:

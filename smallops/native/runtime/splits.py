@@ -24,7 +24,7 @@ _CACHE_GAIN = 3  # a part may run this many times as fast as the whole, by fitti
 
 # In nanoseconds on one thread.
 _LEAST_PART = 2000
-_LEAST_STEP = 3500
+_LEAST_STEP = 2500
 _WAKING_A_THREAD = 400  # added to `_LEAST_STEP` for each thread of the team
 
 

@@ -10,11 +10,12 @@ from smallops.compiler.structs import Struct
 from smallops.native.abi import libtorch
 from smallops.native.abi.openmp import OPENMP
 
-# All in nanoseconds.
+# These three are in nanoseconds.
 _STAKE = 500_000  # what a trial may lose, so that waking the threads does not end it
 _MAX_BALANCE = 20_000_000  # enough to outlast a thread's being descheduled once
 _MAX_PAUSE = 4_000_000_000
 _PAUSE_PER_LOSS = 8  # for each thread, since all of them spin for a while and so slow the other processes too
+_MAX_GROWTH = 16  # so that small losses, which short steps can add up to, never bring a long pause
 
 
 class Account(Struct):
@@ -48,6 +49,7 @@ def note_region(gain: int, threads: int, time: int) -> None:
     if ACCOUNT.balance == _MAX_BALANCE:
         ACCOUNT.pause = 0
     elif ACCOUNT.balance < -_STAKE:
-        ACCOUNT.pause = min(max(2 * ACCOUNT.pause, -ACCOUNT.balance * _PAUSE_PER_LOSS * threads), _MAX_PAUSE)
+        least = -ACCOUNT.balance * _PAUSE_PER_LOSS * threads
+        ACCOUNT.pause = min(max(2 * ACCOUNT.pause, least), min(_MAX_GROWTH * least, _MAX_PAUSE))
         ACCOUNT.resumes_at = time + ACCOUNT.pause
         ACCOUNT.balance = 0
