@@ -2,12 +2,14 @@
 
 import gc
 import itertools
+import platform
 import threading
 import weakref
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing import assert_close
 from torch.utils import dlpack
 
 import smallops
@@ -289,23 +291,91 @@ def test_reuse_resumes_after_a_long_run_of_kept_results(ones):
 
 def test_the_pool_is_bounded():
     source = torch.ones(30_000)
-    for length in [*range(1, 2 * pool.CAPACITY), *range(29_000, 30_000)]:
-        smallops.mul(source[:length], 2.0)
+    kept = []
+    for length in [*[1] * 2 * pool.CAPACITY, *range(1, 30_000, 7)]:
+        kept.append(smallops.mul(source[:length], 2.0))
         assert pool.POOL.count < pool.CAPACITY
         assert pool.POOL.size <= pool.MAX_BYTES
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc what is allocated")
+def test_what_is_kept_for_reuse_stays_within_the_documented_bound():
+    program = """
+        import ctypes, random, torch, smallops
+        class Info(ctypes.Structure):
+            _fields_ = [("fields", ctypes.c_size_t * 10)]
+        (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Info
+        def allocated():
+            fields = mallinfo().fields
+            return fields[4] + fields[7]  # mapped, and in the heap
+        smallops.thresholds.set(numba=1 << 30)
+        source, matrix = torch.ones(130_000), torch.ones(4000, 4000)
+        def work(count):
+            for most in (5, 500, 130_000, 5):
+                lengths = (random.randint(1, most) for _ in range(count * 50 // max(most // 500, 1)))
+                kept = [smallops.mul(source[:length], 2.0) for length in lengths]
+                del kept
+                for side in (4000, 1400):
+                    smallops.sum(matrix[:side, :side])  # it is gathered in scratch memory
+                yield allocated()
+        list(work(1))
+        before = allocated() - (8 << 20)  # as if that had kept no scratch
+        print(max(work(1000)) - before)
+    """
+    assert 16 << 20 < int(run_python(program, PYTHONMALLOC="malloc").stdout) < 32 << 20
+
+
+def test_a_long_rollout_is_served_from_the_last_one():
+    program = """
+        import torch, smallops
+        x = torch.ones(5)
+        first = {id(each) for each in [smallops.mul(x, 2.0) for _ in range(20_000)]}
+        would_take_their_places = [torch.ones(1) for _ in range(20_000)]
+        results = [smallops.mul(x, float(step)) for step in range(20_000)]
+        assert set(map(id, results)) == first and [each.sum().item() for each in results] == [*range(0, 100_000, 5)]
+    """
+    run_python(program)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_reused"),
+    [
+        ((1000,), (970,), True),
+        ((970,), (1000,), False),
+        ((10, 100), (97, 10), True),
+        ((2, 5, 100), (1, 990, 1), True),
+        ((2, 5, 10, 10), (2, 1, 1, 490), False),
+    ],
+)
+@pytest.mark.parametrize("order", [lambda x: x, lambda x: x.transpose(0, -1)])
+def test_a_spare_of_nearly_the_length_is_given_the_shape(before, after, is_reused, order):
+    first, second = order(torch.rand(before)), torch.rand(after)
+    _emptying = [smallops.neg(second) for _ in range(100)]
+    for _ in range(2 * pool.SAMPLING):
+        address = id(smallops.neg(first))
+    result = smallops.neg(second)
+    assert (id(result) == address) == (is_reused and first.is_contiguous())
+    expected = -second
+    assert_close(result, expected, check_stride=True)
+    assert result.is_contiguous()
+    assert (result.numel(), result.untyped_storage().nbytes()) == (expected.numel(), expected.nbytes)
+    assert result.resize_(2000)[: expected.numel()].equal(expected.flatten())
 
 
 def has_a_record(result):
     return any(pool.POOL.records[index].tensor == id(result) for index in range(pool.POOL.opened))
 
 
-def test_a_full_pool_admits_the_layouts_that_recur(ones):
+def test_a_full_pool_admits_the_layouts_that_recur():
+    def result(length):
+        return smallops.mul(source[:length].view(1, 1, 1, -1), 2.0)  # with four dimensions, each length has its bucket
+
     source = torch.ones(30_000)
-    for length in [*range(20_000, 20_100), *range(3000, 3000 + pool.RECENT)]:
-        smallops.mul(source[:length], 2.0)
-    novel = [smallops.mul(source[:length], 2.0) for length in range(25_000, 25_020)]
+    for length in [*range(20_000, 20_400), *range(3000, 3000 + pool.RECENT)]:
+        result(length)
+    novel = [result(length) for length in range(25_000, 25_020)]
     assert sum(map(has_a_record, novel)) < 10
-    assert has_a_record(smallops.mul(source[:25_000], 2.0))
+    assert has_a_record(result(25_000))
 
 
 def test_finalizers_may_call_ops_while_results_die(ones):

@@ -1,7 +1,9 @@
 """The draws are torch's own, bit for bit, whoever else uses the generator."""
 
+import contextlib
 import ctypes
 import itertools
+import math
 import random
 import threading
 
@@ -11,11 +13,13 @@ import torch
 import smallops
 from smallops.native.abi import generators
 from smallops.native.abi.search import ProbeError
-from smallops.native.runtime import draws
+from smallops.native.runtime import twister
 from smallops.ops import stream
 from tests.fusion import support as fusion
 from tests.support import check, routed
 
+# Older releases take exponentials and masks from MKL, and only x86 has the approximations behind long normals.
+NATIVE_KINDS = torch.__version__ >= "2.10" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 HALVES = torch.full((7,), 0.5)
 DRAWS = [
     lambda f, n, source: f.rand(n, generator=source),
@@ -26,7 +30,17 @@ DRAWS = [
     lambda f, n, source: f.randperm(n, generator=source),
     lambda f, n, source: f.bernoulli(HALVES, generator=source),
     lambda f, n, source: f.normal(HALVES, HALVES, generator=source),
+    lambda f, n, source: f.randn(37 * n, generator=source),
+    lambda f, n, source: f.randn(16 * n, dtype=torch.float64, generator=source),
+    lambda f, n, source: f.multinomial(HALVES, 1, generator=source),
+    lambda f, n, source: in_place(f, "exponential_")(torch.empty(n), n / 7, generator=source),
+    lambda f, n, source: in_place(f, "bernoulli_")(torch.empty(n, dtype=torch.float64), n / 20, generator=source),
+    lambda f, n, source: in_place(f, "normal_")(torch.empty(2, n), generator=source),
 ]
+
+
+def in_place(library, name):
+    return getattr(torch.Tensor if library is torch else library, name)
 
 
 @pytest.mark.parametrize("is_default", [False, True])
@@ -39,13 +53,36 @@ def test_a_long_stream_shared_with_torch(is_default):
         ], source.get_state().tolist()
 
     expected = history(torch)
-    with routed("numba"):
+    with routed("numba") if NATIVE_KINDS else contextlib.nullcontext():
         assert history(smallops) == expected
 
 
 @pytest.mark.native
-def test_every_kind_is_native_here():
-    assert all(map(stream.is_native, range(draws.PERMUTATION + 1)))
+@pytest.mark.parametrize("name", [name for name, value in vars(stream).items() if isinstance(value, stream.Kind)])
+def test_every_kind_is_native_here(name):
+    if name in ("SINGLE_NORMALS", "EXPONENTIALS", "COINS") and not NATIVE_KINDS:
+        pytest.skip("this build of torch draws them in another way")
+    dtype = torch.int64 if name in ("INTEGERS", "PERMUTATION") else torch.float32 if "SINGLE" in name else torch.float64
+    assert stream.is_native(getattr(stream, name), dtype)
+
+
+def test_millions_of_normals():
+    count = 3_000_005
+    with smallops.thresholds.override("randn", numba=count), routed("numba"):
+        ours = smallops.randn(count, generator=torch.Generator())
+    assert ours.view(torch.int32).equal(torch.randn(count, generator=torch.Generator()).view(torch.int32))
+
+
+@pytest.mark.parametrize("word", [0, 0xFFFFFFFF])
+def test_the_extremes_of_the_generator(word):
+    untempered = next(each for each in (0, 0x12DD9BB3) if twister._tempered(each) == word)
+    state = torch.Generator().get_state()
+    fields = state.numpy()
+    fields[8:12].view("i4")[0] = 600  # the count of words that are left
+    fields[24 : 24 + 8 * generators.STATE_WORDS].view("u8")[:] = untempered
+    for draw in DRAWS:
+        ours, theirs = (draw(each, 2, torch.Generator().set_state(state)) for each in (smallops, torch))
+        assert ours.numpy().tobytes() == theirs.numpy().tobytes()
 
 
 def test_planning_and_explaining_draw_nothing():
@@ -60,6 +97,10 @@ def test_bad_values_get_torchs_error():
     assert isinstance(check(smallops.bernoulli, torch.tensor([0.5, 1.5])), RuntimeError)
     assert isinstance(check(smallops.normal, HALVES, -HALVES), RuntimeError)
     assert isinstance(check(smallops.randint, 3, 3, (2,)), RuntimeError)
+    for function, number in itertools.product((smallops.exponential_, smallops.bernoulli_), (-0.5, math.nan)):
+        assert isinstance(check(function, HALVES, number), RuntimeError)
+    assert isinstance(check(smallops.exponential_, HALVES, 0), RuntimeError)
+    assert isinstance(check(smallops.bernoulli_, HALVES, 1.5), RuntimeError)
 
 
 @pytest.mark.native
@@ -85,37 +126,40 @@ def test_a_generator_that_does_not_verify_is_left_to_torch(fault, monkeypatch):
     def not_found():
         raise ProbeError
 
-    def with_another_state(source):
+    def with_another_state(out, generator):
         """Draw the right values, and then one more in the last trial, where no later value shows it."""
-        return torch.rand(9 + next(extra), generator=source)[:9]
+        out.copy_(torch.rand(len(out) + next(extra), generator=generator)[: len(out)])
 
+    def other_values(out, generator):
+        out.uniform_(1, 2, generator=generator)
+
+    extra = itertools.cycle([0, 0, 0, 1])
     if fault == "not found":
         monkeypatch.setattr(generators, "probe", not_found)
-    elif fault == "another state":
-        extra = itertools.cycle([0, 0, 0, 1])
-        monkeypatch.setitem(stream._TRIALS, draws.SINGLES, with_another_state)
+        monkeypatch.setattr(stream, "_methods", stream._methods.__wrapped__)
     else:
-        monkeypatch.setitem(stream._TRIALS, draws.SINGLES, lambda source: 1 - torch.rand(9, generator=source))
-    for name in ("_methods", "is_native"):
-        monkeypatch.setattr(stream, name, getattr(stream, name).__wrapped__)
+        by_torch = with_another_state if fault == "another state" else other_values
+        monkeypatch.setattr(stream, "SINGLES", stream.SINGLES._replace(by_torch=by_torch))
     with smallops.thresholds.override("rand", numba=1000):
         check(smallops.rand, 5, route="torch")
 
 
 @pytest.mark.native
 def test_a_generator_of_another_class_is_left_to_torch(monkeypatch):
-    assert stream.is_native(draws.SINGLES)
+    assert stream.is_native(stream.SINGLES, torch.float32)
     monkeypatch.setattr(stream, "_methods", lambda: 1)  # so a CPU's has other virtual functions, as a GPU's would
     with smallops.thresholds.override("rand", numba=1000):
         check(smallops.rand, 5, route="torch")
 
 
 @pytest.mark.native
-def test_normals_that_do_not_verify_are_left_to_torch_in_place(monkeypatch):
-    monkeypatch.setattr("smallops.ops.draws.is_native", lambda kind: kind != draws.NORMALS)
-    with smallops.thresholds.override("normal_", numba=1000):
-        assert "a way of its own" in smallops.explain(smallops.normal_, HALVES).reason
+def test_kinds_that_do_not_verify_are_drawn_by_torch(monkeypatch):
+    monkeypatch.setattr(stream, "_passes_trials", lambda *_: False)
+    with smallops.thresholds.override(numba=1000):
         check(smallops.normal_, HALVES, route="torch")
+        check(smallops.randn, 40)
+        check(smallops.functional.dropout, HALVES)
+        check(smallops.multinomial, HALVES, 1, generator=torch.Generator())
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -139,7 +183,7 @@ def test_fused():
     def program(x):
         noise = torch.rand_like(x) + torch.randn(3) + torch.empty(3).uniform_() + torch.empty(3).normal_()
         chosen = torch.bernoulli(x) + torch.randint(9, (3,)) + torch.randperm(3) + torch.normal(x, x)
-        return noise, chosen, torch.randn(40)
+        return noise, chosen, torch.randn(40), torch.empty(3).exponential_(2), torch.nn.functional.dropout(x)
 
-    fusion.check(program, torch.rand(3))
+    fusion.check(program, torch.rand(3), in_torch=() if NATIVE_KINDS else None)
     fusion.agree(lambda: source.manual_seed(0) and (lambda x: x + torch.rand(3, generator=source)), fusion.randoms(3))

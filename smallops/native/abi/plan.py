@@ -70,6 +70,9 @@ class Frame(Struct):
     settled: int  # whether a replay can no longer be taken back
     made_writes: int  # if so, the address of the `Write`s that it has made
     made_write_count: int
+    threading: int  # whether this call splits its steps; see `runtime.races`
+    lap_began: int  # once that is decided, the time in nanoseconds if the call is in a race, and else zero
+    lap_work: int
     signature_length: int
     signature: Annotated[Pointer[int], Inline(MAX_ARGUMENT_SLOTS * (1 + 2 * MAX_RANK))]
     scratch: Annotated[Pointer[int], Inline((STACK_SCRATCH + CACHE_LINE) // 8)]
@@ -141,6 +144,12 @@ class PackedPlan(Struct):
     write_count: int
     writes: Annotated[Pointer[Write], Trailing]
     constants: Annotated[Pointer[int], Trailing]
+
+    # Whether threads pay; see `runtime.races`.
+    prefers_one_thread: int
+    lap: int  # it counts the calls that could use threads, up to the end of the next race
+    pace_on_one: float  # the best time so far in this race, for each unit of work, or zero
+    pace_on_several: float
 
     # A plan that serves many sizes is filled in for one size at a time; see `runtime.resizing`.
     size_count: int  # zero in any other plan

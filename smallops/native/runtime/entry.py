@@ -25,7 +25,7 @@ from smallops.native.abi.plan import (
 )
 from smallops.native.abi.state import BUCKET_BITS, STATE
 from smallops.native.abi.tags import EVER_CHANGING, NEEDS_GRAD, OVERLAP, PLANNED_FOR_TORCH, UNRECORDED
-from smallops.native.runtime import journal, pool, scratch
+from smallops.native.runtime import journal, pool, races, scratch
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.resizing import resize
@@ -255,6 +255,7 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
     slots[FRAME_SLOT].data = frame.address
     frame.plan = frame.uncounted = plan.address
     frame.journal = frame.has_backups = frame.has_released_gil = frame.settled = 0
+    frame.threading = races.UNDECIDED
 
     status = DONE
     for index in range(plan.object_count):
@@ -274,6 +275,8 @@ def _run(plan: PackedPlan, frame: Frame, dry: int, outcome: Outcome) -> int:
         if status == DECLINED and plan.has_fallback:
             status = take_step(plan, plan.step_count, frame)
 
+    if frame.threading != races.UNDECIDED and frame.lap_began and status == DONE:
+        races.end_lap(plan, frame)
     if status != DONE and plan.has_fallback:
         status = journal.abandon(plan, frame, status)
     if not dry and (status == DONE or (status != STALE and frame.next_step > plan.harmless_step_count + 1)):

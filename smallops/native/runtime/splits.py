@@ -11,7 +11,7 @@ from smallops.compiler.structs import Inline, Int32, Pointer, Struct, Trailing
 from smallops.native.abi.clock import now
 from smallops.native.abi.openmp import OPENMP
 from smallops.native.abi.plan import DONE, Frame, PackedPlan, Slot, StepArgument, Words
-from smallops.native.runtime import team
+from smallops.native.runtime import races, team
 from smallops.native.runtime.denormals import flushes_denormals
 
 MAX_ARGUMENTS = 64
@@ -85,6 +85,7 @@ def run_split(frame: Frame, words: Pointer[int]) -> int:
             _LEAST_STEP + size * _WAKING_A_THREAD if by_the_clock else _LEAST_PART
         )  # a call may have short steps too
         pays = is_timed and expected >= least and not team.is_paused(began)
+        pays = pays and size > 1 and races.allows_threads(frame, began, work)
         most_parts = min(most_parts, max(expected // _LEAST_PART, 2)) if pays else 1
     threads = min(size, most_parts)
     if threads <= 1:
