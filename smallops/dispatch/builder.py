@@ -179,7 +179,7 @@ class PlanBuilder(ProgramBuilder):
     # Steps
 
     def run(self, kernel: Compiled, *operands: Any) -> None:
-        """Add a step. If one of its operands is a `Units`, it can run in parts."""
+        """Add a step. If one of its operands is a `Units`, it can run in chunks."""
         marked = list(flattened(operands))
         step = Step.of(kernel, tuple(map(splits.unmarked, operands)))
         plain = list(step.flat_operands())

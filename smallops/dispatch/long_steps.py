@@ -9,7 +9,7 @@ from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Program, Step
 from smallops.native import startup
 from smallops.native.abi import clock, deleters, openmp
 from smallops.native.abi.search import ProbeError
-from smallops.native.runtime import pins, splits, stretches
+from smallops.native.runtime import leases, splits, stretches
 
 _LEAST_STRETCH = 1 << 14  # elements; with fewer, it is not worth asking whether other threads wait
 _ELEMENTS_PER_NANOSECOND = 4  # a guess, until a stretch has been timed
@@ -26,12 +26,12 @@ def wrap_long_steps(program: Program, packed: list[Packed], pack: Callable[[Step
                 kernel=kernel,
                 first_argument=first_argument,
                 argument_count=len(step.split.moves),
-                take_parts=startup.load(splits.take_parts),
+                take_chunks=startup.load(splits.take_chunks),
                 **step.split._asdict(),
             )
             packed[index] = pack(Step.of(splits.run_split, (FRAME, words)))
     for start, end, elements in _stretches(program):
-        if elements >= _LEAST_STRETCH and _can_pin():
+        if elements >= _LEAST_STRETCH and _can_lease():
             kernel, first_argument = packed[start]
             duration = elements // _ELEMENTS_PER_NANOSECOND
             words = stretches.PackedStretch.pack(
@@ -52,13 +52,15 @@ def _stretches(program: Program) -> Iterator[tuple[int, int, int]]:
 
 
 @functools.cache
-def _can_pin() -> bool:
+def _can_lease() -> bool:
     try:
         clock.probe()
         startup.in_new_thread(deleters.probe)
     except ProbeError:
         return False
-    deleters.DELETERS.deferring[deleters.ALLOCATED] = startup.load(pins.delete_allocated)
-    deleters.DELETERS.deferring[deleters.BORROWED] = startup.load(pins.delete_borrowed)
-    os.register_at_fork(after_in_child=functools.partial(setattr, pins.ALL_PINS, "next", 0))  # other threads' pins
+    deleters.DELETERS.deferring[deleters.ALLOCATED] = startup.load(leases.delete_allocated)
+    deleters.DELETERS.deferring[deleters.BORROWED] = startup.load(leases.delete_borrowed)
+    os.register_at_fork(
+        after_in_child=functools.partial(setattr, leases.ALL_LEASES, "next", 0)
+    )  # other threads' leases
     return True

@@ -105,7 +105,7 @@ class Op:
         any_size: Whether the work can be small although an argument is large, as in indexing.
         numpy: A NumPy function that does the heart of the op, for `lower` to use.
         offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
-        uses_threads: Whether its kernels run in parts, and so keep up with torch on any number of threads.
+        uses_threads: Whether its kernels run in chunks, and so keep up with torch on any number of threads.
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
         overhead: The fixed cost of torch's function, in units of one usual call.

@@ -1,4 +1,4 @@
-"""How a step says that it can run in parts, on several threads. `native.runtime.splits` runs those."""
+"""How a step says that it can run in chunks, on several threads. `native.runtime.splits` runs those."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ from smallops.native.runtime.splits import BY_THE_CLOCK, MAX_ARGUMENTS
 
 @dataclass(frozen=True)
 class Units:
-    """The operand that counts the independent units of a step's work. A part's kernel gets the count of its own.
+    """The operand that counts the independent units of a step's work. A chunk's kernel gets the count of its own.
 
     Attributes:
         count: An integer, or `LENGTH`.
-        grain: Each part begins at a multiple of this, and has at least as many.
+        grain: Each chunk begins at a multiple of this, and has at least as many.
         work: The work of one unit, in elements.
     """
 
@@ -25,14 +25,14 @@ class Units:
 
 @dataclass(frozen=True)
 class Moving:
-    """An operand that a part gets moved on by `stride` for each unit before it: by elements, if it is a buffer."""
+    """An operand that a chunk gets moved on by `stride` for each unit before it: by elements, if it is a buffer."""
 
     operand: Any
     stride: int
 
 
 class Split(NamedTuple):
-    """How to run a step in parts. These are fields of `PackedSplit`."""
+    """How to run a step in chunks. These are fields of `PackedSplit`."""
 
     moves: list[int]
     units_argument: int
@@ -49,7 +49,7 @@ def unmarked(operand: Any) -> Any:
 
 
 def split_of(operands: list[Any], most_units: int) -> Split | None:
-    """Return the split that some flat operands describe, or None if they cannot make two parts."""
+    """Return the split that some flat operands describe, or None if they cannot make two chunks."""
     index, units = next((index, each) for index, each in enumerate(operands) if type(each) is Units)
     if greatest(most_units) < 2 * units.grain or len(operands) > MAX_ARGUMENTS:
         return None

@@ -18,8 +18,8 @@ from smallops.ops.iteration import Dimension, apply, coalesce, dense, dense_targ
 
 _STEP_COST = 40
 _PER_ELEMENT = 16  # the multiply-adds that take as long as one element of a simple loop
-_LEAST_PART = 1 << 13  # multiply-adds
-_LEAST_ROWS = 48  # in a part, since each packs the whole right matrix. It is a multiple of most tiles' rows.
+_LEAST_CHUNK = 1 << 13  # multiply-adds
+_LEAST_ROWS = 48  # in a chunk, since each packs the whole right matrix. It is a multiple of most tiles' rows.
 
 
 class Epilogue(NamedTuple):
@@ -124,14 +124,14 @@ def _by_tiles(
     plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, epilogue: Epilogue, panels: Buffer | None
 ) -> None:
     right = right if panels else _packable(plan, right)
-    parts = _Parts.of(out, left, right)
+    chunks = _Chunks.of(out, left, right)
     flags = (
         tiles.ADDS * bool(epilogue.addend) | tiles.RECTIFIES * epilogue.rectifies | tiles.GATES * bool(epilogue.gate)
     )
-    extras = (parts.rows_of(each) if each else (out, 0) for each in (epilogue.addend, epilogue.gate))
-    packed = parts.moving(panels, 0, left.shape[-1]) if panels else out
+    extras = (chunks.rows_of(each) if each else (out, 0) for each in (epilogue.addend, epilogue.gate))
+    packed = chunks.moving(panels, 0, left.shape[-1]) if panels else out
     kernel = tiles.product_kernel(tiling_for(right))
-    plan.run(kernel, *parts.operands(out, left, right), packed, int(bool(panels)), (flags, *extras))
+    plan.run(kernel, *chunks.operands(out, left, right), packed, int(bool(panels)), (flags, *extras))
 
 
 def _by_lines(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, by_dots: bool) -> None:
@@ -142,24 +142,24 @@ def _by_lines(plan: PlanBuilder, out: Buffer, left: Buffer, right: Buffer, by_do
     else:
         kernel = products.by_rows
         right = _with_dense_rows(plan, right)
-    plan.run(products.batched(kernel), *_Parts.of(out, left, right).operands(out, left, right))
+    plan.run(products.batched(kernel), *_Chunks.of(out, left, right).operands(out, left, right))
 
 
-class _Parts(NamedTuple):
+class _Chunks(NamedTuple):
     """How products are cut up for several threads. It is never along their terms, which would change the sums."""
 
     along: str  # "columns", "batch" or "rows"
     units: Units
 
     @classmethod
-    def of(cls, out: Buffer, left: Buffer, right: Buffer) -> "_Parts":
-        """Choose the dimension that gives the most parts."""
+    def of(cls, out: Buffer, left: Buffer, right: Buffer) -> "_Chunks":
+        """Choose the dimension that gives the most chunks."""
         *batch, rows, columns = out.shape
         count = math.prod(batch)
         terms = left.shape[-1]
 
-        def along(name: str, size: int, multiple: int, work: int) -> "_Parts":
-            grain = round_up(math.ceil(_LEAST_PART / max(typical(work), 1)), multiple)
+        def along(name: str, size: int, multiple: int, work: int) -> "_Chunks":
+            grain = round_up(math.ceil(_LEAST_CHUNK / max(typical(work), 1)), multiple)
             return cls(name, Units(size, grain, -(-work // _PER_ELEMENT)))
 
         choices = (

@@ -44,7 +44,7 @@ def broadcasts_to(buffer: Buffer, shape: Sequence[int]) -> bool:
 
 
 def as_units(count: Any, length: int = 1) -> Units:
-    """Return the operand that lets a step run in parts, for `count` independent runs of `length` elements."""
+    """Return the operand that lets a step run in chunks, for `count` independent runs of `length` elements."""
     return Units(count, max(_GRAIN // max(typical(length), 1), 1), length)
 
 
@@ -64,7 +64,7 @@ def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
     if rows.size > 1 and typical(columns.size) < min(typical(rows.size), _SHORTEST_ROW):
         rows, columns = columns, rows
     buffers, row_count, length = (
-        ([target, source], rows.size, columns.size) if planes else _in_parts([target, source], rows, columns)
+        ([target, source], rows.size, columns.size) if planes else _in_chunks([target, source], rows, columns)
     )
     plan.run(loops.copy, *buffers, grid(planes), (row_count, *rows.strides), (length, *columns.strides))
 
@@ -178,14 +178,14 @@ class RowLoop:
         steps = self._columns.strides[1:]
         kernel = loops.guarded_map_kernel(formula, steps, *shortcut) if shortcut else loops.map_kernel(formula, steps)
         out_stride, *strides = self._rows.strides
-        (out, *inputs), rows, columns = _in_parts([self._out, *self._inputs], self._rows, self._columns)
+        (out, *inputs), rows, columns = _in_chunks([self._out, *self._inputs], self._rows, self._columns)
         self._plan.run(kernel, out, out_stride, tuple(inputs), strides, rows, columns)
         if self._out is not self._target:
             copy(self._plan, self._target, self._out)
 
 
-def _in_parts(buffers: Sequence[Buffer], rows: Dimension, columns: Dimension) -> tuple[list[Any], Any, Any]:
-    """Return a loop's buffers and its two sizes as operands, marked so that the outer loop can run in parts."""
+def _in_chunks(buffers: Sequence[Buffer], rows: Dimension, columns: Dimension) -> tuple[list[Any], Any, Any]:
+    """Return a loop's buffers and its two sizes as operands, marked so that the outer loop can run in chunks."""
     if greatest(rows.size) == 1:
         return list(map(Moving, buffers, columns.strides)), rows.size, as_units(columns.size)
     return list(map(Moving, buffers, rows.strides)), as_units(rows.size, columns.size), columns.size

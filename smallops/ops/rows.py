@@ -15,7 +15,7 @@ from smallops.ops.iteration import as_units, dense
 
 _GATHERING_COST = 8  # gathering strided elements takes this many times as long as reading dense ones
 _FEWEST_COLUMNS = 8
-_COLUMNS_IN_A_PART = 128  # a multiple of what the vectorised loop takes at once
+_COLUMNS_IN_A_CHUNK = 128  # a multiple of what the vectorised loop takes at once
 
 
 class Rows:
@@ -56,7 +56,7 @@ def reduce_rows(plan: PlanBuilder, out: Buffer, reduce: Callable[..., object], m
 
 
 def by_rows(matrix: Buffer) -> tuple[Moving, Units, int]:
-    """Return a dense matrix and its two sizes as operands, marked so that its rows can run in parts."""
+    """Return a dense matrix and its two sizes as operands, marked so that its rows can run in chunks."""
     count, length = matrix.shape
     return Moving(matrix, length), as_units(count, length), length
 
@@ -66,7 +66,7 @@ def total_columns(plan: PlanBuilder, matrices: Buffer) -> Buffer:
     totals = plan.scratch(torch.float64, (*matrices.shape[:-2], matrices.shape[-1]))
     *batch, rows, columns = matrices.shape
     count = math.prod(batch)
-    units = Units(columns, _COLUMNS_IN_A_PART, count * rows)
+    units = Units(columns, _COLUMNS_IN_A_CHUNK, count * rows)
     plan.run(column_totals, Moving(totals, 1), Moving(matrices, 1), count, rows, units, columns)
     return totals
 

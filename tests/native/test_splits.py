@@ -1,4 +1,4 @@
-"""Steps that run in parts on torch's threads give the bits that one thread gives."""
+"""Steps that run in chunks on torch's threads give the bits that one thread gives."""
 
 import contextlib
 import copy
@@ -135,7 +135,7 @@ class TestTheBits:
             assert found == expected
             assert bool(regions) == (rows > 7)
 
-    def test_where_one_part_declines(self):
+    def test_where_one_chunk_declines(self):
         x = torch.randn(64, 256)
         x[-1, 0] = torch.inf
         with on_threads(4) as regions, routed("torch"):

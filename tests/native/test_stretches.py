@@ -14,7 +14,7 @@ import contextlib, ctypes, os, sys, threading, time, weakref
 import numpy as np, torch, smallops
 from smallops.native.abi.deleters import DELETERS, Owner
 from smallops.native.abi.libtorch import PyTensor
-from smallops.native.runtime.pins import ALL_PINS
+from smallops.native.runtime.leases import ALL_LEASES
 
 torch.set_num_threads(1)
 smallops.thresholds.set(numba=1 << 30)
@@ -27,7 +27,7 @@ def during(call, action, tries=30):
     acted, is_over = [], False
     def watch():
         while not is_over:
-            if ALL_PINS.next:
+            if ALL_LEASES.next:
                 return acted.append(action())
             time.sleep(1e-4)
     (thread := threading.Thread(target=watch)).start()
@@ -60,7 +60,7 @@ def test_long_calls_let_other_threads_run_and_short_ones_do_not():
         for call in (lambda: smallops.mm(x, eye), lambda: many_short_steps(small), lambda: smallops.mm(shared, eye)):
             [call() for _ in range(4)]
             print(during(call, bool)[0])
-        print(has_its_own_deleter(x), not ALL_PINS.next)
+        print(has_its_own_deleter(x), not ALL_LEASES.next)
     """
     assert run(program).split() == ["True", "True", "False", "True", "True"]
 
@@ -183,10 +183,10 @@ def test_a_fork_and_the_end_of_the_process_may_come_in_the_midst_of_a_call():
             while True:
                 smallops.mm(x, eye)
         threading.Thread(target=work, daemon=True).start()
-        while not ALL_PINS.next:
+        while not ALL_LEASES.next:
             time.sleep(1e-4)
         if not os.fork():
-            print(not ALL_PINS.next, during(lambda: smallops.mm(x, eye), bool)[0], has_its_own_deleter(x), flush=True)
+            print(not ALL_LEASES.next, during(lambda: smallops.mm(x, eye), bool)[0], has_its_own_deleter(x), flush=True)
             os._exit(0)
         os.wait()
     """

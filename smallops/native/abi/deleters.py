@@ -23,7 +23,7 @@ class Deleters(Struct):
     """The addresses of C functions, for each kind of memory."""
 
     usual: Annotated[Pointer[int], Inline(len(KINDS))]  # torch's
-    deferring: Annotated[Pointer[int], Inline(len(KINDS))]  # those of `runtime.pins`
+    deferring: Annotated[Pointer[int], Inline(len(KINDS))]  # those of `runtime.leases`
 
 
 DELETERS = Deleters.singleton()

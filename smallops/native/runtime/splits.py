@@ -1,7 +1,7 @@
-"""Runs a step in *parts* on torch's threads, where that is quicker.
+"""Runs a step in *chunks* on torch's threads, where that is quicker.
 
-A part is a call of the step's own kernel for some of its *units*, such as rows. Each element is worked out by the same
-instructions as in one call, so the bits do not depend on the parts. That is why the clock may choose them.
+A chunk is a call of the step's own kernel for some of its *units*, such as rows. Each element is worked out by the same
+instructions as in one call, so the bits do not depend on the chunks. That is why the clock may choose them.
 """
 
 from typing import Annotated
@@ -17,31 +17,31 @@ from smallops.native.runtime.denormals import flushes_denormals
 MAX_ARGUMENTS = 64
 BY_THE_CLOCK = -1  # instead of a `serial_work`
 
-_MAX_PARTS = 128
-_PARTS_PER_THREAD = 4  # several, so that a thread which comes late or runs slowly gets less
+_MAX_CHUNKS = 128
+_CHUNKS_PER_THREAD = 4  # several, so that a thread which comes late or runs slowly gets less
 _TIMED_RUNS = 2  # on one thread, before any other is used. The first has cold caches.
-_CACHE_GAIN = 3  # a part may run this many times as fast as the whole, by fitting in the cache
+_CACHE_GAIN = 3  # a chunk may run this many times as fast as the whole, by fitting in the cache
 
 # In nanoseconds on one thread.
-_LEAST_PART = 2000
+_LEAST_CHUNK = 2000
 _LEAST_STEP = 2500
 _WAKING_A_THREAD = 400  # added to `_LEAST_STEP` for each thread of the team
 
 
 class PackedSplit(Struct):
-    """A step that can run in parts. It lies in a plan's constants, and notes there how quick its kernel is."""
+    """A step that can run in chunks. It lies in a plan's constants, and notes there how quick its kernel is."""
 
     kernel: int
     first_argument: int
     argument_count: int
-    moves: Annotated[Pointer[int], Trailing]  # what each unit that a part skips adds to each argument
+    moves: Annotated[Pointer[int], Trailing]  # what each unit that a chunk skips adds to each argument
     units_argument: int  # the index of the argument that counts the units
-    grain: int  # each part begins at a multiple of this
+    grain: int  # each chunk begins at a multiple of this
     work_per_unit: int
     serial_work: int  # work up to this stays on one thread. With zero it is split even during a pause.
-    take_parts: int  # the address of that function
+    take_chunks: int  # the address of that function
     timed_runs: int
-    pace: float  # the least nanoseconds for each work that one thread has taken
+    pace: float  # the least nanoseconds for each element of work that one thread has taken
 
 
 class Job(Struct):
@@ -51,17 +51,16 @@ class Job(Struct):
     arguments: Pointer[StepArgument]
     slots: Pointer[Slot]
     units: int
-    parts: int
-    threads: int  # how many of the team take parts
+    chunks: int
+    threads: int  # how many of the team take chunks
     status: int
     own_units: int  # those that the calling thread has done
     own_time: int  # the nanoseconds that they took
-    claims: Annotated[
-        Pointer[Int32], Inline(_MAX_PARTS)
-    ]  # a part belongs to the thread that raises its count from zero
+    # A chunk belongs to the thread that raises its count from zero.
+    claims: Annotated[Pointer[Int32], Inline(_MAX_CHUNKS)]
 
 
-class PartArguments(Struct):
+class ChunkArguments(Struct):
     items: Annotated[Pointer[StepArgument], Inline(MAX_ARGUMENTS)]
 
 
@@ -79,15 +78,14 @@ def run_split(frame: Frame, words: Pointer[int]) -> int:
 
     began = now()
     size = team.size()
-    most_parts = min(units // split.grain, _MAX_PARTS)
+    most_chunks = min(units // split.grain, _MAX_CHUNKS)
     if split.serial_work != 0:
-        least = (
-            _LEAST_STEP + size * _WAKING_A_THREAD if by_the_clock else _LEAST_PART
-        )  # a call may have short steps too
+        # A call that is above its `serial` threshold may have short steps too.
+        least = _LEAST_STEP + size * _WAKING_A_THREAD if by_the_clock else _LEAST_CHUNK
         pays = is_timed and expected >= least and not team.is_paused(began)
         pays = pays and size > 1 and races.allows_threads(frame, began, work)
-        most_parts = min(most_parts, max(expected // _LEAST_PART, 2)) if pays else 1
-    threads = min(size, most_parts)
+        most_chunks = min(most_chunks, max(expected // _LEAST_CHUNK, 2)) if pays else 1
+    threads = min(size, most_chunks)
     if threads <= 1:
         status = call_address(split.kernel, arguments, frame.slots)
         _note_pace(split, (now() - began) / max(work, 1))
@@ -100,16 +98,16 @@ def run_split(frame: Frame, words: Pointer[int]) -> int:
     job.slots = frame.slots
     job.units = units
     job.threads = threads
-    job.parts = threads * min(most_parts // threads, _PARTS_PER_THREAD)
+    job.chunks = threads * min(most_chunks // threads, _CHUNKS_PER_THREAD)
     return _run_on_team(job, size, began)
 
 
 def _run_on_team(job: Job, size: int, began: int) -> int:
     split = job.split
     job.status = DONE
-    for part in range(job.parts):
-        job.claims[part] = 0
-    call_address(OPENMP.run_on_team, split.take_parts, job, size, 0)
+    for chunk in range(job.chunks):
+        job.claims[chunk] = 0
+    call_address(OPENMP.run_on_team, split.take_chunks, job, size, 0)
     ended = now()
     own_pace = job.own_time / (job.own_units * split.work_per_unit) if job.own_units else split.pace
     _note_pace(split, _CACHE_GAIN * own_pace)  # in case the timed runs were disturbed
@@ -120,22 +118,22 @@ def _run_on_team(job: Job, size: int, began: int) -> int:
 
 
 @scalar_loops
-def take_parts(job: Job) -> int:
-    """Run this thread's share of the parts, and then any that the others have yet to begin.
+def take_chunks(job: Job) -> int:
+    """Run this thread's share of the chunks, and then any that the others have yet to begin.
 
     A thread has the same share at each call, so it may find that memory in its cache.
     """
     thread = call_address(OPENMP.thread_index) & 0xFFFF_FFFF
     if thread >= job.threads or flushes_denormals():  # a thread keeps the switch that its creator had
         return 0
-    share = job.parts // job.threads
+    share = job.chunks // job.threads
     first = thread * share
     began = now()
     units = 0
-    for part in range(first, first + share):
-        units += _take(job, part)
-    for behind in range(1, job.parts - share + 1):  # backwards, away from where the owners are
-        units += _take(job, (first - behind) % job.parts)
+    for chunk in range(first, first + share):
+        units += _take(job, chunk)
+    for behind in range(1, job.chunks - share + 1):  # backwards, away from where the owners are
+        units += _take(job, (first - behind) % job.chunks)
     if thread == 0:
         job.own_units = units
         job.own_time = now() - began
@@ -144,15 +142,15 @@ def take_parts(job: Job) -> int:
 
 @out_of_line
 @scalar_loops
-def _take(job: Job, part: int) -> int:
-    """Run a part unless another thread has claimed it. Return the number of units that were done."""
-    if job.claims[part] or add_atomically((job.claims + part).address, 1):
+def _take(job: Job, chunk: int) -> int:
+    """Run a chunk unless another thread has claimed it. Return the number of units that were done."""
+    if job.claims[chunk] or add_atomically((job.claims + chunk).address, 1):
         return 0
     split = job.split
     grains = job.units // split.grain
-    start = grains * part // job.parts * split.grain
-    end = job.units if part == job.parts - 1 else grains * (part + 1) // job.parts * split.grain
-    arguments = on_stack(PartArguments).items
+    start = grains * chunk // job.chunks * split.grain
+    end = job.units if chunk == job.chunks - 1 else grains * (chunk + 1) // job.chunks * split.grain
+    arguments = on_stack(ChunkArguments).items
     for index in range(split.argument_count):
         arguments[index].base = job.arguments[index].base
         arguments[index].offset = job.arguments[index].offset + start * split.moves[index]

@@ -5,7 +5,7 @@ from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.clock import now
 from smallops.native.abi.plan import DONE, Frame, PackedPlan
-from smallops.native.runtime import journal, pins, steps
+from smallops.native.runtime import journal, leases, steps
 
 LONG = 100_000  # nanoseconds. Getting the GIL back from a busy thread takes far longer, so a short stretch keeps it.
 
@@ -24,8 +24,8 @@ def run_stretch(frame: Frame, words: Pointer[int], errors: Object) -> int:
     # Putting a backup back would also undo what other threads had written meanwhile.
     if PackedPlan(frame.plan).keeps_gil or (frame.has_backups and not frame.settled) or not journal.has_other_threads():
         return _run_steps(frame, stretch)
-    pinned = on_stack(pins.Pins)
-    if stretch.duration < LONG or not pins.pin(pinned, frame):
+    leased = on_stack(leases.Leases)
+    if stretch.duration < LONG or not leases.take(leased, frame):
         return _run_timed(frame, stretch)
     if not frame.has_released_gil:  # the entry lets go of these, so an argument outlives being taken out of its list
         steps.hold_arguments(frame)
@@ -34,7 +34,7 @@ def run_stretch(frame: Frame, words: Pointer[int], errors: Object) -> int:
     thread = cpython.release_gil()
     status = _run_timed(frame, stretch)
     cpython.take_gil(thread)
-    pins.unpin(pinned)
+    leases.end(leased)
     return steps.find_arguments_again(frame, status, errors)
 
 
