@@ -10,7 +10,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-THRESHOLD_FILE_VERSION = 2  # version 1 lacks only the `serial` thresholds
+THRESHOLD_FILE_VERSION = 1
 STATE_DICT_VERSION = 1
 PICKLE_VERSION = 2
 

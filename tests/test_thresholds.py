@@ -1,6 +1,7 @@
 """`smallops.thresholds`, and the files that it reads."""
 
 import dataclasses
+import sys
 import threading
 
 import numpy as np
@@ -122,8 +123,23 @@ def test_the_defaults_are_small_where_they_are_not_measured():
     defaults = threshold_file.read(store.DEFAULTS_FILE, OPS)
     assert defaults.machine["cpu"]
     assert all(key.route != "cuda" for key in defaults.entries)
-    two, many = (thresholds.get("eq", threads=threads).numba for threads in (2, 64))
+    two, many = (thresholds.get("cumsum", threads=threads).numba for threads in (2, 64))
     assert 5 < many < two
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs OpenMP on Linux")
+def test_ops_that_use_threads_have_the_same_defaults_at_every_count():
+    thresholds.reset()
+    for name in ("mul", "mm", "sum", "optim.adam_"):
+        assert len({thresholds.get(name, threads=threads) for threads in (1, 2, 64)}) == 1
+
+
+def test_serial_is_saved_and_loaded(tmp_path):
+    thresholds.set("mm", serial=5000, threads=8)
+    path = thresholds.save(tmp_path / "saved.toml")
+    thresholds.reset()
+    thresholds.load(path)
+    assert [thresholds.get("mm", threads=threads).serial for threads in (2, 8)] == [None, 5000]
 
 
 def test_what_is_saved_loads_again(tmp_path):

@@ -117,7 +117,7 @@ def crossovers(op: Op, dtype: torch.dtype, threads: int) -> Crossovers:
     known = _looked_up
     case = (op.name, dtype, threads)
     if case not in known:
-        known[case] = [_work(Key(threads, dtype, route, op.name)) for route in threshold_file.THRESHOLDS]
+        known[case] = [_work(op, Key(threads, dtype, route, op.name)) for route in threshold_file.THRESHOLDS]
     numba, numpy, cuda, serial = known[case]
     numba = min(op.threshold_factor * (_UNMEASURED if numba is None else numba), threshold_file.MAX_KERNEL_WORK)
     return Crossovers(numba, max(numpy or 0, numba) if op.numpy else numba, cuda if op.offloads else None, serial)
@@ -147,15 +147,15 @@ def _extreme_thread_counts() -> set[int]:
     return {*named, *(count + 1 for count in named), sys.maxsize}
 
 
-def _work(key: Key) -> int | None:
+def _work(op: Op, key: Key) -> int | None:
     entries = chosen()
     work = entries.get(key, entries.get(key._replace(threads=None)))
     if work is not None:
         return work
-    if key.route == "numba" and OPS[key.op].uses_threads and openmp.is_usable():
+    if key.route == "numba" and op.uses_threads and openmp.is_usable():
         key = key._replace(threads=1)  # both sides then have the same threads
     work = _default(key)
-    return min(work, _most_beside_blas(key)) if work else work
+    return min(work, _most_beside_blas(op, key)) if work else work
 
 
 def _default(key: Key) -> int | None:
@@ -172,12 +172,11 @@ def _default(key: Key) -> int | None:
     return round(1 / (1 / least - (1 / least - 1 / work) * _MEASURED_THREADS / key.threads))
 
 
-def _most_beside_blas(key: Key) -> int:
+def _most_beside_blas(op: Op, key: Key) -> int:
     """Return a cap on a product's default threshold, for CPUs on which torch's BLAS is quicker than was measured.
 
     The defaults are from an AMD CPU with AVX-512, which torch's BLAS leaves unused there.
     """
-    op = OPS[key.op]
     if not ((op.functional or op).offloads and key.dtype.is_floating_point):
         return sys.maxsize
     if platform.machine().lower() not in ("x86_64", "amd64"):  # Apple's cores have a matrix unit

@@ -261,7 +261,7 @@ def test_a_draw_before_a_branch_is_rewound_beside_an_idle_thread(midway):
 DRAWS = {
     "after its draw": lambda x: (torch.rand(1), x.sinh()),
     "between its draws": lambda x: (torch.rand(1), x.sinh(), torch.rand(1)),
-    "during its draw": lambda x: (torch.empty(1).bernoulli_(0.5), x),
+    "during its draw": lambda x: (torch.empty(1).cauchy_(), x),
 }
 
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import smallops
 from smallops import rl
 from tests.fusion.support import CLOSE, check, pair, recordings, replayed, settle
-from tests.support import jit
+from tests.support import NATIVE_DRAWS, jit
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -99,7 +99,7 @@ def test_unknown_and_large_ops_are_torch_steps():
         return y.tanh(), (large * 2 + x[0, 0])[5:9] + 1, (x.half() * 2).float().neg(), x.cummax(0)
 
     ops = {"cosh", "mul", "add", "_to_copy", "cummax"}
-    check(program, random(3, 4), random(200_000), in_torch=ops)
+    check(program, random(3, 4), random(1_100_000), in_torch=ops)
 
 
 def with_statistics(module):
@@ -126,7 +126,7 @@ def with_statistics(module):
         (lambda: nn.LSTMCell(5, 8), (2, 5), ()),
         (lambda: nn.GRUCell(5, 8), (1, 5), ()),
         (lambda: nn.GRU(5, 8, 2), (4, 2, 5), ()),
-        (lambda: nn.Dropout(0.3), (40,), ["bernoulli_"]),
+        (lambda: nn.Dropout(0.3), (40,), [] if NATIVE_DRAWS else ["bernoulli_"]),
     ],
 )
 def test_modules(make, shape, in_torch):

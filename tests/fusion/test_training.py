@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import smallops
 from smallops import rl
 from tests.fusion.support import recordings, replayed, warns_once
-from tests.support import NATIVE
+from tests.support import NATIVE, NATIVE_DRAWS
 
 
 def setup(make_optimizer=torch.optim.Adam, layers=None):
@@ -138,7 +138,7 @@ def test_backward_kernels_of_losses(loss):
 
 def test_buffers_and_random_draws():
     layers = [nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.2)]
-    in_torch = {"native_batch_norm", "native_batch_norm_backward", "bernoulli_"}
+    in_torch = {"native_batch_norm", "native_batch_norm_backward", *["bernoulli_"] * (not NATIVE_DRAWS)}
     compare(trainer(), lambda: setup(lambda params: torch.optim.SGD(params, 0.1), layers), in_torch=in_torch)
 
 

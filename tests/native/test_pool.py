@@ -367,15 +367,21 @@ def has_a_record(result):
 
 
 def test_a_full_pool_admits_the_layouts_that_recur():
-    def result(length):
-        return smallops.mul(source[:length].view(1, 1, 1, -1), 2.0)  # with four dimensions, each length has its bucket
-
-    source = torch.ones(30_000)
-    for length in [*range(20_000, 20_400), *range(3000, 3000 + pool.RECENT)]:
-        result(length)
-    novel = [result(length) for length in range(25_000, 25_020)]
-    assert sum(map(has_a_record, novel)) < 10
-    assert has_a_record(result(25_000))
+    program = """
+        import torch, smallops
+        from smallops.native.runtime.pool import POOL, RECENT
+        def result(length):
+            return smallops.mul(source[:length].view(1, 1, 1, -1), 2.0)  # with four dimensions, each has its bucket
+        def has_a_record(result):
+            return any(POOL.records[index].tensor == id(result) for index in range(POOL.opened))
+        source = torch.ones(30_000)
+        for length in [*range(20_000, 20_400), *range(3000, 3000 + RECENT)]:
+            result(length)
+        novel = [result(length) for length in range(25_000, 25_020)]
+        assert sum(map(has_a_record, novel)) < 10
+        assert has_a_record(result(25_019))
+    """
+    run_python(program)
 
 
 def test_finalizers_may_call_ops_while_results_die(ones):

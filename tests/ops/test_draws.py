@@ -16,10 +16,8 @@ from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import twister
 from smallops.ops import stream
 from tests.fusion import support as fusion
-from tests.support import check, routed
+from tests.support import NATIVE_DRAWS, check, routed
 
-# Older releases take exponentials and masks from MKL, and only x86 has the approximations behind long normals.
-NATIVE_KINDS = torch.__version__ >= "2.10" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 HALVES = torch.full((7,), 0.5)
 DRAWS = [
     lambda f, n, source: f.rand(n, generator=source),
@@ -53,14 +51,14 @@ def test_a_long_stream_shared_with_torch(is_default):
         ], source.get_state().tolist()
 
     expected = history(torch)
-    with routed("numba") if NATIVE_KINDS else contextlib.nullcontext():
+    with routed("numba") if NATIVE_DRAWS else contextlib.nullcontext():
         assert history(smallops) == expected
 
 
 @pytest.mark.native
 @pytest.mark.parametrize("name", [name for name, value in vars(stream).items() if isinstance(value, stream.Kind)])
 def test_every_kind_is_native_here(name):
-    if name in ("SINGLE_NORMALS", "EXPONENTIALS", "COINS") and not NATIVE_KINDS:
+    if name in ("SINGLE_NORMALS", "EXPONENTIALS", "COINS") and not NATIVE_DRAWS:
         pytest.skip("this build of torch draws them in another way")
     dtype = torch.int64 if name in ("INTEGERS", "PERMUTATION") else torch.float32 if "SINGLE" in name else torch.float64
     assert stream.is_native(getattr(stream, name), dtype)
@@ -185,5 +183,5 @@ def test_fused():
         chosen = torch.bernoulli(x) + torch.randint(9, (3,)) + torch.randperm(3) + torch.normal(x, x)
         return noise, chosen, torch.randn(40), torch.empty(3).exponential_(2), torch.nn.functional.dropout(x)
 
-    fusion.check(program, torch.rand(3), in_torch=() if NATIVE_KINDS else None)
+    fusion.check(program, torch.rand(3), in_torch=() if NATIVE_DRAWS else None)
     fusion.agree(lambda: source.manual_seed(0) and (lambda x: x + torch.rand(3, generator=source)), fusion.randoms(3))

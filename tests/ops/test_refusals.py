@@ -123,7 +123,6 @@ OF_FORM = {
         ("uniform_", sample(EMPTY)),
         ("bernoulli", sample(ones(2, 3).T)),
     ],
-    "in a way of its own": [("normal_", sample(ones(16)))],
     "the deviations differ in dtype": [("normal", sample(X, X.double()))],
     "not integers in order": [
         ("randint", sample(1 << 30, (2,))),
