@@ -19,7 +19,6 @@ from smallops.ops.construction import numel_of
 from smallops.ops.iteration import apply, copy, require
 from smallops.ops.registry import FLOATS, INTEGERS, Rule
 from smallops.ops.stepwise import op, results
-from smallops.ops.stream import drawn, drawn_natively
 
 _EXACT = stream.MAX_BOUND  # a float32 holds every integer up to this, too
 
@@ -38,12 +37,12 @@ def _check_floats(target: Buffer) -> None:
 
 def _uniform(plan: PlanBuilder, like: Buffer, generator: GeneratorArgument | None) -> Buffer:
     _check_floats(like)
-    return drawn_natively(plan, stream.uniforms_for(like), like.dtype, like.shape, generator)
+    return stream.Draws(stream.uniforms_for(like), like.dtype, like.shape, generator).natively(plan)
 
 
 def _normal(plan: PlanBuilder, like: Buffer, generator: GeneratorArgument | None) -> Buffer:
     _check_floats(like)
-    return drawn(plan, stream.normals_for(like), like.dtype, like.shape, generator)
+    return stream.Draws(stream.normals_for(like), like.dtype, like.shape, generator).either_way(plan)
 
 
 def _define_factories(name: str, contents: str, source: Source) -> None:
@@ -105,7 +104,7 @@ def _fill(
     _check_floats(target)
     plan.limit_work(target.numel, target.dtype)
     evaluation = AbstractEvaluation(call.op.reference, call.args, {**call.kwargs, "generator": torch.Generator()})
-    values = drawn_natively(plan, kind, target.dtype, target.shape, generator, number)
+    values = stream.Draws(kind, target.dtype, target.shape, generator, number).natively(plan)
     plan.write(target, evaluation.version_bumps(target))
     copy(plan, target, values)
     return target
@@ -204,9 +203,9 @@ def randint(
     if not (isinstance(high, int) and isinstance(size, Sequence) and -_EXACT <= low < high <= _EXACT):
         raise UnsupportedError("the bounds are not integers in order that a float32 can hold")
     out = _results(plan, math.prod(size))
-    values = drawn_natively(
-        plan, stream.INTEGERS, torch.int64, out.shape, generator, plan.operand(high - low, torch.int64)
-    )
+    values = stream.Draws(
+        stream.INTEGERS, torch.int64, out.shape, generator, plan.operand(high - low, torch.int64)
+    ).natively(plan)
     if low:
         apply(plan, values, ADD.general, values, plan.operand(low, values.dtype))
     copy(plan, out, values)
@@ -228,7 +227,7 @@ def randperm(
     out = _results(plan, n)
     if n > _EXACT or out.dtype == torch.uint8:
         raise UnsupportedError("there are too many, or the dtype is narrow")
-    copy(plan, out, drawn_natively(plan, stream.PERMUTATION, torch.int64, out.shape, generator))
+    copy(plan, out, stream.Draws(stream.PERMUTATION, torch.int64, out.shape, generator).natively(plan))
     return out
 
 
@@ -267,6 +266,6 @@ def dropout(plan: PlanBuilder, input: Buffer, p: float = 0.5, training: bool = T
         plan.limit_work(input.numel, input.dtype)
         return input
     out = results(plan, input.numel, input.dtype, reference=lambda input, *_, **__: input * torch.empty_like(input))
-    noise = drawn(plan, stream.COINS, out.dtype, out.shape, None, plan.operand(1 - p, torch.float64))
+    noise = stream.Draws(stream.COINS, out.dtype, out.shape, None, plan.operand(1 - p, torch.float64)).either_way(plan)
     apply(plan, out, _dropped, input, noise, plan.operand(1 - p, out.dtype))
     return out

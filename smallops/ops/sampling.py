@@ -32,9 +32,9 @@ def _is_total(x: Any) -> bool:
 
 def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: GeneratorArgument | None) -> None:
     """Add the steps that draw an index from each row of weights, as `torch.multinomial` draws one."""
-    noise = stream.drawn(
-        plan, stream.EXPONENTIALS, weights.dtype, weights.shape, generator, plan.operand(1, torch.float64)
-    )
+    noise = stream.Draws(
+        stream.EXPONENTIALS, weights.dtype, weights.shape, generator, plan.operand(1, torch.float64)
+    ).either_way(plan)
     apply(plan, noise, _score, weights, noise)
     put_extremes(plan, noise, least=False, indices=out)
 
@@ -75,6 +75,6 @@ def multinomial(
     else:
         shares = plan.scratch(input.dtype, weights.shape)
         plan.run(rows.cumulative_shares, shares, weights, *weights.shape)
-        noise = stream.drawn(plan, stream.DOUBLES, torch.float64, out.shape, generator)
+        noise = stream.Draws(stream.DOUBLES, torch.float64, out.shape, generator).either_way(plan)
         plan.run(order.search_sorted, out, shares, noise, *weights.shape, num_samples, False)
     return out

@@ -11,7 +11,7 @@ from smallops.compiler.structs import native_type
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.checking import state_of
 from smallops.dispatch.packing import PackedOperands
-from smallops.dispatch.program import Held, Objects, RunTime, Step
+from smallops.dispatch.program import Held, Made, Objects, RunTime, Step
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError
 from smallops.native import startup
 from smallops.native.abi import generators, raw
@@ -20,7 +20,7 @@ from smallops.native.abi.probe import DTYPES, TORCH_DTYPES
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import draws
 
-MAX_BOUND = 1 << 24  # of native integers. Their range may be twice this; for a far greater one, torch takes two words.
+MAX_BOUND = 1 << 24  # of native integers, in either direction. For a far greater range, torch takes two words.
 
 
 class Kind(NamedTuple):
@@ -63,58 +63,42 @@ def normals_for(like: Buffer) -> Kind:
     return SINGLE_NORMALS if like.dtype == torch.float32 else DOUBLE_NORMALS
 
 
-def drawn(
-    plan: PlanBuilder,
-    kind: Kind,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    generator: GeneratorArgument | None,
-    parameter: Buffer | None = None,
-) -> Buffer:
-    """Return draws, which must be the plan's first effect. If they cannot be native, a step has torch make them."""
-    if is_native(kind, dtype):
-        return drawn_natively(plan, kind, dtype, shape, generator, parameter)
-    return drawn_by_torch(plan, kind, dtype, shape, generator, parameter)
+class Draws(NamedTuple):
+    """Values to be drawn. Each method adds the steps, which must be the plan's first effect, and returns the values."""
 
+    kind: Kind
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    generator: GeneratorArgument | None
+    parameter: Buffer | None = None
 
-def drawn_by_torch(
-    plan: PlanBuilder,
-    kind: Kind,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    generator: GeneratorArgument | None,
-    parameter: Buffer | None = None,
-) -> Buffer:
-    fill = kind.by_torch
-    values = plan.new(dtype, shape)
-    given = [plan.boxed(parameter)] if parameter else []
-    plan.begin_effects()
-    if generator:
-        plan.call_python(lambda source, *arguments: fill(*arguments, generator=source), generator, values, *given)
-    else:
-        plan.call_python(fill, values, *given)
-    return values
+    def either_way(self, plan: PlanBuilder) -> Buffer:
+        return self.natively(plan) if is_native(self.kind, self.dtype) else self.by_torch(plan)
 
+    def by_torch(self, plan: PlanBuilder) -> Buffer:
+        fill = self.kind.by_torch
+        values = plan.new(self.dtype, self.shape)
+        given: list[Buffer | Made] = [values, *([plan.boxed(self.parameter)] if self.parameter else [])]
+        plan.begin_effects()
+        if self.generator:
+            plan.call_python(lambda source, *arguments: fill(*arguments, generator=source), self.generator, *given)
+        else:
+            plan.call_python(fill, *given)
+        return values
 
-def drawn_natively(
-    plan: PlanBuilder,
-    kind: Kind,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    generator: GeneratorArgument | None,
-    parameter: Buffer | None = None,
-) -> Buffer:
-    """Return draws as `drawn` does, but leave the whole call to torch if they cannot be native."""
-    if not is_native(kind, dtype):
-        raise UnsupportedError("this torch draws such values in another way, or its generator was not found")
-    source: Held | RunTime = Held(torch.default_generator)
-    if generator:
-        source = RunTime(plan.make(draws.point_at, Objects((generator,))).slot, native_type(int))
-    values = plan.scratch(dtype, shape)
-    plan.may_decline = True
-    plan.begin_effects()
-    plan.run(draws.draw_kernel(kind.natively), source, _methods(), values, values.numel, parameter or values)
-    return values
+    def natively(self, plan: PlanBuilder) -> Buffer:
+        """Draw in native code, or else leave the whole call to torch."""
+        if not is_native(self.kind, self.dtype):
+            raise UnsupportedError("this torch draws such values in another way, or its generator was not found")
+        source: Held | RunTime = Held(torch.default_generator)
+        if self.generator:
+            source = RunTime(plan.make(draws.point_at, Objects((self.generator,))).slot, native_type(int))
+        values = plan.scratch(self.dtype, self.shape)
+        plan.may_decline = True
+        plan.begin_effects()
+        kernel = draws.draw_kernel(self.kind.natively)
+        plan.run(kernel, source, _methods(), values, values.numel, self.parameter or values)
+        return values
 
 
 def can_rewind(generator: torch.Generator) -> bool:

@@ -62,7 +62,7 @@ def draw_ranked(
     *expected, expected_rows, expected_weights = ring.evaluate(max(size, 0), _in_miniature(tree, 1))
     checks.positive(plan, tree.view((), (), 1))
     exponent = checks.fraction(plan, beta)
-    shares = stream.drawn(plan, stream.DOUBLES, torch.float64, (size,), generator)
+    shares = stream.Draws(stream.DOUBLES, torch.float64, (size,), generator).either_way(plan)
     rows, weights = new_like(plan, expected_rows), new_like(plan, expected_weights)
     plan.run(storage.find_rows, rows, shares, tree, leaves, size, ring.capacity)
     plan.run(storage.importance_weights, weights, tree.view((leaves,), (1,), leaves), rows, exponent, size)

@@ -111,8 +111,8 @@ def draw_rows(
     ring = Fields(plan, fields)
     expected = ring.evaluate(max(size, 0))
     filled = ring.filled(added)
-    draw = stream.drawn if ring.capacity <= stream.MAX_BOUND else stream.drawn_by_torch
-    rows = draw(plan, stream.INTEGERS, torch.int64, (size,), generator, filled)
+    draws = stream.Draws(stream.INTEGERS, torch.int64, (size,), generator, filled)
+    rows = draws.either_way(plan) if ring.capacity <= stream.MAX_BOUND else draws.by_torch(plan)
     return tuple(ring.take(expected, rows))
 
 
