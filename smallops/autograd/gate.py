@@ -4,6 +4,7 @@ torch's engine cannot take a change to the graph once it has begun. So this is t
 expand. The C function behind `run_backward` is replaced, which leaves all of torch's Python objects as they are.
 """
 
+import contextlib
 import functools
 import gc
 import threading
@@ -53,6 +54,12 @@ def install() -> None:
     _redirect()
 
 
+def watch_passes() -> None:
+    """Have every pass come here, if that can be done. Until then, no replay adds to a gradient."""
+    with contextlib.suppress(ProbeError, CompilerUnavailableError):
+        _redirect()
+
+
 def plan_passes(are_planned: bool) -> None:
     """Turn backward plans on, with none made yet, or off."""
     global _engine
@@ -88,7 +95,9 @@ def _replace_run_backward() -> None:
     original = python_api.new_builtin(copy, id(bound.__self__), None)
     startup.lend_levels(_run_backward)
     GATE.handler = keep_forever(functools.partial(_run_backward, listening(original, Overheard.give)))
-    words[1] = startup.load(native.run_backward)
+    routine = startup.load(native.run_backward)
+    under_way.share_with_replays()
+    words[1] = routine
 
 
 @unseen_by_dynamo
@@ -97,6 +106,7 @@ def _run_backward(original: Callable[..., object], /, *args: Any, **kwargs: Any)
     key = id(fused)
     under_way.UNDER_WAY[key] = threading.get_ident(), fused
     try:
+        under_way.wait_for_replays()
         with under_way.LOCK:
             call = untraced(_begin, args, kwargs, fused) if _engine or fused_nodes.ACCOUNTS else (args, kwargs)
         return original(*call[0], **call[1]) if call else ()

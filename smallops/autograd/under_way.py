@@ -6,6 +6,9 @@ import time
 from collections.abc import Collection
 
 from smallops.autograd.cpp import Node
+from smallops.compiler.structs import keep_forever
+from smallops.native.abi import python_api
+from smallops.native.runtime.autograd.gate import GATE, is_claimed
 from smallops.system.interruptions import fork_safe_lock
 
 _POLL_SECONDS = 1e-4
@@ -25,10 +28,24 @@ def wait_until_unused(nodes: Collection[Node]) -> None:
         time.sleep(_POLL_SECONDS)
 
 
+def share_with_replays() -> None:
+    """Let the replays that add to gradients see the passes, and the passes see them."""
+    GATE.claim = keep_forever(object())
+    GATE.passes = keep_forever(UNDER_WAY)
+
+
+def wait_for_replays() -> None:
+    """Wait while another thread's replay adds to gradients, since it does not take torch's lock for that."""
+    while is_claimed() and GATE.claimant != python_api.current_thread_state():
+        time.sleep(_POLL_SECONDS)
+
+
 def _forget_other_threads() -> None:
     for key, (thread, _) in list(UNDER_WAY.items()):
         if thread != threading.get_ident():
             del UNDER_WAY[key]
+    if GATE.passes:
+        share_with_replays()
 
 
 if hasattr(os, "register_at_fork"):

@@ -211,6 +211,8 @@ class PlanBuilder(ProgramBuilder):
         self.call_python(on_addresses, *(self.make(steps.box_address, buffer) for buffer in buffers))
 
     def build(self, returned: Returned, fallback: Step | None = None) -> Program:
+        if self.writes and not self.call.op.overwrites:
+            self.steps = [step._replace(needs_gil=True) for step in self.steps]
         arguments = by_slot(self.call.args, self.call.kwargs)
         return replace(super().build(returned, fallback), arguments=arguments, formula=self.formula)
 

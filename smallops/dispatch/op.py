@@ -106,6 +106,8 @@ class Op:
         numpy: A NumPy function that does the heart of the op, for `lower` to use.
         offloads: Whether it is heavy enough to be worth sending to a GPU, transfers included.
         uses_threads: Whether its kernels run in chunks, and so keep up with torch on any number of threads.
+        overwrites: Whether torch writes every element of a tensor that the op changes. Unless it does, a plan that
+            writes keeps the GIL: its kernels may put back the other elements, to which another thread may be writing.
         ignores_grad: Whether it works as if grad mode were off, as an optimizer does.
         portable: Whether its plans are worth running from Python, in portable mode.
         overhead: The fixed cost of torch's function, in units of one usual call.
@@ -137,6 +139,7 @@ class Op:
     numpy: Callable[..., object] | None = None
     offloads: bool = False
     uses_threads: bool = False
+    overwrites: bool = False
     ignores_grad: bool = False
     portable: bool = False
     overhead: int = 1

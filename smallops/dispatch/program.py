@@ -266,7 +266,7 @@ class ProgramBuilder:
         """Add a step that makes a tuple, or one of torch's named tuples."""
         return self.make(steps.pack, Held(kind), len(items), Objects(tuple(items)))
 
-    def inline(self, program: Program, addresses: Mapping[int, Address], length: int, keeps_gil: bool) -> list[Made]:
+    def inline(self, program: Program, addresses: Mapping[int, Address], length: int) -> list[Made]:
         """Add the steps of another program, and return the objects that they leave behind.
 
         `addresses` says where its arguments, its results and its scratch memory are here.
@@ -291,7 +291,7 @@ class ProgramBuilder:
 
         for kernel, load, operands, target, needs_gil, elements, split in body:
             where = tuple(map(moved, operands)), target and own[target].slot
-            self.steps.append(Step(kernel, load, *where, needs_gil or keeps_gil, elements, split))
+            self.steps.append(Step(kernel, load, *where, needs_gil, elements, split))
         return [Made(address.slot) for address in own.values()]
 
     def build(self, returned: Returned, fallback: Step | None = None) -> Program:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from smallops.autograd import gate
 from smallops.autograd.attaching import attach
 from smallops.autograd.fused_nodes import NodeCredit
 from smallops.autograd.history import History
@@ -26,6 +27,7 @@ from smallops.fusion.checking import Footprint
 from smallops.graph.ir import Graph
 from smallops.graph.lowering import printing
 from smallops.graph.lowering.lower import Lowered, lower, lower_refusal
+from smallops.graph.lowering.transaction import may_add_to_gradients
 from smallops.graph.passes import optimize
 from smallops.graph.printing import Printer
 from smallops.native.abi.search import ProbeError
@@ -153,6 +155,8 @@ class PlanInputs(NamedTuple):
         with (unwatched := Unwatched()):
             graph = optimize(self.graph)
             lowered = lower(graph, guards, argument_end, function, unwatched, attaching, grad_mode)
+        if may_add_to_gradients(graph):
+            gate.watch_passes()
         scope = {"threads": lowered.threads, "saving": self.summary.work.saving}
         plan = pack(lowered.program, self.signature or signature, "numba", lowered.summary, self.domain, **scope)
         plan.objects += graph, self.circumstances

@@ -19,6 +19,7 @@ from smallops.compiler.target import CompilerUnavailableError
 from smallops.native.abi import finalizers, gil, probe, python_api, raw, vectorcalls, verify
 from smallops.native.abi.function import callable_for
 from smallops.native.abi.search import ProbeError, python_symbol
+from smallops.native.abi.state import STATE
 from smallops.native.runtime import entry, loans, pool, scratch
 from smallops.system.interruptions import collector_paused, raise_if_from_a_signal
 
@@ -107,6 +108,7 @@ def _start(reuse: bool) -> int:
         callback = callable_for(load(scratch.on_collection))
         gc.callbacks.append(functools.partial(callback, "generation", _OLDEST_GENERATION))
         pool.POOL.enabled = True
+        pool.POOL.may_reshape = sys.platform != "win32" and STATE.unshared_counter == 1 << 32 | 1
     return address
 
 

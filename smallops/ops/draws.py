@@ -203,9 +203,8 @@ def randint(
     if not (isinstance(high, int) and isinstance(size, Sequence) and -_EXACT <= low < high <= _EXACT):
         raise UnsupportedError("the bounds are not integers in order that a float32 can hold")
     out = _results(plan, math.prod(size))
-    values = stream.Draws(
-        stream.INTEGERS, torch.int64, out.shape, generator, plan.operand(high - low, torch.int64)
-    ).natively(plan)
+    bound = plan.operand(high - low, torch.int64)
+    values = stream.Draws(stream.INTEGERS, torch.int64, out.shape, generator, bound).natively(plan)
     if low:
         apply(plan, values, ADD.general, values, plan.operand(low, values.dtype))
     copy(plan, out, values)

@@ -67,6 +67,7 @@ def elementwise(*names: str, **options: Any) -> Callable[[Rule], Rule]:
         required = sum(each.default is each.empty for each in inspect.signature(rule).parameters.values())
         options.setdefault("samples", lambda make: [sample(*(make() for _ in range(required)))])
         options.setdefault("numbers", NumberUse.OPERAND)
+        options.setdefault("overwrites", True)
         register(rule, _lower, names=names, polymorphic=True, uses_threads=True, **options)
         return rule
 

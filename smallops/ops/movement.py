@@ -91,6 +91,7 @@ def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
     out=False,
     polymorphic=True,
     uses_threads=True,
+    overwrites=True,
 )
 def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool = False) -> Buffer:
     """Overwrite with another tensor, broadcast and cast."""
@@ -104,6 +105,7 @@ def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool
     out=False,
     polymorphic=True,
     uses_threads=True,
+    overwrites=True,
 )
 def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer:
     """Overwrite with one value."""
@@ -119,6 +121,7 @@ def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer
     out=False,
     polymorphic=True,
     uses_threads=True,
+    overwrites=True,
 )
 def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     """Overwrite with zeros."""

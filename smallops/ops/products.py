@@ -18,7 +18,12 @@ from smallops.ops.registry import NUMERIC
 from smallops.ops.rows import sample_side
 from smallops.ops.stepwise import op, results
 
-_SHARED: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": NUMERIC, "uses_threads": True}
+_SHARED: dict[str, object] = {
+    "accuracy": Accuracy.ROUNDING,
+    "dtypes": NUMERIC,
+    "uses_threads": True,
+    "overwrites": True,
+}
 
 
 def _matmul(plan: PlanBuilder, left: Buffer, right: Buffer, addend: Buffer | None = None) -> Buffer:

@@ -32,9 +32,8 @@ def _is_total(x: Any) -> bool:
 
 def put_choices(plan: PlanBuilder, out: Buffer, weights: Buffer, generator: GeneratorArgument | None) -> None:
     """Add the steps that draw an index from each row of weights, as `torch.multinomial` draws one."""
-    noise = stream.Draws(
-        stream.EXPONENTIALS, weights.dtype, weights.shape, generator, plan.operand(1, torch.float64)
-    ).either_way(plan)
+    rate = plan.operand(1, torch.float64)
+    noise = stream.Draws(stream.EXPONENTIALS, weights.dtype, weights.shape, generator, rate).either_way(plan)
     apply(plan, noise, _score, weights, noise)
     put_extremes(plan, noise, least=False, indices=out)
 

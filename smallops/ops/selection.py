@@ -90,6 +90,7 @@ def where(condition: Buffer, input: Buffer | Number, other: Buffer | Number) -> 
     out=False,
     samples=lambda make: [sample(make(), make(dtype=torch.bool), value) for value in (False, make(1)[0])],
     numbers=NumberUse.NOT_IN_GRADIENT,
+    overwrites=False,
 )
 def masked_fill(input: Buffer, mask: Buffer, value: Buffer | Number) -> Map:
     """`value` where `mask` holds, and `input` elsewhere."""

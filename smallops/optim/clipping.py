@@ -31,7 +31,15 @@ def clip_norm_(
     return _torch_clip_norm_(_holders(grads), max_norm, norm_type, error_if_nonfinite, foreach)
 
 
-@routine(rules.clip_values_, rules.value_samples, Accuracy.EXACT, ignores_grad=True, uses_threads=True, portable=False)
+@routine(
+    rules.clip_values_,
+    rules.value_samples,
+    Accuracy.EXACT,
+    ignores_grad=True,
+    uses_threads=True,
+    overwrites=True,
+    portable=False,
+)
 def clip_values_(grads: Sequence[Tensor], clip_value: float, foreach: bool | None) -> None:
     """The routine behind `clip_grad_value_`, which takes the gradients."""
     _torch_clip_value_(_holders(grads), clip_value, foreach)

@@ -65,7 +65,7 @@ def _columns(rows: ParameterRows, dense_for: str = "") -> list[list[Tensor]]:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-@routine(rules.adam_, rules.adam_samples, ignores_grad=True, uses_threads=True)
+@routine(rules.adam_, rules.adam_samples, ignores_grad=True, uses_threads=True, overwrites=True)
 def adam_(
     rows: ParameterRows,
     lr: float,
@@ -100,7 +100,7 @@ def adam_(
     )
 
 
-@routine(rules.sgd_, rules.sgd_samples, ignores_grad=True, uses_threads=True)
+@routine(rules.sgd_, rules.sgd_samples, ignores_grad=True, uses_threads=True, overwrites=True)
 def sgd_(
     rows: ParameterRows,
     lr: float,
@@ -130,7 +130,7 @@ def sgd_(
     )
 
 
-@routine(rules.rmsprop_, rules.rmsprop_samples, ignores_grad=True, uses_threads=True)
+@routine(rules.rmsprop_, rules.rmsprop_samples, ignores_grad=True, uses_threads=True, overwrites=True)
 def rmsprop_(
     rows: ParameterRows,
     lr: float,

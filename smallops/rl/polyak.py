@@ -12,7 +12,7 @@ from smallops.rl.rules import polyak as rules
 from smallops.torch_internals import buffers_of, foreach_lerp_, parameters_of, submodules_of
 
 
-@routine(rules.blend_, rules.samples, ignores_grad=True, uses_threads=True, portable=False)
+@routine(rules.blend_, rules.samples, ignores_grad=True, uses_threads=True, overwrites=True, portable=False)
 def blend_(target: Sequence[Tensor], source: Sequence[Tensor], tau: float) -> None:
     """The routine behind `polyak_update_`, which takes lists."""
     tau = checks.fraction(tau=tau)

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import platform
+import sys
 import threading
 import weakref
 
@@ -360,6 +361,28 @@ def test_a_spare_of_nearly_the_length_is_given_the_shape(before, after, is_reuse
     assert result.is_contiguous()
     assert (result.numel(), result.untyped_storage().nbytes()) == (expected.numel(), expected.nbytes)
     assert result.resize_(2000)[: expected.numel()].equal(expected.flatten())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="needs torch on glibc's malloc")
+def test_no_new_storage_passes_for_that_of_a_reshaped_result():
+    program = """
+        import ctypes, torch, smallops
+        from torch.multiprocessing.reductions import StorageWeakRef
+        longer, shorter = torch.ones(1140), torch.ones(1030)
+        for _ in range(200):
+            smallops.mul(longer, 2)
+            result = smallops.mul(shorter, 2)
+            result.data = result.data.asinh()
+            result.data = result.data.asinh()  # this has no room to spare, but tends to get the old addresses
+            del result
+            later = smallops.mul(longer, 2)
+            assert ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(later.data_ptr())) >= later.nbytes
+            del later
+        smallops.mul(longer, 2)
+        storage = StorageWeakRef(smallops.mul(shorter, 2).untyped_storage())
+        assert storage.expired()
+    """
+    run_python(program)
 
 
 def has_a_record(result):

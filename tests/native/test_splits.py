@@ -290,6 +290,12 @@ def test_a_thread_that_flushes_denormals_takes_no_part():
     assert run(program) == ["True", "True"]
 
 
+@pytest.mark.parametrize(("size", "is_used"), [("16K", False), ("32", False), (" 1 m", True)])
+def test_threads_with_small_stacks_are_left_alone(size, is_used):
+    program = START + "start(); smallops.mm(*torch.ones(2, 256, 256)); print(is_split())"
+    assert run_python(program, OMP_STACKSIZE=size).stdout == f"{is_used}\n"
+
+
 def test_a_runtime_that_is_not_torchs_is_left_alone():
     program = """
         import smallops

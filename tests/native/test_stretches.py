@@ -21,6 +21,7 @@ smallops.thresholds.set(numba=1 << 30)
 sys.setswitchinterval(1000)  # so Python itself never takes the GIL from a thread
 SIDE = 700
 eye = torch.eye(SIDE)
+assert smallops.explain(smallops.mm, eye, eye).route == "numba"
 
 def during(call, action, tries=30):
     '''Repeat a call until another thread can act in its midst. Return whether it did, and the last result or error.'''
@@ -71,18 +72,44 @@ def test_memory_outlives_what_other_threads_do_to_its_tensor():
             "data": lambda x: setattr(x, "data", torch.zeros(SIDE, SIDE)),
             "set_": lambda x: x.set_(torch.zeros(SIDE, SIDE)),
             "share": lambda x: x.share_memory_(),
-            "grow": lambda x: x.resize_(3 * SIDE, SIDE),
+            "grow": lambda x: x.resize_(3 * SIDE, SIDE).fill_(1),
             "free": lambda x: x.untyped_storage().resize_(0),
             "swap": lambda x: torch.utils.swap_tensors(x, torch.zeros(SIDE, SIDE)),
         }
         for name, change in changes.items():
+            smallops.thresholds.set(numba=1 << 30)  # a plan that has met a change keeps the GIL from then on
             x = torch.rand(SIDE, SIDE)
             expected = x.clone()
             has_acted, result = during(lambda: smallops.mm(x, eye), lambda: change(x))
-            is_right = "resized" in str(result) if type(result) is RuntimeError else result.equal(expected)
-            print(name, has_acted and is_right)
+            if name == "free":  # torch then gets the call
+                print(name, has_acted and type(result) is RuntimeError)
+            else:
+                print(name, has_acted and any(map(result.equal, (expected, x))))
     """
     assert run(program).split()[1::2] == ["True"] * 6
+
+
+def test_a_tensor_that_gets_another_layout_is_not_read_with_the_old_one():
+    program = """
+        weight = torch.rand(SIDE, SIDE)
+        fused = smallops.fuse(lambda x: (first := x @ weight, first @ weight), strict=True)
+        expected = [fused(eye) for _ in range(4)][-1]
+        has_acted, found = during(lambda: fused(eye), lambda: setattr(weight, "data", weight.T.contiguous().T))
+        torch.testing.assert_close(found, expected)
+        print(has_acted)
+        target = torch.ones(2000, 2000)
+        print(during(lambda: smallops.tanh_(target), lambda: setattr(target, "data", target.T))[1])
+    """
+    assert run(program).splitlines() == ["True", "a tensor was resized or replaced while smallops was using it"]
+
+
+def test_an_op_that_writes_only_some_elements_keeps_the_gil():
+    program = """
+        x, mask, first = torch.ones(3_000_000), torch.zeros(3_000_000, dtype=torch.bool), torch.tensor([0])
+        for function, *rest in ((smallops.masked_fill_, mask, 2), (smallops.scatter_, 0, first, 2), (smallops.abs_,)):
+            print(smallops.explain(function, x, *rest).route, during(lambda: function(x, *rest), bool)[0])
+    """
+    assert run(program).split() == ["numba", "False"] * 2 + ["numba", "True"]
 
 
 def test_memory_is_freed_once_the_call_has_done_with_it():
@@ -140,18 +167,25 @@ def test_the_gil_is_kept_while_a_write_may_be_taken_back():
     assert run(program).split() == ["numba", "False"]
 
 
-def test_threads_that_add_to_one_gradient_lose_nothing():
-    program = """
-        weight = torch.ones(3_000_000, requires_grad=True)
+@pytest.mark.parametrize("length", [300_000, 3_000_000])
+def test_threads_that_add_to_one_gradient_lose_nothing(length):
+    program = f"""
+        weight = torch.ones({length}, requires_grad=True)
         weight.grad = torch.zeros_like(weight)
-        step = smallops.fuse(lambda: (weight * 2).sum().backward(), strict=True)
+        in_torch = lambda: (weight * 2).sum().backward()
+        step = smallops.fuse(in_torch, strict=True)
         [step() for _ in range(5)]
-        threads = [threading.Thread(target=lambda: [step() for _ in range(100)]) for _ in range(3)]
+        def work(call):
+            for _ in range(count):
+                call()
+                time.sleep(1e-3)
+        count = 3 * 10**8 // {length}
+        threads = [threading.Thread(target=work, args=(each,)) for each in (step, step, in_torch)]
         with smallops.profile() as profile:
             [each.start() for each in threads], [each.join() for each in threads]
-        print(profile.routes["numba"], bool(weight.grad.eq(610).all()))
+        print(profile.routes["numba"] > 0, bool(weight.grad.eq(10 + 6 * count).all()), smallops.explain(step).route)
     """
-    assert run(program).split() == ["300", "True"]
+    assert run(program).split() == ["True", "True", "numba"]
 
 
 def test_after_a_conflict_a_plan_keeps_the_gil():

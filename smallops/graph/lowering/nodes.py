@@ -163,8 +163,7 @@ class NodeLowering:
         if [each.dtype for each in results] != [root.layout.dtype for root in node.makes]:
             raise UnsupportedError("another thread changed the default dtype")
         addresses |= {each.slot: memory.homes[root] for each, root in zip(results, node.makes, strict=True)}
-        # It may be adding to a `.grad`, which torch does under a lock.
-        leftovers = builder.inline(program, addresses, choice.length, keeps_gil=node.name == "add_")
+        leftovers = builder.inline(program, addresses, choice.length)
         memory.scratch.give_back(addresses[SCRATCH_SLOT].offset)
 
         for pair in program.separations:

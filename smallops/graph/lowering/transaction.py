@@ -3,7 +3,8 @@
 import collections
 from collections.abc import Sequence
 
-from smallops.dispatch.program import FRAME, Held, ProgramBuilder
+from smallops.dispatch.program import FRAME, Held, ProgramBuilder, Step
+from smallops.dispatch.sizes import recorded
 from smallops.graph.ir import Argument, Graph, Input, Node
 from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.choices import Choice
@@ -12,6 +13,7 @@ from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.reversibility import Recovery, Reversibility, row_writes
 from smallops.native.abi.plan import Write
 from smallops.native.runtime import journal
+from smallops.native.runtime.autograd import gate
 
 
 class Transaction:
@@ -36,6 +38,7 @@ class Transaction:
         self._reach = reversibility.reach(may_conflict, changes_arguments)
         self._journal.single_thread_flag[0] = may_conflict and reversibility.point_of_no_return < len(pairs)
         self._may_shun_threads = may_conflict or graph.branches
+        self._adds_to_gradients = may_add_to_gradients(graph)
         self._writes, self._made_before = _writes_in_order(graph, memory)
         self._settled_with: int | None = None  # the count of writes that the latest `settle` has
 
@@ -69,7 +72,9 @@ class Transaction:
             self._settle(self._made_before[-1])
 
     def admit(self) -> None:
-        """Add the prologue's check for other threads, if the plan shuns them or may come to."""
+        """Add the prologue's checks for other threads, if the plan shuns them or may come to."""
+        if self._adds_to_gradients:
+            self._builder.steps.append(Step.of(gate.claim_gradients, (), self._builder.new_slot(unused=True)))
         can_be_set = self._may_shun_threads and (self._journal.has_backups or self._journal.has_marks)
         if can_be_set or self._journal.single_thread_flag[0]:
             self._builder.run(journal.admit, Held(self._journal.single_thread_flag))
@@ -79,6 +84,13 @@ class Transaction:
             kernel = journal.settle_if_alone if self._reach.end > self._reach.end_alone else journal.settle
             self._builder.run(kernel, FRAME, self._writes, count)
             self._settled_with = count
+
+
+def may_add_to_gradients(graph: Graph) -> bool:
+    """Return whether a graph adds in place to an input that could be another's `.grad`."""
+    shapes = {recorded(root.layout.shape) for root in graph.inputs if root.requires_grad}
+    sums = (root for node in graph.nodes if node.name == "add_" for root in node.writes if isinstance(root, Input))
+    return any(not root.requires_grad and recorded(root.layout.shape) in shapes for root in sums)
 
 
 def _writes_in_order(graph: Graph, memory: Memory) -> tuple[list[int], list[int]]:

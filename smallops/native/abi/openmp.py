@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from smallops.native.abi import clock, raw
 from smallops.native.abi.search import ProbeError
 
 _SOFT_PAUSE = 1
+_LEAST_STACK = 128 << 10  # bytes
 _FORKED_WITHOUT_EXEC = 0x40  # one of Linux's flags of a process
 
 
@@ -36,7 +38,7 @@ OPENMP = OpenMp.singleton()
 @functools.cache
 def is_usable() -> bool:
     """Return whether kernels can run on torch's threads, and if so fill in `OPENMP`."""
-    if not (_is_sound and (runtime := _runtime())):
+    if not (_is_sound and _has_room_on_stacks() and (runtime := _runtime())):
         return False
     OPENMP.thread_index = raw.address_of_routine(runtime.omp_get_thread_num)
     OPENMP.is_in_parallel = raw.address_of_routine(runtime.omp_in_parallel)
@@ -66,6 +68,14 @@ def _governs_torch(library: Any) -> bool:
         return torch.get_num_threads() == count + 1
     finally:
         library.omp_set_num_threads(before)
+
+
+def _has_room_on_stacks() -> bool:
+    """Return False if the user has given the runtime's threads stacks that are too small for a product's panel."""
+    units = {"B": 0, "": 10, "K": 10, "M": 20, "G": 30}
+    settings = (os.environ.get(f"{prefix}_STACKSIZE", "") for prefix in ("OMP", "GOMP", "KMP"))
+    sizes = (re.match(r"\s*(\d+)\s*([BKMG]?)", each.upper()) for each in settings)
+    return all(int(size[1]) << units[size[2]] >= _LEAST_STACK for size in sizes if size)
 
 
 def _is_fresh_process() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from smallops.compiler.primitives import External, external
-from smallops.compiler.structs import WORD, Object, Pointer, Struct, UInt8, UInt32, keep_forever
+from smallops.compiler.structs import WORD, Object, Struct, UInt8, UInt32, keep_forever
 from smallops.native.abi import raw
 from smallops.native.abi.autograd_probe import saved_address
 from smallops.native.abi.libtorch import MAX_META_BYTES, SYMBOLS, TensorImpl, ThreadState, thread_state
@@ -22,13 +22,6 @@ class ViewMeta(Struct):
     is_shared: UInt8  # whether forward-mode differentiation has the same base
     version: UInt32  # its version when it was made
     creation: UInt8  # the mode in which it was made, which decides whether it may be written to
-
-
-class Counted(Struct):
-    """An object that C++ counts the owners of, such as a storage."""
-
-    virtual_functions: Pointer[int]
-    references: int  # the strong count is its lower half
 
 
 class ViewFacts(Struct):

@@ -1,4 +1,4 @@
-"""A multiplicative hash, for the plan cache and the pool."""
+"""A multiplicative hash, for signatures and layouts."""
 
 _ODD = 0x9E3779B97F4A7C15 - (1 << 64)
 

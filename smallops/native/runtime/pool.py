@@ -14,6 +14,7 @@ from typing import Annotated
 import numpy as np
 
 from smallops.compiler.primitives import (
+    add_atomically,
     call_address,
     copy_bytes,
     like,
@@ -26,7 +27,7 @@ from smallops.compiler.primitives import (
 from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch
 from smallops.native.abi.cpython import PyObject
-from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_STORAGE_BYTES, PyTensor, TensorImpl
+from smallops.native.abi.libtorch import DELETE, MAX_IMPL_BYTES, MAX_STORAGE_BYTES, Counted, PyTensor, TensorImpl
 from smallops.native.abi.plan import CACHE_LINE, Frame, Result, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.hashing import mix, top_bits
@@ -47,6 +48,8 @@ MAX_TRIES = 3  # the spares tried before a new tensor is made
 PATIENCE = CAPACITY  # misses in a row after which a bucket's results are taken to be kept for good
 RECENT = 256  # a full pool admits a layout that missed within this many of the pool's misses
 SAMPLING = 64  # of the results that seem not worth a record, one in this many gets one, to notice if that changes
+_WEAK_COUNT = WORD + 4  # its offset in a `Counted`
+_COUNT_BITS = 0x7FFF_FFFF  # the top bit is a flag
 
 
 class Record(Struct):
@@ -64,6 +67,9 @@ class Record(Struct):
     taken_before: "Record"  # the spare that was handed out before this one; only a hint
     bucket: int
     size: int  # in bytes, as it was allocated
+    # Once the result has been reshaped, a weak reference to its storage. `size` may then be more than the copy shows,
+    # so no other storage may take that address and pass for this one.
+    reshaped: Counted
     view_meta: Pointer[int]  # a tracked view's copy of that, in memory of its own, or null
     impl: Annotated[Pointer[int], Inline(MAX_IMPL_BYTES // WORD)]
     storage: Annotated[Pointer[int], Inline(MAX_STORAGE_BYTES // WORD)]  # of a result
@@ -83,6 +89,7 @@ class Bucket(Struct):
 
 class Pool(Struct):
     enabled: int
+    may_reshape: int  # whether C++ objects are counted and deleted as `Counted` says
     strip_view: int  # the address of `views.strip`
     count: int
     size: int  # in bytes
@@ -244,10 +251,13 @@ def _reshape(spare: Record, sizes: Pointer[int], strides: Pointer[int], numel: i
     """Give a contiguous spare another contiguous shape, if that fits its memory. Return whether it did."""
     impl = TensorImpl(spare.impl_address)
     nbytes = numel * STATE.itemsizes[impl.dtype]
-    if not (nbytes <= spare.size - TENSOR_OVERHEAD <= 2 * nbytes):
+    if not (POOL.may_reshape and nbytes <= spare.size - TENSOR_OVERHEAD <= 2 * nbytes):
         return False
     if not (_is_contiguous(impl.rank, sizes, strides) and _is_contiguous(impl.rank, impl.sizes, impl.strides)):
         return False
+    if not spare.reshaped:
+        spare.reshaped = Counted(impl.storage.address)
+        add_atomically(impl.storage.address + _WEAK_COUNT, 1)
     for dim in range(impl.rank):
         impl.sizes[dim] = sizes[dim]
         impl.strides[dim] = strides[dim]
@@ -325,6 +335,10 @@ def _forget(record: Record) -> None:
     POOL.vacant = record
     POOL.count -= 1
     POOL.size -= record.size
+    storage = record.reshaped
+    record.reshaped = Counted(0)
+    if storage and add_atomically(storage.address + _WEAK_COUNT, -1) & _COUNT_BITS == 1:
+        call_address(storage.virtual_functions[DELETE], storage)
 
 
 @scalar_loops

@@ -8,11 +8,12 @@ from smallops.compiler.primitives import call_address, copy_bytes, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyArray, PyObject, PyTuple
-from smallops.native.abi.libtorch import PyTensor, TensorImpl
+from smallops.native.abi.libtorch import MAX_RANK, PyTensor, TensorImpl
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, FIRST_ARGUMENT, Frame, PackedPlan, Result, Slot, Write
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import loans, pool
 from smallops.native.runtime.arguments import locate
+from smallops.native.runtime.hashing import mix
 
 WRITE_BYTES = Write.nbytes
 
@@ -150,21 +151,32 @@ def _may_free_a_tensor(item: Object) -> bool:
 
 
 def hold_arguments(frame: Frame) -> None:
-    """Prepare for a time in which other threads may run. `find_arguments_again` must follow."""
+    """Prepare for a time in which other threads may run. `find_arguments_again` or `are_intact` must follow."""
     for index in range(FIRST_ARGUMENT, frame.argument_end):
-        cpython.hold(frame.slots[index].object)  # a list may lose its items
+        slot = frame.slots[index]
+        cpython.hold(slot.object)  # a list may lose its items
+        if slot.impl:
+            slot.number[0].integer = _hash_of_form(slot.impl)
+
+
+def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
+    """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer has the form that the plan needs."""
+    return status if are_intact(frame) else give_up(frame, status, errors)
 
 
 @scalar_loops
-def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
-    """Pass on a status, or raise `errors[0](errors[1])` if a tensor no longer has the extent that the plan needs."""
+def are_intact(frame: Frame) -> bool:
+    """Find each tensor's memory again, and let go of the arguments. Return whether all still have their forms."""
     intact = True
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         slot = frame.slots[index]
         intact = intact and (not slot.impl or _is_intact(slot))
         cpython.release(slot.object)
-    if intact:
-        return status
+    return intact
+
+
+@scalar_loops
+def give_up(frame: Frame, status: int, errors: Object) -> int:
     frame.journal = 0  # its backups are of memory that may be gone
     for index in range(FIRST_ARGUMENT, frame.argument_end):
         frame.slots[index].impl = TensorImpl(0)
@@ -176,5 +188,13 @@ def find_arguments_again(frame: Frame, status: int, errors: Object) -> int:
 def _is_intact(slot: Slot) -> bool:
     if PyObject(slot.object).references == 1 or PyTensor(slot.object).impl.address != slot.impl.address:
         return False
-    span = slot.end - slot.data
-    return locate(slot) == 0 and slot.end - slot.data == span
+    return locate(slot) == 0 and _hash_of_form(slot.impl) == slot.number[0].integer
+
+
+@scalar_loops
+def _hash_of_form(impl: TensorImpl) -> int:
+    """Hash a tensor's dtype, sizes and strides. The slot of a tensor has room for that where a number would be."""
+    hashed = mix(impl.dtype << 8, impl.rank)
+    for dim in range(min(impl.rank, MAX_RANK)):
+        hashed = mix(mix(hashed, impl.sizes[dim]), impl.strides[dim])
+    return hashed

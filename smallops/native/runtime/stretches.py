@@ -4,7 +4,7 @@ from smallops.compiler.primitives import call_address, on_stack, out_of_line, sc
 from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.clock import now
-from smallops.native.abi.plan import DONE, Frame, PackedPlan
+from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, PackedPlan
 from smallops.native.runtime import journal, leases, steps
 
 LONG = 100_000  # nanoseconds. Getting the GIL back from a busy thread takes far longer, so a short stretch keeps it.
@@ -35,7 +35,13 @@ def run_stretch(frame: Frame, words: Pointer[int], errors: Object) -> int:
     status = _run_timed(frame, stretch)
     cpython.take_gil(thread)
     leases.end(leased)
-    return steps.find_arguments_again(frame, status, errors)
+    if steps.are_intact(frame):
+        return status
+    plan = PackedPlan(frame.plan)
+    plan.keeps_gil = 1
+    if plan.has_fallback and not frame.settled:  # a replay, which can still be taken back
+        return STALE
+    return DECLINED if frame.next_step <= plan.harmless_step_count else steps.give_up(frame, status, errors)
 
 
 def _run_timed(frame: Frame, stretch: PackedStretch) -> int:

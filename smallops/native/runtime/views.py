@@ -19,10 +19,10 @@ from smallops.compiler.structs import WORD, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch, tags
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.function import Function
-from smallops.native.abi.libtorch import MAX_META_BYTES, PyTensor, TensorImpl
+from smallops.native.abi.libtorch import DELETE, MAX_META_BYTES, Counted, PyTensor, TensorImpl
 from smallops.native.abi.plan import Slot, Words
 from smallops.native.abi.state import STATE
-from smallops.native.abi.views import VIEW_FACTS, Counted, ViewMeta, copy_handle, set_layout
+from smallops.native.abi.views import VIEW_FACTS, ViewMeta, copy_handle, set_layout
 from smallops.native.runtime import pool
 from smallops.native.runtime.arguments import read_tensor
 from smallops.native.runtime.pool import POOL, Record
@@ -32,7 +32,6 @@ from smallops.native.runtime.view_layouts import DETACH, INDEX, LIMIT, ViewLayou
 
 _SAVING = 300  # nanoseconds, for the allowance
 _STRONG = 0xFFFFFFFF  # the part of `Counted.references` that counts owners
-_DELETE = 1  # the index of an object's deleting destructor among its virtual functions
 _TO_TORCH = 0  # instead of a bucket
 _TRACKED = pool.VIEW_BUCKETS
 _ALIAS = pool.VIEW_BUCKETS + 1
@@ -223,7 +222,7 @@ def _release(target: Counted, least: int) -> bool:
     """Take an owner away, if that frees the object or leaves it `least` owners or more. Return whether it did."""
     if target.references == STATE.unshared_counter and least == 1:
         target.references = 0
-        call_address(target.virtual_functions[_DELETE], target)
+        call_address(target.virtual_functions[DELETE], target)
         return True
     if target.references & _STRONG <= least:
         return False

@@ -57,9 +57,8 @@ class _NormalSteps:
         return computed(self._plan, self.mean.dtype, formula.for_dtype(self.mean.dtype), *inputs)
 
     def draw(self, generator: GeneratorArgument | None, out: Buffer) -> None:
-        noise = stream.Draws(stream.normals_for(self.mean), self.mean.dtype, self.mean.shape, generator).either_way(
-            self._plan
-        )
+        draws = stream.Draws(stream.normals_for(self.mean), self.mean.dtype, self.mean.shape, generator)
+        noise = draws.either_way(self._plan)
         apply(self._plan, out, _POINT.general, self.mean, self.std, noise)
 
     def checked(self, actions: Buffer) -> Buffer:
