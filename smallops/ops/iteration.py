@@ -63,10 +63,11 @@ def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
         return
     if rows.size > 1 and typical(columns.size) < min(typical(rows.size), _SHORTEST_ROW):
         rows, columns = columns, rows
-    buffers, row_count, length = (
-        ([target, source], rows.size, columns.size) if planes else _in_chunks([target, source], rows, columns)
-    )
-    plan.run(loops.copy, *buffers, grid(planes), (row_count, *rows.strides), (length, *columns.strides))
+    if planes:
+        copy_along(plan, target, source, [*planes, rows, columns])
+        return
+    buffers, row_count, length = _in_chunks([target, source], rows, columns)
+    plan.run(loops.copy, *buffers, grid([]), (row_count, *rows.strides), (length, *columns.strides))
 
 
 def _is_worth_transposing(target: Buffer, source: Buffer, rows: Dimension, columns: Dimension) -> bool:

@@ -128,9 +128,9 @@ def _reuse_or_allocate(result: Result, frame: Frame) -> Object:
         strides = frame.model.strides
         numel = frame.length
     may_reshape = numel > MAX_EXACT_NUMEL and result.rank <= _MAX_RESHAPED_RANK
-    shape = (
-        to_bits(np.float64(numel)) >> _LENGTH_CLASS_SHIFT if may_reshape else numel * 31 + sizes[0] * (result.rank != 0)
-    )
+    shape = numel * 31 + (sizes[0] if result.rank else 0)
+    if may_reshape:
+        shape = to_bits(np.float64(numel)) >> _LENGTH_CLASS_SHIFT
     bucket_index = top_bits(mix((shape * 32 + result.dtype) * 16 + result.rank * 2, frame.inference), BUCKET_BITS)
     bucket = POOL.buckets[bucket_index]
 
