@@ -1,7 +1,6 @@
 """Makes a call while recording it, and says what came of that: `Captured`, `Repeated` or `Refused`."""
 
 import itertools
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -24,6 +23,7 @@ from smallops.fusion.recording import NO_PLAN, Circumstances, PlanInputs, RunSum
 from smallops.graph.arithmetic import Arithmetic
 from smallops.graph.ir import Graph
 from smallops.graph.kernel_choice import overhead_of
+from smallops.native.abi import python_api
 from smallops.native.runtime import guards as kinds
 from smallops.observer.changes import Change, ChangeError
 from smallops.observer.checker import Checker, broken_among
@@ -72,7 +72,7 @@ class _Reading:
         self._status = recorder.status
         self._conditions: Arithmetic | None = None
         self._needs_grad = False  # whether a result does
-        self._was_alone = len(sys._current_frames()) == 1
+        self._was_alone = python_api.is_only_thread()
         recorder.status.on_failure = self._on_failure
 
     def outcome(self, result: object, earlier: RunSummary | None) -> Outcome:

@@ -18,6 +18,8 @@ decref = _function("Py_DecRef", None, _Address)
 
 current_interpreter = _function("PyInterpreterState_Get", _Address)
 current_thread_state = _function("PyThreadState_Get", _Address)
+_first_thread_state = _function("PyInterpreterState_ThreadHead", _Address, _Address)
+_next_thread_state = _function("PyThreadState_Next", _Address, _Address)
 suspend_tracing = _function("PyThreadState_EnterTracing", None, _Address)
 resume_tracing = _function("PyThreadState_LeaveTracing", None, _Address)
 set_thread_local = _function("PyThread_tss_set", c_int, _Address, _Address)
@@ -35,6 +37,12 @@ routine_of_builtin = _function("PyCFunction_GetFunction", c_size_t, py_object)
 self_of_builtin = _function("PyCFunction_GetSelf", _Address, py_object)
 flags_of_builtin = _function("PyCFunction_GetFlags", c_int, py_object)
 capsule_pointer = _function("PyCapsule_GetPointer", c_size_t, py_object, _Address)
+
+
+def is_only_thread() -> bool:
+    """Return whether no other thread may run Python. `sys._current_frames` can deadlock with a thread's start."""
+    own = current_thread_state()
+    return _first_thread_state(current_interpreter()) == own and not _next_thread_state(own)
 
 
 def new_thread_local() -> int:
