@@ -15,6 +15,7 @@ from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
 from smallops.fusion.decorator import fuse as fuse
 from smallops.jit import kernel as kernel
+from smallops.jit import vectorize as vectorize
 from smallops.patching.switch import accelerate as accelerate
 
 __version__: str

@@ -4,7 +4,7 @@ import smallops
 from smallops import functional, linalg, optim, rl, thresholds
 from smallops.dispatch.diagnostics import explain, profile
 from smallops.fusion.decorator import fuse
-from smallops.jit import kernel
+from smallops.jit import kernel, vectorize
 from smallops.ops.functions import namespace
 from smallops.patching.switch import accelerate
 
@@ -19,6 +19,7 @@ _EXPORTS = {
     "profile": profile,
     "rl": rl,
     "thresholds": thresholds,
+    "vectorize": vectorize,
     **namespace(""),
 }
 vars(smallops).update(_EXPORTS, __all__=list(_EXPORTS))

@@ -55,7 +55,7 @@ def upgrade_pickled_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_decorated(version: int, decorator: str, function: object, options: dict[str, Any]) -> object:
-    """Unpickle a fused function, a fused module or a kernel, by applying `smallops.<decorator>` again."""
+    """Unpickle a fused function, a fused module, a kernel or the like, by applying `smallops.<decorator>` again."""
     _refuse_newer("the pickle", version, PICKLE_VERSION)
     return getattr(sys.modules["smallops"], decorator)(function, **options)
 

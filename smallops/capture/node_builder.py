@@ -1,7 +1,7 @@
 """Makes each op of a call that is being recorded, by the kernel that will replay it, and adds its node."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from smallops.capture.size_tracking import SizeTracker
 from smallops.capture.tracking import Tracker
 from smallops.capture.windows import Windows
 from smallops.dispatch.checking import Snapshot, state_of
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import Op
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 MAX_NODES = 50_000
 MAX_NODES_AT_ONCE = 3_000  # a longer function is recorded only once it has been called often
+IN_PYTHON = "it is a kernel whose call needs Python"
 UNKNOWN_ARRAYS = "it gives `{}` NumPy arrays that it cannot follow: convert each with `from_numpy`"
 
 
@@ -131,6 +133,17 @@ class NodeBuilder:
             left_to_torch=reason,
         )
         return PendingNode(make_node, self.tape.plain(call) if program else None)
+
+    def prepare_kernel(self, call: JitCall, args: Args, written: list[torch.Tensor]) -> PendingNode:
+        make_node = self.prepare(call.name, call, args, {}, written, bool(call.savers), IN_PYTHON).make_node
+        views = [each for each in leaves(make_node.args) if type(each) is View]
+        is_direct = call.entry_point and all(each.root.layout.is_addressable for each in views)
+        return PendingNode(functools.partial(make_node, left_to_torch="" if is_direct else IN_PYTHON), None)
+
+    def save(self, savers: Iterable[Callable[[], Callable[[], object]]]) -> None:
+        """Have a trial put back what some functions save."""
+        if self._undo:
+            self._undo.add_saved(savers)
 
     def _program_of(self, call: KernelCall) -> tuple[Program | None, str]:
         """Return the program that will make a call, or else why there is none."""

@@ -3,22 +3,24 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
 
 from smallops.capture import training
 from smallops.capture.node_builder import NodeBuilder
+from smallops.dispatch import jit_calls
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.op import Op, parameters_taking
-from smallops.dispatch.trees import Args, Kwargs, tensors_in
+from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
 from smallops.dispatch.values import ndarray
 from smallops.observer.state import State
 from smallops.observer.status import Outlook
 from smallops.observer.tracing import call_muted, call_unmuted
-from smallops.ops.functions import FUNCTIONS
-from smallops.torch_internals import DisableTorchFunction
+from smallops.ops.functions import quiet_function
+from smallops.torch_internals import DisableTorchFunction, TensorBase
 
 T = TypeVar("T")
 
@@ -54,8 +56,9 @@ class Splicer:
         if needs_grad and not op.ignores_grad:
             self._follow_numbers(op, in_torch, args, kwargs)
             return call_unmuted(in_torch, args, kwargs)  # which is then recorded op by op
-        prepare = functools.partial(self._nodes.prepare, op.name, op, args, kwargs, tensors * op.writes, op.draws)
-        return self._nodes.call_whole(prepare, FUNCTIONS[op.name].__smallops__.quiet, args, kwargs)
+        written = tensors if op.writes else tensors_in([kwargs.get("out")])
+        prepare = functools.partial(self._nodes.prepare, op.name, op, args, kwargs, written, op.draws)
+        return self._nodes.call_whole(prepare, quiet_function(op), args, kwargs)
 
     def _follow_numbers(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
         """Have the observer see what a routine's definition does with its numbers."""
@@ -66,9 +69,34 @@ class Splicer:
         self._tape.pin([given.get(name) for name in parameters_taking(op.rule, ndarray)])  # these become tensors
         self._tape.receive((args, kwargs))
 
-    def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
-        prepare = functools.partial(self._nodes.prepare, name, function, args, {}, written, False, "it is a kernel")
-        return call_muted(self._nodes.call_whole, prepare, function, args, {})
+    def call_kernel(self, call: JitCall, args: Args, written: list[torch.Tensor]) -> object:
+        return call_muted(self._call_kernel, call, args, written)
+
+    def _call_kernel(self, call: JitCall, args: Args, written: list[torch.Tensor]) -> object:
+        nodes = self._nodes
+        results = []
+
+        def make(*given: object) -> object:
+            nodes.save(call.savers)
+            results.append(call.first(*given))
+            return jit_calls.flat(results[0])
+
+        prepare = functools.partial(nodes.prepare_kernel, call, args, written)
+        tensors = iter(cast(tuple[torch.Tensor, ...], nodes.call_whole(prepare, make, args, {})))
+
+        def followed(leaf: object) -> object:
+            if leaf is None:
+                return None
+            return nodes.read("item", TensorBase.item, next(tensors)) if jit_calls.is_number(leaf) else next(tensors)
+
+        if not self._status.obstacle:
+            with self._status.attempt:
+                return mapped(followed, results[0])
+        return results[0]
+
+    def rely_on(self, ask: Callable[[], T], source: str) -> T:
+        call_muted(self._state.result, self._state.find(ask, source), ask, (), source)
+        return ask()
 
     def live_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         return call_muted(self._live_groups, optimizer)

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.obstacles import Code
 from smallops.dispatch.op import Op
 from smallops.dispatch.trees import Args, Kwargs
@@ -17,8 +18,11 @@ class ActiveRecording(Protocol):
     def splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Call an op and record it as one node. If that is impossible, call and record `in_torch`."""
 
-    def call_out(self, name: str, function: Callable[..., object], args: Args, written: list[torch.Tensor]) -> object:
-        """Make and record a call of a Python function that touches nothing but its arguments."""
+    def call_kernel(self, call: JitCall, args: Args, written: list[torch.Tensor]) -> object:
+        """Make and record a call of a `kernel`."""
+
+    def rely_on(self, ask: Callable[[], T], source: str) -> T:
+        """Return a setting as it is now, and guard it as it was when the call first asked."""
 
     def call_unwatched(self, function: Callable[..., T], *args: object) -> T:
         """Make a call that is no part of the recording."""

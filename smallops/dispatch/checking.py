@@ -35,6 +35,11 @@ class Snapshot:
         self.values: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         self.grads: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.generators = [(each, state_of(each)) for each in (torch.default_generator, *generators)]
+        self._undos: list[Callable[[], object]] = []
+
+    def add_saved(self, savers: Iterable[Callable[[], Callable[[], object]]]) -> None:
+        """Save some other state, by functions that each return how to put theirs back."""
+        self._undos += (save() for save in savers)
 
     def add_values(self, tensor: torch.Tensor) -> None:
         self.values.append((tensor, tensor.detach().clone(), version_of(tensor)))
@@ -49,6 +54,8 @@ class Snapshot:
             holder.grad = grad
         for generator, state in self.generators:
             generator.set_state(state)
+        for undo in reversed(self._undos):
+            undo()
 
     def outcome(self, result: object) -> dict[str, list[object]]:
         """Return a copy of a call's result, and of the present state of all that the snapshot covers."""

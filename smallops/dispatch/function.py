@@ -156,6 +156,15 @@ class OpDispatcher(Dispatcher):
         super().__init__(function, name, op.reference)
         self.op = op
 
+    def replace_op(self, op: Op) -> None:
+        """Have all the handles run another op, and none of the plans so far."""
+        earlier, self.op = self.op, op  # the handles have the address of its vocabulary
+        self._identity = next(_identities)
+        for reference in _connected.copy().values():
+            if (handle := reference()) is not None and handle.__smallops__ is self:
+                self.connect(handle, handle._settings)  # noqa: SLF001 - a public name would hide a wrapped one
+        del earlier
+
     def explain(self, args: Args, kwargs: Kwargs) -> Decision:
         if (record := Function(id(self.function))).vectorcall:
             self.connect(self.dry, {"dry": UNTIL_EFFECTS, "budget": record.budget})

@@ -9,6 +9,7 @@ import torch
 from smallops.capture.arguments import contents_of, set_contents
 from smallops.capture.tracking import Tracker
 from smallops.dispatch.checking import Snapshot
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.signature import by_slot
 from smallops.dispatch.trees import Args, Kwargs, tensors_in
 from smallops.graph import interpreter
@@ -37,6 +38,7 @@ class Footprint(NamedTuple):
     holders: list[Reference]  # of the gradients that it touches
     locations: list[Location]  # whose holders are references
     containers: list[Reference]
+    kernels: list[JitCall]
 
 
 def footprint_of(tracker: Tracker, state: State, generators: Generators, graph: Graph) -> Footprint:
@@ -46,8 +48,9 @@ def footprint_of(tracker: Tracker, state: State, generators: Generators, graph: 
     containers = [
         state.holdings.refer(each.container) for each in state.changes.appendings.values() if state.has(each.container)
     ]
+    kernels = [node.op for node in graph.nodes if type(node.op) is JitCall and node.op.savers]
     inputs = Graph(graph.inputs, Arithmetic(), variables=graph.variables)
-    return Footprint(inputs, set(tracker.writes), generators.watched(), holders, locations, containers)
+    return Footprint(inputs, set(tracker.writes), generators.watched(), holders, locations, containers, kernels)
 
 
 class CallSnapshot(Snapshot):
@@ -55,6 +58,7 @@ class CallSnapshot(Snapshot):
 
     def __init__(self, footprints: list[Footprint], args: Args, kwargs: Kwargs) -> None:
         super().__init__(generator for each in footprints for generator in each.generators)
+        self.add_saved(save for each in footprints for call in each.kernels for save in call.savers)
         given = by_slot(args, kwargs)
         locations = [at._replace(holder=at.holder.get()) for each in footprints for at in each.locations]
         self._locations = [(each, each.get()) for each in locations if each.holder is not None]

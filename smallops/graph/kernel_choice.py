@@ -1,6 +1,5 @@
 """Chooses the smallops op that runs a node. Capture, folding and lowering all ask here, so they give the same bits."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -55,6 +54,8 @@ def overhead_of(nodes: Iterable[Node]) -> int:
     return sum(node.op.overhead if isinstance(node.op, Op) else 1 for node in nodes)
 
 
-@functools.cache
 def _inlined(op: Op, factor: int) -> Dispatcher:
-    return OpFunction(replace(op, inlined=True, threshold_factor=factor)).__smallops__
+    copies = vars(op).setdefault("_inlined", {})  # they die with a user's op
+    if factor not in copies:
+        copies[factor] = OpFunction(replace(op, inlined=True, threshold_factor=factor)).__smallops__
+    return copies[factor]

@@ -3,7 +3,7 @@
 import contextlib
 import types
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,30 @@ from smallops.graph.ir import Layout
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64", "complex64", "complex128")
 TYPE_CODES = {getattr(torch, name): np.dtype(name).str for name in _NAMES}
+
+
+class Returns(NamedTuple):
+    """What the type of a kernel's result says of it.
+
+    Attributes:
+        is_flat: Whether it is a *leaf* or a tuple of them: a number, None, or an array that native code can copy.
+        is_named: Whether it is a named tuple, which Python makes.
+        has_one_structure: Whether it is flat, and every call gives the same classes of leaves, none of them None.
+    """
+
+    is_flat: bool = False
+    is_named: bool = False
+    has_one_structure: bool = False
+    has_arrays: bool = True
+
+
+def as_arrays(names: list[str], args: Args, written: Collection[str]) -> list[object]:
+    return [as_array(name, value, name in written) for name, value in zip(names, args, strict=True)]
+
+
+def types_in(value: object) -> list[type]:
+    items = value if isinstance(value, tuple | list) else ()
+    return [type(value), *(each for item in items for each in types_in(item))]
 
 
 def as_array(name: str, value: object, writable: bool) -> object:

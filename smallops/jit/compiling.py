@@ -15,12 +15,17 @@ from numba.core import compiler, config, ir, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
-from numba.core.typing.templates import builtin_registry
+from numba.core.typing.templates import Signature, builtin_registry
+from numba.np.numpy_support import as_dtype
 
 from smallops.compiler import code_cache
 from smallops.dispatch.trees import mapped
 from smallops.jit import bounds
+from smallops.jit.arrays import Returns
 from smallops.jit.frozen import Frozen, Jitted, as_jitted, global_names, is_own_module
+from smallops.jit.traits import Traits, traits_of
+from smallops.native.abi.libtorch import MAX_RANK
+from smallops.native.abi.probe import DTYPES
 from smallops.observer.objects import stored_attribute
 from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.system.notices import say_once
@@ -28,13 +33,16 @@ from smallops.system.notices import say_once
 _SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT", "ENABLE_AVX")
 _RECURSION = ".numba.unresolved$"  # marks a call that Numba links late, and fails to link in cached code
 _PLAIN_TYPES = tuple(getattr(numba.types, name) for name in ("Array", "Number", "Boolean", "NoneType", "UnicodeType"))
+_SCALARS = numba.types.Number, numba.types.Boolean, numba.types.NoneType, numba.types.UnicodeType
+_ELEMENTS = set(map(numba.from_dtype, DTYPES.values()))
+_WORDS = _ELEMENTS | {numba.int8, numba.int16, numba.uint16, numba.uint32}  # numbers that fit a word of a plan
 
 
 def dispatcher_for(jitted: Jitted, frozen: Frozen) -> Any:
-    """Return a function that compiles itself for the arguments that it gets."""
+    """Return a function that compiles itself for the arguments that it gets. `compile_first` sees to signatures."""
     if config.DISABLE_JIT:
         return jitted.function
-    dispatcher = _Copies().function(jitted, bool(jitted.options["boundscheck"]))
+    dispatcher = _Copies().function(jitted._replace(signatures=()), bool(jitted.options["boundscheck"]))
     dispatcher._cache = _DiskCache(frozen, jitted.options["boundscheck"])
     return dispatcher
 
@@ -106,21 +114,26 @@ class _DiskCache(NullCache):
     def __init__(self, frozen: Frozen, checks_bounds: bool) -> None:
         self._frozen = frozen
         self._checks_bounds = checks_bounds
+        self.traits: dict[object, Traits] = {}  # by the types of the arguments
 
     def has(self, signature: Any, context: Any) -> bool:
         return bool((key := self._key(signature, context)) and code_cache.read(key))
 
     def load_overload(self, signature: Any, context: Any) -> object:
         if (key := self._key(signature, context)) and (code := code_cache.read(key)):
-            return compiler.CompileResult._rebuild(context, *pickle.loads(code))
+            traits, parts = pickle.loads(code)
+            result = compiler.CompileResult._rebuild(context, *parts)
+            self.traits[result.signature.args] = Traits(*traits)
+            return result
         say_once("compiling a kernel with Numba, which takes about a second")
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
+        traits = self.traits[result.signature.args] = traits_of(result)
         key = self._key(signature, result.target_context)
         has_addresses = result.lifted or result.library.has_dynamic_globals  # valid only in this process
         if key and not has_addresses and _RECURSION not in result.library.get_llvm_str():
-            code_cache.write(key, serialize.dumps(result._reduce()))
+            code_cache.write(key, serialize.dumps((tuple(traits), result._reduce())))
 
     def _key(self, signature: Any, context: Any) -> str | None:
         context.refresh()
@@ -140,7 +153,9 @@ def _is_plain(kind: Any) -> bool:
     """Return whether a type's name says all about it."""
     if type(kind) in (tuple, numba.types.Tuple, numba.types.UniTuple):
         return all(map(_is_plain, kind))
-    return isinstance(kind, _PLAIN_TYPES)
+    if isinstance(kind, Signature):
+        return _is_plain((kind.return_type, *kind.args))
+    return isinstance(kind, (*_PLAIN_TYPES, numba.types.CPointer))
 
 
 def _has_extensions() -> bool:
@@ -166,16 +181,66 @@ def assigned(function: object) -> set[str]:
     return set(pending) & set(code.arg_names)
 
 
-def compile_first(dispatcher: Any, choices: list[list[object]]) -> int:
-    """Compile for the first of some lists of arguments that will do, and return its index."""
-    signatures = [tuple(map(numba.typeof, each)) for each in choices]
+def compile_first(
+    dispatcher: Any, choices: list[list[object]], declared: tuple[Any, ...]
+) -> tuple[int, compiler.CompileResult, Traits]:
+    """Compile for the first of some lists of arguments that will do. Return its index, its code and its traits.
+
+    The last list has no read-only array. If signatures were `declared`, one of them must fit that.
+    """
+    signatures: list[Any] = [tuple(map(numba.typeof, each)) for each in choices]
+    if declared:
+        signatures = _as_declared(dispatcher, signatures, declared)
     is_cached = [dispatcher._cache.has(each, dispatcher.targetctx) for each in signatures]
     first = is_cached.index(True) if any(is_cached) else 0  # those before it failed in an earlier process
     for index in range(first, len(signatures) - 1):
         try:
-            dispatcher.compile(signatures[index])
-            return index
+            return index, *compile_for(dispatcher, signatures[index])
         except Exception as error:  # Numba refuses some writes to a read-only array by accident
             raise_if_from_a_signal(error)
-    dispatcher.compile(signatures[-1])
-    return len(signatures) - 1
+    return len(signatures) - 1, *compile_for(dispatcher, signatures[-1])
+
+
+def compile_for(dispatcher: Any, signature: Any) -> tuple[compiler.CompileResult, Traits]:
+    dispatcher.compile(signature)
+    result = dispatcher.overloads[getattr(signature, "args", signature)]
+    traits = dispatcher._cache.traits[result.signature.args]
+    return result, traits._replace(is_closed=traits.is_closed and not dispatcher.targetoptions.get("nogil"))
+
+
+def scalar_result(dispatcher: Any, dtype: np.dtype[Any], count: int) -> object:
+    kind = numba.types.unliteral(compile_for(dispatcher, (numba.from_dtype(dtype),) * count)[0].signature.return_type)
+    return as_dtype(kind) if isinstance(kind, numba.types.Number | numba.types.Boolean) else kind
+
+
+def loop_on_pointers(dispatcher: Any, dtypes: list[np.dtype[Any]]) -> tuple[int, Traits]:
+    """Compile a function of a count and some pointers. Return the address of its code, in Numba's own convention."""
+    pointers = (numba.types.CPointer(numba.from_dtype(each)) for each in dtypes)
+    code, traits = compile_for(dispatcher, (numba.int64, *pointers))
+    with code_cache.LOCK, global_compiler_lock:
+        return code.library.get_pointer_to_function(code.fndesc.llvm_func_name), traits
+
+
+def _as_declared(dispatcher: Any, choices: list[tuple[Any, ...]], declared: tuple[Any, ...]) -> list[Signature]:
+    """Return for each list of types the declared signature that fits, with the same arrays read-only."""
+    dispatcher.typingctx.refresh()
+    chosen = dispatcher.typingctx.resolve_overload(dispatcher.py_func, declared, choices[-1], {}, allow_ambiguous=False)
+    if chosen is None:
+        raise TypeError(f"{dispatcher.py_func.__name__}() has no signature for {', '.join(map(str, choices[-1]))}")
+
+    def like(wanted: Any, given: Any) -> Any:
+        return wanted.copy(readonly=True) if isinstance(wanted, numba.types.Array) and not given.mutable else wanted
+
+    return [chosen.return_type(*map(like, chosen.args, each)) for each in choices]
+
+
+def returns_of(code: compiler.CompileResult) -> Returns:
+    kind = code.signature.return_type
+    is_tuple = isinstance(kind, numba.types.BaseTuple)
+    parts = [numba.types.unliteral(each) for each in (kind if is_tuple else [kind])]
+    leaves = [each.type if isinstance(each, numba.types.Optional) else each for each in parts]
+    arrays = [each for each in leaves if isinstance(each, numba.types.Array)]
+    are_scalars = (isinstance(each, _SCALARS) for each in leaves if each not in arrays)
+    is_flat = all(are_scalars) and all(each.ndim <= MAX_RANK and each.dtype in _ELEMENTS for each in arrays)
+    is_fixed = kind == numba.types.none or all(each in arrays or each in _WORDS for each in parts)
+    return Returns(is_flat, isinstance(kind, numba.types.BaseNamedTuple), is_flat and is_fixed, bool(arrays))

@@ -1,38 +1,32 @@
-"""The decorator, and what a kernel does at each call."""
+"""The decorator, and what Python does for a kernel's call. `native.runtime.jit.calls` makes the usual ones."""
 
-import contextlib
 import functools
-import re
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import active_recording, modes
-from smallops.dispatch.obstacles import Code
-from smallops.dispatch.trees import Args, leaves, mapped
 from smallops.dispatch.values import TENSOR_TYPES, dtype_name
 from smallops.fusion.pickling import reduced
 from smallops.fusion.reloading import Reloadable, show_to_reloaders
-from smallops.jit import arrays
-from smallops.jit.frozen import Frozen, Jitted, as_jitted
+from smallops.jit import arrays, recording, seeding
+from smallops.jit.frozen import Jitted, as_jitted
 from smallops.jit.parameters import Parameters
+from smallops.jit.versions import Version
 from smallops.native import startup
-from smallops.native.runtime.arrays import for_a_call, for_a_step
-from smallops.ops.functions import FUNCTIONS
+from smallops.native.abi.function import class_holding, enable
+from smallops.native.abi.jit import JitFunction
+from smallops.native.runtime.jit import calls
 from smallops.system.trust import Trust, trusted
 from smallops.torch_internals import DisableTorchFunction, DispatchKey, is_dispatch_key_excluded, may_have_tangents
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_COUNTING_KEY = DispatchKey.ADInplaceOrView  # unless it is excluded, writes bump tensors' versions
-_copy_of_array = FUNCTIONS["tensor"].__smallops__.quiet
+_Native: Any = class_holding(JitFunction)
 
 
 @overload
@@ -51,193 +45,90 @@ def kernel(function: object = None, /, *, check_bounds: bool = True) -> object:
 
     It sees each tensor as a NumPy array on the same memory, and may write to it. The arrays that it returns
     become tensors. An index out of range raises `IndexError`; without `check_bounds` it may crash the process.
+    Its random numbers follow `torch.manual_seed`. The function may already be under `numba.njit`.
     """
     if function is None:
         return functools.partial(kernel, check_bounds=check_bounds)
-    if not isinstance(function, types.FunctionType):
-        raise TypeError(f"kernel(): function must be a Python function, not {type(function).__name__}")
     return Kernel(function, check_bounds)
 
 
-class Kernel(Reloadable):
+def source_of(decorator: str, function: object, **options: object) -> Jitted:
+    """Return what to compile for a Python function, or for one that is already under a decorator."""
+    jitted = Jitted(function, {}) if isinstance(function, types.FunctionType) else as_jitted(function)
+    if jitted is None:
+        raise TypeError(f"{decorator}(): function must be a Python function, not {type(function).__name__}")
+    Parameters(jitted.function, decorator)  # it raises for `*args` and `**kwargs`
+    return jitted._replace(options=jitted.options | options)
+
+
+class Kernel(_Native, Reloadable):
     """The callable that `kernel` returns."""
 
-    def __init__(self, function: types.FunctionType, check_bounds: bool) -> None:
-        functools.update_wrapper(self, function)
-        Parameters(function)  # it raises for `*args` and `**kwargs`
-        self._jitted = Jitted(function, {"boundscheck": check_bounds})
-        self._name = function.__name__
-        self._version: _Version | None = None
-        show_to_reloaders(function)
+    def __init__(self, function: Any, check_bounds: bool) -> None:
+        self._jitted = source_of("kernel", function, boundscheck=check_bounds)
+        functools.update_wrapper(self, self._jitted.function)
+        self._decorated = function
+        self._name = self._jitted.function.__name__
+        self._version: Version | None = None
+        self._connected: Version | None = None  # the version whose address native code has
+        show_to_reloaders(self._jitted.function)
 
     @trusted(Trust.OPAQUE)  # it compiles, once
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         version = self.current_version()
-        if kwargs or len(args) != len(version.parameters.names):
-            args = version.parameters.in_order(args, kwargs)
-        viewed = version.for_a_call(*args)
-        if type(viewed) is tuple:
-            result = version.function(*viewed)
-            return None if result is None else arrays.with_tensors(result, _copy_of_array)
+        args = version.parameters.in_order(args, kwargs)
         with DisableTorchFunction():
-            for name, tensor in version.tensors(args):
-                self._check(name, tensor)
-        if not (recorder := active_recording.current()):
-            return self._run_and_learn(version, args, viewed, not is_dispatch_key_excluded(_COUNTING_KEY))
-        names = recorder.call_unwatched(self._compile, version, args)
-        written = [tensor for name, tensor in version.tensors(args) if name in names]
-        step = types.MethodType(Kernel._step, weakref.proxy(self))  # a guard notices if the program drops it
-        result = recorder.call_out(self._name, step, args, written)
-        if version.may_return_more(leaves(result)):
-            recorder.give_up(Code.RESULT, "a kernel returns None or an empty list where another call may return more")
-        return result
+            for name, tensor in version.parameters.tensors(args):
+                check_tensor(f"{self._name}(): {name}", tensor, "a kernel")
+        if recorder := active_recording.current():
+            return recording.record(recorder, self._name, version, args)
+        code = version.overload_for(args)
+        version.learn(code, args)
+        if not is_dispatch_key_excluded(DispatchKey.ADInplaceOrView):
+            code.count_writes(args)
+        return code.call(args, seeding.draw_key().item() if code.needs_key() else 0.0, version.with_checks)
 
     def __reduce__(self) -> Any:
-        return reduced(self, "kernel", self._jitted.function, check_bounds=self._jitted.options["boundscheck"])
+        return reduced(self, "kernel", self._decorated, check_bounds=self._jitted.options["boundscheck"])
 
     @property
     def _numba_type_(self) -> object:
         """The kernel's type in Numba, through which other compiled functions can call it."""
         return self.current_version().function._numba_type_
 
-    def current_version(self) -> "_Version":
+    def current_version(self) -> Version:
         """Return the version for the present code and variables. Numba freezes those, so a change needs a new one."""
         version = self._version
-        if version and version.frozen.is_current():
-            return version
-        if version and (frozen := Frozen(self._jitted)).means_the_same_as(version.frozen):
-            version.frozen = frozen
-        else:
-            version = self._version = _Version(self._jitted)
+        if not (version and version.is_current()):
+            version = self._version = Version(self._jitted)
+        if version.connect() and version is not self._connected:
+            enable(self, startup.load(calls.call), JitFunction, in_python=id(Kernel.__call__))
+            JitFunction(id(self)).version, self._connected = id(version), version
         return version
 
-    def _check(self, name: str, tensor: torch.Tensor) -> None:
-        what = f"{self._name}(): {name}"
-        if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
-            raise RuntimeError(f"{what} requires grad, but a kernel has no gradient: detach it, or use torch.no_grad()")
-        if modes.is_intercepted():
-            raise RuntimeError(f"{what} is being traced or transformed, but torch cannot see what a kernel does")
-        is_dense = type(tensor) in TENSOR_TYPES and tensor.layout is torch.strided and not tensor.is_meta
-        if not is_dense or tensor.dtype not in arrays.TYPE_CODES:
-            dtypes = ", ".join(map(dtype_name, arrays.TYPE_CODES))
-            raise TypeError(f"{what} must be a plain, dense tensor of one of the dtypes {dtypes}")
-
-    def _step(self, *args: object) -> object:
-        """Make a call as a step of a fused plan. There, as inside one of torch's ops, the caller counts the writes."""
-        version = self.current_version()
-        counts_writes = not is_dispatch_key_excluded(_COUNTING_KEY)
-        viewed = None if counts_writes else version.for_a_step(*args)
-        if type(viewed) is tuple:
-            return arrays.with_tensors(version.function(*viewed), _maker("cpu"))
-        return self._run_and_learn(version, args, viewed, counts_writes)
-
-    def _run_and_learn(self, version: "_Version", args: Args, form: int | None, counts_writes: bool) -> object:
-        """Make a call by the slow path. If native code has given its `form`, later calls like it take the fast one."""
-        tensors = version.tensors(args)
-        names = self._compile(version, args)
-        written = {id(tensor): tensor for name, tensor in tensors if name in names}
-        is_illegal = not torch.is_inference_mode_enabled() and any(each.is_inference() for each in written.values())
-        if counts_writes and is_illegal:
-            raise RuntimeError(f"{self._name}() writes to an inference tensor outside inference mode")
-        if form is not None:
-            version.masks[form] = sum(1 << bit for bit, name in enumerate(version.parameters.names) if name in names)
-        if counts_writes:
-            torch.autograd.graph.increment_version(written.values())
-        with arrays.on_host(args, written) as hosted:
-            result = version.function(*self._arrays(version, hosted, names))
-        device = next((tensor.device for _, tensor in tensors if not tensor.is_cpu), "cpu")
-        return arrays.with_tensors(result, _maker(device))
-
-    def _arrays(self, version: "_Version", args: Args, written: set[str]) -> list[object]:
-        pairs = zip(version.parameters.names, mapped(version.with_checks, args), strict=True)
-        return [arrays.as_array(name, value, name in written) for name, value in pairs]
-
-    def _compile(self, version: "_Version", args: Args) -> set[str]:
-        """Compile for some arguments if need be, and return the names of those that the kernel writes to.
-
-        The others are read-only arrays, so the compiler itself proves that it leaves them alone.
-        """
-        if not version.is_compiled:
-            return set(version.parameters.names)
-        if (form := _form(args)) not in version.written:
-            from smallops.jit import compiling
-
-            likely = compiling.assigned(self._jitted.function)
-            others = dict.fromkeys(name for name, _ in version.tensors(args) if name not in likely)
-            guesses = [likely, *(likely | {name} for name in others), set(version.parameters.names)]
-            with arrays.on_host(args, ()) as hosted:
-                choices = [self._arrays(version, hosted, each) for each in guesses]
-            version.written[form] = guesses[compiling.compile_first(version.function, choices)]
-        return version.written[form]
+    def version_guard(self) -> tuple[Callable[..., object], object]:
+        """Return a function and its argument. A recording holds for as long as that gives the same."""
+        return native_version() if self.current_version() is self._connected else Kernel.current_version, self
 
 
-class _Version:
-    """A kernel, compiled for one state of its code and of the variables that it uses.
-
-    Attributes:
-        written: The names of the arguments that it writes to, by the `_form` of a call's arguments.
-        masks: The same as bit masks, by the form that native code works out.
-    """
-
-    def __init__(self, jitted: Jitted) -> None:
-        self.frozen = Frozen(jitted)
-        self._checks_bounds = jitted.options["boundscheck"]
-        self._source = jitted.function
-        self.function: Any = jitted.function
-        self.written: dict[object, set[str]] = {}
-        self.masks: dict[int, int] = {}
-        self._helpers: dict[object, _Version] = {}
-        with contextlib.suppress(ImportError):  # it then runs as plain Python
-            from smallops.jit import compiling
-
-            self.function = compiling.dispatcher_for(jitted, self.frozen)
-        self.is_compiled = self.function is not jitted.function
-        self.for_a_call, self.for_a_step = (_viewer(each, self.masks) for each in (for_a_call, for_a_step))
-
-    @functools.cached_property
-    def parameters(self) -> Parameters:
-        """The function's parameters. They are found lazily, since a helper may have `*args`, which a kernel may not."""
-        return Parameters(self._source)
-
-    def tensors(self, args: Args) -> list[tuple[str, torch.Tensor]]:
-        pairs = zip(self.parameters.names, args, strict=True)
-        return [(name, each) for name, value in pairs for each in leaves(value) if isinstance(each, torch.Tensor)]
-
-    def with_checks(self, argument: object) -> object:
-        """Return an argument as it is, or if it is a compiled helper, a copy of that with bounds checks."""
-        if not (self._checks_bounds and self.is_compiled and (jitted := as_jitted(argument))):
-            return argument
-        if argument not in self._helpers or not self._helpers[argument].frozen.is_current():
-            self._helpers[argument] = _Version(jitted._replace(options={**jitted.options, "boundscheck": True}))
-        return self._helpers[argument].function
-
-    def may_return_more(self, returned: list[object]) -> bool:
-        """Return whether another call may give a tensor where this gave none, which a replay would not notice."""
-        kinds = [str(each.return_type) for each in getattr(self.function, "nopython_signatures", ())]
-        varies = not kinds or any(re.search("optional|list", kind, re.IGNORECASE) for kind in kinds)
-        return varies and (not returned or any(each is None for each in returned))
+@functools.cache
+def native_version() -> Callable[..., object]:
+    return startup.builtin(calls.current_version, None)
 
 
-def _viewer(function: Callable[..., int], masks: dict[int, int]) -> Callable[..., Any]:
-    """Return a native function that views a call's tensors as arrays. Outside native mode it always gives None."""
-    with contextlib.suppress(CompilerUnavailableError):
-        if startup.mode().entry:
-            return startup.builtin(function, masks)
-    return lambda *_: None
-
-
-def _maker(device: torch.device | str) -> Callable[[Any], torch.Tensor]:
-    return functools.partial(torch.tensor, device=device)
+def check_tensor(subject: str, tensor: torch.Tensor, kind: str) -> None:
+    """Raise unless Numba's code can be given a tensor. `kind` says what that code is."""
+    if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
+        raise RuntimeError(f"{subject} requires grad, but {kind} has no gradient: detach it, or use torch.no_grad()")
+    if modes.is_intercepted():
+        raise RuntimeError(f"{subject} is being traced or transformed, but torch cannot see what {kind} does")
+    is_dense = type(tensor) in TENSOR_TYPES and tensor.layout is torch.strided and not tensor.is_meta
+    if not is_dense or tensor.dtype not in arrays.TYPE_CODES:
+        dtypes = ", ".join(map(dtype_name, arrays.TYPE_CODES))
+        raise TypeError(f"{subject} must be a plain, dense tensor of one of the dtypes {dtypes}")
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
     return may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _form(value: object) -> object:
-    """Return what decides which branches of a function Numba compiles."""
-    if isinstance(value, tuple | list):
-        return tuple(map(_form, value))
-    return (value.dtype, value.ndim) if isinstance(value, torch.Tensor | np.ndarray) else type(value)

@@ -10,17 +10,20 @@ import operator
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from smallops.compiler.dependencies import nested
+from smallops.native.runtime.guards import FIELD, LOOKUP
+from smallops.observer.guards import ABSENT, Guard, of_array
 from smallops.observer.libraries import is_library_namespace
-from smallops.observer.objects import stored_attribute
+from smallops.observer.locations import Location
 
 _MAX_COPIED_BYTES = 10**6  # Numba copies a contiguous array only up to this size, and else reads it where it lies
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
+_DEFAULTS = ("__defaults__", "__kwdefaults__")
 _LIBRARIES = (builtins, cmath, math, operator, random, np, np.linalg)
 
 
@@ -33,13 +36,15 @@ class Jitted(NamedTuple):
 
 
 def as_jitted(value: Any) -> Jitted | None:
-    """Return what a `kernel` or a function under `numba.njit` was made of."""
+    """Return what a `kernel`, a `vectorize` op or a function under `numba.njit` was made of."""
+    if type(value) is Jitted:
+        return value
     if type(value).__name__ == "CPUDispatcher":
         fixed = () if value._can_compile else tuple(each.signature for each in value.overloads.values())
         pipeline = value._compiler.pipeline_class
         own = {} if pipeline.__module__.startswith("numba.") else {"pipeline_class": pipeline}
         return Jitted(value.py_func, {**value.targetoptions, "locals": value.locals, **own}, fixed)
-    return value._jitted if type(value).__module__ == "smallops.jit.decorator" else None
+    return getattr(value, "_jitted", None) if type(value).__module__.startswith("smallops.jit.") else None
 
 
 def is_own_module(value: object) -> bool:
@@ -67,14 +72,14 @@ class Frozen:
             self.has_unknown_value = False
             self._looked_up = names
             self._seen: dict[int, int] = {}
-            self._readers: list[Callable[[], object]] = []
+            self._locations: list[Location] = []
             self._values: list[object] = []
             self._arrays: list[tuple[np.ndarray[Any, Any], bytes]] = []
             self.digest = hashlib.sha256(repr(list(self._function(jitted))).encode()).hexdigest()
 
     def is_current(self) -> bool:
         """Return whether each name is still bound to the same object, and no array has been written to."""
-        if not all(map(operator.is_, map(operator.call, self._readers), self._values)):
+        if not all(map(operator.is_, map(Location.get, self._locations), self._values)):
             return False
         return not self._arrays or all(array.tobytes() == content for array, content in self._arrays)
 
@@ -84,28 +89,38 @@ class Frozen:
         pairs = zip(self._values, other._values, strict=False)
         return self.digest == other.digest and all(a is b or isinstance(a, (*_ATOMS, np.number)) for a, b in pairs)
 
-    def _read(self, function: Callable[..., object], *args: object) -> Any:
-        self._readers.append(reader := functools.partial(function, *args))
-        self._values.append(value := reader())
+    def guards(self) -> list[Guard]:
+        """Return the same test as `is_current`, for native code."""
+        guards = [
+            at.guard(ABSENT if value is None and at.key in _DEFAULTS else value, "")  # a function has a null for None
+            for at, value in zip(self._locations, self._values, strict=True)
+        ]
+        return guards + [of_array(array, "", with_elements=True) for array, _ in self._arrays]
+
+    def _read(self, kind: int, holder: object, key: str) -> Any:
+        self._locations.append(location := Location(kind, holder, key))
+        self._values.append(value := location.get())
         return value
 
     def _function(self, jitted: Jitted) -> Iterator[object]:
         function, options, signatures = jitted
-        code, defaults = (self._read(getattr, function, name) for name in ("__code__", "__defaults__"))
+        code, defaults = (self._read(FIELD, function, name) for name in ("__code__", "__defaults__"))
         if code.co_kwonlyargcount:
-            self._read(getattr, function, "__kwdefaults__")
+            self._read(FIELD, function, "__kwdefaults__")
         self._names.update(name for inner in nested(code) for name in inner.co_names)
         home = function.__globals__.get("__name__")  # which Numba imports when it loads the code
         is_importable = getattr(sys.modules.get(home), "__dict__", None) is function.__globals__
         self.has_unknown_value |= "pipeline_class" in options or not is_importable
         yield home, repr((sorted(options.items()), signatures))
         yield from map(_description, nested(code))
-        values = [self._read(function.__globals__.get, name, NotImplemented) for name in global_names(code)]
-        values += (self._read(stored_attribute, cell, "cell_contents") for cell in function.__closure__ or ())
+        values = [self._read(LOOKUP, function.__globals__, name) for name in global_names(code)]
+        values += (self._read(FIELD, cell, "cell_contents") for cell in function.__closure__ or ())
         yield from self._value((*values, defaults))
 
     def _value(self, value: Any) -> Iterator[object]:
-        if type(value) in _ATOMS or value is NotImplemented or isinstance(value, np.dtype):
+        if value is ABSENT:
+            yield "absent"
+        elif type(value) in _ATOMS or isinstance(value, np.dtype):
             yield repr(value)
         elif isinstance(value, np.generic):
             yield repr(value.dtype), value.tobytes()
@@ -130,7 +145,7 @@ class Frozen:
 
     def _module(self, module: types.ModuleType) -> Iterator[object]:
         self.has_unknown_value |= type(module) is not types.ModuleType or "__getattr__" in vars(module)
-        return self._value(tuple(self._read(vars(module).get, name, NotImplemented) for name in self._looked_up or ()))
+        return self._value(tuple(self._read(LOOKUP, vars(module), name) for name in self._looked_up or ()))
 
 
 def _description(code: types.CodeType) -> object:

@@ -4,12 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from smallops.compiler.primitives import advance_each, load_each, out_of_line, scalar_loops
+import numpy as np
+
+from smallops.compiler.primitives import advance_each, call_address, load_each, on_stack, out_of_line, scalar_loops
 from smallops.compiler.structs import Pointer
-from smallops.native.abi.plan import DECLINED, DONE
+from smallops.native.abi.plan import DECLINED, DONE, Words
 
 Inputs = tuple[Pointer[Any], ...]
 Dimension = tuple[int, int, int]  # a size, and the strides of a target and a source
+
+_NUMBA_RETURNED, _NUMBA_RETURNED_NONE = 0, -2
 
 
 @functools.cache
@@ -73,6 +77,20 @@ def guarded_map_kernel(
             mixed(out, out_stride, inputs, strides, rows, columns)
 
     return map_rows
+
+
+def map_by_rows(
+    row: int, out: Pointer[Any], out_stride: int, inputs: Inputs, strides: Pointer[int], rows: int, columns: int
+) -> int:
+    """Have Numba's code at the address `row` fill each row. Decline the call if that raises an error."""
+    outcome = on_stack(Words).items  # where it puts its result and its error
+    for _ in range(rows):
+        status = np.int32(call_address(row, outcome, outcome + 1, columns, out, *inputs))
+        if status != _NUMBA_RETURNED and status != _NUMBA_RETURNED_NONE:
+            return DECLINED
+        out += out_stride
+        inputs = advance_each(inputs, strides)
+    return DONE
 
 
 def copy(target: Pointer[Any], source: Pointer[Any], planes: Pointer[int], rows: Dimension, columns: Dimension) -> None:

@@ -76,13 +76,13 @@ class Calls(BaseCalls):
         if kind is _NUMPY_DISPATCHER:
             self.hand_over((args, kwargs), freely=True)
             return self.resolve(function._implementation, args, kwargs)  # noqa: SLF001 - NumPy's
+        if hasattr(kind, "_numba_type_"):
+            models.compiled_by_numba(self, function, args, kwargs)
+            return ABSENT, args, kwargs
         if issubclass(kind, NativeFunction):  # within a mode, the entry passes the call on
             reference = function.__smallops__.reference
             source = state.source(function)
             return self.resolve(state.find(reference, source, until_named=True, owner=function), args, kwargs)
-        if hasattr(kind, "_numba_type_"):
-            models.compiled_by_numba(self, function, args, kwargs)
-            return ABSENT, args, kwargs
         method = state.special_method(function, "__call__")
         if method is functools.partial.__call__:
             state.contents(function.keywords)

@@ -173,8 +173,10 @@ def compiled_by_numba(calls: BaseCalls, function: object, args: tuple[object, ..
         raise UnrecordableError(
             Code.COMPILED_CALL, f"it calls `{calls.name(function)}`, which Numba compiled: make it a `smallops.kernel`"
         )
-    if calls.state.has(function) and (version := getattr(type(function), "current_version", None)):
-        calls.state.result(function, version, (function,), calls.name(function))  # it decides defaults and writes
+    if calls.state.has(function) and (guard := getattr(type(function), "version_guard", None)):
+        ask, kernel = guard(function)  # the version decides the defaults and what is written
+        calls.state.find(kernel, calls.name(function), owner=None if kernel is function else function)
+        calls.state.result(function, ask, (kernel,), calls.name(function))
 
 
 def _accessor(name: str, calls: BaseCalls, member: property, holder: object, *value: object) -> None:

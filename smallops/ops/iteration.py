@@ -178,9 +178,16 @@ class RowLoop:
         """Fill the target with the formula's values. A shortcut is a condition, and a quicker formula for it."""
         steps = self._columns.strides[1:]
         kernel = loops.guarded_map_kernel(formula, steps, *shortcut) if shortcut else loops.map_kernel(formula, steps)
+        self._fill(self._plan.run, kernel)
+
+    def map_by_rows(self, address_for: Callable[[tuple[int, ...]], int]) -> None:
+        """Fill the target by Numba's code for a row, given the inputs' steps. That can decline the call half way."""
+        self._fill(self._plan.check, loops.map_by_rows, address_for(self._columns.strides[1:]))
+
+    def _fill(self, add_step: Callable[..., None], *kernel: object) -> None:
         out_stride, *strides = self._rows.strides
         (out, *inputs), rows, columns = _in_chunks([self._out, *self._inputs], self._rows, self._columns)
-        self._plan.run(kernel, out, out_stride, tuple(inputs), strides, rows, columns)
+        add_step(*kernel, out, out_stride, tuple(inputs), strides, rows, columns)
         if self._out is not self._target:
             copy(self._plan, self._target, self._out)
 

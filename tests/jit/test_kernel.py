@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import smallops
 import spans
 from smallops.jit import arrays
-from tests.fusion.support import check, recorded, warns_once
+from tests.fusion.support import check, recorded
 from tests.support import NATIVE
 
 SHIFT = 1
@@ -135,10 +135,9 @@ def test_awkward_tensors_and_a_changed_global(monkeypatch):
 def test_a_tensor_elsewhere_crosses_once_each_way(monkeypatch):
     x, crossings = torch.ones(2, 2), []
     running_total(x.clone(), x.clone())
-    monkeypatch.setattr(running_total._version, "for_a_call", lambda *_: None)
     monkeypatch.setattr(arrays, "is_plain", lambda _: False)
     monkeypatch.setattr(arrays, "to_host", lambda each: crossings.append(each) or each.clone())
-    running_total(x, x)
+    running_total.__call__(x, x)  # which is Python's way in
     assert (len(crossings), x._version, x.tolist()) == (1, 1, [[1, 2], [3, 4]])
 
 
@@ -187,11 +186,10 @@ def test_inside_a_fused_function():
     check(
         lambda x: (clear_negatives(y := x * 2), clear_negatives(x), y + 1)[2],
         tensor([1.0, -1]),
-        in_torch=["clear_negatives"],
     )
-    fused = check(lambda x: positives(x - 1) * 2, tensor([3.0, 0]), in_torch=["positives"])
+    fused = check(lambda x: positives(x - 1) * 2, tensor([3.0, 0]))
     assert fused(tensor([3.0, 4])).tolist() == [4, 6]
-    fused = check(lambda x: positives(x.add_(1)), tensor([3.0, -4]), in_torch=["positives"])
+    fused = check(lambda x: positives(x.add_(1)), tensor([3.0, -4]))
     assert (fused(x := tensor([3.0, 4])).tolist(), x.tolist()) == ([4, 5], [4, 5])
 
 
@@ -264,8 +262,7 @@ def test_object_mode_sees_the_programs_globals():
 def test_a_fused_kernel_that_first_returns_nothing(find):
     find = smallops.kernel(find)
     fused = smallops.fuse(lambda x: x + any(each is not None for each in tree_leaves(find(x))))
-    with warns_once("result", "may return more"):
-        assert [fused(torch.tensor([n])) for n in (0, 0, 1)] == [0, 0, 2]
+    assert [fused(torch.tensor([n])) for n in (0, 0, 0, 1, 0)] == [0, 0, 0, 2, 0]
 
 
 def test_more_arguments_than_native_code_reads():

@@ -10,6 +10,7 @@ import torch
 from smallops.dispatch import thresholds
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpDispatcher
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Program, Returned, Step
@@ -32,6 +33,11 @@ class Choice(NamedTuple):
     left_to_torch: str = ""  # the reason
     threads: int = 0  # torch's thread count, if the choice of a program depends on it
     serial_share: float | None = None  # as in `PlanBuilder`
+    may_fail_midway: bool = False  # if not, its native steps decline before they have any effect
+
+    @property
+    def checks_first(self) -> bool:
+        return not (self.left_to_torch or self.may_fail_midway)
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -40,7 +46,7 @@ class Choice(NamedTuple):
     def native_numbers(self) -> list[int]:
         """Return the places of the symbolic numbers that the program reads."""
         symbols = ((slot, each) for slot, each in self.operands.items() if type(each) is Symbol)
-        return [each.place for slot, each in symbols if self.program and self.program.reads_number(slot)]
+        return [each.place for slot, each in symbols if not self.program or self.program.reads_number(slot)]
 
 
 def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
@@ -67,6 +73,10 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
             return Choice(program, operands, threads=max((each.threads for each in parts), default=0))
         if node.op is take_window or node.op is put_window:
             return Choice()
+        if type(node.op) is JitCall and not node.left_to_torch:
+            if node.varies:
+                return Choice(left_to_torch="it is a kernel whose sizes change")
+            return Choice(operands=dict(enumerate(node.operands)), may_fail_midway=True)
         if node.left_to_torch or node.only_allocates or node.op is assert_true or node.tells_python:
             return Choice(left_to_torch=node.left_to_torch)
         if not (call := kernel_call(node.op, node.args, node.kwargs)):

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.program import FRAME, Held, ProgramBuilder, Step
 from smallops.dispatch.sizes import domain_of
 from smallops.dispatch.trees import leaves
@@ -17,7 +18,7 @@ from smallops.graph.lowering.reversibility import generator_of, row_writes, writ
 from smallops.kernels import storage
 from smallops.native import startup
 from smallops.native.abi.plan import SCRATCH_SLOT
-from smallops.native.runtime import backups, draws, marks, steps
+from smallops.native.runtime import backups, draws, journal, marks, steps
 from smallops.torch_internals import OpOverload
 
 # These draws are *steady*: how many words they take from a generator depends only on their operands' forms.
@@ -56,7 +57,11 @@ class JournalLowering:
                 self._back_up(view, is_sparse)
         # Their memory is taken now, so that it lies apart from what the node's own steps will use.
         self._for_rows = [self._reserve_rows(step, choice) for step in filter(writes_rows, choice.steps)]
-        if node.draws and (generator := generator_of(node)) in self._marks:
+        if type(node.op) is JitCall:
+            for save in node.op.savers:
+                entry = self._reserve(journal.Call.nbytes), startup.load(journal.call)
+                self._builder.run(journal.add_call, FRAME, *entry, self._builder.call_python(save))
+        elif node.draws and (generator := generator_of(node)) in self._marks:
             self._builder.run(marks.before_draw, FRAME, self._marks[generator])
         elif node.draws:
             self._marks[generator] = mark = self._reserve(marks.Mark.nbytes)
@@ -79,7 +84,7 @@ class JournalLowering:
     def after(self, node: Node, choice: Choice) -> None:
         while self._unsealed:
             self._builder.run(backups.seal, FRAME, self._unsealed.pop())
-        if node.draws:
+        if node.draws and type(node.op) is not JitCall:
             is_steady = _is_steady_in_torch(node, choice)
             if not is_steady and _is_drawn_by_torch(choice):  # another thread's draw could not be told from the node's
                 self.single_thread_flag[0] = True

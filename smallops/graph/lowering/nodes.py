@@ -4,6 +4,7 @@ from typing import cast
 
 import torch
 
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.program import FRAME, Address, Compiled, Held, Made, Operand, Program, ProgramBuilder
 from smallops.dispatch.values import Buffer, GeneratorArgument, UnsupportedError, number_forms
 from smallops.graph import chains
@@ -11,6 +12,7 @@ from smallops.graph.interpreter import Indices
 from smallops.graph.ir import Graph, Input, Node, Root, Symbol, View, assert_true, expect, put_window, take_window
 from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.choices import Choice
+from smallops.graph.lowering.jit_steps import call_kernel
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.prologue import binding
 from smallops.graph.lowering.reversibility import Recovery
@@ -79,6 +81,8 @@ class NodeLowering:
                 self._read(node, node.gives, hands_back=recovery is not Recovery.RAISE)
             elif choice.left_to_torch:
                 self._call_torch(node, hands_back=recovery is not Recovery.RAISE)
+            elif type(node.op) is JitCall:
+                call_kernel(builder, memory, self._numbers, node, hands_back=recovery is not Recovery.RAISE)
             elif node.op is expect:
                 self._check_path(paths.expect_flag, self._element(node), outcome := bool(node.args[1]), outcome=outcome)
             elif node.op is take_window or node.op is put_window:
@@ -86,7 +90,7 @@ class NodeLowering:
             elif node.op is assert_true:
                 builder.run(replay.require_true, self._element(node))
             homes = {root: memory.homes[root] for root in (*node.reads, *node.makes) if root in memory.homes}
-            self.spans.append(Span(first, len(builder.steps), node, choice.left_to_torch, homes, recovery))
+            self.spans.append(Span(first, len(builder.steps), node, choice, homes, recovery))
             self.transaction.after(index)
             for made in leftovers:  # not within the span, since a fallback skips the rest of that
                 builder.drop(made)

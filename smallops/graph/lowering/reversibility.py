@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 import torch
 
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import Op
 from smallops.dispatch.program import Step
@@ -68,7 +69,7 @@ class Reversibility:
     def reach(self, may_conflict: bool, changes_arguments: bool) -> Reach:
         """Return how far the journal must go. If the commit `may_conflict` with another thread, that can fail too."""
         last = max(self._failures, default=-1)
-        needed = max(last, 0) + (last >= 0 and bool(self._pairs[last][1].left_to_torch))  # native steps check first
+        needed = max(last, 0) + (last >= 0 and not self._pairs[last][1].checks_first)
         if self.point_of_no_return < needed:
             self._check_after(self.point_of_no_return, changes_arguments)
             return Reach(self.point_of_no_return, self.point_of_no_return, last)
@@ -79,7 +80,7 @@ class Reversibility:
         size = 0
         covered = set[View]()
         for index, (node, choice) in enumerate(self._pairs):
-            if node.draws and not stream.can_rewind(generator_of(node)):
+            if node.draws and type(node.op) is not JitCall and not stream.can_rewind(generator_of(node)):
                 return index
             for view, is_sparse in written_by(node, choice):
                 if view not in covered and view.root.whole not in covered:
@@ -93,13 +94,13 @@ class Reversibility:
         """Refuse the graph unless each error after the point of no return can simply be raised to the caller."""
         culprit, choice = self._pairs[point]
         done = "draws from a generator that cannot be rewound" if culprit.draws else "writes to a large tensor"
-        for index in (each for each in self._failures if each >= point + (not choice.left_to_torch)):
+        for index in (each for each in self._failures if each >= point + choice.checks_first):
             node = self._pairs[index][0]
             if self._may_leave(node):
                 reason = "it then branches on a value"
             elif node.op is assert_true:
                 reason = "it then validates a value"
-            elif node.makes and not isinstance(node.op, OpOverload | Op):
+            elif _may_give_another_result(node):
                 reason = f"the result of `{node.name}` may then have another shape"
             elif node.follows_python or changes_arguments:
                 reason = f"`{node.name}` may then fail after an assignment, an append, a `try` or a `with`"
@@ -108,6 +109,12 @@ class Reversibility:
             raise UnrecordableError(
                 Code.IRREVERSIBLE, f"`{culprit.name}` {done}, which a replay cannot take back, and {reason}"
             )
+
+
+def _may_give_another_result(node: Node) -> bool:
+    if type(node.op) is JitCall:
+        return not node.op.has_fixed_result
+    return bool(node.makes) and not isinstance(node.op, OpOverload | Op)
 
 
 def generator_of(node: Node) -> torch.Generator:

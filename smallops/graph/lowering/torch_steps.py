@@ -13,12 +13,13 @@ from smallops.dispatch.sizes import present
 from smallops.dispatch.trees import leaves
 from smallops.graph.interpreter import Indices, needs_resolving, resolver, store
 from smallops.graph.ir import Input, Node, Root, Symbol
+from smallops.graph.lowering.choices import Choice
 from smallops.graph.lowering.reversibility import Recovery
 from smallops.graph.lowering.torch_bindings import binding_for
 from smallops.native.abi import raw
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import SCRATCH_SLOT, Frame
-from smallops.ops.functions import FUNCTIONS
+from smallops.ops.functions import quiet_function
 from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.torch_internals import BelowADInplaceOrView, OpOverload
 
@@ -32,9 +33,13 @@ class Span(NamedTuple):
     first: int
     end: int
     node: Node
-    left_to_torch: str
+    choice: Choice
     homes: Mapping[Root, Address]
     recovery: Recovery
+
+    @property
+    def left_to_torch(self) -> str:
+        return self.choice.left_to_torch
 
 
 def torch_call(node: Node, indices: Indices, hands_back: bool, as_roots: bool = True) -> Callable[..., Any]:
@@ -80,7 +85,7 @@ def _caller(node: Node, indices: Indices) -> Callable[..., object]:
     op = node.op
     args = node.args
     kwargs = node.kwargs
-    function = FUNCTIONS[op.name].__smallops__.quiet if isinstance(op, Op) else op
+    function = quiet_function(op) if isinstance(op, Op) else op
     function = binding_for(op, args, kwargs) if isinstance(op, OpOverload) else function
     in_order = [root.whole for root in indices if isinstance(root, Root) and not getattr(root, "is_array", False)]
     rest = args[len(indices) :]
@@ -126,7 +131,7 @@ def fallback(spans: Sequence[Span], start: int, numbers_slot: int) -> Callable[[
         if span.recovery is Recovery.HAND_BACK:
             frame.settled = 0  # a node's steps decline before they have any effect
             return False
-        if span.left_to_torch or node.gives is not None:
+        if not span.choice.checks_first or node.gives is not None:
             if span.recovery is Recovery.RETRY:
                 return False
             raise RuntimeError(f"{node.name} gave a result of another shape than when smallops.fuse recorded it")

@@ -56,7 +56,7 @@ class Transaction:
             self._settle(self._made_before[index if index <= self._reach.last_failure else -1])
         if node.has_effects and index < self._reach.end:
             self._journal.before(node, choice)
-        if was_settled or (settles_here and choice.left_to_torch):
+        if was_settled or (settles_here and not choice.checks_first):
             return Recovery.RAISE
         return Recovery.HAND_BACK if settles_here or row_writes(choice) else Recovery.RETRY
 

@@ -99,9 +99,9 @@ def class_holding(struct: type[Struct]) -> Any:
 NativeCallable: Any = class_holding(Function)
 
 
-def enable(function: object, entry: int, **fields: int) -> None:
-    """Send calls of a `NativeCallable` to `entry`. The caller must keep the objects in `fields` alive."""
-    record = Function(id(function))
+def enable(function: object, entry: int, struct: Any = Function, /, **fields: int) -> None:
+    """Send calls of an object that holds a `struct` to `entry`. The caller must keep the objects in `fields` alive."""
+    record = struct(id(function))
     for name, value in fields.items():
         setattr(record, name, value)
     record.vectorcall = entry

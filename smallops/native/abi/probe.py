@@ -134,6 +134,7 @@ def _probe_python() -> None:
         "numpy_float32_type": np.float32,
         "numpy_float64_type": np.float64,
         "none": None,
+        "exception": Exception,
         "runtime_error": RuntimeError,
         "out_of_memory": _OUT_OF_MEMORY,
         "forward_ad_globals": vars(forward_ad),

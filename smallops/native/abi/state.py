@@ -46,6 +46,7 @@ class Globals(Struct):
     profiler_globals: Object
     profiler_flag: Object  # the name of the "is enabled" flag in those globals
     true: Object
+    exception: Object
     runtime_error: Object
     out_of_memory: Object  # the message of that error
     usual_vectorcall: int  # the routine that runs an ordinary Python function

@@ -3,10 +3,12 @@
 The entries lie in scratch memory, each with a link to the one before.
 """
 
+from typing import Annotated, Any
+
 from smallops.compiler.primitives import call_address, out_of_line
-from smallops.compiler.structs import Object, Pointer, Struct
+from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
-from smallops.native.abi.plan import DECLINED, DONE, Frame, PackedPlan, Write
+from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame, PackedPlan, Write
 from smallops.native.runtime.steps import move_versions
 
 
@@ -22,6 +24,26 @@ def add(frame: Frame, address: int, undo: int) -> None:
     entry.previous = Entry(frame.journal)
     entry.undo = undo
     frame.journal = address
+
+
+class Call(Struct):
+    """An entry that is taken back by calling an object, which must run no Python code."""
+
+    entry: Annotated[Pointer[int], Inline(Entry.nbytes // WORD)]
+    function: Object
+
+
+def add_call(frame: Frame, memory: Pointer[Any], undo: int, slot: int) -> None:
+    Call(memory.address).function = frame.slots[slot].object
+    add(frame, memory.address, undo)
+
+
+def call(frame: Frame, entry: Call, status: int) -> int:
+    if status == FAILED:  # no call may be made while an exception is set
+        return status
+    result = cpython.vectorcall(entry.function, 0, 0, 0)
+    cpython.decref(result)
+    return status if result else FAILED
 
 
 def settle(frame: Frame, writes: Pointer[int], count: int) -> None:

@@ -1,0 +1,1 @@
+"""Calls of the code that Numba has compiled for a user's `kernel`."""
