@@ -22,11 +22,15 @@ from smallops.torch_internals import (
 aten = torch.ops.aten
 
 _MAX_ELEMENTS = 1 << 15  # above this, torch's single op is quicker than the parts
+_JOINS = aten.cat.default, aten.stack.default
+_MAX_PIECES = 128  # the entry reads no call of twice as many
 
 
 def decomposition_of(op: OpOverload, tensors: list[Tensor]) -> Callable[..., object] | None:
     """Return an op's decomposition, if any. It gets arguments that torch accepts, and gives None to keep the op."""
     found = _decompositions().get(op)
+    if op in _JOINS and len(tensors) > _MAX_PIECES and len({each.dtype for each in tensors}) == 1:
+        return functools.partial(_joined_in_parts, op)
     # Half floats would overflow in the parts, which have no kernels for them anyway. A mean of nothing divides by zero.
     is_suitable = found and all(each.dtype in DTYPES and 0 < each.numel() <= _MAX_ELEMENTS for each in tensors)
     return found if is_suitable else None
@@ -77,6 +81,11 @@ def _batch_norm(
     shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
     by_channel = (-1, *[1] * (x.dim() - 2))
     return torch.addcmul(shift.view(by_channel), x, scale.view(by_channel)), x.new_empty(0), x.new_empty(0)
+
+
+def _joined_in_parts(join: OpOverload, pieces: list[Tensor], dim: int = 0) -> Tensor:
+    parts = [join(pieces[start : start + _MAX_PIECES], dim) for start in range(0, len(pieces), _MAX_PIECES)]
+    return aten.cat.default(parts, dim)
 
 
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -69,7 +69,7 @@ class NodeBuilder:
         self.shared = SharedMemory()
         self.unwatched = Unwatched()
         self._state = state
-        self._generators = generators
+        self.generators = generators
         self._observer = observer
         self._max_nodes = max_nodes
         self._undo = undo
@@ -120,7 +120,7 @@ class NodeBuilder:
             self.shared.note_write(self.windows.write(tensor, views[id(tensor)]))
         writes = tuple(views[id(tensor)].root for tensor in written)
         if draws:
-            self._generators.check()
+            self.generators.check()
         make_node = functools.partial(
             Node,
             name,
@@ -159,9 +159,9 @@ class NodeBuilder:
         generator = next((each for each in found if cpp_address_of(each) == cpp_address_of(given)), None)
         if generator is None:
             raise UnrecordableError(Code.GENERATOR, "it uses a generator from a place that smallops cannot watch")
-        if self._undo and generator not in self._generators.watched():
+        if self._undo and generator not in self.generators.watched():
             self._undo.generators.append((generator, state_of(generator)))
-        self._generators.watch(generator)
+        self.generators.watch(generator)
         return generator
 
     def finish(self, make_node: Callable[..., Node], result: object, operands: list[torch.Tensor]) -> Node:
@@ -176,7 +176,7 @@ class NodeBuilder:
         if not all(each is None or isinstance(each, torch.Tensor) for each in returned):
             raise UnrecordableError(Code.RAW_VALUES, f"{node.name} gives a value of a tensor to Python")
         if node.draws:
-            self._generators.drew()
+            self.generators.drew()
         self._observer.note_op()
         return node
 

@@ -121,7 +121,7 @@ class Outputs:
         tape = self._tape
         state = self._state
         if tape.varies(value):
-            return tape.symbol(value)
+            return tape.plain(value) if tape.is_constant(value) else tape.symbol(value)
         if isinstance(value, torch.Tensor):
             return self._describe_tensor(value, name)
         if state.slots.of(value) and type(value) in (list, dict):

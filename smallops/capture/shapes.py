@@ -343,6 +343,8 @@ NAMES = frozenset(each.partition(".")[0].strip("_") for each in (*VIEWS, *_RULES
 
 def shapes_of(op: OpOverload | Op, arguments: dict[str, Any]) -> list[Shape]:
     """Return the shape of each result of an op that gives no view."""
+    if isinstance(op, Op) and op.polymorphic and op.name not in _ROUTINES and arguments.get("out") is None:
+        return _broadcast(**arguments)  # a `vectorize` op
     if isinstance(op, Op):
         if op.name not in _ROUTINES or varies([arguments.get("weights"), arguments.get("weight")]):
             raise UnknownShapeError

@@ -204,7 +204,7 @@ class SizeTracker:
             for view in filter(None, made):
                 self._add(view, _fixed_part(view))
             return
-        if not (self._is_understood if formula is None else formula in _FORMULAS):
+        if not (self._is_understood or isinstance(op, Op) if formula is None else formula in _FORMULAS):
             raise UnknownShapeError
         if node and _reads_beside_what_it_writes(node):  # at another size they might overlap
             raise UnknownShapeError

@@ -131,6 +131,11 @@ class Tracker:
     def is_input(self, tensor: torch.Tensor) -> bool:
         return isinstance(root := self.root(tensor), Input) and self.inputs[root].tensor is tensor
 
+    def is_input_object(self, tensor: torch.Tensor) -> bool:
+        """Like `is_input`, among the tensors that the call has met."""
+        _, root = self._known.get(id(tensor), (None, None))
+        return isinstance(root, Input) and self.inputs[root].tensor is tensor
+
     def has_seen(self, tensor: torch.Tensor) -> bool:
         """Return whether a tensor on an input's memory is that input, or was made of it in this call."""
         return id(tensor) in self._known

@@ -103,6 +103,14 @@ class Windows:
         self._written = []
         return nodes
 
+    def may_hold(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor may lie in a window, so that asking for its view would pin that."""
+        if not self._open or tensor.layout is not torch.strided:
+            return False
+        if id(tensor) in self._views:
+            return self._window_of(tensor) is not None
+        return cpp_address_of(tensor.untyped_storage()) in self._open.values()
+
     def _window_of(self, tensor: torch.Tensor) -> _Window | None:
         window = self._views.get(id(tensor), (None, None))[1]
         return window if window in self._open else None

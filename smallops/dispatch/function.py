@@ -95,6 +95,8 @@ class Dispatcher:
         planning: A handle that returns the `Decision` without touching the arguments' memory.
     """
 
+    records = False  # whether it is a fused function's
+
     def __init__(self, function: NativeFunction | None, name: str, reference: Callable[..., object]) -> None:
         self.function = function
         self.name = name

@@ -4,6 +4,7 @@ A running plan has *slots*: a few fixed ones, the call's arguments, and then the
 """
 
 import array
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -204,6 +205,13 @@ class ProgramBuilder:
             raise UnsupportedError("the call has too many arguments and results")
         self._slot_end += 1
         return self._slot_end - 1
+
+    @contextlib.contextmanager
+    def slots_apart(self) -> Iterator[None]:
+        """Give the steps that a block adds slots which no other step has, before or after."""
+        vacant, self._vacant = self._vacant, []
+        yield
+        self._vacant = vacant
 
     def drop(self, made: Made) -> None:
         """Add a step that lets go of an object, so that its slot can be used again."""

@@ -20,6 +20,8 @@ from smallops.native.abi.plan import Frame
 
 
 class FusedDispatcher(Dispatcher):
+    records = True
+
     def __init__(self, function: NativeFunction, name: str, reference: Callable[..., object], policy: Policy) -> None:
         super().__init__(function, name, reference)
         self.strict = policy.is_strict

@@ -13,6 +13,7 @@ from smallops.autograd import gate
 from smallops.autograd.attaching import attach
 from smallops.autograd.fused_nodes import NodeCredit
 from smallops.autograd.history import History
+from smallops.capture.node_builder import MAX_NODES
 from smallops.capture.transcript import Transcript
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch.allowance import Work
@@ -26,10 +27,12 @@ from smallops.dispatch.values import UnsupportedError
 from smallops.fusion.checking import Footprint
 from smallops.graph.ir import Graph
 from smallops.graph.lowering import printing
+from smallops.graph.lowering.choices import MustInlineError
 from smallops.graph.lowering.lower import Lowered, lower, lower_refusal
 from smallops.graph.lowering.transaction import may_add_to_gradients
 from smallops.graph.passes import optimize
 from smallops.graph.printing import Printer
+from smallops.graph.subgraphs import inline_calls, inlined_size
 from smallops.native.abi.search import ProbeError
 from smallops.observer.checker import Checker
 
@@ -153,8 +156,13 @@ class PlanInputs(NamedTuple):
         attaching = functools.partial(attach, self.history, account, self.domain) if self.history and account else None
         grad_mode = torch.is_grad_enabled()
         with (unwatched := Unwatched()):
-            graph = optimize(self.graph)
-            lowered = lower(graph, guards, argument_end, function, unwatched, attaching, grad_mode)
+            given = guards, argument_end, function, unwatched, attaching, grad_mode
+            try:
+                lowered = lower(graph := optimize(self.graph), *given)
+            except MustInlineError:
+                if inlined_size(self.graph.nodes) > MAX_NODES:
+                    raise UnrecordableError(Code.TOO_MANY_OPS, f"it makes more than {MAX_NODES:,} ops") from None
+                lowered = lower(graph := optimize(inline_calls(self.graph)), *given)
         if may_add_to_gradients(graph):
             gate.watch_passes()
         scope = {"threads": lowered.threads, "saving": self.summary.work.saving}

@@ -50,6 +50,7 @@ class Arithmetic(NamedTuple):
         inputs: By place, the slot of the argument or variable that fills it.
         outcomes: The places whose values steered the call, and so must be the same at each.
         reads: The places that nodes fill with the values of tensors.
+        constants: The places of the symbolic numbers that are the same at each call.
     """
 
     values: tuple[object, ...] = ()
@@ -57,11 +58,12 @@ class Arithmetic(NamedTuple):
     operations: tuple[Operation, ...] = ()
     outcomes: tuple[int, ...] = ()
     reads: tuple[int, ...] = ()
+    constants: tuple[int, ...] = ()
 
     def stages(self) -> tuple[dict[int, Stage], dict[int, int]]:
         """Return the stage of each read, and the read that each changing place waits for. That may be `AT_START`."""
         stages = {read: Stage([], []) for read in (AT_START, *self.reads)}
-        waits_for = dict.fromkeys(self.inputs, AT_START) | {read: read for read in self.reads}
+        waits_for = dict.fromkeys((*self.inputs, *self.constants), AT_START) | {read: read for read in self.reads}
         for operation in self.operations:
             read = max((waits_for.get(each, AT_START) for each in operation.operands), default=AT_START)
             waits_for[operation.place] = read
@@ -127,7 +129,7 @@ class Arithmetic(NamedTuple):
         width = NumberForms.nbytes
         # A step is planned for one kind and magnitude of each number.
         classes = [
-            (place, _class_of(self.values[place]), slice(index * width, (index + 1) * width))
+            (place, class_of(self.values[place]), slice(index * width, (index + 1) * width))
             for place, index in native.items()
         ]
         latest = dict.fromkeys(native, (object(), b""))  # the last value packed, since many seldom change
@@ -157,7 +159,7 @@ class Arithmetic(NamedTuple):
             for place, recorded, where in classes:
                 value, packed = latest[place]
                 if value is not values[place]:
-                    if _class_of(values[place]) != recorded:
+                    if class_of(values[place]) != recorded:
                         return None
                     _, packed = latest[place] = values[place], number_forms(values[place])
                 forms[where] = packed
@@ -200,7 +202,7 @@ def is_equal(value: object, outcome: object) -> bool:
     return type(value) is type(outcome) and value == outcome
 
 
-def _class_of(value: Any) -> tuple[type, object]:
+def class_of(value: Any) -> tuple[type, object]:
     """Return a number's type and range of magnitude, which is all that a signature has of it."""
     if isinstance(value, _FLOATS):
         return type(value), FLOAT32_MAX < abs(float(value)) < math.inf

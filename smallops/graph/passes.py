@@ -12,6 +12,7 @@ from smallops.graph.interpreter import resolver
 from smallops.graph.ir import Constant, Form, Graph, Layout, Node, Root, Symbol, View, as_array
 from smallops.graph.kernel_choice import kernel_call
 from smallops.graph.products import fuse_epilogues, share_panels
+from smallops.graph.subgraphs import Subgraph, inline_short_loops
 from smallops.graph.uses import may_write, memory_of
 
 _MAX_FOLDED_BYTES = 4096  # a larger constant takes as long to read as to make again
@@ -71,7 +72,7 @@ def isolate_outputs(graph: Graph) -> Graph:
     in its layout. If not, they are copied out.
     """
     native = {root for node in graph.nodes if not node.left_to_torch for root in node.makes}
-    native -= {root for node in graph.nodes if node.op is as_array for root in node.reads}
+    native -= {root for node in graph.nodes if node.op is as_array or type(node.op) is Subgraph for root in node.reads}
     alone = [outputs[0].view for root, outputs in graph.outputs.items() if len(outputs) == 1 and root in native]
     views = {}
     roots = {}
@@ -95,6 +96,7 @@ def prune_arithmetic(graph: Graph) -> Graph:
 
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    inline_short_loops,
     eliminate_common_subexpressions,
     fold_constants,
     eliminate_dead_code,
@@ -129,6 +131,8 @@ def _evaluated(node: Node) -> dict[Root, Root] | None:
 
 def _is_pure(node: Node) -> bool:
     """Return whether its results, or its error, are known to follow from its operands alone."""
+    if type(node.op) is Subgraph:
+        return False
     return not (node.left_to_torch or node.writes or node.draws or node.only_allocates or node.gives is not None)
 
 

@@ -1,6 +1,7 @@
 """Shows a graph as text."""
 
 import reprlib
+import textwrap
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,7 @@ from smallops.dispatch.trees import rebuilt
 from smallops.dispatch.values import dtype_name
 from smallops.graph.arithmetic import AT_START
 from smallops.graph.ir import Argument, Constant, Container, Form, Graph, Node, Output, Root, Symbol, View
+from smallops.graph.subgraphs import Subgraph
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.torch_internals import OpOverload
 
@@ -40,7 +42,10 @@ class Printer:
     def graph(self) -> str:
         graph = self._graph
         numbers = graph.arithmetic
-        lines = [f"input {self._declared(root)}" for root in graph.inputs]
+        lines = list[str]()
+        for subgraph, name in {node.op: node.name for node in graph.nodes if type(node.op) is Subgraph}.items():
+            lines += f"def {name}:", textwrap.indent(Printer(subgraph.body).graph(), "    ")
+        lines += [f"input {self._declared(root)}" for root in graph.inputs]
         lines += [f"input ${place}: {_kind(numbers.values[place])}" for place in numbers.inputs]
         lines += self._stage(AT_START)
         for node in graph.nodes:

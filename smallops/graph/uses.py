@@ -7,6 +7,7 @@ import functools
 import torch
 
 from smallops.graph.ir import Graph, Input, Node, Root
+from smallops.graph.subgraphs import Subgraph
 from smallops.ops import aten
 from smallops.torch_internals import OpOverload
 
@@ -35,8 +36,18 @@ class Uses:
 
 def may_write(node: Node) -> tuple[Root, ...]:
     """Return the roots that a node may change. That is all which it reads, if its `writes` cannot be trusted."""
+    if type(node.op) is Subgraph:
+        views = node.op.views_in(node)
+        return tuple(views[root].root for root in _inputs_written_by(node.op))
     is_known = not node.left_to_torch or node.tells_python
     return node.writes if is_known or (isinstance(node.op, OpOverload) and _has_honest_schema(node.op)) else node.reads
+
+
+def _inputs_written_by(subgraph: Subgraph) -> list[Root]:
+    if "_written" not in vars(subgraph):
+        written = (root for node in subgraph.body.nodes for root in may_write(node) if isinstance(root, Input))
+        vars(subgraph)["_written"] = list(dict.fromkeys(written))
+    return vars(subgraph)["_written"]
 
 
 @functools.cache

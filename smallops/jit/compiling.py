@@ -20,7 +20,7 @@ from numba.np.numpy_support import as_dtype
 
 from smallops.compiler import code_cache
 from smallops.dispatch.trees import mapped
-from smallops.jit import bounds
+from smallops.jit import bounds, boxing
 from smallops.jit.arrays import Returns
 from smallops.jit.frozen import Frozen, Jitted, as_jitted, global_names, is_own_module
 from smallops.jit.traits import Traits, traits_of
@@ -53,6 +53,7 @@ class _Dispatcher(CPUDispatcher):
             if not global_compiler_lock.is_locked():  # or two threads could take the locks in both orders
                 held.enter_context(code_cache.LOCK)
             held.enter_context(global_compiler_lock)
+            held.enter_context(boxing.linking_the_array_class())
             if self.targetoptions.get("boundscheck"):
                 held.enter_context(bounds.checked_everywhere())
             return super().compile(signature)

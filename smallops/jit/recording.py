@@ -24,11 +24,9 @@ def record(recorder: ActiveRecording, name: str, version: Version, args: Args) -
     traits = overload.traits
     if keyed := traits.generators:
         keyed &= recorder.rely_on(seeding.keyed_generators_for_guards(), "Numba's seed")
-    given = leaves(args)
     savers = seeding.savers_of_numbas(traits.generators & ~(0 if traits.seeds else keyed))
-    savers += (functools.partial(seeding.save_numpys, each) for each in given if isinstance(each, np.random.Generator))
     is_direct = overload.is_direct and overload.returns.has_one_structure and not savers
-    is_direct &= all(isinstance(each, torch.Tensor) or type(each) in _CONSTANTS for each in given)
+    is_direct &= all(isinstance(each, torch.Tensor) or type(each) in _CONSTANTS for each in leaves(args))
     call = JitCall(
         name,
         functools.partial(_step, *map(weakref.proxy, (version, overload))),  # a guard notices if they die

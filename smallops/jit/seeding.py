@@ -7,7 +7,6 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from smallops.dispatch.function import unseen_by_dynamo
@@ -84,10 +83,6 @@ def savers_of_numbas(generators: int) -> list[Callable[[], Undo]]:
 def _save_numbas(index: int) -> Undo:
     memory = raw.bytes_class(NumbaGenerator.nbytes).from_address(_generator(index).address)
     return functools.partial(setattr, memory, "raw", memory.raw)
-
-
-def save_numpys(generator: np.random.Generator) -> Undo:
-    return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
 
 
 def _generator(index: int) -> NumbaGenerator:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.dispatch.function import NativeFunction
 from smallops.dispatch.trees import Args, Kwargs, items_in, leaves
 from smallops.dispatch.warned import CALLING
 from smallops.native.runtime import guards as kinds
@@ -75,6 +76,7 @@ class CallInstructions:
 
     def __init__(self, calls: Calls, conversions: NoConversions, warner: Warner | None = None) -> None:
         self.calls = calls
+        self.for_step: Callable[[NativeFunction], Callable[..., object] | None] = lambda _: None  # its substitute
         self._warner = warner
         self._state = calls.state
         self._tape = calls.tape
@@ -204,6 +206,10 @@ class CallInstructions:
         function = slots[callee]
         target, args, _ = self.calls.resolve(function, args, kwargs)
         is_method = type(function) is types.MethodType and function.__func__ is target
+        step: Any = function.__func__ if type(function) is types.MethodType else function
+        if issubclass(type(step), NativeFunction) and step.__smallops__.records and (stand_in := self.for_step(step)):
+            slots[callee] = stand_in if step is function else types.MethodType(stand_in, function.__self__)
+            return None
         if (function is sum or function is dict) and not kwargs:
             has_numbers = bool(self._tape.symbolic_in(args))
             if consumer := substitutes.for_consumer(function, args, has_numbers):

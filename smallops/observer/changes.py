@@ -93,6 +93,9 @@ class Changes:
             self.appendings[id(container)] = Appending(container, tuple(base.__iter__(container)), [], change)
         self.appendings[id(container)].items.extend(items)
 
+    def appended_count(self) -> int:
+        return sum(len(each.items) for each in self.appendings.values())
+
     def note(self, where: Hashable, change: Change, is_certain: bool) -> None:
         """Note which line is to blame if a guard breaks."""
         if is_certain or where not in self._others:

@@ -37,6 +37,7 @@ class State(Reads):
         self.warnings: list[str] = []
         self.is_trial = False
         self.write_count = 0
+        self.rewrite_count = 0  # of the writes that no replay can make
 
     def for_survey(self) -> "State":
         """Return a new state that has found the same objects, but has no guards and no variables."""
@@ -79,12 +80,19 @@ class State(Reads):
                 Code.STATE_CHANGE, f"it changes `{self.source(holder)}` in a way that `explain` could not take back"
             )
         self.write_count += 1
+        self.rewrite_count += 1
         change = Change("", user_line(), True, by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
         for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
             self.changes.note(where, change, is_certain)
         if is_certain and key is ABSENT:
             self.changes.rewritten.add(subject)
+
+    def may_hide_changes(self) -> bool:
+        """Return whether code may read something that the call has changed, other than a location's value."""
+        changes = self.changes
+        is_read = not self._measured.isdisjoint(changes.appendings) or not self._whole.isdisjoint(changes.appendings)
+        return bool(is_read or changes.rewritten or changes.reinserted)
 
     def import_module(self, name: str) -> None:
         if self.entry(self.find(sys.modules, "sys.modules"), name, name) is ABSENT:

@@ -67,7 +67,7 @@ class Switches:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._before = _modes()
+        self._before = modes()
         self._saving_hooks = saved_tensors_hooks(True)
         self.has_built_a_graph = False
 
@@ -97,7 +97,7 @@ class Switches:
         return True
 
     def check(self) -> None:
-        if _modes() != self._before:
+        if modes() != self._before:
             raise UnrecordableError(Code.MODE, "it leaves grad mode or another of torch's settings changed")
 
 
@@ -148,7 +148,7 @@ def _refuses_to_disable_hooks(_: bool) -> bool:
 saved_tensors_hooks = top_saved_tensors_hooks or _refuses_to_disable_hooks
 
 
-def _modes() -> tuple[object, ...]:
+def modes() -> tuple[object, ...]:
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),

@@ -8,8 +8,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -36,7 +36,16 @@ def form_of_array(array: Any) -> tuple[object, ...]:
 _SAFE_OPERATORS = ("add", "sub", "mul", "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne")
 _NEVER_RAISING = {bool, float, type, abs, *(getattr(operator, name) for name in _SAFE_OPERATORS)}
 _EXPLOSIVE = (pow, operator.pow, operator.lshift, math.factorial, math.comb, math.perm)
+_LITERALS = (int, float, bool, type, type(None))
 _SILENT = (bool, float, type, form_of_array)
+
+
+class Excerpt(NamedTuple):
+    """The arithmetic that part of a call has done. Its own places begin at `first_place`."""
+
+    first_place: int
+    operations: list[Operation]
+    outcomes: list[int]
 
 
 class Tape:
@@ -65,6 +74,7 @@ class Tape:
         self._tables: dict[int, list[Any]] = {}  # by place: a size-dependent number's value at each size
         self._domain: Domain | None = None
         self._changing: set[int] = set()
+        self._constants: set[int] = set()  # the places of symbolic numbers that are the same at each replay
         self._typed: set[int] = set()
         self._copies: list[object] = []  # kept, so that their ids stay unique
         self._lists: dict[int, tuple[int, list[object], list[object]]] = {}  # by id: its place, itself and its items
@@ -75,6 +85,9 @@ class Tape:
     def varies(self, value: object) -> bool:
         return id(value) in self.numbers or id(value) in self.arrays
 
+    def is_constant(self, value: object) -> bool:
+        return self.numbers.get(id(value)) in self._constants
+
     def symbolic_in(self, value: object) -> list[Any]:
         """Return the symbolic numbers in nested containers and slices."""
         return list(filter(self.is_symbolic, _atoms(value))) if self.numbers else []
@@ -84,6 +97,11 @@ class Tape:
     def input(self, slot: int, value: object) -> object:
         self.inputs[len(self.values)] = slot
         return self._tracked(self._add(value))
+
+    def constant(self, number: object) -> object:
+        """Return a symbolic number that is the same at each replay, such as a loop's index. Its uses cost nothing."""
+        self._constants.add(place := self._add(number))
+        return self._tracked(place)
 
     def read(self, value: object) -> tuple[int, Any]:
         """Take in a value that a node gave. Return its place, and what the function gets."""
@@ -135,10 +153,18 @@ class Tape:
         if may_warn and (handling := np.geterr()) != self.callers_handling:
             function = functools.partial(_with_errstate, raising(handling), function)
         place = self._add(result)
-        self._operations.append(Operation(place, function, places, may_raise or may_warn, may_warn))
+        self._add_operation(Operation(place, function, places, may_raise or may_warn, may_warn))
         if not is_numpys and self._tables.keys() & places:
             self._tabulate(place, function, places)
         return self._tracked(place)
+
+    def _add_operation(self, operation: Operation) -> None:
+        self._operations.append(operation)
+        if not (self._constants.isdisjoint(operation.operands) or operation.may_warn):
+            others = [each for each in operation.operands if each not in self._constants]
+            are_literals = all(each not in self._changing and type(self.values[each]) in _LITERALS for each in others)
+            if are_literals and type(self.values[operation.place]) in _LITERALS:
+                self._constants.add(operation.place)
 
     def _tabulate(self, place: int, function: Callable[..., object], operands: tuple[int, ...]) -> None:
         """Work out for each size what follows from sizes alone, so that a plan need not."""
@@ -217,13 +243,60 @@ class Tape:
             self._pin(place)
         self.lent.clear()
 
+    # Repeating a part of the call
+
+    def mark(self) -> tuple[int, ...]:
+        return len(self.values), len(self._operations), len(self._outcomes), len(self.inputs), len(self._reads)
+
+    def since(self, mark: tuple[int, ...]) -> Excerpt | None:
+        """Return the arithmetic since a mark, if that is all on plain numbers that were there before."""
+        excerpt = Excerpt(mark[0], self._operations[mark[1] :], self._outcomes[mark[2] :])
+        used = (self.values[place] for each in excerpt.operations for place in (each.place, *each.operands))
+        is_plain = not any(isinstance(each, np.generic | np.ndarray | list) for each in used)
+        return excerpt if is_plain and not self.lent and self.mark()[3:] == mark[3:] else None
+
+    def rehearse(self, excerpt: Excerpt, places: Mapping[int, int]) -> dict[int, object] | None:
+        """Return an excerpt's values by place, with other `places` for some. If it goes otherwise, return None."""
+        values = {old: self.values[new] for old, new in places.items()}
+        outcomes = set(excerpt.outcomes)
+
+        def goes_alike(place: int) -> bool:
+            now, before = values.get(place, self.values[place]), self.values[place]
+            return is_equal(now, before) if place in outcomes else type(now) is type(before)
+
+        if not all(map(goes_alike, places)):
+            return None
+        for place, function, operands, *_ in excerpt.operations:
+            try:
+                values[place] = function(*(values.get(each, self.values[each]) for each in operands))
+            except (ArithmeticError, LookupError, TypeError, ValueError):
+                return None
+            if not goes_alike(place):  # what follows may have been done only because of it
+                return None
+        return values
+
+    def repeat(self, excerpt: Excerpt, places: Mapping[int, int], values: Mapping[int, object]) -> dict[int, int]:
+        """Note again an excerpt that has been rehearsed. Return the new places, by the old."""
+        places = dict(places)
+        for operation in excerpt.operations:
+            self._changing.add(place := self._add(values[operation.place]))
+            operands = tuple(places.get(each, each) for each in operation.operands)
+            self._add_operation(operation._replace(place=place, operands=operands))
+            places[operation.place] = place
+        self._outcomes += (places.get(each, each) for each in excerpt.outcomes)
+        return places
+
+    def number_at(self, place: int) -> object:
+        return self._tracked(place)
+
     # Afterwards
 
     def conditions(self, referring: Callable[[object], object]) -> Arithmetic:
         """Return just the comparisons so far, which have led the call to where it is."""
-        outcomes = tuple(place for place in self._outcomes if type(self.values[place]) in (bool, np.bool_))
-        operations = tuple(each._replace(may_raise=False) for each in self._operations)
-        return self.finish(referring)._replace(operations=operations, outcomes=outcomes).pruned(())
+        arithmetic = self.finish(referring)
+        outcomes = tuple(place for place in arithmetic.outcomes if type(self.values[place]) in (bool, np.bool_))
+        operations = tuple(each._replace(may_raise=False) for each in arithmetic.operations)
+        return arithmetic._replace(operations=operations, outcomes=outcomes).pruned(())
 
     def finish(self, referring: Callable[[object], object] = lambda value: value) -> Arithmetic:
         """Return the tape's arithmetic. `referring` gives what is to stand for each constant in it."""
@@ -232,12 +305,14 @@ class Tape:
             None if id(each) in self.arrays else each if place in changing else referring(each)
             for place, each in enumerate(self.values)
         )
-        return Arithmetic(values, dict(self.inputs), tuple(self._operations), tuple(self._outcomes), tuple(self._reads))
+        operations = tuple(each for each in self._operations if each.place not in self._constants)
+        outcomes = tuple(each for each in self._outcomes if each not in self._constants)
+        return Arithmetic(values, dict(self.inputs), operations, outcomes, tuple(self._reads), tuple(self._constants))
 
     def _pin(self, place: int) -> None:
         if self._domain and place in self._tables:  # so that a capture can stop as soon as it is tied
             self._domain.decide(np.array([is_equal(each, self.values[place]) for each in self._tables[place]]))
-        if place not in self._tables:
+        if place not in self._tables and place not in self._constants:
             self._on_pin()
         self._outcomes.append(place)
 

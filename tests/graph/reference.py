@@ -19,11 +19,13 @@ from smallops.graph.ir import (
     Symbol,
 )
 from smallops.graph.references import resolved
+from smallops.graph.subgraphs import inline_calls
 
 
 @torch.no_grad()
 def run_graph(graph: Graph, *args: object) -> object:
     """Do what the recorded function would, op by op. The arguments may be tensors, numbers, tuples and lists."""
+    graph = inline_calls(graph)
     given = with_variables(graph.variables, by_slot(args, {}))
     arithmetic = graph.arithmetic
     stages, _ = arithmetic.stages()

@@ -1,3 +1,5 @@
+import collections
+import contextlib
 import math
 import pickle
 import sys
@@ -8,15 +10,17 @@ import numpy as np
 import pytest
 import torch
 from torch import tensor
+from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import smallops
 import spans
 from smallops.jit import arrays
-from tests.fusion.support import check, recorded
+from tests.fusion.support import agree, check, recorded
 from tests.support import NATIVE
 
 SHIFT = 1
+Pair = collections.namedtuple("Pair", "first second")
 
 
 @smallops.kernel
@@ -158,13 +162,6 @@ def test_writes_through_tensors_that_share_memory_and_must_be_copied(first_is_co
     assert pass_on(x._neg_view(), x[1:]._neg_view()) == 5 == -x[1]
 
 
-def test_numbas_generator_is_seeded_within_a_kernel_or_given_to_it():
-    seed, draw = smallops.kernel(lambda number: np.random.seed(number)), smallops.kernel(lambda: np.random.rand())
-    assert [(seed(0), draw())[1] for _ in range(2)] == [np.random.RandomState(0).rand()] * 2
-    draw_from = smallops.kernel(lambda generator: generator.random())
-    assert draw_from(np.random.default_rng(0)) == np.random.default_rng(0).random()
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
     out = torch.zeros(1, 2, device="cuda")
@@ -280,3 +277,96 @@ def test_a_fused_function_follows_a_change_of_its_defaults():
     fused = recorded(lambda x: kernel(x) + 1, torch.ones(2))
     scaled.__defaults__ = (3.0,)
     assert fused(torch.ones(2)).tolist() == kernel(torch.ones(2)).add(1).tolist() == [4, 4]
+
+
+@contextlib.contextmanager
+def without_python():
+    """Assert that no Python function is called in the block, apart from those that end it."""
+    called = []
+    sys.setprofile(lambda frame, event, _: called.append(frame.f_code.co_name) if event == "call" else None)
+    yield
+    sys.setprofile(None)
+    assert called == ["__exit__", "without_python"] or not NATIVE
+
+
+@smallops.kernel
+def statistics(pair, scale=2, *, flag=True):
+    x, y = pair
+    return (x * scale).T, y.sum(), len(x), flag
+
+
+def test_a_call_runs_no_python_alone_or_fused():
+    x, y = torch.arange(6).view(2, 3), torch.arange(8.0)[::2]
+    fused = recorded(lambda x: pick(x + 1, 1) * 2, x)
+    for _ in range(2):
+        statistics((x, y), flag=False), statistics((x.T, y))
+    with without_python():
+        results = statistics((x, y), flag=False), statistics((x.T, y)), fused(x)
+    assert_close(results, (((x * 2).T, 12.0, 2, False), (x * 2, 12.0, 3, True), x[1:] * 4 + 6))
+    assert results[0][0].is_contiguous()
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[::-1], lambda x: x.T[1:], lambda x: x[:, ::2, :0]])
+def test_a_returned_view_of_an_argument_is_copied(view):
+    function = smallops.kernel(view)
+    results = [function(torch.arange(24.0).view(2, 3, 4) + shift) for shift in range(3)]
+    assert [each.tolist() for each in results] == [
+        view(np.arange(24.0).reshape(2, 3, 4) + shift).tolist() for shift in range(3)
+    ]
+
+
+def test_results_that_python_has_to_make():
+    named = smallops.kernel(lambda x: Pair(x + 1, x[0]))
+    nested = smallops.kernel(lambda x: (x.astype(np.int16), [x, x], "text"))
+    kept = smallops.kernel(lambda x: numba.typed.List([x]))
+    for _ in range(3):
+        assert_close(named(tensor([1.0])), Pair(tensor([2.0]), 1.0))
+        assert_close(nested(tensor([1]))[:2], (tensor([1], dtype=torch.int16), [tensor([1])] * 2))
+    assert [each[0][0] for each in [kept(tensor([at])) for at in range(4)]] == [0, 1, 2, 3]
+    check(lambda x: named(x * 2).first + 1, torch.ones(2), in_torch=["<lambda>"])
+
+
+def test_a_function_that_is_already_under_njit():
+    def blend(out, x, share):
+        out[:] = x * share
+        return out[0] / share
+
+    for jitted in (numba.njit(error_model="numpy"), numba.njit("f8(f4[:], f4[:], f8)", error_model="numpy")):
+        function, out, x = smallops.kernel(jitted(blend)), torch.zeros(2), torch.ones(2)
+        assert [function(out, x, share) for share in (2.0, 2, 4)] == [1, 1, 1]
+        assert (out.tolist(), out._version, x._version, function.__name__) == ([4, 4], 3, 0, "blend")
+        assert math.isnan(function(out, x, 0.0))
+    with pytest.raises(TypeError, match=r"blend\(\) has no signature"):
+        function(out, x.double(), 1.0)
+
+
+def test_numbers_pass_in_and_out_of_a_fused_kernel():
+    def function(x, scale):
+        scaled, total, length, flag = statistics((x, x[0] * scale), scale, flag=scale > 2)
+        return scaled * total + length if flag else x, total
+
+    agree(lambda: function, lambda: [(torch.randn(2, 3), at + 0.5) for at in range(14)])
+    agree(lambda: lambda x, at: pick(x, at * 0)[0] * at, lambda: [(torch.randn(3), at) for at in range(8)])
+
+
+def test_an_error_in_a_replay_leaves_what_it_would_as_written():
+    @smallops.kernel
+    def count(totals, indices):
+        for at in indices:
+            totals[at] += 1
+        return totals * 2
+
+    def make():
+        totals, log = torch.zeros(2), []
+
+        def function(indices):
+            totals.add_(torch.rand(2))
+            try:
+                return count(totals, indices)
+            except IndexError:
+                log.append("caught")
+
+        return function, lambda: (totals, totals._version, len(log))
+
+    fused = agree(make, lambda: [[tensor([0, at])] for at in (1, 0, 1, 1, 5, 0, 1)], strict=False)
+    assert not NATIVE or {step.route for step in smallops.explain(fused, tensor([0, 1])).steps} == {"numba"}

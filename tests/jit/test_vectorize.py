@@ -159,7 +159,7 @@ def test_it_follows_its_globals_alone_and_fused(monkeypatch):
 def test_in_a_fused_function():
     check(lambda x, y: huber(x * 2, y).sum() + huber(x, out=y), torch.randn(9), torch.rand(9))
     agree(lambda: lambda x, delta: huber(x, delta) + 1, lambda: [(torch.randn(3), at / 7) for at in range(8)])
-    agree(lambda: lambda x: huber(x) + 1, lambda: [[torch.randn(size)] for size in range(2, 30)], 0, strict=False)
+    agree(lambda: lambda x: huber(x) + 1, lambda: [[torch.randn(size)] for size in range(2, 30)], strict=False)
     fused = recorded(lambda x: root(x.sub_(1)), tensor([9.0]))
     with pytest.raises(ValueError, match="negative"):
         fused(x := tensor([0.0]))

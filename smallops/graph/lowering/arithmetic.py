@@ -3,7 +3,7 @@
 import torch
 
 from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Address, Held, Made, Objects, ProgramBuilder
-from smallops.dispatch.values import Buffer
+from smallops.dispatch.values import Buffer, number_forms
 from smallops.graph.arithmetic import AT_START
 from smallops.graph.ir import Graph, Node, Symbol, expect
 from smallops.graph.lowering.memory import Memory
@@ -28,15 +28,19 @@ class NumberLowering:
         self._used |= {*arithmetic.outcomes, *(each for step in arithmetic.operations for each in step.operands)}
         self._wanted = {each.place for each in graph.lasting if type(each) is Symbol}
         self._own_slots = {place: Made(slot) for place, slot in arithmetic.inputs.items()}
+        self._constants = set(arithmetic.constants)
         self._references: list[Made] = []
         self._native: dict[int, int] = {}  # by place, the index of its forms
         self.slot = builder.new_slot() if self._used or arithmetic.operations else 0
 
     def set_native(self, places: list[int]) -> None:
         """Note the places of the numbers that native steps will read. Call this before adding any step."""
-        self._native = {place: index for index, place in enumerate(dict.fromkeys(places))}
+        changing = dict.fromkeys(each for each in places if each not in self._constants)
+        self._native = {place: index for index, place in enumerate(changing)}
 
     def forms_of(self, symbol: Symbol) -> Address:
+        if symbol.place in self._constants:
+            return self._builder.keep(number_forms(self._arithmetic.values[symbol.place]))
         return Address(self.slot, self._native[symbol.place] * NumberForms.nbytes)
 
     def double_of(self, symbol: Symbol) -> Buffer:

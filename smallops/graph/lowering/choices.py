@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple, cast
 
@@ -18,10 +21,42 @@ from smallops.dispatch.signature import Call, by_slot
 from smallops.dispatch.sizes import Size, recorded
 from smallops.dispatch.trees import leaves, mapped
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError
-from smallops.graph.ir import Form, Layout, Node, Symbol, View, assert_true, put_window, take_window
+from smallops.graph.arithmetic import class_of
+from smallops.graph.ir import Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true, put_window, take_window
 from smallops.graph.kernel_choice import NO_KERNEL, KernelCall, kernel_call
+from smallops.graph.passes import optimize
+from smallops.graph.subgraphs import Subgraph
+from smallops.graph.uses import may_write
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.abi.tags import FITS_ANY
+from smallops.native.runtime.steps import call_python
+
+_MAX_MOVING_BYTES = 1 << 24  # of one operand's extent
+_MAX_COPIED_BYTES = 1 << 20  # for one call, which could take longer than the body
+
+
+class MustInlineError(Exception):
+    """A graph's calls cannot be made as subroutines."""
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """How a subgraph is run for numbers of some magnitudes.
+
+    Attributes:
+        graph: Its body, after the passes.
+        tensors: The roots that torch makes or is given.
+        written: The inputs that it changes.
+    """
+
+    graph: Graph
+    choices: list["Choice"]
+    tensors: set[Root]
+    written: set[Root]
+
+    @functools.cached_property
+    def pairs(self) -> list[tuple[Node, "Choice"]]:
+        return list(zip(self.graph.nodes, self.choices, strict=True))
 
 
 class Choice(NamedTuple):
@@ -34,6 +69,7 @@ class Choice(NamedTuple):
     threads: int = 0  # torch's thread count, if the choice of a program depends on it
     serial_share: float | None = None  # as in `PlanBuilder`
     may_fail_midway: bool = False  # if not, its native steps decline before they have any effect
+    body: Body | None = None  # of a call node
 
     @property
     def checks_first(self) -> bool:
@@ -43,10 +79,24 @@ class Choice(NamedTuple):
     def steps(self) -> tuple[Step, ...]:
         return self.program.steps if self.program else ()
 
-    def native_numbers(self) -> list[int]:
-        """Return the places of the symbolic numbers that the program reads."""
-        symbols = ((slot, each) for slot, each in self.operands.items() if type(each) is Symbol)
-        return [each.place for slot, each in symbols if not self.program or self.program.reads_number(slot)]
+    def native_numbers(self, node: Node) -> list[int]:
+        """Return the places of the symbolic numbers that a node's native steps read."""
+        if self.program:
+            symbols = ((slot, each) for slot, each in self.operands.items() if type(each) is Symbol)
+            return [each.place for slot, each in symbols if self.program.reads_number(slot)]
+        return [] if self.left_to_torch else [each.place for each in node.operands if type(each) is Symbol]
+
+
+def needing_tensors(pairs: Iterable[tuple[Node, Choice]]) -> set[Root]:
+    """Return the roots that torch makes or is given."""
+    roots = set[Root]()
+    for node, choice in pairs:
+        if choice.left_to_torch:
+            roots.update(node.reads, node.makes)
+        elif choice.body and choice.body.tensors and type(node.op) is Subgraph:
+            given = node.op.views_in(node).items()
+            roots.update(view.root for root, view in given if root in choice.body.tensors - node.op.moving)
+    return roots
 
 
 def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
@@ -62,8 +112,21 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         return leaf.example if isinstance(leaf, Symbol) else recorded(leaf)
 
     program_of = functools.cache(_group_program)
+    bodies: dict[object, Body] = {}
+
+    def for_call(node: Node, subgraph: Subgraph) -> Choice:
+        numbers = [each.example for each in node.args if type(each) is Symbol]
+        if (key := (subgraph, *map(class_of, numbers))) not in bodies:
+            bodies[key] = _body_for(subgraph, numbers, unwatched)
+        body = bodies[key]
+        fixed = (view for root, view in subgraph.views_in(node).items() if root in body.tensors - subgraph.moving)
+        if body.tensors and not all(view.is_whole for view in fixed):
+            raise MustInlineError
+        return Choice(threads=max((each.threads for each in body.choices), default=0), may_fail_midway=True, body=body)
 
     def for_node(node: Node) -> Choice:
+        if type(node.op) is Subgraph:
+            return for_call(node, node.op)
         if node.parts is not None:
             operands = by_slot(node.args, node.kwargs)
             described = tuple(_described(each, slot) for slot, each in operands.items())
@@ -76,7 +139,7 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         if type(node.op) is JitCall and not node.left_to_torch:
             if node.varies:
                 return Choice(left_to_torch="it is a kernel whose sizes change")
-            return Choice(operands=dict(enumerate(node.operands)), may_fail_midway=True)
+            return Choice(may_fail_midway=True)
         if node.left_to_torch or node.only_allocates or node.op is assert_true or node.tells_python:
             return Choice(left_to_torch=node.left_to_torch)
         if not (call := kernel_call(node.op, node.args, node.kwargs)):
@@ -94,6 +157,38 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         return Choice(plan.program, operands, length, threads=plan.layout.threads, serial_share=share)
 
     return list(map(for_node, nodes))
+
+
+def _body_for(subgraph: Subgraph, numbers: list[object], unwatched: Unwatched) -> Body:
+    def with_example(leaf: object) -> object:
+        return Symbol(leaf.place, numbers[leaf.place]) if type(leaf) is Symbol else leaf
+
+    nodes = []
+    for node in subgraph.body.nodes:
+        args, kwargs, formula = mapped(with_example, (node.args, node.kwargs, node.formula))
+        nodes.append(replace(node, args=args, kwargs=kwargs, formula=formula))
+    graph = optimize(replace(subgraph.body, nodes=tuple(nodes)))
+    choices = choose(graph.nodes, unwatched)
+    written: set[Root] = {root for node in graph.nodes for root in node.writes if isinstance(root, Input)}
+    body = Body(graph, choices, needing_tensors(zip(graph.nodes, choices, strict=True)), written)
+    if not _suits_a_subroutine(subgraph, body):
+        raise MustInlineError
+    return body
+
+
+def _suits_a_subroutine(subgraph: Subgraph, body: Body) -> bool:
+    copied = [*subgraph.moving, *subgraph.results]
+    in_python = [node for node, choice in body.pairs if choice.left_to_torch]
+    runs_python = in_python or any(step.kernel is call_python for each in body.choices for step in each.steps)
+    return (
+        sum(math.prod(root.layout.shape) * root.layout.dtype.itemsize for root in copied) <= _MAX_COPIED_BYTES
+        and all(root.layout.nbytes <= _MAX_MOVING_BYTES and root.layout.is_addressable for root in copied)
+        and all(root.layout.is_compact for root in subgraph.moving & body.tensors)
+        and not any(Symbol in map(type, node.operands) for node in in_python)
+        and all(subgraph.moving.isdisjoint(set(may_write(node)) - body.written) for node in in_python)
+        and not (runs_python and subgraph.moving & body.written)  # copying back would undo another thread's write
+        and not any(type(node.op) is JitCall and node.op.savers for node in body.graph.nodes)
+    )
 
 
 def _for_many_sizes(plan: PlanBuilder, operands: dict[int, Any]) -> Choice:

@@ -15,6 +15,7 @@ from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.choices import Choice
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.reversibility import generator_of, row_writes, writes_rows, written_by
+from smallops.graph.subgraphs import Subgraph
 from smallops.kernels import storage
 from smallops.native import startup
 from smallops.native.abi.plan import SCRATCH_SLOT
@@ -52,6 +53,10 @@ class JournalLowering:
     def before(self, node: Node, choice: Choice) -> None:
         if node.op is put_window:
             self._back_up_window(*cast(tuple[View, Symbol, View], node.args))
+        if choice.body and type(node.op) is Subgraph:
+            for each in (each for each in choice.body.graph.nodes if each.op is put_window):
+                whole, start = node.op.outside(node, each.args[:2])
+                self._back_up_window(whole, start, cast(View, each.args[2]))
         for view, is_sparse in written_by(node, choice):
             if view not in self._covered and view.root.whole not in self._covered:
                 self._back_up(view, is_sparse)
@@ -61,9 +66,19 @@ class JournalLowering:
             for save in node.op.savers:
                 entry = self._reserve(journal.Call.nbytes), startup.load(journal.call)
                 self._builder.run(journal.add_call, FRAME, *entry, self._builder.call_python(save))
-        elif node.draws and (generator := generator_of(node)) in self._marks:
+        elif node.draws and not choice.body:
+            self.before_draw(node)
+        elif node.draws and not self.has_mark_for(node):  # a subroutine has its own steps around each draw
+            self.before_draw(node)
+            self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], 0, 0)
+
+    def has_mark_for(self, node: Node) -> bool:
+        return generator_of(node) in self._marks
+
+    def before_draw(self, node: Node) -> None:
+        if (generator := generator_of(node)) in self._marks:
             self._builder.run(marks.before_draw, FRAME, self._marks[generator])
-        elif node.draws:
+        else:
             self._marks[generator] = mark = self._reserve(marks.Mark.nbytes)
             undo = startup.load(marks.rewind)
             self._builder.run(marks.mark, FRAME, mark, undo, Held(generator), Held(self.single_thread_flag))
@@ -84,16 +99,19 @@ class JournalLowering:
     def after(self, node: Node, choice: Choice) -> None:
         while self._unsealed:
             self._builder.run(backups.seal, FRAME, self._unsealed.pop())
-        if node.draws and type(node.op) is not JitCall:
-            is_steady = _is_steady_in_torch(node, choice)
-            if not is_steady and _is_drawn_by_torch(choice):  # another thread's draw could not be told from the node's
-                self.single_thread_flag[0] = True
-            draw_length = _draw_length_of(node) if is_steady else (0, 0)
-            self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], *draw_length)
+        if node.draws and not (choice.body or type(node.op) is JitCall):
+            self.after_draw(node, choice)
+
+    def after_draw(self, node: Node, choice: Choice) -> None:
+        is_steady = _is_steady_in_torch(node, choice)
+        if not is_steady and _is_drawn_by_torch(choice):  # another thread's draw could not be told from the node's
+            self.single_thread_flag[0] = True
+        draw_length = _draw_length_of(node) if is_steady else (0, 0)
+        self._builder.run(marks.after_draw, FRAME, self._marks[generator_of(node)], *draw_length)
 
     def _back_up(self, view: View, is_sparse: bool) -> None:
         slot, start = self._memory.address_of(view)
-        run, dims = _runs(view.layout)
+        run, dims = runs_of(view.layout)
         memory = self._reserve_backup(run, math.prod(dims[::2]), is_sparse)
         undo = startup.load(backups.restore)
         self._builder.run(backups.back_up_view, FRAME, memory, undo, slot, run, start, [*dims, 0])
@@ -146,7 +164,7 @@ def _is_steady_in_torch(node: Node, choice: Choice) -> bool:
     return isinstance(node.op, OpOverload) and node.name in _STEADY_DRAWS
 
 
-def _runs(layout: Layout) -> tuple[int, list[int]]:
+def runs_of(layout: Layout) -> tuple[int, list[int]]:
     """Return the length of a view's runs of adjacent bytes, and the sizes and strides by which those repeat."""
     run = layout.dtype.itemsize
     dims = list[int]()

@@ -8,19 +8,23 @@ from smallops.dispatch.program import CHANGED_DURING_CALL, FRAME, Held, Made, Ob
 from smallops.graph.ir import Graph
 from smallops.graph.lowering import prologue, torch_steps
 from smallops.graph.lowering.arithmetic import NumberLowering
-from smallops.graph.lowering.choices import choose
+from smallops.graph.lowering.choices import choose, needing_tensors
 from smallops.graph.lowering.commit import CommitLowering
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.nodes import NodeLowering
 from smallops.graph.lowering.outputs import Attach, OutputLowering
 from smallops.graph.lowering.prologue import PackedGuards
+from smallops.graph.lowering.subroutines import Subroutines
 from smallops.graph.lowering.torch_steps import Span
+from smallops.graph.lowering.transaction import Transaction
 from smallops.native.runtime import paths, replay
 
 
 class Lowered(NamedTuple):
     program: Program
-    spans: list[Span]  # one for each node, with its steps counted from the end of the prologue
+    spans: list[
+        Span
+    ]  # one for each node, of the graph or of a subroutine, with its steps counted from the end of the prologue
     threads: int  # torch's thread count, if the routes depend on it
 
     @property
@@ -41,18 +45,23 @@ def lower(
     """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
 
     `function` is a handle on the fused function, and `argument_end` the first slot after its arguments.
-    `grad_mode` is whether grad is enabled where the function is called.
+    `grad_mode` is whether grad is enabled where the function is called. It may raise `MustInlineError`.
     """
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
     numbers = NumberLowering(builder, graph)
     choices = choose(graph.nodes, unwatched)
     commit = CommitLowering(graph, guards)
-    nodes = NodeLowering(builder, memory, numbers, graph, choices, commit.may_conflict)
-    nodes.lower()
+    pairs = list(zip(graph.nodes, choices, strict=True))
+    numbers.set_native([place for node, choice in pairs for place in choice.native_numbers(node)])
+    transaction = Transaction(builder, memory, numbers, graph, pairs, commit.may_conflict)
+    subroutines = Subroutines(builder, memory, numbers, transaction)
+    nodes = NodeLowering(builder, memory, numbers, graph, choices, transaction)
+    nodes.lower({*graph.outputs, *needing_tensors(pairs)}, subroutines.call)
+    nodes.keep_arrays_apart()
     outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans, grad_mode)
     returned = outputs.lower(attach)
-    commit.lower(builder, memory, outputs.make, nodes.transaction.flag_for_conflicts)
+    commit.lower(builder, memory, outputs.make, transaction.flag_for_conflicts)
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]
     builder.scratch_size = memory.scratch.size
 
@@ -62,11 +71,11 @@ def lower(
     if turns := nodes.turns:
         builder.run(paths.skip_if_wrong, FRAME, turns, len(turns))
     prologue.check_call(builder, graph, guards, memory, numbers, function)
-    if pairs := nodes.separations:
-        builder.run(replay.check_apart, FRAME, [slot for pair in pairs for slot in pair], len(pairs))
+    if apart := nodes.separations:
+        builder.run(replay.check_apart, FRAME, [slot for pair in apart for slot in pair], len(apart))
     if versions := [[memory.homes[a].slot, memory.homes[b].slot, shared] for a, b, shared in graph.shared_versions]:
         builder.run(replay.check_versions, FRAME, joined(versions), len(versions))
-    nodes.transaction.admit()
+    transaction.admit()
     if graph.effects or any(step.operands[-1:] == (CHANGED_DURING_CALL,) for step in (*builder.steps, *body)):
         builder.steps.insert(0, prologue.hold_arguments(builder))
     builder.begin_effects()  # so a dry call runs nothing more
@@ -77,7 +86,8 @@ def lower(
     target = builder.new_slot(unused=True)
     address = Made(builder.new_slot(unused=True))
     fallback = Step.of(replay.fallback, (Held(take_over), Objects((address,)), CHANGED_DURING_CALL), target)
-    return Lowered(builder.build(returned, fallback), nodes.spans, max((each.threads for each in choices), default=0))
+    threads = max((each.threads for each in choices), default=0)
+    return Lowered(builder.build(returned, fallback), nodes.spans + subroutines.spans, threads)
 
 
 def lower_refusal(graph: Graph, guards: PackedGuards, argument_end: int, function: object) -> Program:

@@ -1,5 +1,9 @@
 """Where each root is while a plan runs."""
 
+import bisect
+import copy
+import math
+
 from smallops.compiler.structs import round_up
 from smallops.dispatch.program import Address, Made, NewTensor, ProgramBuilder
 from smallops.dispatch.sizes import greatest
@@ -14,23 +18,33 @@ from smallops.native.runtime import steps
 class Arena:
     """Hands out ranges of scratch memory, the lowest that fits first."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        self._taken: dict[int, int] = {}
+    def __init__(self, start: int = 0) -> None:
+        self.size = start
+        self._gaps = [(start, math.inf)]  # in order, each with its end. The last has none.
+        self._ends: dict[int, int] = {}  # of the ranges that are taken
 
     def take(self, size: int) -> int:
-        start = 0
         size = round_up(max(greatest(size), 1), native.CACHE_LINE)
-        for other in sorted(self._taken):
-            if start + size <= other:
-                break
-            start = self._taken[other]
-        self._taken[start] = start + size
+        index, (start, end) = next(each for each in enumerate(self._gaps) if each[1][1] - each[1][0] >= size)
+        self._gaps[index : index + 1] = [(start + size, end)] * (start + size < end)
+        self._ends[start] = start + size
         self.size = max(self.size, start + size)
         return start
 
     def give_back(self, start: int) -> None:
-        del self._taken[start]
+        end: float = self._ends.pop(start)
+        index = bisect.bisect(self._gaps, (start, end))
+        if self._gaps[index][0] == end:
+            end = self._gaps.pop(index)[1]
+        if index and self._gaps[index - 1][1] == start:
+            start = self._gaps.pop(index := index - 1)[0]
+        self._gaps.insert(index, (start, end))
+
+    def reserve_up_to(self, end: int) -> None:
+        """Take for good all from the present `size` up to an end."""
+        start = self._gaps[-1][0]
+        self._gaps[-1:] = [*[(start, self.size)] * (start < self.size), (end, math.inf)]
+        self.size = end
 
 
 class Memory:
@@ -51,6 +65,13 @@ class Memory:
         self.held: dict[Reference, Made] = {}
         self._constants: dict[Root, Address] = {}
         self._overwritten: set[Root] = set()
+
+    def for_subroutine(self, homes: dict[Root, Address]) -> "Memory":
+        """Return the memory of a subroutine. Its scratch lies beyond all that has been used so far."""
+        inner = copy.copy(self)
+        inner.scratch = Arena(self.scratch.size)
+        inner.homes = dict(homes)
+        return inner
 
     def slot_of(self, reference: Reference) -> Made:
         if reference not in self.held:
@@ -77,7 +98,9 @@ class Memory:
         slot, offset = self.homes.pop(root)
         if slot != native.SCRATCH_SLOT:
             self._builder.drop(Made(slot))
-        elif root not in self._overwritten:
+        elif root in self._overwritten:
+            self._overwritten.remove(root)
+        else:
             self.scratch.give_back(offset)
 
     def address_of(self, view: View) -> Address:

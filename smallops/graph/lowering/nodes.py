@@ -1,5 +1,6 @@
 """The steps of a graph's nodes."""
 
+from collections.abc import Callable, Collection
 from typing import cast
 
 import torch
@@ -17,7 +18,7 @@ from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.prologue import binding
 from smallops.graph.lowering.reversibility import Recovery
 from smallops.graph.lowering.torch_steps import Span, torch_call, torch_read
-from smallops.graph.lowering.transaction import Transaction
+from smallops.graph.lowering.transaction import Journaling
 from smallops.native.abi.plan import SCRATCH_SLOT
 from smallops.native.runtime import paths, replay
 
@@ -46,41 +47,41 @@ class NodeLowering:
         numbers: NumberLowering,
         graph: Graph,
         choices: list[Choice],
-        may_conflict: bool,
+        transaction: Journaling,
     ) -> None:
         self._builder = builder
         self._memory = memory
         self._numbers = numbers
         self._graph = graph
         self._pairs = list(zip(graph.nodes, choices, strict=True))
-        starts = [cast(Symbol, node.args[1]).place for node in graph.nodes if node.op in (take_window, put_window)]
-        numbers.set_native([*starts, *(place for choice in choices for place in choice.native_numbers())])
-        self.transaction = Transaction(builder, memory, numbers, graph, self._pairs, may_conflict)
+        self._transaction = transaction
         self.spans: list[Span] = []
         self.separations: dict[tuple[int, int], None] = {}
         self.turns: list[int] = []
 
-    def lower(self) -> None:
+    def lower(self, tensors: Collection[Root], call: Callable[[Node, Choice], None] | None = None) -> None:
+        """Add the steps. `tensors` are the roots that need a tensor, and `call` adds the steps of a call node."""
         builder = self._builder
         memory = self._memory
         graph = self._graph
         last_use = {root: node for node in graph.nodes for root in (*node.makes, *node.reads) if type(root) is Root}
-        for_torch = {root for node, choice in self._pairs if choice.left_to_torch for root in node.reads}
-        tensors = {*graph.outputs, *for_torch}
         for index, (node, choice) in enumerate(self._pairs):
-            recovery = self.transaction.before(index)
+            recovery = self._transaction.before(index)
             spent = (each for each in _overwritable(node) if last_use.get(each) is node and memory.is_scratch(each))
-            for root in () if choice.left_to_torch else node.makes:
+            for root in () if choice.left_to_torch else (each for each in node.makes if each not in memory.homes):
                 memory.allocate(root, root in tensors, graph.outputs.get(root, []), over=next(spent, None))
             first = len(builder.steps)
             leftovers = []
             if choice.program:
                 leftovers = self._inline(node, choice.program, choice)
-                self.transaction.within(index, first)
+                self._transaction.within(index, first)
             elif node.gives is not None:
                 self._read(node, node.gives, hands_back=recovery is not Recovery.RAISE)
             elif choice.left_to_torch:
                 self._call_torch(node, hands_back=recovery is not Recovery.RAISE)
+            elif choice.body and call:
+                call(node, choice)
+                self._keep_operands_apart(node)
             elif type(node.op) is JitCall:
                 call_kernel(builder, memory, self._numbers, node, hands_back=recovery is not Recovery.RAISE)
             elif node.op is expect:
@@ -91,13 +92,12 @@ class NodeLowering:
                 builder.run(replay.require_true, self._element(node))
             homes = {root: memory.homes[root] for root in (*node.reads, *node.makes) if root in memory.homes}
             self.spans.append(Span(first, len(builder.steps), node, choice, homes, recovery))
-            self.transaction.after(index)
+            self._transaction.after(index)
             for made in leftovers:  # not within the span, since a fallback skips the rest of that
                 builder.drop(made)
             for root in homes:
                 if last_use.get(root) is node and root not in graph.outputs:
                     memory.release(root)
-        self._keep_arrays_apart()
 
     def _check_path(self, kernel: Compiled, *operands: Operand, outcome: object) -> None:
         self.turns.append(hash((*self.turns[-1:], outcome)) | 1)
@@ -128,7 +128,14 @@ class NodeLowering:
                 self._builder.run(replay.decline_if_none, FRAME, status)
             self._builder.drop(status)
 
-    def _keep_arrays_apart(self) -> None:
+    def _keep_operands_apart(self, call: Node) -> None:
+        homes = self._memory.homes
+        written, used = (
+            {homes[root].slot for root in each if isinstance(root, Input)} for each in (call.writes, call.reads)
+        )
+        self.separations |= {(min(a, b), max(a, b)): None for a in written for b in used if a != b}
+
+    def keep_arrays_apart(self) -> None:
         """Require that no node writes to an array that the arithmetic uses, since NumPy reads it before they run."""
         arithmetic = self._graph.arithmetic
         homes = self._memory.homes

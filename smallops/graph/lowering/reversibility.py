@@ -13,7 +13,8 @@ from smallops.dispatch.op import Op
 from smallops.dispatch.program import Step
 from smallops.dispatch.values import Buffer
 from smallops.graph.ir import Input, Node, Symbol, View, assert_true, put_window
-from smallops.graph.lowering.choices import Choice
+from smallops.graph.lowering.choices import Choice, MustInlineError
+from smallops.graph.subgraphs import Subgraph
 from smallops.kernels import storage
 from smallops.ops import stream
 from smallops.torch_internals import OpOverload
@@ -93,6 +94,8 @@ class Reversibility:
     def _check_after(self, point: int, changes_arguments: bool) -> None:
         """Refuse the graph unless each error after the point of no return can simply be raised to the caller."""
         culprit, choice = self._pairs[point]
+        if any(self._pairs[index][1].body for index in self._failures if index >= point):
+            raise MustInlineError  # only then can torch take over a node
         done = "draws from a generator that cannot be rewound" if culprit.draws else "writes to a large tensor"
         for index in (each for each in self._failures if each >= point + choice.checks_first):
             node = self._pairs[index][0]
@@ -125,6 +128,11 @@ def written_by(node: Node, choice: Choice) -> list[Written]:
     """Return what a node writes, except for windows and for the rows that `row_writes` has."""
     if not node.has_effects or node.op is put_window:
         return []
+    if choice.body and type(node.op) is Subgraph:
+        if any(row_writes(each) for each in choice.body.choices):
+            raise MustInlineError
+        inside = dict.fromkeys(each for pair in choice.body.pairs for each in written_by(*pair))
+        return [each for each in node.op.outside(node, list(inside)) if isinstance(each.view.root, Input)]
     views = [each for each in node.operands if type(each) is View and each.root in node.writes]
     is_exact = len(set(views)) == len(set(node.writes))
     if isinstance(node.op, Op) and choice.program:
@@ -157,6 +165,8 @@ def _target(step: Step) -> Buffer:
 
 def _may_fail(node: Node, choice: Choice) -> bool:
     """Return whether a node can really fail. `may_raise` errs on the safe side, which here would cost large backups."""
+    if choice.body:
+        return any(_may_fail(*pair) for pair in choice.body.pairs)
     if node.may_raise and choice.program and not node.draws:  # a check of constants has passed once and for all
         checked = (each for step in choice.steps[: choice.program.harmless] for each in step.flat_operands())
         return any(

@@ -2,22 +2,51 @@
 
 import collections
 from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from smallops.dispatch.program import FRAME, Held, ProgramBuilder, Step
 from smallops.dispatch.sizes import recorded
 from smallops.graph.ir import Argument, Graph, Input, Node
 from smallops.graph.lowering.arithmetic import NumberLowering
-from smallops.graph.lowering.choices import Choice
+from smallops.graph.lowering.choices import Body, Choice
 from smallops.graph.lowering.journal import JournalLowering
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.reversibility import Recovery, Reversibility, row_writes
+from smallops.graph.subgraphs import Subgraph
 from smallops.native.abi.plan import Write
 from smallops.native.runtime import journal
 from smallops.native.runtime.autograd import gate
 
 
+class Journaling(Protocol):
+    """Adds steps `before`, `within` and `after` each node's own, given its index."""
+
+    def before(self, index: int) -> Recovery: ...
+    def within(self, index: int, first: int) -> None: ...
+    def after(self, index: int) -> None: ...
+
+
+class _WithinCall(NamedTuple):
+    """The journal's steps in a subroutine. Its caller has made the backups and the mark, if they are needed."""
+
+    journal: JournalLowering
+    body: Body
+
+    def before(self, index: int) -> Recovery:
+        if (node := self.body.graph.nodes[index]).draws and self.journal.has_mark_for(node):
+            self.journal.before_draw(node)
+        return Recovery.RETRY
+
+    def within(self, index: int, first: int) -> None:
+        pass
+
+    def after(self, index: int) -> None:
+        if (node := self.body.graph.nodes[index]).draws and self.journal.has_mark_for(node):
+            self.journal.after_draw(node, self.body.choices[index])
+
+
 class Transaction:
-    """Adds the journal's and the settling steps `before`, `within` and `after` each node's own, given its index."""
+    """Adds the journal's steps and the settling ones."""
 
     def __init__(
         self,
@@ -71,6 +100,9 @@ class Transaction:
         if self._settled_with is not None and index == len(self._pairs) - 1:
             self._settle(self._made_before[-1])
 
+    def within_call(self, body: Body) -> Journaling:
+        return _WithinCall(self._journal, body)
+
     def admit(self) -> None:
         """Add the prologue's checks for other threads, if the plan shuns them or may come to."""
         if self._adds_to_gradients:
@@ -89,8 +121,13 @@ class Transaction:
 def may_add_to_gradients(graph: Graph) -> bool:
     """Return whether a graph adds in place to an input that could be another's `.grad`."""
     shapes = {recorded(root.layout.shape) for root in graph.inputs if root.requires_grad}
-    sums = (root for node in graph.nodes if node.name == "add_" for root in node.writes if isinstance(root, Input))
+    adding = (node for node in graph.nodes if node.writes and _adds(node))
+    sums = (root for node in adding for root in node.writes if isinstance(root, Input))
     return any(not root.requires_grad and recorded(root.layout.shape) in shapes for root in sums)
+
+
+def _adds(node: Node) -> bool:
+    return any(map(_adds, node.op.body.nodes)) if type(node.op) is Subgraph else node.name == "add_"
 
 
 def _writes_in_order(graph: Graph, memory: Memory) -> tuple[list[int], list[int]]:
