@@ -86,16 +86,6 @@ def span_selection():
     return {rival: statement("f(*args)", f=form, args=args) for rival, form in forms.items()}
 
 
-def kernel_call():
-    """What a call costs beyond its loop."""
-
-    def first(x):
-        return x[0]
-
-    x = torch.ones(4)
-    return {"smallops": statement("f(x)", f=smallops.kernel(first), x=x), "torch": statement("x[0].item()", x=x)}
-
-
 def settling(make, args):
     """The calls up to the first replay, with the kernels loaded but nothing planned."""
 
@@ -126,7 +116,6 @@ CASES = {
     "seq2seq token, hidden 256": functools.partial(decoding, 256),
     "conv net": lambda: _models(conv_net.network(), (torch.rand(1, 1, 28, 28),)),
     "span selection": span_selection,
-    "a kernel that reads one element": kernel_call,
     "first three calls, policy MLP": functools.partial(settling, mlp.policy, lambda: [torch.ones(1, 4)]),
     "first three calls, LayerNorm LSTM": functools.partial(settling, recurrent_cell.LSTM, recurrent_cell.inputs),
 }

@@ -117,7 +117,7 @@ def cartpole(example, envs, updates_per_call, seed=0):
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.flatten(optax.adam(example.RATE)))
 
     def advance(state, age, action, fresh):
-        position, speed, angle, spin = state.T
+        _, speed, angle, spin = state.T
         sin, cos, lever = jnp.sin(angle), jnp.cos(angle), example.POLE_MASS * example.HALF_LENGTH
         push = (jnp.where(action, example.FORCE, -example.FORCE) + lever * spin**2 * sin) / example.TOTAL_MASS
         inertia = example.HALF_LENGTH * (4 / 3 - example.POLE_MASS * cos**2 / example.TOTAL_MASS)
@@ -149,7 +149,13 @@ def cartpole(example, envs, updates_per_call, seed=0):
         errors = 1 + example.GAMMA * ~dones * values[1:] - values[:-1]
         _, advantages = jax.lax.scan(estimate, jnp.zeros(envs), (errors, ~dones), reverse=True)
         batch = states, actions, log_probs, advantages, advantages + values[:-1]
-        return state, age, [each.reshape(-1, *each.shape[2:]) for each in batch], ((ages + 1) * dones).sum(), dones.sum()
+        return (
+            state,
+            age,
+            [each.reshape(-1, *each.shape[2:]) for each in batch],
+            ((ages + 1) * dones).sum(),
+            dones.sum(),
+        )
 
     def learn(batch, carried, rows):
         state, action, old_log_prob, advantage, target = (each[rows] for each in batch)

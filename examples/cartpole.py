@@ -87,12 +87,16 @@ def train(envs=4, seed=0):
         optim.clip_grad_norm_(parameters, 0.5)
         optimizer.step()
 
-    state, age = torch.rand(envs, 4) / 10 - 0.05, torch.zeros(envs, dtype=torch.int64)
-    while True:
-        state, age, batch, total, episodes = collect(state, age)
+    @fuse
+    def update(batch):
         for _ in range(EPOCHS):
             for rows in torch.randperm(STEPS * envs).view(MINIBATCHES, -1):
                 learn(batch, rows)
+
+    state, age = torch.rand(envs, 4) / 10 - 0.05, torch.zeros(envs, dtype=torch.int64)
+    while True:
+        state, age, batch, total, episodes = collect(state, age)
+        update(batch)
         yield int(total), int(episodes)
 
 

@@ -119,6 +119,7 @@ store_tile = Primitive("store_tile")  # (tile, pointer, row stride, rows, column
 add_outer_product = Primitive("add_outer_product")
 add_tiles = Primitive("add_tiles")
 gate_tile = Primitive("gate_tile")  # (tile, gate) -> the tile, with zeros where the gate is zero or negative
+tanh_gate_tile = Primitive("tanh_gate_tile")  # (tile, y) -> the tile times `1 - y * y`, rounded as by `multiply_add`
 transpose_tile = Primitive("transpose_tile")  # (square tile) -> its transpose
 
 advance_each = Primitive("advance_each")  # (pointers, counts) -> the pointers, each moved on

@@ -78,6 +78,18 @@ def _gate_tile(emit: Emitter, tile: Tile, gate: Tile) -> Tile:
     return _by_vector(lambda a, b: builder.select(builder.fcmp_ordered("<=", b, zeros), zeros, a), tile, gate)
 
 
+@meaning_of(primitives.tanh_gate_tile)
+def _tanh_gate_tile(emit: Emitter, tile: Tile, gate: Tile) -> Tile:
+    kind = tile[0][0].type
+    ones = Value(kind, ir_type(kind)([1.0] * kind.count))
+
+    def through(grad: ir.Value, y: ir.Value) -> ir.Value:
+        slope = lanes.add_product(emit, ones, Value(kind, emit.builder.fneg(y)), Value(kind, y))
+        return emit.builder.fmul(grad, slope.ir)
+
+    return _by_vector(through, tile, gate)
+
+
 @meaning_of(primitives.transpose_tile)
 def _transpose_tile(emit: Emitter, tile: Tile) -> Tile:
     """Transpose by swapping the corners of ever larger squares. On most CPUs a round takes one instruction a row."""

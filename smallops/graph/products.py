@@ -26,15 +26,17 @@ def product(
     addend: Buffer | None = None,
     activation: Literal["relu"] | None = None,
     gate: Buffer | None = None,
+    gate_of: Literal["relu", "tanh"] = "relu",
     panels: Buffer | None = None,
 ) -> None:
     """The rule of a product's group."""
     matrix = out.reshape(left.shape[0], right.shape[1])
-    gemm.put_product(plan, matrix, left, right, gemm.Epilogue(addend, bool(activation), gate), panels)
+    epilogue = gemm.Epilogue(addend, bool(activation), gate, gate_of == "tanh")
+    gemm.put_product(plan, matrix, left, right, epilogue, panels)
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
-    """Merge a following `add`, `relu` or gradient of `relu` into a product, if nothing else needs its plain result."""
+    """Merge a following `add`, `relu` or gradient of `relu` or `tanh` into a product whose result only that needs."""
     uses = Uses(graph)
     nodes = dict(enumerate(graph.nodes))
     for index, node in enumerate(graph.nodes):
@@ -102,6 +104,8 @@ def _extended(group: Node, node: Node) -> Node | None:
         stage = {"activation": "relu"}
     elif node.op is aten.threshold_backward.default and node.args == (*own, others[0], 0) and operand:
         stage = {} if "gate" in done else {"gate": operand}
+    elif node.op is aten.tanh_backward.default and node.args == (*own, others[0]) and operand:
+        stage = {} if "gate" in done else {"gate": operand, "gate_of": "tanh"}
     else:
         return None
     results = node.results if node.makes else group.results

@@ -103,21 +103,21 @@ def by_rows(out: Pointer[Any], stride: int, left: Matrix, right: Matrix, sizes: 
     rows, columns, terms = sizes
     width = lane_count(out)
     zero = load_lanes(out, 0)
-    for row in range(rows):
-        for term in range(0, terms, 4):
+    for term in range(0, terms, 4):  # outermost, so that `right` is read once
+        b = _four(right[0], right[1], term, terms)
+        for row in range(rows):
             a = _four(left[0] + row * left[1], left[2], term, terms)
-            b = _four(right[0], right[1], term, terms)
             factors = (broadcast_lanes(a[0]), broadcast_lanes(a[1]), broadcast_lanes(a[2]), broadcast_lanes(a[3]))
+            to = out + row * stride
             column = 0
             while column + width <= columns:
-                before = load_lanes(out + column, width) if term else zero
-                store_lanes(out + column, width, _add_terms(before, factors, b, column, width, terms - term))
+                before = load_lanes(to + column, width) if term else zero
+                store_lanes(to + column, width, _add_terms(before, factors, b, column, width, terms - term))
                 column += width
             if column < columns:
                 rest = columns - column
-                before = load_lanes(out + column, rest) if term else zero
-                store_lanes(out + column, rest, _add_terms(before, factors, b, column, rest, terms - term))
-        out += stride
+                before = load_lanes(to + column, rest) if term else zero
+                store_lanes(to + column, rest, _add_terms(before, factors, b, column, rest, terms - term))
 
 
 def _add_terms(total: Any, factors: Any, b: Any, at: int, count: int, terms: int) -> Any:

@@ -20,6 +20,7 @@ from smallops.compiler.primitives import (
     out_of_line,
     store_lanes,
     store_tile,
+    tanh_gate_tile,
     transpose_tile,
 )
 from smallops.compiler.structs import WORD, Inline, Pointer, Struct
@@ -31,6 +32,7 @@ DEPTH = 256  # the terms in one panel
 ADDS = 1
 RECTIFIES = 2
 GATES = 4
+GATES_AS_TANH = 8
 
 # What is done to the sums before they are stored: some of the flags above, the addend, and the gate.
 Epilogue = tuple[int, Rows, Rows]
@@ -189,4 +191,6 @@ def _finish(sums: Any, out: Rows, rows: int, columns: int, accumulates: bool, ep
         sums = gate_tile(sums, sums)
     if flags & GATES:
         sums = gate_tile(sums, load_tile(sums, gate[0], gate[1], rows, columns))
+    if flags & GATES_AS_TANH:
+        sums = tanh_gate_tile(sums, load_tile(sums, gate[0], gate[1], rows, columns))
     store_tile(sums, out[0], out[1], rows, columns)

@@ -95,6 +95,7 @@ def _of_a_dict(calls: BaseCalls, name: str, mapping: dict[object, object], *args
     is_plain = objects.is_plain_key(key := args[0])
     calls.hand_over([key], by_address=not is_plain)
     is_new = not (name == "__setitem__" and is_plain) and state.entry(mapping, key) is ABSENT
+    is_new &= is_plain or id(key) not in map(id, dict.keys(mapping))
     may_add = name == "setdefault" or (name == "__getitem__" and issubclass(type(mapping), collections.defaultdict))
     if is_new and name == "__getitem__":
         state.special_method(mapping, "__missing__")

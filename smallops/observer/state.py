@@ -9,6 +9,7 @@ from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.graph.ir import Variable
 from smallops.native.runtime import guards as kinds
 from smallops.native.runtime.replay import TUPLE_ITEM
+from smallops.observer import objects
 from smallops.observer.changes import Change
 from smallops.observer.guards import (
     ABSENT,
@@ -37,7 +38,8 @@ class State(Reads):
         self.warnings: list[str] = []
         self.is_trial = False
         self.write_count = 0
-        self.rewrite_count = 0  # of the writes that no replay can make
+        self._rewrite_count = 0  # of the writes that no replay can make, apart from those to a `.grad`
+        self._handed_over: dict[int, object] = {}  # by id, the containers that compiled code might have changed
 
     def for_survey(self) -> "State":
         """Return a new state that has found the same objects, but has no guards and no variables."""
@@ -80,7 +82,10 @@ class State(Reads):
                 Code.STATE_CHANGE, f"it changes `{self.source(holder)}` in a way that `explain` could not take back"
             )
         self.write_count += 1
-        self.rewrite_count += 1
+        if not is_certain and type(holder) in (dict, list):
+            self._handed_over[id(holder)] = holder
+        elif not issubclass(type(holder), torch.Tensor) or (is_certain and key != "grad"):
+            self._rewrite_count += 1
         change = Change("", user_line(), True, by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
         for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
@@ -88,11 +93,17 @@ class State(Reads):
         if is_certain and key is ABSENT:
             self.changes.rewritten.add(subject)
 
-    def may_hide_changes(self) -> bool:
-        """Return whether code may read something that the call has changed, other than a location's value."""
+    def other_changes(self) -> object:
+        """Return what stays equal while the call changes only `.grad`s and the values in its assigned locations.
+
+        It is None if code may read some other change that the call has made.
+        """
         changes = self.changes
         is_read = not self._measured.isdisjoint(changes.appendings) or not self._whole.isdisjoint(changes.appendings)
-        return bool(is_read or changes.rewritten or changes.reinserted)
+        if is_read or changes.rewritten or changes.reinserted:
+            return None
+        contents = [list(map(id, objects.items_of(each))) for each in self._handed_over.values()]
+        return self._rewrite_count, len(self.warnings), len(changes.assignments), contents
 
     def import_module(self, name: str) -> None:
         if self.entry(self.find(sys.modules, "sys.modules"), name, name) is ABSENT:

@@ -279,10 +279,11 @@ class Tape:
         """Note again an excerpt that has been rehearsed. Return the new places, by the old."""
         places = dict(places)
         for operation in excerpt.operations:
-            self._changing.add(place := self._add(values[operation.place]))
             operands = tuple(places.get(each, each) for each in operation.operands)
-            self._add_operation(operation._replace(place=place, operands=operands))
-            places[operation.place] = place
+            if operands != operation.operands:  # or else a replay has worked it out already
+                self._changing.add(place := self._add(values[operation.place]))
+                self._add_operation(operation._replace(place=place, operands=operands))
+                places[operation.place] = place
         self._outcomes += (places.get(each, each) for each in excerpt.outcomes)
         return places
 

@@ -15,7 +15,7 @@ _SHARED: dict[str, object] = {"dtypes": FLOATS, "out": False}
 
 
 @compiled
-def _through_tanh(grad: Any, y: Any) -> Any:
+def through_tanh(grad: Any, y: Any) -> Any:
     return grad * multiply_add(-y, y, like(y, 1))
 
 
@@ -32,7 +32,7 @@ def through_threshold(grad: Any, x: Any, threshold: Any) -> Any:
 @elementwise("aten.tanh_backward", accuracy=Accuracy.ROUNDING, **_SHARED)
 def tanh_backward(grad_output: Buffer, output: Buffer) -> Map:
     """The gradient through `tanh`."""
-    return Map(_through_tanh, grad_output, output)
+    return Map(through_tanh, grad_output, output)
 
 
 @elementwise("aten.sigmoid_backward", accuracy=Accuracy.ROUNDING, **_SHARED)

@@ -13,7 +13,7 @@ from smallops.kernels import products, tiles
 from smallops.kernels.tiles import Tiling
 from smallops.ops.activations import RELU
 from smallops.ops.arithmetic import ADD
-from smallops.ops.backward import through_threshold
+from smallops.ops.backward import through_tanh, through_threshold
 from smallops.ops.iteration import Dimension, apply, coalesce, dense, dense_target, grid
 
 _STEP_COST = 40
@@ -23,11 +23,15 @@ _LEAST_ROWS = 48  # in a chunk, since each packs the whole right matrix. It is a
 
 
 class Epilogue(NamedTuple):
-    """What is done to a product, in this order: add `addend`, apply `relu`, and zero it where `gate <= 0`."""
+    """What is done to a product, in this order: add `addend`, apply `relu`, and pass a gradient through the `gate`.
+
+    The gate is the result of `tanh` if `gate_is_tanh`. Otherwise it gives zero where it is zero or negative.
+    """
 
     addend: Buffer | None = None
     rectifies: bool = False
     gate: Buffer | None = None
+    gate_is_tanh: bool = False
 
 
 class ProductMethod(NamedTuple):
@@ -125,9 +129,8 @@ def _by_tiles(
 ) -> None:
     right = right if panels else _packable(plan, right)
     chunks = _Chunks.of(out, left, right)
-    flags = (
-        tiles.ADDS * bool(epilogue.addend) | tiles.RECTIFIES * epilogue.rectifies | tiles.GATES * bool(epilogue.gate)
-    )
+    flags = tiles.ADDS * bool(epilogue.addend) | tiles.RECTIFIES * epilogue.rectifies
+    flags |= (tiles.GATES_AS_TANH if epilogue.gate_is_tanh else tiles.GATES) * bool(epilogue.gate)
     extras = (chunks.rows_of(each) if each else (out, 0) for each in (epilogue.addend, epilogue.gate))
     packed = chunks.moving(panels, 0, left.shape[-1]) if panels else out
     kernel = tiles.product_kernel(tiling_for(right))
@@ -202,7 +205,7 @@ def _in_rows(epilogue: Epilogue, out: Buffer, matrix: Buffer) -> Epilogue | None
     addend, gate = (each and as_matrix(each) for each in (epilogue.addend, epilogue.gate))
     if (epilogue.addend and not addend) or (epilogue.gate and not gate):
         return None
-    return Epilogue(addend, epilogue.rectifies, gate)
+    return epilogue._replace(addend=addend, gate=gate)
 
 
 def _put_epilogue(plan: PlanBuilder, out: Buffer, epilogue: Epilogue) -> None:
@@ -210,7 +213,9 @@ def _put_epilogue(plan: PlanBuilder, out: Buffer, epilogue: Epilogue) -> None:
         apply(plan, out, ADD.general, out, epilogue.addend)
     if epilogue.rectifies:
         apply(plan, out, RELU.general, out)
-    if epilogue.gate:
+    if epilogue.gate and epilogue.gate_is_tanh:
+        apply(plan, out, through_tanh, out, epilogue.gate)
+    elif epilogue.gate:
         apply(plan, out, through_threshold, out, epilogue.gate, plan.operand(0, out.dtype))
 
 

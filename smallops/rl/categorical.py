@@ -66,7 +66,7 @@ def categorical_log_prob(logits: Array, actions: Array, *, mask: Array | None = 
 def categorical_entropy(logits: Array, *, mask: Array | None = None) -> Array:
     """Return the entropy of each row. The arguments are those of `sample_categorical`."""
     log_probs = _log_probs(logits, mask)
-    return -(log_probs.exp() * log_probs.masked_fill(log_probs.isneginf(), 0)).sum(-1)
+    return -(log_probs.exp() * log_probs.masked_fill(log_probs == -torch.inf, 0)).sum(-1)
 
 
 @routine(rules.epsilon_greedy, rules.greedy_samples, Accuracy.EXACT)

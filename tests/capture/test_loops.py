@@ -160,12 +160,29 @@ def whole_training_steps(fuse):
 
     @fuse
     def step(x):
+        optimizer.zero_grad()
         layer(x).square().mean().backward()
         optimizer.step()
-        optimizer.zero_grad()
 
     step(torch.ones(2, 3))
-    return lambda x: [step(x + at / 10) for at in range(TURNS)], lambda: (layer.weight, layer.weight._version)
+    return lambda x: [step(x + at / 10) for at in range(TURNS)], lambda: (
+        layer.weight,
+        layer.weight._version,
+        layer.bias.grad,
+    )
+
+
+@program()
+def gradients_that_add_up(fuse):
+    layer = nn.Linear(3, 1)
+    step = fuse(lambda x: layer(x).square().mean().backward())
+
+    def loop(x):
+        layer.zero_grad()
+        for at in range(TURNS):
+            step(x + at)
+
+    return loop, lambda: layer.weight.grad
 
 
 @program()

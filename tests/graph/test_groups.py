@@ -52,6 +52,9 @@ def assert_leaves(each_pass, program, left):
         (lambda x, w, y: (z := x @ w) + z, "mm add"),
         (lambda x, w, y: x @ w + y.mul_(2), "mm mul_ add"),
         (lambda x, w, y: (x[:1] @ w).relu(), "mm relu"),
+        (lambda x, w, y: torch.ops.aten.tanh_backward(x @ w, y), "mm+tanh_backward"),
+        (lambda x, w, y: torch.ops.aten.tanh_backward(x @ w + y, y[0]), "mm+add+tanh_backward"),
+        (lambda x, w, y: torch.ops.aten.tanh_backward(y, x @ w), "mm tanh_backward"),
     ],
 )
 def test_epilogues(program, left):

@@ -12,6 +12,7 @@ from smallops.dispatch.values import counter_of
 from smallops.graph.ir import Constant, Input, View
 from smallops.observer import objects
 from smallops.observer.guards import ABSENT
+from smallops.observer.locations import Location
 from smallops.observer.state import State
 from smallops.torch_internals import is_view
 
@@ -98,6 +99,23 @@ class Context:
                     self._add(each)
 
 
+class Gradient(NamedTuple):
+    """A tensor's `.grad`, as a location."""
+
+    holder: torch.Tensor
+
+    def get(self) -> object:
+        return self.holder.grad
+
+    def set(self, value: Any) -> None:
+        self.holder.grad = value
+
+
+def changed_locations(nodes: NodeBuilder, state: State) -> list[Location | Gradient]:
+    """Return where the recorded call may have stored something."""
+    return [*(each.location for each in state.changes.assignments.values()), *map(Gradient, nodes.tracker.gradients)]
+
+
 def is_constant(value: object) -> bool:
     return type(value) in objects.PLAIN_ATOMS or type(value) in (torch.dtype, torch.device)
 
@@ -111,14 +129,10 @@ def parts_of(container: Any) -> list[object]:
     return [*(container if kind is dict else ()), *items_in(container)]
 
 
-def _surroundings(nodes: NodeBuilder, state: State) -> Hashable:
+def _surroundings(nodes: NodeBuilder, state: State) -> object:
     """Describe what the recorded call has changed, other than by assigning to a location."""
     tracker = nodes.tracker
-    if state.may_hide_changes() or nodes.sizes.is_on:
+    if (changes := state.other_changes()) is None or nodes.sizes.is_on:
         raise NotReusableError
     flags = [root for root, found in tracker.inputs.items() if found.tensor.requires_grad != root.requires_grad]
-    gradients = [holder.grad for holder in tracker.gradients]
-    if not all(each is None or tracker.is_input_object(each) for each in gradients):
-        raise NotReusableError
-    counts = state.rewrite_count, len(state.warnings), len(state.changes.assignments)
-    return torch.get_default_dtype(), *counts, *flags, *map(id, gradients)
+    return changes, torch.get_default_dtype(), len(tracker.gradients), flags

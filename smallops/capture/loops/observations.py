@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from smallops.capture.loops.contexts import Context, NotReusableError, Shape, is_constant, parts_of
+from smallops.capture.loops.contexts import (
+    Context,
+    Gradient,
+    NotReusableError,
+    Shape,
+    changed_locations,
+    is_constant,
+    parts_of,
+)
 from smallops.capture.node_builder import NodeBuilder
 from smallops.dispatch.values import counter_of
 from smallops.graph.ir import Input, Node, Root, Symbol, View
@@ -53,7 +61,7 @@ class Observation(NamedTuple):
     arithmetic: Excerpt
     made: list[Made]
     result: int
-    assigned: list[tuple[Location, int]]
+    assigned: list[tuple[Location | Gradient, int]]
     bumps: dict[int | Input, int]
 
 
@@ -85,7 +93,7 @@ class Observing:
         if not (arithmetic := nodes.tape.since(self._mark)):
             raise NotReusableError
         self._roots = {root for node in own for root in node.makes}
-        locations = [each.location for each in state.changes.assignments.values()]
+        locations = changed_locations(nodes, state)
         before = self._values[len(self._values) - len(locations) :]
         changed = [location for location, old in zip(locations, before, strict=True) if location.get() is not old]
         if any(location.get() is ABSENT for location in changed):

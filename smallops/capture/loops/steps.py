@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable
 
-from smallops.capture.loops.contexts import Context, NotReusableError
+from smallops.capture.loops.contexts import Context, NotReusableError, changed_locations
 from smallops.capture.loops.observations import Observation, Observing
 from smallops.capture.loops.templates import Template
 from smallops.capture.node_builder import NodeBuilder
@@ -86,11 +86,11 @@ class Steps:
 
         args[:] = map(followed, range(len(args)), args)
         kwargs.update({name: followed(name, value) for name, value in kwargs.items()})
-        locations = [each.location for each in self._state.changes.assignments.values()]
-        for location in locations:
+        for location in (each.location for each in self._state.changes.assignments.values()):
             if (new := followed(location.where, old := location.get())) is not old:
                 location.swap(old, new)
-        return [len(args), *args, *kwargs, *kwargs.values(), *(each.get() for each in locations)]
+        stored = (each.get() for each in changed_locations(self._nodes, self._state))
+        return [len(args), *args, *kwargs, *kwargs.values(), *stored]
 
     def _learn(self, history: _History, name: str, latest: Observation) -> None:
         earlier = next((each for each in history.observed if each.context.form == latest.context.form), None)

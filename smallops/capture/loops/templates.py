@@ -95,10 +95,9 @@ class Template:
         for first, second, now in triples:
             if first == second != now:
                 raise NotReusableError
-            if type(first) is View and type(second) is View and type(now) is View and first != second:
-                is_expected = now.root is second.root if first.root is second.root else type(now.root) is Root
-                if not is_expected:
-                    raise NotReusableError
+            is_of_an_input = type(second) is View and isinstance(second.root, Input)
+            if is_of_an_input and cast(View, now).root is not cast(View, second).root:  # the step may reach it as such
+                raise NotReusableError
 
     def _check_apart(self, views: list[View]) -> None:
         """Check that no written operand overlaps another in a way that the observed calls may not have."""
@@ -168,7 +167,7 @@ class Template:
             case Existing(value):
                 return value
             case Symbol(place):
-                return self._nodes.tape.number_at(places[place])
+                return self._nodes.tape.number_at(places.get(place, place))
             case NewContainer(kind, indices):
                 parts = [objects[index] for index in indices]
                 if kind is dict:
