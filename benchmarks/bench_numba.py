@@ -117,7 +117,7 @@ CASES = {
     "CartPole PPO, 256 environments, 2 updates": functools.partial(settled, 256, 2),
     "CartPole PPO, a whole run": whole_runs,
     "the first replay of 128 steps": functools.partial(first_replay, 128),
-    "the first replay of 2,048 steps": functools.partial(first_replay, 2048),
+    "the first replay of 2,048 steps": functools.partial(first_replay, 8 if QUICK else 2048),
 }
 for _name in list(CASES)[-3:]:
     CASES[_name].rounds = 3

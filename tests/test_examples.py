@@ -1,4 +1,5 @@
 import collections
+import itertools
 import runpy
 
 import pytest
@@ -45,3 +46,13 @@ def test_dqn_learns():
     with smallops.profile() as profile:
         assert any(score > 80 for _, score in dqn.train(seed=0, limit=10_000))  # without learning, at most about 40
     assert [count > 20 for count in replays(profile)] == [NATIVE, NATIVE]
+
+
+@pytest.mark.native
+def test_ppo_on_a_kernels_cartpole_learns_in_replays():
+    import cartpole
+
+    with smallops.profile() as profile:
+        total, episodes = map(sum, zip(*itertools.islice(cartpole.train(4), 120, 150), strict=True))
+    assert total / episodes > 100  # at random it is about 22
+    assert max(replays(profile)) > 100

@@ -12,7 +12,7 @@ from smallops.capture.size_tracking import SizeTracker
 from smallops.capture.tracking import Tracker
 from smallops.capture.windows import Windows
 from smallops.dispatch.checking import Snapshot, state_of
-from smallops.dispatch.jit_calls import JitCall
+from smallops.dispatch.jit_calls import JitCall, is_number
 from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.op import Op
@@ -135,6 +135,10 @@ class NodeBuilder:
         return PendingNode(make_node, self.tape.plain(call) if program else None)
 
     def prepare_kernel(self, call: JitCall, args: Args, written: list[torch.Tensor]) -> PendingNode:
+        if self._undo and not call.is_reversible:
+            raise UnrecordableError(Code.STATE_CHANGE, f"`{call.name}` may do what `explain` could not take back")
+        for number in (each for each in self.tape.symbolic_in(args) if type(each) is int):
+            self.tape.pin(self.tape.compute(is_number, number, may_raise=False))  # a larger one has another type
         make_node = self.prepare(call.name, call, args, {}, written, bool(call.savers), IN_PYTHON).make_node
         views = [each for each in leaves(make_node.args) if type(each) is View]
         is_direct = call.entry_point and all(each.root.layout.is_addressable for each in views)

@@ -9,7 +9,7 @@ from smallops.capture.changing import ChangingSize
 from smallops.capture.conversions import Conversions
 from smallops.capture.dispatch_mode import DispatchMode
 from smallops.capture.function_mode import FunctionMode
-from smallops.capture.loops.steps import Steps
+from smallops.capture.loops.inner_calls import InnerCalls
 from smallops.capture.lstm import Lstms
 from smallops.capture.node_builder import NodeBuilder
 from smallops.capture.size_tracking import TIED, SizeTracker
@@ -91,8 +91,8 @@ class Recorder:
             nodes, self.dispatch_mode, conversions, self.splicer, autograd, self.switches, warner
         )
         self.instructions = Instructions(calls, conversions, warner)
-        self._steps = Steps(nodes, state, self.interruptions)
-        self.instructions.for_step = self._steps.substitute
+        self._inner_calls = InnerCalls(nodes, state, self.interruptions)
+        self.instructions.for_inner = self._inner_calls.substitute
 
     def undo(self) -> None:
         """Take back what a trial has done that its snapshot does not cover."""
@@ -112,7 +112,15 @@ class Recorder:
         state = self.state
         nodes.listed.clear()
         state.holdings.let_go()
-        for_torch = nodes.sizes, nodes.windows, nodes.shared, self.lstms, self._conversions, self._steps, self.tracker
+        for_torch = (
+            nodes.sizes,
+            nodes.windows,
+            nodes.shared,
+            self.lstms,
+            self._conversions,
+            self._inner_calls,
+            self.tracker,
+        )
         of_state = state.variables, state.changes, state.holdings, state.slots
         for part in (*for_torch, self.observer, self.instructions, *of_state, state, self.tape):
             vars(part).clear()

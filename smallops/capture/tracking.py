@@ -180,16 +180,21 @@ class Tracker:
         else:
             self._add_input(grad, f"{root.name}.grad", gradient_of=root)
 
-    # After the call
-
-    def check_inputs(self) -> None:
-        """Raise `UnrecordableError` if the call changed more of an input than its values and `requires_grad`."""
+    def has_altered_inputs(self) -> bool:
+        """Return whether the call has changed more of an input than its values and `requires_grad`."""
         for root, (tensor, _, grad_fn) in self.inputs.items():
             moved = self._storages.get(cpp_address_of(tensor.untyped_storage())) is None
             form = Layout.of(tensor), tensor.storage_offset(), tensor.grad_fn
             if moved or form != (root.layout, self._offsets[root], grad_fn):
-                reason = "it changes the shape, the memory or the autograd state of a tensor"
-                raise UnrecordableError(Code.TENSOR_METADATA, reason)
+                return True
+        return False
+
+    # After the call
+
+    def check_inputs(self) -> None:
+        if self.has_altered_inputs():
+            reason = "it changes the shape, the memory or the autograd state of a tensor"
+            raise UnrecordableError(Code.TENSOR_METADATA, reason)
 
     def shared_versions(self) -> tuple[tuple[Input, Input, bool], ...]:
         """Return whether each written input shares a version counter with each other, where a later call may differ."""

@@ -25,6 +25,7 @@ class JitCall:
         entry_point: Numba's code, if a native step may call that.
         generators: The mask of Numba's generators that the code uses.
         savers: For each generator that it moves for good, a function that returns how to put that back.
+        is_reversible: Whether it changes nothing but tensors and those generators, so that it can be taken back.
         has_fixed_result: Whether it returns the same kinds and shapes whatever the values.
         seeding: If it may seed a generator, a function that tells which generators follow torch's seed.
         structure: The containers and the classes in what it returned when it was recorded.
@@ -35,6 +36,7 @@ class JitCall:
     entry_point: Callable[..., object] | None
     generators: int
     savers: tuple[Callable[[], Callable[[], object]], ...]
+    is_reversible: bool
     has_fixed_result: bool
     seeding: Callable[[], int] | None
     structure: object = None

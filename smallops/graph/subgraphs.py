@@ -1,4 +1,4 @@
-"""A *subgraph* is a graph that several nodes call, as the turns of a loop call one step."""
+"""A *subgraph* is a graph that several nodes call, as the turns of a loop call one inner function."""
 
 import functools
 from collections.abc import Iterator, Sequence

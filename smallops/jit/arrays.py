@@ -45,7 +45,7 @@ def as_array(name: str, value: object, writable: bool) -> object:
     """View a tensor's memory. `.numpy()` would make its storage non-resizable for good."""
     if isinstance(value, tuple | list):
         items = [as_array(name, item, writable) for item in value]
-        return rebuilt(value, items) if isinstance(value, tuple) else tuple(items)
+        return tuple(items) if isinstance(value, list | torch.Size) else rebuilt(value, items)
     if not isinstance(value, Tensor):
         return value
     layout = Layout.of(value)

@@ -6,6 +6,8 @@ import functools
 import pickle
 import sys
 import types
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,10 @@ from numba.np.numpy_support import as_dtype
 
 from smallops.compiler import code_cache
 from smallops.dispatch.trees import mapped
-from smallops.jit import bounds, boxing
+from smallops.jit import bounds, boxing, read_only
 from smallops.jit.arrays import Returns
 from smallops.jit.frozen import Frozen, Jitted, as_jitted, global_names, is_own_module
-from smallops.jit.traits import Traits, traits_of
+from smallops.jit.traits import RECURSION, Traits, traits_of
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.probe import DTYPES
 from smallops.observer.objects import stored_attribute
@@ -31,11 +33,12 @@ from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.system.notices import say_once
 
 _SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "DEBUGINFO_DEFAULT", "ENABLE_AVX")
-_RECURSION = ".numba.unresolved$"  # marks a call that Numba links late, and fails to link in cached code
 _PLAIN_TYPES = tuple(getattr(numba.types, name) for name in ("Array", "Number", "Boolean", "NoneType", "UnicodeType"))
 _SCALARS = numba.types.Number, numba.types.Boolean, numba.types.NoneType, numba.types.UnicodeType
 _ELEMENTS = set(map(numba.from_dtype, DTYPES.values()))
 _WORDS = _ELEMENTS | {numba.int8, numba.int16, numba.uint16, numba.uint32}  # numbers that fit a word of a plan
+
+_libraries = weakref.WeakValueDictionary[str, Any]()  # the code of each overload, by the name of its function
 
 
 def dispatcher_for(jitted: Jitted, frozen: Frozen) -> Any:
@@ -47,15 +50,23 @@ def dispatcher_for(jitted: Jitted, frozen: Frozen) -> Any:
     return dispatcher
 
 
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    is_nested = global_compiler_lock.is_locked()  # then two threads could take the locks in both orders
+    with contextlib.nullcontext() if is_nested else code_cache.LOCK, global_compiler_lock:
+        yield
+
+
 class _Dispatcher(CPUDispatcher):
+    def add_overload(self, result: Any) -> None:
+        _libraries[result.fndesc.llvm_func_name] = result.library
+        super().add_overload(result)
+
     def compile(self, signature: object) -> object:
-        with contextlib.ExitStack() as held:
-            if not global_compiler_lock.is_locked():  # or two threads could take the locks in both orders
-                held.enter_context(code_cache.LOCK)
-            held.enter_context(global_compiler_lock)
-            held.enter_context(boxing.linking_the_array_class())
+        with _locked(), boxing.linking_the_array_class(), contextlib.ExitStack() as held:
             if self.targetoptions.get("boundscheck"):
                 held.enter_context(bounds.checked_everywhere())
+            held.enter_context(read_only.enforced_for_flat())
             return super().compile(signature)
 
 
@@ -77,7 +88,7 @@ class _Copies:
         options = {**options, "boundscheck": checks or options.get("boundscheck"), "nopython": True}
         if checks:
             options.pop("parallel", None)  # an error in another thread would be lost
-        pipeline = options.pop("pipeline_class", compiler.Compiler)
+        pipeline = read_only.enforcing(options.pop("pipeline_class", compiler.Compiler))
         dispatcher = self._made[key] = _Dispatcher(function, options.pop("locals", {}), options, pipeline)
         for name in original.__globals__.keys() & global_names(original.__code__):
             variables[name] = self._value(original.__globals__[name], checks)
@@ -130,10 +141,10 @@ class _DiskCache(NullCache):
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        traits = self.traits[result.signature.args] = traits_of(result)
+        traits = self.traits[result.signature.args] = traits_of(result, _libraries)
         key = self._key(signature, result.target_context)
         has_addresses = result.lifted or result.library.has_dynamic_globals  # valid only in this process
-        if key and not has_addresses and _RECURSION not in result.library.get_llvm_str():
+        if key and not has_addresses and RECURSION not in result.library.get_llvm_str():  # which would not link
             code_cache.write(key, serialize.dumps((tuple(traits), result._reduce())))
 
     def _key(self, signature: Any, context: Any) -> str | None:
@@ -182,6 +193,7 @@ def assigned(function: object) -> set[str]:
     return set(pending) & set(code.arg_names)
 
 
+@_locked()
 def compile_first(
     dispatcher: Any, choices: list[list[object]], declared: tuple[Any, ...]
 ) -> tuple[int, compiler.CompileResult, Traits]:
@@ -209,8 +221,11 @@ def compile_for(dispatcher: Any, signature: Any) -> tuple[compiler.CompileResult
     return result, traits._replace(is_closed=traits.is_closed and not dispatcher.targetoptions.get("nogil"))
 
 
-def scalar_result(dispatcher: Any, dtype: np.dtype[Any], count: int) -> object:
-    kind = numba.types.unliteral(compile_for(dispatcher, (numba.from_dtype(dtype),) * count)[0].signature.return_type)
+@_locked()
+def scalar_result(dispatcher: Any, dtype: np.dtype[Any], count: int, declared: tuple[Any, ...]) -> object:
+    given = (numba.from_dtype(dtype),) * count
+    signature = _as_declared(dispatcher, [given], declared)[0] if declared else given
+    kind = numba.types.unliteral(compile_for(dispatcher, signature)[0].signature.return_type)
     return as_dtype(kind) if isinstance(kind, numba.types.Number | numba.types.Boolean) else kind
 
 
@@ -218,7 +233,7 @@ def loop_on_pointers(dispatcher: Any, dtypes: list[np.dtype[Any]]) -> tuple[int,
     """Compile a function of a count and some pointers. Return the address of its code, in Numba's own convention."""
     pointers = (numba.types.CPointer(numba.from_dtype(each)) for each in dtypes)
     code, traits = compile_for(dispatcher, (numba.int64, *pointers))
-    with code_cache.LOCK, global_compiler_lock:
+    with _locked():
         return code.library.get_pointer_to_function(code.fndesc.llvm_func_name), traits
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,8 +29,9 @@ _NUMBERS = bool, int, float, complex, np.bool_, np.integer, np.floating, np.comp
 class Elementwise:
     """Applies a scalar kernel to each element of its operands."""
 
-    def __init__(self, scalar: Kernel, name: str) -> None:
+    def __init__(self, scalar: Kernel, name: str, has_signatures: bool) -> None:
         self._scalar = scalar
+        self._has_signatures = has_signatures
         self._name = name
         self._loop = functools.cache(functools.partial(_loop_over, scalar))
 
@@ -83,7 +84,10 @@ class Elementwise:
         self._loop((1,) * len(tensors))(len(values), values, *flat)
         if out is None:
             return result.copy_(values.view(result.shape))
-        return torch.mul(values.view(result.shape), True, out=out)  # so `out` is resized and cast by torch's rules
+        torch.mul(values.view(result.shape), True, out=out)  # so `out` is resized and cast by torch's rules
+        if values.is_complex():  # where multiplying makes a NaN of an infinity
+            out.data.copy_(values.view(result.shape))
+        return cast(Tensor, out)
 
     def _check(self, name: str, value: object) -> None:
         if isinstance(value, Tensor):
@@ -93,12 +97,18 @@ class Elementwise:
             raise TypeError(f"{self._name}(): {name} must be {wanted}, not {type(value).__name__}")
 
     def _result_dtype(self, version: Version, dtype: torch.dtype, count: int) -> torch.dtype:
-        """Return the operands' dtype if the function returns that kind of number, and else the kind's default."""
+        """Return the dtype for the kind of number that the function returns, at the operands' precision."""
         returned = version.scalar_result(np.dtype(arrays.TYPE_CODES[dtype]), count)
         if not isinstance(returned, np.dtype):
             raise TypeError(f"{self._name}() must return one number, not {returned}")
         kind = _KINDS.index(returned.kind.replace("u", "i"))
-        return dtype if kind == _kind_of(dtype) else _default_dtype(kind)
+        if self._has_signatures:
+            return next((each for each, code in arrays.TYPE_CODES.items() if code == returned.str), torch.int64)
+        if kind == _kind_of(dtype):
+            return dtype
+        if {_KINDS[kind], _KINDS[_kind_of(dtype)]} == {"f", "c"}:
+            return dtype.to_real() if dtype.is_complex else dtype.to_complex()
+        return _default_dtype(kind)
 
     def _address(self, dtype: torch.dtype, result_dtype: torch.dtype, steps: tuple[int, ...]) -> int:
         from smallops.jit import compiling

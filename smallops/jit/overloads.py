@@ -17,7 +17,7 @@ from smallops.native.abi.jit import JitOverload
 from smallops.native.runtime.jit import calls, forms
 from smallops.ops.functions import FUNCTIONS
 
-AS_PLAIN_PYTHON = Traits(generators=0, draws=False, seeds=False, is_closed=False, needs_gil=True)
+AS_PLAIN_PYTHON = Traits(generators=0, draws=False, seeds=False, is_closed=False, needs_gil=True, is_pure=False)
 
 _Native: Any = class_holding(JitOverload)
 _with_tensors = functools.partial(arrays.with_tensors, make=FUNCTIONS["tensor"].__smallops__.quiet)

@@ -16,6 +16,7 @@ class Parameters:
     """The names and defaults of a function's parameters, as they were when this was made."""
 
     def __init__(self, function: Callable[..., object], decorator: str = "kernel") -> None:
+        self._name = function.__name__
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
         if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
@@ -41,5 +42,8 @@ class Parameters:
 
     def _picker(self, count: int, *keywords: str) -> Callable[[Args], Any]:
         """Return a getter that orders a call's arguments followed by the defaults. Binding at each call is slow."""
-        bound = self._signature.bind(*range(count), **{name: at for at, name in enumerate(keywords, count)})
+        try:
+            bound = self._signature.bind(*range(count), **{name: at for at, name in enumerate(keywords, count)})
+        except TypeError as error:
+            raise TypeError(f"{self._name}(): {error}") from None
         return getter([bound.arguments.get(name, at) for at, name in enumerate(self.names, count + len(keywords))])

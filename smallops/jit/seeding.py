@@ -42,6 +42,7 @@ def _counting(original: Callable[[int], None]) -> Any:
     @functools.wraps(original)
     @unseen_by_dynamo
     def counted(seed: int) -> None:
+        keyed_generators()  # so that a seed which other compiled code has just set counts as the older
         SEEDING.torch_seeds += 1
         original(seed)
 

@@ -15,6 +15,7 @@ from smallops.fusion.pickling import reduced
 from smallops.fusion.reloading import Reloadable
 from smallops.jit.decorator import Kernel, source_of
 from smallops.jit.elementwise import Elementwise
+from smallops.jit.frozen import Jitted
 from smallops.jit.versions import Version
 from smallops.native.abi.plan import Frame
 from smallops.system.trust import Trust, trusted
@@ -46,7 +47,7 @@ class Vectorized(NativeFunction, Reloadable):
 
     def __init__(self, function: Callable[..., object]) -> None:
         # As in Numba's own, dividing by zero gives what it does in NumPy. That also lets the loop vectorise.
-        jitted = source_of("vectorize", function, error_model="numpy", forceinline=True)._replace(signatures=())
+        jitted = source_of("vectorize", function, error_model="numpy", forceinline=True)
         parameters = inspect.signature(jitted.function).parameters
         if not parameters or "out" in parameters:
             raise TypeError(f"vectorize(): {jitted.function.__name__} must have parameters, and none named `out`")
@@ -54,7 +55,7 @@ class Vectorized(NativeFunction, Reloadable):
         self._decorated = function
         self._scalar = Kernel(jitted, check_bounds=True)
         self._jitted = self._scalar._jitted  # noqa: SLF001 - a public name could hide one of the function's
-        super().__init__(_Dispatcher(self, self._scalar, jitted.function))
+        super().__init__(_Dispatcher(self, self._scalar, jitted))
 
     def __reduce__(self) -> Any:
         return reduced(self, "vectorize", self._decorated)
@@ -78,11 +79,12 @@ class Vectorized(NativeFunction, Reloadable):
 class _Dispatcher(OpDispatcher):
     """Has an op for each version of the scalar function, so that no plan outlasts its version."""
 
-    def __init__(self, handle: Vectorized, scalar: Kernel, function: Callable[..., object]) -> None:
+    def __init__(self, handle: Vectorized, scalar: Kernel, jitted: Jitted) -> None:
+        function = jitted.function
         name = f"vectorize({function.__name__})"
         self._scalar = scalar
         self._function = function
-        self._elementwise = Elementwise(scalar, function.__name__)
+        self._elementwise = Elementwise(scalar, function.__name__, bool(jitted.signatures))
         self._version: Version | None = None
         op = Op(
             name=name,

@@ -89,7 +89,7 @@ class Version(_Native):
             return np.asarray(self.function(*np.ones(count, dtype))).dtype
         from smallops.jit import compiling
 
-        return compiling.scalar_result(self.function, dtype, count)
+        return compiling.scalar_result(self.function, dtype, count, self._jitted.signatures)
 
     def learn(self, overload: Overload, args: Args) -> None:
         """Have native code make the later calls whose arguments have the form of these."""

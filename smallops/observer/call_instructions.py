@@ -76,7 +76,7 @@ class CallInstructions:
 
     def __init__(self, calls: Calls, conversions: NoConversions, warner: Warner | None = None) -> None:
         self.calls = calls
-        self.for_step: Callable[[NativeFunction], Callable[..., object] | None] = lambda _: None  # its substitute
+        self.for_inner: Callable[[NativeFunction], Callable[..., object] | None] = lambda _: None  # its substitute
         self._warner = warner
         self._state = calls.state
         self._tape = calls.tape
@@ -206,9 +206,13 @@ class CallInstructions:
         function = slots[callee]
         target, args, _ = self.calls.resolve(function, args, kwargs)
         is_method = type(function) is types.MethodType and function.__func__ is target
-        step: Any = function.__func__ if type(function) is types.MethodType else function
-        if issubclass(type(step), NativeFunction) and step.__smallops__.records and (stand_in := self.for_step(step)):
-            slots[callee] = stand_in if step is function else types.MethodType(stand_in, function.__self__)
+        inner: Any = function.__func__ if type(function) is types.MethodType else function
+        if (
+            issubclass(type(inner), NativeFunction)
+            and inner.__smallops__.records
+            and (stand_in := self.for_inner(inner))
+        ):
+            slots[callee] = stand_in if inner is function else types.MethodType(stand_in, function.__self__)
             return None
         if (function is sum or function is dict) and not kwargs:
             has_numbers = bool(self._tape.symbolic_in(args))

@@ -31,6 +31,10 @@ class Memories:
             if not self._changed and objects.snapshot_of_memory(item) != snapshot:
                 self._changed = source
 
+    def have_changed(self) -> bool:
+        self.note_step()
+        return bool(self._changed)
+
     def check(self, written: list[torch.Tensor]) -> None:
         """Raise `UnrecordableError` unless all the memory has stayed the same throughout the call."""
         if source := self.shared_with(written):

@@ -100,7 +100,7 @@ class State(Reads):
         """
         changes = self.changes
         is_read = not self._measured.isdisjoint(changes.appendings) or not self._whole.isdisjoint(changes.appendings)
-        if is_read or changes.rewritten or changes.reinserted:
+        if is_read or changes.rewritten or changes.reinserted or self.memories.have_changed():
             return None
         contents = [list(map(id, objects.items_of(each))) for each in self._handed_over.values()]
         return self._rewrite_count, len(self.warnings), len(changes.assignments), contents

@@ -1,7 +1,9 @@
 """A fused function that calls a fused step in a loop must do just what the same loop does without `fuse`."""
 
+import array
 import collections
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -254,6 +256,49 @@ def a_branch_after_the_loop(fuse):
     return loop, lambda: log
 
 
+@program()
+def a_result_that_a_later_op_reads_last(fuse):
+    cell = fuse(nn.LSTMCell(3, 3))
+    return torch.no_grad()(lambda x: iterated(lambda state: cell(x, state), (x, x)))
+
+
+@program(subroutine=False)
+def a_constant_for_an_op_of_torchs(fuse):
+    step = fuse(lambda x, scale: x * 0.5 + scale.cosh())
+
+    def loop(x):
+        scale = torch.ones(3)
+        for _ in range(TURNS):
+            x = step(x, scale)
+        return x
+
+    return loop
+
+
+@program()
+def a_returned_number_that_is_once_the_argument(fuse):
+    rates = types.SimpleNamespace(**{f"rate{at}": at + 0.5 for at in range(TURNS)})
+    step = fuse(lambda x, rate: (x * rate, rates.rate1))
+
+    def raise_rates():
+        vars(rates).update({name: value + 1 for name, value in vars(rates).items()})
+
+    return lambda x: [step(x, getattr(rates, f"rate{at}")) for at in range(TURNS)], raise_rates
+
+
+@program()
+def rows_that_come_to_share_a_version(fuse):
+    rows = torch.zeros(TURNS, 3)
+    step = fuse(lambda row: row.add_(1).sum())
+    return lambda x: [step(rows.data[at] if at < 6 else rows[at]) for at in range(TURNS)], lambda: rows._version
+
+
+@program()
+def an_integer_too_long_to_print(fuse):
+    step, huge = fuse(lambda x, _: x + 1), 10**5000
+    return lambda x: [step(x, huge) for _ in range(TURNS)]
+
+
 @program(subroutine=False)
 def a_write_that_cannot_be_taken_back(fuse):
     large = torch.zeros(100_000)
@@ -358,6 +403,30 @@ def test_an_error_in_a_late_turn_comes_from_the_step_and_leaves_what_it_would(fa
         agree(make, calls, replays=2 * (failing_call > 1), strict=False)
 
 
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: torch.tensor([[0.0, 1], [0, 0]]), lambda weight: weight.t_()),
+        (lambda: array.array("d", [0, 1]), lambda box: box.reverse()),
+        (lambda: bytearray([0, 1]), lambda box: box.reverse()),
+    ],
+)
+def test_a_change_that_is_undone_by_the_end_is_noticed(make, change):
+    def loop(step):
+        x = iterated(step, torch.zeros(2))
+        change(held)
+        x = iterated(step, x)
+        change(held)
+        return x
+
+    held, fused = make(), smallops.fuse(loop)
+    step = smallops.fuse(plain := lambda x: x + held[0])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(4):
+            assert_close(fused(step), loop(plain))
+
+
 def test_explain_takes_a_loop_back(lowering):
     loop, state = PROGRAMS["a_kernel_that_draws_and_writes"][0](smallops.fuse)
     before = torch.get_rng_state()
@@ -366,7 +435,7 @@ def test_explain_takes_a_loop_back(lowering):
 
 
 def test_a_long_loop_is_observed_only_at_its_start_and_has_one_step_for_each_turn():
-    layer, observed = nn.Linear(3, 3), []
+    layer = nn.Linear(3, 3)
 
     def step(x):
         return torch.tanh(layer(x)).softmax(1) * 2 + x / 3
@@ -376,12 +445,10 @@ def test_a_long_loop_is_observed_only_at_its_start_and_has_one_step_for_each_tur
             return torch.stack([x := step(x) for _ in range(2048)])
 
     fused_step, x = smallops.fuse(step), torch.randn(2, 3)
-    layer.register_forward_hook(lambda *_: None)
     fused = recorded(lambda x: rollout(fused_step, x), x)
     with replayed():
         assert_close(fused(x), rollout(step, x))
     if NATIVE:
         recording = smallops.explain(fused, x).plan.recording
-        observed += (node for node in recording.graph.nodes if node.name == "tanh")
-        assert len(observed) <= 3
+        assert sum(node.name == "tanh" for node in recording.graph.nodes) <= 3
         assert len(recording.lowered.program.steps) < 2 * 2048 + 100  # the second step of a turn is its part of `stack`

@@ -6,6 +6,7 @@ from smallops.autograd import fused_nodes
 from smallops.kernels import loops
 from smallops.observer.state import State
 from tests.fuzz import fuzzer, gradients, records, sizes, state, surprises, unmodified
+from tests.fuzz import loops as fused_loops
 from tests.support import run_python
 from tools.generate import ROOT
 
@@ -74,6 +75,10 @@ def test_random_modules_train_alike_under_accelerate():
 def test_random_programs_of_changing_sizes_agree_with_torch():
     counts = sizes.fuzz(range(150))
     assert min(counts[True, False], counts[True, True]) > 12
+
+
+def test_random_loops_over_fused_functions_agree_with_torch():
+    assert fused_loops.fuzz(range(120))[True] > 10
 
 
 def test_random_uses_of_python_state_agree_with_python():

@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import smallops
 import spans
 from smallops.jit import arrays
-from tests.fusion.support import agree, check, recorded
+from tests.fusion.support import agree, check, randoms, recorded, warns_once
 from tests.support import NATIVE
 
 SHIFT = 1
@@ -91,6 +92,46 @@ def test_writes_of_every_kind_are_counted():
     fill(tensors[0])
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+@numba.njit
+def in_rows(x):
+    return np.ascontiguousarray(x)
+
+
+@numba.njit
+def set_each(x):
+    for element in np.nditer(x):
+        element[()] = 2
+
+
+@numba.cfunc("void(CPointer(f4))")
+def set_first(pointer):
+    pointer[0] = 2
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, y: np.fill_diagonal(x, y.flat[0] + 1),
+        lambda x, y: np.nan_to_num(x, False),
+        lambda x, y: np.dot(y, np.ascontiguousarray(y), x),
+        lambda x, y: in_rows(x).fill(in_rows(y)[0, 0] + 1),
+        lambda x, y: np.asfortranarray(x.T).fill(2),
+        lambda x, y: set_each(x),
+        lambda x, y: set_first(x.ctypes),
+    ],
+)
+def test_writes_that_numba_allows_to_a_read_only_array_are_counted(write):
+    x, y = torch.full((2, 2), math.nan), torch.ones(2, 2)
+    smallops.kernel(write)(x, y)
+    assert (x[0, 0].isnan(), x._version, y._version) == (False, 1, 0)
+
+
+def test_a_copy_by_rows_may_be_written():
+    x = torch.ones(2, 3)
+    smallops.kernel(lambda x: np.ascontiguousarray(x.T).fill(2))(x)
+    assert (x.sum(), x._version) == (6, 0)
 
 
 def test_bounds_are_checked():
@@ -370,3 +411,47 @@ def test_an_error_in_a_replay_leaves_what_it_would_as_written():
 
     fused = agree(make, lambda: [[tensor([0, at])] for at in (1, 0, 1, 1, 5, 0, 1)], strict=False)
     assert not NATIVE or {step.route for step in smallops.explain(fused, tensor([0, 1])).steps} == {"numba"}
+
+
+@smallops.kernel
+def note(log, x):
+    log.append(x[0])
+
+
+@smallops.kernel
+def show(log, x):
+    print(x[0])
+
+
+@pytest.mark.parametrize("effect", [note, show])
+def test_what_a_replay_could_not_take_back_happens_once(effect, capsys):
+    log, positive = numba.typed.List.empty_list(numba.float32), smallops.kernel(lambda x: x[x > 0])
+    last = smallops.fuse(lambda x: (x * 2, effect(log, x)), strict=True)
+    first = smallops.fuse(lambda x: (effect(log, x), positive(x)))
+    with warns_once("irreversible", "may print or change an object"):
+        for at in range(8):
+            last(torch.ones(1))
+            assert len(first(torch.arange(4.0) - at // 2)[1]) == 3 - at // 2
+    if NATIVE:
+        assert "could not take back" in str(smallops.explain(last, torch.ones(2)))
+    assert len(log) + len(capsys.readouterr().out.split()) == 16
+
+
+@pytest.mark.parametrize("start", [2**63, 2**63 - 6])
+def test_a_changing_integer_that_needs_64_bits(start):
+    halve = smallops.kernel(lambda x, n: x + n % 5)
+    agree(lambda: lambda x, n: halve(x, n) + 1, lambda: [(torch.ones(1), start + at) for at in range(14)])
+
+
+def test_a_shape_is_a_tuple():
+    blank = smallops.kernel(lambda shape: np.zeros(shape))
+    assert blank(torch.Size([2, 3])).shape == (2, 3)
+    agree(lambda: lambda x: blank(x.shape) + x, randoms((2, 3)))
+    with pytest.raises(TypeError, match=r"show\(\): missing a required argument: 'x'"):
+        show(None)
+
+
+def test_first_calls_from_several_threads():
+    kernels = [smallops.kernel(lambda x, at=at: x + at) for at in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda each: each(torch.ones(1)).item(), kernels)) == [1, 2, 3, 4]

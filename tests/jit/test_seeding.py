@@ -49,6 +49,25 @@ def _by_python(number):
     return [draw.__call__() for _ in range(4)]
 
 
+@numba.njit
+def after_a_descent(depth):
+    return after_a_descent(depth - 1) if depth > 0 else np.random.rand()
+
+
+@pytest.mark.parametrize("function", [lambda: np.random.poisson(5000.0), lambda: after_a_descent(2)])
+def test_draws_by_other_ways_follow_the_seed_too(function):
+    function = smallops.kernel(function)
+    first, second = ((torch.manual_seed(0), [function() for _ in range(4)])[1] for _ in range(2))
+    assert first == second
+    assert len(set(first)) > 1
+
+
+def test_torchs_seed_outdates_one_that_other_compiled_code_has_set():
+    expected = after_seed(1)
+    numba.njit(lambda: np.random.seed(5))()
+    assert after_seed(1) == expected
+
+
 def test_torchs_state_can_be_saved_and_restored():
     uniform()
     with torch.random.fork_rng():

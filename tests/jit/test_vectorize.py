@@ -192,3 +192,17 @@ def test_it_dies_when_it_is_dropped():
     del function
     gc.collect()
     assert reference() is None
+
+
+def test_a_result_keeps_the_precision_of_complex_and_real_operands():
+    size, turn = smallops.vectorize(lambda z: abs(z)), smallops.vectorize(lambda x: np.exp(1j * x))
+    large, angle = tensor([1e100], dtype=torch.complex128), tensor([0.1], dtype=torch.float64)
+    assert_close((size(large), turn(angle)), (large.abs(), torch.exp(1j * angle)))
+    infinite = tensor([complex(math.inf, 1)])
+    assert smallops.vectorize(lambda z: z)(infinite, out=torch.zeros_like(infinite)).equal(infinite)
+
+
+def test_a_declared_signature_decides_the_dtypes():
+    square = smallops.vectorize(numba.njit("f8(f8)")(lambda x: x * x))
+    for _ in range(3):
+        assert_close(square(tensor([100], dtype=torch.uint8)), tensor([1e4], dtype=torch.float64))

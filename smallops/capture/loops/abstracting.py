@@ -1,11 +1,12 @@
-"""Makes a subgraph of a step's nodes, by finding where each view and number that they use has come from."""
+"""Makes a subgraph of an inner function's nodes, by finding where each view and number that they use has come from."""
 
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, cast
 
-from smallops.capture.loops.contexts import NotReusableError
-from smallops.capture.loops.observations import NewTensor, Observation
+from smallops.capture.loops.contexts import NotReusableError, form_of_constant, is_constant
+from smallops.capture.loops.observations import Existing, Made, NewTensor, Observation
+from smallops.dispatch.jit_calls import JitCall
 from smallops.dispatch.trees import leaves, mapped
 from smallops.graph.arithmetic import Arithmetic
 from smallops.graph.ir import (
@@ -32,7 +33,7 @@ class Abstraction:
     Attributes:
         sources: For each of the body's inputs, the index of an object of the context, or one of the graph's inputs.
         places: For each of the body's numbers, its place on the tape in the observed call.
-        outline: Where each view and number comes from. Two calls that did the same have equal ones.
+        origins: Where each view and number comes from. Two calls that did the same have equal ones.
     """
 
     def __init__(self, observed: Observation, moving: Collection[int]) -> None:
@@ -44,13 +45,14 @@ class Abstraction:
         self._own: dict[Root, int] = {}
         self.sources: dict[int | Input, Input] = {}
         self.places: dict[int, int] = {}
-        self.outline: list[object] = []
+        self.origins: list[object] = []
         self._nodes = [self._node(each) for node in observed.nodes for each in inlined(node)]
-        self.outline += [
+        self.origins += [
             self._origin(each) for operation in observed.arithmetic.operations for each in operation.operands
         ]
-        self.outline += map(self._origin, observed.arithmetic.outcomes)
-        self.outline += [self._own[each.view.root] for each in observed.made if type(each) is NewTensor]
+        self.origins += map(self._origin, observed.arithmetic.outcomes)
+        self.origins += map(self._origin_of_object, observed.made)
+        self.origins += [observed.result, *(index for _, index in observed.assigned)]
 
     def subgraph(self, values: list[Any]) -> Subgraph:
         """Return the subgraph, given the values on the tape."""
@@ -62,9 +64,9 @@ class Abstraction:
         return Subgraph(body, frozenset(root for source, root in self.sources.items() if source in self._moving))
 
     def _node(self, node: Node) -> Node:
-        if node.tells_python:
+        if node.tells_python or (type(node.op) is JitCall and not node.op.is_reversible):
             raise NotReusableError
-        self.outline.append(node.name)
+        self.origins.append(node.name)
         args, kwargs, formula = mapped(self._leaf, (node.args, node.kwargs, node.formula))
         pairs = zip(node.operands, leaves((args, kwargs) if kwargs else args), strict=True)
         written = (cast(View, new).root for old, new in pairs if type(old) is View and old.root in node.writes)
@@ -79,12 +81,12 @@ class Abstraction:
 
     def _leaf(self, leaf: object) -> object:
         if type(leaf) is Symbol:
-            self.outline.append(self._origin(leaf.place))
+            self.origins.append(self._origin(leaf.place))
             return Symbol(self.places.setdefault(leaf.place, len(self.places)), leaf.example)
         if type(leaf) is not View:
             return leaf
         if leaf.root in self._own or isinstance(leaf.root, Constant):
-            self.outline.append((self._own.get(leaf.root), leaf.layout, leaf.start))
+            self.origins.append((self._own.get(leaf.root), leaf.layout, leaf.start))
             return leaf
         source, given = self._source_of(leaf)
         if source not in self.sources:
@@ -92,7 +94,7 @@ class Abstraction:
                 {"requires_grad": source.requires_grad, "inference": source.inference} if type(source) is Input else {}
             )
             self.sources[source] = Input(given.layout, f"in{len(self.sources)}", **cast(Any, flags))
-        self.outline.append((source, None, leaf.layout, start := leaf.start - given.start))
+        self.origins.append((source, None, leaf.layout, start := leaf.start - given.start))
         return View(self.sources[source], leaf.layout, start, leaf.requires_grad)
 
     def _source_of(self, view: View) -> tuple[int | Input, View]:
@@ -108,8 +110,18 @@ class Abstraction:
             return max(holders.items(), key=lambda each: each[1].layout.extent)
         raise NotReusableError
 
+    def _origin_of_object(self, made: Made) -> object:
+        match made:
+            case NewTensor(view):
+                return self._own[view.root]
+            case Symbol(place):
+                return self._origin(place)
+            case Existing(value):
+                return form_of_constant(value) if is_constant(value) else id(value)
+        return made
+
     def _origin(self, place: int) -> object:
-        """Return where a place on the tape comes from: the step itself, its context, or somewhere that stays."""
+        """Return where a place on the tape comes from: the call itself, its context, or somewhere that stays."""
         if place >= self._observed.arithmetic.first_place:
             return "own", place - self._observed.arithmetic.first_place
         given = self._observed.context.leaves

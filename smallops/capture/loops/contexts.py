@@ -1,4 +1,4 @@
-"""The context of a step's call: all that may differ from one call to the next within a recorded call."""
+"""The context of an inner function's call: all that may differ from one call to the next within a recorded call."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class NotReusableError(Exception):
     """A call has to be observed, since something in it or around it is not known to repeat."""
 
 
-class Shape(NamedTuple):
+class Description(NamedTuple):
     """What is kept of a context. Calls whose contexts have one `form` do the same, apart from the `leaves`.
 
     Attributes:
@@ -47,7 +47,7 @@ class Context:
         self.objects: list[Any] = []
         self.indices: dict[int, int] = {}  # by id
         self._sharing: dict[object, int] = {}  # numbers the roots and the version counters
-        self.shape = Shape([modes, _surroundings(nodes, state)], [])
+        self.description = Description([modes, _surroundings(nodes, state)], [])
         for value in values:
             self._add(value)
 
@@ -72,12 +72,12 @@ class Context:
         return view
 
     def _add(self, value: Any) -> None:
-        form, leaves = self.shape
+        form, leaves = self.description
         tape = self._nodes.tape
         if id(value) in self.indices:
             form.append(self.indices[id(value)])
         elif is_constant(value) and not tape.is_symbolic(value):
-            form.append((type(value), repr(value)))
+            form.append(form_of_constant(value))
         elif self.is_lasting(value):
             form.append((id(value),))
         elif len(self.objects) >= _MAX_OBJECTS:
@@ -91,7 +91,9 @@ class Context:
             elif isinstance(value, torch.Tensor):
                 leaves.append(view := self.view_of(value))
                 shared = (self._sharing.setdefault(each, len(self._sharing)) for each in (view.root, counter_of(value)))
-                form.append((view.layout, isinstance(view.root, Input), is_view(value), value.is_inference(), *shared))
+                found = self._nodes.tracker.inputs[view.root] if isinstance(view.root, Input) else None
+                has_inputs_counter = found and counter_of(found.tensor) == counter_of(value)
+                form.append((view.layout, has_inputs_counter, is_view(value), value.is_inference(), *shared))
             else:
                 leaves.append(None)
                 form.append((type(value), len(parts := parts_of(value))))
@@ -120,6 +122,10 @@ def is_constant(value: object) -> bool:
     return type(value) in objects.PLAIN_ATOMS or type(value) in (torch.dtype, torch.device)
 
 
+def form_of_constant(value: object) -> object:
+    return type(value), value if type(value) is int else repr(value)  # `==` will not do for -0.0 or NaN
+
+
 def parts_of(container: Any) -> list[object]:
     """Return a container's items, after its keys if it has any."""
     kind = type(container)
@@ -132,7 +138,7 @@ def parts_of(container: Any) -> list[object]:
 def _surroundings(nodes: NodeBuilder, state: State) -> object:
     """Describe what the recorded call has changed, other than by assigning to a location."""
     tracker = nodes.tracker
-    if (changes := state.other_changes()) is None or nodes.sizes.is_on:
+    if (changes := state.other_changes()) is None or nodes.sizes.is_on or tracker.has_altered_inputs():
         raise NotReusableError
     flags = [root for root, found in tracker.inputs.items() if found.tensor.requires_grad != root.requires_grad]
     return changes, torch.get_default_dtype(), len(tracker.gradients), flags

@@ -1,4 +1,4 @@
-"""What one observed call of a step did: its nodes, its arithmetic, and the objects that it left behind."""
+"""What one observed call of an inner function did: its nodes, its arithmetic, and the objects that it left behind."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -7,9 +7,9 @@ import torch
 
 from smallops.capture.loops.contexts import (
     Context,
+    Description,
     Gradient,
     NotReusableError,
-    Shape,
     changed_locations,
     is_constant,
     parts_of,
@@ -28,7 +28,7 @@ _MAX_DEPTH = 16  # of containers, which may hold themselves
 
 
 class NewTensor(NamedTuple):
-    """A tensor on memory that the step has made. It has a `creation` if it is a view."""
+    """A tensor on memory that the inner function has made. It has a `creation` if it is a view."""
 
     view: View
     version: int
@@ -48,7 +48,7 @@ Made = NewTensor | Symbol | NewContainer | Existing
 
 
 class Observation(NamedTuple):
-    """One call of a step. Its *objects* are those of its context, followed by those that it has `made`.
+    """One call of an inner function. Its *objects* are those of its context, followed by those that it has `made`.
 
     Attributes:
         result: The index of its result among the objects.
@@ -56,7 +56,7 @@ class Observation(NamedTuple):
         bumps: How far it moved the version counters of its context's tensors, by index, and of the graph's inputs.
     """
 
-    context: Shape
+    context: Description
     nodes: list[Node]
     arithmetic: Excerpt
     made: list[Made]
@@ -66,7 +66,7 @@ class Observation(NamedTuple):
 
 
 class Observing:
-    """Notes how things are before a call of a step, and works out afterwards what the call has done."""
+    """Notes how things are before a call of an inner function, and works out afterwards what the call has done."""
 
     def __init__(self, nodes: NodeBuilder, state: State, context: Context, values: Sequence[object]) -> None:
         """The last of the context's `values` are those in the locations that have been assigned to."""
@@ -86,7 +86,7 @@ class Observing:
     def finish(self, result: object, modes: Hashable) -> Observation:
         nodes, state, context = self._nodes, self._state, self._context
         after = Context(nodes, state, self._values, modes)
-        is_as_it_was = after.shape == context.shape and after.indices == context.indices
+        is_as_it_was = after.description == context.description and after.indices == context.indices
         if not is_as_it_was or state.changes.appended_count() != self._appended:
             raise NotReusableError
         own = nodes.listed[self._first_node :]
@@ -102,7 +102,7 @@ class Observing:
         versions = {root: found.version for root, found in nodes.tracker.inputs.items()} | self._versions
         bumps = {key: version_of(tensor) - versions[key] for key, tensor in self._tensors().items()}
         index = self._index(result)
-        return Observation(context.shape, own, arithmetic, self._made, index, assigned, bumps)
+        return Observation(context.description, own, arithmetic, self._made, index, assigned, bumps)
 
     def _tensors(self) -> dict[int | Input, torch.Tensor]:
         given = ((index, each) for index, each in enumerate(self._context.objects) if isinstance(each, torch.Tensor))

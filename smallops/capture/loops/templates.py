@@ -1,4 +1,4 @@
-"""A step's template, from which its later calls are made and recorded without running its Python."""
+"""An inner function's template, from which its later calls are made and recorded without running its Python."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ _MAX_WRITTEN_BYTES = 1 << 20  # of one operand. Each call saves them, in case it
 
 
 class Template:
-    """What two calls of a step had in common."""
+    """What two calls of an inner function had in common."""
 
     def __init__(self, nodes: NodeBuilder, name: str, first: Observation, second: Observation) -> None:
         if first.context.form != second.context.form:
@@ -35,7 +35,7 @@ class Template:
         pairs = enumerate(zip(first.context.leaves, second.context.leaves, strict=True))
         self._moving = [index for index, (a, b) in pairs if a != b]
         abstraction = Abstraction(second, self._moving)
-        if Abstraction(first, self._moving).outline != abstraction.outline:
+        if Abstraction(first, self._moving).origins != abstraction.origins:
             raise NotReusableError
         self._nodes = nodes
         self._name = name
@@ -58,7 +58,7 @@ class Template:
     def call(self, context: Context) -> object:
         """Make a call and record it. Raise `NotReusableError`, having changed nothing, if it would go otherwise."""
         observed = self._observed
-        given = context.shape.leaves
+        given = context.description.leaves
         self._check_context(context)
         tape = self._nodes.tape
         places = {cast(int, observed.context.leaves[at]): each for at in self._moving if type(each := given[at]) is int}
@@ -89,14 +89,14 @@ class Template:
 
     def _check_context(self, context: Context) -> None:
         """Check that only what differed between the two observed calls differs now, and only as it did then."""
-        if context.shape.form != self._observed.context.form:
+        if context.description.form != self._observed.context.form:
             raise NotReusableError
-        triples = zip(self._earlier, self._observed.context.leaves, context.shape.leaves, strict=True)
+        triples = zip(self._earlier, self._observed.context.leaves, context.description.leaves, strict=True)
         for first, second, now in triples:
             if first == second != now:
                 raise NotReusableError
             is_of_an_input = type(second) is View and isinstance(second.root, Input)
-            if is_of_an_input and cast(View, now).root is not cast(View, second).root:  # the step may reach it as such
+            if is_of_an_input and cast(View, now).root is not cast(View, second).root:  # the call may reach it as such
                 raise NotReusableError
 
     def _check_apart(self, views: list[View]) -> None:
@@ -116,7 +116,7 @@ class Template:
             self._checked.add(inputs)
 
     def _run(self, numbers: list[object], tensors: list[Tensor]) -> dict[Root, Tensor]:
-        """Run the body's nodes, and return the tensors of its results. An error must come from the step's own line."""
+        """Run the body's nodes, and return the tensors of its results. An error must come from the program's own line."""
         if self._generators:
             with self._nodes.status.attempt:
                 self._nodes.generators.check()
@@ -162,7 +162,7 @@ class Template:
         unused: dict[Root, Tensor],
         places: dict[int, int],
     ) -> object:
-        """Make one of the objects that the step leaves behind. Only one of them can be a root's own tensor."""
+        """Make one of the objects that the call leaves behind. Only one of them can be a root's own tensor."""
         match made:
             case Existing(value):
                 return value

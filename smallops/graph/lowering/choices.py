@@ -22,7 +22,20 @@ from smallops.dispatch.sizes import Size, recorded
 from smallops.dispatch.trees import leaves, mapped
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError
 from smallops.graph.arithmetic import class_of
-from smallops.graph.ir import Form, Graph, Input, Layout, Node, Root, Symbol, View, assert_true, put_window, take_window
+from smallops.graph.ir import (
+    Constant,
+    Form,
+    Graph,
+    Input,
+    Layout,
+    Node,
+    Root,
+    Symbol,
+    View,
+    assert_true,
+    put_window,
+    take_window,
+)
 from smallops.graph.kernel_choice import NO_KERNEL, KernelCall, kernel_call
 from smallops.graph.passes import optimize
 from smallops.graph.subgraphs import Subgraph
@@ -120,7 +133,7 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
             bodies[key] = _body_for(subgraph, numbers, unwatched)
         body = bodies[key]
         fixed = (view for root, view in subgraph.views_in(node).items() if root in body.tensors - subgraph.moving)
-        if body.tensors and not all(view.is_whole for view in fixed):
+        if body.tensors and not all(view.is_whole and type(view.root) is not Constant for view in fixed):
             raise MustInlineError
         return Choice(threads=max((each.threads for each in body.choices), default=0), may_fail_midway=True, body=body)
 

@@ -65,6 +65,7 @@ class NodeLowering:
         memory = self._memory
         graph = self._graph
         last_use = {root: node for node in graph.nodes for root in (*node.makes, *node.reads) if type(root) is Root}
+        last_use = {root: node for root, node in last_use.items() if root not in graph.outputs}
         for index, (node, choice) in enumerate(self._pairs):
             recovery = self._transaction.before(index)
             spent = (each for each in _overwritable(node) if last_use.get(each) is node and memory.is_scratch(each))
@@ -96,7 +97,7 @@ class NodeLowering:
             for made in leftovers:  # not within the span, since a fallback skips the rest of that
                 builder.drop(made)
             for root in homes:
-                if last_use.get(root) is node and root not in graph.outputs:
+                if last_use.get(root) is node:
                     memory.release(root)
 
     def _check_path(self, kernel: Compiled, *operands: Operand, outcome: object) -> None:

@@ -81,7 +81,7 @@ class Reversibility:
         size = 0
         covered = set[View]()
         for index, (node, choice) in enumerate(self._pairs):
-            if node.draws and type(node.op) is not JitCall and not stream.can_rewind(generator_of(node)):
+            if _lasting_effect(node):
                 return index
             for view, is_sparse in written_by(node, choice):
                 if view not in covered and view.root.whole not in covered:
@@ -96,7 +96,7 @@ class Reversibility:
         culprit, choice = self._pairs[point]
         if any(self._pairs[index][1].body for index in self._failures if index >= point):
             raise MustInlineError  # only then can torch take over a node
-        done = "draws from a generator that cannot be rewound" if culprit.draws else "writes to a large tensor"
+        done = _lasting_effect(culprit) or "writes to a large tensor"
         for index in (each for each in self._failures if each >= point + choice.checks_first):
             node = self._pairs[index][0]
             if self._may_leave(node):
@@ -112,6 +112,14 @@ class Reversibility:
             raise UnrecordableError(
                 Code.IRREVERSIBLE, f"`{culprit.name}` {done}, which a replay cannot take back, and {reason}"
             )
+
+
+def _lasting_effect(node: Node) -> str:
+    """Say what a node does that no backup can cover, if anything."""
+    if type(node.op) is JitCall:
+        return "" if node.op.is_reversible else "may print or change an object"
+    is_for_good = node.draws and not stream.can_rewind(generator_of(node))
+    return "draws from a generator that cannot be rewound" if is_for_good else ""
 
 
 def _may_give_another_result(node: Node) -> bool:

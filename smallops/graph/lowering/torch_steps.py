@@ -12,7 +12,7 @@ from smallops.dispatch.program import Address
 from smallops.dispatch.sizes import present
 from smallops.dispatch.trees import leaves
 from smallops.graph.interpreter import Indices, needs_resolving, resolver, store
-from smallops.graph.ir import Input, Node, Root, Symbol
+from smallops.graph.ir import Input, Node, Root, Symbol, View
 from smallops.graph.lowering.choices import Choice
 from smallops.graph.lowering.reversibility import Recovery
 from smallops.graph.lowering.torch_bindings import binding_for
@@ -89,7 +89,8 @@ def _caller(node: Node, indices: Indices) -> Callable[..., object]:
     function = binding_for(op, args, kwargs) if isinstance(op, OpOverload) else function
     in_order = [root.whole for root in indices if isinstance(root, Root) and not getattr(root, "is_array", False)]
     rest = args[len(indices) :]
-    if list(args[: len(indices)]) == in_order and len(in_order) == len(indices) and not needs_resolving((rest, kwargs)):
+    first = [each for each in args[: len(indices)] if type(each) is View]  # a kernel's others may have any `==`
+    if first == in_order and len(in_order) == len(indices) and not needs_resolving((rest, kwargs)):
         make = (lambda *objects: function(*objects, *rest, **kwargs)) if rest or kwargs else function
     else:
         operands = [resolver(each, indices) for each in args]

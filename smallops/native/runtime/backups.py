@@ -104,7 +104,7 @@ def restore(frame: Frame, backup: Backup, status: int) -> int:
                 if before[at] != after[at]:
                     target[at] = before[at]
         else:
-            _copy(target, before, run)
+            copy_run(target, before, run)
         before += run
         after += run
     return status
@@ -129,9 +129,9 @@ def _gather(frame: Frame, backup: Backup, target: Pointer[UInt8]) -> None:
     data = frame.slots[backup.slot].data
     run = backup.run
     for index in range(backup.count):
-        _copy(target + index * run, Bytes(data + backup.offsets[index]).items, run)
+        copy_run(target + index * run, Bytes(data + backup.offsets[index]).items, run)
 
 
-def _copy(target: Pointer[UInt8], source: Pointer[UInt8], size: int) -> None:
+def copy_run(target: Pointer[UInt8], source: Pointer[UInt8], size: int) -> None:
     for at in range(size):
         target[at] = source[at]

@@ -3,10 +3,10 @@
 from typing import Annotated
 
 from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
-from smallops.compiler.structs import Inline, Pointer, Struct, UInt8
+from smallops.compiler.structs import Inline, Pointer, Struct
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import DONE, Frame, PackedPlan, Words
-from smallops.native.runtime.backups import Bytes
+from smallops.native.runtime.backups import Bytes, copy_run
 from smallops.native.runtime.steps import take_step
 
 
@@ -62,7 +62,7 @@ def _transfer(frame: Frame, address: int, count: int) -> int:
             position[dim] = 0
         offset = 0
         while offset >= 0:
-            _copy_run(target + offset, source + offset, copy.run)
+            copy_run(target + offset, source + offset, copy.run)
             offset = _next_run(position, copy, offset)
         address = (copy.dims + 2 * copy.rank).address
     return address
@@ -78,8 +78,3 @@ def _next_run(position: Pointer[int], copy: Transfer, offset: int) -> int:
         offset -= (position[dim] - 1) * copy.dims[2 * dim + 1]
         position[dim] = 0
     return -1
-
-
-def _copy_run(target: Pointer[UInt8], source: Pointer[UInt8], size: int) -> None:
-    for at in range(size):
-        target[at] = source[at]

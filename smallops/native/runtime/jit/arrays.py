@@ -4,14 +4,14 @@ A *shell* is an array that owns no memory, and is pointed at other memory for ea
 """
 
 from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
-from smallops.compiler.structs import Object, Pointer, UInt8
+from smallops.compiler.structs import Object, Pointer
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyArray
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import Frame, Result, Slot, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import pool
-from smallops.native.runtime.backups import Bytes
+from smallops.native.runtime.backups import Bytes, copy_run
 
 
 @scalar_loops
@@ -74,7 +74,7 @@ def copy_out(array: PyArray, target: int, itemsize: int) -> None:
         position[dim] = 0
     source = array.data
     for _ in range(count):
-        _copy_run(Bytes(target).items, Bytes(source).items, run)
+        copy_run(Bytes(target).items, Bytes(source).items, run)
         target += run
         source += _advance(position, array, rank)
 
@@ -101,8 +101,3 @@ def _advance(position: Pointer[int], array: PyArray, rank: int) -> int:
         distance -= (position[dim] - 1) * array.strides[dim]
         position[dim] = 0
     return distance
-
-
-def _copy_run(target: Pointer[UInt8], source: Pointer[UInt8], size: int) -> None:
-    for at in range(size):
-        target[at] = source[at]

@@ -16,12 +16,12 @@ from smallops.observer.libraries import as_written
 from smallops.observer.state import State
 from smallops.observer.tracing import call_muted, call_unmuted
 
-_MAX_TEMPLATES = 4  # of one step, which may have several forms of call
-_MAX_MISSES = 12  # observed calls in a row, after which a step is taken not to repeat
+_MAX_TEMPLATES = 4  # of one inner function, which may have several forms of call
+_MAX_MISSES = 12  # observed calls in a row, after which an inner function is taken not to repeat
 
 
 class _History:
-    """The calls of one step so far."""
+    """The calls of one inner function so far."""
 
     def __init__(self) -> None:
         self.templates: list[Template] = []
@@ -30,7 +30,7 @@ class _History:
         self.numbers: dict[Hashable, object] = {}  # the first in each argument and location, or None if it has changed
 
 
-class Steps:
+class InnerCalls:
     """The fused functions that one recorded call has called."""
 
     def __init__(self, nodes: NodeBuilder, state: State, interruptions: Interruptions) -> None:
@@ -39,21 +39,21 @@ class Steps:
         self._interruptions = interruptions
         self._histories: dict[int, _History] = {}  # by id
 
-    def substitute(self, step: NativeFunction) -> Callable[..., object] | None:
+    def substitute(self, inner: NativeFunction) -> Callable[..., object] | None:
         """Return what to call instead of a fused function, if anything."""
         status = self._nodes.status
-        if status.obstacle or not (status.is_asked and self._state.has(step)):
+        if status.obstacle or not (status.is_asked and self._state.has(inner)):
             return None
-        if self._histories.setdefault(id(step), _History()).misses >= _MAX_MISSES:
+        if self._histories.setdefault(id(inner), _History()).misses >= _MAX_MISSES:
             return None
-        return functools.partial(self._call_muted, step)
+        return functools.partial(self._call_muted, inner)
 
-    def _call_muted(self, step: NativeFunction, /, *args: object, **kwargs: object) -> object:
-        return call_muted(self._call, step, list(args), kwargs)
+    def _call_muted(self, inner: NativeFunction, /, *args: object, **kwargs: object) -> object:
+        return call_muted(self._call, inner, list(args), kwargs)
 
-    def _call(self, step: NativeFunction, args: list[object], kwargs: dict[str, object]) -> object:
+    def _call(self, inner: NativeFunction, args: list[object], kwargs: dict[str, object]) -> object:
         nodes = self._nodes
-        history = self._histories[id(step)]
+        history = self._histories[id(inner)]
         self._interruptions.raise_if_interrupted()
         modes = switches.modes()
         observing = None
@@ -67,10 +67,10 @@ class Steps:
                     return result
             observing = Observing(nodes, self._state, context, values)
         history.misses += 1
-        result = call_unmuted(as_written, (step.__smallops__.reference, args, kwargs), {})
+        result = call_unmuted(as_written, (inner.__smallops__.reference, args, kwargs), {})
         if observing and not nodes.status.obstacle and switches.modes() == modes:
             with nodes.unwatched, contextlib.suppress(NotReusableError):
-                self._learn(history, step.__smallops__.name, observing.finish(result, modes))
+                self._learn(history, inner.__smallops__.name, observing.finish(result, modes))
         return result
 
     def _with_symbolic_numbers(self, history: _History, args: list[object], kwargs: dict[str, object]) -> list[object]:
