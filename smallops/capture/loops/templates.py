@@ -116,7 +116,7 @@ class Template:
             self._checked.add(inputs)
 
     def _run(self, numbers: list[object], tensors: list[Tensor]) -> dict[Root, Tensor]:
-        """Run the body's nodes, and return the tensors of its results. An error must come from the program's own line."""
+        """Run the body's nodes, and return its results' tensors. An error must come from the program's own line."""
         if self._generators:
             with self._nodes.status.attempt:
                 self._nodes.generators.check()
