@@ -16,6 +16,7 @@ from torch.nn import functional
 import smallops
 from smallops.tuning.timing import statement
 
+from .programs import idioms
 from .races import QUICK, _Races, peer
 
 
@@ -318,6 +319,9 @@ CASES = {
     "Runge-Kutta step": runge_kutta,
     "Monte Carlo with `if`": monte_carlo,
     "training on a second derivative": second_derivative,
+    "a spiking net's training step": form("f()")(lambda: {"f": idioms.spiking()}),
+    "32 environments, reset by a mask": form("f()", warm=5000)(lambda: {"f": idioms.reset_by_mask()}),
+    "32 environments, reset by `nonzero`": form("f()", warm=5000)(lambda: {"f": idioms.reset_by_indices()}),
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import continuous, control, hard, libraries, sequences
+from . import continuous, control, hard, idioms, libraries, sequences
 
 
 class Program(NamedTuple):
@@ -43,6 +43,9 @@ HARD = {
     "a new batch size at each step": Program(hard.growing_batches, 3_000),
     "random sequence lengths": Program(hard.random_lengths, 800),
     "tiny operators with grad and a hook": Program(hard.hooked, 6_000),
+    "a spiking net": Program(partial(idioms.repeated, idioms.spiking), 2_500),
+    "a loop of autograd.grad": Program(partial(idioms.repeated, idioms.gradient_of_each_sample), 3_000),
+    "a classifier fed by DataLoader": Program(idioms.fed_by_a_loader, 5_000),
     "wide MLP": Program(hard.wide, 60),
     "conv net": Program(hard.images, 200),
 }

@@ -1,7 +1,7 @@
 """Records the graph of a segment, by calling torch's own nodes under capture's dispatch mode."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -34,7 +34,7 @@ class CoincidenceError(UnrecordableError):
 def record(
     wiring: Wiring, nodes: Sequence[Node], arguments: Arguments, sizes: Sequence[Any] = (), skipped: int = 0
 ) -> tuple[Graph, Transcript | None]:
-    """Return the graph of a segment, each of whose results is a dense tensor of its own. Call it `in_clean_thread`.
+    """Return the graph of a segment, each of whose results is a tensor of its own. Call it `in_clean_thread`.
 
     If the arguments' signature has `Size`s, so has the graph, and a transcript comes with it. `sizes` are then the
     sizes in the segment's key. The nodes do not get the first `skipped` arguments.
@@ -60,20 +60,22 @@ def record(
             raise UnrecordableError(obstacle.code, obstacle.reason)
         if any(node.has_effects or node.tells_python for node in recorder.nodes.listed):
             raise UnrecordableError(Code.GRADIENT, "it depends on values or has effects")
-        return _graph(recorder, results)
+        return _graph(recorder, results, _as_in_torch if wiring.is_returned else _with_own_results)
     finally:
         DISPATCH_MODES.remove(recorder.dispatch_mode)
         THREAD.recorder = None
         recorder.let_go()
 
 
-def _graph(recorder: Recorder, gradients: Gradients) -> tuple[Graph, Transcript | None]:
+def _graph(
+    recorder: Recorder, gradients: Gradients, finish: Callable[[Graph], Graph]
+) -> tuple[Graph, Transcript | None]:
     views = tuple(None if each is None else recorder.tracker.view(each) for each in gradients)
     graph = Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes.listed), views)
     if not (sizes := recorder.nodes.sizes).domain:
-        return _with_own_results(graph), None
+        return finish(graph), None
     try:
-        graph = _with_own_results(Generalizer(sizes, graph.arithmetic).graph(graph))
+        graph = finish(Generalizer(sizes, graph.arithmetic).graph(graph))
     except UnrecordableError as error:
         raise CoincidenceError(*error.obstacle[:2]) if sizes.has_coincidence else error from None
     return graph, transcribe(graph, recorder.state)
@@ -140,6 +142,16 @@ class _Caller:
 
 def _memory_of(tensor: Tensor) -> object:
     return cpp_address_of(tensor.untyped_storage()), tensor.storage_offset(), Layout.of(tensor)
+
+
+def _as_in_torch(graph: Graph) -> Graph:
+    """Like `_with_own_results`, but keep the results' strides. If they share memory, the graph is refused."""
+    views = cast(tuple[View | None, ...], graph.result)
+    roots = [each.root for each in views if each]
+    if len(set(roots) & {root for node in graph.nodes for root in node.makes}) < len(roots):
+        raise UnrecordableError(Code.GRADIENT, "its gradients share memory")
+    outputs = tuple(each and replace(Output.whole(each.root), view=each) for each in views)
+    return replace(graph, result=Container((None,) * len(outputs), outputs))
 
 
 def _with_own_results(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,7 @@ _BY_PLANS = Decision("numba", "it runs by plans")
 _PARTLY = Decision("numba", "some of its nodes are torch's")
 _NEW = Decision("torch", "its graph has not come often enough yet")
 _WATCHED = Decision.refusal(Reason.WATCHED)
+_NOT_LEAVES = Decision("torch", "its `inputs` are not all leaves that get a gradient")
 _DEBUGGED = Decision("torch", "anomaly mode or a profiler is on")
 _REFUSALS = {
     survey.FAILED: Decision("torch", "a node fails, or gives a gradient that is not plain and dense"),
@@ -51,10 +52,28 @@ _REFUSALS = {
     survey.UNUSUAL: Decision("torch", "a tensor is not a plain, dense float32 or float64 one on the CPU"),
     survey.TOO_LARGE: Decision("torch", "a tensor or the graph is too large to gain"),
     survey.STALE: Decision("torch", "a saved tensor has hooks, or has been freed or written to"),
+    survey.PARTIAL: Decision("torch", "it needs only a part of a fused node"),
     survey.ALIASED: Decision("torch", "it needs a tensor that shares memory with a `.grad` which it adds to"),
 }
 
 Leaf = tuple[Tensor, Node, int]  # a leaf, its node and its port
+
+
+class Request(NamedTuple):
+    """A backward pass from one tensor.
+
+    Attributes:
+        inputs: The tensors whose gradients are wanted, or none for all leaves.
+        returned: A list that gets the gradients of the inputs, or None if they are to be added to `.grad`.
+        allows_unused: Whether an input may go without a gradient.
+    """
+
+    output: Tensor
+    gradient: Tensor
+    keeps_graph: bool
+    inputs: tuple[Any, ...]
+    returned: list[Tensor | None] | None
+    allows_unused: bool
 
 
 class Engine:
@@ -69,19 +88,20 @@ class Engine:
         self._misses = 0  # how many walks in a row have ended in torch
         self._latest = _NEW
 
-    def backward(self, output: Tensor, gradient: Tensor, keeps_graph: bool) -> Decision:
+    def backward(self, request: Request) -> Decision:
         """Make a pass, or return a decision whose route is `torch` and leave the graph as it is."""
         if self._pause:
             self._pause -= 1
             return self._latest
-        decision = _why_not(output, gradient) or self._attempt(output, gradient, keeps_graph)
+        decision = _why_not(request) or self._attempt(request)
         self._misses = self._misses + 1 if decision.route == "torch" else 0
         self._pause = min(self._misses // _MISSES_PER_PAUSE, _MAX_PAUSE)
         self._interval = self._pause + 1
         self._latest = decision
         return decision
 
-    def _attempt(self, output: Tensor, gradient: Tensor, keeps_graph: bool) -> Decision:
+    def _attempt(self, request: Request) -> Decision:
+        output, gradient, keeps_graph, inputs, returned, allows_unused = request
         if isinstance(native := _native(), Decision):
             return native
         grad_mode = torch.is_grad_enabled()
@@ -92,8 +112,8 @@ class Engine:
             if pauses_collector:
                 gc.disable()
             try:
-                status, segments, leaves = _walk(native, output, gradient)
-                if status:
+                status, segments, leaves = _walk(native, request)
+                if status and not (status == survey.PARTIAL and keeps_graph):
                     return _REFUSALS[status]
                 if _HAS_GRAD_DTYPE and any(leaf.grad_dtype is not leaf.dtype for leaf, _, _ in leaves):
                     return _REFUSALS[survey.UNUSUAL]
@@ -107,7 +127,13 @@ class Engine:
                 return _REFUSALS[survey.FAILED]
             if startup.mode().checks:
                 _check(output, gradient, [(leaf, gradients[port]) for leaf, _, port in leaves])
-            calls = [*_accumulations(leaves, gradients, from_torch), (segments.clear,)]
+            if returned is None:
+                calls = [*_accumulations(leaves, gradients, from_torch), (segments.clear,)]
+            else:
+                found = {id(leaf): gradients[port] for leaf, _, port in leaves if gradients[port] is not None}
+                if not (allows_unused or found.keys() >= set(map(id, inputs))):
+                    return _NOT_LEAVES
+                calls = [(returned.extend, map(found.get, map(id, inputs))), (segments.clear,)]
             calls += [(gc.enable,)] * pauses_collector  # before any of the program's finalizers runs
             calls += [(cpp.callable_of(graph_order.release),)] * (not keeps_graph)
             list(itertools.starmap(operator.call, calls))  # without a line of Python, so Ctrl-C waits as in torch
@@ -135,23 +161,29 @@ class Engine:
         return from_torch
 
 
-def _walk(native: Callable[..., int], output: Tensor, gradient: Tensor) -> tuple[int, list[Walked], list[Leaf]]:
+def _walk(native: Callable[..., int], request: Request) -> tuple[int, list[Walked], list[Leaf]]:
     """Return zero or a key of `_REFUSALS`, and the segments and leaves of a pass."""
     unclassified: list[Node] = []
     segments: list[Walked] = []
     leaves: list[Leaf] = []
-    status = native(output, (gradient,), [], unclassified, segments, leaves, [], [])
+    start = request.output, (request.gradient,)
+    options = request.inputs, 0 if request.returned is None else walk.IS_RETURNED
+    status = native(*start, [], unclassified, segments, leaves, [], [], *options)
     if unclassified:
         node_classes.classify(unclassified)
-        status = native(output, (gradient,), [], [], segments, leaves, [], [])
+        status = native(*start, [], [], segments, leaves, [], [], *options)
     return status, segments, leaves
 
 
-def _why_not(output: Tensor, gradient: Tensor) -> Decision | None:
+def _why_not(request: Request) -> Decision | None:
+    output, gradient = request[:2]
     if modes.is_watched() or torch.is_inference_mode_enabled():
         return _WATCHED
     if modes.is_autograd_inspected():
         return _DEBUGGED
+    for each in request.inputs:
+        if not (type(each) in TENSOR_TYPES and each.is_leaf and each.requires_grad):
+            return _NOT_LEAVES
     is_usual = type(output) is Tensor and type(gradient) in TENSOR_TYPES and is_plain(output) and is_plain(gradient)
     is_usual = is_usual and output.grad_fn is not None and output.dtype is gradient.dtype in FLOATS
     return None if is_usual and output.shape == gradient.shape else _REFUSALS[survey.UNUSUAL]

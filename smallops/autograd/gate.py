@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge
 
 from smallops.autograd import cpp, fused_nodes, node_classes, under_way
 from smallops.autograd.cpp import Node
-from smallops.autograd.engine import Engine
+from smallops.autograd.engine import Engine, Request
 from smallops.compiler.structs import WORD, keep_forever
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import decisions, modes
@@ -39,7 +39,7 @@ from smallops.torch_internals import (
     is_autograd_compiled,
 )
 
-_UNUSUAL = Decision("torch", "it has `create_graph`, `inputs` or several tensors")
+_UNUSUAL = Decision("torch", "it has `create_graph` or several tensors")
 _NESTED = Decision("torch", "another backward pass is under way")
 _METHOD_WORDS = 4  # in a `PyMethodDef`: the name, the function, the flags and the docstring
 
@@ -103,26 +103,33 @@ def _replace_run_backward() -> None:
 @unseen_by_dynamo
 def _run_backward(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     fused: list[Node] = []
+    returned: list[Any] = []
     key = id(fused)
     under_way.UNDER_WAY[key] = threading.get_ident(), fused
     try:
         under_way.wait_for_replays()
         with under_way.LOCK:
-            call = untraced(_begin, args, kwargs, fused) if _engine or fused_nodes.ACCOUNTS else (args, kwargs)
-        return original(*call[0], **call[1]) if call else ()
+            is_needed = _engine or fused_nodes.ACCOUNTS
+            call = untraced(_begin, args, kwargs, fused, returned) if is_needed else (args, kwargs)
+        return original(*call[0], **call[1]) if call else tuple(returned)
     finally:
         del under_way.UNDER_WAY[key]  # without a call, at which Ctrl-C could strike
 
 
-def _begin(args: Args, kwargs: Kwargs, fused: list[Node]) -> tuple[Args, Kwargs] | None:
+def _begin(args: Args, kwargs: Kwargs, fused: list[Node], returned: list[Any]) -> tuple[Args, Kwargs] | None:
     """Make a pass by plans and return None, or else ready its graph for torch and return torch's arguments."""
     try:
-        outputs, gradients, keeps_graph, is_plain, inputs, accumulates = _read(*args, **kwargs)
+        outputs, gradients, keeps_graph, is_plain, inputs, allows_unused, accumulates = _read(*args, **kwargs)
     except TypeError:  # torch raises it too
         return args, kwargs
-    is_simple = is_plain and not inputs and len(outputs) == len(gradients) == 1 and type(keeps_graph) is bool
-    if _engine and accumulates:
-        decision = _why_not() or (_engine.backward(outputs[0], gradients[0], keeps_graph) if is_simple else _UNUSUAL)
+    request = None
+    is_simple = is_plain and len(outputs) == len(gradients) == 1 and (accumulates or inputs)
+    if is_simple and type(keeps_graph) is type(allows_unused) is bool:
+        request = Request(
+            outputs[0], gradients[0], keeps_graph, inputs, None if accumulates else returned, allows_unused
+        )
+    if _engine:
+        decision = _why_not() or (_engine.backward(request) if request else _UNUSUAL)
         if decisions.tallies:
             decisions.record("backward", decision)
         if decision.route != "torch":
@@ -136,10 +143,10 @@ def _begin(args: Args, kwargs: Kwargs, fused: list[Node]) -> tuple[Args, Kwargs]
         found = fused.copy()
         fused[:] = ()
         fused_nodes.expand(found)
-    if fused and is_simple and accumulates and not (_engine or _why_not()):
+    if fused and request and not (_engine or _why_not()):
         account = fused[0].region.account
         engine = account.engine = account.engine or Engine(is_asked=True)
-        if (decision := engine.backward(outputs[0], gradients[0], keeps_graph)).route != "torch":
+        if (decision := engine.backward(request)).route != "torch":
             if decisions.tallies:
                 decisions.record(account.name, decision)
             return None
@@ -158,11 +165,12 @@ def _read(
     allow_unreachable: Any = False,
     accumulate_grad: Any = False,
     **options: Any,
-) -> tuple[tuple[Any, ...], tuple[Any, ...], Any, bool, tuple[Any, ...], Any]:
+) -> tuple[tuple[Any, ...], tuple[Any, ...], Any, bool, tuple[Any, ...], Any, Any]:
     """Bind the arguments of `run_backward`. A *plain* pass makes no graph, and sets no option of a later release."""
     if not (isinstance(tensors, tuple) and isinstance(grad_tensors, tuple) and isinstance(inputs, tuple)):
         raise TypeError
-    return tensors, grad_tensors, keep_graph, not (create_graph or any(options.values())), inputs, accumulate_grad
+    is_plain = not (create_graph or any(options.values()))
+    return tensors, grad_tensors, keep_graph, is_plain, inputs, allow_unreachable, accumulate_grad
 
 
 def _why_not() -> Decision | None:

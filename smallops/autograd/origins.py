@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
+from smallops.autograd import formulas
 from smallops.autograd.cpp import Edge, Node, leads_nowhere
 from smallops.capture.size_tracking import SizeTracker
 from smallops.capture.tracking import Tracker
@@ -67,6 +69,8 @@ class Origins:
 
     def of(self, node: Node) -> Origin:
         self._note_latest()
+        if isinstance(node, BackwardCFunction):  # it may have taken over the result of an op
+            formulas.check(node)
         if node not in self._origins:
             raise UnrecordableError(
                 Code.GRADIENT, f"a result that needs grad comes by way of {node.name()}, which none of its ops made"

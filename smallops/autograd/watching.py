@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from smallops.autograd import cpp, formulas
 from smallops.autograd.cpp import Node
@@ -45,15 +46,21 @@ class Watcher:
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         return self.origins.noting(make, op, args, kwargs)
 
-    def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
-        """Make sure that all of a backward pass is torch's own ops, on a graph made in this call."""
+    def before_pass(
+        self, outputs: list[object], accumulates: bool, creates_graph: bool, is_observed: Callable[[object], bool]
+    ) -> list[object]:
+        """Make sure that all of a backward pass is torch's own ops or observed Python, on a graph made in this call."""
         tracker = self._tracker
         leaves = []
+        in_python: list[object] = []
         try:
             cpp.load()
             if any(cpp.leads_nowhere(each.tensor) for each in tracker.inputs.values()):
                 raise UnrecordableError(Code.GRADIENT, NO_NODE)
             for node in self._nodes_from(outputs):
+                if isinstance(node, BackwardCFunction) and is_observed(node):
+                    in_python.append(node)
+                    continue
                 if type(node).__name__ != "AccumulateGrad":
                     formulas.check(node, creates_graph)
                     continue
@@ -65,6 +72,7 @@ class Watcher:
             self._rely_on_plain_leaves(leaves)
         except (ProbeError, CompilerUnavailableError) as error:
             raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
+        return in_python
 
     def guard_inputs(self) -> None:
         """Guard that the inputs which need grad have usable edges, which a signature does not show."""

@@ -9,7 +9,7 @@ import torch
 from smallops.autograd.cpp import Edge, Node, edges_of, form_at
 from smallops.autograd.history import HIDDEN_LEAF, OUTSIDE, Region
 from smallops.native.abi.autograd_probe import FunctionBase
-from smallops.native.runtime.autograd.walk import NO_PORT
+from smallops.native.runtime.autograd.walk import IS_OPAQUE, IS_RETURNED, NO_PORT
 from smallops.torch_internals import input_metadata_of
 
 Gradients = Sequence[torch.Tensor | None]
@@ -36,6 +36,7 @@ class Wiring(NamedTuple):
     connections: list[Connections]
     taken: Sequence[int]  # the ports for which the nodes take gradients from elsewhere
     given: Sequence[int]  # the ports for which they give gradients
+    is_returned: bool = False  # whether the program gets the pass's gradients, and so can tell how they lie in memory
 
     @classmethod
     def of_key(cls, key: bytes, nodes: Sequence[Node]) -> "Wiring":
@@ -52,7 +53,12 @@ class Wiring(NamedTuple):
         ordered = sorted(numbers - {NO_PORT})
         read = {port for each in connections for port in each.inputs}
         taken = [number >> 1 for number in ordered if number & 1]
-        return cls(connections, taken, [port for port in range(len(ordered)) if port not in read])
+        return cls(
+            connections,
+            taken,
+            [port for port in range(len(ordered)) if port not in read],
+            bool(_flags(key) & IS_RETURNED),
+        )
 
     @classmethod
     def of_region(cls, region: Region, nodes: Sequence[Node]) -> "Wiring":
@@ -97,7 +103,11 @@ def call_node(node: Node, gradients: Gradients, _: object = None) -> Gradients:
 
 def is_opaque(key: bytes) -> bool:
     """Return whether a segment is one node that no plan can stand for."""
-    return bool(next(itertools.islice(_runs(key), 2, None))[0])
+    return bool(_flags(key) & IS_OPAQUE)
+
+
+def _flags(key: bytes) -> int:
+    return next(itertools.islice(_runs(key), 2, None))[0]
 
 
 def _fitted(gradient: torch.Tensor, target: Target) -> torch.Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.capture.custom_functions import CustomFunctions
 from smallops.capture.node_builder import NodeBuilder
 from smallops.capture.sharing import Array
 from smallops.capture.training import AutogradWatcher, is_known_function
@@ -68,7 +69,7 @@ _CALLABLES = (
 
 
 class Conversions(NoConversions):
-    def __init__(self, nodes: NodeBuilder, state: State, autograd: AutogradWatcher) -> None:
+    def __init__(self, nodes: NodeBuilder, state: State, autograd: AutogradWatcher, functions: CustomFunctions) -> None:
         self._sizes = nodes.sizes
         self._nodes = nodes
         self._status = nodes.status
@@ -77,6 +78,7 @@ class Conversions(NoConversions):
         self._shared = nodes.shared
         self._state = state
         self._autograd = autograd
+        self._functions = functions
         self._tensors: dict[int, tuple[Array, torch.Tensor]] = {}  # by an array's id: the array and its tensor
         self._bases: dict[int, Array] = {}  # by id, the base of each view that is the same part of it at each call
 
@@ -91,6 +93,8 @@ class Conversions(NoConversions):
         is_apply = type(function) is types.BuiltinMethodType and function.__name__ == "apply"
         if is_apply and is_known_function(function.__self__):
             return lambda *_, **__: call_muted(self._autograd.noting, call_unmuted, function, args, kwargs)
+        if is_apply and isinstance(function.__self__, torch.autograd.function.FunctionMeta):
+            return lambda *_, **__: call_muted(self._functions.apply, function, args, kwargs)
         handler = self._handler_of(function, args, kwargs)
         if not handler and (function in _NUMPY or type(function) in (np.ufunc, type(np.sum))):
             self._check_is_quiet(function, args, kwargs)

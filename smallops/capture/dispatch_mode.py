@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from smallops.capture import masks
 from smallops.capture.decompositions import decomposition_of
 from smallops.capture.lstm import Lstms
 from smallops.capture.node_builder import NodeBuilder, without_values
@@ -21,7 +22,7 @@ from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import is_plain
 from smallops.graph.arithmetic import is_equal
-from smallops.graph.ir import Layout, Node, Root, assert_true, expect
+from smallops.graph.ir import Layout, Node, Root, Symbol, View, assert_true, expect
 from smallops.graph.kernel_choice import NO_KERNEL, KernelCall
 from smallops.graph.templates import flat_call
 from smallops.native.signals import Interruptions
@@ -140,7 +141,7 @@ class DispatchMode(QuietDispatchMode):
             with self._status.attempt:
                 run = self._prepare(func, args, kwargs)
         else:
-            self._status.survey(_check_op, func, args)
+            self._status.survey(_check_op, func, args, self._status.is_asked)
         with self._status.noting_errors:
             result = func(*args, **kwargs) if run is None else run()
         traits = _traits(func)
@@ -155,7 +156,7 @@ class DispatchMode(QuietDispatchMode):
         name = traits.name
         if func.namespace == "profiler":
             return None
-        _check_op(func, args)
+        _check_op(func, args, self._status.is_asked)
         if traits.is_composite:
             return lambda: self._call_in_mode(by_dispatch_key(func), _COMPOSITE, *args, **kwargs)
         if name in _ONLY_FORM:
@@ -173,6 +174,9 @@ class DispatchMode(QuietDispatchMode):
             return lambda: self._call_in_mode(lambda: func(args[0], args[1].clone(), **kwargs))
         if replacement := self._lstms.replacement_for(func, args):
             return lambda: self._call_in_mode(replacement, *args)
+        if _has_a_dynamic_shape(func, args) and (counted := masks.with_counts(func, args)):
+            self._sizes.tie()
+            return lambda: self._decomposed(func, counted, args, kwargs, tensors)
         if (parts := decomposition_of(func, tensors)) and not _trains(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._prepare_node(func, args, kwargs, tensors)
@@ -203,7 +207,8 @@ class DispatchMode(QuietDispatchMode):
             return expected
         if _layouts(result) == _layouts(expected):
             return result
-        del self._nodes.listed[count:]
+        if not any(each.op is expect for each in self._nodes.listed[count:]):  # a branch on a count must stay
+            del self._nodes.listed[count:]
         return self._prepare_node(func, args, kwargs, tensors)()
 
     def _prepare_node(
@@ -229,9 +234,14 @@ class DispatchMode(QuietDispatchMode):
                     raise UnrecordableError(Code.TENSOR_METADATA, f"`{traits.name}` resizes a tensor")
                 node = self._nodes.finish(make_node, result, tensors)
                 is_added = node.makes or written or (result is None and not traits.only_views)
-                if is_added and traits.is_uninitialised and all(_needs_only_memory(each.layout) for each in node.makes):
+                has_no_values = traits.is_uninitialised or (
+                    not self._sizes.is_on and _is_on_nothing(func, node, kwargs)
+                )
+                if is_added and has_no_values and all(_needs_only_memory(each.layout) for each in node.makes):
                     forms = without_values(node.args, node.operands)
-                    node = replace(node, args=forms, only_allocates=True, left_to_torch="")
+                    node = replace(
+                        node, args=forms, only_allocates=True, left_to_torch="", draws=False, may_raise=False
+                    )
                 if self._sizes.is_on:
                     self._sizes.note(func, args, kwargs, result, node if is_added else None)
                 if is_added:
@@ -250,7 +260,7 @@ class DispatchMode(QuietDispatchMode):
 
     def _add(self, node: Node, traits: _Traits, result: Any) -> None:
         self._nodes.add(node)
-        if node.only_allocates and self._switches.fills_new_memory():
+        if node.only_allocates and traits.is_uninitialised and self._switches.fills_new_memory():
             self._call_in_mode(torch.ops.aten.fill_.Scalar, result, _deterministic_filling(result.dtype))
         if traits.name == "_is_all_true" or (traits.name == "all" and _is_validating()):
             self._validity_flags.update(node.makes)
@@ -298,12 +308,17 @@ class DispatchMode(QuietDispatchMode):
         return lambda: outcome
 
 
-def _check_op(func: OpOverload, args: Any) -> None:
-    traits = _traits(func)
+def _check_op(func: OpOverload, args: Any, is_asked: bool) -> None:
     if func.namespace not in ("aten", "profiler"):
         raise UnrecordableError(Code.UNKNOWN_OP, f"it calls {func}")
-    if traits.shape_depends_on_values and not traits.is_composite and (traits.name != "index" or _has_mask(args[1])):
-        raise UnrecordableError(Code.DYNAMIC_SHAPE, f"the shape that `{traits.name}` gives depends on values")
+    # Each count of a mask takes a recording, which is too costly for `accelerate` to risk.
+    if _has_a_dynamic_shape(func, args) and not (is_asked and masks.with_counts(func, args)):
+        raise UnrecordableError(Code.DYNAMIC_SHAPE, f"the shape that `{_traits(func).name}` gives depends on values")
+
+
+def _has_a_dynamic_shape(func: OpOverload, args: Any) -> bool:
+    traits = _traits(func)
+    return traits.shape_depends_on_values and not traits.is_composite and (traits.name != "index" or _has_mask(args[1]))
 
 
 def _layouts(value: object) -> list[object]:
@@ -329,6 +344,17 @@ def _deterministic_filling(dtype: torch.dtype) -> float:
 
 def _needs_only_memory(layout: Layout) -> bool:
     return layout.is_addressable and (layout.is_compact or not layout.extent)
+
+
+def _is_on_nothing(func: OpOverload, node: Node, kwargs: Kwargs) -> bool:
+    """Return whether an op gives no elements, and would do so for any values. A mask that selects nothing has such."""
+    if not node.makes or node.writes or any(each.layout.extent for each in node.makes):
+        return False
+    is_simple = torch.Tag.pointwise in func.tags or node.name in ("rand", "randn", "rand_like", "randn_like")
+    is_simple |= node.name == "index" and not any(
+        each.layout.extent for each in node.operands[1:] if type(each) is View
+    )
+    return is_simple and Symbol not in map(type, node.operands) and not tensors_in(kwargs)
 
 
 def _interleave(a: Tensor, b: Tensor) -> bool:

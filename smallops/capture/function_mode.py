@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from smallops.capture import training
 from smallops.capture.conversions import Conversions
+from smallops.capture.custom_functions import CustomFunctions
 from smallops.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
 from smallops.capture.node_builder import UNKNOWN_ARRAYS, NodeBuilder
 from smallops.capture.screening import SUBSCRIPTS, TAKING_DATA, check_call, parts_of_index
@@ -72,6 +73,7 @@ class FunctionMode(TorchFunctionMode):
         conversions: Conversions,
         splicer: Splicer,
         autograd: AutogradWatcher,
+        functions: CustomFunctions,
         switches: Switches,
         warner: Warner,
     ) -> None:
@@ -85,6 +87,7 @@ class FunctionMode(TorchFunctionMode):
         self._conversions = conversions
         self._splicer = splicer
         self._autograd = autograd
+        self._functions = functions
         self._switches = switches
         self._warner = warner
         self.has_met_unknown_function = False
@@ -104,11 +107,17 @@ class FunctionMode(TorchFunctionMode):
         name = name_of(func)
         given = leaves((args, kwargs))
         self._tape.receive(given)
+        in_python = []
         with self._status.attempt:
             self._inspect(func, name, args, kwargs, given)
+            if name == "backward" or (name == "grad" and kwargs):  # without them, it is the attribute
+                in_python = self._before_pass(name, args, kwargs)
         if self._status.obstacle:
             with self._dispatch_mode.aside_for(name):
                 return call_unmuted(self._warner.listened_to(func), args, kwargs)
+        if in_python:
+            with self._functions.within(in_python, self):
+                return self._make(func, args, kwargs)
         if self._sizes.is_on:
             with DisableTorchFunction(), self._nodes.unwatched:
                 if (size := self._sizes.answer(name, args, kwargs)) is not None:
@@ -313,11 +322,13 @@ class FunctionMode(TorchFunctionMode):
             else:  # a guard would have to read its `.grad`, at which torch warns. The next call may have a leaf
                 obstacle = Obstacle(Code.GRADIENT, "it uses the gradient of a tensor that is not a leaf")
                 self._status.give_up(obstacle, Outlook.SUSPECT)
-        elif name in ("backward", "grad"):
-            if not self._status.is_asked:
-                raise UnrecordableError(Code.SIDE_EFFECT, "it runs a backward pass")
-            creates_graph = bool(kwargs.get("create_graph"))
-            self._autograd.before_pass(leaves(args[0]), name == "backward", creates_graph)
+
+    def _before_pass(self, name: str, args: Any, kwargs: Any) -> list[object]:
+        """Check a backward pass, and return its nodes that run the program's Python."""
+        if not self._status.is_asked:
+            raise UnrecordableError(Code.SIDE_EFFECT, "it runs a backward pass")
+        creates_graph = bool(kwargs.get("create_graph"))
+        return self._autograd.before_pass(leaves(args[0]), name == "backward", creates_graph, self._functions.has_made)
 
 
 def name_of(func: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from smallops.capture.arguments import Arguments
 from smallops.capture.changing import ChangingSize
 from smallops.capture.conversions import Conversions
+from smallops.capture.custom_functions import CustomFunctions
 from smallops.capture.dispatch_mode import DispatchMode
 from smallops.capture.function_mode import FunctionMode
 from smallops.capture.loops.inner_calls import InnerCalls
@@ -86,9 +87,10 @@ class Recorder:
         self.lstms = Lstms(self.splicer, nodes)
         self.autograd = autograd = make_watcher(status, tracker, state, self.switches, sizes)
         self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions)
-        self._conversions = conversions = Conversions(nodes, state, autograd)
+        functions = CustomFunctions(nodes, state, self.switches)
+        self._conversions = conversions = Conversions(nodes, state, autograd, functions)
         self.function_mode = FunctionMode(
-            nodes, self.dispatch_mode, conversions, self.splicer, autograd, self.switches, warner
+            nodes, self.dispatch_mode, conversions, self.splicer, autograd, functions, self.switches, warner
         )
         self.instructions = Instructions(calls, conversions, warner)
         self._inner_calls = InnerCalls(nodes, state, self.interruptions)

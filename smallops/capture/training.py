@@ -27,8 +27,10 @@ class AutogradWatcher(Protocol):
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Have `make` make an op or apply a known `Function`, and note the node that autograd gives it."""
 
-    def before_pass(self, outputs: list[object], accumulates: bool, creates_graph: bool) -> None:
-        """Raise `UnrecordableError` unless a backward pass from some tensors can be recorded."""
+    def before_pass(
+        self, outputs: list[object], accumulates: bool, creates_graph: bool, is_observed: Callable[[object], bool]
+    ) -> list[object]:
+        """Raise `UnrecordableError` unless a pass can be recorded. Return its Python nodes, if each `is_observed`."""
 
     def guard_inputs(self) -> None:
         """Guard what an autograd graph relies on in the inputs, besides their forms."""

@@ -66,6 +66,7 @@ class RecordingModes:
     def __init__(self) -> None:
         self._function_mode: object = None
         self._dispatch_mode: object = None
+        self._pass = torch_internals.current_graph_task_id()  # the backward pass that the call is within, if any
 
     def enter(self, function_mode: object, dispatch_mode: object) -> None:
         self._function_mode = function_mode
@@ -75,6 +76,8 @@ class RecordingModes:
 
     def leave(self) -> bool:
         """Remove both modes. Return False while the function mode is handling a call, since torch will put it back."""
+        if torch_internals.current_graph_task_id() != self._pass:
+            return False
         DISPATCH_MODES.remove(self._dispatch_mode)
         return FUNCTION_MODES.remove(self._function_mode)
 

@@ -190,13 +190,14 @@ def _setitem_samples(make: TensorMaker) -> list[Sample]:
         sample(matrix, (..., slice(0, 2)), make(rows, 2)),
         sample(matrix, [1, 0], make(2, columns)),
         sample(matrix, make(rows, dtype=torch.bool), False),
+        sample(matrix, make(rows, dtype=torch.bool), make(columns)),
     ]
 
 
 def _index_put(
     setitem: Callable[..., object], input: object, at: list[object], value: object, adds: bool = False
 ) -> object:
-    return None if adds else setitem(input, _index(at), value)
+    return None if adds else setitem(input, at[0] if len(at) == 1 else _index(at), value)
 
 
 @op(
@@ -218,10 +219,13 @@ def setitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, value: Buffer |
         raise UnsupportedError("there are no elements")
 
     if _is_mask(index):
-        rows = source.shape[0] if source.numel > 1 else -1
-        if source.dtype != input.dtype or source.shape not in ((), (rows, *input.shape[index.rank :])):
-            raise UnsupportedError("the value is neither one element nor a row for each, of the tensor's dtype")
+        row = input.shape[index.rank :]
+        is_one_row = bool(row) and source.shape == row
+        rows = source.shape[0] if source.numel > 1 and not is_one_row else -1
+        if source.dtype != input.dtype or source.shape not in ((), row, (rows, *row)):
+            raise UnsupportedError("the value is not one element, one row or a row for each, of the tensor's dtype")
         selection = _by_mask(plan, input, index, rows)[0]
+        source = source.expand((index.numel, *row)) if is_one_row and source.numel > 1 else source
         values = dense(plan, source)
         plan.write(input, bumps)
         return selection.put(plan, values)

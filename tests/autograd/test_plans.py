@@ -83,6 +83,50 @@ def test_plans_give_torchs_gradients(formula):
     assert reasons(profile, "backward") == BY_PLANS
 
 
+def asked_for(formula, k, seed, names):
+    """Return what `grad` gives for some of the leaves, how those lie in memory, and which nodes it has freed."""
+    generator = torch.Generator().manual_seed(seed)
+    leaves = {name: torch.randn(3, 3, generator=generator, requires_grad=True) for name in "xy"}
+    results = eval(formula, {**globals(), **leaves, "k": k}), *(each.exp() for each in leaves.values())
+    total = results[0] + (0 if seed % 2 else (results[1].T + results[2]).sum())
+    given = torch.randn(total.shape, generator=generator)
+    found = torch.autograd.grad(total, [leaves[each] for each in names], given, allow_unused=True)
+    storages = [each.untyped_storage().data_ptr() for each in (given, *found) if each is not None]
+    strides = [each.stride() for each in found if each is not None]
+    is_freed = [each.grad_fn._raw_saved_result.data is None for each in results[1:]]
+    assert all(each.grad is None for each in leaves.values())
+    return found, strides, list(map(storages.index, storages)), is_freed
+
+
+@pytest.mark.parametrize("formula", [*FORMULAS, "x + y", "x.T * y.sum()", "x.sum() + y.T.exp()", "x @ y.T"])
+def test_plans_give_what_grad_would(formula):
+    calls = [(0, seed, names) for seed in range(4) for names in ("xy", "y", "xx")]
+    expected = [asked_for(formula, *each) for each in calls]
+    with impatient(), smallops.profile() as profile:
+        assert_close([asked_for(formula, *each) for each in calls], expected, rtol=1e-4, atol=1e-4)
+    assert {route for name, route, _ in profile.calls if name == "backward"} == {"numba"}
+
+
+@pytest.mark.parametrize("fuse", [lambda module: module, smallops.fuse])
+def test_a_pass_with_inputs_leaves_the_rest_of_the_graph_alone(fuse):
+    def history(fuse):
+        torch.manual_seed(0)
+        actor, critic, other = (fuse(nn.Sequential(nn.Linear(3, 3), nn.Tanh())) for _ in range(3))
+        for _ in range(8):
+            x = torch.randn(2, 3)
+            aside = other(x).square().sum()
+            (critic(x).mul(actor(x)).sum() + aside).backward(inputs=list(actor.parameters()))
+            aside.backward()
+            yield torch.autograd.grad(actor(x).square().sum(), list(actor.parameters()))
+        assert all(each.grad is None for each in critic.parameters())
+        yield [each.grad for each in (*actor.parameters(), *other.parameters())]
+
+    expected = list(history(lambda module: module))
+    with impatient(record=False), smallops.profile() as profile:
+        assert_close(list(history(fuse)), expected)
+    assert profile.calls["backward", "numba", *BY_PLANS] >= 18
+
+
 def test_those_formulas_have_every_kind_of_node_that_is_planned():
     x = torch.ones(3, 3, requires_grad=True)
     pending = [eval(each, {**globals(), "x": x, "y": x, "k": k}).grad_fn for each in FORMULAS for k in (0, 1)]
@@ -279,7 +323,9 @@ UNUSUAL = {
     "a complex option": (lambda x: torch.ops.aten.leaky_relu(x, 0.5 + 0j).sum().backward(), "float32 or float64"),
     "resized": (resized, "float32 or float64"),
     "frozen": (frozen, "float32 or float64"),
-    "inputs": (lambda x: x.sum().backward(inputs=[x]), "`inputs`"),
+    "an input that is not a leaf": (lambda x: (y := x * 2).sum().backward(inputs=[y]), "`inputs`"),
+    "an unused input": (lambda x: torch.autograd.grad(x.exp().sum(), [x, torch.ones(1, requires_grad=True)]), ""),
+    "an input without grad": (lambda x: torch.autograd.grad(x.exp().sum(), [x, torch.ones(1)]), "`inputs`"),
     "two roots": (lambda x: torch.autograd.backward([x.sum(), x.mean()]), "several"),
     "a leaf": (lambda x: x.backward(torch.ones(3, 3)), "float32 or float64"),
     "six dimensions": (lambda x: x.view(1, 1, 1, 1, 3, 3).exp().sum().backward(), "float32 or float64"),

@@ -74,7 +74,7 @@ class Doubling(torch.autograd.Function):
 
 def has_many(x):
     print(end="")
-    positive = x[x > 0]
+    positive = x.unique()
     x.data_ptr()
     return positive + random.random()
 
@@ -94,7 +94,7 @@ def counting():
 # Each maker gives a fresh function, since some have state.
 NOTICED = {
     ("raw-values", "list of tensors"): lambda: lambda x: torch.tensor([x[0], x[1]]),
-    ("dynamic-shape", "depends on values"): lambda: lambda x: x[x > 0],
+    ("dynamic-shape", "depends on values"): lambda: lambda x: x.unique(),
     ("compiled-call", "`random.random`"): lambda: lambda x: x + random.random(),
     ("compiled-call", "rand`"): lambda: lambda x: x + np.random.rand(),
     ("error", "catches an error of"): lambda: catches,
@@ -166,7 +166,7 @@ def test_arguments_that_cannot_be_recorded(argument, reason):
 
 def test_the_warning_also_names_a_result_that_is_at_fault():
     with warns_once("dynamic-shape", "and its result[1] is a set"):
-        smallops.fuse(lambda x: (x[x > 0], {1}))(torch.ones(2))
+        smallops.fuse(lambda x: (x.unique(), {1}))(torch.ones(2))
 
 
 def test_a_long_function_is_recorded_only_once_it_has_come_often(monkeypatch):

@@ -46,7 +46,7 @@ def test_a_call_that_is_recorded_replayed_and_recorded_again(messages):
 
 @pytest.mark.filterwarnings("ignore:smallops")
 def test_a_refusal_has_its_line_and_its_code(messages):
-    (fused := smallops.fuse(function := lambda x: x.nonzero()))(torch.ones(2))
+    (fused := smallops.fuse(function := lambda x: x.unique()))(torch.ones(2))
     fused(torch.ones(2))
     [message] = messages()
     assert message.startswith("fuse(<lambda>): refused, since ")

@@ -316,7 +316,7 @@ def test_explain_lists_the_steps_and_changes_nothing():
     ]
     assert str(decision).splitlines()[1] == "  torch makes 1 x cosh: there is no kernel for it"
     assert "torch  cosh: there is no kernel" in str(decision)
-    refused = smallops.explain(smallops.fuse(lambda x: x.zero_().nonzero()), x)
+    refused = smallops.explain(smallops.fuse(lambda x: x.zero_().unique()), x)
     assert (refused.route, x.tolist()) == ("torch", [1, 1, 1])
     assert "depends on values" in refused.reason
 

@@ -98,7 +98,7 @@ REFUSED = {
     ("hook", "steps an optimizer that"): [
         finding(lambda: optimizer(hook=True), lambda _, each: each.step()),
     ],
-    ("dynamic-shape", "`nonzero` gives depends"): [lambda: lambda x: x.nonzero()],
+    ("dynamic-shape", "`_unique2` gives depends"): [lambda: lambda x: x.unique()],
     ("raw-values", "legacy constructor"): [lambda: lambda x: x + torch.Tensor(range(2))],
     ("tensor-metadata", "resizes a tensor"): [lambda: lambda x: (x + 1).resize_(1)],
     ("limit", "list of more than 10,000"): [lambda: lambda x: x.repeat(9999).tolist()],
@@ -151,7 +151,7 @@ REFUSED = {
     ("gradient", "gradient of a view"): [finding(weight, lambda _, w: w.detach().grad)],
     ("tensor-metadata", "changes the shape, the memory"): [finding(weight, lambda x, w: x.add_(w).detach())],
     ("outer-graph", "no op has made"): [finding(weight, lambda x, w: w.backward(x))],
-    ("hook", "Python function Twice"): [finding(weight, lambda _, w: Twice.apply(w).sum().backward())],
+    ("hook", "Python function Twice"): [finding(weight, lambda _, w: Twice.apply(w))],
     ("outer-graph", "made before the call"): [finding(lambda: weight() * 2, lambda _, y: y.sum().backward())],
     ("hook", "gradient hook"): [finding(hooked_weight, lambda _, w: w.sum().backward())],
 }
@@ -168,7 +168,7 @@ def test_the_reason_is_its_own(code, words, make):
 
 @pytest.mark.filterwarnings("ignore:smallops")
 def test_explain_gives_the_code():
-    fused, x = smallops.fuse(torch.nonzero), torch.ones(2)
+    fused, x = smallops.fuse(torch.unique), torch.ones(2)
     assert smallops.explain(fused, x).code == "dynamic-shape"
     fused(x)
     assert smallops.explain(fused, x).code == "dynamic-shape"
@@ -299,7 +299,7 @@ def test_a_result_with_gaps_keeps_the_memory_between_them():
 
 def test_strict_stops_where_it_finds_the_obstacle():
     with pytest.raises(RuntimeError, match="cannot be recorded"):
-        smallops.fuse(lambda x: x.fill_(len(x.nonzero())), strict=True)(x := torch.ones(2))
+        smallops.fuse(lambda x: x.fill_(len(x.repeat_interleave(x.long()))), strict=True)(x := torch.ones(2))
     assert x.tolist() == [1, 1]
 
 
@@ -328,6 +328,6 @@ def test_memory_that_changes_hands_unseen():
 def test_a_step_that_is_no_part_of_the_recording_is_torchs(monkeypatch):
     stepper, taken = optimizer(), []
     monkeypatch.setitem(STEPS, torch.optim.SGD, lambda _: taken.append(1))
-    smallops.fuse(lambda x: (x.nonzero(), stepper.step()))(torch.ones(1))
+    smallops.fuse(lambda x: (x.unique(), stepper.step()))(torch.ones(1))
     smallops.fuse(lambda: ((thread := threading.Thread(target=stepper.step)).start(), thread.join()))()
     assert not taken

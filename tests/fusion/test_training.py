@@ -222,16 +222,6 @@ def test_a_step_with_a_closure():
     compare(make)
 
 
-class Doubling(torch.autograd.Function):
-    @staticmethod
-    def forward(_, x):
-        return x * 2
-
-    @staticmethod
-    def backward(_, grad):
-        return grad * 2
-
-
 def with_hook(x, y):
     x.register_hook(lambda grad: grad * 2)
     return functional.mse_loss(x, y)
@@ -249,7 +239,6 @@ def test_a_penalty_on_a_gradient():
 @pytest.mark.parametrize(
     ("make", "make_model", "reason"),
     [
-        (trainer(lambda x, y: Doubling.apply(x).sum()), setup, ("hook", "Python function Doubling")),
         (trainer(with_hook), setup, ("hook", "register_hook")),
     ],
 )

@@ -31,10 +31,13 @@ def step(net, x, c, d, n):
         x = y.tanh() if turn % 2 else x
     if n % 2:
         net.zero_grad()
+    slopes = torch.autograd.grad(total, [u, w][n % 2 :], retain_graph=True) if c < d else ()
+    if c > 0:
+        total.backward(inputs=[w], retain_graph=True)
     total.backward(retain_graph=n == 2)
     if n == 2:
         other.sum().backward()
-    return total.detach(), u.grad.clone(), w.grad.clone(), torch.rand(())
+    return total.detach(), slopes, u.grad.clone(), w.grad.clone(), torch.rand(())
 """
 
 

@@ -520,7 +520,7 @@ def test_accelerate_keeps_no_agent_alive(prepare):
 def test_a_method_that_is_refused_leaves_no_cycle():
     with patching.impatient(), collector_paused():
         layer, memory = watched_layer()
-        layer.register_forward_hook(lambda _, __, result: result.nonzero())
+        layer.register_forward_hook(lambda _, __, result: result.unique())
         for _ in range(200):
             layer(X)
         del layer

@@ -25,7 +25,7 @@ class Visit(Struct):
     waiting: int  # how many edges lead to it from nodes that have yet to run
     first_port: int
     table_index: int
-    is_wanted: int  # in a pass with `inputs`, whether it is an input's node or leads to one
+    is_wanted: int  # whether the pass needs it. With `inputs`, that is if it is an input's node or leads to one
 
 
 class Order(Struct):
@@ -100,6 +100,19 @@ def discover(min_depth: int) -> bool:
     return True
 
 
+@out_of_line
+@scalar_loops
+def restart_with_wanted() -> None:
+    """Begin the order again, once all the nodes have been popped. Count only the edges to wanted ones from now on."""
+    for visit in range(ORDER.visit_count):
+        node = ORDER.visits[visit].node
+        for index in range(edge_count(node)):
+            if edge_at(node, index).node:
+                visit_of(edge_at(node, index).node).waiting += 1
+    if ORDER.visits[0].is_wanted:
+        _push_ready(ORDER.visits[0])
+
+
 def _is_sooner(first: Object, second: Object) -> bool:
     return Visit(first).node.sequence_nr > Visit(second).node.sequence_nr
 
@@ -146,8 +159,9 @@ def end() -> None:
 
 
 def release() -> int:
-    """Free the tensors that the latest walk's nodes have saved. Whoever calls this must still hold those nodes."""
+    """Free the tensors that the latest walk's wanted nodes have saved. The caller must still hold those nodes."""
     for index in range(ORDER.visit_count):
         node = ORDER.visits[index].node
-        call_address(node.virtual_functions[FACTS.release_variables], node.address)
+        if ORDER.visits[index].is_wanted:
+            call_address(node.virtual_functions[FACTS.release_variables], node.address)
     return 0

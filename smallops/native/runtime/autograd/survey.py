@@ -65,7 +65,7 @@ class Survey(Struct):
     comparisons: int  # how many pairs of tensors `_check_apart` has compared
     gradient_count: int
     gradients: Annotated[Pointer[Object], Inline(MAX_NODES)]  # the `TensorImpl`s that the pass will add to
-    schedule: Annotated[Pointer[Object], Inline(MAX_NODES)]  # the visits in running order, for `_check_wanted`
+    schedule: Annotated[Pointer[Object], Inline(MAX_NODES)]  # the visits in running order, for `mark_wanted`
 
 
 SURVEY = Survey.singleton()
@@ -99,7 +99,7 @@ def survey(_: Object, arguments: Pointer[Object], count: int) -> Object:
     if not status and (depth < 0 or read_thread() < 0):  # as in `vmap`
         status = UNUSUAL
     if not status and inputs.length:
-        status = _check_wanted(inputs)
+        status = mark_wanted(inputs)
     graph_order.end()
     if collecting:
         cpython.resume_collector()
@@ -330,13 +330,13 @@ def _min_depth(inputs: PyTuple) -> int:
 
 @out_of_line
 @scalar_loops
-def _check_wanted(inputs: PyTuple) -> int:
-    """In a pass with `inputs`, make sure that torch would run all of each fused node's region, or none of it."""
+def mark_wanted(inputs: PyTuple) -> int:
+    """Mark the nodes of a pass with `inputs`. Return `PARTIAL` if torch would run only part of a fused region."""
     for index in range(inputs.length):
         visit = graph_order.visit_of(_node_of(inputs.items[index]))
         if visit:
             visit.is_wanted = True
-    count = 0
+    count = status = 0
     while ORDER.ready_count:
         visit = graph_order.pop_ready()
         SURVEY.schedule[count] = visit.address
@@ -353,5 +353,5 @@ def _check_wanted(inputs: PyTuple) -> int:
             wanted += bool(target) and target.is_wanted != 0
         visit.is_wanted |= wanted != 0
         if visit.is_wanted and wanted < edge_count(visit.node) and kind_of(visit.node).treatment == PYTHON:
-            return PARTIAL
-    return 0
+            status = PARTIAL
+    return status

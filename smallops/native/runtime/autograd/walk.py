@@ -22,6 +22,7 @@ from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
 from smallops.native.runtime.autograd.survey import FAILED, LEAF, PLANNED, PYTHON, TOO_LARGE, UNUSUAL, Kind
 from smallops.native.runtime.guards import Word
 from smallops.native.runtime.hashing import mix
+from smallops.native.runtime.tuples import tuple_of
 
 MAX_NUMEL = 1 << 19  # beyond this, only the arithmetic counts, and torch frees memory sooner
 MAX_KEY = 1 << 16  # words
@@ -29,6 +30,7 @@ MAX_SEGMENT = 64  # nodes
 MAX_OPERANDS = 200
 MAX_FAN = 16  # one of torch's nodes with more inputs or edges is a segment by itself
 NO_PORT = -1
+IS_OPAQUE, IS_RETURNED = 1, 2  # the bits of the word with which the rest of a node's key begins
 
 
 class Port(Struct):
@@ -44,6 +46,7 @@ class Items(Struct):
 class Walk(Struct):
     segments: Object  # a list, which gets a tuple for each: key, nodes, saved values, ports taken, ports given
     leaves: Object  # a list, which gets a tuple for each: tensor, node, port
+    flags: int  # `IS_RETURNED` if the program gets the gradients themselves
     # For the open segment, which is the one being written.
     nodes: Object  # a list
     saved: Object  # a list
@@ -64,14 +67,16 @@ WALK = Walk.singleton()
 def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
     """A builtin that lists the segments and leaves of a pass. It returns zero, or the status that leaves it to torch.
 
-    It takes the pass's output, a tuple of its gradient, and six lists to fill: two for the `Survey`, and four for the
-    `Walk`. The output's port is its `output_nr`.
+    It takes the pass's output, a tuple of its gradient, six lists to fill, a tuple of its inputs, and the `flags`. Two
+    of the lists are the `Survey`'s, and four the `Walk`'s. The inputs must be leaves. The output's port is its
+    `output_nr`. If the status is `PARTIAL`, the lists are complete.
     """
     output = autograd.AutogradMeta(PyTensor(arguments[0]).impl.autograd)
     WALK.segments = arguments[4]
     WALK.leaves = arguments[5]
     WALK.nodes = arguments[6]
     WALK.saved = arguments[7]
+    WALK.flags = cpython.int_bits(arguments[9])
     WALK.port_count = WALK.key_length = WALK.size_count = 0
     collecting = cpython.pause_collector()
     graph_order.begin()
@@ -84,13 +89,27 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
         for port in range(ORDER.port_total):
             WALK.ports[port].segment = WALK.ports[port].is_read = 0
         WALK.ports[output.output_nr].segment = -1
+        extent = _choose_nodes(PyTuple(arguments[8]))
         status = _schedule()
+        status = status if status else extent
     graph_order.end()
     if collecting:
         cpython.resume_collector()
     if status == FAILED:
         cpython.clear_error()
     return cpython.new_int(status)
+
+
+@out_of_line
+@scalar_loops
+def _choose_nodes(inputs: PyTuple) -> int:
+    if not inputs.length:
+        for visit in range(ORDER.visit_count):
+            ORDER.visits[visit].is_wanted = True
+        return 0
+    status = survey.mark_wanted(inputs)
+    graph_order.restart_with_wanted()
+    return status
 
 
 @out_of_line
@@ -152,7 +171,7 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
     cpython.incref(wrapper)
     items = on_stack(Items).items
     items[0], items[1], items[2] = leaf, wrapper, cpython.new_int(visit.first_port)
-    return survey.append_new(WALK.leaves, _tuple_of(items, 3))
+    return survey.append_new(WALK.leaves, tuple_of(items, 3))
 
 
 @out_of_line
@@ -188,7 +207,7 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
     _put_wiring(visit)
     start = WALK.key_length
     _put(0)
-    _put(is_opaque)
+    _put(IS_OPAQUE * is_opaque | WALK.flags)
     _put(identity)
     status = _put_kept(PyFunction(wrapper), saved_count) if is_fused else _put_saved(node, kind, is_opaque)
     for index in range(0 if is_opaque or status else PyTuple(kind.names).length):
@@ -233,8 +252,8 @@ def _put_wiring(visit: Visit) -> None:
     _put(edge_count(node))
     for index in range(edge_count(node)):
         edge = edge_at(node, index)
-        if edge.node:
-            target = graph_order.visit_of(edge.node)
+        target = graph_order.visit_of(edge.node) if edge.node else Visit(0)
+        if target and target.is_wanted:
             graph_order.count_edge_to(target)
             _put_port(target.first_port + edge.input_nr)
         else:
@@ -348,7 +367,7 @@ def _close_segment() -> int:
     items[1], items[2] = _move_to_tuple(WALK.nodes), _move_to_tuple(WALK.saved)
     items[3], items[4] = _ports(True), _ports(False)
     WALK.key_length = WALK.size_count = WALK.port_count = 0
-    return survey.append_new(WALK.segments, _tuple_of(items, 5))
+    return survey.append_new(WALK.segments, tuple_of(items, 5))
 
 
 def _move_to_tuple(items: Object) -> Object:
@@ -372,21 +391,4 @@ def _ports(are_taken: bool) -> Object:
         if port.number & 1 if are_taken else 1 - port.is_read:
             chosen[count] = cpython.new_int(WALK.open_ports[index])
             count += 1
-    return _tuple_of(chosen, count)
-
-
-@out_of_line
-@scalar_loops
-def _tuple_of(items: Pointer[Object], count: int) -> Object:
-    """Return a tuple that takes over some references, or null if one of them is null."""
-    made = cpython.new_tuple(count)
-    is_whole = made != 0
-    for index in range(count):
-        is_whole &= items[index] != 0
-        if made:
-            PyTuple(made).items[index] = items[index]
-        else:
-            cpython.decref(items[index])
-    if not is_whole:
-        cpython.decref(made)
-    return made if is_whole else 0
+    return tuple_of(chosen, count)

@@ -11,6 +11,7 @@ from smallops.native.runtime import guards, pool
 from smallops.native.runtime.backups import Bytes
 from smallops.native.runtime.jit import arrays, forms, seeds
 from smallops.native.runtime.signature import read_thread
+from smallops.native.runtime.tuples import tuple_of
 from smallops.native.runtime.turns import let_others_run
 
 _FOR_PYTHON = 1  # in place of a result: no object has that address
@@ -154,24 +155,8 @@ def _arguments(overload: JitOverload, frame: Frame, count: int) -> Object:
             hold(slot.object)
             made[index] = slot.object
         else:
-            made[index] = _tuple(made + slot.data, slot.end)
-    return _tuple(made, count)
-
-
-@scalar_loops
-def _tuple(items: Pointer[Object], count: int) -> Object:
-    """Return a tuple that has taken over some references, or null if any of them is."""
-    made = cpython.new_tuple(count)
-    is_whole = made != 0
-    for index in range(count):
-        is_whole &= items[index] != 0
-        if made:
-            PyTuple(made).items[index] = items[index]
-        else:
-            cpython.decref(items[index])
-    if not is_whole:
-        cpython.decref(made)
-    return made if is_whole else 0
+            made[index] = tuple_of(made + slot.data, slot.end)
+    return tuple_of(made, count)
 
 
 @scalar_loops
