@@ -320,6 +320,7 @@ CASES = {
     "Monte Carlo with `if`": monte_carlo,
     "training on a second derivative": second_derivative,
     "a spiking net's training step": form("f()")(lambda: {"f": idioms.spiking()}),
+    "the gradients of 16 samples, by vmap": form("f()")(lambda: {"f": idioms.gradients_by_vmap()}),
     "32 environments, reset by a mask": form("f()", warm=5000)(lambda: {"f": idioms.reset_by_mask()}),
     "32 environments, reset by `nonzero`": form("f()", warm=5000)(lambda: {"f": idioms.reset_by_indices()}),
 }

@@ -19,6 +19,7 @@ from torch.nn import Module
 from torch.optim import optimizer
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data._utils import collate, fetch
 
 from smallops.system import trust
 
@@ -38,6 +39,7 @@ get_creation_meta = _C._autograd._get_creation_meta
 set_creation_meta = _C._autograd._set_creation_meta
 make_subclass = torch.Tensor._make_subclass
 tree_leaves = _pytree.tree_leaves
+LEAF_SPEC = getattr(_pytree, "_LEAF_SPEC", None)  # one object, which stands for each leaf of each tree
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -105,6 +107,9 @@ MODE_QUERIES = (  # the functions through which a program could see a mode
 set_grad_enabled = _C._set_grad_enabled
 is_tracing = _C._is_tracing
 are_functorch_transforms_active = _C._are_functorch_transforms_active
+is_wrapper = _C._functorch.is_functorch_wrapped_tensor
+is_grad_wrapper = _C._functorch.is_gradtrackingtensor
+unwrapped = _C._functorch.get_unwrapped
 is_cpp_profiler_enabled = _C._autograd._profiler_enabled
 get_deterministic_algorithms = _C._get_deterministic_algorithms
 get_fills_uninitialized_memory = _C._get_deterministic_fill_uninitialized_memory
@@ -172,3 +177,9 @@ def skip_in_dynamo(code: CodeType) -> None:
 def is_autograd_compiled() -> bool:
     compiler = sys.modules.get(f"{DYNAMO}.compiled_autograd")
     return bool(compiler and getattr(compiler, "compiled_autograd_enabled", True))
+
+
+# Loading data
+
+collating = collate
+MapDatasetFetcher: Any = fetch._MapDatasetFetcher

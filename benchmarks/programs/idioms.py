@@ -59,6 +59,16 @@ def gradient_of_each_sample():
     ]
 
 
+def gradients_by_vmap():
+    network, x, y = mlp(12, 32, 32, 1), torch.randn(16, 12), torch.randn(16, 1)
+    parameters = {name: each.detach() for name, each in network.named_parameters()}
+
+    def loss(parameters, x, y):
+        return functional.mse_loss(torch.func.functional_call(network, parameters, x), y)
+
+    return lambda: torch.vmap(torch.func.grad(loss), (None, 0, 0))(parameters, x, y)
+
+
 def _environments(reset):
     """32 carts, whose episodes last about 20 steps."""
     state, age = torch.zeros(32, 4), torch.zeros(32)

@@ -143,7 +143,7 @@ def _begin(args: Args, kwargs: Kwargs, fused: list[Node], returned: list[Any]) -
         found = fused.copy()
         fused[:] = ()
         fused_nodes.expand(found)
-    if fused and request and not (_engine or _why_not()):
+    if fused and request and not (inputs or _engine or _why_not()):
         account = fused[0].region.account
         engine = account.engine = account.engine or Engine(is_asked=True)
         if (decision := engine.backward(request)).route != "torch":

@@ -108,6 +108,7 @@ class DispatchMode(QuietDispatchMode):
         self._validity_flags: set[Root] = set()
         self.operand_for: Callable[[object], object] | None = None
         self.within_function = False
+        self.is_transformed = False  # whether its ops come from a transform, whose formulas are those under a mode
         self.numbers: list[Any] = []  # the symbolic numbers that the current torch function was given
         self.matches: list[Any] = []  # those of them that were recognised among its ops' operands
         self.operands: list[object] | None = None  # collects its ops' operands, unless None
@@ -131,7 +132,7 @@ class DispatchMode(QuietDispatchMode):
     def _call(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         self._interruptions.raise_if_interrupted()
         with DisableTorchFunction():
-            if replacement := self._autograd.replacement_for(func, args):
+            if not self.is_transformed and (replacement := self._autograd.replacement_for(func, args)):
                 return self._call_in_mode(replacement, *args)
             return self._autograd.noting(self._make, func, args, kwargs)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from smallops.capture import training
+from smallops.capture import training, transforms
 from smallops.capture.conversions import Conversions
 from smallops.capture.custom_functions import CustomFunctions
 from smallops.capture.dispatch_mode import RANDOM_FILLS, DispatchMode
@@ -37,6 +37,7 @@ from smallops.ops import OPS
 from smallops.torch_internals import DisableTorchFunction, TensorBase, dispatch_stack_length
 
 _MAX_LIST = 10_000
+_IN_A_MODE = "it enters a torch mode, a function transform or autocast"
 
 _WANTING_A_FORM = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new", "new_tensor"}
 _READS = {"item", "tolist", "numpy"}
@@ -107,14 +108,15 @@ class FunctionMode(TorchFunctionMode):
         name = name_of(func)
         given = leaves((args, kwargs))
         self._tape.receive(given)
+        if transforms.is_transformed(tensors_in(given)):
+            return self._transformed(func, name, args, kwargs, given)
         in_python = []
         with self._status.attempt:
             self._inspect(func, name, args, kwargs, given)
             if name == "backward" or (name == "grad" and kwargs):  # without them, it is the attribute
                 in_python = self._before_pass(name, args, kwargs)
         if self._status.obstacle:
-            with self._dispatch_mode.aside_for(name):
-                return call_unmuted(self._warner.listened_to(func), args, kwargs)
+            return self._as_written(name, func, args, kwargs)
         if in_python:
             with self._functions.within(in_python, self):
                 return self._make(func, args, kwargs)
@@ -135,9 +137,37 @@ class FunctionMode(TorchFunctionMode):
                 func, args, kwargs = self._with_tensors(name, func, args, kwargs)
         if name in ("__bool__", "is_nonzero") and args[0].dtype is not torch.bool and args[0].numel() == 1:
             args = (args[0] != 0,)  # so that only its truth is relied on
+        return self._make_checked(name, func, args, kwargs, given)
+
+    def _as_written(self, name: str, func: Any, args: Any, kwargs: Any) -> object:
+        with self._dispatch_mode.aside_for(name):
+            return call_unmuted(self._warner.listened_to(func), args, kwargs)
+
+    def _transformed(self, func: Any, name: str, args: Any, kwargs: Any, given: list[object]) -> object:
+        """Make a call within a transform. Its ops differ from the usual ones, so no number or size is followed."""
+        args, kwargs = self._tape.pinned((args, kwargs)) if self._tape.symbolic_in(given) else (args, kwargs)
+        with self._status.attempt, DisableTorchFunction():
+            check_call(name, args, kwargs, given)
+            transforms.check_call(name, args, kwargs, given)
+            if not self._status.is_asked or dispatch_stack_length() != 1 or torch.is_autocast_enabled("cpu"):
+                raise UnrecordableError(Code.MODE, _IN_A_MODE)
+            self.has_met_unknown_function = True
+            self._sizes.tie()
+            self._switches.builds_a_graph()
+            for tensor in (layer for each in tensors_in(given) for layer in transforms.layers_of(each)):
+                self._tracker.meet(tensor)
+        if self._status.obstacle:
+            return self._as_written(name, func, args, kwargs)
+        was_transformed, self._dispatch_mode.is_transformed = self._dispatch_mode.is_transformed, True
+        try:
+            return self._make_checked(name, func, args, kwargs, given)
+        finally:
+            self._dispatch_mode.is_transformed = was_transformed
+
+    def _make_checked(self, name: str, func: Any, args: Any, kwargs: Any, given: list[object]) -> object:
         if _op_of(name) or name in SUBSCRIPTS or name in _WANTING_A_FORM or not (counts := _integer_tensors(given)):
             return self._make(func, args, kwargs)
-        return self._make_with_counts(func, args, kwargs, counts)
+        return self._make_with_counts(func, args, kwargs, [transforms.layers_of(each)[-1] for each in counts])
 
     def _make_with_counts(self, func: Any, args: Any, kwargs: Any, counts: list[Tensor]) -> object:
         """Make a call with integer tensors. If no op gets one, compiled code has read it, as a packed RNN does."""
@@ -171,7 +201,8 @@ class FunctionMode(TorchFunctionMode):
         dispatch_mode.numbers = numbers
         dispatch_mode.matches = []
         try:
-            if name == "one_hot" and not self._status.obstacle and kwargs.get("num_classes", args[-1]) is not args[0]:
+            is_spliced = name == "one_hot" and not (self._status.obstacle or dispatch_mode.is_transformed)
+            if is_spliced and kwargs.get("num_classes", args[-1]) is not args[0]:
                 return self._splicer.splice(OPS["functional.one_hot"], func, args, kwargs)  # torch's reads values
             call = self._warner.listened_to(func)
             return call(*values[0], **values[1]) if _runs_no_python(func, given) else call_unmuted(call, *values)
@@ -309,7 +340,7 @@ class FunctionMode(TorchFunctionMode):
         check_call(name, args, kwargs, given)
         self.has_met_unknown_function |= not (name in _FOLLOWED or is_understood(name))
         if modes.changes_ops() or not dispatch_stack_length():
-            raise UnrecordableError(Code.MODE, "it enters a torch mode, a function transform or autocast")
+            raise UnrecordableError(Code.MODE, _IN_A_MODE)
         for tensor in tensors:
             self._tracker.meet(tensor)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):

@@ -107,6 +107,11 @@ _COVERED = {
     *("_make_saved_tensor", "unpack", "_get_privateuse1_backend_name"),
     # `switches` checks that these are put back.
     *("_set_grad_enabled", "_push_on_torch_function_stack", "_pop_torch_function_stack"),
+    *(f"_{transform}_{way}crement_nesting" for transform in ("vmap", "grad") for way in ("in", "de")),
+    *(f"_saved_tensors_hooks_{name}" for name in ("disable", "enable", "get_disabled_error_message")),
+    *("get_inplace_requires_grad_allowed", "set_inplace_requires_grad_allowed"),
+    # These put a tensor in a transform's wrapper, or take it out.
+    *("_add_batch_dim", "_remove_batch_dim", "_wrap_for_grad", "_unwrap_for_grad"),
 }
 
 

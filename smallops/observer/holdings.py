@@ -16,6 +16,7 @@ import torch
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.graph.references import Reference
 from smallops.observer.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS, has_instance_dict
+from smallops.torch_internals import LEAF_SPEC
 
 _MAX_SEARCHED = 20_000  # objects
 _MUST_NOT_BE_KEPT = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
@@ -93,7 +94,7 @@ class Holdings:
 def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:
     """Return whether the program certainly cannot put a tensor into a kept object later."""
     kind = type(item)
-    if kind in PLAIN_ATOMS or issubclass(kind, (_CODE, _HOLDING_NOTHING)):
+    if kind in PLAIN_ATOMS or item is LEAF_SPEC or issubclass(kind, (_CODE, _HOLDING_NOTHING)):
         return True
     if issubclass(kind, _CONTAINERS) or has_instance_dict(kind):
         return False

@@ -36,7 +36,7 @@ _SKIPPED = (
     *("torch/backends/cudnn/__init__.py:flags", "torch/backends/mkldnn/__init__.py:flags"),
     # This talks to a compiler or a profiler, under which no recording is made or replayed.
     *("torch/_compile.py", "torch/compiler/", "torch/autograd/profiler.py:record_function."),
-    "torch/_dynamo/eval_frame.py:DisableContext.",
+    *("torch/_dynamo/eval_frame.py:DisableContext.", "torch/_dynamo/compiled_autograd.py:_disable"),
     "torch/_dynamo/mutation_guard.py:GenerationTracker.tag",
     # This makes a class of its arguments.
     *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),

@@ -17,6 +17,7 @@ from smallops.native.abi.search import ProbeError
 from smallops.observer.state import State
 from smallops.torch_internals import (
     DisableTorchFunction,
+    are_functorch_transforms_active,
     function_stack_length,
     get_deterministic_algorithms,
     get_fills_uninitialized_memory,
@@ -154,6 +155,7 @@ def modes() -> tuple[object, ...]:
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
         function_stack_length(),
+        are_functorch_transforms_active(),
         saved_tensors_hooks(True),
     )
 

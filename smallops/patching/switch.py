@@ -8,7 +8,17 @@ from typing import Any, TypeVar, cast
 from smallops.autograd import gate
 from smallops.dispatch.function import connect_callbacks
 from smallops.native import startup
-from smallops.patching import children, functions, hooks, hot_methods, methods, module_walks, optimizers, restarts
+from smallops.patching import (
+    children,
+    functions,
+    hooks,
+    hot_methods,
+    loaders,
+    methods,
+    module_walks,
+    optimizers,
+    restarts,
+)
 from smallops.patching.patches import Patches
 from smallops.patching.verification import Verifier
 from smallops.system.interruptions import fork_safe_lock
@@ -68,7 +78,8 @@ class Switch:
     def _install(self, patches: Patches) -> None:
         connect_callbacks()
         restarts.start_counting()
-        module_walks.install(patches, self.verifier)  # first, since its trials need torch's own methods
+        module_walks.install(patches, self.verifier)  # these first, since their trials need torch's own methods
+        loaders.install(patches, self.verifier)
         optimizers.install(patches)
         methods.install(patches)
         self.redirector.install(patches)

@@ -106,7 +106,7 @@ NOTICED = {
     ("tensor-metadata", "assigns to `.data`"): lambda: assigns_data,
     ("tensor-metadata", "changes the shape"): lambda: lambda x: x.unsqueeze_(0) + 1,
     ("mode", "autocast"): lambda: under_autocast,
-    ("compiled-call", "vmap"): lambda: torch.vmap(torch.neg),
+    ("mode", "within a function transform"): lambda: torch.func.grad(lambda x: x.sum() * x.max().item()),
     ("hook", "Python function Doubling"): lambda: lambda x: Doubling.apply(x.requires_grad_()),
     ("state-change", "(waiting)"): popping,
     ("compiled-call", "`waiting.get`"): from_a_queue,

@@ -15,6 +15,7 @@ from smallops.observer import switches
 from smallops.observer.libraries import as_written
 from smallops.observer.state import State
 from smallops.observer.tracing import call_muted, call_unmuted
+from smallops.torch_internals import are_functorch_transforms_active
 
 _MAX_TEMPLATES = 4  # of one inner function, which may have several forms of call
 _MAX_MISSES = 12  # observed calls in a row, after which an inner function is taken not to repeat
@@ -42,7 +43,7 @@ class InnerCalls:
     def substitute(self, inner: NativeFunction) -> Callable[..., object] | None:
         """Return what to call instead of a fused function, if anything."""
         status = self._nodes.status
-        if status.obstacle or not (status.is_asked and self._state.has(inner)):
+        if status.obstacle or are_functorch_transforms_active() or not (status.is_asked and self._state.has(inner)):
             return None
         if self._histories.setdefault(id(inner), _History()).misses >= _MAX_MISSES:
             return None
