@@ -27,12 +27,10 @@ def vectorize(function: Callable[..., object], /) -> Callable[..., torch.Tensor]
     """Turn a function of numbers into an elementwise op on tensors. Numba compiles it.
 
     >>> @vectorize
-    ... def huber(error, delta=1.0):
-    ...     if abs(error) <= delta:
-    ...         return 0.5 * error * error
-    ...     return delta * (abs(error) - 0.5 * delta)
-    >>> huber(torch.tensor([0.5, -3.0]))
-    tensor([0.1250, 2.5000])
+    ... def leaky_square(x, slope=0.25):
+    ...     return x * x if x > 0 else slope * x
+    >>> leaky_square(torch.tensor([0.5, -3.0]))
+    tensor([ 0.2500, -0.7500])
 
     The operands are tensors or numbers. They are broadcast and promoted as in torch, and it takes `out=`. It has no
     gradient, so a tensor that needs one is an error.

@@ -90,6 +90,36 @@ FORMS = [
         log.pop().backward()
         return result
     """,
+    """
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, c, d, n):
+            ctx.numbers = c, d, n
+            ctx.save_for_backward(x)
+            return {g} + x
+        @staticmethod
+        def backward(ctx, gradient):
+            (x,), (c, d, n) = ctx.saved_tensors, ctx.numbers
+            return gradient * {f}, None, None, None
+    def step(x, *numbers):
+        (loss := (Custom.apply(x * u, *numbers) * w).sum()).backward()
+        return loss.detach()
+    call = lambda step, *args: step(*args)
+    """,
+    """
+    def step(x, c, d, n):
+        slopes = torch.func.grad(lambda u, x: ({f} * u + x).square().sum())
+        return torch.vmap(slopes, (None, 0), randomness="same")(u, torch.stack([x, x.T])) * w
+    call = lambda step, x, *_: step(x, 0.5, 2.0, 1).sum().backward()
+    """,
+    """
+    def step(x, c, d, n):
+        y = {f} * u
+        y[x[0] > 0] = ({g} + w)[x[0] > 0] * c
+        (loss := y[:, x[1] < 3].square().sum()).backward()
+        return loss.detach(), (x[0] > 0).nonzero()
+    call = lambda step, *args: step(*args)
+    """,
 ]
 
 

@@ -40,7 +40,7 @@ def test_the_canaries_notice_a_kernel_that_writes_too_far(monkeypatch):
 
 
 def test_random_backward_passes_agree_with_torch():
-    replays = gradients.fuzz(range(80))
+    replays = gradients.fuzz(range(105))
     assert sum(count * programs for count, programs in replays.items()) > 250
 
 
