@@ -14,7 +14,7 @@ from smallops.native.abi.probe import DTYPES
 from smallops.native.abi.state import STATE
 from smallops.native.abi.tags import FITS_32_BITS, FITS_64_BITS, FITS_ANY
 from smallops.native.runtime.arguments import FLOAT32_MAX
-from smallops.torch_internals import cpp_address_of, is_functional_tensor, is_zerotensor
+from smallops.torch_internals import cpp_address_of, is_functional_tensor, is_wrapper, is_zerotensor
 
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may override any op
 _FLOATS: Any = (float, np.floating)
@@ -197,7 +197,8 @@ def require_kernels(dtype: torch.dtype) -> None:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's elements are what its strides point to on the CPU."""
     unusual = tensor.is_nested or tensor.is_neg() or tensor.is_conj() or is_zerotensor(tensor)
-    return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or is_functional_tensor(tensor))
+    is_wrapped = is_functional_tensor(tensor) or is_wrapper(tensor)
+    return tensor.is_cpu and tensor.layout is torch.strided and not (unusual or is_wrapped)
 
 
 def counter_of(tensor: torch.Tensor) -> int:

@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate, get_worker_info
 
+from smallops.dispatch import modes
 from smallops.dispatch.stock import is_stock
 from smallops.dispatch.trees import Args
 from smallops.dispatch.values import is_plain
+from smallops.native.abi.probe import DTYPES
 from smallops.patching.patches import Patches
 from smallops.patching.verification import Shortcut, Verifier
 from smallops.torch_internals import MapDatasetFetcher, collating
+
+_DTYPES = {*DTYPES, torch.int8, torch.int16, torch.float16, torch.bfloat16}  # `index_select` lacks some others
 
 
 def _fetch(self: Any, possibly_batched_index: Any) -> object:
@@ -31,18 +35,13 @@ def _is_all_torchs(dataset: TensorDataset) -> bool:
     table = collating.default_collate_fn_map
     functions = TensorDataset.__getitem__, default_collate, collating.collate, table.get(Tensor)
     has_tensors = type(dataset.tensors) is tuple and bool(dataset.tensors)
-    is_changed = hasattr(dataset, "__getitems__") or issubclass(tuple, tuple(table))
+    is_changed = hasattr(dataset, "__getitems__") or issubclass(tuple, tuple(table)) or modes.changes_ops()
     return has_tensors and all(map(is_stock, functions)) and not is_changed and get_worker_info() is None
 
 
 def _is_dense(tensor: Any) -> bool:
-    return (
-        type(tensor) is Tensor
-        and is_plain(tensor)
-        and tensor.is_contiguous()
-        and tensor.dim() > 0
-        and not tensor.requires_grad
-    )
+    is_usual = type(tensor) is Tensor and is_plain(tensor) and tensor.dtype in _DTYPES and not tensor.requires_grad
+    return is_usual and tensor.is_contiguous() and tensor.dim() > 0
 
 
 @functools.cache

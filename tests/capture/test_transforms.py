@@ -107,6 +107,28 @@ def test_an_obstacle_within_a_transform(function, code):
         agree(lambda: function, randoms((4, 3)), replays=0, strict=False)
 
 
+def with_a_stored_vjp():
+    pull_back = vjp(torch.tanh, torch.ones(4, 3))[1]
+    return lambda x: pull_back(x)
+
+
+def with_an_lstm():
+    lstm = nn.LSTM(3, 2)
+    weights = {name: each.detach() for name, each in lstm.named_parameters()}
+    return lambda x: grad(lambda weights: functional_call(lstm, weights, x)[0].sum())(weights)
+
+
+def storing_a_wrapper():
+    kept = {}
+    return vmap(lambda row: kept.update(last=row.sin()) or row * 2)
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+@pytest.mark.parametrize("make", [with_a_stored_vjp, with_an_lstm, storing_a_wrapper])
+def test_a_wrapper_that_outlasts_its_transform(make):
+    agree(make, randoms((4, 3)), replays=0, strict=False)
+
+
 def test_an_error_within_a_transform_leaves_no_level_behind():
     fused = smallops.fuse(vmap(grad(lambda x, index: x.index_select(0, index).sum()), (0, None)))
     for _ in range(4):

@@ -48,6 +48,7 @@ def test_a_batch_of_tensors_is_gathered(shape, size):
         lambda: DataLoader(TensorDataset(X), 4, collate_fn=lambda rows: default_collate(rows[::-1])),
         lambda: DataLoader(TensorDataset(X.clone().requires_grad_()), 4),
         lambda: DataLoader(TensorDataset(X.view(10, 2, 3, 1).contiguous(memory_format=torch.channels_last)), 4),
+        lambda: DataLoader(TensorDataset(X[0].to(torch.uint16)), 4),
         lambda: DataLoader(TensorDataset(X), batch_sampler=[[-1, 0]]),
         lambda: DataLoader(TensorDataset(X), batch_sampler=[[True, True]]),
     ],
