@@ -216,7 +216,7 @@ OF_FORM = {
     "comes with another": [("setitem", sample(M, (slice(1), slice(1)), 0))],
     "tensor is not contiguous": [("getitem", sample(M.T, MASK))],
     "is a view": [("getitem", sample(M, 0))],
-    "neither one element": [("setitem", sample(X, MASK, ones(2, dtype=F64))), ("setitem", sample(M, MASK, X))],
+    "not one element": [("setitem", sample(X, MASK, ones(2, dtype=F64))), ("setitem", sample(M, MASK, ones(1, 1)))],
     "not of the tensor's dtype": [("setitem", sample(X, INDEX, ones(2, dtype=F64)))],
     "which of two repeats": [("setitem", sample(X, INDEX.repeat(2, 1).T, ones(2, 2)))],
     "outside the range of float32": [("optim.adam_", adam(lr=1e40)), ("norm", sample(X, 1e40))],

@@ -8,14 +8,6 @@ from smallops.compiler.structs import Inline, Int32, Object, Pointer, Struct, UI
 MAX_IMPL_BYTES, MAX_STORAGE_BYTES, MAX_META_BYTES = 208, 128, 384  # how much of each struct is searched or copied
 MAX_RANK = 5  # torch keeps the sizes and strides of up to this many dimensions in the tensor
 CPU = 0  # a device type
-DELETE = 1  # the index of an object's deleting destructor among its virtual functions, except on Windows
-
-
-class Counted(Struct):
-    """An object that C++ counts the owners of, such as a storage."""
-
-    virtual_functions: Pointer[int]
-    references: int  # the strong count is its lower half, and the weak count its upper
 
 
 class StorageImpl(Struct):

@@ -26,8 +26,9 @@ from smallops.compiler.primitives import (
 )
 from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch
+from smallops.native.abi.counted import DELETE, Counted
 from smallops.native.abi.cpython import PyObject
-from smallops.native.abi.libtorch import DELETE, MAX_IMPL_BYTES, MAX_STORAGE_BYTES, Counted, PyTensor, TensorImpl
+from smallops.native.abi.libtorch import MAX_IMPL_BYTES, MAX_STORAGE_BYTES, PyTensor, TensorImpl
 from smallops.native.abi.plan import CACHE_LINE, Frame, Result, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.hashing import mix, top_bits

@@ -17,9 +17,10 @@ from smallops.compiler.primitives import (
 )
 from smallops.compiler.structs import WORD, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch, tags
+from smallops.native.abi.counted import DELETE, Counted
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.function import Function
-from smallops.native.abi.libtorch import DELETE, MAX_META_BYTES, Counted, PyTensor, TensorImpl
+from smallops.native.abi.libtorch import MAX_META_BYTES, PyTensor, TensorImpl
 from smallops.native.abi.plan import Slot, Words
 from smallops.native.abi.state import STATE
 from smallops.native.abi.views import VIEW_FACTS, ViewMeta, copy_handle, set_layout
