@@ -31,7 +31,7 @@ def with_counts(op: OpOverload, args: Any) -> Callable[..., object] | None:
 
 
 def _count(x: Tensor) -> int:
-    """Search for the count. A branch that fails then rules out many recordings, where a test of equality would one."""
+    """Find the count by bisection, so that a branch which fails rules out many recordings at once."""
     count = x.count_nonzero()
     return bisect.bisect_left(range(x.numel()), True, key=lambda limit: bool(count <= limit))
 

@@ -25,6 +25,7 @@ _CHEAP_PRICE = 250  # of a run that will most likely lead to replays
 _START = 3 * PRICE // 2
 _START_IF_STRICT = 16 * PRICE
 _MAX_CREDIT = 32 * PRICE
+_MAX_SURCHARGE = 256 * PRICE
 
 _MAX_CHEAP_RUNS = 4  # of one signature: unconfirmed ones, and those that set something up
 _PATIENCE = 200  # about what a recording costs, in calls as written
@@ -79,6 +80,7 @@ class Budget:
         self._failures_left = _TRIES_TO_GENERALIZE
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments = 0
+        self._surcharge = PRICE
         self._grace = 0 if strict else _GRACE
         self._refunds: dict[tuple[int, ...], list[int]] = {}  # by signature: what confirming each candidate gives back
         self._confirmed: set[tuple[int, ...]] = set()
@@ -153,6 +155,11 @@ class Budget:
             self.account.misses += _PATIENCE  # so that only a signature with most of the calls is due soon
             self.account.misses_for_any = self.account.misses + 4 * self._pause
         self.silence()
+
+    def note_too_many_paths(self) -> None:
+        """Charge ever more for a path that displaces another. The replays of the rest would keep paying for that."""
+        self.account.credit = min(self.account.credit, _MAX_CREDIT) - self._surcharge
+        self._surcharge = min(4 * self._surcharge, _MAX_SURCHARGE)
 
     def take_grace(self) -> bool:
         """Count a call without credit. Return whether it may still confirm a candidate."""

@@ -289,7 +289,9 @@ class Lifecycle:
             obstacle = outcome.obstacle._replace(reason=f"{outcome.obstacle.reason}, which take long to record")
             self._policy.complain(obstacle, when=f" for its next {CALLS_BEFORE_A_LONG_RUN} calls")
         elif plan and not (phase is Phase.REFUSED and self._policy.is_strict):  # so that the next call raises too
-            self.store.keep(plan, as_candidate=phase is Phase.CANDIDATE)
+            dropped = self.store.keep(plan, as_candidate=phase is Phase.CANDIDATE)
+            if dropped and outcome.clues.branched_at:
+                self.budget.note_too_many_paths()
 
     def _report(self, move: Move, why: str, is_counted: bool) -> None:
         phase, outcome, plan = move

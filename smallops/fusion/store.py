@@ -49,13 +49,15 @@ class Store:
         ]
         return len(self.candidates) < count
 
-    def keep(self, plan: Plan, as_candidate: bool = False) -> None:
+    def keep(self, plan: Plan, as_candidate: bool = False) -> int:
+        """Add a plan, and return how many others had to go."""
         if dropped := _add(self.candidates if as_candidate else self.plans, plan):
             _log.info(
                 "%s: dropped %d of its recordings, since it has too many or thresholds have changed",
                 self._name,
                 dropped,
             )
+        return dropped
 
     def replace_all(self, plan: Plan) -> None:
         """Replace all the plans of a signature by one."""

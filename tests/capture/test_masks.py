@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import smallops
-from tests.fusion.support import agree, form
+from tests.fusion.support import agree, form, recordings
 from tests.patching.support import impatient, reasons, warm
 from tests.support import NATIVE
 
@@ -108,6 +108,17 @@ def test_more_counts_than_recordings():
     calls = lambda: [(torch.randn(300),) for _ in range(60)]  # noqa: E731
     with pytest.warns(match="keeps-changing") if NATIVE else pytest.MonkeyPatch.context():
         agree(lambda: lambda x: x[x > 0] + torch.rand(()), calls, replays=0, strict=False)
+
+
+@pytest.mark.native
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_paths_do_not_keep_displacing_each_other():
+    fused, rows = smallops.fuse(lambda x: x[x > 0].sum()), torch.randn(500, 50).unbind() * 40
+    list(map(fused, rows))
+    with recordings() as made, smallops.profile() as profile:
+        list(map(fused, rows))
+    assert len(made) <= 2
+    assert profile.routes["numba"] > len(rows) / 2
 
 
 @pytest.mark.native
