@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 _MIN_USES = 3  # for fewer, it is quicker to pack one panel at a time, which stays in the cache
 _MAX_PACKED = 1 << 20  # elements
+_GATES = aten.threshold_backward.default, aten.tanh_backward.default
+_EPILOGUES = aten.add.Tensor, aten.relu.default, aten.relu_.default, *_GATES
 
 
 def product(
@@ -87,6 +89,8 @@ def _as_group(node: Node) -> Node | None:
 
 def _extended(group: Node, node: Node) -> Node | None:
     """Return a product's group with one more node in it, or None if its epilogue cannot do that node's work."""
+    if node.op not in _EPILOGUES:  # first, since comparing layouts can narrow the sizes that a plan serves
+        return None
     root = group.makes[0]
     done = group.kwargs.keys()
     own = [each for each in node.args if type(each) is View and each.root is root]
