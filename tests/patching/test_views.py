@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.dispatch.values import counter_of
-from smallops.native.abi.libtorch import Counted
+from smallops.native.abi.counted import Counted
 from smallops.native.runtime import pool
 from smallops.native.runtime.views import VIEWS
 from smallops.system.interruptions import collector_paused
