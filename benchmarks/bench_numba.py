@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -91,7 +92,9 @@ def _in_a_new_process(function, argument):
     """Call one of the two functions above on one core, with smallops' kernels in the disk cache."""
     pin = "os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])" if hasattr(os, "sched_setaffinity") else "pass"
     code = f"import os, json; {pin}; import {__name__} as it; print(json.dumps(it.{function.__name__}({argument!r})))"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)])
+    }
     return json.loads(subprocess.run([sys.executable, "-c", code], env=environment, check=True, stdout=-1).stdout)
 
 
