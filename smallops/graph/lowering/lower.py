@@ -22,9 +22,7 @@ from smallops.native.runtime import paths, replay
 
 class Lowered(NamedTuple):
     program: Program
-    spans: list[
-        Span
-    ]  # one for each node, of the graph or of a subroutine, with its steps counted from the end of the prologue
+    spans: list[Span]  # one for each node, a subroutine's too, with its steps counted from the end of the prologue
     threads: int  # torch's thread count, if the routes depend on it
 
     @property

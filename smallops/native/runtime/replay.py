@@ -12,6 +12,7 @@ from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, PackedPlan, S
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
+from smallops.native.runtime.backups import copy_run
 from smallops.native.runtime.resizing import resize
 
 # Kinds of binding, besides `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`: the holder itself, or a tuple's item.
@@ -159,10 +160,7 @@ def copy_window(
 ) -> None:
     """Copy `size` bytes from `whole[start]` on to `part`, or with `puts` the other way."""
     within = whole + int(start[0]) * itemsize
-    source = part if puts else within
-    target = within if puts else part
-    for index in range(size):
-        target[index] = source[index]
+    copy_run(within if puts else part, part if puts else within, size)
 
 
 def put_object(frame: Frame, target: int, item: Object) -> None:
