@@ -194,10 +194,30 @@ def test_the_gpu_may_become_the_default(setting):
         fused, x = smallops.fuse(lambda x: (x * 2, torch.ones(2))[1]), torch.ones(2)
         makers = [lambda: torch.zeros(2), lambda: torch.tensor([1.0]), lambda: torch.rand(2), lambda: smallops.ones(2)]
         makers += [lambda: torch.arange(3), lambda: torch.as_tensor([1]), lambda: fused(x)]
+        makers += [lambda: torch.full([2], x[0])]
         assert all(make().is_cpu for make in makers * 200)
         torch.{setting}
         assert all(make().is_cuda for make in makers * 3)
         assert (x * 2).is_cpu and torch.zeros_like(x).is_cpu
+    """)
+
+
+def test_a_model_may_stay_on_the_cpu_while_the_default_type_is_the_gpus():
+    run_python("""
+        import copy, torch, smallops
+        from tests.patching.support import Agent, impatient
+        def train(agent):
+            optimizer = torch.optim.SGD(agent.parameters(), 0.1)
+            for step in range(40):
+                optimizer.zero_grad()
+                agent(x * step / 40).square().sum().backward()
+                optimizer.step()
+            return agent.state_dict()
+        agent, x = Agent(), torch.ones(2, 4)
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+        expected = train(copy.deepcopy(agent))
+        with impatient():
+            torch.testing.assert_close(train(agent), expected)
     """)
 
 

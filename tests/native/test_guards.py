@@ -301,6 +301,7 @@ def test_a_default_tensor_type_on_another_device_goes_to_torch():
     try:
         check(smallops.zeros, 3, route="torch")
         check(smallops.zeros_like, torch.ones(3))
+        assert smallops.explain(smallops.fuse(lambda x: x + torch.ones(3)), torch.ones(3)).route == "torch"
     finally:
         STATE.cpu_key = cpu_key
 

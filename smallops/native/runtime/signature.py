@@ -61,7 +61,6 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
         one_shape = one_shape and _fits_model(frame, slot.impl)
         index = index + 1
     length = tags.HEADER_LENGTH + index
-    any_tensor = index > 0
     while FIRST_ARGUMENT + index < frame.argument_end:  # the items of a sequence are added at the end
         slot = frame.slots[FIRST_ARGUMENT + index]
         keyword = 0
@@ -77,7 +76,6 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
                 keyword = slot.parameter + 1
         if is_tensor(slot.object):
             word = read_tensor(slot, function.max_numel, grad_mode)
-            any_tensor = True
             one_shape = one_shape and word >= 0 and _fits_model(frame, slot.impl)
         else:
             word = read_other(function, frame, slot, index >= count, frame.signature + (length + 1))
@@ -96,7 +94,7 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
     else:
         frame.length = 0
         length = _write_layouts(frame, length)
-        if not any_tensor and libtorch.default_key() != STATE.cpu_key:
+        if libtorch.default_key() != STATE.cpu_key:  # a tensor that the call makes may belong on the GPU
             return tags.WATCHED
     frame.signature[0] = function.identity
     frame.signature[1] = STATE.epoch
