@@ -23,7 +23,7 @@ _ACCELERATED = ("-m", "smallops", "run")
 def _seconds(launcher, name, steps, variables):
     command = [sys.executable, *launcher, "-m", "programs", name, str(steps)]
     options = {"cwd": Path(__file__).parent, "env": os.environ | variables, "stdout": subprocess.PIPE}
-    return list(map(float, subprocess.run(command, check=True, **options).stdout.split()))
+    return list(map(float, subprocess.run(command, check=True, **options).stdout.split()[-2:]))
 
 
 def races(names):

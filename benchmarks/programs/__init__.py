@@ -1,6 +1,6 @@
 """Programs that know nothing of smallops. Each gives an iterator, every item of which is a step of training.
 
-The steps are as many as take torch 10 to 20 s, or for the hard programs 2 to 12 s.
+The steps are as many as take torch 10 to 20 s, or for the later hard programs 2 to 12 s.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,8 @@ TYPICAL = {
 }
 HARD = {
     "RecurrentPPO": Program(libraries.recurrent_ppo, 12, "sb3_contrib"),
+    "TorchRL PPO": Program(libraries.torchrl_ppo, 10, "torchrl"),
+    "Tianshou DQN": Program(libraries.tianshou_dqn, 5_000, "tianshou"),
     "a sweep of short trials": Program(libraries.sweep, 18, _SB3),
     "new policies of 70 calls each": Program(hard.population, 1_500),
     "a forward that is mostly Python": Program(hard.mostly_python, 8_000),

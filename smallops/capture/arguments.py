@@ -8,7 +8,7 @@ import torch
 
 from smallops.dispatch.decisions import decide
 from smallops.dispatch.obstacles import Code, Obstacle
-from smallops.dispatch.signature import read_tags
+from smallops.dispatch.signature import BySlot, read_tags
 from smallops.dispatch.trees import rebuilt
 from smallops.native.abi import tags
 from smallops.native.abi.cpython import object_at
@@ -16,6 +16,7 @@ from smallops.native.abi.plan import FIRST_ARGUMENT, Frame
 from smallops.native.runtime import guards as kinds
 from smallops.observer.guards import Guard
 from smallops.observer.locations import Location
+from smallops.observer.objects import has_only_attributes
 from smallops.observer.tape import KINDS
 
 _OPAQUE = (tags.UNKNOWN_TYPE, tags.UNKNOWN_WORD, tags.HUGE_INTEGER)
@@ -36,7 +37,7 @@ class Arguments:
         self.signature = frame.signature.read(frame.signature_length)
         entries = dict(enumerate(read_tags(iter(self.signature)), FIRST_ARGUMENT))
         found = {slot: tag for slot, (tag, _, _) in entries.items()}
-        self.objects = {slot: object_at(frame.slots[slot].object) for slot in found}
+        self.objects = BySlot({slot: object_at(frame.slots[slot].object) for slot in found})
         self.end = FIRST_ARGUMENT + len(found)
 
         outermost = range(FIRST_ARGUMENT, FIRST_ARGUMENT + tags.Tag.unpack(self.signature[tags.HEADER_LENGTH - 1]).size)
@@ -72,6 +73,11 @@ class Arguments:
             elif tag.kind == tags.OBJECT and isinstance(self.objects[slot], torch.Tensor):
                 self.obstacle = Obstacle(Code.UNUSUAL_TENSOR, f"{self.shown(slot)} is of a subclass of Tensor")
         self.types = [type(each) for each in self.replaceable.values()]  # the signature holds some of their addresses
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether there is an object with attributes among them, besides the first, which is a method's owner."""
+        return any(has_only_attributes(type(each)) for slot, each in self.others.items() if slot > FIRST_ARGUMENT)
 
     def shown(self, slot: int) -> str:
         holder = next((each for each, items in self._items.items() if slot in items), 0)

@@ -17,6 +17,7 @@ from smallops.capture.size_tracking import TIED, SizeTracker
 from smallops.capture.splicing import Splicer
 from smallops.capture.tracking import Tracker
 from smallops.capture.training import AutogradWatcher
+from smallops.dispatch.allowance import Work
 from smallops.dispatch.checking import Snapshot
 from smallops.native.signals import Interruptions
 from smallops.observer.calls import Calls
@@ -35,7 +36,7 @@ class Settings(NamedTuple):
 
     Attributes:
         undo: The snapshot that collects the state to restore after a trial call, or None for a real call.
-        max_price: The most that recording may take from the process's allowance.
+        why_too_costly: Says why to stop after some work, or nothing. It is None if the program asked for the recording.
         signature: The call's signature with `Size`s in it, if a size of its arguments is to be followed.
         follows_variables: Whether to follow a size of a variable that has changed.
     """
@@ -44,7 +45,7 @@ class Settings(NamedTuple):
     is_asked: bool = True
     is_strict: bool = False
     undo: Snapshot | None = None
-    max_price: int | None = None
+    why_too_costly: Callable[[Work], str] | None = None
     signature: list[Any] | None = None
     follows_variables: bool = False
 
@@ -71,7 +72,7 @@ class Recorder:
         warner = Warner(state, status)
         tape.listened_to = warner.of_arithmetic
         calls = Calls(state, self.generators)
-        self.observer = Observer(status, calls, settings.max_price)
+        self.observer = Observer(status, calls, settings.why_too_costly)
 
         # The parts that record torch's ops
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)

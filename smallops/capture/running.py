@@ -52,8 +52,8 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
     changing = {slot: each for slot, each in numbers if history.has_changed(arguments.names[slot], each)}
     symbolic = {slot: recorder.tape.input(slot, each) for slot, each in (changing | arguments.arrays).items()}
     recorder.state.find(function, "an argument", until_named=True, owner=arguments)
-    for slot, each in arguments.others.items():
-        recorder.state.find_argument(slot, each, owner=arguments)
+    for slot in arguments.others:
+        recorder.state.find_argument(slot, arguments.objects)
     return _call_observed(recorder, function, *arguments.call(symbolic))
 
 

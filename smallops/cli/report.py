@@ -77,7 +77,7 @@ def print_at_exit() -> None:
 def _declined() -> Iterator[str]:
     if declined := list(SWITCH.hook_table.declined.items()):
         yield "\nMethods that are called often, but were not recorded:"
-    for name, (_, reason, source) in declined[:_MAX_ENTRIES]:
+    for name, (_, reason, source, _) in declined[:_MAX_ENTRIES]:
         yield f"   {name}: {reason}" + (f" ({os.path.basename(source[0])}, line {source[1]})" if source else "")
 
 

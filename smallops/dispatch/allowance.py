@@ -10,6 +10,7 @@ from smallops.native.abi.state import STATE
 
 _US = 1000
 START = 120_000 * _US
+SURPLUS = 320_000 * _US  # a recording that is slow to pay for itself waits until this much has been saved up
 
 # The credit for a planned call of a single op, and for each op and each Python instruction that a replay spares.
 SAVED_BY_A_CALL = 700
@@ -19,6 +20,9 @@ _SAVED_PER_CREDIT = 2
 
 PLAN_PRICE = 300 * _US  # to plan a single op
 PRICE_OF_A_LOOK = 80 * _US  # to look at a call without making a new plan for it
+
+_FREE_INSTRUCTIONS = 1500
+_INSTRUCTIONS_PER_OP = 200
 
 _spent = 0
 
@@ -31,6 +35,10 @@ class Work(NamedTuple):
     guards: int = 0
     overhead: int = 0  # torch's overhead for its ops, in units of one usual call
     needs_grad: bool = False  # whether its results need grad, so that their history is planned too
+
+    @property
+    def is_mostly_python(self) -> bool:
+        return self.instructions > _FREE_INSTRUCTIONS + _INSTRUCTIONS_PER_OP * self.ops
 
     @property
     def price_of_capture(self) -> int:
@@ -53,6 +61,10 @@ class Work(NamedTuple):
 
 def balance() -> int:
     return STATE.allowance
+
+
+def has_surplus() -> bool:
+    return STATE.allowance >= SURPLUS
 
 
 def spend(price: int) -> None:

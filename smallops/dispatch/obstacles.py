@@ -1,6 +1,7 @@
 """Why a call of a fused function runs as written: a code that stays the same, and a sentence that may change."""
 
 import enum
+from types import CodeType
 from typing import NamedTuple
 
 SourceLine = tuple[str, int]  # a file and a line
@@ -52,6 +53,7 @@ class Obstacle(NamedTuple):
     code: Code
     reason: str
     line: SourceLine | None = None  # the line of the user's code that is to blame
+    stack: tuple[CodeType, ...] = ()  # the code that was running, if the obstacle lies in what Python did
 
 
 class UnrecordableError(RuntimeError):

@@ -103,13 +103,17 @@ def decode(op: Op, signature: list[int], length: int) -> Call:
     )
 
 
-def by_slot(args: Args, kwargs: Kwargs) -> dict[int, object]:
+class BySlot(dict[int, Any]):
+    """A call's arguments by slot. Unlike a plain dict, it can have a weak reference."""
+
+
+def by_slot(args: Args, kwargs: Kwargs) -> BySlot:
     """Return the object that the entry puts in each slot, for a call of an op."""
     objects = [*args, *kwargs.values()]
     for item in objects:  # it grows meanwhile
         if isinstance(item, tuple | list | slice):
             objects += (item.start, item.stop, item.step) if isinstance(item, slice) else item
-    return dict(enumerate(objects, FIRST_ARGUMENT))
+    return BySlot(enumerate(objects, FIRST_ARGUMENT))
 
 
 def _take(words: Iterator[int], count: int) -> list[int]:

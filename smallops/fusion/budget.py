@@ -76,7 +76,7 @@ class Budget:
         account.min_patience = 0 if self._is_asked else _FIRST_PATIENCE
         account.misses_for_any = UNLIMITED if self._is_asked else _MISSES_TO_GENERALIZE
         self._pause = 0 if self._is_asked else _MISSES_TO_GENERALIZE  # misses between two tries to generalize
-        self._price_limit = 4 * _SMALL_CAPTURE  # a longer function first has to show whether its sizes change
+        self._has_waited = False
         self._failures_left = _TRIES_TO_GENERALIZE
         self.max_nodes = MAX_NODES if strict else MAX_NODES_AT_ONCE
         self.payments = 0
@@ -89,10 +89,14 @@ class Budget:
         self._set_ups = collections.Counter[tuple[int, ...]]()
         self._waits = collections.Counter[tuple[int, ...]]()
 
-    @property
-    def max_price(self) -> int | None:
-        """The most that a capture may cost. The rest of the allowance is for a second capture and for lowering."""
-        return None if self._is_asked else min(max(allowance.balance() // 2, _SMALL_CAPTURE), self._price_limit)
+    def why_too_costly(self, work: Work) -> str:
+        """Return why an unasked capture is to stop after some work, or nothing if it may go on."""
+        if work.is_mostly_python and not self._has_waited:
+            return "it is mostly Python, which takes long to record"
+        max_price = max(allowance.balance() // 2, _SMALL_CAPTURE)  # the rest is for a second capture and for lowering
+        if not self._has_waited:  # a long function first has to show whether its sizes change
+            max_price = min(max_price, 4 * _SMALL_CAPTURE)
+        return "it is too long to record as yet" if work.price_of_capture > max_price else ""
 
     @property
     def is_spent(self) -> bool:
@@ -147,11 +151,12 @@ class Budget:
     def postpone(self, work: Work) -> None:
         """Have a function that has proved long run as written, until that has cost as much as recording it."""
         self.max_nodes = MAX_NODES
-        self.account.credit = min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
-        if not self._is_asked:
-            self.account.min_allowance = 4 * work.price_of_capture
+        if self._is_asked:
+            self.account.credit = min(self.account.credit, -CALLS_BEFORE_A_LONG_RUN)
+        else:
+            self.account.min_allowance = max(4 * work.price_of_capture, work.is_mostly_python * allowance.SURPLUS)
             self.account.min_patience = self.account.max_patience
-            self._price_limit = UNLIMITED
+            self._has_waited = True
             self.account.misses += _PATIENCE  # so that only a signature with most of the calls is due soon
             self.account.misses_for_any = self.account.misses + 4 * self._pause
         self.silence()

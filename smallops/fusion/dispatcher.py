@@ -51,8 +51,9 @@ class FusedDispatcher(Dispatcher):
         if decision.route == "torch" or decision.plan is None:
             return decision, self.quiet(*args, **kwargs)
         recordings = [each for each in map(recording_of, self.store.alike(decision.plan.signature)) if each]
+        given = by_slot(args, kwargs)
         for each in recordings:
-            each.guards.aim_at(by_slot(args, kwargs))
+            each.guards.aim_at(given)
         snapshot = functools.partial(CallSnapshot, [each.footprint for each in recordings], args, kwargs)
         if any(each.branches for each in recordings):  # what another path would change is not known
             before = snapshot()

@@ -130,7 +130,8 @@ class Lifecycle:
 
     def _settings(self) -> Settings:
         policy, budget = self._policy, self.budget
-        return Settings(budget.max_nodes, policy.is_asked, policy.is_strict, max_price=budget.max_price)
+        why_too_costly = None if policy.is_asked else budget.why_too_costly
+        return Settings(budget.max_nodes, policy.is_asked, policy.is_strict, why_too_costly=why_too_costly)
 
     def _signature_for_many_sizes(self, signature: list[int], candidate: Plan | None) -> list[Any] | None:
         """Return a signature with `Size`s, if the call is to be recorded for many sizes, as any `candidate` was."""
@@ -263,7 +264,8 @@ class Lifecycle:
             if refused.clues.has_coincidence:
                 self.budget.note_coincidence(refused.clues.size)
             elif refused.outlook is not Outlook.PASSING:
-                self.budget.note_failure_to_generalize(is_final=self._policy.is_asked)
+                # An object that holds its tensors' size, as a `TensorDict` does, ties every recording.
+                self.budget.note_failure_to_generalize(is_final=self._policy.is_asked or arguments.has_objects)
             return Move(Phase.UNSEEN, refused)
         was_suspect = self._was_suspect
         self._was_suspect = refused.outlook is Outlook.SUSPECT
@@ -329,7 +331,7 @@ class Lifecycle:
 
 def _log_move(name: str, move: Move, why: str) -> None:
     if isinstance(move.outcome, Refused):
-        code, reason, line = move.outcome.obstacle
+        code, reason, line, _ = move.outcome.obstacle
         how_long = "refused" if move.phase is Phase.REFUSED else "refused for now"
         where = " ({}, line {})".format(*line) if line else ""
         _log.info("%s: %s, since %s%s [%s]", name, how_long, reason, where, code)

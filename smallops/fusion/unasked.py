@@ -1,5 +1,6 @@
 """The fused functions that `accelerate` makes. They never warn, and replay only what is safe and will gain."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -14,7 +15,7 @@ from smallops.fusion.outcomes import Captured
 from smallops.fusion.policy import Policy
 from smallops.graph.ir import Input
 from smallops.native.abi.plan import FIRST_ARGUMENT
-from smallops.observer.objects import ATOMS
+from smallops.observer.objects import ATOMS, has_only_attributes
 
 _MIN_OPS_WITH_GRAD = 3  # for fewer, making the autograd node takes longer than they do
 _MAX_LEFT_TO_TORCH = 1 << 14  # elements; beside such an op, overhead does not count
@@ -79,7 +80,8 @@ class _Cautious(Policy):
 
     def vet_arguments(self, arguments: Arguments) -> Obstacle | None:
         others = (each for slot, each in arguments.others.items() if slot > FIRST_ARGUMENT)
-        other = next((type(each) for each in others if not isinstance(each, _OPTIONS)), None)
+        kinds = (type(each) for each in others)
+        other = next((kind for kind in kinds if not (issubclass(kind, _OPTIONS) or has_only_attributes(kind))), None)
         return Obstacle(Code.NO_GAIN, f"it is given a {other.__name__}") if other else None
 
     def vet(self, captured: Captured) -> None:
@@ -88,8 +90,9 @@ class _Cautious(Policy):
             raise UnrecordableError(
                 Code.SIDE_EFFECT, "it writes to a tensor that it did not make, or assigns a gradient"
             )
-        if graph.branches and any(node.draws for node in graph.nodes):
-            raise UnrecordableError(Code.SIDE_EFFECT, "it both draws random numbers and reads a tensor's value")
+        after_a_draw = itertools.dropwhile(lambda node: not node.draws, graph.nodes)
+        if any(node.tells_python for node in after_a_draw):  # another thread's draw could keep it from being taken back
+            raise UnrecordableError(Code.SIDE_EFFECT, "it draws random numbers, and then reads a tensor's value")
         in_torch = [node for node in graph.nodes if node.left_to_torch]
         sizes = (root.layout.extent for node in in_torch for root in (*node.reads, *node.makes))
         if 2 * len(in_torch) >= len(graph.nodes) or max(sizes, default=0) > _MAX_LEFT_TO_TORCH:

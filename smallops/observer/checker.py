@@ -6,13 +6,14 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from smallops.compiler.structs import WORD
 from smallops.compiler.target import CompilerUnavailableError
+from smallops.dispatch.signature import BySlot
 from smallops.graph.references import Reference
 from smallops.native import startup
 from smallops.native.abi import raw
@@ -64,7 +65,7 @@ class Checker:
         self._table = table = Table(capacity, reached, holdings.owners if holdings else {})
         self._arrays: list[array.array[int]] = []
         self._sources: dict[int, str] = {}  # by the address of a packed guard, or of a word that one fills or expects
-        self._subjects: dict[int, int] = {}  # by slot, the words of the weak references to the latest arguments
+        self._subjects = 0  # the word of a weak reference to the latest call's arguments, if any guard needs those
         self._follows = holdings is not None
 
         is_alive = Guard(native.LENGTH, table.dead)
@@ -94,11 +95,10 @@ class Checker:
         """Yield the guards of what a replay may change, with references in place of their objects."""
         return iter(self._referring)
 
-    def aim_at(self, arguments: Mapping[int, object]) -> None:
-        """Have `first_broken` and the references use a call's own arguments, given by slot."""
-        for slot, cell in self._subjects.items():
-            if can_be_watched(type(arguments.get(slot))):
-                self._table.replace(cell, weakref.ref(arguments[slot]))
+    def aim_at(self, arguments: BySlot) -> None:
+        """Have `first_broken` and the references use a call's own arguments, for as long as the caller keeps those."""
+        if self._subjects:
+            self._table.replace(self._subjects, weakref.ref(arguments))
 
     def finds_the_same(self) -> bool:
         """Return whether the guards hold, and for the very objects that they last held for."""
@@ -138,8 +138,8 @@ class Checker:
         if kind == native.SAME_ARGUMENTS:
             fields = 0, key, 0, expected, 0
         elif kind == native.SUBJECT:
-            self._subjects[position] = cell = table.keep(holder)
-            fields = cell, 0, 0, *self._found(expected, source, followed)
+            self._subjects = table.keep(holder)
+            fields = self._subjects, table.keep(key), 0, *self._found(expected, source, followed)
         elif kind == native.CALL:
             position = len(key)
             result = table.keep(expected) if expected is ABSENT else self._found(expected, source)[0]

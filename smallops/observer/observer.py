@@ -24,8 +24,6 @@ from smallops.system.trust import Trust
 
 MAX_INSTRUCTIONS = 1_000_000  # observed instructions between one op and the next
 
-_FREE_INSTRUCTIONS = 1500
-_INSTRUCTIONS_PER_OP = 200
 _BETWEEN_PRICE_CHECKS = 64
 _STEPPED_PER_LOOK = 4  # stepping through this many instructions takes as long as looking at one
 _MAX_LOOKS = 20_000  # instructions that a survey looks at after the first obstacle
@@ -42,7 +40,7 @@ class Observer:
         instruction_count: How many instructions it has looked at, plus a share of those that it only stepped through.
     """
 
-    def __init__(self, status: Status, calls: Calls, max_price: int | None) -> None:
+    def __init__(self, status: Status, calls: Calls, why_too_costly: Callable[[Work], str] | None) -> None:
         self._status = status
         self._tape = calls.tape
         self._use(Instructions(calls, NoConversions()))
@@ -60,7 +58,7 @@ class Observer:
         self._is_looking = True
         self._instructions_left = MAX_INSTRUCTIONS
         self._looks_left = _MAX_LOOKS
-        self._max_price = max_price
+        self._why_too_costly = why_too_costly
         self.instruction_count = self._op_count = 0
 
     def start(self, instructions: Instructions) -> None:
@@ -138,8 +136,8 @@ class Observer:
             reason = f"it runs more than {MAX_INSTRUCTIONS:,} steps of Python between two ops"
             self._status.give_up_in_python(Obstacle(Code.LIMIT, reason))
         self.instruction_count += self._is_looking or not self._instructions_left % _STEPPED_PER_LOOK
-        if not self._instructions_left % _BETWEEN_PRICE_CHECKS and self._max_price is not None:
-            self._check_price(self._max_price)
+        if not self._instructions_left % _BETWEEN_PRICE_CHECKS and self._why_too_costly:
+            self._check_price(self._why_too_costly)
         operands = ReadOnlySlots(frame) if self._status.obstacle and self._is_looking else slots
         self._attempt(self._instructions.look, handler, frame, operands, instruction)
         if self._status.obstacle:
@@ -148,12 +146,10 @@ class Observer:
             self._hide_the_modes(slots, instruction)
         return True
 
-    def _check_price(self, max_price: int) -> None:
+    def _check_price(self, why_too_costly: Callable[[Work], str]) -> None:
         """Stop an unasked capture before it has cost much."""
-        if self.instruction_count > _FREE_INSTRUCTIONS + _INSTRUCTIONS_PER_OP * self._op_count:
-            self._status.note(Obstacle(Code.NO_GAIN, "it is mostly Python, which takes long to record"))
-        elif Work(self._op_count, self.instruction_count, self.state.guard_count).price_of_capture > max_price:
-            self._status.note(Obstacle(Code.NO_GAIN, "it is too long to record as yet"), Outlook.UNAFFORDABLE)
+        if reason := why_too_costly(Work(self._op_count, self.instruction_count, self.state.guard_count)):
+            self._status.note(Obstacle(Code.NO_GAIN, reason), Outlook.UNAFFORDABLE)
 
     def _hide_the_modes(self, slots: Slots, instruction: Instruction) -> None:
         """Wrap each query about modes among a call's operands. It may be the callable, or an argument of `map`."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.signature import BySlot
 from smallops.native.runtime import guards as kinds
 from smallops.observer import objects
 from smallops.observer.changes import Changes
@@ -99,13 +100,13 @@ class Reads:
             self.sources.await_name(item)
             self.sources.put(item, source)
 
-    def find_argument(self, slot: int, item: object, owner: object) -> None:
+    def find_argument(self, slot: int, arguments: BySlot) -> None:
         """Note an object that is an argument. If it has nothing but attributes, a replay accepts another like it."""
-        kind = type(item)
-        if id(item) in self.found or not (objects.has_only_attributes(kind) and objects.weak_list_offset(kind)):
-            self.find(item, "an argument", until_named=True, owner=owner)
+        item = arguments[slot]
+        if id(item) in self.found or not objects.has_only_attributes(type(item)):
+            self.find(item, "an argument", until_named=True, owner=arguments)
             return
-        self._add(item, slot, Guard(kinds.SUBJECT, weakref.ref(item), None, slot, item, "an argument"))
+        self._add(item, slot, Guard(kinds.SUBJECT, weakref.ref(arguments), slot, slot, item, "an argument"))
         self.sources.await_name(item)
 
     def trust(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from smallops.dispatch.obstacles import Code, Obstacle, SourceLine, UnrecordableError
-from smallops.observer.libraries import library_entered, user_line
+from smallops.observer.libraries import library_entered, recorded_frames, user_line
 
 _MAX_OTHERS = 10
 
@@ -75,7 +75,7 @@ class Status:
         self._is_strict = False
         if entered := library_entered():
             obstacle = obstacle._replace(reason=f"{obstacle.reason}, by way of `{entered}`")
-        self.give_up(obstacle)
+        self.give_up(obstacle._replace(stack=tuple(frame.f_code for frame in recorded_frames())))
 
     def note(self, obstacle: Obstacle, outlook: Outlook = Outlook.LASTING) -> None:
         """Give up without raising."""

@@ -146,6 +146,7 @@ class HotMethod(_HoldsMethod):
 
     Attributes:
         unasked: The fused function that has its recordings, or None until it has been called often enough.
+        obstacle: Why its calls ran as written, as of the latest sample or review.
     """
 
     def __init__(self, hook: Hook, distribution: type | None, name: str, form: Hashable) -> None:
@@ -157,6 +158,7 @@ class HotMethod(_HoldsMethod):
         self.name = name
         self._samples = 0
         self.unasked: UnaskedFunction | None = None
+        self.obstacle: Obstacle | None = None
         self.record = MethodRecord(id(self))
         self.record.next_review = CALLS_BEFORE_RECORDING
 
@@ -164,11 +166,16 @@ class HotMethod(_HoldsMethod):
     def replays(self) -> bool:
         return self.unasked is not None and self.unasked.__smallops__.replays
 
+    @property
+    def is_saving_up(self) -> bool:
+        return self.unasked is not None and self.unasked.__smallops__.budget.is_saving_up
+
     def note_sample(self) -> bool:
         """Count a sample that found it running. Return whether it may be replayed soon, so its callees should wait."""
         self._samples += 1
-        has_obstacle = (unasked := self.unasked) is not None and unasked.__smallops__.obstacle is not None
-        is_hopeful = bool(self.record.is_wanted) and not has_obstacle
+        if unasked := self.unasked:
+            self.obstacle = unasked.__smallops__.obstacle
+        is_hopeful = bool(self.record.is_wanted) and not self.obstacle
         return is_hopeful and self._samples // 8 <= self.record.calls < _MAX_PENDING_CALLS
 
     def review(self) -> None:
@@ -181,7 +188,8 @@ class HotMethod(_HoldsMethod):
         if (unasked := self.unasked) is None:
             self._make_replay(hook.table, hook.function())
             return
-        obstacle = None if self.replays or unasked.__smallops__.is_waiting else unasked.__smallops__.obstacle
+        self.obstacle = unasked.__smallops__.obstacle
+        obstacle = None if self.replays or unasked.__smallops__.is_waiting else self.obstacle
         if obstacle and self._seems_hopeless:
             hook.give_up([self], obstacle)
         self._seems_hopeless = obstacle is not None

@@ -16,7 +16,7 @@ from torch.nn import Module
 
 from smallops.compiler.structs import keep_forever
 from smallops.compiler.target import CompilerUnavailableError
-from smallops.dispatch import active_recording, checking, modes
+from smallops.dispatch import active_recording, allowance, checking, modes
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.dispatch.values import TENSOR_TYPES
@@ -25,6 +25,7 @@ from smallops.native.runtime.autograd.walk import MAX_NUMEL
 from smallops.native.runtime.builtins import REDIRECTIONS
 from smallops.observer import frames
 from smallops.observer.codes import arguments_of
+from smallops.observer.objects import has_only_attributes
 from smallops.patching import distributions
 from smallops.patching.hooks import HookTable, HotMethod
 from smallops.patching.patches import Patches, is_compiled_or_traced
@@ -57,7 +58,12 @@ class Sampler:
     def look_at(self, table: HookTable, frame: types.FrameType | None) -> None:
         self._samples += 1
         self._period = min(self._period + 1 + self._period // 16, _MAX_PERIOD)
-        for instance, name, arguments in itertools.islice(_methods_on(frame), _MAX_METHODS):
+        # A method that is given an object runs much Python for each op, so recording it is slow to pay.
+        takes_objects = allowance.has_surplus()
+        has_failed = set[types.CodeType]()  # in the recording of a caller
+        for instance, name, arguments, code in itertools.islice(_methods_on(frame), _MAX_METHODS):
+            if any(has_only_attributes(type(each)) for each in arguments) and (code in has_failed or not takes_objects):
+                continue
             method, is_new = _hot_method(table, instance, name, arguments)
             if method and is_new and method.replays:  # it shares a recording, and more modules of its form may follow
                 self._period = _MIN_PERIOD
@@ -66,6 +72,9 @@ class Sampler:
                 if method.record.calls:  # with none, its module may be made anew for each call
                     self._period = _MIN_PERIOD
                 return
+            if method and method.obstacle:
+                has_failed.update(method.obstacle.stack)
+                takes_objects &= not method.is_saving_up  # or those that it calls would spend its savings
 
 
 class HotMethodFinder:
@@ -130,19 +139,21 @@ def _hot_method(table: HookTable, instance: object, name: str, args: list[object
     return method, known is None
 
 
-def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Any, str, list[object]]]:
-    """Yield the objects whose methods are running, the outermost first, each with the method's name and arguments."""
+def _methods_on(frame: types.FrameType | None) -> Iterator[tuple[Any, str, list[object], types.CodeType]]:
+    """Yield the methods that are running, the outermost first: the object, the name, the arguments and the code."""
     stack = []
     while frame:
         stack.append(frame)
         frame = frame.f_back
     for running in (each for each in reversed(stack) if _may_be_hot(each.f_code)):
-        name = running.f_code.co_name
+        code = running.f_code
+        name = code.co_name
         instance, *arguments = arguments_of(running)
         if distributions.is_recordable(instance, name):
-            yield instance, name, arguments
-        elif issubclass(type(instance), Module) and _is_method(instance, name, running.f_code):
-            yield instance, "__call__" if name == "forward" and _is_torchs_call(running.f_back) else name, arguments
+            yield instance, name, arguments, code
+        elif issubclass(type(instance), Module) and _is_method(instance, name, code):
+            is_called_by_torch = name == "forward" and _is_torchs_call(running.f_back)
+            yield instance, "__call__" if is_called_by_torch else name, arguments, code
 
 
 def _may_be_hot(code: types.CodeType) -> bool:

@@ -6,8 +6,10 @@ All programs share one engine, so a plan that is taken for another graph's shows
 """
 
 import collections
+import dataclasses
 import random
 import sys
+import types
 import warnings
 
 import torch
@@ -19,14 +21,16 @@ from tests.patching.support import impatient
 
 PROGRAM = """
 class Net(torch.nn.Module):
-    def forward(self, x, c, d, n):
-        u, w = self.u, self.w
-        return {f} * u, {g} + w
+    def forward(self, given, d, n):
+        x, c, u, w = given.x, given.c, self.u, self.w
+        given.y = {f} * u
+        return Fields(x={g} + w, c=c * d)
 
 def step(net, x, c, d, n):
     u, w, total = net.u, net.w, 0
     for turn in range(n + 1):
-        y, other = net(x, c, d, n)
+        made = net(given := Fields(x=x, c=c), d, n)
+        y, other = given.y, made.x * made.c
         total = total + (y * c).sum() + ({h} * other).mean()
         x = y.tanh() if turn % 2 else x
     if n % 2:
@@ -41,6 +45,12 @@ def step(net, x, c, d, n):
 """
 
 
+FIELDS = [
+    types.SimpleNamespace,
+    *(dataclasses.make_dataclass("Fields", ["x", "c", ("y", object, None)], slots=each) for each in (False, True)),
+]
+
+
 def run(seed):
     choose = random.Random(seed).choice
     depths = {"f": [1, 2, 3, 4], "g": [1, 2], "h": [1, 2, 3]}
@@ -52,6 +62,7 @@ def run(seed):
         return torch.tensor([[choose(VALUES) for _ in range(3)] for _ in range(3)], dtype=torch.float64)
 
     exec(text, scope := {"torch": torch, "F": functional, "smallops": smallops, "index": torch.tensor([[0, 0, 2]] * 3)})
+    scope["Fields"] = choose(FIELDS)
     net = scope["Net"]()
     net.u, net.w = torch.nn.Parameter(matrix()), torch.nn.Parameter(matrix())
     torch.default_generator.manual_seed(seed)

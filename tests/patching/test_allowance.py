@@ -7,7 +7,7 @@ from torch import nn
 import smallops
 from smallops.dispatch import allowance
 from tests.fusion.support import recordings
-from tests.patching.support import DECLINED, Agent, X, heat, reasons, replayed, warm
+from tests.patching.support import Agent, X, heat, reasons, replayed, warm
 
 pytestmark = pytest.mark.native
 
@@ -56,13 +56,16 @@ class Long(Agent):
         return x
 
 
-def test_a_method_that_is_mostly_python_is_given_up_early():
+def test_a_method_that_is_mostly_python_waits_for_a_surplus():
     agent = Long()
     with smallops.accelerate():
         before = allowance.balance()
         heat(lambda: agent.counting(X))
         assert before - allowance.balance() < 50_000_000
-    assert "mostly Python" in DECLINED["Long.counting"].reason
+        assert replayed(lambda: agent.counting(X)) == {"Sequential.forward"}
+        allowance.spend(-4 * allowance.SURPLUS)
+        heat(lambda: agent.counting(X))
+        assert replayed(lambda: agent.counting(X)) == {"Long.counting"}
 
 
 def test_a_long_method_waits_until_it_can_be_paid_for():

@@ -24,7 +24,7 @@ CONTAINS = 9  # like `LOOKUP`, whatever the value
 QUERY = 10  # what `key`, a function that runs no Python, returns for it
 ARRAY = 11  # a NumPy array, which must have the dtype `key` and match the `ArrayImage` in the bytes `expected`
 INSTANCE_DICT = 12  # like `FIELD`, for a dict that CPython may have yet to make
-SUBJECT = 13  # the argument in the slot `position`, or outside a call the referent of the holder, a weak reference
+SUBJECT = 13  # the argument in the slot `position`; outside a call, the holder is a weak reference to those by slot
 
 # What the holder returns for `position` objects, whose addresses lie at `key`. Only this can run Python code.
 CALL = 14
@@ -191,7 +191,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
     elif kind == INSTANCE_DICT:
         found = _instance_dict(holder)
     elif kind == SUBJECT:
-        found = frame.slots[guard.position].object if frame else Word(holder + REFERENTS.offset).value
+        found = frame.slots[guard.position].object if frame else _find_in_referent(holder, key)
     elif kind == LENGTH:
         return PyList(holder).length == guard.position
     elif kind == LOOKUP:
@@ -237,6 +237,11 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
     else:
         found = holder
     return _accepts(found, guard.expected, guard.expected_class, frame, table)
+
+
+def _find_in_referent(reference: Object, key: Object) -> Object:
+    mapping = Word(reference + REFERENTS.offset).value
+    return cpython.find_in_dict(mapping, key) if mapping != STATE.none else 0
 
 
 def _accepts_and_drops(found: Object, guard: PackedGuard, frame: Frame, table: Table) -> bool:
