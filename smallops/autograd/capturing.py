@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from smallops.autograd import rehearsing
 from smallops.autograd.cpp import Node
+from smallops.autograd.functions import Contents, Context
 from smallops.autograd.history import Region, StandIn
 from smallops.autograd.rebuilding import Kept
 from smallops.autograd.watching import Watcher
 from smallops.autograd.wiring import Gradients, Wiring, call_node
+from smallops.capture import running
 from smallops.capture.arguments import Arguments
 from smallops.capture.generalizing import Generalizer
 from smallops.capture.node_builder import MAX_NODES
@@ -22,6 +25,7 @@ from smallops.dispatch.active_recording import THREAD
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import leaves, tensors_in
 from smallops.graph.ir import Container, Form, Graph, Layout, Output, Root, View, copy_of
+from smallops.observer.checker import Checker
 from smallops.observer.mode_stacks import DISPATCH_MODES
 from smallops.observer.variables import ValueHistory
 from smallops.torch_internals import cpp_address_of, version_of
@@ -31,64 +35,90 @@ class CoincidenceError(UnrecordableError):
     """A size that changes could not be told from another that happens to equal it."""
 
 
-def record(
-    wiring: Wiring, nodes: Sequence[Node], arguments: Arguments, sizes: Sequence[Any] = (), skipped: int = 0
-) -> tuple[Graph, Transcript | None]:
-    """Return the graph of a segment, each of whose results is a tensor of its own. Call it `in_clean_thread`.
+class Recorded(NamedTuple):
+    """A segment's graph, each of whose results is a tensor of its own.
 
-    If the arguments' signature has `Size`s, so has the graph, and a transcript comes with it. `sizes` are then the
-    sizes in the segment's key. The nodes do not get the first `skipped` arguments.
+    Attributes:
+        transcript: The graph's transcript, if it has `Size`s.
+        guards: What the Python of the segment's `Function`s relies on, if it has any.
+    """
+
+    graph: Graph
+    transcript: Transcript | None = None
+    guards: Checker | None = None
+
+
+@torch.no_grad()
+def record(
+    wiring: Wiring,
+    nodes: Sequence[Node],
+    arguments: Arguments,
+    sizes: Sequence[Any] = (),
+    skipped: int = 0,
+    history: ValueHistory | None = None,
+) -> Recorded:
+    """Record a segment. Call it `in_clean_thread`.
+
+    If the arguments' signature has `Size`s, `sizes` are those in the segment's key. The nodes do not get the first
+    `skipped` arguments. `history` is that of the numbers that the segment's Python has read.
     """
     if arguments.obstacle:
         raise UnrecordableError(arguments.obstacle.code, arguments.obstacle.reason)
+    calls_python = any(map(rehearsing.calls_python, nodes))
     # Work on copies, since tensors that share memory now may not at the next call.
     originals = arguments.tensors
     copies = {slot: Layout.of(each).copied_from(each.data_ptr()) for slot, each in originals.items()}
+    if calls_python:
+        copies = {slot: rehearsing.disguised(copies[slot], each) for slot, each in originals.items()}
     arguments.tensors = copies
-    arguments.replaceable = {}
-    recorder = Recorder(arguments, ValueHistory(), Settings(MAX_NODES, is_strict=True), Watcher)
-    numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
-    caller = _Caller(recorder, {id(copies[slot]): each for slot, each in originals.items()})
-    recorder.nodes.sizes.expect(sizes)
-    try:
-        THREAD.recorder = recorder.splicer
-        DISPATCH_MODES.push(recorder.dispatch_mode)
-        with torch.no_grad():
-            args = list((arguments.objects | copies | numbers).values())[skipped:]
-            results = wiring.pull_back(nodes, args, caller.call)
+    arguments.replaceable = copies if calls_python else {}
+    settings = Settings(MAX_NODES, is_asked=not calls_python, is_strict=True, is_rehearsal=calls_python)
+    recorder = Recorder(arguments, history or ValueHistory(), settings, Watcher)
+    with running.undisturbed(recorder), rehearsing.taken_back(recorder):
+        numbers = {slot: recorder.tape.input(slot, each) for slot, each in arguments.numbers.items()}
+        caller = _Caller(recorder, {id(copies[slot]): each for slot, each in originals.items()})
+        recorder.nodes.sizes.expect(sizes)
+        if calls_python:
+            rehearsing.begin(recorder, arguments)
+        try:
+            THREAD.recorder = recorder.splicer
+            DISPATCH_MODES.push(recorder.dispatch_mode)
+            results = wiring.pull_back(nodes, arguments.call(copies | numbers)[0][skipped:], caller.call)
+        finally:
+            DISPATCH_MODES.remove(recorder.dispatch_mode)
+            THREAD.recorder = None
         if obstacle := recorder.status.obstacle:
             raise UnrecordableError(obstacle.code, obstacle.reason)
         if any(node.has_effects or node.tells_python for node in recorder.nodes.listed):
             raise UnrecordableError(Code.GRADIENT, "it depends on values or has effects")
-        return _graph(recorder, results, _as_in_torch if wiring.is_returned else _with_own_results)
-    finally:
-        DISPATCH_MODES.remove(recorder.dispatch_mode)
-        THREAD.recorder = None
-        recorder.let_go()
+        recorded = _graph(recorder, results, _as_in_torch if wiring.is_returned else _with_own_results)
+        return recorded._replace(guards=rehearsing.guards_of(recorder, arguments)) if calls_python else recorded
 
 
-def _graph(
-    recorder: Recorder, gradients: Gradients, finish: Callable[[Graph], Graph]
-) -> tuple[Graph, Transcript | None]:
+def _graph(recorder: Recorder, gradients: Gradients, finish: Callable[[Graph], Graph]) -> Recorded:
     views = tuple(None if each is None else recorder.tracker.view(each) for each in gradients)
-    graph = Graph(tuple(recorder.tracker.inputs), recorder.tape.finish(), tuple(recorder.nodes.listed), views)
+    arithmetic = recorder.tape.finish(recorder.state.referring)
+    graph = Graph(tuple(recorder.tracker.inputs), arithmetic, tuple(recorder.nodes.listed), views)
+    graph = replace(graph, variables=recorder.state.listed_variables())
     if not (sizes := recorder.nodes.sizes).domain:
-        return finish(graph), None
+        return Recorded(finish(graph))
     try:
         graph = finish(Generalizer(sizes, graph.arithmetic).graph(graph))
     except UnrecordableError as error:
         raise CoincidenceError(*error.obstacle[:2]) if sizes.has_coincidence else error from None
-    return graph, transcribe(graph, recorder.state)
+    return Recorded(graph, transcribe(graph, recorder.state))
 
 
 class _Caller:
     """Calls torch's nodes for a recording. A node unpacks its own saved tensors, but its ops are given the copies."""
 
     def __init__(self, recorder: Recorder, originals: dict[int, Tensor]) -> None:
+        self._recorder = recorder
         self._nodes = recorder.nodes
         self._mode = recorder.dispatch_mode
         self._autograd = recorder.autograd
         self._originals = originals
+        self._functions: set[type] = set()  # the classes of the rebuilt nodes whose Python is the program's
         self._saved: list[tuple[Tensor, Tensor]] = []
 
     def call(self, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
@@ -96,11 +126,13 @@ class _Caller:
         tape = self._nodes.tape
         if hasattr(type(node), "torch_nodes"):  # a fused node
             with self._nodes.unwatched, torch.enable_grad():
-                # Some formulas ask a saved tensor whether it needs grad.
-                kept = [each.detach().requires_grad_(self._originals[id(each)].requires_grad) for each in saved]
+                kept = list(map(self._needing_grad_likewise, saved))
                 wiring, nodes = node.torch_nodes([Kept(each, version_of(each)) for each in kept])
             self._declare_sizes(node.region, saved)
+            self._functions |= {each.kind for each in node.region.template.nodes if type(each.op) is Context}
             return wiring.pull_back(nodes, gradients, self.call)
+        if type(node) in self._functions or (saved and type(saved[0]) is Contents):
+            return rehearsing.call(self._recorder, node, gradients, *saved)
         self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
         mode.operand_for = self._copy_for if self._saved else None
         mode.numbers = list(filter(tape.is_symbolic, saved))
@@ -113,6 +145,11 @@ class _Caller:
             mode.operand_for = None
             mode.numbers = []
             self._autograd.calling = self._nodes.sizes.calling = None
+
+    def _needing_grad_likewise(self, copy: Tensor) -> Tensor:
+        """Return a copy that needs grad if its original does, since some formulas ask."""
+        needs_grad = self._originals[id(copy)].requires_grad
+        return copy if copy.requires_grad == needs_grad else copy.detach().requires_grad_()
 
     def _declare_sizes(self, region: Any, kept: list[Tensor]) -> None:
         """Tell the size tracker how a fused node's sizes follow the changing one, if its recording had that domain."""

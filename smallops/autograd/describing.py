@@ -1,12 +1,13 @@
 """Describes the autograd graph that a recorded call has left behind, as a `History`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from smallops.autograd import cpp, formulas, lstm, rebuilding
 from smallops.autograd.cpp import Edge, Node
+from smallops.autograd.functions import Context
 from smallops.autograd.history import (
     HIDDEN_LEAF,
     NOWHERE,
@@ -33,6 +34,7 @@ from smallops.dispatch.trees import leaves, mapped
 from smallops.dispatch.values import is_wrapped_number
 from smallops.graph.interpreter import strided_view
 from smallops.graph.ir import Form, Input, Layout, Output
+from smallops.observer.objects import PLAIN_ATOMS
 from smallops.torch_internals import OpOverload, input_metadata_of, sequence_number_of, version_of
 
 
@@ -87,6 +89,9 @@ class _Graph:
         return self._positions.setdefault(output, len(self._positions))
 
     def history(self) -> History:
+        for edge in self._results:
+            if edge and self.origins.is_of_a_function(edge[0]):  # the program could read or assign its attributes
+                raise UnrecordableError(Code.HOOK, f"a result comes straight from a `Function`, with {edge[0].name()}")
         views = dict.fromkeys(self._view_nodes())
         regions = partition({edge[0]: None for edge in self._results if edge} | views, self.is_inside)
         self.stages = {node: index for index, nodes in enumerate(regions) for node in nodes}
@@ -157,7 +162,8 @@ class _Region:
         self._indices = {node: index for index, node in enumerate(nodes)}
         self._edges: dict[Edge | None, int] = {}  # the fused node's edges; None stands for all hidden leaves
         for node in nodes:
-            formulas.check(node)
+            if not graph.origins.is_of_a_function(node):
+                formulas.check(node)
             if type(node).__name__ == lstm.NODE and graph.lstms.has_onednn_layer:
                 raise UnrecordableError(Code.GRADIENT, "a result that needs grad comes from a large LSTM")
             for edge in cpp.edges_of(node):
@@ -212,6 +218,8 @@ class _Region:
     def _recipe(self, node: Node, saved: list[_SavedTensor | None] | None, keeper: Keeper) -> Recipe:
         edges = cpp.edges_of(node)
         op, args, kwargs, results = self._graph.origins.of(node)
+        if self._graph.origins.is_of_a_function(node):
+            op = self._context_of(node, saved or ())
         of_leaves = {id(each.variable): (each, 0) for each, _ in edges if type(each).__name__ == "AccumulateGrad"}
 
         def stand_in(leaf: object) -> object:
@@ -233,6 +241,17 @@ class _Region:
         offset = self._graph.offset_of(node)
         contents = tuple(each and described(each) for each in saved or ())
         return Recipe(type(node), op, *operands, results, links, offset, contents, is_freed=saved is None)
+
+    def _context_of(self, node: Node, saved: Sequence[_SavedTensor | None]) -> Context:
+        """Return the context of a `Function`'s node, if each call would give it the same."""
+        context = Context.of(node)
+        for name, value in context.attributes:
+            if not _is_constant(value) or self._graph.nodes.tape.symbolic_in(value):
+                raise UnrecordableError(Code.HOOK, f"{node.name()} has `{name}`, which is no constant")
+        tensors = (each.tensor for each in saved if each and each.tensor is not None)
+        if any(vars(each) for each in tensors if id(each) not in self._graph.reachable.by_id):
+            raise UnrecordableError(Code.TENSOR_ATTRIBUTE, f"{node.name()} saves a tensor that has Python attributes")
+        return context
 
     def _saved_by(self, node: Node) -> list[_SavedTensor | None] | None:
         """Return what a node has saved, or None if it has been freed."""
@@ -270,3 +289,7 @@ class _Region:
         if cpp.leads_nowhere(tensor):
             return [_SavedTensor(tensor, (None, 0))]
         return [_SavedTensor(tensor, graph.origins.edge_of(tensor) or cpp.edge_of(tensor))]
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in PLAIN_ATOMS

@@ -17,7 +17,7 @@ from torch import Tensor
 from smallops.autograd import cpp, node_classes
 from smallops.autograd.cpp import Node
 from smallops.autograd.fused_nodes import register_class
-from smallops.autograd.planning import Planner, SegmentState, Walked
+from smallops.autograd.planning import Planner, PythonState, SegmentState, Walked
 from smallops.autograd.wiring import Gradients
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import checking, modes
@@ -45,10 +45,11 @@ _NEW = Decision("torch", "its graph has not come often enough yet")
 _WATCHED = Decision.refusal(Reason.WATCHED)
 _NOT_LEAVES = Decision("torch", "its `inputs` are not all leaves that get a gradient")
 _DEBUGGED = Decision("torch", "anomaly mode or a profiler is on")
+_AS_WRITTEN = Decision("torch", "it has a `Function`, and a debugger is on or recording is off")
 _REFUSALS = {
     survey.FAILED: Decision("torch", "a node fails, or gives a gradient that is not plain and dense"),
     survey.HOOKED: Decision("torch", "a tensor or a node has a hook, or retains its gradient"),
-    survey.UNKNOWN_NODE: Decision("torch", "a node is not torch's own, as that of an `autograd.Function`"),
+    survey.UNKNOWN_NODE: Decision("torch", "a node is from an extension, or is a fused one that has expanded"),
     survey.UNUSUAL: Decision("torch", "a tensor is not a plain, dense float32 or float64 one on the CPU"),
     survey.TOO_LARGE: Decision("torch", "a tensor or the graph is too large to gain"),
     survey.STALE: Decision("torch", "a saved tensor has hooks, or has been freed or written to"),
@@ -79,8 +80,14 @@ class Request(NamedTuple):
 class Engine:
     """Makes backward passes by plans. Only one thread may use it at a time, and no other pass may be under way."""
 
-    def __init__(self, after: "Engine | None" = None, is_asked: bool = False) -> None:
-        """It takes over the plans of the engine `after`, dormant. Unless it `is_asked` for, it spends the allowance."""
+    def __init__(
+        self, after: "Engine | None" = None, is_asked: bool = False, observes: Callable[[], bool] = lambda: True
+    ) -> None:
+        """It takes over the plans of the engine `after`, dormant. Unless it `is_asked` for, it spends the allowance.
+
+        `observes` says whether a plan may stand for the Python of a `Function`.
+        """
+        self._observes: Callable[[], bool] = after._observes if after else observes  # noqa: SLF001 - of this class
         dormant = after.planner.segments() if after else {}
         self.planner: Planner = Planner(dormant, is_asked, _MIN_PATIENCE, _MAX_PATIENCE)
         self._pause = _WARM_UP  # how many more passes go to torch without a walk
@@ -105,6 +112,7 @@ class Engine:
         if isinstance(native := _native(), Decision):
             return native
         grad_mode = torch.is_grad_enabled()
+        states: list[SegmentState] = []
         # A walk's many objects all die with the pass, but would count towards a full collection.
         pauses_collector = gc.isenabled() and not _thread._count()  # another thread could tell
         try:  # not a `with`, in whose Python Ctrl-C could strike
@@ -118,13 +126,15 @@ class Engine:
                 if _HAS_GRAD_DTYPE and any(leaf.grad_dtype is not leaf.dtype for leaf, _, _ in leaves):
                     return _REFUSALS[survey.UNUSUAL]
                 states = [self.planner[each[0]] for each in segments]
+                if (modes.is_debugged() or not self._observes()) and PythonState in map(type, states):
+                    return _AS_WRITTEN
                 if not self.planner.is_worth_running(states, segments, self._interval):
-                    return _NEW
+                    return _obstacle_among(states) or _NEW
                 gradients = {output.output_nr: gradient}
                 from_torch = self._run(states, segments, gradients)
             except Exception as error:
                 raise_if_from_a_signal(error)
-                return _REFUSALS[survey.FAILED]
+                return _obstacle_among(states) or _REFUSALS[survey.FAILED]
             if startup.mode().checks:
                 _check(output, gradient, [(leaf, gradients[port]) for leaf, _, port in leaves])
             if returned is None:
@@ -152,9 +162,8 @@ class Engine:
         for state, (_, nodes, saved, taken, given) in zip(states, segments, strict=True):
             args = (*map(take, taken), *saved)
             if (results := state.replay(*args)) is None:
-                results = state.node_by_node(nodes, args)
+                results = self.planner.on_miss(state, nodes, args)
                 from_torch.update(given)
-                self.planner.note_miss(state, nodes, args)
             elif state.hit_rate < 1:
                 state.note_hit()
             gradients.update(zip(given, results, strict=True))
@@ -173,6 +182,11 @@ def _walk(native: Callable[..., int], request: Request) -> tuple[int, list[Walke
         node_classes.classify(unclassified)
         status = native(*start, [], [], segments, leaves, [], [], *options)
     return status, segments, leaves
+
+
+def _obstacle_among(states: list[SegmentState]) -> Decision | None:
+    obstacle = next((each.obstacle for each in states if type(each) is PythonState and each.obstacle), "")
+    return Decision("torch", f"the `backward` of a `Function` has no plan, since {obstacle}") if obstacle else None
 
 
 def _why_not(request: Request) -> Decision | None:

@@ -114,6 +114,7 @@ class RegionsBySize(dict[int, FusedRegion]):
         self._fields = {
             "identity": next(_identities),
             "is_sound": template.is_sound,
+            "calls_python": template.calls_python,
             "sequence_offset": template.nodes[0].sequence_offset,
             "node_count": len(template.nodes),
             "credit": account.credit.address,

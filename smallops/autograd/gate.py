@@ -60,10 +60,10 @@ def watch_passes() -> None:
         _redirect()
 
 
-def plan_passes(are_planned: bool) -> None:
-    """Turn backward plans on, with none made yet, or off."""
+def plan_passes(are_planned: bool, observes: Callable[[], bool] = lambda: True) -> None:
+    """Turn backward plans on, with none made yet, or off. `observes` is for the `Engine`."""
     global _engine
-    _engine = Engine() if are_planned else None
+    _engine = Engine(observes=observes) if are_planned else None
     try:
         if are_planned:
             _redirect()
@@ -139,17 +139,17 @@ def _begin(args: Args, kwargs: Kwargs, fused: list[Node], returned: list[Any]) -
 
     status = _survey(outputs, gradients, inputs, fused)
     is_harmless = not status or (status == survey.PARTIAL and keeps_graph)  # `PARTIAL` then only wastes work
-    if fused and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not is_autograd_compiled()):
-        found = fused.copy()
-        fused[:] = ()
-        fused_nodes.expand(found)
-    if fused and request and not (inputs or _engine or _why_not()):
+    if fused and request and not (_engine or _why_not()):
         account = fused[0].region.account
         engine = account.engine = account.engine or Engine(is_asked=True)
         if (decision := engine.backward(request)).route != "torch":
             if decisions.tallies:
                 decisions.record(account.name, decision)
             return None
+    if fused and not (is_plain and is_harmless and not modes.is_autograd_inspected() and not is_autograd_compiled()):
+        found = fused.copy()
+        fused[:] = ()
+        fused_nodes.expand(found)
     if accumulates and inputs and (heads := _heads_behind(inputs)):
         inputs += heads
         return (args, {**kwargs, "inputs": inputs}) if "inputs" in kwargs else ((*args[:4], inputs, *args[5:]), kwargs)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from smallops.autograd.functions import Context
 from smallops.dispatch.sizes import Size
 from smallops.dispatch.trees import Args, Kwargs, mapped
 from smallops.graph.ir import Form, Layout, Output, Root, View
@@ -47,7 +48,7 @@ class Recipe(NamedTuple):
     """How to make one of torch's nodes again: by calling its op with a `StandIn` for each tensor."""
 
     kind: type  # the node's class
-    op: Callable[..., Any]
+    op: Callable[..., Any]  # for the node of a program's `Function`, its `Context`
     args: Args
     kwargs: Kwargs
     results: object  # what the op returns, with a `Form` for each tensor
@@ -78,6 +79,11 @@ class Region(NamedTuple):
         """Whether all the saved tensors are intact, so that a backward pass raises no error."""
         nodes = self.nodes[: self.length]
         return not any(node.is_freed or any(each and not each.view for each in node.saved) for node in nodes)
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether a backward pass comes to one of the program's `Function`s."""
+        return any(type(node.op) is Context for node in self.nodes[: self.length])
 
     def with_sizes(self, convert: Callable[[Size], object]) -> "Region":
         """Return a copy in which each `Size` has been converted."""

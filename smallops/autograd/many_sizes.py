@@ -101,14 +101,15 @@ class ManySizeSegment(Plans):
         arguments.signature = now.pattern.within(domain)
         try:
             sizes = self._sizes.within(domain) if self._sizes else []
-            graph, now.transcript = capturing.record(handle.wiring, handle.nodes, arguments, sizes, skipped=1)
+            recorded = capturing.record(handle.wiring, handle.nodes, arguments, sizes, skipped=1)
+            now.transcript = recorded.transcript
             if not (earlier and earlier.transcript):
                 return
             if earlier.transcript != now.transcript:
                 self._failures += 1
                 return
             domain.confirm(earlier.size)
-            self.plans.insert(0, self.plan_of(graph, arguments, domain))
+            self.plans.insert(0, self.plan_of(recorded, arguments, domain))
             domain.is_closed = True
             now.pattern = now.transcript = None
         except capturing.CoincidenceError:

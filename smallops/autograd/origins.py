@@ -65,11 +65,16 @@ class Origins:
         self._origins: dict[Node, Origin] = {}
         self._latest: tuple[Origin, list[Tensor]] | None = None
         self._is_within_an_op = False
+        self._of_functions: set[Node] = set()
+        # A class that the call makes has that call's values in its closures, so it cannot serve another.
+        self._older_classes = set(map(id, BackwardCFunction.__subclasses__()))
         self.first_number = next_sequence_number()  # no node of the call has a lower one
 
     def of(self, node: Node) -> Origin:
         self._note_latest()
-        if isinstance(node, BackwardCFunction):  # it may have taken over the result of an op
+        if isinstance(node, BackwardCFunction) and not self.is_of_a_function(
+            node
+        ):  # it may have taken over the result of an op
             formulas.check(node)
         if node not in self._origins:
             raise UnrecordableError(
@@ -77,8 +82,13 @@ class Origins:
             )
         return self._origins[node]
 
+    def is_of_a_function(self, node: Node) -> bool:
+        """Return whether a node is that of one of the program's `Function`s, and can be made again."""
+        return node in self._of_functions
+
     def clear(self) -> None:
         self._origins.clear()
+        self._of_functions.clear()
         self._latest = None
 
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
@@ -103,6 +113,23 @@ class Origins:
                 operands = self._sizes.with_sizes(op, *operands)
                 given_a_node = base_of(cast(Tensor, args[0])) if _writes_to_a_view(op, args) else result
             self._latest = Origin(op, *operands, forms), tensors_in(given_a_node)
+        return result
+
+    def noting_function(self, apply: Callable[[], object], args: Args) -> object:
+        """Return `apply()`, which applies a `Function` to `args`. Note its node if that has one result, a new one."""
+        if self._status.obstacle or not torch.is_grad_enabled():
+            return apply()
+        with DisableTorchFunction(), self._status.attempt:
+            self._note_latest()
+            operands = tuple(self._operand(each) if isinstance(each, Tensor) else None for each in args)
+        result = apply()
+        if self._status.obstacle or type(result) is not Tensor or any(result is each for each in args):
+            return result
+        with DisableTorchFunction():
+            self._note_latest()
+            if id(type(node := result.grad_fn)) in self._older_classes:
+                self._origins[node] = Origin(type(node), operands, {}, self._form(result))
+                self._of_functions.add(node)
         return result
 
     def edge_of(self, tensor: Tensor) -> Edge | None:

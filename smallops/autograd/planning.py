@@ -6,24 +6,30 @@ from typing import Any
 
 from smallops.autograd import cpp
 from smallops.autograd.cpp import Node
+from smallops.autograd.functions import Contents
 from smallops.autograd.fused_nodes import FusedBackward
 from smallops.autograd.outlines import Outline, Sizes, split_key
+from smallops.autograd.rehearsing import calls_python
 from smallops.autograd.segments import Segment
-from smallops.autograd.wiring import Gradients, Wiring, call_node, is_opaque
+from smallops.autograd.wiring import Gradients, Wiring, call_node, flags_of
 from smallops.dispatch import allowance
 from smallops.dispatch.function import UNLIMITED
 from smallops.dispatch.values import UnsupportedError, is_plain
+from smallops.native.runtime.autograd.walk import CALLS_PYTHON, IS_FUNCTION, IS_OPAQUE
 
 _MAX_SEGMENTS = 4096
 _SPENT_PER_PATIENCE = 8_000_000  # nanoseconds
 _WAIT_FOR_SHARED_PLAN = 200  # how much longer a segment waits for a plan of its own, if its group may get one
 _RESERVE = allowance.START // 3  # for recordings of modules, which replace the nodes that plans would be for
 _OPS_PER_NODE = 2
+_INSTRUCTIONS_PER_NODE = 50  # if some are written in Python
 _LATEST_WEIGHT = 1 / 32  # the weight of the latest call in a hit rate
 
 # The microseconds that are saved or lost, compared with torch's engine.
 _SAVED_BY_NODE = 2
 _SAVED_BY_FUSED = 12
+_SAVED_BY_FUNCTION = 10
+_SAVED_BY_NOT_EXPANDING = 1000
 _LOST_BY_NODE = 4  # if it has no plan
 _LOST_BY_SEGMENT = 3
 _ELEMENTS_PER_MICROSECOND = 4000  # torch's engine adds gradients in place, where `node_by_node` makes new tensors
@@ -54,14 +60,14 @@ class SegmentState:
         self.hit_rate = 0.0
         self.replay: Callable[..., Gradients | None] = lambda *_: None
         self.wait = UNLIMITED
-        if not is_opaque(key):
+        if not flags_of(key) & IS_OPAQUE:
             group = outline.group_of(sizes)
             self.wait = _WAIT_FOR_SHARED_PLAN if group and not group.segment.has_given_up else 0
             outline.note_sizes(sizes)
         self.adopt_shared_plan()
 
-    def is_due(self, patience: int) -> bool:
-        return self.wait + patience <= 0 or (self._outline.is_due(self._sizes) and self.hit_rate < 1)
+    def is_due(self, patience: int, can_pay: bool) -> bool:
+        return can_pay and (self.wait + patience <= 0 or (self._outline.is_due(self._sizes) and self.hit_rate < 1))
 
     def count_without_plan(self, times: int) -> None:
         self.wait -= times
@@ -116,6 +122,44 @@ class SegmentState:
         return True
 
 
+class PythonState(SegmentState):
+    """The state of a node that would run the program's Python. That could do anything, so only a plan may stand for it.
+
+    Attributes:
+        obstacle: Why the latest try gave no plan, or nothing.
+    """
+
+    __slots__ = ("_is_function", "_tries", "obstacle")
+
+    def __init__(self, key: bytes, segment: Segment | None, outline: Outline, sizes: Sizes) -> None:
+        super().__init__(key, segment, outline, sizes)
+        self._is_function = bool(flags_of(key) & IS_FUNCTION)
+        self._tries = self.wait = 0
+        self.obstacle = ""
+
+    def is_due(self, patience: int, can_pay: bool) -> bool:
+        """A fused node cannot wait, since it would expand meanwhile. Its recording has paid for a plan."""
+        return super().is_due(patience, can_pay) if self._is_function else self.wait <= 0
+
+    def gain(self, nodes: Sequence[Node]) -> float:
+        return _SAVED_BY_FUNCTION if self._is_function else _SAVED_BY_NOT_EXPANDING
+
+    def plan(self, nodes: Sequence[Node], args: Sequence[Any], min_patience: int) -> bool:
+        segment = self.segment = self.segment or Segment(Wiring.of_key(self._key, nodes))
+        self.wait = 8 * (8**self._tries - 1)  # the second plan can follow a number that has changed since the first
+        self._tries += 1
+        if self._is_function:
+            self.replay = lambda *args: segment.quiet(*args[:-1], Contents.of(args[-1]))
+            args = *args[:-1], Contents.of(args[-1])
+        else:
+            self.replay = segment.quiet
+        segment.add_plan(nodes, args)
+        latest = segment.plans[0] if segment.plans else None
+        self.hit_rate = float(latest is not None and latest.route != "torch")
+        self.obstacle = latest.reason if latest and not self.hit_rate else ""
+        return True
+
+
 class Planner(dict[bytes, SegmentState]):
     """The state of each segment, by its key.
 
@@ -141,7 +185,8 @@ class Planner(dict[bytes, SegmentState]):
             self._outlines = dict(outlines[-_MAX_SEGMENTS // 2 :])
         words, sizes = split_key(key)
         outline = self._outlines.get(words) or self._outlines.setdefault(words, Outline(self._patience))
-        return self.setdefault(key, SegmentState(key, self._dormant.pop(key, None), outline, sizes))
+        make = PythonState if flags_of(key) & CALLS_PYTHON else SegmentState
+        return self.setdefault(key, make(key, self._dormant.pop(key, None), outline, sizes))
 
     def segments(self) -> dict[bytes, Segment]:
         """Return the latest segments that have been planned, for the planner that comes after a restart."""
@@ -155,16 +200,24 @@ class Planner(dict[bytes, SegmentState]):
         for each in states:
             each.adopt_shared_plan()
         balance = sum(each.gain(walked[1]) for each, walked in zip(states, segments, strict=True))
-        if balance >= 0 or (self._may_plan() and any(each.is_due(self._patience) for each in states)):
+        can_run = all(each.hit_rate > 1 / 2 or self._is_due(each) for each in states if type(each) is PythonState)
+        if can_run and (balance >= 0 or any(map(self._is_due, states))):
             return True
         for each in states:
             each.count_without_plan(passes if each.hit_rate < 1 else 0)
         return False
 
-    def note_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> None:
-        """Count a segment that has just run node by node, and plan it if that is due."""
+    def on_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
+        """Return the gradients of a segment that no plan fits, and plan it if that is due."""
+        results = None if type(state) is PythonState else state.node_by_node(nodes, args)
+        self._note_miss(state, nodes, args)
+        if results is None and (results := state.replay(*args)) is None:
+            raise UnsupportedError("no plan stands for a `Function`")  # the pass starts again in torch
+        return results
+
+    def _note_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> None:
         state.hit_rate *= 1 - _LATEST_WEIGHT
-        if not (state.is_due(self._patience) and self._may_plan()):
+        if not self._is_due(state):
             state.count_without_plan(1)
         elif state.plan(nodes, args, self._min_patience):
             price = _price_of(nodes)
@@ -172,13 +225,13 @@ class Planner(dict[bytes, SegmentState]):
             self._patience = min(self._min_patience + self._spent // _SPENT_PER_PATIENCE, self._max_patience)
             allowance.spend(0 if self._is_asked else price)
 
-    def _may_plan(self) -> bool:
-        return self._is_asked or allowance.balance() >= _RESERVE
+    def _is_due(self, state: SegmentState) -> bool:
+        return state.is_due(self._patience, can_pay=self._is_asked or allowance.balance() >= _RESERVE)
 
 
 def _price_of(nodes: Sequence[Node]) -> int:
     count = sum(len(each.region.template.nodes) if type(each) is FusedBackward else 1 for each in nodes)
-    work = allowance.Work(_OPS_PER_NODE * count)
+    work = allowance.Work(_OPS_PER_NODE * count, _INSTRUCTIONS_PER_NODE * count * calls_python(nodes[0]))
     return work.price_of_capture + work.price_of_lowering
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from smallops.autograd import cpp, lstm
 from smallops.autograd.cpp import Edge, Node
+from smallops.autograd.functions import Context
 from smallops.autograd.history import HIDDEN_LEAF, NOWHERE, OUTSIDE, Link, Recipe, Region, Saved, StandIn
 from smallops.autograd.origins import writes_to_first
 from smallops.dispatch.modes import QuietDispatchMode
@@ -112,6 +113,9 @@ class _Graph:
         args, kwargs = mapped(self._operand, (recipe.args, recipe.kwargs))
         if recipe.kind.__name__ == lstm.NODE:
             results: object = lstm.Layer.apply(*args, mapped(_blank, recipe.results), len(recipe.saved))
+        elif type(recipe.op) is Context:
+            saved = [each and cpp.unused_leaf() for each in recipe.saved]
+            results = recipe.op(args, _blank(recipe.results), saved)
         elif recipe.op is strided_view:
             results = strided_view(*args)  # type: ignore[arg-type]
         else:

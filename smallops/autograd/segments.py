@@ -16,15 +16,16 @@ from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.packing import Plan, pack
 from smallops.dispatch.sizes import Domain
 from smallops.dispatch.values import UnsupportedError
-from smallops.graph.ir import Graph
 from smallops.graph.kernel_choice import overhead_of
 from smallops.graph.lowering.lower import lower
 from smallops.graph.passes import optimize
 from smallops.native.abi.plan import Frame
+from smallops.native.abi.search import ProbeError
 from smallops.observer.checker import Checker
+from smallops.observer.variables import ValueHistory
 
 MAX_PLANS = 8
-NO_PLAN = (RuntimeError, UnsupportedError, CompilerUnavailableError)  # torch raises a node's own errors later
+NO_PLAN = (RuntimeError, UnsupportedError, CompilerUnavailableError, ProbeError)  # torch raises a node's errors later
 
 
 class Plans(Dispatcher):
@@ -45,16 +46,17 @@ class Plans(Dispatcher):
     def settings(self) -> dict[str, int]:
         return settings_for_plans(self.plans)
 
-    def plan_of(self, graph: Graph, arguments: Arguments, domain: Domain | None = None) -> Plan:
+    def plan_of(self, recorded: capturing.Recorded, arguments: Arguments, domain: Domain | None = None) -> Plan:
         self.connect(self.quiet, {})
-        guards = Checker(())
+        graph = recorded.graph
+        guards = recorded.guards or Checker(())
         saving = allowance.SAVED_BY_AN_OP * overhead_of(graph.nodes)
         with (unwatched := Unwatched()):
             graph = optimize(graph)
             lowered = lower(graph, guards, arguments.end, self.quiet, unwatched)
         scope = {"threads": lowered.threads, "saving": saving}
         plan = pack(lowered.program, arguments.signature, "numba", lowered.summary, domain, **scope)
-        plan.objects += graph, guards
+        plan.objects += graph, guards, arguments.types
         return plan
 
 
@@ -65,6 +67,7 @@ class Segment(Plans):
         super().__init__()
         self.wiring = wiring
         self._dormant: list[Plan] = []
+        self._history = ValueHistory()
 
     def restart(self) -> None:
         """Make the plans dormant until `add_plan` asks for them again."""
@@ -97,7 +100,7 @@ class Segment(Plans):
 
     def _plan(self, nodes: Sequence[Node], arguments: Arguments) -> Plan:
         try:
-            return self.plan_of(capturing.record(self.wiring, nodes, arguments)[0], arguments)
+            return self.plan_of(capturing.record(self.wiring, nodes, arguments, history=self._history), arguments)
         except NO_PLAN as error:
             return pack(None, arguments.signature, "torch", str(error))
 

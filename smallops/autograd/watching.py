@@ -46,6 +46,9 @@ class Watcher:
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         return self.origins.noting(make, op, args, kwargs)
 
+    def noting_function(self, apply: Callable[[], object], args: Args) -> object:
+        return self.origins.noting_function(apply, args)
+
     def before_pass(
         self, outputs: list[object], accumulates: bool, creates_graph: bool, is_observed: Callable[[object], bool]
     ) -> list[object]:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from smallops.autograd import functions
 from smallops.autograd.cpp import Edge, Node, edges_of, form_at
 from smallops.autograd.history import HIDDEN_LEAF, OUTSIDE, Region
 from smallops.native.abi.autograd_probe import FunctionBase
-from smallops.native.runtime.autograd.walk import IS_OPAQUE, IS_RETURNED, NO_PORT
+from smallops.native.runtime.autograd.walk import IS_RETURNED, NO_PORT
 from smallops.torch_internals import input_metadata_of
 
 Gradients = Sequence[torch.Tensor | None]
@@ -57,7 +58,7 @@ class Wiring(NamedTuple):
             connections,
             taken,
             [port for port in range(len(ordered)) if port not in read],
-            bool(_flags(key) & IS_RETURNED),
+            bool(flags_of(key) & IS_RETURNED),
         )
 
     @classmethod
@@ -97,16 +98,14 @@ class Wiring(NamedTuple):
 
 def call_node(node: Node, gradients: Gradients, _: object = None) -> Gradients:
     """Call a node directly. As a `Caller`, this ignores the saved values, since the node has its own."""
-    results = node.apply(*gradients) if isinstance(node, FunctionBase) else node(*gradients)
+    if isinstance(node, FunctionBase):
+        return functions.call(node, gradients)
+    results = node(*gradients)
     return results if type(results) is tuple else (results,)
 
 
-def is_opaque(key: bytes) -> bool:
-    """Return whether a segment is one node that no plan can stand for."""
-    return bool(_flags(key) & IS_OPAQUE)
-
-
-def _flags(key: bytes) -> int:
+def flags_of(key: bytes) -> int:
+    """Return the flags of a segment's first node, such as `walk.IS_OPAQUE`."""
     return next(itertools.islice(_runs(key), 2, None))[0]
 
 

@@ -1,15 +1,17 @@
 """Records the program's own `autograd.Function`s, whose `forward` and `backward` are observed like any other Python.
 
-A replay makes no node for one. So its node must not outlast the call, which `autograd.formulas.check` sees to.
+If its node outlasts the call, that becomes part of a fused node, and `backward` is observed when that gets its plan.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from smallops.capture.node_builder import NodeBuilder
+from smallops.capture.training import AutogradWatcher
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, tensors_in
 from smallops.observer.mode_stacks import FUNCTION_MODES
@@ -27,10 +29,11 @@ _OF_ITS_NODES = ("__new__", "__init__", "__del__", "apply", "apply_boxed")
 class CustomFunctions:
     """The `autograd.Function`s of one recorded call."""
 
-    def __init__(self, nodes: NodeBuilder, state: State, switches: Switches) -> None:
+    def __init__(self, nodes: NodeBuilder, state: State, switches: Switches, autograd: AutogradWatcher) -> None:
         self._nodes = nodes
         self._state = state
         self._switches = switches
+        self._autograd = autograd
         self._applied: set[type] = set()
 
     def apply(self, function: Any, args: Args, kwargs: Kwargs) -> object:
@@ -39,7 +42,7 @@ class CustomFunctions:
         nodes.tape.receive((args, kwargs))  # `forward` gets the very same numbers
         with DisableTorchFunction(), nodes.status.attempt:
             self._guard(function.__self__, tensors_in((args, kwargs)))
-        result = call_unmuted(function, args, kwargs)
+        result = self._autograd.noting_function(functools.partial(call_unmuted, function, args, kwargs), args)
         with DisableTorchFunction(), nodes.status.attempt:
             for tensor in (each for each in tensors_in([result]) if each.requires_grad):
                 if self._state.has(tensor) or self._state.is_argument(tensor):

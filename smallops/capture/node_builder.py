@@ -119,6 +119,8 @@ class NodeBuilder:
         for tensor in written:
             self.shared.note_write(self.windows.write(tensor, views[id(tensor)]))
         writes = tuple(views[id(tensor)].root for tensor in written)
+        if draws and self.status.is_rehearsal:
+            raise UnrecordableError(Code.GENERATOR, "it draws random numbers")
         if draws:
             self.generators.check()
         make_node = functools.partial(

@@ -20,15 +20,13 @@ from smallops.capture.training import AutogradWatcher
 from smallops.dispatch.allowance import Work
 from smallops.dispatch.checking import Snapshot
 from smallops.native.signals import Interruptions
-from smallops.observer.calls import Calls
 from smallops.observer.instructions import Instructions
-from smallops.observer.observer import Observer
+from smallops.observer.rehearsal import RECORDING, REHEARSING
 from smallops.observer.state import State
 from smallops.observer.status import Outlook, Status
 from smallops.observer.switches import Generators, Switches
 from smallops.observer.tape import Tape
 from smallops.observer.variables import ValueHistory, Variables
-from smallops.observer.warner import Warner
 
 
 class Settings(NamedTuple):
@@ -39,6 +37,7 @@ class Settings(NamedTuple):
         why_too_costly: Says why to stop after some work, or nothing. It is None if the program asked for the recording.
         signature: The call's signature with `Size`s in it, if a size of its arguments is to be followed.
         follows_variables: Whether to follow a size of a variable that has changed.
+        is_rehearsal: Whether the program did not make the call, and must not be able to notice it.
     """
 
     max_nodes: int
@@ -48,6 +47,7 @@ class Settings(NamedTuple):
     why_too_costly: Callable[[Work], str] | None = None
     signature: list[Any] | None = None
     follows_variables: bool = False
+    is_rehearsal: bool = False
 
 
 class Recorder:
@@ -60,19 +60,21 @@ class Recorder:
         settings: Settings,
         make_watcher: Callable[[Status, Tracker, State, Switches, SizeTracker], AutogradWatcher],
     ) -> None:
-        self.status = status = Status(settings.is_asked, settings.is_strict, settings.undo is not None)
+        make = REHEARSING if settings.is_rehearsal else RECORDING
+        is_trial = settings.is_rehearsal or settings.undo is not None
+        self.status = status = make.status(settings.is_asked, settings.is_strict, is_trial)
         self.interruptions = Interruptions()
 
         # The parts that observe Python
         self.tape = tape = Tape(status.on_pin)
-        self.state = state = State(arguments.replaceable, Variables(arguments.end, history, tape), tape)
+        self.state = state = make.state(arguments.replaceable, Variables(arguments.end, history, tape), tape)
         state.is_trial = status.is_trial
         self.generators = Generators()
         self.switches = Switches(state)
-        warner = Warner(state, status)
+        warner = make.warner(state, status)
         tape.listened_to = warner.of_arithmetic
-        calls = Calls(state, self.generators)
-        self.observer = Observer(status, calls, settings.why_too_costly)
+        calls = make.calls(state, self.generators)
+        self.observer = make.observer(status, calls, settings.why_too_costly)
 
         # The parts that record torch's ops
         self.tracker = tracker = Tracker(arguments.tensors, state, settings.undo)
@@ -88,7 +90,7 @@ class Recorder:
         self.lstms = Lstms(self.splicer, nodes)
         self.autograd = autograd = make_watcher(status, tracker, state, self.switches, sizes)
         self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions)
-        functions = CustomFunctions(nodes, state, self.switches)
+        functions = CustomFunctions(nodes, state, self.switches, autograd)
         self._conversions = conversions = Conversions(nodes, state, autograd, functions)
         self.function_mode = FunctionMode(
             nodes, self.dispatch_mode, conversions, self.splicer, autograd, functions, self.switches, warner

@@ -54,7 +54,7 @@ def run(recorder: Recorder, function: Callable[..., object], arguments: Argument
     recorder.state.find(function, "an argument", until_named=True, owner=arguments)
     for slot in arguments.others:
         recorder.state.find_argument(slot, arguments.objects)
-    return _call_observed(recorder, function, *arguments.call(symbolic))
+    return call_observed(recorder, function, *arguments.call(symbolic))
 
 
 def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
@@ -71,7 +71,7 @@ def withdraw(recorder: Recorder, arguments: Arguments, result: T) -> T:
     return replacer.replaced(result)
 
 
-def _call_observed(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+def call_observed(recorder: Recorder, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call a function within the modes that see its ops, and with the observer of its Python."""
     status = recorder.status
     observer = recorder.observer

@@ -27,6 +27,9 @@ class AutogradWatcher(Protocol):
     def noting(self, make: Callable[..., object], op: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         """Have `make` make an op or apply a known `Function`, and note the node that autograd gives it."""
 
+    def noting_function(self, apply: Callable[[], object], args: Args) -> object:
+        """Have `apply` apply one of the program's `Function`s to `args`, and note its node."""
+
     def before_pass(
         self, outputs: list[object], accumulates: bool, creates_graph: bool, is_observed: Callable[[object], bool]
     ) -> list[object]:

@@ -50,6 +50,8 @@ class Status:
         noting_errors: A context manager for making an op, which notes the op's error as an obstacle.
     """
 
+    is_rehearsal = False
+
     def __init__(self, is_asked: bool = True, is_strict: bool = False, is_trial: bool = False) -> None:
         """A strict call raises at a lasting obstacle, and a trial at any. An unasked call gets no survey."""
         self.is_asked = is_asked

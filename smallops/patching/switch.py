@@ -83,7 +83,7 @@ class Switch:
         optimizers.install(patches)
         methods.install(patches)
         self.redirector.install(patches)
-        gate.plan_passes(True)
+        gate.plan_passes(True, self._records)
         patches.on_undo(gate.plan_passes, False)
         self._restarts.install(patches)
         children.install(patches, self._records)

@@ -239,6 +239,8 @@ def _probe_python_nodes() -> None:
         return is_one_word and is_readable(bits.begin) and byte_at(bits.begin) & 7 == 7
 
     bits = saved + Vector.nbytes
+    first_word = BitVector(base + bits).begin
+    expect(is_readable(first_word) and byte_at(first_word) & 7 == 7, "which of a Python node's inputs are tensors")
     header = object.__basicsize__
     PyFunction.place(
         saved=saved,

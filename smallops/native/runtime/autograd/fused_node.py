@@ -9,7 +9,7 @@ from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.abi import autograd, cpython
 from smallops.native.abi.autograd import FACTS, AutogradMeta, Edge, Node, PyFunction, SavedVariable, Vector
-from smallops.native.abi.cpython import PyBytes, PyTuple
+from smallops.native.abi.cpython import PyBytes, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
 from smallops.native.abi.state import STATE
@@ -40,6 +40,7 @@ class PackedRegion(Struct):
     identity: int  # a number for the region, the same at every size
     size: int  # the value of the recording's changing size, or zero if it has none
     is_sound: int  # whether the recorded call left its saved tensors intact
+    calls_python: int  # whether it stands for a node of one of the program's `Function`s
     sequence_offset: int  # the head's sequence number, counted from the start of the call
     node_count: int
     credit: Credit
@@ -48,6 +49,11 @@ class PackedRegion(Struct):
     kept_count: int
     operand_count: int  # how many of the kept tensors, from the first, the backward pass reads
     forms: Annotated[Pointer[Binding], Trailing]  # the forms of those tensors
+
+
+def is_fused(context: PyFunction) -> bool:
+    """Return whether a node that is written in Python is a fused one, and has not expanded."""
+    return PyObject(context.address).type == FACTS.fused_class and context.region != 0
 
 
 def region_of(context: PyFunction) -> PackedRegion:

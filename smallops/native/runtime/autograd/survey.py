@@ -15,7 +15,7 @@ from smallops.native.abi.libtorch import PyTensor, TensorImpl
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import graph_order
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
-from smallops.native.runtime.autograd.fused_node import context_of, is_up_to_date, region_of
+from smallops.native.runtime.autograd.fused_node import context_of, is_fused, is_up_to_date, region_of
 from smallops.native.runtime.autograd.graph_order import MAX_NODES, ORDER, Visit
 from smallops.native.runtime.autograd.node_hooks import node_has_hooks, tensor_has_hooks
 from smallops.native.runtime.replay import has_form
@@ -29,7 +29,7 @@ PLANNED = 0  # a plan can stand for it
 OPAQUE = 1  # it is torch's own, but no plan can stand for it
 WRAPPER = 2  # `CopySlices`, which is opaque too
 LEAF = 3
-PYTHON = 4  # it is written in Python; of these, only fused nodes are understood
+PYTHON = 4  # it is written in Python: a fused node, or that of one of the program's `Function`s
 FOREIGN = 5  # it is from a C++ extension, or is otherwise unknown
 
 KIND_BITS = 12
@@ -189,7 +189,7 @@ def _inspect_node(owner: int, kind: Kind, is_thorough: bool) -> int:
     if not kind:
         return _note_unclassified(owner)
     if kind.treatment == PYTHON:
-        status = _inspect_python_node(owner)
+        status = _inspect_python_node(owner, is_thorough)
     if status == FAILED:
         return FAILED
     if node_has_hooks(node) or (is_thorough and node.retaining_hooks):
@@ -223,13 +223,19 @@ def _gives_sparse_to_a_node(owner: int, kind: Kind) -> bool:
 
 
 @scalar_loops
-def _inspect_python_node(owner: int) -> int:
+def _inspect_python_node(owner: int, is_thorough: bool) -> int:
+    """Inspect a node. In a pass by plans a plan stands for a `Function`'s Python, but in torch's engine that runs."""
     context = context_of(owner)
-    if PyObject(context.address).type != FACTS.fused_class or not context.region:
-        return UNKNOWN_NODE
+    if not is_fused(context):
+        if not is_thorough or PyObject(context.address).type == FACTS.fused_class:
+            return UNKNOWN_NODE
+        saved = context.saved[0]
+        return STALE if context.is_freed else _inspect_list(saved, True) if saved.begin != saved.end else 0
     if cpython.list_append(SURVEY.fused, context.address):
         return FAILED
     region = region_of(context)
+    if region.calls_python and not is_thorough:
+        return UNKNOWN_NODE
     if context.is_freed or not region.is_sound:
         return STALE
     status = _inspect_list(context.saved[0], True) if region.kept_count else 0
@@ -353,5 +359,5 @@ def mark_wanted(inputs: PyTuple) -> int:
             wanted += bool(target) and target.is_wanted != 0
         visit.is_wanted |= wanted != 0
         if visit.is_wanted and wanted < edge_count(visit.node) and kind_of(visit.node).treatment == PYTHON:
-            status = PARTIAL
+            status = PARTIAL if is_fused(context_of(visit.owner)) else status
     return status

@@ -15,7 +15,7 @@ from smallops.native.abi.autograd import FACTS, OPTIONS_MASK, InputMetadata, Nod
 from smallops.native.abi.cpython import PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.state import STATE
-from smallops.native.runtime.autograd import graph_order, survey
+from smallops.native.runtime.autograd import fused_node, graph_order, survey
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import region_of
 from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
@@ -30,7 +30,12 @@ MAX_SEGMENT = 64  # nodes
 MAX_OPERANDS = 200
 MAX_FAN = 16  # one of torch's nodes with more inputs or edges is a segment by itself
 NO_PORT = -1
-IS_OPAQUE, IS_RETURNED = 1, 2  # the bits of the word with which the rest of a node's key begins
+
+# The bits of the word with which the rest of a node's key begins.
+IS_OPAQUE = 1  # the node is a segment by itself, and its key does not describe its work
+IS_RETURNED = 2
+CALLS_PYTHON = 4  # it is the node of a program's `Function`, or a fused node that stands for one
+IS_FUNCTION = 8  # it is the former, and is its own saved value
 
 
 class Port(Struct):
@@ -178,18 +183,21 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
 @scalar_loops
 def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
     node = visit.node
-    is_fused = kind.treatment == PYTHON
+    is_fused = kind.treatment == PYTHON and fused_node.is_fused(PyFunction(wrapper))
+    is_function = kind.treatment == PYTHON and not is_fused
+    calls_python = is_function or (is_fused and region_of(PyFunction(wrapper)).calls_python != 0)
     null_edges = 0
     edges = edge_count(node)
     saved_count = region_of(PyFunction(wrapper)).operand_count if is_fused else kind.saved_count
     for index in range(edges):
         null_edges += not edge_at(node, index).node
     operands = node.input_count + edges + saved_count
-    can_be_planned = is_fused or kind.treatment == PLANNED
+    can_be_planned = (is_fused and not calls_python) or kind.treatment == PLANNED
     is_opaque = not can_be_planned or null_edges > kind.max_null_edges or operands > MAX_OPERANDS
     is_alone = is_opaque or (not is_fused and max(node.input_count, edges) > MAX_FAN)
 
     identity = region_of(PyFunction(wrapper)).identity if is_fused else kind.address
+    identity = PyObject(wrapper).type if is_function else identity
     fingerprint = _fingerprint(node, identity)
     count = PyList(WALK.nodes).length
     is_full = count == MAX_SEGMENT or WALK.port_count + PyList(WALK.saved).length + operands > MAX_OPERANDS
@@ -207,9 +215,12 @@ def _add_node(visit: Visit, wrapper: Object, kind: Kind) -> int:
     _put_wiring(visit)
     start = WALK.key_length
     _put(0)
-    _put(IS_OPAQUE * is_opaque | WALK.flags)
+    _put(IS_OPAQUE * is_opaque | CALLS_PYTHON * calls_python | IS_FUNCTION * is_function | WALK.flags)
     _put(identity)
-    status = _put_kept(PyFunction(wrapper), saved_count) if is_fused else _put_saved(node, kind, is_opaque)
+    if is_fused:
+        status = _put_kept(PyFunction(wrapper), saved_count)
+    else:
+        status = _put_itself(wrapper) if is_function else _put_saved(node, kind, is_opaque)
     for index in range(0 if is_opaque or status else PyTuple(kind.names).length):
         value = cpython.get_attribute(wrapper, PyTuple(kind.names).items[index])
         status = _put_value(value, kind.size_names >> index & 1) if value else FAILED
@@ -310,6 +321,12 @@ def _number(saved: SavedVariable) -> Object:
         return 0
     bits = Word(impl.storage.data).value
     return cpython.new_float(from_bits(0.0, bits)) if impl.dtype == FACTS.double_code else cpython.new_int(bits)
+
+
+def _put_itself(wrapper: Object) -> int:
+    _put(1)
+    _put(PyList(WALK.saved).length)
+    return FAILED if cpython.list_append(WALK.saved, wrapper) else 0
 
 
 @scalar_loops
