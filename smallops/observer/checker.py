@@ -28,6 +28,7 @@ from smallops.observer.table import Table, can_be_followed, can_be_watched
 from smallops.torch_internals import DisableTorchFunction
 
 _NEVER = -1
+_MAX_FAMILIES = 60  # besides the first, which is that of the words that no argument leads to
 _CHANGES = raw.Word(native.CHANGES.address)  # points to the count, as a table's word points to an object
 _BY_POSITION = (native.ENTRY, native.KEY)
 _OF_A_DICT = (native.LOOKUP, native.CONTAINS, *_BY_POSITION)
@@ -117,29 +118,34 @@ class Checker:
         words = list[int]()
         sources = list[str]()
         starts = list[tuple[_Word, int]]()
+        families = list[int]()
         for group in filter(None, groups):
             word = self._word_to_watch(group[0]) if group[-1].kind < native.CALL else _ALWAYS
             if not (word is _ALWAYS and starts and starts[-1][0] is _ALWAYS):
                 starts.append((word, len(sources)))
+                families.append(0)
             for guard in group:
-                self._add(guard, sources, words)
+                families[-1] |= self._add(guard, sources, words)
         address = self._array(words)
         size = native.PackedGuard.nbytes
         self._sources.update(zip(itertools.count(address, size), sources))
         fields: list[int] = []
-        for (word, start), (_, end) in itertools.pairwise([*starts, (_ALWAYS, len(sources))]):
-            fields += *word, address + start * size, end - start
+        spans = itertools.pairwise([*starts, (_ALWAYS, len(sources))])
+        for ((word, start), (_, end)), used in zip(spans, families, strict=True):
+            fields += *word, used, address + start * size, end - start
         return self._table.address, self._array(fields), len(starts)
 
-    def _add(self, guard: Guard, sources: list[str], words: list[int]) -> None:
+    def _add(self, guard: Guard, sources: list[str], words: list[int]) -> int:
+        """Pack a guard, and return the families of the words that it uses."""
         kind, holder, key, position, expected, source, _ = guard
         table = self._table
         followed = list[object]()
+        family = 2 << position % _MAX_FAMILIES if kind == native.SUBJECT else table.family_of(holder) or 1
         if kind == native.SAME_ARGUMENTS:
             fields = 0, key, 0, expected, 0
         elif kind == native.SUBJECT:
             self._subjects = table.keep(holder)
-            fields = self._subjects, table.keep(key), 0, *self._found(expected, source, followed)
+            fields = self._subjects, table.keep(key), 0, *self._found(expected, source, followed, family)
         elif kind == native.CALL:
             position = len(key)
             result = table.keep(expected) if expected is ABSENT else self._found(expected, source)[0]
@@ -150,23 +156,27 @@ class Checker:
             fields = table.cell_of(holder), table.cell_of(key), 0, members, 0
         else:
             subject = table.cell_of(holder)
-            at = self._found(key, source, followed) if kind in _BY_POSITION else (table.cell_of(key), 0)
+            at = self._found(key, source, followed, family) if kind in _BY_POSITION else (table.cell_of(key), 0)
             may_follow = followed if kind < native.CALL else None
-            value = (0, 0) if expected is ABSENT else self._found(expected, source, may_follow)
+            value = (0, 0) if expected is ABSENT else self._found(expected, source, may_follow, family)
             fields = subject, *at, *value
         if kind == native.FIELD and self._follows and objects.is_instance_dict(holder, position):
             kind = native.INSTANCE_DICT
         sources.append(source)
-        words += kind, position, *fields
+        words += kind, position, *fields, family
+        used = table.family_of(holder) | table.family_of(key) | table.family_of(expected)
         for item in followed:
             for each in _guards_of_a_stand_in(item, source):
-                self._add(each, sources, words)
+                used |= self._add(each, sources, words)
+        return used
 
-    def _found(self, item: object, source: str, followed: list[object] | None = None) -> tuple[int, int]:
+    def _found(
+        self, item: object, source: str, followed: list[object] | None = None, family: int = 0
+    ) -> tuple[int, int]:
         """Return the addresses of an object's word and, if this adds it to `followed`, of its class's word."""
         table = self._table
         if followed is not None and self._is_to_follow(item):
-            table.follow(item)
+            table.follow(item, family)
             followed.append(item)
             return table.cell_of(item), table.cell_of(type(item))
         self._sources.setdefault(cell := table.cell_of(item), source)
@@ -182,7 +192,7 @@ class Checker:
             return _Word(table.cell_of(changes_with), versions.class_offset(), _NEVER, True)
         if kind == native.LENGTH:
             return _Word(table.cell_of(holder), PyList.fields["length"].offset, position, False)
-        if kind == native.FIELD and not (self._is_to_follow(expected) or table.is_followed(expected)):
+        if kind == native.FIELD and not (self._is_to_follow(expected) or table.family_of(expected)):
             return _Word(table.cell_of(holder), position, 0 if expected is ABSENT else id(expected), False)
         if kind == native.FIELD and objects.is_instance_dict(holder, position):  # so it is at least a dict
             return _Word(table.cell_of(holder), position, _NEVER, True)

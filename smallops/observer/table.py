@@ -54,18 +54,19 @@ class Table:
         self._record.words = self._start
         self._record.checked = self._start + capacity * WORD
         self._indices: dict[int, int] = {}  # by id
-        self._followed: set[int] = set()  # indices
+        self._followed: dict[int, int] = {}  # by index, the family of each: see `native.PackedGuard`
         self._kept: dict[int, object] = {}  # by index
         self._watches: dict[int, weakref.ref[Any]] = {}
 
     def has(self, item: object) -> bool:
         return id(item) in self._indices
 
-    def is_followed(self, item: object) -> bool:
-        return self._indices.get(id(item)) in self._followed
+    def family_of(self, item: object) -> int:
+        """Return the family of an object's word, or zero if it is not followed."""
+        return self._followed.get(self._indices.get(id(item), -1), 0)
 
-    def follow(self, item: object) -> None:
-        self._followed.add(self._add(item))
+    def follow(self, item: object, family: int) -> None:
+        self._followed[self._add(item)] = family
 
     def cell_of(self, item: object) -> int:
         """Return the address of an object's word. If it has none yet, it is watched or kept."""

@@ -62,14 +62,16 @@ class Sampler:
         takes_objects = allowance.has_surplus()
         has_failed = set[types.CodeType]()  # in the recording of a caller
         for instance, name, arguments, code in itertools.islice(_methods_on(frame), _MAX_METHODS):
-            if any(has_only_attributes(type(each)) for each in arguments) and (code in has_failed or not takes_objects):
+            has_objects = any(has_only_attributes(type(each)) for each in arguments)
+            if has_objects and (code in has_failed or not takes_objects):
                 continue
             method, is_new = _hot_method(table, instance, name, arguments)
             if method and is_new and method.replays:  # it shares a recording, and more modules of its form may follow
                 self._period = _MIN_PERIOD
                 return
             if method and method.note_sample():
-                if method.record.calls:  # with none, its module may be made anew for each call
+                # Without calls, its module may be made anew each time. But by a surplus, samples have become rare.
+                if method.record.calls or has_objects:
                     self._period = _MIN_PERIOD
                 return
             if method and method.obstacle:

@@ -53,6 +53,7 @@ class PackedGuard(Struct):
     key_class: int
     expected: int
     expected_class: int
+    family: int  # a bit that the words which it fills share with those that were found by way of the same argument
 
 
 class Table(Struct):
@@ -61,7 +62,7 @@ class Table(Struct):
     words: Pointer[Object]
     checked: Pointer[Object]  # a copy of the words from when they were last known to be all different
     count: int
-    has_changed: int  # whether a word has changed since then; if so, no group may be skipped
+    changed: int  # the families of the words that have changed since then
     broken: int  # the address of the latest guard that did not hold
 
 
@@ -76,6 +77,7 @@ class Group(Struct):
     offset: int  # of the word, in the holder
     seen: int  # the word's value when the guards last held
     is_version: int  # if not, `seen` is never updated: an equal number may lie at an address that is later reused
+    families: int  # those of the words that its guards use; if one has changed, it may not be skipped
     guards: int  # the address of the first `PackedGuard`
     count: int
 
@@ -117,11 +119,11 @@ def check(frame: Frame, table: int, groups: int, count: int) -> int:
     record = Table(table)
     for index in range(count):
         group = Group(groups + index * GROUP_BYTES)
-        if (Word(group.holder[0] + group.offset).value != group.seen) | (record.has_changed != 0):
+        if (Word(group.holder[0] + group.offset).value != group.seen) | (record.changed & group.families != 0):
             status = _check_group(group, frame, record)
             if status != DONE:
                 return status
-    return _check_distinct(record) if record.has_changed else DONE
+    return _check_distinct(record) if record.changed else DONE
 
 
 def check_calls(frame: Frame, table: int, groups: int, count: int, errors: Object) -> int:
@@ -168,7 +170,7 @@ def _check_distinct(table: Table) -> int:
             return STALE
     for index in range(count):
         checked[index] = words[index]
-    table.has_changed = 0
+    table.changed = 0
     return DONE
 
 
@@ -202,7 +204,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
         cells[0] = guard.position
         if not cpython.dict_next(holder, cells, cells + 1, cells + 2):
             return False
-        if not _accepts(cells[1], guard.key, guard.key_class, frame, table):
+        if not _accepts(cells[1], guard.key, guard.key_class, guard.family, frame, table):
             return False
         found = cells[2] if kind == ENTRY else 0
     elif kind == ITEM:
@@ -236,7 +238,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
         found = cpython.find_in_dict(attributes, key) if attributes else 0
     else:
         found = holder
-    return _accepts(found, guard.expected, guard.expected_class, frame, table)
+    return _accepts(found, guard.expected, guard.expected_class, guard.family, frame, table)
 
 
 def _find_in_referent(reference: Object, key: Object) -> Object:
@@ -249,7 +251,7 @@ def _accepts_and_drops(found: Object, guard: PackedGuard, frame: Frame, table: T
     if not found:
         cpython.clear_error()
     is_stored = not (found and guard.expected_class) or PyObject(found).references > 1  # or it is about to die
-    same = is_stored and _accepts(found, guard.expected, guard.expected_class, frame, table)
+    same = is_stored and _accepts(found, guard.expected, guard.expected_class, guard.family, frame, table)
     cpython.decref(found)
     return same
 
@@ -260,14 +262,14 @@ def _object(operand: int, frame: Frame) -> Object:
     return frame.slots[operand].object if operand else 0
 
 
-def _accepts(found: Object, expected: int, of_class: int, frame: Frame, table: Table) -> bool:
+def _accepts(found: Object, expected: int, of_class: int, family: int, frame: Frame, table: Table) -> bool:
     if not of_class:
         return is_same(found, _object(expected, frame))
     if not found or PyObject(found).type != Word(of_class).value:
         return False
     if found != Word(expected).value:
         Word(expected).value = found
-        table.has_changed = 1
+        table.changed |= family
     return True
 
 
