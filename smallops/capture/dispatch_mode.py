@@ -22,7 +22,7 @@ from smallops.dispatch.op import NumberUse
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped, tensors_in
 from smallops.dispatch.values import is_plain
 from smallops.graph.arithmetic import is_equal
-from smallops.graph.ir import Layout, Node, Root, Symbol, View, assert_true, expect
+from smallops.graph.ir import Layout, Node, Root, assert_true, expect
 from smallops.graph.kernel_choice import NO_KERNEL, KernelCall
 from smallops.graph.templates import flat_call
 from smallops.native.signals import Interruptions
@@ -236,7 +236,7 @@ class DispatchMode(QuietDispatchMode):
                 node = self._nodes.finish(make_node, result, tensors)
                 is_added = node.makes or written or (result is None and not traits.only_views)
                 has_no_values = traits.is_uninitialised or (
-                    not self._sizes.is_on and _is_on_nothing(func, node, kwargs)
+                    not self._sizes.is_on and masks.is_on_nothing(func, node, kwargs)
                 )
                 if is_added and has_no_values and all(_needs_only_memory(each.layout) for each in node.makes):
                     forms = without_values(node.args, node.operands)
@@ -345,17 +345,6 @@ def _deterministic_filling(dtype: torch.dtype) -> float:
 
 def _needs_only_memory(layout: Layout) -> bool:
     return layout.is_addressable and (layout.is_compact or not layout.extent)
-
-
-def _is_on_nothing(func: OpOverload, node: Node, kwargs: Kwargs) -> bool:
-    """Return whether an op gives no elements, and would do so for any values. A mask that selects nothing has such."""
-    if not node.makes or node.writes or any(each.layout.extent for each in node.makes):
-        return False
-    is_simple = torch.Tag.pointwise in func.tags or node.name in ("rand", "randn", "rand_like", "randn_like")
-    is_simple |= node.name == "index" and not any(
-        each.layout.extent for each in node.operands[1:] if type(each) is View
-    )
-    return is_simple and Symbol not in map(type, node.operands) and not tensors_in(kwargs)
 
 
 def _interleave(a: Tensor, b: Tensor) -> bool:

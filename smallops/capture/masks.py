@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from smallops.dispatch.trees import Kwargs, tensors_in
+from smallops.graph.ir import Node, Symbol, View
 from smallops.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -28,6 +30,17 @@ def with_counts(op: OpOverload, args: Any) -> Callable[..., object] | None:
     if op is aten.masked_select.default:
         return lambda _, mask: _only_count(mask)
     return _nonzero if op is aten.nonzero.default else None
+
+
+def is_on_nothing(func: OpOverload, node: Node, kwargs: Kwargs) -> bool:
+    """Return whether an op gives no elements, and would do so for any values. A mask that selects nothing has such."""
+    if not node.makes or node.writes or any(each.layout.extent for each in node.makes):
+        return False
+    is_simple = torch.Tag.pointwise in func.tags or node.name in ("rand", "randn", "rand_like", "randn_like")
+    is_simple |= node.name == "index" and not any(
+        each.layout.extent for each in node.operands[1:] if type(each) is View
+    )
+    return is_simple and Symbol not in map(type, node.operands) and not tensors_in(kwargs)
 
 
 def _count(x: Tensor) -> int:

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import functools
+import weakref
 
 import torch
 
@@ -34,6 +35,9 @@ class Uses:
         return is_made and self.writes_before(root, first) == self.writes_before(root, last)
 
 
+_WRITTEN = weakref.WeakKeyDictionary[Subgraph, list[Root]]()
+
+
 def may_write(node: Node) -> tuple[Root, ...]:
     """Return the roots that a node may change. That is all which it reads, if its `writes` cannot be trusted."""
     if type(node.op) is Subgraph:
@@ -44,10 +48,10 @@ def may_write(node: Node) -> tuple[Root, ...]:
 
 
 def _inputs_written_by(subgraph: Subgraph) -> list[Root]:
-    if "_written" not in vars(subgraph):
+    if subgraph not in _WRITTEN:
         written = (root for node in subgraph.body.nodes for root in may_write(node) if isinstance(root, Input))
-        vars(subgraph)["_written"] = list(dict.fromkeys(written))
-    return vars(subgraph)["_written"]
+        _WRITTEN[subgraph] = list(dict.fromkeys(written))
+    return _WRITTEN[subgraph]
 
 
 @functools.cache

@@ -34,6 +34,7 @@ STATEMENTS = [
     "{v} = {x} * torch.from_numpy(array)",
     "{v} = {x} * torch.from_numpy(array).float()",
     "{v} = {x} * ({y} > 0)",
+    *("{v} = Surrogate.apply({x}, 2, {y})", "{v} = Surrogate.apply({x}, {n}, w) + {y}", "{v} = Reversed.apply({x})"),
     "with torch.no_grad(): {v} = {x} * {y}",
     "with torch.no_grad(): row = w[0]\n        {v} = {x} * row",
     "{v} = {x} + 0; {v}, _ = {v} * {y}, {v}.add_(1)",  # which spoils what the product saved
@@ -65,6 +66,24 @@ def program_of(chance):
 class Undefined(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, grad: None)
+
+
+class Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope, y):
+        ctx.slope = slope
+        ctx.save_for_backward(x, result := (x > y).to(x.dtype))
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, result = ctx.saved_tensors
+        return grad * x * ctx.slope, None, grad * result if ctx.needs_input_grad[2] else None
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.view_as(x))
+    backward = staticmethod(lambda _, grad: -grad)
 
 
 class Step:
@@ -296,7 +315,8 @@ WARM_UP, SURPRISING = 8, 4  # steps
 def run(seed, text, fuses):
     """Return a program's log, and whether the last plain step had a fused node."""
     chance, log = random.Random(seed), []
-    exec(text, scope := {"torch": torch, "F": functional, "smallops": smallops, "index": torch.tensor([[0, 0, 2]] * 3)})
+    scope = {"torch": torch, "F": functional, "smallops": smallops, "index": torch.tensor([[0, 0, 2]] * 3)}
+    exec(text, scope := scope | {"Surrogate": Surrogate, "Reversed": Reversed})
     net, kind_of_input, was_fused = scope["Net"](), chance.randrange(3), False
     call = smallops.fuse(net) if fuses else net
     torch.default_generator.manual_seed(seed)

@@ -20,17 +20,29 @@ from tests.fuzz.gradients import VALUES, Formula
 from tests.patching.support import impatient
 
 PROGRAM = """
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, u, w, *numbers):
+        ctx.numbers = numbers
+        ctx.save_for_backward(x, u, w)
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x, u, w), (c, d, n), index = ctx.saved_tensors, ctx.numbers, torch.tensor([[0, 0, 2]] * 3)
+        return gradient * {k}.tanh(), gradient, None, None, None, None
+
 class Net(torch.nn.Module):
     def forward(self, given, d, n):
         x, c, u, w = given.x, given.c, self.u, self.w
-        given.y = {f} * u
+        given.y = {inner} * u
         return Fields(x={g} + w, c=c * d)
 
 def step(net, x, c, d, n):
     u, w, total = net.u, net.w, 0
     for turn in range(n + 1):
         made = net(given := Fields(x=x, c=c), d, n)
-        y, other = given.y, made.x * made.c
+        y, other = given.y, {outer} * made.c
         total = total + (y * c).sum() + ({h} * other).mean()
         x = y.tanh() if turn % 2 else x
     if n % 2:
@@ -53,8 +65,11 @@ FIELDS = [
 
 def run(seed):
     choose = random.Random(seed).choice
-    depths = {"f": [1, 2, 3, 4], "g": [1, 2], "h": [1, 2, 3]}
-    text = PROGRAM.format(**{name: Formula(choose, choose(each))["x"] for name, each in depths.items()})
+    depths = {"f": [1, 2, 3, 4], "g": [1, 2], "h": [1, 2, 3], "k": [1, 2, 3]}
+    parts = {name: Formula(choose, choose(each))["x"] for name, each in depths.items()}
+    parts["inner"] = choose(["{}", "{}", "Custom.apply({}, u, w, 0.5, 2.0, 1)"]).format(parts["f"])
+    parts["outer"] = choose(["made.x", "made.x", "Custom.apply(made.x, u, w, c, d, n)"])
+    text = PROGRAM.format(**parts)
     if any(kink in text for kink in ("clamp", "abs", "relu", "min", "max", "where", "masked", "hardtanh")):
         text = text.replace("y.tanh() if", "y.detach().clamp(-2, 2).mul(0) + x if")  # rounding could decide a kink
 
