@@ -184,6 +184,7 @@ def _accelerated(route):
 
 # The only reasons for which a small call that torch accepts may miss the fast path.
 EXCUSES = ("outside the range", "no elements", "fit in 64 bits", "result's shape", "threshold of", "torch must handle")
+EXCUSES += ("the condition is not of bools",)  # which older releases of torch accept
 
 
 def check_any_route(function, *args, excuses=(), **kwargs):

@@ -1,6 +1,7 @@
 """Describes the autograd graph that a recorded call has left behind, as a `History`."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -30,7 +31,7 @@ from smallops.capture.lstm import Lstms
 from smallops.capture.node_builder import NodeBuilder
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import recorded
-from smallops.dispatch.trees import leaves, mapped
+from smallops.dispatch.trees import Args, leaves, mapped
 from smallops.dispatch.values import is_wrapped_number
 from smallops.graph.interpreter import strided_view
 from smallops.graph.ir import Form, Input, Layout, Output
@@ -179,8 +180,11 @@ class _Region:
             saved[node] = self._saved_by(node)
             for edge in (*cpp.edges_of(node), *(each.edge for each in saved[node] or () if each and each.edge)):
                 self._link(edge)
-        tensors = [each.tensor for its in saved.values() for each in its or () if each and each.tensor is not None]
-        keeper = Keeper(graph.nodes, graph.reachable, graph.position, tensors, graph.lift)
+        tensors = {
+            node: [each.tensor for each in its or () if each and each.tensor is not None] for node, its in saved.items()
+        }
+        shown = [each for node in filter(graph.origins.is_of_a_function, tensors) for each in tensors[node]]
+        keeper = Keeper(graph.nodes, graph.reachable, graph.position, [*chain(*tensors.values())], shown, graph.lift)
         recipes = tuple(self._recipe(node, its, keeper) for node, its in saved.items())
 
         head = next(iter(self._indices))
@@ -219,7 +223,7 @@ class _Region:
         edges = cpp.edges_of(node)
         op, args, kwargs, results = self._graph.origins.of(node)
         if self._graph.origins.is_of_a_function(node):
-            op = self._context_of(node, saved or ())
+            op = self._context_of(node, args, saved or ())
         of_leaves = {id(each.variable): (each, 0) for each, _ in edges if type(each).__name__ == "AccumulateGrad"}
 
         def stand_in(leaf: object) -> object:
@@ -242,15 +246,18 @@ class _Region:
         contents = tuple(each and described(each) for each in saved or ())
         return Recipe(type(node), op, *operands, results, links, offset, contents, is_freed=saved is None)
 
-    def _context_of(self, node: Node, saved: Sequence[_SavedTensor | None]) -> Context:
-        """Return the context of a `Function`'s node, if each call would give it the same."""
+    def _context_of(self, node: Node, args: Args, saved: Sequence[_SavedTensor | None]) -> Context:
+        """Return the context of a `Function`'s node, if that and its saved tensors will make another just like it."""
         context = Context.of(node)
         for name, value in context.attributes:
             if not _is_constant(value) or self._graph.nodes.tape.symbolic_in(value):
                 raise UnrecordableError(Code.HOOK, f"{node.name()} has `{name}`, which is no constant")
-        tensors = (each.tensor for each in saved if each and each.tensor is not None)
-        if any(vars(each) for each in tensors if id(each) not in self._graph.reachable.by_id):
-            raise UnrecordableError(Code.TENSOR_ATTRIBUTE, f"{node.name()} saves a tensor that has Python attributes")
+        needs_grad = tuple(isinstance(each, Operand) and each.history is not None for each in args)
+        if node.metadata or node.needs_input_grad != needs_grad:
+            raise UnrecordableError(Code.HOOK, f"it changes the `metadata` or the `needs_input_grad` of {node.name()}")
+        made = [each for each in saved if each and id(each.tensor) not in self._graph.reachable.by_id]
+        if len({id(each.tensor) for each in made}) < len(made) or not all(_is_plain(each, node) for each in made):
+            raise UnrecordableError(Code.HOOK, f"{node.name()} saves a tensor that cannot be made again as it was")
         return context
 
     def _saved_by(self, node: Node) -> list[_SavedTensor | None] | None:
@@ -289,6 +296,12 @@ class _Region:
         if cpp.leads_nowhere(tensor):
             return [_SavedTensor(tensor, (None, 0))]
         return [_SavedTensor(tensor, graph.origins.edge_of(tensor) or cpp.edge_of(tensor))]
+
+
+def _is_plain(saved: _SavedTensor, node: Node) -> bool:
+    """Return whether a tensor that a node has saved is intact, and has no attributes and no graph of its own."""
+    has_own_graph = saved.edge and not saved.is_result and saved.edge not in cpp.edges_of(node)
+    return saved.tensor is not None and not (vars(saved.tensor) or has_own_graph)
 
 
 def _is_constant(value: object) -> bool:

@@ -49,7 +49,9 @@ _AS_WRITTEN = Decision("torch", "it has a `Function`, and a debugger is on or re
 _REFUSALS = {
     survey.FAILED: Decision("torch", "a node fails, or gives a gradient that is not plain and dense"),
     survey.HOOKED: Decision("torch", "a tensor or a node has a hook, or retains its gradient"),
-    survey.UNKNOWN_NODE: Decision("torch", "a node is from an extension, or is a fused one that has expanded"),
+    survey.UNKNOWN_NODE: Decision(
+        "torch", "a node is from an extension, has expanded, or is a `Function` that wrote to a view"
+    ),
     survey.UNUSUAL: Decision("torch", "a tensor is not a plain, dense float32 or float64 one on the CPU"),
     survey.TOO_LARGE: Decision("torch", "a tensor or the graph is too large to gain"),
     survey.STALE: Decision("torch", "a saved tensor has hooks, or has been freed or written to"),

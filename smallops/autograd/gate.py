@@ -139,7 +139,8 @@ def _begin(args: Args, kwargs: Kwargs, fused: list[Node], returned: list[Any]) -
 
     status = _survey(outputs, gradients, inputs, fused)
     is_harmless = not status or (status == survey.PARTIAL and keeps_graph)  # `PARTIAL` then only wastes work
-    if fused and request and not (_engine or _why_not()):
+    # A plan may stand for the node of a `Function`, which the survey does not know.
+    if fused and request and (is_harmless or status == survey.UNKNOWN_NODE) and not (_engine or _why_not()):
         account = fused[0].region.account
         engine = account.engine = account.engine or Engine(is_asked=True)
         if (decision := engine.backward(request)).route != "torch":

@@ -49,9 +49,10 @@ class Keeper:
         reachable: Reachable,
         position: Callable[[Output], int],
         saved: Sequence[Tensor],
+        shown: Sequence[Tensor],
         lift: Lift,
     ) -> None:
-        """`saved` must have every tensor that `locate` will be given."""
+        """`saved` must have every tensor that `locate` will be given, and `shown` those that a `Function` will get."""
         self._nodes = nodes
         self._reachable = reachable
         self._position = position
@@ -67,6 +68,7 @@ class Keeper:
         large = [root for root in private if root.layout.nbytes > _MAX_PACKED_BYTES][:_MAX_UNPACKED]
         changing = (root for root in private if varies(lift(root.whole).layout))
         unpacked = {*large, *changing, *nodes.shared.roots()}  # NumPy may yet write to a shared root
+        unpacked.update(nodes.tracker.view(each).root for each in shown)
         self._pack([root for root in private if root not in unpacked])
 
     def locate(self, tensor: Tensor, is_result: bool) -> Saved:

@@ -212,7 +212,9 @@ class Planner(dict[bytes, SegmentState]):
         results = None if type(state) is PythonState else state.node_by_node(nodes, args)
         self._note_miss(state, nodes, args)
         if results is None and (results := state.replay(*args)) is None:
-            raise UnsupportedError("no plan stands for a `Function`")  # the pass starts again in torch
+            assert type(state) is PythonState
+            state.obstacle = state.obstacle or "none fits what it is given, or what it reads"
+            raise UnsupportedError(state.obstacle)  # the pass starts again in torch
         return results
 
     def _note_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> None:

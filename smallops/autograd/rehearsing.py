@@ -19,6 +19,7 @@ from smallops.capture import running
 from smallops.capture.arguments import Arguments
 from smallops.capture.recorder import Recorder
 from smallops.dispatch.obstacles import Code, UnrecordableError
+from smallops.dispatch.trees import tensors_in
 from smallops.observer import checker, frames
 from smallops.observer.checker import Checker
 from smallops.observer.mode_stacks import DISPATCH_MODES
@@ -63,6 +64,8 @@ def call(recorder: Recorder, node: Node, gradients: Gradients, contents: Content
     """Observe a node's `backward`. The program's own node comes with its `contents`, and a rebuilt one without."""
     if any(each is None for each in gradients):
         raise UnrecordableError(Code.GRADIENT, "one of its results has no gradient")
+    if contents and tensors_in([value for _, value in contents.attributes if not isinstance(value, Tensor)]):
+        raise UnrecordableError(Code.HIDDEN_STATE, "its node has tensors within a tuple")  # the survey misses those
     if contents:
         with recorder.nodes.unwatched, torch.enable_grad():
             result = contents.in_node_like(node)
@@ -78,15 +81,19 @@ def call(recorder: Recorder, node: Node, gradients: Gradients, contents: Content
     finally:
         DISPATCH_MODES.push(recorder.dispatch_mode)
     with recorder.nodes.unwatched:
-        return functions.for_each_edge(node, returned)
+        results = functions.for_each_edge(node, returned)
+        if not all(each is None or each.is_floating_point() for each in results):
+            raise UnrecordableError(Code.GRADIENT, "it returns a gradient that is not of floats")
+    return results
 
 
 def guards_of(recorder: Recorder, arguments: Arguments) -> Checker:
     """Return the guards of a finished rehearsal. There is no second run, so it must have taken nothing on trust."""
     state = recorder.state
     recorder.tracker.check_inputs()
-    if recorder.tracker.gradients:
-        raise UnrecordableError(Code.GRADIENT, "it uses a `.grad`")
+    inputs = recorder.tracker.inputs.items()
+    if recorder.tracker.gradients or any(root.requires_grad != each.tensor.requires_grad for root, each in inputs):
+        raise UnrecordableError(Code.GRADIENT, "it uses a `.grad`, or changes whether a tensor needs grad")
     if state.may_rely_on_an_address or recorder.function_mode.has_met_unknown_function:
         raise UnrecordableError(Code.UNSUPPORTED, "it calls a function that is not known to do the same each time")
     state.finish()

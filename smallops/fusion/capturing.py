@@ -161,6 +161,8 @@ class _Reading:
         whole = graph
         history = None
         conditions, clues = self._conditions_so_far(), self.clues()
+        if self._needs_grad and recorder.switches.has_packed_saved_tensors:
+            raise UnrecordableError(Code.HOOK, "a result needs grad, and it uses a checkpoint or `saved_tensors_hooks`")
         if self._needs_grad:
             assert isinstance(recorder.autograd, Watcher)
             history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors, lift)

@@ -93,9 +93,10 @@ NOT_LOOKING = {  # these do not look into their arguments at all
     *(sys.intern, builtins.__build_class__),
 }
 
+_OF_A_FUNCTION = ("apply", "name", "maybe_clear_saved_tensors")
 _QUERIES = {os.getpid, os.cpu_count, threading.get_ident, sys.getrecursionlimit}
 _TORCH_NAMESPACES = (nn_functions, linalg_functions, special_functions, fft_functions)
-_TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_[a-z]+_get[A-Z].*")
+_TORCH_QUERY = re.compile(r"_?(is|get|has|len|are|current|top)_.*|.*_(enabled|active)|_[a-z]+_(get|is)[A-Z].*")
 # These torch functions need no guard: the signature covers their answers, or those describe only the call itself.
 _COVERED = {
     *("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "_get_tracing_state", "_is_tracing"),
@@ -160,7 +161,9 @@ def is_arithmetic(function: types.FunctionType) -> bool:
 
 def is_torch_op(function: Callable[..., object]) -> bool:
     """Return whether a compiled function is torch's, so that the capture's modes will see a call of it."""
-    if owner_of(function) in (TensorBase, FunctionBase) or function is make_subclass:
+    if owner_of(function) is FunctionBase:
+        return function.__name__ in _OF_A_FUNCTION
+    if owner_of(function) is TensorBase or function is make_subclass:
         return not gives_values(function)
     is_function = getattr(variable_functions, getattr(function, "__name__", ""), None) is function
     return is_function or any(getattr(function, "__self__", None) is each for each in _TORCH_NAMESPACES)

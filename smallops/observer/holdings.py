@@ -15,11 +15,11 @@ import torch
 
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.graph.references import Reference
-from smallops.observer.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS, has_instance_dict
+from smallops.observer.objects import CACHE_ENTRY, CACHED_FUNCTION, PLAIN_ATOMS, has_instance_dict, weak_list_offset
 from smallops.torch_internals import LEAF_SPEC
 
 _MAX_SEARCHED = 20_000  # objects
-_MUST_NOT_BE_KEPT = (torch.nn.Module, torch.Tensor, np.ndarray, np.void, torch.Generator)
+_MUST_NOT_BE_KEPT = (torch.nn.Module, torch.Tensor, np.ndarray, np.void)
 _CODE: Any = (
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, classmethod, staticmethod, property),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -75,7 +75,7 @@ class Holdings:
         seen = set[int]()
         unsafe = {id(each) for each in found if not (self._is_ours(each) or _can_gain_nothing(each))}
         for item in found:  # it grows meanwhile
-            if issubclass(type(item), _MUST_NOT_BE_KEPT) or id(item) in unsafe:
+            if _must_not_be_kept(type(item)) or id(item) in unsafe:
                 source = self._source_of(item)
                 kind = f"a {type(item).__name__}"
                 return kind if source == kind else f"`{source}`"
@@ -89,6 +89,11 @@ class Holdings:
     def _is_ours(self, item: object) -> bool:
         """Return whether an object is a container that the recording has made, or a module's namespace."""
         return issubclass(type(item), _CONTAINERS) and (id(item) not in self.fixed or _is_namespace(item))
+
+
+def _must_not_be_kept(kind: type) -> bool:
+    # Older releases of torch allow no weak reference to a generator, so there nothing can tell that one is alive.
+    return issubclass(kind, _MUST_NOT_BE_KEPT) or (issubclass(kind, torch.Generator) and bool(weak_list_offset(kind)))
 
 
 def _can_gain_nothing(item: object, is_a_part: bool = False) -> bool:

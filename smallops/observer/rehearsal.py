@@ -13,7 +13,7 @@ import torch
 
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.trees import leaves
-from smallops.observer import objects
+from smallops.observer import allowed, objects
 from smallops.observer.base_calls import LOOKING_UP
 from smallops.observer.calls import Calls
 from smallops.observer.codes import KnownCode
@@ -30,7 +30,18 @@ _NOT_COPIED = (torch.Tensor, torch.Generator, FunctionBase, ScriptFunction)
 _READING = {*LOOKING_UP, "__len__", "__iter__", "keys", "values", "items"}
 _COPIED_FROM_A_NODE = {"saved_tensors", "needs_input_grad", "apply"}
 _TAKING_A_NODE = {"getattr", "hasattr", "isinstance", "type", "__getattribute__"}
-_LEADING_TO_NODES = {"grad_fn", "_base"}
+# A copy has no history, and a gradient's strides need not be torch's.
+_NOT_OF_A_COPY = {
+    "grad_fn",
+    "_base",
+    "_is_view",
+    "is_set_to",
+    "stride",
+    "is_contiguous",
+    "dim_order",
+    "view",
+    "view_as",
+}
 
 
 class Stopped(BaseException):
@@ -92,6 +103,11 @@ class RehearsalCalls(Calls):
             raise UnrecordableError(Code.COMPILED_CALL, f"it calls `{self.name(function)}`, which Numba compiled")
         return super().resolve(function, args, kwargs)
 
+    def compare_identities(self, first: object, second: object) -> None:
+        if first is not second and all(issubclass(type(each), torch.Tensor) for each in (first, second)):
+            raise UnrecordableError(Code.HIDDEN_STATE, "it asks whether two tensors are one")
+        super().compare_identities(first, second)
+
     def get_attribute(self, holder: object, name: str) -> None:
         _check_attribute(holder, name)
         super().get_attribute(holder, name)
@@ -123,14 +139,17 @@ RECORDING = PartClasses(Status, State, Calls, Observer, Warner)
 REHEARSING = PartClasses(RehearsalStatus, RehearsalState, RehearsalCalls, RehearsalObserver, RehearsalWarner)
 
 
-def _check_compiled_call(function: object, name: str, given: list[object]) -> None:
+def _check_compiled_call(function: Any, name: str, given: list[object]) -> None:
     """Refuse a call that could tell a copy from its original by its address, or a rehearsal from a backward pass."""
     has_a_node = any(issubclass(type(each), FunctionBase) for each in given) and name not in _TAKING_A_NODE
     is_a_reference = isinstance(function, type) and issubclass(function, weakref.ref)
     if has_a_node or is_a_reference or function is id or function is object.__hash__:
         raise UnrecordableError(Code.HIDDEN_STATE, "it may rely on the identity of its node or of a tensor")
-    if name.startswith("_current_"):
-        raise UnrecordableError(Code.HIDDEN_STATE, "it asks about the backward pass that is under way")
+    if isinstance(function, type) and objects.class_attribute(function, "__del__") is not ABSENT:
+        raise UnrecordableError(Code.STATE_CHANGE, f"it makes a {name}, which has a finalizer")
+    is_a_query = name.startswith("_") and allowed.is_query(function) and not allowed.is_covered(function)
+    if is_a_query or name.startswith("_current_"):
+        raise UnrecordableError(Code.HIDDEN_STATE, f"it calls `{name}`, which may ask about the backward pass")
 
 
 def _check_attribute(holder: object, name: object) -> None:
@@ -138,6 +157,6 @@ def _check_attribute(holder: object, name: object) -> None:
     if issubclass(type(holder), FunctionBase):
         differs = name == "__dict__" or (name in objects.class_dict(FunctionBase) and name not in _COPIED_FROM_A_NODE)
     else:
-        differs = issubclass(type(holder), torch.Tensor) and name in _LEADING_TO_NODES
+        differs = (holder is torch.Tensor or issubclass(type(holder), torch.Tensor)) and name in _NOT_OF_A_COPY
     if differs:
         raise UnrecordableError(Code.HIDDEN_STATE, f"it uses `.{name}`")

@@ -71,12 +71,14 @@ class Switches:
         self._before = modes()
         self._saving_hooks = saved_tensors_hooks(True)
         self.has_built_a_graph = False
+        self.has_packed_saved_tensors = False  # by hooks that the call itself has turned on
 
     def builds_a_graph(self) -> None:
         self.has_built_a_graph = True
         self._state.result_outside(saved_tensors_hooks, (True,), "saved_tensors_hooks")
         if self._saving_hooks:
             raise UnrecordableError(Code.MODE, "it is called within `saved_tensors_hooks`")
+        self.has_packed_saved_tensors |= bool(saved_tensors_hooks(True))
         if has_no_hooks := _node_creation_query():
             self._state.result_outside(has_no_hooks, (), "node_creation_hook")
             if not has_no_hooks():

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import logging
+import operator
 import random
 import sys
 import types
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 from torch.autograd import Function
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 import smallops
@@ -69,7 +71,7 @@ class Linear(Function):
     def backward(ctx, gradient):
         x, weight, bias = ctx.saved_tensors
         assert (bias, ctx.options[0]) == (None, "name")
-        return (gradient @ weight).view(ctx.shape), None, gradient.T @ x if ctx.needs_input_grad[2] else None, None
+        return (gradient @ weight).reshape(ctx.shape), None, gradient.T @ x if ctx.needs_input_grad[2] else None, None
 
 
 class Clipped(Spike):
@@ -276,6 +278,14 @@ def in_a_block(state, ctx):
         print(end="")
 
 
+class Mortal:
+    def __init__(self, state):
+        self.state = state
+
+    def __del__(self):
+        self.state.count += 1
+
+
 TRACES = {
     "an attribute": lambda state, ctx: setattr(state, "count", state.count + 1),
     "a list": lambda state, ctx: state.items.append(1),
@@ -289,6 +299,8 @@ TRACES = {
     "its node": lambda state, ctx: setattr(ctx, "seen", True),
     "its node's dict": lambda state, ctx: vars(ctx).update(seen=True),
     "the nodes behind it": lambda state, ctx: ctx.next_functions[0][0].metadata.update(seen=True),
+    "a saved weight's flag": lambda state, ctx: ctx.saved_tensors[1].requires_grad_(),
+    "a finalizer": lambda state, ctx: (Mortal(state), print(end="")),
     "a cache": lambda state, ctx: cached(1),
     "a print": lambda state, ctx: print("back"),
     "a log": lambda state, ctx: logging.getLogger(__name__).warning("back"),
@@ -317,8 +329,10 @@ def test_a_rehearsal_leaves_no_trace(name, is_within, capsys, caplog):
     def passes(loss):
         loss.backward(retain_graph=True)
         nodes = [loss.grad_fn]
-        for node in nodes if "node" in name and len(state.items) > 5 else ():
+        for node in nodes if "node" in name and len(state.items) > 10 else ():
             nodes += [each for each, _ in node.next_functions if each]
+        state.items.append(state.saved.requires_grad)
+        state.saved.requires_grad_(False)
         state.items.append(sum(hasattr(node, "seen") + len(node.metadata) for node in nodes))
 
     def run():
@@ -348,6 +362,7 @@ QUESTIONS = {
     "a node": lambda ctx, weight: 1 + (ctx.saved_tensors[0].grad_fn is None),
     "whether it is a leaf": lambda ctx, weight: 1 + ctx.saved_tensors[0].is_leaf,
     "the pass": lambda ctx, weight: 1 + (torch._C._current_graph_task_id() < 0),
+    "the pass's options": lambda ctx, weight: 1 + torch._C._autograd._get_current_graph_task_keep_graph(),
     "a note on its node": lambda ctx, weight: NOTES.get(ctx, 1),
     "a note on a tensor": lambda ctx, weight: FACTORS.get(weight, 1),
 }
@@ -373,9 +388,97 @@ def test_backward_cannot_tell_the_copies(name, is_within, monkeypatch):
     agree(lambda: functools.partial(step, Net(lambda x: Asking.apply(x, WEIGHT), is_within)), 15)
 
 
+def function_of(forward, backward):
+    return type("Custom", (Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)}).apply
+
+
+def saving(make):
+    return lambda ctx, x: ctx.save_for_backward(*make(x)) or x * x
+
+
+def with_a_graph(ctx, x):
+    with torch.enable_grad():
+        ctx.save_for_backward(leaf := x.detach().requires_grad_(), result := leaf.sin())
+    return result.detach()
+
+
+def tripling(gradients, _):
+    return (3 * gradients[0],)
+
+
+def hooked(x):
+    (result := Round.apply(x)).grad_fn.register_hook(tripling)
+    return result
+
+
+def passed_on(_, gradient):
+    return gradient
+
+
+def with_saving_hooks(x):
+    with torch.autograd.graph.save_on_cpu():
+        return x.sin()
+
+
+twins = function_of(lambda _, x: (x * 2, x * 3), lambda _, first, second: first * (1 + (first is second)))
+by_strides = function_of(lambda _, x: x * 2, lambda _, gradient: gradient * (1 + gradient.stride(0)))
+UNUSUAL = {
+    "a hook on its node": hooked,
+    "a hook that forward adds": function_of(lambda ctx, x: ctx.register_hook(tripling) and x * x, passed_on),
+    "metadata": function_of(
+        lambda ctx, x: ctx.metadata.update(factor=3) or x * x, lambda ctx, g: g * ctx.metadata.get("factor", 1)
+    ),
+    "an assigned needs_input_grad": function_of(
+        lambda ctx, x: setattr(ctx, "needs_input_grad", (3,)) or x * x, lambda ctx, g: g * ctx.needs_input_grad[0]
+    ),
+    "a write to what it saved": function_of(saving(lambda x: [x.sin()]), lambda ctx, g: ctx.saved_tensors[0].mul_(g)),
+    "the memory of what it saved": function_of(
+        saving(lambda x: [x.sin()]), lambda ctx, g: g * ctx.saved_tensors[0].as_strided((2, 3), (3, 1), 0)
+    ),
+    "one tensor saved twice": function_of(
+        saving(lambda x: [x, x]), lambda ctx, g: g * (1 + operator.is_(*ctx.saved_tensors))
+    ),
+    "a saved graph": function_of(with_a_graph, lambda ctx, g: torch.autograd.grad(*ctx.saved_tensors[::-1], g)),
+    "one gradient for two results": lambda x: torch.add(*twins(x)),
+    "the strides of a gradient": lambda x: by_strides(x).sum(0) * x,
+    "a checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
+    "hooks for saved tensors": with_saving_hooks,
+}
+
+
+@either_way
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_node_gives_torchs_gradients(name, is_within):
+    agree(lambda: functools.partial(step, Net(UNUSUAL[name], is_within)), 15)
+
+
+@pytest.mark.parametrize("wrap", [lambda grad: grad, lambda grad: (grad,)])
+def test_a_context_may_hold_a_gradient_to_which_the_pass_adds(wrap):
+    scaled = function_of(
+        lambda ctx, x, held: setattr(ctx, "held", held) or x * 2, lambda ctx, g: (g * ctx.held[0], None)
+    )
+
+    def make_step():
+        torch.manual_seed(0)
+        first, second = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+        second.grad = torch.zeros(3)
+        return lambda: ((scaled(first, wrap(second.grad)) * second).sum().backward(), first.grad.clone())
+
+    agree(make_step, 15)
+
+
 @either_way
 @pytest.mark.parametrize(
-    "returned", [lambda g: 1 / 0, lambda g: (g, g), lambda g: (), lambda g: g[:, :2], lambda g: 1, lambda g: sys.exit()]
+    "returned",
+    [
+        lambda g: g * 1j,
+        lambda g: 1 / 0,
+        lambda g: (g, g),
+        lambda g: (),
+        lambda g: g[:, :2],
+        lambda g: 1,
+        lambda g: sys.exit(),
+    ],
 )
 def test_an_error_is_torchs_own(returned, is_within):
     class Failing(Round):

@@ -314,7 +314,6 @@ def within(context):
 
 
 UNUSUAL = {
-    "a Function": (lambda x: Doubled.apply(x).sum().backward(), "not torch's own"),
     "checkpoint": (lambda x: checkpoint(torch.exp, x, use_reentrant=False).sum().backward(), "has hooks"),
     "half": (lambda x: x.half().float().sum().backward(), "float32 or float64"),
     "complex": (lambda x: (x * 1j).abs().sum().backward(), "float32 or float64"),
@@ -454,7 +453,7 @@ def test_a_function_that_wrote_to_a_view_runs_once_for_each_pass():
         return len(calls)
 
     calls = []
-    both_ways(step, ["not torch's own"])
+    both_ways(step, ["wrote to a view"])
 
 
 def test_a_checkpoint_whose_block_saves_only_a_list_runs_twice():

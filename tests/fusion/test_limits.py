@@ -107,7 +107,7 @@ NOTICED = {
     ("tensor-metadata", "changes the shape"): lambda: lambda x: x.unsqueeze_(0) + 1,
     ("mode", "autocast"): lambda: under_autocast,
     ("mode", "within a function transform"): lambda: torch.func.grad(lambda x: x.sum() * x.max().item()),
-    ("hook", "Python function Doubling"): lambda: lambda x: Doubling.apply(x.requires_grad_()),
+    ("hook", "straight from a `Function`"): lambda: lambda x: Doubling.apply(x.requires_grad_()),
     ("state-change", "(waiting)"): popping,
     ("compiled-call", "`waiting.get`"): from_a_queue,
     ("hidden-state", "iterator"): counting,

@@ -151,7 +151,7 @@ REFUSED = {
     ("gradient", "gradient of a view"): [finding(weight, lambda _, w: w.detach().grad)],
     ("tensor-metadata", "changes the shape, the memory"): [finding(weight, lambda x, w: x.add_(w).detach())],
     ("outer-graph", "no op has made"): [finding(weight, lambda x, w: w.backward(x))],
-    ("hook", "Python function Twice"): [finding(weight, lambda _, w: Twice.apply(w))],
+    ("hook", "straight from a `Function`"): [finding(weight, lambda _, w: Twice.apply(w))],
     ("outer-graph", "made before the call"): [finding(lambda: weight() * 2, lambda _, y: y.sum().backward())],
     ("hook", "gradient hook"): [finding(hooked_weight, lambda _, w: w.sum().backward())],
 }

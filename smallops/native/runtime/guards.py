@@ -153,7 +153,8 @@ def _check_group(group: Group, frame: Frame, table: Table) -> int:
         if status != DONE:
             table.broken = guard.address
             return status
-    if group.is_version and version:
+    # Python 3.12 has an object's bare values in place of its dict until a guard asks for that, and reuses their memory.
+    if group.is_version and version and version == Word(group.holder[0] + group.offset).value:
         group.seen = version
     return DONE
 
@@ -191,7 +192,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
     if kind == FIELD:
         found = Word(holder + guard.position).value
     elif kind == INSTANCE_DICT:
-        found = _instance_dict(holder)
+        found = instance_dict(holder)
     elif kind == SUBJECT:
         found = frame.slots[guard.position].object if frame else _find_in_referent(holder, key)
     elif kind == LENGTH:
@@ -234,7 +235,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
     elif kind == ARGUMENT_TYPE:
         found = PyObject(holder).type
     elif kind == ARGUMENT_ATTRIBUTE:
-        attributes = _instance_dict(holder)
+        attributes = instance_dict(holder)
         found = cpython.find_in_dict(attributes, key) if attributes else 0
     else:
         found = holder
@@ -299,7 +300,7 @@ def _fits(array: PyArray, image: ArrayImage) -> bool:
 
 
 @out_of_line
-def _instance_dict(item: Object) -> Object:
+def instance_dict(item: Object) -> Object:
     collecting = cpython.pause_collector()
     address = cpython.instance_dict_address(item)
     if collecting:

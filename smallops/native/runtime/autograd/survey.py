@@ -6,18 +6,20 @@ pass fails part of the way, or if adding to a `.grad` changes what a later node 
 
 from typing import Annotated
 
-from smallops.compiler.primitives import out_of_line, scalar_loops
+from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
 from smallops.compiler.structs import Inline, Object, Pointer, Struct, Trailing
 from smallops.native.abi import autograd, cpython
-from smallops.native.abi.autograd import FACTS, AutogradMeta, CopySlices, Edge, Node, SavedVariable, Vector
+from smallops.native.abi.autograd import FACTS, AutogradMeta, CopySlices, Edge, Node, PyFunction, SavedVariable, Vector
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, TensorImpl
+from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import graph_order
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import context_of, is_fused, is_up_to_date, region_of
 from smallops.native.runtime.autograd.graph_order import MAX_NODES, ORDER, Visit
 from smallops.native.runtime.autograd.node_hooks import node_has_hooks, tensor_has_hooks
+from smallops.native.runtime.guards import instance_dict
 from smallops.native.runtime.replay import has_form
 from smallops.native.runtime.signature import is_tensor, read_thread
 
@@ -148,7 +150,7 @@ def inspect(fused: Object, unclassified: Object, given: PyTuple, is_thorough: bo
             found = _inspect_leaf(autograd.AccumulateGrad(node.address).leaf)
             status = status if status else found
     for index in range(given.length):
-        status = status if status else _inspect_gradient(given.items[index])
+        status = status if status else _inspect_given(given.items[index])
     for index in range(ORDER.visit_count):
         owner = ORDER.visits[index].owner
         found = 0
@@ -156,6 +158,8 @@ def inspect(fused: Object, unclassified: Object, given: PyTuple, is_thorough: bo
             node = Edge(owner).node
             kind = kind_of(node)
             found = found if found and kind else _inspect_node(owner, kind, is_thorough)
+            if not found and kind.treatment == PYTHON and owner != ORDER.visits[index].owner:
+                found = UNKNOWN_NODE  # its wrapper would run it
             owner = CopySlices(node.address).wrapped.address if kind and kind.treatment == WRAPPER else 0
             if owner and not Edge(owner).node:
                 owner = 0
@@ -164,11 +168,11 @@ def inspect(fused: Object, unclassified: Object, given: PyTuple, is_thorough: bo
     return status
 
 
-def _inspect_gradient(gradient: Object) -> int:
-    if gradient == STATE.none:
+def _inspect_given(tensor: Object) -> int:
+    if tensor == STATE.none:
         return 0
-    is_dense = is_tensor(gradient) and bool(PyTensor(gradient).impl.storage)
-    return _check_apart(PyTensor(gradient).impl) if is_dense else UNUSUAL
+    is_dense = is_tensor(tensor) and bool(PyTensor(tensor).impl.storage)
+    return _check_apart(PyTensor(tensor).impl) if is_dense else UNUSUAL
 
 
 def _inspect_leaf(leaf: TensorImpl) -> int:
@@ -229,8 +233,7 @@ def _inspect_python_node(owner: int, is_thorough: bool) -> int:
     if not is_fused(context):
         if not is_thorough or PyObject(context.address).type == FACTS.fused_class:
             return UNKNOWN_NODE
-        saved = context.saved[0]
-        return STALE if context.is_freed else _inspect_list(saved, True) if saved.begin != saved.end else 0
+        return _inspect_function(context)
     if cpython.list_append(SURVEY.fused, context.address):
         return FAILED
     region = region_of(context)
@@ -243,6 +246,20 @@ def _inspect_python_node(owner: int, is_thorough: bool) -> int:
         impl = SavedVariable(context.saved[0].begin + index * FACTS.saved_size).impl
         if not has_form(impl, region.forms[index]):
             return UNUSUAL
+    return status
+
+
+@out_of_line
+@scalar_loops
+def _inspect_function(context: PyFunction) -> int:
+    """Inspect the tensors that a `Function` has saved, and those that it has stored as attributes."""
+    saved = context.saved[0]
+    status = STALE if context.is_freed else _inspect_list(saved, True) if saved.begin != saved.end else 0
+    attributes = instance_dict(context.address)
+    cells = on_stack(Words).items
+    cells[0] = 0
+    while not status and attributes != 0 and cpython.dict_next(attributes, cells, cells + 1, cells + 2) != 0:
+        status = _inspect_given(cells[2]) if is_tensor(cells[2]) else 0
     return status
 
 
