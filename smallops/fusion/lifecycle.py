@@ -37,6 +37,7 @@ from smallops.fusion.recording import NO_PLAN, Candidate, PlanInputs, obstacle_o
 from smallops.fusion.store import Store
 from smallops.native.abi.plan import Frame
 from smallops.observer.status import Outlook
+from smallops.observer.tracing import Tracer
 from smallops.observer.variables import ValueHistory
 from smallops.system.interruptions import collector_paused
 from smallops.system.logs import get_logger
@@ -96,7 +97,9 @@ class Lifecycle:
 
     def on_miss(self, frame: Frame, is_counted: bool) -> object:
         """Make a call that no plan fits, or return `AS_WRITTEN`. If it `is_counted`, profiles hear of it."""
-        return self._record(Arguments(frame), frame.bucket, is_counted) if self._is_due(frame) else AS_WRITTEN
+        if Tracer.is_taken() or not self._is_due(frame):
+            return AS_WRITTEN
+        return self._record(Arguments(frame), frame.bucket, is_counted)
 
     def on_trial(self, arguments: Arguments) -> Decision:
         """Record a call and take it back, as `explain` does."""

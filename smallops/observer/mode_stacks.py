@@ -95,4 +95,6 @@ def may_know(code: CodeType) -> bool:
     """Return whether some code asks about modes only so as to pass a call on to them."""
     if is_ours(code):
         return declared_for(code) is not Trust.OBSERVED  # our observed code makes calls for the program
-    return (library_path(code.co_filename) or "").startswith("torch/") and "handle_torch_function" in code.co_names
+    path = library_path(code.co_filename) or ""
+    # The functions behind `unique` ask, and then leave the passing on to another, which asks again.
+    return path == "torch/functional.py" or (path.startswith("torch/") and "handle_torch_function" in code.co_names)

@@ -64,6 +64,8 @@ class Observer:
     def start(self, instructions: Instructions) -> None:
         self._use(instructions)
         self._tracer = Tracer(self)
+        if not self._tracer.is_complete:
+            self._status.note(Obstacle(Code.UNSUPPORTED, "other tools keep it from being observed"), Outlook.PASSING)
 
     def stop(self) -> bool:
         """Stop observing. Return whether all that ran was seen, which a debugger can prevent."""

@@ -50,7 +50,7 @@ class _TraceFunction:
     """The tracer for Python 3.11, which has one trace function a thread. No capture starts while that is taken.
 
     Attributes:
-        is_complete: Once stopped, whether no event can have been missed.
+        is_complete: Whether no event can have been missed. It is final once the tracer has stopped.
     """
 
     def __init__(self, listener: Listener) -> None:
@@ -60,6 +60,10 @@ class _TraceFunction:
         self._hook = self._on_call
         with _installing:
             sys.settrace(self._hook)
+
+    @staticmethod
+    def is_taken() -> bool:
+        return sys.gettrace() is not None
 
     def stop(self) -> None:
         if self._is_on:
@@ -111,6 +115,11 @@ class _Monitor:
             self.is_complete = self._is_on = self._tool is not None and self._thread not in self._listeners
             if self._is_on:
                 self._listeners[self._thread] = listener
+
+    @classmethod
+    def is_taken(cls) -> bool:
+        """Return whether a capture is following this thread, as one may for a while after it has given up."""
+        return threading.get_ident() in cls._listeners
 
     def stop(self) -> None:
         with self._lock:

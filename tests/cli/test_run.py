@@ -93,9 +93,10 @@ import json
 torch.Tensor
 import csv
 """
+CAN_BE_LAZY = pytest.mark.skipif(sys.version_info >= (3, 12, 3), reason="torch itself cannot be imported so")
 
 
-@pytest.mark.parametrize("lines", ["torch = importlib.import_module('torch')", LAZILY])
+@pytest.mark.parametrize("lines", ["torch = importlib.import_module('torch')", pytest.param(LAZILY, marks=CAN_BE_LAZY)])
 def test_other_ways_to_import_torch(run, lines, tmp_path):
     (tmp_path / "own.py").write_text(f"import importlib.util, sys\n{lines}\ntorch.ones(1) * 2")
     assert "smallops: 2 of the 2 calls" in run("--profile", "own.py").stderr
