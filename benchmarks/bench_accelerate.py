@@ -1,15 +1,17 @@
 """Whole programs under `smallops run`, against plain torch: `python -m benchmarks.bench_accelerate [PART OF A NAME]`.
 
-Each run is a process of its own, timed from its first training step. A short run before fills the cache of kernels.
+Each run is a process of its own, timed from its first training step. The two take turns, so that a change in the
+machine's speed bears on both alike. A short run before fills the cache of kernels.
 """
 
+import contextlib
 import importlib.util
 import math
 import os
-import subprocess
 import sys
 from pathlib import Path
 from statistics import geometric_mean
+from subprocess import PIPE, Popen
 
 from .programs import HARD, TYPICAL
 from .races import QUICK
@@ -18,21 +20,30 @@ THREADS = {"default threads": {}, "one thread": {"OMP_NUM_THREADS": "1"}}
 SPANS = ("whole run", "last half")
 PROGRAMS = {name: each for name, each in (TYPICAL | HARD).items() if importlib.util.find_spec(each.needs)}
 _ACCELERATED = ("-m", "smallops", "run")
+_TURNS = 40
 
 
-def _seconds(launcher, name, steps, variables):
-    command = [sys.executable, *launcher, "-m", "programs", name, str(steps)]
-    options = {"cwd": Path(__file__).parent, "env": os.environ | variables, "stdout": subprocess.PIPE}
-    return list(map(float, subprocess.run(command, check=True, **options).stdout.split()[-2:]))
+def _seconds(launchers, name, steps, variables):
+    """Return for each launcher the seconds of all the steps, and of the last half."""
+    options = {"cwd": Path(__file__).parent, "env": os.environ | variables, "text": True, "bufsize": 1}
+    turns = min(steps, _TURNS)
+    with contextlib.ExitStack() as stack:
+        commands = ([sys.executable, *launcher, "-m", "programs", name] for launcher in launchers)
+        runs = {stack.enter_context(Popen(each, stdin=PIPE, stdout=PIPE, **options)): [] for each in commands}
+        for count in (0, *((steps + turn) // turns for turn in range(turns))):  # the first waits until it has started
+            for process, seconds in runs.items():
+                print(count, file=process.stdin)
+                seconds.append(float(process.stdout.readline()))
+    return [(sum(seconds), sum(seconds[1 + turns // 2 :])) for seconds in runs.values()]
 
 
 def races(names):
     """Yield each program's name, threads and span, with the seconds of torch and of smallops."""
     for name in names:
         steps = 2 if QUICK else PROGRAMS[name].steps
-        _seconds(_ACCELERATED, name, max(steps // 5, 2), {})
+        _seconds([_ACCELERATED], name, max(steps // 5, 2), {})
         for threads, variables in THREADS.items():
-            both = (_seconds(launcher, name, steps, variables) for launcher in ((), _ACCELERATED))
+            both = _seconds([(), _ACCELERATED], name, steps, variables)
             for span, *seconds in zip(SPANS, *both, strict=True):
                 yield (name, threads, span), seconds
 

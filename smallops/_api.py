@@ -3,14 +3,17 @@
 import smallops
 from smallops import functional, linalg, optim, rl, thresholds
 from smallops.dispatch.diagnostics import explain, profile
+from smallops.dispatch.freezing import freeze
 from smallops.fusion.decorator import fuse
 from smallops.jit import kernel, vectorize
 from smallops.ops.functions import namespace
+from smallops.patching.notebooks import load_ipython_extension, unload_ipython_extension
 from smallops.patching.switch import accelerate
 
 _EXPORTS = {
     "accelerate": accelerate,
     "explain": explain,
+    "freeze": freeze,
     "functional": functional,
     "fuse": fuse,
     "kernel": kernel,
@@ -23,6 +26,7 @@ _EXPORTS = {
     **namespace(""),
 }
 vars(smallops).update(_EXPORTS, __all__=list(_EXPORTS))
+vars(smallops).update(load_ipython_extension=load_ipython_extension, unload_ipython_extension=unload_ipython_extension)
 
 # A pickle names a function or a class by its `__module__`. That must be the public one, since internal ones may move.
 for _module in (smallops, optim, rl, thresholds):

@@ -38,6 +38,7 @@ from smallops import rl as rl
 from smallops import thresholds as thresholds
 from smallops.dispatch.diagnostics import explain as explain
 from smallops.dispatch.diagnostics import profile as profile
+from smallops.dispatch.freezing import freeze as freeze
 from smallops.fusion.decorator import fuse as fuse
 from smallops.jit import kernel as kernel
 from smallops.jit import vectorize as vectorize

@@ -36,7 +36,7 @@ TYPICAL = {
 }
 HARD = {
     "RecurrentPPO": Program(libraries.recurrent_ppo, 12, "sb3_contrib"),
-    "TorchRL PPO": Program(libraries.torchrl_ppo, 10, "torchrl"),
+    "TorchRL PPO": Program(libraries.torchrl_ppo, 12, "torchrl"),
     "Tianshou DQN": Program(libraries.tianshou_dqn, 5_000, "tianshou"),
     "a sweep of short trials": Program(libraries.sweep, 18, _SB3),
     "new policies of 70 calls each": Program(hard.population, 1_500),

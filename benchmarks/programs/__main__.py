@@ -1,6 +1,7 @@
-"""`python -m programs NAME STEPS` prints the seconds of all a program's steps, and of the last half."""
+"""`python -m programs NAME` reads a number of steps from each line of its input, makes them, and prints the seconds."""
 
 import itertools
+import os
 import random
 import sys
 import time
@@ -20,10 +21,11 @@ def seconds_for(program, steps):
 
 
 if __name__ == "__main__":
-    name, steps = sys.argv[1], int(sys.argv[2])
-    start, _, needs = (TYPICAL | HARD)[name]
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # some libraries log to the standard output
+    start, _, needs = (TYPICAL | HARD)[sys.argv[1]]
     __import__(needs)
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     program = start()
-    first, last = (seconds_for(program, each) for each in (steps // 2, steps - steps // 2))
-    print(first + last, last)
+    for line in sys.stdin:
+        print(seconds_for(program, int(line)), file=answers, flush=True)

@@ -14,7 +14,7 @@ from smallops.native.abi import autograd, autograd_probe, raw
 from smallops.native.abi.autograd import FACTS, CopySlices, PyFunction, SavedVariable, Vector
 from smallops.native.abi.autograd_probe import FunctionBase, address_of, owner_of, saved_address
 from smallops.native.abi.search import ProbeError
-from smallops.native.runtime.autograd import edges, fused_node
+from smallops.native.runtime.autograd import edges, fused_node, survey
 from smallops.torch_internals import base_of, input_metadata_of
 
 T = TypeVar("T")
@@ -53,6 +53,12 @@ def in_clean_thread(work: Callable[[], T]) -> T:
 def callable_of(function: Callable[..., int]) -> Callable[..., int]:
     """Return a way to call a native function whose parameters are all words."""
     return raw.routine_at(startup.load(function), function.__code__.co_argcount)
+
+
+def load_routines() -> None:
+    """Load now what a fused node may need later, when smallops may be frozen."""
+    for function in (survey.add_kind, edges.set_history, fused_node.swap_nodes, fused_node.save_over):
+        callable_of(function)
 
 
 def _wrapped(wrap: Any, address: int) -> Any:

@@ -22,6 +22,7 @@ from smallops.autograd.wiring import Gradients
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import checking, modes
 from smallops.dispatch.decisions import Decision, Reason
+from smallops.dispatch.freezing import is_frozen
 from smallops.dispatch.values import TENSOR_TYPES, is_plain
 from smallops.native import startup
 from smallops.native.abi.search import ProbeError
@@ -99,6 +100,8 @@ class Engine:
 
     def backward(self, request: Request) -> Decision:
         """Make a pass, or return a decision whose route is `torch` and leave the graph as it is."""
+        if is_frozen() and not self.planner:  # its native code may have yet to be loaded
+            return Decision.refusal(Reason.FROZEN)
         if self._pause:
             self._pause -= 1
             return self._latest

@@ -51,6 +51,7 @@ def install() -> None:
     cpp.load()
     fused_nodes.register_class()
     _native_survey()
+    cpp.load_routines()
     _redirect()
 
 

@@ -13,6 +13,7 @@ from smallops.autograd.rehearsing import calls_python
 from smallops.autograd.segments import Segment
 from smallops.autograd.wiring import Gradients, Wiring, call_node, flags_of
 from smallops.dispatch import allowance
+from smallops.dispatch.freezing import is_frozen
 from smallops.dispatch.function import UNLIMITED
 from smallops.dispatch.values import UnsupportedError, is_plain
 from smallops.native.runtime.autograd.walk import CALLS_PYTHON, IS_FUNCTION, IS_OPAQUE
@@ -228,7 +229,8 @@ class Planner(dict[bytes, SegmentState]):
             allowance.spend(0 if self._is_asked else price)
 
     def _is_due(self, state: SegmentState) -> bool:
-        return state.is_due(self._patience, can_pay=self._is_asked or allowance.balance() >= _RESERVE)
+        can_pay = self._is_asked or allowance.balance() >= _RESERVE
+        return state.is_due(self._patience, can_pay) and not is_frozen()
 
 
 def _price_of(nodes: Sequence[Node]) -> int:

@@ -1,7 +1,7 @@
 """`smallops run`: starts Python or a command, with a hook that every Python below it inherits."""
 
 import argparse
-import itertools
+import json
 import os
 import re
 import shutil
@@ -9,14 +9,18 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from smallops.cli.errors import CommandError
+from smallops.profiling import report
+from smallops.profiling.samples import FOLDER_VARIABLE, Samples
+from smallops.system.files import replace_file
 
-_USAGE = "smallops run [-h] [--profile] [--no-record] (what you would give python | COMMAND [ARGUMENT ...])"
+_USAGE = "smallops run [-h] [--profile] [--json FILE] [--no-record] (what you would give python | COMMAND ...)"
 _FLAGS = {
-    "--profile": "end with what went fast, what did not, and why",
+    "--profile": "end with where the time went, and which changes would gain most",
     "--no-record": "do not record the methods of modules",
 }
 _HOOK_FOLDER = Path(__file__).parents[1] / "patching" / "hook"
@@ -27,14 +31,18 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser = commands.add_parser("run", usage=_USAGE, help="run a program with accelerate() on")
     for flag, meaning in _FLAGS.items():
         parser.add_argument(flag, action="append_const", const=flag, dest="flags", default=[], help=meaning)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write that profile to a file as well")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="such as train.py, -u -m trainer or torchrun ...")
     parser.set_defaults(run=run)
 
 
 def separated(arguments: list[str]) -> list[str]:
     """Put `--` after the flags of `run` itself, since `argparse` would take Python's for unknown ones."""
-    own = list(itertools.takewhile([*_FLAGS, "-h", "--help"].__contains__, arguments))
-    rest = arguments[len(own) :]
+    count = 0
+    while count < len(arguments) and arguments[count].partition("=")[0] in (*_FLAGS, "--json", "-h", "--help"):
+        count += 2 if arguments[count] == "--json" else 1
+    own = arguments[:count]
+    rest = arguments[count:]
     return [*own, *(rest if rest[:1] == ["--"] else ["--", *rest])]
 
 
@@ -44,13 +52,44 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError(f"name a program to run: {_USAGE}")
     command = _as_command(*arguments) or _as_python(arguments)
     path = os.pathsep.join(filter(None, [str(_HOOK_FOLDER), os.environ.get("PYTHONPATH")]))
-    variables = os.environ | {"PYTHONPATH": path, "SMALLOPS_RUN_FLAGS": " ".join(options.flags)}
+    flags = {*options.flags, *["--profile"] * bool(options.json)}
+    variables = os.environ | {"PYTHONPATH": path, "SMALLOPS_RUN_FLAGS": " ".join(sorted(flags))}
+    if "--profile" in flags:
+        return _end_likewise(_profile(command, variables, options.json))
     if sys.platform == "win32":  # which cannot replace a process
-        signal.signal(signal.SIGINT, lambda *_: None)
-        return subprocess.call(command, env=variables)
+        return _wait_for(command, variables)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     return os.execve(command[0], command, variables)
+
+
+def _profile(command: list[str], variables: dict[str, str], file: Path | None) -> int:
+    """Run a command, report on all its processes, and return its status."""
+    if file and (file.is_dir() or not os.access(file.parent, os.W_OK)):
+        raise CommandError(f"cannot write {file}")
+    with tempfile.TemporaryDirectory(prefix="smallops-profile-", ignore_cleanup_errors=True) as folder:
+        status = _wait_for(command, variables | {FOLDER_VARIABLE: folder})
+        summary = report.summarize([Samples.read(each) for each in sorted(Path(folder).glob("*.json"))])
+    print(f"\n{report.as_text(summary)}", file=sys.stderr)
+    if file:
+        replace_file(file, json.dumps(summary, indent=2).encode())
+    return status
+
+
+def _wait_for(command: list[str], variables: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=variables, close_fds=False) as process:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the program too
+        signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+        return process.wait()
+
+
+def _end_likewise(status: int) -> int:
+    """Return a program's exit status, or die of the signal that it died of."""
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    return status
 
 
 def _as_command(name: str, *arguments: str) -> list[str] | None:

@@ -13,7 +13,7 @@ from smallops.dispatch.packing import Plan
 from smallops.native.abi import tags
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import DECLINED
-from smallops.system import trust
+from smallops.system import tables, trust
 
 trust.declare(__file__, trust.Trust.OPAQUE)  # it only counts for a profile
 
@@ -47,6 +47,7 @@ class Reason(enum.Enum):
     EVER_CHANGING = tags.EVER_CHANGING, "the op has met so many signatures that planning for more would not pay"
     OVERLAP = tags.OVERLAP, "the tensor that is written overlaps another argument"
     UNRECORDED = tags.UNRECORDED, "no recording fits the call"
+    FROZEN = tags.FROZEN, "no plan fits the call, and smallops is frozen"
     DECLINED = DECLINED, "a value is one that torch must handle: it may be an error"
 
     def __init__(self, status: int, text: str) -> None:
@@ -101,6 +102,10 @@ class Decision:
         summary = [f"  torch makes {count} x {op}: {reason}" for (op, reason), count in in_torch.most_common()]
         summary += (f"  recorded {count} x: {reason}" for reason, count in self.recordings.items())
         return "\n".join([f"{self.route}: {self.reason}", *summary, *["steps:"] * bool(summary and self.steps), *lines])
+
+    def _repr_html_(self) -> str:
+        recorded = [(f"recorded {count} x", "", reason) for reason, count in self.recordings.items()]
+        return tables.as_html(RoutedOp._fields, [("the call", self.route, self.reason), *recorded, *self.steps])
 
     @property
     def _recording(self) -> Described | None:

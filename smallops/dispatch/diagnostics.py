@@ -8,6 +8,7 @@ from collections.abc import Callable
 from smallops.dispatch import decisions
 from smallops.dispatch.decisions import Decision
 from smallops.dispatch.function import explainer_of
+from smallops.system import tables
 
 
 def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Decision:
@@ -36,10 +37,17 @@ class Profile(decisions.Tally):
         return routes
 
     def __str__(self) -> str:
-        rows = [("op", "route", "reason", "calls")]
-        rows += [(*kind, f"{calls:,}") for kind, calls in self.calls.most_common()]
+        rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("{:{}}  {:{}}  {:{}}  {:>{}}".format(*sum(zip(row, widths, strict=True), ())) for row in rows)
+
+    def _repr_html_(self) -> str:
+        headings, *rows = self._rows()
+        return tables.as_html(headings, rows)
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        counts = ((*kind, f"{calls:,}") for kind, calls in self.calls.most_common())
+        return [("op", "route", "reason", "calls"), *counts]
 
 
 def profile() -> contextlib.AbstractContextManager[Profile]:

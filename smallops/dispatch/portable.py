@@ -14,6 +14,7 @@ from smallops.dispatch import thresholds
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.decisions import Decision, Reason
 from smallops.dispatch.description import Description
+from smallops.dispatch.freezing import is_frozen
 from smallops.dispatch.op import Op
 from smallops.dispatch.packing import PackedOperands
 from smallops.dispatch.planner import make_program
@@ -101,6 +102,8 @@ def attempt(op: Op, args: Args, kwargs: Kwargs, dry: bool) -> tuple[Decision, ob
     except UnsupportedError as reason:
         return Decision("torch", str(reason)), None
     found = _plans.get(call.key)
+    if found is None and is_frozen():
+        return Decision.refusal(Reason.FROZEN), None
     if found is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()

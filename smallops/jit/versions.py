@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from smallops.compiler.target import CompilerUnavailableError
+from smallops.dispatch.freezing import is_frozen
 from smallops.dispatch.trees import Args, mapped
 from smallops.graph.ir import Layout
 from smallops.jit import arrays
@@ -80,6 +81,10 @@ class Version(_Native):
     def overload_for(self, args: Args) -> Overload:
         """Return the code for some arguments in order, which is compiled if need be."""
         if (kind := self._kind(args)) not in self._overloads:
+            if is_frozen() and self.is_compiled:
+                raise RuntimeError(
+                    f"{self.function.__name__}() has not been called with these types, and smallops is frozen"
+                )
             self._overloads[kind] = self._compile(args)
         return self._overloads[kind]
 

@@ -69,6 +69,15 @@ class Slots:
         word = self._words[index]
         return object_at(word & ~_TAG) if word > _TAG and word & _TAG <= _UNOWNED else EMPTY
 
+    def holds_a(self, index: int, kind: type) -> bool:
+        """Return whether a slot has an object of a class. This takes no reference, so the object may have just died."""
+        word = self._words[index]
+        return (
+            word > _TAG
+            and word & _TAG <= _UNOWNED
+            and word_at((word & ~_TAG) + object.__basicsize__ - WORD) == id(kind)
+        )
+
     def read(self, start: int, end: int) -> list[Any]:
         words = self._words[start:end]
         return [object_at(word & ~_TAG) if word > _TAG and word & _TAG <= _UNOWNED else EMPTY for word in words]

@@ -14,6 +14,7 @@ from typing import Any
 
 from smallops.compiler.structs import keep_forever
 from smallops.dispatch import checking
+from smallops.dispatch.freezing import is_frozen
 from smallops.dispatch.function import connect_early, unseen_by_dynamo, untraced
 from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.fusion.unasked import UnaskedFunction
@@ -183,7 +184,7 @@ class HotMethod(_HoldsMethod):
         record = self.record
         hook = self._hook()
         record.next_review = (record.calls // _CALLS_BETWEEN_REVIEWS + 1) * _CALLS_BETWEEN_REVIEWS
-        if hook is None:
+        if hook is None or is_frozen():
             return
         if (unasked := self.unasked) is None:
             self._make_replay(hook.table, hook.function())

@@ -17,6 +17,7 @@ from torch.nn import Module
 from smallops.compiler.structs import keep_forever
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import active_recording, allowance, checking, modes
+from smallops.dispatch.freezing import is_frozen
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.dispatch.obstacles import Code, Obstacle
 from smallops.dispatch.values import TENSOR_TYPES
@@ -36,6 +37,7 @@ from smallops.torch_internals import PARAMETERS, SUBMODULES
 trust.declare(__file__, trust.Trust.SKIPPED)  # capture's modes see each op that it calls
 
 _MIN_PERIOD, _MAX_PERIOD, _JITTER = 16, 2048, 37  # calls between samples
+_CALLS_WHILE_FROZEN = 1 << 14  # between looks at whether that is still so
 _MAX_METHODS = 64  # that a sample looks at, from the outermost in
 _MAX_MODULES = 500  # the most submodules that a module may have and still be recorded
 _CALL_IMPL = {"_call_impl", "inner"}  # the functions of torch's that call `forward`
@@ -110,9 +112,9 @@ class HotMethodFinder:
     def _sample(self) -> None:
         if not (sampler := self.sampler):
             return
-        REDIRECTIONS.countdown = sampler.countdown
+        REDIRECTIONS.countdown = _CALLS_WHILE_FROZEN if is_frozen() else sampler.countdown
         is_ours = active_recording.THREAD.depth or not active_recording.THREAD.is_counted or checking.THREAD.is_checking
-        if not (is_ours or is_compiled_or_traced() or modes.is_debugged()):
+        if not (is_ours or is_frozen() or is_compiled_or_traced() or modes.is_debugged()):
             try:
                 with self._table.locked():
                     if sampler is self.sampler:  # another thread may have replaced it

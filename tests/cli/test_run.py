@@ -45,10 +45,7 @@ def test_an_error_is_shown_as_python_would_and_the_profile_follows(run):
     assert done.returncode == 1
     assert "FileNotFoundError" in traceback
     assert "smallops" not in traceback.replace("test_an_error", "")
-    assert table.startswith("3 of the 5 calls")
-    assert ". 1 x Tensor.__mul__, in <module> (program.py, line 6)" in table
-    assert "use `torch.no_grad()`" in table
-    assert "a tensor requires grad" in table
+    assert "calls ran natively" in table
 
 
 @pytest.mark.parametrize(
@@ -73,7 +70,7 @@ def test_the_program_is_the_first_to_import_torch(command, tmp_path):
     (tmp_path / "work.py").write_text("import torch; torch.ones(1) * 2; print(torch.get_num_threads())")
     done = subprocess.run([*command, "run", "--profile", "program.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "1\n"
-    assert "smallops: 2 of the 2 calls" in done.stderr
+    assert "2 calls ran natively" in done.stderr
 
 
 @pytest.mark.parametrize("line", ["import smallops", "from smallops import *", "from smallops.rl import gae"])
@@ -81,7 +78,7 @@ def test_a_program_that_imports_smallops_first(run, line, tmp_path):
     (tmp_path / "own.py").write_text(f"{line}\nimport smallops\nprint(smallops.ones(1) * 2)")
     done = run("--profile", "own.py")
     assert done.stdout == "tensor([2.])\n"
-    assert "Tensor.__mul__" in done.stderr
+    assert "2 calls ran natively" in done.stderr
 
 
 LAZILY = """
@@ -99,7 +96,7 @@ CAN_BE_LAZY = pytest.mark.skipif(sys.version_info >= (3, 12, 3), reason="torch i
 @pytest.mark.parametrize("lines", ["torch = importlib.import_module('torch')", pytest.param(LAZILY, marks=CAN_BE_LAZY)])
 def test_other_ways_to_import_torch(run, lines, tmp_path):
     (tmp_path / "own.py").write_text(f"import importlib.util, sys\n{lines}\ntorch.ones(1) * 2")
-    assert "smallops: 2 of the 2 calls" in run("--profile", "own.py").stderr
+    assert "2 calls ran natively" in run("--profile", "own.py").stderr
 
 
 SELF_PORTRAIT = """
@@ -191,7 +188,7 @@ def test_a_spawned_child_sends_back_an_object_of_the_scripts(run, tmp_path):
         """)
     )
     done = run("--profile", "own.py")
-    assert (done.stdout, done.stderr.count("calls that it saw")) == ("[Score(value=2.0)]\n", 1)
+    assert (done.stdout, done.stderr.count("calls ran natively")) == ("[Score(value=2.0)]\n", 1)
 
 
 def test_another_thread_imports_while_torch_is_being_imported(run, tmp_path):

@@ -87,6 +87,8 @@ ARGUMENT_COUNT = (1 << 63) - 1  # a mask for a vectorcall's count, whose top bit
 
 incref = external("Py_IncRef")  # these two accept null
 decref = external("Py_DecRef")
+acquire_lock_timed = external("PyThread_acquire_lock_timed", Int32)
+check_signals = external("PyErr_CheckSignals", Int32)
 vectorcall = external("PyObject_Vectorcall", Object)
 call = external("PyObject_Call", Object)
 compare = external("PyObject_RichCompareBool", Int32)

@@ -66,6 +66,7 @@ class Globals(Struct):
     # Set by the dispatcher.
     buckets: Pointer[Object]  # tuples of plans, by the hash of their signature
     epoch: int  # part of every signature, so that a change of settings outdates even a plan being made
+    freezes: int  # how many `freeze`s are in force; while there is any, the planner is not called
     planner: Object  # called as (function, None, frame address) when a call has no plan
     reporter: Object  # called as (function, plan or None, status)
     tallies: Object  # a list; calls are reported while it has items

@@ -46,7 +46,8 @@ FITS_ANY, FITS_32_BITS, FITS_64_BITS = range(3)  # a number's magnitude
     UNRECORDED,
     PLANNED_FOR_TORCH,
     DEBUGGED,
-) = range(-2, -20, -1)
+    FROZEN,
+) = range(-2, -21, -1)
 
 
 class Tag(NamedTuple):

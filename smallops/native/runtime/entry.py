@@ -3,6 +3,7 @@
 from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
 from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython, libtorch, tags
+from smallops.native.abi.clock import CLOCK, now
 from smallops.native.abi.cpython import PyBytes, PyList, PyTuple, hold, release
 from smallops.native.abi.function import CALL_COUNTERS, SIZES_TO_GENERALIZE, UNTIL_PLANNED, BudgetRecord, Function
 from smallops.native.abi.libtorch import PyTensor
@@ -31,6 +32,7 @@ from smallops.native.runtime.hashing import mix, top_bits
 from smallops.native.runtime.resizing import resize
 from smallops.native.runtime.signature import read_call
 from smallops.native.runtime.steps import count_writes, take_step
+from smallops.native.runtime.ticks import TICKS
 from smallops.native.runtime.turns import let_others_run
 
 PLAN_PRICE = 2000  # making a plan takes as long as about a tenth of this many torch calls
@@ -49,9 +51,34 @@ class Outcome(Struct):
 
 def entry(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
     """Make a call, as a CPython vectorcall function. One for torch goes there by a jump, which leaves no C frame."""
+    if TICKS.is_on:
+        return _timed(function, arguments, count, keywords)
     result = _call(function, arguments, count & cpython.ARGUMENT_COUNT, keywords)
     if result == _FOR_TORCH:
         return cpython.vectorcall(function.reference, arguments, count, keywords)
+    return result
+
+
+@out_of_line
+def _timed(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
+    """Make a call. If the profiler's signal comes meanwhile, have it handled at once, while the call is known."""
+    if TICKS.is_due and cpython.check_signals():  # one that came earlier
+        return 0
+    start = now() if CLOCK.read else 0
+    result = _call(function, arguments, count & cpython.ARGUMENT_COUNT, keywords)
+    status = TICKS.status if result == _FOR_TORCH else DONE
+    TICKS.native_calls += status == DONE
+    TICKS.torch_calls += status != DONE and not function.recordings
+    if result == _FOR_TORCH:
+        result = cpython.vectorcall(function.reference, arguments, count, keywords)
+    if result and TICKS.is_due and (status == DONE or not function.recordings):
+        TICKS.function = function.address
+        TICKS.status = status
+        TICKS.nanoseconds = now() - start if CLOCK.read else 0
+        if cpython.check_signals():
+            cpython.decref(result)
+            result = 0
+        TICKS.function = 0
     return result
 
 
@@ -68,6 +95,7 @@ def _call(function: Function, arguments: Pointer[Object], count: int, keywords: 
         release(outcome.plan)
     if status != DONE and status != FAILED:
         _count_torchs_call(function.overhead * (_WITH_BACKWARD if status == NEEDS_GRAD else 1))
+        TICKS.status = status
         return _FOR_TORCH
     return outcome.result
 
@@ -99,6 +127,8 @@ def _attempt(function: Function, arguments: Pointer[Object], count: int, keyword
                 return status
             release(outcome.plan)
             outcome.plan = 0
+        elif STATE.freezes:
+            return tags.FROZEN
         elif function.recordings:
             return _record(function, frame, outcome)
         elif _may_plan(function):

@@ -71,9 +71,9 @@ def _start(flags: tuple[str, ...]) -> None:
 
     smallops.accelerate(record="--no-record" not in flags)
     if "--profile" in flags:
-        from smallops.cli.report import print_at_exit
+        from smallops.profiling import sampler
 
-        print_at_exit()
+        sampler.start()
 
 
 if __name__ == "smallops child":

@@ -1,0 +1,97 @@
+"""`smallops run --profile` on real processes. Only shares that hold on any machine are asserted."""
+
+import json
+import signal
+import sys
+from textwrap import dedent
+
+import pytest
+
+from tests.cli.test_run import outcome
+
+pytestmark = pytest.mark.native
+
+BURN = """
+import time, torch
+def burn(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(1000))
+"""
+
+
+@pytest.fixture
+def profile(tmp_path):
+    def run(program):
+        (tmp_path / "own.py").write_text(BURN + dedent(program))
+        done = outcome([sys.executable, "-m", "smallops", "run", "--json", "out.json", "own.py"], tmp_path)
+        return done, json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+def test_each_kind_of_time_is_found(profile):
+    done, summary = profile("""
+        def for_a_while(work):
+            end = time.thread_time() + 0.3
+            while time.thread_time() < end:
+                work()
+        small, large = torch.ones(4), torch.ones(300, 300)
+        torch.set_num_threads(1)
+        for_a_while(lambda: [torch.add(small, small) for _ in range(100)])
+        for_a_while(lambda: torch.linalg.eigvalsh(large))
+        burn(0.6)
+        time.sleep(0.3)
+    """)
+    time = summary["time"]
+    assert time["native"]["parts"]["torch.add"] > 0.03
+    assert time["recording"]["seconds"] > 0
+    assert time["torch"]["seconds"] > 0.2
+    assert time["other"]["parts"]["waiting"] > 0.2
+    assert summary["seconds"] == pytest.approx(sum(each["seconds"] for each in time.values()))
+    assert summary["estimated_seconds_saved"] + time["recording"]["seconds"] > 0
+    [change] = [each for each in summary["changes"] if "`burn` is plain Python" in each["edit"]]
+    assert change["source"] in ("sum(range(1000))", "while time.thread_time() < end:")
+    assert f"own.py, line {change['line']}: " in done.stderr
+    assert "By a rough estimate" in done.stderr
+
+
+@pytest.mark.parametrize("method", ["spawn", *["fork"] * (sys.platform == "linux")])
+def test_a_worker_that_is_terminated_counts(profile, method):
+    done, summary = profile(f"""
+        import multiprocessing
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(1) as pool:
+                pool.map(burn, [1.0])
+    """)
+    parts = summary["time"]["other"]["parts"]
+    assert summary["processes"] >= 2
+    assert parts["your own code"] > 0.25
+    assert done.stderr.count("summed over") == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signal")
+def test_the_programs_own_timer_and_its_death_by_a_signal_are_as_without(profile):
+    done, summary = profile("""
+        import signal
+        alarms = []
+        signal.signal(signal.SIGALRM, lambda *_: alarms.append(1))
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        burn(0.6)
+        print(alarms, flush=True)
+        signal.raise_signal(signal.SIGTERM)
+    """)
+    assert (done.stdout, done.returncode) == ("[1]\n", -signal.SIGTERM)
+    assert summary["seconds"] > 0.2
+
+
+def test_a_program_without_torch(tmp_path):
+    done = outcome([sys.executable, "-m", "smallops", "run", "--profile", "-c", "exit(3)"], tmp_path)
+    assert done.returncode == 3
+    assert "there is no profile" in done.stderr
+
+
+def test_a_file_that_cannot_be_written_is_refused_before_the_run(tmp_path):
+    done = outcome([sys.executable, "-m", "smallops", "run", "--json=absent/out.json", "-c", "print(1)"], tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "cannot write" in done.stderr

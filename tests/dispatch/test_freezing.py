@@ -1,0 +1,80 @@
+"""While smallops is frozen, nothing is planned, recorded or compiled."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import smallops
+from smallops.compiler import code_cache
+from smallops.dispatch import function
+from tests.patching.support import Agent, X, heat, replayed
+from tests.support import routed, run_python
+
+pytestmark = pytest.mark.native
+
+
+@contextlib.contextmanager
+def frozen():
+    """Freeze smallops, and check that it loads no native code and asks no dispatcher for a plan."""
+    with pytest.MonkeyPatch.context() as patch, smallops.freeze():
+        calls = []
+        patch.setattr(code_cache, "load", lambda *args: calls.append(args))
+        patch.setattr(function, "uncounted", lambda *args: calls.append(args))
+        yield
+    assert not calls
+
+
+def test_a_call_without_a_plan_goes_to_torch():
+    x = torch.ones(3, 7)
+    smallops.sum(x, 0)
+    with frozen():
+        with routed("numba"):
+            smallops.sum(x, 0)
+        with routed("torch"):
+            assert smallops.sum(x[:, :5].T, 1).tolist() == [3] * 5
+        assert "frozen" in smallops.explain(smallops.sum, x[:, :5].T, 1).reason
+    with routed("numba"):
+        smallops.sum(x[:, :5].T, 1)
+
+
+def test_a_fused_function_runs_as_written_when_anything_changes():
+    factors = [2]
+    fused = smallops.fuse(lambda x: x * factors[0], strict=True)
+    heat(lambda: fused(X))
+    with frozen():
+        with routed("numba"):
+            fused(X)
+        factors[0] = 3
+        assert_close(heat(lambda: (fused(X), fused(X[0])))[-1], (X * 3, X[0] * 3))
+
+
+def test_under_accelerate_what_was_recorded_is_replayed_and_no_more():
+    agent = Agent()
+    with smallops.accelerate():
+        heat(lambda: agent(X).sum().backward())
+        with frozen():
+            heat(lambda: (agent.act(X).sum().backward(), agent(X[:1])))
+            assert replayed(lambda: agent.act(X)) == {"Agent.forward"}
+            assert replayed(lambda: agent(X[:1])) == set()
+
+
+def test_a_kernel_refuses_new_types():
+    total = smallops.kernel(lambda x: x.sum())
+    total(X)
+    with smallops.freeze():
+        assert total(X[:1]) == pytest.approx(X[:1].sum().item())
+        with pytest.raises(RuntimeError, match="frozen"):
+            total(X.long())
+
+
+def test_without_a_block_it_stays_on():
+    run_python("""
+        import torch, smallops
+        smallops.accelerate()
+        smallops.freeze()
+        with smallops.freeze():
+            pass
+        assert smallops.explain(smallops.mul, torch.ones(2), 2).route == "torch"
+    """)
