@@ -55,9 +55,10 @@ def test_under_accelerate_what_was_recorded_is_replayed_and_no_more():
     with smallops.accelerate():
         heat(lambda: agent(X).sum().backward())
         with frozen():
-            heat(lambda: (agent.act(X).sum().backward(), agent(X[:1])))
+            heat(lambda: (agent.act(X), agent(X[:1]), agent(X).sum().backward()))
             assert replayed(lambda: agent.act(X)) == {"Agent.forward"}
             assert replayed(lambda: agent(X[:1])) == set()
+            heat(lambda: agent.act(X).sum().backward())
 
 
 def test_a_kernel_refuses_new_types():

@@ -3,6 +3,7 @@
 An *owner* is the address of a smart pointer to a node. torch's functions take that rather than the node's address.
 """
 
+import sys
 from typing import Annotated
 
 from smallops.compiler.primitives import external
@@ -139,6 +140,7 @@ class AutogradFacts(Struct):
 
 
 FACTS = AutogradFacts.singleton()
+IS_MSVC = sys.platform == "win32"  # whether torch follows Microsoft's C++ ABI
 
 # A tensor is passed as the address of a pointer to its `TensorImpl`.
 wrap_node = external("wrap_node", Object)
@@ -159,15 +161,42 @@ SYMBOLS = {
         "_ZN5torch8autograd18functionToPyObjectERKN3c1013intrusive_ptrINS0_4NodeENS1_6detail34"
         "intrusive_target_default_null_typeIS3_EEEE",
         "_ZN5torch8autograd18functionToPyObjectERKSt10shared_ptrINS0_4NodeEE",
+        "?functionToPyObject@autograd@torch@@YAPEAU_object@@AEBV?$intrusive_ptr@UNode@autograd@torch@@"
+        "U?$intrusive_target_default_null_type@UNode@autograd@torch@@@detail@c10@@@c10@@@Z",
     ),
-    wrap_tensor: ("torch_python", "_Z16THPVariable_WrapRKN2at10TensorBaseE"),
-    gradient_edge: ("torch_cpu", "_ZN5torch8autograd4impl13gradient_edgeERKN2at6TensorE"),
-    set_gradient_edge: ("torch_cpu", "_ZN5torch8autograd4impl17set_gradient_edgeERKN2at6TensorENS0_4EdgeE"),
-    tensor_data: ("torch_cpu", "_ZNK2at10TensorBase11tensor_dataEv"),
-    variable_data: ("torch_cpu", "_ZNK2at10TensorBase13variable_dataEv"),
-    construct_saved_variable: ("torch_cpu", "_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb"),
-    construct_input_metadata: ("torch_cpu", "_ZN5torch8autograd13InputMetadataC1ERKN2at6TensorE"),
-    next_sequence_nr: ("torch_cpu", "_ZN2at15sequence_number17get_and_incrementEv"),
-    operator_new: ("torch_cpu", "_Znwm"),
-    c_malloc: ("torch_cpu", "malloc"),
+    wrap_tensor: (
+        "torch_python",
+        "_Z16THPVariable_WrapRKN2at10TensorBaseE",
+        "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z",
+    ),
+    gradient_edge: (
+        "torch_cpu",
+        "_ZN5torch8autograd4impl13gradient_edgeERKN2at6TensorE",
+        "?gradient_edge@impl@autograd@torch@@YA?AUEdge@23@AEBVTensor@at@@@Z",
+    ),
+    set_gradient_edge: (
+        "torch_cpu",
+        "_ZN5torch8autograd4impl17set_gradient_edgeERKN2at6TensorENS0_4EdgeE",
+        "?set_gradient_edge@impl@autograd@torch@@YAXAEBVTensor@at@@UEdge@23@@Z",
+    ),
+    tensor_data: ("torch_cpu", "_ZNK2at10TensorBase11tensor_dataEv", "?tensor_data@TensorBase@at@@QEBA?AV12@XZ"),
+    variable_data: ("torch_cpu", "_ZNK2at10TensorBase13variable_dataEv", "?variable_data@TensorBase@at@@QEBA?AV12@XZ"),
+    construct_saved_variable: (
+        "torch_cpu",
+        "_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb",
+        "??0SavedVariable@autograd@torch@@QEAA@AEBVTensor@at@@_N1@Z",
+    ),
+    construct_input_metadata: (
+        "torch_cpu",
+        "_ZN5torch8autograd13InputMetadataC1ERKN2at6TensorE",
+        "??0InputMetadata@autograd@torch@@QEAA@AEBVTensor@at@@@Z",
+    ),
+    next_sequence_nr: (
+        "torch_cpu",
+        "_ZN2at15sequence_number17get_and_incrementEv",
+        "?get_and_increment@sequence_number@at@@YA_KXZ",
+    ),
+    # Microsoft's `new` is `malloc`, and no library exports it.
+    operator_new: ("ucrtbase", "malloc") if IS_MSVC else ("torch_cpu", "_Znwm"),
+    c_malloc: ("ucrtbase" if IS_MSVC else "torch_cpu", "malloc"),
 }

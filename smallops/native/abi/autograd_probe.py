@@ -200,7 +200,11 @@ def _probe_hooks() -> None:
 def _probe_release() -> None:
     written = _leaf(2).clone()
     written[0] = 1
-    known = symbol_address("torch_cpu", "_ZN5torch8autograd10CopySlices17release_variablesEv")
+    known = symbol_address(
+        "torch_cpu",
+        "_ZN5torch8autograd10CopySlices17release_variablesEv",
+        "?release_variables@CopySlices@autograd@torch@@UEAAXXZ",
+    )
     table = Node(address_of(written.grad_fn)).virtual_functions
     FACTS.release_variables = first("a node's release", range(_MAX_VIRTUAL_FUNCTIONS), lambda at: table[at] == known)
 

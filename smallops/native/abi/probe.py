@@ -70,10 +70,11 @@ def probe() -> dict[External, int]:
 
 
 def symbol_address(library: str, *symbols: str) -> int:
-    """Return the address of the first of the symbols that one of torch's libraries has."""
+    """Return the address of the first of the symbols that one of torch's libraries, or Windows' C library, has."""
     folder = Path(torch.__file__).parent / "lib"
     files = [folder / name for name in (f"lib{library}.so", f"lib{library}.dylib", f"{library}.dll")]
-    for loaded in (ctypes.CDLL(str(file)) for file in files if file.exists()):
+    names = [library] if library == "ucrtbase" else [str(file) for file in files if file.exists()]
+    for loaded in map(ctypes.CDLL, names):
         for symbol in symbols:
             if hasattr(loaded, symbol):
                 return raw.address_of_routine(loaded[symbol])

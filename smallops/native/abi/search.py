@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterable
 
 import torch
@@ -41,8 +42,10 @@ def is_readable(address: int) -> bool:
 
 def python_symbol(name: str) -> int:
     """Return the address of something that the interpreter, or a library which it links to, exports."""
-    expect(hasattr(ctypes.pythonapi, name), name)
-    return raw.address_of_routine(ctypes.pythonapi[name])
+    is_in_c_library = sys.platform == "win32" and not hasattr(ctypes.pythonapi, name)  # a lookup there goes no further
+    library = ctypes.CDLL("ucrtbase") if is_in_c_library else ctypes.pythonapi
+    expect(hasattr(library, name), name)
+    return raw.address_of_routine(library[name])
 
 
 def first(subject: str, offsets: Iterable[int], matches: Callable[[int], object]) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.abi import autograd, cpython
-from smallops.native.abi.autograd import FACTS, AutogradMeta, Edge, Node, PyFunction, SavedVariable, Vector
+from smallops.native.abi.autograd import FACTS, IS_MSVC, AutogradMeta, Edge, Node, PyFunction, SavedVariable, Vector
 from smallops.native.abi.cpython import PyBytes, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
@@ -16,6 +16,8 @@ from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd.edges import borrowed, construct_edge, drop_edge, edge_at, edge_count, set_history
 from smallops.native.runtime.guards import Word
 from smallops.native.runtime.replay import Binding
+
+_ALIGNED_FROM, _ALIGNMENT = 4096, 32  # bytes
 
 # The ways in which a fused node keeps a tensor.
 ITSELF = 0
@@ -171,8 +173,13 @@ def connect(
 
 
 def _allocate(vector: Vector, size: int) -> None:
-    if size:
+    if IS_MSVC and size >= _ALIGNED_FROM:  # such a vector is aligned, and has its block's address just before it
+        block = autograd.operator_new(size + _ALIGNMENT + WORD - 1)
+        vector.begin = (block + _ALIGNMENT + WORD - 1) & -_ALIGNMENT
+        Word(vector.begin - WORD).value = block
+    elif size:
         vector.begin = autograd.operator_new(size)
+    if size:
         vector.end = vector.capacity_end = vector.begin + size
 
 
@@ -209,10 +216,13 @@ def _keep(target: SavedVariable, tensor: Object, way: int) -> None:
         cpython.decref(base)
     else:
         alias = autograd.operator_new(WORD)
+        # Microsoft's ABI has a method's object before the address for its result.
+        first = borrowed(tensor).address if IS_MSVC else alias
+        second = alias if IS_MSVC else borrowed(tensor).address
         if way == ALIAS:
-            autograd.tensor_data(alias, borrowed(tensor))
+            autograd.tensor_data(first, second)
         else:
-            autograd.variable_data(alias, borrowed(tensor))
+            autograd.variable_data(first, second)
         autograd.construct_saved_variable(target, alias, False, False)
         delete_handle(alias)
 
