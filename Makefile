@@ -25,7 +25,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The type stubs, the op table and the reference of rl and optim.
+# The type stubs, the op table and the reference.
 generate: $(READY)
 	$(BIN)/python -m tools.generate
 

@@ -5,7 +5,7 @@ Each way has a process of its own, which warms up and then times single requests
 
 import contextlib
 import json
-import resource
+import os
 import subprocess
 import sys
 import time
@@ -32,6 +32,8 @@ class Policy(torch.nn.Module):
 @torch.no_grad()
 def _serve(way):
     """Time a turn of requests for each line of input, and then print the measures."""
+    import resource  # which Windows lacks
+
     policy, random = Policy(), np.random.default_rng(0)
     if way != "torch":
         import smallops
@@ -76,7 +78,7 @@ class Serving:
     param_names = ("way", "measure")
 
     def setup_cache(self):
-        return measure()
+        return measure(turns=1 if os.environ.get("SMALLOPS_BENCH_QUICK") else _TURNS)
 
     setup_cache.timeout = 600
 

@@ -70,6 +70,10 @@ def _validating_distributions():
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile and TorchRL turn it off
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_opinfo.py")  # the longest first, or a worker would wait for it
+
+
 def pytest_runtest_setup(item):
     from tests.support import NATIVE
 

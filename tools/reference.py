@@ -1,26 +1,30 @@
-"""The reference page of `rl` and `optim`, from their docstrings. `make generate` writes it."""
+"""The reference page of the public API, from its docstrings. `make generate` writes it."""
 
 import inspect
 import re
 from collections.abc import Iterator
 
-from smallops import optim, rl
+import smallops
+from smallops import optim, rl, thresholds
+from smallops.ops.functions import namespace
 
 
 def page() -> str:
-    return "\n\n".join(part for module in (rl, optim) for part in _module(module)) + "\n"
+    return "\n\n".join(part for module in (smallops, thresholds, rl, optim) for part in _module(module)) + "\n"
 
 
 def _module(module) -> Iterator[str]:
     yield from (f"## `{module.__name__}`", _markdown(module))
-    for name in sorted(module.__all__, key=lambda each: (each[0].isupper(), each)):
-        item = getattr(module, name)
+    ops = namespace("") if module is smallops else ()  # which have a page of their own
+    for name in sorted(set(module.__all__).difference(ops), key=lambda each: (each[0].isupper(), each)):
+        if inspect.ismodule(item := getattr(module, name)):
+            continue
         yield f"### `{name}`"
         if not _is_torchs(item):  # whose parameters differ between its releases
             yield f"```py\n{name}{_parameters(item)}\n```"
         yield _markdown(item)
-        if inspect.isclass(item) and not _is_torchs(item):
-            yield "\n".join(["| member | does |", "| --- | --- |", *_members(item)])
+        if inspect.isclass(item) and not _is_torchs(item) and (members := list(_members(item))):
+            yield "\n".join(["| member | does |", "| --- | --- |", *members])
 
 
 def _is_torchs(item) -> bool:
@@ -29,7 +33,7 @@ def _is_torchs(item) -> bool:
 
 def _members(kind: type) -> Iterator[str]:
     for name, member in inspect.getmembers(kind):
-        if not name.startswith("_"):
+        if not name.startswith("_") and (isinstance(member, property) or inspect.isfunction(member)):
             call = "" if isinstance(member, property) else _parameters(member).replace("self, /, ", "self, ")
             call = re.sub(r"\(self(, )?", "(", call)
             yield f"| `{name}{call}` | {' '.join(inspect.getdoc(member).split())} |"
@@ -47,7 +51,7 @@ def _markdown(item) -> str:
 def _paragraph(text: str) -> str:
     title, _, rest = text.partition("\n")
     if text.startswith((">>> ", "    ")):
-        return f"```py\n{inspect.cleandoc(re.sub(r'(?m)^>>> ', '', text))}\n```"
+        return f"```{'pycon' if text[0] == '>' else 'py'}\n{inspect.cleandoc(text)}\n```"
     if title in ("Args:", "Attributes:"):
         entries = (" ".join(each.split()).split(": ", 1) for each in re.split(r"\n(?=    \S)", rest))
         heading = "argument" if title == "Args:" else "attribute"

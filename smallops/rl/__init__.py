@@ -1,7 +1,7 @@
 """Reinforcement-learning bookkeeping, each piece in one native call.
 
 Functions take tensors, NumPy arrays or numbers. They return tensors if given any, and else arrays.
-With grad, on a GPU or outside native mode they run the torch code that defines them.
+With grad, on a GPU or with `SMALLOPS_MODE=off` they run the torch code that defines them.
 """
 
 from smallops.rl.buffers import ReplayBuffer, RolloutBuffer
