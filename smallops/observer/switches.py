@@ -133,10 +133,13 @@ def _node_creation_query() -> Callable[[], bool] | None:
     if not hasattr(torch.autograd.graph, "node_creation_hook"):
         return None
     try:
-        address = symbol_address("torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv")
+        address = symbol_address(
+            "torch_cpu", "_ZN2at4impl17NodeCreationHooks5emptyEv", "?empty@NodeCreationHooks@impl@at@@SA_NXZ"
+        )
     except ProbeError as error:
         raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None
-    return functools.partial(raw.routine_at(address, 0, returns=bool))  # a partial, so that it can be hashed
+    is_empty = raw.routine_at(address, 0, returns=bool)
+    return lambda: is_empty()  # a function, so that a recording may hash it and keep it
 
 
 def _refuses_to_disable_hooks(_: bool) -> bool:
