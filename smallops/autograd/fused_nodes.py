@@ -20,6 +20,7 @@ from smallops.autograd.wiring import Gradients, Wiring, call_node
 from smallops.compiler.structs import joined, keep_forever
 from smallops.dispatch import checking, decisions
 from smallops.dispatch.decisions import Decision
+from smallops.dispatch.freezing import is_frozen
 from smallops.dispatch.function import unseen_by_dynamo, untraced
 from smallops.dispatch.sizes import Domain, Table
 from smallops.graph.lowering.prologue import binding
@@ -67,7 +68,7 @@ class NodeCredit:
         """Count a fused node that has had to make torch's nodes."""
         decisions.record(self.name, _BY_TORCH)
         self.credit.balance = min(self.credit.balance, _MAX_CREDIT) - _PRICE
-        if self.credit.balance < 0:
+        if self.credit.balance < 0 and not is_frozen():  # a frozen one could not be planned, or recorded again
             self.on_loss()
 
 

@@ -79,7 +79,9 @@ def _profile(command: list[str], variables: dict[str, str], file: Path | None) -
 def _wait_for(command: list[str], variables: dict[str, str]) -> int:
     with subprocess.Popen(command, env=variables, close_fds=False) as process:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the program too
-        signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+        for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), lambda number, _: process.send_signal(number))
         return process.wait()
 
 

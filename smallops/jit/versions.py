@@ -81,7 +81,8 @@ class Version(_Native):
     def overload_for(self, args: Args) -> Overload:
         """Return the code for some arguments in order, which is compiled if need be."""
         if (kind := self._kind(args)) not in self._overloads:
-            if is_frozen() and self.is_compiled:
+            is_ours = (self._jitted.function.__module__ or "").startswith("smallops.")  # a pause beats an error there
+            if is_frozen() and self.is_compiled and not is_ours:
                 raise RuntimeError(
                     f"{self.function.__name__}() has not been called with these types, and smallops is frozen"
                 )

@@ -71,12 +71,13 @@ class Slots:
 
     def holds_a(self, index: int, kind: type) -> bool:
         """Return whether a slot has an object of a class. This takes no reference, so the object may have just died."""
+        return self.class_address(index) == id(kind)
+
+    def class_address(self, index: int) -> int:
+        """Return the address of the class of a slot's object, or 0 if it has none."""
         word = self._words[index]
-        return (
-            word > _TAG
-            and word & _TAG <= _UNOWNED
-            and word_at((word & ~_TAG) + object.__basicsize__ - WORD) == id(kind)
-        )
+        is_object = word > _TAG and word & _TAG <= _UNOWNED
+        return word_at((word & ~_TAG) + object.__basicsize__ - WORD) if is_object else 0
 
     def read(self, start: int, end: int) -> list[Any]:
         words = self._words[start:end]

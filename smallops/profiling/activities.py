@@ -23,6 +23,7 @@ from smallops.torch_internals import DisableTorchFunction
 # The overhead of a call, in nanoseconds. Whatever else it takes counts as arithmetic.
 _OVERHEAD = {Kind.NATIVE: 3_000, Kind.TORCH: 15_000}
 _MAX_SMALL = 1 << 14  # elements
+_NAMED_RESULTS = frozenset(id(each) for each in vars(torch.return_types).values() if isinstance(each, type))
 _CAUSES = {each.status: each.name for each in Reason}
 _COMPILING = ("smallops/compiler/", "smallops/jit/compiling.py")
 _RECORDING = ("smallops/native/startup.py", "smallops/patching/hot_methods.py")
@@ -107,11 +108,12 @@ def _blamed_among(frames: list[FrameType], origins: list[_Origin]) -> str:
 def _elements_just_made(frame: FrameType) -> int | None:
     """Return the size of the tensor that a frame's call of compiled code has just returned, if it has.
 
-    Python handles a signal right after such a call, when the result has taken the callable's place on the stack.
+    Python makes a pending call right after such a call, when the result has taken the callable's place on the stack.
     """
     index = _results_of_calls(frame.f_code).get(frame.f_lasti)
-    if index is None or not (slots := Slots(frame)).holds_a(index, torch.Tensor):
-        return None
+    kind = None if index is None else (slots := Slots(frame)).class_address(index)
+    if index is None or kind != id(torch.Tensor):
+        return 0 if kind in _NAMED_RESULTS else None
     with DisableTorchFunction():
         return int(slots[index].numel())
 

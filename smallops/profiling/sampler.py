@@ -3,21 +3,23 @@
 import atexit
 import contextlib
 import functools
+import operator
 import os
-import signal
 import sys
 import threading
 import time
 import timeit
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from smallops.dispatch import allowance
 from smallops.dispatch.function import unseen_by_dynamo
 from smallops.native import startup
-from smallops.native.abi import python_api
-from smallops.native.abi.search import python_symbol
+from smallops.native.abi import python_api, raw
+from smallops.native.abi.search import first, python_symbol
 from smallops.native.runtime import ticks
 from smallops.native.runtime.ticks import TICKS
 from smallops.patching.switch import SWITCH
@@ -25,12 +27,13 @@ from smallops.profiling.activities import moment_of
 from smallops.profiling.samples import FOLDER_VARIABLE, IMPORTS, WAITING, Kind, Samples
 from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.system.trust import Trust, trusted
+from smallops.torch_internals import eval_frame
 
-# Programs have next to no use for either, and a stray `SIGURG` does nothing.
-_SIGNAL = getattr(signal, "SIGURG", signal.SIGFPE)
 _SECONDS_BETWEEN_WRITES = 0.25  # a worker of `multiprocessing` ends without a word
 # The seconds saved for each nanosecond of allowance that is earned, in units of the time of one `aten.neg`.
 _SAVED_PER_CREDIT = 3 / 1500
+_BUSY_STEP = 0.016 if sys.platform == "win32" else 0  # the seconds by which a thread's own clock moves
+_LONG_CALL = 3e-6 * ticks.PERIOD  # seconds. A sample that is this late was held up by arithmetic
 
 
 def start() -> None:
@@ -43,10 +46,28 @@ def start() -> None:
             os.register_at_fork(after_in_child=sampler.begin)
 
 
+def _find_breaker(routine: int) -> int:
+    """Return the address of the first field of the interpreter that is set only while a routine's call is pending."""
+    interpreter = python_api.current_interpreter()
+    read = memoryview(raw.words_at(interpreter, 256)).cast("B").cast("i").tolist
+    add = functools.partial(python_api.add_pending_call, routine, 0)
+    call: Callable[..., Any] = operator.call
+    before, _, during = map(call, (read, add, read))  # any bytecode in between would make the call
+    python_api.make_pending_calls()
+    fields = list(zip(before, during, read(), strict=True))
+    return int(interpreter + 4 * first("`eval_breaker`", range(len(fields)), lambda at: fields[at] == (0, 1, 0)))
+
+
 class _Sampler:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tick = startup.load(ticks.tick)
+        self._sampler = self._on_tick
+        TICKS.sampler = id(self._sampler)
+        TICKS.take_sample = startup.load(ticks.take_sample)
+        if sys.version_info < (3, 13):
+            TICKS.breaker = _find_breaker(TICKS.take_sample)
+            TICKS.running_thread = python_symbol("_PyThreadState_UncheckedGet")
         negate = functools.partial(torch.ops.aten.neg.default, torch.empty(1, dtype=torch.float32, device="cpu"))
         self._seconds_per_op = min(timeit.repeat(negate, number=100, repeat=10)) / 100
 
@@ -58,15 +79,7 @@ class _Sampler:
         self._busy = time.thread_time()
         self._in_torch = self._overhead_in_torch = 0.0
 
-        signal.signal(_SIGNAL, self._on_tick)
-        if sys.platform == "win32":
-            TICKS.interrupt = python_symbol("PyErr_SetInterruptEx")
-            TICKS.first = _SIGNAL
-        else:
-            signal.siginterrupt(_SIGNAL, False)
-            TICKS.interrupt = python_symbol("pthread_kill")
-            TICKS.first = threading.get_ident()
-            TICKS.second = _SIGNAL
+        TICKS.main_thread = python_api.current_thread_state()
         TICKS.is_due = TICKS.native_calls = TICKS.torch_calls = 0
         TICKS.is_on = True
         python_api.acquire_lock(lock := python_api.new_lock(), True)
@@ -78,25 +91,27 @@ class _Sampler:
 
     @unseen_by_dynamo
     @trusted(Trust.OPAQUE)
-    def _on_tick(self, *_: object) -> None:
+    def _on_tick(self) -> None:
+        evaluator = eval_frame.set_eval_frame(None)  # torch.compile would trace what this calls
         try:
-            if TICKS.is_on and TICKS.is_due:
-                self._sample()
-        except Exception as error:  # such as at the recursion limit. The program must not notice
+            self._sample()
+        except Exception as error:  # the program must not notice
             raise_if_from_a_signal(error)
         finally:
-            TICKS.is_due = False
+            eval_frame.set_eval_frame(evaluator)
 
     def _sample(self) -> None:
         """Put down the time since the latest sample to what is running now. The samples' own time is left out."""
         seconds = time.perf_counter() - self._latest
         busy = time.thread_time() - self._busy
         activity, overhead = moment_of(sys._getframe(2))
-        if activity.kind is Kind.OTHER and activity.name != IMPORTS and busy < seconds / 2:
-            activity = activity._replace(name=WAITING)
+        if activity.kind is Kind.OTHER and activity.name != IMPORTS and busy + _BUSY_STEP < seconds / 2:
+            self._samples.add(activity._replace(name=WAITING), seconds - busy, 0)
+            seconds = busy
         if overhead is None:  # torch's own backward pass is much like the calls that led to it
             overhead = self._overhead_in_torch / self._in_torch if self._in_torch else 0
         elif activity.kind is Kind.TORCH:
+            overhead *= min(seconds, busy) < _LONG_CALL
             self._in_torch += seconds
             self._overhead_in_torch += seconds * overhead
         self._samples.add(activity, seconds, seconds * overhead)

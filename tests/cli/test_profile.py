@@ -38,9 +38,10 @@ def test_each_kind_of_time_is_found(profile):
                 work()
         small, large = torch.ones(4), torch.ones(300, 300)
         torch.set_num_threads(1)
+        [torch.add(small, small) for _ in range(10_000)]  # so that it is compiled
         for_a_while(lambda: [torch.add(small, small) for _ in range(100)])
         for_a_while(lambda: torch.linalg.eigvalsh(large))
-        burn(0.6)
+        burn(1.0)
         time.sleep(0.3)
     """)
     time = summary["time"]
@@ -95,3 +96,45 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(tmp_path):
     done = outcome([sys.executable, "-m", "smallops", "run", "--json=absent/out.json", "-c", "print(1)"], tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     assert "cannot write" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signal")
+def test_signals_and_system_calls_are_as_without(profile):
+    done, _ = profile("""
+        import asyncio, ctypes, signal
+        async def main():
+            handled = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, handled.set)
+            burn(0.6)
+            signal.raise_signal(signal.SIGTERM)
+            await asyncio.wait_for(handled.wait(), 10)
+        asyncio.run(main())
+        print(ctypes.CDLL(None).usleep(50_000))
+    """)
+    assert (done.stdout, done.returncode) == ("0\n", 0)
+
+
+def test_neither_a_tracer_nor_torch_compile_sees_the_samples(profile):
+    done, summary = profile("""
+        import sys
+        seen = set()
+        sys.setprofile(lambda frame, *_: seen.add(frame.f_code.co_name))
+        burn(0.3)
+        sys.setprofile(None)
+        compiled = torch.compile(lambda x: (x * 2).sum(), backend="eager", fullgraph=True)
+        print(sorted(seen), {compiled(torch.ones(3)).item() for _ in range(10_000)})
+    """)
+    assert done.stdout == "['<module>', 'burn'] {6.0}\n"
+    assert summary["time"]["other"]["parts"]["your own code"] > 0.2
+
+
+def test_a_large_op_with_a_small_result_is_not_overhead(profile):
+    _, summary = profile("""
+        large = torch.rand(700, 700)
+        def work():
+            return torch.linalg.svd(large), torch.linalg.eigvalsh(large)
+        for _ in range(8):
+            work()
+    """)
+    assert summary["time"]["torch"]["seconds"] > summary["time"]["other"]["seconds"]
+    assert not [each for each in summary["changes"] if each["line"]]

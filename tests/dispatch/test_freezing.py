@@ -79,3 +79,26 @@ def test_without_a_block_it_stays_on():
             pass
         assert smallops.explain(smallops.mul, torch.ones(2), 2).route == "torch"
     """)
+
+
+def test_a_vectorized_function_takes_a_new_shape():
+    square = smallops.vectorize(lambda x: x * x)
+    heat(lambda: square(torch.ones(3)))
+    with smallops.freeze():
+        assert square(torch.full((2, 3), 3.0)).tolist() == [[9] * 3] * 2
+
+
+def test_backward_passes_that_go_to_torch_meanwhile_do_not_count_against_a_recording():
+    run_python("""
+        import warnings, torch, smallops
+        warnings.simplefilter("error")
+        fused, x = smallops.fuse(torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh())), torch.ones(8, 3)
+        for _ in range(20):
+            fused(x)
+        with smallops.freeze():
+            for _ in range(100):
+                fused(x).sum().backward()
+        with smallops.profile() as counts:
+            fused(x)
+        assert counts.routes == {"numba": 1}
+    """)

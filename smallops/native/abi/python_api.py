@@ -25,6 +25,8 @@ resume_tracing = _function("PyThreadState_LeaveTracing", None, _Address)
 set_thread_local = _function("PyThread_tss_set", c_int, _Address, _Address)
 new_lock = _function("PyThread_allocate_lock", c_size_t)
 acquire_lock = _function("PyThread_acquire_lock", c_int, c_size_t, c_int)
+add_pending_call = _function("Py_AddPendingCall", c_int, c_size_t, c_size_t)
+make_pending_calls = _function("Py_MakePendingCalls", c_int)
 start_thread = _function("PyThread_start_new_thread", ctypes.c_ulong, c_size_t, c_size_t)
 
 class_slot = _function("PyType_GetSlot", c_size_t, py_object, c_int)

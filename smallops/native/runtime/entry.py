@@ -61,8 +61,8 @@ def entry(function: Function, arguments: Pointer[Object], count: int, keywords: 
 
 @out_of_line
 def _timed(function: Function, arguments: Pointer[Object], count: int, keywords: Object) -> Object:
-    """Make a call. If the profiler's signal comes meanwhile, have it handled at once, while the call is known."""
-    if TICKS.is_due and cpython.check_signals():  # one that came earlier
+    """Make a call. If the profiler's clock ticks meanwhile, have the sample taken at once, while the call is known."""
+    if TICKS.is_due and cpython.make_pending_calls():  # one that came earlier
         return 0
     start = now() if CLOCK.read else 0
     result = _call(function, arguments, count & cpython.ARGUMENT_COUNT, keywords)
@@ -75,7 +75,7 @@ def _timed(function: Function, arguments: Pointer[Object], count: int, keywords:
         TICKS.function = function.address
         TICKS.status = status
         TICKS.nanoseconds = now() - start if CLOCK.read else 0
-        if cpython.check_signals():
+        if cpython.make_pending_calls():
             cpython.decref(result)
             result = 0
         TICKS.function = 0

@@ -1,10 +1,14 @@
-"""The clock of `smallops run --profile`. It ticks in a thread without the GIL, so that no kind of work is favoured."""
+"""The clock of `smallops run --profile`. It ticks in a thread without the GIL, so that no kind of work is favoured.
+
+A tick is one of CPython's pending calls. A signal would cut `poll` short, and would fill asyncio's wake-up socket.
+"""
 
 from smallops.compiler.primitives import call_address
-from smallops.compiler.structs import Object, Struct
+from smallops.compiler.structs import Int32, Object, Struct
 from smallops.native.abi import cpython
 
-_PERIOD = 1000  # microseconds
+PERIOD = 1000  # microseconds
+_LEVELS_FOR_A_SAMPLE = 30  # of recursion
 
 
 class Ticks(Struct):
@@ -12,9 +16,12 @@ class Ticks(Struct):
 
     is_on: int
     is_due: int  # whether the main thread has been asked for a sample, and has yet to take it
-    interrupt: int  # the address of a C function that has the main thread take a sample, and its two arguments
-    first: int
-    second: int
+    sampler: Object
+    take_sample: int  # the routine's address
+    # Before Python 3.13, a running main thread overlooks a pending call from another, unless its `Breaker` is set.
+    breaker: int
+    main_thread: int
+    running_thread: int  # the address of a C function that returns the state of the thread with the GIL, or null
     native_calls: int
     torch_calls: int
     # The call during which the clock has ticked. `function` is null unless the entry is having it sampled.
@@ -23,13 +30,38 @@ class Ticks(Struct):
     nanoseconds: int
 
 
+class Breaker(Struct):
+    """CPython's `eval_breaker`."""
+
+    is_set: Int32
+
+
 TICKS = Ticks.singleton()
 
 
 def tick(lock: int) -> int:
-    """Tick for ever, given a lock that is never released. A long call of C code is interrupted only once."""
-    while not cpython.acquire_lock_timed(lock, _PERIOD, 0):
+    """Tick for ever, given a lock that is never released. A long call of C code is sampled only once."""
+    while not cpython.acquire_lock_timed(lock, PERIOD, 0):
         if TICKS.is_on and not TICKS.is_due:
             TICKS.is_due = True
-            call_address(TICKS.interrupt, TICKS.first, TICKS.second)
+            if cpython.add_pending_call(TICKS.take_sample, 0):
+                TICKS.is_due = False
+            elif TICKS.breaker:
+                running = call_address(TICKS.running_thread)
+                if not running or running == TICKS.main_thread:  # another would never clear it
+                    Breaker(TICKS.breaker).is_set = 1
     return 0
+
+
+def take_sample(_: int) -> int:
+    """Call the sampler, out of sight of any tracer. It fails only if a signal's handler raises meanwhile."""
+    status = 0
+    thread = cpython.current_thread()
+    if TICKS.is_on and thread.levels_left > _LEVELS_FOR_A_SAMPLE:
+        cpython.mute_tracing(thread)
+        result = cpython.vectorcall(TICKS.sampler, 0, 0, 0)
+        cpython.unmute_tracing(thread)
+        cpython.decref(result)
+        status = 0 if result else -1
+    TICKS.is_due = False
+    return status
