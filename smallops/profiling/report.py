@@ -58,7 +58,7 @@ def _described(advice: Advice, total: float) -> dict[str, object]:
 
 def as_text(summary: dict[str, Any]) -> str:
     if not summary["seconds"]:
-        return "smallops: there is no profile, since no process ran for long with torch in native mode."
+        return "smallops: there is no profile, since no process ran torch in native mode."
     sections = (_time(summary), _saving(summary), _changes(summary), _not_recorded(summary))
     return "\n\n".join(filter(None, map("\n".join, sections)))
 

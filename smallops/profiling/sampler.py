@@ -24,7 +24,7 @@ from smallops.native.runtime import ticks
 from smallops.native.runtime.ticks import TICKS
 from smallops.patching.switch import SWITCH
 from smallops.profiling.activities import moment_of
-from smallops.profiling.samples import FOLDER_VARIABLE, IMPORTS, WAITING, Kind, Samples
+from smallops.profiling.samples import FOLDER_VARIABLE, IMPORTS, OWN_CODE, WAITING, Activity, Kind, Samples
 from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.system.trust import Trust, trusted
 from smallops.torch_internals import eval_frame
@@ -87,6 +87,8 @@ class _Sampler:
 
     def end(self) -> None:
         TICKS.is_on = False
+        rest = time.perf_counter() - self._latest  # a short program may end before the first tick
+        self._samples.add(Activity(Kind.OTHER, OWN_CODE, "", False, ()), rest, 0)
         self._write()
 
     @unseen_by_dynamo

@@ -1,14 +1,19 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import venv
-from pathlib import Path
 from textwrap import dedent
 
 import pytest
 
 pytestmark = pytest.mark.native
+
+POSIX = pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell, signals or a venv's `bin`")
+COMMAND = shutil.which("smallops", path=sysconfig.get_path("scripts"))
+INSTALLED = pytest.mark.skipif(not COMMAND, reason="the `smallops` command is not installed")
 
 PROGRAM = """
 import atexit, pickle, sys, torch, neighbour
@@ -64,7 +69,7 @@ def test_a_program_that_cannot_run(run, args, status, message):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("command", [[sys.executable, "-m", "smallops"], [Path(sys.executable).with_name("smallops")]])
+@pytest.mark.parametrize("command", [[sys.executable, "-m", "smallops"], pytest.param([COMMAND], marks=INSTALLED)])
 def test_the_program_is_the_first_to_import_torch(command, tmp_path):
     (tmp_path / "program.py").write_text("import os; os.environ['OMP_NUM_THREADS'] = '1'; import work")
     (tmp_path / "work.py").write_text("import torch; torch.ones(1) * 2; print(torch.get_num_threads())")
@@ -125,6 +130,7 @@ def test_the_options_of_the_python_that_runs_smallops_hold(options, tmp_path):
     assert done.stdout == "False\n"
 
 
+@POSIX
 def test_ctrl_c_ends_it_by_the_signal(run):
     heeding = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a shell's background job ignores it
     done = run("-c", f"import torch, signal; {heeding}; signal.raise_signal(signal.SIGINT)")
@@ -151,8 +157,8 @@ REPORT = "import torch; print(type(vars(torch.Tensor).get('mul')).__name__)"
     [
         ["python", "-c", REPORT],
         ["-c", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {REPORT!r}])"],
-        ["./start.sh"],
-        ["smallops", "run", "own.py"],
+        pytest.param(["./start.sh"], marks=POSIX),
+        pytest.param(["smallops", "run", "own.py"], marks=INSTALLED),
     ],
     ids=["a command", "a child", "a shell script", "itself"],
 )
@@ -164,6 +170,7 @@ def test_every_python_below_it_is_accelerated(run, args, tmp_path):
     assert (done.stdout, done.stderr) == ("Method\n", "")
 
 
+@POSIX
 def test_a_python_that_lacks_smallops_is_left_alone(run, tmp_path):
     venv.create(tmp_path / "other")
     (tmp_path / "torch").mkdir()
