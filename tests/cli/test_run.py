@@ -95,7 +95,9 @@ import json
 torch.Tensor
 import csv
 """
-CAN_BE_LAZY = pytest.mark.skipif(sys.version_info >= (3, 12, 3), reason="torch itself cannot be imported so")
+CAN_BE_LAZY = pytest.mark.skipif(
+    sys.version_info >= (3, 12, 3) or sys.platform == "win32", reason="torch itself cannot be imported so"
+)
 
 
 @pytest.mark.parametrize("lines", ["torch = importlib.import_module('torch')", pytest.param(LAZILY, marks=CAN_BE_LAZY)])
