@@ -72,10 +72,8 @@ class Origins:
 
     def of(self, node: Node) -> Origin:
         self._note_latest()
-        if isinstance(node, BackwardCFunction) and not self.is_of_a_function(
-            node
-        ):  # it may have taken over the result of an op
-            formulas.check(node)
+        if isinstance(node, BackwardCFunction) and not self.is_of_a_function(node):
+            formulas.check(node)  # it may have taken over the result of an op
         if node not in self._origins:
             raise UnrecordableError(
                 Code.GRADIENT, f"a result that needs grad comes by way of {node.name()}, which none of its ops made"

@@ -69,12 +69,8 @@ class Slots:
         word = self._words[index]
         return object_at(word & ~_TAG) if word > _TAG and word & _TAG <= _UNOWNED else EMPTY
 
-    def holds_a(self, index: int, kind: type) -> bool:
-        """Return whether a slot has an object of a class. This takes no reference, so the object may have just died."""
-        return self.class_address(index) == id(kind)
-
     def class_address(self, index: int) -> int:
-        """Return the address of the class of a slot's object, or 0 if it has none."""
+        """Return the address of the class of a slot's object, or 0. This takes no reference, so it may have died."""
         word = self._words[index]
         is_object = word > _TAG and word & _TAG <= _UNOWNED
         return word_at((word & ~_TAG) + object.__basicsize__ - WORD) if is_object else 0
