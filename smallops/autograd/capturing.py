@@ -1,5 +1,6 @@
 """Records the graph of a segment, by calling torch's own nodes under capture's dispatch mode."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from smallops.autograd import rehearsing
+from smallops.autograd.aliasing import Alias, aliases_among
 from smallops.autograd.cpp import Node
 from smallops.autograd.functions import Contents, Context
 from smallops.autograd.history import Region, StandIn
@@ -36,16 +38,23 @@ class CoincidenceError(UnrecordableError):
 
 
 class Recorded(NamedTuple):
-    """A segment's graph, each of whose results is a tensor of its own.
+    """A segment's graph. Unless its wiring `keeps_aliases`, each result is a tensor of its own.
 
     Attributes:
         transcript: The graph's transcript, if it has `Size`s.
         guards: What the Python of the segment's `Function`s relies on, if it has any.
+        aliases: Those among the gradients that torch's nodes gave.
     """
 
     graph: Graph
     transcript: Transcript | None = None
     guards: Checker | None = None
+    aliases: Sequence[Alias] = ()
+
+
+class _Object(NamedTuple):
+    identity: int
+    is_input: bool
 
 
 @torch.no_grad()
@@ -80,10 +89,11 @@ def record(
         recorder.nodes.sizes.expect(sizes)
         if calls_python:
             rehearsing.begin(recorder, arguments)
+        args: list[Any] = arguments.call(copies | numbers)[0][skipped:]
         try:
             THREAD.recorder = recorder.splicer
             DISPATCH_MODES.push(recorder.dispatch_mode)
-            results = wiring.pull_back(nodes, arguments.call(copies | numbers)[0][skipped:], caller.call)
+            results = wiring.pull_back(nodes, args, caller.call)
         finally:
             DISPATCH_MODES.remove(recorder.dispatch_mode)
             THREAD.recorder = None
@@ -91,7 +101,13 @@ def record(
             raise UnrecordableError(obstacle.code, obstacle.reason)
         if any(node.has_effects or node.tells_python for node in recorder.nodes.listed):
             raise UnrecordableError(Code.GRADIENT, "it depends on values or has effects")
-        recorded = _graph(recorder, results, _as_in_torch if wiring.is_returned else _with_own_results)
+        count = len(wiring.taken)
+        with recorder.nodes.unwatched:
+            aliases = aliases_among(args[:count], results, tensors_in(args[count:]))
+        aliased = {index - count for each in aliases for index in each[:2] if wiring.keeps_aliases and index >= count}
+        kept = {index: _Object(id(results[index]), id(results[index]) in map(id, copies.values())) for index in aliased}
+        finish = _as_in_torch if wiring.is_returned else functools.partial(_with_own_results, kept=kept)
+        recorded = _graph(recorder, results, finish)._replace(aliases=aliases)
         return recorded._replace(guards=rehearsing.guards_of(recorder, arguments)) if calls_python else recorded
 
 
@@ -191,10 +207,19 @@ def _as_in_torch(graph: Graph) -> Graph:
     return replace(graph, result=Container((None,) * len(outputs), outputs))
 
 
-def _with_own_results(graph: Graph) -> Graph:
-    """Return a graph whose results share no memory and are dense, given one that returns a tuple of views."""
+def _with_own_results(graph: Graph, kept: dict[int, _Object]) -> Graph:
+    """Return a graph whose results are dense and share no memory, given one that returns a tuple of views.
+
+    Those whose indices are `kept` stay as they are.
+    """
+    views = cast(tuple[View | None, ...], graph.result)
+    as_they_are = {
+        at: replace(Output.whole(view.root), view=view, **kept[at]._asdict())
+        for at, view in enumerate(views)
+        if view and at in kept
+    }
     nodes = list(graph.nodes)
-    unused = {root for node in nodes for root in node.makes}
+    unused = {root for node in nodes for root in node.makes} - {each.view.root for each in as_they_are.values()}
     by_torch = {root for node in nodes if node.left_to_torch for root in node.makes}
 
     def own(view: View) -> Output:
@@ -206,5 +231,5 @@ def _with_own_results(graph: Graph) -> Graph:
         unused.discard(root)
         return replace(Output.whole(root), view=View(root, layout, 0))
 
-    outputs = tuple(each and own(each) for each in cast(tuple[View | None, ...], graph.result))
+    outputs = tuple(each and (as_they_are.get(at) or own(each)) for at, each in enumerate(views))
     return replace(graph, nodes=tuple(nodes), result=Container((None,) * len(outputs), outputs))

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from smallops.autograd import cpp, node_classes
+from smallops.autograd import aliasing, cpp, node_classes
 from smallops.autograd.cpp import Node
 from smallops.autograd.fused_nodes import register_class
-from smallops.autograd.planning import Planner, PythonState, SegmentState, Walked
+from smallops.autograd.planning import Planner, SegmentState, Walked
 from smallops.autograd.wiring import Gradients
 from smallops.compiler.target import CompilerUnavailableError
 from smallops.dispatch import checking, modes
@@ -47,6 +47,7 @@ _WATCHED = Decision.refusal(Reason.WATCHED)
 _NOT_LEAVES = Decision("torch", "its `inputs` are not all leaves that get a gradient")
 _DEBUGGED = Decision("torch", "anomaly mode or a profiler is on")
 _AS_WRITTEN = Decision("torch", "it has a `Function`, and a debugger is on or recording is off")
+_SHARED = Decision("torch", "a `.grad` may share memory with another tensor")
 _REFUSALS = {
     survey.FAILED: Decision("torch", "a node fails, or gives a gradient that is not plain and dense"),
     survey.HOOKED: Decision("torch", "a tensor or a node has a hook, or retains its gradient"),
@@ -131,12 +132,14 @@ class Engine:
                 if _HAS_GRAD_DTYPE and any(leaf.grad_dtype is not leaf.dtype for leaf, _, _ in leaves):
                     return _REFUSALS[survey.UNUSUAL]
                 states = [self.planner[each[0]] for each in segments]
-                if (modes.is_debugged() or not self._observes()) and PythonState in map(type, states):
+                if (modes.is_debugged() or not self._observes()) and any(each.calls_python for each in states):
                     return _AS_WRITTEN
                 if not self.planner.is_worth_running(states, segments, self._interval):
                     return _obstacle_among(states) or _NEW
                 gradients = {output.output_nr: gradient}
                 from_torch = self._run(states, segments, gradients)
+                if _would_share(request, states, segments, leaves):
+                    return _SHARED
             except Exception as error:
                 raise_if_from_a_signal(error)
                 return _obstacle_among(states) or _REFUSALS[survey.FAILED]
@@ -189,8 +192,17 @@ def _walk(native: Callable[..., int], request: Request) -> tuple[int, list[Walke
     return status, segments, leaves
 
 
+def _would_share(request: Request, states: list[SegmentState], segments: list[Walked], leaves: list[Leaf]) -> bool:
+    """Return whether torch could leave a gradient sharing memory, where plans have given it its own."""
+    if not any(each.aliases.has_views for each in states):
+        return False
+    connected = ((state.aliases, *walked[3:]) for state, walked in zip(states, segments, strict=True))
+    ends = (port for leaf, _, port in leaves if request.returned is not None or leaf.grad is None)
+    return aliasing.would_share(request.output.output_nr, connected, ends)
+
+
 def _obstacle_among(states: list[SegmentState]) -> Decision | None:
-    obstacle = next((each.obstacle for each in states if type(each) is PythonState and each.obstacle), "")
+    obstacle = next((each.obstacle for each in states if each.obstacle), "")
     return Decision("torch", f"the `backward` of a `Function` has no plan, since {obstacle}") if obstacle else None
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from smallops.autograd import cpp
+from smallops.autograd.aliasing import Aliases, aliases_among
 from smallops.autograd.cpp import Node
 from smallops.autograd.functions import Contents
 from smallops.autograd.fused_nodes import FusedBackward
 from smallops.autograd.outlines import Outline, Sizes, split_key
 from smallops.autograd.rehearsing import calls_python
-from smallops.autograd.segments import Segment
+from smallops.autograd.segments import Plans, Segment
 from smallops.autograd.wiring import Gradients, Wiring, call_node, flags_of
 from smallops.dispatch import allowance
 from smallops.dispatch.freezing import is_frozen
@@ -33,7 +34,7 @@ _SAVED_BY_FUNCTION = 10
 _SAVED_BY_NOT_EXPANDING = 1000
 _LOST_BY_NODE = 4  # if it has no plan
 _LOST_BY_SEGMENT = 3
-_ELEMENTS_PER_MICROSECOND = 4000  # torch's engine adds gradients in place, where `node_by_node` makes new tensors
+_ELEMENTS_PER_MICROSECOND = 4000  # torch's engine adds gradients in place, where `_node_by_node` makes new tensors
 
 # A segment as the walk gives it: its key, its nodes, their saved values, and the ports that it takes and gives.
 Walked = tuple[bytes, tuple[Node, ...], tuple[Any, ...], tuple[int, ...], tuple[int, ...]]
@@ -44,11 +45,27 @@ class SegmentState:
 
     Attributes:
         replay: Takes a segment's arguments, and returns its gradients, or None if no plan fits.
+        aliases: Those that torch's nodes have made, in its calls or in the recordings of its plans.
         hit_rate: About what share of the latest calls a plan has fitted.
         wait: How many more times torch's nodes are to run before a plan is made, besides the planner's patience.
     """
 
-    __slots__ = ("_adopts", "_key", "_outline", "_sizes", "_stakes", "_wiring", "hit_rate", "replay", "segment", "wait")
+    calls_python = False
+    obstacle = ""
+
+    __slots__ = (
+        "_adopts",
+        "_key",
+        "_outline",
+        "_sizes",
+        "_stakes",
+        "_wiring",
+        "aliases",
+        "hit_rate",
+        "replay",
+        "segment",
+        "wait",
+    )
 
     def __init__(self, key: bytes, segment: Segment | None, outline: Outline, sizes: Sizes) -> None:
         self._key = key
@@ -58,6 +75,7 @@ class SegmentState:
         self._stakes: tuple[int, int] | None = None  # what a plan saves, and what is lost without one
         self._adopts = True  # whether it will take its group's plan; False once it has been given any
         self.segment = segment
+        self.aliases = Aliases()
         self.hit_rate = 0.0
         self.replay: Callable[..., Gradients | None] = lambda *_: None
         self.wait = UNLIMITED
@@ -83,7 +101,12 @@ class SegmentState:
             if group and group.segment.plans:
                 self._adopts = False
                 self.replay = group.segment.replay_at(self._sizes[group.size_index])
+                self._share_aliases(group.segment)
                 self.hit_rate = 1.0
+
+    def _share_aliases(self, plans: Plans) -> None:
+        plans.aliases.add_all(self.aliases)
+        self.aliases = plans.aliases
 
     def gain(self, nodes: Sequence[Node]) -> float:
         """Return roughly how many microseconds are saved by not leaving the nodes to torch's engine."""
@@ -96,17 +119,28 @@ class SegmentState:
         saving, loss = self._stakes
         return saving * self.hit_rate - loss * (1 - self.hit_rate) - _LOST_BY_SEGMENT
 
-    def node_by_node(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
+    def can_run(self, is_due: Callable[["SegmentState"], bool]) -> bool:
+        """Return whether the engine is likely to get the segment's gradients, by a plan or without."""
+        return True
+
+    def on_miss(self, nodes: Sequence[Node], args: Sequence[Any], try_to_plan: Callable[[], None]) -> Gradients:
+        """Return the gradients for arguments that no plan fits."""
+        results = self._node_by_node(nodes, args)
+        try_to_plan()
+        return results
+
+    def _node_by_node(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
         self._wiring = self._wiring or Wiring.of_key(self._key, nodes)
         results = self._wiring.pull_back(nodes, args, _call)
         if not all(each is None or is_plain(each) for each in results):
             raise UnsupportedError("a gradient is not plain and dense")  # the pass starts again in torch
+        self.aliases.add_all(aliases_among(args[: len(self._wiring.taken)], results))
         return results
 
     def plan(self, nodes: Sequence[Node], args: Sequence[Any], min_patience: int) -> bool:
         """Work towards a shared plan if that is due, or else make a plan. Return whether that took a recording.
 
-        Call it after `node_by_node`, which has shown that the nodes raise no error.
+        Call it once the nodes have run without an error.
         """
         assert self._wiring
         if self._outline.is_due(self._sizes):
@@ -115,6 +149,7 @@ class SegmentState:
             return has_recorded
         self._adopts = False
         segment = self.segment = self.segment or Segment(self._wiring)
+        self._share_aliases(segment)
         self.wait = UNLIMITED  # in case planning raises an error
         segment.add_plan(nodes, args)
         self.hit_rate = 1.0 if segment.reason else 0.0
@@ -129,6 +164,8 @@ class PythonState(SegmentState):
     Attributes:
         obstacle: Why the latest try gave no plan, or nothing.
     """
+
+    calls_python = True
 
     __slots__ = ("_is_function", "_tries", "obstacle")
 
@@ -145,8 +182,19 @@ class PythonState(SegmentState):
     def gain(self, nodes: Sequence[Node]) -> float:
         return _SAVED_BY_FUNCTION if self._is_function else _SAVED_BY_NOT_EXPANDING
 
+    def can_run(self, is_due: Callable[[SegmentState], bool]) -> bool:
+        return self.hit_rate > 1 / 2 or is_due(self)
+
+    def on_miss(self, nodes: Sequence[Node], args: Sequence[Any], try_to_plan: Callable[[], None]) -> Gradients:
+        try_to_plan()
+        if (results := self.replay(*args)) is None:
+            self.obstacle = self.obstacle or "none fits what it is given, or what it reads"
+            raise UnsupportedError(self.obstacle)  # the pass starts again in torch
+        return results
+
     def plan(self, nodes: Sequence[Node], args: Sequence[Any], min_patience: int) -> bool:
         segment = self.segment = self.segment or Segment(Wiring.of_key(self._key, nodes))
+        self._share_aliases(segment)
         self.wait = 8 * (8**self._tries - 1)  # the second plan can follow a number that has changed since the first
         self._tries += 1
         if self._is_function:
@@ -201,7 +249,7 @@ class Planner(dict[bytes, SegmentState]):
         for each in states:
             each.adopt_shared_plan()
         balance = sum(each.gain(walked[1]) for each, walked in zip(states, segments, strict=True))
-        can_run = all(each.hit_rate > 1 / 2 or self._is_due(each) for each in states if type(each) is PythonState)
+        can_run = all(each.can_run(self._is_due) for each in states)
         if can_run and (balance >= 0 or any(map(self._is_due, states))):
             return True
         for each in states:
@@ -210,13 +258,7 @@ class Planner(dict[bytes, SegmentState]):
 
     def on_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
         """Return the gradients of a segment that no plan fits, and plan it if that is due."""
-        results = None if type(state) is PythonState else state.node_by_node(nodes, args)
-        self._note_miss(state, nodes, args)
-        if results is None and (results := state.replay(*args)) is None:
-            assert type(state) is PythonState
-            state.obstacle = state.obstacle or "none fits what it is given, or what it reads"
-            raise UnsupportedError(state.obstacle)  # the pass starts again in torch
-        return results
+        return state.on_miss(nodes, args, lambda: self._note_miss(state, nodes, args))
 
     def _note_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> None:
         state.hit_rate *= 1 - _LATEST_WEIGHT

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from smallops.autograd import capturing, cpp
+from smallops.autograd.aliasing import Aliases
 from smallops.autograd.cpp import Node
 from smallops.autograd.wiring import Gradients, Wiring
 from smallops.capture.arguments import Arguments
@@ -37,6 +38,7 @@ class Plans(Dispatcher):
     def __init__(self) -> None:
         super().__init__(None, "backward", lambda *_: None)
         self.plans: list[Plan] = []
+        self.aliases = Aliases()
 
     @property
     def reason(self) -> str:
@@ -48,6 +50,7 @@ class Plans(Dispatcher):
 
     def plan_of(self, recorded: capturing.Recorded, arguments: Arguments, domain: Domain | None = None) -> Plan:
         self.connect(self.quiet, {})
+        self.aliases.add_all(recorded.aliases)
         graph = recorded.graph
         guards = recorded.guards or Checker(())
         saving = allowance.SAVED_BY_AN_OP * overhead_of(graph.nodes)

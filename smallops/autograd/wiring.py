@@ -38,6 +38,7 @@ class Wiring(NamedTuple):
     taken: Sequence[int]  # the ports for which the nodes take gradients from elsewhere
     given: Sequence[int]  # the ports for which they give gradients
     is_returned: bool = False  # whether the program gets the pass's gradients, and so can tell how they lie in memory
+    keeps_aliases: bool = False  # whether its plans' gradients must share memory where torch's do
 
     @classmethod
     def of_key(cls, key: bytes, nodes: Sequence[Node]) -> "Wiring":
@@ -77,7 +78,9 @@ class Wiring(NamedTuple):
         """Return the wiring of a fused node by itself."""
         given = range(region.edge_count)
         taken = range(region.edge_count, region.edge_count + len(region.results))
-        return cls([Connections(taken, _targets(iter(given), node), range(len(region.kept)))], taken, given)
+        return cls(
+            [Connections(taken, _targets(iter(given), node), range(len(region.kept)))], taken, given, keeps_aliases=True
+        )
 
     def pull_back(self, nodes: Sequence[Node], args: Sequence[Any], call: Caller) -> Gradients:
         """Do what torch's engine would, but call no hook and free nothing.

@@ -16,7 +16,7 @@ from smallops.graph.ir import Constant, Input, Layout, Root, View
 from smallops.native.abi.plan import FIRST_ARGUMENT
 from smallops.native.abi.probe import TORCH_DTYPES
 from smallops.observer.state import State
-from smallops.torch_internals import cpp_address_of, version_of
+from smallops.torch_internals import cpp_address_of, current_autograd_node, version_of
 
 
 class Found(NamedTuple):
@@ -100,7 +100,9 @@ class Tracker:
         return root
 
     def add_view(self, view: torch.Tensor, source: torch.Tensor) -> None:
-        if type(root := self.root(source)) is Input:
+        root = self.root(source)
+        # To hold a gradient would keep torch from taking it for a `.grad` without a copy.
+        if type(root) is Input and not (current_autograd_node() and self._root_by_storage(view) is root):
             self._known.setdefault(id(view), (view, root))
 
     def meet(self, tensor: torch.Tensor) -> None:

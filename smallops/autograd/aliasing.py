@@ -1,0 +1,94 @@
+"""Finds the passes after which torch would leave a `.grad` sharing memory with another tensor.
+
+torch takes a gradient for a leaf's `.grad`, without a copy, if nothing else holds that tensor object. Two views of one
+gradient are two objects, so `a.view(-1) + b.view(-1)` gives `a` and `b` the same memory. The engine's plans give each
+gradient memory of its own, so such a pass must be torch's.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from smallops.autograd.wiring import Gradients
+
+PROGRAMS = -1  # the source of memory that the program may hold, such as a saved tensor's
+
+
+class Alias(NamedTuple):
+    """A gradient that a segment gives, and that is in the same memory as another or has overlapping elements.
+
+    Attributes:
+        index: Its index among the gradients that are taken and then those that are given.
+        source: The first such index with that memory, or `PROGRAMS`.
+        is_view: Whether it is another tensor object than its source.
+    """
+
+    index: int  # type: ignore[assignment]
+    source: int
+    is_view: bool
+
+
+class Aliases(set[Alias]):
+    """The aliases that torch's nodes have made in a segment, at any of the calls that were looked at."""
+
+    has_views = False
+
+    def add_all(self, aliases: Iterable[Alias]) -> None:
+        self.update(aliases)
+        self.has_views = any(each.is_view for each in self)
+
+
+class _Identity(NamedTuple):
+    """Stands for a gradient that a pass would have in torch. Each field is compared by identity."""
+
+    memory: object
+    tensor: object
+
+
+_OF_THE_PROGRAM = _Identity(object(), object())
+
+
+def aliases_among(taken: Gradients, given: Gradients, saved: Iterable[Tensor] = ()) -> list[Alias]:
+    """Return the aliases among the gradients that torch's nodes have given."""
+    found = []
+    by_storage: dict[int, list[tuple[int, Tensor]]] = {}
+    for index, tensor in itertools.chain(zip(itertools.repeat(PROGRAMS), saved), enumerate((*taken, *given))):
+        if tensor is None:
+            continue
+        earlier = by_storage.setdefault(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize, [])
+        if index >= len(taken):
+            if source := next((each for each in earlier if _overlap(each[1], tensor)), None):
+                found.append(Alias(index, source[0], source[1] is not tensor))
+            if not tensor.is_contiguous() and 0 in tensor.stride():
+                found.append(Alias(index, source[0] if source else index, is_view=True))
+        earlier.append((index, tensor))
+    return found
+
+
+def would_share(
+    start: int, segments: Iterable[tuple[Aliases, Sequence[int], Sequence[int]]], ends: Iterable[int]
+) -> bool:
+    """Return whether torch could leave a `.grad` sharing memory.
+
+    Args:
+        start: The port of the program's own gradient.
+        segments: For each segment, its aliases and the ports that it takes and gives.
+        ends: The ports of the leaves that have no `.grad` yet.
+    """
+    shared: dict[int, Any] = {start: _OF_THE_PROGRAM}
+    for aliases, taken, given in segments:
+        known = {index: shared.pop(port) for index, port in enumerate(taken) if port in shared}
+        known[PROGRAMS] = _OF_THE_PROGRAM
+        for index, source, is_view in sorted(aliases):
+            origin = known.setdefault(source, _Identity(object(), object()))
+            known[index] = origin._replace(tensor=object()) if is_view else origin
+        shared.update((given[index - len(taken)], each) for index, each in known.items() if index >= len(taken))
+    tensors = {_OF_THE_PROGRAM, *filter(None, map(shared.get, ends))}
+    return len({each.memory for each in tensors}) < len(tensors)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    return first is second or np.shares_memory(first.numpy(force=True), second.numpy(force=True))
