@@ -125,7 +125,11 @@ class Origins:
             return result
         with DisableTorchFunction():
             self._note_latest()
-            if id(type(node := result.grad_fn)) in self._older_classes:
+            node: Any = result.grad_fn
+            if id(type(node)) in self._older_classes:
+                # From torch 2.14 on, `apply` itself fills in the defaults and the keywords.
+                if len(node.next_functions) == sum(isinstance(each, Tensor) for each in args):
+                    operands += (None,) * (len(node.needs_input_grad) - len(operands))
                 self._origins[node] = Origin(type(node), operands, {}, self._form(result))
                 self._of_functions.add(node)
         return result
