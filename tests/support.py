@@ -22,6 +22,7 @@ NATIVE = MODE == "native"
 FAST = "numba" if NATIVE else "torch"
 # Older releases take exponentials and masks from MKL, and only x86 has the approximations behind long normals.
 NATIVE_DRAWS = torch.__version__ >= "2.10" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+NATIVE_NORMALS = NATIVE_DRAWS and sys.platform == "linux"  # another C library rounds otherwise
 
 # The sets of routes that the calls of a program may take.
 UNSEEN = [set()]  # none reaches smallops

@@ -91,19 +91,27 @@ class Draws(NamedTuple):
         if not is_native(self.kind, self.dtype):
             raise UnsupportedError("this torch draws such values in another way, or its generator was not found")
         source: Held | RunTime = Held(torch.default_generator)
+        methods = _methods_of(torch.default_generator)
         if self.generator:
+            methods = _methods()
             source = RunTime(plan.make(draws.point_at, Objects((self.generator,))).slot, native_type(int))
         values = plan.scratch(self.dtype, self.shape)
         plan.may_decline = True
         plan.begin_effects()
         kernel = draws.draw_kernel(self.kind.natively)
-        plan.run(kernel, source, _methods(), values, values.numel, self.parameter or values)
+        plan.run(kernel, source, methods, values, values.numel, self.parameter or values)
         return values
 
 
 def can_rewind(generator: torch.Generator) -> bool:
     """Return whether native code knows where a generator keeps its state."""
-    return is_native(SINGLES, torch.float32) and generators.PyGenerator(id(generator)).impl.methods == _methods()
+    is_found = is_native(SINGLES, torch.float32)
+    return is_found and _methods_of(generator) in (_methods(), _methods_of(torch.default_generator))
+
+
+def _methods_of(generator: torch.Generator) -> int:
+    """Return a generator's virtual table. On Windows the default one has a copy of its own."""
+    return generators.PyGenerator(id(generator)).impl.methods
 
 
 @functools.cache

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import itertools
 import math
+import platform
 import random
+import sys
 import threading
 
 import pytest
@@ -16,7 +18,7 @@ from smallops.native.abi.search import ProbeError
 from smallops.native.runtime import twister
 from smallops.ops import stream
 from tests.fusion import support as fusion
-from tests.support import NATIVE_DRAWS, check, routed
+from tests.support import NATIVE_DRAWS, NATIVE_NORMALS, check, routed
 
 HALVES = torch.full((7,), 0.5)
 DRAWS = [
@@ -51,14 +53,15 @@ def test_a_long_stream_shared_with_torch(is_default):
         ], source.get_state().tolist()
 
     expected = history(torch)
-    with routed("numba") if NATIVE_DRAWS else contextlib.nullcontext():
+    with routed("numba") if NATIVE_NORMALS else contextlib.nullcontext():
         assert history(smallops) == expected
 
 
 @pytest.mark.native
 @pytest.mark.parametrize("name", [name for name, value in vars(stream).items() if isinstance(value, stream.Kind)])
 def test_every_kind_is_native_here(name):
-    if name in ("SINGLE_NORMALS", "EXPONENTIALS", "COINS") and not NATIVE_DRAWS:
+    is_by_another_library = sys.platform != "linux" and "NORMALS" in name
+    if is_by_another_library or (name in ("SINGLE_NORMALS", "EXPONENTIALS", "COINS") and not NATIVE_DRAWS):
         pytest.skip("this build of torch draws them in another way")
     dtype = torch.int64 if name in ("INTEGERS", "PERMUTATION") else torch.float32 if "SINGLE" in name else torch.float64
     assert stream.is_native(getattr(stream, name), dtype)
@@ -103,17 +106,18 @@ def test_bad_values_get_torchs_error():
 
 @pytest.mark.native
 def test_the_mutex_is_the_one_that_torch_takes():
-    source, libc, drawn = torch.Generator(), ctypes.CDLL(None), []
+    kind = generators._MUTEXES[sys.platform, platform.machine()]
+    source, library, drawn = torch.Generator(), ctypes.CDLL(kind.library), []
     smallops.rand(3, generator=source)
     mutex = ctypes.c_void_p(generators.GeneratorImpl(source._cdata).mutex.address)
     source.manual_seed(0)
-    assert libc.pthread_mutex_trylock(mutex) == 0
+    assert library[kind.try_to_lock](mutex) == 0
     with routed("torch"):
         thread = threading.Thread(target=lambda: drawn.append(smallops.rand(3, generator=source)))
         thread.start()
         thread.join(0.3)
         assert not drawn
-        libc.pthread_mutex_unlock(mutex)
+        library[kind.unlock](mutex)
         thread.join()
     assert drawn[0].equal(torch.rand(3, generator=source.manual_seed(0)))
 
@@ -147,7 +151,7 @@ def test_a_generator_of_another_class_is_left_to_torch(monkeypatch):
     assert stream.is_native(stream.SINGLES, torch.float32)
     monkeypatch.setattr(stream, "_methods", lambda: 1)  # so a CPU's has other virtual functions, as a GPU's would
     with smallops.thresholds.override("rand", numba=1000):
-        check(smallops.rand, 5, route="torch")
+        check(smallops.rand, 5, generator=torch.Generator(), route="torch")
 
 
 @pytest.mark.native
@@ -183,5 +187,5 @@ def test_fused():
         chosen = torch.bernoulli(x) + torch.randint(9, (3,)) + torch.randperm(3) + torch.normal(x, x)
         return noise, chosen, torch.randn(40), torch.empty(3).exponential_(2), torch.nn.functional.dropout(x)
 
-    fusion.check(program, torch.rand(3), in_torch=() if NATIVE_DRAWS else None)
+    fusion.check(program, torch.rand(3), in_torch=() if NATIVE_NORMALS else None)
     fusion.agree(lambda: source.manual_seed(0) and (lambda x: x + torch.rand(3, generator=source)), fusion.randoms(3))

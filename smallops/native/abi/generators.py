@@ -4,7 +4,7 @@ import ctypes
 import platform
 import struct
 import sys
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, NamedTuple, cast
 
 import torch
 
@@ -16,7 +16,23 @@ from smallops.native.abi.search import byte_at, expect, offset_of, word_at
 
 STATE_WORDS = 624
 MAX_STREAM_WORDS = STATE_WORDS // 2 + 8  # 64-bit words, from `GeneratorImpl.stream` to `stream_end`
-_MUTEX_BYTES = {"x86_64": 40, "aarch64": 48}  # the size of glibc's mutex
+
+
+class _Mutex(NamedTuple):
+    """A platform's `std::mutex`: its size, and its library's functions."""
+
+    nbytes: int
+    zeros: slice  # the bytes that are zero while it is unlocked
+    library: str | None
+    try_to_lock: str
+    unlock: str
+
+
+_MUTEXES = {
+    ("linux", "x86_64"): _Mutex(40, slice(40), None, "pthread_mutex_trylock", "pthread_mutex_unlock"),
+    ("linux", "aarch64"): _Mutex(48, slice(48), None, "pthread_mutex_trylock", "pthread_mutex_unlock"),
+    ("win32", "AMD64"): _Mutex(80, slice(16, 24), "msvcp140", "_Mtx_trylock", "_Mtx_unlock"),
+}
 
 
 class GeneratorImpl(Struct):
@@ -35,20 +51,22 @@ class PyGenerator(Struct):
     impl: GeneratorImpl
 
 
-try_to_lock = external("pthread_mutex_trylock", Int32)  # returns zero on success
-unlock = external("pthread_mutex_unlock")
+try_to_lock = external("try_to_lock_mutex", Int32)  # returns zero on success
+unlock = external("unlock_mutex")
 
 
 def probe() -> int:
     """Find the offsets, and return the CPU generator's virtual table. The draws themselves must then be verified."""
-    expect(sys.platform == "linux" and platform.machine() in _MUTEX_BYTES, "the generator's mutex")
+    expect((sys.platform, platform.machine()) in _MUTEXES, "the generator's mutex")
+    kind = _MUTEXES[sys.platform, platform.machine()]
     generator = torch.Generator()
     seed = 0x1234_5678_9ABC
     impl = cast(Any, generator.manual_seed(seed))._cdata
     mutex = 2 * WORD  # after the virtual table and the reference counts
     PyGenerator.place(impl=offset_of("a generator's state", impl, id(generator), torch.Generator.__basicsize__))
-    device = mutex + _MUTEX_BYTES[platform.machine()]
-    expect(not any(raw.read_bytes(impl + mutex, device - mutex)), "the generator's mutex")
+    device = mutex + kind.nbytes
+    is_unlocked = not any(raw.read_bytes(impl + mutex, kind.nbytes)[kind.zeros])
+    expect(is_unlocked, "the generator's mutex")
     expect(word_at(impl + device + WORD) == torch._C.DispatchKeySet(torch._C.DispatchKey.CPU).raw_repr(), "its keys")
     engine = device + 3 * WORD
     expect(word_at(impl + engine) == seed, "the generator's seed")
@@ -63,6 +81,6 @@ def probe() -> int:
     kept = word_at(impl + spare), byte_at(impl + spare + WORD)
     [bits] = struct.unpack("q", first.normal_(generator=generator).numpy().tobytes())
     expect(kept == (bits, 1), "the generator's spare normal")
-    for function in (try_to_lock, unlock):
-        code_cache.provide(function.name, raw.address_of_routine(ctypes.CDLL(None)[function.name]))
+    for function, symbol in ((try_to_lock, kind.try_to_lock), (unlock, kind.unlock)):
+        code_cache.provide(function.name, raw.address_of_routine(ctypes.CDLL(kind.library)[symbol]))
     return word_at(impl)
