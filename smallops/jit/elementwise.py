@@ -12,6 +12,7 @@ from torch import Tensor
 
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
+from smallops.dispatch.freezing import TO_PREPARE
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, broadcast_shape, require_kernels
 from smallops.jit import arrays
 from smallops.jit.decorator import Kernel, check_tensor
@@ -34,6 +35,14 @@ class Elementwise:
         self._has_signatures = has_signatures
         self._name = name
         self._loop = functools.cache(functools.partial(_loop_over, scalar))
+        self._met: dict[torch.dtype, int] = {}  # the dtypes of its calls, each with the number of operands
+        TO_PREPARE.add(self)
+
+    def prepare_to_freeze(self) -> None:
+        """Compile the loops that serve the calls without a plan."""
+        for dtype, count in list(self._met.items()):
+            with torch.no_grad():
+                self._map([torch.empty(0, dtype=dtype, device="cpu")] * count)
 
     def lower(self, version: Version, plan: PlanBuilder) -> Buffer:
         """Add the steps for a call. They hold only while `version` is current."""
@@ -50,6 +59,7 @@ class Elementwise:
         if not (math.prod(shape) and version.is_compiled):
             raise UnsupportedError("there are no elements, or Numba is switched off")
         result_dtype = _compiled(self._result_dtype, version, dtype, len(operands))
+        self._met[dtype] = len(operands)
         require_kernels(result_dtype)
         if out is None:
             values = plan.result(AbstractEvaluation(_blank_result, (tensors, result_dtype), {}).result)
@@ -76,18 +86,25 @@ class Elementwise:
         operands = list(bound.arguments.values())
         dtype = _promoted(operands)
         device = next((each.device for each in operands if isinstance(each, Tensor) and not each.is_cpu), "cpu")
-        tensors = [_as_tensor(each).to(device, dtype) for each in operands]
-        result_dtype = self._result_dtype(self._scalar.current_version(), dtype, len(tensors))
-        result = _blank_result(tensors, result_dtype)
-        values = result.new_empty(result.numel())
-        flat = (each.expand(result.shape).contiguous().view(-1) for each in tensors)
-        self._loop((1,) * len(tensors))(len(values), values, *flat)
+        if dtype not in self._met:
+            self._scalar.current_version().check_not_frozen()
+        result, values = self._map([_as_tensor(each).to(device, dtype) for each in operands])
         if out is None:
             return result.copy_(values.view(result.shape))
         torch.mul(values.view(result.shape), True, out=out)  # so `out` is resized and cast by torch's rules
         if values.is_complex():  # where multiplying makes a NaN of an infinity
             out.data.copy_(values.view(result.shape))
         return cast(Tensor, out)
+
+    def _map(self, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return a blank result for operands of one dtype, and its values in a row."""
+        dtype = tensors[0].dtype
+        result = _blank_result(tensors, self._result_dtype(self._scalar.current_version(), dtype, len(tensors)))
+        values = result.new_empty(result.numel())
+        flat = (each.expand(result.shape).contiguous().view(-1) for each in tensors)
+        self._loop((1,) * len(tensors))(len(values), values, *flat)
+        self._met[dtype] = len(tensors)
+        return result, values
 
     def _check(self, name: str, value: object) -> None:
         if isinstance(value, Tensor):

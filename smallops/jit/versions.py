@@ -81,13 +81,13 @@ class Version(_Native):
     def overload_for(self, args: Args) -> Overload:
         """Return the code for some arguments in order, which is compiled if need be."""
         if (kind := self._kind(args)) not in self._overloads:
-            is_ours = (self._jitted.function.__module__ or "").startswith("smallops.")  # a pause beats an error there
-            if is_frozen() and self.is_compiled and not is_ours:
-                raise RuntimeError(
-                    f"{self.function.__name__}() has not been called with these types, and smallops is frozen"
-                )
+            self.check_not_frozen()
             self._overloads[kind] = self._compile(args)
         return self._overloads[kind]
+
+    def check_not_frozen(self) -> None:
+        if is_frozen() and self.is_compiled:
+            raise RuntimeError(f"{self._name}() has not been called with these types, and smallops is frozen")
 
     def scalar_result(self, dtype: np.dtype[Any], count: int) -> object:
         """Return the dtype of the result for `count` numbers of a dtype. If it is no number, return what it is."""

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -17,7 +18,7 @@ from smallops.observer import bytecode
 from smallops.observer.call_instructions import CALLS
 from smallops.observer.frames import Slots
 from smallops.observer.libraries import library_path
-from smallops.profiling.samples import BACKWARD, COMPILING, IMPORTS, OWN_CODE, Activity, Kind, Line
+from smallops.profiling.samples import BACKWARD, COMMAND, COMPILING, IMPORTS, OWN_CODE, Activity, Kind, Line
 from smallops.torch_internals import DisableTorchFunction
 
 # The overhead of a call, in nanoseconds. Whatever else it takes counts as arithmetic.
@@ -91,7 +92,8 @@ def _origin_of(file: str) -> _Origin:
     installed = [index for index, part in enumerate(parts[:-1]) if part in ("site-packages", "dist-packages")]
     if installed:
         return _Origin(parts[installed[-1] + 1].removesuffix(".py"))
-    return _Origin("" if os.path.isfile(file) else "python")  # code without a file, such as a dataclass's `__init__`
+    is_own = os.path.isfile(file) or (file == COMMAND and sys.argv[:1] == ["-c"])
+    return _Origin("" if is_own else "python")  # code without a file, such as a dataclass's `__init__`
 
 
 def _blamed_among(frames: list[FrameType], origins: list[_Origin]) -> str:

@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 from smallops.profiling import blocks
 from smallops.profiling.blocks import Shape
-from smallops.profiling.samples import COMPILING, OWN_CODE, WAITING, Activity, Costs, Kind, Line, seconds_of
+from smallops.profiling.samples import (
+    BACKWARD,
+    COMPILING,
+    OWN_CODE,
+    TOP_LEVEL,
+    WAITING,
+    Activity,
+    Costs,
+    Kind,
+    Line,
+    seconds_of,
+)
 
 MIN_GAIN = 0.03  # of the run's time
 _MIN_SECONDS = 0.1  # less is within the noise of the samples
@@ -102,17 +113,32 @@ def _other_work(costs: Costs, total: float) -> Iterator[Advice]:
         edit = "Run it again, now that its kernels are compiled. For an image or for CI, use `smallops warmup`."
         yield Advice(edit, None, compiling, seconds_of(compiling))
 
+    # Where one line has a library do the whole training, as `model.learn()` does, there is nothing to edit.
+    by_line = _grouped(costs, lambda each: each.lines[-1] if each.lines else None)
+    in_frameworks = {each for group in by_line if _is_a_framework(group) for each in group}
+
     def place(activity: Activity) -> object:
-        is_work = activity.kind is Kind.OTHER and activity.lines and activity.name != WAITING
-        return (activity.name, activity.lines[-1].file, activity.lines[-1].function) if is_work else None
+        is_work = activity.kind is Kind.OTHER and activity.name != WAITING and activity not in in_frameworks
+        return (
+            (activity.name, activity.lines[-1].file, activity.lines[-1].function)
+            if is_work and activity.lines
+            else None
+        )
 
     for group in _grouped(costs, place):
         line = _costliest_line(group)
         name = next(iter(group)).name
-        subject = f"`{line.function}` is plain Python" if name == OWN_CODE else f"This is spent in {name}"
-        edit = f"{subject}, which smallops cannot speed up. Call it less, or write that work as a `smallops.kernel`."
+        code = "This" if line.function == TOP_LEVEL else f"`{line.function}`"
+        subject = f"{code} is plain Python" if name == OWN_CODE else f"This is spent in {name}"
+        edit = f"{subject}, which smallops cannot speed up. Do less of it, or write that work as a `smallops.kernel`."
         if name != OWN_CODE or seconds_of(group) > _MIN_OWN_CODE * total:
             yield Advice(edit, line, group, (1 - _LEFT_BY_A_REWRITE) * seconds_of(group))
+
+
+def _is_a_framework(costs: Costs) -> bool:
+    """Return whether the activities under one line take in a library's own Python, modules and backward passes."""
+    has_a_library = any(each.kind is Kind.OTHER and each.name not in (OWN_CODE, WAITING) for each in costs)
+    return has_a_library and any(each.is_in_a_module for each in costs) and any(each.name == BACKWARD for each in costs)
 
 
 def _slow_calls(costs: Costs) -> Iterator[Advice]:

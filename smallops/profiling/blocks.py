@@ -8,12 +8,11 @@ import linecache
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from smallops.profiling.samples import BACKWARD, OWN_CODE, WAITING, Costs, Kind, Line, seconds_of
+from smallops.profiling.samples import BACKWARD, OWN_CODE, TOP_LEVEL, WAITING, Costs, Kind, Line, seconds_of
 
 _LOOPS = (ast.For, ast.While)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 _OBSTACLES = {"print", "open", "input", "random", "time"}  # the commonest names of what no replay could do
-_MODULE = "<module>"
 _NOTICEABLE = 0.05  # of a statement's time, or of a function's
 
 
@@ -62,7 +61,7 @@ class _Scope:
         scopes: dict[tuple[str, str], list["_Scope"]],
     ) -> None:
         """`scopes` is to have all the program's scopes, by file and name."""
-        self.name = getattr(syntax, "name", _MODULE)
+        self.name = getattr(syntax, "name", TOP_LEVEL)
         self._file = file
         self._syntax = syntax
         self._scopes = scopes
@@ -83,7 +82,7 @@ class _Scope:
         if isinstance(syntax, ast.FunctionDef) and self.is_fusable():
             yield from self._block(Shape.FUNCTION, [syntax])
         else:
-            yield from self._blocks_in(syntax.body, is_repeated=self.name != _MODULE)
+            yield from self._blocks_in(syntax.body, is_repeated=self.name != TOP_LEVEL)
 
     def is_fusable(self) -> bool:
         if self._is_fusable is None:

@@ -11,12 +11,13 @@ import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 
 from smallops.dispatch import allowance
-from smallops.dispatch.function import unseen_by_dynamo
+from smallops.dispatch.function import unseen_by_dynamo, untraced
 from smallops.native import startup
 from smallops.native.abi import python_api, raw
 from smallops.native.abi.search import first, python_symbol
@@ -27,7 +28,6 @@ from smallops.profiling.activities import moment_of
 from smallops.profiling.samples import FOLDER_VARIABLE, IMPORTS, OWN_CODE, WAITING, Activity, Kind, Samples
 from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.system.trust import Trust, trusted
-from smallops.torch_internals import eval_frame
 
 _SECONDS_BETWEEN_WRITES = 0.25  # a worker of `multiprocessing` ends without a word
 # The seconds saved for each nanosecond of allowance that is earned, in units of the time of one `aten.neg`.
@@ -94,19 +94,16 @@ class _Sampler:
     @unseen_by_dynamo
     @trusted(Trust.OPAQUE)
     def _on_tick(self) -> None:
-        evaluator = eval_frame.set_eval_frame(None)  # torch.compile would trace what this calls
         try:
-            self._sample()
+            untraced(self._sample, sys._getframe(1))
         except Exception as error:  # the program must not notice
             raise_if_from_a_signal(error)
-        finally:
-            eval_frame.set_eval_frame(evaluator)
 
-    def _sample(self) -> None:
+    def _sample(self, frame: FrameType) -> None:
         """Put down the time since the latest sample to what is running now. The samples' own time is left out."""
         seconds = time.perf_counter() - self._latest
         busy = time.thread_time() - self._busy
-        activity, overhead = moment_of(sys._getframe(2))
+        activity, overhead = moment_of(frame)
         if activity.kind is Kind.OTHER and activity.name != IMPORTS and busy + _BUSY_STEP < seconds / 2:
             self._samples.add(activity._replace(name=WAITING), seconds - busy, 0)
             seconds = busy

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 FOLDER_VARIABLE = "SMALLOPS_PROFILE_FOLDER"
+COMMAND = "<string>"  # the file of a program that is given by `-c`
+TOP_LEVEL = "<module>"  # the function of a line that is in none
 OWN_CODE, IMPORTS, WAITING, COMPILING, BACKWARD = "your own code", "imports", "waiting", "compiling", "backward"
 
 

@@ -7,6 +7,8 @@ from textwrap import dedent
 
 import pytest
 
+from smallops.profiling.advice import best_changes
+from smallops.profiling.samples import BACKWARD, Activity, Cost, Kind, Line
 from tests.cli.test_run import outcome
 
 pytestmark = pytest.mark.native
@@ -138,3 +140,19 @@ def test_a_large_op_with_a_small_result_is_not_overhead(profile):
     """)
     assert summary["time"]["torch"]["seconds"] > summary["time"]["other"]["seconds"]
     assert not [each for each in summary["changes"] if each["line"]]
+
+
+def test_a_program_on_the_command_line_gets_advice(tmp_path):
+    program = "import time, torch\nend = time.thread_time() + 1\nwhile time.thread_time() < end: sum(range(1000))"
+    done = outcome([sys.executable, "-m", "smallops", "run", "--profile", "-c", program], tmp_path)
+    assert "while time.thread_time() < end: sum(range(1000))\n   This is plain Python" in done.stderr
+
+
+def test_a_line_that_has_a_library_do_the_whole_training_gets_no_advice():
+    def costs_under(*activities):
+        lines = (Line("train.py", 3, "<module>"),)
+        return {Activity(kind, name, "", kind is Kind.NATIVE, lines): Cost(1, 0) for kind, name in activities}
+
+    library = Kind.OTHER, "gymnasium"
+    assert "gymnasium" in best_changes(costs_under(library), 3)[0].edit
+    assert not best_changes(costs_under(library, (Kind.NATIVE, "Net.forward"), (Kind.TORCH, BACKWARD)), 3)

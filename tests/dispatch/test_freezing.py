@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from numba.core import event
 from torch.testing import assert_close
 
 import smallops
@@ -81,11 +82,15 @@ def test_without_a_block_it_stays_on():
     """)
 
 
-def test_a_vectorized_function_takes_a_new_shape():
+def test_a_vectorized_function_takes_new_layouts_without_compiling_but_no_new_dtype():
     square = smallops.vectorize(lambda x: x * x)
     heat(lambda: square(torch.ones(3)))
-    with smallops.freeze():
+    with smallops.freeze(), event.install_recorder("numba:compile") as compiling:
         assert square(torch.full((2, 3), 3.0)).tolist() == [[9] * 3] * 2
+        assert square(torch.full((2, 3), 3.0).T[1:]).tolist() == [[9] * 2] * 2
+        with pytest.raises(RuntimeError, match=r"<lambda>\(\) has not been called with these types"):
+            square(torch.ones(3, dtype=torch.int64))
+    assert not compiling.buffer
 
 
 def test_backward_passes_that_go_to_torch_meanwhile_do_not_count_against_a_recording():
