@@ -14,8 +14,12 @@ import torch
 import smallops
 from smallops.ops import OPS
 
-# For a short run, name the ops to cover: SMALLOPS_BENCH_OPS=mul,argmax
-NAMES = sorted(os.environ["SMALLOPS_BENCH_OPS"].split(",") if os.environ.get("SMALLOPS_BENCH_OPS") else OPS)
+# Every op, and every program at both thread counts. That takes over an hour.
+IS_FULL = bool(os.environ.get("SMALLOPS_BENCH_FULL"))
+
+# One op of each family, unless SMALLOPS_BENCH_OPS names others.
+_USUAL = "mul,add_,exp,tanh,where,sum,argmax,softmax,sort,cat,gather,mm,functional.linear,functional.dropout,randn"
+NAMES = sorted(OPS if IS_FULL else (os.environ.get("SMALLOPS_BENCH_OPS") or _USUAL).split(","))
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 torch.set_num_threads(1)

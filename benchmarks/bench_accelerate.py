@@ -13,12 +13,15 @@ from pathlib import Path
 from statistics import geometric_mean
 from subprocess import PIPE, Popen
 
+from . import IS_FULL
 from .programs import HARD, TYPICAL
 from .races import QUICK
 
 THREADS = {"default threads": {}, "one thread": {"OMP_NUM_THREADS": "1"}}
 SPANS = ("whole run", "last half")
 PROGRAMS = {name: each for name, each in (TYPICAL | HARD).items() if importlib.util.find_spec(each.needs)}
+_TRACKED = [name for name in PROGRAMS if IS_FULL or name in TYPICAL]
+_TRACKED_THREADS = list(THREADS)[: None if IS_FULL else 1]
 _ACCELERATED = ("-m", "smallops", "run")
 _TURNS = 40
 
@@ -37,13 +40,13 @@ def _seconds(launchers, name, steps, variables):
     return [(sum(seconds), sum(seconds[1 + turns // 2 :])) for seconds in runs.values()]
 
 
-def races(names):
+def races(names, thread_settings=THREADS):
     """Yield each program's name, threads and span, with the seconds of torch and of smallops."""
     for name in names:
         steps = 2 if QUICK else PROGRAMS[name].steps
         _seconds([_ACCELERATED], name, max(steps // 5, 2), {})
-        for threads, variables in THREADS.items():
-            both = _seconds([(), _ACCELERATED], name, steps, variables)
+        for threads in thread_settings:
+            both = _seconds([(), _ACCELERATED], name, steps, THREADS[threads])
             for span, *seconds in zip(SPANS, *both, strict=True):
                 yield (name, threads, span), seconds
 
@@ -56,11 +59,11 @@ def summary(seconds, threads, span):
 
 
 class Accelerate:
-    params = (["geometric mean", "worst typical", "worst", *PROGRAMS], list(THREADS), list(SPANS))
+    params = (["geometric mean", "worst typical", "worst", *_TRACKED], _TRACKED_THREADS, list(SPANS))
     param_names = ("programs", "threads", "span")
 
     def setup_cache(self):
-        return dict(races(["RNN cell"] if QUICK else PROGRAMS))  # processes are slow to start
+        return dict(races(["RNN cell"] if QUICK else _TRACKED, _TRACKED_THREADS))  # processes are slow to start
 
     setup_cache.timeout = 3600
 
@@ -69,6 +72,7 @@ class Accelerate:
         return 1 / summary(seconds, threads, span).get(programs, theirs / ours)
 
     track_share_of_torch_time.unit = "1 / speed-up"
+    track_share_of_torch_time.pretty_name = "smallops run: its share of torch's time"
 
 
 if __name__ == "__main__":

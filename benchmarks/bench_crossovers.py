@@ -30,7 +30,16 @@ class Crossovers:
 
     setup_cache.timeout = 3600
 
+    def track_crossover(self, works, case, threads):
+        """The most work for which a route is the quickest: elements, or multiply-adds for a product."""
+        return works.get((case, threads), float("nan"))
+
+    track_crossover.unit = "elements or multiply-adds"
+    track_crossover.pretty_name = "Crossovers: the most work that each route wins"
+
     def track_inverse_crossover(self, works, case, threads):
+        """The same, for asv to find regressions, which must be rises."""
         return asv_results.to_tracked(works[case, threads]) if (case, threads) in works else float("nan")
 
     track_inverse_crossover.unit = "1e6 / crossover"
+    track_inverse_crossover.pretty_name = "Crossovers, inverted to find regressions"

@@ -44,6 +44,7 @@ class Routes:
         return seconds[name, size].get(route, float("nan"))
 
     track_time.unit = "seconds"
+    track_time.pretty_name = "Each op's time, by route and size"
 
 
 def _time_routes(op, size):
