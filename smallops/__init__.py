@@ -10,7 +10,7 @@ gradient runs as native code; everything else goes to torch. `explain` and `prof
 import os as _os
 import sys as _sys
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def _is_smallops_run() -> bool:
