@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from smallops.autograd.wiring import Gradients
+from smallops.graph.ir import Layout
 
 PROGRAMS = -1  # the source of memory that the program may hold, such as a saved tensor's
 
@@ -24,11 +25,13 @@ class Alias(NamedTuple):
         index: Its index among the gradients that are taken and then those that are given.
         source: The first such index with that memory, or `PROGRAMS`.
         is_view: Whether it is another tensor object than its source.
+        is_compact: Whether its elements have no gaps or overlaps. If they have, torch copies it for a `.grad`.
     """
 
     index: int  # type: ignore[assignment]
     source: int
     is_view: bool
+    is_compact: bool
 
 
 class Aliases(set[Alias]):
@@ -42,10 +45,11 @@ class Aliases(set[Alias]):
 
 
 class _Identity(NamedTuple):
-    """Stands for a gradient that a pass would have in torch. Each field is compared by identity."""
+    """Stands for a gradient that a pass would have in torch."""
 
     memory: object
     tensor: object
+    is_compact: bool = True
 
 
 _OF_THE_PROGRAM = _Identity(object(), object())
@@ -60,10 +64,10 @@ def aliases_among(taken: Gradients, given: Gradients, saved: Iterable[Tensor] = 
             continue
         earlier = by_storage.setdefault(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize, [])
         if index >= len(taken):
-            if source := next((each for each in earlier if _overlap(each[1], tensor)), None):
-                found.append(Alias(index, source[0], source[1] is not tensor))
-            if not tensor.is_contiguous() and 0 in tensor.stride():
-                found.append(Alias(index, source[0] if source else index, is_view=True))
+            source = next((each for each in earlier if _overlap(each[1], tensor)), None)
+            if source or (0 in tensor.stride() and not tensor.is_contiguous()):
+                at, other = source or (index, None)
+                found.append(Alias(index, at, other is not tensor, Layout.of(tensor).is_compact))
         earlier.append((index, tensor))
     return found
 
@@ -82,11 +86,11 @@ def would_share(
     for aliases, taken, given in segments:
         known = {index: shared.pop(port) for index, port in enumerate(taken) if port in shared}
         known[PROGRAMS] = _OF_THE_PROGRAM
-        for index, source, is_view in sorted(aliases):
+        for index, source, is_view, is_compact in sorted(aliases):
             origin = known.setdefault(source, _Identity(object(), object()))
-            known[index] = origin._replace(tensor=object()) if is_view else origin
+            known[index] = _Identity(origin.memory, object(), is_compact) if is_view else origin
         shared.update((given[index - len(taken)], each) for index, each in known.items() if index >= len(taken))
-    tensors = {_OF_THE_PROGRAM, *filter(None, map(shared.get, ends))}
+    tensors = {_OF_THE_PROGRAM, *(each for each in map(shared.get, ends) if each and each.is_compact)}
     return len({each.memory for each in tensors}) < len(tensors)
 
 

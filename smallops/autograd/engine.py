@@ -138,7 +138,7 @@ class Engine:
                     return _obstacle_among(states) or _NEW
                 gradients = {output.output_nr: gradient}
                 from_torch = self._run(states, segments, gradients)
-                if _would_share(request, states, segments, leaves):
+                if returned is None and _would_share(output, states, segments, leaves):
                     return _SHARED
             except Exception as error:
                 raise_if_from_a_signal(error)
@@ -192,13 +192,13 @@ def _walk(native: Callable[..., int], request: Request) -> tuple[int, list[Walke
     return status, segments, leaves
 
 
-def _would_share(request: Request, states: list[SegmentState], segments: list[Walked], leaves: list[Leaf]) -> bool:
-    """Return whether torch could leave a gradient sharing memory, where plans have given it its own."""
+def _would_share(output: Tensor, states: list[SegmentState], segments: list[Walked], leaves: list[Leaf]) -> bool:
+    """Return whether torch could leave a `.grad` sharing memory, where plans have given it its own."""
     if not any(each.aliases.has_views for each in states):
         return False
     connected = ((state.aliases, *walked[3:]) for state, walked in zip(states, segments, strict=True))
-    ends = (port for leaf, _, port in leaves if request.returned is not None or leaf.grad is None)
-    return aliasing.would_share(request.output.output_nr, connected, ends)
+    ends = (port for leaf, _, port in leaves if leaf.grad is None)
+    return aliasing.would_share(output.output_nr, connected, ends)
 
 
 def _obstacle_among(states: list[SegmentState]) -> Decision | None:

@@ -36,6 +36,7 @@ SHARING = {
 APART = {
     "a sum": (lambda a, b: (a, b), lambda a, b: (a + b).sin()),
     "one view": (lambda a, b: (a, b), lambda a, b: (a.view(6) + b.view(6).sin()).sin()),
+    "two sums": (lambda a, b: (a, b), lambda a, b: a.sum() + b.sum()),
     "joined rows": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b]).sin()),
     "joined columns": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b], 1).sin()),
     "views that are used again": (lambda a, b: (a.view(6), b.view(6)), lambda a, b: (a + b).sin() * a * b),

@@ -66,7 +66,7 @@ x.unsafe_split_with_sizes([1, 2], k)[0] + torch.ops.aten._reshape_alias(y, (3, 3
 def gradients(formula, k, seed, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     x, y = (torch.randn(3, 3, generator=generator, dtype=dtype, requires_grad=True) for _ in range(2))
-    result = eval(formula, {**globals(), "x": x, "y": y, "k": k})
+    result = -eval(formula, {**globals(), "x": x, "y": y, "k": k})  # so no `.grad` is a view of the given gradient
     result.backward(torch.randn(result.shape, generator=generator, dtype=result.dtype))
     return x.grad, y.grad
 
