@@ -32,6 +32,7 @@ from smallops.observer.status import Outlook
 from smallops.observer.switches import Switches
 from smallops.observer.tape import plain_number
 from smallops.observer.tracing import call_muted
+from smallops.observer.warner import Warner
 from smallops.ops import aten
 from smallops.ops.functions import FUNCTIONS
 from smallops.torch_internals import (
@@ -40,6 +41,7 @@ from smallops.torch_internals import (
     OpOverload,
     TensorBase,
     by_dispatch_key,
+    cpp_function_of,
     has_kernel_for_dispatch_key,
     overload_name_of,
     schema_of,
@@ -94,6 +96,7 @@ class DispatchMode(QuietDispatchMode):
         lstms: Lstms,
         switches: Switches,
         interruptions: Interruptions,
+        warner: Warner,
     ) -> None:
         super().__init__()
         self._nodes = nodes
@@ -105,6 +108,7 @@ class DispatchMode(QuietDispatchMode):
         self._lstms = lstms
         self._switches = switches
         self._interruptions = interruptions
+        self._warner = warner
         self._validity_flags: set[Root] = set()
         self.operand_for: Callable[[object], object] | None = None
         self.within_function = False
@@ -144,12 +148,16 @@ class DispatchMode(QuietDispatchMode):
         else:
             self._status.survey(_check_op, func, args, self._status.is_asked)
         with self._status.noting_errors:
-            result = func(*args, **kwargs) if run is None else run()
+            result = self._by_torch(func, args, kwargs) if run is None else run()
         traits = _traits(func)
         if traits.skips_version_bump and (traits.name.endswith("_") or "out" in kwargs):  # a mode loses it
             counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
             torch.autograd.graph.increment_version(counted)
         return result
+
+    def _by_torch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        """Have torch make an op. From torch 2.16 on, its warnings come here, and not at the program's own call."""
+        return self._warner.listened_to(cpp_function_of(func) if type(func) is OpOverload else func)(*args, **kwargs)
 
     def _prepare(self, func: OpOverload, args: Any, kwargs: Kwargs) -> Callable[[], object] | None:
         """Return how to make and record an op, or None if there is nothing to record. Change nothing yet."""
@@ -201,7 +209,7 @@ class DispatchMode(QuietDispatchMode):
     def _decomposed(
         self, func: OpOverload, parts: Callable[..., object], args: Args, kwargs: Kwargs, tensors: list[Tensor]
     ) -> object:
-        expected = func(*args, **kwargs)
+        expected = self._by_torch(func, args, kwargs)
         count = len(self._nodes.listed)
         result = self._call_in_mode(parts, *args, **kwargs)
         if self._status.obstacle:
@@ -229,7 +237,7 @@ class DispatchMode(QuietDispatchMode):
         layouts = _layouts(written) if written else []
 
         def run() -> object:
-            result = self._run_natively(call, written) if call else func(*args, **kwargs)
+            result = self._run_natively(call, written) if call else self._by_torch(func, args, kwargs)
             with self._status.attempt:
                 if written and (_layouts(written) != layouts or traits.name == "set_"):
                     raise UnrecordableError(Code.TENSOR_METADATA, f"`{traits.name}` resizes a tensor")

@@ -89,7 +89,7 @@ class Recorder:
         self.splicer = Splicer(nodes, state)
         self.lstms = Lstms(self.splicer, nodes)
         self.autograd = autograd = make_watcher(status, tracker, state, self.switches, sizes)
-        self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions)
+        self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions, warner)
         functions = CustomFunctions(nodes, state, self.switches, autograd)
         self._conversions = conversions = Conversions(nodes, state, autograd, functions)
         self.function_mode = FunctionMode(

@@ -33,6 +33,12 @@ def grid():
 OTHER = grid()
 
 
+def resize(holder, *shape):
+    array = vars(holder).pop("array")  # from Python 3.14 on, NumPy takes an attribute for a second reference
+    array.resize(shape)
+    holder.array = array
+
+
 def read_only(array):
     array.flags.writeable = False
     return array
@@ -42,7 +48,7 @@ def read_only(array):
 def test_it_can_still_be_resized(use):
     holder = types.SimpleNamespace(array=grid().copy())
     fused = recorded(lambda: use(holder.array))
-    holder.array.resize(3, 1000)
+    resize(holder, 3, 1000)
     assert_close(fused(), use(holder.array))
 
 
@@ -212,4 +218,4 @@ def test_under_accelerate(is_in_sight):
             assert ("Agent.forward" in patching.replayed(lambda: agent(patching.X))) == is_in_sight
         assert not made
         queue.clear()
-        agent.array.resize(1000)
+        resize(agent, 1000)

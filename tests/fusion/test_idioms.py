@@ -134,7 +134,7 @@ IDIOMS = {
     "quiet logging": lambda x: logging.getLogger(__name__).debug("%s", x) or x + 1,
     "NumPy": lambda x: x * float(np.prod(x.shape) * np.clip(3, 0, 2) * np.linalg.norm(TABLE) * TABLE[1:].mean()),
     "Numba": lambda x: x * ROOT(2.0),
-    "text": lambda x: x * len(re.sub("a", "bb", f"a{CONFIG}")) * json.loads(json.dumps({"a": 2}))["a"],
+    "text": lambda x: x * len(re.compile("a").sub("bb", f"a{CONFIG}")) * json.loads(json.dumps({"a": 2}))["a"],
     "operator": lambda x: operator.methodcaller("relu")(x) * max([CONFIG], key=operator.attrgetter("scale")).scale,
     "itertools": lambda x: functools.reduce(operator.add, itertools.chain([x], map(torch.relu, [x]))),
     "statistics": lambda x: x * statistics.mean(CONFIG.sizes) * random.Random(0).random(),
