@@ -858,7 +858,7 @@ def lstm(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """What `nn.LSTM` calls. Dropout, projections, packed sequences and over 256 steps are left to torch.
+    """What `nn.LSTM` calls. Dropout, projections, packed sequences and over 256 steps of all layers are torch's.
 
     The arguments, the result and the errors are those of `torch.lstm`.
     """

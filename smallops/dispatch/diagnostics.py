@@ -17,7 +17,9 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> De
     >>> explain(smallops.mul, torch.ones(5), 2).route
     'numba'
 
-    No argument is changed, and torch's function is not called on them.
+    No argument is changed, and torch's function is not called on them. If a fused function has no recording for the
+    call, this makes one and undoes its effects. For such a function, the result's `code` names the first obstacle,
+    its `steps` give each op's route, and its `listing()` shows the graph and the plan.
     """
     explainer = explainer_of(fn.__func__ if inspect.ismethod(fn) else fn)
     if explainer is None:
@@ -58,6 +60,7 @@ def profile() -> contextlib.AbstractContextManager[Profile]:
     >>> p.routes["numba"]
     1
 
+    Its `routes` counts the calls by route. Print it for a table.
     Counting changes no route, but makes each call about two microseconds slower.
     """
     return decisions.counted_in(Profile())

@@ -116,7 +116,7 @@ def lstm(
     bidirectional: bool,
     batch_first: bool,
 ) -> Returned:
-    """What `nn.LSTM` calls. Dropout, projections, packed sequences and over 256 steps are left to torch."""
+    """What `nn.LSTM` calls. Dropout, projections, packed sequences and over 256 steps of all layers are torch's."""
     sides = 1 + bidirectional
     count = 4 if has_biases else 2
     is_plain = input.rank == 3 and input.dtype.is_floating_point and not (dropout and train)

@@ -94,6 +94,8 @@ sys.addaudithook(refuse)  # permissions would not stop root
 
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_a_cache_that_cannot_be_written_is_still_read_and_left_clean(trouble, environment, tmp_path):
+    if trouble == "full":
+        pytest.importorskip("resource")
     run(environment)
     program = f"import errno, os, sys; sys.dont_write_bytecode = True\n{TROUBLES[trouble]}\n{PROGRAM}"
     outcomes = [run_python(program, **environment | {"FACTOR": factor}).stdout.strip() for factor in "23"]
@@ -103,7 +105,7 @@ def test_a_cache_that_cannot_be_written_is_still_read_and_left_clean(trouble, en
 
 def test_a_killed_writer_leaves_nothing_in_the_way(environment):
     program = f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9)\n{PROGRAM}"
-    assert subprocess.run([sys.executable, "-c", program], env=os.environ | environment).returncode == -9
+    assert subprocess.run([sys.executable, "-c", program], env=os.environ | environment).returncode in (-9, 9)
     assert [run(environment), run(environment)] == ["compiled 20", "cached 20"]
 
 
