@@ -26,12 +26,25 @@ class Alias(NamedTuple):
         source: The first such index with that memory, or `PROGRAMS`.
         is_view: Whether it is another tensor object than its source.
         is_compact: Whether its elements have no gaps or overlaps. If they have, torch copies it for a `.grad`.
+        is_held: Whether a later node takes it too. Then torch copies it as well.
     """
 
     index: int  # type: ignore[assignment]
     source: int
     is_view: bool
     is_compact: bool
+    is_held: bool
+
+
+class Held(dict[int, Tensor]):
+    """The gradients, by id, that a node has taken since the last one that gave them."""
+
+    def noting(self, taken: Gradients, given: Gradients) -> Gradients:
+        """Note the call of a node, and return what it gave."""
+        self.update((id(each), each) for each in taken if each is not None)
+        for each in given:
+            self.pop(id(each), None)
+        return given
 
 
 class Aliases(set[Alias]):
@@ -50,12 +63,13 @@ class _Identity(NamedTuple):
     memory: object
     tensor: object
     is_compact: bool = True
+    is_held: bool = False
 
 
 _OF_THE_PROGRAM = _Identity(object(), object())
 
 
-def aliases_among(taken: Gradients, given: Gradients, saved: Iterable[Tensor] = ()) -> list[Alias]:
+def aliases_among(taken: Gradients, given: Gradients, held: Held, saved: Iterable[Tensor] = ()) -> list[Alias]:
     """Return the aliases among the gradients that torch's nodes have given."""
     found = []
     by_storage: dict[int, list[tuple[int, Tensor]]] = {}
@@ -65,9 +79,10 @@ def aliases_among(taken: Gradients, given: Gradients, saved: Iterable[Tensor] = 
         earlier = by_storage.setdefault(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize, [])
         if index >= len(taken):
             source = next((each for each in earlier if _overlap(each[1], tensor)), None)
-            if source or (0 in tensor.stride() and not tensor.is_contiguous()):
-                at, other = source or (index, None)
-                found.append(Alias(index, at, other is not tensor, Layout.of(tensor).is_compact))
+            is_expanded = 0 in tensor.stride() and not tensor.is_contiguous()
+            if source or is_expanded or id(tensor) in held:
+                at, other = source or (index, None if is_expanded else tensor)
+                found.append(Alias(index, at, other is not tensor, Layout.of(tensor).is_compact, id(tensor) in held))
         earlier.append((index, tensor))
     return found
 
@@ -86,11 +101,15 @@ def would_share(
     for aliases, taken, given in segments:
         known = {index: shared.pop(port) for index, port in enumerate(taken) if port in shared}
         known[PROGRAMS] = _OF_THE_PROGRAM
-        for index, source, is_view, is_compact in sorted(aliases):
-            origin = known.setdefault(source, _Identity(object(), object()))
-            known[index] = _Identity(origin.memory, object(), is_compact) if is_view else origin
+        for alias in sorted(aliases):
+            origin = known.setdefault(alias.source, _Identity(object(), object()))
+            tensor = _Identity(origin.memory, object(), alias.is_compact) if alias.is_view else origin
+            known[alias.index] = tensor._replace(is_held=alias.is_held)
         shared.update((given[index - len(taken)], each) for index, each in known.items() if index >= len(taken))
-    tensors = {_OF_THE_PROGRAM, *(each for each in map(shared.get, ends) if each and each.is_compact)}
+    tensors = {
+        _OF_THE_PROGRAM,
+        *(each for each in map(shared.get, ends) if each and each.is_compact and not each.is_held),
+    }
     return len({each.memory for each in tensors}) < len(tensors)
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from smallops.autograd import rehearsing
-from smallops.autograd.aliasing import Alias, aliases_among
+from smallops.autograd import rehearsing, results
+from smallops.autograd.aliasing import Alias, Held, aliases_among
 from smallops.autograd.cpp import Node
 from smallops.autograd.functions import Contents, Context
 from smallops.autograd.history import Region, StandIn
@@ -26,7 +26,7 @@ from smallops.capture.transcript import Transcript, transcribe
 from smallops.dispatch.active_recording import THREAD
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import leaves, tensors_in
-from smallops.graph.ir import Container, Form, Graph, Layout, Output, Root, View, copy_of
+from smallops.graph.ir import Form, Graph, Layout
 from smallops.observer.checker import Checker
 from smallops.observer.mode_stacks import DISPATCH_MODES
 from smallops.observer.variables import ValueHistory
@@ -50,11 +50,6 @@ class Recorded(NamedTuple):
     transcript: Transcript | None = None
     guards: Checker | None = None
     aliases: Sequence[Alias] = ()
-
-
-class _Object(NamedTuple):
-    identity: int
-    is_input: bool
 
 
 @torch.no_grad()
@@ -93,7 +88,7 @@ def record(
         try:
             THREAD.recorder = recorder.splicer
             DISPATCH_MODES.push(recorder.dispatch_mode)
-            results = wiring.pull_back(nodes, args, caller.call)
+            gradients = wiring.pull_back(nodes, args, caller.call)
         finally:
             DISPATCH_MODES.remove(recorder.dispatch_mode)
             THREAD.recorder = None
@@ -103,11 +98,15 @@ def record(
             raise UnrecordableError(Code.GRADIENT, "it depends on values or has effects")
         count = len(wiring.taken)
         with recorder.nodes.unwatched:
-            aliases = aliases_among(args[:count], results, tensors_in(args[count:]))
-        aliased = {index - count for each in aliases for index in each[:2] if wiring.keeps_aliases and index >= count}
-        kept = {index: _Object(id(results[index]), id(results[index]) in map(id, copies.values())) for index in aliased}
-        finish = _as_in_torch if wiring.is_returned else functools.partial(_with_own_results, kept=kept)
-        recorded = _graph(recorder, results, finish)._replace(aliases=aliases)
+            aliases = aliases_among(args[:count], gradients, caller.held, tensors_in(args[count:]))
+        finish: Callable[[Graph], Graph] = (
+            results.with_torchs_strides if wiring.is_returned else results.with_own_memory
+        )
+        if wiring.keeps_aliases:
+            with recorder.nodes.unwatched:
+                relations = results.relations_of(gradients, copies.values())
+            finish = functools.partial(results.with_relations, relations=relations)
+        recorded = _graph(recorder, gradients, finish)._replace(aliases=aliases)
         return recorded._replace(guards=rehearsing.guards_of(recorder, arguments)) if calls_python else recorded
 
 
@@ -136,10 +135,9 @@ class _Caller:
         self._originals = originals
         self._functions: set[type] = set()  # the classes of the rebuilt nodes whose Python is the program's
         self._saved: list[tuple[Tensor, Tensor]] = []
+        self.held = Held()
 
     def call(self, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
-        mode = self._mode
-        tape = self._nodes.tape
         if hasattr(type(node), "torch_nodes"):  # a fused node
             with self._nodes.unwatched, torch.enable_grad():
                 kept = list(map(self._needing_grad_likewise, saved))
@@ -147,6 +145,11 @@ class _Caller:
             self._declare_sizes(node.region, saved)
             self._functions |= {each.kind for each in node.region.template.nodes if type(each.op) is Context}
             return wiring.pull_back(nodes, gradients, self.call)
+        return self.held.noting(gradients, self._call_torchs(node, gradients, saved))
+
+    def _call_torchs(self, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
+        mode = self._mode
+        tape = self._nodes.tape
         if type(node) in self._functions or (saved and type(saved[0]) is Contents):
             return rehearsing.call(self._recorder, node, gradients, *saved)
         self._saved = [(self._originals[id(each)], each) for each in tensors_in(saved)]
@@ -195,41 +198,3 @@ class _Caller:
 
 def _memory_of(tensor: Tensor) -> object:
     return cpp_address_of(tensor.untyped_storage()), tensor.storage_offset(), Layout.of(tensor)
-
-
-def _as_in_torch(graph: Graph) -> Graph:
-    """Like `_with_own_results`, but keep the results' strides. If they share memory, the graph is refused."""
-    views = cast(tuple[View | None, ...], graph.result)
-    roots = [each.root for each in views if each]
-    if len(set(roots) & {root for node in graph.nodes for root in node.makes}) < len(roots):
-        raise UnrecordableError(Code.GRADIENT, "its gradients share memory")
-    outputs = tuple(each and replace(Output.whole(each.root), view=each) for each in views)
-    return replace(graph, result=Container((None,) * len(outputs), outputs))
-
-
-def _with_own_results(graph: Graph, kept: dict[int, _Object]) -> Graph:
-    """Return a graph whose results are dense and share no memory, given one that returns a tuple of views.
-
-    Those whose indices are `kept` stay as they are.
-    """
-    views = cast(tuple[View | None, ...], graph.result)
-    as_they_are = {
-        at: replace(Output.whole(view.root), view=view, **kept[at]._asdict())
-        for at, view in enumerate(views)
-        if view and at in kept
-    }
-    nodes = list(graph.nodes)
-    unused = {root for node in nodes for root in node.makes} - {each.view.root for each in as_they_are.values()}
-    by_torch = {root for node in nodes if node.left_to_torch for root in node.makes}
-
-    def own(view: View) -> Output:
-        root = view.root
-        layout = Layout.dense(view.dtype, view.layout.shape)
-        has_all = view.layout.is_dense and layout.extent == root.layout.extent
-        if not has_all or root not in unused or (root in by_torch and root.layout != layout):
-            nodes.append(copy_of(view, root := Root(layout)))
-        unused.discard(root)
-        return replace(Output.whole(root), view=View(root, layout, 0))
-
-    outputs = tuple(each and (as_they_are.get(at) or own(each)) for at, each in enumerate(views))
-    return replace(graph, nodes=tuple(nodes), result=Container((None,) * len(outputs), outputs))

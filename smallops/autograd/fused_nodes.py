@@ -30,7 +30,13 @@ from smallops.native.abi.autograd import FACTS, PyFunction
 from smallops.native.abi.autograd_probe import FunctionBase
 from smallops.native.abi.search import offset_of
 from smallops.native.runtime.autograd.fused_node import Credit, PackedRegion
-from smallops.torch_internals import NODE_CLASS, is_dispatch_key_excluded, parse_dispatch_key, set_dispatch_key_excluded
+from smallops.torch_internals import (
+    NODE_CLASS,
+    execution_engine,
+    is_dispatch_key_excluded,
+    parse_dispatch_key,
+    set_dispatch_key_excluded,
+)
 
 # Making torch's nodes after the fact takes about as long as this many replays save.
 _PRICE = 16
@@ -100,6 +106,11 @@ class FusedRegion(bytes):
                 self.account.on_loss()
         segment = self._segment = self._segment or Segment(Wiring.of_fused(node, self.template))
         return segment.replay_or_plan([node], args), segment.reason
+
+    def held_among(self, gradients: Gradients) -> list[Tensor | None]:
+        """Return those of its gradients that another of torch's nodes would still hold. See `aliasing`."""
+        aliases = (alias for plans in (self.many_sizes, self._segment) if plans for alias in plans.aliases)
+        return [gradients[each.index - len(self.results)] for each in aliases if each.is_held]
 
 
 class RegionsBySize(dict[int, FusedRegion]):
@@ -175,7 +186,10 @@ class FusedBackward(getattr(Identity, NODE_CLASS)):  # type: ignore[misc]
     def apply(self, *gradients: Tensor | None) -> Gradients:
         if not self.is_fused:
             return *gradients, None
-        return *untraced(self.pull_back, gradients, _saved_tensors(self)[: len(self.region.template.kept)]), None
+        results = untraced(self.pull_back, gradients, _saved_tensors(self)[: len(self.region.template.kept)])
+        if held := untraced(self.region.held_among, results):
+            execution_engine.queue_callback(held.clear)  # so no leaf takes one without a copy
+        return *results, None
 
     def pull_back(self, gradients: Gradients, kept: Sequence[Tensor]) -> Gradients:
         """Return the gradient for each edge."""

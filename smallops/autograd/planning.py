@@ -1,11 +1,12 @@
 """Decides which segments get plans, and whether a pass has enough plans to be faster than in torch's engine."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from smallops.autograd import cpp
-from smallops.autograd.aliasing import Aliases, aliases_among
+from smallops.autograd.aliasing import Aliases, Held, aliases_among
 from smallops.autograd.cpp import Node
 from smallops.autograd.functions import Contents
 from smallops.autograd.fused_nodes import FusedBackward
@@ -131,10 +132,11 @@ class SegmentState:
 
     def _node_by_node(self, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
         self._wiring = self._wiring or Wiring.of_key(self._key, nodes)
-        results = self._wiring.pull_back(nodes, args, _call)
+        held = Held()
+        results = self._wiring.pull_back(nodes, args, functools.partial(_call, held))
         if not all(each is None or is_plain(each) for each in results):
             raise UnsupportedError("a gradient is not plain and dense")  # the pass starts again in torch
-        self.aliases.add_all(aliases_among(args[: len(self._wiring.taken)], results))
+        self.aliases.add_all(aliases_among(args[: len(self._wiring.taken)], results, held))
         return results
 
     def plan(self, nodes: Sequence[Node], args: Sequence[Any], min_patience: int) -> bool:
@@ -281,5 +283,9 @@ def _price_of(nodes: Sequence[Node]) -> int:
     return work.price_of_capture + work.price_of_lowering
 
 
-def _call(node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
-    return node.pull_back(gradients, saved) if type(node) is FusedBackward else call_node(node, gradients)
+def _call(held: Held, node: Node, gradients: Gradients, saved: list[Any]) -> Gradients:
+    if type(node) is not FusedBackward:
+        return held.noting(gradients, call_node(node, gradients))
+    results = held.noting(gradients, node.pull_back(gradients, saved))
+    held.noting(node.region.held_among(results), ())
+    return results

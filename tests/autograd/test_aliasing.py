@@ -36,6 +36,9 @@ SHARING = {
 APART = {
     "a sum": (lambda a, b: (a, b), lambda a, b: (a + b).sin()),
     "one view": (lambda a, b: (a, b), lambda a, b: (a.view(6) + b.view(6).sin()).sin()),
+    "a gradient and its view": (lambda a, b: (a, b), lambda a, b: (a + b.view(2, 3)).sin()),
+    "a view and its gradient": (lambda a, b: (a, b), lambda a, b: (a.t().t() + b).clone().sin()),
+    "a token and positions": (lambda a, b: (a, b), lambda a, b: (torch.cat([a]) + b).view(6).sin()),
     "two sums": (lambda a, b: (a, b), lambda a, b: a.sum() + b.sum()),
     "joined rows": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b]).sin()),
     "joined columns": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b], 1).sin()),
