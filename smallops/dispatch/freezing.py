@@ -25,8 +25,8 @@ class freeze(contextlib.AbstractContextManager[None]):
     ...     doubled = smallops.mul(torch.ones(5), 2)
 
     Calls that have a plan stay fast, and the others go to torch. A `kernel` or a `vectorize` function has no other way
-    to run, so one that meets new types raises `RuntimeError`. It takes effect when it is called, in every thread. Used
-    in a `with` block, it ends with the block. Otherwise it stays on.
+    to run, so one that would have to be compiled raises `RuntimeError`. It takes effect when it is called, in every
+    thread. Used in a `with` block, it ends with the block. Otherwise it stays on.
     """
 
     def __init__(self) -> None:

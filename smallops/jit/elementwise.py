@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +14,9 @@ from torch import Tensor
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.freezing import TO_PREPARE
+from smallops.dispatch.modes import Unwatched
 from smallops.dispatch.values import Buffer, NumberArgument, UnsupportedError, broadcast_shape, require_kernels
+from smallops.graph.ir import Layout
 from smallops.jit import arrays
 from smallops.jit.decorator import Kernel, check_tensor
 from smallops.jit.versions import Version
@@ -35,14 +38,17 @@ class Elementwise:
         self._has_signatures = has_signatures
         self._name = name
         self._loop = functools.cache(functools.partial(_loop_over, scalar))
-        self._met: dict[torch.dtype, int] = {}  # the dtypes of its calls, each with the number of operands
+        self._met: dict[torch.dtype, Version] = {}  # the dtypes of its calls, each with the latest version for it
+        self._blanks: dict[torch.dtype, list[Tensor]] = {}  # for those of its plans, an empty result and operands
+        self._unwatched: AbstractContextManager[object] = nullcontext()  # the thread's state when it was planned
         TO_PREPARE.add(self)
 
     def prepare_to_freeze(self) -> None:
         """Compile the loops that serve the calls without a plan."""
-        for dtype, count in list(self._met.items()):
-            with torch.no_grad():
-                self._map([torch.empty(0, dtype=dtype, device="cpu")] * count)
+        with self._unwatched:
+            for dtype, blanks in list(self._blanks.items()):
+                if self._met[dtype].is_current():
+                    self._loop((1,) * (len(blanks) - 1)).current_version().overload_for((0, *blanks))
 
     def lower(self, version: Version, plan: PlanBuilder) -> Buffer:
         """Add the steps for a call. They hold only while `version` is current."""
@@ -59,8 +65,12 @@ class Elementwise:
         if not (math.prod(shape) and version.is_compiled):
             raise UnsupportedError("there are no elements, or Numba is switched off")
         result_dtype = _compiled(self._result_dtype, version, dtype, len(operands))
-        self._met[dtype] = len(operands)
         require_kernels(result_dtype)
+        self._met[dtype] = version
+        self._unwatched = Unwatched()
+        self._blanks[dtype] = [
+            Layout.dense(each, (0,)).new_tensor() for each in (result_dtype, *[dtype] * len(operands))
+        ]
         if out is None:
             values = plan.result(AbstractEvaluation(_blank_result, (tensors, result_dtype), {}).result)
         elif type(out) is Buffer and out.layout[:2] == (result_dtype, shape) and _may_be_written(out):
@@ -86,25 +96,20 @@ class Elementwise:
         operands = list(bound.arguments.values())
         dtype = _promoted(operands)
         device = next((each.device for each in operands if isinstance(each, Tensor) and not each.is_cpu), "cpu")
-        if dtype not in self._met:
-            self._scalar.current_version().check_not_frozen()
-        result, values = self._map([_as_tensor(each).to(device, dtype) for each in operands])
+        if self._met.get(dtype) is not (version := self._scalar.current_version()):
+            version.check_not_frozen()
+        tensors = [_as_tensor(each).to(device, dtype) for each in operands]
+        result = _blank_result(tensors, self._result_dtype(version, dtype, len(tensors)))
+        values = result.new_empty(result.numel())
+        flat = (each.expand(result.shape).contiguous().view(-1) for each in tensors)
+        self._loop((1,) * len(tensors))(len(values), values, *flat)
+        self._met[dtype] = version
         if out is None:
             return result.copy_(values.view(result.shape))
         torch.mul(values.view(result.shape), True, out=out)  # so `out` is resized and cast by torch's rules
         if values.is_complex():  # where multiplying makes a NaN of an infinity
             out.data.copy_(values.view(result.shape))
         return cast(Tensor, out)
-
-    def _map(self, tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Return a blank result for operands of one dtype, and its values in a row."""
-        dtype = tensors[0].dtype
-        result = _blank_result(tensors, self._result_dtype(self._scalar.current_version(), dtype, len(tensors)))
-        values = result.new_empty(result.numel())
-        flat = (each.expand(result.shape).contiguous().view(-1) for each in tensors)
-        self._loop((1,) * len(tensors))(len(values), values, *flat)
-        self._met[dtype] = len(tensors)
-        return result, values
 
     def _check(self, name: str, value: object) -> None:
         if isinstance(value, Tensor):

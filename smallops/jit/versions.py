@@ -87,7 +87,8 @@ class Version(_Native):
 
     def check_not_frozen(self) -> None:
         if is_frozen() and self.is_compiled:
-            raise RuntimeError(f"{self._name}() has not been called with these types, and smallops is frozen")
+            cause = "has not been called with these types and the present values of its globals"
+            raise RuntimeError(f"{self._name}() {cause}, and smallops is frozen")
 
     def scalar_result(self, dtype: np.dtype[Any], count: int) -> object:
         """Return the dtype of the result for `count` numbers of a dtype. If it is no number, return what it is."""

@@ -1,7 +1,9 @@
 """While smallops is frozen, nothing is planned, recorded or compiled."""
 
 import contextlib
+import types
 
+import numpy as np
 import pytest
 import torch
 from numba.core import event
@@ -91,6 +93,27 @@ def test_a_vectorized_function_takes_new_layouts_without_compiling_but_no_new_dt
         with pytest.raises(RuntimeError, match=r"<lambda>\(\) has not been called with these types"):
             square(torch.ones(3, dtype=torch.int64))
     assert not compiling.buffer
+
+
+def test_freezing_neither_draws_nor_fails_for_the_vectorized_functions_that_exist():
+    noisy = smallops.vectorize(lambda x: x + np.random.rand())
+    module = types.ModuleType("settings")
+    module.scale = 2.0
+    scaled, square = smallops.vectorize(lambda x: x * module.scale), smallops.vectorize(lambda x: x * x)
+    for each in (noisy, scaled, square):
+        each(torch.ones(3))
+    del module.scale
+
+    def doubled(x):
+        with smallops.freeze():
+            return 2 * x
+
+    state = torch.get_rng_state()
+    assert torch.func.grad(doubled)(torch.tensor(1.0)) == 2
+    assert torch.get_rng_state().equal(state)
+    module.scale = 3.0
+    with smallops.freeze(), pytest.raises(RuntimeError, match="present values of its globals"):
+        scaled(torch.ones(3))
 
 
 def test_backward_passes_that_go_to_torch_meanwhile_do_not_count_against_a_recording():
