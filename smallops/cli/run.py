@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import linecache
 import os
 import re
 import shutil
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from smallops.cli.errors import CommandError
 from smallops.profiling import report
-from smallops.profiling.samples import COMMAND, FOLDER_VARIABLE, Samples
+from smallops.profiling.samples import FOLDER_VARIABLE, Samples
 from smallops.system.files import replace_file
 
 _USAGE = "smallops run [-h] [--profile] [--json FILE] [--no-record] (what you would give python | COMMAND ...)"
@@ -70,9 +69,6 @@ def _profile(command: list[str], variables: dict[str, str], file: Path | None) -
         raise CommandError(f"cannot write {file}")
     with tempfile.TemporaryDirectory(prefix="smallops-profile-", ignore_cleanup_errors=True) as folder:
         status = _wait_for(command, variables | {FOLDER_VARIABLE: folder})
-        if "-c" in command[:-1]:  # so that the advice has its source
-            lines = command[command.index("-c") + 1].splitlines(keepends=True)
-            linecache.cache[COMMAND] = 0, None, lines, COMMAND
         summary = report.summarize([Samples.read(each) for each in sorted(Path(folder).glob("*.json"))])
     print(f"\n{report.as_text(summary)}", file=sys.stderr)
     if file:

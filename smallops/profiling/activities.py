@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -26,8 +27,8 @@ _OVERHEAD = {Kind.NATIVE: 3_000, Kind.TORCH: 15_000}
 _MAX_SMALL = 1 << 14  # elements
 _NAMED_RESULTS = frozenset(id(each) for each in vars(torch.return_types).values() if isinstance(each, type))
 _CAUSES = {each.status: each.name for each in Reason}
-_COMPILING = ("smallops/compiler/", "smallops/jit/compiling.py")
-_RECORDING = ("smallops/native/startup.py", "smallops/patching/hot_methods.py")
+_COMPILING = ("smallops/compiler/backend.py", "smallops/jit/compiling.py")
+_RECORDING = ("smallops/compiler/", "smallops/native/startup.py", "smallops/patching/hot_methods.py")
 _PASSING_TO_TORCH = ("_run_backward", "listened", "_call")
 
 
@@ -45,7 +46,7 @@ class _Origin(NamedTuple):
 
 def moment_of(innermost: FrameType) -> Moment:
     frames = list(_stack(innermost))
-    origins = [_origin_of(each.f_code.co_filename) for each in frames]
+    origins = [_origin_of_code(each.f_code) for each in frames]
     own = [each for each, origin in zip(frames, origins, strict=True) if not origin.package]
     lines = tuple(Line(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in reversed(own))
     names = {(origin.package, each.f_code.co_name) for each, origin in zip(frames, origins, strict=True)}
@@ -84,6 +85,29 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+@functools.cache
+def command() -> str:
+    """Return the program's source if it was given by `-c`, and else nothing."""
+    return textwrap.dedent(sys.orig_argv[-len(sys.argv)]) if sys.argv[:1] == ["-c"] else ""
+
+
+@functools.cache
+def _functions_of_command() -> set[tuple[str, int]]:
+    """Return the name and first line of each function of the command. Generated code has the same file name."""
+    try:
+        codes = [compile(command(), COMMAND, "exec")]
+    except SyntaxError:  # it was joined to its option
+        return set()
+    for code in codes:  # it grows meanwhile
+        codes += [each for each in code.co_consts if type(each) is CodeType]
+    return {(each.co_qualname, each.co_firstlineno) for each in codes if command()}
+
+
+def _origin_of_code(code: CodeType) -> _Origin:
+    is_in_command = code.co_filename == COMMAND and (code.co_qualname, code.co_firstlineno) in _functions_of_command()
+    return _Origin("") if is_in_command else _origin_of(code.co_filename)
+
+
 @functools.lru_cache(maxsize=4096)
 def _origin_of(file: str) -> _Origin:
     if path := library_path(file):
@@ -92,8 +116,7 @@ def _origin_of(file: str) -> _Origin:
     installed = [index for index, part in enumerate(parts[:-1]) if part in ("site-packages", "dist-packages")]
     if installed:
         return _Origin(parts[installed[-1] + 1].removesuffix(".py"))
-    is_own = os.path.isfile(file) or (file == COMMAND and sys.argv[:1] == ["-c"])
-    return _Origin("" if is_own else "python")  # code without a file, such as a dataclass's `__init__`
+    return _Origin("" if os.path.isfile(file) else "python")  # code without a file, such as a dataclass's `__init__`
 
 
 def _blamed_among(frames: list[FrameType], origins: list[_Origin]) -> str:
@@ -104,7 +127,8 @@ def _blamed_among(frames: list[FrameType], origins: list[_Origin]) -> str:
     ]
     if packages or not called:
         return packages[0] if packages else OWN_CODE
-    return str(frames[called - 1].f_globals.get("__name__", OWN_CODE)).partition(".")[0]
+    module = str(frames[called - 1].f_globals.get("__name__", "__main__"))
+    return OWN_CODE if module == "__main__" else module.partition(".")[0]
 
 
 def _elements_just_made(frame: FrameType) -> int | None:

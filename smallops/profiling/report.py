@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from smallops.profiling.advice import MIN_GAIN, Advice, best_changes
-from smallops.profiling.samples import IMPORTS, Kind, Samples, seconds_of
+from smallops.profiling.samples import COMMAND, IMPORTS, Kind, Samples, seconds_of
 
 FORMAT_VERSION = 1
 
@@ -21,6 +21,8 @@ def summarize(processes: list[Samples]) -> dict[str, Any]:
     merged = Samples()
     imports = Samples()
     for process in processes:
+        if process.command:
+            linecache.cache.setdefault(COMMAND, (0, None, process.command.splitlines(keepends=True), COMMAND))
         for activity, cost in process.costs.items():
             (imports if activity.name == IMPORTS else merged).add(activity, *cost)
     parts: dict[Kind, collections.Counter[str]] = {kind: collections.Counter() for kind in Kind}

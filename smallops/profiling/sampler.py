@@ -24,7 +24,7 @@ from smallops.native.abi.search import first, python_symbol
 from smallops.native.runtime import ticks
 from smallops.native.runtime.ticks import TICKS
 from smallops.patching.switch import SWITCH
-from smallops.profiling.activities import moment_of
+from smallops.profiling.activities import command, moment_of
 from smallops.profiling.samples import FOLDER_VARIABLE, IMPORTS, OWN_CODE, WAITING, Activity, Kind, Samples
 from smallops.system.interruptions import raise_if_from_a_signal
 from smallops.system.trust import Trust, trusted
@@ -73,7 +73,7 @@ class _Sampler:
 
     def begin(self) -> None:
         self._path = self._folder / f"{os.urandom(8).hex()}.json"
-        self._samples = Samples()
+        self._samples = Samples(command=command())
         self._earnings = allowance.earnings()
         self._latest = self._written = time.perf_counter()
         self._busy = time.thread_time()

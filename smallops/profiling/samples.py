@@ -61,6 +61,7 @@ class Samples:
     Attributes:
         saved: About how many seconds torch would have taken for the native calls, beyond what those took.
         declined: Why each hot method was not recorded, by its name.
+        command: The program's source, if it was given by `-c`.
     """
 
     costs: Costs = field(default_factory=dict)
@@ -68,6 +69,7 @@ class Samples:
     torch_calls: int = 0
     saved: float = 0
     declined: dict[str, str] = field(default_factory=dict)
+    command: str = ""
 
     def add(self, activity: Activity, seconds: float, overhead: float) -> None:
         before = self.costs.get(activity, Cost(0, 0))

@@ -144,7 +144,7 @@ def test_a_large_op_with_a_small_result_is_not_overhead(profile):
 
 def test_a_program_on_the_command_line_gets_advice(tmp_path):
     program = "import time, torch\nend = time.thread_time() + 1\nwhile time.thread_time() < end: sum(range(1000))"
-    done = outcome([sys.executable, "-m", "smallops", "run", "--profile", "-c", program], tmp_path)
+    done = outcome([sys.executable, "-m", "smallops", "run", "--profile", "-uc", program], tmp_path)
     assert "while time.thread_time() < end: sum(range(1000))\n   This is plain Python" in done.stderr
 
 
