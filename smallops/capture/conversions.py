@@ -20,7 +20,7 @@ from smallops.capture.training import AutogradWatcher, is_known_function
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
 from smallops.dispatch.stock import is_stock
 from smallops.dispatch.trees import Args, Kwargs, leaves, mapped
-from smallops.dispatch.warned import listening
+from smallops.dispatch.warned import Overheard, listening
 from smallops.graph.forms import form_of
 from smallops.graph.ir import Layout, Node, Root
 from smallops.graph.templates import flat_call
@@ -31,7 +31,6 @@ from smallops.observer.status import Outlook
 from smallops.observer.tape import KINDS, form_of_array
 from smallops.observer.tracing import call_muted, call_unmuted
 from smallops.system.interruptions import raise_if_from_a_signal
-from smallops.torch_internals import DisableTorchFunction
 
 # NumPy's functions and methods that change nothing, and whose results' shapes do not depend on the elements.
 _VIEWING = (
@@ -262,8 +261,9 @@ class Conversions(NoConversions):
         return args[0].size(0) if args[0].dim() else len(args[0])
 
     def _to_number(self, kind: Any, args: Any, _: Kwargs) -> object:
-        with DisableTorchFunction(), self._nodes.unwatched, self._status.noting_errors:
-            kind(args[0].detach())  # for torch's own errors
+        grad_mode = torch.is_grad_enabled()
+        with self._nodes.unwatched, torch.set_grad_enabled(grad_mode), self._status.noting_errors:
+            listening(kind, Overheard.give)(args[0])  # for torch's own errors, and a warning that it gives once
         value = args[0].item()
         return value if type(value) is kind else self._tape.compute(kind, value)
 

@@ -132,7 +132,11 @@ def test_what_the_caller_has_numpy_ignore_is_replayed():
             assert np.isneginf(fused(X * 0)).all()
 
 
-@pytest.mark.parametrize("call", ["x.flip(0).T", "torch.meshgrid(x[0, 0], x[0, 0])[0] + 1"])
+ONCE = ["x.flip(0).T", "torch.meshgrid(x[0, 0], x[0, 0])[0] + 1"]
+ONCE += ["float(x.sum().requires_grad_())"] * (torch.__version__ >= "2.11")
+
+
+@pytest.mark.parametrize("call", ONCE)
 def test_one_that_torch_gives_once(call):
     program = f"""
         import pytest, torch, warnings, smallops
