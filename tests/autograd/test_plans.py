@@ -83,6 +83,13 @@ def test_plans_give_torchs_gradients(formula):
     assert reasons(profile, "backward") == BY_PLANS
 
 
+def has_been_freed(node):
+    try:
+        return node._saved_result is None
+    except RuntimeError:
+        return True
+
+
 def asked_for(formula, k, seed, names):
     """Return what `grad` gives for some of the leaves, how those lie in memory, and which nodes it has freed."""
     generator = torch.Generator().manual_seed(seed)
@@ -93,7 +100,7 @@ def asked_for(formula, k, seed, names):
     found = torch.autograd.grad(total, [leaves[each] for each in names], given, allow_unused=True)
     storages = [each.untyped_storage().data_ptr() for each in (given, *found) if each is not None]
     strides = [each.stride() for each in found if each is not None]
-    is_freed = [each.grad_fn._raw_saved_result.data is None for each in results[1:]]
+    is_freed = [has_been_freed(each.grad_fn) for each in results[1:]]
     assert all(each.grad is None for each in leaves.values())
     return found, strides, list(map(storages.index, storages)), is_freed
 

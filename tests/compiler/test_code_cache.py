@@ -136,6 +136,7 @@ def test_cold_and_warm_give_the_same_bits_and_warm_needs_no_compiler(tmp_path):
     assert (cold[1], warm[1]) == ("{'numba': 2} True", "{'numba': 2} False")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no `pty`")
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_wait_is_explained_once_and_only_on_a_terminal(is_terminal, tmp_path):
     program = f"""

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops import rl
+from smallops.ops import stream
 from tests.fusion.support import recordings, replayed, warns_once
 from tests.support import NATIVE, NATIVE_DRAWS
 
@@ -138,7 +139,8 @@ def test_backward_kernels_of_losses(loss):
 
 def test_buffers_and_random_draws():
     layers = [nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.2)]
-    in_torch = {"native_batch_norm", "native_batch_norm_backward", *["bernoulli_"] * (not NATIVE_DRAWS)}
+    has_native_coins = NATIVE_DRAWS or stream.is_native(stream.COINS, torch.float32)  # as it has without MKL
+    in_torch = {"native_batch_norm", "native_batch_norm_backward", *["bernoulli_"] * (not has_native_coins)}
     compare(trainer(), lambda: setup(lambda params: torch.optim.SGD(params, 0.1), layers), in_torch=in_torch)
 
 

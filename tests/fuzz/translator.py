@@ -21,6 +21,7 @@ import ctypes
 import itertools
 import math
 import operator
+import platform
 import random
 import sys
 import warnings
@@ -358,8 +359,12 @@ def random_arguments(pick):
     return pick([False, True]), pick(integers), pick(integers), *singles, *(np.float64(pick(floats)) for _ in range(2))
 
 
+# Adding 0.0 drops the sign of a zero. On Arm, LLVM may give either for `min(0.0, -0.0)`, as it does for Numba.
+_ZERO = 0.0 if platform.machine() in ("aarch64", "arm64") else -0.0
+
+
 def shown(results):
-    return [*map(int, results[:4]), *(repr(float(each)) for each in results[4:])]
+    return [*map(int, results[:4]), *(repr(float(each) + _ZERO) for each in results[4:])]
 
 
 def run_one(seed):
