@@ -376,6 +376,7 @@ class _Integer(int):
     __slots__ = ()
 
 
+_NOT_SMALL = 1 << 29  # it still has one digit. Python 3.15 shares the integers up to 1,024
 _OneDigit = raw.bytes_class(int.__basicsize__ + int.__itemsize__ - object.__basicsize__)
 
 
@@ -388,7 +389,8 @@ def _copy_of(number: Any) -> object:
     if copy is not again:
         return copy
     # CPython has one object for each small integer. So make a larger one, and give it the other's value.
-    copy = number + 1000
+    copy, again = number + _NOT_SMALL, number + _NOT_SMALL
+    assert copy is not again, "the interpreter's own integer would be overwritten"
     model = _Integer(number)
     target, source = (_OneDigit.from_address(id(each) + object.__basicsize__) for each in (copy, model))
     target.raw = source.raw
