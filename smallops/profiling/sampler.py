@@ -43,7 +43,11 @@ def start() -> None:
         sampler.begin()
         atexit.register(sampler.end)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=sampler.begin)
+            os.register_at_fork(
+                before=lambda: python_api.acquire_lock(TICKS.adding, True),
+                after_in_parent=lambda: python_api.release_lock(TICKS.adding),
+                after_in_child=sampler.begin,
+            )
 
 
 def _find_breaker(routine: int) -> int:
@@ -81,6 +85,7 @@ class _Sampler:
 
         TICKS.main_thread = python_api.current_thread_state()
         TICKS.is_due = TICKS.native_calls = TICKS.torch_calls = 0
+        TICKS.adding = python_api.new_lock()
         TICKS.is_on = True
         python_api.acquire_lock(lock := python_api.new_lock(), True)
         python_api.start_thread(self._tick, lock)  # Python knows nothing of it, so no route changes

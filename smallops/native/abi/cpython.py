@@ -87,6 +87,7 @@ ARGUMENT_COUNT = (1 << 63) - 1  # a mask for a vectorcall's count, whose top bit
 
 incref = external("Py_IncRef")  # these two accept null
 decref = external("Py_DecRef")
+release_lock = external("PyThread_release_lock")
 acquire_lock_timed = external("PyThread_acquire_lock_timed", Int32)
 add_pending_call = external("Py_AddPendingCall", Int32)  # it needs no GIL, and returns non-zero on failure
 make_pending_calls = external("Py_MakePendingCalls", Int32)

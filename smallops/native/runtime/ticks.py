@@ -16,6 +16,7 @@ class Ticks(Struct):
 
     is_on: int
     is_due: int  # whether the main thread has been asked for a sample, and has yet to take it
+    adding: int  # a lock that keeps a fork from copying CPython's queue of pending calls while that is locked
     sampler: Object
     take_sample: int  # the routine's address
     # Before Python 3.13, a running main thread overlooks a pending call from another, unless its `Breaker` is set.
@@ -44,7 +45,10 @@ def tick(lock: int) -> int:
     while not cpython.acquire_lock_timed(lock, PERIOD, 0):
         if TICKS.is_on and not TICKS.is_due:
             TICKS.is_due = True
-            if cpython.add_pending_call(TICKS.take_sample, 0):
+            cpython.acquire_lock_timed(TICKS.adding, -1, 0)
+            is_full = cpython.add_pending_call(TICKS.take_sample, 0)
+            cpython.release_lock(TICKS.adding)
+            if is_full:
                 TICKS.is_due = False
             elif TICKS.breaker:
                 running = call_address(TICKS.running_thread)
