@@ -14,6 +14,8 @@ from smallops.tuning.timing import Runner, statement
 
 Rivals = dict[str, Runner]  # by library
 
+_MORE_THAN_THE_POOL = 30_000
+
 
 def _rivals(code: str, inputs: dict[str, object], **own_code: str) -> Rivals:
     """Return runners of a statement that uses `mul`. `own_code` gives a library other code, or "" to leave it out."""
@@ -42,7 +44,8 @@ def _five(names: str) -> dict[str, Any]:
 
 def kept_for_good() -> Rivals:
     """Return runners whose results never die, so that the time includes the page faults of ever new memory."""
-    kept: list[object] = []
+    operands = _five("ab").values()
+    kept = [FUNCTIONS["mul"](*operands) for _ in range(_MORE_THAN_THE_POOL)]  # or a short run would only reuse results
     return _rivals("keep(mul(a, b))", {**_five("ab"), "keep": kept.append}, numpy="keep(a * b)")
 
 
