@@ -62,10 +62,14 @@ class Startup:
     track_seconds.unit = "seconds"
 
 
-def track_cache_and_pool_memory():
-    _run(MEMORY)  # so that the measured run compiles nothing
-    return _run(MEMORY)
+class Memory:
+    def setup_cache(self):  # asv's own process is larger, and a child begins with its parent's peak
+        _run(MEMORY)  # so that the measured run compiles nothing
+        return _run(MEMORY)
 
+    setup_cache.timeout = 600
 
-track_cache_and_pool_memory.unit = "bytes"
-track_cache_and_pool_memory.timeout = 600
+    def track_cache_and_pool(self, nbytes):
+        return nbytes
+
+    track_cache_and_pool.unit = "bytes"
