@@ -14,7 +14,7 @@ import torch
 import smallops
 from smallops.ops import OPS
 
-# Every op, and every program at both thread counts. That takes over an hour.
+# Every op, and every program at both thread counts.
 IS_FULL = bool(os.environ.get("SMALLOPS_BENCH_FULL"))
 
 # One op of each family, unless SMALLOPS_BENCH_OPS names others.

@@ -1,6 +1,6 @@
 """Programs that know nothing of smallops. Each gives an iterator, every item of which is a step of training.
 
-The steps are as many as take torch 10 to 20 s, or for the later hard programs 2 to 12 s.
+The steps are as many as take torch 10 to 30 s, or for the later hard programs 2 to 7 s.
 """
 
 from collections.abc import Callable
