@@ -16,7 +16,7 @@ def _case(op, route):
 
 class Crossovers:
     params = ([_case(OPS[name], route) for name in NAMES for route in OPS[name].thresholds if route != "cuda"], THREADS)
-    param_names = ("op, dtype and route", "threads")
+    param_names = ("case", "threads")
 
     def setup_cache(self):
         works = {}
