@@ -1,7 +1,9 @@
 """Tells from the main thread's stack what it is doing."""
 
 import functools
+import itertools
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -88,7 +90,8 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 @functools.cache
 def command() -> str:
     """Return the program's source if it was given by `-c`, and else nothing."""
-    return textwrap.dedent(sys.orig_argv[-len(sys.argv)]) if sys.argv[:1] == ["-c"] else ""
+    sources = (source for option, source in itertools.pairwise(sys.orig_argv) if re.fullmatch(r"-\w*c", option))
+    return textwrap.dedent(next(sources, "")) if sys.argv[:1] == ["-c"] else ""
 
 
 @functools.cache
@@ -96,7 +99,7 @@ def _functions_of_command() -> set[tuple[str, int]]:
     """Return the name and first line of each function of the command. Generated code has the same file name."""
     try:
         codes = [compile(command(), COMMAND, "exec")]
-    except SyntaxError:  # it was joined to its option
+    except SyntaxError:  # the program's own `-c` was taken for Python's, which was joined to the source
         return set()
     for code in codes:  # it grows meanwhile
         codes += [each for each in code.co_consts if type(each) is CodeType]

@@ -148,6 +148,13 @@ def test_a_program_on_the_command_line_gets_advice(tmp_path):
     assert "while time.thread_time() < end: sum(range(1000))\n   This is plain Python" in done.stderr
 
 
+def test_a_program_on_the_command_line_may_change_its_arguments(tmp_path):
+    program = "import sys; sys.argv += list('abcde'); import torch; print('ran')"
+    done = outcome([sys.executable, "-m", "smallops", "run", "--profile", "-c", program], tmp_path)
+    assert (done.returncode, done.stdout) == (0, "ran\n")
+    assert "smallops: where" in done.stderr
+
+
 def test_a_line_that_has_a_library_do_the_whole_training_gets_no_advice():
     def costs_under(*activities):
         lines = (Line("train.py", 3, "<module>"),)
