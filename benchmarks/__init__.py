@@ -17,7 +17,7 @@ from smallops.ops import OPS
 # Every op, and every program at both thread counts.
 IS_FULL = bool(os.environ.get("SMALLOPS_BENCH_FULL"))
 
-# One op of each family, unless SMALLOPS_BENCH_OPS names others.
+# Ops of different families, unless SMALLOPS_BENCH_OPS names others.
 _USUAL = "mul,add_,exp,tanh,where,sum,argmax,softmax,sort,cat,gather,mm,functional.linear,functional.dropout,randn"
 NAMES = sorted(OPS if IS_FULL else (os.environ.get("SMALLOPS_BENCH_OPS") or _USUAL).split(","))
 

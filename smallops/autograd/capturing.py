@@ -1,6 +1,5 @@
 """Records the graph of a segment, by calling torch's own nodes under capture's dispatch mode."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -99,13 +98,7 @@ def record(
         count = len(wiring.taken)
         with recorder.nodes.unwatched:
             aliases = aliases_among(args[:count], gradients, caller.held, tensors_in(args[count:]))
-        finish: Callable[[Graph], Graph] = (
-            results.with_torchs_strides if wiring.is_returned else results.with_own_memory
-        )
-        if wiring.keeps_aliases:
-            with recorder.nodes.unwatched:
-                relations = results.relations_of(gradients, copies.values())
-            finish = functools.partial(results.with_relations, relations=relations)
+            finish = results.as_needed_by(wiring, gradients, copies.values())
         recorded = _graph(recorder, gradients, finish)._replace(aliases=aliases)
         return recorded._replace(guards=rehearsing.guards_of(recorder, arguments)) if calls_python else recorded
 

@@ -1,12 +1,13 @@
 """Turns the views that a segment's graph gives into its outputs, in one of three ways."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from torch import Tensor
 
-from smallops.autograd.wiring import Gradients
+from smallops.autograd.wiring import Gradients, Wiring
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.graph.ir import Container, Graph, Layout, Output, Root, View, copy_of
 from smallops.torch_internals import base_of, get_creation_meta
@@ -14,7 +15,14 @@ from smallops.torch_internals import base_of, get_creation_meta
 Relations = dict[str, Any]  # the fields of an `Output` that tie it to other tensors
 
 
-def with_torchs_strides(graph: Graph) -> Graph:
+def as_needed_by(wiring: Wiring, gradients: Gradients, inputs: Iterable[Tensor]) -> Callable[[Graph], Graph]:
+    """Return the function that gives a segment's graph its outputs. `gradients` are those of its recording."""
+    if wiring.keeps_aliases:
+        return functools.partial(_with_relations, relations=_relations_of(gradients, inputs))
+    return _with_torchs_strides if wiring.is_returned else _with_own_memory
+
+
+def _with_torchs_strides(graph: Graph) -> Graph:
     """Make each result a tensor of its own, with torch's strides. If they share memory, the graph is refused."""
     views = cast(tuple[View | None, ...], graph.result)
     roots = [each.root for each in views if each]
@@ -24,7 +32,7 @@ def with_torchs_strides(graph: Graph) -> Graph:
     return replace(graph, result=Container((None,) * len(outputs), outputs))
 
 
-def relations_of(gradients: Gradients, inputs: Iterable[Tensor]) -> list[Relations | None]:
+def _relations_of(gradients: Gradients, inputs: Iterable[Tensor]) -> list[Relations | None]:
     """Describe each gradient as the tensor object that it is: which others are the same, and what it is a view of."""
     input_ids = set(map(id, inputs))
     numbers: dict[int, int] = {}  # the same in each recording, as ids are not
@@ -45,14 +53,14 @@ def relations_of(gradients: Gradients, inputs: Iterable[Tensor]) -> list[Relatio
     return [None if each is None else relations(each) for each in gradients]
 
 
-def with_relations(graph: Graph, relations: Sequence[Relations | None]) -> Graph:
+def _with_relations(graph: Graph, relations: Sequence[Relations | None]) -> Graph:
     """Leave the results as torch has them."""
     pairs = zip(cast(tuple[View | None, ...], graph.result), relations, strict=True)
     outputs = tuple(view and replace(Output.whole(view.root), view=view, **fields or {}) for view, fields in pairs)
     return replace(graph, result=Container((None,) * len(outputs), outputs))
 
 
-def with_own_memory(graph: Graph) -> Graph:
+def _with_own_memory(graph: Graph) -> Graph:
     """Make each result dense, in memory of its own."""
     nodes = list(graph.nodes)
     unused = {root for node in nodes for root in node.makes}

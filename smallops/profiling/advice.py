@@ -118,12 +118,9 @@ def _other_work(costs: Costs, total: float) -> Iterator[Advice]:
     in_frameworks = {each for group in by_line if _is_a_framework(group) for each in group}
 
     def place(activity: Activity) -> object:
-        is_work = activity.kind is Kind.OTHER and activity.name != WAITING and activity not in in_frameworks
-        return (
-            (activity.name, activity.lines[-1].file, activity.lines[-1].function)
-            if is_work and activity.lines
-            else None
-        )
+        if activity.kind is not Kind.OTHER or activity.name == WAITING or activity in in_frameworks:
+            return None
+        return (activity.name, activity.lines[-1].file, activity.lines[-1].function) if activity.lines else None
 
     for group in _grouped(costs, place):
         line = _costliest_line(group)

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from smallops.native.runtime import pool
 from smallops.ops.functions import FUNCTIONS
 from smallops.tuning import bookkeeping
 from smallops.tuning.timing import Runner, statement
 
 Rivals = dict[str, Runner]  # by library
-
-_MORE_THAN_THE_POOL = 30_000
 
 
 def _rivals(code: str, inputs: dict[str, object], **own_code: str) -> Rivals:
@@ -45,7 +44,7 @@ def _five(names: str) -> dict[str, Any]:
 def kept_for_good() -> Rivals:
     """Return runners whose results never die, so that the time includes the page faults of ever new memory."""
     operands = _five("ab").values()
-    kept = [FUNCTIONS["mul"](*operands) for _ in range(_MORE_THAN_THE_POOL)]  # or a short run would only reuse results
+    kept = [FUNCTIONS["mul"](*operands) for _ in range(2 * pool.CAPACITY)]  # or a short run would reuse memory
     return _rivals("keep(mul(a, b))", {**_five("ab"), "keep": kept.append}, numpy="keep(a * b)")
 
 
