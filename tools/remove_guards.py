@@ -5,6 +5,7 @@ Compiled code cannot tell, so its tests are listed here.
 """
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import re
@@ -35,7 +36,9 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/replay.py": ["fusion/test_replay.py", *_OF_STATE],
     **{f"native/runtime/{each}.py": _OF_TRANSACTIONS for each in ("journal", "backups", "marks", "commit", "paths")},
     **{f"native/runtime/{each}.py": _OF_CALLS for each in ("arguments", "signature", "entry")},
-    "native/runtime/arrays.py": ["jit/test_kernel.py"],
+    "native/runtime/jit/*.py": ["jit/test_kernel.py", "jit/test_vectorize.py", "jit/test_seeding.py"],
+    **{f"native/runtime/{each}.py": ["native/test_stretches.py"] for each in ("leases", "stretches")},
+    "native/abi/openmp.py": ["native/test_splits.py"],
     "native/runtime/autograd/*.py": ["autograd"],
     "native/runtime/guards.py": [*_OF_STATE, "capture/test_capture_parts.py"],
     "native/runtime/view*.py": ["patching/test_views.py"],
@@ -43,7 +46,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     **{f"native/runtime/{each}.py": _OF_HOOKS for each in ("hooks", "inlining")},
     "native/runtime/draws.py": ["ops/test_draws.py"],
     "native/abi/probe.py": ["native/test_runtime.py"],
-    "jit/*.py": ["jit/test_kernel.py"],
+    "jit/*.py": ["jit"],
     **{f"{each}/*.py": _OF_RECORDINGS for each in ("graph", "graph/lowering", "observer", "capture", "fusion")},
     "patching/*.py": ["patching"],
     "patching/hook/*.py": ["patching/test_children.py"],
@@ -61,21 +64,34 @@ _MAX_TESTS = 250  # nearly every test reaches some guards
 _MAX_SECONDS = 120  # without a guard, a test may never end
 
 
-def passes(copy: Path, tests: list[str], *options: str, seconds: float | None = _MAX_SECONDS) -> bool:
-    """Run tests in a forked process, which spares importing torch each time."""
+def outcome_of(copy: Path, tests: list[str], *options: str, seconds: float | None = _MAX_SECONDS) -> tuple[str, str]:
+    """Run tests in a forked process, which spares importing torch. Return the verdict, and the last test that began."""
+    progress = copy / "progress"
+
+    class Progress:
+        def pytest_runtest_logstart(self, nodeid: str) -> None:
+            progress.write_text(nodeid)
 
     def run() -> None:
         os.chdir(copy)
-        os.environ["PYTHONPATH"], sys.dont_write_bytecode = str(copy), True
+        os.environ["PYTHONPATH"] = str(copy)
         sys.path.insert(0, str(copy))
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        sys.exit(pytest.main(["--tb=no", "-p", "no:cacheprovider", *options, *tests]))
+        os._exit(pytest.main(["--tb=no", "-p", "no:cacheprovider", *options, *tests], plugins=[Progress()]))
 
+    progress.write_text("")
     (process := multiprocessing.get_context("fork").Process(target=run)).start()
     process.join(seconds)
+    status = process.exitcode
     process.kill()
-    return process.exitcode == 0
+    test = progress.read_text()
+    return "UNNOTICED" if status == 0 else "TIMEOUT" if status is None else "noticed" if test else "UNRUN", test
+
+
+def rewrite(path: Path, source: str) -> None:
+    path.write_text(source)
+    Path(importlib.util.cache_from_source(str(path))).unlink(missing_ok=True)  # it goes by whole seconds and the size
 
 
 def tests_by_line(copy: Path, names: list[str], log: Path) -> dict[tuple[str, int], list[str]]:
@@ -85,12 +101,12 @@ def tests_by_line(copy: Path, names: list[str], log: Path) -> dict[tuple[str, in
     for name, source in originals.items():
         changed, lines = guards.telling(source, name)
         found |= {(name, line): [] for line in lines}
-        (copy / "smallops" / name).write_text(changed if lines else source)
+        rewrite(copy / "smallops" / name, changed if lines else source)
     if originals and not log.exists():
         os.environ["SMALLOPS_REACHED"] = str(log.resolve())
-        passes(copy, list(dict.fromkeys(test for name in originals for test in _listed_for(name))), seconds=None)
+        outcome_of(copy, list(dict.fromkeys(test for name in originals for test in _listed_for(name))), seconds=None)
     for name, source in originals.items():
-        (copy / "smallops" / name).write_text(source)
+        rewrite(copy / "smallops" / name, source)
     for name, line, test in (each.split("\t") for each in (log.read_text().splitlines() if log.exists() else ())):
         found.get((name, int(line)), []).append(test)
     return found
@@ -107,17 +123,19 @@ def unnoticed(copy: Path, name: str, reaching: dict[tuple[str, int], list[str]],
             print(f"excused {name}:{line} {text}  # {reason}", flush=True)
             continue
         tests = list(dict.fromkeys(reaching.get((name, line), _listed_for(name))))
-        path.write_text(changed)
-        count += (has_passed := not tests or passes(copy, _likeliest_first(tests)[:_MAX_TESTS], "-x"))
-        verdict = "UNREACHED" if not tests else "UNNOTICED" if has_passed else "noticed"
-        print(f"{verdict} {name}:{line} {text}", flush=True)
-    path.write_text(source)
+        rewrite(path, changed)
+        verdict, test = outcome_of(copy, _likeliest_first(tests)[:_MAX_TESTS], "-x") if tests else ("UNREACHED", "")
+        count += verdict != "noticed"
+        print(
+            f"{verdict} {name}:{line} {text}" + (f"  # {test}" if test and verdict != "UNNOTICED" else ""), flush=True
+        )
+    rewrite(path, source)
     return count
 
 
 def noticed_in(output: str) -> set[tuple[str, str]]:
     """Return the guards that an earlier run noticed. Of two that read alike, both must have been."""
-    found = re.findall(r"^(\w+) (\S+):\d+ (.*)$", output, re.MULTILINE)
+    found = re.findall(r"^(\w+) (\S+):\d+ (.*?)(?:  # .*)?$", output, re.MULTILINE)
     missed = {(name, text) for verdict, name, text in found if verdict != "noticed"}
     return {(name, text) for _, name, text in found} - missed
 
