@@ -23,7 +23,7 @@ from tools.excused_guards import reason_for
 ROOT = Path(__file__).parent.parent
 
 _OF_CALLS = ["native/test_refusals.py", "dispatch/test_plans.py", "native/test_guards.py", "dispatch/test_denormals.py"]
-_OF_CALLS += ["observer/test_observer.py", "observer/test_warnings.py"]
+_OF_CALLS += ["dispatch/test_freezing.py", "observer/test_observer.py", "observer/test_warnings.py"]
 _OF_STATE = [f"observer/test_{each}.py" for each in ("guards", "lifetimes", "state", "stores")]
 _OF_STATE += ["capture/test_arrays.py", "capture/test_capture.py", "fusion/test_replay.py"]
 _OF_RECORDINGS = ["observer", "capture", "graph", "fusion", "autograd", "patching", "jit"]

@@ -1,21 +1,22 @@
 """Finds the passes after which torch would leave a `.grad` sharing memory with another tensor.
 
 torch takes a gradient for a leaf's `.grad`, without a copy, if nothing else holds that tensor object. Two views of one
-gradient are two objects, so `a.view(-1) + b.view(-1)` gives `a` and `b` the same memory. The engine's plans give each
-gradient memory of its own, so such a pass must be torch's.
+gradient are two objects, so `a.view(-1) + b.view(-1)` gives `a` and `b` the same memory. Likewise the gradients of
+`cat([a, b])` are parts of one storage. The engine's plans give each gradient memory of its own, so such a pass must be
+torch's.
 """
 
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from smallops.autograd.wiring import Gradients
 from smallops.graph.ir import Layout
+from smallops.torch_internals import cpp_address_of
 
-PROGRAMS = -1  # the source of memory that the program may hold, such as a saved tensor's
+PROGRAMS = -1  # the source of memory that no `.grad` has to itself: a saved tensor's, or a part of a storage
 
 
 class Alias(NamedTuple):
@@ -72,18 +73,20 @@ _OF_THE_PROGRAM = _Identity(object(), object())
 def aliases_among(taken: Gradients, given: Gradients, held: Held, saved: Iterable[Tensor] = ()) -> list[Alias]:
     """Return the aliases among the gradients that torch's nodes have given."""
     found = []
-    by_storage: dict[int, list[tuple[int, Tensor]]] = {}
+    first_on: dict[int, tuple[int, Tensor]] = {}  # by storage
     for index, tensor in itertools.chain(zip(itertools.repeat(PROGRAMS), saved), enumerate((*taken, *given))):
         if tensor is None:
             continue
-        earlier = by_storage.setdefault(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize, [])
-        if index >= len(taken):
-            source = next((each for each in earlier if _overlap(each[1], tensor)), None)
-            is_expanded = 0 in tensor.stride() and not tensor.is_contiguous()
-            if source or is_expanded or id(tensor) in held:
-                at, other = source or (index, None if is_expanded else tensor)
-                found.append(Alias(index, at, other is not tensor, Layout.of(tensor).is_compact, id(tensor) in held))
-        earlier.append((index, tensor))
+        storage = tensor.untyped_storage()
+        source, first = first_on.setdefault(cpp_address_of(storage), (index, tensor))
+        if index < len(taken):
+            continue
+        layout = Layout.of(tensor)
+        is_view = first is not tensor or (source == index and 0 in layout.strides and not tensor.is_contiguous())
+        if layout.nbytes < storage.nbytes():
+            source, is_view = PROGRAMS, True
+        if is_view or source != index or id(tensor) in held:
+            found.append(Alias(index, source, is_view, layout.is_compact, id(tensor) in held))
     return found
 
 
@@ -111,7 +114,3 @@ def would_share(
         *(each for each in map(shared.get, ends) if each and each.is_compact and not each.is_held),
     }
     return len({each.memory for each in tensors}) < len(tensors)
-
-
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    return first is second or np.shares_memory(first.numpy(force=True), second.numpy(force=True))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from smallops.autograd import rehearsing, results
+from smallops.autograd import rehearsing
 from smallops.autograd.aliasing import Alias, Held, aliases_among
 from smallops.autograd.cpp import Node
 from smallops.autograd.functions import Contents, Context
@@ -20,12 +20,13 @@ from smallops.capture import running
 from smallops.capture.arguments import Arguments
 from smallops.capture.generalizing import Generalizer
 from smallops.capture.node_builder import MAX_NODES
+from smallops.capture.outputs import Outputs
 from smallops.capture.recorder import Recorder, Settings
 from smallops.capture.transcript import Transcript, transcribe
 from smallops.dispatch.active_recording import THREAD
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import leaves, tensors_in
-from smallops.graph.ir import Form, Graph, Layout
+from smallops.graph.ir import Container, Form, Graph, Layout, Output, Root, View, copy_of
 from smallops.observer.checker import Checker
 from smallops.observer.mode_stacks import DISPATCH_MODES
 from smallops.observer.variables import ValueHistory
@@ -37,7 +38,7 @@ class CoincidenceError(UnrecordableError):
 
 
 class Recorded(NamedTuple):
-    """A segment's graph. Unless its wiring `keeps_aliases`, each result is a tensor of its own.
+    """A segment's graph. Unless its wiring `is_returned`, each result is dense and has memory of its own.
 
     Attributes:
         transcript: The graph's transcript, if it has `Size`s.
@@ -98,15 +99,22 @@ def record(
         count = len(wiring.taken)
         with recorder.nodes.unwatched:
             aliases = aliases_among(args[:count], gradients, caller.held, tensors_in(args[count:]))
-            finish = results.as_needed_by(wiring, gradients, copies.values())
-        recorded = _graph(recorder, gradients, finish)._replace(aliases=aliases)
+            result = _described(recorder, arguments, gradients, wiring.is_returned)
+        recorded = _graph(recorder, result, (lambda graph: graph) if wiring.is_returned else _with_own_memory)
+        recorded = recorded._replace(aliases=aliases)
         return recorded._replace(guards=rehearsing.guards_of(recorder, arguments)) if calls_python else recorded
 
 
-def _graph(recorder: Recorder, gradients: Gradients, finish: Callable[[Graph], Graph]) -> Recorded:
-    views = tuple(None if each is None else recorder.tracker.view(each) for each in gradients)
+def _described(recorder: Recorder, arguments: Arguments, gradients: Gradients, is_returned: bool) -> object:
+    """Return the result of a segment's graph: the gradients as torch has them, or else only their elements."""
+    if is_returned:
+        return Outputs(recorder.tracker, recorder.state, arguments).describe(tuple(gradients), "its gradients")
+    return tuple(None if each is None else recorder.tracker.view(each) for each in gradients)
+
+
+def _graph(recorder: Recorder, result: object, finish: Callable[[Graph], Graph]) -> Recorded:
     arithmetic = recorder.tape.finish(recorder.state.referring)
-    graph = Graph(tuple(recorder.tracker.inputs), arithmetic, tuple(recorder.nodes.listed), views)
+    graph = Graph(tuple(recorder.tracker.inputs), arithmetic, tuple(recorder.nodes.listed), result)
     graph = replace(graph, variables=recorder.state.listed_variables())
     if not (sizes := recorder.nodes.sizes).domain:
         return Recorded(finish(graph))
@@ -115,6 +123,25 @@ def _graph(recorder: Recorder, gradients: Gradients, finish: Callable[[Graph], G
     except UnrecordableError as error:
         raise CoincidenceError(*error.obstacle[:2]) if sizes.has_coincidence else error from None
     return Recorded(graph, transcribe(graph, recorder.state))
+
+
+def _with_own_memory(graph: Graph) -> Graph:
+    """Make each result dense, in memory of its own."""
+    nodes = list(graph.nodes)
+    unused = {root for node in nodes for root in node.makes}
+    by_torch = {root for node in nodes if node.left_to_torch for root in node.makes}
+
+    def own(view: View) -> Output:
+        root = view.root
+        layout = Layout.dense(view.dtype, view.layout.shape)
+        has_all = view.layout.is_dense and layout.extent == root.layout.extent
+        if not has_all or root not in unused or (root in by_torch and root.layout != layout):
+            nodes.append(copy_of(view, root := Root(layout)))
+        unused.discard(root)
+        return replace(Output.whole(root), view=View(root, layout, 0))
+
+    outputs = tuple(each and own(each) for each in cast(tuple[View | None, ...], graph.result))
+    return replace(graph, nodes=tuple(nodes), result=Container((None,) * len(outputs), outputs))
 
 
 class _Caller:

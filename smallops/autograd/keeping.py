@@ -100,7 +100,7 @@ class Keeper:
         tensors = self._reachable.tensors
         outputs = self._reachable.by_root[root]
         sharing = [each for each in outputs if counter_of(tensors[each]) == counter_of(tensor)]
-        if whole := next((each for each in sharing if _has_all(self._lift(each.view)) and not each.is_derived), None):
+        if whole := next((each for each in sharing if self._lift(each.view).has_all and not each.is_derived), None):
             return whole, ALIAS
         if _is_array(root):  # each tensor that is made of it has a counter of its own
             if sharing:
@@ -137,9 +137,3 @@ class Keeper:
 
 def _is_array(root: Root) -> bool:
     return isinstance(root, Input) and root.is_array
-
-
-def _has_all(view: View) -> bool:
-    return view.is_whole or (
-        view.start == 0 and view.layout.is_compact and view.layout.extent == view.root.layout.extent
-    )

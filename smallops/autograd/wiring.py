@@ -37,8 +37,9 @@ class Wiring(NamedTuple):
     connections: list[Connections]
     taken: Sequence[int]  # the ports for which the nodes take gradients from elsewhere
     given: Sequence[int]  # the ports for which they give gradients
-    is_returned: bool = False  # whether the program gets the pass's gradients, and so can tell how they lie in memory
-    keeps_aliases: bool = False  # whether its plans' gradients must share memory where torch's do
+    is_returned: bool = (
+        False  # whether the program or torch's engine gets the gradients, and sees how they lie in memory
+    )
 
     @classmethod
     def of_key(cls, key: bytes, nodes: Sequence[Node]) -> "Wiring":
@@ -79,7 +80,7 @@ class Wiring(NamedTuple):
         given = range(region.edge_count)
         taken = range(region.edge_count, region.edge_count + len(region.results))
         return cls(
-            [Connections(taken, _targets(iter(given), node), range(len(region.kept)))], taken, given, keeps_aliases=True
+            [Connections(taken, _targets(iter(given), node), range(len(region.kept)))], taken, given, is_returned=True
         )
 
     def pull_back(self, nodes: Sequence[Node], args: Sequence[Any], call: Caller) -> Gradients:

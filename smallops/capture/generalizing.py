@@ -50,7 +50,7 @@ class Generalizer:
         if kind is View:
             return self.view(value)
         if kind is Output:
-            return dataclasses.replace(value, view=self.view(value.view))
+            return value.moved(self.view)
         if kind is Node:
             return self._node(value)
         if kind is Container and value not in self._containers:

@@ -31,7 +31,7 @@ class Outputs:
     """Describes a call's result, gradients and effects for its graph. An object that occurs twice is described once.
 
     Attributes:
-        tensors: The tensor of each `Output` that is no input, including the bases of views that need grad.
+        tensors: The tensor of each `Output` that is no input, including the bases of views.
     """
 
     def __init__(self, tracker: Tracker, state: State, arguments: Arguments) -> None:
@@ -42,7 +42,6 @@ class Outputs:
         self._containers: dict[int, Container | None] = {}  # by id; None while its items are being described
         self._counters: dict[Root, list[int]] = {}  # the version counters of the tensors on each root
         self._described: dict[int, Output] = {}  # by id
-        self._bases: list[torch.Tensor] = []  # kept, so that their ids stay unique
         self.tensors: dict[Output, torch.Tensor] = {}
 
     def gradients(self) -> tuple[tuple[Input, object], ...]:
@@ -189,8 +188,8 @@ class Outputs:
         elif found is not None and base_of(tensor) is _base_of(found):
             output = replace(output, tracked=True)
         elif base_of(tensor) is not None:
-            self._bases.append(base_of(tensor))
-            output = replace(output, view_of=id(base_of(tensor)), creation=get_creation_meta(tensor))
+            base = self._describe_tensor(base_of(tensor), f"the base of {name}")
+            return replace(output, base=base, creation=get_creation_meta(tensor))
         return output if output.is_derived else self._with_version(output, tensor, found, name)
 
     def _check_history(self, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> None:
@@ -220,7 +219,7 @@ class Outputs:
             reason = f"{name} shares its memory and its version with only some of its other results"
             raise UnrecordableError(Code.RESULT, reason)
         counters.append(counter)
-        return replace(output, tracked=False, view_of=0, creation=None, has_own_version=True)
+        return replace(output, tracked=False, has_own_version=True)
 
 
 def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:

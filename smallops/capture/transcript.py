@@ -50,7 +50,7 @@ def transcribe(graph: Graph, state: State) -> Transcript:
         if type(value) is Symbol:
             return Symbol, value.place
         if type(value) is Output:
-            return shown(value.view)
+            return shown(value.view), shown(value.base)
         if type(value) is Container:
             if value in numbers:
                 return numbers[value]

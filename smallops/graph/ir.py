@@ -151,6 +151,11 @@ class View:
     def is_whole(self) -> bool:
         return self.start == 0 and self.layout == self.root.layout
 
+    @property
+    def has_all(self) -> bool:
+        """Whether it has each of its root's elements, in any order."""
+        return self.is_whole or (self.layout.is_compact and self.layout.extent == self.root.layout.extent)
+
     def on(self, root: Root) -> "View":
         return View(root, self.layout, self.start, self.requires_grad)
 
@@ -289,7 +294,7 @@ class Output:
 
     Attributes:
         is_derived: Whether it is a view that needs grad. torch makes it from its base, once that has an autograd node.
-        view_of: The `identity` of its base, if it is a view that is neither derived nor tracked. Otherwise zero.
+        base: Its base, if it is a view that is neither derived nor tracked. The view keeps that alive.
         creation: How such a view was made. This decides whether torch allows a write that gives it a history.
         has_own_version: Whether it has another version counter than its root, as `x.data` has.
     """
@@ -302,19 +307,18 @@ class Output:
     identity: int  # the recorded tensor's id, since two tensors may be alike in all else
     needs_grad: bool = False
     is_derived: bool = False
-    view_of: int = 0
+    base: "Output | None" = None
     creation: CreationMeta | None = None
     has_own_version: bool = False
-
-    @property
-    def must_be_a_view(self) -> bool:
-        """Whether torch returned a view without grad. It limits writes and `detach_`, so a replay's must be one too."""
-        return self.creation is not None
 
     @classmethod
     def whole(cls, root: Root) -> "Output":
         """Return an output for all of a root that the function itself does not hand out."""
         return cls(root.whole, isinstance(root, Input), inference=False, tracked=False, version=0, identity=0)
+
+    def moved(self, move: Callable[[View], View]) -> "Output":
+        """Return the output with other views for itself and its base."""
+        return replace(self, view=move(self.view), base=self.base and self.base.moved(move))
 
 
 @dataclass(frozen=True, eq=False)
@@ -395,11 +399,11 @@ class Graph:
         grads = (grad for _, grad in self.gradients)
         operands = (each.operands for each in self.effects)
         pending = [self.result, *grads, *itertools.chain(*operands), *self.attached]
-        found = []
+        found: list[object] = []
         seen = set()
         for value in pending:  # it grows meanwhile
             if type(value) is not Container:
-                found.append(value)
+                found += (value.base, value) if type(value) is Output and value.base else (value,)
             elif value not in seen:
                 seen.add(value)
                 pending += *value.items, *value.attributes.values()
@@ -418,8 +422,8 @@ class Graph:
         """The roots whose memory may outlast a call, as a tensor's or as an array's."""
         return {*self.outputs, *(root for node in self.nodes if node.op is as_array for root in node.reads)}
 
-    def with_outputs(self, views: Mapping[Root, View]) -> "Graph":
-        """Return the graph with other views for the outputs on some roots."""
+    def substituted(self, roots: Mapping[Root, Root]) -> "Graph":
+        """Return the graph with some intermediates replaced, in its nodes and its outputs, as a mapping says."""
 
         @functools.cache  # so that what was one object stays one
         def changed_container(old: Container) -> Container:
@@ -427,11 +431,12 @@ class Graph:
             return Container(old.blank, tuple(map(changed, old.items)), attributes)
 
         def changed(value: object) -> object:
-            if type(value) is Output and value.view.root in views and not value.is_derived:
-                return replace(value, view=views[value.view.root])
+            if type(value) is Output and value.view.root in roots and not value.is_derived:
+                return value.moved(lambda view: view.on(roots[view.root]))
             return changed_container(value) if type(value) is Container else value
 
         gradients = tuple((holder, changed(grad)) for holder, grad in self.gradients)
         effects = tuple(each._replace(operands=tuple(map(changed, each.operands))) for each in self.effects)
         attached = cast(tuple[Output, ...], tuple(map(changed, self.attached)))
-        return replace(self, result=changed(self.result), gradients=gradients, effects=effects, attached=attached)
+        graph = replace(self, result=changed(self.result), gradients=gradients, effects=effects, attached=attached)
+        return replace(graph, nodes=tuple(node.substituted(roots) for node in self.nodes))

@@ -4,8 +4,6 @@ import collections
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-import torch
-
 from smallops.dispatch.trees import tensors_in
 from smallops.graph.chains import fuse_chains
 from smallops.graph.interpreter import resolver
@@ -65,27 +63,19 @@ def eliminate_dead_code(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(reversed(nodes)))
 
 
-def isolate_outputs(graph: Graph) -> Graph:
-    """Where just one view of an intermediate is returned, make that a tensor in its own right.
+def lay_out_as_returned(graph: Graph) -> Graph:
+    """Make an intermediate in the layout in which it outlasts the call, as a weight's transposed gradient does.
 
-    Only torch can make a view, which takes a microsecond. If the view has all the elements, the intermediate is made
-    in its layout. If not, they are copied out.
+    Otherwise torch would have to make a second tensor on the same memory, which takes a microsecond.
     """
     native = {root for node in graph.nodes if not node.left_to_torch for root in node.makes}
     native -= {root for node in graph.nodes if node.op is as_array or type(node.op) is Subgraph for root in node.reads}
-    alone = [outputs[0].view for root, outputs in graph.outputs.items() if len(outputs) == 1 and root in native]
-    views = {}
     roots = {}
-    copies = []
-    for view in alone:
-        if not view.is_whole and view.layout.is_compact and view.layout.is_addressable:
-            views[view.root] = own = Root(view.layout).whole
-            if view.layout.extent == view.root.layout.extent:
-                roots[view.root] = own.root
-            else:
-                copies.append(Node("clone", torch.ops.aten.clone.default, (view,), results=(own,)))
-    nodes = (*(node.substituted(roots) for node in graph.nodes), *copies)
-    return replace(graph.with_outputs(views), nodes=nodes) if views else graph
+    for root, outputs in graph.outputs.items():
+        first, *others = (each.view for each in outputs if not each.base)
+        if root in native and not others and not first.is_whole and first.has_all and first.layout.is_addressable:
+            roots[root] = Root(first.layout)
+    return graph.substituted(roots) if roots else graph
 
 
 def prune_arithmetic(graph: Graph) -> Graph:
@@ -101,7 +91,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fold_constants,
     eliminate_dead_code,
     prune_arithmetic,
-    isolate_outputs,
+    lay_out_as_returned,
     fuse_epilogues,
     share_panels,
     fuse_chains,

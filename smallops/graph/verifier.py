@@ -32,6 +32,7 @@ def verify(graph: Graph) -> None:
     for output in outputs:
         _require(not isinstance(output.view.root, Constant), f"{where} is a constant, which all calls would share")
         _require(isinstance(output.view.root, Input) or not output.is_input, f"{where} is wrongly marked as an input")
+        _require(not output.base or output.base.view.root is output.view.root, f"{where} has a base on another root")
 
 
 def _check_inputs(graph: Graph) -> None:

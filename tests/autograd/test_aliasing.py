@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
+from tests.fusion.support import placement
 from tests.patching.support import impatient, reasons
 
 pytestmark = pytest.mark.native
@@ -31,6 +32,8 @@ SHARING = {
     "other shapes": (lambda a, b: (a[None], b), lambda a, b: (a + b.view(1, 2, 3)).sin()),
     "sums in a row": (lambda a, b: ((a + 1).view(6) + 1, (b + 1).view(6) + 1), lambda a, b: (a + b + 1).sin()),
     "the program's gradient": (lambda a, b: (a, b), lambda a, b: a.view(6) + b.view(6).sin()),
+    "joined rows": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b]).sin()),
+    "a part of a storage": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b * 2]).sin()),
     "a function": (lambda a, b: (a, b), lambda a, b: TwoViews.apply(a, b).sin()),
 }
 APART = {
@@ -40,7 +43,6 @@ APART = {
     "a view and its gradient": (lambda a, b: (a, b), lambda a, b: (a.t().t() + b).clone().sin()),
     "a token and positions": (lambda a, b: (a, b), lambda a, b: (torch.cat([a]) + b).view(6).sin()),
     "two sums": (lambda a, b: (a, b), lambda a, b: a.sum() + b.sum()),
-    "joined rows": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b]).sin()),
     "joined columns": (lambda a, b: (a, b), lambda a, b: torch.cat([a, b], 1).sin()),
     "views that are used again": (lambda a, b: (a.view(6), b.view(6)), lambda a, b: (a + b).sin() * a * b),
 }
@@ -56,7 +58,7 @@ def gradients_after_writes(before, part, decorate=lambda function: function, ste
         result = function(*before(a, b))
         result.backward(gradient := torch.ones_like(result))
         a.grad.mul_(3)
-        found.append((a.grad, b.grad, gradient))
+        found.append((a.grad, b.grad, gradient, placement(a.grad), placement(b.grad)))
     return found
 
 
@@ -88,9 +90,28 @@ def test_a_fused_function_leaves_its_gradients_as_torch_does(name):
         for _ in range(10):
             function(a, b, gradient := torch.ones_like(part(*before(a, b))))
             a.grad.mul_(3)
-            yield a.grad, b.grad, gradient
+            yield a.grad, b.grad, gradient, placement(a.grad), placement(b.grad)
 
     assert_close(list(run(smallops.fuse(learn, strict=True))), list(run(learn)))
+
+
+@pytest.mark.parametrize("name", [each for each in SHARING | APART if each != "a function"])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_returned_gradients_have_torchs_bases_and_storages(name, is_fused):
+    before, part = (SHARING | APART)[name]
+
+    def run(function):
+        a, b = (torch.linspace(0, end, 6).view(2, 3).clone().requires_grad_() for end in (1, 2))
+        for _ in range(20):
+            result = function(*before(a, b))
+            tensors = (*torch.autograd.grad(result, (a, b), gradient := torch.ones_like(result)), gradient)
+            storages = [each.untyped_storage()._cdata for each in tensors]
+            yield tensors, list(map(placement, tensors)), list(map(storages.index, storages))
+
+    expected = list(run(part))
+    with impatient(), smallops.profile() as p:
+        assert_close(list(run(smallops.fuse(part) if is_fused else part)), expected)
+    assert "it runs by plans" in reasons(p, "backward")
 
 
 def test_scalars_may_share_the_one_element_of_an_expanded_gradient():

@@ -41,7 +41,7 @@ x[...].amax(k) + y.amin(k, True) + x.max(k)[0] + y.min(k)[0] + x.max() + y.min()
 x.atan2(y) + x.tanh().div(2).atanh() + x.cos() + y.sin() + x.erf() + x.exp() + y.expm1()
 torch.baddbmm(x, x[None], y[None], alpha=k + 1) + x[None].bmm(y[None]) + x.mm(y) + x.mv(y[k]) + x[0].dot(y[k])
 F.binary_cross_entropy(x.sigmoid(), y.sigmoid().detach()) + F.binary_cross_entropy_with_logits(x, y.detach())
-torch.cat([x, y], k) * torch.cat([y.detach(), x], k)
+torch.cat([-x, -y], k) * torch.cat([y.detach(), x], k)
 torch.cat([x[: k + 1], y[k + 1 :].detach()]) + torch.stack([x, y.detach(), y], k).sum(k)
 x.clamp(-0.5, k / 2) + y.clamp_max(k) + x.clamp_min(k) + x.clamp(y - 1, y + k) + x.clone().cumsum(k)
 x[k].diag_embed() + y.diagonal(k).sum() + x.flip(k) + y.tril(k) + x.triu(-k) + x[0].repeat(3, 1)
@@ -170,7 +170,7 @@ def both_ways(step, expected_reasons=BY_PLANS, count=4):
 def test_parts_of_a_concatenation_that_its_node_hides():
     def step(x, number):
         before = 1 + number % 2
-        (torch.cat([torch.ones(before, 3), x, torch.ones(3 - before, 3)]) * torch.arange(6)[:, None]).sum().backward()
+        (torch.cat([torch.ones(before, 3), -x, torch.ones(3 - before, 3)]) * torch.arange(6)[:, None]).sum().backward()
 
     both_ways(step, ["some of its nodes"])
 

@@ -27,6 +27,14 @@ def observe(function, args, kwargs, seed):
     return result, tensors, torch.get_rng_state()
 
 
+def placement(tensor):
+    """Return where a tensor lies in its storage, and the same of its base."""
+    base = None if tensor._base is None else (tensor._base.shape, placement(tensor._base))
+    is_a_loss = not tensor.dim() and base is None  # torch leaves `mse_loss` in a storage with room for every term
+    size = 0 if is_a_loss else tensor.untyped_storage().nbytes()
+    return (tensor.storage_offset(), size, base) if tensor.numel() else None
+
+
 def form(result, tensors):
     leaves, structure = tree_flatten(result)
     found = [each for each in leaves if isinstance(each, torch.Tensor)]
@@ -38,6 +46,7 @@ def form(result, tensors):
     return {
         "structure": (structure, list(map(type, leaves))),
         "layouts": layouts,
+        "placements": list(map(placement, found)),
         "autograd": [(each.requires_grad, each.is_inference()) for each in found],
         "aliases": [memory.index(each) for each in memory],
         "is argument": [[each is tensor for tensor in tensors] for each in found],

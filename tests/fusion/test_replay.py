@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
-from tests.fusion.support import recorded, replayed, settle
+from tests.fusion.support import check, recorded, replayed, settle
 
 pytestmark = pytest.mark.native
 
@@ -124,3 +124,24 @@ def test_a_view_of_integers_is_a_view(view, mode):
     assert result.equal(view(x.argmax(1, keepdim=True)))
     with pytest.raises(RuntimeError, match="Can't detach views"):
         result.detach_()
+
+
+VIEWS = {
+    "a row": lambda y: y[-1],
+    "a detached row": lambda y: y[-1].detach(),
+    "a row's data": lambda y: y[1].data,
+    "a row of the data": lambda y: (y.data[1], y),
+    "a transpose": lambda y: y.t(),
+    "the same shape": lambda y: y[...],
+    "another shape": lambda y: y.view(1, -1),
+    "a row of a detached transpose": lambda y: y.t().detach()[1],
+    "a product in three dimensions": lambda y: (y.expand(2, 3, 4).clone() @ y.t())[1],
+    "a base that is changed afterwards": lambda y: (y[1], y.unsqueeze_(0))[0],
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_has_torchs_base_and_place_in_its_storage(name, mode):
+    with mode():
+        check(lambda x: VIEWS[name](x + 1), torch.rand(3, 4))

@@ -34,11 +34,6 @@ def test_a_node_that_a_pass_made(monkeypatch, op, route):
     assert [step.route for step in smallops.explain(fused, X).steps] == [route]
 
 
-def test_a_part_that_is_too_large_for_a_kernel_is_copied_out_by_torch():
-    with smallops.thresholds.override("clone", numba=0):
-        check(lambda x: (x[:, None] * x)[1], X, in_torch=["clone"])
-
-
 def test_scratch_memory_is_used_again():
     def scratch(length):
         def chain(x):

@@ -106,21 +106,21 @@ def test_dead_code(program, left):
 
 
 @pytest.mark.parametrize(
-    ("program", "left", "are_whole"),
+    ("program", "are_whole"),
     [
-        (lambda x: (x[:, None] * x).t(), "mul", True),
-        (lambda x: (x[:, None] * x)[1], "mul clone", True),
-        (lambda x: (x[:, None] * x)[:, 1], "mul", False),
-        (lambda x: (x[:, None] * x).unbind(), "mul", False),
-        (lambda x: x.cosh()[1:], "cosh", False),
-        (lambda x: x[1:], "", False),
+        (lambda x: (x[:, None] * x).t().detach(), True),
+        (lambda x: (x[:, None] * x).t(), False),
+        (lambda x: (x[:, None] * x)[1].detach(), False),
+        (lambda x: ((y := x[:, None] * x).t().detach(), y), False),
+        (lambda x: x.cosh()[None].detach(), False),
+        (lambda x: x[None].detach(), False),
     ],
 )
-def test_outputs(program, left, are_whole):
-    assert after(passes.isolate_outputs, program, X) == left
-    outputs = passes.isolate_outputs(captured(program, X)).outputs
+def test_layouts_of_outputs(program, are_whole):
+    outputs = passes.lay_out_as_returned(captured(program, X)).outputs
     assert all(each.view.is_whole for some in outputs.values() for each in some) == are_whole
-    check(program, X, in_torch=["cosh"] * (left == "cosh"))
+    after(passes.lay_out_as_returned, program, X)
+    check(program, X, in_torch=None)
 
 
 def test_a_replay_does_not_reuse_a_value_that_another_argument_has_overwritten():

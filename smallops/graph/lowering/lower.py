@@ -38,7 +38,7 @@ def lower(
     function: object,
     unwatched: Unwatched,
     attach: Attach | None = None,
-    grad_mode: bool = True,
+    grad_mode: bool = False,
 ) -> Lowered:
     """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
 

@@ -1,8 +1,8 @@
 """The steps that make the objects which outlast a replay: its result, and what it stores in Python's state."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from smallops.dispatch.sizes import present, varies
 from smallops.dispatch.values import UnsupportedError
 from smallops.graph import interpreter
 from smallops.graph.interpreter import strided_view
-from smallops.graph.ir import Argument, Container, Graph, Input, Output, Symbol
+from smallops.graph.ir import Argument, Container, Graph, Input, Layout, Output, Symbol, View
 from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.torch_steps import Span
@@ -54,7 +54,8 @@ class OutputLowering:
         grad_mode: bool,
     ) -> None:
         self._graph = graph
-        self._grad_mode = grad_mode
+        usual = CreationMeta.DEFAULT if grad_mode else CreationMeta.NO_GRAD_MODE
+        self._usual_creation = CreationMeta.INFERENCE_MODE if torch.is_inference_mode_enabled() else usual
         self._builder = builder
         self._memory = memory
         self._numbers = numbers
@@ -100,8 +101,8 @@ class OutputLowering:
         root = Made(self._memory.homes[output.view.root].slot)
         if output.is_input:
             return root
-        if base := self._shared_base(output):
-            return self._builder.call_python(_view_maker(output, view.start - base.view.start), self.make(base))
+        if output.base:
+            return self._builder.call_python(self._view_maker(output, output.base), self.make(output.base))
         if isinstance(view.root, Input):
             return self._builder.call_python(_viewer(output), root)
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
@@ -113,21 +114,26 @@ class OutputLowering:
         # What torch has made may be a view, which cannot be given an autograd node.
         is_torchs = view.root in self._made_by_torch
         can_be_root = view.is_whole and not (output.has_own_version or (output.needs_grad and is_torchs))
-        if can_be_root and not output.must_be_a_view and root not in self._made.values():
+        if can_be_root and root not in self._made.values():
             return root
-        usual = CreationMeta.DEFAULT if self._grad_mode else CreationMeta.NO_GRAD_MODE
-        may_get_grad = self._grad_mode and (view.dtype.is_floating_point or view.dtype.is_complex)
-        if can_be_root and output.creation == usual and not may_get_grad and not is_torchs:
-            return self._builder.call_python(operator.itemgetter(...), root)  # the quickest way to make a view
         return self._builder.call_python(_viewer(output), root)
 
-    def _shared_base(self, output: Output) -> Output | None:
-        """Return a view's base, if that or another view of it outlasts the call too. Autograd follows such links."""
-        others = [each for each in self._graph.outputs[output.view.root] if each != output and output.view_of]
-        if any(each.view_of == output.view_of or each.identity == output.view_of for each in others):
-            hidden = replace(output, view=output.view.root.whole, identity=output.view_of, view_of=0, creation=None)
-            return next((each for each in others if each.identity == output.view_of), hidden)
-        return None
+    def _view_maker(self, output: Output, base: Output) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Return a function that makes a view without grad from its base, with torch's rules for writing to it."""
+        layout = output.view.layout
+        creation = output.creation
+        assert creation is not None
+        changes = varies(form := (layout.shape, layout.strides, output.view.start - base.view.start))
+        if creation == self._usual_creation and not (changes or varies(base.view.layout)):
+            return _quickest_view(output.view, base.view)
+
+        def make(tensor: torch.Tensor) -> torch.Tensor:
+            view = strided_view(tensor, *(present(form) if changes else form))
+            if is_view(view):  # torch does not track the views of an inference tensor
+                set_creation_meta(view, creation)
+            return view
+
+        return make
 
 
 def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
@@ -135,28 +141,26 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
     view = output.view
     build = interpreter.resolver(view, {view.root: 0})
     if isinstance(view.root, Input) and view.root.is_array:
+        if output.tracked:
+            return lambda array: build([array])
         return torch.from_numpy if view.is_whole and view.layout.is_dense else lambda array: build([array]).detach()
     if output.has_own_version:
         return lambda root: build([root.detach()]).data
     if output.tracked:
         return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
-    if output.must_be_a_view or (output.view_of and not view.is_whole):
-        make = _view_maker(output, view.start)
-        return lambda root: make(root.detach())
     return TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()
 
 
-def _view_maker(output: Output, start: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return a function that makes a view without grad from its base, with torch's rules for writing to it."""
-    _, shape, strides = output.view.layout
-    creation = output.creation
-    assert creation is not None
-    changes = varies(form := (shape, strides, start))
-
-    def make(base: torch.Tensor) -> torch.Tensor:
-        view = strided_view(base, *(present(form) if changes else form))
-        if is_view(view):  # torch does not track the views of an inference tensor
-            set_creation_meta(view, creation)
-        return view
-
-    return make
+def _quickest_view(view: View, base: View) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a function that makes a view from its base. `accelerate` makes `view` and `t` natively."""
+    dtype, shape, strides = view.layout
+    if view.start == base.start:
+        if (
+            base.layout.is_dense
+            and view.layout == Layout.dense(dtype, shape)
+            and view.layout.extent == base.layout.extent
+        ):
+            return operator.methodcaller("view", shape)
+        if len(shape) == 2 and base.layout == (dtype, shape[::-1], strides[::-1]):
+            return operator.methodcaller("t")
+    return functools.partial(strided_view, shape=shape, strides=strides, start=view.start - base.start)
