@@ -136,10 +136,12 @@ class Engine:
                     return _AS_WRITTEN
                 if not self.planner.is_worth_running(states, segments, self._interval):
                     return _obstacle_among(states) or _NEW
-                gradients = {output.output_nr: gradient}
-                from_torch = self._run(states, segments, gradients)
                 if returned is None and _would_share(output, states, segments, leaves):
                     return _SHARED
+                gradients = {output.output_nr: gradient}
+                from_torch = self._run(states, segments, gradients)
+                if from_torch and returned is None and _would_share(output, states, segments, leaves):
+                    return _SHARED  # torch's nodes have just shown that
             except Exception as error:
                 raise_if_from_a_signal(error)
                 return _obstacle_among(states) or _REFUSALS[survey.FAILED]
