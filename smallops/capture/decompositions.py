@@ -22,6 +22,8 @@ from smallops.torch_internals import (
 aten = torch.ops.aten
 
 _MAX_ELEMENTS = 1 << 15  # above this, torch's single op is quicker than the parts
+_WITH_WEIGHTS = native_multi_head_attention.default, transformer_encoder_layer_fwd.default
+_MAX_WEIGHT_ELEMENTS = 1 << 18  # only a product reads those
 _JOINS = aten.cat.default, aten.stack.default
 _MAX_PIECES = 128  # the entry reads no call of twice as many
 
@@ -32,8 +34,8 @@ def decomposition_of(op: OpOverload, tensors: list[Tensor]) -> Callable[..., obj
     if op in _JOINS and len(tensors) > _MAX_PIECES and len({each.dtype for each in tensors}) == 1:
         return functools.partial(_joined_in_parts, op)
     # Half floats would overflow in the parts, which have no kernels for them anyway. A mean of nothing divides by zero.
-    is_suitable = found and all(each.dtype in DTYPES and 0 < each.numel() <= _MAX_ELEMENTS for each in tensors)
-    return found if is_suitable else None
+    most = _MAX_WEIGHT_ELEMENTS if op in _WITH_WEIGHTS and tensors[0].numel() <= _MAX_ELEMENTS else _MAX_ELEMENTS
+    return found if found and all(each.dtype in DTYPES and 0 < each.numel() <= most for each in tensors) else None
 
 
 @functools.cache
