@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from smallops.autograd import gate
 from smallops.autograd.attaching import attach
@@ -154,9 +153,8 @@ class PlanInputs(NamedTuple):
         _, guards, argument_end, _ = self.circumstances
         account = NodeCredit(function.__smallops__.name, on_slow) if self.history else None
         attaching = functools.partial(attach, self.history, account, self.domain) if self.history and account else None
-        grad_mode = torch.is_grad_enabled()
         with (unwatched := Unwatched()):
-            given = guards, argument_end, function, unwatched, attaching, grad_mode
+            given = guards, argument_end, function, unwatched, attaching
             try:
                 lowered = lower(graph := optimize(self.graph), *given)
             except MustInlineError:

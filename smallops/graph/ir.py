@@ -308,7 +308,7 @@ class Output:
     needs_grad: bool = False
     is_derived: bool = False
     base: "Output | None" = None
-    creation: CreationMeta | None = None
+    creation: CreationMeta = CreationMeta.DEFAULT
     has_own_version: bool = False
 
     @classmethod

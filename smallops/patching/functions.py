@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from smallops.compiler.structs import WORD, keep_forever
+from smallops.dispatch import views
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import OpFunction, connect_early
@@ -27,7 +28,6 @@ from smallops.native.abi.search import ProbeError, expect, offset_of, word_at
 from smallops.native.runtime.builtins import REDIRECTIONS, redirect
 from smallops.ops import OPS, aten
 from smallops.ops.construction import lower_legacy_constructor
-from smallops.patching import views
 from smallops.patching.patches import Patches
 from smallops.torch_internals import nn_functions, schema_of, variable_functions_module
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from smallops.compiler.structs import WORD, keep_forever
+from smallops.dispatch import views
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.function import NativeFunction, OpFunction, connect_early
 from smallops.dispatch.op import Op
@@ -21,7 +22,6 @@ from smallops.native.runtime import subscripts
 from smallops.native.runtime.views import index_view
 from smallops.ops import OPS
 from smallops.ops.iteration import dense
-from smallops.patching import views
 from smallops.patching.patches import Patches
 from smallops.system import trust
 from smallops.torch_internals import TensorBase

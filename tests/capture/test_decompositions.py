@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import smallops
 from tests.fusion.support import CLOSE, check, recorded, replayed
+from tests.support import NATIVE
 
 LOSSES = {
     "softmax": lambda x: x.softmax(-1).square(),
@@ -130,3 +131,9 @@ def test_gradients_that_scatter(name):
         return torch.autograd.grad(SCATTERS[name](x := x.detach().requires_grad_()).square().sum(), x)
 
     check(program, torch.randn(3, 3))
+
+
+def test_self_attention_in_evaluation_is_decomposed_even_if_its_weights_are_wide():
+    model = torch.nn.MultiheadAttention(128, 4, batch_first=True).eval()
+    fused = check(torch.no_grad()(lambda x: model(x, x, x, need_weights=False)[0]), x := torch.randn(1, 2, 128))
+    assert not NATIVE or len(smallops.explain(fused, x).steps) > 1

@@ -18,6 +18,7 @@ from smallops.native.abi.counted import Counted
 from smallops.native.runtime import pool
 from smallops.native.runtime.views import VIEWS
 from smallops.system.interruptions import collector_paused
+from tests.fusion.support import placement
 from tests.support import run_python
 
 pytestmark = [pytest.mark.native, pytest.mark.skipif(torch.__version__ < "2.8", reason="needs a newer torch")]
@@ -360,3 +361,23 @@ def test_threads_share_a_base():
     with natively(None), ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))  # which raises a thread's error
     assert (wrong, x._use_count()) == ([], 1)
+
+
+@pytest.mark.parametrize("inner", MODES)
+@pytest.mark.parametrize("outer", MODES)
+@pytest.mark.parametrize("view", [lambda y: y[1], lambda y: y.t()[1:], lambda y: y.unbind()[1], lambda y: y[2, 1]])
+def test_a_replay_makes_its_views_natively(view, outer, inner):
+    function = inner()(lambda x: view(x + 1))
+    fused = smallops.fuse(function, strict=True)
+    x = torch.rand(3, 4)
+
+    def described(result):
+        creation = result._is_view() and torch._C._autograd._get_creation_meta(result)
+        return result.tolist(), result.stride(), placement(result), result.is_inference(), creation
+
+    with outer():
+        for _ in range(2 * pool.SAMPLING):
+            fused(x)
+        before = VIEWS.made
+        assert described(fused(x)) == described(function(x))
+    assert VIEWS.made - before == (outer is torch.inference_mode or inner is not torch.inference_mode)

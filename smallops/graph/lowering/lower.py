@@ -38,12 +38,11 @@ def lower(
     function: object,
     unwatched: Unwatched,
     attach: Attach | None = None,
-    grad_mode: bool = False,
 ) -> Lowered:
     """Return the program for a graph. Whoever runs it must keep the graph and the guards alive.
 
     `function` is a handle on the fused function, and `argument_end` the first slot after its arguments.
-    `grad_mode` is whether grad is enabled where the function is called. It may raise `MustInlineError`.
+    It may raise `MustInlineError`.
     """
     builder = ProgramBuilder(argument_end)
     memory = Memory(builder, graph)
@@ -57,7 +56,7 @@ def lower(
     nodes = NodeLowering(builder, memory, numbers, graph, choices, transaction)
     nodes.lower({*graph.outputs, *needing_tensors(pairs)}, subroutines.call)
     nodes.keep_arrays_apart()
-    outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans, grad_mode)
+    outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans)
     returned = outputs.lower(attach)
     commit.lower(builder, memory, outputs.make, transaction.flag_for_conflicts)
     builder.writes = [(memory.homes[root].slot, bumps) for root, bumps in graph.version_bumps]

@@ -1,24 +1,22 @@
 """The steps that make the objects which outlast a replay: its result, and what it stores in Python's state."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from smallops.dispatch import views
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.sizes import present, varies
 from smallops.dispatch.values import UnsupportedError
 from smallops.graph import interpreter
-from smallops.graph.interpreter import strided_view
-from smallops.graph.ir import Argument, Container, Graph, Input, Layout, Output, Symbol, View
+from smallops.graph.ir import Argument, Container, Graph, Input, Output, Symbol, View
 from smallops.graph.lowering.arithmetic import NumberLowering
 from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.torch_steps import Span
 from smallops.graph.references import Reference
 from smallops.native.runtime import replay, steps
-from smallops.torch_internals import CreationMeta, TensorBase, is_view, set_creation_meta
+from smallops.torch_internals import TensorBase
 
 
 class Attached:
@@ -51,11 +49,8 @@ class OutputLowering:
         numbers: NumberLowering,
         graph: Graph,
         spans: list[Span],
-        grad_mode: bool,
     ) -> None:
         self._graph = graph
-        usual = CreationMeta.DEFAULT if grad_mode else CreationMeta.NO_GRAD_MODE
-        self._usual_creation = CreationMeta.INFERENCE_MODE if torch.is_inference_mode_enabled() else usual
         self._builder = builder
         self._memory = memory
         self._numbers = numbers
@@ -102,7 +97,7 @@ class OutputLowering:
         if output.is_input:
             return root
         if output.base:
-            return self._builder.call_python(self._view_maker(output, output.base), self.make(output.base))
+            return self._builder.call_python(_view_maker(output, output.base.view), self.make(output.base))
         if isinstance(view.root, Input):
             return self._builder.call_python(_viewer(output), root)
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
@@ -116,24 +111,9 @@ class OutputLowering:
         can_be_root = view.is_whole and not (output.has_own_version or (output.needs_grad and is_torchs))
         if can_be_root and root not in self._made.values():
             return root
-        return self._builder.call_python(_viewer(output), root)
-
-    def _view_maker(self, output: Output, base: Output) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Return a function that makes a view without grad from its base, with torch's rules for writing to it."""
-        layout = output.view.layout
-        creation = output.creation
-        assert creation is not None
-        changes = varies(form := (layout.shape, layout.strides, output.view.start - base.view.start))
-        if creation == self._usual_creation and not (changes or varies(base.view.layout)):
-            return _quickest_view(output.view, base.view)
-
-        def make(tensor: torch.Tensor) -> torch.Tensor:
-            view = strided_view(tensor, *(present(form) if changes else form))
-            if is_view(view):  # torch does not track the views of an inference tensor
-                set_creation_meta(view, creation)
-            return view
-
-        return make
+        # torch does not track the views of an inference tensor, so they need no `detach`.
+        maker = _view_maker(output, view.root.whole) if output.inference else _viewer(output)
+        return self._builder.call_python(maker, root)
 
 
 def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
@@ -151,16 +131,11 @@ def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
     return TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()
 
 
-def _quickest_view(view: View, base: View) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return a function that makes a view from its base. `accelerate` makes `view` and `t` natively."""
-    dtype, shape, strides = view.layout
-    if view.start == base.start:
-        if (
-            base.layout.is_dense
-            and view.layout == Layout.dense(dtype, shape)
-            and view.layout.extent == base.layout.extent
-        ):
-            return operator.methodcaller("view", shape)
-        if len(shape) == 2 and base.layout == (dtype, shape[::-1], strides[::-1]):
-            return operator.methodcaller("t")
-    return functools.partial(strided_view, shape=shape, strides=strides, start=view.start - base.start)
+def _view_maker(output: Output, base: View) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a function that makes a view without grad from its base, with torch's rules for writing to it."""
+    _, shape, strides = output.view.layout
+    form = shape, strides, output.view.start - base.start, output.creation.value
+    make = views.quick_view_of_base()
+    if varies(form):
+        return lambda tensor: make(tensor, *present(form))
+    return lambda tensor: make(tensor, *form)

@@ -15,7 +15,7 @@ from smallops.native.abi.state import STATE
 from smallops.native.abi.views import VIEW_FACTS
 
 # The rules. Those from `VIEW` on also take their integers as one sequence.
-INDEX, DETACH, FLATTEN, UNSQUEEZE, SQUEEZE, TRANSPOSE, T, VIEW, PERMUTE, EXPAND = range(10)
+INDEX, STRIDED, DETACH, FLATTEN, UNSQUEEZE, SQUEEZE, TRANSPOSE, T, VIEW, PERMUTE, EXPAND = range(11)
 
 LIMIT = 1 << 30  # of any integer and of a view's elements, so that no product overflows
 _NOT_AN_INTEGER = -2 * LIMIT  # too low for a dimension, a size, a position or the end of a slice
@@ -25,6 +25,7 @@ _MAX_ENTRIES = 2 * MAX_RANK  # of an index
 class ViewLayout(Struct):
     rank: int
     offset: int
+    creation: int  # the value for `ViewMeta.creation`, or -1 if that follows from the thread's modes
     sizes: Annotated[Pointer[int], Inline(MAX_RANK + _MAX_ENTRIES)]
     strides: Annotated[Pointer[int], Inline(MAX_RANK + _MAX_ENTRIES)]
 
@@ -34,14 +35,28 @@ def lay_out(rule: int, source: TensorImpl, arguments: Pointer[Object], count: in
     """Fill in a view's layout from the arguments after the tensor. The source must not be empty, and no view is."""
     out.rank = 0
     out.offset = source.offset
+    out.creation = _integer(arguments[3]) if rule == STRIDED else -1
     if rule == INDEX:
         is_tuple = count == 1 and PyObject(arguments[0]).type == STATE.tuple_type
         entries = PyTuple(arguments[0]).items if is_tuple else arguments
         length = PyTuple(arguments[0]).length if is_tuple else count
         is_known = _index(source, entries, length, out)
+    elif rule == STRIDED:
+        is_known = _strided(PyTuple(arguments[0]), PyTuple(arguments[1]), _integer(arguments[2]), out)
     else:
         is_known = _by_integers(rule, source, arguments, count, out)
     return is_known and out.rank <= MAX_RANK
+
+
+@scalar_loops
+def _strided(sizes: PyTuple, strides: PyTuple, start: int, out: ViewLayout) -> bool:
+    """The rule of `view_of_base`. Only plans use it, with the layout of a view that torch made of such a source."""
+    out.offset += start
+    is_known = start >= 0 and sizes.length <= MAX_RANK
+    for dim in range(sizes.length if is_known else 0):
+        _add(out, _integer(sizes.items[dim]), _integer(strides.items[dim]))
+        is_known = is_known and out.sizes[dim] > 0 and out.strides[dim] >= 0
+    return is_known
 
 
 @scalar_loops

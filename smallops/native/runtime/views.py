@@ -141,7 +141,7 @@ def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
     if source.counter:
         add_atomically(source.counter.address + WORD, 1)
     if bucket == _TRACKED:
-        _set_base(ViewMeta(impl.autograd), source)
+        _set_base(ViewMeta(impl.autograd), source, layout.creation)
         copy_bytes(ViewMeta(impl.autograd), record.view_meta)
     copy_bytes(impl, record.impl)
     finalizers.rearm(record.tensor)
@@ -150,7 +150,7 @@ def _revive(bucket: int, source: TensorImpl, layout: ViewLayout) -> Object:
     return record.tensor
 
 
-def _set_base(meta: ViewMeta, source: TensorImpl) -> None:
+def _set_base(meta: ViewMeta, source: TensorImpl, given_creation: int) -> None:
     """Make autograd's record that of a view of `source`. A view of a view inherits its base and limits on writing."""
     modes = libtorch.thread_state().modes
     outer = ViewMeta(source.autograd)
@@ -162,7 +162,7 @@ def _set_base(meta: ViewMeta, source: TensorImpl) -> None:
         base = outer.base
         if creation == VIEW_FACTS.with_grad or outer.creation == VIEW_FACTS.in_inference:
             creation = outer.creation
-    meta.creation = creation
+    meta.creation = creation if given_creation < 0 else given_creation
     meta.version = source.counter.version
     meta.base = base
     _count_through_a_handle(base, TensorImpl(VIEW_FACTS.undefined))

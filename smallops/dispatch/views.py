@@ -1,4 +1,4 @@
-"""Puts native code behind the methods and functions that make views."""
+"""Native functions that make views, for `accelerate` and for the results of replays."""
 
 import functools
 import sys
@@ -18,7 +18,7 @@ from smallops.native.abi.search import ProbeError, expect, zeros
 from smallops.native.runtime import view_layouts as rules
 from smallops.native.runtime import views as native
 from smallops.native.runtime.pool import POOL
-from smallops.torch_internals import TensorBase, base_of, get_creation_meta, is_view
+from smallops.torch_internals import CreationMeta, TensorBase, base_of, get_creation_meta, is_view, set_creation_meta
 
 
 class ViewMaker(NamedTuple):
@@ -42,13 +42,14 @@ VIEWS = {
     "permute": ViewMaker(rules.PERMUTE, (), (2, 0, 1), is_a_function=False),
     "expand": ViewMaker(rules.EXPAND, (), (2, 2, 4, 3), is_a_function=False),
 }
+_MAKERS = VIEWS | {"view_of_base": ViewMaker(rules.STRIDED)}
 
 
 class _ViewDispatcher(Dispatcher):
     def __init__(self, function: NativeFunction, name: str, reference: Callable[..., object]) -> None:
         super().__init__(function, name, reference)
-        self._rule = VIEWS[name].rule
-        self._names = (None, *map(sys.intern, VIEWS[name].keywords))
+        self._rule = _MAKERS[name].rule
+        self._names = (None, *map(sys.intern, _MAKERS[name].keywords))
 
     def connect(self, handle: Handle, settings: dict[str, int]) -> None:
         fields = {"identity": self._rule, "reference": id(self.reference), "vocabulary": id(self._names)}
@@ -56,12 +57,28 @@ class _ViewDispatcher(Dispatcher):
 
 
 class ViewFunction(NativeFunction):
-    """The native stand-in for one of `VIEWS`. It needs no plans."""
+    """The native stand-in for one of `VIEWS`, or for `view_of_base`. It needs no plans."""
 
     def __init__(self, name: str, reference: Callable[..., object]) -> None:
         super().__init__(_ViewDispatcher(self, name, reference))
         self.__name__ = name
         connect_early(self)
+
+
+def view_of_base(
+    base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], start: int, creation: int
+) -> torch.Tensor:
+    """Return a view without grad that begins `start` elements after its base, as if made in a `CreationMeta`'s mode."""
+    view = base.as_strided(shape, strides, base.storage_offset() + start)
+    if is_view(view):  # torch does not track the views of an inference tensor
+        set_creation_meta(view, CreationMeta(creation))
+    return view
+
+
+@functools.cache
+def quick_view_of_base() -> Callable[..., torch.Tensor]:
+    """Return `view_of_base`, in native code if that can be had."""
+    return ViewFunction("view_of_base", view_of_base) if are_native() else view_of_base
 
 
 def are_native() -> bool:
