@@ -16,7 +16,7 @@ from smallops.ops.elementwise import Formula, Map, built_on, elementwise, unary
 from smallops.ops.registry import FLOATS, NUMERIC
 from smallops.ops.transcendental import ERF, EXPM1, LOG1P_EXP, SIGMOID
 
-_SMOOTH: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}
+_SMOOTH: dict[str, object] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 _SQRT_HALF = math.sqrt(0.5)
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
@@ -38,9 +38,7 @@ SOFTPLUS = built_on(
 unary("relu", "`max(input, 0)`.", RELU, dtypes=NUMERIC, out=False)
 
 
-@elementwise(
-    "functional.relu", dtypes=NUMERIC, out=False, samples=lambda make: [sample(make() - 1), sample(make(), True)]
-)
+@elementwise("functional.relu", dtypes=NUMERIC, samples=lambda make: [sample(make() - 1), sample(make(), True)])
 def relu(input: Buffer, inplace: bool = False) -> Map:
     """`max(input, 0)`."""
     return Map(RELU, input)
@@ -49,7 +47,6 @@ def relu(input: Buffer, inplace: bool = False) -> Map:
 @elementwise(
     "functional.leaky_relu",
     dtypes=FLOATS,
-    out=False,
     samples=lambda make: [sample(make() - 0.5), sample(make() - 0.5, 0.2, inplace=True)],
     aten={"leaky_relu.default": None, "leaky_relu_.default": lambda call, *args: call(*args, inplace=True)},
 )

@@ -24,7 +24,7 @@ from smallops.ops.stepwise import op, results
 from smallops.ops.transcendental import EXP
 from smallops.torch_internals import flash_attention_for_cpu
 
-_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}
+_SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 _FLASH = "aten._scaled_dot_product_flash_attention_for_cpu"
 _SCORE_COST = 16  # of the softmax, in multiply-adds
 

@@ -17,7 +17,6 @@ from smallops.ops.iteration import apply, copy, dense, dense_target
 from smallops.ops.registry import FLOATS
 from smallops.ops.stepwise import op, results
 
-_SHARED: dict[str, object] = {"dtypes": FLOATS, "out": False}
 _GATHERING_COST = 8  # laying an element out in a window takes as long as this many multiply-adds, if it is dense
 
 
@@ -51,7 +50,7 @@ def _convolution_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op("aten.convolution", samples=_convolution_samples, accuracy=Accuracy.ROUNDING, any_size=True, **_SHARED)
+@op("aten.convolution", samples=_convolution_samples, accuracy=Accuracy.ROUNDING, any_size=True, dtypes=FLOATS)
 def convolution(
     plan: PlanBuilder,
     input: Buffer,
@@ -105,7 +104,7 @@ def _pooling_samples(make: TensorMaker) -> list[Sample]:
     return [sample(_image(make, 4), [2, 2]), sample(_image(make, 2)[0], [3, 2], [2], [1, 1], ceil_mode=True)]
 
 
-@op("aten.max_pool2d_with_indices", samples=_pooling_samples, returns="Any", **_SHARED)
+@op("aten.max_pool2d_with_indices", samples=_pooling_samples, returns="Any", dtypes=FLOATS)
 def max_pool(
     plan: PlanBuilder,
     input: Buffer,
@@ -126,7 +125,7 @@ def max_pool(
     return out, indices
 
 
-@op("aten.avg_pool2d", samples=_pooling_samples, accuracy=Accuracy.ROUNDING, **_SHARED)
+@op("aten.avg_pool2d", samples=_pooling_samples, accuracy=Accuracy.ROUNDING, dtypes=FLOATS)
 def average_pool(
     plan: PlanBuilder,
     input: Buffer,

@@ -114,7 +114,7 @@ def _in_place(name: str, *numbers: float) -> Callable[[Rule], Rule]:
     def samples(make: TensorMaker) -> list[Sample]:
         return [sample(make()), *(sample(make(), each) for each in numbers)]
 
-    return op(reference=f"torch.Tensor.{name}", samples=samples, dtypes=FLOATS, out=False)
+    return op(reference=f"torch.Tensor.{name}", samples=samples, dtypes=FLOATS)
 
 
 @_in_place("uniform_")
@@ -255,7 +255,7 @@ def _dropped(x: Any, noise: Any, share: Any) -> Any:
     return x * (noise / share)
 
 
-@op("functional.dropout", samples=lambda make: [sample(make()), sample(make(), 0.1, False)], dtypes=FLOATS, out=False)
+@op("functional.dropout", samples=lambda make: [sample(make()), sample(make(), 0.1, False)], dtypes=FLOATS)
 def dropout(plan: PlanBuilder, input: Buffer, p: float = 0.5, training: bool = True, inplace: bool = False) -> Buffer:
     """Zero each element with probability `p`, and scale up the others."""
     _check_floats(input)

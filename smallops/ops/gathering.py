@@ -145,7 +145,6 @@ def _embedding_samples(make: TensorMaker) -> list[Sample]:
     "functional.embedding",
     samples=_embedding_samples,
     dtypes=FLOATS,
-    out=False,
     any_size=True,
     aten={"embedding.default": lambda embedding, table, indices, *_: embedding(indices, table)},
 )
@@ -163,12 +162,7 @@ def embedding(
     return _look_up(plan, weight, 0, input, rows_needed=abs(padding_idx or 0) + 1)
 
 
-@op(
-    "functional.one_hot",
-    samples=lambda make: [sample(make(max(1, make.size // 8)), 8)],
-    dtypes=(torch.int64,),
-    out=False,
-)
+@op("functional.one_hot", samples=lambda make: [sample(make(max(1, make.size // 8)), 8)], dtypes=(torch.int64,))
 def one_hot(plan: PlanBuilder, input: Buffer, /, num_classes: int = -1) -> Buffer:
     """A row for each index, with a one there and zeros elsewhere. It needs `num_classes` to be fast."""
     if num_classes < 1:

@@ -27,7 +27,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [sample(make(), 3 * make()), *(sample(make(), 3 * make(), reduction=how) for how in ("sum", "none"))]
 
 
-_SHARED: dict[str, object] = {"samples": _samples, "accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}
+_SHARED: dict[str, object] = {"samples": _samples, "accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 
 
 def _loss(plan: PlanBuilder, formula: Scalar, input: Buffer, target: Buffer, reduction: str, *width: Number) -> Buffer:

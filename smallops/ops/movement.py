@@ -53,7 +53,6 @@ def _to_samples(make: TensorMaker) -> list[Sample]:
 @op(
     reference="torch.Tensor.to",
     samples=_to_samples,
-    out=False,
     polymorphic=True,
     uses_threads=True,
     methods=("float", "double", "long", "int", "bool"),
@@ -88,7 +87,6 @@ def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
 @op(
     reference="torch.Tensor.copy_",
     samples=lambda make: [sample(make(), make()), sample(make(), make(1, dtype=torch.float64))],
-    out=False,
     polymorphic=True,
     uses_threads=True,
     overwrites=True,
@@ -102,7 +100,6 @@ def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool
     reference="torch.Tensor.fill_",
     samples=lambda make: [sample(make(), True), sample(make(), make(1)[0])],
     numbers=NumberUse.NOT_IN_GRADIENT,
-    out=False,
     polymorphic=True,
     uses_threads=True,
     overwrites=True,
@@ -118,7 +115,6 @@ def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer
 @op(
     reference="torch.Tensor.zero_",
     samples=lambda make: [sample(make())],
-    out=False,
     polymorphic=True,
     uses_threads=True,
     overwrites=True,
@@ -133,7 +129,6 @@ def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     samples=lambda make: [sample(make(1)), sample(make(2)[1])],
     returns="Any",
     differentiable=False,
-    out=False,
 )
 def item(plan: PlanBuilder, input: Buffer, /) -> object:
     """The only element, as a Python number."""

@@ -84,7 +84,7 @@ def _define_softmax(name: str, summary: str, log: bool) -> None:
     def of_torch(plan: PlanBuilder, input: Buffer, dim: int, dtype: torch.dtype | None = None) -> Buffer:
         return _softmax(plan, input, dim, log)
 
-    @op(f"functional.{name}", summary=summary, samples=_along_a_dim, out=False, **_SHARED)
+    @op(f"functional.{name}", summary=summary, samples=_along_a_dim, **_SHARED)
     def of_functional(
         plan: PlanBuilder, input: Buffer, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None
     ) -> Buffer:
@@ -115,7 +115,6 @@ def _layer_norm_samples(make: TensorMaker) -> list[Sample]:
 @op(
     "functional.layer_norm",
     samples=_layer_norm_samples,
-    out=False,
     aten={"layer_norm.default": lambda layer_norm, *args: layer_norm(*args[:5])},
     **_SHARED,
 )
@@ -138,7 +137,6 @@ def layer_norm(
     "aten.native_layer_norm",
     samples=lambda make: [sample(*_layer_norm_samples(make)[0].args, 1e-5)],
     returns="Any",
-    out=False,
     **_SHARED,
 )
 def native_layer_norm(
@@ -188,7 +186,6 @@ def _backward_samples(make: TensorMaker) -> list[Sample]:
     "aten.native_layer_norm_backward",
     samples=_backward_samples,
     returns="Any",
-    out=False,
     accuracy=Accuracy.ROUNDING,
     dtypes=FLOATS,
 )

@@ -149,7 +149,7 @@ def _linear_samples(make: TensorMaker) -> list[Sample]:
     ]
 
 
-@op("functional.linear", samples=_linear_samples, out=False, offloads=True, **_SHARED)
+@op("functional.linear", samples=_linear_samples, offloads=True, **_SHARED)
 def linear(plan: PlanBuilder, input: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
     """`input @ weight.T + bias`."""
     if weight.rank != 2 or (bias and bias.shape != weight.shape[:1]):

@@ -50,8 +50,8 @@ def register(
     """Add an op under each name, by default the rule's, and its in-place form if torch has one.
 
     `reference` is the dotted name of the torch function, where that does not follow from the op's.
-    `out` says whether the op takes `out=`, and `in_place` whether `Tensor.name_` is the same op in place.
-    The rest are fields of `Op`.
+    Only a function of `torch` or `torch.linalg` takes `out=`, and `out` is False for one that does not.
+    `in_place` says whether `Tensor.name_` is the same op in place. The rest are fields of `Op`.
     """
     parameters = [_public(each) for each in inspect.signature(rule).parameters.values() if each.name != "plan"]
     out_parameter = _OUT if returns == "Tensor" else _OUT.replace(annotation="Any")
@@ -68,11 +68,12 @@ def register(
     for name in names or [rule.__name__]:
         namespace, _, short_name = name.rpartition(".")
         reference_name = reference or f"{_NAMESPACES[namespace]}.{short_name}"
+        takes_out = out and reference_name.rpartition(".")[0] in ("torch", "torch.linalg")
         op = Op(
             name=name,
             reference=_find(reference_name),
             reference_name=reference_name,
-            signature=inspect.Signature(parameters + [out_parameter] * out, return_annotation=returns),
+            signature=inspect.Signature(parameters + [out_parameter] * takes_out, return_annotation=returns),
             rule=rule,
             summary=summary or inspect.getdoc(rule) or "",
             lower=lower,

@@ -139,7 +139,7 @@ def inverse(plan: PlanBuilder, input: Buffer) -> Buffer:
     return inv(plan, input)
 
 
-@op("aten.linalg_inv_ex", samples=_one_matrix, returns="Any", out=False, **_SHARED)
+@op("aten.linalg_inv_ex", samples=_one_matrix, returns="Any", **_SHARED)
 def inv_ex(plan: PlanBuilder, A: Buffer, *, check_errors: bool = False) -> Returned:
     """`inv`, and a status for each matrix."""
     out, info = outs = _results(plan, A)
@@ -153,7 +153,6 @@ def inv_ex(plan: PlanBuilder, A: Buffer, *, check_errors: bool = False) -> Retur
     samples=lambda make: [sample(torch.zeros(make.size, dtype=torch.int32), "linalg.inv", is_matrix=False)],
     dtypes=(torch.int32,),
     returns="None",
-    out=False,
 )
 def check_errors(
     plan: PlanBuilder,
@@ -186,7 +185,7 @@ def cholesky(plan: PlanBuilder, input: Buffer, *, upper: bool = False) -> Buffer
     return out
 
 
-@op("aten.linalg_cholesky_ex", samples=functools.partial(_one_matrix, upper=True), returns="Any", out=False, **_SHARED)
+@op("aten.linalg_cholesky_ex", samples=functools.partial(_one_matrix, upper=True), returns="Any", **_SHARED)
 def cholesky_ex(plan: PlanBuilder, input: Buffer, /, *, upper: bool = False, check_errors: bool = False) -> Returned:
     """`cholesky`, and a status for each matrix."""
     out, info = outs = _results(plan, input)
@@ -247,7 +246,7 @@ def solve(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True) -> Buff
     return out
 
 
-@op("aten._linalg_solve_ex", samples=_solve_samples, returns="Any", out=False, **_SHARED)
+@op("aten._linalg_solve_ex", samples=_solve_samples, returns="Any", **_SHARED)
 def solve_ex(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True, check_errors: bool = False) -> Returned:
     """`solve`, with the factors for the backward pass and a status for each matrix."""
     out, lu, pivots, info = outs = _results(plan, A, B)
@@ -270,7 +269,7 @@ def _lu_samples(make: TensorMaker) -> list[Sample]:
     return [sample(*first), sample(*second, adjoint=True), sample(*second, left=False)]
 
 
-@op("aten.linalg_lu_solve", samples=_lu_samples, out=False, **_SHARED)
+@op("aten.linalg_lu_solve", samples=_lu_samples, **_SHARED)
 def lu_solve(
     plan: PlanBuilder, LU: Buffer, pivots: Buffer, B: Buffer, *, left: bool = True, adjoint: bool = False
 ) -> Buffer:

@@ -157,7 +157,6 @@ def _index(indices: list[object]) -> tuple[object, ...]:
 @op(
     reference="operator.getitem",
     samples=_getitem_samples,
-    out=False,
     any_size=True,
     aten={"index.Tensor": lambda getitem, input, indices: getitem(input, _index(indices))},
 )
@@ -204,7 +203,6 @@ def _index_put(
     reference="operator.setitem",
     samples=_setitem_samples,
     returns="None",
-    out=False,
     any_size=True,
     aten={"index_put_.default": _index_put},
 )
