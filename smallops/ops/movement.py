@@ -12,9 +12,11 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Device, Number, UnsupportedError
 from smallops.kernels import indexing
-from smallops.ops.iteration import check_cast, copy, dense, dense_target
+from smallops.ops.iteration import check_cast, copy, dense
 from smallops.ops.rows import sample_matrix
 from smallops.ops.stepwise import op, results
+
+_COPYING: dict[str, object] = {"polymorphic": True, "uses_threads": True}
 
 
 def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
@@ -30,12 +32,7 @@ def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
     return out
 
 
-@op(
-    samples=lambda make: [sample(make()), sample(sample_matrix(make).t())],
-    out=False,
-    polymorphic=True,
-    uses_threads=True,
-)
+@op(samples=lambda make: [sample(make()), sample(sample_matrix(make).t())], out=False, **_COPYING)
 def clone(plan: PlanBuilder, input: Buffer, *, memory_format: torch.memory_format | None = None) -> Buffer:
     """A copy."""
     return copy_or_itself(plan, input)
@@ -53,10 +50,9 @@ def _to_samples(make: TensorMaker) -> list[Sample]:
 @op(
     reference="torch.Tensor.to",
     samples=_to_samples,
-    polymorphic=True,
-    uses_threads=True,
     methods=("float", "double", "long", "int", "bool"),
     aten={"_to_copy.default": lambda to, input, layout=None, **options: to(input, copy=True, **options)},
+    **_COPYING,
 )
 def to(
     plan: PlanBuilder,
@@ -87,9 +83,8 @@ def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
 @op(
     reference="torch.Tensor.copy_",
     samples=lambda make: [sample(make(), make()), sample(make(), make(1, dtype=torch.float64))],
-    polymorphic=True,
-    uses_threads=True,
     overwrites=True,
+    **_COPYING,
 )
 def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool = False) -> Buffer:
     """Overwrite with another tensor, broadcast and cast."""
@@ -100,9 +95,8 @@ def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool
     reference="torch.Tensor.fill_",
     samples=lambda make: [sample(make(), True), sample(make(), make(1)[0])],
     numbers=NumberUse.NOT_IN_GRADIENT,
-    polymorphic=True,
-    uses_threads=True,
     overwrites=True,
+    **_COPYING,
 )
 def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer:
     """Overwrite with one value."""
@@ -112,13 +106,7 @@ def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer
     return _overwrite(plan, input, source)
 
 
-@op(
-    reference="torch.Tensor.zero_",
-    samples=lambda make: [sample(make())],
-    polymorphic=True,
-    uses_threads=True,
-    overwrites=True,
-)
+@op(reference="torch.Tensor.zero_", samples=lambda make: [sample(make())], overwrites=True, **_COPYING)
 def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     """Overwrite with zeros."""
     return _overwrite(plan, input, plan.operand(0, input.dtype))
@@ -186,11 +174,10 @@ def roll(plan: PlanBuilder, input: Buffer, shifts: Number | Sequence[Number], di
     dims = dims if isinstance(dims, Sequence) else [dims]
     source = dense(plan, input)
     shape = input.shape if dims and input.rank else (input.numel,)
-    with dense_target(plan, out) as target:
-        for remaining, (shift, dim) in reversed(list(enumerate(zip(shifts, dims or [0], strict=True)))):
-            dim %= len(shape)
-            rolled = plan.scratch(out.dtype, out.shape) if remaining else target
-            sizes = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-            plan.run(indexing.roll, rolled, source, *sizes, plan.operand(shift, torch.int64))
-            source = rolled
+    for remaining, (shift, dim) in reversed(list(enumerate(zip(shifts, dims or [0], strict=True)))):
+        dim %= len(shape)
+        rolled = plan.scratch(out.dtype, out.shape) if remaining else out
+        sizes = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+        plan.run(indexing.roll, rolled, source, *sizes, plan.operand(shift, torch.int64))
+        source = rolled
     return out
