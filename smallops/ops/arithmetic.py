@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +19,11 @@ from smallops.ops.registry import FLOATS, NUMERIC
 @compiled
 def _nonzero_divisor(_: int, divisor: int) -> bool:
     return divisor != 0
+
+
+@compiled
+def square(x: Any) -> Any:
+    return x * x
 
 
 ADD = Formula(lambda a, b: a + b)
@@ -128,7 +133,7 @@ unary(
     aten={"sgn.default": None},
 )
 unary("reciprocal", "`1 / input`.", lambda x: ONE / x)
-unary("square", "`input * input`.", lambda x: x * x)
+unary("square", "`input * input`.", square)
 unary("floor", "Round down.", Formula(floats.floor, integer=arithmetic.identity), dtypes=NUMERIC)
 unary("ceil", "Round up.", Formula(floats.ceil, integer=arithmetic.identity), dtypes=NUMERIC)
 unary("trunc", "Round toward zero.", Formula(floats.trunc, integer=arithmetic.identity), dtypes=NUMERIC)

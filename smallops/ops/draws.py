@@ -15,6 +15,7 @@ from smallops.dispatch.op import Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Device, GeneratorArgument, Number, UnsupportedError, broadcast_shape
 from smallops.ops import stream
 from smallops.ops.arithmetic import ADD
+from smallops.ops.conditions import is_fraction, is_nonnegative
 from smallops.ops.construction import numel_of
 from smallops.ops.iteration import apply, copy, require
 from smallops.ops.registry import FLOATS, INTEGERS, Rule
@@ -148,13 +149,8 @@ def bernoulli_(
     plan: PlanBuilder, input: Buffer, /, p: Number = 0.5, *, generator: GeneratorArgument | None = None
 ) -> Buffer:
     """Overwrite each element with a one with probability `p`, and else a zero. A tensor for `p` is left to torch."""
-    require(plan, _is_probability, probability := plan.operand(p, torch.float64))
+    require(plan, is_fraction, probability := plan.operand(p, torch.float64))
     return _fill(plan, input, stream.COINS, generator, probability)
-
-
-@compiled
-def _is_deviation(x: Any) -> bool:
-    return x >= 0
 
 
 @compiled
@@ -175,7 +171,7 @@ def normal(
     if (mean := plan.operand(mean, std.dtype)).dtype != std.dtype:
         raise UnsupportedError("the means and the deviations differ in dtype")
     out = _results(plan, math.prod(broadcast_shape([mean, std])), mean.dtype)
-    require(plan, _is_deviation, std)
+    require(plan, is_nonnegative, std)
     apply(plan, out, _moved, _normal(plan, out, generator), std, mean)
     return out
 
@@ -231,11 +227,6 @@ def randperm(
 
 
 @compiled
-def _is_probability(x: Any) -> bool:
-    return (x >= 0) & (x <= 1)
-
-
-@compiled
 def _is_below(x: Any, limit: Any) -> bool:
     return x < limit
 
@@ -245,7 +236,7 @@ def bernoulli(plan: PlanBuilder, input: Buffer, *, generator: GeneratorArgument 
     """A one with each of the given probabilities, and else a zero."""
     _check_floats(input)
     out = _results(plan, input.numel, input.dtype)
-    require(plan, _is_probability, input)
+    require(plan, is_fraction, input)
     apply(plan, out, _is_below, _uniform(plan, out, generator), input)
     return out
 

@@ -15,6 +15,7 @@ from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import indexing, rows
 from smallops.kernels.floats import HALF, fabs
 from smallops.ops.arithmetic import TRUE_DIVIDE
+from smallops.ops.conditions import is_positive
 from smallops.ops.elementwise import Scalar
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import apply, computed, copy, dense, require
@@ -36,7 +37,7 @@ def _loss(plan: PlanBuilder, formula: Scalar, input: Buffer, target: Buffer, red
     out = results(plan, input.numel, input.dtype)
     widths = [plan.operand(number, out.dtype) for number in width]
     for number in widths:
-        require(plan, _is_positive, number)
+        require(plan, is_positive, number)
     terms = out if reduction == "none" else plan.scratch(out.dtype, input.shape)
     apply(plan, terms, formula, input, target, *widths)
     if reduction != "none":
@@ -52,11 +53,6 @@ def _from_aten(width: str = "") -> Adapter:
         return loss(input, target, reduction=_REDUCTIONS[reduction], **({width: rest[0]} if rest else {}))
 
     return adapt
-
-
-@compiled
-def _is_positive(x: Any) -> bool:
-    return x > 0
 
 
 @compiled

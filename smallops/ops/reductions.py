@@ -14,7 +14,7 @@ from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
 from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import floats, rows
-from smallops.ops.arithmetic import POW_BY_NUMBER, TRUE_DIVIDE
+from smallops.ops.arithmetic import POW_BY_NUMBER, TRUE_DIVIDE, square
 from smallops.ops.elementwise import Scalar
 from smallops.ops.extremes import put_extremes
 from smallops.ops.iteration import apply, copy, dense_target
@@ -162,11 +162,6 @@ _define_scan("cumprod", "Running products.", lambda total, x: total * x, 1)
 
 
 @compiled
-def _square(x: Any) -> Any:
-    return x * x
-
-
-@compiled
 def _root_of_total(row: rows.Row, count: int) -> Any:
     return floats.sqrt(like(row[0], rows.float_total(row, count)))
 
@@ -183,7 +178,7 @@ def _norm(
     terms = plan.scratch(out.dtype, matrix.shape)
     if view.length == 1 and order != 0:
         order = 1  # as in torch, where a lone element's norm cannot overflow
-    apply(plan, terms, _square if order == 2 else floats.fabs, matrix)
+    apply(plan, terms, square if order == 2 else floats.fabs, matrix)
     with dense_target(plan, out) as target:
         if abs(order) == math.inf:
             put_extremes(plan, terms, least=order < 0, values=target)

@@ -13,6 +13,7 @@ from smallops.dispatch.splits import Moving
 from smallops.dispatch.values import Buffer, Number, NumberArgument, UnsupportedError
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
+from smallops.ops.conditions import is_nonnegative
 from smallops.ops.iteration import apply, as_units, copy, dense, require
 from smallops.ops.routine import evaluate_in_miniature, new_like, write
 
@@ -51,11 +52,6 @@ def _moving(*buffers: Buffer) -> tuple[Moving, ...]:
 
 
 @compiled
-def _is_count(step: Any) -> bool:
-    return step >= 0
-
-
-@compiled
 def _are_rates(beta1: float, beta2: float) -> bool:
     return (abs(beta1) < 1) & (abs(beta2) < 1)
 
@@ -78,7 +74,7 @@ def adam_(
     decays = decay is not None
     require(plan, _are_rates, *(each.reshape() for each in numbers[1:3]))
     for row in rows:
-        require(plan, _is_count, row[2])
+        require(plan, is_nonnegative, row[2])
     for param, grad, step, means, squares, *peaks in _each_row(plan, rows, counts_steps=True):
         kernel = updates.adam_kernel(bool(peaks), maximize, decays and not decoupled, decays and decoupled)
         state = _moving(means, squares, *(peaks or [squares]))

@@ -8,18 +8,19 @@ from smallops.compiler.primitives import compiled
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import indexing
+from smallops.ops.conditions import is_fraction, is_positive
 from smallops.ops.iteration import apply, dense, require
 
 
 def fraction(plan: PlanBuilder, value: Number) -> Buffer:
     number = plan.operand(value, torch.float64)
-    require(plan, _is_fraction, number)
+    require(plan, is_fraction, number)
     return number
 
 
 def positive(plan: PlanBuilder, value: Buffer | Number, dtype: torch.dtype = torch.float64) -> Buffer:
     number = plan.operand(value, dtype)
-    require(plan, _is_positive, number)
+    require(plan, is_positive, number)
     return number
 
 
@@ -56,16 +57,6 @@ def ended(plan: PlanBuilder, terminated: Buffer, truncated: Buffer | None) -> Bu
     flags = plan.scratch(torch.bool, terminated.shape)
     apply(plan, flags, _either, terminated, truncated or terminated)
     return flags
-
-
-@compiled
-def _is_fraction(x: Any) -> bool:
-    return (x >= 0) & (x <= 1)
-
-
-@compiled
-def _is_positive(x: Any) -> bool:
-    return x > 0
 
 
 @compiled

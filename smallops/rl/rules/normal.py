@@ -14,7 +14,7 @@ from smallops.kernels import rows
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.kernels.floats import HALF, TWO, fabs
 from smallops.ops import stream
-from smallops.ops.arithmetic import ADD, MUL, SUB
+from smallops.ops.arithmetic import ADD, MUL, SUB, square
 from smallops.ops.elementwise import Formula, built_on
 from smallops.ops.iteration import apply, computed, dense, require
 from smallops.ops.routine import Data, evaluate, new_like
@@ -30,14 +30,9 @@ NODES = [step / 8 for step in range(-48, 49)]
 WEIGHTS = [math.exp(-0.5 * node**2 - LOG_SQRT_TAU) / 8 for node in NODES]
 
 
-@compiled
-def _square(x: Any) -> Any:
-    return x * x
-
-
 _POINT = Formula(lambda mean, std, noise: mean + std * noise)
 _LOG_DENSITY = built_on(
-    lambda log: lambda x, mean, std: -HALF * _square((x - mean) / std) - log(std) - like(x, LOG_SQRT_TAU), LOG
+    lambda log: lambda x, mean, std: -HALF * square((x - mean) / std) - log(std) - like(x, LOG_SQRT_TAU), LOG
 )
 _ENTROPY = built_on(lambda log: lambda std: log(std) + like(std, LOG_SQRT_TAU + 0.5), LOG)
 _LOG_SLOPE = built_on(lambda softplus: lambda x: TWO * (like(x, LOG_2) - fabs(x) - softplus(-TWO * fabs(x))), LOG1P_EXP)
