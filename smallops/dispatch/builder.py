@@ -104,6 +104,10 @@ class PlanBuilder(ProgramBuilder):
                 self.min_length = max(self.min_length, limit.numba + 1)
             raise UnsupportedError(f"the work is above the threshold of {limit.numba} {case}")
 
+    def evaluate_call(self, fill: int = 1) -> AbstractEvaluation:
+        """Make the call in torch, as it came, on dummies that hold `fill`."""
+        return AbstractEvaluation(self.call.op.reference, self.call.args, self.call.kwargs, fill)
+
     # Buffers
 
     def result(self, expected: torch.Tensor) -> Buffer:

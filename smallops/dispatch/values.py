@@ -95,6 +95,10 @@ class Buffer:
         """Keep at most so many elements along some dimensions."""
         return self.view(tuple(min(size, sizes.get(dim, size)) for dim, size in enumerate(self.shape)), self.strides)
 
+    def corner(self, size: int = 1) -> Self:
+        """Keep at most `size` elements along every dimension."""
+        return self.narrowed(dict.fromkeys(range(self.rank), size))
+
     def flipped(self, dim: int) -> Self:
         """Reverse a dimension. The result has a negative stride, so only a copying step may take it."""
         strides = tuple(-stride if each == dim else stride for each, stride in enumerate(self.strides))

@@ -25,7 +25,7 @@ from smallops.dispatch.values import (
 )
 from smallops.kernels import construction
 from smallops.native.runtime import steps
-from smallops.ops.iteration import copy
+from smallops.ops.iteration import copy, fill
 from smallops.ops.movement import copy_or_itself
 from smallops.ops.registry import NUMERIC
 from smallops.ops.stepwise import op, results
@@ -103,7 +103,7 @@ def as_tensor(
     """Like `tensor`, but with no copy of a tensor or an array that has the dtype. Only torch can share an array."""
     if isinstance(data, ndarray) and dtype in (None, data.dtype):
         plan.limit_work(data.numel, data.dtype)
-        AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs)
+        plan.evaluate_call()
         return _shared(plan, data)
     return copy_or_itself(plan, data) if isinstance(data, Buffer) else _from_data(plan, data)
 
@@ -136,7 +136,7 @@ def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:
     if value is None:  # when it is to be deterministic, torch fills even an empty tensor
         plan.check(steps.decline_if, Held(get_deterministic_algorithms))
     else:
-        copy(plan, out, plan.operand(value, out.dtype))
+        fill(plan, out, value)
     return out
 
 

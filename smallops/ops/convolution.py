@@ -13,7 +13,7 @@ from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import pooling
 from smallops.ops.arithmetic import ADD
 from smallops.ops.gemm import put_product
-from smallops.ops.iteration import apply, copy, dense, dense_target
+from smallops.ops.iteration import apply, copy, dense, dense_target, fill
 from smallops.ops.registry import FLOATS
 from smallops.ops.stepwise import op, results
 
@@ -31,7 +31,7 @@ def _padded(plan: PlanBuilder, input: Buffer, padding: Sequence[int]) -> Buffer:
     margins = [0, 0, *padding]
     shape = tuple(size + 2 * extra for size, extra in zip(input.shape, margins, strict=True))
     padded = plan.scratch(input.dtype, shape)
-    copy(plan, padded, plan.operand(0, input.dtype))
+    fill(plan, padded, 0)
     start = sum(extra * stride for extra, stride in zip(margins, padded.strides, strict=True))
     copy(plan, padded.view(input.shape, padded.strides, start), input)
     return padded

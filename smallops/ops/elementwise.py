@@ -113,7 +113,7 @@ def _lower(plan: PlanBuilder, rule: Rule, bound: inspect.BoundArguments) -> Buff
         target = plan.result(expected)
     elif type(written) is Buffer and written.shape == shape:
         target = written
-        plan.evaluation = AbstractEvaluation(call.op.reference, call.args, call.kwargs)
+        plan.evaluation = plan.evaluate_call()
     else:
         raise UnsupportedError("the tensor that is written does not have the result's shape")
 

@@ -13,7 +13,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.program import LENGTH
 from smallops.dispatch.sizes import greatest, typical
 from smallops.dispatch.splits import Moving, Units
-from smallops.dispatch.values import Buffer, broadcast_shape
+from smallops.dispatch.values import Buffer, Number, broadcast_shape
 from smallops.kernels import loops, tiles
 
 _SHORTEST_ROW = 8  # shorter rows do not vectorise, so it pays to gather them first
@@ -68,6 +68,11 @@ def copy(plan: PlanBuilder, target: Buffer, source: Buffer) -> None:
         return
     buffers, row_count, length = _in_chunks([target, source], rows, columns)
     plan.run(loops.copy, *buffers, grid([]), (row_count, *rows.strides), (length, *columns.strides))
+
+
+def fill(plan: PlanBuilder, target: Buffer, value: Number) -> None:
+    """Add a step that sets every element of `target` to a number."""
+    copy(plan, target, plan.operand(value, target.dtype))
 
 
 def _is_worth_transposing(target: Buffer, source: Buffer, rows: Dimension, columns: Dimension) -> bool:

@@ -18,7 +18,7 @@ from smallops.ops.arithmetic import TRUE_DIVIDE
 from smallops.ops.conditions import is_positive
 from smallops.ops.elementwise import Scalar
 from smallops.ops.gathering import sample_indices
-from smallops.ops.iteration import apply, computed, copy, dense, require
+from smallops.ops.iteration import apply, computed, copy, dense, fill, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows, sample_matrix
 from smallops.ops.stepwise import op, results
@@ -134,7 +134,7 @@ def nll_loss(
     plan.check(indexing.negative_picks, terms, kept, dense(plan, input), dense(plan, target), input.shape, ignore_index)
     if _REDUCTIONS[reduction] == "none":
         copy(plan, out, terms.reshape(target.numel))
-        copy(plan, count, plan.operand(0, count.dtype))
+        fill(plan, count, 0)
         return outs
     for total, addends in ((out, terms), (count, kept)):
         reduce_rows(plan, total, rows.float_total, addends)
@@ -165,7 +165,7 @@ def nll_loss_backward(
         raise UnsupportedError("the gradients are not laid out as a recording's are")
     if _REDUCTIONS[reduction] == "mean":
         grad_output = computed(plan, out.dtype, TRUE_DIVIDE.general, grad_output, total_weight)
-    copy(plan, out, plan.operand(0, out.dtype))
+    fill(plan, out, 0)
     values = dense(plan, grad_output.expand(target.shape))
     plan.check(indexing.negative_spread, out, values, dense(plan, target), input.shape, ignore_index)
     return out

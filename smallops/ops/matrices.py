@@ -8,7 +8,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import sample
 from smallops.dispatch.values import Buffer, Device, UnsupportedError
 from smallops.kernels import construction
-from smallops.ops.iteration import copy, dense, dense_target
+from smallops.ops.iteration import copy, dense, dense_target, fill
 from smallops.ops.rows import sample_matrix, sample_side
 from smallops.ops.stepwise import op, results
 
@@ -28,7 +28,7 @@ def _diagonal(source: Buffer, offset: int = 0, down: int = -2, across: int = -1)
 
 
 def _put_diagonal(plan: PlanBuilder, out: Buffer, values: Buffer, *which: int) -> None:
-    copy(plan, out, plan.operand(0, out.dtype))
+    fill(plan, out, 0)
     copy(plan, _diagonal(out, *which), values)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Device, Number, UnsupportedError
@@ -22,7 +21,7 @@ _COPYING: dict[str, object] = {"polymorphic": True, "uses_threads": True}
 def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
     """Plan a call for which torch returns the source itself, or a copy of it in some dtype."""
     plan.limit_work(source.numel, source.dtype)
-    evaluation = AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs)
+    evaluation = plan.evaluate_call()
     if evaluation.returned(source):
         return source
     out = plan.result(evaluation.result)
@@ -71,7 +70,7 @@ def to(
 
 def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
     plan.limit_work(target.numel, target.dtype)
-    bumps = AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs).version_bumps(target)
+    bumps = plan.evaluate_call().version_bumps(target)
     if not target.numel:
         raise UnsupportedError("there are no elements")
     check_cast(plan, source, target.dtype)

@@ -201,7 +201,7 @@ def evaluate_in_miniature(plan: PlanBuilder, worked_on: Sequence[Buffer], zeros:
     """Like `evaluate`, on lists of tensors with one element each. The rule must compare their shapes itself."""
     if not worked_on:
         raise UnsupportedError("there are no elements")
-    smaller = {each: each.narrowed(dict.fromkeys(range(each.rank), 1)) for each in plan.call.tensors}
+    smaller = {each: each.corner() for each in plan.call.tensors}
     dtype = worked_on[0].dtype if worked_on[0].dtype.is_floating_point else torch.float32
     return evaluate(plan, sum(each.numel for each in worked_on), dtype, smaller, zeros)
 

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import torch
 
 from smallops.compiler.primitives import compiled
-from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
@@ -21,7 +20,7 @@ from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import solving
 from smallops.kernels.arithmetic import is_finite
 from smallops.ops.gemm import transposed
-from smallops.ops.iteration import copy, dense, require
+from smallops.ops.iteration import copy, dense, fill, require
 from smallops.ops.matrices import put_identity
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import sample_side
@@ -29,6 +28,7 @@ from smallops.ops.stepwise import op, results
 from smallops.torch_internals import linalg_solve_ex
 
 _SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
+_SUCCESS = 0  # the status of a matrix
 _PIVOT_MARGIN = 16  # a pivot must be this many times the error that torch's rounding could make in it
 
 
@@ -62,10 +62,6 @@ def _sizes(matrices: Buffer) -> tuple[int, ...]:
 
 def _tolerance(matrix: Buffer) -> float:
     return _PIVOT_MARGIN * matrix.shape[-1] * torch.finfo(matrix.dtype).eps
-
-
-def _succeeded(plan: PlanBuilder, info: Buffer) -> None:
-    copy(plan, info, plan.operand(0, info.dtype))
 
 
 def _factored(plan: PlanBuilder, matrix: Buffer) -> tuple[Buffer, Buffer]:
@@ -144,7 +140,7 @@ def inv_ex(plan: PlanBuilder, A: Buffer, *, check_errors: bool = False) -> Retur
     """`inv`, and a status for each matrix."""
     out, info = outs = _results(plan, A)
     _inverse(plan, out, A)
-    _succeeded(plan, info)
+    fill(plan, info, _SUCCESS)
     return outs
 
 
@@ -165,7 +161,7 @@ def check_errors(
     if not info.numel:
         raise UnsupportedError("there are no elements")
     plan.limit_work(info.numel, info.dtype)
-    AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs, fill=0)
+    plan.evaluate_call(fill=0)
     require(plan, _is_zero, info)
 
 
@@ -190,7 +186,7 @@ def cholesky_ex(plan: PlanBuilder, input: Buffer, /, *, upper: bool = False, che
     """`cholesky`, and a status for each matrix."""
     out, info = outs = _results(plan, input)
     _cholesky(plan, out, input, upper)
-    _succeeded(plan, info)
+    fill(plan, info, _SUCCESS)
     return outs
 
 
@@ -253,7 +249,7 @@ def solve_ex(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True, chec
     factors = _solve(plan, out, A, B, left, turns=A.is_dense and _factors_transposes())
     _put_finite(plan, lu, factors[0])
     copy(plan, pivots, factors[1])
-    _succeeded(plan, info)
+    fill(plan, info, _SUCCESS)
     return outs
 
 

@@ -208,10 +208,9 @@ def _index_put(
 )
 def setitem(plan: PlanBuilder, input: Buffer, index: AnyNumbers, value: Buffer | Number, /) -> None:
     """`input[index] = value`, by integers, a slice, tensors, arrays or lists of indices, or a mask."""
-    corner = input.narrowed(dict.fromkeys(range(input.rank), 1))
     # This has torch check the tensor and the kind of number. The shapes are checked below.
     whole = [input, ..., 0 if isinstance(value, Buffer) else value]
-    bumps = AbstractEvaluation(plan.call.op.reference, whole, {}, smaller={input: corner}).version_bumps(input)
+    bumps = AbstractEvaluation(plan.call.op.reference, whole, {}, smaller={input: input.corner()}).version_bumps(input)
     source = plan.operand(value, input.dtype)
     if any(tensor.numel == 0 for tensor in plan.call.tensors):
         raise UnsupportedError("there are no elements")

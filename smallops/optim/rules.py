@@ -14,7 +14,7 @@ from smallops.dispatch.values import Buffer, Number, NumberArgument, Unsupported
 from smallops.kernels import updates
 from smallops.kernels.arithmetic import maximum, minimum
 from smallops.ops.conditions import is_nonnegative
-from smallops.ops.iteration import apply, as_units, copy, dense, require
+from smallops.ops.iteration import apply, as_units, dense, fill, require
 from smallops.ops.routine import evaluate_in_miniature, new_like, write
 
 ParameterRows: TypeAlias = Sequence[Sequence[Buffer]]
@@ -140,7 +140,7 @@ def clip_norm_(
     norm = new_like(plan, *evaluate_in_miniature(plan, grads))
     total = plan.scratch(torch.float64, ())
     factor = plan.scratch(dtype, ())
-    copy(plan, total, plan.operand(0, torch.float64))
+    fill(plan, total, 0)
     for grad in grads:
         plan.run(updates.norm_kernel(norm_type), total, grad, grad.numel)
     limit = torch.finfo(dtype).max / 2

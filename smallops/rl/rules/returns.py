@@ -13,7 +13,7 @@ from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import returns as kernels
 from smallops.kernels.arithmetic import minimum
 from smallops.ops.arithmetic import ADD, MUL
-from smallops.ops.iteration import apply, computed, copy, dense
+from smallops.ops.iteration import apply, computed, copy, dense, fill
 from smallops.ops.routine import Data, alike, evaluate, new_like
 from smallops.ops.transcendental import EXP
 from smallops.rl.rules import checks
@@ -39,7 +39,7 @@ class _RolloutSteps:
         self._order = sorted(range(first.rank), key=lambda dim: dim != time)
         self.steps = 1 if time is None else first.shape[time]
         self.width = first.numel // max(self.steps, 1)
-        smaller = {each: each.narrowed(dict.fromkeys(range(first.rank), 2)) for each in given}
+        smaller = {each: each.corner(2) for each in given}
         expected = evaluate(plan, min(self.steps, _COUNTED_STEPS) * self.width, checks.float_dtype(*values), smaller)
 
         self._results = [new_like(plan, each, first.shape) for each in expected]
@@ -61,7 +61,7 @@ class _RolloutSteps:
         if self._mask and last:
             early = _rows(flags, 0, last)
             apply(plan, early, _all_three, early, _rows(self._mask, 0, last), _rows(self._mask, 1, last))
-        copy(plan, _rows(flags, last, 1), plan.operand(False, torch.bool))
+        fill(plan, _rows(flags, last, 1), False)
         return flags
 
     def accumulate(self, totals: Buffer, decay: Buffer, goes_on: Buffer) -> None:
