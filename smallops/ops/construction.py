@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch import trees
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
@@ -43,16 +44,12 @@ def put_numbers(plan: PlanBuilder, out: Buffer, numbers: Sequence[NumberArgument
     plan.run(kernel, out, FRAME, [number.slot for number in numbers], len(numbers))
 
 
-def _flattened(data: object) -> list[Any]:
-    return [leaf for item in data for leaf in _flattened(item)] if isinstance(data, list | tuple) else [data]
-
-
 def _from_data(plan: PlanBuilder, data: object) -> Buffer:
     if isinstance(data, ndarray):
         if not data.numel:  # a dummy would have other strides
             raise UnsupportedError("there are no elements")
         return copy_or_itself(plan, data)
-    leaves = _flattened(data)
+    leaves: list[Any] = trees.leaves(data)
     if leaves and all(isinstance(each, ndarray) for each in leaves):
         return _from_arrays(plan, leaves)
     if not all(isinstance(each, NumberArgument) for each in leaves):

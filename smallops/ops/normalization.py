@@ -51,14 +51,11 @@ def _log_totals(plan: PlanBuilder, shifted: Buffer) -> Buffer:
     return totals
 
 
-def put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer, log: bool) -> None:
+def _put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> None:
     """Add the steps that fill one dense matrix with the softmax of each row of another."""
-    if log:
-        put_log_softmax(plan, out, matrix)
-    else:
-        _shift(plan, out, matrix)
-        apply(plan, out, EXP.for_dtype(out.dtype), out)
-        plan.run(rows.divide_by_total, *by_rows(out))
+    _shift(plan, out, matrix)
+    apply(plan, out, EXP.for_dtype(out.dtype), out)
+    plan.run(rows.divide_by_total, *by_rows(out))
 
 
 def put_log_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> tuple[Buffer, Buffer]:
@@ -72,8 +69,9 @@ def put_log_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> tuple[Buf
 def _softmax(plan: PlanBuilder, input: Buffer, dim: int, log: bool) -> Buffer:
     view = Rows(input, dim)
     out = _results(plan, view)
+    put = put_log_softmax if log else _put_softmax
     with dense_target(plan, view.moved(out)) as target:
-        put_softmax(plan, target.reshape(view.count, view.length), view.matrix(plan, out.dtype), log)
+        put(plan, target.reshape(view.count, view.length), view.matrix(plan, out.dtype))
     return out
 
 

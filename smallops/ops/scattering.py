@@ -30,8 +30,12 @@ from smallops.ops.stepwise import op, results
 _REDUCTIONS = {"sum": ADD.general, "prod": MUL.general, "amax": maximum, "amin": minimum}
 
 
+def _results(plan: PlanBuilder, input: Buffer, written: int) -> Buffer:
+    return results(plan, max(input.numel // 8, written), fill=0)  # copying the input is the cheaper part
+
+
 def _scatter(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, source: Any, combine: Scalar | None) -> Buffer:
-    out = results(plan, max(input.numel // 8, index.numel), fill=0)  # copying is the cheaper part
+    out = _results(plan, input, index.numel)
     values = plan.operand(source, out.dtype).narrowed(dict(enumerate(index.shape or (1,))))
     copy(plan, out, input)
     by_element(plan, out, dim, index).put(plan, dense(plan, values), combine)
@@ -98,10 +102,6 @@ def _put_slices(
     return out
 
 
-def _slice_results(plan: PlanBuilder, input: Buffer, written: int) -> Buffer:
-    return results(plan, max(input.numel // 8, written), fill=0)
-
-
 def _slice_samples(make: TensorMaker) -> list[Sample]:
     return [sample(*args, make(*args[0].shape)) for args, _ in index_select_samples(make)]
 
@@ -116,7 +116,7 @@ def index_add(
     plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, source: Buffer, *, alpha: Number = 1
 ) -> Buffer:
     """A copy with `alpha` times the slices of `source` added to those that `index_select` would read."""
-    out = _slice_results(plan, input, source.numel)
+    out = _results(plan, input, source.numel)
     if isinstance(alpha, NumberArgument):
         source = computed(plan, out.dtype, MUL.general, source, plan.operand(alpha, out.dtype))
     return _put_slices(plan, out, input, dim, index, source, ADD.general)
@@ -125,13 +125,13 @@ def index_add(
 @op(samples=_slice_samples, any_size=True)
 def index_copy(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, source: Buffer) -> Buffer:
     """A copy with the slices that `index_select` would read replaced by those of `source`."""
-    return _put_slices(plan, _slice_results(plan, input, source.numel), input, dim, index, source)
+    return _put_slices(plan, _results(plan, input, source.numel), input, dim, index, source)
 
 
 @op(samples=lambda make: [sample(*args, True) for args, _ in index_select_samples(make)], any_size=True, out=False)
 def index_fill(plan: PlanBuilder, input: Buffer, dim: int, index: Buffer, value: Number) -> Buffer:
     """A copy with the slices that `index_select` would read set to one number."""
-    out = _slice_results(plan, input, index.numel * input.without(dim % max(input.rank, 1)).numel)
+    out = _results(plan, input, index.numel * input.without(dim % max(input.rank, 1)).numel)
     return _put_slices(plan, out, input, dim, index, plan.operand(value, out.dtype))
 
 
@@ -151,7 +151,7 @@ def index_put(
     if not given or len(indices) > input.rank or not are_integers:
         raise UnsupportedError("the indices are not tensors of integers")
     shape = selected_shape(input.shape, given, broadcast_shape(given.values()))
-    out = _slice_results(plan, input, math.prod(shape))
+    out = _results(plan, input, math.prod(shape))
     if values.rank > len(shape):
         raise UnsupportedError("the values have more dimensions than the elements that are selected")
     with dense_target(plan, out) as target:

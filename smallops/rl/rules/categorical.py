@@ -16,7 +16,7 @@ from smallops.kernels.floats import INF
 from smallops.ops.extremes import put_extremes, put_values
 from smallops.ops.gathering import sample_indices
 from smallops.ops.iteration import computed, dense, require
-from smallops.ops.normalization import put_softmax
+from smallops.ops.normalization import put_log_softmax
 from smallops.ops.routine import Data, evaluate, new_like
 from smallops.ops.rows import reduce_rows, sample_matrix
 from smallops.ops.sampling import put_choices
@@ -38,7 +38,7 @@ def _allowed(plan: PlanBuilder, scores: Buffer, mask: Buffer | None) -> Buffer:
 def _log_probs(plan: PlanBuilder, logits: Buffer, mask: Buffer | None) -> Buffer:
     matrix = _allowed(plan, logits, mask)
     log_probs = plan.scratch(matrix.dtype, matrix.shape)
-    put_softmax(plan, log_probs, matrix, log=True)
+    put_log_softmax(plan, log_probs, matrix)
     checks.no_nan(plan, log_probs)
     return log_probs
 

@@ -9,7 +9,7 @@ from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import indexing
 from smallops.ops.conditions import is_fraction, is_positive
-from smallops.ops.iteration import apply, dense, require
+from smallops.ops.iteration import computed, dense, require
 
 
 def fraction(plan: PlanBuilder, value: Number) -> Buffer:
@@ -54,9 +54,7 @@ def kept(plan: PlanBuilder, mask: Buffer | None, shape: tuple[int, ...]) -> Buff
 
 
 def ended(plan: PlanBuilder, terminated: Buffer, truncated: Buffer | None) -> Buffer:
-    flags = plan.scratch(torch.bool, terminated.shape)
-    apply(plan, flags, _either, terminated, truncated or terminated)
-    return flags
+    return computed(plan, torch.bool, _either, terminated, truncated or terminated)
 
 
 @compiled
