@@ -67,7 +67,8 @@ class Description:
             if kind is tuple:
                 return tuple(map(build, fields))
             value = kind(*fields) if kind in (Buffer, ndarray, NumberArgument, GeneratorArgument) else fields[0]
-            tensors.extend([value] * isinstance(value, Buffer))
+            if isinstance(value, Buffer):
+                tensors.append(value)
             return value
 
         kwargs = {name: build(form) for name, form in self._forms.items()}

@@ -74,7 +74,7 @@ class NativeFunction(Handle):
         if dispatcher.stays_in_python and not decisions.tallies:
             return self._reference(*args, **kwargs)
         mode = untraced(startup.mode)
-        if mode.entry and is_tracing():  # a trace notes the calling line, and is checked against a second
+        if mode.entry and is_tracing():  # `torch.jit.trace` notes the calling line, and compares two traces
             decisions.record(dispatcher.name, Decision.refusal(Reason.WATCHED))
             return self._reference(*args, **kwargs)
         if mode.entry and not mode.checks:
@@ -160,7 +160,8 @@ class OpDispatcher(Dispatcher):
 
     def replace_op(self, op: Op) -> None:
         """Have all the handles run another op, and none of the plans so far."""
-        earlier, self.op = self.op, op  # the handles have the address of its vocabulary
+        earlier = self.op  # kept alive until the handles no longer have the address of its vocabulary
+        self.op = op
         self._identity = next(_identities)
         for reference in _connected.copy().values():
             if (handle := reference()) is not None and handle.__smallops__ is self:

@@ -60,7 +60,6 @@ def _can_lease() -> bool:
         return False
     deleters.DELETERS.deferring[deleters.ALLOCATED] = startup.load(leases.delete_allocated)
     deleters.DELETERS.deferring[deleters.BORROWED] = startup.load(leases.delete_borrowed)
-    os.register_at_fork(
-        after_in_child=functools.partial(setattr, leases.ALL_LEASES, "next", 0)
-    )  # other threads' leases
+    # A forked child lacks the other threads, so it forgets their leases.
+    os.register_at_fork(after_in_child=functools.partial(setattr, leases.ALL_LEASES, "next", 0))
     return True

@@ -45,7 +45,9 @@ def unmarked(operand: Any) -> Any:
     """Return some operands without their `Units` and `Moving`s."""
     if type(operand) is tuple:
         return tuple(map(unmarked, operand))
-    return operand.count if type(operand) is Units else operand.operand if type(operand) is Moving else operand
+    if type(operand) is Units:
+        return operand.count
+    return operand.operand if type(operand) is Moving else operand
 
 
 def split_of(operands: list[Any], most_units: int) -> Split | None:

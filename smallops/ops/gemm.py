@@ -111,7 +111,9 @@ def tiling_for(right: Buffer) -> Tiling:
     lanes = size // right.dtype.itemsize
     if typical(right.shape[-1]) <= lanes:
         return Tiling(8, 1, lanes)
-    return Tiling(6, 2, lanes) if registers < 32 else Tiling(8, 2, lanes) if size > 16 else Tiling(5, 4, lanes)
+    if registers < 32:  # AVX2
+        return Tiling(6, 2, lanes)
+    return Tiling(8, 2, lanes) if size > 16 else Tiling(5, 4, lanes)  # AVX-512, or NEON
 
 
 def panel_size(right: Buffer) -> int:

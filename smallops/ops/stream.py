@@ -139,7 +139,7 @@ def _passes_trials(kind: Kind, dtype: torch.dtype) -> bool:
     step = Step.of(
         draws.draw_kernel(kind.natively), (id(ours), _methods(), buffer(actual), len(actual), buffer(parameter))
     )
-    arguments = np.array(PackedOperands([step], b"").arguments)
+    arguments = np.array(PackedOperands([step], constants=()).arguments)
     slots = np.zeros(Slot.nbytes, np.uint8)
     expected = torch.empty(kind.trial_count, dtype=dtype, device="cpu")
     for _ in range(4):
