@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from types import GeneratorType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from torch import Tensor
 from smallops.dispatch.op import Accuracy
 from smallops.ops.routine import calls, routine
 from smallops.optim import rules
-
-Order: TypeAlias = float  # under this name it is part of a call's signature, rather than read at run time
 
 _torch_clip_norm_ = torch.nn.utils.clip_grad_norm_
 _torch_clip_value_ = torch.nn.utils.clip_grad_value_
@@ -25,7 +23,7 @@ def _holders(grads: Sequence[Tensor]) -> Any:
 
 @routine(rules.clip_norm_, rules.norm_samples, ignores_grad=True, portable=False)
 def clip_norm_(
-    grads: Sequence[Tensor], max_norm: float, norm_type: Order, error_if_nonfinite: bool, foreach: bool | None
+    grads: Sequence[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool, foreach: bool | None
 ) -> Tensor:
     """The routine behind `clip_grad_norm_`, which takes the gradients."""
     return _torch_clip_norm_(_holders(grads), max_norm, norm_type, error_if_nonfinite, foreach)
