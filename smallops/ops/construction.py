@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from smallops.dispatch import trees
 from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
@@ -25,7 +26,7 @@ from smallops.dispatch.values import (
 )
 from smallops.kernels import construction
 from smallops.native.runtime import steps
-from smallops.ops.iteration import copy
+from smallops.ops.iteration import copy, fill
 from smallops.ops.movement import copy_or_itself
 from smallops.ops.registry import NUMERIC
 from smallops.ops.stepwise import op, results
@@ -43,16 +44,12 @@ def put_numbers(plan: PlanBuilder, out: Buffer, numbers: Sequence[NumberArgument
     plan.run(kernel, out, FRAME, [number.slot for number in numbers], len(numbers))
 
 
-def _flattened(data: object) -> list[Any]:
-    return [leaf for item in data for leaf in _flattened(item)] if isinstance(data, list | tuple) else [data]
-
-
 def _from_data(plan: PlanBuilder, data: object) -> Buffer:
     if isinstance(data, ndarray):
         if not data.numel:  # a dummy would have other strides
             raise UnsupportedError("there are no elements")
         return copy_or_itself(plan, data)
-    leaves = _flattened(data)
+    leaves: list[Any] = trees.leaves(data)
     if leaves and all(isinstance(each, ndarray) for each in leaves):
         return _from_arrays(plan, leaves)
     if not all(isinstance(each, NumberArgument) for each in leaves):
@@ -103,7 +100,7 @@ def as_tensor(
     """Like `tensor`, but with no copy of a tensor or an array that has the dtype. Only torch can share an array."""
     if isinstance(data, ndarray) and dtype in (None, data.dtype):
         plan.limit_work(data.numel, data.dtype)
-        AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs)
+        plan.evaluate_call()
         return _shared(plan, data)
     return copy_or_itself(plan, data) if isinstance(data, Buffer) else _from_data(plan, data)
 
@@ -136,7 +133,7 @@ def _filled(plan: PlanBuilder, numel: int, value: Number | None) -> Buffer:
     if value is None:  # when it is to be deterministic, torch fills even an empty tensor
         plan.check(steps.decline_if, Held(get_deterministic_algorithms))
     else:
-        copy(plan, out, plan.operand(value, out.dtype))
+        fill(plan, out, value)
     return out
 
 

@@ -15,9 +15,10 @@ from smallops.dispatch.values import Buffer, Number, UnsupportedError
 from smallops.kernels import indexing, rows
 from smallops.kernels.floats import HALF, fabs
 from smallops.ops.arithmetic import TRUE_DIVIDE
+from smallops.ops.conditions import is_positive
 from smallops.ops.elementwise import Scalar
 from smallops.ops.gathering import sample_indices
-from smallops.ops.iteration import apply, computed, copy, dense, require
+from smallops.ops.iteration import apply, computed, copy, dense, fill, require
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import reduce_rows, sample_matrix
 from smallops.ops.stepwise import op, results
@@ -27,7 +28,7 @@ def _samples(make: TensorMaker) -> list[Sample]:
     return [sample(make(), 3 * make()), *(sample(make(), 3 * make(), reduction=how) for how in ("sum", "none"))]
 
 
-_SHARED: dict[str, object] = {"samples": _samples, "accuracy": Accuracy.ROUNDING, "dtypes": FLOATS, "out": False}
+_SHARED: dict[str, object] = {"samples": _samples, "accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
 
 
 def _loss(plan: PlanBuilder, formula: Scalar, input: Buffer, target: Buffer, reduction: str, *width: Number) -> Buffer:
@@ -36,7 +37,7 @@ def _loss(plan: PlanBuilder, formula: Scalar, input: Buffer, target: Buffer, red
     out = results(plan, input.numel, input.dtype)
     widths = [plan.operand(number, out.dtype) for number in width]
     for number in widths:
-        require(plan, _is_positive, number)
+        require(plan, is_positive, number)
     terms = out if reduction == "none" else plan.scratch(out.dtype, input.shape)
     apply(plan, terms, formula, input, target, *widths)
     if reduction != "none":
@@ -52,11 +53,6 @@ def _from_aten(width: str = "") -> Adapter:
         return loss(input, target, reduction=_REDUCTIONS[reduction], **({width: rest[0]} if rest else {}))
 
     return adapt
-
-
-@compiled
-def _is_positive(x: Any) -> bool:
-    return x > 0
 
 
 @compiled
@@ -138,7 +134,7 @@ def nll_loss(
     plan.check(indexing.negative_picks, terms, kept, dense(plan, input), dense(plan, target), input.shape, ignore_index)
     if _REDUCTIONS[reduction] == "none":
         copy(plan, out, terms.reshape(target.numel))
-        copy(plan, count, plan.operand(0, count.dtype))
+        fill(plan, count, 0)
         return outs
     for total, addends in ((out, terms), (count, kept)):
         reduce_rows(plan, total, rows.float_total, addends)
@@ -169,7 +165,7 @@ def nll_loss_backward(
         raise UnsupportedError("the gradients are not laid out as a recording's are")
     if _REDUCTIONS[reduction] == "mean":
         grad_output = computed(plan, out.dtype, TRUE_DIVIDE.general, grad_output, total_weight)
-    copy(plan, out, plan.operand(0, out.dtype))
+    fill(plan, out, 0)
     values = dense(plan, grad_output.expand(target.shape))
     plan.check(indexing.negative_spread, out, values, dense(plan, target), input.shape, ignore_index)
     return out

@@ -7,20 +7,21 @@ from collections.abc import Sequence
 
 import torch
 
-from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import NumberUse, Sample, TensorMaker, sample
 from smallops.dispatch.values import Buffer, Device, Number, UnsupportedError
 from smallops.kernels import indexing
-from smallops.ops.iteration import check_cast, copy, dense, dense_target
+from smallops.ops.iteration import check_cast, copy, dense
 from smallops.ops.rows import sample_matrix
 from smallops.ops.stepwise import op, results
+
+_COPYING: dict[str, object] = {"polymorphic": True, "uses_threads": True}
 
 
 def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
     """Plan a call for which torch returns the source itself, or a copy of it in some dtype."""
     plan.limit_work(source.numel, source.dtype)
-    evaluation = AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs)
+    evaluation = plan.evaluate_call()
     if evaluation.returned(source):
         return source
     out = plan.result(evaluation.result)
@@ -30,12 +31,7 @@ def copy_or_itself(plan: PlanBuilder, source: Buffer) -> Buffer:
     return out
 
 
-@op(
-    samples=lambda make: [sample(make()), sample(sample_matrix(make).t())],
-    out=False,
-    polymorphic=True,
-    uses_threads=True,
-)
+@op(samples=lambda make: [sample(make()), sample(sample_matrix(make).t())], out=False, **_COPYING)
 def clone(plan: PlanBuilder, input: Buffer, *, memory_format: torch.memory_format | None = None) -> Buffer:
     """A copy."""
     return copy_or_itself(plan, input)
@@ -53,11 +49,9 @@ def _to_samples(make: TensorMaker) -> list[Sample]:
 @op(
     reference="torch.Tensor.to",
     samples=_to_samples,
-    out=False,
-    polymorphic=True,
-    uses_threads=True,
     methods=("float", "double", "long", "int", "bool"),
     aten={"_to_copy.default": lambda to, input, layout=None, **options: to(input, copy=True, **options)},
+    **_COPYING,
 )
 def to(
     plan: PlanBuilder,
@@ -76,7 +70,7 @@ def to(
 
 def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
     plan.limit_work(target.numel, target.dtype)
-    bumps = AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs).version_bumps(target)
+    bumps = plan.evaluate_call().version_bumps(target)
     if not target.numel:
         raise UnsupportedError("there are no elements")
     check_cast(plan, source, target.dtype)
@@ -88,10 +82,8 @@ def _overwrite(plan: PlanBuilder, target: Buffer, source: Buffer) -> Buffer:
 @op(
     reference="torch.Tensor.copy_",
     samples=lambda make: [sample(make(), make()), sample(make(), make(1, dtype=torch.float64))],
-    out=False,
-    polymorphic=True,
-    uses_threads=True,
     overwrites=True,
+    **_COPYING,
 )
 def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool = False) -> Buffer:
     """Overwrite with another tensor, broadcast and cast."""
@@ -102,10 +94,8 @@ def copy_(plan: PlanBuilder, input: Buffer, /, other: Buffer, non_blocking: bool
     reference="torch.Tensor.fill_",
     samples=lambda make: [sample(make(), True), sample(make(), make(1)[0])],
     numbers=NumberUse.NOT_IN_GRADIENT,
-    out=False,
-    polymorphic=True,
-    uses_threads=True,
     overwrites=True,
+    **_COPYING,
 )
 def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer:
     """Overwrite with one value."""
@@ -115,14 +105,7 @@ def fill_(plan: PlanBuilder, input: Buffer, /, value: Buffer | Number) -> Buffer
     return _overwrite(plan, input, source)
 
 
-@op(
-    reference="torch.Tensor.zero_",
-    samples=lambda make: [sample(make())],
-    out=False,
-    polymorphic=True,
-    uses_threads=True,
-    overwrites=True,
-)
+@op(reference="torch.Tensor.zero_", samples=lambda make: [sample(make())], overwrites=True, **_COPYING)
 def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     """Overwrite with zeros."""
     return _overwrite(plan, input, plan.operand(0, input.dtype))
@@ -133,7 +116,6 @@ def zero_(plan: PlanBuilder, input: Buffer, /) -> Buffer:
     samples=lambda make: [sample(make(1)), sample(make(2)[1])],
     returns="Any",
     differentiable=False,
-    out=False,
 )
 def item(plan: PlanBuilder, input: Buffer, /) -> object:
     """The only element, as a Python number."""
@@ -191,11 +173,10 @@ def roll(plan: PlanBuilder, input: Buffer, shifts: Number | Sequence[Number], di
     dims = dims if isinstance(dims, Sequence) else [dims]
     source = dense(plan, input)
     shape = input.shape if dims and input.rank else (input.numel,)
-    with dense_target(plan, out) as target:
-        for remaining, (shift, dim) in reversed(list(enumerate(zip(shifts, dims or [0], strict=True)))):
-            dim %= len(shape)
-            rolled = plan.scratch(out.dtype, out.shape) if remaining else target
-            sizes = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-            plan.run(indexing.roll, rolled, source, *sizes, plan.operand(shift, torch.int64))
-            source = rolled
+    for remaining, (shift, dim) in reversed(list(enumerate(zip(shifts, dims or [0], strict=True)))):
+        dim %= len(shape)
+        rolled = plan.scratch(out.dtype, out.shape) if remaining else out
+        sizes = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+        plan.run(indexing.roll, rolled, source, *sizes, plan.operand(shift, torch.int64))
+        source = rolled
     return out

@@ -51,14 +51,11 @@ def _log_totals(plan: PlanBuilder, shifted: Buffer) -> Buffer:
     return totals
 
 
-def put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer, log: bool) -> None:
+def _put_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> None:
     """Add the steps that fill one dense matrix with the softmax of each row of another."""
-    if log:
-        put_log_softmax(plan, out, matrix)
-    else:
-        _shift(plan, out, matrix)
-        apply(plan, out, EXP.for_dtype(out.dtype), out)
-        plan.run(rows.divide_by_total, *by_rows(out))
+    _shift(plan, out, matrix)
+    apply(plan, out, EXP.for_dtype(out.dtype), out)
+    plan.run(rows.divide_by_total, *by_rows(out))
 
 
 def put_log_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> tuple[Buffer, Buffer]:
@@ -72,8 +69,9 @@ def put_log_softmax(plan: PlanBuilder, out: Buffer, matrix: Buffer) -> tuple[Buf
 def _softmax(plan: PlanBuilder, input: Buffer, dim: int, log: bool) -> Buffer:
     view = Rows(input, dim)
     out = _results(plan, view)
+    put = put_log_softmax if log else _put_softmax
     with dense_target(plan, view.moved(out)) as target:
-        put_softmax(plan, target.reshape(view.count, view.length), view.matrix(plan, out.dtype), log)
+        put(plan, target.reshape(view.count, view.length), view.matrix(plan, out.dtype))
     return out
 
 
@@ -84,7 +82,7 @@ def _define_softmax(name: str, summary: str, log: bool) -> None:
     def of_torch(plan: PlanBuilder, input: Buffer, dim: int, dtype: torch.dtype | None = None) -> Buffer:
         return _softmax(plan, input, dim, log)
 
-    @op(f"functional.{name}", summary=summary, samples=_along_a_dim, out=False, **_SHARED)
+    @op(f"functional.{name}", summary=summary, samples=_along_a_dim, **_SHARED)
     def of_functional(
         plan: PlanBuilder, input: Buffer, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None
     ) -> Buffer:
@@ -115,7 +113,6 @@ def _layer_norm_samples(make: TensorMaker) -> list[Sample]:
 @op(
     "functional.layer_norm",
     samples=_layer_norm_samples,
-    out=False,
     aten={"layer_norm.default": lambda layer_norm, *args: layer_norm(*args[:5])},
     **_SHARED,
 )
@@ -138,7 +135,6 @@ def layer_norm(
     "aten.native_layer_norm",
     samples=lambda make: [sample(*_layer_norm_samples(make)[0].args, 1e-5)],
     returns="Any",
-    out=False,
     **_SHARED,
 )
 def native_layer_norm(
@@ -188,7 +184,6 @@ def _backward_samples(make: TensorMaker) -> list[Sample]:
     "aten.native_layer_norm_backward",
     samples=_backward_samples,
     returns="Any",
-    out=False,
     accuracy=Accuracy.ROUNDING,
     dtypes=FLOATS,
 )

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import torch
 
 from smallops.compiler.primitives import compiled
-from smallops.dispatch.abstract import AbstractEvaluation
 from smallops.dispatch.builder import PlanBuilder
 from smallops.dispatch.op import Accuracy, Sample, TensorMaker, sample
 from smallops.dispatch.program import Returned
@@ -21,7 +20,7 @@ from smallops.dispatch.values import Buffer, UnsupportedError
 from smallops.kernels import solving
 from smallops.kernels.arithmetic import is_finite
 from smallops.ops.gemm import transposed
-from smallops.ops.iteration import copy, dense, require
+from smallops.ops.iteration import copy, dense, fill, require
 from smallops.ops.matrices import put_identity
 from smallops.ops.registry import FLOATS
 from smallops.ops.rows import sample_side
@@ -29,6 +28,7 @@ from smallops.ops.stepwise import op, results
 from smallops.torch_internals import linalg_solve_ex
 
 _SHARED: dict[str, Any] = {"accuracy": Accuracy.ROUNDING, "dtypes": FLOATS}
+_SUCCESS = 0  # the status of a matrix
 _PIVOT_MARGIN = 16  # a pivot must be this many times the error that torch's rounding could make in it
 
 
@@ -62,10 +62,6 @@ def _sizes(matrices: Buffer) -> tuple[int, ...]:
 
 def _tolerance(matrix: Buffer) -> float:
     return _PIVOT_MARGIN * matrix.shape[-1] * torch.finfo(matrix.dtype).eps
-
-
-def _succeeded(plan: PlanBuilder, info: Buffer) -> None:
-    copy(plan, info, plan.operand(0, info.dtype))
 
 
 def _factored(plan: PlanBuilder, matrix: Buffer) -> tuple[Buffer, Buffer]:
@@ -139,12 +135,12 @@ def inverse(plan: PlanBuilder, input: Buffer) -> Buffer:
     return inv(plan, input)
 
 
-@op("aten.linalg_inv_ex", samples=_one_matrix, returns="Any", out=False, **_SHARED)
+@op("aten.linalg_inv_ex", samples=_one_matrix, returns="Any", **_SHARED)
 def inv_ex(plan: PlanBuilder, A: Buffer, *, check_errors: bool = False) -> Returned:
     """`inv`, and a status for each matrix."""
     out, info = outs = _results(plan, A)
     _inverse(plan, out, A)
-    _succeeded(plan, info)
+    fill(plan, info, _SUCCESS)
     return outs
 
 
@@ -153,7 +149,6 @@ def inv_ex(plan: PlanBuilder, A: Buffer, *, check_errors: bool = False) -> Retur
     samples=lambda make: [sample(torch.zeros(make.size, dtype=torch.int32), "linalg.inv", is_matrix=False)],
     dtypes=(torch.int32,),
     returns="None",
-    out=False,
 )
 def check_errors(
     plan: PlanBuilder,
@@ -166,7 +161,7 @@ def check_errors(
     if not info.numel:
         raise UnsupportedError("there are no elements")
     plan.limit_work(info.numel, info.dtype)
-    AbstractEvaluation(plan.call.op.reference, plan.call.args, plan.call.kwargs, fill=0)
+    plan.evaluate_call(fill=0)
     require(plan, _is_zero, info)
 
 
@@ -186,12 +181,12 @@ def cholesky(plan: PlanBuilder, input: Buffer, *, upper: bool = False) -> Buffer
     return out
 
 
-@op("aten.linalg_cholesky_ex", samples=functools.partial(_one_matrix, upper=True), returns="Any", out=False, **_SHARED)
+@op("aten.linalg_cholesky_ex", samples=functools.partial(_one_matrix, upper=True), returns="Any", **_SHARED)
 def cholesky_ex(plan: PlanBuilder, input: Buffer, /, *, upper: bool = False, check_errors: bool = False) -> Returned:
     """`cholesky`, and a status for each matrix."""
     out, info = outs = _results(plan, input)
     _cholesky(plan, out, input, upper)
-    _succeeded(plan, info)
+    fill(plan, info, _SUCCESS)
     return outs
 
 
@@ -247,14 +242,14 @@ def solve(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True) -> Buff
     return out
 
 
-@op("aten._linalg_solve_ex", samples=_solve_samples, returns="Any", out=False, **_SHARED)
+@op("aten._linalg_solve_ex", samples=_solve_samples, returns="Any", **_SHARED)
 def solve_ex(plan: PlanBuilder, A: Buffer, B: Buffer, *, left: bool = True, check_errors: bool = False) -> Returned:
     """`solve`, with the factors for the backward pass and a status for each matrix."""
     out, lu, pivots, info = outs = _results(plan, A, B)
     factors = _solve(plan, out, A, B, left, turns=A.is_dense and _factors_transposes())
     _put_finite(plan, lu, factors[0])
     copy(plan, pivots, factors[1])
-    _succeeded(plan, info)
+    fill(plan, info, _SUCCESS)
     return outs
 
 
@@ -270,7 +265,7 @@ def _lu_samples(make: TensorMaker) -> list[Sample]:
     return [sample(*first), sample(*second, adjoint=True), sample(*second, left=False)]
 
 
-@op("aten.linalg_lu_solve", samples=_lu_samples, out=False, **_SHARED)
+@op("aten.linalg_lu_solve", samples=_lu_samples, **_SHARED)
 def lu_solve(
     plan: PlanBuilder, LU: Buffer, pivots: Buffer, B: Buffer, *, left: bool = True, adjoint: bool = False
 ) -> Buffer:
