@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from smallops.cli.errors import CommandError
+from smallops.cli.forwarding import wait_for
 from smallops.profiling import report
 from smallops.profiling.samples import FOLDER_VARIABLE, Samples
 from smallops.system.files import replace_file
@@ -52,12 +52,12 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError(f"name a program to run: {_USAGE}")
     command = _as_command(*arguments) or _as_python(arguments)
     path = os.pathsep.join(filter(None, [str(_HOOK_FOLDER), os.environ.get("PYTHONPATH")]))
-    flags = {*options.flags, *["--profile"] * bool(options.json)}
+    flags = {*options.flags, "--profile"} if options.json else set(options.flags)
     variables = os.environ | {"PYTHONPATH": path, "SMALLOPS_RUN_FLAGS": " ".join(sorted(flags))}
     if "--profile" in flags:
         return _end_likewise(_profile(command, variables, options.json))
     if sys.platform == "win32":  # which cannot replace a process
-        return _wait_for(command, variables)
+        return wait_for(command, variables)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     return os.execve(command[0], command, variables)
@@ -68,21 +68,12 @@ def _profile(command: list[str], variables: dict[str, str], file: Path | None) -
     if file and (file.is_dir() or not os.access(file.parent, os.W_OK)):
         raise CommandError(f"cannot write {file}")
     with tempfile.TemporaryDirectory(prefix="smallops-profile-", ignore_cleanup_errors=True) as folder:
-        status = _wait_for(command, variables | {FOLDER_VARIABLE: folder})
+        status = wait_for(command, variables | {FOLDER_VARIABLE: folder})
         summary = report.summarize([Samples.read(each) for each in sorted(Path(folder).glob("*.json"))])
     print(f"\n{report.as_text(summary)}", file=sys.stderr)
     if file:
         replace_file(file, json.dumps(summary, indent=2).encode())
     return status
-
-
-def _wait_for(command: list[str], variables: dict[str, str]) -> int:
-    with subprocess.Popen(command, env=variables, close_fds=False) as process:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the program too
-        for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-            if hasattr(signal, name):
-                signal.signal(getattr(signal, name), lambda number, _: process.send_signal(number))
-        return process.wait()
 
 
 def _end_likewise(status: int) -> int:

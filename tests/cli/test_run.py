@@ -1,9 +1,11 @@
 import os
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from textwrap import dedent
 
@@ -137,6 +139,43 @@ def test_ctrl_c_ends_it_by_the_signal(run):
     heeding = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a shell's background job ignores it
     done = run("-c", f"import torch, signal; {heeding}; signal.raise_signal(signal.SIGINT)")
     assert done.returncode == -signal.SIGINT
+
+
+COUNTING_INTERRUPTS = """
+import os, signal, time
+signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"no more\\n"))
+time.sleep(0.5)  # for the launcher to set its handlers
+os.write(1, b"ready\\n")
+os.read(0, 1)
+"""
+
+
+@POSIX
+@pytest.mark.parametrize("inherited", [signal.SIG_DFL, signal.SIG_IGN])
+def test_a_profiled_program_gets_each_interrupt_once(inherited):
+    with subprocess.Popen(
+        [sys.executable, "-m", "smallops", "run", "--profile", "-c", COUNTING_INTERRUPTS],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, inherited),
+    ) as launcher:
+
+        def next_line():
+            assert select.select([launcher.stdout], [], [], 30)[0]
+            return launcher.stdout.readline()
+
+        assert next_line() == b"ready\n"
+        for send in (os.kill, os.killpg, os.killpg, os.kill, os.kill):
+            send(launcher.pid, signal.SIGINT)
+            assert next_line() == b"interrupted\n"
+            time.sleep(0.2)  # for a second one to come
+            launcher.send_signal(signal.SIGUSR1)
+            assert next_line() == b"no more\n"
+        launcher.stdin.close()
+    assert launcher.returncode == 0
 
 
 @pytest.mark.parametrize("body", ["print('own')", "import absent"])
