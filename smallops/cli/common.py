@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 import torch
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import track
 from rich.table import Table
 
 from smallops.cli.errors import CommandError
@@ -39,13 +39,8 @@ def start(console: Console, must_be_native: bool = False) -> startup.Mode:
 
 
 def with_progress(console: Console, description: str, items: Sequence[T]) -> Iterable[T]:
-    # The bar is refreshed here, since a thread that drew it would disturb the timings.
-    with Progress(console=console, transient=True, auto_refresh=False) as progress:
-        task = progress.add_task(description, total=len(items))
-        for item in items:
-            progress.refresh()
-            yield item
-            progress.advance(task)
+    # Without `auto_refresh`, since a thread that drew the bar would disturb the timings.
+    return track(items, description, console=console, transient=True, auto_refresh=False)
 
 
 def new_table(first: str, *others: str) -> Table:

@@ -72,7 +72,8 @@ class Sampler:
                 self._period = _MIN_PERIOD
                 return
             if method and method.note_sample():
-                # Without calls, its module may be made anew each time. But by a surplus, samples have become rare.
+                # Sample often again, unless the hook has seen no call: its module may be made anew each time. A method
+                # that is given objects is an exception, since samples have become rare while it waited for a surplus.
                 if method.record.calls or has_objects:
                     self._period = _MIN_PERIOD
                 return

@@ -12,8 +12,7 @@ from smallops.dispatch.stock import is_stock
 from smallops.dispatch.trees import Args
 from smallops.dispatch.values import is_plain
 from smallops.native.abi.probe import DTYPES
-from smallops.patching.patches import Patches
-from smallops.patching.verification import Shortcut, Verifier
+from smallops.patching.verification import Shortcut
 from smallops.torch_internals import MapDatasetFetcher, collating
 
 _DTYPES = {*DTYPES, torch.int8, torch.int16, torch.float16, torch.bfloat16}  # `index_select` lacks some others
@@ -51,8 +50,3 @@ def _batches() -> list[Args]:
 
 
 SHORTCUT = Shortcut(MapDatasetFetcher, "fetch", _fetch, _batches, ("auto_collation", "dataset"))
-
-
-def install(patches: Patches, verifier: Verifier) -> None:
-    for each in verifier.verified([SHORTCUT]):
-        patches.set(each.kind, each.name, patches.shortcut(each.quick, each.original))

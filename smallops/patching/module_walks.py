@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn import Module
 
 from smallops.dispatch.trees import Args
-from smallops.patching.patches import Patches
-from smallops.patching.verification import Shortcut, Verifier
+from smallops.patching.verification import Shortcut
 from smallops.torch_internals import SUBMODULES, parameters_of
 
 _STOCK_WALK = Module.__setattr__, Module.children, Module.named_children
@@ -89,8 +88,3 @@ SHORTCUTS = (
     Shortcut(Module, "train", _train, _trees, ("training",)),
     Shortcut(Module, "parameters", _parameters, _trees_with_parameters),
 )
-
-
-def install(patches: Patches, verifier: Verifier) -> None:
-    for each in verifier.verified(SHORTCUTS):
-        patches.set(Module, each.name, patches.shortcut(each.quick, each.original))

@@ -22,7 +22,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
-        self._in_force = [True]  # a list, which torch.compile can make sense of in a closure
+        self._in_force = [True]  # shared with the shortcuts. It is a list so that torch.compile can trace them
         self.are_made = False
 
     def undo(self) -> None:

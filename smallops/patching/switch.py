@@ -78,8 +78,9 @@ class Switch:
     def _install(self, patches: Patches) -> None:
         connect_callbacks()
         restarts.start_counting()
-        module_walks.install(patches, self.verifier)  # these first, since their trials need torch's own methods
-        loaders.install(patches, self.verifier)
+        # The shortcuts come first, since their trials need torch's own methods.
+        for each in self.verifier.verified([*module_walks.SHORTCUTS, loaders.SHORTCUT]):
+            patches.set(each.kind, each.name, patches.shortcut(each.quick, each.original))
         optimizers.install(patches)
         methods.install(patches)
         self.redirector.install(patches)

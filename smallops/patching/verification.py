@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from smallops.compiler.dependencies import nested
 from smallops.dispatch import active_recording
 from smallops.dispatch.stock import is_stock
 from smallops.dispatch.trees import Args, Kwargs, leaves
@@ -98,13 +99,11 @@ def _defaults(function: Callable[..., object]) -> list[object]:
 
 def _state_in(function: types.FunctionType, owner: object) -> Iterator[str]:
     """Yield the names in a function's code that are data of an object or of the function's module."""
-    codes = [function.__code__]
     attributes = set(dir(owner))
     for load, use in itertools.pairwise(dis.get_instructions(function)):
         if use.opname == "LOAD_ATTR" and leaves(load.argval)[-1:] == ["self"]:  # the owner may lack it
             attributes.add(use.argval)
-    for code in codes:  # it grows meanwhile
-        codes += (each for each in code.co_consts if isinstance(each, types.CodeType))
+    for code in nested(function.__code__):
         for name in code.co_names:
             values = [inspect.getattr_static(owner, name, None)] if name in attributes else []
             values += [function.__globals__[name]] if name in function.__globals__ else []

@@ -6,13 +6,14 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+import traceback
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
 
+from smallops.compiler.dependencies import nested
 from smallops.dispatch.decisions import Reason
 from smallops.native.abi.cpython import object_at
 from smallops.native.abi.plan import DONE
@@ -47,7 +48,7 @@ class _Origin(NamedTuple):
 
 
 def moment_of(innermost: FrameType) -> Moment:
-    frames = list(_stack(innermost))
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     origins = [_origin_of_code(each.f_code) for each in frames]
     own = [each for each, origin in zip(frames, origins, strict=True) if not origin.package]
     lines = tuple(Line(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in reversed(own))
@@ -81,12 +82,6 @@ def moment_of(innermost: FrameType) -> Moment:
     return moment(Kind.OTHER, _blamed_among(frames, origins))
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 @functools.cache
 def command() -> str:
     """Return the program's source if it was given by `-c`, and else nothing."""
@@ -98,12 +93,10 @@ def command() -> str:
 def _functions_of_command() -> set[tuple[str, int]]:
     """Return the name and first line of each function of the command. Generated code has the same file name."""
     try:
-        codes = [compile(command(), COMMAND, "exec")]
+        code = compile(command(), COMMAND, "exec")
     except SyntaxError:  # the program's own `-c` was taken for Python's, which was joined to the source
         return set()
-    for code in codes:  # it grows meanwhile
-        codes += [each for each in code.co_consts if type(each) is CodeType]
-    return {(each.co_qualname, each.co_firstlineno) for each in codes if command()}
+    return {(each.co_qualname, each.co_firstlineno) for each in nested(code) if command()}
 
 
 def _origin_of_code(code: CodeType) -> _Origin:
@@ -128,8 +121,10 @@ def _blamed_among(frames: list[FrameType], origins: list[_Origin]) -> str:
     packages = [
         each.package for each in origins[:called] if each.package not in ("python", "numpy", "torch", "smallops")
     ]
-    if packages or not called:
-        return packages[0] if packages else OWN_CODE
+    if packages:
+        return packages[0]
+    if not called:
+        return OWN_CODE
     module = str(frames[called - 1].f_globals.get("__name__", "__main__"))
     return OWN_CODE if module == "__main__" else module.partition(".")[0]
 

@@ -60,7 +60,7 @@ class _Scope:
         costs: Costs,
         scopes: dict[tuple[str, str], list["_Scope"]],
     ) -> None:
-        """`scopes` is to have all the program's scopes, by file and name."""
+        """`scopes` has all the program's scopes by file and name. The caller fills it before asking for blocks."""
         self.name = getattr(syntax, "name", TOP_LEVEL)
         self._file = file
         self._syntax = syntax

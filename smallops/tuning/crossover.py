@@ -15,7 +15,7 @@ from smallops.dispatch.threshold_file import MAX_KERNEL_WORK, Key
 from smallops.native.abi import openmp
 from smallops.torch_internals import tree_leaves
 from smallops.tuning import timing
-from smallops.tuning.inputs import Maker
+from smallops.tuning.inputs import typical_sample
 
 SPLIT = "threads"  # it is timed like a route: the kernels on several threads, where "numba" has them on one
 _PINS = {
@@ -173,7 +173,7 @@ def measure(op: Op, make_sample: Callable[[int], Sample], effort: Effort, cuda: 
 
 
 def measure_typical(op: Op, dtype: torch.dtype, effort: Effort, cuda: bool = False) -> Curve | None:
-    return measure(op, lambda size: op.samples(Maker(size, dtype))[0], effort, cuda)
+    return measure(op, lambda size: typical_sample(op, size, dtype), effort, cuda)
 
 
 def _work(function: OpFunction, sample: Sample, size: int) -> int:

@@ -57,7 +57,7 @@ class _Finder:
         specs = (getattr(sys.modules.get(name), "__spec__", None) for name in _PACKAGES)
         if "torch._C" not in sys.modules or any(getattr(spec, "_initializing", False) for spec in specs):
             return
-        if self._waiting.pop("torch", False):  # in one thread only
+        if self._waiting.pop("torch", False):  # `pop` is atomic, so only one thread goes on
             sys.meta_path = [each for each in sys.meta_path if each is not self]  # others may be reading the list
             _start(self._flags)
 
