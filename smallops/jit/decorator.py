@@ -73,7 +73,7 @@ class Kernel(_Native, Reloadable):
         self._connected: Version | None = None  # the version whose address native code has
         show_to_reloaders(self._jitted.function)
 
-    @trusted(Trust.OPAQUE)  # it compiles, once
+    @trusted(Trust.OPAQUE)  # only a first call compiles, so the observer must not see that
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)

@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import numpy as np
@@ -39,16 +38,17 @@ class Elementwise:
         self._name = name
         self._loop = functools.cache(functools.partial(_loop_over, scalar))
         self._met: dict[torch.dtype, Version] = {}  # the dtypes of its calls, each with the latest version for it
-        self._blanks: dict[torch.dtype, list[Tensor]] = {}  # for those of its plans, an empty result and operands
-        self._unwatched: AbstractContextManager[object] = nullcontext()  # the thread's state when it was planned
+        # By each dtype that has a plan: its result's dtype, its operand count, and the thread's state when planned.
+        self._planned: dict[torch.dtype, tuple[torch.dtype, int, Unwatched]] = {}
         TO_PREPARE.add(self)
 
     def prepare_to_freeze(self) -> None:
         """Compile the loops that serve the calls without a plan."""
-        with self._unwatched:
-            for dtype, blanks in list(self._blanks.items()):
+        for dtype, (result_dtype, count, unwatched) in list(self._planned.items()):
+            with unwatched:
                 if self._met[dtype].is_current():
-                    self._loop((1,) * (len(blanks) - 1)).current_version().overload_for((0, *blanks))
+                    blanks = [Layout.dense(each, (0,)).new_tensor() for each in (result_dtype, *[dtype] * count)]
+                    self._loop((1,) * count).current_version().overload_for((0, *blanks))
 
     def lower(self, version: Version, plan: PlanBuilder) -> Buffer:
         """Add the steps for a call. They hold only while `version` is current."""
@@ -67,10 +67,7 @@ class Elementwise:
         result_dtype = _compiled(self._result_dtype, version, dtype, len(operands))
         require_kernels(result_dtype)
         self._met[dtype] = version
-        self._unwatched = Unwatched()
-        self._blanks[dtype] = [
-            Layout.dense(each, (0,)).new_tensor() for each in (result_dtype, *[dtype] * len(operands))
-        ]
+        self._planned[dtype] = result_dtype, len(operands), Unwatched()
         if out is None:
             values = plan.result(AbstractEvaluation(_blank_result, (tensors, result_dtype), {}).result)
         elif type(out) is Buffer and out.layout[:2] == (result_dtype, shape) and _may_be_written(out):

@@ -61,7 +61,7 @@ def enforced_for_flat() -> Iterator[None]:
 
 
 class _Pass(FunctionPass):
-    def __init__(self) -> None:
+    def __init__(self) -> None:  # Numba's is abstract
         super().__init__()
 
 
@@ -90,9 +90,11 @@ def _as_writable_as(layout: str) -> object:
     def retyped(_: object, result: Any, source: Any) -> object:
         may_be_source = _is_read_only(source) and (source.layout in (layout, "A") or source.ndim < 2)
         kind = result.copy(readonly=may_be_source)
-        return kind(result, source), lambda context, builder, _, args: impl_ret_borrowed(
-            context, builder, kind, args[0]
-        )
+
+        def emit(context: Any, builder: Any, _: object, args: Any) -> object:
+            return impl_ret_borrowed(context, builder, kind, args[0])
+
+        return kind(result, source), emit
 
     return retyped
 

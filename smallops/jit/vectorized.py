@@ -123,7 +123,7 @@ class _Dispatcher(OpDispatcher):
         rule.__annotations__ = dict.fromkeys(signature.parameters, Any)  # so that all numbers are read at run time
         return {"signature": signature, "rule": rule}
 
-    @trusted(Trust.OPAQUE)  # it compiles, once
+    @trusted(Trust.OPAQUE)  # only a first call compiles, so the observer must not see that
     def _call(self, /, *args: object, **kwargs: object) -> object:
         """Make a call that no plan has made."""
         if torch.compiler.is_dynamo_compiling():
