@@ -125,7 +125,9 @@ class Arithmetic(NamedTuple):
     def _worker(self, stage: Stage, native: Mapping[int, int], raises: bool) -> Callable[[Numbers], Numbers | None]:
         # Each outcome is checked at once, since the function may do what follows only because of it.
         outcomes = {place: self.values[place] for place in stage.outcomes}
-        operations = [(*each[:3], outcomes.pop(each.place, _ANY)) for each in stage.operations]
+        operations = [
+            (each.place, each.function, each.operands, outcomes.pop(each.place, _ANY)) for each in stage.operations
+        ]
         width = NumberForms.nbytes
         # A step is planned for one kind and magnitude of each number.
         classes = [

@@ -52,11 +52,10 @@ def fuse_epilogues(graph: Graph) -> Graph:
                 break
             group = _extended(group, following)
             last = readers[0]
-            if group and all(uses.is_same_at(each, index, last) for each in following.reads if each is not root):
-                nodes[index] = group
-                del nodes[last]
-            else:
+            if not (group and all(uses.is_same_at(each, index, last) for each in following.reads if each is not root)):
                 break
+            nodes[index] = group
+            del nodes[last]
     return replace(graph, nodes=tuple(nodes.values()))
 
 
@@ -101,21 +100,22 @@ def _extended(group: Node, node: Node) -> Node | None:
         return None
     shape = cast(View, group.args[0]).layout.shape[0], cast(View, group.args[1]).layout.shape[1]
     operand = _as_matrix(others[0], own[0], shape) if others else None
+    can_gate = operand and "gate" not in done
     stage: dict[str, object]
     if node.op is aten.add.Tensor and operand and not done:
         stage = {"addend": operand}
     elif node.op in (aten.relu.default, aten.relu_.default) and done <= {"addend"}:
         stage = {"activation": "relu"}
-    elif node.op is aten.threshold_backward.default and node.args == (*own, others[0], 0) and operand:
-        stage = {} if "gate" in done else {"gate": operand}
-    elif node.op is aten.tanh_backward.default and node.args == (*own, others[0]) and operand:
-        stage = {} if "gate" in done else {"gate": operand, "gate_of": "tanh"}
+    elif node.op is aten.threshold_backward.default and node.args == (*own, others[0], 0) and can_gate:
+        stage = {"gate": operand}
+    elif node.op is aten.tanh_backward.default and node.args == (*own, others[0]) and can_gate:
+        stage = {"gate": operand, "gate_of": "tanh"}
     else:
         return None
     results = node.results if node.makes else group.results
     parts = (*(group.parts or ()), node)
     name = f"{group.name}+{node.name}"
-    return replace(group, name=name, kwargs={**group.kwargs, **stage}, results=results, parts=parts) if stage else None
+    return replace(group, name=name, kwargs={**group.kwargs, **stage}, results=results, parts=parts)
 
 
 def _is_all_of(view: View, root: Root) -> bool:

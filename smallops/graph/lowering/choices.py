@@ -54,22 +54,23 @@ class MustInlineError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """How a subgraph is run for numbers of some magnitudes.
-
-    Attributes:
-        graph: Its body, after the passes.
-        tensors: The roots that torch makes or is given.
-        written: The inputs that it changes.
-    """
+    """How a subgraph is run for numbers of some magnitudes. `graph` is its body, after the passes."""
 
     graph: Graph
     choices: list["Choice"]
-    tensors: set[Root]
-    written: set[Root]
 
     @functools.cached_property
     def pairs(self) -> list[tuple[Node, "Choice"]]:
         return list(zip(self.graph.nodes, self.choices, strict=True))
+
+    @functools.cached_property
+    def tensors(self) -> set[Root]:
+        return needing_tensors(self.pairs)
+
+    @functools.cached_property
+    def written(self) -> set[Root]:
+        """The inputs that it changes."""
+        return {root for node in self.graph.nodes for root in node.writes if isinstance(root, Input)}
 
 
 class Choice(NamedTuple):
@@ -158,12 +159,12 @@ def choose(nodes: tuple[Node, ...], unwatched: Unwatched) -> list[Choice]:
         if not (call := kernel_call(node.op, node.args, node.kwargs)):
             return Choice(left_to_torch=NO_KERNEL)
         decision = mapped(example, call).ask(call.dispatcher.planning, unwatched)
-        if not (decision.plan and decision.plan.program):
+        plan = decision.plan
+        if not (plan and plan.program):
             return Choice(left_to_torch=decision.reason)
         operands = by_slot(call.args, call.kwargs)
-        plan = decision.plan
         if node.varies:
-            return _for_many_sizes(_builder_for(call, decision.plan.program, node), operands)
+            return _for_many_sizes(_builder_for(call, plan.program, node), operands)
         length = max((each.layout.extent for each in operands.values() if isinstance(each, View | Form)), default=0)
         op = cast(OpDispatcher, call.dispatcher).op
         share = thresholds.serial_share(op, plan.dtype, plan.work or length) if plan.dtype else None
@@ -181,9 +182,7 @@ def _body_for(subgraph: Subgraph, numbers: list[object], unwatched: Unwatched) -
         args, kwargs, formula = mapped(with_example, (node.args, node.kwargs, node.formula))
         nodes.append(replace(node, args=args, kwargs=kwargs, formula=formula))
     graph = optimize(replace(subgraph.body, nodes=tuple(nodes)))
-    choices = choose(graph.nodes, unwatched)
-    written: set[Root] = {root for node in graph.nodes for root in node.writes if isinstance(root, Input)}
-    body = Body(graph, choices, needing_tensors(zip(graph.nodes, choices, strict=True)), written)
+    body = Body(graph, choose(graph.nodes, unwatched))
     if not _suits_a_subroutine(subgraph, body):
         raise MustInlineError
     return body

@@ -54,7 +54,7 @@ def lower(
     numbers.set_native([place for node, choice in pairs for place in choice.native_numbers(node)])
     transaction = Transaction(builder, memory, numbers, graph, pairs, commit.may_conflict)
     subroutines = Subroutines(builder, memory, numbers, transaction)
-    nodes = NodeLowering(builder, memory, numbers, graph, choices, transaction)
+    nodes = NodeLowering(builder, memory, numbers, graph, pairs, transaction)
     nodes.lower({*graph.outputs, *needing_tensors(pairs)}, subroutines.call)
     nodes.keep_arrays_apart()
     outputs = OutputLowering(builder, memory, numbers, graph, nodes.spans, grad_mode)

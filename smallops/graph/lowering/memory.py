@@ -20,12 +20,13 @@ class Arena:
 
     def __init__(self, start: int = 0) -> None:
         self.size = start
-        self._gaps = [(start, math.inf)]  # in order, each with its end. The last has none.
+        self._gaps = [(start, math.inf)]  # the start and end of each free range, in order
         self._ends: dict[int, int] = {}  # of the ranges that are taken
 
     def take(self, size: int) -> int:
         size = round_up(max(greatest(size), 1), native.CACHE_LINE)
-        index, (start, end) = next(each for each in enumerate(self._gaps) if each[1][1] - each[1][0] >= size)
+        index = next(at for at, (start, end) in enumerate(self._gaps) if end - start >= size)
+        start, end = self._gaps[index]
         self._gaps[index : index + 1] = [(start + size, end)] * (start + size < end)
         self._ends[start] = start + size
         self.size = max(self.size, start + size)
@@ -41,7 +42,7 @@ class Arena:
         self._gaps.insert(index, (start, end))
 
     def reserve_up_to(self, end: int) -> None:
-        """Take for good all from the present `size` up to an end."""
+        """Take the range from the present `size` to `end`, and never give it back."""
         start = self._gaps[-1][0]
         self._gaps[-1:] = [*[(start, self.size)] * (start < self.size), (end, math.inf)]
         self.size = end

@@ -46,14 +46,14 @@ class NodeLowering:
         memory: Memory,
         numbers: NumberLowering,
         graph: Graph,
-        choices: list[Choice],
+        pairs: list[tuple[Node, Choice]],
         transaction: Journaling,
     ) -> None:
         self._builder = builder
         self._memory = memory
         self._numbers = numbers
         self._graph = graph
-        self._pairs = list(zip(graph.nodes, choices, strict=True))
+        self._pairs = pairs
         self._transaction = transaction
         self.spans: list[Span] = []
         self.separations: dict[tuple[int, int], None] = {}
@@ -68,6 +68,7 @@ class NodeLowering:
         last_use = {root: node for root, node in last_use.items() if root not in graph.outputs}
         for index, (node, choice) in enumerate(self._pairs):
             recovery = self._transaction.before(index)
+            hands_back = recovery is not Recovery.RAISE
             spent = (each for each in _overwritable(node) if last_use.get(each) is node and memory.is_scratch(each))
             for root in () if choice.left_to_torch else (each for each in node.makes if each not in memory.homes):
                 memory.allocate(root, root in tensors, graph.outputs.get(root, []), over=next(spent, None))
@@ -77,16 +78,17 @@ class NodeLowering:
                 leftovers = self._inline(node, choice.program, choice)
                 self._transaction.within(index, first)
             elif node.gives is not None:
-                self._read(node, node.gives, hands_back=recovery is not Recovery.RAISE)
+                self._read(node, node.gives, hands_back)
             elif choice.left_to_torch:
-                self._call_torch(node, hands_back=recovery is not Recovery.RAISE)
+                self._call_torch(node, hands_back)
             elif choice.body and call:
                 call(node, choice)
                 self._keep_operands_apart(node)
             elif type(node.op) is JitCall:
-                call_kernel(builder, memory, self._numbers, node, hands_back=recovery is not Recovery.RAISE)
+                call_kernel(builder, memory, self._numbers, node, hands_back)
             elif node.op is expect:
-                self._check_path(paths.expect_flag, self._element(node), outcome := bool(node.args[1]), outcome=outcome)
+                outcome = bool(node.args[1])
+                self._check_path(paths.expect_flag, self._element(node), outcome, outcome=outcome)
             elif node.op is take_window or node.op is put_window:
                 self._copy_window(node)
             elif node.op is assert_true:

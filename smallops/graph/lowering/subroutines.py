@@ -50,7 +50,8 @@ class Subroutines:
         self.spans: list[Span] = []
 
     def call(self, node: Node, choice: Choice) -> None:
-        subgraph, body = cast(Subgraph, node.op), cast(Body, choice.body)
+        subgraph = cast(Subgraph, node.op)
+        body = cast(Body, choice.body)
         views = subgraph.views_in(node)
         fixed = {root: self._memory.address_of(view) for root, view in views.items() if root not in subgraph.moving}
         if (key := (body, *fixed.values())) not in self._lowered:
@@ -76,7 +77,7 @@ class Subroutines:
         homes = {key: Address(SCRATCH_SLOT, memory.scratch.take(size)) for key, size in sizes.items()}
         memory.homes |= {root: homes[root] for root in (*moving, *subgraph.results) if root not in body.tensors}
         numbers = _Parameters(homes)
-        nodes = NodeLowering(builder, memory, numbers, body.graph, body.choices, self._transaction.within_call(body))
+        nodes = NodeLowering(builder, memory, numbers, body.graph, body.pairs, self._transaction.within_call(body))
 
         builder.run(subroutines.skip, FRAME, 0)
         first = len(builder.steps)

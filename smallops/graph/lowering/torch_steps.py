@@ -85,11 +85,15 @@ def _caller(node: Node, indices: Indices) -> Callable[..., object]:
     op = node.op
     args = node.args
     kwargs = node.kwargs
-    function = quiet_function(op) if isinstance(op, Op) else op
-    function = binding_for(op, args, kwargs) if isinstance(op, OpOverload) else function
+    if isinstance(op, OpOverload):
+        function = binding_for(op, args, kwargs)
+    else:
+        function = quiet_function(op) if isinstance(op, Op) else op
     in_order = [root.whole for root in indices if isinstance(root, Root) and not getattr(root, "is_array", False)]
     rest = args[len(indices) :]
-    first = [each for each in args[: len(indices)] if type(each) is View]  # a kernel's others may have any `==`
+    first = [
+        each for each in args[: len(indices)] if type(each) is View
+    ]  # other operands may have an `==` of their own
     if first == in_order and len(in_order) == len(indices) and not needs_resolving((rest, kwargs)):
         make = (lambda *objects: function(*objects, *rest, **kwargs)) if rest or kwargs else function
     else:
