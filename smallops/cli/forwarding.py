@@ -9,15 +9,15 @@ import signal
 import subprocess
 import sys
 
-_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
-# It answers each byte with whether a SIGINT has come since the last. Its signals are blocked, so they stay pending.
+# It is sent a signal's number, and answers whether that has come. Its signals are blocked, so they stay pending.
 _WITNESS = """
 import os, signal
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # an ignored signal may be dropped
-while os.read(0, 1):
-    if has_come := signal.SIGINT in signal.sigpending():
-        signal.sigwait([signal.SIGINT])
+while numbers := list(os.read(0, 1)):
+    if has_come := numbers[0] in signal.sigpending():
+        signal.sigwait(numbers)
     os.write(1, b"y" if has_come else b"n")
 """
 
@@ -29,16 +29,17 @@ def wait_for(command: list[str], variables: dict[str, str]) -> int:
         subprocess.Popen(command, env=variables, close_fds=False) as program,
     ):
 
-        def on_interrupt(number: int, _: object) -> None:
-            if witness and not _was_interrupted(witness):  # on Windows, it always comes from the console
+        def pass_on(number: int, _: object) -> None:
+            # On Windows, SIGINT always comes from the console.
+            if not (_has_had(witness, number) if witness else number == signal.SIGINT):
                 program.send_signal(number)
 
-        signal.signal(signal.SIGINT, on_interrupt)
         for name in _PASSED_ON:
             if hasattr(signal, name):
-                signal.signal(getattr(signal, name), lambda number, _: program.send_signal(number))
+                signal.signal(getattr(signal, name), pass_on)
         status = program.wait()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        witness = None  # it is about to end
         return status
 
 
@@ -52,9 +53,9 @@ def _start_witness() -> subprocess.Popen[bytes]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _was_interrupted(witness: subprocess.Popen[bytes]) -> bool:
+def _has_had(witness: subprocess.Popen[bytes], number: int) -> bool:
     assert witness.stdin is not None
     assert witness.stdout is not None
     with contextlib.suppress(BrokenPipeError):  # it may have been killed
-        witness.stdin.write(b"?")
+        witness.stdin.write(bytes([number]))
     return witness.stdout.read(1) == b"y"

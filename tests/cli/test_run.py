@@ -143,7 +143,8 @@ def test_ctrl_c_ends_it_by_the_signal(run):
 
 COUNTING_INTERRUPTS = """
 import os, signal, time
-signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda *_: os.write(1, b"interrupted\\n"))
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"no more\\n"))
 time.sleep(0.5)  # for the launcher to set its handlers
 os.write(1, b"ready\\n")
@@ -152,8 +153,11 @@ os.read(0, 1)
 
 
 @POSIX
-@pytest.mark.parametrize("inherited", [signal.SIG_DFL, signal.SIG_IGN])
-def test_a_profiled_program_gets_each_interrupt_once(inherited):
+@pytest.mark.parametrize(
+    ("number", "inherited"),
+    [(signal.SIGINT, signal.SIG_DFL), (signal.SIGINT, signal.SIG_IGN), (signal.SIGTERM, signal.SIG_DFL)],
+)
+def test_a_profiled_program_gets_each_signal_once(number, inherited):
     with subprocess.Popen(
         [sys.executable, "-m", "smallops", "run", "--profile", "-c", COUNTING_INTERRUPTS],
         stdin=subprocess.PIPE,
@@ -169,7 +173,7 @@ def test_a_profiled_program_gets_each_interrupt_once(inherited):
 
         assert next_line() == b"ready\n"
         for send in (os.kill, os.killpg, os.killpg, os.kill, os.kill):
-            send(launcher.pid, signal.SIGINT)
+            send(launcher.pid, number)
             assert next_line() == b"interrupted\n"
             time.sleep(0.2)  # for a second one to come
             launcher.send_signal(signal.SIGUSR1)
