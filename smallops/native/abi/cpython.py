@@ -120,8 +120,8 @@ raise_error = external("PyErr_SetObject")
 malloc = external("PyMem_RawMalloc", int)
 free = external("PyMem_RawFree")
 compare_bytes = external("memcmp", Int32)
-pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on
-resume_collector = external("PyGC_Enable")
+pause_collector = external("PyGC_Disable", Int32)  # returns whether it was on, for `resume_collector`
+_enable_collector = external("PyGC_Enable")
 current_interpreter = external("PyInterpreterState_Get", int)
 first_thread = external("PyInterpreterState_ThreadHead", int)
 next_thread = external("PyThreadState_Next", int)
@@ -168,6 +168,12 @@ def release(item: Object) -> None:
         PyObject(item).references -= 1
     else:
         decref(item)
+
+
+@compiled
+def resume_collector(was_on: int) -> None:
+    if was_on:
+        _enable_collector()
 
 
 object_at: Callable[[Object], Any] = _ctypes.PyObj_FromPtr

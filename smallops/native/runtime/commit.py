@@ -51,8 +51,7 @@ def commit(frame: Frame, words: Pointer[int], grad: Object, _: Object) -> int:
         steps.count_writes(frame)
         frame.settled = 1
         status = _apply(frame, changes, grad)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     cpython.decref(replaced)
     return status
 

@@ -224,8 +224,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
         cells[0] = holder
         collecting = cpython.pause_collector()
         found = cpython.vectorcall(key, cells, 1, 0)
-        if collecting:
-            cpython.resume_collector()
+        cpython.resume_collector(collecting)
         return _accepts_and_drops(found, guard, frame, table)
     elif kind == ARRAY:
         image = ArrayImage(PyBytes(_object(guard.expected, frame)).content.address)
@@ -303,8 +302,7 @@ def _fits(array: PyArray, image: ArrayImage) -> bool:
 def instance_dict(item: Object) -> Object:
     collecting = cpython.pause_collector()
     address = cpython.instance_dict_address(item)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     return Word(address).value if address else 0
 
 

@@ -288,8 +288,7 @@ def _allocate(result: Result, sizes: Pointer[int], strides: Pointer[int], frame:
     # A collection would run finalizers, which could change the arguments that were just read.
     collecting = cpython.pause_collector()
     tensor = libtorch.wrap_handle(handle[0])
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     libtorch.delete_handle(handle[0])
     return tensor
 

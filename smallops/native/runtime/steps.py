@@ -56,8 +56,7 @@ def new_array(frame: Frame, target: int, empty: Object, arguments: Object) -> in
     """Make a NumPy array by calling `numpy.empty`, which runs no Python code."""
     collecting = cpython.pause_collector()
     array = cpython.vectorcall(empty, PyTuple(arguments).items, PyTuple(arguments).length, 0)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     if array:
         frame.slots[target].data = PyArray(array).data
     return _put(frame, target, array)
@@ -108,8 +107,7 @@ def pack(frame: Frame, target: int, tuple_type: Object, count: int, slots: Point
     """Put the objects of several slots into a tuple, or one of torch's named tuples."""
     collecting = cpython.pause_collector()
     packed = cpython.new_tuple(count) if tuple_type == STATE.tuple_type else cpython.new_named_tuple(tuple_type)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     if not packed:
         return FAILED
     for index in range(count):

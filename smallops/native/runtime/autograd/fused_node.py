@@ -88,8 +88,7 @@ def new_node(frame: Frame, target: int, region: int) -> int:
     """Make a node with null edges. The slot's data gets an owner of it."""
     collecting = cpython.pause_collector()
     made = frame.slots[target].object = cpython.vectorcall(FACTS.fused_class, 0, 0, 0)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     if not made:
         return FAILED
     context = PyFunction(made)

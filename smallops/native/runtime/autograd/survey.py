@@ -103,8 +103,7 @@ def survey(_: Object, arguments: Pointer[Object], count: int) -> Object:
     if not status and inputs.length:
         status = mark_wanted(inputs)
     graph_order.end()
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     return cpython.new_int(status) if status != FAILED else 0
 
 

@@ -98,8 +98,7 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
         status = _schedule()
         status = status if status else extent
     graph_order.end()
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     if status == FAILED:
         cpython.clear_error()
     return cpython.new_int(status)

@@ -115,8 +115,8 @@ def _may_write(overload: JitOverload, frame: Frame) -> bool:
 def _run(overload: JitOverload, frame: Frame, count: int, key: int) -> Object:
     collecting = cpython.pause_collector()  # a finalizer could change the tensors
     arguments = _arguments(overload, frame, count)
-    if collecting and not overload.shells:
-        cpython.resume_collector()
+    if not overload.shells:
+        cpython.resume_collector(collecting)
     result = with_key(overload.entry_point, arguments, overload.generators, key) if arguments else 0
     if result and result != STATE.none:
         result = _converted(overload, result, frame)
@@ -124,8 +124,7 @@ def _run(overload: JitOverload, frame: Frame, count: int, key: int) -> Object:
         for index in range(frame.argument_end):
             if frame.slots[index].impl and PyList(overload.shells).items[index] != STATE.none:
                 arrays.park(PyArray(PyList(overload.shells).items[index]))
-        if collecting:
-            cpython.resume_collector()
+        cpython.resume_collector(collecting)
     cpython.decref(arguments)
     if result and pool.needs_tidying():
         pool.tidy()

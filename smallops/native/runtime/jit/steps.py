@@ -21,8 +21,7 @@ def call_kernel(frame: Frame, words: Pointer[int], entry_point: Object, argument
         arrays.point(PyArray(operand.shell), frame.slots[operand.slot].data + operand.offset, operand.strides, 1)
     collecting = cpython.pause_collector()
     result = with_key(entry_point, arguments, step.generators, to_bits(key[0]))
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     status = DONE if result else _on_error(step)
     for index in range(step.result_count if result else 0):
         item = PyTuple(result).items[index] if step.returns_tuple else result
