@@ -25,7 +25,7 @@ STALE = 2  # the plan was recorded in other circumstances, so the next one is tr
 
 
 class Words(Struct):
-    """Room on the stack for a tensor's sizes or a few arguments. It also views the memory at any address as words."""
+    """Room on the stack for five words, such as a tensor's sizes. It also views the memory at any address as words."""
 
     items: Annotated[Pointer[int], Inline(MAX_RANK)]
 

@@ -6,6 +6,7 @@ from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Inline, Pointer, Struct, UInt8
 from smallops.native.abi.plan import Frame
 from smallops.native.runtime import journal
+from smallops.native.runtime.memory import Bytes, copy_run
 
 
 class Backup(Struct):
@@ -20,10 +21,6 @@ class Backup(Struct):
     count: int
     is_sealed: int
     offsets: Annotated[Pointer[int], Inline(1)]
-
-
-class Bytes(Struct):
-    items: Annotated[Pointer[UInt8], Inline(1)]
 
 
 def size_of(run: int, count: int, is_sealed: bool) -> int:
@@ -130,8 +127,3 @@ def _gather(frame: Frame, backup: Backup, target: Pointer[UInt8]) -> None:
     run = backup.run
     for index in range(backup.count):
         copy_run(target + index * run, Bytes(data + backup.offsets[index]).items, run)
-
-
-def copy_run(target: Pointer[UInt8], source: Pointer[UInt8], size: int) -> None:
-    for at in range(size):
-        target[at] = source[at]

@@ -9,6 +9,7 @@ from smallops.native.abi.cpython import NumpyScalar, PyArray, PyBytes, PyFloat, 
 from smallops.native.abi.plan import DONE, FAILED, MAX_SLOTS, STALE, Frame, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import steps
+from smallops.native.runtime.memory import Word
 
 # The kinds of guard. Each comment says what the guard looks at in its *holder*, the object that it is about.
 FIELD = 0  # the object that lies `position` bytes into it, such as its type or its instance dict
@@ -90,10 +91,6 @@ class ArrayImage(Struct):
     item_bytes: int
     count: int  # of the elements that follow
     words: Annotated[Pointer[int], Inline(1)]
-
-
-class Word(Struct):
-    value: int
 
 
 class Referents(Struct):

@@ -6,10 +6,11 @@ Python 3.11 runs `obj.method(x)` within its own loop, unless the lookup gives so
 import dis
 
 from smallops.compiler.primitives import call_address, out_of_line
-from smallops.compiler.structs import Object, Pointer, Struct, UInt8
+from smallops.compiler.structs import Object, Pointer, Struct
 from smallops.native.abi import cpython
 from smallops.native.abi.cpython import PyBytes, PyObject, release
 from smallops.native.runtime.hooks import hook_of, method_for
+from smallops.native.runtime.memory import Bytes
 from smallops.native.runtime.signature import is_debugged
 
 _LOAD_METHOD = dis.opmap.get("LOAD_METHOD", -1)
@@ -21,10 +22,6 @@ class Inlining(Struct):
     method_type: Object
     intercept: int  # the address of `hooks.intercept`
     caller: Object  # a callable whose routine is `call_first`
-
-
-class Bytecode(Struct):
-    opcode: UInt8
 
 
 INLINING = Inlining.singleton()
@@ -78,6 +75,6 @@ def _is_hot_and_unseen(function: Object, bound: Object) -> bool:
     if not bytecode:
         cpython.clear_error()
         return False
-    is_unseen = offset >= 0 and Bytecode(PyBytes(bytecode).content.address + offset).opcode == _LOAD_METHOD
+    is_unseen = offset >= 0 and Bytes(PyBytes(bytecode).content.address).items[offset] == _LOAD_METHOD
     release(bytecode)
     return is_unseen

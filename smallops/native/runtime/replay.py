@@ -12,7 +12,7 @@ from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, PackedPlan, S
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
-from smallops.native.runtime.backups import copy_run
+from smallops.native.runtime.memory import Word, copy_run
 from smallops.native.runtime.resizing import resize
 
 # Kinds of binding, besides `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`: the holder itself, or a tuple's item.
@@ -64,7 +64,7 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
 def hold_found(frame: Frame, pairs: Pointer[int], count: int) -> None:
     """Put objects from a `guards.Table` in slots. Each pair is a slot, and the address of a word of the table."""
     for index in range(count):
-        put_object(frame, pairs[2 * index], guards.Word(pairs[2 * index + 1]).value)
+        put_object(frame, pairs[2 * index], Word(pairs[2 * index + 1]).value)
 
 
 def fetch(binding: Binding, frame: Frame) -> Object:
@@ -79,7 +79,7 @@ def fetch(binding: Binding, frame: Frame) -> Object:
     if kind == guards.LOOKUP:
         found = cpython.find_in_dict(found, binding.key)
     elif kind == guards.FIELD:
-        found = guards.Word(found + binding.position).value
+        found = Word(found + binding.position).value
     elif kind == guards.ITEM:
         found = PyList(found).items[binding.position] if binding.position < PyList(found).length else 0
     elif kind == TUPLE_ITEM:

@@ -6,7 +6,7 @@ from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
 from smallops.compiler.structs import Inline, Pointer, Struct
 from smallops.native.abi.libtorch import MAX_RANK
 from smallops.native.abi.plan import DONE, Frame, PackedPlan, Words
-from smallops.native.runtime.backups import Bytes, copy_run
+from smallops.native.runtime.memory import Bytes, copy_run
 from smallops.native.runtime.steps import take_step
 
 

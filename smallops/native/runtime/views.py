@@ -17,7 +17,7 @@ from smallops.compiler.primitives import (
 )
 from smallops.compiler.structs import WORD, Object, Pointer, Struct
 from smallops.native.abi import cpython, finalizers, libtorch, tags
-from smallops.native.abi.counted import DELETE, Counted
+from smallops.native.abi.counted import DELETE, Counted, TensorHandle
 from smallops.native.abi.cpython import PyObject, PyTuple
 from smallops.native.abi.function import Function
 from smallops.native.abi.libtorch import MAX_META_BYTES, PyTensor, TensorImpl
@@ -36,10 +36,6 @@ _STRONG = 0xFFFFFFFF  # the part of `Counted.references` that counts owners
 _TO_TORCH = 0  # instead of a bucket
 _TRACKED = pool.VIEW_BUCKETS
 _ALIAS = pool.VIEW_BUCKETS + 1
-
-
-class TensorHandle(Struct):
-    impl: TensorImpl
 
 
 class Views(Struct):

@@ -3,24 +3,12 @@
 How a node's owners are counted differs between releases of torch. So torch itself copies and drops every edge.
 """
 
-from typing import Annotated
-
 from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
-from smallops.compiler.structs import Inline, Object, Pointer, Struct
+from smallops.compiler.structs import Object
 from smallops.native.abi.autograd import FACTS, AutogradMeta, Edge, Node, gradient_edge, set_gradient_edge
-from smallops.native.abi.libtorch import PyTensor, TensorImpl
-
-
-class Tensor(Struct):
-    """An `at::Tensor`."""
-
-    impl: TensorImpl
-
-
-class Words(Struct):
-    """The words of a smart pointer, or room for an edge."""
-
-    words: Annotated[Pointer[int], Inline(3)]
+from smallops.native.abi.counted import TensorHandle
+from smallops.native.abi.libtorch import PyTensor
+from smallops.native.abi.plan import Words
 
 
 def edge_count(node: Node) -> int:
@@ -31,9 +19,9 @@ def edge_at(node: Node, index: int) -> Edge:
     return Edge(node.edges[0].begin + index * FACTS.edge_size)
 
 
-def borrowed(tensor: Object) -> Tensor:
+def borrowed(tensor: Object) -> TensorHandle:
     """Return a C++ tensor for a Python one. It is on the caller's stack, and owns nothing."""
-    reference = on_stack(Tensor)
+    reference = on_stack(TensorHandle)
     reference.impl = PyTensor(tensor).impl
     return reference
 
@@ -44,7 +32,7 @@ def construct_edge(target: Edge, owner: int, input_nr: int) -> None:
     """Construct an edge to a node at `target`, which is uninitialised memory."""
     carrier = AutogradMeta(PyTensor(FACTS.carrier).impl.autograd)
     for word in range(FACTS.pointer_words):
-        carrier.grad_fn[word] = Words(owner).words[word]
+        carrier.grad_fn[word] = Words(owner).items[word]
     carrier.output_nr = input_nr
     gradient_edge(target, borrowed(FACTS.carrier))
     for word in range(FACTS.pointer_words):

@@ -14,7 +14,7 @@ from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd.edges import borrowed, construct_edge, drop_edge, edge_at, edge_count, set_history
-from smallops.native.runtime.guards import Word
+from smallops.native.runtime.memory import Word
 from smallops.native.runtime.replay import Binding
 
 _ALIGNED_FROM, _ALIGNMENT = 4096, 32  # bytes

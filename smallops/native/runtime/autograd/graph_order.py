@@ -9,8 +9,8 @@ from smallops.compiler.primitives import call_address, out_of_line, scalar_loops
 from smallops.compiler.structs import Inline, Object, Pointer, Struct
 from smallops.native.abi.autograd import FACTS, Edge, Node
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
-from smallops.native.runtime.guards import Word
 from smallops.native.runtime.hashing import mix, top_bits
+from smallops.native.runtime.memory import Word
 
 TABLE_BITS = 18
 MAX_NODES = 1 << (TABLE_BITS - 1)

@@ -6,7 +6,7 @@ from smallops.native.abi import cpython
 from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Node, NodeHook, Vector
 from smallops.native.abi.cpython import PyDict, PyObject, PyType
 from smallops.native.abi.libtorch import PyTensor
-from smallops.native.runtime.guards import Word
+from smallops.native.runtime.memory import Word
 
 
 def node_has_hooks(node: Node) -> bool:

@@ -14,14 +14,15 @@ from smallops.native.abi import autograd, cpython, libtorch
 from smallops.native.abi.autograd import FACTS, OPTIONS_MASK, InputMetadata, Node, PyFunction, SavedVariable
 from smallops.native.abi.cpython import PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor
+from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import fused_node, graph_order, survey
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import region_of
 from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
 from smallops.native.runtime.autograd.survey import FAILED, LEAF, PLANNED, PYTHON, TOO_LARGE, UNUSUAL, Kind
-from smallops.native.runtime.guards import Word
 from smallops.native.runtime.hashing import mix
+from smallops.native.runtime.memory import Word
 from smallops.native.runtime.tuples import tuple_of
 
 MAX_NUMEL = 1 << 19  # beyond this, only the arithmetic counts, and torch frees memory sooner
@@ -42,10 +43,6 @@ class Port(Struct):
     segment: int  # the latest segment that has used the port, counted from one
     number: int  # twice its index in that segment, plus one if it came there with a gradient
     is_read: int
-
-
-class Items(Struct):
-    items: Annotated[Pointer[Object], Inline(5)]
 
 
 class Walk(Struct):
@@ -173,7 +170,7 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
         cpython.decref(leaf)
         return UNUSUAL
     cpython.incref(wrapper)
-    items = on_stack(Items).items
+    items = on_stack(Words).items
     items[0], items[1], items[2] = leaf, wrapper, cpython.new_int(visit.first_port)
     return survey.append_new(WALK.leaves, tuple_of(items, 3))
 
@@ -378,7 +375,7 @@ def _close_segment() -> int:
     for index in range(WALK.size_count):
         _put(WALK.sizes[index])
     _put(WALK.size_count)
-    items = on_stack(Items).items
+    items = on_stack(Words).items
     items[0] = cpython.new_bytes(WALK.key, WALK.key_length * WORD)
     items[1], items[2] = _move_to_tuple(WALK.nodes), _move_to_tuple(WALK.saved)
     items[3], items[4] = _ports(True), _ports(False)

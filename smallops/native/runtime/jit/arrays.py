@@ -11,7 +11,7 @@ from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import Frame, Result, Slot, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import pool
-from smallops.native.runtime.backups import Bytes, copy_run
+from smallops.native.runtime.memory import Bytes, copy_run
 
 
 @scalar_loops

@@ -8,8 +8,8 @@ from smallops.native.abi.jit import SEEDING, JitFunction, JitOverload, JitVersio
 from smallops.native.abi.plan import DECLINED, DONE, Frame, Slot
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import guards, pool
-from smallops.native.runtime.backups import Bytes
 from smallops.native.runtime.jit import arrays, forms, seeds
+from smallops.native.runtime.memory import Bytes
 from smallops.native.runtime.signature import read_thread
 from smallops.native.runtime.tuples import tuple_of
 from smallops.native.runtime.turns import let_others_run

@@ -7,9 +7,9 @@ from smallops.native.abi.cpython import PyArray, PyFloat, PyTuple
 from smallops.native.abi.jit import JitResult, JitStep
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame, Words
 from smallops.native.abi.state import STATE
-from smallops.native.runtime.backups import Bytes
 from smallops.native.runtime.jit import arrays
 from smallops.native.runtime.jit.calls import with_key
+from smallops.native.runtime.memory import Bytes
 
 
 @scalar_loops
