@@ -79,8 +79,11 @@ class Group(Struct):
     seen: int  # the word's value when the guards last held
     is_version: int  # if not, `seen` is never updated: an equal number may lie at an address that is later reused
     families: int  # those of the words that its guards use; if one has changed, it may not be skipped
-    guards: int  # the address of the first `PackedGuard`
+    guards: Pointer[PackedGuard]
     count: int
+
+
+GROUP_BYTES = Group.nbytes
 
 
 class ArrayImage(Struct):
@@ -145,7 +148,7 @@ def _check_group(group: Group, frame: Frame, table: Table) -> int:
     cells = on_stack(Words).items
     version = Word(group.holder[0] + group.offset).value
     for index in range(group.count):
-        guard = PackedGuard(group.guards + index * GUARD_BYTES)
+        guard = group.guards[index]
         status = _check_call(guard) if guard.kind == CALL else DONE if holds(guard, frame, table, cells) else STALE
         if status != DONE:
             table.broken = guard.address
@@ -342,7 +345,3 @@ def _is_equal_atom(a: Object, b: Object) -> bool:
     is_torchs = kind == STATE.device_type or kind == STATE.size_type
     by_value = is_text or is_torchs or kind == STATE.int_type or kind == STATE.numpy_int64_type
     return by_value and cpython.compare(a, b, cpython.EQUAL) == 1
-
-
-GUARD_BYTES = PackedGuard.nbytes
-GROUP_BYTES = Group.nbytes

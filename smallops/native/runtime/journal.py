@@ -5,10 +5,10 @@ The entries lie in scratch memory, each with a link to the one before.
 
 from typing import Annotated, Any
 
-from smallops.compiler.primitives import call_address, out_of_line
+from smallops.compiler.primitives import call_address, like, out_of_line
 from smallops.compiler.structs import WORD, Inline, Object, Pointer, Struct
 from smallops.native.abi import cpython
-from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame, PackedPlan, Write
+from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame, PackedPlan
 from smallops.native.runtime.steps import move_versions
 
 
@@ -66,10 +66,10 @@ def abandon(plan: PackedPlan, frame: Frame, status: int) -> int:
     frame.uncounted = 0
     if frame.settled:
         if not are_counted:
-            move_versions(frame, Write(frame.made_writes), frame.made_write_count, 1)
+            move_versions(frame, like(plan.writes, frame.made_writes), frame.made_write_count, 1)
         return status
     if are_counted:
-        move_versions(frame, plan.writes[0], plan.write_count, -1)
+        move_versions(frame, plan.writes, plan.write_count, -1)
     entry = Entry(frame.journal)
     while entry:
         status = call_address(entry.undo, frame, entry, status)

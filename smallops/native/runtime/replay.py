@@ -36,6 +36,9 @@ class Binding(Struct):
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]  # an array's are in bytes
 
 
+BINDING_BYTES = Binding.nbytes
+
+
 @scalar_loops
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
     """Find each binding's object, check its form, and add it to the arguments."""
@@ -195,6 +198,3 @@ def fallback(frame: Frame, target: int, function: Object, slots: Pointer[int], e
 def _empty(slot: Slot) -> None:
     cpython.decref(slot.object)
     slot.object = 0
-
-
-BINDING_BYTES = Binding.nbytes

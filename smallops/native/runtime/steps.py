@@ -15,8 +15,6 @@ from smallops.native.runtime import loans, pool
 from smallops.native.runtime.arguments import locate
 from smallops.native.runtime.hashing import mix
 
-WRITE_BYTES = Write.nbytes
-
 
 def take_step(plan: PackedPlan, index: int, frame: Frame) -> int:
     step = plan.steps[index]
@@ -86,13 +84,13 @@ def count_writes(frame: Frame) -> None:
     plan = PackedPlan(frame.uncounted)
     frame.uncounted = 0
     if plan:
-        move_versions(frame, plan.writes[0], plan.write_count, 1)
+        move_versions(frame, plan.writes, plan.write_count, 1)
 
 
 @scalar_loops
-def move_versions(frame: Frame, first: Write, count: int, direction: int) -> None:
+def move_versions(frame: Frame, writes: Pointer[Write], count: int, direction: int) -> None:
     for index in range(count):
-        write = Write(first.address + index * WRITE_BYTES)
+        write = writes[index]
         impl = frame.slots[write.slot].impl
         if impl and impl.counter:
             impl.counter.version += direction * write.version_bumps
