@@ -35,7 +35,7 @@ def read_tensor(slot: Slot, max_numel: int, grad_mode: int) -> int:
     if impl.numel > max_numel:
         return tags.TOO_LARGE
     refusal = locate(slot)
-    return refusal if refusal else tag(tags.TENSOR, impl.dtype, flags, impl.rank)
+    return refusal or tag(tags.TENSOR, impl.dtype, flags, impl.rank)
 
 
 @scalar_loops

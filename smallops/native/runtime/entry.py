@@ -336,7 +336,7 @@ def _after_releasing_gil(plan: PackedPlan, frame: Frame, status: int) -> None:
 @out_of_line
 def _report(function: Function, outcome: Outcome, status: int) -> int:
     """Tell Python how the call went. In a dry call, its answer becomes the result."""
-    report = _call_back(STATE.reporter, function, outcome.plan if outcome.plan else STATE.none, status)
+    report = _call_back(STATE.reporter, function, outcome.plan or STATE.none, status)
     if function.dry or not report:
         cpython.decref(outcome.result)
         outcome.result = report

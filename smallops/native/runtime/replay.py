@@ -14,6 +14,7 @@ from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
 from smallops.native.runtime.memory import Word, copy_run
 from smallops.native.runtime.resizing import resize
+from smallops.native.runtime.signature import is_tensor
 
 # Kinds of binding, besides `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`: the holder itself, or a tuple's item.
 HOLDER, TUPLE_ITEM = -1, -2
@@ -48,10 +49,9 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
         slot.object = fetch(binding, frame)
         if not slot.object:
             return STALE
-        kind = PyObject(slot.object).type
-        if binding.type and kind != binding.type:
+        if binding.type and PyObject(slot.object).type != binding.type:
             return STALE
-        if kind == STATE.tensor_type or kind == STATE.parameter_type:
+        if is_tensor(slot.object):
             fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag
             if fits and binding.resizing_dim:
                 fits = resize(PackedPlan(frame.plan), slot.impl.sizes[binding.resizing_dim - 1], 1)

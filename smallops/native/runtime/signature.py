@@ -59,7 +59,7 @@ def read_call(function: Function, arguments: Pointer[Object], positional: int, k
         if word < 0:
             break
         one_shape = one_shape and _fits_model(frame, slot.impl)
-        index = index + 1
+        index += 1
     length = tags.HEADER_LENGTH + index
     while FIRST_ARGUMENT + index < frame.argument_end:  # the items of a sequence are added at the end
         slot = frame.slots[FIRST_ARGUMENT + index]

@@ -11,6 +11,11 @@ from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import Words
 
 
+def meta_of(tensor: Object) -> AutogradMeta:
+    """Return a tensor's autograd state, or null if it has none."""
+    return AutogradMeta(PyTensor(tensor).impl.autograd)
+
+
 def edge_count(node: Node) -> int:
     return (node.edges[0].end - node.edges[0].begin) // FACTS.edge_size
 
@@ -30,7 +35,7 @@ def borrowed(tensor: Object) -> TensorHandle:
 @scalar_loops
 def construct_edge(target: Edge, owner: int, input_nr: int) -> None:
     """Construct an edge to a node at `target`, which is uninitialised memory."""
-    carrier = AutogradMeta(PyTensor(FACTS.carrier).impl.autograd)
+    carrier = meta_of(FACTS.carrier)
     for word in range(FACTS.pointer_words):
         carrier.grad_fn[word] = Words(owner).items[word]
     carrier.output_nr = input_nr

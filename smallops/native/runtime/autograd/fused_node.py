@@ -8,12 +8,20 @@ from typing import Annotated, Any
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.abi import autograd, cpython
-from smallops.native.abi.autograd import FACTS, IS_MSVC, AutogradMeta, Edge, Node, PyFunction, SavedVariable, Vector
+from smallops.native.abi.autograd import FACTS, IS_MSVC, Edge, Node, PyFunction, SavedVariable, Vector
 from smallops.native.abi.cpython import PyBytes, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.runtime.autograd.edges import borrowed, construct_edge, drop_edge, edge_at, edge_count, set_history
+from smallops.native.runtime.autograd.edges import (
+    borrowed,
+    construct_edge,
+    drop_edge,
+    edge_at,
+    edge_count,
+    meta_of,
+    set_history,
+)
 from smallops.native.runtime.memory import Word
 from smallops.native.runtime.replay import Binding
 
@@ -79,7 +87,7 @@ def reserve_numbers(frame: Frame, target: int, count: int) -> None:
 
 def renumber(frame: Frame, view: int, first_number: int, sequence_offset: int) -> None:
     """Give a view's node the sequence number that it had in the recorded call."""
-    node = Node(AutogradMeta(PyTensor(frame.slots[view].object).impl.autograd).grad_fn[0])
+    node = Node(meta_of(frame.slots[view].object).grad_fn[0])
     node.sequence_nr = frame.slots[first_number].data + sequence_offset
 
 
@@ -122,7 +130,7 @@ def new_node(frame: Frame, target: int, region: int) -> int:
 @scalar_loops
 def adopt_node(frame: Frame, source: int) -> None:
     """Do what `new_node` does, given a result of a node that torch made with edges to `cpp.unused_leaf`."""
-    owner = AutogradMeta(PyTensor(frame.slots[source].object).impl.autograd).grad_fn
+    owner = meta_of(frame.slots[source].object).grad_fn
     frame.slots[source].data = owner.address
     for index in range(edge_count(Node(owner[0]))):
         drop_edge(edge_at(Node(owner[0]), index))
@@ -184,7 +192,7 @@ def _allocate(vector: Vector, size: int) -> None:
 
 def is_up_to_date(tensor: Object) -> bool:
     """Have torch renew a view's node. Return False if that raises, which is safe only by way of Python."""
-    meta = AutogradMeta(PyTensor(tensor).impl.autograd)
+    meta = meta_of(tensor)
     if not meta or meta.virtual_functions == FACTS.plain_meta:
         return True
     node = cpython.get_attribute(tensor, FACTS.grad_fn_name)
@@ -195,7 +203,7 @@ def is_up_to_date(tensor: Object) -> bool:
 def has_node(_: Object, arguments: Pointer[Object], count: int) -> Object:
     """A builtin that returns False for a view which `cpp.leads_nowhere`, or which autograd can no longer follow."""
     is_sound = is_up_to_date(arguments[0])
-    meta = AutogradMeta(PyTensor(arguments[0]).impl.autograd)
+    meta = meta_of(arguments[0])
     if is_sound and meta and meta.virtual_functions != FACTS.plain_meta and not meta.grad_fn[0]:
         base = cpython.get_attribute(arguments[0], FACTS.base_name)
         is_sound = base != 0 and (base == STATE.none or not requires_grad(PyTensor(base).impl))

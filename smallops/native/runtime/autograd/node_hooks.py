@@ -5,7 +5,7 @@ from smallops.compiler.structs import WORD, Object, Pointer
 from smallops.native.abi import cpython
 from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Node, NodeHook, Vector
 from smallops.native.abi.cpython import PyDict, PyObject, PyType
-from smallops.native.abi.libtorch import PyTensor
+from smallops.native.runtime.autograd.edges import meta_of
 from smallops.native.runtime.memory import Word
 
 
@@ -25,7 +25,7 @@ def leaf_has_hooks(_: Object, arguments: Pointer[Object], count: int) -> Object:
 
 @out_of_line
 def _leaf_has_hooks(leaf: Object) -> bool:
-    meta = AutogradMeta(PyTensor(leaf).impl.autograd)
+    meta = meta_of(leaf)
     if not meta:
         return False
     has_node = meta.accumulator[0] != 0 and Counts(meta.accumulator[FACTS.pointer_words - 1]).strong != 0

@@ -15,7 +15,7 @@ from smallops.native.abi.libtorch import PyTensor, TensorImpl
 from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import graph_order
-from smallops.native.runtime.autograd.edges import edge_at, edge_count
+from smallops.native.runtime.autograd.edges import edge_at, edge_count, meta_of
 from smallops.native.runtime.autograd.fused_node import context_of, is_fused, is_up_to_date, region_of
 from smallops.native.runtime.autograd.graph_order import MAX_NODES, ORDER, Visit
 from smallops.native.runtime.autograd.node_hooks import node_has_hooks, tensor_has_hooks
@@ -114,7 +114,7 @@ def _add_outputs(outputs: PyTuple) -> int:
         if PyObject(output).type == STATE.int_type:
             owner = cpython.int_bits(output)
         elif _is_readable(output):
-            meta = AutogradMeta(PyTensor(output).impl.autograd)
+            meta = meta_of(output)
             owner = meta.grad_fn.address if meta and meta.grad_fn[0] else 0
         else:
             return UNREADABLE
@@ -147,9 +147,9 @@ def inspect(fused: Object, unclassified: Object, given: PyTuple, is_thorough: bo
         kind = kind_of(node)
         if kind and kind.treatment == LEAF:
             found = _inspect_leaf(autograd.AccumulateGrad(node.address).leaf)
-            status = status if status else found
+            status = status or found
     for index in range(given.length):
-        status = status if status else _inspect_given(given.items[index])
+        status = status or _inspect_given(given.items[index])
     for index in range(ORDER.visit_count):
         owner = ORDER.visits[index].owner
         found = 0
@@ -203,9 +203,9 @@ def _inspect_node(owner: int, kind: Kind, is_thorough: bool) -> int:
         return UNUSUAL
     for index in range(kind.saved_count):
         saved = SavedVariable(node.address + kind.saved_offsets[index])
-        status = status if status else _inspect_saved(saved, is_thorough)
+        status = status or _inspect_saved(saved, is_thorough)
     for index in range(kind.list_count):
-        status = status if status else _inspect_list(Vector(node.address + kind.list_offsets[index]), is_thorough)
+        status = status or _inspect_list(Vector(node.address + kind.list_offsets[index]), is_thorough)
     return status
 
 
@@ -267,7 +267,7 @@ def _inspect_function(context: PyFunction) -> int:
 def _inspect_list(tensors: Vector, reads_tensors: bool) -> int:
     status = STALE if tensors.begin == tensors.end else 0
     for address in range(tensors.begin, tensors.end, FACTS.saved_size):
-        status = status if status else _inspect_saved(SavedVariable(address), reads_tensors)
+        status = status or _inspect_saved(SavedVariable(address), reads_tensors)
     return status
 
 
@@ -329,7 +329,7 @@ def append_new(destination: Object, item: Object) -> int:
 
 def _node_of(tensor: Object) -> Node:
     """Return a tensor's node. For a leaf it may be null, or dead, so use only its address."""
-    meta = AutogradMeta(PyTensor(tensor).impl.autograd)
+    meta = meta_of(tensor)
     if not meta:
         return Node(0)
     return Node(meta.grad_fn[0] if meta.grad_fn[0] else meta.accumulator[0])
@@ -345,7 +345,7 @@ def _min_depth(inputs: PyTuple) -> int:
     for index in range(inputs.length):
         if not _is_readable(inputs.items[index]):
             return -1
-        meta = AutogradMeta(PyTensor(inputs.items[index]).impl.autograd)
+        meta = meta_of(inputs.items[index])
         depth = min(depth, Node(meta.grad_fn[0]).topological_nr if meta and meta.grad_fn[0] else 0)
     return depth
 

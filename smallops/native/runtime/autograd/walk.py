@@ -17,12 +17,13 @@ from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import fused_node, graph_order, survey
-from smallops.native.runtime.autograd.edges import edge_at, edge_count
+from smallops.native.runtime.autograd.edges import edge_at, edge_count, meta_of
 from smallops.native.runtime.autograd.fused_node import region_of
 from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
 from smallops.native.runtime.autograd.survey import FAILED, LEAF, PLANNED, PYTHON, TOO_LARGE, UNUSUAL, Kind
 from smallops.native.runtime.hashing import mix
 from smallops.native.runtime.memory import Word
+from smallops.native.runtime.signature import is_tensor
 from smallops.native.runtime.tuples import tuple_of
 
 MAX_NUMEL = 1 << 19  # beyond this, only the arithmetic counts, and torch frees memory sooner
@@ -73,7 +74,7 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
     of the lists are the `Survey`'s, and four the `Walk`'s. The inputs must be leaves. The output's port is its
     `output_nr`. If the status is `PARTIAL`, the lists are complete.
     """
-    output = autograd.AutogradMeta(PyTensor(arguments[0]).impl.autograd)
+    output = meta_of(arguments[0])
     WALK.segments = arguments[4]
     WALK.leaves = arguments[5]
     WALK.nodes = arguments[6]
@@ -93,7 +94,7 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
         WALK.ports[output.output_nr].segment = -1
         extent = _choose_nodes(PyTuple(arguments[8]))
         status = _schedule()
-        status = status if status else extent
+        status = status or extent
     graph_order.end()
     cpython.resume_collector(collecting)
     if status == FAILED:
@@ -160,8 +161,7 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
         return FAILED
     impl = PyTensor(leaf).impl
     form = visit.node.inputs[0]
-    kind = PyObject(leaf).type
-    is_usual = (kind == STATE.tensor_type or kind == STATE.parameter_type) and impl.keys == STATE.keys[0].tensor
+    is_usual = is_tensor(leaf) and impl.keys == STATE.keys[0].tensor
     is_usual = is_usual and impl.rank == form.rank and libtorch.requires_grad(impl)
     for dim in range(form.rank if is_usual else 0):  # `.data` may have been assigned since
         is_usual &= impl.sizes[dim] == form.sizes[dim]
@@ -305,7 +305,7 @@ def _put_saved(node: Node, kind: Kind, is_opaque: bool) -> int:
         _put(position)
         if position == PyList(WALK.saved).length:
             value = _number(saved) if kind.takes_numbers else 0
-            if survey.append_new(WALK.saved, value if value else autograd.wrap_tensor(saved.address)):
+            if survey.append_new(WALK.saved, value or autograd.wrap_tensor(saved.address)):
                 return FAILED
     return 0
 
@@ -401,7 +401,8 @@ def _ports(are_taken: bool) -> Object:
     count = 0
     for index in range(WALK.port_count):
         port = WALK.ports[WALK.open_ports[index]]
-        if port.number & 1 if are_taken else 1 - port.is_read:
+        is_chosen = port.number & 1 if are_taken else not port.is_read
+        if is_chosen:
             chosen[count] = cpython.new_int(WALK.open_ports[index])
             count += 1
     return tuple_of(chosen, count)
