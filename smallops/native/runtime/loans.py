@@ -17,7 +17,7 @@ def run_on_loan(function: Object, arguments: Pointer[Object], count: int, keywor
     return result
 
 
-def call_untraced(callback: Object, arguments: Pointer[Object], count: int) -> bool:
+def call_untraced(callback: Object, arguments: Pointer[Object] | int, count: int) -> bool:
     """Make a call with a loan, hidden from debuggers and profilers. Return False if it has raised an error."""
     thread = cpython.current_thread()
     loan = lend()

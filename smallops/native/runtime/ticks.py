@@ -6,6 +6,7 @@ A tick is one of CPython's pending calls. A signal would cut `poll` short, and w
 from smallops.compiler.primitives import call_address
 from smallops.compiler.structs import Int32, Object, Struct
 from smallops.native.abi import cpython
+from smallops.native.runtime.loans import call_untraced
 
 PERIOD = 1000  # microseconds
 _LEVELS_FOR_A_SAMPLE = 30  # of recursion
@@ -60,12 +61,7 @@ def tick(lock: int) -> int:
 def take_sample(_: int) -> int:
     """Call the sampler, out of sight of any tracer. It fails only if a signal's handler raises meanwhile."""
     status = 0
-    thread = cpython.current_thread()
-    if TICKS.is_on and thread.levels_left > _LEVELS_FOR_A_SAMPLE:
-        cpython.mute_tracing(thread)
-        result = cpython.vectorcall(TICKS.sampler, 0, 0, 0)
-        cpython.unmute_tracing(thread)
-        cpython.decref(result)
-        status = 0 if result else -1
+    if TICKS.is_on and cpython.current_thread().levels_left > _LEVELS_FOR_A_SAMPLE:
+        status = 0 if call_untraced(TICKS.sampler, 0, 0) else -1
     TICKS.is_due = False
     return status
