@@ -60,7 +60,7 @@ def max_pool_halving(
                 b = source[at + 1]
                 c = source[at + width]
                 d = source[at + width + 1]
-                best = out[to] = _greater(_greater(a, b), _greater(c, d))
+                best = out[to] = max(max(a, b), max(c, d))
                 indices[to] = at + (a < best) * (1 + (b < best) * (width - 1 + (c < best)))
                 has_nan |= (a != a) | (b != b) | (c != c) | (d != d)
                 at += 2
@@ -70,10 +70,6 @@ def max_pool_halving(
         out += size
         indices += size
         source += rows[0] * width
-
-
-def _greater(a: Any, b: Any) -> Any:
-    return b if b > a else a
 
 
 def _better(best: Any, found: int, value: Any, at: int) -> tuple[Any, int]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from smallops.compiler.primitives import add_in_any_order, from_bits, like, optimized_twice, to_bits
 from smallops.compiler.structs import Pointer
+from smallops.kernels.arithmetic import is_finite
 from smallops.kernels.floats import ONE, sqrt
 from smallops.kernels.order import ordered_bits
 from smallops.native.abi.plan import DECLINED, DONE
@@ -79,7 +80,7 @@ def float_product(row: Row, count: int) -> float:
     even = odd = 1.0  # two chains, since each multiplication waits for the last
     for pair in range(count >> 1):
         even *= row[2 * pair]
-        odd = odd * row[2 * pair + 1]
+        odd *= row[2 * pair + 1]
     if 1e-300 < abs(even) < 1e300 and 1e-300 < abs(odd) < 1e300:
         return even * odd * (row[count - 1] if count & 1 else 1.0)
     product = 1.0  # a chain may have overflowed where the factors in their own order do not
@@ -136,7 +137,7 @@ def variances(
     """Write each row's mean, and its variance or the `root` of that."""
     for row in range(rows):
         centre, spread = moments(matrix + row * count, count)
-        if centre - centre != 0:  # not finite: torch's running mean then depends on the order of the elements
+        if not is_finite(centre):  # torch's running mean then depends on the order of the elements
             return DECLINED
         out[row] = sqrt(spread / freedom) if root else spread / freedom
         means[row] = centre
@@ -156,7 +157,7 @@ def subtract_maxima(
 ) -> None:
     for row in range(rows):
         top = _greatest(matrix, count)
-        if only_finite and top - top != 0:
+        if only_finite and not is_finite(top):
             top = like(top, 0)
         maxima[row] = top
         for index in range(count):

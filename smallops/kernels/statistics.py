@@ -6,6 +6,7 @@ import numpy as np
 
 from smallops.compiler.primitives import add_in_any_order
 from smallops.compiler.structs import Pointer
+from smallops.kernels.arithmetic import is_finite
 from smallops.kernels.floats import sqrt
 from smallops.native.abi.plan import DECLINED, DONE
 
@@ -68,7 +69,7 @@ def merge_moments(added: Moments, held: Moments, width: int) -> int:
         variance = variances[column] * rest + added_variances[column] * share + shift * share * (shift * rest)
         added_means[column] = means[column] + shift * share
         added_variances[column] = variance
-        finite &= variance - variance == 0
+        finite &= is_finite(variance)
     added_count[0] = total
     return DONE if finite else DECLINED
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from smallops.compiler.primitives import add_in_any_order, from_bits, like, to_bits
 from smallops.compiler.structs import Pointer
-from smallops.kernels.arithmetic import lerp
+from smallops.kernels.arithmetic import lerp, maximum
 from smallops.kernels.floats import fabs, libm_pow, multiply_add, sqrt
 from smallops.kernels.rows import BLOCK
 from smallops.native.abi.plan import DECLINED, DONE
@@ -48,8 +48,7 @@ def adam_kernel(amsgrad: bool, maximize: bool, decays: bool, shrinks: bool) -> C
             means[at] = mean
             squares[at] = square
             if amsgrad:
-                peak = peaks[at]
-                square = peaks[at] = peak if (peak > square) | (peak != peak) else square
+                square = peaks[at] = maximum(peaks[at], square)
             params[at] = param + rate * mean / multiply_add(sqrt(square), unbias, like(x, epsilon))
 
     return adam
