@@ -27,7 +27,7 @@ from smallops.native.abi.autograd import (
 )
 from smallops.native.abi.libtorch import TensorImpl
 from smallops.native.abi.probe import DTYPE_CODES, symbol_address
-from smallops.native.abi.search import byte_at, expect, first, is_readable, offset_of, offset_set_by, word_at
+from smallops.native.abi.search import byte_at, expect, first, is_readable, offset_of, offset_set_by, uint32_at, word_at
 
 _MAX_NODE_BYTES = 400
 _MAX_SUBCLASS_BYTES = 1200
@@ -110,7 +110,7 @@ def _probe_edges() -> None:
     expect([Edge(at).input_nr for at in (vector.begin, vector.begin + size)] == [5, 3], "an edge's input")
 
     def has_output_nr(offset: int) -> bool:
-        return all(word_at(_meta_of(part) + offset) & 0xFFFFFFFF == index for index, part in enumerate(parts))
+        return all(uint32_at(_meta_of(part) + offset) == index for index, part in enumerate(parts))
 
     AutogradMeta.place(
         grad_fn=offset_of("a tensor's node", base, _meta_of(product), _MAX_RECORD_BYTES),
@@ -273,7 +273,7 @@ def _probe_saved_variables() -> None:
     expect(all(word_at(each) == FACTS.undefined for each in gone), "a saved tensor that is gone")
     size = FACTS.saved_size
     expect(2 * WORD <= size <= abs(needed - needless), "the size of a saved tensor")
-    version = first("a saved tensor's version", range(WORD, size, 4), lambda at: word_at(needed + at) & 0xFFFFFFFF == 5)
+    version = first("a saved tensor's version", range(WORD, size, 4), lambda at: uint32_at(needed + at) == 5)
     of_op = _leaf(1).clone().sin().grad_fn
     of_result = _leaf(1).exp().grad_fn
     samples = needless, needed, *gone, saved_address(of_op._raw_saved_self), saved_address(of_result._raw_saved_result)

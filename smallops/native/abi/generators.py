@@ -10,7 +10,7 @@ import torch
 
 from smallops.compiler import code_cache
 from smallops.compiler.primitives import external
-from smallops.compiler.structs import WORD, Inline, Int32, Pointer, Struct, UInt32
+from smallops.compiler.structs import WORD, Inline, Int32, Pointer, Struct, UInt32, round_up
 from smallops.native.abi import raw
 from smallops.native.abi.search import byte_at, expect, offset_of, word_at
 
@@ -71,7 +71,7 @@ def probe() -> int:
     engine = device + 3 * WORD
     expect(word_at(impl + engine) == seed, "the generator's seed")
     state = engine + WORD + 12
-    spare = (state + 4 * STATE_WORDS + WORD - 1) // WORD * WORD + WORD  # after the spare normal of float32
+    spare = round_up(state + 4 * STATE_WORDS, WORD) + WORD  # after the spare normal of float32
     fields = {"left": engine + WORD, "next": state - 4, "state": state, "spare_normal": spare}
     fields |= {"stream": engine, "stream_end": spare + 2 * WORD}
     GeneratorImpl.place(methods=0, mutex=mutex, has_spare_normal=spare + WORD, **fields)

@@ -8,7 +8,7 @@ from typing import Any
 
 from smallops.compiler.structs import WORD, Pointer, Struct, UInt32
 from smallops.native.abi import clock, python_api, raw
-from smallops.native.abi.search import ProbeError, expect, first, is_readable, python_symbol, word_at
+from smallops.native.abi.search import ProbeError, expect, first, is_readable, python_symbol, uint32_at, word_at
 
 _SEARCHED = 1 << 14  # bytes of the interpreter's state, and of the runtime's
 _CONDITION_BYTES = 48
@@ -39,7 +39,7 @@ def probe() -> bool:
         offset, one_waiter = _count_in_a_condition()
         expect(0 < before < word_at(switches), "the GIL's count of switches")
         waiters = switches + WORD + offset
-        expect(ctypes.c_uint32.from_address(waiters).value // one_waiter <= _MAX_THREADS, "the GIL's waiters")
+        expect(uint32_at(waiters) // one_waiter <= _MAX_THREADS, "the GIL's waiters")
         clock.probe()
         GIL.sched_yield = python_symbol("sched_yield")
     except (ProbeError, AttributeError):

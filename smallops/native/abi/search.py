@@ -24,6 +24,10 @@ def word_at(address: int) -> int:
     return raw.Word.from_address(address).value
 
 
+def uint32_at(address: int) -> int:
+    return ctypes.c_uint32.from_address(address).value
+
+
 def byte_at(address: int) -> int:
     return ctypes.c_uint8.from_address(address).value
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from smallops.compiler.structs import Inline, Object, Pointer, Struct
 
-DTYPE_CODES = 256
+TENSOR_DTYPES = 256  # torch's own numbers for its dtypes are below this
 ARRAY_DTYPES = 24  # NumPy's own numbers for its dtypes are below this
 BUCKET_BITS = 13
 
@@ -59,8 +59,8 @@ class Globals(Struct):
     wrapped_number_bit: int  # of `TensorImpl.flags`
     unshared_counter: int  # the `references` of a `VersionCounter` that has one owner
     keys: Annotated[Pointer[KeySets], Inline(2)]  # outside inference mode, and in it
-    itemsizes: Annotated[Pointer[int], Inline(DTYPE_CODES)]  # by torch's dtype number; zero if it has no kernels
-    descriptors: Annotated[Pointer[Object], Inline(DTYPE_CODES)]  # NumPy's dtypes, by torch's dtype number
+    itemsizes: Annotated[Pointer[int], Inline(TENSOR_DTYPES)]  # by torch's dtype number; zero if it has no kernels
+    descriptors: Annotated[Pointer[Object], Inline(TENSOR_DTYPES)]  # NumPy's dtypes, by torch's dtype number
     array_codes: Annotated[Pointer[int], Inline(ARRAY_DTYPES)]  # torch's numbers by NumPy's, or -1
 
     # Set by the dispatcher.

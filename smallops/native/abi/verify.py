@@ -106,10 +106,9 @@ def _verify_tensor(tensor: torch.Tensor, functions: dict[External, int]) -> None
     expect(impl.storage.address == storage._cdata, "a tensor's storage")
     expect(impl.rank == tensor.dim(), "a tensor's rank")
     expect(bool(impl.counter) != tensor.is_inference(), "a tensor's version counter")
-    dims = range(tensor.dim())
     comparisons = {
-        "sizes": ([impl.sizes[dim] for dim in dims], list(tensor.shape)),
-        "strides": ([impl.strides[dim] for dim in dims], list(tensor.stride())),
+        "sizes": (impl.sizes.read(impl.rank), list(tensor.shape)),
+        "strides": (impl.strides.read(impl.rank), list(tensor.stride())),
         "offset": (impl.offset, tensor.storage_offset()),
         "numel": (impl.numel, tensor.numel()),
         "dtype": (impl.dtype, DTYPE_CODES[tensor.dtype]),

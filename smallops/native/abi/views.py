@@ -10,7 +10,7 @@ from smallops.native.abi import raw
 from smallops.native.abi.autograd_probe import saved_address
 from smallops.native.abi.libtorch import MAX_META_BYTES, SYMBOLS, TensorImpl, ThreadState, thread_state
 from smallops.native.abi.probe import symbol_address
-from smallops.native.abi.search import byte_at, expect, first, is_readable, offset_of, word_at, zeros
+from smallops.native.abi.search import byte_at, expect, first, is_readable, offset_of, uint32_at, word_at, zeros
 
 
 class ViewMeta(Struct):
@@ -58,7 +58,7 @@ def probe() -> dict[External, int]:
     at_base = offset_of("a view's base", base._cdata, metas[0], MAX_META_BYTES)
 
     def has_version(at: int) -> bool:
-        return all(word_at(each + at) & 0xFFFFFFFF == base._version for each in metas)
+        return all(uint32_at(each + at) == base._version for each in metas)
 
     version = first("a view's version", range(at_base + WORD, MAX_META_BYTES - WORD, 4), has_version)
     ViewMeta.place(
