@@ -6,9 +6,9 @@ An *owner* is the address of a smart pointer to a node. torch's functions take t
 import sys
 from typing import Annotated
 
-from smallops.compiler.primitives import external
+from smallops.compiler.primitives import compiled, external
 from smallops.compiler.structs import Inline, Object, Pointer, Struct, UInt8, UInt32
-from smallops.native.abi.libtorch import TensorImpl
+from smallops.native.abi.libtorch import PyTensor, TensorImpl
 
 OPTIONS_MASK = (1 << 40) - 1  # the bytes of `TensorOptions` that hold the device, the dtype and the layout
 HOOK_CLASSES = 4
@@ -97,6 +97,12 @@ class AutogradMeta(Struct):
     hooks: Annotated[Pointer[Vector], Inline(1)]
     post_accumulate_hook: NodeHook
     output_nr: UInt32
+
+
+@compiled
+def meta_of(tensor: Object) -> AutogradMeta:
+    """Return a tensor's autograd state, or null if it has none."""
+    return AutogradMeta(PyTensor(tensor).impl.autograd)
 
 
 class Counts(Struct):

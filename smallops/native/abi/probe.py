@@ -24,17 +24,7 @@ from smallops.compiler.structs import WORD
 from smallops.native.abi import cpython, libtorch, python_api, raw, search, vectorcalls
 from smallops.native.abi.cpython import NumpyScalar, PyArray, PyBytes, PyDescriptor, PyDict, PyFloat, PyList, PyTuple
 from smallops.native.abi.libtorch import MAX_RANK, PyTensor, StorageImpl, TensorImpl, ThreadState, VersionCounter
-from smallops.native.abi.search import (
-    ProbeError,
-    byte_at,
-    expect,
-    first,
-    is_readable,
-    offset_of,
-    uint32_at,
-    word_at,
-    zeros,
-)
+from smallops.native.abi.search import ProbeError, byte_at, expect, first, is_readable, offset_of, word_at, zeros
 from smallops.native.abi.state import ARRAY_DTYPES, STATE
 
 # The dtypes that have kernels, with the NumPy dtypes by which native code knows them.
@@ -210,7 +200,7 @@ def _probe_numpy() -> None:
     fields = range(object.__basicsize__ + WORD, object.__basicsize__ + 2 * WORD)
     PyDescriptor.place(
         byte_order=first("a dtype's byte order", fields, lambda at: byte_at(id(swapped) + at) == cpython.BIG_ENDIAN),
-        number=first("a dtype's number", fields[::4], lambda at: uint32_at(id(swapped) + at) == swapped.num),
+        number=first("a dtype's number", fields[::4], lambda at: search.uint32_at(id(swapped) + at) == swapped.num),
     )
 
 
@@ -284,7 +274,7 @@ def _probe_autograd() -> None:
     for _ in range(5):
         tensor.zero_()
     address = word_at(tensor._cdata + counter)
-    version = first("a tensor's version", range(WORD, 3 * WORD, 4), lambda at: uint32_at(address + at) == 5)
+    version = first("a tensor's version", range(WORD, 3 * WORD, 4), lambda at: search.uint32_at(address + at) == 5)
     VersionCounter.place(references=WORD, version=version)  # the counts follow the virtual table
     STATE.unshared_counter = VersionCounter(word_at(leaf._cdata + counter)).references
 

@@ -5,15 +5,10 @@ How a node's owners are counted differs between releases of torch. So torch itse
 
 from smallops.compiler.primitives import on_stack, out_of_line, scalar_loops
 from smallops.compiler.structs import Object
-from smallops.native.abi.autograd import FACTS, AutogradMeta, Edge, Node, gradient_edge, set_gradient_edge
+from smallops.native.abi.autograd import FACTS, Edge, Node, gradient_edge, meta_of, set_gradient_edge
 from smallops.native.abi.counted import TensorHandle
 from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import Words
-
-
-def meta_of(tensor: Object) -> AutogradMeta:
-    """Return a tensor's autograd state, or null if it has none."""
-    return AutogradMeta(PyTensor(tensor).impl.autograd)
 
 
 def edge_count(node: Node) -> int:

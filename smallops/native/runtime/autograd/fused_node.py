@@ -8,20 +8,12 @@ from typing import Annotated, Any
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer, Struct, Trailing
 from smallops.native.abi import autograd, cpython
-from smallops.native.abi.autograd import FACTS, IS_MSVC, Edge, Node, PyFunction, SavedVariable, Vector
+from smallops.native.abi.autograd import FACTS, IS_MSVC, Edge, Node, PyFunction, SavedVariable, Vector, meta_of
 from smallops.native.abi.cpython import PyBytes, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor, delete_handle, requires_grad
 from smallops.native.abi.plan import DONE, FAILED, Frame
 from smallops.native.abi.state import STATE
-from smallops.native.runtime.autograd.edges import (
-    borrowed,
-    construct_edge,
-    drop_edge,
-    edge_at,
-    edge_count,
-    meta_of,
-    set_history,
-)
+from smallops.native.runtime.autograd.edges import borrowed, construct_edge, drop_edge, edge_at, edge_count, set_history
 from smallops.native.runtime.memory import Word
 from smallops.native.runtime.replay import Binding
 

@@ -3,9 +3,8 @@
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer
 from smallops.native.abi import cpython
-from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Node, NodeHook, Vector
+from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Node, NodeHook, Vector, meta_of
 from smallops.native.abi.cpython import PyDict, PyObject, PyType
-from smallops.native.runtime.autograd.edges import meta_of
 from smallops.native.runtime.memory import Word
 
 

@@ -15,7 +15,7 @@ from smallops.native.abi.libtorch import PyTensor, TensorImpl
 from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import graph_order
-from smallops.native.runtime.autograd.edges import edge_at, edge_count, meta_of
+from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import context_of, is_fused, is_up_to_date, region_of
 from smallops.native.runtime.autograd.graph_order import MAX_NODES, ORDER, Visit
 from smallops.native.runtime.autograd.node_hooks import node_has_hooks, tensor_has_hooks
@@ -114,7 +114,7 @@ def _add_outputs(outputs: PyTuple) -> int:
         if PyObject(output).type == STATE.int_type:
             owner = cpython.int_bits(output)
         elif _is_readable(output):
-            meta = meta_of(output)
+            meta = autograd.meta_of(output)
             owner = meta.grad_fn.address if meta and meta.grad_fn[0] else 0
         else:
             return UNREADABLE
@@ -329,7 +329,7 @@ def append_new(destination: Object, item: Object) -> int:
 
 def _node_of(tensor: Object) -> Node:
     """Return a tensor's node. For a leaf it may be null, or dead, so use only its address."""
-    meta = meta_of(tensor)
+    meta = autograd.meta_of(tensor)
     if not meta:
         return Node(0)
     return Node(meta.grad_fn[0] if meta.grad_fn[0] else meta.accumulator[0])
@@ -345,7 +345,7 @@ def _min_depth(inputs: PyTuple) -> int:
     for index in range(inputs.length):
         if not _is_readable(inputs.items[index]):
             return -1
-        meta = meta_of(inputs.items[index])
+        meta = autograd.meta_of(inputs.items[index])
         depth = min(depth, Node(meta.grad_fn[0]).topological_nr if meta and meta.grad_fn[0] else 0)
     return depth
 

@@ -17,7 +17,7 @@ from smallops.native.abi.libtorch import PyTensor
 from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import fused_node, graph_order, survey
-from smallops.native.runtime.autograd.edges import edge_at, edge_count, meta_of
+from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import region_of
 from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
 from smallops.native.runtime.autograd.survey import FAILED, LEAF, PLANNED, PYTHON, TOO_LARGE, UNUSUAL, Kind
@@ -74,7 +74,7 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
     of the lists are the `Survey`'s, and four the `Walk`'s. The inputs must be leaves. The output's port is its
     `output_nr`. If the status is `PARTIAL`, the lists are complete.
     """
-    output = meta_of(arguments[0])
+    output = autograd.meta_of(arguments[0])
     WALK.segments = arguments[4]
     WALK.leaves = arguments[5]
     WALK.nodes = arguments[6]
