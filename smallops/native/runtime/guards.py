@@ -9,6 +9,7 @@ from smallops.native.abi.cpython import NumpyScalar, PyArray, PyBytes, PyFloat, 
 from smallops.native.abi.plan import DONE, FAILED, MAX_SLOTS, STALE, Frame, Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import steps
+from smallops.native.runtime.memory import Word
 
 # The kinds of guard. Each comment says what the guard looks at in its *holder*, the object that it is about.
 FIELD = 0  # the object that lies `position` bytes into it, such as its type or its instance dict
@@ -78,8 +79,11 @@ class Group(Struct):
     seen: int  # the word's value when the guards last held
     is_version: int  # if not, `seen` is never updated: an equal number may lie at an address that is later reused
     families: int  # those of the words that its guards use; if one has changed, it may not be skipped
-    guards: int  # the address of the first `PackedGuard`
+    guards: Pointer[PackedGuard]
     count: int
+
+
+GROUP_BYTES = Group.nbytes
 
 
 class ArrayImage(Struct):
@@ -90,10 +94,6 @@ class ArrayImage(Struct):
     item_bytes: int
     count: int  # of the elements that follow
     words: Annotated[Pointer[int], Inline(1)]
-
-
-class Word(Struct):
-    value: int
 
 
 class Referents(Struct):
@@ -148,7 +148,7 @@ def _check_group(group: Group, frame: Frame, table: Table) -> int:
     cells = on_stack(Words).items
     version = Word(group.holder[0] + group.offset).value
     for index in range(group.count):
-        guard = PackedGuard(group.guards + index * GUARD_BYTES)
+        guard = group.guards[index]
         status = _check_call(guard) if guard.kind == CALL else DONE if holds(guard, frame, table, cells) else STALE
         if status != DONE:
             table.broken = guard.address
@@ -224,8 +224,7 @@ def holds(guard: PackedGuard, frame: Frame, table: Table, cells: Pointer[Any]) -
         cells[0] = holder
         collecting = cpython.pause_collector()
         found = cpython.vectorcall(key, cells, 1, 0)
-        if collecting:
-            cpython.resume_collector()
+        cpython.resume_collector(collecting)
         return _accepts_and_drops(found, guard, frame, table)
     elif kind == ARRAY:
         image = ArrayImage(PyBytes(_object(guard.expected, frame)).content.address)
@@ -303,8 +302,7 @@ def _fits(array: PyArray, image: ArrayImage) -> bool:
 def instance_dict(item: Object) -> Object:
     collecting = cpython.pause_collector()
     address = cpython.instance_dict_address(item)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     return Word(address).value if address else 0
 
 
@@ -347,7 +345,3 @@ def _is_equal_atom(a: Object, b: Object) -> bool:
     is_torchs = kind == STATE.device_type or kind == STATE.size_type
     by_value = is_text or is_torchs or kind == STATE.int_type or kind == STATE.numpy_int64_type
     return by_value and cpython.compare(a, b, cpython.EQUAL) == 1
-
-
-GUARD_BYTES = PackedGuard.nbytes
-GROUP_BYTES = Group.nbytes

@@ -12,8 +12,9 @@ from smallops.native.abi.plan import DECLINED, DONE, STALE, Frame, PackedPlan, S
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import guards, steps
 from smallops.native.runtime.arguments import locate, read_other, read_tensor
-from smallops.native.runtime.backups import copy_run
+from smallops.native.runtime.memory import Word, copy_run
 from smallops.native.runtime.resizing import resize
+from smallops.native.runtime.signature import is_tensor
 
 # Kinds of binding, besides `guards.FIELD`, `LOOKUP`, `ITEM` and `ATTRIBUTE`: the holder itself, or a tuple's item.
 HOLDER, TUPLE_ITEM = -1, -2
@@ -36,6 +37,9 @@ class Binding(Struct):
     strides: Annotated[Pointer[int], Inline(MAX_RANK)]  # an array's are in bytes
 
 
+BINDING_BYTES = Binding.nbytes
+
+
 @scalar_loops
 def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int:
     """Find each binding's object, check its form, and add it to the arguments."""
@@ -45,10 +49,9 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
         slot.object = fetch(binding, frame)
         if not slot.object:
             return STALE
-        kind = PyObject(slot.object).type
-        if binding.type and kind != binding.type:
+        if binding.type and PyObject(slot.object).type != binding.type:
             return STALE
-        if kind == STATE.tensor_type or kind == STATE.parameter_type:
+        if is_tensor(slot.object):
             fits = read_tensor(slot, Function(function).max_numel, 0) == binding.tag
             if fits and binding.resizing_dim:
                 fits = resize(PackedPlan(frame.plan), slot.impl.sizes[binding.resizing_dim - 1], 1)
@@ -64,7 +67,7 @@ def bind(frame: Frame, function: int, bindings: Pointer[Any], count: int) -> int
 def hold_found(frame: Frame, pairs: Pointer[int], count: int) -> None:
     """Put objects from a `guards.Table` in slots. Each pair is a slot, and the address of a word of the table."""
     for index in range(count):
-        put_object(frame, pairs[2 * index], guards.Word(pairs[2 * index + 1]).value)
+        put_object(frame, pairs[2 * index], Word(pairs[2 * index + 1]).value)
 
 
 def fetch(binding: Binding, frame: Frame) -> Object:
@@ -79,7 +82,7 @@ def fetch(binding: Binding, frame: Frame) -> Object:
     if kind == guards.LOOKUP:
         found = cpython.find_in_dict(found, binding.key)
     elif kind == guards.FIELD:
-        found = guards.Word(found + binding.position).value
+        found = Word(found + binding.position).value
     elif kind == guards.ITEM:
         found = PyList(found).items[binding.position] if binding.position < PyList(found).length else 0
     elif kind == TUPLE_ITEM:
@@ -195,6 +198,3 @@ def fallback(frame: Frame, target: int, function: Object, slots: Pointer[int], e
 def _empty(slot: Slot) -> None:
     cpython.decref(slot.object)
     slot.object = 0
-
-
-BINDING_BYTES = Binding.nbytes

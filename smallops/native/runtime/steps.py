@@ -15,8 +15,6 @@ from smallops.native.runtime import loans, pool
 from smallops.native.runtime.arguments import locate
 from smallops.native.runtime.hashing import mix
 
-WRITE_BYTES = Write.nbytes
-
 
 def take_step(plan: PackedPlan, index: int, frame: Frame) -> int:
     step = plan.steps[index]
@@ -56,8 +54,7 @@ def new_array(frame: Frame, target: int, empty: Object, arguments: Object) -> in
     """Make a NumPy array by calling `numpy.empty`, which runs no Python code."""
     collecting = cpython.pause_collector()
     array = cpython.vectorcall(empty, PyTuple(arguments).items, PyTuple(arguments).length, 0)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     if array:
         frame.slots[target].data = PyArray(array).data
     return _put(frame, target, array)
@@ -87,13 +84,13 @@ def count_writes(frame: Frame) -> None:
     plan = PackedPlan(frame.uncounted)
     frame.uncounted = 0
     if plan:
-        move_versions(frame, plan.writes[0], plan.write_count, 1)
+        move_versions(frame, plan.writes, plan.write_count, 1)
 
 
 @scalar_loops
-def move_versions(frame: Frame, first: Write, count: int, direction: int) -> None:
+def move_versions(frame: Frame, writes: Pointer[Write], count: int, direction: int) -> None:
     for index in range(count):
-        write = Write(first.address + index * WRITE_BYTES)
+        write = writes[index]
         impl = frame.slots[write.slot].impl
         if impl and impl.counter:
             impl.counter.version += direction * write.version_bumps
@@ -108,8 +105,7 @@ def pack(frame: Frame, target: int, tuple_type: Object, count: int, slots: Point
     """Put the objects of several slots into a tuple, or one of torch's named tuples."""
     collecting = cpython.pause_collector()
     packed = cpython.new_tuple(count) if tuple_type == STATE.tuple_type else cpython.new_named_tuple(tuple_type)
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     if not packed:
         return FAILED
     for index in range(count):

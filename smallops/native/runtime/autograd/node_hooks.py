@@ -3,10 +3,9 @@
 from smallops.compiler.primitives import out_of_line, scalar_loops
 from smallops.compiler.structs import WORD, Object, Pointer
 from smallops.native.abi import cpython
-from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Node, NodeHook, Vector
+from smallops.native.abi.autograd import FACTS, HOOK_CLASSES, AutogradMeta, Counts, Node, NodeHook, Vector, meta_of
 from smallops.native.abi.cpython import PyDict, PyObject, PyType
-from smallops.native.abi.libtorch import PyTensor
-from smallops.native.runtime.guards import Word
+from smallops.native.runtime.memory import Word
 
 
 def node_has_hooks(node: Node) -> bool:
@@ -25,7 +24,7 @@ def leaf_has_hooks(_: Object, arguments: Pointer[Object], count: int) -> Object:
 
 @out_of_line
 def _leaf_has_hooks(leaf: Object) -> bool:
-    meta = AutogradMeta(PyTensor(leaf).impl.autograd)
+    meta = meta_of(leaf)
     if not meta:
         return False
     has_node = meta.accumulator[0] != 0 and Counts(meta.accumulator[FACTS.pointer_words - 1]).strong != 0

@@ -14,14 +14,16 @@ from smallops.native.abi import autograd, cpython, libtorch
 from smallops.native.abi.autograd import FACTS, OPTIONS_MASK, InputMetadata, Node, PyFunction, SavedVariable
 from smallops.native.abi.cpython import PyFloat, PyList, PyObject, PyTuple
 from smallops.native.abi.libtorch import PyTensor
+from smallops.native.abi.plan import Words
 from smallops.native.abi.state import STATE
 from smallops.native.runtime.autograd import fused_node, graph_order, survey
 from smallops.native.runtime.autograd.edges import edge_at, edge_count
 from smallops.native.runtime.autograd.fused_node import region_of
 from smallops.native.runtime.autograd.graph_order import MAX_PORTS, ORDER, Visit
 from smallops.native.runtime.autograd.survey import FAILED, LEAF, PLANNED, PYTHON, TOO_LARGE, UNUSUAL, Kind
-from smallops.native.runtime.guards import Word
 from smallops.native.runtime.hashing import mix
+from smallops.native.runtime.memory import Word
+from smallops.native.runtime.signature import is_tensor
 from smallops.native.runtime.tuples import tuple_of
 
 MAX_NUMEL = 1 << 19  # beyond this, only the arithmetic counts, and torch frees memory sooner
@@ -42,10 +44,6 @@ class Port(Struct):
     segment: int  # the latest segment that has used the port, counted from one
     number: int  # twice its index in that segment, plus one if it came there with a gradient
     is_read: int
-
-
-class Items(Struct):
-    items: Annotated[Pointer[Object], Inline(5)]
 
 
 class Walk(Struct):
@@ -76,7 +74,7 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
     of the lists are the `Survey`'s, and four the `Walk`'s. The inputs must be leaves. The output's port is its
     `output_nr`. If the status is `PARTIAL`, the lists are complete.
     """
-    output = autograd.AutogradMeta(PyTensor(arguments[0]).impl.autograd)
+    output = autograd.meta_of(arguments[0])
     WALK.segments = arguments[4]
     WALK.leaves = arguments[5]
     WALK.nodes = arguments[6]
@@ -96,10 +94,9 @@ def walk(_: Object, arguments: Pointer[Object], count: int) -> Object:
         WALK.ports[output.output_nr].segment = -1
         extent = _choose_nodes(PyTuple(arguments[8]))
         status = _schedule()
-        status = status if status else extent
+        status = status or extent
     graph_order.end()
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     if status == FAILED:
         cpython.clear_error()
     return cpython.new_int(status)
@@ -164,8 +161,7 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
         return FAILED
     impl = PyTensor(leaf).impl
     form = visit.node.inputs[0]
-    kind = PyObject(leaf).type
-    is_usual = (kind == STATE.tensor_type or kind == STATE.parameter_type) and impl.keys == STATE.keys[0].tensor
+    is_usual = is_tensor(leaf) and impl.keys == STATE.keys[0].tensor
     is_usual = is_usual and impl.rank == form.rank and libtorch.requires_grad(impl)
     for dim in range(form.rank if is_usual else 0):  # `.data` may have been assigned since
         is_usual &= impl.sizes[dim] == form.sizes[dim]
@@ -174,7 +170,7 @@ def _add_leaf(visit: Visit, wrapper: Object) -> int:
         cpython.decref(leaf)
         return UNUSUAL
     cpython.incref(wrapper)
-    items = on_stack(Items).items
+    items = on_stack(Words).items
     items[0], items[1], items[2] = leaf, wrapper, cpython.new_int(visit.first_port)
     return survey.append_new(WALK.leaves, tuple_of(items, 3))
 
@@ -309,7 +305,7 @@ def _put_saved(node: Node, kind: Kind, is_opaque: bool) -> int:
         _put(position)
         if position == PyList(WALK.saved).length:
             value = _number(saved) if kind.takes_numbers else 0
-            if survey.append_new(WALK.saved, value if value else autograd.wrap_tensor(saved.address)):
+            if survey.append_new(WALK.saved, value or autograd.wrap_tensor(saved.address)):
                 return FAILED
     return 0
 
@@ -379,7 +375,7 @@ def _close_segment() -> int:
     for index in range(WALK.size_count):
         _put(WALK.sizes[index])
     _put(WALK.size_count)
-    items = on_stack(Items).items
+    items = on_stack(Words).items
     items[0] = cpython.new_bytes(WALK.key, WALK.key_length * WORD)
     items[1], items[2] = _move_to_tuple(WALK.nodes), _move_to_tuple(WALK.saved)
     items[3], items[4] = _ports(True), _ports(False)
@@ -405,7 +401,8 @@ def _ports(are_taken: bool) -> Object:
     count = 0
     for index in range(WALK.port_count):
         port = WALK.ports[WALK.open_ports[index]]
-        if port.number & 1 if are_taken else 1 - port.is_read:
+        is_chosen = port.number & 1 if are_taken else not port.is_read
+        if is_chosen:
             chosen[count] = cpython.new_int(WALK.open_ports[index])
             count += 1
     return tuple_of(chosen, count)

@@ -8,8 +8,8 @@ from smallops.native.abi.jit import SEEDING, JitFunction, JitOverload, JitVersio
 from smallops.native.abi.plan import DECLINED, DONE, Frame, Slot
 from smallops.native.abi.state import STATE
 from smallops.native.runtime import guards, pool
-from smallops.native.runtime.backups import Bytes
 from smallops.native.runtime.jit import arrays, forms, seeds
+from smallops.native.runtime.memory import Bytes
 from smallops.native.runtime.signature import read_thread
 from smallops.native.runtime.tuples import tuple_of
 from smallops.native.runtime.turns import let_others_run
@@ -115,8 +115,8 @@ def _may_write(overload: JitOverload, frame: Frame) -> bool:
 def _run(overload: JitOverload, frame: Frame, count: int, key: int) -> Object:
     collecting = cpython.pause_collector()  # a finalizer could change the tensors
     arguments = _arguments(overload, frame, count)
-    if collecting and not overload.shells:
-        cpython.resume_collector()
+    if not overload.shells:
+        cpython.resume_collector(collecting)
     result = with_key(overload.entry_point, arguments, overload.generators, key) if arguments else 0
     if result and result != STATE.none:
         result = _converted(overload, result, frame)
@@ -124,8 +124,7 @@ def _run(overload: JitOverload, frame: Frame, count: int, key: int) -> Object:
         for index in range(frame.argument_end):
             if frame.slots[index].impl and PyList(overload.shells).items[index] != STATE.none:
                 arrays.park(PyArray(PyList(overload.shells).items[index]))
-        if collecting:
-            cpython.resume_collector()
+        cpython.resume_collector(collecting)
     cpython.decref(arguments)
     if result and pool.needs_tidying():
         pool.tidy()

@@ -7,9 +7,9 @@ from smallops.native.abi.cpython import PyArray, PyFloat, PyTuple
 from smallops.native.abi.jit import JitResult, JitStep
 from smallops.native.abi.plan import DECLINED, DONE, FAILED, Frame, Words
 from smallops.native.abi.state import STATE
-from smallops.native.runtime.backups import Bytes
 from smallops.native.runtime.jit import arrays
 from smallops.native.runtime.jit.calls import with_key
+from smallops.native.runtime.memory import Bytes
 
 
 @scalar_loops
@@ -21,8 +21,7 @@ def call_kernel(frame: Frame, words: Pointer[int], entry_point: Object, argument
         arrays.point(PyArray(operand.shell), frame.slots[operand.slot].data + operand.offset, operand.strides, 1)
     collecting = cpython.pause_collector()
     result = with_key(entry_point, arguments, step.generators, to_bits(key[0]))
-    if collecting:
-        cpython.resume_collector()
+    cpython.resume_collector(collecting)
     status = DONE if result else _on_error(step)
     for index in range(step.result_count if result else 0):
         item = PyTuple(result).items[index] if step.returns_tuple else result
