@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from smallops.capture.custom_functions import CustomFunctions
-from smallops.capture.node_builder import NodeBuilder
+from smallops.capture.node_builder import UNKNOWN_ARRAYS, NodeBuilder
+from smallops.capture.screening import SUBSCRIPTS
 from smallops.capture.sharing import Array
 from smallops.capture.training import AutogradWatcher, is_known_function
 from smallops.dispatch.obstacles import Code, Obstacle, UnrecordableError
@@ -24,12 +25,14 @@ from smallops.dispatch.warned import Overheard, listening
 from smallops.graph.forms import form_of
 from smallops.graph.ir import Layout, Node, Root
 from smallops.graph.templates import flat_call
+from smallops.native.abi.probe import DTYPES
 from smallops.observer import objects
 from smallops.observer.call_instructions import NoConversions
 from smallops.observer.state import State
 from smallops.observer.status import Outlook
 from smallops.observer.tape import KINDS, form_of_array
 from smallops.observer.tracing import call_muted, call_unmuted
+from smallops.observer.warner import Warner
 from smallops.system.interruptions import raise_if_from_a_signal
 
 # NumPy's functions and methods that change nothing, and whose results' shapes do not depend on the elements.
@@ -53,6 +56,7 @@ _OF_SEQUENCES = {sum, min, max, any, all, math.prod, math.fsum}
 _OF_NUMBERS = {float, int, abs, round, pow, min, max, *(each for each in vars(math).values() if callable(each))}
 _OF_NUMBERS |= {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")}
 _OF_NUMBERS -= {math.frexp, math.modf}  # which give tuples
+_TENSOR_OPTIONS = {"dtype", "device", "requires_grad"}
 _SCALARS = (int, float, np.integer, np.floating, np.bool_)
 _TYPED: list[Any] = [getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Byte", "Bool")]
 _LEGACY = {torch.Tensor: None} | {each: each.dtype for each in _TYPED}
@@ -68,7 +72,11 @@ _CALLABLES = (
 
 
 class Conversions(NoConversions):
-    def __init__(self, nodes: NodeBuilder, state: State, autograd: AutogradWatcher, functions: CustomFunctions) -> None:
+    """Makes and records the conversions of one recorded call, for the observer and for the function mode."""
+
+    def __init__(
+        self, nodes: NodeBuilder, state: State, autograd: AutogradWatcher, functions: CustomFunctions, warner: Warner
+    ) -> None:
         self._sizes = nodes.sizes
         self._nodes = nodes
         self._status = nodes.status
@@ -78,6 +86,7 @@ class Conversions(NoConversions):
         self._state = state
         self._autograd = autograd
         self._functions = functions
+        self._warner = warner
         self._tensors: dict[int, tuple[Array, torch.Tensor]] = {}  # by an array's id: the array and its tensor
         self._bases: dict[int, Array] = {}  # by id, the base of each view that is the same part of it at each call
 
@@ -162,10 +171,43 @@ class Conversions(NoConversions):
 
     # For the function mode
 
-    def tensor_of(self, array: Array) -> torch.Tensor:
+    def with_tensors(self, name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """Return the same call with tensors for its arrays, and for its lists of changing numbers."""
+        if name in SUBSCRIPTS:
+            key = tuple(map(self._as_index, args[1])) if type(args[1]) is tuple else self._as_index(args[1])
+            args = args[0], key, *args[2:]
+        elif name in ("tensor", "as_tensor", "asarray") and len(args) == 1 and kwargs.keys() <= _TENSOR_OPTIONS:
+            if type(args[0]) is np.ndarray and (args[0].ndim or name != "asarray"):
+                options = {"requires_grad": False} | ({"copy": True} if name == "tensor" else {})
+                data = self._writable(args[0]) if name == "tensor" else args[0]
+                func = torch.asarray
+                args = (self._tensor_of(data),)
+                kwargs = options | kwargs
+            elif _can_be_stacked(args[0], kwargs.get("dtype")):
+                with self._nodes.unwatched:
+                    self._warner.listened_to(func)(*args, **kwargs)  # which warns once that this is slow
+                rows = torch.stack([self._tensor_of(self._writable(each)) for each in args[0]])
+                func = torch.asarray
+                args = (rows,)
+                kwargs = {"requires_grad": False} | kwargs
+            elif not kwargs.get("requires_grad") and _has_only_numbers(args[0]):
+                return torch.Tensor.detach, (self._nodes.convert(func, args, kwargs),), {}
+        if np.ndarray in map(type, leaves((args, kwargs))):
+            raise UnrecordableError(Code.NUMPY, UNKNOWN_ARRAYS.format(name))
+        return func, args, kwargs
+
+    def _as_index(self, index: Any) -> object:
+        if type(index) is np.ndarray and index.dtype in (np.int64, np.int32, np.bool_):
+            return self._tensor_of(index)
+        has_symbolic = type(index) is list and any(map(self._tape.is_symbolic, index))
+        if has_symbolic and all(isinstance(each, int | np.int64) for each in index):
+            return self._nodes.convert(torch.tensor, (index,), {})
+        return index
+
+    def _tensor_of(self, array: Array) -> torch.Tensor:
         """Return a tensor that shares an array's memory and has a root in the graph."""
         if id(array) in self._bases and form_of(array) and array.size:
-            base = self.tensor_of(self._bases[id(array)])
+            base = self._tensor_of(self._bases[id(array)])
             strides = [each // array.itemsize for each in array.strides]
             start = array.ctypes.data - base.data_ptr()
             return base.as_strided(array.shape, strides, start // array.itemsize).detach()
@@ -173,7 +215,7 @@ class Conversions(NoConversions):
             self._tensors[id(array)] = array, self._new_root(array)
         return self._tensors[id(array)][1].detach()
 
-    def writable(self, array: Array) -> Array:
+    def _writable(self, array: Array) -> Array:
         """Return an array, or a copy if it is read-only, which torch would warn of. The caller must only read it."""
         if array.flags.writeable:
             return array
@@ -324,6 +366,18 @@ _IN_PLACE = "iadd isub imul imatmul itruediv ifloordiv imod ipow iand ior ixor i
 for _name in (*_OPERATORS.split(), *_IN_PLACE.split(), "getitem"):
     setattr(_Operand, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 _OUT_OF_PLACE = {getattr(operator, f"__{name}__"): getattr(operator, f"__{name[1:]}__") for name in _IN_PLACE.split()}
+
+
+def _can_be_stacked(data: Any, dtype: Any) -> bool:
+    """Return whether stacking a list of arrays gives the same as `torch.tensor`, which converts number by number."""
+    if not (type(data) in (list, tuple) and all(type(each) is np.ndarray and form_of(each) for each in data)):
+        return False
+    is_alike = len({(each.dtype, each.shape) for each in data}) == 1 and data[0].ndim and data[0].size
+    return bool(is_alike) and (dtype in (None, torch.float32, torch.float64) or DTYPES.get(dtype) == data[0].dtype)
+
+
+def _has_only_numbers(data: object) -> bool:
+    return all(isinstance(each, (*KINDS, bool)) for each in leaves(data))
 
 
 def _is_data(value: Any) -> bool:

@@ -5,13 +5,13 @@ If its node outlasts the call, that becomes part of a fused node, and `backward`
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from smallops.capture.node_builder import NodeBuilder
-from smallops.capture.training import AutogradWatcher
+from smallops.capture.training import AutogradWatcher, is_differentiated
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.trees import Args, Kwargs, tensors_in
 from smallops.observer.mode_stacks import FUNCTION_MODES
@@ -58,7 +58,7 @@ class CustomFunctions:
         self._nodes.sizes.tie()
         for tensor in tensors:
             self._nodes.tracker.meet(tensor)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        if is_differentiated(tensors):
             self._switches.builds_a_graph()
 
     def has_made(self, node: object) -> bool:
@@ -72,9 +72,9 @@ class CustomFunctions:
         def enter(_: object) -> None:
             FUNCTION_MODES.push(function_mode)  # the engine puts the stack back after each node
 
-        hooks: list[Callable[[], None]] = [node.register_prehook(enter).remove for node in nodes]
+        hooks = [node.register_prehook(enter) for node in nodes]
         try:
             yield
         finally:
-            for remove in hooks:
-                remove()
+            for hook in hooks:
+                hook.remove()

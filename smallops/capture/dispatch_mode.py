@@ -65,7 +65,7 @@ class _Traits:
         is_aten = func.namespace == "aten"
         self.is_composite = is_aten and has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
         self.reads_values = torch.Tag.data_dependent_output in tags
-        self.shape_depends_on_values = torch.Tag.dynamic_output_shape in tags
+        self.shape_depends_on_values = torch.Tag.dynamic_output_shape in tags and not self.is_composite
         self.draws = torch.Tag.nondeterministic_seeded in tags and "attention_for_cpu" not in self.name  # no dropout
         op = aten.op_for(func) if is_aten else None
         fills = (op and op.numbers is NumberUse.NOT_IN_GRADIENT) or self.name in RANDOM_FILLS
@@ -151,7 +151,7 @@ class DispatchMode(QuietDispatchMode):
             result = self._by_torch(func, args, kwargs) if run is None else run()
         traits = _traits(func)
         if traits.skips_version_bump and (traits.name.endswith("_") or "out" in kwargs):  # a mode loses it
-            counted = [each for each in _written(func, "", args, kwargs) if not each.is_inference()]
+            counted = [each for each in _written(func, args, kwargs) if not each.is_inference()]
             torch.autograd.graph.increment_version(counted)
         return result
 
@@ -165,7 +165,7 @@ class DispatchMode(QuietDispatchMode):
         name = traits.name
         if func.namespace == "profiler":
             return None
-        _check_op(func, args, self._status.is_asked)
+        counted = _check_op(func, args, self._status.is_asked)
         if traits.is_composite:
             return lambda: self._call_in_mode(by_dispatch_key(func), _COMPOSITE, *args, **kwargs)
         if name in _ONLY_FORM:
@@ -183,10 +183,10 @@ class DispatchMode(QuietDispatchMode):
             return lambda: self._call_in_mode(lambda: func(args[0], args[1].clone(), **kwargs))
         if replacement := self._lstms.replacement_for(func, args):
             return lambda: self._call_in_mode(replacement, *args)
-        if _has_a_dynamic_shape(func, args) and (counted := masks.with_counts(func, args)):
+        if counted:
             self._sizes.tie()
             return lambda: self._decomposed(func, counted, args, kwargs, tensors)
-        if (parts := decomposition_of(func, tensors)) and not _trains(name, args):
+        if (parts := decomposition_of(func, tensors)) and not _is_training_batch_norm(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._prepare_node(func, args, kwargs, tensors)
 
@@ -228,7 +228,9 @@ class DispatchMode(QuietDispatchMode):
             reason = f"`{traits.name}` changes the shape of a tensor that it did not make"
             raise UnrecordableError(Code.TENSOR_METADATA, reason)
         is_free = traits.only_views or traits.is_uninitialised
-        written = [] if traits.only_views else _written(func, traits.name, args, kwargs)
+        written = [] if traits.only_views else _written(func, args, kwargs)
+        if _is_training_batch_norm(traits.name, args):  # its schema omits the writes to the running statistics
+            written += tensors_in(args[3:5])
         marked, named = (args, kwargs) if is_free else self._with_symbolic_numbers(func, args, kwargs)
         reason = NO_KERNEL if is_free else ""  # neither does any arithmetic, so no kernel is looked for
         make_node, call = self._nodes.prepare(traits.name, func, marked, named, written, traits.draws, reason)
@@ -317,17 +319,17 @@ class DispatchMode(QuietDispatchMode):
         return lambda: outcome
 
 
-def _check_op(func: OpOverload, args: Any, is_asked: bool) -> None:
+def _check_op(func: OpOverload, args: Any, is_asked: bool) -> Callable[..., object] | None:
+    """Raise unless an op can be recorded. If a mask decides its shape, return the function that reads the counts."""
     if func.namespace not in ("aten", "profiler"):
         raise UnrecordableError(Code.UNKNOWN_OP, f"it calls {func}")
-    # Each count of a mask takes a recording, which is too costly for `accelerate` to risk.
-    if _has_a_dynamic_shape(func, args) and not (is_asked and masks.with_counts(func, args)):
-        raise UnrecordableError(Code.DYNAMIC_SHAPE, f"the shape that `{_traits(func).name}` gives depends on values")
-
-
-def _has_a_dynamic_shape(func: OpOverload, args: Any) -> bool:
     traits = _traits(func)
-    return traits.shape_depends_on_values and not traits.is_composite and (traits.name != "index" or _has_mask(args[1]))
+    if not traits.shape_depends_on_values or (traits.name == "index" and not masks.has_mask(args[1])):
+        return None
+    # Each count of a mask takes a recording, which is too costly for `accelerate` to risk.
+    if not (is_asked and (counted := masks.with_counts(func, args))):
+        raise UnrecordableError(Code.DYNAMIC_SHAPE, f"the shape that `{traits.name}` gives depends on values")
+    return counted
 
 
 def _layouts(value: object) -> list[object]:
@@ -363,18 +365,13 @@ def _interleave(a: Tensor, b: Tensor) -> bool:
     return len(a) > 1 and a.shape[1] <= gap <= a.stride(0) - a.shape[1]
 
 
-def _has_mask(indices: list[Tensor | None]) -> bool:
-    return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
-
-
-def _trains(name: str, args: Any) -> bool:
+def _is_training_batch_norm(name: str, args: Any) -> bool:
     return name == "native_batch_norm" and args[5]
 
 
-def _written(func: OpOverload, name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    values = [args[index] if index < len(args) else kwargs.get(key) for index, key in _traits(func).written]
-    values += args[3:5] if _trains(name, args) else ()  # its schema omits the writes to the running statistics
-    return tensors_in(values)
+def _written(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """Return the tensors that an op writes, according to its schema."""
+    return tensors_in([args[index] if index < len(args) else kwargs.get(key) for index, key in _traits(func).written])
 
 
 def _single_op(func: OpOverload, args: Args) -> object:

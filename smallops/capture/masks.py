@@ -19,6 +19,11 @@ aten = torch.ops.aten
 _MAX_ELEMENTS = 1 << 10  # above this, torch's `nonzero` is quicker than the parts
 
 
+def has_mask(indices: list[Tensor | None]) -> bool:
+    """Return whether any of the indices of `aten.index` is a mask."""
+    return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
+
+
 def with_counts(op: OpOverload, args: Any) -> Callable[..., object] | None:
     """Return a function of an op's arguments that reads the counts, or None if the op's shape depends on more.
 
@@ -37,9 +42,8 @@ def is_on_nothing(func: OpOverload, node: Node, kwargs: Kwargs) -> bool:
     if not node.makes or node.writes or any(each.layout.extent for each in node.makes):
         return False
     is_simple = torch.Tag.pointwise in func.tags or node.name in ("rand", "randn", "rand_like", "randn_like")
-    is_simple |= node.name == "index" and not any(
-        each.layout.extent for each in node.operands[1:] if type(each) is View
-    )
+    if node.name == "index":
+        is_simple |= not any(each.layout.extent for each in node.operands[1:] if type(each) is View)
     return is_simple and Symbol not in map(type, node.operands) and not tensors_in(kwargs)
 
 

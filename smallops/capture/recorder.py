@@ -91,7 +91,7 @@ class Recorder:
         self.autograd = autograd = make_watcher(status, tracker, state, self.switches, sizes)
         self.dispatch_mode = DispatchMode(nodes, autograd, self.lstms, self.switches, self.interruptions, warner)
         functions = CustomFunctions(nodes, state, self.switches, autograd)
-        self._conversions = conversions = Conversions(nodes, state, autograd, functions)
+        self._conversions = conversions = Conversions(nodes, state, autograd, functions, warner)
         self.function_mode = FunctionMode(
             nodes, self.dispatch_mode, conversions, self.splicer, autograd, functions, self.switches, warner
         )

@@ -13,6 +13,7 @@ from smallops.dispatch.trees import Args, Kwargs, leaves, tensors_in
 
 SUBSCRIPTS = {"__getitem__", "__setitem__"}
 TAKING_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new", *SUBSCRIPTS}
+IN_A_MODE = "it enters a torch mode, a function transform or autocast"
 
 _ESCAPES = {
     *("__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "_typed_storage"),

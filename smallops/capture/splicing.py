@@ -52,7 +52,7 @@ class Splicer:
     def _splice(self, op: Op, in_torch: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         with DisableTorchFunction():
             tensors = tensors_in((args, kwargs))
-            needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+            needs_grad = training.is_differentiated(tensors)
         if needs_grad and not op.ignores_grad:
             self._follow_numbers(op, in_torch, args, kwargs)
             return call_unmuted(in_torch, args, kwargs)  # which is then recorded op by op

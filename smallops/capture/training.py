@@ -41,6 +41,11 @@ class AutogradWatcher(Protocol):
     def clear(self) -> None: ...
 
 
+def is_differentiated(tensors: list[torch.Tensor]) -> bool:
+    """Return whether autograd would build a graph for a call on some tensors."""
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
 def is_known_function(function: Any) -> bool:
     """Return whether an `autograd.Function` is known to do nothing in either direction but make ops."""
     if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
