@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 from smallops.compiler.dependencies import nested
-from smallops.observer.objects import DICT_VIEWS, PLAIN_ATOMS
+from smallops.observer.objects import DICT_VIEWS, NUMPY_DISPATCHER, PLAIN_ATOMS
 from smallops.torch_internals import (
     DisableTorchFunction,
     DisableTorchFunctionSubclass,
@@ -146,13 +146,14 @@ def is_arithmetic(function: types.FunctionType) -> bool:
     modules = [value for value in function.__globals__.values() if value is math or value is np]
     namespaces = [function.__globals__, *map(vars, modules), vars(np.ndarray), vars(builtins)]
     names = {name for code in nested(function.__code__) for name in code.co_names}
+    # `print` stands for a name that is not found, since it is not pure either.
     values = [next((each[name] for each in namespaces if name in each), print) for name in names]
     values += [cell.cell_contents for cell in function.__closure__ or ()]
 
     def is_known(value: object) -> bool:
         if hasattr(value, "py_func"):
             return value.py_func is function or is_arithmetic(value.py_func)
-        is_data = type(value) in (*PLAIN_ATOMS, np.ndarray, np.ufunc, type(np.sum), types.GetSetDescriptorType)
+        is_data = type(value) in (*PLAIN_ATOMS, np.ndarray, np.ufunc, NUMPY_DISPATCHER, types.GetSetDescriptorType)
         is_function = callable(value) and (is_pure_class(value) if isinstance(value, type) else is_pure(value))
         return is_data or is_function or any(value is each for each in (len, math, np))
 

@@ -122,12 +122,12 @@ def own_dict(state: State, holder: Any) -> dict[Any, object] | None:
 
 def _need_identity(state: State, holder: object, reason: str) -> None:
     state.rely_on_identity(holder)
-    if state.is_argument(holder) and not state.is_tied(holder):
+    if state.is_argument(holder) and not state.is_found_variable(holder):
         raise UnrecordableError(Code.TENSOR_ATTRIBUTE, reason)
 
 
 def _read_own(state: State, holder: Any, name: str) -> object:
-    if state.is_argument(holder) and not state.is_tied(holder):
+    if state.is_argument(holder) and not state.is_found_variable(holder):
         state.slots.guard_lack_of(holder, name)
     if issubclass(type(holder), objects.PROXIES):
         state.contents(holder)

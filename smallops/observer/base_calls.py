@@ -47,7 +47,8 @@ class BaseCalls(abc.ABC):
         if id(callee) in self.state.found and not hasattr(callee, "__objclass__"):
             return self.state.source(callee)
         if id(receiver) in self.state.found:
-            return self.state.source(receiver) + f".{name}" * bool(name)
+            source = self.state.source(receiver)
+            return f"{source}.{name}" if name else source
         return getattr(callee, "__qualname__", type(callee).__name__)
 
     def special(self, holder: object, name: str, *args: object) -> None:
@@ -105,8 +106,8 @@ class BaseCalls(abc.ABC):
             self.tape.pin(item)  # such as where `enumerate` starts
 
     def compare_identities(self, first: object, second: object) -> None:
-        for one, other in ((first, second), (second, first)):
-            self.state.identity(other, beside=one)
+        self.state.guard_identity(second, beside=first)
+        self.state.guard_identity(first, beside=second)
 
     def operate(self, *operands: object) -> None:
         """Guard comparing, printing or joining some values, which may read all that they hold."""
@@ -149,13 +150,14 @@ class BaseCalls(abc.ABC):
         for value in pending:  # it grows meanwhile
             kind = type(value)
             if (freely or by_address) and not _has_no_use_for_addresses(value, freely):
-                self.state.trust()
+                self.state.note_exposed_address()
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 self.state.special_methods(value)
             elif kind is torch.Size:
                 numbers += self.tape.symbolic_in(value)
             elif kind in objects.PLAIN_ATOMS:
-                numbers += [value] * self.tape.is_symbolic(value)
+                if self.tape.is_symbolic(value):
+                    numbers.append(value)
             elif id(value) not in seen:
                 seen.add(id(value))
                 pending += self._look_into(value, freely)

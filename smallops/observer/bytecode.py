@@ -39,7 +39,9 @@ def instructions(code: types.CodeType) -> dict[int, Instruction]:
     found: dict[int, Instruction] = {}
     prefix = None
     keywords = ()
-    for each in (each for each in listed if each.offset in depths):
+    for each in listed:
+        if each.offset not in depths:
+            continue
         if each.opname == "EXTENDED_ARG":
             prefix = each.offset if prefix is None else prefix
             continue

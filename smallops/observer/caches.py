@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,8 @@ def _result_offset() -> int:
 
 
 def _key(mark: object, is_typed: bool, args: Args, kwargs: Kwargs) -> object:
-    key = (*args, *[mark] * bool(kwargs), *(each for pair in kwargs.items() for each in pair))
+    """Return the key that `lru_cache` makes of a call's arguments."""
+    key = (*args, mark, *itertools.chain(*kwargs.items())) if kwargs else tuple(args)
     if is_typed:
         return (*key, *map(type, (*args, *kwargs.values())))
     return key[0] if len(key) == 1 and type(key[0]) in (int, str) else key

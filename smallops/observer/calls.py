@@ -6,7 +6,6 @@ import types
 from collections.abc import Iterator
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from smallops.dispatch.function import NativeFunction, OpFunction
@@ -19,7 +18,6 @@ from smallops.torch_internals import is_function_mode_enabled
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _COMPILED = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _OF_KEYWORDS = (dict, collections.OrderedDict, types.SimpleNamespace)  # these only store their keyword arguments
-_NUMPY_DISPATCHER = type(np.sum)
 
 Resolved = tuple[Any, tuple[object, ...], dict[str, object]]  # a function and its arguments
 
@@ -73,7 +71,7 @@ class Calls(BaseCalls):
             return self.resolve(function.__func__, args, kwargs)
         if issubclass(kind, OpFunction):
             self.hand_to_torch((*args, *kwargs.values()))
-        if kind is _NUMPY_DISPATCHER:
+        if kind is objects.NUMPY_DISPATCHER:
             self.hand_over((args, kwargs), freely=True)
             return self.resolve(function._implementation, args, kwargs)  # noqa: SLF001 - NumPy's
         if hasattr(kind, "_numba_type_"):

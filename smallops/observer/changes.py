@@ -42,6 +42,7 @@ class Assignment(NamedTuple):
 
 class Appending(NamedTuple):
     container: Any
+    base: Any  # `list` or `deque`, whose own methods bypass those of a subclass
     before: tuple[object, ...]
     items: list[object]
     change: Change
@@ -51,10 +52,6 @@ class Appending(NamedTuple):
         expected = collections.deque([*self.before, *self.items], getattr(self.container, "maxlen", None))
         found = list(self.base.__iter__(self.container))
         return len(found) == len(expected) and all(map(operator.is_, found, expected))
-
-    @property
-    def base(self) -> Any:
-        return list if issubclass(type(self.container), list) else collections.deque
 
 
 class Changes:
@@ -90,7 +87,7 @@ class Changes:
     def append(self, container: Any, items: list[object], change: Change) -> None:
         if id(container) not in self.appendings:
             base: Any = list if issubclass(type(container), list) else collections.deque
-            self.appendings[id(container)] = Appending(container, tuple(base.__iter__(container)), [], change)
+            self.appendings[id(container)] = Appending(container, base, tuple(base.__iter__(container)), [], change)
         self.appendings[id(container)].items.extend(items)
 
     def appended_count(self) -> int:

@@ -202,13 +202,13 @@ class Instructions(CallInstructions):
         count = instruction.number if instruction.name.startswith("BUILD") else 1
         step = 2 if "MAP" in instruction.name else 1
         if step == 1:  # a set's order depends on addresses
-            self._state.trust()
+            self._state.note_exposed_address()
         self._tape.pin(_operands(slots, instruction, count * step)[::step] if self._tape.numbers else ())
 
     @handles("SET_UPDATE")
     def _hash_all(self, frame: FrameType, slots: Slots, instruction: Instruction) -> None:
         self._iterate(frame, slots, instruction)
-        self._state.trust()
+        self._state.note_exposed_address()
         self._in_compiled_code.add(id(frame))
         self.calls.hand_over([slots[instruction.top - 1]])
 

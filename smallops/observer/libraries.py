@@ -42,7 +42,8 @@ _SKIPPED = (
     *("python/collections/__init__.py:namedtuple", "torch/autograd/function.py:FunctionMeta.__init__"),
 )
 _NOT_SKIPPED = (  # these pass on the program's own calls and lookups
-    *("python/collections/__init__.py:namedtuple.<locals>._", "torch/overrides.py:_get_current_function_mode"),
+    "python/collections/__init__.py:namedtuple.<locals>._",
+    "torch/overrides.py:_get_current_function_mode",
 )
 _OF_WARNINGS = ("_showwarnmsg", "catch_warnings.", "simplefilter", "filterwarnings", "WarningMessage.")
 _OPAQUE = (

@@ -34,8 +34,12 @@ class Location(NamedTuple):
         return objects.stored_attribute(holder, key)
 
     def set(self, value: object) -> None:
-        function, operands = self.deleter() if value is ABSENT else self.setter()
-        function(self.holder, *operands, *[value] * (value is not ABSENT))
+        if value is ABSENT:
+            function, operands = self.deleter()
+            function(self.holder, *operands)
+        else:
+            function, operands = self.setter()
+            function(self.holder, *operands, value)
 
     def swap(self, old: object, new: object) -> None:
         """Assign `new` if `old` is still there. No Python runs between the test and the write, so that is atomic."""

@@ -31,13 +31,8 @@ _ASSIGNING = {"__setitem__", "__delitem__", "setdefault", "pop"}
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "__dir__"}
 REFLECTIVE = {"__getattribute__", "__setattr__", "__delattr__", *_COPYING}
 _STORING = {"append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "__setitem__", "__delitem__"}
-_STORING_THE_LAST = {
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "__setitem__",
-}  # these store their last argument unread
+# These store their last argument unread.
+_STORING_THE_LAST = {"append", "appendleft", "extend", "insert", "__setitem__"}
 _SHALLOW = {*_STORING, "__iter__", "__reversed__", "__len__", "__getitem__", "keys", "values", "items", "copy"}
 _SHALLOW |= {"reverse", "rotate"}
 # These only tell which line to blame. Whether anything has changed is judged by the guards.
@@ -53,8 +48,7 @@ def method(calls: BaseCalls, owner: object, name: str, receiver: Any, *args: Any
     state = calls.state
     kind = type(receiver)
     if name == "__getattribute__" and len(args) == 1:
-        calls.tape.pin(receiver if calls.tape.is_symbolic(receiver) else None)
-        calls.go_on_to(attributes.read(state, receiver, args[0]))
+        _read_attribute(calls, receiver, args[0])
     elif name in ("__setattr__", "__delattr__") and args:
         calls.go_on_to(attributes.write(state, receiver, *args))
     elif name in _COPYING and owner in (object, type, types.ModuleType, types.SimpleNamespace, *objects.MAPPINGS):
@@ -85,6 +79,12 @@ def method(calls: BaseCalls, owner: object, name: str, receiver: Any, *args: Any
     else:
         return receiver is vars(logging)["_lock"]  # it protects only what is guarded anyway
     return True
+
+
+def _read_attribute(calls: BaseCalls, holder: object, name: str) -> None:
+    if calls.tape.is_symbolic(holder):
+        calls.tape.pin(holder)
+    calls.go_on_to(attributes.read(calls.state, holder, name))
 
 
 def _of_a_dict(calls: BaseCalls, name: str, mapping: dict[object, object], *args: object) -> None:
@@ -187,8 +187,7 @@ def _accessor(name: str, calls: BaseCalls, member: property, holder: object, *va
 
 
 def _stored(calls: BaseCalls, member: Any, holder: object, *_: object) -> None:
-    calls.tape.pin(holder if calls.tape.is_symbolic(holder) else None)
-    calls.go_on_to(attributes.read(calls.state, holder, member.__name__))
+    _read_attribute(calls, holder, member.__name__)
 
 
 def _is_instance(calls: BaseCalls, item: Any, classes: object) -> None:
@@ -202,10 +201,10 @@ def _is_instance(calls: BaseCalls, item: Any, classes: object) -> None:
 
 
 def _identity(calls: BaseCalls, item: object) -> None:
-    """Guard a call of `id`. A library calls it only to hash a tensor, which `Reads.identity` covers."""
+    """Guard a call of `id`. A library calls it only to hash a tensor, which `Reads.guard_identity` covers."""
     state = calls.state
     state.rely_on_identity(item)
-    state.trust()
+    state.note_exposed_address()
     if state.in_library:
         return
     if state.is_argument(item):
@@ -217,7 +216,7 @@ def _identity(calls: BaseCalls, item: object) -> None:
 
 def _hash(calls: BaseCalls, item: object) -> None:
     calls.state.rely_on_address(item)
-    calls.state.trust()
+    calls.state.note_exposed_address()
 
 
 def _current_exception(calls: BaseCalls) -> None:

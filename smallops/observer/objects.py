@@ -29,6 +29,7 @@ SEQUENCES = (list, set, collections.deque)  # besides dicts, the containers that
 DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 DICT_VIEWS += tuple(type(getattr(collections.OrderedDict(), name)()) for name in ("keys", "values", "items"))
 PROXIES: Any = weakref.ProxyTypes
+NUMPY_DISPATCHER = type(np.sum)  # of the functions that `__array_function__` can override
 CACHED_FUNCTION = type(functools.cache(len))
 CACHE_ENTRY = next(each for each in object.__subclasses__() if each.__name__ == "_lru_list_elem")  # of a bounded cache
 

@@ -59,7 +59,8 @@ class Observer:
         self._instructions_left = MAX_INSTRUCTIONS
         self._looks_left = _MAX_LOOKS
         self._why_too_costly = why_too_costly
-        self.instruction_count = self._op_count = 0
+        self.instruction_count = 0
+        self._op_count = 0
 
     def start(self, instructions: Instructions) -> None:
         self._use(instructions)

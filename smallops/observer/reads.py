@@ -73,9 +73,9 @@ class Reads:
         self._outside_queries: dict[Hashable, tuple[Callable[..., object], tuple[object, ...], str]] = {}
         self._known_by_identity: set[int] = set()  # ids of objects reached twice, or compared with another
         self._whole: set[int] = set()  # ids of objects whose contents are all guarded
-        self._measured: set[int] = set()  # whose length is
-        self._typed: set[int] = set()  # whose type is
-        self._classes: set[int] = set()  # whose special methods are
+        self._measured: set[int] = set()  # ids of objects whose length is guarded
+        self._typed: set[int] = set()  # ids of objects whose type is guarded
+        self._classes: set[int] = set()  # ids of classes whose special methods are guarded
         self.without_variables: set[int] = set()
         self.memories = Memories()
         self.holdings = Holdings(self.sources.of)
@@ -109,7 +109,7 @@ class Reads:
         self._add(item, slot, Guard(kinds.SUBJECT, weakref.ref(arguments), slot, slot, item, "an argument"))
         self.sources.await_name(item)
 
-    def trust(self) -> None:
+    def note_exposed_address(self) -> None:
         """Note that compiled code has an object whose address it might use. A library would not let that show."""
         self.may_rely_on_an_address |= not self.in_library
 
@@ -176,7 +176,8 @@ class Reads:
     def is_changing_array(self, item: object) -> bool:
         return id(item) in self.tape.arrays
 
-    def is_tied(self, item: object) -> bool:
+    def is_found_variable(self, item: object) -> bool:
+        """Return whether a variable's object has been found too, so that a replay will have that very one."""
         return id(item) in self.found and self.slots.of(item) in self.variables.objects
 
     # Reads. Each returns what is there, or `ABSENT`.
@@ -206,19 +207,18 @@ class Reads:
         if not self._is_variable(location, value, source, among_others):
             self._add(location.holder, location.key, location.guard(value, source))
             return value
-        for slot in self.variables.take(location, value, source):
-            self._add_variable(slot)
+        self._make_variable(location, value, source)
         return location.get()
 
     def _is_variable(self, location: Location, value: object, source: str, among_others: bool) -> bool:
         is_fixed = id(value) in self.found or id(location.holder) in self.without_variables
         return not is_fixed and self.variables.wants(location, value, source, among_others)
 
-    def _add_variable(self, slot: int) -> None:
-        if type(item := self.variables.objects[slot]) in KINDS:
-            return
-        self.slots.add(slot, item)
-        self.sources.put_if_new(item, self.variables.listed[slot - min(self.variables.objects)].name)
+    def _make_variable(self, location: Location, value: object, source: str) -> None:
+        for variable in self.variables.take(location, value, source):
+            if type(item := self.variables.objects[variable.slot]) not in KINDS:
+                self.slots.add(variable.slot, item)
+                self.sources.put_if_new(item, variable.name)
 
     def class_attribute(self, kind: type, name: str) -> Any:
         value = objects.class_attribute(kind, name)
@@ -285,7 +285,7 @@ class Reads:
         self._add(holder, None, Guard(kinds.QUERY, holder, function, 0, found, source))
         return found
 
-    def identity(self, item: object, beside: object = ABSENT) -> None:
+    def guard_identity(self, item: object, beside: object = ABSENT) -> None:
         """Guard whether a found object is also an argument: any argument, or just the one given as `beside`."""
         if beside is ABSENT or type(beside) not in objects.PLAIN_ATOMS:
             self.rely_on_identity(item)
@@ -398,14 +398,14 @@ class Reads:
             self._add(item, None, Guard(kinds.CALL, read, (item,), 0, before, source))
             for each in before:
                 if issubclass(type(each), torch.Tensor):
-                    self.identity(each)
+                    self.guard_identity(each)
 
     def _guard_dict(self, mapping: Any, source: str) -> None:
         self.length(mapping)
         keys = []
         for position, key, value in entries(mapping):
             if issubclass(type(self._reach(key, f"a key of {source}")), torch.Tensor):
-                self.identity(key)
+                self.guard_identity(key)
             location = Location(kinds.LOOKUP, mapping, key)
             shown = self.sources.of_item(mapping, key)
             is_plain = objects.is_plain_key(key)

@@ -31,17 +31,9 @@ _READING = {*LOOKING_UP, "__len__", "__iter__", "keys", "values", "items"}
 _COPIED_FROM_A_NODE = {"saved_tensors", "needs_input_grad", "apply"}
 _TAKING_A_NODE = {"getattr", "hasattr", "isinstance", "type", "__getattribute__"}
 # A copy has no history, and a gradient's strides need not be torch's.
-_NOT_OF_A_COPY = {
-    "grad_fn",
-    "_base",
-    "_is_view",
-    "is_set_to",
-    "stride",
-    "is_contiguous",
-    "dim_order",
-    "view",
-    "view_as",
-}
+_OF_A_HISTORY = ("grad_fn", "_base", "_is_view", "is_set_to")
+_OF_STRIDES = ("stride", "is_contiguous", "dim_order", "view", "view_as")
+_NOT_OF_A_COPY = {*_OF_A_HISTORY, *_OF_STRIDES}
 
 
 class Stopped(BaseException):

@@ -45,8 +45,8 @@ class SlotGuards:
         guard = Guard(kinds.ARGUMENT_QUERY, None, function, self.of(tensor), function(tensor), source)
         self._guards.setdefault((guard.kind, guard.position, source), guard)
 
-    def keep_from(self, item: object, beside: object = ABSENT) -> None:
-        """Guard that an object does not turn up in any other slot or, given `beside`, in a slot that holds that."""
+    def keep_from(self, item: object, beside: object) -> None:
+        """Guard that an object does not turn up in the slot of `beside` or, if that is `ABSENT`, in any other."""
         for slot, each in self._objects.items():
             if each is not item and (beside is ABSENT or beside is each):
                 self.keep_out_of(slot, item)

@@ -11,10 +11,7 @@ from smallops.native.runtime import guards as kinds
 from smallops.native.runtime.replay import TUPLE_ITEM
 from smallops.observer import objects
 from smallops.observer.changes import Change
-from smallops.observer.guards import (
-    ABSENT,
-    Guard,
-)
+from smallops.observer.guards import ABSENT, Guard
 from smallops.observer.libraries import user_line
 from smallops.observer.locations import Location
 from smallops.observer.reads import Reads
@@ -63,9 +60,9 @@ class State(Reads):
             return
         taken = self.variables.taken.get(where)
         before = taken.original if taken else location.get()
-        was_read = bool(taken or where in self._guards)
-        was_read |= id(holder) in self._whole
-        change = Change(source, user_line(), True, self.in_library and was_read and before is ABSENT)
+        was_read = bool(taken) or where in self._guards or id(holder) in self._whole
+        fills_a_cache = self.in_library and was_read and before is ABSENT
+        change = Change(source, user_line(), is_ours=True, fills_a_cache=fills_a_cache)
         self.changes.assign(location, before, was_read, change)
 
     def append(self, container: object, items: list[object]) -> None:
@@ -86,10 +83,11 @@ class State(Reads):
             self._handed_over[id(holder)] = holder
         elif not issubclass(type(holder), torch.Tensor) or (is_certain and key != "grad"):
             self._rewrite_count += 1
-        change = Change("", user_line(), True, by_library or self.in_library)
+        change = Change("", user_line(), is_ours=True, fills_a_cache=by_library or self.in_library)
         subject = 0 if issubclass(type(holder), type) else id(holder)  # a write to a class shows in its subclasses too
-        for where in [(subject, key)] + [(subject, ABSENT)] * (subject in self._whole):
-            self.changes.note(where, change, is_certain)
+        self.changes.note((subject, key), change, is_certain)
+        if subject in self._whole:
+            self.changes.note((subject, ABSENT), change, is_certain)
         if is_certain and key is ABSENT:
             self.changes.rewritten.add(subject)
 
@@ -152,7 +150,7 @@ class State(Reads):
             is_location = kind in (kinds.LOOKUP, kinds.ATTRIBUTE) or (kind, key) == (kinds.FIELD, "cell_contents")
             if is_location and id(log := guard.expected) in logs and not self.slots.of(log):
                 del self._guards[where], self.found[id(log)]
-                self._add_variable(*self.variables.take(Location(kind, guard.holder, key), log, guard.source))
+                self._make_variable(Location(kind, guard.holder, key), log, guard.source)
 
     def keep_containers_apart(self, arguments: dict[int, object], are_changed: bool) -> None:
         """Guard that a list or a dict in a slot is not another that the call reads, if either is changed."""
@@ -169,7 +167,7 @@ class State(Reads):
         """Guard that no argument among some tensors is one of the others."""
         for argument in filter(self.is_argument, tensors):
             for other in tensors:
-                self.identity(other, beside=argument)
+                self.guard_identity(other, beside=argument)
 
     def listed_variables(self) -> tuple[Variable, ...]:
         """Return the variables as a graph has them, with references in place of their holders."""

@@ -40,6 +40,16 @@ _LITERALS = (int, float, bool, type, type(None))
 _SILENT = (bool, float, type, form_of_array)
 
 
+class Mark(NamedTuple):
+    """How many of each thing a tape had at some point."""
+
+    places: int
+    operations: int
+    outcomes: int
+    inputs: int
+    reads: int
+
+
 class Excerpt(NamedTuple):
     """The arithmetic that part of a call has done. Its own places begin at `first_place`."""
 
@@ -96,17 +106,35 @@ class Tape:
 
     def input(self, slot: int, value: object) -> object:
         self.inputs[len(self.values)] = slot
-        return self._tracked(self._add(value))
+        return self.tracked(self._add(value))
 
     def constant(self, number: object) -> object:
         """Return a symbolic number that is the same at each replay, such as a loop's index. Its uses cost nothing."""
         self._constants.add(place := self._add(number))
-        return self._tracked(place)
+        return self.tracked(place)
 
     def read(self, value: object) -> tuple[int, Any]:
         """Take in a value that a node gave. Return its place, and what the function gets."""
         self._reads.append(place := self._add(value))
-        return place, self._tracked(place)
+        return place, self.tracked(place)
+
+    def tracked(self, place: int) -> object:
+        """Return what the function gets for the value at a place. A number becomes symbolic, even within a list."""
+        value = self.values[place]
+        self._changing.add(place)
+        if type(value) in KINDS:
+            self._copies.append(copy := _copy_of(value))
+            self.numbers[id(copy)] = place
+            return copy
+        if type(value) is np.ndarray:
+            self.arrays.setdefault(id(value), place)
+        elif type(value) is list:
+            items = [self._item(place, index) for index in range(len(value))]
+            self._lists[id(items)] = place, items, items.copy()
+            return items
+        else:
+            self._outcomes.append(place)
+        return value
 
     def size(self, size: Size) -> object:
         """Return a symbolic number for a tensor's size."""
@@ -156,7 +184,7 @@ class Tape:
         self._add_operation(Operation(place, function, places, may_raise or may_warn, may_warn))
         if not is_numpys and self._tables.keys() & places:
             self._tabulate(place, function, places)
-        return self._tracked(place)
+        return self.tracked(place)
 
     def _add_operation(self, operation: Operation) -> None:
         self._operations.append(operation)
@@ -245,15 +273,16 @@ class Tape:
 
     # Repeating a part of the call
 
-    def mark(self) -> tuple[int, ...]:
-        return len(self.values), len(self._operations), len(self._outcomes), len(self.inputs), len(self._reads)
+    def mark(self) -> Mark:
+        return Mark(len(self.values), len(self._operations), len(self._outcomes), len(self.inputs), len(self._reads))
 
-    def since(self, mark: tuple[int, ...]) -> Excerpt | None:
+    def since(self, mark: Mark) -> Excerpt | None:
         """Return the arithmetic since a mark, if that is all on plain numbers that were there before."""
-        excerpt = Excerpt(mark[0], self._operations[mark[1] :], self._outcomes[mark[2] :])
+        excerpt = Excerpt(mark.places, self._operations[mark.operations :], self._outcomes[mark.outcomes :])
         used = (self.values[place] for each in excerpt.operations for place in (each.place, *each.operands))
         is_plain = not any(isinstance(each, np.generic | np.ndarray | list) for each in used)
-        return excerpt if is_plain and not self.lent and self.mark()[3:] == mark[3:] else None
+        has_new_sources = len(self.inputs) != mark.inputs or len(self._reads) != mark.reads
+        return excerpt if is_plain and not (self.lent or has_new_sources) else None
 
     def rehearse(self, excerpt: Excerpt, places: Mapping[int, int]) -> dict[int, object] | None:
         """Return an excerpt's values by place, with other `places` for some. If it goes otherwise, return None."""
@@ -287,9 +316,6 @@ class Tape:
         self._outcomes += (places.get(each, each) for each in excerpt.outcomes)
         return places
 
-    def number_at(self, place: int) -> object:
-        return self._tracked(place)
-
     # Afterwards
 
     def conditions(self, referring: Callable[[object], object]) -> Arithmetic:
@@ -301,9 +327,8 @@ class Tape:
 
     def finish(self, referring: Callable[[object], object] = lambda value: value) -> Arithmetic:
         """Return the tape's arithmetic. `referring` gives what is to stand for each constant in it."""
-        changing = self._changing
         values = tuple(
-            None if id(each) in self.arrays else each if place in changing else referring(each)
+            None if id(each) in self.arrays else each if place in self._changing else referring(each)
             for place, each in enumerate(self.values)
         )
         operations = tuple(each for each in self._operations if each.place not in self._constants)
@@ -326,27 +351,10 @@ class Tape:
         self.values.append(self._original(value))
         return len(self.values) - 1
 
-    def _tracked(self, place: int) -> object:
-        value = self.values[place]
-        self._changing.add(place)
-        if type(value) in KINDS:
-            self._copies.append(copy := _copy_of(value))
-            self.numbers[id(copy)] = place
-            return copy
-        if type(value) is np.ndarray:
-            self.arrays.setdefault(id(value), place)
-        elif type(value) is list:
-            items = [self._item(place, index) for index in range(len(value))]
-            self._lists[id(items)] = place, items, items.copy()
-            return items
-        else:
-            self._outcomes.append(place)
-        return value
-
     def _item(self, place: int, index: int) -> object:
         found = self._add(self.values[place][index])
         self._operations.append(Operation(found, operator.itemgetter(index), (place,), may_raise=False))
-        return self._tracked(found)
+        return self.tracked(found)
 
 
 def _or_none(function: Callable[..., object], *operands: object) -> object:

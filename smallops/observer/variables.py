@@ -103,17 +103,17 @@ class Variables:
             self._names[where] = source, self._sources[source]
         return self._names[where]
 
-    def take(self, location: Location, value: object, source: str) -> list[int]:
-        """Make a location a variable, and return the new slots. Each item of a tuple gets one too."""
-        start = self._first_slot + len(self.listed)
+    def take(self, location: Location, value: object, source: str) -> list[Variable]:
+        """Make a location a variable, and each item of a tuple there too. Return the new variables."""
+        count = len(self.listed)
         with DisableTorchFunction():
             self._add(*location, value, source)
         is_worked_on = type(value) in (*KINDS, np.ndarray) and id(value) not in self._tape.arrays
-        given = self._tape.input(start, value) if is_worked_on else value
+        given = self._tape.input(self._first_slot + count, value) if is_worked_on else value
         self.taken[location.where] = Taken(location, value, given, source)
         if given is not value:
             location.swap(value, given)
-        return list(range(start, self._first_slot + len(self.listed)))
+        return self.listed[count:]
 
     def put_back(self) -> None:
         """Restore the originals of the symbolic numbers that are still where `take` put them."""

@@ -119,7 +119,7 @@ class Observing:
     def _described(self, value: Any, index_of: Callable[[object], int]) -> Made:
         tape = self._nodes.tape
         if tape.is_symbolic(value):
-            return tape.symbol(value) if tape.numbers[id(value)] >= self._mark[0] else Existing(value)
+            return tape.symbol(value) if tape.numbers[id(value)] >= self._mark.places else Existing(value)
         if is_constant(value) or self._context.is_lasting(value):
             return Existing(value)
         if not isinstance(value, torch.Tensor):

@@ -167,7 +167,7 @@ class Template:
             case Existing(value):
                 return value
             case Symbol(place):
-                return self._nodes.tape.number_at(places.get(place, place))
+                return self._nodes.tape.tracked(places.get(place, place))
             case NewContainer(kind, indices):
                 parts = [objects[index] for index in indices]
                 if kind is dict:
