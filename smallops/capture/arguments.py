@@ -80,9 +80,10 @@ class Arguments:
         return any(has_only_attributes(type(each)) for slot, each in self.others.items() if slot > FIRST_ARGUMENT)
 
     def shown(self, slot: int) -> str:
-        holder = next((each for each, items in self._items.items() if slot in items), 0)
-        if holder or slot not in self.names:
-            return f"an item of {self.shown(holder)}" if holder else "an item of an argument"
+        if holder := next((each for each, items in self._items.items() if slot in items), 0):
+            return f"an item of {self.shown(holder)}"
+        if slot not in self.names:
+            return "an item of an argument"
         name = self.names[slot]
         return f"argument `{name}`" if isinstance(name, str) else f"argument {slot - FIRST_ARGUMENT + 1}"
 
@@ -134,7 +135,7 @@ class Arguments:
 
     def undo(self) -> None:
         for slot in self.changed():
-            set_contents(self.containers[slot], *self._contents[slot])
+            set_contents(self.containers[slot], self._contents[slot])
 
     def _current_contents(self) -> dict[int, list[object]]:
         return {slot: contents_of(each) for slot, each in self.containers.items()}
@@ -145,7 +146,8 @@ def contents_of(container: Any) -> list[object]:
     return list(itertools.chain(*container.items()) if type(container) is dict else container)
 
 
-def set_contents(container: Any, *contents: object) -> None:
+def set_contents(container: Any, contents: list[object]) -> None:
+    """Give a list or a dict what `contents_of` returned."""
     container.clear()
     if type(container) is dict:
         container.update(zip(contents[::2], contents[1::2], strict=True))

@@ -63,7 +63,7 @@ _LEGACY = {torch.Tensor: None} | {each: each.dtype for each in _TYPED}
 _CALLABLES = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
-    type(np.sum),
+    objects.NUMPY_DISPATCHER,
     np.ufunc,
     type,
     type(torch.Tensor),
@@ -104,7 +104,7 @@ class Conversions(NoConversions):
         if is_apply and isinstance(function.__self__, torch.autograd.function.FunctionMeta):
             return lambda *_, **__: call_muted(self._functions.apply, function, args, kwargs)
         handler = self._handler_of(function, args, kwargs)
-        if not handler and (function in _NUMPY or type(function) in (np.ufunc, type(np.sum))):
+        if not handler and (function in _NUMPY or type(function) in (np.ufunc, objects.NUMPY_DISPATCHER)):
             self._check_is_quiet(function, args, kwargs)
         return handler and (lambda *_, **__: call_muted(self._attempt, handler, function, args, kwargs))
 
@@ -153,6 +153,7 @@ class Conversions(NoConversions):
         args, kwargs = mapped(lambda leaf: leaf.copy("K") if type(leaf) is np.ndarray else leaf, (args, kwargs))
         outer = dict(self._tape.callers_handling)
         heard = list[object]()
+        # Only the errors that the function itself ignores are safe: another caller may not ignore the rest.
         handling: Any = {
             kind: "ignore" if each == "ignore" != outer[kind] else "raise" for kind, each in np.geterr().items()
         }
@@ -322,14 +323,14 @@ class Conversions(NoConversions):
             self._shared.check_unwritten(arrays)
             if _NUMPY.get(function) in _AVERAGING and not np.isfinite(result).all():
                 self._status.note(Obstacle(Code.WARNING, "its arithmetic gives a warning"), Outlook.SUSPECT)
-            if any(result is each for each in arrays[_NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND :]):
+            others = arrays[1:] if _NUMPY.get(function, "") in _MAY_RETURN_THEIR_OPERAND else arrays
+            if any(result is each for each in others):
                 raise UnrecordableError(Code.NUMPY, "it has NumPy write to an array")
             call, operands = flat_call(function, args, kwargs, lambda x: tape.varies(x) or type(x) is np.ndarray)
             # Copy an array that the call made, since it may change later. One that it found is read at each call.
             operands = [each if tape.varies(each) or self._state.has(each) else each.copy("K") for each in operands]
-            has_fixed_form = not any(map(tape.is_symbolic, given)) and (
-                function is not operator.getitem or len(arrays) == 1
-            )
+            has_index_arrays = function is operator.getitem and len(arrays) != 1
+            has_fixed_form = not (has_index_arrays or any(map(tape.is_symbolic, given)))
             self._state.memories.note_step()
             may_raise = not (has_fixed_form and arrays) or function is int
             result = tape.note(call, operands, result, may_raise, _computes(function, arrays, result))

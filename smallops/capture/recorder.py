@@ -117,15 +117,7 @@ class Recorder:
         state = self.state
         nodes.listed.clear()
         state.holdings.let_go()
-        for_torch = (
-            nodes.sizes,
-            nodes.windows,
-            nodes.shared,
-            self.lstms,
-            self._conversions,
-            self._inner_calls,
-            self.tracker,
-        )
+        of_ops = nodes.sizes, nodes.windows, nodes.shared, self.lstms, self._conversions, self._inner_calls
         of_state = state.variables, state.changes, state.holdings, state.slots
-        for part in (*for_torch, self.observer, self.instructions, *of_state, state, self.tape):
+        for part in (*of_ops, self.tracker, self.observer, self.instructions, *of_state, state, self.tape):
             vars(part).clear()

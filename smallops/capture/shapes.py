@@ -5,6 +5,7 @@ which torch's result or errors depend, since comparing `Size`s narrows their dom
 answer is checked against torch's for the recorded call. An op without a shape rule ties the recording.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -107,7 +108,7 @@ def _slice(self: Part, dim: int = 0, start: int | None = None, end: int | None =
 
 
 def _split(self: Part, split_sizes: Sequence[int], dim: int = 0) -> list[Part]:
-    ends = [sum(split_sizes[: index + 1]) for index in range(len(split_sizes))]
+    ends = list(itertools.accumulate(split_sizes))
     _same((self.shape[dim],), (ends[-1],))
     return [part for size, end in zip(split_sizes, ends, strict=True) for part in _slice(self, dim, end - size, end)]
 

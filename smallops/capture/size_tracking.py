@@ -73,7 +73,8 @@ class SizeTracker:
         self._by_value: dict[int, Any] = {}  # the size that each plain integer from torch stands for
         self._ambiguous: set[int] = set()  # the integers that two different sizes have in this call
         self._is_understood = False  # whether the running torch function `is_understood`
-        self._is_tied = self._has_equal_views = False
+        self._is_tied = False
+        self._has_equal_views = False
         self.meet_inputs()
 
     @property
@@ -172,7 +173,8 @@ class SizeTracker:
         if name in ("getitem", "setitem"):  # torch skips a slice that happens to take all
             return _slices_only_fixed_dims(self._part_of(args[0]).shape, args[1])
         if name in ("chunk", "narrow"):
-            dim: Any = kwargs.get("dim", args[1 if name == "narrow" else 2] if len(args) > 1 + (name == "chunk") else 0)
+            position = 1 if name == "narrow" else 2
+            dim: Any = kwargs.get("dim", args[position] if len(args) > position else 0)
             return not varies(self._part_of(args[0]).shape[dim])
         return True
 
@@ -204,7 +206,8 @@ class SizeTracker:
             for view in filter(None, made):
                 self._add(view, _fixed_part(view))
             return
-        if not (self._is_understood or isinstance(op, Op) if formula is None else formula in _FORMULAS):
+        is_known = (self._is_understood or isinstance(op, Op)) if formula is None else formula in _FORMULAS
+        if not is_known:
             raise UnknownShapeError
         if node and _reads_beside_what_it_writes(node):  # at another size they might overlap
             raise UnknownShapeError
@@ -250,7 +253,7 @@ class SizeTracker:
     def _add(self, view: View, part: Part) -> None:
         """Note a view's part. Views that are equal now cannot be told apart, so they must be at every size."""
         if view in self.parts:
-            _ = _without_unit_dims(self.parts[view]) == _without_unit_dims(part)
+            _ = _without_unit_dims(self.parts[view]) == _without_unit_dims(part)  # narrows the domain
             self._has_equal_views |= bool(self.domain and self.domain.is_tied and not self._is_tied)
             return
         self.parts[view] = part
@@ -289,7 +292,7 @@ def is_understood(function: str) -> bool:
 
 def _size_parameters(name: str, formula: str | None) -> Iterable[str]:
     if name == "div":
-        return ["other"] * (formula in _AVERAGING)
+        return ["other"] if formula in _AVERAGING else []
     return ["end"] if name == "arange" else ["size"]
 
 

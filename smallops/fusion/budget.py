@@ -67,7 +67,8 @@ class Budget:
         self.restart()
 
     def restart(self) -> None:
-        account, strict = self.account, self._is_strict
+        account = self.account
+        strict = self._is_strict
         raw.fill_bytes(self._memory, 0, BudgetRecord.nbytes)
         account.credit = _START_IF_STRICT if strict else _START
         account.max_patience = 0 if strict else _PATIENCE
@@ -204,8 +205,9 @@ class Budget:
             self._set_ups[signature] += 1
             price = 0 if self._set_ups[signature] <= _MAX_CHEAP_RUNS else PRICE
         else:
-            price = _CHEAP_PRICE if not refunds and signature not in self._confirmed else PRICE
-            price = _CHEAP_PRICE if run.is_promising and len(refunds) < _MAX_CHEAP_RUNS else price
+            is_first = not refunds and signature not in self._confirmed
+            is_cheap = is_first or (run.is_promising and len(refunds) < _MAX_CHEAP_RUNS)
+            price = _CHEAP_PRICE if is_cheap else PRICE
             refunds[:] = *refunds[-MAX_ALIKE:], price - _CHEAP_PRICE
         account.credit = min(account.credit, _MAX_CREDIT) - price
         if self.is_spent:

@@ -42,7 +42,7 @@ def capture(
     """Record a call, and return its result and its outcome. `earlier` is a run whose guards hold for it."""
     recorder = Recorder(arguments, history, settings, Watcher)
     result = None
-    reading = _Reading(recorder, arguments)
+    builder = _OutcomeBuilder(recorder, arguments)
     with running.undisturbed(recorder):
         try:
             try:
@@ -51,8 +51,8 @@ def capture(
                 if not (obstacle := recorder.status.obstacle):
                     raise
                 if not settings.undo:
-                    return None, Refused(obstacle, Outlook.LASTING, reading.clues())
-            outcome = reading.outcome(result, earlier)
+                    return None, Refused(obstacle, Outlook.LASTING, builder.clues())
+            outcome = builder.outcome(result, earlier)
         finally:
             if settings.undo:
                 arguments.undo()
@@ -63,13 +63,15 @@ def capture(
     return result, outcome
 
 
-class _Reading:
+class _OutcomeBuilder:
     """Works out a call's outcome from the recorder, once the call has ended."""
 
     def __init__(self, recorder: Recorder, arguments: Arguments) -> None:
         self._recorder = recorder
         self._arguments = arguments
         self._status = recorder.status
+        self._state = recorder.state
+        self._sizes = recorder.nodes.sizes
         self._conditions: Arithmetic | None = None
         self._needs_grad = False  # whether a result does
         self._was_alone = python_api.is_only_thread()
@@ -77,7 +79,7 @@ class _Reading:
 
     def outcome(self, result: object, earlier: RunSummary | None) -> Outcome:
         obstacle = self._status.obstacle
-        state = self._recorder.state
+        state = self._state
         change = None
         if obstacle and self._status.outlook is not Outlook.LASTING:
             return Refused(obstacle, self._status.outlook, self.clues())
@@ -100,12 +102,13 @@ class _Reading:
 
     def _if_replayable(self, result: object, earlier: RunSummary | None) -> Outcome:
         """Return the outcome of a call that met no obstacle. It is still refused if it broke one of its own guards."""
-        recorder = self._recorder
-        state = self._recorder.state
-        outputs = Outputs(recorder.tracker, state, self._arguments)
+        state = self._state
+        outputs = Outputs(self._recorder.tracker, state, self._arguments)
         graph = self._graph(outputs, result)
         self._needs_grad = any(each.needs_grad for each in outputs.tensors)
-        generalizer = self._generalizer(graph)
+        generalizer = None
+        if self._sizes.domain:
+            generalizer = Generalizer(self._sizes, state.tape.for_any_size(graph.arithmetic))
         with_sizes = generalizer.graph(graph) if generalizer else graph
         transcript = transcribe(with_sizes, state)
         if earlier and transcript == earlier.transcript:
@@ -125,28 +128,20 @@ class _Reading:
         self._recorder.interruptions.deliver()  # the rest of the call may take any time, or wait for a signal
 
     def _conditions_so_far(self) -> Arithmetic:
-        return self._recorder.tape.conditions(self._recorder.state.referring)
+        return self._recorder.tape.conditions(self._state.referring)
 
     def clues(self) -> Clues:
         status = self._status
-        state = self._recorder.state
+        sizes = self._sizes
         has_compared = bool((self._conditions or self._conditions_so_far()).outcomes)
-        recorder = self._recorder
-        nodes = recorder.nodes.listed
-        counts = len(nodes), recorder.observer.instruction_count, state.guard_count, overhead_of(nodes)
+        nodes = self._recorder.nodes.listed
+        counts = len(nodes), self._recorder.observer.instruction_count, self._state.guard_count, overhead_of(nodes)
         work = Work(*counts, needs_grad=self._needs_grad)
-        sizes = recorder.nodes.sizes
         size = sizes.domain.recorded_size if sizes.domain else None
         return Clues(work, status.pinned_at, status.branched_at, has_compared, size, sizes.has_coincidence)
 
-    def _generalizer(self, graph: Graph) -> Generalizer | None:
-        recorder = self._recorder
-        if not recorder.nodes.sizes.domain:
-            return None
-        return Generalizer(recorder.nodes.sizes, recorder.tape.for_any_size(graph.arithmetic))
-
     def _for_any_size(self, captured: Captured, graph: Graph, generalizer: Generalizer) -> Captured:
-        changing = self._recorder.nodes.sizes.changing
+        changing = self._sizes.changing
         circumstances = captured.plan_inputs.circumstances
         if captured.plan_inputs.history:  # describing it has added nodes to the graph
             graph = generalizer.graph(captured.plan_inputs.graph)
@@ -160,53 +155,58 @@ class _Reading:
         recorder = self._recorder
         whole = graph
         history = None
-        conditions, clues = self._conditions_so_far(), self.clues()
+        conditions = self._conditions_so_far()
+        clues = self.clues()
         if self._needs_grad and recorder.switches.has_packed_saved_tensors:
             raise UnrecordableError(Code.HOOK, "a result needs grad, and it uses a checkpoint or `saved_tensors_hooks`")
         if self._needs_grad:
             assert isinstance(recorder.autograd, Watcher)
             history = describe(recorder.nodes, recorder.lstms, recorder.autograd.origins, outputs.tensors, lift)
-            inputs, nodes = tuple(recorder.tracker.inputs), tuple(recorder.nodes.listed)
-            whole = replace(graph, inputs=inputs, nodes=nodes, attached=history.tensors)
-            whole = replace(whole, arithmetic=recorder.tape.finish(recorder.state.referring))
-        footprint = footprint_of(recorder.tracker, recorder.state, recorder.generators, whole)
+            whole = replace(
+                graph,
+                inputs=tuple(recorder.tracker.inputs),
+                arithmetic=recorder.tape.finish(self._state.referring),
+                nodes=tuple(recorder.nodes.listed),
+                attached=history.tensors,
+            )
+        footprint = footprint_of(recorder.tracker, self._state, recorder.generators, whole)
         circumstances = self._circumstances(graph.arithmetic, has_effects=bool(graph.effects or graph.gradients))
         summary = RunSummary(circumstances.guards, transcript, graph.branches, clues.work, self._is_evident(graph))
         return Captured(graph, PlanInputs(whole, history, summary, circumstances, footprint), conditions, clues)
 
     def _is_evident(self, graph: Graph) -> bool:
         """Return whether a second run could only do the same, since nothing in this one was taken on trust."""
-        state = self._recorder.state
-        has_one_size = not self._recorder.nodes.sizes.domain
+        state = self._state
         if graph.effects and not self._was_alone:  # the values that it assigned may be another thread's
             return False
         is_uncertain = state.may_rely_on_an_address or self._recorder.function_mode.has_met_unknown_function
-        return has_one_size and not (is_uncertain or state.warnings or graph.branches or graph.arithmetic.outcomes)
+        is_conditional = self._sizes.domain or graph.branches or graph.arithmetic.outcomes
+        return not (is_uncertain or is_conditional or state.warnings)
 
     def _graph(self, outputs: Outputs, result: object) -> Graph:
         """Return the call's graph. Raise `UnrecordableError` if a replay could not make its results or effects."""
         recorder = self._recorder
-        tracker = self._recorder.tracker
+        tracker = recorder.tracker
         tracker.check_inputs()
         recorder.nodes.shared.check_constants()
-        recorder.state.memories.check([tracker.inputs[root].tensor for root in tracker.writes])
+        self._state.memories.check([tracker.inputs[root].tensor for root in tracker.writes])
         effects = tuple(outputs.effects())
         gradients = outputs.gradients()
         described = outputs.describe(result, "its result")
         recorder.nodes.shared.check_may_last(each.view.root for each in outputs.tensors)
         if tracker.writes:
-            operands = [each for each in recorder.tape.values if type(each) is np.ndarray and recorder.state.has(each)]
-            tracker.check_arrays_not_written([*recorder.state.memories.arrays(), *operands])
+            operands = [each for each in recorder.tape.values if type(each) is np.ndarray and self._state.has(each)]
+            tracker.check_arrays_not_written([*self._state.memories.arrays(), *operands])
         return Graph(
             inputs=tuple(tracker.inputs),
-            arithmetic=recorder.tape.finish(recorder.state.referring),
+            arithmetic=recorder.tape.finish(self._state.referring),
             nodes=tuple(recorder.nodes.listed),
             result=described,
             gradients=gradients,
             version_bumps=tuple(tracker.version_bumps().items()),
             shared_versions=tracker.shared_versions() if recorder.switches.has_built_a_graph else (),
             effects=effects,
-            variables=recorder.state.listed_variables(),
+            variables=self._state.listed_variables(),
         )
 
     def _refused(self, result: object, obstacle: Obstacle | None, change: Change | None) -> Refused:
@@ -229,8 +229,10 @@ class _Reading:
 
     def _circumstances(self, arithmetic: Arithmetic, has_effects: bool = False) -> Circumstances:
         """Return all that the call relied on, besides its signature. References are weak from then on."""
-        recorder, arguments = self._recorder, self._arguments
-        tracker, state = recorder.tracker, recorder.state
+        recorder = self._recorder
+        arguments = self._arguments
+        state = self._state
+        tracker = recorder.tracker
         state.keep_containers_apart(arguments.containers, are_changed=bool(arguments.changed()))
         state.keep_tensors_apart(tracker.gradients)
         if recorder.switches.has_built_a_graph:

@@ -45,9 +45,8 @@ def footprint_of(tracker: Tracker, state: State, generators: Generators, graph: 
     holders = [root.holder for root in map(tracker.input_of, tracker.gradients) if root.holder]
     assigned = (each.location for each in state.changes.assignments.values())
     locations = [each._replace(holder=state.holdings.refer(each.holder)) for each in assigned]
-    containers = [
-        state.holdings.refer(each.container) for each in state.changes.appendings.values() if state.has(each.container)
-    ]
+    appended = (each.container for each in state.changes.appendings.values())
+    containers = [state.holdings.refer(each) for each in appended if state.has(each)]
     kernels = [node.op for node in graph.nodes if type(node.op) is JitCall and node.op.savers]
     inputs = Graph(graph.inputs, Arithmetic(), variables=graph.variables)
     return Footprint(inputs, set(tracker.writes), generators.watched(), holders, locations, containers, kernels)
@@ -69,11 +68,10 @@ class CallSnapshot(Snapshot):
         self._old = {id(each): each for _, contents in self._containers for each in contents}
 
         found = tensors_in(list(given.values()))
-        written = [
-            *found,
-            *(each for footprint in footprints for each in _inputs(footprint.graph, given, footprint.written)),
-        ]
-        found += (each for footprint in footprints for each in _inputs(footprint.graph, given))
+        written = found.copy()
+        for footprint in footprints:
+            written += _inputs(footprint.graph, given, footprint.written)
+            found += _inputs(footprint.graph, given)
         holders = [*_objects_of(each for footprint in footprints for each in footprint.holders), *found]
         self.grads = [(holder, holder.grad) for holder in holders if holder.is_leaf]
         self._flags = [(each, each.requires_grad) for each in found if each.is_leaf]
@@ -88,7 +86,7 @@ class CallSnapshot(Snapshot):
         for location, value in self._locations:
             location.set(value)
         for container, contents in self._containers:
-            set_contents(container, *contents)
+            set_contents(container, contents)
 
     def parts(self, result: object) -> dict[str, list[object]]:
         stored = [location.get() for location, _ in self._locations]

@@ -17,7 +17,6 @@ import enum
 import functools
 import logging
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from smallops.capture.arguments import Arguments
@@ -232,18 +231,16 @@ class Lifecycle:
     def _on_captured(
         self, captured: Captured, signature: list[int], candidate: Plan | None, settings: Settings
     ) -> Move:
-        first = summary_of(candidate)
         plan_inputs = captured.plan_inputs
         self._was_suspect = False
         self._policy.vet(captured)
         if plan_inputs.domain:
             return self._on_captured_for_many_sizes(captured, signature, candidate)
-        first = None if candidate and candidate.domain else first
+        transcript = plan_inputs.summary.transcript
+        first = None if candidate and candidate.domain else summary_of(candidate)
         if first:
-            plan_inputs.summary.transcript.check_against(first.transcript)
-        if (
-            self.store.take_candidates(signature, plan_inputs.summary.transcript) and first
-        ):  # an earlier run took this path
+            transcript.check_against(first.transcript)
+        if self.store.take_candidates(signature, transcript) and first:  # an earlier run took this path
             return Move(Phase.REPLAYED, captured, self._lower(plan_inputs, signature))
         if settings.is_strict or settings.undo:  # lowering may find more obstacles
             return Move(Phase.CANDIDATE, captured, self._lower(plan_inputs, signature))
@@ -257,9 +254,8 @@ class Lifecycle:
         return Move(Phase.CANDIDATE, captured, captured.plan_inputs.candidate(signature, self._dispatcher.quiet))
 
     def _on_refused(self, refused: Refused, arguments: Arguments, settings: Settings) -> Move:
-        if refused.outlook is Outlook.UNAFFORDABLE or (
-            refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES
-        ):
+        is_too_long_for_now = refused.obstacle.code is Code.TOO_MANY_OPS and settings.max_nodes < MAX_NODES
+        if is_too_long_for_now or refused.outlook is Outlook.UNAFFORDABLE:
             return Move(Phase.POSTPONED, refused)
         if refused.clues.size and refused.obstacle.code is Code.NO_GAIN:  # nor would it gain at another size
             self.budget.note_failure_to_generalize(is_final=True)
@@ -281,7 +277,11 @@ class Lifecycle:
     def _lower(self, plan_inputs: PlanInputs, signature: list[int]) -> Plan:
         # The reference is weak, or any result would keep the function alive.
         retire = weakref.WeakMethod(self._retire_many_sizes if plan_inputs.domain else self._retire)
-        on_slow: Callable[[], None] = lambda: method(signature) if (method := retire()) else None  # noqa: E731
+
+        def on_slow() -> None:
+            if method := retire():
+                method(signature)
+
         return plan_inputs.plan(signature, self._dispatcher.quiet, on_slow)
 
     # Afterwards
@@ -303,9 +303,8 @@ class Lifecycle:
         self.reasons[why] += 1
         if is_counted:
             recorded = Decision("numba", f"it is recorded: {why}")
-            decisions.record(
-                self._dispatcher.name, outcome.decision(plan) if isinstance(outcome, Refused) else recorded
-            )
+            decision = outcome.decision(plan) if isinstance(outcome, Refused) else recorded
+            decisions.record(self._dispatcher.name, decision)
         if phase is Phase.REFUSED and isinstance(outcome, Refused):
             has_other_paths = outcome.clues.branched_at or outcome.clues.has_compared
             self._policy.complain(outcome.obstacle, outcome.others, " on one path" if has_other_paths else "")
@@ -340,8 +339,8 @@ def _log_move(name: str, move: Move, why: str) -> None:
         _log.info("%s: %s, since %s%s [%s]", name, how_long, reason, where, code)
     elif move.phase is Phase.CANDIDATE:
         _log.info("%s: recorded, since %s", name, why)
-    elif recording := recording_of(plan := move.plan):
-        _log.info("%s: replayed from now on, since another call was the same: %s", name, plan and plan.reason)
+    elif move.plan and (recording := recording_of(move.plan)):
+        _log.info("%s: replayed from now on, since another call was the same: %s", name, move.plan.reason)
         if _log.isEnabledFor(logging.DEBUG):
             _log.debug("%s:\n%s", name, recording.listing())
 

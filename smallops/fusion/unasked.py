@@ -79,10 +79,11 @@ class _Cautious(Policy):
         self.latest: Obstacle | None = None
 
     def vet_arguments(self, arguments: Arguments) -> Obstacle | None:
-        others = (each for slot, each in arguments.others.items() if slot > FIRST_ARGUMENT)
-        kinds = (type(each) for each in others)
-        other = next((kind for kind in kinds if not (issubclass(kind, _OPTIONS) or has_only_attributes(kind))), None)
-        return Obstacle(Code.NO_GAIN, f"it is given a {other.__name__}") if other else None
+        for slot, each in arguments.others.items():
+            kind = type(each)
+            if slot > FIRST_ARGUMENT and not (issubclass(kind, _OPTIONS) or has_only_attributes(kind)):
+                return Obstacle(Code.NO_GAIN, f"it is given a {kind.__name__}")
+        return None
 
     def vet(self, captured: Captured) -> None:
         graph = captured.graph

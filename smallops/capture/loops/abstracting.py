@@ -90,10 +90,10 @@ class Abstraction:
             return leaf
         source, given = self._source_of(leaf)
         if source not in self.sources:
-            flags = (
-                {"requires_grad": source.requires_grad, "inference": source.inference} if type(source) is Input else {}
-            )
-            self.sources[source] = Input(given.layout, f"in{len(self.sources)}", **cast(Any, flags))
+            root = Input(given.layout, f"in{len(self.sources)}")
+            if type(source) is Input:
+                root = replace(root, requires_grad=source.requires_grad, inference=source.inference)
+            self.sources[source] = root
         self.origins.append((source, None, leaf.layout, start := leaf.start - given.start))
         return View(self.sources[source], leaf.layout, start, leaf.requires_grad)
 

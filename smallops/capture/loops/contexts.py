@@ -119,7 +119,7 @@ def changed_locations(nodes: NodeBuilder, state: State) -> list[Location | Gradi
 
 
 def is_constant(value: object) -> bool:
-    return type(value) in objects.PLAIN_ATOMS or type(value) in (torch.dtype, torch.device)
+    return type(value) in objects.PLAIN_ATOMS
 
 
 def form_of_constant(value: object) -> object:

@@ -193,7 +193,8 @@ def _generators_of(node: Node) -> list[torch.Generator]:
 
 def _meet(a: View, b: View, address_of_a: int, address_of_b: int) -> bool:
     """Return whether the extents of two views overlap, given the addresses of their roots."""
-    a_start, b_start = address_of_a + a.start * a.dtype.itemsize, address_of_b + b.start * b.dtype.itemsize
+    a_start = address_of_a + a.start * a.dtype.itemsize
+    b_start = address_of_b + b.start * b.dtype.itemsize
     return a_start < b_start + b.layout.nbytes and b_start < a_start + a.layout.nbytes
 
 
@@ -209,9 +210,8 @@ def _runner(node: Node, indices: Indices) -> Callable[[list[Any], Snapshot], Non
         each for each in node.operands if type(each) is View and type(each.root) is Input and each.root in node.writes
     ]
     is_window = node.op is put_window
-    if not is_window and any(
-        math.prod(each.layout.shape) * each.dtype.itemsize > _MAX_WRITTEN_BYTES for each in written
-    ):
+    sizes = (math.prod(each.layout.shape) * each.dtype.itemsize for each in written)
+    if not is_window and max(sizes, default=0) > _MAX_WRITTEN_BYTES:
         raise NotReusableError
     resolve_written = resolver(written, indices)
 
@@ -222,8 +222,9 @@ def _runner(node: Node, indices: Indices) -> Callable[[list[Any], Snapshot], Non
         snapshot.add_saved(savers)
         result = function(*args, **kwargs)
         for view, tensor in zip(node.results, cast(list[Tensor], leaves(result)), strict=False):
-            if view and Layout.of(tensor) != view.layout:
-                raise NotReusableError
-            objects += [tensor] * bool(view)
+            if view:
+                if Layout.of(tensor) != view.layout:
+                    raise NotReusableError
+                objects.append(tensor)
 
     return run
