@@ -27,7 +27,6 @@ class Context:
 
     @classmethod
     def of(cls, node: Node) -> "Context":
-        _check_keeps_saved_tensors(node)
         return cls(type(node), tuple(vars(node).items()), bool(PyFunction(id(node)).materializes_grads))
 
     def __call__(self, args: Sequence[object], result: Tensor, saved: Sequence[Tensor | None]) -> Tensor:
@@ -57,7 +56,8 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> "Contents":
-        _check_keeps_saved_tensors(node)
+        if frees_what_is_read(node):
+            raise UnrecordableError(Code.HOOK, f"{node.name()} frees its saved tensors when they are read")
         return cls(type(node), node.needs_input_grad, node.saved_tensors, tuple(vars(node).items()))
 
     def in_node_like(self, node: Node) -> Tensor:
@@ -86,14 +86,14 @@ def for_each_edge(node: Node, returned: object) -> list[Tensor | None]:
     return gradients
 
 
+def frees_what_is_read(node: Node) -> bool:
+    """Return whether a node's saved tensors can be read only once, and so must be left to its own `backward`."""
+    return bool(getattr(function_of_node(node), "clear_saved_tensors_on_access", False))
+
+
 def _are_tensors(node: Node) -> tuple[bool, ...]:
     bits = PyFunction(id(node)).is_tensor_input[0].begin
     return tuple([byte_at(bits + at // 8) >> at % 8 & 1 == 1 for at in range(len(node.needs_input_grad))])
-
-
-def _check_keeps_saved_tensors(node: Node) -> None:
-    if getattr(function_of_node(node), "clear_saved_tensors_on_access", False):
-        raise UnrecordableError(Code.HOOK, f"{node.name()} frees its saved tensors when they are read")
 
 
 def _zeros(form: Any) -> Tensor:

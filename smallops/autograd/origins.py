@@ -10,8 +10,10 @@ from torch.autograd.function import BackwardCFunction
 
 from smallops.autograd import formulas
 from smallops.autograd.cpp import Edge, Node, leads_nowhere
+from smallops.autograd.functions import frees_what_is_read
 from smallops.capture.size_tracking import SizeTracker
 from smallops.capture.tracking import Tracker
+from smallops.capture.training import is_differentiated
 from smallops.dispatch.obstacles import Code, UnrecordableError
 from smallops.dispatch.sizes import varies
 from smallops.dispatch.trees import Args, Kwargs, mapped, tensors_in
@@ -98,7 +100,7 @@ class Origins:
             self._note_latest()
             if len(self._origins) > _MAX_NODES:
                 raise UnrecordableError(Code.LIMIT, f"it makes more than {_MAX_NODES:,} autograd nodes")
-            if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs))):
+            if is_differentiated(tensors_in((args, kwargs))):
                 operands = self._operands(op, args, kwargs)
         self._is_within_an_op = True
         try:
@@ -126,7 +128,7 @@ class Origins:
         with DisableTorchFunction():
             self._note_latest()
             node: Any = result.grad_fn
-            if id(type(node)) in self._older_classes:
+            if id(type(node)) in self._older_classes and not frees_what_is_read(node):
                 # From torch 2.14 on, `apply` itself fills in the defaults and the keywords.
                 if len(node.next_functions) == sum(isinstance(each, Tensor) for each in args):
                     operands += (None,) * (len(node.needs_input_grad) - len(operands))

@@ -21,6 +21,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 import smallops
+from smallops.autograd import formulas
+from smallops.dispatch.obstacles import UnrecordableError
 from tests.capture.test_custom_functions import SETTINGS, USES, Exp, Reverse, Round, Spike
 from tests.patching.support import heat, impatient, reasons, replayed, warm
 from tests.support import NATIVE
@@ -452,6 +454,26 @@ def test_an_unusual_node_gives_torchs_gradients(name, is_within):
     agree(lambda: functools.partial(step, Net(UNUSUAL[name], is_within)), 15)
 
 
+def holding(value):
+    return function_of(lambda ctx, x: setattr(ctx, "held", value) or x * 2, passed_on)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("words", "use"),
+    [
+        ("has a list, a dict or an array", holding([1])),
+        ("has a list, a dict or an array", holding(np.ones(1))),
+        ("one of its results has no gradient", lambda x: twins(x)[0]),
+        ("not known to do the same", function_of(lambda _, x: x * 2, lambda _, g: g * len({g.dim(), 0}))),
+        ("not known to do the same", function_of(lambda _, x: x * 2, lambda _, g: torch.special.erfcx(g))),
+    ],
+)
+def test_a_rehearsal_gives_no_plan(words, use):
+    [reason] = reasons(agree(lambda: functools.partial(step, Net(use, is_within=False)), 8), "backward")
+    assert words in reason
+
+
 @pytest.mark.parametrize("wrap", [lambda grad: grad, lambda grad: (grad,)])
 def test_a_context_may_hold_a_gradient_to_which_the_pass_adds(wrap):
     scaled = function_of(
@@ -527,3 +549,30 @@ def test_with_recording_off_backward_runs_as_written():
         with smallops.profile() as profile:
             step(net)
     assert reasons(profile, "backward") == {"it has a `Function`, and a debugger is on or recording is off"}
+
+
+@pytest.mark.skipif(not hasattr(Function, "clear_saved_tensors_on_access"), reason="needs a newer torch")
+@either_way
+def test_a_function_that_frees_its_saved_tensors_as_it_reads_them(is_within):
+    class Clearing(Spike):
+        clear_saved_tensors_on_access = True
+
+    profile = agree(lambda: functools.partial(step, Net(Clearing.apply, is_within)))
+    assert "it runs by plans" not in reasons(profile, "backward")
+
+
+@pytest.mark.native
+def test_an_unobserved_function_has_no_formula_that_can_be_recorded():
+    with pytest.raises(UnrecordableError, match="Python function Spike"):
+        formulas.check(Spike.apply(torch.ones(2, requires_grad=True)).grad_fn)
+
+
+@pytest.mark.skipif(not hasattr(Function, "clear_saved_tensors_on_access"), reason="needs a newer torch")
+def test_a_fused_step_through_a_function_that_frees_its_saved_tensors():
+    class Clearing(Spike):
+        clear_saved_tensors_on_access = True
+
+    net = Net(Clearing.apply, is_within=True)
+    expected = warm(lambda: step(net), 6)
+    net = Net(Clearing.apply, is_within=True)
+    assert_close(warm(smallops.fuse(lambda: step(net)), 6), expected)

@@ -19,6 +19,7 @@ import smallops
 from smallops.autograd import cpp, engine, formulas, gate
 from smallops.autograd.segments import Segment
 from smallops.autograd.wiring import Connections, Target, Wiring
+from smallops.capture.dispatch_mode import DispatchMode
 from smallops.native import startup
 from smallops.native.abi import autograd_probe
 from smallops.native.abi.search import ProbeError
@@ -650,3 +651,12 @@ def test_a_node_that_does_arithmetic_of_its_own_on_a_saved_number():
         results = segment.replay_or_plan([lambda gradient, number=number: gradient * number**2], [ONES, number])
         assert results is None or results[0].eq(number**2).all()
     assert segment.reason
+
+
+def test_a_number_that_no_op_is_seen_to_take_ties_the_plan(monkeypatch):
+    monkeypatch.setattr(DispatchMode, "_with_symbolic_numbers", lambda _, func, args, kwargs: (args, kwargs))
+    both_ways(lambda x, number: (x.tanh() * (number + 2.5)).sum().backward(), ["some of its nodes"])
+
+
+def test_a_gradient_that_is_a_zero_without_memory():
+    both_ways(lambda x, _: x.tanh().sgn().sum().backward(), ["not plain and dense"])

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
+from smallops.graph.lowering import nodes
 from tests.fusion.support import check, recorded, replayed, settle
 
 pytestmark = pytest.mark.native
@@ -82,6 +83,20 @@ def test_a_step_that_no_longer_gives_a_tensor():
     maybe = smallops.kernel(lambda x: x.copy() if x[0] == 0 else None)
     fused = recorded(lambda x: x if (y := maybe(x)) is None else y * 2, X)
     assert_close(fused(X + 1), X + 1)
+
+
+def test_a_step_that_gives_a_subclass(monkeypatch):
+    def torch_call(*args, original=nodes.torch_call):
+        call = original(*args)
+        return lambda *objects: tuple(each.as_subclass(Marked) for each in call(*objects))
+
+    class Marked(torch.Tensor):
+        pass
+
+    monkeypatch.setattr(nodes, "torch_call", torch_call)
+    fused = smallops.fuse(lambda x: x.cosh())
+    settle(fused, x := torch.ones(2))
+    assert type(fused(x)) is torch.Tensor
 
 
 def test_an_equal_value_of_another_type():

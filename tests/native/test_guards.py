@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import smallops
 from smallops.native.abi.state import STATE
+from tests.fusion.support import recorded, recordings
 from tests.support import check, jit, routed, run_python
 
 
@@ -319,3 +320,12 @@ def test_running_out_of_memory_is_an_error_not_a_crash():
         with pytest.raises(RuntimeError, match="not enough memory for the result"):
             smallops.neg(x)
     """)
+
+
+@pytest.mark.native
+def test_a_plan_is_not_compared_with_a_longer_signature():
+    fused = recorded(lambda x: x * 2, x := torch.ones(3))
+    smallops.explain(fused, x).plan.layout.signature_length -= 1
+    with recordings() as made:
+        assert fused(x).tolist() == [2, 2, 2]
+    assert made

@@ -363,6 +363,20 @@ def test_a_spare_of_nearly_the_length_is_given_the_shape(before, after, is_reuse
     assert result.resize_(2000)[: expected.numel()].equal(expected.flatten())
 
 
+@pytest.mark.parametrize(("may_reshape", "order"), [(True, torch.t), (False, torch.clone)])
+def test_a_spare_keeps_its_shape_for_a_transposed_result_or_an_unknown_layout_of_counts(
+    may_reshape, order, monkeypatch
+):
+    monkeypatch.setattr(pool.POOL, "may_reshape", may_reshape and pool.POOL.may_reshape)
+    first, second = torch.rand(10, 100), order(torch.rand(97, 10))
+    _emptying = [smallops.neg(second) for _ in range(100)]
+    for _ in range(2 * pool.SAMPLING):
+        address = id(smallops.neg(first))
+    result = smallops.neg(second)
+    assert id(result) != address
+    assert result.is_contiguous() == second.is_contiguous()
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="needs torch on glibc's malloc")
 def test_no_new_storage_passes_for_that_of_a_reshaped_result():
     program = """

@@ -109,6 +109,18 @@ def test_coverage_still_finds_the_lines(monkeypatch):
     assert_guards_its_global(fused, monkeypatch)
 
 
+def test_a_debugger_sees_a_function_that_has_been_recorded():
+    fused = smallops.fuse(traced, strict=True)
+    settle(fused, X)
+    seen = []
+    sys.settrace(lambda frame, *_: seen.append(frame.f_code))
+    try:
+        fused(X)
+    finally:
+        sys.settrace(None)
+    assert traced.__code__ in seen
+
+
 def test_a_debugger_that_stops_inside_and_goes_on(monkeypatch):
     class Debugger(bdb.Bdb):
         def user_line(self, frame):
