@@ -466,7 +466,7 @@ def holding(value):
         ("has a list, a dict or an array", holding(np.ones(1))),
         ("one of its results has no gradient", lambda x: twins(x)[0]),
         ("not known to do the same", function_of(lambda _, x: x * 2, lambda _, g: g * len({g.dim(), 0}))),
-        ("not known to do the same", function_of(lambda _, x: x * 2, lambda _, g: torch.special.erfcx(g))),
+        ("not known to do the same", function_of(lambda _, x: x * 2, lambda _, g: torch.fliplr(g))),
     ],
 )
 def test_a_rehearsal_gives_no_plan(words, use):
