@@ -113,6 +113,7 @@ unwrapped = _C._functorch.get_unwrapped
 is_cpp_profiler_enabled = _C._autograd._profiler_enabled
 get_deterministic_algorithms = _C._get_deterministic_algorithms
 get_fills_uninitialized_memory = _C._get_deterministic_fill_uninitialized_memory
+enforces_grad_layout = getattr(_C, "_is_grad_layout_enforcement_enabled", lambda: True)  # older releases always do
 top_saved_tensors_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)  # older releases lack it
 
 

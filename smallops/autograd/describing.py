@@ -136,6 +136,8 @@ class _Graph:
         bases = {edge for edge, output in self._results.items() if not output.is_derived}
         for edge in self._results:
             while edge and edge not in bases and edge not in self.inputs:
+                if edge[0] is None:
+                    raise UnrecordableError(Code.GRADIENT, NO_NODE)
                 op = self.origins.of(edge[0]).op
                 if not (op is strided_view or (isinstance(op, OpOverload) and op.is_view)):
                     raise UnrecordableError(

@@ -30,7 +30,7 @@ from smallops.native.runtime.autograd import graph_order, survey, walk
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS
 from smallops.system.interruptions import raise_if_from_a_signal
-from smallops.torch_internals import set_grad_enabled
+from smallops.torch_internals import enforces_grad_layout, set_grad_enabled
 
 _WARM_UP = 4  # passes before anything is loaded
 _MISSES_PER_PAUSE = 6  # a walk takes up to a third of a pass, so skip one more pass after this many that did not pay
@@ -46,6 +46,7 @@ _NEW = Decision("torch", "its graph has not come often enough yet")
 _WATCHED = Decision.refusal(Reason.WATCHED)
 _NOT_LEAVES = Decision("torch", "its `inputs` are not all leaves that get a gradient")
 _DEBUGGED = Decision("torch", "anomaly mode or a profiler is on")
+_ANY_LAYOUT = Decision("torch", "`enforce_grad_layout_policy` is off")
 _AS_WRITTEN = Decision("torch", "it has a `Function`, and a debugger is on or recording is off")
 _SHARED = Decision("torch", "a `.grad` may share memory with another tensor")
 _REFUSALS = {
@@ -212,6 +213,8 @@ def _why_not(request: Request) -> Decision | None:
         return _WATCHED
     if modes.is_autograd_inspected():
         return _DEBUGGED
+    if not enforces_grad_layout():
+        return _ANY_LAYOUT
     for each in request.inputs:
         if not (type(each) in TENSOR_TYPES and each.is_leaf and each.requires_grad):
             return _NOT_LEAVES

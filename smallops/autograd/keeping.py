@@ -6,6 +6,7 @@ it has in torch. The rest is copied into a few *packs*, since each tensor takes 
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -107,7 +108,7 @@ class Keeper:
                 raise UnrecordableError(
                     Code.GRADIENT, "it returns part of an array as a tensor, and its backward pass needs more"
                 )
-            return Output(root.whole, False, inference=False, tracked=False, version=0, identity=0), ITSELF
+            return replace(Output.whole(root), is_input=False), ITSELF
         if any(each.has_own_version for each in sharing):
             raise UnrecordableError(
                 Code.GRADIENT, "its backward pass needs a tensor that shares memory with several of its results"

@@ -22,7 +22,7 @@ from smallops.native.runtime.autograd.node_hooks import leaf_has_hooks
 from smallops.observer.state import State
 from smallops.observer.status import Status
 from smallops.observer.switches import Switches
-from smallops.torch_internals import OpOverload
+from smallops.torch_internals import OpOverload, enforces_grad_layout
 
 NO_NODE = "it uses a view that was made without grad, of a tensor that needs grad: detach it"
 
@@ -72,6 +72,7 @@ class Watcher:
                 if accumulates:
                     tracker.touch_gradient(node.variable)
             self._switches.avoids_anomaly_mode()
+            self._state.result_outside(enforces_grad_layout, (), "enforce_grad_layout_policy")
             self._rely_on_plain_leaves(leaves)
         except (ProbeError, CompilerUnavailableError) as error:
             raise UnrecordableError(Code.UNSUPPORTED, str(error)) from None

@@ -206,15 +206,22 @@ class Conversions(NoConversions):
         return index
 
     def _tensor_of(self, array: Array) -> torch.Tensor:
-        """Return a tensor that shares an array's memory and has a root in the graph."""
+        """Return `torch.from_numpy(array)`, with a root in the graph. Each has its own storage and version counter."""
+        like = self._view_of_root(array)
+        with self._nodes.unwatched:
+            tensor = self._tape.listened_to(torch.from_numpy)(array)
+            self._tracker.add_conversion(tensor, like)
+        return tensor
+
+    def _view_of_root(self, array: Array) -> torch.Tensor:
         if id(array) in self._bases and form_of(array) and array.size:
-            base = self._tensor_of(self._bases[id(array)])
+            base = self._view_of_root(self._bases[id(array)])
             strides = [each // array.itemsize for each in array.strides]
             start = array.ctypes.data - base.data_ptr()
-            return base.as_strided(array.shape, strides, start // array.itemsize).detach()
+            return base.as_strided(array.shape, strides, start // array.itemsize)
         if id(array) not in self._tensors:
             self._tensors[id(array)] = array, self._new_root(array)
-        return self._tensors[id(array)][1].detach()
+        return self._tensors[id(array)][1]
 
     def _writable(self, array: Array) -> Array:
         """Return an array, or a copy if it is read-only, which torch would warn of. The caller must only read it."""

@@ -43,8 +43,10 @@ from smallops.torch_internals import (
     by_dispatch_key,
     cpp_function_of,
     has_kernel_for_dispatch_key,
+    is_dispatch_key_excluded,
     overload_name_of,
     schema_of,
+    set_dispatch_key_excluded,
     version_of,
 )
 
@@ -53,6 +55,7 @@ _ONLY_FORM = {"is_same_size", "sym_size", "sym_stride", "sym_numel", "is_contigu
 _VIEWS = {"view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze", "detach", "alias"}
 _VIEWS |= {"split", "split_with_sizes", "unbind"}
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_TRACKING = DispatchKey.ADInplaceOrView
 
 
 class _Traits:
@@ -75,8 +78,10 @@ class _Traits:
         self.gives_a_view = func.is_view and self.name in _VIEWS and overload_name_of(func) != "dtype"
         aliased = ((index, each) for index, each in enumerate(schema.arguments) if each.alias_info)
         self.written = [(index, each.name) for index, each in aliased if each.alias_info.is_write]
-        # Its writes reach the version counters only through the ops that it calls.
-        self.skips_version_bump = schema.is_mutable and not has_kernel_for_dispatch_key(func.name(), "ADInplaceOrView")
+        # Its writes reach the version counters, and its views their bases, only through the ops that it calls.
+        is_untracked = not has_kernel_for_dispatch_key(func.name(), _TRACKING.name)
+        self.skips_version_bump = is_untracked and schema.is_mutable
+        self.skips_view_tracking = is_untracked and not schema.is_mutable
 
 
 _traits = functools.cache(_Traits)
@@ -167,7 +172,7 @@ class DispatchMode(QuietDispatchMode):
             return None
         counted = _check_op(func, args, self._status.is_asked)
         if traits.is_composite:
-            return lambda: self._call_in_mode(by_dispatch_key(func), _COMPOSITE, *args, **kwargs)
+            return functools.partial(self._composite, func, args, kwargs)
         if name in _ONLY_FORM:
             return None
         if name == "lift_fresh":
@@ -189,6 +194,16 @@ class DispatchMode(QuietDispatchMode):
         if (parts := decomposition_of(func, tensors)) and not _is_training_batch_norm(name, args):
             return lambda: self._decomposed(func, parts, args, kwargs, tensors)
         return self._prepare_node(func, args, kwargs, tensors)
+
+    def _composite(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        """Make an op that torch defines by others. In inference mode it comes here whole, as `reshape` does."""
+        was_excluded = is_dispatch_key_excluded(_TRACKING)
+        if torch.is_inference_mode_enabled() and _traits(func).skips_view_tracking:
+            set_dispatch_key_excluded(_TRACKING, False)  # a mode excludes it
+        try:
+            return self._call_in_mode(by_dispatch_key(func), _COMPOSITE, *args, **kwargs)
+        finally:
+            set_dispatch_key_excluded(_TRACKING, was_excluded)
 
     def _view(self, func: OpOverload, args: Any, kwargs: Kwargs) -> object:
         """Make a view op, which needs no node. Nearly half of all ops are views, so they take this shortcut."""

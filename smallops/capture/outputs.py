@@ -21,7 +21,7 @@ from smallops.observer import objects
 from smallops.observer.changes import Change, ChangeError
 from smallops.observer.guards import ABSENT
 from smallops.observer.state import State
-from smallops.torch_internals import TensorBase, base_of, get_creation_meta, is_view, version_of
+from smallops.torch_internals import CreationMeta, TensorBase, base_of, get_creation_meta, is_view, version_of
 
 _CONTAINERS = (list, dict, collections.OrderedDict)
 _MAX_OBJECTS = 5_000
@@ -174,30 +174,39 @@ class Outputs:
 
     def _new_output(self, tensor: torch.Tensor, name: str) -> Output:
         view = self._tracker.view(tensor)
-        found = self._tracker.inputs[view.root].tensor if isinstance(view.root, Input) else None
-        output = Output(view, tensor is found, tensor.is_inference(), False, version_of(tensor), id(tensor))
+        root = view.root
+        found = self._tracker.inputs[root].tensor if isinstance(root, Input) else None
+        output = Output(view, tensor is found, tensor.is_inference(), version_of(tensor), id(tensor))
         if output.is_input:
             return output
-        if type(tensor) is not torch.Tensor:
-            raise UnrecordableError(Code.RESULT, f"{name} is a new {type(tensor).__name__}")
-        if vars(tensor):
-            raise UnrecordableError(Code.RESULT, f"{name} is a new tensor that has Python attributes")
-        if tensor.requires_grad and (torch.is_grad_enabled() or found is None):
-            output = replace(output, needs_grad=True, is_derived=is_view(tensor))
+        _check_is_plain(tensor, name)
+        base = base_of(tensor)
+        is_of_an_array = isinstance(root, Input) and root.is_array
+        is_of_an_input = found is not None and base is _base_of(found) and not is_of_an_array
+        if tensor.requires_grad and (torch.is_grad_enabled() or not is_of_an_input or _node_of(tensor, name)):
+            output = replace(output, needs_grad=True, is_derived=base is not None)
             self._check_history(tensor, found, name)
-        elif found is not None and base_of(tensor) is _base_of(found):
-            output = replace(output, tracked=True)
-        elif base_of(tensor) is not None:
-            base = self._describe_tensor(base_of(tensor), f"the base of {name}")
+        elif is_of_an_input:
+            return replace(output, creation=_creation_of(tensor, found))
+        elif base is not None:
+            base = self._describe_tensor(base, f"the base of {name}")
             return replace(output, base=base, creation=get_creation_meta(tensor))
-        return output if output.is_derived else self._with_version(output, tensor, found, name)
+        if output.is_derived:
+            return output
+        if is_of_an_array:
+            return self._of_an_array(output, tensor, name)
+        return self._with_version(output, tensor, found, name)
+
+    def _of_an_array(self, output: Output, tensor: torch.Tensor, name: str) -> Output:
+        """Tie an output to the result of `from_numpy` that it is an alias of, unless it is that one."""
+        conversion = self._tracker.conversion_behind(tensor)
+        if conversion is None or conversion[0] is tensor:
+            return output
+        has_own_version = counter_of(tensor) != counter_of(conversion[0])
+        return replace(output, base=self._describe_tensor(conversion[0], name), has_own_version=has_own_version)
 
     def _check_history(self, tensor: torch.Tensor, found: torch.Tensor | None, name: str) -> None:
-        try:
-            is_leaf = tensor.grad_fn is None
-        except RuntimeError:
-            raise UnrecordableError(Code.RESULT, f"{name} is a view that autograd can no longer follow") from None
-        if is_leaf or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        if _node_of(tensor, name) is None or not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             reason = f"{name} needs grad, but is a new leaf or was made in another grad mode: detach it"
             raise UnrecordableError(Code.RESULT, reason)
         if found is None:
@@ -210,8 +219,6 @@ class Outputs:
         """Mark an output that has a version counter of its own, as `x.data` does. Others share their root's."""
         root = output.view.root
         counter = counter_of(tensor)
-        if isinstance(root, Input) and root.is_array:
-            return output
         first, *others = counters = self._counters.setdefault(root, [counter if found is None else counter_of(found)])
         if counter in (first, 0):
             return output
@@ -219,7 +226,7 @@ class Outputs:
             reason = f"{name} shares its memory and its version with only some of its other results"
             raise UnrecordableError(Code.RESULT, reason)
         counters.append(counter)
-        return replace(output, tracked=False, has_own_version=True)
+        return replace(output, has_own_version=True)
 
 
 def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[str]:
@@ -232,6 +239,32 @@ def unmakeable(value: Any, name: str, state: State, depth: int = 8) -> Iterator[
             yield from unmakeable(item, f"{name}[{key!r}]", state, depth - 1)
     elif not objects.has_only_attributes(kind):
         yield f"{name} is a {kind.__name__} that it cannot make again"
+
+
+def _check_is_plain(tensor: torch.Tensor, name: str) -> None:
+    if type(tensor) is not torch.Tensor:
+        raise UnrecordableError(Code.RESULT, f"{name} is a new {type(tensor).__name__}")
+    if vars(tensor):
+        raise UnrecordableError(Code.RESULT, f"{name} is a new tensor that has Python attributes")
+    if tensor.is_inference() and counter_of(tensor):  # torch then allows writes to it
+        raise UnrecordableError(Code.RESULT, f"{name} is an inference tensor that was detached outside that mode")
+
+
+def _node_of(tensor: torch.Tensor, name: str) -> object:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        raise UnrecordableError(Code.RESULT, f"{name} is a view that autograd can no longer follow") from None
+
+
+def _creation_of(view: torch.Tensor, source: Any) -> CreationMeta:
+    """Return the mode in which a view of an input was made, less what it has inherited from that input."""
+    creation = get_creation_meta(view)
+    callers = CreationMeta.DEFAULT if torch.is_grad_enabled() else CreationMeta.NO_GRAD_MODE
+    callers = CreationMeta.INFERENCE_MODE if torch.is_inference_mode_enabled() else callers
+    if creation == callers or not (is_view(source) and get_creation_meta(source) == creation):
+        return creation
+    return callers if creation == CreationMeta.INFERENCE_MODE else CreationMeta.DEFAULT
 
 
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -47,6 +47,8 @@ class Tracker:
         # Inputs, constants and their views, kept so that ids stay unique.
         self._known: dict[int, tuple[torch.Tensor, Root]] = {}
         self._storages: dict[int, tuple[StorageWeakRef, Root | None]] = {}
+        # By storage: each tensor that the call has made of an array, and how far into its root that begins.
+        self._conversions: dict[int, tuple[torch.Tensor, int]] = {}
         for slot, tensor in arguments.items():
             if id(tensor) not in self._known:
                 self._add_input(tensor, _name_of(slot), argument=slot)
@@ -61,6 +63,18 @@ class Tracker:
         name = state.source(array) if state.has(array) or slot in state.variables.objects else _name_of(slot)
         holder = None if slot else state.holdings.refer(array)
         self._add_input(tensor, name, argument=slot, holder=holder, is_array=True)
+
+    def add_conversion(self, tensor: torch.Tensor, like: torch.Tensor) -> None:
+        """Take note of a result of `from_numpy`, which has the elements of a known tensor but a storage of its own."""
+        view = self.view(like)
+        storage = StorageWeakRef(tensor.untyped_storage())
+        self._known[id(tensor)] = tensor, view.root
+        self._storages[storage.cdata] = storage, view.root
+        self._conversions[storage.cdata] = tensor, view.start
+
+    def conversion_behind(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int] | None:
+        """Return the result of `from_numpy` that has a tensor's storage, if any, and its start in its root."""
+        return self._conversions.get(cpp_address_of(tensor.untyped_storage())) if self._conversions else None
 
     def check_arrays_not_written(self, arrays: list[Any]) -> None:
         """Make inputs of the arrays that NumPy has read, since a later call may write to a tensor on their memory."""
@@ -150,11 +164,13 @@ class Tracker:
     def view(self, tensor: torch.Tensor, requires_grad: bool = False) -> View:
         root = self.root(tensor)
         layout = Layout.of(tensor)
-        start = int(tensor.storage_offset()) - self._offsets[root] if layout.extent else 0
-        if layout.dtype != root.layout.dtype or start < 0 or start + layout.extent > root.layout.extent:
+        conversion = self.conversion_behind(tensor)
+        start = int(tensor.storage_offset()) + (conversion[1] if conversion else -self._offsets[root])
+        is_outside = layout.extent and (start < 0 or start + layout.extent > root.layout.extent)
+        if layout.dtype != root.layout.dtype or is_outside:
             reason = "it views a tensor as another dtype, or beyond its own elements"
             raise UnrecordableError(Code.TENSOR_METADATA, reason)
-        return View(root, layout, start, requires_grad)
+        return View(root, layout, max(start, 0), requires_grad)
 
     def write(self, tensor: torch.Tensor) -> Root:
         """Note a write that is about to happen."""

@@ -71,7 +71,9 @@ def view_of_base(
     """Return a view without grad that begins `start` elements after its base, as if made in a `CreationMeta`'s mode."""
     view = base.as_strided(shape, strides, base.storage_offset() + start)
     if is_view(view):  # torch does not track the views of an inference tensor
-        set_creation_meta(view, CreationMeta(creation))
+        inherited = get_creation_meta(base) if is_view(base) else CreationMeta.DEFAULT
+        inherits = creation == CreationMeta.DEFAULT.value or inherited == CreationMeta.INFERENCE_MODE
+        set_creation_meta(view, inherited if inherits else CreationMeta(creation))
     return view
 
 

@@ -294,27 +294,27 @@ class Output:
 
     Attributes:
         is_derived: Whether it is a view that needs grad. torch makes it from its base, once that has an autograd node.
-        base: Its base, if it is a view that is neither derived nor tracked. The view keeps that alive.
-        creation: How such a view was made. This decides whether torch allows a write that gives it a history.
+        base: The output from which it is made: its base, or else the result of `from_numpy` that it is an alias of.
+        creation: If it is a view without grad, the mode in which it was made. That decides whether torch allows a
+            write that gives it a history. Without a `base`, it is a view of an input.
         has_own_version: Whether it has another version counter than its root, as `x.data` has.
     """
 
     view: View
     is_input: bool  # whether it is the input object itself
     inference: bool
-    tracked: bool  # whether autograd knows it as a view of an input
     version: int
     identity: int  # the recorded tensor's id, since two tensors may be alike in all else
     needs_grad: bool = False
     is_derived: bool = False
     base: "Output | None" = None
-    creation: CreationMeta = CreationMeta.DEFAULT
+    creation: CreationMeta | None = None
     has_own_version: bool = False
 
     @classmethod
     def whole(cls, root: Root) -> "Output":
         """Return an output for all of a root that the function itself does not hand out."""
-        return cls(root.whole, isinstance(root, Input), inference=False, tracked=False, version=0, identity=0)
+        return cls(root.whole, isinstance(root, Input), inference=False, version=0, identity=0)
 
     def moved(self, move: Callable[[View], View]) -> "Output":
         """Return the output with other views for itself and its base."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from smallops.dispatch import views
+from smallops.dispatch.checking import set_version
 from smallops.dispatch.program import FRAME, Held, Made, ProgramBuilder
 from smallops.dispatch.sizes import present, varies
 from smallops.dispatch.values import UnsupportedError
@@ -16,7 +17,7 @@ from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.torch_steps import Span
 from smallops.graph.references import Reference
 from smallops.native.runtime import replay, steps
-from smallops.torch_internals import TensorBase
+from smallops.torch_internals import CreationMeta, TensorBase
 
 
 class Attached:
@@ -55,7 +56,7 @@ class OutputLowering:
         self._memory = memory
         self._numbers = numbers
         self._made: dict[Output | Container | Symbol, Made] = {}
-        self._remade: dict[Made, Made] = {}  # copies with inference mode switched, by their originals
+        self._remade: dict[Made, Made] = {}  # aliases with inference mode switched, by their originals
         self._made_by_torch = {root for span in spans if span.left_to_torch for root in span.node.makes}
 
     def lower(self, attach: Attach | None) -> Made:
@@ -97,45 +98,61 @@ class OutputLowering:
         if output.is_input:
             return root
         if output.base:
-            return self._builder.call_python(_view_maker(output, output.base.view), self.make(output.base))
+            return self._builder.call_python(_alias_maker(output, output.base.view), self.make(output.base))
         if isinstance(view.root, Input):
-            return self._builder.call_python(_viewer(output), root)
+            maker = _conversion(output) if view.root.is_array else _alias_maker(output, view.root.whole)
+            return self._builder.call_python(maker, root)
         # A new tensor is made in the caller's mode, which may not be the one that the function was in.
         if output.inference != torch.is_inference_mode_enabled():
             if root not in self._remade:
-                clone = torch.inference_mode(output.inference)(torch.clone)
-                self._remade[root] = self._builder.call_python(clone, root)
+                self._remade[root] = self._builder.call_python(_mode_changer(output), root)
             root = self._remade[root]
         # What torch has made may be a view, which cannot be given an autograd node.
         is_torchs = view.root in self._made_by_torch
         can_be_root = view.is_whole and not (output.has_own_version or (output.needs_grad and is_torchs))
         if can_be_root and root not in self._made.values():
             return root
-        # torch does not track the views of an inference tensor, so they need no `detach`.
-        maker = _view_maker(output, view.root.whole) if output.inference else _viewer(output)
-        return self._builder.call_python(maker, root)
+        return self._builder.call_python(_alias_maker(output, view.root.whole), root)
 
 
-def _viewer(output: Output) -> Callable[[Any], torch.Tensor]:
-    """Return a function that makes an output from its root's tensor or array, when it must be another object."""
-    view = output.view
-    build = interpreter.resolver(view, {view.root: 0})
-    if isinstance(view.root, Input) and view.root.is_array:
-        if output.tracked:
-            return lambda array: build([array])
-        return torch.from_numpy if view.is_whole and view.layout.is_dense else lambda array: build([array]).detach()
-    if output.has_own_version:
-        return lambda root: build([root.detach()]).data
-    if output.tracked:
-        return torch.ops.aten.alias.default if view.is_whole else lambda root: build([root])
-    return TensorBase.detach if view.is_whole else lambda root: build([root.detach()]).detach()
-
-
-def _view_maker(output: Output, base: View) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return a function that makes a view without grad from its base, with torch's rules for writing to it."""
+def _alias_maker(output: Output, source: View) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a function that makes an output from another tensor on its memory."""
     _, shape, strides = output.view.layout
-    form = shape, strides, output.view.start - base.start, output.creation.value
-    make = views.quick_view_of_base()
-    if varies(form):
-        return lambda tensor: make(tensor, *present(form))
-    return lambda tensor: make(tensor, *form)
+    form = shape, strides, output.view.start - source.start, (output.creation or CreationMeta.DEFAULT).value
+    view_of_base = views.quick_view_of_base()
+    changes = varies(form)
+
+    def view(tensor: torch.Tensor) -> torch.Tensor:
+        return view_of_base(tensor, *(present(form) if changes else form))
+
+    if output.creation is not None or output.inference:  # torch does not track the views of an inference tensor
+        return view
+    if output.has_own_version:
+        return lambda tensor: view(tensor.detach()).data
+    is_alike = source.is_whole and output.view.is_whole
+    return TensorBase.detach if is_alike else lambda tensor: view(tensor.detach()).detach()
+
+
+def _conversion(output: Output) -> Callable[[Any], torch.Tensor]:
+    """Return a function that makes an output as `from_numpy` did, given the array that it is a part of."""
+    view = output.view
+    part = interpreter.resolver(view, {view.root: 0})
+
+    def of_a_part(array: Any) -> torch.Tensor:
+        return torch.from_numpy(part([array]).numpy())
+
+    make = torch.from_numpy if view.is_whole and view.layout.is_dense else of_a_part
+    is_in_its_mode = output.inference == torch.is_inference_mode_enabled()
+    return make if is_in_its_mode else torch.inference_mode(output.inference)(make)
+
+
+def _mode_changer(output: Output) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a function that gives a tensor on another's memory, made in or out of inference mode as an output was."""
+
+    @torch.inference_mode(output.inference)
+    def remade(root: torch.Tensor) -> torch.Tensor:
+        tensor = root.new_empty(0).set_(root)  # type: ignore[call-overload]
+        set_version(tensor, output.version)
+        return tensor
+
+    return remade

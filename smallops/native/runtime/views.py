@@ -153,12 +153,14 @@ def _set_base(meta: ViewMeta, source: TensorImpl, given_creation: int) -> None:
     creation = VIEW_FACTS.with_grad if modes & STATE.grad_bit else VIEW_FACTS.without_grad
     if modes & STATE.inference_bit:
         creation = VIEW_FACTS.in_inference
+    if given_creation >= 0:
+        creation = given_creation
     base = source
     if outer and outer.virtual_functions == VIEW_FACTS.view_meta:
         base = outer.base
         if creation == VIEW_FACTS.with_grad or outer.creation == VIEW_FACTS.in_inference:
             creation = outer.creation
-    meta.creation = creation if given_creation < 0 else given_creation
+    meta.creation = creation
     meta.version = source.counter.version
     meta.base = base
     _count_through_a_handle(base, TensorImpl(VIEW_FACTS.undefined))
