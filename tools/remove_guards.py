@@ -39,6 +39,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
     "native/runtime/jit/*.py": ["jit/test_kernel.py", "jit/test_vectorize.py", "jit/test_seeding.py"],
     **{f"native/runtime/{each}.py": ["native/test_stretches.py"] for each in ("leases", "stretches")},
     "native/abi/openmp.py": ["native/test_splits.py"],
+    "native/runtime/autograd/gate.py": ["native/test_stretches.py", "fusion/test_other_threads.py"],
     "native/runtime/autograd/*.py": ["autograd"],
     "native/runtime/guards.py": [*_OF_STATE, "capture/test_capture_parts.py"],
     "native/runtime/view*.py": ["patching/test_views.py"],
@@ -75,6 +76,7 @@ def outcome_of(copy: Path, tests: list[str], *options: str, seconds: float | Non
     def run() -> None:
         os.chdir(copy)
         os.environ["PYTHONPATH"] = str(copy)
+        sys.dont_write_bytecode = False
         sys.path.insert(0, str(copy))
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -124,7 +126,7 @@ def unnoticed(copy: Path, name: str, reaching: dict[tuple[str, int], list[str]],
             continue
         tests = list(dict.fromkeys(reaching.get((name, line), _listed_for(name))))
         rewrite(path, changed)
-        verdict, test = outcome_of(copy, _likeliest_first(tests)[:_MAX_TESTS], "-x") if tests else ("UNREACHED", "")
+        verdict, test = outcome_of(copy, _likeliest_for(name, tests), "-x") if tests else ("UNREACHED", "")
         count += verdict != "noticed"
         print(
             f"{verdict} {name}:{line} {text}" + (f"  # {test}" if test and verdict != "UNNOTICED" else ""), flush=True
@@ -144,10 +146,15 @@ def _listed_for(name: str) -> list[str]:
     return [f"tests/{each}" for each in next(tests for pattern, tests in TESTS.items() if Path(name).match(pattern))]
 
 
-def _likeliest_first(tests: list[str]) -> list[str]:
-    """A test of refusals or of state is about one guard, where others merely pass it."""
+def _likeliest_for(name: str, tests: list[str]) -> list[str]:
+    """A test of the guard's own package, of refusals or of state is about one guard, where others merely pass it."""
     words = "test_guards", "test_state", "staleness", "refusals", "stores", "effects", "numbers", "capture", "lifetimes"
-    return sorted(tests, key=lambda test: next((place for place, each in enumerate(words) if each in test), len(words)))
+
+    def rank(test: str) -> tuple[bool, int]:
+        is_elsewhere = not test.startswith(f"tests/{name.partition('/')[0]}") and "::" in test
+        return is_elsewhere, next((place for place, each in enumerate(words) if each in test), len(words))
+
+    return sorted(tests, key=rank)[:_MAX_TESTS]
 
 
 def main() -> int:
