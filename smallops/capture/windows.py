@@ -81,7 +81,7 @@ class Windows:
 
     def is_view(self, result: torch.Tensor, operands: list[torch.Tensor]) -> bool:
         """Take note of what a call returned. Return whether it is part of a window."""
-        storage = cpp_address_of(result.untyped_storage()) if self._open and result.layout is torch.strided else 0
+        storage = self._storage_of(result)
         if storage not in self._open.values():
             return False
         source = next((each for each in operands if cpp_address_of(each.untyped_storage()) == storage), None)
@@ -105,11 +105,13 @@ class Windows:
 
     def may_hold(self, tensor: torch.Tensor) -> bool:
         """Return whether a tensor may lie in a window, so that asking for its view would pin that."""
-        if not self._open or tensor.layout is not torch.strided:
-            return False
         if id(tensor) in self._views:
             return self._window_of(tensor) is not None
-        return cpp_address_of(tensor.untyped_storage()) in self._open.values()
+        return self._storage_of(tensor) in self._open.values()
+
+    def _storage_of(self, tensor: torch.Tensor) -> int:
+        """Return a tensor's storage, or zero if it has none or no window is open."""
+        return cpp_address_of(tensor.untyped_storage()) if self._open and tensor.layout is torch.strided else 0
 
     def _window_of(self, tensor: torch.Tensor) -> _Window | None:
         window = self._views.get(id(tensor), (None, None))[1]
@@ -117,9 +119,8 @@ class Windows:
 
     def _pin_windows_of(self, tensor: torch.Tensor) -> None:
         """Pin the windows that a tensor may be a view of, since the graph is about to rely on its present offset."""
-        if not self._open or tensor.layout is not torch.strided:
+        if not (storage := self._storage_of(tensor)):
             return
-        storage = cpp_address_of(tensor.untyped_storage())
         known = self._views.get(id(tensor))
         for window in [each for each, at in self._open.items() if at == storage and (not known or known[1] is each)]:
             self._tape.pin(window.start)

@@ -24,6 +24,7 @@ from smallops.native import startup
 from smallops.native.abi import autograd_probe
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime.autograd import survey, walk
+from smallops.native.runtime.autograd.node_hooks import leaf_has_hooks
 from tests.fusion.support import replayed, warns_once
 from tests.patching.support import impatient, reasons
 from tests.support import run_python
@@ -660,3 +661,20 @@ def test_a_number_that_no_op_is_seen_to_take_ties_the_plan(monkeypatch):
 
 def test_a_gradient_that_is_a_zero_without_memory():
     both_ways(lambda x, _: x.tanh().sgn().sum().backward(), ["not plain and dense"])
+
+
+def test_a_node_that_no_formula_has_made():
+    both_ways(lambda x, _: (torch._C._functions.UndefinedGrad()(x.sin())[0] * x).sum().backward(), ["an extension"])
+
+
+def test_a_sparse_gradient_for_another_node():
+    def step(x, _):
+        F.embedding(INDEX, x * 2, sparse=True).tanh().sum().backward()
+        x.grad = x.grad.to_dense()
+
+    both_ways(step, ["not a plain, dense"])
+
+
+def test_a_tensor_that_autograd_has_never_met_has_no_hooks():
+    cpp.load()
+    assert startup.builtin(leaf_has_hooks, None)(torch.ones(1)) is False

@@ -13,8 +13,9 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.capture.loops.templates import Template
-from smallops.graph import subgraphs
-from tests.fusion.support import agree, form, randoms, recorded, replayed
+from smallops.fusion import recording
+from smallops.graph import passes, subgraphs
+from tests.fusion.support import agree, captured, form, randoms, recorded, replayed, warns_once
 from tests.support import NATIVE
 
 TURNS = 12
@@ -452,3 +453,23 @@ def test_a_long_loop_is_observed_only_at_its_start_and_has_one_step_for_each_tur
         recording = smallops.explain(fused, x).plan.recording
         assert sum(node.name == "tanh" for node in recording.graph.nodes) <= 3
         assert len(recording.lowered.program.steps) < 2 * 2048 + 100  # the second step of a turn is its part of `stack`
+
+
+@pytest.mark.native
+def test_a_loop_that_must_be_inlined_may_be_too_long_for_that(monkeypatch):
+    monkeypatch.setattr(subgraphs, "MAX_SHORT_LOOP", 0)
+    monkeypatch.setattr(recording, "MAX_NODES", TURNS)
+    decorators = [lambda function: function, smallops.fuse]
+    make = PROGRAMS["a_write_that_cannot_be_taken_back"][0]
+    with warns_once("too-many-ops"):
+        agree(lambda: make(decorators.pop()), randoms((2, 3)), replays=0, strict=False)
+
+
+@pytest.mark.native
+def test_like_calls_of_a_step_are_not_merged(monkeypatch):
+    monkeypatch.setattr(subgraphs, "MAX_SHORT_LOOP", 0)
+    step = smallops.fuse(lambda x: x.tanh() * 2)
+    graph = captured(lambda x: sum(step(x) for _ in range(TURNS)), torch.ones(2))
+    calls = [node for node in graph.nodes if type(node.op) is subgraphs.Subgraph]
+    assert len(calls) > 1
+    assert set(calls) <= set(passes.eliminate_common_subexpressions(graph).nodes)

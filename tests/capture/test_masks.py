@@ -1,11 +1,14 @@
 """A fused function may select by a mask. Each count of its set elements is a path."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 import smallops
-from tests.fusion.support import agree, form, recordings
+from smallops.capture.masks import is_on_nothing
+from tests.fusion.support import agree, captured, form, recordings
 from tests.patching.support import impatient, reasons, warm
 from tests.support import NATIVE
 
@@ -132,3 +135,12 @@ def test_accelerate_does_not_record_a_count():
         warm(lambda: module(torch.ones(2, 3)))
     assert not any("one plan" in each for each in reasons(profile, "Positive.forward"))
     assert reasons(profile, "Positive.forward")
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("altered", [lambda _: {"results": ()}, lambda node: {"writes": node.reads}])
+def test_an_op_that_writes_or_makes_nothing_is_not_taken_for_an_empty_one(altered):
+    [node] = captured(torch.exp, torch.ones(0)).nodes
+    assert is_on_nothing(node.op, node, {})
+    empty = dataclasses.replace(node, args=(node.results[0],))
+    assert not is_on_nothing(node.op, dataclasses.replace(empty, **altered(empty)), {})

@@ -1,5 +1,9 @@
 """The transforms of `torch.func` within a fused function."""
 
+import functools
+import types
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,8 +12,12 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import smallops
+from smallops.capture import transforms
+from smallops.dispatch.obstacles import UnrecordableError
 from tests.fusion.support import agree, form, randoms, warns_once
+from tests.patching.support import both_ways
 
+WEIGHT = torch.ones(3, requires_grad=True)
 LABELS = torch.tensor([2, 0, 1, 1])
 sine = smallops.fuse(torch.sin)
 
@@ -105,6 +113,38 @@ def test_the_shape_of_a_tensor_that_is_only_wrapped_is_guarded():
 def test_an_obstacle_within_a_transform(function, code):
     with warns_once(code):
         agree(lambda: function, randoms((4, 3)), replays=0, strict=False)
+
+
+def under_autocast(x):
+    with torch.autocast("cpu"):
+        return x @ x
+
+
+@pytest.mark.parametrize(
+    ("code", "words", "function"),
+    [
+        ("mode", "`grad` within", lambda x: x * (WEIGHT.grad is None)),
+        ("numpy", "an array within", lambda x: x[np.array([0])]),
+        ("mode", "", under_autocast),
+    ],
+)
+def test_a_call_that_a_transform_hides(code, words, function):
+    with warns_once(code, words):
+        agree(lambda: vmap(function), randoms((4, 3)), replays=0, strict=False)
+
+
+def test_a_call_whose_ops_the_dispatch_mode_would_not_see():
+    nodes = types.SimpleNamespace(status=types.SimpleNamespace(is_asked=True))
+    with pytest.raises(UnrecordableError, match="mode"):
+        transforms.admit(nodes, None, "sin", (WEIGHT,), {}, [WEIGHT])
+
+
+def test_accelerate_records_no_transform():
+    class Mapped(nn.Module):
+        def forward(self, x):
+            return vmap(energy)(x.tanh().exp()).tanh()
+
+    both_ways(lambda: functools.partial(Mapped(), torch.ones(4, 3)), [])
 
 
 def with_a_stored_vjp():

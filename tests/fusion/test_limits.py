@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.fusion import budget
+from smallops.native.abi.function import SIZES_TO_GENERALIZE
 from tests.fusion.support import check, recordings, replayed, settle, warns_once
 from tests.support import NATIVE, jit, run_python
 
@@ -271,3 +272,10 @@ class TestWhatAReplayLeavesOut:
             "smallops' fuse(<lambda>) disagrees with torch about a result",
             "smallops' neg disagrees with torch about a result",
         ]
+
+
+@pytest.mark.parametrize(("others", "waits"), [(0, 0), (SIZES_TO_GENERALIZE, 2)])
+def test_a_call_waits_for_another_size_only_among_several_and_not_for_long(others, waits):
+    counts = budget.Budget(is_strict=False, is_asked=False)
+    counts.account.unconfirmed = others
+    assert [counts.waits_for_another_size((1,), 0) for _ in range(4)] == [True] * waits + [False] * (4 - waits)

@@ -1,5 +1,6 @@
 """A replay loses no update of another thread's, and takes back nothing of another thread's."""
 
+import contextlib
 import sys
 import threading
 import types
@@ -11,6 +12,8 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.graph.lowering import torch_steps
+from smallops.native.abi import cpython
+from smallops.native.runtime.autograd.gate import GATE
 from tests.fusion.support import recorded, replayed
 from tests.support import run_python
 
@@ -172,6 +175,40 @@ def test_a_gradient_from_another_threads_pass(midway):
     midway.append(lambda: (weight * 10).sum().backward())
     fused(X)
     assert weight.grad == 11
+
+
+@contextlib.contextmanager
+def a_pass_under_way():
+    has_begun, may_end = threading.Event(), threading.Event()
+    (leaf := torch.ones((), requires_grad=True)).register_hook(lambda _: has_begun.set() or (may_end.wait(30) and None))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit((leaf * 2).backward)
+        assert has_begun.wait(30)
+        yield
+        may_end.set()
+
+
+@contextlib.contextmanager
+def a_claim():
+    _held = cpython.object_at(GATE.claim)
+    yield
+
+
+@contextlib.contextmanager
+def no_gate():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GATE, "passes", 0)
+        yield
+
+
+@pytest.mark.parametrize("block", [a_pass_under_way, a_claim, no_gate])
+def test_no_replay_adds_to_a_gradient_unless_it_is_known_to_be_alone(block):
+    (weight := torch.ones(1, requires_grad=True)).grad = torch.zeros(1)
+    fused = recorded(lambda: (weight * 2).sum().backward())
+    with block(), smallops.profile() as profile:
+        fused()
+    assert [route for name, route, _ in profile.calls if name.startswith("fuse")] == ["torch"]
+    assert weight.grad == 10
 
 
 def test_a_conflict_takes_back_writes_draws_and_versions(midway):

@@ -455,3 +455,11 @@ def test_first_calls_from_several_threads():
     kernels = [smallops.kernel(lambda x, at=at: x + at) for at in range(4)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda each: each(torch.ones(1)).item(), kernels)) == [1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("ignore:smallops")
+def test_a_changing_integer_may_outgrow_int64_in_a_fused_kernel():
+    halve = smallops.kernel(lambda x, count: x * (count / 2))
+    fused = smallops.fuse(lambda x, count: halve(x, count))
+    for count in (*range(2, 9), (1 << 63) + 2):
+        assert fused(torch.ones(1, dtype=torch.float64), count).item() == count / 2
