@@ -20,12 +20,7 @@ WEIGHT, MANY = nn.Parameter(X.clone()), [nn.Parameter(X.clone()) for _ in range(
 
 def with_two_counters():
     data = (product := X * 2).data
-    return product[0], data[0], WEIGHT * data
-
-
-def with_part_of_an_array():
-    whole = torch.from_numpy(ARRAY)
-    return whole[0], WEIGHT * whole
+    return product[0].detach(), data[0].detach(), WEIGHT * data
 
 
 def through_ties():
@@ -45,7 +40,6 @@ def with_a_view_whose_base_is_detached():
         ("gradient", "that kernels do not take", lambda: (WEIGHT.half() * WEIGHT.half()).float()),
         ("gradient", "MaxBackward1", through_ties),
         ("gradient", "with several of its results", with_two_counters),
-        ("gradient", "part of an array", with_part_of_an_array),
         ("gradient", "none of its ops made", lambda: (WEIGHT * 2).view(2, 3).t_()),
         ("gradient", "autograd has lost track of", with_a_view_whose_base_is_detached),
         ("gradient", "a large LSTM", lambda: LSTM(torch.ones(1, 80, 4))[0]),
@@ -54,6 +48,13 @@ def with_a_view_whose_base_is_detached():
 )
 def test_an_obstacle(code, words, program):
     assert_refused(code, words, program)
+
+
+def test_a_part_of_an_array_that_is_returned_and_saved():
+    fused = smallops.fuse(lambda array: (part := torch.from_numpy(array[:3]), WEIGHT[:2] * part[:2]))
+    with warns_once("gradient", "part of an array"):
+        for _ in range(4):
+            fused(ARRAY)
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested|Sparse)")

@@ -225,3 +225,18 @@ def test_a_stored_tensor_that_forward_returns():
             fused()
             assert stored.requires_grad
             stored.detach_()
+
+
+def test_an_obstacle_within_backward_leaves_no_mode_behind():
+    class Noisy(Round):
+        backward = staticmethod(lambda _, gradient: print(end="") or gradient.tanh())
+
+    def step(x):
+        return torch.autograd.grad(Noisy.apply((weight * x).sin()).sum(), weight)[0].exp()
+
+    weight = torch.ones(3, requires_grad=True)
+    fused = smallops.fuse(step)
+    with warns_once("compiled-call"):
+        for x in torch.randn(4, 3):
+            assert_close(fused(x), step(x))
+            assert (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()) == (0, 0)

@@ -439,7 +439,7 @@ def writing_beside_another_tensor():
 
 def with_two_counters():
     data = (product := X * 2).data
-    return product, data, data[0]
+    return product, data, data.detach()
 
 
 def with_a_view_of_a_weight_that_it_freezes():

@@ -212,6 +212,18 @@ def test_what_an_object_gains_after_a_recording_dies_with_it(make, read, store):
     assert memory() is None
 
 
+def test_what_a_cell_gains_behind_a_wrapper_dies():
+    layer, memory = watched_layer()
+    holder = types.SimpleNamespace(wrapper=slice(cell := types.CellType()))
+    fused = smallops.fuse(lambda x: x + (holder.wrapper is None))
+    with warns_once("keeps-alive"):
+        for _ in range(4):
+            fused(X)
+    cell.cell_contents = layer
+    del layer, cell, holder.wrapper
+    assert memory() is None
+
+
 WRAPPERS = [ValueError, slice, iter, operator.itemgetter, lambda items: items.__len__]
 WRAPPERS += [lambda items: slice(functools.partial(len, items)), lambda items: slice((items,)), enumerate]
 
