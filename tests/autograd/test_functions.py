@@ -11,6 +11,7 @@ import types
 import warnings
 import weakref
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -454,6 +455,13 @@ def test_an_unusual_node_gives_torchs_gradients(name, is_within):
     agree(lambda: functools.partial(step, Net(UNUSUAL[name], is_within)), 15)
 
 
+def asking(question):
+    return function_of(lambda _, x: x * 2, lambda _, gradient: gradient * bool(question(gradient)))
+
+
+one = numba.njit(lambda: 1)
+
+
 def holding(value):
     return function_of(lambda ctx, x: setattr(ctx, "held", value) or x * 2, passed_on)
 
@@ -464,6 +472,10 @@ def holding(value):
     [
         ("has a list, a dict or an array", holding([1])),
         ("has a list, a dict or an array", holding(np.ones(1))),
+        ("on the identity", asking(weakref.ref)),
+        ("on the identity", asking(id)),
+        ("on the identity", asking(object.__hash__)),
+        ("which Numba compiled", asking(lambda _: one())),
         ("one of its results has no gradient", lambda x: twins(x)[0]),
         ("not known to do the same", function_of(lambda _, x: x * 2, lambda _, g: g * len({g.dim(), 0}))),
         ("not known to do the same", function_of(lambda _, x: x * 2, lambda _, g: torch.fliplr(g))),

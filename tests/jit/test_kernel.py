@@ -463,3 +463,11 @@ def test_a_changing_integer_may_outgrow_int64_in_a_fused_kernel():
     fused = smallops.fuse(lambda x, count: halve(x, count))
     for count in (*range(2, 9), (1 << 63) + 2):
         assert fused(torch.ones(1, dtype=torch.float64), count).item() == count / 2
+
+
+@pytest.mark.native
+def test_an_overload_learns_one_form_and_only_one_that_native_code_can_read():
+    first = smallops.kernel(lambda x: x[0])
+    plain, unusual = (torch.ones(2),), (torch.ones(2).as_subclass(type("Marked", (torch.Tensor,), {})),)
+    overload = first.current_version().overload_for(plain)
+    assert [overload.learn(each) for each in (unusual, plain, plain)] == [False, True, False]

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import smallops
 from tests.fusion.support import agree, check, randoms, recorded
-from tests.support import FAST
+from tests.support import FAST, NATIVE
 
 SLOPE = 0.5
 TABLE = np.array([10.0, 20.0])
@@ -206,3 +206,27 @@ def test_a_declared_signature_decides_the_dtypes():
     square = smallops.vectorize(numba.njit("f8(f8)")(lambda x: x * x))
     for _ in range(3):
         assert_close(square(tensor([100], dtype=torch.uint8)), tensor([1e4], dtype=torch.float64))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("operands", [(2.0, 3), (torch.ones(2), None)])
+def test_it_is_planned_only_for_tensors_and_numbers(operands):
+    assert "not tensors and numbers" in smallops.explain(greater, *operands).reason
+
+
+def test_one_that_needs_python_has_no_plan():
+    @smallops.vectorize
+    def gamma(x):
+        with numba.objmode(y="float64"):
+            y = math.gamma(x)
+        return y  # noqa: RET504 - a block in object mode cannot return
+
+    assert route(gamma, x := tensor([3.0, 4.0], dtype=torch.float64)) == "torch"
+    assert gamma(x).tolist() == [2, 6]
+
+
+def test_with_numba_switched_off(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
+    doubled = smallops.vectorize(lambda x: x * 2)
+    assert doubled(x := torch.ones(2)).tolist() == [2, 2]
+    assert not NATIVE or "Numba is switched off" in smallops.explain(doubled, x).reason
