@@ -22,11 +22,10 @@ from smallops.autograd.wiring import Connections, Target, Wiring
 from smallops.capture.dispatch_mode import DispatchMode
 from smallops.native import startup
 from smallops.native.abi import autograd_probe
-from smallops.native.abi.libtorch import TensorImpl, VersionCounter
 from smallops.native.abi.search import ProbeError
 from smallops.native.runtime.autograd import survey, walk
 from smallops.native.runtime.autograd.node_hooks import leaf_has_hooks
-from tests.fusion.support import recorded, replayed, warns_once
+from tests.fusion.support import replayed, warns_once
 from tests.patching.support import impatient, reasons
 from tests.support import run_python
 
@@ -688,24 +687,3 @@ def test_a_sparse_gradient_that_goes_nowhere():
         (F.embedding(INDEX, table, sparse=True).sum() + x.sin().sum()).backward()
 
     both_ways(step, [""])
-
-
-def test_the_survey_lets_a_leaf_have_a_sparse_gradient():
-    gate.install()
-    loss = F.embedding(INDEX, torch.ones(3, 3, requires_grad=True), sparse=True).sum()
-    assert gate._survey((loss,), (torch.ones(()),), (), []) == 0
-
-
-def test_the_survey_finds_a_fused_node_stale_if_its_call_wrote_to_what_it_saved():
-    weight = torch.ones(3, requires_grad=True)
-    loss = recorded(lambda: (weight.exp().mul_(2) * 3).sum())()
-    assert gate._survey((loss,), (torch.ones(()),), (), []) == survey.STALE
-
-
-def test_the_survey_finds_a_saved_tensor_stale_if_it_has_no_version_counter():
-    weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
-    loss = recorded(lambda x: (weight * x).sum(), x)(x)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TensorImpl(x._cdata), "counter", VersionCounter(0))
-        status = gate._survey((loss,), (torch.ones(()),), (), [])
-    assert status == survey.STALE

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import smallops
+from smallops.native import startup
 from smallops.observer.variables import ValueHistory, Variables
 from tests.fusion.support import agree
 
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.native
     ],
 )
 def test_what_becomes_a_variable(history, value, is_wanted):
+    startup.mode()
     assert Variables(0, history, None).wants(None, value, "x", among_others=False) == is_wanted
 
 

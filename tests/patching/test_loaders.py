@@ -66,3 +66,7 @@ def test_the_programs_way_to_collate_is_kept(kind, monkeypatch):
 def test_an_index_out_of_range_is_torchs_error():
     with smallops.accelerate(), pytest.raises(IndexError, match="index 10 is out of bounds for dimension 0"):
         next(iter(DataLoader(TensorDataset(X), batch_sampler=[[0, 10]])))
+
+
+def test_a_batch_of_indices_may_be_an_iterator():
+    assert stacks(lambda: DataLoader(TensorDataset(X), batch_sampler=[iter([3, 1])]))
