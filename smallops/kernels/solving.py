@@ -11,7 +11,10 @@ Matrices = Pointer[float]
 
 
 def factor_lu(a: Matrices, pivots: Pointer[int], floors: Matrices, count: int, side: int, tolerance: float) -> int:
-    """Replace each matrix by its LU factors. As in LAPACK, the `pivots` number the rows from 1."""
+    """Replace each matrix by its LU factors. As in LAPACK, the `pivots` number the rows from 1.
+
+    It declines at a small pivot. So it does for an infinity, which raises its row's floor, and a NaN, which spreads.
+    """
     for _ in range(count):
         for row in range(side):
             floors[row] = 0

@@ -65,7 +65,6 @@ def _tolerance(matrix: Buffer) -> float:
 
 
 def _factored(plan: PlanBuilder, matrix: Buffer) -> tuple[Buffer, Buffer]:
-    require(plan, is_finite, matrix)
     lu = _widened(plan, matrix)
     pivots = plan.scratch(torch.int32, matrix.shape[:-1])
     floors = plan.scratch(torch.float64, matrix.shape[-1:])

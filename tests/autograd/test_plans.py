@@ -676,6 +676,7 @@ def test_a_sparse_gradient_for_another_node():
 
 
 def test_a_tensor_that_autograd_has_never_met_has_no_hooks():
+    startup.mode()
     cpp.load()
     assert startup.builtin(leaf_has_hooks, None)(torch.ones(1)) is False
 

@@ -4,18 +4,27 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import smallops
 from smallops.autograd import gate
+from smallops.native import startup
 from smallops.native.abi.libtorch import TensorImpl, VersionCounter
 from smallops.native.runtime.autograd import survey
+from tests.capture.test_custom_functions import Round
 from tests.fusion.support import recorded
+from tests.patching.support import impatient, reasons
 
 pytestmark = pytest.mark.native
 
 INDEX, ONE = torch.tensor([2, 0]), torch.ones(())
 
 
-def status_of(loss, gradients=(ONE,)):
+@pytest.fixture(autouse=True)
+def _installed():
+    startup.mode()
     gate.install()
+
+
+def status_of(loss, gradients=(ONE,)):
     return gate._survey((loss,), gradients, (), [])
 
 
@@ -57,8 +66,22 @@ def test_it_gives_up_comparing_very_many_tensors():
 
 
 def test_it_lists_an_unknown_class_once():
-    gate.install()
     x = torch.ones((), requires_grad=True)
     loss, unclassified = torch.special.zeta(2, x) + torch.special.zeta(3, x), []
     gate._native_survey()([], unclassified, (loss,), (ONE,), ())
     assert sum("Zeta" in each.name() for each in unclassified) == 1
+
+
+def test_torchs_engine_cannot_run_a_function_beside_a_fused_node():
+    assert status_of(Round.apply(torch.ones((), requires_grad=True))) == survey.UNKNOWN_NODE
+
+
+def test_a_pass_with_a_node_that_has_expanded_is_torchs():
+    weight = torch.ones(3, requires_grad=True)
+    loss = recorded(lambda: weight.sin().sum())()
+    assert loss.grad_fn.next_functions
+    with impatient(), smallops.profile() as profile:
+        loss.backward()
+    [reason] = reasons(profile, "backward")
+    assert "has expanded" in reason
+    assert weight.grad.equal(weight.detach().cos())

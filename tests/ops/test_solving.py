@@ -31,6 +31,13 @@ def test_torch_decides_about_a_matrix_that_is_nearly_singular(name):
     check(smallops.linalg.solve, matrix, torch.ones(matrix.shape[-1]), route="torch")
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("matrix", [torch.eye(3), torch.eye(3).flip(0), A[0, :3, :3]])
+def test_an_element_that_is_not_finite_is_found_wherever_it_is(matrix, value):
+    for place in torch.eye(9, dtype=torch.bool).view(9, 3, 3):
+        check(smallops.linalg.solve, matrix.masked_fill(place, value), torch.ones(3), route="torch")
+
+
 def test_a_zero_on_a_triangles_diagonal_is_torchs():
     check(smallops.linalg.solve_triangular, torch.ones(2, 2).triu(1), torch.ones(2, 1), upper=True, route="torch")
     check(smallops.cholesky_solve, torch.ones(2, 1), torch.zeros(2, 2), route="torch")
