@@ -30,7 +30,7 @@ from smallops.native.runtime.autograd import graph_order, survey, walk
 from smallops.ops.functions import FUNCTIONS
 from smallops.ops.registry import FLOATS
 from smallops.system.interruptions import raise_if_from_a_signal
-from smallops.torch_internals import enforces_grad_layout, set_grad_enabled
+from smallops.torch_internals import enforces_grad_layout, sequence_number_of, set_grad_enabled
 
 _WARM_UP = 4  # passes before anything is loaded
 _MISSES_PER_PAUSE = 6  # a walk takes up to a third of a pass, so skip one more pass after this many that did not pay
@@ -99,11 +99,25 @@ class Engine:
         self._interval = 1  # how many passes the next walk stands for
         self._misses = 0  # how many walks in a row have ended in torch
         self._latest = _NEW
+        self._kept: tuple[object, Decision] = None, _NEW  # the latest pass that kept its graph, and how it went
 
     def backward(self, request: Request) -> Decision:
         """Make a pass, or return a decision whose route is `torch` and leave the graph as it is."""
         if is_frozen() and not self.planner:  # its native code may have yet to be loaded
             return Decision.refusal(Reason.FROZEN)
+        if not request.keeps_graph or _why_not(request):
+            return self._new_pass(request)
+        # A pass that is repeated must give the same bits, as `gradcheck` demands. So it takes the same route.
+        identity = sequence_number_of(request.output.grad_fn), request.gradient.stride(), *map(id, request.inputs)
+        if identity != self._kept[0]:
+            self._kept = identity, self._new_pass(request)
+        elif self._kept[1].route != "torch":
+            return self._attempt(request, is_repeated=True)
+        else:
+            self._interval += 1
+        return self._kept[1]
+
+    def _new_pass(self, request: Request) -> Decision:
         if self._pause:
             self._pause -= 1
             return self._latest
@@ -114,7 +128,7 @@ class Engine:
         self._latest = decision
         return decision
 
-    def _attempt(self, request: Request) -> Decision:
+    def _attempt(self, request: Request, is_repeated: bool = False) -> Decision:
         output, gradient, keeps_graph, inputs, returned, allows_unused = request
         if isinstance(native := _native(), Decision):
             return native
@@ -135,12 +149,15 @@ class Engine:
                 states = [self.planner[each[0]] for each in segments]
                 if (modes.is_debugged() or not self._observes()) and any(each.calls_python for each in states):
                     return _AS_WRITTEN
-                if not self.planner.is_worth_running(states, segments, self._interval):
+                if not (is_repeated or self.planner.is_worth_running(states, segments, self._interval)):
                     return _obstacle_among(states) or _NEW
                 if returned is None and _would_share(output, states, segments, leaves):
                     return _SHARED
                 gradients = {output.output_nr: gradient}
-                from_torch = self._run(states, segments, gradients)
+                spent = self.planner.spent
+                from_torch = self._run(states, segments, gradients, may_plan=not is_repeated)
+                if keeps_graph and from_torch and self.planner.spent > spent:  # a repeat would use the new plan
+                    return _NEW
                 if from_torch and returned is None and _would_share(output, states, segments, leaves):
                     return _SHARED  # torch's nodes have just shown that
             except Exception as error:
@@ -166,14 +183,16 @@ class Engine:
                     gc.enable()
         return _PARTLY if from_torch else _BY_PLANS
 
-    def _run(self, states: list[SegmentState], segments: list[Walked], gradients: dict[int, Any]) -> set[int]:
+    def _run(
+        self, states: list[SegmentState], segments: list[Walked], gradients: dict[int, Any], may_plan: bool
+    ) -> set[int]:
         """Take the gradients to the leaves' ports. Return the ports to which torch's nodes have given any."""
         take = gradients.pop
         from_torch = set[int]()
         for state, (_, nodes, saved, taken, given) in zip(states, segments, strict=True):
             args = (*map(take, taken), *saved)
             if (results := state.replay(*args)) is None:
-                results = self.planner.on_miss(state, nodes, args)
+                results = self.planner.on_miss(state, nodes, args, may_plan)
                 from_torch.update(given)
             elif state.hit_rate < 1:
                 state.note_hit()

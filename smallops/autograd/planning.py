@@ -224,7 +224,7 @@ class Planner(dict[bytes, SegmentState]):
         self._is_asked = is_asked
         self._patience = self._min_patience = min_patience
         self._max_patience = max_patience
-        self._spent = 0
+        self.spent = 0
         self._outlines: dict[bytes, Outline] = {}
 
     def __missing__(self, key: bytes) -> SegmentState:
@@ -258,9 +258,9 @@ class Planner(dict[bytes, SegmentState]):
             each.count_without_plan(passes if each.hit_rate < 1 else 0)
         return False
 
-    def on_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> Gradients:
-        """Return the gradients of a segment that no plan fits, and plan it if that is due."""
-        return state.on_miss(nodes, args, lambda: self._note_miss(state, nodes, args))
+    def on_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any], may_plan: bool) -> Gradients:
+        """Return the gradients of a segment that no plan fits, and plan it if that is allowed and due."""
+        return state.on_miss(nodes, args, lambda: self._note_miss(state, nodes, args) if may_plan else None)
 
     def _note_miss(self, state: SegmentState, nodes: Sequence[Node], args: Sequence[Any]) -> None:
         state.hit_rate *= 1 - _LATEST_WEIGHT
@@ -268,8 +268,8 @@ class Planner(dict[bytes, SegmentState]):
             state.count_without_plan(1)
         elif state.plan(nodes, args, self._min_patience):
             price = _price_of(nodes)
-            self._spent += price
-            self._patience = min(self._min_patience + self._spent // _SPENT_PER_PATIENCE, self._max_patience)
+            self.spent += price
+            self._patience = min(self._min_patience + self.spent // _SPENT_PER_PATIENCE, self._max_patience)
             allowance.spend(0 if self._is_asked else price)
 
     def _is_due(self, state: SegmentState) -> bool:

@@ -688,3 +688,16 @@ def test_a_sparse_gradient_that_goes_nowhere():
         (F.embedding(INDEX, table, sparse=True).sum() + x.sin().sum()).backward()
 
     both_ways(step, [""])
+
+
+@pytest.mark.parametrize("block", [smallops.accelerate, impatient])
+@pytest.mark.parametrize("fuse", [lambda module: module, smallops.fuse])
+def test_gradcheck_gets_the_same_bits_from_each_repeat_of_a_pass(fuse, block):
+    torch.manual_seed(0)
+    net = fuse(nn.Sequential(nn.Linear(9, 40), nn.Softmax(-1), nn.Linear(40, 3)).double())
+    with block():
+        for _ in range(20):
+            x = torch.randn(2, 9, dtype=torch.float64, requires_grad=True)
+            with smallops.profile() as profile:
+                assert torch.autograd.gradcheck(lambda x: net(x).cosh().softmax(0), x, check_undefined_grad=False)
+    assert "some of its nodes are torch's" in reasons(profile, "backward")

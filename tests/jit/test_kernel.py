@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 import smallops
 import spans
 from smallops.jit import arrays
+from smallops.native.abi.jit import JitFunction
 from tests.fusion.support import agree, check, randoms, recorded, warns_once
 from tests.support import NATIVE
 
@@ -471,3 +472,29 @@ def test_an_overload_learns_one_form_and_only_one_that_native_code_can_read():
     plain, unusual = (torch.ones(2),), (torch.ones(2).as_subclass(type("Marked", (torch.Tensor,), {})),)
     overload = first.current_version().overload_for(plain)
     assert [overload.learn(each) for each in (unusual, plain, plain)] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "words"),
+    [((1, 3), {}, "positional"), ((1,), {"other": 3}, "other"), ((), {"factor": 3}, "offset")],
+)
+def test_a_wrong_call_after_native_ones(args, kwargs, words):
+    scaled = smallops.kernel(lambda x, offset, *, factor=2: x * factor)
+    assert [scaled(torch.ones(1), 1).item() for _ in range(3)] == [2] * 3
+    with pytest.raises(TypeError, match=words):
+        scaled(torch.ones(1), *args, **kwargs)
+
+
+def test_more_parameters_than_native_code_has_room_for():
+    first = smallops.kernel(eval(f"lambda x, {', '.join(f'p{each}=0' for each in range(5000))}: x"))
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="requires grad"):
+            first(torch.ones(1, requires_grad=True))
+
+
+@pytest.mark.native
+def test_a_kernel_whose_version_native_code_lacks():
+    doubled = smallops.kernel(lambda x: x * 2)
+    assert [doubled(torch.ones(1)).item() for _ in range(3)] == [2] * 3
+    JitFunction(id(doubled)).version = 0
+    assert doubled(torch.ones(1)) == 2

@@ -230,3 +230,10 @@ def test_with_numba_switched_off(monkeypatch):
     doubled = smallops.vectorize(lambda x: x * 2)
     assert doubled(x := torch.ones(2)).tolist() == [2, 2]
     assert not NATIVE or "Numba is switched off" in smallops.explain(doubled, x).reason
+
+
+def test_a_cached_plan_notices_a_changed_global(monkeypatch):
+    sloped, x = smallops.vectorize(lambda x: x * SLOPE), torch.ones(3)
+    assert [sloped(x)[0].item() for _ in range(4)] == [0.5] * 4
+    monkeypatch.setitem(globals(), "SLOPE", 3.0)
+    assert sloped(x).tolist() == [3] * 3
