@@ -57,6 +57,7 @@ TESTS = {  # the first pattern that fits a file, and the tests that should notic
         *(f"dispatch/test_{each}.py" for each in ("refusals", "offload", "plans")),
         "ops/test_refusals.py",
     ],
+    "kernels/loops.py": [*_OF_OPS, "jit/test_vectorize.py"],
     **dict.fromkeys(("kernels/*.py", "ops/*.py", "rl/rules/*.py", "optim/rules.py"), _OF_OPS),
     "optim/*.py": ["fusion/test_refusals.py", "observer/test_guards.py", "fusion/test_training.py"],
 }

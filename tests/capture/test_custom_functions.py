@@ -229,10 +229,14 @@ def test_a_stored_tensor_that_forward_returns():
 
 def test_an_obstacle_within_backward_leaves_no_mode_behind():
     class Noisy(Round):
-        backward = staticmethod(lambda _, gradient: print(end="") or gradient.tanh())
+        @staticmethod
+        def backward(_, gradient):
+            print(end="")
+            return gradient * sum(abs(each) for each in range(20_000))  # long enough for the observer to stop looking
 
     def step(x):
-        return torch.autograd.grad(Noisy.apply((weight * x).sin()).sum(), weight)[0].exp()
+        [gradient] = torch.autograd.grad(Noisy.apply((weight * x).sin()).sum(), weight)
+        return gradient, torch._C._len_torch_dispatch_stack()
 
     weight = torch.ones(3, requires_grad=True)
     fused = smallops.fuse(step)

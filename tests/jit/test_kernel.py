@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import smallops
 import spans
 from smallops.jit import arrays
-from smallops.native.abi.jit import JitFunction
+from smallops.native.abi.jit import JitFunction, JitOverload
 from tests.fusion.support import agree, check, randoms, recorded, warns_once
 from tests.support import NATIVE
 
@@ -461,9 +461,9 @@ def test_first_calls_from_several_threads():
 @pytest.mark.filterwarnings("ignore:smallops")
 def test_a_changing_integer_may_outgrow_int64_in_a_fused_kernel():
     halve = smallops.kernel(lambda x, count: x * (count / 2))
-    fused = smallops.fuse(lambda x, count: halve(x, count))
-    for count in (*range(2, 9), (1 << 63) + 2):
-        assert fused(torch.ones(1, dtype=torch.float64), count).item() == count / 2
+    fused = smallops.fuse(lambda x, count: halve(x, count * 10**18))
+    for count in range(2, 11):
+        assert fused(torch.ones(1, dtype=torch.float64), count).item() == count * 10**18 / 2
 
 
 @pytest.mark.native
@@ -483,6 +483,23 @@ def test_a_wrong_call_after_native_ones(args, kwargs, words):
     assert [scaled(torch.ones(1), 1).item() for _ in range(3)] == [2] * 3
     with pytest.raises(TypeError, match=words):
         scaled(torch.ones(1), *args, **kwargs)
+
+
+def test_an_argument_is_missed_even_if_a_tuple_like_the_parameters_names_has_been_given():
+    first = smallops.kernel(lambda x, names: x * 2)
+    assert [first(torch.ones(1), ("x", "names")).item() for _ in range(3)] == [2] * 3
+    with pytest.raises(TypeError, match="names"):
+        first(torch.ones(1))
+
+
+@pytest.mark.native
+def test_a_form_is_not_compared_with_a_longer_one(monkeypatch):
+    doubled, x = smallops.kernel(lambda x: x * 2), torch.ones(1)
+    doubled(x)
+    overload = doubled.current_version().overload_for((x,))
+    monkeypatch.setattr(JitOverload(id(overload)), "form", id(_longer := overload._form * 2))
+    monkeypatch.setattr(type(overload), "call", lambda *_: "in Python")
+    assert doubled(x) == "in Python"
 
 
 def test_more_parameters_than_native_code_has_room_for():

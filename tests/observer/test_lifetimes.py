@@ -212,15 +212,18 @@ def test_what_an_object_gains_after_a_recording_dies_with_it(make, read, store):
     assert memory() is None
 
 
-def test_what_a_cell_gains_behind_a_wrapper_dies():
+def test_what_a_slot_gains_behind_a_wrapper_dies():
+    class Slotted:
+        __slots__ = ("item",)
+
     layer, memory = watched_layer()
-    holder = types.SimpleNamespace(wrapper=slice(cell := types.CellType()))
+    holder = types.SimpleNamespace(wrapper=slice(slotted := Slotted()))
     fused = smallops.fuse(lambda x: x + (holder.wrapper is None))
     with warns_once("keeps-alive"):
         for _ in range(4):
             fused(X)
-    cell.cell_contents = layer
-    del layer, cell, holder.wrapper
+    slotted.item = layer
+    del layer, slotted, holder.wrapper
     assert memory() is None
 
 

@@ -1,7 +1,5 @@
 """The observer's own decisions, where no whole program could tell one from another check."""
 
-import random
-
 import pytest
 import torch
 
@@ -36,6 +34,8 @@ def test_a_changing_number_that_is_given_to_a_method_of_a_list(method):
 
 
 @pytest.mark.filterwarnings("ignore:smallops")
-def test_a_fused_builtin_is_judged_like_one_that_is_called():
-    fused = smallops.fuse(random.Random(0).random)
-    assert len({fused() for _ in range(6)}) == 6
+def test_a_fused_builtin_is_judged_like_one_that_is_called(capsys):
+    fused = smallops.fuse(print)
+    for _ in range(6):
+        fused()
+    assert capsys.readouterr().out == "\n" * 6
