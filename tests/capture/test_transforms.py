@@ -1,5 +1,6 @@
 """The transforms of `torch.func` within a fused function."""
 
+import contextlib
 import functools
 import types
 
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 import smallops
 from smallops.capture import transforms
+from smallops.dispatch.modes import QuietDispatchMode
 from smallops.dispatch.obstacles import UnrecordableError
 from tests.fusion.support import agree, form, randoms, warns_once
 from tests.patching.support import both_ways
@@ -133,9 +135,10 @@ def test_a_call_that_a_transform_hides(code, words, function):
         agree(lambda: vmap(function), randoms((4, 3)), replays=0, strict=False)
 
 
-def test_a_call_whose_ops_the_dispatch_mode_would_not_see():
-    nodes = types.SimpleNamespace(status=types.SimpleNamespace(is_asked=True))
-    with pytest.raises(UnrecordableError, match="mode"):
+@pytest.mark.parametrize(("is_asked", "mode"), [(True, contextlib.nullcontext), (False, QuietDispatchMode)])
+def test_a_call_is_admitted_only_if_asked_for_and_under_one_dispatch_mode(is_asked, mode):
+    nodes = types.SimpleNamespace(status=types.SimpleNamespace(is_asked=is_asked))
+    with pytest.raises(UnrecordableError, match="mode"), mode():
         transforms.admit(nodes, None, "sin", (WEIGHT,), {}, [WEIGHT])
 
 

@@ -464,6 +464,7 @@ def test_a_changing_integer_may_outgrow_int64_in_a_fused_kernel():
     fused = smallops.fuse(lambda x, count: halve(x, count * 10**18))
     for count in range(2, 11):
         assert fused(torch.ones(1, dtype=torch.float64), count).item() == count * 10**18 / 2
+    assert not NATIVE or "is_number" in smallops.explain(fused, torch.ones(1, dtype=torch.float64), 3).listing()
 
 
 @pytest.mark.native
