@@ -43,7 +43,7 @@ class Pointer(Generic[T]):
 
     def read(self, count: int) -> list[T]:
         """Return the first `count` values. Native code cannot call this."""
-        return (_ctype(self.element) * count).from_address(self.address)[:]
+        return ctypes.cast(self.address, ctypes.POINTER(_ctype(self.element)))[:count]  # an array would need a class
 
 
 @dataclass(frozen=True)

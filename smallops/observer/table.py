@@ -141,6 +141,8 @@ def can_be_watched(kind: type) -> bool:
 def can_be_followed(item: Any) -> bool:
     """Return whether all that a recording relies on in an object has a guard, so that another like it will do."""
     kind = type(item)
+    if kind in objects.PLAIN_ATOMS:
+        return False
     if issubclass(kind, dict):
         return not (is_library_namespace(item) or objects.hides_state(kind))
     if issubclass(kind, tuple):

@@ -23,6 +23,7 @@ MAX_ARRAY_BYTES = 1 << 16  # of an array whose elements are guarded
 MAX_VARIABLES = 500  # each takes a slot of the frame
 _MAX_TUPLE = 32
 _MAX_HISTORY = 10_000
+_SIMPLE = frozenset({*KINDS, np.ndarray, torch.Tensor})
 
 
 class ValueHistory:
@@ -78,7 +79,7 @@ class Variables:
     def wants(self, location: Location, value: Any, source: str, among_others: bool) -> bool:
         """Return whether to make a variable. Tensors `among_others` in a long container would take too many slots."""
         kind = type(value)
-        if not self._history or len(self.listed) >= MAX_VARIABLES:
+        if not self._history or len(self.listed) >= MAX_VARIABLES or not (kind in _SIMPLE or issubclass(kind, tuple)):
             return False
         if kind in KINDS:
             is_changing = self._history.has_changed(self._name_of(location.where, source), value)

@@ -434,8 +434,8 @@ def test_checking_notices_a_wrong_gradient():
         from smallops.autograd import engine
         from tests.patching.support import impatient
         x, run = torch.ones(3, requires_grad=True), engine.Engine._run
-        def spoiled(self, states, segments, gradients):
-            from_torch = run(self, states, segments, gradients)
+        def spoiled(self, states, segments, gradients, may_plan):
+            from_torch = run(self, states, segments, gradients, may_plan)
             gradients.update({port: each * 2 for port, each in gradients.items()})
             return from_torch
         with impatient():

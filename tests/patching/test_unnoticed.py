@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import gc
 import mmap
 import struct
 import threading
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import smallops
-from tests.patching.support import Agent, X, if_native, replayed, warm
+from tests.patching.support import Agent, X, if_native, impatient, replayed, warm
 from tests.support import NATIVE
 
 CALLS = 300
@@ -147,3 +148,13 @@ def test_a_warning_that_becomes_an_error():
         warnings.simplefilter("error")
         with pytest.raises(UserWarning, match="copy construct"):
             agent(X)
+
+
+def test_planning_a_single_op_leaves_no_garbage_for_the_collector():
+    with impatient():
+        for length in (1013, 1014):  # the first may load code
+            target, source = torch.ones(3, length), torch.ones(length, 3).t()
+            gc.collect()
+            target.copy_(source)
+            found = gc.collect()
+    assert found == 0
