@@ -105,6 +105,7 @@ MODE_QUERIES = (  # the functions through which a program could see a mode
 # Switches
 
 set_grad_enabled = _C._set_grad_enabled
+InferenceMode = _C._InferenceMode  # like `torch.inference_mode`, without its microseconds of Python
 is_tracing = _C._is_tracing
 are_functorch_transforms_active = _C._are_functorch_transforms_active
 is_wrapper = _C._functorch.is_functorch_wrapped_tensor

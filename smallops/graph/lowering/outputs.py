@@ -17,7 +17,7 @@ from smallops.graph.lowering.memory import Memory
 from smallops.graph.lowering.torch_steps import Span
 from smallops.graph.references import Reference
 from smallops.native.runtime import replay, steps
-from smallops.torch_internals import CreationMeta, TensorBase
+from smallops.torch_internals import CreationMeta, InferenceMode, TensorBase
 
 
 class Attached:
@@ -149,10 +149,11 @@ def _conversion(output: Output) -> Callable[[Any], torch.Tensor]:
 def _mode_changer(output: Output) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return a function that gives a tensor on another's memory, made in or out of inference mode as an output was."""
 
-    @torch.inference_mode(output.inference)
     def remade(root: torch.Tensor) -> torch.Tensor:
-        tensor = root.new_empty(0).set_(root)  # type: ignore[call-overload]
-        set_version(tensor, output.version)
+        with InferenceMode(output.inference):
+            tensor = root.new_empty(0).set_(root)  # type: ignore[call-overload]
+        if not output.inference:
+            set_version(tensor, output.version)
         return tensor
 
     return remade
