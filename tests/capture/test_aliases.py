@@ -99,13 +99,15 @@ def test_a_result_of_inference_mode_still_shares_memory_with_its_array():
 
 
 X, WEIGHT = torch.ones(3, 4), torch.ones(3, 4, requires_grad=True)
+sliced_without_grad = torch.no_grad()(lambda: WEIGHT[1:])
+doubled_in_inference = torch.inference_mode()(lambda: X * 2)
 
 
 @pytest.mark.parametrize(
     ("code", "words", "program"),
     [
-        ("gradient", "made without grad", lambda: torch.no_grad()(lambda: WEIGHT[1:])().reshape(-1)),
-        ("result", "detached outside", lambda: torch.inference_mode()(lambda: X * 2)().detach()),
+        ("gradient", "made without grad", lambda: sliced_without_grad().reshape(-1)),
+        ("result", "detached outside", lambda: doubled_in_inference().detach()),
     ],
 )
 def test_an_alias_that_cannot_be_made_again(code, words, program):
