@@ -216,9 +216,11 @@ def _walk(native: Callable[..., int], request: Request) -> tuple[int, list[Walke
 
 def _would_share(output: Tensor, states: list[SegmentState], segments: list[Walked], leaves: list[Leaf]) -> bool:
     """Return whether torch could leave a `.grad` sharing memory, where plans have given it its own."""
+    if not any(each.aliases.has_views for each in states):
+        return False
     connected = ((state.aliases, *walked[3:]) for state, walked in zip(states, segments, strict=True))
     ends = (port for leaf, _, port in leaves if leaf.grad is None)
-    return any(each.aliases.has_views for each in states) and aliasing.would_share(output.output_nr, connected, ends)
+    return aliasing.would_share(output.output_nr, connected, ends)
 
 
 def _obstacle_among(states: list[SegmentState]) -> Decision | None:

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import smallops
+from smallops.autograd import aliasing
 from tests.fusion.support import placement
 from tests.patching.support import impatient, reasons
 
@@ -111,6 +112,15 @@ def test_returned_gradients_have_torchs_bases_and_storages(name, is_fused):
     expected = list(run(part))
     with impatient(), smallops.profile() as p:
         assert_close(list(run(smallops.fuse(part) if is_fused else part)), expected)
+    assert "it runs by plans" in reasons(p, "backward")
+
+
+def test_a_pass_without_views_is_not_searched_for_shared_memory(monkeypatch):
+    monkeypatch.delattr(aliasing, "would_share")
+    x = torch.ones(3, requires_grad=True)
+    with impatient(), smallops.profile() as p:
+        for _ in range(4):
+            x.sin().exp().backward(torch.ones(3))
     assert "it runs by plans" in reasons(p, "backward")
 
 

@@ -117,6 +117,9 @@ class OutputLowering:
 
 def _alias_maker(output: Output, source: View) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return a function that makes an output from another tensor on its memory."""
+    is_a_view = output.creation is not None or output.inference  # torch does not track those of an inference tensor
+    if not (is_a_view or output.has_own_version) and source.is_whole and output.view.is_whole:
+        return TensorBase.detach
     _, shape, strides = output.view.layout
     form = shape, strides, output.view.start - source.start, (output.creation or CreationMeta.DEFAULT).value
     view_of_base = views.quick_view_of_base()
@@ -125,12 +128,11 @@ def _alias_maker(output: Output, source: View) -> Callable[[torch.Tensor], torch
     def view(tensor: torch.Tensor) -> torch.Tensor:
         return view_of_base(tensor, *(present(form) if changes else form))
 
-    if output.creation is not None or output.inference:  # torch does not track the views of an inference tensor
+    if is_a_view:
         return view
     if output.has_own_version:
         return lambda tensor: view(tensor.detach()).data
-    is_alike = source.is_whole and output.view.is_whole
-    return TensorBase.detach if is_alike else lambda tensor: view(tensor.detach()).detach()
+    return lambda tensor: view(tensor.detach()).detach()
 
 
 def _conversion(output: Output) -> Callable[[Any], torch.Tensor]:

@@ -91,9 +91,8 @@ def _caller(node: Node, indices: Indices) -> Callable[..., object]:
         function = quiet_function(op) if isinstance(op, Op) else op
     in_order = [root.whole for root in indices if isinstance(root, Root) and not getattr(root, "is_array", False)]
     rest = args[len(indices) :]
-    first = [
-        each for each in args[: len(indices)] if type(each) is View
-    ]  # other operands may have an `==` of their own
+    # Other operands may have an `==` of their own.
+    first = [each for each in args[: len(indices)] if type(each) is View]
     if first == in_order and len(in_order) == len(indices) and not needs_resolving((rest, kwargs)):
         make = (lambda *objects: function(*objects, *rest, **kwargs)) if rest or kwargs else function
     else:
